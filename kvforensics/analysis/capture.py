@@ -13,6 +13,7 @@ import pandas as pd
 
 from kvforensics.analysis import frames, history, lineage, story, summary, tables, tensors
 from kvforensics.analysis.part import Part
+from kvforensics.analysis.ranks import Ranks
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array
 from kvforensics.store.folder import segments
@@ -38,8 +39,9 @@ class Capture:
             part.pool_names = {
                 pool: f"{index}:{name}" if uses[name] > 1 else name for pool, name in part.pool_names.items()
             }
-        self._requests = [request for part in self._parts for request in summary.requests(part)]
-        self._summary = summary.summarize(self._parts, self._requests)
+        self._ranks = Ranks(self._parts)
+        self._requests = self._ranks.requests([request for part in self._parts for request in summary.requests(part)])
+        self._summary = summary.summarize(self._parts, self._ranks, self._requests)
 
     @property
     def verdict(self) -> str:
@@ -91,14 +93,12 @@ class Capture:
 
     def lineage(self, request: str | int) -> pd.DataFrame:
         """Every run of slots that the request held, wrote or read, with who claimed it before and after."""
-        part, number = self._request(request)
-        own = [
-            each
-            for each in self._summary["findings"]
-            if number + part.offset in (each["reader_number"], each["writer_number"])
-        ]
-        sides = [each for each in (part.results.requests[number].sender, number) if each]
-        return pd.concat([lineage.lineage(part, side, own) for side in sides], ignore_index=True)
+        lead = self._number(request)
+        own = [each for each in self._summary["findings"] if lead in (each["reader_number"], each["writer_number"])]
+        ranks = self._on_each_rank(lead)
+        senders = dict.fromkeys((part, part.results.requests[number].sender) for part, number in ranks)
+        sides = [(part, number) for part, number in (*senders, *ranks) if number]
+        return pd.concat([lineage.lineage(*side, own) for side in sides], ignore_index=True)
 
     def slot_history(self, slot: int, pool: str | None = None) -> pd.DataFrame:
         part, number = self._pool(pool)
@@ -108,24 +108,31 @@ class Capture:
 
     def block_table(self, request: str | int, step: int | None = None) -> pd.DataFrame:
         """The table that the kernel was given at the request's last step, or its last one up to `step`."""
-        return tables.block_table(*self._request(request), step)
+        ranks = self._on_each_rank(self._number(request))
+        return pd.concat([tables.block_table(*rank, step) for rank in ranks], ignore_index=True)
 
     def kv(self, slots: Iterable[int], pool: str | None = None, step: int | None = None) -> Array:
         """The slots' raw KV as last stored, up to `step`. It is as sensitive as the prompt."""
         return tensors.kv(*self._pool(pool), np.fromiter(slots, np.int64), step)
 
-    def _request(self, request: str | int) -> tuple[Part, int]:
+    def _on_each_rank(self, lead: int) -> list[tuple[Part, int]]:
+        parts = {each: [part for part in self._parts if part.offset < each][-1] for each in self._ranks.of(lead)}
+        return [(part, number - part.offset) for number, part in parts.items()]
+
+    def _number(self, request: str | int) -> int:
         keys = ("request", "sequence") if isinstance(request, str) else ("number",)
         matches = [[each["number"] for each in self._requests if each[key] == request] for key in keys]
         # A request that crossed from one engine to another is known by its receiving side.
         senders = {
-            each.sender + part.offset for part in self._parts for each in part.results.requests.values() if each.sender
+            self._ranks.lead(each.sender + part.offset)
+            for part in self._parts
+            for each in part.results.requests.values()
+            if each.sender
         }
         matches = [[each for each in numbers if each not in senders] or numbers for numbers in matches]
         number = next((numbers[0] for numbers in matches if len(numbers) == 1), None)
         if number is not None:
-            part = next(part for part in reversed(self._parts) if part.offset < number)
-            return part, number - part.offset
+            return int(number)
         if several := next(filter(None, matches), None):
             raise BadInput(
                 f"{len(several)} requests have the id {request!r}; give one of their numbers: {several[:10]}"

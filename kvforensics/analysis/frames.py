@@ -45,7 +45,9 @@ def findings(summary: Record) -> pd.DataFrame:
     columns = (
         "id kind cause reader reader_tenant writer writer_tenant token_count positions writer_positions pool slots"
     )
-    return frame(rows, f"{columns} steps first_read last_read left_by reader_number writer_number").set_index("id")
+    return frame(rows, f"{columns} steps first_read last_read left_by reader_number writer_number pools").set_index(
+        "id"
+    )
 
 
 def witness(finding: Record) -> pd.DataFrame:

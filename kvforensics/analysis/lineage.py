@@ -1,5 +1,7 @@
 """Every buffer that a request held, wrote or read, with who had it before and after."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -74,7 +76,7 @@ class _Tenures:
         self._rows["until"][rows[self._rows["claim"][rows] == 0]] = event.time
 
 
-def lineage(part: Part, request: int, findings: list[dict[str, object]]) -> pd.DataFrame:
+def lineage(part: Part, request: int, findings: list[dict[str, Any]]) -> pd.DataFrame:
     """`findings` are those in which the request is the reader or the writer."""
     pools: dict[int, _Tenures] = {}
     for event in part.plain_events(request):
@@ -85,7 +87,7 @@ def lineage(part: Part, request: int, findings: list[dict[str, object]]) -> pd.D
 
     records = []
     for pool, tenures in pools.items():
-        here = [each for each in findings if each["pool"] == part.pool_names[pool]]
+        here = [each for each in findings if part.pool_names[pool] in each["pools"]]
         touched = np.array([covers(np.array(each["slots"]), tenures.rows["slot"]) for each in here], np.bool_)
         touched = touched.reshape(len(here), len(tenures.rows))
         for start, stop in _buffers(tenures.rows, touched):

@@ -13,7 +13,7 @@ def verdict_line(summary: Record) -> str:
 
 
 def _finding(finding: Record) -> list[str]:
-    heading, pool = f"{finding['id']:<3} {wording.title(finding)}", f"pool {wording.printable(finding['pool'])}"
+    heading, pool = f"{finding['id']:<3} {wording.title(finding)}", f"pool {wording.pools(finding)}"
     lines = [f"{heading}  {pool:>{max(0, _WIDTH - 2 - len(heading))}}", f"    {wording.what_happened(finding)}", ""]
     witness = finding["witness"][:_MAX_WITNESS_LINES]
     width = max(len(wording.moment(line)) for line in witness)

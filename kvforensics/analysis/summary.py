@@ -1,15 +1,16 @@
 """The results as plain data. This is `analyze --json`; tables, story and report all render it."""
 
-import itertools
 from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
 from kvforensics.analysis.part import Part
-from kvforensics.check.results import FOREIGN, Finding, RequestResult, Witness, verdict
+from kvforensics.analysis.ranks import Ranks
+from kvforensics.check.results import FOREIGN, Finding, Hazard, RequestResult, Witness, verdict
 from kvforensics.events.model import Kind
-from kvforensics.events.runs import NO_RUNS, Array, count, covers, expand, to_runs, union
+from kvforensics.events.runs import NO_RUNS, count, union, without
 
 SCHEMA = 1
 NO_ENGINE = (
@@ -23,23 +24,20 @@ _BY_TRANSFER = {"copied": "received", "filled": "short", "wrote": "received"}
 
 
 class _Describer:
-    def __init__(self, part: Part) -> None:
-        self.part, results = part, part.results
+    def __init__(self, part: Part, ranks: Ranks) -> None:
+        self.part, self._ranks, results = part, ranks, part.results
         seqs = {entry.seq for finding in results.findings.values() for entry in finding.witness}
         seqs |= {seq for finding in results.findings.values() for seq in (finding.first_seq, finding.last_seq)}
         seqs |= {hazard.first_seq for hazard in results.hazards.values()} | {gap.seq for gap in results.gaps}
         ordered = np.array(sorted(seqs - {0}), np.int64)
         self._rows = dict(zip(ordered.tolist(), part.segment.rows(ordered), strict=True))
-        # One such event allocates for many requests, so its row cannot say for which.
-        wanted = {seq for seq, row in self._rows.items() if row["kind"] == Kind.GROW}
-        events = itertools.islice(part.segment.events(), max(wanted, default=0))
-        self._grown = {each.seq: (each.runs.copy(), each.numbers.copy()) for each in events if each.seq in wanted}
 
     def _actor(self, entry: Witness) -> int:
-        if entry.request or entry.seq not in self._grown:
+        if entry.request or self._rows[entry.seq]["kind"] != Kind.GROW:
             return entry.request or int(self._rows[entry.seq]["request"])
-        (runs, requests), slot = self._grown[entry.seq], entry.slots[0, 0]
-        return int(requests[(runs[:, 0] <= slot) & (slot < runs[:, 1])][-1])
+        # One such event allocates for many requests, so its row cannot say for which.
+        event, slot = self.part.segment.event(entry.seq), entry.slots[0, 0]
+        return int(event.numbers[(event.runs[:, 0] <= slot) & (slot < event.runs[:, 1])][-1])
 
     def _when(self, seq: int) -> Record:
         row = self._rows.get(seq)
@@ -50,7 +48,7 @@ class _Describer:
         return {"request": self.part.name(request), "tenant": self.part.tenant(request)} if request else None
 
     def _number(self, request: int) -> int | None:
-        return request + self.part.offset if request else None
+        return self._ranks.lead(request + self.part.offset) if request else None
 
     def findings(self) -> list[Record]:
         ordered = sorted(
@@ -106,18 +104,24 @@ class _Describer:
                 lines[index - 1], lines[index], index = lines[index], lines[index - 1], index - 1
         return [{**line, "slots": line["slots"].tolist()} for line in lines]
 
-    def hazards(self) -> list[Record]:
-        return [
-            {
-                "kind": hazard.kind,
-                "pool": self.part.pool_names.get(hazard.pool),
-                "request": self._who(hazard.request),
-                "other": self._who(hazard.other),
-                "slots": hazard.slots.tolist(),
-                **self._when(hazard.first_seq),
-            }
-            for hazard in self.part.results.hazards.values()
-        ]
+    def hazards(self) -> Iterator[tuple[Hashable, Record]]:
+        """Each with what is the same on all ranks."""
+        for hazard in self.part.results.hazards.values():
+            yield (
+                self._identity(hazard),
+                {
+                    "kind": hazard.kind,
+                    "pool": self.part.pool_names.get(hazard.pool),
+                    "request": self._who(hazard.request),
+                    "other": self._who(hazard.other),
+                    "slots": hazard.slots.tolist(),
+                    **self._when(hazard.first_seq),
+                },
+            )
+
+    def _identity(self, hazard: Hazard) -> Hashable:
+        pool = self._ranks.pool(self.part.pool_names.get(hazard.pool)) if hazard.pool else self.part.offset
+        return hazard.kind, pool, self._number(hazard.request), self._number(hazard.other)
 
     def gaps(self) -> list[Record]:
         results = self.part.results
@@ -131,20 +135,17 @@ class _Describer:
             for gap in results.gaps
         ]
         if not results.sources and self.part.segment.closed:
-            gaps.append({"why": NO_ENGINE, "pool": None, "slots": [], **self._when(0)})
+            gaps.append(_undated_gap(NO_ENGINE))
         return gaps
 
 
-def _without(runs: Array, removed: Array) -> Array:
-    if not len(runs) or not len(removed):
-        return runs
-    values = expand(runs)
-    return to_runs(values[~covers(removed, values)])
+def _undated_gap(why: str) -> Record:
+    return {"why": why, "pool": None, "slots": [], "event": 0, "time": None, "step": None}
 
 
 def _request(part: Part, number: int, result: RequestResult, findings: list[Finding], exposed: bool) -> Record:
     wrong = union(*(finding.positions for finding in findings)) if findings else NO_RUNS
-    unverified = _without(result.unverified, wrong)
+    unverified = without(result.unverified, wrong)
     observed = not (len(unverified) or result.in_gap)
     return {
         "number": number + part.offset,
@@ -159,7 +160,7 @@ def _request(part: Part, number: int, result: RequestResult, findings: list[Find
         "prompt_length": result.prompt_length,
         "length": result.length,
         "reads": result.reads,
-        "verified": _without(_without(result.read, wrong), unverified).tolist(),
+        "verified": without(without(result.read, wrong), unverified).tolist(),
         "wrong": wrong.tolist(),
         "unverified": unverified.tolist(),
     }
@@ -193,13 +194,17 @@ def _pools(part: Part) -> list[Record]:
     ]
 
 
-def summarize(parts: list[Part], all_requests: list[Record]) -> Record:
-    describers = [_Describer(part) for part in parts]
+def summarize(parts: list[Part], ranks: Ranks, all_requests: list[Record]) -> Record:
+    describers = [_Describer(part, ranks) for part in parts]
     findings = [finding for describer in describers for finding in describer.findings()]
     # Within a part the order is causal. Between parts there are only clocks.
     if len(parts) > 1:
         findings.sort(key=lambda finding: finding["first_read"]["time"] or 0.0)
-    gaps = [gap for describer in describers for gap in describer.gaps()]
+    findings = ranks.findings(findings)
+    hazards: dict[Hashable, Record] = {}
+    for key, hazard in (each for describer in describers for each in describer.hazards()):
+        hazards.setdefault(key, hazard)
+    gaps = [gap for describer in describers for gap in describer.gaps()] + list(map(_undated_gap, ranks.missing()))
     pools = [pool for part in parts for pool in _pools(part)]
     unverified = [request for request in all_requests if request["unverified"]]
     reads = sum(request["reads"] for request in all_requests)
@@ -209,7 +214,7 @@ def summarize(parts: list[Part], all_requests: list[Record]) -> Record:
             {finding["kind"] for finding in findings}, observed=bool(reads and not gaps and not unverified)
         ),
         "findings": [{"id": f"F{index}", **finding} for index, finding in enumerate(findings, 1)],
-        "hazards": [hazard for describer in describers for hazard in describer.hazards()],
+        "hazards": list(hazards.values()),
         "coverage": {
             "requests": len(all_requests),
             "gaps": gaps,

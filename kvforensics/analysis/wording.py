@@ -133,6 +133,11 @@ def title(finding: Record) -> str:
     return f"{finding['kind'].replace('-', ' ')}, caused by {_CAUSES[finding['cause']][0]}"
 
 
+def pools(finding: Record) -> str:
+    more = len(finding["pools"]) - 1
+    return printable(finding["pool"]) + (f" and {counted(more, 'more rank')}" if more else "")
+
+
 def advice(finding: Record) -> str:
     return _CAUSES[finding["cause"]][1]
 

@@ -22,8 +22,16 @@ def alloc(state: State, event: Event) -> None:
 
 
 def grow(state: State, event: Event) -> None:
-    for each in split_grow(event):
-        alloc(state, each)
+    pool = state.pools[event.pool]
+    slots, sizes = pool.slots(event.runs), event.runs[:, 1] - event.runs[:, 0]
+    if slots.take(pool.owner).any() or slots.take(pool.others).any() or len(repeated(event.runs)):
+        for each in split_grow(event):
+            alloc(state, each)
+        return
+    pool.result.has_claims = True
+    _hand_out(pool, slots, event.numbers.repeat(sizes), 0, event.seq)
+    for request, size in zip(event.numbers.tolist(), sizes.tolist(), strict=True):
+        state.claimant(request).holding(pool).held += size
 
 
 def _distinct(pool: Pool, runs: Array) -> Slots:
@@ -35,11 +43,15 @@ def _alloc_any(state: State, pool: Pool, event: Event) -> int:
     marks: Array | int = 0
     if np.count_nonzero(slots.take(pool.owner)) or np.count_nonzero(slots.take(pool.others)):
         marks = _alloc_while_held(state, pool, event, slots.indices)
-    slots.put(pool.owner, event.request)
+    _hand_out(pool, slots, event.request, marks, event.seq)
+    return slots.count
+
+
+def _hand_out(pool: Pool, slots: Slots, owners: Array | int, marks: Array | int, seq: int) -> None:
+    slots.put(pool.owner, owners)
     slots.put(pool.marks, marks)
     slots.put(pool.how, UNFILLED)
-    slots.put(pool.allocated, event.seq)
-    return slots.count
+    slots.put(pool.allocated, seq)
 
 
 def _alloc_while_held(state: State, pool: Pool, event: Event, indices: Array) -> Array:

@@ -4,6 +4,7 @@ import numpy as np
 
 from kvforensics.check import witness
 from kvforensics.check.pool import (
+    BY_CACHE,
     BY_OWNER,
     BY_SHARER,
     DOUBLED,
@@ -45,8 +46,10 @@ def _causes(sequence: Sequence, holding: Holding, positions: Array, slots: Array
     pool, reader = holding.pool, holding.request
     how, marks = pool.how[slots], pool.marks[slots]
     written_for = np.where(how == RIGHT_COPY, pool.copied_for[slots], pool.writer[slots])
-    rightly_written = ((how == BY_OWNER) | (how == RIGHT_COPY)) & (pool.context[slots] >= FIRST_DIGEST)
+    rightly_written = np.isin(how, (BY_OWNER, RIGHT_COPY, BY_CACHE)) & (pool.context[slots] >= FIRST_DIGEST)
     out_of_place = (how == RIGHT_COPY) & rightly_written & (written_for == reader) & (pool.position[slots] != positions)
+    # What the cache loaded while the reader waited, it loaded for the reader.
+    loaded = (how == BY_CACHE) & (pool.landed[slots] > sequence.known_since)
     rules = [
         ("unknown", (claims == NO_CLAIM) & (not sequence.claims_known(pool))),
         ("stale-pointer", claims == NO_CLAIM),
@@ -55,7 +58,7 @@ def _causes(sequence: Sequence, holding: Holding, positions: Array, slots: Array
         ("late-write", how == LATE),
         ("stray-write", how == STRAY),
         ("shared-write", how == BY_SHARER),
-        ("bad-transfer", (how == WRONG_COPY) | out_of_place),
+        ("bad-transfer", (how == WRONG_COPY) | out_of_place | loaded),
         ("double-allocation", rightly_written & (marks & DOUBLED != 0) & (written_for != reader)),
         ("cache-key", rightly_written & (claims == SHARED)),
     ]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvforensics.check import reads, writes
-from kvforensics.check.pool import RIGHT_COPY, UNSEEN, WRONG_COPY, Pool, Stamps
+from kvforensics.check.pool import BY_CACHE, RIGHT_COPY, UNSEEN, WRONG_COPY, Pool, Stamps
 from kvforensics.check.state import State
 from kvforensics.events.model import ALL_ZERO, BLANK, CORRUPT, FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event
 from kvforensics.events.runs import Array, expand, to_runs
@@ -64,7 +64,8 @@ def _identify(state: State, seen: Array) -> Stamps:
 def _changed(state: State, pool: Pool, event: Event, slots: Array, seen: Array) -> None:
     vouched = np.maximum(pool.fingerprinted[slots], pool.landed[slots])
     # The first look at a copy's destination shows what the copy really brought.
-    by_copy = np.isin(pool.how[slots], (RIGHT_COPY, WRONG_COPY)) & (pool.landed[slots] > pool.fingerprinted[slots])
+    copied = np.isin(pool.how[slots], (RIGHT_COPY, WRONG_COPY, BY_CACHE))
+    by_copy = copied & (pool.landed[slots] > pool.fingerprinted[slots])
     stamps = _identify(state, seen)
     pool.restamp(slots, stamps._replace(writer=state.receivers[stamps.writer]))
     pool.how[slots] = np.where(by_copy, WRONG_COPY, UNSEEN)

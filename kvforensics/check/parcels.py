@@ -20,6 +20,7 @@ class Parcel:
     size: int = 0
     sent: int = 0  # the event of its last piece
     complete: bool = False
+    receipts: int = 0
 
     def stamps(self) -> Stamps:
         return Stamps(*(np.concatenate(column) for column in zip(*self.pieces, strict=True)))
@@ -50,6 +51,14 @@ class Parcels:
     def take(self, transfer: str) -> Parcel | None:
         parcel = self.waiting.pop(transfer, None)
         self._slots -= parcel.size if parcel else 0
+        return parcel
+
+    def receive(self, transfer: str, receivers: int) -> Parcel | None:
+        """One rank's parcel may go to several."""
+        if parcel := self.waiting.get(transfer):
+            parcel.receipts += 1
+            if parcel.receipts >= receivers:
+                self.take(transfer)
         return parcel
 
     def abandon(self, transfer: str, start: Event) -> None:

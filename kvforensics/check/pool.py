@@ -13,6 +13,9 @@ from kvforensics.events.runs import Array, grown
 # How a slot was last written.
 UNFILLED, BY_OWNER, LATE, STRAY, BY_SHARER, RIGHT_COPY, WRONG_COPY, UNSEEN, UNCLEAR = range(9)
 PRESUMED = 9  # received from a sender that is not on record
+BY_CACHE = 10  # copied for no request: to or from a lower tier, or into a checkpoint
+
+THE_CACHE = -1  # in `copied_for`
 
 # Marks on a slot's claims, cleared when it is next allocated.
 DOUBLED, FREED, UNSURE = 1, 2, 4

@@ -4,11 +4,13 @@ import numpy as np
 
 from kvforensics.check import taint
 from kvforensics.check.pool import (
+    BY_CACHE,
     BY_OWNER,
     BY_SHARER,
     LATE,
     RIGHT_COPY,
     STRAY,
+    THE_CACHE,
     UNCLEAR,
     UNFILLED,
     WRONG_COPY,
@@ -59,8 +61,9 @@ def standing(sequence: Sequence, pool: Pool, slots: Slots) -> Array | int:
     owned = not np.count_nonzero(claims != ALLOCATED)
     if not owned or np.count_nonzero(slots.take(pool.others)):
         pool.disturb()
-    elif np.count_nonzero(slots.take(pool.how) != UNFILLED):
-        pool.disturb(sequence.number)
+    elif len(overwritten := slots.take(pool.position)[slots.take(pool.how) != UNFILLED]):
+        # A quiet slot's stamp has the position at which it is read. Drafts are overwritten at every step.
+        pool.quiet_to[sequence.number] = min(pool.quiet_to[sequence.number], overwritten.min())
     if owned:
         return BY_OWNER
     unheld = claims == NO_CLAIM
@@ -107,10 +110,23 @@ def land(sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int)
     sequence.holding(pool).last_copy = seq, slots.runs.copy()
 
 
+def _land_for_cache(pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> None:
+    held = (slots.take(pool.owner) != 0) | (slots.take(pool.others) != 0)
+    if held.any():
+        pool.disturb()
+    slots.put(pool.how, np.where(held, STRAY, BY_CACHE))
+    pool.restamp(slots.indices, stamps)
+    slots.put(pool.landed, seq)
+    slots.put(pool.copied_for, THE_CACHE)
+
+
 def copy(state: State, event: Event) -> None:
     pool, source = state.pools[event.pool], state.pools[event.ref]
     slots, origins = pool.slots(event.runs), source.slots(event.numbers.reshape(-1, 2)).indices
-    land(state.sequence(event.request), pool, slots, outgoing(source, origins), event.seq)
+    if event.request:
+        land(state.sequence(event.request), pool, slots, outgoing(source, origins), event.seq)
+    else:
+        _land_for_cache(pool, slots, outgoing(source, origins), event.seq)
     if pool.has_nan or source.has_nan:
         pool.has_nan = True
         slots.put(pool.nan, source.nan[origins])

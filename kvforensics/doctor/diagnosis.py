@@ -7,22 +7,11 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from kvforensics.doctor.setup import Setup, is_on, number
+from kvforensics.engines.sglang import modes
 from kvforensics.errors import BadInput
 
 _OLDEST_SGLANG = Version("0.5.19")
-_READ_BACKENDS = ("fa3", "triton", "torch_native", "intel_amx")
-_SWITCHES = {
-    "speculative_algorithm": "speculative decoding",
-    "enable_hierarchical_cache": "the host tier",
-    "enable_lmcache": "an external cache",
-    "enable_flexkv": "an external cache",
-    "enable_hisparse": "sparse attention from host memory",
-    "enable_unified_memory": "unified memory",
-    "enable_dp_attention": "data-parallel attention",
-    "enable_pdmux": "prefill and decode on shared streams",
-    "dllm_algorithm": "a diffusion model",
-}
-_SIZES = {"pp_size": "pipeline parallelism", "attn_cp_size": "context parallelism", "dcp_size": "context parallelism"}
+_BACKEND_SETTINGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 
 
 @dataclass
@@ -41,12 +30,14 @@ def _release(version: str) -> Version:
 
 
 def _leaks(release: Version, setup: Setup) -> list[str]:
-    if not is_on(setup, "disaggregation_mode") and "model_path" in setup:
-        return []
-    known = json.loads(Path(__file__).with_name("known_leaks.json").read_text(encoding="utf-8"))
-    condition = "" if is_on(setup, "disaggregation_mode") else "with {needs}, "
-    template = condition + "{title}\n    Shows as {shows_as}. Fixed by {fixed_in}: {remedy}.\n    {source}"
-    return [template.format(**leak) for leak in known if release < Version(leak["fixed_in"])]
+    """Settings that name no model are not the whole command, so what they leave out may yet be on."""
+    leaks = []
+    for leak in json.loads(Path(__file__).with_name("known_leaks.json").read_text(encoding="utf-8")):
+        applies = is_on(setup, leak["setting"])
+        if release < Version(leak["fixed_in"]) and (applies or "model_path" not in setup):
+            template = "{title}\n    Shows as {shows_as}. Fixed by {fixed_in}: {remedy}.\n    {source}"
+            leaks.append(("with {needs}, " * (not applies) + template).format(**leak))
+    return leaks
 
 
 def diagnose_sglang(version: str | None, setup: Setup) -> Diagnosis:
@@ -58,18 +49,18 @@ def diagnose_sglang(version: str | None, setup: Setup) -> Diagnosis:
         diagnosis.leaks = _leaks(release, setup)
         if release < _OLDEST_SGLANG:
             diagnosis.unobserved.append(f"releases before {_OLDEST_SGLANG} are not supported")
-    modes = [mode for name, mode in _SWITCHES.items() if is_on(setup, name)]
-    modes += [mode for name, mode in _SIZES.items() if number(setup, name) > 1]
-    diagnosis.unobserved += [f"{mode} is not modelled, so nothing would be recorded" for mode in dict.fromkeys(modes)]
-    if setup.get("attention_backend") not in _READ_BACKENDS and setup.get("device") != "cpu":
-        diagnosis.unobserved.append(
-            f"with an attention backend other than {', '.join(_READ_BACKENDS)}, the kernel's own copy of the block "
-            "table: leaks are found, but never ruled out"
-        )
+    unmodelled = modes.unmodelled(lambda name: setup[name] if is_on(setup, name) else None)
+    diagnosis.unobserved += [f"{mode} is not modelled, so nothing would be recorded" for mode in unmodelled]
+    backends = [setup[name] for name in _BACKEND_SETTINGS if is_on(setup, name)]
+    unread = [f"{name} attention" for name in dict.fromkeys(backends) if name not in modes.READ_BACKENDS]
+    for what in unread + ["two-batch overlap"] * is_on(setup, "enable_two_batch_overlap"):
+        diagnosis.unobserved.append(f"with {what}, the kernel's own block table: leaks are found, but never ruled out")
+    if not backends:
+        diagnosis.unknown.append("whether the attention backend that the engine picks is read: add --log FILE")
     pool, context = number(setup, "max_total_tokens"), number(setup, "context_length")
     if not (pool and context):
         diagnosis.unknown.append("whether the pool holds the context length: add --log FILE")
     elif pool < context:
         diagnosis.hazards.append(f"the pool holds {pool:,} tokens, and a request may have {context:,}")
-    diagnosis.unknown.append("the model's cache: sliding-window and recurrent ones are not modelled")
+    diagnosis.unknown.append("the model's cache: docs/sglang.md lists the kinds that are modelled")
     return diagnosis

@@ -64,6 +64,14 @@ def covers(runs: Array, values: Array) -> Array:
     return covered
 
 
+def without(runs: Array, removed: Array) -> Array:
+    """`removed` must come from `union`."""
+    if not len(runs) or not len(removed):
+        return runs
+    values = expand(runs)
+    return to_runs(values[~covers(removed, values)])
+
+
 def single(start: int, stop: int) -> Array:
     return np.array([[start, stop]], np.int64)
 

@@ -123,7 +123,8 @@ class Vocabulary:
         return [table, read]
 
     def _copy(self, fields: Fields) -> list[Event]:
-        [event] = self._claim(Kind.COPY, fields)
+        event = self._on_slots(Kind.COPY, fields)
+        event.request = self._request(fields) if "request" in fields else 0
         event.ref, size = self._pool(fields, "from_pool")
         sources = fields.runs("from_slots", size)
         if count(sources) != count(event.runs):

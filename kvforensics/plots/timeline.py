@@ -54,7 +54,7 @@ def timeline(capture: Capture, pool: str | None = None, slots: tuple[int, int] |
         for number, grid in occupancy.sample(part, ranges, along, _ROWS, _COLUMNS).items():
             axes = panels[part, number]
             _draw_pool(axes, part, number, grid, along, colours)
-            taken = _mark_findings(axes, [each for each in findings if each["pool"] == part.pool_names[number]], along)
+            taken = _mark_findings(axes, [each for each in findings if part.pool_names[number] in each["pools"]], along)
             _name_requests(axes, part, grid, taken)
             states |= set(np.unique(grid.states).tolist())
     if pool is None and len(used) > len(shown):

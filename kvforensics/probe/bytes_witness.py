@@ -136,26 +136,33 @@ class BytesWitness:
         self._source.landing.submit((), carry)
         self.look(pool, slots)
 
-    def received(self, pool: Pool, slots: Array, event: Event) -> None:
+    def received(self, pool: Pool, indices: Tensor, event: Event) -> None:
         """Emit a RECEIVE with the fingerprints of as many of its slots as a step's budget allows."""
 
-        def emit(*sums: Array) -> None:
-            event.digests = sums[0] if sums else NO_DIGESTS
-            self._last[pool][slots] = 0
-            self._last[pool][slots[: len(event.digests)]] = event.digests.view(np.int64)
+        def landed(slots: Array, sums: Array = NO_DIGESTS) -> None:
+            event.runs, event.digests = to_runs(slots), sums
+            self.in_transfer[pool][slots], self._last[pool][slots] = False, 0
+            self._last[pool][slots[: len(sums)]] = sums.view(np.int64)
             self._source.emit(event)
 
-        self.in_transfer[pool][slots] = False
-        if pool not in self._hashers:
-            self._source.landing.submit((), emit)
-            return
-        seen = slots[: self._budget // self._hashers[pool].slot_bytes]
-        self._skipped(pool, len(slots) - len(seen))
-        with self._stream():
-            self._source.landing.submit(self._hashers[pool].fingerprints(self._on_device(pool, seen))[:1], emit)
+        tensors = [indices]
+        if hasher := self._hashers.get(pool):
+            seen = indices[: self._budget // hasher.slot_bytes]
+            self._skipped(pool, len(indices) - len(seen))
+            tensors.append(hasher.fingerprints(seen)[0])
+        self._source.landing.submit(tensors, landed)
+
+    def recall(self, pool: Pool, step: int, slots: Array) -> None:
+        """Give the slots' last fingerprints again, after an event that changed their stamps but not their bytes."""
+        if len(slots := slots[self._last[pool][slots] != 0]):
+            self._emit(pool, step, slots, self._last[pool][slots], np.zeros(len(slots), np.bool_))
+
+    def drop(self, pool: Pool, slots: Array) -> None:
+        """Like `forget`, from a callback that has landed."""
+        self._last[pool][slots] = 0
 
     def forget(self, pool: Pool, runs: Array) -> None:
-        self._source.landing.submit((), lambda: self._last[pool].put(expand(runs), 0))
+        self._source.landing.submit((), lambda: self.drop(pool, expand(runs)))
 
     def fetch(self, pool: Pool, slots: Array) -> None:
         """Send the raw KV that the collector has asked for."""

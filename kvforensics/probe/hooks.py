@@ -50,7 +50,7 @@ def attach(owner: Any, hook: Hook, find: Callable[[Any], Watcher | None]) -> Non
             if len(args) <= len(hook.parameters):
                 bound = signature.bind(*args, **kwargs)
                 bound.apply_defaults()
-                arguments = bound.args
+                arguments = tuple(bound.arguments.values())
             started = watch(watcher, *arguments[: 1 + len(hook.parameters)])
             next(started)
             watching = started

@@ -6,11 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from kvforensics.events.model import Event, Kind
-from kvforensics.events.runs import Array, expand, single
+from kvforensics.events.model import ABANDONED, Event, Kind
+from kvforensics.events.runs import Array, expand, single, to_runs
 from kvforensics.probe.bytes_witness import BytesWitness
+from kvforensics.probe.copies import Copies
 from kvforensics.probe.pool import Pool
+from kvforensics.probe.recurrence import Recurrence
 from kvforensics.probe.source import Source
 from kvforensics.probe.steps import Batch, StepRecorder
 
@@ -23,6 +26,7 @@ class Probe:
         self._witness = BytesWitness(source, stream)
         self._tokens_sent: dict[int, int] = {}
         self._lanes = [StepRecorder(source, self._witness, self._tokens_sent) for _ in range(2)]
+        self.copies = Copies(source, self._witness)
         self._pools: list[Pool] = []
         self._requests = 0
 
@@ -32,6 +36,9 @@ class Probe:
         self._witness.watch(pool)
         self.source.declare(Event(Kind.POOL, pool=pool.number, info={**pool.info(), "warm": warm}))
         return pool
+
+    def recurrence(self, pool: Pool) -> Recurrence:
+        return Recurrence(self.source, self._witness, pool)
 
     def arrive(self, name: str, prompt_length: int, context: str, parent: int = 0, **labels: Any) -> int:
         """`parent` is the request that this one was forked from."""
@@ -44,6 +51,13 @@ class Probe:
 
     def tokens(self, request: int, tokens: list[int]) -> None:
         self._emit(Kind.TOKENS, request, numbers=np.array(tokens, np.int64))
+
+    def accept(self, request: int, step: int, at: int, tokens: Array, slots: dict[Pool, Array]) -> None:
+        """From a landed callback: of the drafts that a step wrote, these are the request's tokens from `at` on."""
+        self.source.emit(Event(Kind.TOKENS, request, at=at, step=step, numbers=tokens.astype(np.int64)))
+        for pool, written in slots.items():
+            self.source.emit(Event(Kind.WRITE, request, pool.number, at, step=step, runs=to_runs(written)))
+            self._witness.recall(pool, step, written)
 
     def end(self, request: int, status: str) -> None:
         self.source.landing.submit((), lambda: self._tokens_sent.pop(request, 0))
@@ -89,14 +103,15 @@ class Probe:
         self._witness.in_transfer[pool][expand(runs)] = True
         self._emit(Kind.TRANSFER_START, request, pool, runs=runs, info={"transfer": transfer})
 
-    def receive(self, request: int, transfer: str, pool: Pool, runs: Array, positions: range) -> None:
-        event = Event(Kind.RECEIVE, request, pool.number, positions.start, positions.stop, runs=runs)
-        event.step, event.info = self._witness.step, {"transfer": transfer}
-        self._witness.received(pool, expand(runs), event)
+    def receive(self, request: int, pool: Pool, slots: Tensor, positions: range, **info: Any) -> None:
+        """`info` has the `transfer`, and what else docs/format.md lists for a RECEIVE."""
+        event = Event(Kind.RECEIVE, request, pool.number, positions.start, positions.stop, self._witness.step)
+        event.info = info
+        self._witness.received(pool, slots, event)
 
-    def end_transfer(self, transfer: str, pool: Pool, runs: Array, abandoned: bool) -> None:
+    def abandon(self, transfer: str, pool: Pool, runs: Array) -> None:
         self._witness.in_transfer[pool][expand(runs)] = False
-        self._emit(Kind.TRANSFER_END, ref=int(abandoned), info={"transfer": transfer})
+        self._emit(Kind.TRANSFER_END, ref=ABANDONED, info={"transfer": transfer})
 
     def pad(self, pool: Pool, runs: Array) -> None:
         self._witness.forget(pool, runs)
@@ -115,10 +130,11 @@ class Probe:
         """Something will go unobserved for as long as the engine runs."""
         self._emit(Kind.GAP, info={"why": why, "lasting": True})
 
-    def step(self, batch: Batch, prefill: bool = False) -> None:
-        """An engine that runs prefill steps apart says so, and each step is compared with the last of its sort."""
+    def step(self, batch: Batch, prefill: bool = False) -> int:
+        """Returns the step's number. Where prefill steps run apart, each is compared with the last of its sort."""
         self._lanes[prefill].record(batch)
         self.source.flush()
+        return self._witness.step
 
     def poll(self) -> None:
         """Call between steps and while idle."""

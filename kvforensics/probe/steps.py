@@ -28,7 +28,8 @@ class Batch(NamedTuple):
     # The scheduler's tokens of the request in a row. Used for those that never reach a kernel: a prefix hit's.
     prompt: Callable[[int], Sequence[int]]
     table_rows: Sequence[int] = ()  # each request's row in the engine's block table, where it has one
-    unread: Collection[int] = ()  # requests whose output reaches nobody, so that what they read is left out
+    discarded: Collection[int] = ()  # requests that have ended, so that their output reaches nobody
+    warm_ups: Collection[int] = ()  # the engine's own requests, whose reads are left out
 
 
 class StepRecorder:
@@ -50,9 +51,8 @@ class StepRecorder:
             places = {request: row for row, request in enumerate(self._requests)}
             rows = np.array([places.get(request, -1) for request in batch.requests])
             self._requests, self._request_array = batch.requests, np.array(batch.requests, np.int64)
-        step = Step(
-            self._witness.step, time.time(), self._request_array, rows, batch.prompt, batch.table_rows, batch.unread
-        )
+        step = Step(self._witness.step, time.time(), self._request_array, rows, batch.prompt, batch.table_rows)
+        step.discarded, step.warm_ups = batch.discarded, batch.warm_ups
         tensors, shapes = [batch.tokens, batch.positions, batch.bounds], []
         for tables in batch.tables:
             changed = self._comparisons.setdefault(tables.pool, Comparison()).changed(tables, rows)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kvforensics.events.model import TOKENS_REPEATED, Event, Kind
+from kvforensics.events.model import DISCARDED, TOKENS_REPEATED, Event, Kind
 from kvforensics.events.runs import Array, to_runs
 from kvforensics.probe.bytes_witness import BytesWitness
 from kvforensics.probe.pool import Pool, UnknownLayout
@@ -34,7 +34,8 @@ class Step:
     rows: Array | None  # each request's row in the step before, or -1; None if the batch is the same
     prompt: Callable[[int], Sequence[int]]
     table_rows: Sequence[int]
-    unread: Collection[int]
+    discarded: Collection[int] = ()
+    warm_ups: Collection[int] = ()
     ran: Array | None = None
     pools: Sequence[Landed] = ()
 
@@ -67,8 +68,8 @@ class Translation:
     def _decoding(self) -> Array:
         """The rows that only add one token to an unchanged table."""
         plain: Array = self._continues & (self._lengths == 1)
-        if self._step.unread:
-            plain &= ~np.isin(self._step.requests, list(self._step.unread))
+        if special := [*self._step.discarded, *self._step.warm_ups]:
+            plain &= ~np.isin(self._step.requests, special)
         if self._previous is None or not (candidates := np.count_nonzero(plain)):
             return plain
         starts = slice(len(plain)) if candidates == len(plain) and not self._starts[0] else self._starts * plain
@@ -163,8 +164,9 @@ class Translation:
         tables = landed.tables
         for row in rows if landed.read else ():
             first, stop = int(tables.firsts[row]), self._span(row)[1] if tables.pool.window else int(tables.stops[row])
-            if first < stop and self._step.requests[row] not in self._step.unread:
-                self._event(Kind.READ, row, tables.pool, at=first, stop=stop)
+            if first < stop and (request := self._step.requests[row]) not in self._step.warm_ups:
+                discarded = DISCARDED if request in self._step.discarded else 0
+                self._event(Kind.READ, row, tables.pool, at=first, stop=stop, ref=discarded)
 
     def _emit_decode(self, landed: Landed, rows: Array | slice, repeated: int) -> None:
         starts = self._starts[rows]

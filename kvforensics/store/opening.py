@@ -62,8 +62,10 @@ def open_segment(path: Path) -> h5py.File:
 def _check(path: Path, file: h5py.File) -> None:
     if not np.array_equal(file.attrs.get("format", b""), FORMAT.encode()):
         raise BadInput(f"{path} is an HDF5 file but not a capture; give what `kvforensics capture` or `import` wrote")
-    if (version := int(file.attrs["version"])) != VERSION:
-        raise BadInput(f"{path} has format version {version} and this release reads {VERSION}; upgrade kvforensics")
+    if not 1 <= (version := int(file.attrs["version"])) <= VERSION:
+        raise BadInput(
+            f"{path} has format version {version} and this release reads 1 to {VERSION}; upgrade kvforensics"
+        )
     for name, dtype in {**DATASETS, "committed": np.dtype("<i8")}.items():
         if not isinstance(file.get(name, getlink=True), h5py.HardLink) or not isinstance(file[name], h5py.Dataset):
             raise damaged(path, f"{name} is missing or a link")

@@ -45,7 +45,9 @@ class History:
         self._cached = {}  # (pool, page) -> the context and tokens whose last page it holds
         for pool in POOLS:
             self._say("pool", pool=pool, slots=PAGE * PAGES, page=PAGE)
-        legal = [self._arrive] * 2 + [self._run_step] * 6 + [self._finish, self._move, self._replace_draft]
+        legal = (
+            [self._arrive] * 2 + [self._run_step] * 6 + [self._finish, self._move, self._replace_draft, self._demote]
+        )
         wrong = [self._any_event] * 3 + [self._wrong_pointer, self._wrong_hit, self._skip_write, self._free_early]
         wrong.append(self._wrong_next_page)
         for _ in range(length):
@@ -143,6 +145,15 @@ class History:
             self._claim("release", request, old_pages, old_pool)
             request.seen = None
 
+    def _demote(self):
+        """The prefix cache copies a page, for no request."""
+        pool = self._chance.choice(POOLS)
+        if self._cached and (pages := self._free_pages(pool, 1)):
+            (from_pool, page), held = self._chance.choice(list(self._cached.items()))
+            origins, slots = ([[each * PAGE, (each + 1) * PAGE]] for each in (page, pages[0]))
+            self._say("copy", from_pool=from_pool, from_slots=origins, pool=pool, slots=slots)
+            self._cached[pool, pages[0]] = held
+
     def _replace_draft(self):
         for request in self._live[:1]:
             if request.done == len(request.tokens) and request.done % PAGE:
@@ -178,7 +189,7 @@ class History:
 
         place = {"pool": chance.choice([request.pool, *POOLS]), "slots": anywhere()}
         who, at = {"request": request.name}, {"at": chance.randrange(10)}
-        copy = {"from_pool": chance.choice(POOLS), "from_slots": anywhere(), **place, **who}
+        copy = {"from_pool": chance.choice(POOLS), "from_slots": anywhere(), **place, **chance.choice([who, who, {}])}
         gap = {"why": "test", **chance.choice([{}, place, place, {"pool": place["pool"]}])}
         choices = [("write", place | who | at), ("copy", copy)] * 2 + [("write", place), ("scrub", place)]
         choices += [(claim, place | who) for claim in ("alloc", "share", "release")]

@@ -109,10 +109,13 @@ class Twin:
                 else:
                     self._taint(written, request, position, cause)
 
-    def _on_copy(self, request, from_pool, from_slots, pool, slots):
+    def _on_copy(self, from_pool, from_slots, pool, slots, request=None):
         stamps = [{name: getattr(slot, name) for name in STAMP} for slot in self._slots(from_pool, from_slots)]
         for slot, stamp in zip(self._slots(pool, slots), stamps, strict=True):
             vars(slot).update(stamp, landed=self._now, written_for=request)
+            if request is None:
+                slot.written_for, slot.last_write = slot.writer, "stray-write" if slot.holders else "cached"
+                continue
             slot.last_write = self._standing(request, pool, slot)
             if slot.last_write == "rightful":
                 right = slot.context != UNKNOWN and slot.context == self._context(request, slot.position)
@@ -137,7 +140,9 @@ class Twin:
             return "unknown"
         if slot.last_write is None:
             return "unfilled-page"
-        if slot.last_write not in ("rightful", "right-copy"):
+        if slot.last_write == "cached" and slot.landed > self._requests[request]["arrived"]:
+            return "bad-transfer"
+        if slot.last_write not in ("rightful", "right-copy", "cached"):
             return slot.last_write
         if slot.context == BLANK:
             return "unknown"

@@ -10,7 +10,7 @@ from tests.support import cli
 CPU = "--model-path m --device cpu --attention-backend torch_native"
 LOG = """\
 [2026-08-27 10:00:00] server_args={'model_path': 'm', 'context_length': None, 'disaggregation_mode': 'prefill', \
-'speculative_algorithm': 'EAGLE', 'enable_hierarchical_cache': False, 'pp_size': 1, 'api_key': 'secret'}
+'speculative_algorithm': 'DFLASH', 'enable_hierarchical_cache': False, 'pp_size': 1, 'api_key': 'secret'}
 [2026-08-27 10:02:00 TP0] max_total_num_tokens=681280, chunked_prefill_size=2048, context_len=1048576
 """
 
@@ -26,7 +26,10 @@ def doctor(capsys, *arguments):
         ("v0.5.20.post1", f"{CPU} --disaggregation-mode=decode", 2, 1),
         ("0.5.19", CPU, 0, 0),
         ("0.5.21", f"{CPU} --disaggregation-mode prefill", 0, 0),
-        ("1.0.1", "--model-path m", 0, 3),
+        ("1.0.1", "--model-path m --attention-backend dsa --speculative-algorithm eagle --enable-dp-attention", 0, 0),
+        ("1.0.1", "--model-path m --decode-attention-backend aiter", 0, 3),
+        ("1.0.1", f"{CPU} --enable-two-batch-overlap", 0, 3),
+        ("1.0.1", f"{CPU} --enable-hierarchical-cache --disaggregation-mode decode", 0, 3),
         ("1.0.1", f"{CPU} --pipeline-parallel-size 2", 0, 3),
         ("0.5.9", CPU, 0, 3),
     ],

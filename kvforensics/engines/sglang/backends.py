@@ -1,44 +1,140 @@
-"""The table that each attention backend really gives its kernel. Most take a copy of `req_to_token`."""
+"""The tables that each attention backend really gives its kernels. Most take a copy of `req_to_token`."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-# From the backend, the step, the page size, and the rows and lengths that the scheduler has, to the kernel's.
-Reader = Callable[[Any, Any, int, Tensor, Tensor], tuple[Tensor, Tensor]]
+from kvforensics.engines.sglang.listings import Listing, Packed, Paged
+
+# These start a request from whatever its slot holds. The others are told that it has no state yet.
+_NEED_CLEARING = ("GDNAttnBackend", "KDAAttnBackend", "LightningAttentionBackend")
 
 
-def _direct(backend: Any, batch: Any, page: int, rows: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    return rows, lengths
+class Given(NamedTuple):
+    """Views of the backend's own tensors. Where it lists nothing, the kernel reads the scheduler's table."""
+
+    full: list[Listing]
+    window: list[Listing] | None = None  # None where a window's table is not read
+    window_writes: Tensor | None = None
+    states: Tensor | None = None
+    needs_clearing: bool = False
 
 
-def _flash(backend: Any, batch: Any, page: int, rows: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """One row of pages a request. Under a CUDA graph there are more rows, which are padding."""
-    metadata, positions = backend.forward_metadata, torch.arange(rows.shape[1], device=rows.device)
-    pages = metadata.page_table[: len(rows)]
-    entries = pages.index_select(1, (positions // page).clamp_(max=pages.shape[1] - 1)).long() * page + positions % page
-    return entries, metadata.cache_seqlens_int32[: len(rows)].long().clamp(max=rows.shape[1])
+class Unread(Exception):
+    """Its message says which table of the kernel's is not read."""
 
 
-def _triton(backend: Any, batch: Any, page: int, rows: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """All requests' slots end to end. In a prefill step these are only the prefixes: new KV bypasses the pool."""
-    metadata, positions = backend.forward_metadata, torch.arange(rows.shape[1], device=rows.device)
-    if not len(metadata.kv_indices):
-        return rows, lengths
-    bounds = metadata.kv_indptr[: len(rows) + 1].long()
-    listed = metadata.kv_indices.take((bounds[:-1, None] + positions).clamp_(0, len(metadata.kv_indices) - 1))
-    counts = bounds.diff().clamp_(max=rows.shape[1])
-    return torch.where(positions < counts[:, None], listed, rows), counts if batch.forward_mode.is_decode() else lengths
+# From a backend, its metadata and the step's mode.
+Reader = Callable[[Any, Any, Any], Given]
 
 
-_READERS: dict[str, Reader] = {"torch_native": _direct, "intel_amx": _direct, "triton": _triton, "fa3": _flash}
+def _native(backend: Any, metadata: Any, mode: Any) -> Given:
+    return Given([])
 
 
-def reader(runner: Any) -> tuple[Reader, str | None]:
-    """How to read this runner's tables and, if the scheduler's must stand in for them, why."""
-    names = sorted({runner.prefill_attention_backend_str, runner.decode_attention_backend_str})
-    if len(names) == 1 and names[0] in _READERS and not getattr(runner.server_args, "enable_two_batch_overlap", False):
-        return _READERS[names[0]], None
-    return _direct, f"{' and '.join(names)} attention takes a copy of the block table, which is not read"
+def _amx(backend: Any, metadata: Any, mode: Any) -> Given:
+    return Given([], [])
+
+
+def _flash(backend: Any, metadata: Any, mode: Any) -> Given:
+    def listed(table: Tensor) -> list[Listing]:
+        return [Paged(table, backend.page_size, metadata.cache_seqlens_int32)]
+
+    others = ("local_attn_metadata", "swa_spec_metadata", "pa_swa_page_table")
+    if any(getattr(metadata, name, None) is not None for name in others):
+        raise Unread("local attention, and a window over a tree of drafts, have block tables that are not read")
+    if metadata.swa_page_table is None:
+        return Given(listed(metadata.page_table))
+    return Given(listed(metadata.page_table), listed(metadata.swa_page_table), metadata.swa_out_cache_loc)
+
+
+def _triton(backend: Any, metadata: Any, mode: Any) -> Given:
+    full = Packed(metadata.kv_indptr, metadata.kv_indices)
+    if hasattr(metadata, "windows"):
+        tails = [(rail.kv_indptr, rail.kv_indices) for rail in metadata.windows.values()]
+    else:
+        tails = [(metadata.window_kv_indptr, metadata.window_kv_indices)]
+    if len(tails) != 1 or tails[0][1] is None:
+        return Given([full])
+    return Given([full], [Packed(*tails[0], ends_with=full)], metadata.swa_out_cache_loc)
+
+
+def _flashinfer(backend: Any, metadata: Any, mode: Any) -> Given:
+    """SGLang gives FlashInfer pages of one slot. With a window there are two wrappers, the window's first."""
+    wrappers = metadata.decode_wrappers if hasattr(metadata, "decode_wrappers") else metadata.prefill_wrappers
+    if getattr(backend, "dq_page_table", None) is not None:
+        raise Unread("FlashInfer attends over a dequantised copy of the cache, which is not read")
+    *tails, full = (Packed(each._paged_kv_indptr_buf, each._paged_kv_indices_buf) for each in wrappers)
+    return Given([full], [tail._replace(ends_with=full) for tail in tails] or None, metadata.swa_out_cache_loc)
+
+
+def _latent(backend: Any, metadata: Any, mode: Any) -> Given:
+    """Several backends for latent attention decode with a kernel of their own, and leave prefill to FlashInfer."""
+    if getattr(metadata, "block_kv_indices", None) is not None:
+        return Given([Paged(metadata.block_kv_indices, backend.page_size, getattr(metadata, "seq_lens_k", None))])
+    if getattr(metadata, "use_ragged", False) or hasattr(metadata, "fallback_to_flashinfer_impl"):
+        return Given([])
+    wrapper = metadata.decode_wrapper if hasattr(metadata, "decode_wrapper") else metadata.prefill_wrapper
+    return Given([Packed(wrapper._kv_indptr_buf, wrapper._kv_indices_buf)])
+
+
+def _sparse(backend: Any, metadata: Any, mode: Any) -> Given:
+    """The indexer has a table of pages, and attention one of slots. To verify, each has a row for every draft."""
+    rows = slice(None, None, backend.speculative_num_draft_tokens if mode.is_target_verify() else 1)
+    tables = (metadata.real_page_table, metadata.page_size), (metadata.page_table_1, 1)
+    return Given(
+        [Paged(table[rows], page, metadata.cache_seqlens_int32) for table, page in tables if table is not None]
+    )
+
+
+# By exact class: a model's own subclass may build other tables.
+_READERS: dict[str, Reader] = {
+    "TorchNativeAttnBackend": _native,
+    "IntelAMXAttnBackend": _amx,
+    "TritonAttnBackend": _triton,
+    "FlashInferAttnBackend": _flashinfer,
+    "DeepseekSparseAttnBackend": _sparse,
+    **dict.fromkeys(("FlashAttentionBackend", "TRTLLMHAAttnBackend"), _flash),
+    **dict.fromkeys(("FlashInferMLAAttnBackend", "FlashMLABackend", "CutlassMLABackend"), _latent),
+    **dict.fromkeys(("TRTLLMMLABackend", "CuteDslMLABackend", "CuteDslMLAPrefillBackend"), _latent),
+}
+
+
+def _attention(backend: Any, mode: Any) -> Any:
+    while type(backend).__name__ == "HybridAttnBackend" or hasattr(backend, "full_attn_backend"):
+        backend = getattr(backend, "full_attn_backend", None) or backend._select_backend(mode)
+    return backend
+
+
+def _metadata(backend: Any, mode: Any) -> Any:
+    if hasattr(backend, "forward_decode_metadata"):  # TRT-LLM's latent kernels
+        if mode.is_decode() or mode.is_target_verify():
+            return backend.forward_decode_metadata
+        if not backend.forward_prefill_metadata.fallback_to_flashinfer_impl:
+            return backend.forward_prefill_metadata
+    return backend.forward_metadata
+
+
+class Prepared:
+    """What a backend has prepared for one step or, when a CUDA graph is captured, for each of its replays."""
+
+    def __init__(self, backend: Any, mode: Any) -> None:
+        self._backend, self._mode = _attention(backend, mode), mode
+        self._read = _READERS.get(type(self._backend).__name__)
+        self.original = _metadata(self._backend, mode) if self._read else None
+        # A graph keeps the tensors that it was captured with, whatever becomes of the object that held them.
+        self._metadata = copy.copy(self.original)
+        self._recurrent = getattr(backend, "linear_attn_backend", None)
+        self._states = self._recurrent and self._recurrent.forward_metadata.mamba_cache_indices
+
+    @property
+    def direct(self) -> bool:
+        return self._read in (_native, _amx)
+
+    def given(self) -> Given:
+        if self._read is None:
+            raise Unread(f"{type(self._backend).__name__} takes a copy of the block table, which is not read")
+        given = self._read(self._backend, self._metadata, self._mode)
+        return given._replace(states=self._states, needs_clearing=type(self._recurrent).__name__ in _NEED_CLEARING)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from sglang.version import __version__
 
-from kvforensics.engines.sglang import layout
+from kvforensics.engines.sglang import graphs, layout, ranks
 from kvforensics.engines.sglang.session import Session
 from kvforensics.probe import hooks
 from kvforensics.probe.hooks import Hook, Watch
@@ -20,6 +20,23 @@ TESTED_VERSIONS = "0.5.19, 0.5.22 or 1.0.1"
 _SCHEDULER, _COMMON = "managers.scheduler:Scheduler", "mem_cache.common:"
 _QUEUE = "disaggregation.decode:DecodeTransferQueue"
 _WEIGHTS = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
+_GRAPHS = "model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner"
+_POOLS, _TIERS = "mem_cache.memory_pool", "mem_cache.l2_transfer:L2TransferEngine"
+_CONNECTIONS = "disaggregation.common.conn:CommonKV"
+_SEND_METADATA = Hook("", "send_metadata", ("kv_indices", "aux_index", "state_indices"), Session.send_metadata)
+
+
+def _watch_receiver(session: Session, receiver: Any) -> Watch:
+    """Each transfer backend has its own `send_metadata`, and only the one in use can be imported."""
+    _attach_receiver(receiver.__class__)
+    yield
+
+
+@functools.cache
+def _attach_receiver(owner: Any) -> None:
+    if hooks.moved({"": owner}, [_SEND_METADATA], more_allowed=True):
+        raise TypeError("send_metadata has changed")
+    hooks.attach(owner, _SEND_METADATA, lambda _: _session)
 
 
 def _hooks(owner: str, names: str, watch: Callable[..., Watch], *parameters: str) -> list[Hook]:
@@ -36,11 +53,30 @@ _POINTS = [
     _hooks("model_executor.model_runner:ModelRunner", "forward", Session.forward, "forward_batch"),
     _hooks("mem_cache.allocation:", "alloc_for_extend", Session.alloc_for_extend),
     _hooks("mem_cache.allocation:", "alloc_for_decode", Session.alloc_for_decode),
+    _hooks(
+        "mem_cache.allocation:", "alloc_for_spec_decode", Session.alloc_for_spec_decode, "req_to_token_pool", "reqs"
+    ),
+    _hooks(_GRAPHS, "execute", Session.execute_graph),
+    _hooks("speculative.eagle_utils:", "eagle_sample", Session.eagle_sample),
+    *(
+        _hooks(f"{_POOLS}:{kind}TokenToKVPool", "move_kv_cache", Session.move_kv_cache, "tgt_loc", "src_loc")
+        for kind in ("MHA", "MLA", "DSA")
+    ),
+    _hooks(f"{_POOLS}:MambaPool", "clear_slots", Session.clear_states, "indices"),
+    _hooks(f"{_POOLS}:MambaPool", "copy_from", Session.copy_states, "src_indices", "dst_indices"),
+    _hooks("mem_cache.pool_host.base:HostKVCache", "alloc", Session.alloc_on_host),
+    _hooks("managers.cache_controller:HiCacheController", "load", Session.load),
+    _hooks("mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController", "load", Session.load),
+    _hooks(_TIERS, "submit_device_to_host", Session.submit_to_host, "transfers"),
+    _hooks(_TIERS, "submit_host_to_device", Session.submit_to_device, "transfers"),
     _hooks(_COMMON, "checkpoint_kv_cache maybe_cache_unfinished_req", Session.cache_unfinished),
     _hooks(_COMMON, "release_kv_cache", Session.release_kv_cache),
     _hooks(_COMMON, "backup_kv_cache retraction_backup", Session.back_up),
     _hooks(_COMMON, "restore_kv_cache retraction_restore", Session.restore),
-    _hooks("disaggregation.common.conn:CommonKVSender", "_prepare_send_indices", Session.prepare_send_indices),
+    _hooks(
+        f"{_CONNECTIONS}Sender", "_prepare_send_indices", Session.prepare_send_indices, "kv_indices", "state_indices"
+    ),
+    _hooks(f"{_CONNECTIONS}Receiver", "init", _watch_receiver),
     _hooks(
         "disaggregation.decode:DecodePreallocQueue",
         "_pre_alloc",
@@ -52,14 +88,13 @@ _POINTS = [
     _hooks(_QUEUE, "_commit_transfer_to_req", Session.commit_transfer, "decode_req"),
     _hooks(_QUEUE, "_defer_release", Session.defer_release, "decode_req"),
     _hooks(_QUEUE, "_do_release", Session.release_drained, "decode_req"),
-    _hooks(_WEIGHTS, "release_memory_occupation", Session.release_memory),
+    _hooks(_WEIGHTS, "release_memory_occupation", Session.release_memory, "recv_req"),
     *(
         _hooks(_WEIGHTS, f"update_weights_from_{origin}", Session.update_weights, "recv_req")
         for origin in ("disk", "tensor", "distributed", "ipc")
     ),
 ]
 _session: Session | None = None
-_refusal: str | None = None
 
 
 def _find(owner: str) -> Any:
@@ -96,11 +131,7 @@ def install(scheduler: ModuleType) -> None:
     @functools.wraps(start)
     def watched_start(self: Any, *args: Any, **kwargs: Any) -> None:
         # Before the scheduler is built: it keeps bound methods, which a later hook would miss.
-        global _refusal
-        try:
-            _refusal = _attach_all()
-        except Exception as error:
-            _refusal = f"SGLang {__version__} could not be hooked ({describe(error)})"
+        _attach_all()
         start(self, *args, **kwargs)
 
     @functools.wraps(run_event_loop)
@@ -116,23 +147,28 @@ def install(scheduler: ModuleType) -> None:
 
 @functools.cache
 def _attach_all() -> str | None:
-    if isinstance(chosen := _resolve(), str):
-        return chosen
-    for hook in chosen:
-        _attach(hook)
+    """Returns why the engine cannot be recorded, if it cannot."""
+    try:
+        if isinstance(chosen := _resolve(), str):
+            return chosen
+        graphs.watch_captures(_find(_GRAPHS))
+        for hook in chosen:
+            _attach(hook)
+    except Exception as error:
+        return f"SGLang {__version__} could not be hooked ({describe(error)})"
     return None
 
 
 def _start(scheduler: Any) -> None:
     global _session
-    if _refusal:
-        report_unrecorded("sglang", _refusal)
-        return
-    parallel = getattr(scheduler, "ps", None) or sys.modules[type(scheduler).__module__].get_parallel()
-    if mode := layout.unmodelled(scheduler, parallel):
+    if why := _attach_all():
+        report_unrecorded("sglang", why)
+    elif mode := layout.unmodelled(scheduler):
         report_unrecorded("sglang", f"SGLang runs with {mode}, which is not modelled")
-    elif source := connect({"engine": "sglang", "version": __version__, "torch": torch.__version__}):
-        _session = Session(source, scheduler, parallel)
+    else:
+        rank = ranks.of(scheduler)
+        if source := connect({"engine": "sglang", "version": __version__, "torch": torch.__version__, **rank.info()}):
+            _session = Session(source, scheduler, rank)
 
 
 def _attach(hook: Hook) -> None:

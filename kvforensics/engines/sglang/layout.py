@@ -1,41 +1,57 @@
-"""Where SGLang keeps its KV, what its kernels are given, and which of its modes we do not model."""
+"""Where SGLang keeps its KV, and which of its caches we do not model."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from kvforensics.engines.sglang.backends import Reader
+from kvforensics.engines.sglang import modes
 from kvforensics.probe.layered import Layered
 from kvforensics.probe.pool import Pool, UnknownLayout
-from kvforensics.probe.tables import Tables
 
-_ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator")
+_ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
 _CACHES = ("MHATokenToKVPool", "MLATokenToKVPool", "DSATokenToKVPool")
 _SCALE_BYTES = 4
+_MAX_STATE_BYTES = 1 << 22  # a fingerprint's weights take twice a slot's size of the engine's device memory
 
 
-def unmodelled(scheduler: Any, parallel: Any) -> str | None:
-    """A mode in which slots are written or read in ways that we would take for faults."""
-    allocator, arguments = scheduler.token_to_kv_pool_allocator, scheduler.server_args
+class Caches(NamedTuple):
+    """The engine's own objects. `window` and `state` are None where the model has none."""
+
+    full: Any
+    window: Any
+    state: Any
+
+
+def caches(scheduler: Any) -> Caches:
+    allocator = scheduler.token_to_kv_pool_allocator
     cache = allocator.get_kvcache()
-    modes = {
-        f"the allocator {type(allocator).__name__}": type(allocator).__name__ not in _ALLOCATORS,
-        f"the cache {type(cache).__name__}": type(cache).__name__ not in _CACHES,
-        "a cache laid out head by head": getattr(cache, "use_hnd", False),
-        "an indexer that pools or packs its keys": getattr(cache, "index_kpool", 1) > 1
-        or getattr(cache, "use_fp4_indexer", False),
-        "speculative decoding": not scheduler.spec_algorithm.is_none(),
-        "the host tier": scheduler.enable_hierarchical_cache or getattr(arguments, "enable_lmcache", False),
-        "an external cache": getattr(arguments, "enable_flexkv", False),
+    if type(cache).__name__ == "SWAKVPool":
+        return Caches(cache.full_kv_pool, cache.swa_kv_pool, getattr(scheduler.req_to_token_pool, "mamba_pool", None))
+    if type(cache).__name__ == "HybridLinearKVPool":
+        return Caches(cache.full_kv_pool, None, cache.mamba_pool)
+    return Caches(cache, None, None)
+
+
+def unmodelled(scheduler: Any) -> str | None:
+    allocator, (full, window, state) = scheduler.token_to_kv_pool_allocator, caches(scheduler)
+    found = {
+        **dict.fromkeys(modes.unmodelled(lambda name: getattr(scheduler.server_args, name, None)), True),
         "unified memory": scheduler.enable_unified_memory,
-        "a diffusion or encoder-decoder model": scheduler.dllm_config or scheduler.model_config.is_encoder_decoder,
-        "pipeline parallelism": parallel.pp_size > 1,
-        "context parallelism": parallel.attn_cp_size > 1 or getattr(arguments, "dcp_size", 1) > 1,
-        "data-parallel attention": parallel.attn_dp_size > 1,
-        "prefill and decode on shared streams": getattr(arguments, "enable_pdmux", False),
+        "an encoder-decoder model": scheduler.model_config.is_encoder_decoder,
+        f"the allocator {type(allocator).__name__}": type(allocator).__name__ not in _ALLOCATORS,
     }
-    return next((name for name, in_use in modes.items() if in_use), None)
+    for cache in (full,) if window is None else (full, window):
+        found[f"the cache {type(cache).__name__}"] = type(cache).__name__ not in _CACHES
+        if getattr(cache, "use_hnd", False):
+            found["a cache laid out head by head"] = True
+        if getattr(cache, "index_kpool", 1) > 1 or getattr(cache, "use_fp4_indexer", False):
+            found["an indexer that pools or packs its keys"] = True
+    found["recurrent state beside a sliding window"] = window is not None and (
+        state is not None or getattr(allocator, "state", None) is not None
+    )
+    found["recurrent state and speculative decoding"] = state is not None and not scheduler.spec_algorithm.is_none()
+    found["recurrent state and the host tier"] = state is not None and scheduler.enable_hierarchical_cache
+    return next((name for name, in_use in found.items() if in_use), None)
 
 
 def _sparse_parts(cache: Any, page: int) -> Layered:
@@ -63,16 +79,11 @@ def device_pool(name: str, cache: Any, context_length: int) -> Pool:
     return Pool(name, kv.shape[0], page, page, kv, trash=0, usable_slots=cache.size, context_length=context_length)
 
 
-def step_inputs(
-    pool: Pool, runner: Any, read: Reader, batch: Any, requests: int, longest: int
-) -> tuple[Tensor, Tables]:
-    """Where each request's tokens start in the step, and its tables. All are copies."""
-    if len(batch.seq_lens) != requests:
-        raise UnknownLayout
-    rows = runner.req_to_token_pool.req_to_token[:, :longest].index_select(0, batch.req_pool_indices).long()
-    entries, stops = read(runner.attn_backend, batch, pool.page, rows, batch.seq_lens.to(torch.int64, copy=True))
-    counts = torch.ones_like(stops) if batch.forward_mode.is_decode() else batch.extend_seq_lens.long()
-    starts = torch.arange(requests, device=stops.device) * entries.shape[1]
-    writes = batch.out_cache_loc.to(torch.int64, copy=True)
-    bounds = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-    return bounds, Tables(pool, writes, entries.flatten(), starts, torch.zeros_like(starts), stops)
+def state_pool(name: str, cache: Any) -> Pool:
+    """As bytes: its parts differ in type. Slot 0 is padding."""
+    parts = [part for part in (*cache.mamba_cache.conv, cache.mamba_cache.temporal) if part.numel()]
+    kv = None
+    if sum(part[:, 0].numel() * part.element_size() for part in parts) <= _MAX_STATE_BYTES:
+        in_memory_order = [part.permute(0, 1, *sorted(range(2, part.ndim), key=part.stride)[::-1]) for part in parts]
+        kv = Layered([[layer.view(torch.uint8) for part in in_memory_order for layer in part]], torch.uint8)
+    return Pool(name, parts[0].shape[1], 1, 1, kv, trash=0, window=1, usable_slots=cache.size)

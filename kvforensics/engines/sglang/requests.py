@@ -4,14 +4,15 @@ import weakref
 from collections import deque
 from typing import Any
 
+from kvforensics.engines.sglang.weights import Weights
 from kvforensics.probe.probe import Probe
 
 
 class Requests:
     """A request keeps its number after its end: with overlap scheduling, one more step may run for it."""
 
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+    def __init__(self, probe: Probe, weights: Weights) -> None:
+        self._probe, self._weights = probe, weights
         self._numbers: dict[int, int] = {}  # by id(), until the request is collected
         self._collected: deque[int] = deque()
         self.live: dict[int, str] = {}  # the status that each gets if it is never heard of again
@@ -25,8 +26,10 @@ class Requests:
     def _arrive(self, request: Any) -> int:
         adapter = request.lora_id or ""
         salt = f"{getattr(request, 'cache_salt', None) or ''}|{(request.extra_key or '').removesuffix(adapter)}"
-        labels: dict[str, Any] = {"salt": None if salt == "|" else salt, "opaque": _is_opaque(request) or None}
-        number = self._probe.arrive(str(request.rid), len(request.origin_input_ids), adapter, **labels)
+        context = self._weights.context(request)
+        opaque = context is None or _is_opaque(request)
+        labels: dict[str, Any] = {"salt": None if salt == "|" else salt, "opaque": opaque or None}
+        number = self._probe.arrive(str(request.rid), len(request.origin_input_ids), context or "", **labels)
         self._numbers[id(request)], self.live[number] = number, "aborted"
         weakref.finalize(request, self._note_collected, id(request))
         return number

@@ -7,39 +7,55 @@ from typing import Any
 
 import torch
 from sglang.srt.disaggregation.utils import _is_fake_transfer
+from torch import Tensor
 
-from kvforensics.engines.sglang import backends, layout
+from kvforensics.engines.sglang import layout
 from kvforensics.engines.sglang.claims import Claims
-from kvforensics.engines.sglang.requests import Requests, tokens_of
+from kvforensics.engines.sglang.drafts import Tree
+from kvforensics.engines.sglang.host import HostTier
+from kvforensics.engines.sglang.ranks import Rank
+from kvforensics.engines.sglang.requests import Requests
+from kvforensics.engines.sglang.steps import Scheduled, Steps
 from kvforensics.engines.sglang.transfers import Transfers
+from kvforensics.engines.sglang.weights import Weights
+from kvforensics.engines.sglang.window import Window
 from kvforensics.probe.hooks import Watch
+from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.source import Source
-from kvforensics.probe.steps import Batch
 
 
 class Session:
-    def __init__(self, source: Source, scheduler: Any, parallel: Any) -> None:
-        self.source, self._runner = source, scheduler.tp_worker.model_runner
-        self._table = scheduler.req_to_token_pool.req_to_token
-        stream = (
-            nullcontext if self._table.is_cpu else partial(_on_stream, self._table.device, scheduler.forward_stream)
-        )
-        self._probe = Probe(source, stream)
-        role = scheduler.disaggregation_mode.value
-        name = ("kv" if role == "null" else role) + (f"-tp{parallel.tp_rank}" if parallel.tp_size > 1 else "")
-        pool = layout.device_pool(
-            name, scheduler.token_to_kv_pool_allocator.get_kvcache(), scheduler.model_config.context_len
-        )
-        self._pool = self._probe.add_pool(pool, warm=False)
-        self._requests, self._claims = Requests(self._probe), Claims(self._probe, pool, self._table)
-        self._transfers = Transfers(self._probe, pool, self._claims, f"{parallel.tp_rank}/{parallel.tp_size}")
+    def __init__(self, source: Source, scheduler: Any, rank: Rank) -> None:
+        self.source, self._runner, self._role = source, scheduler.tp_worker.model_runner, rank.role
+        table, caches = scheduler.req_to_token_pool.req_to_token, layout.caches(scheduler)
+        stream = nullcontext if table.is_cpu else partial(_on_stream, table.device, scheduler.forward_stream)
+        probe = self._probe = Probe(source, stream)
+        self._pools: dict[int, Pool] = {}  # by the id of the engine's
+
+        def add(cache: Any, pool: Pool) -> Pool:
+            return self._pools.setdefault(id(cache), probe.add_pool(pool, warm=False))
+
+        pool = add(caches.full, layout.device_pool(rank.pool_name(), caches.full, scheduler.model_config.context_len))
+        self._window = self._state = self._host = None
+        if caches.window is not None:
+            size = self._runner.sliding_window_size
+            window = add(caches.window, layout.device_pool(rank.pool_name("window"), caches.window, size))
+            self._window = Window(probe, window, scheduler.token_to_kv_pool_allocator.full_to_swa_index_mapping, size)
+        if caches.state is not None:
+            self._state = probe.recurrence(add(caches.state, layout.state_pool(rank.pool_name("state"), caches.state)))
+        if scheduler.enable_hierarchical_cache:
+            self._host = HostTier(probe, scheduler.tree_cache.cache_controller, self._pools)
+
+        self._weights = Weights(self._runner)
+        self._requests = Requests(probe, self._weights)
+        self._claims = Claims(probe, pool, table, self._window, self._state.pool if self._state else None)
+        self._steps = Steps(probe, self._runner, pool, self._window, self._state)
+        self._transfers = Transfers(probe, pool, table, self._window, self._state, f"{rank.rank}/{rank.ranks}")
         self._by_room: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._running: list[Any] = []
-        self._warming_up, self._warm_ups = role == "decode", set[int]()
-        self._read_tables, unread = backends.reader(self._runner)
-        if unread:
-            self._probe.gap(unread)
+        self._tree: Tree | None = None
+        self._warming_up, self._warm_ups = rank.role == "decode", set[int]()
         source.flush()
 
     # Requests
@@ -58,6 +74,8 @@ class Session:
         if self._requests.live and not self._claims.holders and scheduler.is_fully_idle():
             for number in list(self._requests.live):
                 self._requests.end(number)
+        if self._host:
+            self._host.poll()
         self._probe.poll()
 
     def add_request_to_queue(self, scheduler: Any, request: Any) -> Watch:
@@ -86,8 +104,16 @@ class Session:
             self._claims.extend(self._requests.number(request), request, prefix, slots)
 
     def alloc_for_decode(self, batch: Any) -> Watch:
+        yield from self.alloc_for_spec_decode(None, None, batch.reqs)
+
+    def alloc_for_spec_decode(self, tree: Any, rows: Any, requests: list[Any]) -> Watch:
+        lengths = [request.kv.kv_allocated_len for request in requests]
+        yield
+        self._claims.grow([self._requests.number(request) for request in requests], requests, lengths)
+
+    def pre_alloc(self, queue: Any, request: Any, prefix_indices: Any, prefix_len: int | None) -> Watch:
         fresh = yield
-        self._claims.grow([self._requests.number(request) for request in batch.reqs], fresh)
+        self._claims.extend(self._requests.number(request), request, prefix_len or 0, fresh)
 
     def cache_unfinished(self, request: Any) -> Watch:
         before = self._claims.row(request)
@@ -102,25 +128,23 @@ class Session:
         # A retracted request goes on. A prefill server is done with one that has its first token.
         if (reason := request.finished_reason) is not None:
             self._requests.end(number, finished=type(reason).__name__ != "FINISH_ABORT")
-        elif request.output_ids and self._pool.name.startswith("prefill"):
+        elif request.output_ids and self._role == "prefill":
             self._requests.end(number, finished=True)
         self.source.flush()
         yield
 
     # Transfers
 
-    def prepare_send_indices(self, sender: Any) -> Watch:
+    def prepare_send_indices(self, sender: Any, indices: Any, extras: Any) -> Watch:
         pages, place, last, skipped = yield
         if not skipped:
-            request = self._by_room[sender.bootstrap_room]
-            self._transfers.send(self._requests.number(request), request, sender, pages, int(place.start), bool(last))
+            number = self._requests.number(self._by_room[sender.bootstrap_room])
+            self._transfers.send(number, sender, pages, int(place.start), bool(last), extras)
 
-    def pre_alloc(self, queue: Any, request: Any, prefix_indices: Any, prefix_len: int | None) -> Watch:
-        fresh = yield
-        number = self._requests.number(request)
-        self._claims.extend(number, request, prefix_len or 0, fresh)
-        if not _is_fake_transfer(request) or request.output_ids:
-            self._transfers.reserve(number, request, prefix_len or 0, fresh)
+    def send_metadata(self, receiver: Any, pages: Any, index: Any, extras: Any) -> Watch:
+        request = self._by_room[receiver.bootstrap_room]
+        self._transfers.reserve(self._requests.number(request), request, receiver, pages, extras)
+        yield
 
     def commit_transfer(self, queue: Any, pending: Any) -> Watch:
         yield
@@ -137,13 +161,12 @@ class Session:
         yield
 
     def back_up(self, request: Any) -> Watch:
-        slots = self._table[request.kv.req_pool_idx, : request.seqlen - 1].long()
-        self._transfers.back_up(self._requests.number(request), slots)
+        self._transfers.back_up(self._requests.number(request), request)
         yield
 
     def restore(self, request: Any) -> Watch:
         yield
-        self._transfers.receive(self._requests.number(request), request, from_backup=True)
+        self._transfers.restore(self._requests.number(request), request)
 
     # Steps
 
@@ -152,44 +175,94 @@ class Session:
         try:
             yield
         finally:
-            self._running = []
+            self._running, self._tree = [], None
 
     def forward(self, runner: Any, batch: Any) -> Watch:
         requests = self._running
         if runner is not self._runner or not requests:
             return
         numbers = [self._requests.number(request) for request in requests]
-        for number, request in zip(numbers, requests, strict=True) if self._transfers.open else ():
+        for number, request in zip(numbers, requests, strict=True) if self._transfers.backed_up else ():
             # Restored on a path that we do not watch. Its bytes will say whether it really was.
-            self._transfers.receive(number, request, from_backup=True)
+            self._transfers.restore(number, request)
+        if self._host:
+            self._host.poll()
+        scheduled, self._steps.graph = Scheduled(runner, batch, requests, self._window), None
         yield
-        longest = max(request.kv.kv_allocated_len for request in requests)
-        if batch.seq_lens_cpu is not None:
-            longest = max(longest, int(batch.seq_lens_cpu.max()))
-        bounds, tables = layout.step_inputs(self._pool, runner, self._read_tables, batch, len(requests), longest)
-        rows = [request.kv.req_pool_idx or 0 for request in requests]
-        unread = [number for number in numbers if number not in self._requests.live or number in self._warm_ups]
-        step = Batch(
-            numbers,
-            batch.input_ids,
-            batch.positions,
-            bounds,
-            [tables],
-            lambda row: tokens_of(requests[row]),
-            rows,
-            unread,
-        )
-        self._probe.step(step, prefill=not batch.forward_mode.is_decode())
+        ended = [number for number in numbers if number not in self._requests.live]
+        step = self._steps.record(batch, scheduled, numbers, ended, self._warm_ups.intersection(numbers))
+        if scheduled.drafts and getattr(batch.spec_info, "topk", None) != 1:
+            self._tree = Tree(self._probe, *step)
+        elif self._window and not (scheduled.drafts or scheduled.mode.is_decode()):
+            self._window.advance(dict(zip(numbers, batch.seq_lens_cpu.tolist(), strict=False)))
+
+    def execute_graph(self, graph: Any) -> Watch:
+        self._steps.graph = graph
+        yield
+
+    def eagle_sample(self, drafts: Any) -> Watch:
+        _, counts, paths = yield
+        if self._tree:
+            self._tree.accept(counts, paths)
+
+    def move_kv_cache(self, cache: Any, targets: Tensor, origins: Tensor) -> Watch:
+        """A sparse cache moves its latents through its base class, and then its indexer. That is one move."""
+        tree, self._tree = self._tree, None
+        yield
+        self._tree = tree
+        if tree and (pool := self._pools.get(id(cache))):
+            tree.move(pool, origins, targets)
+
+    # Recurrent state
+
+    def clear_states(self, cache: Any, slots: Tensor) -> Watch:
+        yield
+        if self._state and id(cache) in self._pools:
+            self._state.clear(slots)
+
+    def copy_states(self, cache: Any, origins: Tensor, targets: Tensor) -> Watch:
+        yield
+        if self._state and id(cache) in self._pools:
+            holders = self._claims.state_holders
+            self._probe.copies.moved(self._state.pool, origins, targets, lambda slot: holders.get(slot, 0))
+            self.source.landing.submit([targets], self._state.filled)
+
+    # The host tier
+
+    def alloc_on_host(self, host: Any) -> Watch:
+        slots = yield
+        if self._host:
+            self._host.allocated(host, slots)
+
+    def load(self, controller: Any) -> Watch:
+        slots = yield
+        if self._host and slots is not None:
+            self._claims.for_cache(slots)
+
+    def submit_to_host(self, engine: Any, transfers: list[Any]) -> Watch:
+        completion = yield
+        if self._host:
+            self._host.copy(transfers, completion.finish_event, to_host=True)
+
+    def submit_to_device(self, engine: Any, transfers: list[Any]) -> Watch:
+        completion = yield
+        if self._host:
+            self._host.copy(transfers, completion.finish_event, to_host=False)
 
     # The cache as a whole
 
     def update_weights(self, manager: Any, update: Any) -> Watch:
-        yield
+        if not getattr((yield), "success", True):
+            return
         if not getattr(update, "flush_cache", True):
             self._probe.hazard("kv-kept-across-weight-update")
+        elif self._role == "null" and not self._requests.live:
+            # A request that waits through an update, and the two sides of a transfer, must go on matching.
+            self._weights.updates += 1
 
-    def release_memory(self, manager: Any) -> Watch:
-        self._probe.sleep(self._pool)
+    def release_memory(self, manager: Any, release: Any) -> Watch:
+        for pool in self._pools.values() if not release.tags or "kv_cache" in release.tags else ():
+            self._probe.sleep(pool)
         yield
 
 

@@ -1,75 +1,120 @@
 """KV on its way from a prefill server to a decode server, or to a retracted request's backup and back."""
 
 import secrets
+import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from kvforensics.engines.sglang.claims import Claims
 from kvforensics.engines.sglang.requests import tokens_of
-from kvforensics.events.runs import NO_RUNS, Array, to_runs
+from kvforensics.engines.sglang.window import Window
+from kvforensics.events.runs import Array, expand, to_runs
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
+from kvforensics.probe.recurrence import Recurrence
 
 
 @dataclass
 class _Reservation:
-    transfer: str
+    info: dict[str, Any]
+    pool: Pool
+    runs: Array
     positions: range
-    runs: Array  # empty until they have landed
 
 
 class Transfers:
-    def __init__(self, probe: Probe, pool: Pool, claims: Claims, rank: str) -> None:
-        self._probe, self._pool, self._claims, self._rank = probe, pool, claims, rank
-        self._submit = probe.source.landing.submit
-        self._ours = secrets.token_hex(8)
-        self.open: dict[int, _Reservation] = {}
+    """A window's tail and a recurrent state travel as transfers of their own, with the last piece."""
 
-    def _id(self, request: Any) -> str:
-        """Ranks pair up only where both sides are sharded alike. An adapter's id means nothing to the other side."""
-        return f"{request.bootstrap_room} {self._rank}" + (f" {self._ours}" if request.lora_id else "")
+    def __init__(
+        self, probe: Probe, pool: Pool, table: Tensor, window: Window | None, state: Recurrence | None, rank: str
+    ) -> None:
+        self._probe, self._pool, self._table, self._rank = probe, pool, table, rank
+        self._window, self._state = window, state
+        self._extras = ({"swa": window.pool} if window else {}) | ({"mamba": state.pool} if state else {})
+        self._submit, self._ours = probe.source.landing.submit, secrets.token_hex(8)
+        self._open: dict[int, list[_Reservation]] = {}
+        self.backed_up: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def send(self, number: int, request: Any, sender: Any, pages: Array, first_page: int, last: bool) -> None:
+    def _extra_pages(self, manager: Any, indices: Any) -> Iterator[tuple[str, Pool, Array]]:
+        for kind, pages in zip(manager.kv_args.state_types, indices or (), strict=False):
+            if kind.value in self._extras and pages is not None:
+                pool = self._extras[kind.value]
+                yield f" {kind.value}", pool, pool.page_runs(np.ravel(pages).tolist())
+
+    def send(self, number: int, sender: Any, pages: Array, first_page: int, last: bool, extras: Any) -> None:
         receivers = list(getattr(sender.kv_mgr, "transfer_infos", {}).get(sender.bootstrap_room, {}).values())
         reserved = max((len(getattr(each, "dst_kv_indices", ())) for each in receivers), default=0)
-        page, runs = self._pool.page, self._pool.page_runs(np.asarray(pages).tolist())
-        self._probe.send(number, self._id(request), self._pool, runs, first_page * page, reserved * page, last)
+        transfer, page = f"{sender.bootstrap_room} {self._rank}", self._pool.page
+        runs = self._pool.page_runs(np.asarray(pages).tolist())
+        self._probe.send(number, transfer, self._pool, runs, first_page * page, reserved * page, last)
+        for suffix, pool, runs in self._extra_pages(sender.kv_mgr, extras):
+            self._probe.send(number, transfer + suffix, pool, runs, 0, 0, last=True)
 
-    def reserve(self, number: int, request: Any, prefix: int, fresh: Tensor) -> None:
-        reservation = self.open[number] = _Reservation(self._id(request), range(prefix, prefix + len(fresh)), NO_RUNS)
+    def _sender(self, receiver: Any) -> dict[str, Any]:
+        """The prefill rank whose record vouches for what this one receives. Latents are whole on every rank."""
+        prefill, manager = receiver.prefill_info, receiver.kv_mgr
+        several = receiver.required_prefill_response_num != 1 or len(receiver.target_pp_ranks) != 1
+        rank = self._ours if several else f"{receiver.target_tp_rank}/{prefill.attn_tp_size}"
+        info: dict[str, Any] = {"transfer": f"{receiver.bootstrap_room} {rank}"}
+        if prefill.attn_tp_size < manager.attn_tp_size:
+            info |= {"receivers": manager.attn_tp_size // prefill.attn_tp_size, "sliced": not manager.is_mla_backend}
+        return info
 
-        def landed(slots: Array) -> None:
-            reservation.runs = self._pool.page_runs(self._claims.pages(slots))
-            self._probe.reserve(number, reservation.transfer, self._pool, reservation.runs)
+    def reserve(self, number: int, request: Any, receiver: Any, pages: Array, extras: Any) -> None:
+        """The receiver is telling the sender where to write. Each list of pages ends with the request's last."""
+        info, length = self._sender(receiver), request.kv.kv_allocated_len
+        parts = [("", self._pool, self._pool.page_runs(np.asarray(pages).tolist()))]
+        for suffix, pool, runs in parts + list(self._extra_pages(receiver.kv_mgr, extras)):
+            first = -(-length // pool.page) * pool.page - len(expand(runs))
+            reservation = _Reservation(info | {"transfer": info["transfer"] + suffix}, pool, runs, range(first, length))
+            self._open.setdefault(number, []).append(reservation)
+            self._submit((), partial(self._probe.reserve, number, reservation.info["transfer"], pool, runs))
 
-        self._submit([fresh], landed)
+    def receive(self, number: int, request: Any) -> None:
+        for each in self._open.pop(number, ()):
+            slots = torch.from_numpy(expand(each.runs)).to(self._table.device, non_blocking=True)
+            self._received(number, request, each.pool, slots, each.positions, each.info)
 
-    def back_up(self, number: int, slots: Tensor) -> None:
-        def landed(indices: Array) -> None:
-            self._probe.send(number, f"{self._ours} {number}", self._pool, to_runs(indices), 0, 0, last=True)
-
-        self._submit([slots], landed)
-
-    def receive(self, number: int, request: Any, from_backup: bool = False) -> None:
-        if (reservation := self.open.pop(number, None)) is None:
-            return
-        self._probe.tokens(number, tokens_of(request)[: reservation.positions.stop])
-        transfer = f"{self._ours} {number}" if from_backup else reservation.transfer
-
-        def landed() -> None:
-            self._probe.end_transfer(reservation.transfer, self._pool, reservation.runs, abandoned=False)
-            self._probe.receive(number, transfer, self._pool, reservation.runs, reservation.positions)
-
-        self._submit((), landed)
+    def _received(
+        self, number: int, request: Any, pool: Pool, slots: Tensor, positions: range, info: dict[str, Any]
+    ) -> None:
+        if pool is self._pool:
+            self._probe.tokens(number, tokens_of(request)[: positions.stop])
+        self._probe.receive(number, pool, slots, positions, **info)
+        if self._state and pool is self._state.pool:
+            self._submit([slots], self._state.filled)
 
     def abandon(self, number: int) -> None:
-        if (reservation := self.open.pop(number, None)) is None:
-            return
+        for each in self._open.pop(number, ()):
+            self._submit((), partial(self._probe.abandon, each.info["transfer"], each.pool, each.runs))
 
-        def landed() -> None:
-            self._probe.end_transfer(reservation.transfer, self._pool, reservation.runs, abandoned=True)
+    def _held(self, number: int, request: Any) -> Iterator[tuple[str, Pool, Tensor, range]]:
+        """All that a retracted request needs to go on."""
+        length, transfer = request.seqlen - 1, f"{self._ours} {number}"
+        slots = self._table[request.kv.req_pool_idx, :length].long()
+        yield transfer, self._pool, slots, range(length)
+        if self._window:
+            first = max(0, length - self._window.size)
+            yield f"{transfer} swa", self._window.pool, self._window.slots(slots[first:]), range(first, length)
+        if self._state:
+            slot = request.kv.mamba_pool_idx.long().reshape(1)
+            yield f"{transfer} mamba", self._state.pool, slot, range(length - 1, length)
 
-        self._submit((), landed)
+    def back_up(self, number: int, request: Any) -> None:
+        def landed(transfer: str, pool: Pool, slots: Array) -> None:
+            self._probe.send(number, transfer, pool, to_runs(slots), 0, 0, last=True)
+
+        self.backed_up.add(request)
+        for transfer, pool, slots, _ in self._held(number, request):
+            self._submit([slots], partial(landed, transfer, pool))
+
+    def restore(self, number: int, request: Any) -> None:
+        if request in self.backed_up and number not in self._open:
+            for transfer, pool, slots, positions in self._held(number, request):
+                self._received(number, request, pool, slots, positions, {"transfer": transfer})
+        self.backed_up.discard(request)

@@ -127,7 +127,7 @@ def planted(folder, release, canary=None):
     if canary is None:
         server = Server(folder, "server", release, 1024, plants=plants, capture=["--tensors", "findings"])
     else:
-        options = {"plants": plants | {"canary_on_cpu": {}}, "capture": None, "env": canary}
+        options = {"plants": plants | {"stand_ins.streams": {}}, "capture": None, "env": canary}
         server = Server(folder, "server", release, 1024, "--kv-canary", "log", **options)
 
     def one_after_the_other(fault):
@@ -150,14 +150,3 @@ def planted(folder, release, canary=None):
             server.post("/generate", generation(f"after-{fault}", prompt(fault, 4), 4))  # the canary reports late
             complaints += [fault] * (server.log.read_text().count("violation detected") > before)
     return complaints
-
-
-def through_backend(folder, release, name):
-    """Some ordinary traffic, then a fault in the backend's own copy of one table."""
-    plants = {"gpu_backend": {"name": name, "stale": ["b-copy", "a-copy"]}}
-    flags = "--attention-backend", name, "--page-size", 4, "--chunked-prefill-size", 48, "--skip-server-warmup"
-    server = Server(folder, "server", release, 400, *flags, plants=plants)
-    with serving(server), ThreadPoolExecutor(4) as clients:
-        list(clients.map(lambda body: server.post("/generate", body), mixed_requests(12)))
-        for request in ("a-copy", "b-copy"):
-            server.post("/generate", generation(request, prompt(request, 30), 4))

@@ -19,7 +19,7 @@ from tests.support import CLI, QUIET, ROOT, wait_for
 
 RIG = ROOT / ".rigs/sglang"
 SOURCES = Path(__file__).parent / "rig"
-_KEPT_MODELS = ("llama", "gpt2", "transformers", "deepseek_v2")
+_KEPT_MODELS = ("llama", "gpt2", "transformers", "deepseek_v2", "glm4_moe", "mellum", "qwen3_next")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ports, _rooms = itertools.count(31000, 10), itertools.count(7001)
 
@@ -46,6 +46,7 @@ def environment(release):
         "OMP_NUM_THREADS": "1",
         "TORCHDYNAMO_DISABLE": "1",
         "TRITON_INTERPRET": "1",  # the paged allocator's kernels
+        "CUDA_HOME": "/nonexistent",  # or a kernel that has no stand-in is compiled for minutes before it fails
         "HF_HUB_OFFLINE": "1",
         "GLOO_SOCKET_IFNAME": "lo",
         "MC_FORCE_TCP": "1",

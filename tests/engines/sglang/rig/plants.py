@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import time
-from types import SimpleNamespace
 
 import torch
 from sglang.srt.managers.scheduler import Req, Scheduler
@@ -116,61 +115,3 @@ def wrong_hit(reader, tokens):
         self.full_untruncated_fill_ids[: len(tokens)] = own[: len(tokens)]
 
     Req.init_next_round_input = mistaken
-
-
-def gpu_backend(name, stale=None):
-    """A GPU backend's real class builds its tables, and plain torch attends through them.
-
-    `stale` is a reader and a writer: the backend's copy of the reader's first 16 entries is the writer's.
-    """
-    from sglang.srt.layers.attention import attention_registry, torch_native_backend
-    from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend
-    from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
-
-    left = []
-
-    class OnCpu({"fa3": FlashAttentionBackend, "triton": TritonAttnBackend}[name]):
-        def __init__(self, runner):
-            super().__init__(runner)
-            self._get_scheduler_metadata = None  # compiled, and only a hint to the kernel
-            self.plain = torch_native_backend.TorchNativeAttnBackend(runner)
-            self.real_rows = runner.req_to_token_pool.req_to_token
-            self.plain.req_to_token_pool = SimpleNamespace(req_to_token=self.real_rows.clone())
-
-        def init_forward_metadata(self, batch):
-            super().init_forward_metadata(batch)
-            self.plain.init_forward_metadata(batch)
-            metadata, rows = self.forward_metadata, self.plain.req_to_token_pool.req_to_token
-            page = self.page_size if name == "fa3" else 1
-            for index, (request, row) in enumerate(zip(batch.rids, batch.req_pool_indices, strict=True)):
-                if name == "fa3":
-                    own = metadata.page_table[index]
-                else:
-                    own = metadata.kv_indices[metadata.kv_indptr[index] : metadata.kv_indptr[index + 1]]
-                if stale and batch.forward_mode.is_decode() and request == stale[1]:
-                    left[:] = [own[: 16 // page].clone()]
-                if stale and batch.forward_mode.is_decode() and request == stale[0]:
-                    own[: 16 // page] = left[0]
-                slots = (own[:, None] * page + torch.arange(page)).flatten()
-                rows[row] = self.real_rows[row]
-                rows[row, : len(slots)] = slots
-
-        def forward_decode(self, *args, **kwargs):
-            return self.plain.forward_decode(*args, **kwargs)
-
-        def forward_extend(self, *args, **kwargs):
-            return self.plain.forward_extend(*args, **kwargs)
-
-    attention_registry.ATTENTION_BACKENDS[name] = OnCpu
-
-
-def canary_on_cpu():
-    """SGLang's canary has torch versions of its kernels. It also wants pinned memory and streams."""
-
-    def unpinned(make):
-        return lambda *args, pin_memory=False, **kwargs: make(*args, **kwargs)
-
-    torch.empty, torch.zeros, torch.tensor = map(unpinned, (torch.empty, torch.zeros, torch.tensor))
-    torch.Tensor.pin_memory = lambda self: self
-    torch.Tensor.record_stream = lambda self, stream: None
-    torch.cpu.Stream.__init__ = lambda self, *args, **kwargs: None

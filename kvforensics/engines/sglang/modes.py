@@ -1,0 +1,37 @@
+"""What the adapter cannot watch, as far as SGLang's settings tell. `doctor` reads this too, without an engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+READ_BACKENDS = (
+    *("fa3", "fa4", "flashinfer", "triton", "trtllm_mha"),
+    *("flashmla", "trtllm_mla", "cutedsl_mla", "cutlass_mla", "dsa", "nsa"),
+    *("torch_native", "intel_amx"),
+)
+_DRAFTS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM")
+_SWITCHES = {
+    "enable_lmcache": "an external cache",
+    "enable_flexkv": "an external cache",
+    "enable_unified_cache_external_linker": "an external cache",
+    "enable_hisparse": "sparse attention from host memory",
+    "enable_unified_memory": "unified memory",
+    "enable_kv_cache_sharding": "a sharded cache",
+    "enable_dsa_cache_layer_split": "a sharded cache",
+    "enable_pdmux": "prefill and decode on shared streams",
+    "enable_mis": "multi-item scoring",
+    "enable_int8_mamba_checkpoint": "quantised checkpoints of recurrent state",
+    "enable_linear_replayssm": "recurrent state that is written lazily",
+    "dllm_algorithm": "a diffusion model",
+}
+_SIZES = {"pp_size": "pipeline parallelism", "attn_cp_size": "context parallelism", "dcp_size": "context parallelism"}
+
+
+def unmodelled(setting: Callable[[str], Any]) -> list[str]:
+    """Modes in which slots are written or read in ways that we would take for faults. What is off must be falsy."""
+    modes = [mode for name, mode in _SWITCHES.items() if setting(name)]
+    modes += [mode for name, mode in _SIZES.items() if str(setting(name) or 1) != "1"]
+    if (drafts := setting("speculative_algorithm")) and str(drafts).upper() not in _DRAFTS:
+        modes.append(f"speculative decoding by {drafts}")
+    if setting("enable_hierarchical_cache") and setting("disaggregation_mode") == "decode":
+        modes.append("the host tier on a decode server")
+    return list(dict.fromkeys(modes))
