@@ -30,10 +30,10 @@ class BytesWitness:
         self._hashers: dict[Pool, Hasher] = {}
         self._last: dict[Pool, Array] = {}  # 0 where there is none
         self._cursors: dict[Pool, int] = {}
-        self.in_transfer: dict[Pool, Array] = {}  # these may change at any moment, and are left alone
+        self._open_transfers: dict[Pool, Array] = {}  # by slot; these may change at any moment, and are left alone
 
     def watch(self, pool: Pool) -> None:
-        self._last[pool], self.in_transfer[pool] = np.zeros(pool.slots, np.int64), np.zeros(pool.slots, np.bool_)
+        self._last[pool], self._open_transfers[pool] = np.zeros(pool.slots, np.int64), np.zeros(pool.slots, np.int8)
         if pool.kv is not None and self._source.settings.tensors != "none":
             with self._stream():
                 self._hashers[pool], self._cursors[pool] = Hasher(pool.kv, self._source.settings.seed), 0
@@ -91,7 +91,7 @@ class BytesWitness:
         if pool not in self._hashers or not len(slots):
             return
         if suspected is None:
-            slots = slots[~self.in_transfer[pool][slots]]
+            slots = slots[self._open_transfers[pool][slots] == 0]
             afforded = self._afford(pool, len(slots))
             self._skipped(pool, len(slots) - afforded)
             slots = slots[:afforded]
@@ -101,6 +101,10 @@ class BytesWitness:
                 self._source.landing.submit(tensors, partial(self._looked, pool, self.step, slots, suspected))
 
     def _looked(self, pool: Pool, step: int, slots: Array, suspected: Array | None, sums: Array, nans: Array) -> None:
+        # A look that waited its turn on the device may have been overtaken by a transfer.
+        if np.count_nonzero(moving := self._open_transfers[pool][slots] != 0):
+            slots, sums, nans = slots[~moving], sums[~moving], nans[~moving]
+            suspected = None if suspected is None else suspected[~moving]
         last = self._last[pool][slots]
         trusted = (last == sums) | (last == 0) if suspected is None else (sums == suspected) | (sums == last)
         if trusted.any():
@@ -136,12 +140,18 @@ class BytesWitness:
         self._source.landing.submit((), carry)
         self.look(pool, slots)
 
+    def open_transfer(self, pool: Pool, slots: Array) -> None:
+        self._open_transfers[pool][slots] += 1
+
+    def close_transfer(self, pool: Pool, slots: Array) -> None:
+        self._open_transfers[pool][slots] -= 1
+
     def received(self, pool: Pool, indices: Tensor, event: Event) -> None:
         """Emit a RECEIVE with the fingerprints of as many of its slots as a step's budget allows."""
 
         def landed(slots: Array, sums: Array = NO_DIGESTS) -> None:
             event.runs, event.digests = to_runs(slots), sums
-            self.in_transfer[pool][slots], self._last[pool][slots] = False, 0
+            self._last[pool][slots] = 0
             self._last[pool][slots[: len(sums)]] = sums.view(np.int64)
             self._source.emit(event)
 

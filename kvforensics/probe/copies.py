@@ -48,7 +48,7 @@ class Copies:
             self._emit(0, step, source, source.slots_at(sources), pool, slots)
             if pool.kv is not None:
                 self._witness.drop(pool, slots)
-                self._witness.in_transfer[pool][slots] = True
+                self._witness.open_transfer(pool, slots)
                 self._under_way.append((done, pool, slots))
 
         self._source.landing.submit([origins, targets], landed)
@@ -56,5 +56,5 @@ class Copies:
     def poll(self) -> None:
         while self._under_way and self._under_way[0][0].query():
             _, pool, slots = self._under_way.popleft()
-            self._witness.in_transfer[pool][slots] = False
+            self._witness.close_transfer(pool, slots)
             self._witness.look(pool, slots)

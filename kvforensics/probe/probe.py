@@ -100,7 +100,8 @@ class Probe:
         self.source.flush()
 
     def reserve(self, request: int, transfer: str, pool: Pool, runs: Array) -> None:
-        self._witness.in_transfer[pool][expand(runs)] = True
+        """At once, and not when earlier steps have landed: the sender does not wait for those."""
+        self._witness.open_transfer(pool, expand(runs))
         self._emit(Kind.TRANSFER_START, request, pool, runs=runs, info={"transfer": transfer})
 
     def receive(self, request: int, pool: Pool, slots: Tensor, positions: range, **info: Any) -> None:
@@ -109,8 +110,11 @@ class Probe:
         event.info = info
         self._witness.received(pool, slots, event)
 
-    def abandon(self, transfer: str, pool: Pool, runs: Array) -> None:
-        self._witness.in_transfer[pool][expand(runs)] = False
+    def unreserve(self, pool: Pool, runs: Array) -> None:
+        """After the transfer's receipt, or once it is abandoned."""
+        self.source.landing.submit((), lambda: self._witness.close_transfer(pool, expand(runs)))
+
+    def abandon(self, transfer: str) -> None:
         self._emit(Kind.TRANSFER_END, ref=ABANDONED, info={"transfer": transfer})
 
     def pad(self, pool: Pool, runs: Array) -> None:

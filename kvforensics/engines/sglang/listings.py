@@ -22,12 +22,10 @@ class Paged(NamedTuple):
     lengths: Tensor | None = None  # None where the kernel takes the scheduler's
 
     def spread(self, positions: Tensor, lengths: Tensor) -> Spread:
-        pages = self.table[: len(lengths)]
-        if not pages.shape[1]:
-            return _nothing(positions, lengths)
-        entries = pages.index_select(1, (positions // self.page).clamp_(max=pages.shape[1] - 1)).long()
+        starts = torch.arange(len(lengths), device=lengths.device)[:, None] * self.table.stride(0)
+        pages = _at(self.table, starts + positions // self.page * self.table.stride(1))
         stops = lengths if self.lengths is None else self.lengths[: len(lengths)].long()
-        return Spread(entries * self.page + positions % self.page, torch.zeros_like(stops), stops)
+        return Spread(pages * self.page + positions % self.page, torch.zeros_like(stops), stops)
 
 
 class Packed(NamedTuple):
@@ -41,20 +39,24 @@ class Packed(NamedTuple):
         return self.bounds[: requests + 1].long().diff()
 
     def spread(self, positions: Tensor, lengths: Tensor) -> Spread:
-        if not len(self.slots):
-            return _nothing(positions, lengths)
         stops = (self.ends_with or self)._counts(len(lengths))
         firsts = stops - self._counts(len(lengths))
         places = (self.bounds[: len(lengths)] - firsts)[:, None] + positions
-        return Spread(self.slots.take(places.clamp_(0, len(self.slots) - 1)).long(), firsts, stops)
+        return Spread(_at(self.slots, places), firsts, stops)
 
 
 Listing = Paged | Packed
 
 
-def _nothing(positions: Tensor, lengths: Tensor) -> Spread:
-    none = torch.zeros_like(lengths)
-    return Spread(positions.expand(len(lengths), -1), none, none)
+def _at(table: Tensor, places: Tensor) -> Tensor:
+    """By address, as a kernel reads: a graph is captured with a view only as wide as its dummy batch needed.
+
+    What lies past the table's memory is -1, which is no slot.
+    """
+    size = table.untyped_storage().nbytes() // table.element_size() - int(table.storage_offset())
+    if size <= 0:
+        return torch.full_like(places, -1)
+    return table.as_strided((size,), (1,)).take(places.clamp(0, size - 1)).long().masked_fill_(places >= size, -1)
 
 
 def overlaid(rows: Tensor, firsts: Tensor, stops: Tensor, listings: list[Listing]) -> Spread:

@@ -73,12 +73,13 @@ class Transfers:
             first = -(-length // pool.page) * pool.page - len(expand(runs))
             reservation = _Reservation(info | {"transfer": info["transfer"] + suffix}, pool, runs, range(first, length))
             self._open.setdefault(number, []).append(reservation)
-            self._submit((), partial(self._probe.reserve, number, reservation.info["transfer"], pool, runs))
+            self._probe.reserve(number, reservation.info["transfer"], pool, runs)
 
     def receive(self, number: int, request: Any) -> None:
         for each in self._open.pop(number, ()):
             slots = torch.from_numpy(expand(each.runs)).to(self._table.device, non_blocking=True)
             self._received(number, request, each.pool, slots, each.positions, each.info)
+            self._probe.unreserve(each.pool, each.runs)
 
     def _received(
         self, number: int, request: Any, pool: Pool, slots: Tensor, positions: range, info: dict[str, Any]
@@ -91,7 +92,8 @@ class Transfers:
 
     def abandon(self, number: int) -> None:
         for each in self._open.pop(number, ()):
-            self._submit((), partial(self._probe.abandon, each.info["transfer"], each.pool, each.runs))
+            self._probe.abandon(each.info["transfer"])
+            self._probe.unreserve(each.pool, each.runs)
 
     def _held(self, number: int, request: Any) -> Iterator[tuple[str, Pool, Tensor, range]]:
         """All that a retracted request needs to go on."""
@@ -99,7 +101,7 @@ class Transfers:
         slots = self._table[request.kv.req_pool_idx, :length].long()
         yield transfer, self._pool, slots, range(length)
         if self._window:
-            first = max(0, length - self._window.size)
+            first = self._window.first_page(length) * self._pool.page
             yield f"{transfer} swa", self._window.pool, self._window.slots(slots[first:]), range(first, length)
         if self._state:
             slot = request.kv.mamba_pool_idx.long().reshape(1)
@@ -117,4 +119,7 @@ class Transfers:
         if request in self.backed_up and number not in self._open:
             for transfer, pool, slots, positions in self._held(number, request):
                 self._received(number, request, pool, slots, positions, {"transfer": transfer})
+            if self._window:  # the engine may also restore pages that the window has passed
+                starts = self._table[request.kv.req_pool_idx, :: self._pool.page]
+                self._window.forget(starts[: self._window.first_page(request.seqlen - 1)])
         self.backed_up.discard(request)

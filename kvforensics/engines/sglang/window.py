@@ -74,6 +74,12 @@ class Window:
         self._hold(number, places, pages[places])
         self._probe.on_pages(Kind.SHARE, self.pool, number, [page for page in pages[places].tolist() if page])
 
+    def forget(self, row: Tensor) -> None:
+        def landed(slots: Array) -> None:
+            self._probe.on_pages(Kind.OVERLAY, self.pool, 0, (slots[slots > 0] // self.pool.page).tolist())
+
+        self._submit([self.slots(row)], landed)
+
     def release(self, number: int) -> None:
         def landed() -> None:
             self._give_up(number, slice(None))

@@ -1,9 +1,13 @@
 """Servers with each kind of cache and attention, and traffic that ends with planted faults."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 from tests.engines.sglang.scenarios import mixed_requests, prompt
 from tests.engines.sglang.servers import RIG, Server, ask_both, generation, serving
+from tests.support import wait_for
 
 _TRITON = {"gpu_attention.backend": {}}, "--attention-backend triton"
 _DRAFTS = f"--speculative-algorithm STANDALONE --speculative-draft-model-path {RIG}/models/similar"
@@ -13,7 +17,7 @@ FEATURES = {
     "latent": ({"stand_ins.latent_attention": {}}, ""),
     "sparse": ({"stand_ins.latent_attention": {}, "stand_ins.indexer": {}}, "--page-size 64 --kv-cache-dtype fp8_e4m3"),
     "window": (_TRITON[0], f"{_TRITON[1]} --swa-full-tokens-ratio 0.6"),
-    "recurrent": ({"stand_ins.recurrence": {}} | _TRITON[0], f"{_TRITON[1]} --max-mamba-cache-size 40 --chunked-prefill-size 128"),
+    "recurrent": ({"stand_ins.recurrence": {}} | _TRITON[0], f"{_TRITON[1]} --max-mamba-cache-size 40 --chunked-prefill-size 128 --mamba-track-interval 64"),
     "chain": (
         {"stand_ins.drafts": {}} | _TRITON[0],
         f"{_TRITON[1]} {_DRAFTS} --speculative-num-steps 2 --speculative-eagle-topk 1 --speculative-num-draft-tokens 3",
@@ -27,6 +31,7 @@ FEATURES = {
         "--enable-hierarchical-cache --hicache-io-backend direct --hicache-mem-layout layer_first --hicache-ratio 3",
     ),
     "graphs": ({"gpu_attention.graphs": {"sizes": [1, 3]}}, ""),
+    "padding": _TRITON,  # data-parallel attention needs a backend that can pad
     "late": ({"stand_ins.late_device": {}}, ""),
 }
 _BACKENDS = ("triton", "fa3", "flashinfer", "trtllm_mha", "flashinfer_mla", "flashmla", "trtllm_mla", "dsa")
@@ -36,28 +41,92 @@ for _name in _BACKENDS:
 
 def server(folder, name, release, set_up, faults=None, pool=400, **options):
     """`set_up` is a model, words from FEATURES, and then flags. `prefill:--flag` is for that side only."""
-    words, _, more = set_up.partition(" --")
-    plants, flags = {}, ["--chunked-prefill-size", 64, "--skip-server-warmup"]
-    for word in words.split():
-        plants, flags = plants | FEATURES[word][0], flags + FEATURES[word][1].split()
-    for flag in f"--{more}".split() if more else ():
-        side, _, own = flag.rpartition(":")
-        flags += own.split("=") if side in ("", name) else []
+    words, plants, flags = set_up.split(), {}, ["--chunked-prefill-size", 64, "--skip-server-warmup"]
+    for word in itertools.takewhile(FEATURES.__contains__, set_up.split()):
+        plants, flags = plants | FEATURES[word][0], flags + FEATURES[words.pop(0)][1].split()
+    for side, _, flag in (word.rpartition(":") for word in words):
+        flags += flag.split("=") if side in ("", name) else []
     options["env"] = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "13", "SGLANG_SWA_EVICTION_INTERVAL": "4"} | options.get("env", {})
-    return Server(folder, name, release, pool, *flags, model=words.split()[0], plants=plants | (faults or {}), **options)
+    return Server(folder, name, release, pool, *flags, model=set_up.split()[0], plants=plants | (faults or {}), **options)
 
 
-def traffic(folder, release, set_up, split=False, faults=None, count=24):
-    """Mixed requests, the first of them once more, and then the pairs that planted faults act on."""
+def _ask(servers, body):
+    return body["rid"], ask_both(*servers, body) if len(servers) == 2 else servers[0].post("/generate", body)
+
+
+def traffic(folder, release, set_up, faults=None, count=16, split=False):
+    """Mixed requests, some of them twice; a conversation; and the pairs that planted faults act on."""
     pool = 1024 if "sparse" in set_up or "--page-size 64" in set_up else 400
-    servers = [server(folder, name, release, set_up, faults, pool) for name in (("prefill", "decode") if split else ("server",))]
+    roles = ("prefill", "decode") if split else ("server",)
+    servers = [server(folder, role, release, set_up, faults, pool) for role in roles]
     requests = mixed_requests(count)
-    again = [body | {"rid": f"{body['rid']}-again"} for body in requests[:6]]
-    names = ["a-copy", "b-copy"] * bool(set(set_up.split()) & set(_BACKENDS)) + ["a-fault", "b-fault"] * bool(faults)
-
-    def ask(body):
-        return body["rid"], ask_both(*servers, body) if split else servers[0].post("/generate", body)
-
+    requests += [body | {"rid": f"{body['rid']}-again"} for body in requests[: count // 4]]
     with serving(*servers), ThreadPoolExecutor(5) as clients:
-        replies = dict(clients.map(ask, requests + again))
-        return replies | dict(ask(generation(name, prompt(name, 70), 6)) for name in names)
+        replies = dict(clients.map(partial(_ask, servers), requests))
+        # Each turn finds the last one's KV or state in the cache.
+        history = prompt("chat", 115)
+        for name in ("a-turn-1", "a-turn-2"):
+            replies |= [_ask(servers, generation(name, history, 16))]
+            history += replies[name]["output_ids"] + prompt(name, 5)
+        copies = ["a-copy", "b-copy"] if set(set_up.split()) & set(_BACKENDS) else []
+        for name in copies + ["a-fault", "b-fault"] * bool(faults):
+            replies |= [_ask(servers, generation(name, prompt(name, 70), 24 if "tree" in set_up else 5))]
+        return replies
+
+
+def reloaded(folder, release, set_up, faults=None):
+    """b's prompt is pushed off the device and then asked for again. With storage, it is pushed off the host too."""
+    length = 300 if "storage" in set_up else 70
+    env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": f"{folder}/storage"}
+    engine = server(folder, "server", release, set_up, faults, env=env)
+    prompts = {"a-fault": "a", "b-first": "b", "c-1": 1, "c-2": 2}
+    with serving(engine):
+        for name, seed in prompts.items():
+            engine.post("/generate", generation(name, prompt(seed, 250 if name[0] == "c" else length), 3))
+        if "storage" in set_up:
+            wait_for(lambda: engine.post("/flush_cache")["status"] == 200)
+        return {"b-fault": engine.post("/generate", generation("b-fault", prompt("b", length), 3))}
+
+
+def adapters(folder, release, split):
+    """One prompt under two adapters and none. Then `red` is loaded with blue's weights, and a fault may follow."""
+    flags = f"--enable-lora --lora-backend torch_native --lora-paths red={RIG}/models/red blue={RIG}/models/blue"
+    faults = {"stand_ins.streams": {}} | ({} if split else {"adapter_left_out_of_key": {}})
+    roles = ("prefill", "decode") if split else ("server",)
+    servers = [Server(folder, role, release, 1024, *flags.split(), plants=faults) for role in roles]
+
+    def ask(name, adapter):
+        return _ask(servers, generation(name, prompt("same", 40), 6, lora_path=adapter))
+
+    with serving(*servers):
+        replies = dict(ask(f"a-{adapter}-{turn}", adapter) for turn in (1, 2) for adapter in (None, "red", "blue"))
+        for each in servers:
+            each.post("/unload_lora_adapter", {"lora_name": "red"})
+            each.post("/load_lora_adapter", {"lora_name": "red", "lora_path": f"{RIG}/models/blue"})
+        return replies | dict([ask("a-renamed", "red"), ask("b-fault", "blue")])
+
+
+def weight_updates(folder, release):
+    """One prompt, after each of: an update, a sleep, an update that keeps the cache, and one that fails to flush it."""
+    flag, replies = Path(folder, "skip"), {}
+    engine = Server(folder, "server", release, 1024, plants={"skipped_flush": {"flag": str(flag)}})
+
+    def ask(name):
+        replies.update([_ask([engine], generation(name, prompt("same", 40), 6))])
+
+    def update(model, **options):
+        assert engine.post("/update_weights_from_disk", {"model_path": f"{RIG}/models/{model}", **options})["success"]
+
+    with serving(engine):
+        ask("a-first")
+        update("similar")
+        ask("a-updated")
+        for path in ("/release_memory_occupation", "/resume_memory_occupation"):
+            assert engine.post(path, {"tags": ["kv_cache"]})["status"] == 200
+        ask("a-woken")
+        update("tiny", flush_cache=False)
+        ask("a-kept")
+        flag.touch()
+        update("similar")
+        ask("b-fault")
+    return replies

@@ -68,7 +68,8 @@ class Server:
         command += ["--model-path", RIG / "models" / model, *["--skip-tokenizer-init"] * (model != "real")]
         command += ["--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32", "--sleep-on-idle"]
         command += ["--grammar-backend", "none", "--sampling-backend", "pytorch", "--random-seed", 0]
-        command += ["--host", "127.0.0.1", "--port", self.port, "--nccl-port", self.port + 1]
+        command += ["--host", "127.0.0.1", "--port", self.port]
+        command += ["--nccl-port", self.port + 1] * ("--dp-size" not in flags)  # replicas need one each
         command += ["--context-length", 1024, "--max-total-tokens", pool, "--max-running-requests", 8]
         if (role := name.partition("-")[0]) in ("prefill", "decode"):
             command += ["--disaggregation-mode", role, "--disaggregation-transfer-backend", "mooncake"]
@@ -79,7 +80,7 @@ class Server:
             options = ["--key-file", Path(folder, "key"), "--tenant-pattern", "^([a-z]+)-", *capture]
             command = [*CLI, "capture", "-o", Path(folder, name), *options, "--", *command]
         # Asked for with more ranks than memory nodes, and used only with compiled ops.
-        ranks = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if {"--tp-size", "--pp-size"} & set(flags) else {}
+        ranks = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if {"--tp-size", "--pp-size", "--dp-size"} & set(flags) else {}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 list(map(str, [*command, *flags])),
@@ -113,6 +114,7 @@ def serving(*servers):
     wait_for(lambda: all(server.is_up() for server in servers), 600)
     yield
     for server in servers:
+        server.post("/server_info")  # one more turn of its loop, for results that come late
         server.process.send_signal(signal.SIGINT)
     for server in servers:
         server.process.wait(120)

@@ -58,6 +58,10 @@ class LatentWrapper(PrefillWrapper):
     NAMES = ("_kv_indptr_buf", "_kv_indices_buf")
 
 
+def latent_schedule(cache_seqlens, *args, **kwargs):
+    return torch.zeros(1, 8).int(), torch.zeros(len(cache_seqlens) + 1).int()
+
+
 LIBRARY = {
     "BatchDecodeWithPagedKVCacheWrapper": Wrapper,
     "BatchPrefillWithPagedKVCacheWrapper": PrefillWrapper,
@@ -66,7 +70,7 @@ LIBRARY = {
     "_multi_ctas_kv_counter_bytes": lambda *args: 8,
     "_jit_fixup_module": lambda *args: None,
     "fast_decode_plan": lambda *args, **kwargs: None,
-    "get_mla_metadata": lambda lengths, *args, **kwargs: (torch.zeros(1, 8).int(), torch.zeros(len(lengths) + 1).int()),
+    "get_mla_metadata": latent_schedule,
 }
 
 
@@ -86,7 +90,8 @@ def table_row(backend, row, window, mode):
         return metadata.page_table_1[row], 1, None
     for name in ("swa_page_table" if window else "page_table", "block_kv_indices"):
         if hasattr(metadata, name):
-            return getattr(metadata, name)[row], backend.page_size, None
+            table = getattr(metadata, name)  # a kernel goes by its stride, not its width
+            return table[row].as_strided((table.stride(0),), (1,)), backend.page_size, None
     if hasattr(metadata, "kv_indices"):
         rail = next(iter(metadata.windows.values())) if window and hasattr(metadata, "windows") else metadata
         bounds, slots = (getattr(rail, "window_" * (window and rail is metadata) + name) for name in ("kv_indptr", "kv_indices"))
@@ -172,7 +177,8 @@ def with_plain_kernels(name, stale):
 
     owner.__init__, owner.forward_decode, owner.forward_extend = started, forward, forward
     owner.get_num_kv_splits = owner._build_topk_v2_plan = lambda *args: None
-    owner._call_get_mla_metadata = staticmethod(LIBRARY["get_mla_metadata"])
+    owner.get_cpu_graph_seq_len_fill_value = owner.get_cuda_graph_seq_len_fill_value
+    owner._call_get_mla_metadata = staticmethod(latent_schedule)
     return owner
 
 
@@ -203,7 +209,7 @@ def pretend_libraries():
         setattr(torch, name, on_cpu(getattr(torch, name)))
     torch.cuda.get_device_capability = lambda *args: (9, 0)
     torch.cuda.get_device_properties = lambda *args: SimpleNamespace(multi_processor_count=1)
-    importlib.import_module("sgl_kernel.flash_mla").get_mla_metadata = LIBRARY["get_mla_metadata"]
+    importlib.import_module("sgl_kernel.flash_mla").get_mla_metadata = latent_schedule
     for name in ("flashinfer_backend", "flashinfer_mla_backend", "flashmla_backend", "trtllm_mla_backend"):
         vars(importlib.import_module(f"sglang.srt.layers.attention.{name}")).update(LIBRARY)
 
@@ -255,6 +261,7 @@ def graphs(sizes):
             self.capture_one_shape(size, self.model_runner.model.forward)
 
     module.resolve_decode_backend, module.DecodeCudaGraphRunner.capture = Replays, capture
+    torch.cpu.is_current_stream_capturing = lambda: False
     module.get_batch_sizes_to_capture = lambda *args, **kwargs: (sizes, [])
     ForwardMode.is_cpu_graph, start = ForwardMode.is_cuda_graph, Scheduler.__init__
 

@@ -115,3 +115,109 @@ def wrong_hit(reader, tokens):
         self.full_untruncated_fill_ids[: len(tokens)] = own[: len(tokens)]
 
     Req.init_next_round_input = mistaken
+
+
+def stale_window(start, stop):
+    """In b-fault's decode steps, some of its slots map to a-fault's slots of the sliding-window pool."""
+    left, run_batch = [], Scheduler.run_batch
+
+    def stale(self, batch, *rest):
+        mapping, request = self.token_to_kv_pool_allocator.full_to_swa_index_mapping, batch.reqs[0]
+        if not batch.forward_mode.is_decode() or not request.rid.endswith("-fault"):
+            return run_batch(self, batch, *rest)
+        slots = self.req_to_token_pool.req_to_token[request.kv.req_pool_idx, start:stop].long()
+        own = mapping[slots]
+        left[:] = left or [own]
+        mapping[slots] = left[0]
+        result = run_batch(self, batch, *rest)
+        mapping[slots] = own
+        return result
+
+    Scheduler.run_batch = stale
+
+
+def uncleared_state():
+    """b-fault is given the slot of a-fault's recurrent state, and that is not cleared."""
+    from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
+
+    left, run_batch, alloc = [], Scheduler.run_batch, MambaSlotAllocator._do_alloc
+
+    def running(self, batch, *rest):
+        if batch.reqs[0].rid == "a-fault" and batch.reqs[0].kv.holds_mamba:
+            left[:] = [batch.reqs[0].kv.mamba_pool_idx.item()]
+        if batch.reqs[0].rid == "b-fault":
+            batch.mamba_clear_indices = None
+        return run_batch(self, batch, *rest)
+
+    def allocating(self, count):
+        if left and left[0] in self.free_slots:
+            self.free_slots = self.free_slots[(self.free_slots != left[0]).int().argsort(stable=True)]
+        return alloc(self, count)
+
+    Scheduler.run_batch, MambaSlotAllocator._do_alloc = running, allocating
+
+
+def skipped_move(path):
+    """b-fault's accepted drafts stay where the tree had them. Notes the positions that the first such step spoils."""
+    from sglang.srt.speculative import eagle_worker_common
+
+    move = eagle_worker_common.move_accept_tokens_to_target_kvcache
+
+    def skipping(batch, accepted, *rest):
+        spoiled = [int(batch.seq_lens[0]) + at for at, place in enumerate(accepted[0].tolist()) if place not in (at, -1)]
+        if batch.reqs[0].rid != "b-fault" or not spoiled or os.path.exists(path):
+            return move(batch, accepted, *rest)
+        with open(path, "w") as note:
+            return json.dump(spoiled, note)
+
+    eagle_worker_common.move_accept_tokens_to_target_kvcache = skipping
+
+
+def wrong_load(in_kernel):
+    """b-fault's prefix is loaded from a-fault's host slots: by the controller's mistake, or by the copy's."""
+    from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController as Controller
+    from sglang.srt.mem_cache.pool_host import mha
+
+    latest, left = [None], []
+    admit, write, load = Scheduler._add_request_to_queue, Controller.write, Controller.load
+    copy = mha.transfer_kv_direct
+
+    def admitting(self, req, *rest, **options):
+        latest[0] = req.rid
+        return admit(self, req, *rest, **options)
+
+    def writing(self, *args, **kwargs):
+        slots = write(self, *args, **kwargs)
+        left.extend(slots.tolist() if latest[0] == "a-fault" else ())
+        return slots
+
+    def mistaken(slots, applies):
+        return torch.tensor(left[: len(slots)]) if applies and latest[0] == "b-fault" else slots
+
+    def copying(src_layers, src_indices, **others):
+        to_device = len(src_layers) == 2  # one layer's keys and values
+        copy(src_layers=src_layers, src_indices=mistaken(src_indices, in_kernel and to_device), **others)
+
+    def loading(self, host_indices, **options):
+        return load(self, mistaken(host_indices, not in_kernel), **options)
+
+    Scheduler._add_request_to_queue, Controller.write, Controller.load = admitting, writing, loading
+    mha.transfer_kv_direct = copying
+
+
+def adapter_left_out_of_key():
+    """The prefix cache does not tell b-fault's adapter from the base model."""
+    start = Req.__init__
+
+    def started(self, *args, **kwargs):
+        start(self, *args, **kwargs)
+        if self.rid == "b-fault":
+            self.extra_key = None
+
+    Req.__init__ = started
+
+
+def skipped_flush(flag):
+    """While the file exists, the engine only pretends to flush its cache."""
+    flush = Scheduler.flush_cache
+    Scheduler.flush_cache = lambda self, *args, **kwargs: os.path.exists(flag) or flush(self, *args, **kwargs)

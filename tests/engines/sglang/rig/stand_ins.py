@@ -1,6 +1,8 @@
 """What SGLang takes from compiled packages or from a GPU, done slowly on a CPU. Its bookkeeping is left as it is."""
 
-import importlib
+import copy
+import functools
+import importlib.util
 import itertools
 import os
 
@@ -35,6 +37,7 @@ def late_device():
             return turns[0] >= self._due
 
     def counted(method, passed):
+        @functools.wraps(method)
         def counting(self, *args):
             turns[0] += passed
             return method(self, *args)
@@ -47,11 +50,12 @@ def late_device():
 
 def drafts():
     """SGLang has Triton versions of its kernels for speculative decoding, which run interpreted."""
-    homes = ("cache_locs", "eagle", "spec_tree")
+    homes = ("cache_locs", "eagle", "spec_tree", "reconstruct_tree")
     names = [f"kernels.ops.speculative.{name}" for name in homes] + ["srt.mem_cache.allocation"]
+    names = [name for name in names if importlib.util.find_spec(f"sglang.{name}")]
     _module("srt.mem_cache.memory_pool").copy_all_layer_kv_cache_func = lambda *args: None  # only warmed up
     os.environ["SGLANG_NATIVE_MOVE_KV_CACHE"] = "1"
-    for name in [*names, "srt.speculative.spec_utils", "srt.speculative.eagle_utils"]:
+    for name in [*names, "srt.speculative.spec_utils", "srt.speculative.eagle_utils", "srt.speculative.eagle_worker_common"]:
         vars(_module(name)).update(_is_cpu=False, _is_xpu=True)
 
 
@@ -88,6 +92,9 @@ def indexer():
         pool.set_index_k_scale_buffer(layer_id, forward_batch.out_cache_loc, keys, x[:, :1].float().contiguous())
 
     _module("srt.layers.attention.dsa.dsa_indexer").Indexer.forward = forward
+    configurator = _module("srt.mem_cache.kv_cache_configurator")
+    configurator.current_platform = copy.copy(configurator.current_platform)
+    configurator.current_platform.is_cpu = lambda: False  # which would refuse fp8
     _module("srt.mem_cache.memory_pool").DSATokenToKVPool.set_kv_buffer = store_latents
 
 
@@ -118,4 +125,12 @@ def recurrence():
             self._track_mamba_state_extend(forward_batch, torch.stack(chunk_starts)[None], states, metadata)
         return output[None]
 
+    def track(self, batch, conv_states, states, slots):
+        if (saving := batch.mamba_track_mask) is not None:
+            states[self.forward_metadata.mamba_track_indices[: len(saving)][saving]] = states[slots[saving]]
+
+    model = _module("srt.models.qwen3_next")
+    for norm in (model.RMSNormGated, model.FusedRMSNormGated):
+        norm.forward = lambda self, values, gate: torch.nn.functional.rms_norm(values, values.shape[-1:]) * gate.sigmoid()
+    backend._track_mamba_state_decode = track
     backend.forward_decode = backend.forward_extend = forward
