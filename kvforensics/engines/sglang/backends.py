@@ -58,7 +58,7 @@ def _triton(backend: Any, metadata: Any, mode: Any) -> Given:
         tails = [(metadata.window_kv_indptr, metadata.window_kv_indices)]
     if len(tails) != 1 or tails[0][1] is None:
         return Given([full])
-    return Given([full], [Packed(*tails[0], ends_with=full)], metadata.swa_out_cache_loc)
+    return Given([full], [Packed(*tails[0], tail_of=full)], metadata.swa_out_cache_loc)
 
 
 def _flashinfer(backend: Any, metadata: Any, mode: Any) -> Given:
@@ -67,7 +67,12 @@ def _flashinfer(backend: Any, metadata: Any, mode: Any) -> Given:
     if getattr(backend, "dq_page_table", None) is not None:
         raise Unread("FlashInfer attends over a dequantised copy of the cache, which is not read")
     *tails, full = (Packed(each._paged_kv_indptr_buf, each._paged_kv_indices_buf) for each in wrappers)
-    return Given([full], [tail._replace(ends_with=full) for tail in tails] or None, metadata.swa_out_cache_loc)
+    ragged = getattr(metadata, "use_ragged", False)
+    return Given(
+        [full],
+        [each._replace(tail_of="prefix" if ragged else full) for each in tails] or None,
+        metadata.swa_out_cache_loc,
+    )
 
 
 def _latent(backend: Any, metadata: Any, mode: Any) -> Given:

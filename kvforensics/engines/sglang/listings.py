@@ -1,6 +1,6 @@
 """The two shapes in which a kernel gets its block table. Each is spread out to one slot a position."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ class Paged(NamedTuple):
     page: int
     lengths: Tensor | None = None  # None where the kernel takes the scheduler's
 
-    def spread(self, positions: Tensor, lengths: Tensor) -> Spread:
+    def spread(self, positions: Tensor, prefixes: Tensor, lengths: Tensor) -> Spread:
         starts = torch.arange(len(lengths), device=lengths.device)[:, None] * self.table.stride(0)
         pages = _at(self.table, starts + positions // self.page * self.table.stride(1))
         stops = lengths if self.lengths is None else self.lengths[: len(lengths)].long()
@@ -33,13 +33,14 @@ class Packed(NamedTuple):
 
     bounds: Tensor
     slots: Tensor
-    ends_with: "Packed | None" = None  # for a window, which lists the tail of what this other one does
+    # A window lists a tail: of what another lists, or of what came before the step.
+    tail_of: "Packed | Literal['prefix'] | None" = None
 
     def _counts(self, requests: int) -> Tensor:
         return self.bounds[: requests + 1].long().diff()
 
-    def spread(self, positions: Tensor, lengths: Tensor) -> Spread:
-        stops = (self.ends_with or self)._counts(len(lengths))
+    def spread(self, positions: Tensor, prefixes: Tensor, lengths: Tensor) -> Spread:
+        stops = prefixes if isinstance(self.tail_of, str) else (self.tail_of or self)._counts(len(lengths))
         firsts = stops - self._counts(len(lengths))
         places = (self.bounds[: len(lengths)] - firsts)[:, None] + positions
         return Spread(_at(self.slots, places), firsts, stops)
@@ -59,11 +60,11 @@ def _at(table: Tensor, places: Tensor) -> Tensor:
     return table.as_strided((size,), (1,)).take(places.clamp(0, size - 1)).long().masked_fill_(places >= size, -1)
 
 
-def overlaid(rows: Tensor, firsts: Tensor, stops: Tensor, listings: list[Listing]) -> Spread:
+def overlaid(rows: Tensor, firsts: Tensor, prefixes: Tensor, stops: Tensor, listings: list[Listing]) -> Spread:
     """The scheduler's rows, with each entry that a kernel has otherwise. Shapes are fixed, so nothing waits."""
     positions, entries, lengths = torch.arange(rows.shape[1], device=rows.device), rows, stops
     for listing in listings:
-        its = listing.spread(positions, lengths)
+        its = listing.spread(positions, prefixes, lengths)
         differs = (its.entries != rows) & (positions >= its.firsts[:, None]) & (positions < its.stops[:, None])
         entries = torch.where(differs, its.entries, entries)
         firsts, stops = torch.maximum(firsts, its.firsts), torch.maximum(stops, its.stops)

@@ -40,7 +40,7 @@ class Scheduled:
             self.window_rows, self.window_writes = window.slots(self.rows), window.slots(batch.out_cache_loc)
 
     def tables(self, pool: Pool, writes: Tensor, rows: Tensor, firsts: Tensor, listings: list[Listing]) -> Tables:
-        entries, firsts, stops = overlaid(rows, firsts, self.stops, listings)
+        entries, firsts, stops = overlaid(rows, firsts, self.starts, self.stops, listings)
         starts = torch.arange(len(rows), device=rows.device) * rows.shape[1] + firsts
         return Tables(pool, writes.to(torch.int64, copy=True), entries.flatten(), starts, firsts, stops)
 

@@ -1,53 +1,13 @@
-"""Servers with each kind of cache and attention, and traffic that ends with planted faults."""
+"""Traffic for each of `set_ups`. Each function is run by `servers.isolated`, and returns what clients got."""
 
-import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from tests.engines.sglang.scenarios import mixed_requests, prompt
 from tests.engines.sglang.servers import RIG, Server, ask_both, generation, serving
+from tests.engines.sglang.set_ups import BACKENDS, set_up_server
 from tests.support import wait_for
-
-_TRITON = {"gpu_attention.backend": {}}, "--attention-backend triton"
-_DRAFTS = f"--speculative-algorithm STANDALONE --speculative-draft-model-path {RIG}/models/similar"
-# By word: what stands in for compiled code, and the server's flags.
-FEATURES = {
-    "tiny": ({}, ""),
-    "latent": ({"stand_ins.latent_attention": {}}, ""),
-    "sparse": ({"stand_ins.latent_attention": {}, "stand_ins.indexer": {}}, "--page-size 64 --kv-cache-dtype fp8_e4m3"),
-    "window": (_TRITON[0], f"{_TRITON[1]} --swa-full-tokens-ratio 0.6"),
-    "recurrent": ({"stand_ins.recurrence": {}} | _TRITON[0], f"{_TRITON[1]} --max-mamba-cache-size 40 --chunked-prefill-size 128 --mamba-track-interval 64"),
-    "chain": (
-        {"stand_ins.drafts": {}} | _TRITON[0],
-        f"{_TRITON[1]} {_DRAFTS} --speculative-num-steps 2 --speculative-eagle-topk 1 --speculative-num-draft-tokens 3",
-    ),
-    "tree": (
-        {"stand_ins.drafts": {}} | _TRITON[0],
-        f"{_TRITON[1]} {_DRAFTS} --speculative-num-steps 2 --speculative-eagle-topk 3 --speculative-num-draft-tokens 6",
-    ),
-    "host": (
-        {"stand_ins.host_tier": {}},
-        "--enable-hierarchical-cache --hicache-io-backend direct --hicache-mem-layout layer_first --hicache-ratio 3",
-    ),
-    "graphs": ({"gpu_attention.graphs": {"sizes": [1, 3]}}, ""),
-    "padding": _TRITON,  # data-parallel attention needs a backend that can pad
-    "late": ({"stand_ins.late_device": {}}, ""),
-}
-_BACKENDS = ("triton", "fa3", "flashinfer", "trtllm_mha", "flashinfer_mla", "flashmla", "trtllm_mla", "dsa")
-for _name in _BACKENDS:
-    FEATURES[_name] = {"gpu_attention.backend": {"name": _name, "stale": ["b-copy", "a-copy"]}}, _TRITON[1]
-
-
-def server(folder, name, release, set_up, faults=None, pool=400, **options):
-    """`set_up` is a model, words from FEATURES, and then flags. `prefill:--flag` is for that side only."""
-    words, plants, flags = set_up.split(), {}, ["--chunked-prefill-size", 64, "--skip-server-warmup"]
-    for word in itertools.takewhile(FEATURES.__contains__, set_up.split()):
-        plants, flags = plants | FEATURES[word][0], flags + FEATURES[words.pop(0)][1].split()
-    for side, _, flag in (word.rpartition(":") for word in words):
-        flags += flag.split("=") if side in ("", name) else []
-    options["env"] = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "13", "SGLANG_SWA_EVICTION_INTERVAL": "4"} | options.get("env", {})
-    return Server(folder, name, release, pool, *flags, model=set_up.split()[0], plants=plants | (faults or {}), **options)
 
 
 def _ask(servers, body):
@@ -58,7 +18,7 @@ def traffic(folder, release, set_up, faults=None, count=16, split=False):
     """Mixed requests, some of them twice; a conversation; and the pairs that planted faults act on."""
     pool = 1024 if "sparse" in set_up or "--page-size 64" in set_up else 400
     roles = ("prefill", "decode") if split else ("server",)
-    servers = [server(folder, role, release, set_up, faults, pool) for role in roles]
+    servers = [set_up_server(folder, role, release, set_up, faults, pool) for role in roles]
     requests = mixed_requests(count)
     requests += [body | {"rid": f"{body['rid']}-again"} for body in requests[: count // 4]]
     with serving(*servers), ThreadPoolExecutor(5) as clients:
@@ -68,7 +28,7 @@ def traffic(folder, release, set_up, faults=None, count=16, split=False):
         for name in ("a-turn-1", "a-turn-2"):
             replies |= [_ask(servers, generation(name, history, 16))]
             history += replies[name]["output_ids"] + prompt(name, 5)
-        copies = ["a-copy", "b-copy"] if set(set_up.split()) & set(_BACKENDS) else []
+        copies = ["a-copy", "b-copy"] if set(set_up.split()) & set(BACKENDS) else []
         for name in copies + ["a-fault", "b-fault"] * bool(faults):
             replies |= [_ask(servers, generation(name, prompt(name, 70), 24 if "tree" in set_up else 5))]
         return replies
@@ -78,7 +38,7 @@ def reloaded(folder, release, set_up, faults=None):
     """b's prompt is pushed off the device and then asked for again. With storage, it is pushed off the host too."""
     length = 300 if "storage" in set_up else 70
     env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": f"{folder}/storage"}
-    engine = server(folder, "server", release, set_up, faults, env=env)
+    engine = set_up_server(folder, "server", release, set_up, faults, env=env)
     prompts = {"a-fault": "a", "b-first": "b", "c-1": 1, "c-2": 2}
     with serving(engine):
         for name, seed in prompts.items():
@@ -130,3 +90,14 @@ def weight_updates(folder, release):
         update("similar")
         ask("b-fault")
     return replies
+
+
+def odd_requests(folder, release):
+    """What is beyond the adapter: a prompt given as embeddings, and then a beam search."""
+    engine = set_up_server(folder, "server", release, "tiny --disable-radix-cache --chunked-prefill-size=-1")
+    embeddings = generation("a-embeddings", [], 3, input_embeds=[[0.1] * 64] * 9)
+    beams = generation("a-beams", prompt("beams", 9), 3)
+    del embeddings["input_ids"]
+    beams["sampling_params"]["beam_width"] = 2
+    with serving(engine):
+        return dict(_ask([engine], body) for body in (generation("a-plain", prompt("a", 9), 3), embeddings, beams))

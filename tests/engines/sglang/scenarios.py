@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.engines.sglang.servers import Server, ask_both, generation, routed, serving
+from tests.engines.sglang.set_ups import set_up_server
 from tests.support import wait_for
 
 
@@ -25,10 +26,13 @@ INCIDENT = {
 
 
 def incident(folder, release, page):
+    """With pages of 64, the model has GLM-5.3's own architecture and cache."""
+
     def server(name, pool):
-        return Server(
-            folder, name, release, pool, "--page-size", page, plants={"log_bytes": {"path": f"{folder}/{name}.kv"}}
-        )
+        log = {"log_bytes": {"path": f"{folder}/{name}.kv"}}
+        if page == 64:
+            return set_up_server(folder, name, release, "sparse dsa --chunked-prefill-size=512", log, pool)
+        return Server(folder, name, release, pool, "--page-size", page, plants=log)
 
     prefill, decode = server("prefill", 256), server("decode", 512)
     with serving(prefill, decode):

@@ -114,7 +114,8 @@ def serving(*servers):
     wait_for(lambda: all(server.is_up() for server in servers), 600)
     yield
     for server in servers:
-        server.post("/server_info")  # one more turn of its loop, for results that come late
+        for _ in range(2):  # a whole further turn of its loop, for results that come late
+            server.post("/server_info")
         server.process.send_signal(signal.SIGINT)
     for server in servers:
         server.process.wait(120)

@@ -44,7 +44,7 @@ def by_writer(findings):
     return positions
 
 
-@pytest.mark.parametrize("page", [1, pytest.param(16, marks=pytest.mark.core)])
+@pytest.mark.parametrize("page", [1, pytest.param(16, marks=pytest.mark.core), 64])
 def test_the_incident(tmp_path, page):
     replies = isolated(scenarios.incident, tmp_path, "0.5.19", page)
     assert replies[READER]["status"] == 200

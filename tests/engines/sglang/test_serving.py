@@ -95,15 +95,6 @@ def test_a_mode_that_is_not_modelled_serves_unrecorded_and_says_so(tmp_path):
     assert "pipeline parallelism, which is not modelled" in capture.gaps.why[0]
 
 
-@pytest.mark.parametrize(("release", "backend"), [("1.0.1", "fa3"), ("0.5.19", "triton")])
-def test_a_fault_in_a_gpu_backends_own_copy_of_the_table(tmp_path, release, backend):
-    isolated(scenarios.through_backend, tmp_path, release, backend)
-    capture = kvforensics.open(tmp_path / "server")
-    assert found(capture) == [("foreign-read", "stale-pointer", "b-copy", "a-copy", [[0, 16]])]
-    assert capture.requests.verdict.tolist() == ["clean"] * 13 + ["leak"]
-    assert capture.gaps.empty
-
-
 @pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
 def test_fingerprints_cover_fp8_latent_and_indexer_caches_slot_by_slot(release):
     settings = environment(release)

@@ -94,7 +94,9 @@ def table_row(backend, row, window, mode):
             return table[row].as_strided((table.stride(0),), (1,)), backend.page_size, None
     if hasattr(metadata, "kv_indices"):
         rail = next(iter(metadata.windows.values())) if window and hasattr(metadata, "windows") else metadata
-        bounds, slots = (getattr(rail, "window_" * (window and rail is metadata) + name) for name in ("kv_indptr", "kv_indices"))
+        bounds, slots = (
+            getattr(rail, "window_" * (window and rail is metadata) + name) for name in ("kv_indptr", "kv_indices")
+        )
     else:
         wrappers = next(value for name, value in vars(metadata).items() if "wrapper" in name)
         wrapper = wrappers[0 if window else -1] if isinstance(wrappers, list) else wrappers
@@ -116,9 +118,11 @@ def drafts_seen(batch, row, width):
 
 
 def unpacked(keys, values):
-    if keys.dtype != torch.float8_e4m3fn:
-        return keys, values
-    return torch.cat([keys[..., :512].float(), keys[..., -128:].view(torch.bfloat16).float()], -1), keys[..., :512].float()
+    if keys.shape[-1] != 656:
+        return keys.float(), values.float()
+    return torch.cat([keys[..., :512].float(), keys[..., -128:].view(torch.bfloat16).float()], -1), keys[
+        ..., :512
+    ].float()
 
 
 def attend(backend, batch, layer, writes, query, output, keys, values):
@@ -188,7 +192,9 @@ def backend(name="triton", stale=None):
         pretend_libraries()
         with_plain_kernels("triton", None)
     owner, usual = with_plain_kernels(name, stale), attention_registry.ATTENTION_BACKENDS["triton"]
-    attention_registry.ATTENTION_BACKENDS["triton"] = lambda runner: (usual if runner.is_draft_worker else owner)(runner)
+    attention_registry.ATTENTION_BACKENDS["triton"] = lambda runner: (usual if runner.is_draft_worker else owner)(
+        runner
+    )
     run_batch = Scheduler.run_batch
 
     def noted(self, batch, *rest):
@@ -196,6 +202,18 @@ def backend(name="triton", stale=None):
         return run_batch(self, batch, *rest)
 
     Scheduler.run_batch = noted
+
+
+def unknown_backend():
+    """A model's own subclass."""
+    usual = attention_registry.ATTENTION_BACKENDS["torch_native"]
+
+    def create(runner):
+        created = usual(runner)
+        created.__class__ = type("OwnBackend", (type(created),), {})
+        return created
+
+    attention_registry.ATTENTION_BACKENDS["torch_native"] = create
 
 
 def pretend_libraries():
@@ -224,7 +242,9 @@ class Replays:
         self._backends, self._captured = getattr(whole, "attn_backend_list", None) or [whole], {}
 
     def _metadata(self):
-        return [(each, name, getattr(each, name)) for each in self._backends for name in METADATA if hasattr(each, name)]
+        return [
+            (each, name, getattr(each, name)) for each in self._backends for name in METADATA if hasattr(each, name)
+        ]
 
     def capture_one(self, key, forward, **options):
         self._captured[key] = forward, [(each, name, copy.copy(value)) for each, name, value in self._metadata()]

@@ -13,7 +13,13 @@ SIZES = {"vocab_size": 2000, "hidden_size": 64, "intermediate_size": 64, "num_hi
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 2048, "initializer_range": 0.3}
 EXPERTS = {"num_experts_per_tok": 1, "moe_intermediate_size": 16}
 LATENT = {"kv_lora_rank": 512, "q_lora_rank": 32, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
-LATENT |= EXPERTS | {"n_routed_experts": 2, "first_k_dense_replace": 3, "n_group": 1, "topk_group": 1, "moe_layer_freq": 1}
+LATENT |= EXPERTS | {
+    "n_routed_experts": 2,
+    "first_k_dense_replace": 3,
+    "n_group": 1,
+    "topk_group": 1,
+    "moe_layer_freq": 1,
+}
 RECURRENT = {f"linear_{part}_head_dim": 16 for part in ("key", "value")} | {"full_attention_interval": 2}
 RECURRENT |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")} | {"head_dim": 32, "num_experts": 2}
 WINDOW = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"]}

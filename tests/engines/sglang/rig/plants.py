@@ -26,7 +26,8 @@ def log_bytes(path):
                 batch.rids, batch.req_pool_indices, batch.seq_lens, counts, strict=True
             ):
                 slots = runner.req_to_token_pool.req_to_token[row, :length].long()
-                kv = torch.cat([part[slots].flatten(1) for part in cache.k_buffer + cache.v_buffer], 1).numpy()
+                parts = getattr(cache, "kv_buffer", None) or cache.k_buffer + cache.v_buffer
+                kv = torch.cat([part[slots].flatten(1).view(torch.uint8) for part in parts], 1).numpy()
                 hashes = [hashlib.md5(each.tobytes()).hexdigest() if each.any() else None for each in kv]
                 print(json.dumps({"request": name, "table": hashes, "written": count}), file=log)
         return result
@@ -164,7 +165,9 @@ def skipped_move(path):
     move = eagle_worker_common.move_accept_tokens_to_target_kvcache
 
     def skipping(batch, accepted, *rest):
-        spoiled = [int(batch.seq_lens[0]) + at for at, place in enumerate(accepted[0].tolist()) if place not in (at, -1)]
+        spoiled = [
+            int(batch.seq_lens[0]) + at for at, place in enumerate(accepted[0].tolist()) if place not in (at, -1)
+        ]
         if batch.reqs[0].rid != "b-fault" or not spoiled or os.path.exists(path):
             return move(batch, accepted, *rest)
         with open(path, "w") as note:

@@ -55,7 +55,12 @@ def drafts():
     names = [name for name in names if importlib.util.find_spec(f"sglang.{name}")]
     _module("srt.mem_cache.memory_pool").copy_all_layer_kv_cache_func = lambda *args: None  # only warmed up
     os.environ["SGLANG_NATIVE_MOVE_KV_CACHE"] = "1"
-    for name in [*names, "srt.speculative.spec_utils", "srt.speculative.eagle_utils", "srt.speculative.eagle_worker_common"]:
+    for name in [
+        *names,
+        "srt.speculative.spec_utils",
+        "srt.speculative.eagle_utils",
+        "srt.speculative.eagle_worker_common",
+    ]:
         vars(_module(name)).update(_is_cpu=False, _is_xpu=True)
 
 
@@ -65,7 +70,9 @@ def host_tier():
             target[dst_indices] = source[src_indices]
 
     streams()
-    _module("srt.mem_cache.pool_host.common").ALLOC_MEMORY_FUNCS["cpu"] = lambda dims, dtype, **_: torch.zeros(dims, dtype=dtype)
+    _module("srt.mem_cache.pool_host.common").ALLOC_MEMORY_FUNCS["cpu"] = lambda dims, dtype, **_: torch.zeros(
+        dims, dtype=dtype
+    )
     for name in ("mha", "mla"):
         _module(f"srt.mem_cache.pool_host.{name}").transfer_kv_direct = transfer_kv_direct
 
@@ -83,7 +90,11 @@ def indexer():
 
     def store_latents(self, layer, places, latents, values):
         """512 fp8 values, their four scales, and 64 bf16 values for the position."""
-        scaled = latents[..., :512].to(torch.float8_e4m3fn), torch.ones(len(latents), 1, 4), latents[..., 512:].bfloat16()
+        scaled = (
+            latents[..., :512].to(torch.float8_e4m3fn),
+            torch.ones(len(latents), 1, 4),
+            latents[..., 512:].bfloat16(),
+        )
         self.kv_buffer[layer.layer_id][places.loc] = torch.cat([part.view(torch.uint8) for part in scaled], -1)
 
     def forward(self, x, q_lora, positions, forward_batch, layer_id, **options):
@@ -108,7 +119,9 @@ def recurrence():
     backend = _module("srt.layers.attention.linear.gdn_backend").GDNAttnBackend
 
     def forward(self, layer, forward_batch, mixed_qkv, a, b, **options):
-        cache = self.state_layer_cache if hasattr(self, "state_layer_cache") else self.req_to_token_pool.mamba2_layer_cache
+        cache = (
+            self.state_layer_cache if hasattr(self, "state_layer_cache") else self.req_to_token_pool.mamba2_layer_cache
+        )
         cache, metadata = cache(layer.layer_id), self.forward_metadata
         states, slots = cache.temporal, metadata.mamba_cache_indices
         _, keys, values = mixed_qkv.tanh().view(len(mixed_qkv), 3, layer.num_v_heads, -1).unbind(1)
@@ -131,6 +144,8 @@ def recurrence():
 
     model = _module("srt.models.qwen3_next")
     for norm in (model.RMSNormGated, model.FusedRMSNormGated):
-        norm.forward = lambda self, values, gate: torch.nn.functional.rms_norm(values, values.shape[-1:]) * gate.sigmoid()
+        norm.forward = lambda self, values, gate: (
+            torch.nn.functional.rms_norm(values, values.shape[-1:]) * gate.sigmoid()
+        )
     backend._track_mamba_state_decode = track
     backend.forward_decode = backend.forward_extend = forward

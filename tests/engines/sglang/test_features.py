@@ -1,0 +1,183 @@
+"""Each kind of cache, attention and parallelism: legal traffic is clean, and a fault in it is found exactly."""
+
+import json
+
+import pytest
+
+import kvforensics
+from tests.engines.sglang import features
+from tests.engines.sglang.servers import isolated
+from tests.engines.sglang.test_incident import both_sides
+from tests.engines.sglang.test_serving import HARMLESS
+from tests.support import found
+
+pytestmark = [pytest.mark.engine, pytest.mark.sglang]
+
+STALE_COPY = ("foreign-read", "stale-pointer", "b-copy", "a-copy", [[0, 64]])
+STALE_ENTRY = {"stale_entries": {"pairs": [["b-fault", "a-fault", 5, 6]]}}
+
+
+def total(replies, fact):
+    return sum(reply["meta_info"].get(fact) or 0 for reply in replies.values())
+
+
+def served(folder, release, set_up, faults=None, count=12, split=False):
+    """The capture, once the traffic is known to have reached what it is meant to."""
+    replies = isolated(features.traffic, folder, release, set_up, faults, count, split)
+    assert {reply["status"] for reply in replies.values()} == {200}
+    assert total(replies, "num_retractions") + total(replies, "total_retractions")
+    assert total(replies, "cached_tokens") or "--dp-size" in set_up or "--attn-dp-size" in set_up
+    if "graphs" in set_up:
+        assert "graph: True" in (folder / "server.log").read_text()
+    if {"chain", "tree"} & set(set_up.split()):
+        assert max(reply["meta_info"].get("spec_accept_length", 0) for reply in replies.values()) > 1
+    return both_sides(folder), replies
+
+
+def check(capture, *findings):
+    assert found(capture) == list(findings), capture
+    assert capture.gaps.empty, capture
+    assert set(capture.requests.query("verdict != 'clean'").request) == {reader for _, _, reader, _, _ in findings}
+    assert set(capture.hazards.kind) <= HARMLESS, capture
+
+
+@pytest.mark.parametrize(
+    ("release", "set_up"),
+    [
+        ("1.0.1", "window chain fa3 graphs --page-size 4"),
+        ("0.5.19", "window flashinfer graphs"),
+        ("1.0.1", "window flashinfer"),
+        ("0.5.22", "window trtllm_mha graphs --page-size 4"),
+        ("0.5.22", "latent flashinfer_mla graphs"),
+        ("1.0.1", "latent flashmla graphs --page-size 64"),
+        ("0.5.19", "latent trtllm_mla graphs --page-size 64"),
+        pytest.param("1.0.1", "sparse dsa graphs late", marks=pytest.mark.core),
+        ("0.5.19", "sparse chain dsa graphs"),
+    ],
+)
+def test_a_fault_in_a_gpu_backends_own_copy_of_the_table(tmp_path, release, set_up):
+    check(served(tmp_path, release, set_up, count=6 if "chain" in set_up else 12)[0], STALE_COPY)
+
+
+def test_a_backend_that_is_not_read_still_shows_a_stale_row_and_is_never_clean(tmp_path):
+    capture, _ = served(tmp_path, "1.0.1", "tiny unknown", STALE_ENTRY)
+    assert found(capture) == [("foreign-read", "stale-pointer", "b-fault", "a-fault", [[5, 6]])]
+    assert set(capture.requests.verdict) == {"inconclusive", "leak"}
+    assert capture.gaps.why.tolist() == ["OwnBackend takes a copy of the block table, which is not read"]
+
+
+@pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
+def test_a_stale_entry_in_the_sliding_window(tmp_path, release):
+    fault = {"stale_window": {"start": 64, "stop": 68}}
+    capture, _ = served(tmp_path, release, "window triton graphs late --page-size 4", fault)
+    check(capture, STALE_COPY, ("foreign-read", "stale-pointer", "b-fault", "a-fault", [[64, 68]]))
+    assert capture.findings.pool.tolist() == ["kv", "kv-window"]
+
+
+@pytest.mark.parametrize(("release", "set_up"), [("0.5.19", "recurrent late"), ("1.0.1", "recurrent graphs")])
+def test_a_recurrent_state_that_is_not_cleared(tmp_path, release, set_up):
+    capture, replies = served(tmp_path, release, set_up, {"uncleared_state": {}}, 8)
+    assert replies["a-turn-2"]["meta_info"]["cached_tokens"] == 128, "it was to resume from a decode step's checkpoint"
+    check(capture, ("foreign-read", "unfilled-page", "b-fault", "a-fault", [[0, 1]]))
+    assert capture.findings.pool.item() == "kv-state"
+
+
+def test_a_retraction_that_saves_a_recurrent_state_one_token_ahead(tmp_path):
+    """On the unmodified engine: https://github.com/sgl-project/sglang/pull/39743."""
+    for name in ("overlap", "none"):
+        (tmp_path / name).mkdir()
+    overlap, wrong = served(tmp_path / "overlap", "0.5.22", "recurrent", None, 8, True)
+    plain, right = served(tmp_path / "none", "0.5.22", "recurrent --disable-overlap-schedule", None, 8, True)
+    check(plain)
+    retracted = {name for name, reply in wrong.items() if reply["meta_info"]["num_retractions"]}
+    spoiled = {name for name in wrong if wrong[name]["output_ids"] != right[name]["output_ids"]}
+    assert spoiled and spoiled <= set(overlap.findings.reader) <= retracted
+    assert {finding[:2] for finding in found(overlap)} == {("misplaced-read", "bad-transfer")}
+
+
+def test_an_accepted_draft_that_is_not_moved_into_place(tmp_path):
+    capture, _ = served(tmp_path, "0.5.19", "tiny tree late", {"skipped_move": {"path": f"{tmp_path}/note"}}, 4)
+    spoiled = json.loads((tmp_path / "note").read_text())
+    check(capture, ("misplaced-read", "unknown", "b-fault", "b-fault", [[spoiled[0], spoiled[-1] + 1]]))
+
+
+def test_a_stale_entry_among_drafts_from_n_grams(tmp_path):
+    set_up = "tiny chain --speculative-algorithm NGRAM --speculative-num-draft-tokens 5"
+    check(served(tmp_path, "1.0.1", set_up, STALE_ENTRY, 4)[0], (*STALE_COPY[:2], "b-fault", "a-fault", [[5, 6]]))
+
+
+@pytest.mark.parametrize(("release", "in_kernel"), [("0.5.19", False), ("1.0.1", True)])
+def test_a_load_from_the_wrong_slots_of_the_host_tier(tmp_path, release, in_kernel):
+    isolated(features.reloaded, tmp_path, release, "tiny host", {"wrong_load": {"in_kernel": in_kernel}})
+    check(both_sides(tmp_path), ("foreign-read", "bad-transfer", "b-fault", "a-fault", [[0, 69]]))
+
+
+def test_a_window_with_the_host_tier_is_clean(tmp_path):
+    capture, replies = served(tmp_path, "0.5.22", "window host late --page-size 4", count=24)
+    assert any((reply["meta_info"].get("cached_tokens_details") or {}).get("host") for reply in replies.values())
+    check(capture)
+
+
+def test_what_comes_from_storage_is_unverified(tmp_path):
+    set_up = "tiny host late --hicache-storage-backend file --hicache-storage-prefetch-policy wait_complete"
+    hit = isolated(features.reloaded, tmp_path, "1.0.1", set_up)["b-fault"]["meta_info"]["cached_tokens"]
+    capture = both_sides(tmp_path)
+    assert (capture.verdict, found(capture)) == ("inconclusive", [])
+    assert capture.to_dict()["coverage"]["unverified"] == [
+        {"request": "b-fault", "tenant": "b", "positions": [[0, hit]]}
+    ]
+
+
+def test_a_fault_on_two_ranks_is_one_finding(tmp_path):
+    capture, replies = served(tmp_path, "0.5.22", "tiny --tp-size 2", STALE_ENTRY, 8)
+    check(capture, (*STALE_COPY[:2], "b-fault", "a-fault", [[5, 6]]))
+    assert sorted(capture.findings.pools.item()) == ["kv-tp0", "kv-tp1"]
+    assert sorted(capture.requests.request) == sorted(replies)
+    assert set(capture.lineage("b-fault").pool) == set(capture.block_table("b-fault").pool) == {"kv-tp0", "kv-tp1"}
+
+
+@pytest.mark.parametrize(
+    ("release", "set_up", "split", "pools"),
+    [
+        ("0.5.22", "tiny --dp-size 2", False, "kv-dp0 kv-dp1"),
+        ("1.0.1", "latent padding --tp-size 2 --attn-dp-size 2", False, "kv-dp0 kv-dp1"),
+        ("0.5.22", "tiny decode:--tp-size=2", True, "decode-tp0 decode-tp1 prefill"),
+        ("1.0.1", "latent --page-size 4 prefill:--tp-size=2", True, "decode prefill-tp0 prefill-tp1"),
+        ("0.5.19", "window late", True, "decode decode-window prefill prefill-window"),
+        ("1.0.1", "tiny chain", True, "decode prefill"),
+    ],
+)
+def test_parallel_and_split_servers_are_clean(tmp_path, release, set_up, split, pools):
+    capture, _ = served(tmp_path, release, set_up, None, 8, split)
+    check(capture)
+    assert sorted(capture.coverage.query("fingerprints > 0").index) == pools.split()
+
+
+def test_a_hit_that_ignores_the_adapter(tmp_path):
+    replies = isolated(features.adapters, tmp_path, "1.0.1", False)
+    tokens = {name: reply["output_ids"] for name, reply in replies.items()}
+    assert tokens["a-None-1"] != tokens["a-red-1"] != tokens["a-blue-1"] == tokens["a-renamed"]
+    assert replies["a-red-2"]["meta_info"]["cached_tokens"]
+    [finding] = found(both_sides(tmp_path))
+    assert finding == ("foreign-read", "cache-key", "b-fault", "a-None-1", [[0, 40]])
+
+
+def test_adapters_are_verified_across_a_transfer(tmp_path):
+    isolated(features.adapters, tmp_path, "0.5.19", True)
+    assert both_sides(tmp_path).verdict == "clean"
+
+
+def test_weight_updates_and_sleep(tmp_path):
+    isolated(features.weight_updates, tmp_path, "0.5.22")
+    capture = both_sides(tmp_path)
+    assert found(capture) == [("foreign-read", "cache-key", "b-fault", "a-woken", [[0, 40]])]
+    assert capture.hazards.kind.tolist() == ["kv-kept-across-weight-update"]
+    assert capture.gaps.empty
+
+
+def test_embeddings_and_beams_are_unverified_and_accuse_nobody(tmp_path):
+    replies = isolated(features.odd_requests, tmp_path, "1.0.1")
+    assert {reply["status"] for reply in replies.values()} == {200}
+    capture = kvforensics.open(tmp_path / "server")
+    verdicts = dict(zip(capture.requests.request, capture.requests.verdict, strict=True))
+    assert verdicts == {"a-plain": "clean", "a-embeddings": "inconclusive", "a-beams": "inconclusive"}
