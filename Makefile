@@ -23,7 +23,7 @@ test-quick: .venv/dev-installed
 	$(BIN)/pytest -m "not engine and not slow"
 
 test-engines: .venv/dev-installed $(RIG)
-	$(BIN)/pytest -m engine
+	$(BIN)/pytest -m engine --numprocesses 2
 
 test-sglang-core: .venv/dev-installed $(RIG)
 	$(BIN)/pytest -m "core and sglang"

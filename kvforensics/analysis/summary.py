@@ -66,6 +66,7 @@ class _Describer:
             "reader": self._who(finding.reader),
             "writer": self._who(finding.writer),
             "positions": finding.positions.tolist(),
+            "recurrent": bool(self.part.results.pools[finding.pool].info.get("recurrent")),
             "token_count": count(finding.positions),
             "writer_positions": finding.writer_positions.tolist(),
             "slots": finding.slots.tolist(),

@@ -139,11 +139,15 @@ def pools(finding: Record) -> str:
 
 
 def advice(finding: Record) -> str:
+    if finding["recurrent"] and finding["cause"] == "unfilled-page":
+        return "whether a state is cleared or restored when its slot passes to a new request."
     return _CAUSES[finding["cause"]][1]
 
 
 def what_happened(finding: Record) -> str:
     tokens, writer = counted(finding["token_count"], "token"), name_and_tenant(finding["writer"])
+    if finding["recurrent"] and finding["writer"]:
+        tokens = f"the recurrent state after {counted(finding['writer_positions'][-1][1], 'token')}"
     what = {
         "foreign-read": f"{tokens} of {writer}",
         "tainted-read": f"{tokens} that {writer} had computed from wrong KV,",
@@ -167,7 +171,7 @@ def witness_line(finding: Record, line: Record) -> str:
             each["role"] in ("wrote", "copied", "received", "landed") and each["event"] > line["event"]
             for each in finding["witness"]
         )
-        text += "" if written_since else "; nothing scrubbed them"
+        text += "" if written_since else f"; nothing scrubbed {'it' if size(line['slots']) == 1 else 'them'}"
     if line["role"] == "read" and finding["cause"] == "stale-pointer" and not finding["origin"]:
         text += ", with no claim on them"
     return text
@@ -181,7 +185,8 @@ def remarks(finding: Record) -> list[str]:
     if origin := finding["origin"]:
         whose = f"the KV of {name_and_tenant(origin['writer'])}" if origin["writer"] else "KV that was no request's"
         lines.append(f"The taint began when {name_and_tenant(origin['reader'])} read {whose}.")
-    if finding["kind"] == "foreign-read" and finding["writer_positions"] != finding["positions"]:
+    shifted = finding["writer_positions"] != finding["positions"] and not finding["recurrent"]
+    if finding["kind"] == "foreign-read" and shifted:
         lines.append(f"In {name(finding['writer'])} that was {spans('position', finding['writer_positions'])}.")
     return lines
 

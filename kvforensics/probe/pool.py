@@ -27,11 +27,14 @@ class Pool:
     window: int = 0  # above 0, a ring of so many positions
     usable_slots: int = 0
     context_length: int = 0
+    recurrent: bool = False  # a slot stands for all tokens up to its position
     number: int = 0
 
     def info(self) -> dict[str, Any]:
         info = {"name": self.name, "slots": self.slots, "page": self.page, "ring": self.window > 0}
         info |= {"usable_slots": self.usable_slots or self.slots, "context_length": self.context_length}
+        if self.recurrent:
+            info["recurrent"] = True
         if self.kv is not None:
             info |= {"dtype": str(self.kv.dtype).removeprefix("torch."), "shape": list(self.kv.shape[1:])}
         return info

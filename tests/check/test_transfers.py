@@ -42,11 +42,11 @@ def receives(name, number, tokens, values):
     return [*reserves(name, number, tokens), receipt, read(name, 0, 4)]
 
 
-def record(path, events, key=b"shared", clock=1.7e9):
+def record(path, events, key=b"shared", clock=1.7e9, **source_info):
     writer, vocabulary = SegmentWriter(path), Vocabulary()
     ingest = Ingest(Settings(), writer.append, Digests(key))
     ingest.start({})
-    source = SourceIngest(ingest, {})
+    source = SourceIngest(ingest, source_info)
     for index, event in enumerate([pool(), *events]):
         for each in vocabulary.translate(event) if isinstance(event, dict) else [event]:
             each.time = clock + index
@@ -138,3 +138,13 @@ def test_no_request_is_clean_on_an_engine_with_a_gap_that_lasts(tmp_path):
     capture = kvforensics.open(record(tmp_path / "d.h5", events))
     assert capture.requests.verdict.tolist() == ["inconclusive", "leak"]
     assert capture.findings.cause.tolist() == ["stale-pointer"]
+
+
+@pytest.mark.parametrize(("sliced", "verdict"), [(True, "clean"), (False, "corrupt")])
+def test_one_sender_vouches_for_several_ranks_that_each_take_some_heads(tmp_path, sliced, verdict):
+    paths = [record(tmp_path / "p.h5", sends("a", 1, A, A_BYTES))]
+    for rank in range(2):
+        events = receives("a", 1, A, [each + 1000 * (1 + rank) for each in A_BYTES])
+        events[-2].info |= {"receivers": 2, "sliced": sliced}
+        paths.append(record(tmp_path / f"d{rank}.h5", events))
+    assert kvforensics.open(*paths).requests.sort_index().verdict.tolist().count(verdict) == 2 + sliced

@@ -119,6 +119,14 @@ def test_format_1_with_transfers_opens_whole():
     assert capture.gaps.empty
 
 
+def test_format_2_opens_whole():
+    capture = kvforensics.open(FORMATS / "version-2.h5")
+    assert found(capture) == [("foreign-read", "bad-transfer", "b-fault", "a-fault", [[0, 69]])]
+    assert capture.witness("F1").role.tolist() == ["computed", "allocated", "copied", "shared", "read"]
+    assert capture.requests.verdict.tolist() == ["clean"] * 4 + ["leak"]
+    assert capture.coverage.index.tolist() == ["kv", "kv-host"]
+
+
 def test_format_1_opens_whole(tmp_path):
     capture = kvforensics.open(shutil.copy(FORMATS / "version-1.h5", tmp_path))
     assert found(capture) == [("foreign-read", "stale-pointer", "reader", "writer", [[0, 16]])]

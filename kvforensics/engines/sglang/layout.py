@@ -86,4 +86,4 @@ def state_pool(name: str, cache: Any) -> Pool:
     if sum(part[:, 0].numel() * part.element_size() for part in parts) <= _MAX_STATE_BYTES:
         in_memory_order = [part.permute(0, 1, *sorted(range(2, part.ndim), key=part.stride)[::-1]) for part in parts]
         kv = Layered([[layer.view(torch.uint8) for part in in_memory_order for layer in part]], torch.uint8)
-    return Pool(name, parts[0].shape[1], 1, 1, kv, trash=0, window=1, usable_slots=cache.size)
+    return Pool(name, parts[0].shape[1], 1, 1, kv, trash=0, window=1, usable_slots=cache.size, recurrent=True)

@@ -26,10 +26,12 @@ INCIDENT = {
 
 
 def incident(folder, release, page):
-    """With pages of 64, the model has GLM-5.3's own architecture and cache."""
+    """With pages of 64, the model has GLM-5.3's architecture and cache. With pages of 1, the clocks differ."""
 
     def server(name, pool):
         log = {"log_bytes": {"path": f"{folder}/{name}.kv"}}
+        if (page, name) == (1, "prefill"):
+            log["skewed_clock"] = {"seconds": 3600}
         if page == 64:
             return set_up_server(folder, name, release, "sparse dsa --chunked-prefill-size=512", log, pool)
         return Server(folder, name, release, pool, "--page-size", page, plants=log)

@@ -47,6 +47,7 @@ def check(capture, *findings):
         ("1.0.1", "window chain fa3 graphs --page-size 4"),
         ("0.5.19", "window flashinfer graphs"),
         ("1.0.1", "window flashinfer"),
+        ("0.5.22", "tiny fa3 --prefill-attention-backend torch_native"),
         ("0.5.22", "window trtllm_mha graphs --page-size 4"),
         ("0.5.22", "latent flashinfer_mla graphs"),
         ("1.0.1", "latent flashmla graphs --page-size 64"),
@@ -80,6 +81,7 @@ def test_a_recurrent_state_that_is_not_cleared(tmp_path, release, set_up):
     assert replies["a-turn-2"]["meta_info"]["cached_tokens"] == 128, "it was to resume from a decode step's checkpoint"
     check(capture, ("foreign-read", "unfilled-page", "b-fault", "a-fault", [[0, 1]]))
     assert capture.findings.pool.item() == "kv-state"
+    assert "read the recurrent state after 75 tokens of a-fault" in repr(capture)
 
 
 def test_a_retraction_that_saves_a_recurrent_state_one_token_ahead(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from datetime import timedelta
 
 import pytest
 
@@ -60,6 +61,7 @@ def test_the_incident(tmp_path, page):
     assert all({"rejected", "short"} <= set(capture.witness(each).role) for each in unfilled.index)
     small = capture.hazards.query("kind == 'pool-smaller-than-context' and pool == 'prefill'")
     assert small.time.item() < capture.findings.first_read.min()
+    assert capture.requests.arrived.max() - capture.requests.arrived.min() < timedelta(minutes=30)
     assert capture.lineage(READER).pool.unique().tolist() == ["prefill", "decode"]
 
     prefill, decode = (kvforensics.open(tmp_path / side) for side in ("prefill", "decode"))

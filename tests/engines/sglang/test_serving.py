@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import kvforensics
-from tests.engines.sglang import scenarios
+from tests.engines.sglang import features, scenarios
 from tests.engines.sglang.servers import RIG, SOURCES, environment, isolated
 from tests.engines.sglang.test_incident import both_sides
 from tests.support import ROOT, cli, found, run
@@ -19,16 +19,18 @@ HARMLESS = {"cross-tenant-hit", "pool-smaller-than-context"}
 
 def answers(replies):
     """Of the requests that nobody tried to abort, and that the engine did not give up on for want of room."""
-    served = {name: reply for name, reply in replies.items() if reply["status"] == 200 and not name.endswith("0")}
-    return {name: reply["output_ids"] for name, reply in served.items()}
+    wanted = {name: reply for name, reply in replies.items() if not name.endswith("0")}
+    assert all(
+        reply["status"] == 200 or "Out of memory even after retracting" in str(reply) for reply in wanted.values()
+    )
+    return {name: reply["output_ids"] for name, reply in wanted.items() if reply["status"] == 200}
 
 
 def check_clean(folder, replies, harmless=HARMLESS):
     facts = [reply["meta_info"] for reply in replies.values() if "meta_info" in reply]
     assert any(re.search("#cached-token: [1-9]", log.read_text()) for log in folder.glob("*.log"))
     assert any(each.get("num_retractions") or each.get("total_retractions") for each in facts)
-    # A decode server answers an abort during its handshake with an error.
-    assert len(facts) < len(replies) or any(each["finish_reason"]["type"] == "abort" for each in facts)
+    assert any("abort" in str(reply).lower() for name, reply in replies.items() if name.endswith("0"))
     capture = both_sides(folder)
     assert capture.verdict == "clean", capture
     assert set(capture.hazards.kind) <= harmless, capture
@@ -88,9 +90,9 @@ def test_planted_faults(tmp_path):
 
 
 def test_a_mode_that_is_not_modelled_serves_unrecorded_and_says_so(tmp_path):
-    replies = isolated(scenarios.mixed, tmp_path, "1.0.1", 5, True, False, "--pp-size", 2)
+    replies = isolated(features.traffic, tmp_path, "1.0.1", "tiny --pp-size 2", None, 1)
     capture = kvforensics.open(tmp_path / "server")
-    assert answers(replies)
+    assert {reply["status"] for reply in replies.values()} == {200}
     assert capture.verdict == "inconclusive"
     assert "pipeline parallelism, which is not modelled" in capture.gaps.why[0]
 

@@ -224,3 +224,8 @@ def skipped_flush(flag):
     """While the file exists, the engine only pretends to flush its cache."""
     flush = Scheduler.flush_cache
     Scheduler.flush_cache = lambda self, *args, **kwargs: os.path.exists(flag) or flush(self, *args, **kwargs)
+
+
+def skewed_clock(seconds):
+    now = time.time
+    time.time = lambda: now() + seconds
