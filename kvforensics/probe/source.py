@@ -101,6 +101,16 @@ class Source:
         gap = Event(Kind.GAP, time=time.time(), info={"why": why, "lost": True})
         self._recovery = [*pools, *requests, gap, *([] if self._live else [Event(Kind.IDLE)])]
 
+    def skip(self, why: str) -> None:
+        """A step goes unrecorded by design. However often that happens, recording goes on."""
+
+        def lose() -> None:
+            self._hand_over()
+            self._prepare_recovery(why)
+
+        self.landing.submit((), lose)
+        self.flush()
+
     def fail(self, why: str) -> None:
         """Something went unrecorded. Never raises."""
         self._failures += 1

@@ -108,7 +108,7 @@ _READERS: dict[str, Reader] = {
 
 
 def _attention(backend: Any, mode: Any) -> Any:
-    while type(backend).__name__ == "HybridAttnBackend" or hasattr(backend, "full_attn_backend"):
+    while type(backend).__name__ == "HybridAttnBackend" or "full_attn_backend" in vars(backend):
         backend = getattr(backend, "full_attn_backend", None) or backend._select_backend(mode)
     return backend
 
@@ -128,15 +128,21 @@ class Prepared:
     def __init__(self, backend: Any, mode: Any) -> None:
         self._backend, self._mode = _attention(backend, mode), mode
         self._read = _READERS.get(type(self._backend).__name__)
-        self.original = _metadata(self._backend, mode) if self._read else None
+        metadata = _metadata(self._backend, mode) if self._read else None
         # A graph keeps the tensors that it was captured with, whatever becomes of the object that held them.
-        self._metadata = copy.copy(self.original)
+        self._metadata = copy.copy(metadata)
         self._recurrent = getattr(backend, "linear_attn_backend", None)
-        self._states = self._recurrent and self._recurrent.forward_metadata.mamba_cache_indices
+        recurrent_metadata = self._recurrent and self._recurrent.forward_metadata
+        self._states = recurrent_metadata and recurrent_metadata.mamba_cache_indices
+        self._originals = None if self.direct else metadata, recurrent_metadata
 
     @property
     def direct(self) -> bool:
         return self._read in (_native, _amx)
+
+    def repeats(self, earlier: "Prepared") -> bool:
+        """A step outside a graph makes its metadata anew. If it has not, this is not what its kernels got."""
+        return any(own is not None and own is old for own, old in zip(self._originals, earlier._originals, strict=True))
 
     def given(self) -> Given:
         if self._read is None:

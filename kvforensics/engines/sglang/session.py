@@ -182,6 +182,10 @@ class Session:
         if runner is not self._runner or not requests:
             return
         numbers = [self._requests.number(request) for request in requests]
+        if len(batch.seq_lens) != len(requests):
+            yield
+            self.source.skip("a step had several sequences for one request, as in a beam search")
+            return
         for number, request in zip(numbers, requests, strict=True) if self._transfers.backed_up else ():
             # Restored on a path that we do not watch. Its bytes will say whether it really was.
             self._transfers.restore(number, request)

@@ -11,7 +11,7 @@ from kvforensics.engines.sglang.backends import Given, Prepared, Unread
 from kvforensics.engines.sglang.listings import Listing, overlaid
 from kvforensics.engines.sglang.requests import tokens_of
 from kvforensics.engines.sglang.window import Window
-from kvforensics.probe.pool import Pool, UnknownLayout
+from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.recurrence import Recurrence, States
 from kvforensics.probe.steps import Batch
@@ -22,8 +22,6 @@ class Scheduled:
     """The scheduler's view of a step. It is copied before the pass, in the middle of which the scheduler may go on."""
 
     def __init__(self, runner: Any, batch: Any, requests: list[Any], window: Window | None) -> None:
-        if len(batch.seq_lens) != len(requests):
-            raise UnknownLayout
         self.requests, self.mode = requests, batch.forward_mode
         self.drafts = batch.spec_info.draft_token_num if self.mode.is_target_verify() else 0
         self.stops = batch.seq_lens.long() + self.drafts
@@ -49,7 +47,7 @@ class Steps:
     def __init__(self, probe: Probe, runner: Any, pool: Pool, window: Window | None, state: Recurrence | None) -> None:
         self._probe, self._runner, self._pool, self._window, self._state = probe, runner, pool, window, state
         self.graph: Any = None  # the runner that has replayed this pass, if one has
-        self._last_metadata: Any = None
+        self._last: Prepared | None = None
         self._gaps: set[str] = set()
 
     def _unread(self, why: str) -> None:
@@ -61,11 +59,11 @@ class Steps:
     def _given(self, mode: Any) -> Given:
         try:
             prepared = Prepared(self._runner.attn_backend, mode)
-            previous, self._last_metadata = self._last_metadata, prepared.original
+            previous, self._last = self._last, prepared
             if self.graph is not None and not prepared.direct:
                 return graphs.replayed(self.graph).given()
             given = prepared.given()
-            if prepared.original is previous and not prepared.direct:
+            if previous and prepared.repeats(previous):
                 raise Unread("a prefill graph has a block table of its own, which is not read")
             return given
         except Unread as unread:

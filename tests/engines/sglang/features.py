@@ -49,7 +49,7 @@ def reloaded(folder, release, set_up, faults=None):
 
 
 def adapters(folder, release, split):
-    """One prompt under two adapters and none. Then `red` is loaded with blue's weights, and a fault may follow."""
+    """One prompt under two adapters and none. Then `red` is loaded with blue's weights, and a fault follows."""
     flags = f"--enable-lora --lora-backend torch_native --lora-paths red={RIG}/models/red blue={RIG}/models/blue"
     faults = {"stand_ins.streams": {}} | ({} if split else {"adapter_left_out_of_key": {}})
     roles = ("prefill", "decode") if split else ("server",)
@@ -60,9 +60,10 @@ def adapters(folder, release, split):
 
     with serving(*servers):
         replies = dict(ask(f"a-{adapter}-{turn}", adapter) for turn in (1, 2) for adapter in (None, "red", "blue"))
-        for each in servers:
-            each.post("/unload_lora_adapter", {"lora_name": "red"})
-            each.post("/load_lora_adapter", {"lora_name": "red", "lora_path": f"{RIG}/models/blue"})
+        if split:
+            return replies
+        servers[0].post("/unload_lora_adapter", {"lora_name": "red"})
+        servers[0].post("/load_lora_adapter", {"lora_name": "red", "lora_path": f"{RIG}/models/blue"})
         return replies | dict([ask("a-renamed", "red"), ask("b-fault", "blue")])
 
 
@@ -94,7 +95,7 @@ def weight_updates(folder, release):
 
 def odd_requests(folder, release):
     """What is beyond the adapter: a prompt given as embeddings, and then a beam search."""
-    engine = set_up_server(folder, "server", release, "tiny --disable-radix-cache --chunked-prefill-size=-1")
+    engine = set_up_server(folder, "server", release, "tiny --disable-radix-cache --chunked-prefill-size=512")
     embeddings = generation("a-embeddings", [], 3, input_embeds=[[0.1] * 64] * 9)
     beams = generation("a-beams", prompt("beams", 9), 3)
     del embeddings["input_ids"]

@@ -40,6 +40,7 @@ def incident(folder, release, page):
     with serving(prefill, decode):
         replies = {}
         for name, tokens in INCIDENT.items():
+            tokens = tokens[:170] if (page, name) == (64, "cedar-1") else tokens  # prefill keeps a page spare
             replies[name] = ask_both(prefill, decode, generation(name, tokens, 6))
             replies[f"health after {name}"] = decode.post("/health_generate")
         return replies

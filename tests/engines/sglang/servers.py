@@ -19,7 +19,7 @@ from tests.support import CLI, QUIET, ROOT, wait_for
 
 RIG = ROOT / ".rigs/sglang"
 SOURCES = Path(__file__).parent / "rig"
-_KEPT_MODELS = ("llama", "gpt2", "transformers", "deepseek_v2", "glm4_moe", "mellum", "qwen3_next")
+_KEPT_MODELS = ("llama", "llama_eagle", "gpt2", "transformers", "deepseek_v2", "glm4_moe", "mellum", "qwen3_next")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ports, _rooms = itertools.count(31000, 10), itertools.count(7001)
 

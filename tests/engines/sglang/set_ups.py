@@ -24,6 +24,11 @@ FEATURES = {
         {"stand_ins.drafts": {}} | _TRITON[0],
         f"{_TRITON[1]} {_DRAFTS} --speculative-num-steps 2 --speculative-eagle-topk 3 --speculative-num-draft-tokens 6",
     ),
+    "eagle": (
+        {},
+        f"--speculative-algorithm EAGLE --speculative-draft-model-path {RIG}/models/eagle"
+        " --speculative-draft-load-format dummy",
+    ),
     "host": (
         {"stand_ins.host_tier": {}},
         "--enable-hierarchical-cache --hicache-io-backend direct --hicache-mem-layout layer_first --hicache-ratio 3",

@@ -228,6 +228,9 @@ def pretend_libraries():
     torch.cuda.get_device_capability = lambda *args: (9, 0)
     torch.cuda.get_device_properties = lambda *args: SimpleNamespace(multi_processor_count=1)
     importlib.import_module("sgl_kernel.flash_mla").get_mla_metadata = latent_schedule
+    importlib.import_module("sglang.srt.layers.attention.dsa_backend").seqlens_expand_triton = (
+        lambda counts, lengths, total, width: (lengths[:, None] + torch.arange(1 - width, 1)).flatten().int()
+    )
     for name in ("flashinfer_backend", "flashinfer_mla_backend", "flashmla_backend", "trtllm_mla_backend"):
         vars(importlib.import_module(f"sglang.srt.layers.attention.{name}")).update(LIBRARY)
 

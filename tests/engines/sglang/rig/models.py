@@ -59,5 +59,7 @@ save("latent", "DeepseekV3", **LATENT)
 save("sparse", "GlmMoeDsa", **LATENT, index_n_heads=2, index_head_dim=128, index_topk=2048)
 save("window", "Mellum", **WINDOW, **EXPERTS)
 save("recurrent", "Qwen3Next", **RECURRENT, **EXPERTS, shared_expert_intermediate_size=16)
+eagle = transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 1}, architectures=["LlamaForCausalLMEagle"])
+eagle.save_pretrained(folder / "eagle")  # served with dummy weights
 save_adapter("red")
 save_adapter("blue")
