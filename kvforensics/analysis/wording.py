@@ -160,6 +160,7 @@ def what_happened(finding: Record) -> str:
 
 
 def witness_line(finding: Record, line: Record) -> str:
+    them = "it" if size(line["slots"]) == 1 else "them"
     text = _WITNESS[line["role"]].format(
         by=name(line["by"]),
         slots=spans("slot", line["slots"]),
@@ -171,9 +172,9 @@ def witness_line(finding: Record, line: Record) -> str:
             each["role"] in ("wrote", "copied", "received", "landed") and each["event"] > line["event"]
             for each in finding["witness"]
         )
-        text += "" if written_since else f"; nothing scrubbed {'it' if size(line['slots']) == 1 else 'them'}"
+        text += "" if written_since else f"; nothing scrubbed {them}"
     if line["role"] == "read" and finding["cause"] == "stale-pointer" and not finding["origin"]:
-        text += ", with no claim on them"
+        text += f", with no claim on {them}"
     return text
 
 

@@ -122,6 +122,12 @@ def _metadata(backend: Any, mode: Any) -> Any:
     return backend.forward_metadata
 
 
+def leftovers(backend: Any, mode: Any) -> list[Any]:
+    """The metadata that earlier passes have left behind."""
+    owners = _attention(backend, mode), getattr(backend, "linear_attn_backend", None)
+    return [getattr(owner, f"forward_{kind}metadata", None) for owner in owners for kind in ("", "decode_", "prefill_")]
+
+
 class Prepared:
     """What a backend has prepared for one step or, when a CUDA graph is captured, for each of its replays."""
 
@@ -140,9 +146,9 @@ class Prepared:
     def direct(self) -> bool:
         return self._read in (_native, _amx)
 
-    def repeats(self, earlier: "Prepared") -> bool:
+    def is_among(self, leftovers: list[Any]) -> bool:
         """A step outside a graph makes its metadata anew. If it has not, this is not what its kernels got."""
-        return any(own is not None and own is old for own, old in zip(self._originals, earlier._originals, strict=True))
+        return any(own is old for own in self._originals for old in leftovers if old is not None)
 
     def given(self) -> Given:
         if self._read is None:

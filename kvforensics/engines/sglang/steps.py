@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvforensics.engines.sglang import drafts, graphs
-from kvforensics.engines.sglang.backends import Given, Prepared, Unread
+from kvforensics.engines.sglang.backends import Given, Prepared, Unread, leftovers
 from kvforensics.engines.sglang.listings import Listing, overlaid
 from kvforensics.engines.sglang.requests import tokens_of
 from kvforensics.engines.sglang.window import Window
@@ -23,6 +23,7 @@ class Scheduled:
 
     def __init__(self, runner: Any, batch: Any, requests: list[Any], window: Window | None) -> None:
         self.requests, self.mode = requests, batch.forward_mode
+        self.leftovers = leftovers(runner.attn_backend, self.mode)
         self.drafts = batch.spec_info.draft_token_num if self.mode.is_target_verify() else 0
         self.stops = batch.seq_lens.long() + self.drafts
         if self.drafts or self.mode.is_decode():
@@ -47,7 +48,6 @@ class Steps:
     def __init__(self, probe: Probe, runner: Any, pool: Pool, window: Window | None, state: Recurrence | None) -> None:
         self._probe, self._runner, self._pool, self._window, self._state = probe, runner, pool, window, state
         self.graph: Any = None  # the runner that has replayed this pass, if one has
-        self._last: Prepared | None = None
         self._gaps: set[str] = set()
 
     def _unread(self, why: str) -> None:
@@ -56,15 +56,14 @@ class Steps:
             self._gaps.add(why)
             self._probe.gap(why)
 
-    def _given(self, mode: Any) -> Given:
+    def _given(self, scheduled: Scheduled) -> Given:
         try:
-            prepared = Prepared(self._runner.attn_backend, mode)
-            previous, self._last = self._last, prepared
+            prepared = Prepared(self._runner.attn_backend, scheduled.mode)
             if self.graph is not None and not prepared.direct:
                 return graphs.replayed(self.graph).given()
             given = prepared.given()
-            if previous and prepared.repeats(previous):
-                raise Unread("a prefill graph has a block table of its own, which is not read")
+            if prepared.is_among(scheduled.leftovers):
+                raise Unread("a step kept its block table where it is not read, as a full prefill graph does")
             return given
         except Unread as unread:
             self._unread(str(unread))
@@ -74,7 +73,7 @@ class Steps:
         self, batch: Any, scheduled: Scheduled, numbers: list[int], ended: Collection[int], warm_ups: Collection[int]
     ) -> tuple[int, Batch]:
         """Call once the pass is enqueued. Returns the step's number, and what it was given."""
-        given, requests = self._given(scheduled.mode), scheduled.requests
+        given, requests = self._given(scheduled), scheduled.requests
         inputs, size = batch, len(batch.out_cache_loc)
         if self.graph is not None:  # it reads buffers of its own, with rows of padding
             inputs, size = self.graph.buffers, self.graph.bs * (scheduled.drafts or 1)

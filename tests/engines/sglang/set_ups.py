@@ -36,6 +36,7 @@ FEATURES = {
     "graphs": ({"gpu_attention.graphs": {"sizes": [2, 3]}}, ""),
     "padding": _TRITON,  # data-parallel attention needs a backend that can pad
     "unknown": ({"gpu_attention.unknown_backend": {}}, ""),
+    "hidden": ({"gpu_attention.hidden_prefill_tables": {}} | _TRITON[0], _TRITON[1]),
     "late": ({"stand_ins.late_device": {}}, ""),
 }
 BACKENDS = ("triton", "fa3", "flashinfer", "trtllm_mha", "flashinfer_mla", "flashmla", "trtllm_mla", "dsa")

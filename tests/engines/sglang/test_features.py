@@ -60,11 +60,12 @@ def test_a_fault_in_a_gpu_backends_own_copy_of_the_table(tmp_path, release, set_
     check(served(tmp_path, release, set_up, count=6 if "chain" in set_up else 12)[0], STALE_COPY)
 
 
-def test_a_backend_that_is_not_read_still_shows_a_stale_row_and_is_never_clean(tmp_path):
-    capture, _ = served(tmp_path, "1.0.1", "tiny unknown", STALE_ENTRY)
+@pytest.mark.parametrize(("word", "why"), [("unknown", "OwnBackend takes a copy"), ("hidden", "full prefill graph")])
+def test_with_a_table_that_is_not_read_a_stale_row_is_still_found(tmp_path, word, why):
+    capture, _ = served(tmp_path, "1.0.1", f"tiny {word}", STALE_ENTRY)
     assert found(capture) == [("foreign-read", "stale-pointer", "b-fault", "a-fault", [[5, 6]])]
     assert set(capture.requests.verdict) == {"inconclusive", "leak"}
-    assert capture.gaps.why.tolist() == ["OwnBackend takes a copy of the block table, which is not read"]
+    assert why in capture.gaps.why.item()
 
 
 @pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])

@@ -216,6 +216,21 @@ def unknown_backend():
     attention_registry.ATTENTION_BACKENDS["torch_native"] = create
 
 
+def hidden_prefill_tables():
+    """Like a full prefill graph, a prefill step leaves the backend's metadata as it was."""
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    forward = ModelRunner._forward_raw
+
+    def hiding(self, batch, *rest):
+        before, result = self.attn_backend.forward_metadata, forward(self, batch, *rest)
+        if before is not None and not batch.forward_mode.is_decode():
+            self.attn_backend.forward_metadata = before
+        return result
+
+    ModelRunner._forward_raw = hiding
+
+
 def pretend_libraries():
     def on_cpu(make):
         def made(*args, pin_memory=False, **options):

@@ -46,6 +46,8 @@ def save_adapter(name):
     (folder / name / "adapter_config.json").write_text(json.dumps(config))
 
 
+transformers.logging.disable_progress_bar()
+transformers.logging.set_verbosity_error()
 folder = Path(sys.argv[1])
 snapshot_download(
     "HuggingFaceTB/SmolLM2-135M-Instruct",
