@@ -76,13 +76,16 @@ def test_a_stale_entry_in_the_sliding_window(tmp_path, release):
     assert capture.findings.pool.tolist() == ["kv", "kv-window"]
 
 
-@pytest.mark.parametrize(("release", "set_up"), [("0.5.19", "recurrent late"), ("1.0.1", "recurrent graphs")])
-def test_a_recurrent_state_that_is_not_cleared(tmp_path, release, set_up):
+# 70 tokens of prompt and 4 fed back. With overlap, the 0.5 line also runs one step past the last token.
+@pytest.mark.parametrize(
+    ("release", "set_up", "tokens"), [("0.5.19", "recurrent late", 75), ("1.0.1", "recurrent graphs", 74)]
+)
+def test_a_recurrent_state_that_is_not_cleared(tmp_path, release, set_up, tokens):
     capture, replies = served(tmp_path, release, set_up, {"uncleared_state": {}}, 8)
     assert replies["a-turn-2"]["meta_info"]["cached_tokens"] == 128, "it was to resume from a decode step's checkpoint"
     check(capture, ("foreign-read", "unfilled-page", "b-fault", "a-fault", [[0, 1]]))
     assert capture.findings.pool.item() == "kv-state"
-    assert "read the recurrent state after 75 tokens of a-fault" in repr(capture)
+    assert f"read the recurrent state after {tokens} tokens of a-fault" in repr(capture)
 
 
 def test_a_retraction_that_saves_a_recurrent_state_one_token_ahead(tmp_path):
