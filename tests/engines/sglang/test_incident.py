@@ -50,7 +50,8 @@ def test_the_incident(tmp_path, page):
     replies = isolated(scenarios.incident, tmp_path, "0.5.19", page)
     assert replies[READER]["status"] == 200
     capture, truth = both_sides(tmp_path), whose_bytes(tmp_path)
-    assert {"acme-1", "cedar-1"} <= set(truth)
+    victim = "delta-1" if page == 64 else "acme-1"  # delta-1 takes over all of acme-1's pages if they are that large
+    assert {victim, "cedar-1"} <= set(truth)
     assert by_writer(found(capture)) == truth
     assert capture.gaps.empty
 
@@ -69,7 +70,9 @@ def test_the_incident(tmp_path, page):
     assert prefill.hazards.query("kind == 'short-transfer'").request.tolist() == [READER]
     alone = by_writer(found(decode))
     assert all(alone[writer] <= truth[writer] for writer in alone)
-    assert all(alone[writer] == truth[writer] - set(range(page)) for writer in ("acme-1", "cedar-1"))
+    # Only prefill knows whose KV filled the rest of delta-1's last page of 64: it was cedar-1's.
+    known = [victim] if page == 64 else [victim, "cedar-1"]
+    assert all(alone[writer] == truth[writer] - set(range(page)) for writer in known)
 
 
 @pytest.mark.parametrize(("release", "page"), [pytest.param("0.5.22", 1, marks=pytest.mark.core), ("1.0.1", 16)])
