@@ -18,6 +18,17 @@ def _union(records: Iterable[Record], field: str) -> Any:
     return union(*(np.array(each[field], np.int64).reshape(-1, 2) for each in records))
 
 
+def _finding(group: list[Record]) -> Record:
+    positions = _union(group, "positions")
+    return group[0] | {
+        "positions": positions.tolist(),
+        "writer_positions": _union(group, "writer_positions").tolist(),
+        "token_count": count(positions),
+        "steps": max(each["steps"] for each in group),
+        "pools": list(dict.fromkeys(each["pool"] for each in group)),
+    }
+
+
 class Ranks:
     """A request is known by its number on the first rank that has it."""
 
@@ -93,10 +104,4 @@ class Ranks:
         for each in records:
             key = each["kind"], each["cause"], self.pool(each["pool"]), each["reader_number"], each["writer_number"]
             groups[key].append(each)
-        return [
-            group[0]
-            | {field: _union(group, field).tolist() for field in ("positions", "writer_positions")}
-            | {"token_count": count(_union(group, "positions")), "steps": max(each["steps"] for each in group)}
-            | {"pools": list(dict.fromkeys(each["pool"] for each in group))}
-            for group in groups.values()
-        ]
+        return [_finding(group) for group in groups.values()]

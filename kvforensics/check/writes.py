@@ -61,8 +61,9 @@ def standing(sequence: Sequence, pool: Pool, slots: Slots) -> Array | int:
     owned = not np.count_nonzero(claims != ALLOCATED)
     if not owned or np.count_nonzero(slots.take(pool.others)):
         pool.disturb()
-    elif len(overwritten := slots.take(pool.position)[slots.take(pool.how) != UNFILLED]):
+    elif np.count_nonzero(filled := slots.take(pool.how) != UNFILLED):
         # A quiet slot's stamp has the position at which it is read. Drafts are overwritten at every step.
+        overwritten = slots.take(pool.position)[filled]
         pool.quiet_to[sequence.number] = min(pool.quiet_to[sequence.number], overwritten.min())
     if owned:
         return BY_OWNER

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvforensics.engines.sglang.requests import tokens_of
 from kvforensics.engines.sglang.window import Window
-from kvforensics.events.runs import Array, expand, to_runs
+from kvforensics.events.runs import Array, count, expand, to_runs
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.recurrence import Recurrence
@@ -70,7 +70,7 @@ class Transfers:
         info, length = self._sender(receiver), request.kv.kv_allocated_len
         parts = [("", self._pool, self._pool.page_runs(np.asarray(pages).tolist()))]
         for suffix, pool, runs in parts + list(self._extra_pages(receiver.kv_mgr, extras)):
-            first = -(-length // pool.page) * pool.page - len(expand(runs))
+            first = -(-length // pool.page) * pool.page - count(runs)
             reservation = _Reservation(info | {"transfer": info["transfer"] + suffix}, pool, runs, range(first, length))
             self._open.setdefault(number, []).append(reservation)
             self._probe.reserve(number, reservation.info["transfer"], pool, runs)
