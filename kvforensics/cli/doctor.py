@@ -1,82 +1,111 @@
 """Say whether an engine can be recorded, and which published leaks apply to it. Nothing is started."""
 
 import argparse
-import json
 import shlex
-import subprocess
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import kvforensics
 from kvforensics.errors import BadInput
 
-_EXAMINE = Path(kvforensics.__file__).parent / "engines" / "examine.py"
-_SECONDS = 600
+if TYPE_CHECKING:
+    from kvforensics.doctor.diagnosis import Diagnosis
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--sglang VERSION] [--flags=FLAGS] [--log FILE] [-- PYTHON [ARGUMENTS...]]"
-    parser.add_argument("--sglang", metavar="VERSION", help="the version, where its Python is not at hand")
-    parser.add_argument("--flags", default="", help="the server's flags, as one argument: --flags='--tp-size 2'")
+    parser.usage = "%(prog)s [--sglang VERSION | --vllm VERSION] [--flags=FLAGS] [--log FILE] [-- COMMAND...]"
+    engine = parser.add_mutually_exclusive_group()
+    engine.add_argument("--sglang", metavar="VERSION", help="SGLang's version, where its Python is not at hand")
+    engine.add_argument("--vllm", metavar="VERSION", help="vLLM's version, where its Python is not at hand")
+    parser.add_argument("--flags", default="", help="the server's flags, as one argument: --flags='--enable-lora'")
     parser.add_argument("--log", type=Path, metavar="FILE", help="the server's start-up log")
     parser.add_argument(
-        "command", nargs=argparse.REMAINDER, metavar="PYTHON", help="the engine's Python; arguments are read as flags"
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="COMMAND",
+        help="the engine's Python or console script; its arguments are read as flags",
     )
     parser.epilog = (
         "Exit status: 0 all is well, 1 a published leak applies, 2 bad input, 3 something would go unobserved."
     )
 
 
-def _examine(python: str) -> dict[str, Any]:
-    # By runpy, so that the script's folder does not hide the engines behind our adapters of the same names.
-    command = [python, "-c", "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", str(_EXAMINE)]
+def _words(flags: str) -> list[str]:
     try:
-        process = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_SECONDS, stdin=subprocess.DEVNULL
-        )
-    except OSError as error:
-        raise BadInput(f"cannot run {python}: {error.strerror}; give the engine's Python") from None
-    except subprocess.TimeoutExpired:
-        raise BadInput(f"{python} did not import its engine within {_SECONDS} s; try --sglang VERSION") from None
-    for line in process.stdout.splitlines():
-        if line.startswith("kvforensics {"):
-            return dict(json.loads(line.removeprefix("kvforensics ")))
-    raise BadInput(f"{python} did not answer as Python 3.10 or later would; give the engine's Python, not its script")
-
-
-def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.wording import printable
-    from kvforensics.doctor import setup
-    from kvforensics.doctor.diagnosis import Diagnosis, diagnose_sglang
-
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not (command or arguments.sglang or arguments.log or arguments.flags):
-        raise BadInput(
-            "say what to examine, as in: kvforensics doctor -- python, or: kvforensics doctor --sglang 0.5.19"
-        )
-    try:
-        settings = setup.from_flags([*shlex.split(arguments.flags), *command[1:]])
+        # A command copied from a script keeps its line continuations.
+        return shlex.split(flags.replace("\\\r\n", "").replace("\\\n", ""))
     except ValueError:
         raise BadInput("--flags has a quote that is not closed") from None
-    settings |= setup.from_log(arguments.log) if arguments.log else {}
-    found = _examine(command[0]) if command else {"engine": "sglang", "version": None}
-    engine, version = found["engine"], arguments.sglang or found.get("version")
-    if engine is None:
-        print(f"{command[0]} has no supported engine. Supported: SGLang and Transformers.")
-        return 3
-    diagnosis = diagnose_sglang(version, settings) if engine == "sglang" else Diagnosis()
-    if found.get("refusal"):
-        diagnosis.unobserved.insert(0, f"everything: {printable(found['refusal'])}")
-    hooks = (
-        "" if not command else ": it cannot be recorded" if found["refusal"] else ": its hook points are as expected"
+
+
+def _logged_engine(path: Path, log: str) -> str:
+    from kvforensics.doctor import sglang, vllm_log
+
+    for engine, marks in {"sglang": sglang.LOG_MARKS, "vllm": vllm_log.LOG_MARKS}.items():
+        if any(mark in log for mark in marks):
+            return engine
+    raise BadInput(
+        f"{path} has no line with server_args= or max_total_num_tokens= (SGLang), nor with 'non-default args' or "
+        "'KV cache size' (vLLM); give the log from its start, at level INFO"
     )
-    print(f"{engine} {printable(version or 'of an unknown version')}{hooks}")
+
+
+def _meant_engine(arguments: argparse.Namespace, command: list[str], flags: list[str], log: str) -> str | None:
+    from kvforensics.doctor.environment import named_engine
+
+    said = {
+        "--sglang": arguments.sglang and "sglang",
+        "--vllm": arguments.vllm and "vllm",
+        "the log": arguments.log and _logged_engine(arguments.log, log),
+        "the command": named_engine(command),
+        "--flags": named_engine(flags),
+    }
+    engines: dict[str, str] = {engine: source for source, engine in said.items() if engine}
+    if len(engines) > 1 and "vllm" in engines:
+        sources = " and ".join(f"{source} is for {engine}" for engine, source in engines.items())
+        raise BadInput(f"{sources}; examine one server at a time")
+    return next(iter(engines), None)
+
+
+def _show(diagnosis: "Diagnosis", *, version_known: bool) -> None:
+    from kvforensics.analysis.wording import printable
+
     for heading, lines in {
-        "Published leaks that apply": diagnosis.leaks or ["none that we know of"] * bool(version),
+        "Published leaks that apply": diagnosis.leaks or ["none that we know of"] * version_known,
         "Hazards": diagnosis.hazards,
-        "Would go unobserved": diagnosis.unobserved,
+        "Would go unobserved": [printable(line) for line in diagnosis.unobserved],
         "Not examined": diagnosis.unknown,
     }.items():
         if lines:
             print(f"\n{heading}", *(f"  - {line}" for line in lines), sep="\n")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from kvforensics.analysis.wording import printable
+    from kvforensics.doctor import environment, setup, sglang, vllm, vllm_log
+    from kvforensics.doctor.diagnosis import Diagnosis
+
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    version = arguments.sglang or arguments.vllm
+    if not (command or version or arguments.log or arguments.flags):
+        raise BadInput("say what to examine, as in: kvforensics doctor -- python, or: kvforensics doctor --vllm 0.35.0")
+    flags, log = _words(arguments.flags), setup.read_log(arguments.log) if arguments.log else ""
+    meant = _meant_engine(arguments, command, flags, log)
+    found = environment.examine(command[0], meant) if command else {"engine": meant or "sglang"}
+    engine = found["engine"]
+    if engine is None:
+        print(f"{command[0]} has no supported engine. Supported: SGLang, vLLM and Transformers.")
+        return 3
+    if meant and meant != engine and "vllm" in (meant, engine):
+        print(f"{command[0]} has {engine}, but no {meant}. Give the Python that the server runs in.")
+        return 3
+    version = version or found.get("version") or vllm_log.logged_version(log)
+    diagnose = {"sglang": sglang.diagnose, "vllm": vllm.diagnose}.get(engine)
+    diagnosis = diagnose(version, [*flags, *command[1:]], log) if diagnose else Diagnosis()
+    if found.get("refusal"):
+        diagnosis.unobserved.insert(0, f"everything: {found['refusal']}")
+    hooks = (
+        "" if not command else ": it cannot be recorded" if found["refusal"] else ": its hook points are as expected"
+    )
+    print(f"{engine} {printable(version or 'of an unknown version')}{hooks}")
+    _show(diagnosis, version_known=bool(version))
     return 1 if diagnosis.leaks else 3 if diagnosis.unobserved else 0

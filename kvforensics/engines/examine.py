@@ -1,4 +1,4 @@
-"""Run by `doctor` in an engine's Python. Prints each engine's version and, if it cannot be hooked, why."""
+"""Run by `doctor` in an engine's Python. Prints its engine's version and, if it cannot be hooked, why."""
 
 import importlib
 import importlib.metadata
@@ -7,7 +7,12 @@ import json
 import sys
 from pathlib import Path
 
-_ENGINES = {"sglang": "sglang.srt.managers.scheduler", "transformers": "transformers.generation.continuous_batching"}
+# Transformers is last, as the others bring one of their own, which they do not serve with.
+_ENGINES = {
+    "sglang": "sglang.srt.managers.scheduler",
+    "vllm": "vllm.v1.core.sched.scheduler",
+    "transformers": "transformers.generation.continuous_batching",
+}
 
 
 def examine(engine: str) -> dict[str, str | None]:
@@ -22,12 +27,18 @@ def examine(engine: str) -> dict[str, str | None]:
         return {"version": None, "refusal": refusal}
 
 
+def _is_installed(engine: str) -> bool:
+    """A mere folder of that name, such as a checkout under the working directory, has no origin."""
+    spec = importlib.util.find_spec(engine)
+    return spec is not None and (spec.origin is not None or any(importlib.metadata.distributions(name=engine)))
+
+
 def main() -> None:
     spec = importlib.util.spec_from_file_location("kvforensics", Path(__file__).parent.parent / "__init__.py")
     assert spec is not None
     sys.modules["kvforensics"] = importlib.util.module_from_spec(spec)
-    # SGLang brings a Transformers of its own, which it does not serve with.
-    engine = next((name for name in _ENGINES if importlib.util.find_spec(name)), None)
+    preferred_first = sorted(_ENGINES, key=lambda name: name != sys.argv[-1])
+    engine = next((name for name in preferred_first if _is_installed(name)), None)
     print("\nkvforensics " + json.dumps({"engine": engine, **(examine(engine) if engine else {})}))
 
 

@@ -12,6 +12,8 @@ KNOWN_BACKENDS = (
     *("FLASHMLA_SPARSE", "FLASH_ATTN_MLA_SPARSE", "FLASH_ATTN_MLA_SPARSE_FA4"),
     *("FLASHINFER_MLA_SPARSE", "FLASHINFER_MLA_SPARSE_SM90", "FLASHINFER_MLA_SPARSE_SM120"),
 )
+# Whatever the backend, these keep a page's scales after all of its values, so a token has no row of its own.
+PAGE_PACKED_DTYPES = ("nvfp4", "nvfp4_4over6")
 _SWITCHES = {
     "hisparse_config": "sparse attention from host memory",
     "use_replayssm": "recurrent state that is written lazily",

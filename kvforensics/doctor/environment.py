@@ -1,0 +1,70 @@
+"""Asks the Python behind a command which engine it has, and whether that can be hooked. No server is started."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import kvforensics
+from kvforensics.errors import BadInput
+
+_EXAMINE = Path(kvforensics.__file__).parent / "engines" / "examine.py"
+_SECONDS = 600
+_ENGINES = ("sglang", "vllm", "transformers")
+_PYTHON_LINE = re.compile(r"#! *(\S*/env +python[\d.]*|\S*/python[\d.]*)\s")
+# pip and uv start a script through the shell where the path is long, has a space, or is relative to the script.
+_SHELL_LINES = re.compile(r"""#!/bin/sh\n'''exec' ("\$\(dirname .*\)"/)?['"]?(.+?)['"]? "\$0" "\$@"\n""")
+
+
+def named_engine(words: list[str]) -> str | None:
+    """The engine that a command names before its first flag, as a script or after -m."""
+    for word in words:
+        if word.startswith("--"):
+            break
+        if (name := Path(word).name.partition(".")[0]) in _ENGINES:
+            return name
+    return None
+
+
+def _python(program: str) -> list[str]:
+    """A console script's interpreter. Anything else is taken for a Python, or a wrapper around one."""
+    path = Path(shutil.which(program) or program)
+    if path.name.startswith("python"):
+        return [program]
+    with path.open("rb") as script:
+        head = os.fsdecode(script.read(4096))
+    if line := _PYTHON_LINE.match(head):
+        return line[1].split()
+    if lines := _SHELL_LINES.match(head):
+        return [str(path.resolve().parent / lines[2]) if lines[1] else lines[2]]
+    if path.name in _ENGINES:  # run, it might start a server
+        raise BadInput(f"{program} names no Python in its #! line; give the engine's Python instead")
+    return [program]
+
+
+def examine(program: str, preferred: str | None) -> dict[str, Any]:
+    """The engine, its version and the refusal of its hooks, if any."""
+    # By runpy, so that the script's folder does not hide the engines behind our adapters of the same names.
+    arguments = ["-c", "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", str(_EXAMINE)]
+    try:
+        process = subprocess.run(
+            [*_python(program), *arguments, preferred or ""],
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_SECONDS,
+            stdin=subprocess.DEVNULL,
+        )
+    except OSError as error:
+        raise BadInput(f"cannot run {error.filename or program}: {error.strerror}; give the engine's Python") from None
+    except subprocess.TimeoutExpired:
+        raise BadInput(
+            f"{program} did not import its engine within {_SECONDS} s; try --sglang VERSION or --vllm VERSION"
+        ) from None
+    for line in process.stdout.splitlines():
+        if line.startswith("kvforensics {"):
+            return dict(json.loads(line.removeprefix("kvforensics ")))
+    raise BadInput(f"{program} did not answer as Python 3.10 or later would; give the engine's Python")

@@ -1,0 +1,65 @@
+"""vLLM's settings, from its start-up log, under the names that its flags give them."""
+
+import re
+
+from kvforensics.doctor.setup import Setup
+
+_ARGUMENTS, _ENGINE, _POOL = "non-default args: ", "Initializing a V1 LLM engine", " KV cache size: "
+LOG_MARKS = (_ARGUMENTS, _ENGINE, _POOL)
+
+_COLOUR = re.compile(r"(?:\x1b|\\u001b)\[[\d;]*m")
+_VERSION = re.compile(r"(?:LLM engine \(v|vLLM (?:API )?server version |█ +version )(\d[\w.+]*)")
+# Values are Python's reprs of dictionaries, dataclasses and enums, so only their first word is read.
+_LOGGED = re.compile(r"\b(\w+)(?:=|': )'?([\w.{]+)")
+_NESTED = {
+    "kv_connector": "kv_transfer_config.kv_connector",
+    "kv_role": "kv_transfer_config.kv_role",
+    "hisparse_config": "attention_config.hisparse_config",
+}
+_CHOSEN = {
+    "architecture": r"Resolved architecture: (\w+)",
+    "kv_transfer_config.kv_connector": r"Creating v1 connector with name: (\w+)",
+}
+_SIZES = {
+    "pool": _POOL + r"(\d[\d,]{0,24}) tokens",
+    "max_model_len": r"(?:Using max model len|Maximum concurrency for) (\d[\d,]{0,24})",
+}
+# 0.29 has a sentence for the backend, and 0.35 a table.
+_BACKEND = re.compile(
+    r"Using (\w+) attention backend|Using AttentionBackendEnum\.(\w+) backend|attention +\| +\d+ +\| +(\w+)"
+)
+
+
+def _last_start(log: str) -> str:
+    """A log that is appended to holds earlier runs too, perhaps of another release."""
+    _, mark, rest = log.rpartition(_ARGUMENTS)
+    return mark + rest
+
+
+def _arguments(line: str) -> Setup:
+    # The outermost of a name comes first: a connector before those that it wraps.
+    return {_NESTED.get(name, name): value for name, value in reversed(_LOGGED.findall(line))}
+
+
+def from_log(log: str) -> Setup:
+    start = _last_start(_COLOUR.sub("", log))
+    setup: Setup = {}
+    for mark in (_ENGINE, _ARGUMENTS):
+        setup |= _arguments(start.partition(mark)[2].partition("\n")[0])
+    # Only the arguments tell of every setting: see `vllm_flags`.
+    setup.pop("model", None)
+    if _ARGUMENTS in start:
+        setup["model"] = "True"
+    # The first is the served model's, and the outermost connector.
+    setup |= {name: found[1] for name, pattern in _CHOSEN.items() if (found := re.search(pattern, start))}
+    for name, pattern in _SIZES.items():
+        if sizes := re.findall(pattern, start):
+            setup[name] = sizes[-1].replace(",", "")
+    if backends := ["".join(names) for names in _BACKEND.findall(start)]:
+        setup["chosen_backends"] = " ".join(backends)
+    return setup
+
+
+def logged_version(log: str) -> str | None:
+    versions = _VERSION.findall(_COLOUR.sub("", log))
+    return versions[-1] if versions else None
