@@ -1,4 +1,4 @@
-"""The tensor-parallel ranks of a server run the same requests. Each is checked by itself, and they are told as one."""
+"""The parallel ranks of a server run the same requests. Each is checked by itself, and they are told as one."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -29,6 +29,14 @@ def _finding(group: list[Record]) -> Record:
     }
 
 
+def _share_labels(infos: list[Record]) -> None:
+    """Only ranks on the HTTP server's host know the tenant, and the client's id without what the engine adds."""
+    for field in ("client_id", "tenant"):
+        if known := [info[field] for info in infos if field in info]:
+            for info in infos:
+                info[field] = min(known, key=len)
+
+
 class Ranks:
     """A request is known by its number on the first rank that has it."""
 
@@ -40,14 +48,17 @@ class Ranks:
         self._servers: dict[int, Hashable] = {}  # by request
         starts: Counter[Hashable] = Counter()
         firsts: dict[Hashable, int] = {}
+        labels: dict[Hashable, list[Record]] = defaultdict(list)
         for part in parts:
             servers = {}
             for source, info in part.results.sources.items():
                 if "server" in info:
                     # A server that is started again has the same name.
-                    starts[info["server"], info["rank"]] += 1
-                    server = servers[source] = info["server"], starts[info["server"], info["rank"]]
-                    self._present[server].add(info["rank"])
+                    place = info["server"], info.get("rank")
+                    starts[place] += 1
+                    server = servers[source] = info["server"], starts[place]
+                    # A scheduler that is no rank itself only says how many there are.
+                    self._present[server] |= {info["rank"]} if "rank" in info else set()
                     self._sizes[server] = info["ranks"]
             seen: Counter[Hashable] = Counter()
             for number, pool in part.results.pools.items():
@@ -60,6 +71,9 @@ class Ranks:
                     key = servers[request.source], request.info["name"], seen[request.source, request.info["name"]]
                     self._leads[number + part.offset] = firsts.setdefault(key, number + part.offset)
                     self._servers[number + part.offset] = servers[request.source]
+                    labels[key].append(request.info)
+        for infos in labels.values():
+            _share_labels(infos)
 
     def lead(self, number: int) -> int:
         return self._leads.get(number, number)

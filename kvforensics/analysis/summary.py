@@ -14,8 +14,9 @@ from kvforensics.events.runs import NO_RUNS, count, union, without
 
 SCHEMA = 1
 NO_ENGINE = (
-    "no supported engine ran in the command. Supported: SGLang, Transformers' continuous batching (`generate_batch`, "
-    "`transformers serve --continuous-batching`) and `kvforensics.Recorder`, in a Python started without -I, -E or -S"
+    "no supported engine ran in the command. Supported: vLLM, SGLang, Transformers' continuous batching "
+    "(`generate_batch`, `transformers serve --continuous-batching`) and `kvforensics.Recorder`, in a Python started "
+    "without -I, -E or -S"
 )
 
 Record = dict[str, Any]

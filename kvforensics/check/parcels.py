@@ -16,6 +16,7 @@ class Parcel:
     """Its stamps fill the receiver's reserved slots from the first on."""
 
     request: int
+    position: int = 0  # of its first slot, where the sender says
     pieces: list[Stamps] = field(default_factory=list)
     size: int = 0
     sent: int = 0  # the event of its last piece
@@ -37,7 +38,7 @@ class Parcels:
     def add(self, transfer: str, event: Event, stamps: Stamps) -> None:
         parcel = self.take(transfer)
         if not event.at:
-            parcel = Parcel(event.request)
+            parcel = Parcel(event.request, event.info.get("position", 0))
         # With a piece missing from the record, its place would look unfilled.
         if parcel is None or (parcel.request, parcel.size) != (event.request, event.at):
             return
@@ -53,11 +54,12 @@ class Parcels:
         self._slots -= parcel.size if parcel else 0
         return parcel
 
-    def receive(self, transfer: str, receivers: int) -> Parcel | None:
-        """One rank's parcel may go to several."""
-        if parcel := self.waiting.get(transfer):
+    def receive(self, event: Event) -> Parcel | None:
+        """One rank's parcel may go to several, and what is in a store to any number."""
+        transfer = event.info["transfer"]
+        if (parcel := self.waiting.get(transfer)) and not event.info.get("stored"):
             parcel.receipts += 1
-            if parcel.receipts >= receivers:
+            if parcel.receipts >= event.info.get("receivers", 1):
                 self.take(transfer)
         return parcel
 

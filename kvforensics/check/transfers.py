@@ -45,11 +45,11 @@ def send(state: State, event: Event) -> None:
 
 def receive(state: State, event: Event) -> None:
     pool, sequence, transfer = state.pools[event.pool], state.sequence(event.request), event.info["transfer"]
-    slots, parcel = pool.slots(event.runs).indices, state.parcels.receive(transfer, event.info.get("receivers", 1))
+    slots, parcel = pool.slots(event.runs).indices, state.parcels.receive(event)
     state.transfers.pop((event.source, transfer), None)
     state.results.unanswered.pop(transfer, None)
-    if parcel and parcel.complete:
-        _deliver(state, sequence, pool, slots[: parcel.size], parcel, event)
+    if parcel and parcel.complete and 0 <= (skipped := event.info.get("position", 0) - parcel.position) < parcel.size:
+        _deliver(state, sequence, pool, slots[: parcel.size - skipped], parcel, skipped, event)
     else:
         _presume(sequence, pool, slots, event)
     if (last := sequence.holding(pool).last_copy) and count(last[1]) < min(len(slots), event.stop - event.at):
@@ -58,8 +58,12 @@ def receive(state: State, event: Event) -> None:
         fingerprints.fingerprint(state, replace(event, runs=to_runs(slots[: len(event.digests)]), step=0))
 
 
-def _deliver(state: State, sequence: Sequence, pool: Pool, slots: Array, parcel: Parcel, event: Event) -> None:
-    stamps = Stamps(*(column[: len(slots)] for column in state.adopt(parcel, sequence.number)))
+def _deliver(
+    state: State, sequence: Sequence, pool: Pool, slots: Array, parcel: Parcel, skipped: int, event: Event
+) -> None:
+    """The receiver already had the parcel's `skipped` first slots. What a store gives it remains its writer's."""
+    sent = parcel.stamps() if event.info.get("stored") else state.adopt(parcel, sequence.number)
+    stamps = Stamps(*(column[skipped : skipped + len(slots)] for column in sent))
     if event.info.get("sliced"):  # it took only some of the sender's heads
         stamps.fingerprint[:] = NO_FINGERPRINT
     writes.land(sequence, pool, pool.slots(to_runs(slots)), stamps, event.seq)

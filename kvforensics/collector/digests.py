@@ -33,7 +33,15 @@ class Chain:
 
     def __init__(self, start: Array) -> None:
         self.sums = start.reshape(1, 2).copy()
-        self.length = 0
+        self.length = 0  # -1 where its tokens do not decide its KV
+        self.contents: dict[int, int] = {}  # by position: the image or embedding that stands in for the token
+
+    def with_contents(self, at: int, tokens: Array) -> Array:
+        if not self.contents:
+            return tokens
+        return np.array(
+            [self.contents.get(position, token) for position, token in enumerate(tokens.tolist(), at)], np.int64
+        )
 
 
 class Digests:
@@ -51,8 +59,11 @@ class Digests:
     def of_salt(self, salt: str) -> str:
         return self._derive("salt", salt).hex()
 
-    def chain(self, context: str) -> Chain:
-        return Chain(np.frombuffer(self._derive("model", context), np.uint64))
+    def chain(self, context: str | None, contents: dict[int, int] | None = None) -> Chain:
+        """With no context, every id is unknown."""
+        chain = Chain(np.frombuffer(self._derive("model", context or ""), np.uint64))
+        chain.length, chain.contents = -(context is None), contents or {}
+        return chain
 
     def _terms(self, positions: Array, tokens: Array) -> Array:
         return self._term(np.column_stack([positions, tokens]).astype(np.int64, copy=False))
@@ -64,13 +75,17 @@ class Digests:
         chain.length = at + len(tokens)
         chain.sums = grown(chain.sums, chain.length + 1)
         sums = chain.sums[at + 1 : chain.length + 1]
-        np.cumsum(self._terms(np.arange(at, chain.length), tokens), axis=0, out=sums)
+        np.cumsum(self._terms(np.arange(at, chain.length), chain.with_contents(at, tokens)), axis=0, out=sums)
         sums += chain.sums[at]
         return self._context.digests(sums)
 
     def extend_each(self, chains: list[Chain], positions: Array, tokens: Array) -> Array:
         """`extend` by one token, for a whole batch."""
         places = list(zip(chains, positions.tolist(), strict=True))
+        if any(chain.contents for chain in chains):
+            tokens = np.array(
+                [chain.contents.get(at, token) for (chain, at), token in zip(places, tokens.tolist(), strict=True)]
+            )
         known = np.array([at <= chain.length for chain, at in places])
         sums = np.array([chain.sums[at if at <= chain.length else 0] for chain, at in places]) + self._terms(
             positions, tokens

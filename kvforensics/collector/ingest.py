@@ -78,6 +78,9 @@ class SourceIngest:
         request = self._request(local) if local else None
         event.request, event.pool = request.number if request else 0, self.pools[event.pool] if event.pool else 0
         if event.kind == Kind.TOKENS and request:
+            if "context" in event.info:
+                context = event.info.pop("context")
+                request.chain = digests.chain(None if request.info.get("opaque") else context, request.chain.contents)
             event.digests = digests.extend(request.chain, event.at, event.numbers)
             event.numbers = event.numbers if keep_tokens else NO_NUMBERS
         elif event.kind == Kind.DECODE:
@@ -124,9 +127,7 @@ class SourceIngest:
                 self._declare(Event(Kind.REQUEST, local, info={"name": f"unrecorded-{local}", "after_gap": True}))
             else:
                 # It ended too long ago for its tokens to be known.
-                chain = Chain(np.zeros(2, np.uint64))
-                chain.length = -1
-                return _Request(self._numbers[local], chain, {})
+                return _Request(self._numbers[local], self._shared.digests.chain(None), {})
         return self._requests[local]
 
     def _declare(self, event: Event) -> None:
@@ -134,14 +135,14 @@ class SourceIngest:
         if local in self._numbers:
             return
         info = {key: value for key, value in event.info.items() if value is not None}
-        chain = shared.digests.chain(info.pop("context", ""))
-        if info.get("opaque"):
-            chain.length = -1  # its tokens do not decide its KV
+        context = info.pop("context", None)
+        chain = shared.digests.chain(None if info.get("opaque") else context, dict(info.pop("contents", ())))
         if "salt" in info:
             info["salt"] = shared.digests.of_salt(info["salt"])
         if parent := self._requests.get(event.ref):
             info |= {key: parent.info[key] for key in ("client_id", "tenant") if key in parent.info}
-        info |= shared.labels.pop((self._pid, info["name"]), {}) or shared.labels.pop((0, info["name"]), {})
+        # A label for any process is kept: each rank declares the request.
+        info |= shared.labels.pop((self._pid, info["name"]), {}) or shared.labels.get((0, info["name"]), {})
         if "tenant" not in info and shared.settings.tenant_pattern:
             match = re.search(shared.settings.tenant_pattern, info.get("client_id", info["name"]))
             info |= {"tenant": match[1]} if match and match[1] else {}

@@ -102,6 +102,7 @@ class Vocabulary:
         if name in self._requests:
             raise BadInput(f'request {name!r} is declared twice; name each sequence once, and repeat "client_id"')
         info = {key: fields.optional_name(key) for key in ("client_id", "tenant", "context", "salt")}
+        info["context"] = info["context"] or ""
         number = self._requests[name] = len(self._requests) + 1
         return [
             Event(Kind.REQUEST, number, stop=len(tokens), info={"name": name, **info}),

@@ -31,6 +31,7 @@ class BytesWitness:
         self._last: dict[Pool, Array] = {}  # 0 where there is none
         self._cursors: dict[Pool, int] = {}
         self._open_transfers: dict[Pool, Array] = {}  # by slot; these may change at any moment, and are left alone
+        self._asleep: set[Pool] = set()
 
     def watch(self, pool: Pool) -> None:
         self._last[pool], self._open_transfers[pool] = np.zeros(pool.slots, np.int64), np.zeros(pool.slots, np.int8)
@@ -61,6 +62,7 @@ class BytesWitness:
         """The device's part of fingerprinting what this step wrote. Give the result to `finish_writes`."""
         if pool not in self._hashers:
             return []
+        self._asleep.discard(pool)
         hasher = self._hashers[pool]
         if self._source.settings.tensors == "all":
             return [*hasher.fingerprints(indices), hasher.gather(indices).view(torch.uint8)]
@@ -88,7 +90,7 @@ class BytesWitness:
 
     def look(self, pool: Pool, slots: Array, suspected: Array | None = None) -> None:
         """Fingerprint slots that should not have changed, as far as this step's budget goes."""
-        if pool not in self._hashers or not len(slots):
+        if pool not in self._hashers or pool in self._asleep or not len(slots):
             return
         if suspected is None:
             slots = slots[self._open_transfers[pool][slots] == 0]
@@ -174,8 +176,14 @@ class BytesWitness:
     def forget(self, pool: Pool, runs: Array) -> None:
         self._source.landing.submit((), lambda: self.drop(pool, expand(runs)))
 
+    def sleep(self, pool: Pool) -> None:
+        """At once: a look that an earlier step still owes would touch memory that is no longer mapped."""
+        self._asleep.add(pool)
+
     def fetch(self, pool: Pool, slots: Array) -> None:
         """Send the raw KV that the collector has asked for."""
+        if pool in self._asleep:
+            return
         hasher = self._hashers[pool]
         piece = max(1, _TENSOR_EVENT_BYTES // hasher.slot_bytes)
         for start in range(0, len(slots), piece):

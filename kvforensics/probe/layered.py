@@ -11,16 +11,14 @@ class Layered:
     """Indexed by slot like one tensor. Parts of one shape keep it; otherwise a slot's parts are laid end to end."""
 
     def __init__(self, layers: Sequence[Sequence[Tensor]], dtype: torch.dtype, paged: Sequence[Tensor] = ()) -> None:
-        """`paged` are further parts, indexed by page and then by offset."""
-        self._paged = paged
-        self._parts = [part for layer in layers for part in layer]
-        self.dtype, self.device, first = dtype, self._parts[0].device, self._parts[0]
-        row: tuple[int, ...] = (sum(math.prod(part.shape[1:]) for part in self._parts),)
-        if paged:
-            row = (row[0] + sum(math.prod(part.shape[2:]) for part in paged),)
-        elif all(part.shape == first.shape for part in self._parts):
-            row = (len(layers), len(layers[0]), *first.shape[1:])
-        self.shape = (len(first), *row)
+        """`paged` are parts that are indexed by page and then by offset."""
+        self._parts, self._paged = [part for layer in layers for part in layer], paged
+        shapes = [part.shape[1:] for part in self._parts] + [part.shape[2:] for part in paged]
+        row: tuple[int, ...] = (sum(map(math.prod, shapes)),)
+        if len(set(shapes)) == 1 and not (layers and paged):
+            row = (len(paged), *shapes[0]) if paged else (len(layers), len(layers[0]), *shapes[0])
+        self.dtype, self.device = dtype, [*self._parts, *paged][0].device
+        self.shape = (len(self._parts[0]) if layers else math.prod(paged[0].shape[:2]), *row)
 
     def element_size(self) -> int:
         return self.dtype.itemsize

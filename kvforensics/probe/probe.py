@@ -25,7 +25,7 @@ class Probe:
         self.source, self.stream = source, stream
         self._witness = BytesWitness(source, stream)
         self._tokens_sent: dict[int, int] = {}
-        self._lanes = [StepRecorder(source, self._witness, self._tokens_sent) for _ in range(2)]
+        self._lanes: dict[int, StepRecorder] = {}
         self.copies = Copies(source, self._witness)
         self._pools: list[Pool] = []
         self._requests = 0
@@ -37,12 +37,15 @@ class Probe:
         self.source.declare(Event(Kind.POOL, pool=pool.number, info={**pool.info(), "warm": warm}))
         return pool
 
-    def recurrence(self, pool: Pool) -> Recurrence:
-        return Recurrence(self.source, self._witness, pool)
+    def recurrence(self, pool: Pool, holds_checkpoints: bool = False) -> Recurrence:
+        return Recurrence(self.source, self._witness, pool, holds_checkpoints)
 
-    def arrive(self, name: str, prompt_length: int, context: str, parent: int = 0, **labels: Any) -> int:
-        """`parent` is the request that this one was forked from."""
-        self._requests += 1
+    def arrive(
+        self, name: str, prompt_length: int, context: str | None, parent: int = 0, number: int = 0, **labels: Any
+    ) -> int:
+        """`parent` is the request that this one was forked from. Without a `context`, its KV is unverified until
+        `identify` gives one. The label `contents` pairs positions with a digest of the image or embedding there."""
+        self._requests = number or self._requests + 1
         info = {"name": name, "context": context, **labels}
         self.source.declare(Event(Kind.REQUEST, self._requests, stop=prompt_length, ref=parent, info=info))
         # Handed over now, so that an engine killed next is known to have had it in flight.
@@ -51,6 +54,10 @@ class Probe:
 
     def tokens(self, request: int, tokens: list[int]) -> None:
         self._emit(Kind.TOKENS, request, numbers=np.array(tokens, np.int64))
+
+    def identify(self, request: int, context: str | None, tokens: list[int]) -> None:
+        """The request starts, or starts again, under these weights and from these tokens."""
+        self._emit(Kind.TOKENS, request, numbers=np.array(tokens, np.int64), info={"context": context})
 
     def accept(self, request: int, step: int, at: int, tokens: Array, slots: dict[Pool, Array]) -> None:
         """From a landed callback: of the drafts that a step wrote, these are the request's tokens from `at` on."""
@@ -68,13 +75,13 @@ class Probe:
         self.source.emit(Event(kind, request, pool.number if pool else 0, step=self._witness.step, **fields))
 
     def on_pages(self, kind: Kind, pool: Pool, request: int, pages: list[int]) -> None:
-        """An ALLOC, SHARE, RELEASE, FREE or OVERLAY."""
+        """An ALLOC, SHARE, RELEASE, FREE, SCRUB or OVERLAY."""
         if not pages:
             return
         runs = pool.page_runs(pages)
         if kind == Kind.RELEASE:
             self._witness.look_again(pool, runs)
-        elif kind == Kind.OVERLAY:
+        elif kind in (Kind.SCRUB, Kind.OVERLAY):
             self._witness.forget(pool, runs)
         self._emit(kind, request, pool, runs=runs)
 
@@ -92,10 +99,27 @@ class Probe:
     def reject(self, request: int) -> None:
         self._emit(Kind.REJECT, request)
 
-    def send(self, request: int, transfer: str, pool: Pool, runs: Array, at: int, reserved: int, last: bool) -> None:
+    def send(
+        self,
+        request: int,
+        transfer: str,
+        pool: Pool,
+        runs: Array,
+        at: int = 0,
+        reserved: int = 0,
+        last: bool = True,
+        **info: Any,
+    ) -> None:
         """The slots go to the receiver's reserved ones from the `at`th on. `reserved` is 0 if it is not known."""
         self._emit(
-            Kind.SEND, request, pool, runs=runs, at=at, stop=reserved, ref=int(last), info={"transfer": transfer}
+            Kind.SEND,
+            request,
+            pool,
+            runs=runs,
+            at=at,
+            stop=reserved,
+            ref=int(last),
+            info={"transfer": transfer, **info},
         )
         self.source.flush()
 
@@ -114,16 +138,30 @@ class Probe:
         """After the transfer's receipt, or once it is abandoned."""
         self.source.landing.submit((), lambda: self._witness.close_transfer(pool, expand(runs)))
 
+    def complete(self, transfer: str, pool: Pool, runs: Array, look: bool = True) -> None:
+        """A copy that was recorded when it began has landed."""
+        self._emit(Kind.TRANSFER_END, info={"transfer": transfer})
+        self.unreserve(pool, runs)
+        if look:
+            self.source.landing.submit((), lambda: self._witness.look(pool, expand(runs)))
+
     def abandon(self, transfer: str) -> None:
         self._emit(Kind.TRANSFER_END, ref=ABANDONED, info={"transfer": transfer})
 
-    def pad(self, pool: Pool, runs: Array) -> None:
-        self._witness.forget(pool, runs)
-        self._emit(Kind.WRITE, pool=pool, runs=runs)
+    def pad(self, pool: Pool, indices: Tensor) -> None:
+        """A pass that ran for no request has written here."""
+
+        def landed(written: Array) -> None:
+            if len(slots := np.setdiff1d(pool.slots_at(written), [pool.trash])):
+                self._witness.drop(pool, slots)
+                self._emit(Kind.WRITE, pool=pool, runs=to_runs(slots))
+
+        self.source.landing.submit([indices], landed)
 
     def sleep(self, pool: Pool) -> None:
         """The pool's memory is about to be unmapped. No slot is looked at again until it has been written."""
         whole = single(0, pool.slots)
+        self._witness.sleep(pool)
         self._witness.forget(pool, whole)
         self._emit(Kind.OVERLAY, pool=pool, runs=whole)
 
@@ -134,9 +172,13 @@ class Probe:
         """Something will go unobserved for as long as the engine runs."""
         self._emit(Kind.GAP, info={"why": why, "lasting": True})
 
-    def step(self, batch: Batch, prefill: bool = False) -> int:
-        """Returns the step's number. Where prefill steps run apart, each is compared with the last of its sort."""
-        self._lanes[prefill].record(batch)
+    def step(self, batch: Batch, lane: int = 0) -> int:
+        """Returns the step's number. Where batches take turns, each is compared with the last in its lane."""
+        if lane not in self._lanes:
+            self._lanes[lane] = StepRecorder(self.source, self._witness, self._tokens_sent)
+        for other in self._lanes.keys() - {lane}:
+            self._lanes[other].forget(set(batch.requests))
+        self._lanes[lane].record(batch)
         self.source.flush()
         return self._witness.step
 

@@ -13,25 +13,39 @@ from torch import Tensor
 from kvforensics.events.model import DISCARDED, TOKENS_REPEATED, Event, Kind
 from kvforensics.events.runs import Array, single, to_runs
 from kvforensics.probe.bytes_witness import BytesWitness
+from kvforensics.probe.layered import Layered
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.source import Source
 from kvforensics.probe.steps import Batch
+
+_MAX_STATE_BYTES = 1 << 22  # a fingerprint's weights take twice a slot's size of the engine's device memory
 
 
 class States(NamedTuple):
     """One value a request, on the device. Its step takes the state from `starts` tokens to `stops`."""
 
-    slots: Tensor
+    origins: Tensor  # where it finds the state
+    slots: Tensor  # and where it leaves it
     starts: Tensor
     stops: Tensor
     checkpoints: Tensor  # where the step also saves a state for the prefix cache; the trash slot for nowhere
     checkpoint_stops: Tensor
-    needs_clearing: bool  # whether the kernel starts a new request from whatever its slot holds
+    unchecked_rows: int  # in so many first rows, the kernel starts a new request from whatever its slot holds
+
+
+def state_pool(name: str, slots: int, parts: list[Tensor]) -> Pool:
+    """Each part is indexed by slot. They are taken as bytes, as they differ in type. Slot 0 is padding."""
+    kv = None
+    if sum(part[0].numel() * part.element_size() for part in parts) <= _MAX_STATE_BYTES:
+        in_memory_order = [part.permute(0, *sorted(range(1, part.ndim), key=part.stride)[::-1]) for part in parts]
+        kv = Layered([[part.view(torch.uint8) for part in in_memory_order]], torch.uint8)
+    return Pool(name, slots, 1, 1, kv, trash=0, window=1, usable_slots=slots - 1, recurrent=True)
 
 
 class Recurrence:
-    def __init__(self, source: Source, witness: BytesWitness, pool: Pool) -> None:
-        self._source, self._witness, self.pool = source, witness, pool
+    def __init__(self, source: Source, witness: BytesWitness, pool: Pool, holds_checkpoints: bool) -> None:
+        """`holds_checkpoints`: whether the adapter reports a request's claim on the slot of its checkpoint."""
+        self._source, self._witness, self.pool, self._holds_checkpoints = source, witness, pool, holds_checkpoints
         self._cleared = np.ones(pool.slots, np.bool_)
         # By slot, the request and length of the last step. A step that only goes on from there needs no table.
         self._requests, self._lengths = np.zeros(pool.slots, np.int64), np.zeros(pool.slots, np.int64)
@@ -54,14 +68,14 @@ class Recurrence:
         """Call after the step's other pools, which give its tokens."""
         written = torch.cat([states.slots, states.checkpoints])
         tokens = batch.tokens.take((batch.bounds[1:] - 1).clamp(min=0))
-        tensors = [written, states.starts, states.stops, states.checkpoint_stops, tokens]
+        tensors = [written, states.origins, states.starts, states.stops, states.checkpoint_stops, tokens]
         tensors += self._witness.start_writes(self.pool, written)
-        self._source.landing.submit(tensors, partial(self._landed, step, batch, states.needs_clearing))
+        self._source.landing.submit(tensors, partial(self._landed, step, batch, states.unchecked_rows))
 
-    def _landed(self, step: int, batch: Batch, needs_clearing: bool, indices: Array, *columns: Array) -> None:
-        starts, stops, checkpoint_stops, tokens, *fingerprints = columns
+    def _landed(self, step: int, batch: Batch, unchecked_rows: int, indices: Array, *columns: Array) -> None:
+        origins, starts, stops, checkpoint_stops, tokens, *fingerprints = columns
         written, requests = self.pool.slots_at(indices), np.array(batch.requests)
-        slots, checkpoints = np.split(written, 2)
+        origins, (slots, checkpoints) = self.pool.slots_at(origins), np.split(written, 2)
         if self._losses != self._source.losses:
             self._losses, self._requests[:] = self._source.losses, 0
 
@@ -72,12 +86,12 @@ class Recurrence:
             )
 
         plain = (self._requests[slots] == requests) & (self._lengths[slots] == starts) & (stops == starts + 1)
-        plain &= ~np.isin(requests, [*batch.discarded, *batch.warm_ups])
+        plain &= (origins == slots) & ~np.isin(requests, [*batch.discarded, *batch.warm_ups])
         for row in np.flatnonzero(~plain).tolist():
             slot, at, last = int(slots[row]), max(0, int(starts[row]) - 1), int(stops[row]) - 1
-            reads = starts[row] or (needs_clearing and not self._cleared[slot])
+            reads = starts[row] or (row < unchecked_rows and not self._cleared[slot])
             if reads and batch.requests[row] not in batch.warm_ups:
-                emit(Kind.TABLE, row, slot, at=at)
+                emit(Kind.TABLE, row, int(origins[row]), at=at)
                 emit(Kind.READ, row, at=at, stop=at + 1, ref=DISCARDED if batch.requests[row] in batch.discarded else 0)
             emit(Kind.WRITE, row, slot, at=last)
             emit(Kind.TABLE, row, slot, at=last)
@@ -85,10 +99,11 @@ class Recurrence:
             numbers = np.stack([requests, starts, starts - 1, slots, tokens], dtype=np.int64)[:, plain]
             emit(Kind.DECODE, stop=numbers.shape[1], ref=TOKENS_REPEATED, numbers=numbers.ravel())
         for row in np.flatnonzero(checkpoints != self.pool.trash).tolist():
-            # The request holds it only to fill it. It is the cache's from then on.
-            emit(Kind.ALLOC, row, checkpoints[row])
+            if not self._holds_checkpoints:  # it has the slot only to fill it, and then it is the cache's
+                emit(Kind.ALLOC, row, checkpoints[row])
             emit(Kind.WRITE, row, checkpoints[row], at=int(checkpoint_stops[row]) - 1)
-            emit(Kind.RELEASE, row, checkpoints[row])
+            if not self._holds_checkpoints:
+                emit(Kind.RELEASE, row, checkpoints[row])
         self.filled(written)
         self._requests[slots], self._lengths[slots] = requests, stops
         self._witness.finish_writes(self.pool, step, written, fingerprints)

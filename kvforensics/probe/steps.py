@@ -25,7 +25,8 @@ class Batch(NamedTuple):
     positions: Tensor
     bounds: Tensor
     tables: list[Tables]
-    # The scheduler's tokens of the request in a row. Used for those that never reach a kernel: a prefix hit's.
+    # The scheduler's tokens of the request in a row, for those that never reach a kernel: a prefix hit's. It gives none
+    # if the adapter reports them itself.
     prompt: Callable[[int], Sequence[int]]
     table_rows: Sequence[int] = ()  # each request's row in the engine's block table, where it has one
     discarded: Collection[int] = ()  # requests that have ended, so that their output reaches nobody
@@ -71,13 +72,19 @@ class StepRecorder:
         for tables in batch.tables:
             self._witness.sweep(tables.pool)
 
+    def forget(self, requests: Collection[int]) -> None:
+        """They have run a step that was recorded elsewhere, so this one's last is no longer theirs."""
+        self._requests = [0 if request in requests else request for request in self._requests]
+
     def _landed(
         self, step: Step, shapes: list[Any], tokens: Array, positions: Array, bounds: Array, *rest: Array
     ) -> None:
         arrays, pools = iter(rest), []
         for pool, paged, read, extra in shapes:
             writes, entries, starts, firsts, stops, changed, *fingerprints = itertools.islice(arrays, 6 + extra)
-            tables = HostTables(pool, entries, starts - firsts, firsts, stops, paged)
+            tables = HostTables(
+                pool, entries, starts - (firsts // pool.page if paged else firsts), firsts, stops, paged
+            )
             pools.append(Landed(tables, writes, pool.slots_at(writes), changed, read, fingerprints))
         previous, self._previous = self._previous, None
         if self._losses != self._source.losses:

@@ -13,8 +13,8 @@ from kvforensics.probe.pool import Pool
 class Tables(NamedTuple):
     """One pool's part of a step, on the device. All tensors are int64.
 
-    Request i's table starts at `entries[starts[i]]` and covers positions `firsts[i]` to `stops[i]`. An entry is the
-    kernel's index of one slot or, if `paged`, of a page's first slot.
+    Request i's table covers positions `firsts[i]` to `stops[i]`, and the first has `entries[starts[i]]`. An entry is
+    the kernel's index of one slot or, if `paged`, of a page's first slot.
     """
 
     pool: Pool
@@ -36,7 +36,7 @@ class Comparison:
     def changed(self, tables: Tables, rows: Array | None) -> Tensor:
         """For each request, whether an entry differs from the one in row `rows[i]` of the last step's batch."""
         entries, starts, previous = tables.entries, tables.starts, self._previous
-        origins = starts - tables.firsts
+        origins = starts - (tables.firsts // tables.pool.page if tables.paged else tables.firsts)
         counts = (tables.stops + (tables.pool.page - 1)) // tables.pool.page if tables.paged else tables.stops
         self._previous = entries, origins, counts, tables.paged
         if previous is None or previous[3] != tables.paged or not len(previous[0]):

@@ -119,8 +119,8 @@ class Translation:
         sent = tokens_sent.get(request, 0)
         if self._continues[row] and self._previous is not None:
             sent = int(self._previous.pools[0].tables.stops[self._old_row(row)])
-        if sent < at:
-            self._event(Kind.TOKENS, row, at=sent, numbers=np.array(self._step.prompt(row)[sent:at], np.int64))
+        if sent < at and len(unseen := self._step.prompt(row)[sent:at]):
+            self._event(Kind.TOKENS, row, at=sent, numbers=np.array(unseen, np.int64))
         self._event(Kind.TOKENS, row, at=at, numbers=self._tokens[span].astype(np.int64))
         tokens_sent[request] = at + span.stop - span.start
 

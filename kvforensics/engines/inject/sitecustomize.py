@@ -15,6 +15,9 @@ _ADAPTERS = {
     "sglang.srt.managers.scheduler": "kvforensics.engines.sglang.hooks",
     "transformers.generation.continuous_batching": "kvforensics.engines.transformers.hooks",
     "transformers.cli.serving.model_manager": "kvforensics.engines.transformers.serve",
+    "vllm.v1.engine.core": "kvforensics.engines.vllm.hooks",
+    "vllm.v1.worker.worker_base": "kvforensics.engines.vllm.hooks",
+    "vllm.entrypoints.launchers.app": "kvforensics.engines.vllm.serve",
 }
 
 TYPE_CHECKING = False

@@ -1,9 +1,6 @@
 """Where to watch SGLang. A process has at most one scheduler."""
 
 import functools
-import importlib
-import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -14,9 +11,10 @@ from kvforensics.engines.sglang import graphs, layout, ranks
 from kvforensics.engines.sglang.session import Session
 from kvforensics.probe import hooks
 from kvforensics.probe.hooks import Hook, Watch
+from kvforensics.probe.points import Engine, point
 from kvforensics.probe.source import connect, describe, report_unrecorded
 
-TESTED_VERSIONS = "0.5.19, 0.5.22 or 1.0.1"
+_SGLANG = Engine("SGLang", __version__, "0.5.19, 0.5.22 or 1.0.1", "sglang.srt")
 _SCHEDULER, _COMMON = "managers.scheduler:Scheduler", "mem_cache.common:"
 _QUEUE = "disaggregation.decode:DecodeTransferQueue"
 _WEIGHTS = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"
@@ -39,45 +37,38 @@ def _attach_receiver(owner: Any) -> None:
     hooks.attach(owner, _SEND_METADATA, lambda _: _session)
 
 
-def _hooks(owner: str, names: str, watch: Callable[..., Watch], *parameters: str) -> list[Hook]:
-    """One hook point, under each name that it has had."""
-    return [Hook(owner, name, parameters, watch) for name in names.split()]
-
-
 _POINTS = [
-    _hooks(_SCHEDULER, "process_input_requests", Session.process_input_requests),
-    _hooks(_SCHEDULER, "on_idle", Session.on_idle),
-    _hooks(_SCHEDULER, "_add_request_to_queue", Session.add_request_to_queue, "req"),
-    _hooks(_SCHEDULER, "run_batch", Session.run_batch, "batch"),
-    _hooks("managers.scheduler:Req", "set_finish_with_abort", Session.set_finish_with_abort),
-    _hooks("model_executor.model_runner:ModelRunner", "forward", Session.forward, "forward_batch"),
-    _hooks("mem_cache.allocation:", "alloc_for_extend", Session.alloc_for_extend),
-    _hooks("mem_cache.allocation:", "alloc_for_decode", Session.alloc_for_decode),
-    _hooks(
-        "mem_cache.allocation:", "alloc_for_spec_decode", Session.alloc_for_spec_decode, "req_to_token_pool", "reqs"
-    ),
-    _hooks(_GRAPHS, "execute", Session.execute_graph),
-    _hooks("speculative.eagle_utils:", "eagle_sample", Session.eagle_sample),
+    point(_SCHEDULER, "process_input_requests", Session.process_input_requests),
+    point(_SCHEDULER, "on_idle", Session.on_idle),
+    point(_SCHEDULER, "_add_request_to_queue", Session.add_request_to_queue, "req"),
+    point(_SCHEDULER, "run_batch", Session.run_batch, "batch"),
+    point("managers.scheduler:Req", "set_finish_with_abort", Session.set_finish_with_abort),
+    point("model_executor.model_runner:ModelRunner", "forward", Session.forward, "forward_batch"),
+    point("mem_cache.allocation:", "alloc_for_extend", Session.alloc_for_extend),
+    point("mem_cache.allocation:", "alloc_for_decode", Session.alloc_for_decode),
+    point("mem_cache.allocation:", "alloc_for_spec_decode", Session.alloc_for_spec_decode, "req_to_token_pool", "reqs"),
+    point(_GRAPHS, "execute", Session.execute_graph),
+    point("speculative.eagle_utils:", "eagle_sample", Session.eagle_sample),
     *(
-        _hooks(f"{_POOLS}:{kind}TokenToKVPool", "move_kv_cache", Session.move_kv_cache, "tgt_loc", "src_loc")
+        point(f"{_POOLS}:{kind}TokenToKVPool", "move_kv_cache", Session.move_kv_cache, "tgt_loc", "src_loc")
         for kind in ("MHA", "MLA", "DSA")
     ),
-    _hooks(f"{_POOLS}:MambaPool", "clear_slots", Session.clear_states, "indices"),
-    _hooks(f"{_POOLS}:MambaPool", "copy_from", Session.copy_states, "src_indices", "dst_indices"),
-    _hooks("mem_cache.pool_host.base:HostKVCache", "alloc", Session.alloc_on_host),
-    _hooks("managers.cache_controller:HiCacheController", "load", Session.load),
-    _hooks("mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController", "load", Session.load),
-    _hooks(_TIERS, "submit_device_to_host", Session.submit_to_host, "transfers"),
-    _hooks(_TIERS, "submit_host_to_device", Session.submit_to_device, "transfers"),
-    _hooks(_COMMON, "checkpoint_kv_cache maybe_cache_unfinished_req", Session.cache_unfinished),
-    _hooks(_COMMON, "release_kv_cache", Session.release_kv_cache),
-    _hooks(_COMMON, "backup_kv_cache retraction_backup", Session.back_up),
-    _hooks(_COMMON, "restore_kv_cache retraction_restore", Session.restore),
-    _hooks(
+    point(f"{_POOLS}:MambaPool", "clear_slots", Session.clear_states, "indices"),
+    point(f"{_POOLS}:MambaPool", "copy_from", Session.copy_states, "src_indices", "dst_indices"),
+    point("mem_cache.pool_host.base:HostKVCache", "alloc", Session.alloc_on_host),
+    point("managers.cache_controller:HiCacheController", "load", Session.load),
+    point("mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController", "load", Session.load),
+    point(_TIERS, "submit_device_to_host", Session.submit_to_host, "transfers"),
+    point(_TIERS, "submit_host_to_device", Session.submit_to_device, "transfers"),
+    point(_COMMON, "checkpoint_kv_cache maybe_cache_unfinished_req", Session.cache_unfinished),
+    point(_COMMON, "release_kv_cache", Session.release_kv_cache),
+    point(_COMMON, "backup_kv_cache retraction_backup", Session.back_up),
+    point(_COMMON, "restore_kv_cache retraction_restore", Session.restore),
+    point(
         f"{_CONNECTIONS}Sender", "_prepare_send_indices", Session.prepare_send_indices, "kv_indices", "state_indices"
     ),
-    _hooks(f"{_CONNECTIONS}Receiver", "init", _watch_receiver),
-    _hooks(
+    point(f"{_CONNECTIONS}Receiver", "init", _watch_receiver),
+    point(
         "disaggregation.decode:DecodePreallocQueue",
         "_pre_alloc",
         Session.pre_alloc,
@@ -85,43 +76,20 @@ _POINTS = [
         "prefix_indices",
         "prefix_len",
     ),
-    _hooks(_QUEUE, "_commit_transfer_to_req", Session.commit_transfer, "decode_req"),
-    _hooks(_QUEUE, "_defer_release", Session.defer_release, "decode_req"),
-    _hooks(_QUEUE, "_do_release", Session.release_drained, "decode_req"),
-    _hooks(_WEIGHTS, "release_memory_occupation", Session.release_memory, "recv_req"),
+    point(_QUEUE, "_commit_transfer_to_req", Session.commit_transfer, "decode_req"),
+    point(_QUEUE, "_defer_release", Session.defer_release, "decode_req"),
+    point(_QUEUE, "_do_release", Session.release_drained, "decode_req"),
+    point(_WEIGHTS, "release_memory_occupation", Session.release_memory, "recv_req"),
     *(
-        _hooks(_WEIGHTS, f"update_weights_from_{origin}", Session.update_weights, "recv_req")
+        point(_WEIGHTS, f"update_weights_from_{origin}", Session.update_weights, "recv_req")
         for origin in ("disk", "tensor", "distributed", "ipc")
     ),
 ]
 _session: Session | None = None
 
 
-def _find(owner: str) -> Any:
-    module, _, name = owner.partition(":")
-    try:
-        home = importlib.import_module(f"sglang.srt.{module}")
-    except ImportError:
-        return None
-    return getattr(home, name, None) if name else home
-
-
-def _resolve() -> list[Hook] | str:
-    """The hooks for this release, or why there are none."""
-    chosen = []
-    for candidates in _POINTS:
-        owners = {candidates[0].owner: _find(candidates[0].owner)}
-        fitting = [hook for hook in candidates if not hooks.moved(owners, [hook], more_allowed=True)]
-        if not fitting:
-            return (
-                f"SGLang {__version__} is not supported, as {candidates[0].method} has changed; use {TESTED_VERSIONS}"
-            )
-        chosen.append(fitting[0])
-    return chosen
-
-
 def refusal(scheduler: ModuleType) -> str | None:
-    return why if isinstance(why := _resolve(), str) else None
+    return _SGLANG.refusal(_POINTS)
 
 
 def install(scheduler: ModuleType) -> None:
@@ -149,11 +117,10 @@ def install(scheduler: ModuleType) -> None:
 def _attach_all() -> str | None:
     """Returns why the engine cannot be recorded, if it cannot."""
     try:
-        if isinstance(chosen := _resolve(), str):
-            return chosen
-        graphs.watch_captures(_find(_GRAPHS))
-        for hook in chosen:
-            _attach(hook)
+        if why := _SGLANG.refusal(_POINTS):
+            return why
+        graphs.watch_captures(_SGLANG.find(_GRAPHS))
+        _SGLANG.attach(_POINTS, lambda _: _session)
     except Exception as error:
         return f"SGLang {__version__} could not be hooked ({describe(error)})"
     return None
@@ -169,14 +136,3 @@ def _start(scheduler: Any) -> None:
         rank = ranks.of(scheduler)
         if source := connect({"engine": "sglang", "version": __version__, "torch": torch.__version__, **rank.info()}):
             _session = Session(source, scheduler, rank)
-
-
-def _attach(hook: Hook) -> None:
-    owner = _find(hook.owner)
-    original = getattr(owner, hook.method)
-    hooks.attach(owner, hook, lambda _: _session)
-    if isinstance(owner, ModuleType):
-        # Other modules have imported it by name.
-        for name, module in list(sys.modules.items()):
-            if name.startswith("sglang.") and getattr(module, "__dict__", {}).get(hook.method) is original:
-                setattr(module, hook.method, getattr(owner, hook.method))

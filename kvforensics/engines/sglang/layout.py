@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 
 from kvforensics.engines.sglang import modes
+from kvforensics.probe import recurrence
 from kvforensics.probe.layered import Layered
 from kvforensics.probe.pool import Pool, UnknownLayout
 
 _ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
 _CACHES = ("MHATokenToKVPool", "MLATokenToKVPool", "DSATokenToKVPool")
 _SCALE_BYTES = 4
-_MAX_STATE_BYTES = 1 << 22  # a fingerprint's weights take twice a slot's size of the engine's device memory
 
 
 class Caches(NamedTuple):
@@ -80,10 +80,5 @@ def device_pool(name: str, cache: Any, context_length: int) -> Pool:
 
 
 def state_pool(name: str, cache: Any) -> Pool:
-    """As bytes: its parts differ in type. Slot 0 is padding."""
     parts = [part for part in (*cache.mamba_cache.conv, cache.mamba_cache.temporal) if part.numel()]
-    kv = None
-    if sum(part[:, 0].numel() * part.element_size() for part in parts) <= _MAX_STATE_BYTES:
-        in_memory_order = [part.permute(0, 1, *sorted(range(2, part.ndim), key=part.stride)[::-1]) for part in parts]
-        kv = Layered([[layer.view(torch.uint8) for part in in_memory_order for layer in part]], torch.uint8)
-    return Pool(name, parts[0].shape[1], 1, 1, kv, trash=0, window=1, usable_slots=cache.size, recurrent=True)
+    return recurrence.state_pool(name, parts[0].shape[1], [layer for part in parts for layer in part])

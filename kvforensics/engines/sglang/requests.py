@@ -29,7 +29,7 @@ class Requests:
         context = self._weights.context(request)
         opaque = context is None or _is_opaque(request)
         labels: dict[str, Any] = {"salt": None if salt == "|" else salt, "opaque": opaque or None}
-        number = self._probe.arrive(str(request.rid), len(request.origin_input_ids), context or "", **labels)
+        number = self._probe.arrive(str(request.rid), len(request.origin_input_ids), context, **labels)
         self._numbers[id(request)], self.live[number] = number, "aborted"
         weakref.finalize(request, self._note_collected, id(request))
         return number

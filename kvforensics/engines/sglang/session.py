@@ -13,7 +13,6 @@ from kvforensics.engines.sglang import layout
 from kvforensics.engines.sglang.claims import Claims
 from kvforensics.engines.sglang.drafts import Tree
 from kvforensics.engines.sglang.host import HostTier
-from kvforensics.engines.sglang.ranks import Rank
 from kvforensics.engines.sglang.requests import Requests
 from kvforensics.engines.sglang.steps import Scheduled, Steps
 from kvforensics.engines.sglang.transfers import Transfers
@@ -22,6 +21,7 @@ from kvforensics.engines.sglang.window import Window
 from kvforensics.probe.hooks import Watch
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
+from kvforensics.probe.ranks import Rank
 from kvforensics.probe.source import Source
 
 
@@ -51,7 +51,7 @@ class Session:
         self._requests = Requests(probe, self._weights)
         self._claims = Claims(probe, pool, table, self._window, self._state.pool if self._state else None)
         self._steps = Steps(probe, self._runner, pool, self._window, self._state)
-        self._transfers = Transfers(probe, pool, table, self._window, self._state, f"{rank.rank}/{rank.ranks}")
+        self._transfers = Transfers(probe, pool, table, self._window, self._state, rank.share)
         self._by_room: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._running: list[Any] = []
         self._tree: Tree | None = None
@@ -260,7 +260,7 @@ class Session:
             return
         if not getattr(update, "flush_cache", True):
             self._probe.hazard("kv-kept-across-weight-update")
-        elif self._role == "null" and not self._requests.live:
+        elif self._role == "kv" and not self._requests.live:
             # A request that waits through an update, and the two sides of a transfer, must go on matching.
             self._weights.updates += 1
 

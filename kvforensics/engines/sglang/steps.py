@@ -95,7 +95,7 @@ class Steps:
         step = Batch(
             numbers, tokens, positions, bounds, tables, lambda row: tokens_of(requests[row]), rows, ended, warm_ups
         )
-        number = self._probe.step(step, prefill=not (scheduled.drafts or scheduled.mode.is_decode()))
+        number = self._probe.step(step, lane=not (scheduled.drafts or scheduled.mode.is_decode()))
         if self._state:
             self._state.record(number, step, self._states(batch, scheduled, given))
         return number, step
@@ -113,4 +113,4 @@ class Steps:
                 chunk = self._runner.attn_backend.linear_attn_backend.mamba_chunk_size
                 checkpoint_stops = starts + (batch.mamba_track_seqlens[:count] - starts) // chunk * chunk
         slots = slots[:count].to(torch.int64, copy=True)
-        return States(slots, starts, stops, checkpoints, checkpoint_stops, given.needs_clearing)
+        return States(slots, slots, starts, stops, checkpoints, checkpoint_stops, count * given.needs_clearing)

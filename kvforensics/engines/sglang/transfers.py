@@ -53,7 +53,7 @@ class Transfers:
         runs = self._pool.page_runs(np.asarray(pages).tolist())
         self._probe.send(number, transfer, self._pool, runs, first_page * page, reserved * page, last)
         for suffix, pool, runs in self._extra_pages(sender.kv_mgr, extras):
-            self._probe.send(number, transfer + suffix, pool, runs, 0, 0, last=True)
+            self._probe.send(number, transfer + suffix, pool, runs)
 
     def _sender(self, receiver: Any) -> dict[str, Any]:
         """The prefill rank whose record vouches for what this one receives. Latents are whole on every rank."""
@@ -109,7 +109,7 @@ class Transfers:
 
     def back_up(self, number: int, request: Any) -> None:
         def landed(transfer: str, pool: Pool, slots: Array) -> None:
-            self._probe.send(number, transfer, pool, to_runs(slots), 0, 0, last=True)
+            self._probe.send(number, transfer, pool, to_runs(slots))
 
         self.backed_up.add(request)
         for transfer, pool, slots, _ in self._held(number, request):

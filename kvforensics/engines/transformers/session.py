@@ -4,12 +4,9 @@ import weakref
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from kvforensics.engines.transformers import layout
 from kvforensics.engines.transformers.requests import Requests
 from kvforensics.events.model import Kind
-from kvforensics.events.runs import Array, to_runs
 from kvforensics.probe.hooks import Watch
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
@@ -216,13 +213,10 @@ class Session:
             ]
             if not self._stepping:
                 for each in tables:
-                    self.source.landing.submit([each.writes], partial(self._warm_up_wrote, each.pool))
+                    self._probe.pad(each.pool, each.writes)
                 return
             inputs = batch_data["input_ids"][0], batch_data["position_ids"][0], batch_data["cu_seq_lens_q"]
             self._probe.step(Batch(self._requests.of_batch(scheduled), *inputs, tables, partial(_tokens, scheduled)))
-
-    def _warm_up_wrote(self, pool: Pool, indices: Array) -> None:
-        self._probe.pad(pool, to_runs(np.unique(pool.slots_at(indices))))
 
     def weights_may_change(self, owner: Any) -> Watch:
         yield

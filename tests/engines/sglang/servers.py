@@ -1,20 +1,17 @@
 """Real SGLang servers on a CPU, each under its own `kvforensics capture`, in a network namespace of their own."""
 
 import contextlib
-import fcntl
 import itertools
 import json
 import os
 import signal
-import socket
-import struct
 import subprocess
-import sys
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.engines.isolation import isolated as isolated
 from tests.support import CLI, QUIET, ROOT, wait_for
 
 RIG = ROOT / ".rigs/sglang"
@@ -22,17 +19,6 @@ SOURCES = Path(__file__).parent / "rig"
 _KEPT_MODELS = ("llama", "llama_eagle", "gpt2", "transformers", "deepseek_v2", "glm4_moe", "mellum", "qwen3_next")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ports, _rooms = itertools.count(31000, 10), itertools.count(7001)
-
-
-def isolated(scenario, *arguments):
-    """Call a function with JSON arguments where only loopback exists: Mooncake listens on every address."""
-    call = json.dumps([scenario.__module__, scenario.__name__, *arguments], default=str)
-    # With its own process ids too, nothing that it starts can outlast it.
-    command = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc", sys.executable]
-    process = subprocess.run(
-        [*command, "-m", __name__, call], cwd=ROOT, stdout=subprocess.PIPE, timeout=900, check=True
-    )
-    return json.loads(process.stdout)
 
 
 def environment(release):
@@ -139,12 +125,3 @@ def routed(prefill, body):
 def ask_both(prefill, decode, body):
     with ThreadPoolExecutor(2) as clients:
         return list(clients.map(Server.post, (prefill, decode), ["/generate"] * 2, [routed(prefill, body)] * 2))[1]
-
-
-if __name__ == "__main__":
-    import importlib
-
-    set_flags, up = 0x8914, 1
-    fcntl.ioctl(socket.socket(), set_flags, struct.pack("16sH22x", b"lo", up))
-    module, function, *given = json.loads(sys.argv[1])
-    print(json.dumps(getattr(importlib.import_module(module), function)(*given)))

@@ -1,0 +1,94 @@
+"""From blocks to pools. All groups draw on one set of blocks, and lay their own layers over the same memory."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kvforensics.engines.vllm import layout
+from kvforensics.engines.vllm.runners import Runner
+from kvforensics.events.model import Kind
+from kvforensics.events.runs import Array
+from kvforensics.probe.pool import Pool
+from kvforensics.probe.probe import Probe
+from kvforensics.probe.ranks import Rank
+from kvforensics.probe.recurrence import Recurrence
+
+_UNUSED = -1
+
+
+class Watched(NamedTuple):
+    group: layout.Group
+    pool: Pool
+    recurrence: Recurrence | None
+
+    def pages(self, blocks: Iterable[int]) -> list[int]:
+        split = 1 if self.recurrence else self.group.block // self.pool.page
+        return [block * split + part for block in blocks for part in range(split)]
+
+    def runs(self, blocks: Iterable[int]) -> Array:
+        return self.pool.page_runs(self.pages(blocks))
+
+
+class Blocks:
+    def __init__(self, probe: Probe, runner: Runner, rank: Rank) -> None:
+        self._probe, count, groups = probe, runner.engine.kv_cache_config.num_blocks, layout.groups(runner.engine)
+        self.watched: dict[int, Watched] = {}  # by the group's number
+        for group, part in zip(groups, layout.names(groups), strict=True):
+            pool = probe.add_pool(
+                layout.pool(rank.pool_name(part), group, count, runner.page(group), runner.config), False
+            )
+            recurrence = probe.recurrence(pool, holds_checkpoints=True) if group.kind == layout.STATE else None
+            self.watched[group.number] = Watched(group, pool, recurrence)
+            for backend in sorted(group.unknown_backends()):
+                probe.gap(f"how the attention backend {backend} uses its block table is not known")
+        self._groups = [_UNUSED] * count
+        self.holders = [0] * count  # whom each was last allocated to
+        self._forks: dict[tuple[int, int], int] = {}
+
+    def of(self, block: int) -> Watched | None:
+        return self.watched.get(self._groups[block])
+
+    def _split(self, blocks: list[int]) -> Iterator[tuple[Watched, list[int]]]:
+        for group, watched in self.watched.items():
+            if its := [block for block in blocks if self._groups[block] == group]:
+                yield watched, its
+
+    def on(self, kind: Kind, request: int, blocks: list[int]) -> None:
+        for watched, its in self._split(blocks):
+            self._probe.on_pages(kind, watched.pool, request, watched.pages(its))
+            if watched.recurrence and kind == Kind.OVERLAY:
+                self.filled(watched, its)
+
+    def filled(self, watched: Watched, blocks: list[int]) -> None:
+        """By something other than a step."""
+        if recurrence := watched.recurrence:
+            self._probe.source.landing.submit((), lambda: recurrence.filled(np.array(blocks)))
+
+    def allocate(self, request: int, group: int, blocks: list[int]) -> None:
+        moved = [block for block in blocks if self._groups[block] not in (group, _UNUSED)]
+        self.on(Kind.OVERLAY, 0, moved)
+        for block in blocks:
+            self._groups[block], self.holders[block] = group, request
+        self.on(Kind.OVERLAY, 0, moved)
+        self.on(Kind.ALLOC, request, blocks)
+
+    def fork(self, request: int, shared: int, own: int) -> None:
+        """A hit ended within a block. The request holds that one until the worker has copied it."""
+        self._forks[shared, own] = request
+
+    def copy(self, origin: int, block: int) -> None:
+        request = self._forks.pop((origin, block), 0)
+        if not request:
+            self.allocate(0, self._groups[origin], [block])
+        if watched := self.of(origin):
+            self._probe.copy(request, watched.pool, watched.pages([origin]), watched.pool, watched.pages([block]))
+            self.filled(watched, [block])
+        if request:
+            self.on(Kind.RELEASE, request, [origin])
+
+    def drop_forks(self) -> None:
+        """Of requests whose copy was called off."""
+        for (origin, _), request in self._forks.items():
+            self.on(Kind.RELEASE, request, [origin])
+        self._forks.clear()

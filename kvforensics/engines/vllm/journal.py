@@ -1,0 +1,169 @@
+"""The scheduler's side: arrivals, claims and ends.
+
+They travel to every worker on the scheduler's own output, so each worker has them in step order, on any host and
+however far the scheduler runs ahead. Each generator below runs around the engine's method of a like name.
+"""
+
+import copy
+import secrets
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from kvforensics.engines.vllm import arrivals
+from kvforensics.events.model import Kind
+from kvforensics.probe.hooks import Watch
+from kvforensics.probe.source import Source, connect
+
+ATTRIBUTE = "_kvforensics_journal"
+# A name and its arguments. Only built-in types: a worker that is not being captured must be able to unpickle it.
+Entry = tuple[Any, ...]
+
+_STATUSES = {"FINISHED_ABORTED": "aborted", "FINISHED_ERROR": "aborted", "FINISHED_IGNORED": "rejected"}
+
+
+def _ids(blocks: Iterable[Any]) -> list[int]:
+    return [block.block_id for block in blocks if not block.is_null]
+
+
+class Journal:
+    def __init__(
+        self, source: Source, scheduler: Any, info: dict[str, Any], deliver: Callable[[list[Entry]], None] | None
+    ) -> None:
+        """`deliver` reaches a worker in this very process."""
+        self.source, self._scheduler, self._deliver = source, weakref.proxy(scheduler), deliver
+        parallel, server = scheduler.parallel_config, secrets.token_hex(8)
+        ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+        self._announcement = {**info, "server": server, "ranks": ranks}
+        self._entries: list[Entry] = [("start", server)]
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._arrived = self._live = self._losses = 0
+        self._claimant = 0  # the request for which the block pool is being called; others' pins are no claims
+        self._fresh: list[int] = []
+        self._loads: dict[str, tuple[int, int]] = {}
+
+    def _taken(self) -> list[Entry]:
+        entries, self._entries = self._entries, []
+        if self._losses != self.source.losses:
+            self._losses = self.source.losses
+            entries.append(("lose",))
+        return entries
+
+    def _number(self, name: str) -> int:
+        return self._numbers[self._scheduler.requests[name]]
+
+    # Requests
+
+    def add_request(self, scheduler: Any, request: Any) -> Watch:
+        if request.request_id in scheduler.requests:
+            return  # more input for a streaming request
+        # Only now: a replica that is never asked anything has no ranks to miss.
+        if not self._arrived and self._announcement["ranks"] > 1 and (announcer := connect(self._announcement)):
+            announcer.link.close()
+        self._numbers[request] = self._arrived = self._arrived + 1
+        self._live += 1
+        adapter = request.lora_request.lora_int_id if request.lora_request else 0
+        facts = request.request_id, request.num_prompt_tokens, adapter, arrivals.labels(request)
+        self._entries.append(("arrive", self._arrived, *facts))
+        yield
+
+    def free_request(self, scheduler: Any, request: Any) -> Watch:
+        number, self._live = self._numbers[request], self._live - 1
+        self._entries.append(("end", number, request.request_id, _STATUSES.get(request.status.name, "finished")))
+        offer, _ = yield
+        if offer and offer.get("remote_block_ids"):
+            blocks = [list(group) for group in offer["remote_block_ids"]]
+            self._entries.append(("offer", number, _ticket(offer), blocks, request.num_computed_tokens))
+
+    def schedule(self, scheduler: Any) -> Watch:
+        output = yield
+        cached = output.scheduled_cached_reqs
+        starts = {each.req_id: each.num_computed_tokens for each in output.scheduled_new_reqs}
+        if resumed := getattr(cached, "resumed_req_ids", None):
+            starts |= {
+                name: at for name, at in zip(cached.req_ids, cached.num_computed_tokens, strict=True) if name in resumed
+            }
+        loads, self._loads = self._loads, {}
+        for name, known in (starts | {name: stop for name, (_, stop) in loads.items()}).items():
+            tokens = list(scheduler.requests[name].all_token_ids[:known])
+            self._entries.append(("admit", self._number(name), tokens, name in starts))
+        for name, (start, stop) in loads.items():
+            tables = [list(group) for group in scheduler.kv_cache_manager.get_block_ids(name)]
+            ticket = _ticket(scheduler.requests[name].kv_transfer_params or {})
+            self._entries.append(("load", self._number(name), start, stop, tables, ticket, name not in starts))
+        setattr(output, ATTRIBUTE, self._taken())
+
+    def settle(self, scheduler: Any) -> Watch:
+        """A script's engine takes no further step once its last request has ended."""
+        yield
+        if self._deliver and self._entries and not self._live:
+            self._deliver(self._taken())
+
+    def transfers_finished(self, scheduler: Any, output: Any) -> Watch:
+        for name in output.finished_recving or ():
+            failed = name in scheduler.failed_recving_kv_req_ids or scheduler.requests[name].is_finished()
+            self._entries.append(("loaded", self._number(name), not failed))
+        yield
+
+    # Claims
+
+    def free(self, manager: Any, request: Any) -> Watch:
+        self._claimant = self._numbers[request]
+        try:
+            yield
+        finally:
+            self._claimant = 0
+
+    def remove_skipped_blocks(self, manager: Any, request_id: str) -> Watch:
+        yield from self.free(manager, self._scheduler.requests[request_id])
+
+    def allocate_slots(self, manager: Any, request: Any) -> Watch:
+        self._fresh = []
+        yield from self.free(manager, request)
+        # The pool does not know for which group it allocates. What no table takes is for the cache's own copies.
+        for group, each in enumerate(manager.coordinator.single_type_managers if self._fresh else ()):
+            table = {block.block_id for block in each.req_to_blocks.get(request.request_id, ())}
+            if taken := [block for block in self._fresh if block in table]:
+                self._entries.append(("allocate", self._numbers[request], group, taken))
+
+    def pop_blocks_for_free(self, manager: Any, request: Any) -> Watch:
+        """The pool gets them back later, once the steps in flight are done. A worker runs those first anyway."""
+        self._claim(Kind.RELEASE, self._numbers[request], (yield))
+
+    def allocate_new_computed_blocks(self, coordinator: Any, name: str, hits: Any, local: int, external: int) -> Watch:
+        if external:
+            self._loads[name] = local, local + external
+        yield
+
+    def apply_cow(self, manager: Any, request_id: str, index: int, shared: Any, own: Any) -> Watch:
+        self._entries.append(("fork", self._claimant, shared.block_id, own.block_id))
+        yield
+
+    def _claim(self, kind: Kind, number: int, blocks: Iterable[Any]) -> None:
+        if ids := _ids(blocks):
+            self._entries.append(("claim", number, int(kind), ids))
+
+    def get_new_blocks(self, pool: Any) -> Watch:
+        blocks = yield
+        if self._claimant:
+            self._fresh += _ids(blocks)
+
+    def touch(self, pool: Any, blocks: Any) -> Watch:
+        if self._claimant:
+            self._claim(Kind.SHARE, self._claimant, blocks)
+        yield
+
+    def free_blocks(self, pool: Any, blocks: Iterable[Any]) -> Watch:
+        if self._claimant:
+            # A copy, as the engine has yet to use its iterator. It frees a table from the end.
+            self._claim(Kind.RELEASE, self._claimant, list(copy.copy(blocks))[::-1])
+        yield
+
+    def reset_prefix_cache(self, pool: Any) -> Watch:
+        if (yield):
+            self._entries.append(("reset",))
+
+
+def _ticket(parameters: dict[str, Any]) -> str:
+    """What a prefill instance's answer and the decode instance's request have in common."""
+    return f"{parameters.get('remote_engine_id')} {parameters.get('remote_request_id')}"

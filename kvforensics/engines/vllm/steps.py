@@ -1,0 +1,90 @@
+"""From one forward pass of the target model to a step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvforensics.engines.vllm import layout
+from kvforensics.engines.vllm.blocks import Watched
+from kvforensics.engines.vllm.runners import Inputs, Runner
+from kvforensics.probe.pool import UnknownLayout
+from kvforensics.probe.probe import Probe
+from kvforensics.probe.recurrence import States
+from kvforensics.probe.steps import Batch
+from kvforensics.probe.tables import Tables
+
+
+class Steps:
+    def __init__(self, probe: Probe, runner: Runner, watched: list[Watched]) -> None:
+        self._probe, self._runner = probe, runner
+        self._attention = [each for each in watched if not each.recurrence]
+        self._recurrent = [each for each in watched if each.recurrence]
+
+    def _writes(self, watched: Watched) -> Tensor:
+        """The kernel skips a slot of -1. For us the null block's first slot takes those."""
+        writes: Tensor = self._runner.writes[watched.group.number].clamp(min=0).long()
+        return writes
+
+    def _metadata(self, watched: Watched) -> Any:
+        by_layer = self._runner.metadata() or {}
+        return by_layer.get(next(iter(watched.group.layers)))
+
+    def record(self, inputs: Inputs, requests: list[int], lane: int) -> None:
+        bounds, stops = inputs.bounds.long(), inputs.lengths.long().clamp(max=inputs.longest)
+        starts = stops - bounds.diff()
+        tables = [self._tables(each, inputs, starts, stops) for each in self._attention]
+        batch = Batch(requests, inputs.tokens, inputs.positions, bounds, tables, lambda row: (), inputs.rows)
+        step = self._probe.step(batch, lane)
+        for each in self._recurrent:
+            assert each.recurrence is not None
+            each.recurrence.record(step, batch, self._states(each, inputs, starts, stops))
+
+    def record_dummy(self) -> None:
+        """It runs for no request, and should write nowhere."""
+        for each in self._attention:
+            self._probe.pad(each.pool, self._writes(each))
+        for each in self._recurrent:
+            if (metadata := self._metadata(each)) is not None:
+                self._probe.pad(each.pool, _state_slots(metadata))
+
+    def _tables(self, watched: Watched, inputs: Inputs, starts: Tensor, stops: Tensor) -> Tables:
+        group, page = watched.group, watched.pool.page
+        table = inputs.tables[group.number][: len(stops), : -(-inputs.longest // page)]
+        firsts = torch.zeros_like(stops)
+        if group.kind == layout.WINDOW:
+            firsts = (starts - group.settings.sliding_window + 1).clamp_(min=0)
+        places = torch.arange(len(table), device=table.device) * table.shape[1] + firsts // page
+        return Tables(watched.pool, self._writes(watched), table.flatten().long() * page, places, firsts, stops, True)
+
+    def _states(self, watched: Watched, inputs: Inputs, starts: Tensor, stops: Tensor) -> States:
+        metadata, count = self._metadata(watched), len(stops)
+        origins = slots = _state_slots(metadata)[:count]
+        if len(padding := _state_slots(metadata)[count:]) and not metadata.num_prefills:
+            self._probe.pad(watched.pool, padding)
+        if self._runner.config.cache_config.enable_prefix_caching:
+            # A state that crosses into a new block is copied there first, and the old block keeps it for the cache.
+            columns = (
+                (starts - 1) // watched.group.block if inputs.state_columns is None else inputs.state_columns.long()
+            )
+            table = inputs.tables[watched.group.number][:count]
+            earlier = table.gather(1, columns.clamp(0, table.shape[1] - 1)[:, None])[:, 0]
+            origins = torch.where((columns >= 0) & (columns != (stops - 1) // watched.group.block), earlier, slots)
+        checkpoints, lengths = torch.zeros_like(stops), torch.zeros_like(stops)
+        for saved in vars(metadata).values():
+            if type(saved).__name__ == "MambaPrefillCheckpointMetadata":
+                rows = torch.arange(count, device=stops.device)[:, None] == saved.request_rows
+                checkpoints, lengths = (rows * saved.state_indices).sum(1), (rows * saved.checkpoint_offsets).sum(1)
+        return States(origins, slots, starts, stops, checkpoints, starts + lengths, metadata.num_decodes)
+
+
+def _state_slots(metadata: Any) -> Tensor:
+    """Each row's slot as the recurrent kernels get it. Rows that decode come first."""
+    for names in (
+        "non_spec_state_indices_tensor",
+        "state_indices_tensor_d state_indices_tensor_p",
+        "state_indices_tensor",
+    ):
+        if parts := [part for name in names.split() if (part := getattr(metadata, name, None)) is not None]:
+            return torch.cat([part if part.ndim == 1 else part[:, 0] for part in parts]).clamp(min=0).long()
+    raise UnknownLayout

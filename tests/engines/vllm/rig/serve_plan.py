@@ -1,0 +1,61 @@
+"""A script that uses `LLM`: serves the rounds of a plan, and writes what its clients got."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import vllm
+from PIL import Image
+from vllm.lora.request import LoRARequest
+
+
+def submit(llm, request, replies):
+    earlier = replies.get(request.get("continues"), {"prompt": [], "tokens": []})
+    request["prompt"] = earlier["prompt"] + earlier["tokens"] + request["prompt"]
+    prompt = {"prompt_token_ids": request["prompt"]}
+    if "embeddings" in request:
+        seeded = torch.Generator().manual_seed(request["embeddings"])
+        prompt = {"prompt_embeds": torch.randn(len(request["prompt"]), 64, generator=seeded)}
+    if "colour" in request:
+        prompt["multi_modal_data"] = {"image": Image.new("RGB", (32, 32), request["colour"])}
+    prompt |= request.get("more", {})
+    sampling = vllm.SamplingParams(
+        **{"temperature": 0, "max_tokens": request["new"], "ignore_eos": True, "logprobs": 0}
+        | request.get("sampling", {})
+    )
+    adapter = LoRARequest(*request["adapter"]) if "adapter" in request else None
+    llm.llm_engine.add_request(request["name"], prompt, sampling, lora_request=adapter)
+
+
+def serve_round(llm, requests, replies):
+    """A request joins once the round's first has so many tokens, and is aborted once it has so many itself."""
+    engine, by_name, waiting, progress = llm.llm_engine, {each["name"]: each for each in requests}, list(requests), 0
+    while waiting or engine.has_unfinished_requests():
+        for request in [each for each in waiting if each.get("joins_after", 0) <= progress]:
+            waiting.remove(request)
+            submit(llm, request, replies)
+        for output in engine.step():
+            request, answer = by_name[output.request_id], output.outputs[0]
+            progress = len(answer.token_ids) if request is requests[0] else progress
+            aborted = not output.finished and len(answer.token_ids) >= (request.get("aborted_after") or float("inf"))
+            if aborted:
+                engine.abort_request([output.request_id])
+            if aborted or output.finished:
+                reply = {"prompt": request["prompt"], "tokens": list(answer.token_ids), "text": answer.text}
+                reply |= {"aborted": aborted, "cached": output.num_cached_tokens, "logprob": answer.cumulative_logprob}
+                replies[output.request_id] = reply
+
+
+def main(plan):
+    llm, replies = vllm.LLM(**plan["options"]), {}
+    for each in plan["rounds"]:
+        if isinstance(each, dict):  # a call on the engine
+            getattr(llm, each["call"])(*each.get("arguments", ()), **each.get("keywords", {}))
+        else:
+            serve_round(llm, each, replies)
+    Path(plan["replies"]).write_text(json.dumps(replies))
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text()))
