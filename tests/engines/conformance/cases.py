@@ -19,7 +19,8 @@ FAULTS = Script(
     pages=128,
     rounds=[
         [request("stale-writer", 40, 4)],
-        [request("stale-reader", 40, 4)],
+        [request("stale-reader", 40, 6)],
+        [Request("stale-control", prompt("stale-reader", 40), 6)],  # gets the answer that the reader should have
         [request("hit-writer", 40, 4)],
         [request("hit-reader", 40, 4)],
         [request("stray-reader", 40, 12)],
@@ -72,7 +73,7 @@ LEGAL = Script(
         [request("long", 110, 4)],
         [request("aborted-alone", 20, 100, aborted_after=3)],
         [*CROWD, request("aborted-in-crowd", 20, 100, aborted_after=5)],
-        [request("prefix-evicted", 9, 4, _SHARED)],
+        [request("after-crowd", 9, 4, _SHARED)],
     ],
 )
 # The last token of a prompt is always computed, so a repeated prompt of two pages hits one.

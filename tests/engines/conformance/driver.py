@@ -35,6 +35,10 @@ class Script:
     faults: dict[str, dict] = field(default_factory=dict)  # by name, the arguments; `cases` says what each means
     moved_hook: bool = False  # as in a later release, one hook point has another name or other parameters
 
+    def prompt_of(self, name):
+        [prompt] = [each.prompt for requests in self.rounds for each in requests if each.name == name]
+        return prompt
+
 
 @dataclass
 class Served:

@@ -125,17 +125,14 @@ def mixed(folder, release, count, recorded, split, *flags):
         return dict(clients.map(ask, mixed_requests(count)))
 
 
-def planted(folder, release, canary=None):
-    """Each fault has its own pair of requests. Returns the faults of which SGLang's canary complained, if it is on."""
+def beside_the_canary(folder, settings):
+    """Each fault has its own pair of requests. Returns the faults of which SGLang's canary complained."""
     pairs = [["b-entry", "a-entry", 5, 6], ["b-row", "a-row", 0, 30], ["b-salt", "a-salt", 0, 30]]
     plants = {"stale_entries": {"pairs": pairs}, "slow_steps": {"seconds": 0.05}}
     plants |= {"wrong_hit": {"reader": "b-hit", "tokens": prompt("a-hit", 12)}}
-    plants |= {"double_free": {"request": "b-free", "position": 7}}
-    if canary is None:
-        server = Server(folder, "server", release, 1024, plants=plants, capture=["--tensors", "findings"])
-    else:
-        options = {"plants": plants | {"stand_ins.streams": {}}, "capture": None, "env": canary}
-        server = Server(folder, "server", release, 1024, "--kv-canary", "log", **options)
+    plants |= {"double_free": {"request": "b-free", "position": 7}, "stand_ins.streams": {}}
+    options = {"plants": plants, "capture": ["--tensors", "findings"], "env": settings}
+    server = Server(folder, "server", "1.0.1", 1024, "--kv-canary", "log", **options)
 
     def one_after_the_other(fault):
         for name in (f"a-{fault}", f"b-{fault}"):

@@ -1,4 +1,4 @@
-"""Ordinary traffic is clean and unchanged, and planted faults are found exactly."""
+"""Ordinary traffic is clean and unchanged, and planted faults are found beside SGLang's own canary."""
 
 import json
 import re
@@ -50,9 +50,8 @@ def test_two_hundred_mixed_requests_are_clean_and_unchanged(tmp_path):
 @pytest.mark.parametrize(
     ("release", "flags"),
     [
-        ("0.5.19", "--page-size 16"),
+        ("0.5.19", "--page-size 4 --dtype bfloat16 --tp-size 2"),
         ("0.5.22", "--disable-overlap-schedule --enable-mixed-chunk"),
-        ("1.0.1", "--page-size 4 --dtype bfloat16 --tp-size 2"),
     ],
 )
 def test_other_set_ups_are_clean(tmp_path, release, flags):
@@ -75,20 +74,6 @@ def test_one_capture_around_a_script_that_starts_both_sides(tmp_path):
     assert sorted(capture.coverage.index) == ["decode", "prefill"]
 
 
-def test_planted_faults(tmp_path):
-    isolated(scenarios.planted, tmp_path, "1.0.1")
-    capture = kvforensics.open(tmp_path / "server")
-    assert found(capture) == [
-        ("foreign-read", "stale-pointer", "b-entry", "a-entry", [[5, 6]]),
-        ("foreign-read", "stale-pointer", "b-row", "a-row", [[0, 30]]),
-        ("foreign-read", "cache-key", "b-hit", "a-hit", [[0, 12]]),
-        ("foreign-read", "double-allocation", "b-free", "a-free", [[7, 8]]),
-    ]
-    assert capture.kv(range(*capture.findings.slots["F2"][0])).shape[1:] == (3, 2, 2, 32)
-    assert capture.findings.left_by[:2].tolist() == ["a-entry", "a-row"]
-    assert {"dangling-pointer", "cross-salt-hit"} <= set(capture.hazards.query("request == 'b-salt'").kind)
-
-
 def test_a_mode_that_is_not_modelled_serves_unrecorded_and_says_so(tmp_path):
     replies = isolated(features.traffic, tmp_path, "1.0.1", "tiny --pp-size 2", None, 1)
     capture = kvforensics.open(tmp_path / "server")
@@ -109,4 +94,14 @@ def test_fingerprints_cover_fp8_latent_and_indexer_caches_slot_by_slot(release):
 @pytest.mark.parametrize(("token_assert", "caught"), [("0", ["entry", "free"]), ("1", ["entry", "row", "hit", "free"])])
 def test_what_the_docs_say_of_sglangs_own_canary(tmp_path, token_assert, caught):
     settings = {"SGLANG_KV_CANARY_ENABLE_VERIFY_TOKEN_ASSERT": token_assert, "SGLANG_KV_CANARY_RING_CAPACITY": "100000"}
-    assert isolated(scenarios.planted, tmp_path, "1.0.1", settings) == caught
+    assert isolated(scenarios.beside_the_canary, tmp_path, settings) == caught
+    capture = kvforensics.open(tmp_path / "server")
+    assert found(capture) == [
+        ("foreign-read", "stale-pointer", "b-entry", "a-entry", [[5, 6]]),
+        ("foreign-read", "stale-pointer", "b-row", "a-row", [[0, 30]]),
+        ("foreign-read", "cache-key", "b-hit", "a-hit", [[0, 12]]),
+        ("foreign-read", "double-allocation", "b-free", "a-free", [[7, 8]]),
+    ]
+    assert capture.kv(range(*capture.findings.slots["F2"][0])).shape[1:] == (3, 2, 2, 32)
+    assert capture.findings.left_by[:2].tolist() == ["a-entry", "a-row"]
+    assert {"dangling-pointer", "cross-salt-hit"} <= set(capture.hazards.query("request == 'b-salt'").kind)

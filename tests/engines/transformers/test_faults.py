@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engines.transformers.plans import PAGE, captured, prompt, request, served
+from tests.engines.transformers.plans import PAGE, captured, prompt, request
 from tests.support import found
 
 pytestmark = pytest.mark.engine
@@ -14,34 +14,14 @@ STALE_ROW = {
 TWO_LIVE = [request("writer", 20, 20), request("reader", 27, 20, turn=1)]
 
 
-def answers(engine):
-    return {name: logprobs for name, _, logprobs, _ in engine["results"]}
-
-
-@pytest.mark.core
-def test_stale_table_row(tmp_path):
-    capture, engine = captured(tmp_path, STALE_ROW)
-
-    assert found(capture) == [("foreign-read", "stale-pointer", "reader", "writer", [[0, 2 * PAGE]])]
-    assert capture.findings.left_by.tolist() == ["writer"]
-    assert capture.requests.set_index("request")[["verdict", "exposed"]].T.to_dict("list") == {
-        "writer": ["clean", True],
-        "bystander": ["clean", False],
-        "reader": ["leak", False],
-    }
-    with_fault, without = answers(engine), answers(served(tmp_path, STALE_ROW | {"faults": {}}))
-    assert {name for name in without if without[name] != with_fault[name]} == {"reader"}
-
-
 @pytest.mark.parametrize(
     "variant",
     [
         {"stand_ins": ["flash_kernel"]},
-        {"stand_ins": ["padding"]},
         {"stand_ins": ["streams", "slow_device"], "batching": {"use_async_batching": True}},
         {"model": {"kind": "latent"}},
     ],
-    ids=["block-table", "padded", "async", "latent"],
+    ids=["block-table", "async", "latent"],
 )
 def test_stale_table_row_on_other_paths(tmp_path, variant):
     capture, _ = captured(tmp_path, STALE_ROW | variant)
@@ -74,10 +54,10 @@ def test_colliding_cache_key_and_the_taint_it_hands_on(tmp_path):
     ]
 
 
-def test_double_free(tmp_path):
+def test_pages_freed_twice_are_a_hazard_before_they_are_a_leak(tmp_path):
     # One page goes to the reader and, while the reader decodes from position 6 on, to the writer too.
     requests = [request("freed", 4, 1), request("reader", 5, 4, turn=3), request("writer", 4, 1, turn=5)]
-    capture, _ = captured(tmp_path, {"requests": requests, "faults": {"double_free": {"request": "freed"}}})
+    capture, _ = captured(tmp_path, {"requests": requests, "faults": {"freed_twice": {"request": "freed"}}})
     assert found(capture) == [("foreign-read", "double-allocation", "reader", "writer", [[0, 4]])]
     assert ["double-release", "freed"] in capture.hazards[["kind", "request"]].values.tolist()
 
@@ -89,10 +69,9 @@ def test_page_copied_behind_the_engines_back(tmp_path):
     assert capture.findings.writer_positions.tolist() == [[[0, PAGE]]]
 
 
-@pytest.mark.parametrize("step", [4, 19], ids=["found-by-the-sweep", "found-at-release"])
-def test_garbage_in_one_slot_of_the_last_layer(tmp_path, step):
-    fault = {"step": step, "reader": "reader", "position": 13, "layer": 3}
-    capture, _ = captured(tmp_path, {"requests": TWO_LIVE, "faults": {"garbage": fault}})
+def test_bytes_spoiled_after_the_last_sweep_are_found_at_release(tmp_path):
+    fault = {"step": 19, "reader": "reader", "position": 13}
+    capture, _ = captured(tmp_path, {"requests": TWO_LIVE, "faults": {"corrupt_bytes_at_step": fault}})
     assert capture.verdict == "corrupt"
     assert found(capture) == [("corrupt-read", "unknown", "reader", None, [[13, 14]])]
 

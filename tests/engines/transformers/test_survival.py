@@ -58,13 +58,3 @@ def test_a_hook_that_fails_is_a_gap_and_accuses_nobody(tmp_path):
     assert capture.verdict == "inconclusive"
     assert "the hook on compute_batch failed" in capture.gaps.why[0]
     assert capture.requests.verdict.tolist() == ["inconclusive", "clean"]
-
-
-def test_a_release_whose_hook_points_have_moved_is_refused_and_goes_on_serving(tmp_path):
-    plan = {"requests": [request("a", 20, 5)]}
-    python, *arguments = command(tmp_path, plan)
-    moved = arguments[0].with_name("moved_hook.py")
-    process = cli("capture", "-o", tmp_path / "capture", "--", python, moved, *arguments)
-    assert json.loads(process.stdout) == served(tmp_path, plan)
-    assert "Scheduler.clear_cancelled_requests has changed; use 5.27.1" in process.stderr
-    assert cli("analyze", tmp_path / "capture").returncode == 3

@@ -4,10 +4,13 @@ import hashlib
 import json
 import os
 import time
+from collections import Counter
 
 import torch
 from sglang.srt.managers.scheduler import Req, Scheduler
 from sglang.srt.model_executor.model_runner import ModelRunner
+
+_decode_steps = Counter()
 
 
 def _around_forward(wrapper):
@@ -33,6 +36,24 @@ def log_bytes(path):
         return result
 
     _around_forward(forward)
+
+
+def log_prefills(path):
+    """For each prefill step and request, the positions computed, and how many there are to compute in all."""
+    run_batch = Scheduler.run_batch
+
+    def logging(self, batch, *rest):
+        with open(path, "a") as log:
+            for each in batch.reqs if batch.forward_mode.is_extend() else ():
+                span = {
+                    "start": each.prefix_len,
+                    "stop": each.extend_end,
+                    "length": len(each.full_untruncated_fill_ids),
+                }
+                print(json.dumps({"request": each.rid, **span}), file=log)
+        return run_batch(self, batch, *rest)
+
+    Scheduler.run_batch = logging
 
 
 def slow_steps(seconds):
@@ -77,7 +98,7 @@ def stale_entries(pairs):
 
 
 def double_free(request, position):
-    """One of a running request's slots is freed, and is the next to be handed out. It is freed again at its end."""
+    """One of a running request's pages is freed, and is the next to be handed out. It is freed again at its end."""
     run_batch, done = Scheduler.run_batch, []
 
     def freeing(self, batch, *rest):
@@ -91,12 +112,12 @@ def double_free(request, position):
     def admitting(self, req, *rest, **options):
         if len(done) == 1:
             allocator = self.token_to_kv_pool_allocator
-            allocator.free_pages = torch.cat([done[0], allocator.free_pages])
+            allocator.free_pages = torch.cat([done[0] // allocator.page_size, allocator.free_pages])
             done.append(None)
         return admit(self, req, *rest, **options)
 
     Scheduler.run_batch, Scheduler._add_request_to_queue = freeing, admitting
-    # The engine would otherwise stop at its next idle moment, with one slot too many.
+    # The engine would otherwise stop at its next idle moment, with one page too many.
     Scheduler.on_idle = lambda self: time.sleep(0.005)
 
 
@@ -116,6 +137,44 @@ def wrong_hit(reader, tokens):
         self.full_untruncated_fill_ids[: len(tokens)] = own[: len(tokens)]
 
     Req.init_next_round_input = mistaken
+
+
+def _slot_in_second_decode_step(runner, batch, request, position):
+    """The slot of the request's position, if this is that step."""
+    if batch.rids != [request] or not batch.forward_mode.is_decode():
+        return None
+    _decode_steps[request] += 1
+    row = runner.req_to_token_pool.req_to_token[batch.req_pool_indices[0]]
+    return int(row[position]) if _decode_steps[request] == 2 else None
+
+
+def stray_write(reader, position):
+    """A graph's row of padding has one of the reader's slots in place of the null slot."""
+    from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+
+    load_batch = DecodeCudaGraphRunner.load_batch
+
+    def loading(self, batch, *rest):
+        load_batch(self, batch, *rest)
+        if slot := _slot_in_second_decode_step(self.model_runner, batch, reader, position):
+            self.buffers.out_cache_loc[batch.batch_size] = slot
+
+    DecodeCudaGraphRunner.load_batch = loading
+
+
+def corrupt_bytes(reader, position):
+    def forward(runner, batch, run):
+        if slot := _slot_in_second_decode_step(runner, batch, reader, position):
+            runner.token_to_kv_pool.v_buffer[-1][slot, -1, -1] = 1234.5
+        return run()
+
+    _around_forward(forward)
+
+
+def renamed_parameter():
+    """Harmless to the engine, which passes it by position."""
+    admit = Scheduler._add_request_to_queue
+    Scheduler._add_request_to_queue = lambda self, request, *rest, **options: admit(self, request, *rest, **options)
 
 
 def stale_window(start, stop):

@@ -3,7 +3,9 @@
 import os
 import signal
 import time
+from functools import partial
 
+from transformers.generation.continuous_batching import PagedAttentionCache, model_runner
 from transformers.generation.continuous_batching.cache_allocators import FullAttentionCacheAllocator as Allocator
 from transformers.generation.continuous_batching.cache_allocators import cache_allocator
 
@@ -24,19 +26,32 @@ def _at_step(manager, step, action):
     manager._generation_step = stepping
 
 
-def stale_row(manager, writer, reader, pages):
+def _while_decoding(manager, request, action):
+    """Act once, before the step that feeds back the request's second token."""
+    generation_step = manager._generation_step
+
+    def stepping():
+        state = manager.batch_processor.scheduler.active_requests.get(request)
+        if state is not None and len(state.generated_tokens) == 2:
+            action()
+        generation_step()
+
+    manager._generation_step = stepping
+
+
+def stale_row(manager, writer, reader, pages, from_position=0):
     """The kernel's table for the reader starts with the writer's pages. The scheduler's table is right."""
     left = []
 
     def with_stale_pages(method):
-        def stale(self, request_id, *args):
+        def stale(self, request_id, past_length, *args):
             own = self.block_table[request_id]
             if request_id == writer:
                 left[:] = own[:pages]
-            if request_id == reader:
+            if request_id == reader and past_length >= from_position:
                 self.block_table[request_id] = left + own[pages:]
             try:
-                return method(self, request_id, *args)
+                return method(self, request_id, past_length, *args)
             finally:
                 self.block_table[request_id] = own
 
@@ -63,7 +78,45 @@ def short_key(manager, tokens):
     cache_allocator.compute_block_hash = lambda parent, page: block_hash(parent, page[:tokens])
 
 
-def double_free(manager, request):
+def wrong_hit(manager, reader, tokens):
+    """The prefix cache is asked about other tokens than the reader's."""
+    search = PagedAttentionCache.search_prefix_match
+
+    def mistaken(self, request_id, prompt_ids):
+        return search(self, request_id, tokens + prompt_ids[len(tokens) :] if request_id == reader else prompt_ids)
+
+    PagedAttentionCache.search_prefix_match = mistaken
+
+
+def stray_write(manager, reader, position):
+    """A token of padding has one of the reader's slots in place of the trash."""
+
+    def point():
+        inputs = manager.batch_processor.inputs_and_outputs
+        [index] = _allocator(manager).get_write_indices(reader, position, 1)
+        inputs.write_index_storage[0, inputs.true_write_sizes[0]] = index
+
+    # A batch of one would otherwise get no padding.
+    model_runner.pad_to_pow2 = partial(model_runner.pad_to_pow2, min_value=2)
+    _while_decoding(manager, reader, point)
+
+
+def double_free(manager, reader, writer, page):
+    """A page that the reader holds is freed, and is the next to be handed out, to the writer."""
+    allocate = Allocator.allocate_cache_to_request
+
+    def allocating(self, request_id, past_length, query_length):
+        if request_id == writer and not past_length:
+            free = self.pool._free_blocks[self.index]
+            others = free.pop_leaves(len(free))
+            self.pool.free_blocks(self.index, [self.block_table[reader][page]])
+            free.add_leaves(others)
+        allocate(self, request_id, past_length, query_length)
+
+    Allocator.allocate_cache_to_request = allocating
+
+
+def freed_twice(manager, request):
     free_blocks = Allocator.free_blocks
 
     def twice(self, request_id, no_cache=False):
@@ -83,14 +136,19 @@ def copied_page(manager, step, writer, writer_page, reader, reader_page):
     _at_step(manager, step, copy)
 
 
-def garbage(manager, step, reader, position, layer, value=1234.5):
-    def spoil():
-        allocator = _allocator(manager)
-        [index] = allocator.get_write_indices(reader, position, 1)
-        _, values = allocator._kv_token_views[layer]
-        values[index, -1, -1] = float(value)
+def _spoil(manager, reader, position):
+    allocator = _allocator(manager)
+    [index] = allocator.get_write_indices(reader, position, 1)
+    _, values = allocator._kv_token_views[allocator.layer_indices[-1]]
+    values[index, -1, -1] = 1234.5
 
-    _at_step(manager, step, spoil)
+
+def corrupt_bytes(manager, reader, position):
+    _while_decoding(manager, reader, lambda: _spoil(manager, reader, position))
+
+
+def corrupt_bytes_at_step(manager, step, reader, position):
+    _at_step(manager, step, lambda: _spoil(manager, reader, position))
 
 
 def killed(manager, step):

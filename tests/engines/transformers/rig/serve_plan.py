@@ -10,6 +10,7 @@ from pathlib import Path
 
 import faults
 import models
+import rounds
 import stand_ins
 import torch
 import transformers
@@ -106,7 +107,11 @@ def main(plan):
     tables = note_tables(manager) if plan.get("tables") else None
     for name, arguments in plan.get("faults", {}).items():
         getattr(faults, name)(manager, **arguments)
-    follow(manager, plan["requests"])
+    account = rounds.keep_account() if "rounds" in plan else None
+    if account:
+        rounds.follow(manager, plan["rounds"], account, MAX_TURNS)
+    else:
+        follow(manager, plan["requests"])
     manager.warmup()
     manager.start()
     manager._generation_thread.join()
@@ -116,7 +121,7 @@ def main(plan):
         [each.request_id, each.generated_tokens, each.logprobs, each.error]
         for each in manager.output_router.output_queue.queue
     ]
-    print(json.dumps({"results": results, "counts": counts, "tables": tables}))
+    print(json.dumps({"results": results, "counts": counts, "tables": tables, "account": account}))
 
 
 if __name__ == "__main__":
