@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.engines.vllm import layout
+from kvforensics.engines.vllm import layout, modes
 from kvforensics.engines.vllm.runners import Runner
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
@@ -40,8 +40,10 @@ class Blocks:
             )
             recurrence = probe.recurrence(pool, holds_checkpoints=True) if group.kind == layout.STATE else None
             self.watched[group.number] = Watched(group, pool, recurrence)
-            for backend in sorted(group.unknown_backends()):
-                probe.gap(f"how the attention backend {backend} uses its block table is not known")
+        for backend in sorted({backend for group in groups for backend in group.unknown_backends()}):
+            probe.gap(f"how the attention backend {backend} uses its block table is not known")
+        if (dtype := runner.config.cache_config.cache_dtype) in modes.PAGE_PACKED_DTYPES:
+            probe.gap(f"how {dtype} lays out a page is not known")
         self._groups = [_UNUSED] * count
         self.holders = [0] * count  # whom each was last allocated to
         self._forks: dict[tuple[int, int], int] = {}

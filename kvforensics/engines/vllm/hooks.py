@@ -139,13 +139,15 @@ def _attach(side: str) -> str | None:
 
 
 def _start_scheduler(core: Any) -> str | None:
+    worker = getattr(core.model_executor, "driver_worker", None)
+    neighbour = session if worker is not None and isinstance(session := _watchers.get(worker), Session) else None
     if why := _attach(_SCHEDULER):
+        if neighbour:
+            neighbour.stop()
         return why
     if source := connect(_INFO):
         scheduler, manager = core.scheduler, core.scheduler.kv_cache_manager
-        worker = getattr(core.model_executor, "driver_worker", None)
-        neighbour = None if worker is None else _watchers.get(worker)
-        journal = Journal(source, scheduler, _INFO, neighbour.replay if isinstance(neighbour, Session) else None)
+        journal = Journal(source, scheduler, _INFO, neighbour.replay if neighbour else None)
         parts = [scheduler, manager, manager.coordinator, manager.block_pool, *manager.coordinator.single_type_managers]
         _watchers.update(dict.fromkeys(parts, journal))
         weakref.finalize(scheduler, source.link.close)

@@ -9,7 +9,7 @@ from kvforensics.events.model import Event, Kind
 from kvforensics.probe.hooks import Watch
 from kvforensics.probe.source import Source, connect, describe, report_unrecorded
 
-_NO_JOURNAL = "vLLM's scheduler is not being recorded; capture the command that starts it too"
+_NO_JOURNAL = "a vLLM worker's scheduler is not recorded: it runs outside `capture`, or has said why not"
 
 
 class Session:
@@ -19,7 +19,7 @@ class Session:
         self._runner, self.source, self._info = runner, source, info
         self._recording: Recording | None = None
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
         """Let go of our views of the cache."""
         self._recording = None
         self.source.link.close()
@@ -35,13 +35,13 @@ class Session:
                 return
             except Exception as error:
                 report_unrecorded("vllm", f"this cache of vLLM {self._info['version']} is unknown ({describe(error)})")
-        self._stop()
+        self.stop()
 
     def _journal(self, output: Any) -> list[Entry]:
         entries: list[Entry] | None = getattr(output, ATTRIBUTE, None)
         if entries is None and self._recording:
             report_unrecorded("vllm", _NO_JOURNAL)
-            self._stop()
+            self.stop()
         elif entries and entries[0][0] == "start":
             self._start(entries[0][1])
             return entries[1:]
@@ -60,7 +60,7 @@ class Session:
     def receive_step(self, wrapper: Any, output: Any) -> Watch:
         if not hasattr(output, ATTRIBUTE):
             report_unrecorded("vllm", _NO_JOURNAL)
-            self._stop()
+            self.stop()
         yield
 
     def execute_model_or_dummy(self, runner: Any, output: Any, hidden_states: Any, dummy: bool) -> Watch:
@@ -123,5 +123,5 @@ class Session:
         if self._recording:
             self.source.emit(Event(Kind.IDLE))
             self._recording.probe.linger()
-        self._stop()
+        self.stop()
         yield

@@ -10,7 +10,7 @@ from tests.support import cli, found
 
 pytestmark = pytest.mark.engine
 
-ENGINES = {"transformers": [], "sglang": [pytest.mark.sglang]}
+ENGINES = {"transformers": [], "sglang": [pytest.mark.sglang], "vllm": [pytest.mark.vllm]}
 HARMLESS = {"cross-tenant-hit", "pool-smaller-than-context"}
 
 

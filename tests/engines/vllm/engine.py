@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import urllib.error
@@ -86,7 +87,7 @@ def script(
     release,
     rounds,
     model="tiny",
-    blocks=24,
+    blocks=14,
     name="llm",
     plants=None,
     env=None,
@@ -94,7 +95,7 @@ def script(
     in_process=True,
     **options,
 ):
-    """Serve the rounds with `LLM(**options)`. A round is a list of requests, or a call on the engine."""
+    """Serve the rounds with `LLM(**options)`. A round is a list of requests, a call on the engine, or a link to change."""
     options = OPTIONS | {"model": str(MODELS / model), "num_gpu_blocks_override": blocks} | options
     plan = {"options": options, "rounds": rounds, "replies": f"{folder}/{name}.replies"}
     (folder / f"{name}.plan").write_text(json.dumps(plan))
@@ -107,7 +108,7 @@ def script(
 class Server:
     """For use within `isolated`. Its capture is `folder / name`, unless `capture` is None."""
 
-    def __init__(self, folder, name, release, model="tiny", blocks=24, plants=None, env=None, capture=(), **options):
+    def __init__(self, folder, name, release, model="tiny", blocks=14, plants=None, env=None, capture=(), **options):
         self.port, self.run = next(_ports), Run(Path(folder), name)
         command = [RIG / "bin/python", RIG / "releases" / release.split()[0] / "bin/vllm", "serve", MODELS / model]
         options = OPTIONS | {"host": "127.0.0.1", "port": self.port, "num_gpu_blocks_override": blocks} | options
@@ -126,6 +127,10 @@ class Server:
         assert self.process.poll() is None, self.run.log[-8000:]
         with contextlib.suppress(OSError):
             return _DIRECT.open(f"http://127.0.0.1:{self.port}/health", timeout=5).status == 200
+
+    def is_idle(self):
+        metrics = _DIRECT.open(f"http://127.0.0.1:{self.port}/metrics", timeout=60).read().decode()
+        return not re.search(r"^vllm:num_requests_(running|waiting)\{.*\} [1-9]", metrics, re.MULTILINE)
 
     def open(self, path, body, **headers):
         headers = {"Content-Type": "application/json"} | {

@@ -76,7 +76,15 @@ snapshot_download(
 save("tiny", "Llama")
 save("similar", "Llama", noise=0.004)  # as a draft model, it is right about half the time
 save("window", "Gemma2", head_dim=32, sliding_window=24, attn_logit_softcapping=None, final_logit_softcapping=None)
-save("recurrent", "Lfm2", layer_types=["conv", "full_attention"] * 2, block_auto_adjust_ff_dim=False)
+save(
+    "recurrent",
+    "Lfm2",
+    layer_types=["conv", "full_attention"] * 2,
+    conv_dim=64,
+    block_dim=64,
+    block_ff_dim=64,
+    block_auto_adjust_ff_dim=False,
+)
 save("latent", "DeepseekV3", **LATENT, **EXPERTS, n_routed_experts=2, first_k_dense_replace=4, n_group=1, topk_group=1)
 save("experts", "Qwen3Moe", **EXPERTS, num_experts=2, head_dim=32, mlp_only_layers=[0, 1, 2, 3])
 save_with_images("images")

@@ -21,8 +21,7 @@ def submit(llm, request, replies):
         prompt["multi_modal_data"] = {"image": Image.new("RGB", (32, 32), request["colour"])}
     prompt |= request.get("more", {})
     sampling = vllm.SamplingParams(
-        **{"temperature": 0, "max_tokens": request["new"], "ignore_eos": True, "logprobs": 0}
-        | request.get("sampling", {})
+        **{"temperature": 0, "max_tokens": request["new"], "ignore_eos": True} | request.get("sampling", {})
     )
     adapter = LoRARequest(*request["adapter"]) if "adapter" in request else None
     llm.llm_engine.add_request(request["name"], prompt, sampling, lora_request=adapter)
@@ -50,8 +49,11 @@ def serve_round(llm, requests, replies):
 def main(plan):
     llm, replies = vllm.LLM(**plan["options"]), {}
     for each in plan["rounds"]:
-        if isinstance(each, dict):  # a call on the engine
-            getattr(llm, each["call"])(*each.get("arguments", ()), **each.get("keywords", {}))
+        if "link" in each:
+            Path(each["link"]).unlink()
+            Path(each["link"]).symlink_to(each["to"])
+        elif "call" in each:
+            getattr(llm, each["call"])(*each.get("arguments", ()))
         else:
             serve_round(llm, each, replies)
     Path(plan["replies"]).write_text(json.dumps(replies))

@@ -27,7 +27,17 @@ def note(what, **facts):
 
 
 def scheduling():
+    from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
     from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.executor.abstract import Executor
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+    for executor in (Executor, MultiprocExecutor):
+
+        @around(executor, "execute_dummy_batch")
+        def dummy(original, self):
+            note("dummy run")
+            return original(self)
 
     @around(Scheduler, "_update_after_schedule")
     def after_schedule(original, self, output):
@@ -53,11 +63,9 @@ def scheduling():
     @around(Scheduler, "update_from_output")
     def update(original, self, scheduled, output):
         for name, drafts in scheduled.scheduled_spec_decode_tokens.items():
-            accepted = len(output.sampled_token_ids[output.req_id_to_index[name]]) - 1
+            accepted = len(output.sampled_token_ids[output.req_ids.index(name)]) - 1
             note("acceptance" if accepted == len(drafts) else "rejection")
         return original(self, scheduled, output)
-
-    from vllm.v1.core.kv_cache_coordinator import KVCacheCoordinator
 
     @around(KVCacheCoordinator, "allocate_new_computed_blocks")
     def admit(original, self, **given):

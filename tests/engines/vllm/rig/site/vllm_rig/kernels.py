@@ -1,11 +1,14 @@
 """Torch in place of compiled operators, and of the Triton kernels that are too slow in the interpreter."""
 
+import dataclasses
 import functools
 import inspect
 import os
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+
+from vllm_rig.account import around
 
 _operators = torch.library.Library("_C", "FRAGMENT")
 
@@ -80,22 +83,28 @@ def _sample_in_torch():
     register_kernels({f"{gumbel.__name__}._gumbel_sample_kernel": pick})
 
 
-def _accept_integer_masks():
-    """Triton's interpreter hands itself one when drafting n-grams, and rejects it."""
+def _tune_interpreter():
+    """It checks every sum for overflow, at half its speed. It also rejects integer masks of its own making."""
     from triton.language import int1
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
-    load = InterpreterBuilder.create_masked_load
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
 
-    def masked_load(self, pointers, mask, *rest):
-        return load(self, pointers, TensorHandle(mask.data.astype(bool), int1), *rest)
+    def boolean(mask):
+        return TensorHandle(mask.data.astype(bool), int1)
 
-    InterpreterBuilder.create_masked_load = masked_load
+    @around(InterpreterBuilder, "create_masked_load")
+    def load(original, self, pointers, mask, *rest):
+        return original(self, pointers, boolean(mask), *rest)
+
+    @around(InterpreterBuilder, "create_masked_store")
+    def store(original, self, pointers, value, mask, *rest):
+        return original(self, pointers, value, boolean(mask), *rest)
 
 
 @functools.cache
 def install():
-    _accept_integer_masks()
+    _tune_interpreter()
     _sample_in_torch()
     if not os.environ.get("RIG_TRITON_ATTENTION"):
         from vllm.v1.attention.backends import triton_attn

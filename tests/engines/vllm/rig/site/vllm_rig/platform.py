@@ -6,6 +6,8 @@ from vllm.platforms.cpu import CpuPlatform
 
 
 class RigPlatform(CpuPlatform):
+    ray_device_key = "HPU"  # Ray is told that it has some; it would check for GPUs
+
     @classmethod
     def import_kernels(cls):
         """The wheel has none for a CPU."""

@@ -1,0 +1,117 @@
+"""Each changes what the engine does, and tells the recorder nothing."""
+
+import torch
+from vllm.forward_context import get_forward_context
+from vllm.v1.core.block_pool import BlockPool
+from vllm.v1.core.kv_cache_manager import KVCacheManager
+from vllm.v1.core.kv_cache_utils import make_block_hash_with_group_id
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from vllm_rig.account import around, client
+from vllm_rig.worker import RigWorker
+
+PAGE = 16
+
+
+def _while_decoding(reader, change, after=0):
+    """Call `change(worker, engine's id, tables by client's id)` before one step, once so many tokens are generated."""
+    tables, pending = {}, [change]
+
+    @around(RigWorker, "execute_model")
+    def execute_model(original, self, output):
+        tables.update({client(each.req_id): each.block_ids for each in output.scheduled_new_reqs})
+        running = output.scheduled_cached_reqs
+        for name, generated in zip(running.req_ids, running.num_output_tokens, strict=True):
+            if client(name) == reader and generated > after and pending:
+                with torch.inference_mode():
+                    pending.pop()(self, name, tables)
+        return original(self, output)
+
+
+def stale_row(reader, writer, pages, group=0):
+    """In the worker's own table. The scheduler's is right."""
+
+    def change(worker, name, tables):
+        runner, stale = worker.model_runner, torch.tensor(tables[writer][group][:pages])
+        if hasattr(runner, "req_states"):
+            runner.block_tables.block_tables[group].gpu[runner.req_states.req_id_to_index[name], :pages] = stale
+        else:
+            row = runner.input_batch.req_id_to_index[name]
+            runner.input_batch.block_table[group].block_table.cpu[row, :pages] = stale
+
+    _while_decoding(reader, change)
+
+
+def stray_write(reader, position):
+    """A dummy run whose slot mapping has a live slot left in it."""
+
+    def change(worker, name, tables):
+        def leave_slot(*inputs):
+            for slots in get_forward_context().slot_mapping.values():
+                slots[0] = tables[reader][0][position // PAGE] * PAGE + position % PAGE
+
+        with worker.get_model().register_forward_pre_hook(leave_slot):
+            worker.model_runner._dummy_run(1, uniform_decode=True, force_attention=True)
+
+    _while_decoding(reader, change, after=2)
+
+
+def corrupt_bytes(reader, position):
+    def change(worker, name, tables):
+        worker.model_runner.kv_caches[-1][tables[reader][0][position // PAGE], 0, position % PAGE, 0] += 1
+
+    _while_decoding(reader, change, after=2)
+
+
+def wrong_hit(reader, writer):
+    """The reader's first key is entered for the writer's first block."""
+    firsts = {}
+
+    @around(KVCacheManager, "free")
+    def free(original, self, request):
+        firsts[client(request.request_id)] = self.get_blocks(request.request_id).blocks[0][0]
+        return original(self, request)
+
+    @around(KVCacheManager, "get_computed_blocks")
+    def look_up(original, self, request, *args, **kwargs):
+        if client(request.request_id) == reader:
+            key = make_block_hash_with_group_id(request.block_hashes[0], 0)
+            self.block_pool.cached_block_hash_to_block.insert(key, firsts[writer])
+        return original(self, request, *args, **kwargs)
+
+
+def entries_outlive_blocks():
+    """A block that is allocated anew forgets its key, but the cache keeps its entry."""
+    BlockPool._maybe_evict_cached_block = lambda self, block: block.reset_hash()
+
+
+def double_free(reader, writer, page):
+    """A reference is dropped once too often, so a block that is in use heads the free list."""
+
+    @around(Scheduler, "add_request")
+    def add_request(original, self, request):
+        if client(request.request_id) == writer:
+            [name], manager = [name for name in self.requests if client(name) == reader], self.kv_cache_manager
+            block = manager.get_blocks(name).blocks[0][page]
+            manager.block_pool._maybe_evict_cached_block(block)  # or it would wait its turn at the tail
+            manager.block_pool.free_blocks([block])
+        return original(self, request)
+
+
+def moved_hook():
+    """As in a later release, a parameter has another name."""
+    original = BlockPool.touch
+    BlockPool.touch = lambda self, hits: original(self, hits)
+
+
+def short_transfer():
+    """A decode instance fetches only its first block of each request, and is told that all is well."""
+    from vllm.distributed.kv_transfer.kv_connector.v1.nixl.metadata import NixlConnectorMetadata
+
+    @around(NixlConnectorMetadata, "add_new_req_to_recv")
+    def add(original, self, request_id, local_block_ids, kv_transfer_params, *args, **kwargs):
+        if "short" in request_id:
+            local_block_ids = [group[:1] for group in local_block_ids]
+            remote = [group[:1] for group in kv_transfer_params["remote_block_ids"]]
+            kv_transfer_params = kv_transfer_params | {"remote_block_ids": remote}
+        return original(self, request_id, local_block_ids, kv_transfer_params, *args, **kwargs)

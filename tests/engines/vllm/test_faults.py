@@ -1,0 +1,105 @@
+"""Published bugs on the unmodified engine, and planted ones beyond those of the conformance suite."""
+
+import pytest
+
+import kvforensics
+from tests.engines.conformance import cases
+from tests.engines.vllm import cache_keys, conformance
+from tests.engines.vllm.engine import LEGACY, MODELS, NEW, OLD, script
+from tests.engines.vllm.traffic import prompt, request
+from tests.support import found
+
+pytestmark = [pytest.mark.engine, pytest.mark.vllm]
+
+
+@pytest.mark.core
+def test_two_published_cache_key_bugs_are_found_though_the_text_is_the_same(tmp_path):
+    run = cache_keys.serve(tmp_path, OLD)
+    replies = run.replies
+    assert [replies[name]["cached"] for name in ("beta-1", "cedar-1", "acme-2")] == [48, 16, 48]
+    assert replies["beta-1"]["logprob"] != pytest.approx(replies["beta-alone"]["logprob"], abs=1e-3)
+    assert all(replies[f"{tenant}-1"]["text"] == replies[f"{tenant}-alone"]["text"] for tenant in ("beta", "cedar"))
+    assert found(run.capture) == [
+        ("foreign-read", "cache-key", "beta-1", "acme-1", [[0, 48]]),
+        ("foreign-read", "cache-key", "cedar-1", "acme-1", [[0, 16]]),
+    ]
+    assert run.capture.gaps.empty
+
+
+def test_the_same_requests_are_clean_once_fixed(tmp_path):
+    run = cache_keys.serve(tmp_path, NEW)
+    assert [run.replies[name]["cached"] for name in ("beta-1", "cedar-1", "acme-2")] == [0, 0, 48]
+    assert run.capture.verdict == "clean", run.capture
+
+
+def test_the_older_runner_shows_the_conformance_suites_faults(tmp_path):
+    served = conformance.serve(tmp_path, cases.FAULTS, LEGACY)
+    assert served.answers["stale-reader"] != served.answers["stale-control"]
+    assert found(kvforensics.open(served.capture)) == cases.FINDINGS
+
+
+def test_a_cache_entry_that_outlives_its_block_is_one_finding_on_two_ranks(tmp_path):
+    """The pool has six blocks, and the second request fills them all."""
+    rounds = [
+        [request("first", prompt(1, 40))],
+        [request("filler", prompt(2, 96 - 1), 1)],
+        [request("again", prompt(1, 40))],
+    ]
+    plants = {"faults.entries_outlive_blocks": {}}
+    run = script(tmp_path, NEW, rounds, blocks=7, plants=plants, max_model_len=96, tensor_parallel_size=2)
+    assert run.replies["again"]["cached"] == 32
+    assert run.replies["again"]["tokens"] != run.replies["first"]["tokens"]
+    assert found(run.capture) == [("foreign-read", "cache-key", "again", "filler", [[0, 32]])]
+    assert sorted(run.capture.to_dict()["findings"][0]["pools"]) == ["kv-tp0", "kv-tp1"]
+
+
+def test_an_adapter_is_its_weights_under_any_name_or_id(tmp_path):
+    """The same weights under a new id are a right hit. Other weights loaded under a known id and path are not."""
+    link = tmp_path / "adapter"
+    link.symlink_to(MODELS / "red")
+
+    def ask(name, number):
+        return [request(name, prompt(1, 40), adapter=["one name", number, str(link)])]
+
+    rounds = [ask("red", 1), ask("red-again", 2), {"link": str(link), "to": str(MODELS / "blue")}, ask("blue", 3)]
+    run = script(tmp_path, NEW, rounds, enable_lora=True, max_lora_rank=8)
+    assert [reply["cached"] for reply in run.replies.values()] == [0, 32, 32]
+    assert found(run.capture) == [("foreign-read", "cache-key", "blue", "red", [[0, 32]])]
+
+
+def test_an_image_or_an_embedding_is_its_content_under_any_name(tmp_path):
+    """The client names each image, and the engine takes its word. The image has positions 20 to 35."""
+
+    def image(name, colour, called):
+        tokens = [*prompt(1, 20), 9, *prompt(2, 20)]
+        return [request(name, tokens, colour=colour, more={"multi_modal_uuids": {"image": [called]}})]
+
+    rounds = [
+        image("red", "red", "x"),
+        image("blue", "blue", "y"),
+        image("red-again", "red", "x"),
+        image("misnamed", "blue", "x"),
+    ]
+    rounds += [[request(f"embedded-{index}", [0] * 40, embeddings=seed)] for index, seed in enumerate((1, 1, 2))]
+    options = {"model_impl": "transformers", "mm_processor_cache_gb": 0, "enable_prompt_embeds": True}
+    run = script(tmp_path, NEW, rounds, "images", 30, capture=["--tokens"], **options)
+    assert [reply["cached"] for reply in run.replies.values()] == [0, 16, 48, 48, 0, 32, 0]
+    assert found(run.capture) == [("foreign-read", "cache-key", "misnamed", "red", [[20, 48]])]
+    assert set(run.capture.requests.verdict) == {"clean", "leak"}
+
+
+def test_a_stale_entry_in_a_window_counts_only_while_it_is_in_reach(tmp_path):
+    """The window is 24, so the step at position 40 reaches back to 17."""
+    plants = {"faults.stale_row": {"reader": "reader", "writer": "writer", "pages": 2}}
+    rounds = [[request("writer", prompt(1, 40))], [request("reader", prompt(2, 40), 12)]]
+    run = script(tmp_path, NEW, rounds, "window", 40, plants=plants)
+    assert found(run.capture) == [("foreign-read", "stale-pointer", "reader", "writer", [[17, 32]])]
+    assert run.capture.findings.pool["F1"] == "kv-window"
+
+
+def test_a_stale_entry_for_a_recurrent_state(tmp_path):
+    plants = {"stand_ins.convolutions": {}, "faults.stale_row": {"reader": "reader", "writer": "writer", "pages": 1}}
+    rounds = [[request("writer", prompt(1, 20), 30), request("reader", prompt(2, 9), 2, joins_after=2)]]
+    run = script(tmp_path, NEW, rounds, "recurrent", 40, plants=plants, enable_prefix_caching=False)
+    assert ("foreign-read", "stale-pointer", "reader", "writer", [[8, 9]]) in found(run.capture)
+    assert set(run.capture.findings.pool) == {"kv-state"}
