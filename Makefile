@@ -3,9 +3,10 @@ BIN := .venv/bin
 # Installed by itself first, so that pip takes a CPU build wherever its index has one.
 TORCH := torch==2.13.0
 
-RIG := .rigs/sglang/built
+SGLANG := .rigs/sglang/built
+VLLM := .rigs/vllm/built
 
-.PHONY: demo lint test test-quick test-engines test-sglang-core incident benchmarks
+.PHONY: demo lint test test-quick test-engines test-sglang-core test-vllm-core incident benchmarks
 
 demo: .venv/demo-installed
 	@$(BIN)/kvforensics demo
@@ -17,21 +18,28 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest -m "core and not sglang or not engine"
+	$(BIN)/pytest -m "core and not sglang and not vllm or not engine"
 
 test-quick: .venv/dev-installed
 	$(BIN)/pytest -m "not engine and not slow"
 
-test-engines: .venv/dev-installed $(RIG)
+test-engines: .venv/dev-installed $(SGLANG) $(VLLM)
 	$(BIN)/pytest -m engine --numprocesses 2
 
-test-sglang-core: .venv/dev-installed $(RIG)
+test-sglang-core: .venv/dev-installed $(SGLANG)
 	$(BIN)/pytest -m "core and sglang"
 
-incident: .venv/demo-installed $(RIG)
+test-vllm-core: .venv/dev-installed $(VLLM)
+	$(BIN)/pytest -m "core and vllm" --numprocesses 2
+
+incident: .venv/demo-installed $(SGLANG)
 	@$(BIN)/python -m tests.engines.sglang.incident
 
-$(RIG): $(addprefix tests/engines/sglang/rig/,build.sh requirements.txt models.py)
+$(SGLANG): $(addprefix tests/engines/sglang/rig/,build.sh requirements.txt models.py)
+	PYTHON=$(PYTHON) $< $(@D)
+	@touch $@
+
+$(VLLM): $(addprefix tests/engines/vllm/rig/,build.sh models.py)
 	PYTHON=$(PYTHON) $< $(@D)
 	@touch $@
 

@@ -74,7 +74,8 @@ class Simulation:
         self._say_pages(Kind.ALLOC, running.number, pages)
 
     def _prefill(self, number: int, arrival: Arrival) -> None:
-        self._say(Kind.REQUEST, number, stop=arrival.prompt, info={"name": f"r{number}", "tenant": "one", "context": ""})
+        info = {"name": f"r{number}", "tenant": "one", "context": ""}
+        self._say(Kind.REQUEST, number, stop=arrival.prompt, info=info)
         tokens = (np.array(arrival.blocks)[:, None] * BLOCK + np.arange(BLOCK)).ravel()[: arrival.prompt]
         keys = [(block, page) for block in arrival.blocks for page in range(_PAGES_A_BLOCK)]
         keys, running = keys[: (arrival.prompt - 1) // PAGE], _Running(number, arrival, [], 0)

@@ -23,6 +23,8 @@ from kvforensics.check.state import State
 from kvforensics.events.model import BLANK, FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event
 from kvforensics.events.runs import Array
 
+_OTHER_LAYERS = np.uint64(0x9E3779B97F4A7C15)  # added to a context id, it gives one that is no context's
+
 
 def tokens(state: State, event: Event) -> None:
     sequence = state.sequence(event.request)
@@ -143,9 +145,16 @@ def scrub(state: State, event: Event) -> None:
 
 
 def overlay(state: State, event: Event) -> None:
-    """The memory has served another pool, in another layout."""
+    """The memory has served another pool, in another layout. If it says which slots, their KV is nobody's right KV."""
     pool = state.pools[event.pool]
-    _blank(pool, pool.slots(event.runs), UNKNOWN)
+    slots = pool.slots(event.runs)
+    _blank(pool, slots, UNKNOWN)
+    if event.ref:
+        former = state.pools[event.ref]
+        stamps = former.stamps(former.slots(event.numbers.reshape(-1, 2)).indices)
+        stamps.context[stamps.context >= FIRST_DIGEST] += _OTHER_LAYERS
+        stamps.fingerprint[:] = stamps.taint[:] = 0
+        pool.restamp(slots.indices, stamps)
 
 
 def shelve(pool: Pool, indices: Array | slice) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 import kvforensics
 from kvforensics.collector.digests import Chain, Digests
-from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, Event, Kind, decode_columns
+from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, WITH_SOURCE_POOL, Event, Kind, decode_columns
 from kvforensics.events.retention import Retention
 from kvforensics.events.settings import Settings
 
@@ -89,7 +89,7 @@ class SourceIngest:
             event.digests = digests.extend_each([each.chain for each in requests], columns[1], columns[4])
             columns[0] = [each.number for each in requests]
             event.numbers = columns[: 5 if keep_tokens else 4].ravel()
-        elif event.kind == Kind.COPY:
+        elif event.kind in WITH_SOURCE_POOL and event.ref:
             event.ref = self.pools[event.ref]
         elif event.kind == Kind.GROW:
             event.numbers = np.array([self._request(each).number for each in event.numbers.tolist()])

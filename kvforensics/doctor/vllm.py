@@ -19,6 +19,10 @@ _WITHOUT_KV = (
     *("SHORT_CONV_ATTN", "PLE_SHORT_CONV_ATTN", "TORCH_SDPA"),
 )
 _GATED_DELTA_NETS = ("Qwen3Next", "Qwen3_5", "Qwen4Exp", "OlmoHybrid", "InternS2", "BailingMoeV3", "KimiLinear")
+_RELOADED_ADAPTER = (
+    "new weights under an adapter's name and path are served the old weights' cached KV; give each version its own path"
+    "\n    https://github.com/vllm-project/vllm/issues/42125"
+)
 
 
 def _connector(setup: Setup) -> str | None:
@@ -86,6 +90,8 @@ def diagnose(version: str | None, flags: list[str], log: str) -> Diagnosis:
         diagnosis.unknown.append(f"this release: only {' and '.join(_SUPPORTED)} are tested")
     if "config" in setup and "model" not in setup:
         diagnosis.unknown.append("the settings in the file of --config: add --log FILE")
+    if _has(setup, "enable_lora"):
+        diagnosis.hazards.append(_RELOADED_ADAPTER)
     _check_modes(diagnosis, setup)
     _check_backends(diagnosis, setup)
     diagnosis.check_pool(_number(setup, "pool"), _number(setup, "max_model_len"))

@@ -57,6 +57,8 @@ class Kind(IntEnum):
     REJECT = 32
 
 
+WITH_SOURCE_POOL = (Kind.COPY, Kind.OVERLAY)  # `ref` is a pool, or 0
+
 # What `ref` means, where it is a flag.
 DISCARDED = 1  # READ: the step's output reached nobody
 TOKENS_REPEATED = 1  # DECODE: another pool's event gave these tokens in this step

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from kvforensics.events.model import ABANDONED, Event, Kind
-from kvforensics.events.runs import Array, expand, single, to_runs
+from kvforensics.events.runs import Array, count, expand, single, to_runs
 from kvforensics.probe.bytes_witness import BytesWitness
 from kvforensics.probe.copies import Copies
 from kvforensics.probe.pool import Pool
@@ -90,6 +90,14 @@ class Probe:
             origins, runs = source.page_runs(from_pages), pool.page_runs(pages)
             self._emit(Kind.COPY, request, pool, ref=source.number, runs=runs, numbers=origins.ravel())
             self._witness.copied(source, origins, pool, runs)
+
+    def hand_over(self, former: Pool, from_pages: list[int], pool: Pool, pages: list[int]) -> None:
+        """Memory goes from one pool to another, with the KV that it holds. Slots are paired in proportion."""
+        origins, runs = expand(former.page_runs(from_pages)), pool.page_runs(pages)
+        paired = origins[np.arange(count(runs)) * len(origins) // count(runs)]
+        self._witness.forget(pool, runs)
+        self._emit(Kind.OVERLAY, pool=pool, ref=former.number, runs=runs, numbers=to_runs(paired).ravel())
+        self.on_pages(Kind.OVERLAY, former, 0, from_pages)
 
     def grow(self, pool: Pool, requests: Array, pages: Array) -> None:
         """One new page for each of the requests."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvforensics.events.model import ABANDONED, Event, Kind, decode_columns
+from kvforensics.events.model import ABANDONED, WITH_SOURCE_POOL, Event, Kind, decode_columns
 from kvforensics.events.runs import Array, grown
 from kvforensics.store.layout import ROW
 from kvforensics.store.reader import Segment
@@ -141,7 +141,7 @@ class Joined:
         for member in self._members:
             its = [index for index, (owner, _) in enumerate(places) if owner is member]
             own = member.segment.rows(np.array([places[index][1] for index in its], np.int64))
-            own["request"], copies = member.requests[own["request"]], own["kind"] == Kind.COPY
+            own["request"], copies = member.requests[own["request"]], np.isin(own["kind"], WITH_SOURCE_POOL)
             own["ref"][copies] = [member.pools[pool] for pool in own["ref"][copies].tolist()]
             own["time"][own["time"] > 0] += member.clock_offset
             rows[its] = own
@@ -152,7 +152,7 @@ def _renumbered(member: _Member, event: Event, seq: int) -> Event:
     event.seq, event.request = seq, int(member.requests[event.request])
     event.pool, event.source = member.pools[event.pool], member.sources[event.source]
     event.time += member.clock_offset if event.time else 0
-    if event.kind == Kind.COPY:
+    if event.kind in WITH_SOURCE_POOL:
         event.ref = member.pools[event.ref]
     elif event.kind == Kind.REQUEST:
         event.ref = int(member.requests[event.ref])

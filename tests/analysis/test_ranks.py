@@ -43,6 +43,19 @@ def test_a_missing_rank_is_a_gap(tmp_path):
     assert "only 1 of a server's 2 ranks" in capture.gaps.why.item()
 
 
+def test_a_scheduler_says_how_many_ranks_are_missing(tmp_path):
+    capture = kvforensics.open(record(tmp_path / "head.h5", [], server="s", ranks=2))
+    assert "only 0 of a server's 2 ranks" in capture.gaps.why.item()
+
+
+def test_the_id_that_the_client_saw_reaches_ranks_on_other_hosts(tmp_path):
+    def labelled(**labels):
+        return [each | labels if each["event"] == "request" and each["request"] == "b" else each for each in traffic(1)]
+
+    capture = opened(tmp_path, (0, labelled(client_id="cmpl-7-0", tenant=None)), (1, labelled(client_id="cmpl-7")))
+    assert capture.to_dict()["findings"][0]["reader"] == {"request": "cmpl-7", "tenant": "beta"}
+
+
 def test_a_server_that_is_started_again_is_another(tmp_path):
     capture = opened(tmp_path, (0, traffic(stale=1)), (1, traffic(stale=1)), (0, traffic()), (1, traffic()))
     assert capture.requests.verdict.tolist() == ["clean", "leak", "clean", "clean"]

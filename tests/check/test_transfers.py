@@ -148,3 +148,44 @@ def test_one_sender_vouches_for_several_ranks_that_each_take_some_heads(tmp_path
         events[-2].info |= {"receivers": 2, "sliced": sliced}
         paths.append(record(tmp_path / f"d{rank}.h5", events))
     assert kvforensics.open(*paths).requests.sort_index().verdict.tolist().count(verdict) == 2 + sliced
+
+
+def tail(sent_from, received_from):
+    """a's KV from one position on is sent, and received from another on."""
+    send = transfer(Kind.SEND, 1, "a", start=sent_from, ref=LAST_PIECE)
+    receipt = transfer(Kind.RECEIVE, 1, "a", start=received_from, values=A_BYTES[received_from:], at=received_from)
+    send.info["position"], receipt.info["position"], receipt.stop = sent_from, received_from, 4
+    sender = [*prefill("a", A, 0), fingerprint(0, A_BYTES), send]
+    return sender, [*reserves("a", 1, A), receipt, read("a", received_from, 4, at=received_from)]
+
+
+@pytest.mark.parametrize(("sent", "received", "verdict"), [(0, 2, "clean"), (1, 3, "clean"), (2, 1, "inconclusive")])
+def test_a_receiver_may_take_only_the_end_of_what_was_offered(tmp_path, sent, received, verdict):
+    assert opened(tmp_path, *tail(sent, received)).verdict == verdict
+
+
+def test_what_a_store_gives_out_stays_its_writers_and_can_be_given_again(tmp_path):
+    def loads(name, number, tokens):
+        start, receipt = transfer(Kind.TRANSFER_START, number, "a"), transfer(Kind.RECEIVE, number, "a", values=A_BYTES)
+        receipt.info["stored"], receipt.stop = True, 4
+        return [
+            arrive(name, tokens),
+            on("alloc", name, 0, 4),
+            start,
+            receipt,
+            read(name, 0, 4),
+            on("release", name, 0, 4),
+        ]
+
+    capture = opened(tmp_path, sends("a", 1, A, A_BYTES), [*loads("same", 1, A), *loads("other", 2, B)])
+    assert found(capture) == [("foreign-read", "bad-transfer", "other", "a", [[0, 4]])]
+    assert capture.requests.query("request == 'same'").verdict.item() == "clean"
+
+
+@pytest.mark.parametrize(("tokens", "filled"), [(A, False), (B, False), (B, True)])
+def test_memory_taken_over_from_another_pool_is_right_for_nobody_until_it_is_filled(tmp_path, tokens, filled):
+    taken_over = Event(Kind.OVERLAY, pool=2, ref=1, runs=single(0, 4), numbers=np.array([0, 4]))
+    events = [pool("window"), *prefill("a", A, 0), on("release", "a", 0, 4), arrive("b", tokens), taken_over]
+    events += [on("alloc", "b", 0, 4, "window"), *[on("write", "b", 0, 4, "window", at=0)] * filled]
+    capture = kvforensics.open(record(tmp_path / "one.h5", [*events, read("b", 0, 4, pool="window")]))
+    assert found(capture) == [("foreign-read", "unfilled-page", "b", "a", [[0, 4]])] * (not filled)

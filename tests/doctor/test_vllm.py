@@ -89,6 +89,12 @@ def test_a_leak_that_hangs_on_the_model_is_left_open_until_a_log_names_it(capsys
     assert "51562" not in doctor(capsys, "--log", log(OLD_LOG.replace("Qwen3Next", "Llama")))[1]
 
 
+def test_reloading_an_adapter_is_a_hazard_on_the_latest_release_too(capsys):
+    for flags, hazard in (("model --enable-lora", True), ("model", False)):
+        status, said = doctor(capsys, "--vllm", "0.35.0", f"--flags={flags}")
+        assert (status, "issues/42125" in said) == (0, hazard)
+
+
 def test_a_release_that_is_not_tested(capsys):
     assert "only 0.29.0 and 0.35.0 are tested" in doctor(capsys, "--vllm", "0.33.0")[1]
     assert "are tested" not in doctor(capsys, "--vllm", "0.35.0+cu130")[1]
@@ -147,7 +153,7 @@ def test_sizes_with_units(capsys, log, size, tokens):
 def test_a_log_of_0_29(capsys, log, encoding, space):
     exited, said = doctor(capsys, "--log", log(OLD_LOG.replace(" ", space), encoding))
     assert (exited, said.splitlines()[0], threads(said)) == (1, "vllm 0.29.0", [*LORA, "51562"])
-    assert section(said, "Hazards") == "  - the pool holds 100,000 tokens, and a request may have 131,072"
+    assert section(said, "Hazards").endswith("  - the pool holds 100,000 tokens, and a request may have 131,072")
     causes = [line.partition(",")[0] for line in section(said, "Would go unobserved").splitlines()]
     assert causes == ["  - with MultiConnector", "  - with TURBOQUANT attention"]
     assert "secret" not in said

@@ -40,6 +40,20 @@ def test_every_entry_of_every_table_is_compared_at_every_step(device):
         assert flagged == edited, f"step {step}"
 
 
+def test_a_paged_window_is_compared_from_its_first_page_on(device):
+    pool, comparison = Pool("kv", 1000, 4, 4), Comparison()
+
+    def changed(first, *rows):
+        firsts, stops = torch.tensor([first, 0], device=device), torch.tensor([15, 15], device=device)
+        entries, starts = torch.tensor(rows, device=device).flatten() * 4, torch.tensor([first // 4, 4], device=device)
+        return comparison.changed(Tables(pool, entries, entries, starts, firsts, stops, paged=True), None).tolist()
+
+    changed(5, [1, 2, 3, 4], [5, 6, 7, 8])
+    assert changed(9, [0, 0, 3, 4], [5, 6, 7, 8]) == [False, False]
+    assert changed(9, [0, 0, 9, 4], [5, 6, 7, 8]) == [True, False]
+    assert changed(9, [0, 0, 9, 4], [9, 6, 7, 8]) == [False, True]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn])
 def test_any_one_bit_changes_a_fingerprint_and_a_copy_keeps_it(device, dtype):
     row = torch.randn(3, 2, 4).to(dtype).view(torch.uint8).flatten()

@@ -69,10 +69,16 @@ class Blocks:
 
     def allocate(self, request: int, group: int, blocks: list[int]) -> None:
         moved = [block for block in blocks if self._groups[block] not in (group, _UNUSED)]
-        self.on(Kind.OVERLAY, 0, moved)
+        unwatched = [block for block in moved if not self.of(block)]
+        if watched := self.watched.get(group):
+            for former, its in self._split(moved):
+                self._probe.hand_over(former.pool, former.pages(its), watched.pool, watched.pages(its))
+                self.filled(watched, its)
+        else:
+            self.on(Kind.OVERLAY, 0, moved)
         for block in blocks:
             self._groups[block], self.holders[block] = group, request
-        self.on(Kind.OVERLAY, 0, moved)
+        self.on(Kind.OVERLAY, 0, unwatched)
         self.on(Kind.ALLOC, request, blocks)
 
     def fork(self, request: int, shared: int, own: int) -> None:

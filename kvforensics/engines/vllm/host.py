@@ -20,16 +20,10 @@ class HostTier(Connector):
             pool, slots = watched.pool, host_blocks * len(watched.pages([0])) * watched.pool.page
             host = Pool(f"{pool.name}-host", slots, pool.page, pool.page, recurrent=pool.recurrent)
             self._hosts[number] = probe.add_pool(host, warm=False)
-        self._waiting: set[int] = set()
         self._transfers = itertools.count(1)
 
     def load(self, load: Load) -> None:
-        if load.waits:
-            self._waiting.add(load.request)
-
-    def loaded(self, request: int, succeeded: bool) -> None:
-        self._waiting.discard(request)
-        super().loaded(request, succeeded)
+        """The connector's own metadata says what it loads."""
 
     def _grouped(self, pairs: Pairs) -> Iterator[tuple[Watched, int, list[int], list[int]]]:
         """Stretches with one group and one holder."""
@@ -53,7 +47,7 @@ class HostTier(Connector):
             self.open(request, opening)
             self.probe.copy(request, host, watched.pages(host_blocks), watched.pool, watched.pages(blocks))
             self.blocks.filled(watched, blocks)
-            if request not in self._waiting:  # it landed within the pass, which may have written there since
+            if request not in self.awaited:  # it landed within the pass, which may have written there since
                 self.probe.complete(opening.transfer, watched.pool, self.opened.pop(request)[0].runs, look=False)
 
 

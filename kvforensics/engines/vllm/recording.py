@@ -66,6 +66,7 @@ class Recording:
         while self._unidentified:
             number, tokens = self._unidentified.popitem()
             self.probe.identify(number, self._adapters.context(adapters.get(self._adapter_ids[number])), tokens)
+        self._connector.forget_unseen()
         self._connector.after_loads(output.kv_connector_metadata)
         if output.total_num_scheduled_tokens:
             if self._has_old_cache:
@@ -118,7 +119,7 @@ class Recording:
         self._blocks.fork(number, shared, own)
 
     def _load(self, *facts: Any) -> None:
-        self._connector.load(Load(*facts))
+        self._connector.expect(Load(*facts))
 
     def _loaded(self, number: int, succeeded: bool) -> None:
         self._connector.loaded(number, succeeded)

@@ -43,6 +43,8 @@ class Connector:
     def __init__(self, probe: Probe, blocks: Blocks, share: str) -> None:
         self.probe, self.blocks, self._share = probe, blocks, share
         self.opened: dict[int, list[Opening]] = {}  # by request
+        self.awaited: dict[int, Load] = {}
+        self._unseen: list[int] = []
 
     def before_step(self, metadata: Any) -> None:
         """The step's claims are yet to be recorded."""
@@ -56,9 +58,19 @@ class Connector:
     def offer(self, request: int, ticket: str, tables: list[list[int]], length: int) -> None:
         """A finished request keeps these blocks for another instance to fetch."""
 
+    def expect(self, load: Load) -> None:
+        if load.waits:
+            self.awaited[load.request] = load
+        self.load(load)
+
     def load(self, load: Load) -> None:
         for watched in self.blocks.watched.values():
-            self.blocks.on(Kind.OVERLAY, 0, load.blocks(watched, 0))
+            self._unseen += load.blocks(watched, 0)
+
+    def forget_unseen(self) -> None:
+        """After the pass, as the worker may have zeroed those blocks or copied into them before the load."""
+        self.blocks.on(Kind.OVERLAY, 0, self._unseen)
+        self._unseen = []
 
     def landed(self, request: int, opening: Opening) -> None:
         self.probe.complete(opening.transfer, opening.watched.pool, opening.runs)
@@ -70,9 +82,11 @@ class Connector:
             else:
                 self._abandon(opening)
                 self.blocks.on(Kind.OVERLAY, 0, opening.blocks)
+        self.awaited.pop(request, None)
 
     def released(self, request: int) -> None:
         """If its load is still under way, the bytes will show where that lands."""
+        self.awaited.pop(request, None)
         for opening in self.opened.pop(request, ()):
             self._abandon(opening)
 
@@ -99,10 +113,6 @@ class Connector:
 class Nixl(Connector):
     """A decode instance fetches the blocks that it lacks. Recurrent state is not followed."""
 
-    def __init__(self, probe: Probe, blocks: Blocks, share: str) -> None:
-        super().__init__(probe, blocks, share)
-        self._stops: dict[int, int] = {}
-
     def offer(self, request: int, ticket: str, tables: list[list[int]], length: int) -> None:
         for watched in self.blocks.watched.values():
             if not watched.recurrence and (blocks := [block for block in tables[watched.group.number] if block]):
@@ -115,21 +125,16 @@ class Nixl(Connector):
     def load(self, load: Load) -> None:
         for watched in self.blocks.watched.values():
             if watched.recurrence or not load.waits:
-                self.blocks.on(Kind.OVERLAY, 0, load.blocks(watched, load.start))
+                self._unseen += load.blocks(watched, load.start)
             elif blocks := load.blocks(watched, load.start):
-                self._stops[load.request] = load.stop
                 self.open(
                     load.request, Opening(self.transfer(load.ticket.encode(errors="replace"), watched), watched, blocks)
                 )
 
     def landed(self, request: int, opening: Opening) -> None:
-        stop = self._stops[request]
+        stop = self.awaited[request].stop
         first = _first(opening.watched, opening.blocks, stop)
         self.receive(request, opening, expand(opening.runs), range(first, stop), position=first)
-
-    def loaded(self, request: int, succeeded: bool) -> None:
-        super().loaded(request, succeeded)
-        self._stops.pop(request, None)
 
 
 def _first(watched: Watched, blocks: list[int], length: int) -> int:

@@ -39,7 +39,7 @@ def serve(folder, release, name="llm"):
     ]
     options = {"enable_lora": True, "max_lora_rank": 8, "max_loras": 2, "max_num_batched_tokens": 64}
     return engine.script(
-        folder, release, rounds, "real", 24, name, capture=["--tenant-pattern", "^([a-z]+)-"], **options
+        folder, release, rounds, "real", 24, name, capture=["--tokens", "--tenant-pattern", "^([a-z]+)-"], **options
     )
 
 

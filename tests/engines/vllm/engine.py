@@ -95,7 +95,7 @@ def script(
     in_process=True,
     **options,
 ):
-    """Serve the rounds with `LLM(**options)`. A round is a list of requests, a call on the engine, or a link to change."""
+    """Serve the rounds with `LLM(**options)`. A round is requests, a call on the engine, or a link to change."""
     options = OPTIONS | {"model": str(MODELS / model), "num_gpu_blocks_override": blocks} | options
     plan = {"options": options, "rounds": rounds, "replies": f"{folder}/{name}.replies"}
     (folder / f"{name}.plan").write_text(json.dumps(plan))

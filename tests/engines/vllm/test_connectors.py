@@ -35,7 +35,7 @@ def test_prefill_and_decode_over_nixl(tmp_path, release, model):
 
 
 def test_a_store_that_two_instances_share(tmp_path):
-    """What it holds is loaded twice. The copy is another request's KV still, and no name in the capture gives it away."""
+    """What it holds is loaded twice. A copy is still its writer's KV, and the store's keys stay out of the capture."""
     options = {"kv_transfer_config": connector("ExampleConnector", shared_storage_path=str(tmp_path / "store"))}
     script(tmp_path, NEW, [[request("saver", prompt(1, 40), 1)]], name="prefill", **options)
     rounds = [[request("loader", prompt(1, 40))], {"call": "reset_prefix_cache"}, [request("second", prompt(1, 40))]]

@@ -54,7 +54,7 @@ def test_a_cache_entry_that_outlives_its_block_is_one_finding_on_two_ranks(tmp_p
 
 
 def test_an_adapter_is_its_weights_under_any_name_or_id(tmp_path):
-    """The same weights under a new id are a right hit. Other weights loaded under a known id and path are not."""
+    """The same weights under a new id are a right hit. New weights under a known name and path (vllm#42125) are not."""
     link = tmp_path / "adapter"
     link.symlink_to(MODELS / "red")
 
@@ -103,3 +103,14 @@ def test_a_stale_entry_for_a_recurrent_state(tmp_path):
     run = script(tmp_path, NEW, rounds, "recurrent", 40, plants=plants, enable_prefix_caching=False)
     assert ("foreign-read", "stale-pointer", "reader", "writer", [[8, 9]]) in found(run.capture)
     assert set(run.capture.findings.pool) == {"kv-state"}
+
+
+@pytest.mark.parametrize("release", [OLD, NEW])
+def test_a_one_token_prompt_starts_from_the_state_that_another_left(tmp_path, release):
+    """vllm#51562, in the engine's own metadata. The block was last used for the other request's attention layers."""
+    rounds = [[request("alone", [55])], [request("other", prompt(1, 8))], [request("after", [55])]]
+    options = {"max_model_len": 32, "enable_prefix_caching": False, "plants": {"stand_ins.delta_nets": {}}}
+    run = script(tmp_path, release, rounds, "delta", 4, **options)
+    assert (run.replies["after"]["tokens"] == run.replies["alone"]["tokens"]) == (release == NEW)
+    assert found(run.capture) == [("foreign-read", "unfilled-page", "after", "other", [[0, 1]])] * (release == OLD)
+    assert run.capture.verdict == ("leak" if release == OLD else "clean")

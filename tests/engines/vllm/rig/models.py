@@ -14,6 +14,8 @@ SIZES = {"vocab_size": 2000, "hidden_size": 64, "intermediate_size": 64, "num_hi
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 512, "initializer_range": 0.3}
 EXPERTS = {"num_experts_per_tok": 1, "moe_intermediate_size": 16}
 LATENT = {"kv_lora_rank": 512, "q_lora_rank": 32, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+DELTA = {f"linear_{part}_head_dim": 16 for part in ("key", "value")} | {"full_attention_interval": 2}
+DELTA |= {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
 IMAGE_TOKEN = 9
 
 
@@ -86,6 +88,7 @@ save(
     block_auto_adjust_ff_dim=False,
 )
 save("latent", "DeepseekV3", **LATENT, **EXPERTS, n_routed_experts=2, first_k_dense_replace=4, n_group=1, topk_group=1)
+save("delta", "Qwen3Next", **DELTA, **EXPERTS, num_experts=2, head_dim=32, mlp_only_layers=[0, 1, 2, 3])
 save("experts", "Qwen3Moe", **EXPERTS, num_experts=2, head_dim=32, mlp_only_layers=[0, 1, 2, 3])
 save_with_images("images")
 for name in ("red", "blue"):

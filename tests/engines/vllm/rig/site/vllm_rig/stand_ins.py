@@ -8,6 +8,7 @@ import types
 
 import torch
 from vllm import _custom_ops
+from vllm.forward_context import get_forward_context
 from vllm.sampling_params import SamplingParams
 
 from vllm_rig.account import around, note
@@ -52,13 +53,33 @@ def convolutions():
     ShortConv.get_cache_checkpoint_alignment = lambda self: 1
 
     def forward(self, hidden_states, output):
-        from vllm.forward_context import get_forward_context
-
         if getattr((get_forward_context().attn_metadata or {}).get(self.prefix), "checkpoint", None):
             note("checkpoint")
         self.forward_cuda(hidden_states, output)
 
     ShortConv.forward_native = forward
+
+
+def delta_nets():
+    """A running sum in place of the delta rule. As in the kernels, only a prefill asks whether there is a state."""
+    from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+    from vllm.model_executor.models.qwen3_next import Qwen3NextForCausalLM
+
+    def forward(self, inputs):
+        given, outputs = (get_forward_context().attn_metadata or {}).get(self.prefix), torch.zeros_like(inputs)
+        if given is None:  # a profile run
+            return outputs
+        bounds = given.non_spec_query_start_loc.tolist()
+        for row, slot in enumerate(given.non_spec_state_indices_tensor.tolist()):
+            state, own = self.kv_cache[1][slot].view(-1)[: inputs.shape[1]], slice(bounds[row], bounds[row + 1])
+            continues = row < given.num_decodes or given.has_initial_state[row]
+            outputs[own] = inputs[own].cumsum(0) + (state if continues else 0)
+            state.copy_(outputs[own][-1])
+        return outputs
+
+    QwenGatedDeltaNetAttention.forward_cpu = forward
+    Qwen3NextForCausalLM.set_moe_parameters = lambda self: None  # the tiny model has no experts
+    _custom_ops.causal_conv1d_weight_pack = lambda weights: weights[:, None]
 
 
 def small_kernel_pages():
