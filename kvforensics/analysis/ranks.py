@@ -30,7 +30,7 @@ def _finding(group: list[Record]) -> Record:
 
 
 def _share_labels(infos: list[Record]) -> None:
-    """Only ranks on the HTTP server's host know the tenant, and the client's id without what the engine adds."""
+    """Only the HTTP server's own capture knows the tenant, and the client's id without what the engine adds."""
     for field in ("client_id", "tenant"):
         if known := [info[field] for info in infos if field in info]:
             for info in infos:
@@ -72,6 +72,9 @@ class Ranks:
                     self._leads[number + part.offset] = firsts.setdefault(key, number + part.offset)
                     self._servers[number + part.offset] = servers[request.source]
                     labels[key].append(request.info)
+            for source, label in part.results.labels:
+                seen[source, label["name"]] += 1
+                labels[servers.get(source), label["name"], seen[source, label["name"]]].append(dict(label))
         for infos in labels.values():
             _share_labels(infos)
 

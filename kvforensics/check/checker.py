@@ -139,6 +139,7 @@ def _tensor(state: State, event: Event) -> None:
 _HANDLERS: dict[int, Callable[[State, Event], object]] = {
     Kind.CAPTURE: lambda state, event: state.results.capture.update(event.info),
     Kind.SOURCE: lambda state, event: state.results.sources.update({event.source: event.info}),
+    Kind.LABEL: lambda state, event: state.results.labels.append((event.source, event.info)),
     Kind.POOL: _pool,
     Kind.REQUEST: _request,
     Kind.TOKENS: writes.tokens,

@@ -116,6 +116,7 @@ class PoolResult:
 class Results:
     capture: dict[str, Any] = field(default_factory=dict)
     sources: dict[int, dict[str, Any]] = field(default_factory=dict)
+    labels: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # by source, for requests recorded elsewhere
     pools: dict[int, PoolResult] = field(default_factory=dict)
     requests: dict[int, RequestResult] = field(default_factory=dict)
     findings: dict[tuple[str, str, int, int, int], Finding] = field(default_factory=dict)

@@ -67,6 +67,10 @@ class SourceIngest:
             self._pool(event)
         elif event.kind == Kind.REQUEST:
             self._declare(event)
+        elif event.kind == Kind.LABEL:
+            if label := self._shared.labels.get((0, event.info["name"])):
+                event.info |= label
+                self._store(event)
         elif event.kind == Kind.IDLE:
             for local in list(self.live):
                 self.feed(Event(Kind.END, local, time=event.time, info={"status": "unknown"}))

@@ -108,7 +108,7 @@ class Service:
                     if event.kind == Kind.LABEL:
                         self.ingest.label(event.info)
             else:
-                if any(event.kind == Kind.REQUEST for event in events):
+                if any(event.kind in (Kind.REQUEST, Kind.LABEL) for event in events):
                     self._read_labels()
                 if any(event.kind == Kind.RECEIVE for event in events):
                     self._read_sends(peer)

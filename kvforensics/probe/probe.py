@@ -1,5 +1,6 @@
 """What an adapter calls: one probe for each running engine."""
 
+import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -197,7 +198,7 @@ class Probe:
                 self._witness.fetch(self._pools[wish["pool"] - 1], expand(np.array(wish["runs"], np.int64)))
         self.source.flush()
 
-    def linger(self) -> None:
+    def linger(self, interrupted: threading.Event | None = None) -> None:
         """Once the engine has stopped serving, give the device, and a collector that wants tensors, a moment."""
         deadline, link = time.monotonic() + _LINGER_SECONDS, self.source.link
         while link.open and time.monotonic() < deadline:
@@ -205,4 +206,5 @@ class Probe:
             self.poll()
             if caught_up and not self.source.landing.waiting:
                 return
-            time.sleep(0.005)
+            if (interrupted or threading.Event()).wait(0.005):
+                return

@@ -150,7 +150,6 @@ def _start_scheduler(core: Any) -> str | None:
         journal = Journal(source, scheduler, _INFO, neighbour.replay if neighbour else None)
         parts = [scheduler, manager, manager.coordinator, manager.block_pool, *manager.coordinator.single_type_managers]
         _watchers.update(dict.fromkeys(parts, journal))
-        weakref.finalize(scheduler, source.link.close)
     return None
 
 

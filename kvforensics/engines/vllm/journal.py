@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kvforensics.engines.vllm import arrivals
-from kvforensics.events.model import Kind
+from kvforensics.events.model import Event, Kind
 from kvforensics.probe.hooks import Watch
 from kvforensics.probe.source import Source, connect
 
@@ -52,14 +52,22 @@ class Journal:
     def _number(self, name: str) -> int:
         return self._numbers[self._scheduler.requests[name]]
 
+    def _announce(self, name: str) -> None:
+        """The ranks may be under another `capture`. Ours is told how many to expect, and keeps the request's label."""
+        # Only at the first request: a replica that is never asked anything has no ranks to miss.
+        if not self._arrived and (source := connect(self._announcement)):
+            self.source.link.close()
+            self.source = source
+        self.source.emit(Event(Kind.LABEL, info={"name": name}))
+        self.source.flush()
+
     # Requests
 
     def add_request(self, scheduler: Any, request: Any) -> Watch:
         if request.request_id in scheduler.requests:
             return  # more input for a streaming request
-        # Only now: a replica that is never asked anything has no ranks to miss.
-        if not self._arrived and self._announcement["ranks"] > 1 and (announcer := connect(self._announcement)):
-            announcer.link.close()
+        if self._announcement["ranks"] > 1:
+            self._announce(request.request_id)
         self._numbers[request] = self._arrived = self._arrived + 1
         self._live += 1
         adapter = request.lora_request.lora_int_id if request.lora_request else 0

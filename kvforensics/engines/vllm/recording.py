@@ -13,6 +13,7 @@ from kvforensics.engines.vllm.steps import Steps
 from kvforensics.engines.vllm.transfers import Load
 from kvforensics.events.model import Kind
 from kvforensics.probe.adapters import Adapters
+from kvforensics.probe.idle import Idler
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
 from kvforensics.probe.source import Source
@@ -37,6 +38,7 @@ class Recording:
         self._blocks = Blocks(self.probe, runner, rank)
         self.steps = Steps(self.probe, runner, list(self._blocks.watched.values()))
         self._connector = connectors.of(self.probe, self._blocks, runner.config, rank)
+        self.idler = Idler(self.probe, runner.engine.device)
         self._adapters = Adapters(_parts)
         self._numbers: dict[str, int] = {}
         self._adapter_ids: dict[int, int] = {}  # by request
@@ -45,8 +47,7 @@ class Recording:
         self._has_cache = self._has_old_cache = False
 
     def replay(self, entries: list[Entry]) -> None:
-        # Ends go first: behind a release they would wait for the device, and an idle worker never comes back to ask.
-        for name, *arguments in sorted(entries, key=lambda entry: entry[0] not in ("arrive", "end")):
+        for name, *arguments in entries:
             getattr(self, f"_{name}")(*arguments)
 
     def before_step(self, entries: list[Entry], output: Any) -> None:
@@ -76,12 +77,18 @@ class Recording:
             self.steps.record(inputs, [self._numbers[name] for name in inputs.names], self._turns % self._stages)
         self._turns += 1
         self._connector.after_saves(output.kv_connector_metadata)
+        self.rest()
+
+    def rest(self) -> None:
+        """Call when the probe is given back to the engine, which may not come again if it has no request."""
         self.probe.source.flush()
+        if not self._numbers:
+            self.idler.start()
 
     def sleep(self) -> None:
         for watched in self._blocks.watched.values():
             self.probe.sleep(watched.pool)
-        self.probe.source.flush()
+        self.rest()
 
     def weights_changed(self) -> None:
         self._has_old_cache = self._has_cache and (

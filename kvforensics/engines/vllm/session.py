@@ -19,8 +19,15 @@ class Session:
         self._runner, self.source, self._info = runner, source, info
         self._recording: Recording | None = None
 
+    def _resume(self) -> Recording | None:
+        """Every hook that touches the probe starts with this."""
+        if self._recording:
+            self._recording.idler.stop()
+        return self._recording
+
     def stop(self) -> None:
         """Let go of our views of the cache."""
+        self._resume()
         self._recording = None
         self.source.link.close()
 
@@ -37,50 +44,52 @@ class Session:
                 report_unrecorded("vllm", f"this cache of vLLM {self._info['version']} is unknown ({describe(error)})")
         self.stop()
 
-    def _journal(self, output: Any) -> list[Entry]:
-        entries: list[Entry] | None = getattr(output, ATTRIBUTE, None)
-        if entries is None and self._recording:
-            report_unrecorded("vllm", _NO_JOURNAL)
-            self.stop()
-        elif entries and entries[0][0] == "start":
+    def _started(self, entries: list[Entry]) -> list[Entry]:
+        if entries and entries[0][0] == "start":
             self._start(entries[0][1])
             return entries[1:]
-        return entries or []
+        return entries
+
+    def _refuse(self) -> None:
+        report_unrecorded("vllm", _NO_JOURNAL)
+        self.stop()
 
     def replay(self, entries: list[Entry]) -> None:
         """From a scheduler in this process, between steps."""
-        if entries[0][0] == "start":
-            self._start(entries.pop(0)[1])
-        if self._recording and self.source.link.open:
-            self._recording.replay(entries)
-            self._recording.probe.poll()
+        if self.source.link.open:
+            entries = self._started(entries)
+            if recording := self._resume():
+                recording.replay(entries)
+                recording.rest()
 
     # Steps
 
     def receive_step(self, wrapper: Any, output: Any) -> Watch:
         if not hasattr(output, ATTRIBUTE):
-            report_unrecorded("vllm", _NO_JOURNAL)
-            self.stop()
+            self._refuse()
         yield
 
     def execute_model_or_dummy(self, runner: Any, output: Any, hidden_states: Any, dummy: bool) -> Watch:
         yield from self.dummy_run(runner) if dummy else self.execute_model(runner, output)
 
     def execute_model(self, runner: Any, output: Any) -> Watch:
-        entries = self._journal(output)
-        if recording := self._recording:
+        if self._recording and not hasattr(output, ATTRIBUTE):
+            self._refuse()
+        entries = self._started(getattr(output, ATTRIBUTE, []))
+        if recording := self._resume():
             recording.before_step(entries, output)
             self._runner.writes = self._runner.prepared = None
             yield
+            self._resume()  # the older runner may have made a dummy run meanwhile
             recording.after_step(output)
 
     def dummy_run(self, runner: Any) -> Watch:
-        self._runner.writes = self._runner.prepared = None
-        yield
-        if self._recording and self._runner.writes is not None:
-            self._recording.steps.record_dummy()
-            self.source.flush()
-        self._runner.writes = self._runner.prepared = None
+        if recording := self._resume():
+            self._runner.writes = self._runner.prepared = None
+            yield
+            if self._runner.writes is not None:
+                recording.steps.record_dummy()
+            recording.rest()
 
     def update_requests(self, runner: Any, output: Any) -> Watch:
         yield
@@ -100,8 +109,8 @@ class Session:
     # The cache as a whole
 
     def sleep(self, worker: Any) -> Watch:
-        if self._recording:
-            self._recording.sleep()
+        if recording := self._resume():
+            recording.sleep()
         yield
 
     def discard(self, worker: Any, tags: Any) -> Watch:
@@ -120,8 +129,8 @@ class Session:
 
     def shutdown(self, worker: Any) -> Watch:
         """Every step is on record, although the news that the last requests ended may never have come."""
-        if self._recording:
+        if recording := self._resume():
             self.source.emit(Event(Kind.IDLE))
-            self._recording.probe.linger()
+            recording.probe.linger()
         self.stop()
         yield

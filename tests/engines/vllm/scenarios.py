@@ -95,15 +95,15 @@ def prefill_and_decode(folder, release, model, prompts):
 
 def ray_pods(folder, count):
     """Two Ray nodes with a worker each, and the server. Each of the three has its own `capture`."""
-    # With clusters off, Ray takes the loopback address and does not look for another.
+    # Given 127.0.0.1, Ray would look for another address.
     settings = {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_ADDRESS": "127.0.0.1:6379",
+        "RAY_ADDRESS": "127.0.0.2:6379",
         "RAY_TMPDIR": f"/tmp/ray-{secrets.token_hex(3)}",
     }
     settings |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    plants = {"stand_ins.late_device": {}}  # Ray ends its workers with a kill
 
-    def node(name, *flags):
+    def node(name, address, *flags):
         command = [
             *captured(folder, name),
             RIG / "bin/ray",
@@ -114,17 +114,20 @@ def ray_pods(folder, count):
             '--resources={"HPU": 1}',
             *flags,
         ]
-        command += ["--object-store-memory=80000000", "--disable-usage-stats", "--node-ip-address=127.0.0.1"]
+        command += ["--object-store-memory=80000000", "--disable-usage-stats", f"--node-ip-address={address}"]
         log = Path(folder, f"{name}.log")
         with log.open("w") as output:
-            env = environment(NEW) | settings | {"PYTHONUNBUFFERED": "1"}
+            env = environment(NEW, plants=plants) | settings | {"PYTHONUNBUFFERED": "1"}
             process = subprocess.Popen(list(map(str, command)), env=env, stdout=output, stderr=output)
         wait_for(lambda: process.poll() is not None or "Ray runtime started" in log.read_text())
         assert process.poll() is None, log.read_text()
         return process
 
     try:
-        nodes = [node("pod-1", "--head", "--include-dashboard=false"), node("pod-2", "--address=127.0.0.1:6379")]
+        nodes = [
+            node("pod-1", "127.0.0.2", "--head", "--include-dashboard=false"),
+            node("pod-2", "127.0.0.3", "--address=127.0.0.2:6379"),
+        ]
         server = Server(folder, "server", NEW, env=settings, tensor_parallel_size=2, distributed_executor_backend="ray")
         with serving(server):
             replies = _ask_all(server, count)

@@ -16,11 +16,11 @@ pytestmark = [pytest.mark.engine, pytest.mark.vllm]
 def test_two_published_cache_key_bugs_are_found_though_the_text_is_the_same(tmp_path):
     run = cache_keys.serve(tmp_path, OLD)
     replies = run.replies
-    assert [replies[name]["cached"] for name in ("beta-1", "cedar-1", "acme-2")] == [48, 16, 48]
+    assert [replies[name]["cached"] for name in ("beta-1", "cedar-1", "acme-2")] == [32, 16, 32]
     assert replies["beta-1"]["logprob"] != pytest.approx(replies["beta-alone"]["logprob"], abs=1e-3)
     assert all(replies[f"{tenant}-1"]["text"] == replies[f"{tenant}-alone"]["text"] for tenant in ("beta", "cedar"))
     assert found(run.capture) == [
-        ("foreign-read", "cache-key", "beta-1", "acme-1", [[0, 48]]),
+        ("foreign-read", "cache-key", "beta-1", "acme-1", [[0, 32]]),
         ("foreign-read", "cache-key", "cedar-1", "acme-1", [[0, 16]]),
     ]
     assert run.capture.gaps.empty
@@ -28,7 +28,7 @@ def test_two_published_cache_key_bugs_are_found_though_the_text_is_the_same(tmp_
 
 def test_the_same_requests_are_clean_once_fixed(tmp_path):
     run = cache_keys.serve(tmp_path, NEW)
-    assert [run.replies[name]["cached"] for name in ("beta-1", "cedar-1", "acme-2")] == [0, 0, 48]
+    assert [run.replies[name]["cached"] for name in ("beta-1", "cedar-1", "acme-2")] == [0, 0, 32]
     assert run.capture.verdict == "clean", run.capture
 
 
@@ -39,17 +39,17 @@ def test_the_older_runner_shows_the_conformance_suites_faults(tmp_path):
 
 
 def test_a_cache_entry_that_outlives_its_block_is_one_finding_on_two_ranks(tmp_path):
-    """The pool has six blocks, and the second request fills them all."""
+    """The pool has six blocks. The filler gets the first request's first block last, and leaves its last slot alone."""
     rounds = [
         [request("first", prompt(1, 40))],
-        [request("filler", prompt(2, 96 - 1), 1)],
+        [request("filler", prompt(2, 95), 1)],
         [request("again", prompt(1, 40))],
     ]
     plants = {"faults.entries_outlive_blocks": {}}
     run = script(tmp_path, NEW, rounds, blocks=7, plants=plants, max_model_len=96, tensor_parallel_size=2)
     assert run.replies["again"]["cached"] == 32
     assert run.replies["again"]["tokens"] != run.replies["first"]["tokens"]
-    assert found(run.capture) == [("foreign-read", "cache-key", "again", "filler", [[0, 32]])]
+    assert found(run.capture) == [("foreign-read", "cache-key", "again", "filler", [[0, 15], [16, 32]])]
     assert sorted(run.capture.to_dict()["findings"][0]["pools"]) == ["kv-tp0", "kv-tp1"]
 
 

@@ -32,8 +32,10 @@ def test_two_hundred_mixed_requests_are_clean_and_unchanged(tmp_path):
 
 
 def test_data_parallel_replicas_and_their_dummy_runs(tmp_path):
+    """Replicas keep in step only if the model has experts."""
+    options = {"model": "latent", "plants": {"stand_ins.latent_attention": {}}}
     replies = isolated(
-        scenarios.mixed, tmp_path, "server", 20, {"model": "experts", "data_parallel_size": 2, "api_server_count": 1}
+        scenarios.mixed, tmp_path, "server", 20, options | {"data_parallel_size": 2, "api_server_count": 1}
     )
     served = Run(tmp_path, "server")
     assert "dummy run" in served.noted()

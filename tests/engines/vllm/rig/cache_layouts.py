@@ -13,6 +13,7 @@ from kvforensics.engines.vllm import layout
 from kvforensics.probe.hashing import Hasher
 
 BLOCKS, BLOCK, LAYERS, HEADS, WIDTH, SLOT = 4, 16, ["first", "second"], 2, 32, 37
+torch.cuda.get_device_capability = lambda device: (9, 0)
 
 
 def changed_slots(order, name, dtype):

@@ -21,10 +21,12 @@ IMAGE_TOKEN = 9
 
 def tokenizer():
     """Token n is the word "wn"."""
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{number}": number for number in range(2000)}, "w0"))
+    vocabulary = {"<image>" if number == IMAGE_TOKEN else f"w{number}": number for number in range(2000)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
+    words.add_special_tokens(["<image>"])
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     template = "{% for message in messages %}{{ message['content'] }} {% endfor %}"
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2", chat_template=template)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
 
 
 def save(name, architecture, noise=0.0, **settings):
@@ -50,9 +52,7 @@ def save_with_images(name):
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder / name)
     images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
     options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-    transformers.LlavaProcessor(images, tokenizer(), image_token=f"w{IMAGE_TOKEN}", **options).save_pretrained(
-        folder / name
-    )
+    transformers.LlavaProcessor(images, tokenizer(), **options).save_pretrained(folder / name)
 
 
 def save_adapter(name, layers, width, outputs, scale):
@@ -89,7 +89,6 @@ save(
 )
 save("latent", "DeepseekV3", **LATENT, **EXPERTS, n_routed_experts=2, first_k_dense_replace=4, n_group=1, topk_group=1)
 save("delta", "Qwen3Next", **DELTA, **EXPERTS, num_experts=2, head_dim=32, mlp_only_layers=[0, 1, 2, 3])
-save("experts", "Qwen3Moe", **EXPERTS, num_experts=2, head_dim=32, mlp_only_layers=[0, 1, 2, 3])
 save_with_images("images")
 for name in ("red", "blue"):
     save_adapter(name, layers=4, width=64, outputs=64, scale=0.2)

@@ -31,6 +31,11 @@ def silu_and_mul(out, x):
     """0.29.0 looks it up, and never calls it."""
 
 
+@_operator("(Tensor(a!) out, Tensor x) -> ()")
+def gelu_tanh_and_mul(out, x):
+    """Likewise."""
+
+
 @_operator("(Tensor starts, Tensor positions, Tensor table, Tensor(a!) out, int size) -> ()")
 def compute_slot_mapping_kernel_impl(starts, positions, table, out, size):
     rows = torch.repeat_interleave(starts.diff().long())
@@ -106,7 +111,9 @@ def _tune_interpreter():
 def install():
     _tune_interpreter()
     _sample_in_torch()
-    if not os.environ.get("RIG_TRITON_ATTENTION"):
+    if os.environ.get("RIG_TRITON_ATTENTION"):
+        torch.cuda.get_device_capability = lambda device: (9, 0)
+    else:
         from vllm.v1.attention.backends import triton_attn
 
         triton_attn.unified_attention, triton_attn.triton_reshape_and_cache_flash = _attend, _store
