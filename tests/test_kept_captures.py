@@ -10,12 +10,16 @@ KEPT = {
     ],
     "incident-0.5.22": [],
     "late-write": [("foreign-read", "late-write", "beta-1", "acme-1", [[0, 54]])],
+    "vllm-cache-keys": [
+        ("foreign-read", "cache-key", "beta-1", "acme-1", [[0, 32]]),
+        ("foreign-read", "cache-key", "cedar-1", "acme-1", [[0, 16]]),
+    ],
 }
 
 
 @pytest.mark.parametrize("name", KEPT)
 def test_they_are_small_and_still_say_what_happened(name):
-    files = sorted((ROOT / "captures" / name).glob("*/*.h5"))
+    files = sorted((ROOT / "captures" / name).rglob("*.h5"))
     capture = kvforensics.open(*files)
     assert found(capture) == KEPT[name]
     assert capture.verdict == ("leak" if KEPT[name] else "clean")

@@ -72,7 +72,7 @@ def _check_backends(diagnosis: Diagnosis, setup: Setup) -> None:
     names = [name for name in setup if name in _BACKEND_SETTINGS or ".backend_per_kind." in name]
     backends = [each for name in names if is_on(setup, name) for each in setup[name].upper().split() if each != "AUTO"]
     for backend in dict.fromkeys(backends):
-        if backend not in (*modes.KNOWN_BACKENDS, *_WITHOUT_KV):
+        if backend not in (*modes.KNOWN_BACKENDS, *modes.INDEXERS, *_WITHOUT_KV):
             diagnosis.add_gap(f"{backend} attention", "what the kernel reads")
     if not backends:
         diagnosis.unknown.append("whether the attention backend that the engine picks is read: add --log FILE")

@@ -119,6 +119,19 @@ def test_format_1_with_transfers_opens_whole():
     assert capture.gaps.empty
 
 
+def test_format_3_with_transfers_and_overlaid_pools_opens_whole():
+    capture = kvforensics.open(FORMATS / "version-3-prefill.h5", FORMATS / "version-3-decode.h5")
+    assert capture.verdict == "clean"
+    assert capture.requests.request.tolist() == [f"cmpl-{name}" for name in ("a-1", "b-1", "a-2") for _ in range(2)]
+    assert any(each.kind == Kind.OVERLAY and each.ref for each in capture._parts[0].segment.events())
+
+
+def test_format_3_with_labels_for_another_captures_rank_opens_whole():
+    capture = kvforensics.open(FORMATS / "version-3-scheduler.h5", FORMATS / "version-3-rank.h5")
+    assert capture.gaps.why.item().startswith("only 1 of a server's 2 ranks")
+    assert (set(capture.requests.tenant), capture.requests.request.nunique()) == (set("abcde"), 6)
+
+
 def test_format_2_opens_whole():
     capture = kvforensics.open(FORMATS / "version-2.h5")
     assert found(capture) == [("foreign-read", "bad-transfer", "b-fault", "a-fault", [[0, 69]])]

@@ -33,10 +33,11 @@ class Watched(NamedTuple):
 class Blocks:
     def __init__(self, probe: Probe, runner: Runner, rank: Rank) -> None:
         self._probe, count, groups = probe, runner.engine.kv_cache_config.num_blocks, layout.groups(runner.engine)
+        context_length = runner.config.model_config.max_model_len
         self.watched: dict[int, Watched] = {}  # by the group's number
         for group, part in zip(groups, layout.names(groups), strict=True):
             pool = probe.add_pool(
-                layout.pool(rank.pool_name(part), group, count, runner.page(group), runner.config), False
+                layout.pool(rank.pool_name(part), group, count, runner.page(group), context_length), False
             )
             recurrence = probe.recurrence(pool, holds_checkpoints=True) if group.kind == layout.STATE else None
             self.watched[group.number] = Watched(group, pool, recurrence)

@@ -26,6 +26,14 @@ def _ids(blocks: Iterable[Any]) -> list[int]:
     return [block.block_id for block in blocks if not block.is_null]
 
 
+def _by_group(fresh: list[int], tables: list[list[Any]]) -> list[list[int]]:
+    """The pool does not know for which group it allocates. What no table takes is for the cache's own copies."""
+    held = [set(_ids(table[-len(fresh) :])) for table in tables]
+    if not set().union(*held).issuperset(fresh):
+        held = [set(_ids(table)) for table in tables]
+    return [[block for block in fresh if block in its] for its in held]
+
+
 class Journal:
     def __init__(
         self, source: Source, scheduler: Any, info: dict[str, Any], deliver: Callable[[list[Entry]], None] | None
@@ -128,11 +136,13 @@ class Journal:
     def allocate_slots(self, manager: Any, request: Any) -> Watch:
         self._fresh = []
         yield from self.free(manager, request)
-        # The pool does not know for which group it allocates. What no table takes is for the cache's own copies.
-        for group, each in enumerate(manager.coordinator.single_type_managers if self._fresh else ()):
-            table = {block.block_id for block in each.req_to_blocks.get(request.request_id, ())}
-            if taken := [block for block in self._fresh if block in table]:
-                self._entries.append(("allocate", self._numbers[request], group, taken))
+        if self._fresh:
+            tables = [
+                each.req_to_blocks.get(request.request_id, []) for each in manager.coordinator.single_type_managers
+            ]
+            for group, taken in enumerate(_by_group(self._fresh, tables)):
+                if taken:
+                    self._entries.append(("allocate", self._numbers[request], group, taken))
 
     def pop_blocks_for_free(self, manager: Any, request: Any) -> Watch:
         """The pool gets them back later, once the steps in flight are done. A worker runs those first anyway."""

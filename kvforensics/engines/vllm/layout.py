@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvforensics.engines.vllm.modes import KNOWN_BACKENDS
+from kvforensics.engines.vllm.modes import INDEXERS, KNOWN_BACKENDS
 from kvforensics.probe import recurrence
 from kvforensics.probe.layered import Layered
 from kvforensics.probe.pool import Pool
@@ -17,8 +17,6 @@ _KINDS = {
     **dict.fromkeys(("SlidingWindowManager", "SlidingWindowSpec"), WINDOW),
     **dict.fromkeys(("MambaManager", "MambaSpec"), STATE),
 }
-# A sparse model's indexer goes through the same table, but packs each page's keys and scales apart.
-_INDEXERS = ("DEEPSEEK_V32_INDEXER",)
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
@@ -51,7 +49,7 @@ class Group(NamedTuple):
         return "a window that is recomputed" if getattr(self.settings, "bounded_replay", False) else None
 
     def unknown_backends(self) -> set[str]:
-        return set() if self.kind == STATE else set(self.backends.values()) - {*KNOWN_BACKENDS, *_INDEXERS}
+        return set() if self.kind == STATE else set(self.backends.values()) - {*KNOWN_BACKENDS, *INDEXERS}
 
 
 def groups(runner: Any) -> list[Group]:
@@ -79,28 +77,30 @@ def names(found: list[Group]) -> list[str]:
     return [(group.kind or "full") + str(group.number) if counts[group.kind] > 1 else group.kind for group in found]
 
 
-def pool(name: str, group: Group, blocks: int, page: int, config: Any) -> Pool:
+def pool(name: str, group: Group, blocks: int, page: int, context_length: int) -> Pool:
     """Block 0 is null. A `page` is what one table entry stands for, which may be a part of a block."""
     if group.kind == STATE:
         return recurrence.state_pool(name, blocks, [part for layer in group.layers.values() for part in layer.kv_cache])
-    slots, longest = blocks * group.block, config.model_config.max_model_len if group.kind == FULL else 0
-    kv = _bytes(group, slots, config.cache_config.cache_dtype)
+    slots, longest = blocks * group.block, context_length if group.kind == FULL else 0
+    kv = _bytes(group, slots)
     return Pool(name, slots, page, page, kv, trash=0, usable_slots=slots - group.block, context_length=longest)
 
 
-def _bytes(group: Group, slots: int, dtype: str) -> Layered | None:
+def _bytes(group: Group, slots: int) -> Layered | None:
     """None unless each token is known to have a row of its own. Whatever the layout, a layer is one strided view."""
     modes = {spec.kv_quant_mode.name for spec in group.specs}
     if group.unknown_backends() or not modes <= {"NONE", "FP8_PER_TENSOR"}:
         return None
-    caches: list[Tensor] = [
-        layer.kv_cache for name, layer in group.layers.items() if group.backends[name] not in _INDEXERS
-    ]
-    parts = [cache.transpose(1, 2) if cache.ndim == 4 else cache.unsqueeze(2) for cache in caches]
-    if not parts or any(
-        part.shape[:2] != parts[0].shape[:2] or part.shape[0] * part.shape[1] != slots for part in parts
-    ):
+    layers = [layer for name, layer in group.layers.items() if group.backends[name] not in INDEXERS]
+    parts = [_by_slot(layer.kv_cache) for layer in layers]
+    if len({part.shape[:2] for part in parts}) != 1 or parts[0].shape[0] * parts[0].shape[1] != slots:
         return None
-    if len({part.dtype for part in parts}) > 1:
+    dtypes = {_FP8.get(layer.kv_cache_dtype, layer.kv_cache.dtype) for layer in layers}
+    if len(dtypes) > 1:
         return Layered([], torch.uint8, [part.view(torch.uint8) for part in parts])
-    return Layered([], _FP8.get(dtype, torch.uint8) if parts[0].dtype == torch.uint8 else parts[0].dtype, parts)
+    return Layered([], dtypes.pop(), parts)
+
+
+def _by_slot(cache: Tensor) -> Tensor:
+    """As [block, slot, head, content]. A latent layer has dropped its one head."""
+    return cache.transpose(1, 2) if cache.ndim == 4 else cache.unsqueeze(2)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 READ_CONNECTORS = ("ExampleConnector", "NixlConnector", "OffloadingConnector", "SimpleCPUOffloadConnector")
+# A sparse model's indexer goes through the same table, but packs each page's keys and scales apart.
+INDEXERS = ("DEEPSEEK_V32_INDEXER",)
 # These read through the common block table, and keep each token's KV in a row of its own.
 KNOWN_BACKENDS = (
     *("FLASH_ATTN", "FLASHINFER", "FLASHINFER_TS", "TRITON_ATTN", "FLEX_ATTENTION"),

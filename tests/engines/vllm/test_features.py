@@ -63,10 +63,9 @@ def check_clean(served, pools):
     assert capture.verdict == "clean", capture
     assert capture.hazards.empty, capture
     assert sorted(capture.coverage.index) == pools.split()
-    statuses = {name: "aborted" if reply["aborted"] else "finished" for name, reply in served.replies.items()}
-    assert sorted(capture.requests.request) == sorted(statuses)
+    assert sorted(capture.requests.request) == sorted(served.replies)
     assert set(capture.requests.verdict) == {"clean"}
-    return capture, statuses
+    return capture
 
 
 @pytest.mark.parametrize("name", SET_UPS)
@@ -74,7 +73,7 @@ def test_mixed_traffic_is_clean(tmp_path, name):
     release, options, occurred, pools = SET_UPS[name]
     served = script(tmp_path, release, traffic.mixed(), **options)
     assert served.noted() >= ALWAYS | occurred
-    capture, _ = check_clean(served, pools)
+    capture = check_clean(served, pools)
     assert all("bytes" in witnesses for witnesses in capture.coverage.witnesses)
 
 
@@ -129,7 +128,7 @@ def test_fingerprints_follow_each_slot_in_every_layout_and_type(release):
     )
     assert process.returncode == 0, process.stderr
     changed = json.loads(process.stdout.splitlines()[-1])
-    assert len(changed) == 6 * 3
+    assert len(changed) == 6 * 4
     assert all(slots == [37] for slots in changed.values()), changed
 
 

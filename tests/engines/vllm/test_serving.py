@@ -6,7 +6,7 @@ import kvforensics
 from tests.engines.isolation import isolated
 from tests.engines.vllm import scenarios
 from tests.engines.vllm.engine import Run
-from tests.support import found
+from tests.support import cli, found
 
 pytestmark = [pytest.mark.engine, pytest.mark.vllm]
 
@@ -27,6 +27,8 @@ def test_two_hundred_mixed_requests_are_clean_and_unchanged(tmp_path):
     served = Run(tmp_path, "server")
     assert served.noted() >= {"local hit", "chunk", "preemption", "ahead"}
     check_clean(served.capture, replies)
+    doctor = cli("doctor", "--log", tmp_path / "server.log")
+    assert (doctor.returncode, doctor.stdout.splitlines()[0]) == (0, "vllm 0.35.0")
     plain = isolated(scenarios.mixed, tmp_path, "plain", 60, {"capture": None})
     assert [each["answers"] for each in replies[:60]] == [each["answers"] for each in plain]
 
