@@ -6,7 +6,7 @@ import kvforensics
 from tests.engines.isolation import isolated
 from tests.engines.vllm import scenarios, traffic
 from tests.engines.vllm.engine import LEGACY, NEW, OLD, Run, script
-from tests.engines.vllm.test_features import check_clean
+from tests.engines.vllm.test_features import RECURRENT, check_clean, stand_ins
 from tests.engines.vllm.traffic import prompt, request
 from tests.support import found, stored_bytes
 
@@ -52,22 +52,17 @@ def test_a_store_that_two_instances_share(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("release", "stand_in", "settings", "options"),
+    ("release", "stand_in", "settings"),
     [
-        (NEW, "offloading", connector("OffloadingConnector", cpu_bytes_to_use=1 << 20, block_size=32), {}),
-        (
-            LEGACY,
-            "simple_offloading",
-            connector("SimpleCPUOffloadConnector", cpu_bytes_to_use=1 << 20),
-            {"model": "window", "blocks": 26},
-        ),
+        (NEW, "offloading", connector("OffloadingConnector", cpu_bytes_to_use=4 << 20, block_size=32)),
+        (LEGACY, "simple_offloading", connector("SimpleCPUOffloadConnector", cpu_bytes_to_use=1 << 20)),
     ],
 )
-def test_host_memory_is_clean(tmp_path, release, stand_in, settings, options):
-    plants = {f"stand_ins.{stand_in}": {}, "stand_ins.late_device": {}}
-    served = script(tmp_path, release, traffic.mixed(), plants=plants, kv_transfer_config=settings, **options)
+def test_host_memory_is_clean(tmp_path, release, stand_in, settings):
+    plants = stand_ins(stand_in, "late_device")
+    served = script(tmp_path, release, traffic.mixed(), "window", 26, plants=plants, kv_transfer_config=settings)
     assert served.noted() >= {"external hit", "preemption"}
-    check_clean(served, "kv kv-host" + " kv-window kv-window-host" * bool(options))
+    check_clean(served, "kv kv-host kv-window kv-window-host")
 
 
 def test_a_load_from_host_memory_with_two_blocks_swapped(tmp_path):
@@ -86,8 +81,10 @@ def test_a_load_from_host_memory_with_two_blocks_swapped(tmp_path):
 
 
 def test_what_an_unknown_connector_loads_is_unverified_and_never_accused(tmp_path):
-    """This one fills every prompt's blocks with made-up values, over what earlier requests left."""
-    served = script(tmp_path, NEW, traffic.mixed(rounds=1), kv_transfer_config=connector("DecodeBenchConnector"))
+    """This one fills every prompt's blocks with made-up values, once the worker has zeroed them."""
+    served = script(
+        tmp_path, NEW, traffic.mixed(rounds=1), **RECURRENT, kv_transfer_config=connector("DecodeBenchConnector")
+    )
     capture = served.capture
     assert (capture.verdict, found(capture)) == ("inconclusive", [])
     assert capture.hazards.empty and capture.gaps.empty

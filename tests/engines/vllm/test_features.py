@@ -54,6 +54,7 @@ SET_UPS = {
         "kv",
     ),
     "older runner, n-grams": (LEGACY, {"speculative_config": ngrams("ngram"), "env": layout("LHBNC")}, DRAFTS, "kv"),
+    "older runner, pipeline": (LEGACY, {"pipeline_parallel_size": 2}, {"ahead"}, "kv-pp0 kv-pp1"),
     "older runner, recurrent": (LEGACY, RECURRENT | {"mamba_cache_mode": "align"}, set(), "kv kv-state"),
 }
 

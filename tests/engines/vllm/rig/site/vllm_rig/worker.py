@@ -1,5 +1,6 @@
 """The CPU worker, which uses the GPU's model runners."""
 
+from vllm.distributed import get_pp_group
 from vllm.v1.worker import cpu_worker
 
 from vllm_rig import kernels
@@ -12,3 +13,8 @@ class RigWorker(cpu_worker.CPUWorker):
     def init_device(self):
         kernels.install()
         super().init_device()
+
+    def compile_or_warm_up_model(self):
+        if getattr(self.model_runner, "intermediate_tensors", ()) is None and not get_pp_group().is_first_rank:
+            self.model_runner._dummy_run(1)  # the older runner makes a later stage's buffers in its first one
+        return super().compile_or_warm_up_model()
