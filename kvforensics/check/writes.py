@@ -126,10 +126,13 @@ def _land_for_cache(pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> None:
 def copy(state: State, event: Event) -> None:
     pool, source = state.pools[event.pool], state.pools[event.ref]
     slots, origins = pool.slots(event.runs), source.slots(event.numbers.reshape(-1, 2)).indices
+    stamps = outgoing(source, origins)
+    if event.info.get("replicated"):  # another rank computed the bytes, and they may differ from this one's
+        stamps.fingerprint[:] = NO_FINGERPRINT
     if event.request:
-        land(state.sequence(event.request), pool, slots, outgoing(source, origins), event.seq)
+        land(state.sequence(event.request), pool, slots, stamps, event.seq)
     else:
-        _land_for_cache(pool, slots, outgoing(source, origins), event.seq)
+        _land_for_cache(pool, slots, stamps, event.seq)
     if pool.has_nan or source.has_nan:
         pool.has_nan = True
         slots.put(pool.nan, source.nan[origins])

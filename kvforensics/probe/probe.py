@@ -86,10 +86,12 @@ class Probe:
             self._witness.forget(pool, runs)
         self._emit(kind, request, pool, runs=runs)
 
-    def copy(self, request: int, source: Pool, from_pages: list[int], pool: Pool, pages: list[int]) -> None:
+    def copy(
+        self, request: int, source: Pool, from_pages: list[int], pool: Pool, pages: list[int], **info: Any
+    ) -> None:
         if pages:
             origins, runs = source.page_runs(from_pages), pool.page_runs(pages)
-            self._emit(Kind.COPY, request, pool, ref=source.number, runs=runs, numbers=origins.ravel())
+            self._emit(Kind.COPY, request, pool, ref=source.number, runs=runs, numbers=origins.ravel(), info=info)
             self._witness.copied(source, origins, pool, runs)
 
     def hand_over(self, former: Pool, from_pages: list[int], pool: Pool, pages: list[int]) -> None:

@@ -189,3 +189,11 @@ def test_memory_taken_over_from_another_pool_is_right_for_nobody_until_it_is_fil
     events += [on("alloc", "b", 0, 4, "window"), *[on("write", "b", 0, 4, "window", at=0)] * filled]
     capture = kvforensics.open(record(tmp_path / "one.h5", [*events, read("b", 0, 4, pool="window")]))
     assert found(capture) == [("foreign-read", "unfilled-page", "b", "a", [[0, 4]])] * (not filled)
+
+
+@pytest.mark.parametrize(("replicated", "verdict"), [(True, "clean"), (False, "corrupt")])
+def test_bytes_that_another_rank_saved_may_differ(tmp_path, replicated, verdict):
+    load = Event(Kind.COPY, 2, 1, ref=1, runs=single(4, 8), numbers=np.array([0, 4]), info={"replicated": replicated})
+    events = [*prefill("a", A, 0), fingerprint(0, A_BYTES), arrive("b", A), on("alloc", "b", 4, 8), load]
+    capture = kvforensics.open(record(tmp_path / "one.h5", [*events, fingerprint(4, B_BYTES), read("b", 4, 8)]))
+    assert capture.verdict == verdict

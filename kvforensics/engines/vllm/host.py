@@ -40,12 +40,12 @@ class HostTier(Connector):
                 0, watched.pool, watched.pages(blocks), self._hosts[watched.group.number], watched.pages(host_blocks)
             )
 
-    def fetch(self, pairs: Pairs) -> None:
+    def fetch(self, pairs: Pairs, **info: Any) -> None:
         """Recorded as it begins. The slots are not looked at until it is done."""
         for watched, request, blocks, host_blocks in self._grouped(pairs):
             opening, host = Opening(f"host {next(self._transfers)}", watched, blocks), self._hosts[watched.group.number]
             self.open(request, opening)
-            self.probe.copy(request, host, watched.pages(host_blocks), watched.pool, watched.pages(blocks))
+            self.probe.copy(request, host, watched.pages(host_blocks), watched.pool, watched.pages(blocks), **info)
             self.blocks.filled(watched, blocks)
             if request not in self.awaited:  # it landed within the pass, which may have written there since
                 self.probe.complete(opening.transfer, watched.pool, self.opened.pop(request)[0].runs, look=False)
@@ -66,6 +66,9 @@ class Offloading(HostTier):
         self._chunk, chunks = spec.blocks_per_chunk, spec.num_chunks if hasattr(spec, "num_chunks") else spec.num_blocks
         super().__init__(probe, blocks, share, chunks * self._chunk)
         self._saves: list[Any] = []
+        # Where ranks have the same KV, one saves it for all.
+        shared = spec.config.parallel.world_size > 1 and (spec.replicated_layout or spec.config.canonical_layout)
+        self._sharing = {"replicated": True} if shared else {}
 
     def _pairs(self, device: Any, host: Any) -> Iterator[tuple[int, int]]:
         blocks, chunks, done = iter(device.block_ids.tolist()), host.block_ids.tolist(), 0
@@ -86,7 +89,7 @@ class Offloading(HostTier):
 
     def after_loads(self, metadata: Any) -> None:
         for job in metadata.load_jobs.values():
-            self.fetch(self._pairs(job.dst_spec, job.src_spec))
+            self.fetch(self._pairs(job.dst_spec, job.src_spec), **self._sharing)
 
     def after_saves(self, metadata: Any) -> None:
         for job in self._saves:
