@@ -65,19 +65,20 @@ def test_host_memory_is_clean(tmp_path, release, stand_in, settings):
     check_clean(served, "kv kv-host kv-window kv-window-host")
 
 
-def test_a_load_from_host_memory_with_two_blocks_swapped(tmp_path):
+@pytest.mark.parametrize("says_so", [False, True])
+def test_a_load_from_host_memory_with_two_blocks_swapped(tmp_path, says_so):
+    """If the connector reports that it failed, the engine computes the blocks anew."""
     rounds = [
         [request("first", prompt(1, 56))],
         [request("filler", prompt(2, 95), 1)],
         [request("again", prompt(1, 56))],
     ]
-    settings, plants = (
-        connector("OffloadingConnector", cpu_bytes_to_use=1 << 22),
-        {"stand_ins.offloading": {"swapped_loads": True}},
-    )
+    settings = connector("OffloadingConnector", cpu_bytes_to_use=1 << 22) | {"kv_load_failure_policy": "recompute"}
+    plants = {"stand_ins.offloading": {"swapped_loads": True, "failed_loads": says_so}}
     served = script(tmp_path, NEW, rounds, blocks=7, max_model_len=96, plants=plants, kv_transfer_config=settings)
-    assert [each["tokens"] for each in served.noted("external hit")] == [48]
-    assert found(served.capture) == [("foreign-read", "bad-transfer", "again", "first", [[0, 32]])]
+    assert served.noted("external hit")[0]["tokens"] == 48
+    assert found(served.capture) == [("foreign-read", "bad-transfer", "again", "first", [[0, 32]])] * (not says_so)
+    assert served.capture.verdict == ("clean" if says_so else "leak")
 
 
 def test_what_an_unknown_connector_loads_is_unverified_and_never_accused(tmp_path):

@@ -97,11 +97,21 @@ def test_a_stale_entry_in_a_window_counts_only_while_it_is_in_reach(tmp_path):
     assert run.capture.findings.pool["F1"] == "kv-window"
 
 
-def test_a_stale_entry_for_a_recurrent_state(tmp_path):
-    plants = {"stand_ins.convolutions": {}, "faults.stale_row": {"reader": "reader", "writer": "writer", "pages": 1}}
-    rounds = [[request("writer", prompt(1, 20), 30), request("reader", prompt(2, 9), 2, joins_after=2)]]
+def test_a_stale_entry_and_a_dummy_run_reach_a_recurrent_state(tmp_path):
+    """The stale reader also writes where it read. The dummy run comes before the step at position 11."""
+    plants = {"stand_ins.convolutions": {}, "faults.stray_state": {"reader": "live"}}
+    plants["faults.stale_row"] = {"reader": "reader", "writer": "writer", "pages": 1}
+    rounds = [
+        [request("live", prompt(3, 9), 6)],
+        [request("writer", prompt(1, 20), 30), request("reader", prompt(2, 9), 2, joins_after=2)],
+    ]
     run = script(tmp_path, NEW, rounds, "recurrent", 40, plants=plants, enable_prefix_caching=False)
-    assert ("foreign-read", "stale-pointer", "reader", "writer", [[8, 9]]) in found(run.capture)
+    stray, *stale = found(run.capture)
+    assert stray == ("blank-read", "stray-write", "live", None, [[10, 11]])
+    assert sorted(each[:4] for each in stale) == [
+        ("foreign-read", "stale-pointer", "reader", "writer"),
+        ("foreign-read", "stray-write", "writer", "reader"),
+    ]
     assert set(run.capture.findings.pool) == {"kv-state"}
 
 

@@ -56,6 +56,21 @@ def stray_write(reader, position):
     _while_decoding(reader, change, after=2)
 
 
+def stray_state(reader):
+    """A dummy run whose block table has a live request's recurrent state left in it."""
+
+    def change(worker, name, tables):
+        def leave_slot(*inputs):
+            for metadata in get_forward_context().attn_metadata.values():
+                if hasattr(metadata, "state_indices_tensor_d"):
+                    metadata.state_indices_tensor_d[0] = tables[reader][0][0]
+
+        with worker.get_model().register_forward_pre_hook(leave_slot):
+            worker.execute_dummy_batch()
+
+    _while_decoding(reader, change, after=2)
+
+
 def corrupt_bytes(reader, position):
     def change(worker, name, tables):
         worker.model_runner.kv_caches[-1][tables[reader][0][position // PAGE], 0, position % PAGE, 0] += 1

@@ -169,11 +169,13 @@ class _Later:
         return lambda *args, **kwargs: 1
 
 
-def offloading(swapped_loads=False):
-    """The real handlers work out each address; memmove copies. The fault swaps the first two blocks of each load."""
+def offloading(swapped_loads=False, failed_loads=False):
+    """The real handlers work out each address; memmove copies. Loads may have their first two blocks swapped."""
 
     def change():
         from vllm.v1.kv_offload.cpu import gpu_worker, spec
+
+        failed = set()
 
         def copy(origins, targets, sizes, **order):
             for each in zip(targets.tolist(), origins.tolist(), sizes.tolist(), strict=True):
@@ -181,9 +183,14 @@ def offloading(swapped_loads=False):
 
         @around(gpu_worker.CPUOffloadingWorker, "submit_load")
         def submit_load(original, self, job, host, *args, **kwargs):
+            failed.update([job] * failed_loads)
             if swapped_loads:
                 host = type(host)(host.block_ids[[1, 0, *range(2, len(host.block_ids))]].tolist())
             return original(self, job, host, *args, **kwargs)
+
+        @around(gpu_worker.CPUOffloadingWorker, "get_finished")
+        def get_finished(original, self):
+            return [dataclasses.replace(each, success=each.job_id not in failed) for each in original(self)]
 
         streams = {"Stream": _Later, "current_stream": _Later, "stream": lambda stream: contextlib.nullcontext()}
         gpu_worker.current_platform = types.SimpleNamespace(**streams, is_xpu=lambda: False)
