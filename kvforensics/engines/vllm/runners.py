@@ -38,6 +38,8 @@ class Runner:
         found = [*modes.unmodelled(setting), *filter(None, (group.unmodelled(drafts) for group in groups))]
         if self.config.model_config.is_diffusion:
             found.append("a diffusion model")
+        if "PrefixLM" in str(self.config.scheduler_config.scheduler_cls):
+            found.append("a prefix that attends in both directions")
         if not found and all(group.kind == layout.STATE for group in groups):
             found.append("no attention layer that has a cache")
         return next(iter(found), None)
