@@ -4,6 +4,7 @@ channels:
   - conda-forge
 dependencies:
   - python=3.11
+  - charset-normalizer>=3.3
   - cryptography>=42
   - h5py>=3.12
   - jinja2>=3.1
@@ -16,6 +17,7 @@ dependencies:
   - packaging>=23
   - pandas>=2.2
   - psutil
+  - pyarrow>=16
   - pytorch-cpu
   - pip
   - pip:

@@ -1,0 +1,1 @@
+"""Reads a gateway's request log."""

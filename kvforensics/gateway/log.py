@@ -1,0 +1,80 @@
+"""A gateway's request log as a DataFrame with our column names."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import pandas as pd
+
+from kvforensics.errors import BadInput
+from kvforensics.gateway import values
+from kvforensics.gateway.columns import NAMES, candidates, listed
+from kvforensics.gateway.formats import read_table
+
+
+def read_log(
+    path: str | os.PathLike[str],
+    columns: Mapping[str, str] | None = None,
+    *,
+    time_zone: str | None = None,
+    date_order: str | None = None,
+) -> pd.DataFrame:
+    """One row for each of the log's, in order. Its other columns are text, under their own names; empty is NA.
+
+    A column that is ambiguous or cannot be read is left out, and `require` says why. `attrs["notes"]` lists what was
+    assumed or skipped: show it to the user.
+    """
+    if date_order not in (None, *values.DATE_ORDERS):
+        raise BadInput(f"the date order is dmy or mdy, not {date_order!r}")
+    values.zone(time_zone or "UTC")
+    notes: list[str] = []
+    try:
+        table = read_table(Path(path).expanduser(), columns or {}, notes).astype("string[pyarrow]").replace("", pd.NA)
+    except BadInput as error:
+        raise BadInput(f"cannot read the log {os.fspath(path)!r}: {error}") from error
+    headers = list(table.columns)
+    ours, sources, problems = {}, {}, {}
+    for name, found in candidates(headers, columns or {}).items():
+        if len(found) > 1:
+            problems[name] = f"the log's {name} could be any of {listed(found)}; choose with --column {name}=HEADER"
+        elif found:
+            try:
+                ours[name] = _converted(name, table, found[0], notes, time_zone, date_order)
+                sources[name] = found[0]
+            except BadInput as error:
+                problems[name] = f"the log's {name} cannot be read: {error}"
+    others = table.drop(columns=list(set(sources.values())))
+    others = others.rename(columns=lambda header: f"log.{header}" if header in NAMES else header)
+    log = pd.concat([pd.DataFrame(ours, index=table.index), others], axis=1)
+    log.attrs = {"notes": notes, "headers": headers, "sources": sources, "problems": problems}
+    return log
+
+
+def _converted(
+    name: str, table: pd.DataFrame, header: str, notes: list[str], time_zone: str | None, date_order: str | None
+) -> pd.Series:
+    cells = table[header]
+    if name in ("time", "ended"):
+        dates = [each for each in table.columns if each.casefold() == "date" and each != header]
+        if dates and values.filled(cells).str.match(r"\d\d?:\d\d").all():
+            cells = (table[dates[0]] + " " + cells).rename(header)
+        return values.times(cells, notes, time_zone, date_order)
+    return values.counts(cells) if name.endswith("_tokens") else cells
+
+
+def require(log: pd.DataFrame, *names: str) -> None:
+    """Refuse a log that has none of these columns, saying why and what to do."""
+    if any(name in log for name in names):
+        return
+    refuse_unreadable(log, *names)
+    raise BadInput(
+        f"the log has no column for {' or '.join(names)}; its headers are {listed(log.attrs['headers'])}. "
+        f"Name one with --column {names[0]}=HEADER"
+    )
+
+
+def refuse_unreadable(log: pd.DataFrame, *names: str) -> None:
+    """For columns that a caller can do without, but must not overlook where the log has them."""
+    for name in names:
+        if name in log.attrs["problems"]:
+            raise BadInput(log.attrs["problems"][name])

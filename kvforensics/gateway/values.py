@@ -1,0 +1,133 @@
+"""Counts and times, as logs and spreadsheets spell them."""
+
+import warnings
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+
+from kvforensics.errors import BadInput
+
+_NOTHING = ["", "-", "na", "n/a", "#n/a", "nan", "nat", "none", "null", "\\n"]
+_GROUPED = (
+    r"[1-9]\d{0,2}(?:(?:,\d{2,3})*,\d{3}(?:\.0+)?|(?:\.\d{3})+(?:,0+)?|(?:[ '\x{a0}\x{202f}\x{2019}]\d{3})+(?:[.,]0+)?)"
+)
+_NUMERIC_DATE = r"^(\d{1,2})[./-] ?(\d{1,2})[./-] ?(\d{4}|\d{2})\b,?"
+_WITH_ZONE = r":\d\d(?:[.,]\d+)? ?(?:[AaPp][Mm] ?)?(?:Z|[+-]\d\d(?::?\d\d)?)$"
+_WORDS = r"(?i)\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)[a-z]*|[ap]m\b"
+_UTC = "datetime64[us, UTC]"
+DATE_ORDERS = ("dmy", "mdy")
+
+
+def filled(cells: pd.Series) -> pd.Series:
+    """The cells that hold a value."""
+    text = cells.dropna().astype("string[pyarrow]").str.strip()
+    return text[~text.str.lower().isin(_NOTHING)]
+
+
+def _refuse(bad: pd.Series, why: str) -> None:
+    if len(bad):
+        raise BadInput(f"row {bad.index[0] + 1:,} of column {bad.name!r} holds {bad.iloc[0][:40]!r}, {why}")
+
+
+def numbers(text: pd.Series) -> pd.Series:
+    """NaN for what is no number."""
+    return text.where(text.str.fullmatch(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?")).astype(float)
+
+
+def counts(cells: pd.Series) -> pd.Series:
+    """A count is whole, so `1.234` is 1234. Logs write -1 for a count that they do not know."""
+    text = filled(cells)
+    if text.str.fullmatch(r"\d+[.,]000").all() or text.str.fullmatch(r"(?:0|\d{4,})[.,]000").any():
+        _refuse(text[text.str.fullmatch(_GROUPED)], "which may be thousands or decimals; save it as plain digits")
+    grouped = text.str.fullmatch(_GROUPED)
+    digits = text.str.replace(r"[.,]0{1,2}$", "", regex=True)
+    values = numbers(digits.mask(grouped, digits[grouped].str.replace(r"\D", "", regex=True)))
+    _refuse(text[~((values % 1 == 0) & values.between(-1, 2**53))], "which is no count of tokens; mend or empty it")
+    return values[values >= 0].astype("Int64").reindex(cells.index)
+
+
+def zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError) as error:
+        raise BadInput(f"{name!r} is no time zone; give a name such as UTC or Europe/Berlin") from error
+
+
+def times(cells: pd.Series, notes: list[str], time_zone: str | None = None, date_order: str | None = None) -> pd.Series:
+    """In UTC. What was assumed is added to `notes`."""
+    text = filled(cells)
+    counted = numbers(text.str.replace(",", "."))
+    # From 2001 on, Unix time in seconds, milliseconds, microseconds and nanoseconds has 10, 13, 16 and 19 digits.
+    parts = [
+        pd.to_datetime((counted[counted.between(1e9 * unit, 4e9 * unit)] * (1e6 / unit)).round(), unit="us", utc=True)
+        for unit in (1, 1e3, 1e6, 1e9)
+    ]
+    serial = counted[counted.between(36_526, 73_051)]  # a spreadsheet's days, from 2000 to 2100
+    if len(serial):
+        notes.append(f"the numbers in column {cells.name!r} were taken for a spreadsheet's dates")
+    spelled = text[counted.isna() | text.str.fullmatch(r"20\d{6}(?:\d{6})?")]
+    spelled = _year_first(_tidied(spelled), notes, date_order)
+    zoned = spelled.str.contains(_WITH_ZONE)
+    parts.append(_parsed(spelled[zoned]))
+    days = pd.to_datetime(serial, unit="D", origin="1899-12-30", utc=True).dt.round("ms")
+    local = pd.concat([_parsed(spelled[~zoned]), days.astype(_UTC)]).dropna().dt.tz_localize(None)
+    if len(local) and time_zone is None and "utc" not in str(cells.name).lower():
+        notes.append(f"times in column {cells.name!r} name no zone, and were taken as UTC; if not, give --time-zone")
+    placed = local.dt.tz_localize(zone(time_zone or "UTC"), ambiguous="NaT", nonexistent="NaT").dt.tz_convert("UTC")
+    _refuse(text[placed.index[placed.isna()]], "which a change of clocks repeats or skips; export the times in UTC")
+    moments = pd.concat([part.astype(_UTC) for part in (*parts, placed)]).reindex(text.index)
+    _refuse(text[moments.isna()], "which is no date and time with a known zone; use ISO 8601 or Unix time")
+    return moments.reindex(cells.index)
+
+
+def _tidied(text: pd.Series) -> pd.Series:
+    if text.str.fullmatch(r"\d{4}-\d\d-\d\d[T ][\d:.]+(?:Z|[+-][\d:]+)?").all():
+        return text
+    for old, new in (
+        (r"[\s\x{a0}\x{202f}]+", " "),
+        (r"^\[(.*)\]$", r"\1"),
+        (r"(/\d{4}):", r"\1 "),  # Common Log Format
+        (r"(:\d\d),(\d)", r"\1.\2"),
+        (r"(?i)(\d)t(\d)", r"\1T\2"),
+        (r"(?i) ?(?:UTC|GMT)([+-])(\d)(:\d\d)?$", r"\10\2\3"),
+        (r"(?i)(?:UTC|GMT)([+-])", r"\1"),
+        (r"(?i)([+-]\d\d:?\d\d) (?:[a-z]{3,5}|\(.*\))$", r"\1"),
+        (r"(?i) ?(?:UTC|GMT|Z)$", "Z"),
+    ):
+        text = text.str.replace(old, new, regex=True)
+    return text
+
+
+def _year_first(text: pd.Series, notes: list[str], order: str | None) -> pd.Series:
+    """One order holds for the whole column, so a single day past the 12th settles it."""
+    numeric = text[text.str.contains(_NUMERIC_DATE.replace("(", "(?:"))]
+    if numeric.empty:
+        return text
+    first, second, year = (numeric.str.replace(_NUMERIC_DATE + ".*", rf"\{n}", regex=True) for n in (1, 2, 3))
+    if order is None:
+        day_first, month_first = (first.astype(int) > 12).any(), (second.astype(int) > 12).any()
+        if day_first == month_first:
+            differ = first.astype(int) != second.astype(int)
+            _refuse(numeric[differ], "whose day and month could be either way round; give --date-order dmy or mdy")
+        order = "dmy" if day_first else "mdy"
+    if (year.str.len() == 2).any():
+        notes.append(f"dates in column {text.name!r} were taken to end with the year")
+    day, month = (first, second) if order == "dmy" else (second, first)
+    date = year.mask(year.str.len() == 2, "20" + year) + "-" + month.str.zfill(2) + "-" + day.str.zfill(2)
+    return text.mask(text.index.isin(numeric.index), date + numeric.str.replace(_NUMERIC_DATE, "", regex=True))
+
+
+def _parsed(text: pd.Series) -> pd.Series:
+    """NaT for what a lenient parser would complete by guessing: a missing year or day, or a zone such as CST."""
+    text = text[text.str.contains(r"^\d{4}[./-]\d\d?[./-]\d|^\d{8}|[A-Za-z]{3}.*\b\d{4}\b")]
+    moments = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce").astype(_UTC)
+    rest = text[moments.isna()]
+    rest = rest[~rest.str.replace(_WORDS, "", regex=True).str.contains("[A-Za-z]{3}")]
+    with warnings.catch_warnings(action="ignore"):
+        # One format for all is fast; "mixed" takes each cell by itself.
+        for spelling in (guess_datetime_format(rest.iloc[0]) if len(rest) else None, "mixed"):
+            if spelling and len(rest):
+                moments = moments.fillna(pd.to_datetime(rest, format=spelling, utc=True, errors="coerce").astype(_UTC))
+                rest = rest[moments[rest.index].isna()]
+    return moments
