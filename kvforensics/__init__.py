@@ -11,14 +11,16 @@ if TYPE_CHECKING:
     from kvforensics.errors import BadInput
     from kvforensics.plots.timeline import timeline
     from kvforensics.recorder import Recorder
+    from kvforensics.report.tenant import export_tenant
 
 __version__ = "0.1.0"
-__all__ = ["BadInput", "Capture", "Recorder", "open", "timeline"]
+__all__ = ["BadInput", "Capture", "Recorder", "export_tenant", "open", "timeline"]
 
 _HOMES = {
     "BadInput": "errors",
     "Capture": "analysis.capture",
     "Recorder": "recorder",
+    "export_tenant": "report.tenant",
     "open": "analysis.capture",
     "timeline": "plots.timeline",
 }

@@ -1,6 +1,7 @@
 import pytest
 
 import kvforensics
+from kvforensics.store import manifest
 from tests.support import ROOT, found
 
 KEPT = {
@@ -24,4 +25,5 @@ def test_they_are_small_and_still_say_what_happened(name):
     assert found(capture) == KEPT[name]
     assert capture.verdict == ("leak" if KEPT[name] else "clean")
     assert sum(file.stat().st_size for file in files) < 2_000_000
+    assert {manifest.verify(file.parent)["state"] for file in files} == {"intact"}
     assert kvforensics.timeline(capture).png().startswith(b"\x89PNG")

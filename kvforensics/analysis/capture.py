@@ -3,7 +3,7 @@
 import copy
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from kvforensics.analysis import frames, history, lineage, story, summary, tables, tensors
+from kvforensics.analysis import (
+    explanation,
+    exposure,
+    frames,
+    history,
+    lineage,
+    notification,
+    story,
+    summary,
+    tables,
+    tensors,
+)
+from kvforensics.analysis.attribution import Attribution
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array
+from kvforensics.gateway.log import read_log
 from kvforensics.store.folder import segments
 from kvforensics.store.joined import grouped
 from kvforensics.store.reader import Segment
@@ -26,13 +39,23 @@ PathLike = str | os.PathLike[str]
 class Capture:
     """A checked capture. A request is named by its id or, where ids repeat, by its number in `requests`."""
 
-    def __init__(self, *paths: PathLike) -> None:
+    def __init__(
+        self, *paths: PathLike, tenants: PathLike | None = None, columns: Mapping[str, str] | None = None
+    ) -> None:
         if not paths:
             raise BadInput("give at least one capture folder or .h5 file")
+        if columns and tenants is None:
+            raise BadInput("columns are those of a gateway's log; give that too, with --tenants")
+        self._attribution = None if tenants is None else Attribution(read_log(Path(tenants).expanduser(), columns))
+        # As on the command line, for the commands that are printed.
+        self._options = [f"--tenants={tenants}"] * bool(tenants) + [
+            f"--column={name}={header}" for name, header in (columns or {}).items()
+        ]
         self.paths = [Path(path).expanduser() for path in paths]
         self._parts: list[Part] = []
         files = {file.resolve(): file for path in self.paths for file in segments(path)}
-        for segment in grouped([Segment(file) for file in files.values()]):
+        self._files = list(files.values())
+        for segment in grouped([Segment(file) for file in self._files]):
             self._parts.append(Part(segment, offset=sum(len(part.results.requests) for part in self._parts)))
         uses = Counter(name for part in self._parts for name in part.pool_names.values())
         for index, part in enumerate(self._parts, 1):
@@ -40,6 +63,8 @@ class Capture:
                 pool: f"{index}:{name}" if uses[name] > 1 else name for pool, name in part.pool_names.items()
             }
         self._ranks = Ranks(self._parts)
+        if self._attribution:
+            self._attribution.label(self._parts)
         self._requests = self._ranks.requests([request for part in self._parts for request in summary.requests(part)])
         self._summary = summary.summarize(self._parts, self._ranks, self._requests)
 
@@ -83,6 +108,30 @@ class Capture:
         return frames.frame(
             (row for part in self._parts for row in tensors.stored(part)), "pool slots step time event dtype shape"
         )
+
+    @cached_property
+    def _exposures(self) -> list[dict[str, Any]]:
+        return exposure.exposures(self._parts, self._ranks, self._requests, self._summary)
+
+    @cached_property
+    def _tenants(self) -> list[dict[str, Any]]:
+        logged = self._attribution.tenants if self._attribution else ()
+        return notification.tenants(self._requests, self._summary, self._exposures, logged)
+
+    @cached_property
+    def exposures(self) -> pd.DataFrame:
+        """For each foreign read, each tenant that had sent some of the text."""
+        return frames.exposures(self._exposures)
+
+    @cached_property
+    def tenants(self) -> pd.DataFrame:
+        """Whom to notify: each tenant is exposed, possibly exposed, ruled out or unobserved."""
+        return frames.tenants(self._tenants)
+
+    def explain(self, request: str) -> explanation.Explanation:
+        """For one request, by the engine's id or the gateway's: what it read, and whether its own text was read."""
+        attempts = self._attribution.attempts(request) if self._attribution else []
+        return explanation.explain(request, attempts, self._requests, self._summary, self._exposures)
 
     def witness(self, finding: str) -> pd.DataFrame:
         """The events that prove a finding, such as `"F1"`."""
@@ -148,6 +197,6 @@ class Capture:
         return pools[pool]
 
 
-def open(*paths: PathLike) -> Capture:
-    """Check one or more captures, each a folder or one .h5 file."""
-    return Capture(*paths)
+def open(*paths: PathLike, tenants: PathLike | None = None, columns: Mapping[str, str] | None = None) -> Capture:
+    """Check one or more captures, each a folder or one .h5 file. `tenants` is a gateway's request log."""
+    return Capture(*paths, tenants=tenants, columns=columns)

@@ -74,3 +74,13 @@ def coverage(summary: Record) -> pd.DataFrame:
 
 def gaps(summary: Record) -> pd.DataFrame:
     return frame(summary["coverage"]["gaps"], "why pool slots time event")
+
+
+def exposures(records: list[Record]) -> pd.DataFrame:
+    tokens = "private_tokens shared_tokens common_tokens"
+    return frame(records, f"finding tenant requests wrote {tokens} reader reader_tenant first_read last_read")
+
+
+def tenants(records: list[Record]) -> pd.DataFrame:
+    own = "requests_exposed private_tokens shared_tokens common_tokens unknown_tokens read_by first_read last_read"
+    return frame(records, f"tenant status requests {own} requests_reading_others requests_served_tainted why")

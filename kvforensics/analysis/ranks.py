@@ -109,6 +109,7 @@ class Ranks:
         unverified = without(_union(group, "unverified"), wrong)
         return group[0] | {
             "verdict": min(verdicts, key=_WORST_FIRST.index),
+            "pools": [pool for each in group for pool in each["pools"]],
             "exposed": any(each["exposed"] for each in group),
             "verified": without(_union(group, "verified"), union(wrong, unverified)).tolist(),
             "wrong": wrong.tolist(),

@@ -29,12 +29,47 @@ def _finding(finding: Record) -> list[str]:
     return lines
 
 
-def tell(summary: Record) -> str:
-    lines = [verdict_line(summary), ""]
-    for finding in summary["findings"][:MAX_FINDINGS]:
-        lines += _finding(finding)
-    if more := len(summary["findings"][MAX_FINDINGS:]):
+def findings(records: list[Record]) -> list[str]:
+    lines = [line for finding in records[:MAX_FINDINGS] for line in _finding(finding)]
+    if more := len(records[MAX_FINDINGS:]):
         lines += [f"And {wording.counted(more, 'more finding')}; --json lists them all.", ""]
+    return lines
+
+
+def tenants(rows: list[Record]) -> str:
+    """The notification table."""
+    columns = {
+        "requests": "requests",
+        "requests_exposed": "exposed",
+        "private_tokens": "private",
+        "shared_tokens": "shared",
+    }
+    columns |= {
+        "common_tokens": "common",
+        "requests_reading_others": "read others",
+        "requests_served_tainted": "tainted",
+    }
+    table = [["tenant", "status", *columns.values()]]
+    for row in rows:
+        name = "(not known)" if row["tenant"] is None else wording.printable(row["tenant"])
+        table.append([name, row["status"], *(f"{row[column]:,}" for column in columns)])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = [
+        "  ".join(
+            cell.ljust(width) if index < 2 else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(line, widths, strict=True))
+        )
+        for line in table
+    ]
+    lines += ["", "Private, shared and common count the tokens that were read; the other columns count requests."]
+    lines += [f"{status}: {why}" for status, why in {row["status"]: row["why"] for row in rows}.items()]
+    if all(row["tenant"] is None for row in rows):
+        lines.append("No request has a tenant. Next: add --tenants with the gateway's log.")
+    return "\n".join(lines)
+
+
+def tell(summary: Record) -> str:
+    lines = [verdict_line(summary), "", *findings(summary["findings"])]
     if unobserved := wording.unobserved(summary):
         lines += ["Not observed", *(f"    {line}" for line in unobserved), ""]
     if hazards := wording.hazard_lines(summary):

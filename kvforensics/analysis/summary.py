@@ -173,8 +173,11 @@ def requests(part: Part) -> list[Record]:
     for finding in part.results.findings.values():
         by_reader[finding.reader].append(finding)
     exposed = {each.writer for each in part.results.findings.values() if each.writer != each.reader}
+    pools = defaultdict(list)
+    for number, pool in part.results.pools.items():
+        pools[pool.source].append(part.pool_names[number])
     return [
-        _request(part, number, result, by_reader[number], number in exposed)
+        _request(part, number, result, by_reader[number], number in exposed) | {"pools": pools[result.source]}
         for number, result in part.results.requests.items()
     ]
 

@@ -94,10 +94,13 @@ def _from_keyboard(received: "signal.struct_siginfo") -> bool:
 
 def _tell_verdict(folder: Path) -> None:
     from kvforensics.analysis import story, wording
+    from kvforensics.store import manifest
 
     summary = kvforensics.open(folder)._summary
-    lines = [story.verdict_line(summary), *wording.unobserved(summary), next_step([folder])]
-    print(*(f"kvforensics: {line}" for line in lines), sep="\n", file=sys.stderr)
+    lines = [story.verdict_line(summary), *wording.unobserved(summary)]
+    if (sealed := folder / manifest.NAME).exists():
+        lines.append(f"note the manifest's SHA-256 elsewhere: {manifest.digest(sealed)}")
+    print(*(f"kvforensics: {line}" for line in [*lines, next_step([folder])]), sep="\n", file=sys.stderr)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ import sys
 import traceback
 
 import kvforensics
-from kvforensics.cli import analyze, capture, demo, doctor, import_, report
+from kvforensics.cli import analyze, capture, demo, doctor, explain, import_, report, tenants, verify
 from kvforensics.errors import BadInput, Fault
 
 BAD_INPUT, OWN_FAULT, INTERRUPTED, PIPE_CLOSED = 2, 4, 130, 141
@@ -25,7 +25,10 @@ def _parser() -> argparse.ArgumentParser:
         "capture": capture,
         "import": import_,
         "analyze": analyze,
+        "explain": explain,
+        "tenants": tenants,
         "report": report,
+        "verify": verify,
         "doctor": doctor,
         "demo": demo,
     }.items():

@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
-import kvforensics
+from kvforensics.cli import opening
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a capture folder or one .h5 file")
+    opening.add_arguments(parser)
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="ending in .html or .md")
 
 
@@ -15,7 +15,7 @@ def run(arguments: argparse.Namespace) -> int:
     from kvforensics.report.render import format_of, write_report
 
     format_of(arguments.output)
-    capture = kvforensics.open(*arguments.paths)
+    capture = opening.capture(arguments)
     files = write_report(capture, arguments.output)
     print(f"Verdict: {capture.verdict}. Wrote {' and '.join(map(str, files))}")
     return 0

@@ -12,6 +12,7 @@ from kvforensics.collector import devices, keys
 from kvforensics.collector.digests import Digests
 from kvforensics.collector.service import Service
 from kvforensics.events.settings import Settings
+from kvforensics.store import manifest
 from kvforensics.store.layout import FIRST_SEGMENT
 from kvforensics.store.writer import SegmentWriter
 
@@ -30,6 +31,7 @@ def main(folder: str, settings_text: str, info: str, key_file: str) -> NoReturn:
         print("ready", digests.seed, flush=True)
         service.run(control=sys.stdin.fileno())
         writer.close()
+        manifest.write(Path(folder))
     except Exception as error:
         # Other messages could quote an event.
         cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__

@@ -14,6 +14,7 @@ from kvforensics.errors import BadInput
 from kvforensics.events.settings import Settings
 from kvforensics.events.vocabulary import Vocabulary
 from kvforensics.store import folder as capture_folder
+from kvforensics.store import manifest
 from kvforensics.store.layout import FIRST_SEGMENT
 from kvforensics.store.writer import SegmentWriter
 
@@ -34,6 +35,7 @@ def import_events(path: Path, folder: Path, tokens: bool = False) -> int:
             if made:
                 folder.rmdir()
             raise
+    manifest.write(folder)
     return events
 
 

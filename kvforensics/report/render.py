@@ -1,8 +1,6 @@
 """One set of facts, two templates."""
 
 import base64
-import os
-import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
 from kvforensics.errors import BadInput
 from kvforensics.plots.timeline import timeline
+from kvforensics.report.output import markdown_text, write_private
 
 MAX_ROWS = 500
 MAX_DETAILED = 50
@@ -25,12 +24,6 @@ def format_of(path: Path) -> str:
     if path.suffix.lower() not in _FORMATS:
         raise BadInput(f"cannot tell the format of {path}; end its name in .html or .md")
     return _FORMATS[path.suffix.lower()]
-
-
-def _markdown_text(value: object) -> str:
-    """Punctuation that Markdown, its tables, its maths or its automatic links would act on is escaped."""
-    text = re.sub(r"[\\`*_\[\]<>|$&~#@!]|:(?=\S*[/:])(?!\d)|(?<=www)\.", r"\\\g<0>", wording.printable(value))
-    return re.sub(r"^(\d*)([-+=.)])(?=\s|$)", r"\1\\\2", text)
 
 
 def _facts(capture: Capture) -> dict[str, Any]:
@@ -50,7 +43,7 @@ def _facts(capture: Capture) -> dict[str, Any]:
     return {
         "summary": capture._summary,
         "words": wording,
-        "command": shlex.join(["kvforensics", "analyze", *map(str, capture.paths)]),
+        "command": shlex.join(["kvforensics", "analyze", *map(str, capture.paths), *capture._options]),
         "engines": ", ".join(dict.fromkeys(engines)) or "none",
         "devices": "; ".join(dict.fromkeys(devices)),
         "period": " to ".join(wording.moment({"time": end}, date=True) for end in ends),
@@ -58,15 +51,6 @@ def _facts(capture: Capture) -> dict[str, Any]:
         "max_rows": MAX_ROWS,
         "max_detailed": MAX_DETAILED,
     }
-
-
-def _write_private(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(content)
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}; choose another place") from None
 
 
 def write_report(capture: Capture, path: Path) -> list[Path]:
@@ -77,7 +61,7 @@ def write_report(capture: Capture, path: Path) -> list[Path]:
         loader=jinja2.PackageLoader("kvforensics.report", "."),
         autoescape=html,
         # Every value passes through here, so a template cannot forget to escape one.
-        finalize=wording.printable if html else _markdown_text,
+        finalize=wording.printable if html else markdown_text,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -85,8 +69,8 @@ def write_report(capture: Capture, path: Path) -> list[Path]:
     )
     source = f"data:image/png;base64,{base64.b64encode(picture).decode()}" if html else quote(picture_path.name)
     template = environment.get_template("report.html.jinja" if html else "report.md.jinja")
-    _write_private(path, template.render(_facts(capture), picture=source).encode())
+    write_private(path, template.render(_facts(capture), picture=source).encode(), capture)
     if html:
         return [path]
-    _write_private(picture_path, picture)
+    write_private(picture_path, picture, capture)
     return [path, picture_path]

@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 
 from kvforensics.errors import BadInput
+from kvforensics.store import manifest
 
 
 def create(folder: Path) -> None:
     """Make a private folder for a new capture, or accept one that holds no capture."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        taken = any(folder.glob("*.h5")) or any(folder.glob("*.h5.partial"))
+        taken = any(folder.glob("*.h5")) or any(folder.glob("*.h5.partial")) or (folder / manifest.NAME).exists()
     except FileExistsError:
         raise BadInput(f"{folder} is a file; name a folder for the capture") from None
     except OSError as error:

@@ -46,7 +46,7 @@ def test_a_capture_is_private_and_never_overwritten(tmp_path):
     imported(tmp_path, incident())
     with pytest.raises(kvforensics.BadInput, match="already holds a capture"):
         imported(tmp_path, A_HAS_LEFT)
-    [segment] = (tmp_path / "capture").iterdir()
+    [segment] = (tmp_path / "capture").glob("*.h5")
     assert kvforensics.open(segment).verdict == "leak"
     assert (segment.stat().st_mode & 0o777, segment.parent.stat().st_mode & 0o777) == (0o600, 0o700)
 

@@ -1,0 +1,98 @@
+"""The answer for one request: what it read, and who read its own."""
+
+import copy
+from dataclasses import dataclass
+
+from kvforensics.analysis import exposure, story, wording
+from kvforensics.analysis.attribution import spellings
+from kvforensics.analysis.wording import Record, counted, printable
+from kvforensics.check.results import FOREIGN
+
+READ_ANOTHERS, READ_WRONG, WAS_READ, UNVERIFIED, NOT_RECORDED, CLEAN = _WORST_FIRST = (
+    *("read-another", "read-wrong", "was-read"),
+    *("unverified", "not-recorded", "clean"),
+)
+_HEADLINES = {
+    READ_ANOTHERS: "it read another request's KV",
+    READ_WRONG: "it read KV that was wrong",
+    WAS_READ: "its own text was read by another request",
+    UNVERIFIED: "not all that concerns it was observed",
+    NOT_RECORDED: "it is not in this capture",
+    CLEAN: "it read only the KV of its own context, and nobody read its text",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    _facts: Record
+
+    @property
+    def outcomes(self) -> list[str]:
+        """All that hold, the gravest first."""
+        return list(self._facts["outcomes"])
+
+    def to_dict(self) -> Record:
+        """What `explain --json` prints."""
+        return copy.deepcopy(self._facts)
+
+    def __repr__(self) -> str:
+        facts = self._facts
+        partly = {NOT_RECORDED: "not every attempt is in this capture"} if facts["requests"] else {}
+        said = "; ".join((_HEADLINES | partly)[each] for each in facts["outcomes"])
+        lines = [f"{facts['outcomes'][0].upper()}  {printable(facts['id'])}: {said}", ""]
+        lines += [f"    {_request_line(each)}" for each in facts["requests"][: story.MAX_FINDINGS]]
+        if more := len(facts["requests"][story.MAX_FINDINGS :]):
+            lines.append(f"    and {more:,} more")
+        lines += [f"    {printable(each)} is not recorded" for each in facts["not_recorded"]]
+        lines += [f"    Whether others read its KV is open: {each}." for each in facts["doubts"]]
+        lines += ["", *story.findings(facts["findings"])]
+        return "\n".join(lines).rstrip()
+
+
+def _request_line(request: Record) -> str:
+    arrival = f", arrived {wording.moment({'time': request['arrived']}, date=True)} UTC" if request["arrived"] else ""
+    positions = [
+        f"{how} {wording.spans('position', request[how])}"
+        for how in ("verified", "wrong", "unverified")
+        if request[how]
+    ]
+    what = f"{counted(request['prompt_length'], 'prompt token')}{arrival}, {request['status']}"
+    where = f" in {printable(request['pools'][0])}" if request["pools"] else ""
+    return f"{wording.name_and_tenant(request)}{where}: {what}\n        {'; '.join(positions) or 'no reads'}"
+
+
+def explain(
+    name: str, attempts: list[str], requests: list[Record], summary: Record, exposed: list[Record]
+) -> Explanation:
+    """`attempts` are the engine's ids that a gateway's log has for the name. An id may stand for several requests."""
+
+    def called(wanted: str) -> list[Record]:
+        exact = [each for each in requests if wanted in (each["request"], each["sequence"])]
+        return exact or [each for each in requests if wanted in spellings(each["request"])]
+
+    found = {each: called(each) for each in attempts or [name]}
+    own = {each["number"]: each for records in found.values() for each in records}
+    missing = [each for each, records in found.items() if not records]
+    read = [each for each in summary["findings"] if each["reader_number"] in own]
+    disclosures = {each["finding"] for each in exposed if own.keys() & each["request_numbers"]}
+    doubts = exposure.doubts(summary) if own and not disclosures else []
+    holds = {
+        READ_ANOTHERS: any(each["kind"] == FOREIGN for each in read),
+        READ_WRONG: any(each["kind"] != FOREIGN for each in read),
+        WAS_READ: bool(disclosures),
+        UNVERIFIED: bool(doubts)
+        or any(each["unverified"] or each["verdict"] == "inconclusive" for each in own.values()),
+        NOT_RECORDED: bool(missing),
+    }
+    return Explanation(
+        {
+            "id": name,
+            "outcomes": [outcome for outcome in _WORST_FIRST if holds.get(outcome)] or [CLEAN],
+            "requests": list(own.values()),
+            "not_recorded": missing,
+            "doubts": doubts,
+            "findings": [
+                each for each in summary["findings"] if each["reader_number"] in own or each["id"] in disclosures
+            ],
+        }
+    )

@@ -1,0 +1,80 @@
+"""Whose text was read, and by whom."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from kvforensics.analysis.part import Part
+from kvforensics.analysis.prefixes import Prefixes
+from kvforensics.analysis.ranks import Ranks
+from kvforensics.analysis.wording import Record, counted
+from kvforensics.check.results import CORRUPT_READ, FOREIGN
+from kvforensics.events.runs import Array, expand
+
+
+def _positions(finding: Record) -> Array:
+    """A recurrent state stands for all tokens up to its own."""
+    runs = finding["writer_positions"]
+    return np.arange(runs[-1][1]) if finding["recurrent"] else expand(np.array(runs, np.int64))
+
+
+def exposures(parts: list[Part], ranks: Ranks, requests: list[Record], summary: Record) -> list[Record]:
+    """A record for each foreign read and each tenant that had sent some of what was read. One tenant may be None."""
+    findings = [each for each in summary["findings"] if each["kind"] == FOREIGN and each["writer"]]
+    lengths: dict[int, int] = defaultdict(int)
+    for each in findings:
+        lengths[each["writer_number"]] = max(lengths[each["writer_number"]], each["writer_positions"][-1][1])
+    if not findings:
+        return []
+    prefixes, by_number = Prefixes(parts, ranks, lengths), {each["number"]: each for each in requests}
+    return [
+        record
+        for each in findings
+        for record in _by_tenant(each, prefixes.holders(each["writer_number"], _positions(each)), by_number)
+    ]
+
+
+def _by_tenant(finding: Record, holders: dict[int, Array], requests: dict[int, Record]) -> Iterator[Record]:
+    numbers: dict[str | None, list[int]] = defaultdict(list)
+    for number in sorted(holders, key=lambda number: (number != finding["writer_number"], number)):
+        numbers[requests[number]["tenant"]].append(number)
+    had = {tenant: np.any([holders[number] for number in its], axis=0) for tenant, its in numbers.items()}
+    senders = sum(positions.astype(np.int64) for tenant, positions in had.items() if tenant is not None)
+    reader = finding["reader"]["tenant"]
+    # What the reader's tenant sent too tells it nothing. Text that only it sent may be another of its users'.
+    common = (senders > 1) & (
+        had[reader] if reader is not None and reader in had else np.zeros_like(holders[finding["writer_number"]])
+    )
+    for tenant, positions in had.items():
+        counts = {number: int(np.count_nonzero(holders[number] & ~common)) for number in numbers[tenant]}
+        disclosed = [number for number, count in counts.items() if count]
+        yield {
+            "finding": finding["id"],
+            "tenant": tenant,
+            "requests": list(dict.fromkeys(requests[number]["request"] for number in disclosed or numbers[tenant])),
+            "request_numbers": disclosed,
+            "tokens_by_request": {
+                requests[number]["request"]: counts[number] for number in sorted(disclosed, key=counts.__getitem__)
+            },
+            "wrote": finding["writer_number"] in numbers[tenant],
+            "private_tokens": int(np.count_nonzero(positions & (senders <= 1))),
+            "shared_tokens": int(np.count_nonzero(positions & (senders > 1) & ~common)),
+            "common_tokens": int(np.count_nonzero(positions & common)),
+            "reader": finding["reader"]["request"],
+            "reader_tenant": reader,
+            "first_read": finding["first_read"]["time"],
+            "last_read": finding["last_read"]["time"],
+        }
+
+
+def doubts(summary: Record) -> list[str]:
+    """Why someone's KV may have been read although no finding says so. They name nobody."""
+    coverage, unmatched = summary["coverage"], sum(each["kind"] == CORRUPT_READ for each in summary["findings"])
+    counts = [
+        (len(coverage["gaps"]), "the capture has {}", "gap"),
+        (len(coverage["unverified"]), "{} read KV that is not on record", "request"),
+        (unmatched, "{} met bytes that match no known write", "read"),
+    ]
+    found = [text.format(counted(number, noun)) for number, text, noun in counts if number]
+    return found + ["no read was observed"] * (not coverage["reads"])

@@ -1,0 +1,62 @@
+"""Who else had the text that was exposed. Equal context ids mean equal text from the first token on."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from kvforensics.analysis.part import Part
+from kvforensics.analysis.ranks import Ranks
+from kvforensics.events.model import FIRST_DIGEST, UNKNOWN, Kind, decode_columns
+from kvforensics.events.runs import Array, covers, grown, to_runs, union
+
+
+def _context_ids(part: Part) -> Iterator[tuple[Array, Array, Array]]:
+    """Columns of request, position and id."""
+    for event in part.segment.events():
+        if event.kind == Kind.TOKENS and (size := len(event.digests)):
+            yield np.full(size, event.request + part.offset), event.at + np.arange(size), event.digests
+        elif event.kind == Kind.DECODE:
+            requests, positions = decode_columns(event)[:2]
+            yield requests + part.offset, positions, event.digests
+
+
+def _ids_of(parts: list[Part], lengths: dict[int, int]) -> dict[int, Array]:
+    ids = {request: np.full(length, UNKNOWN, np.uint64) for request, length in lengths.items()}
+    wanted = np.zeros(sum(len(part.results.requests) for part in parts) + 1, np.bool_)
+    wanted[list(ids)] = True
+    for requests, positions, values in (columns for part in parts for columns in _context_ids(part)):
+        for request in np.unique(requests[wanted[requests]]).tolist():
+            its = requests == request
+            ids[request] = grown(ids[request], int(positions[its][-1]) + 1, UNKNOWN)
+            ids[request][positions[its]] = values[its]
+    return ids
+
+
+class Prefixes:
+    def __init__(self, parts: list[Part], ranks: Ranks, lengths: dict[int, int]) -> None:
+        """`lengths` says, by writer, how many of its first tokens matter."""
+        self._ids = {writer: ids[: lengths[writer]] for writer, ids in _ids_of(parts, lengths).items()}
+        # Each id is numbered by where it first occurs, so that a request's matches are a few runs.
+        self._sorted, self._numbers = np.unique(np.concatenate(list(self._ids.values())), return_index=True)
+        matches: dict[int, list[Array]] = defaultdict(list)
+        for requests, _, values in (columns for part in parts for columns in _context_ids(part)):
+            numbers = self._numbered(values)
+            for request in np.unique(requests[numbers >= 0]).tolist():
+                matches[ranks.lead(request)].append(to_runs(numbers[(numbers >= 0) & (requests == request)]))
+        self._alike: dict[bytes, list[int]] = defaultdict(list)
+        for request, runs in matches.items():
+            self._alike[union(*runs).tobytes()].append(request)
+
+    def _numbered(self, ids: Array) -> Array:
+        places = np.searchsorted(self._sorted, ids).clip(max=len(self._sorted) - 1)
+        return np.where((self._sorted[places] == ids) & (ids >= FIRST_DIGEST), self._numbers[places], -1)
+
+    def holders(self, writer: int, positions: Array) -> dict[int, Array]:
+        """By request, which of the writer's positions it had too."""
+        numbers = self._numbered(self._ids[writer][positions])
+        found: dict[int, Array] = {}
+        for runs, requests in self._alike.items():
+            if (had := covers(np.frombuffer(runs, np.int64).reshape(-1, 2), numbers)).any():
+                found |= dict.fromkeys(requests, had)
+        return found | {writer: np.ones(len(positions), np.bool_)}

@@ -1,0 +1,41 @@
+"""Check a capture against its manifest, and name what was changed, removed or added."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+
+from kvforensics.errors import BadInput
+from kvforensics.store import manifest
+
+_STATUSES = {"intact": 0, "altered": 1, "unsealed": 3}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a capture folder")
+    parser.add_argument("--digest", metavar="SHA256", help="the manifest's digest, as `capture` printed it")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.epilog = "Exit status: 0 intact, 1 altered, 2 bad input, 3 no manifest."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from kvforensics.analysis.wording import printable
+
+    if arguments.digest is not None and not re.fullmatch("[0-9a-fA-F]{64}", arguments.digest):
+        raise BadInput("--digest must have 64 hexadecimal digits; copy the whole of it")
+    result = manifest.verify(arguments.folder, arguments.digest)
+    if arguments.json:
+        print(json.dumps(result))
+        return _STATUSES[result["state"]]
+    lines = [f"{result['state'].upper()}  {result['folder']}"]
+    lines += [f"    {how}: {name}" for how in ("changed", "removed", "added") for name in result[how]]
+    lines += [f"    not evidence, and never analysed: {name}" for name in result["others"]]
+    if result["state"] == "unsealed":
+        lines.append(
+            "It has no manifest: it is still being recorded, its collector was killed, or the file was removed."
+        )
+        lines.append(f"To take custody from now on, run in that folder: sha256sum *.h5 > {manifest.NAME}")
+    elif result["manifest"]:
+        lines.append(f"The manifest's own SHA-256 is {result['manifest']}")
+    print(*map(printable, lines), sep="\n")
+    return _STATUSES[result["state"]]

@@ -1,0 +1,91 @@
+"""One tenant's facts, fit to send to it. No other tenant is named, and no id of another's, which may hold its name."""
+
+import csv
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvforensics.analysis import wording
+from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.wording import Record, printable
+from kvforensics.check.results import FOREIGN, TAINTED
+from kvforensics.errors import BadInput
+from kvforensics.report.output import markdown_text, write_private
+
+_COLUMNS = ("what", "your_request", "other_party", "tokens", "first_utc", "last_utc")
+_READS = {FOREIGN: "it read another request's data", TAINTED: "it was served data computed from wrong data"}
+
+
+def format_of(path: Path) -> str:
+    if path.suffix.lower() not in (".csv", ".md"):
+        raise BadInput(f"cannot tell the format of {path}; end its name in .csv or .md")
+    return path.suffix.lower()
+
+
+def _party(other: str | None, tenant: str) -> str:
+    return "not known" if other is None else "another request of yours" if other == tenant else "another tenant"
+
+
+def _utc(time: float | None) -> str:
+    return wording.moment({"time": time}, date=True) if time else ""
+
+
+def _facts(capture: Capture, tenant: str) -> Iterator[tuple[str, ...]]:
+    for each in capture._exposures:
+        if each["tenant"] == tenant:
+            party, times = _party(each["reader_tenant"], tenant), (_utc(each["first_read"]), _utc(each["last_read"]))
+            for request, tokens in each["tokens_by_request"].items():
+                yield "some of its prompt or answer was read", request, party, str(tokens), *times
+    for each in capture._summary["findings"]:
+        if each["reader"]["tenant"] == tenant:
+            party = _party(each["writer"]["tenant"], tenant) if each["kind"] in _READS else "none"
+            what = _READS.get(each["kind"], "it read data that was wrong")
+            times = _utc(each["first_read"]["time"]), _utc(each["last_read"]["time"])
+            yield what, each["reader"]["request"], party, str(each["token_count"]), *times
+
+
+def _period(capture: Capture) -> tuple[str, str]:
+    arrivals = [each["arrived"] for each in capture._requests if each["arrived"]]
+    return _utc(min(arrivals, default=None)), _utc(max(part.results.last_time for part in capture._parts))
+
+
+def _cell(text: str) -> str:
+    """A spreadsheet takes a cell that starts so for a formula."""
+    text = printable(text)
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+
+
+def _csv(status: Record, period: tuple[str, str], facts: list[tuple[str, ...]]) -> str:
+    text = io.StringIO()
+    rows = [_COLUMNS, (f"status: {status['status']}; {status['why']}", "", "", "", *period), *facts]
+    # Quoted throughout, for spreadsheets that split at semicolons.
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerows([_cell(each) for each in row] for row in rows)
+    return "\ufeff" + text.getvalue()
+
+
+def _markdown(status: Record, period: tuple[str, str], facts: list[tuple[str, ...]]) -> str:
+    recorded = f"from {period[0]} to {period[1]} UTC" if period[0] else "for a time that it does not give"
+    lines = [
+        f"# KV-cache exposure: {markdown_text(status['tenant'])}",
+        "",
+        f"**{status['status'].capitalize()}**: {status['why']}.",
+    ]
+    lines += ["", f"The recording ran {recorded}, and has {wording.counted(status['requests'], 'request')} of yours."]
+    lines += [
+        "It says nothing of other times.",
+        "Data that was read was visible to the model; it need not have appeared in an answer.",
+    ]
+    if facts:
+        heads = ("What happened", "Your request", "Other party", "Tokens", "First (UTC)", "Last (UTC)")
+        lines += ["", f"| {' | '.join(heads)} |", "|---" * len(heads) + "|"]
+        lines += [f"| {' | '.join(map(markdown_text, row))} |" for row in facts]
+    return "\n".join(lines) + "\n"
+
+
+def export_tenant(capture: Capture, tenant: str, path: str | Path) -> None:
+    """Write one tenant's facts to a `.csv` or `.md` file."""
+    render = _csv if format_of(Path(path)) == ".csv" else _markdown
+    status = next((each for each in capture._tenants if each["tenant"] == tenant and tenant is not None), None)
+    if status is None:
+        raise BadInput(f"there is no tenant {tenant!r}; `kvforensics tenants` lists them, and --tenants LOG adds more")
+    write_private(Path(path), render(status, _period(capture), list(_facts(capture, tenant))).encode(), capture)

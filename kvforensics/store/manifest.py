@@ -1,0 +1,71 @@
+"""A finished capture's SHA-256 manifest, in the format of `sha256sum`."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from kvforensics.errors import BadInput
+
+NAME = "MANIFEST.sha256"
+_MAX_BYTES = 1 << 24
+_LINE = re.compile(r"([0-9a-fA-F]{64}) [ *](?:\./)?([^/]+)")
+
+
+def digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}; captures are private to whoever made them") from None
+
+
+def write(folder: Path) -> None:
+    """It appears whole or not at all."""
+    lines = [f"{digest(segment)}  {segment.name}\n" for segment in sorted(folder.glob("*.h5"))]
+    partial = folder / f"{NAME}.partial"
+    try:
+        with open(os.open(partial, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "w", encoding="utf-8") as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.rename(folder / NAME)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _listed(path: Path) -> dict[str, str]:
+    if path.stat().st_size > _MAX_BYTES:
+        raise BadInput(f"{path} is larger than any manifest; restore it from a copy")
+    lines = [line for line in path.read_bytes().decode("utf-8-sig", errors="replace").splitlines() if line.strip()]
+    matches = [_LINE.fullmatch(line) for line in lines]
+    if not matches or not all(matches):
+        where = (
+            f"line {matches.index(None) + 1} is not a SHA-256 digest and a file's name" if matches else "it is empty"
+        )
+        raise BadInput(f"{path} is damaged: {where}; restore it from a copy")
+    return {match[2]: match[1].lower() for match in matches if match}
+
+
+def verify(folder: Path, expected: str | None = None) -> dict[str, Any]:
+    """`expected` is the manifest's own digest, as it was noted elsewhere. Only `.h5` files are ever analysed."""
+    if not folder.is_dir() or not os.access(folder, os.R_OK | os.X_OK):
+        raise BadInput(f"{folder} is no folder that this user may read; give the folder of a capture")
+    manifest, names = folder / NAME, {entry.name for entry in folder.iterdir()} - {NAME}
+    if not manifest.is_file() and not expected and not any(name.endswith(".h5") for name in names):
+        raise BadInput(f"{folder} holds no manifest and no .h5 file; give the folder of a capture")
+    own = digest(manifest) if manifest.is_file() else None
+    result: dict[str, Any] = {"folder": str(folder), "manifest": own, "changed": [], "removed": [], "added": []}
+    result["others"] = sorted(name for name in names if not name.endswith(".h5"))
+    if expected and own != expected.lower():
+        result["changed" if own else "removed"].append(NAME)
+    elif own:
+        listed = _listed(manifest)
+        present = [name for name in sorted(listed) if (folder / name).is_file()]
+        result["changed"] = [name for name in present if digest(folder / name) != listed[name]]
+        result["removed"] = sorted(listed.keys() - present)
+        result["added"] = sorted(name for name in names - listed.keys() if name.endswith(".h5"))
+        result["others"] = [name for name in result["others"] if name not in listed]
+    altered = result["changed"] or result["removed"] or result["added"]
+    return {"state": "altered" if altered else "intact" if own else "unsealed"} | result
