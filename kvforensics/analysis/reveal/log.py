@@ -1,0 +1,69 @@
+"""The record of who revealed what. It never holds the text."""
+
+import getpass
+import json
+import os
+import stat
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from kvforensics.errors import BadInput
+
+NAME = "reveals.jsonl"
+
+
+def case_folder(case: Path, captures: list[Path]) -> Path:
+    """Refuse a place in this capture's folder, or in any other's."""
+    folder, evidence = Path(os.path.realpath(case.expanduser())), {path.resolve() for path in captures}
+    for each in (folder, *folder.parents):
+        if each in evidence or os.path.exists(each / "segment-000001.h5"):
+            raise BadInput(f"{case} is in the capture {each}, which is never written to; choose a case folder outside")
+    return folder
+
+
+def append(folder: Path, captures: list[Path], finding: dict[str, Any], model: str, tokens: int) -> None:
+    entry = {
+        "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "user": _user(),
+        "captures": [str(path.resolve()) for path in captures],
+        "finding": finding["id"],
+        "reader": finding["reader"],
+        "writer": finding["writer"],
+        "model": model,
+        "tokens": tokens,
+    }
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _append_line(folder / NAME, json.dumps(entry).encode())
+    except OSError as error:
+        raise BadInput(
+            f"cannot write {folder / NAME} ({error.strerror}), so nothing is revealed; choose another case folder"
+        ) from None
+
+
+def _append_line(path: Path, line: bytes) -> None:
+    # Through a link, the line could go nowhere, or into evidence.
+    if os.path.lexists(path) and (not stat.S_ISREG((status := path.lstat()).st_mode) or status.st_nlink > 1):
+        raise OSError(0, "it is a link, or not a file")
+    with open(path, "a+b", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        status = os.fstat(file.fileno())
+        if status.st_mode & 0o077:
+            path.chmod(0o600)
+        file.seek(max(status.st_size - 1, 0))
+        torn = file.read(1) not in (b"", b"\n")  # by a full disk
+        file.write(b"\n" * torn + line + b"\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _user() -> str:
+    """The account's own name where there is one: the environment can say anything."""
+    try:
+        import pwd
+
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return str(os.getuid())
+    except ImportError:
+        return getpass.getuser()
