@@ -84,14 +84,3 @@ def candidates(headers: Sequence[str], chosen: Mapping[str, str]) -> dict[str, l
     bare = "gateway_id" if found["request"] else "request"
     found[bare] = found[bare] or best(_BARE_IDS)
     return found
-
-
-def choices(pairs: Iterable[str]) -> dict[str, str]:
-    """The values of `--column NAME=HEADER`."""
-    chosen = {}
-    for pair in pairs:
-        name, equals, header = pair.partition("=")
-        if not equals:
-            raise BadInput(f"--column takes NAME=HEADER, such as tenant=account_id, not {pair!r}")
-        chosen[name] = header
-    return chosen

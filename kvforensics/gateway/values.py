@@ -1,6 +1,7 @@
 """Counts and times, as logs and spreadsheets spell them."""
 
 import warnings
+from typing import Final
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import pandas as pd
@@ -15,7 +16,7 @@ _GROUPED = (
 _NUMERIC_DATE = r"^(\d{1,2})[./-] ?(\d{1,2})[./-] ?(\d{4}|\d{2})\b,?"
 _WITH_ZONE = r":\d\d(?:[.,]\d+)? ?(?:[AaPp][Mm] ?)?(?:Z|[+-]\d\d(?::?\d\d)?)$"
 _WORDS = r"(?i)\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)[a-z]*|[ap]m\b"
-_UTC = "datetime64[us, UTC]"
+_UTC: Final = "datetime64[us, UTC]"
 DATE_ORDERS = ("dmy", "mdy")
 
 
@@ -79,6 +80,19 @@ def times(cells: pd.Series, notes: list[str], time_zone: str | None = None, date
     moments = pd.concat([part.astype(_UTC) for part in (*parts, placed)]).reindex(text.index)
     _refuse(text[moments.isna()], "which is no date and time with a known zone; use ISO 8601 or Unix time")
     return moments.reindex(cells.index)
+
+
+def seconds(moments: pd.Series) -> pd.Series:
+    """Unix time, or NaN."""
+    return pd.Series((moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
+
+
+def moment(typed: str, time_zone: str | None) -> float:
+    """A time that a user gave, as Unix time."""
+    try:
+        return float(seconds(times(pd.Series([typed], dtype="string[pyarrow]"), [], time_zone)).dropna().iloc[0])
+    except (BadInput, IndexError):
+        raise BadInput(f"cannot tell what time {typed!r} is; write it like 2026-08-27T14:02:07Z") from None
 
 
 def _tidied(text: pd.Series) -> pd.Series:

@@ -1,0 +1,98 @@
+"""The simplest condition that separates a capture's affected requests from the rest."""
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from kvforensics.analysis.cases import AFFECTED, LEFT_OUT, cases
+from kvforensics.analysis.conditions import Condition, conditions
+from kvforensics.analysis.wording import Record, counted, printable
+from kvforensics.events.runs import Array
+
+if TYPE_CHECKING:
+    from kvforensics.analysis.capture import Capture
+
+_BY_CHANCE = math.log(0.01)
+_FEW = 5
+
+
+def trigger(capture: "Capture") -> Record:
+    """`condition` is in words and `where` is for `scope`; both are None if nothing separates the requests."""
+    everything = cases(capture)
+    judged = everything[everything["outcome"] != LEFT_OUT]
+    affected = (judged["outcome"] == AFFECTED).to_numpy()
+    counts = {
+        "affected": int(affected.sum()),
+        "unaffected": int((~affected).sum()),
+        "left_out": len(everything) - len(judged),
+    }
+    nothing: Record = {"condition": None, "where": None, "widest": "true", "evidence": "none"}
+    nothing |= {"missed": [], "spared": []}
+    if affected.all() or not affected.any():
+        return nothing | counts
+    pools = [
+        pool.info | {"name": part.pool_names[number]}
+        for part in capture._parts
+        for number, pool in part.results.pools.items()
+    ]
+    log_factorials = np.concatenate([[0], np.log(np.arange(1, len(affected) + 1)).cumsum()])
+    scored = [(_chance(each, affected, log_factorials), each) for each in conditions(judged, affected, pools)]
+    chance, best = min(scored, key=lambda pair: pair[0])
+    exact = bool((best.holds == affected).all())
+    # Among a few requests something always fits. Then only a size of the engine's own is worth naming.
+    if chance > _BY_CHANCE and not (best.explained and exact):
+        return nothing | counts
+    return {
+        "condition": best.words,
+        "where": best.where,
+        # With an exception it is not the whole story, and rules no request out.
+        "widest": best.widest() if exact else "true",
+        "evidence": "thin" if chance > _BY_CHANCE or min(counts["affected"], counts["unaffected"]) < _FEW else "firm",
+        "missed": _named(judged[affected & ~best.holds]),
+        "spared": _named(judged[~affected & best.holds]),
+    } | counts
+
+
+def _chance(condition: Condition, affected: Array, log_factorials: Array) -> float:
+    """The log of how often it or a rival would fit so well by luck: Fisher's exact test, with Bonferroni's bound."""
+
+    def ways(among: int, chosen: int | Array) -> Array:
+        return np.asarray(log_factorials[among] - log_factorials[chosen] - log_factorials[among - chosen])
+
+    everyone, hit, selected = len(affected), int(affected.sum()), int(condition.holds.sum())
+    both = np.arange(np.count_nonzero(condition.holds & affected), min(hit, selected) + 1)
+    tail = np.logaddexp.reduce(ways(hit, both) + ways(everyone - hit, selected - both)) - ways(everyone, selected)
+    return float(tail) + math.log(condition.rivals)
+
+
+def _named(rows: pd.DataFrame) -> list[Record]:
+    return [{"request": one, "tenant": its} for one, its in zip(rows["request"], rows["tenant"], strict=True)]
+
+
+def sentences(found: Record) -> list[str]:
+    """A trigger in words, safe for a terminal."""
+    affected, unaffected = found["affected"], found["unaffected"]
+    if not affected:
+        return ["No request was affected, so there is no trigger to find."]
+    if found["condition"] is None:
+        return [
+            f"No condition on lengths or tenants separates the {counted(affected, 'affected request')} from "
+            f"{unaffected:,} unaffected better than chance would. The cause may be timing, or the requests too few."
+        ]
+    lines = [
+        f"Trigger: {printable(found['condition'])}.",
+        f"It holds for {affected - len(found['missed']):,} of {counted(affected, 'affected request')}, "
+        f"and for {len(found['spared']):,} of {unaffected:,} unaffected.",
+    ]
+    for key, label in (("missed", "Affected without it"), ("spared", "Unaffected despite it")):
+        if names := [printable(each["request"]) for each in found[key]]:
+            lines.append(f"{label}: {', '.join(names[:5])}{f' and {len(names) - 5:,} more' * (len(names) > 5)}.")
+    if found["left_out"]:
+        lines.append(f"Left out as unverified, only tainted or without reads: {counted(found['left_out'], 'request')}.")
+    if found["evidence"] == "thin":
+        lines.append(
+            "The evidence is thin: with so few requests, other conditions fit too. Capture more to confirm it."
+        )
+    return lines

@@ -1,0 +1,66 @@
+"""Estimate from a gateway's log how far an incident went."""
+
+import argparse
+import csv
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import kvforensics
+from kvforensics.cli import opening
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("log", type=Path, metavar="LOG", help="a gateway's request log: CSV, JSON Lines or Parquet")
+    add("paths", nargs="*", type=Path, metavar="PATH", help="a capture folder or one .h5 file, to find the trigger in")
+    add("--where", metavar="CONDITION", help='the requests to suspect, such as "prompt_tokens > 681280"')
+    add("--only", metavar="CONDITION", help="the rows that reached this deployment, such as \"model == 'glm'\"")
+    add("--restart", action="append", default=[], metavar="TIME", help="when all pools were empty; may be repeated")
+    add("--pool-size", type=int, metavar="SLOTS", help="the slots of all pools together, to rank tenants by")
+    opening.add_column_argument(parser)
+    add("--time-zone", metavar="ZONE", help="of times that name none, such as Europe/Berlin (default: UTC)")
+    add("--date-order", choices=("dmy", "mdy"), help="of dates such as 01/09/2026")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print the results as JSON")
+    output.add_argument("--csv", choices=("responses", "tenants"), help="print one whole table of estimates as CSV")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from kvforensics.analysis.scope import scope
+    from kvforensics.analysis.wording import printable
+
+    result = scope(
+        arguments.log,
+        kvforensics.open(*arguments.paths) if arguments.paths else None,
+        where=arguments.where,
+        only=arguments.only,
+        restarts=arguments.restart,
+        pool_size=arguments.pool_size,
+        columns=opening.columns(arguments),
+        time_zone=arguments.time_zone,
+        date_order=arguments.date_order,
+    )
+    if arguments.json:
+        print(json.dumps(result.to_dict()))
+    elif arguments.csv:
+        _print_csv(result.estimated_responses if arguments.csv == "responses" else result.estimated_tenants)
+        for note in result._basis["notes"]:
+            print(f"Note: {printable(note)}.", file=sys.stderr)
+    else:
+        print(f"{result}\nNext: for a whole list, add --csv responses or --csv tenants")
+    return 0
+
+
+def _print_csv(table: "pd.DataFrame") -> None:
+    from kvforensics.report.tenant import _cell
+
+    cells = table.astype(object).where(table.notna(), "").to_numpy()
+    # Quoted throughout, for spreadsheets that split at semicolons.
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    writer.writerow(table.columns)
+    writer.writerows([_cell(str(each)) for each in row] for row in cells)
