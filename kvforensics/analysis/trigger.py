@@ -76,6 +76,8 @@ def sentences(found: Record) -> list[str]:
     affected, unaffected = found["affected"], found["unaffected"]
     if not affected:
         return ["No request was affected, so there is no trigger to find."]
+    if not unaffected:
+        return [f"No trigger can be told: beside {counted(affected, 'affected request')}, none was verified as clean."]
     if found["condition"] is None:
         return [
             f"No condition on lengths or tenants separates the {counted(affected, 'affected request')} from "

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import io
 import json
 import sys
 from pathlib import Path
@@ -59,6 +60,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _print_csv(table: "pd.DataFrame") -> None:
     from kvforensics.report.tenant import _cell
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     cells = table.astype(object).where(table.notna(), "").to_numpy()
     # Quoted throughout, for spreadsheets that split at semicolons.
     writer = csv.writer(sys.stdout, quoting=csv.QUOTE_ALL, lineterminator="\n")

@@ -8,6 +8,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from kvforensics.errors import BadInput
 from kvforensics.gateway.columns import recognised
 
 MAX_BYTES, MAX_ROWS, MAX_COLUMNS = 2**29, 5_000_000, 500
-_TITLE_ROWS, _CHUNK = 50, 50_000
+_TITLE_ROWS, _MAX_DEPTH, _CHUNK = 50, 100, 50_000
 _SEPARATORS = ",;\t|"
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _TOO_LARGE = (
@@ -43,7 +44,8 @@ def read_table(path: Path, chosen: Mapping[str, str], notes: list[str]) -> pd.Da
         raise BadInput("it is empty; give the gateway's request log")
     if text.count("\n") > MAX_ROWS + _TITLE_ROWS:
         raise BadInput(_TOO_LARGE)
-    if re.match(r"\s*(\{|\[\s*\{)", text):
+    # Also below a few lines of something else, which are then refused by their number.
+    if re.match(r'\s*(\{|\[\s*\{)|([^"\n]*\n){1,5}\{"', text):
         return _in_chunks(map(_flat, _objects(text)))
     return _csv(text, chosen, notes)
 
@@ -110,6 +112,8 @@ def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, str | None]:
     flat: dict[str, str | None] = {}
     for key, value in record.items():
         if isinstance(value, dict):
+            if prefix.count(".") > _MAX_DEPTH:
+                raise BadInput(f"its fields are nested over {_MAX_DEPTH} deep; export only those of a request")
             flat |= _flat(value, f"{prefix}{key}.")
         elif isinstance(value, str):
             flat[_storable(prefix + key)] = _storable(value)
@@ -182,7 +186,9 @@ def _parquet(data: bytes) -> pd.DataFrame:
     try:
         file = pq.ParquetFile(pa.BufferReader(data))
         size = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
-        if size > MAX_BYTES or file.metadata.num_rows > MAX_ROWS or file.metadata.num_columns > MAX_COLUMNS:
+        rows, columns = file.metadata.num_rows, file.metadata.num_columns
+        # A column of one value takes no room until it is read.
+        if max(size, 4 * rows * columns) > MAX_BYTES or rows > MAX_ROWS or columns > MAX_COLUMNS:
             raise BadInput(_TOO_LARGE)
         table = file.read()
         while any(pa.types.is_struct(field.type) for field in table.schema):
@@ -195,6 +201,10 @@ def _parquet(data: bytes) -> pd.DataFrame:
 def _as_text(column: Any) -> Any:
     if pa.types.is_timestamp(column.type) and column.type.tz:
         column = column.cast(pa.timestamp(column.type.unit, "UTC"))
+    if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
+        # pandas saves whole numbers as floats if one is missing, and an id must not become 1.2e+14.
+        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            column = column.cast(pa.int64())
     try:
         if isinstance(column.type, pa.BaseExtensionType):
             raise pa.ArrowNotImplementedError

@@ -43,6 +43,11 @@ def read_log(
                 sources[name] = found[0]
             except BadInput as error:
                 problems[name] = f"the log's {name} cannot be read: {error}"
+    if {"tenant", "time"} <= set(ours) and (bare := ours["tenant"].isna() & ours["time"].isna()).any():
+        notes.append(
+            f"rows with neither tenant nor time: {bare.sum():,}, from row {int(bare.argmax()) + 1:,} on; "
+            "they count as requests, so remove any that are totals or remarks"
+        )
     others = table.drop(columns=list(set(sources.values())))
     others = others.rename(columns=lambda header: f"log.{header}" if header in NAMES else header)
     log = pd.concat([pd.DataFrame(ours, index=table.index), others], axis=1)

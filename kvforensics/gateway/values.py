@@ -58,6 +58,8 @@ def zone(name: str) -> ZoneInfo:
 def times(cells: pd.Series, notes: list[str], time_zone: str | None = None, date_order: str | None = None) -> pd.Series:
     """In UTC. What was assumed is added to `notes`."""
     text = filled(cells)
+    # What Go, Unix and SQL write for a time that was never set.
+    text = text[~text.str.match(r"0(?:\.0+)?$|000[01]-0[01]-0[01]|1970-01-01|9999-12-31")]
     counted = numbers(text.str.replace(",", "."))
     # From 2001 on, Unix time in seconds, milliseconds, microseconds and nanoseconds has 10, 13, 16 and 19 digits.
     parts = [
@@ -77,14 +79,15 @@ def times(cells: pd.Series, notes: list[str], time_zone: str | None = None, date
         notes.append(f"times in column {cells.name!r} name no zone, and were taken as UTC; if not, give --time-zone")
     placed = local.dt.tz_localize(zone(time_zone or "UTC"), ambiguous="NaT", nonexistent="NaT").dt.tz_convert("UTC")
     _refuse(text[placed.index[placed.isna()]], "which a change of clocks repeats or skips; export the times in UTC")
-    moments = pd.concat([part.astype(_UTC) for part in (*parts, placed)]).reindex(text.index)
-    _refuse(text[moments.isna()], "which is no date and time with a known zone; use ISO 8601 or Unix time")
+    moments: pd.Series = pd.concat([part.astype(_UTC) for part in (*parts, placed)]).reindex(text.index)
+    unlikely = ~moments.dt.year.between(2000, 2100)
+    _refuse(text[unlikely], "which is no date and time with a known zone; use ISO 8601 or Unix time")
     return moments.reindex(cells.index)
 
 
 def seconds(moments: pd.Series) -> pd.Series:
     """Unix time, or NaN."""
-    return pd.Series((moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
+    return (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
 
 
 def moment(typed: str, time_zone: str | None) -> float:
@@ -136,7 +139,7 @@ def _parsed(text: pd.Series) -> pd.Series:
     """NaT for what a lenient parser would complete by guessing: a missing year or day, or a zone such as CST."""
     text = text[text.str.contains(r"^\d{4}[./-]\d\d?[./-]\d|^\d{8}|[A-Za-z]{3}.*\b\d{4}\b")]
     moments = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce").astype(_UTC)
-    rest = text[moments.isna()]
+    rest = text[moments.isna() & text.str.contains(r"(?:^|[^\d:])\d\d?(?:[^\d:]|$)|^\d{8}")]
     rest = rest[~rest.str.replace(_WORDS, "", regex=True).str.contains("[A-Za-z]{3}")]
     with warnings.catch_warnings(action="ignore"):
         # One format for all is fast; "mixed" takes each cell by itself.

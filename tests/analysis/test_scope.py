@@ -44,7 +44,7 @@ def tenants(result, *estimates):
 
 
 def simulate(seed, policy):
-    """A pool served slot by slot. A long prompt reads its slots unfilled; returns the log, restarts and who read whom."""
+    """A pool served slot by slot. Long prompts read theirs unfilled. Gives log, restarts and who read whom."""
     rng, now = random.Random(seed), START
     free, owners, live = deque(range(SLOTS)), {}, []
     rows, restarts, reads = [], [], set()
@@ -57,11 +57,11 @@ def simulate(seed, policy):
             restarts.append(pd.Timestamp(now - 0.1, unit="s", tz="UTC"))
             owners.clear()
         long = number < 500 and rng.random() < 0.02
-        length = rng.randrange(LIMIT, 2 * LIMIT) if long else rng.randrange(1, rng.choice([20, 20, 20, 230]))
+        length = rng.choice([LIMIT, 2 * LIMIT]) if long else rng.randrange(1, rng.choice([20, 20, 20, 230]))
         if length > len(free):
             continue
         slots = [free.pop() if policy == "lifo" else free.popleft() for _ in range(length)]
-        name, tenant, ended = f"r{number}", f"t{number // 3}", now + rng.uniform(0.1, 300 if long else 3)
+        name, tenant, ended = f"r{number}", f"t{number // 3}", now + rng.uniform(0.1, 80_000 if long else 3)
         if long:
             reads |= {(name, owners[slot]) for slot in slots if slot in owners}
         else:
@@ -76,6 +76,7 @@ def simulate(seed, policy):
 
 LOGGED = {
     "whole": lambda rows: rows,
+    "at its start only": lambda rows: rows.drop(columns="ended"),
     "at its end only": lambda rows: rows.assign(time=rows.ended).drop(columns="ended"),
     "by the day": lambda rows: rows.assign(time=rows.time // 86400 * 86400, ended=rows.ended // 86400 * 86400),
     "shuffled, with holes": lambda rows: rows.sample(frac=1, random_state=0).assign(

@@ -50,7 +50,7 @@ def test_the_incident_is_a_prompt_too_long_for_the_prefill_pool():
     ("name", "affected", "said"),
     [
         ("incident-0.5.22", 0, "No request was affected"),
-        ("late-write", 1, "No condition"),
+        ("late-write", 1, "No trigger can be told"),
         ("demo-leak", 1, "No condition"),
         ("vllm-cache-keys", 2, "No condition"),
     ],

@@ -91,7 +91,9 @@ def test_an_ambiguous_or_missing_column_stops_only_those_who_need_it(read):
         ("id,tenant\n1,a,b\n", {}, "line 2 is not CSV .*3 cells under 2 headers"),
         ('id,tenant\n1,"a\n2,b\n', {}, "line 3 is not CSV"),
         ('{"id": 1}\n\n{"id": ', {}, "line 3 is not a JSON object"),
+        ('# export\n{"id": 1}', {}, "line 1 is not a JSON object"),
         ('{"id": 1}\n7', {}, "line 2 is not a JSON object"),
+        pytest.param('{"a":' * 200 + "1" + "}" * 200, {}, "nested over", id="deep"),
         (b"PK\x03\x04", {}, "a workbook"),
         (b"PAR1 nonsense PAR1", {}, "Parquet data is damaged"),
         (SAVED["gzip"][:-9], {}, "gzip data is damaged"),
@@ -102,6 +104,19 @@ def test_an_ambiguous_or_missing_column_stops_only_those_who_need_it(read):
 def test_what_cannot_be_read_is_refused_with_its_place(read, content, columns, message):
     with pytest.raises(BadInput, match=message):
         read(content, columns)
+
+
+def test_a_row_of_totals_is_kept_and_told(read):
+    log = read(CSV + "Total,,,,1234,\n")
+    assert len(log) == 3
+    assert "neither tenant nor time: 1, from row 3" in log.attrs["notes"][0]
+
+
+def test_parquet_types(read):
+    assert cells(read(pd.DataFrame({"id": [123456789012345, None]}).to_parquet())) == [["123456789012345"], [None]]
+    table = pd.DataFrame({"tenant": pd.Categorical(["a", None]), "tags": [[1], None], "input_tokens": [5.0, None]})
+    times = pd.DatetimeIndex([ROWS[0][3], None], name="time").as_unit("ns").tz_convert("Asia/Tokyo")
+    assert cells(read(table.set_index(times).to_parquet())) == [["a", ROWS[0][3], 5, "[1]"], [None] * 4]
 
 
 def test_a_short_row_is_kept_and_told(read):

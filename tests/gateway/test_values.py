@@ -61,10 +61,16 @@ def test_day_and_month_are_settled_by_the_column_or_by_the_user():
         times(column("08/27/2026"), [], date_order="dmy")
 
 
-@pytest.mark.parametrize("cell", ["14:02:07", "02:07.1", "Aug 27 14:02:07", "2026-08-27 14:02:07 CST", "2026", "soon"])
+@pytest.mark.parametrize(
+    "cell", ["14:02:07", "02:07.1", "Aug 27 14:02:07", "2026-08-27 14:02:07 CST", "2026", "Aug 2026", "0202-08-27"]
+)
 def test_a_time_that_would_need_guessing_is_refused(cell):
     with pytest.raises(BadInput, match=r"row 2 .* no date and time"):
         times(column("2026-08-27T14:02:07Z", cell), [])
+
+
+def test_a_time_that_was_never_set_is_empty():
+    assert times(column("0", "0001-01-01T00:00:00Z", "1970-01-01 00:00:00", "-", None), []).isna().all()
 
 
 def test_an_hour_that_the_clocks_repeat_is_refused():
