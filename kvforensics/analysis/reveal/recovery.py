@@ -31,7 +31,7 @@ def nothing_stored(finding: dict[str, Any]) -> BadInput:
         )
     return BadInput(
         f"the capture has neither the tokens nor the KV that {finding['id']} exposed; capture again with `--tokens`, "
-        "or with `--tensors findings` (`--tensors all` if the slots are soon overwritten)"
+        "or with `--tensors findings` (`--tensors all` if the slots are soon reused, or it takes two captures to show)"
     )
 
 
