@@ -79,9 +79,9 @@ def rows(values, layout="standard", dtype="float32", layers=2):
     return whole.astype(getattr(ml_dtypes, dtype, dtype))
 
 
-def look(start, kv, pool="kv", stored=True):
-    """The probe fingerprints these slots, and perhaps stores them."""
-    return {"event": "look", "pool": pool, "start": start, "kv": kv, "stored": stored}
+def look(start, kv, pool="kv", stored=True, seen=True):
+    """The probe fingerprints these slots, stores them, or both."""
+    return {"event": "look", "pool": pool, "start": start, "kv": kv, "stored": stored, "seen": seen}
 
 
 def leak(*between, secret=SECRET, answer=(), prompt=OWN, after=()):
@@ -140,4 +140,4 @@ def _looked(vocabulary, look):
     slots = on("fingerprint", None, look["start"], look["start"] + len(kv), look["pool"], values=hashes)
     [seen] = vocabulary.translate(slots)
     tensor = Event(Kind.TENSOR, pool=seen.pool, runs=seen.runs, digests=seen.digests.copy(), blob=kv.tobytes())
-    return [seen, tensor] if look["stored"] else [seen]
+    return [seen] * look["seen"] + [tensor] * look["stored"]

@@ -103,7 +103,7 @@ def test_only_the_bytes_that_were_read_count(revealed):
 @pytest.mark.parametrize("seen", [True, False], ids=["recorded write", "unseen write"])
 def test_kv_stored_after_the_slots_were_overwritten_is_not_the_writers(revealed, seen):
     model = Tiny()
-    after = [*prefill("later", OTHER, 0) * seen, look(0, rows(model.values(OTHER)))]
+    after = [*prefill("later", OTHER, 0) * seen, look(0, rows(model.values(OTHER)), seen=seen)]
     with pytest.raises(BadInput, match="neither the tokens nor the KV"):
         revealed(model, leak(look(0, rows(model.values(SECRET)), stored=False), after=after))
 
