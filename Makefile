@@ -18,6 +18,7 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports
 
 test: lint
+	tests/install-chromium.sh $(BIN)/playwright
 	$(BIN)/pytest -m "core and not sglang and not vllm or not engine"
 
 test-quick: .venv/dev-installed

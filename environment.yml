@@ -7,6 +7,7 @@ dependencies:
   - charset-normalizer>=3.3
   - cryptography>=42
   - h5py>=3.12
+  - ipympl>=0.9.7
   - jinja2>=3.1
   - jupyterlab>=4.2
   - matplotlib-base>=3.9

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvforensics.analysis.capture import Capture, open
+    from kvforensics.analysis.scope import scope
+    from kvforensics.analysis.trigger import trigger
     from kvforensics.errors import BadInput
     from kvforensics.plots.timeline import timeline
     from kvforensics.recorder import Recorder
     from kvforensics.report.tenant import export_tenant
 
 __version__ = "0.1.0"
-__all__ = ["BadInput", "Capture", "Recorder", "export_tenant", "open", "timeline"]
+__all__ = ["BadInput", "Capture", "Recorder", "export_tenant", "open", "scope", "timeline", "trigger"]
 
 _HOMES = {
     "BadInput": "errors",
@@ -22,7 +24,9 @@ _HOMES = {
     "Recorder": "recorder",
     "export_tenant": "report.tenant",
     "open": "analysis.capture",
+    "scope": "analysis.scope",
     "timeline": "plots.timeline",
+    "trigger": "analysis.trigger",
 }
 
 

@@ -7,7 +7,7 @@ import sys
 import traceback
 
 import kvforensics
-from kvforensics.cli import analyze, capture, demo, doctor, explain, import_, report, tenants, verify
+from kvforensics.cli import analyze, capture, demo, doctor, explain, import_, report, scope, tenants, verify
 from kvforensics.errors import BadInput, Fault
 
 BAD_INPUT, OWN_FAULT, INTERRUPTED, PIPE_CLOSED = 2, 4, 130, 141
@@ -27,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
         "analyze": analyze,
         "explain": explain,
         "tenants": tenants,
+        "scope": scope,
         "report": report,
         "verify": verify,
         "doctor": doctor,

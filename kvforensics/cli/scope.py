@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _print_csv(table: "pd.DataFrame") -> None:
-    from kvforensics.report.tenant import _cell
+    from kvforensics.report.output import csv_cell
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
@@ -66,4 +66,4 @@ def _print_csv(table: "pd.DataFrame") -> None:
     # Quoted throughout, for spreadsheets that split at semicolons.
     writer = csv.writer(sys.stdout, quoting=csv.QUOTE_ALL, lineterminator="\n")
     writer.writerow(table.columns)
-    writer.writerows([_cell(str(each)) for each in row] for row in cells)
+    writer.writerows([csv_cell(str(each)) for each in row] for row in cells)

@@ -15,6 +15,12 @@ def markdown_text(value: object) -> str:
     return re.sub(r"^(\d*)([-+=.)])(?=\s|$)", r"\1\\\2", text)
 
 
+def csv_cell(text: str) -> str:
+    """A spreadsheet takes a cell that starts so for a formula."""
+    text = wording.printable(text)
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+
+
 def write_private(path: Path, content: bytes, capture: Capture) -> None:
     if path.exists() and any(path.samefile(file) for file in capture._files):
         raise BadInput(f"{path} is a part of the capture; choose another name")

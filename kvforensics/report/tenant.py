@@ -7,10 +7,10 @@ from pathlib import Path
 
 from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.wording import Record, printable
+from kvforensics.analysis.wording import Record
 from kvforensics.check.results import FOREIGN, TAINTED
 from kvforensics.errors import BadInput
-from kvforensics.report.output import markdown_text, write_private
+from kvforensics.report.output import csv_cell, markdown_text, write_private
 
 _COLUMNS = ("what", "your_request", "other_party", "tokens", "first_utc", "last_utc")
 _READS = {FOREIGN: "it read another request's data", TAINTED: "it was served data computed from wrong data"}
@@ -49,17 +49,11 @@ def _period(capture: Capture) -> tuple[str, str]:
     return _utc(min(arrivals, default=None)), _utc(max(part.results.last_time for part in capture._parts))
 
 
-def _cell(text: str) -> str:
-    """A spreadsheet takes a cell that starts so for a formula."""
-    text = printable(text)
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
-
-
 def _csv(status: Record, period: tuple[str, str], facts: list[tuple[str, ...]]) -> str:
     text = io.StringIO()
     rows = [_COLUMNS, (f"status: {status['status']}; {status['why']}", "", "", "", *period), *facts]
     # Quoted throughout, for spreadsheets that split at semicolons.
-    csv.writer(text, quoting=csv.QUOTE_ALL).writerows([_cell(each) for each in row] for row in rows)
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerows([csv_cell(each) for each in row] for row in rows)
     return "\ufeff" + text.getvalue()
 
 

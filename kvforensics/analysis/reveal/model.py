@@ -17,7 +17,7 @@ def optional(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise BadInput(f"revealing text needs {module}; install it with: pip install 'kvforensics[reveal]'") from None
+        raise BadInput(f"revealing text needs {module}; in the checkout, run: pip install '.[reveal]'") from None
 
 
 class Model:
