@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from kvforensics.analysis import (
+    display,
     explanation,
     exposure,
     frames,
@@ -26,6 +27,7 @@ from kvforensics.analysis import (
 from kvforensics.analysis.attribution import Attribution
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
+from kvforensics.analysis.reveal import Revelation, reveal
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array
 from kvforensics.gateway.log import read_log
@@ -80,6 +82,9 @@ class Capture:
     def __repr__(self) -> str:
         return story.tell(self._summary)
 
+    def _repr_html_(self) -> str:
+        return display.capture(self._summary)
+
     @cached_property
     def requests(self) -> pd.DataFrame:
         """Each request's own verdict, the positions it rests on, and whether others read its KV (`exposed`)."""
@@ -132,6 +137,10 @@ class Capture:
         """For one request, by the engine's id or the gateway's: what it read, and whether its own text was read."""
         attempts = self._attribution.attempts(request) if self._attribution else []
         return explanation.explain(request, attempts, self._requests, self._summary, self._exposures)
+
+    def reveal(self, finding: str, model: PathLike, case: PathLike) -> Revelation:
+        """The text that a finding exposed. `model` is a folder or a hub name. The reveal is logged in `case`."""
+        return reveal(self, finding, model, case)
 
     def witness(self, finding: str) -> pd.DataFrame:
         """The events that prove a finding, such as `"F1"`."""

@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass
 
-from kvforensics.analysis import exposure, story, wording
+from kvforensics.analysis import display, exposure, story, wording
 from kvforensics.analysis.attribution import spellings
 from kvforensics.analysis.wording import Record, counted, printable
 from kvforensics.check.results import FOREIGN
@@ -36,20 +36,32 @@ class Explanation:
         return copy.deepcopy(self._facts)
 
     def __repr__(self) -> str:
+        lines = [f"{self.outcomes[0].upper()}  {self._headline()}", ""]
+        lines += [f"    {line}" for line in self._details("\n        ")]
+        return "\n".join([*lines, "", *story.findings(self._facts["findings"])]).rstrip()
+
+    def _repr_html_(self) -> str:
+        colour = {CLEAN: display.GOOD, UNVERIFIED: display.OPEN, NOT_RECORDED: display.OPEN}
+        return display.cell(
+            display.banner(self.outcomes[0].upper(), colour.get(self.outcomes[0], display.BAD), self._headline()),
+            display.paragraphs(self._details("; ")),
+            display.findings(self._facts["findings"]),
+        )
+
+    def _headline(self) -> str:
+        partly = {NOT_RECORDED: "not every attempt is in this capture"} if self._facts["requests"] else {}
+        return f"{printable(self._facts['id'])}: {'; '.join((_HEADLINES | partly)[each] for each in self.outcomes)}"
+
+    def _details(self, before_positions: str) -> list[str]:
         facts = self._facts
-        partly = {NOT_RECORDED: "not every attempt is in this capture"} if facts["requests"] else {}
-        said = "; ".join((_HEADLINES | partly)[each] for each in facts["outcomes"])
-        lines = [f"{facts['outcomes'][0].upper()}  {printable(facts['id'])}: {said}", ""]
-        lines += [f"    {_request_line(each)}" for each in facts["requests"][: story.MAX_FINDINGS]]
+        lines = [before_positions.join(_request_lines(each)) for each in facts["requests"][: story.MAX_FINDINGS]]
         if more := len(facts["requests"][story.MAX_FINDINGS :]):
-            lines.append(f"    and {more:,} more")
-        lines += [f"    {printable(each)} is not recorded" for each in facts["not_recorded"]]
-        lines += [f"    Whether others read its KV is open: {each}." for each in facts["doubts"]]
-        lines += ["", *story.findings(facts["findings"])]
-        return "\n".join(lines).rstrip()
+            lines.append(f"and {more:,} more")
+        lines += [f"{printable(each)} is not recorded" for each in facts["not_recorded"]]
+        return lines + [f"Whether others read its KV is open: {each}." for each in facts["doubts"]]
 
 
-def _request_line(request: Record) -> str:
+def _request_lines(request: Record) -> tuple[str, str]:
     arrival = f", arrived {wording.moment({'time': request['arrived']}, date=True)} UTC" if request["arrived"] else ""
     positions = [
         f"{how} {wording.spans('position', request[how])}"
@@ -58,7 +70,7 @@ def _request_line(request: Record) -> str:
     ]
     what = f"{counted(request['prompt_length'], 'prompt token')}{arrival}, {request['status']}"
     where = f" in {printable(request['pools'][0])}" if request["pools"] else ""
-    return f"{wording.name_and_tenant(request)}{where}: {what}\n        {'; '.join(positions) or 'no reads'}"
+    return f"{wording.name_and_tenant(request)}{where}: {what}", "; ".join(positions) or "no reads"
 
 
 def explain(

@@ -51,6 +51,9 @@ class Scope:
     def __repr__(self) -> str:
         return scope_story.tell(self._basis, self.proved, self.estimated_responses, self.estimated_tenants)
 
+    def _repr_html_(self) -> str:
+        return scope_story.show(self._basis, self.proved, self.estimated_responses, self.estimated_tenants)
+
 
 def scope(
     log: str | os.PathLike[str],

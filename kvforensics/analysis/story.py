@@ -4,7 +4,7 @@ from kvforensics.analysis import wording
 from kvforensics.analysis.wording import Record
 
 MAX_FINDINGS = 20
-_MAX_WITNESS_LINES = 12
+MAX_WITNESS_LINES = 12
 _WIDTH = 96
 
 
@@ -15,7 +15,7 @@ def verdict_line(summary: Record) -> str:
 def _finding(finding: Record) -> list[str]:
     heading, pool = f"{finding['id']:<3} {wording.title(finding)}", f"pool {wording.pools(finding)}"
     lines = [f"{heading}  {pool:>{max(0, _WIDTH - 2 - len(heading))}}", f"    {wording.what_happened(finding)}", ""]
-    witness = finding["witness"][:_MAX_WITNESS_LINES]
+    witness = finding["witness"][:MAX_WITNESS_LINES]
     width = max(len(wording.moment(line)) for line in witness)
     lines += [f"    {wording.moment(line):<{width}}  {wording.witness_line(finding, line)}" for line in witness]
     if more := len(finding["witness"]) - len(witness):
@@ -68,6 +68,11 @@ def tenants(rows: list[Record]) -> str:
     return "\n".join(lines)
 
 
+def last_line(summary: Record) -> str:
+    dated = any(finding["first_read"]["time"] for finding in summary["findings"])
+    return wording.checked(summary) + (" Times are UTC." if dated else "")
+
+
 def tell(summary: Record) -> str:
     lines = [verdict_line(summary), "", *findings(summary["findings"])]
     if unobserved := wording.unobserved(summary):
@@ -75,5 +80,4 @@ def tell(summary: Record) -> str:
     if hazards := wording.hazard_lines(summary):
         lines += ["Hazards, which do not change the verdict"]
         lines += [*(f"    {times:,} x {kind}: {meaning}" for kind, times, meaning in hazards), ""]
-    dated = any(finding["first_read"]["time"] for finding in summary["findings"])
-    return "\n".join([*lines, wording.checked(summary) + (" Times are UTC." if dated else "")])
+    return "\n".join([*lines, last_line(summary)])

@@ -1,11 +1,12 @@
 """The simplest condition that separates a capture's affected requests from the rest."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from kvforensics.analysis import display
 from kvforensics.analysis.cases import AFFECTED, LEFT_OUT, cases
 from kvforensics.analysis.conditions import Condition, conditions
 from kvforensics.analysis.wording import Record, counted, printable
@@ -18,8 +19,22 @@ _BY_CHANCE = math.log(0.01)
 _FEW = 5
 
 
-def trigger(capture: "Capture") -> Record:
+class Trigger(dict[str, Any]):
+    """A dict that shows itself in words."""
+
+    def __repr__(self) -> str:
+        return "\n".join(sentences(self))
+
+    def _repr_html_(self) -> str:
+        return display.cell(display.paragraphs(sentences(self)))
+
+
+def trigger(capture: "Capture") -> Trigger:
     """`condition` is in words and `where` is for `scope`; both are None if nothing separates the requests."""
+    return Trigger(_search(capture))
+
+
+def _search(capture: "Capture") -> Record:
     everything = cases(capture)
     judged = everything[everything["outcome"] != LEFT_OUT]
     affected = (judged["outcome"] == AFFECTED).to_numpy()

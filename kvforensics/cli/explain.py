@@ -3,7 +3,8 @@
 import argparse
 import json
 
-from kvforensics.cli import opening
+from kvforensics.cli import opening, revealing
+from kvforensics.errors import BadInput
 
 _STATUSES = {"clean": 0, "unverified": 3, "not-recorded": 3}
 
@@ -11,11 +12,32 @@ _STATUSES = {"clean": 0, "unverified": 3, "not-recorded": 3}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", help="the engine's id for it or, with --tenants, the gateway's")
     opening.add_arguments(parser)
+    revealing.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the answer as JSON")
     parser.epilog = "Exit status: 0 clean, 1 it is in a finding, 2 bad input, 3 unverified or not recorded."
 
 
 def run(arguments: argparse.Namespace) -> int:
-    explanation = opening.capture(arguments).explain(arguments.id)
-    print(json.dumps(explanation.to_dict()) if arguments.json else explanation)
+    from kvforensics.analysis.story import MAX_FINDINGS
+    from kvforensics.analysis.wording import printable
+
+    source = revealing.asked(arguments)
+    capture = opening.capture(arguments)
+    explanation = capture.explain(arguments.id)
+    facts = explanation.to_dict()
+    revealed, refused = [], {}
+    if source:
+        for finding in facts["findings"][:MAX_FINDINGS]:
+            try:
+                revealed.append(capture.reveal(finding["id"], *source))
+            except BadInput as error:
+                refused[finding["id"]] = str(error)
+    if arguments.json:
+        texts = {"revealed": [each.to_dict() for each in revealed], "not_revealed": refused} if source else {}
+        print(json.dumps(facts | texts))
+    else:
+        reasons = [f"{finding}  not revealed: {printable(why)}" for finding, why in refused.items() if revealed]
+        print(*[explanation, *revealed, *reasons], sep="\n\n")
+    if refused and not revealed:
+        raise BadInput(next(iter(refused.values())))
     return _STATUSES.get(explanation.outcomes[0], 1)

@@ -32,4 +32,6 @@ def segments(path: Path) -> list[Path]:
     if found := sorted(path.glob("*.h5")):
         return found
     inner = sorted({str(file.parent) for file in path.glob("*/*.h5")})
-    raise BadInput(f"{path} holds no .h5 file; " + (f"try {inner[0]}" if inner else "give the folder of a capture"))
+    # The servers of one deployment are only conclusive together.
+    advice = f"try {inner[0] if len(inner) == 1 else path / '*'}" if inner else "give the folder of a capture"
+    raise BadInput(f"{path} holds no .h5 file; {advice}")

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from kvforensics.analysis import display
 from kvforensics.analysis.wording import counted, printable
 
 CONFIDENT = 0.9
@@ -41,18 +42,26 @@ class Revelation:
         }
 
     def __repr__(self) -> str:
+        answer = _quoted(self.surfaced_text) if self.surfaced_text else []
+        return "\n".join([f"{self.finding}  {self._headline()}", *_quoted(self.text), f"    {self._fate()}", *answer])
+
+    def _repr_html_(self) -> str:
+        return display.cell(
+            display.banner(self.finding, display.BAD, self._headline()),
+            display.quoted(self.text),
+            display.paragraphs([self._fate()]),
+            display.quoted(self.surfaced_text) if self.surfaced_text else "",
+        )
+
+    def _headline(self) -> str:
         used = {source for *_, source in self._rows}
         sources = " and ".join(words for source, words in _SOURCES.items() if source in used)
         unsure = sum(confidence < CONFIDENT for *_, confidence, _ in self._rows)
         doubts = f"; {unsure:,} not known for sure, shown as {UNSURE}" if unsure else ""
-        return "\n".join(
-            [
-                f"{self.finding}  {counted(len(self._rows), 'exposed token')}, from {sources}{doubts}",
-                *_quoted(self.text),
-                f"    Surfaced in the reader's answer: {self.surfaced} ({self.reason})",
-                *(_quoted(self.surfaced_text) if self.surfaced_text else ()),
-            ]
-        )
+        return f"{counted(len(self._rows), 'exposed token')}, from {sources}{doubts}"
+
+    def _fate(self) -> str:
+        return f"Surfaced in the reader's answer: {self.surfaced} ({self.reason})"
 
 
 def _quoted(text: str) -> list[str]:

@@ -106,7 +106,7 @@ def test_refusals(tmp_path, monkeypatch):
             reveal(*arguments, case)
         assert not any(str(token) in str(refusal.value).replace(str(tmp_path), "") for token in SECRET)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(BadInput, match=r"kvforensics\[reveal\]"):
+    with pytest.raises(BadInput, match=r"pip install .*\[reveal\]"):
         reveal(capture, "F1", model, case)
     assert not case.exists()
 
