@@ -36,11 +36,11 @@ test-vllm-core: .venv/dev-installed $(VLLM)
 incident: .venv/demo-installed $(SGLANG)
 	@$(BIN)/python -m tests.engines.sglang.incident
 
-$(SGLANG): $(addprefix tests/engines/sglang/rig/,build.sh requirements.txt models.py)
+$(SGLANG): $(addprefix tests/engines/sglang/rig/,build.sh requirements.txt models.py) tests/engines/real_model.py
 	PYTHON=$(PYTHON) $< $(@D)
 	@touch $@
 
-$(VLLM): $(addprefix tests/engines/vllm/rig/,build.sh models.py)
+$(VLLM): $(addprefix tests/engines/vllm/rig/,build.sh models.py) tests/engines/real_model.py
 	PYTHON=$(PYTHON) $< $(@D)
 	@touch $@
 

@@ -23,4 +23,5 @@ apt=(apt-get -qq -o "Dir::State::Lists=$rig/apt/lists" -o Dir::Cache::pkgcache= 
 (cd "$rig/apt" && "${apt[@]}" update && "${apt[@]}" download libibverbs1 libnl-3-200 libnl-route-3-200)
 for package in "$rig"/apt/*.deb; do dpkg -x "$package" "$rig/system"; done
 
+"$rig/bin/python" "$here/../../real_model.py" "$rig/models/real"
 "$rig/bin/python" "$here/models.py" "$rig/models"

@@ -15,4 +15,5 @@ sed -n 's/^Requires-Dist: //p' "$rig"/releases/0.35.0/vllm-*.dist-info/METADATA 
 "${pip[@]}" --no-warn-conflicts --requirement "$rig/requirements.txt" torch==2.13.0 triton==3.9.0 transformers==5.25.1 ray
 "${pip[@]}" --no-deps nixl==1.5.2 nixl-cu12==1.5.2
 
+"$rig/bin/python" "$here/../../real_model.py" "$rig/models/real"
 "$rig/bin/python" "$here/models.py" "$rig/models"

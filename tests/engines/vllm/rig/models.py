@@ -1,4 +1,4 @@
-"""Put the rig's models in a folder: one real, and tiny random ones for each kind of cache."""
+"""Put a tiny random model for each kind of cache in a folder."""
 
 import json
 import sys
@@ -7,7 +7,6 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
 SIZES = {"vocab_size": 2000, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 4}
@@ -69,12 +68,6 @@ def save_adapter(name, layers, width, outputs, scale):
 transformers.logging.disable_progress_bar()
 transformers.logging.set_verbosity_error()
 folder = Path(sys.argv[1])
-snapshot_download(
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    allow_patterns=["*.json", "model.safetensors", "merges.txt"],
-    ignore_patterns=["*/*"],
-    local_dir=folder / "real",
-)
 save("tiny", "Llama")
 save("similar", "Llama", noise=0.004)  # as a draft model, it is right about half the time
 save("window", "Gemma2", head_dim=32, sliding_window=24, attn_logit_softcapping=None, final_logit_softcapping=None)
