@@ -7,7 +7,7 @@ import sys
 import traceback
 
 import kvforensics
-from kvforensics.cli import analyze, capture, demo, doctor, explain, import_, report, scope, tenants, verify
+from kvforensics.cli import analyze, capture, demo, doctor, explain, export, import_, report, scope, tenants, verify
 from kvforensics.errors import BadInput, Fault
 
 BAD_INPUT, OWN_FAULT, INTERRUPTED, PIPE_CLOSED = 2, 4, 130, 141
@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
         "tenants": tenants,
         "scope": scope,
         "report": report,
+        "export": export,
         "verify": verify,
         "doctor": doctor,
         "demo": demo,

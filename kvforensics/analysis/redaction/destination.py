@@ -1,0 +1,51 @@
+"""Where a copy may go, and putting it there whole or not at all."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvforensics.errors import BadInput
+from kvforensics.store import manifest
+
+
+def _unwritable(folder: Path, error: OSError) -> BadInput:
+    cause = os.strerror(error.errno) if error.errno else "a write failed"
+    return BadInput(f"cannot write {folder}: {cause}; choose another folder")
+
+
+def refuse_unfit(folder: Path, originals: Iterable[Path]) -> None:
+    """The folder will be handed over as it is, so it may hold nothing else."""
+    evidence = {path.resolve() for path in originals}
+    try:
+        for outer in folder.resolve().parents:
+            if outer.is_dir() and (outer in evidence or (outer / manifest.NAME).exists()):
+                raise BadInput(f"{folder} is inside the capture {outer}, which is evidence; choose a folder outside it")
+        if os.path.lexists(folder) and not folder.is_dir():
+            raise BadInput(f"{folder} is a file; name a folder for the copy")
+        if folder.is_dir() and any(folder.iterdir()):
+            raise BadInput(f"{folder} is not empty, and nothing is ever overwritten; choose a new folder")
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A private folder for the segments. If all goes well they get a manifest, and move to `folder`."""
+    try:
+        # A folder that exists stays itself: it may be a mount, or the working directory.
+        exists = folder.is_dir()
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder if exists else folder.parent) as scratch:
+            draft = Path(scratch) / "partial"
+            draft.mkdir(mode=0o700)
+            yield draft
+            manifest.write(draft)
+            if exists:
+                for file in [*sorted(draft.glob("*.h5")), draft / manifest.NAME]:
+                    file.rename(folder / file.name)
+            else:
+                draft.rename(folder)
+    except OSError as error:
+        raise _unwritable(folder, error) from None
