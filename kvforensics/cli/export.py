@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis.redaction.destination import refuse_unfit
-    from kvforensics.analysis.redaction.export import export
+    from kvforensics.analysis.redaction.exporting import export
     from kvforensics.analysis.wording import counted
 
     if not arguments.redact:

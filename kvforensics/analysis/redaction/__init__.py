@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.redaction.export import export
+from kvforensics.analysis.redaction.exporting import export
 
 
 def redacted(
