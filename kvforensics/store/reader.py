@@ -109,6 +109,12 @@ class Segment:
             first = last
 
 
+def _info(text: bytes) -> Any:
+    """A client can put half a surrogate pair in its id, which no table or file could hold."""
+    info = json.loads(text)
+    return json.loads(json.dumps(info, ensure_ascii=False).encode(errors="replace")) if b"\\ud" in text else info
+
+
 def _assemble(rows: Array, ends: Array, parts: list[Array], seq: int) -> Iterator[Event]:
     runs, numbers, digests, blob, info = parts
 
@@ -124,7 +130,7 @@ def _assemble(rows: Array, ends: Array, parts: list[Array], seq: int) -> Iterato
         pieces(1, numbers, NO_NUMBERS),
         pieces(2, digests, NO_DIGESTS),
         pieces(3, blob.tobytes(), b""),
-        [json.loads(text) if text else {} for text in pieces(4, info.tobytes(), b"")],
+        [_info(text) if text else {} for text in pieces(4, info.tobytes(), b"")],
         sources,
         itertools.count(seq + 1),
     )

@@ -11,6 +11,7 @@ import pytest
 import kvforensics
 from kvforensics.events.model import Kind
 from kvforensics.store.reader import Segment
+from kvforensics.store.writer import SegmentWriter
 from tests.scenes import A_HAS_LEFT, incident
 from tests.support import found, imported, started
 
@@ -150,3 +151,14 @@ def test_format_1_opens_whole(tmp_path):
     ]
     assert capture.kv(capture.block_table("reader").slot[:16]).shape == (16, 4, 2, 2, 16)
     assert {Kind.DECODE, Kind.FINGERPRINT, Kind.TENSOR} <= {each.kind for each in capture._parts[0].segment.events()}
+
+
+def test_half_a_surrogate_pair_in_a_clients_id_does_not_break_the_tables(tmp_path):
+    imported(tmp_path, incident())
+    writer = SegmentWriter(tmp_path / "odd.h5")
+    for event in Segment(tmp_path / "capture/segment-000001.h5").events():
+        if event.kind == Kind.REQUEST:
+            event.info["client_id"] = f"{event.info['name']}\ud800\N{ZEBRA FACE}"
+        writer.append(event)
+    writer.close()
+    assert kvforensics.open(tmp_path / "odd.h5").findings.reader.tolist() == ["b?\N{ZEBRA FACE}"]
