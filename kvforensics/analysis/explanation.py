@@ -31,6 +31,17 @@ class Explanation:
         """All that hold, the gravest first."""
         return list(self._facts["outcomes"])
 
+    @property
+    def number(self) -> int | None:
+        """Its number in `requests`. Of several with the id: the one in a finding, or else the one that got furthest."""
+        findings = self._facts["findings"]
+        readers, writers = ({each[role] for each in findings} for role in ("reader_number", "writer_number"))
+        ranked = (
+            (each["number"] in readers, each["number"] in writers, each["length"], each["number"])
+            for each in self._facts["requests"]
+        )
+        return max(ranked, default=(None,))[-1]
+
     def to_dict(self) -> Record:
         """What `explain --json` prints."""
         return copy.deepcopy(self._facts)

@@ -2,10 +2,8 @@
 
 import argparse
 import json
-import re
 from pathlib import Path
 
-from kvforensics.errors import BadInput
 from kvforensics.store import manifest
 
 _STATUSES = {"intact": 0, "altered": 1, "unsealed": 3}
@@ -21,8 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis.wording import printable
 
-    if arguments.digest is not None and not re.fullmatch("[0-9a-fA-F]{64}", arguments.digest):
-        raise BadInput("--digest must have 64 hexadecimal digits; copy the whole of it")
     result = manifest.verify(arguments.folder, arguments.digest)
     if arguments.json:
         print(json.dumps(result))

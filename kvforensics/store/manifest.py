@@ -48,8 +48,11 @@ def _listed(path: Path) -> dict[str, str]:
     return {match[2]: match[1].lower() for match in matches if match}
 
 
-def verify(folder: Path, expected: str | None = None) -> dict[str, Any]:
+def verify(folder: str | os.PathLike[str], expected: str | None = None) -> dict[str, Any]:
     """`expected` is the manifest's own digest, as it was noted elsewhere. Only `.h5` files are ever analysed."""
+    if expected is not None and not re.fullmatch("[0-9a-fA-F]{64}", expected):
+        raise BadInput("a manifest's digest has 64 hexadecimal digits; copy the whole of it")
+    folder = Path(folder).expanduser()
     if not folder.is_dir() or not os.access(folder, os.R_OK | os.X_OK):
         raise BadInput(f"{folder} is no folder that this user may read; give the folder of a capture")
     manifest, names = folder / NAME, {entry.name for entry in folder.iterdir()} - {NAME}
