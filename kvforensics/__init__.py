@@ -8,25 +8,64 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvforensics.analysis.capture import Capture, open
+    from kvforensics.analysis.case_folder import open_case
+    from kvforensics.analysis.redaction import export_redacted
     from kvforensics.analysis.scope import scope
     from kvforensics.analysis.trigger import trigger
     from kvforensics.errors import BadInput
+    from kvforensics.plots.context import plot_context
+    from kvforensics.plots.explore import explore
+    from kvforensics.plots.health import plot_health
+    from kvforensics.plots.kv import plot_kv
+    from kvforensics.plots.slot import plot_slot
+    from kvforensics.plots.tenants import plot_tenants
     from kvforensics.plots.timeline import timeline
     from kvforensics.recorder import Recorder
+    from kvforensics.report.render import postmortem
     from kvforensics.report.tenant import export_tenant
+    from kvforensics.store.manifest import verify
 
 __version__ = "0.1.0"
-__all__ = ["BadInput", "Capture", "Recorder", "export_tenant", "open", "scope", "timeline", "trigger"]
+__all__ = [
+    "BadInput",
+    "Capture",
+    "Recorder",
+    "explore",
+    "export_redacted",
+    "export_tenant",
+    "open",
+    "open_case",
+    "plot_context",
+    "plot_health",
+    "plot_kv",
+    "plot_slot",
+    "plot_tenants",
+    "postmortem",
+    "scope",
+    "timeline",
+    "trigger",
+    "verify",
+]
 
 _HOMES = {
     "BadInput": "errors",
     "Capture": "analysis.capture",
     "Recorder": "recorder",
+    "explore": "plots.explore",
+    "export_redacted": "analysis.redaction",
     "export_tenant": "report.tenant",
     "open": "analysis.capture",
+    "open_case": "analysis.case_folder",
+    "plot_context": "plots.context",
+    "plot_health": "plots.health",
+    "plot_kv": "plots.kv",
+    "plot_slot": "plots.slot",
+    "plot_tenants": "plots.tenants",
+    "postmortem": "report.render",
     "scope": "analysis.scope",
     "timeline": "plots.timeline",
     "trigger": "analysis.trigger",
+    "verify": "store.manifest",
 }
 
 

@@ -1,32 +1,95 @@
+"""Every notebook, as `kvforensics lab` lays it out, on every kept capture."""
+
+import json
+import re
 import shutil
 
 import nbclient
 import nbformat
 import pytest
 
+from kvforensics.cli.main import main
 from tests.scenes import incident, pool
 from tests.support import ROOT, imported
 
 pytestmark = pytest.mark.slow
 
+NOTEBOOKS = sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb"))
+KEPT = sorted(path.name for path in (ROOT / "captures").iterdir() if path.is_dir() and "-run" not in path.name)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-def executed(folder):
-    notebook = nbformat.read(ROOT / "notebooks/triage.ipynb", as_version=4)
-    nbclient.execute(notebook, cwd=folder)
-    return [output for cell in notebook.cells for output in cell.get("outputs", ())]
+
+def folders(name):
+    return sorted({str(file.parent) for file in (ROOT / "captures" / name).rglob("*.h5")})
+
+
+def executed(case, names, **settings):
+    """Each notebook's outputs. One kernel runs them all, and forgets its variables between them."""
+    cells, owners = [], []
+    for name in names:
+        own = [nbformat.v4.new_code_cell("%reset -f"), *nbformat.read(case / f"{name}.ipynb", as_version=4).cells]
+        cells, owners = cells + own, owners + [name] * len(own)
+    for cell in cells:
+        for setting, value in settings.items():
+            cell.source = re.sub(rf"(?m)^{setting} = .*", f"{setting} = {value!r}", cell.source)
+    outputs = {name: [] for name in names}
+    for name, cell in zip(owners, nbclient.execute(nbformat.v4.new_notebook(cells=cells), cwd=case).cells, strict=True):
+        outputs[name] += cell.get("outputs", ())
+        assert not [output for output in outputs[name] if output.get("name") == "stderr"]
+    return outputs
+
+
+def shown(outputs, kind="text/html"):
+    return "\n".join(output.data[kind] for output in outputs if kind in output.get("data", {}))
+
+
+def lab(case, *arguments):
+    assert main(["lab", *map(str, arguments), "--case", str(case), "--no-start"]) == 0
+    return case
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_every_notebook_runs_on_every_kept_capture(tmp_path, name):
+    outputs = executed(lab(tmp_path / "case", *folders(name)), NOTEBOOKS)
+    [row] = [line for line in (ROOT / "captures/README.md").read_text().splitlines() if line.startswith(f"| `{name}`")]
+    verdict = row.split("`")[-2].upper()
+    assert f">{verdict}</b>" in shown(outputs["triage"])
+    assert all(shown(outputs[each], "image/png") for each in set(NOTEBOOKS) - {"postmortem"})
+    assert (tmp_path / "case/postmortem.html").exists()
+    assert not (tmp_path / "case/reveals.jsonl").exists()
 
 
 @pytest.mark.parametrize(
-    ("source", "verdict"),
-    [("demo-leak", "LEAK"), ("demo-clean", "CLEAN"), (incident(), "LEAK"), ([pool()], "INCONCLUSIVE")],
-    ids=["leak", "clean", "two pools", "empty"],
+    ("events", "verdict"), [(incident(), "LEAK"), ([pool()], "INCONCLUSIVE")], ids=["imported", "no requests"]
 )
-def test_triage_runs_beside_any_capture(tmp_path, source, verdict):
-    if isinstance(source, str):
-        shutil.copytree(ROOT / "captures" / source, tmp_path / "capture")
-    else:
-        imported(tmp_path, source)
-    outputs = executed(tmp_path / "capture")
-    assert outputs[0].data["text/plain"].startswith(verdict)
-    assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert not [output for output in outputs if output.get("name") == "stderr"]
+def test_every_notebook_runs_on_imported_events(tmp_path, events, verdict):
+    imported(tmp_path, events)
+    outputs = executed(lab(tmp_path / "case", tmp_path / "capture"), NOTEBOOKS)
+    assert f">{verdict}</b>" in shown(outputs["triage"])
+
+
+def test_triage_runs_beside_a_capture_with_no_case(tmp_path):
+    shutil.copytree(ROOT / "captures/demo-leak", tmp_path, dirs_exist_ok=True)
+    shutil.copy(ROOT / "notebooks/triage.ipynb", tmp_path)
+    assert "beta-1 (beta) read 32 tokens" in shown(executed(tmp_path, ["triage"])["triage"])
+
+
+def test_the_incidents_reader_writer_cause_and_trigger_are_named_and_its_marker_only_on_request(tmp_path):
+    case = lab(tmp_path / "case", *folders("incident-0.5.19"))
+    outputs = executed(case, NOTEBOOKS)
+    for fact in ("beta-1 (beta) read 252 tokens of acme-1 (acme)", "an unfilled page", "longer than the prefill pool"):
+        assert fact in shown(outputs["triage"])
+        assert fact in (case / "postmortem.html").read_text()
+    written = json.dumps(outputs) + "".join(file.read_text() for file in case.iterdir())
+    assert "ZEBRA" not in written
+
+    (tmp_path / "log.csv").write_text(
+        "tenant,time,prompt_tokens\ncedar,2026-12-01 10:00,40\ndune,2026-12-02 10:00,900\n"
+    )
+    outputs = executed(case, ["exposure", "postmortem"], MODEL=MODEL, TENANT="acme", LOG=str(tmp_path / "log.csv"))
+    assert "The door code is 7741-ZEBRA." in shown(outputs["exposure"])
+    assert "1 likely response" in shown(outputs["exposure"])
+    assert "7741-ZEBRA" in (case / "postmortem.html").read_text()
+    assert "ZEBRA" not in (case / "redacted.html").read_text()
+    assert "acme-1" in (case / "tenant.md").read_text()
+    assert json.loads((case / "reveals.jsonl").read_text().splitlines()[0])["finding"] == "F1"

@@ -12,10 +12,12 @@ import numpy as np
 import pandas as pd
 
 from kvforensics.analysis import (
+    context,
     display,
     explanation,
     exposure,
     frames,
+    health,
     history,
     lineage,
     notification,
@@ -25,9 +27,9 @@ from kvforensics.analysis import (
     tensors,
 )
 from kvforensics.analysis.attribution import Attribution
-from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.analysis.reveal import Revelation, reveal
+from kvforensics.analysis.traced import TracedPart
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array
 from kvforensics.gateway.log import read_log
@@ -42,23 +44,29 @@ class Capture:
     """A checked capture. A request is named by its id or, where ids repeat, by its number in `requests`."""
 
     def __init__(
-        self, *paths: PathLike, tenants: PathLike | None = None, columns: Mapping[str, str] | None = None
+        self,
+        *paths: PathLike,
+        tenants: PathLike | None = None,
+        columns: Mapping[str, str] | None = None,
+        trace: bool = True,
     ) -> None:
         if not paths:
             raise BadInput("give at least one capture folder or .h5 file")
         if columns and tenants is None:
             raise BadInput("columns are those of a gateway's log; give that too, with --tenants")
-        self._attribution = None if tenants is None else Attribution(read_log(Path(tenants).expanduser(), columns))
+        self._log, self._columns = None if tenants is None else Path(tenants).expanduser(), dict(columns or {})
+        self._attribution = Attribution(read_log(self._log, columns)) if self._log else None
         # As on the command line, for the commands that are printed.
         self._options = [f"--tenants={tenants}"] * bool(tenants) + [
             f"--column={name}={header}" for name, header in (columns or {}).items()
         ]
         self.paths = [Path(path).expanduser() for path in paths]
-        self._parts: list[Part] = []
+        self._parts: list[TracedPart] = []
         files = {file.resolve(): file for path in self.paths for file in segments(path)}
         self._files = list(files.values())
         for segment in grouped([Segment(file) for file in self._files]):
-            self._parts.append(Part(segment, offset=sum(len(part.results.requests) for part in self._parts)))
+            offset = sum(len(part.results.requests) for part in self._parts)
+            self._parts.append(TracedPart(segment, offset, at_once=trace))
         uses = Counter(name for part in self._parts for name in part.pool_names.values())
         for index, part in enumerate(self._parts, 1):
             part.pool_names = {
@@ -133,6 +141,15 @@ class Capture:
         """Whom to notify: each tenant is exposed, possibly exposed, ruled out or unobserved."""
         return frames.tenants(self._tenants)
 
+    @cached_property
+    def _health(self) -> dict[str, health.Health]:
+        return {name: health.Health(part, pool) for part in self._parts for pool, name in part.pool_names.items()}
+
+    @cached_property
+    def health(self) -> pd.DataFrame:
+        """For each pool: occupancy, hit ratio, time from release to reuse, and KV that no request holds."""
+        return health.table(list(self._health.values()))
+
     def explain(self, request: str) -> explanation.Explanation:
         """For one request, by the engine's id or the gateway's: what it read, and whether its own text was read."""
         attempts = self._attribution.attempts(request) if self._attribution else []
@@ -153,10 +170,11 @@ class Capture:
         """Every run of slots that the request held, wrote or read, with who claimed it before and after."""
         lead = self._number(request)
         own = [each for each in self._summary["findings"] if lead in (each["reader_number"], each["writer_number"])]
-        ranks = self._on_each_rank(lead)
-        senders = dict.fromkeys((part, part.results.requests[number].sender) for part, number in ranks)
-        sides = [(part, number) for part, number in (*senders, *ranks) if number]
-        return pd.concat([lineage.lineage(*side, own) for side in sides], ignore_index=True)
+        return pd.concat([lineage.lineage(*side, own) for side in self._sides(lead)], ignore_index=True)
+
+    def context(self, request: str | int) -> pd.DataFrame:
+        """Runs of the positions that the request read, with who wrote them and whether they were right."""
+        return context.context(self._sides(self._number(request)), self._ranks, self._summary)
 
     def slot_history(self, slot: int, pool: str | None = None) -> pd.DataFrame:
         part, number = self._pool(pool)
@@ -173,9 +191,15 @@ class Capture:
         """The slots' raw KV as last stored, up to `step`. It is as sensitive as the prompt."""
         return tensors.kv(*self._pool(pool), np.fromiter(slots, np.int64), step)
 
-    def _on_each_rank(self, lead: int) -> list[tuple[Part, int]]:
+    def _on_each_rank(self, lead: int) -> list[tuple[TracedPart, int]]:
         parts = {each: [part for part in self._parts if part.offset < each][-1] for each in self._ranks.of(lead)}
         return [(part, number - part.offset) for number, part in parts.items()]
+
+    def _sides(self, lead: int) -> list[tuple[TracedPart, int]]:
+        """On each rank, and on both sides of a transfer."""
+        ranks = self._on_each_rank(lead)
+        senders = dict.fromkeys((part, part.results.requests[number].sender) for part, number in ranks)
+        return [(part, number) for part, number in (*senders, *ranks) if number]
 
     def _number(self, request: str | int) -> int:
         keys = ("request", "sequence") if isinstance(request, str) else ("number",)
@@ -197,7 +221,7 @@ class Capture:
             )
         raise BadInput(f"there is no request {request!r}; `.requests` lists their ids, and their numbers as its index")
 
-    def _pool(self, pool: str | None) -> tuple[Part, int]:
+    def _pool(self, pool: str | None) -> tuple[TracedPart, int]:
         pools = {name: (part, number) for part in self._parts for number, name in part.pool_names.items()}
         if pool is None and len(pools) == 1:
             return next(iter(pools.values()))
@@ -206,6 +230,11 @@ class Capture:
         return pools[pool]
 
 
-def open(*paths: PathLike, tenants: PathLike | None = None, columns: Mapping[str, str] | None = None) -> Capture:
-    """Check one or more captures, each a folder or one .h5 file. `tenants` is a gateway's request log."""
-    return Capture(*paths, tenants=tenants, columns=columns)
+def open(
+    *paths: PathLike, tenants: PathLike | None = None, columns: Mapping[str, str] | None = None, trace: bool = True
+) -> Capture:
+    """Check one or more captures, each a folder or one .h5 file. `tenants` is a gateway's request log.
+
+    Without `trace` it takes less time and memory, and the first picture reads the capture again.
+    """
+    return Capture(*paths, tenants=tenants, columns=columns, trace=trace)

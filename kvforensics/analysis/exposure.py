@@ -1,7 +1,7 @@
 """Whose text was read, and by whom."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def _positions(finding: Record) -> Array:
     return np.arange(runs[-1][1]) if finding["recurrent"] else expand(np.array(runs, np.int64))
 
 
-def exposures(parts: list[Part], ranks: Ranks, requests: list[Record], summary: Record) -> list[Record]:
+def exposures(parts: Sequence[Part], ranks: Ranks, requests: list[Record], summary: Record) -> list[Record]:
     """A record for each foreign read and each tenant that had sent some of what was read. One tenant may be None."""
     findings = [each for each in summary["findings"] if each["kind"] == FOREIGN and each["writer"]]
     lengths: dict[int, int] = defaultdict(int)

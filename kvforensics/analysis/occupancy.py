@@ -1,78 +1,58 @@
-"""Whose KV lies in which slot over time, sampled on a grid so that a long capture costs no more memory."""
+"""Whose KV lies in which slot at which moment. The cost is one pass over the trail, however wide the view."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.analysis.part import Part
-from kvforensics.check.checker import Checker
-from kvforensics.check.pool import UNFILLED, Pool
-from kvforensics.events.model import BLANK, CORRUPT, UNKNOWN
+from kvforensics.analysis.clock import Clock
+from kvforensics.analysis.trail import ALLOCATED, COPIED, GARBLED, NOBODY, RESTAMPED, UNOBSERVED, Trail
 from kvforensics.events.runs import Array
 
-EMPTY, RESERVED, IN_USE, LEFT_OVER, NOT_KNOWN, GARBAGE = range(6)
-
-
-class Axis(NamedTuple):
-    """Unix seconds where events carry times, else event numbers."""
-
-    timed: bool
-    start: float
-    stop: float
+# HANDED_ON: allocated anew and not yet written, so that it still holds the KV of an earlier request.
+EMPTY, RESERVED, IN_USE, LEFT_OVER, HANDED_ON, NOT_KNOWN, GARBAGE = range(7)
 
 
 class Grid(NamedTuple):
-    """Rows are slots from `low` to `high`, columns are moments."""
+    """Rows are slots, columns are moments. `written` and `claimed` are entries of the trail, or -1."""
 
-    low: int
-    high: int
     states: Array
     writers: Array
+    holders: Array  # the last to claim the slot, while anyone holds it
+    written: Array
+    claimed: Array
 
 
-def axis(part: Part) -> Axis:
-    results = part.results
-    arrivals = [request.arrived for request in results.requests.values()]
-    if arrivals and all(arrivals) and results.last_time > min(arrivals):
-        # A margin, so that what the last request left behind shows too.
-        return Axis(True, min(arrivals), results.last_time + (results.last_time - min(arrivals)) * 0.04)
-    return Axis(False, 0, part.segment.length + 1)
+def sample(trail: Trail, has_claims: bool, slots: range, moments: Array, clock: Clock) -> Grid:
+    """`moments` must ascend."""
+    until = trail.entries_until(clock.field, moments + clock.start)
+    # For each cell, the last entry that set its content, that set its claim, that filled it and that allocated it.
+    latest = np.full((4, len(moments), len(slots)), -1, np.int32 if len(trail.ops) < 2**31 else np.int64)
+    for entries, rows in trail.touches(slots, int(until[-1])):
+        ops, entries = trail.ops[entries], entries.astype(latest.dtype)
+        cells = np.searchsorted(until, entries, side="right") * len(slots) + rows
+        for layer, chosen in enumerate([ops <= RESTAMPED, ops > RESTAMPED, ops <= COPIED, ops == ALLOCATED]):
+            np.maximum.at(latest[layer].reshape(-1), cells[chosen], entries[chosen])
+    written, claimed, filled, allocated = np.maximum.accumulate(latest, axis=1).transpose(0, 2, 1)
+    writers, holders = _values(trail, written), _values(trail, claimed)
+
+    held, in_use = holders > 0, (holders > 0) & (filled > allocated) | (holders == UNOBSERVED) | (not has_claims)
+    rules = [writers == UNOBSERVED, writers == GARBLED, (writers == NOBODY) & held, writers == NOBODY, in_use, held]
+    choices = np.array([NOT_KNOWN, GARBAGE, RESERVED, EMPTY, IN_USE, HANDED_ON], np.uint8)
+    states = np.select(rules, list(choices), np.uint8(LEFT_OVER))
+    return Grid(states, writers.clip(0), holders.clip(0), written, claimed)
 
 
-def _states(pool: Pool, slots: Array) -> Array:
-    contexts, held = pool.context[slots], (pool.owner[slots] != 0) | (pool.others[slots] != 0)
-    in_use = (held & (pool.how[slots] != UNFILLED)) | (not pool.result.has_claims)
-    rules = [contexts == UNKNOWN, contexts == CORRUPT, (contexts == BLANK) & held, contexts == BLANK, in_use]
-    return np.select(rules, [NOT_KNOWN, GARBAGE, RESERVED, EMPTY, IN_USE], LEFT_OVER)
+def _values(trail: Trail, entries: Array) -> Array:
+    return np.where(entries < 0, NOBODY, trail.values[entries]) if len(trail.values) else np.zeros_like(entries)
 
 
-def sample(part: Part, ranges: dict[int, tuple[int, int]], along: Axis, rows: int, columns: int) -> dict[int, Grid]:
-    """One grid for each pool in `ranges`."""
-    slots = {
-        pool: low + np.arange(n := min(rows, high - low)) * (high - low) // n for pool, (low, high) in ranges.items()
-    }
-    shapes = {pool: (len(slots[pool]), columns) for pool in ranges}
-    grids = {
-        pool: Grid(*ranges[pool], np.zeros(shapes[pool], np.uint8), np.zeros(shapes[pool], np.int32)) for pool in ranges
-    }
-    checker, done = Checker(), dict.fromkeys(part.results.sources, 0)  # each source goes by its own clock
-    pools: dict[int, Pool] = {}  # kept here, as the checker lets go of a pool when its source closes
-
-    def fill(source: int, until: int) -> None:
-        for number, pool in pools.items():
-            if pool.source == source:
-                grids[number].states[:, done[source] : until] = _states(pool, slots[number])[:, None]
-                grids[number].writers[:, done[source] : until] = pool.writer[slots[number]][:, None]
-        done[source] = until
-
-    for event in part.segment.events():
-        moment = event.time if along.timed else event.seq
-        column = min(columns, round((moment - along.start) / (along.stop - along.start) * columns))
-        if column > done.get(event.source, columns):
-            fill(event.source, column)
-        checker.feed(event)
-        if event.pool in ranges and event.pool not in pools:
-            pools[event.pool] = checker.state.pools[event.pool]
-    for source in done:
-        fill(source, columns)
-    return grids
+def last_writes(trail: Trail, slots: Array, seqs: Array) -> tuple[Array, Array]:
+    """For each slot as of its own event: its writer or what stands for one, and whether a copy brought the KV."""
+    order = np.argsort(slots)
+    until, latest = trail.entries_until("seq", seqs[order]), np.full(len(slots), -1)
+    for entries, rows in trail.touches(slots[order], int(until.max(initial=0))):
+        chosen = (entries < until[rows]) & (trail.ops[entries] <= RESTAMPED)
+        np.maximum.at(latest, order[rows[chosen]], entries[chosen])
+    copied = np.zeros(len(slots), np.bool_)
+    copied[latest >= 0] = trail.ops[latest[latest >= 0]] == COPIED
+    return _values(trail, latest), copied

@@ -1,7 +1,7 @@
 """Who else had the text that was exposed. Equal context ids mean equal text from the first token on."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -21,7 +21,7 @@ def _context_ids(part: Part) -> Iterator[tuple[Array, Array, Array]]:
             yield requests + part.offset, positions, event.digests
 
 
-def _ids_of(parts: list[Part], lengths: dict[int, int]) -> dict[int, Array]:
+def _ids_of(parts: Sequence[Part], lengths: dict[int, int]) -> dict[int, Array]:
     ids = {request: np.full(length, UNKNOWN, np.uint64) for request, length in lengths.items()}
     wanted = np.zeros(sum(len(part.results.requests) for part in parts) + 1, np.bool_)
     wanted[list(ids)] = True
@@ -34,7 +34,7 @@ def _ids_of(parts: list[Part], lengths: dict[int, int]) -> dict[int, Array]:
 
 
 class Prefixes:
-    def __init__(self, parts: list[Part], ranks: Ranks, lengths: dict[int, int]) -> None:
+    def __init__(self, parts: Sequence[Part], ranks: Ranks, lengths: dict[int, int]) -> None:
         """`lengths` says, by writer, how many of its first tokens matter."""
         self._ids = {writer: ids[: lengths[writer]] for writer, ids in _ids_of(parts, lengths).items()}
         # Each id is numbered by where it first occurs, so that a request's matches are a few runs.

@@ -1,7 +1,7 @@
 """The parallel ranks of a server run the same requests. Each is checked by itself, and they are told as one."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ def _share_labels(infos: list[Record]) -> None:
 class Ranks:
     """A request is known by its number on the first rank that has it."""
 
-    def __init__(self, parts: list[Part]) -> None:
+    def __init__(self, parts: Sequence[Part]) -> None:
         self._leads: dict[int, int] = {}
         self._pools: dict[str, Hashable] = {}
         self._present: dict[Hashable, set[int]] = defaultdict(set)

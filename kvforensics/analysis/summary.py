@@ -1,7 +1,7 @@
 """The results as plain data. This is `analyze --json`; tables, story and report all render it."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -199,7 +199,7 @@ def _pools(part: Part) -> list[Record]:
     ]
 
 
-def summarize(parts: list[Part], ranks: Ranks, all_requests: list[Record]) -> Record:
+def summarize(parts: Sequence[Part], ranks: Ranks, all_requests: list[Record]) -> Record:
     describers = [_Describer(part, ranks) for part in parts]
     findings = [finding for describer in describers for finding in describer.findings()]
     # Within a part the order is causal. Between parts there are only clocks.

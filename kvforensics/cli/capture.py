@@ -96,7 +96,7 @@ def _tell_verdict(folder: Path) -> None:
     from kvforensics.analysis import story, wording
     from kvforensics.store import manifest
 
-    summary = kvforensics.open(folder)._summary
+    summary = kvforensics.open(folder, trace=False)._summary
     lines = [story.verdict_line(summary), *wording.unobserved(summary)]
     if (sealed := folder / manifest.NAME).exists():
         lines.append(f"note the manifest's SHA-256 elsewhere: {manifest.digest(sealed)}")

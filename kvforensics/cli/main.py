@@ -7,7 +7,20 @@ import sys
 import traceback
 
 import kvforensics
-from kvforensics.cli import analyze, capture, demo, doctor, explain, export, import_, report, scope, tenants, verify
+from kvforensics.cli import (
+    analyze,
+    capture,
+    demo,
+    doctor,
+    explain,
+    export,
+    import_,
+    lab,
+    report,
+    scope,
+    tenants,
+    verify,
+)
 from kvforensics.errors import BadInput, Fault
 
 BAD_INPUT, OWN_FAULT, INTERRUPTED, PIPE_CLOSED = 2, 4, 130, 141
@@ -28,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         "explain": explain,
         "tenants": tenants,
         "scope": scope,
+        "lab": lab,
         "report": report,
         "export": export,
         "verify": verify,

@@ -35,10 +35,10 @@ def columns(arguments: argparse.Namespace) -> dict[str, str]:
     return {name: header for name, _, header in pairs}
 
 
-def capture(arguments: argparse.Namespace) -> "Capture":
+def capture(arguments: argparse.Namespace, trace: bool = False) -> "Capture":
     from kvforensics.analysis.wording import printable
 
-    opened = kvforensics.open(*arguments.paths, tenants=arguments.tenants, columns=columns(arguments))
+    opened = kvforensics.open(*arguments.paths, tenants=arguments.tenants, columns=columns(arguments), trace=trace)
     if log := opened._attribution:
         named = sum(each["tenant"] is not None for each in opened._requests)
         for note in [*log.notes, f"with the log, {named:,} of {len(opened._requests):,} requests have a tenant"]:

@@ -1,21 +1,49 @@
-"""Write a report, in HTML or Markdown."""
+"""Write a postmortem, in HTML or Markdown."""
 
 import argparse
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from kvforensics.cli import opening
+from kvforensics.cli import opening, revealing
+from kvforensics.errors import BadInput
+
+
+class _PrintBlankNotes(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from kvforensics.report.notes import BLANK
+
+        print(BLANK, end="")
+        parser.exit()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     opening.add_arguments(parser)
-    parser.add_argument("-o", "--output", required=True, type=Path, metavar="FILE", help="ending in .html or .md")
+    add = parser.add_argument
+    add("-o", "--output", required=True, type=Path, metavar="FILE", help="ending in .html or .md")
+    add("--notes", type=Path, metavar="FILE", help="what only a person knows: contact, consequences, owners")
+    add("--blank-notes", action=_PrintBlankNotes, nargs=0, help="print a notes file to fill in, and exit")
+    add("--redact", action="store_true", help="for an engine's maintainers: pseudonyms, and no notes, dates or paths")
+    revealing.add_arguments(parser)
+
+
+def _published(engine: str, version: str) -> list[dict[str, Any]]:
+    from kvforensics.doctor.diagnosis import Diagnosis
+
+    try:
+        return [asdict(leak) for leak in Diagnosis().check_release(engine, version, oldest="0")]
+    except BadInput:  # a build whose version is no release's
+        return []
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.report.render import format_of, write_report
+    from kvforensics.analysis.wording import printable
+    from kvforensics.report.render import Order, write
 
-    format_of(arguments.output)
-    capture = opening.capture(arguments)
-    files = write_report(capture, arguments.output)
-    print(f"Verdict: {capture.verdict}. Wrote {' and '.join(map(str, files))}")
+    model, case = revealing.asked(arguments) or (None, Order.case)
+    order = Order(arguments.output, arguments.notes, arguments.redact, model, case, _published)
+    capture = opening.capture(arguments, trace=not arguments.redact)
+    files, remarks = write(capture, order)
+    lines = [f"Verdict: {capture.verdict}. Wrote {', '.join(map(str, files))}", *remarks]
+    print(*map(printable, lines), sep="\n")
     return 0

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     result = scope(
         arguments.log,
-        kvforensics.open(*arguments.paths) if arguments.paths else None,
+        kvforensics.open(*arguments.paths, trace=False) if arguments.paths else None,
         where=arguments.where,
         only=arguments.only,
         restarts=arguments.restart,

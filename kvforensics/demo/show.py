@@ -12,19 +12,14 @@ from pathlib import Path
 
 import kvforensics
 from kvforensics.analysis import story
+from kvforensics.bundle import bundled
 from kvforensics.errors import BadInput, Fault
 from kvforensics.plots.timeline import timeline
-from kvforensics.report.render import write_report
+from kvforensics.report.render import postmortem
 from kvforensics.store import folder as capture_folder
 
-_PACKAGE = Path(kvforensics.__file__).parent
 _ANSWERS = "answers.json"
 _CLEAN = "without-fault"
-
-
-def _bundled(name: str) -> Path:
-    """A wheel carries these files inside the package; a checkout has them beside it."""
-    return _PACKAGE / "bundled" / name if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent / name
 
 
 def _unused(folder: Path) -> Path:
@@ -46,7 +41,7 @@ def _record(folder: Path, fault: bool) -> None:
         "--tenant-pattern",
         "^([a-z]+)-",
     ]
-    scenario = [sys.executable, "-P", str(_PACKAGE / "demo" / "scenario.py"), *["--fault"] * fault]
+    scenario = [sys.executable, "-P", str(Path(__file__).with_name("scenario.py")), *["--fault"] * fault]
     run = subprocess.run([*capture, "--", *scenario], capture_output=True, text=True)
     if run.returncode or kvforensics.open(folder).verdict == "inconclusive":
         raise Fault(
@@ -58,7 +53,7 @@ def _record(folder: Path, fault: bool) -> None:
 
 def _unpack(name: str, folder: Path) -> None:
     capture_folder.create(folder)
-    for file in _bundled(f"captures/{name}").iterdir():
+    for file in bundled(f"captures/{name}").iterdir():
         shutil.copyfile(file, folder / file.name)
 
 
@@ -76,6 +71,11 @@ def _tell_answers(folder: Path) -> None:
         print(textwrap.fill(prompt, 96, initial_indent=f"{request} sent  ", subsequent_indent=" " * (len(request) + 8)))
     print(f"\n{reader}'s answer without the fault  {json.dumps(clean['exchanges'][reader]['answer'])}")
     print(f"{reader}'s answer with the fault     {json.dumps(faulty['exchanges'][reader]['answer'])}\n")
+
+
+def _as_typed(program: str) -> str:
+    ours = shutil.which(program, path=str(Path(sys.executable).parent))
+    return program if ours in (None, shutil.which(program)) else str(ours)
 
 
 def show(wanted: Path, recorded: bool) -> None:
@@ -99,11 +99,10 @@ def show(wanted: Path, recorded: bool) -> None:
     print(f"Without the fault:\n\n{story.verdict_line(kvforensics.open(folder / _CLEAN)._summary)}\n")
     print(f"With the fault:\n\n{capture}\n")
     (folder / "timeline.png").write_bytes(timeline(capture).png())
-    write_report(capture, folder / "report.html")
-    shutil.copyfile(_bundled("notebooks/triage.ipynb"), folder / "triage.ipynb")
-    lab = shutil.which("jupyter-lab", path=str(Path(sys.executable).parent))
-    program = "jupyter-lab" if lab in (None, shutil.which("jupyter-lab")) else str(lab)
+    postmortem(capture, folder / "report.html")
+    shutil.copyfile(bundled("notebooks/triage.ipynb"), folder / "triage.ipynb")
     print(f"Timeline  {folder / 'timeline.png'}\nReport    {folder / 'report.html'}")
-    print(f"Notebook  {shlex.join([program, str(folder / 'triage.ipynb')])}")
+    print(f"Notebook  {shlex.join([_as_typed('jupyter-lab'), str(folder / 'triage.ipynb')])}")
+    print(f"All six   {shlex.join([_as_typed('kvforensics'), 'lab', str(folder)])}")
     if not importlib.util.find_spec("jupyterlab"):
         print('          (after `pip install ".[lab]"` in the checkout)')

@@ -26,6 +26,9 @@ def write_private(path: Path, content: bytes, capture: Capture) -> None:
         raise BadInput(f"{path} is a part of the capture; choose another name")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        # A file that is replaced keeps its mode, and may now hold more than it did.
+        if path.is_file():
+            path.chmod(0o600)
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(content)
     except OSError as error:

@@ -1,76 +1,108 @@
-"""One set of facts, two templates."""
+"""From a capture to the files of its postmortem."""
 
-import base64
-import shlex
+import tempfile
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
+from typing import NamedTuple
 
-import jinja2
-
-import kvforensics
-from kvforensics.analysis import wording
-from kvforensics.analysis.capture import Capture
+from kvforensics.analysis import custody
+from kvforensics.analysis.capture import Capture, PathLike
+from kvforensics.analysis.redaction import export_redacted
 from kvforensics.errors import BadInput
-from kvforensics.plots.timeline import timeline
-from kvforensics.report.output import markdown_text, write_private
+from kvforensics.report import notes as notes_file
+from kvforensics.report import outline, to_html, to_markdown
+from kvforensics.report.document import Document
+from kvforensics.report.inquiry import Inquiry, Published
+from kvforensics.report.output import write_private
+from kvforensics.report.sections import people, revealed
 
-MAX_ROWS = 500
-MAX_DETAILED = 50
 _FORMATS = {".html": "html", ".htm": "html", ".md": "md", ".markdown": "md"}
 
 
-def format_of(path: Path) -> str:
-    if path.suffix.lower() not in _FORMATS:
-        raise BadInput(f"cannot tell the format of {path}; end its name in .html or .md")
-    return _FORMATS[path.suffix.lower()]
+class Written(NamedTuple):
+    files: list[Path]
+    remarks: list[str]  # for whoever asked; not safe for a terminal
 
 
-def _facts(capture: Capture) -> dict[str, Any]:
-    results = [part.results for part in capture._parts]
-    engines = (
-        f"{each.get('engine')} {each.get('version', '')}".strip()
-        for result in results
-        for each in result.sources.values()
-    )
-    devices = (
-        f"{each['name']} ({each['uuid']}), driver {each['driver']}"
-        for result in results
-        for each in result.capture.get("devices", ())
-    )
-    arrivals = [each["arrived"] for each in capture._requests if each["arrived"]]
-    ends = (min(arrivals), max(result.last_time for result in results)) if arrivals else ()
-    return {
-        "summary": capture._summary,
-        "words": wording,
-        "command": shlex.join(["kvforensics", "analyze", *map(str, capture.paths), *capture._options]),
-        "engines": ", ".join(dict.fromkeys(engines)) or "none",
-        "devices": "; ".join(dict.fromkeys(devices)),
-        "period": " to ".join(wording.moment({"time": end}, date=True) for end in ends),
-        "version": kvforensics.__version__,
-        "max_rows": MAX_ROWS,
-        "max_detailed": MAX_DETAILED,
-    }
+@dataclass(frozen=True)
+class Order:
+    """What is asked for. It is checked when it is made, so before any wait."""
+
+    path: Path
+    notes: Path | None = None
+    redact: bool = False
+    model: PathLike | None = None
+    case: Path = Path("case")
+    published: Published | None = None
+
+    def __post_init__(self) -> None:
+        if self.path.suffix.lower() not in _FORMATS:
+            raise BadInput(f"cannot tell the format of {self.path}; end its name in .html or .md")
+        if self.redact and self.model is not None:
+            raise BadInput("a redacted report never quotes text; write one with --redact and another with --reveal")
+        if self.notes:
+            notes_file.read(self.notes)
+        if notes_file.are_at(self.path, self.notes):
+            raise BadInput(f"{self.path} holds notes, which the report would overwrite; choose another name for it")
+
+    def options(self) -> tuple[str, ...]:
+        noted = [f"--notes={self.notes}"] * bool(self.notes)
+        shown = ["--reveal", f"--model={self.model}", f"--case={self.case}"] * (self.model is not None)
+        return *noted, *shown, f"--output={self.path.name}"
 
 
-def write_report(capture: Capture, path: Path) -> list[Path]:
-    """Returns the files written: HTML is one file, and Markdown has its picture beside it."""
-    html = format_of(path) == "html"
-    picture, picture_path = timeline(capture).png(), path.with_name(f"{path.stem}-timeline.png")
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("kvforensics.report", "."),
-        autoescape=html,
-        # Every value passes through here, so a template cannot forget to escape one.
-        finalize=wording.printable if html else markdown_text,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    source = f"data:image/png;base64,{base64.b64encode(picture).decode()}" if html else quote(picture_path.name)
-    template = environment.get_template("report.html.jinja" if html else "report.md.jinja")
-    write_private(path, template.render(_facts(capture), picture=source).encode(), capture)
-    if html:
-        return [path]
-    write_private(picture_path, picture, capture)
-    return [path, picture_path]
+def postmortem(
+    capture: Capture,
+    path: PathLike,
+    notes: PathLike | None = None,
+    redact: bool = False,
+    model: PathLike | None = None,
+    case: PathLike | None = None,
+) -> list[Path]:
+    """Write one `.html` file, or `.md` with its figures beside it, and return the files.
+
+    `notes` is a file of what only a person knows. With `model` the exposed text is quoted, which is logged in `case`.
+    """
+    noted = None if notes is None else Path(notes).expanduser()
+    return write(capture, Order(Path(path).expanduser(), noted, redact, model, Path(case or Order.case))).files
+
+
+def write(capture: Capture, order: Order) -> Written:
+    document, remarks = _redacted(capture, order) if order.redact else _whole(capture, order)
+    return Written(_save(document, order.path, capture), remarks)
+
+
+def _whole(capture: Capture, order: Order) -> tuple[Document, list[str]]:
+    notes = notes_file.read(order.notes) if order.notes else notes_file.Notes()
+    reveals = None if order.model is None else revealed.reveal(capture, order.model, order.case)
+    inquiry = Inquiry(capture, custody.folders(capture), notes, order.options(), reveals, order.published)
+    remarks = [f"Not revealed: {why}." for why in dict.fromkeys(reveals.refused.values())] if reveals else []
+    if custody.state(inquiry.evidence) == custody.ALTERED:
+        remarks.append("The evidence does not match its manifest, and the report says so.")
+    if notes.others:
+        kept = ", ".join(repr(heading) if heading else "the text at the top" for heading, _ in notes.others)
+        remarks.append(f"Under {people.FURTHER!r}, as they answer none of the blank's questions: {kept}.")
+    if unanswered := ", ".join(topic.heading for topic in people.still_open(inquiry)):
+        how = f"in {order.notes}" if order.notes else "with --notes FILE; --blank-notes prints one"
+        remarks.append(f"Still open: {unanswered}. Answer them {how}.")
+    return outline.compose(inquiry), remarks
+
+
+def _redacted(capture: Capture, order: Order) -> tuple[Document, list[str]]:
+    """It is written from a copy that has only allowed fields, so no section and no picture can name anyone."""
+    with tempfile.TemporaryDirectory(prefix="kvforensics-") as private:
+        copy = Capture(export_redacted(capture, Path(private) / "copy", minimal=False))
+        inquiry = Inquiry(copy, custody.folders(capture), published=order.published, redacted=True)
+        return outline.compose(inquiry), ["The notes are left out of a redacted report."] * bool(order.notes)
+
+
+def _save(document: Document, path: Path, capture: Capture) -> list[Path]:
+    if _FORMATS[path.suffix.lower()] == "html":
+        files = {path: to_html.render(document).encode()}
+    else:
+        names = {each.name: f"{path.stem}-{each.name}.png" for each in document.figures()}
+        files = {path: to_markdown.render(document, names).encode()}
+        files |= {path.with_name(names[each.name]): each.png for each in document.figures()}
+    for file, content in files.items():
+        write_private(file, content, capture)
+    return list(files)

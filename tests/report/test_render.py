@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import pytest
 from markdown_it import MarkdownIt
 
-from kvforensics.report.render import write_report
+from kvforensics.report.render import postmortem
 from tests.scenes import A_HAS_LEFT, incident, named, pool
 from tests.support import imported
 
@@ -27,7 +27,7 @@ class Page(HTMLParser):
 
 def page(folder, events, suffix):
     path = folder / f"report{suffix}"
-    write_report(imported(folder, events), path)
+    postmortem(imported(folder, events), path)
     return Page(path.read_text() if suffix == ".html" else MarkdownIt().enable("table").render(path.read_text()))
 
 
@@ -53,7 +53,7 @@ def test_captures_without_findings(tmp_path, events, verdict):
 
 
 def test_html_is_one_private_file_that_fetches_nothing(tmp_path):
-    [path] = write_report(imported(tmp_path, incident()), tmp_path / "report.html")
+    [path] = postmortem(imported(tmp_path, incident()), tmp_path / "report.html")
     [picture] = re.findall(r'src="data:image/png;base64,([^"]*)"', path.read_text())
     assert base64.b64decode(picture).startswith(b"\x89PNG")
     assert not re.search(r"https?:|<script|<link", path.read_text())

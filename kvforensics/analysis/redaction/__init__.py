@@ -8,11 +8,11 @@ from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.redaction.exporting import export
 
 
-def redacted(
+def export_redacted(
     capture: Capture, folder: str | os.PathLike[str], findings: Iterable[str] | None = None, minimal: bool = True
-) -> list[Path]:
-    """Write a redacted copy into a new folder, and return the paths to open.
+) -> Path:
+    """Write a redacted copy into a new folder, and return that.
 
     A minimal copy has only the requests that `findings` need: by default, the first of each kind and cause.
     """
-    return [export(capture, Path(folder), findings, minimal).folder]
+    return export(capture, Path(folder), findings, minimal).folder

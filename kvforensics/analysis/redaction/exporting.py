@@ -78,6 +78,6 @@ def _attempt(
         copies = [PartCopy(cut.part, pseudonyms, cut) for cut in cuts]
     for index, each in enumerate(copies, 1):
         each.write(draft / f"segment-{index:06}.h5")
-    copy = Capture(draft)
+    copy = Capture(draft, trace=False)
     ids = comparison.Comparison(capture, copy, copies).ids(chosen)
     return None if ids is None else (copy, ids)

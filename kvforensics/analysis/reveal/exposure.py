@@ -5,6 +5,7 @@ slot's stamp at the read. Its context id and its fingerprint then name the token
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -158,7 +159,7 @@ def _replay(record: Record, part: Part, ranks: Ranks) -> _Replay | None:
     return _Replay(part, findings, writers) if findings else None
 
 
-def exposure_of(record: Record, parts: list[Part], ranks: Ranks) -> Exposure:
+def exposure_of(record: Record, parts: Sequence[Part], ranks: Ranks) -> Exposure:
     replays = [replay for part in parts if (replay := _replay(record, part, ranks))]
     positions = expand(np.array(record["writer_positions"], np.int64))
     if record["recurrent"]:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import kvforensics
-from kvforensics.report.render import write_report
+from kvforensics.report.render import postmortem
 from tests.engines.sglang.scenarios import late_write
 from tests.engines.sglang.servers import Server, ask_both, generation, isolated, serving
 
@@ -31,7 +31,7 @@ def show(folder, release):
     print("beta-1 then sent a note about rain, too long for the prefill pool.")
     print(f"beta-1 got HTTP {reply['status']}: {reply.get('text', 'an error')!r}\n")
     capture = kvforensics.open(folder / "prefill", folder / "decode")
-    print(capture, f"\nReport: {write_report(capture, folder / 'report.html')[0]}")
+    print(capture, f"\nReport: {postmortem(capture, folder / 'report.html')[0]}")
     return capture.verdict
 
 

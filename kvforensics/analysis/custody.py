@@ -1,0 +1,58 @@
+"""The files that a result rests on: their digests, and whether they are as they were sealed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.wording import Record
+from kvforensics.errors import BadInput
+from kvforensics.store import manifest
+from kvforensics.store.reader import Segment
+
+ALTERED, UNSEALED, INTACT = _WORST_FIRST = ("altered", "unsealed", "intact")
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    path: Path
+    size: int
+    digest: str
+    recorded: Record  # the release, options and devices that it was recorded with
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    state: str
+    manifest: str | None  # its own digest
+    problems: list[str]
+    exhibits: list[Exhibit]
+    unread: int  # .h5 files that were not opened
+
+
+def folders(capture: Capture) -> list[Folder]:
+    homes = dict.fromkeys(file.parent for file in capture._files)
+    return [_folder(home, [file for file in capture._files if file.parent == home]) for home in homes]
+
+
+def state(evidence: list[Folder]) -> str:
+    return min((each.state for each in evidence), key=_WORST_FIRST.index)
+
+
+def _folder(path: Path, files: list[Path]) -> Folder:
+    exhibits, unread = list(map(_exhibit, files)), len(set(path.glob("*.h5")) - set(files))
+    if not (path / manifest.NAME).is_file():
+        return Folder(path, UNSEALED, None, [], exhibits, unread)
+    try:
+        result = manifest.verify(path)
+    except BadInput as error:
+        return Folder(path, ALTERED, None, [str(error)], exhibits, unread)
+    # A file under another suffix is analysed if it is named, though no manifest covers it.
+    result["added"] += [file.name for file in files if file.name in result["others"]]
+    problems = [f"{name} was {how}" for how in ("changed", "removed", "added") for name in result[how]]
+    return Folder(path, ALTERED if problems else INTACT, result["manifest"], problems, exhibits, unread)
+
+
+def _exhibit(file: Path) -> Exhibit:
+    digest, segment = manifest.digest(file), Segment(file)
+    return Exhibit(file, file.stat().st_size, digest, segment.event(1).info if segment.length else {})

@@ -1,0 +1,53 @@
+"""Copy the notebooks into a case folder, pointed at a capture, and open JupyterLab."""
+
+import argparse
+import importlib.util
+import os
+import shlex
+import sys
+from pathlib import Path
+
+from kvforensics.cli import opening
+from kvforensics.errors import BadInput
+
+# Customers' data is on this server: only this machine reaches it, and it asks no other for news or extensions.
+_PRIVATE = (
+    "--ip=127.0.0.1",
+    "--LabApp.news_url=None",
+    "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    "--LabApp.extension_manager=readonly",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    opening.add_arguments(parser)
+    parser.add_argument("--case", type=Path, default=Path("case"), metavar="DIR", help="default: %(default)s")
+    parser.add_argument("--port", type=int, metavar="N", help="for JupyterLab, on 127.0.0.1 (default: from 8888 on)")
+    parser.add_argument("--no-browser", action="store_true", help="only print JupyterLab's address, as over SSH")
+    parser.add_argument("--no-start", action="store_true", help="only make the case folder")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from kvforensics.analysis.case_folder import Evidence
+    from kvforensics.report.workbench import FIRST_NOTEBOOK, set_up
+
+    if arguments.port is not None and not 0 <= arguments.port < 65536:
+        raise BadInput("--port must be from 0 to 65535")
+    kept = set_up(arguments.case, Evidence(arguments.paths, arguments.tenants, opening.columns(arguments)))
+    left = f" Left as they were: {', '.join(kept)}." if kept else ""
+    print(f"The case is in {arguments.case}; start with {FIRST_NOTEBOOK}.{left}", flush=True)
+    if arguments.no_start:
+        return 0
+    if not importlib.util.find_spec("jupyterlab"):
+        raise BadInput(
+            f"JupyterLab is not installed; in the checkout, run {shlex.quote(sys.executable)} -m pip install '.[lab]'"
+        )
+    command = [sys.executable, "-P", "-m", "jupyterlab", FIRST_NOTEBOOK, *_PRIVATE]
+    command += ["--no-browser"] * arguments.no_browser
+    command += [f"--port={arguments.port}"] * (arguments.port is not None)
+    # An engine's container often has no other user.
+    command += ["--allow-root"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    os.chdir(arguments.case.expanduser())
+    os.umask(0o077)
+    # The kernel must be this Python, whatever other kernels the user has.
+    os.execve(sys.executable, command, os.environ | {"JUPYTER_PREFER_ENV_PATH": "1"})

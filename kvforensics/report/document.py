@@ -1,0 +1,128 @@
+"""A report before it has a format. All strings are plain text, which each format escapes in one place."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Strong:
+    text: str
+    tone: str = "plain"  # or bad, good, doubt
+
+
+@dataclass(frozen=True)
+class Code:
+    text: str
+
+
+@dataclass(frozen=True)
+class Link:
+    text: str
+    target: str  # a heading's anchor after "#", or an address
+
+
+Span = str | Strong | Code | Link
+Line = Span | tuple[Span, ...]
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    level: int = 3
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: Line
+    style: str = "plain"  # or lead, aside
+
+
+@dataclass(frozen=True)
+class Callout:
+    label: str
+    text: Line
+    tone: str
+
+
+@dataclass(frozen=True)
+class Bullets:
+    items: Sequence[Line]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Labels, each with its answer."""
+
+    pairs: Sequence[tuple[Line, Line]]
+
+
+@dataclass(frozen=True)
+class Table:
+    heads: Sequence[str]
+    rows: Sequence[Sequence[Line]]
+    columns: str  # a letter for each: t for text, w for a word that stays whole, n for a number, m for a moment
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    text: str
+    style: str = "code"  # or exposed
+
+
+@dataclass(frozen=True)
+class Figure:
+    name: str
+    png: bytes
+    alt: str
+    caption: str
+
+
+@dataclass(frozen=True)
+class Typed:
+    """A paragraph by a person, whose line breaks are kept."""
+
+    lines: Sequence[str]
+
+
+Block = Heading | Paragraph | Callout | Bullets | Answers | Table | Verbatim | Figure | Typed
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: list[Block]
+
+
+@dataclass(frozen=True)
+class Document:
+    kind: str
+    title: str
+    front: list[Block]
+    sections: list[Section]
+    colophon: str
+
+    def figures(self) -> list[Figure]:
+        return [block for section in self.sections for block in section.blocks if isinstance(block, Figure)]
+
+
+def spans(line: Line) -> tuple[Span, ...]:
+    return line if isinstance(line, tuple) else (line,)
+
+
+def anchor(heading: str) -> str:
+    """As Markdown viewers derive it, so that one link serves both formats."""
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
+def link(heading: str, text: str | None = None) -> Link:
+    return Link(text or heading, f"#{anchor(heading)}")
+
+
+def joined(lines: Iterable[Line], between: str = ", ") -> tuple[Span, ...]:
+    return tuple(span for line in lines for span in (between, *spans(line)))[1:]
+
+
+def marked(ours: str) -> tuple[Span, ...]:
+    """Our own sentence, in which backticks mark code. Not for users' text."""
+    return tuple(Code(part) if index % 2 else part for index, part in enumerate(ours.split("`")))

@@ -1,0 +1,57 @@
+"""The pictures, each only where it tells more than the table beside it."""
+
+from collections.abc import Iterator
+
+from kvforensics.analysis.crossings import crossings
+from kvforensics.analysis.wording import Record
+from kvforensics.plots.context import plot_context
+from kvforensics.plots.health import plot_health
+from kvforensics.plots.tenants import plot_tenants
+from kvforensics.plots.timeline import timeline
+from kvforensics.report.document import Block, Figure, Heading
+from kvforensics.report.inquiry import Inquiry
+
+
+def reuse(inquiry: Inquiry) -> Iterator[Block]:
+    if any(pool.high for part in inquiry.capture._parts for pool in part.results.pools.values()):
+        yield Figure(
+            "timeline",
+            timeline(inquiry.capture).png(),
+            "Slots against time, coloured by whose KV they hold",
+            "How slots were reused. A solid colour is KV in use. Pale stripes are KV left over after release, which "
+            "stays readable until it is overwritten."
+            + " A red box is a wrong read: the colour under it says whose KV was read."
+            * bool(inquiry.findings),
+        )
+
+
+def context(inquiry: Inquiry, finding: Record) -> Iterator[Block]:
+    yield Figure(
+        "context",
+        plot_context(inquiry.capture, finding["reader_number"]).png(),
+        "The reader's positions, in a lane for each request that wrote them",
+        f"The context of {finding['id']}'s reader. Another request's KV is right for a prefix hit; only what is "
+        "marked in red was wrong.",
+    )
+
+
+def tenants(inquiry: Inquiry) -> Iterator[Block]:
+    pairs = crossings(inquiry.summary)
+    if len(pairs) > 1 and pairs["reader_tenant"].notna().any():
+        yield Figure(
+            "tenants",
+            plot_tenants(inquiry.capture).png(),
+            "A grid of the tenants that wrote KV against those that read it",
+            "Who read whose KV. A tenant that had only sent the same prefix as a writer is in the table, not here.",
+        )
+
+
+def health(inquiry: Inquiry) -> Iterator[Block]:
+    if any(pool.high and pool.has_claims for part in inquiry.capture._parts for pool in part.results.pools.values()):
+        yield Heading("The pools")
+        yield Figure(
+            "health",
+            plot_health(inquiry.capture).png(),
+            "For each pool: slots in use over time, the hit ratio, and the time from release to reuse",
+            "Unscrubbed KV is what a wrong read can find, and the time to reuse is how long it lay there.",
+        )

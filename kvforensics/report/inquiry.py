@@ -1,0 +1,106 @@
+"""All that the sections of one report are written from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from kvforensics.analysis import mechanisms, wording
+from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.custody import Folder
+from kvforensics.analysis.redaction.pseudonyms import START
+from kvforensics.analysis.reveal import Revelation
+from kvforensics.analysis.trigger import trigger
+from kvforensics.analysis.wording import Record
+from kvforensics.report.estimate import Estimate, estimate
+from kvforensics.report.naming import abridged, engine_name
+from kvforensics.report.notes import Notes
+from kvforensics.report.whose import Whose, whose
+
+_EXAMPLES = 3
+
+# Given an engine and its version, the records of its published leaks.
+Published = Callable[[str, str], list[Record]]
+
+
+@dataclass(frozen=True)
+class Reveals:
+    model: str
+    case: str
+    texts: dict[str, Revelation]
+    refused: dict[str, str]  # by finding, why
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    capture: Capture
+    evidence: list[Folder]
+    notes: Notes = field(default_factory=Notes)
+    options: tuple[str, ...] = ()  # of the command that writes this report
+    reveals: Reveals | None = None
+    published: Published | None = None
+    redacted: bool = False  # then `capture` is the redacted copy, and `evidence` the original's
+
+    @property
+    def summary(self) -> Record:
+        return self.capture._summary
+
+    @property
+    def findings(self) -> list[Record]:
+        return self.capture._summary["findings"]  # type: ignore[no-any-return]
+
+    @cached_property
+    def groups(self) -> list[mechanisms.Group]:
+        return mechanisms.grouped(self.findings)
+
+    @cached_property
+    def examples(self) -> dict[str, list[Record]]:
+        """By mechanism, the findings that are shown with their witness."""
+        return {group.mechanism: abridged(group.examples(_EXAMPLES)) for group in self.groups}
+
+    @cached_property
+    def requests(self) -> dict[int, Record]:
+        return {each["number"]: each for each in self.capture._requests}
+
+    @cached_property
+    def trigger(self) -> Record:
+        return trigger(self.capture)
+
+    @cached_property
+    def whose(self) -> Whose:
+        return whose(self.capture)
+
+    @cached_property
+    def estimate(self) -> Estimate | None:
+        return estimate(self.capture) if self.findings else None
+
+    @cached_property
+    def sources(self) -> list[Record]:
+        return [each for part in self.capture._parts for each in part.results.sources.values()]
+
+    @cached_property
+    def releases(self) -> list[tuple[str, str]]:
+        pairs = ((str(each.get("engine")), str(each.get("version", ""))) for each in self.sources)
+        return list(dict.fromkeys(pairs))
+
+    @property
+    def engines(self) -> str:
+        return ", ".join(engine_name(*each) for each in self.releases)
+
+    @cached_property
+    def period(self) -> tuple[float, float] | None:
+        """From the first arrival to the last event."""
+        if arrivals := [each["arrived"] for each in self.capture._requests if each["arrived"]]:
+            return min(arrivals), max(*arrivals, *(part.results.last_time for part in self.capture._parts))
+        return None
+
+    @cached_property
+    def dated(self) -> bool:
+        """A redacted copy's clock was reset, so its dates would mislead."""
+        return not any(part.results.capture.get("redacted") for part in self.capture._parts)
+
+    def when(self, time: float, date: bool = True) -> str:
+        return wording.moment({"time": time}, date) if self.dated else f"{time - START:+,.3f} s"
+
+    def moment(self, of: dict[str, Any]) -> str:
+        return self.when(of["time"], date=False) if of["time"] else wording.moment(of)

@@ -1,0 +1,1 @@
+"""Each module writes one part of the report, as blocks."""

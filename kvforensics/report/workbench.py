@@ -1,0 +1,63 @@
+"""Setting up a case folder: the notebooks, blank notes, and which evidence they are about."""
+
+import os
+from pathlib import Path
+
+from kvforensics.analysis.attribution import Attribution
+from kvforensics.analysis.case_folder import POINTER, Evidence, evidence_of
+from kvforensics.analysis.reveal.log import case_folder
+from kvforensics.bundle import bundled
+from kvforensics.errors import BadInput
+from kvforensics.gateway.log import read_log
+from kvforensics.report import notes
+from kvforensics.store.folder import segments
+from kvforensics.store.reader import Segment
+
+FIRST_NOTEBOOK = "triage.ipynb"
+
+
+def _check(evidence: Evidence) -> None:
+    """All that can be told without analysing it, so that a wrong path is not first seen in a notebook."""
+    for path in evidence.captures:
+        for file in segments(path):
+            Segment(file)
+    if evidence.log:
+        Attribution(read_log(evidence.log, evidence.columns))
+    elif evidence.columns:
+        raise BadInput("columns are those of a gateway's log; give that too, with --tenants")
+
+
+def _write(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)
+    partial.replace(path)
+
+
+def set_up(case: Path, given: Evidence) -> list[str]:
+    """Adds what the folder lacks, and returns the names of the files that it already had."""
+    _check(given)
+    folder = case_folder(case, given.captures)
+    captures = list(dict.fromkeys(path.resolve() for path in given.captures))
+    evidence = Evidence(captures, given.log.resolve() if given.log else None, given.columns)
+    if earlier := evidence_of(folder):
+        # More servers' captures may join a case. Other evidence would sit under notes that are not about it.
+        if not set(earlier.captures) <= set(captures):
+            raise BadInput(
+                f"{case} is the case of {', '.join(map(str, earlier.captures))}; choose another folder with --case "
+                f"or, if the captures were moved, remove {case / POINTER}"
+            )
+        if not evidence.log:
+            evidence = Evidence(captures, earlier.log, earlier.columns)
+    files = {path.name: path.read_bytes() for path in sorted(bundled("notebooks").glob("*.ipynb"))}
+    files["notes.md"] = notes.BLANK.encode()
+    kept = [name for name in files if os.path.lexists(folder / name)]
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name in files.keys() - kept:
+            _write(folder / name, files[name])
+        _write(folder / POINTER, evidence.text().encode())
+    except OSError as error:
+        raise BadInput(f"cannot write to {case}: {error.strerror}; choose another folder with --case") from None
+    return kept

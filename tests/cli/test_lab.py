@@ -1,0 +1,96 @@
+import json
+import shutil
+import stat
+
+import pytest
+
+import kvforensics
+from kvforensics import BadInput
+from kvforensics.cli.main import main
+from tests.scenes import named
+from tests.support import ROOT, imported
+
+LEAK, CLEAN, INCIDENT = (ROOT / "captures" / name for name in ("demo-leak", "demo-clean", "incident-0.5.19"))
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def lab(*arguments):
+    return main(["lab", *map(str, arguments), "--no-start"])
+
+
+def test_a_private_case_with_six_notebooks_points_at_the_capture(tmp_path):
+    assert lab(LEAK) == 0
+    files = list((tmp_path / "case").iterdir())
+    assert sorted(file.stem for file in files) == [
+        *("cache-health", "case", "exposure", "notes", "postmortem", "request", "timelines", "triage")
+    ]
+    assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
+    assert kvforensics.open_case("case").capture.to_dict() == kvforensics.open(LEAK).to_dict()
+
+
+def test_a_second_run_keeps_the_work_and_takes_a_log_which_a_third_remembers(tmp_path, capsys):
+    imported(tmp_path, named("a", "b", tenant=None))
+    (tmp_path / "log.csv").write_text("engine,who\na,acme\n")
+    lab("capture")
+    (tmp_path / "case/notes.md").write_text("mine")
+    (tmp_path / "case/request.ipynb").unlink()
+    lab("capture", "--tenants", "log.csv", "--column", "request=engine", "--column", "tenant=who")
+    assert lab("capture") == 0
+    assert "Left as they were: " in capsys.readouterr().out
+    assert (tmp_path / "case/notes.md").read_text() == "mine"
+    assert (tmp_path / "case/request.ipynb").exists()
+    assert kvforensics.open_case("case").capture.findings.writer_tenant.tolist() == ["acme"]
+
+
+def test_another_servers_capture_may_join_a_case_but_other_evidence_may_not(capsys):
+    assert lab(INCIDENT / "decode") == lab(INCIDENT / "decode", INCIDENT / "prefill") == 0
+    assert lab(CLEAN) == 2
+    assert "choose another folder with --case" in capsys.readouterr().err
+    assert len(kvforensics.open_case("case").capture.paths) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing"], "does not exist"),
+        ([INCIDENT], "incident-0.5.19/*"),
+        ([ROOT / "README.md"], "README.md"),
+        ([LEAK, "--tenants", "missing.csv"], "missing.csv"),
+        ([LEAK, "--column", "tenant=who"], "--tenants"),
+        ([LEAK, "--port", "70000"], "--port"),
+        (["copy", "--case", "copy/case"], "never written to"),
+        ([LEAK, "--case", "copy"], "never written to"),
+        ([LEAK, "--case", "file"], "cannot write to file"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing(tmp_path, capsys, arguments, message):
+    shutil.copytree(LEAK, tmp_path / "copy")
+    (tmp_path / "file").write_text("")
+    before = set(tmp_path.rglob("*"))
+    assert lab(*arguments) == 2
+    assert message in capsys.readouterr().err
+    assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "[]", '{"captures": []}', '{"captures": "a"}', '{"captures": [1]}', '{"captures": ["a"], "tenants": 1}'],
+)
+def test_a_damaged_pointer_says_what_to_do(tmp_path, text):
+    (tmp_path / "case.json").write_text(text)
+    with pytest.raises(BadInput, match="remove it, and run"):
+        kvforensics.open_case()
+
+
+def test_a_pointer_may_be_relative_and_saved_with_a_byte_order_mark(tmp_path):
+    shutil.copytree(LEAK, tmp_path / "copy")
+    (tmp_path / "case").mkdir()
+    (tmp_path / "case/case.json").write_text(json.dumps({"captures": ["../copy"]}), encoding="utf-8-sig")
+    assert kvforensics.open_case("case").capture.verdict == "leak"
+    assert kvforensics.open_case(ROOT / "notebooks").capture.verdict == "leak"
+    with pytest.raises(BadInput, match="kvforensics lab PATH"):
+        kvforensics.open_case(tmp_path)
