@@ -65,7 +65,22 @@ def incident():
     return [event | {"t": 1_700_000_000 + index / 8} for index, event in enumerate(events)]
 
 
+HOSTILE = ['<script>alert("x")</script>', "=1+1", "$x^$", "a|b \x1b[2J\x1b]0;title\x07"]
+
+
 def named(writer, reader, tenant="acme", pool_name="kv"):
     """A leak between requests with the given names."""
     stale = [arrive(reader, B, "beta"), read(reader, 0, 4, pool=pool_name)]
     return [pool(pool_name), *prefill(writer, A, 0, tenant, pool=pool_name), *stale, {"event": "gap", "why": writer}]
+
+
+def crowd(readers, writers=1, slots=64, tenants=7):
+    """Each reader has a stale pointer to one slot of some writer's."""
+    events = [pool(slots=max(slots, 4 * writers))]
+    places = [index * (events[0]["slots"] // writers) for index in range(writers)]
+    for index, start in enumerate(places):
+        events += prefill(f"w{index}", range(1000 + index, 1004 + index), start, f"owner-{index % tenants}")
+    for index in range(readers):
+        start = places[index % writers]
+        events += [arrive(f"r{index}", B, f"guest-{index % tenants}"), read(f"r{index}", start, start + 1)]
+    return [event | {"t": 1_700_000_000 + index / 8} for index, event in enumerate(events)]

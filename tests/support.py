@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from html.parser import HTMLParser
 from pathlib import Path
 
 import h5py
@@ -15,6 +16,7 @@ import kvforensics
 from kvforensics.collector.importing import import_events
 
 ROOT = Path(__file__).parent.parent
+KEPT = sorted(path.name for path in (ROOT / "captures").iterdir() if path.is_dir() and "-run" not in path.name)
 CLI = [sys.executable, "-m", "kvforensics"]
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1", "DO_NOT_TRACK": "1"}
 
@@ -53,6 +55,26 @@ def imported(folder, events, tokens=False):
     folder.mkdir(exist_ok=True)
     import_events(write_events(folder / "events.jsonl", events), folder / "capture", tokens)
     return kvforensics.open(folder / "capture")
+
+
+def kept(name):
+    """A capture in captures/, with all its servers."""
+    return kvforensics.open(*sorted({file.parent for file in (ROOT / "captures" / name).rglob("*.h5")}))
+
+
+class Page(HTMLParser):
+    """The tags and the text of some HTML."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+
+    def handle_data(self, data):
+        self.text += data
 
 
 def found(capture):

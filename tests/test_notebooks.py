@@ -10,17 +10,12 @@ import pytest
 
 from kvforensics.cli.main import main
 from tests.scenes import incident, pool
-from tests.support import ROOT, imported
+from tests.support import KEPT, ROOT, imported, kept
 
 pytestmark = pytest.mark.slow
 
 NOTEBOOKS = sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb"))
-KEPT = sorted(path.name for path in (ROOT / "captures").iterdir() if path.is_dir() and "-run" not in path.name)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def folders(name):
-    return sorted({str(file.parent) for file in (ROOT / "captures" / name).rglob("*.h5")})
 
 
 def executed(case, names, **settings):
@@ -50,7 +45,7 @@ def lab(case, *arguments):
 
 @pytest.mark.parametrize("name", KEPT)
 def test_every_notebook_runs_on_every_kept_capture(tmp_path, name):
-    outputs = executed(lab(tmp_path / "case", *folders(name)), NOTEBOOKS)
+    outputs = executed(lab(tmp_path / "case", *kept(name).paths), NOTEBOOKS)
     [row] = [line for line in (ROOT / "captures/README.md").read_text().splitlines() if line.startswith(f"| `{name}`")]
     verdict = row.split("`")[-2].upper()
     assert f">{verdict}</b>" in shown(outputs["triage"])
@@ -75,7 +70,7 @@ def test_triage_runs_beside_a_capture_with_no_case(tmp_path):
 
 
 def test_the_incidents_reader_writer_cause_and_trigger_are_named_and_its_marker_only_on_request(tmp_path):
-    case = lab(tmp_path / "case", *folders("incident-0.5.19"))
+    case = lab(tmp_path / "case", *kept("incident-0.5.19").paths)
     outputs = executed(case, NOTEBOOKS)
     for fact in ("beta-1 (beta) read 252 tokens of acme-1 (acme)", "an unfilled page", "longer than the prefill pool"):
         assert fact in shown(outputs["triage"])

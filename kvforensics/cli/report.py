@@ -1,12 +1,9 @@
 """Write a postmortem, in HTML or Markdown."""
 
 import argparse
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from kvforensics.cli import opening, revealing
-from kvforensics.errors import BadInput
 
 
 class _PrintBlankNotes(argparse.Action):
@@ -27,21 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     revealing.add_arguments(parser)
 
 
-def _published(engine: str, version: str) -> list[dict[str, Any]]:
-    from kvforensics.doctor.diagnosis import Diagnosis
-
-    try:
-        return [asdict(leak) for leak in Diagnosis().check_release(engine, version, oldest="0")]
-    except BadInput:  # a build whose version is no release's
-        return []
-
-
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis.wording import printable
     from kvforensics.report.render import Order, write
 
     model, case = revealing.asked(arguments) or (None, Order.case)
-    order = Order(arguments.output, arguments.notes, arguments.redact, model, case, _published)
+    order = Order(arguments.output, arguments.notes, arguments.redact, model, case)
     capture = opening.capture(arguments, trace=not arguments.redact)
     files, remarks = write(capture, order)
     lines = [f"Verdict: {capture.verdict}. Wrote {', '.join(map(str, files))}", *remarks]

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.context import UNVERIFIED, WRONG
+from kvforensics.analysis.context import RIGHT, UNVERIFIED, WRONG
 from kvforensics.analysis.wording import counted
 from kvforensics.plots import marks
 from kvforensics.plots.palette import COLOURS
@@ -64,7 +64,7 @@ def plot_context(capture: Capture, request: str | int) -> Picture:
     more = f" ({len(shown)} of {len(pools)} pools)" * (len(shown) < len(pools))
     heading(figure, f"Who wrote the KV that {reader} read{more}")
     keys: list[Artist] = scene.palette.entries(colours)
-    present = runs.copied.any(), (runs.status == UNVERIFIED).any()
+    present = (runs.copied & (runs.status == RIGHT)).any(), (runs.status == UNVERIFIED).any()
     keys += [Patch(**look, label=text) for (text, look), has in zip(_LOOKS.items(), present, strict=True) if has]
     legend(figure, keys + [marks.entry()] * bool((runs.status == WRONG).any()))
     return figure

@@ -1,6 +1,5 @@
 """All that the sections of one report are written from."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,9 +18,6 @@ from kvforensics.report.whose import Whose, whose
 
 _EXAMPLES = 3
 
-# Given an engine and its version, the records of its published leaks.
-Published = Callable[[str, str], list[Record]]
-
 
 @dataclass(frozen=True)
 class Reveals:
@@ -38,7 +34,6 @@ class Inquiry:
     notes: Notes = field(default_factory=Notes)
     options: tuple[str, ...] = ()  # of the command that writes this report
     reveals: Reveals | None = None
-    published: Published | None = None
     redacted: bool = False  # then `capture` is the redacted copy, and `evidence` the original's
 
     @property

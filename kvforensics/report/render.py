@@ -12,7 +12,7 @@ from kvforensics.errors import BadInput
 from kvforensics.report import notes as notes_file
 from kvforensics.report import outline, to_html, to_markdown
 from kvforensics.report.document import Document
-from kvforensics.report.inquiry import Inquiry, Published
+from kvforensics.report.inquiry import Inquiry
 from kvforensics.report.output import write_private
 from kvforensics.report.sections import people, revealed
 
@@ -33,7 +33,6 @@ class Order:
     redact: bool = False
     model: PathLike | None = None
     case: Path = Path("case")
-    published: Published | None = None
 
     def __post_init__(self) -> None:
         if self.path.suffix.lower() not in _FORMATS:
@@ -75,7 +74,7 @@ def write(capture: Capture, order: Order) -> Written:
 def _whole(capture: Capture, order: Order) -> tuple[Document, list[str]]:
     notes = notes_file.read(order.notes) if order.notes else notes_file.Notes()
     reveals = None if order.model is None else revealed.reveal(capture, order.model, order.case)
-    inquiry = Inquiry(capture, custody.folders(capture), notes, order.options(), reveals, order.published)
+    inquiry = Inquiry(capture, custody.folders(capture), notes, order.options(), reveals)
     remarks = [f"Not revealed: {why}." for why in dict.fromkeys(reveals.refused.values())] if reveals else []
     if custody.state(inquiry.evidence) == custody.ALTERED:
         remarks.append("The evidence does not match its manifest, and the report says so.")
@@ -92,7 +91,7 @@ def _redacted(capture: Capture, order: Order) -> tuple[Document, list[str]]:
     """It is written from a copy that has only allowed fields, so no section and no picture can name anyone."""
     with tempfile.TemporaryDirectory(prefix="kvforensics-") as private:
         copy = Capture(export_redacted(capture, Path(private) / "copy", minimal=False))
-        inquiry = Inquiry(copy, custody.folders(capture), published=order.published, redacted=True)
+        inquiry = Inquiry(copy, custody.folders(capture), redacted=True)
         return outline.compose(inquiry), ["The notes are left out of a redacted report."] * bool(order.notes)
 
 

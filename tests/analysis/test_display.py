@@ -1,26 +1,11 @@
-from html.parser import HTMLParser
-
 import pytest
 
 import kvforensics
 from kvforensics.analysis.reveal import Revelation
 from tests.scenes import A_HAS_LEFT, B, arrive, named, prefill, read
-from tests.support import ROOT, imported
+from tests.support import Page, imported, kept
 
 HOSTILE = "<script>$x^$|\x1b[2J"
-
-
-class Page(HTMLParser):
-    def __init__(self, shown):
-        super().__init__()
-        self.tags, self.text = set(), ""
-        self.feed(shown._repr_html_())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-
-    def handle_data(self, data):
-        self.text += data
 
 
 @pytest.mark.parametrize("kind", ["capture", "explanation", "scope", "revelation"])
@@ -33,7 +18,7 @@ def test_names_and_text_stay_text(tmp_path, kind):
         "scope": lambda: kvforensics.scope(tmp_path / "log.csv", capture),
         "revelation": lambda: Revelation("F1", HOSTILE, "yes", HOSTILE, "why", ()),
     }[kind]()
-    page = Page(shown)
+    page = Page(shown._repr_html_())
     assert "script" not in page.tags
     assert r"<script>$x^$|\x1b[2J" in page.text
     assert "\x1b" not in page.text + repr(shown)
@@ -44,13 +29,13 @@ def test_a_cell_says_what_the_terminal_says_and_counts_the_findings_that_it_leav
     readers = [event for each in range(25) for event in (arrive(f"r{each}", B), read(f"r{each}", 0, 4))]
     capture = imported(tmp_path, [*A_HAS_LEFT, *readers, {"event": "gap", "why": "the disk was full"}])
     for fact in ("25 responses read", "r19 read 4 tokens of a (acme)", "5 more findings", "the disk was full"):
-        assert fact in Page(capture).text
+        assert fact in Page(capture._repr_html_()).text
         assert fact in repr(capture)
 
 
 def test_a_trigger_is_a_dict_that_shows_itself_in_words():
-    trigger = kvforensics.trigger(kvforensics.open(*(ROOT / "captures/incident-0.5.19").iterdir()))
-    assert f"Trigger: {trigger['condition']}." in Page(trigger).text
+    trigger = kvforensics.trigger(kept("incident-0.5.19"))
+    assert f"Trigger: {trigger['condition']}." in Page(trigger._repr_html_()).text
     assert repr(trigger).startswith("Trigger: ")
 
 

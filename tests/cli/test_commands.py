@@ -51,7 +51,7 @@ def test_bad_input_exits_with_2_and_changes_nothing(tmp_path, monkeypatch, capsy
 
 
 def test_a_fault_of_our_own_exits_with_4_and_quotes_no_data(tmp_path, monkeypatch, capsys):
-    def broken(*paths):
+    def broken(*paths, **options):
         raise KeyError("".join(["sec", "ret"]))
 
     monkeypatch.setattr(kvforensics, "open", broken, raising=False)

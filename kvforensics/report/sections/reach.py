@@ -61,7 +61,8 @@ def _responses(inquiry: Inquiry, estimate: Estimate, scope: Scope) -> Iterator[B
         )
         return
     span = estimate.span()
-    period = f", from {inquiry.when(span[0])[:-4]} to {inquiry.when(span[1])[:-4]} UTC" if span else ""
+    ends = list(dict.fromkeys(inquiry.when(time)[:-4] for time in span or ()))
+    period = f", {'from' if len(ends) > 1 else 'on'} {' to '.join(ends)} UTC" if ends else ""
     yield Paragraph(
         (
             f"Beside those proved, the log has {counted(likely, 'likely response')}{period}: requests with ",

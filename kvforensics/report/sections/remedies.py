@@ -1,9 +1,12 @@
 """What to do, for this cause on this engine."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from kvforensics.analysis.mechanisms import Group
 from kvforensics.analysis.wording import Record
+from kvforensics.doctor.diagnosis import Diagnosis
+from kvforensics.errors import BadInput
 from kvforensics.report.document import Answers, Block, Bullets, Code, Heading, Line, Link, Paragraph, Strong, marked
 from kvforensics.report.faults import FAULTS, HAZARD_REMEDIES
 from kvforensics.report.inquiry import Inquiry
@@ -76,6 +79,13 @@ def _steps(inquiry: Inquiry, group: Group) -> Iterator[tuple[Line, Line]]:
         yield "Will not fix it", fault.no_help
 
 
+def _of_release(engine: str, version: str) -> list[Record]:
+    try:
+        return [asdict(leak) for leak in Diagnosis().check_release(engine, version, oldest="0")]
+    except BadInput:  # a build whose version is no release's
+        return []
+
+
 def _leaks(inquiry: Inquiry) -> list[Record]:
     """Those of the recorded releases, but for any that need a set-up which the pools rule out."""
     pools = inquiry.summary["coverage"]["pools"]
@@ -86,7 +96,7 @@ def _leaks(inquiry: Inquiry) -> list[Record]:
         "disaggregation_mode": any(role in each["pool"] for each in pools for role in ("prefill", "decode")),
         "gated_delta_net": recurrent,
     }
-    leaks = [leak for each in inquiry.releases for leak in inquiry.published(*each)] if inquiry.published else []
+    leaks = [leak for each in inquiry.releases for leak in _of_release(*each)]
     return list({leak["title"]: leak for leak in leaks if not pools or possible.get(leak["setting"], True)}.values())
 
 

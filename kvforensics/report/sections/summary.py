@@ -77,10 +77,10 @@ def _story(inquiry: Inquiry) -> str:
     first, *others = inquiry.groups
     lead = abridged(first.lead)
     time = lead["first_read"]["time"]
-    opening = f"On {inquiry.when(time)[:-4].replace(' ', ' at ')} UTC, request" if time and inquiry.dated else "Request"
+    opening = f"On {inquiry.when(time)[:-4].replace(' ', ' at ')} UTC, " if time and inquiry.dated else ""
     more = mechanisms.responses(inquiry.findings) - 1
     return (
-        f"{opening} {wording.what_happened(lead)}. {FAULTS[first.mechanism].title}."
+        f"{opening}{wording.what_happened(lead)}. {FAULTS[first.mechanism].title}."
         + f" {counted(more, 'more response')} read wrong KV too" * bool(more)
         + f", and the capture shows {counted(len(others), 'more fault')}" * bool(more and others)
         + "." * bool(more)

@@ -1,0 +1,66 @@
+import pytest
+
+from kvforensics import BadInput, postmortem
+from kvforensics.cli.main import main
+from kvforensics.report import notes
+from tests.scenes import HOSTILE, incident
+from tests.support import Page, imported
+
+
+@pytest.fixture
+def report(tmp_path):
+    capture = imported(tmp_path, incident())
+
+    def written(text, suffix=".md"):
+        (tmp_path / "notes.txt").write_text(text)
+        return postmortem(capture, tmp_path / f"report{suffix}", tmp_path / "notes.txt")[0].read_text()
+
+    return written
+
+
+def test_the_blank_leaves_all_open_and_each_answer_closes_its_own_question(report, capsys):
+    with pytest.raises(SystemExit):
+        main(["report", "--blank-notes"])
+    blank = capsys.readouterr().out
+    assert report(blank).count("**OPEN**") == 8
+    assert report(blank + "TBD").count("**OPEN**") == 8
+    assert report(blank + "Call 555 0100").count("**OPEN**") == 7
+    full = blank
+    for index, topic in enumerate(notes.TOPICS):
+        full = full.replace(topic.question, f"{topic.question}\nAnswer {index}")
+    text = report(full)
+    assert all(f"Answer {index}" in text for index in range(len(notes.TOPICS)))
+    assert "OPEN" not in text
+    assert "Draft" not in text
+
+
+def test_times_join_the_timeline_in_utc_unless_their_zone_is_unclear(report):
+    text = report("## Timeline\n- 2023-11-15 00:30+02:00 paged\n- 2023-11-14 21:00 deployed\n- 2023-11-15 9:00 PST met")
+    order = ["21:00 | deployed", "first recorded request", "2023-11-14 22:30 | paged", "without a time", "PST met"]
+    assert sorted(order, key=text.index) == order
+
+
+def test_nothing_written_is_dropped_or_becomes_markup(report):
+    page = Page(report(f"first words\n\n# {HOSTILE[0]}\nown section\n\n## Contact\n- {HOSTILE[0]}\n", ".html"))
+    assert "first words" in page.text
+    assert "own section" in page.text
+    assert page.text.count(HOSTILE[0]) == 2
+    assert "script" not in page.tags
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("heading", ["## Contact", "# 3. CONTACT:", "**Contact**", "Point of contact:", "DPO\n---"])
+def test_notes_are_read_as_people_save_them(tmp_path, encoding, heading):
+    (tmp_path / "notes").write_text(f"{heading}\nDatenschutzbüro, Köln\n", encoding, newline="\r\n")
+    assert notes.read(tmp_path / "notes").texts == {notes.CONTACT: "Datenschutzbüro, Köln"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"x" * 100_001, "larger than"), (b"PK\x03\x04\0\0\x08\0\x9c", "not plain text"), (b"{\\rtf1 a}", "not plain")],
+    ids=["large", "docx", "rtf"],
+)
+def test_other_files_are_refused(tmp_path, content, message):
+    (tmp_path / "notes").write_bytes(content)
+    with pytest.raises(BadInput, match=message):
+        notes.read(tmp_path / "notes")

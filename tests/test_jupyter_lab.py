@@ -1,0 +1,73 @@
+"""`kvforensics lab` in real Chromium."""
+
+import re
+
+import pytest
+
+from tests.jupyter_lab import jupyter_lab
+from tests.scenes import HOSTILE, crowd, named
+from tests.support import imported, wait_for
+
+pytestmark = pytest.mark.slow
+
+# In fractions of the canvas.
+PANEL_X, PANEL_Y = 0.45, 0.5
+
+
+def test_the_timeline_names_what_is_under_the_pointer_jumps_to_a_finding_and_zooms(tmp_path):
+    imported(tmp_path, crowd(90, writers=30, slots=300_000))
+    with jupyter_lab(tmp_path, "capture") as lab:
+        assert lab.url.startswith("http://127.0.0.1:")
+        lab.run("timelines.ipynb")
+        page = lab.page
+        canvas, readout = page.locator(".jupyter-matplotlib-canvas-div canvas"), page.locator(".kvforensics-readout")
+
+        def picture():
+            return canvas.evaluate("canvas => canvas.toDataURL()")
+
+        def slot_at(x, y):
+            """Waits for the readout to change, as the kernel answers in its own time."""
+            canvas.scroll_into_view_if_needed()
+            before, box = readout.inner_text(), canvas.bounding_box()
+            page.mouse.move(box["x"] + x * box["width"], box["y"] + y * box["height"])
+            text = wait_for(lambda: (now := readout.inner_text()) != before and "slot " in now and now, 30)
+            return int(re.search(r"slot ([\d,]+),", text)[1].replace(",", "")), text
+
+        def redrawn_after(action):
+            before = picture()
+            action()
+            wait_for(lambda: picture() != before, 30)
+
+        wait_for(lambda: len(picture()) > 20_000)
+        assert slot_at(PANEL_X, PANEL_Y)[0] < 30
+
+        redrawn_after(lambda: page.locator(".widget-dropdown select").select_option(index=17))
+        assert "r17 (guest-3) read 1 token of w17 (owner-3)" in readout.inner_text()
+        slot, text = slot_at(PANEL_X, PANEL_Y)
+        assert 170_000 <= slot < 170_004
+        assert "KV of w17 (owner-3), written at" in text
+
+        redrawn_after(page.get_by_role("button", name="Next", exact=True).click)
+        assert abs(slot_at(PANEL_X, PANEL_Y)[0] - 180_000) < 5
+
+        redrawn_after(page.get_by_role("button", name="Whole capture").click)
+        wide = slot_at(PANEL_X, 0.3)[0] - slot_at(PANEL_X, 0.7)[0]
+        redrawn_after(lambda: page.mouse.wheel(0, -120))
+        assert 0.5 < (slot_at(PANEL_X, 0.3)[0] - slot_at(PANEL_X, 0.7)[0]) / wide < 0.8
+
+
+def test_names_stay_text_in_every_cell_and_the_page_asks_no_other_host(tmp_path):
+    script, formula, maths, escapes = HOSTILE
+    imported(tmp_path, named(script, maths + formula, maths, escapes))
+    with jupyter_lab(tmp_path, "capture") as lab:
+        dialogs, asked = [], []
+        lab.page.on("dialog", lambda dialog: (dialogs.append(dialog.type), dialog.accept()))
+        lab.page.on("request", lambda request: asked.append(request.url))
+        for notebook in ("triage.ipynb", "request.ipynb", "exposure.ipynb"):
+            outputs = lab.run(notebook)
+            wait_for(outputs.locator("table.dataframe td", has_text=script).count)
+            assert outputs.locator("table.dataframe td", has_text=maths).count()
+            assert not outputs.locator("mjx-container, script").count()
+            assert "Traceback" not in "".join(outputs.all_inner_texts())
+        assert "alert" not in dialogs
+        assert [url for url in asked if not url.startswith((lab.url, "data:", "blob:"))] == []
