@@ -20,7 +20,7 @@ from kvforensics.plots.style import WIDTH, Picture
 from kvforensics.store.layout import FIRST_SEGMENT
 from kvforensics.store.writer import SegmentWriter
 
-_EVENTS_A_REQUEST = 13
+_EVENTS_A_REQUEST = 11
 _SECONDS, _TENANTS, _LEAKS = 3600, 40, 30
 
 

@@ -20,7 +20,8 @@ def test_the_timeline_names_what_is_under_the_pointer_jumps_to_a_finding_and_zoo
         assert lab.url.startswith("http://127.0.0.1:")
         lab.run("timelines.ipynb")
         page = lab.page
-        canvas, readout = page.locator(".jupyter-matplotlib-canvas-div canvas"), page.locator(".kvforensics-readout")
+        canvas = page.locator(".jupyter-matplotlib-canvas-div canvas").first
+        readout = page.locator(".kvforensics-readout")
 
         def picture():
             return canvas.evaluate("canvas => canvas.toDataURL()")

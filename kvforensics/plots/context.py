@@ -40,8 +40,9 @@ _LOOKS: dict[str, dict[str, Any]] = {
 
 def plot_context(capture: Capture, request: str | int) -> Picture:
     """For each pool that the request read, a lane for each writer."""
-    scene, runs = Scene(capture), capture.context(request)
-    record = next(each for each in capture._requests if each["number"] == capture._number(request))
+    scene, number = Scene(capture), capture._number(request)
+    runs = capture.context(number)
+    record = next(each for each in capture._requests if each["number"] == number)
     reader = who(record["request"], record["tenant"], 3, HEADING)
     if runs.empty:
         return notice(f"No read by {reader} is on record, so there is no context to draw.")

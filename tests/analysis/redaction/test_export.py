@@ -65,7 +65,8 @@ def test_no_free_text_survives_wherever_it_stood(tmp_path, minimal):
     ]
     device = {"uuid": "GPU-SECRET", "name": "NVIDIA H100", "driver": "SECRET"}
     about = {"command": ["--api-key", "SECRET"], "host": "SECRET", "origin": "SECRET", "devices": [device]}
-    source = {"engine": "vllm", "version": "0.29.0+SECRET", "server": "SECRET", "model": "/SECRET", "torch": "SECRET"}
+    source = {"engine": "vllm", "version": "0.29.0+SECRET", "model": "/SECRET", "torch": "SECRET"}
+    source |= {"server": "SECRET", "rank": 0, "ranks": 1}
     original = recorded(tmp_path / "original", history, about, source)
     assert all_bytes(tmp_path / "original").count(b"SECRET") > 15
     copy = export_redacted(original, tmp_path / "copy", minimal=minimal)
@@ -83,7 +84,10 @@ def test_tokens_and_raw_kv_are_left_out(tmp_path):
     assert not any(secret[3] in each.numbers or each.blob for each in events_of(copy))
     assert kv[3].tobytes() in all_bytes(tmp_path / "original")
     assert kv[3].tobytes() not in all_bytes(copy)
-    assert set(Kind) - set(FIELDS) == {Kind.TENSOR}, "say in allowed.py what a copy keeps of a new kind of event"
+
+
+def test_a_new_kind_of_event_needs_a_decision():
+    assert set(Kind) - set(FIELDS) == {Kind.TENSOR, Kind.IDLE, Kind.LABEL}
 
 
 def test_the_copy_of_an_unclosed_capture_is_no_cleaner(tmp_path):

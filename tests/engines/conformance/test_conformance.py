@@ -5,6 +5,7 @@ import importlib
 import pytest
 
 import kvforensics
+from tests.analysis.redaction.rig import shapes
 from tests.engines.conformance import cases
 from tests.support import cli, found
 
@@ -51,6 +52,12 @@ def test_planted_faults_are_found_exactly(driver, tmp_path):
     assert by_request(capture, "verdict") == dict.fromkeys(served.answers, "clean") | harmed
     exposed = {name for name, was in by_request(capture, "exposed").items() if was}
     assert exposed == {writer for _, _, _, writer, _ in cases.FINDINGS if writer}
+
+    copy = kvforensics.open(kvforensics.export_redacted(capture, tmp_path / "redacted", capture.findings.index))
+    assert shapes(copy) == shapes(capture)
+    assert len(copy.requests) < len(capture.requests)
+    [report] = kvforensics.postmortem(capture, tmp_path / "report.html")
+    assert all(f'<td class="w">{cause}</td>' in report.read_text() for _, cause, *_ in cases.FINDINGS)
 
 
 @on_every_engine()
