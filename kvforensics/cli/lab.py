@@ -16,6 +16,7 @@ _PRIVATE = (
     "--LabApp.news_url=None",
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.extension_manager=readonly",
+    "--MappingKernelManager.transport_encryption=auto",  # or other local users could listen to the cells' output
 )
 
 

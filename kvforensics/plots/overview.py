@@ -22,7 +22,7 @@ class Overview:
         axes.spines[:].set_visible(False)
         axes.tick_params(labelsize=SMALL - 1, length=2, pad=2, colors=FAINT)
         axes.set_ylabel(
-            f"whole capture,\n{'seconds' if scene.clock.timed else 'events'}",
+            "whole\ncapture",
             rotation=0,
             ha="right",
             va="center",
