@@ -47,6 +47,7 @@ $(VLLM): $(addprefix tests/engines/vllm/rig/,build.sh models.py) tests/engines/r
 benchmarks: .venv/dev-installed
 	$(BIN)/python -m benchmarks.checker
 	$(BIN)/python -m benchmarks.probe
+	$(BIN)/python -m benchmarks.timeline
 
 .venv/demo-installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.11")'
