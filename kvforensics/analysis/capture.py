@@ -150,8 +150,11 @@ class Capture:
         """For each pool: occupancy, hit ratio, time from release to reuse, and KV that no request holds."""
         return health.table(list(self._health.values()))
 
-    def explain(self, request: str) -> explanation.Explanation:
+    def explain(self, request: str | int) -> explanation.Explanation:
         """For one request, by the engine's id or the gateway's: what it read, and whether its own text was read."""
+        if not isinstance(request, str):
+            number = self._number(request)
+            request = next(str(each["request"]) for each in self._requests if each["number"] == number)
         attempts = self._attribution.attempts(request) if self._attribution else []
         return explanation.explain(request, attempts, self._requests, self._summary, self._exposures)
 

@@ -96,6 +96,7 @@ class Scene:
 
 def span(name: str, value: Any, whole_numbers: bool = False) -> Span:
     kind = Integral if whole_numbers else Real
+    value = value.tolist() if hasattr(value, "tolist") else value  # an array, or a column of a table
     if not (
         isinstance(value, tuple | list)
         and len(value) == 2

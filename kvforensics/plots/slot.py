@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.wording import counted
 from kvforensics.errors import BadInput
 from kvforensics.gateway.values import seconds
 from kvforensics.plots import marks, texture
@@ -90,7 +91,7 @@ def plot_slot(
     axes.tick_params(labelsize=SMALL)
     axes.spines[["top", "right"]].set_visible(False)
     time_axis(axes, scene.clock)
-    more = f": {len(shown)} of {len(lanes):,} requests and {len(findings):,} findings in all; times= shows others"
+    more = f": {counted(len(findings), 'finding')}; {len(shown)} of {len(lanes):,} requests shown, others with times="
     heading(figure, f"The life of {name}{more * (len(shown) < len(lanes))}")
     done = {row["what"] for rows in shown.values() for row in rows}
     keys += [Patch(facecolor="#bbbbbb", label="holds the slot")] * (not done.isdisjoint(_CLAIMS))

@@ -1,6 +1,6 @@
 """The reuse timeline: slots against time, coloured by whose KV they hold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -110,7 +110,7 @@ class Timeline(Picture):
 
 def timeline(
     capture: Capture,
-    pool: str | Sequence[str] | None = None,
+    pool: str | Iterable[str] | None = None,
     slots: tuple[int, int] | None = None,
     *,
     times: tuple[float, float] | None = None,
@@ -145,11 +145,12 @@ def timeline(
     return figure
 
 
-def _named(scene: Scene, pool: str | Sequence[str] | None) -> list[Pool]:
-    names = [] if pool is None else pool if isinstance(pool, list | tuple) else [pool]
+def _named(scene: Scene, pool: str | Iterable[str] | None) -> list[Pool]:
+    given = [] if pool is None else pool if isinstance(pool, Iterable) and not isinstance(pool, str) else [pool]
+    names = list(dict.fromkeys(map(str, given)))
     if len(names) > framing.MAX_POOLS:
         raise BadInput(f"a timeline has room for {framing.MAX_POOLS} pools, not {len(names)}")
-    return list(dict.fromkeys(scene.pool(str(name)) for name in names))
+    return [scene.pool(name) for name in names]
 
 
 def _focus(scene: Scene, named: list[Pool], finding: str | None) -> Record | None:

@@ -24,7 +24,9 @@ class Export(NamedTuple):
 
 def export(capture: Capture, folder: Path, findings: Iterable[str] | None = None, minimal: bool = True) -> Export:
     folder, all_findings = folder.expanduser(), capture._summary["findings"]
-    asked = [findings] if isinstance(findings, str) else list(findings or ())
+    asked = [findings] if isinstance(findings, str) else [] if findings is None else list(findings)
+    if findings is not None and all_findings and not asked:
+        raise BadInput("the list of findings is empty; name some, or give None for the first of each kind and cause")
     if asked and not minimal:
         raise BadInput("a whole copy has every finding; ask for some findings or for the whole, not for both")
     chosen = _choose(all_findings, asked) if minimal else all_findings
