@@ -16,6 +16,8 @@ _LEFT_OUT = "[\N{HORIZONTAL ELLIPSIS}]"
 class Vocabulary:
     def __init__(self, model: Model) -> None:
         tokenizers, path = optional("tokenizers"), model.file("tokenizer.json")
+        if not tokenizers.__version__.startswith("0."):
+            raise BadInput("revealing text needs tokenizers before 1.0; in the checkout, run: pip install '.[reveal]'")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
         except Exception:  # it raises nothing narrower

@@ -105,6 +105,9 @@ def test_refusals(tmp_path, monkeypatch):
         with pytest.raises(BadInput, match=why) as refusal:
             reveal(*arguments, case)
         assert not any(str(token) in str(refusal.value).replace(str(tmp_path), "") for token in SECRET)
+    monkeypatch.setattr("tokenizers.__version__", "1.0.0")
+    with pytest.raises(BadInput, match=r"before 1\.0.*\[reveal\]"):
+        reveal(capture, "F1", model, case)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(BadInput, match=r"pip install .*\[reveal\]"):
         reveal(capture, "F1", model, case)
