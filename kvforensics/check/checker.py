@@ -13,19 +13,21 @@ from kvforensics.events.runs import NO_RUNS, count, grown
 
 CUT_SHORT = "cut short"
 COMPILED_FROM = 5_000  # events
-_DECODE, _CLOSE = int(Kind.DECODE), int(Kind.CLOSE)  # an enum's member is slow to look up
+_DECODE = int(Kind.DECODE)  # an enum's member is slow to look up
+_NOT_THE_ENGINES = frozenset((Kind.CLOSE, Kind.DEVICE, Kind.BOUNDARY))
 
 
 class Checker:
     """Feed it events in order. Its memory is set by the pools and the recent requests, and a row for each request."""
 
-    def __init__(self) -> None:
-        self.state = State()
+    def __init__(self, compiled: bool = True) -> None:
+        """Loading the compiled loops holds it up once, for up to some seconds."""
+        self.state, self._compiled = State(), compiled
 
     def feed(self, event: Event) -> None:
-        if event.seq == COMPILED_FROM:
+        if event.seq == COMPILED_FROM and self._compiled:
             self._load_kernels()
-        if event.time > self.state.results.last_time and event.kind != _CLOSE:
+        if event.time > self.state.results.last_time and event.kind not in _NOT_THE_ENGINES:
             self.state.results.last_time = event.time
         if event.kind == _DECODE:
             for plain in decode.decode(self.state, event):
@@ -140,6 +142,7 @@ _HANDLERS: dict[int, Callable[[State, Event], object]] = {
     Kind.CAPTURE: lambda state, event: state.results.capture.update(event.info),
     Kind.SOURCE: lambda state, event: state.results.sources.update({event.source: event.info}),
     Kind.LABEL: lambda state, event: state.results.labels.append((event.source, event.info)),
+    Kind.DEVICE: lambda state, event: state.results.devices.append((event.seq, event.time, event.info)),
     Kind.POOL: _pool,
     Kind.REQUEST: _request,
     Kind.TOKENS: writes.tokens,

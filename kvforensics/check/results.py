@@ -124,6 +124,7 @@ class Results:
     gaps: list[Gap] = field(default_factory=list)
     unanswered: dict[str, Gap] = field(default_factory=dict)  # gaps, unless the transfer's receipt turns up
     short_receipts: dict[int, int] = field(default_factory=dict)  # by event, how many of its slots were filled
+    devices: list[tuple[int, float, dict[str, Any]]] = field(default_factory=list)  # event, time, sample
     last_time: float = 0.0
 
 

@@ -55,6 +55,16 @@ class Kind(IntEnum):
     SEND = 30
     RECEIVE = 31
     REJECT = 32
+    DEVICE = 33
+    PARCEL = 34
+    PAST = 35
+    CHECKPOINT = 36
+    CARRIED = 37
+    COLUMN = 38
+    HOLDING = 39
+    ROW = 40
+    ORIGIN = 41
+    BOUNDARY = 42
 
 
 WITH_SOURCE_POOL = (Kind.COPY, Kind.OVERLAY)  # `ref` is a pool, or 0
