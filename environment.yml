@@ -18,6 +18,7 @@ dependencies:
   - packaging>=23
   - pandas>=2.2
   - psutil
+  - prometheus_client>=0.20
   - pyarrow>=16
   - pytorch-cpu
   - pip
