@@ -1,43 +1,45 @@
 """`--tensors findings`: ask the probe for the raw KV of slots in a finding, and keep it if it is still the same."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from kvforensics.check.checker import Checker
+from kvforensics.collector.ledger import Ledger, Observer
 from kvforensics.events.model import NO_FINGERPRINT, SKIPPED_TENSORS, Event, Kind
 from kvforensics.events.runs import NO_RUNS, Array, covers, expand, to_runs
 
 _RUNS_A_WISH = 2048
 
 
-class Evidence:
-    """Stands between ingest and the store, and checks events as they pass."""
-
-    def __init__(self, store: Callable[[Event], None]) -> None:
-        self._store = store
-        self._checker = Checker()
+class Evidence(Observer):
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
         self._asked: dict[Any, Array] = {}
         self._awaited: dict[int, dict[int, set[int]]] = {}  # pool, slot, fingerprints
+        self._unsent: list[tuple[int, Array]] = []
 
-    def store(self, event: Event) -> None:
-        if event.kind == Kind.TENSOR and not self._keep_awaited(event):
-            return
+    def admit(self, event: Event) -> bool:
         if event.kind == Kind.CLOSE:
-            for pool in self._checker.state.pools.values():
+            for pool in self._ledger.checker.state.pools.values():
                 if pool.source == event.source and (
                     missed := sum(map(len, self._awaited.pop(pool.number, {}).values()))
                 ):
-                    self.store(
+                    self._ledger.store(
                         Event(Kind.SKIPPED, pool=pool.number, stop=missed, ref=SKIPPED_TENSORS, source=pool.source)
                     )
-        self._store(event)
-        self._checker.feed(event)
+        return event.kind != Kind.TENSOR or self._keep_awaited(event)
 
-    def wishes(self) -> Iterator[tuple[int, Array]]:
+    def rotating(self) -> None:
+        self._unsent, self._asked = self.wishes(), {}
+
+    def wishes(self) -> list[tuple[int, Array]]:
         """Pools and runs that have joined a finding since the last call."""
-        state = self._checker.state
+        unsent, self._unsent = self._unsent, []
+        return [*unsent, *self._new_wishes()]
+
+    def _new_wishes(self) -> Iterator[tuple[int, Array]]:
+        state = self._ledger.checker.state
         for key, finding in state.results.findings.items():
             if finding.slots is self._asked.get(key) or finding.pool not in state.pools:
                 continue

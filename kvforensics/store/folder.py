@@ -6,9 +6,14 @@ from pathlib import Path
 from kvforensics.errors import BadInput
 from kvforensics.store import manifest
 
+PINNED = "PINNED"  # only a flight recorder's folder has this file
 
-def create(folder: Path) -> None:
-    """Make a private folder for a new capture, or accept one that holds no capture."""
+
+def create(folder: Path, resume: bool = False) -> None:
+    """Make a private folder for a new capture, or accept one that holds no capture.
+
+    With `resume` it is a flight recorder's, which may have been used before. Other captures are never added to.
+    """
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         taken = any(folder.glob("*.h5")) or any(folder.glob("*.h5.partial")) or (folder / manifest.NAME).exists()
@@ -16,10 +21,15 @@ def create(folder: Path) -> None:
         raise BadInput(f"{folder} is a file; name a folder for the capture") from None
     except OSError as error:
         raise BadInput(f"cannot create {folder}: {error.strerror}; choose another folder") from None
-    if taken:
+    if taken and not (resume and (folder / PINNED).exists()):
         raise BadInput(f"{folder} already holds a capture, and none is ever overwritten; choose a new folder")
     if not os.access(folder, os.W_OK):
         raise BadInput(f"cannot write to {folder}; choose another folder")
+    try:
+        if resume:
+            (folder / PINNED).touch(mode=0o600)
+    except OSError as error:
+        raise BadInput(f"cannot write to {folder}: {error.strerror}; choose another folder") from None
 
 
 def segments(path: Path) -> list[Path]:
