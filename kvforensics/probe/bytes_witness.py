@@ -180,6 +180,15 @@ class BytesWitness:
         """At once: a look that an earlier step still owes would touch memory that is no longer mapped."""
         self._asleep.add(pool)
 
+    def gather(self, pool: Pool, slots: Array) -> tuple[Array, Array]:
+        """Each slot's fingerprint and bytes, now. Waits for the device, so it is for snapshots only."""
+        if pool.kv is None or pool in self._asleep:
+            raise LookupError("the pool's bytes cannot be read")
+        with self._stream():
+            hasher = self._hashers.get(pool) or Hasher(pool.kv, self._source.settings.seed)
+            rows = hasher.gather(self._on_device(pool, slots))
+            return hasher.digest(rows)[0].cpu().numpy(), rows.view(torch.uint8).cpu().numpy()
+
     def fetch(self, pool: Pool, slots: Array) -> None:
         """Send the raw KV that the collector has asked for."""
         if pool in self._asleep:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvforensics.events.runs import Array
@@ -37,6 +38,8 @@ class Pool:
             info["recurrent"] = True
         if self.kv is not None:
             info |= {"dtype": str(self.kv.dtype).removeprefix("torch."), "shape": list(self.kv.shape[1:])}
+            if self.kv.device.type == "cuda":  # NVML numbers devices unlike CUDA, but knows them by this
+                info["gpu"] = f"GPU-{torch.cuda.get_device_properties(self.kv.device).uuid}"
         return info
 
     def slots_at(self, indices: Array) -> Array:

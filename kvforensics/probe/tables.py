@@ -26,6 +26,13 @@ class Tables(NamedTuple):
     paged: bool = False
     read: bool = True
 
+    def listed(self, row: int) -> tuple[int, Array]:
+        """A request's first position, and its slots from there on. Waits for the device. Call within the step."""
+        first, stop, page = int(self.firsts[row]), int(self.stops[row]), self.pool.page if self.paged else 1
+        pages, offsets = np.divmod(np.arange(first, stop), page)
+        entries = self.entries[int(self.starts[row]) :][: -(-stop // page) - first // page].cpu().numpy()
+        return first, self.pool.slots_at(entries[pages - first // page] + offsets)
+
 
 class Comparison:
     """Every entry is compared at every step, on the device and at fixed shapes, so nothing waits for a result."""
