@@ -1,0 +1,36 @@
+"""What a collector does beyond recording. Only the standard library is needed here."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class LiveOptions:
+    capture: str = ""  # the folder, as alerts name it
+    on_finding: str | None = None
+    metrics: Address | None = None
+    listen: Address | None = None
+    peers: tuple[Address, ...] = ()
+
+    def __post_init__(self) -> None:
+        # JSON brings them back as lists.
+        for name in ("metrics", "listen"):
+            if address := getattr(self, name):
+                object.__setattr__(self, name, Address(*address))
+        object.__setattr__(self, "peers", tuple(Address(*each) for each in self.peers))
+
+    def dumps(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def loads(cls, text: str) -> "LiveOptions":
+        return cls(**json.loads(text))
