@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import traffic
-from benchmarks.simulation import PAGE, PAGES, Simulation
+from benchmarks.simulation import PAGE, PAGES, Simulation, evenly
 from kvforensics.collector.ingest import Ingest, SourceIngest
 from kvforensics.events.model import Event
 from kvforensics.events.settings import Settings
@@ -50,8 +50,9 @@ def record(arrivals: list[traffic.Arrival], folder: Path) -> Simulation:
         if writer.crowded:
             writer.commit()
 
-    simulation = Simulation(emit, faulty={len(arrivals) * n // (_LEAKS + 1) for n in range(1, _LEAKS + 1)})
-    simulation.run(arrivals)
+    simulation = Simulation(emit, faulty=evenly(_LEAKS, len(arrivals)))
+    for _ in simulation.run(arrivals):
+        pass
     source.close()
     writer.close()
     return simulation

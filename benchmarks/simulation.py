@@ -1,7 +1,7 @@
 """A paged engine with a prefix cache, chunked prefill and an event for every decode step. It computes no KV."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,10 @@ STEP_SECONDS = 0.025
 _CHUNK = 8192
 _PAGES_A_BLOCK = BLOCK // PAGE
 _START = 1.7e9
+
+
+def evenly(count: int, among: int) -> set[int]:
+    return {among * n // (count + 1) for n in range(1, count + 1)}
 
 
 @dataclass
@@ -44,7 +48,8 @@ class Simulation:
         self._key_of: dict[int, tuple[int, int]] = {}
         self._running: list[_Running] = []
 
-    def run(self, arrivals: list[Arrival]) -> None:
+    def run(self, arrivals: list[Arrival]) -> Iterator[None]:
+        """Yields after each step."""
         self._say(Kind.POOL, info={"name": "kv", "slots": PAGES * PAGE, "page": PAGE})
         waiting = deque(enumerate(arrivals, 1))
         while waiting or self._running:
@@ -55,6 +60,7 @@ class Simulation:
                 self._prefill(*waiting.popleft())
             if decoding:
                 self._decode(decoding)
+            yield
 
     def _say(self, kind: Kind, request: int = 0, **fields: Any) -> None:
         pool = 0 if kind in (Kind.REQUEST, Kind.TOKENS, Kind.END) else 1

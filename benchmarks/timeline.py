@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import kvforensics
-from benchmarks.simulation import Simulation
+from benchmarks.simulation import Simulation, evenly
 from benchmarks.traffic import BLOCK, Arrival
 from kvforensics.collector.ingest import Ingest, SourceIngest
 from kvforensics.events.model import Event, Kind
@@ -49,7 +49,8 @@ def record(traffic: list[Arrival], folder: Path, leaks: int) -> int:
         if writer.crowded:
             writer.commit()
 
-    Simulation(emit, faulty={len(traffic) * n // (leaks + 1) for n in range(1, leaks + 1)}).run(traffic)
+    for _ in Simulation(emit, faulty=evenly(leaks, len(traffic))).run(traffic):
+        pass
     source.close()
     writer.close()
     return writer.events

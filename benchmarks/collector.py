@@ -1,0 +1,85 @@
+"""What the collector costs: CPU time and disk a token, memory over a long run, and the time to an alert."""
+
+import argparse
+import sys
+import tempfile
+import time
+import zlib
+from pathlib import Path
+
+import kvforensics
+from benchmarks import frames, table
+from benchmarks.feeding import Feeder
+from kvforensics.events import wire
+
+_LEAKS = 3
+_SLOT_BYTES = 56 << 10  # 28 layers of 4 KV heads of 128 bf16 values, as in Qwen2.5-7B
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file())
+
+
+def leaks_in(folder: Path) -> set[tuple[str, str]]:
+    """The readers and writers that `analyze` names. It must know of no gap."""
+    summary = kvforensics.open(folder, trace=False).to_dict()
+    if gaps := summary["coverage"]["gaps"]:
+        sys.exit(f"events were dropped: {gaps[0]}")
+    return {(each["reader"]["request"], (each["writer"] or {}).get("request")) for each in summary["findings"]}
+
+
+def baseline_seconds(built: list[frames.Frame]) -> float:
+    """A logger that decodes each frame and compresses it, and checks nothing."""
+    started, compressor = time.thread_time(), zlib.compressobj(1)
+    for frame in built:
+        wire.decode(frame.data)
+        compressor.compress(frame.data)
+    return time.thread_time() - started
+
+
+def speed(built: list[frames.Frame]) -> dict[str, str]:
+    """The first fifth warms the collector up. The rest is timed, with the closing of the capture."""
+    warm_up, timed = built[: len(built) // 5], built[len(built) // 5 :]
+    with tempfile.TemporaryDirectory() as name:
+        feeder = Feeder(Path(name))
+        for frame in warm_up:
+            feeder.feed(frame)
+        feeder.drain()
+        started = feeder.cpu_seconds()
+        for frame in timed:
+            feeder.feed(frame)
+        seconds, size = feeder.finish() - started, folder_bytes(Path(name))
+        if (named := leaks_in(Path(name))) != set(feeder.planted) or len(named) != _LEAKS:
+            sys.exit(f"planted {set(feeder.planted)}, but analyze named {named}")
+    tokens, baseline = sum(frame.tokens for frame in timed), baseline_seconds(timed)
+    return {
+        "Tokens computed": f"{feeder.tokens:,}",
+        "Tokens a CPU second": f"{tokens / seconds:,.0f}",
+        "Baseline": f"{tokens / baseline:,.0f}",
+        "Ratio": f"{seconds / baseline:.1f}",
+        "Bytes on disk a token": f"{size / feeder.tokens:.1f}",
+    }
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=6000, help="of the decoding engine")
+    parser.add_argument("--batch", type=int, default=256, help="of the decoding engine")
+    parser.add_argument("--tokens", type=int, default=4_000_000, help="of chat traffic, prefix hits included")
+    parser.add_argument("--traffic", nargs="+", choices=("decoding", "chat"), default=("decoding", "chat"))
+    arguments = parser.parse_args(argv)
+    sources = {
+        "decoding": lambda slot_bytes: frames.decoding(arguments.steps, arguments.batch, slot_bytes, _LEAKS),
+        "chat": lambda slot_bytes: frames.chat(arguments.tokens, slot_bytes, _LEAKS),
+    }
+    rows = [
+        {"Traffic": traffic, "Fingerprints": label, **speed(list(sources[traffic](slot_bytes)))}
+        for traffic in arguments.traffic
+        for label, slot_bytes in (("within the budget", _SLOT_BYTES), ("all", 1))
+    ]
+    table.show(rows)
+    print(f"Targets: 200,000 tokens a second, 24 bytes a token. Each run named exactly its {_LEAKS} planted leaks.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""A real collector on one core, fed through the real ring from the other cores."""
+
+import os
+import resource
+import sys
+import time
+from collections import deque
+from pathlib import Path
+
+import psutil
+
+from benchmarks.frames import Frame
+from kvforensics.collector.launch import Collector
+from kvforensics.events.settings import Settings
+from kvforensics.probe.link import Link
+
+# Enough that the collector never runs dry, and little enough that a frame's wait is the collector's doing.
+_BACKLOG_BYTES = 1 << 19
+_FRAME_HEADER_BYTES = 8
+
+
+def _reaped_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+class Feeder:
+    def __init__(self, folder: Path) -> None:
+        cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {max(cores)})
+        try:
+            self._collector = Collector(folder, Settings(), {"origin": "benchmark"})
+        finally:
+            os.sched_setaffinity(0, cores)
+        self._process = psutil.Process(self._collector._process.pid)
+        self._link = Link(self._collector.settings, {"engine": "simulation"})
+        self.tokens, self.longest_wait = 0, 0.0
+        self.planted: dict[tuple[str, str], float] = {}  # when each bad read was handed over
+        self._written, self._waiting = 0, deque[tuple[int, float]]()
+
+    def feed(self, frame: Frame) -> None:
+        self.drain(_BACKLOG_BYTES)
+        if not self._link.ring.write(frame.data):
+            sys.exit("a frame did not fit in the ring")
+        now = time.time()
+        self._written += _FRAME_HEADER_BYTES + len(frame.data)
+        self._waiting.append((self._written, now))
+        self.tokens += frame.tokens
+        self.planted |= dict.fromkeys(frame.planted, now)
+
+    def drain(self, backlog: int = 0) -> None:
+        while True:
+            left = self._link.ring.backlog
+            while self._waiting and self._waiting[0][0] <= self._written - left:
+                self.longest_wait = max(self.longest_wait, time.time() - self._waiting.popleft()[1])
+            if left <= backlog:
+                return
+            self._link.receive()
+            if not self._link.open:
+                sys.exit("the collector stopped")
+            time.sleep(0.002)
+
+    def _processes(self) -> list[psutil.Process]:
+        return [self._process, *self._process.children(recursive=True)]
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(each.cpu_times()[:4]) for each in self._processes())
+
+    def resident_bytes(self) -> int:
+        return sum(each.memory_info().rss for each in self._processes())
+
+    def finish(self) -> float:
+        """The CPU seconds of the collector's whole life, with its children's."""
+        self.drain()
+        self._link.close()
+        before = _reaped_seconds()
+        if not self._collector.finish():
+            sys.exit("the collector failed")
+        return _reaped_seconds() - before
