@@ -1,62 +1,29 @@
 """Run a command and record every supported engine in it."""
 
 import argparse
-import math
 import os
-import re
 import shutil
 import signal
 import sys
 from pathlib import Path
 
 import kvforensics
+from kvforensics.cli import recording_options
 from kvforensics.cli.analyze import next_step
 from kvforensics.errors import BadInput, Fault
-from kvforensics.events.settings import TENSOR_MODES, VARIABLE, Settings
+from kvforensics.events.settings import VARIABLE, Settings
 
 _INJECTED = Path(kvforensics.__file__).parent / "engines" / "inject"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s -o DIR [options] -- COMMAND..."
-    parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR", help="the new capture's folder")
+    parser.usage = "%(prog)s -o DIR [options] -- COMMAND...\n       %(prog)s --socket-dir DIR -- COMMAND..."
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="the new capture's folder")
     parser.add_argument(
-        "--tensors",
-        choices=TENSOR_MODES,
-        default=Settings.tensors,
-        help="what to keep of the KV (default: %(default)s); `findings` and `all` store it raw, which reveals the text",
+        "--socket-dir", type=Path, metavar="DIR", help="without -o: report to the `kvforensics collect` that meets here"
     )
-    parser.add_argument("--tokens", action="store_true", help="store token ids, which reveal the text")
-    parser.add_argument(
-        "--key-file",
-        type=Path,
-        metavar="FILE",
-        help="a secret that captures share so that they can be joined; made if missing",
-    )
-    parser.add_argument("--tenant-header", metavar="NAME", help="the HTTP header that names a request's tenant")
-    parser.add_argument(
-        "--tenant-pattern", metavar="REGEX", help="finds the tenant in a request's id, as its first group"
-    )
-    parser.add_argument(
-        "--fingerprint-mib",
-        type=float,
-        default=Settings.fingerprint_mib,
-        metavar="MIB",
-        help="the most KV to fingerprint in one step (default: %(default)g)",
-    )
+    recording_options.add_arguments(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="run unchanged")
-
-
-def _settings(arguments: argparse.Namespace) -> Settings:
-    if not 0 < arguments.fingerprint_mib < math.inf:
-        raise BadInput("--fingerprint-mib must be above 0; for no fingerprints, use --tensors none")
-    try:
-        if arguments.tenant_pattern is not None and not re.compile(arguments.tenant_pattern).groups:
-            raise re.error("it has no group")
-    except re.error as error:
-        raise BadInput(f"--tenant-pattern cannot be used ({error}); write it like '^([a-z]+)-'") from None
-    options = ("tensors", "tokens", "fingerprint_mib", "tenant_pattern", "tenant_header")
-    return Settings(**{option: getattr(arguments, option) for option in options})
 
 
 def _run_command(command: list[str], settings: Settings) -> int:
@@ -111,13 +78,16 @@ def run(arguments: argparse.Namespace) -> int:
         raise BadInput("no command was given; write it after --, as in: kvforensics capture -o DIR -- python serve.py")
     if not shutil.which(command[0]):
         raise BadInput(f"{command[0]} is not a program that can be run; for a script, write: -- python SCRIPT")
+    settings = recording_options.settings(arguments)
+    if arguments.output is None:
+        if arguments.socket_dir is None:
+            raise BadInput("give -o DIR for the capture, or --socket-dir DIR to report to `kvforensics collect`")
+        if flags := recording_options.given(arguments):
+            raise BadInput(f"without -o there is no collector here; give {flags[0]} to `kvforensics collect`")
+        return _run_command(command, settings)
     # The arguments stay out of the capture: they can hold prompts and secrets.
-    collector = Collector(
-        arguments.output,
-        _settings(arguments),
-        {"origin": "capture", "program": Path(command[0]).name},
-        arguments.key_file,
-    )
+    info = {"origin": "capture", "program": Path(command[0]).name}
+    collector = Collector(arguments.output, settings, info, **recording_options.options(arguments))
     try:
         status = _run_command(command, collector.settings)
     finally:

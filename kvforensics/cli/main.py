@@ -10,6 +10,7 @@ import kvforensics
 from kvforensics.cli import (
     analyze,
     capture,
+    collect,
     demo,
     doctor,
     explain,
@@ -36,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name, module in {
         "capture": capture,
+        "collect": collect,
         "import": import_,
         "analyze": analyze,
         "explain": explain,

@@ -1,8 +1,10 @@
-"""What `capture` tells the collector and, through the environment, every probe."""
+"""What a collector tells every probe, and where the two meet."""
 
 import json
 import os
-from dataclasses import asdict, dataclass
+import socket
+import struct
+from dataclasses import asdict, dataclass, replace
 
 VARIABLE = "KVFORENSICS_CAPTURE"
 TENSOR_MODES = ("none", "fingerprints", "findings", "all")
@@ -10,7 +12,7 @@ TENSOR_MODES = ("none", "fingerprints", "findings", "all")
 
 @dataclass(frozen=True)
 class Settings:
-    socket: str = ""
+    socket: str = ""  # in a private folder; a collector listens there only while it records
     tensors: str = "fingerprints"
     tokens: bool = False
     fingerprint_mib: float = 64.0
@@ -28,3 +30,23 @@ class Settings:
     @staticmethod
     def from_environment() -> "Settings | None":
         return Settings.loads(os.environ[VARIABLE]) if VARIABLE in os.environ else None
+
+    def beside_socket(self, name: str) -> str:
+        return os.path.join(os.path.dirname(self.socket), name)
+
+    def publish(self) -> None:
+        """Call before listening. A probe may be older than its collector, so its environment cannot tell it these."""
+        draft = self.beside_socket("settings.partial")
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            file.write(self.dumps())
+        os.replace(draft, self.beside_socket("settings"))
+
+    def published(self) -> "Settings":
+        """Those of the collector at this socket, which may know it by another path."""
+        with open(self.beside_socket("settings")) as file:
+            return replace(Settings.loads(file.read()), socket=self.socket)
+
+
+def same_user(connection: socket.socket) -> bool:
+    _, user, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user == os.geteuid())

@@ -7,7 +7,7 @@ import socket
 import weakref
 from typing import Any
 
-from kvforensics.events.settings import Settings
+from kvforensics.events.settings import Settings, same_user
 from kvforensics.events.wire import Ring
 
 _CLOSE_ON_EXEC = 1
@@ -28,19 +28,28 @@ class Link:
     def __init__(self, settings: Settings, info: dict[str, Any]) -> None:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.setblocking(False)
-        memory = anonymous_memory()
         try:
-            os.ftruncate(memory, _RING_BYTES_WITH_TENSORS if settings.tensors in ("findings", "all") else _RING_BYTES)
-            self.ring = Ring(memory)
             self._socket.connect(settings.socket)
-            socket.send_fds(self._socket, [json.dumps({**info, "pid": os.getpid()}).encode()], [memory])
-        except OSError:
+            if not same_user(self._socket):
+                raise PermissionError
+            self.settings = settings.published()
+            self.ring = self._greet(info)
+        except BaseException:
             self._socket.close()
             raise
-        finally:
-            os.close(memory)
         self.open = True
         _links.add(self)
+
+    def _greet(self, info: dict[str, Any]) -> Ring:
+        memory = anonymous_memory()
+        try:
+            raw = self.settings.tensors in ("findings", "all")
+            os.ftruncate(memory, _RING_BYTES_WITH_TENSORS if raw else _RING_BYTES)
+            ring = Ring(memory)
+            socket.send_fds(self._socket, [json.dumps({**info, "pid": os.getpid()}).encode()], [memory])
+            return ring
+        finally:
+            os.close(memory)
 
     def receive(self) -> list[Any]:
         """What the collector has asked for. Closes the link if the collector is gone."""

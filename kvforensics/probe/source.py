@@ -34,8 +34,8 @@ class Source:
     """Used from one thread at a time."""
 
     def __init__(self, settings: Settings, info: dict[str, Any]) -> None:
-        self.settings = settings
         self.link = Link(settings, info)
+        self.settings = self.link.settings
         self.landing = Landing()
         self.losses = 0  # after a loss, nothing may be recorded as a change to what came before
         self._outbox: list[Event] = []

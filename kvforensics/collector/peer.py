@@ -1,0 +1,61 @@
+"""The collector's end of one probe's link."""
+
+import contextlib
+import json
+import os
+import socket
+from typing import Any
+
+from kvforensics.collector.ingest import SourceIngest
+from kvforensics.events import wire
+from kvforensics.events.model import Event
+
+
+class Peer:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.connection = connection
+        self.ring: wire.Ring | None = None
+        self.ingest: SourceIngest | None = None  # None for a front end, which only sends labels
+        self._next: tuple[bytes, list[Event]] | None = None
+
+    def greeting(self) -> dict[str, Any] | None:
+        """What it says of itself, once, with its ring."""
+        try:
+            greeting, descriptors, _, _ = socket.recv_fds(self.connection, 1 << 16, 1)
+        except OSError:
+            return None
+        if not descriptors:
+            return None
+        self.ring = wire.Ring(descriptors[0])
+        os.close(descriptors[0])
+        info: dict[str, Any] = json.loads(greeting)
+        return info
+
+    def hung_up(self) -> bool:
+        try:
+            return not self.connection.recv(1, socket.MSG_PEEK)
+        except BlockingIOError:
+            return False
+        except OSError:
+            return True
+
+    def tell(self, message: dict[str, Any]) -> None:
+        """Never waits, so it may not arrive."""
+        with contextlib.suppress(OSError):
+            self.connection.send(json.dumps(message).encode())
+
+    def peek(self) -> list[Event] | None:
+        """The next frame's events, until `consume`."""
+        if self._next is None and self.ring is not None and (frame := self.ring.peek()) is not None:
+            self._next = frame, wire.decode(frame)
+        return self._next[1] if self._next else None
+
+    def consume(self) -> None:
+        assert self.ring is not None and self._next is not None
+        self.ring.consume(self._next[0])
+        self._next = None
+
+    def unread_since(self) -> float:
+        """0 if all is read. A frame's latest event dates it: after a loss it repeats old ones."""
+        return max((event.time for event in self.peek() or ()), default=0.0)
