@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from kvforensics.cli import live_options
 from kvforensics.collector.plan import socket_in
 from kvforensics.errors import BadInput
 from kvforensics.events.settings import TENSOR_MODES, Settings
@@ -51,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MIB",
         help="the most KV to fingerprint in one step (default: %(default)g)",
     )
+    live_options.add_arguments(parser)
 
 
 def given(arguments: argparse.Namespace) -> list[str]:
@@ -78,4 +80,5 @@ def options(arguments: argparse.Namespace) -> dict[str, Any]:
     keep = None if arguments.keep is None else size("--keep", arguments.keep)
     if keep is not None and keep < _MIN_KEEP:
         raise BadInput(f"--keep {arguments.keep} is too little; give at least 4MB")
-    return {"key_file": arguments.key_file and str(arguments.key_file.absolute()), "keep": keep}
+    key_file = arguments.key_file and str(arguments.key_file.absolute())
+    return {"key_file": key_file, "keep": keep, "live": live_options.options(arguments)}

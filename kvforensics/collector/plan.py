@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvforensics.collector import keys
+from kvforensics.collector.live_options import LiveOptions
 from kvforensics.errors import BadInput
 from kvforensics.events.settings import Settings
 
@@ -22,6 +23,7 @@ class Plan:
     key_file: str | None = None
     keep: int | None = None
     standby: bool = False
+    live: LiveOptions = field(default_factory=LiveOptions)
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))
@@ -29,7 +31,7 @@ class Plan:
     @staticmethod
     def loads(text: str) -> "Plan":
         fields = json.loads(text)
-        return Plan(**fields | {"settings": Settings(**fields["settings"])})
+        return Plan(**fields | {"settings": Settings(**fields["settings"]), "live": LiveOptions(**fields["live"])})
 
     def key(self) -> bytes | None:
         return keys.load(Path(self.key_file)) if self.key_file else None
