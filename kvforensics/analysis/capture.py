@@ -27,6 +27,7 @@ from kvforensics.analysis import (
     tensors,
 )
 from kvforensics.analysis.attribution import Attribution
+from kvforensics.analysis.devices import devices
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.analysis.reveal import Revelation, reveal
 from kvforensics.analysis.traced import TracedPart
@@ -76,7 +77,8 @@ class Capture:
         if self._attribution:
             self._attribution.label(self._parts)
         self._requests = self._ranks.requests([request for part in self._parts for request in summary.requests(part)])
-        self._summary = summary.summarize(self._parts, self._ranks, self._requests)
+        self._devices = devices(self._parts)
+        self._summary = summary.summarize(self._parts, self._ranks, self._requests, self._devices)
 
     @property
     def verdict(self) -> str:
@@ -114,6 +116,11 @@ class Capture:
     @cached_property
     def gaps(self) -> pd.DataFrame:
         return frames.gaps(self._summary)
+
+    @cached_property
+    def devices(self) -> pd.DataFrame:
+        """Samples of the GPUs, each true from `time` to `until`. What NVML did not tell is missing, never 0."""
+        return frames.gpu_samples(self._devices)
 
     @cached_property
     def tensors(self) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from kvforensics.analysis import wording
+from kvforensics.analysis import devices, wording
 
 Record = dict[str, Any]
 
@@ -74,6 +74,12 @@ def coverage(summary: Record) -> pd.DataFrame:
 
 def gaps(summary: Record) -> pd.DataFrame:
     return frame(summary["coverage"]["gaps"], "why pool slots time event")
+
+
+def gpu_samples(found: list[devices.Device]) -> pd.DataFrame:
+    samples = sorted((sample for each in found for sample in each.samples), key=lambda sample: sample["time"])
+    counts = ("memory_used", "memory_total", "ecc_corrected", "ecc_uncorrected", "processes", "other_processes")
+    return frame(samples, devices.COLUMNS).astype({**dict.fromkeys(counts, "Int64"), "mig": "boolean"})
 
 
 def exposures(records: list[Record]) -> pd.DataFrame:

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from kvforensics.analysis import devices
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.check.results import FOREIGN, Finding, Hazard, RequestResult, Witness, verdict
+from kvforensics.events.gpus import SHARED_GPU, UNCORRECTED_ECC
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import NO_RUNS, count, union, without
 
@@ -122,6 +124,8 @@ class _Describer:
             )
 
     def _identity(self, hazard: Hazard) -> Hashable:
+        if hazard.kind in (SHARED_GPU, UNCORRECTED_ECC):  # each rank has a GPU of its own
+            return hazard.kind, self.part.pool_names.get(hazard.pool)
         pool = self._ranks.pool(self.part.pool_names.get(hazard.pool)) if hazard.pool else self.part.offset
         return hazard.kind, pool, self._number(hazard.request), self._number(hazard.other)
 
@@ -187,6 +191,7 @@ def _pools(part: Part) -> list[Record]:
         {
             "pool": part.pool_names[number],
             "engine": part.results.sources[pool.source].get("engine"),
+            "gpu": pool.info.get("gpu"),
             "slots": pool.info["slots"],
             "page": pool.info["page"],
             "witnesses": ["tables", *["claims"] * pool.has_claims, *["bytes"] * bool(pool.fingerprints)],
@@ -199,7 +204,7 @@ def _pools(part: Part) -> list[Record]:
     ]
 
 
-def summarize(parts: Sequence[Part], ranks: Ranks, all_requests: list[Record]) -> Record:
+def summarize(parts: Sequence[Part], ranks: Ranks, all_requests: list[Record], gpus: list[devices.Device]) -> Record:
     describers = [_Describer(part, ranks) for part in parts]
     findings = [finding for describer in describers for finding in describer.findings()]
     # Within a part the order is causal. Between parts there are only clocks.
@@ -209,6 +214,9 @@ def summarize(parts: Sequence[Part], ranks: Ranks, all_requests: list[Record]) -
     hazards: dict[Hashable, Record] = {}
     for key, hazard in (each for describer in describers for each in describer.hazards()):
         hazards.setdefault(key, hazard)
+    ecc_errors = [each for each in hazards.values() if each["kind"] == UNCORRECTED_ECC]
+    for finding in findings:
+        finding["ecc_error"] = devices.ecc_error(finding, ecc_errors)
     gaps = [gap for describer in describers for gap in describer.gaps()] + list(map(_undated_gap, ranks.missing()))
     pools = [pool for part in parts for pool in _pools(part)]
     unverified = [request for request in all_requests if request["unverified"]]
@@ -234,4 +242,5 @@ def summarize(parts: Sequence[Part], ranks: Ranks, all_requests: list[Record]) -
             ],
             "pools": pools,
         },
+        "devices": devices.summarize(gpus),
     }

@@ -5,6 +5,8 @@ from collections import Counter
 from datetime import datetime, timezone
 from typing import Any
 
+from kvforensics.events.gpus import NOT_RECORDED
+
 Record = dict[str, Any]
 
 _CAUSES = {
@@ -42,6 +44,8 @@ HAZARDS = {
     "unseen-write": "bytes changed with no write on record",
     "kv-kept-across-weight-update": "the weights changed while the cache was kept",
     "request-id-in-use": "a request arrived under the id of one still in flight",
+    "shared-gpu": "a process that is not the engine's used the GPU that holds a pool",
+    "uncorrected-ecc": "the GPU that holds a pool counted a memory error that it could not correct",
 }
 _WITNESS = {
     "wrote": "{by} wrote {slots}",
@@ -189,7 +193,18 @@ def remarks(finding: Record) -> list[str]:
     shifted = finding["writer_positions"] != finding["positions"] and not finding["recurrent"]
     if finding["kind"] == "foreign-read" and shifted:
         lines.append(f"In {name(finding['writer'])} that was {spans('position', finding['writer_positions'])}.")
+    if error := finding["ecc_error"]:
+        lines.append(_ecc_remark(error, finding["first_read"]["time"]))
     return lines
+
+
+def _ecc_remark(error: Record, read: float | None) -> str:
+    lead = read - error["time"] if read and error["time"] else None
+    when = "" if lead is None else f", noticed {abs(lead):,.1f} s {'before' if lead >= 0 else 'after'} this read"
+    return (
+        f"The GPU of pool {printable(error['pool'])} had an uncorrected ECC error{when}. "
+        "Faulty memory may explain it; NVML does not say where the error lay."
+    )
 
 
 def hazard_lines(summary: Record) -> list[tuple[str, int, str]]:
@@ -231,4 +246,11 @@ def checked(summary: Record) -> str:
         skipped = sum(pool["fingerprints_skipped"] for pool in coverage["pools"])
         text += f" Witnesses: {', '.join(coverage['witnesses'])}"
         text += f" ({counted(skipped, 'fingerprint')} skipped)." if skipped else "."
+    if failures := nvml_failures(summary):
+        text += f" NVML failed ({', '.join(failures)}), so GPU samples are missing."
     return text
+
+
+def nvml_failures(summary: Record) -> list[str]:
+    whys = (each["why"] for each in summary["devices"]["unsampled"])
+    return [printable(why) for why in dict.fromkeys(whys) if why != NOT_RECORDED]

@@ -1,13 +1,13 @@
 """The host's GPUs over time, as events and hazards. Having no driver is no error."""
 
+import secrets
 import time
 
 from kvforensics.collector.gpu_watch import Engines, Placement, Reading, Sample, Watch
 from kvforensics.collector.ledger import Ledger, Observer, Warn
-from kvforensics.events.gpus import READING_SECONDS, REPEAT_SECONDS, SHARED_GPU, UNCORRECTED_ECC
+from kvforensics.events.gpus import NO_ANSWER, READING_SECONDS, REPEAT_SECONDS, SHARED_GPU, UNCORRECTED_ECC
 from kvforensics.events.model import Event, Kind
 
-NO_ANSWER = "no answer"
 _HUNG_SECONDS = 10.0
 _PATIENCE_SECONDS = 1.0  # at the start and at the end
 _MEMORY_STEP = 0.005  # of the total: a smaller change waits for the next sample
@@ -29,10 +29,12 @@ def describe() -> list[dict[str, str]]:
 class Sampler(Observer):
     def __init__(self, ledger: Ledger, warn: Warn) -> None:
         self._ledger, self._warn = ledger, warn
+        self._name = secrets.token_hex(4)  # tells two collectors' samples of one GPU apart
         self._pids: dict[int, int] = {}  # by source, of those that are running
         self._placements: list[Placement] = []
         self._latest = Reading(0.0, [])
         self._stored: dict[str | None, tuple[float, Sample]] = {}
+        self._last_time = 0.0
         self._counted: dict[tuple[str, str], tuple[int, list[Placement]]] = {}  # uncorrected errors, and the pools then
         self._hazards: set[tuple[str, Placement]] = set()
         self._errors: set[str] = set()
@@ -50,6 +52,9 @@ class Sampler(Observer):
             self._placements.append(Placement(event.pool, event.source, self._pids.get(event.source, 0), gpu))
         self._watch.engines = Engines(frozenset(self._pids.values()), tuple(self._placements))
 
+    def rotating(self) -> None:
+        self._store_latest()
+
     def rotated(self) -> None:
         self._stored.clear()
         # What an error did to a pool outlasts the segment. Sharing is raised again if it goes on.
@@ -64,16 +69,23 @@ class Sampler(Observer):
     def close(self) -> None:
         self._watch.finish(0 if NO_ANSWER in self._errors else _PATIENCE_SECONDS)
         self._poll(hung_after=0)
+        self._store_latest()
+
+    def _store_latest(self) -> None:
+        """A sample is known to hold only up to the next one."""
         for sample, _ in self._latest.samples:
-            if self._stored[sample["uuid"]][0] < self._latest.time:
-                self._store(sample, self._latest.time)
+            self._store(sample, time.time())
 
     def _poll(self, hung_after: float) -> None:
         while self._watch.readings:
             self._take(self._watch.readings.popleft())
         asked = self._watch.asked
-        if asked is not None and (waited := time.monotonic() - asked) >= hung_after and NO_ANSWER not in self._errors:
+        if asked is None or (waited := time.monotonic() - asked) < hung_after:
+            return
+        if NO_ANSWER not in self._errors:
             self._take(self._watch.failure(NO_ANSWER)._replace(time=max(self._latest.time, time.time() - waited)))
+        elif time.time() - self._latest.time >= REPEAT_SECONDS:
+            self._take(self._watch.failure(NO_ANSWER))
 
     def _take(self, reading: Reading) -> None:
         self._latest = reading
@@ -98,8 +110,11 @@ class Sampler(Observer):
                     self._raise(UNCORRECTED_ECC, [*its_pools, *pools], reading.time)
 
     def _store(self, sample: Sample, when: float) -> None:
+        # A reading may be older than the sample that was repeated at a rotation.
+        when = self._last_time = max(when, self._last_time)
         self._stored[sample["uuid"]] = when, sample
-        self._ledger.store(Event(Kind.DEVICE, time=when, info={k: v for k, v in sample.items() if v is not None}))
+        known = {key: value for key, value in sample.items() if value is not None}
+        self._ledger.store(Event(Kind.DEVICE, time=when, info={**known, "sampler": self._name}))
 
     def _raise(self, kind: str, pools: list[Placement], when: float) -> None:
         for each in pools:

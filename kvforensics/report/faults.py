@@ -154,4 +154,8 @@ HAZARD_REMEDIES = {
     "cross-salt-hit": "Check that the salt reaches the key of every cache, external ones too.",
     "kv-kept-across-weight-update": "Flush the cache when the weights change, unless keeping it is intended.",
     "request-id-in-use": "Let the gateway, not the client, choose the id that the engine gets.",
+    "shared-gpu": "Find the other process with nvidia-smi on the host, and give the engine a GPU or a MIG instance of "
+    "its own.",
+    "uncorrected-ecc": "Drain the node, look for Xid messages in the kernel's log, and reset or replace the GPU before "
+    "it serves again.",
 }

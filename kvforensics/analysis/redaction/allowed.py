@@ -6,6 +6,7 @@ from collections.abc import Callable
 from kvforensics.analysis.part import NOT_CLOSED
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
 from kvforensics.analysis.wording import HAZARDS, Record
+from kvforensics.events.gpus import NO_ANSWER, identity
 from kvforensics.events.model import Kind
 
 CUT_DOWN = "this is a redacted extract: other requests and events were left out, and it clears nobody"
@@ -14,7 +15,7 @@ CUT_DOWN = "this is a redacted extract: other requests and events were left out,
 FIELDS: dict[int, list[str]] = {
     kind: fields.split()
     for kinds, fields in {
-        (Kind.CAPTURE, Kind.SOURCE, Kind.CLOSE): "",
+        (Kind.CAPTURE, Kind.SOURCE, Kind.CLOSE, Kind.DEVICE): "",
         (Kind.POOL,): "pool",
         (Kind.REQUEST,): "request stop ref",
         (Kind.TOKENS,): "request at digests",
@@ -89,9 +90,13 @@ def _reason(value: object, _: Pseudonyms) -> object:
     return next((ours for ours, pattern in _REASONS.items() if re.search(pattern, str(value))), _WITHHELD)
 
 
+def _gpu(value: object, pseudonyms: Pseudonyms) -> object:
+    return pseudonyms.name("gpu", identity(value))
+
+
 _DEVICE = {
-    "uuid": _pseudonym("gpu"),
-    "name": _matching(r"(NVIDIA|Tesla|Quadro|GRID) [\w -]{1,40}", _pseudonym("model")),
+    "uuid": _gpu,
+    "name": _matching(r"(NVIDIA|Tesla|Quadro|GRID) [\w -]{1,40}( MIG [\dcg.]{2,8}gb)?", _pseudonym("model")),
     "driver": _matching(r"\d{3}(\.\d{1,3}){1,2}", _pseudonym("driver")),
 }
 
@@ -110,6 +115,16 @@ _INFO: dict[int, dict[str, _Rule]] = {
         "tensors": _matching("none", lambda value, pseudonyms: "fingerprints"),
         "devices": _devices,
     },
+    Kind.DEVICE: {
+        **_DEVICE,
+        "parent": _gpu,
+        "sampler": _pseudonym("sampler"),
+        "mig": _flag,
+        "ecc_counter": _matching("volatile|aggregate"),
+        "error": _matching(f"{NO_ANSWER}|GPU is lost|GPU requires restart", lambda value, pseudonyms: "withheld"),
+        **dict.fromkeys(("memory_used", "memory_total", "ecc_corrected", "ecc_uncorrected"), _count),
+        **dict.fromkeys(("processes", "other_processes"), _count),
+    },
     Kind.SOURCE: {
         "engine": _matching("vllm|sglang|transformers|import|Recorder", _pseudonym("engine")),
         "version": _version,
@@ -121,6 +136,7 @@ _INFO: dict[int, dict[str, _Rule]] = {
         "name": _matching(rf"{_POOL_WORD}(-({_POOL_WORD}\d?|(dp|pp|tp)?\d{{1,3}})){{0,7}}", _pseudonym("pool")),
         "dtype": _matching(r"b?float(16|32|64)|float8_e(4m3fn|5m2)(uz|fnuz)?|u?int(8|16|32)"),
         "shape": _shape,
+        "gpu": _gpu,
         **dict.fromkeys(("slots", "page", "usable_slots", "context_length"), _count),
         **dict.fromkeys(("ring", "recurrent", "warm"), _flag),
     },
