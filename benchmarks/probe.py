@@ -1,170 +1,99 @@
-"""What the probe costs a decode step of the real Transformers engine, against the engine's own host time.
-
-Each hooked method is timed from outside our hook and from inside it. The difference is the probe's, less what the
-same two timers measure with no hook between them. What a GPU would run is set aside: the model and its masks are
-left out, and the probe's tensor work is timed apart.
-"""
+"""What the probe costs a step of each real engine with a stub model, against the engine's own host time."""
 
 import argparse
-import functools
+import json
 import os
-import statistics
+import subprocess
+import sys
 import tempfile
-import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
-import torch
-import transformers
-from transformers.generation import continuous_batching as engine
+import numpy as np
 
-import kvforensics
-from kvforensics.collector.launch import Collector
-from kvforensics.engines.transformers import hooks, layout
-from kvforensics.events.settings import VARIABLE, Settings
-from kvforensics.probe.hashing import Hasher
-from kvforensics.probe.pool import Pool
-from kvforensics.probe.probe import Probe
-from kvforensics.probe.source import connect
-from kvforensics.probe.steps import Batch
-from kvforensics.probe.tables import Comparison
+from benchmarks import table
+from kvforensics.events.settings import Settings
+from tests.engines.isolation import isolated
+from tests.engines.sglang import servers as sglang
+from tests.engines.vllm import engine as vllm
+from tests.support import CLI, QUIET, ROOT
 
-_STEPS = 400
-_PROCESSOR = engine.continuous_api.ContinuousBatchProcessor
-_HOOKED = [
-    (getattr(getattr(engine, hooks._HOMES[hook.owner]), hook.owner), hook.method)
-    for hook in (hooks._START, hooks._ALLOCATE, *hooks._HOOKS)
-]
-_TENSOR_WORK = [(layout, "tables"), (Comparison, "changed"), (Hasher, "fingerprints")]
-_ENGINE_HOST = [(_PROCESSOR, "prepare_next_batch"), (_PROCESSOR, "update_batch")]
+_SGLANG = "1.0.1"
+_TITLES = {"transformers": "Transformers", "sglang": "SGLang", "vllm": "vLLM"}
+_MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 1024, "dtype": "bfloat16"}
+_MODEL |= {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
+_MODEL |= {"max_position_embeddings": 1 << 20}
+# The default budget covers as many of the stub's slots as it would of a real model's.
+_STUB_SLOT_BYTES, _REAL_SLOT_BYTES = 256, 56 << 10
+_LAUNCH_MICROSECONDS = 10
 
 
-def add_timers(undo: ExitStack, spent: Counter[str], label: str, places: list[tuple[Any, str]]) -> None:
-    def timed(function: Any) -> Any:
-        @functools.wraps(function)
-        def timing(*args: Any, **kwargs: Any) -> Any:
-            started = time.perf_counter_ns()
-            result = function(*args, **kwargs)
-            spent[label] += time.perf_counter_ns() - started
-            return result
-
-        return timing
-
-    for owner, name in places:
-        undo.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
-
-
-def serve(batch: int, spent: Counter[str]) -> list[Counter[str]]:
-    """What each timer measured in each step of a full batch."""
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=8, **sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
-    manager = model.init_continuous_batching(
-        transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=10_000),
-        transformers.ContinuousBatchingConfig(num_blocks=4 * batch, max_batch_tokens=2 * batch),
-    )
-    steps: list[Counter[str]] = []
-    loop_body = manager._generation_loop_body
-
-    def turn(processor: Any, bootstrapping: bool) -> Any:
-        model.forward = lambda input_ids, **_: SimpleNamespace(logits=torch.zeros(1, input_ids.shape[1], 8))
-        spent.clear()
-        result = loop_body(processor, bootstrapping)
-        scheduled = processor.inputs_and_outputs.requests_in_batch
-        if len(scheduled) == batch and all(each.state.generated_len() > 2 for each in scheduled):
-            steps.append(spent.copy())
-        if len(steps) == _STEPS:
-            manager.background_thread_status.request_stop(manager.background_thread_status.HARD_STOP, 0)
-        return result
-
-    manager._generation_loop_body = turn
-    for number in range(batch):
-        manager.add_request(torch.randint(8, (8 + number % 120,)).tolist())
-    with mock.patch.object(engine.input_outputs, "attn_mask_is_needed", return_value=False):
-        manager.start()
-        manager._generation_thread.join()
-    return steps
+def serve(engine: str, folder: str, plan: dict[str, Any]) -> int:
+    if engine == "sglang":
+        python, environment = sglang.RIG / "bin/python", sglang.environment(_SGLANG)
+    elif engine == "vllm":
+        python, environment = vllm.RIG / "bin/python", vllm.environment(vllm.NEW)
+        environment |= {"RIG_PLANTS": "{}", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
+    else:
+        python, environment = Path(sys.executable), os.environ | QUIET
+    budget = Settings.fingerprint_mib * _STUB_SLOT_BYTES / _REAL_SLOT_BYTES
+    command = [*CLI, "capture", "-o", f"{folder}/capture", "--fingerprint-mib", str(budget), "--"]
+    command += [str(python), "-m", f"benchmarks.stubbed.in_{engine}", json.dumps(plan)]
+    with open(f"{folder}/log", "w") as log, open(f"{folder}/output", "w") as output:
+        return subprocess.run(command, env=environment, cwd=ROOT, stdout=output, stderr=log).returncode
 
 
-def measure(batch: int, recorded: bool) -> dict[str, float]:
-    """Microseconds a step: the mean, as some steps allocate and some sweep."""
-    spent: Counter[str] = Counter()
-    with ExitStack() as undo:
-        add_timers(undo, spent, "inside", _HOOKED)
-        if recorded:
-            hooks.install(engine)
-        add_timers(undo, spent, "outside", _HOOKED)
-        add_timers(undo, spent, "tensors", _TENSOR_WORK)
-        steps = serve(batch, spent)
+def measure(engine: str, plan: dict[str, Any]) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(_MODEL))
+        plan = plan | {"model": name, "results": f"{name}/results"}
+        # Transformers opens no socket.
+        status = serve(engine, name, plan) if engine == "transformers" else isolated(serve, engine, name, plan)
+        log = (folder / "log").read_text()
+        if status or "kvforensics: CLEAN" not in log:
+            sys.exit(f"{log[-6000:]}\n{_TITLES[engine]} failed, or its steps were not all recorded and found clean")
+        if plan["profile"]:
+            print((folder / "output").read_text())
+        return json.loads((folder / "results").read_text())
+
+
+def row(engine: str, result: dict[str, Any]) -> dict[str, str]:
+    def column(part: str, name: str) -> np.ndarray:
+        return np.array([step.get(name, 0) for step in result[part]])
+
+    host, own, launches = column("times", "probe"), column("times", "engine"), column("counts", "launches")
     return {
-        "host": statistics.mean(each["outside"] - each["inside"] - each["tensors"] for each in steps) / 1000,
-        "tensors": statistics.mean(each["tensors"] for each in steps) / 1000,
+        "Engine": _TITLES[engine],
+        "Context": f"{result['context']:,}",
+        "Host p50": f"{np.median(host):,.0f} µs",
+        "p99": f"{np.percentile(host, 99):,.0f} µs",
+        "Mean": f"{host.mean():,.0f} µs",
+        "Engine's p50": f"{np.median(own):,.0f} µs",
+        "Share": f"{np.median(host) / np.median(own):.1%}",
+        "Launches (most)": f"{np.median(launches):.0f} ({launches.max()})",
+        "Syncs": f"{column('counts', 'syncs').max()}",
+        "Tensor work": f"{np.median(column('times', 'tensors')):,.0f} µs",
+        "Touches": f"{np.median(column('counts', 'bytes')) / 2**20:,.2f} MiB",
     }
 
 
-def engine_host_time(batch: int) -> float:
-    spent: Counter[str] = Counter()
-    with ExitStack() as undo:
-        add_timers(undo, spent, "engine", _ENGINE_HOST)
-        return statistics.mean(each["engine"] for each in serve(batch, spent)) / 1000
-
-
-def measure_alone(batch: int) -> dict[str, float]:
-    """The same steps without an engine between them, which would empty the processor's caches."""
-    source, spent, page, width = connect({"engine": "benchmark"}), Counter[str](), 256, 4
-    assert source is not None
-    probe = Probe(source)
-    pool = probe.add_pool(Pool("kv", batch * width * page, page, page, torch.zeros(batch * width * page, 128)), False)
-    requests = [probe.arrive(str(number), 1, "model") for number in range(batch)]
-    table, rows = torch.arange(batch * width).reshape(batch, width), torch.arange(batch + 1)
-    with ExitStack() as undo:
-        add_timers(undo, spent, "tensors", _TENSOR_WORK[1:])
-        add_timers(undo, spent, "step", [(Probe, "step")])
-        for length in range(1, _STEPS + 2):
-            if length == 2:
-                spent.clear()
-            lengths = torch.full((batch,), length)
-            tables = [layout._paged(pool, table, lengths)]
-            probe.step(Batch(list(requests), lengths, lengths - 1, rows, tables, lambda row: []))
-    source.link.close()
-    return {"host": (spent["step"] - spent["tensors"]) / _STEPS / 1000, "tensors": spent["tensors"] / _STEPS / 1000}
-
-
-@contextmanager
-def capturing(mode: str) -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder:
-        collector = Collector(Path(folder), Settings(tensors=mode), {})
-        with mock.patch.dict(os.environ, {VARIABLE: collector.settings.dumps()}):
-            yield
-        collector.finish()
-        capture = kvforensics.open(folder)
-        if len(capture.findings) or capture.requests.reads.min() < _STEPS:
-            raise SystemExit(f"the steps were not all recorded:\n{capture}")
-
-
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", nargs="+", choices=_TITLES, default=list(_TITLES))
+    parser.add_argument("--contexts", nargs="+", type=int, default=[1000, 10_000, 100_000], metavar="TOKENS")
     parser.add_argument("--batch", type=int, default=256)
-    batch = parser.parse_args().batch
-    torch.set_num_threads(1)
-    transformers.logging.set_verbosity_error()
-    baseline, timers = engine_host_time(batch), measure(batch, recorded=False)["host"]
-    print(f"Batch {batch}, mean of {_STEPS} decode steps. The engine's own host time is {baseline:,.0f} us a step.")
-    print("--tensors     where        host us (target 200)  of the engine's  tensor work us")
-    for mode in ("none", "fingerprints"):
-        with capturing(mode):
-            alone = measure_alone(batch)
-        with capturing(mode):
-            inside = measure(batch, recorded=True)
-        for where, cost, less in (("probe alone", alone, 0), ("in the engine", inside, timers)):
-            host = cost["host"] - less
-            print(f"{mode:<13} {where:<13} {host:>19,.0f} {host / baseline:>16.1%} {cost['tensors']:>15,.0f}")
+    parser.add_argument("--steps", type=int, default=200, help="timed at each context")
+    parser.add_argument("--turnover", type=int, default=16, help="one request is replaced every so many steps")
+    parser.add_argument("--profile", action="store_true", help="also profile the probe's host time, in further steps")
+    plan = vars(parser.parse_args(argv))
+    engines = plan.pop("engine")
+    table.show([row(engine, result) for engine in engines for result in measure(engine, plan)])
+    print("Targets: a p50 of 200 µs and a share of 5% at every context, 10 launches, no sync.")
 
 
 if __name__ == "__main__":
-    main()
+    # By its name, which `isolated` needs.
+    from benchmarks import probe
+
+    probe.main()

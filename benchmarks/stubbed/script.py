@@ -1,0 +1,173 @@
+"""The traffic that each stubbed engine serves, and what is measured of it. The engine calls `turn` between steps."""
+
+import cProfile
+import functools
+import itertools
+import json
+import os
+import pstats
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+
+from benchmarks.stubbed import tensor_work
+from benchmarks.stubbed.meter import ENGINE, PROBE, UNCOUNTED, meter
+from kvforensics.events.wire import Ring
+
+VOCABULARY = 1024
+_PAGE = 256  # a multiple of every engine's
+_WARM_UP_STEPS, _COUNTED_STEPS = 16, 32
+_BACKLOG_BYTES = 1 << 22
+
+
+class Plan(NamedTuple):
+    model: str
+    results: str
+    batch: int
+    contexts: list[int]
+    steps: int
+    turnover: int
+    profile: bool
+
+    @property
+    def longest_answer(self) -> int:
+        return 2 * (self.batch + _WARM_UP_STEPS + _COUNTED_STEPS + self.steps * (1 + self.profile))
+
+    @property
+    def longest(self) -> int:
+        return max(self.contexts) + _PAGE + self.longest_answer
+
+    @property
+    def slots(self) -> int:
+        return (self.longest + self.batch * self.longest_answer) // _PAGE * _PAGE
+
+
+class Engine(Protocol):
+    admits: int  # requests a step, so that they do not all need a new page in the same one
+
+    def add(self, name: str, prompt: list[int]) -> None: ...
+
+    def finish(self, name: str) -> None:
+        """Make its next token its last."""
+
+    def unfinished(self) -> int: ...
+
+
+def prepare() -> Plan:
+    """Call before the engine is imported."""
+    torch.set_num_threads(1)
+    meter.meter_hooks()
+    tensor_work.install()
+    start = Ring.__init__
+
+    def noted(ring: Ring, *args: Any) -> None:
+        start(ring, *args)
+        _rings.add(ring)
+
+    Ring.__init__ = noted
+    return Plan(**json.loads(sys.argv[1]))
+
+
+def fill(cache: torch.Tensor) -> None:
+    """The stub computes no KV, and the probe does not look again at slots that are all zero."""
+    cache.view(torch.uint8).random_(1, 64)
+
+
+_rings: "weakref.WeakSet[Ring]" = weakref.WeakSet()
+
+
+class Script:
+    def __init__(self, plan: Plan, engine: Engine) -> None:
+        self._plan, self._engine, self._numbers = plan, engine, itertools.count()
+        self._live, self._prefix = deque[str](), list[int]()
+        self._turns = self._run()
+
+    def turn(self) -> None:
+        meter.switch(UNCOUNTED)
+        next(self._turns)
+        # Long prompts arrive here far faster than a GPU could take them.
+        while any(ring.backlog > _BACKLOG_BYTES for ring in list(_rings)):
+            time.sleep(0.005)
+        meter.switch(ENGINE)
+
+    def _run(self) -> Iterator[None]:
+        results = []
+        for context in self._plan.contexts:
+            results.append({"context": context, **(yield from self._measure(context))})
+        Path(self._plan.results).write_text(json.dumps(results))
+        sys.stdout.flush()
+        os._exit(0)
+
+    def _add(self) -> None:
+        number = next(self._numbers)
+        self._live.append(f"r{number}")
+        self._engine.add(self._live[-1], [*self._prefix, number % VOCABULARY])
+
+    def _drain(self) -> Iterator[None]:
+        while self._live:
+            self._engine.finish(self._live.popleft())
+            yield from [None] * (len(self._live) % 16 == 0)
+        while self._engine.unfinished():
+            yield
+        yield from [None] * 4
+
+    def _admit(self, context: int) -> Iterator[None]:
+        """One request computes a prefix, and a batch then shares it."""
+        self._prefix = np.random.default_rng(context).integers(VOCABULARY, size=-(-context // _PAGE) * _PAGE).tolist()
+        self._add()
+        yield
+        yield from self._drain()
+        while len(self._live) < self._plan.batch:
+            for _ in range(min(self._engine.admits, self._plan.batch - len(self._live))):
+                self._add()
+            yield
+
+    def _steps(self, count: int) -> Iterator[None]:
+        for step in range(count):
+            if step % self._plan.turnover == 0:
+                self._engine.finish(self._live.popleft())
+            elif len(self._live) < self._plan.batch and self._engine.unfinished() < self._plan.batch:
+                self._add()
+            yield
+            if self._engine.unfinished() < self._plan.batch - 1:
+                raise RuntimeError("the batch is not full")
+
+    def _measure(self, context: int) -> Iterator[None]:
+        yield from self._admit(context)
+        yield from self._steps(_WARM_UP_STEPS)
+        times, counts = [], []
+        meter.take()
+        for _ in self._steps(self._plan.steps):
+            yield
+            times.append(meter.take())
+        with tensor_work.Counting():
+            for _ in self._steps(_COUNTED_STEPS):
+                tensor_work.counts.clear()
+                yield
+                counts.append(dict(tensor_work.counts))
+        if self._plan.profile:
+            yield from self._profile(context)
+        yield from self._drain()
+        return {"times": times, "counts": counts}
+
+    def _profile(self, context: int) -> Iterator[None]:
+        profile = cProfile.Profile()
+        meter.on_switch = functools.partial(_follow, profile)
+        yield from self._steps(self._plan.steps)
+        meter.on_switch = None
+        print(f"The probe's host time in {self._plan.steps} steps at {context:,} tokens of context:")
+        pstats.Stats(profile).strip_dirs().sort_stats("tottime").print_stats(30)
+
+
+def _follow(profile: cProfile.Profile, account: str) -> None:
+    if account == PROBE:
+        profile.enable()
+    else:
+        profile.disable()
