@@ -116,6 +116,6 @@ print("served")
     process = run(sys.executable, "-c", script, tmp_path / "capture")
     capture = kvforensics.open(tmp_path / "capture")
     assert process.stdout == "served\n"
-    assert "the collector stopped" in process.stderr
+    assert "checking goes on" in process.stderr
     assert 0 < len(capture.requests) < 60
     assert "the capture was not closed" in capture.gaps.why.iloc[-1]

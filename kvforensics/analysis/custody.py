@@ -55,4 +55,4 @@ def _folder(path: Path, files: list[Path]) -> Folder:
 
 def _exhibit(file: Path) -> Exhibit:
     digest, segment = manifest.digest(file), Segment(file)
-    return Exhibit(file, file.stat().st_size, digest, segment.event(1).info if segment.length else {})
+    return Exhibit(file, file.stat().st_size, digest, segment.info)

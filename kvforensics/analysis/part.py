@@ -8,8 +8,7 @@ from kvforensics.check.checker import Checker
 from kvforensics.check.results import Results
 from kvforensics.errors import Fault
 from kvforensics.events.model import Event, Kind, decode_columns, split_decode, split_grow
-from kvforensics.store.joined import Joined
-from kvforensics.store.reader import Segment
+from kvforensics.store.joined import Stream
 
 NOT_CLOSED = "the capture was not closed: its collector was killed, ran out of disk, or is still recording"
 
@@ -17,7 +16,7 @@ NOT_CLOSED = "the capture was not closed: its collector was killed, ran out of d
 class Part:
     """Requests are numbered across all parts of a capture; `offset` is added to this one's."""
 
-    def __init__(self, segment: Segment | Joined, offset: int) -> None:
+    def __init__(self, segment: Stream, offset: int) -> None:
         self.segment, self.offset = segment, offset
         self.results = self._check()
         self.pool_names = {number: str(pool.info["name"]) for number, pool in self.results.pools.items()}

@@ -5,12 +5,11 @@ from functools import cached_property
 from kvforensics.analysis.part import NOT_CLOSED, Part
 from kvforensics.analysis.tracer import Trace, Tracer
 from kvforensics.check.results import Results
-from kvforensics.store.joined import Joined
-from kvforensics.store.reader import Segment
+from kvforensics.store.joined import Stream
 
 
 class TracedPart(Part):
-    def __init__(self, segment: Segment | Joined, offset: int, at_once: bool) -> None:
+    def __init__(self, segment: Stream, offset: int, at_once: bool) -> None:
         self._at_once = at_once
         super().__init__(segment, offset)
 

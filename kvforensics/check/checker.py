@@ -3,15 +3,16 @@
 import contextlib
 from collections.abc import Callable
 
-from kvforensics.check import claims, decode, fingerprints, reads, transfers, writes
+from kvforensics.check import claims, decode, fingerprints, reads, restore, transfers, writes
 from kvforensics.check.pool import Pool
 from kvforensics.check.results import Gap, PoolResult, RequestResult, Results
 from kvforensics.check.sequences import Sequence
 from kvforensics.check.state import State
-from kvforensics.events.model import MAX_SLOTS, SKIPPED_TENSORS, UNKNOWN, Event, Kind
+from kvforensics.events.model import GOES_ON, MAX_SLOTS, SKIPPED_TENSORS, UNKNOWN, Event, Kind
 from kvforensics.events.runs import NO_RUNS, count, grown
 
 CUT_SHORT = "cut short"
+GOES_ON_ELSEWHERE = "the recording went on in segments that are not here: they were rotated away, or left out"
 COMPILED_FROM = 5_000  # events
 _DECODE = int(Kind.DECODE)  # an enum's member is slow to look up
 _NOT_THE_ENGINES = frozenset((Kind.CLOSE, Kind.DEVICE, Kind.BOUNDARY))
@@ -83,17 +84,13 @@ def _request(state: State, event: Event) -> None:
 def _end(state: State, event: Event) -> None:
     result = state.results.requests[event.request]
     result.status, result.ended = event.info["status"], event.time
-    for old in state.retention.retire(event.request, int(state.lengths[event.request])):
-        if old in state.sequences:
-            for holding in state.sequence(old).holdings.values():
-                if holding.row is not None and (row := holding.pool.rows[holding.row]).occupant == old:
-                    reads.leave_row(holding, row)
-                claims.forget_holding(holding)
-            del state.sequences[old]
+    state.retire(event.request)
 
 
 def _gap(state: State, event: Event) -> None:
     state.results.gaps.append(Gap(event.info["why"], event.seq, event.pool, event.runs.copy()))
+    if not event.info.get("lost"):
+        state.standing_gaps.setdefault(event.source, {})[event.info["why"]] = bool(event.info.get("lasting"))
     if event.info.get("lasting"):
         state.partly_observed.add(event.source)
     if len(event.runs):
@@ -122,8 +119,18 @@ def _close(state: State, event: Event) -> None:
         _cut_short(state, event.source)
         state.results.gaps.append(Gap(event.info["why"], event.seq, 0, NO_RUNS))
     state.settle()
+    state.closed_sources.add(event.source)
+    state.transfers = {key: start for key, start in state.transfers.items() if key[0] != event.source}
     state.pools = {number: pool for number, pool in state.pools.items() if pool.source != event.source}
     state.sequences = {number: each for number, each in state.sequences.items() if each.result.source != event.source}
+
+
+def _boundary(state: State, event: Event) -> None:
+    if event.ref == GOES_ON:
+        _cut_short(state, source=None)
+        state.results.gaps.append(Gap(GOES_ON_ELSEWHERE, event.seq, 0, NO_RUNS))
+    else:
+        state.results.until = max(state.results.until, event.time)
 
 
 def _skipped(state: State, event: Event) -> None:
@@ -170,4 +177,13 @@ _HANDLERS: dict[int, Callable[[State, Event], object]] = {
     Kind.END: _end,
     Kind.GAP: _gap,
     Kind.CLOSE: _close,
+    Kind.BOUNDARY: _boundary,
+    Kind.CHECKPOINT: restore.checkpoint,
+    Kind.PAST: restore.past,
+    Kind.ORIGIN: restore.origin,
+    Kind.CARRIED: restore.carry,
+    Kind.COLUMN: restore.column,
+    Kind.HOLDING: restore.holding,
+    Kind.ROW: restore.row,
+    Kind.PARCEL: restore.parcel,
 }

@@ -160,18 +160,11 @@ def free(state: State, event: Event) -> None:
     pool.marks[indices] |= FREED
 
 
-def forget_holding(holding: Holding) -> None:
-    for listed in (holding.shared, holding.displaced):
-        holding.pool.others[listed] -= 1
-    holding.shared = holding.displaced = NO_NUMBERS
-    holding.pool.disturb(holding.request)
-
-
 def forget_all(state: State, pool: Pool, seq: int) -> None:
     """After a gap nobody is known to hold anything, and nobody who was live is known not to."""
     for sequence in state.sequences.values():
         if holding := sequence.holdings.get(pool.number):
-            forget_holding(holding)
+            holding.forget_claims()
             holding.held = 0
     pool.last_gap = seq
     pool.owner[:] = 0

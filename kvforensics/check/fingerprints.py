@@ -26,10 +26,10 @@ def fingerprint(state: State, event: Event) -> None:
     pool.fingerprinted[slots] = event.seq
     if pool.has_nan:
         pool.nan[slots[changed]] = False
-    _remember(pool, slots[(known == NO_FINGERPRINT) & (pool.context[slots] >= FIRST_DIGEST)])
+    remember(pool, slots[(known == NO_FINGERPRINT) & (pool.context[slots] >= FIRST_DIGEST)])
 
 
-def _remember(pool: Pool, slots: Array) -> None:
+def remember(pool: Pool, slots: Array) -> None:
     """Keep a pool's worth of recent writes, so that their bytes are known after their own slots are reused."""
     if len(slots):
         pool.former_stamps.append(pool.stamps(slots))

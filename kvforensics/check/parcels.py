@@ -44,6 +44,9 @@ class Parcels:
             return
         parcel.pieces.append(stamps)
         parcel.size, parcel.sent, parcel.complete = parcel.size + len(stamps.context), event.seq, bool(event.ref)
+        self.keep(transfer, parcel)
+
+    def keep(self, transfer: str, parcel: Parcel) -> None:
         while self.waiting and (self._slots + parcel.size > _MAX_SLOTS or len(self.waiting) >= _MAX_ENTRIES):
             self.take(next(iter(self.waiting)))
         self.waiting[transfer] = parcel

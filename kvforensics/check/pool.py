@@ -83,6 +83,7 @@ class Pool:
         self.quiet_to: Array = np.zeros(0, np.int64)
 
         self.last_gap = 0
+        self.restored = 0  # the event at which a checkpoint had brought its columns
         self.step = 0
         self.step_writes: list[Slots | Array] = []
         self.former_stamps: deque[Stamps] = deque()

@@ -28,21 +28,11 @@ def table(state: State, event: Event) -> None:
 
 
 def _occupy_row(state: State, holding: Holding, number: int) -> None:
-    """When a row changes hands, note which of its entries the last occupant put there."""
     row = holding.pool.rows.setdefault(number, Row())
     holding.row = number
     if row.occupant != holding.request and row.occupant in state.sequences:
-        leave_row(state.sequence(row.occupant).holding(holding.pool), row)
+        state.sequence(row.occupant).holding(holding.pool).leave(row)
     row.occupant = holding.request
-
-
-def leave_row(holding: Holding, row: Row) -> None:
-    positions = np.flatnonzero(holding.table != NO_SLOT)
-    slots = holding.table[positions]
-    row.slots, row.left_by = grown(row.slots, len(holding.table), NO_SLOT), grown(row.left_by, len(holding.table))
-    its_own = (row.slots[positions] != slots) | (holding.claims(slots) != NO_CLAIM) | holding.has_released(slots)
-    row.slots[positions] = slots
-    row.left_by[positions[its_own]] = holding.request
 
 
 def read(state: State, event: Event) -> None:

@@ -95,6 +95,7 @@ class RequestResult:
     in_gap: bool = False
     rejected: int = 0  # the event at which the engine refused it
     sender: int = 0  # the same request, as the engine that sent its KV knew it
+    carried: bool = False  # it began before the checkpoint, or on another node
     read: Array = field(default_factory=_no_runs)
     unverified: Array = field(default_factory=_no_runs)
 
@@ -126,6 +127,8 @@ class Results:
     short_receipts: dict[int, int] = field(default_factory=dict)  # by event, how many of its slots were filled
     devices: list[tuple[int, float, dict[str, Any]]] = field(default_factory=list)  # event, time, sample
     last_time: float = 0.0
+    since: float = 0.0  # the time of the checkpoint that it starts from, if any
+    until: float = 0.0  # where an export was cut
 
 
 def verdict(kinds: set[str], observed: bool) -> str:

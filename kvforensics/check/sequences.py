@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.check.pool import Pool
+from kvforensics.check.pool import Pool, Row
 from kvforensics.check.results import RequestResult
 from kvforensics.check.slots import Slots
 from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, UNKNOWN
@@ -64,6 +64,21 @@ class Holding:
 
     def has_released(self, indices: Array) -> Array:
         return covers(union(*(runs for role, _, runs in self.history if role == "released")), indices)
+
+    def forget_claims(self) -> None:
+        for listed in (self.shared, self.displaced):
+            self.pool.others[listed] -= 1
+        self.shared = self.displaced = NO_NUMBERS
+        self.pool.disturb(self.request)
+
+    def leave(self, row: Row) -> None:
+        """Note which of the row's entries it put there."""
+        positions = np.flatnonzero(self.table != NO_SLOT)
+        slots = self.table[positions]
+        row.slots, row.left_by = grown(row.slots, len(self.table), NO_SLOT), grown(row.left_by, len(self.table))
+        its_own = (row.slots[positions] != slots) | (self.claims(slots) != NO_CLAIM) | self.has_released(slots)
+        row.slots[positions] = slots
+        row.left_by[positions[its_own]] = self.request
 
 
 class Sequence:

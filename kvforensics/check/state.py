@@ -28,6 +28,12 @@ class State:
         self.transfers: dict[tuple[int, str], Event] = {}
         self.parcels = Parcels()
         self.partly_observed: set[int] = set()  # sources with a gap that lasts
+        self.standing_gaps: dict[int, dict[str, bool]] = {}  # by source: why, and whether it lasts
+        self.closed_sources: set[int] = set()
+        # What the events of a checkpoint, or of another collector's parcel, point to.
+        self.past = [0]
+        self.carried_origins: dict[int, int] = {}
+        self.unpacking: Stamps | None = None
         self.receivers: Array = np.zeros(1, np.int32)  # by request: itself, or the one that its KV was sent to
         # By request, so that a whole decode step is checked at once.
         self.lengths: Array = np.zeros(0, np.int64)
@@ -49,6 +55,18 @@ class State:
             sequence = self.sequences[request] = Sequence(request, result, known_since=0)
             sequence.set_contexts(0, np.full(result.length, UNKNOWN, np.uint64))
         return self.sequences[request]
+
+    def retire(self, request: int) -> None:
+        for old in self.retention.retire(request, int(self.lengths[request])):
+            if old in self.sequences:
+                self.forget(old)
+
+    def forget(self, request: int) -> None:
+        for holding in self.sequence(request).holdings.values():
+            if holding.row is not None and (row := holding.pool.rows[holding.row]).occupant == request:
+                holding.leave(row)
+            holding.forget_claims()
+        del self.sequences[request]
 
     def defer(self, event: Event, columns: Array, contexts: Array) -> None:
         """Put off adding a decode step to each request's own arrays, which is only cheap for many steps at once.

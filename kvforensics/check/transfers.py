@@ -21,8 +21,12 @@ def reject(state: State, event: Event) -> None:
 
 
 def start(state: State, event: Event) -> None:
-    state.transfers[event.source, event.info["transfer"]] = replace(event, runs=event.runs.copy())
-    state.parcels.abandoned.pop(event.info["transfer"], None)
+    transfer, event = event.info["transfer"], replace(event, runs=event.runs.copy())
+    if event.info.get("abandoned"):  # before the checkpoint that this is part of
+        state.parcels.abandon(transfer, event)
+    else:
+        state.transfers[event.source, transfer] = event
+        state.parcels.abandoned.pop(transfer, None)
 
 
 def end(state: State, event: Event) -> None:
@@ -50,6 +54,8 @@ def receive(state: State, event: Event) -> None:
     state.results.unanswered.pop(transfer, None)
     if parcel and parcel.complete and 0 <= (skipped := event.info.get("position", 0) - parcel.position) < parcel.size:
         _deliver(state, sequence, pool, slots[: parcel.size - skipped], parcel, skipped, event)
+    elif vouched := event.info.get("vouched"):
+        _accept(sequence, pool, slots[:vouched], event)
     else:
         _presume(sequence, pool, slots, event)
     if (last := sequence.holding(pool).last_copy) and count(last[1]) < min(len(slots), event.stop - event.at):
@@ -66,6 +72,17 @@ def _deliver(
     stamps = Stamps(*(column[skipped : skipped + len(slots)] for column in sent))
     if event.info.get("sliced"):  # it took only some of the sender's heads
         stamps.fingerprint[:] = NO_FINGERPRINT
+    writes.land(sequence, pool, pool.slots(to_runs(slots)), stamps, event.seq)
+
+
+def _accept(sequence: Sequence, pool: Pool, slots: Array, event: Event) -> None:
+    """The sender's collector had told ours that it sent just what was asked for. The rest of a page is unknown."""
+    asked, nothing = min(event.stop - event.at, len(slots)), np.zeros(len(slots), np.uint64)
+    contexts, positions = nothing + np.uint64(UNKNOWN), event.at + np.arange(len(slots))
+    contexts[:asked] = sequence.contexts(event.at, event.at + asked)
+    writers, computed = np.full(len(slots), sequence.number), np.full(len(slots), event.seq)
+    pool.shelved[slots] = UNKNOWN
+    stamps = Stamps(contexts, writers, positions, computed, nothing, nothing)
     writes.land(sequence, pool, pool.slots(to_runs(slots)), stamps, event.seq)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvforensics.check.pool import LATE, STRAY, UNFILLED
+from kvforensics.check.pool import BY_OWNER, LATE, STRAY, UNFILLED
 from kvforensics.check.results import TAINTED, Finding, Witness
 from kvforensics.check.sequences import Holding
 from kvforensics.check.state import State
@@ -22,9 +22,9 @@ def add(state: State, finding: Finding, holding: Holding, positions: Array, slot
         if seq and len(indices):
             entries.append(Witness(role, seq, request, union(to_runs(indices))))
 
-    def note_each(role: str, column: Array, indices: Array) -> None:
+    def note_each(role: str, column: Array, indices: Array, request: int = 0) -> None:
         for seq in np.unique(column[indices])[:_MAX_EVENTS_A_ROLE].tolist():
-            note(role, seq, 0, indices[column[indices] == seq])
+            note(role, seq, request, indices[column[indices] == seq])
 
     def note_history(of: Holding, roles: tuple[str, ...], indices: Array) -> None:
         for role, seq, runs in of.history:
@@ -47,7 +47,11 @@ def add(state: State, finding: Finding, holding: Holding, positions: Array, slot
 
     if finding.kind != TAINTED:
         note_each("released", pool.released, slots[pool.released[slots] > np.maximum(computed, pool.landed[slots])])
-        note_each("allocated", pool.allocated, slots)
+        # Of a decode step's allocations, a checkpoint keeps only the time.
+        holders = np.where(pool.owner[slots] != 0, pool.owner[slots], pool.writer[slots] * (how == BY_OWNER))
+        holders[pool.allocated[slots] > pool.restored] = 0
+        for holder in np.unique(holders).tolist():
+            note_each("allocated", pool.allocated, slots[holders == holder], holder)
     if finding.cause == "late-write":
         late_for = np.where(moved, pool.copied_for[slots], pool.writer[slots])
         for request in np.unique(late_for[how == LATE]).tolist():

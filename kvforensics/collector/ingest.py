@@ -36,10 +36,26 @@ class Ingest:
     pool_names: set[str] = field(default_factory=set)
     # What a front end knows of a request, by the engine's process (0 for any) and its id there.
     labels: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
+    running: "list[SourceIngest]" = field(default_factory=list)
+
+    def description(self, info: dict[str, Any]) -> dict[str, Any]:
+        recorded = {"tensors": self.settings.tensors, "tokens": self.settings.tokens, "key": self.digests.key_id}
+        return {"kvforensics": kvforensics.__version__, **recorded, **info}
 
     def start(self, info: dict[str, Any]) -> None:
-        recorded = {"tensors": self.settings.tensors, "tokens": self.settings.tokens, "key": self.digests.key_id}
-        self.store(Event(Kind.CAPTURE, info={"kvforensics": kvforensics.__version__, **recorded, **info}))
+        self.store(Event(Kind.CAPTURE, info=self.description(info)))
+
+    def remote_request(self, info: dict[str, Any], prompt_length: int) -> int:
+        """One that ran on another node, and so has no source here."""
+        self.requests += 1
+        self.store(Event(Kind.REQUEST, self.requests, stop=prompt_length, info=info))
+        return self.requests
+
+    def renumber(self, former: list[int]) -> None:
+        """Only these requests are still known, and they now count from 1."""
+        self.requests, numbers = len(former), {old: new for new, old in enumerate(former, 1)}
+        for source in self.running:
+            source.renumber(numbers)
 
     def label(self, info: dict[str, Any]) -> None:
         self.labels[info.pop("pid"), info.pop("name")] = info
@@ -56,7 +72,17 @@ class SourceIngest:
         self._requests: dict[int, _Request] = {}
         self._numbers: dict[int, int] = {}
         self._retention = Retention()
+        self._last_forgotten = 0
+        shared.running.append(self)
         self._store(Event(Kind.SOURCE, info=info))
+
+    def renumber(self, numbers: dict[int, int]) -> None:
+        forgotten = [local for local, old in self._numbers.items() if old not in numbers]
+        self._last_forgotten = max([self._last_forgotten, *forgotten])
+        self._numbers = {local: numbers[old] for local, old in self._numbers.items() if old in numbers}
+        self._requests = {local: each for local, each in self._requests.items() if local in self._numbers}
+        for local, request in self._requests.items():
+            request.number = self._numbers[local]
 
     def _store(self, event: Event) -> None:
         event.source = self.number
@@ -102,7 +128,7 @@ class SourceIngest:
         elif event.kind == Kind.END and request:
             self.live.pop(local, None)
             for old in self._retention.retire(local, request.chain.length):
-                del self._requests[old]
+                self._requests.pop(old, None)
         self._store(event)
         if event.kind == Kind.GAP and event.info.get("lost"):
             self._forget_tokens(event.time)
@@ -129,6 +155,8 @@ class SourceIngest:
         if local not in self._requests:
             if local not in self._numbers:
                 self._declare(Event(Kind.REQUEST, local, info={"name": f"unrecorded-{local}", "after_gap": True}))
+                if local <= self._last_forgotten:
+                    self._translate(Event(Kind.END, local, info={"status": "unknown"}))
             else:
                 # It ended too long ago for its tokens to be known.
                 return _Request(self._numbers[local], self._shared.digests.chain(None), {})
@@ -158,4 +186,5 @@ class SourceIngest:
 
     def close(self, why: str | None = None, timed: bool = True) -> None:
         """`why` says what is missing from the source's end, if anything is."""
+        self._shared.running.remove(self)
         self._store(Event(Kind.CLOSE, time=time.time() if timed else 0.0, info={"why": why} if why else {}))

@@ -1,22 +1,32 @@
 """One run of a collector: each event is checked as it comes, and written to the capture's segments."""
 
+import itertools
+import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kvforensics.check import checkpoint
 from kvforensics.check.checker import Checker
 from kvforensics.check.results import Finding
 from kvforensics.collector.digests import Digests
 from kvforensics.collector.ingest import Ingest
-from kvforensics.events.model import Event
+from kvforensics.collector.segments import OpenSegment
+from kvforensics.collector.shelf import Shelf
+from kvforensics.events.model import GOES_ON, SKIPPED_TENSORS, Event, Kind
+from kvforensics.events.runs import count
 from kvforensics.events.settings import Settings
 from kvforensics.store import manifest
-from kvforensics.store.writer import SegmentWriter
+from kvforensics.store.buffer import raw_bytes
 
 Warn = Callable[[str, str], None]  # a kind of trouble, and a sentence about it
 
 _COMMIT_SECONDS = 0.1
+_RETRY_SECONDS = 10.0
+# What a segment may take on top of its checkpoint. The counts keep the collector's memory flat.
+_MAX_BYTES, _MAX_EVENTS, _MAX_REQUESTS = 1 << 30, 2_000_000, 50_000
+_SEGMENT_SHARE, _CHECKPOINT_SHARE = 16, 8  # of the cap
 
 
 class Observer:
@@ -53,36 +63,109 @@ class Ledger:
     ) -> None:
         """It adds a run to whatever the folder holds, and stays within `keep` bytes."""
         self.observers: list[Observer] = []
-        self.checker, self._folder = Checker(compiled=False), folder
-        (folder / manifest.NAME).unlink(missing_ok=True)
-        self._writer = SegmentWriter(folder / f"segment-{len(list(folder.glob('*.h5'))) + 1:06}.h5")
-        self._committed, self._told = 0.0, 0
+        self._folder, self._keep, self._warn, self._shelf = folder, keep, warn, Shelf(folder, keep)
+        self._limit = min(_MAX_BYTES, keep // _SEGMENT_SHARE) if keep else _MAX_BYTES
         self.ingest = Ingest(settings, self.store, digests)
-        self.ingest.start(info)
-        self._writer.commit()
+        self._info = self.ingest.description(info) | {"run": secrets.token_hex(8)}
+        self._rotations, self._committed, self._retry_at = 0, 0.0, 0.0
+        self._told: set[tuple[str, str, int, int, int]] = set()  # findings, also those from before the checkpoint
+        self._begin([])
+
+    def _begin(self, carried: list[Event]) -> None:
+        self.checker, self._segment = Checker(compiled=False), OpenSegment(self._shelf, self._limit, self._failed)
+        for event in (Event(Kind.CAPTURE, info=self._info | {"segment": self._rotations + 1}), *carried):
+            self._record(event)
+        self._seen, self._start = 0, self._extent()
+        self._segment.commit()
+
+    def _extent(self) -> tuple[int, int, int]:
+        return self._segment.bytes, self._segment.events, len(self.checker.state.results.requests)
+
+    def _record(self, event: Event) -> None:
+        """Checked first: an event that the checker cannot take would keep all others from being analysed."""
+        event.seq = self._segment.events + 1
+        try:
+            self.checker.feed(event)
+        except Exception:
+            self._segment.commit()
+            raise
+        self._segment.append(event)
 
     def store(self, event: Event) -> None:
-        if all(observer.admit(event) for observer in self.observers):
-            self._writer.append(event)
-            self.checker.feed(event)
-            for observer in self.observers:
-                observer.checked(event)
+        if self._keep and event.kind == Kind.TENSOR and len(event.blob) > self._limit:
+            event = Event(Kind.SKIPPED, 0, event.pool, stop=count(event.runs), ref=SKIPPED_TENSORS, source=event.source)
+        for observer in self.observers:
+            if not observer.admit(event):
+                return
+        self._record(event)
+        for observer in self.observers:
+            observer.checked(event)
 
     def upkeep(self) -> None:
         """Call after each frame, and while idle. It tells of findings, commits and rotates."""
-        findings = self.checker.state.results.findings
-        for finding in list(findings.values())[self._told :] if len(findings) > self._told else ():
-            self._told += 1
-            for observer in self.observers:
-                observer.found(finding)
-        if self._writer.crowded or time.monotonic() - self._committed > _COMMIT_SECONDS:
-            self._writer.commit()
+        self._tell_findings()
+        now, (size, events, requests), start = time.monotonic(), self._extent(), self._start
+        full = size - start[0] > self._limit or events - start[1] > _MAX_EVENTS or requests - start[2] > _MAX_REQUESTS
+        if full or (not self._segment.writing and now > self._retry_at):
+            self._rotate()
+        elif self._segment.crowded or now - self._committed > _COMMIT_SECONDS:
+            self._segment.commit()
+            self._shelf.seal()
             self._committed = time.monotonic()
 
+    def _tell_findings(self) -> None:
+        findings = self.checker.state.results.findings
+        if len(findings) == self._seen:
+            return
+        recent, self._seen = list(itertools.islice(reversed(findings), len(findings) - self._seen)), len(findings)
+        if fresh := [key for key in reversed(recent) if key not in self._told]:
+            self._told.update(fresh)
+            for key, observer in itertools.product(fresh, self.observers):
+                observer.found(findings[key])
+            if self._segment.writing:
+                self._shelf.pin(self._segment.number)
+
+    def _rotate(self) -> None:
+        for observer in self.observers:
+            observer.rotating()
+        ended, state, now = self._segment, self.checker.state, time.time()
+        ended.append(Event(Kind.BOUNDARY, stop=len(state.results.requests), ref=GOES_ON, time=now))
+        ended.commit(closed=True)
+        if not ended.writing:
+            self._shelf.give_up_oldest()
+        events, former = checkpoint.take(state, ended.moments(), now)
+        if self._keep and (needed := sum(map(raw_bytes, events)) * _CHECKPOINT_SHARE) > self._keep:
+            advice = f"so reads of older KV go unverified; raise it to {needed * 1.5 / 1e6:.0f}MB or more"
+            self._warn("keep-too-small", f"{checkpoint.WITHOUT_STAMPS}, {advice}")
+            events, former = checkpoint.take(state, ended.moments(), now, with_stamps=False)
+        numbers = {old: new for new, old in enumerate([0, *former.tolist()])}
+        self._told = {
+            (kind, cause, pool, numbers[reader], numbers[writer])
+            for kind, cause, pool, reader, writer in self._told
+            if reader in numbers and writer in numbers
+        }
+        self.ingest.renumber(former.tolist())
+        self._rotations += 1
+        header = Event(Kind.CHECKPOINT, stop=len(events) + 2, time=now, numbers=former)
+        header.info = {} if ended.writing else {"lost": True}
+        self._begin([header, *events])
+        for observer in self.observers:
+            observer.rotated()
+
+    def _failed(self, why: str) -> None:
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
+        self._warn("disk", f"cannot write to {self._folder} ({why}); checking goes on, and the capture has a gap")
+
     def storage(self) -> Storage:
-        return Storage(True, self._writer.path.stat().st_size, 1, 0, 0)
+        shelf, segment = self._shelf, self._segment
+        size, segments = shelf.bytes + segment.on_disk, shelf.segments + bool(segment.on_disk)
+        return Storage(segment.writing, size, segments, len(shelf.pinned()) if self._keep else 0, self._rotations)
 
     def close(self) -> None:
-        self.upkeep()
-        self._writer.close()
-        manifest.write(self._folder)
+        self._tell_findings()
+        self._segment.commit(closed=True)
+        self._shelf.make_room(0)
+        while self._shelf.seal(wait=True):
+            self._shelf.make_room(0)
+        if self._segment.writing:
+            manifest.write(self._folder)

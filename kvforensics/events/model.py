@@ -75,6 +75,7 @@ TOKENS_REPEATED = 1  # DECODE: another pool's event gave these tokens in this st
 SKIPPED_FINGERPRINTS, SKIPPED_TENSORS = 0, 1
 LAST_PIECE = 1  # SEND
 ABANDONED = 1  # TRANSFER_END: the receiver gave up on it
+GOES_ON = 1  # BOUNDARY: in the next segment; else an export ends here
 
 
 @dataclass(slots=True)

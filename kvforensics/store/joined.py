@@ -6,17 +6,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvforensics.events.model import ABANDONED, WITH_SOURCE_POOL, Event, Kind, decode_columns
+from kvforensics.events.carried import renumber
+from kvforensics.events.model import ABANDONED, WITH_SOURCE_POOL, Event, Kind
 from kvforensics.events.runs import Array, grown
 from kvforensics.store.layout import ROW
 from kvforensics.store.reader import Segment
+from kvforensics.store.runs import Run, stitched
 
 _TRANSFERS = (Kind.SEND, Kind.RECEIVE, Kind.TRANSFER_START)
+_POOL_IN_REF = (*WITH_SOURCE_POOL, Kind.PAST)
 
 
 @dataclass(eq=False)
 class _Member:
-    segment: Segment
+    segment: Segment | Run
     transfers: list[Event]
     clock_offset: float = 0.0
     requests: Array = field(default_factory=lambda: np.zeros(1, np.int64))
@@ -31,13 +34,12 @@ class _Member:
         return self is not other and not self.sent.isdisjoint(other.reserved)
 
 
-def grouped(segments: list[Segment]) -> "list[Segment | Joined]":
+def grouped(segments: list[Segment]) -> "list[Stream]":
     """Those that share a key and a transfer are joined. Digests under different keys cannot be compared."""
-    by_key: dict[object, list[Segment]] = {}
-    for segment in segments:
-        key = segment.event(1).info.get("key") if len(segments) > 1 and segment.length else None
-        by_key.setdefault(key or segment, []).append(segment)
-    groups: list[Segment | Joined] = []
+    by_key: dict[object, list[Segment | Run]] = {}
+    for segment in stitched(segments):
+        by_key.setdefault((len(segments) > 1 and segment.info.get("key")) or segment, []).append(segment)
+    groups: list[Stream] = []
     for sharing in by_key.values():
         members = [_Member(each, each.outline(_TRANSFERS) if len(sharing) > 1 else []) for each in sharing]
         linked = [each for each in members if any(each.feeds(other) or other.feeds(each) for other in members)]
@@ -85,7 +87,7 @@ class Joined:
             while reached[member] < until:
                 event = next(streams[member])
                 reached[member] = event.seq
-                if event.kind == Kind.RECEIVE or (event.kind == Kind.TRANSFER_END and event.ref == ABANDONED):
+                if _awaits_its_sender(event):
                     yield from catch_up(sends.get(event.info["transfer"], []))
                 yield member, event
             pulling.remove(member)
@@ -141,25 +143,26 @@ class Joined:
         for member in self._members:
             its = [index for index, (owner, _) in enumerate(places) if owner is member]
             own = member.segment.rows(np.array([places[index][1] for index in its], np.int64))
-            own["request"], copies = member.requests[own["request"]], np.isin(own["kind"], WITH_SOURCE_POOL)
+            own["request"], copies = member.requests[own["request"]], np.isin(own["kind"], _POOL_IN_REF)
             own["ref"][copies] = [member.pools[pool] for pool in own["ref"][copies].tolist()]
             own["time"][own["time"] > 0] += member.clock_offset
             rows[its] = own
         return rows
 
 
+Stream = Segment | Run | Joined
+
+
+def _awaits_its_sender(event: Event) -> bool:
+    if event.kind == Kind.TRANSFER_START:
+        return bool(event.info.get("abandoned"))
+    return event.kind == Kind.RECEIVE or (event.kind == Kind.TRANSFER_END and event.ref == ABANDONED)
+
+
 def _renumbered(member: _Member, event: Event, seq: int) -> Event:
-    event.seq, event.request = seq, int(member.requests[event.request])
-    event.pool, event.source = member.pools[event.pool], member.sources[event.source]
+    renumber(event, member.requests)
+    event.seq, event.pool, event.source = seq, member.pools[event.pool], member.sources[event.source]
     event.time += member.clock_offset if event.time else 0
-    if event.kind in WITH_SOURCE_POOL:
+    if event.kind in _POOL_IN_REF:
         event.ref = member.pools[event.ref]
-    elif event.kind == Kind.REQUEST:
-        event.ref = int(member.requests[event.ref])
-    elif event.kind == Kind.GROW:
-        event.numbers = member.requests[event.numbers]
-    elif event.kind == Kind.DECODE:
-        columns = decode_columns(event).copy()
-        columns[0] = member.requests[columns[0]]
-        event.numbers = columns.ravel()
     return event

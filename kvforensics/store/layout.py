@@ -3,7 +3,7 @@
 import numpy as np
 
 FORMAT = "kvforensics"
-VERSION = 3  # an earlier version uses a part of what this one may hold
+VERSION = 4  # an earlier version uses a part of what this one may hold
 FIRST_SEGMENT = "segment-000001.h5"
 
 HEAPS = {"runs": "<i8", "numbers": "<i8", "digests": "<u8", "blob": "u1", "info": "u1"}

@@ -3,12 +3,16 @@
 import contextlib
 import ctypes
 import os
+import stat
+import weakref
 from pathlib import Path
 
 import h5py
 import numpy as np
 
 from kvforensics.errors import BadInput
+from kvforensics.store import manifest
+from kvforensics.store.folder import PINNED
 from kvforensics.store.layout import DATASETS, FORMAT, VERSION
 
 _FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32}
@@ -39,17 +43,58 @@ def _open(path: Path) -> h5py.File:
     return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY | h5py.h5f.ACC_SWMR_READ, access))
 
 
-def open_segment(path: Path) -> h5py.File:
-    if not os.access(path, os.R_OK):
-        raise BadInput(f"{path} may not be read by this user; captures are private to whoever made them")
-    if not path.is_file() or not h5py.is_hdf5(path):
-        raise BadInput(f"{path} is not an HDF5 file; if it is a list of events, run `kvforensics import` on it first")
+class Vanished(BadInput):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} is gone: its recorder has rotated it away, or it was moved; open the capture again, "
+            "or keep a copy with `kvforensics export`"
+        )
+
+
+class Held:
+    """Keeps a file's bytes after its name is gone."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def open(self) -> h5py.File:
+        # Through /proc, so that each reader has a place of its own in the file.
+        return h5py.File(open(f"/proc/self/fd/{self.descriptor}", "rb"), "r")
+
+
+def hold(path: Path) -> Held | None:
+    """For a segment that a running recorder may remove."""
+    if (path.parent / PINNED).exists() and not (path.parent / manifest.NAME).exists():
+        with contextlib.suppress(OSError):
+            return Held(path)
+    return None
+
+
+def _open_any(path: Path, held: Held | None) -> tuple[h5py.File, int]:
+    """The file, and its size."""
     try:
-        file = _open(path)
+        if path.exists() and not os.access(path, os.R_OK):
+            raise BadInput(f"{path} may not be read by this user; captures are private to whoever made them")
+        if not stat.S_ISREG(path.stat().st_mode) or not h5py.is_hdf5(path):
+            path.stat()  # it may just have gone
+            raise BadInput(
+                f"{path} is not an HDF5 file; if it is a list of events, run `kvforensics import` on it first"
+            )
+        return _open(path), path.stat().st_size
     except OSError:
-        raise damaged(path, "HDF5 cannot open it") from None
+        if path.exists():
+            raise damaged(path, "HDF5 cannot open it") from None
+    with contextlib.suppress(OSError):
+        if held:
+            return held.open(), os.fstat(held.descriptor).st_size
+    raise Vanished(path)
+
+
+def open_segment(path: Path, held: Held | None = None) -> h5py.File:
+    file, size = _open_any(path, held)
     try:
-        _check(path, file)
+        _check(path, file, size)
     except BadInput:
         file.close()
         raise
@@ -59,7 +104,7 @@ def open_segment(path: Path) -> h5py.File:
     return file
 
 
-def _check(path: Path, file: h5py.File) -> None:
+def _check(path: Path, file: h5py.File, size: int) -> None:
     if not np.array_equal(file.attrs.get("format", b""), FORMAT.encode()):
         raise BadInput(f"{path} is an HDF5 file but not a capture; give what `kvforensics capture` or `import` wrote")
     if not 1 <= (version := int(file.attrs["version"])) <= VERSION:
@@ -77,5 +122,5 @@ def _check(path: Path, file: h5py.File) -> None:
         if dataset.dtype != dtype or dataset.ndim != 1 or (name == "committed" and dataset.shape != (2,)):
             raise damaged(path, f"{name} has the wrong type")
         chunk_bytes = (dataset.chunks or (0,))[0] * dtype.itemsize
-        if dataset.nbytes > path.stat().st_size * _BEST_COMPRESSION or chunk_bytes > _MAX_CHUNK_BYTES:
+        if dataset.nbytes > size * _BEST_COMPRESSION or chunk_bytes > _MAX_CHUNK_BYTES:
             raise damaged(path, f"{name} declares more data than the file can hold")

@@ -2,9 +2,10 @@
 
 import itertools
 import json
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ import numpy as np
 
 from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, Event, Kind
 from kvforensics.events.runs import NO_RUNS, Array
+from kvforensics.store import repeats
+from kvforensics.store.folder import PINNED
 from kvforensics.store.layout import HEAPS, SCALARS
-from kvforensics.store.opening import damaged, open_segment
+from kvforensics.store.opening import Vanished, damaged, hold, open_segment
 
 _BLOCK_ROWS = 1 << 14
 _BLOCK_ITEMS = 1 << 21
@@ -24,10 +27,10 @@ _KINDS = [int(kind) for kind in Kind]
 
 
 class Segment:
-    """The events committed when it was opened. The file is open only while it is being read."""
+    """The events committed when it was opened. HDF5 has the file open only while it is being read."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._held = path, hold(path)
         with self._file() as file:
             events, closed = file["committed"][:].tolist()
             file["events"].refresh()
@@ -38,23 +41,41 @@ class Segment:
 
     @contextmanager
     def _file(self) -> Iterator[h5py.File]:
-        with open_segment(self.path) as file:
+        with open_segment(self.path, self._held) as file:
             try:
                 yield file
             except (OSError, RuntimeError, json.JSONDecodeError, UnicodeDecodeError):
                 raise damaged(self.path, "part of it cannot be read or fails its checksum") from None
 
-    def events(self) -> Generator[Event, None, None]:
+    @cached_property
+    def info(self) -> dict[str, Any]:
+        """How it was recorded."""
+        return self.event(1).info if self.length else {}
+
+    def events(self, skipped: int = 0, last: int | None = None) -> Generator[Event, None, None]:
+        """Only a checkpoint may be skipped."""
+        last, known = self.length if last is None else last, repeats.Repeats()
         # HDF5 reads and verifies the next block on another core while this one is used.
         with self._file() as file, ThreadPoolExecutor(1) as ahead:
             blocks = itertools.chain.from_iterable(
-                self._read(file, start, min(start + _BLOCK_ROWS, self.length), _ALL_BUT_BLOBS)
-                for start in range(0, self.length, _BLOCK_ROWS)
+                self._read(file, start, min(start + _BLOCK_ROWS, last), _ALL_BUT_BLOBS)
+                for start in range(skipped, last, _BLOCK_ROWS)
             )
             coming = ahead.submit(next, blocks, None)
             while block := coming.result():
                 coming = ahead.submit(next, blocks, None)
-                yield from _assemble(*block)
+                events = _assemble(*block)
+                fingerprinted = np.isin(block[0]["kind"], list(repeats.KINDS)).any()
+                yield from self._filled_in(events, known) if fingerprinted else events
+
+    def _filled_in(self, events: Iterator[Event], known: repeats.Repeats) -> Iterator[Event]:
+        for event in events:
+            if event.kind in repeats.KINDS:
+                try:
+                    known.fill_in(event)
+                except ValueError as error:
+                    raise damaged(self.path, str(error)) from None
+            yield event
 
     def event(self, seq: int) -> Event:
         with self._file() as file:
@@ -107,6 +128,18 @@ class Segment:
                 raise damaged(self.path, "part of it is blank")
             yield rows[first:last], bounds[first + 1 : last + 1] - bounds[first], parts, start + first
             first = last
+
+
+def segments_of(files: Iterable[Path]) -> list[Segment]:
+    """A recorder may have removed the oldest since they were listed."""
+    found = []
+    for file in files:
+        try:
+            found.append(Segment(file))
+        except Vanished:
+            if not (file.parent / PINNED).exists():
+                raise
+    return found
 
 
 def _info(text: bytes) -> Any:

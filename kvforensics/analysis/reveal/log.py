@@ -17,7 +17,7 @@ def case_folder(case: Path, captures: list[Path]) -> Path:
     """Refuse a place in this capture's folder, or in any other's."""
     folder, evidence = Path(os.path.realpath(case.expanduser())), {path.resolve() for path in captures}
     for each in (folder, *folder.parents):
-        if each in evidence or os.path.exists(each / "segment-000001.h5"):
+        if each in evidence or any(each.glob("segment-*.h5")):
             raise BadInput(f"{case} is in the capture {each}, which is never written to; choose a case folder outside")
     return folder
 

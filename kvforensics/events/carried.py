@@ -1,0 +1,81 @@
+"""What a checkpoint carries over from earlier segments, as events. docs/format.md describes each."""
+
+import numpy as np
+
+from kvforensics.events.model import FIRST_DIGEST, Event, Kind
+from kvforensics.events.runs import Array
+
+# A COLUMN's `ref` is an index into COLUMNS, and a HOLDING's into ROLES. Both are stored, so they only grow at the end.
+COLUMNS = (
+    *("context", "writer", "position", "computed", "taint", "fingerprint"),
+    *("how", "landed", "copied_for", "fingerprinted", "changed", "last_intact", "shelved", "nan"),
+    *("marks", "allocated", "released", "released_by"),
+)
+DIGEST_COLUMNS = ("context", "fingerprint", "shelved")
+REQUEST_COLUMNS = ("writer", "copied_for", "released_by")
+PAST_COLUMNS = ("computed", "landed", "fingerprinted", "changed", "last_intact", "allocated", "released")
+CLAIM_ROLES = ("owns", "shares", "displaced")
+ROLES = ("read", "wrote", "copied", *CLAIM_ROLES, "allocated", "shared", "released", "sent")
+
+
+def packed(values: Array) -> Array:
+    """One number for each stretch of equal values: its length in the low half, and the value in the high one."""
+    starts = np.flatnonzero(np.append(len(values) > 0, values[1:] != values[:-1]))
+    pairs = np.empty((len(starts), 2), "<i4")
+    pairs[:, 0], pairs[:, 1] = np.diff(starts, append=len(values)), values[starts]
+    return pairs.view("<i8").ravel()
+
+
+def packed_values(numbers: Array) -> Array:
+    """A view of each stretch's value."""
+    return numbers.view("<i4")[1::2]
+
+
+def spread(numbers: Array, values: Array, size: int) -> Array:
+    """Each of `values` as often as its stretch is long."""
+    lengths = numbers.view("<i4")[::2]
+    if lengths.sum(dtype=np.int64) != size:
+        raise ValueError("a column of the wrong length")
+    return values.repeat(lengths)
+
+
+def column_event(name: str, values: Array, pool: int = 0) -> Event:
+    event = Event(Kind.COLUMN, pool=pool, ref=COLUMNS.index(name), stop=len(values))
+    if name in DIGEST_COLUMNS:
+        event.digests, values = values[values >= FIRST_DIGEST], np.minimum(values, np.uint64(FIRST_DIGEST))
+    elif name == "position":  # which mostly rises with the slot
+        values = values - np.arange(len(values), dtype=np.int32)
+    event.numbers = packed(values)
+    return event
+
+
+def column_values(event: Event) -> Array:
+    name, values = COLUMNS[event.ref], spread(event.numbers, packed_values(event.numbers), event.stop)
+    if name in DIGEST_COLUMNS:
+        values = values.astype(np.uint64)
+        values[values >= FIRST_DIGEST] = event.digests
+    elif name == "position":
+        values += np.arange(len(values), dtype=np.int32)
+    return values
+
+
+def requests_in(event: Event) -> Array | None:
+    """A view of the requests among an event's `numbers`, if it has any."""
+    if event.kind == Kind.DECODE:
+        return event.numbers[: event.stop]
+    if event.kind in (Kind.GROW, Kind.CARRIED, Kind.ORIGIN):
+        return event.numbers
+    if event.kind == Kind.ROW or (event.kind == Kind.COLUMN and COLUMNS[event.ref] in REQUEST_COLUMNS):
+        return packed_values(event.numbers)
+    return None
+
+
+def renumber(event: Event, numbers: Array) -> None:
+    """Give each request that the event names the number that stands at its index."""
+    event.request = numbers.item(event.request)
+    if event.kind == Kind.REQUEST:
+        event.ref = numbers.item(event.ref)
+    elif len(event.numbers) and requests_in(event) is not None:
+        event.numbers = event.numbers.copy()
+        if (named := requests_in(event)) is not None:
+            np.copyto(named, numbers[named], where=named > 0)  # below that is the cache, or nobody

@@ -1,0 +1,81 @@
+"""Copying a segment with checksums and compression. A live file has neither, as both rewrite committed bytes.
+
+`python -m kvforensics.store.sealing SEGMENT` leaves the copy beside it, so that a collector need not wait.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from kvforensics.events.runs import Array
+from kvforensics.store.layout import DATASETS, FORMAT, HEAPS, VERSION
+from kvforensics.store.opening import open_segment
+
+_CHUNK_BYTES = 1 << 20
+_RANDOM_BYTES = ("digests", "blob")  # compression gains nothing on these
+
+
+def partial(path: Path) -> Path:
+    return path.with_name(path.name + ".partial")
+
+
+def abandon(file: h5py.File) -> None:
+    """Close it without another write: after one has failed, closing would record a length that the file lacks."""
+    with contextlib.suppress(OSError, RuntimeError, ValueError), open(os.devnull, "r+b") as nowhere:
+        if file:
+            os.dup2(nowhere.fileno(), file.id.get_vfd_handle(), inheritable=False)
+            file.close()
+
+
+@contextlib.contextmanager
+def created(path: Path) -> Iterator[h5py.File]:
+    """A new file, which is removed if the block fails and otherwise left open."""
+    os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    with contextlib.ExitStack() as undo:
+        undo.callback(path.unlink, missing_ok=True)
+        # Without a chunk cache, a failed write is an exception now instead of a crash at exit.
+        file = h5py.File(path, "w", libver="v110", rdcc_nbytes=0, locking=False)
+        undo.callback(abandon, file)
+        file.attrs["format"], file.attrs["version"] = np.bytes_(FORMAT), VERSION
+        file.create_dataset("committed", data=np.zeros(2, "<i8"))
+        yield file
+        undo.pop_all()
+
+
+def copy(source: Path, target: Path, events: int | None = None, last: Array | None = None) -> None:
+    """Its committed events, or only so many. `last` is a row to add, of an event with no arrays, which closes it."""
+    with open_segment(source) as live, created(target) as sealed:
+        committed, closed = live["committed"][:].tolist()
+        events = committed if events is None else events
+        for dataset in DATASETS:
+            live[dataset].refresh()
+        final = live["events"][events - 1] if events else np.zeros((), DATASETS["events"])
+        lengths = {"events": events} | {heap: int(final[f"{heap}_end"]) for heap in HEAPS}
+        for name, length in lengths.items():
+            dtype, extra = DATASETS[name], name == "events" and last is not None
+            rows = max(1, min(length + extra, _CHUNK_BYTES // dtype.itemsize))
+            packing = {} if name in _RANDOM_BYTES else {"compression": "gzip", "shuffle": True}
+            dataset = sealed.create_dataset(
+                name, (length + extra,), dtype, maxshape=(None,), chunks=(rows,), fletcher32=True, **packing
+            )
+            for start in range(0, length, rows * 16):
+                part = slice(start, min(start + rows * 16, length))
+                dataset[part] = live[name][part]
+        if last is not None:
+            for heap in HEAPS:
+                last[f"{heap}_end"] = lengths[heap]
+            sealed["events"][events:] = last
+        sealed["committed"][:] = (events, closed) if last is None else (events + 1, True)
+        sealed.flush()
+        sealed.close()
+        with target.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+if __name__ == "__main__":
+    copy(Path(sys.argv[1]), partial(Path(sys.argv[1])))

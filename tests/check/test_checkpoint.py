@@ -1,0 +1,94 @@
+"""A checker that starts again from its checkpoint finds what one that never stopped finds."""
+
+import random
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kvforensics.check import checkpoint
+from kvforensics.check.checker import Checker
+from kvforensics.check.past import MOMENT
+from kvforensics.collector.ingest import Ingest, SourceIngest
+from kvforensics.events import carried
+from kvforensics.events.settings import Settings
+from kvforensics.events.vocabulary import Vocabulary
+from tests.check.histories import POOLS
+from tests.check.test_twin import TWINS_HAZARDS, batched, history
+from tests.check.twin import listed
+
+
+class Restarting:
+    def __init__(self):
+        self.findings, self.unverified, self.hazards = defaultdict(set), defaultdict(set), set()
+        self.checker, self.moments = Checker(), []
+        self.ingest = Ingest(Settings(), self.store)
+
+    def store(self, event):
+        self.moments.append((event.kind, event.request, event.at, event.ref, event.step, event.time))
+        self.checker.feed(replace(event, seq=len(self.moments)))
+
+    def harvest(self):
+        results = self.checker.results()
+        names = {0: None} | {number: request.info["name"] for number, request in results.requests.items()}
+        for (kind, cause, pool, reader, writer), finding in results.findings.items():
+            self.findings[kind, cause, POOLS[pool - 1], names[reader], names[writer]] |= set(listed(finding.positions))
+        for number, request in results.requests.items():
+            if len(request.unverified):
+                self.unverified[names[number]] |= set(listed(request.unverified))
+        self.hazards |= {(k, POOLS[pool - 1], names[who]) for k, pool, who, _ in results.hazards if k in TWINS_HAZARDS}
+        return self.findings, self.unverified, self.hazards
+
+    def restart(self):
+        self.harvest()
+        events, former = checkpoint.take(self.checker.state, np.array(self.moments, MOMENT), 1.0)
+        self.ingest.renumber(former.tolist())
+        self.checker, self.moments = Checker(), []
+        for event in events:
+            self.store(event)
+
+
+def with_restarts(events, chance, rate):
+    restarting, vocabulary = Restarting(), Vocabulary()
+    source = SourceIngest(restarting.ingest, {})
+    for event in events:
+        for each in batched(event) if event["event"] == "decode" else vocabulary.translate(event):
+            source.feed(each)
+        if chance.random() < rate:
+            restarting.restart()
+    return restarting.harvest()
+
+
+@pytest.fixture
+def nobody_is_forgotten(monkeypatch):
+    monkeypatch.setattr(checkpoint, "_RECENT", 1000)
+
+
+@pytest.mark.usefixtures("nobody_is_forgotten")
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 192, 12))])
+def test_it_agrees_with_the_twin_wherever_it_restarts(first):
+    for seed in range(first, first + 12):
+        events, expected = history(seed)
+        assert with_restarts(events, random.Random(seed), 0.04) == expected, f"seed {seed}"
+
+
+@pytest.mark.slow
+def test_forgetting_ended_requests_accuses_nobody_anew(monkeypatch):
+    monkeypatch.setattr(checkpoint, "_RECENT", 0)
+    for seed in range(0, 160, 4):
+        events, (expected, _, _) = history(seed)
+        wrong = defaultdict(set)
+        for (_, _, pool, reader, _), positions in expected.items():
+            wrong[pool, reader] |= positions
+        for (_, _, pool, reader, _), positions in with_restarts(events, random.Random(seed), 0.04)[0].items():
+            assert positions <= wrong[pool, reader], f"seed {seed}"
+
+
+@pytest.mark.parametrize("name", carried.COLUMNS)
+def test_a_column_comes_back_as_it_was(name):
+    chance = np.random.default_rng(0)
+    values = chance.integers(-1, 4, 300).repeat(chance.integers(1, 4, 300)).astype(np.int32)
+    if name in carried.DIGEST_COLUMNS:
+        values = values.astype(np.uint64)
+    assert carried.column_values(carried.column_event(name, values)).tolist() == values.tolist()

@@ -1,0 +1,56 @@
+"""A collector's ledger in this process, fed with public events and rotated where a test says."""
+
+from kvforensics.collector.digests import Digests
+from kvforensics.collector.ingest import SourceIngest
+from kvforensics.collector.ledger import Ledger, Observer
+from kvforensics.events.settings import Settings
+from kvforensics.events.vocabulary import Vocabulary
+from kvforensics.store import folder as capture_folder
+from tests.check.test_twin import batched
+from tests.scenes import end, on, pool, prefill
+
+ROTATE = {"event": "rotate"}
+START = 1_700_000_000
+
+
+class Flight(Observer):
+    def __init__(self, folder, keep=None, key=None, **settings):
+        capture_folder.create(folder, resume=True)
+        self.folder, self.warnings, self.alerts, self.clock = folder, [], [], START
+        self.ledger = Ledger(folder, Settings(**settings), Digests(key), {}, keep, lambda *w: self.warnings.append(w))
+        self.ledger.observers.append(self)
+        self.source, self._vocabulary = SourceIngest(self.ledger.ingest, {"engine": "test"}), Vocabulary()
+
+    def found(self, finding):
+        requests = self.ledger.checker.state.results.requests
+        names = (requests[each].info["name"] if each else None for each in (finding.reader, finding.writer))
+        self.alerts.append((finding.kind, finding.cause, *names))
+
+    def feed(self, events):
+        for event in events:
+            if event is ROTATE:
+                self.ledger._rotate()
+                continue
+            self.clock += 1 / 8
+            for each in batched(event) if event["event"] == "decode" else self._vocabulary.translate(event):
+                each.time = self.clock
+                self.source.feed(each)
+            self.ledger.upkeep()
+        return self
+
+    def close(self):
+        self.source.close()
+        self.ledger.close()
+        return sorted(self.folder.glob("*.h5"))
+
+
+def traffic(first, stop, length=200):
+    """Honest requests on the pool of `roomy`, which leave its first 64 slots alone."""
+    for number in range(first, stop):
+        name, start = f"q{number}", 64 + number % 8 * length
+        yield from prefill(name, range(number, number + length), start, "quiet")
+        yield from (on("release", name, start, start + length), end(name))
+
+
+def roomy(length=200):
+    return pool(slots=64 + 8 * length)
