@@ -21,7 +21,7 @@ _LONGEST_HOLD = REPEAT_SECONDS * 1.5
 _NOTICED_WITHIN = 5 * READING_SECONDS
 
 
-@dataclass
+@dataclass(eq=False)
 class Device:
     uuid: str | None  # None for the failures of an NVML that had named no GPU yet
     described: Record = field(default_factory=dict)
@@ -58,6 +58,15 @@ class Device:
                 yield sample["time"], sample["until"], sample["error"]
             if self.uuid and following and following["time"] > sample["until"]:
                 yield sample["until"], following["time"], NOT_RECORDED
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:,.1f}"
+
+
+def short_uuid(uuid: object) -> str:
+    """Its prefix and first group, which is enough to find it in `nvidia-smi -L`."""
+    return "-".join(str(uuid).split("-")[:2])
 
 
 def devices(parts: Sequence[Part]) -> list[Device]:

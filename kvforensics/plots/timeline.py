@@ -11,7 +11,7 @@ from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.occupancy import GARBAGE, HANDED_ON, LEFT_OVER, NOT_KNOWN, RESERVED
 from kvforensics.errors import BadInput
-from kvforensics.plots import arrows, framing, marks, texture
+from kvforensics.plots import arrows, framing, gpus, marks, texture
 from kvforensics.plots.overview import Overview
 from kvforensics.plots.panel import Panel
 from kvforensics.plots.scene import Pool, Record, Scene, span
@@ -36,9 +36,11 @@ class Timeline(Picture):
         self.clear()
         self._drawn: object = None
         self._arrows: list[Artist] = []
+        self._gpu_rows = [gpus.Row(self.scene, device) for device in gpus.choose(self.scene, pools)]
         high, rows = _PANEL_HEIGHTS[len(pools) - 1], legend_shape(self._possible_keys(pools))[0]
         top = _TOP + _STRIP * self._with_overview
-        height = top + len(pools) * (high + _GAP) - _GAP + _AXIS + rows * _LEGEND_ROW + 0.05
+        under, strip = top + len(pools) * (high + _GAP), gpus.height(len(self._gpu_rows))
+        height = under + (strip or -_GAP) + _AXIS + rows * _LEGEND_ROW + 0.05
         self.set_size_inches(WIDTH, height)
 
         def place(below: float, tall: float, **options: Any) -> Axes:
@@ -48,9 +50,10 @@ class Timeline(Picture):
         self.panels: list[Panel] = []
         for index, pool in enumerate(pools):
             axes = place(top + index * (high + _GAP), high, sharex=self.panels[0].axes if index else None)
-            axes.tick_params(labelbottom=index == len(pools) - 1)
+            axes.tick_params(labelbottom=index == len(pools) - 1 and not strip)
             self.panels.append(Panel(axes, self.scene, pool))
-        time_axis(self.panels[-1].axes, self.scene.clock)
+        self.gpus = gpus.Strip(place(under, strip, sharex=self.panels[0].axes), self._gpu_rows) if strip else None
+        time_axis((self.gpus or self.panels[-1]).axes, self.scene.clock)
         self.overview = Overview(place(_TOP + 0.05, 0.18), self.scene) if self._with_overview else None
         summary = self.scene.capture._summary
         title = f"{summary['verdict'].upper()}  {wording.headline(summary)}"
@@ -67,12 +70,17 @@ class Timeline(Picture):
         super().draw(renderer)
 
     def refresh(self) -> None:
+        if self.gpus:
+            # Its rows stay put when the toolbar pans or zooms there.
+            self.gpus.axes.set_ylim(0, len(self._gpu_rows))
         view = [(*each.axes.viewLim.extents, *each.axes.bbox.size) for each in self.panels], self.focus
         if view == self._drawn:
             return
         self._drawn = view
         for panel in self.panels:
             panel.refresh(self.focus)
+        if self.gpus:
+            self.gpus.refresh()
         for artist in [*self._arrows, *self.legends]:
             artist.remove()
         chosen, left_out = arrows.choose(self.panels, self.scene)
@@ -86,6 +94,7 @@ class Timeline(Picture):
             *texture.entries({state for panel in self.panels for state in panel.states}),
             *arrows.entries(not all(faults), any(faults), left_out),
             *[marks.entry()] * bool(self.scene.findings),
+            *(self.gpus.keys if self.gpus else ()),
         ]
         if keys:
             legend(self, keys, loc="upper center", bbox_to_anchor=(0.5, self._legend_top), borderaxespad=0)
@@ -99,13 +108,15 @@ class Timeline(Picture):
             *texture.entries([LEFT_OVER, HANDED_ON, RESERVED, *[NOT_KNOWN, GARBAGE] * rare]),
             *arrows.entries(transfers > 0, transfers > 0, transfers * (transfers > arrows.MAX_ARROWS)),
             *[marks.entry()] * bool(self.scene.findings),
+            *gpus.entries() * bool(self._gpu_rows),
         ]
 
     def _left_out(self) -> str:
         seen = len(np.unique(np.concatenate([panel.boxes["finding"] for panel in self.panels])))
         findings, pools = len(self.scene.findings), len(framing.used_pools(self.scene))
         lines = [f"{seen:,} of {wording.counted(findings, 'finding')} in view"] * bool(findings)
-        return "\n".join(lines + [f"{len(self.panels)} of {pools:,} pools shown"] * (len(self.panels) < pools))
+        lines += [f"{len(self.panels)} of {pools:,} pools shown"] * (len(self.panels) < pools)
+        return "\n".join(lines + gpus.left_out(self.scene, len(self._gpu_rows)))
 
 
 def timeline(
@@ -139,7 +150,8 @@ def timeline(
         zoomed = {each: (rows[0], min(rows[1], each.size)) for each in pools if rows[0] < each.size}
         view = view._replace(slots=view.slots | zoomed)
     view = view._replace(moments=moments or view.moments)
-    figure = Timeline(scene, pools, with_overview=view != everything or len(pools) < len(framing.used_pools(scene)))
+    partial = len(pools) < len(framing.used_pools(scene)) or len(gpus.candidates(scene)) > gpus.MAX_ROWS
+    figure = Timeline(scene, pools, with_overview=view != everything or partial)
     figure.look_at(view, focus)
     figure.refresh()
     return figure

@@ -7,21 +7,23 @@ from kvforensics.analysis.wording import Record
 from kvforensics.plots.context import plot_context
 from kvforensics.plots.health import plot_health
 from kvforensics.plots.tenants import plot_tenants
-from kvforensics.plots.timeline import timeline
+from kvforensics.plots.timeline import Timeline, timeline
 from kvforensics.report.document import Block, Figure, Heading
 from kvforensics.report.inquiry import Inquiry
 
 
 def reuse(inquiry: Inquiry) -> Iterator[Block]:
     if any(pool.high for part in inquiry.capture._parts for pool in part.results.pools.values()):
+        figure = timeline(inquiry.capture)
         yield Figure(
             "timeline",
-            timeline(inquiry.capture).png(),
+            figure.png(),
             "Slots against time, coloured by whose KV they hold",
             "How slots were reused. A solid colour is KV in use. Pale stripes are KV left over after release, which "
             "stays readable until it is overwritten."
-            + " A red box is a wrong read: the colour under it says whose KV was read."
-            * bool(inquiry.findings),
+            + " A red box is a wrong read: the colour under it says whose KV was read." * bool(inquiry.findings)
+            + " The strip at the bottom has a row for each GPU, with its memory from empty to full."
+            * bool(isinstance(figure, Timeline) and figure.gpus),
         )
 
 

@@ -10,6 +10,7 @@ from kvforensics.errors import BadInput
 from kvforensics.report.document import Answers, Block, Bullets, Code, Heading, Line, Paragraph, Strong, Table, Verbatim
 from kvforensics.report.inquiry import Inquiry
 from kvforensics.report.naming import engine_name, left_out, listed, short
+from kvforensics.report.sections import gpus
 from kvforensics.store import manifest
 
 TITLE = "Evidence"
@@ -32,6 +33,7 @@ def blocks(inquiry: Inquiry) -> Iterator[Block]:
     yield Heading("Environment")
     yield Answers(list(_environment(inquiry)))
     yield from _pools(inquiry)
+    yield from gpus.blocks(inquiry)
     if not inquiry.redacted:
         yield Heading("Files")
         yield from _files(inquiry)
@@ -53,17 +55,11 @@ def _environment(inquiry: Inquiry) -> Iterator[tuple[Line, Line]]:
     )
     engines = (name + f" ({times} recorded instances)" * (times > 1) for name, times in runs.items())
     yield "Engine", listed(engines, MAX_ROWS) or "none was recorded"
-    recorded = _recorded(inquiry)
-    devices = (
-        f"{each.get('name')} ({each.get('uuid')}, driver {each.get('driver')})"
-        for info in recorded
-        for each in info.get("devices", ())
-    )
-    yield "Devices", listed(devices, MAX_ROWS) or "no GPU is on record"
+    yield "Devices", gpus.described(inquiry)
     options = (
         f"kvforensics {info.get('kvforensics')}, --tensors {info.get('tensors')}"
         + " --tokens" * bool(info.get("tokens"))
-        for info in recorded
+        for info in _recorded(inquiry)
         if info
     )
     yield "Recorded with", listed(options) or "not on record"
