@@ -22,11 +22,12 @@ _NOTE_ROOM = 1.95  # inches
 _THINNEST = 3  # pixels, for what must not fall between two
 _MARK_PIXELS = 14
 _AREAS: dict[str, dict[str, Any]] = {
+    "free": {"facecolor": "#eceff2", "linewidth": 0},
     "GPU memory in use": {"facecolor": "#8794a1", "linewidth": 0},
     "GPU memory not known": {"facecolor": "white", "edgecolor": FAINT, "hatch": "....", "linewidth": 0},
     "another process on the GPU": {"facecolor": INK, "linewidth": 0},
 }
-_MEMORY, _UNKNOWN, _OTHERS = _AREAS
+_FREE, _MEMORY, _UNKNOWN, _OTHERS = _AREAS
 _ERRORS: dict[str, dict[str, Any]] = {
     "ecc_corrected": {"label": "corrected ECC error", "marker": "o", "markersize": 4, "markerfacecolor": "white"},
     "ecc_uncorrected": {"label": "uncorrected ECC error", "marker": "X", "markersize": 7, "markeredgewidth": 0},
@@ -86,7 +87,6 @@ class Strip:
         axes.tick_params(labelsize=SMALL)
         axes.tick_params(axis="y", length=0)
         for floor in self._floors:
-            axes.axhspan(floor, floor + _FULL, facecolor="#eceff2", linewidth=0, zorder=0)
             axes.axhline(floor, color=FAINT, linewidth=0.5)
 
     @property
@@ -115,6 +115,7 @@ class Strip:
         if (total := row.device.last("memory_total")) and len(row.times):
             used = row.used[(np.searchsorted(row.times, edges[1:], side="right") - 1).clip(0)]
             known = _touched(edges, row.times, row.untils) & np.isfinite(used)
+            self._fill(_FREE, edges, known, floor, floor + _FULL)
             self._fill(_MEMORY, edges, known, floor, floor + _FULL * used / total)
         holes = _touched(edges, row.holes[:, 0], row.holes[:, 1], _THINNEST)
         self._fill(_UNKNOWN, edges, holes | (~known & (edges[1:] <= row.end)), floor, floor + _FULL)
