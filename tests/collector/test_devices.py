@@ -188,6 +188,24 @@ def test_an_uncorrected_error_that_kills_the_engine_is_its_pools_hazard(nvml, tm
     assert collecting.finish().hazards[["kind", "pool"]].values.tolist() == [["uncorrected-ecc", "kv"]]
 
 
+def test_each_segment_stands_alone(nvml, tmp_path):
+    nvml(pids=[ENGINE, STRANGER])
+    collecting = Collecting(tmp_path)
+    collecting.read()
+    nvml(uncorrected=3)
+    collecting.read()
+    for _ in range(2):
+        collecting.ledger._rotate()
+    whole = collecting.finish()
+    assert [each["new_ecc_uncorrected"] for each in whole.to_dict()["devices"]["gpus"]] == [1, 0]
+    assert unsampled(whole) == []
+    segments = sorted(collecting.folder.glob("*.h5"))
+    assert len(segments) == 3
+    for segment in map(kvforensics.open, segments):
+        assert sorted(segment.hazards.kind) == ["shared-gpu", "uncorrected-ecc"]
+        assert [each["ecc_uncorrected"] for each in gpus(segment).values()] == [3, 0]
+
+
 @pytest.mark.parametrize("named", [INSTANCE, 0], ids=["CUDA names the instance", "CUDA names its GPU"])
 def test_mig(nvml, tmp_path, named):
     nvml(count=1, mig=1, pids=[ENGINE, STRANGER])

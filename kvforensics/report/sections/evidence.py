@@ -55,11 +55,12 @@ def _environment(inquiry: Inquiry) -> Iterator[tuple[Line, Line]]:
     )
     engines = (name + f" ({times} recorded instances)" * (times > 1) for name, times in runs.items())
     yield "Engine", listed(engines, MAX_ROWS) or "none was recorded"
-    yield "Devices", gpus.described(inquiry)
+    recorded = _recorded(inquiry)
+    yield "Devices", gpus.described(inquiry, recorded)
     options = (
         f"kvforensics {info.get('kvforensics')}, --tensors {info.get('tensors')}"
         + " --tokens" * bool(info.get("tokens"))
-        for info in _recorded(inquiry)
+        for info in recorded
         if info
     )
     yield "Recorded with", listed(options) or "not on record"

@@ -16,14 +16,17 @@ _UNKNOWN = "not known"
 _HEADS = ["GPU", "Pools", "MIG", "Peak memory, GiB", "Corrected ECC", "Uncorrected", "Other processes"]
 
 
-def described(inquiry: Inquiry) -> str:
+def described(inquiry: Inquiry, recorded: list[Record]) -> str:
     """Each model and driver, with its GPUs' whole UUIDs."""
-    kinds: dict[str, list[Record]] = defaultdict(list)
-    for gpu in inquiry.summary["devices"]["gpus"]:
-        if not gpu["parent"]:
-            driver = f" with driver {short(gpu['driver'])}" * bool(gpu["driver"])
-            kinds[f"{short(gpu['name'] or 'a model that is not on record')}{driver}"].append(gpu)
-    lines = (f"{kind}: {listed((each['uuid'] for each in gpus), MAX_ROWS)}" for kind, gpus in kinds.items())
+    # Captures that are joined keep one description between them, so each file's own is read too.
+    named = [each for info in recorded for each in info.get("devices", ())]
+    gpus = {each.get("uuid"): each for each in [*inquiry.summary["devices"]["gpus"], *named]}
+    kinds: dict[str, list[str]] = defaultdict(list)
+    for uuid, gpu in gpus.items():
+        if not gpu.get("parent"):
+            driver = f" with driver {short(gpu['driver'])}" if gpu.get("driver") else ""
+            kinds[f"{short(gpu.get('name') or 'a model that is not on record')}{driver}"].append(str(uuid))
+    lines = (f"{kind}: {listed(uuids, MAX_ROWS)}" for kind, uuids in kinds.items())
     return "; ".join(lines) or "no GPU is on record"
 
 
