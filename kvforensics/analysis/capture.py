@@ -36,7 +36,7 @@ from kvforensics.events.runs import Array
 from kvforensics.gateway.log import read_log
 from kvforensics.store.folder import segments
 from kvforensics.store.joined import grouped
-from kvforensics.store.reader import Segment
+from kvforensics.store.reader import segments_of
 
 PathLike = str | os.PathLike[str]
 
@@ -64,8 +64,9 @@ class Capture:
         self.paths = [Path(path).expanduser() for path in paths]
         self._parts: list[TracedPart] = []
         files = {file.resolve(): file for path in self.paths for file in segments(path)}
-        self._files = list(files.values())
-        for segment in grouped([Segment(file) for file in self._files]):
+        present = segments_of(files.values())
+        self._files = [each.path for each in present]
+        for segment in grouped(present):
             offset = sum(len(part.results.requests) for part in self._parts)
             self._parts.append(TracedPart(segment, offset, at_once=trace))
         uses = Counter(name for part in self._parts for name in part.pool_names.values())
@@ -220,6 +221,13 @@ class Capture:
             for part in self._parts
             for each in part.results.requests.values()
             if each.sender
+        }
+        # One that is only remembered from before a checkpoint, or from another node, may be here in full as well.
+        senders |= {
+            number + part.offset
+            for part in self._parts
+            for number, each in part.results.requests.items()
+            if each.carried and not each.reads
         }
         matches = [[each for each in numbers if each not in senders] or numbers for numbers in matches]
         number = next((numbers[0] for numbers in matches if len(numbers) == 1), None)

@@ -29,7 +29,12 @@ class Clock(NamedTuple):
 
 
 def clock(parts: Sequence[Part]) -> Clock:
-    arrivals = [request.arrived for part in parts for request in part.results.requests.values()]
+    arrivals = [
+        max(request.arrived, part.results.since)
+        for part in parts
+        for request in part.results.requests.values()
+        if not request.info.get("remote")
+    ]
     last = max((part.results.last_time for part in parts), default=0.0)
     if arrivals and all(arrivals) and last > (first := min(arrivals)):
         # A margin, so that what the last request left behind shows too.

@@ -51,8 +51,11 @@ class Health:
             return totals
         firsts = np.append(0, trail.changes["end"][:-1])
         ops, requests, numbers = trail.ops[firsts], trail.changes["request"], np.arange(len(firsts))
-        # A gap may hide a request's hit.
-        prompts = np.array([0, *(0 if each.in_gap else each.prompt_length for each in results.requests.values())])
+        # A gap may hide a request's hit, and so does a checkpoint.
+        unseen = (each.in_gap or each.carried for each in results.requests.values())
+        prompts = np.array([0, *(each.prompt_length for each in results.requests.values())]) * ~np.array(
+            [True, *unseen]
+        )
         first_write = np.full(len(prompts), len(firsts))
         np.minimum.at(first_write, requests[ops <= COPIED], numbers[ops <= COPIED])
         claims = (ops >= ALLOCATED) & (trail.values[firsts] > 0)

@@ -1,11 +1,13 @@
 """The whole history of one slot."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from kvforensics.analysis import earlier
 from kvforensics.analysis.frames import frame
 from kvforensics.analysis.part import Part
 from kvforensics.events.model import Event, Kind, decode_columns, split_decode, split_grow
@@ -25,6 +27,7 @@ _WHAT: dict[int, str] = {
     Kind.SEND: "sent",
     Kind.RECEIVE: "received",
 }
+_BEFORE = "before the capture begins"
 
 
 def _offsets(runs: Array, slot: int) -> list[int]:
@@ -41,7 +44,7 @@ class _History:
         self.rows: list[dict[str, Any]] = []
         self.pointers: dict[int, set[int]] = defaultdict(set)  # by request, the positions that point here
         self._reading: dict[tuple[int, int], dict[str, Any]] = {}
-        self._fingerprint = 0
+        self._fingerprint, self._earlier = 0, earlier.Earlier()
 
     def _add(self, event: Event, what: str, position: int | None = None, detail: str | None = None) -> dict[str, Any]:
         who = {"request": self._part.name(event.request), "tenant": self._part.tenant(event.request)}
@@ -49,7 +52,14 @@ class _History:
         self.rows.append({**when, "what": what, **who, "position": position, "times": 1, "detail": detail})
         return self.rows[-1]
 
+    def _inherit(self, event: Event, left: earlier.Leftovers) -> None:
+        for index in np.flatnonzero(left.slots == self._slot).tolist():
+            self._fingerprint, position = int(left.fingerprint[index]), int(left.position[index])
+            self._add(replace(event, request=int(left.writer[index]), step=0), "write", position, _BEFORE)
+
     def feed(self, event: Event) -> None:
+        if event.pool == self._pool and (left := self._earlier.feed(event)):
+            self._inherit(event, left)
         if event.kind == Kind.COPY and event.ref == self._pool:
             for offset in _offsets(event.numbers.reshape(-1, 2), self._slot):
                 target = f"to {self._part.pool_names[event.pool]} slot {expand(event.runs)[offset]}"
@@ -59,6 +69,8 @@ class _History:
             source = self._part.results.pools[self._pool].source
             if offsets or (not len(event.runs) and event.pool in (0, self._pool) and event.source == source):
                 self._add(event, "gap", detail=event.info["why"])
+        elif offsets and (claim := earlier.claim(event)):
+            self._add(event, _WHAT[claim], detail=_BEFORE)
         elif event.pool == self._pool and event.kind == Kind.TABLE:
             if offsets or event.request in self.pointers:
                 replaced = range(event.at, event.at + count(event.runs))

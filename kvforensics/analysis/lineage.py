@@ -1,10 +1,12 @@
 """Every buffer that a request held, wrote or read, with who had it before and after."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from kvforensics.analysis import earlier
 from kvforensics.analysis.frames import frame
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.tables import Table
@@ -37,13 +39,18 @@ class _Tenures:
         return self._rows[1 : self._used]
 
     def feed(self, event: Event) -> None:
-        claiming = event.kind in (Kind.ALLOC, Kind.SHARE)
+        held_before = earlier.claim(event)
+        claiming = held_before or event.kind in (Kind.ALLOC, Kind.SHARE)
         if event.request != self._request:
             if claiming and event.request:
                 slots = expand(event.runs)
                 rows = self._latest[slots]
                 self._rows["after"][rows[self._rows["after"][rows] == 0]] = event.request
                 self._holder[slots] = event.request
+        elif held_before:
+            slots = expand(event.runs)
+            self._open(slots[self._latest[slots] == 0], replace(event, time=0.0), 1 if held_before == Kind.ALLOC else 2)
+            self._rows["released"][self._latest[slots]] = False
         elif claiming:
             self._open(expand(event.runs), event, 1 if event.kind == Kind.ALLOC else 2)
         elif event.kind == Kind.RELEASE:
@@ -56,6 +63,15 @@ class _Tenures:
         elif event.kind in (Kind.WRITE, Kind.COPY, Kind.RECEIVE):
             slots = expand(event.runs)[: self._received.get(event.seq)]
             self._use(event, "wrote", event.at + np.arange(len(slots)) if event.kind == Kind.WRITE else None, slots)
+
+    def inherit(self, event: Event, left: earlier.Leftovers) -> None:
+        """Of the time before the capture, only each slot's writer is known."""
+        own = left.writer == self._request
+        self._holder[left.slots[~own]] = left.writer[~own]
+        slots = left.slots[own][order := np.argsort(left.position[own], kind="stable")]
+        self._open(slots, replace(event, time=0.0), 1)
+        self._use(event, "wrote", left.position[own][order], slots)
+        self._rows["released"][self._latest[slots]] = True
 
     def _open(self, slots: Array, event: Event, claim: int) -> None:
         self._rows = grown(self._rows, self._used + len(slots))
@@ -79,8 +95,11 @@ class _Tenures:
 def lineage(part: Part, request: int, findings: list[dict[str, Any]]) -> pd.DataFrame:
     """`findings` are those in which the request is the reader or the writer."""
     pools: dict[int, _Tenures] = {}
+    before = earlier.Earlier()
     for event in part.plain_events(request):
-        if event.kind == Kind.POOL:
+        if left := before.feed(event):
+            pools[event.pool].inherit(event, left)
+        elif event.kind == Kind.POOL:
             pools[event.pool] = _Tenures(request, event.info["slots"], part.results.short_receipts)
         elif event.pool:
             pools[event.pool].feed(event)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from kvforensics.analysis.earlier import Earlier
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.events.model import FIRST_DIGEST, UNKNOWN, Kind, decode_columns
@@ -13,8 +14,11 @@ from kvforensics.events.runs import Array, covers, grown, to_runs, union
 
 def _context_ids(part: Part) -> Iterator[tuple[Array, Array, Array]]:
     """Columns of request, position and id."""
+    earlier = Earlier()
     for event in part.segment.events():
-        if event.kind == Kind.TOKENS and (size := len(event.digests)):
+        if left := earlier.feed(event):
+            yield left.writer + part.offset, left.position, left.context
+        elif event.kind == Kind.TOKENS and (size := len(event.digests)):
             yield np.full(size, event.request + part.offset), event.at + np.arange(size), event.digests
         elif event.kind == Kind.DECODE:
             requests, positions = decode_columns(event)[:2]
@@ -28,7 +32,7 @@ def _ids_of(parts: Sequence[Part], lengths: dict[int, int]) -> dict[int, Array]:
     for requests, positions, values in (columns for part in parts for columns in _context_ids(part)):
         for request in np.unique(requests[wanted[requests]]).tolist():
             its = requests == request
-            ids[request] = grown(ids[request], int(positions[its][-1]) + 1, UNKNOWN)
+            ids[request] = grown(ids[request], int(positions[its].max()) + 1, UNKNOWN)
             ids[request][positions[its]] = values[its]
     return ids
 

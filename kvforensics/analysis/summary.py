@@ -90,10 +90,11 @@ class _Describer:
         for entry in sorted(entries, key=lambda each: (each.seq, each.role == "read")):
             row = self._rows[entry.seq]
             line = {"role": entry.role, "by": self._who(self._actor(entry))}
-            if row["kind"] in (Kind.RECEIVE, Kind.FINGERPRINT) and entry.role in _BY_TRANSFER:
-                line["role"] = _BY_TRANSFER[entry.role] if row["kind"] == Kind.RECEIVE else "landed"
+            kind = row["at"] if row["kind"] == Kind.PAST else row["kind"]
+            if kind in (Kind.RECEIVE, Kind.FINGERPRINT) and entry.role in _BY_TRANSFER:
+                line["role"] = _BY_TRANSFER[entry.role] if kind == Kind.RECEIVE else "landed"
             elif entry.role in ("copied", "filled"):
-                line["from_pool"] = self.part.pool_names[int(row["ref"])]
+                line["from_pool"] = self.part.pool_names.get(int(row["ref"]))
             if lines and all(lines[-1].get(key) == value for key, value in line.items()):
                 lines[-1]["slots"] = union(lines[-1]["slots"], entry.slots)
             else:
@@ -241,6 +242,8 @@ def summarize(parts: Sequence[Part], ranks: Ranks, all_requests: list[Record], g
                 name for name in ("tables", "claims", "bytes") if any(name in pool["witnesses"] for pool in pools)
             ],
             "pools": pools,
+            "since": min((part.results.since for part in parts if part.results.since), default=None),
+            "until": max((part.results.until for part in parts if part.results.until), default=None),
         },
         "devices": devices.summarize(gpus),
     }

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvforensics.analysis import earlier
 from kvforensics.analysis.trail import (
     ALLOCATED,
     CLAIMED,
@@ -18,7 +19,7 @@ from kvforensics.analysis.trail import (
     TrailWriter,
 )
 from kvforensics.check.checker import Checker
-from kvforensics.check.pool import UNFILLED, Pool
+from kvforensics.check.pool import UNFILLED, UNSURE, Pool
 from kvforensics.check.slots import Slots
 from kvforensics.events.model import ABANDONED, BLANK, CORRUPT, UNKNOWN, Event, Kind, decode_columns
 from kvforensics.events.runs import Array, count, expand, single, to_runs
@@ -69,6 +70,8 @@ class Tracer(Checker):
             Kind.SEND: self._send,
             Kind.RECEIVE: self._receive,
             Kind.GAP: self._gap,
+            Kind.CARRIED: self._carried,
+            Kind.HOLDING: self._holding,
         }
 
     def feed(self, event: Event) -> None:
@@ -104,6 +107,20 @@ class Tracer(Checker):
         self._trails[event.pool] = TrailWriter()
         if event.info.get("warm"):
             self._forget(event, self.state.pools[event.pool])
+
+    def _carried(self, event: Event) -> None:
+        if pool := self.state.pools.get(event.pool):
+            filled = pool.how != UNFILLED
+            self._look(event, RESTAMPED, np.flatnonzero((pool.context != BLANK) & ~filled))
+            self._look(event, WRITTEN, np.flatnonzero((pool.context != BLANK) & filled))
+            self._trails[event.pool].add(event, CLAIMED, to_runs(np.flatnonzero(pool.marks & UNSURE)), UNOBSERVED)
+
+    def _holding(self, event: Event) -> None:
+        if earlier.claim(event):
+            trail, slots = self._trails[event.pool], expand(event.runs)
+            unfilled = self.state.pools[event.pool].how[slots] == UNFILLED
+            trail.add(event, CLAIMED, to_runs(slots[~unfilled]), event.request)
+            trail.add(event, ALLOCATED, to_runs(slots[unfilled]), event.request)
 
     def _forget(self, event: Event, pool: Pool) -> None:
         for op in (RESTAMPED, CLAIMED):

@@ -236,12 +236,24 @@ def unobserved(summary: Record) -> list[str]:
     return lines
 
 
+def window(summary: Record) -> str:
+    """Where the capture is only a part of what was recorded."""
+    edges = [
+        f"{word} {moment({'time': time}, date=True)}"
+        for word, field in (("before", "since"), ("after", "until"))
+        if (time := summary["coverage"][field])
+    ]
+    return f"It does not cover what was recorded {' or '.join(edges)} UTC." if edges else ""
+
+
 def checked(summary: Record) -> str:
     coverage = summary["coverage"]
     gaps = counted(len(coverage["gaps"]), "gap") if coverage["gaps"] else "no gaps"
     text = (
         f"Checked {counted(coverage['requests'], 'request')} on {counted(len(coverage['pools']), 'pool')}, with {gaps}."
     )
+    if edges := window(summary):
+        text += f" {edges}"
     if coverage["witnesses"]:
         skipped = sum(pool["fingerprints_skipped"] for pool in coverage["pools"])
         text += f" Witnesses: {', '.join(coverage['witnesses'])}"

@@ -35,8 +35,8 @@ class Remote(NamedTuple):
 
 
 def describe(state: State, transfer: str) -> Remote | None:
-    """None until the transfer's last piece has been sent."""
-    if (parcel := state.parcels.waiting.get(transfer)) is None or not parcel.complete:
+    """What has been sent so far, if anything."""
+    if (parcel := state.parcels.waiting.get(transfer)) is None:
         return None
     stamps = parcel.stamps()
     taints = np.union1d([0], carried.packed_values(carried.packed(stamps.taint)))

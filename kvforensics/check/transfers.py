@@ -26,7 +26,10 @@ def start(state: State, event: Event) -> None:
         state.parcels.abandon(transfer, event)
     else:
         state.transfers[event.source, transfer] = event
-        state.parcels.abandoned.pop(transfer, None)
+        earlier = state.parcels.abandoned.pop(transfer, None) and state.parcels.waiting.get(transfer)
+        # The id is used again, and what another collector said of it was about the transfer that was given up on.
+        if earlier and state.results.requests[earlier.request].info.get("remote"):
+            state.parcels.take(transfer)
 
 
 def end(state: State, event: Event) -> None:

@@ -69,11 +69,11 @@ class Ledger:
         self._info = self.ingest.description(info) | {"run": secrets.token_hex(8)}
         self._rotations, self._committed, self._retry_at = 0, 0.0, 0.0
         self._told: set[tuple[str, str, int, int, int]] = set()  # findings, also those from before the checkpoint
-        self._begin([])
+        self._begin([], time.time())
 
-    def _begin(self, carried: list[Event]) -> None:
+    def _begin(self, carried: list[Event], now: float) -> None:
         self.checker, self._segment = Checker(compiled=False), OpenSegment(self._shelf, self._limit, self._failed)
-        for event in (Event(Kind.CAPTURE, info=self._info | {"segment": self._rotations + 1}), *carried):
+        for event in (Event(Kind.CAPTURE, info=self._info | {"segment": self._rotations + 1, "began": now}), *carried):
             self._record(event)
         self._seen, self._start = 0, self._extent()
         self._segment.commit()
@@ -148,7 +148,7 @@ class Ledger:
         self._rotations += 1
         header = Event(Kind.CHECKPOINT, stop=len(events) + 2, time=now, numbers=former)
         header.info = {} if ended.writing else {"lost": True}
-        self._begin([header, *events])
+        self._begin([header, *events], now)
         for observer in self.observers:
             observer.rotated()
 

@@ -11,7 +11,7 @@ from kvforensics.errors import BadInput
 from kvforensics.gateway.log import read_log
 from kvforensics.report import notes
 from kvforensics.store.folder import segments
-from kvforensics.store.reader import Segment
+from kvforensics.store.reader import segments_of
 
 FIRST_NOTEBOOK = "triage.ipynb"
 
@@ -19,8 +19,7 @@ FIRST_NOTEBOOK = "triage.ipynb"
 def _check(evidence: Evidence) -> None:
     """All that can be told without analysing it, so that a wrong path is not first seen in a notebook."""
     for path in evidence.captures:
-        for file in segments(path):
-            Segment(file)
+        segments_of(segments(path))
     if evidence.log:
         Attribution(read_log(evidence.log, evidence.columns))
     elif evidence.columns:

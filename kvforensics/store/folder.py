@@ -1,6 +1,7 @@
 """The folder of a capture: making one, and finding its segments."""
 
 import os
+import sys
 from pathlib import Path
 
 from kvforensics.errors import BadInput
@@ -30,6 +31,22 @@ def create(folder: Path, resume: bool = False) -> None:
             (folder / PINNED).touch(mode=0o600)
     except OSError as error:
         raise BadInput(f"cannot write to {folder}: {error.strerror}; choose another folder") from None
+
+
+def is_recording(folder: Path) -> bool:
+    """A collector locks its folder."""
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    descriptor = os.open(folder if folder.is_dir() else folder.parent, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    finally:
+        os.close(descriptor)
+    return False
 
 
 def segments(path: Path) -> list[Path]:

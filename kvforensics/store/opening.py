@@ -55,12 +55,9 @@ class Held:
     """Keeps a file's bytes after its name is gone."""
 
     def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        weakref.finalize(self, os.close, self.descriptor)
-
-    def open(self) -> h5py.File:
-        # Through /proc, so that each reader has a place of its own in the file.
-        return h5py.File(open(f"/proc/self/fd/{self.descriptor}", "rb"), "r")
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, descriptor)
+        self.path = Path(f"/proc/self/fd/{descriptor}")
 
 
 def hold(path: Path) -> Held | None:
@@ -87,7 +84,8 @@ def _open_any(path: Path, held: Held | None) -> tuple[h5py.File, int]:
             raise damaged(path, "HDF5 cannot open it") from None
     with contextlib.suppress(OSError):
         if held:
-            return held.open(), os.fstat(held.descriptor).st_size
+            # HDF5 would follow the link to the name that is gone.
+            return h5py.File(held.path.open("rb"), "r"), held.path.stat().st_size
     raise Vanished(path)
 
 

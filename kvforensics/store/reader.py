@@ -30,7 +30,7 @@ class Segment:
     """The events committed when it was opened. HDF5 has the file open only while it is being read."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._held = path, hold(path)
+        self.path, self.held = path, hold(path)
         with self._file() as file:
             events, closed = file["committed"][:].tolist()
             file["events"].refresh()
@@ -41,7 +41,7 @@ class Segment:
 
     @contextmanager
     def _file(self) -> Iterator[h5py.File]:
-        with open_segment(self.path, self._held) as file:
+        with open_segment(self.path, self.held) as file:
             try:
                 yield file
             except (OSError, RuntimeError, json.JSONDecodeError, UnicodeDecodeError):

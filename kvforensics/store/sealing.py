@@ -14,7 +14,7 @@ import numpy as np
 
 from kvforensics.events.runs import Array
 from kvforensics.store.layout import DATASETS, FORMAT, HEAPS, VERSION
-from kvforensics.store.opening import open_segment
+from kvforensics.store.opening import Held, open_segment
 
 _CHUNK_BYTES = 1 << 20
 _RANDOM_BYTES = ("digests", "blob")  # compression gains nothing on these
@@ -47,9 +47,11 @@ def created(path: Path) -> Iterator[h5py.File]:
         undo.pop_all()
 
 
-def copy(source: Path, target: Path, events: int | None = None, last: Array | None = None) -> None:
+def copy(
+    source: Path, target: Path, events: int | None = None, last: Array | None = None, held: Held | None = None
+) -> None:
     """Its committed events, or only so many. `last` is a row to add, of an event with no arrays, which closes it."""
-    with open_segment(source) as live, created(target) as sealed:
+    with open_segment(source, held) as live, created(target) as sealed:
         committed, closed = live["committed"][:].tolist()
         events = committed if events is None else events
         for dataset in DATASETS:

@@ -1,5 +1,7 @@
 """A collector's ledger in this process, fed with public events and rotated where a test says."""
 
+import time
+
 from kvforensics.collector.digests import Digests
 from kvforensics.collector.ingest import SourceIngest
 from kvforensics.collector.ledger import Ledger, Observer
@@ -10,13 +12,12 @@ from tests.check.test_twin import batched
 from tests.scenes import end, on, pool, prefill
 
 ROTATE = {"event": "rotate"}
-START = 1_700_000_000
 
 
 class Flight(Observer):
     def __init__(self, folder, keep=None, key=None, **settings):
         capture_folder.create(folder, resume=True)
-        self.folder, self.warnings, self.alerts, self.clock = folder, [], [], START
+        self.folder, self.warnings, self.alerts = folder, [], []
         self.ledger = Ledger(folder, Settings(**settings), Digests(key), {}, keep, lambda *w: self.warnings.append(w))
         self.ledger.observers.append(self)
         self.source, self._vocabulary = SourceIngest(self.ledger.ingest, {"engine": "test"}), Vocabulary()
@@ -31,9 +32,8 @@ class Flight(Observer):
             if event is ROTATE:
                 self.ledger._rotate()
                 continue
-            self.clock += 1 / 8
             for each in batched(event) if event["event"] == "decode" else self._vocabulary.translate(event):
-                each.time = self.clock
+                each.time = time.time()
                 self.source.feed(each)
             self.ledger.upkeep()
         return self

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from kvforensics.analysis.part import NOT_CLOSED
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
 from kvforensics.analysis.wording import HAZARDS, Record
+from kvforensics.check.checkpoint import WITHOUT_STAMPS
 from kvforensics.events.gpus import NO_ANSWER, identity
 from kvforensics.events.model import Kind
 
@@ -33,7 +34,12 @@ FIELDS: dict[int, list[str]] = {
         (Kind.SKIPPED,): "pool stop",
         (Kind.SEND,): "request pool at stop ref runs",
         (Kind.RECEIVE,): "request pool at stop runs digests",
-        (Kind.TRANSFER_END,): "ref",
+        (Kind.TRANSFER_END, Kind.BOUNDARY): "ref",
+        (Kind.CHECKPOINT,): "",
+        (Kind.PAST, Kind.PARCEL): "request at stop ref",
+        (Kind.ORIGIN,): "stop ref numbers",
+        (Kind.CARRIED, Kind.HOLDING, Kind.ROW): "request pool at stop ref runs numbers",
+        (Kind.COLUMN,): "pool stop ref numbers digests",
     }.items()
     for kind in kinds
 }
@@ -76,6 +82,7 @@ def _version(value: object, _: Pseudonyms) -> object:
 _REASONS = {
     CUT_DOWN: "redacted extract",
     NOT_CLOSED: "capture was not closed",
+    WITHOUT_STAMPS: "--keep is too small",
     "the collector fell behind, and events were dropped": "collector (fell|had fallen) behind",
     "the engine stopped with requests in flight": "engine stopped with",
     "an engine was still running when the command ended": "still running when",
@@ -107,6 +114,7 @@ def _devices(value: object, pseudonyms: Pseudonyms) -> object:
 
 
 _POOL_WORD = "(kv|prefill|decode|full|attention|sliding|window|latent|state|host|gpu|cpu)"
+_STATUS = _matching("finished|aborted|rejected|open|cut short", lambda value, pseudonyms: "unknown")
 _TRANSFER = {"transfer": _pseudonym("transfer")}
 _INFO: dict[int, dict[str, _Rule]] = {
     Kind.CAPTURE: {
@@ -144,15 +152,23 @@ _INFO: dict[int, dict[str, _Rule]] = {
         "client_id": _pseudonym("request"),
         "tenant": _pseudonym("tenant"),
         "salt": _pseudonym("salt"),
-        **dict.fromkeys(("opaque", "after_gap"), _flag),
+        **dict.fromkeys(("opaque", "after_gap", "remote"), _flag),
     },
     Kind.COPY: {"replicated": _flag},
-    Kind.TRANSFER_START: _TRANSFER,
+    Kind.TRANSFER_START: {**_TRANSFER, "abandoned": _flag},
     Kind.TRANSFER_END: _TRANSFER,
     Kind.SEND: {**_TRANSFER, "position": _count},
-    Kind.RECEIVE: {**_TRANSFER, "position": _count, "receivers": _count, "sliced": _flag, "stored": _flag},
+    Kind.RECEIVE: {
+        **_TRANSFER,
+        **dict.fromkeys(("position", "receivers", "vouched"), _count),
+        **dict.fromkeys(("sliced", "stored"), _flag),
+    },
+    Kind.PARCEL: {**_TRANSFER, "position": _count, "receipts": _count},
+    Kind.CHECKPOINT: {"lost": _flag},
+    Kind.CARRIED: {"status": _STATUS, "in_gap": _flag, "kept": _flag},
+    Kind.HOLDING: {**dict.fromkeys(("first", "stop", "row", "dirty_from", "origin"), _count), "discarded": _flag},
     Kind.HAZARD: {"kind": _matching("|".join(HAZARDS), _pseudonym("hazard"))},
-    Kind.END: {"status": _matching("finished|aborted|rejected", lambda value, pseudonyms: "unknown")},
+    Kind.END: {"status": _STATUS},
     Kind.GAP: {"why": _reason, "lasting": _flag},
     Kind.CLOSE: {"why": _reason},
 }

@@ -10,6 +10,7 @@ from kvforensics.analysis.part import NOT_CLOSED, Part
 from kvforensics.analysis.redaction import allowed
 from kvforensics.analysis.redaction.cutting import Cut
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
+from kvforensics.events.carried import renumber
 from kvforensics.events.model import SKIPPED_TENSORS, Event, Kind, decode_columns
 from kvforensics.store.writer import SegmentWriter
 
@@ -58,16 +59,12 @@ class PartCopy:
         event = Event(kind, step=step, time=self._pseudonyms.time(real.time), source=real.source)
         for field in allowed.FIELDS[kind]:
             setattr(event, field, getattr(real, field))
-        event.request = self.numbers.item(event.request)
         if len(event.digests):
             event.digests = self._pseudonyms.digests(event.digests)
         if kind == Kind.DECODE:
-            columns = decode_columns(real)
-            event.numbers = np.concatenate([self.numbers[columns[0]], *columns[1:4]])
-        elif kind == Kind.GROW:
-            event.numbers = self.numbers[real.numbers]
-        elif kind == Kind.REQUEST:
-            event.ref = self.numbers.item(real.ref)
+            event.numbers = decode_columns(real)[:4].ravel()
+        renumber(event, self.numbers)
+        if kind == Kind.REQUEST:
             # Analysis has added the labels of other ranks, and the tenants in a gateway's log.
             event.info = allowed.info(kind, self.part.results.requests[real.request].info, self._pseudonyms)
         elif real.info:

@@ -9,8 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from kvforensics.analysis import earlier
 from kvforensics.analysis.part import Part
+from kvforensics.analysis.redaction import masking
 from kvforensics.analysis.redaction.needs import Need
+from kvforensics.events import carried
 from kvforensics.events.model import ABANDONED, WITH_SOURCE_POOL, Event, Kind, decode_columns
 from kvforensics.events.runs import Array, expand, to_runs
 
@@ -20,6 +23,7 @@ _NOBODY = 0
 
 _CLAIMS = frozenset((Kind.ALLOC, Kind.SHARE, Kind.RELEASE))
 _FILLS = frozenset((Kind.WRITE, Kind.SCRUB, Kind.COPY, Kind.OVERLAY, Kind.RECEIVE))
+_CARRYING = frozenset((Kind.PAST, Kind.CARRIED, Kind.COLUMN, Kind.HOLDING, Kind.ROW, Kind.PARCEL))
 
 
 class _Trail:
@@ -49,6 +53,8 @@ class Cut:
         self._trails = {number: _Trail(pool.info["slots"]) for number, pool in part.results.pools.items()}
         self._transfers: dict[tuple[int, str], Event] = {}
         self._senders: dict[str, int] = {}  # left out, by transfer
+        self._columns: list[Event] = []  # of one pool or parcel, until all have come
+        self._parcel_kept = False
         self._for_no_request: dict[int, Callable[[Event], Iterator[Event]]] = {
             Kind.DECODE: self._decode,
             Kind.GROW: self._grow,
@@ -63,7 +69,11 @@ class Cut:
         for event in self.part.segment.events():
             if event.kind == Kind.TRANSFER_START:
                 self._transfers[event.source, event.info["transfer"]] = replace(event, runs=event.runs.copy())
-            if event.request in self.need.requests:
+            if self._columns and (event.kind != Kind.COLUMN or event.pool != self._columns[0].pool):
+                yield from self._stamps()
+            if event.kind in _CARRYING:
+                yield from self._carried(event)
+            elif event.request in self.need.requests:
                 yield from self._keep(event)
             elif event.request:
                 self._leave_out(event)
@@ -72,6 +82,32 @@ class Cut:
             else:
                 yield event
         self.neighbours.discard(_NOBODY)
+
+    def _carried(self, event: Event) -> Iterator[Event]:
+        kind, kept = event.kind, event.request in self.need.requests
+        if kind == Kind.PARCEL:
+            self._parcel_kept = kept
+        if kind == Kind.COLUMN:
+            self._columns += [event] * bool(event.pool or self._parcel_kept)
+        elif kind == Kind.ROW:
+            if kept or self._kept[carried.packed_values(event.numbers)].any():
+                yield event
+        # What has no request is the pool's, and others point to a PAST by its place.
+        elif kept or not event.request or kind == Kind.PAST:
+            if earlier.claim(event):
+                self._trails[event.pool].ours[expand(event.runs)] = True
+            elif kind == Kind.CARRIED and kept and event.info["status"] != "open":
+                self._unended.discard(event.request)
+            yield event
+
+    def _stamps(self) -> Iterator[Event]:
+        columns, self._columns = self._columns, []
+        writers = masking.writers(columns)
+        hidden = (writers != _NOBODY) & ~self._kept[writers]
+        if trail := self._trails.get(columns[0].pool):
+            trail.content[: len(writers)] = np.select([hidden, writers != _NOBODY], [_TOLD, _KEPT], _UNTOUCHED)
+            trail.stranger[: len(writers)] = writers * hidden
+        yield from masking.masked(columns, hidden)
 
     def _keep(self, event: Event) -> Iterator[Event]:
         kind = event.kind

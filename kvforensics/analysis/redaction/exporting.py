@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from kvforensics.analysis import destination
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.redaction import comparison, destination
+from kvforensics.analysis.redaction import comparison
 from kvforensics.analysis.redaction.copying import PartCopy
 from kvforensics.analysis.redaction.cutting import Cut
 from kvforensics.analysis.redaction.needs import Needs

@@ -121,6 +121,8 @@ class _Replay:
                 if (writer, computed) not in then:
                     then[writer, computed] = self.transcripts[writer].as_of(computed)[0]
                 contexts = then[writer, computed]
+                if not len(contexts) and self.part.results.requests[writer].carried:
+                    continue  # its tokens are gone with an earlier segment, but its KV may be stored
                 context = int(contexts[position]) if position < len(contexts) else UNKNOWN
                 self.stamps[position] = _Stamp(context, NO_FINGERPRINT, computed, writer)
 
