@@ -243,7 +243,7 @@ def window(summary: Record) -> str:
         for word, field in (("before", "since"), ("after", "until"))
         if (time := summary["coverage"][field])
     ]
-    return f"It does not cover what was recorded {' or '.join(edges)} UTC." if edges else ""
+    return f"This capture does not cover what was recorded {' or '.join(edges)} UTC." if edges else ""
 
 
 def checked(summary: Record) -> str:

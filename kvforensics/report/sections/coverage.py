@@ -105,5 +105,7 @@ def _not_observed(inquiry: Inquiry) -> Iterator[str]:
         yield sentence(f"the bytes of slots whose fingerprint was skipped to keep the engine fast: {skipped:,}")
     if failures := wording.nvml_failures(inquiry.summary):
         yield f"The GPUs' memory, errors and processes while NVML failed ({listed(failures)})."
+    if edges := wording.window(inquiry.summary):
+        yield edges
     yield "Any time before or after the recording, and any server that was not captured."
     yield "What the attention kernel did: it is trusted to read what its tables say, and to write right bytes."
