@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvforensics.events.model import NO_DIGESTS, SKIPPED_FINGERPRINTS, SKIPPED_TENSORS, Event, Kind
+from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, SKIPPED_FINGERPRINTS, SKIPPED_TENSORS, Event, Kind
 from kvforensics.events.runs import Array, expand, to_runs
 from kvforensics.probe.hashing import Hasher
 from kvforensics.probe.pool import Pool
+from kvforensics.probe.reserve import reserve
+from kvforensics.probe.rings import Lease
 from kvforensics.probe.source import Source
 
 _SWEEP_EVERY = 8
@@ -25,7 +27,7 @@ _TENSOR_EVENT_BYTES = 1 << 24
 class BytesWitness:
     def __init__(self, source: Source, stream: Callable[[], AbstractContextManager[Any]]) -> None:
         self._source, self._stream = source, stream
-        self.step = 0
+        self.step, self.keeps_tensors = 0, source.settings.tensors == "all"
         self._budget = self._allowance = int(source.settings.fingerprint_mib * 2**20)
         self._hashers: dict[Pool, Hasher] = {}
         self._last: dict[Pool, Array] = {}  # 0 where there is none
@@ -37,7 +39,11 @@ class BytesWitness:
         self._last[pool], self._open_transfers[pool] = np.zeros(pool.slots, np.int64), np.zeros(pool.slots, np.int8)
         if pool.kv is not None and self._source.settings.tensors != "none":
             with self._stream():
-                self._hashers[pool], self._cursors[pool] = Hasher(pool.kv, self._source.settings.seed), 0
+                self._hashers[pool], self._cursors[pool] = self._hasher(pool), 0
+
+    def _hasher(self, pool: Pool) -> Hasher:
+        assert pool.kv is not None
+        return Hasher(pool.kv, self._source.settings.seed, reserve(pool.kv.device).work)
 
     def start_step(self) -> None:
         self.step += 1
@@ -56,17 +62,21 @@ class BytesWitness:
         self._last[pool][slots] = sums
         self._source.emit(Event(Kind.FINGERPRINT, pool=pool.number, step=step, runs=to_runs(slots), digests=sums))
         if np.count_nonzero(nans):
-            self._source.emit(Event(Kind.NAN, pool=pool.number, step=step, runs=to_runs(slots[nans])))
+            self._source.emit(Event(Kind.NAN, pool=pool.number, step=step, runs=to_runs(slots[nans != 0])))
+
+    def afford_writes(self, pool: Pool, count: int) -> tuple[Hasher | None, int]:
+        """How many of a step's writes are fingerprinted."""
+        if pool not in self._hashers:
+            return None, 0
+        self._asleep.discard(pool)
+        return self._hashers[pool], count if self.keeps_tensors else self._afford(pool, count)
 
     def start_writes(self, pool: Pool, indices: Tensor) -> list[Tensor]:
-        """The device's part of fingerprinting what this step wrote. Give the result to `finish_writes`."""
-        if pool not in self._hashers:
+        """The device's part of fingerprinting what was just written. Give the result to `finish_writes`."""
+        hasher, count = self.afford_writes(pool, len(indices))
+        if hasher is None:
             return []
-        self._asleep.discard(pool)
-        hasher = self._hashers[pool]
-        if self._source.settings.tensors == "all":
-            return [*hasher.fingerprints(indices), hasher.gather(indices).view(torch.uint8)]
-        return [*hasher.fingerprints(indices[: self._afford(pool, len(indices))])]
+        return [*hasher.fingerprints(indices[:count]), *([hasher.raw(indices)] if self.keeps_tensors else [])]
 
     def finish_writes(self, pool: Pool, step: int, slots: Array, landed: list[Array]) -> None:
         if not landed:
@@ -97,12 +107,23 @@ class BytesWitness:
             afforded = self._afford(pool, len(slots))
             self._skipped(pool, len(slots) - afforded)
             slots = slots[:afforded]
-        if len(slots):
+        if count := len(slots):
+            hasher = self._hashers[pool]
+            memory = reserve(hasher.kv.device)
+            sheet = memory.sheets.lend(3 * count)
+            sheet.array[:count], sheet.array[count:] = pool.indices_of(slots), 0
             with self._stream():
-                tensors = self._hashers[pool].fingerprints(self._on_device(pool, slots))
-                self._source.landing.submit(tensors, partial(self._looked, pool, self.step, slots, suspected))
+                try:
+                    memory.work.copy(sheet.twin, sheet.host)
+                    memory.work.fingerprint(hasher, sheet.twin, 0, count, count)
+                    memory.work.copy(sheet.host, sheet.twin)
+                finally:
+                    done = memory.fence(sheet)
+            landed = partial(self._looked, pool, self.step, slots, suspected, sheet)
+            self._source.landing.submit([sheet.host], landed, done)
 
-    def _looked(self, pool: Pool, step: int, slots: Array, suspected: Array | None, sums: Array, nans: Array) -> None:
+    def _looked(self, pool: Pool, step: int, slots: Array, suspected: Array | None, sheet: Lease, words: Array) -> None:
+        _, sums, nans = words.reshape(3, -1)
         # A look that waited its turn on the device may have been overtaken by a transfer.
         if np.count_nonzero(moving := self._open_transfers[pool][slots] != 0):
             slots, sums, nans = slots[~moving], sums[~moving], nans[~moving]
@@ -167,7 +188,7 @@ class BytesWitness:
     def recall(self, pool: Pool, step: int, slots: Array) -> None:
         """Give the slots' last fingerprints again, after an event that changed their stamps but not their bytes."""
         if len(slots := slots[self._last[pool][slots] != 0]):
-            self._emit(pool, step, slots, self._last[pool][slots], np.zeros(len(slots), np.bool_))
+            self._emit(pool, step, slots, self._last[pool][slots], NO_NUMBERS)
 
     def drop(self, pool: Pool, slots: Array) -> None:
         """Like `forget`, from a callback that has landed."""
@@ -185,7 +206,7 @@ class BytesWitness:
         if pool.kv is None or pool in self._asleep:
             raise LookupError("the pool's bytes cannot be read")
         with self._stream():
-            hasher = self._hashers.get(pool) or Hasher(pool.kv, self._source.settings.seed)
+            hasher = self._hashers.get(pool) or self._hasher(pool)
             rows = hasher.gather(self._on_device(pool, slots))
             return hasher.digest(rows)[0].cpu().numpy(), rows.view(torch.uint8).cpu().numpy()
 
@@ -208,5 +229,5 @@ class BytesWitness:
             part = slice(start, start + piece)
             event = Event(Kind.TENSOR, pool=pool.number, step=step, time=time.time(), runs=to_runs(slots[part]))
             event.digests, event.blob = sums[part], raw[part].tobytes()
-            if not self._source.offer(event) and self._source.settings.tensors == "all":
+            if not self._source.offer(event) and self.keeps_tensors:
                 self._skipped(pool, len(slots[part]), SKIPPED_TENSORS)

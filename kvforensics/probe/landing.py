@@ -19,12 +19,10 @@ def start_copy(tensors: Sequence["Tensor"]) -> tuple[Sequence["Tensor"], Marker 
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
     if device is None:
         return tensors, None
-    import torch
+    # Not at the top: `Recorder` runs without torch.
+    from kvforensics.probe.reserve import reserve
 
-    copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
-    marker = torch.Event(device)
-    marker.record()
-    return copies, marker
+    return reserve(device).download(tensors)
 
 
 class Landing:
@@ -34,8 +32,9 @@ class Landing:
         self.waiting: deque[tuple[Marker | None, Sequence[Tensor], Callable[..., object]]] = deque()
         self.running = False
 
-    def submit(self, tensors: Sequence["Tensor"], callback: Callable[..., object]) -> None:
-        copies, marker = start_copy(tensors)
+    def submit(self, tensors: Sequence["Tensor"], callback: Callable[..., object], done: Marker | None = None) -> None:
+        """With `done`, the tensors are the host's already, and it says when the device has filled them."""
+        copies, marker = start_copy(tensors) if done is None else (tensors, done)
         if marker is None and not self.waiting:
             self._run(copies, callback)
         elif len(self.waiting) >= MAX_WAITING:
@@ -46,12 +45,12 @@ class Landing:
 
     def poll(self) -> None:
         while self.waiting and ((marker := self.waiting[0][0]) is None or marker.query()):
-            _, tensors, callback = self.waiting.popleft()
+            marker, tensors, callback = self.waiting.popleft()  # the marker keeps their memory
             self._run(tensors, callback)
 
     def _run(self, tensors: Sequence["Tensor"], callback: Callable[..., object]) -> None:
         was_running, self.running = self.running, True
         try:
-            callback(*[tensor.numpy() for tensor in tensors])
+            callback(*[tensor.numpy().copy() for tensor in tensors])
         finally:
             self.running = was_running

@@ -12,21 +12,21 @@ class Layered:
 
     def __init__(self, layers: Sequence[Sequence[Tensor]], dtype: torch.dtype, paged: Sequence[Tensor] = ()) -> None:
         """`paged` are parts that are indexed by page and then by offset."""
-        self._parts, self._paged = [part for layer in layers for part in layer], paged
-        shapes = [part.shape[1:] for part in self._parts] + [part.shape[2:] for part in paged]
+        self.parts, self.paged = [part for layer in layers for part in layer], paged
+        shapes = [part.shape[1:] for part in self.parts] + [part.shape[2:] for part in paged]
         row: tuple[int, ...] = (sum(map(math.prod, shapes)),)
         if len(set(shapes)) == 1 and not (layers and paged):
             row = (len(paged), *shapes[0]) if paged else (len(layers), len(layers[0]), *shapes[0])
-        self.dtype, self.device = dtype, [*self._parts, *paged][0].device
-        self.shape = (len(self._parts[0]) if layers else math.prod(paged[0].shape[:2]), *row)
+        self.dtype, self.device = dtype, [*self.parts, *paged][0].device
+        self.shape = (min([*map(len, self.parts), *(math.prod(part.shape[:2]) for part in paged)]), *row)
 
     def element_size(self) -> int:
         return self.dtype.itemsize
 
     def __getitem__(self, slots: Tensor) -> Tensor:
-        rows = [part.index_select(0, slots).flatten(1) for part in self._parts]
-        if self._paged:
-            pages, offsets = slots // self._paged[0].shape[1], slots % self._paged[0].shape[1]
-            rows += [part[pages, offsets].flatten(1) for part in self._paged]
+        rows = [part.index_select(0, slots).flatten(1) for part in self.parts]
+        if self.paged:
+            pages, offsets = slots // self.paged[0].shape[1], slots % self.paged[0].shape[1]
+            rows += [part[pages, offsets].flatten(1) for part in self.paged]
         # fp8 is stored as bytes.
         return torch.cat(rows, 1).view(self.dtype)

@@ -67,7 +67,9 @@ class Recurrence:
     def record(self, step: int, batch: Batch, states: States) -> None:
         """Call after the step's other pools, which give its tokens."""
         written = torch.cat([states.slots, states.checkpoints])
-        tokens = batch.tokens.take((batch.bounds[1:] - 1).clamp(min=0))
+        tokens = batch.tokens.take(
+            (batch.bounds[1 : len(batch.requests) + 1].long() - 1).clamp_(0, len(batch.tokens) - 1)
+        )
         tensors = [written, states.origins, states.starts, states.stops, states.checkpoint_stops, tokens]
         tensors += self._witness.start_writes(self.pool, written)
         self._source.landing.submit(tensors, partial(self._landed, step, batch, states.unchecked_rows))

@@ -1,20 +1,34 @@
-"""The device's part of recording a step: compare, fingerprint, and send the inputs on their way to the host."""
+"""The device's part of recording a step: compare, fingerprint, and send the inputs on their way to the host.
 
-import itertools
+All that goes either way lies in one sheet of words, with a section for each pool; `orders` has its layout.
+"""
+
+import functools
 import time
+import weakref
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvforensics.events.runs import Array
+from kvforensics.probe import orders
 from kvforensics.probe.bytes_witness import BytesWitness
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.reserve import SHADOW_MIB, Reserve, reserve
+from kvforensics.probe.rings import Lease
+from kvforensics.probe.sections import Section
+from kvforensics.probe.shadow import Full, Shadow, Space
 from kvforensics.probe.source import Source
-from kvforensics.probe.tables import Comparison, HostTables, Tables
-from kvforensics.probe.translation import Landed, Step, Translation
+from kvforensics.probe.tables import Tables
+from kvforensics.probe.translation import Step, Translation
+
+_FULL = f"a batch's block tables did not fit the probe's copy of them; raise {SHADOW_MIB}"
+_OVERRUN = "a step's block tables were longer, or changed in more places, than there was room to report"
+_CAPTURED = "a step was captured in a CUDA graph, where the probe does nothing"
+
+_spaces: "weakref.WeakKeyDictionary[BytesWitness, Space]" = weakref.WeakKeyDictionary()  # a probe's lanes share one
 
 
 class Batch(NamedTuple):
@@ -25,6 +39,7 @@ class Batch(NamedTuple):
     positions: Tensor
     bounds: Tensor
     tables: list[Tables]
+    longest: Callable[[], Array]  # the host's bound on each request's length; asked for only now and then
     # The scheduler's tokens of the request in a row, for those that never reach a kernel: a prefix hit's. It gives none
     # if the adapter reports them itself.
     prompt: Callable[[int], Sequence[int]]
@@ -36,60 +51,102 @@ class Batch(NamedTuple):
 class StepRecorder:
     def __init__(self, source: Source, witness: BytesWitness, tokens_sent: dict[int, int]) -> None:
         self._source, self._witness, self._tokens_sent = source, witness, tokens_sent
-        self._comparisons: dict[Pool, Comparison] = {}
+        self._shadows: list[Shadow] = []
         self._requests: list[int] = []
         self._request_array: Array = np.empty(0, np.int64)
         self._previous: Step | None = None
-        self._losses = 0
+        self._losses = self._losses_landed = source.losses
+        self._in_step = True  # whether the host's shadows are the device's
+        self._captured = False
 
     def record(self, batch: Batch) -> None:
         """Call on the engine's stream, once the forward pass is enqueued."""
         self._witness.start_step()
-        if self._source.congested:
+        device = batch.tokens.device
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            self._captured = True
             return
+        if self._captured:
+            self._captured = False
+            self._source.skip(_CAPTURED)
+        if self._source.congested or not batch.requests:
+            return
+        memory = reserve(device)
+        if anew := self._losses != self._source.losses or not self._shadows:
+            self._start_anew(memory, batch)
         rows = None
         if batch.requests != self._requests:
-            places = {request: row for row, request in enumerate(self._requests)}
-            rows = np.array([places.get(request, -1) for request in batch.requests])
+            places = dict(zip(self._requests, range(len(self._requests)), strict=True))
+            rows = np.array([places.pop(request, -1) for request in batch.requests])
             self._requests, self._request_array = batch.requests, np.array(batch.requests, np.int64)
         step = Step(self._witness.step, time.time(), self._request_array, rows, batch.prompt, batch.table_rows)
         step.discarded, step.warm_ups = batch.discarded, batch.warm_ups
-        tensors, shapes = [batch.tokens, batch.positions, batch.bounds], []
-        for tables in batch.tables:
-            changed = self._comparisons.setdefault(tables.pool, Comparison()).changed(tables, rows)
-            fingerprints = self._witness.start_writes(tables.pool, tables.writes)
-            tensors += [
-                tables.writes,
-                tables.entries,
-                tables.starts,
-                tables.firsts,
-                tables.stops,
-                changed,
-                *fingerprints,
-            ]
-            shapes.append((tables.pool, tables.paged, tables.read, len(fingerprints)))
-        self._source.landing.submit(tensors, partial(self._landed, step, shapes))
+        try:
+            sections = self._sections(batch, rows)
+        except Full:
+            self._source.skip(_FULL)
+            self._losses = -1
+            return
+        self._launch(memory, sections, functools.partial(self._landed, step, anew, sections))
         for tables in batch.tables:
             self._witness.sweep(tables.pool)
+
+    def _start_anew(self, memory: Reserve, batch: Batch) -> None:
+        """After a loss, steps may never land. So this one reports every entry."""
+        if self._witness not in _spaces:
+            _spaces[self._witness] = Space(memory.table(self._source.link))
+        for shadow in self._shadows:
+            shadow.clear()
+        self._shadows = [Shadow(_spaces[self._witness], tables.unit) for tables in batch.tables]
+        self._losses, self._requests = self._source.losses, []
+
+    def _sections(self, batch: Batch, rows: Array | None) -> list[Section]:
+        sections, at, tokens = [], 0, batch.tokens.numel()
+        for tables, shadow in zip(batch.tables, self._shadows, strict=True):
+            plan = shadow.plan(
+                rows, tokens - len(batch.requests) + 1 if tokens > len(batch.requests) else 1, batch.longest
+            )
+            inputs: tuple[Tensor | None, Tensor | None] = (None, None) if at else (batch.tokens, batch.positions)
+            sections.append(Section(at, tables, *inputs, shadow, plan, self._witness))
+            at = sections[-1].stop
+        return sections
+
+    def _launch(self, memory: Reserve, sections: list[Section], landed: Callable[..., None]) -> None:
+        sheet, work = memory.sheets.lend(sections[-1].stop), memory.work
+        logs: list[Lease] = []
+        try:
+            sheet.array.fill(0)
+            jobs: list[orders.Comparing] = []
+            for section in sections:
+                logs.append(memory.results.lend(section.log_room + 1))
+                jobs.append(section.job(sheet, logs[-1]))
+            work.copy(sheet.twin, sheet.host)
+            for section, job in zip(sections, jobs, strict=True):
+                work.compare(job)
+                section.look_at_writes(sheet, self._source.landing)
+            work.copy(sheet.host, sheet.twin)
+        finally:
+            done = memory.fence(sheet, *logs)
+        self._source.landing.submit([sheet.host], functools.partial(landed, sheet, logs), done)
 
     def forget(self, requests: Collection[int]) -> None:
         """They have run a step that was recorded elsewhere, so this one's last is no longer theirs."""
         self._requests = [0 if request in requests else request for request in self._requests]
 
     def _landed(
-        self, step: Step, shapes: list[Any], tokens: Array, positions: Array, bounds: Array, *rest: Array
+        self, step: Step, anew: bool, sections: list[Section], sheet: Lease, logs: list[Lease], words: Array
     ) -> None:
-        arrays, pools = iter(rest), []
-        for pool, paged, read, extra in shapes:
-            writes, entries, starts, firsts, stops, changed, *fingerprints = itertools.islice(arrays, 6 + extra)
-            tables = HostTables(
-                pool, entries, starts - (firsts // pool.page if paged else firsts), firsts, stops, paged
-            )
-            pools.append(Landed(tables, writes, pool.slots_at(writes), changed, read, fingerprints))
         previous, self._previous = self._previous, None
-        if self._losses != self._source.losses:
-            self._losses, previous = self._source.losses, None
+        following, self._in_step = self._in_step or anew, False
+        pools = [section.landed(words, log.array) for section, log in zip(sections, logs, strict=True) if following]
+        step.pools = [landed for landed in pools if landed]
+        if len(step.pools) < len(sections):
+            self._source.landing.waiting.clear()
+            self._source.skip(_OVERRUN)
+            return
+        self._in_step = True
+        if self._losses_landed != self._source.losses:
+            self._losses_landed, previous = self._source.losses, None
             self._tokens_sent.clear()
-        step.pools = pools
-        Translation(self._source, step, previous, tokens, positions, bounds).emit(self._witness, self._tokens_sent)
+        Translation(self._source, step, previous, *sections[0].inputs(words)).emit(self._witness, self._tokens_sent)
         self._previous = step

@@ -1,5 +1,6 @@
-"""Block tables as the kernel receives them, and which of them changed since the last step."""
+"""Block tables as the kernel receives them: views of the engine's own, which hold only until its next step."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,78 +8,82 @@ import torch
 from torch import Tensor
 
 from kvforensics.events.runs import Array
+from kvforensics.probe.listings import MAX_INDEX, NO_INDEX, Extents, Listing, leading
 from kvforensics.probe.pool import Pool
 
 
 class Tables(NamedTuple):
-    """One pool's part of a step, on the device. All tensors are int64.
-
-    Request i's table covers positions `firsts[i]` to `stops[i]`, and the first has `entries[starts[i]]`. An entry is
-    the kernel's index of one slot or, if `paged`, of a page's first slot.
-    """
+    """One pool's part of a step, on the device. Tensors are int32 or int64."""
 
     pool: Pool
-    writes: Tensor
-    entries: Tensor
-    starts: Tensor
-    firsts: Tensor
-    stops: Tensor
-    paged: bool = False
+    writes: Tensor | None  # None where the kernel appends each request's token at the end of its table
+    listing: Listing
+    lengths: Tensor
+    bounds: Tensor  # of the requests' tokens in this step
+    cumulative: bool = False  # whether `lengths` are bounds too
+    overlays: Sequence[Listing] = ()  # a backend's own copies; an entry that differs from the listing's counts
+    lookback: int = -1  # from 0 on, a request reads only so many positions before its first token of the step
+    unit: int = 1  # so many positions are known to share an entry
     read: bool = True
+    skips: bool = False  # the kernel skips a write to a negative index; for us index 0 takes it
+
+    def extents(self, rows: int) -> tuple[Tensor, Tensor, list[Extents]]:
+        """The positions that each request reads, and those that each listing has."""
+        lengths = leading(self.lengths, rows + 1).diff() if self.cumulative else leading(self.lengths, rows)
+        prefixes = lengths - leading(self.bounds, rows + 1).diff()
+        listed = [each.extents(prefixes, lengths) for each in (self.listing, *self.overlays)]
+        firsts = torch.zeros_like(lengths) if self.lookback < 0 else (prefixes - self.lookback).clamp_(min=0)
+        stops = lengths.clamp(min=0)
+        for each in listed:
+            firsts, stops = torch.maximum(firsts, each.firsts), torch.maximum(stops, each.stops)
+        return torch.minimum(firsts, stops), stops, listed
+
+    def indices(self, listed: list[Extents], rows: Tensor, positions: Tensor) -> Tensor:
+        """Where the kernel finds these positions of these rows."""
+
+        def read(listing: Listing, extents: Extents, otherwise: Tensor | int) -> Tensor:
+            firsts, stops, origins = (each.index_select(0, rows) for each in extents)
+            covered = (positions >= firsts) & (positions < stops)
+            return torch.where(covered, listing.indices(origins, positions), otherwise)
+
+        indices = scheduled = read(self.listing, listed[0], NO_INDEX)
+        for overlay, extents in zip(self.overlays, listed[1:], strict=True):
+            own = read(overlay, extents, scheduled)
+            indices = torch.where(own != scheduled, own, indices)
+        return indices.masked_fill_((indices < 0) | (indices > MAX_INDEX), NO_INDEX)
+
+    def written(self, rows: int) -> Tensor:
+        if self.writes is not None:
+            return self.writes.clamp(min=0) if self.skips else self.writes
+        _, stops, listed = self.extents(rows)
+        return self.indices(listed, torch.arange(rows, device=stops.device), stops - 1).clamp_(min=0)
 
     def listed(self, row: int) -> tuple[int, Array]:
         """A request's first position, and its slots from there on. Waits for the device. Call within the step."""
-        first, stop, page = int(self.firsts[row]), int(self.stops[row]), self.pool.page if self.paged else 1
-        pages, offsets = np.divmod(np.arange(first, stop), page)
-        entries = self.entries[int(self.starts[row]) :][: -(-stop // page) - first // page].cpu().numpy()
-        return first, self.pool.slots_at(entries[pages - first // page] + offsets)
-
-
-class Comparison:
-    """Every entry is compared at every step, on the device and at fixed shapes, so nothing waits for a result."""
-
-    def __init__(self) -> None:
-        self._previous: tuple[Tensor, Tensor, Tensor, bool] | None = None
-
-    def changed(self, tables: Tables, rows: Array | None) -> Tensor:
-        """For each request, whether an entry differs from the one in row `rows[i]` of the last step's batch."""
-        entries, starts, previous = tables.entries, tables.starts, self._previous
-        origins = starts - (tables.firsts // tables.pool.page if tables.paged else tables.firsts)
-        counts = (tables.stops + (tables.pool.page - 1)) // tables.pool.page if tables.paged else tables.stops
-        self._previous = entries, origins, counts, tables.paged
-        if previous is None or previous[3] != tables.paged or not len(previous[0]):
-            return torch.ones_like(starts, dtype=torch.bool)
-        old_entries, old_origins, old_counts, _ = previous
-        if rows is not None:
-            chosen = torch.from_numpy(rows).to(entries.device, non_blocking=True)
-            old_origins, old_counts = old_origins[chosen], old_counts[chosen]
-
-        # Indices are clamped throughout: one out of range would abort the engine's device.
-        size = len(entries)
-        starts = starts.clamp(0, size)
-        strides = entries.new_ones(size + 1)
-        strides.index_add_(0, starts, (old_origins - origins).diff(prepend=strides[:1]))
-        differs = old_entries.take(strides.cumsum_(0)[:size].clamp_(0, len(old_entries) - 1)) != entries
-        before = strides.zero_()
-        torch.cumsum(differs, 0, out=before[1:])
-        return before.take((origins + torch.minimum(old_counts, counts)).clamp_(0, size)) > before.take(starts)
+        firsts, stops, listed = self.extents(row + 1)
+        positions = torch.arange(int(firsts[row]), int(stops[row]), device=stops.device)
+        indices = self.indices(listed, torch.full_like(positions, row), positions)
+        return int(firsts[row]), self.pool.slots_at(indices.cpu().numpy())
 
 
 class HostTables(NamedTuple):
-    """`Tables` once they have landed."""
+    """`Tables` once they have landed. `entries` hold only until the next step lands."""
 
     pool: Pool
     entries: Array
     origins: Array
     firsts: Array
     stops: Array
-    paged: bool
-
-    def indices(self, rows: int | Array | slice, positions: Array) -> Array:
-        """Where the kernel finds these positions."""
-        pages, offsets = np.divmod(positions, self.pool.page) if self.paged else (positions, 0)
-        indices: Array = self.entries[self.origins[rows] + pages] + offsets
-        return indices
+    unit: int
+    newest: Array  # each request's last entry
+    edits: dict[int, Array]  # by row, the entries that differ from what the row last had there, if it had anything
 
     def slots(self, row: int, positions: Array) -> Array:
-        return self.pool.slots_at(self.indices(row, positions))
+        places, offsets = np.divmod(positions, self.unit)
+        return self.pool.slots_at(self.entries[self.origins[row] + places] + offsets)
+
+    def edited(self, row: int, first: int, stop: int) -> Array:
+        """Which of these positions, all of which the last step listed, have another entry now."""
+        positions = (self.edits[row][:, None] * self.unit + np.arange(self.unit)).ravel()
+        within: Array = positions[(positions >= first) & (positions < stop)]
+        return within

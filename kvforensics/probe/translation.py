@@ -21,7 +21,6 @@ class Landed:
     tables: HostTables
     write_indices: Array  # as the kernel got them
     writes: Array
-    changed: Array
     read: bool
     fingerprints: list[Array]
 
@@ -76,13 +75,13 @@ class Translation:
         at = self._positions[starts]
         for now, before in zip(self._step.pools, self._previous.pools, strict=True):
             tables, old, written = now.tables, before.tables, now.writes[starts]
-            wrong = now.changed | (old.stops[self._old_rows] != at) | (tables.stops - at != 1)
-            wrong |= written == tables.pool.trash
+            wrong = (old.stops[self._old_rows] != at) | (tables.stops - at != 1) | (written == tables.pool.trash)
+            wrong |= tables.newest + at % tables.unit != now.write_indices[starts]
+            for row in tables.edits:
+                wrong[row] = wrong[row] or len(tables.edited(row, tables.firsts[row], at[row]))
             if tables.pool.window or np.count_nonzero(tables.firsts) or np.count_nonzero(old.firsts):
                 wrong |= (tables.firsts > at) | (tables.firsts < old.firsts[self._old_rows])
             plain &= ~wrong if now.read else False
-            rows = _chosen(plain)
-            plain[rows] = tables.indices(rows, at[rows]) == now.write_indices[starts][rows]
         return plain
 
     def emit(self, witness: BytesWitness, tokens_sent: dict[int, int]) -> None:
@@ -136,9 +135,8 @@ class Translation:
         if old is not None and old.firsts[self._old_row(row)] <= first:
             known = max(first, min(stop, int(old.stops[self._old_row(row)])))
         positions = np.arange(known, stop)
-        if old is not None and landed.changed[row]:
-            kept = np.arange(first, known)
-            positions = np.append(kept[tables.slots(row, kept) != old.slots(self._old_row(row), kept)], positions)
+        if known > first and row in tables.edits:
+            positions = np.append(tables.edited(row, first, known), positions)
         return self._emit_pieces(Kind.TABLE, row, tables.pool, positions, tables.slots(row, positions))
 
     def _emit_pieces(self, kind: Kind, row: int, pool: Pool, positions: Array, slots: Array) -> Array:

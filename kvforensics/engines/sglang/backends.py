@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kvforensics.engines.sglang.listings import Listing, Packed, Paged
+from kvforensics.probe.listings import Listing, Packed, Paged
 
 # These start a request from whatever its slot holds. The others are told that it has no state yet.
 _NEED_CLEARING = ("GDNAttnBackend", "KDAAttnBackend", "LightningAttentionBackend")

@@ -34,7 +34,7 @@ class Tree:
     def accept(self, counts: Tensor, paths: Tensor) -> None:
         """Row i of `paths` starts with `counts[i]` places among the step's tokens."""
         step = self._step
-        writes = [tables.writes for tables in step.tables]
+        writes = [tables.written(len(step.requests)) for tables in step.tables]
         self._probe.source.landing.submit([counts, paths, step.tokens, step.positions, *writes], self._landed)
 
     def _landed(self, counts: Array, paths: Array, tokens: Array, positions: Array, *writes: Array) -> None:

@@ -191,7 +191,7 @@ class Session:
             self._transfers.restore(number, request)
         if self._host:
             self._host.poll()
-        scheduled, self._steps.graph = Scheduled(runner, batch, requests, self._window), None
+        scheduled, self._steps.graph = Scheduled(runner, batch, requests, self._window, self.source), None
         yield
         ended = [number for number in numbers if number not in self._requests.live]
         step = self._steps.record(batch, scheduled, numbers, ended, self._warm_ups.intersection(numbers))

@@ -1,19 +1,24 @@
 """From one forward pass of the target model to a step."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvforensics.engines.sglang import drafts, graphs
 from kvforensics.engines.sglang.backends import Given, Prepared, Unread, leftovers
-from kvforensics.engines.sglang.listings import Listing, overlaid
 from kvforensics.engines.sglang.requests import tokens_of
 from kvforensics.engines.sglang.window import Window
+from kvforensics.probe.listings import Listing, Packed
+from kvforensics.probe.orders import Staging
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.recurrence import Recurrence, States
+from kvforensics.probe.reserve import reserve
+from kvforensics.probe.source import Source
 from kvforensics.probe.steps import Batch
 from kvforensics.probe.tables import Tables
 
@@ -21,27 +26,49 @@ from kvforensics.probe.tables import Tables
 class Scheduled:
     """The scheduler's view of a step. It is copied before the pass, in the middle of which the scheduler may go on."""
 
-    def __init__(self, runner: Any, batch: Any, requests: list[Any], window: Window | None) -> None:
+    def __init__(self, runner: Any, batch: Any, requests: list[Any], window: Window | None, source: Source) -> None:
         self.requests, self.mode = requests, batch.forward_mode
         self.leftovers = leftovers(runner.attn_backend, self.mode)
         self.drafts = batch.spec_info.draft_token_num if self.mode.is_target_verify() else 0
-        self.stops = batch.seq_lens.long() + self.drafts
-        if self.drafts or self.mode.is_decode():
-            self.counts = torch.full_like(self.stops, self.drafts or 1)
+        self.decoding = bool(self.drafts or self.mode.is_decode())
+        table = runner.req_to_token_pool.req_to_token
+        if self.decoding:
+            self.bounds = _evenly(len(requests), self.drafts or 1, table.device)
         else:
-            self.counts = batch.extend_seq_lens.to(torch.int64, copy=True)
-        self.starts = self.stops - self.counts
-        longest = max(each.kv.kv_allocated_len or each.seqlen + 2 * self.drafts + 1 for each in requests)
-        if batch.seq_lens_cpu is not None:
-            longest = max(longest, int(batch.seq_lens_cpu.max()) + self.drafts)
-        self.rows = runner.req_to_token_pool.req_to_token[:, :longest].index_select(0, batch.req_pool_indices).long()
-        if window:
-            self.window_rows, self.window_writes = window.slots(self.rows), window.slots(batch.out_cache_loc)
+            self.bounds = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0), (1, 0))
+        if batch.seq_lens_cpu is None or self.drafts:
+            lengths = [max(each.kv.kv_allocated_len or 0, each.seqlen + 2 * self.drafts + 1) for each in requests]
+            self.longest = np.array(lengths)
+        else:
+            self.longest = batch.seq_lens_cpu.numpy()
+        memory = reserve(table.device)
+        room = memory.table(source.link, staging=True)
 
-    def tables(self, pool: Pool, writes: Tensor, rows: Tensor, firsts: Tensor, listings: list[Listing]) -> Tables:
-        entries, firsts, stops = overlaid(rows, firsts, self.starts, self.stops, listings)
-        starts = torch.arange(len(rows), device=rows.device) * rows.shape[1] + firsts
-        return Tables(pool, writes.to(torch.int64, copy=True), entries.flatten(), starts, firsts, stops)
+        def stage(entries: Tensor, mapping: Tensor | None) -> Packed:
+            bounds = torch.empty(len(requests) + 1, dtype=torch.int64, device=table.device)
+            rows = batch.req_pool_indices, batch.seq_lens, self.drafts
+            memory.work.stage(Staging(table, *rows, mapping, self.longest, bounds, entries))
+            return Packed(bounds, entries)
+
+        if window:
+            room, other = room.chunk(2)
+            self.window_rows, self.window_writes = stage(other, window.mapping), window.slots(batch.out_cache_loc)
+        self.rows = stage(room, None)
+
+    def spans(self) -> tuple[Tensor, Tensor]:
+        """Each request's length before the step, and after it."""
+        stops = self.rows.bounds.diff()
+        return stops - self.bounds.diff(), stops
+
+    def tables(self, pool: Pool, writes: Tensor, rows: Packed, listings: list[Listing], lookback: int = -1) -> Tables:
+        # What is accepted of a tree is recorded later, when the engine may have used its buffer again.
+        writes = writes.clone() if self.drafts else writes
+        return Tables(pool, writes, rows, rows.bounds, self.bounds, True, listings, lookback)
+
+
+@functools.lru_cache(maxsize=1024)
+def _evenly(requests: int, tokens: int, device: torch.device) -> Tensor:
+    return torch.arange(0, (requests + 1) * tokens, tokens, device=device)
 
 
 class Steps:
@@ -79,29 +106,25 @@ class Steps:
             inputs, size = self.graph.buffers, self.graph.bs * (scheduled.drafts or 1)
         tokens, positions = inputs.input_ids[:size], inputs.positions[:size]
         if scheduled.drafts:
-            tokens, positions = drafts.in_line(tokens, positions, scheduled.starts, scheduled.drafts)
+            tokens, positions = drafts.in_line(tokens, positions, scheduled.spans()[0], scheduled.drafts)
 
-        everything = torch.zeros_like(scheduled.starts)
-        tables = [scheduled.tables(self._pool, inputs.out_cache_loc[:size], scheduled.rows, everything, given.full)]
+        tables = [scheduled.tables(self._pool, inputs.out_cache_loc[:size], scheduled.rows, given.full)]
         if window := self._window:
             if given.window is None:
                 self._unread("this attention backend's table for the sliding window is not read")
             writes = scheduled.window_writes if given.window_writes is None else given.window_writes[:size]
-            firsts = (scheduled.starts - window.size).clamp_(min=0)
-            tables.append(scheduled.tables(window.pool, writes, scheduled.window_rows, firsts, given.window or []))
+            tables.append(scheduled.tables(window.pool, writes, scheduled.window_rows, given.window or [], window.size))
 
-        bounds = torch.cat([everything[:1], scheduled.counts.cumsum(0)])
         rows = [request.kv.req_pool_idx or 0 for request in requests]
-        step = Batch(
-            numbers, tokens, positions, bounds, tables, lambda row: tokens_of(requests[row]), rows, ended, warm_ups
-        )
-        number = self._probe.step(step, lane=not (scheduled.drafts or scheduled.mode.is_decode()))
+        asked = lambda: scheduled.longest, lambda row: tokens_of(requests[row])
+        step = Batch(numbers, tokens, positions, scheduled.bounds, tables, *asked, rows, ended, warm_ups)
+        number = self._probe.step(step, lane=not scheduled.decoding)
         if self._state:
             self._state.record(number, step, self._states(batch, scheduled, given))
         return number, step
 
     def _states(self, batch: Any, scheduled: Scheduled, given: Given) -> States:
-        count, starts, stops = len(scheduled.requests), scheduled.starts, scheduled.stops
+        count, (starts, stops) = len(scheduled.requests), scheduled.spans()
         slots = given.states
         if slots is None:
             slots = self._runner.req_to_token_pool.get_mamba_indices(batch.req_pool_indices)

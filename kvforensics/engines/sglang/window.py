@@ -16,14 +16,14 @@ from kvforensics.probe.probe import Probe
 
 class Window:
     def __init__(self, probe: Probe, pool: Pool, mapping: Tensor, size: int) -> None:
-        self._probe, self.pool, self._mapping, self.size = probe, pool, mapping, size
+        self._probe, self.pool, self.mapping, self.size = probe, pool, mapping, size
         self._submit = probe.source.landing.submit
         self._pages: dict[int, Array] = {}  # by request, in position order; 0 where it holds none
         self._next: dict[int, int] = {}  # by request, the least position that it may yet compute
         self._claims = np.zeros(pool.slots // pool.page, np.int32)
 
     def slots(self, full_slots: Tensor) -> Tensor:
-        return self._mapping.take(full_slots.long().clamp(0, len(self._mapping) - 2))
+        return self.mapping.take(full_slots.long().clamp(0, len(self.mapping) - 2))
 
     def first_page(self, position: int) -> int:
         """The first that the token at this position attends to."""

@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from kvforensics.probe.listings import Packed, Paged, at
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.tables import Tables
 
@@ -45,28 +45,17 @@ def host_pool(pool: Pool, blocks: int) -> Pool:
 
 
 def tables(pool: Pool, allocator: Any, inputs: dict[str, Any], requests: int) -> Tables:
-    """Copies, not views: the engine fills the same buffers again for a later step."""
-    bounds = inputs["cu_seq_lens_k"][allocator.layer_type].long()
-    starts, lengths = bounds[:requests], bounds[1 : requests + 1] - bounds[:requests]
+    bounds, listed = inputs["cu_seq_lens_q"], inputs["cu_seq_lens_k"][allocator.layer_type]
     if inputs["block_table"] is not None:
-        return _paged(pool, inputs["block_table"][allocator.index, :requests], lengths)
+        # The flash kernel appends each request's token itself, at the end of its table.
+        return Tables(pool, None, Paged(inputs["block_table"][allocator.index], pool.page), listed, bounds, True)
     writes, reads = inputs["write_index"][allocator.index], inputs["read_index"][allocator.index]
-    if not len(reads):
+    if not reads.numel():
         # Nothing is cached yet, and attention takes this step's KV without going through the pool.
-        return Tables(pool, writes, writes.clone(), starts, torch.zeros_like(starts), lengths, read=False)
+        return Tables(pool, writes, Packed(listed, writes), listed, bounds, True, read=False)
     if not pool.window:
-        return Tables(pool, writes, reads.clone(), starts, torch.zeros_like(starts), lengths)
-    last_tokens = (inputs["cu_seq_lens_q"][1 : requests + 1].long() - 1).clamp_(min=0)
-    stops = inputs["position_ids"][0].take(last_tokens).long() + 1
-    entries = reads.masked_scatter(reads == allocator.sentinel_index, writes)
-    return Tables(pool, writes, entries, starts, stops - lengths, stops)
-
-
-def _paged(pool: Pool, block_table: Tensor, lengths: Tensor) -> Tables:
-    """The flash kernel appends each request's token itself, at the end of its table."""
-    requests, width = block_table.shape
-    entries = block_table.flatten().long() * pool.page
-    starts = torch.arange(0, requests * width, width, device=entries.device)
-    newest = (lengths - 1).clamp_(0, width * pool.page - 1)
-    writes = (entries.take(starts + newest // pool.page) + newest % pool.page).clamp_(min=0)
-    return Tables(pool, writes, entries, starts, torch.zeros_like(starts), lengths, paged=True)
+        return Tables(pool, writes, Packed(listed, reads), listed, bounds, True)
+    stops = at(inputs["position_ids"], (bounds[1 : requests + 1].long() - 1).clamp_(min=0)) + 1
+    own = reads == allocator.sentinel_index
+    entries = torch.where(own, at(writes, own.cumsum(0) - 1), reads)
+    return Tables(pool, writes, Packed(listed, entries, "all"), stops, bounds)

@@ -4,9 +4,12 @@ import weakref
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from kvforensics.engines.transformers import layout
 from kvforensics.engines.transformers.requests import Requests
 from kvforensics.events.model import Kind
+from kvforensics.events.runs import Array
 from kvforensics.probe.hooks import Watch
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
@@ -213,10 +216,11 @@ class Session:
             ]
             if not self._stepping:
                 for each in tables:
-                    self._probe.pad(each.pool, each.writes)
+                    self._probe.pad(each.pool, each.written(len(scheduled)))
                 return
             inputs = batch_data["input_ids"][0], batch_data["position_ids"][0], batch_data["cu_seq_lens_q"]
-            self._probe.step(Batch(self._requests.of_batch(scheduled), *inputs, tables, partial(_tokens, scheduled)))
+            asked = partial(_lengths, scheduled), partial(_tokens, scheduled)
+            self._probe.step(Batch(self._requests.of_batch(scheduled), *inputs, tables, *asked))
 
     def weights_may_change(self, owner: Any) -> Watch:
         yield
@@ -224,6 +228,10 @@ class Session:
         if model is not None and (version := _weights_version(model)) != self._weights_version:
             self._weights_version = version
             self._probe.hazard("kv-kept-across-weight-update")
+
+
+def _lengths(scheduled: list[Any]) -> Array:
+    return np.array([future.state.position_offset for future in scheduled])
 
 
 def _tokens(scheduled: list[Any], row: int) -> list[int]:

@@ -1,12 +1,13 @@
 """What the two model runners give their attention backends. Read once the pass is enqueued; the buffers are reused."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from kvforensics.engines.vllm import layout, modes
+from kvforensics.events.runs import Array
 
 _CONFIGS = ("parallel_config", "cache_config", "attention_config")
 
@@ -15,9 +16,9 @@ class Inputs(NamedTuple):
     names: list[str]
     tokens: Tensor
     positions: Tensor
-    bounds: Tensor
+    bounds: Tensor  # these two may go on past the last request
     lengths: Tensor
-    longest: int  # the host's bound on the lengths
+    longest: Callable[[], Array]  # the host's bounds on the lengths
     tables: Sequence[Tensor]  # by group
     rows: list[int]
     state_columns: Tensor | None  # where in its table each request's recurrent state was before the step
@@ -55,15 +56,14 @@ class Runner:
 
     def inputs(self) -> Inputs:
         batch, tables = self.prepared
-        count, longest = batch.num_reqs, int(batch.seq_lens_cpu_upper_bound.max())
         columns = getattr(self.engine.model_state, "_mamba_src_col_gpu", None)
         return Inputs(
             batch.req_ids,
             batch.input_ids,
             batch.positions,
-            batch.query_start_loc[: count + 1],
-            batch.seq_lens[:count],
-            longest,
+            batch.query_start_loc,
+            batch.seq_lens,
+            lambda: batch.seq_lens_cpu_upper_bound.numpy()[: batch.num_reqs],
             tables,
             batch.idx_mapping_np.tolist(),
             None if columns is None else columns[batch.idx_mapping],
@@ -85,9 +85,9 @@ class LegacyRunner(Runner):
             batch.req_ids,
             runner.input_ids.gpu[:size],
             runner.positions[:size],
-            runner.query_start_loc.gpu[: count + 1],
-            runner.seq_lens[:count],
-            int(runner.optimistic_seq_lens_cpu[:count].max()),
+            runner.query_start_loc.gpu,
+            runner.seq_lens,
+            lambda: runner.optimistic_seq_lens_cpu.numpy()[:count],
             [table.get_device_tensor(count) for table in batch.block_table.block_tables],
             [],
             None,

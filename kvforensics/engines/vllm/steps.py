@@ -8,6 +8,7 @@ from torch import Tensor
 from kvforensics.engines.vllm import layout
 from kvforensics.engines.vllm.blocks import Watched
 from kvforensics.engines.vllm.runners import Inputs, Runner
+from kvforensics.probe.listings import Paged
 from kvforensics.probe.pool import UnknownLayout
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.recurrence import States
@@ -21,44 +22,38 @@ class Steps:
         self._attention = [each for each in watched if not each.recurrence]
         self._recurrent = [each for each in watched if each.recurrence]
 
-    def _writes(self, watched: Watched) -> Tensor:
-        """The kernel skips a slot of -1. For us the null block's first slot takes those."""
-        writes: Tensor = self._runner.writes[watched.group.number].clamp(min=0).long()
-        return writes
-
     def _metadata(self, watched: Watched) -> Any:
         by_layer = self._runner.metadata() or {}
         return by_layer.get(next(iter(watched.group.layers)))
 
     def record(self, inputs: Inputs, requests: list[int], lane: int) -> None:
-        bounds, stops = inputs.bounds.long(), inputs.lengths.long().clamp(max=inputs.longest)
-        starts = stops - bounds.diff()
-        tables = [self._tables(each, inputs, starts, stops) for each in self._attention]
-        batch = Batch(requests, inputs.tokens, inputs.positions, bounds, tables, lambda row: (), inputs.rows)
+        tables = [self._tables(each, inputs) for each in self._attention]
+        given = inputs.tokens, inputs.positions, inputs.bounds, tables, inputs.longest
+        batch = Batch(requests, *given, lambda row: (), inputs.rows)
         step = self._probe.step(batch, lane)
         for each in self._recurrent:
             assert each.recurrence is not None
-            each.recurrence.record(step, batch, self._states(each, inputs, starts, stops))
+            each.recurrence.record(step, batch, self._states(each, inputs))
 
     def record_dummy(self) -> None:
         """It runs for no request, and should write nowhere."""
         for each in self._attention:
-            self._probe.pad(each.pool, self._writes(each))
+            self._probe.pad(each.pool, self._runner.writes[each.group.number].clamp(min=0))
         for each in self._recurrent:
             if (metadata := self._metadata(each)) is not None:
                 self._probe.pad(each.pool, _state_slots(metadata))
 
-    def _tables(self, watched: Watched, inputs: Inputs, starts: Tensor, stops: Tensor) -> Tables:
-        group, page = watched.group, watched.pool.page
-        table = inputs.tables[group.number][: len(stops), : -(-inputs.longest // page)]
-        firsts = torch.zeros_like(stops)
-        if group.kind == layout.WINDOW:
-            firsts = (starts - group.settings.sliding_window + 1).clamp_(min=0)
-        places = torch.arange(len(table), device=table.device) * table.shape[1] + firsts // page
-        return Tables(watched.pool, self._writes(watched), table.flatten().long() * page, places, firsts, stops, True)
+    def _tables(self, watched: Watched, inputs: Inputs) -> Tables:
+        """The kernel skips a slot of -1. For us the null block's first slot takes those."""
+        pool, group = watched.pool, watched.group
+        lookback = group.settings.sliding_window - 1 if group.kind == layout.WINDOW else -1
+        given = self._runner.writes[group.number], Paged(inputs.tables[group.number], pool.page), inputs.lengths
+        return Tables(pool, *given, inputs.bounds, lookback=lookback, unit=pool.page, skips=True)
 
-    def _states(self, watched: Watched, inputs: Inputs, starts: Tensor, stops: Tensor) -> States:
-        metadata, count = self._metadata(watched), len(stops)
+    def _states(self, watched: Watched, inputs: Inputs) -> States:
+        metadata, count = self._metadata(watched), len(inputs.names)
+        stops = inputs.lengths[:count].to(torch.int64, copy=True)
+        starts = stops - inputs.bounds[: count + 1].diff()
         origins = slots = _state_slots(metadata)[:count]
         if len(padding := _state_slots(metadata)[count:]) and not metadata.num_prefills:
             self._probe.pad(watched.pool, padding)

@@ -1,0 +1,1 @@
+"""Triton kernels. Each does what a method of `TorchWork` does, bit for bit."""

@@ -1,0 +1,71 @@
+"""Launching the kernels. If one cannot be compiled or launched, torch takes over where it left off."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from kvforensics.probe import orders
+from kvforensics.probe.kernels import fingerprints, tables
+from kvforensics.probe.orders import Comparing, Staging
+from kvforensics.probe.torch_work import TorchWork
+
+if TYPE_CHECKING:
+    from kvforensics.probe.hashing import Hasher
+
+_ENTRIES_A_PROGRAM, _MAX_SHARES = 4 * tables.BLOCK.value, 64
+_SLOTS, _PIECES = fingerprints.SLOTS.value, fingerprints.PIECES.value
+
+
+def _shares(widest: int) -> int:
+    return min(1 + widest // _ENTRIES_A_PROGRAM, _MAX_SHARES)
+
+
+class TritonWork(TorchWork):
+    def __init__(self, device: torch.device, failed: Callable[[Exception], None]) -> None:
+        self._index, self._failed = -1 if device.type == "cpu" else device.index, failed
+        self.working = True
+
+    def _launch(self, kernel: Any, grid: tuple[int, int], *arguments: Any) -> bool:
+        if self.working:
+            try:
+                elsewhere = self._index >= 0 and torch.cuda.current_device() != self._index
+                with torch.cuda.device(self._index) if elsewhere else nullcontext():
+                    kernel[grid](*arguments)
+            except Exception as error:
+                self.working = False
+                self._failed(error)
+        return self.working
+
+    def prepare(self, hasher: "Hasher") -> None:
+        if found := hasher.pointers:
+            self._launch(
+                fingerprints.fingerprint, (1, 1), found.table, hasher.weights, 0, 0, 0, found.unit, hasher.word
+            )
+
+    def fingerprint(self, hasher: "Hasher", words: Tensor, indices_at: int, count: int, sums_at: int) -> None:
+        if found := hasher.pointers:
+            grid, address = (-(-count // _SLOTS), -(-found.pieces // _PIECES)), words.data_ptr()
+            arguments = found.table, hasher.weights, address + 8 * indices_at, count, address + 8 * sums_at
+            if self._launch(fingerprints.fingerprint, grid, *arguments, found.unit, hasher.word):
+                return
+        super().fingerprint(hasher, words, indices_at, count, sums_at)
+
+    def stage(self, job: Staging) -> None:
+        table, table_size, _, table_length = orders.memory(job.table, self._index)
+        mapping, size, _, length = (0, 0, 0, 0) if job.mapping is None else orders.memory(job.mapping, self._index)
+        arguments = (
+            *(table, table_size, table_length, *job.table.stride(), job.table.shape[1]),
+            *(*orders.vector(job.rows, self._index), *orders.vector(job.lengths, self._index), job.extra),
+            *(mapping, size, length, job.entries.data_ptr(), job.entries.numel() - 1, job.bounds),
+        )
+        if not self._launch(tables.stage, (len(job.longest), _shares(int(job.longest.max()))), *arguments):
+            super().stage(job)
+
+    def compare(self, job: Comparing) -> None:
+        # The log goes as a tensor, so that Triton asks the driver whether the device can reach it.
+        grid = len(job.rooms), _shares(job.widest)
+        if not self._launch(tables.compare, grid, job.words.data_ptr() + 8 * job.at, job.shadow, job.log):
+            super().compare(job)

@@ -1,0 +1,99 @@
+"""A step's tensor work in plain torch: for CPUs, for a GPU without Triton, and as the oracle of the kernels.
+
+Shapes depend only on what the host knows, so nothing here waits for a device.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvforensics.events.runs import Array
+from kvforensics.probe import orders
+from kvforensics.probe.listings import NO_INDEX, at, leading
+from kvforensics.probe.orders import UNSEEN, Comparing, Staging
+
+if TYPE_CHECKING:
+    from kvforensics.probe.hashing import Hasher
+
+_PIECE_ENTRIES = 1 << 18  # bounds the temporary memory taken from the engine's device
+
+
+def _spread(counts: Array, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """A row and a column for each of `counts[row]` columns of each row, in pieces."""
+    stops = np.cumsum(counts)
+    for start in range(0, int(stops[-1]), _PIECE_ENTRIES):
+        shares = np.diff(stops.clip(start, start + _PIECE_ENTRIES), prepend=start)
+        rows = np.arange(len(counts)).repeat(shares)
+        pairs = np.stack([rows, np.arange(start, start + len(rows)) - (stops - counts).repeat(shares)])
+        on_device = torch.from_numpy(pairs).to(device, non_blocking=True)
+        yield on_device[0], on_device[1]
+
+
+class TorchWork:
+    """With Triton, each of these is one launch."""
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source, non_blocking=True)
+
+    def prepare(self, hasher: "Hasher") -> None:
+        """Do now what would otherwise hold up its first step."""
+
+    def fingerprint(self, hasher: "Hasher", words: Tensor, indices_at: int, count: int, sums_at: int) -> None:
+        """From `sums_at` on, `words` has zeros. It gets `count` fingerprints, and then as many flags for NaN."""
+        sums, nans = words[sums_at : sums_at + 2 * count].view(2, count)
+        for start in range(0, count, hasher.piece):
+            part = slice(start, min(count, start + hasher.piece))
+            indices = words[indices_at:][part]
+            known = (indices >= 0) & (indices < hasher.kv.shape[0])
+            sums[part], nans[part] = (each * known for each in hasher.digest(hasher.gather(indices)))
+
+    def stage(self, job: Staging) -> None:
+        count, nowhere = len(job.longest), len(job.entries) - 1
+        lengths = (leading(job.lengths, count) + job.extra).clamp_(0, job.table.shape[1])
+        job.bounds.zero_()[1:] = lengths.cumsum(0)
+        origins = leading(job.rows, count) * job.table.stride(0)
+        for rows, columns in _spread(job.longest, lengths.device):
+            entries = at(job.table, origins.index_select(0, rows) + columns * job.table.stride(1))
+            if job.mapping is not None:
+                entries = at(job.mapping, entries)
+            places = (job.bounds.index_select(0, rows) + columns).clamp_(max=nowhere)
+            job.entries.scatter_(
+                0, places.masked_fill_(columns >= lengths.index_select(0, rows), nowhere), entries.int()
+            )
+
+    def compare(self, job: Comparing) -> None:
+        tables, count, words = job.tables, len(job.rooms), job.words[job.at :]
+        copies = orders.WORDS + orders.COLUMNS * count
+        places, rooms, fresh, *results = words[orders.WORDS : copies].view(orders.COLUMNS, count)
+        firsts, stops, listed = tables.extents(count)
+        ends = torch.minimum(-(-stops // tables.unit), rooms)
+        begins = torch.where(firsts < stops, firsts // tables.unit, ends)
+
+        # Here place 0 of the shadow, and the end of the log, take what is to go nowhere.
+        log = job.log if job.shadow.is_cpu else job.shadow.new_empty(len(job.log), dtype=torch.int64)
+        logged = words[orders.LOGGED]
+        for rows, columns in _spread(job.rooms, stops.device):
+            place, begin, end, is_fresh = (each.index_select(0, rows) for each in (places, begins, ends, fresh != 0))
+            place += columns
+            old = job.shadow.index_select(0, place).masked_fill_(is_fresh, UNSEEN)
+            covered = (columns >= begin) & (columns < end)
+            new = torch.where(covered, tables.indices(listed, rows, columns * tables.unit), old)
+            job.shadow.scatter_(0, place, new.int())
+            changed = (new != old) & ((columns != end - 1) | (old != UNSEEN) | is_fresh)
+            lines = torch.where(changed, logged + changed.cumsum(0) - 1, len(log)).clamp_(max=len(log) - 1)
+            log.scatter_(0, lines, place << 32 | new & 0xFFFFFFFF)
+            logged += changed.sum()
+        if log is not job.log:
+            job.log.copy_(log, non_blocking=True)
+
+        last = (places + ends - 1) * (begins < ends)
+        newest = job.shadow.index_select(0, last).masked_fill_(last == 0, NO_INDEX)
+        for column, values in zip(results, (firsts, stops, newest, last), strict=True):
+            column.copy_(values)
+        writes = newest.clamp(min=0) if tables.writes is None else tables.written(count)
+        for part in (leading(tables.bounds, count + 1), writes, job.tokens, job.positions):
+            if part is not None:
+                words[copies : (copies := copies + len(part))] = part

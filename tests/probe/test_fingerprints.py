@@ -1,0 +1,118 @@
+"""Fingerprints are the same whoever computes them, and whatever the layout."""
+
+import hashlib
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from kvforensics.probe.hashing import Hasher
+from kvforensics.probe.layered import Layered
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz]
+
+
+def by_definition(row):
+    data, word = row.cpu().contiguous().view(torch.uint8).numpy().tobytes(), 1 if row.nbytes % 4 else 4
+    stream = hashlib.shake_128(b"seed").digest(len(data) // word * 8)
+    words = np.frombuffer(data, "<i4" if word == 4 else "u1").tolist()
+    return sum(each * (weight | 1) for each, weight in zip(words, np.frombuffer(stream, "<i8").tolist(), strict=True))
+
+
+def scattered(chance, device, dtype, shape):
+    """A view with its dimensions in any order, gaps between its rows, and now and then an odd start."""
+    order = list(range(len(shape)))
+    if chance.random() < 0.6:
+        order = chance.sample(order[:-1], len(order) - 1) + order[-1:] if chance.random() < 0.8 else order[::-1]
+    padded = [shape[each] + chance.choice([0, 0, 0, 1, 4]) for each in order]
+    start, size = chance.choice([0, 0, 1, 4]), math.prod(padded)
+    data = np.frombuffer(chance.randbytes((start + size) * dtype.itemsize), np.uint8)
+    # Few enough NaNs that some slots have none.
+    data = np.where(np.frombuffer(chance.randbytes(len(data)), np.uint8) < 40, data, data & 0xBF | 1)
+    whole = torch.from_numpy(data).to(device).view(dtype)[start:].view(padded)
+    return whole[tuple(slice(shape[each]) for each in order)].permute(np.argsort(order).tolist())
+
+
+def layout(chance, device, dtype):
+    stored = torch.uint8 if dtype.itemsize == 1 else dtype
+
+    def parts(*leading):
+        shapes = [(chance.randint(1, 3), chance.choice([1, 3, 4, 8, 82])) for _ in range(chance.randint(1, 3))]
+        return [scattered(chance, device, stored, (*leading, *shape)) for shape in shapes]
+
+    kind = chance.randrange(4)
+    if kind == 0:
+        return parts(24)[0].view(dtype)
+    return Layered([parts(24)] if kind & 1 else [], dtype, parts(6, 4) if kind & 2 else ())
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.uint8])
+def test_any_layout_gives_the_sum_that_is_defined(memory, dtype):
+    chance = random.Random(str(dtype))
+    for turn in range(12):
+        kv = layout(chance, memory.device, dtype)
+        indices = torch.tensor(chance.choices(range(24), k=chance.choice([1, 16, 19])), device=memory.device)
+        hasher = Hasher(kv, "seed", memory.work)
+        sums, nans = hasher.fingerprints(indices)
+        rows = kv[indices].flatten(1)
+        assert hasher.pointers is not None
+        assert [each % 2**64 for each in sums.tolist()] == [by_definition(row) % 2**64 for row in rows], turn
+        assert nans.tolist() == rows.float().isnan().any(1).tolist(), turn
+
+
+def test_a_large_slot_with_a_side_cache(memory):
+    """GLM-5.3's: 78 layers of 656 bytes, and an indexer whose pages hold keys and then scales."""
+    shapes = [(128, 656)] * 78 + [(2, 64 * 132)] * 4
+    *latents, a, b, c, d = (torch.randint(256, shape, dtype=torch.uint8, device=memory.device) for shape in shapes)
+    halves = [half.unflatten(1, (64, -1)) for layer in (a, b, c, d) for half in layer.split(64 * 128, 1)]
+    kv, indices = Layered([latents], torch.uint8, halves), torch.tensor([0, 63, 127], device=memory.device)
+    sums, _ = Hasher(kv, "seed", memory.work).fingerprints(indices)
+    assert [each % 2**64 for each in sums.tolist()] == [by_definition(row) % 2**64 for row in kv[indices]]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_exactly_the_nans_are_flagged_in_each_part_of_a_word(memory, dtype):
+    size = dtype.itemsize
+    tops = np.arange(256) if size == 1 else np.array([0, 0x7BFF, 0x7C00, 0x7C01, 0x7F7F, 0x7F80, 0x7F81, 0x7FFF])
+    values = np.concatenate([tops, tops | 0x8000]) << 8 * size - 16 if size > 1 else tops
+    values = np.append(values, 0x7F800001).astype(f"u{size}")
+    rows = (values[:, None, None] * np.eye(4 // size, dtype=values.dtype)).reshape(-1, 4 // size)
+    kv = torch.from_numpy(rows.view(np.uint8)).to(memory.device).view(dtype)
+    _, nans = Hasher(kv, "seed", memory.work).fingerprints(torch.arange(len(kv), device=memory.device))
+    assert nans.tolist() == kv.float().isnan().any(1).tolist()
+    assert 0 < nans.sum() < len(nans)
+
+
+def test_any_one_bit_changes_a_fingerprint_and_a_copy_keeps_it(memory):
+    row = torch.randn(3, 2, 4).bfloat16().view(torch.uint8).flatten()
+    rows = row.repeat(len(row) * 8 + 2, 1)
+    for bit in range(len(row) * 8):
+        rows[bit + 2, bit // 8] ^= 1 << bit % 8
+    hasher = Hasher(rows.view(torch.bfloat16).to(memory.device), "seed", memory.work)
+    sums, _ = hasher.fingerprints(torch.arange(len(rows), device=memory.device))
+    assert sums[0] == sums[1]
+    assert len(set(sums.tolist())) == len(rows) - 1
+
+
+def test_an_index_out_of_range_reads_nothing(memory):
+    hasher = Hasher(torch.full((4, 2), torch.nan, device=memory.device), "seed", memory.work)
+    sums, nans = hasher.fingerprints(torch.tensor([-1, 3, 4, 1 << 50], device=memory.device))
+    assert (sums != 0).tolist() == nans.tolist() == [0, 1, 0, 0]
+
+
+def test_a_type_that_the_kernel_does_not_know_is_left_to_torch(memory):
+    kv = torch.tensor([[1.0], [torch.nan]], dtype=torch.float64, device=memory.device)
+    sums, nans = Hasher(kv, "seed", memory.work).fingerprints(torch.arange(2, device=memory.device))
+    assert (int(sums[0]) % 2**64, nans.tolist()) == (by_definition(kv[0]) % 2**64, [0, 1])
+
+
+def test_fingerprinting_leaves_the_engines_random_state_alone(memory):
+    before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
+    Hasher(torch.zeros(2, 1, device=memory.device), "seed", memory.work).fingerprints(
+        torch.arange(2, device=memory.device)
+    )
+    assert torch.equal(before[0], torch.get_rng_state())
+    assert (before[1] == np.random.get_state()[1]).all()
+    assert before[2] == random.getstate()
