@@ -30,8 +30,7 @@ def grow(state: State, event: Event) -> None:
         return
     pool.result.has_claims = True
     _hand_out(pool, slots, event.numbers.repeat(sizes), 0, event.seq)
-    for request, size in zip(event.numbers.tolist(), sizes.tolist(), strict=True):
-        state.claimant(request).holding(pool).held += size
+    np.add.at(pool.held, event.numbers, sizes)
 
 
 def _distinct(pool: Pool, runs: Array) -> Slots:
@@ -165,7 +164,6 @@ def forget_all(state: State, pool: Pool, seq: int) -> None:
     for sequence in state.sequences.values():
         if holding := sequence.holdings.get(pool.number):
             holding.forget_claims()
-            holding.held = 0
     pool.last_gap = seq
-    pool.owner[:] = 0
+    pool.owner[:] = pool.held[:] = 0
     pool.marks[:] = UNSURE

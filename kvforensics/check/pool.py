@@ -81,6 +81,7 @@ class Pool:
         # By request: positions whose slots are held and right, and stay so until `disturb` says otherwise.
         self.quiet_from: Array = np.zeros(0, np.int64)
         self.quiet_to: Array = np.zeros(0, np.int64)
+        self.held: Array = np.zeros(0, np.int64)  # and how many slots it has a claim on
 
         self.last_gap = 0
         self.restored = 0  # the event at which a checkpoint had brought its columns
@@ -112,6 +113,7 @@ class Pool:
 
     def make_room(self, request: int) -> None:
         self.quiet_from, self.quiet_to = grown(self.quiet_from, request + 1), grown(self.quiet_to, request + 1)
+        self.held = grown(self.held, request + 1)
 
     def disturb(self, request: int | None = None) -> None:
         """Have the next read of one request, or of all, checked in full."""

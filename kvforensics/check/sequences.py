@@ -39,12 +39,19 @@ class Holding:
         self.row: int | None = None
         self.shared: Array = NO_NUMBERS
         self.displaced: Array = NO_NUMBERS  # allocated to it, and then to another as well
-        self.held = 0
         self.history: list[tuple[str, int, Array]] = []  # role, event, runs: shares, releases, displaced claims
         self.last_read = Read()
         self.last_write: tuple[int, Slots] | None = None
         self.last_copy: tuple[int, Array] | None = None
         self.dirt: Dirt | None = None
+
+    @property
+    def held(self) -> int:
+        return int(self.pool.held[self.request])
+
+    @held.setter
+    def held(self, slots: int) -> None:
+        self.pool.held[self.request] = slots
 
     def point(self, at: int, slots: Array) -> None:
         self.table = grown(self.table, at + len(slots), NO_SLOT)

@@ -66,6 +66,7 @@ class State:
             if holding.row is not None and (row := holding.pool.rows[holding.row]).occupant == request:
                 holding.leave(row)
             holding.forget_claims()
+            holding.held = 0
         del self.sequences[request]
 
     def defer(self, event: Event, columns: Array, contexts: Array) -> None:

@@ -65,7 +65,7 @@ class Digests:
         chain.length, chain.contents = -(context is None), contents or {}
         return chain
 
-    def _terms(self, positions: Array, tokens: Array) -> Array:
+    def terms(self, positions: Array, tokens: Array) -> Array:
         return self._term(np.column_stack([positions, tokens]).astype(np.int64, copy=False))
 
     def extend(self, chain: Chain, at: int, tokens: Array) -> Array:
@@ -75,26 +75,12 @@ class Digests:
         chain.length = at + len(tokens)
         chain.sums = grown(chain.sums, chain.length + 1)
         sums = chain.sums[at + 1 : chain.length + 1]
-        np.cumsum(self._terms(np.arange(at, chain.length), chain.with_contents(at, tokens)), axis=0, out=sums)
+        np.cumsum(self.terms(np.arange(at, chain.length), chain.with_contents(at, tokens)), axis=0, out=sums)
         sums += chain.sums[at]
-        return self._context.digests(sums)
+        return self.of_sums(sums)
 
-    def extend_each(self, chains: list[Chain], positions: Array, tokens: Array) -> Array:
-        """`extend` by one token, for a whole batch."""
-        places = list(zip(chains, positions.tolist(), strict=True))
-        if any(chain.contents for chain in chains):
-            tokens = np.array(
-                [chain.contents.get(at, token) for (chain, at), token in zip(places, tokens.tolist(), strict=True)]
-            )
-        known = np.array([at <= chain.length for chain, at in places])
-        sums = np.array([chain.sums[at if at <= chain.length else 0] for chain, at in places]) + self._terms(
-            positions, tokens
-        )
-        for (chain, at), row in zip(places, sums, strict=True):
-            if at <= chain.length:
-                chain.length, chain.sums = at + 1, grown(chain.sums, at + 2)
-                chain.sums[at + 1] = row
-        return np.where(known, self._context.digests(sums), np.uint64(UNKNOWN))
+    def of_sums(self, sums: Array) -> Array:
+        return self._context.digests(sums)
 
     def of_fingerprints(self, values: Array) -> Array:
         digests = self._fingerprint.digests(np.column_stack([values, np.zeros_like(values)]))

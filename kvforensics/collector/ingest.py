@@ -9,9 +9,19 @@ from typing import Any
 import numpy as np
 
 import kvforensics
+from kvforensics.collector.batching import Batch
 from kvforensics.collector.digests import Chain, Digests
-from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, WITH_SOURCE_POOL, Event, Kind, decode_columns
+from kvforensics.events.model import (
+    NO_DIGESTS,
+    NO_NUMBERS,
+    TOKENS_REPEATED,
+    WITH_SOURCE_POOL,
+    Event,
+    Kind,
+    decode_columns,
+)
 from kvforensics.events.retention import Retention
+from kvforensics.events.runs import Array
 from kvforensics.events.settings import Settings
 
 _MAX_LABELS = 100_000
@@ -72,11 +82,13 @@ class SourceIngest:
         self._requests: dict[int, _Request] = {}
         self._numbers: dict[int, int] = {}
         self._retention = Retention()
+        self._batch = Batch(shared.digests, lambda local: self._request(local).chain)
         self._last_forgotten = 0
         shared.running.append(self)
         self._store(Event(Kind.SOURCE, info=info))
 
     def renumber(self, numbers: dict[int, int]) -> None:
+        self._batch.keep_only(set(self.live))
         forgotten = [local for local, old in self._numbers.items() if old not in numbers]
         self._last_forgotten = max([self._last_forgotten, *forgotten])
         self._numbers = {local: numbers[old] for local, old in self._numbers.items() if old in numbers}
@@ -108,6 +120,7 @@ class SourceIngest:
         request = self._request(local) if local else None
         event.request, event.pool = request.number if request else 0, self.pools[event.pool] if event.pool else 0
         if event.kind == Kind.TOKENS and request:
+            self._batch.leave(local)
             if "context" in event.info:
                 context = event.info.pop("context")
                 request.chain = digests.chain(None if request.info.get("opaque") else context, request.chain.contents)
@@ -115,19 +128,21 @@ class SourceIngest:
             event.numbers = event.numbers if keep_tokens else NO_NUMBERS
         elif event.kind == Kind.DECODE:
             columns = decode_columns(event).copy()
-            requests = [self._request(each) for each in columns[0].tolist()]
-            event.digests = digests.extend_each([each.chain for each in requests], columns[1], columns[4])
-            columns[0] = [each.number for each in requests]
+            requests, repeated = columns[0].tolist(), event.ref == TOKENS_REPEATED
+            columns[0] = self._ours(requests)
+            event.digests = self._batch.extend(requests, columns[1], columns[4], repeated)
             event.numbers = columns[: 5 if keep_tokens else 4].ravel()
         elif event.kind in WITH_SOURCE_POOL and event.ref:
             event.ref = self.pools[event.ref]
         elif event.kind == Kind.GROW:
-            event.numbers = np.array([self._request(each).number for each in event.numbers.tolist()])
+            event.numbers = self._ours(event.numbers.tolist())
         elif event.kind in (Kind.FINGERPRINT, Kind.TENSOR, Kind.RECEIVE):
             event.digests = digests.of_fingerprints(event.digests)
         elif event.kind == Kind.END and request:
             self.live.pop(local, None)
+            self._batch.leave(local)
             for old in self._retention.retire(local, request.chain.length):
+                self._batch.leave(old)
                 self._requests.pop(old, None)
         self._store(event)
         if event.kind == Kind.GAP and event.info.get("lost"):
@@ -135,6 +150,7 @@ class SourceIngest:
 
     def _forget_tokens(self, when: float) -> None:
         """Tokens may have been replaced unseen. The probe sends them again."""
+        self._batch.keep_only(set())
         for request in self.live.values():
             request.chain.length = min(request.chain.length, 0)
             self._store(Event(Kind.TOKENS, request.number, time=when, digests=NO_DIGESTS))
@@ -150,6 +166,12 @@ class SourceIngest:
         self.pools[event.pool] = len(names)
         event.pool = len(names)
         self._store(event)
+
+    def _ours(self, requests: list[int]) -> Array:
+        try:
+            return np.fromiter(map(self._numbers.__getitem__, requests), np.int64, len(requests))
+        except KeyError:
+            return np.array([self._request(each).number for each in requests], np.int64)
 
     def _request(self, local: int) -> _Request:
         if local not in self._requests:

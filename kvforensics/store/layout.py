@@ -2,8 +2,11 @@
 
 import numpy as np
 
+from kvforensics.events.runs import Array
+
 FORMAT = "kvforensics"
-VERSION = 4  # an earlier version uses a part of what this one may hold
+VERSION = 4
+SHORTER_FROM = 4  # the version from which a run is one number, and repeats are left out
 FIRST_SEGMENT = "segment-000001.h5"
 
 HEAPS = {"runs": "<i8", "numbers": "<i8", "digests": "<u8", "blob": "u1", "info": "u1"}
@@ -27,3 +30,16 @@ ROW = np.dtype(
 )
 
 DATASETS = {"events": ROW, **{heap: np.dtype(dtype) for heap, dtype in HEAPS.items()}}
+
+
+def packed_runs(bounds: Array) -> Array:
+    """From starts and stops in turn to one number a run: its start in the low half, and its length in the high one."""
+    pairs = bounds.astype("<i4")
+    pairs[1::2] -= pairs[::2]
+    return pairs.view("<i8")
+
+
+def unpacked_runs(packed: Array) -> Array:
+    bounds = packed.view("<i4").astype(np.int64)
+    bounds[1::2] += bounds[::2]
+    return bounds

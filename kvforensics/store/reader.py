@@ -16,7 +16,7 @@ from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, Event, Kind
 from kvforensics.events.runs import NO_RUNS, Array
 from kvforensics.store import repeats
 from kvforensics.store.folder import PINNED
-from kvforensics.store.layout import HEAPS, SCALARS
+from kvforensics.store.layout import HEAPS, SCALARS, SHORTER_FROM, unpacked_runs
 from kvforensics.store.opening import Vanished, damaged, hold, open_segment
 
 _BLOCK_ROWS = 1 << 14
@@ -33,6 +33,7 @@ class Segment:
         self.path, self.held = path, hold(path)
         with self._file() as file:
             events, closed = file["committed"][:].tolist()
+            self._shorter = int(file.attrs["version"]) >= SHORTER_FROM
             file["events"].refresh()
             if not 0 <= events <= len(file["events"]):
                 raise damaged(path, "it has fewer events than were committed")
@@ -65,8 +66,8 @@ class Segment:
             while block := coming.result():
                 coming = ahead.submit(next, blocks, None)
                 events = _assemble(*block)
-                fingerprinted = np.isin(block[0]["kind"], list(repeats.KINDS)).any()
-                yield from self._filled_in(events, known) if fingerprinted else events
+                shortened = self._shorter and np.isin(block[0]["kind"], list(repeats.KINDS)).any()
+                yield from self._filled_in(events, known) if shortened else events
 
     def _filled_in(self, events: Iterator[Event], known: repeats.Repeats) -> Iterator[Event]:
         for event in events:
@@ -78,6 +79,7 @@ class Segment:
             yield event
 
     def event(self, seq: int) -> Event:
+        """A FINGERPRINT or a DECODE may lack what repeats an earlier event."""
         with self._file() as file:
             return next(_assemble(*next(self._read(file, seq - 1, seq, HEAPS))))
 
@@ -110,7 +112,8 @@ class Segment:
         else:
             bounds = np.vstack([np.zeros_like(bounds[:1]), bounds])
         heaps = [file[heap] for heap in HEAPS]
-        in_order = (np.diff(bounds, axis=0) >= 0).all() and (bounds >= 0).all() and not (bounds[:, 0] % 2).any()
+        in_order = (np.diff(bounds, axis=0) >= 0).all() and (bounds >= 0).all()
+        in_order &= self._shorter or not (bounds[:, 0] % 2).any()
         if not in_order or (bounds[-1] > [len(heap) for heap in heaps]).any():
             raise damaged(self.path, "an event points outside its data")
         if not np.isin(rows["kind"], _KINDS).all():
@@ -121,12 +124,15 @@ class Segment:
         while first < len(rows):
             last = max(first + 1, int(np.searchsorted(items, items[first] + _BLOCK_ITEMS)) - 1)
             parts = [heap[low:high] for heap, low, high in zip(heaps, bounds[first], bounds[last], strict=True)]
+            ends = bounds[first + 1 : last + 1] - bounds[first]
+            if self._shorter:
+                parts[0], ends[:, 0] = unpacked_runs(parts[0]), ends[:, 0] * 2
             if (parts[0][::2] >= parts[0][1::2]).any():
                 raise damaged(self.path, "a run of slots ends before it starts")
             # No digest is 0, and that is what a lost part of a file that was never sealed reads back as.
             if not parts[2].all():
                 raise damaged(self.path, "part of it is blank")
-            yield rows[first:last], bounds[first + 1 : last + 1] - bounds[first], parts, start + first
+            yield rows[first:last], ends, parts, start + first
             first = last
 
 

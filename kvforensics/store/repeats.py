@@ -1,39 +1,62 @@
-"""Most looks at a slot find its bytes unchanged, so a segment leaves out fingerprints that it already has."""
+"""What a segment leaves out, as it has it already: unchanged fingerprints, and a decode step's new slots."""
+
+from dataclasses import replace
 
 import numpy as np
 
-from kvforensics.events.model import MAX_SLOTS, NO_DIGESTS, Event, Kind
-from kvforensics.events.runs import Array, count, expand, grown
+from kvforensics.events.model import MAX_SLOTS, NO_DIGESTS, NO_NUMBERS, Event, Kind
+from kvforensics.events.runs import Array, expand, grown
 
-REPEATED = 1  # a FINGERPRINT's `ref` in a file: its digests are the last ones that the segment has for these slots
-KINDS = frozenset((Kind.FINGERPRINT, Kind.RECEIVE))
+KINDS = frozenset((Kind.FINGERPRINT, Kind.RECEIVE, Kind.GROW, Kind.DECODE))
+_SHORTENED = 1  # in `at`, which neither kind uses otherwise
+_SLOT_COLUMN = 3
 
 
 class Repeats:
     """Give it each of a segment's events of those KINDS, in order."""
 
     def __init__(self) -> None:
-        self._last: dict[int, Array] = {}  # by pool
+        self._fingerprints: dict[int, Array] = {}  # by pool
+        self._grown: dict[int, Array] = {}
 
-    def _column(self, event: Event) -> tuple[Array, Array]:
+    def _last_seen(self, event: Event) -> tuple[Array, Array]:
         low, high = (event.runs.min(), int(event.runs.max())) if len(event.runs) else (0, 0)
-        if low < 0 or high > MAX_SLOTS or count(event.runs) > MAX_SLOTS:
+        if low < 0 or high > MAX_SLOTS or (event.runs[:, 1] - event.runs[:, 0]).sum() > MAX_SLOTS:
             raise ValueError("slots outside any pool")
-        column = self._last[event.pool] = grown(self._last.get(event.pool, NO_DIGESTS), high)
+        column = self._fingerprints[event.pool] = grown(self._fingerprints.get(event.pool, NO_DIGESTS), high)
         return column, expand(event.runs)
 
-    def is_known(self, event: Event) -> bool:
-        column, slots = self._column(event)
+    def _note(self, event: Event) -> bool:
+        """Returns whether its fingerprints were known."""
+        if event.kind == Kind.GROW:
+            self._grown[event.pool] = event.runs[:, 0]
+        if event.kind in (Kind.GROW, Kind.DECODE) or not len(event.digests):
+            return False
+        column, slots = self._last_seen(event)
         slots, digests = slots[: len(event.digests)], event.digests[: len(slots)]
-        known = event.kind == Kind.FINGERPRINT and len(slots) > 0 and np.array_equal(column[slots], digests)
+        known = np.array_equal(column[slots], digests)
         column[slots] = digests
         return known
 
+    def shortened(self, event: Event) -> Event:
+        if self._note(event) and event.kind == Kind.FINGERPRINT:
+            return replace(event, at=_SHORTENED, digests=NO_DIGESTS)
+        if event.kind == Kind.DECODE:
+            start, stop, numbers = _SLOT_COLUMN * event.stop, (_SLOT_COLUMN + 1) * event.stop, event.numbers
+            if np.array_equal(numbers[start:stop], self._grown.get(event.pool, NO_NUMBERS)):
+                return replace(event, at=_SHORTENED, numbers=np.concatenate([numbers[:start], numbers[stop:]]))
+        return event
+
     def fill_in(self, event: Event) -> None:
-        if event.kind != Kind.FINGERPRINT or event.ref != REPEATED:
-            self.is_known(event)
-            return
-        column, slots = self._column(event)
-        event.digests, event.ref = column[slots], 0
-        if not event.digests.all():
-            raise ValueError("a fingerprint repeats none")
+        if event.at != _SHORTENED or event.kind not in (Kind.FINGERPRINT, Kind.DECODE):
+            self._note(event)
+        elif event.kind == Kind.DECODE:
+            start, slots = _SLOT_COLUMN * event.stop, self._grown.get(event.pool, NO_NUMBERS)
+            if len(slots) != event.stop:
+                raise ValueError("a decode step repeats no allocation")
+            event.at, event.numbers = 0, np.concatenate([event.numbers[:start], slots, event.numbers[start:]])
+        else:
+            column, slots = self._last_seen(event)
+            event.at, event.digests = 0, column[slots]
+            if not event.digests.all():
+                raise ValueError("a fingerprint repeats none")

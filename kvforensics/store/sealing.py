@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 
 from kvforensics.events.runs import Array
-from kvforensics.store.layout import DATASETS, FORMAT, HEAPS, VERSION
+from kvforensics.store.layout import DATASETS, FORMAT, HEAPS, SHORTER_FROM, VERSION, packed_runs
 from kvforensics.store.opening import Held, open_segment
 
 _CHUNK_BYTES = 1 << 20
@@ -56,7 +56,17 @@ def copy(
         events = committed if events is None else events
         for dataset in DATASETS:
             live[dataset].refresh()
-        final = live["events"][events - 1] if events else np.zeros((), DATASETS["events"])
+        older = live.attrs["version"] < SHORTER_FROM
+
+        def read(name: str, start: int, stop: int) -> Array:
+            if older and name == "runs":
+                return packed_runs(live[name][2 * start : 2 * stop])
+            values: Array = live[name][start:stop]
+            if older and name == "events":
+                values["runs_end"] //= 2
+            return values
+
+        [final] = read("events", events - 1, events) if events else np.zeros(1, DATASETS["events"])
         lengths = {"events": events} | {heap: int(final[f"{heap}_end"]) for heap in HEAPS}
         for name, length in lengths.items():
             dtype, extra = DATASETS[name], name == "events" and last is not None
@@ -66,8 +76,8 @@ def copy(
                 name, (length + extra,), dtype, maxshape=(None,), chunks=(rows,), fletcher32=True, **packing
             )
             for start in range(0, length, rows * 16):
-                part = slice(start, min(start + rows * 16, length))
-                dataset[part] = live[name][part]
+                stop = min(start + rows * 16, length)
+                dataset[start:stop] = read(name, start, stop)
         if last is not None:
             for heap in HEAPS:
                 last[f"{heap}_end"] = lengths[heap]

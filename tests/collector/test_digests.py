@@ -1,10 +1,18 @@
+import random
+
 import numpy as np
 
+from kvforensics.collector.batching import Batch
 from kvforensics.collector.digests import Digests
 
 
 def ids(digests, tokens, context="model"):
     return digests.extend(digests.chain(context), 0, np.array(tokens)).tolist()
+
+
+def stepwise(digests, chain, tokens):
+    batch = Batch(digests, lambda request: chain)
+    return [batch.extend([1], np.array([at]), tokens[at : at + 1], False)[0] for at in range(len(tokens))]
 
 
 def test_ids_are_equal_exactly_as_far_as_the_contexts_are():
@@ -18,8 +26,25 @@ def test_ids_are_equal_exactly_as_far_as_the_contexts_are():
 def test_a_token_at_a_time_gives_the_same_ids():
     digests = Digests()
     chain = digests.chain("model")
-    stepwise = [digests.extend_each([chain], np.array([at]), np.array([at * 7]))[0] for at in range(100)]
-    assert stepwise == ids(digests, range(0, 700, 7))
+    assert stepwise(digests, chain, np.arange(0, 2100, 7)) == ids(digests, range(0, 2100, 7))
+
+
+def test_a_batch_gives_the_ids_that_each_chain_would_by_itself():
+    digests, chance = Digests(), random.Random(0)
+    batched, alone = ([digests.chain(context) for context in ("m", "m", "n", None)] for _ in range(2))
+    batch = Batch(digests, batched.__getitem__)
+    for _ in range(1500):
+        requests = chance.sample(range(4), chance.randint(1, 4))
+        shifts = chance.choices([0, -2, 1], [500, 1, 5], k=len(requests))
+        positions = np.array([max(alone[each].length + shift, 0) for each, shift in zip(requests, shifts, strict=True)])
+        tokens = np.array(chance.choices(range(9), k=len(requests)))
+        expected = [
+            digests.extend(alone[each], positions[row], tokens[row : row + 1])[0] for row, each in enumerate(requests)
+        ]
+        for repeated in (False, True)[: chance.randint(1, 2)]:
+            assert batch.extend(requests, positions, tokens, repeated).tolist() == expected
+        if chance.random() < 0.01:
+            batch.leave(requests[0])
 
 
 def test_an_image_decides_the_ids_from_its_position_on_however_the_tokens_arrive():
@@ -27,7 +52,7 @@ def test_an_image_decides_the_ids_from_its_position_on_however_the_tokens_arrive
     red, blue = (digests.extend(digests.chain("model", {2: content}), 0, tokens) for content in (-77, 78))
     assert (red == blue).tolist() == [True, True, False, False]
     chain = digests.chain("model", {2: -77})
-    assert [digests.extend_each([chain], np.array([at]), tokens[at : at + 1])[0] for at in range(4)] == red.tolist()
+    assert stepwise(digests, chain, tokens) == red.tolist()
 
 
 def test_one_ids_difference_from_the_last_does_not_give_a_token_away():

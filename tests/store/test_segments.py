@@ -6,10 +6,12 @@ import time
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
 
 import kvforensics
-from kvforensics.events.model import Kind
+from kvforensics.cli.main import main
+from kvforensics.events.model import Event, Kind
 from kvforensics.store.reader import Segment
 from kvforensics.store.writer import SegmentWriter
 from tests.scenes import A_HAS_LEFT, incident
@@ -43,6 +45,37 @@ def test_a_kill_at_any_moment_leaves_all_that_was_committed(tmp_path, seed):
         assert (event.at, event.info, event.digests.tolist()) == (number, {"n": number}, [number] * (number % 3000))
 
 
+def test_what_repeats_is_left_out_of_the_file_and_comes_back(tmp_path):
+    def look(start, digests):
+        return Event(
+            Kind.FINGERPRINT, pool=1, runs=np.array([[start, start + 2]]), digests=np.array(digests, np.uint64)
+        )
+
+    def step(*slots):
+        return Event(Kind.DECODE, pool=1, stop=2, numbers=np.array([1, 2, 7, 7, 0, 0, *slots, 55, 66]))
+
+    grow = Event(Kind.GROW, pool=1, numbers=np.array([1, 2]), runs=np.array([[9, 10], [4, 5]]))
+    events = [look(0, [5, 6]), look(0, [5, 6]), look(1, [6, 7]), look(0, [5, 8]), look(1, [8, 7])]
+    events += [step(9, 4), grow, step(9, 4), step(9, 5)]
+    writer = SegmentWriter(tmp_path / "segment.h5")
+    for event in events:
+        writer.append(event)
+    writer.close()
+    assert [
+        (each.at, each.runs.tolist(), each.numbers.tolist(), each.digests.tolist())
+        for each in Segment(writer.path).events()
+    ] == [(each.at, each.runs.tolist(), each.numbers.tolist(), each.digests.tolist()) for each in events]
+    with h5py.File(writer.path) as file:
+        assert (len(file["digests"]), len(file["numbers"])) == (6, 30)
+
+
+def test_a_window_of_an_earlier_format_is_exported_whole(tmp_path):
+    original = kvforensics.open(FORMATS / "version-2.h5")
+    until = str(original.requests.ended.max().timestamp() - 1e-4)
+    assert main(["export", str(FORMATS / "version-2.h5"), "-o", str(tmp_path / "copy"), "--until", until]) == 0
+    assert kvforensics.open(tmp_path / "copy").findings.slots.equals(original.findings.slots)
+
+
 def test_a_capture_is_private_and_never_overwritten(tmp_path):
     imported(tmp_path, incident())
     with pytest.raises(kvforensics.BadInput, match="already holds a capture"):
@@ -72,7 +105,7 @@ EDITS = {
     "fewer events than were committed": lambda file: file["events"].resize((3,)),
     "points outside its data": lambda file: file["digests"].resize((3,)),
     "no known kind": zero_a_kind,
-    "ends before it starts": lambda file: file["runs"].__setitem__(0, 63),
+    "ends before it starts": lambda file: file["runs"].__setitem__(1, -1),
     "a link": replacing("info", lambda file, name: file.__setitem__(name, h5py.ExternalLink("other.h5", "/"))),
     "external storage": replacing("blob", lambda file, name: file.create_dataset(name, (4,), "u1", external="x")),
     "more data than the file": replacing("blob", lambda file, name: file.create_dataset(name, (2**40,), "u1")),
