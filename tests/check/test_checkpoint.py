@@ -7,16 +7,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import kvforensics
 from kvforensics.check import checkpoint
 from kvforensics.check.checker import Checker
 from kvforensics.check.past import MOMENT
 from kvforensics.collector.ingest import Ingest, SourceIngest
 from kvforensics.events import carried
+from kvforensics.events.model import Kind
 from kvforensics.events.settings import Settings
 from kvforensics.events.vocabulary import Vocabulary
-from tests.check.histories import POOLS
 from tests.check.test_twin import TWINS_HAZARDS, batched, history
 from tests.check.twin import listed
+from tests.support import KEPT, ROOT, kept
 
 
 class Restarting:
@@ -33,11 +35,17 @@ class Restarting:
         results = self.checker.results()
         names = {0: None} | {number: request.info["name"] for number, request in results.requests.items()}
         for (kind, cause, pool, reader, writer), finding in results.findings.items():
-            self.findings[kind, cause, POOLS[pool - 1], names[reader], names[writer]] |= set(listed(finding.positions))
+            self.findings[kind, cause, results.pools[pool].info["name"], names[reader], names[writer]] |= set(
+                listed(finding.positions)
+            )
         for number, request in results.requests.items():
             if len(request.unverified):
                 self.unverified[names[number]] |= set(listed(request.unverified))
-        self.hazards |= {(k, POOLS[pool - 1], names[who]) for k, pool, who, _ in results.hazards if k in TWINS_HAZARDS}
+        self.hazards |= {
+            (k, results.pools[pool].info["name"], names[who])
+            for k, pool, who, _ in results.hazards
+            if k in TWINS_HAZARDS
+        }
         return self.findings, self.unverified, self.hazards
 
     def restart(self):
@@ -47,6 +55,7 @@ class Restarting:
         self.checker, self.moments = Checker(), []
         for event in events:
             self.store(event)
+        return former
 
 
 def with_restarts(events, chance, rate):
@@ -83,6 +92,29 @@ def test_forgetting_ended_requests_accuses_nobody_anew(monkeypatch):
             wrong[pool, reader] |= positions
         for (_, _, pool, reader, _), positions in with_restarts(events, random.Random(seed), 0.04)[0].items():
             assert positions <= wrong[pool, reader], f"seed {seed}"
+
+
+def replayed(stream, every):
+    restarting, numbers = Restarting(), np.zeros(stream.length + 1, np.int64)
+    for event in stream.events():
+        if event.kind == Kind.REQUEST:
+            numbers[event.request] = len(restarting.checker.state.results.requests) + 1
+        carried.renumber(event, numbers)
+        restarting.store(event)
+        if event.seq % every == 0:
+            anew = np.zeros_like(numbers)
+            former = restarting.restart()
+            anew[former] = np.arange(len(former)) + 1
+            numbers = anew[numbers]
+    return restarting.harvest()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*KEPT, "version-1.h5", "version-2.h5", "version-3-[pd]*"])
+def test_real_engines_captures_give_the_same_wherever_it_restarts(name):
+    capture = kept(name) if name in KEPT else kvforensics.open(*(ROOT / "tests/store/formats").glob(name))
+    for stream in (part.segment for part in capture._parts):
+        assert replayed(stream, every=stream.length // 100 + 1) == replayed(stream, every=stream.length + 1)
 
 
 @pytest.mark.parametrize("name", carried.COLUMNS)

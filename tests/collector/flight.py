@@ -5,6 +5,7 @@ import time
 from kvforensics.collector.digests import Digests
 from kvforensics.collector.ingest import SourceIngest
 from kvforensics.collector.ledger import Ledger, Observer
+from kvforensics.events.model import Event
 from kvforensics.events.settings import Settings
 from kvforensics.events.vocabulary import Vocabulary
 from kvforensics.store import folder as capture_folder
@@ -32,11 +33,14 @@ class Flight(Observer):
             if event is ROTATE:
                 self.ledger._rotate()
                 continue
-            for each in batched(event) if event["event"] == "decode" else self._vocabulary.translate(event):
+            for each in [event] if isinstance(event, Event) else self._translated(event):
                 each.time = time.time()
                 self.source.feed(each)
             self.ledger.upkeep()
         return self
+
+    def _translated(self, event):
+        return batched(event) if event["event"] == "decode" else self._vocabulary.translate(event)
 
     def close(self):
         self.source.close()

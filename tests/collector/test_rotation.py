@@ -10,6 +10,7 @@ import pytest
 import kvforensics
 from kvforensics.cli.main import main
 from kvforensics.collector import ledger, premises, shelf
+from kvforensics.events.model import Event, Kind
 from kvforensics.store.writer import LiveFile
 from tests.check.test_twin import history
 from tests.collector.flight import ROTATE, Flight, roomy, traffic
@@ -128,7 +129,7 @@ def test_a_missing_segment_is_a_gap_unless_it_is_the_oldest(tmp_path):
 def test_a_gap_that_lasts_is_carried_and_one_that_has_passed_is_not(tmp_path):
     for lasting, verdict in ((True, "inconclusive"), (False, "clean")):
         flight = Flight(tmp_path / verdict).feed([roomy()])
-        flight.source.feed(ledger.Event(ledger.Kind.GAP, info={"why": "a mode", "lasting": lasting}))
+        flight.source.feed(Event(Kind.GAP, info={"why": "a mode", "lasting": lasting}))
         assert kvforensics.open(flight.feed([ROTATE, ROTATE, *traffic(0, 2)]).close()[-1]).verdict == verdict
 
 
