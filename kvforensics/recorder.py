@@ -4,6 +4,7 @@ import atexit
 import os
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from kvforensics.errors import BadInput
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.settings import Settings
 from kvforensics.events.vocabulary import Vocabulary
-from kvforensics.probe.source import Source, connect, describe
+from kvforensics.probe.line import Line
+from kvforensics.probe.source import Source, describe
 
 Name = str | int
 Runs = Sequence[Sequence[int]]
@@ -26,31 +28,58 @@ class Recorder:
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, tokens: bool = False) -> None:
         self._vocabulary, self._lock, self._pid = Vocabulary(), threading.Lock(), os.getpid()
-        self._collector = self._source = None
+        self._collector: Collector | None = None
+        self._source: Source | None = None
+        self._line: Line | None = None
+        self._declared: dict[tuple[int, int], Event] = {}  # pools and live requests, for a recording that begins late
         if path is None:
-            self._source = connect({"engine": "Recorder"})
+            if Settings.from_environment():
+                self._line = Line({"engine": "Recorder"}, self._begin, self._end)
+                self._line.turn()
         else:
             self._collector = Collector(Path(path), Settings(tensors="none", tokens=tokens), {"origin": "Recorder"})
             self._source = Source(self._collector.settings, {"engine": "Recorder"})
         atexit.register(self._finish, orderly=False)
 
+    def _begin(self, source: Source) -> None:
+        self._source = source
+        for event in self._declared.values():
+            late = {"warm" if event.kind == Kind.POOL else "after_gap": True} if source.warm else {}
+            source.declare(replace(event, info=event.info | late))
+
+    def _end(self) -> None:
+        self._source = None
+
     def event(self, event: str, **fields: Any) -> None:
         """Record any event, with the fields that it has in a file for `import`."""
-        source = self._source
-        if source is None or not source.link.open:
+        if not (self._line or self._source) or os.getpid() != self._pid:
             return
         with self._lock:
+            if self._line:
+                self._line.turn()
+                self._line.served |= event != "pool"
+            source = self._source if self._source and self._source.link.open else None
+            if source is None and event not in ("pool", "request", "end"):
+                return
             try:
                 for each in self._vocabulary.translate({"event": event, **fields}):
-                    if each.kind in (Kind.POOL, Kind.REQUEST):
-                        source.declare(each)
-                    elif each.kind == Kind.END:
-                        source.end(each)
-                    else:
-                        source.emit(each)
-                source.flush()
+                    self._take(each, source)
+                if source:
+                    source.flush()
             except Exception as error:
-                source.fail(f"a {event} event was refused: {error if isinstance(error, BadInput) else describe(error)}")
+                if source:
+                    cause = error if isinstance(error, BadInput) else describe(error)
+                    source.fail(f"a {event} event was refused: {cause}")
+
+    def _take(self, event: Event, source: Source | None) -> None:
+        tell = Source.emit
+        if event.kind in (Kind.POOL, Kind.REQUEST):
+            tell, self._declared[event.pool, event.request] = Source.declare, event
+        elif event.kind == Kind.END:
+            tell = Source.end
+            self._declared.pop((0, event.request), None)
+        if source:
+            tell(source, event)
 
     def pool(self, pool: Name, slots: int, page: int = 1, **fields: Any) -> None:
         self.event("pool", pool=pool, slots=slots, page=page, **fields)
@@ -102,6 +131,7 @@ class Recorder:
             return
         with self._lock:
             source, collector, self._source, self._collector = self._source, self._collector, None, None
+            self._line = None
             if source is not None:
                 if orderly:
                     source.emit(Event(Kind.IDLE))

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import kvforensics
@@ -14,6 +15,7 @@ from kvforensics.errors import BadInput, Fault
 from kvforensics.events.settings import VARIABLE, Settings
 
 _INJECTED = Path(kvforensics.__file__).parent / "engines" / "inject"
+_QUICK_BYTES = 8_000_000  # checking a flight recorder's folder past this would hold up its container's exit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="run unchanged")
 
 
-def _run_command(command: list[str], settings: Settings) -> int:
+def _run_command(command: list[str], settings: Settings, tend: Callable[[], None] = lambda: None) -> int:
     """Run it with our standard streams and signals, and return its status as a shell would."""
     python_path = os.pathsep.join(filter(None, [str(_INJECTED), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, VARIABLE: settings.dumps(), "PYTHONPATH": python_path}
@@ -43,6 +45,7 @@ def _run_command(command: list[str], settings: Settings) -> int:
         except OSError as error:
             raise BadInput(f"cannot run {command[0]}: {error.strerror}; check that it starts by itself") from None
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+            tend()
             received = signal.sigtimedwait(awaited, 1.0)
             # Ctrl-C comes from the kernel and has reached the command already.
             if received and received.si_signo in passed_on and not _from_keyboard(received):
@@ -57,6 +60,10 @@ def _run_command(command: list[str], settings: Settings) -> int:
 
 def _from_keyboard(received: "signal.struct_siginfo") -> bool:
     return received.si_signo in (signal.SIGINT, signal.SIGQUIT) and received.si_code > 0
+
+
+def _size(folder: Path) -> int:
+    return sum(each.stat().st_size for each in folder.glob("*.h5"))
 
 
 def _tell_verdict(folder: Path) -> None:
@@ -89,12 +96,15 @@ def run(arguments: argparse.Namespace) -> int:
     info = {"origin": "capture", "program": Path(command[0]).name}
     collector = Collector(arguments.output, settings, info, **recording_options.options(arguments))
     try:
-        status = _run_command(command, collector.settings)
+        status = _run_command(command, collector.settings, collector.tend)
     finally:
-        collector.finish()
+        closed = collector.finish()
     # From here on nothing may replace the command's own status.
     try:
-        _tell_verdict(arguments.output)
+        if not arguments.keep or (closed and _size(arguments.output) <= _QUICK_BYTES):
+            _tell_verdict(arguments.output)
+        elif closed:
+            print(f"kvforensics: the capture is closed. Next: kvforensics analyze {arguments.output}", file=sys.stderr)
     except (BadInput, Fault) as error:
         print(f"kvforensics: {error}", file=sys.stderr)
     except (Exception, KeyboardInterrupt):

@@ -3,14 +3,14 @@
 import argparse
 import os
 import signal
-import sys
 from pathlib import Path
 
 from kvforensics.cli import recording_options
 from kvforensics.collector.plan import Plan
-from kvforensics.store import folder
+from kvforensics.errors import BadInput, cause_of
 
 _GRACE_SECONDS = 8.0  # Docker kills after 10
+_OWN_FAULT = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,15 +31,21 @@ def _signals() -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     settings, options = recording_options.settings(arguments), recording_options.options(arguments)
-    plan = Plan(str(arguments.output.absolute()), settings, {"origin": "capture"}, **options)
+    plan = Plan(str(arguments.output.absolute()), settings, {"origin": "capture"}, resume=True, **options)
     plan.check()
-    plan.key()
     ending = _signals()
-    from kvforensics.collector.running import Run
+    from kvforensics.collector.running import begin, say
 
-    folder.create(arguments.output, resume=True)
-    collector = Run(plan)
-    print(f"kvforensics: collecting into {arguments.output}", file=sys.stderr)
-    collector.serve(ending, _GRACE_SECONDS, "an engine was still running when its collector ended")
-    print(f"kvforensics: the capture is closed. Next: kvforensics analyze {arguments.output}", file=sys.stderr)
-    return 0
+    try:
+        if collector := begin(plan, ending):
+            say(f"{'on standby for' if collector.standby else 'collecting into'} {arguments.output}")
+            collector.serve(ending, _GRACE_SECONDS, "an engine was still running when its collector ended")
+            say(f"the capture is closed. Next: kvforensics analyze {arguments.output}")
+        status = 0
+    except BadInput:
+        raise
+    except Exception as error:
+        say(f"the collector stopped ({cause_of(error)}); {arguments.output} keeps what was committed")
+        status = _OWN_FAULT
+    # Without waiting for a thread that hangs in the GPU's driver, or closing a file after a failed write.
+    os._exit(status)

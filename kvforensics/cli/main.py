@@ -5,12 +5,14 @@ import io
 import os
 import sys
 import traceback
+from typing import Any
 
 import kvforensics
 from kvforensics.cli import (
     analyze,
     capture,
     collect,
+    control,
     demo,
     doctor,
     explain,
@@ -19,10 +21,11 @@ from kvforensics.cli import (
     lab,
     report,
     scope,
+    snapshot,
     tenants,
     verify,
 )
-from kvforensics.errors import BadInput, Fault
+from kvforensics.errors import BadInput, Fault, cause_of
 
 BAD_INPUT, OWN_FAULT, INTERRUPTED, PIPE_CLOSED = 2, 4, 130, 141
 
@@ -35,9 +38,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"kvforensics {kvforensics.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in {
+    modules: dict[str, Any] = {
         "capture": capture,
         "collect": collect,
+        "start": control.Start,
+        "stop": control.Stop,
+        "status": control.Status,
+        "snapshot": snapshot,
         "import": import_,
         "analyze": analyze,
         "explain": explain,
@@ -49,7 +56,8 @@ def _parser() -> argparse.ArgumentParser:
         "verify": verify,
         "doctor": doctor,
         "demo": demo,
-    }.items():
+    }
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
@@ -73,10 +81,10 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return PIPE_CLOSED
     except Exception as error:
-        # Python's own status would be 1, which means a leak. The error's message could quote a token.
+        # Python's own status would be 1, which means a leak.
         traceback.print_tb(error.__traceback__)
-        cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__
         print(
-            f"kvforensics: failed ({cause}); if the cause is not on your side, report the lines above", file=sys.stderr
+            f"kvforensics: failed ({cause_of(error)}); if the cause is not on your side, report the lines above",
+            file=sys.stderr,
         )
         return OWN_FAULT

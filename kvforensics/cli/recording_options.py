@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="be a flight recorder: keep the latest events, and those around findings, within this size (as 10G)",
     )
+    parser.add_argument("--standby", action="store_true", help="record nothing until `kvforensics start DIR`")
     parser.add_argument(
         "--tensors",
         choices=TENSOR_MODES,
@@ -81,4 +82,4 @@ def options(arguments: argparse.Namespace) -> dict[str, Any]:
     if keep is not None and keep < _MIN_KEEP:
         raise BadInput(f"--keep {arguments.keep} is too little; give at least 4MB")
     key_file = arguments.key_file and str(arguments.key_file.absolute())
-    return {"key_file": key_file, "keep": keep, "live": live_options.options(arguments)}
+    return {"key_file": key_file, "keep": keep, "standby": arguments.standby, "live": live_options.options(arguments)}

@@ -1,39 +1,44 @@
 """The collector process, as `launch.Collector` starts it, with its plan as the one argument."""
 
+import contextlib
 import os
 import shutil
 import signal
 import sys
-from pathlib import Path
 from typing import NoReturn
 
 from kvforensics.collector.plan import Plan
-from kvforensics.collector.running import Run
-from kvforensics.errors import BadInput
+from kvforensics.collector.running import begin, say
+from kvforensics.errors import BadInput, cause_of
 
 _GRACE_SECONDS = 3.0
 
 
+def _answer(line: str) -> None:
+    """Only the first line is waited for."""
+    with contextlib.suppress(OSError):
+        os.write(sys.stdout.fileno(), os.fsencode(line + "\n"))
+
+
 def main(plan: Plan) -> NoReturn:
     # A supervisor that stops a whole container signals us too, while the engine still has events to hand over.
+    # Neither ignored nor blocked, which --on-finding's command would inherit.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    status = 0
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    status, ending = 1, sys.stdin.fileno()
     try:
-        run = Run(plan)
-        print("ready", run.settings.seed, flush=True)
-        run.serve(sys.stdin.fileno(), _GRACE_SECONDS, "an engine was still running when the command ended")
+        if run := begin(plan, ending, lambda: _answer("waiting")):
+            _answer(f"ready {run.settings.seed}")
+            run.serve(ending, _GRACE_SECONDS, "an engine was still running when the command ended")
+            shutil.rmtree(os.path.dirname(plan.settings.socket), ignore_errors=True)
+            status = 0
     except BadInput as error:
-        print("refused", error, flush=True)
-        status = 1
+        if plan.restarted:
+            say(str(error))
+        _answer(f"refused {error}")
     except Exception as error:
-        # Other messages could quote an event.
-        cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else type(error).__name__
-        print(f"kvforensics: the collector stopped ({cause}); {plan.folder} keeps what was committed", file=sys.stderr)
-        status = 1
-    if not status:
-        shutil.rmtree(Path(plan.settings.socket).parent, ignore_errors=True)
-    sys.stderr.flush()
+        say(f"the collector stopped ({cause_of(error)}); {plan.folder} keeps what was committed")
     # Before the writer is collected: after a failed write, closing the file would record a length that it lacks.
     os._exit(status)
 

@@ -17,20 +17,26 @@ class Peer:
         self.connection = connection
         self.ring: wire.Ring | None = None
         self.ingest: SourceIngest | None = None  # None for a front end, which only sends labels
+        self.info: dict[str, Any] = {}
+        self.consumed = 0  # bytes
         self._next: tuple[bytes, list[Event]] | None = None
 
-    def greeting(self) -> dict[str, Any] | None:
-        """What it says of itself, once, with its ring."""
+    def greets(self) -> bool:
+        """True once, when its `ring` and `info` have come."""
+        if self.ring is not None:
+            return False
         try:
             greeting, descriptors, _, _ = socket.recv_fds(self.connection, 1 << 16, 1)
         except OSError:
-            return None
-        if not descriptors:
-            return None
-        self.ring = wire.Ring(descriptors[0])
-        os.close(descriptors[0])
-        info: dict[str, Any] = json.loads(greeting)
-        return info
+            return False
+        for descriptor in descriptors:
+            self.ring, self.info = wire.Ring(descriptor), json.loads(greeting)
+            os.close(descriptor)
+        return bool(descriptors)
+
+    def describe(self) -> dict[str, Any]:
+        known = {key: self.info.get(key) for key in ("engine", "version", "pid", "rank")}
+        return known | {"requests": len(self.ingest.live) if self.ingest else 0}
 
     def hung_up(self) -> bool:
         try:
@@ -54,6 +60,7 @@ class Peer:
     def consume(self) -> None:
         assert self.ring is not None and self._next is not None
         self.ring.consume(self._next[0])
+        self.consumed += len(self._next[0])
         self._next = None
 
     def unread_since(self) -> float:

@@ -12,7 +12,7 @@ from kvforensics.collector.live_options import LiveOptions
 from kvforensics.errors import BadInput
 from kvforensics.events.settings import Settings
 
-_MAX_SOCKET_FOLDER = 80  # a socket's whole path must fit in 108 bytes
+MAX_SOCKET_FOLDER = 80  # a socket's whole path must fit in 108 bytes
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Plan:
     keep: int | None = None
     standby: bool = False
     live: LiveOptions = field(default_factory=LiveOptions)
+    resume: bool = False  # the folder may hold an earlier flight recorder's runs
+    restarted: bool = False  # the same `capture` had a collector here, which died
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))
@@ -46,6 +48,6 @@ class Plan:
 
 def socket_in(folder: Path) -> str:
     """Within a folder of our own: the one that two containers share is often open to all."""
-    if len(os.fsencode(folder.absolute())) > _MAX_SOCKET_FOLDER:
-        raise BadInput(f"{folder} is too long a path for a socket; choose one of at most {_MAX_SOCKET_FOLDER} bytes")
+    if len(os.fsencode(folder.absolute())) > MAX_SOCKET_FOLDER:
+        raise BadInput(f"{folder} is too long a path for a socket; choose one of at most {MAX_SOCKET_FOLDER} bytes")
     return str(folder.absolute() / "kvforensics" / "socket")

@@ -37,11 +37,11 @@ def hold_private(folder: Path) -> int:
     return lock(folder, advice)
 
 
-def listen(path: str) -> socket.socket:
+def listen(path: str, kind: int = socket.SOCK_SEQPACKET) -> socket.socket:
     """In the private folder, once it is held: whatever lies there is a dead collector's."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
-    listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    listener = socket.socket(socket.AF_UNIX, kind)
     listener.bind(path)
     os.chmod(path, 0o600)
     listener.listen(socket.SOMAXCONN)

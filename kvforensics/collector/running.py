@@ -1,66 +1,171 @@
 """One run of a collector, from taking its folders to closing the capture."""
 
+import contextlib
 import os
 import select
+import signal
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from kvforensics.check.results import Finding
 from kvforensics.collector import devices, premises
+from kvforensics.collector.control import Desk, Message
 from kvforensics.collector.digests import Digests
-from kvforensics.collector.ledger import Ledger
+from kvforensics.collector.evidence import Evidence
+from kvforensics.collector.ledger import Ledger, Observer
 from kvforensics.collector.live import Live, Status
 from kvforensics.collector.plan import Plan
 from kvforensics.collector.service import Service
+from kvforensics.collector.switch import Switch
+from kvforensics.errors import BadInput, cause_of
+from kvforensics.events.settings import Settings
+from kvforensics.store import folder as capture_folder
 
-_POLL_SECONDS = 0.01
+_POLL_SECONDS, _STANDBY_POLL_SECONDS = 0.01, 0.05
+_STALL_SECONDS = 5.0
+_COMMIT_SECONDS = 0.11  # a little more than the ledger leaves between commits
+_FIRST_RETRY, _LONGEST_RETRY = 0.5, 10.0
 
 
-class Run:
-    def __init__(self, plan: Plan) -> None:
+class Run(Observer):
+    def __init__(self, plan: Plan, locks: contextlib.ExitStack) -> None:
         folder, digests = Path(plan.folder), Digests(key := plan.key())
-        self._live: Live | None = None
-        premises.lock(folder, "choose another folder")
-        premises.hold_private(Path(plan.settings.socket).parent)
-        self.settings = replace(plan.settings, seed=digests.seed)
-        self.settings.publish()
+        # Locked before it is judged: a collector that is running there would make it look like an old capture.
+        with contextlib.suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if folder.is_dir():
+            locks.callback(os.close, premises.lock(folder, "choose another folder"))
+        if plan.resume or not plan.restarted:
+            capture_folder.create(folder, plan.resume)
+        locks.callback(os.close, premises.hold_private(Path(plan.settings.socket).parent))
+        self._plan, self.settings = plan, replace(plan.settings, seed=digests.seed)
+        self._findings, self._continued, self._started = 0, False, False
+        standby, former = plan.standby, _left_behind(plan.settings)
+        if former and (plan.standby or plan.restarted):
+            standby = not former.recording or former.for_snapshot
+        (former or self.settings).publish()  # to learn now whether we can
+
         info = {**plan.info, "devices": devices.describe()}
-        self._ledger = Ledger(folder, self.settings, digests, info, plan.keep, self._warn)
-        self._live = Live(plan.live, self._ledger, key, digests.key_id)
-        self._ledger.observers.append(self._live)
-        self._service = Service(self.settings, self._ledger, self._live.holds)
-        self._service.start()
+        self._ledger = ledger = Ledger(folder, self.settings, digests, info, plan.keep, self._warn)
+        self._live = Live(plan.live, ledger, key, digests.key_id)
+        self._started = True
+        self._sampler = devices.Sampler(ledger, self._warn)
+        evidence = Evidence(ledger) if self.settings.tensors == "findings" else None
+        ledger.observers += [self, self._live, self._sampler, *filter(None, [evidence])]
+        self._recorder = Service(self.settings.socket, ledger.ingest, ledger.upkeep, self._live.holds, evidence)
+        self._switch = Switch(self.settings, self._recorder, standby)
+        self._desk = Desk(folder, self.settings.beside_socket("control"), self._answer, self._switch.left)
+        self.standby = standby
+        if former:
+            self._warn("restarted", "the last collector died, so the capture has a gap; this one begins a new run")
 
     def _warn(self, kind: str, sentence: str) -> None:
-        if self._live:
+        if self._started:
             self._live.warn(kind, sentence)
         else:
-            print(f"kvforensics: {sentence}", file=sys.stderr)
+            say(sentence)
+
+    def found(self, finding: Finding) -> None:
+        self._findings += 1
 
     def _status(self) -> Status:
-        service = self._service
-        return Status(service.recording, service.engines, service.backlog, service.lag())
+        service = self._recorder
+        return Status(service.recording, len(service.engines), service.backlog, service.lag())
+
+    def _answer(self, caller: int, message: Message) -> Message:
+        if message["command"] != "status":
+            reply = self._switch.answer(caller, message)
+            if message["command"] == "stop":  # so that all is on disk when the command returns
+                time.sleep(_COMMIT_SECONDS)
+                self._ledger.upkeep()
+            return reply
+        status, storage = self._status(), self._ledger.storage()
+        return {
+            "state": "recording" if status.recording else "standby",
+            "pid": os.getpid(),
+            "engines": [peer.describe() for peer in self._recorder.engines],
+            "findings": self._findings,
+            "backlog_bytes": status.backlog_bytes,
+            "lag_seconds": status.lag_seconds,
+            "tensors": self.settings.tensors,
+            "keep": self._plan.keep,
+            **storage._asdict(),
+        }
+
+    def _note_stall(self, seconds: float) -> None:
+        """`seconds` passed in the last turn without this process running. A frozen container gets no SIGCONT."""
+        if self._continued or seconds > _STALL_SECONDS:
+            self._continued = False
+            lost = "what did not fit in an engine's ring meanwhile is a gap"
+            self._warn("stalled", f"the collector was stopped or held up for {seconds:.1f} s; {lost}")
 
     def serve(self, ending: int, grace: float, why: str) -> None:
         """Until a byte comes on `ending` and the engines have gone, for `grace` seconds at most or until a second byte.
 
         If that pipe just closes, outlast the engines. `why` is said of one that is left running.
         """
-        assert self._live is not None
-        deadline, orphaned = float("inf"), False
+        signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_continued", True))
+        deadline, orphaned, idled = float("inf"), False, time.monotonic() - time.thread_time()
         while time.monotonic() < deadline:
-            told = deadline < float("inf")
-            busy = self._service.turn()
+            told, service = deadline < float("inf"), self._switch.service
+            busy = service.turn()
+            if (told or orphaned) and not service.peers:
+                break
+            self._desk.poll()
+            self._sampler.poll()
             self._ledger.upkeep()
             self._live.poll(self._status())
-            if (told or orphaned) and not self._service.peers:
-                break
-            if select.select([] if orphaned else [ending], [], [], 0 if busy else _POLL_SECONDS)[0]:
+            pause = 0 if busy else _POLL_SECONDS if service.recording else _STANDBY_POLL_SECONDS
+            if select.select([] if orphaned else [ending], [], [], pause)[0]:
                 if os.read(ending, 1):
                     deadline = time.monotonic() + grace * (not told)
                 else:
                     orphaned = True
-        self._service.stop(why)
+            before, idled = idled, time.monotonic() - time.thread_time()
+            self._note_stall(idled - before)
+        self._desk.close()
+        self._switch.service.stop(why)
+        self._sampler.close()
         self._ledger.close()
         self._live.close()
+        for name in ("socket", "settings"):
+            with contextlib.suppress(OSError):
+                os.unlink(self.settings.beside_socket(name))
+
+
+def _left_behind(address: Settings) -> Settings | None:
+    """A collector that ends properly removes its settings."""
+    try:
+        return address.published()
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def say(sentence: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"kvforensics: {sentence}", file=sys.stderr, flush=True)
+
+
+def begin(plan: Plan, ending: int, waiting: Callable[[], None] = lambda: None) -> Run | None:
+    """A flight recorder keeps trying, and says what is in its way. None if `ending` speaks first."""
+    pause, told = _FIRST_RETRY, ""
+    while True:
+        try:
+            with contextlib.ExitStack() as locks:
+                run = Run(plan, locks)
+                locks.pop_all()
+                return run
+        except (BadInput, OSError) as error:
+            if plan.keep is None:
+                raise
+            why = str(error) if isinstance(error, BadInput) else f"the collector cannot start ({cause_of(error)})"
+        if why != told:
+            say(f"{why}. Nothing is recorded meanwhile; the collector keeps trying")
+            told = why
+        waiting()
+        if select.select([ending], [], [], pause)[0]:
+            return None
+        pause = min(2 * pause, _LONGEST_RETRY)

@@ -7,21 +7,24 @@ from collections.abc import Callable
 
 from kvforensics.collector import premises
 from kvforensics.collector.evidence import Evidence
-from kvforensics.collector.ingest import SourceIngest
-from kvforensics.collector.ledger import Ledger
+from kvforensics.collector.ingest import Ingest, SourceIngest
 from kvforensics.collector.peer import Peer
 from kvforensics.events.model import Event, Kind
-from kvforensics.events.settings import Settings
 
 _FRAMES_A_TURN = 256
 _TURN_SECONDS = 0.05
 
 
 class Service:
-    def __init__(self, settings: Settings, ledger: Ledger, holds: Callable[[list[Event]], bool]) -> None:
-        self._settings, self._ledger, self._holds = settings, ledger, holds
-        self._evidence = Evidence(ledger) if settings.tensors == "findings" else None
-        ledger.observers += [self._evidence] if self._evidence else []
+    def __init__(
+        self,
+        path: str,
+        ingest: Ingest,
+        upkeep: Callable[[], None] = lambda: None,
+        holds: Callable[[list[Event]], bool] = lambda events: False,
+        evidence: Evidence | None = None,
+    ) -> None:
+        self._path, self._ingest, self._upkeep, self._holds, self._evidence = path, ingest, upkeep, holds, evidence
         self.peers: list[Peer] = []
         self._receiving: set[Peer] = set()
         self._listener: socket.socket | None = None
@@ -31,9 +34,9 @@ class Service:
         return self._listener is not None
 
     @property
-    def engines(self) -> int:
+    def engines(self) -> list[Peer]:
         """Processes, or ranks, that have a pool."""
-        return sum(bool(peer.ingest and peer.ingest.pools) for peer in self.peers)
+        return [peer for peer in self.peers if peer.ingest and peer.ingest.pools]
 
     @property
     def backlog(self) -> int:
@@ -44,16 +47,24 @@ class Service:
         return oldest and max(0.0, time.time() - oldest)
 
     def start(self) -> None:
-        self._listener = self._listener or premises.listen(self._settings.socket)
+        self._listener = self._listener or premises.listen(self._path)
 
-    def stop(self, why: str) -> None:
-        """`why` is said of each engine that is still running."""
+    def stop(self, why: str | None = None) -> None:
+        """`why` is said of each engine that is still running. Without it, they are told that this is meant."""
         self._greet()
         if self._listener:
             self._listener.close()
             self._listener = None
+        running = [peer for peer in self.peers if not peer.hung_up()]
+        for peer in self.peers if why is None else ():
+            peer.tell({"stop": True})
+        # Taken now, as a running engine goes on writing.
+        ends = {peer: peer.consumed + peer.ring.backlog for peer in self.peers if peer.ring}
+        for peer, end in ends.items():
+            while peer.consumed < end and self._drain(peer, patient=False):
+                pass
         for peer in list(self.peers):
-            self._close(peer, None if peer.hung_up() else why)
+            self._close(peer, peer in running, why)
 
     def turn(self) -> bool:
         """Returns whether more is waiting."""
@@ -63,7 +74,7 @@ class Service:
             # Asked first: all that a peer wrote before it hung up is in its ring.
             gone = peer.hung_up()
             busy |= self._drain(peer)
-            if gone and peer.peek() is None:
+            if gone and not self._meet(peer) and peer.peek() is None:
                 self._close(peer)
         return busy
 
@@ -72,11 +83,12 @@ class Service:
             while self._listener:
                 self.peers.append(Peer(self._listener.accept()[0]))
         for peer in self.peers:
-            self._hear_greeting(peer)
+            self._meet(peer)
 
-    def _hear_greeting(self, peer: Peer) -> None:
-        if peer.ring is None and (info := peer.greeting()) is not None and not info.get("front_end"):
-            peer.ingest = SourceIngest(self._ledger.ingest, info)
+    def _meet(self, peer: Peer) -> bool:
+        if (greets := peer.greets()) and not peer.info.get("front_end"):
+            peer.ingest = SourceIngest(self._ingest, dict(peer.info))
+        return greets
 
     def _drain(self, peer: Peer, patient: bool = True) -> bool:
         """Take a turn's worth of frames. Returns whether there may be more."""
@@ -86,7 +98,7 @@ class Service:
                 return False
             self._take(peer, events)
             peer.consume()
-            self._ledger.upkeep()
+            self._upkeep()
             if time.monotonic() > deadline:
                 break
         return True
@@ -95,7 +107,7 @@ class Service:
         if peer.ingest is None:
             for event in events:
                 if event.kind == Kind.LABEL:
-                    self._ledger.ingest.label(event.info)
+                    self._ingest.label(event.info)
             return
         kinds = {event.kind for event in events}
         if Kind.REQUEST in kinds or Kind.LABEL in kinds:
@@ -130,15 +142,16 @@ class Service:
                     if number == pool:
                         peer.tell({"pool": local, "runs": runs.tolist()})
 
-    def _close(self, peer: Peer, why: str | None = None) -> None:
-        self._hear_greeting(peer)
-        self._drain(peer, patient=False)
+    def _close(self, peer: Peer, running: bool = False, why: str | None = None) -> None:
         self.peers.remove(peer)
         peer.connection.close()
         if peer.ingest is None or peer.ring is None:
             return
-        if why is None and (peer.ring.lost or peer.ring.backlog):
-            why = "the engine's last events were dropped, as the collector had fallen behind"
-        elif why is None and (cut := len(peer.ingest.live)):
-            why = f"the engine stopped with {cut} request{'s' * (cut > 1)} in flight, cut short"
-        peer.ingest.close(why)
+        cut = len(peer.ingest.live)
+        in_flight = f"with {cut} request{'s' * (cut > 1)} in flight, cut short"
+        if running and why:
+            peer.ingest.close(why)
+        elif peer.ring.lost or (peer.ring.backlog and not running):
+            peer.ingest.close("the engine's last events were dropped, as the collector had fallen behind")
+        else:
+            peer.ingest.close(f"{'recording was' if running else 'the engine'} stopped {in_flight}" if cut else None)

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 
 VARIABLE = "KVFORENSICS_CAPTURE"
 TENSOR_MODES = ("none", "fingerprints", "findings", "all")
+DIAL_SECONDS = 0.1  # how often a probe asks whether a collector has come or gone
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,9 @@ class Settings:
     tenant_pattern: str | None = None
     tenant_header: str | None = None
     seed: str = ""  # of the fingerprints' weights, which all probes under one key share
+    recording: str = ""  # new at each start, and empty on standby
+    after_standby: bool = False  # it is the first recording, and was meant to begin late
+    for_snapshot: bool = False  # nothing is recorded: probes join only to be asked for a snapshot
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))

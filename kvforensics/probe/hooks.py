@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, Protocol
 
+from kvforensics.probe.line import report_unrecorded
+from kvforensics.probe.link import open_links
 from kvforensics.probe.source import Source, describe
 
 # Runs up to its `yield` before the engine's method, and is sent the result afterwards.
@@ -33,6 +35,31 @@ def moved(classes: dict[str, Any], hooks: list[Hook], more_allowed: bool = False
     return [f"{hook.owner}.{hook.method}" for hook in hooks if not fits(hook)]
 
 
+def always(owner: Any, method: str, call: Callable[..., object], after: bool = False) -> None:
+    """Also on standby, `call` gets the method's arguments first, or afterwards its result. Use it after `attach`."""
+    original, failed = getattr(owner, method), False
+
+    def guarded(args: Any, kwargs: Any) -> None:
+        nonlocal failed
+        try:
+            call(*args, **kwargs)
+        except Exception as error:
+            if not failed:
+                failed = True
+                report_unrecorded("", f"the hook on {method} failed ({describe(error)})", "the capture has a gap")
+
+    @functools.wraps(original)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if not after:
+            guarded(args, kwargs)
+            return original(*args, **kwargs)
+        result = original(*args, **kwargs)
+        guarded((result,), {})
+        return result
+
+    setattr(owner, method, watched)
+
+
 def attach(owner: Any, hook: Hook, find: Callable[[Any], Watcher | None]) -> None:
     """Call `hook.watch(watcher, self, *arguments)` around the method, for objects that `find` knows."""
     original, watch = getattr(owner, hook.method), hook.watch
@@ -41,7 +68,7 @@ def attach(owner: Any, hook: Hook, find: Callable[[Any], Watcher | None]) -> Non
 
     @functools.wraps(original)
     def watched(*args: Any, **kwargs: Any) -> Any:
-        watcher = find(args[0] if args else None)
+        watcher = find(args[0] if args else None) if open_links else None
         if watcher is None or not watcher.source.link.open:
             return original(*args, **kwargs)
         watching = None

@@ -1,11 +1,12 @@
 """An engine's HTTP process alone knows the id that the client saw, and the client's headers."""
 
 import functools
+import os
 from contextvars import ContextVar
 from typing import Any
 
 from kvforensics.events.model import Event, Kind
-from kvforensics.probe.source import Source, connect
+from kvforensics.probe.line import Line
 
 _scope: ContextVar[dict[str, Any] | None] = ContextVar("kvforensics_http_request", default=None)
 
@@ -28,13 +29,15 @@ def http_state() -> dict[str, Any] | None:
 
 
 @functools.cache
-def _source() -> Source | None:
-    return connect({"front_end": True})
+def _line() -> Line:
+    return Line({"front_end": True}, lambda source: None, lambda: None)
 
 
 def label(name: str, client_id: str, pid: int = 0) -> None:
     """Call before the request is passed on. `pid` is the engine's process, where names are unique only within one."""
-    scope, source = _scope.get(), _source()
+    # At once: the engine may have joined a recording a moment ago.
+    _line().turn(at_once=True)
+    scope, source = _scope.get(), _line().source
     if scope is None or source is None:
         return
     info = {"pid": pid, "name": name, "client_id": client_id}
@@ -43,3 +46,6 @@ def label(name: str, client_id: str, pid: int = 0) -> None:
         info["tenant"] = tenant.decode(errors="replace")
     source.emit(Event(Kind.LABEL, info=info))
     source.flush()
+
+
+os.register_at_fork(after_in_child=_line.cache_clear)

@@ -1,9 +1,11 @@
 """The probe's connection to the collector: a ring for events, and a socket that says who is still alive."""
 
+import contextlib
 import ctypes
 import json
 import os
 import socket
+import sys
 import weakref
 from typing import Any
 
@@ -13,6 +15,11 @@ from kvforensics.events.wire import Ring
 _CLOSE_ON_EXEC = 1
 _RING_BYTES = 1 << 26
 _RING_BYTES_WITH_TENSORS = 1 << 28
+
+
+def warn(message: str) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        print(f"kvforensics: {message}", file=sys.stderr)
 
 
 def anonymous_memory() -> int:
@@ -37,7 +44,10 @@ class Link:
         except BaseException:
             self._socket.close()
             raise
-        self.open = True
+        self.info, self.open = info, True
+        self.dismissed = self.gone = False  # the collector has stopped recording; it has hung up
+        self.wishes: list[dict[str, Any]] = []
+        open_links.add(id(self))
         _links.add(self)
 
     def _greet(self, info: dict[str, Any]) -> Ring:
@@ -51,24 +61,32 @@ class Link:
         finally:
             os.close(memory)
 
-    def receive(self) -> list[Any]:
-        """What the collector has asked for. Closes the link if the collector is gone."""
-        messages = []
+    def listen(self) -> None:
+        """Add to `wishes` what the collector has asked for. Closes the link if the collector is gone."""
+        if not self.open:
+            return
         try:
             while message := self._socket.recv(1 << 17):
-                messages.append(json.loads(message))
+                if (wish := json.loads(message)).get("stop"):
+                    self.dismissed = True
+                else:
+                    self.wishes.append(wish)
         except BlockingIOError:
-            return messages
+            return
         except OSError:
             pass
+        self.gone = True
         self.close()
-        return messages
+        if not self.dismissed and not self.info.keys() & {"front_end", "wish"}:
+            warn("the collector is gone; the engine goes on unrecorded until one is back")
 
     def close(self) -> None:
         self.open = False
+        open_links.discard(id(self))
         self._socket.close()
 
 
+open_links: set[int] = set()  # while it is empty, a hook has nothing to look up
 _links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 
 

@@ -15,6 +15,7 @@ from kvforensics.probe.bytes_witness import BytesWitness
 from kvforensics.probe.copies import Copies
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.recurrence import Recurrence
+from kvforensics.probe.snapshot import Snapshot
 from kvforensics.probe.source import Source
 from kvforensics.probe.steps import Batch, StepRecorder
 
@@ -30,16 +31,21 @@ class Probe:
         self.copies = Copies(source, self._witness)
         self._pools: list[Pool] = []
         self._requests = 0
+        self._snapshot: Snapshot | None = None
+        self.turn = 0  # the engine's own count of steps, where the adapter of an engine with ranks gives it
 
-    def add_pool(self, pool: Pool, warm: bool) -> Pool:
+    def add_pool(self, pool: Pool, warm: bool = False) -> Pool:
         self._pools.append(pool)
         pool.number = len(self._pools)
         self._witness.watch(pool)
-        self.source.declare(Event(Kind.POOL, pool=pool.number, info={**pool.info(), "warm": warm}))
+        self.source.declare(Event(Kind.POOL, pool=pool.number, info={**pool.info(), "warm": warm or self.source.warm}))
         return pool
 
     def recurrence(self, pool: Pool, holds_checkpoints: bool = False) -> Recurrence:
-        return Recurrence(self.source, self._witness, pool, holds_checkpoints)
+        recurrence = Recurrence(self.source, self._witness, pool, holds_checkpoints)
+        if self.source.warm:
+            recurrence.filled(np.arange(pool.slots))
+        return recurrence
 
     def arrive(
         self, name: str, prompt_length: int, context: str | None, parent: int = 0, number: int = 0, **labels: Any
@@ -185,6 +191,8 @@ class Probe:
 
     def step(self, batch: Batch, lane: int = 0) -> int:
         """Returns the step's number. Where batches take turns, each is compared with the last in its lane."""
+        if self._snapshot and self._snapshot.consider(self.turn or self._witness.step + 1, batch):
+            self._snapshot = None
         if lane not in self._lanes:
             self._lanes[lane] = StepRecorder(self.source, self._witness, self._tokens_sent)
         for other in self._lanes.keys() - {lane}:
@@ -195,8 +203,13 @@ class Probe:
 
     def poll(self) -> None:
         """Call between steps and while idle."""
+        link = self.source.link
         if self.source.settings.tensors == "findings":
-            for wish in self.source.link.receive():
+            link.listen()
+        while link.wishes:
+            if "snapshot" in (wish := link.wishes.pop(0)):
+                self._snapshot = Snapshot(wish, self.source, self._witness)
+            else:
                 self._witness.fetch(self._pools[wish["pool"] - 1], expand(np.array(wish["runs"], np.int64)))
         self.source.flush()
 

@@ -1,8 +1,6 @@
 """One stream of events to the collector. What cannot be handed over becomes a gap."""
 
-import contextlib
 import os
-import sys
 import time
 import traceback
 from dataclasses import replace
@@ -13,14 +11,10 @@ from kvforensics.events.model import Event, Kind
 from kvforensics.events.settings import Settings
 from kvforensics.probe.landing import Landing
 from kvforensics.probe.link import Link
+from kvforensics.probe.link import warn as warn
 
 _MAX_FAILURES = 20
 _FELL_BEHIND = "the collector fell behind, and events were dropped"
-
-
-def warn(message: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print(f"kvforensics: {message}", file=sys.stderr)
 
 
 def describe(error: BaseException) -> str:
@@ -37,6 +31,7 @@ class Source:
         self.link = Link(settings, info)
         self.settings = self.link.settings
         self.landing = Landing()
+        self.warm = False  # the engine has served before this source began
         self.losses = 0  # after a loss, nothing may be recorded as a change to what came before
         self._outbox: list[Event] = []
         self._pools: list[Event] = []
@@ -83,9 +78,7 @@ class Source:
             self._recovery = []
             return
         self._prepare_recovery(_FELL_BEHIND)
-        self.link.receive()
-        if not self.link.open:
-            warn("the collector is gone; the engine goes on unrecorded")
+        self.link.listen()
 
     def offer(self, event: Event) -> bool:
         """Hand over a large event that may be left out, unless it would crowd out the others."""
@@ -94,10 +87,14 @@ class Source:
         fits = ring.backlog + len(event.blob) < ring.capacity // 2
         return self.link.open and fits and not self._recovery and ring.write(wire.encode([event]))
 
+    def declared(self) -> tuple[list[Event], list[Event]]:
+        """The pools and the live requests, as they are told to one who has missed their past."""
+        pools = [replace(event, info={**event.info, "warm": True}) for event in self._pools]
+        return pools, [replace(event, info={**event.info, "after_gap": True}) for event in self._live.values()]
+
     def _prepare_recovery(self, why: str) -> None:
         self.losses += 1
-        requests = [replace(event, info={**event.info, "after_gap": True}) for event in self._live.values()]
-        pools = [replace(event, info={**event.info, "warm": True}) for event in self._pools]
+        pools, requests = self.declared()
         gap = Event(Kind.GAP, time=time.time(), info={"why": why, "lost": True})
         self._recovery = [*pools, *requests, gap, *([] if self._live else [Event(Kind.IDLE)])]
 
@@ -138,11 +135,3 @@ def connect(info: dict[str, Any]) -> Source | None:
     except Exception as error:
         warn(f"cannot reach the collector ({describe(error)}); the engine goes on unrecorded")
         return None
-
-
-def report_unrecorded(engine: str, why: str) -> None:
-    warn(f"{why}; the engine goes on unrecorded")
-    if source := connect({"engine": engine}):
-        source.emit(Event(Kind.GAP, info={"why": why}))
-        source.flush()
-        source.link.close()

@@ -1,6 +1,7 @@
 """Where to watch SGLang. A process has at most one scheduler."""
 
 import functools
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -10,9 +11,11 @@ from sglang.version import __version__
 from kvforensics.engines.sglang import graphs, layout, ranks
 from kvforensics.engines.sglang.session import Session
 from kvforensics.probe import hooks
-from kvforensics.probe.hooks import Hook, Watch
+from kvforensics.probe.hooks import Hook
+from kvforensics.probe.line import Line, report_unrecorded
 from kvforensics.probe.points import Engine, point
-from kvforensics.probe.source import connect, describe, report_unrecorded
+from kvforensics.probe.ranks import Rank
+from kvforensics.probe.source import Source, describe
 
 _SGLANG = Engine("SGLang", __version__, "0.5.19, 0.5.22 or 1.0.1", "sglang.srt")
 _SCHEDULER, _COMMON = "managers.scheduler:Scheduler", "mem_cache.common:"
@@ -24,10 +27,9 @@ _CONNECTIONS = "disaggregation.common.conn:CommonKV"
 _SEND_METADATA = Hook("", "send_metadata", ("kv_indices", "aux_index", "state_indices"), Session.send_metadata)
 
 
-def _watch_receiver(session: Session, receiver: Any) -> Watch:
+def _watch_receiver(receiver: Any, *_: Any, **__: Any) -> None:
     """Each transfer backend has its own `send_metadata`, and only the one in use can be imported."""
     _attach_receiver(receiver.__class__)
-    yield
 
 
 @functools.cache
@@ -67,7 +69,6 @@ _POINTS = [
     point(
         f"{_CONNECTIONS}Sender", "_prepare_send_indices", Session.prepare_send_indices, "kv_indices", "state_indices"
     ),
-    point(f"{_CONNECTIONS}Receiver", "init", _watch_receiver),
     point(
         "disaggregation.decode:DecodePreallocQueue",
         "_pre_alloc",
@@ -85,11 +86,15 @@ _POINTS = [
         for origin in ("disk", "tensor", "distributed", "ipc")
     ),
 ]
+_RECEIVER = point(f"{_CONNECTIONS}Receiver", "init", None)
 _session: Session | None = None
+_line: Line | None = None
+# Kept on standby too: a transfer names only its room, and may belong to a request that came before the session.
+_by_room: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 def refusal(scheduler: ModuleType) -> str | None:
-    return _SGLANG.refusal(_POINTS)
+    return _SGLANG.refusal([*_POINTS, _RECEIVER])
 
 
 def install(scheduler: ModuleType) -> None:
@@ -117,22 +122,48 @@ def install(scheduler: ModuleType) -> None:
 def _attach_all() -> str | None:
     """Returns why the engine cannot be recorded, if it cannot."""
     try:
-        if why := _SGLANG.refusal(_POINTS):
+        if why := _SGLANG.refusal([*_POINTS, _RECEIVER]):
             return why
         graphs.watch_captures(_SGLANG.find(_GRAPHS))
         _SGLANG.attach(_POINTS, lambda _: _session)
+        hooks.always(_SGLANG.find(_SCHEDULER), "process_input_requests", _turn)
+        hooks.always(_SGLANG.find(_SCHEDULER), "_add_request_to_queue", _note_request)
+        hooks.always(_SGLANG.find(_RECEIVER[0].owner), "init", _watch_receiver)
     except Exception as error:
         return f"SGLang {__version__} could not be hooked ({describe(error)})"
     return None
 
 
 def _start(scheduler: Any) -> None:
-    global _session
+    global _line
     if why := _attach_all():
         report_unrecorded("sglang", why)
     elif mode := layout.unmodelled(scheduler):
         report_unrecorded("sglang", f"SGLang runs with {mode}, which is not modelled")
     else:
         rank = ranks.of(scheduler)
-        if source := connect({"engine": "sglang", "version": __version__, "torch": torch.__version__, **rank.info()}):
-            _session = Session(source, scheduler, rank)
+        info = {"engine": "sglang", "version": __version__, "torch": torch.__version__, **rank.info()}
+        _line = Line(info, functools.partial(_begin, scheduler, rank), _end)
+        _line.turn()
+
+
+def _begin(scheduler: Any, rank: Rank, source: Source) -> None:
+    global _session
+    _session = Session(source, scheduler, rank, _by_room)
+
+
+def _end() -> None:
+    global _session
+    _session = None
+
+
+def _turn(*_: Any, **__: Any) -> None:
+    if _line:
+        _line.turn()
+
+
+def _note_request(scheduler: Any, req: Any, *_: Any, **__: Any) -> None:
+    if _line:
+        _line.served = True
+    if req.bootstrap_room is not None:
+        _by_room[req.bootstrap_room] = req

@@ -27,7 +27,7 @@ class HostTier:
         self._hosts: dict[int, Pool] = {}
         for key, host in firsts.items():
             name, page = f"{devices[key].name}-host", devices[key].page
-            self._hosts[id(host)] = probe.add_pool(Pool(name, int(host.size), page, page), warm=False)
+            self._hosts[id(host)] = probe.add_pool(Pool(name, int(host.size), page, page))
         self._allocated: deque[tuple[Pool, Tensor]] = deque()
 
     def allocated(self, host: Any, slots: Tensor | None) -> None:

@@ -16,27 +16,35 @@ class Requests:
         self._numbers: dict[int, int] = {}  # by id(), until the request is collected
         self._collected: deque[int] = deque()
         self.live: dict[int, str] = {}  # the status that each gets if it is never heard of again
+        self.late: weakref.WeakSet[Any] = weakref.WeakSet()  # those that came before this session
 
     def knows(self, request: Any) -> bool:
         return id(request) in self._numbers
 
     def number(self, request: Any) -> int:
-        return self._numbers.get(id(request)) or self._arrive(request)
+        return self._numbers.get(id(request)) or self._arrive(request, late=self._probe.source.warm)
 
-    def _arrive(self, request: Any) -> int:
+    def arriving(self, request: Any) -> int:
+        """Where new requests come in. Retracted ones pass there too."""
+        if self.knows(request) or request.output_ids or request.kv.holds_kv:
+            return self.number(request)
+        return self._arrive(request, late=False)
+
+    def _arrive(self, request: Any, late: bool) -> int:
         adapter = request.lora_id or ""
         salt = f"{getattr(request, 'cache_salt', None) or ''}|{(request.extra_key or '').removesuffix(adapter)}"
         context = self._weights.context(request)
         opaque = context is None or _is_opaque(request)
         labels: dict[str, Any] = {"salt": None if salt == "|" else salt, "opaque": opaque or None}
+        labels["after_gap"] = late or None
         number = self._probe.arrive(str(request.rid), len(request.origin_input_ids), context, **labels)
         self._numbers[id(request)], self.live[number] = number, "aborted"
-        weakref.finalize(request, self._note_collected, id(request))
+        weakref.finalize(request, _note_collected, self._numbers, self._collected, id(request))
+        if late:
+            self.late.add(request)
+            if request.finished_reason is not None:
+                self.end(number, has_finished(request))
         return number
-
-    def _note_collected(self, key: int) -> None:
-        """May run on any thread, in the middle of anything."""
-        self._collected.append(self._numbers.pop(key))
 
     def end(self, number: int, finished: bool = False) -> None:
         if status := self.live.pop(number, None):
@@ -46,6 +54,15 @@ class Requests:
         """The engine drops a waiting request in many places, and tells nobody."""
         while self._collected:
             self.end(self._collected.popleft())
+
+
+def _note_collected(numbers: dict[int, int], collected: deque[int], key: int) -> None:
+    """May run on any thread, in the middle of anything. It keeps no ended session alive."""
+    collected.append(numbers.pop(key))
+
+
+def has_finished(request: Any) -> bool:
+    return type(request.finished_reason).__name__ != "FINISH_ABORT"
 
 
 def tokens_of(request: Any) -> list[int]:

@@ -1,6 +1,6 @@
 """One scheduler, watched. Each generator below runs around the engine's function of a like name."""
 
-import weakref
+from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from kvforensics.engines.sglang import layout
 from kvforensics.engines.sglang.claims import Claims
 from kvforensics.engines.sglang.drafts import Tree
 from kvforensics.engines.sglang.host import HostTier
-from kvforensics.engines.sglang.requests import Requests
+from kvforensics.engines.sglang.requests import Requests, has_finished
 from kvforensics.engines.sglang.steps import Scheduled, Steps
 from kvforensics.engines.sglang.transfers import Transfers
 from kvforensics.engines.sglang.weights import Weights
@@ -26,7 +26,7 @@ from kvforensics.probe.source import Source
 
 
 class Session:
-    def __init__(self, source: Source, scheduler: Any, rank: Rank) -> None:
+    def __init__(self, source: Source, scheduler: Any, rank: Rank, by_room: Mapping[int, Any]) -> None:
         self.source, self._runner, self._role = source, scheduler.tp_worker.model_runner, rank.role
         table, caches = scheduler.req_to_token_pool.req_to_token, layout.caches(scheduler)
         stream = nullcontext if table.is_cpu else partial(_on_stream, table.device, scheduler.forward_stream)
@@ -34,7 +34,7 @@ class Session:
         self._pools: dict[int, Pool] = {}  # by the id of the engine's
 
         def add(cache: Any, pool: Pool) -> Pool:
-            return self._pools.setdefault(id(cache), probe.add_pool(pool, warm=False))
+            return self._pools.setdefault(id(cache), probe.add_pool(pool))
 
         pool = add(caches.full, layout.device_pool(rank.pool_name(), caches.full, scheduler.model_config.context_len))
         self._window = self._state = self._host = None
@@ -52,11 +52,13 @@ class Session:
         self._claims = Claims(probe, pool, table, self._window, self._state.pool if self._state else None)
         self._steps = Steps(probe, self._runner, pool, self._window, self._state)
         self._transfers = Transfers(probe, pool, table, self._window, self._state, rank.share)
-        self._by_room: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._by_room = by_room
         self._running: list[Any] = []
         self._tree: Tree | None = None
-        self._warming_up, self._warm_ups = rank.role == "decode", set[int]()
-        source.flush()
+        self._warming_up, self._warm_ups = rank.role == "decode" and not source.warm, set[int]()
+        # The others that it has by now are met when they are next touched.
+        for request in (*scheduler.running_batch.reqs, *scheduler.waiting_queue):
+            self._requests.number(request)
 
     # Requests
 
@@ -79,9 +81,7 @@ class Session:
         self._probe.poll()
 
     def add_request_to_queue(self, scheduler: Any, request: Any) -> Watch:
-        number = self._requests.number(request)
-        if request.bootstrap_room is not None:
-            self._by_room[request.bootstrap_room] = request
+        number = self._requests.arriving(request)
         # A decode server warms up on pages that nothing has filled. A client can ask for the same, but until the
         # first real transfer there is no KV of anyone's for it to read.
         self._warming_up = self._warming_up and _is_fake_transfer(request)
@@ -91,7 +91,7 @@ class Session:
 
     def set_finish_with_abort(self, request: Any) -> Watch:
         if not self._requests.knows(request):
-            number = self._requests.number(request)
+            number = self._requests.arriving(request)
             self._requests.live[number] = "rejected"
             self._probe.reject(number)
         yield
@@ -114,6 +114,7 @@ class Session:
     def pre_alloc(self, queue: Any, request: Any, prefix_indices: Any, prefix_len: int | None) -> Watch:
         fresh = yield
         self._claims.extend(self._requests.number(request), request, prefix_len or 0, fresh)
+        self._expect_backup(request)
 
     def cache_unfinished(self, request: Any) -> Watch:
         before = self._claims.row(request)
@@ -126,8 +127,8 @@ class Session:
             self._claims.release(number, request)
         self._transfers.abandon(number)
         # A retracted request goes on. A prefill server is done with one that has its first token.
-        if (reason := request.finished_reason) is not None:
-            self._requests.end(number, finished=type(reason).__name__ != "FINISH_ABORT")
+        if request.finished_reason is not None:
+            self._requests.end(number, finished=has_finished(request))
         elif request.output_ids and self._role == "prefill":
             self._requests.end(number, finished=True)
         self.source.flush()
@@ -164,14 +165,21 @@ class Session:
         self._transfers.back_up(self._requests.number(request), request)
         yield
 
+    def _expect_backup(self, request: Any) -> None:
+        """It may have been retracted before this session began."""
+        if request in self._requests.late and request.output_ids:
+            self._transfers.backed_up.add(request)
+
     def restore(self, request: Any) -> Watch:
         yield
+        self._requests.number(request)
+        self._expect_backup(request)
         self._transfers.restore(self._requests.number(request), request)
 
     # Steps
 
     def run_batch(self, scheduler: Any, batch: Any) -> Watch:
-        self._running = list(batch.reqs)
+        self._running, self._probe.turn = list(batch.reqs), scheduler.forward_ct + 1
         try:
             yield
         finally:

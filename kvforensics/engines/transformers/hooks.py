@@ -13,7 +13,9 @@ import transformers
 from kvforensics.engines.transformers.session import Session
 from kvforensics.probe import hooks
 from kvforensics.probe.hooks import Hook
-from kvforensics.probe.source import connect, describe, report_unrecorded
+from kvforensics.probe.line import Line, report_unrecorded
+from kvforensics.probe.link import open_links
+from kvforensics.probe.source import Source, describe
 
 TESTED_VERSION = "5.27.1"
 
@@ -64,7 +66,9 @@ _HOOKS = [
     Hook(_OFFLOADER, "free_all_waiting_cpu_caches", (), Session.free_all_waiting_cpu_caches),
 ]
 
-_sessions: "weakref.WeakKeyDictionary[Any, Session | None]" = weakref.WeakKeyDictionary()
+_INFO = {"engine": "transformers", "version": transformers.__version__, "torch": torch.__version__}
+_sessions: "weakref.WeakKeyDictionary[Any, Session]" = weakref.WeakKeyDictionary()
+_lines: "weakref.WeakKeyDictionary[Any, Line]" = weakref.WeakKeyDictionary()  # by scheduler
 _used_before_fork: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -85,10 +89,11 @@ def install(package: ModuleType) -> None:
         _report_when_used(package.ContinuousBatchingManager, why)
         return
     owners = _classes(package)
-    hooks.attach(owners[_PROCESSOR], _START, _start)
-    for hook in _HOOKS:
+    for hook in (_START, *_HOOKS):
         hooks.attach(owners[hook.owner], hook, lambda part: None if part is None else _sessions.get(part))
     _watch_allocation(owners[_ALLOCATE.owner])
+    hooks.always(owners[_PROCESSOR], _START.method, _turn)
+    hooks.always(owners["Scheduler"], "add_waiting_request", _note_request)
     os.register_at_fork(after_in_child=_forget_parent)
 
 
@@ -105,42 +110,42 @@ def _report_when_used(manager: Any, why: str) -> None:
 
 
 def _forget_parent() -> None:
-    _used_before_fork.update(_sessions)
+    _used_before_fork.update(_lines)
     _sessions.clear()
+    _lines.clear()
 
 
-def _start(processor: Any) -> Session | None:
-    """A session starts with the first turn of the loop. The processor that only sizes the cache never gets one."""
-    if processor is None:
-        return None
-    if processor in _sessions:
-        return _sessions[processor]
-    _sessions[processor] = None
-    source = connect({"engine": "transformers", "version": transformers.__version__, "torch": torch.__version__})
-    if source is None:
-        return None
-    try:
-        cache = processor.cache
-        allocators = list(cache.cache_allocators.values())
-        warm = processor in _used_before_fork or any(
-            each.block_table or each.ledger.block_to_hash for each in allocators
-        )
-        session = Session(source, processor, warm)
-        parts = [cache, cache.pool, processor.scheduler, processor.model_runner, processor.offloading_manager]
-        _sessions.update(dict.fromkeys([processor, processor.background_thread_status, *parts, *allocators], session))
-    except Exception as error:
-        source.fail(f"this cache layout of Transformers {transformers.__version__} is unknown ({describe(error)})")
-        source.link.close()
-        return None
-    weakref.finalize(processor, _stop, session, weakref.ref(processor.background_thread_status))
-    return session
+def _turn(processor: Any) -> None:
+    """A line starts with the first turn of the loop. The processor that only sizes the cache never gets one."""
+    if (line := _lines.get(processor.scheduler)) is None:
+        begun: list[Session] = []
+        begin = functools.partial(_begin, weakref.ref(processor), begun)
+        line = _lines[processor.scheduler] = Line(_INFO, begin, functools.partial(_end, begun))
+        # Some parts belong to the manager, and would keep our views of the cache alive after the engine let go of it.
+        weakref.finalize(processor, line.close)
+    line.turn()
 
 
-def _stop(session: Session, status: "weakref.ref[Any]") -> None:
-    session.source.link.close()
-    # The status belongs to the manager, and would keep our views of the cache alive after the engine let go of it.
-    if (alive := status()) is not None and _sessions.get(alive) is session:
-        del _sessions[alive]
+def _note_request(scheduler: Any, state: Any) -> None:
+    if line := _lines.get(scheduler):
+        line.served = True
+
+
+def _begin(its_processor: "weakref.ref[Any]", begun: list[Session], source: Source) -> None:
+    processor: Any = its_processor()
+    cache, scheduler = processor.cache, processor.scheduler
+    allocators = list(cache.cache_allocators.values())
+    source.warm |= scheduler in _used_before_fork
+    source.warm |= any(each.block_table or each.ledger.block_to_hash for each in allocators)
+    begun.append(Session(source, processor))
+    parts = [cache, cache.pool, scheduler, processor.model_runner, processor.offloading_manager, *allocators]
+    _sessions.update(dict.fromkeys([processor, processor.background_thread_status, *parts], begun[0]))
+
+
+def _end(begun: list[Session]) -> None:
+    for part in [part for part, session in list(_sessions.items()) if session in begun]:
+        del _sessions[part]
+    begun.clear()
 
 
 def _watch_allocation(owner: Any) -> None:
@@ -149,6 +154,9 @@ def _watch_allocation(owner: Any) -> None:
 
     @functools.wraps(original)
     def allocate_cache_to_request(self: Any, request_id: str, past_length: int, query_length: int) -> None:
+        if not open_links:
+            original(self, request_id, past_length, query_length)
+            return
         table = self.block_table.get(request_id)
         before = len(table) if table else 0
         original(self, request_id, past_length, query_length)

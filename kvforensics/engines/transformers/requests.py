@@ -16,8 +16,8 @@ class Requests:
         self._by_name: dict[str, int] = {}
         self._names: dict[int, str] = {}
 
-    def arrive(self, name: str, prompt_length: int, parent: int = 0) -> int:
-        number = self._probe.arrive(name, prompt_length, self._context, parent)
+    def arrive(self, name: str, prompt_length: int, parent: int = 0, **labels: Any) -> int:
+        number = self._probe.arrive(name, prompt_length, self._context, parent, **labels)
         if name in self._by_name:
             self._probe.hazard("request-id-in-use", number)
         self._by_name[name], self._names[number] = number, name

@@ -20,7 +20,7 @@ from kvforensics.probe.steps import Batch
 class Session:
     """Holds nothing of the engine's strongly but views of its cache, and goes when the processor goes."""
 
-    def __init__(self, source: Source, processor: Any, warm: bool) -> None:
+    def __init__(self, source: Source, processor: Any) -> None:
         # Not at the top: other engines import other releases of Transformers, which lack this.
         from transformers.generation.continuous_batching.utils import stream_context
 
@@ -38,11 +38,15 @@ class Session:
         self._stepping = self._preempting = False
         context_length = getattr(processor.config, "max_position_embeddings", None) or 0
         for allocator in processor.cache.cache_allocators.values():
-            self._pools.append(self._probe.add_pool(layout.device_pool(allocator, context_length), warm))
+            self._pools.append(self._probe.add_pool(layout.device_pool(allocator, context_length)))
         for pool, view in zip(self._pools, processor.offloading_manager._cpu_views.values(), strict=False):
-            self._host_pools.append(self._probe.add_pool(layout.host_pool(pool, len(view)), warm))
+            self._host_pools.append(self._probe.add_pool(layout.host_pool(pool, len(view))))
         if processor.distributed_helper.tp_size > 1:
             self._probe.gap("tensor parallelism in Transformers is not modelled: each rank is checked by itself")
+        scheduler = processor.scheduler
+        for state in (*scheduler.active_requests.values(), *scheduler.waiting_requests.values()):
+            number = self._requests.arrive(state.request_id, len(state.initial_tokens), after_gap=True)
+            self._requests.bind(number, state)
 
     def _number(self, name: str) -> int:
         return self._requests.of_name(name, self._processor.scheduler)
@@ -118,8 +122,11 @@ class Session:
     def allocate_sector(self, cache_pool: Any, index: int) -> Watch:
         sector = cache_pool.free_sectors[-1]
         yield
-        previous, self._sector_users[sector] = self._sector_users.get(sector, index), index
-        for user in (previous, index) if previous != index else ():
+        previous, self._sector_users[sector] = self._sector_users.get(sector), index
+        # Who had it before this session began is not known.
+        formers = [previous] if previous is not None else range(len(self._pools) * self.source.warm)
+        others = [user for user in formers if user != index]
+        for user in (*others, index) if others else ():
             blocks = cache_pool.blocks_per_sector[user]
             self._probe.on_pages(Kind.OVERLAY, self._pools[user], 0, [*range(sector * blocks, (sector + 1) * blocks)])
 

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from kvforensics.probe.adapters import host_bytes
+from kvforensics.probe.link import open_links
 
 _labels: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
@@ -23,14 +24,15 @@ def watch(core: Any) -> None:
         result = preprocess(self, request, *args, **kwargs)
         with contextlib.suppress(Exception):  # `labels` then calls it opaque, if it has more than tokens
             known = _labels[result[0]] = {"client_id": request.external_req_id}
-            known["contents"] = list(_contents(result[0]))
+            if open_links:  # on standby, nothing is hashed
+                known["contents"] = list(_contents(result[0]))
         return result
 
     core.preprocess_add_request = preprocess_add_request
 
 
 def labels(request: Any) -> dict[str, Any]:
-    known = _labels.pop(request, {})
+    known = dict(_labels.get(request, {}))
     unread = "contents" not in known and (request.mm_features or request.prompt_embeds is not None)
     # Later input to a streaming request may bring images that are not seen here.
     known["opaque"] = bool(unread or request.resumable) or None

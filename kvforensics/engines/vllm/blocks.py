@@ -14,7 +14,7 @@ from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
 from kvforensics.probe.recurrence import Recurrence
 
-_UNUSED = -1
+_UNUSED, _UNKNOWN = -1, -2  # the latter: it may have been allocated before this session began
 
 
 class Watched(NamedTuple):
@@ -36,25 +36,28 @@ class Blocks:
         context_length = runner.config.model_config.max_model_len
         self.watched: dict[int, Watched] = {}  # by the group's number
         for group, part in zip(groups, layout.names(groups), strict=True):
-            pool = probe.add_pool(
-                layout.pool(rank.pool_name(part), group, count, runner.page(group), context_length), False
-            )
+            pool = probe.add_pool(layout.pool(rank.pool_name(part), group, count, runner.page(group), context_length))
             recurrence = probe.recurrence(pool, holds_checkpoints=True) if group.kind == layout.STATE else None
             self.watched[group.number] = Watched(group, pool, recurrence)
         for backend in sorted({backend for group in groups for backend in group.unknown_backends()}):
             probe.gap(f"how the attention backend {backend} uses its block table is not known")
         if (dtype := runner.config.cache_config.cache_dtype) in modes.PAGE_PACKED_DTYPES:
             probe.gap(f"how {dtype} lays out a page is not known")
-        self._groups = [_UNUSED] * count
+        only = len(runner.engine.kv_cache_config.kv_cache_groups) == 1
+        self._groups = [(0 if only else _UNKNOWN) if probe.source.warm else _UNUSED] * count
         self.holders = [0] * count  # whom each was last allocated to
         self._forks: dict[tuple[int, int], int] = {}
 
     def of(self, block: int) -> Watched | None:
         return self.watched.get(self._groups[block])
 
+    def candidates(self, block: int) -> list[Watched]:
+        """The pools whose KV it may hold."""
+        return [watched for group, watched in self.watched.items() if self._groups[block] in (group, _UNKNOWN)]
+
     def _split(self, blocks: list[int]) -> Iterator[tuple[Watched, list[int]]]:
         for group, watched in self.watched.items():
-            if its := [block for block in blocks if self._groups[block] == group]:
+            if its := [block for block in blocks if self._groups[block] in (group, _UNKNOWN)]:
                 yield watched, its
 
     def on(self, kind: Kind, request: int, blocks: list[int]) -> None:
@@ -69,7 +72,9 @@ class Blocks:
             self._probe.source.landing.submit((), lambda: recurrence.filled(np.array(blocks)))
 
     def allocate(self, request: int, group: int, blocks: list[int]) -> None:
-        moved = [block for block in blocks if self._groups[block] not in (group, _UNUSED)]
+        if unknown := [block for block in blocks if self._groups[block] == _UNKNOWN]:
+            self.on(Kind.OVERLAY, 0, unknown)
+        moved = [block for block in blocks if self._groups[block] not in (group, _UNUSED, _UNKNOWN)]
         unwatched = [block for block in moved if not self.of(block)]
         if watched := self.watched.get(group):
             for former, its in self._split(moved):
@@ -80,7 +85,8 @@ class Blocks:
         for block in blocks:
             self._groups[block], self.holders[block] = group, request
         self.on(Kind.OVERLAY, 0, unwatched)
-        self.on(Kind.ALLOC, request, blocks)
+        if group != _UNKNOWN:
+            self.on(Kind.ALLOC, request, blocks)
 
     def fork(self, request: int, shared: int, own: int) -> None:
         """A hit ended within a block. The request holds that one until the worker has copied it."""
@@ -90,7 +96,7 @@ class Blocks:
         request = self._forks.pop((origin, block), 0)
         if not request:
             self.allocate(0, self._groups[origin], [block])
-        if watched := self.of(origin):
+        if watched := self.of(block if self._groups[origin] == _UNKNOWN else origin):
             self._probe.copy(request, watched.pool, watched.pages([origin]), watched.pool, watched.pages([block]))
             self.filled(watched, [block])
         if request:

@@ -12,12 +12,15 @@ import torch
 from vllm.version import __version__
 
 from kvforensics.engines.vllm import arrivals
-from kvforensics.engines.vllm.journal import Journal
+from kvforensics.engines.vllm.follower import Follower
+from kvforensics.engines.vllm.journal import ATTRIBUTE, Journal
 from kvforensics.engines.vllm.runners import LegacyRunner, Runner
 from kvforensics.engines.vllm.session import Session
+from kvforensics.probe import hooks
 from kvforensics.probe.hooks import Hook
+from kvforensics.probe.line import Line, report_unrecorded
 from kvforensics.probe.points import Engine, point
-from kvforensics.probe.source import connect, describe, report_unrecorded
+from kvforensics.probe.source import Source, describe
 
 _VLLM = Engine("vLLM", __version__, "0.29.0 or 0.35.0", "vllm.v1")
 _INFO = {"engine": "vllm", "version": __version__, "torch": torch.__version__}
@@ -53,8 +56,8 @@ _SCHEDULER_POINTS = [
     point(_BLOCKS, "free_blocks", Journal.free_blocks, "ordered_blocks"),
     point(_BLOCKS, "reset_prefix_cache", Journal.reset_prefix_cache),
 ]
+_WRAPPER = point("worker.worker_base:WorkerWrapperBase", "execute_model", None, "scheduler_output")
 _WORKER_POINTS = [
-    point("worker.worker_base:WorkerWrapperBase", "execute_model", Session.receive_step, "scheduler_output"),
     point(_WORKER, "sleep", Session.sleep),
     point(_WORKER, "reload_weights", Session.update_weights),
     point(_WORKER, "finish_weight_update", Session.update_weights),
@@ -95,11 +98,15 @@ _RUNNERS: dict[str, tuple[type[Runner], list[list[Hook]]]] = {
 
 # By each of the engine's objects that has a hook. None of these holds the engine's objects strongly.
 _watchers: "weakref.WeakKeyDictionary[Any, Journal | Session]" = weakref.WeakKeyDictionary()
-os.register_at_fork(after_in_child=_watchers.clear)
+# These last through standby: a line by its scheduler, and a follower by its worker's wrapper and its runner.
+_lines: "weakref.WeakKeyDictionary[Any, Line]" = weakref.WeakKeyDictionary()
+_followers: "weakref.WeakKeyDictionary[Any, Follower]" = weakref.WeakKeyDictionary()
+for _inherited in (_watchers, _lines, _followers):
+    os.register_at_fork(after_in_child=_inherited.clear)
 
 
 def refusal(scheduler: ModuleType) -> str | None:
-    return _VLLM.refusal(_SCHEDULER_POINTS + _WORKER_POINTS + _RUNNERS[_RUNNER][1])
+    return _VLLM.refusal(_SCHEDULER_POINTS + [_WRAPPER] + _WORKER_POINTS + _RUNNERS[_RUNNER][1])
 
 
 def install(module: ModuleType) -> None:
@@ -132,24 +139,61 @@ def _after(owner: Any, method: str, start: Callable[[Any], str | None]) -> None:
 @functools.cache
 def _attach(side: str) -> str | None:
     points = {_SCHEDULER: _SCHEDULER_POINTS, _WORKER: _WORKER_POINTS}.get(side) or _RUNNERS[side][1]
-    if why := _VLLM.refusal(points):
+    if why := _VLLM.refusal([_WRAPPER] * (side == _WORKER) + points):
         return why
     _VLLM.attach(points + _NEWER_WORKER_POINTS * (side == _WORKER), lambda part: _watchers.get(part))
+    owner = _VLLM.find(_WRAPPER[0].owner if side == _WORKER else side)
+    if side == _SCHEDULER:
+        hooks.always(owner, "add_request", _turn)
+        hooks.always(owner, "schedule", _turn)
+        hooks.always(owner, "schedule", _mark, after=True)
+    else:
+        follow = Follower.expect_journal if side == _WORKER else Follower.step
+        hooks.always(owner, "execute_model", functools.partial(_before_step, follow))
     return None
+
+
+def _turn(scheduler: Any, *_: Any, **__: Any) -> None:
+    if line := _lines.get(scheduler):
+        line.turn()
+
+
+def _mark(output: Any) -> None:
+    """So that a worker can tell a scheduler on standby from one outside `capture`."""
+    vars(output).setdefault(ATTRIBUTE, None)
+
+
+def _before_step(follow: Callable[[Follower, Any], None], part: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
+    if follower := _followers.get(part):
+        follow(follower, scheduler_output)
+
+
+def _watch(parts: "weakref.WeakSet[Any]", watcher: Journal | Session | None) -> None:
+    for part in parts:
+        if watcher:
+            _watchers[part] = watcher
+        else:
+            _watchers.pop(part, None)
 
 
 def _start_scheduler(core: Any) -> str | None:
     worker = getattr(core.model_executor, "driver_worker", None)
-    neighbour = session if worker is not None and isinstance(session := _watchers.get(worker), Session) else None
+    neighbour = None if worker is None else _followers.get(worker)
     if why := _attach(_SCHEDULER):
         if neighbour:
-            neighbour.stop()
+            neighbour.close()
         return why
-    if source := connect(_INFO):
-        scheduler, manager = core.scheduler, core.scheduler.kv_cache_manager
-        journal = Journal(source, scheduler, _INFO, neighbour.replay if neighbour else None)
-        parts = [scheduler, manager, manager.coordinator, manager.block_pool, *manager.coordinator.single_type_managers]
-        _watchers.update(dict.fromkeys(parts, journal))
+    scheduler, manager = weakref.ref(core.scheduler), core.scheduler.kv_cache_manager
+    parts = weakref.WeakSet([core.scheduler, manager, manager.coordinator, manager.block_pool])
+    parts.update(manager.coordinator.single_type_managers)
+
+    def begin(source: Source) -> None:
+        _watch(parts, Journal(line, scheduler(), neighbour.deliver if neighbour else None))
+
+    # It is never marked as having served: what went unrecorded is for the workers to say.
+    line = _lines[core.scheduler] = Line(_INFO, begin, functools.partial(_watch, parts, None))
+    weakref.finalize(core.scheduler, line.close)
+    line.turn()
     return None
 
 
@@ -163,8 +207,8 @@ def _start_worker(wrapper: Any) -> str | None:
     view = _RUNNERS[kind][0](runner)
     if mode := view.unmodelled():
         return f"vLLM runs with {mode}, which is not modelled"
-    if source := connect(_INFO):
-        _watchers.update(dict.fromkeys([wrapper, wrapper.worker, runner], Session(view, source, _INFO)))
+    watch = functools.partial(_watch, weakref.WeakSet([wrapper.worker, runner]))
+    _followers.update(dict.fromkeys([wrapper, runner], Follower(view, _INFO, watch)))
     return None
 
 

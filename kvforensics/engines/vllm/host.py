@@ -19,7 +19,7 @@ class HostTier(Connector):
         for number, watched in blocks.watched.items():
             pool, slots = watched.pool, host_blocks * len(watched.pages([0])) * watched.pool.page
             host = Pool(f"{pool.name}-host", slots, pool.page, pool.page, recurrent=pool.recurrent)
-            self._hosts[number] = probe.add_pool(host, warm=False)
+            self._hosts[number] = probe.add_pool(host)
         self._transfers = itertools.count(1)
 
     def load(self, load: Load) -> None:
@@ -27,11 +27,11 @@ class HostTier(Connector):
 
     def _grouped(self, pairs: Pairs) -> Iterator[tuple[Watched, int, list[int], list[int]]]:
         """Stretches with one group and one holder."""
-        for (watched, holder), its in itertools.groupby(
-            pairs, lambda pair: (self.blocks.of(pair[0]), self.blocks.holders[pair[0]])
+        for (candidates, holder), its in itertools.groupby(
+            pairs, lambda pair: (self.blocks.candidates(pair[0]), self.blocks.holders[pair[0]])
         ):
-            if watched:
-                blocks, host_blocks = zip(*its, strict=True)
+            blocks, host_blocks = zip(*its, strict=True)
+            for watched in candidates:
                 yield watched, holder, list(blocks), list(host_blocks)
 
     def save(self, pairs: Pairs) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 from kvforensics.engines.vllm import arrivals
 from kvforensics.events.model import Event, Kind
 from kvforensics.probe.hooks import Watch
-from kvforensics.probe.source import Source, connect
+from kvforensics.probe.line import Line
 
-ATTRIBUTE = "_kvforensics_journal"
+ATTRIBUTE = "_kvforensics_journal"  # None while the scheduler is not being recorded
 # A name and its arguments. Only built-in types: a worker that is not being captured must be able to unpickle it.
 Entry = tuple[Any, ...]
 
@@ -35,20 +35,24 @@ def _by_group(fresh: list[int], tables: list[list[Any]]) -> list[list[int]]:
 
 
 class Journal:
-    def __init__(
-        self, source: Source, scheduler: Any, info: dict[str, Any], deliver: Callable[[list[Entry]], None] | None
-    ) -> None:
+    def __init__(self, line: Line, scheduler: Any, deliver: Callable[[list[Entry]], None] | None) -> None:
         """`deliver` reaches a worker in this very process."""
-        self.source, self._scheduler, self._deliver = source, weakref.proxy(scheduler), deliver
+        assert line.source is not None
+        self.source, self._line, self._scheduler, self._deliver = line.source, line, weakref.proxy(scheduler), deliver
         parallel, server = scheduler.parallel_config, secrets.token_hex(8)
         ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-        self._announcement = {**info, "server": server, "ranks": ranks}
+        self._announcement = {**line.info, "server": server, "ranks": ranks}
         self._entries: list[Entry] = [("start", server)]
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._arrived = self._live = self._losses = 0
         self._claimant = 0  # the request for which the block pool is being called; others' pins are no claims
         self._fresh: list[int] = []
         self._loads: dict[str, tuple[int, int]] = {}
+        for request in scheduler.requests.values():
+            number = self._arrive(request, after_gap=True)
+            self._entries.append(("admit", number, list(request.all_token_ids[: request.num_computed_tokens]), True))
+            if request.is_finished():  # it only keeps its blocks, for another instance to fetch
+                self._end(request)
 
     def _taken(self) -> list[Entry]:
         entries, self._entries = self._entries, []
@@ -63,29 +67,35 @@ class Journal:
     def _announce(self, name: str) -> None:
         """The ranks may be under another `capture`. Ours is told how many to expect, and keeps the request's label."""
         # Only at the first request: a replica that is never asked anything has no ranks to miss.
-        if not self._arrived and (source := connect(self._announcement)):
-            self.source.link.close()
-            self.source = source
+        if not self._arrived:
+            self.source = self._line.reintroduce(self._announcement)
         self.source.emit(Event(Kind.LABEL, info={"name": name}))
         self.source.flush()
 
     # Requests
 
-    def add_request(self, scheduler: Any, request: Any) -> Watch:
-        if request.request_id in scheduler.requests:
-            return  # more input for a streaming request
+    def _arrive(self, request: Any, **labels: Any) -> int:
         if self._announcement["ranks"] > 1:
             self._announce(request.request_id)
         self._numbers[request] = self._arrived = self._arrived + 1
         self._live += 1
         adapter = request.lora_request.lora_int_id if request.lora_request else 0
-        facts = request.request_id, request.num_prompt_tokens, adapter, arrivals.labels(request)
+        facts = request.request_id, request.num_prompt_tokens, adapter, arrivals.labels(request) | labels
         self._entries.append(("arrive", self._arrived, *facts))
+        return self._arrived
+
+    def _end(self, request: Any) -> int:
+        number, self._live = self._numbers[request], self._live - 1
+        self._entries.append(("end", number, request.request_id, _STATUSES.get(request.status.name, "finished")))
+        return number
+
+    def add_request(self, scheduler: Any, request: Any) -> Watch:
+        if request.request_id not in scheduler.requests:  # else it is more input for a streaming request
+            self._arrive(request)
         yield
 
     def free_request(self, scheduler: Any, request: Any) -> Watch:
-        number, self._live = self._numbers[request], self._live - 1
-        self._entries.append(("end", number, request.request_id, _STATUSES.get(request.status.name, "finished")))
+        number = self._end(request)
         offer, _ = yield
         if offer and offer.get("remote_block_ids"):
             blocks = [list(group) for group in offer["remote_block_ids"]]

@@ -97,6 +97,9 @@ class Recording:
 
     # The journal
 
+    def _start(self, server: str) -> None:
+        """That is why this recording began."""
+
     def _arrive(self, number: int, name: str, prompt_length: int, adapter: int, labels: dict[str, Any]) -> None:
         self._numbers[name] = self.probe.arrive(name, prompt_length, None if adapter else "", number=number, **labels)
         if adapter:

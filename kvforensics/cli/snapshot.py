@@ -1,0 +1,55 @@
+"""Save a running engine's block tables and raw KV at one step. The result reveals the requests' text."""
+
+import argparse
+import math
+from pathlib import Path
+
+from kvforensics.cli import control, recording_options
+from kvforensics.errors import BadInput
+
+_NAMED = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    control.add_folder(parser)
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="OUT", help="a new folder for the snapshot")
+    parser.add_argument(
+        "--request",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="ID",
+        help="only these, by the client's or the engine's id (default: all in the step)",
+    )
+    parser.add_argument(
+        "--max-size",
+        default="1GiB",
+        metavar="SIZE",
+        help="refuse to copy more KV than this, as the engine waits for the copy (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--timeout", type=float, default=30, metavar="SECONDS", help="to wait for a step (default: %(default)g)"
+    )
+
+
+def _named(requests: list[str]) -> str:
+    more = f" and {len(requests) - _NAMED} more" * (len(requests) > _NAMED)
+    return ", ".join(name if name.isprintable() else repr(name) for name in requests[:_NAMED]) + more
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from kvforensics.collector import snapshots
+
+    most, output = recording_options.size("--max-size", arguments.max_size), arguments.output
+    if not 0 < arguments.timeout < math.inf:
+        raise BadInput("--timeout must be a number of seconds above 0")
+    if output.resolve() == arguments.folder.resolve():
+        raise BadInput(f"{output} is the recording's own folder; name a new one for the snapshot")
+    taken = snapshots.take(arguments.folder, output, arguments.request, most, arguments.timeout)
+    steps = f"step{'s' * (len(taken.steps) > 1)} {', '.join(map(str, taken.steps))}"
+    print(f"Saved the block tables and {taken.tensor_bytes / 1e6:,.2f} MB of KV at {steps}: {_named(taken.requests)}")
+    if taken.absent:
+        print(f"Live, but not in that step, so not saved: {_named(taken.absent)}")
+    print(f"Raw KV reveals the text of these requests; guard {output} as you would their prompts.")
+    print(f"Next, in Python: kvforensics.open({str(output)!r}).block_table({taken.requests[0]!r})")
+    return 0
