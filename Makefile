@@ -5,6 +5,7 @@ TORCH := torch==2.13.0
 
 SGLANG := .rigs/sglang/built
 VLLM := .rigs/vllm/built
+PROMETHEUS := .rigs/prometheus/built
 
 .PHONY: demo lint test test-quick test-engines test-sglang-core test-vllm-core incident benchmarks
 
@@ -17,17 +18,17 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+test: lint $(PROMETHEUS)
 	tests/install-chromium.sh $(BIN)/playwright
 	$(BIN)/pytest -m "core and not sglang and not vllm or not engine"
 
 test-quick: .venv/dev-installed
 	$(BIN)/pytest -m "not engine and not slow"
 
-test-engines: .venv/dev-installed $(SGLANG) $(VLLM)
+test-engines: .venv/dev-installed $(SGLANG) $(VLLM) $(PROMETHEUS)
 	$(BIN)/pytest -m engine --numprocesses 2
 
-test-sglang-core: .venv/dev-installed $(SGLANG)
+test-sglang-core: .venv/dev-installed $(SGLANG) $(PROMETHEUS)
 	$(BIN)/pytest -m "core and sglang"
 
 test-vllm-core: .venv/dev-installed $(VLLM)
@@ -44,9 +45,15 @@ $(VLLM): $(addprefix tests/engines/vllm/rig/,build.sh models.py) tests/engines/r
 	PYTHON=$(PYTHON) $< $(@D)
 	@touch $@
 
-benchmarks: .venv/dev-installed
+$(PROMETHEUS): tests/live/install-prometheus.sh
+	$< $(@D)
+	@touch $@
+
+benchmarks: .venv/dev-installed $(SGLANG) $(VLLM)
 	$(BIN)/python -m benchmarks.checker
+	$(BIN)/python -m benchmarks.collector
 	$(BIN)/python -m benchmarks.probe
+	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.timeline
 
 .venv/demo-installed: pyproject.toml

@@ -1,6 +1,7 @@
 """The flags for alerts, metrics and peers, which `capture` and `collect` share."""
 
 import argparse
+import ipaddress
 import re
 
 from kvforensics.collector.live_options import Address, LiveOptions
@@ -41,6 +42,17 @@ def _address(flag: str, text: str, default_host: str | None) -> Address:
     return Address(host, int(match["port"]))
 
 
+def _own_address(flag: str, text: str) -> Address:
+    """Never a name: a slow resolver would hold up the collector."""
+    host, port = _address(flag, text, _LOOPBACK)
+    try:
+        return Address(_LOOPBACK if host == "localhost" else str(ipaddress.ip_address(host)), port)
+    except ValueError:
+        raise BadInput(
+            f"{flag} takes an IP address of this host, not {host!r}; for all, write 0.0.0.0:{port}"
+        ) from None
+
+
 def options(arguments: argparse.Namespace) -> LiveOptions:
     """It also reads `output` and `key_file`."""
     if (arguments.listen is not None or arguments.peer) and not arguments.key_file:
@@ -48,7 +60,7 @@ def options(arguments: argparse.Namespace) -> LiveOptions:
     if arguments.on_finding is not None and not arguments.on_finding.strip():
         raise BadInput("--on-finding is empty; give it a shell command, or leave it out")
     metrics, listen = (
-        None if text is None else _address(flag, text, _LOOPBACK)
+        None if text is None else _own_address(flag, text)
         for flag, text in (("--metrics", arguments.metrics), ("--listen", arguments.listen))
     )
     if metrics and metrics == listen:

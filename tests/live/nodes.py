@@ -1,0 +1,121 @@
+"""Collectors in this process, on real loopback sockets, each with a made-up engine and turned by the test."""
+
+import time
+from dataclasses import replace
+
+from kvforensics.collector.digests import Digests
+from kvforensics.collector.ingest import SourceIngest
+from kvforensics.collector.ledger import Ledger
+from kvforensics.collector.live import Live, Status
+from kvforensics.collector.live_options import Address, LiveOptions
+from kvforensics.events.settings import Settings
+from kvforensics.events.vocabulary import Vocabulary
+from tests.check.test_twin import batched
+from tests.live.scraping import Scrape, alerts_in, free_port, named
+from tests.support import wait_for
+
+KEY = b"k" * 32
+
+
+def local(port=None):
+    return Address("127.0.0.1", port or free_port())
+
+
+class Engine:
+    def __init__(self, node, **info):
+        self._node, self._vocabulary = node, Vocabulary()
+        self.source = SourceIngest(node.ledger.ingest, {"engine": "test", **info})
+
+    def frame(self, *events):
+        """Takes public events, and our own."""
+        frame = []
+        for event in events:
+            if not isinstance(event, dict):
+                frame.append(replace(event, info=dict(event.info)))
+            else:
+                frame += batched(event) if event["event"] == "decode" else self._vocabulary.translate(event)
+        for event in frame:
+            event.time = event.time or time.time()
+        return frame
+
+    def take(self, frame):
+        """As the service does. Returns whether the frame was held."""
+        node, held = self._node, False
+        while node.live.holds(frame):
+            held = True
+            node.cluster.turn()
+            time.sleep(0.002)
+        for event in frame:
+            self.source.feed(event)
+        node.ledger.upkeep()
+        return held
+
+    def run(self, events):
+        for event in events:
+            self.take(self.frame(event))
+        return self
+
+
+class Node:
+    def __init__(self, cluster, name, key=KEY, **options):
+        self.cluster, self.folder, self.paused = cluster, cluster.folder / name, False
+        self.folder.mkdir()
+        self.options, digests = LiveOptions(str(self.folder), **{"metrics": local(), **options}), Digests(key)
+        self.ledger = Ledger(self.folder, Settings(), digests, {}, None, lambda *warning: self.live.warn(*warning))
+        self.live = Live(self.options, self.ledger, key, digests.key_id)
+        self.ledger.observers.append(self.live)
+
+    def engine(self, **info):
+        return Engine(self, **info)
+
+    def turn(self):
+        self.ledger.upkeep()
+        self.live.poll(Status(True, 1, 0, 0.0))
+
+    def scrape(self):
+        self.turn()
+        return Scrape(self.options.metrics.port)
+
+    def close(self):
+        if self in self.cluster.nodes:
+            self.cluster.nodes.remove(self)
+            for source in list(self.ledger.ingest.running):
+                source.close()
+            self.ledger.close()
+            self.live.close()
+        return self.folder
+
+    def lines(self, alert=None):
+        lines = [line for line in self.cluster.lines() if line["capture"] == str(self.folder)]
+        return [line for line in lines if alert in (None, line["alert"])]
+
+    def findings(self):
+        """All of them, so it closes."""
+        self.close()
+        return named(self.lines())
+
+
+class Cluster:
+    """Its nodes' standard error is the file `errors`."""
+
+    def __init__(self, folder):
+        self.folder, self.nodes, self.errors = folder, [], folder / "errors"
+
+    def node(self, name="node", **options):
+        self.nodes.append(Node(self, name, **options))
+        return self.nodes[-1]
+
+    def turn(self):
+        for node in self.nodes:
+            if not node.paused:
+                node.turn()
+
+    def until(self, condition):
+        return wait_for(lambda: self.turn() or condition(), 30)
+
+    def lines(self):
+        return alerts_in(self.errors.read_text())
+
+    def close(self):
+        for node in list(self.nodes):
+            node.close()
