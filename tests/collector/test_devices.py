@@ -4,6 +4,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+import sys
 import threading
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from kvforensics.events.vocabulary import Vocabulary
 from tests.collector.fake_proc import HOST, Proc
 from tests.gpu_scenes import DRIVER, GIB, NAME, uuid
 from tests.scenes import A_HAS_LEFT
-from tests.support import wait_for
+from tests.support import cli, run, wait_for
 
 ENGINE, STRANGER = 300, 400
 INSTANCE, OTHER_INSTANCE = 10, 11
@@ -279,6 +280,31 @@ def test_no_driver_is_no_error(nvml, tmp_path, monkeypatch, absent):
     collecting = Collecting(tmp_path)
     capture = collecting.finish()
     assert (devices.describe(), collecting.warnings, len(capture.devices), unsampled(capture)) == ([], [], 0, [])
+
+
+RUNTIME = """
+import kvforensics
+from tests.scenes import A_HAS_LEFT
+with kvforensics.Recorder() as recorder:
+    for event in A_HAS_LEFT:
+        recorder.event(**event)
+        print(event)
+raise SystemExit(7)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trouble", [{"failure": pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH}, {"hang": 1}], ids=str)
+def test_a_failing_nvml_leaves_the_engines_output_unchanged(nvml, library, tmp_path, trouble):
+    nvml(**trouble)
+    command, root = [sys.executable, "-c", RUNTIME], Path(__file__).parents[2]
+    plain, fake = run(*command, cwd=root), {"LD_LIBRARY_PATH": str(library.parent)}
+    recorded = cli("capture", "-o", tmp_path / "capture", "--", *command, env=fake, cwd=root)
+    assert (recorded.stdout, recorded.returncode) == (plain.stdout, 7)
+    assert recorded.stderr.count("until it recovers") == 1
+    capture = kvforensics.open(tmp_path / "capture")
+    assert (capture.verdict, len(unsampled(capture))) == ("clean", 1)
+    assert "GPU samples are missing" in repr(capture)
 
 
 def test_a_real_gpu(tmp_path):

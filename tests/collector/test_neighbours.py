@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+import kvforensics
 from kvforensics.collector import neighbours
 from kvforensics.collector.neighbours import Neighbours
 from tests.collector.fake_proc import CONTAINER, HOST, Proc
@@ -110,3 +111,10 @@ def test_the_real_proc_is_read_rightly(monkeypatch):
         parent.wait()
         engine = [os.getpid()]
         assert Neighbours(engine).others([*engine, helper, stranger], engine) == (1, (stranger,))
+
+
+def test_a_recorded_process_is_known_by_its_ring(tmp_path, monkeypatch):
+    monkeypatch.setattr(neighbours, "_HOST_NAMESPACE", "elsewhere")
+    with kvforensics.Recorder(tmp_path / "capture"):
+        for pid, count in ((os.getpid(), 0), (os.getppid(), None)):
+            assert Neighbours([pid]).others([-1], [pid]).at_least == count
