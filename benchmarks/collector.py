@@ -7,25 +7,13 @@ import time
 import zlib
 from pathlib import Path
 
-import kvforensics
-from benchmarks import frames, table
-from benchmarks.feeding import Feeder
+from benchmarks import frames, soak, table
+from benchmarks.feeding import Feeder, folder_bytes, leaks_in
+from kvforensics.cli.recording_options import size
 from kvforensics.events import wire
 
-_LEAKS = 3
+_LEAKS, _SOAK_LEAKS = 3, 20
 _SLOT_BYTES = 56 << 10  # 28 layers of 4 KV heads of 128 bf16 values, as in Qwen2.5-7B
-
-
-def folder_bytes(folder: Path) -> int:
-    return sum(each.stat().st_size for each in folder.rglob("*") if each.is_file())
-
-
-def leaks_in(folder: Path) -> set[tuple[str, str]]:
-    """The readers and writers that `analyze` names. It must know of no gap."""
-    summary = kvforensics.open(folder, trace=False).to_dict()
-    if gaps := summary["coverage"]["gaps"]:
-        sys.exit(f"events were dropped: {gaps[0]}")
-    return {(each["reader"]["request"], (each["writer"] or {}).get("request")) for each in summary["findings"]}
 
 
 def baseline_seconds(built: list[frames.Frame]) -> float:
@@ -48,7 +36,7 @@ def speed(built: list[frames.Frame]) -> dict[str, str]:
         started = feeder.cpu_seconds()
         for frame in timed:
             feeder.feed(frame)
-        seconds, size = feeder.finish() - started, folder_bytes(Path(name))
+        seconds, stored = feeder.finish() - started, folder_bytes(Path(name))
         if (named := leaks_in(Path(name))) != set(feeder.planted) or len(named) != _LEAKS:
             sys.exit(f"planted {set(feeder.planted)}, but analyze named {named}")
     tokens, baseline = sum(frame.tokens for frame in timed), baseline_seconds(timed)
@@ -57,7 +45,7 @@ def speed(built: list[frames.Frame]) -> dict[str, str]:
         "Tokens a CPU second": f"{tokens / seconds:,.0f}",
         "Baseline": f"{tokens / baseline:,.0f}",
         "Ratio": f"{seconds / baseline:.1f}",
-        "Bytes on disk a token": f"{size / feeder.tokens:.1f}",
+        "Bytes on disk a token": f"{stored / feeder.tokens:.1f}",
     }
 
 
@@ -67,7 +55,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--batch", type=int, default=256, help="of the decoding engine")
     parser.add_argument("--tokens", type=int, default=4_000_000, help="of chat traffic, prefix hits included")
     parser.add_argument("--traffic", nargs="+", choices=("decoding", "chat"), default=("decoding", "chat"))
+    parser.add_argument("--keep", metavar="SIZE", help="instead, one long decoding run as a flight recorder")
     arguments = parser.parse_args(argv)
+    if arguments.keep:
+        built_as_needed = frames.decoding(arguments.steps, arguments.batch, _SLOT_BYTES, _SOAK_LEAKS)
+        soak.run(built_as_needed, arguments.steps, size("--keep", arguments.keep))
+        return
     sources = {
         "decoding": lambda slot_bytes: frames.decoding(arguments.steps, arguments.batch, slot_bytes, _LEAKS),
         "chat": lambda slot_bytes: frames.chat(arguments.tokens, slot_bytes, _LEAKS),

@@ -1,14 +1,17 @@
 """A real collector on one core, fed through the real ring from the other cores."""
 
+import contextlib
 import os
 import resource
 import sys
 import time
 from collections import deque
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+import kvforensics
 from benchmarks.frames import Frame
 from kvforensics.collector.launch import Collector
 from kvforensics.events.settings import Settings
@@ -24,12 +27,32 @@ def _reaped_seconds() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
+def folder_bytes(folder: Path) -> int:
+    size = 0
+    for each in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):  # rotated away
+            size += each.stat().st_size
+    return size
+
+
+def pair(finding: dict[str, Any]) -> tuple[str, str]:
+    return finding["reader"]["request"], (finding["writer"] or {}).get("request")
+
+
+def leaks_in(folder: Path) -> set[tuple[str, str]]:
+    """The readers and writers that `analyze` names. It must know of no gap."""
+    summary = kvforensics.open(folder, trace=False).to_dict()
+    if gaps := summary["coverage"]["gaps"]:
+        sys.exit(f"events were dropped: {gaps[0]}")
+    return set(map(pair, summary["findings"]))
+
+
 class Feeder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, **options: Any) -> None:
         cores = os.sched_getaffinity(0)
         os.sched_setaffinity(0, {max(cores)})
         try:
-            self._collector = Collector(folder, Settings(), {"origin": "benchmark"})
+            self._collector = Collector(folder, Settings(), {"origin": "benchmark"}, **options)
         finally:
             os.sched_setaffinity(0, cores)
         self._process = psutil.Process(self._collector._process.pid)
@@ -60,14 +83,16 @@ class Feeder:
                 sys.exit("the collector stopped")
             time.sleep(0.002)
 
-    def _processes(self) -> list[psutil.Process]:
-        return [self._process, *self._process.children(recursive=True)]
-
     def cpu_seconds(self) -> float:
-        return sum(sum(each.cpu_times()[:4]) for each in self._processes())
+        """So far. A child's time joins it when the child ends."""
+        return sum(self._process.cpu_times()[:4])
 
     def resident_bytes(self) -> int:
-        return sum(each.memory_info().rss for each in self._processes())
+        size = 0
+        for each in (self._process, *self._process.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                size += each.memory_info().rss
+        return size
 
     def finish(self) -> float:
         """The CPU seconds of the collector's whole life, with its children's."""
