@@ -25,7 +25,7 @@ _MODEL |= {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "
 _MODEL |= {"max_position_embeddings": 1 << 20}
 # The default budget covers as many of the stub's slots as it would of a real model's.
 _STUB_SLOT_BYTES, _REAL_SLOT_BYTES = 256, 56 << 10
-_LAUNCH_MICROSECONDS = 10
+_LAUNCH_MICROSECONDS = 10  # assumed, for each launch, copy and event
 
 
 def serve(engine: str, folder: str, plan: dict[str, Any]) -> int:
@@ -63,6 +63,8 @@ def row(engine: str, result: dict[str, Any]) -> dict[str, str]:
         return np.array([step.get(name, 0) for step in result[part]])
 
     host, own, launches = column("times", "probe"), column("times", "engine"), column("counts", "launches")
+    calls = np.median(launches + column("counts", "events"))
+    touched = column("counts", "table bytes") + column("counts", "copied bytes")
     return {
         "Engine": _TITLES[engine],
         "Context": f"{result['context']:,}",
@@ -71,10 +73,12 @@ def row(engine: str, result: dict[str, Any]) -> dict[str, str]:
         "Mean": f"{host.mean():,.0f} µs",
         "Engine's p50": f"{np.median(own):,.0f} µs",
         "Share": f"{np.median(host) / np.median(own):.1%}",
+        "p50 with launches": f"{np.median(host) + calls * _LAUNCH_MICROSECONDS:,.0f} µs",
         "Launches (most)": f"{np.median(launches):.0f} ({launches.max()})",
         "Syncs": f"{column('counts', 'syncs').max()}",
-        "Tensor work": f"{np.median(column('times', 'tensors')):,.0f} µs",
-        "Touches": f"{np.median(column('counts', 'bytes')) / 2**20:,.2f} MiB",
+        "Tensor work, on the CPU": f"{np.median(column('times', 'tensors')) / 1000:,.1f} ms",
+        "Tables touched": f"{np.median(touched) / 2**20:,.1f} MiB",
+        "Slots fingerprinted": f"{column('counts', 'slots').mean():,.0f}",
     }
 
 

@@ -87,5 +87,8 @@ class Engine:
         self._requests = {name: request for name, request in self._requests.items() if not request.finished()}
         return len(self._requests)
 
+    def host_tensors(self) -> list[torch.Tensor]:
+        return [self.scheduler.last_batch.seq_lens_cpu, self.scheduler.last_batch.req_pool_indices_cpu]
+
 
 Engine().scheduler.run_event_loop()

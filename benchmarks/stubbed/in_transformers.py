@@ -54,6 +54,9 @@ class Engine:
     def unfinished(self) -> int:
         return len(self._scheduler.active_requests) + len(self._scheduler.waiting_requests)
 
+    def host_tensors(self) -> list[torch.Tensor]:
+        return []
+
 
 manager = Engine().manager
 manager.start()

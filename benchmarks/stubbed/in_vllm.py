@@ -45,6 +45,11 @@ class Engine:
         # Not the front end's step: a server handles the outputs in another process.
         self.step = self._front_end.engine_core.get_output
         self._requests: dict[str, Any] = {}
+        self._prepare, runner.prepare_inputs = runner.prepare_inputs, self._note_batch
+
+    def _note_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self._batch = self._prepare(*args, **kwargs)
+        return self._batch
 
     def add(self, name: str, prompt: list[int]) -> None:
         sampling = vllm.SamplingParams(temperature=0, max_tokens=plan.longest_answer, ignore_eos=True, detokenize=False)
@@ -57,6 +62,9 @@ class Engine:
 
     def unfinished(self) -> int:
         return self._scheduler.get_num_unfinished_requests()
+
+    def host_tensors(self) -> list[torch.Tensor]:
+        return [self._batch.seq_lens_cpu_upper_bound]
 
 
 engine = Engine()

@@ -17,13 +17,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from benchmarks.stubbed import tensor_work
+from benchmarks.stubbed import device
 from benchmarks.stubbed.meter import ENGINE, PROBE, UNCOUNTED, meter
+from benchmarks.stubbed.operations import Operations
 from kvforensics.events.wire import Ring
 
 VOCABULARY = 1024
 _PAGE = 256  # a multiple of every engine's
-_WARM_UP_STEPS, _COUNTED_STEPS = 16, 32
+_WARM_UP_STEPS, _COUNTED_STEPS = 8, 16
 _BACKLOG_BYTES = 1 << 22
 
 
@@ -59,12 +60,15 @@ class Engine(Protocol):
 
     def unfinished(self) -> int: ...
 
+    def host_tensors(self) -> list[torch.Tensor]:
+        """Those of the last step that stay on the host of a GPU server, as far as the probe reads them."""
+
 
 def prepare() -> Plan:
     """Call before the engine is imported."""
     torch.set_num_threads(1)
     meter.meter_hooks()
-    tensor_work.install()
+    device.install()
     start = Ring.__init__
 
     def noted(ring: Ring, *args: Any) -> None:
@@ -91,6 +95,7 @@ class Script:
 
     def turn(self) -> None:
         meter.switch(UNCOUNTED)
+        device.finish_step()
         next(self._turns)
         # Long prompts arrive here far faster than a GPU could take them.
         while any(ring.backlog > _BACKLOG_BYTES for ring in list(_rings)):
@@ -147,11 +152,12 @@ class Script:
         for _ in self._steps(self._plan.steps):
             yield
             times.append(meter.take())
-        with tensor_work.Counting():
+        device.counts.clear()
+        with (operations := Operations()).watched():
             for _ in self._steps(_COUNTED_STEPS):
-                tensor_work.counts.clear()
                 yield
-                counts.append(dict(tensor_work.counts))
+                counts.append(device.counts + operations.take([*device.pinned(), *self._engine.host_tensors()]))
+                device.counts.clear()
         if self._plan.profile:
             yield from self._profile(context)
         yield from self._drain()
