@@ -99,7 +99,7 @@ def test_with_no_path_and_no_capture_it_does_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_full_disk_stops_the_collector_and_not_the_runtime(tmp_path):
+def test_a_full_disk_stops_neither_the_collector_nor_the_runtime(tmp_path):
     script = """
 import resource, sys, time, kvforensics.probe.link
 resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, -1))

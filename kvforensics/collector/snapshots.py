@@ -5,7 +5,6 @@ are wanted, and the `most` bytes. Ranks that must agree on the step share a `gro
 """
 
 import contextlib
-import os
 import re
 import secrets
 import time

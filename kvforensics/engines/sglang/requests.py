@@ -16,13 +16,16 @@ class Requests:
         self._numbers: dict[int, int] = {}  # by id(), until the request is collected
         self._collected: deque[int] = deque()
         self.live: dict[int, str] = {}  # the status that each gets if it is never heard of again
-        self.late: weakref.WeakSet[Any] = weakref.WeakSet()  # those that came before this session
+        self.late: weakref.WeakSet[Any] = weakref.WeakSet()  # those that came before this session, or during a gap
 
     def knows(self, request: Any) -> bool:
         return id(request) in self._numbers
 
     def number(self, request: Any) -> int:
-        return self._numbers.get(id(request)) or self._arrive(request, late=self._probe.source.warm)
+        return self._numbers.get(id(request)) or self._arrive(request, late=self._may_have_missed())
+
+    def _may_have_missed(self) -> bool:
+        return self._probe.source.warm or bool(self._probe.source.losses)
 
     def arriving(self, request: Any) -> int:
         """Where new requests come in. Retracted ones pass there too."""

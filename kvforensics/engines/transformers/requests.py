@@ -38,7 +38,9 @@ class Requests:
         # A fork is announced before its state exists.
         number = self._by_name.get(state.request_id)
         if number is None or number in self._states:
-            number = self.arrive(state.request_id, len(state.initial_tokens))
+            # If its arrival was lost, so were its first claims.
+            late = bool(self._probe.source.losses) or None
+            number = self.arrive(state.request_id, len(state.initial_tokens), after_gap=late)
         return self.bind(number, state)
 
     def of_batch(self, scheduled: list[Any]) -> list[int]:

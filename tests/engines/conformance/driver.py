@@ -34,6 +34,7 @@ class Script:
     rounds: list[list[Request]]  # a round starts when every request of the one before has ended
     faults: dict[str, dict] = field(default_factory=dict)  # by name, the arguments; `cases` says what each means
     moved_hook: bool = False  # as in a later release, one hook point has another name or other parameters
+    options: list[str] = field(default_factory=list)  # of `capture`
 
     def prompt_of(self, name):
         [prompt] = [each.prompt for requests in self.rounds for each in requests if each.name == name]

@@ -57,12 +57,13 @@ def _serve_round(server, requests, replies):
         list(clients.map(ask, requests))
 
 
-def serve_rounds(folder, pages, rounds, plants):
+def serve_rounds(folder, pages, rounds, plants, options):
     """Run by `isolated`. Steps are slowed, so that a client can act while a request still runs."""
     plants |= {"slow_steps": {"seconds": 0.01}, "log_prefills": {"path": f"{folder}/prefills.jsonl"}}
     flags = ["--page-size", PAGE, "--chunked-prefill-size", STEP_TOKENS, "--context-length", CONTEXT + PAGE]
     flags += ["--skip-server-warmup", *["--attention-backend", "triton"] * ("gpu_attention.backend" in plants)]
-    server, replies = Server(folder, "server", "1.0.1", pages * PAGE, *flags, plants=plants, env=_OPTIMISM), {}
+    server = Server(folder, "server", "1.0.1", pages * PAGE, *flags, plants=plants, env=_OPTIMISM, capture=options)
+    replies = {}
     with serving(server):
         for requests in rounds:
             _serve_round(server, [Request(**each) for each in requests], replies)
@@ -70,7 +71,7 @@ def serve_rounds(folder, pages, rounds, plants):
 
 
 def serve(folder, script):
-    replies = isolated(serve_rounds, folder, script.pages, asdict(script)["rounds"], _plants(script))
+    replies = isolated(serve_rounds, folder, script.pages, asdict(script)["rounds"], _plants(script), script.options)
     prefills = [json.loads(line) for line in Path(folder, "prefills.jsonl").read_text().splitlines()]
     endings = {name: reply["meta_info"]["finish_reason"]["type"] for name, reply in replies.items()}
     return Served(

@@ -32,7 +32,7 @@ def _plan(script):
 def serve(folder, script):
     python, *arguments = command(folder, _plan(script))
     release = [RIG / "moved_hook.py"] if script.moved_hook else []
-    process = cli("capture", "-o", folder / "capture", "--", python, *release, *arguments)
+    process = cli("capture", "-o", folder / "capture", *script.options, "--", python, *release, *arguments)
     assert process.returncode == 0, process.stderr
     engine = json.loads(process.stdout)
     assert not any(error for *_, error in engine["results"]), process.stderr

@@ -11,7 +11,7 @@ MOVED_HOOK = "touch"
 def serve(folder, script, release=engine.NEW):
     plants = {f"faults.{name}": arguments for name, arguments in script.faults.items()}
     plants |= {"faults.moved_hook": {}} if script.moved_hook else {}
-    options = {"max_model_len": CONTEXT, "max_num_batched_tokens": STEP_TOKENS}
+    options = {"max_model_len": CONTEXT, "max_num_batched_tokens": STEP_TOKENS, "capture": script.options}
     run = engine.script(folder, release, asdict(script)["rounds"], blocks=script.pages, plants=plants, **options)
     return Served(
         capture=folder / run.name,

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import runpy
 import time
 from collections import Counter
 
@@ -288,3 +289,19 @@ def skipped_flush(flag):
 def skewed_clock(seconds):
     now = time.time
     time.time = lambda: now() + seconds
+
+
+def operator(source, **plan):
+    acting = runpy.run_path(source)["Operator"](**plan)
+
+    def forward(runner, batch, run):
+        def view(name):
+            row, cache = batch.rids.index(name), runner.token_to_kv_pool
+            slots = runner.req_to_token_pool.req_to_token[batch.req_pool_indices[row], : batch.seq_lens[row]].long()
+            return slots, torch.cat([part[slots].flatten(1) for part in cache.k_buffer + cache.v_buffer], 1)
+
+        result = run()
+        acting.stepped(batch.rids, view)
+        return result
+
+    _around_forward(forward)

@@ -1,10 +1,12 @@
 """Faults planted in the engine. Each changes what the engine does, and tells nobody."""
 
 import os
+import runpy
 import signal
 import time
 from functools import partial
 
+import torch
 from transformers.generation.continuous_batching import PagedAttentionCache, model_runner
 from transformers.generation.continuous_batching.cache_allocators import FullAttentionCacheAllocator as Allocator
 from transformers.generation.continuous_batching.cache_allocators import cache_allocator
@@ -207,3 +209,26 @@ def unreadable_inputs(manager, step):
         runner._forward_process_and_sample = once
 
     _at_step(manager, step, arm)
+
+
+def operator(manager, source, **plan):
+    acting, generation_step = runpy.run_path(source)["Operator"](**plan), manager._generation_step
+
+    def view(name):
+        allocator, page = _allocator(manager), _allocator(manager).tokens_per_page
+        blocks = torch.tensor(allocator.block_table[name])[:, None]
+        indices = (blocks * allocator.block_physical_stride + torch.arange(page)).flatten()
+        kv = [part[indices].flatten(1) for pair in allocator._kv_token_views.values() for part in pair]
+        return (blocks * page + torch.arange(page)).flatten(), torch.cat(kv, 1)
+
+    def stepping():
+        generation_step()
+        acting.stepped(
+            [each.state.request_id for each in manager.batch_processor.inputs_and_outputs.requests_in_batch], view
+        )
+
+    manager._generation_step = stepping
+
+
+def broken_hooks(manager, source, path):
+    _at_step(manager, 1, partial(runpy.run_path(source)["break_hooks"], path))

@@ -1,5 +1,7 @@
 """Each changes what the engine does, and tells the recorder nothing."""
 
+import runpy
+
 import torch
 from vllm.forward_context import get_forward_context
 from vllm.v1.core.block_pool import BlockPool
@@ -130,3 +132,27 @@ def short_transfer():
             remote = [group[:1] for group in kv_transfer_params["remote_block_ids"]]
             kv_transfer_params = kv_transfer_params | {"remote_block_ids": remote}
         return original(self, request_id, local_block_ids, kv_transfer_params, *args, **kwargs)
+
+
+def operator(source, **plan):
+    """For a worker in the scheduler's process."""
+    acting, blocks = runpy.run_path(source)["Operator"](**plan), {}
+
+    @around(Scheduler, "schedule")
+    def schedule(original, self, *args, **kwargs):
+        output = original(self, *args, **kwargs)
+        blocks.update(
+            {client(name): self.kv_cache_manager.get_block_ids(name)[0] for name in output.num_scheduled_tokens}
+        )
+        return output
+
+    @around(RigWorker, "execute_model")
+    def execute_model(original, self, output):
+        def view(name):
+            slots = (torch.tensor(blocks[name])[:, None] * PAGE + torch.arange(PAGE)).flatten()
+            layers = [cache[slots // PAGE, :, slots % PAGE].flatten(1) for cache in self.model_runner.kv_caches]
+            return slots, torch.cat(layers, 1)
+
+        result = original(self, output)
+        acting.stepped([client(name) for name in output.num_scheduled_tokens], view)
+        return result
