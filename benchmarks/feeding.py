@@ -78,7 +78,7 @@ class Feeder:
                 self.longest_wait = max(self.longest_wait, time.time() - self._waiting.popleft()[1])
             if left <= backlog:
                 return
-            self._link.receive()
+            self._link.listen()
             if not self._link.open:
                 sys.exit("the collector stopped")
             time.sleep(0.002)

@@ -37,7 +37,7 @@ def serve(engine: str, folder: str, plan: dict[str, Any]) -> int:
     else:
         python, environment = Path(sys.executable), os.environ | QUIET
     budget = Settings.fingerprint_mib * _STUB_SLOT_BYTES / _REAL_SLOT_BYTES
-    command = [*CLI, "capture", "-o", f"{folder}/capture", "--fingerprint-mib", str(budget), "--"]
+    command = [*CLI, "capture", "-o", f"{folder}/capture", "--standby", "--fingerprint-mib", str(budget), "--"]
     command += [str(python), "-m", f"benchmarks.stubbed.in_{engine}", json.dumps(plan)]
     with open(f"{folder}/log", "w") as log, open(f"{folder}/output", "w") as output:
         return subprocess.run(command, env=environment, cwd=ROOT, stdout=output, stderr=log).returncode
@@ -47,7 +47,7 @@ def measure(engine: str, plan: dict[str, Any]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(_MODEL))
-        plan = plan | {"model": name, "results": f"{name}/results"}
+        plan = plan | {"model": name, "results": f"{name}/results", "start": [*CLI, "start", f"{name}/capture"]}
         # Transformers opens no socket.
         status = serve(engine, name, plan) if engine == "transformers" else isolated(serve, engine, name, plan)
         log = (folder / "log").read_text()
@@ -67,7 +67,7 @@ def row(engine: str, result: dict[str, Any]) -> dict[str, str]:
     touched = column("counts", "table bytes") + column("counts", "copied bytes")
     return {
         "Engine": _TITLES[engine],
-        "Context": f"{result['context']:,}",
+        "Context": "standby" if result["standby"] else f"{result['context']:,}",
         "Host p50": f"{np.median(host):,.0f} µs",
         "p99": f"{np.percentile(host, 99):,.0f} µs",
         "Mean": f"{host.mean():,.0f} µs",

@@ -29,8 +29,9 @@ class Contender:
     def __init__(self, server: Server) -> None:
         root = psutil.Process(server.process.pid)
         self.server, self._processes = server, [root, *root.children(recursive=True)]
+        self._collectors = [each for each in self._processes if "kvforensics.collector" in each.cmdline()]
         self.seconds: list[float] = []
-        self.cpu_seconds: list[float] = []
+        self.cpu_seconds: list[np.ndarray] = []
 
     def suspend(self) -> None:
         for process in self._processes:
@@ -40,8 +41,11 @@ class Contender:
         for process in self._processes:
             process.resume()
 
-    def cpu(self) -> float:
-        return sum(sum(process.cpu_times()[:4]) for process in self._processes)
+    def cpu(self) -> np.ndarray:
+        """Seconds so far: of all its processes, and of the collector."""
+        return np.array(
+            [sum(sum(each.cpu_times()[:4]) for each in part) for part in (self._processes, self._collectors)]
+        )
 
     def turn(self, reply: Future) -> None:
         started = time.perf_counter()
@@ -93,7 +97,7 @@ def compete(folder: str, rounds: int, batch: int, prompt: int, answer: int) -> d
     if "kvforensics: CLEAN" not in (log := results[_RECORDED].server.log.read_text()):
         sys.exit(f"{log[-3000:]}\nthe requests were not all recorded and found clean")
     # The first round warmed them up.
-    return {name: [each.seconds[1:], each.cpu_seconds[1:]] for name, each in results.items()}
+    return {name: np.column_stack([each.seconds, each.cpu_seconds])[1:].T.tolist() for name, each in results.items()}
 
 
 def main() -> None:
@@ -105,7 +109,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         results = isolated(compete, folder, arguments.rounds, arguments.batch, arguments.prompt, arguments.answer)
-    tokens, (baseline, baseline_cpu) = arguments.rounds * arguments.batch * arguments.answer, results[_BASELINE]
+    tokens, (baseline, baseline_cpu, _) = arguments.rounds * arguments.batch * arguments.answer, results[_BASELINE]
     table.show(
         [
             {
@@ -113,8 +117,9 @@ def main() -> None:
                 "Output tokens a second": f"{tokens / sum(seconds):.1f}",
                 "Extra time (95% interval)": pairs.overhead(seconds, baseline) * (name != _BASELINE),
                 "Extra CPU time, all processes": pairs.overhead(cpu, baseline_cpu) * (name != _BASELINE),
+                "Of which the collector": f"{sum(collector) / sum(baseline_cpu):.1%}" * (name == _RECORDED),
             }
-            for name, (seconds, cpu) in results.items()
+            for name, (seconds, cpu, collector) in results.items()
         ]
     )
     print(f"{arguments.rounds} rounds of {arguments.batch} requests. Target: under 2% of extra time when recorded.")

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import pstats
+import subprocess
 import sys
 import time
 import weakref
@@ -31,6 +32,7 @@ _BACKLOG_BYTES = 1 << 22
 class Plan(NamedTuple):
     model: str
     results: str
+    start: list[str]  # the command that ends the standby
     batch: int
     contexts: list[int]
     steps: int
@@ -91,7 +93,7 @@ class Script:
     def __init__(self, plan: Plan, engine: Engine) -> None:
         self._plan, self._engine, self._numbers = plan, engine, itertools.count()
         self._live, self._prefix = deque[str](), list[int]()
-        self._turns = self._run()
+        self._chance, self._turns = np.random.default_rng(0), self._run()
 
     def turn(self) -> None:
         meter.switch(UNCOUNTED)
@@ -103,9 +105,14 @@ class Script:
         meter.switch(ENGINE)
 
     def _run(self) -> Iterator[None]:
-        results = []
+        shortest = min(self._plan.contexts)
+        results = [{"context": shortest, "standby": True, **(yield from self._measure(shortest))}]
+        if _rings:
+            raise RuntimeError("the probe was not on standby")
+        subprocess.run(self._plan.start, check=True, env={}, stdout=sys.stderr)
+        yield from [None] * 4
         for context in self._plan.contexts:
-            results.append({"context": context, **(yield from self._measure(context))})
+            results.append({"context": context, "standby": False, **(yield from self._measure(context))})
         Path(self._plan.results).write_text(json.dumps(results))
         sys.stdout.flush()
         os._exit(0)
@@ -125,7 +132,7 @@ class Script:
 
     def _admit(self, context: int) -> Iterator[None]:
         """One request computes a prefix, and a batch then shares it."""
-        self._prefix = np.random.default_rng(context).integers(VOCABULARY, size=-(-context // _PAGE) * _PAGE).tolist()
+        self._prefix = self._chance.integers(VOCABULARY, size=-(-context // _PAGE) * _PAGE).tolist()
         self._add()
         yield
         yield from self._drain()
@@ -158,7 +165,7 @@ class Script:
                 yield
                 counts.append(device.counts + operations.take([*device.pinned(), *self._engine.host_tensors()]))
                 device.counts.clear()
-        if self._plan.profile:
+        if self._plan.profile and _rings:
             yield from self._profile(context)
         yield from self._drain()
         return {"times": times, "counts": counts}
