@@ -11,7 +11,7 @@ from kvforensics.collector.live_options import Address, LiveOptions
 from kvforensics.events.settings import Settings
 from kvforensics.events.vocabulary import Vocabulary
 from tests.check.test_twin import batched
-from tests.live.scraping import Scrape, alerts_in, free_port, named
+from tests.live.scraping import alerts_in, free_port, named, scrape
 from tests.support import wait_for
 
 KEY = b"k" * 32
@@ -74,7 +74,7 @@ class Node:
 
     def scrape(self):
         self.turn()
-        return Scrape(self.options.metrics.port)
+        return scrape(self.options.metrics.port)
 
     def close(self):
         if self in self.cluster.nodes:

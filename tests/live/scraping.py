@@ -27,10 +27,14 @@ def named(findings):
     ]
 
 
+def scrape(port):
+    with DIRECT.open(f"http://127.0.0.1:{port}/metrics", timeout=30) as reply:
+        return Scrape(reply.read().decode())
+
+
 class Scrape:
-    def __init__(self, port):
-        with DIRECT.open(f"http://127.0.0.1:{port}/metrics", timeout=30) as reply:
-            self.text = reply.read().decode()
+    def __init__(self, text):
+        self.text = text
         self.samples = [sample for family in text_string_to_metric_families(self.text) for sample in family.samples]
 
     def __call__(self, name, **labels):

@@ -17,7 +17,7 @@ from kvforensics.events.runs import count
 from tests import scenes
 from tests.check.histories import History
 from tests.live.nodes import local
-from tests.live.scraping import Scrape
+from tests.live.scraping import scrape
 from tests.scenes import A_HAS_LEFT, A, B, arrive, end, on, prefill, read
 
 
@@ -116,7 +116,7 @@ def test_a_stuck_loop_shows_as_lag(cluster):
     node = cluster.node()
     node.turn()
     time.sleep(0.2)
-    assert Scrape(node.options.metrics.port)("lag_seconds") >= 0.2
+    assert scrape(node.options.metrics.port)("lag_seconds") >= 0.2
 
 
 def test_a_busy_port_is_a_warning_and_is_tried_again(cluster):

@@ -209,6 +209,7 @@ def test_a_key_that_does_not_match_alerts_on_both_sides_until_it_does(cluster):
     assert not engine.take(engine.frame(*receives("a", 1, A, A_BYTES)))
     assert kvforensics.open(receiver.close()).verdict == "inconclusive"
     assert troubles(receiver) == [("warning", "key-mismatch")]
+    assert sender.lines()[0]["key"] != receiver.lines()[0]["key"]
     for _ in range(5):
         cluster.turn()
     cluster.node("mended", peers=(sender.options.listen,))

@@ -73,6 +73,14 @@ def test_neither_another_key_nor_a_recorded_handshake_is_trusted():
         Tapped().deliver(Tapped().shake_hands().seen)
 
 
+def test_a_port_that_is_joined_to_itself_is_no_wrong_key():
+    with socket.socket() as connection:
+        connection.bind(("127.0.0.1", 0))
+        connection.connect(connection.getsockname())
+        with pytest.raises(Broken, match="echo"):
+            wait_for(Channel(connection, b"key", True, 100).exchange, 10)
+
+
 def test_a_large_message_is_refused_by_its_length():
     with pytest.raises(Broken, match="size limit"):
         Tapped().shake_hands().deliver(struct.pack("<I", 1 << 31))

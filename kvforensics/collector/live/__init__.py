@@ -23,7 +23,7 @@ class Live(Observer):
     """A fault in any of its parts is a warning, and recording goes on."""
 
     def __init__(self, options: LiveOptions, ledger: Ledger, key: bytes | None, key_id: str) -> None:
-        lines = self._lines = Lines(options)
+        lines = self._lines = Lines(options, key_id)
         news = self._news = News(ledger, lines, options.capture)
         self._inbox = Inbox(ledger, lines, options.peers, key) if options.peers and key else None
         outbox = (

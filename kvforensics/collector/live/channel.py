@@ -109,7 +109,8 @@ class Channel:
                 raise Broken("what answers there is not the --listen of a collector of this version")
             if (hello := self._take(len(_GREETING) + _CHALLENGE_BYTES)) is None:
                 return
-            theirs = hello[len(_GREETING) :]
+            if (theirs := hello[len(_GREETING) :]) == self._challenge:  # TCP can join a local port to itself
+                raise Broken("only an echo answers")
             self._challenges = self._challenge + theirs if self._calling else theirs + self._challenge
             if self._calling:
                 self._outgoing += self._derive(b"proof", True)

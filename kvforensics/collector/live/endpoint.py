@@ -35,7 +35,8 @@ class Endpoint(Part):
                 time.sleep(0.1)
 
     def _answer(self, connection: socket.socket, address: object) -> None:
-        with connection, contextlib.suppress(OSError, ValueError):
+        # Whatever a client sends or fails to send is its own trouble.
+        with connection, contextlib.suppress(Exception):
             self._handler(connection, address, None)
         self._clients.release()
 

@@ -50,7 +50,8 @@ def encode(record: Record) -> bytes:
 
 
 class Lines:
-    def __init__(self, options: LiveOptions) -> None:
+    def __init__(self, options: LiveOptions, key_id: str) -> None:
+        self._key_id = key_id
         self._warnings: Counter[str] = Counter()
         self._origin = {"host": socket.gethostname(), "capture": options.capture}
         self._errors = outlets.standard_error()
@@ -85,7 +86,7 @@ class Lines:
                 return
             self._said.put(key, now)
             record = {"kind": kind, "message": sentence, "left_out": self._unsaid.pop(kind, 0)}
-            self._say("warning", record | ({"peer": peer} if peer else {}))
+            self._say("warning", record | ({"peer": peer, "key": self._key_id} if peer else {}))
 
     def recovered(self, kind: str, sentence: str, peer: str) -> None:
         with self._lock:
