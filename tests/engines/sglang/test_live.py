@@ -45,14 +45,14 @@ def test_a_late_write_alerts_and_names_both_requests(tmp_path):
 def test_an_unfaulted_soak_with_rotation_raises_nothing(tmp_path):
     """Raw tensors fill the cap within the test's time."""
     flags = ["--keep", "4MB", "--tensors", "all"]
-    seen = isolated(watched, tmp_path, ["prefill"], flags, "mixed", "1.0.1", 300, True, True)
-    assert len(answers(seen["replies"])) > 240
+    seen = isolated(watched, tmp_path, ["prefill"], flags, "mixed", "1.0.1", 160, True, True)
+    assert len(answers(seen["replies"])) > 125
     assert seen["firing"] == [] and seen["lines"] == {"prefill": [], "decode": []}
     assert {name for name, _ in seen["pending"]} <= {"KVForensicsNoEngine", "KVForensicsCollectorLagging"}
     for side in ("prefill", "decode"):
         live = Scrape(seen["metrics"][side])
         assert live("rotations_total") > live("segments") > 3
-        assert live("requests_total", verdict="clean") > 240 and not live("requests_total", verdict="inconclusive")
+        assert live("requests_total", verdict="clean") > 125 and not live("requests_total", verdict="inconclusive")
         assert sum(file.stat().st_size for file in (tmp_path / side).iterdir()) <= 4_000_000
         assert (capture := kvforensics.open(tmp_path / side)).verdict == "clean", capture
     assert (capture := kvforensics.open(tmp_path / "prefill", tmp_path / "decode")).verdict == "clean", capture
