@@ -109,9 +109,12 @@ class Ledger:
         if full or (not self._segment.writing and now > self._retry_at):
             self._rotate()
         elif self._segment.crowded or now - self._committed > _COMMIT_SECONDS:
-            self._segment.commit()
-            self._shelf.seal()
-            self._committed = time.monotonic()
+            self.commit()
+
+    def commit(self) -> None:
+        self._segment.commit()
+        self._shelf.seal()
+        self._committed = time.monotonic()
 
     def _tell_findings(self) -> None:
         findings = self.checker.state.results.findings
@@ -168,4 +171,4 @@ class Ledger:
         while self._shelf.seal(wait=True):
             self._shelf.make_room(0)
         if self._segment.writing:
-            manifest.write(self._folder)
+            manifest.write(self._folder, self._shelf.digests)

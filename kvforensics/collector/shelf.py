@@ -25,6 +25,10 @@ def _numbers(names: list[str]) -> list[int]:
 class Shelf:
     def __init__(self, folder: Path, keep: int | None) -> None:
         self._folder, self._keep = folder, keep
+        # By name, as each was sealed. So a change since an earlier run still shows, and a run ends without a long read.
+        self.digests: dict[str, str] = {}
+        with contextlib.suppress(BadInput, OSError):
+            self.digests = manifest.listed_in(folder / manifest.NAME)
         for leftover in [*folder.glob("segment-*.h5.partial"), *folder.glob(f"{manifest.NAME}*")]:
             leftover.unlink()
         self._sizes = {number: self.path(number).stat().st_size for number in _numbers(os.listdir(folder))}
@@ -113,6 +117,7 @@ class Shelf:
             self.seal(wait=True)
         self._unsealed = deque(each for each in self._unsealed if each != number)
         self.path(number).unlink(missing_ok=True)
+        self.digests.pop(self.path(number).name, None)
         del self._sizes[number]
 
     # Sealing
@@ -121,22 +126,24 @@ class Shelf:
         """Take the next step of sealing one segment. Returns whether more is to do. A failure leaves it unsealed."""
         if not self._unsealed:
             return False
-        path, sealed = self.path(self._unsealed[0]), False
+        path, digest = self.path(self._unsealed[0]), ""
         if self._sealer:
-            if (status := self._sealer.wait() if wait else self._sealer.poll()) is None:
+            if not wait and self._sealer.poll() is None:
                 return True
-            self._sealer, sealed = None, status == 0
+            self._sealer, digest = None, self._sealer.communicate()[0].decode().strip()
         else:
             with contextlib.suppress(BadInput, *WRITE_ERRORS):
                 if not wait and self._sizes[self._unsealed[0]] > _SEALED_AT_ONCE:
                     command = [sys.executable, "-P", "-m", sealing.__name__, str(path)]
-                    self._sealer = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+                    self._sealer = subprocess.Popen(
+                        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+                    )
                     return True
-                sealing.copy(path, sealing.partial(path))
-                sealed = True
+                digest = sealing.beside(path)
         number = self._unsealed.popleft()
         with contextlib.suppress(OSError):
-            if sealed:
+            if digest:
                 self._sizes[number] = sealing.partial(path).replace(path).stat().st_size
+                self.digests[path.name] = digest
             sealing.partial(path).unlink(missing_ok=True)
         return bool(self._unsealed)

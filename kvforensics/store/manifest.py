@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,10 @@ def digest(path: Path) -> str:
         raise BadInput(f"cannot read {path}: {error.strerror}; captures are private to whoever made them") from None
 
 
-def write(folder: Path) -> None:
-    """It appears whole or not at all."""
-    lines = [f"{digest(segment)}  {segment.name}\n" for segment in sorted(folder.glob("*.h5"))]
+def write(folder: Path, known: Mapping[str, str] | None = None) -> None:
+    """It appears whole or not at all. `known` has digests that were taken earlier, by name."""
+    segments, known = sorted(folder.glob("*.h5")), known or {}
+    lines = [f"{known.get(each.name) or digest(each)}  {each.name}\n" for each in segments]
     partial = folder / f"{NAME}.partial"
     try:
         with open(os.open(partial, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "w", encoding="utf-8") as file:
@@ -35,7 +37,7 @@ def write(folder: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _listed(path: Path) -> dict[str, str]:
+def listed_in(path: Path) -> dict[str, str]:
     if path.stat().st_size > _MAX_BYTES:
         raise BadInput(f"{path} is larger than any manifest; restore it from a copy")
     lines = [line for line in path.read_bytes().decode("utf-8-sig", errors="replace").splitlines() if line.strip()]
@@ -64,7 +66,7 @@ def verify(folder: str | os.PathLike[str], expected: str | None = None) -> dict[
     if expected and own != expected.lower():
         result["changed" if own else "removed"].append(NAME)
     elif own:
-        listed = _listed(manifest)
+        listed = listed_in(manifest)
         present = [name for name in sorted(listed) if (folder / name).is_file()]
         result["changed"] = [name for name in present if digest(folder / name) != listed[name]]
         result["removed"] = sorted(listed.keys() - present)

@@ -1,6 +1,6 @@
 """Copying a segment with checksums and compression. A live file has neither, as both rewrite committed bytes.
 
-`python -m kvforensics.store.sealing SEGMENT` leaves the copy beside it, so that a collector need not wait.
+`python -m kvforensics.store.sealing SEGMENT` does so beside it and prints the digest, so that a collector need not wait.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 
 from kvforensics.events.runs import Array
+from kvforensics.store import manifest
 from kvforensics.store.layout import DATASETS, FORMAT, HEAPS, SHORTER_FROM, VERSION, packed_runs
 from kvforensics.store.opening import Held, open_segment
 
@@ -89,5 +90,11 @@ def copy(
             os.fsync(file.fileno())
 
 
+def beside(path: Path) -> str:
+    """Leave the sealed copy at `partial(path)`, and return its SHA-256."""
+    copy(path, partial(path))
+    return manifest.digest(partial(path))
+
+
 if __name__ == "__main__":
-    copy(Path(sys.argv[1]), partial(Path(sys.argv[1])))
+    print(beside(Path(sys.argv[1])))

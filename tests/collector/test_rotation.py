@@ -162,6 +162,13 @@ def test_a_new_run_shares_the_cap_and_keeps_the_pins_until_they_are_removed(tmp_
     assert (kvforensics.open(tmp_path).verdict, size(tmp_path) <= KEEP) == ("clean", True)
 
 
+def test_a_change_between_two_runs_shows_in_the_second_ones_manifest(tmp_path):
+    [first] = Flight(tmp_path, KEEP).feed(A_HAS_LEFT).close()
+    first.write_bytes(first.read_bytes() + b"!")
+    Flight(tmp_path, KEEP).feed(A_HAS_LEFT).close()
+    assert kvforensics.verify(tmp_path)["changed"] == [first.name]
+
+
 def test_what_the_collector_remembers_does_not_grow(tmp_path, monkeypatch):
     monkeypatch.setattr(ledger, "_MAX_REQUESTS", 50)
     flight = Flight(tmp_path).feed([roomy(8), *traffic(0, 400, 8)])
@@ -207,7 +214,7 @@ def test_a_large_segment_is_sealed_by_another_process(tmp_path, monkeypatch):
         time.sleep(0.01)
     assert (tmp_path / "segment-000001.h5").stat().st_size < unsealed / 2
     assert len(flight.close()) == 2
-    assert kvforensics.open(tmp_path).verdict == "clean"
+    assert (kvforensics.open(tmp_path).verdict, kvforensics.verify(tmp_path)["state"]) == ("clean", "intact")
 
 
 def test_an_open_capture_outlasts_the_rotation_of_its_segments(tmp_path):
