@@ -50,6 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"Saved the block tables and {taken.tensor_bytes / 1e6:,.2f} MB of KV at {steps}: {_named(taken.requests)}")
     if taken.absent:
         print(f"Live, but not in that step, so not saved: {_named(taken.absent)}")
+    if taken.lacks_ranks:
+        print("Some ranks do not report to this collector, so are not saved; take a snapshot on each host.")
     print(f"Raw KV reveals the text of these requests; guard {output} as you would their prompts.")
     print(f"Next, in Python: kvforensics.open({str(output)!r}).block_table({taken.requests[0]!r})")
     return 0

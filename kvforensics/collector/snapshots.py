@@ -19,6 +19,7 @@ from kvforensics.errors import BadInput
 from kvforensics.events.settings import DIAL_SECONDS
 
 _LOOK_SECONDS = 0.05
+_RANK_SECONDS = 2.0  # after which a missing rank is taken to be on another host
 _MAX_WISHED = 8192  # a wish must fit in one message
 # What vLLM adds to an id: the number of a prompt or a sample, and a random suffix.
 _DECORATED = r"(\d+_)?{}([-_]\d+)?(-[0-9a-f]{{8}})?"
@@ -29,6 +30,7 @@ class Taken(NamedTuple):
     requests: list[str]
     absent: list[str]  # live, but not in the step
     tensor_bytes: int
+    lacks_ranks: bool
 
 
 def _ids(request: Message) -> set[str]:
@@ -52,7 +54,7 @@ class _Session:
     def __init__(self, remote: Remote, name: str, chosen: list[str], most: int, seconds: float) -> None:
         self._remote, self._name, self._chosen, self._most = remote, name, chosen, most
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
-        self._standby = False
+        self._standby = self.lacks_ranks = False
         self.wished: dict[int, Message] = {}  # by engine: as it was seen then, with only the requests wanted
 
     def _look(self) -> list[Message]:
@@ -74,12 +76,15 @@ class _Session:
         return busy if all(names) and all(len(each) == 1 for each in counts) else []
 
     def wish(self) -> None:
-        joined, settled = 0, 0.0
+        joined, changed = 0, 0.0
         while True:
-            engines = self._look()
-            if len(engines) != joined and self._standby:  # others may be about to join
-                joined, settled = len(engines), time.monotonic() + 2 * DIAL_SECONDS
-            if (servers := self._busy_ranks(engines)) and time.monotonic() >= settled:
+            if len(engines := self._look()) != joined:
+                joined, changed = len(engines), time.monotonic()
+            servers = self._busy_ranks(engines)
+            # Others may be about to join.
+            self.lacks_ranks = any(len(ranks) < ranks[0]["info"].get("ranks", 1) for ranks in servers)
+            patience = _RANK_SECONDS if self.lacks_ranks else 2 * DIAL_SECONDS * self._standby
+            if servers and time.monotonic() >= changed + patience:
                 break
             if time.monotonic() > self._deadline:
                 missing = [name for name in self._chosen if not _matches(engines, name)]
@@ -144,4 +149,5 @@ def take(folder: Path, output: Path, chosen: list[str], most: int, seconds: floa
         # Before the capture is closed, which takes a while: the engines may go back to standby.
         remote.close()
         absent = [name for name in darkroom.declared if name not in darkroom.listed]
-        return Taken(sorted(set(darkroom.steps.values())), list(darkroom.listed), absent, darkroom.tensor_bytes)
+        steps = sorted(set(darkroom.steps.values()))
+        return Taken(steps, list(darkroom.listed), absent, darkroom.tensor_bytes, session.lacks_ranks)

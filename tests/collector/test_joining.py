@@ -30,7 +30,7 @@ LENGTH = 8
 
 
 class Engine:
-    """Each step computes the last position of its running requests again, and fills that slot with the step's number."""
+    """Each step computes its running requests' last positions again, and fills those slots with its own number."""
 
     def __init__(self, running=(), waiting=(), **info):
         self.running, self.waiting, self.steps = list(running), list(waiting), 0
@@ -113,6 +113,17 @@ def test_ranks_take_one_step_and_another_server_is_left_alone(folder, tmp_path, 
     assert "3 engines or ranks have joined" in capsys.readouterr().out
     command("stop", folder)
     assert not kvforensics.open(folder).gaps.why.str.contains("unrecorded").any()
+
+
+def test_a_snapshot_waits_for_a_rank_that_joins_late_and_says_if_one_never_does(folder, tmp_path, capsys):
+    early, late = (Engine(["a"], server="s", rank=rank, ranks=2) for rank in range(2))
+    command("start", folder, engines=[early])
+    assert command("snapshot", folder, "-o", tmp_path / "one", engines=[early]) == 0
+    assert "Some ranks do not report" in capsys.readouterr().out
+    late.steps, late.line._due = early.steps, time.monotonic() + 0.5
+    assert command("snapshot", folder, "-o", tmp_path / "both", engines=[early, late]) == 0
+    assert len(kvforensics.open(tmp_path / "both").tensors) == 2
+    command("stop", folder)
 
 
 def test_a_snapshot_that_cannot_be_taken_says_why_and_leaves_nothing(folder, tmp_path, capsys, monkeypatch):

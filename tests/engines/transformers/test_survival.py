@@ -7,9 +7,10 @@ import signal
 import pytest
 
 import kvforensics
-from tests.engines.transformers.plans import captured, command, request, served
+from tests.engines.transformers.plans import captured, command, request, served, traffic
 from tests.engines.transformers.test_faults import STALE_ROW
-from tests.support import CLI, cli, collector_of, found, started, wait_for
+from tests.engines.transformers.test_legal import SCENARIOS, TIGHT
+from tests.support import CLI, ROOT, cli, collector_of, found, started, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -58,3 +59,17 @@ def test_a_hook_that_fails_is_a_gap_and_accuses_nobody(tmp_path):
     assert capture.verdict == "inconclusive"
     assert "the hook on compute_batch failed" in capture.gaps.why[0]
     assert capture.requests.verdict.tolist() == ["inconclusive", "clean"]
+
+
+def test_every_hook_may_fail_and_the_answers_stay_the_same(tmp_path):
+    scenario, count, _, _ = SCENARIOS["hybrid-forks-offload"]
+    sharing = {"requests": traffic(60), "batching": TIGHT}
+    broken = {"source": str(ROOT / "tests/engines/conformance/operating.py"), "path": str(tmp_path / "broken")}
+    gaps = ""
+    for name, plan in {"forks": scenario | {"requests": traffic(count)}, "sharing": sharing}.items():
+        capture, engine = captured(tmp_path / name, plan | {"faults": {"broken_hooks": broken}})
+        assert engine == served(tmp_path / name, plan)
+        assert found(capture) == []
+        gaps += " ".join(capture.gaps.why)
+    failed = set((tmp_path / "broken").read_text().split())
+    assert len(failed) >= 15 and all(f"the hook on {method} failed" in gaps for method in failed)
