@@ -130,7 +130,7 @@ class Shelf:
         if self._sealer:
             if not wait and self._sealer.poll() is None:
                 return True
-            self._sealer, digest = None, self._sealer.communicate()[0].decode().strip()
+            digest, self._sealer = self._sealer.communicate()[0].decode().strip(), None
         else:
             with contextlib.suppress(BadInput, *WRITE_ERRORS):
                 if not wait and self._sizes[self._unsealed[0]] > _SEALED_AT_ONCE:

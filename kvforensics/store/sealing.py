@@ -1,6 +1,6 @@
 """Copying a segment with checksums and compression. A live file has neither, as both rewrite committed bytes.
 
-`python -m kvforensics.store.sealing SEGMENT` does so beside it and prints the digest, so that a collector need not wait.
+`python -m kvforensics.store.sealing SEGMENT` prints the digest of such a copy, so that a collector need not wait.
 """
 
 import contextlib
