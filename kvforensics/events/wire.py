@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kvforensics.events.model import Event
+from kvforensics.events.runs import to_runs
 
 _WRITTEN, _READ, _LOST = 0, 8, 16  # counters, in 8-byte words, a cache line apart
 _HEADER_BYTES = 256
@@ -21,11 +22,12 @@ _FRAME = struct.Struct("<II")  # length, CRC-32
 
 
 def encode(events: list[Event]) -> bytes:
+    """An event's `runs` may be a flat list of slots. The reader makes runs of them, which spares the engine that."""
     # Built-in types only: the two sides may have different versions of numpy.
     rows = [
         (
             (int(e.kind), e.request, e.pool, e.at, e.stop, e.step, e.ref, e.time),
-            (e.runs.tobytes(), e.numbers.tobytes(), e.digests.tobytes(), e.blob, e.info),
+            (e.runs.ndim, e.runs.tobytes(), e.numbers.tobytes(), e.digests.tobytes(), e.blob, e.info),
         )
         for e in events
     ]
@@ -40,9 +42,10 @@ class _DataOnly(pickle.Unpickler):
 def decode(frame: bytes) -> list[Event]:
     events = []
     rows: Any = _DataOnly(io.BytesIO(frame)).load()
-    for scalars, (runs, numbers, digests, blob, info) in rows:
+    for scalars, (dimensions, runs, numbers, digests, blob, info) in rows:
         event = Event(*scalars)
-        event.runs = np.frombuffer(runs, np.int64).reshape(-1, 2)
+        values = np.frombuffer(runs, np.int64)
+        event.runs = to_runs(values) if dimensions == 1 else values.reshape(-1, 2)
         event.numbers = np.frombuffer(numbers, np.int64)
         event.digests = np.frombuffer(digests, np.uint64)
         event.blob, event.info = blob, info

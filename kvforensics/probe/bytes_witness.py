@@ -60,7 +60,7 @@ class BytesWitness:
 
     def _emit(self, pool: Pool, step: int, slots: Array, sums: Array, nans: Array) -> None:
         self._last[pool][slots] = sums
-        self._source.emit(Event(Kind.FINGERPRINT, pool=pool.number, step=step, runs=to_runs(slots), digests=sums))
+        self._source.emit(Event(Kind.FINGERPRINT, pool=pool.number, step=step, runs=slots, digests=sums))
         if np.count_nonzero(nans):
             self._source.emit(Event(Kind.NAN, pool=pool.number, step=step, runs=to_runs(slots[nans != 0])))
 
@@ -78,7 +78,8 @@ class BytesWitness:
             return []
         return [*hasher.fingerprints(indices[:count]), *([hasher.raw(indices)] if self.keeps_tensors else [])]
 
-    def finish_writes(self, pool: Pool, step: int, slots: Array, landed: list[Array]) -> None:
+    def finish_writes(self, pool: Pool, step: int, slots: Array, landed: list[Array], plain: bool = False) -> None:
+        """`plain`: none of the slots is the trash."""
         if not landed:
             return
         sums, nans, *raw = landed
@@ -86,13 +87,13 @@ class BytesWitness:
         if seen < len(slots):
             self._last[pool][slots[seen:]] = 0
             self._skipped(pool, len(slots) - seen)
-        trashed = slots[:seen] == pool.trash
-        kept = ~trashed if np.count_nonzero(trashed) else slice(None)
-        slots = slots[:seen][kept]
+            slots = slots[:seen]
+        if not plain and np.count_nonzero(trashed := slots == pool.trash):
+            slots, sums, nans, *raw = (each[~trashed] for each in (slots, *landed))
         if len(slots):
-            self._emit(pool, step, slots, sums[kept], nans[kept])
+            self._emit(pool, step, slots, sums, nans)
         if raw:
-            self._send_tensors(pool, step, slots, sums[kept], raw[0][kept])
+            self._send_tensors(pool, step, slots, sums, raw[0])
 
     def _on_device(self, pool: Pool, slots: Array) -> Tensor:
         assert pool.kv is not None

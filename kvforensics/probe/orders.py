@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from kvforensics.events.runs import Array
@@ -24,7 +25,7 @@ WORDS = FIRST_LISTING + 3 * LISTING
 PLACES, ROOMS, FRESH, FIRSTS, STOPS, NEWEST, NEWEST_PLACES, COLUMNS = range(8)
 # Last come copies of the bounds, the writes, the tokens and the positions.
 
-_NONE = (0, 0, 0, 0)
+_NONE, _SIZES = (0, 0, 0, 0), {torch.int32: 4, torch.int64: 8}
 
 
 class Comparing(NamedTuple):
@@ -62,17 +63,16 @@ def vector(tensor: Tensor | None, device: int) -> tuple[int, int, int, int]:
     if tensor is None:
         return _NONE
     [stride] = tensor.stride()
-    return _address(tensor, device), tensor.element_size(), stride, tensor.numel()
+    if (size := _SIZES.get(tensor.dtype)) is None or tensor.get_device() != device:
+        raise UnknownLayout
+    return tensor.data_ptr(), size, stride, tensor.numel()
 
 
 def memory(tensor: Tensor, device: int) -> tuple[int, int, int, int]:
-    return _address(tensor, device), tensor.element_size(), 1, reach(tensor)
-
-
-def _address(tensor: Tensor, device: int) -> int:
-    if tensor.get_device() != device or tensor.dtype.is_floating_point or tensor.element_size() < 4:
+    """From a view's start to the end of its memory."""
+    if (size := _SIZES.get(tensor.dtype)) is None or tensor.get_device() != device:
         raise UnknownLayout
-    return tensor.data_ptr()
+    return tensor.data_ptr(), size, 1, reach(tensor)
 
 
 def _listing(listing: Listing, device: int) -> tuple[int, ...]:

@@ -43,10 +43,14 @@ class Pool:
         return info
 
     def slots_at(self, indices: Array) -> Array:
-        pages, offsets = np.divmod(indices.astype(np.int64, copy=False), self.stride)
-        slots: Array = pages * self.page + offsets
+        slots = indices = indices.astype(np.int64, copy=False)
+        if self.stride != self.page:
+            pages, offsets = np.divmod(indices, self.stride)
+            slots = pages * self.page + offsets
+            if np.count_nonzero(offsets >= self.page):
+                raise UnknownLayout
         # Seen as unsigned, a negative number is a huge one.
-        if np.count_nonzero((offsets >= self.page) | (slots.view(np.uint64) >= self.slots)):
+        if np.count_nonzero(slots.view(np.uint64) >= self.slots):
             raise UnknownLayout
         return slots
 

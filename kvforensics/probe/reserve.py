@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvforensics.probe.landing import Marker
 from kvforensics.probe.link import Link
+from kvforensics.probe.numpy_work import NumpyWork
 from kvforensics.probe.rings import Lease, Ring
 from kvforensics.probe.source import describe, warn
 from kvforensics.probe.torch_work import TorchWork
@@ -90,9 +91,10 @@ def _without_kernels(error: Exception) -> None:
 
 
 def _kernels(device: torch.device) -> TorchWork:
-    default = "triton" if device.type == "cuda" else "torch"
-    if (asked := os.environ.get(KERNELS, default)) not in ("torch", "triton"):
-        warn(f"{KERNELS} must be torch or triton; using {(asked := default)}")
+    default = "triton" if device.type == "cuda" else ""
+    if (asked := os.environ.get(KERNELS) or default) not in ("torch", "triton", default):
+        warn(f"{KERNELS} must be torch or triton, and is ignored")
+        asked = default
     if asked == "triton":
         try:
             from kvforensics.probe.kernels.trial import tried
@@ -100,7 +102,7 @@ def _kernels(device: torch.device) -> TorchWork:
             return tried(device, _without_kernels)
         except Exception as error:
             _without_kernels(error)
-    return TorchWork()
+    return NumpyWork() if device.type == "cpu" and not asked else TorchWork()
 
 
 _reserves: dict[torch.device, Reserve] = {}

@@ -1,5 +1,7 @@
 """Memory that is lent in the order of use, and taken back once both the device and the host are done with it."""
 
+import functools
+import operator
 import threading
 import weakref
 from collections import deque
@@ -12,6 +14,7 @@ from kvforensics.events.runs import Array
 
 _ALIGNMENT = 16  # words; Triton compiles anew for a pointer that is aligned otherwise
 _MAX_EXTRA_WORDS = 1 << 27
+_PASSED = operator.methodcaller("query")
 
 
 class Lease:
@@ -34,15 +37,20 @@ class Ring:
         self._lent: deque[tuple[int, weakref.ref[Lease], list[Any]]] = deque()
         self._extra: deque[tuple[tuple[Tensor, Tensor], weakref.ref[Lease], list[Any]]] = deque()
         self._cursor = 0
+        self._views = functools.lru_cache(maxsize=64)(self._slice)  # steps ask for the same again and again
 
     def _allocate(self, words: int) -> tuple[Tensor, Tensor]:
         with torch.inference_mode(False):
             host = torch.empty(words, dtype=torch.int64, device="cpu", pin_memory=self._device.type != "cpu")
             return host, torch.empty(words, dtype=torch.int64, device=self._device) if self._twins else host
 
+    def _slice(self, start: int, stop: int) -> tuple[Tensor, Tensor, Array]:
+        host = self._host[start:stop]
+        return host, self._twin[start:stop] if self._twins else host, self._array[start:stop]
+
     def _room(self, words: int) -> int | None:
         for queue in (self._lent, self._extra):
-            while queue and queue[0][1]() is None and all(fence.query() for fence in queue[0][2]):
+            while queue and queue[0][1]() is None and all(map(_PASSED, queue[0][2])):
                 queue.popleft()
         if not self._lent:
             return 0 if words <= len(self._array) else None
@@ -55,8 +63,7 @@ class Ring:
         with self._lock:
             if (start := self._room(words)) is not None:
                 stop, self._cursor = start + words, start + (words // _ALIGNMENT + 1) * _ALIGNMENT
-                host = self._host[start:stop]
-                lease = Lease(host, self._twin[start:stop] if self._twins else host, self._array[start:stop])
+                lease = Lease(*self._views(start, stop))
                 self._lent.append((start, weakref.ref(lease), lease.fences))
             elif words + sum(len(buffers[0]) for buffers, _, _ in self._extra) <= _MAX_EXTRA_WORDS:
                 buffers = self._allocate(words)

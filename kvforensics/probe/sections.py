@@ -1,5 +1,7 @@
 """One pool's part of a step's sheet, on its way to the device and back."""
 
+import struct
+
 import numpy as np
 from torch import Tensor
 
@@ -51,7 +53,7 @@ class Section:
             *given, plan.columns[1], plan.widest, sheet.twin, self._at, self._shadow.space.device, log.host
         )
         order, columns = orders.order(job, self.log_room), self._at + orders.WORDS
-        sheet.array[self._at : self._at + len(order)] = order
+        struct.pack_into(f"{len(order)}q", sheet.array.data, 8 * self._at, *order)
         sheet.array[columns : columns + plan.columns.size] = plan.columns.ravel()
         return job
 

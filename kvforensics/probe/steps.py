@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kvforensics.events.runs import Array
-from kvforensics.probe import orders
+from kvforensics.probe import orders, steady
 from kvforensics.probe.bytes_witness import BytesWitness
 from kvforensics.probe.reserve import SHADOW_MIB, Reserve, reserve
 from kvforensics.probe.rings import Lease
@@ -148,5 +148,9 @@ class StepRecorder:
         if self._losses_landed != self._source.losses:
             self._losses_landed, previous = self._source.losses, None
             self._tokens_sent.clear()
-        Translation(self._source, step, previous, *sections[0].inputs(words)).emit(self._witness, self._tokens_sent)
+        inputs = sections[0].inputs(words)
+        if previous and steady.is_steady(step, previous, *inputs[1:]):
+            steady.emit(self._source, self._witness, step, *inputs[:2])
+        else:
+            Translation(self._source, step, previous, *inputs).emit(self._witness, self._tokens_sent)
         self._previous = step

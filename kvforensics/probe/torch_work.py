@@ -1,4 +1,4 @@
-"""A step's tensor work in plain torch: for CPUs, for a GPU without Triton, and as the oracle of the kernels.
+"""A step's tensor work in plain torch: for a GPU without Triton, and as the oracle of the faster versions.
 
 Shapes depend only on what the host knows, so nothing here waits for a device.
 """
@@ -66,14 +66,13 @@ class TorchWork:
 
     def compare(self, job: Comparing) -> None:
         tables, count, words = job.tables, len(job.rooms), job.words[job.at :]
-        copies = orders.WORDS + orders.COLUMNS * count
-        places, rooms, fresh, *results = words[orders.WORDS : copies].view(orders.COLUMNS, count)
+        places, rooms, fresh, *results = words[orders.WORDS :][: orders.COLUMNS * count].view(orders.COLUMNS, count)
         firsts, stops, listed = tables.extents(count)
         ends = torch.minimum(-(-stops // tables.unit), rooms)
         begins = torch.where(firsts < stops, firsts // tables.unit, ends)
 
         # Here place 0 of the shadow, and the end of the log, take what is to go nowhere.
-        log = job.log if job.shadow.is_cpu else job.shadow.new_empty(len(job.log), dtype=torch.int64)
+        log = job.shadow.new_empty(len(job.log), dtype=torch.int64)
         logged = words[orders.LOGGED]
         for rows, columns in _spread(job.rooms, stops.device):
             place, begin, end, is_fresh = (each.index_select(0, rows) for each in (places, begins, ends, fresh != 0))
@@ -86,14 +85,21 @@ class TorchWork:
             lines = torch.where(changed, logged + changed.cumsum(0) - 1, len(log)).clamp_(max=len(log) - 1)
             log.scatter_(0, lines, place << 32 | new & 0xFFFFFFFF)
             logged += changed.sum()
-        if log is not job.log:
-            job.log.copy_(log, non_blocking=True)
+        job.log.copy_(log, non_blocking=True)
 
         last = (places + ends - 1) * (begins < ends)
         newest = job.shadow.index_select(0, last).masked_fill_(last == 0, NO_INDEX)
         for column, values in zip(results, (firsts, stops, newest, last), strict=True):
             column.copy_(values)
-        writes = newest.clamp(min=0) if tables.writes is None else tables.written(count)
+        self._copy_inputs(job)
+
+    def _copy_inputs(self, job: Comparing) -> None:
+        tables, count, columns = job.tables, len(job.rooms), job.at + orders.WORDS
+        if tables.writes is None:
+            writes = job.words[columns + orders.NEWEST * count :][:count].clamp(min=0)
+        else:
+            writes = tables.written(count)
+        at = columns + orders.COLUMNS * count
         for part in (leading(tables.bounds, count + 1), writes, job.tokens, job.positions):
             if part is not None:
-                words[copies : (copies := copies + len(part))] = part
+                job.words[at : (at := at + len(part))] = part

@@ -35,7 +35,7 @@ class Step:
     table_rows: Sequence[int]
     discarded: Collection[int] = ()
     warm_ups: Collection[int] = ()
-    ran: Array | None = None
+    ran: Array | None = None  # which rows had a token; None if all had
     pools: Sequence[Landed] = ()
 
 
@@ -50,14 +50,15 @@ class Translation:
     ) -> None:
         self._source, self._step, self._previous = source, step, previous
         self._tokens, self._positions = tokens, positions
-        self._starts, self._stops = bounds[: len(step.requests)], bounds[1 : len(step.requests) + 1]
+        self._starts, self._stops = bounds[:-1], bounds[1:]
         self._lengths = self._stops - self._starts
         step.ran = self._lengths > 0
         self._old_rows: Array | slice = slice(None) if step.rows is None else step.rows
-        if previous is None or previous.ran is None:
+        if previous is None:
             self._continues = np.zeros(len(step.requests), np.bool_)
         else:
-            self._continues = previous.ran if step.rows is None else previous.ran[step.rows] & (step.rows >= 0)
+            ran = np.ones(len(previous.requests), np.bool_) if previous.ran is None else previous.ran
+            self._continues = ran if step.rows is None else ran[step.rows] & (step.rows >= 0)
 
     def _event(self, kind: Kind, row: int | None = None, pool: Pool | None = None, **fields: Any) -> None:
         request = 0 if row is None else int(self._step.requests[row])

@@ -1,4 +1,4 @@
-"""Each test of tensor work runs in torch and with the kernels, on the CPU and on a GPU where there is one."""
+"""Each test of tensor work runs in every version of it, on the CPU and on a GPU where there is one."""
 
 import os
 
@@ -10,10 +10,10 @@ from kvforensics.probe import reserve
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
-@pytest.fixture(params=["cpu-torch", "cpu-triton", "cuda-torch", "cuda-triton"])
+@pytest.fixture(params=["cpu", "cpu-torch", "cpu-triton", "cuda-torch", "cuda-triton"])
 def memory(request, monkeypatch, capsys):
     """The process's reserve, taken anew."""
-    device, kernels = request.param.split("-")
+    device, _, kernels = request.param.partition("-")
     if device == "cuda" and (INTERPRETED or not torch.cuda.is_available()):
         pytest.skip("needs a GPU")
     if request.param == "cpu-triton" and not INTERPRETED:
