@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvforensics.events.runs import Array
+from kvforensics.events.runs import Array, to_runs
 from kvforensics.probe.layered import Layered
+
+_FEW_PAGES = 32  # for which a loop is faster than numpy
 
 
 class UnknownLayout(Exception):
@@ -58,7 +60,9 @@ class Pool:
         indices: Array = slots + slots // self.page * (self.stride - self.page)
         return indices
 
-    def page_runs(self, pages: list[int]) -> Array:
+    def page_runs(self, pages: list[int] | Array) -> Array:
+        if len(pages) > _FEW_PAGES:
+            return to_runs(np.asarray(pages, np.int64)) * self.page
         bounds: list[int] = []
         for page in pages:
             start = page * self.page

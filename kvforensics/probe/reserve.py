@@ -66,12 +66,15 @@ class Reserve:
 
     def download(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Marker]:
         sizes = [-(-tensor.nbytes // 8) for tensor in tensors]
-        lease = self.results.lend(sum(sizes))
+        lease, copies = self.results.lend(sum(sizes)), []
         try:
-            copies = []
-            for tensor, words in zip(tensors, torch.split(lease.host, sizes), strict=True):
-                copies.append(words.view(tensor.dtype)[: tensor.numel()].view(tensor.shape))
-                self.work.copy(copies[-1], tensor)
+            for tensor, words in zip(
+                tensors, torch.split(lease.host, sizes) if sizes[1:] else [lease.host], strict=True
+            ):
+                if tensor.dtype != words.dtype or tensor.ndim != 1:
+                    words = words.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
+                self.work.copy(words, tensor)
+                copies.append(words)
         finally:
             event = self.fence(lease)
         return copies, Copied(event, lease)

@@ -61,9 +61,9 @@ class Ring:
 
     def lend(self, words: int) -> Lease:
         with self._lock:
-            if (start := self._room(words)) is not None:
-                stop, self._cursor = start + words, start + (words // _ALIGNMENT + 1) * _ALIGNMENT
-                lease = Lease(*self._views(start, stop))
+            padded = (words // _ALIGNMENT + 1) * _ALIGNMENT
+            if (start := self._room(padded)) is not None:
+                self._cursor, lease = start + padded, Lease(*self._views(start, start + words))
                 self._lent.append((start, weakref.ref(lease), lease.fences))
             elif words + sum(len(buffers[0]) for buffers, _, _ in self._extra) <= _MAX_EXTRA_WORDS:
                 buffers = self._allocate(words)

@@ -44,6 +44,17 @@ def _chosen(rows: Array) -> Array | slice:
     return slice(None) if np.count_nonzero(rows) == len(rows) else np.flatnonzero(rows)
 
 
+def _distinct(slots: Array, unwanted: Array) -> Array:
+    """As `np.setdiff1d`, which is far slower on what is mostly in order."""
+    slots = np.sort(slots, kind="stable")
+    kept = np.ones(len(slots) + 1, np.bool_)
+    kept[1:-1] = slots[1:] != slots[:-1]
+    places = slots.searchsorted(unwanted)
+    kept[places[np.append(slots, -1)[places] == unwanted]] = False
+    distinct: Array = slots[kept[:-1]]
+    return distinct
+
+
 class Translation:
     def __init__(
         self, source: Source, step: Step, previous: Step | None, tokens: Array, positions: Array, bounds: Array
@@ -95,7 +106,7 @@ class Translation:
             first_reads = [self._emit_table(row, landed_index) for row in others]
             if first_reads:
                 # Before the reads, so that they are judged by what the bytes were.
-                witness.look(landed.tables.pool, np.setdiff1d(np.concatenate(first_reads), landed.writes))
+                witness.look(landed.tables.pool, _distinct(np.concatenate(first_reads), landed.writes))
         for index, landed in enumerate(self._step.pools):
             before, after = self._emit_writes, self._emit_reads
             if landed.tables.pool.window:

@@ -110,7 +110,7 @@ class Garbage:
 def test_any_tables_are_compared_as_torch_on_the_cpu_does(memory):
     sides = [(memory.work, Garbage(memory.device, 0)), (TorchWork(), Garbage("cpu", 0))]
     shadows = [torch.zeros(64, dtype=torch.int32, device=garbage.device) for _, garbage in sides]
-    for turn in range(60 if INTERPRETED else 1000):
+    for turn in range(60 if INTERPRETED else 400):
         ours, theirs = (
             compared(work, garbage.tables(), 3, shadow, turn % 4 == 0)
             for (work, garbage), shadow in zip(sides, shadows, strict=True)

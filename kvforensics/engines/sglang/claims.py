@@ -62,10 +62,23 @@ class Claims:
         owners, rows = np.repeat([numbers, [request.kv.req_pool_idx for request in requests]], counts, axis=1)
         places = np.arange(len(owners)) + (firsts + counts - counts.cumsum()).repeat(counts)
         entries = torch.from_numpy(rows * self._table.shape[1] + places * page)
-        fresh = self._table.take(entries.to(self._table.device, non_blocking=True))
+        fresh = self._table.take(entries.clamp_(0, self._table.numel() - 1).to(self._table.device, non_blocking=True))
         self._submit([fresh], lambda slots: self._probe.grow(self._pool, owners, slots.astype(np.int64) // page))
         if self._window:
             self._window.allocate(owners, places, fresh)
+
+    def decode(self, numbers: Array, fresh: Tensor) -> None:
+        """As `grow` without a window, when the allocator has given each request one slot."""
+
+        def landed(slots: Array) -> None:
+            slots, page = slots.astype(np.int64, copy=False), self._pool.page
+            if page == 1:
+                self._probe.grow(self._pool, numbers, slots)
+            else:
+                new = slots % page == 0
+                self._probe.grow(self._pool, numbers[new], slots[new] // page)
+
+        self._submit([fresh], landed)
 
     def for_cache(self, slots: Tensor) -> None:
         """The prefix cache has been allocated slots to load into."""

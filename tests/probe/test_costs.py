@@ -1,0 +1,91 @@
+"""What a step asks of the device, counted without one."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from kvforensics.events import wire
+from kvforensics.probe import orders, reserve, steady
+from kvforensics.probe.hashing import Hasher
+from kvforensics.probe.layered import Layered
+from kvforensics.probe.listings import Packed, Paged
+from kvforensics.probe.tables import Tables
+from kvforensics.probe.torch_work import TorchWork
+from tests.probe.traffic import SHAPES, Engine
+
+
+class Launches(TorchDispatchMode):
+    """With Triton each call of the work's is one launch. So is each operator outside them, a sync included."""
+
+    def __init__(self, work):
+        super().__init__()
+        self.names, self.copied, self._work = [], 0, work
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not operator.is_view:
+            self.names.append(str(operator))
+        return operator(*args, **kwargs or {})
+
+    def __getattr__(self, name):
+        method = getattr(self._work, name)
+
+        def launch(*arguments):
+            self.names.append(name)
+            self.copied += arguments[0].nbytes if name == "copy" else 0
+            with _disable_current_modes():
+                method(*arguments)
+
+        return launch
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_steady_step_is_four_launches_and_copies_the_same_at_any_context(monkeypatch, shape):
+    memory, costs = reserve.reserve(torch.device("cpu")), []
+    monkeypatch.setattr(memory, "work", launches := Launches(memory.work))
+    for context in (10, 10_000):
+        engine = Engine("cpu", shape)
+        requests = [engine.admit() for _ in range(4)]
+        engine.step(dict.fromkeys(requests, context))
+        for _ in range(7):
+            batch, launches.names, launches.copied = engine.batch(dict.fromkeys(requests, 1)), [], 0
+            with launches:
+                engine.probe.step(batch)
+            costs.append((launches.names, launches.copied))
+    step, sweep = ["copy", "compare", "fingerprint", "copy"], ["copy", "fingerprint", "copy"]
+    assert [names for names, _ in costs] == 2 * [*[step] * 6, step + sweep]
+    assert costs[:6] == costs[7:13]
+    assert costs[0][1] < 4096
+
+
+def test_torchs_version_needs_no_value_from_the_device():
+    """Tensors on the meta device have no values, so whatever would wait for one raises."""
+
+    def tensor(*shape, dtype=torch.int64):
+        return torch.zeros(shape, dtype=dtype, device="meta")
+
+    work, table, rooms, words = TorchWork(), tensor(2, 8, dtype=torch.int32), np.array([8, 8]), tensor(200)
+    staged = Packed(tensor(3), tensor(20, dtype=torch.int32))
+    work.stage(orders.Staging(table, tensor(2), tensor(2), 0, tensor(9), rooms, staged.bounds, staged.entries))
+    tables = Tables(None, None, staged, tensor(2), tensor(3), overlays=[Paged(table, 2), staged], lookback=3)
+    work.compare(orders.Comparing(tables, tensor(2), tensor(2), rooms, 8, words, 0, staged.entries, tensor(9)))
+    kv = Layered([[tensor(8, 4, dtype=torch.float16)]], torch.float16, [tensor(4, 2, 4, dtype=torch.float16)])
+    assert Hasher(kv, "", work).fingerprints(tensor(3))[0].shape == (3,)
+    with pytest.raises(RuntimeError):
+        tables.listed(0)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_shortcut_for_steady_steps_changes_no_event(monkeypatch, shape):
+    def events(is_steady):
+        monkeypatch.setattr(steady, "is_steady", is_steady)
+        engine = Engine("cpu", shape)
+        engine.pool.trash = 5
+        engine.churn(300)
+        for event in engine.events:
+            event.time = 0
+        return [wire.encode([event]) for event in engine.events]
+
+    taken, is_steady = [], steady.is_steady
+    assert events(lambda *given: taken.append(is_steady(*given)) or taken[-1]) == events(lambda *given: False)
+    assert sum(taken) > 20

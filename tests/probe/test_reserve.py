@@ -1,0 +1,142 @@
+"""The process's memory: how it is lent, used again, and done without."""
+
+import random
+import sys
+from collections import deque
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from kvforensics.probe import reserve, rings
+from kvforensics.probe.landing import Landing
+from kvforensics.probe.shadow import Full, Shadow, Space
+from tests.probe.traffic import Engine
+
+CPU = torch.device("cpu")
+
+
+class Event:
+    passed = False
+
+    def query(self):
+        return self.passed
+
+
+def test_no_word_is_lent_again_while_the_host_or_the_device_has_it():
+    chance, ring, lent, inside = random.Random(0), rings.Ring(1000, CPU, twins=True), deque(), 0
+    for number in range(3000):
+        lease = ring.lend(chance.choice([0, 1, 16, 100, 300, 1200 if number % 50 == 0 else 5]))
+        lease.array[:] = number
+        lease.fences.append(Event())
+        inside += np.shares_memory(lease.array, ring._array)
+        lent.append(SimpleNamespace(number=number, array=lease.array, lease=lease, fence=lease.fences[0]))
+        del lease
+        for each in lent:
+            assert (each.array == each.number).all()
+            each.lease = each.lease if chance.random() < 0.5 else None
+            each.fence.passed |= chance.random() < 0.5
+        lent = deque(each for each in lent if each.lease or not each.fence.passed)
+    assert inside > 2000
+
+
+def test_memory_for_a_device_that_never_catches_up_is_bounded(monkeypatch):
+    monkeypatch.setattr(rings, "_MAX_EXTRA_WORDS", 250)
+    ring = rings.Ring(100, CPU, twins=False)
+    held = [ring.lend(100) for _ in range(3)]
+    with pytest.raises(BufferError):
+        ring.lend(100)
+    held.clear()
+    assert len(ring.lend(100).array) == 100
+
+
+def test_downloads_of_any_type_land_in_order_with_the_values_that_they_had(memory, monkeypatch):
+    if memory.device == CPU:
+        monkeypatch.setattr(memory, "fence", lambda lease: SimpleNamespace(query=lambda: random.random() < 0.3))
+        monkeypatch.setattr("kvforensics.probe.landing.start_copy", memory.download)
+    landing, landed, buffer = Landing(), [], torch.zeros(3, 3, dtype=torch.int32, device=memory.device)
+    for _ in range(50):
+        parts = [buffer.add_(1)[:, 0], buffer[0, 0].long(), buffer > 25, buffer[:0], buffer[0].long()]
+        landing.submit(parts, lambda *arrays: landed.append(arrays))
+        landing.poll()
+    while landing.waiting:
+        landing.poll()
+    expected = [[[n] * 3, n, [[n > 25] * 3] * 3, [], [n] * 3] for n in range(1, 51)]
+    assert [[array.tolist() for array in arrays] for arrays in landed] == expected
+
+
+def test_regions_never_overlap_and_scattered_room_is_gathered():
+    chance, space, lengths = random.Random(0), Space(torch.empty(60_000)), []
+    shadow = Shadow(space, 1)
+    for _ in range(500):
+        rows = [row for row in range(len(lengths)) if chance.random() < 0.8]
+        lengths = [lengths[row] + 300 for row in rows] + [chance.randrange(9000) for _ in range(2)]
+        try:
+            plan = shadow.plan(np.array([*rows, -1, -1]), 300, np.array(lengths).copy)
+        except Full:
+            assert sum(length + 64 + 2049 for length in lengths) >= 60_000
+            lengths = []
+            continue
+        places, rooms = plan.columns[:2, np.argsort(plan.columns[0])]
+        assert (plan.columns[1] >= lengths).all()
+        assert (np.append(1, places + rooms) <= np.append(places, 60_000)).all()
+    shadow.clear()
+    assert space.take(59_999) == 1
+
+
+def test_a_later_session_takes_over_the_shadow_and_one_beside_it_gets_its_own(memory):
+    def started(seed):
+        engine = Engine(memory.device, "packed", seed)
+        engine.churn(3)
+        return engine
+
+    first = started(0)
+    first.probe.source.link.open = False
+    second = started(0)
+    assert len(memory._tables[False]) == 1
+    third = started(1)
+    second.churn(3)
+    assert len(memory._tables[False]) == 2
+    assert all(engine.recorded()[0] == engine.truth for engine in (second, third))
+
+
+def test_a_kernel_that_fails_in_a_step_is_replaced_by_torch_and_nothing_is_lost(memory, monkeypatch, capsys):
+    if not hasattr(memory.work, "working"):
+        pytest.skip("has no kernels")
+    engine = Engine(memory.device, "overlay")
+    engine.churn(4)
+    monkeypatch.setattr("kvforensics.probe.kernels.tables.compare", None)
+    engine.churn(8)
+    assert engine.recorded()[0] == engine.truth
+    assert capsys.readouterr().err.count("the Triton kernels cannot be used") == 1
+    memory.work.working = True
+
+
+@pytest.mark.parametrize("trouble", ["absent", "no driver", "wrong results"])
+def test_kernels_that_cannot_start_are_replaced_by_torch(monkeypatch, capsys, trouble):
+    monkeypatch.setenv(reserve.KERNELS, "triton")
+    monkeypatch.setattr(reserve, "_reserves", {})
+    if trouble == "absent":
+        for name in [name for name in sys.modules if name.startswith("kvforensics.probe.kernels")]:
+            monkeypatch.delitem(sys.modules, name)
+        monkeypatch.setitem(sys.modules, "triton", None)
+    elif trouble == "wrong results":
+        monkeypatch.setattr("kvforensics.probe.kernels.work.TritonWork._launch", lambda *given: True)
+    for _ in range(2):
+        engine = Engine("cpu", "pages")
+        engine.churn(5)
+        assert engine.recorded()[0] == engine.truth
+    assert capsys.readouterr().err.count("the Triton kernels cannot be used") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [(reserve.SHADOW_MIB, "0"), (reserve.SHADOW_MIB, "1G"), (reserve.KERNELS, "fast")]
+)
+def test_a_bad_setting_is_named_and_ignored(monkeypatch, capsys, name, value):
+    monkeypatch.setenv(name, value)
+    monkeypatch.setattr(reserve, "_reserves", {})
+    engine = Engine("cpu", "pages")
+    engine.churn(2)
+    assert engine.recorded()[0] == engine.truth
+    assert f"{name} must be" in capsys.readouterr().err
