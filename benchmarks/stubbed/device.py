@@ -1,6 +1,6 @@
 """A pretended GPU for the probe, so that the Python that it runs here is the Python that it would run there.
 
-Each kernel's arguments are prepared for Triton, and torch then does its work, which is metered apart. Results come
+Each kernel's arguments are prepared for Triton, and the CPU then does its work, which is metered apart. Results come
 back through the reserved buffers, one step late.
 """
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from benchmarks.stubbed.meter import TENSORS, UNCOUNTED, meter
 from kvforensics.probe import landing, reserve
+from kvforensics.probe.numpy_work import NumpyWork
 from kvforensics.probe.torch_work import TorchWork
 
 CPU = torch.device("cpu")
@@ -58,7 +59,7 @@ def finish_step() -> None:
 
 
 def _launched(name: str) -> Callable[..., None]:
-    work, (kind, touched) = meter.metered(TENSORS, getattr(TorchWork, name)), _TOUCHED[name]
+    work, (kind, touched) = meter.metered(TENSORS, getattr(NumpyWork, name)), _TOUCHED[name]
 
     def launch(self: TorchWork, *arguments: Any) -> None:
         counts["launches"] += 1

@@ -46,8 +46,6 @@ class Hasher:
         """Each slot's fingerprint, and 1 if it holds a NaN. Both are 0 for an index that is out of range."""
         count = len(indices)
         words = self.weights.new_zeros(3, count)
-        if words.is_cuda and self.pointers:  # this may not be the stream that the table was made on
-            self.pointers.table.record_stream(torch.cuda.current_stream(words.device))
         if count:
             words[0] = indices
             self.work.fingerprint(self, words.view(-1), 0, count, count)

@@ -35,6 +35,17 @@ def moved(classes: dict[str, Any], hooks: list[Hook], more_allowed: bool = False
     return [f"{hook.owner}.{hook.method}" for hook in hooks if not fits(hook)]
 
 
+def calling(function: str) -> dict[str, Any] | None:
+    """The variables of the innermost running function of that name.
+
+    An engine calls some for every request at every step. Asking only when it matters spares a hook on those.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals
+
+
 def always(owner: Any, method: str, call: Callable[..., object], after: bool = False) -> None:
     """Also on standby, `call` gets the method's arguments first, or afterwards its result. Use it after `attach`."""
     original, failed = getattr(owner, method), False
@@ -63,7 +74,7 @@ def always(owner: Any, method: str, call: Callable[..., object], after: bool = F
 def attach(owner: Any, hook: Hook, find: Callable[[Any], Watcher | None]) -> None:
     """Call `hook.watch(watcher, self, *arguments)` around the method, for objects that `find` knows."""
     original, watch = getattr(owner, hook.method), hook.watch
-    signature = inspect.signature(original)
+    expected = list(inspect.signature(original).parameters.values())[: 1 + len(hook.parameters)]
     assert watch is not None
 
     @functools.wraps(original)
@@ -73,12 +84,8 @@ def attach(owner: Any, hook: Hook, find: Callable[[Any], Watcher | None]) -> Non
             return original(*args, **kwargs)
         watching = None
         try:
-            arguments = args
-            if len(args) <= len(hook.parameters):
-                bound = signature.bind(*args, **kwargs)
-                bound.apply_defaults()
-                arguments = tuple(bound.arguments.values())
-            started = watch(watcher, *arguments[: 1 + len(hook.parameters)])
+            by_name = [kwargs.get(each.name, each.default) for each in expected[len(args) :]]
+            started = watch(watcher, *args[: len(expected)], *by_name)
             next(started)
             watching = started
         except StopIteration:

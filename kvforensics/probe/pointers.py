@@ -1,5 +1,6 @@
 """Where a slot's bytes lie, as a table for the fingerprint kernel: one row for each unbroken piece of them."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -51,6 +52,12 @@ def _runs(part: Tensor, leading: int) -> tuple[Array, int]:
     return part.data_ptr() + starts * part.element_size(), run * part.element_size()
 
 
+@functools.lru_cache(maxsize=64)
+def _uploaded(table: bytes, device: torch.device) -> Tensor:
+    """It outlives its session: a kernel that is still queued must not take other data for its addresses."""
+    return torch.from_numpy(np.frombuffer(table, np.int64).copy()).to(device)
+
+
 def pointers(kv: Tensor | Layered) -> Pointers | None:
     """None for a layout or type that only torch can read."""
     flat, paged = (kv.parts, kv.paged) if isinstance(kv, Layered) else ([kv], [])
@@ -76,4 +83,4 @@ def pointers(kv: Tensor | Layered) -> Pointers | None:
     pieces[:, [ADDRESS, AT]] += skipped[:, None]
     pieces[:, BYTES] = np.minimum(pieces[:, BYTES] - skipped, size)
     table = np.concatenate([[kv.shape[0], page, len(pieces), *nan_test], pieces.ravel()])
-    return Pointers(torch.from_numpy(table).to(kv.device), len(pieces), unit)
+    return Pointers(_uploaded(table.tobytes(), kv.device), len(pieces), unit)

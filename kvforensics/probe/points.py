@@ -43,6 +43,8 @@ class Engine(NamedTuple):
     def attach(self, points: list[list[Hook]], find: Callable[[Any], Watcher | None]) -> None:
         """To those of the points that this release has."""
         for hook in filter(None, map(self.fitting, points)):
+            if hook.watch is None:
+                continue
             owner = self.find(hook.owner)
             original = getattr(owner, hook.method)
             hooks.attach(owner, hook, find)

@@ -64,7 +64,7 @@ class Pool:
         if len(pages) > _FEW_PAGES:
             return to_runs(np.asarray(pages, np.int64)) * self.page
         bounds: list[int] = []
-        for page in pages:
+        for page in map(int, pages):
             start = page * self.page
             if bounds and bounds[-1] == start:
                 bounds[-1] += self.page

@@ -81,9 +81,9 @@ class Probe:
     def _emit(self, kind: Kind, request: int = 0, pool: Pool | None = None, **fields: Any) -> None:
         self.source.emit(Event(kind, request, pool.number if pool else 0, step=self._witness.step, **fields))
 
-    def on_pages(self, kind: Kind, pool: Pool, request: int, pages: list[int]) -> None:
+    def on_pages(self, kind: Kind, pool: Pool, request: int, pages: list[int] | Array) -> None:
         """An ALLOC, SHARE, RELEASE, FREE, SCRUB or OVERLAY."""
-        if not pages:
+        if not len(pages):
             return
         runs = pool.page_runs(pages)
         if kind == Kind.RELEASE:
@@ -111,7 +111,10 @@ class Probe:
     def grow(self, pool: Pool, requests: Array, pages: Array) -> None:
         """One new page for each of the requests."""
         if len(pages):
-            self._emit(Kind.GROW, pool=pool, numbers=requests, runs=np.add.outer(pages, (0, 1)) * pool.page)
+            runs = np.empty((len(pages), 2), np.int64)
+            runs[:, 0] = pages if pool.page == 1 else pages * pool.page
+            runs[:, 1] = runs[:, 0] + pool.page
+            self._emit(Kind.GROW, pool=pool, numbers=requests, runs=runs)
 
     def reject(self, request: int) -> None:
         self._emit(Kind.REJECT, request)
@@ -195,8 +198,9 @@ class Probe:
             self._snapshot = None
         if lane not in self._lanes:
             self._lanes[lane] = StepRecorder(self.source, self._witness, self._tokens_sent)
-        for other in self._lanes.keys() - {lane}:
-            self._lanes[other].forget(set(batch.requests))
+        for other, recorder in self._lanes.items():
+            if other != lane:
+                recorder.forget(batch.requests)
         self._lanes[lane].record(batch)
         self.source.flush()
         return self._witness.step

@@ -100,13 +100,13 @@ class Source:
 
     def skip(self, why: str) -> None:
         """A step goes unrecorded by design. However often that happens, recording goes on."""
-
-        def lose() -> None:
-            self._hand_over()
-            self._prepare_recovery(why)
-
-        self.landing.submit((), lose)
+        self.landing.submit((), lambda: self.lose(why))
         self.flush()
+
+    def lose(self, why: str) -> None:
+        """From a landed callback: the gap is here, before all that has yet to land."""
+        self._hand_over()
+        self._prepare_recovery(why)
 
     def fail(self, why: str) -> None:
         """Something went unrecorded. Never raises."""
@@ -118,8 +118,7 @@ class Source:
             warn(f"{why}; the capture has a gap")
         try:
             self.landing.waiting.clear()
-            self._hand_over()
-            self._prepare_recovery(why)
+            self.lose(why)
             self.flush()
         except Exception:
             giving_up = True

@@ -34,7 +34,7 @@ _spaces: "weakref.WeakKeyDictionary[BytesWitness, Space]" = weakref.WeakKeyDicti
 class Batch(NamedTuple):
     """Request i computes `tokens[bounds[i] : bounds[i + 1]]`. Tokens after the last request's are padding."""
 
-    requests: list[int]
+    requests: list[int]  # never changed once given
     tokens: Tensor
     positions: Tensor
     bounds: Tensor
@@ -53,6 +53,7 @@ class StepRecorder:
         self._source, self._witness, self._tokens_sent = source, witness, tokens_sent
         self._shadows: list[Shadow] = []
         self._requests: list[int] = []
+        self._forgotten: list[int] | None = None  # another lane's last batch, which mostly runs again
         self._request_array: Array = np.empty(0, np.int64)
         self._previous: Step | None = None
         self._losses = self._losses_landed = source.losses
@@ -62,6 +63,7 @@ class StepRecorder:
     def record(self, batch: Batch) -> None:
         """Call on the engine's stream, once the forward pass is enqueued."""
         self._witness.start_step()
+        self._forgotten = None
         device = batch.tokens.device
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             self._captured = True
@@ -75,7 +77,7 @@ class StepRecorder:
         if anew := self._losses != self._source.losses or not self._shadows:
             self._start_anew(memory, batch)
         rows = None
-        if batch.requests != self._requests:
+        if batch.requests is not self._requests and batch.requests != self._requests:
             places = dict(zip(self._requests, range(len(self._requests)), strict=True))
             rows = np.array([places.pop(request, -1) for request in batch.requests])
             self._requests, self._request_array = batch.requests, np.array(batch.requests, np.int64)
@@ -129,9 +131,11 @@ class StepRecorder:
             done = memory.fence(sheet, *logs)
         self._source.landing.submit([sheet.host], functools.partial(landed, sheet, logs), done)
 
-    def forget(self, requests: Collection[int]) -> None:
+    def forget(self, requests: list[int]) -> None:
         """They have run a step that was recorded elsewhere, so this one's last is no longer theirs."""
-        self._requests = [0 if request in requests else request for request in self._requests]
+        if requests is not self._forgotten and not (gone := set(requests)).isdisjoint(self._requests):
+            self._requests = [0 if request in gone else request for request in self._requests]
+        self._forgotten = requests
 
     def _landed(
         self, step: Step, anew: bool, sections: list[Section], sheet: Lease, logs: list[Lease], words: Array
@@ -141,8 +145,7 @@ class StepRecorder:
         pools = [section.landed(words, log.array) for section, log in zip(sections, logs, strict=True) if following]
         step.pools = [landed for landed in pools if landed]
         if len(step.pools) < len(sections):
-            self._source.landing.waiting.clear()
-            self._source.skip(_OVERRUN)
+            self._source.lose(_OVERRUN)
             return
         self._in_step = True
         if self._losses_landed != self._source.losses:

@@ -51,7 +51,7 @@ def test_a_steady_step_is_four_launches_and_copies_the_same_at_any_context(monke
             batch, launches.names, launches.copied = engine.batch(dict.fromkeys(requests, 1)), [], 0
             with launches:
                 engine.probe.step(batch)
-            costs.append((launches.names, launches.copied))
+            costs.append((launches.names[:], launches.copied))
     step, sweep = ["copy", "compare", "fingerprint", "copy"], ["copy", "fingerprint", "copy"]
     assert [names for names, _ in costs] == 2 * [*[step] * 6, step + sweep]
     assert costs[:6] == costs[7:13]

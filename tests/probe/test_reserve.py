@@ -43,7 +43,7 @@ def test_no_word_is_lent_again_while_the_host_or_the_device_has_it():
 
 def test_memory_for_a_device_that_never_catches_up_is_bounded(monkeypatch):
     monkeypatch.setattr(rings, "_MAX_EXTRA_WORDS", 250)
-    ring = rings.Ring(100, CPU, twins=False)
+    ring = rings.Ring(128, CPU, twins=False)
     held = [ring.lend(100) for _ in range(3)]
     with pytest.raises(BufferError):
         ring.lend(100)

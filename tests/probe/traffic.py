@@ -34,9 +34,6 @@ class Link:
         self.events += wire.decode(frame)
         return True
 
-    def receive(self):
-        return []
-
 
 class Engine:
     def __init__(self, device, shape, seed=0, **settings):
@@ -44,7 +41,7 @@ class Engine:
         with mock.patch.object(source, "Link", Link):
             self.probe = Probe(source.Source(Settings(**settings), {}))
         self.kv = torch.ones(SLOTS, 8, device=device)
-        self.pool = self.probe.add_pool(Pool("kv", SLOTS, PAGE, PAGE, self.kv), warm=False)
+        self.pool = self.probe.add_pool(Pool("kv", SLOTS, PAGE, PAGE, self.kv))
         self.events, self._names = self.probe.source.link.events, itertools.count(1)
         self.pages, self.lengths, self.truth = {}, {}, {}
 

@@ -107,10 +107,17 @@ _READERS: dict[str, Reader] = {
 }
 
 
+_DIRECT = (_native, _amx)  # these read the scheduler's table itself
+
+
 def _attention(backend: Any, mode: Any) -> Any:
     while type(backend).__name__ == "HybridAttnBackend" or "full_attn_backend" in vars(backend):
         backend = getattr(backend, "full_attn_backend", None) or backend._select_backend(mode)
     return backend
+
+
+def is_direct(backend: Any, mode: Any) -> bool:
+    return _READERS.get(type(_attention(backend, mode)).__name__) in _DIRECT
 
 
 def _metadata(backend: Any, mode: Any) -> Any:
@@ -140,11 +147,7 @@ class Prepared:
         self._recurrent = getattr(backend, "linear_attn_backend", None)
         recurrent_metadata = self._recurrent and self._recurrent.forward_metadata
         self._states = recurrent_metadata and recurrent_metadata.mamba_cache_indices
-        self._originals = None if self.direct else metadata, recurrent_metadata
-
-    @property
-    def direct(self) -> bool:
-        return self._read in (_native, _amx)
+        self._originals = None if self._read in _DIRECT else metadata, recurrent_metadata
 
     def is_among(self, leftovers: list[Any]) -> bool:
         """A step outside a graph makes its metadata anew. If it has not, this is not what its kernels got."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from kvforensics.engines.sglang.window import Window
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.pool import Pool, UnknownLayout
 from kvforensics.probe.probe import Probe
 
 
@@ -29,7 +29,7 @@ class Claims:
     def _claim(self, kind: Kind, number: int, slots: Array) -> None:
         """On the pages that start among the slots."""
         page = self._pool.page
-        self._probe.on_pages(kind, self._pool, number, (slots[slots % page == 0] // page).tolist())
+        self._probe.on_pages(kind, self._pool, number, slots if page == 1 else slots[slots % page == 0] // page)
 
     def _new_places(self, start: int, stop: int) -> Array:
         """The places in a row of the pages that start between two positions."""
@@ -69,6 +69,8 @@ class Claims:
 
     def decode(self, numbers: Array, fresh: Tensor) -> None:
         """As `grow` without a window, when the allocator has given each request one slot."""
+        if fresh.numel() != len(numbers):
+            raise UnknownLayout
 
         def landed(slots: Array) -> None:
             slots, page = slots.astype(np.int64, copy=False), self._pool.page

@@ -15,6 +15,7 @@ from kvforensics.probe.hooks import Hook
 from kvforensics.probe.line import Line, report_unrecorded
 from kvforensics.probe.points import Engine, point
 from kvforensics.probe.ranks import Rank
+from kvforensics.probe.reserve import reserve
 from kvforensics.probe.source import Source, describe
 
 _SGLANG = Engine("SGLang", __version__, "0.5.19, 0.5.22 or 1.0.1", "sglang.srt")
@@ -87,6 +88,7 @@ _POINTS = [
     ),
 ]
 _RECEIVER = point(f"{_CONNECTIONS}Receiver", "init", None)
+_SIZING = point("model_executor.model_runner:ModelRunner", "alloc_memory_pool", None)
 _session: Session | None = None
 _line: Line | None = None
 # Kept on standby too: a transfer names only its room, and may belong to a request that came before the session.
@@ -94,7 +96,7 @@ _by_room: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary(
 
 
 def refusal(scheduler: ModuleType) -> str | None:
-    return _SGLANG.refusal([*_POINTS, _RECEIVER])
+    return _SGLANG.refusal([*_POINTS, _RECEIVER, _SIZING])
 
 
 def install(scheduler: ModuleType) -> None:
@@ -122,16 +124,21 @@ def install(scheduler: ModuleType) -> None:
 def _attach_all() -> str | None:
     """Returns why the engine cannot be recorded, if it cannot."""
     try:
-        if why := _SGLANG.refusal([*_POINTS, _RECEIVER]):
+        if why := _SGLANG.refusal([*_POINTS, _RECEIVER, _SIZING]):
             return why
         graphs.watch_captures(_SGLANG.find(_GRAPHS))
         _SGLANG.attach(_POINTS, lambda _: _session)
         hooks.always(_SGLANG.find(_SCHEDULER), "process_input_requests", _turn)
         hooks.always(_SGLANG.find(_SCHEDULER), "_add_request_to_queue", _note_request)
         hooks.always(_SGLANG.find(_RECEIVER[0].owner), "init", _watch_receiver)
+        hooks.always(_SGLANG.find(_SIZING[0].owner), _SIZING[0].method, _reserve)
     except Exception as error:
         return f"SGLang {__version__} could not be hooked ({describe(error)})"
     return None
+
+
+def _reserve(runner: Any, *_: Any, **__: Any) -> None:
+    reserve(torch.device(runner.device), staging=True)
 
 
 def _start(scheduler: Any) -> None:

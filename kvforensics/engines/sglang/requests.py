@@ -1,11 +1,27 @@
 """Which sequence an engine's request is, and when it has ended."""
 
+import functools
 import weakref
 from collections import deque
+from collections.abc import Container
 from typing import Any
+
+import numpy as np
 
 from kvforensics.engines.sglang.weights import Weights
 from kvforensics.probe.probe import Probe
+
+
+class Roster:
+    """A batch's requests. It mostly runs many steps, and a pass over them costs more than all else in one."""
+
+    def __init__(self, requests: list[Any], numbers: list[int], live: Container[int]) -> None:
+        self.requests, self.numbers, self.array = list(requests), numbers, np.array(numbers, np.int64)
+        self.ended = [number for number in numbers if number not in live]
+
+    @functools.cached_property
+    def table_rows(self) -> list[int]:
+        return [request.kv.req_pool_idx or 0 for request in self.requests]
 
 
 class Requests:
@@ -15,6 +31,7 @@ class Requests:
         self._probe, self._weights = probe, weights
         self._numbers: dict[int, int] = {}  # by id(), until the request is collected
         self._collected: deque[int] = deque()
+        self._roster: Roster | None = None
         self.live: dict[int, str] = {}  # the status that each gets if it is never heard of again
         self.late: weakref.WeakSet[Any] = weakref.WeakSet()  # those that came before this session, or during a gap
 
@@ -26,6 +43,15 @@ class Requests:
 
     def _may_have_missed(self) -> bool:
         return self._probe.source.warm or bool(self._probe.source.losses)
+
+    def roster(self, requests: list[Any]) -> Roster:
+        if self._roster is None or self._roster.requests != requests:
+            self._roster = Roster(requests, [self.number(request) for request in requests], self.live)
+        return self._roster
+
+    def drop_roster(self) -> None:
+        """When a request gets or gives up a row of the table. The roster would also keep it from being collected."""
+        self._roster = None
 
     def arriving(self, request: Any) -> int:
         """Where new requests come in. Retracted ones pass there too."""
@@ -51,6 +77,7 @@ class Requests:
 
     def end(self, number: int, finished: bool = False) -> None:
         if status := self.live.pop(number, None):
+            self.drop_roster()
             self._probe.end(number, "finished" if finished and status != "rejected" else status)
 
     def end_dropped(self) -> None:

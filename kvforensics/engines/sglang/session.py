@@ -1,11 +1,8 @@
 """One scheduler, watched. Each generator below runs around the engine's function of a like name."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
-import torch
 from sglang.srt.disaggregation.utils import _is_fake_transfer
 from torch import Tensor
 
@@ -13,8 +10,9 @@ from kvforensics.engines.sglang import layout
 from kvforensics.engines.sglang.claims import Claims
 from kvforensics.engines.sglang.drafts import Tree
 from kvforensics.engines.sglang.host import HostTier
-from kvforensics.engines.sglang.requests import Requests, has_finished
+from kvforensics.engines.sglang.requests import Requests, Roster, has_finished
 from kvforensics.engines.sglang.steps import Scheduled, Steps
+from kvforensics.engines.sglang.stream import PassStream
 from kvforensics.engines.sglang.transfers import Transfers
 from kvforensics.engines.sglang.weights import Weights
 from kvforensics.engines.sglang.window import Window
@@ -22,6 +20,7 @@ from kvforensics.probe.hooks import Watch
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
+from kvforensics.probe.reserve import reserve
 from kvforensics.probe.source import Source
 
 
@@ -29,8 +28,8 @@ class Session:
     def __init__(self, source: Source, scheduler: Any, rank: Rank, by_room: Mapping[int, Any]) -> None:
         self.source, self._runner, self._role = source, scheduler.tp_worker.model_runner, rank.role
         table, caches = scheduler.req_to_token_pool.req_to_token, layout.caches(scheduler)
-        stream = nullcontext if table.is_cpu else partial(_on_stream, table.device, scheduler.forward_stream)
-        probe = self._probe = Probe(source, stream)
+        self._stream = PassStream(table.device)
+        probe = self._probe = Probe(source, self._stream.entered)
         self._pools: dict[int, Pool] = {}  # by the id of the engine's
 
         def add(cache: Any, pool: Pool) -> Pool:
@@ -52,8 +51,9 @@ class Session:
         self._claims = Claims(probe, pool, table, self._window, self._state.pool if self._state else None)
         self._steps = Steps(probe, self._runner, pool, self._window, self._state)
         self._transfers = Transfers(probe, pool, table, self._window, self._state, rank.share)
+        self._staging = reserve(table.device).table(source.link, staging=True)
         self._by_room = by_room
-        self._running: list[Any] = []
+        self._running: Roster | None = None
         self._tree: Tree | None = None
         self._warming_up, self._warm_ups = rank.role == "decode" and not source.warm, set[int]()
         # The others that it has by now are met when they are next touched.
@@ -68,6 +68,7 @@ class Session:
 
     def on_idle(self, scheduler: Any) -> Watch:
         """The engine may now sleep, and be killed before it wakes."""
+        self._requests.drop_roster()
         self._catch_up(scheduler)
         yield
 
@@ -100,19 +101,25 @@ class Session:
 
     def alloc_for_extend(self, batch: Any) -> Watch:
         fresh = (yield)[0].split(list(batch.extend_lens))
+        self._requests.drop_roster()
         for request, prefix, slots in zip(batch.reqs, batch.prefix_lens, fresh, strict=True):
             self._claims.extend(self._requests.number(request), request, prefix, slots)
 
     def alloc_for_decode(self, batch: Any) -> Watch:
-        yield from self.alloc_for_spec_decode(None, None, batch.reqs)
+        if self._window:
+            yield from self.alloc_for_spec_decode(None, None, batch.reqs)
+        else:
+            fresh = yield
+            self._claims.decode(self._requests.roster(batch.reqs).array, fresh)
 
     def alloc_for_spec_decode(self, tree: Any, rows: Any, requests: list[Any]) -> Watch:
         lengths = [request.kv.kv_allocated_len for request in requests]
         yield
-        self._claims.grow([self._requests.number(request) for request in requests], requests, lengths)
+        self._claims.grow(self._requests.roster(requests).numbers, requests, lengths)
 
     def pre_alloc(self, queue: Any, request: Any, prefix_indices: Any, prefix_len: int | None) -> Watch:
         fresh = yield
+        self._requests.drop_roster()
         self._claims.extend(self._requests.number(request), request, prefix_len or 0, fresh)
         self._expect_backup(request)
 
@@ -123,6 +130,7 @@ class Session:
 
     def release_kv_cache(self, request: Any) -> Watch:
         number = self._requests.number(request)
+        self._requests.drop_roster()
         if request.kv.holds_kv:
             self._claims.release(number, request)
         self._transfers.abandon(number)
@@ -179,18 +187,19 @@ class Session:
     # Steps
 
     def run_batch(self, scheduler: Any, batch: Any) -> Watch:
-        self._running, self._probe.turn = list(batch.reqs), scheduler.forward_ct + 1
+        self._running, self._probe.turn = self._requests.roster(batch.reqs), scheduler.forward_ct + 1
         try:
             yield
         finally:
-            self._running, self._tree = [], None
+            self._running, self._tree = None, None
 
     def forward(self, runner: Any, batch: Any) -> Watch:
-        requests = self._running
-        if runner is not self._runner or not requests:
+        roster = self._running
+        if runner is not self._runner or not (roster and roster.numbers):
             return
-        numbers = [self._requests.number(request) for request in requests]
-        if len(batch.seq_lens) != len(requests):
+        requests, numbers = roster.requests, roster.numbers
+        self._stream.note()
+        if batch.seq_lens.numel() != len(requests):
             yield
             self.source.skip("a step had several sequences for one request, as in a beam search")
             return
@@ -199,10 +208,9 @@ class Session:
             self._transfers.restore(number, request)
         if self._host:
             self._host.poll()
-        scheduled, self._steps.graph = Scheduled(runner, batch, requests, self._window, self.source), None
+        scheduled, self._steps.graph = Scheduled(runner, batch, requests, self._window, self._staging), None
         yield
-        ended = [number for number in numbers if number not in self._requests.live]
-        step = self._steps.record(batch, scheduled, numbers, ended, self._warm_ups.intersection(numbers))
+        step = self._steps.record(batch, scheduled, roster, self._warm_ups and self._warm_ups.intersection(numbers))
         if scheduled.drafts and getattr(batch.spec_info, "topk", None) != 1:
             self._tree = Tree(self._probe, *step)
         elif self._window and not (scheduled.drafts or scheduled.mode.is_decode()):
@@ -276,7 +284,3 @@ class Session:
         for pool in self._pools.values() if not release.tags or "kv_cache" in release.tags else ():
             self._probe.sleep(pool)
         yield
-
-
-def _on_stream(device: torch.device, stream: Any) -> Any:
-    return torch.get_device_module(device).stream(stream)

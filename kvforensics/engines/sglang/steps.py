@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kvforensics.engines.sglang import drafts, graphs
-from kvforensics.engines.sglang.backends import Given, Prepared, Unread, leftovers
-from kvforensics.engines.sglang.requests import tokens_of
+from kvforensics.engines.sglang.backends import Given, Prepared, Unread, is_direct, leftovers
+from kvforensics.engines.sglang.requests import Roster, tokens_of
 from kvforensics.engines.sglang.window import Window
 from kvforensics.probe.listings import Listing, Packed
 from kvforensics.probe.orders import Staging
@@ -18,7 +18,6 @@ from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.recurrence import Recurrence, States
 from kvforensics.probe.reserve import reserve
-from kvforensics.probe.source import Source
 from kvforensics.probe.steps import Batch
 from kvforensics.probe.tables import Tables
 
@@ -26,7 +25,7 @@ from kvforensics.probe.tables import Tables
 class Scheduled:
     """The scheduler's view of a step. It is copied before the pass, in the middle of which the scheduler may go on."""
 
-    def __init__(self, runner: Any, batch: Any, requests: list[Any], window: Window | None, source: Source) -> None:
+    def __init__(self, runner: Any, batch: Any, requests: list[Any], window: Window | None, room: Tensor) -> None:
         self.requests, self.mode = requests, batch.forward_mode
         self.leftovers = leftovers(runner.attn_backend, self.mode)
         self.drafts = batch.spec_info.draft_token_num if self.mode.is_target_verify() else 0
@@ -42,7 +41,6 @@ class Scheduled:
         else:
             self.longest = batch.seq_lens_cpu.numpy()
         memory = reserve(table.device)
-        room = memory.table(source.link, staging=True)
 
         def stage(entries: Tensor, mapping: Tensor | None) -> Packed:
             bounds = torch.empty(len(requests) + 1, dtype=torch.int64, device=table.device)
@@ -71,10 +69,15 @@ def _evenly(requests: int, tokens: int, device: torch.device) -> Tensor:
     return torch.arange(0, (requests + 1) * tokens, tokens, device=device)
 
 
+def _inputs(holder: Any, size: int) -> list[Tensor]:
+    return [holder.input_ids[:size], holder.positions[:size], holder.out_cache_loc[:size]]
+
+
 class Steps:
     def __init__(self, probe: Probe, runner: Any, pool: Pool, window: Window | None, state: Recurrence | None) -> None:
         self._probe, self._runner, self._pool, self._window, self._state = probe, runner, pool, window, state
         self.graph: Any = None  # the runner that has replayed this pass, if one has
+        self._viewed: tuple[Any, int, list[Tensor]] = None, 0, []  # the last replay's; a graph's buffers never move
         self._gaps: set[str] = set()
 
     def _unread(self, why: str) -> None:
@@ -85,9 +88,9 @@ class Steps:
 
     def _given(self, scheduled: Scheduled) -> Given:
         try:
-            prepared = Prepared(self._runner.attn_backend, scheduled.mode)
-            if self.graph is not None and not prepared.direct:
+            if self.graph is not None and not is_direct(self._runner.attn_backend, scheduled.mode):
                 return graphs.replayed(self.graph).given()
+            prepared = Prepared(self._runner.attn_backend, scheduled.mode)
             given = prepared.given()
             if prepared.is_among(scheduled.leftovers):
                 raise Unread("a step kept its block table where it is not read, as a full prefill graph does")
@@ -96,28 +99,39 @@ class Steps:
             self._unread(str(unread))
             return Given([], [])
 
-    def record(
-        self, batch: Any, scheduled: Scheduled, numbers: list[int], ended: Collection[int], warm_ups: Collection[int]
-    ) -> tuple[int, Batch]:
+    def record(self, batch: Any, scheduled: Scheduled, roster: Roster, warm_ups: Collection[int]) -> tuple[int, Batch]:
         """Call once the pass is enqueued. Returns the step's number, and what it was given."""
         given, requests = self._given(scheduled), scheduled.requests
-        inputs, size = batch, len(batch.out_cache_loc)
-        if self.graph is not None:  # it reads buffers of its own, with rows of padding
-            inputs, size = self.graph.buffers, self.graph.bs * (scheduled.drafts or 1)
-        tokens, positions = inputs.input_ids[:size], inputs.positions[:size]
+        if self.graph is None:
+            size = len(batch.out_cache_loc)
+            tokens, positions, writes = _inputs(batch, size)
+        else:  # it reads buffers of its own, with rows of padding
+            buffers, size = self.graph.buffers, self.graph.bs * (scheduled.drafts or 1)
+            if self._viewed[0] is not buffers or self._viewed[1] != size:
+                self._viewed = buffers, size, _inputs(buffers, size)
+            tokens, positions, writes = self._viewed[2]
         if scheduled.drafts:
             tokens, positions = drafts.in_line(tokens, positions, scheduled.spans()[0], scheduled.drafts)
 
-        tables = [scheduled.tables(self._pool, inputs.out_cache_loc[:size], scheduled.rows, given.full)]
+        tables = [scheduled.tables(self._pool, writes, scheduled.rows, given.full)]
         if window := self._window:
             if given.window is None:
                 self._unread("this attention backend's table for the sliding window is not read")
             writes = scheduled.window_writes if given.window_writes is None else given.window_writes[:size]
             tables.append(scheduled.tables(window.pool, writes, scheduled.window_rows, given.window or [], window.size))
 
-        rows = [request.kv.req_pool_idx or 0 for request in requests]
         asked = lambda: scheduled.longest, lambda row: tokens_of(requests[row])
-        step = Batch(numbers, tokens, positions, scheduled.bounds, tables, *asked, rows, ended, warm_ups)
+        step = Batch(
+            roster.numbers,
+            tokens,
+            positions,
+            scheduled.bounds,
+            tables,
+            *asked,
+            roster.table_rows,
+            roster.ended,
+            warm_ups,
+        )
         number = self._probe.step(step, lane=not scheduled.decoding)
         if self._state:
             self._state.record(number, step, self._states(batch, scheduled, given))

@@ -15,6 +15,7 @@ from kvforensics.probe import hooks
 from kvforensics.probe.hooks import Hook
 from kvforensics.probe.line import Line, report_unrecorded
 from kvforensics.probe.link import open_links
+from kvforensics.probe.reserve import reserve
 from kvforensics.probe.source import Source, describe
 
 TESTED_VERSION = "5.27.1"
@@ -22,6 +23,7 @@ TESTED_VERSION = "5.27.1"
 _PROCESSOR, _ALLOCATOR, _OFFLOADER = "ContinuousBatchProcessor", "CacheAllocator", "OffloadingManager"
 _HOMES = {
     _PROCESSOR: "continuous_api",
+    "ContinuousBatchingManager": "continuous_api",
     "BackgroundThreadStatus": "continuous_api",
     "Scheduler": "scheduler",
     "ModelRunner": "model_runner",
@@ -35,6 +37,8 @@ _START = Hook(_PROCESSOR, "prepare_next_batch", (), Session.prepare_next_batch)
 _ALLOCATE = Hook(
     "FullAttentionCacheAllocator", "allocate_cache_to_request", ("request_id", "past_length", "query_length"), None
 )
+_TAKE = Hook("CachePool", "get_free_blocks", ("index", "num_blocks"), None)
+_SIZE = Hook("ContinuousBatchingManager", "_get_batch_processor", (), None)
 _HOOKS = [
     Hook(_PROCESSOR, "_generation_step", ("model",), Session.generation_step),
     Hook(_PROCESSOR, "_handle_request_error", ("error", "state"), Session.handle_request_error),
@@ -77,7 +81,7 @@ def _classes(package: ModuleType) -> dict[str, Any]:
 
 
 def refusal(package: ModuleType) -> str | None:
-    if moved := hooks.moved(_classes(package), [_START, _ALLOCATE, *_HOOKS]):
+    if moved := hooks.moved(_classes(package), [_START, _ALLOCATE, _TAKE, _SIZE, *_HOOKS]):
         return (
             f"Transformers {transformers.__version__} is not supported, as {moved[0]} has changed; use {TESTED_VERSION}"
         )
@@ -91,7 +95,8 @@ def install(package: ModuleType) -> None:
     owners = _classes(package)
     for hook in (_START, *_HOOKS):
         hooks.attach(owners[hook.owner], hook, lambda part: None if part is None else _sessions.get(part))
-    _watch_allocation(owners[_ALLOCATE.owner])
+    _watch_allocation(owners[_TAKE.owner])
+    hooks.always(owners[_SIZE.owner], _SIZE.method, _reserve)
     hooks.always(owners[_PROCESSOR], _START.method, _turn)
     hooks.always(owners["Scheduler"], "add_waiting_request", _note_request)
     os.register_at_fork(after_in_child=_forget_parent)
@@ -148,22 +153,23 @@ def _end(begun: list[Session]) -> None:
     begun.clear()
 
 
+def _reserve(manager: Any) -> None:
+    reserve(manager.model.device)
+
+
 def _watch_allocation(owner: Any) -> None:
     """The engine calls this for every request at every step, so it gets a wrapper as thin as can be."""
-    original = owner.allocate_cache_to_request
+    original = owner.get_free_blocks
 
     @functools.wraps(original)
-    def allocate_cache_to_request(self: Any, request_id: str, past_length: int, query_length: int) -> None:
-        if not open_links:
-            original(self, request_id, past_length, query_length)
-            return
-        table = self.block_table.get(request_id)
-        before = len(table) if table else 0
-        original(self, request_id, past_length, query_length)
-        if (not before or len(table) > before) and (session := _sessions.get(self)) and session.source.link.open:
+    def get_free_blocks(self: Any, index: int, num_blocks: int) -> Any:
+        blocks = original(self, index, num_blocks)
+        if blocks and open_links and (session := _sessions.get(self)) and session.source.link.open:
             try:
-                session.allocated(self, request_id, self.block_table[request_id][before:])
+                if caller := hooks.calling(_ALLOCATE.method):  # a fork's blocks have a hook of their own
+                    session.allocated(caller["self"], caller["request_id"], blocks)
             except Exception as error:
-                session.source.fail(f"the hook on allocate_cache_to_request failed ({describe(error)})")
+                session.source.fail(f"the hook on get_free_blocks failed ({describe(error)})")
+        return blocks
 
-    owner.allocate_cache_to_request = allocate_cache_to_request
+    owner.get_free_blocks = get_free_blocks

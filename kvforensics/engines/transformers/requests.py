@@ -3,9 +3,12 @@
 Clients choose and reuse ids, so a sequence is known by its state object. The allocators know only the id.
 """
 
+import operator
 from typing import Any
 
 from kvforensics.probe.probe import Probe
+
+_STATE = operator.attrgetter("state")
 
 
 class Requests:
@@ -15,6 +18,7 @@ class Requests:
         self._states: dict[int, Any] = {}  # held, so that no id() is used twice
         self._by_name: dict[str, int] = {}
         self._names: dict[int, str] = {}
+        self._batch: tuple[list[Any], list[int]] = [], []  # the last, until a state's number changes
 
     def arrive(self, name: str, prompt_length: int, parent: int = 0, **labels: Any) -> int:
         number = self._probe.arrive(name, prompt_length, self._context, parent, **labels)
@@ -24,6 +28,8 @@ class Requests:
         return number
 
     def bind(self, number: int, state: Any) -> int:
+        if number in self._states or self.knows(state):
+            self._batch = [], []
         if number in self._states:
             del self._by_state[id(self._states[number])]
         self._by_state[id(state)], self._states[number] = number, state
@@ -44,10 +50,12 @@ class Requests:
         return self.bind(number, state)
 
     def of_batch(self, scheduled: list[Any]) -> list[int]:
-        try:
-            return [self._by_state[id(future.state)] for future in scheduled]
-        except KeyError:
-            return [self.of_state(future.state) for future in scheduled]
+        states, numbers = self._batch
+        if len(states) != len(scheduled) or not all(map(operator.is_, map(_STATE, scheduled), states)):
+            states = list(map(_STATE, scheduled))
+            numbers = [self._by_state.get(id(state)) or self.of_state(state) for state in states]
+            self._batch = states, numbers
+        return numbers
 
     def of_name(self, name: str, scheduler: Any) -> int:
         """0 for the engine's own warm-up requests, which never arrive."""
@@ -60,7 +68,7 @@ class Requests:
     def end(self, number: int, status: str) -> None:
         if number not in self._names:
             return
-        name = self._names.pop(number)
+        name, self._batch = self._names.pop(number), ([], [])
         if self._by_name.get(name) == number:
             del self._by_name[name]
         if number in self._states:

@@ -88,6 +88,17 @@ class Blocks:
         if group != _UNKNOWN:
             self.on(Kind.ALLOC, request, blocks)
 
+    def grow(self, requests: list[int], blocks: list[int]) -> None:
+        """One block for each request, where there is only one group."""
+        watched = self.watched.get(0)
+        if watched is None or watched.recurrence or watched.group.block != watched.pool.page:
+            for request, block in zip(requests, blocks, strict=True):
+                self.allocate(request, 0, [block])
+            return
+        for request, block in zip(requests, blocks, strict=True):
+            self._groups[block], self.holders[block] = 0, request
+        self._probe.grow(watched.pool, np.array(requests), np.array(blocks))
+
     def fork(self, request: int, shared: int, own: int) -> None:
         """A hit ended within a block. The request holds that one until the worker has copied it."""
         self._forks[shared, own] = request

@@ -20,6 +20,7 @@ from kvforensics.probe import hooks
 from kvforensics.probe.hooks import Hook
 from kvforensics.probe.line import Line, report_unrecorded
 from kvforensics.probe.points import Engine, point
+from kvforensics.probe.reserve import reserve
 from kvforensics.probe.source import Source, describe
 
 _VLLM = Engine("vLLM", __version__, "0.29.0 or 0.35.0", "vllm.v1")
@@ -35,7 +36,7 @@ _SCHEDULER_POINTS = [
     point(_SCHEDULER, "finish_requests", Journal.settle),
     point(_SCHEDULER, "_free_request", Journal.free_request, "request"),
     point(_SCHEDULER, "_update_from_kv_xfer_finished", Journal.transfers_finished, "kv_connector_output"),
-    point(_MANAGER, "allocate_slots", Journal.allocate_slots, "request"),
+    point(_MANAGER, "allocate_slots", None, "request"),  # the hooks on the block pool look for it
     point(_MANAGER, "free", Journal.free, "request"),
     point(_MANAGER, "pop_blocks_for_free", Journal.pop_blocks_for_free, "request"),
     point(_MANAGER, "remove_skipped_blocks", Journal.remove_skipped_blocks, "request_id"),
@@ -115,6 +116,7 @@ def install(module: ModuleType) -> None:
         _after(module.EngineCore, "__init__", _start_scheduler)
         arrivals.watch(module.EngineCore)
     else:
+        _after(module.WorkerWrapperBase, "init_device", _reserve)
         _after(module.WorkerWrapperBase, "initialize_from_config", _start_worker)
 
 
@@ -195,6 +197,11 @@ def _start_scheduler(core: Any) -> str | None:
     weakref.finalize(core.scheduler, line.close)
     line.turn()
     return None
+
+
+def _reserve(wrapper: Any) -> None:
+    """vLLM counts what is taken between here and its profile run."""
+    reserve(torch.device(wrapper.worker.device or "cpu"))
 
 
 def _start_worker(wrapper: Any) -> str | None:

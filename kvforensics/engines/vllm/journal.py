@@ -12,7 +12,7 @@ from typing import Any
 
 from kvforensics.engines.vllm import arrivals
 from kvforensics.events.model import Event, Kind
-from kvforensics.probe.hooks import Watch
+from kvforensics.probe.hooks import Watch, calling
 from kvforensics.probe.line import Line
 
 ATTRIBUTE = "_kvforensics_journal"  # None while the scheduler is not being recorded
@@ -45,8 +45,8 @@ class Journal:
         self._entries: list[Entry] = [("start", server)]
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._arrived = self._live = self._losses = 0
-        self._claimant = 0  # the request for which the block pool is being called; others' pins are no claims
-        self._fresh: list[int] = []
+        self._freeing: Any = None  # the request whose blocks are being freed
+        self._fresh: tuple[Any, list[Any]] = None, []  # a request, and the blocks that it has just been allocated
         self._loads: dict[str, tuple[int, int]] = {}
         for request in scheduler.requests.values():
             number = self._arrive(request, after_gap=True)
@@ -85,6 +85,7 @@ class Journal:
         return self._arrived
 
     def _end(self, request: Any) -> int:
+        self._note_allocation()
         number, self._live = self._numbers[request], self._live - 1
         self._entries.append(("end", number, request.request_id, _STATUSES.get(request.status.name, "finished")))
         return number
@@ -103,6 +104,7 @@ class Journal:
 
     def schedule(self, scheduler: Any) -> Watch:
         output = yield
+        self._note_allocation()
         cached = output.scheduled_cached_reqs
         starts = {each.req_id: each.num_computed_tokens for each in output.scheduled_new_reqs}
         if resumed := getattr(cached, "resumed_req_ids", None):
@@ -133,29 +135,47 @@ class Journal:
 
     # Claims
 
+    def _claimant(self) -> Any:
+        """The request for which the block pool is being called. Others' pins are no claims."""
+        request = (calling("allocate_slots") or {}).get("request") if self._freeing is None else self._freeing
+        if request is not None and request is not self._fresh[0]:
+            self._note_allocation()
+        return request
+
+    def _note_allocation(self) -> None:
+        """Once the request's tables have its fresh blocks, and before anything else can befall those."""
+        (request, fresh), self._fresh = self._fresh, (None, [])
+        if not fresh:
+            return
+        number, name = self._numbers[request], request.request_id
+        tables = [
+            each.req_to_blocks.get(name, [])
+            for each in self._scheduler.kv_cache_manager.coordinator.single_type_managers
+        ]
+        if len(tables) == len(fresh) == 1 and tables[0] and tables[0][-1] is fresh[0]:  # as in a decode step
+            if not self._entries or self._entries[-1][0] != "grow":
+                self._entries.append(("grow", [], []))
+            self._entries[-1][1].append(number)
+            self._entries[-1][2].append(fresh[0].block_id)
+            return
+        for group, taken in enumerate(_by_group(_ids(fresh), tables)):
+            if taken:
+                self._entries.append(("allocate", number, group, taken))
+
     def free(self, manager: Any, request: Any) -> Watch:
-        self._claimant = self._numbers[request]
+        self._note_allocation()
+        self._freeing = request
         try:
             yield
         finally:
-            self._claimant = 0
+            self._freeing = None
 
     def remove_skipped_blocks(self, manager: Any, request_id: str) -> Watch:
         yield from self.free(manager, self._scheduler.requests[request_id])
 
-    def allocate_slots(self, manager: Any, request: Any) -> Watch:
-        self._fresh = []
-        yield from self.free(manager, request)
-        if self._fresh:
-            tables = [
-                each.req_to_blocks.get(request.request_id, []) for each in manager.coordinator.single_type_managers
-            ]
-            for group, taken in enumerate(_by_group(self._fresh, tables)):
-                if taken:
-                    self._entries.append(("allocate", self._numbers[request], group, taken))
-
     def pop_blocks_for_free(self, manager: Any, request: Any) -> Watch:
         """The pool gets them back later, once the steps in flight are done. A worker runs those first anyway."""
+        self._note_allocation()
         self._claim(Kind.RELEASE, self._numbers[request], (yield))
 
     def allocate_new_computed_blocks(self, coordinator: Any, name: str, hits: Any, local: int, external: int) -> Watch:
@@ -164,7 +184,7 @@ class Journal:
         yield
 
     def apply_cow(self, manager: Any, request_id: str, index: int, shared: Any, own: Any) -> Watch:
-        self._entries.append(("fork", self._claimant, shared.block_id, own.block_id))
+        self._entries.append(("fork", self._numbers[self._claimant()], shared.block_id, own.block_id))
         yield
 
     def _claim(self, kind: Kind, number: int, blocks: Iterable[Any]) -> None:
@@ -173,18 +193,18 @@ class Journal:
 
     def get_new_blocks(self, pool: Any) -> Watch:
         blocks = yield
-        if self._claimant:
-            self._fresh += _ids(blocks)
+        if (request := self._claimant()) is not None:
+            self._fresh = request, self._fresh[1] + blocks
 
     def touch(self, pool: Any, blocks: Any) -> Watch:
-        if self._claimant:
-            self._claim(Kind.SHARE, self._claimant, blocks)
+        if (request := self._claimant()) is not None:
+            self._claim(Kind.SHARE, self._numbers[request], blocks)
         yield
 
     def free_blocks(self, pool: Any, blocks: Iterable[Any]) -> Watch:
-        if self._claimant:
+        if (request := self._claimant()) is not None:
             # A copy, as the engine has yet to use its iterator. It frees a table from the end.
-            self._claim(Kind.RELEASE, self._claimant, list(copy.copy(blocks))[::-1])
+            self._claim(Kind.RELEASE, self._numbers[request], list(copy.copy(blocks))[::-1])
         yield
 
     def reset_prefix_cache(self, pool: Any) -> Watch:

@@ -41,6 +41,7 @@ class Recording:
         self.idler = Idler(self.probe, runner.engine.device)
         self._adapters = Adapters(_parts)
         self._numbers: dict[str, int] = {}
+        self._batch: tuple[list[str], list[int]] = [], []  # the last, until a name is given anew
         self._adapter_ids: dict[int, int] = {}  # by request
         self._unidentified: dict[int, list[int]] = {}  # this step's admissions with an adapter, and their tokens
         self._turns = 0
@@ -74,10 +75,15 @@ class Recording:
                 self.probe.hazard("kv-kept-across-weight-update")
             self._has_cache, self._has_old_cache, inputs = True, False, self._runner.inputs()
             # In a pipeline a request runs at every so many turns of the scheduler.
-            self.steps.record(inputs, [self._numbers[name] for name in inputs.names], self._turns % self._stages)
+            self.steps.record(inputs, self._of_batch(inputs.names), self._turns % self._stages)
         self._turns += 1
         self._connector.after_saves(output.kv_connector_metadata)
         self.rest()
+
+    def _of_batch(self, names: list[str]) -> list[int]:
+        if names != self._batch[0]:
+            self._batch = list(names), [self._numbers[name] for name in names]
+        return self._batch[1]
 
     def rest(self) -> None:
         """Call when the probe is given back to the engine, which may not come again if it has no request."""
@@ -102,6 +108,7 @@ class Recording:
 
     def _arrive(self, number: int, name: str, prompt_length: int, adapter: int, labels: dict[str, Any]) -> None:
         self._numbers[name] = self.probe.arrive(name, prompt_length, None if adapter else "", number=number, **labels)
+        self._batch = [], []
         if adapter:
             self._adapter_ids[number] = adapter
 
@@ -119,6 +126,9 @@ class Recording:
 
     def _allocate(self, number: int, group: int, blocks: list[int]) -> None:
         self._blocks.allocate(number, group, blocks)
+
+    def _grow(self, numbers: list[int], blocks: list[int]) -> None:
+        self._blocks.grow(numbers, blocks)
 
     def _claim(self, number: int, kind: int, blocks: list[int]) -> None:
         self._blocks.on(Kind(kind), number, blocks)
