@@ -82,7 +82,7 @@ def encode_answer(answer: Answer) -> bytes | None:
     size = _HEAD.size + len(head) + len(remote.stamps.context) * _SLOT_BYTES
     if len(head) > _MAX_HEAD_BYTES or size > MAX_ANSWER_BYTES:
         return None
-    columns = (getattr(remote.stamps, name).astype(dtype).tobytes() for name, dtype in _COLUMNS.items())
+    columns = (np.ascontiguousarray(getattr(remote.stamps, name), dtype).data for name, dtype in _COLUMNS.items())
     return b"".join([_HEAD.pack(len(head)), head, *columns])
 
 
