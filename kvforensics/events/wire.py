@@ -97,9 +97,11 @@ class Ring:
 
     def _put(self, offset: int, data: bytes) -> None:
         start = _HEADER_BYTES + offset % self.capacity
-        before_wrap = min(len(data), len(self._memory) - start)
-        self._memory[start : start + before_wrap] = data[:before_wrap]
-        self._memory[_HEADER_BYTES : _HEADER_BYTES + len(data) - before_wrap] = data[before_wrap:]
+        before_wrap = len(self._memory) - start
+        if len(data) > before_wrap:
+            self._memory[_HEADER_BYTES : _HEADER_BYTES + len(data) - before_wrap] = data[before_wrap:]
+            data = data[:before_wrap]
+        self._memory[start : start + len(data)] = data
 
     def _get(self, offset: int, length: int) -> bytes:
         start = _HEADER_BYTES + offset % self.capacity

@@ -15,7 +15,6 @@ from kvforensics.events.runs import Array, expand, to_runs
 from kvforensics.probe.hashing import Hasher
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.reserve import reserve
-from kvforensics.probe.rings import Lease
 from kvforensics.probe.source import Source
 
 _SWEEP_EVERY = 8
@@ -120,10 +119,9 @@ class BytesWitness:
                     memory.work.copy(sheet.host, sheet.twin)
                 finally:
                     done = memory.fence(sheet)
-            landed = partial(self._looked, pool, self.step, slots, suspected, sheet)
-            self._source.landing.submit([sheet.host], landed, done)
+            self._source.landing.expect(sheet, done, partial(self._looked, pool, self.step, slots, suspected))
 
-    def _looked(self, pool: Pool, step: int, slots: Array, suspected: Array | None, sheet: Lease, words: Array) -> None:
+    def _looked(self, pool: Pool, step: int, slots: Array, suspected: Array | None, words: Array) -> None:
         _, sums, nans = words.reshape(3, -1)
         # A look that waited its turn on the device may have been overtaken by a transfer.
         if np.count_nonzero(moving := self._open_transfers[pool][slots] != 0):

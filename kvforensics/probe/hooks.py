@@ -84,8 +84,10 @@ def attach(owner: Any, hook: Hook, find: Callable[[Any], Watcher | None]) -> Non
             return original(*args, **kwargs)
         watching = None
         try:
-            by_name = [kwargs.get(each.name, each.default) for each in expected[len(args) :]]
-            started = watch(watcher, *args[: len(expected)], *by_name)
+            arguments = args[: len(expected)]
+            if len(args) < len(expected):
+                arguments += tuple(kwargs.get(each.name, each.default) for each in expected[len(args) :])
+            started = watch(watcher, *arguments)
             next(started)
             watching = started
         except StopIteration:

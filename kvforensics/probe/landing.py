@@ -4,8 +4,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from kvforensics.events.runs import Array
+
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from kvforensics.probe.rings import Lease
 
 MAX_WAITING = 100_000
 
@@ -32,9 +36,14 @@ class Landing:
         self.waiting: deque[tuple[Marker | None, Sequence[Tensor], Callable[..., object]]] = deque()
         self.running = False
 
-    def submit(self, tensors: Sequence["Tensor"], callback: Callable[..., object], done: Marker | None = None) -> None:
-        """With `done`, the tensors are the host's already, and it says when the device has filled them."""
-        copies, marker = start_copy(tensors) if done is None else (tensors, done)
+    def submit(self, tensors: Sequence["Tensor"], callback: Callable[..., object]) -> None:
+        self._queue(*start_copy(tensors), callback)
+
+    def expect(self, sheet: "Lease", done: Marker | None, callback: Callable[[Array], object]) -> None:
+        """The device is filling the sheet's words on the host. On a CPU, there is no `done` to wait for."""
+        self._queue((), done or start_copy([sheet.host])[1], lambda: callback(sheet.array.copy()))
+
+    def _queue(self, copies: Sequence["Tensor"], marker: Marker | None, callback: Callable[..., object]) -> None:
         if marker is None and not self.waiting:
             self._run(copies, callback)
         elif len(self.waiting) >= MAX_WAITING:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvforensics.events.model import ABANDONED, Event, Kind
@@ -30,7 +31,7 @@ class Probe:
         self._lanes: dict[int, StepRecorder] = {}
         self.copies = Copies(source, self._witness)
         self._pools: list[Pool] = []
-        self._requests = 0
+        self._requests, self._captured = 0, False
         self._snapshot: Snapshot | None = None
         self.turn = 0  # the engine's own count of steps, where the adapter of an engine with ranks gives it
 
@@ -194,6 +195,13 @@ class Probe:
 
     def step(self, batch: Batch, lane: int = 0) -> int:
         """Returns the step's number. Where batches take turns, each is compared with the last in its lane."""
+        # Even asking whether an event has passed would spoil a capture.
+        if batch.tokens.is_cuda and torch.cuda.is_current_stream_capturing():
+            self._captured = True
+            return self._witness.step
+        if self._captured:
+            self._captured = False
+            self.source.skip("a step was captured in a CUDA graph, where the probe does nothing")
         if self._snapshot and self._snapshot.consider(self.turn or self._witness.step + 1, batch):
             self._snapshot = None
         if lane not in self._lanes:

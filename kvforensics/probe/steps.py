@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from kvforensics.events.runs import Array
@@ -26,7 +25,6 @@ from kvforensics.probe.translation import Step, Translation
 
 _FULL = f"a batch's block tables did not fit the probe's copy of them; raise {SHADOW_MIB}"
 _OVERRUN = "a step's block tables were longer, or changed in more places, than there was room to report"
-_CAPTURED = "a step was captured in a CUDA graph, where the probe does nothing"
 
 _spaces: "weakref.WeakKeyDictionary[BytesWitness, Space]" = weakref.WeakKeyDictionary()  # a probe's lanes share one
 
@@ -58,22 +56,14 @@ class StepRecorder:
         self._previous: Step | None = None
         self._losses = self._losses_landed = source.losses
         self._in_step = True  # whether the host's shadows are the device's
-        self._captured = False
 
     def record(self, batch: Batch) -> None:
         """Call on the engine's stream, once the forward pass is enqueued."""
         self._witness.start_step()
         self._forgotten = None
-        device = batch.tokens.device
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            self._captured = True
-            return
-        if self._captured:
-            self._captured = False
-            self._source.skip(_CAPTURED)
         if self._source.congested or not batch.requests:
             return
-        memory = reserve(device)
+        memory = reserve(batch.tokens.device)
         if anew := self._losses != self._source.losses or not self._shadows:
             self._start_anew(memory, batch)
         rows = None
@@ -129,7 +119,7 @@ class StepRecorder:
             work.copy(sheet.host, sheet.twin)
         finally:
             done = memory.fence(sheet, *logs)
-        self._source.landing.submit([sheet.host], functools.partial(landed, sheet, logs), done)
+        self._source.landing.expect(sheet, done, functools.partial(landed, logs))
 
     def forget(self, requests: list[int]) -> None:
         """They have run a step that was recorded elsewhere, so this one's last is no longer theirs."""
@@ -137,9 +127,7 @@ class StepRecorder:
             self._requests = [0 if request in gone else request for request in self._requests]
         self._forgotten = requests
 
-    def _landed(
-        self, step: Step, anew: bool, sections: list[Section], sheet: Lease, logs: list[Lease], words: Array
-    ) -> None:
+    def _landed(self, step: Step, anew: bool, sections: list[Section], logs: list[Lease], words: Array) -> None:
         previous, self._previous = self._previous, None
         following, self._in_step = self._in_step or anew, False
         pools = [section.landed(words, log.array) for section, log in zip(sections, logs, strict=True) if following]

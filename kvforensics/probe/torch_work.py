@@ -23,13 +23,12 @@ _PIECE_ENTRIES = 1 << 18  # bounds the temporary memory taken from the engine's 
 
 def _spread(counts: Array, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
     """A row and a column for each of `counts[row]` columns of each row, in pieces."""
-    stops = np.cumsum(counts)
-    for start in range(0, int(stops[-1]), _PIECE_ENTRIES):
-        shares = np.diff(stops.clip(start, start + _PIECE_ENTRIES), prepend=start)
-        rows = np.arange(len(counts)).repeat(shares)
-        pairs = np.stack([rows, np.arange(start, start + len(rows)) - (stops - counts).repeat(shares)])
-        on_device = torch.from_numpy(pairs).to(device, non_blocking=True)
-        yield on_device[0], on_device[1]
+    bounds = np.append(0, np.cumsum(counts))
+    total, on_device = int(bounds[-1]), torch.from_numpy(bounds).to(device, non_blocking=True)
+    for start in range(0, total, _PIECE_ENTRIES):
+        places = torch.arange(start, min(total, start + _PIECE_ENTRIES), device=device)
+        rows = torch.searchsorted(on_device[1:], places, right=True)
+        yield rows, places - on_device.index_select(0, rows)
 
 
 class TorchWork:

@@ -1,5 +1,7 @@
 """What a step asks of the device, counted without one."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -56,6 +58,18 @@ def test_a_steady_step_is_four_launches_and_copies_the_same_at_any_context(monke
     assert [names for names, _ in costs] == 2 * [*[step] * 6, step + sweep]
     assert costs[:6] == costs[7:13]
     assert costs[0][1] < 4096
+
+
+def test_a_step_within_a_graphs_capture_touches_nothing_and_becomes_a_gap(monkeypatch):
+    engine = Engine("cpu", "packed")
+    request = engine.admit()
+    with monkeypatch.context() as capturing:
+        capturing.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        capturing.setattr(engine.probe.source, "landing", None)
+        engine.probe.step(engine.batch({request: 3})._replace(tokens=SimpleNamespace(is_cuda=True)))
+    engine.step({request: 1})
+    assert engine.recorded()[0] == engine.truth
+    assert ["CUDA graph" in why for why in engine.gaps()] == [True]
 
 
 def test_torchs_version_needs_no_value_from_the_device():

@@ -109,7 +109,7 @@ def test_nothing_is_launched_while_a_graph_is_captured(memory):
         engine.probe.step(batch)
     graph.replay()
     engine.step({request: 1})
-    assert [step for step, _ in engine.recorded()[0]] == [1, 3]
+    assert [step for step, _ in engine.recorded()[0]] == [1, 2]
     assert ["CUDA graph" in why for why in engine.gaps()] == [True]
 
 

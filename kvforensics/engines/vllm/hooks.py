@@ -143,7 +143,7 @@ def _attach(side: str) -> str | None:
     points = {_SCHEDULER: _SCHEDULER_POINTS, _WORKER: _WORKER_POINTS}.get(side) or _RUNNERS[side][1]
     if why := _VLLM.refusal([_WRAPPER] * (side == _WORKER) + points):
         return why
-    _VLLM.attach(points + _NEWER_WORKER_POINTS * (side == _WORKER), lambda part: _watchers.get(part))
+    _VLLM.attach(points + _NEWER_WORKER_POINTS * (side == _WORKER), _watchers.get)
     owner = _VLLM.find(_WRAPPER[0].owner if side == _WORKER else side)
     if side == _SCHEDULER:
         hooks.always(owner, "add_request", _turn)
