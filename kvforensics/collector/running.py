@@ -26,7 +26,6 @@ from kvforensics.store import folder as capture_folder
 
 _POLL_SECONDS, _STANDBY_POLL_SECONDS = 0.01, 0.05
 _STALL_SECONDS = 5.0
-_COMMIT_SECONDS = 0.11  # a little more than the ledger leaves between commits
 _FIRST_RETRY, _LONGEST_RETRY = 0.5, 10.0
 
 
@@ -79,8 +78,7 @@ class Run(Observer):
         if message["command"] != "status":
             reply = self._switch.answer(caller, message)
             if message["command"] == "stop":  # so that all is on disk when the command returns
-                time.sleep(_COMMIT_SECONDS)
-                self._ledger.upkeep()
+                self._ledger.commit()
             return reply
         status, storage = self._status(), self._ledger.storage()
         return {

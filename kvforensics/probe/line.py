@@ -13,7 +13,7 @@ from kvforensics.probe.source import Source, describe, warn
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 3600.0  # seconds, after a recording that failed
 _REPORT_SECONDS = 0.5
-_EARLY = "the engine served unrecorded before its collector was there"
+_EARLY = "the engine served unrecorded before it joined a recording"
 _STOPPED = "the engine went unrecorded between a stop and a start"
 _GONE = "the engine went unrecorded while its collector was gone"
 _FAILED = "the engine went unrecorded after its recording had failed"

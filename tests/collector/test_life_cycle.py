@@ -82,7 +82,7 @@ def test_a_sidecar_may_start_late_die_and_come_back(tmp_path, sockets):
     capture = kvforensics.open(tmp_path)
     assert found(capture) == [THEFT]
     assert [why.partition(":")[0] for why in capture.gaps.why] == [
-        "the engine served unrecorded before its collector was there",
+        "the engine served unrecorded before it joined a recording",
         "the capture was not closed",
         "the engine went unrecorded while its collector was gone",
     ]

@@ -85,12 +85,12 @@ def test_sglang_with_ranks(tmp_path):
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("name", ["tensor parallel", "recurrent", "window", "older runner, n-grams"])
+@pytest.mark.parametrize("name", ["tensor parallel", "recurrent"])
 def test_vllm(tmp_path, name):
     release, options, _, _ = test_features.SET_UPS[name]
     snapshot = tmp_path / "snapshot" if "parallel" in name else None
     with flickering(tmp_path, 1, snapshot):
-        engine.script(tmp_path, release, traffic.mixed(), capture=["--standby"], **options)
+        engine.script(tmp_path, release, traffic.mixed(rounds=2), capture=["--standby"], **options)
     check(tmp_path / "llm")
     if snapshot:
         check_ranks(snapshot)

@@ -84,7 +84,7 @@ def test_an_operator_may_act_at_any_step(engine, tmp_path):
     assert (verdicts["runner"], verdicts["runner-1"], verdicts["bystander"]) == ({"inconclusive"},) * 2 + ({"clean"},)
     gaps = "\n".join(capture.gaps.why)
     assert "between a stop and a start" in gaps and "while its collector was gone" in gaps
-    assert "before its collector was there" not in gaps
+    assert "before it joined a recording" not in gaps
     assert served.errors.count("the collector is gone") in (1, 2), "once for each of the engine's links"
     assert "cannot reach the collector" not in served.errors
 
