@@ -14,6 +14,7 @@ from tests.engines.isolation import isolated
 from tests.engines.sglang import scenarios
 from tests.engines.transformers import plans, test_legal
 from tests.engines.vllm import engine, test_features, traffic
+from tests.engines.vllm.test_connectors import connector
 from tests.support import found
 
 pytestmark = pytest.mark.engine
@@ -94,3 +95,14 @@ def test_vllm(tmp_path, name):
     check(tmp_path / "llm")
     if snapshot:
         check_ranks(snapshot)
+
+
+@pytest.mark.vllm
+def test_vllm_with_a_window_and_a_host_tier(tmp_path):
+    """Which group has a block is not known for one that was allocated before the session."""
+    tier = connector("OffloadingConnector", cpu_bytes_to_use=4 << 20, block_size=32)
+    options = {"model": "window", "blocks": 26, "plants": test_features.stand_ins("offloading")}
+    with flickering(tmp_path, 1):
+        served = engine.script(tmp_path, engine.NEW, traffic.mixed(rounds=2), kv_transfer_config=tier, **options)
+    assert "external hit" in served.noted()
+    check(tmp_path / "llm")
