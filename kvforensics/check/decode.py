@@ -1,6 +1,7 @@
 """A decode step, checked for the whole batch at once where nothing can be wrong.
 
-A request whose table is quiet, and which writes its next token to a slot that it alone holds, reads rightly.
+A request whose table is quiet, and which writes its next token to a slot that it alone holds, reads rightly, or
+unverified if its context is unknown.
 """
 
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ from kvforensics.events.model import FIRST_DIGEST, NO_FINGERPRINT, TOKENS_REPEAT
 def decode(state: State, event: Event) -> Iterable[Event]:
     """Apply the step for the requests that need no closer look, and return plain events for the rest."""
     pool, columns, contexts = state.pools[event.pool], decode_columns(event)[:4], event.digests
+    pool.restamping(columns[3])
     if state.kernels and not pool.has_nan:
         by_request = pool.quiet_from, pool.quiet_to, state.lengths, state.dirty_step, state.unsettled
         known = int(event.ref == TOKENS_REPEATED)
@@ -29,7 +31,8 @@ def decode(state: State, event: Event) -> Iterable[Event]:
     loud = pool.quiet_to[requests] != positions
     loud |= pool.quiet_from[requests] > firsts
     loud |= state.lengths[requests] != (positions + 1 if event.ref == TOKENS_REPEATED else positions)
-    loud |= contexts < FIRST_DIGEST
+    if pool.ring:
+        loud |= contexts < FIRST_DIGEST
     how = pool.how[slots]
     if np.count_nonzero(how):
         overwritten = pool.position[slots]
@@ -55,6 +58,8 @@ def decode(state: State, event: Event) -> Iterable[Event]:
         pool.taint[slots] = 0
     if pool.has_fingerprints:
         pool.fingerprint[slots] = NO_FINGERPRINT
+    if contexts.min() < FIRST_DIGEST:
+        pool.watch(slots[contexts < FIRST_DIGEST], requests[contexts < FIRST_DIGEST])
     pool.note_write(event.step, slots)
     pool.quiet_from[requests] = firsts
     pool.quiet_to[requests] = state.lengths[requests] = positions + 1

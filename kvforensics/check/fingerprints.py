@@ -17,6 +17,7 @@ def fingerprint(state: State, event: Event) -> None:
     known, hidden = pool.fingerprint[slots], pool.context[slots] == UNKNOWN
     if hidden.any():
         restored = slots[hidden & (known == seen)]
+        pool.restamping(restored[pool.shelved[restored] != UNKNOWN])
         pool.context[restored] = pool.shelved[restored]
         pool.shelved[slots[hidden & (known != seen)]] = UNKNOWN
     changed = (known != seen) & (known != NO_FINGERPRINT) & ~hidden

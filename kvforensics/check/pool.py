@@ -16,6 +16,7 @@ PRESUMED = 9  # received from a sender that is not on record
 BY_CACHE = 10  # copied for no request: to or from a lower tier, or into a checkpoint
 
 THE_CACHE = -1  # in `copied_for`
+_SEVERAL = -1  # in `watcher`
 
 # Marks on a slot's claims, cleared when it is next allocated.
 DOUBLED, FREED, UNSURE = 1, 2, 4
@@ -74,11 +75,12 @@ class Pool:
         self.released = column(np.int64)
         self.released_by = column(np.int32)
         self.scratch = column(np.uint8)
+        self.watcher = column(np.int32)  # whose table is quiet only while the stamp stays, with no claim to ensure that
 
         # Rare columns are left alone until something is put in them.
-        self.has_taint = self.has_fingerprints = self.has_nan = self.has_presumed = False
+        self.has_taint = self.has_fingerprints = self.has_nan = self.has_presumed = self.has_watchers = False
 
-        # By request: positions whose slots are held and right, and stay so until `disturb` says otherwise.
+        # By request: positions whose reads have nothing new to tell, until `disturb` says otherwise.
         self.quiet_from: Array = np.zeros(0, np.int64)
         self.quiet_to: Array = np.zeros(0, np.int64)
         self.held: Array = np.zeros(0, np.int64)  # and how many slots it has a claim on
@@ -119,6 +121,21 @@ class Pool:
         """Have the next read of one request, or of all, checked in full."""
         self.quiet_to[slice(None) if request is None else request] = 0
 
+    def watch(self, indices: Array, requests: Array | int) -> None:
+        watchers, self.has_watchers = self.watcher[indices], True
+        self.watcher[indices] = np.where((watchers == 0) | (watchers == requests), requests, _SEVERAL)
+
+    def restamping(self, slots: Slots | Array) -> None:
+        """Call whenever stamps change."""
+        if not self.has_watchers:
+            return
+        indices = slots.indices if isinstance(slots, Slots) else slots
+        if np.count_nonzero(watchers := self.watcher[indices]):
+            self.quiet_to[watchers[watchers > 0]] = self.watcher[indices] = 0
+            if watchers.min() == _SEVERAL:
+                self.disturb()
+                self.watcher[:], self.has_watchers = 0, False
+
     def note_write(self, step: int, slots: Slots | Array) -> None:
         if step != self.step:
             self.step, self.step_writes = step, []
@@ -129,6 +146,7 @@ class Pool:
         return Stamps(*(getattr(self, name)[indices] for name in Stamps._fields))
 
     def restamp(self, indices: Array, stamps: Stamps) -> None:
+        self.restamping(indices)
         for name, values in zip(Stamps._fields, stamps, strict=True):
             getattr(self, name)[indices] = values
         self.has_taint |= bool(stamps.taint.any())

@@ -88,10 +88,25 @@ def _judge(state: State, sequence: Sequence, holding: Holding, previous_read: in
     if quiet.all():
         return
     loud = np.flatnonzero(~quiet)
-    pool.quiet_to[request] = start + loud[0]
-    dirt = _judge_closely(state, sequence, holding, start + loud, expected[loud], right[loud], claims[loud])
+    slots, expected, right, claims = slots[loud], expected[loud], right[loud], claims[loud]
+    # After a gap, whole tables are unverified or unclaimed. Once that is noted, they need no look at each step.
+    noted = _unverified(pool, slots, expected) & (not last.discarded)
+    if sequence.known_since <= pool.last_gap:
+        noted |= right & (claims == NO_CLAIM) & (pool.taint[slots] == 0)
+    if noted.any():
+        pool.watch(slots[noted & (slots != NO_SLOT)], request)
+    if not noted.all():
+        pool.quiet_to[request] = start + loud[~noted][0]
+    dirt = _judge_closely(state, sequence, holding, start + loud, expected, right, claims)
     if dirt:
         taint.on_dirty_read(state, sequence, holding, dirt, previous_read)
+
+
+def _unverified(pool: Pool, slots: Array, expected: Array) -> Array:
+    """Blank or corrupt bytes are wrong whatever the reader's tokens are."""
+    held = pool.context[slots]
+    unverified: Array = (slots == NO_SLOT) | (held == UNKNOWN) | ((expected < FIRST_DIGEST) & (held >= FIRST_DIGEST))
+    return unverified
 
 
 def _judge_closely(
@@ -99,9 +114,7 @@ def _judge_closely(
 ) -> Dirt | None:
     pool, request, seq = holding.pool, holding.request, holding.last_read.seq
     slots = holding.table[positions]
-    held = pool.context[slots]
-    # Blank or corrupt bytes are wrong whatever the reader's tokens are.
-    unverified = (slots == NO_SLOT) | (held == UNKNOWN) | ((expected < FIRST_DIGEST) & (held >= FIRST_DIGEST))
+    unverified = _unverified(pool, slots, expected)
     if unverified.any() and not holding.last_read.discarded:
         state.unverified(request, positions[unverified])
     if sequence.claims_known(pool):

@@ -9,7 +9,7 @@ from kvforensics.check.parcels import Parcel, Parcels
 from kvforensics.check.pool import Pool, Stamps
 from kvforensics.check.results import Hazard, Origin, Results
 from kvforensics.check.sequences import Read, Sequence
-from kvforensics.events.model import TOKENS_REPEATED, UNKNOWN, Event
+from kvforensics.events.model import FIRST_DIGEST, TOKENS_REPEATED, UNKNOWN, Event
 from kvforensics.events.retention import Retention
 from kvforensics.events.runs import NO_RUNS, Array, to_runs, union
 
@@ -88,7 +88,7 @@ class State:
         which = np.repeat(np.arange(len(events)), [len(contexts) for _, _, contexts in decodes])
         keys = requests << 32 | np.array([event.pool for event in events])[which]
         brings_token = np.array([event.ref != TOKENS_REPEATED for event in events])[which]
-        order = np.argsort(keys, kind="stable")
+        order, any_unknown = np.argsort(keys, kind="stable"), contexts.min(initial=FIRST_DIGEST) < FIRST_DIGEST
         self.unsettled[requests] = False
         bounds = [0, *(np.flatnonzero(np.diff(keys[order])) + 1).tolist(), len(order)]
         for entries in (order[start:stop] for start, stop in itertools.pairwise(bounds)):
@@ -100,6 +100,8 @@ class State:
             holding.point(int(positions[first]), slots[entries])
             holding.last_read = Read(event.seq, event.step, int(firsts[last]), stop)
             sequence.note_reads(int(firsts[first]), stop, len(entries))
+            if any_unknown and len(unknown := entries[contexts[entries] < FIRST_DIGEST]):
+                self.unverified(sequence.number, positions[unknown])
 
     def adopt(self, parcel: Parcel, receiver: int) -> Stamps:
         """The parcel's stamps. A request is one writer on both sides of its transfer."""

@@ -19,6 +19,7 @@ def _spread(pool: Pool, indices: Array, request: int, dirt: Dirt) -> None:
     if reached.any():
         pool.taint[indices[reached]] = dirt.origin
         pool.has_taint = True
+        pool.restamping(indices[reached])
         pool.disturb(None if pool.others[indices[reached]].any() else request)
 
 

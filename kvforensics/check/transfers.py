@@ -100,6 +100,7 @@ def _presume(sequence: Sequence, pool: Pool, slots: Array, event: Event) -> None
     unchanged = np.where(old.context == BLANK, seen == ALL_ZERO, (seen == old.fingerprint) & (seen != NO_FINGERPRINT))
     unfilled = unchanged & (old.context != UNKNOWN) & (old.context != expected) & (expected >= FIRST_DIGEST)
     filled = slots[~unfilled]
+    pool.restamping(filled)
     # What came with a transfer that went wrong is nobody's in particular.
     pool.context[filled] = UNKNOWN if unfilled.any() else expected
     pool.writer[filled], pool.position[filled] = sequence.number, event.at + np.flatnonzero(~unfilled)

@@ -38,6 +38,7 @@ def tokens(state: State, event: Event) -> None:
 def write(state: State, event: Event) -> None:
     pool = state.pools[event.pool]
     slots = pool.slots(event.runs)
+    pool.restamping(slots)
     if not event.request:
         _blank(pool, slots)
         slots.put(pool.how, STRAY)
@@ -88,6 +89,7 @@ def clear_rare(pool: Pool, slots: Slots) -> None:
 
 
 def _blank(pool: Pool, slots: Slots, context: int = BLANK) -> None:
+    pool.restamping(slots)
     if np.count_nonzero(slots.take(pool.how)) and (slots.take(pool.owner).any() or slots.take(pool.others).any()):
         pool.disturb()
     slots.put(pool.context, context)

@@ -17,6 +17,7 @@ from kvforensics.events.settings import Settings
 from kvforensics.events.vocabulary import Vocabulary
 from tests.check.histories import POOLS, History, spelled_out
 from tests.check.twin import Twin, listed
+from tests.scenes import arrive, on, pool, read, write
 
 SEEDS = 600
 TWINS_HAZARDS = {"double-allocation", "double-release", "dangling-pointer", "cross-tenant-hit"}
@@ -78,6 +79,22 @@ def test_a_runtime_that_behaves_is_never_accused(both_ways):
         assert {kind for kind, *_ in hazards} <= {"cross-tenant-hit"}, f"seed {seed}"
 
 
+@pytest.mark.parametrize("known", ["nothing", "tokens"])
+def test_what_is_unknown_is_counted_without_a_close_look_at_each_step(known, monkeypatch):
+    looks, judge = [], reads._judge
+    monkeypatch.setattr(reads, "_judge", lambda *arguments: looks.append(judge(*arguments)))
+    events = [pool("a"), arrive("r0", [1, 2]), on("alloc", "r0", 2, 64, "a"), read("r0", 0, 2, pool="a")]
+    events[0]["warm"], first = True, 2 if known == "tokens" else 3
+    events += [
+        {"event": "decode", "pool": "a", "step": at, "rows": [("r0", 7, 0, [0] * at + [at])]} for at in range(first, 40)
+    ]
+    stale = [arrive("r1", [5]), on("alloc", "r1", 0, 1, "a"), write("r1", 0, 1, pool="a"), read("r0", 0, 2, pool="a")]
+    found, unverified, _ = checked([*events, *stale])
+    assert unverified == {"r0": {0, 1} if known == "tokens" else set(range(40))}
+    assert found == {("foreign-read", "stale-pointer", "a", "r0", "r1"): {0}}
+    assert len(looks) <= 3
+
+
 def test_the_histories_reach_every_cause_and_every_kind_that_needs_no_fingerprint():
     keys = [key for seed in range(50) for key in history(seed)[1][0]]
     assert {kind for kind, *_ in keys} == set(KINDS) - {"corrupt-read"}
@@ -87,8 +104,9 @@ def test_the_histories_reach_every_cause_and_every_kind_that_needs_no_fingerprin
 BREAKAGES = [
     (reads._judge, "right = pool.context[slots] == expected", "right = pool.writer[slots] == request"),
     (reads._judge, "quiet &= pool.taint[slots] == 0", "pass"),
-    (reads._judge, "pool.quiet_to[request] = start + loud[0]", "pass"),
-    (reads._judge_closely, "(held == UNKNOWN) |", ""),
+    (reads._judge, "pool.quiet_to[request] = start + loud[~noted][0]", "pass"),
+    (reads._judge, "pool.watch(slots[noted & (slots != NO_SLOT)], request)", "pass"),
+    (reads._unverified, "(held == UNKNOWN) |", ""),
     (reads.table, "pool.quiet_to[event.request] = event.at + changed[0]", "pass"),
     (writes.tokens, "min(quiet_to[event.request], event.at)", "quiet_to[event.request]"),
     (writes.standing, "pool.disturb()", "pass"),
