@@ -49,7 +49,7 @@ class Run(Observer):
 
         info = {**plan.info, "devices": devices.describe()}
         self._ledger = ledger = Ledger(folder, self.settings, digests, info, plan.keep, self._warn)
-        self._live = Live(plan.live, ledger, key, digests.key_id)
+        self._live = Live(replace(plan.live, capture=plan.live.capture or plan.folder), ledger, key, digests.key_id)
         self._started = True
         self._sampler = devices.Sampler(ledger, self._warn)
         evidence = Evidence(ledger) if self.settings.tensors == "findings" else None
