@@ -9,7 +9,8 @@ import nbformat
 import pytest
 
 from kvforensics.cli.main import main
-from tests.scenes import incident, pool
+from tests.collector.flight import ROTATE, Flight, roomy, traffic
+from tests.scenes import A_HAS_LEFT, B_ARRIVES, incident, pool, read
 from tests.support import KEPT, ROOT, imported, kept
 
 pytestmark = pytest.mark.slow
@@ -61,6 +62,15 @@ def test_every_notebook_runs_on_imported_events(tmp_path, events, verdict):
     imported(tmp_path, events)
     outputs = executed(lab(tmp_path / "case", tmp_path / "capture"), NOTEBOOKS)
     assert f">{verdict}</b>" in shown(outputs["triage"])
+
+
+def test_every_notebook_runs_on_a_flight_recorder_that_is_still_writing(tmp_path):
+    flight = Flight(tmp_path / "flight", keep=10**7).feed([roomy(), *A_HAS_LEFT[1:], *traffic(0, 40), ROTATE])
+    flight.feed([*traffic(40, 50), ROTATE, B_ARRIVES, read("b", 0, 4), *traffic(50, 55)]).ledger.commit()
+    (flight.folder / "segment-000001.h5").unlink()
+    outputs = executed(lab(tmp_path / "case", flight.folder), NOTEBOOKS)
+    assert "b (beta) read 4 tokens of a (acme)" in shown(outputs["triage"])
+    assert "still recording" in (tmp_path / "case/postmortem.html").read_text()
 
 
 def test_triage_runs_beside_a_capture_with_no_case(tmp_path):

@@ -63,7 +63,7 @@ class Shelf:
     def _findings(self) -> list[int]:
         """The segments that have one, earliest first. Read each time, as an operator may delete a line."""
         try:
-            listed = _numbers((self._folder / capture_folder.PINNED).read_text(errors="replace").split())
+            listed = _numbers((self._folder / capture_folder.PINNED).read_text("utf-8-sig", "replace").split())
         except OSError:
             listed = []
         return list(dict.fromkeys([*listed, *self._unlisted]))

@@ -166,6 +166,18 @@ def test_format_3_with_labels_for_another_captures_rank_opens_whole():
     assert (set(capture.requests.tenant), capture.requests.request.nunique()) == (set("abcde"), 6)
 
 
+def test_format_4_opens_whole_as_a_run_and_from_its_checkpoint():
+    first, second = sorted(FORMATS.glob("version-4-segment-*.h5"))
+    later = [("foreign-read", "late-write", "b", "a", [[0, 4]]), ("tainted-read", "stale-pointer", "d", "c", [[0, 4]])]
+    run, window = kvforensics.open(first, second), kvforensics.open(second)
+    assert found(run) == [("foreign-read", "stale-pointer", "c", "w", [[0, 4]]), *later]
+    assert found(window) == later
+    assert (len(run.gaps), len(window.gaps), window.devices.name.tolist()) == (0, 0, ["made up"])
+    assert window.block_table("b", step=1).slot.tolist() == [0, 1, 2, 3, 30]
+    kinds = {event.kind for path in (first, second) for event in Segment(path).events()}
+    assert kinds >= {kind for kind in Kind if kind > Kind.REJECT}
+
+
 def test_format_2_opens_whole():
     capture = kvforensics.open(FORMATS / "version-2.h5")
     assert found(capture) == [("foreign-read", "bad-transfer", "b-fault", "a-fault", [[0, 69]])]
