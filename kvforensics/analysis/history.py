@@ -55,7 +55,7 @@ class _History:
     def _inherit(self, event: Event, left: earlier.Leftovers) -> None:
         for index in np.flatnonzero(left.slots == self._slot).tolist():
             self._fingerprint, position = int(left.fingerprint[index]), int(left.position[index])
-            self._add(replace(event, request=int(left.writer[index]), step=0), "write", position, _BEFORE)
+            self._add(replace(event, request=int(left.writer[index]), step=0, time=0.0), "write", position, _BEFORE)
 
     def feed(self, event: Event) -> None:
         if event.pool == self._pool and (left := self._earlier.feed(event)):
@@ -70,7 +70,7 @@ class _History:
             if offsets or (not len(event.runs) and event.pool in (0, self._pool) and event.source == source):
                 self._add(event, "gap", detail=event.info["why"])
         elif offsets and (claim := earlier.claim(event)):
-            self._add(event, _WHAT[claim], detail=_BEFORE)
+            self._add(replace(event, time=0.0), _WHAT[claim], detail=_BEFORE)
         elif event.pool == self._pool and event.kind == Kind.TABLE:
             if offsets or event.request in self.pointers:
                 replaced = range(event.at, event.at + count(event.runs))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from kvforensics.collector.digests import Chain, Digests
-from kvforensics.events.model import UNKNOWN
+from kvforensics.events.model import NO_NUMBERS, UNKNOWN
 from kvforensics.events.runs import Array, grown
 
 _STEPS = 128  # that a row holds before its chain is brought up to date
@@ -17,6 +17,7 @@ class Batch:
         self._rows: dict[int, int] = {}  # by request
         self._chains: dict[int, Chain] = {}  # by row
         self._free: list[int] = []
+        self._last = b"", NO_NUMBERS  # batch, and its rows
         self._sums: Array = np.zeros((0, _STEPS + 1, 2), np.uint64)  # the first is the last that the chain has
         self._added: Array = np.zeros(0, np.int64)
         self._lengths: Array = np.zeros(0, np.int64)
@@ -39,16 +40,23 @@ class Batch:
             chain.sums[chain.length + 1 : chain.length + added + 1] = self._sums[row, 1 : added + 1]
             chain.length += added
             self._free.append(row)
+            self._last = b"", NO_NUMBERS
 
     def keep_only(self, requests: set[int]) -> None:
         for request in self._rows.keys() - requests:
             self.leave(request)
 
-    def extend(self, requests: list[int], positions: Array, tokens: Array, repeated: bool) -> Array:
+    def _rows_of(self, requests: Array) -> Array:
+        if (batch := requests.tobytes()) != self._last[0]:
+            listed = requests.tolist()
+            for request in set(listed).difference(self._rows):
+                self._join(request)
+            self._last = batch, np.fromiter(map(self._rows.__getitem__, listed), np.int64, len(listed))
+        return self._last[1]
+
+    def extend(self, requests: Array, positions: Array, tokens: Array, repeated: bool) -> Array:
         """Each request has this token at this position. If they are `repeated`, it was told so in this step."""
-        for request in set(requests) - self._rows.keys():
-            self._join(request)
-        rows = np.fromiter(map(self._rows.__getitem__, requests), np.int64, len(requests))
+        rows = self._rows_of(requests)
         lengths, added = self._lengths[rows], self._added[rows]
         next_one, same = positions == lengths, (positions == lengths - 1) & repeated
         sums = self._sums[rows, added]
@@ -59,8 +67,8 @@ class Batch:
         ids = np.where(next_one | same, self._digests.of_sums(sums), np.uint64(UNKNOWN))
         earlier = (positions < lengths) & ~same
         for index in np.flatnonzero(earlier | (added == _STEPS)).tolist():
-            self.leave(requests[index])
+            self.leave(request := requests.item(index))
             if earlier[index]:
-                chain, at = self._chain_of(requests[index]), int(positions[index])
+                chain, at = self._chain_of(request), int(positions[index])
                 [ids[index]] = self._digests.extend(chain, at, tokens[index : index + 1])
         return ids

@@ -83,12 +83,13 @@ class SourceIngest:
         self._numbers: dict[int, int] = {}
         self._retention = Retention()
         self._batch = Batch(shared.digests, lambda local: self._request(local).chain)
-        self._last_forgotten = 0
+        self._last_forgotten, self._last_batch = 0, (b"", NO_NUMBERS)
         shared.running.append(self)
         self._store(Event(Kind.SOURCE, info=info))
 
     def renumber(self, numbers: dict[int, int]) -> None:
         self._batch.keep_only(set(self.live))
+        self._last_batch = b"", NO_NUMBERS
         forgotten = [local for local, old in self._numbers.items() if old not in numbers]
         self._last_forgotten = max([self._last_forgotten, *forgotten])
         self._numbers = {local: numbers[old] for local, old in self._numbers.items() if old in numbers}
@@ -128,14 +129,14 @@ class SourceIngest:
             event.numbers = event.numbers if keep_tokens else NO_NUMBERS
         elif event.kind == Kind.DECODE:
             columns = decode_columns(event).copy()
-            requests, repeated = columns[0].tolist(), event.ref == TOKENS_REPEATED
+            requests, repeated = event.numbers[: event.stop], event.ref == TOKENS_REPEATED
             columns[0] = self._ours(requests)
             event.digests = self._batch.extend(requests, columns[1], columns[4], repeated)
             event.numbers = columns[: 5 if keep_tokens else 4].ravel()
         elif event.kind in WITH_SOURCE_POOL and event.ref:
             event.ref = self.pools[event.ref]
         elif event.kind == Kind.GROW:
-            event.numbers = self._ours(event.numbers.tolist())
+            event.numbers = self._ours(event.numbers)
         elif event.kind in (Kind.FINGERPRINT, Kind.TENSOR, Kind.RECEIVE):
             event.digests = digests.of_fingerprints(event.digests)
         elif event.kind == Kind.END and request:
@@ -167,11 +168,15 @@ class SourceIngest:
         event.pool = len(names)
         self._store(event)
 
-    def _ours(self, requests: list[int]) -> Array:
-        try:
-            return np.fromiter(map(self._numbers.__getitem__, requests), np.int64, len(requests))
-        except KeyError:
-            return np.array([self._request(each).number for each in requests], np.int64)
+    def _ours(self, requests: Array) -> Array:
+        """A batch is mostly that of the event before."""
+        if (batch := requests.tobytes()) != self._last_batch[0]:
+            try:
+                numbers = np.fromiter(map(self._numbers.__getitem__, requests.tolist()), np.int64, len(requests))
+            except KeyError:
+                numbers = np.array([self._request(each).number for each in requests.tolist()], np.int64)
+            self._last_batch = batch, numbers
+        return self._last_batch[1]
 
     def _request(self, local: int) -> _Request:
         if local not in self._requests:

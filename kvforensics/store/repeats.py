@@ -1,15 +1,18 @@
 """What a segment leaves out, as it has it already: unchanged fingerprints, and a decode step's new slots."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from kvforensics.events.model import MAX_SLOTS, NO_DIGESTS, NO_NUMBERS, Event, Kind
-from kvforensics.events.runs import Array, expand, grown
+from kvforensics.events.runs import Array, count, expand, grown
 
 KINDS = frozenset((Kind.FINGERPRINT, Kind.RECEIVE, Kind.GROW, Kind.DECODE))
 _SHORTENED = 1  # in `at`, which neither kind uses otherwise
 _SLOT_COLUMN = 3
+
+
+def _short(event: Event, numbers: Array, digests: Array) -> Event:
+    scalars = event.kind, event.request, event.pool, _SHORTENED, event.stop, event.step, event.ref, event.time
+    return Event(*scalars, event.runs, numbers, digests, event.blob, event.info, event.source)
 
 
 class Repeats:
@@ -20,9 +23,7 @@ class Repeats:
         self._grown: dict[int, Array] = {}
 
     def _last_seen(self, event: Event) -> tuple[Array, Array]:
-        low, high = (event.runs.min(), int(event.runs.max())) if len(event.runs) else (0, 0)
-        if low < 0 or high > MAX_SLOTS or (event.runs[:, 1] - event.runs[:, 0]).sum() > MAX_SLOTS:
-            raise ValueError("slots outside any pool")
+        high = int(event.runs.max(initial=0))
         column = self._fingerprints[event.pool] = grown(self._fingerprints.get(event.pool, NO_DIGESTS), high)
         return column, expand(event.runs)
 
@@ -40,14 +41,16 @@ class Repeats:
 
     def shortened(self, event: Event) -> Event:
         if self._note(event) and event.kind == Kind.FINGERPRINT:
-            return replace(event, at=_SHORTENED, digests=NO_DIGESTS)
+            return _short(event, event.numbers, NO_DIGESTS)
         if event.kind == Kind.DECODE:
             start, stop, numbers = _SLOT_COLUMN * event.stop, (_SLOT_COLUMN + 1) * event.stop, event.numbers
             if np.array_equal(numbers[start:stop], self._grown.get(event.pool, NO_NUMBERS)):
-                return replace(event, at=_SHORTENED, numbers=np.concatenate([numbers[:start], numbers[stop:]]))
+                return _short(event, np.concatenate([numbers[:start], numbers[stop:]]), event.digests)
         return event
 
     def fill_in(self, event: Event) -> None:
+        if len(event.runs) and (event.runs.min() < 0 or max(event.runs.max(), count(event.runs)) > MAX_SLOTS):
+            raise ValueError("slots outside any pool")
         if event.at != _SHORTENED or event.kind not in (Kind.FINGERPRINT, Kind.DECODE):
             self._note(event)
         elif event.kind == Kind.DECODE:

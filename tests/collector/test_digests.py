@@ -12,7 +12,7 @@ def ids(digests, tokens, context="model"):
 
 def stepwise(digests, chain, tokens):
     batch = Batch(digests, lambda request: chain)
-    return [batch.extend([1], np.array([at]), tokens[at : at + 1], False)[0] for at in range(len(tokens))]
+    return [batch.extend(np.array([1]), np.array([at]), tokens[at : at + 1], False)[0] for at in range(len(tokens))]
 
 
 def test_ids_are_equal_exactly_as_far_as_the_contexts_are():
@@ -42,7 +42,7 @@ def test_a_batch_gives_the_ids_that_each_chain_would_by_itself():
             digests.extend(alone[each], positions[row], tokens[row : row + 1])[0] for row, each in enumerate(requests)
         ]
         for repeated in (False, True)[: chance.randint(1, 2)]:
-            assert batch.extend(requests, positions, tokens, repeated).tolist() == expected
+            assert batch.extend(np.array(requests), positions, tokens, repeated).tolist() == expected
         if chance.random() < 0.01:
             batch.leave(requests[0])
 
