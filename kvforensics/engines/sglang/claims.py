@@ -10,7 +10,7 @@ from torch import Tensor
 from kvforensics.engines.sglang.window import Window
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
-from kvforensics.probe.pool import Pool, UnknownLayout
+from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
 
 
@@ -70,7 +70,7 @@ class Claims:
     def decode(self, numbers: Array, fresh: Tensor) -> None:
         """As `grow` without a window, when the allocator has given each request one slot."""
         if fresh.numel() != len(numbers):
-            raise UnknownLayout
+            return  # a beam search, whose step is a gap
 
         def landed(slots: Array) -> None:
             slots, page = slots.astype(np.int64, copy=False), self._pool.page
