@@ -85,7 +85,9 @@ def _open_any(path: Path, held: Held | None) -> tuple[h5py.File, int]:
     with contextlib.suppress(OSError):
         if held:
             # HDF5 would follow the link to the name that is gone.
-            return h5py.File(held.path.open("rb"), "r"), held.path.stat().st_size
+            file = h5py.File(raw := held.path.open("rb"), "r")
+            weakref.finalize(file, raw.close)
+            return file, held.path.stat().st_size
     raise Vanished(path)
 
 

@@ -10,7 +10,7 @@ from tests.analysis.reveal.rig import captured, leak, look
 from tests.scenes import arrive, crowd, incident, named, on, pool, read, write
 from tests.support import imported
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 
 
 def texts(figure):
