@@ -9,10 +9,10 @@ import numpy as np
 from kvforensics.analysis import devices
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
-from kvforensics.check.results import FOREIGN, Finding, Hazard, RequestResult, Witness, verdict
+from kvforensics.check.results import FOREIGN, Finding, Hazard, RequestResult, Witness, judgement, verdict
 from kvforensics.events.gpus import SHARED_GPU, UNCORRECTED_ECC
 from kvforensics.events.model import Kind
-from kvforensics.events.runs import NO_RUNS, count, union, without
+from kvforensics.events.runs import count, union
 
 SCHEMA = 1
 NO_ENGINE = (
@@ -151,15 +151,13 @@ def _undated_gap(why: str) -> Record:
 
 
 def _request(part: Part, number: int, result: RequestResult, findings: list[Finding], exposed: bool) -> Record:
-    wrong = union(*(finding.positions for finding in findings)) if findings else NO_RUNS
-    unverified = without(result.unverified, wrong)
-    observed = not (len(unverified) or result.in_gap)
+    judged = judgement(result, findings, has_read=result.reads > 0)
     return {
         "number": number + part.offset,
         "request": part.name(number),
         "sequence": result.info["name"],
         "tenant": part.tenant(number),
-        "verdict": verdict({each.kind for each in findings}, observed) if result.reads or not observed else "no reads",
+        "verdict": judged.verdict,
         "exposed": exposed,
         "status": result.status,
         "arrived": result.arrived or None,
@@ -167,9 +165,9 @@ def _request(part: Part, number: int, result: RequestResult, findings: list[Find
         "prompt_length": result.prompt_length,
         "length": result.length,
         "reads": result.reads,
-        "verified": without(without(result.read, wrong), unverified).tolist(),
-        "wrong": wrong.tolist(),
-        "unverified": unverified.tolist(),
+        "verified": judged.verified.tolist(),
+        "wrong": judged.wrong.tolist(),
+        "unverified": judged.unverified.tolist(),
     }
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvforensics.events.runs import NO_RUNS, Array
+from kvforensics.events.runs import NO_RUNS, Array, union, without
 
 FOREIGN, TAINTED, MISPLACED, BLANK_READ, CORRUPT_READ = KINDS = (
     "foreign-read",
@@ -136,3 +136,20 @@ def verdict(kinds: set[str], observed: bool) -> str:
     if kinds:
         return "leak" if FOREIGN in kinds else "corrupt"
     return "clean" if observed else "inconclusive"
+
+
+class Judgement(NamedTuple):
+    """A request's verdict, and the positions that it rests on."""
+
+    verdict: str
+    verified: Array
+    wrong: Array
+    unverified: Array
+
+
+def judgement(result: RequestResult, findings: list[Finding], has_read: bool) -> Judgement:
+    wrong = union(*(finding.positions for finding in findings)) if findings else NO_RUNS
+    unverified = without(result.unverified, wrong)
+    observed = not (len(unverified) or result.in_gap)
+    word = verdict({each.kind for each in findings}, observed) if has_read or not observed else "no reads"
+    return Judgement(word, without(without(result.read, wrong), unverified), wrong, unverified)

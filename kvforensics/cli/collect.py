@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kvforensics.cli import recording_options
 from kvforensics.collector.plan import Plan
-from kvforensics.errors import BadInput, cause_of
+from kvforensics.errors import BadInput, cause_of, warn
 
 _GRACE_SECONDS = 8.0  # Docker kills after 10
 _OWN_FAULT = 4
@@ -34,18 +34,18 @@ def run(arguments: argparse.Namespace) -> int:
     plan = Plan(str(arguments.output.absolute()), settings, {"origin": "capture"}, resume=True, **options)
     plan.check()
     ending = _signals()
-    from kvforensics.collector.running import begin, say
+    from kvforensics.collector.running import begin
 
     try:
         if collector := begin(plan, ending):
-            say(f"{'on standby for' if collector.standby else 'collecting into'} {arguments.output}")
+            warn(f"{'on standby for' if collector.standby else 'collecting into'} {arguments.output}")
             collector.serve(ending, _GRACE_SECONDS, "an engine was still running when its collector ended")
-            say(f"the capture is closed. Next: kvforensics analyze {arguments.output}")
+            warn(f"the capture is closed. Next: kvforensics analyze {arguments.output}")
         status = 0
     except BadInput:
         raise
     except Exception as error:
-        say(f"the collector stopped ({cause_of(error)}); {arguments.output} keeps what was committed")
+        warn(f"the collector stopped ({cause_of(error)}); {arguments.output} keeps what was committed")
         status = _OWN_FAULT
     # Without waiting for a thread that hangs in the GPU's driver, or closing a file after a failed write.
     os._exit(status)

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from kvforensics.analysis.wording import counted
 from kvforensics.collector.control import Remote
 from kvforensics.events.settings import DIAL_SECONDS
 
@@ -17,15 +18,11 @@ def add_folder(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the -o folder of a running `capture` or `collect`")
 
 
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _joined(engines: list[dict[str, Any]]) -> str:
     if not engines:
         return "no engine has joined yet; an idle one joins at its next step"
     ranks = " or ranks" * any(each["rank"] is not None for each in engines) * (len(engines) > 1)
-    return f"{_counted(len(engines), 'engine')}{ranks} {'has' if len(engines) == 1 else 'have'} joined"
+    return f"{counted(len(engines), 'engine')}{ranks} {'has' if len(engines) == 1 else 'have'} joined"
 
 
 class Start:
@@ -82,13 +79,13 @@ def _lines(status: dict[str, Any]) -> list[str]:
     for each in status["engines"]:
         name = " ".join(filter(None, (each["engine"], each["version"])))
         rank = "" if each["rank"] is None else f", rank {each['rank']}"
-        lines.append(f"  {name}{rank}, process {each['pid']}: {_counted(each['requests'], 'live request')}")
+        lines.append(f"  {name}{rank}, process {each['pid']}: {counted(each['requests'], 'live request')}")
     kept = f" of {status['keep'] / 1e6:,.0f} MB" if status["keep"] else ""
     pinned = f", {status['pinned']} pinned" if status["pinned"] else ""
     return [
         *lines,
         f"Findings  {status['findings']} since the collector started",
         f"Lag       {status['lag_seconds']:.1f} s, {status['backlog_bytes'] / 1e6:,.1f} MB unread",
-        f"Disk      {status['bytes'] / 1e6:,.1f} MB{kept} in {_counted(status['segments'], 'segment')}{pinned}"
+        f"Disk      {status['bytes'] / 1e6:,.1f} MB{kept} in {counted(status['segments'], 'segment')}{pinned}"
         + ("" if status["writing"] else "; it cannot be written to, so events are checked but not kept"),
     ]

@@ -54,7 +54,7 @@ def _own_address(flag: str, text: str) -> Address:
 
 
 def options(arguments: argparse.Namespace) -> LiveOptions:
-    """It also reads `output` and `key_file`."""
+    """It also reads `key_file`."""
     if (arguments.listen is not None or arguments.peer) and not arguments.key_file:
         raise BadInput("--listen and --peer need --key-file; give every node's collector a copy of the same file")
     if arguments.on_finding is not None and not arguments.on_finding.strip():
@@ -66,4 +66,4 @@ def options(arguments: argparse.Namespace) -> LiveOptions:
     if metrics and metrics == listen:
         raise BadInput(f"--metrics and --listen are both {metrics}; give each its own port")
     peers = tuple(dict.fromkeys(_address("--peer", text, None) for text in arguments.peer))
-    return LiveOptions(str(arguments.output.absolute()), arguments.on_finding, metrics, listen, peers)
+    return LiveOptions(on_finding=arguments.on_finding, metrics=metrics, listen=listen, peers=peers)

@@ -8,8 +8,8 @@ import sys
 from typing import NoReturn
 
 from kvforensics.collector.plan import Plan
-from kvforensics.collector.running import begin, say
-from kvforensics.errors import BadInput, cause_of
+from kvforensics.collector.running import begin
+from kvforensics.errors import BadInput, cause_of, warn
 
 _GRACE_SECONDS = 3.0
 
@@ -35,10 +35,10 @@ def main(plan: Plan) -> NoReturn:
             status = 0
     except BadInput as error:
         if plan.restarted:
-            say(str(error))
+            warn(str(error))
         _answer(f"refused {error}")
     except Exception as error:
-        say(f"the collector stopped ({cause_of(error)}); {plan.folder} keeps what was committed")
+        warn(f"the collector stopped ({cause_of(error)}); {plan.folder} keeps what was committed")
     # Before the writer is collected: after a failed write, closing the file would record a length that it lacks.
     os._exit(status)
 

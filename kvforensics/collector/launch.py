@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from kvforensics.collector.plan import MAX_SOCKET_FOLDER, Plan
-from kvforensics.errors import BadInput, Fault, cause_of
+from kvforensics.errors import BadInput, Fault, cause_of, warn
 from kvforensics.events.settings import Settings
 
 _START_SECONDS = 20.0  # that a flight recorder may keep its command waiting
@@ -80,9 +80,8 @@ class Collector:
                 self._put_off(f"no collector could be started ({cause_of(error)})")
 
     def _put_off(self, why: str) -> None:
-        with contextlib.suppress(OSError):
-            when = f" in {self._pause:.0f} s" if self._pause else ""
-            print(f"kvforensics: {why}; starting another{when}", file=sys.stderr)
+        when = f" in {self._pause:.0f} s" if self._pause else ""
+        warn(f"{why}; starting another{when}")
         self._restart_at = time.monotonic() + self._pause if self._pause else 0.0
         self._pause = min(max(1.0, 2 * self._pause), _LONGEST_PAUSE)
 

@@ -1,7 +1,6 @@
 """What a collector does beyond recording. Only the standard library is needed here."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -15,7 +14,7 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True)
 class LiveOptions:
-    capture: str = ""  # the folder, as alerts name it
+    capture: str = ""  # the folder, as alerts name it; the collector fills it in
     on_finding: str | None = None
     metrics: Address | None = None
     listen: Address | None = None
@@ -27,10 +26,3 @@ class LiveOptions:
             if address := getattr(self, name):
                 object.__setattr__(self, name, Address(*address))
         object.__setattr__(self, "peers", tuple(Address(*each) for each in self.peers))
-
-    def dumps(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def loads(cls, text: str) -> "LiveOptions":
-        return cls(**json.loads(text))

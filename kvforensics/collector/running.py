@@ -4,7 +4,6 @@ import contextlib
 import os
 import select
 import signal
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +19,7 @@ from kvforensics.collector.live import Live, Status
 from kvforensics.collector.plan import Plan
 from kvforensics.collector.service import Service
 from kvforensics.collector.switch import Switch
-from kvforensics.errors import BadInput, cause_of
+from kvforensics.errors import BadInput, cause_of, warn
 from kvforensics.events.settings import Settings
 from kvforensics.store import folder as capture_folder
 
@@ -49,7 +48,7 @@ class Run(Observer):
 
         info = {**plan.info, "devices": devices.describe()}
         self._ledger = ledger = Ledger(folder, self.settings, digests, info, plan.keep, self._warn)
-        self._live = Live(replace(plan.live, capture=plan.live.capture or plan.folder), ledger, key, digests.key_id)
+        self._live = Live(replace(plan.live, capture=plan.folder), ledger, key, digests.key_id)
         self._started = True
         self._sampler = devices.Sampler(ledger, self._warn)
         evidence = Evidence(ledger) if self.settings.tensors == "findings" else None
@@ -65,7 +64,7 @@ class Run(Observer):
         if self._started:
             self._live.warn(kind, sentence)
         else:
-            say(sentence)
+            warn(sentence)
 
     def found(self, finding: Finding) -> None:
         self._findings += 1
@@ -142,11 +141,6 @@ def _left_behind(address: Settings) -> Settings | None:
         return None
 
 
-def say(sentence: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"kvforensics: {sentence}", file=sys.stderr, flush=True)
-
-
 def begin(plan: Plan, ending: int, waiting: Callable[[], None] = lambda: None) -> Run | None:
     """A flight recorder keeps trying, and says what is in its way. None if `ending` speaks first."""
     pause, told = _FIRST_RETRY, ""
@@ -161,7 +155,7 @@ def begin(plan: Plan, ending: int, waiting: Callable[[], None] = lambda: None) -
                 raise
             why = str(error) if isinstance(error, BadInput) else f"the collector cannot start ({cause_of(error)})"
         if why != told:
-            say(f"{why}. Nothing is recorded meanwhile; the collector keeps trying")
+            warn(f"{why}. Nothing is recorded meanwhile; the collector keeps trying")
             told = why
         waiting()
         if select.select([ending], [], [], pause)[0]:

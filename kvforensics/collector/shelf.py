@@ -11,6 +11,7 @@ from pathlib import Path
 from kvforensics.errors import BadInput
 from kvforensics.store import folder as capture_folder
 from kvforensics.store import manifest, sealing
+from kvforensics.store.layout import SEGMENT_NAME
 from kvforensics.store.writer import WRITE_ERRORS
 
 _NAME = re.compile(r"segment-(\d+)\.h5")
@@ -38,7 +39,7 @@ class Shelf:
         self._sealer: subprocess.Popen[bytes] | None = None  # at work on the first of those
 
     def path(self, number: int) -> Path:
-        return self._folder / f"segment-{number:06}.h5"
+        return self._folder / SEGMENT_NAME.format(number)
 
     @property
     def next_number(self) -> int:
@@ -76,7 +77,7 @@ class Shelf:
         self._unlisted = [*present[:_MAX_PINS], number]
         listing = self._folder / capture_folder.PINNED
         with contextlib.suppress(OSError):
-            with open(sealing.partial(listing), "w", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            with open(sealing.partial(listing), "w", opener=capture_folder.private) as file:
                 file.writelines(f"{self.path(each).name}\n" for each in self._unlisted)
             sealing.partial(listing).replace(listing)
             self._unlisted = []

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from kvforensics.errors import warn
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.settings import DIAL_SECONDS, Settings
-from kvforensics.probe.source import Source, describe, warn
+from kvforensics.probe.source import Source, describe
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 3600.0  # seconds, after a recording that failed
 _REPORT_SECONDS = 0.5

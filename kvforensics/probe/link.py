@@ -1,25 +1,19 @@
 """The probe's connection to the collector: a ring for events, and a socket that says who is still alive."""
 
-import contextlib
 import ctypes
 import json
 import os
 import socket
-import sys
 import weakref
 from typing import Any
 
+from kvforensics.errors import warn
 from kvforensics.events.settings import Settings, same_user
 from kvforensics.events.wire import Ring
 
 _CLOSE_ON_EXEC = 1
 _RING_BYTES = 1 << 26
 _RING_BYTES_WITH_TENSORS = 1 << 28
-
-
-def warn(message: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print(f"kvforensics: {message}", file=sys.stderr)
 
 
 def anonymous_memory() -> int:

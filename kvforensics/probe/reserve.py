@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvforensics.errors import warn
 from kvforensics.probe.landing import Marker
 from kvforensics.probe.link import Link
 from kvforensics.probe.numpy_work import NumpyWork
 from kvforensics.probe.rings import Lease, Ring
-from kvforensics.probe.source import describe, warn
+from kvforensics.probe.source import describe
 from kvforensics.probe.torch_work import TorchWork
 
 KERNELS, SHADOW_MIB = "KVFORENSICS_KERNELS", "KVFORENSICS_SHADOW_MIB"

@@ -6,12 +6,12 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
+from kvforensics.errors import warn
 from kvforensics.events import wire
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.settings import Settings
 from kvforensics.probe.landing import Landing
 from kvforensics.probe.link import Link
-from kvforensics.probe.link import warn as warn
 
 _MAX_FAILURES = 20
 _FELL_BEHIND = "the collector fell behind, and events were dropped"

@@ -10,7 +10,7 @@ from kvforensics.bundle import bundled
 from kvforensics.errors import BadInput
 from kvforensics.gateway.log import read_log
 from kvforensics.report import notes
-from kvforensics.store.folder import segments
+from kvforensics.store.folder import private, segments
 from kvforensics.store.reader import segments_of
 
 FIRST_NOTEBOOK = "triage.ipynb"
@@ -29,7 +29,7 @@ def _check(evidence: Evidence) -> None:
 def _write(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.unlink(missing_ok=True)
-    with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(partial, "xb", opener=private) as file:
         file.write(content)
     partial.replace(path)
 

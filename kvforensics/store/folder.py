@@ -10,6 +10,11 @@ from kvforensics.store import manifest
 PINNED = "PINNED"  # only a flight recorder's folder has this file
 
 
+def private(path: str, flags: int) -> int:
+    """An `opener` for files that only their owner may read."""
+    return os.open(path, flags, 0o600)
+
+
 def create(folder: Path, resume: bool = False) -> None:
     """Make a private folder for a new capture, or accept one that holds no capture.
 

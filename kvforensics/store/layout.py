@@ -7,7 +7,8 @@ from kvforensics.events.runs import Array
 FORMAT = "kvforensics"
 VERSION = 4
 SHORTER_FROM = 4  # the version from which a run is one number, and repeats are left out
-FIRST_SEGMENT = "segment-000001.h5"
+SEGMENT_NAME = "segment-{:06}.h5"
+FIRST_SEGMENT = SEGMENT_NAME.format(1)
 
 HEAPS = {"runs": "<i8", "numbers": "<i8", "digests": "<u8", "blob": "u1", "info": "u1"}
 

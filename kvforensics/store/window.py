@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import shutil
 from datetime import datetime, timezone
 from pathlib import Path
@@ -76,7 +75,7 @@ def _copy(segment: Segment, target: Path, until: float | None) -> None:
         with contextlib.ExitStack() as files:
             name = segment.held.path if segment.held and not segment.path.exists() else segment.path
             original = files.enter_context(open(name, "rb"))
-            created = files.enter_context(open(target, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)))
+            created = files.enter_context(open(target, "xb", opener=capture_folder.private))
             shutil.copyfileobj(original, created)
 
 

@@ -13,6 +13,7 @@ from kvforensics.analysis.redaction.needs import Needs
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
 from kvforensics.analysis.wording import Record, counted, printable
 from kvforensics.errors import BadInput, Fault
+from kvforensics.store.layout import SEGMENT_NAME
 
 _MAX_CUTS = 4  # each reads the whole capture
 
@@ -80,7 +81,7 @@ def _attempt(
     else:
         copies = [PartCopy(cut.part, pseudonyms, cut) for cut in cuts]
     for index, each in enumerate(copies, 1):
-        each.write(draft / f"segment-{index:06}.h5")
+        each.write(draft / SEGMENT_NAME.format(index))
     copy = Capture(draft, trace=False)
     ids = comparison.Comparison(capture, copy, copies).ids(chosen)
     return None if ids is None else (copy, ids)

@@ -3,11 +3,11 @@
 import time
 from collections import Counter, defaultdict, deque
 
-from kvforensics.check.results import Finding, verdict
+from kvforensics.check.results import Finding, judgement
 from kvforensics.collector.ledger import Ledger
 from kvforensics.collector.live.part import Part
 from kvforensics.events.model import Event, Kind
-from kvforensics.events.runs import count, union, without
+from kvforensics.events.runs import count
 
 # Steps may still be in flight when a request ends. Waiting also lets the checker settle many steps at once.
 _LATE_SECONDS = 1.0
@@ -42,15 +42,12 @@ class Coverage(Part):
             by_reader[finding.reader].append(finding)
         while self._ended and self._ended[0][0] <= until:
             number = self._ended.popleft()[1]
-            result, findings = results.requests[number], by_reader.get(number, [])
-            wrong = union(*(each.positions for each in findings))
-            unverified = without(result.unverified, wrong)
-            observed = not (len(unverified) or result.in_gap)
-            judged = result.reads or not observed or (result.carried and self._read_earlier(number))
-            self.requests[verdict({each.kind for each in findings}, observed) if judged else "no reads"] += 1
-            self.positions["verified"] += count(without(without(result.read, wrong), unverified))
-            self.positions["unverified"] += count(unverified)
-            self.positions["wrong"] += count(wrong)
+            result = results.requests[number]
+            has_read = result.reads > 0 or (result.carried and self._read_earlier(number))
+            judged = judgement(result, by_reader.get(number, []), has_read)
+            self.requests[judged.verdict] += 1
+            for name in self.positions:
+                self.positions[name] += count(getattr(judged, name))
 
     def _read_earlier(self, request: int) -> bool:
         sequence = self._ledger.checker.state.sequences.get(request)

@@ -4,8 +4,9 @@ import functools
 from contextvars import ContextVar
 from typing import Any
 
+from kvforensics.errors import warn
 from kvforensics.probe import labels
-from kvforensics.probe.source import describe, warn
+from kvforensics.probe.source import describe
 
 _engine_client: ContextVar[Any] = ContextVar("kvforensics_engine_client", default=None)
 

@@ -3,8 +3,9 @@
 import functools
 from typing import Any
 
+from kvforensics.errors import warn
 from kvforensics.probe import labels
-from kvforensics.probe.source import describe, warn
+from kvforensics.probe.source import describe
 
 
 def install(app: Any) -> None:
