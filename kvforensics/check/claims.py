@@ -24,13 +24,17 @@ def alloc(state: State, event: Event) -> None:
 def grow(state: State, event: Event) -> None:
     pool = state.pools[event.pool]
     slots, sizes = pool.slots(event.runs), event.runs[:, 1] - event.runs[:, 0]
-    if slots.take(pool.owner).any() or slots.take(pool.others).any() or len(repeated(event.runs)):
+    if _any_held(pool, slots) or len(repeated(event.runs)):
         for each in split_grow(event):
             alloc(state, each)
         return
     pool.result.has_claims = True
     _hand_out(pool, slots, event.numbers.repeat(sizes), 0, event.seq)
     np.add.at(pool.held, event.numbers, sizes)
+
+
+def _any_held(pool: Pool, slots: Slots) -> bool:
+    return bool(np.count_nonzero(slots.take(pool.owner)) or np.count_nonzero(slots.take(pool.others)))
 
 
 def _distinct(pool: Pool, runs: Array) -> Slots:
@@ -40,7 +44,7 @@ def _distinct(pool: Pool, runs: Array) -> Slots:
 def _alloc_any(state: State, pool: Pool, event: Event) -> int:
     slots = _distinct(pool, event.runs)
     marks: Array | int = 0
-    if np.count_nonzero(slots.take(pool.owner)) or np.count_nonzero(slots.take(pool.others)):
+    if _any_held(pool, slots):
         marks = _alloc_while_held(state, pool, event, slots.indices)
     _hand_out(pool, slots, event.request, marks, event.seq)
     return slots.count
@@ -108,14 +112,17 @@ def release(state: State, event: Event) -> None:
 def _release_any(holding: Holding, runs: Array, seq: int, claims_known: bool) -> Array:
     """Returns the slots that it is known not to have held, which stay as they are."""
     pool, indices, unheld = holding.pool, expand(runs), NO_NUMBERS
-    if np.array_equal(indices, holding.shared):  # as when a request ends: its whole prefix hit, in order
+    if len(indices) == len(holding.shared) and np.array_equal(
+        indices, holding.shared
+    ):  # as when a request ends: its whole prefix hit, in order
         pool.others[indices] -= 1
         holding.shared, holding.held = NO_NUMBERS, holding.held - len(indices)
     else:
         if len(twice := repeated(runs)):
             indices = expand(union(runs))
-        held = holding.claims(indices) != NO_CLAIM
-        if claims_known and (len(twice) or not held.all()):
+        claims = holding.claims(indices)
+        if claims_known and (len(twice) or np.count_nonzero(claims) < len(claims)):
+            held = claims != NO_CLAIM
             unheld, indices = np.concatenate([expand(twice), indices[~held]]), indices[held]
         _drop(holding, indices)
     pool.released[indices], pool.released_by[indices] = seq, holding.request
@@ -136,6 +143,8 @@ def _drop(holding: Holding, indices: Array) -> None:
     mine = indices[pool.owner[indices] == holding.request]
     pool.owner[mine] = 0
     holding.held -= len(mine)
+    if not (len(holding.shared) or len(holding.displaced)):
+        return
     pool.scratch[indices] = 1
     for name in ("shared", "displaced"):
         if len(listed := getattr(holding, name)):

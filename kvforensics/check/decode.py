@@ -58,7 +58,7 @@ def decode(state: State, event: Event) -> Iterable[Event]:
         pool.taint[slots] = 0
     if pool.has_fingerprints:
         pool.fingerprint[slots] = NO_FINGERPRINT
-    if contexts.min() < FIRST_DIGEST:
+    if contexts[contexts.argmin()] < FIRST_DIGEST:
         pool.watch(slots[contexts < FIRST_DIGEST], requests[contexts < FIRST_DIGEST])
     pool.note_write(event.step, slots)
     pool.quiet_from[requests] = firsts

@@ -1,5 +1,7 @@
 """From the wrong positions of one read to findings: their kind, their cause and whose KV it was."""
 
+import itertools
+
 import numpy as np
 
 from kvforensics.check import witness
@@ -33,7 +35,11 @@ from kvforensics.events.runs import Array, covers, to_runs, union
 
 
 def _first_that_fits(names: tuple[str, ...], rules: list[tuple[str, Array]], otherwise: str) -> Array:
-    return np.select([fits for _, fits in rules], [names.index(name) for name, _ in rules], names.index(otherwise))
+    """As `np.select`, which takes several times as long."""
+    chosen = np.full(len(rules[0][1]), names.index(otherwise))
+    for name, fits in reversed(rules):
+        chosen[fits] = names.index(name)
+    return chosen
 
 
 def _kinds(holding: Holding, slots: Array, right: Array) -> Array:
@@ -46,7 +52,9 @@ def _causes(sequence: Sequence, holding: Holding, positions: Array, slots: Array
     pool, reader = holding.pool, holding.request
     how, marks = pool.how[slots], pool.marks[slots]
     written_for = np.where(how == RIGHT_COPY, pool.copied_for[slots], pool.writer[slots])
-    rightly_written = np.isin(how, (BY_OWNER, RIGHT_COPY, BY_CACHE)) & (pool.context[slots] >= FIRST_DIGEST)
+    rightly_written = ((how == BY_OWNER) | (how == RIGHT_COPY) | (how == BY_CACHE)) & (
+        pool.context[slots] >= FIRST_DIGEST
+    )
     out_of_place = (how == RIGHT_COPY) & rightly_written & (written_for == reader) & (pool.position[slots] != positions)
     # What the cache loaded while the reader waited, it loaded for the reader.
     loaded = (how == BY_CACHE) & (pool.landed[slots] > sequence.known_since)
@@ -69,20 +77,24 @@ def record(state: State, sequence: Sequence, holding: Holding, positions: Array,
     """Record positions that are wrong, or right but tainted. Returns the origin of the first."""
     pool, reader, read = holding.pool, holding.request, holding.last_read
     slots = holding.table[positions]
+    # Its own tainted KV is no news, and grows with each step after a bad read.
+    news = ~right | (pool.writer[slots] != reader)
+    news[0] = True
+    positions, slots, right, claims = positions[news], slots[news], right[news], claims[news]
     kinds = _kinds(holding, slots, right)
     causes = np.where(right, 0, _causes(sequence, holding, positions, slots, claims))
     taints = np.where(right, pool.taint[slots], 0)
-    keys = np.column_stack([kinds, causes, pool.writer[slots], taints])
-    starts = np.flatnonzero(np.append(True, (keys[1:] != keys[:-1]).any(axis=1)))
+    keys = np.array([kinds, causes, pool.writer[slots], taints])
+    starts = [0, *((keys[:, 1:] != keys[:, :-1]).any(axis=0).nonzero()[0] + 1).tolist()]
     groups: dict[tuple[int, ...], list[Array]] = {}
-    for key, members in zip(keys[starts].tolist(), np.split(positions, starts[1:]), strict=True):
-        groups.setdefault(tuple(key), []).append(members)
+    for start, stop in itertools.pairwise([*starts, len(positions)]):
+        groups.setdefault(tuple(keys[:, start].tolist()), []).append(positions[start:stop])
 
     for (kind, cause, writer, taint), parts in groups.items():
         members = np.concatenate(parts)
         origin = state.origins[taint - 1] if taint else None
         if origin and writer == reader:
-            continue  # its own tainted KV is no news
+            continue
         if read.discarded:
             state.hazard("discarded-read", read.seq, pool.number, reader, writer, holding.table[members])
             continue

@@ -14,7 +14,16 @@ def fingerprint(state: State, event: Event) -> None:
     slots, seen = pool.slots(event.runs).indices, event.digests
     pool.result.fingerprints += len(slots)
     pool.has_fingerprints = True
-    known, hidden = pool.fingerprint[slots], pool.context[slots] == UNKNOWN
+    known, contexts = pool.fingerprint[slots], pool.context[slots]
+    if len(slots) and contexts[contexts.argmin()] >= FIRST_DIGEST:
+        if known.tobytes() == seen.tobytes():  # as at a release
+            pool.fingerprinted[slots] = event.seq
+            return
+        if not np.count_nonzero(known):  # as after a write
+            pool.fingerprint[slots], pool.fingerprinted[slots] = seen, event.seq
+            remember(pool, slots)
+            return
+    hidden = contexts == UNKNOWN
     if hidden.any():
         restored = slots[hidden & (known == seen)]
         pool.restamping(restored[pool.shelved[restored] != UNKNOWN])

@@ -143,7 +143,9 @@ class Pool:
             self.step_writes.append(slots)
 
     def stamps(self, indices: Array) -> Stamps:
-        return Stamps(*(getattr(self, name)[indices] for name in Stamps._fields))
+        taint = self.taint[indices] if self.has_taint else np.zeros(len(indices), np.int32)
+        written = self.context[indices], self.writer[indices], self.position[indices], self.computed[indices]
+        return Stamps(*written, taint, self.fingerprint[indices])
 
     def restamp(self, indices: Array, stamps: Stamps) -> None:
         self.restamping(indices)

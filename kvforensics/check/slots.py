@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvforensics.events.runs import Array, count, expand
+from kvforensics.events.runs import Array, all_single, expand
 
 
 class Slots:
@@ -14,7 +14,12 @@ class Slots:
         self.runs = runs
         self._indices: Array | None = None
         self._slice = slice(*runs[0].tolist()) if len(runs) == 1 else None
-        self.count: int = self._slice.stop - self._slice.start if self._slice else count(runs)
+        if self._slice:
+            self.count: int = self._slice.stop - self._slice.start
+        elif all_single(lengths := runs[:, 1] - (starts := runs[:, 0])):
+            self.count, self._indices = len(runs), starts.copy()
+        else:
+            self.count = int(np.add.reduce(lengths))
 
     @property
     def indices(self) -> Array:
@@ -23,7 +28,7 @@ class Slots:
         return self._indices
 
     def take(self, column: Array) -> Array:
-        return column[self._slice].copy() if self._slice else np.take(column, self.indices)
+        return column[self._slice].copy() if self._slice else column[self.indices]
 
     def put(self, column: Array, values: Array | int) -> None:
         column[self._slice or self.indices] = values

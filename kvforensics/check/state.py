@@ -122,7 +122,7 @@ class State:
         hazard.slots = union(hazard.slots, NO_RUNS if slots is None else to_runs(slots))
 
     def hazards_by(self, kind: str, seq: int, pool: int, request: int, others: Array, slots: Array) -> None:
-        for other in np.unique(others).tolist():
+        for other in np.unique(others).tolist() if len(others) else ():
             self.hazard(kind, seq, pool, request, other, slots[others == other])
 
     def unverified(self, request: int, positions: Array) -> None:

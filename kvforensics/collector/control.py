@@ -30,6 +30,10 @@ class Desk:
         self._callers: dict[socket.socket, bytes] = {}
         self._pointed = False
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._callers)
+
     def poll(self) -> None:
         if not self._pointed:
             self._point()

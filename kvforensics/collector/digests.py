@@ -13,6 +13,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from kvforensics.events.model import ALL_ZERO, FIRST_DIGEST, UNKNOWN
 from kvforensics.events.runs import Array, grown
 
+_LEAST = np.uint64(FIRST_DIGEST)
+
 
 class _Permutation:
     """AES on single blocks, as a pseudorandom function. Nothing is ever decrypted."""
@@ -24,7 +26,7 @@ class _Permutation:
         return np.frombuffer(self._encryptor.update(blocks.tobytes()), np.uint64).reshape(-1, 2)
 
     def digests(self, blocks: Array) -> Array:
-        digests: Array = np.maximum(self(blocks)[:, 0], np.uint64(FIRST_DIGEST))
+        digests: Array = np.maximum(self(blocks)[:, 0], _LEAST)
         return digests
 
 
@@ -66,7 +68,9 @@ class Digests:
         return chain
 
     def terms(self, positions: Array, tokens: Array) -> Array:
-        return self._term(np.column_stack([positions, tokens]).astype(np.int64, copy=False))
+        blocks = np.empty((len(tokens), 2), np.int64)
+        blocks[:, 0], blocks[:, 1] = positions, tokens
+        return self._term(blocks)
 
     def extend(self, chain: Chain, at: int, tokens: Array) -> Array:
         """The context ids of a request whose tokens from `at` on are now these."""
@@ -75,7 +79,7 @@ class Digests:
         chain.length = at + len(tokens)
         chain.sums = grown(chain.sums, chain.length + 1)
         sums = chain.sums[at + 1 : chain.length + 1]
-        np.cumsum(self.terms(np.arange(at, chain.length), chain.with_contents(at, tokens)), axis=0, out=sums)
+        np.add.accumulate(self.terms(np.arange(at, chain.length), chain.with_contents(at, tokens)), out=sums)
         sums += chain.sums[at]
         return self.of_sums(sums)
 
@@ -83,5 +87,9 @@ class Digests:
         return self._context.digests(sums)
 
     def of_fingerprints(self, values: Array) -> Array:
-        digests = self._fingerprint.digests(np.column_stack([values, np.zeros_like(values)]))
-        return np.where(values == 0, np.uint64(ALL_ZERO), digests)
+        blocks = np.zeros((len(values), 2), values.dtype)
+        blocks[:, 0] = values
+        digests = self._fingerprint.digests(blocks)
+        if np.count_nonzero(values) < len(values):
+            digests[values == 0] = ALL_ZERO
+        return digests

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 import kvforensics
 from kvforensics.collector.batching import Batch
 from kvforensics.collector.digests import Chain, Digests
+from kvforensics.collector.lookup import Lookup
 from kvforensics.events.model import (
     NO_DIGESTS,
     NO_NUMBERS,
@@ -21,10 +20,13 @@ from kvforensics.events.model import (
     decode_columns,
 )
 from kvforensics.events.retention import Retention
-from kvforensics.events.runs import Array
 from kvforensics.events.settings import Settings
 
 _MAX_LABELS = 100_000
+# An enum's members are slow to look up, and every event passes these tests.
+_OF_THE_SOURCE = frozenset((Kind.POOL, Kind.REQUEST, Kind.LABEL, Kind.IDLE))
+_WITH_FINGERPRINTS = frozenset((Kind.FINGERPRINT, Kind.TENSOR, Kind.RECEIVE))
+_TOKENS, _DECODE, _GROW, _END, _GAP = Kind.TOKENS, Kind.DECODE, Kind.GROW, Kind.END, Kind.GAP
 
 
 @dataclass
@@ -83,13 +85,13 @@ class SourceIngest:
         self._numbers: dict[int, int] = {}
         self._retention = Retention()
         self._batch = Batch(shared.digests, lambda local: self._request(local).chain)
-        self._last_forgotten, self._last_batch = 0, (b"", NO_NUMBERS)
+        self._last_forgotten, self._ours = 0, Lookup(lambda local: self._request(local).number)
         shared.running.append(self)
         self._store(Event(Kind.SOURCE, info=info))
 
     def renumber(self, numbers: dict[int, int]) -> None:
         self._batch.keep_only(set(self.live))
-        self._last_batch = b"", NO_NUMBERS
+        self._ours.clear()
         forgotten = [local for local, old in self._numbers.items() if old not in numbers]
         self._last_forgotten = max([self._last_forgotten, *forgotten])
         self._numbers = {local: numbers[old] for local, old in self._numbers.items() if old in numbers}
@@ -102,7 +104,9 @@ class SourceIngest:
         self._shared.store(event)
 
     def feed(self, event: Event) -> None:
-        if event.kind == Kind.POOL:
+        if event.kind not in _OF_THE_SOURCE:
+            self._translate(event)
+        elif event.kind == Kind.POOL:
             self._pool(event)
         elif event.kind == Kind.REQUEST:
             self._declare(event)
@@ -110,24 +114,22 @@ class SourceIngest:
             if label := self._shared.labels.get((0, event.info["name"])):
                 event.info |= label
                 self._store(event)
-        elif event.kind == Kind.IDLE:
+        else:
             for local in list(self.live):
                 self.feed(Event(Kind.END, local, time=event.time, info={"status": "unknown"}))
-        else:
-            self._translate(event)
 
     def _translate(self, event: Event) -> None:
         digests, keep_tokens, local = self._shared.digests, self._shared.settings.tokens, event.request
         request = self._request(local) if local else None
         event.request, event.pool = request.number if request else 0, self.pools[event.pool] if event.pool else 0
-        if event.kind == Kind.TOKENS and request:
+        if event.kind == _TOKENS and request:
             self._batch.leave(local)
             if "context" in event.info:
                 context = event.info.pop("context")
                 request.chain = digests.chain(None if request.info.get("opaque") else context, request.chain.contents)
             event.digests = digests.extend(request.chain, event.at, event.numbers)
             event.numbers = event.numbers if keep_tokens else NO_NUMBERS
-        elif event.kind == Kind.DECODE:
+        elif event.kind == _DECODE:
             columns = decode_columns(event).copy()
             requests, repeated = event.numbers[: event.stop], event.ref == TOKENS_REPEATED
             columns[0] = self._ours(requests)
@@ -135,18 +137,18 @@ class SourceIngest:
             event.numbers = columns[: 5 if keep_tokens else 4].ravel()
         elif event.kind in WITH_SOURCE_POOL and event.ref:
             event.ref = self.pools[event.ref]
-        elif event.kind == Kind.GROW:
+        elif event.kind == _GROW:
             event.numbers = self._ours(event.numbers)
-        elif event.kind in (Kind.FINGERPRINT, Kind.TENSOR, Kind.RECEIVE):
+        elif event.kind in _WITH_FINGERPRINTS:
             event.digests = digests.of_fingerprints(event.digests)
-        elif event.kind == Kind.END and request:
+        elif event.kind == _END and request:
             self.live.pop(local, None)
             self._batch.leave(local)
             for old in self._retention.retire(local, request.chain.length):
                 self._batch.leave(old)
                 self._requests.pop(old, None)
         self._store(event)
-        if event.kind == Kind.GAP and event.info.get("lost"):
+        if event.kind == _GAP and event.info.get("lost"):
             self._forget_tokens(event.time)
 
     def _forget_tokens(self, when: float) -> None:
@@ -167,16 +169,6 @@ class SourceIngest:
         self.pools[event.pool] = len(names)
         event.pool = len(names)
         self._store(event)
-
-    def _ours(self, requests: Array) -> Array:
-        """A batch is mostly that of the event before."""
-        if (batch := requests.tobytes()) != self._last_batch[0]:
-            try:
-                numbers = np.fromiter(map(self._numbers.__getitem__, requests.tolist()), np.int64, len(requests))
-            except KeyError:
-                numbers = np.array([self._request(each).number for each in requests.tolist()], np.int64)
-            self._last_batch = batch, numbers
-        return self._last_batch[1]
 
     def _request(self, local: int) -> _Request:
         if local not in self._requests:

@@ -23,6 +23,7 @@ from kvforensics.store.buffer import raw_bytes
 Warn = Callable[[str, str], None]  # a kind of trouble, and a sentence about it
 
 _COMMIT_SECONDS = 0.1
+_BUSY_FACTOR = 10  # while requests are in flight, as a commit takes as long as several steps
 _RETRY_SECONDS = 10.0
 # What a segment may take on top of its checkpoint. The counts keep the collector's memory flat.
 _MAX_BYTES, _MAX_EVENTS, _MAX_REQUESTS = 1 << 30, 2_000_000, 50_000
@@ -108,8 +109,13 @@ class Ledger:
         full = size - start[0] > self._limit or events - start[1] > _MAX_EVENTS or requests - start[2] > _MAX_REQUESTS
         if full or (not self._segment.writing and now > self._retry_at):
             self._rotate()
-        elif self._segment.crowded or now - self._committed > _COMMIT_SECONDS:
+        elif self._segment.crowded or self._commit_is_due(now - self._committed):
             self.commit()
+
+    def _commit_is_due(self, age: float) -> bool:
+        if age > _COMMIT_SECONDS * _BUSY_FACTOR:
+            return True
+        return age > _COMMIT_SECONDS and not any(source.live for source in self.ingest.running)
 
     def commit(self) -> None:
         self._segment.commit()
@@ -123,10 +129,11 @@ class Ledger:
         recent, self._seen = list(itertools.islice(reversed(findings), len(findings) - self._seen)), len(findings)
         if fresh := [key for key in reversed(recent) if key not in self._told]:
             self._told.update(fresh)
-            for key, observer in itertools.product(fresh, self.observers):
-                observer.found(findings[key])
             if self._segment.writing:
                 self._shelf.pin(self._segment.number)
+            self._segment.commit()  # whoever is told may look at the capture at once
+            for key, observer in itertools.product(fresh, self.observers):
+                observer.found(findings[key])
 
     def _rotate(self) -> None:
         for observer in self.observers:

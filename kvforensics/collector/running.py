@@ -23,7 +23,9 @@ from kvforensics.errors import BadInput, cause_of, warn
 from kvforensics.events.settings import Settings
 from kvforensics.store import folder as capture_folder
 
-_POLL_SECONDS, _STANDBY_POLL_SECONDS = 0.01, 0.05
+# Frames that are read together cost a fraction, as the processor's caches are then warm.
+_POLL_SECONDS = 0.1
+_PROMPT_POLL_SECONDS = 0.01  # for when someone waits on us
 _STALL_SECONDS = 5.0
 _FIRST_RETRY, _LONGEST_RETRY = 0.5, 10.0
 
@@ -99,6 +101,11 @@ class Run(Observer):
             lost = "what did not fit in an engine's ring meanwhile is a gap"
             self._warn("stalled", f"the collector was stopped or held up for {seconds:.1f} s; {lost}")
 
+    def _is_awaited(self) -> bool:
+        """By a command, by a peer, or by an engine whose raw KV would be overwritten or fill its ring."""
+        live, raw = self._plan.live, self.settings.tensors in ("findings", "all")
+        return self._desk.busy or (self._recorder.recording and bool(raw or live.peers or live.listen))
+
     def serve(self, ending: int, grace: float, why: str) -> None:
         """Until a byte comes on `ending` and the engines have gone, for `grace` seconds at most or until a second byte.
 
@@ -115,7 +122,7 @@ class Run(Observer):
             self._sampler.poll()
             self._ledger.upkeep()
             self._live.poll(self._status())
-            pause = 0 if busy else _POLL_SECONDS if service.recording else _STANDBY_POLL_SECONDS
+            pause = 0 if busy else _PROMPT_POLL_SECONDS if told or self._is_awaited() else _POLL_SECONDS
             if select.select([] if orphaned else [ending], [], [], pause)[0]:
                 if os.read(ending, 1):
                     deadline = time.monotonic() + grace * (not told)

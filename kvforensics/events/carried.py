@@ -22,7 +22,9 @@ def packed(values: Array) -> Array:
     """One number for each stretch of equal values: its length in the low half, and the value in the high one."""
     starts = np.flatnonzero(np.append(len(values) > 0, values[1:] != values[:-1]))
     pairs = np.empty((len(starts), 2), "<i4")
-    pairs[:, 0], pairs[:, 1] = np.diff(starts, append=len(values)), values[starts]
+    pairs[:, 1] = values if len(starts) == len(values) else values[starts]
+    np.subtract(starts[1:], starts[:-1], out=pairs[:-1, 0], casting="same_kind")
+    pairs[-1:, 0] = len(values) - starts[-1:]
     return pairs.view("<i8").ravel()
 
 

@@ -8,16 +8,24 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 NO_RUNS: Array = np.empty((0, 2), np.int64)
+_ONES = np.ones(1 << 12, np.int64).tobytes()
 
 
 def count(runs: Array) -> int:
     return int(np.add.reduce(runs[:, 1] - runs[:, 0]))
 
 
+def all_single(lengths: Array) -> bool:
+    """Whether each run is one slot, as in a decode step or on a shuffled pool. Bytes compare faster than arrays."""
+    return _ONES.startswith(lengths.tobytes())
+
+
 def expand(runs: Array) -> Array:
     if len(runs) == 1:
-        return np.arange(runs[0, 0], runs[0, 1])
-    lengths = runs[:, 1] - runs[:, 0]
+        return np.arange(*runs[0].tolist())
+    starts = runs[:, 0]
+    if all_single(lengths := runs[:, 1] - starts):
+        return starts.copy()
     values: Array = (runs[:, 1] - lengths.cumsum()).repeat(lengths)
     values += np.arange(len(values))
     return values
@@ -53,14 +61,17 @@ def repeated(runs: Array) -> Array:
     """Runs that cover what more than one of the given ones cover."""
     if len(runs) < 2:
         return NO_RUNS
-    starts, stops = np.sort(runs[:, 0])[1:], np.sort(runs[:, 1])[:-1]
+    starts, stops = runs[:, 0].copy(), runs[:, 1].copy()
+    starts.sort()
+    stops.sort()
+    starts, stops = starts[1:], stops[:-1]
     overlaps = starts < stops
     return np.column_stack([starts, stops])[overlaps] if np.count_nonzero(overlaps) else NO_RUNS
 
 
 def covers(runs: Array, values: Array) -> Array:
     """Which values lie in the runs, which must come from `union`."""
-    covered: Array = np.searchsorted(runs.ravel(), values, side="right") % 2 == 1
+    covered: Array = runs.ravel().searchsorted(values, "right") % 2 == 1
     return covered
 
 

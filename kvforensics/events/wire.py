@@ -44,10 +44,13 @@ def decode(frame: bytes) -> list[Event]:
     rows: Any = _DataOnly(io.BytesIO(frame)).load()
     for scalars, (dimensions, runs, numbers, digests, blob, info) in rows:
         event = Event(*scalars)
-        values = np.frombuffer(runs, np.int64)
-        event.runs = to_runs(values) if dimensions == 1 else values.reshape(-1, 2)
-        event.numbers = np.frombuffer(numbers, np.int64)
-        event.digests = np.frombuffer(digests, np.uint64)
+        if runs:
+            values = np.frombuffer(runs, np.int64)
+            event.runs = to_runs(values) if dimensions == 1 else values.reshape(-1, 2)
+        if numbers:
+            event.numbers = np.frombuffer(numbers, np.int64)
+        if digests:
+            event.digests = np.frombuffer(digests, np.uint64)
         event.blob, event.info = blob, info
         events.append(event)
     return events

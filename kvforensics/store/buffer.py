@@ -11,6 +11,8 @@ from kvforensics.store import repeats
 from kvforensics.store.layout import HEAPS, ROW, SCALARS, packed_runs
 
 _CROWDED_BYTES = 1 << 24
+_ITEM_BYTES = 8  # of a run, a number and a digest alike
+_BLOB, _INFO = map(list(HEAPS).index, ("blob", "info"))
 _scalars = operator.attrgetter(*SCALARS)
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -32,16 +34,21 @@ class Buffer:
 
     def append(self, event: Event) -> None:
         event.seq = self.events = self.events + 1
-        event, size = self._repeats.shortened(event) if event.kind in repeats.KINDS else event, ROW.itemsize
-        info = _encode(event.info).encode() if event.info else b""
-        parts: tuple[Array | bytes, ...] = event.runs, event.numbers, event.digests, event.blob, info
-        for heap, part in enumerate(parts):
-            if len(part):
-                flat = part.ravel() if isinstance(part, np.ndarray) else np.frombuffer(part, "u1")
-                self._parts[heap].append(flat)
-                self._ends[heap] += len(part)
-                size += len(part) * flat.itemsize
-        self._rows.append((*_scalars(event), *self._ends))
+        if event.kind in repeats.KINDS:
+            event = self._repeats.shortened(event)
+        size, parts, ends = ROW.itemsize, self._parts, self._ends
+        for heap, array in enumerate((event.runs, event.numbers, event.digests)):
+            if length := len(array):
+                parts[heap].append(array)
+                ends[heap] += length
+                size += length * _ITEM_BYTES
+        if event.blob or event.info:
+            for heap, data in ((_BLOB, event.blob), (_INFO, _encode(event.info).encode() if event.info else b"")):
+                if data:
+                    parts[heap].append(np.frombuffer(data, "u1"))
+                    ends[heap] += len(data)
+                    size += len(data)
+        self._rows.append((*_scalars(event), *ends))
         self.bytes += size
         self.pending_bytes += size
 
@@ -51,7 +58,7 @@ class Buffer:
 
     def take(self) -> dict[str, Array]:
         """What to add to each dataset."""
-        taken = {heap: np.concatenate(parts) for heap, parts in zip(HEAPS, self._parts, strict=True) if parts}
+        taken = {heap: np.concatenate(parts, None) for heap, parts in zip(HEAPS, self._parts, strict=True) if parts}
         if "runs" in taken:
             taken["runs"] = packed_runs(taken["runs"])
         taken["events"] = np.array(self._rows, ROW)

@@ -6,6 +6,7 @@ from kvforensics.events.model import MAX_SLOTS, NO_DIGESTS, NO_NUMBERS, Event, K
 from kvforensics.events.runs import Array, count, expand, grown
 
 KINDS = frozenset((Kind.FINGERPRINT, Kind.RECEIVE, Kind.GROW, Kind.DECODE))
+_FINGERPRINT, _GROW, _DECODE = Kind.FINGERPRINT, Kind.GROW, Kind.DECODE  # an enum's members are slow to look up
 _SHORTENED = 1  # in `at`, which neither kind uses otherwise
 _SLOT_COLUMN = 3
 
@@ -23,37 +24,38 @@ class Repeats:
         self._grown: dict[int, Array] = {}
 
     def _last_seen(self, event: Event) -> tuple[Array, Array]:
-        high = int(event.runs.max(initial=0))
+        slots = expand(event.runs)
+        high = slots.item(slots.argmax()) + 1 if len(slots) else 0
         column = self._fingerprints[event.pool] = grown(self._fingerprints.get(event.pool, NO_DIGESTS), high)
-        return column, expand(event.runs)
+        return column, slots
 
     def _note(self, event: Event) -> bool:
         """Returns whether its fingerprints were known."""
-        if event.kind == Kind.GROW:
+        if event.kind == _GROW:
             self._grown[event.pool] = event.runs[:, 0]
-        if event.kind in (Kind.GROW, Kind.DECODE) or not len(event.digests):
+        if event.kind in (_GROW, _DECODE) or not len(event.digests):
             return False
         column, slots = self._last_seen(event)
         slots, digests = slots[: len(event.digests)], event.digests[: len(slots)]
-        known = np.array_equal(column[slots], digests)
-        column[slots] = digests
+        if not (known := column[slots].tobytes() == digests.tobytes()):
+            column[slots] = digests
         return known
 
     def shortened(self, event: Event) -> Event:
-        if self._note(event) and event.kind == Kind.FINGERPRINT:
+        if self._note(event) and event.kind == _FINGERPRINT:
             return _short(event, event.numbers, NO_DIGESTS)
-        if event.kind == Kind.DECODE:
+        if event.kind == _DECODE:
             start, stop, numbers = _SLOT_COLUMN * event.stop, (_SLOT_COLUMN + 1) * event.stop, event.numbers
-            if np.array_equal(numbers[start:stop], self._grown.get(event.pool, NO_NUMBERS)):
+            if numbers[start:stop].tobytes() == self._grown.get(event.pool, NO_NUMBERS).tobytes():
                 return _short(event, np.concatenate([numbers[:start], numbers[stop:]]), event.digests)
         return event
 
     def fill_in(self, event: Event) -> None:
         if len(event.runs) and (event.runs.min() < 0 or max(event.runs.max(), count(event.runs)) > MAX_SLOTS):
             raise ValueError("slots outside any pool")
-        if event.at != _SHORTENED or event.kind not in (Kind.FINGERPRINT, Kind.DECODE):
+        if event.at != _SHORTENED or event.kind not in (_FINGERPRINT, _DECODE):
             self._note(event)
-        elif event.kind == Kind.DECODE:
+        elif event.kind == _DECODE:
             start, slots = _SLOT_COLUMN * event.stop, self._grown.get(event.pool, NO_NUMBERS)
             if len(slots) != event.stop:
                 raise ValueError("a decode step repeats no allocation")
