@@ -38,9 +38,12 @@ class Hasher:
     def raw(self, indices: Tensor) -> Tensor:
         return self.gather(indices).view(torch.uint8)
 
+    def words(self, rows: Tensor) -> Tensor:
+        return rows.view(torch.int32 if self.word == 4 else torch.uint8)
+
     def digest(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's fingerprint, and whether it holds a NaN."""
-        return (rows.view(torch.int32 if self.word == 4 else torch.uint8) * self.weights).sum(1), rows.isnan().any(1)
+        return (self.words(rows) * self.weights).sum(1), rows.isnan().any(1)
 
     def fingerprints(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Each slot's fingerprint, and 1 if it holds a NaN. Both are 0 for an index that is out of range."""

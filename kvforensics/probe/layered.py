@@ -15,7 +15,8 @@ class Layered:
         self.parts, self.paged = [part for layer in layers for part in layer], paged
         shapes = [part.shape[1:] for part in self.parts] + [part.shape[2:] for part in paged]
         row: tuple[int, ...] = (sum(map(math.prod, shapes)),)
-        if len(set(shapes)) == 1 and not (layers and paged):
+        self._alike = len(set(shapes)) == 1
+        if self._alike and not (layers and paged):
             row = (len(paged), *shapes[0]) if paged else (len(layers), len(layers[0]), *shapes[0])
         self.dtype, self.device = dtype, [*self.parts, *paged][0].device
         self.shape = (min([*map(len, self.parts), *(math.prod(part.shape[:2]) for part in paged)]), *row)
@@ -24,9 +25,10 @@ class Layered:
         return self.dtype.itemsize
 
     def __getitem__(self, slots: Tensor) -> Tensor:
-        rows = [part.index_select(0, slots).flatten(1) for part in self.parts]
+        rows = [part.index_select(0, slots) for part in self.parts]
         if self.paged:
             pages, offsets = slots // self.paged[0].shape[1], slots % self.paged[0].shape[1]
-            rows += [part[pages, offsets].flatten(1) for part in self.paged]
+            rows += [part[pages, offsets] for part in self.paged]
+        joined = torch.cat(rows, 1).flatten(1) if self._alike else torch.cat([row.flatten(1) for row in rows], 1)
         # fp8 is stored as bytes.
-        return torch.cat(rows, 1).view(self.dtype)
+        return joined.view(self.dtype)

@@ -1,4 +1,6 @@
-"""Tables on a CPU. Nothing needs a fixed shape there, and a row at a time takes a tenth of torch's time."""
+"""A step's tensor work on a CPU. Nothing needs a fixed shape there, and numpy takes a fraction of torch's time."""
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
@@ -8,6 +10,9 @@ from kvforensics.probe import orders
 from kvforensics.probe.listings import MAX_INDEX, NO_INDEX, Extents, Listing, Paged, leading, reach
 from kvforensics.probe.orders import UNSEEN, Comparing, Staging
 from kvforensics.probe.torch_work import TorchWork
+
+if TYPE_CHECKING:
+    from kvforensics.probe.hashing import Hasher
 
 
 def _memory(tensor: Tensor) -> Array:
@@ -71,6 +76,17 @@ def _row(readers: list[_Reader], row: int, begin: int, end: int) -> Array:
 
 
 class NumpyWork(TorchWork):
+    def fingerprint(self, hasher: "Hasher", words: Tensor, indices_at: int, count: int, sums_at: int) -> None:
+        indices, weights = words[indices_at : indices_at + count], hasher.weights.numpy()
+        sums, nans = results = words.numpy()[sums_at : sums_at + 2 * count].reshape(2, count)
+        for start in range(0, count, hasher.piece):
+            rows = hasher.gather(indices[part := slice(start, start + hasher.piece)])
+            # It multiplies and adds in one pass, with no copy of the rows in 64 bits.
+            sums[part] = np.einsum("ij,j->i", hasher.words(rows).numpy(), weights)
+            # The largest of a row is NaN if any is. Torch has no `amax` for fp8.
+            nans[part] = (rows.amax(1, keepdim=True) if rows.element_size() > 1 else rows).isnan().any(1).numpy()
+        results[:, indices.numpy().view(np.uint64) >= hasher.kv.shape[0]] = 0
+
     def stage(self, job: Staging) -> None:
         count, table, target, start = len(job.longest), _memory(job.table), job.entries.numpy()[:-1], 0
         lengths = (leading(job.lengths, count).numpy() + job.extra).clip(0, job.table.shape[1])

@@ -19,6 +19,8 @@ from kvforensics.store.opening import Held, open_segment
 
 _CHUNK_BYTES = 1 << 20
 _RANDOM_BYTES = ("digests", "blob")  # compression gains nothing on these
+# Level 2 takes two thirds of the default time, for 3% more bytes.
+_PACKING = {"compression": "gzip", "compression_opts": 2, "shuffle": True}
 
 
 def partial(path: Path) -> Path:
@@ -72,7 +74,7 @@ def copy(
         for name, length in lengths.items():
             dtype, extra = DATASETS[name], name == "events" and last is not None
             rows = max(1, min(length + extra, _CHUNK_BYTES // dtype.itemsize))
-            packing = {} if name in _RANDOM_BYTES else {"compression": "gzip", "shuffle": True}
+            packing = {} if name in _RANDOM_BYTES else _PACKING
             dataset = sealed.create_dataset(
                 name, (length + extra,), dtype, maxshape=(None,), chunks=(rows,), fletcher32=True, **packing
             )
