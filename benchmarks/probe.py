@@ -82,6 +82,15 @@ def row(engine: str, result: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def parts_row(engine: str, result: dict[str, Any]) -> dict[str, str]:
+    titles = {"probe": "Hooks and adapter", "launching": "Preparing launches", "landing": "Making and sending events"}
+    titles |= {"cold": "Ten calls, after a step", "warm": "The same, repeated"}
+    medians = {title: np.median([step[name] for step in result["parts"]]) for name, title in titles.items()}
+    return {"Engine": _TITLES[engine], "Context": f"{result['context']:,}"} | {
+        title: f"{median:,.0f} µs" for title, median in medians.items()
+    }
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engine", nargs="+", choices=_TITLES, default=list(_TITLES))
@@ -92,7 +101,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--profile", action="store_true", help="also profile the probe's host time, in further steps")
     plan = vars(parser.parse_args(argv))
     engines = plan.pop("engine")
-    table.show([row(engine, result) for engine in engines for result in measure(engine, plan)])
+    results = [(engine, result) for engine in engines for result in measure(engine, plan)]
+    table.show([row(*each) for each in results])
+    if plan["profile"]:
+        table.show([parts_row(engine, result) for engine, result in results if result["parts"]])
     print("Targets: a p50 of 200 µs and a share of 5% at every context, 10 launches, no sync.")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 ENGINE, PROBE, TENSORS = "engine", "probe", "tensors"
+LAUNCHING, LANDING = "launching", "landing"  # parts of the probe, while they are metered apart
 UNCOUNTED = "uncounted"  # what stands in for the engine's GPU, and the benchmark itself
 _BLANK = "blank"  # a metered call around nothing
 _LONG_NANOSECONDS = 20_000
@@ -53,7 +54,8 @@ class Meter:
     def take(self) -> dict[str, float]:
         """Microseconds since the last call, less what the metering of hooks added."""
         spent, self._spent = self._spent, Counter()
-        return {name: (spent[name] - spent[_BLANK] * (name != TENSORS)) / 1000 for name in (ENGINE, PROBE, TENSORS)}
+        spent.subtract(dict.fromkeys((ENGINE, PROBE), spent[_BLANK]))
+        return {name: spent[name] / 1000 for name in (ENGINE, PROBE, TENSORS, LAUNCHING, LANDING)}
 
     def meter_hooks(self) -> None:
         """Every hook is a closure made with `functools.wraps`, so none is missed, whenever it is attached."""

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from benchmarks.stubbed import device
+from benchmarks.stubbed import device, parts
 from benchmarks.stubbed.meter import ENGINE, PROBE, UNCOUNTED, meter
 from benchmarks.stubbed.operations import Operations
 from kvforensics.events.wire import Ring
@@ -41,7 +41,7 @@ class Plan(NamedTuple):
 
     @property
     def longest_answer(self) -> int:
-        return 2 * (self.batch + _WARM_UP_STEPS + _COUNTED_STEPS + self.steps * (1 + self.profile))
+        return 2 * (self.batch + _WARM_UP_STEPS + _COUNTED_STEPS + self.steps * (1 + 2 * self.profile))
 
     @property
     def longest(self) -> int:
@@ -165,10 +165,16 @@ class Script:
                 yield
                 counts.append(device.counts + operations.take([*device.pinned(), *self._engine.host_tensors()]))
                 device.counts.clear()
+        split = []
         if self._plan.profile and _rings:
+            with parts.metered_apart():
+                meter.take()
+                for _ in self._steps(self._plan.steps):
+                    yield
+                    split.append(parts.yardstick() | meter.take())
             yield from self._profile(context)
         yield from self._drain()
-        return {"times": times, "counts": counts}
+        return {"times": times, "counts": counts, "parts": split}
 
     def _profile(self, context: int) -> Iterator[None]:
         profile = cProfile.Profile()

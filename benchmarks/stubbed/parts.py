@@ -1,0 +1,49 @@
+"""Where the probe's host time goes, and what any call costs once the engine's step has emptied the caches."""
+
+import contextlib
+import pickle
+import time
+from collections.abc import Iterator
+from unittest import mock
+
+import numpy as np
+import torch
+
+from benchmarks.stubbed.meter import LANDING, LAUNCHING, meter
+from kvforensics.probe.landing import Landing
+from kvforensics.probe.reserve import Reserve
+from kvforensics.probe.source import Source
+from kvforensics.probe.steps import StepRecorder
+
+_TENSOR = torch.arange(256, device="cpu")
+
+
+@contextlib.contextmanager
+def metered_apart() -> Iterator[None]:
+    """What is left to the probe's own account is then its hooks and adapter."""
+    from kvforensics.probe.kernels.work import TritonWork
+
+    parts = {
+        LAUNCHING: [(StepRecorder, "record"), (Reserve, "download"), (TritonWork, "stage")],
+        LANDING: [(Landing, "poll"), (Source, "_hand_over")],
+    }
+    with contextlib.ExitStack() as patches:
+        for account, methods in parts.items():
+            for owner, name in methods:
+                patches.enter_context(mock.patch.object(owner, name, meter.metered(account, getattr(owner, name))))
+        yield
+
+
+def _ten_calls() -> float:
+    """Of the plainest that the probe makes, on one number a request. Returns microseconds."""
+    started = time.perf_counter_ns()
+    _TENSOR.data_ptr()
+    _TENSOR.stride()
+    values = _TENSOR.numpy().copy()
+    np.count_nonzero(values + 1 != values)
+    pickle.dumps(np.concatenate([values, values]).tobytes())
+    return (time.perf_counter_ns() - started) / 1000
+
+
+def yardstick() -> dict[str, float]:
+    return {"cold": _ten_calls(), "warm": min(_ten_calls() for _ in range(3))}
