@@ -26,7 +26,8 @@ def test_ids_are_equal_exactly_as_far_as_the_contexts_are():
 def test_a_token_at_a_time_gives_the_same_ids():
     digests = Digests()
     chain = digests.chain("model")
-    assert stepwise(digests, chain, np.arange(0, 2100, 7)) == ids(digests, range(0, 2100, 7))
+    assert stepwise(digests, chain, np.arange(0, 7700, 7)) == ids(digests, range(0, 7700, 7))
+    assert ids(digests, range(0, 7700, 7))[600:] == digests.extend(chain, 600, np.arange(4200, 7700, 7)).tolist()
 
 
 def test_a_batch_gives_the_ids_that_each_chain_would_by_itself():

@@ -3,6 +3,7 @@
 import errno
 import random
 import time
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -268,3 +269,29 @@ def test_the_end_of_a_dead_recorders_capture_stays_a_gap_in_an_export(tmp_path, 
     flight = Flight(tmp_path / "dead", KEEP).feed(A_HAS_LEFT)
     assert main(["export", str(flight.folder), "-o", str(tmp_path / "copy"), "--since", "1h"]) == 0
     assert kvforensics.open(tmp_path / "copy").verdict == "inconclusive"
+
+
+def test_a_finding_is_on_disk_by_the_time_it_is_told(tmp_path, monkeypatch):
+    monkeypatch.setattr(ledger, "_COMMIT_SECONDS", float("inf"))
+    flight, seen = Flight(tmp_path), []
+    flight.found = lambda finding: seen.append(found(kvforensics.open(tmp_path)))
+    flight.feed([*A_HAS_LEFT, *leak()]).close()
+    assert seen == [[LEAK]]
+
+
+def test_commits_are_rarer_while_a_request_is_in_flight(tmp_path, monkeypatch):
+    clock = [100.0]
+    monkeypatch.setattr(ledger, "time", SimpleNamespace(monotonic=lambda: clock[0], time=time.time))
+    flight = Flight(tmp_path).feed([roomy()])
+
+    def requests_on_disk(seconds_later):
+        clock[0] += seconds_later
+        flight.ledger.upkeep()
+        return kvforensics.open(tmp_path).requests.status.tolist()
+
+    flight.feed([arrive("a", A)])
+    assert requests_on_disk(0.5) == []
+    assert requests_on_disk(0.6) == ["cut short"]
+    flight.feed([end("a")])
+    assert requests_on_disk(0.2) == ["finished"]
+    flight.close()
