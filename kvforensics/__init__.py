@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kvforensics.analysis.capture import Capture, open
     from kvforensics.analysis.case_folder import open_case
+    from kvforensics.analysis.comparison import compare
     from kvforensics.analysis.redaction import export_redacted
     from kvforensics.analysis.scope import scope
     from kvforensics.analysis.trigger import trigger
@@ -30,6 +31,7 @@ __all__ = [
     "BadInput",
     "Capture",
     "Recorder",
+    "compare",
     "explore",
     "export_redacted",
     "export_tenant",
@@ -51,6 +53,7 @@ _HOMES = {
     "BadInput": "errors",
     "Capture": "analysis.capture",
     "Recorder": "recorder",
+    "compare": "analysis.comparison",
     "explore": "plots.explore",
     "export_redacted": "analysis.redaction",
     "export_tenant": "report.tenant",

@@ -14,14 +14,19 @@ if TYPE_CHECKING:
 AFFECTED, UNAFFECTED, LEFT_OUT = "affected", "unaffected", "left out"
 
 
-def cases(capture: "Capture") -> pd.DataFrame:
-    """A request that was only served tainted KV, was not verified or never read says nothing of the trigger."""
-    readers = {each["reader_number"] for each in capture._summary["findings"] if each["kind"] != TAINTED}
-    rows = [_case(group, readers) for group in _groups(capture)]
+def cases(capture: "Capture", findings: list[Record] | None = None) -> pd.DataFrame:
+    """A request that was only served tainted KV, was not verified or never read says nothing of the trigger.
+
+    Nor does one whose findings are not among those given.
+    """
+    findings = capture._summary["findings"] if findings is None else findings
+    readers = {each["reader_number"] for each in findings if each["kind"] != TAINTED}
+    rows = [_case(group, readers) for group in groups(capture)]
     return pd.DataFrame(rows, columns=["request", "tenant", "prompt_tokens", "output_tokens", "outcome"], dtype=object)
 
 
-def _groups(capture: "Capture") -> list[list[Record]]:
+def groups(capture: "Capture") -> list[list[Record]]:
+    """Each case's sides and samples, in the order of their arrival."""
     lead = capture._ranks.lead
     receivers = {
         lead(each.sender + part.offset): lead(number + part.offset)
@@ -29,7 +34,7 @@ def _groups(capture: "Capture") -> list[list[Record]]:
         for number, each in part.results.requests.items()
         if each.sender
     }
-    groups: dict[int, list[Record]] = {}
+    grouped: dict[int, list[Record]] = {}
     latest: dict[tuple[str, str | None, int], tuple[int, float]] = {}
     senders = defaultdict(list)
     for each in sorted(capture._requests, key=lambda each: each["arrived"] or 0):
@@ -42,12 +47,12 @@ def _groups(capture: "Capture") -> list[list[Record]]:
         if not each["arrived"] or each["arrived"] > until:
             first, until = each["number"], 0.0
         latest[key] = first, max(until, each["ended"] or each["arrived"] or 0)
-        groups.setdefault(first, []).append(each)
-    for group in groups.values():
+        grouped.setdefault(first, []).append(each)
+    for group in grouped.values():
         # Senders of senders are reached too, as the list grows.
         for each in group:
             group += senders.pop(each["number"], [])
-    return list(groups.values())
+    return list(grouped.values())
 
 
 def _case(group: list[Record], readers: set[int]) -> Record:

@@ -1,7 +1,7 @@
 """The conditions that could be a trigger. Each can be put to a gateway's log."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
 
@@ -16,6 +16,9 @@ _NOUNS = {_PROMPT: "prompt", _TOTAL: "prompt and output together", _OUTPUT: "out
 _MAX_CUTS, _MAX_TENANTS = 16, 3
 # How many rivals of its kind a condition is charged for. Sizes of the engine's are few, and so cheapest.
 _SIZES, _FAMILIES = 4, 8
+_PAGE, _CONTEXT = "a page", "the context length"
+
+Sizes = dict[str, list[int]]  # an engine's, by what a condition calls them
 
 
 class Bound(NamedTuple):
@@ -48,6 +51,18 @@ class Condition(NamedTuple):
     explained: bool = False
     bound: Bound | None = None
     parts: tuple["Condition", ...] = ()
+    size: tuple[str, int] | None = None  # the one of the engine's by which it is told
+
+    def where_with(self, sizes: Sizes) -> str | None:
+        """For an engine of other sizes. None if it cannot be told there."""
+        if self.parts:
+            parts = [part.where_with(sizes) for part in self.parts]
+            return None if None in parts else " and ".join(map(str, parts))
+        if self.size is None or self.size[1] in (others := sizes.get(self.size[0], [])):
+            return self.where
+        if self.bound is None or len(others) != 1:
+            return None
+        return self.bound._replace(cut=self.bound.cut + others[0] - self.size[1]).where()
 
     def widest(self) -> str:
         """Only thresholds narrow it. A tenant or a remainder may stand for something that others do too."""
@@ -57,15 +72,24 @@ class Condition(NamedTuple):
         return " and ".join(filter(None, bounds)) or "true"
 
 
+def named_sizes(pools: list[Record]) -> Sizes:
+    """Where two are equal, the later gives the name."""
+    pools = [pool for pool in pools if not pool.get("recurrent")]
+    return {
+        _PAGE: sorted({pool["page"] for pool in pools} - {1}),
+        _CONTEXT: sorted(filter(None, {pool.get("context_length") for pool in pools})),
+        **{f"the {pool['name']} pool": [pool.get("usable_slots") or pool["slots"]] for pool in reversed(pools)},
+    }
+
+
 def conditions(cases: pd.DataFrame, affected: Array, pools: list[Record]) -> list[Condition]:
     """Of two that fit equally well, the earlier is the better."""
     prompt, output = (cases[name].to_numpy(np.int64) for name in (_PROMPT, _OUTPUT))
     measures = {_PROMPT: prompt, _TOTAL: prompt + output, _OUTPUT: output}
-    pools = [pool for pool in pools if not pool.get("recurrent")]
-    pages = sorted({pool["page"] for pool in pools} - {1})
+    sizes = named_sizes(pools)
     single = [
-        *_sizes(measures, affected, pools, pages),
-        *_remainders(prompt, affected, pages),
+        *_sizes(measures, affected, sizes),
+        *(each._replace(size=(_PAGE, page)) for page in sizes[_PAGE] for each in _remainders(prompt, affected, page)),
         *_thresholds(measures, affected),
         *_tenants(cases["tenant"], affected),
     ]
@@ -73,40 +97,39 @@ def conditions(cases: pd.DataFrame, affected: Array, pools: list[Record]) -> lis
     return single + [_both(*pair) for pair in combinations(covering, 2)]
 
 
-def _bounded(words: str, bound: Bound, rivals: float, explained: bool = False) -> Condition:
-    return Condition(f"{_NOUNS[bound.measure]} {words}", bound.where(), bound.holds(), rivals, explained, bound)
+def _bounded(words: str, bound: Bound, rivals: float, size: tuple[str, int] | None = None) -> Condition:
+    words = f"{_NOUNS[bound.measure]} {words}"
+    return Condition(words, bound.where(), bound.holds(), rivals, size is not None, bound, size=size)
 
 
-def _sizes(measures: dict[str, Array], affected: Array, pools: list[Record], pages: list[int]) -> Iterator[Condition]:
-    limits = {page: f"a page ({counted(page, 'slot')})" for page in pages}
-    for pool in reversed(pools):
-        if length := pool.get("context_length"):
-            limits[length] = f"the context length ({counted(length, 'token')})"
-    for pool in reversed(pools):
-        size = pool.get("usable_slots") or pool["slots"]
-        limits[size] = f"the {pool['name']} pool ({counted(size, 'slot')})"
+def _sizes(measures: dict[str, Array], affected: Array, sizes: Sizes) -> Iterator[Condition]:
+    limits, pages = {size: name for name, values in sizes.items() for size in values}, sizes[_PAGE]
+
+    def worded(size: int) -> str:
+        return f"{limits[size]} ({counted(size, 'token' if limits[size] == _CONTEXT else 'slot')})"
+
     for measure in (_PROMPT, _TOTAL):
         values = measures[measure]
-        for size, name in sorted(limits.items(), reverse=True):
+        for size in sorted(limits, reverse=True):
             # Engines keep a few slots back, so they refuse a little less than would fit.
             reserve = 0 if size in pages else min(max([8, size // 100, *pages]), size // 8)
             near = values[affected & (values > size - reserve)]
             cut = int(near.min(initial=size + 1))
             short = f", or within {counted(size - cut, 'token')} of it" if cut < size else ""
-            words = f"as long as {name}, or longer" if cut == size else f"longer than {name}{short}"
-            yield _bounded(words, Bound(measure, values, 1, cut), _SIZES, explained=True)
+            words = f"as long as {worded(size)}, or longer" if cut == size else f"longer than {worded(size)}{short}"
+            yield _bounded(words, Bound(measure, values, 1, cut), _SIZES, (limits[size], size))
     for page in pages:
-        yield _bounded(f"shorter than {limits[page]}", Bound(_PROMPT, measures[_PROMPT], -1, page - 1), _SIZES, True)
+        bound = Bound(_PROMPT, measures[_PROMPT], -1, page - 1)
+        yield _bounded(f"shorter than {worded(page)}", bound, _SIZES, (limits[page], page))
 
 
-def _remainders(prompt: Array, affected: Array, pages: Iterable[int]) -> Iterator[Condition]:
-    for page in pages:
-        rest, of_page = prompt % page, f"a page of {counted(page, 'slot')}"
-        yield Condition(f"prompt that ends with {of_page}", f"{_PROMPT} % {page} == 0", rest == 0, _FAMILIES)
-        yield Condition(f"prompt that ends inside {of_page}", f"{_PROMPT} % {page} != 0", rest != 0, _FAMILIES)
-        if usual := int(np.bincount(rest[affected]).argmax()):
-            words = f"prompt that ends {counted(usual, 'token')} into {of_page}"
-            yield Condition(words, f"{_PROMPT} % {page} == {usual}", rest == usual, _FAMILIES * page)
+def _remainders(prompt: Array, affected: Array, page: int) -> Iterator[Condition]:
+    rest, of_page = prompt % page, f"a page of {counted(page, 'slot')}"
+    yield Condition(f"prompt that ends with {of_page}", f"{_PROMPT} % {page} == 0", rest == 0, _FAMILIES)
+    yield Condition(f"prompt that ends inside {of_page}", f"{_PROMPT} % {page} != 0", rest != 0, _FAMILIES)
+    if usual := int(np.bincount(rest[affected]).argmax()):
+        words = f"prompt that ends {counted(usual, 'token')} into {of_page}"
+        yield Condition(words, f"{_PROMPT} % {page} == {usual}", rest == usual, _FAMILIES * page)
 
 
 def _thresholds(measures: dict[str, Array], affected: Array) -> Iterator[Condition]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from kvforensics.analysis import display
 from kvforensics.analysis.cases import AFFECTED, LEFT_OUT, cases
-from kvforensics.analysis.conditions import Condition, conditions
+from kvforensics.analysis.conditions import Condition, Sizes, conditions, named_sizes
 from kvforensics.analysis.wording import Record, counted, printable
 from kvforensics.events.runs import Array
 
@@ -31,11 +31,29 @@ class Trigger(dict[str, Any]):
 
 def trigger(capture: "Capture") -> Trigger:
     """`condition` is in words and `where` is for `scope`; both are None if nothing separates the requests."""
-    return Trigger(_search(capture))
+    return Trigger(_search(capture, None)[0])
 
 
-def _search(capture: "Capture") -> Record:
-    everything = cases(capture)
+def established(capture: "Capture", findings: list[Record]) -> Condition | None:
+    """The trigger of these findings alone, if it holds for them all."""
+    found, condition = _search(capture, findings)
+    return None if found["missed"] else condition
+
+
+def _pools(capture: "Capture") -> list[Record]:
+    return [
+        pool.info | {"name": part.pool_names[number]}
+        for part in capture._parts
+        for number, pool in part.results.pools.items()
+    ]
+
+
+def sizes(capture: "Capture") -> Sizes:
+    return named_sizes(_pools(capture))
+
+
+def _search(capture: "Capture", findings: list[Record] | None) -> tuple[Record, Condition | None]:
+    everything = cases(capture, findings)
     judged = everything[everything["outcome"] != LEFT_OUT]
     affected = (judged["outcome"] == AFFECTED).to_numpy()
     counts = {
@@ -46,19 +64,15 @@ def _search(capture: "Capture") -> Record:
     nothing: Record = {"condition": None, "where": None, "widest": "true", "evidence": "none"}
     nothing |= {"missed": [], "spared": []}
     if affected.all() or not affected.any():
-        return nothing | counts
-    pools = [
-        pool.info | {"name": part.pool_names[number]}
-        for part in capture._parts
-        for number, pool in part.results.pools.items()
-    ]
+        return nothing | counts, None
+    pools = _pools(capture)
     log_factorials = np.concatenate([[0], np.log(np.arange(1, len(affected) + 1)).cumsum()])
     scored = [(_chance(each, affected, log_factorials), each) for each in conditions(judged, affected, pools)]
     chance, best = min(scored, key=lambda pair: pair[0])
     exact = bool((best.holds == affected).all())
     # Among a few requests something always fits. Then only a size of the engine's own is worth naming.
     if chance > _BY_CHANCE and not (best.explained and exact):
-        return nothing | counts
+        return nothing | counts, None
     return {
         "condition": best.words,
         "where": best.where,
@@ -67,7 +81,7 @@ def _search(capture: "Capture") -> Record:
         "evidence": "thin" if chance > _BY_CHANCE or min(counts["affected"], counts["unaffected"]) < _FEW else "firm",
         "missed": _named(judged[affected & ~best.holds]),
         "spared": _named(judged[~affected & best.holds]),
-    } | counts
+    } | counts, best
 
 
 def _chance(condition: Condition, affected: Array, log_factorials: Array) -> float:

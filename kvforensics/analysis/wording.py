@@ -236,6 +236,14 @@ def unobserved(summary: Record) -> list[str]:
     return lines
 
 
+def missing(summary: Record) -> list[str]:
+    """What keeps a capture from being clean, its findings aside."""
+    coverage = summary["coverage"]
+    if not coverage["reads"]:
+        return ["no read of a KV cache was observed", *unobserved(summary)]
+    return unobserved(summary) if coverage["gaps"] or coverage["unverified"] else []
+
+
 def window(summary: Record) -> str:
     """Where the capture is only a part of what was recorded."""
     edges = [

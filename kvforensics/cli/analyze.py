@@ -6,14 +6,13 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvforensics.cli import opening
-
-STATUSES = {"clean": 0, "leak": 1, "corrupt": 1, "inconclusive": 3}
+from kvforensics.cli import gate, opening
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     opening.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    gate.add_arguments(parser)
     parser.epilog = "Exit status: 0 clean, 1 leak or corrupt, 2 bad input, 3 inconclusive, 4 a fault in kvforensics."
 
 
@@ -22,10 +21,13 @@ def next_step(paths: list[Path], options: Sequence[str] = ()) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from kvforensics.report import checks
+
+    forbidden = gate.forbidden(arguments)
     capture = opening.capture(arguments)
     print(
         json.dumps(capture.to_dict())
         if arguments.json
         else f"{capture}\n{next_step(arguments.paths, capture._options)}"
     )
-    return STATUSES[capture.verdict]
+    return gate.conclude(arguments, "analyze", checks.of_capture(capture._summary), forbidden, capture)

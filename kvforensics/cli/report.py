@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--notes", type=Path, metavar="FILE", help="what only a person knows: contact, consequences, owners")
     add("--blank-notes", action=_PrintBlankNotes, nargs=0, help="print a notes file to fill in, and exit")
     add("--redact", action="store_true", help="for an engine's maintainers: pseudonyms, and no notes, dates or paths")
+    add("--after", type=Path, metavar="PATH", help="a later capture, by which to say whether it is fixed")
     revealing.add_arguments(parser)
 
 
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     from kvforensics.report.render import Order, write
 
     model, case = revealing.asked(arguments) or (None, Order.case)
-    order = Order(arguments.output, arguments.notes, arguments.redact, model, case)
+    order = Order(arguments.output, arguments.notes, arguments.redact, model, case, arguments.after)
     capture = opening.capture(arguments, trace=not arguments.redact)
     files, remarks = write(capture, order)
     lines = [f"Verdict: {capture.verdict}. Wrote {', '.join(map(str, files))}", *remarks]

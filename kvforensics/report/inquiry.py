@@ -6,6 +6,7 @@ from typing import Any
 
 from kvforensics.analysis import mechanisms, wording
 from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.comparison import Comparison
 from kvforensics.analysis.custody import Folder
 from kvforensics.analysis.redaction.pseudonyms import START
 from kvforensics.analysis.reveal import Revelation
@@ -35,6 +36,7 @@ class Inquiry:
     options: tuple[str, ...] = ()  # of the command that writes this report
     reveals: Reveals | None = None
     redacted: bool = False  # then `capture` is the redacted copy, and `evidence` the original's
+    comparison: Comparison | None = None  # with a later capture
 
     @property
     def summary(self) -> Record:

@@ -10,6 +10,7 @@ from kvforensics.report.sections import (
     cause,
     coverage,
     evidence,
+    fix,
     impact,
     people,
     reach,
@@ -48,6 +49,8 @@ def _sections(inquiry: Inquiry) -> Iterator[tuple[str, Iterable[Block]]]:
     yield coverage.DETECTION, coverage.detection(inquiry)
     yield coverage.TITLE, coverage.blocks(inquiry)
     yield remedies.title(inquiry), remedies.blocks(inquiry)
+    if inquiry.comparison:
+        yield fix.TITLE, fix.blocks(inquiry.comparison)
     if internal:
         yield people.FOLLOW_UP, people.follow_up(inquiry)
         yield people.FURTHER, people.further(inquiry)

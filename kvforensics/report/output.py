@@ -21,8 +21,8 @@ def csv_cell(text: str) -> str:
     return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
 
 
-def write_private(path: Path, content: bytes, capture: Capture) -> None:
-    if path.exists() and any(path.samefile(file) for file in capture._files):
+def write_private(path: Path, content: bytes, *captures: Capture) -> None:
+    if path.exists() and any(path.samefile(file) for each in captures for file in each._files):
         raise BadInput(f"{path} is a part of the capture; choose another name")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kvforensics.analysis import custody
 from kvforensics.analysis.capture import Capture, PathLike
+from kvforensics.analysis.comparison import Comparison, compare
 from kvforensics.analysis.redaction import export_redacted
 from kvforensics.errors import BadInput
 from kvforensics.report import notes as notes_file
@@ -15,6 +16,7 @@ from kvforensics.report.document import Document
 from kvforensics.report.inquiry import Inquiry
 from kvforensics.report.output import write_private
 from kvforensics.report.sections import people, revealed
+from kvforensics.store import folder
 
 _FORMATS = {".html": "html", ".htm": "html", ".md": "md", ".markdown": "md"}
 
@@ -33,12 +35,17 @@ class Order:
     redact: bool = False
     model: PathLike | None = None
     case: Path = Path("case")
+    after: Capture | PathLike | None = None
 
     def __post_init__(self) -> None:
         if self.path.suffix.lower() not in _FORMATS:
             raise BadInput(f"cannot tell the format of {self.path}; end its name in .html or .md")
         if self.redact and self.model is not None:
             raise BadInput("a redacted report never quotes text; write one with --redact and another with --reveal")
+        if self.redact and self.after is not None:
+            raise BadInput("a comparison is not redacted; write one report with --redact and another with --after")
+        if not isinstance(self.after, Capture | None):
+            folder.servers(Path(self.after).expanduser())
         if self.notes:
             notes_file.read(self.notes)
         if notes_file.are_at(self.path, self.notes):
@@ -47,7 +54,8 @@ class Order:
     def options(self) -> tuple[str, ...]:
         noted = [f"--notes={self.notes}"] * bool(self.notes)
         shown = ["--reveal", f"--model={self.model}", f"--case={self.case}"] * (self.model is not None)
-        return *noted, *shown, f"--output={self.path.name}"
+        later = [f"--after={self.after}"] * (not isinstance(self.after, Capture | None))
+        return *noted, *shown, *later, f"--output={self.path.name}"
 
 
 def postmortem(
@@ -57,24 +65,27 @@ def postmortem(
     redact: bool = False,
     model: PathLike | None = None,
     case: PathLike | None = None,
+    after: Capture | PathLike | None = None,
 ) -> list[Path]:
     """Write one `.html` file, or `.md` with its figures beside it, and return the files.
 
     `notes` is a file of what only a person knows. With `model` the exposed text is quoted, which is logged in `case`.
+    `after` is a later capture, by which the report says whether the fault is fixed.
     """
     noted = None if notes is None else Path(notes).expanduser()
-    return write(capture, Order(Path(path).expanduser(), noted, redact, model, Path(case or Order.case))).files
+    return write(capture, Order(Path(path).expanduser(), noted, redact, model, Path(case or Order.case), after)).files
 
 
 def write(capture: Capture, order: Order) -> Written:
-    document, remarks = _redacted(capture, order) if order.redact else _whole(capture, order)
-    return Written(_save(document, order.path, capture), remarks)
+    comparison = None if order.after is None else compare(capture, order.after)
+    document, remarks = _redacted(capture, order) if order.redact else _whole(capture, order, comparison)
+    return Written(_save(document, order.path, capture, *[comparison.after] if comparison else ()), remarks)
 
 
-def _whole(capture: Capture, order: Order) -> tuple[Document, list[str]]:
+def _whole(capture: Capture, order: Order, comparison: Comparison | None) -> tuple[Document, list[str]]:
     notes = notes_file.read(order.notes) if order.notes else notes_file.Notes()
     reveals = None if order.model is None else revealed.reveal(capture, order.model, order.case)
-    inquiry = Inquiry(capture, custody.folders(capture), notes, order.options(), reveals)
+    inquiry = Inquiry(capture, custody.folders(capture), notes, order.options(), reveals, comparison=comparison)
     remarks = [f"Not revealed: {why}." for why in dict.fromkeys(reveals.refused.values())] if reveals else []
     if custody.state(inquiry.evidence) == custody.ALTERED:
         remarks.append("The evidence does not match its manifest, and the report says so.")
@@ -95,7 +106,7 @@ def _redacted(capture: Capture, order: Order) -> tuple[Document, list[str]]:
         return outline.compose(inquiry), ["The notes are left out of a redacted report."] * bool(order.notes)
 
 
-def _save(document: Document, path: Path, capture: Capture) -> list[Path]:
+def _save(document: Document, path: Path, *captures: Capture) -> list[Path]:
     if _FORMATS[path.suffix.lower()] == "html":
         files = {path: to_html.render(document).encode()}
     else:
@@ -103,5 +114,5 @@ def _save(document: Document, path: Path, capture: Capture) -> list[Path]:
         files = {path: to_markdown.render(document, names).encode()}
         files |= {path.with_name(names[each.name]): each.png for each in document.figures()}
     for file, content in files.items():
-        write_private(file, content, capture)
+        write_private(file, content, *captures)
     return list(files)

@@ -54,6 +54,15 @@ def is_recording(folder: Path) -> bool:
     return False
 
 
+def servers(path: Path) -> list[Path]:
+    """The capture at this path or, where it is a folder of captures, all of those."""
+    inner = sorted({file.parent for file in path.glob("*/*.h5")}) if path.is_dir() else []
+    if inner and not any(path.glob("*.h5")):
+        return inner
+    segments(path)
+    return [path]
+
+
 def segments(path: Path) -> list[Path]:
     if not path.exists():
         raise BadInput(f"{path} does not exist; give a capture folder or one .h5 file")

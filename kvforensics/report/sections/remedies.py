@@ -16,7 +16,10 @@ _EMPTY = (
     "Save the evidence, then restart the affected servers and empty any host or disk cache. That removes the exposed "
     "KV and what was computed from it, but not the fault."
 )
-_CONFIRM = "Replay the same traffic under `kvforensics capture`. Only the verdict `clean` confirms a fix."
+_CONFIRM = (
+    "Replay the same traffic under `kvforensics capture`, and run `kvforensics compare` on both captures. A clean "
+    "capture confirms a fix only if the fault had its chance in it."
+)
 _AGAIN = (
     "Record again: every server and rank, from its start to a normal stop, under traffic that reads the cache. "
     "`kvforensics doctor` says beforehand what would go unobserved."

@@ -11,7 +11,7 @@ from kvforensics.report.document import Answers, Block, Callout, Line, Paragraph
 from kvforensics.report.faults import FAULTS
 from kvforensics.report.inquiry import Inquiry
 from kvforensics.report.naming import abridged, listed, sentence, short
-from kvforensics.report.sections import cause, coverage, evidence, impact, people, reach, remedies, revealed
+from kvforensics.report.sections import cause, coverage, evidence, fix, impact, people, reach, remedies, revealed
 
 TITLE = "Summary"
 _TONES = {"leak": "bad", "corrupt": "bad", "inconclusive": "doubt", "clean": "good"}
@@ -108,6 +108,8 @@ def _answers(inquiry: Inquiry) -> Iterator[tuple[str, str, Line]]:
         if not inquiry.redacted:
             yield "Since when", reach.TITLE, reach.in_brief(inquiry)
     yield "Coverage", coverage.TITLE, coverage.in_brief(inquiry)
+    if inquiry.comparison:
+        yield "Is it fixed", fix.TITLE, fix.in_brief(inquiry.comparison)
     if step := remedies.in_brief(inquiry):
         yield "Next step", remedies.title(inquiry), step
 

@@ -1,0 +1,52 @@
+"""Whether it is fixed, by a later capture."""
+
+from collections.abc import Iterator
+
+from kvforensics.analysis import custody
+from kvforensics.analysis.comparison import Comparison, proof, telling
+from kvforensics.report.document import Answers, Block, Bullets, Callout, Code, Line, Paragraph, Strong, Table, joined
+from kvforensics.report.naming import abridged, sentence, short
+
+TITLE = "Is it fixed?"
+_TONES = {proof.FIXED: "good", proof.UNPROVEN: "doubt", proof.PERSISTS: "bad", proof.NEW: "bad"}
+
+
+def _tone(outcome: str) -> str:
+    return "bad" if outcome in telling.FAILING else "doubt" if outcome == telling.INCONCLUSIVE else "good"
+
+
+def in_brief(comparison: Comparison) -> Line:
+    return Strong(comparison.outcome.capitalize(), _tone(comparison.outcome)), ", by a later capture."
+
+
+def blocks(comparison: Comparison) -> Iterator[Block]:
+    result, evidence = comparison.to_dict(), custody.folders(comparison.after)
+    yield Callout(result["outcome"], sentence(telling.headline(result)), _tone(result["outcome"]))
+    paths, state = joined(Code(short(path)) for path in comparison.after.paths), custody.state(evidence)
+    yield Paragraph(
+        (
+            "BEFORE is the capture that this report is about. AFTER is ",
+            *paths,
+            ", whose files are ",
+            Strong(state, "bad" if state == custody.ALTERED else "plain"),
+            ".",
+        )
+    )
+    if result["faults"]:
+        yield Answers(
+            [
+                (
+                    Strong(each["status"].capitalize(), _TONES[each["status"]]),
+                    " ".join(
+                        [sentence(telling.fault_title(each)), *(short(line, 600) for line in telling.fault_lines(each))]
+                    ),
+                )
+                for each in result["faults"]
+            ]
+        )
+    for title, items in telling.notes(result):
+        yield Paragraph(Strong(title))
+        yield Bullets([short(each, 600) for each in items])
+    rows, remarks = telling.shown_rows(result)
+    yield Table(["", "Measure", "BEFORE", "AFTER"], [abridged(list(row)) for row in rows], "ttnn")
+    yield from (Paragraph(each, "aside") for each in remarks)
