@@ -10,6 +10,7 @@ import pandas as pd
 from kvforensics.analysis import frames, wording
 from kvforensics.analysis.capture import Capture, PathLike
 from kvforensics.analysis.comparison import proof, telling
+from kvforensics.analysis.comparison.measures import side_by_side
 from kvforensics.analysis.comparison.side import Side
 from kvforensics.errors import BadInput
 from kvforensics.store import folder
@@ -46,13 +47,14 @@ class Comparison:
     @cached_property
     def faults(self) -> pd.DataFrame:
         """Each is `fixed`, `unproven`, `persists` or `new`."""
-        return frames.frame(self._result["faults"], "status kind cause before after why condition evidence")
+        return frames.frame(self._result["faults"], "status kind cause before after why condition trigger evidence")
 
     @cached_property
     def table(self) -> pd.DataFrame:
         """The figures side by side, as they are shown. `to_dict` has them as numbers."""
         columns = ["topic", "measure", "before", "after"]
-        return pd.DataFrame(telling.rows(self._result), columns=columns).set_index(columns[:2])
+        rows = [(each.heading, each.name, *each.worded()) for each in side_by_side(self._result)]
+        return pd.DataFrame(rows, columns=columns).set_index(columns[:2])
 
     def to_dict(self) -> dict[str, Any]:
         """What `compare --json` prints."""

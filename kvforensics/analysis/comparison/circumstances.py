@@ -19,11 +19,18 @@ WORDS = {
     REUSED: "got slots that another had used",
     REUSED_STATE: "got the slot of another's recurrent state",
     AFTER_ABORT: "got the slots of an aborted request",
-    AFTER_TRANSFER: "got slots that were given up with a transfer under way",
+    AFTER_TRANSFER: "got slots given up during a transfer",
     SHARED: "shared slots with another",
     COPIED: "had KV transferred or copied to it",
     REFUSED: "one server rejected and another took",
 }
+
+
+def described(names: list[str]) -> str:
+    """A request to which all of these happened."""
+    implied = {REUSED} if {AFTER_ABORT, AFTER_TRANSFER} & set(names) else set()
+    phrases = [WORDS[name] for name in names if name not in implied]
+    return f"a request that {', and that '.join(phrases) or 'read the cache'}"
 
 
 class Observed(NamedTuple):

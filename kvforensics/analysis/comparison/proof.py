@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections import Counter
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,9 @@ import numpy as np
 from kvforensics.analysis import mechanisms, trigger, wording
 from kvforensics.analysis.cases import UNAFFECTED
 from kvforensics.analysis.comparison import circumstances as had
+from kvforensics.analysis.comparison import replay
 from kvforensics.analysis.comparison.side import Side
+from kvforensics.analysis.conditions import Condition
 from kvforensics.analysis.mechanisms import Group
 from kvforensics.analysis.wording import Record, counted
 from kvforensics.check.results import TAINTED
@@ -19,7 +21,6 @@ from kvforensics.gateway.where import select
 
 FIXED, UNPROVEN, PERSISTS, NEW = "fixed", "unproven", "persists", "new"
 BY_CHANCE = 0.05
-REPRODUCER_REQUESTS = 20
 
 # What a fault cannot strike without, and what else counts if it held for each request that it struck.
 _NEEDS = {
@@ -36,18 +37,17 @@ _NEEDS = {
     "double-allocation": ([], [had.CROWDED, had.FOLLOWED]),
 }
 _RACES = (mechanisms.LATE_COPY, "late-write", "unknown")  # the same requests may strike once and not again
+_RACE_OF_A_COPY = "release-during-transfer"
 _BY_CONTENT = "cache-key"  # a capture does not show which prompts were alike, so only a replay counts
 
 
 class Trial(NamedTuple):
     """The requests on which a fault could have struck."""
 
-    condition: str
     struck: int
     before: int
     after: int
     needed: int | None  # None if no number will do
-    why_not: str
 
 
 class Fault:
@@ -58,6 +58,8 @@ class Fault:
         self._direct = [each for each in group.findings if each["kind"] != TAINTED]
         self._struck = np.zeros(len(before.requests), np.bool_)
         self._struck[[before.row(each["reader_number"]) for each in self._direct]] = True
+        always, perhaps = _NEEDS.get(group.mechanism, ([], []))
+        self._needs = [*always, *(name for name in perhaps if before.requests[name][self._struck].all())]
         causes = {each["cause"] for each in group.findings}
         self.again = [
             each
@@ -74,87 +76,72 @@ class Fault:
             return record | {"status": PERSISTS, "why": f"AFTER shows it too, in {responses}"}
         if not self._direct:
             return record | {"status": UNPROVEN, "why": "BEFORE shows only the KV that it tainted, not its condition"}
-        trial, needs = self._trial()
-        record |= {"condition": trial.condition, "occasions": _occasions(trial)}
-        enough = trial.needed is not None and trial.after >= trial.needed
-        if not enough and not self._is_replayed(needs):
-            return record | {"status": UNPROVEN, "why": trial.why_not}
+        trial, why_not = self._trial()
+        if self._group.mechanism != _BY_CONTENT:
+            words = self._trigger.words if self._trigger else None
+            record |= {"condition": had.described(self._needs), "trigger": words, "occasions": trial._asdict()}
         if lost or not self._after.fully_observed:
-            why = "its condition occurred in AFTER, but not all was observed there, so it may have struck unseen"
-            return record | {"status": UNPROVEN, "why": why}
-        if not enough:
-            why = "AFTER replays the requests that it struck, and they read rightly"
+            return record | {
+                "status": UNPROVEN,
+                "why": "too little of AFTER was observed, so it may have struck unseen",
+            }
+        if trial.needed is not None and trial.after >= trial.needed:
+            why = f"its condition held for {counted(trial.after, 'request')} in AFTER, with no wrong read"
+            firm = chance(trial.struck, trial.before, trial.after) <= BY_CHANCE
+            return record | {"status": FIXED, "why": why, "evidence": "firm" if firm else "thin"}
+        if self._is_replayed():
+            why = "AFTER replays the requests that it struck, with no wrong read"
             return record | {"status": FIXED, "why": why, "evidence": "thin"}
-        why = f"its condition occurred {counted(trial.after, 'time')} in AFTER, with no wrong read"
-        firm = chance(trial.struck, trial.before, trial.after) <= BY_CHANCE
-        return record | {"status": FIXED, "why": why, "evidence": "firm" if firm else "thin"}
+        return record | {"status": UNPROVEN, "why": why_not}
 
-    def _needs(self) -> list[str]:
-        always, perhaps = _NEEDS.get(self._group.mechanism, ([], []))
-        return [*always, *(name for name in perhaps if self._before.requests[name][self._struck].all())]
+    @cached_property
+    def _trigger(self) -> Condition | None:
+        return trigger.established(self._before.capture, self._direct)
 
-    def _trial(self) -> tuple[Trial, list[str]]:
-        before, after, needs = self._before, self._after, self._needs()
-        found = trigger.established(before.capture, self._direct)
-        words = " and ".join(had.WORDS[name] for name in needs) or "read the cache"
-        condition = f"a request that {words}" + (f", given: {found.words}" if found else "")
-        in_before, in_after = _met(before, needs), _met(after, needs)
-        lengths = before.requests["prompt_tokens"][self._struck]
-        low, high = int(lengths.min()), int(lengths.max())
-        alike = after.requests["prompt_tokens"].between(low, high).to_numpy()
+    def _trial(self) -> tuple[Trial, str]:
+        """With why it proves nothing, should it fall short."""
+        before, after, found = self._before, self._after, self._trigger
+        in_before, in_after = _met(before, self._needs), _met(after, self._needs)
+        where = found.where_with(after.sizes) if found else None
         if found:
             in_before &= _holds(before, found.where)
-            in_after &= _holds(after, found.where_with(after.sizes) or "false")
+            in_after &= _holds(after, where) if where else False
         struck, earlier, later = int(self._struck.sum()), int((in_before | self._struck).sum()), int(in_after.sum())
+        trial = Trial(struck, earlier, later, None)
 
-        every_time = found and struck == earlier and self._group.mechanism not in _RACES
-        needed: int | None = 1 if every_time else _needed(struck, earlier)
-        replay = "replay the requests that it struck and those whose KV they read, with the same ids and prompts"
         if self._group.mechanism == _BY_CONTENT:
-            needed, why = None, f"it depends on what the prompts were, which a capture does not show; {replay}"
-        elif not later:
-            why = "its condition never occurred in AFTER; send traffic that meets it"
-        elif not found and not (in_after & alike).any():
+            return trial, (
+                "it depends on what the prompts were, which a capture does not show; replay the requests that it "
+                "struck and those whose KV they read, with the same ids and prompts"
+            )
+        if found and not where:
+            return trial, "its trigger names a size that AFTER's engine does not have, so it cannot be told there"
+        low, high = map(int, before.requests["prompt_tokens"][self._struck].agg(["min", "max"]))
+        alike = after.requests["prompt_tokens"].between(low, high).to_numpy()
+        if later and not found and not (in_after & alike).any():
             length = counted(high, "token") if low == high else f"{low:,} to {high:,} tokens"
-            needed, why = (
-                None,
-                f"its condition never occurred in AFTER with a prompt of {length}, as it struck; send such",
-            )
+            return trial, f"it struck prompts of {length}, and none such met its condition in AFTER; send some"
+        every_time = found and struck == earlier and self._group.mechanism not in _RACES
+        needed = 1 if every_time else _needed(struck, earlier)
+        if not later:
+            why = "its condition never occurred in AFTER; send traffic that meets it"
         else:
-            why = (
-                f"it struck on {struck:,} of {counted(earlier, 'occasion')} in BEFORE, so "
-                f"{later:,} without it may be luck; AFTER needs {needed:,}"
-            )
-        return Trial(condition, struck, earlier, later, needed, why), needs
+            why = f"its absence may be luck: AFTER needs {needed:,} requests that meet its condition, and has {later:,}"
+        return trial._replace(needed=needed), why
 
-    def _is_replayed(self, needs: list[str]) -> bool:
-        """Each reader and writer is there again, in the same order. So is all else, unless content alone decides."""
-        before, after, mechanism = self._before, self._after, self._group.mechanism
-        if mechanism in _RACES:
+    def _is_replayed(self) -> bool:
+        before, after, mechanism, found = self._before, self._after, self._group.mechanism, self._trigger
+        # One run says nothing of a race, unless it shows that the race was not run.
+        defused = mechanism == mechanisms.LATE_COPY and before.shows(_RACE_OF_A_COPY) > after.shows(_RACE_OF_A_COPY)
+        if mechanism in _RACES and not defused:
             return False
-        sent, again = _identities(before), _identities(after)
-        if mechanism != _BY_CONTENT and (len(sent) > REPRODUCER_REQUESTS or Counter(sent) - Counter(again)):
+        # Bystanders may be a part of any fault but one that content alone decides.
+        if mechanism != _BY_CONTENT and not replay.is_whole(before, after):
             return False
         # A trigger that names a size is not met by the same requests where that size is another.
-        if (found := trigger.established(before.capture, self._direct)) and found.where != found.where_with(
-            after.sizes
-        ):
+        if found and found.where != found.where_with(after.sizes):
             return False
-        rows: dict[tuple[str, int], list[int]] = {}
-        for row, identity in enumerate(again):
-            rows.setdefault(identity, []).append(row)
-        met = _met(after, needs)
-
-        def is_there(finding: Record) -> bool:
-            reader = before.row(finding["reader_number"])
-            writer = before.row(finding["writer_number"] or finding["reader_number"])
-            return any(
-                met[one] and _order(after, other, one) == _order(before, writer, reader)
-                for one in rows.get(sent[reader], ())
-                for other in rows.get(sent[writer], ())
-            )
-
-        return all(map(is_there, self._direct))
+        return replay.repeats(before, after, self._direct, _met(after, self._needs))
 
 
 def new(group: Group) -> Record:
@@ -169,12 +156,8 @@ def _record(group: Group, before: list[Record], after: list[Record]) -> Record:
         "cause": group.lead["cause"],
         "before": [each["id"] for each in before],
         "after": [each["id"] for each in after],
-        **dict.fromkeys(("status", "why", "condition", "occasions", "evidence")),
+        **dict.fromkeys(("status", "why", "condition", "trigger", "occasions", "evidence")),
     }
-
-
-def _occasions(trial: Trial) -> Record:
-    return {name: getattr(trial, name) for name in ("struck", "before", "after", "needed")}
 
 
 def _met(side: Side, needs: list[str]) -> Array:
@@ -192,16 +175,6 @@ def _holds(side: Side, where: str) -> Array:
     table = side.requests.astype({"tenant": "string"})
     holds: Array = select(table, where, []).fillna(False).to_numpy(np.bool_)
     return holds
-
-
-def _identities(side: Side) -> list[tuple[str, int]]:
-    return list(zip(side.requests["request"], side.requests["prompt_tokens"].tolist(), strict=True))
-
-
-def _order(side: Side, writer: int, reader: int) -> tuple[bool, bool]:
-    """Whether the writer came first, and whether it had gone when the reader came. The rows are in order of arrival."""
-    (_, _, ended), (_, arrived, _) = side.span(writer), side.span(reader)
-    return writer < reader, bool(ended and arrived and ended <= arrived)
 
 
 def chance(struck: int, before: int, after: int) -> float:

@@ -24,7 +24,7 @@ class Side:
         # A row for each request that a client sent, and a column for each circumstance.
         self.requests = cases.cases(capture).astype({"prompt_tokens": np.int64, "output_tokens": np.int64})
         self.requests.attrs["sources"] = {}  # so that it can be queried as a gateway's log is
-        self._prefilled = np.full(len(self._groups), np.nan)
+        self.prefilled = np.full(len(self._groups), np.nan)
         self._observe()
 
     def _observe(self) -> None:
@@ -34,7 +34,7 @@ class Side:
             rows = np.array([0, *(self._rows[lead(number + part.offset)] for number in part.results.requests)])
             for name, column in seen.met.items():
                 met[name][rows[1:][column[1:]]] = True
-            np.fmin.at(self._prefilled, rows[list(seen.prefilled)], list(seen.prefilled.values()))
+            np.fmin.at(self.prefilled, rows[list(seen.prefilled)], list(seen.prefilled.values()))
         met[circumstances.REFUSED][:] = list(map(_refused, self._groups))
         for name, column in met.items():
             self.requests[name] = column
@@ -42,11 +42,14 @@ class Side:
     def row(self, number: int) -> int:
         return self._rows[number]
 
-    def span(self, row: int) -> tuple[int, float | None, float | None]:
-        """Its number, its arrival, and its end if it has one."""
+    def span(self, row: int) -> tuple[float | None, float | None]:
+        """Its arrival, and its end if it has one."""
         group = self._groups[row]
         ends = [each["ended"] for each in group]
-        return group[0]["number"], group[0]["arrived"], max(ends) if all(ends) else None
+        return group[0]["arrived"], max(ends) if all(ends) else None
+
+    def shows(self, hazard: str) -> bool:
+        return any(each["kind"] == hazard for each in self.summary["hazards"])
 
     @property
     def fully_observed(self) -> bool:
@@ -82,9 +85,9 @@ class Side:
         """Of the requests that finished, by the engine's clock."""
         timings = []
         for row, (group, outputs) in enumerate(zip(self._groups, self.requests["output_tokens"], strict=True)):
-            _, arrived, ended = self.span(row)
+            arrived, ended = self.span(row)
             if arrived and ended and all(each["status"] == "finished" for each in group):
-                prefilled = self._prefilled[row]
+                prefilled = self.prefilled[row]
                 timings.append(
                     (prefilled - arrived, (ended - prefilled) / outputs if outputs else np.nan, ended - arrived)
                 )

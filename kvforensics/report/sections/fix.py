@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvforensics.analysis import custody
 from kvforensics.analysis.comparison import Comparison, proof, telling
-from kvforensics.report.document import Answers, Block, Bullets, Callout, Code, Line, Paragraph, Strong, Table, joined
+from kvforensics.report.document import Block, Bullets, Callout, Code, Line, Paragraph, Strong, Table, joined
 from kvforensics.report.naming import abridged, sentence, short
 
 TITLE = "Is it fixed?"
@@ -16,7 +16,11 @@ def _tone(outcome: str) -> str:
 
 
 def in_brief(comparison: Comparison) -> Line:
-    return Strong(comparison.outcome.capitalize(), _tone(comparison.outcome)), ", by a later capture."
+    outcome = Strong(comparison.outcome.capitalize(), _tone(comparison.outcome))
+    if custody.state(custody.folders(comparison.after)) == custody.ALTERED:
+        return outcome, ", by a later capture ", Strong("whose files do not match their manifest", "bad"), "."
+    thin = comparison.outcome == telling.FIXED and "thin" in set(comparison.faults["evidence"])
+    return outcome, ", by a later capture." + " The evidence is thin." * thin
 
 
 def blocks(comparison: Comparison) -> Iterator[Block]:
@@ -32,18 +36,10 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
             ".",
         )
     )
-    if result["faults"]:
-        yield Answers(
-            [
-                (
-                    Strong(each["status"].capitalize(), _TONES[each["status"]]),
-                    " ".join(
-                        [sentence(telling.fault_title(each)), *(short(line, 600) for line in telling.fault_lines(each))]
-                    ),
-                )
-                for each in result["faults"]
-            ]
-        )
+    for fault in result["faults"]:
+        status = Strong(f"{fault['status'].capitalize()}:", _TONES[fault["status"]])
+        yield Paragraph((status, f" {telling.fault_title(fault)}."))
+        yield Bullets([short(line, 600) for line in telling.fault_lines(fault)])
     for title, items in telling.notes(result):
         yield Paragraph(Strong(title))
         yield Bullets([short(each, 600) for each in items])
