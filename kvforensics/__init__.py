@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kvforensics.analysis.scope import scope
     from kvforensics.analysis.trigger import trigger
     from kvforensics.errors import BadInput
+    from kvforensics.plots.comparison import plot_comparison
     from kvforensics.plots.context import plot_context
     from kvforensics.plots.explore import explore
     from kvforensics.plots.health import plot_health
@@ -37,6 +38,7 @@ __all__ = [
     "export_tenant",
     "open",
     "open_case",
+    "plot_comparison",
     "plot_context",
     "plot_health",
     "plot_kv",
@@ -59,6 +61,7 @@ _HOMES = {
     "export_tenant": "report.tenant",
     "open": "analysis.capture",
     "open_case": "analysis.case_folder",
+    "plot_comparison": "plots.comparison",
     "plot_context": "plots.context",
     "plot_health": "plots.health",
     "plot_kv": "plots.kv",

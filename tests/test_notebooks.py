@@ -73,6 +73,13 @@ def test_every_notebook_runs_on_a_flight_recorder_that_is_still_writing(tmp_path
     assert "still recording" in (tmp_path / "case/postmortem.html").read_text()
 
 
+def test_compare_says_that_the_upgrade_fixed_the_incident(tmp_path):
+    case = lab(tmp_path / "case", *kept("incident-0.5.19").paths)
+    outputs = executed(case, ["compare"], AFTER=str(ROOT / "captures/incident-0.5.22"))["compare"]
+    assert ">FIXED</b>" in shown(outputs)
+    assert shown(outputs, "image/png")
+
+
 def test_triage_runs_beside_a_capture_with_no_case(tmp_path):
     shutil.copytree(ROOT / "captures/demo-leak", tmp_path, dirs_exist_ok=True)
     shutil.copy(ROOT / "notebooks/triage.ipynb", tmp_path)

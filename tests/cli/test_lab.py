@@ -22,11 +22,11 @@ def lab(*arguments):
     return main(["lab", *map(str, arguments), "--no-start"])
 
 
-def test_a_private_case_with_six_notebooks_points_at_the_capture(tmp_path):
+def test_a_private_case_with_seven_notebooks_points_at_the_capture(tmp_path):
     assert lab(LEAK) == 0
     files = list((tmp_path / "case").iterdir())
     assert sorted(file.stem for file in files) == [
-        *("cache-health", "case", "exposure", "notes", "postmortem", "request", "timelines", "triage")
+        *("cache-health", "case", "compare", "exposure", "notes", "postmortem", "request", "timelines", "triage")
     ]
     assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o600}
     assert kvforensics.open_case("case").capture.to_dict() == kvforensics.open(LEAK).to_dict()
