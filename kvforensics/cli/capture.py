@@ -12,9 +12,8 @@ import kvforensics
 from kvforensics.cli import recording_options
 from kvforensics.cli.analyze import next_step
 from kvforensics.errors import BadInput, Fault
-from kvforensics.events.settings import VARIABLE, Settings
+from kvforensics.events.settings import Settings
 
-_INJECTED = Path(kvforensics.__file__).parent / "engines" / "inject"
 _QUICK_BYTES = 8_000_000  # checking a flight recorder's folder past this would hold up its container's exit
 
 
@@ -30,8 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _run_command(command: list[str], settings: Settings, tend: Callable[[], None] = lambda: None) -> int:
     """Run it with our standard streams and signals, and return its status as a shell would."""
-    python_path = os.pathsep.join(filter(None, [str(_INJECTED), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, VARIABLE: settings.dumps(), "PYTHONPATH": python_path}
+    from kvforensics.collector import launch
+
+    environment = launch.environment(settings)
     passed_on = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
     awaited = {*passed_on, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -10,6 +10,7 @@ from typing import Any
 import kvforensics
 from kvforensics.cli import (
     analyze,
+    audit,
     capture,
     collect,
     compare,
@@ -51,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         "explain": explain,
         "tenants": tenants,
         "scope": scope,
+        "audit": audit,
         "compare": compare,
         "lab": lab,
         "report": report,

@@ -12,14 +12,21 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from kvforensics.collector.plan import MAX_SOCKET_FOLDER, Plan
 from kvforensics.errors import BadInput, Fault, cause_of, warn
-from kvforensics.events.settings import Settings
+from kvforensics.events.settings import VARIABLE, Settings
 
+_INJECTED = Path(__file__).parent.parent / "engines" / "inject"
 _START_SECONDS = 20.0  # that a flight recorder may keep its command waiting
 _LONGEST_PAUSE, _SETTLED_SECONDS = 30.0, 60.0
+
+
+def environment(settings: Settings) -> dict[str, str]:
+    """Ours, with what makes each Python in a command load the probe."""
+    python_path = os.pathsep.join(filter(None, [str(_INJECTED), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, VARIABLE: settings.dumps(), "PYTHONPATH": python_path}
 
 
 def _private_folder() -> str:
@@ -34,8 +41,11 @@ def _private_folder() -> str:
 
 
 class Collector:
-    def __init__(self, folder: Path, settings: Settings, info: dict[str, Any], **options: Any) -> None:
+    def __init__(
+        self, folder: Path, settings: Settings, info: dict[str, Any], log: IO[bytes] | None = None, **options: Any
+    ) -> None:
         """`options` are the other fields of a `Plan`. With `keep`, only one that makes no sense is refused."""
+        self._log = log  # in place of standard error
         self._private = None if settings.socket else _private_folder()
         self.settings = replace(settings, socket=os.path.join(self._private, "socket")) if self._private else settings
         self._plan = Plan(str(folder.absolute()), self.settings, info, resume=bool(options.get("keep")), **options)
@@ -53,12 +63,12 @@ class Collector:
             self.finish()
             raise BadInput(rest) if rest else Fault("the collector did not start; see the message above")
 
-    @staticmethod
-    def _spawn(plan: Plan, output: int) -> "subprocess.Popen[bytes]":
+    def _spawn(self, plan: Plan, output: int) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "kvforensics.collector", plan.dumps()],
             stdin=subprocess.PIPE,
             stdout=output,
+            stderr=self._log,
             # Out of reach of the terminal's Ctrl-C, and of an engine that kills its process group.
             start_new_session=True,
         )

@@ -39,6 +39,12 @@ def _span(segment: Segment) -> Span | None:
     return Span(float(began), max(float(began), float(last.max()))) if began < math.inf else None
 
 
+def began(file: Path) -> float:
+    """By the clock of the host that wrote it."""
+    span = _span(segments_of([file])[0])
+    return span.start if span else -math.inf
+
+
 def copy(source: Path, target: Path, since: float, until: float) -> Span:
     """Returns what the copy covers. It starts where a segment does, as only there is a checkpoint."""
     files = capture_folder.segments(source)

@@ -2,9 +2,11 @@
 
 import sys
 
-from huggingface_hub import hf_hub_download
-
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt")
 
-for name in ("config.json", "generation_config.json", "model.safetensors", *TOKENIZER):
-    hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir=sys.argv[1])
+if __name__ == "__main__":
+    from huggingface_hub import hf_hub_download
+
+    for name in ("config.json", "generation_config.json", "model.safetensors", *TOKENIZER):
+        hf_hub_download(MODEL, name, local_dir=sys.argv[1])

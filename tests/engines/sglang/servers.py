@@ -45,23 +45,33 @@ def environment(release):
     }  # fmt: skip
 
 
+def server_command(port, role, pool, flags, model, planted):
+    """`model` is one of the rig's, or a path."""
+    command = [RIG / "bin/python", *([SOURCES / "launch.py"] if planted else ["-m", "sglang.launch_server"])]
+    command += [
+        "--model-path",
+        RIG / "models" / model,
+        *["--skip-tokenizer-init"] * (Path(model).name not in ("real", "worded")),
+    ]
+    command += ["--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32", "--sleep-on-idle"]
+    command += ["--grammar-backend", "none", "--sampling-backend", "pytorch", "--random-seed", 0]
+    command += ["--host", "127.0.0.1", "--port", port]
+    command += ["--nccl-port", port + 1] * ("--dp-size" not in flags)  # replicas need one each
+    command += ["--context-length", 1024, "--max-total-tokens", pool, "--max-running-requests", 8]
+    if role in ("prefill", "decode"):
+        command += ["--disaggregation-mode", role, "--disaggregation-transfer-backend", "mooncake"]
+        command += ["--disaggregation-bootstrap-port", port + 2, "--num-reserved-decode-tokens", 16]
+        # The default backup pins host memory through CUDA.
+        command += ["--disaggregation-decode-retraction-backup", "cpu_tensor"] * (role == "decode")
+    return [*command, *flags]
+
+
 class Server:
     """Its capture is `folder / name`, unless `capture` is None. A name that starts with a role gives it that role."""
 
     def __init__(self, folder, name, release, pool, *flags, model="tiny", plants=None, capture=(), env=None):
         self.port, self.log = next(_ports), Path(folder, f"{name}.log")
-        command = [RIG / "bin/python", *([SOURCES / "launch.py"] if plants else ["-m", "sglang.launch_server"])]
-        command += ["--model-path", RIG / "models" / model, *["--skip-tokenizer-init"] * (model != "real")]
-        command += ["--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32", "--sleep-on-idle"]
-        command += ["--grammar-backend", "none", "--sampling-backend", "pytorch", "--random-seed", 0]
-        command += ["--host", "127.0.0.1", "--port", self.port]
-        command += ["--nccl-port", self.port + 1] * ("--dp-size" not in flags)  # replicas need one each
-        command += ["--context-length", 1024, "--max-total-tokens", pool, "--max-running-requests", 8]
-        if (role := name.partition("-")[0]) in ("prefill", "decode"):
-            command += ["--disaggregation-mode", role, "--disaggregation-transfer-backend", "mooncake"]
-            command += ["--disaggregation-bootstrap-port", self.port + 2, "--num-reserved-decode-tokens", 16]
-            # The default backup pins host memory through CUDA.
-            command += ["--disaggregation-decode-retraction-backup", "cpu_tensor"] * (role == "decode")
+        command = server_command(self.port, name.partition("-")[0], pool, flags, model, bool(plants))
         if capture is not None:
             options = ["--key-file", Path(folder, "key"), "--tenant-pattern", "^([a-z]+)-", *capture]
             command = [*CLI, "capture", "-o", Path(folder, name), *options, "--", *command]
@@ -69,7 +79,7 @@ class Server:
         ranks = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if {"--tp-size", "--pp-size", "--dp-size"} & set(flags) else {}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                list(map(str, [*command, *flags])),
+                list(map(str, command)),
                 env=environment(release) | ranks | {"RIG_PLANTS": json.dumps(plants)} | (env or {}),
                 stdout=log,
                 stderr=log,

@@ -105,18 +105,24 @@ def script(
     return run
 
 
+def server_command(port, release, model, blocks, **options):
+    """`model` is one of the rig's, or a path."""
+    command = [RIG / "bin/python", RIG / "releases" / release.split()[0] / "bin/vllm", "serve", MODELS / model]
+    options = OPTIONS | {"host": "127.0.0.1", "port": port, "num_gpu_blocks_override": blocks} | options
+    for option, value in options.items():
+        flag = "--" + "no-" * (value is False) + option.replace("_", "-")
+        command += (
+            [flag] if isinstance(value, bool) else [flag, json.dumps(value) if isinstance(value, dict) else value]
+        )
+    return command
+
+
 class Server:
     """For use within `isolated`. Its capture is `folder / name`, unless `capture` is None."""
 
     def __init__(self, folder, name, release, model="tiny", blocks=14, plants=None, env=None, capture=(), **options):
         self.port, self.run = next(_ports), Run(Path(folder), name)
-        command = [RIG / "bin/python", RIG / "releases" / release.split()[0] / "bin/vllm", "serve", MODELS / model]
-        options = OPTIONS | {"host": "127.0.0.1", "port": self.port, "num_gpu_blocks_override": blocks} | options
-        for option, value in options.items():
-            flag = "--" + "no-" * (value is False) + option.replace("_", "-")
-            command += (
-                [flag] if isinstance(value, bool) else [flag, json.dumps(value) if isinstance(value, dict) else value]
-            )
+        command = server_command(self.port, release, model, blocks, **options)
         if capture is not None:
             command = [*captured(folder, name, ["--tenant-header", "X-Tenant", *capture]), *command]
         with open(f"{folder}/{name}.log", "w") as log:

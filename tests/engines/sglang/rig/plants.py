@@ -305,3 +305,67 @@ def operator(source, **plan):
         return result
 
     _around_forward(forward)
+
+
+def saboteur(source, folder):
+    from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+
+    rules = runpy.run_path(source)
+    sabotage, page, position = rules["Saboteur"](folder), rules["PAGE"], rules["POSITION"]
+    stale, stray, decoding = {}, [], []
+    run_batch, abort, admit = Scheduler.run_batch, Scheduler.abort_request, Scheduler._add_request_to_queue
+    match, load_batch = Req.init_next_round_input, DecodeCudaGraphRunner.load_batch
+
+    def running(self, batch, *rest):
+        if not batch.forward_mode.is_decode():
+            return run_batch(self, batch, *rest)
+        decoding[:], repairs = batch.reqs, []
+        for each in batch.reqs:
+            row, who = self.req_to_token_pool.req_to_token[each.kv.req_pool_idx], (each.rid, each.origin_input_ids)
+            if left := sabotage.stale_page(*who):
+                stale[each.rid] = left[0]
+            sabotage.running(each.rid, row[:page].clone())
+            if sabotage.strays(*who):
+                stray.append(int(row[position]))
+            if sabotage.corrupts(*who):
+                self.token_to_kv_pool_allocator.get_kvcache().v_buffer[-1][row[position], -1, -1] = 1234.5
+            if each.rid in stale:
+                repairs.append((row[:page], row[:page].clone()))
+                row[:page] = stale[each.rid]
+        result = run_batch(self, batch, *rest)
+        for entries, own in repairs:
+            entries.copy_(own)
+        return result
+
+    def loading(self, batch, *rest):
+        load_batch(self, batch, *rest)
+        if stray:
+            self.buffers.out_cache_loc[batch.batch_size] = stray.pop()
+
+    def aborting(self, request):
+        sabotage.aborted(request.rid)
+        return abort(self, request)
+
+    def mistaken(self, *args, **kwargs):
+        own = self.origin_input_ids
+        if not (args or kwargs) or self.output_ids or not (other := sabotage.mistaken_for(self.rid, own)):
+            return match(self, *args, **kwargs)
+        self.origin_input_ids = own[:]
+        for at, token in enumerate(other[1]):
+            self.origin_input_ids[at] = token
+        match(self, *args, **kwargs)
+        self.origin_input_ids = own
+        self.full_untruncated_fill_ids[: len(other[1])] = own[: len(other[1])]
+
+    def admitting(self, req, *rest, **options):
+        for each in (each for each in decoding if each.kv.holds_kv and not each.finished()):
+            to_go = each.sampling_params.max_new_tokens - len(each.output_ids)
+            if sabotage.frees(each.rid, each.origin_input_ids, to_go):
+                slot = self.req_to_token_pool.req_to_token[each.kv.req_pool_idx, page : page + 1].long()
+                allocator = self.token_to_kv_pool_allocator
+                allocator.free_pages = torch.cat([slot // page, allocator.free_pages])
+        return admit(self, req, *rest, **options)
+
+    Scheduler.run_batch, Scheduler.abort_request, Scheduler._add_request_to_queue = running, aborting, admitting
+    Req.init_next_round_input, DecodeCudaGraphRunner.load_batch = mistaken, loading
+    Scheduler.on_idle = lambda self: time.sleep(0.005)  # it would stop at a page too many

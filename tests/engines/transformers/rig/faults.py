@@ -90,17 +90,24 @@ def wrong_hit(manager, reader, tokens):
     PagedAttentionCache.search_prefix_match = mistaken
 
 
-def stray_write(manager, reader, position):
+def point_padding(manager, reader, position):
     """A token of padding has one of the reader's slots in place of the trash."""
+    inputs = manager.batch_processor.inputs_and_outputs
+    [index] = _allocator(manager).get_write_indices(reader, position, 1)
+    inputs.write_index_storage[0, inputs.true_write_sizes[0]] = index
 
-    def point():
-        inputs = manager.batch_processor.inputs_and_outputs
-        [index] = _allocator(manager).get_write_indices(reader, position, 1)
-        inputs.write_index_storage[0, inputs.true_write_sizes[0]] = index
 
+def stray_write(manager, reader, position):
     # A batch of one would otherwise get no padding.
     model_runner.pad_to_pow2 = partial(model_runner.pad_to_pow2, min_value=2)
-    _while_decoding(manager, reader, point)
+    _while_decoding(manager, reader, lambda: point_padding(manager, reader, position))
+
+
+def free_in_use(allocator, reader, page):
+    free = allocator.pool._free_blocks[allocator.index]
+    others = free.pop_leaves(len(free))
+    allocator.pool.free_blocks(allocator.index, [allocator.block_table[reader][page]])
+    free.add_leaves(others)
 
 
 def double_free(manager, reader, writer, page):
@@ -109,10 +116,7 @@ def double_free(manager, reader, writer, page):
 
     def allocating(self, request_id, past_length, query_length):
         if request_id == writer and not past_length:
-            free = self.pool._free_blocks[self.index]
-            others = free.pop_leaves(len(free))
-            self.pool.free_blocks(self.index, [self.block_table[reader][page]])
-            free.add_leaves(others)
+            free_in_use(self, reader, page)
         allocate(self, request_id, past_length, query_length)
 
     Allocator.allocate_cache_to_request = allocating

@@ -30,32 +30,45 @@ def _while_decoding(reader, change, after=0):
         return original(self, output)
 
 
-def stale_row(reader, writer, pages, group=0):
+def _start_row_with(worker, name, blocks, group=0):
     """In the worker's own table. The scheduler's is right."""
+    runner, stale, pages = worker.model_runner, torch.tensor(blocks), len(blocks)
+    if hasattr(runner, "req_states"):
+        runner.block_tables.block_tables[group].gpu[runner.req_states.req_id_to_index[name], :pages] = stale
+    else:
+        row = runner.input_batch.req_id_to_index[name]
+        runner.input_batch.block_table[group].block_table.cpu[row, :pages] = stale
 
-    def change(worker, name, tables):
-        runner, stale = worker.model_runner, torch.tensor(tables[writer][group][:pages])
-        if hasattr(runner, "req_states"):
-            runner.block_tables.block_tables[group].gpu[runner.req_states.req_id_to_index[name], :pages] = stale
-        else:
-            row = runner.input_batch.req_id_to_index[name]
-            runner.input_batch.block_table[group].block_table.cpu[row, :pages] = stale
 
-    _while_decoding(reader, change)
+def _write_astray(worker, blocks, position):
+    """A dummy run whose slot mapping has a live slot left in it."""
+
+    def leave_slot(*inputs):
+        for slots in get_forward_context().slot_mapping.values():
+            slots[0] = blocks[position // PAGE] * PAGE + position % PAGE
+
+    with worker.get_model().register_forward_pre_hook(leave_slot):
+        worker.model_runner._dummy_run(1, uniform_decode=True, force_attention=True)
+
+
+def _spoil(worker, blocks, position):
+    worker.model_runner.kv_caches[-1][blocks[position // PAGE], 0, position % PAGE, 0] += 1
+
+
+def _free_in_use(manager, name, page):
+    block = manager.get_blocks(name).blocks[0][page]
+    manager.block_pool._maybe_evict_cached_block(block)  # or it would wait its turn at the tail
+    manager.block_pool.free_blocks([block])
+
+
+def stale_row(reader, writer, pages, group=0):
+    _while_decoding(
+        reader, lambda worker, name, tables: _start_row_with(worker, name, tables[writer][group][:pages], group)
+    )
 
 
 def stray_write(reader, position):
-    """A dummy run whose slot mapping has a live slot left in it."""
-
-    def change(worker, name, tables):
-        def leave_slot(*inputs):
-            for slots in get_forward_context().slot_mapping.values():
-                slots[0] = tables[reader][0][position // PAGE] * PAGE + position % PAGE
-
-        with worker.get_model().register_forward_pre_hook(leave_slot):
-            worker.model_runner._dummy_run(1, uniform_decode=True, force_attention=True)
-
-    _while_decoding(reader, change, after=2)
+    _while_decoding(reader, lambda worker, name, tables: _write_astray(worker, tables[reader][0], position), after=2)
 
 
 def stray_state(reader):
@@ -74,10 +87,7 @@ def stray_state(reader):
 
 
 def corrupt_bytes(reader, position):
-    def change(worker, name, tables):
-        worker.model_runner.kv_caches[-1][tables[reader][0][position // PAGE], 0, position % PAGE, 0] += 1
-
-    _while_decoding(reader, change, after=2)
+    _while_decoding(reader, lambda worker, name, tables: _spoil(worker, tables[reader][0], position), after=2)
 
 
 def wrong_hit(reader, writer):
@@ -108,10 +118,8 @@ def double_free(reader, writer, page):
     @around(Scheduler, "add_request")
     def add_request(original, self, request):
         if client(request.request_id) == writer:
-            [name], manager = [name for name in self.requests if client(name) == reader], self.kv_cache_manager
-            block = manager.get_blocks(name).blocks[0][page]
-            manager.block_pool._maybe_evict_cached_block(block)  # or it would wait its turn at the tail
-            manager.block_pool.free_blocks([block])
+            [name] = [name for name in self.requests if client(name) == reader]
+            _free_in_use(self.kv_cache_manager, name, page)
         return original(self, request)
 
 
@@ -156,3 +164,50 @@ def operator(source, **plan):
         result = original(self, output)
         acting.stepped([client(name) for name in output.num_scheduled_tokens], view)
         return result
+
+
+def saboteur(source, folder):
+    """For a worker in the scheduler's process."""
+    rules = runpy.run_path(source)
+    sabotage, position, known, hashes = rules["Saboteur"](folder), rules["POSITION"], {}, {}
+
+    @around(RigWorker, "execute_model")
+    def execute_model(original, self, output):
+        known.update({each.req_id: (each.prompt_token_ids, each.block_ids[0]) for each in output.scheduled_new_reqs})
+        running = output.scheduled_cached_reqs
+        for name, generated in zip(running.req_ids, running.num_output_tokens, strict=True):
+            prompt, blocks = known[name]
+            with torch.inference_mode():
+                if generated and (left := sabotage.stale_page(name, prompt)):
+                    _start_row_with(self, name, left)
+                if generated:
+                    sabotage.running(name, blocks[0])
+                if generated and sabotage.strays(name, prompt):
+                    _write_astray(self, blocks, position)
+                if generated and sabotage.corrupts(name, prompt):
+                    _spoil(self, blocks, position)
+        return original(self, output)
+
+    @around(Scheduler, "finish_requests")
+    def finish_requests(original, self, request_ids, *args, **kwargs):
+        for name in request_ids or ():
+            sabotage.aborted(name)
+        return original(self, request_ids, *args, **kwargs)
+
+    @around(KVCacheManager, "get_computed_blocks")
+    def look_up(original, self, request, *args, **kwargs):
+        own = hashes[request.request_id] = request.block_hashes
+        if other := sabotage.mistaken_for(request.request_id, request.prompt_token_ids):
+            pages = len(other[1]) // PAGE
+            request.block_hashes = hashes[other[0]][:pages] + own[pages:]
+        try:
+            return original(self, request, *args, **kwargs)
+        finally:
+            request.block_hashes = own
+
+    @around(Scheduler, "add_request")
+    def add_request(original, self, request):
+        for each in (each for each in self.running if each.num_output_tokens):
+            if sabotage.frees(each.request_id, each.prompt_token_ids, each.max_tokens - each.num_output_tokens):
+                _free_in_use(self.kv_cache_manager, each.request_id, 1)
+        return original(self, request)

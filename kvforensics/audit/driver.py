@@ -1,0 +1,67 @@
+"""Sends rounds, within a deadline, and keeps what came of them."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+
+from kvforensics.audit.asks import REFUSED, SERVED, TIMED_OUT, UNREACHABLE, Ask, Reply, Round
+from kvforensics.audit.deployment import Deployment
+from kvforensics.audit.exchange import Exchange
+from kvforensics.audit.prompts import Speller
+
+_LEAST_PATIENCE, _TIMES_EXPECTED = 20.0, 5
+
+
+class Stopped(Exception):
+    """A server no longer answers. The message says which."""
+
+
+class Driver:
+    def __init__(self, deployment: Deployment, speller: Speller, tend: Callable[[], None]) -> None:
+        self.deployment, self.speller, self._tend = deployment, speller, tend
+        self.rounds: list[list[Reply]] = []
+        self._served: dict[str, Reply] = {}
+        self._tokens, self._seconds = 0, 0.0
+
+    @property
+    def replies(self) -> list[Reply]:
+        return [reply for each in self.rounds for reply in each]
+
+    def _spelled(self, ask: Ask) -> Ask:
+        if ask.prompt is not None:
+            return ask
+        prompt, earlier = self.speller.spell(ask.pieces), self._served.get(ask.follows or "")
+        if earlier and isinstance(earlier.prompt, str):
+            prompt = f"{earlier.prompt}{earlier.text}{prompt}"
+        return replace(ask, prompt=prompt)
+
+    def patience(self, asks: Round) -> float:
+        """Seconds after which a round is taken to hang, going by the engine's pace so far."""
+        return _LEAST_PATIENCE + _TIMES_EXPECTED * _work(asks) * self._seconds / max(1, self._tokens)
+
+    def send(self, asks: Round, seconds: float) -> list[Reply]:
+        """What is not answered in time is aborted."""
+        exchanges = [Exchange(self.deployment, self._spelled(ask)) for ask in asks]
+        began = time.monotonic()
+        with ThreadPoolExecutor(len(asks)) as threads:
+            futures = [threads.submit(each.run) for each in exchanges]
+            try:
+                while (left := began + seconds - time.monotonic()) > 0 and wait(futures, min(1, left)).not_done:
+                    self._tend()
+            finally:
+                for each in exchanges:
+                    each.give_up()
+        replies = [future.result()._replace(ask=ask) for future, ask in zip(futures, asks, strict=True)]
+        self.rounds.append(replies)
+        self._served |= {reply.ask.id: reply for reply in replies if reply.outcome == SERVED}
+        if len(self.rounds) > 1 and all(reply.outcome == SERVED for reply in replies):  # the first warms it up
+            self._tokens, self._seconds = self._tokens + _work(asks), self._seconds + time.monotonic() - began
+        failed = any(reply.outcome in (REFUSED, TIMED_OUT, UNREACHABLE) for reply in replies)
+        if failed and (silent := self.deployment.silent()):
+            raise Stopped(f"{silent[0]} stopped answering")
+        return replies
+
+
+def _work(asks: Round) -> int:
+    return sum(ask.length + ask.new * ask.samples for ask in asks)

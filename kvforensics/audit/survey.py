@@ -1,0 +1,76 @@
+"""What the capture shows of the audit's asks. What was sent proves nothing until it is seen there."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.wording import Record
+from kvforensics.audit import lives
+from kvforensics.audit.asks import SERVED, TENANTS, Reply, id_in, tenant_of
+from kvforensics.audit.lives import Cycle, Tally
+
+
+class PoolSeen(NamedTuple):
+    name: str
+    info: Record
+    tally: Tally
+
+    @property
+    def usable(self) -> int:
+        return usable(self.info)
+
+
+def usable(pool: Record) -> int:
+    return int(pool.get("usable_slots") or pool["slots"])
+
+
+def attribute(capture: Capture, replies: list[Reply]) -> dict[int, str]:
+    """The ask that each request stands for, by its number. SGLang gives samples ids of its own."""
+    sent = {reply.ask.id for reply in replies}
+    sampled = {reply.prompt_tokens or reply.ask.length: reply.ask.id for reply in replies if reply.ask.samples > 1}
+    ids = {each["number"]: id_in(each["request"]) or sampled.get(each["prompt_length"]) for each in capture._requests}
+    return {number: each for number, each in ids.items() if each and each in sent}
+
+
+class Survey:
+    def __init__(self, capture: Capture, replies: list[Reply]) -> None:
+        self.capture, self.replies = capture, replies
+        self.ids = attribute(capture, replies)
+        self.requests: dict[str, list[Record]] = defaultdict(list)  # sides and samples, by ask
+        for each in capture._requests:
+            if each["number"] in self.ids:
+                self.requests[self.ids[each["number"]]].append(each)
+        self.cycles: Counter[Cycle] = Counter()
+        self.pools: list[PoolSeen] = []
+        self.hits: Counter[str] = Counter()
+        self.preempted: set[str] = set()
+        self.ended_in_transfer: set[str] = set()
+        for part in capture._parts:
+            ids = [None, *(self.ids.get(capture._ranks.lead(each + part.offset)) for each in part.results.requests)]
+            seen = lives.observe(part, np.array([_tenant_number(each) for each in ids]))
+            self.cycles += seen.cycles
+            self.pools += [
+                PoolSeen(part.pool_names[number], part.results.pools[number].info, tally)
+                for number, tally in seen.tallies.items()
+            ]
+            for number, tokens in seen.hits.items():
+                self.hits |= Counter({ids[number] or "": tokens})
+            self.preempted |= {name for each in seen.preempted if (name := ids[each])}
+            self.ended_in_transfer |= {name for each in seen.ended_in_transfer if (name := ids[each])}
+
+    def has_read(self, reply: Reply) -> bool:
+        return any(each["reads"] for each in self.requests.get(reply.ask.id, ()))
+
+    def with_purpose(self, *purposes: str) -> list[Reply]:
+        """Those that were served, and seen to be."""
+        chosen = [each for each in self.replies if each.ask.purpose in purposes]
+        return [each for each in chosen if each.outcome == SERVED and self.has_read(each)]
+
+    def unrecorded(self) -> list[Reply]:
+        return [each for each in self.replies if each.outcome == SERVED and each.ask.id not in self.requests]
+
+
+def _tenant_number(ask_id: str | None) -> int:
+    return TENANTS.index(tenant_of(ask_id)) + 1 if ask_id else 0

@@ -1,0 +1,149 @@
+"""Drive an engine with made-up tenants' traffic, and say whether it keeps them apart."""
+
+import argparse
+import json
+import math
+import secrets
+import shlex
+import shutil
+import signal
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvforensics.cli import gate
+from kvforensics.errors import BadInput
+
+if TYPE_CHECKING:
+    from kvforensics.audit.deployment import Addresses
+    from kvforensics.audit.options import Options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] -- COMMAND...\n       %(prog)s [options] --url URL --captures DIR..."
+    add = parser.add_argument
+    add("-o", "--output", type=Path, metavar="DIR", help="a new folder for the results (default: audit-DATE-TIME)")
+    add("--url", help="the server or router (default: 127.0.0.1, at the command's --port)")
+    add("--prefill", action="append", default=[], metavar="URL", help="a prefill server; may be repeated")
+    add("--decode", action="append", default=[], metavar="URL", help="a decode server; may be repeated")
+    add("--captures", nargs="+", type=Path, default=[], metavar="DIR", help="those of a deployment that is running")
+    add("--flags", action="append", default=[], help="with --captures, a server's flags: --flags='--page-size 16'")
+    add("--model", metavar="NAME", help="where the server lists several")
+    add("--seconds", type=float, default=300, metavar="S", help="of traffic, at most (default: %(default)g)")
+    add("--requests", type=int, default=20_000, metavar="N", help="at most (default: %(default)d)")
+    add("--seed", type=int, metavar="N", help="of the traffic (default: 0, or with --captures a new one)")
+    add("--require", action="append", default=[], metavar="SCENARIO", help="be inconclusive unless it occurs, too")
+    add("--skip", action="append", default=[], metavar="SCENARIO", help="do not aim at it")
+    add("--start-seconds", type=float, default=1800, metavar="S", help="to wait for the engine (default: %(default)g)")
+    add(
+        "--shrink-seconds",
+        type=float,
+        default=120,
+        metavar="S",
+        help="of further traffic to shrink a failure; with 0 the engine is not restarted either (default: %(default)g)",
+    )
+    add("--replay", type=Path, metavar="FILE", help="send a reproducer's requests, and no others")
+    add("--json", action="store_true", help="print the results as JSON")
+    gate.add_arguments(parser)
+    add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="one server, or a script that starts several")
+    parser.epilog = (
+        "An API key is read from KVFORENSICS_API_KEY. "
+        "Exit status: 0 clean, 1 leak or corrupt, 2 bad input, 3 inconclusive, 4 a fault in kvforensics."
+    )
+
+
+def _addresses(arguments: argparse.Namespace, command: list[str]) -> "Addresses":
+    from kvforensics.audit import flags
+    from kvforensics.audit.deployment import Addresses
+    from kvforensics.audit.web import Address
+
+    if bool(arguments.prefill) != bool(arguments.decode) or (arguments.url and arguments.prefill):
+        raise BadInput("give --url for a server or router, or else both --prefill and --decode")
+    if arguments.prefill:
+        return Addresses(list(map(Address.parse, arguments.decode)), list(map(Address.parse, arguments.prefill)))
+    if arguments.url:
+        return Addresses([Address.parse(arguments.url)], [])
+    if (port := flags.port(command)) is None:
+        raise BadInput("it is not clear where the engine listens; give --url, or --prefill and --decode")
+    return Addresses([Address.parse(f"127.0.0.1:{port}")], [])
+
+
+def _scenarios(flag: str, given: list[str]) -> set[str]:
+    from kvforensics.audit.scenarios import NAMES
+
+    names = {name.strip() for each in given for name in each.split(",")}
+    if unknown := names.difference(NAMES):
+        raise BadInput(f"{flag} knows no scenario {min(unknown)!r}; the scenarios are: {', '.join(NAMES)}")
+    return names
+
+
+def _options(arguments: argparse.Namespace) -> "Options":
+    from kvforensics.audit.exploring import Bounds
+    from kvforensics.audit.options import Options
+    from kvforensics.store import folder
+
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if bool(command) == bool(arguments.captures):
+        raise BadInput(
+            "give either the engine's command after --, or --captures and the address of one that is running"
+        )
+    if command and not shutil.which(command[0]):
+        raise BadInput(f"{command[0]} is not a program that can be run; for a script, write: -- bash SCRIPT")
+    if command and arguments.flags:
+        raise BadInput("--flags goes with --captures; a command's own flags are read from its processes")
+    for name in ("seconds", "requests", "start_seconds", "shrink_seconds"):
+        least = 0 if name == "shrink_seconds" else 1
+        if not least <= getattr(arguments, name) < math.inf:
+            raise BadInput(f"--{name.replace('_', '-')} must be at least {least}, and finite")
+    required, skipped = _scenarios("--require", arguments.require), _scenarios("--skip", arguments.skip)
+    if both := required & skipped:
+        raise BadInput(f"{min(both)} is both required and skipped; choose one")
+    if arguments.replay and required | skipped:
+        raise BadInput("a replay runs no scenario; leave out --require and --skip")
+    try:
+        flags = list(map(shlex.split, arguments.flags))
+    except ValueError:
+        raise BadInput("--flags has a quote that is not closed") from None
+    # A running engine may still have an earlier audit's prompts in its cache.
+    seed = arguments.seed if arguments.seed is not None else 0 if command else secrets.randbelow(10**6)
+    return Options(
+        arguments.output or Path(time.strftime("audit-%Y%m%d-%H%M%S")),
+        _addresses(arguments, command),
+        command,
+        list(dict.fromkeys(each for path in arguments.captures for each in folder.servers(path))),
+        flags,
+        arguments.model,
+        seed,
+        Bounds(arguments.seconds, arguments.requests),
+        arguments.start_seconds,
+        arguments.shrink_seconds,
+        required,
+        skipped,
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import contextlib
+
+    from kvforensics.analysis import destination
+    from kvforensics.audit import reproducer, running, telling
+    from kvforensics.report.output import write_private
+    from kvforensics.store import folder
+
+    forbidden, options = gate.forbidden(arguments), _options(arguments)
+    saved = arguments.replay and reproducer.load(arguments.replay)
+    destination.refuse_unfit(options.output, options.captures)
+    folder.create(options.output)
+    # The engine has a session of its own, so it is for us to stop it when a job is cancelled.
+    for each in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(each, signal.default_int_handler)
+    try:
+        record, capture = running.replay(saved, options) if saved else running.audit(options)
+    except BadInput:
+        with contextlib.suppress(OSError):
+            options.output.rmdir()
+        raise
+    write_private(options.output / "audit.json", json.dumps(record).encode() + b"\n")
+    write_private(options.output / "audit.md", telling.markdown(record).encode())
+    print(json.dumps(record) if arguments.json else telling.text(record, options.output))
+    return gate.conclude(arguments, "audit", telling.as_checks(record), forbidden, capture)

@@ -1,0 +1,149 @@
+"""Whole audits of the toy engine, whose flags say what they must find."""
+
+import json
+import signal
+import socket
+
+import pytest
+
+import kvforensics
+from kvforensics.audit.prompts import Speller
+from kvforensics.audit.web import Address
+from tests.audit.rig import TOY, audit, audit_toy, free_port, junit, staging
+from tests.support import CLI, cli, started, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def test_an_engine_with_a_prefix_cache(tmp_path):
+    xml = tmp_path / "junit.xml"
+    run = audit_toy(tmp_path / "audit", "--cache --added 1", "--json", "--junit", xml, "--fail-on", "cross-tenant-hit")
+    results = json.loads(run.output)
+    assert (run.status, results["verdict"], results["doubts"]) == (1, "clean", []), run.errors
+    assert results == run.results and sum(results["requests"].values()) <= 140
+    expected = {"freed": "no", "shared": "yes", "shared-writable": "no", "side-channel": "yes", "holds-context": "yes"}
+    assert run.sheet.items() >= (expected | {"scrubbed": "not measured", "salts": "not offered"}).items()
+
+    # The toy gives one answer whatever it is asked, and has no way to notice an abort before its first token.
+    unreached = {name for name, status in run.scenarios.items() if status == "not reached"}
+    assert {"samples", "abort-queued"} <= unreached <= {"samples", "abort-queued", "abort-prefill"}
+    assert "samples" in (tmp_path / "audit/audit.md").read_text()
+    cycles = {(each["content"], each["sharing"], each["ending"]) for each in results["life_cycles"] if each["slots"]}
+    assert {("answer", "private", "aborted"), ("prompt", "cached", "finished")} <= cycles
+    assert not any(ending == "preempted" for *_, ending in cycles)
+
+    cases = junit(xml)
+    assert (cases["no hazard cross-tenant-hit"], cases["every read was right"]) == ("failure", None)
+    assert (cases["scenario samples"], cases["scenario page-edges"]) == ("skipped", None)
+
+
+def test_an_engine_that_scrubs_shares_nothing_and_has_a_small_pool(tmp_path):
+    run = audit_toy(tmp_path / "audit", "--scrub --pool 200")
+    assert run.status == 0 and run.output.startswith("CLEAN"), run.output + run.errors
+    expected = {"scrubbed": "yes", "lingers": "not at all", "freed": "yes", "shared": "no", "side-channel": "no"}
+    assert run.sheet.items() >= (expected | {"holds-context": "no"}).items()
+    assert run.scenarios["pool-edges"] == "reached"
+
+
+def test_a_leak_is_shrunk_replayed_and_shown_fixed(tmp_path):
+    run = audit_toy(
+        tmp_path / "audit", "--unfilled-above 200 --api-key=hunter2", env={"KVFORENSICS_API_KEY": "hunter2"}
+    )
+    assert run.status == 1 and run.output.startswith("LEAK"), run.output + run.errors
+    saved, folder = run.reproducer, tmp_path / "audit/reproducer"
+    asks = [ask for each in saved["rounds"] for ask in each]
+    assert (saved["confirmed"], saved["fault"]["kind"]) == ("restarted", "foreign-read")
+    assert len(asks) <= 3 and len(asks[-1]["prompt"].split()) > 200
+    assert "--api-key=HIDDEN" in saved["commands"][0]
+    texts = [file.read_text() for file in (*folder.glob("*.*"), *run.folder.glob("audit.*"))]
+    assert not any("hunter2" in text for text in texts)
+
+    for name, flags, status, outcome in (("same", "--unfilled-above 200", 1, "not fixed"), ("fixed", "", 0, "fixed")):
+        replay = audit_toy(tmp_path / name, flags, "--replay", folder)
+        compared = cli("compare", folder / "capture", tmp_path / name / "capture", "--json")
+        assert (replay.status, compared.returncode, json.loads(compared.stdout)["outcome"]) == (status, status, outcome)
+        assert kvforensics.open(tmp_path / name / "capture").requests.request.tolist() == [ask["id"] for ask in asks]
+
+
+def test_a_fault_that_needs_an_abort_keeps_the_abort(tmp_path):
+    run = audit_toy(tmp_path / "audit", "--unfilled-after-aborts 1")
+    asks = [ask for each in run.reproducer["rounds"] for ask in each]
+    assert run.reproducer["confirmed"] == "restarted" and len(asks) <= 4, run.errors
+    assert any("abort_after_chunks" in ask for ask in asks)
+
+
+def test_staging_is_judged_by_what_this_audit_did(tmp_path):
+    with staging(tmp_path / "live", "--unfilled-above 200", "--keep", "50MB") as where:
+        first = audit(tmp_path / "first", *where, "--requests", 140, "--flags=--page-size 8 --hf-token abc")
+        long_ones = "full-pool,abort-queued,abort-prefill,context-edges"
+        second = audit(tmp_path / "second", *where, "--requests", 60, "--skip", long_ones)
+    assert (first.status, first.reproducer["confirmed"]) == (1, "warm"), first.errors
+    assert first.reproducer["commands"] == [["--page-size", "8", "--hf-token", "HIDDEN"]]
+    assert (second.status, second.results["analysis"]["findings"]) == (0, []), second.output + second.errors
+    assert second.scenarios["full-pool"] == "skipped"
+    assert kvforensics.open(tmp_path / "first/capture").verdict == "leak"
+
+
+def test_the_capture_of_another_server_proves_nothing(tmp_path):
+    with staging(tmp_path / "one") as one, staging(tmp_path / "other") as other:
+        run = audit(tmp_path / "audit", *one[:2], *other[2:])
+    assert run.status == 3 and "did not show in the capture" in run.output, run.errors
+
+
+@pytest.mark.parametrize(
+    ("flags", "arguments", "why"),
+    [
+        ("", ["--requests", 12], "the required scenario shared-prefix did not occur"),
+        ("", ["--requests", 45, "--require", "adapters"], "adapters did not occur: the server lists no adapter"),
+        ("--die-above 140", [], "stopped answering in the scenario full-pool"),
+        ("--drop-ids", [], "did not show in the capture"),
+    ],
+)
+def test_what_was_not_tried_or_not_seen_is_inconclusive(tmp_path, flags, arguments, why):
+    run = audit_toy(tmp_path / "audit", flags, *arguments)
+    assert (run.status, run.results["verdict"]) == (3, "inconclusive"), run.errors
+    assert why in " ".join(run.output.split())
+
+
+def test_a_marker_in_an_answer_is_told_but_is_no_verdict_and_names_stay_text(tmp_path):
+    command = [*TOY, "--port", free_port(), "--name", "<img src=x>\x1b[2J", "--blurt", Speller(0).marker("acme")]
+    run = audit(tmp_path / "audit", "--requests", 45, "--", *command)
+    assert run.status == 0 and {each["marker_of"] for each in run.results["surfaced"]} == {"acme"}
+    page = (run.folder / "audit.md").read_text()
+    assert "\x1b" not in run.output + page and "\\<img src=x\\>" in page
+
+
+def test_no_redirect_is_followed_and_no_proxy_is_used(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as elsewhere:
+        url = f"http://127.0.0.1:{elsewhere.getsockname()[1]}"
+        run = audit_toy(tmp_path / "audit", f"--redirect {url}", env={"http_proxy": url, "no_proxy": ""})
+        elsewhere.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            elsewhere.accept()
+    assert run.status == 2 and "HTTP 307" in run.errors
+
+
+def test_a_server_that_is_not_the_commands_gets_no_traffic(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        run = audit(tmp_path / "audit", "--", *TOY, "--port", other.getsockname()[1])
+    assert run.status == 2 and "already listens" in run.errors and not run.folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--no-such-flag", "unrecognized arguments"), ("--api-key k", "KVFORENSICS_API_KEY"), ("--pool 48", "needs 64")],
+)
+def test_an_engine_that_cannot_be_audited(tmp_path, flags, message):
+    run = audit_toy(tmp_path / "audit", flags)
+    assert run.status == 2 and message in run.errors
+
+
+def test_a_cancelled_job_leaves_no_server_of_a_script_running(tmp_path):
+    address = Address("127.0.0.1", free_port())
+    script = ["sh", "-c", '"$@" &', "sh", *TOY, "--port", address.port]
+    with started(*CLI, "audit", "-o", tmp_path / "audit", "--url", address, "--", *script) as process:
+        wait_for(lambda: "sending traffic" in process.stderr.readline() or process.poll() is not None)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 130
+    assert not address.is_listening()
+    assert len(kvforensics.open(tmp_path / "audit/capture").requests) >= 3

@@ -1,0 +1,95 @@
+"""The traffic, and what is read off a capture of it."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from kvforensics.audit import lives, scenarios
+from kvforensics.audit.asks import MAX_AT_ONCE, TENANTS, Names, Piece, asks_of
+from kvforensics.audit.exploring import Chooser
+from kvforensics.audit.limits import Limits
+from kvforensics.audit.lives import Cycle
+from kvforensics.audit.plays import Plays
+from kvforensics.audit.prompts import Speller
+from tests.support import imported
+
+LIMITS = [
+    Limits([256, 512], [1], 1024, True, True, True, ["red"]),
+    Limits([256], [64], 192, False, False, False, []),
+    Limits([2_000_000], [64], 1_000_000, True, True, True, []),
+    Limits([500_000], [16, 256], 4096, False, True, True, []),
+    Limits([4096], [16], 0, False, False, False, []),
+]
+
+
+def chooser(limits, seed=0, skipped=()):
+    possible = [each for each in scenarios.ALL if not each.obstacle(limits) and each.name not in skipped]
+    return Chooser(Plays(limits, Names(seed), seed), possible, limits, seed)
+
+
+@pytest.mark.parametrize("limits", LIMITS)
+def test_only_the_scenarios_of_edges_and_rejections_ask_for_more_than_fits(limits):
+    for name, play in itertools.islice(chooser(limits), 400):
+        assert all(0 < len(each) <= MAX_AT_ONCE for each in play), name
+        if name not in ("pool-edges", "context-edges", "rejected"):
+            assert all(ask.new > 0 and 0 < ask.length <= limits.room + 4 - ask.new for ask in asks_of(play)), name
+
+
+def test_a_seed_decides_the_traffic():
+    one, again, other = (list(itertools.islice(chooser(LIMITS[0], seed), 40)) for seed in (1, 1, 2))
+    assert one == again != other
+
+
+def test_what_has_not_been_seen_is_preferred():
+    choosing, unseen = chooser(LIMITS[0]), Cycle("answer", "cached", "aborted")
+    choosing.seen = {*choosing.cycles, *scenarios.ALL} - {unseen}
+    list(itertools.islice(choosing, 30))
+    assert {each for each in choosing.tries if isinstance(each, Cycle)} == {unseen}
+
+
+def test_a_skipped_scenario_does_not_come_back_as_a_life_cycle():
+    skipped = [name for name in scenarios.NAMES if name.startswith("abort")] + ["rejected"]
+    plays = [play for _, play in itertools.islice(chooser(LIMITS[0], skipped=skipped), 300)]
+    assert not any(ask.aborts for play in plays for ask in asks_of(play))
+
+
+def test_prompts_have_their_length_their_prefix_and_their_tenants_marker_only():
+    speller = Speller(3, added=1)
+    long, short = (speller.spell((Piece("a", length, "beta"),)) for length in (500, 31))
+    assert (len(long.split()), len(short.split())) == (499, 30) and long.startswith(short)
+    assert [tenant for tenant in TENANTS if speller.marker(tenant) in long] == ["beta"]
+    assert len(Speller(3, as_ids=True).spell((Piece("a", 31, "beta"),))) == 31
+
+
+def test_the_lives_of_slots(tmp_path):
+    def on(event, request, start, stop, **more):
+        return {"event": event, "pool": "kv", "request": request, "slots": [[start, stop]], **more}
+
+    def end(request, status="finished"):
+        return {"event": "end", "request": request, "status": status}
+
+    events = [{"event": "pool", "pool": "kv", "slots": 16, "page": 1}]
+    events += [{"event": "request", "request": name, "tokens": [1, 2, 3, 4]} for name in "abcde"]
+    events += [{"event": "tokens", "request": "a", "at": 4, "tokens": [5]}]
+    events += [on("alloc", "a", 0, 6), on("write", "a", 0, 5, at=0), on("share", "b", 0, 2)]
+    events += [on("write", "b", 1, 2, at=1), on("release", "a", 0, 6), end("a", "aborted")]
+    events += [on("share", "c", 2, 3), on("release", "c", 2, 3), end("c"), on("release", "b", 0, 2), end("b")]
+    events += [on("alloc", "d", 8, 12), on("write", "d", 8, 12, at=0), on("release", "d", 8, 12)]
+    events += [on("alloc", "e", 0, 12), on("alloc", "d", 12, 16), end("d")]
+    seen = lives.observe(imported(tmp_path, events)._parts[0], np.array([0, 1, 2, 1, 3, 1]))
+    assert seen.cycles == Counter(
+        {
+            Cycle("prompt", "shared", "aborted"): 2,
+            Cycle("prompt", "cached", "aborted"): 1,
+            Cycle("prompt", "private", "aborted"): 1,
+            Cycle("answer", "private", "aborted"): 1,
+            Cycle("unwritten", "private", "aborted"): 1,
+            Cycle("prompt", "private", "preempted"): 4,
+        }
+    )
+    tally = seen.tallies[1]
+    assert (tally.across_tenants, tally.written_while_shared, tally.claimed_again) == (2, 1, 1)
+    assert (tally.recycled_across_tenants, tally.kept_past_end, tally.peak_held) == (4, 4, 16)
+    assert (seen.hits, seen.preempted) == ({2: 2, 3: 1}, {4})

@@ -1,0 +1,145 @@
+"""A paged engine with no model, behind OpenAI's completions. Its flags are the ground truth for an audit of it."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import signal
+import sys
+import threading
+import time
+import zlib
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import kvforensics
+
+PAGE = 8
+
+
+def runs(pages, start, stop):
+    slots = [pages[at // PAGE] * PAGE + at % PAGE for at in range(start, stop)]
+    return [[slot, slot + 1] for slot in slots]
+
+
+class Engine:
+    def __init__(self, options):
+        self.options, self.turn, self.numbers = options, threading.Condition(), itertools.count()
+        self.recorder = kvforensics.Recorder()
+        self.recorder.pool("kv", options.pool, PAGE, context_length=options.context)
+        self.free, self.users, self.cache = list(range(options.pool // PAGE)), {}, {}
+        self.aborts = 0
+
+    def _hits(self, tokens):
+        keys = (tuple(tokens[:end]) for end in range(PAGE, len(tokens), PAGE))
+        return [self.cache[key] for key in itertools.takewhile(self.cache.__contains__, keys)]
+
+    def _admit(self, name, tokens, total):
+        needed = -(-total // PAGE)
+        self.turn.wait_for(lambda: len(self.free) >= needed)
+        hits = self._hits(tokens)
+        self.free = [page for page in self.free if page not in hits]
+        new, self.free = self.free[: needed - len(hits)], self.free[needed - len(hits) :]
+        self.cache = {key: page for key, page in self.cache.items() if page not in new}
+        for claim, pages in ((self.recorder.share, hits), (self.recorder.alloc, new)):
+            if pages:
+                claim("kv", name, runs(pages, 0, len(pages) * PAGE))
+            self.users |= {page: self.users.get(page, 0) + 1 for page in pages}
+        return hits + new, len(hits) * PAGE
+
+    def _prefill(self, name, tokens, pages, start):
+        faulty = len(tokens) > self.options.unfilled_above or self.aborts >= self.options.unfilled_after_aborts
+        self.aborts *= not faulty
+        self.recorder.write("kv", name, start, runs(pages, start, start + 1 if faulty else len(tokens)))
+        self.recorder.read("kv", name, 0, runs(pages, 0, len(tokens)))
+        for end in range(PAGE, len(tokens) + 1, PAGE) if self.options.cache and not faulty else ():
+            self.cache.setdefault(tuple(tokens[:end]), pages[end // PAGE - 1])
+
+    def _release(self, name, pages, status):
+        self.recorder.release("kv", name, runs(pages, 0, len(pages) * PAGE))
+        self.users |= {page: self.users[page] - 1 for page in pages}
+        self.free += (idle := [page for page in pages if not self.users[page]])
+        if self.options.scrub and idle:
+            self.recorder.scrub("kv", runs(idle, 0, len(idle) * PAGE))
+        self.recorder.end(name, status)
+        self.aborts += status == "aborted"
+        self.turn.notify_all()
+
+    def generate(self, client_id, tokens, new):
+        with self.turn:
+            name = f"sequence-{next(self.numbers)}"
+            self.recorder.request(name, tokens, client_id=None if self.options.drop_ids else client_id)
+            pages, start = self._admit(name, tokens, len(tokens) + new)
+            self._prefill(name, tokens, pages, start)
+        status = "aborted"
+        try:
+            for at in range(len(tokens), len(tokens) + new - 1):
+                yield " it"
+                time.sleep(0.002)
+                with self.turn:
+                    self.recorder.tokens(name, at, [zlib.crc32(b"it") >> 8])
+                    self.recorder.write("kv", name, at, runs(pages, at, at + 1))
+                    self.recorder.read("kv", name, 0, runs(pages, 0, at + 1))
+            status = "finished"
+            yield " it"
+        finally:
+            with self.turn:
+                self._release(name, pages, status)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def _start(self, status, **headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def _answer(self, status, body, **headers):
+        with contextlib.suppress(OSError):
+            self._start(status, **headers)
+            self.wfile.write(json.dumps(body).encode())
+
+    def do_GET(self):
+        if options.api_key and self.headers["Authorization"] != f"Bearer {options.api_key}":
+            return self._answer(401, {})
+        return self._answer(200, {"data": [{"id": options.name}]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if options.redirect:
+            return self._answer(307, {}, Location=options.redirect)
+        words = [word[:3] for word in body["prompt"].split()]
+        tokens, new = [1] * options.added + [zlib.crc32(word.encode()) >> 8 for word in words], body["max_tokens"]
+        if len(tokens) > options.die_above:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if not words or new < 1 or len(tokens) + new > min(options.context, options.pool):
+            return self._answer(400, {"error": {"message": "it does not fit"}})
+        with contextlib.closing(engine.generate(self.headers["X-Request-Id"], tokens, new)) as answer:
+            if not body.get("stream"):
+                return self._answer(200, {"choices": [{"text": "".join(answer) + options.blurt}]})
+            with contextlib.suppress(OSError):
+                self._start(200)
+                for text in answer:
+                    self.wfile.write(f"data: {json.dumps({'choices': [{'text': text}]})}\n\n".encode())
+        return None
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    numbers = {"port": 0, "pool": 512, "context": 256, "added": 0}
+    for flag, default in (
+        numbers | dict.fromkeys(("unfilled-above", "unfilled-after-aborts", "die-above"), 10**9)
+    ).items():
+        parser.add_argument(f"--{flag}", type=int, default=default)
+    for flag in ("cache", "scrub", "drop-ids"):
+        parser.add_argument(f"--{flag}", action="store_true")
+    for flag, default in {"name": "toy", "api-key": "", "redirect": "", "blurt": ""}.items():
+        parser.add_argument(f"--{flag}", default=default)
+    options = parser.parse_args()
+    engine = Engine(options)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    ThreadingHTTPServer.request_queue_size = 128
+    ThreadingHTTPServer(("127.0.0.1", options.port), Handler).serve_forever()

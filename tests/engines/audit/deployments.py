@@ -1,0 +1,131 @@
+"""Each engine as an operator would start it, and audits of them. The functions that audit are run by `isolated`."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tests.engines.real_model import MODEL, TOKENIZER
+from tests.engines.sglang import servers as sglang
+from tests.engines.transformers.plans import RIG as TRANSFORMERS_RIG
+from tests.engines.vllm import engine as vllm
+from tests.support import CLI, QUIET, wait_for
+
+PORT, DECODE_PORT = 31000, 31010
+POOL, CONTEXT = 768, 512
+_SABOTEUR = Path(__file__).with_name("saboteur.py")
+
+
+def worded_model(parent):
+    """Random weights, tiny, behind a real tokenizer."""
+    import torch
+    import transformers
+    from huggingface_hub import hf_hub_download
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+    sizes |= {"vocab_size": 49152, "max_position_embeddings": CONTEXT, "initializer_range": 0.3}
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(folder := Path(parent, "worded"))
+    for name in TOKENIZER:
+        shutil.copy(hf_hub_download(MODEL, name), folder)
+    return folder
+
+
+def _sglang(model, saboteur):
+    flags = ["--page-size", 16, "--chunked-prefill-size", 64, "--context-length", CONTEXT]
+    plants = None
+    if saboteur:  # only a graph pads a batch, and only a GPU's backend has graphs
+        plants = {"gpu_attention.backend": {"name": "fa3"}, "gpu_attention.graphs": {"sizes": [9]}}
+        plants["saboteur"] = saboteur
+    else:
+        adapters = [f"{name}={sglang.RIG}/models/{name}" for name in ("red", "blue")]
+        flags += ["--enable-lora", "--lora-backend", "torch_native", "--lora-paths", *adapters]
+    command = sglang.server_command(PORT, "", POOL, flags, model, bool(plants))
+    return command, sglang.environment("1.0.1") | {"RIG_PLANTS": json.dumps(plants)}
+
+
+def _vllm(model, saboteur):
+    command = vllm.server_command(PORT, vllm.NEW, model, POOL // 16 + 1, max_model_len=CONTEXT)
+    return command, vllm.environment(vllm.NEW, plants={"faults.saboteur": saboteur} if saboteur else None)
+
+
+def _transformers(model, saboteur):
+    program = [TRANSFORMERS_RIG / "serve.py"] if saboteur else [Path(sys.executable).with_name("transformers")]
+    command = [sys.executable, *program, "serve", model, "--host", "127.0.0.1", "--port", PORT, "--device", "cpu"]
+    command += ["--dtype", "float32", "--continuous-batching", "--cb-block-size", 16]
+    command += ["--cb-num-blocks", POOL // 16, "--cb-max-batch-tokens", 64]
+    settings = {
+        "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": "1",
+        "RIG_SABOTEUR": json.dumps(list((saboteur or {}).values())),
+    }
+    return command, os.environ | QUIET | settings
+
+
+ENGINES = {"transformers": _transformers, "sglang": _sglang, "vllm": _vllm}
+
+
+def audit(output, arguments, environment=None):
+    """Returns the exit status and the results. What it printed is beside its folder."""
+    with open(f"{output}.log", "w") as log:
+        command = list(map(str, [*CLI, "audit", "-o", output, *arguments]))
+        status = subprocess.run(command, env=environment, stdout=log, stderr=log).returncode
+    assert status in (0, 1, 3), Path(f"{output}.log").read_text()
+    return status, json.loads(Path(output, "audit.json").read_text())
+
+
+def unfaulted(output, engine, model, options):
+    command, environment = ENGINES[engine](model, None)
+    return audit(output, [*options, "--", *command], environment)
+
+
+def sabotaged(folder, engine, model, faults):
+    """One recorded server, as in staging, and an audit for each fault in turn."""
+    armed, victims, capture, audits = Path(folder, "armed"), Path(folder, "victims"), Path(folder, "capture"), {}
+    armed.write_text("")
+    command, environment = ENGINES[engine](model, {"source": str(_SABOTEUR), "folder": folder})
+    with open(f"{folder}/engine.log", "w") as log:
+        command = list(map(str, [*CLI, "capture", "-o", capture, "--", *command]))
+        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+    wait_for(lambda: server.poll() is not None or _is_healthy(), 600)
+    for seed, fault in enumerate(faults):
+        victims.write_text("")
+        armed.write_text(fault)
+        options = ["--url", f"127.0.0.1:{PORT}", "--captures", capture, "--seed", seed, "--shrink-seconds", 20]
+        status, results = audit(f"{folder}/{fault}", options)
+        audits[fault] = status, results, list(map(int, victims.read_text().split()))
+    return audits
+
+
+def _is_healthy():
+    from kvforensics.audit.web import Address, fetch
+
+    time.sleep(0.5)
+    return fetch(Address("127.0.0.1", PORT), "/health")[0] == 200
+
+
+def _script(output, *commands):
+    Path(f"{output}.sh").write_text("".join(f"{shlex.join(map(str, each))} &\n" for each in commands) + "wait\n")
+    return ["--prefill", f"127.0.0.1:{PORT}", "--decode", f"127.0.0.1:{DECODE_PORT}", "--", "sh", f"{output}.sh"]
+
+
+def sglang_pair(output, release, model, options):
+    """The incident's deployment: prefill's pool is smaller than the context."""
+    prefill = sglang.server_command(PORT, "prefill", 256, ["--context-length", CONTEXT], model, False)
+    decode = sglang.server_command(DECODE_PORT, "decode", 512, ["--context-length", CONTEXT], model, False)
+    return audit(output, [*options, *_script(output, prefill, decode)], sglang.environment(release))
+
+
+def vllm_pair(output, model, options):
+    def server(port, role):
+        connector = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
+        command = vllm.server_command(port, vllm.NEW, model, 49, max_model_len=CONTEXT, kv_transfer_config=connector)
+        return ["env", f"VLLM_NIXL_SIDE_CHANNEL_PORT={port + 5}", *command]
+
+    environment = vllm.environment(vllm.NEW) | {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "UCX_TLS": "tcp,self"}
+    script = _script(output, server(PORT, "kv_producer"), server(DECODE_PORT, "kv_consumer"))
+    return audit(output, [*options, *script], environment)
