@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kvforensics.analysis.capture import Capture
 
 AFFECTED, UNAFFECTED, LEFT_OUT = "affected", "unaffected", "left out"
+_BETWEEN_SIDES = 5.0  # seconds
 
 
 def cases(capture: "Capture", findings: list[Record] | None = None) -> pd.DataFrame:
@@ -44,7 +45,9 @@ def groups(capture: "Capture") -> list[list[Record]]:
         # Samples of one prompt share an id and run together. An id that is used again later is another request.
         key = each["request"], each["tenant"], each["prompt_length"]
         first, until = latest.get(key, (0, 0.0))
-        if not each["arrived"] or each["arrived"] > until:
+        # One side of a transfer may have turned it down before the other has heard of it.
+        refused = any(one["status"] == "rejected" and one["pools"] != each["pools"] for one in grouped.get(first, ()))
+        if not each["arrived"] or each["arrived"] > until + _BETWEEN_SIDES * refused:
             first, until = each["number"], 0.0
         latest[key] = first, max(until, each["ended"] or each["arrived"] or 0)
         grouped.setdefault(first, []).append(each)

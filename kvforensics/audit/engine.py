@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import time
+from collections.abc import Collection
 from pathlib import Path
 
 from kvforensics.analysis.wording import printable
@@ -14,7 +15,7 @@ from kvforensics.errors import BadInput
 from kvforensics.events.settings import Settings
 from kvforensics.store.folder import private
 
-_GRACE_SECONDS = 30.0
+_GRACE_SECONDS = 20.0
 _LOG_LINES = 12
 
 
@@ -59,26 +60,34 @@ class Engine:
             status = self._process.returncode
             raise BadInput(f"the command ended with status {status} before it served; see {self._log}{lines}")
 
-    def command_lines(self) -> list[list[str]]:
-        lines = []
+    def _servers(self) -> dict[int, list[str]]:
+        """The processes that were given flags, and not their workers."""
+        servers = {}
         for pid in self._members():
             with contextlib.suppress(OSError):
-                words = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0").split(b"\0")
-                lines.append([word.decode(errors="replace") for word in words])
-        return lines
+                line = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0").decode(errors="replace")
+                words = line.split("\0")
+                if "-c" not in words[1:3] and any(word.startswith("--") for word in words[1:]):
+                    servers[pid] = words
+        return servers
+
+    def command_lines(self) -> list[list[str]]:
+        return list(map(list, dict.fromkeys(map(tuple, self._servers().values()))))
 
     def stop(self) -> None:
+        """The servers first, so that they end their own workers in order."""
         try:
-            self._end(signal.SIGTERM)
+            self._end(signal.SIGTERM, self._servers())
+            self._end(signal.SIGTERM, self._members())
         finally:
-            self._end(signal.SIGKILL)
+            self._end(signal.SIGKILL, self._members())
             self._collector.finish()
             self._output.close()
 
-    def _end(self, how: signal.Signals) -> None:
-        for pid in self._members():
+    def _end(self, how: signal.Signals, pids: Collection[int]) -> None:
+        for pid in pids:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, how)
         deadline = time.monotonic() + _GRACE_SECONDS
-        while self._members() and time.monotonic() < deadline:
+        while not set(pids).isdisjoint(self._members()) and time.monotonic() < deadline:
             time.sleep(0.1)

@@ -16,14 +16,6 @@ _DEFAULT_PORTS = {"sglang": 30000, "vllm": 8000, "transformers": 8000}
 HIDDEN = "HIDDEN"
 
 
-def of_servers(command_lines: list[list[str]]) -> list[list[str]]:
-    """The processes that were given flags are the servers, and not their workers."""
-    flagged = [
-        words for words in command_lines if "-c" not in words[1:3] and any(word.startswith("--") for word in words[1:])
-    ]
-    return [list(words) for words in dict.fromkeys(tuple(public(words)) for words in flagged)]
-
-
 def public(words: list[str]) -> list[str]:
     """Without the values of flags that name a secret, and without the folders in a path."""
     shown, hiding = [], False

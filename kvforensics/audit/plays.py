@@ -13,6 +13,7 @@ from kvforensics.audit.lives import Cycle
 SECRET, GUESS, MISS = "secret", "guess", "miss"
 SALTED_GUESS, SALTED_OWN = "salted guess", "salted own"
 OVERLAP, ADAPTED, INVALID = "overlap", "adapted", "invalid"
+_ABORT_SECONDS = 0.2  # in which an engine has acted on an abort
 
 
 class Plays:
@@ -107,7 +108,7 @@ class Plays:
     def abort_decode(self) -> Play:
         first, second, third, _ = self._tenants()
         aborted = self._ordinary(first, new=self._long_answer, abort_after_chunks=self._chance.randint(1, 5))
-        return [[aborted, self._ordinary(second, new=12)], [self._ordinary(third)]]
+        return [[aborted, self._ordinary(second, new=12)], [self._ordinary(third, delay=_ABORT_SECONDS)]]
 
     def shared_prefix(self) -> Play:
         first, second, third, _ = self._tenants()

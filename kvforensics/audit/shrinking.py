@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kvforensics.analysis import mechanisms
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.wording import Record, counted
-from kvforensics.audit.asks import SERVED, TENANTS, Ask, Names, Piece, Play, Reply, asks_of, tenant_of
+from kvforensics.audit.asks import SERVED, TENANTS, Ask, Names, Piece, Play, Reply, asks_of, id_in, tenant_of
 from kvforensics.audit.driver import Driver, Stopped
 from kvforensics.audit.evidence import Evidence
 from kvforensics.audit.limits import Limits
@@ -41,13 +41,23 @@ class Sighting(NamedTuple):
     failure: Failure
 
 
+def gravest(findings: list[Record]) -> Record:
+    """A read of another tenant's KV says more than one of the engine's warm-up, or of the same tenant's."""
+
+    def crosses(finding: Record) -> bool:
+        reader, writer = (id_in((finding[role] or {}).get("request")) for role in ("reader", "writer"))
+        return bool(reader and writer and tenant_of(reader) != tenant_of(writer))
+
+    return mechanisms.lead_of([each for each in findings if each["kind"] == FOREIGN and crosses(each)] or findings)
+
+
 def failure(capture: Capture, replies: list[Reply], mechanism: str | None = None) -> Failure | None:
     """The gravest wrong read by one of these asks. What only read tainted KV is no start for a reproducer."""
     ids = attribute(capture, replies)
     for group in mechanisms.grouped(capture._summary["findings"]):
         own = [each for each in group.findings if each["reader_number"] in ids and each["kind"] != TAINTED]
         if own and mechanism in (None, group.mechanism):
-            lead = mechanisms.lead_of(own)
+            lead = gravest(own)
             return Failure(group.mechanism, lead, ids[lead["reader_number"]], ids.get(lead["writer_number"]))
     return None
 

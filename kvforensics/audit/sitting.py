@@ -33,7 +33,7 @@ class Sitting:
         reached = deployment.reach(
             options.addresses, options.model, seconds, engine.expect_running if engine else lambda: None
         )
-        self._commands = flags.of_servers(engine.command_lines()) if engine else list(map(flags.public, options.flags))
+        self._commands = list(map(flags.public, engine.command_lines() if engine else options.flags))
         self.driver = Driver(reached, prompts.Speller(options.seed), engine.tend if engine else lambda: None)
 
     def choose_dialect(self, otherwise: str | None = None) -> None:

@@ -11,6 +11,7 @@ from kvforensics.analysis.wording import Record, counted, printable
 from kvforensics.audit import reproducer
 from kvforensics.audit.reproducer import Setting
 from kvforensics.audit.results import IMPOSSIBLE, NOT_REACHED, REACHED
+from kvforensics.audit.shrinking import gravest
 from kvforensics.report import checks, to_markdown
 from kvforensics.report import document as doc
 from kvforensics.report.checks import Check
@@ -41,7 +42,7 @@ def _traffic(record: Record) -> str:
 def _examples(record: Record) -> list[str]:
     """One fault strikes again and again while it is shrunk, so each is shown once."""
     findings = record["analysis"]["findings"]
-    leads = [group.lead for group in mechanisms.grouped(findings)]
+    leads = [gravest(group.findings) for group in mechanisms.grouped(findings)]
     more = len(findings) - len(leads)
     return story.findings(leads) + [f"And {counted(more, 'more finding')} of the same faults.", ""] * bool(more)
 
@@ -74,6 +75,8 @@ def _unseen_cycles(record: Record) -> list[str]:
 def _status(scenario: Record) -> str:
     if scenario["status"] == IMPOSSIBLE:
         return f"{IMPOSSIBLE}: {scenario['obstacle']}"
+    if scenario["status"] == NOT_REACHED and not scenario["tries"]:
+        return "not tried"
     tries = "1 try" if scenario["tries"] == 1 else f"{scenario['tries']:,} tries"
     return f"{NOT_REACHED} in {tries}" if scenario["status"] == NOT_REACHED else str(scenario["status"])
 

@@ -9,15 +9,26 @@ from kvforensics.events.runs import Array
 REPRODUCER_REQUESTS = 20
 _EARLIER, _BESIDE, _LATER = "earlier", "beside", "later"
 
+Identity = tuple[str | None, int]
 
-def _identities(side: Side) -> list[tuple[str, int]]:
-    return list(zip(side.requests["request"], side.requests["prompt_tokens"].tolist(), strict=True))
+
+def _identities(before: Side, after: Side) -> tuple[list[Identity], list[Identity]]:
+    """Where clients have tenants, the rest is the engine's own: warm-ups and health checks, under random ids."""
+    tenanted = all(side.requests["tenant"].notna().any() for side in (before, after))
+
+    def of(side: Side) -> list[Identity]:
+        table = side.requests
+        rows = zip(table["request"], table["tenant"].isna(), table["prompt_tokens"].tolist(), strict=True)
+        return [(None if tenanted and nobodys else name, length) for name, nobodys, length in rows]
+
+    return of(before), of(after)
 
 
 def is_whole(before: Side, after: Side) -> bool:
-    """BEFORE is as small as a reproducer, and all of it is in AFTER."""
-    sent = _identities(before)
-    return len(sent) <= REPRODUCER_REQUESTS and not Counter(sent) - Counter(_identities(after))
+    """BEFORE is as small as a reproducer, and all of it is in AFTER. An engine's own requests may be fewer."""
+    sent, again = _identities(before, after)
+    named = Counter(each for each in sent if each[0] is not None)
+    return named.total() <= REPRODUCER_REQUESTS and not named - Counter(again) and set(sent) <= set(again)
 
 
 def _orders(side: Side, writer: int, reader: int) -> set[str]:
@@ -33,8 +44,8 @@ def _orders(side: Side, writer: int, reader: int) -> set[str]:
 
 def repeats(before: Side, after: Side, findings: list[Record], eligible: Array) -> bool:
     """Each finding's reader is among AFTER's eligible requests, and its writer ran before or beside it as it did."""
-    sent, rows = _identities(before), defaultdict(list)
-    for row, identity in enumerate(_identities(after)):
+    (sent, again), rows = _identities(before, after), defaultdict(list)
+    for row, identity in enumerate(again):
         rows[identity].append(row)
 
     def is_there(finding: Record) -> bool:

@@ -36,7 +36,7 @@ def worded_model(parent):
 
 
 def _sglang(model, saboteur):
-    flags = ["--page-size", 16, "--chunked-prefill-size", 64, "--context-length", CONTEXT]
+    flags = ["--page-size", 16, "--chunked-prefill-size", 64]
     plants = None
     if saboteur:  # only a graph pads a batch, and only a GPU's backend has graphs
         plants = {"gpu_attention.backend": {"name": "fa3"}, "gpu_attention.graphs": {"sizes": [9]}}
@@ -44,7 +44,7 @@ def _sglang(model, saboteur):
     else:
         adapters = [f"{name}={sglang.RIG}/models/{name}" for name in ("red", "blue")]
         flags += ["--enable-lora", "--lora-backend", "torch_native", "--lora-paths", *adapters]
-    command = sglang.server_command(PORT, "", POOL, flags, model, bool(plants))
+    command = sglang.server_command(PORT, "", POOL, flags, model, bool(plants), CONTEXT)
     return command, sglang.environment("1.0.1") | {"RIG_PLANTS": json.dumps(plants)}
 
 
@@ -115,8 +115,8 @@ def _script(output, *commands):
 
 def sglang_pair(output, release, model, options):
     """The incident's deployment: prefill's pool is smaller than the context."""
-    prefill = sglang.server_command(PORT, "prefill", 256, ["--context-length", CONTEXT], model, False)
-    decode = sglang.server_command(DECODE_PORT, "decode", 512, ["--context-length", CONTEXT], model, False)
+    prefill = sglang.server_command(PORT, "prefill", 256, [], model, False, CONTEXT)
+    decode = sglang.server_command(DECODE_PORT, "decode", 512, [], model, False, CONTEXT)
     return audit(output, [*options, *_script(output, prefill, decode)], sglang.environment(release))
 
 

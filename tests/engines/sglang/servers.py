@@ -45,7 +45,7 @@ def environment(release):
     }  # fmt: skip
 
 
-def server_command(port, role, pool, flags, model, planted):
+def server_command(port, role, pool, flags, model, planted, context=1024):
     """`model` is one of the rig's, or a path."""
     command = [RIG / "bin/python", *([SOURCES / "launch.py"] if planted else ["-m", "sglang.launch_server"])]
     command += [
@@ -57,7 +57,7 @@ def server_command(port, role, pool, flags, model, planted):
     command += ["--grammar-backend", "none", "--sampling-backend", "pytorch", "--random-seed", 0]
     command += ["--host", "127.0.0.1", "--port", port]
     command += ["--nccl-port", port + 1] * ("--dp-size" not in flags)  # replicas need one each
-    command += ["--context-length", 1024, "--max-total-tokens", pool, "--max-running-requests", 8]
+    command += ["--context-length", context, "--max-total-tokens", pool, "--max-running-requests", 8]
     if role in ("prefill", "decode"):
         command += ["--disaggregation-mode", role, "--disaggregation-transfer-backend", "mooncake"]
         command += ["--disaggregation-bootstrap-port", port + 2, "--num-reserved-decode-tokens", 16]
