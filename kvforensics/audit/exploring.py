@@ -98,7 +98,7 @@ def explore(driver: Driver, evidence: Evidence, chooser: Chooser, bounds: Bounds
                 warn(f"{now - began:.0f} of {bounds.seconds:g} s, {counted(sent, 'request')}, {chooser.progress()}")
                 told = now
         previous = name
-        if (now := time.monotonic()) >= next_look:
+        if deadline > (now := time.monotonic()) >= next_look:
             capture = evidence.look()
             if capture._summary["findings"]:
                 return course()

@@ -52,6 +52,7 @@ class Lives:
     cycles: Counter[Cycle] = field(default_factory=Counter)
     tallies: dict[int, Tally] = field(default_factory=dict)  # by pool
     hits: Counter[int] = field(default_factory=Counter)  # tokens of another request's KV that it was given
+    computed: Counter[int] = field(default_factory=Counter)  # the position up to which it wrote KV
     preempted: set[int] = field(default_factory=set)
     ended_in_transfer: set[int] = field(default_factory=set)
 
@@ -139,6 +140,7 @@ class _Watcher:
         self._results, self._tenants = part.results, tenants
         self._pools = {number: _Pool(pool.info["slots"], tenants) for number, pool in part.results.pools.items()}
         self._prompts = np.array([0, *(each.prompt_length for each in part.results.requests.values())])
+        self._written = np.zeros(len(tenants), np.int64)
         self._transfers: dict[str, int] = {}
         self._lives = Lives()
 
@@ -153,6 +155,7 @@ class _Watcher:
     def _computed(self, pool: int, slots: Array, requests: Array | int, positions: Array) -> None:
         contents = np.where(positions < self._prompts[requests], _CONTENT[PROMPT], _CONTENT[ANSWER])
         self._pools[pool].fill(slots, requests, contents)
+        np.maximum.at(self._written, np.broadcast_to(requests, positions.shape), positions + 1)
 
     def _write(self, event: Event) -> None:
         if event.request:
@@ -174,6 +177,7 @@ class _Watcher:
 
     def finish(self) -> Lives:
         lives, requests = self._lives, self._results.requests
+        lives.computed = +Counter(dict(enumerate(self._written.tolist())))
         lives.ended_in_transfer = {each for each in self._transfers.values() if each and requests[each].ended}
         ended = np.array([False, *(bool(each.ended) for each in requests.values())]) & (self._tenants > 0)
         for number, pool in self._pools.items():

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kvforensics.analysis.wording import Record
 from kvforensics.audit import plays
 from kvforensics.audit.asks import REFUSED, SERVED, Play, Reply
 from kvforensics.audit.limits import LONGEST_PROMPT, Limits
@@ -45,21 +44,18 @@ def _straddled(survey: Survey, limits: Limits, edge: int) -> bool:
     return any(edge - near <= each <= edge for each in lengths) and any(edge < each <= edge + near for each in lengths)
 
 
-def _aborted(stage: Callable[[list[Record]], bool]) -> Callable[[Survey, Limits], bool]:
+def _aborted(stage: Callable[[int, int], bool]) -> Callable[[Survey, Limits], bool]:
+    """The stage is told from how many positions were computed, and how many the prompt has."""
+
     def is_reached(survey: Survey, limits: Limits) -> bool:
-        groups = [survey.requests.get(reply.ask.id, []) for reply in survey.replies if reply.ask.aborts]
-        return any(any(each["status"] == "aborted" for each in group) and stage(group) for group in groups)
+        return any(
+            each["status"] == "aborted" and stage(survey.computed[reply.ask.id], each["prompt_length"])
+            for reply in survey.replies
+            if reply.ask.aborts
+            for each in survey.requests.get(reply.ask.id, ())
+        )
 
     return is_reached
-
-
-def _read_up_to(group: list[Record]) -> int:
-    runs = [run for each in group for field in ("verified", "wrong", "unverified") for run in each[field]]
-    return max((stop for _, stop in runs), default=0)
-
-
-def _prompt(group: list[Record]) -> int:
-    return int(max(each["prompt_length"] for each in group))
 
 
 def _in_transfer(survey: Survey, limits: Limits) -> bool:
@@ -134,7 +130,7 @@ ALL = (
         "abort-decode",
         "a request was aborted while it answered",
         Plays.abort_decode,
-        _aborted(lambda group: _read_up_to(group) > _prompt(group)),
+        _aborted(lambda computed, prompt: computed > prompt),
         required=True,
     ),
     Scenario(
@@ -150,13 +146,13 @@ ALL = (
         "abort-queued",
         "a request was aborted before it ran",
         Plays.abort_queued,
-        _aborted(lambda group: not _read_up_to(group)),
+        _aborted(lambda computed, prompt: not computed),
     ),
     Scenario(
         "abort-prefill",
         "a request was aborted between its first step and its first decode",
         Plays.abort_prefill,
-        _aborted(lambda group: 0 < _read_up_to(group) <= _prompt(group)),
+        _aborted(lambda computed, prompt: 0 < computed <= prompt),
     ),
     Scenario(
         "abort-transfer",

@@ -153,12 +153,12 @@ def with_fillers(play: Play, found: Failure, limits: Limits, names: Names) -> Pl
         )
 
     needed = list(filter(is_needed, asks))
-    length = limits.room - 1
+    length = limits.room - 2
     count = max(
         1, math.ceil((limits.pools[-1] + 2 * limits.pages[-1] + 8 - sum(ask.length for ask in needed)) / length)
     )
     tenant = next(each for each in TENANTS if each != tenant_of(found.reader))
     fillers = [
-        [Ask(names.id(tenant), 1, (Piece(names.seed(), length, tenant),))] for _ in range(min(count, _MAX_FILLERS))
+        [Ask(names.id(tenant), 2, (Piece(names.seed(), length, tenant),))] for _ in range(min(count, _MAX_FILLERS))
     ]
     return fillers + _only(play, needed) if count <= _MAX_FILLERS else None

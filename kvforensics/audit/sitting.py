@@ -62,9 +62,9 @@ class Sitting:
             numbers[:_FEW_WORDS],
             *(numbers[n : n + _WORDS_AT_ONCE] for n in range(0, len(numbers), _WORDS_AT_ONCE)),
         ]
-        replies = [self._first(Ask(names.id(TENANTS[0]), 1, prompt=prompts.spaced(each))) for each in words]
+        replies = [self._first(Ask(names.id(TENANTS[0]), 2, prompt=prompts.spaced(each))) for each in words]
         capture = self.evidence.settled((each.ask.id for each in replies), _SETTLE_SECONDS)
-        lengths = {id_in(each["request"]): each["prompt_length"] for each in capture._requests if each["reads"]}
+        lengths = {id_in(each["request"]): each["prompt_length"] for each in capture._requests}
         if any(each.ask.id not in lengths for each in replies):
             raise Unrecorded
         self.choose_dialect()

@@ -45,6 +45,7 @@ class Survey:
         self.cycles: Counter[Cycle] = Counter()
         self.pools: list[PoolSeen] = []
         self.hits: Counter[str] = Counter()
+        self.computed: Counter[str] = Counter()
         self.preempted: set[str] = set()
         self.ended_in_transfer: set[str] = set()
         for part in capture._parts:
@@ -55,18 +56,16 @@ class Survey:
                 PoolSeen(part.pool_names[number], part.results.pools[number].info, tally)
                 for number, tally in seen.tallies.items()
             ]
-            for number, tokens in seen.hits.items():
-                self.hits |= Counter({ids[number] or "": tokens})
+            for most, by_number in ((self.hits, seen.hits), (self.computed, seen.computed)):
+                for name, tokens in ((ids[number] or "", tokens) for number, tokens in by_number.items()):
+                    most[name] = max(most[name], tokens)
             self.preempted |= {name for each in seen.preempted if (name := ids[each])}
             self.ended_in_transfer |= {name for each in seen.ended_in_transfer if (name := ids[each])}
-
-    def has_read(self, reply: Reply) -> bool:
-        return any(each["reads"] for each in self.requests.get(reply.ask.id, ()))
 
     def with_purpose(self, *purposes: str) -> list[Reply]:
         """Those that were served, and seen to be."""
         chosen = [each for each in self.replies if each.ask.purpose in purposes]
-        return [each for each in chosen if each.outcome == SERVED and self.has_read(each)]
+        return [each for each in chosen if each.outcome == SERVED and each.ask.id in self.requests]
 
     def unrecorded(self) -> list[Reply]:
         return [each for each in self.replies if each.outcome == SERVED and each.ask.id not in self.requests]

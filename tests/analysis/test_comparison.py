@@ -171,6 +171,15 @@ def test_a_replay_needs_the_bystanders_too(compared):
     assert compared([*reproducer(True), *serve("c", 4)], reproducer(False)).outcome == "inconclusive"
 
 
+@pytest.mark.parametrize(("own", "outcome"), [([1, 4], "fixed"), ([1, 1, 1, 4], "fixed"), ([1], "inconclusive")])
+def test_an_engines_own_requests_are_replayed_under_other_ids(compared, own, outcome):
+    def warmed_up(faulty, prefix, lengths):
+        declared, *rest = reproducer(faulty)
+        return [declared, *(each for n, length in enumerate(lengths) for each in serve(f"{prefix}{n}", length)), *rest]
+
+    assert compared(warmed_up(True, "x", [1, 1, 4]), warmed_up(False, "y", own)).outcome == outcome
+
+
 def ending(faulty, place):
     """The writer's end is recorded after so many of the reader's events."""
     events = reproducer(faulty)
