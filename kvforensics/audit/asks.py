@@ -10,6 +10,7 @@ TENANTS = ("acme", "beta", "cedar", "delta")
 TENANT_PATTERN = r"audit-([a-z]+)-\d{7}"  # of one width, as SGLang aborts every id that starts with the one given
 MAX_AT_ONCE = 64
 SERVED, REFUSED, ABORTED, TIMED_OUT, UNREACHABLE = "served", "refused", "aborted", "timed out", "unreachable"
+CUT_OFF = "cut off"  # as the time for traffic was up
 
 Prompt = str | list[int]
 

@@ -1,16 +1,18 @@
 """Sends rounds, within a deadline, and keeps what came of them."""
 
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
-from kvforensics.audit.asks import REFUSED, SERVED, TIMED_OUT, UNREACHABLE, Ask, Reply, Round
+from kvforensics.audit.asks import CUT_OFF, REFUSED, SERVED, TIMED_OUT, UNREACHABLE, Ask, Reply, Round
 from kvforensics.audit.deployment import Deployment
 from kvforensics.audit.exchange import Exchange
 from kvforensics.audit.prompts import Speller
 
 _LEAST_PATIENCE, _TIMES_EXPECTED = 20.0, 5
+_TOKENS_TO_A_STEP = 100
 
 
 class Stopped(Exception):
@@ -36,12 +38,14 @@ class Driver:
             prompt = f"{earlier.prompt}{earlier.text}{prompt}"
         return replace(ask, prompt=prompt)
 
-    def patience(self, asks: Round) -> float:
+    def _patience(self, asks: Round) -> float:
         """Seconds after which a round is taken to hang, going by the engine's pace so far."""
         return _LEAST_PATIENCE + _TIMES_EXPECTED * _work(asks) * self._seconds / max(1, self._tokens)
 
-    def send(self, asks: Round, seconds: float) -> list[Reply]:
-        """What is not answered in time is aborted."""
+    def send(self, asks: Round, left: float = math.inf, patience: float = 0.0) -> list[Reply]:
+        """What is not answered in the seconds `left` is aborted. So is what hangs, but not before `patience` ends."""
+        patience = max(patience, self._patience(asks))
+        seconds, why = (left, CUT_OFF) if left < patience else (patience, TIMED_OUT)
         exchanges = [Exchange(self.deployment, self._spelled(ask)) for ask in asks]
         began = time.monotonic()
         with ThreadPoolExecutor(len(asks)) as threads:
@@ -51,7 +55,7 @@ class Driver:
                     self._tend()
             finally:
                 for each in exchanges:
-                    each.give_up()
+                    each.give_up(why)
         replies = [future.result()._replace(ask=ask) for future, ask in zip(futures, asks, strict=True)]
         self.rounds.append(replies)
         self._served |= {reply.ask.id: reply for reply in replies if reply.outcome == SERVED}
@@ -64,4 +68,6 @@ class Driver:
 
 
 def _work(asks: Round) -> int:
-    return sum(ask.length + ask.new * ask.samples for ask in asks)
+    """In prompt tokens. Answers grow side by side, a step for each token."""
+    steps = max(min(ask.new, ask.abort_after_chunks or ask.new) for ask in asks)
+    return sum(ask.length for ask in asks) + _TOKENS_TO_A_STEP * max(0, steps)

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from kvforensics.audit import dialects, web
-from kvforensics.audit.asks import ABORTED, REFUSED, SERVED, TIMED_OUT, UNREACHABLE, Ask, Reply
+from kvforensics.audit.asks import ABORTED, REFUSED, SERVED, UNREACHABLE, Ask, Reply
 from kvforensics.audit.deployment import Deployment
 from kvforensics.audit.web import Address
 
@@ -50,7 +50,7 @@ class Exchange:
             time.monotonic() - began,
         )
 
-    def give_up(self, why: str = TIMED_OUT) -> None:
+    def give_up(self, why: str) -> None:
         if not self._over.is_set():
             self._given_up = why
             self._over.set()

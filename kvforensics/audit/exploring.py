@@ -91,7 +91,7 @@ def explore(driver: Driver, evidence: Evidence, chooser: Chooser, bounds: Bounds
             tries[name] += not index
             sent += len(asks)
             try:
-                driver.send(asks, min(left, driver.patience(asks)))
+                driver.send(asks, left)
             except Stopped as error:
                 return course(f"{error} in the scenario {name}" + (f", which followed {previous}" if previous else ""))
             if (now := time.monotonic()) >= told + _PROGRESS_EVERY:

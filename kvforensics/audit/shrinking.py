@@ -100,7 +100,7 @@ class Shrinker:
         for asks in self._names.afresh(play):
             if (left := self._deadline - time.monotonic()) <= 0:
                 raise TimeoutError
-            rounds.append(self._driver.send(asks, min(left, self._driver.patience(asks))))
+            rounds.append(self._driver.send(asks, left))
         replies = [reply for each in rounds for reply in each]
         capture = self._evidence.settled((each.ask.id for each in replies if each.outcome == SERVED), _SETTLE_SECONDS)
         if again := failure(capture, replies, self._found.mechanism):

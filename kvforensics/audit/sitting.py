@@ -44,7 +44,7 @@ class Sitting:
     def _first(self, ask: Ask) -> Reply:
         address = self._options.addresses.answering[0]
         try:
-            [reply] = self.driver.send([ask], max(self._options.start_seconds, _LEAST_FIRST_SECONDS))
+            [reply] = self.driver.send([ask], patience=max(self._options.start_seconds, _LEAST_FIRST_SECONDS))
         except Stopped as error:
             raise BadInput(f"{error} at an ordinary request; see its log") from None
         if reply.status in (401, 403):
@@ -78,7 +78,7 @@ class Sitting:
     def replay(self, play: Play) -> None:
         try:
             for asks in play:
-                self.driver.send(asks, self._options.bounds.seconds / len(play) + self.driver.patience(asks))
+                self.driver.send(asks, patience=self._options.bounds.seconds / len(play))
         except Stopped as error:
             self.stopped = str(error)
 

@@ -52,6 +52,10 @@ def _remarks(record: Record) -> list[str]:
     if surfaced:
         first = f"{surfaced[0]['request']} has that of {surfaced[0]['marker_of']}"
         remarks.append(f"Another tenant's marker is in {counted(len(surfaced), 'answer')}: {first}.")
+    if hung := record["timed_out"]:
+        remarks.append(
+            f"The engine left {counted(len(hung), 'request')} unanswered (first: {hung[0]}), and we hung up."
+        )
     if saved := record["reproducer"]:
         size = counted(saved["requests"], "request")
         remarks.append(f"The reproducer has {size}. {reproducer.CONFIRMATIONS[saved['confirmed']]}")

@@ -37,19 +37,22 @@ def worded_model(parent):
 
 def _sglang(model, saboteur):
     flags = ["--page-size", 16, "--chunked-prefill-size", 64]
-    plants = None
+    plants = {"stand_ins.streams": {}}
     if saboteur:  # only a graph pads a batch, and only a GPU's backend has graphs
         plants = {"gpu_attention.backend": {"name": "fa3"}, "gpu_attention.graphs": {"sizes": [9]}}
         plants["saboteur"] = saboteur
     else:
         adapters = [f"{name}={sglang.RIG}/models/{name}" for name in ("red", "blue")]
         flags += ["--enable-lora", "--lora-backend", "torch_native", "--lora-paths", *adapters]
-    command = sglang.server_command(PORT, "", POOL, flags, model, bool(plants), CONTEXT)
+    command = sglang.server_command(PORT, "", POOL, flags, model, True, CONTEXT)
     return command, sglang.environment("1.0.1") | {"RIG_PLANTS": json.dumps(plants)}
 
 
 def _vllm(model, saboteur):
-    command = vllm.server_command(PORT, vllm.NEW, model, POOL // 16 + 1, max_model_len=CONTEXT)
+    options = {"max_model_len": CONTEXT, "max_num_batched_tokens": 128}
+    if not saboteur:
+        options |= {"enable_lora": True, "max_lora_rank": 8, "lora_modules": f"red={vllm.MODELS}/red"}
+    command = vllm.server_command(PORT, vllm.NEW, model, POOL // 16 + 1, **options)
     return command, vllm.environment(vllm.NEW, plants={"faults.saboteur": saboteur} if saboteur else None)
 
 
