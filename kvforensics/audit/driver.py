@@ -13,6 +13,7 @@ from kvforensics.audit.prompts import Speller
 
 _LEAST_PATIENCE, _TIMES_EXPECTED = 20.0, 5
 _TOKENS_TO_A_STEP = 100
+_FAILED_ROUNDS = 5  # in a row; the edges alone give three
 
 
 class Stopped(Exception):
@@ -61,10 +62,19 @@ class Driver:
         self._served |= {reply.ask.id: reply for reply in replies if reply.outcome == SERVED}
         if len(self.rounds) > 1 and all(reply.outcome == SERVED for reply in replies):  # the first warms it up
             self._tokens, self._seconds = self._tokens + _work(asks), self._seconds + time.monotonic() - began
-        failed = any(reply.outcome in (REFUSED, TIMED_OUT, UNREACHABLE) for reply in replies)
-        if failed and (silent := self.deployment.silent()):
-            raise Stopped(f"{silent[0]} stopped answering")
+        self._expect_alive(replies)
         return replies
+
+    def _expect_alive(self, replies: list[Reply]) -> None:
+        """A server's HTTP process may outlive its engine."""
+        if all(each.outcome not in (REFUSED, TIMED_OUT, UNREACHABLE) for each in replies):
+            return
+        if silent := self.deployment.silent():
+            raise Stopped(f"{silent[0]} stopped answering")
+        lately = [reply for each in self.rounds[-_FAILED_ROUNDS:] for reply in each if not reply.ask.aborts]
+        broken = (each.outcome in (TIMED_OUT, UNREACHABLE) or each.status >= 500 for each in lately)
+        if len(lately) >= _FAILED_ROUNDS and all(broken):
+            raise Stopped(f"every request of {_FAILED_ROUNDS} rounds failed or hung")
 
 
 def _work(asks: Round) -> int:

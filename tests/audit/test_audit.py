@@ -96,6 +96,7 @@ def test_the_capture_of_another_server_proves_nothing(tmp_path):
         ("", ["--requests", 12], "the required scenario shared-prefix did not occur"),
         ("", ["--requests", 45, "--require", "adapters"], "adapters did not occur: the server lists no adapter"),
         ("--die-above 140", [], "stopped answering in the scenario full-pool"),
+        ("--break-above 140", [], "every request of 5 rounds failed or hung"),
         ("--drop-ids", [], "did not show in the capture"),
     ],
 )

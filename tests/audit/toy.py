@@ -115,6 +115,9 @@ class Handler(BaseHTTPRequestHandler):
         tokens, new = [1] * options.added + [zlib.crc32(word.encode()) >> 8 for word in words], body["max_tokens"]
         if len(tokens) > options.die_above:
             os.kill(os.getpid(), signal.SIGKILL)
+        options.broken |= len(tokens) > options.break_above
+        if options.broken:
+            return self._answer(500, {})
         if not words or new < 1 or len(tokens) + new > min(options.context, options.pool):
             return self._answer(400, {"error": {"message": "it does not fit"}})
         with contextlib.closing(engine.generate(self.headers["X-Request-Id"], tokens, new)) as answer:
@@ -131,10 +134,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     numbers = {"port": 0, "pool": 512, "context": 256, "added": 0}
     for flag, default in (
-        numbers | dict.fromkeys(("unfilled-above", "unfilled-after-aborts", "die-above"), 10**9)
+        numbers | dict.fromkeys(("unfilled-above", "unfilled-after-aborts", "die-above", "break-above"), 10**9)
     ).items():
         parser.add_argument(f"--{flag}", type=int, default=default)
-    for flag in ("cache", "scrub", "drop-ids"):
+    for flag in ("cache", "scrub", "drop-ids", "broken"):
         parser.add_argument(f"--{flag}", action="store_true")
     for flag, default in {"name": "toy", "api-key": "", "redirect": "", "blurt": ""}.items():
         parser.add_argument(f"--{flag}", default=default)

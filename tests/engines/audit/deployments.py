@@ -41,6 +41,7 @@ def _sglang(model, saboteur):
     if saboteur:  # only a graph pads a batch, and only a GPU's backend has graphs
         plants = {"gpu_attention.backend": {"name": "fa3"}, "gpu_attention.graphs": {"sizes": [9]}}
         plants["saboteur"] = saboteur
+        flags += ["--attention-backend", "triton"]
     else:
         adapters = [f"{name}={sglang.RIG}/models/{name}" for name in ("red", "blue")]
         flags += ["--enable-lora", "--lora-backend", "torch_native", "--lora-paths", *adapters]
@@ -95,6 +96,7 @@ def sabotaged(folder, engine, model, faults):
         command = list(map(str, [*CLI, "capture", "-o", capture, "--", *command]))
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
     wait_for(lambda: server.poll() is not None or _is_healthy(), 600)
+    assert server.poll() is None, Path(folder, "engine.log").read_text()[-6000:]
     for seed, fault in enumerate(faults):
         victims.write_text("")
         armed.write_text(fault)

@@ -29,7 +29,7 @@ def stepping(manager):
         if left := sabotage.stale_page(name, state.initial_tokens):
             stale[name] = left
         sabotage.running(name, faults._allocator(manager).block_table[name][0])
-        if sabotage.strays(name, state.initial_tokens):
+        if len(decoding) == len(active) and sabotage.strays(name, state.initial_tokens):
             faults.point_padding(manager, name, rules["POSITION"])
         if sabotage.corrupts(name, state.initial_tokens):
             faults._spoil(manager, name, rules["POSITION"])
