@@ -2,21 +2,16 @@
 
 import contextlib
 import json
-import socket
 import sys
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
 from kvforensics.audit.web import Address
+from tests.live.scraping import free_port
 from tests.support import CLI, cli, started, wait_for
 
 TOY = [sys.executable, Path(__file__).with_name("toy.py")]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        return reserved.getsockname()[1]
 
 
 class Audited(NamedTuple):

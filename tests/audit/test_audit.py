@@ -9,7 +9,8 @@ import pytest
 import kvforensics
 from kvforensics.audit.prompts import Speller
 from kvforensics.audit.web import Address
-from tests.audit.rig import TOY, audit, audit_toy, free_port, junit, staging
+from tests.audit.rig import TOY, audit, audit_toy, junit, staging
+from tests.live.scraping import free_port
 from tests.support import CLI, cli, started, wait_for
 
 pytestmark = pytest.mark.slow

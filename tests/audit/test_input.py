@@ -3,11 +3,14 @@
 import json
 
 import pytest
+import yaml
 
-from kvforensics.audit import flags, reproducer
+from kvforensics.audit import flags, reproducer, scenarios
 from kvforensics.audit.web import Address
-from kvforensics.cli.main import main
+from kvforensics.cli import audit, gate
+from kvforensics.cli.main import _parser, main
 from kvforensics.errors import BadInput
+from tests.support import ROOT
 
 ASK = {"id": "audit-acme-0000001", "new": 4, "prompt": " the of"}
 
@@ -108,3 +111,16 @@ def test_a_reproducer_keeps_its_requests_and_nothing_else(tmp_path, encoding):
 def test_a_damaged_reproducer(tmp_path, content, message):
     with pytest.raises(BadInput, match=message):
         reproducer.load(saved(tmp_path, content))
+
+
+def test_the_example_workflows_command_is_understood():
+    workflow = yaml.safe_load((ROOT / "deploy/audit-workflow.yml").read_text())
+    [command] = [step["run"] for step in workflow["jobs"]["audit"]["steps"] if step.get("name") == "Audit"]
+    arguments = _parser().parse_args(command.split()[1:])
+    options = audit._options(arguments)
+    assert (options.command, options.required) == (["sh", "serve.sh"], {"full-pool"})
+    assert gate.forbidden(arguments) == ["pool-smaller-than-context", "cross-salt-hit"]
+
+
+def test_every_scenario_is_described():
+    assert [name for name in scenarios.NAMES if f"`{name}`" not in (ROOT / "docs/audit.md").read_text()] == []

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+from kvforensics.audit.web import Address, fetch
 from tests.engines.real_model import MODEL, TOKENIZER
 from tests.engines.sglang import servers as sglang
 from tests.engines.transformers.plans import RIG as TRANSFORMERS_RIG
@@ -17,6 +18,7 @@ from tests.support import CLI, QUIET, wait_for
 
 PORT, DECODE_PORT = 31000, 31010
 POOL, CONTEXT = 768, 512
+_ADDRESS = Address("127.0.0.1", PORT)
 _SABOTEUR = Path(__file__).with_name("saboteur.py")
 
 
@@ -98,19 +100,19 @@ def sabotaged(folder, engine, model, faults):
     wait_for(lambda: server.poll() is not None or _is_healthy(), 600)
     assert server.poll() is None, Path(folder, "engine.log").read_text()[-6000:]
     for seed, fault in enumerate(faults):
+        if engine == "sglang":  # a wrong hit leaves one page in two nodes of its tree
+            wait_for(lambda: fetch(_ADDRESS, "/flush_cache")[0] == 200)
         victims.write_text("")
         armed.write_text(fault)
-        options = ["--url", f"127.0.0.1:{PORT}", "--captures", capture, "--seed", seed, "--shrink-seconds", 20]
+        options = ["--url", _ADDRESS, "--captures", capture, "--seed", seed, "--shrink-seconds", 20]
         status, results = audit(f"{folder}/{fault}", options)
         audits[fault] = status, results, list(map(int, victims.read_text().split()))
     return audits
 
 
 def _is_healthy():
-    from kvforensics.audit.web import Address, fetch
-
     time.sleep(0.5)
-    return fetch(Address("127.0.0.1", PORT), "/health")[0] == 200
+    return fetch(_ADDRESS, "/health")[0] == 200
 
 
 def _script(output, *commands):
