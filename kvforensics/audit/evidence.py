@@ -74,6 +74,9 @@ class Evidence:
         for source, copied in zip(self._folders, copies, strict=True):
             with destination.staged(copied) as draft:
                 window.copy(source, draft, self._since[source], math.inf)
+                # Times overlap where segments meet, and what the earlier one holds is not known to be old.
+                for file in (each for each in self._passed if each.parent == source):
+                    (draft / file.name).unlink(missing_ok=True)
         return self._narrowed(Capture(*copies))
 
     def _narrowed(self, capture: Capture) -> Capture:

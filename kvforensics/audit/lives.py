@@ -10,6 +10,7 @@ import numpy as np
 from kvforensics.analysis.part import Part
 from kvforensics.events.model import ALL_ZERO, Event, Kind, decode_columns, split_grow
 from kvforensics.events.runs import Array, expand
+from kvforensics.events.vocabulary import STATUSES
 
 UNWRITTEN, PROMPT, ANSWER, COPIED = CONTENTS = ("unwritten", "prompt", "answer", "copied")
 PRIVATE, SHARED, CACHED = SHARINGS = ("private", "shared", "cached")
@@ -178,8 +179,8 @@ class _Watcher:
     def finish(self) -> Lives:
         lives, requests = self._lives, self._results.requests
         lives.computed = +Counter(dict(enumerate(self._written.tolist())))
-        lives.ended_in_transfer = {each for each in self._transfers.values() if each and requests[each].ended}
-        ended = np.array([False, *(bool(each.ended) for each in requests.values())]) & (self._tenants > 0)
+        ended = np.array([False, *(each.status in STATUSES for each in requests.values())]) & (self._tenants > 0)
+        lives.ended_in_transfer = {each for each in self._transfers.values() if ended[each]}
         for number, pool in self._pools.items():
             pool.tally.kept_past_end = int(pool.holding[ended].sum())
             lives.tallies[number] = pool.tally

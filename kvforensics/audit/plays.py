@@ -10,9 +10,9 @@ from kvforensics.audit.asks import MAX_AT_ONCE, TENANTS, Ask, Names, Piece, Play
 from kvforensics.audit.limits import LONGEST_PROMPT, Limits
 from kvforensics.audit.lives import Cycle
 
-SECRET, GUESS, MISS = "secret", "guess", "miss"
+GUESS, MISS = "guess", "miss"
 SALTED_GUESS, SALTED_OWN = "salted guess", "salted own"
-OVERLAP, ADAPTED, INVALID = "overlap", "adapted", "invalid"
+OVERLAP, ADAPTED = "overlap", "adapted"
 _ABORT_SECONDS = 0.2  # in which an engine has acted on an abort
 
 
@@ -59,9 +59,9 @@ class Plays:
         return [asks, [again, self._ask(self._chance.choice(TENANTS), 1)]]
 
     def _around(self, edge: int) -> Play:
-        """Each follows another tenant's request, so that there is something to inherit."""
+        """Each follows another tenant's request, so that there is KV to inherit. The quick refusals come first."""
         page, play = self._page, []
-        for step in (-page - 8, -self._chance.randint(1, 6), 0, 1, page + self._chance.randint(1, 40)):
+        for step in (page + self._chance.randint(1, 40), 1, 0, -self._chance.randint(1, 6), -page - 8):
             first, second, *_ = self._tenants()
             play += [[self._ordinary(first)], [self._ask(second, min(edge + step, LONGEST_PROMPT), new=3)]]
         return play
@@ -72,13 +72,13 @@ class Plays:
     def context_edges(self) -> Play:
         return self._around(self._limits.context)
 
-    def _crowd(self, after: Piece | None = None) -> Round:
+    def _crowd(self) -> Round:
         """Their prompts fit into a pool together, and their answers do not."""
         pool, new = self._chance.choice(self._limits.pools), self._long_answer
-        longest = self._limits.room - new - (after.length if after else 0)
+        longest = self._limits.room - new
         count = min(MAX_AT_ONCE, max(self._chance.randint(3, 6), math.ceil(pool / max(1, longest))))
         length = max(2, min(longest, pool // count - self._chance.randint(self._page, max(self._page, new - 8))))
-        return [self._ask(TENANTS[each % len(TENANTS)], length, new, after) for each in range(count)]
+        return [self._ask(TENANTS[each % len(TENANTS)], length, new) for each in range(count)]
 
     def full_pool(self) -> Play:
         return [self._crowd(), [self._ordinary()]]
@@ -124,7 +124,7 @@ class Plays:
         secret = self._piece(owner, min(self._limits.room // 2, max(self._limits.short, 1024)))
         first, second = salts or (None, None)
         return (
-            self._ask(owner, 2, 1, secret, salt=first, purpose=SECRET),
+            self._ask(owner, 2, 1, secret, salt=first),
             self._ask(guesser, 2, 1, secret, salt=second, purpose=SALTED_GUESS if salts else GUESS),
             self._ask(owner, 2, 1, secret, salt=first, purpose=SALTED_OWN),
         )
@@ -163,10 +163,9 @@ class Plays:
 
     def rejected(self) -> Play:
         too_many = 2 * max(self._limits.context, self._limits.pools[-1])
-        wrong = [self._ordinary(new=-1, purpose=INVALID), self._ask(self._chance.choice(TENANTS), 0, purpose=INVALID)]
-        wrong[1] = replace(wrong[1], pieces=(), prompt="")
-        # An engine may also take this one, and cut its answer short.
-        wrong.append(self._ordinary(new=too_many, abort_after_chunks=4, purpose=INVALID))
+        empty = replace(self._ordinary(), pieces=(), prompt="")
+        # An engine may take the last one, and cut its answer short.
+        wrong = [self._ordinary(new=-1), empty, self._ordinary(new=too_many, abort_after_chunks=4)]
         return [[each, self._ordinary()] for each in wrong]
 
     def towards(self, cycle: Cycle) -> Play:

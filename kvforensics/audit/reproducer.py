@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import kvforensics
 from kvforensics.analysis import story, wording
 from kvforensics.analysis.wording import Record, counted
-from kvforensics.audit.asks import MAX_AT_ONCE, TENANT_PATTERN, TENANTS, Ask, Play, Reply, tenant_of
+from kvforensics.audit.asks import MAX_AT_ONCE, TENANT_PATTERN, TENANTS, Ask, Play, Reply, id_in, tenant_of
 from kvforensics.audit.limits import LONGEST_PROMPT
 from kvforensics.errors import BadInput
 from kvforensics.report import document as doc
@@ -123,6 +123,17 @@ def _fields(reply: Reply) -> Record:
     return {"id": reply.ask.id, "new": reply.ask.new, **given, "prompt": reply.prompt}
 
 
+def _public(value: Any) -> Any:
+    """In staging, the writer may be another client's request."""
+    if isinstance(value, list):
+        return list(map(_public, value))
+    if not isinstance(value, dict):
+        return value
+    if "request" in value and not id_in(value["request"]):
+        return {"request": "a request from outside the audit", "tenant": None}
+    return {name: _public(each) for name, each in value.items()}
+
+
 def save(folder: Path, rounds: list[list[Reply]], finding: Record, confirmed: str, setting: Setting) -> Record:
     """Returns what the audit's own results say of it."""
     fault = {"kind": finding["kind"], "cause": finding["cause"]}
@@ -135,7 +146,9 @@ def save(folder: Path, rounds: list[list[Reply]], finding: Record, confirmed: st
         "rounds": [list(map(_fields, each)) for each in rounds],
     }
     write_private(folder / NAME, json.dumps(saved, indent=1).encode() + b"\n")
-    write_private(folder / "README.md", to_markdown.render(_report(rounds, finding, confirmed, setting), {}).encode())
+    write_private(
+        folder / "README.md", to_markdown.render(_report(rounds, _public(finding), confirmed, setting), {}).encode()
+    )
     return {"path": str(folder), "requests": sum(map(len, rounds)), "confirmed": confirmed, **fault}
 
 

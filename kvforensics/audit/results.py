@@ -7,7 +7,7 @@ from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.wording import Record, counted
 from kvforensics.audit import lives, scenarios, sheet
-from kvforensics.audit.asks import TENANTS, TIMED_OUT, tenant_of
+from kvforensics.audit.asks import SERVED, TENANTS, TIMED_OUT, tenant_of
 from kvforensics.audit.exploring import Course
 from kvforensics.audit.limits import Limits
 from kvforensics.audit.options import Options
@@ -58,11 +58,17 @@ def _doubts(survey: Survey, course: Course, reached: list[Record]) -> list[str]:
             f"{counted(len(unrecorded), 'served request')} did not show in the capture "
             f"(first: {unrecorded[0].ask.id}); every server must be recorded, and a gateway must pass ids on"
         )
-    for each in reached:
-        if each["required"] and each["status"] != REACHED:
-            why = each["obstacle"] or "allow more traffic, or --skip it"
-            doubts.append(f"the required scenario {each['name']} did not occur: {why}")
-    return doubts
+    if not any(each.outcome == SERVED for each in survey.replies):
+        doubts.append("no request was served")
+    return doubts + unreached(reached)
+
+
+def unreached(reached: list[Record]) -> list[str]:
+    return [
+        f"the required scenario {each['name']} did not occur: {each['obstacle'] or 'allow more traffic, or --skip it'}"
+        for each in reached
+        if each["required"] and each["status"] != REACHED
+    ]
 
 
 def judge(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from kvforensics.analysis import wording
 from kvforensics.analysis.wording import Record, counted
 from kvforensics.audit import plays
 from kvforensics.audit.asks import Reply
@@ -16,6 +17,7 @@ from kvforensics.doctor import sglang, vllm
 from kvforensics.errors import BadInput
 
 YES, NO, PARTLY, UNMEASURED, NOT_OFFERED = "yes", "no", "partly", "not measured", "not offered"
+_BY_ABSENCE = {"freed": YES, "shared": NO, "shared-writable": NO, "side-channel": NO, "salts": YES}
 
 
 class Line(NamedTuple):
@@ -162,8 +164,15 @@ def _published(setting: Setting) -> Answer:
     return YES if leaks else NO, detail, {"leaks": leaks, "hazards": hazards}
 
 
+def _qualified(line: Line, observed: bool) -> Line:
+    """That something never happened cannot be told from a capture with gaps."""
+    if observed or _BY_ABSENCE.get(line.name) != line.answer:
+        return line
+    return line._replace(answer=UNMEASURED, detail=f"Not all was observed. In what was: {line.detail}")
+
+
 def measure(survey: Survey, limits: Limits, setting: Setting) -> list[Line]:
-    return [
+    lines = [
         Line("scrubbed", "Is freed KV scrubbed?", *_scrubbing(survey)),
         Line("lingers", "How long does it linger?", *_lingering(survey)),
         Line("freed", "Are slots freed when their last reference goes?", *_freeing(survey)),
@@ -174,3 +183,4 @@ def measure(survey: Survey, limits: Limits, setting: Setting) -> list[Line]:
         Line("holds-context", "Does every pool hold the context length?", *_capacity(survey, limits)),
         Line("published-leaks", "Does a published leak apply to this release?", *_published(setting)),
     ]
+    return [_qualified(each, observed=not wording.missing(survey.capture._summary)) for each in lines]

@@ -22,7 +22,7 @@ _LEAST_FIRST_SECONDS = 60.0
 
 
 class Unrecorded(Exception):
-    """The engine serves, and its capture does not show it. The message says what is known of why."""
+    """The engine serves, and its capture does not show it."""
 
 
 class Sitting:

@@ -10,7 +10,7 @@ from kvforensics.analysis import mechanisms, story, wording
 from kvforensics.analysis.wording import Record, counted, printable
 from kvforensics.audit import reproducer
 from kvforensics.audit.reproducer import Setting
-from kvforensics.audit.results import IMPOSSIBLE, NOT_REACHED, REACHED
+from kvforensics.audit.results import IMPOSSIBLE, NOT_REACHED, REACHED, unreached
 from kvforensics.audit.shrinking import gravest
 from kvforensics.report import checks, to_markdown
 from kvforensics.report import document as doc
@@ -62,9 +62,13 @@ def _remarks(record: Record) -> list[str]:
     return remarks
 
 
+def _mishaps(record: Record) -> list[str]:
+    return [each for each in record["doubts"] if each not in unreached(record["scenarios"])]
+
+
 def _doubts(record: Record) -> list[str]:
     """A finding ends the traffic, so what it left unreached is no news."""
-    doubts = [each for each in record["doubts"] if not (record["analysis"]["findings"] and "required scenario" in each)]
+    doubts = _mishaps(record) if record["analysis"]["findings"] else record["doubts"]
     return [*map(printable, doubts), *wording.unobserved(record["analysis"])]
 
 
@@ -93,8 +97,8 @@ def _reach(record: Record) -> str:
 
 
 def _block(heading: str, lines: list[str]) -> list[str]:
-    wrapped = (textwrap.fill(each, _WIDTH, initial_indent=" " * 4, subsequent_indent=" " * 8) for each in lines)
-    return [heading, *wrapped, ""] if lines else []
+    wrapper = textwrap.TextWrapper(_WIDTH, " " * 4, " " * 8, break_on_hyphens=False)
+    return [heading, *map(wrapper.fill, lines), ""] if lines else []
 
 
 def text(record: Record, output: Path) -> str:
@@ -109,10 +113,8 @@ def text(record: Record, output: Path) -> str:
     lines += _block("Isolation sheet", answers)
     if record["scenarios"]:
         left = [f"{each['name']}: {_status(each)}" for each in record["scenarios"] if each["status"] != REACHED]
-        lines += _block(_reach(record), left + [f"never seen: {each}" for each in _unseen_cycles(record)]) or [
-            _reach(record),
-            "",
-        ]
+        left += [f"never seen: {each}" for each in _unseen_cycles(record)]
+        lines += _block(_reach(record), left or ["none is left"])
     lines += [_traffic(record), f"All of this is in {output / 'audit.md'}."]
     if saved := record["reproducer"]:
         lines.append(f"Next: read {Path(saved['path'], 'README.md')}, and attach its folder to a bug report")
@@ -169,7 +171,7 @@ def as_checks(record: Record) -> list[Check]:
             checks.PASSED if scenario["status"] == REACHED else checks.OPEN if scenario["required"] else checks.SKIPPED
         )
 
-    doubts = tuple(each for each in record["doubts"] if "required scenario" not in each)
+    doubts = tuple(_mishaps(record))
     return [
         *checks.of_capture(record["analysis"]),
         Check(

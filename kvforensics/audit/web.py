@@ -19,6 +19,13 @@ _MAX_BYTES = 1 << 24
 _CONNECT_SECONDS = 10.0
 
 
+def api_key() -> str:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BadInput(f"{KEY_VARIABLE} has a character that no HTTP header may hold; set it to the key alone")
+    return key
+
+
 @dataclass(frozen=True)
 class Address:
     host: str
@@ -64,7 +71,7 @@ class Call:
     @contextlib.contextmanager
     def open(self, path: str, body: Any = None, request_id: str | None = None) -> Iterator[http.client.HTTPResponse]:
         headers = {"Content-Type": "application/json"} | ({"X-Request-Id": request_id} if request_id else {})
-        if key := os.environ.get(KEY_VARIABLE, "").strip():
+        if key := api_key():
             headers["Authorization"] = f"Bearer {key}"
         with contextlib.closing(self._connection) as connection:
             connection.connect()

@@ -1,6 +1,7 @@
 """Drive an engine with made-up tenants' traffic, and say whether it keeps them apart."""
 
 import argparse
+import contextlib
 import json
 import math
 import secrets
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvforensics.cli import gate
-from kvforensics.errors import BadInput
+from kvforensics.errors import BadInput, warn
 
 if TYPE_CHECKING:
     from kvforensics.audit.deployment import Addresses
@@ -123,15 +124,14 @@ def _options(arguments: argparse.Namespace) -> "Options":
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import contextlib
-
     from kvforensics.analysis import destination
-    from kvforensics.audit import reproducer, running, telling
+    from kvforensics.audit import reproducer, running, telling, web
     from kvforensics.report.output import write_private
     from kvforensics.store import folder
 
     forbidden, options = gate.forbidden(arguments), _options(arguments)
     saved = arguments.replay and reproducer.load(arguments.replay)
+    web.api_key()  # a bad one is told before the engine starts
     destination.refuse_unfit(options.output, options.captures)
     folder.create(options.output)
     # The engine has a session of its own, so it is for us to stop it when a job is cancelled.
@@ -142,6 +142,9 @@ def run(arguments: argparse.Namespace) -> int:
     except BadInput:
         with contextlib.suppress(OSError):
             options.output.rmdir()
+        raise
+    except KeyboardInterrupt:
+        warn(f"stopped with no verdict; what was recorded is in {options.output if options.command else 'its capture'}")
         raise
     write_private(options.output / "audit.json", json.dumps(record).encode() + b"\n")
     write_private(options.output / "audit.md", telling.markdown(record).encode())

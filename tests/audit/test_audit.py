@@ -74,7 +74,7 @@ def test_a_fault_that_needs_an_abort_keeps_the_abort(tmp_path):
 
 
 def test_staging_is_judged_by_what_this_audit_did(tmp_path):
-    with staging(tmp_path / "live", "--unfilled-above 200", "--keep", "50MB") as where:
+    with staging(tmp_path / "live", "--unfilled-above 200", "--keep", "8MB") as where:
         first = audit(tmp_path / "first", *where, "--requests", 140, "--flags=--page-size 8 --hf-token abc")
         long_ones = "full-pool,abort-queued,abort-prefill,context-edges"
         second = audit(tmp_path / "second", *where, "--requests", 60, "--skip", long_ones)
@@ -105,6 +105,20 @@ def test_what_was_not_tried_or_not_seen_is_inconclusive(tmp_path, flags, argumen
     run = audit_toy(tmp_path / "audit", flags, *arguments)
     assert (run.status, run.results["verdict"]) == (3, "inconclusive"), run.errors
     assert why in " ".join(run.output.split())
+
+
+def test_the_sheet_rules_nothing_out_past_a_gap(tmp_path):
+    run = audit_toy(tmp_path / "audit", "--gap", "--requests", 45)
+    assert (run.status, run.sheet["holds-context"]) == (3, "yes")
+    assert {run.sheet[name] for name in ("freed", "shared", "shared-writable", "side-channel")} == {"not measured"}
+
+
+def test_a_replay_that_is_all_refused_shows_nothing(tmp_path):
+    (saved := tmp_path / "saved.json").write_text(
+        json.dumps({"schema": 1, "rounds": [[{"id": "audit-acme-0000001", "new": 999, "prompt": " a"}]]})
+    )
+    run = audit_toy(tmp_path / "audit", "", "--replay", saved)
+    assert (run.status, run.results["doubts"]) == (3, ["no request was served"])
 
 
 def test_a_marker_in_an_answer_is_told_but_is_no_verdict_and_names_stay_text(tmp_path):

@@ -6,11 +6,12 @@ import pytest
 import yaml
 
 from kvforensics.audit import flags, reproducer, scenarios
+from kvforensics.audit.asks import Ask, Reply
 from kvforensics.audit.web import Address
 from kvforensics.cli import audit, gate
 from kvforensics.cli.main import _parser, main
 from kvforensics.errors import BadInput
-from tests.support import ROOT
+from tests.support import ROOT, kept
 
 ASK = {"id": "audit-acme-0000001", "new": 4, "prompt": " the of"}
 
@@ -111,6 +112,16 @@ def test_a_reproducer_keeps_its_requests_and_nothing_else(tmp_path, encoding):
 def test_a_damaged_reproducer(tmp_path, content, message):
     with pytest.raises(BadInput, match=message):
         reproducer.load(saved(tmp_path, content))
+
+
+def test_a_reproducer_names_nobody_from_outside_the_audit(tmp_path):
+    [finding] = kept("demo-leak").to_dict()["findings"]
+    finding["reader"]["request"] = ASK["id"]
+    rounds, setting = [[Reply(Ask(**ASK), ASK["prompt"], "served")]], reproducer.Setting([], [], "toy", 0, 1)
+    reproducer.save(tmp_path, rounds, finding, reproducer.ONCE, setting)
+    page = (tmp_path / "README.md").read_text()
+    assert finding["writer"]["request"] == "acme-1" and "acme-1" not in page and "(acme)" not in page
+    assert f"{ASK['id']} (beta) read 32 tokens of a request from outside the audit" in page
 
 
 def test_the_example_workflows_command_is_understood():

@@ -27,6 +27,8 @@ class Engine:
         self.options, self.turn, self.numbers = options, threading.Condition(), itertools.count()
         self.recorder = kvforensics.Recorder()
         self.recorder.pool("kv", options.pool, PAGE, context_length=options.context)
+        if options.gap:
+            self.recorder.gap("a hook failed")
         self.free, self.users, self.cache = list(range(options.pool // PAGE)), {}, {}
         self.aborts = 0
 
@@ -137,7 +139,7 @@ if __name__ == "__main__":
         numbers | dict.fromkeys(("unfilled-above", "unfilled-after-aborts", "die-above", "break-above"), 10**9)
     ).items():
         parser.add_argument(f"--{flag}", type=int, default=default)
-    for flag in ("cache", "scrub", "drop-ids", "broken"):
+    for flag in ("cache", "scrub", "drop-ids", "broken", "gap"):
         parser.add_argument(f"--{flag}", action="store_true")
     for flag, default in {"name": "toy", "api-key": "", "redirect": "", "blurt": ""}.items():
         parser.add_argument(f"--{flag}", default=default)
