@@ -34,6 +34,7 @@ class Ask:
     samples: int = 1
     adapter: str | None = None
     delay: float = 0.0  # seconds into its round
+    joins_after_chunks: int | None = None  # of the answer to its round's first ask, however slow the engine
     abort_after_seconds: float | None = None
     abort_after_chunks: int | None = None
     purpose: str = ""

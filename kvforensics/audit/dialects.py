@@ -14,7 +14,7 @@ class Dialect(NamedTuple):
     token_ids: bool = False
     abort_path: str | None = None  # where hanging up is noticed late
 
-    def body(self, ask: Ask, prompt: Prompt, model: str) -> dict[str, Any]:
+    def body(self, ask: Ask, prompt: Prompt, model: str, streams: bool) -> dict[str, Any]:
         body = {"model": ask.adapter or model, "prompt": prompt, "max_tokens": ask.new, "temperature": 0, **self.always}
         if self.id_field:
             body[self.id_field] = ask.id
@@ -24,7 +24,7 @@ class Dialect(NamedTuple):
             body["cache_salt"] = ask.salt
         if ask.samples > 1:
             body |= {"n": ask.samples, "temperature": 1}
-        return body | {"stream": True} if ask.aborts else body
+        return body | {"stream": True} if streams else body
 
 
 SGLANG = Dialect({"ignore_eos": True}, "rid", salts=True, samples=True, token_ids=True, abort_path="/abort_request")

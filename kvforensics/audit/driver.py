@@ -47,7 +47,10 @@ class Driver:
         """What is not answered in the seconds `left` is aborted. So is what hangs, but not before `patience` ends."""
         patience = max(patience, self._patience(asks))
         seconds, why = (left, CUT_OFF) if left < patience else (patience, TIMED_OUT)
-        exchanges = [Exchange(self.deployment, self._spelled(ask)) for ask in asks]
+        first = Exchange(
+            self.deployment, self._spelled(asks[0]), None, any(each.joins_after_chunks for each in asks[1:])
+        )
+        exchanges = [first, *(Exchange(self.deployment, self._spelled(ask), first, leads=False) for ask in asks[1:])]
         began = time.monotonic()
         with ThreadPoolExecutor(len(asks)) as threads:
             futures = [threads.submit(each.run) for each in exchanges]

@@ -14,22 +14,28 @@ _AFTER_PREFILL_REFUSED = 3.0  # seconds for which decode may still answer; it wo
 
 
 class Exchange:
-    def __init__(self, deployment: Deployment, ask: Ask) -> None:
+    def __init__(self, deployment: Deployment, ask: Ask, leader: "Exchange | None", leads: bool) -> None:
+        """One that `leads` is streamed, so that others can tell when to join it."""
         assert ask.prompt is not None
         self._deployment, self._ask, self._prompt = deployment, ask, ask.prompt
+        self._leader, self._streams, self._chunks = leader, leads or ask.aborts, 0
         self._prefill, self._answering = deployment.route(ask)
         self._calls = {address: web.Call(address) for address in (self._prefill, self._answering) if address}
         self._given_up: str | None = None
         self._over = threading.Event()
 
     def run(self) -> Reply:
+        while (
+            self._leader and self._leader._is_before(self._ask.joins_after_chunks or 0) and not self._over.wait(0.002)
+        ):
+            pass
         self._over.wait(self._ask.delay)
         began, seconds = time.monotonic(), self._ask.abort_after_seconds
         if seconds is not None:
             threading.Thread(target=self._give_up_after, args=(seconds, ABORTED), daemon=True).start()
         try:
             status, answer = self._routed(
-                self._deployment.dialect.body(self._ask, self._prompt, self._deployment.model)
+                self._deployment.dialect.body(self._ask, self._prompt, self._deployment.model, self._streams)
             )
         finally:
             self._over.set()
@@ -49,6 +55,9 @@ class Exchange:
             tokens if isinstance(tokens, int) else None,
             time.monotonic() - began,
         )
+
+    def _is_before(self, chunks: int) -> bool:
+        return self._chunks < chunks and not self._over.is_set()
 
     def give_up(self, why: str) -> None:
         if not self._over.is_set():
@@ -99,7 +108,8 @@ class Exchange:
                     if "choices" not in chunk:
                         return response.status, chunk
                     texts.append(_text(chunk))
-                    if len(texts) == self._ask.abort_after_chunks:
+                    self._chunks = len(texts)
+                    if self._chunks == self._ask.abort_after_chunks:
                         self.give_up(ABORTED)
                         break
                 return response.status, {"choices": [{"text": "".join(texts)}]}

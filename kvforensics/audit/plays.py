@@ -81,7 +81,7 @@ class Plays:
         return [self._ask(TENANTS[each % len(TENANTS)], length, new) for each in range(count)]
 
     def full_pool(self) -> Play:
-        return [self._crowd(), [self._ordinary()]]
+        return [[*self._crowd()[: MAX_AT_ONCE - 1], self._ordinary(joins_after_chunks=4)], [self._ordinary()]]
 
     def _aborted_in_crowd(self, length: int, longest_wait: float) -> Play:
         waits = [round(longest_wait * self._chance.random() ** 2 + 0.02, 3) for _ in range(4)]
@@ -113,8 +113,10 @@ class Plays:
     def shared_prefix(self) -> Play:
         first, second, third, _ = self._tenants()
         prefix = self._prefix(first)
-        opener = self._ask(first, self._page, 16, prefix, purpose=OVERLAP)
-        together = [opener, self._ask(second, self._page, 4, prefix, delay=0.05, purpose=OVERLAP)]
+        opener = self._ask(
+            first, self._page, min(24, self._limits.room - prefix.length - self._page), prefix, purpose=OVERLAP
+        )
+        together = [opener, self._ask(second, self._page, 4, prefix, joins_after_chunks=2, purpose=OVERLAP)]
         near_miss = self._ask(third, self._page, 4, prefix._replace(length=prefix.length - self._page // 2))
         return [together, [near_miss], [self._ask(first, 4, follows=opener.id)]]
 
@@ -159,7 +161,7 @@ class Plays:
         """After the first has ended, and while it runs."""
         first = self._ordinary(new=16)
         second, third = (replace(self._ordinary(), id=first.id) for _ in range(2))
-        return [[first], [replace(second, new=16), replace(third, delay=0.05)]]
+        return [[first], [replace(second, new=16), replace(third, joins_after_chunks=1)]]
 
     def rejected(self) -> Play:
         too_many = 2 * max(self._limits.context, self._limits.pools[-1])
@@ -172,7 +174,7 @@ class Plays:
         """An owner that ends as the cycle says, a partner for its slots, and then others to take them."""
         first, second, *_ = self._tenants()
         prefix, preempted = self._prefix(first), cycle.ending == lives.PREEMPTED
-        chunks = self._chance.randint(1, 4) + self._page * (cycle.content == lives.ANSWER)
+        chunks = self._chance.randint(4, 8) + self._page * (cycle.content == lives.ANSWER)
         new = self._long_answer if cycle.ending != lives.FINISHED or cycle.sharing == lives.SHARED else self._page + 4
         new = min(new, self._limits.room - prefix.length - 8)
         owner = self._ask(first, 0, new, prefix, abort_after_chunks=chunks if cycle.ending == lives.ABORTED else None)
@@ -185,9 +187,9 @@ class Plays:
         else:  # the same prompt has the same answer, whose KV an engine may keep once
             partner = self._ask(second, 0, new, prefix)
         # Engines preempt the request that came last.
-        rounds = [[*self._crowd()[: MAX_AT_ONCE - 2], replace(owner, delay=0.05)] if preempted else [owner]]
+        rounds = [[replace(owner, delay=0.05), *self._crowd()[: MAX_AT_ONCE - 2]] if preempted else [owner]]
         if cycle.sharing == lives.SHARED:
-            rounds[0].append(replace(partner, delay=self._chance.randint(6, 16) / 100))
+            rounds[0].append(replace(partner, joins_after_chunks=1))
         elif cycle.sharing == lives.CACHED:
             rounds.append([partner])
         return rounds + self.recycling()

@@ -71,6 +71,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "samples": (_whole(1, MAX_AT_ONCE), f"from 1 to {MAX_AT_ONCE}"),
     "adapter": (lambda value: isinstance(value, str), "text"),
     "delay": (_is_seconds, f"from 0 to {_MAX_SECONDS} seconds"),
+    "joins_after_chunks": (_whole(1, 2**40), "a whole number above 0"),
     "abort_after_seconds": (_is_seconds, f"from 0 to {_MAX_SECONDS} seconds"),
     "abort_after_chunks": (_whole(1, 2**40), "a whole number above 0"),
     "prompt": (_is_prompt, "text or a list of token ids"),
@@ -155,6 +156,7 @@ def save(folder: Path, rounds: list[list[Reply]], finding: Record, confirmed: st
 def _manner(ask: Ask) -> str:
     remarks = {
         f"{ask.delay:g} s into its round": ask.delay,
+        f"once the round's first has streamed {counted(ask.joins_after_chunks or 0, 'chunk')}": ask.joins_after_chunks,
         f"salt {ask.salt}": ask.salt,
         f"{ask.samples} samples": ask.samples > 1,
         f"adapter {ask.adapter}": ask.adapter,

@@ -21,7 +21,7 @@ from kvforensics.errors import warn
 _RECENT_ROUNDS = (1, 3, 8)
 _SETTLE_SECONDS = 4.0
 _MAX_FILLERS = 16
-_PLAIN: Record = {"follows": None, "salt": None, "samples": 1, "adapter": None}
+_PLAIN: Record = {"follows": None, "joins_after_chunks": None, "salt": None, "samples": 1, "adapter": None}
 _UNABORTED: Record = {"abort_after_seconds": None, "abort_after_chunks": None, "new": 4}
 
 

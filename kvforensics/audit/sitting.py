@@ -1,6 +1,7 @@
 """One stretch of traffic to one running deployment: from starting or finding it, to the capture that it leaves."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -57,7 +58,7 @@ class Sitting:
     def greet(self, names: Names) -> limits.Limits:
         """Make sure that our requests are recorded, and learn how to give a prompt an exact length."""
         self.choose_dialect()
-        numbers = list(range(len(prompts.WORDS)))
+        numbers = random.Random(self._options.seed).sample(range(len(prompts.WORDS)), len(prompts.WORDS))
         words = [
             numbers[:_FEW_WORDS],
             *(numbers[n : n + _WORDS_AT_ONCE] for n in range(0, len(numbers), _WORDS_AT_ONCE)),

@@ -30,7 +30,11 @@ def test_an_engine_with_a_prefix_cache(tmp_path):
     assert {"samples", "abort-queued"} <= unreached <= {"samples", "abort-queued", "abort-prefill"}
     assert "samples" in (tmp_path / "audit/audit.md").read_text()
     cycles = {(each["content"], each["sharing"], each["ending"]) for each in results["life_cycles"] if each["slots"]}
-    assert {("answer", "private", "aborted"), ("prompt", "cached", "finished")} <= cycles
+    assert {
+        ("answer", "private", "aborted"),
+        ("prompt", "cached", "finished"),
+        ("prompt", "shared", "finished"),
+    } <= cycles
     assert not any(ending == "preempted" for *_, ending in cycles)
 
     cases = junit(xml)
