@@ -6,6 +6,7 @@ import pytest
 
 import kvforensics
 from tests.engines.audit import deployments
+from tests.engines.audit.saboteur import POSITION
 from tests.engines.conformance import cases
 from tests.engines.isolation import isolated
 from tests.support import cli
@@ -58,11 +59,14 @@ def test_each_planted_fault_is_found(tmp_path, model, engine):
         direct = [each for each in results["analysis"]["findings"] if each["kind"] != "tainted-read"]
         own = [each for each in direct if (each["kind"], each["cause"]) == FAULTS[fault]]
         requests = kvforensics.open(tmp_path / fault / "capture", trace=False).requests
-        lengths = set(requests.prompt_length[[each["reader_number"] for each in own]])
-        assert status == 1 and results["reproducer"] and lengths & set(victims), fault
+        assert status == 1 and results["reproducer"] and own, fault
+        # Later readers may be innocent, and get a damaged page from the cache.
+        assert requests.prompt_length[own[0]["reader_number"]] in victims, fault
+        if fault in ("stray_write", "corrupt_bytes"):
+            assert all(each["positions"] == [[POSITION, POSITION + 1]] for each in own), fault
         # These go on to damage the allocator, and so other requests.
         if fault != "double_free" and (engine, fault) != ("sglang", "wrong_hit"):
-            assert lengths <= set(victims) and {each["cause"] for each in direct} == {FAULTS[fault][1]}, fault
+            assert {each["cause"] for each in direct} == {FAULTS[fault][1]}, fault
 
 
 @pytest.mark.parametrize("engine", ENGINES)
