@@ -32,7 +32,6 @@ def reached(results):
 
 
 @pytest.mark.sglang
-@pytest.mark.core
 def test_the_incident_is_found_shrunk_and_shown_fixed(tmp_path, model):
     status, results = isolated(deployments.sglang_pair, tmp_path / "audit", "0.5.19", model, [])
     print(f"found after {results['seconds']} s and {sum(results['requests'].values())} requests, shrinking included")
