@@ -49,7 +49,7 @@ class Survey:
         self.preempted: set[str] = set()
         self.ended_in_transfer: set[str] = set()
         for part in capture._parts:
-            ids = [None, *(self.ids.get(capture._ranks.lead(each + part.offset)) for each in part.results.requests)]
+            ids = ["", *(self.ids.get(capture._ranks.lead(each + part.offset), "") for each in part.results.requests)]
             seen = lives.observe(part, np.array([_tenant_number(each) for each in ids]))
             self.cycles += seen.cycles
             self.pools += [
@@ -57,10 +57,10 @@ class Survey:
                 for number, tally in seen.tallies.items()
             ]
             for most, by_number in ((self.hits, seen.hits), (self.computed, seen.computed)):
-                for name, tokens in ((ids[number] or "", tokens) for number, tokens in by_number.items()):
-                    most[name] = max(most[name], tokens)
-            self.preempted |= {name for each in seen.preempted if (name := ids[each])}
-            self.ended_in_transfer |= {name for each in seen.ended_in_transfer if (name := ids[each])}
+                for number, tokens in by_number.items():
+                    most[ids[number]] = max(most[ids[number]], tokens)
+            self.preempted |= {ids[each] for each in seen.preempted} - {""}
+            self.ended_in_transfer |= {ids[each] for each in seen.ended_in_transfer}
 
     def with_purpose(self, *purposes: str) -> list[Reply]:
         """Those that were served, and seen to be."""
@@ -71,5 +71,5 @@ class Survey:
         return [each for each in self.replies if each.outcome == SERVED and each.ask.id not in self.requests]
 
 
-def _tenant_number(ask_id: str | None) -> int:
+def _tenant_number(ask_id: str) -> int:
     return TENANTS.index(tenant_of(ask_id)) + 1 if ask_id else 0
