@@ -61,8 +61,11 @@ class Saboteur:
         return fits and self._is_armed("corrupt_bytes") and self._strike(name, prompt)
 
     def frees(self, name, prompt, tokens_to_go):
-        """A page of a request in mid-answer, as another arrives. Only once: no allocator recovers."""
-        if self._has_freed or len(prompt) < 2 * PAGE or tokens_to_go < 16 or not self._is_armed("double_free"):
+        """A page of a request in mid-answer, as another arrives. Only once: no allocator recovers.
+
+        Short prompts are spared: a newcomer with the same prefix would write the same KV, and no read would be wrong.
+        """
+        if self._has_freed or len(prompt) <= 6 * PAGE or tokens_to_go < 16 or not self._is_armed("double_free"):
             return False
         self._has_freed = True
         return self._strike(name, prompt)
