@@ -13,6 +13,7 @@ import psutil
 
 import kvforensics
 from benchmarks.frames import Frame
+from kvforensics.check.checker import GOES_ON_ELSEWHERE
 from kvforensics.collector.launch import Collector
 from kvforensics.events.settings import Settings
 from kvforensics.probe.link import Link
@@ -40,9 +41,9 @@ def pair(finding: dict[str, Any]) -> tuple[str, str]:
 
 
 def leaks_in(folder: Path) -> set[tuple[str, str]]:
-    """The readers and writers that `analyze` names. It must know of no gap."""
+    """The readers and writers that `analyze` names. It must know of no gap, but those between pinned segments."""
     summary = kvforensics.open(folder, trace=False).to_dict()
-    if gaps := summary["coverage"]["gaps"]:
+    if gaps := [each for each in summary["coverage"]["gaps"] if each["why"] != GOES_ON_ELSEWHERE]:
         sys.exit(f"events were dropped: {gaps[0]}")
     return set(map(pair, summary["findings"]))
 
