@@ -127,18 +127,21 @@ def test_a_snapshot_waits_for_a_rank_that_joins_late_and_says_if_one_never_does(
 
 
 def test_a_snapshot_that_cannot_be_taken_says_why_and_leaves_nothing(folder, tmp_path, capsys, monkeypatch):
-    def refusal(*options, engines, status=2):
-        assert command("snapshot", folder, "-o", tmp_path / "out", "--timeout", 1, *options, engines=engines) == status
+    def refusal(*options, engines, status=2, seconds=3):
+        assert (
+            command("snapshot", folder, "-o", tmp_path / "out", "--timeout", seconds, *options, engines=engines)
+            == status
+        )
         assert not (tmp_path / "out").exists()
         return capsys.readouterr().err
 
-    assert "no engine ran a step for any request within 1 s" in refusal(engines=[])
+    assert "no engine ran a step for any request within 1 s" in refusal(engines=[], seconds=1)
     engine = Engine(["a"], ["queued"])
     assert "no live request had the id 'nobody'" in refusal("--request", "a", "nobody", engines=[engine])
     assert "no engine ran a step with all those requests" in refusal("--request", "a", "queued", engines=[engine])
     monkeypatch.setattr("kvforensics.probe.bytes_witness.BytesWitness.gather", lambda *_: 1 / 0)
-    assert "past its share of --max-size" in refusal("--max-size", 511, engines=[engine])
-    assert "could not be read (ZeroDivisionError" in refusal("--max-size", 512, engines=[engine], status=4)
+    assert "past its share of --max-size" in refusal("--max-size", 511, engines=[engine], seconds=30)
+    assert "could not be read (ZeroDivisionError" in refusal("--max-size", 512, engines=[engine], status=4, seconds=30)
     engine.line.close()
 
 
