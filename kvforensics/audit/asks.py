@@ -73,6 +73,10 @@ def tenant_of(ask_id: str) -> str:
     return ask_id.split("-")[1]
 
 
+def serial(ask_id: str) -> int:
+    return int(ask_id.split("-")[2])
+
+
 def asks_of(play: Play) -> list[Ask]:
     return [ask for each in play for ask in each]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kvforensics.analysis.wording import printable
 from kvforensics.audit import dialects, web
-from kvforensics.audit.asks import Ask
+from kvforensics.audit.asks import Ask, serial
 from kvforensics.audit.web import Address
 from kvforensics.errors import BadInput
 
@@ -46,7 +46,7 @@ class Deployment:
         """Prefill and decode. As with a router that minds the cache, prompts that start alike meet on one prefill."""
         prefill, answering = self.addresses.prefill, self.addresses.answering
         start = zlib.crc32(repr((ask.prompt or "")[:8]).encode())
-        return prefill[start % len(prefill)] if prefill else None, answering[int(ask.id[-7:]) % len(answering)]
+        return prefill[start % len(prefill)] if prefill else None, answering[serial(ask.id) % len(answering)]
 
     def meeting(self, prefill: Address) -> dict[str, Any]:
         """Where SGLang's two servers find each other."""

@@ -8,7 +8,7 @@ import numpy as np
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.wording import Record
 from kvforensics.audit import lives
-from kvforensics.audit.asks import SERVED, TENANTS, Reply, id_in, tenant_of
+from kvforensics.audit.asks import SERVED, TENANTS, Reply, id_in, serial, tenant_of
 from kvforensics.audit.lives import Cycle, Tally
 
 
@@ -27,11 +27,22 @@ def usable(pool: Record) -> int:
 
 
 def attribute(capture: Capture, replies: list[Reply]) -> dict[int, str]:
-    """The ask that each request stands for, by its number. SGLang gives samples ids of its own."""
-    sent = {reply.ask.id for reply in replies}
-    sampled = {reply.prompt_tokens or reply.ask.length: reply.ask.id for reply in replies if reply.ask.samples > 1}
-    ids = {each["number"]: id_in(each["request"]) or sampled.get(each["prompt_length"]) for each in capture._requests}
-    return {number: each for number, each in ids.items() if each and each in sent}
+    """The ask that each request stands for, by its number.
+
+    SGLang gives samples ids of its own. They are known by their length, and by the asks that came just before them.
+    """
+    sent, sampled = {reply.ask.id for reply in replies}, defaultdict(list)
+    for reply in (each for each in replies if each.ask.samples > 1):
+        sampled[reply.prompt_tokens or reply.ask.length].append(reply.ask.id)
+    ids, latest = {}, 0
+    for request in sorted(capture._requests, key=lambda each: each["arrived"] or 0):
+        if name := id_in(request["request"]):
+            latest = serial(name)
+        elif alike := sampled.get(request["prompt_length"]):
+            name = min((abs(serial(each) - latest), each) for each in alike)[1]
+        if name and name in sent:
+            ids[request["number"]] = name
+    return ids
 
 
 class Survey:

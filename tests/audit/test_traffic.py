@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 from kvforensics.audit import lives, scenarios
-from kvforensics.audit.asks import MAX_AT_ONCE, TENANTS, Names, Piece, asks_of
+from kvforensics.audit.asks import MAX_AT_ONCE, TENANTS, Ask, Names, Piece, Reply, asks_of
 from kvforensics.audit.exploring import Chooser
 from kvforensics.audit.limits import Limits
 from kvforensics.audit.lives import Cycle
 from kvforensics.audit.plays import Plays
 from kvforensics.audit.prompts import Speller
+from kvforensics.audit.survey import attribute
 from tests.support import imported
 
 LIMITS = [
@@ -61,6 +62,15 @@ def test_prompts_have_their_length_their_prefix_and_their_tenants_marker_only():
     assert (len(long.split()), len(short.split())) == (499, 30) and long.startswith(short)
     assert [tenant for tenant in TENANTS if speller.marker(tenant) in long] == ["beta"]
     assert len(Speller(3, as_ids=True).spell((Piece("a", 31, "beta"),))) == 31
+
+
+def test_samples_of_one_length_under_an_engines_own_ids_go_to_their_own_asks(tmp_path):
+    names = ["audit-acme-0000001", "x1", "x2", "audit-beta-0000003", "audit-beta-0000040", "y1", "y2", "warm-up"]
+    events = [{"event": "request", "request": name, "tokens": [7] * len(name)} for name in names]
+    asks = [Ask(name, 1) for name in names if "audit" in name]
+    asks += [Ask(name, 1, prompt=[7, 7], samples=2) for name in ("audit-cedar-0000002", "audit-delta-0000041")]
+    ids = attribute(imported(tmp_path, events), [Reply(ask, [], "served") for ask in asks])
+    assert [ids.get(number, "")[-2:] for number in range(1, 9)] == ["01", "02", "02", "03", "40", "41", "41", ""]
 
 
 def test_the_lives_of_slots(tmp_path):
