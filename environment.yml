@@ -10,6 +10,7 @@ dependencies:
   - ipympl>=0.9.7
   - jinja2>=3.1
   - jupyterlab>=4.2
+  - loky>=3.4
   - matplotlib-base>=3.9
   - ml_dtypes>=0.5
   - numba>=0.61
@@ -21,6 +22,7 @@ dependencies:
   - prometheus_client>=0.20
   - pyarrow>=16
   - pytorch-cpu
+  - tqdm>=4.66
   - pip
   - pip:
       - transformers==5.27.1

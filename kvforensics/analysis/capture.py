@@ -3,10 +3,10 @@
 import copy
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -28,15 +28,13 @@ from kvforensics.analysis import (
 )
 from kvforensics.analysis.attribution import Attribution
 from kvforensics.analysis.devices import devices
+from kvforensics.analysis.fleet.reading import Reading, Time, read
+from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.analysis.reveal import Revelation, reveal
-from kvforensics.analysis.traced import TracedPart
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array
 from kvforensics.gateway.log import read_log
-from kvforensics.store.folder import segments
-from kvforensics.store.joined import grouped
-from kvforensics.store.reader import segments_of
 
 PathLike = str | os.PathLike[str]
 
@@ -50,6 +48,11 @@ class Capture:
         tenants: PathLike | None = None,
         columns: Mapping[str, str] | None = None,
         trace: bool = True,
+        since: Time | None = None,
+        until: Time | None = None,
+        jobs: int | None = None,
+        scheduler: str | None = None,
+        _memo: Literal["keep", "recall"] | None = None,
     ) -> None:
         if not paths:
             raise BadInput("give at least one capture folder or .h5 file")
@@ -61,14 +64,11 @@ class Capture:
         self._options = [f"--tenants={tenants}"] * bool(tenants) + [
             f"--column={name}={header}" for name, header in (columns or {}).items()
         ]
+        self._options += [f"--{name}={at}" for name, at in (("since", since), ("until", until)) if at is not None]
         self.paths = [Path(path).expanduser() for path in paths]
-        self._parts: list[TracedPart] = []
-        files = {file.resolve(): file for path in self.paths for file in segments(path)}
-        present = segments_of(files.values())
-        self._files = [each.path for each in present]
-        for segment in grouped(present):
-            offset = sum(len(part.results.requests) for part in self._parts)
-            self._parts.append(TracedPart(segment, offset, at_once=trace))
+        checked = read(self.paths, Reading(trace, since, until, jobs, scheduler, _memo))
+        self._parts, self._unread = checked.parts, checked.unread
+        self._files = [each.path for part in self._parts for each in part.segment.segments]
         uses = Counter(name for part in self._parts for name in part.pool_names.values())
         for index, part in enumerate(self._parts, 1):
             part.pool_names = {
@@ -79,7 +79,7 @@ class Capture:
             self._attribution.label(self._parts)
         self._requests = self._ranks.requests([request for part in self._parts for request in summary.requests(part)])
         self._devices = devices(self._parts)
-        self._summary = summary.summarize(self._parts, self._ranks, self._requests, self._devices)
+        self._summary = summary.summarize(self._parts, self._ranks, self._requests, self._devices, self._unread)
 
     @property
     def verdict(self) -> str:
@@ -164,7 +164,12 @@ class Capture:
             number = self._number(request)
             request = next(str(each["request"]) for each in self._requests if each["number"] == number)
         attempts = self._attribution.attempts(request) if self._attribution else []
-        return explanation.explain(request, attempts, self._requests, self._summary, self._exposures)
+        return explanation.explain(request, attempts, self._requests, self._summary, self._exposures_of)
+
+    def _exposures_of(self, numbers: Collection[int]) -> list[dict[str, Any]]:
+        if "_exposures" in vars(self):
+            return self._exposures
+        return exposure.exposures_of(numbers, self._parts, self._ranks, self._requests, self._summary)
 
     def reveal(self, finding: str, model: PathLike, case: PathLike) -> Revelation:
         """The text that a finding exposed. `model` is a folder or a hub name. The reveal is logged in `case`."""
@@ -202,11 +207,11 @@ class Capture:
         """The slots' raw KV as last stored, up to `step`. It is as sensitive as the prompt."""
         return tensors.kv(*self._pool(pool), np.fromiter(slots, np.int64), step)
 
-    def _on_each_rank(self, lead: int) -> list[tuple[TracedPart, int]]:
+    def _on_each_rank(self, lead: int) -> list[tuple[Part, int]]:
         parts = {each: [part for part in self._parts if part.offset < each][-1] for each in self._ranks.of(lead)}
         return [(part, number - part.offset) for number, part in parts.items()]
 
-    def _sides(self, lead: int) -> list[tuple[TracedPart, int]]:
+    def _sides(self, lead: int) -> list[tuple[Part, int]]:
         """On each rank, and on both sides of a transfer."""
         ranks = self._on_each_rank(lead)
         senders = dict.fromkeys((part, part.results.requests[number].sender) for part, number in ranks)
@@ -239,7 +244,7 @@ class Capture:
             )
         raise BadInput(f"there is no request {request!r}; `.requests` lists their ids, and their numbers as its index")
 
-    def _pool(self, pool: str | None) -> tuple[TracedPart, int]:
+    def _pool(self, pool: str | None) -> tuple[Part, int]:
         pools = {name: (part, number) for part in self._parts for number, name in part.pool_names.items()}
         if pool is None and len(pools) == 1:
             return next(iter(pools.values()))
@@ -249,10 +254,21 @@ class Capture:
 
 
 def open(
-    *paths: PathLike, tenants: PathLike | None = None, columns: Mapping[str, str] | None = None, trace: bool = True
+    *paths: PathLike,
+    tenants: PathLike | None = None,
+    columns: Mapping[str, str] | None = None,
+    trace: bool = True,
+    since: Time | None = None,
+    until: Time | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
 ) -> Capture:
     """Check one or more captures, each a folder or one .h5 file. `tenants` is a gateway's request log.
 
-    Without `trace` it takes less time and memory, and the first picture reads the capture again.
+    Without `trace` it takes less time and memory, and the first picture reads the capture again. With `since` or
+    `until`, only the segments of that time are read. Many nodes are checked in `jobs` processes (by default, one for
+    each core), or on the Dask cluster whose `scheduler` has that address.
     """
-    return Capture(*paths, tenants=tenants, columns=columns, trace=trace)
+    return Capture(
+        *paths, tenants=tenants, columns=columns, trace=trace, since=since, until=until, jobs=jobs, scheduler=scheduler
+    )

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from kvforensics.analysis.wording import Record
 from kvforensics.check.results import TAINTED
+from kvforensics.events.model import Record
 
 if TYPE_CHECKING:
     from kvforensics.analysis.capture import Capture

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
+from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
 
 _PROMPT, _TOTAL, _OUTPUT = "prompt_tokens", "prompt_tokens + output_tokens", "output_tokens"

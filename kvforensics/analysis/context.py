@@ -3,22 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from kvforensics.analysis.frames import frame
 from kvforensics.analysis.occupancy import last_writes
+from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
-from kvforensics.analysis.tables import NO_SLOT, Table
-from kvforensics.analysis.traced import TracedPart
+from kvforensics.analysis.tables import NO_SLOT, TABLES_AND_READS, Table
 from kvforensics.analysis.trail import NOBODY
 from kvforensics.check.results import FOREIGN
-from kvforensics.events.model import DISCARDED, NO_NUMBERS, Event, Kind
+from kvforensics.events.model import DISCARDED, NO_NUMBERS, Event, Kind, Record
 from kvforensics.events.runs import Array, covers, grown
-
-Record = dict[str, Any]
 
 RIGHT, WRONG, UNVERIFIED = STATUSES = ("right", "wrong", "unverified")
 _COLUMNS = "pool start stop status writer writer_tenant own copied kind findings writer_number"
@@ -49,10 +46,10 @@ class _Reads:
             self.seqs[last.at : last.stop], self._last = last.seq, None
 
 
-def _rows(part: TracedPart, request: int, pool: int, reads: _Reads, ranks: Ranks, summary: Record) -> Iterator[Record]:
+def _rows(part: Part, request: int, pool: int, reads: _Reads, ranks: Ranks, summary: Record) -> Iterator[Record]:
     reads.settle()
     positions = np.flatnonzero(reads.seqs)
-    writers, copied = last_writes(part.trace.trails[pool], reads.slots[positions], reads.seqs[positions])
+    writers, copied = last_writes(part.trail(pool), reads.slots[positions], reads.seqs[positions])
     statuses = covers(part.results.requests[request].unverified, positions) * STATUSES.index(UNVERIFIED)
 
     def lead(number: int) -> int | None:
@@ -98,11 +95,11 @@ def _stretches(positions: Array, columns: list[Array]) -> list[tuple[int, int]]:
     return list(pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(positions)])) if len(positions) else []
 
 
-def context(sides: list[tuple[TracedPart, int]], ranks: Ranks, summary: Record) -> pd.DataFrame:
+def context(sides: list[tuple[Part, int]], ranks: Ranks, summary: Record) -> pd.DataFrame:
     rows: list[Record] = []
     for part, request in sides:
         pools: dict[int, _Reads] = defaultdict(_Reads)
-        for event in part.plain_events(request):
+        for event in part.near(request, TABLES_AND_READS):
             if event.request == request and event.kind in (Kind.TABLE, Kind.READ):
                 pools[event.pool].feed(event)
         rows += (row for pool, reads in pools.items() for row in _rows(part, request, pool, reads, ranks, summary))

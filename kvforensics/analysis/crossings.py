@@ -1,15 +1,13 @@
 """Who read whose KV, by tenant."""
 
 from collections import defaultdict
-from typing import Any
 
 import pandas as pd
 
 from kvforensics.analysis.frames import frame
 from kvforensics.analysis.wording import size
 from kvforensics.check.results import FOREIGN, TAINTED
-
-Record = dict[str, Any]
+from kvforensics.events.model import Record
 
 _COUNTED = {FOREIGN: "foreign_tokens", TAINTED: "tainted_tokens"}
 COUNTS = [*_COUNTED.values(), "hit_slots"]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.wording import Record
 from kvforensics.errors import BadInput
+from kvforensics.events.model import Record
 from kvforensics.store import manifest
 from kvforensics.store.reader import Segment
 

@@ -10,8 +10,7 @@ from typing import Any
 from kvforensics.analysis.part import Part
 from kvforensics.check.results import CORRUPT_READ
 from kvforensics.events.gpus import NOT_RECORDED, READING_SECONDS, REPEAT_SECONDS, identity
-
-Record = dict[str, Any]
+from kvforensics.events.model import Record
 
 COLUMNS = (
     "time until uuid name driver mig parent memory_used memory_total ecc_counter ecc_corrected ecc_uncorrected "

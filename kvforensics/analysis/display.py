@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable
 
 from kvforensics.analysis import story, wording
-from kvforensics.analysis.wording import Record
+from kvforensics.events.model import Record
 
 BAD, OPEN, GOOD, PLAIN = "#b3261e", "#8a5a00", "#1b6b3a", "#555f6b"
 _VERDICTS = {"leak": BAD, "corrupt": BAD, "inconclusive": OPEN, "clean": GOOD}

@@ -1,12 +1,14 @@
 """The answer for one request: what it read, and who read its own."""
 
 import copy
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from kvforensics.analysis import display, exposure, story, wording
 from kvforensics.analysis.attribution import spellings
-from kvforensics.analysis.wording import Record, counted, printable
+from kvforensics.analysis.wording import counted, printable
 from kvforensics.check.results import FOREIGN
+from kvforensics.events.model import Record
 
 READ_ANOTHERS, READ_WRONG, WAS_READ, UNVERIFIED, NOT_RECORDED, CLEAN = _WORST_FIRST = (
     *("read-another", "read-wrong", "was-read"),
@@ -85,7 +87,11 @@ def _request_lines(request: Record) -> tuple[str, str]:
 
 
 def explain(
-    name: str, attempts: list[str], requests: list[Record], summary: Record, exposed: list[Record]
+    name: str,
+    attempts: list[str],
+    requests: list[Record],
+    summary: Record,
+    exposures_of: Callable[[Collection[int]], list[Record]],
 ) -> Explanation:
     """`attempts` are the engine's ids that a gateway's log has for the name. An id may stand for several requests."""
 
@@ -97,7 +103,7 @@ def explain(
     own = {each["number"]: each for records in found.values() for each in records}
     missing = [each for each, records in found.items() if not records]
     read = [each for each in summary["findings"] if each["reader_number"] in own]
-    disclosures = {each["finding"] for each in exposed if own.keys() & each["request_numbers"]}
+    disclosures = {each["finding"] for each in exposures_of(own) if own.keys() & each["request_numbers"]}
     doubts = exposure.doubts(summary) if own and not disclosures else []
     holds = {
         READ_ANOTHERS: any(each["kind"] == FOREIGN for each in read),

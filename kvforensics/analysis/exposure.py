@@ -1,15 +1,16 @@
 """Whose text was read, and by whom."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.prefixes import Prefixes
 from kvforensics.analysis.ranks import Ranks
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
 from kvforensics.check.results import CORRUPT_READ, FOREIGN
+from kvforensics.events.model import Record
 from kvforensics.events.runs import Array, expand
 
 
@@ -19,7 +20,9 @@ def _positions(finding: Record) -> Array:
     return np.arange(runs[-1][1]) if finding["recurrent"] else expand(np.array(runs, np.int64))
 
 
-def exposures(parts: Sequence[Part], ranks: Ranks, requests: list[Record], summary: Record) -> list[Record]:
+def exposures(
+    parts: Sequence[Part], ranks: Ranks, requests: list[Record], summary: Record, among: Collection[int] | None = None
+) -> list[Record]:
     """A record for each foreign read and each tenant that had sent some of what was read. One tenant may be None."""
     findings = [each for each in summary["findings"] if each["kind"] == FOREIGN and each["writer"]]
     lengths: dict[int, int] = defaultdict(int)
@@ -27,12 +30,30 @@ def exposures(parts: Sequence[Part], ranks: Ranks, requests: list[Record], summa
         lengths[each["writer_number"]] = max(lengths[each["writer_number"]], each["writer_positions"][-1][1])
     if not findings:
         return []
-    prefixes, by_number = Prefixes(parts, ranks, lengths), {each["number"]: each for each in requests}
+    prefixes, by_number = Prefixes(parts, ranks, lengths, among), {each["number"]: each for each in requests}
     return [
         record
         for each in findings
         for record in _by_tenant(each, prefixes.holders(each["writer_number"], _positions(each)), by_number)
     ]
+
+
+def exposures_of(
+    numbers: Collection[int], parts: Sequence[Part], ranks: Ranks, requests: list[Record], summary: Record
+) -> list[Record]:
+    """Enough of `exposures` to tell in which these requests' text was disclosed, from few others' events if it can."""
+    own = ranks.of_all(numbers)
+    # With fewer requests in view, less text is found to be common, so this can only show too much.
+    exposed = [
+        each for each in exposures(parts, ranks, requests, summary, own) if {*numbers} & {*each["request_numbers"]}
+    ]
+    readers = {each["reader_tenant"] for each in exposed} - {None}
+    if not readers:
+        return exposed
+    if any(each["tenant"] in (None, each["reader_tenant"]) for each in exposed):
+        return exposures(parts, ranks, requests, summary)
+    theirs = [each["number"] for each in requests if each["tenant"] in readers]
+    return exposures(parts, ranks, requests, summary, [*own, *ranks.of_all(theirs)])
 
 
 def _by_tenant(finding: Record, holders: dict[int, Array], requests: dict[int, Record]) -> Iterator[Record]:

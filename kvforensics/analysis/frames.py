@@ -1,13 +1,11 @@
 """A summary's records as DataFrames, with the same columns whether or not there are rows."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import pandas as pd
 
 from kvforensics.analysis import devices, wording
-
-Record = dict[str, Any]
+from kvforensics.events.model import Record
 
 _TIMES = {"time", "arrived", "ended", "first_read", "last_read", "since", "until", "last_time"}
 _NULLABLE_NUMBERS = {"step", "last_step", "position", "reader_number", "writer_number"}
@@ -45,9 +43,9 @@ def findings(summary: Record) -> pd.DataFrame:
     columns = (
         "id kind cause reader reader_tenant writer writer_tenant token_count positions writer_positions pool slots"
     )
-    return frame(rows, f"{columns} steps first_read last_read left_by reader_number writer_number pools").set_index(
-        "id"
-    )
+    return frame(
+        rows, f"{columns} steps first_read last_read left_by reader_number writer_number pools node"
+    ).set_index("id")
 
 
 def witness(finding: Record) -> pd.DataFrame:
@@ -68,7 +66,7 @@ def coverage(summary: Record) -> pd.DataFrame:
         pool | {"gaps": sum(gap["pool"] in (None, pool["pool"]) for gap in gaps)}
         for pool in summary["coverage"]["pools"]
     )
-    columns = "pool engine slots page witnesses gaps fingerprints fingerprints_skipped tensors tensors_skipped"
+    columns = "pool engine slots page witnesses gaps fingerprints fingerprints_skipped tensors tensors_skipped node"
     return frame(rows, columns).set_index("pool")
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from kvforensics.analysis.census import HELD, UNKNOWN, UNSCRUBBED, Census, census
 from kvforensics.analysis.frames import frame
-from kvforensics.analysis.traced import TracedPart
+from kvforensics.analysis.part import Part
 from kvforensics.analysis.trail import ALLOCATED, CLAIMED, COPIED
 from kvforensics.events.runs import Array
 
@@ -33,19 +33,19 @@ _COLUMNS = {
 class Health:
     """Of one pool. Claims are those of requests, so what only a prefix cache keeps counts as unscrubbed."""
 
-    def __init__(self, part: TracedPart, pool: int) -> None:
+    def __init__(self, part: Part, pool: int) -> None:
         self._part, self._pool, self.name = part, pool, part.pool_names[pool]
         self.size: int = part.results.pools[pool].info["slots"]
         self.has_claims = part.results.pools[pool].has_claims
 
     @cached_property
     def census(self) -> Census:
-        return census(self._part.trace.trails[self._pool])
+        return census(self._part.trail(self._pool))
 
     @cached_property
     def _prompts(self) -> Array:
         """Running totals, by change, of prompt tokens and of those that were shared before the request first wrote."""
-        trail, results = self._part.trace.trails[self._pool], self._part.results
+        trail, results = self._part.trail(self._pool), self._part.results
         totals = np.zeros((len(trail.changes), 2), np.int64)
         if not len(totals) or results.pools[self._pool].info.get("recurrent"):
             return totals
@@ -94,7 +94,7 @@ class Health:
 
     def over_time(self) -> pd.DataFrame:
         """A row for each event that changed a count. Of many, it keeps each stretch's extremes, and the last."""
-        changes = self._part.trace.trails[self._pool].changes
+        changes = self._part.trail(self._pool).changes
         if self.has_claims and len(changes):
             counts, prompts = self.census.counts, self._prompts
             rows = np.flatnonzero(np.append(changes["seq"][1:] != changes["seq"][:-1], True))

@@ -110,7 +110,7 @@ class _History:
 
 def slot_history(part: Part, pool: int, slot: int) -> pd.DataFrame:
     history = _History(part, pool, slot)
-    for event in part.segment.events():
+    for event in part.events(pool):
         if event.kind != Kind.DECODE:
             for plain in split_grow(event) if event.kind == Kind.GROW else (event,):
                 history.feed(plain)

@@ -22,6 +22,12 @@ _TENURE = np.dtype(
     ]
 )
 _COLUMNS = "pool start stop position claim wrote read since until before before_tenant after after_tenant findings"
+_KINDS = (
+    *(Kind.ALLOC, Kind.GROW, Kind.SHARE, Kind.RELEASE, Kind.TABLE, Kind.READ),
+    *(Kind.WRITE, Kind.DECODE, Kind.COPY, Kind.RECEIVE),
+)
+_OF_A_CHECKPOINT = (Kind.COLUMN, Kind.CARRIED, Kind.HOLDING)
+_LEAST_MARGIN, _WIDENING = 1 << 13, 8  # events, and a factor
 
 
 class _Tenures:
@@ -92,18 +98,36 @@ class _Tenures:
         self._rows["until"][rows[self._rows["claim"][rows] == 0]] = event.time
 
 
-def lineage(part: Part, request: int, findings: list[dict[str, Any]]) -> pd.DataFrame:
-    """`findings` are those in which the request is the reader or the writer."""
+def _followed(part: Part, request: int, first: int, last: int) -> dict[int, _Tenures]:
     pools: dict[int, _Tenures] = {}
-    before = earlier.Earlier()
-    for event in part.plain_events(request):
+    before, kinds = earlier.Earlier(), _KINDS + _OF_A_CHECKPOINT * (first <= 1)
+    for event in part.near(request, kinds, (first, last), with_digests=first <= 1 and bool(part.results.since)):
+        if event.pool and event.pool not in pools:
+            slots = part.results.pools[event.pool].info["slots"]
+            pools[event.pool] = _Tenures(request, slots, part.results.short_receipts)
         if left := before.feed(event):
             pools[event.pool].inherit(event, left)
-        elif event.kind == Kind.POOL:
-            pools[event.pool] = _Tenures(request, event.info["slots"], part.results.short_receipts)
         elif event.pool:
             pools[event.pool].feed(event)
+    return dict(sorted(pools.items()))
 
+
+def _tenures(part: Part, request: int) -> dict[int, _Tenures]:
+    """From the events of its life, and ever more around them until each slot's neighbours in time are known."""
+    (first, last), margin = part.span(request), _LEAST_MARGIN
+    earliest, latest = 1 if part.results.requests[request].carried else first - margin, last + margin
+    while True:
+        pools, margin = _followed(part, request, earliest, latest), margin * _WIDENING
+        rows = np.concatenate([np.zeros(0, _TENURE), *(each.rows for each in pools.values())])
+        unknown = earliest > 1 and not rows["before"].all(), latest < part.segment.length and not rows["after"].all()
+        if not any(unknown):
+            return pools
+        earliest, latest = first - margin if unknown[0] else earliest, last + margin if unknown[1] else latest
+
+
+def lineage(part: Part, request: int, findings: list[dict[str, Any]]) -> pd.DataFrame:
+    """`findings` are those in which the request is the reader or the writer."""
+    pools = _tenures(part, request)
     records = []
     for pool, tenures in pools.items():
         here = [each for each in findings if part.pool_names[pool] in each["pools"]]

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from kvforensics.analysis.wording import Record
 from kvforensics.check.results import FOREIGN, TAINTED
+from kvforensics.events.model import Record
 
 REJECTED, SHORT_COPY, KEPT_STATE, LATE_COPY = "rejected-transfer", "short-copy", "kept-state", "late-copy"
 _OF_A_COPY = {"sent", "landed", "received", "copied"}

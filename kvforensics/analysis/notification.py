@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from kvforensics.analysis.exposure import doubts
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
 from kvforensics.check.results import CORRUPT_READ, FOREIGN, TAINTED
+from kvforensics.events.model import Record
 
 EXPOSED, POSSIBLY, RULED_OUT, UNOBSERVED, UNATTRIBUTED = STATUSES = (
     *("exposed", "possibly exposed", "ruled out"),

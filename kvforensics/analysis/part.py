@@ -1,41 +1,36 @@
-"""One segment, or several that are joined by transfers, checked."""
+"""One stream, or several that are joined by transfers, checked."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 
-from kvforensics.check.checker import Checker
+from kvforensics import progress
+from kvforensics.analysis.fleet import job
+from kvforensics.analysis.fleet.job import Job, Outcome
+from kvforensics.analysis.tracer import TRANSFER, Trace
+from kvforensics.analysis.trail import Trail
+from kvforensics.check.checker import CUT_SHORT
 from kvforensics.check.results import Results
-from kvforensics.errors import Fault
 from kvforensics.events.model import Event, Kind, decode_columns, split_decode, split_grow
-from kvforensics.store.joined import Stream
+from kvforensics.events.runs import Array
+from kvforensics.store.joined import Joined, Stream
+from kvforensics.store.reader import WITHOUT_DIGESTS
 
-NOT_CLOSED = "the capture was not closed: its collector was killed, ran out of disk, or is still recording"
+_FEW_NODES = 4
 
 
 class Part:
     """Requests are numbered across all parts of a capture; `offset` is added to this one's."""
 
-    def __init__(self, segment: Stream, offset: int) -> None:
-        self.segment, self.offset = segment, offset
-        self.results = self._check()
-        self.pool_names = {number: str(pool.info["name"]) for number, pool in self.results.pools.items()}
-
-    def _check(self) -> Results:
-        checker = Checker()
-        for event in self.segment.events():
-            try:
-                checker.feed(event)
-            except (LookupError, ValueError, TypeError) as error:
-                raise Fault(
-                    f"event {event.seq} of {self.segment.path} cannot be checked ({type(error).__name__}); "
-                    "unless the file was edited, this is a bug in kvforensics"
-                ) from error
-        if not self.segment.closed:
-            checker.cut_off(NOT_CLOSED, self.segment.length)
-        results = checker.results()
+    def __init__(self, segment: Stream, results: Results, done: list[tuple[Job, Outcome]]) -> None:
+        self.segment, self.results, self.offset = segment, results, 0
         results.gaps += results.unanswered.values()
-        return results
+        self.pool_names = {number: str(pool.info["name"]) for number, pool in results.pools.items()}
+        self._jobs = [each for each, _ in done]
+        self._traces = [outcome.trace for _, outcome in done]
+        self._homes = {pool: index for index, (_, outcome) in enumerate(done) for pool in outcome.results.pools}
 
     def name(self, request: int) -> str | None:
         """The id that the client saw, where there is one."""
@@ -45,15 +40,51 @@ class Part:
     def tenant(self, request: int) -> str | None:
         return self.results.requests[request].info.get("tenant") if request else None
 
-    def plain_events(self, request: int | None = None) -> Iterator[Event]:
-        """All events, with decode steps spelled out: for every request, or only for the one given."""
-        for event in self.segment.events():
-            if event.kind != Kind.DECODE:
-                yield from split_grow(event) if event.kind == Kind.GROW else (event,)
-                continue
-            chosen = None if request is None else decode_columns(event)[0] == request
-            if chosen is None or np.count_nonzero(chosen):
-                yield from split_decode(event, self.is_ring(event.pool), chosen)
-
     def is_ring(self, pool: int) -> bool:
         return bool(self.results.pools[pool].info.get("ring"))
+
+    def folder(self, pool: int) -> Path:
+        stream = self._jobs[self._homes[pool]].stream
+        members = stream.members if isinstance(stream, Joined) else ()
+        return next((each.stream for each in members if pool in each.pool_names), stream).path.parent
+
+    def _trace(self, index: int) -> Trace:
+        """Taken while a node is checked, or else by one replay of that node when it is first needed."""
+        trace = self._traces[index] = self._traces[index] or job.run(self._jobs[index], True, shown=True).trace
+        assert trace is not None
+        return trace
+
+    def trail(self, pool: int) -> Trail:
+        return self._trace(self._homes[pool]).trails[pool]
+
+    def transfers(self, pools: Iterable[int]) -> Array:
+        """All of them or, in a fleet, those that came to the nodes of these pools."""
+        nodes = range(len(self._jobs)) if len(self._jobs) <= _FEW_NODES else {self._homes[each] for each in pools}
+        transfers = np.concatenate([np.empty(0, TRANSFER), *(self._trace(index).transfers for index in sorted(nodes))])
+        return transfers[np.argsort(transfers["target"]["seq"], kind="stable")]
+
+    def events(self, pool: int | None = None) -> Iterator[Event]:
+        """All of them, or those of one pool's node."""
+        stream = self.segment if pool is None else self._jobs[self._homes[pool]].stream
+        with closing(stream.events()) as events, progress.bar("Reading", stream.length, " events") as bar:
+            for event in events:
+                yield event
+                bar.update()
+
+    def span(self, request: int) -> tuple[int, int]:
+        """The first and the last event that can concern it."""
+        result = self.results.requests[request]
+        return result.first_event, self.segment.length if result.status in ("open", CUT_SHORT) else result.last_event
+
+    def near(
+        self, request: int, kinds: Collection[int], span: tuple[int, int] | None = None, with_digests: bool = False
+    ) -> Iterator[Event]:
+        """Its node's events of some kinds during its life or another span, with its own decode steps spelled out."""
+        home = self.segment.home(self.results.requests[request].first_event)
+        heaps = [*WITHOUT_DIGESTS, *["digests"] * with_digests]
+        for event in home.skim(kinds, *span or self.span(request), heaps):
+            if event.kind != Kind.DECODE:
+                yield from split_grow(event) if event.kind == Kind.GROW else (event,)
+            elif np.count_nonzero(chosen := decode_columns(event)[0] == request):
+                event.digests = event.digests if with_digests else np.zeros(event.stop, np.uint64)
+                yield from split_decode(event, self.is_ring(event.pool), chosen)

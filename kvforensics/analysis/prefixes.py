@@ -1,35 +1,51 @@
 """Who else had the text that was exposed. Equal context ids mean equal text from the first token on."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from kvforensics.analysis.earlier import Earlier
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
-from kvforensics.events.model import FIRST_DIGEST, UNKNOWN, Kind, decode_columns
+from kvforensics.events.model import FIRST_DIGEST, UNKNOWN, Event, Kind, decode_columns
 from kvforensics.events.runs import Array, covers, grown, to_runs, union
 
+_WITH_IDS = (Kind.TOKENS, Kind.DECODE, Kind.COLUMN, Kind.CARRIED)
+_SKIMMED_AT_MOST = 256  # requests; for more, one pass over everything is quicker
 
-def _context_ids(part: Part) -> Iterator[tuple[Array, Array, Array]]:
+
+def _events(part: Part, among: Collection[int] | None) -> Iterator[Event]:
+    """All that give ids, or at least those of some requests."""
+    if among is None or len(among) > _SKIMMED_AT_MOST:
+        yield from part.events()
+        return
+    for request in (each - part.offset for each in sorted(among) if each - part.offset in part.results.requests):
+        first, last = part.span(request)
+        carried = part.results.requests[request].carried
+        kinds, span = (_WITH_IDS, (1, part.segment.length)) if carried else (_WITH_IDS[:2], (first, last))
+        yield from part.near(request, kinds, span, with_digests=True)
+
+
+def _context_ids(parts: Sequence[Part], among: Collection[int] | None) -> Iterator[tuple[Array, Array, Array]]:
     """Columns of request, position and id."""
-    earlier = Earlier()
-    for event in part.segment.events():
-        if left := earlier.feed(event):
-            yield left.writer + part.offset, left.position, left.context
-        elif event.kind == Kind.TOKENS and (size := len(event.digests)):
-            yield np.full(size, event.request + part.offset), event.at + np.arange(size), event.digests
-        elif event.kind == Kind.DECODE:
-            requests, positions = decode_columns(event)[:2]
-            yield requests + part.offset, positions, event.digests
+    for part in parts:
+        earlier = Earlier()
+        for event in _events(part, among):
+            if left := earlier.feed(event):
+                yield left.writer + part.offset, left.position, left.context
+            elif event.kind == Kind.TOKENS and (size := len(event.digests)):
+                yield np.full(size, event.request + part.offset), event.at + np.arange(size), event.digests
+            elif event.kind == Kind.DECODE:
+                requests, positions = decode_columns(event)[:2]
+                yield requests + part.offset, positions, event.digests
 
 
 def _ids_of(parts: Sequence[Part], lengths: dict[int, int]) -> dict[int, Array]:
     ids = {request: np.full(length, UNKNOWN, np.uint64) for request, length in lengths.items()}
     wanted = np.zeros(sum(len(part.results.requests) for part in parts) + 1, np.bool_)
     wanted[list(ids)] = True
-    for requests, positions, values in (columns for part in parts for columns in _context_ids(part)):
+    for requests, positions, values in _context_ids(parts, lengths):
         for request in np.unique(requests[wanted[requests]]).tolist():
             its = requests == request
             ids[request] = grown(ids[request], int(positions[its].max()) + 1, UNKNOWN)
@@ -38,13 +54,15 @@ def _ids_of(parts: Sequence[Part], lengths: dict[int, int]) -> dict[int, Array]:
 
 
 class Prefixes:
-    def __init__(self, parts: Sequence[Part], ranks: Ranks, lengths: dict[int, int]) -> None:
-        """`lengths` says, by writer, how many of its first tokens matter."""
+    def __init__(
+        self, parts: Sequence[Part], ranks: Ranks, lengths: dict[int, int], among: Collection[int] | None
+    ) -> None:
+        """`lengths` says, by writer, how many of its first tokens matter. Holders outside `among` may be missed."""
         self._ids = {writer: ids[: lengths[writer]] for writer, ids in _ids_of(parts, lengths).items()}
         # Each id is numbered by where it first occurs, so that a request's matches are a few runs.
         self._sorted, self._numbers = np.unique(np.concatenate(list(self._ids.values())), return_index=True)
         matches: dict[int, list[Array]] = defaultdict(list)
-        for requests, _, values in (columns for part in parts for columns in _context_ids(part)):
+        for requests, _, values in _context_ids(parts, among):
             numbers = self._numbered(values)
             for request in np.unique(requests[numbers >= 0]).tolist():
                 matches[ranks.lead(request)].append(to_runs(numbers[(numbers >= 0) & (requests == request)]))

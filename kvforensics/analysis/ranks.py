@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from kvforensics.analysis.part import Part
+from kvforensics.events.model import Record
 from kvforensics.events.runs import count, union, without
-
-Record = dict[str, Any]
 
 _WORST_FIRST = ("leak", "corrupt", "inconclusive", "clean", "no reads")
 
@@ -84,6 +83,10 @@ class Ranks:
     def of(self, number: int) -> list[int]:
         """The request's numbers on all ranks."""
         return [each for each, lead in self._leads.items() if lead == self.lead(number)] or [number]
+
+    def of_all(self, leads: Iterable[int]) -> list[int]:
+        wanted = set(leads)
+        return sorted(wanted.union(each for each, lead in self._leads.items() if lead in wanted))
 
     def pool(self, name: str | None) -> Hashable:
         """The same for a pool's parts on all ranks."""

@@ -14,8 +14,9 @@ import pandas as pd
 from kvforensics.analysis import reach, scope_story
 from kvforensics.analysis.attribution import spellings
 from kvforensics.analysis.trigger import trigger
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
 from kvforensics.errors import BadInput
+from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
 from kvforensics.gateway import values
 from kvforensics.gateway.log import read_log, refuse_unreadable, require

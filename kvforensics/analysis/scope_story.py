@@ -7,7 +7,8 @@ import pandas as pd
 from kvforensics.analysis import display
 from kvforensics.analysis.reach import OUT_OF_REACH, RECENT
 from kvforensics.analysis.trigger import sentences
-from kvforensics.analysis.wording import Record, counted, printable
+from kvforensics.analysis.wording import counted, printable
+from kvforensics.events.model import Record
 
 _MAX_ROWS = 20
 _Block = str | tuple[str, str] | pd.DataFrame  # a line, a heading with its label, or a table

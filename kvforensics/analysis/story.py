@@ -1,7 +1,7 @@
 """A summary as text for the terminal."""
 
 from kvforensics.analysis import wording
-from kvforensics.analysis.wording import Record
+from kvforensics.events.model import Record
 
 MAX_FINDINGS = 20
 MAX_WITNESS_LINES = 12

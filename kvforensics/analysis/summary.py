@@ -1,8 +1,9 @@
 """The results as plain data. This is `analyze --json`; tables, story and report all render it."""
 
+import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.check.results import FOREIGN, Finding, Hazard, RequestResult, Witness, judgement, verdict
 from kvforensics.events.gpus import SHARED_GPU, UNCORRECTED_ECC
-from kvforensics.events.model import Kind
+from kvforensics.events.model import Kind, Record
 from kvforensics.events.runs import count, union
 
 SCHEMA = 1
@@ -21,7 +22,6 @@ NO_ENGINE = (
     "without -I, -E or -S"
 )
 
-Record = dict[str, Any]
 _BY_SENDER = ("rejected", "computed", "sent")
 _BY_TRANSFER = {"copied": "received", "filled": "short", "wrote": "received"}
 
@@ -203,7 +203,33 @@ def _pools(part: Part) -> list[Record]:
     ]
 
 
-def summarize(parts: Sequence[Part], ranks: Ranks, all_requests: list[Record], gpus: list[devices.Device]) -> Record:
+def judged(findings: list[Record], gaps: list[Record], requests: list[Record]) -> tuple[str, Record]:
+    """The verdict, and what of `coverage` follows from these."""
+    unverified, reads = [each for each in requests if each["unverified"]], sum(each["reads"] for each in requests)
+    return verdict({each["kind"] for each in findings}, observed=bool(reads and not gaps and not unverified)), {
+        "requests": len(requests),
+        "gaps": gaps,
+        "reads": reads,
+        "unverified": [
+            {"request": each["request"], "tenant": each["tenant"], "positions": each["unverified"]}
+            for each in unverified
+        ],
+        "cut_short": [each["request"] for each in requests if each["status"] == "cut short"],
+    }
+
+
+def _nodes(parts: Sequence[Part]) -> dict[str, str]:
+    """By pool, its capture's folder below what all have in common. Nothing, if there is only one folder."""
+    folders = {name: part.folder(pool).absolute() for part in parts for pool, name in part.pool_names.items()}
+    if len(set(folders.values())) < 2:
+        return {}
+    common = Path(os.path.commonpath([each.parent for each in folders.values()]))
+    return {name: folder.relative_to(common).as_posix() for name, folder in folders.items()}
+
+
+def summarize(
+    parts: Sequence[Part], ranks: Ranks, all_requests: list[Record], gpus: list[devices.Device], unread: list[str]
+) -> Record:
     describers = [_Describer(part, ranks) for part in parts]
     findings = [finding for describer in describers for finding in describer.findings()]
     # Within a part the order is causal. Between parts there are only clocks.
@@ -216,26 +242,19 @@ def summarize(parts: Sequence[Part], ranks: Ranks, all_requests: list[Record], g
     ecc_errors = [each for each in hazards.values() if each["kind"] == UNCORRECTED_ECC]
     for finding in findings:
         finding["ecc_error"] = devices.ecc_error(finding, ecc_errors)
-    gaps = [gap for describer in describers for gap in describer.gaps()] + list(map(_undated_gap, ranks.missing()))
-    pools = [pool for part in parts for pool in _pools(part)]
-    unverified = [request for request in all_requests if request["unverified"]]
-    reads = sum(request["reads"] for request in all_requests)
+    gaps = [gap for describer in describers for gap in describer.gaps()]
+    gaps += map(_undated_gap, [*ranks.missing(), *unread])
+    pools, nodes = [pool for part in parts for pool in _pools(part)], _nodes(parts)
+    for each in (*findings, *pools):
+        each["node"] = nodes.get(each["pool"])
+    word, coverage = judged(findings, gaps, all_requests)
     return {
         "schema": SCHEMA,
-        "verdict": verdict(
-            {finding["kind"] for finding in findings}, observed=bool(reads and not gaps and not unverified)
-        ),
+        "verdict": word,
         "findings": [{"id": f"F{index}", **finding} for index, finding in enumerate(findings, 1)],
         "hazards": list(hazards.values()),
         "coverage": {
-            "requests": len(all_requests),
-            "gaps": gaps,
-            "reads": reads,
-            "unverified": [
-                {"request": each["request"], "tenant": each["tenant"], "positions": each["unverified"]}
-                for each in unverified
-            ],
-            "cut_short": [each["request"] for each in all_requests if each["status"] == "cut short"],
+            **coverage,
             "witnesses": [
                 name for name in ("tables", "claims", "bytes") if any(name in pool["witnesses"] for pool in pools)
             ],

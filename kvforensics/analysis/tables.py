@@ -10,6 +10,7 @@ from kvforensics.events.model import NO_NUMBERS, Event, Kind
 from kvforensics.events.runs import Array, expand, grown
 
 NO_SLOT = -1
+TABLES_AND_READS = (Kind.TABLE, Kind.READ, Kind.DECODE)
 
 
 class Table:
@@ -31,7 +32,7 @@ def block_table(part: Part, request: int, step: int | None) -> pd.DataFrame:
     tables: dict[int, Table] = {}
     latest: dict[int, tuple[int, list[Event]]] = {}  # by pool: the request's last step there, and its events
     reads = 0
-    for event in part.plain_events(request):
+    for event in part.near(request, TABLES_AND_READS):
         if event.request != request or event.kind not in (Kind.TABLE, Kind.READ):
             continue
         # Where events carry no step, each read is one.

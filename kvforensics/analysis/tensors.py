@@ -12,7 +12,7 @@ from kvforensics.events.runs import Array, expand
 
 
 def stored(part: Part) -> Iterator[dict[str, Any]]:
-    for event in part.segment.events():
+    for event in part.segment.skim([Kind.TENSOR], 1, part.segment.length, ["runs"]):
         if event.kind == Kind.TENSOR:
             info = part.results.pools[event.pool].info
             when = {"event": event.seq, "time": event.time, "step": event.step}
@@ -23,7 +23,7 @@ def stored(part: Part) -> Iterator[dict[str, Any]]:
 def kv(part: Part, pool: int, slots: Array, step: int | None) -> Array:
     info = part.results.pools[pool].info
     holders = np.zeros(len(slots), np.int64)
-    for event in part.segment.events():
+    for event in part.segment.skim([Kind.TENSOR], 1, part.segment.length, ["runs"]):
         if event.kind == Kind.TENSOR and event.pool == pool and (step is None or event.step <= step):
             holders[np.isin(slots, expand(event.runs))] = event.seq
     if not holders.all() or "dtype" not in info:

@@ -31,8 +31,17 @@ _PLACE = [("pool", np.int32), ("seq", np.int64), ("time", np.float64), ("low", n
 TRANSFER = np.dtype(
     [("origin", _PLACE), ("target", _PLACE), ("request", "i4"), ("filled", "i4"), ("wanted", "i4"), ("late", "?")]
 )
-_Place = tuple[int, int, float, int, int]
-_NOWHERE: _Place = (0, 0, 0.0, 0, 0)
+
+
+class Place(NamedTuple):
+    pool: int
+    seq: int
+    time: float
+    low: int
+    high: int
+
+
+NOWHERE = Place(0, 0, 0.0, 0, 0)
 
 
 class Trace(NamedTuple):
@@ -40,8 +49,8 @@ class Trace(NamedTuple):
     transfers: Array
 
 
-def _place(pool: int, event: Event, runs: Array) -> _Place:
-    return pool, event.seq, event.time, runs.item(0), runs.item(1)
+def _place(pool: int, event: Event, runs: Array) -> Place:
+    return Place(pool, event.seq, event.time, runs.item(0), runs.item(1))
 
 
 class Tracer(Checker):
@@ -50,8 +59,8 @@ class Tracer(Checker):
     def __init__(self) -> None:
         super().__init__()
         self._trails: dict[int, TrailWriter] = {}
-        self._sent: dict[str, _Place] = {}
-        self._transfers: list[tuple[_Place, _Place, int, int, int, bool]] = []
+        self.sent: dict[str, Place] = {}
+        self._transfers: list[tuple[Place, Place, int, int, int, bool]] = []
         self._around: dict[int, Callable[[Event], None]] = {
             Kind.FINGERPRINT: self._fingerprint,
             Kind.TRANSFER_END: self._transfer_end,
@@ -158,7 +167,7 @@ class Tracer(Checker):
 
     def _send(self, event: Event) -> None:
         if len(event.runs) and not event.at:
-            self._sent[event.info["transfer"]] = _place(event.pool, event, event.runs)
+            self.sent[event.info["transfer"]] = _place(event.pool, event, event.runs)
 
     def _receive(self, event: Event) -> None:
         if not len(event.runs):
@@ -167,7 +176,7 @@ class Tracer(Checker):
         self._look(event, COPIED, slots[pool.how[slots] != UNFILLED])
         wanted = min(len(slots), event.stop - event.at)
         filled = self.state.results.short_receipts.get(event.seq, wanted)
-        ends = self._sent.get(event.info["transfer"], _NOWHERE), _place(event.pool, event, event.runs)
+        ends = self.sent.get(event.info["transfer"], NOWHERE), _place(event.pool, event, event.runs)
         self._transfers.append((*ends, event.request, filled, wanted, False))
 
     def _transfer_end(self, event: Event) -> None:
@@ -188,5 +197,5 @@ class Tracer(Checker):
         self._look(event, RESTAMPED, changed[~landed])
         for transfer, start in self.state.parcels.abandoned.items():
             if start.pool == event.pool and len(late := changed[landed & (pool.copied_for[changed] == start.request)]):
-                ends = self._sent.get(transfer, _NOWHERE), _place(event.pool, event, to_runs(late))
+                ends = self.sent.get(transfer, NOWHERE), _place(event.pool, event, to_runs(late))
                 self._transfers.append((*ends, start.request, len(late), len(late), True))

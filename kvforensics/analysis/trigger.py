@@ -9,7 +9,8 @@ import pandas as pd
 from kvforensics.analysis import display
 from kvforensics.analysis.cases import AFFECTED, LEFT_OUT, cases
 from kvforensics.analysis.conditions import Condition, Sizes, conditions, named_sizes
-from kvforensics.analysis.wording import Record, counted, printable
+from kvforensics.analysis.wording import counted, printable
+from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
 
 if TYPE_CHECKING:

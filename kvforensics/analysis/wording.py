@@ -3,11 +3,9 @@
 import unicodedata
 from collections import Counter
 from datetime import datetime, timezone
-from typing import Any
 
 from kvforensics.events.gpus import NOT_RECORDED
-
-Record = dict[str, Any]
+from kvforensics.events.model import Record
 
 _CAUSES = {
     "stale-pointer": (
@@ -139,7 +137,8 @@ def title(finding: Record) -> str:
 
 def pools(finding: Record) -> str:
     more = len(finding["pools"]) - 1
-    return printable(finding["pool"]) + (f" and {counted(more, 'more rank')}" if more else "")
+    node = f" on {printable(finding['node'])}" if (finding["node"] or "") not in finding["pool"] else ""
+    return printable(finding["pool"]) + node + (f" and {counted(more, 'more rank')}" if more else "")
 
 
 def advice(finding: Record) -> str:

@@ -8,14 +8,11 @@ from pathlib import Path
 
 from kvforensics.analysis import destination
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.wording import Record
+from kvforensics.analysis.summary import judged
 from kvforensics.audit.asks import id_in
-from kvforensics.check.results import verdict
 from kvforensics.errors import BadInput
+from kvforensics.events.model import Record
 from kvforensics.store import folder, window
-from kvforensics.store.opening import Vanished
-
-_TRIES = 3
 
 
 def _key(record: Record) -> str:
@@ -41,14 +38,8 @@ class Evidence:
             self._since = {each: window.began(folder.segments(each)[-1]) for each in folders}
 
     def _open(self) -> Capture:
-        for tries_left in reversed(range(_TRIES)):
-            try:
-                files = [file for each in self._folders for file in folder.segments(each) if file not in self._passed]
-                return Capture(*files, trace=False)
-            except Vanished:  # a flight recorder made room
-                if not tries_left:
-                    raise
-        raise AssertionError
+        files = [file for each in self._folders for file in folder.segments(each) if file not in self._passed]
+        return Capture(*files, trace=False, jobs=1)
 
     def look(self) -> Capture:
         """While it is being written. Only its findings count."""
@@ -88,26 +79,16 @@ class Evidence:
 
         narrowed, summary = copy.copy(capture), capture._summary
         requests = narrowed._requests = new(capture._requests)
-        unverified, findings = [each for each in requests if each["unverified"]], new(summary["findings"])
+        findings = new(summary["findings"])
         # An old gap still counts if it reaches a new request.
         gaps = summary["coverage"]["gaps"]
         gaps = gaps if any(each["verdict"] == "inconclusive" for each in requests) else new(gaps)
-        coverage = summary["coverage"] | {
-            "requests": len(requests),
-            "reads": sum(each["reads"] for each in requests),
-            "gaps": gaps,
-            "unverified": [
-                {"request": each["request"], "tenant": each["tenant"], "positions": each["unverified"]}
-                for each in unverified
-            ],
-            "cut_short": [each["request"] for each in requests if each["status"] == "cut short"],
-        }
-        observed = bool(coverage["reads"] and not gaps and not unverified)
+        verdict, coverage = judged(findings, gaps, requests)
         narrowed._summary = summary | {
-            "verdict": verdict({each["kind"] for each in findings}, observed),
+            "verdict": verdict,
             "findings": findings,
             "hazards": new(summary["hazards"]),
-            "coverage": coverage,
+            "coverage": summary["coverage"] | coverage,
         }
         return narrowed
 

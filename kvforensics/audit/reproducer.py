@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import kvforensics
 from kvforensics.analysis import story, wording
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
 from kvforensics.audit.asks import MAX_AT_ONCE, TENANT_PATTERN, TENANTS, Ask, Play, Reply, id_in, tenant_of
 from kvforensics.audit.limits import LONGEST_PROMPT
 from kvforensics.errors import BadInput
+from kvforensics.events.model import Record
 from kvforensics.report import document as doc
 from kvforensics.report import to_markdown
 from kvforensics.report.output import write_private

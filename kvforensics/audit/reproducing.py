@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from kvforensics.analysis.wording import Record, counted, title
+from kvforensics.analysis.wording import counted, title
 from kvforensics.audit import reproducer, shrinking
 from kvforensics.audit.asks import Names, Play, Reply, asks_of
 from kvforensics.audit.driver import Driver
@@ -15,6 +15,7 @@ from kvforensics.audit.reproducer import Setting
 from kvforensics.audit.shrinking import Failure
 from kvforensics.audit.sitting import Sitting, sit
 from kvforensics.errors import BadInput, warn
+from kvforensics.events.model import Record
 
 
 class Lead(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
 from kvforensics.audit import lives, scenarios, sheet
 from kvforensics.audit.asks import SERVED, TENANTS, TIMED_OUT, tenant_of
 from kvforensics.audit.exploring import Course
@@ -15,6 +15,7 @@ from kvforensics.audit.prompts import Speller
 from kvforensics.audit.reproducer import Setting
 from kvforensics.audit.survey import Survey
 from kvforensics.check.results import verdict
+from kvforensics.events.model import Record
 
 SCHEMA = 1
 REACHED, NOT_REACHED, SKIPPED, IMPOSSIBLE = "reached", "not reached", "skipped", "not applicable"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from kvforensics.analysis import wording
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
 from kvforensics.audit import plays
 from kvforensics.audit.asks import Reply
 from kvforensics.audit.limits import Limits
@@ -15,6 +15,7 @@ from kvforensics.audit.reproducer import Setting
 from kvforensics.audit.survey import Survey
 from kvforensics.doctor import sglang, vllm
 from kvforensics.errors import BadInput
+from kvforensics.events.model import Record
 
 YES, NO, PARTLY, UNMEASURED, NOT_OFFERED = "yes", "no", "partly", "not measured", "not offered"
 _BY_ABSENCE = {"freed": YES, "shared": NO, "shared-writable": NO, "side-channel": NO, "salts": YES}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kvforensics.analysis import mechanisms
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
 from kvforensics.audit.asks import SERVED, TENANTS, Ask, Names, Piece, Play, Reply, asks_of, id_in, tenant_of
 from kvforensics.audit.driver import Driver, Stopped
 from kvforensics.audit.evidence import Evidence
@@ -17,6 +17,7 @@ from kvforensics.audit.limits import Limits
 from kvforensics.audit.survey import attribute
 from kvforensics.check.results import FOREIGN, TAINTED
 from kvforensics.errors import warn
+from kvforensics.events.model import Record
 
 _RECENT_ROUNDS = (1, 3, 8)
 _SETTLE_SECONDS = 4.0

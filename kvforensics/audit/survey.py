@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.wording import Record
 from kvforensics.audit import lives
 from kvforensics.audit.asks import SERVED, TENANTS, Reply, id_in, serial, tenant_of
 from kvforensics.audit.lives import Cycle, Tally
+from kvforensics.events.model import Record
 
 
 class PoolSeen(NamedTuple):

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import kvforensics
 from kvforensics.analysis import mechanisms, story, wording
-from kvforensics.analysis.wording import Record, counted, printable
+from kvforensics.analysis.wording import counted, printable
 from kvforensics.audit import reproducer
 from kvforensics.audit.reproducer import Setting
 from kvforensics.audit.results import IMPOSSIBLE, NOT_REACHED, REACHED, unreached
 from kvforensics.audit.shrinking import gravest
+from kvforensics.events.model import Record
 from kvforensics.report import checks, to_markdown
 from kvforensics.report import document as doc
 from kvforensics.report.checks import Check

@@ -1,7 +1,7 @@
 """The checker's entry point, and the life cycle of pools, requests and sources."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from kvforensics.check import claims, decode, fingerprints, reads, restore, transfers, writes
 from kvforensics.check.pool import Pool
@@ -9,7 +9,7 @@ from kvforensics.check.results import Gap, PoolResult, RequestResult, Results
 from kvforensics.check.sequences import Sequence
 from kvforensics.check.state import State
 from kvforensics.events.model import GOES_ON, MAX_SLOTS, SKIPPED_TENSORS, UNKNOWN, Event, Kind
-from kvforensics.events.runs import NO_RUNS, count, grown
+from kvforensics.events.runs import NO_RUNS, count
 
 CUT_SHORT = "cut short"
 GOES_ON_ELSEWHERE = "the recording went on in segments that are not here: they were rotated away, or left out"
@@ -23,18 +23,23 @@ class Checker:
 
     def __init__(self, compiled: bool = True) -> None:
         """Loading the compiled loops holds it up once, for up to some seconds."""
-        self.state, self._compiled = State(), compiled
+        self.state = State()
+        self._until_compiled = COMPILED_FROM if compiled else 0  # events
 
     def feed(self, event: Event) -> None:
-        if event.seq == COMPILED_FROM and self._compiled:
+        self._until_compiled -= 1
+        if not self._until_compiled:
             self._load_kernels()
         if event.time > self.state.results.last_time and event.kind not in _NOT_THE_ENGINES:
             self.state.results.last_time = event.time
         if event.kind == _DECODE:
             for plain in decode.decode(self.state, event):
                 _HANDLERS[plain.kind](self.state, plain)
+                self.state.results.requests[plain.request].last_event = event.seq
         else:
             _HANDLERS[event.kind](self.state, event)
+            if event.request:
+                self.state.results.requests[event.request].last_event = event.seq
 
     def _load_kernels(self) -> None:
         # Numba refuses a numpy that is newer than it. The results are the same without it.
@@ -47,9 +52,9 @@ class Checker:
         self.state.settle()
         return self.state.results
 
-    def cut_off(self, why: str, seq: int) -> None:
+    def cut_off(self, why: str, seq: int, sources: Collection[int] | None = None) -> None:
         """The events stop here although the sources did not."""
-        _cut_short(self.state, source=None)
+        _cut_short(self.state, sources)
         self.state.results.gaps.append(Gap(why, seq, 0, NO_RUNS))
 
 
@@ -58,7 +63,7 @@ def _pool(state: State, event: Event) -> None:
         raise ValueError("a pool of an impossible size")
     state.results.pools[event.pool] = PoolResult(event.info, event.source, low=event.info["slots"])
     pool = state.pools[event.pool] = Pool(event.pool, state.results.pools[event.pool])
-    pool.make_room(len(state.results.requests))
+    pool.make_room(state.highest_request)
     if event.info.get("warm"):
         pool.context[:] = pool.shelved[:] = UNKNOWN
         claims.forget_all(state, pool, event.seq)
@@ -68,17 +73,13 @@ def _pool(state: State, event: Event) -> None:
 
 def _request(state: State, event: Event) -> None:
     number = event.request
-    if number != len(state.results.requests) + 1:
+    if number != len(state.results.requests) + 1 and not state.numbered_with_others:
         raise ValueError("requests out of order")
-    result = state.results.requests[number] = RequestResult(event.info, event.source, event.time, event.stop)
+    result = RequestResult(event.info, event.source, event.time, event.stop, first_event=event.seq)
+    state.declare(number, result)
     result.in_gap = bool(event.info.get("after_gap"))
     state.sequences[number] = Sequence(number, result, known_since=0 if result.in_gap else event.seq)
     result.in_gap |= event.source in state.partly_observed
-    state.lengths, state.unsettled = grown(state.lengths, number + 1), grown(state.unsettled, number + 1)
-    state.dirty_step, state.receivers = grown(state.dirty_step, number + 1, -1), grown(state.receivers, number + 1)
-    state.receivers[number] = number
-    for pool in state.pools.values():
-        pool.make_room(number)
 
 
 def _end(state: State, event: Event) -> None:
@@ -108,15 +109,15 @@ def _gap(state: State, event: Event) -> None:
             sequence.result.in_gap = True
 
 
-def _cut_short(state: State, source: int | None) -> None:
+def _cut_short(state: State, sources: Collection[int] | None = None) -> None:
     for sequence in state.sequences.values():
-        if sequence.result.status == "open" and source in (None, sequence.result.source):
+        if sequence.result.status == "open" and (sources is None or sequence.result.source in sources):
             sequence.result.status, sequence.result.in_gap = CUT_SHORT, True
 
 
 def _close(state: State, event: Event) -> None:
     if "why" in event.info:
-        _cut_short(state, event.source)
+        _cut_short(state, [event.source])
         state.results.gaps.append(Gap(event.info["why"], event.seq, 0, NO_RUNS))
     state.settle()
     state.closed_sources.add(event.source)
@@ -127,7 +128,7 @@ def _close(state: State, event: Event) -> None:
 
 def _boundary(state: State, event: Event) -> None:
     if event.ref == GOES_ON:
-        _cut_short(state, source=None)
+        _cut_short(state)
         state.results.gaps.append(Gap(GOES_ON_ELSEWHERE, event.seq, 0, NO_RUNS))
     else:
         state.results.until = max(state.results.until, event.time)

@@ -48,17 +48,25 @@ def remember(pool: Pool, slots: Array) -> None:
             pool.former_count -= max(len(pool.former_stamps.popleft().context), 64)
 
 
-def _identify(state: State, seen: Array) -> Stamps:
-    """The latest known write with each fingerprint."""
-    candidates = []
+def writes_with(state: State, seen: Array) -> Stamps:
+    """The known writes that have any of these fingerprints."""
+    candidates = [Stamps.none(0)]
     for pool in state.pools.values():
         if pool.former_stamps:
-            former = Stamps(*(np.concatenate(column) for column in zip(*pool.former_stamps, strict=True)))
-            candidates.append(Stamps(*(column[np.isin(former.fingerprint, seen)] for column in former)))
+            former = Stamps.joined(pool.former_stamps)
+            matches = np.isin(former.fingerprint, seen)
+            candidates.append(Stamps(*(column[matches] for column in former)))
         present = np.flatnonzero(np.isin(pool.fingerprint, seen))
         candidates.append(pool.stamps(present[pool.context[present] >= FIRST_DIGEST]))
-    known = Stamps(*(np.concatenate(column) for column in zip(*candidates, strict=True)))
-    found = Stamps(*(np.zeros(len(seen), column.dtype) for column in known))
+    return Stamps.joined(candidates)
+
+
+def _identify(state: State, seen: Array, seq: int) -> Stamps:
+    """The latest known write with each fingerprint."""
+    known, found = (
+        Stamps.joined([*state.written_elsewhere(seq, seen), writes_with(state, seen)]),
+        Stamps.none(len(seen)),
+    )
     found.context[:] = CORRUPT
     if len(known.context):
         order = np.lexsort((known.taint != 0, known.computed, known.fingerprint))
@@ -76,7 +84,7 @@ def _changed(state: State, pool: Pool, event: Event, slots: Array, seen: Array) 
     # The first look at a copy's destination shows what the copy really brought.
     copied = np.isin(pool.how[slots], (RIGHT_COPY, WRONG_COPY, BY_CACHE))
     by_copy = copied & (pool.landed[slots] > pool.fingerprinted[slots])
-    stamps = _identify(state, seen)
+    stamps = _identify(state, seen, event.seq)
     pool.restamp(slots, stamps._replace(writer=state.receivers[stamps.writer]))
     pool.how[slots] = np.where(by_copy, WRONG_COPY, UNSEEN)
     late = _land_late(state, pool, slots, event.seq)

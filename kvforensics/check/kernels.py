@@ -9,12 +9,21 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core import event as numba_event
 
 from kvforensics.check.pool import BY_OWNER, PRESUMED, UNFILLED
 from kvforensics.events.model import FIRST_DIGEST
 from kvforensics.events.runs import Array
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
+
+_compiling = numba_event.TimingListener()
+numba_event.register("numba:compiler_lock", _compiling)
+
+
+def compiling_seconds() -> float:
+    """So far, with loading what was compiled before."""
+    return float(_compiling.duration) if _compiling.done else 0.0
 
 
 def _compiled(**options: Any) -> Callable[[Loop], Loop]:

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from kvforensics.check.pool import Stamps
 from kvforensics.events.model import Event
 
@@ -24,7 +22,7 @@ class Parcel:
     receipts: int = 0
 
     def stamps(self) -> Stamps:
-        return Stamps(*(np.concatenate(column) for column in zip(*self.pieces, strict=True)))
+        return Stamps.joined(self.pieces)
 
 
 class Parcels:

@@ -1,6 +1,7 @@
 """Shadow memory: what we know of each slot of a pool."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,14 @@ class Stamps(NamedTuple):
     computed: Array
     taint: Array
     fingerprint: Array
+
+    @classmethod
+    def none(cls, size: int) -> "Stamps":
+        return cls(*(np.zeros(size, each) for each in (np.uint64, np.int32, np.int32, np.int64, np.int32, np.uint64)))
+
+    @classmethod
+    def joined(cls, pieces: "Iterable[Stamps]") -> "Stamps":
+        return cls(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
 class Pool:

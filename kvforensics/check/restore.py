@@ -13,7 +13,6 @@ from kvforensics.events.model import FIRST_DIGEST, MAX_POSITION, NO_FINGERPRINT,
 from kvforensics.events.runs import NO_RUNS, Array, count, expand, single
 
 NOT_WRITTEN = "what came just before could not be written, as the disk was full or failed"
-_STAMP_TYPES = (np.uint64, np.int32, np.int32, np.int64, np.int32, np.uint64)
 _REMEMBERED_AT_ONCE = 1 << 14
 
 
@@ -34,7 +33,7 @@ def origin(state: State, event: Event) -> None:
 
 
 def _requests(state: State, numbers: Array) -> Array:
-    if numbers.min(initial=0) < -1 or numbers.max(initial=0) > len(state.results.requests):
+    if numbers.min(initial=0) < -1 or numbers.max(initial=0) > state.highest_request:
         raise IndexError("an unknown request")
     return numbers
 
@@ -78,7 +77,7 @@ def parcel(state: State, event: Event) -> None:
     """Its columns follow. A sender's own record of the same transfer comes first."""
     if event.stop > MAX_POSITION:
         raise IndexError("a position past the limit")
-    info, state.unpacking = event.info, Stamps(*(np.zeros(event.stop, dtype) for dtype in _STAMP_TYPES))
+    info, state.unpacking = event.info, Stamps.none(event.stop)
     if info["transfer"] not in state.parcels.waiting:
         sent = Parcel(event.request, info.get("position", 0), [state.unpacking], event.stop, state.past[event.at])
         sent.complete, sent.receipts = bool(event.ref), info.get("receipts", 0)

@@ -82,7 +82,7 @@ class Gap(NamedTuple):
     slots: Array
 
 
-@dataclass
+@dataclass(slots=True)
 class RequestResult:
     info: dict[str, Any]
     source: int
@@ -92,6 +92,8 @@ class RequestResult:
     status: str = "open"
     length: int = 0
     reads: int = 0
+    first_event: int = 0
+    last_event: int = 0
     in_gap: bool = False
     rejected: int = 0  # the event at which the engine refused it
     sender: int = 0  # the same request, as the engine that sent its KV knew it

@@ -1,17 +1,18 @@
 """All that the checker remembers between events."""
 
 import itertools
+from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
 
 from kvforensics.check.parcels import Parcel, Parcels
 from kvforensics.check.pool import Pool, Stamps
-from kvforensics.check.results import Hazard, Origin, Results
+from kvforensics.check.results import Hazard, Origin, RequestResult, Results
 from kvforensics.check.sequences import Read, Sequence
 from kvforensics.events.model import FIRST_DIGEST, TOKENS_REPEATED, UNKNOWN, Event
 from kvforensics.events.retention import Retention
-from kvforensics.events.runs import NO_RUNS, Array, to_runs, union
+from kvforensics.events.runs import NO_RUNS, Array, grown, to_runs, union
 
 _MAX_UNSETTLED = 2048
 
@@ -30,6 +31,9 @@ class State:
         self.partly_observed: set[int] = set()  # sources with a gap that lasts
         self.standing_gaps: dict[int, dict[str, bool]] = {}  # by source: why, and whether it lasts
         self.closed_sources: set[int] = set()
+        # Where each node of a fleet has a checker of its own, its requests have the fleet's numbers.
+        self.numbered_with_others, self.highest_request = False, 0
+        self.written_elsewhere: Callable[[int, Array], list[Stamps]] = lambda seq, fingerprints: []
         # What the events of a checkpoint, or of another collector's parcel, point to.
         self.past = [0]
         self.carried_origins: dict[int, int] = {}
@@ -40,6 +44,14 @@ class State:
         self.unsettled: Array = np.zeros(0, np.bool_)
         self.dirty_step: Array = np.zeros(0, np.int64)  # the last step in which it read wrong or tainted KV
         self._decodes: list[tuple[Event, Array, Array]] = []
+
+    def declare(self, number: int, result: RequestResult) -> None:
+        self.results.requests[number], self.highest_request = result, max(number, self.highest_request)
+        self.lengths, self.unsettled = grown(self.lengths, number + 1), grown(self.unsettled, number + 1)
+        self.dirty_step, self.receivers = grown(self.dirty_step, number + 1, -1), grown(self.receivers, number + 1)
+        self.receivers[number] = number
+        for pool in self.pools.values():
+            pool.make_room(number)
 
     def sequence(self, request: int) -> Sequence:
         """A request with its tokens and tables up to date."""
@@ -100,6 +112,7 @@ class State:
             holding.point(int(positions[first]), slots[entries])
             holding.last_read = Read(event.seq, event.step, int(firsts[last]), stop)
             sequence.note_reads(int(firsts[first]), stop, len(entries))
+            sequence.result.last_event = max(sequence.result.last_event, event.seq)
             if any_unknown and len(unknown := entries[contexts[entries] < FIRST_DIGEST]):
                 self.unverified(sequence.number, positions[unknown])
 

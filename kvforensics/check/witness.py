@@ -62,7 +62,8 @@ def add(state: State, finding: Finding, holding: Holding, positions: Array, slot
     if finding.cause in ("unfilled-page", "bad-transfer") and (
         sender := state.results.requests[holding.request].sender
     ):
-        note("rejected", state.results.requests[sender].rejected, holding.request, slots)
+        rejected = state.results.requests[sender].rejected
+        note("rejected", rejected * (rejected < holding.last_read.seq), holding.request, slots)
     if finding.cause == "stale-pointer" and finding.kind != TAINTED:
         note_history(holding, ("released",), slots)
         if not finding.left_by:

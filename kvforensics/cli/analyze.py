@@ -11,6 +11,7 @@ from kvforensics.cli import gate, opening
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     opening.add_arguments(parser)
+    opening.add_reading_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     gate.add_arguments(parser)
     parser.epilog = "Exit status: 0 clean, 1 leak or corrupt, 2 bad input, 3 inconclusive, 4 a fault in kvforensics."
@@ -24,10 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
     from kvforensics.report import checks
 
     forbidden = gate.forbidden(arguments)
-    capture = opening.capture(arguments)
+    capture = opening.capture(arguments, memo="keep")
     print(
-        json.dumps(capture.to_dict())
-        if arguments.json
-        else f"{capture}\n{next_step(arguments.paths, capture._options)}"
+        json.dumps(capture._summary) if arguments.json else f"{capture}\n{next_step(arguments.paths, capture._options)}"
     )
     return gate.conclude(arguments, "analyze", checks.of_capture(capture._summary), forbidden, capture)

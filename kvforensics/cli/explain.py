@@ -12,6 +12,7 @@ _STATUSES = {"clean": 0, "unverified": 3, "not-recorded": 3}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", help="the engine's id for it or, with --tenants, the gateway's")
     opening.add_arguments(parser)
+    opening.add_reading_arguments(parser)
     revealing.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the answer as JSON")
     parser.epilog = "Exit status: 0 clean, 1 it is in a finding, 2 bad input, 3 unverified or not recorded."
@@ -22,7 +23,7 @@ def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis.wording import printable
 
     source = revealing.asked(arguments)
-    capture = opening.capture(arguments)
+    capture = opening.capture(arguments, memo="recall")
     explanation = capture.explain(arguments.id)
     facts = explanation.to_dict()
     revealed, refused = [], {}

@@ -16,6 +16,7 @@ class _PrintBlankNotes(argparse.Action):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     opening.add_arguments(parser)
+    opening.add_reading_arguments(parser)
     add = parser.add_argument
     add("-o", "--output", required=True, type=Path, metavar="FILE", help="ending in .html or .md")
     add("--notes", type=Path, metavar="FILE", help="what only a person knows: contact, consequences, owners")

@@ -11,6 +11,7 @@ from kvforensics.errors import BadInput
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     opening.add_arguments(parser)
+    opening.add_reading_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the table as JSON")
     parser.add_argument("--export", metavar="TENANT", help="write this tenant's facts, naming no other, to -o")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="ending in .csv or .md")
@@ -21,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if (arguments.export is None) != (arguments.output is None):
         raise BadInput("give --export and -o together, as in: --export acme -o acme.md")
-    capture = opening.capture(arguments)
+    capture = opening.capture(arguments, memo="recall")
     if arguments.output:
         kvforensics.export_tenant(capture, arguments.export, arguments.output)
         print(f"Wrote {arguments.output}")

@@ -16,6 +16,8 @@ MAX_POSITION = 1 << 26
 BLANK, UNKNOWN, CORRUPT, FIRST_DIGEST = 0, 1, 2, 3
 NO_FINGERPRINT, ALL_ZERO = 0, 1
 
+Record = dict[str, Any]  # plain data, as JSON has it
+
 NO_NUMBERS: Array = np.empty(0, np.int64)
 NO_DIGESTS: Array = np.empty(0, np.uint64)
 

@@ -1,6 +1,9 @@
 """Counts and times, as logs and spreadsheets spell them."""
 
+import re
+import time
 import warnings
+from datetime import datetime
 from typing import Final
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -148,3 +151,10 @@ def _parsed(text: pd.Series) -> pd.Series:
                 moments = moments.fillna(pd.to_datetime(rest, format=spelling, utc=True, errors="coerce").astype(_UTC))
                 rest = rest[moments[rest.index].isna()]
     return moments
+
+
+def moment_or_ago(given: str | float | datetime) -> float:
+    """Also `10m`, for ten minutes ago."""
+    if isinstance(given, str) and (ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", given)):
+        return time.time() - float(ago[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[ago[2]]
+    return float(given) if isinstance(given, int | float) else moment(str(given), None)

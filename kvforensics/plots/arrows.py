@@ -63,7 +63,8 @@ def choose(panels: list[Panel], scene: Scene) -> tuple[list[Arrow], int]:
     in_view = {index for panel in panels for index in np.unique(panel.boxes["finding"])[:MAX_ARROWS].tolist()}
     involved = [number for index in in_view for number in scene.involved(scene.findings[index])]
     for part in dict.fromkeys(panel.pool.part for panel in panels):
-        transfers, own = part.trace.transfers, [panel for panel in panels if panel.pool.part is part]
+        own = [panel for panel in panels if panel.pool.part is part]
+        transfers = part.transfers(panel.pool.number for panel in own)
         (tails, sent), (heads, landed) = (_points(transfers[end], own, scene) for end in ("origin", "target"))
         faulty = transfers["late"] | (transfers["filled"] < transfers["wanted"])
         weights = 2 * np.isin(transfers["request"] + part.offset, involved) + faulty

@@ -10,9 +10,10 @@ from matplotlib.patches import Patch
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.context import RIGHT, UNVERIFIED, WRONG
 from kvforensics.analysis.wording import counted
+from kvforensics.events.model import Record
 from kvforensics.plots import marks
 from kvforensics.plots.palette import COLOURS
-from kvforensics.plots.scene import Record, Scene
+from kvforensics.plots.scene import Scene
 from kvforensics.plots.style import (
     FAINT,
     HEADING,

@@ -8,10 +8,11 @@ from ipympl.backend_nbagg import Canvas, FigureManager
 from matplotlib.backend_bases import MouseEvent
 
 from kvforensics.analysis import wording
+from kvforensics.events.model import Record
 from kvforensics.plots import framing
 from kvforensics.plots.panel import Panel
 from kvforensics.plots.pointer import describe
-from kvforensics.plots.scene import Record, Scene, Span
+from kvforensics.plots.scene import Scene, Span
 from kvforensics.plots.timeline import Timeline
 
 _HINT = "Point at a slot to name it. The wheel zooms; over an axis, along that axis alone. Click the strip to go there."

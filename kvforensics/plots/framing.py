@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
-from kvforensics.plots.scene import Pool, Record, Scene, Span
+from kvforensics.plots.scene import Pool, Scene, Span
 
 MAX_POOLS = 4
 _TOGETHER = 8  # so few findings are framed as one incident, if they are close
@@ -19,7 +20,7 @@ class View(NamedTuple):
 
 
 def _partners(pool: Pool, end: str, other: str) -> list[Pool]:
-    transfers = pool.part.trace.transfers
+    transfers = pool.part.transfers([pool.number])
     numbers = np.unique(transfers[other]["pool"][transfers[end]["pool"] == pool.number]).tolist()
     return [Pool(pool.part, number) for number in numbers if number not in (0, pool.number)]
 
@@ -62,7 +63,8 @@ def _around(runs: Array, pool: Pool) -> Span:
 
 
 def _sent_slots(scene: Scene, pool: Pool, finding: Record) -> Array:
-    transfers, offset = pool.part.trace.transfers, pool.part.offset
+    own = scene.pools[finding["pool"]]
+    transfers, offset = pool.part.transfers([own.number] * (own.part is pool.part)), pool.part.offset
     origins = transfers["origin"][np.isin(transfers["request"] + offset, scene.involved(finding))]
     origins = origins[origins["pool"] == pool.number]
     return np.column_stack([origins["low"], origins["high"]])

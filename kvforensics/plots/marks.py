@@ -10,8 +10,8 @@ from matplotlib.colors import to_rgba
 from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 
+from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
-from kvforensics.plots.scene import Record
 from kvforensics.plots.style import RED, SMALL, inches, label
 
 _SMALLEST = 0.055  # inches

@@ -8,9 +8,10 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.text import Annotation
 
+from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
 from kvforensics.plots import marks, texture
-from kvforensics.plots.scene import Pool, Record, Scene
+from kvforensics.plots.scene import Pool, Scene
 from kvforensics.plots.style import BACKING, INK, NORMAL, SMALL, counting, inches, label
 
 _MAX_PIXELS = 1600  # along either side

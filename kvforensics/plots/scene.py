@@ -10,20 +10,20 @@ import numpy as np
 from kvforensics.analysis import occupancy
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.clock import clock
-from kvforensics.analysis.traced import TracedPart
+from kvforensics.analysis.part import Part
 from kvforensics.analysis.trail import Trail
 from kvforensics.errors import BadInput
+from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
 from kvforensics.plots.palette import Palette
 
-Record = dict[str, Any]
 Span = tuple[float, float]
 
 _BOX = np.dtype([("finding", np.int64), ("left", "f8"), ("right", "f8"), ("low", "f8"), ("high", "f8")])
 
 
 class Pool(NamedTuple):
-    part: TracedPart
+    part: Part
     number: int
 
     @property
@@ -36,7 +36,7 @@ class Pool(NamedTuple):
 
     @property
     def trail(self) -> Trail:
-        return self.part.trace.trails[self.number]
+        return self.part.trail(self.number)
 
     @property
     def used(self) -> tuple[int, int]:

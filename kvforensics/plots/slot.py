@@ -13,10 +13,11 @@ from matplotlib.patches import Patch
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.wording import counted
 from kvforensics.errors import BadInput
+from kvforensics.events.model import Record
 from kvforensics.gateway.values import seconds
 from kvforensics.plots import marks, texture
 from kvforensics.plots.palette import COLOURS
-from kvforensics.plots.scene import Pool, Record, Scene, Span, span
+from kvforensics.plots.scene import Pool, Scene, Span, span
 from kvforensics.plots.style import (
     DPI,
     HEADING,

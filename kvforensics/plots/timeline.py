@@ -11,10 +11,11 @@ from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.occupancy import GARBAGE, HANDED_ON, LEFT_OVER, NOT_KNOWN, RESERVED
 from kvforensics.errors import BadInput
+from kvforensics.events.model import Record
 from kvforensics.plots import arrows, framing, gpus, marks, texture
 from kvforensics.plots.overview import Overview
 from kvforensics.plots.panel import Panel
-from kvforensics.plots.scene import Pool, Record, Scene, span
+from kvforensics.plots.scene import Pool, Scene, span
 from kvforensics.plots.style import HEADING, INK, WIDTH, Picture, legend, legend_shape, notice, time_axis
 
 NOTHING_USED = "No slot of any pool was used in this capture, so there is no timeline."
@@ -102,7 +103,9 @@ class Timeline(Picture):
     def _possible_keys(self, pools: list[Pool]) -> list[Artist]:
         """The legend gets room for all that any view may need."""
         rare = any(pool.trail.values.min(initial=0) < 0 for pool in pools)
-        transfers = max(len(pool.part.trace.transfers) for pool in pools)
+        transfers = max(
+            len(pool.part.transfers(each.number for each in pools if each.part is pool.part)) for pool in pools
+        )
         return [
             *self.scene.palette.entries(self.scene.palette.all),
             *texture.entries([LEFT_OVER, HANDED_ON, RESERVED, *[NOT_KNOWN, GARBAGE] * rare]),

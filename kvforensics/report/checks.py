@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kvforensics.analysis import story, wording
 from kvforensics.analysis.comparison import proof, telling
-from kvforensics.analysis.wording import Record
+from kvforensics.events.model import Record
 
 PASSED, FAILED, OPEN, SKIPPED = "passed", "failed", "open", "skipped"
 _STATES = {proof.FIXED: PASSED, proof.UNPROVEN: OPEN, proof.PERSISTS: FAILED, proof.NEW: FAILED}

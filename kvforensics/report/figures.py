@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvforensics.analysis.crossings import crossings
-from kvforensics.analysis.wording import Record
+from kvforensics.events.model import Record
 from kvforensics.plots.context import plot_context
 from kvforensics.plots.health import plot_health
 from kvforensics.plots.tenants import plot_tenants

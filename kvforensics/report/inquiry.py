@@ -11,7 +11,7 @@ from kvforensics.analysis.custody import Folder
 from kvforensics.analysis.redaction.pseudonyms import START
 from kvforensics.analysis.reveal import Revelation
 from kvforensics.analysis.trigger import trigger
-from kvforensics.analysis.wording import Record
+from kvforensics.events.model import Record
 from kvforensics.report.estimate import Estimate, estimate
 from kvforensics.report.naming import abridged, engine_name
 from kvforensics.report.notes import Notes

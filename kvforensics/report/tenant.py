@@ -7,9 +7,9 @@ from pathlib import Path
 
 from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.wording import Record
 from kvforensics.check.results import FOREIGN, TAINTED
 from kvforensics.errors import BadInput
+from kvforensics.events.model import Record
 from kvforensics.report.output import csv_cell, markdown_text, write_private
 
 _COLUMNS = ("what", "your_request", "other_party", "tokens", "first_utc", "last_utc")

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from kvforensics.analysis import notification
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.wording import Record
 from kvforensics.check.results import FOREIGN
+from kvforensics.events.model import Record
 
 # Tracing who shared an exposed prefix takes time for each finding, and for each pair of a finding and a writer.
 MAX_TRACED, MAX_PAIRS = 20_000, 1_000_000

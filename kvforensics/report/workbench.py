@@ -5,21 +5,21 @@ from pathlib import Path
 
 from kvforensics.analysis.attribution import Attribution
 from kvforensics.analysis.case_folder import POINTER, Evidence, evidence_of
+from kvforensics.analysis.fleet import intake
 from kvforensics.analysis.reveal.log import case_folder
 from kvforensics.bundle import bundled
 from kvforensics.errors import BadInput
 from kvforensics.gateway.log import read_log
 from kvforensics.report import notes
-from kvforensics.store.folder import private, segments
-from kvforensics.store.reader import segments_of
+from kvforensics.store.folder import private
 
 FIRST_NOTEBOOK = "triage.ipynb"
 
 
 def _check(evidence: Evidence) -> None:
     """All that can be told without analysing it, so that a wrong path is not first seen in a notebook."""
-    for path in evidence.captures:
-        segments_of(segments(path))
+    if not (taken := intake.take(evidence.captures)).segments or not all(map(os.path.exists, evidence.captures)):
+        raise taken.refusals[0]
     if evidence.log:
         Attribution(read_log(evidence.log, evidence.columns))
     elif evidence.columns:

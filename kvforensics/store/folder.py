@@ -64,7 +64,9 @@ def servers(path: Path) -> list[Path]:
 
 
 def segments(path: Path) -> list[Path]:
-    if not path.exists():
+    if path.suffix == ".h5" and (path.parent / PINNED).exists() and is_recording(path.parent):
+        return [path]  # its recorder may just have removed it
+    if not os.path.exists(path):
         raise BadInput(f"{path} does not exist; give a capture folder or one .h5 file")
     if not path.is_dir():
         return [path]

@@ -1,149 +1,136 @@
-"""Segments that share a key, read as one, with each transfer sent before it is received. Clocks decide nothing."""
+"""Streams that share a key, read as one, with each transfer sent before it is received. Clocks decide nothing."""
 
-import bisect
-from collections.abc import Iterator
+import heapq
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import numpy as np
 
 from kvforensics.events.carried import renumber
-from kvforensics.events.model import ABANDONED, WITH_SOURCE_POOL, Event, Kind
-from kvforensics.events.runs import Array, grown
+from kvforensics.events.model import WITH_SOURCE_POOL, Event, Kind
+from kvforensics.events.runs import Array
+from kvforensics.store.damage import Damaged
 from kvforensics.store.layout import ROW
-from kvforensics.store.reader import Segment
-from kvforensics.store.runs import Run, stitched
+from kvforensics.store.outline import DECLARATIONS, Mark
+from kvforensics.store.reader import WITHOUT_DIGESTS, Segment
+from kvforensics.store.runs import Run
 
-_TRANSFERS = (Kind.SEND, Kind.RECEIVE, Kind.TRANSFER_START)
-_POOL_IN_REF = (*WITH_SOURCE_POOL, Kind.PAST)
+_POOL_IN_REF = frozenset((*WITH_SOURCE_POOL, Kind.PAST))
+_POOL = Kind.POOL
 
 
 @dataclass(eq=False)
-class _Member:
-    segment: Segment | Run
-    transfers: list[Event]
+class Member:
+    """One stream, and how its numbers become those of the whole."""
+
+    stream: Segment | Run
     clock_offset: float = 0.0
+    # Where each of its stretches of the whole starts, in its own numbers and in ours.
+    own_starts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    starts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     requests: Array = field(default_factory=lambda: np.zeros(1, np.int64))
     pools: dict[int, int] = field(default_factory=lambda: {0: 0})
     sources: dict[int, int] = field(default_factory=lambda: {0: 0})
+    pool_names: dict[int, str] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.sent = {event.info["transfer"] for event in self.transfers if event.kind == Kind.SEND}
-        self.reserved = {event.info["transfer"] for event in self.transfers if event.kind == Kind.TRANSFER_START}
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.own_starts, append=self.stream.length + 1)
 
-    def feeds(self, other: "_Member") -> bool:
-        return self is not other and not self.sent.isdisjoint(other.reserved)
+    def ours(self, own: Array) -> Array:
+        stretches = self.own_starts.searchsorted(own, "right") - 1
+        seqs: Array = self.starts[stretches] + own - self.own_starts[stretches]
+        return seqs
 
+    def reached(self, seqs: Array) -> Array:
+        """How many of its events have come by each of ours."""
+        stretches = self.starts.searchsorted(seqs, "right") - 1
+        within = np.minimum(seqs - self.starts[stretches], self.lengths[stretches] - 1)
+        return np.where(stretches < 0, 0, self.own_starts[stretches] + within)
 
-def grouped(segments: list[Segment]) -> "list[Stream]":
-    """Those that share a key and a transfer are joined. Digests under different keys cannot be compared."""
-    by_key: dict[object, list[Segment | Run]] = {}
-    for segment in stitched(segments):
-        by_key.setdefault((len(segments) > 1 and segment.info.get("key")) or segment, []).append(segment)
-    groups: list[Stream] = []
-    for sharing in by_key.values():
-        members = [_Member(each, each.outline(_TRANSFERS) if len(sharing) > 1 else []) for each in sharing]
-        linked = [each for each in members if any(each.feeds(other) or other.feeds(each) for other in members)]
-        groups += [each.segment for each in members if each not in linked] + ([Joined(linked)] if linked else [])
-    return groups
-
-
-def _clock_offset(sender: _Member, members: list[_Member]) -> float:
-    """For display: the least shift that puts each send between its reservation and its receipt."""
-    sent = {event.info["transfer"]: event.time for event in sender.transfers if event.kind == Kind.SEND}
-    leads: dict[int, list[float]] = {Kind.TRANSFER_START: [0.0], Kind.RECEIVE: [], Kind.SEND: []}
-    for event in (event for member in members if member is not sender for event in member.transfers):
-        if event.info["transfer"] in sent:
-            leads[event.kind].append(event.time - sent[event.info["transfer"]])
-    return min([max(leads[Kind.TRANSFER_START]), *leads[Kind.RECEIVE]])
+    def renumbered(self, event: Event, seq: int) -> Event:
+        try:
+            renumber(event, self.requests)
+            event.pool, event.source = self.pools[event.pool], self.sources[event.source]
+            event.ref = self.pools[event.ref] if event.kind in _POOL_IN_REF else event.ref
+        except LookupError:
+            segment, own = self.stream.locate(event.seq)
+            raise Damaged(segment.path, "an event names a request or pool that it does not have", own - 1) from None
+        if event.kind == _POOL:
+            event.info["name"] = self.pool_names[event.pool]
+        event.seq, event.time = seq, event.time and event.time + self.clock_offset
+        return event
 
 
 class Joined:
     """Stands in for a segment. Events, requests, pools and sources are numbered in the order they come."""
 
-    def __init__(self, members: list[_Member]) -> None:
-        # Receivers lead, and pull their senders along, so that little is ever on its way.
-        self._members = sorted(members, key=lambda each: not any(other.feeds(each) for other in members))
-        self.path = members[0].segment.path
-        self.length = sum(member.segment.length for member in members)
-        self.closed = all(member.segment.closed for member in members)
-        self._stretches: list[tuple[int, int, int]] = []  # our first event, a member, its first event
-        for member in members:
-            if not any(other.feeds(member) for other in members):
-                member.clock_offset = _clock_offset(member, members)
+    def __init__(self, members: list[Member]) -> None:
+        self.members, self.path = members, members[0].stream.path
+        self.length = sum(member.stream.length for member in members)
 
-    def _in_order(self) -> Iterator[tuple[_Member, Event]]:
-        streams = {member: member.segment.events() for member in self._members}
-        sends: dict[str, list[tuple[_Member, int]]] = {}
-        for member in self._members:
-            for event in member.transfers:
-                if event.kind == Kind.SEND:
-                    sends.setdefault(event.info["transfer"], []).append(
-                        (member, event.seq if event.ref else -event.seq)
-                    )
-        reached, pulling = dict.fromkeys(streams, 0), set()
+    @property
+    def closed(self) -> bool:
+        return all(member.stream.closed for member in self.members)
 
-        def pull(member: _Member, until: int) -> Iterator[tuple[_Member, Event]]:
-            pulling.add(member)
-            while reached[member] < until:
-                event = next(streams[member])
-                reached[member] = event.seq
-                if _awaits_its_sender(event):
-                    yield from catch_up(sends.get(event.info["transfer"], []))
-                yield member, event
-            pulling.remove(member)
+    @property
+    def segments(self) -> list[Segment]:
+        return [segment for member in self.members for segment in member.stream.segments]
 
-        def catch_up(pieces: list[tuple[_Member, int]]) -> Iterator[tuple[_Member, Event]]:
-            """Up to the next last piece: an id may be used again."""
-            while pieces:
-                sender, seq = pieces.pop(0)
-                if sender not in pulling:
-                    yield from pull(sender, abs(seq))
-                if seq > 0:
-                    return
+    def only(self, members: list[Member]) -> "Joined":
+        """The events of some members, numbered as in the whole."""
+        return Joined(members)
 
-        try:
-            for member in self._members:
-                yield from pull(member, member.segment.length)
-        finally:
-            # Each holds a reading thread. Left to the garbage collector, joining it can deadlock.
-            for stream in streams.values():
-                stream.close()
+    def home(self, seq: int) -> "Joined":
+        return self.only([self._member(seq)[0]])
 
-    def events(self) -> Iterator[Event]:
-        counts, stretches, names = dict.fromkeys((Kind.REQUEST, Kind.POOL, Kind.SOURCE), 0), [], set()
-        previous = None
-        for seq, (member, event) in enumerate(self._in_order(), 1):
-            if member is not previous:
-                stretches.append((seq, self._members.index(member), event.seq))
-                previous = member
-            if event.kind in counts:
-                counts[Kind(event.kind)] += 1
-            if event.kind == Kind.REQUEST:
-                member.requests = grown(member.requests, min(event.request, seq) + 1)
-                member.requests[event.request] = counts[Kind.REQUEST]
-            elif event.kind == Kind.SOURCE:
-                member.sources[event.source] = counts[Kind.SOURCE]
-            elif event.kind == Kind.POOL:
-                member.pools[event.pool] = counts[Kind.POOL]
-                event.info["name"] += f"-{counts[Kind.POOL]}" if event.info["name"] in names else ""
-                names.add(event.info["name"])
-            yield _renumbered(member, event, seq)
-        self._stretches = stretches
+    def _member(self, seq: int) -> tuple[Member, int]:
+        for member in self.members:
+            before, own = member.reached(np.array([seq - 1, seq])).tolist()
+            if own > before:
+                return member, own
+        raise IndexError(seq)
 
-    def _locate(self, seq: int) -> tuple[_Member, int]:
-        first, index, own_first = self._stretches[bisect.bisect(self._stretches, seq, key=lambda each: each[0]) - 1]
-        return self._members[index], own_first + seq - first
+    def locate(self, seq: int) -> tuple[Segment, int]:
+        member, own = self._member(seq)
+        return member.stream.locate(own)
+
+    def events(self) -> Generator[Event, None, None]:
+        stretches = (
+            zip(member.starts.tolist(), member.lengths.tolist(), itertools.repeat(index))
+            for index, member in enumerate(self.members)
+        )
+        # Each holds a reading thread. Left to the garbage collector, joining it can deadlock.
+        with ExitStack() as stack:
+            streams = [stack.enter_context(closing(member.stream.events())) for member in self.members]
+            for start, length, index in heapq.merge(*stretches):
+                for seq, event in enumerate(itertools.islice(streams[index], length), start):
+                    yield self.members[index].renumbered(event, seq)
+
+    def skim(
+        self, kinds: Collection[int], first: int, last: int, heaps: Collection[str] = WITHOUT_DIGESTS
+    ) -> Iterator[Event]:
+        def of(member: Member) -> Iterator[Event]:
+            before, until = member.reached(np.array([first - 1, last])).tolist()
+            for event in member.stream.skim(kinds, before + 1, until, heaps) if until > before else ():
+                yield member.renumbered(event, int(member.ours(np.array(event.seq))))
+
+        return iter(heapq.merge(*map(of, self.members), key=attrgetter("seq")))
 
     def event(self, seq: int) -> Event:
-        member, own = self._locate(seq)
-        return _renumbered(member, member.segment.event(own), seq)
+        member, own = self._member(seq)
+        return member.renumbered(member.stream.event(own), seq)
 
     def rows(self, seqs: Array) -> Array:
-        places, rows = [self._locate(seq) for seq in seqs.tolist()], np.empty(len(seqs), ROW)
-        for member in self._members:
-            its = [index for index, (owner, _) in enumerate(places) if owner is member]
-            own = member.segment.rows(np.array([places[index][1] for index in its], np.int64))
-            own["request"], copies = member.requests[own["request"]], np.isin(own["kind"], _POOL_IN_REF)
+        rows = np.empty(len(seqs), ROW)
+        for member in self.members:
+            reached = member.reached(seqs)
+            own = member.stream.rows(reached[its := reached > member.reached(seqs - 1)])
+            own["request"], copies = member.requests[own["request"]], np.isin(own["kind"], list(_POOL_IN_REF))
             own["ref"][copies] = [member.pools[pool] for pool in own["ref"][copies].tolist()]
             own["time"][own["time"] > 0] += member.clock_offset
             rows[its] = own
@@ -151,18 +138,111 @@ class Joined:
 
 
 Stream = Segment | Run | Joined
+Marks = list[tuple[Member, Mark]]
 
 
-def _awaits_its_sender(event: Event) -> bool:
-    if event.kind == Kind.TRANSFER_START:
-        return bool(event.info.get("abandoned"))
-    return event.kind == Kind.RECEIVE or (event.kind == Kind.TRANSFER_END and event.ref == ABANDONED)
+def join(outlines: Mapping[Segment | Run, list[Mark]]) -> tuple[Joined, Marks] | None:
+    """Those of the streams that share a transfer, and their outlines in the order and the numbers of the whole."""
+    marks = {Member(stream): its for stream, its in outlines.items()}
+    senders = _by_transfer(marks, Kind.SEND)
+    links = {
+        (sender, receiver)
+        for transfer, receivers in _by_transfer(marks, Kind.TRANSFER_START).items()
+        for sender, receiver in itertools.product(senders.get(transfer, ()), receivers)
+        if sender is not receiver
+    }
+    if not links:
+        return None
+    feeding, fed = ({link[end] for link in links} for end in (0, 1))
+    marks = {member: its for member, its in marks.items() if member in feeding or member in fed}
+    _set_clocks(marks, senders, feeding - fed)
+    joined = Joined(list(marks))
+    # Receivers lead, and pull their senders along, so that little is ever on its way.
+    _interleave(sorted(marks, key=lambda member: member not in fed), marks)
+    return joined, _numbered(marks)
 
 
-def _renumbered(member: _Member, event: Event, seq: int) -> Event:
-    renumber(event, member.requests)
-    event.seq, event.pool, event.source = seq, member.pools[event.pool], member.sources[event.source]
-    event.time += member.clock_offset if event.time else 0
-    if event.kind in _POOL_IN_REF:
-        event.ref = member.pools[event.ref]
-    return event
+def _by_transfer(marks: Mapping[Member, list[Mark]], kind: Kind) -> dict[str, dict[Member, Mark]]:
+    found: dict[str, dict[Member, Mark]] = defaultdict(dict)
+    for member, its in marks.items():
+        for mark in its:
+            if mark.kind == kind:
+                found[mark.transfer][member] = mark
+    return found
+
+
+def _set_clocks(
+    marks: Mapping[Member, list[Mark]], senders: Mapping[str, dict[Member, Mark]], movable: Iterable[Member]
+) -> None:
+    """For display: the least shift that puts each send between its reservation and its receipt."""
+    leads: dict[tuple[Member, int], list[float]] = defaultdict(list)
+    for member, its in marks.items():
+        for mark in its:
+            if mark.kind in (Kind.TRANSFER_START, Kind.RECEIVE):
+                for sender, sent in senders.get(mark.transfer, {}).items():
+                    leads[sender, mark.kind] += [mark.time - sent.time] * (sender is not member)
+    for sender in movable:
+        sender.clock_offset = min([max([0.0, *leads[sender, Kind.TRANSFER_START]]), *leads[sender, Kind.RECEIVE]])
+
+
+def _interleave(members: list[Member], marks: Mapping[Member, list[Mark]]) -> None:
+    pieces: dict[str, deque[tuple[Member, Mark]]] = defaultdict(deque)
+    for member in members:
+        for mark in marks[member]:
+            if mark.kind == Kind.SEND:
+                pieces[mark.transfer].append((member, mark))
+    waits = {member: deque(mark for mark in marks[member] if mark.awaits_its_sender) for member in members}
+    stretches: dict[Member, list[tuple[int, int]]] = defaultdict(list)
+    reached, pulling, total = dict.fromkeys(members, 0), set(), 0
+
+    def advance(member: Member, until: int) -> None:
+        nonlocal total
+        if until > reached[member]:
+            stretches[member].append((reached[member] + 1, total + 1))
+            total, reached[member] = total + until - reached[member], until
+
+    def pull(member: Member, until: int) -> None:
+        pulling.add(member)
+        while waits[member] and waits[member][0].seq <= until:
+            wait = waits[member].popleft()
+            advance(member, wait.seq - 1)
+            # Up to the next last piece: an id may be used again.
+            while queue := pieces[wait.transfer]:
+                sender, piece = queue.popleft()
+                if sender not in pulling:
+                    pull(sender, piece.seq)
+                if piece.ref:
+                    break
+        advance(member, until)
+        pulling.remove(member)
+
+    for member in members:
+        pull(member, member.stream.length)
+    for member in members:
+        member.own_starts, member.starts = np.array(stretches[member], np.int64).T.copy()
+
+
+def _numbered(marks: Mapping[Member, list[Mark]]) -> Marks:
+    placed = [
+        (seq, member, mark)
+        for member, its in marks.items()
+        for seq, mark in zip(member.ours(np.array([each.seq for each in its])).tolist(), its, strict=True)
+    ]
+    for member, its in marks.items():
+        member.requests = np.zeros(sum(each.kind == Kind.REQUEST for each in its) + 1, np.int64)
+    counts, names, numbered = Counter[int](), set(), []
+    for seq, member, mark in sorted(placed, key=lambda each: each[0]):
+        counts[mark.kind] += mark.kind in DECLARATIONS
+        number = counts[mark.kind]
+        if mark.kind == Kind.REQUEST:
+            member.requests[mark.request] = number
+        elif mark.kind == Kind.SOURCE:
+            member.sources[mark.source] = number
+        elif mark.kind == Kind.POOL:
+            name = mark.info["name"] + f"-{number}" * (mark.info["name"] in names)
+            member.pools[mark.pool], member.pool_names[number] = number, name
+            names.add(name)
+        ours = member.requests.item(mark.request), member.pools.get(mark.pool, 0), member.sources.get(mark.source, 0)
+        time = mark.time and mark.time + member.clock_offset
+        numbered.append((member, Mark(mark.kind, seq, *ours, mark.at, mark.stop, mark.ref, time, *mark[-3:])))
+    return numbered

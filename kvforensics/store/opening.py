@@ -2,53 +2,90 @@
 
 import contextlib
 import ctypes
+import io
 import os
 import stat
 import weakref
 from pathlib import Path
+from typing import IO, Any
 
 import h5py
 import numpy as np
 
 from kvforensics.errors import BadInput
 from kvforensics.store import manifest
+from kvforensics.store.damage import Damaged, Vanished
 from kvforensics.store.folder import PINNED
 from kvforensics.store.layout import DATASETS, FORMAT, VERSION
 
-_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32}
-_BEST_COMPRESSION = 1100  # deflate cannot pass 1032 to 1
+_FILTERS = [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_FLETCHER32]  # in this order
+BEST_COMPRESSION = 1100  # deflate cannot pass 1032 to 1
 _MAX_CHUNK_BYTES = 1 << 26
-_FLAGS_OFFSET, _SWMR_WRITE_FLAG = 11, 4  # in a version 3 superblock
+_SIGNATURE, _SUPERBLOCK_VERSION, _SUPERBLOCK_BYTES = b"\x89HDF\r\n\x1a\n", 3, 48
+_FLAGS_OFFSET, _END_OFFSET, _SWMR_WRITE_FLAG = 11, 28, 4
 _READ_ATTEMPTS = 28  # each waits twice as long as the last, from 1 ns: a quarter of a second in all
 
 
-def damaged(path: Path, what: str) -> BadInput:
-    return BadInput(f"{path} is damaged ({what}); copy it again from where it was made")
-
-
-def _open(path: Path) -> h5py.File:
+def _open(path: Path, location: Path) -> h5py.File:
     """A file that is being written, or whose writer was killed, opens only in SWMR mode.
 
     That mode reads zeros past a file's end and waits for a bad checksum to come right, so no other file gets it.
     """
-    with path.open("rb") as raw:
-        live = raw.read(_FLAGS_OFFSET + 1)[-1] & _SWMR_WRITE_FLAG
-    if not live:
-        return h5py.File(path, "r", locking=False)
+    with location.open("rb") as raw:
+        superblock = raw.read(_SUPERBLOCK_BYTES)
+    if not superblock.startswith(_SIGNATURE):
+        raise BadInput(f"{path} is not an HDF5 file; if it is a list of events, run `kvforensics import` on it first")
+    if len(superblock) < _SUPERBLOCK_BYTES:
+        raise Damaged(path, "it is cut off")
+    if superblock[len(_SIGNATURE)] != _SUPERBLOCK_VERSION:
+        # Without checksums on its structure, a flipped bit can crash or hang HDF5.
+        raise BadInput(
+            f"{path} is an HDF5 file but not a capture, or another tool has rewritten it without checksums; give "
+            "what `kvforensics capture` or `import` wrote"
+        )
+    if not superblock[_FLAGS_OFFSET] & _SWMR_WRITE_FLAG:
+        declared = int.from_bytes(superblock[_END_OFFSET : _END_OFFSET + 8], "little")
+        if location.stat().st_size < declared < 2**62:
+            return _over(_Padded(location, declared))
+        return h5py.File(location, "r", locking=False)
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     access.set_file_locking(False, False)
     # h5py does not wrap this call. Without it, damage is reported only after a minute or more.
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(h5py.defs.__file__).H5Pset_metadata_read_attempts(ctypes.c_int64(access.id), _READ_ATTEMPTS)
-    return h5py.File(h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY | h5py.h5f.ACC_SWMR_READ, access))
+    return h5py.File(h5py.h5f.open(os.fsencode(location), h5py.h5f.ACC_RDONLY | h5py.h5f.ACC_SWMR_READ, access))
 
 
-class Vanished(BadInput):
-    def __init__(self, path: Path) -> None:
-        super().__init__(
-            f"{path} is gone: its recorder has rotated it away, or it was moved; open the capture again, "
-            "or keep a copy with `kvforensics export`"
-        )
+class _Padded(io.FileIO):
+    """A file that was cut off, with zeros for its rest. HDF5 would refuse all of it."""
+
+    def __init__(self, path: Path, declared: int) -> None:
+        super().__init__(path)
+        self._declared, self._position = declared, 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._declared}[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer)
+        super().seek(min(self._position, os.fstat(self.fileno()).st_size))
+        read = super().readinto(view) or 0
+        view[read:], self._position = bytes(len(view) - read), self._position + len(view)
+        return len(view)
+
+
+def _over(raw: IO[bytes]) -> h5py.File:
+    try:
+        file = h5py.File(raw, "r")
+    except BaseException:
+        raw.close()
+        raise
+    weakref.finalize(file, raw.close)
+    return file
 
 
 class Held:
@@ -68,31 +105,27 @@ def hold(path: Path) -> Held | None:
     return None
 
 
-def _open_any(path: Path, held: Held | None) -> tuple[h5py.File, int]:
+def _open_any(path: Path, held: Held | None, location: Path) -> tuple[h5py.File, int]:
     """The file, and its size."""
     try:
-        if path.exists() and not os.access(path, os.R_OK):
+        if location.exists() and not os.access(location, os.R_OK):
             raise BadInput(f"{path} may not be read by this user; captures are private to whoever made them")
-        if not stat.S_ISREG(path.stat().st_mode) or not h5py.is_hdf5(path):
-            path.stat()  # it may just have gone
-            raise BadInput(
-                f"{path} is not an HDF5 file; if it is a list of events, run `kvforensics import` on it first"
-            )
-        return _open(path), path.stat().st_size
-    except OSError:
-        if path.exists():
-            raise damaged(path, "HDF5 cannot open it") from None
+        if not stat.S_ISREG(location.stat().st_mode):
+            raise BadInput(f"{path} is not an HDF5 file, nor any plain file; give a capture folder or one .h5 file")
+        return _open(path, location), location.stat().st_size
+    except (OSError, OverflowError):
+        if location.exists():
+            raise Damaged(path, "HDF5 cannot open it") from None
     with contextlib.suppress(OSError):
         if held:
             # HDF5 would follow the link to the name that is gone.
-            file = h5py.File(raw := held.path.open("rb"), "r")
-            weakref.finalize(file, raw.close)
-            return file, held.path.stat().st_size
-    raise Vanished(path)
+            return _over(held.path.open("rb")), held.path.stat().st_size
+    raise Vanished(path, sound=0)
 
 
-def open_segment(path: Path, held: Held | None = None) -> h5py.File:
-    file, size = _open_any(path, held)
+def open_segment(path: Path, held: Held | None = None, location: Path | None = None) -> h5py.File:
+    """`path` is how messages name it."""
+    file, size = _open_any(path, held, location or path)
     try:
         _check(path, file, size)
     except BadInput:
@@ -100,27 +133,38 @@ def open_segment(path: Path, held: Held | None = None) -> h5py.File:
         raise
     except (OSError, KeyError, RuntimeError, TypeError, ValueError):
         file.close()
-        raise damaged(path, "its structure cannot be read") from None
+        raise Damaged(path, "its structure cannot be read") from None
     return file
 
 
+def _attribute(file: h5py.File, name: str, kinds: str) -> Any:
+    """A value of variable length lies in a heap that has no checksum, so it is not read."""
+    if name not in file.attrs:
+        return None
+    attribute = file.attrs.get_id(name)
+    fit = attribute.shape == () and attribute.dtype.kind in kinds and attribute.dtype.itemsize <= 64
+    return file.attrs[name] if fit else None
+
+
 def _check(path: Path, file: h5py.File, size: int) -> None:
-    if not np.array_equal(file.attrs.get("format", b""), FORMAT.encode()):
+    if _attribute(file, "format", "S") != FORMAT.encode():
         raise BadInput(f"{path} is an HDF5 file but not a capture; give what `kvforensics capture` or `import` wrote")
-    if not 1 <= (version := int(file.attrs["version"])) <= VERSION:
+    if not 1 <= (version := int(_attribute(file, "version", "iu"))) <= VERSION:
         raise BadInput(
             f"{path} has format version {version} and this release reads 1 to {VERSION}; upgrade kvforensics"
         )
     for name, dtype in {**DATASETS, "committed": np.dtype("<i8")}.items():
-        if not isinstance(file.get(name, getlink=True), h5py.HardLink) or not isinstance(file[name], h5py.Dataset):
-            raise damaged(path, f"{name} is missing or a link")
-        dataset = file[name]
+        if not isinstance(file.get(name, getlink=True), h5py.HardLink):
+            raise Damaged(path, f"{name} is missing or a link")
+        if not isinstance(dataset := file[name], h5py.Dataset):
+            raise Damaged(path, f"{name} has the wrong type")
         properties = dataset.id.get_create_plist()
-        filters = {properties.get_filter(index)[0] for index in range(properties.get_nfilters())}
-        if dataset.is_virtual or dataset.external or not filters <= _FILTERS:
-            raise damaged(path, f"{name} uses external storage or an unknown filter")
-        if dataset.dtype != dtype or dataset.ndim != 1 or (name == "committed" and dataset.shape != (2,)):
-            raise damaged(path, f"{name} has the wrong type")
-        chunk_bytes = (dataset.chunks or (0,))[0] * dtype.itemsize
-        if dataset.nbytes > size * _BEST_COMPRESSION or chunk_bytes > _MAX_CHUNK_BYTES:
-            raise damaged(path, f"{name} declares more data than the file can hold")
+        filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
+        if dataset.is_virtual or dataset.external or filters != [each for each in _FILTERS if each in filters]:
+            raise Damaged(path, f"{name} uses external storage or an unknown filter")
+        if dataset.dtype != dtype or dataset.ndim != 1 or (name == "committed" and (dataset.shape != (2,) or filters)):
+            raise Damaged(path, f"{name} has the wrong type")
+        # What a cut file has lost is found missing when it is read.
+        room = (max(size, file.id.get_filesize()) if filters else size) * BEST_COMPRESSION
+        if dataset.nbytes > room or (dataset.chunks or (0,))[0] * dtype.itemsize > _MAX_CHUNK_BYTES:
+            raise Damaged(path, f"{name} declares more data than the file can hold")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvforensics.events.model import MAX_SLOTS, NO_DIGESTS, NO_NUMBERS, Event, Kind
-from kvforensics.events.runs import Array, count, expand, grown
+from kvforensics.events.runs import Array, expand
 
 KINDS = frozenset((Kind.FINGERPRINT, Kind.RECEIVE, Kind.GROW, Kind.DECODE))
 _FINGERPRINT, _GROW, _DECODE = Kind.FINGERPRINT, Kind.GROW, Kind.DECODE  # an enum's members are slow to look up
@@ -26,7 +26,13 @@ class Repeats:
     def _last_seen(self, event: Event) -> tuple[Array, Array]:
         slots = expand(event.runs)
         high = slots.item(slots.argmax()) + 1 if len(slots) else 0
-        column = self._fingerprints[event.pool] = grown(self._fingerprints.get(event.pool, NO_DIGESTS), high)
+        column = self._fingerprints.get(event.pool, NO_DIGESTS)
+        if high > len(column):
+            # Zeros take no memory until they are touched.
+            column, known = np.zeros(max(high, 2 * len(column)), np.uint64), column
+            filled = np.flatnonzero(known)
+            column[filled] = known[filled]
+            self._fingerprints[event.pool] = column
         return column, slots
 
     def _note(self, event: Event) -> bool:
@@ -50,8 +56,15 @@ class Repeats:
                 return _short(event, np.concatenate([numbers[:start], numbers[stop:]]), event.digests)
         return event
 
+    def fills_in(self, event: Event) -> bool:
+        try:
+            self.fill_in(event)
+        except ValueError:
+            return False
+        return True
+
     def fill_in(self, event: Event) -> None:
-        if len(event.runs) and (event.runs.min() < 0 or max(event.runs.max(), count(event.runs)) > MAX_SLOTS):
+        if len(event.runs) and (event.runs.min() < 0 or event.runs.max() > MAX_SLOTS):
             raise ValueError("slots outside any pool")
         if event.at != _SHORTENED or event.kind not in (_FINGERPRINT, _DECODE):
             self._note(event)

@@ -1,7 +1,7 @@
 """Consecutive segments of one collector's run, read as one: only the first one's checkpoint is needed."""
 
 import bisect
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ import numpy as np
 from kvforensics.events.carried import renumber
 from kvforensics.events.model import GOES_ON, Event, Kind
 from kvforensics.events.runs import Array
+from kvforensics.store.damage import Damaged
 from kvforensics.store.layout import ROW
-from kvforensics.store.opening import damaged
-from kvforensics.store.reader import Segment
+from kvforensics.store.reader import WITHOUT_DIGESTS, Segment
 
 
 class _Member(NamedTuple):
@@ -57,6 +57,7 @@ class Run:
 
     def __init__(self, segments: list[Segment]) -> None:
         self.path, self.info, self.closed = segments[0].path, segments[0].info, segments[-1].closed
+        self.segments, self.unfinished, self.until = segments, segments[-1].unfinished, segments[-1].until
         self._members: list[_Member] = []
         self.length = requests = 0
         for segment in segments:
@@ -72,7 +73,7 @@ class Run:
         event, before = segment.event(min(2, segment.length)), self._members[-1].requests
         known = ((event.numbers > 0) & (event.numbers < len(before))).all()
         if event.kind != Kind.CHECKPOINT or not 2 <= event.stop <= segment.length or not known:
-            raise damaged(segment.path, "its checkpoint does not follow from the segment before")
+            raise Damaged(segment.path, "its checkpoint does not follow from the segment before", 0)
         return event.stop, before[event.numbers]
 
     def events(self) -> Generator[Event, None, None]:
@@ -81,16 +82,26 @@ class Run:
                 for event in events:
                     yield _ours(member, event)
 
-    def outline(self, kinds: Collection[int]) -> list[Event]:
-        return [
-            _ours(member, event)
-            for member in self._members
-            for event in member.segment.outline(kinds)
-            if member.skipped < event.seq <= member.last
-        ]
+    def skim(
+        self, kinds: Collection[int], first: int, last: int, heaps: Collection[str] = WITHOUT_DIGESTS
+    ) -> Iterator[Event]:
+        for member in self._members:
+            start, stop = max(first - member.shift, member.skipped + 1), min(last - member.shift, member.last)
+            for event in member.segment.skim(kinds, start, stop, heaps) if start <= stop else ():
+                yield _ours(member, event)
+
+    def _member(self, seq: int) -> _Member:
+        return self._members[bisect.bisect_left(self._members, seq, key=lambda each: each.last + each.shift)]
+
+    def locate(self, seq: int) -> tuple[Segment, int]:
+        member = self._member(seq)
+        return member.segment, seq - member.shift
+
+    def home(self, seq: int) -> "Run":
+        return self
 
     def event(self, seq: int) -> Event:
-        member = self._members[bisect.bisect_left(self._members, seq, key=lambda each: each.last + each.shift)]
+        member = self._member(seq)
         return _ours(member, member.segment.event(seq - member.shift))
 
     def rows(self, seqs: Array) -> Array:
@@ -109,5 +120,6 @@ def _ours(member: _Member, event: Event) -> Event:
         try:
             renumber(event, member.requests)
         except IndexError:
-            raise damaged(member.segment.path, "an event names a request that it does not have") from None
+            sound = event.seq - member.shift - 1
+            raise Damaged(member.segment.path, "an event names a request that it does not have", sound) from None
     return event

@@ -17,7 +17,8 @@ from kvforensics.store import manifest
 from kvforensics.store.layout import DATASETS, FORMAT, HEAPS, SHORTER_FROM, VERSION, packed_runs
 from kvforensics.store.opening import Held, open_segment
 
-_CHUNK_BYTES = 1 << 20
+_LEAST_CHUNK_BYTES, _CHUNK_BYTES = 1 << 12, 1 << 20
+_LEAST_CHUNKS = 8  # damage costs a chunk and all after it, so a small file has small ones
 _RANDOM_BYTES = ("digests", "blob")  # compression gains nothing on these
 # Level 2 takes two thirds of the default time, for 3% more bytes.
 _PACKING = {"compression": "gzip", "compression_opts": 2, "shuffle": True}
@@ -50,6 +51,18 @@ def created(path: Path) -> Iterator[h5py.File]:
         undo.pop_all()
 
 
+def _dataset(file: h5py.File, name: str, length: int) -> h5py.Dataset:
+    dtype, packing = DATASETS[name], {} if name in _RANDOM_BYTES else _PACKING
+    pieces = max(min(_LEAST_CHUNKS, length * dtype.itemsize // _LEAST_CHUNK_BYTES), 1)
+    rows = max(1, min(-(-length // pieces), _CHUNK_BYTES // dtype.itemsize))
+    return file.create_dataset(name, (length,), dtype, maxshape=(None,), chunks=(rows,), fletcher32=True, **packing)
+
+
+def _rounds(lengths: dict[str, int]) -> int:
+    size = sum(length * DATASETS[name].itemsize for name, length in lengths.items())
+    return min(size // _LEAST_CHUNK_BYTES + 1, max(_LEAST_CHUNKS, size // (16 * _CHUNK_BYTES)))
+
+
 def copy(
     source: Path, target: Path, events: int | None = None, last: Array | None = None, held: Held | None = None
 ) -> None:
@@ -71,16 +84,19 @@ def copy(
 
         [final] = read("events", events - 1, events) if events else np.zeros(1, DATASETS["events"])
         lengths = {"events": events} | {heap: int(final[f"{heap}_end"]) for heap in HEAPS}
-        for name, length in lengths.items():
-            dtype, extra = DATASETS[name], name == "events" and last is not None
-            rows = max(1, min(length + extra, _CHUNK_BYTES // dtype.itemsize))
-            packing = {} if name in _RANDOM_BYTES else _PACKING
-            dataset = sealed.create_dataset(
-                name, (length + extra,), dtype, maxshape=(None,), chunks=(rows,), fletcher32=True, **packing
-            )
-            for start in range(0, length, rows * 16):
-                stop = min(start + rows * 16, length)
-                dataset[start:stop] = read(name, start, stop)
+        datasets = {
+            name: _dataset(sealed, name, length + (name == "events" and last is not None))
+            for name, length in lengths.items()
+        }
+        # In the order of the events, so that a copy which is cut off still has the first ones whole.
+        done = dict.fromkeys(lengths, 0)
+        for stop in np.unique(np.linspace(0, events, _rounds(lengths) + 1, dtype=np.int64))[1:].tolist():
+            [row] = read("events", stop - 1, stop)
+            for name, dataset in datasets.items():
+                [rows], needed = dataset.chunks, stop if name == "events" else int(row[f"{name}_end"])
+                while (start := done[name]) < needed:
+                    done[name] = min(start + min(-(-(needed - start) // rows), 16) * rows, lengths[name])
+                    dataset[start : done[name]] = read(name, start, done[name])
         if last is not None:
             for heap in HEAPS:
                 last[f"{heap}_end"] = lengths[heap]

@@ -13,9 +13,9 @@ from kvforensics.errors import BadInput
 from kvforensics.events.model import Kind
 from kvforensics.store import folder as capture_folder
 from kvforensics.store import sealing
+from kvforensics.store.damage import Vanished
 from kvforensics.store.layout import ROW
-from kvforensics.store.opening import Vanished
-from kvforensics.store.reader import Segment, segments_of
+from kvforensics.store.reader import Segment
 
 _ROWS_AT_ONCE = 1 << 14
 
@@ -41,14 +41,28 @@ def _span(segment: Segment) -> Span | None:
 
 def began(file: Path) -> float:
     """By the clock of the host that wrote it."""
-    span = _span(segments_of([file])[0])
+    span = _span(Segment(file))
     return span.start if span else -math.inf
+
+
+def narrowed(segments: list[Segment], since: float, until: float) -> list[Segment]:
+    """Those with some of that time, the last cut where it ends. Only their first and last rows are read."""
+    if (since, until) == (-math.inf, math.inf):
+        return segments
+    spans = {each: span for each in segments if (span := _span(each))}
+    chosen = [each for each, span in spans.items() if span.start <= until and since <= span.stop]
+    for segment in chosen:
+        if until < spans[segment].stop:
+            segment.length, segment.until, segment.unfinished = _events_until(segment, until), until, None
+    return chosen
 
 
 def copy(source: Path, target: Path, since: float, until: float) -> Span:
     """Returns what the copy covers. It starts where a segment does, as only there is a checkpoint."""
-    files = capture_folder.segments(source)
-    spans = {each: span for each in segments_of(files) if (span := _span(each))}
+    spans: dict[Segment, Span] = {}
+    for file in capture_folder.segments(source):
+        with contextlib.suppress(Vanished):  # a recorder may have removed the oldest since they were listed
+            spans |= {each: span for each in [Segment(file)] if (span := _span(each))}
     if not spans:
         raise BadInput(f"the events of {source} have no times; copy its folder, or leave out --since and --until")
     whole, newest = Span(min(spans.values()).start, max(each.stop for each in spans.values())), list(spans)[-1]

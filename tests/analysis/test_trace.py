@@ -42,7 +42,7 @@ def test_writers_claims_and_counts_are_the_twins(tmp_path, monkeypatch, seed, co
     first = round(time.start - START)
     for number, name in enumerate(POOLS, 1):
         moments = np.arange(len(events) - first) + 0.5
-        grid = occupancy.sample(part.trace.trails[number], True, range(PAGE * PAGES), moments, time)
+        grid = occupancy.sample(part.trail(number), True, range(PAGE * PAGES), moments, time)
         for slot, column in np.argwhere(grid.states != occupancy.NOT_KNOWN).tolist():
             drawn = part.name(grid.writers[slot, column]), grid.holders[slot, column] > 0
             assert drawn == states[first + column][name][slot]

@@ -5,7 +5,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from kvforensics.analysis.comparison import circumstances
-from kvforensics.analysis.wording import Record
+from kvforensics.events.model import Record
 
 CAPTURE, HAZARDS, COVERAGE = "Capture", "Hazards", "Coverage"
 REQUESTS, POOL, LATENCY = "Requests", "Pool", "Latency"

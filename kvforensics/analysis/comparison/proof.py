@@ -14,8 +14,9 @@ from kvforensics.analysis.comparison import replay
 from kvforensics.analysis.comparison.side import Side
 from kvforensics.analysis.conditions import Condition
 from kvforensics.analysis.mechanisms import Group
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
 from kvforensics.check.results import TAINTED
+from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
 from kvforensics.gateway.where import select
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 
 from kvforensics.analysis.comparison.side import Side
-from kvforensics.analysis.wording import Record
+from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
 
 REPRODUCER_REQUESTS = 20

@@ -8,7 +8,7 @@ import pandas as pd
 from kvforensics.analysis import cases, mechanisms, trigger, wording
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.comparison import circumstances
-from kvforensics.analysis.wording import Record
+from kvforensics.events.model import Record
 
 _HEALTH = ("hit_ratio", "peak_occupancy", "reused_slots", "median_seconds_to_reuse", "peak_unscrubbed")
 _TIMINGS = ("first_token", "per_token", "whole")

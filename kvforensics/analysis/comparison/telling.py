@@ -3,7 +3,8 @@
 from kvforensics.analysis import display
 from kvforensics.analysis.comparison import proof
 from kvforensics.analysis.comparison.measures import side_by_side
-from kvforensics.analysis.wording import Record, counted, printable
+from kvforensics.analysis.wording import counted, printable
+from kvforensics.events.model import Record
 
 FIXED, NOT_FIXED, REGRESSED, COVERAGE_LOST, INCONCLUSIVE, CLEAN = (
     "fixed",

@@ -3,14 +3,15 @@
 import re
 from collections.abc import Callable
 
-from kvforensics.analysis.part import NOT_CLOSED
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
-from kvforensics.analysis.wording import HAZARDS, Record
+from kvforensics.analysis.wording import HAZARDS
 from kvforensics.check.checkpoint import WITHOUT_STAMPS
 from kvforensics.events.gpus import NO_ANSWER, identity
-from kvforensics.events.model import Kind
+from kvforensics.events.model import Kind, Record
+from kvforensics.store.reader import NOT_CLOSED
 
 CUT_DOWN = "this is a redacted extract: other requests and events were left out, and it clears nobody"
+UNREAD = "some of the original was missing, damaged or altered"
 
 # Beside its source, step and time. `numbers` never stands for tokens here, and no kind has a `blob`.
 FIELDS: dict[int, list[str]] = {
@@ -81,6 +82,7 @@ def _version(value: object, _: Pseudonyms) -> object:
 # A reason may quote anything, so it is replaced by the first of our own whose pattern it has.
 _REASONS = {
     CUT_DOWN: "redacted extract",
+    UNREAD: "of the original was missing",
     NOT_CLOSED: "capture was not closed",
     WITHOUT_STAMPS: "--keep is too small",
     "the collector fell behind, and events were dropped": "collector (fell|had fallen) behind",

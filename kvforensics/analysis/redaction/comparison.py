@@ -6,7 +6,8 @@ import numpy as np
 
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.redaction.copying import PartCopy
-from kvforensics.analysis.wording import HAZARDS, Record
+from kvforensics.analysis.wording import HAZARDS
+from kvforensics.events.model import Record
 from kvforensics.events.runs import union, without
 
 _MEASURES = ("positions", "writer_positions", "slots", "steps", "row")

@@ -1,18 +1,22 @@
 """One part of a capture written anew, each event built from its allowed fields."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from kvforensics.analysis.part import NOT_CLOSED, Part
+from kvforensics.analysis.part import Part
 from kvforensics.analysis.redaction import allowed
 from kvforensics.analysis.redaction.cutting import Cut
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
 from kvforensics.events.carried import renumber
 from kvforensics.events.model import SKIPPED_TENSORS, Event, Kind, decode_columns
+from kvforensics.store.reader import NOT_CLOSED
 from kvforensics.store.writer import SegmentWriter
+
+_UNREAD = Event(Kind.CLOSE, info={"why": allowed.UNREAD})
 
 
 class PartCopy:
@@ -23,10 +27,11 @@ class PartCopy:
         self.numbers[kept] = np.arange(len(kept)) + 1
         self._steps: dict[int, dict[int, int]] = defaultdict(lambda: {0: 0})  # by source
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, incomplete: bool) -> None:
+        """`incomplete`: some of the original's files could not be read."""
         writer = SegmentWriter(path)
         try:
-            for event in self._events():
+            for event in itertools.chain(self._events(), [_UNREAD] * incomplete):
                 writer.append(self._redacted(event))
                 if writer.crowded:
                     writer.commit()
@@ -37,7 +42,7 @@ class PartCopy:
 
     def _events(self) -> Iterator[Event]:
         running = set()
-        for event in self._cut.events() if self._cut else self.part.segment.events():
+        for event in self._cut.events() if self._cut else self.part.events():
             if event.kind in allowed.FIELDS and (event.kind, event.ref) != (Kind.SKIPPED, SKIPPED_TENSORS):
                 yield event
             if event.kind == Kind.SOURCE:
@@ -47,10 +52,13 @@ class PartCopy:
                     yield Event(Kind.GAP, source=event.source, info={"why": allowed.CUT_DOWN, "lasting": True})
             elif event.kind == Kind.CLOSE:
                 running.discard(event.source)
+        if cut_at := max(each.until for each in self.part.segment.segments):
+            yield Event(Kind.BOUNDARY, time=cut_at)
         if not self.part.segment.closed:
+            undamaged = not any(each.damage for each in self.part.segment.segments)
             # The copy is closed, so it must say that the original was not.
             for source in sorted(running) or [0]:
-                yield Event(Kind.CLOSE, source=source, info={"why": NOT_CLOSED})
+                yield Event(Kind.CLOSE, source=source, info={"why": NOT_CLOSED if undamaged else allowed.UNREAD})
 
     def _redacted(self, real: Event) -> Event:
         steps, kind = self._steps[real.source], real.kind

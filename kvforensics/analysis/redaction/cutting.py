@@ -66,7 +66,7 @@ class Cut:
         }
 
     def events(self) -> Iterator[Event]:
-        for event in self.part.segment.events():
+        for event in self.part.events():
             if event.kind == Kind.TRANSFER_START:
                 self._transfers[event.source, event.info["transfer"]] = replace(event, runs=event.runs.copy())
             if self._columns and (event.kind != Kind.COLUMN or event.pool != self._columns[0].pool):

@@ -11,8 +11,9 @@ from kvforensics.analysis.redaction.copying import PartCopy
 from kvforensics.analysis.redaction.cutting import Cut
 from kvforensics.analysis.redaction.needs import Needs
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
-from kvforensics.analysis.wording import Record, counted, printable
+from kvforensics.analysis.wording import counted, printable
 from kvforensics.errors import BadInput, Fault
+from kvforensics.events.model import Record
 from kvforensics.store.layout import SEGMENT_NAME
 
 _MAX_CUTS = 4  # each reads the whole capture
@@ -81,7 +82,7 @@ def _attempt(
     else:
         copies = [PartCopy(cut.part, pseudonyms, cut) for cut in cuts]
     for index, each in enumerate(copies, 1):
-        each.write(draft / SEGMENT_NAME.format(index))
+        each.write(draft / SEGMENT_NAME.format(index), incomplete=bool(capture._unread))
     copy = Capture(draft, trace=False)
     ids = comparison.Comparison(capture, copy, copies).ids(chosen)
     return None if ids is None else (copy, ids)

@@ -8,9 +8,8 @@ import numpy as np
 
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.part import Part
-from kvforensics.analysis.wording import Record
 from kvforensics.check.results import TAINTED, Finding
-from kvforensics.events.model import Kind
+from kvforensics.events.model import Kind, Record
 from kvforensics.events.runs import covers
 
 

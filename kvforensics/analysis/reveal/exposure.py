@@ -7,7 +7,7 @@ slot's stamp at the read. Its context id and its fingerprint then name the token
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,8 @@ from kvforensics.analysis.reveal.transcript import NO_TOKEN, Transcript
 from kvforensics.check.checker import Checker
 from kvforensics.check.pool import Pool
 from kvforensics.check.results import Finding, RequestResult
-from kvforensics.events.model import FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event, Kind, split_decode
+from kvforensics.events.model import FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event, Kind, Record, split_decode
 from kvforensics.events.runs import Array, covers, expand
-
-Record = dict[str, Any]
 
 
 class Stored(NamedTuple):
@@ -72,7 +70,7 @@ class _Replay:
 
     def _run(self) -> None:
         first = min(each.first_seq for each in self._findings)
-        for event in self.part.segment.events():
+        for event in self.part.events():
             for transcript in self.transcripts.values():
                 transcript.feed(event)
             if event.kind == Kind.TENSOR:

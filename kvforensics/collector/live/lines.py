@@ -11,8 +11,7 @@ from typing import Any
 from kvforensics.collector.live import outlets
 from kvforensics.collector.live.recent import Recent
 from kvforensics.collector.live_options import LiveOptions
-
-Record = dict[str, Any]
+from kvforensics.events.model import Record
 
 FINDINGS_AT_ONCE, _FINDINGS_A_SECOND = 200, 10.0  # of each kind
 _WARNINGS_AT_ONCE, _WARNINGS_A_SECOND = 20, 0.1

@@ -8,9 +8,10 @@ from collections.abc import Hashable
 
 from kvforensics.check.results import CAUSES, KINDS, Finding, Results
 from kvforensics.collector.ledger import Ledger
-from kvforensics.collector.live.lines import Lines, Record
+from kvforensics.collector.live.lines import Lines
 from kvforensics.collector.live.part import Part
 from kvforensics.collector.live.recent import Recent
+from kvforensics.events.model import Record
 from kvforensics.events.runs import count
 
 _RANKS_APART_SECONDS = 60.0

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from kvforensics.analysis import mechanisms, wording
 from kvforensics.analysis.trigger import sentences
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
+from kvforensics.events.model import Record
 from kvforensics.report import figures
 from kvforensics.report.document import Block, Code, Heading, Line, Paragraph, Strong, Table, marked
 from kvforensics.report.faults import FAULTS

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from kvforensics.analysis import wording
 from kvforensics.analysis.exposure import doubts
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
+from kvforensics.events.model import Record
 from kvforensics.report import figures, notes
 from kvforensics.report.document import Block, Bullets, Heading, Paragraph, Table
 from kvforensics.report.inquiry import Inquiry

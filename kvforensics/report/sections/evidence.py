@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from kvforensics.analysis import custody
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
 from kvforensics.errors import BadInput
+from kvforensics.events.model import Record
 from kvforensics.report.document import Answers, Block, Bullets, Code, Heading, Line, Paragraph, Strong, Table, Verbatim
 from kvforensics.report.inquiry import Inquiry
 from kvforensics.report.naming import engine_name, left_out, listed, short

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from kvforensics.analysis.devices import gibibytes, short_uuid
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
 from kvforensics.events.gpus import NOT_RECORDED
+from kvforensics.events.model import Record
 from kvforensics.report.document import Block, Bullets, Heading, Line, Paragraph, Strong, Table
 from kvforensics.report.inquiry import Inquiry
 from kvforensics.report.naming import left_out, listed, short

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from kvforensics.analysis import mechanisms, notification
-from kvforensics.analysis.wording import Record
+from kvforensics.events.model import Record
 from kvforensics.report import figures
 from kvforensics.report.document import Block, Code, Heading, Line, Paragraph, Strong, Table, link, marked
 from kvforensics.report.inquiry import Inquiry

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from kvforensics.analysis.mechanisms import Group
-from kvforensics.analysis.wording import Record
 from kvforensics.doctor.diagnosis import Diagnosis
 from kvforensics.errors import BadInput
+from kvforensics.events.model import Record
 from kvforensics.report.document import Answers, Block, Bullets, Code, Heading, Line, Link, Paragraph, Strong, marked
 from kvforensics.report.faults import FAULTS, HAZARD_REMEDIES
 from kvforensics.report.inquiry import Inquiry

@@ -8,9 +8,10 @@ from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture, PathLike
 from kvforensics.analysis.reveal import Revelation
 from kvforensics.analysis.reveal.revelation import CONFIDENT, UNSURE
-from kvforensics.analysis.wording import Record, counted
+from kvforensics.analysis.wording import counted
 from kvforensics.check.results import FOREIGN
 from kvforensics.errors import BadInput
+from kvforensics.events.model import Record
 from kvforensics.report.document import Block, Callout, Code, Heading, Paragraph, Strong, Verbatim, marked
 from kvforensics.report.inquiry import Inquiry, Reveals
 from kvforensics.report.naming import abridged, listed, sentence, short

@@ -6,6 +6,7 @@ from kvforensics.analysis import custody, mechanisms, wording
 from kvforensics.analysis.exposure import doubts
 from kvforensics.analysis.notification import EXPOSED, POSSIBLY, UNATTRIBUTED
 from kvforensics.analysis.wording import counted
+from kvforensics.events.model import Record
 from kvforensics.report import notes, prose
 from kvforensics.report.document import Answers, Block, Callout, Line, Paragraph, Strong, link
 from kvforensics.report.faults import FAULTS
@@ -125,7 +126,7 @@ def _which(inquiry: Inquiry) -> str:
     return f"{readers}, among {counted(served, 'recorded request')}."
 
 
-def _first_of_each_reader(inquiry: Inquiry) -> list[wording.Record]:
+def _first_of_each_reader(inquiry: Inquiry) -> list[Record]:
     return list({each["reader_number"]: each for each in inquiry.findings}.values())
 
 

@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from typing import NamedTuple
 
 from kvforensics.analysis import wording
-from kvforensics.analysis.wording import Record
+from kvforensics.events.model import Record
 from kvforensics.report import figures, notes, prose
 from kvforensics.report.document import Block, Heading, Line, Paragraph, Strong, Table
 from kvforensics.report.inquiry import Inquiry

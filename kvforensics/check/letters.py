@@ -1,0 +1,105 @@
+"""What one node's checker tells another's of a transfer, after the fact and in a few hundred bytes.
+
+Writers, positions and times are the same for long stretches. Context ids and fingerprints are not, but the receiver
+has them already unless the transfer went wrong, so they are left out and one hash stands for them.
+"""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+
+from kvforensics.check.parcels import Parcel
+from kvforensics.check.pool import Stamps
+from kvforensics.check.results import Origin
+from kvforensics.check.state import State
+from kvforensics.events.model import NO_DIGESTS, NO_FINGERPRINT, Event
+from kvforensics.events.runs import Array
+
+SHORTEST_ELIDED = 64  # slots; a shorter parcel is sent whole
+_Stretches = tuple[Array, Array]  # values, and how often each repeats
+
+
+class Expected(NamedTuple):
+    """What the receiver has of a parcel, from its slot for `position` on."""
+
+    position: int = 0
+    contexts: int = 0
+    fingerprints: int = 0
+
+
+class Letter(NamedTuple):
+    parcel: Parcel | None  # without its stamps
+    stretches: list[_Stretches]  # writer, position, computed, taint, and which of the fingerprints left out exist
+    origins: dict[int, Origin]  # by taint
+    contexts: Array  # those after the ones left out
+    fingerprints: Array
+    skipped: int = 0  # slots at its start that the receiver does not take
+    elided: int = 0  # contexts left out
+    proof: bytes = b""
+
+    @property
+    def requests(self) -> set[int]:
+        if self.parcel is None:
+            return set()
+        parties = (number for each in self.origins.values() for number in (each.reader, each.writer))
+        return {self.parcel.request, *self.stretches[0][0].tolist(), *parties} - {0}
+
+
+def _stretches(values: Array) -> _Stretches:
+    starts = np.flatnonzero(np.append(len(values) > 0, values[1:] != values[:-1]))
+    return values[starts], np.diff(starts, append=len(values))
+
+
+def _proof(contexts: Array, fingerprints: Array) -> bytes:
+    digest = hashlib.sha256(np.ascontiguousarray(contexts).data)
+    digest.update(np.ascontiguousarray(fingerprints).data)
+    return digest.digest()
+
+
+def stamped(state: State, stamps: Stamps, expected: Expected | None = None, parcel: Parcel | None = None) -> Letter:
+    """Any stamps as a letter. With nothing `expected`, nothing is left out."""
+    size = len(stamps.context)
+    skipped = expected.position - parcel.position if expected and parcel else -1
+    if not expected or not 0 <= skipped <= size - SHORTEST_ELIDED:
+        skipped, expected = 0, Expected()
+    contexts, rest_of_contexts = np.split(stamps.context[skipped:], [expected.contexts])
+    prints, rest_of_prints = np.split(stamps.fingerprint[skipped:], [expected.fingerprints])
+    columns = stamps.writer, stamps.position - np.arange(size), stamps.computed, stamps.taint, prints != NO_FINGERPRINT
+    stretches = list(map(_stretches, columns))
+    return Letter(
+        parcel or Parcel(0, size=size),
+        stretches,
+        {taint: state.origins[taint - 1] for taint in stretches[3][0].tolist() if taint},
+        rest_of_contexts.copy(),
+        rest_of_prints.copy() if rest_of_prints.any() else NO_DIGESTS,
+        skipped,
+        len(contexts),
+        _proof(contexts, prints),
+    )
+
+
+def write(state: State, transfer: str, expected: Expected | None) -> Letter:
+    """What has been sent so far, which may be nothing that is on record."""
+    if (parcel := state.parcels.waiting.get(transfer)) is None:
+        return Letter(None, [], {}, NO_DIGESTS, NO_DIGESTS)
+    cover = Parcel(parcel.request, parcel.position, [], parcel.size, parcel.sent, parcel.complete)
+    return stamped(state, parcel.stamps(), expected, cover)
+
+
+def unfolded(state: State, letter: Letter, receipt: Event | None = None) -> tuple[Stamps, bool]:
+    """Its stamps, and whether they are the sender's. If not, the receiver has to ask for the whole of them."""
+    taints = np.array([each and state.origin_number(letter.origins[each]) for each in letter.stretches[3][0].tolist()])
+    columns = [*letter.stretches[:3], (taints.astype(np.int32), letter.stretches[3][1]), letter.stretches[4]]
+    writer, position, computed, taint, printed = (values.repeat(times) for values, times in columns)
+    size, start = len(writer), letter.skipped
+    contexts, prints = np.zeros((2, size), np.uint64)
+    own_contexts, own_prints = contexts[start : start + letter.elided], prints[start : start + len(printed)]
+    if receipt:
+        own_contexts[:] = state.sequence(receipt.request).contexts(receipt.at, receipt.at + letter.elided)
+        seen = receipt.digests[: len(printed)]
+        own_prints[: len(seen)] = seen * printed[: len(seen)]
+    contexts[start + letter.elided :] = letter.contexts
+    prints[start + len(printed) :][: len(letter.fingerprints)] = letter.fingerprints
+    stamps = Stamps(contexts, writer, (position + np.arange(size)).astype(np.int32), computed, taint, prints)
+    return stamps, _proof(own_contexts, own_prints) == letter.proof
