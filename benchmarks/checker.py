@@ -9,16 +9,14 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks import traffic
-from benchmarks.simulation import PAGE, PAGES, Simulation, evenly
-from kvforensics.collector.ingest import Ingest, SourceIngest
-from kvforensics.events.model import Event
-from kvforensics.events.settings import Settings
-from kvforensics.store.layout import FIRST_SEGMENT
-from kvforensics.store.writer import SegmentWriter
+from benchmarks.paging import PAGE, PAGES, Paged
+from benchmarks.recording import Recording
+from benchmarks.simulation import Simulation, evenly
 
 _LEAKS = 3
 _PAGES_A_REQUEST = 200
@@ -39,57 +37,74 @@ def baseline_seconds(tokens: int) -> float:
     return time.perf_counter() - started
 
 
-def record(arrivals: list[traffic.Arrival], folder: Path) -> Simulation:
-    writer = SegmentWriter(folder / FIRST_SEGMENT)
-    ingest = Ingest(Settings(tensors="none"), writer.append)
-    ingest.start({"origin": "benchmark"})
-    source = SourceIngest(ingest, {"engine": "simulation"})
-
-    def emit(event: Event) -> None:
-        source.feed(event)
-        if writer.crowded:
-            writer.commit()
-
-    simulation = Simulation(emit, faulty=evenly(_LEAKS, len(arrivals)))
+def record(arrivals: list[traffic.Arrival], folder: Path, nodes: int = 1, pages: int = PAGES) -> Simulation:
+    """One capture with a prefill and a decode pool, or a capture for each of several nodes, with clocks that differ."""
+    if nodes == 1:
+        recordings = [Recording(folder / "node")]
+        pools = [Paged(recordings[0], name, number, pages) for number, name in enumerate(("prefill", "decode"), 1)]
+    else:
+        names = [f"{'prefill' if index < nodes // 2 else 'decode'}-{index + 1:03}" for index in range(nodes)]
+        recordings = [Recording(folder / name, clock_error=(index % 5 - 2) * 90) for index, name in enumerate(names)]
+        pools = [Paged(each, name.split("-")[0], pages=pages) for each, name in zip(recordings, names, strict=True)]
+    simulation = Simulation(pools[: len(pools) // 2], pools[len(pools) // 2 :], evenly(_LEAKS, len(arrivals)))
     for _ in simulation.run(arrivals):
         pass
-    source.close()
-    writer.close()
+    for each in recordings:
+        each.close()
     return simulation
 
 
-def analyze(folder: Path) -> tuple[float, float, set[tuple[str, str]]]:
-    """Seconds and peak MiB of the whole command, and the readers and writers that it names."""
-    started = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "kvforensics", "analyze", folder, "--json"], stdout=subprocess.PIPE
-    )
+class Timed(NamedTuple):
+    seconds: float
+    memory: float  # the peak of its largest process, in MiB
+    printed: Any
+
+
+def timed(*arguments: object, cache: Path) -> Timed:
+    command, started = [sys.executable, "-m", "kvforensics", *map(str, arguments), "--json"], time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"XDG_CACHE_HOME": str(cache)})
     assert process.stdout is not None
-    findings = json.load(process.stdout)["findings"]
+    printed = process.stdout.read()
     usage = os.wait4(process.pid, 0)[2]
-    named = {(each["reader"]["request"], each["writer"]["request"]) for each in findings}
-    return time.perf_counter() - started, usage.ru_maxrss / 1024, named
+    return Timed(time.perf_counter() - started, usage.ru_maxrss / 1024, json.loads(printed))
 
 
-def main() -> None:
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=149_000_000, help="of made-up traffic")
     parser.add_argument("--trace", type=Path, help="replay this trace, in Mooncake's format, instead")
+    parser.add_argument("--times", type=int, default=1, help="so many times over, one after another")
+    parser.add_argument("--longest", type=int, help="give one request in the middle a prompt of so many tokens")
+    parser.add_argument("--nodes", type=int, default=1, help="spread it over so many captures, half of them decode's")
     parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = _arguments()
     arrivals = traffic.read(arguments.trace) if arguments.trace else traffic.made_up(arguments.tokens)
+    arrivals = traffic.repeated(arrivals, arguments.times)
+    if arguments.longest:
+        arrivals[len(arrivals) // 2] = traffic.lengthened(arrivals[len(arrivals) // 2], arguments.longest)
     tokens = sum(each.prompt + each.answer for each in arrivals)
     with tempfile.TemporaryDirectory() as name:
-        simulation = record(arrivals, Path(name))
-        size = (Path(name) / FIRST_SEGMENT).stat().st_size / 2**20
-        print(
-            f"{len(arrivals):,} requests, {tokens:,} tokens, {simulation.steps:,} steps; a capture of {size:,.0f} MiB"
-        )
-        runs = [(baseline_seconds(tokens), *analyze(Path(name))) for _ in range(arguments.repeats)]
-    baseline, seconds, memory = (statistics.median(run[column] for run in runs) for column in range(3))
-    if any(named != simulation.planted for *_, named in runs):
-        sys.exit(f"planted {simulation.planted}, but analyze named {runs[0][3]}")
+        folder, cache = Path(name, "captures"), Path(name, "cache")
+        simulation = record(arrivals, folder, arguments.nodes)
+        size, paths = sum(each.stat().st_size for each in folder.glob("*/*")) / 2**20, sorted(folder.iterdir())
+        print(f"{len(arrivals):,} requests, {tokens:,} tokens, {simulation.steps:,} steps; {size:,.0f} MiB of captures")
+        baselines, runs = [], []
+        for _ in range(arguments.repeats):
+            baselines.append(statistics.median(baseline_seconds(tokens) for _ in range(3)))
+            runs.append(timed("analyze", *paths, cache=cache))
+        answer = timed("explain", f"r{len(arrivals) // 3}", *paths, cache=cache)
+    for summary in (run.printed for run in runs):
+        named = {(each["reader"]["request"], each["writer"]["request"]) for each in summary["findings"]}
+        if named != simulation.planted or summary["coverage"]["gaps"] or summary["coverage"]["unverified"]:
+            sys.exit(f"planted {simulation.planted}, but analyze named {named}, or left something unverified")
+    baseline, seconds = statistics.median(baselines), statistics.median(run.seconds for run in runs)
+    memory = max(run.memory for run in runs)
     print(f"analyze  {seconds:.2f} s, {memory:.0f} MiB; found exactly the {len(simulation.planted)} planted leaks")
+    print(f"explain  {answer.seconds:.2f} s after that, for one request")
     print(f"baseline {baseline:.2f} s")
     print(f"ratio    {seconds / baseline:.1f} (target: 20, within 1024 MiB)")
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from benchmarks import traffic
 from benchmarks.decoding import Decoding
+from benchmarks.paging import Paged
 from benchmarks.simulation import Simulation, evenly
 from kvforensics.events import wire
 from kvforensics.events.model import Event, Kind, decode_columns
@@ -85,5 +86,5 @@ def decoding(steps: int, batch: int, slot_bytes: int, leaks: int) -> Iterator[Fr
 
 def chat(tokens: int, slot_bytes: int, leaks: int) -> Iterator[Frame]:
     witness, arrivals = Witness(slot_bytes), traffic.made_up(tokens)
-    engine = Simulation(witness.emit, evenly(leaks, len(arrivals)))
+    engine = Simulation([Paged(witness.emit, "kv")], [], evenly(leaks, len(arrivals)))
     return witness.frames(engine, engine.run(arrivals))

@@ -1,17 +1,15 @@
-"""A paged engine with a prefix cache, chunked prefill and an event for every decode step. It computes no KV."""
+"""Paged engines with prefix caching, chunked prefill and an event for every decode step."""
 
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
+from benchmarks.paging import PAGE, Paged, runs_of
 from benchmarks.traffic import BLOCK, Arrival
-from kvforensics.events.model import Event, Kind
-from kvforensics.events.runs import Array, to_runs
+from kvforensics.events.model import LAST_PIECE, Kind
 
-PAGE, PAGES = 64, 32_000
 STEP_SECONDS = 0.025
 _CHUNK = 8192
 _PAGES_A_BLOCK = BLOCK // PAGE
@@ -26,107 +24,119 @@ def evenly(count: int, among: int) -> set[int]:
 class _Running:
     number: int
     arrival: Arrival
-    pages: list[int]
+    table: list[int]
     done: int
 
-    def slots(self, first: int, stop: int) -> Array:
-        pages = np.array(self.pages[first // PAGE : -(-stop // PAGE)])
-        return (pages[:, None] * PAGE + np.arange(PAGE)).ravel()[first % PAGE :][: stop - first]
+
+def _tokens(arrival: Arrival) -> np.ndarray:
+    return (np.array(arrival.blocks)[:, None] * BLOCK + np.arange(BLOCK)).ravel()[: arrival.prompt]
 
 
 class Simulation:
-    """Each request in `faulty` has one page of its table point at a free page, which holds what another left."""
+    """Each request in `faulty` has one page of its table point at a free page, which holds what another left.
 
-    def __init__(self, emit: Callable[[Event], None], faulty: set[int]) -> None:
-        self._emit, self._faulty = emit, faulty
+    With no `decodes`, a request stays where it was prefilled. Else its KV is copied to a decode pool, or sent if that
+    pool is recorded elsewhere.
+    """
+
+    def __init__(self, prefills: list[Paged], decodes: list[Paged], faulty: set[int]) -> None:
+        self._prefills, self._faulty = prefills, faulty
+        self._pools = [*prefills, *decodes]
+        self._running: dict[Paged, list[_Running]] = {pool: [] for pool in decodes or prefills}
         self.steps = 0
         self.planted: set[tuple[str, str]] = set()  # reader, writer
-        self._clock = 0.0
-        self._free = OrderedDict.fromkeys(np.random.default_rng(0).permutation(PAGES).tolist())
-        self._holders, self._writer = [0] * PAGES, [0] * PAGES
-        self._by_key: dict[tuple[int, int], int] = {}
-        self._key_of: dict[int, tuple[int, int]] = {}
-        self._running: list[_Running] = []
 
     def run(self, arrivals: list[Arrival]) -> Iterator[None]:
         """Yields after each step."""
-        self._say(Kind.POOL, info={"name": "kv", "slots": PAGES * PAGE, "page": PAGE})
+        for pool in self._pools:
+            pool.time = _START
+            pool.say(Kind.POOL, info={"name": pool.name, "slots": pool.pages * PAGE, "page": PAGE})
+        if not all(pool.has_room(max(each.prompt + each.answer for each in arrivals)) for pool in self._pools):
+            raise SystemExit("a request is longer than a pool")
         waiting = deque(enumerate(arrivals, 1))
-        while waiting or self._running:
+        while waiting or any(self._running.values()):
             self.steps += 1
-            self._clock += STEP_SECONDS
-            decoding = list(self._running)
-            while waiting and waiting[0][1].seconds <= self._clock and len(self._free) > PAGES // 8:
-                self._prefill(*waiting.popleft())
-            if decoding:
-                self._decode(decoding)
+            for pool in self._pools:
+                pool.step, pool.time = self.steps, _START + self.steps * STEP_SECONDS
+            batches = {pool: list(running) for pool, running in self._running.items() if running}
+            while waiting and waiting[0][1].seconds <= self.steps * STEP_SECONDS and self._admit(*waiting[0]):
+                waiting.popleft()
+            for pool, batch in batches.items():
+                self._decode(pool, batch)
             yield
 
-    def _say(self, kind: Kind, request: int = 0, **fields: Any) -> None:
-        pool = 0 if kind in (Kind.REQUEST, Kind.TOKENS, Kind.END) else 1
-        self._emit(Event(kind, request, pool, step=self.steps, time=_START + self._clock, **fields))
+    def _admit(self, number: int, arrival: Arrival) -> bool:
+        # A conversation goes back to where its prefix is cached.
+        prefill = self._prefills[arrival.blocks[min(1, len(arrival.blocks) - 1)] % len(self._prefills)]
+        decode = prefill if prefill in self._running else min(self._running, key=lambda each: len(self._running[each]))
+        if not (prefill.has_room(arrival.prompt) and decode.has_room(arrival.prompt)):
+            return False
+        running = self._prefill(prefill, number, arrival)
+        if decode is not prefill:
+            self._hand_over(prefill, decode, running)
+        self._running[decode].append(running)
+        return True
 
-    def _say_pages(self, kind: Kind, request: int, pages: list[int]) -> None:
-        if pages:
-            self._say(kind, request, runs=to_runs(np.array(pages)) * PAGE)
+    def _arrive(self, pool: Paged, number: int, arrival: Arrival) -> None:
+        pool.say(Kind.REQUEST, number, stop=arrival.prompt, info={"name": f"r{number}", "tenant": "one", "context": ""})
 
-    def _allocate(self, running: _Running, length: int) -> None:
-        pages = [self._free.popitem(last=False)[0] for _ in range(-(-length // PAGE) - len(running.pages))]
-        for page in pages:
-            self._holders[page], self._writer[page] = 1, running.number
-            if page in self._key_of:
-                del self._by_key[self._key_of.pop(page)]
-        running.pages += pages
-        self._say_pages(Kind.ALLOC, running.number, pages)
-
-    def _prefill(self, number: int, arrival: Arrival) -> None:
-        info = {"name": f"r{number}", "tenant": "one", "context": ""}
-        self._say(Kind.REQUEST, number, stop=arrival.prompt, info=info)
-        tokens = (np.array(arrival.blocks)[:, None] * BLOCK + np.arange(BLOCK)).ravel()[: arrival.prompt]
+    def _prefill(self, pool: Paged, number: int, arrival: Arrival) -> _Running:
+        self._arrive(pool, number, arrival)
         keys = [(block, page) for block in arrival.blocks for page in range(_PAGES_A_BLOCK)]
-        keys, running = keys[: (arrival.prompt - 1) // PAGE], _Running(number, arrival, [], 0)
-        while len(running.pages) < len(keys) and (page := self._by_key.get(keys[len(running.pages)])) is not None:
-            running.pages.append(page)
-            self._holders[page] += 1
-            self._free.pop(page, None)
-        self._say_pages(Kind.SHARE, number, running.pages)
-        for at in range(len(running.pages) * PAGE, arrival.prompt, _CHUNK):
+        keys, tokens = keys[: (arrival.prompt - 1) // PAGE], _tokens(arrival)
+        table, done = pool.hit(number, keys), 0
+        hits = len(table)
+        for at in range(hits * PAGE, arrival.prompt, _CHUNK):
             stop = min(at + _CHUNK, arrival.prompt)
-            self._allocate(running, stop)
-            self._say(Kind.TOKENS, number, at=running.done, numbers=tokens[running.done : stop])
-            self._say(Kind.TABLE, number, at=running.done, runs=to_runs(running.slots(running.done, stop)))
-            self._say(Kind.WRITE, number, at=at, runs=to_runs(running.slots(at, stop)))
-            self._say(Kind.READ, number, stop=stop)
-            running.done = stop
-        for key, page in zip(keys, running.pages, strict=False):
-            if key not in self._by_key and page not in self._key_of:
-                self._by_key[key], self._key_of[page] = page, key
-        self._running.append(running)
+            pool.allocate(number, table, stop)
+            pool.say(Kind.TOKENS, number, at=done, numbers=tokens[done:stop])
+            pool.say(Kind.TABLE, number, at=done, runs=runs_of(table, done, stop))
+            pool.say(Kind.WRITE, number, at=at, runs=runs_of(table, at, stop))
+            pool.say(Kind.READ, number, stop=stop)
+            done = stop
+        for page in table[max(hits, _PAGES_A_BLOCK) : len(keys)]:
+            pool.writers[page] = number
+        pool.cache(keys, table)
+        return _Running(number, arrival, table, done)
 
-    def _plant(self, running: _Running) -> None:
-        page = next(page for page in reversed(self._free) if self._key_of.get(page, (0, 0))[1])
-        self._say(Kind.TABLE, running.number, runs=np.array([[page, page + 1]]) * PAGE)
-        self.planted.add((f"r{running.number}", f"r{self._writer[page]}"))
+    def _hand_over(self, prefill: Paged, decode: Paged, running: _Running) -> None:
+        number, length, source, running.table = running.number, running.done, running.table, []
+        if apart := decode.emit is not prefill.emit:
+            self._arrive(decode, number, running.arrival)
+            decode.say(Kind.TOKENS, number, numbers=_tokens(running.arrival))
+        decode.allocate(number, running.table, length)
+        sent, reserved, transfer = runs_of(source, 0, length), runs_of(running.table, 0, length), f"t{number}"
+        if apart:
+            decode.say(Kind.TRANSFER_START, number, runs=reserved, info={"transfer": transfer})
+            prefill.say(Kind.SEND, number, stop=length, ref=LAST_PIECE, runs=sent, info={"transfer": transfer})
+            decode.say(Kind.RECEIVE, number, stop=length, runs=reserved, info={"transfer": transfer})
+        else:
+            decode.say(Kind.COPY, number, ref=prefill.number, runs=reserved, numbers=sent.ravel())
+        decode.say(Kind.TABLE, number, runs=reserved)
+        for origin, page in zip(source, running.table, strict=True):
+            decode.writers[page] = prefill.writers[origin]
+        prefill.release(number, source)
+        if apart:
+            prefill.say(Kind.END, number, info={"status": "finished"})
 
-    def _decode(self, batch: list[_Running]) -> None:
+    def _plant(self, pool: Paged, running: _Running) -> None:
+        page = next((page for page in reversed(pool.free) if pool.writers[page] not in (0, running.number)), None)
+        if page is not None:
+            pool.say(Kind.TABLE, running.number, runs=np.array([[page, page + 1]]) * PAGE)
+            self.planted.add((f"r{running.number}", f"r{pool.writers[page]}"))
+
+    def _decode(self, pool: Paged, batch: list[_Running]) -> None:
         rows = []
         for each in batch:
             if each.done % PAGE == 0:
-                self._allocate(each, each.done + 1)
+                pool.allocate(each.number, each.table, each.done + 1)
             if each.number in self._faulty and each.done == each.arrival.prompt:
-                self._plant(each)
-            rows.append((each.number, each.done, 0, each.pages[-1] * PAGE + each.done % PAGE, -each.number))
+                self._plant(pool, each)
+            rows.append((each.number, each.done, 0, each.table[-1] * PAGE + each.done % PAGE, -each.number))
             each.done += 1
-        self._say(Kind.DECODE, stop=len(rows), numbers=np.array(rows).T.ravel())
+        pool.say(Kind.DECODE, stop=len(rows), numbers=np.array(rows).T.ravel())
         for each in batch:
             if each.done >= each.arrival.prompt + each.arrival.answer:
-                self._finish(each)
-
-    def _finish(self, running: _Running) -> None:
-        self._running = [each for each in self._running if each is not running]
-        self._say_pages(Kind.RELEASE, running.number, running.pages)
-        self._say(Kind.END, running.number, info={"status": "finished"})
-        for page in reversed(running.pages):
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                self._free[page] = None
+                self._running[pool] = [other for other in self._running[pool] if other is not each]
+                pool.release(each.number, each.table)
+                pool.say(Kind.END, each.number, info={"status": "finished"})

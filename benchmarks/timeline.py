@@ -11,14 +11,12 @@ from pathlib import Path
 import numpy as np
 
 import kvforensics
+from benchmarks.paging import Paged
+from benchmarks.recording import Recording
 from benchmarks.simulation import Simulation, evenly
 from benchmarks.traffic import BLOCK, Arrival
-from kvforensics.collector.ingest import Ingest, SourceIngest
 from kvforensics.events.model import Event, Kind
-from kvforensics.events.settings import Settings
 from kvforensics.plots.style import WIDTH, Picture
-from kvforensics.store.layout import FIRST_SEGMENT
-from kvforensics.store.writer import SegmentWriter
 
 _EVENTS_A_REQUEST = 11
 _SECONDS, _TENANTS, _LEAKS = 3600, 40, 30
@@ -37,23 +35,16 @@ def arrivals(count: int) -> list[Arrival]:
 
 def record(traffic: list[Arrival], folder: Path, leaks: int) -> int:
     """Returns the number of events."""
-    writer = SegmentWriter(folder / FIRST_SEGMENT)
-    ingest = Ingest(Settings(tensors="none"), writer.append)
-    ingest.start({"origin": "benchmark"})
-    source = SourceIngest(ingest, {"engine": "simulation"})
+    recording = Recording(folder)
 
     def emit(event: Event) -> None:
         if event.kind == Kind.REQUEST:
             event.info["tenant"] = f"t{traffic[event.request - 1].blocks[0]}"
-        source.feed(event)
-        if writer.crowded:
-            writer.commit()
+        recording(event)
 
-    for _ in Simulation(emit, faulty=evenly(leaks, len(traffic))).run(traffic):
+    for _ in Simulation([Paged(emit, "kv")], [], evenly(leaks, len(traffic))).run(traffic):
         pass
-    source.close()
-    writer.close()
-    return writer.events
+    return recording.close()
 
 
 def baseline() -> None:

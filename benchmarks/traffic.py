@@ -40,3 +40,17 @@ def made_up(tokens: int) -> list[Arrival]:
         arrivals.append(Arrival(len(arrivals) * _SECONDS / _REQUESTS, prompt, answer, blocks))
         tokens -= prompt + answer
     return arrivals
+
+
+def repeated(arrivals: list[Arrival], times: int) -> list[Arrival]:
+    """Each time with other conversations."""
+    seconds, blocks = arrivals[-1].seconds, max(max(each.blocks) for each in arrivals) + 1
+    return [
+        each._replace(seconds=each.seconds + turn * seconds, blocks=[block + turn * blocks for block in each.blocks])
+        for turn in range(times)
+        for each in arrivals
+    ]
+
+
+def lengthened(arrival: Arrival, prompt: int) -> Arrival:
+    return arrival._replace(prompt=prompt, blocks=[2**40 + block for block in range(-(-prompt // BLOCK))])
