@@ -33,7 +33,7 @@ def started(*command, **options):
     """A process that, with all in its group, does not outlast the test."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(
-        list(map(str, command)), env=os.environ | QUIET, process_group=0, **pipes, **options
+        list(map(str, command)), env=os.environ | QUIET, process_group=0, **pipes | options
     ) as process:
         try:
             yield process

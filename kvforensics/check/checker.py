@@ -13,7 +13,7 @@ from kvforensics.events.runs import NO_RUNS, count
 
 CUT_SHORT = "cut short"
 GOES_ON_ELSEWHERE = "the recording went on in segments that are not here: they were rotated away, or left out"
-COMPILED_FROM = 5_000  # events
+COMPILED_FROM = 20_000  # events
 _DECODE = int(Kind.DECODE)  # an enum's member is slow to look up
 _NOT_THE_ENGINES = frozenset((Kind.CLOSE, Kind.DEVICE, Kind.BOUNDARY))
 
@@ -29,7 +29,7 @@ class Checker:
     def feed(self, event: Event) -> None:
         self._until_compiled -= 1
         if not self._until_compiled:
-            self._load_kernels()
+            self.load_kernels()
         if event.time > self.state.results.last_time and event.kind not in _NOT_THE_ENGINES:
             self.state.results.last_time = event.time
         if event.kind == _DECODE:
@@ -41,7 +41,7 @@ class Checker:
             if event.request:
                 self.state.results.requests[event.request].last_event = event.seq
 
-    def _load_kernels(self) -> None:
+    def load_kernels(self) -> None:
         # Numba refuses a numpy that is newer than it. The results are the same without it.
         with contextlib.suppress(ImportError):
             from kvforensics.check import kernels

@@ -7,7 +7,7 @@ from kvforensics.check.sequences import NO_CLAIM, Holding
 from kvforensics.check.slots import Slots
 from kvforensics.check.state import State
 from kvforensics.events.model import NO_NUMBERS, Event, split_grow
-from kvforensics.events.runs import Array, covers, expand, repeated, to_runs, union
+from kvforensics.events.runs import NO_RUNS, Array, covers, expand, repeated, to_runs, union
 
 
 def alloc(state: State, event: Event) -> None:
@@ -77,11 +77,16 @@ def _alloc_while_held(state: State, pool: Pool, event: Event, indices: Array) ->
 
 def share(state: State, event: Event) -> None:
     pool = state.pools[event.pool]
-    slots, holding = _distinct(pool, event.runs), state.claimant(event.request).holding(pool)
+    holding, new = state.claimant(event.request).holding(pool), NO_NUMBERS
+    pool.admit(event.runs)
     pool.result.has_claims = True
-    new = slots.indices[holding.claims(slots) == NO_CLAIM]
-    pool.others[new] += 1
-    holding.shared = np.concatenate([holding.shared, new])
+    if state.kernels and not len(holding.shared) and not len(holding.displaced):
+        holding.shared = new = state.kernels.share(event.runs, event.request, pool.owner, pool.others, pool.scratch)
+    if not len(new):
+        slots = _distinct(pool, event.runs)
+        new = slots.indices[holding.claims(slots) == NO_CLAIM]
+        pool.others[new] += 1
+        holding.shared = np.concatenate([holding.shared, new])
     holding.held += len(new)
     holding.history.append(("shared", event.seq, event.runs.copy()))
 
@@ -97,6 +102,10 @@ def release(state: State, event: Event) -> None:
         columns = pool.owner, pool.released, pool.released_by
         given_up, runs = state.kernels.release(runs, event.request, event.seq, *columns)
         holding.held -= given_up
+        if len(runs) and state.kernels.unshare(
+            runs, holding.shared, event.request, event.seq, pool.others, *columns[1:]
+        ):
+            runs, holding.shared, holding.held = NO_RUNS, NO_NUMBERS, holding.held - len(holding.shared)
     unheld = _release_any(holding, runs, event.seq, sequence.claims_known(pool)) if len(runs) else NO_NUMBERS
     given_up_runs = event.runs.copy()
     if len(unheld):

@@ -107,7 +107,7 @@ def _land_late(state: State, pool: Pool, slots: Array, seq: int) -> Array:
             ).nonzero()
             if len(landed):
                 sequence, its = state.sequence(start.request), Stamps(*(column[landed] for column in stamps))
-                writes.land(sequence, pool, pool.slots(to_runs(places[landed])), its, seq)
+                writes.land(state, sequence, pool, pool.slots(to_runs(places[landed])), its, seq)
                 sequence.holding(pool).history.append(("sent", parcel.sent, to_runs(places[landed])))
                 late |= np.isin(slots, places[landed])
     return late

@@ -1,64 +1,24 @@
 """Compiled loops for the cases in which nothing is wrong. What one declines, it leaves to the general code.
 
-Importing this takes a moment, and compiling it the first time a few seconds, so only long captures do.
+Importing this takes a moment, and compiling it the first time some seconds, so only long captures do.
 Indices come from captures, and so from other people: runs must have passed `Pool.admit`, and the rest are checked.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
-from numba.core import event as numba_event
 
-from kvforensics.check.pool import BY_OWNER, PRESUMED, UNFILLED
+from kvforensics.check.compiling import compiled, span
+from kvforensics.check.compiling import compiling_seconds as compiling_seconds
+from kvforensics.check.pool import BY_OWNER, PRESUMED, RIGHT_COPY, UNFILLED
 from kvforensics.events.model import FIRST_DIGEST
 from kvforensics.events.runs import Array
 
-Loop = TypeVar("Loop", bound=Callable[..., Any])
-
-_compiling = numba_event.TimingListener()
-numba_event.register("numba:compiler_lock", _compiling)
+# Beside a signed number, an unsigned one would become a float.
+_ZERO, _ONE, _FIRST_DIGEST = np.uint64(0), np.uint64(1), np.uint64(FIRST_DIGEST)
 
 
-def compiling_seconds() -> float:
-    """So far, with loading what was compiled before."""
-    return float(_compiling.duration) if _compiling.done else 0.0
-
-
-def _compiled(**options: Any) -> Callable[[Loop], Loop]:
-    def compile_lazily(loop: Loop) -> Loop:
-        try:
-            return cast(Loop, numba.njit(cache=True, **options)(loop))
-        except RuntimeError:  # there is no folder to cache it in
-            return cast(Loop, numba.njit(**options)(loop))
-
-    return compile_lazily
-
-
-@_compiled(inline="always")
-def _span(runs: Array, index: int) -> range:
-    """Unsigned, so that the compiler need not allow for negative indices and can use vector instructions."""
-    return range(np.uint64(runs[index, 0]), np.uint64(runs[index, 1]))
-
-
-@_compiled(inline="always")
-def _put(column: Array, runs: Array, value: int) -> None:
-    for index in range(len(runs) if len(column) else 0):
-        for slot in _span(runs, index):
-            column[slot] = value
-
-
-@_compiled(inline="always")
-def _count(column: Array, runs: Array, value: int) -> int:
-    matches = 0
-    for index in range(len(runs)):
-        for slot in _span(runs, index):
-            matches += column[slot] == value
-    return matches
-
-
-@_compiled(inline="always")
+@compiled()
 def _size(runs: Array) -> int:
     slots = 0
     for index in range(len(runs)):
@@ -66,23 +26,71 @@ def _size(runs: Array) -> int:
     return slots
 
 
-@_compiled()
-def expand(runs: Array, values: Array) -> None:
+@compiled()
+def _put(column: Array, runs: Array, value: int) -> None:
+    for index in range(len(runs) if len(column) else 0):
+        for slot in span(runs, index, column):
+            column[slot] = value
+
+
+@compiled()
+def _add(column: Array, runs: Array, value: int) -> None:
     for index in range(len(runs)):
-        start, stop = runs[index, 0], runs[index, 1]
-        part, values = values[: stop - start], values[stop - start :]
-        for offset in range(len(part)):
-            part[offset] = start + offset
+        for slot in span(runs, index, column):
+            column[slot] += value
 
 
-@_compiled()
+@compiled()
+def _all_are(column: Array, runs: Array, value: int) -> bool:
+    differences, wanted = column.dtype.type(0), column.dtype.type(value)
+    for index in range(len(runs)):
+        for slot in span(runs, index, column):
+            differences = column.dtype.type(differences | (column[slot] ^ wanted))
+    return not differences
+
+
+@compiled()
+def _is_unfilled_own(runs: Array, request: int, claims: Any) -> bool:
+    owner, others, how = claims
+    return _all_are(owner, runs, request) and _all_are(others, runs, 0) and _all_are(how, runs, UNFILLED)
+
+
+@compiled()
+def gather(column: Array, runs: Array) -> Array:
+    values, done = np.empty(_size(runs), column.dtype), _ZERO
+    for index in range(len(runs)):
+        for slot in span(runs, index, column):
+            values[done] = column[slot]
+            done += _ONE
+    return values
+
+
+@compiled()
+def scatter(column: Array, runs: Array, values: Array) -> None:
+    done = _ZERO
+    for index in range(len(runs) if len(column) and _size(runs) == len(values) else 0):
+        for slot in span(runs, index, column):
+            column[slot] = values[done]
+            done += _ONE
+
+
+@compiled()
+def expand(runs: Array, values: Array) -> None:
+    done = _ZERO
+    for index in range(len(runs) if _size(runs) == len(values) else 0):
+        for slot in range(runs[index, 0], runs[index, 1]):
+            values[done] = slot
+            done += _ONE
+
+
+@compiled()
 def alloc(runs: Array, request: int, seq: int, claims: Any, marks: Array, allocated: Array) -> int:
     """Allocate slots that nobody holds, and return how many they are; or 0 if any is held."""
-    (owner, others, how), size, claimed = claims, _size(runs), 0
-    if _count(owner, runs, 0) != size or _count(others, runs, 0) != size:
+    (owner, others, how), claimed = claims, 0
+    if not (_all_are(owner, runs, 0) and _all_are(others, runs, 0)):
         return 0
     for index in range(len(runs)):
-        for slot in _span(runs, index):
+        for slot in span(runs, index, owner):
             claimed += owner[slot] == 0
             owner[slot] = request
     _put(allocated, runs, seq)
@@ -91,38 +99,69 @@ def alloc(runs: Array, request: int, seq: int, claims: Any, marks: Array, alloca
     return claimed
 
 
-@_compiled()
-def release(
-    runs: Array, request: int, seq: int, owner: Array, released: Array, released_by: Array
-) -> tuple[int, Array]:
+@compiled()
+def release(runs: Array, request: int, seq: int, owner: Array, released: Array, by: Array) -> tuple[int, Array]:
     """Release the runs that are wholly the request's own. Returns how many slots that was, and the other runs."""
-    own = np.ones(len(runs), np.bool_)
+    own, other, owned = np.empty_like(runs), np.empty_like(runs), 0
     for index in range(len(runs)):
         foreign = 0
-        for slot in _span(runs, index):
+        for slot in span(runs, index, owner):
             foreign += owner[slot] != request
-        own[index] = not foreign
-        for slot in _span(runs, index):
-            owner[slot] = owner[slot] if foreign else 0
-    _put(released, runs[own], seq)
-    _put(released_by, runs[own], request)
-    return _size(runs[own]), runs[~own]
+        if foreign:
+            other[index - owned, 0], other[index - owned, 1] = runs[index, 0], runs[index, 1]
+        else:
+            own[owned, 0], own[owned, 1], owned = runs[index, 0], runs[index, 1], owned + 1
+            for slot in range(np.uint64(runs[index, 0]), np.uint64(runs[index, 1])):
+                owner[slot] = 0
+    _put(released, own[:owned], seq)
+    _put(by, own[:owned], request)
+    return _size(own[:owned]), other[: len(runs) - owned]
 
 
-@_compiled()
+@compiled()
+def share(runs: Array, request: int, owner: Array, others: Array, scratch: Array) -> Array:
+    """Claim slots for a request that has no claim on any, and return them; or nothing, if one is listed twice."""
+    slots, distinct = np.empty(_size(runs), np.int64), 0
+    for index in range(len(runs)):
+        for slot in span(runs, index, owner):
+            distinct += (scratch[slot] == 0) & (owner[slot] != request)
+            scratch[slot] = 1
+    _put(scratch, runs, 0)
+    if distinct != len(slots):
+        return slots[:0]
+    _add(others, runs, 1)
+    expand(runs, slots)
+    return slots
+
+
+@compiled()
+def unshare(runs: Array, shared: Array, request: int, seq: int, others: Array, released: Array, by: Array) -> bool:
+    """Release just what the request shares, in the order of its hit."""
+    if _size(runs) != len(shared):
+        return False
+    differing, done = 0, _ZERO
+    for index in range(len(runs)):
+        for slot in range(runs[index, 0], runs[index, 1]):
+            differing += shared[done] != slot
+            done += _ONE
+    if not differing:
+        _add(others, runs, -1)
+        _put(released, runs, seq)
+        _put(by, runs, request)
+    return not differing
+
+
+@compiled()
 def fill(runs: Array, request: int, at: int, seq: int, contexts: Array, claims: Any, stamps: Any) -> bool:
     """Stamp unfilled slots that the request alone holds."""
-    (owner, others, how), (context, writer, position, computed, taint, fingerprint) = claims, stamps
-    size = len(contexts)
-    if _count(owner, runs, request) != size or _count(others, runs, 0) != size or _count(how, runs, UNFILLED) != size:
+    how, (context, writer, position, computed, taint, fingerprint) = claims[2], stamps
+    if not _is_unfilled_own(runs, request, claims):
         return False
-    done = 0
+    scatter(context, runs, contexts)
     for index in range(len(runs)):
-        start, stop = runs[index, 0], runs[index, 1]
-        stamped, placed, wanted = context[start:stop], position[start:stop], contexts[done : done + stop - start]
-        for offset in range(min(len(wanted), len(stamped))):
-            stamped[offset], placed[offset] = wanted[offset], at + done + offset
-        done += stop - start
+        for slot in span(runs, index, position):
+            position[slot] = at
+            at += 1
     _put(how, runs, BY_OWNER)
     _put(writer, runs, request)
     _put(computed, runs, seq)
@@ -131,24 +170,72 @@ def fill(runs: Array, request: int, at: int, seq: int, contexts: Array, claims: 
     return True
 
 
-@_compiled()
-def before_own_tail(slots: Array, expected: Array, request: int, claims: Any, stamps: Any) -> int:
-    """How many entries of a table come before the tail that the request holds, wrote itself and reads rightly."""
+@compiled()
+def land(runs: Array, request: int, seq: int, contexts: Array, brought: Any, claims: Any, arrivals: Any) -> bool:
+    """Mark a copy as right if it brings a stretch of the request's own KV to unfilled slots that it alone holds."""
+    how, (context, position), (landed, copied_for) = claims[2], brought, arrivals
+    size, first = len(context), position[0]
+    if _size(runs) != size or first < 0 or first + size > len(contexts):
+        return False
+    expected, wrong = contexts[first : first + size], 0
+    for offset in range(size):
+        wrong += (context[offset] != expected[offset]) | (context[offset] < _FIRST_DIGEST)
+        wrong += position[offset] != first + offset
+    if wrong or not _is_unfilled_own(runs, request, claims):
+        return False
+    _put(how, runs, RIGHT_COPY)
+    _put(landed, runs, seq)
+    _put(copied_for, runs, request)
+    return True
+
+
+@compiled()
+def _runs_in(slots: Array, size: int) -> Array:
+    """None, if a slot is outside the pool."""
+    runs, found, start = np.empty((len(slots), 2), np.int64), 0, _ZERO
+    while start < np.uint64(len(slots)):
+        stop = start + _ONE
+        while stop < np.uint64(len(slots)) and slots[stop] == slots[stop - _ONE] + 1:
+            stop += _ONE
+        if slots[start] < 0 or slots[stop - _ONE] >= size:
+            return runs[:0]
+        runs[found, 0], runs[found, 1], found, start = slots[start], slots[stop - _ONE] + 1, found + 1, stop
+    return runs[:found]
+
+
+@compiled()
+def other_writers(slots: Array, expected: Array, shared: Array, request: int, claims: Any, stamps: Any) -> Any:
+    """Whether the request holds all these slots and reads them rightly and, if so, who wrote them after itself.
+
+    `shared` has the slots of its prefix hit from the same position on.
+    """
     (owner, _, how), (context, writer, _, _, taint, _) = claims, stamps
-    doubtful = 0
-    for index in range(min(len(slots), len(expected))):
-        slot = np.uint64(slots[index])
-        if slot >= len(context):
-            doubtful = index + 1
-            continue
-        wrong = (expected[index] < FIRST_DIGEST) | (context[slot] != expected[index]) | (how[slot] == UNFILLED)
-        wrong |= how[slot] == PRESUMED
-        if wrong | (owner[slot] != request) | (writer[slot] != request) or (len(taint) and taint[slot]):
-            doubtful = index + 1
-    return doubtful
+    writers, hit, wrong, done = [request], min(len(shared), len(slots)), 0, _ZERO
+    runs = _runs_in(slots, len(context))
+    if not len(runs) or len(expected) != len(slots) or (len(taint) and not _all_are(taint, runs, 0)):
+        return False, writers
+    for offset in range(hit):
+        wrong += shared[offset] != slots[offset]
+    for index in range(len(runs)):
+        for slot in span(runs, index, context):
+            wrong += (context[slot] != expected[done]) | (context[slot] < _FIRST_DIGEST)
+            done += _ONE
+    for index in range(len(runs)):
+        for slot in span(runs, index, how):
+            wrong += (how[slot] == UNFILLED) | (how[slot] == PRESUMED)
+    if wrong or not _all_are(owner, _runs_in(slots[hit:], len(context)) if hit else runs, request):
+        return False, writers
+    for index in range(len(runs)):
+        last, changes = writers[-1], 0
+        for slot in span(runs, index, writer):
+            changes += writer[slot] != last
+        for slot in range(runs[index, 0], runs[index, 1] if changes else 0):
+            if writer[slot] != writers[-1]:
+                writers.append(writer[slot])
+    return True, writers
 
 
-@_compiled(boundscheck=True)
+@compiled(boundscheck=True)
 def decode(
     columns: Array, contexts: Array, known: int, step: int, seq: int, by_request: Any, claims: Any, stamps: Any
 ) -> bool:
@@ -157,7 +244,7 @@ def decode(
     quiet_from, quiet_to, lengths, dirty_step, unsettled = by_request
     for row in range(columns.shape[1]):
         request, at, first, slot = columns[0, row], columns[1, row], columns[2, row], columns[3, row]
-        if owner[slot] != request or others[slot] or how[slot] != UNFILLED or contexts[row] < FIRST_DIGEST:
+        if owner[slot] != request or others[slot] or how[slot] != UNFILLED or contexts[row] < _FIRST_DIGEST:
             return False
         if quiet_to[request] != at or quiet_from[request] > first:
             return False

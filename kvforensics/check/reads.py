@@ -70,10 +70,7 @@ def _judge(state: State, sequence: Sequence, holding: Holding, previous_read: in
     holding.dirt = None
     pool.quiet_from[request], pool.quiet_to[request] = last.first, last.stop
     slots, expected = holding.table[start : last.stop], sequence.contexts(start, last.stop)
-    if state.kernels:
-        doubtful = state.kernels.before_own_tail(slots, expected, request, *pool.columns())
-        slots, expected = slots[:doubtful], expected[:doubtful]
-    if not len(slots):
+    if not len(slots) or (state.kernels and _is_all_quiet(state, holding, start, slots, expected)):
         return
     right = pool.context[slots] == expected
     if expected.min() < FIRST_DIGEST or slots.min() == NO_SLOT:
@@ -100,6 +97,20 @@ def _judge(state: State, sequence: Sequence, holding: Holding, previous_read: in
     dirt = _judge_closely(state, sequence, holding, start + loud, expected, right, claims)
     if dirt:
         taint.on_dirty_read(state, sequence, holding, dirt, previous_read)
+
+
+def _is_all_quiet(state: State, holding: Holding, start: int, slots: Array, expected: Array) -> bool:
+    assert state.kernels
+    columns = holding.pool.columns()
+    quiet, writers = state.kernels.other_writers(slots, expected, holding.shared[start:], holding.request, *columns)
+    return bool(quiet) and not any(_crossings(state, holding.request, each) for each in set(writers[1:]))
+
+
+def _crossings(state: State, reader: int, writer: int) -> list[str]:
+    mine, theirs = state.results.requests[reader].info, state.results.requests[writer].info
+    tenants = mine.get("tenant"), theirs.get("tenant")
+    across_tenants = None not in tenants and tenants[0] != tenants[1]
+    return ["cross-salt-hit"] * (mine.get("salt") != theirs.get("salt")) + ["cross-tenant-hit"] * across_tenants
 
 
 def _unverified(pool: Pool, slots: Array, expected: Array) -> Array:
@@ -131,20 +142,14 @@ def _judge_closely(
 
 def _check_hits(state: State, holding: Holding, slots: Array, right: Array) -> None:
     """Right KV that another tenant computed harms nobody, but its speed tells what that tenant sent."""
-    pool, requests = holding.pool, state.results.requests
+    pool = holding.pool
     writers = pool.writer[slots]
     [hits] = (right & (writers != holding.request)).nonzero()
     if not len(hits):
         return
-    writers, mine = writers[hits], requests[holding.request].info
+    writers = writers[hits]
     for writer in {writers.item(0), *writers[1:][writers[1:] != writers[:-1]].tolist()}:
-        theirs = requests[writer].info
-        tenants = mine.get("tenant"), theirs.get("tenant")
-        across = {
-            "cross-salt-hit": mine.get("salt") != theirs.get("salt"),
-            "cross-tenant-hit": None not in tenants and tenants[0] != tenants[1],
-        }
-        for kind in (kind for kind, crossed in across.items() if crossed):
+        for kind in _crossings(state, holding.request, writer):
             state.hazard(
                 kind, holding.last_read.seq, pool.number, holding.request, writer, slots[hits[writers == writer]]
             )

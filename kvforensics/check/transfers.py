@@ -44,7 +44,7 @@ def end(state: State, event: Event) -> None:
 def send(state: State, event: Event) -> None:
     pool, transfer = state.pools[event.pool], event.info["transfer"]
     slots = pool.slots(event.runs)
-    state.parcels.add(transfer, event, writes.outgoing(pool, slots.indices))
+    state.parcels.add(transfer, event, writes.outgoing(state, pool, slots))
     if event.ref and event.at + slots.count < event.stop:
         state.hazard("short-transfer", event.seq, event.pool, event.request, slots=slots.indices)
         state.results.unanswered[transfer] = Gap(UNSEEN_RECEIVER, event.seq, event.pool, NO_RUNS)
@@ -58,7 +58,7 @@ def receive(state: State, event: Event) -> None:
     if parcel and parcel.complete and 0 <= (skipped := event.info.get("position", 0) - parcel.position) < parcel.size:
         _deliver(state, sequence, pool, slots[: parcel.size - skipped], parcel, skipped, event)
     elif vouched := event.info.get("vouched"):
-        _accept(sequence, pool, slots[:vouched], event)
+        _accept(state, sequence, pool, slots[:vouched], event)
     else:
         _presume(sequence, pool, slots, event)
     if (last := sequence.holding(pool).last_copy) and count(last[1]) < min(len(slots), event.stop - event.at):
@@ -75,10 +75,11 @@ def _deliver(
     stamps = Stamps(*(column[skipped : skipped + len(slots)] for column in sent))
     if event.info.get("sliced"):  # it took only some of the sender's heads
         stamps.fingerprint[:] = NO_FINGERPRINT
-    writes.land(sequence, pool, pool.slots(to_runs(slots)), stamps, event.seq)
+    runs = event.runs if len(slots) == count(event.runs) else to_runs(slots)
+    writes.land(state, sequence, pool, pool.slots(runs), stamps, event.seq)
 
 
-def _accept(sequence: Sequence, pool: Pool, slots: Array, event: Event) -> None:
+def _accept(state: State, sequence: Sequence, pool: Pool, slots: Array, event: Event) -> None:
     """The sender's collector had told ours that it sent just what was asked for. The rest of a page is unknown."""
     asked, nothing = min(event.stop - event.at, len(slots)), np.zeros(len(slots), np.uint64)
     contexts, positions = nothing + np.uint64(UNKNOWN), event.at + np.arange(len(slots))
@@ -86,7 +87,8 @@ def _accept(sequence: Sequence, pool: Pool, slots: Array, event: Event) -> None:
     writers, computed = np.full(len(slots), sequence.number), np.full(len(slots), event.seq)
     pool.shelved[slots] = UNKNOWN
     stamps = Stamps(contexts, writers, positions, computed, nothing, nothing)
-    writes.land(sequence, pool, pool.slots(to_runs(slots)), stamps, event.seq)
+    stamps = Stamps(*(column.astype(its.dtype) for column, its in zip(stamps, Stamps.none(0), strict=True)))
+    writes.land(state, sequence, pool, pool.slots(to_runs(slots)), stamps, event.seq)
 
 
 def _presume(sequence: Sequence, pool: Pool, slots: Array, event: Event) -> None:

@@ -1,5 +1,7 @@
 """Everything recorded that changes what a slot holds. Tokens are here too: they decide what is right."""
 
+from types import ModuleType
+
 import numpy as np
 
 from kvforensics.check import taint
@@ -97,14 +99,41 @@ def _blank(pool: Pool, slots: Slots, context: int = BLANK) -> None:
     clear_rare(pool, slots)
 
 
-def outgoing(pool: Pool, indices: Array) -> Stamps:
-    stamps = pool.stamps(indices)
-    # What a gap hid in the source cannot be restored in the copy.
-    stamps.fingerprint[stamps.context == UNKNOWN] = NO_FINGERPRINT
+def outgoing(state: State, pool: Pool, slots: Slots) -> Stamps:
+    if not state.kernels:
+        stamps = pool.stamps(slots.indices)
+    else:
+        columns, gather = zip(pool.columns()[1], Stamps.none(0), strict=True), state.kernels.gather
+        stamps = Stamps(
+            *(gather(its, slots.runs) if len(its) else np.zeros(slots.count, none.dtype) for its, none in columns)
+        )
+    if pool.has_fingerprints:
+        # What a gap hid in the source cannot be restored in the copy.
+        stamps.fingerprint[stamps.context == UNKNOWN] = NO_FINGERPRINT
     return stamps
 
 
-def land(sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> None:
+def land(state: State, sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> None:
+    if not (state.kernels and slots.count and _land_rightly(state.kernels, sequence, pool, slots, stamps, seq)):
+        _land_any(sequence, pool, slots, stamps, seq)
+    sequence.holding(pool).last_copy = seq, slots.runs.copy()
+
+
+def _land_rightly(kernels: ModuleType, sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> bool:
+    contexts, brought = sequence.contexts(0, sequence.result.length), (stamps.context, stamps.position)
+    arrivals = pool.landed, pool.copied_for
+    if not kernels.land(slots.runs, sequence.number, seq, contexts, brought, pool.columns()[0], arrivals):
+        return False
+    pool.restamping(slots)
+    pool.has_taint |= bool(stamps.taint.max())
+    pool.has_fingerprints |= bool(stamps.fingerprint.max())
+    for column, values in zip(pool.columns()[1], stamps, strict=True):
+        if len(column):
+            kernels.scatter(column, slots.runs, values)
+    return True
+
+
+def _land_any(sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> None:
     contexts = sequence.contexts(0, sequence.result.length + 1)
     right = (contexts.take(stamps.position, mode="clip") == stamps.context) & (stamps.context >= FIRST_DIGEST)
     how = standing(sequence, pool, slots)
@@ -112,7 +141,6 @@ def land(sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int)
     pool.restamp(slots.indices, stamps)
     slots.put(pool.landed, seq)
     slots.put(pool.copied_for, sequence.number)
-    sequence.holding(pool).last_copy = seq, slots.runs.copy()
 
 
 def _land_for_cache(pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> None:
@@ -127,17 +155,17 @@ def _land_for_cache(pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> None:
 
 def copy(state: State, event: Event) -> None:
     pool, source = state.pools[event.pool], state.pools[event.ref]
-    slots, origins = pool.slots(event.runs), source.slots(event.numbers.reshape(-1, 2)).indices
-    stamps = outgoing(source, origins)
+    slots, origins = pool.slots(event.runs), source.slots(event.numbers.reshape(-1, 2))
+    stamps = outgoing(state, source, origins)
     if event.info.get("replicated"):  # another rank computed the bytes, and they may differ from this one's
         stamps.fingerprint[:] = NO_FINGERPRINT
     if event.request:
-        land(state.sequence(event.request), pool, slots, stamps, event.seq)
+        land(state, state.sequence(event.request), pool, slots, stamps, event.seq)
     else:
         _land_for_cache(pool, slots, stamps, event.seq)
     if pool.has_nan or source.has_nan:
         pool.has_nan = True
-        slots.put(pool.nan, source.nan[origins])
+        slots.put(pool.nan, origins.take(source.nan))
 
 
 def scrub(state: State, event: Event) -> None:

@@ -30,6 +30,8 @@ class Fields:
 
     def name(self, field: str) -> str:
         value = self._required(field)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # as a table's column exports it
+            value = int(value)
         if not isinstance(value, str | Integral) or isinstance(value, bool):
             raise BadInput(f'"{field}" must be a string or a whole number')
         if len(str(value)) > MAX_NAME_LENGTH:
@@ -58,7 +60,7 @@ class Fields:
         if "t" not in self:
             return 0.0
         value = self._values["t"]
-        if not isinstance(value, Real) or isinstance(value, bool) or not 0 <= float(value) < _YEAR_2200:
+        if not isinstance(value, Real) or isinstance(value, bool) or value < 0 or not value < _YEAR_2200:
             raise BadInput('"t" must be a number of seconds (not milliseconds) since 1970')
         # 0 stands for no time.
         return max(float(value), math.ulp(0))

@@ -209,7 +209,7 @@ class Segment:
             parts, own = [self._slice(file, *span) for span in spans], bounds[first : last + 1] - bounds[first]
             if self._shorter:
                 parts[0], own[:, 0] = unpacked_runs(parts[0]), own[:, 0] * 2
-            sanity.check_runs(parts[0], own[:, 0], self.reach)
+            sanity.check_runs(rows[first:last], parts[0], own[:, 0], self.reach)
             if "numbers" in wanted:
                 sanity.check_numbers(rows[first:last], parts[1], own[:, 1], self.reach)
             # No digest is 0, and that is what a lost part of a file that was never sealed reads back as.

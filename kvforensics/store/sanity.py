@@ -8,6 +8,7 @@ import numpy as np
 from kvforensics.events.model import MAX_SLOTS, Kind
 from kvforensics.events.runs import Array
 
+POOL_REACHES = 8  # an event may touch every slot of a pool that is so many times the reach of other events
 _LAST_TIME = 7.3e9  # the year 2200
 _KNOWN = np.isin(np.arange(256), list(Kind))
 _POSITIONED = np.isin(np.arange(256), [Kind.TOKENS, Kind.WRITE, Kind.TABLE, Kind.READ, Kind.SEND, Kind.RECEIVE])
@@ -55,13 +56,17 @@ def check_rows(rows: Array, bounds: Array, reach: int) -> None:
         raise OutOfReach(f"has an event that reaches past {reach:,} positions")
 
 
-def check_runs(runs: Array, bounds: Array, reach: int) -> None:
+def check_runs(rows: Array, runs: Array, bounds: Array, reach: int) -> None:
     """`runs` has starts and stops in turn, and `bounds` counts both."""
     lengths = runs[1::2] - runs[::2]
     if lengths.min(initial=1) < 1:
         raise ValueError("a run of slots ends before it starts")
-    if lengths.sum() > reach and np.diff(np.append(0, lengths.cumsum())[bounds // 2]).max() > reach:
-        raise OutOfReach(f"has an event on more than {reach:,} slots")
+    if lengths.sum() > reach:
+        slots = np.diff(np.append(0, lengths.cumsum())[bounds // 2])
+        # A runtime may well clear or warm up a whole pool, and that is cheap to follow.
+        blanking = (rows["kind"] == Kind.SCRUB) | ((rows["kind"] == Kind.WRITE) & (rows["request"] == 0))
+        if (slots // np.where(blanking, POOL_REACHES, 1)).max() > reach:
+            raise OutOfReach(f"has an event on more than {reach:,} slots")
 
 
 def check_numbers(rows: Array, numbers: Array, bounds: Array, reach: int) -> None:
@@ -78,7 +83,7 @@ def check_numbers(rows: Array, numbers: Array, bounds: Array, reach: int) -> Non
         sources = numbers[bounds[index] : bounds[index + 1]]
         if len(sources) % 2 or sources.view(np.uint64).max(initial=0) > MAX_SLOTS:
             raise ValueError("a copy comes from slots outside any pool")
-        check_runs(sources, np.array([0, len(sources)]), reach)
+        check_runs(rows[index : index + 1], sources, np.array([0, len(sources)]), reach)
 
 
 def info(kind: int, text: bytes) -> dict[str, Any]:

@@ -69,5 +69,6 @@ class SegmentWriter(Buffer):
             os.replace(sealing.partial(self.path), self.path)
 
     def discard(self) -> None:
-        self.path.unlink()
+        self.path.unlink(missing_ok=True)
+        sealing.partial(self.path).unlink(missing_ok=True)
         self._file.abandon()

@@ -115,7 +115,7 @@ BREAKAGES = [
     (writes._land_for_cache, "pool.disturb()", "pass"),
     (writes._blank, "pool.disturb()", "pass"),
     (writes.shelve, "pool.context[indices] = UNKNOWN", "pass"),
-    (writes.land, "RIGHT_COPY, WRONG_COPY", "RIGHT_COPY, RIGHT_COPY"),
+    (writes._land_any, "RIGHT_COPY, WRONG_COPY", "RIGHT_COPY, RIGHT_COPY"),
     (claims._hand_out, "slots.put(pool.how, UNFILLED)", "pass"),
     (claims.release, "pool.disturb(event.request)", "pass"),
     (claims.share, "pool.others[new] += 1", "pass"),

@@ -5,7 +5,7 @@ import pytest
 
 import kvforensics
 from kvforensics.collector.importing import import_events
-from tests.scenes import A_HAS_LEFT, arrive, copy, end, incident, on, pool, prefill, read
+from tests.scenes import A_HAS_LEFT, arrive, copy, end, incident, on, pool, prefill, read, write
 from tests.support import found, imported, stored_bytes
 
 TEXT = "".join(json.dumps(event) + "\n" for event in incident())
@@ -26,13 +26,27 @@ def from_bytes(folder, data):
         TEXT.strip().encode(),
         TEXT.replace('"event"', '"host": [1], "event"').encode(),
         gzip.compress(TEXT.encode()),
+        b"".join(line.encode("utf-8-sig") for line in TEXT.splitlines(keepends=True)),
     ],
-    ids=["bom", "utf-16", "crlf", "no last newline", "unknown fields", "gzip"],
+    ids=["bom", "utf-16", "crlf", "no last newline", "unknown fields", "gzip", "files joined"],
 )
 def test_files_as_people_make_them(tmp_path, data):
     capture = from_bytes(tmp_path, data)
     assert found(capture) == [("foreign-read", "unfilled-page", "b", "a", [[1, 39]])]
     assert capture.gaps.empty
+
+
+@pytest.mark.parametrize("spelling", ["17", "17.0"])
+def test_a_number_is_the_same_request_as_its_digits(tmp_path, spelling):
+    capture = from_bytes(tmp_path, TEXT.replace('"b"', '"17"', 1).replace('"b"', spelling).encode())
+    assert capture.findings.reader.tolist() == ["17"]
+
+
+def test_a_prompt_of_a_million_tokens_in_pages_of_one(tmp_path):
+    runs = [[slot, slot + 1] for slot in range(2**20, 0, -1)]
+    events = [pool(slots=2**21, page=1), arrive("a", range(2**20)), write("a", 0, 0) | {"slots": runs}]
+    capture = imported(tmp_path, [*events, read("a", 0, 0) | {"slots": [*runs[:-1], runs[0]]}])
+    assert capture.requests[["verified", "wrong"]].values.tolist() == [[[[0, 2**20 - 1]], [[2**20 - 1, 2**20]]]]
 
 
 def test_a_last_line_that_is_cut_off_is_a_gap(tmp_path):
@@ -76,7 +90,9 @@ def test_a_bad_event_is_named_by_line_and_field_and_leaves_no_capture(tmp_path, 
         (b"", "no events"),
         (b"{]\n", "line 1: not JSON"),
         (b'{"\xff": 1}\n', "not UTF-8"),
-        (gzip.compress(TEXT.encode())[:-30], "its end"),
+        (gzip.compress(TEXT.encode())[:-8] + bytes(8), "its end"),
+        (b"\x28\xb5\x2f\xfd", "zstd -dc"),
+        (f"[{TEXT[:-1]}]".replace("\n", ",").encode(), "no list around them"),
     ],
 )
 def test_a_bad_file(tmp_path, data, message):

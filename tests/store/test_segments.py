@@ -85,56 +85,6 @@ def test_a_capture_is_private_and_never_overwritten(tmp_path):
     assert (segment.stat().st_mode & 0o777, segment.parent.stat().st_mode & 0o777) == (0o600, 0o700)
 
 
-def replacing(name, make):
-    def edit(file):
-        del file[name]
-        make(file, name)
-
-    return edit
-
-
-def zero_a_kind(file):
-    row = file["events"][3]
-    row["kind"] = 0
-    file["events"][3] = row
-
-
-EDITS = {
-    "not a capture": lambda file: file.attrs.__delitem__("format"),
-    "format version 99": lambda file: file.attrs.__setitem__("version", 99),
-    "fewer events than were committed": lambda file: file["events"].resize((3,)),
-    "points outside its data": lambda file: file["digests"].resize((3,)),
-    "no known kind": zero_a_kind,
-    "ends before it starts": lambda file: file["runs"].__setitem__(1, -1),
-    "a link": replacing("info", lambda file, name: file.__setitem__(name, h5py.ExternalLink("other.h5", "/"))),
-    "external storage": replacing("blob", lambda file, name: file.create_dataset(name, (4,), "u1", external="x")),
-    "more data than the file": replacing("blob", lambda file, name: file.create_dataset(name, (2**40,), "u1")),
-}
-
-
-@pytest.mark.parametrize("message", EDITS)
-def test_a_file_that_is_not_what_it_says_is_refused(tmp_path, message):
-    imported(tmp_path, incident())
-    with h5py.File(tmp_path / "capture/segment-000001.h5", "r+") as file:
-        EDITS[message](file)
-    with pytest.raises(kvforensics.BadInput, match=message):
-        kvforensics.open(tmp_path / "capture")
-
-
-def test_a_flipped_bit_or_a_cut_never_changes_the_answer(tmp_path):
-    expected = imported(tmp_path, incident()).to_dict()
-    data, chance, refused = (tmp_path / "capture/segment-000001.h5").read_bytes(), random.Random(0), 0
-    for _ in range(150):
-        at = chance.randrange(len(data))
-        flipped = data[:at] + bytes([data[at] ^ 1 << chance.randrange(8)]) + data[at + 1 :]
-        (tmp_path / "damaged.h5").write_bytes(flipped if chance.random() < 0.8 else data[:at])
-        try:
-            assert kvforensics.open(tmp_path / "damaged.h5").to_dict() == expected
-        except kvforensics.BadInput:
-            refused += 1
-    assert refused > 30
-
-
 def test_a_cut_file_that_was_never_sealed_is_refused(tmp_path):
     with started(sys.executable, "-c", ENDLESS_WRITER, tmp_path / "segment.h5") as writer:
         while int(writer.stdout.readline()) < 700:

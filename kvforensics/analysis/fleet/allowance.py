@@ -8,10 +8,10 @@ from kvforensics.check.state import State
 from kvforensics.events.model import Event, Kind
 from kvforensics.store.damage import TooCostly
 from kvforensics.store.joined import Stream
+from kvforensics.store.sanity import POOL_REACHES
 
 SECONDS, SECONDS_A_MEGABYTE = 4.0, 60.0
 MEMORY, MEMORY_A_BYTE = 768 << 20, 64
-_POOL_REACHES = 8  # an event may touch every slot of a pool that is so many times the reach of one event
 _ON_A_WHOLE_POOL = frozenset((Kind.GAP, Kind.COLUMN, Kind.CARRIED))
 
 
@@ -28,7 +28,7 @@ class Allowance:
         self._stream, self._state, segments = stream, state, stream.segments
         self._limited, size = all(each.limited for each in segments), sum(each.size for each in segments)
         self._seconds, self._memory = SECONDS + SECONDS_A_MEGABYTE * size / 1e6, MEMORY + MEMORY_A_BYTE * size
-        self._largest_pool = _POOL_REACHES * max(each.reach for each in segments)
+        self._largest_pool = POOL_REACHES * max(each.reach for each in segments)
         self._started, self._resident = self._spent(), _resident_bytes()
         self.watched = frozenset[int]([Kind.POOL])  # the kinds of event to `admit` before they are checked
 

@@ -27,7 +27,12 @@ def take(paths: Sequence[Path], since: float = -math.inf, until: float = math.in
     intake, files = Intake(), dict[Path, Path]()
     for path in paths:
         try:
-            files |= {file.resolve(): file for file in folder.segments(path)}
+            for file in folder.segments(path):
+                # Someone else's archive may have a link to a capture of the user's own.
+                if file != path and file.is_symlink():
+                    intake.refusals.append(BadInput(f"{file} is a link; if you made it, give it as a path of its own"))
+                else:
+                    files[file.resolve()] = file
         except BadInput as error:
             intake.refusals.append(error)
     for file in files.values():

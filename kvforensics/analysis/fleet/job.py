@@ -15,7 +15,7 @@ from kvforensics.analysis.fleet.allowance import Allowance
 from kvforensics.analysis.fleet.post import Order
 from kvforensics.analysis.tracer import Trace, Tracer
 from kvforensics.check import fingerprints, letters
-from kvforensics.check.checker import Checker
+from kvforensics.check.checker import COMPILED_FROM, Checker
 from kvforensics.check.letters import Letter
 from kvforensics.check.pool import Stamps
 from kvforensics.check.results import RequestResult, Results
@@ -25,6 +25,7 @@ from kvforensics.store.damage import Senseless
 from kvforensics.store.joined import Joined, Stream
 
 _LOOK_EVERY = 0.02  # seconds
+_COMPILED_FROM_BYTES = 32 << 20
 
 
 class Delivery(NamedTuple):
@@ -88,6 +89,8 @@ class _Sitting:
 
     def check(self, shown: bool) -> Outcome:
         stream, checker = self._job.stream, self._checker
+        if stream.length >= COMPILED_FROM or sum(each.size for each in stream.segments) >= _COMPILED_FROM_BYTES:
+            checker.load_kernels()
         self._feed(shown)
         if not isinstance(stream, Joined) and stream.unfinished:
             checker.cut_off(stream.unfinished, stream.length)

@@ -2,8 +2,11 @@
 
 import contextlib
 import signal
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
+from concurrent.futures import BrokenExecutor, as_completed
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import kvforensics
@@ -39,34 +42,27 @@ class Here:
         return results
 
 
+@dataclass
 class _Pool(Here):
-    def __init__(self, executor: Callable[[], Executor], deaths: tuple[type[Exception], ...]) -> None:
-        self._executor, self._deaths = executor, deaths
+    submit: Callable[..., Any]  # given what the work is, a function and its argument, it returns a future
+    as_completed: Callable[[Any], Iterator[Any]]
+    death: type[Exception]
 
     def map(self, what: str, function: Callable[[Given], Result], each: Sequence[Given]) -> list[Result | Exception]:
         results: dict[int, Result | Exception] = {}
-        with progress.bar(what, len(each), " nodes") as bar:
-            futures = {self._submit(function, given): index for index, given in enumerate(each)}
-            for future in as_completed(futures):
-                with contextlib.suppress(*self._deaths):
+        with progress.bar(what, len(each), " nodes") as bar, contextlib.suppress(self.death):
+            futures = {self.submit(what, function, given): index for index, given in enumerate(each)}
+            for future in self.as_completed(list(futures)):
+                with contextlib.suppress(self.death):
                     results[futures[future]] = future.result()
                     bar.update()
-            # A death may have taken others' jobs with it. Each gets one more try, by itself.
-            for index in sorted(set(futures.values()) - set(results)):
-                try:
-                    results[index] = self._submit(function, each[index]).result()
-                except self._deaths:
-                    results[index] = Died()
-                bar.update()
+        # A death may have taken others' jobs with it. Each gets one more try, by itself.
+        for index in sorted(set(range(len(each))) - set(results)):
+            try:
+                results[index] = self.submit(what, function, each[index]).result()
+            except self.death:
+                results[index] = Died()
         return [results[index] for index in range(len(each))]
-
-    def _submit(self, function: Callable[[Given], Result], given: Given) -> "Future[Result | Unsound]":
-        try:
-            return self._executor().submit(_attempt, function, given)
-        except BrokenExecutor as error:
-            failed: Future[Result | Unsound] = Future()
-            failed.set_exception(error)
-            return failed
 
 
 def cores() -> int:
@@ -86,12 +82,12 @@ def on_cores(jobs: int) -> Iterator[Here]:
 
     started: list[Any] = []
 
-    def executor() -> Executor:
+    def submit(_: str, *job: object) -> Any:
         started[:] = [loky.get_reusable_executor(jobs, timeout=60, initializer=_leave_interrupts_to_the_parent)]
-        return started[0]  # type: ignore[no-any-return]
+        return started[0].submit(_attempt, *job)
 
     try:
-        yield _Pool(executor, (BrokenExecutor,))
+        yield _Pool(submit, as_completed, BrokenExecutor)
     finally:
         for each in started:
             each.shutdown(kill_workers=True)
@@ -124,5 +120,9 @@ def on_cluster(address: str) -> Iterator[Here]:
             releases = {"none"}
         if others := releases - {_release()}:
             raise BadInput(f"a worker has kvforensics {min(others)}; install {_release()} on each, as here")
-        executor = client.get_executor(pure=False)
-        yield _Pool(lambda: executor, (distributed.KilledWorker,))
+
+        def submit(what: str, function: Callable[[Any], object], given: object) -> Any:
+            # Dask would search a bare argument for tasks. Its dashboard groups them by how their keys start.
+            return client.submit(partial(_attempt, function, given), key=f"{what}-{uuid.uuid4().hex}")
+
+        yield _Pool(submit, distributed.as_completed, distributed.KilledWorker)

@@ -138,12 +138,12 @@ def leftovers(backend: Any, mode: Any) -> list[Any]:
 class Prepared:
     """What a backend has prepared for one step or, when a CUDA graph is captured, for each of its replays."""
 
-    def __init__(self, backend: Any, mode: Any) -> None:
+    def __init__(self, backend: Any, mode: Any, for_replays: bool = False) -> None:
         self._backend, self._mode = _attention(backend, mode), mode
         self._read = _READERS.get(type(self._backend).__name__)
         metadata = _metadata(self._backend, mode) if self._read else None
         # A graph keeps the tensors that it was captured with, whatever becomes of the object that held them.
-        self._metadata = copy.copy(metadata)
+        self._metadata = copy.copy(metadata) if for_replays else metadata
         self._recurrent = getattr(backend, "linear_attn_backend", None)
         recurrent_metadata = self._recurrent and self._recurrent.forward_metadata
         self._states = recurrent_metadata and recurrent_metadata.mamba_cache_indices

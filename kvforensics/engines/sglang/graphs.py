@@ -19,7 +19,7 @@ def watch_captures(runner_class: Any) -> None:
         result = capture_one_shape(runner, size, *args, **kwargs)
         with contextlib.suppress(Exception):  # its replays become a gap
             _captured.setdefault(runner, {}).pop(size, None)
-            _captured[runner][size] = Prepared(runner.attn_backend, runner.capture_forward_mode)
+            _captured[runner][size] = Prepared(runner.attn_backend, runner.capture_forward_mode, for_replays=True)
         return result
 
     runner_class.capture_one_shape = watched

@@ -1,0 +1,137 @@
+"""What makes a large capture bearable: reading little of it, remembering results, and showing progress."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import kvforensics
+from benchmarks import traffic
+from benchmarks.checker import record
+from kvforensics.analysis.fleet import memo
+from kvforensics.cli.main import main
+from kvforensics.store import reader
+from kvforensics.store.reader import Segment
+from tests.scenes import incident
+from tests.support import CLI, cli, imported, started, wait_for, write_events
+
+pytestmark = pytest.mark.slow
+AT_ONCE = "import sys, kvforensics.progress as p, kvforensics.cli.main as m; p.DELAY_SECONDS = 0; sys.exit(m.main())"
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    record(traffic.made_up(8_000_000), folder)
+    return folder / "node"
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    sizes, original = [], Segment._slice
+
+    def counted(*arguments):
+        values = original(*arguments)
+        sizes.append(values.nbytes)
+        return values
+
+    monkeypatch.setattr(Segment, "_slice", counted)
+    monkeypatch.setattr(reader, "_BLOCK_ROWS", 512)
+    return sizes
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(memo, "LEAST_BYTES", 0)
+    return tmp_path / "cache/kvforensics"
+
+
+def size(folder):
+    return (folder / "segment-000001.h5").stat().st_size
+
+
+@pytest.mark.parametrize("question", ["explain", "lineage", "context", "block_table"])
+def test_a_question_about_one_request_reads_little(large, bytes_read, question):
+    capture = kvforensics.open(large)
+    assert sum(bytes_read) > size(large) * 0.9
+    for request in (capture.findings.reader[1], "r20"):
+        bytes_read.clear()
+        assert request in str(answer := getattr(capture, question)(request)) or len(answer)
+        assert sum(bytes_read) < size(large) / 5
+
+
+def test_explain_after_analyze_checks_nothing_again(large, bytes_read, cache, capsys):
+    assert main(["explain", "r20", str(large)]) == 0
+    checked = capsys.readouterr().out
+    [kept] = cache.iterdir()
+    kept.unlink()
+    assert main(["analyze", str(large)]) == 1
+    capsys.readouterr(), bytes_read.clear()
+    assert main(["explain", "r20", str(large)]) == 0
+    assert capsys.readouterr().out == checked
+    assert sum(bytes_read) < size(large) / 10
+    assert (cache.stat().st_mode & 0o777, kept.stat().st_mode & 0o777) == (0o700, 0o600)
+
+
+@pytest.mark.parametrize("change", ["capture", "mode", "content", "switch"])
+def test_remembered_results_are_not_used_once_in_doubt(tmp_path, cache, monkeypatch, change):
+    imported(tmp_path, incident())
+    main(["analyze", str(tmp_path / "capture")])
+    [kept] = cache.iterdir()
+    checks, original = [], kvforensics.analysis.fleet.checking.check
+    monkeypatch.setattr("kvforensics.analysis.fleet.checking.check", lambda *it: checks.append(1) or original(*it))
+    status = main(["explain", "b", str(tmp_path / "capture")])
+    assert not checks
+    {
+        "capture": lambda: os.utime(tmp_path / "capture/segment-000001.h5", (1, 1)),
+        "mode": lambda: kept.chmod(0o666),
+        "content": lambda: kept.write_bytes(b"junk"),
+        "switch": lambda: monkeypatch.setenv("KVFORENSICS_CACHE", "off"),
+    }[change]()
+    assert (main(["explain", "b", str(tmp_path / "capture")]), checks) == (status, [1])
+
+
+def test_until_stops_reading_there(large, bytes_read):
+    whole = kvforensics.open(large, trace=False)
+    between = whole.to_dict()["findings"][0]["last_read"]["time"] + 1
+    bytes_read.clear()
+    early = kvforensics.open(large, until=between, trace=False)
+    assert early.findings.reader.tolist() == whole.findings.reader.tolist()[:1]
+    assert early.to_dict()["coverage"]["until"] == between
+    assert sum(bytes_read) < size(large) / 2
+
+
+def test_a_terminal_sees_progress_and_a_pipe_does_not(large):
+    ours, theirs = pty.openpty()
+    command = sys.executable, "-c", AT_ONCE, "analyze", large
+    with started(*command, stderr=theirs) as analyze:
+        assert analyze.communicate(timeout=200)[0].startswith("LEAK")
+        assert b"Checking" in os.read(ours, 4096)
+    os.close(ours), os.close(theirs)
+    with started(*command) as analyze:
+        assert analyze.communicate(timeout=200)[1] == ""
+
+
+def test_ctrl_c_during_a_check_leaves_the_capture_as_it_was(large, tmp_path):
+    ours, theirs = pty.openpty()
+    with started(sys.executable, "-c", AT_ONCE, "report", large, "-o", tmp_path / "r.html", stderr=theirs) as report:
+        os.read(ours, 1)
+        report.send_signal(signal.SIGINT)
+        assert report.wait(60) == 130
+    os.close(ours), os.close(theirs)
+    assert (list(tmp_path.iterdir()), kvforensics.verify(large)["changed"]) == ([], [])
+
+
+def test_ctrl_c_during_an_import_leaves_no_capture(tmp_path):
+    with started(*CLI, "import", "-", "-o", tmp_path / "capture", stdin=subprocess.PIPE) as importing:
+        importing.stdin.write(write_events(tmp_path / "events", incident()).read_text())
+        importing.stdin.flush()
+        wait_for((tmp_path / "capture/segment-000001.h5").exists)
+        importing.send_signal(signal.SIGINT)
+        assert (importing.wait(60), importing.stderr.read()) == (130, "")
+    assert not (tmp_path / "capture").exists()
+    assert cli("import", "-", "-o", tmp_path / "capture", input=(tmp_path / "events").read_text()).returncode == 0
