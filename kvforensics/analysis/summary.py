@@ -189,7 +189,7 @@ def _pools(part: Part) -> list[Record]:
     return [
         {
             "pool": part.pool_names[number],
-            "engine": part.results.sources[pool.source].get("engine"),
+            "engine": part.results.sources.get(pool.source, {}).get("engine"),
             "gpu": pool.info.get("gpu"),
             "slots": pool.info["slots"],
             "page": pool.info["page"],

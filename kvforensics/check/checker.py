@@ -88,8 +88,18 @@ def _end(state: State, event: Event) -> None:
     state.retire(event.request)
 
 
+def _declared_pool(state: State, event: Event) -> int:
+    if event.pool and event.pool not in state.results.pools:
+        raise ValueError("a pool that was never declared")
+    return event.pool
+
+
+def _hazard(state: State, event: Event) -> None:
+    state.hazard(event.info["kind"], event.seq, _declared_pool(state, event), event.request)
+
+
 def _gap(state: State, event: Event) -> None:
-    state.results.gaps.append(Gap(event.info["why"], event.seq, event.pool, event.runs.copy()))
+    state.results.gaps.append(Gap(event.info["why"], event.seq, _declared_pool(state, event), event.runs.copy()))
     if not event.info.get("lost"):
         state.standing_gaps.setdefault(event.source, {})[event.info["why"]] = bool(event.info.get("lasting"))
     if event.info.get("lasting"):
@@ -174,7 +184,7 @@ _HANDLERS: dict[int, Callable[[State, Event], object]] = {
     Kind.RECEIVE: transfers.receive,
     Kind.REJECT: transfers.reject,
     Kind.GROW: claims.grow,
-    Kind.HAZARD: lambda state, event: state.hazard(event.info["kind"], event.seq, event.pool, event.request),
+    Kind.HAZARD: _hazard,
     Kind.END: _end,
     Kind.GAP: _gap,
     Kind.CLOSE: _close,

@@ -49,6 +49,8 @@ def check_rows(rows: Array, bounds: Array, reach: int) -> None:
         raise ValueError("an event is of no known kind")
     if not ((rows["time"] >= 0) & (rows["time"] < _LAST_TIME) & (rows["step"] >= 0)).all():
         raise ValueError("an event has an impossible time or step")
+    if max(rows[name].max() for name in ("request", "pool", "source")) >= 2**31:
+        raise ValueError("an event has an impossible request, pool or source")
     if (NEEDS_INFO[kinds] & (bounds[1:, -1] == bounds[:-1, -1])).any():
         raise ValueError("an event lacks its description")
     farthest = np.where(_POSITIONED[kinds], np.maximum(rows["at"], rows["stop"]), rows["stop"] * _WITH_LENGTH[kinds])

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from kvforensics.events.model import Kind
-from kvforensics.store.layout import DATASETS, ROW
+from kvforensics.store.layout import DATASETS, ROW, SCALARS
 from kvforensics.store.reader import Segment
 from kvforensics.store.writer import SegmentWriter
 
@@ -62,24 +62,7 @@ def _forge_array(array, chance):
 
 
 def _forge_field(event, chance):
-    field = chance.choice(
-        [
-            "kind",
-            "request",
-            "pool",
-            "at",
-            "stop",
-            "step",
-            "ref",
-            "source",
-            "time",
-            "runs",
-            "numbers",
-            "digests",
-            "info",
-            "info",
-        ]
-    )
+    field = chance.choice([*SCALARS, "runs", "numbers", "digests", "info", "info"])
     value = getattr(event, field)
     if field == "kind":
         value = chance.choice(list(Kind))

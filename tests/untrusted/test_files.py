@@ -104,6 +104,14 @@ def test_a_link_to_another_file_shows_none_of_its_bytes(tmp_path, capsys):
     assert "secret" not in "".join(capsys.readouterr())
 
 
+def test_a_link_to_another_capture_is_followed_only_when_it_is_named(tmp_path):
+    shutil.copytree(ROOT / "captures/demo-clean", tmp_path / "theirs")
+    (link := tmp_path / "theirs/segment-000002.h5").symlink_to(ROOT / "captures/demo-leak/segment-000001.h5")
+    capture = kvforensics.open(tmp_path / "theirs")
+    assert (capture.verdict, kvforensics.open(link).verdict) == ("inconclusive", "leak")
+    assert "is a link" in capture.gaps.why.item()
+
+
 def test_a_manifest_that_is_a_pipe_is_not_waited_for(tmp_path):
     imported(tmp_path, A_HAS_LEFT)
     (tmp_path / "capture" / manifest.NAME).unlink()
