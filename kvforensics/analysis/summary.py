@@ -185,6 +185,12 @@ def requests(part: Part) -> list[Record]:
     ]
 
 
+def releases(parts: Sequence[Part]) -> list[Record]:
+    sources = [each for part in parts for each in part.results.sources.values() if each.get("engine")]
+    pairs = dict.fromkeys((each["engine"], each.get("version")) for each in sources)
+    return [{"engine": engine, "version": version} for engine, version in pairs]
+
+
 def _pools(part: Part) -> list[Record]:
     return [
         {

@@ -91,9 +91,3 @@ class Evidence:
             "coverage": summary["coverage"] | coverage,
         }
         return narrowed
-
-
-def releases(capture: Capture) -> list[Record]:
-    sources = [each for part in capture._parts for each in part.results.sources.values() if each.get("engine")]
-    pairs = dict.fromkeys((each["engine"], each.get("version")) for each in sources)
-    return [{"engine": engine, "version": version} for engine, version in pairs]

@@ -54,7 +54,7 @@ def audit(options: Options) -> Audit:
     with sit(options, options.output) as sitting, contextlib.suppress(Unrecorded):
         limits = sitting.greet(names)
         course = _explore(sitting, limits, names, options)
-        sitting.settle()
+        sitting.settle()  # or the last requests' findings would be missed
         lead = reproducing.follow(sitting, limits, names, options)
     judged = _judge(sitting, limits, course, options)
     # The closed capture decides.

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.summary import releases
 from kvforensics.analysis.wording import printable
-from kvforensics.audit import deployment, evidence, flags, limits, prompts, web
+from kvforensics.audit import deployment, flags, limits, prompts, web
 from kvforensics.audit.asks import SERVED, TENANTS, Ask, Names, Play, Reply, id_in
 from kvforensics.audit.driver import Driver, Stopped
 from kvforensics.audit.engine import Engine
@@ -39,7 +40,7 @@ class Sitting:
 
     def choose_dialect(self, otherwise: str | None = None) -> None:
         """An engine that starts at its first request is not in the capture before it."""
-        engines = evidence.releases(self.evidence.look())
+        engines = releases(self.evidence.look()._parts)
         self.driver.deployment.speak(engines[0]["engine"] if engines else otherwise)
 
     def _first(self, ask: Ask) -> Reply:
@@ -91,7 +92,7 @@ class Sitting:
         [model] = flags.public([self.driver.deployment.model])
         addresses = self._options.addresses
         return Setting(
-            evidence.releases(capture), self._commands, model, len(addresses.prefill), len(addresses.answering)
+            releases(capture._parts), self._commands, model, len(addresses.prefill), len(addresses.answering)
         )
 
 

@@ -5,7 +5,6 @@ import contextlib
 import json
 import math
 import secrets
-import shlex
 import shutil
 import signal
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvforensics.cli import gate
+from kvforensics.cli.doctor import words
 from kvforensics.errors import BadInput, warn
 
 if TYPE_CHECKING:
@@ -101,10 +101,7 @@ def _options(arguments: argparse.Namespace) -> "Options":
         raise BadInput(f"{min(both)} is both required and skipped; choose one")
     if arguments.replay and required | skipped:
         raise BadInput("a replay runs no scenario; leave out --require and --skip")
-    try:
-        flags = list(map(shlex.split, arguments.flags))
-    except ValueError:
-        raise BadInput("--flags has a quote that is not closed") from None
+    flags = list(map(words, arguments.flags))
     # A running engine may still have an earlier audit's prompts in its cache.
     seed = arguments.seed if arguments.seed is not None else 0 if command else secrets.randbelow(10**6)
     return Options(

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _words(flags: str) -> list[str]:
+def words(flags: str) -> list[str]:
     try:
         # A command copied from a script keeps its line continuations.
         return shlex.split(flags.replace("\\\r\n", "").replace("\\\n", ""))
@@ -88,7 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
     version = arguments.sglang or arguments.vllm
     if not (command or version or arguments.log or arguments.flags):
         raise BadInput("say what to examine, as in: kvforensics doctor -- python, or: kvforensics doctor --vllm 0.35.0")
-    flags, log = _words(arguments.flags), setup.read_log(arguments.log) if arguments.log else ""
+    flags, log = words(arguments.flags), setup.read_log(arguments.log) if arguments.log else ""
     meant = _meant_engine(arguments, command, flags, log)
     found = environment.examine(command[0], meant) if command else {"engine": meant or "sglang"}
     engine = found["engine"]

@@ -8,6 +8,7 @@ import pandas as pd
 from kvforensics.analysis import cases, mechanisms, trigger, wording
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.comparison import circumstances
+from kvforensics.analysis.summary import releases
 from kvforensics.events.model import Record
 
 _HEALTH = ("hit_ratio", "peak_occupancy", "reused_slots", "median_seconds_to_reuse", "peak_unscrubbed")
@@ -57,11 +58,9 @@ class Side:
 
     def record(self) -> Record:
         summary, coverage = self.summary, self.summary["coverage"]
-        sources = [each for part in self.capture._parts for each in part.results.sources.values()]
-        releases = dict.fromkeys((each.get("engine"), each.get("version")) for each in sources)
         return {
             "verdict": summary["verdict"],
-            "engines": [{"engine": engine, "version": version} for engine, version in releases if engine],
+            "engines": releases(self.capture._parts),
             "requests": len(self.requests),
             "findings": len(summary["findings"]),
             "affected": len({self.row(each["reader_number"]) for each in summary["findings"]}),
