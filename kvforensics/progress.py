@@ -1,6 +1,7 @@
 """A bar on standard error for work that turns out to be long. Only a terminal or a notebook gets one."""
 
 import sys
+import threading
 from typing import Any
 
 from tqdm import tqdm
@@ -8,9 +9,16 @@ from tqdm import tqdm
 DELAY_SECONDS = 1.5
 
 
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """Without a thread that outlasts it, or a lock among processes that a killed worker would leak."""
+
+    monitor_interval = 0
+    _lock = threading.RLock()
+
+
 def bar(what: str, total: int | None, unit: str, shown: bool = True) -> "tqdm[Any]":
     watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-    return tqdm(
+    return _Bar(
         desc=what,
         total=total,
         unit=unit,
@@ -20,6 +28,3 @@ def bar(what: str, total: int | None, unit: str, shown: bool = True) -> "tqdm[An
         leave=False,
         disable=not (shown and watched),
     )
-
-
-tqdm.monitor_interval = 0  # else it leaves a thread behind

@@ -125,4 +125,4 @@ def on_cluster(address: str) -> Iterator[Here]:
             # Dask would search a bare argument for tasks. Its dashboard groups them by how their keys start.
             return client.submit(partial(_attempt, function, given), key=f"{what}-{uuid.uuid4().hex}")
 
-        yield _Pool(submit, distributed.as_completed, distributed.KilledWorker)
+        yield _Pool(submit, partial(distributed.as_completed, loop=client.loop), distributed.KilledWorker)

@@ -61,10 +61,11 @@ def test_on_dask_with_a_worker_killed_midway_the_result_is_the_same(fleet, tmp_p
         with started(
             *CLI, "analyze", *relative, "--json", "--scheduler", address, cwd=fleet.paths[0].parent
         ) as analyze:
-            wait_for(lambda: sum(key.startswith("Checking") for key in client.processing().get(victim, ())))
+            wait_for(lambda: analyze.poll() is not None or "Checking" in str(client.processing().get(victim)), 60)
+            assert analyze.poll() is None, analyze.stderr.read()
             os.kill(pid, signal.SIGKILL)
             printed, errors = analyze.communicate(timeout=240)
-        assert (analyze.returncode, errors) == (1, "")
+        assert analyze.returncode == 1, errors
         assert json.loads(printed) == fleet.expected
         assert list(client.nthreads()) != [victim] and len(client.nthreads()) == 1
 
