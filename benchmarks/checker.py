@@ -20,6 +20,13 @@ from benchmarks.simulation import Simulation, evenly
 
 _LEAKS = 3
 _PAGES_A_REQUEST = 200
+# A process's own `ru_maxrss` would start from that of the simulation, which started it.
+_MEASURED = """
+import re, resource, kvforensics.cli.main
+kvforensics.cli.main.main()
+own = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
+print(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def baseline_seconds(tokens: int) -> float:
@@ -56,17 +63,16 @@ def record(arrivals: list[traffic.Arrival], folder: Path, nodes: int = 1, pages:
 
 class Timed(NamedTuple):
     seconds: float
-    memory: float  # the peak of its largest process, in MiB
+    memory: float  # the peak of the command's own process, in MiB
+    worker_memory: float
     printed: Any
 
 
 def timed(*arguments: object, cache: Path) -> Timed:
-    command, started = [sys.executable, "-m", "kvforensics", *map(str, arguments), "--json"], time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"XDG_CACHE_HOME": str(cache)})
-    assert process.stdout is not None
-    printed = process.stdout.read()
-    usage = os.wait4(process.pid, 0)[2]
-    return Timed(time.perf_counter() - started, usage.ru_maxrss / 1024, json.loads(printed))
+    command, started = [sys.executable, "-c", _MEASURED, *map(str, arguments), "--json"], time.perf_counter()
+    process = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | {"XDG_CACHE_HOME": str(cache)})
+    seconds, (printed, peaks) = time.perf_counter() - started, process.stdout.splitlines()
+    return Timed(seconds, *(int(each) / 1024 for each in peaks.split()), json.loads(printed))
 
 
 def _arguments() -> argparse.Namespace:
@@ -104,6 +110,8 @@ def main() -> None:
     baseline, seconds = statistics.median(baselines), statistics.median(run.seconds for run in runs)
     memory = max(run.memory for run in runs)
     print(f"analyze  {seconds:.2f} s, {memory:.0f} MiB; found exactly the {len(simulation.planted)} planted leaks")
+    if arguments.nodes > 2:
+        print(f"workers  {max(run.worker_memory for run in runs):.0f} MiB at most")
     print(f"explain  {answer.seconds:.2f} s after that, for one request")
     print(f"baseline {baseline:.2f} s")
     print(f"ratio    {seconds / baseline:.1f} (target: 20, within 1024 MiB)")

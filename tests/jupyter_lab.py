@@ -42,11 +42,11 @@ def _settle(home):
 
 
 @contextlib.contextmanager
-def jupyter_lab(folder, *paths, height=1000):
+def jupyter_lab(folder, *paths, height=1000, program=CLI):
     """The case is `folder / "case"`. Its kernels end with it."""
     home, token = folder / "home", secrets.token_hex(24)
     environment = os.environ | QUIET | _settle(home) | {"JUPYTER_TOKEN": token}
-    command = [*CLI, "lab", *paths, "--no-browser", "--port=0"]
+    command = [*program, "lab", *paths, "--no-browser", "--port=0"]
     with (
         (home / "log").open("w") as log,
         subprocess.Popen(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as lab,

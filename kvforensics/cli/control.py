@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from kvforensics.analysis.wording import counted
 from kvforensics.collector.control import Remote
 from kvforensics.events.settings import DIAL_SECONDS
 
@@ -19,6 +18,8 @@ def add_folder(parser: argparse.ArgumentParser) -> None:
 
 
 def _joined(engines: list[dict[str, Any]]) -> str:
+    from kvforensics.analysis.wording import counted
+
     if not engines:
         return "no engine has joined yet; an idle one joins at its next step"
     ranks = " or ranks" * any(each["rank"] is not None for each in engines) * (len(engines) > 1)
@@ -75,6 +76,8 @@ class Status:
 
 
 def _lines(status: dict[str, Any]) -> list[str]:
+    from kvforensics.analysis.wording import counted
+
     lines = [f"Recording: {_joined(status['engines'])}." if status["state"] == "recording" else "On standby."]
     for each in status["engines"]:
         name = " ".join(filter(None, (each["engine"], each["version"])))

@@ -17,6 +17,7 @@ from kvforensics.store.damage import Unsound
 Given = TypeVar("Given")
 Result = TypeVar("Result")
 _CONNECT_SECONDS, _WORKER_SECONDS = 10, 60
+_NEVER_RECYCLED = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}  # it would take the compiled loops for a leak, and warn
 
 
 class Died(Exception):
@@ -83,7 +84,8 @@ def on_cores(jobs: int) -> Iterator[Here]:
     started: list[Any] = []
 
     def submit(_: str, *job: object) -> Any:
-        started[:] = [loky.get_reusable_executor(jobs, timeout=60, initializer=_leave_interrupts_to_the_parent)]
+        options = {"timeout": 60, "initializer": _leave_interrupts_to_the_parent, "env": _NEVER_RECYCLED}
+        started[:] = [loky.get_reusable_executor(jobs, **options)]
         return started[0].submit(_attempt, *job)
 
     try:
