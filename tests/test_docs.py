@@ -32,7 +32,7 @@ def test_examples_run_and_print_what_the_page_shows(page, capsys):
 
 
 def commands(page):
-    lines = "".join(blocks(page, "sh")).splitlines()
+    lines = "".join(blocks(page, "sh")).replace("[options]", "").splitlines()
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("kvforensics ")]
 
 
