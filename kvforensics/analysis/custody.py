@@ -1,5 +1,6 @@
 """The files that a result rests on: their digests, and whether they are as they were sealed."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,7 +32,9 @@ class Folder:
 
 
 def folders(capture: Capture) -> list[Folder]:
-    homes = dict.fromkeys(file.parent for file in capture._files)
+    # Also those of which nothing could be read.
+    sealed = [path for path in capture.paths if os.path.isfile(path / manifest.NAME)]
+    homes = dict.fromkeys([*(file.parent for file in capture._files), *sealed])
     return [_folder(home, [file for file in capture._files if file.parent == home]) for home in homes]
 
 

@@ -1,5 +1,6 @@
 """One stream, or several that are joined by transfers, checked."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -21,6 +22,17 @@ from kvforensics.store.reader import WITHOUT_DIGESTS
 _FEW_NODES = 4
 
 
+def _named_by_node(joined: Joined) -> dict[int, str]:
+    """The pools whose name several nodes use. With only a number added, `decode-17` would pass for a node."""
+    own = {
+        pool: (member.stream.path.absolute().parent.name, name)
+        for member in joined.members
+        for pool, name in member.own_pool_names.items()
+    }
+    uses, nodes = Counter(own.values()), Counter(name for _, name in set(own.values()))
+    return {pool: "/".join(its) for pool, its in own.items() if uses[its] == 1 and nodes[its[1]] > 1}
+
+
 class Part:
     """Requests are numbered across all parts of a capture; `offset` is added to this one's."""
 
@@ -28,6 +40,8 @@ class Part:
         self.segment, self.results, self.offset = segment, results, 0
         results.gaps += results.unanswered.values()
         self.pool_names = {number: str(pool.info["name"]) for number, pool in results.pools.items()}
+        if isinstance(segment, Joined):
+            self.pool_names |= _named_by_node(segment)
         self._jobs = [each for each, _ in done]
         self._traces = [outcome.trace for _, outcome in done]
         self._homes = {pool: index for index, (_, outcome) in enumerate(done) for pool in outcome.results.pools}

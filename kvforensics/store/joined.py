@@ -35,7 +35,8 @@ class Member:
     requests: Array = field(default_factory=lambda: np.zeros(1, np.int64))
     pools: dict[int, int] = field(default_factory=lambda: {0: 0})
     sources: dict[int, int] = field(default_factory=lambda: {0: 0})
-    pool_names: dict[int, str] = field(default_factory=dict)
+    pool_names: dict[int, str] = field(default_factory=dict)  # no two members' alike
+    own_pool_names: dict[int, str] = field(default_factory=dict)
 
     @property
     def lengths(self) -> Array:
@@ -241,6 +242,7 @@ def _numbered(marks: Mapping[Member, list[Mark]]) -> Marks:
         elif mark.kind == Kind.POOL:
             name = mark.info["name"] + f"-{number}" * (mark.info["name"] in names)
             member.pools[mark.pool], member.pool_names[number] = number, name
+            member.own_pool_names[number] = mark.info["name"]
             names.add(name)
         ours = member.requests.item(mark.request), member.pools.get(mark.pool, 0), member.sources.get(mark.source, 0)
         time = mark.time and mark.time + member.clock_offset

@@ -27,6 +27,8 @@ def state(inquiry: Inquiry) -> Line:
     word = custody.state(inquiry.evidence)
     unread = sum(folder.unread for folder in inquiry.evidence)
     beside = f". Not analysed: {counted(unread, 'other .h5 file')} beside it" * bool(unread)
+    if word == custody.INTACT and inquiry.capture._unread:
+        return Strong("Incomplete", "doubt"), ": what could be read matches its SHA-256 manifest" + beside
     return Strong(word.capitalize(), _STATES[word][0]), _STATES[word][1] + beside
 
 

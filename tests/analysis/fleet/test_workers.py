@@ -86,7 +86,19 @@ def test_a_missing_and_an_unreadable_node_are_named_gaps_in_the_report(fleet, tm
     assert main(["report", *map(str, paths), "-o", str(tmp_path / "report.html")]) == 0
     text = Page((tmp_path / "report.html").read_text()).text
     assert "prefill-07 does not exist" in text and "decode-20/segment-000001.h5 is not an HDF5 file" in text
-    assert all(each["node"] in text for each in fleet.expected["findings"][:1])
+    assert "Altered: it does not match" in text and "segment-000001.h5 was changed" in text
+
+
+def test_a_report_without_a_node_does_not_call_its_evidence_intact(fleet, tmp_path):
+    assert main(["report", *map(str, fleet.paths[:2]), str(tmp_path / "lost"), "-o", str(tmp_path / "report.md")]) == 0
+    assert "**Incomplete**" in (tmp_path / "report.md").read_text()
+
+
+def test_findings_and_pools_are_named_by_their_node(fleet):
+    assert {each["pool"] for each in fleet.expected["coverage"]["pools"]} == {
+        f"{path.name}/{path.name.split('-')[0]}" for path in fleet.paths
+    }
+    assert all(each["pool"] == f"{each['node']}/decode" for each in fleet.expected["findings"])
 
 
 def test_ctrl_c_leaves_no_process_and_no_file_behind(fleet, tmp_path):
