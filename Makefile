@@ -20,7 +20,7 @@ lint: .venv/dev-installed
 
 test: lint $(PROMETHEUS)
 	tests/install-chromium.sh $(BIN)/playwright
-	$(BIN)/pytest -m "core and not sglang and not vllm or not engine"
+	$(BIN)/pytest -m "core and not sglang and not vllm or not engine" --numprocesses 2 --dist loadfile
 
 test-quick: .venv/dev-installed
 	$(BIN)/pytest -m "not engine and not slow"

@@ -65,7 +65,7 @@ def test_an_altered_after_is_said_beside_the_outcome(tmp_path):
     after = shutil.copytree(ROOT / "captures/demo-leak", tmp_path / "after")
     shutil.copy(ROOT / "captures/demo-clean/segment-000001.h5", after)
     text = page(kept("demo-leak"), tmp_path / "report.md", after=after).text
-    assert "Fixed, by a later capture whose files do not match their manifest" in text
+    assert "Coverage lost, by a later capture whose files do not match their manifest" in text
     assert "whose files are altered" in text
 
 
