@@ -13,7 +13,7 @@ from kvforensics.check.parcels import Parcel
 from kvforensics.check.pool import Stamps
 from kvforensics.check.results import Origin
 from kvforensics.check.state import State
-from kvforensics.events.model import NO_DIGESTS, NO_FINGERPRINT, Event
+from kvforensics.events.model import NO_DIGESTS, NO_FINGERPRINT, UNKNOWN, Event
 from kvforensics.events.runs import Array
 
 SHORTEST_ELIDED = 64  # slots; a shorter parcel is sent whole
@@ -101,5 +101,7 @@ def unfolded(state: State, letter: Letter, receipt: Event | None = None) -> tupl
         own_prints[: len(seen)] = seen * printed[: len(seen)]
     contexts[start + letter.elided :] = letter.contexts
     prints[start + len(printed) :][: len(letter.fingerprints)] = letter.fingerprints
-    stamps = Stamps(contexts, writer, (position + np.arange(size)).astype(np.int32), computed, taint, prints)
-    return stamps, _proof(own_contexts, own_prints) == letter.proof
+    if not (proven := _proof(own_contexts, own_prints) == letter.proof):
+        # A wrong guess could make stamps that no checker ever has, such as right KV with no writer.
+        own_contexts[:], own_prints[:] = UNKNOWN, NO_FINGERPRINT
+    return Stamps(contexts, writer, (position + np.arange(size)).astype(np.int32), computed, taint, prints), proven

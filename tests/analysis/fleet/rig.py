@@ -13,7 +13,8 @@ from kvforensics.store import manifest
 from kvforensics.store.writer import SegmentWriter
 
 PAGE, PAGES = 16, 64
-FAULTS = ("short", "swapped", "garbled", "late", "misdirected")
+SLOTS = PAGE * (PAGES + 1)  # the last page is never written
+FAULTS = ("short", "swapped", "garbled", "late", "misdirected", "blank")
 
 
 class Node:
@@ -23,9 +24,9 @@ class Node:
         ingest = Ingest(Settings(), self._writer.append, Digests(b"the fleet's key"))
         ingest.start({})
         self._source, self._clock = SourceIngest(ingest, {"engine": "made up"}), 1.7e9 + chance.uniform(-9e4, 9e4)
-        self.memory, self.free = np.zeros(PAGE * PAGES, np.uint64), chance.sample(range(PAGES), PAGES)
+        self.memory, self.free = np.ones(SLOTS, np.uint64), chance.sample(range(PAGES), PAGES)
         self.cached = None  # the tokens and slots of a prefix that it keeps
-        self.say(Kind.POOL, info={"name": folder.name.split("-")[0], "slots": PAGE * PAGES, "page": PAGE})
+        self.say(Kind.POOL, info={"name": folder.name.split("-")[0], "slots": SLOTS, "page": PAGE})
 
     def say(self, kind, request=0, slots=(), **fields):
         self._clock += 0.01
@@ -99,6 +100,8 @@ class Fleet:
         target, transfer = receiver.allocate(number, len(tokens)), {"transfer": f"room-{number}"}
         receiver.say(Kind.TRANSFER_START, number, target, info=dict(transfer))
         sent = {"short": source[:-PAGE], "swapped": source[PAGE:] + source[:PAGE]}.get(fault, source)
+        if fault == "blank":
+            sent = source[:-PAGE] + list(range(PAGE * PAGES, PAGE * (PAGES + 1)))
         sender.say(Kind.SEND, number, sent[:PAGE], stop=len(target), info=dict(transfer))
         sender.say(Kind.SEND, number, sent[PAGE:], at=PAGE, stop=len(target), ref=LAST_PIECE, info=dict(transfer))
         values, right = sender.memory[sent], sender.memory[source]
