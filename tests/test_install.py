@@ -75,7 +75,8 @@ def test_the_wheel_shows_the_demo_without_torch_network_or_linux_and_writes_a_re
 
 @pytest.mark.slow
 def test_from_a_git_url_the_lab_runs_its_first_notebook(installation, tmp_path):
-    installation.add(f"kvforensics[lab] @ git+{ROOT.resolve().as_uri()}")
+    # The pip of Python 3.11 takes no URL without a host.
+    installation.add(f"kvforensics[lab] @ git+{ROOT.resolve().as_uri().replace('//', '//localhost', 1)}")
     assert LEAK in succeeds(*installation.program, "demo", "--recorded", "-o", "demo", cwd=tmp_path)
     with jupyter_lab(tmp_path, "demo", program=installation.program) as lab:
         shown = "".join(lab.run("triage.ipynb").all_inner_texts())

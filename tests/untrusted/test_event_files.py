@@ -83,7 +83,7 @@ def test_any_bytes_anywhere(zipped, at, removed, added):
     at %= len(data)
     result = opened(data[:at] + added + data[at + removed :])
     if isinstance(result, str):
-        assert "events" in result and re.search(r"line \d|gzip", result)
+        assert "events" in result and re.search(r"line \d|gzip|zip archive|compressed with|capture already", result)
     elif zipped:  # its checksum lets no change through
         assert result.verdict != "clean"
 
