@@ -1,4 +1,4 @@
-"""What one node's checker tells another's of a transfer, after the fact and in a few hundred bytes.
+"""What one node's checker tells another's of a transfer, after the fact and in about a kilobyte.
 
 Writers, positions and times are the same for long stretches. Context ids and fingerprints are not, but the receiver
 has them already unless the transfer went wrong, so they are left out and one hash stands for them.
@@ -17,7 +17,7 @@ from kvforensics.events.model import NO_DIGESTS, NO_FINGERPRINT, UNKNOWN, Event
 from kvforensics.events.runs import Array
 
 SHORTEST_ELIDED = 64  # slots; a shorter parcel is sent whole
-_Stretches = tuple[Array, Array]  # values, and how often each repeats
+_STRETCH_TYPES = np.int32, np.int64, np.int64, np.int32, np.bool_
 
 
 class Expected(NamedTuple):
@@ -30,7 +30,9 @@ class Expected(NamedTuple):
 
 class Letter(NamedTuple):
     parcel: Parcel | None  # without its stamps
-    stretches: list[_Stretches]  # writer, position, computed, taint, and which of the fingerprints left out exist
+    # Of writer, position, computed, taint, and which of the fingerprints left out exist. Not arrays, which would
+    # take several times the memory of the one process that keeps every letter.
+    stretches: tuple[bytes, ...]
     origins: dict[int, Origin]  # by taint
     contexts: Array  # those after the ones left out
     fingerprints: Array
@@ -43,12 +45,17 @@ class Letter(NamedTuple):
         if self.parcel is None:
             return set()
         parties = (number for each in self.origins.values() for number in (each.reader, each.writer))
-        return {self.parcel.request, *self.stretches[0][0].tolist(), *parties} - {0}
+        return {self.parcel.request, *_unpacked(self.stretches[0])[0].tolist(), *parties} - {0}
 
 
-def _stretches(values: Array) -> _Stretches:
+def _stretches(values: Array) -> bytes:
+    """Values, and then how often each repeats."""
     starts = np.flatnonzero(np.append(len(values) > 0, values[1:] != values[:-1]))
-    return values[starts], np.diff(starts, append=len(values))
+    return np.concatenate([values[starts], np.diff(starts, append=len(values))], dtype="<i8").tobytes()
+
+
+def _unpacked(stretches: bytes) -> Array:
+    return np.frombuffer(stretches, "<i8").reshape(2, -1)
 
 
 def _proof(contexts: Array, fingerprints: Array) -> bytes:
@@ -66,12 +73,12 @@ def stamped(state: State, stamps: Stamps, expected: Expected | None = None, parc
     contexts, rest_of_contexts = np.split(stamps.context[skipped:], [expected.contexts])
     prints, rest_of_prints = np.split(stamps.fingerprint[skipped:], [expected.fingerprints])
     columns = stamps.writer, stamps.position - np.arange(size), stamps.computed, stamps.taint, prints != NO_FINGERPRINT
-    stretches = list(map(_stretches, columns))
+    stretches = tuple(map(_stretches, columns))
     return Letter(
         parcel or Parcel(0, size=size),
         stretches,
-        {taint: state.origins[taint - 1] for taint in stretches[3][0].tolist() if taint},
-        rest_of_contexts.copy(),
+        {taint: state.origins[taint - 1] for taint in _unpacked(stretches[3])[0].tolist() if taint},
+        rest_of_contexts.copy() if len(rest_of_contexts) else NO_DIGESTS,
         rest_of_prints.copy() if rest_of_prints.any() else NO_DIGESTS,
         skipped,
         len(contexts),
@@ -82,16 +89,18 @@ def stamped(state: State, stamps: Stamps, expected: Expected | None = None, parc
 def write(state: State, transfer: str, expected: Expected | None) -> Letter:
     """What has been sent so far, which may be nothing that is on record."""
     if (parcel := state.parcels.waiting.get(transfer)) is None:
-        return Letter(None, [], {}, NO_DIGESTS, NO_DIGESTS)
+        return Letter(None, (), {}, NO_DIGESTS, NO_DIGESTS)
     cover = Parcel(parcel.request, parcel.position, [], parcel.size, parcel.sent, parcel.complete)
     return stamped(state, parcel.stamps(), expected, cover)
 
 
 def unfolded(state: State, letter: Letter, receipt: Event | None = None) -> tuple[Stamps, bool]:
     """Its stamps, and whether they are the sender's. If not, the receiver has to ask for the whole of them."""
-    taints = np.array([each and state.origin_number(letter.origins[each]) for each in letter.stretches[3][0].tolist()])
-    columns = [*letter.stretches[:3], (taints.astype(np.int32), letter.stretches[3][1]), letter.stretches[4]]
-    writer, position, computed, taint, printed = (values.repeat(times) for values, times in columns)
+    columns = [list(_unpacked(each)) for each in letter.stretches]
+    columns[3][0] = np.array([each and state.origin_number(letter.origins[each]) for each in columns[3][0].tolist()])
+    writer, position, computed, taint, printed = (
+        values.astype(dtype).repeat(times) for (values, times), dtype in zip(columns, _STRETCH_TYPES, strict=True)
+    )
     size, start = len(writer), letter.skipped
     contexts, prints = np.zeros((2, size), np.uint64)
     own_contexts, own_prints = contexts[start : start + letter.elided], prints[start : start + len(printed)]
