@@ -79,8 +79,8 @@ def test_sglang_with_transfers_and_retraction(tmp_path):
 
 @pytest.mark.sglang
 def test_sglang_with_ranks(tmp_path):
-    with flickering(tmp_path, 1, tmp_path / "snapshot"):
-        isolated(scenarios.mixed, tmp_path, "0.5.19", 30, True, False, "--tp-size", 2)
+    with flickering(tmp_path, 0.5, tmp_path / "snapshot"):
+        isolated(scenarios.mixed, tmp_path, "0.5.19", 60, True, False, "--tp-size", 2)
     check(tmp_path / "server")
     check_ranks(tmp_path / "snapshot")
 
