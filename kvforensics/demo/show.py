@@ -103,6 +103,6 @@ def show(wanted: Path, recorded: bool) -> None:
     shutil.copyfile(bundled("notebooks/triage.ipynb"), folder / "triage.ipynb")
     print(f"Timeline  {folder / 'timeline.png'}\nReport    {folder / 'report.html'}")
     print(f"Notebook  {shlex.join([_as_typed('jupyter-lab'), str(folder / 'triage.ipynb')])}")
-    print(f"All six   {shlex.join([_as_typed('kvforensics'), 'lab', str(folder)])}")
+    print(f"The rest  {shlex.join([_as_typed('kvforensics'), 'lab', str(folder)])}")
     if not importlib.util.find_spec("jupyterlab"):
         print('          (after `pip install ".[lab]"` in the checkout)')
