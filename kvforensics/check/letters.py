@@ -14,10 +14,9 @@ from kvforensics.check.pool import Stamps
 from kvforensics.check.results import Origin
 from kvforensics.check.state import State
 from kvforensics.events.model import NO_DIGESTS, NO_FINGERPRINT, UNKNOWN, Event
-from kvforensics.events.runs import Array
+from kvforensics.events.runs import Array, stretch_starts
 
 SHORTEST_ELIDED = 64  # slots; a shorter parcel is sent whole
-_STRETCH_TYPES = np.int32, np.int64, np.int64, np.int32, np.bool_
 
 
 class Expected(NamedTuple):
@@ -49,13 +48,19 @@ class Letter(NamedTuple):
 
 
 def _stretches(values: Array) -> bytes:
-    """Values, and then how often each repeats."""
-    starts = np.flatnonzero(np.append(len(values) > 0, values[1:] != values[:-1]))
+    """Values, and then how often each repeats. In 64 bits, as a fleet's event numbers are."""
+    starts = stretch_starts(values)
     return np.concatenate([values[starts], np.diff(starts, append=len(values))], dtype="<i8").tobytes()
 
 
 def _unpacked(stretches: bytes) -> Array:
     return np.frombuffer(stretches, "<i8").reshape(2, -1)
+
+
+def _spread(stretches: bytes, dtype: type) -> Array:
+    values, times = _unpacked(stretches)
+    spread: Array = values.astype(dtype).repeat(times)
+    return spread
 
 
 def _proof(contexts: Array, fingerprints: Array) -> bytes:
@@ -96,11 +101,11 @@ def write(state: State, transfer: str, expected: Expected | None) -> Letter:
 
 def unfolded(state: State, letter: Letter, receipt: Event | None = None) -> tuple[Stamps, bool]:
     """Its stamps, and whether they are the sender's. If not, the receiver has to ask for the whole of them."""
-    columns = [list(_unpacked(each)) for each in letter.stretches]
-    columns[3][0] = np.array([each and state.origin_number(letter.origins[each]) for each in columns[3][0].tolist()])
-    writer, position, computed, taint, printed = (
-        values.astype(dtype).repeat(times) for (values, times), dtype in zip(columns, _STRETCH_TYPES, strict=True)
-    )
+    writers, positions, times, taints, fingerprinted = letter.stretches
+    writer, position, computed = _spread(writers, np.int32), _spread(positions, np.int64), _spread(times, np.int64)
+    theirs, lengths = _unpacked(taints)
+    ours = [each and state.origin_number(letter.origins[each]) for each in theirs.tolist()]
+    taint, printed = np.array(ours, np.int32).repeat(lengths), _spread(fingerprinted, np.bool_)
     size, start = len(writer), letter.skipped
     contexts, prints = np.zeros((2, size), np.uint64)
     own_contexts, own_prints = contexts[start : start + letter.elided], prints[start : start + len(printed)]

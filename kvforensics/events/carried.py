@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvforensics.events.model import FIRST_DIGEST, Event, Kind
-from kvforensics.events.runs import Array
+from kvforensics.events.runs import Array, stretch_starts
 
 # A COLUMN's `ref` is an index into COLUMNS, and a HOLDING's into ROLES. Both are stored, so they only grow at the end.
 COLUMNS = (
@@ -20,7 +20,7 @@ ROLES = ("read", "wrote", "copied", *CLAIM_ROLES, "allocated", "shared", "releas
 
 def packed(values: Array) -> Array:
     """One number for each stretch of equal values: its length in the low half, and the value in the high one."""
-    starts = np.flatnonzero(np.append(len(values) > 0, values[1:] != values[:-1]))
+    starts = stretch_starts(values)
     pairs = np.empty((len(starts), 2), "<i4")
     pairs[:, 1] = values if len(starts) == len(values) else values[starts]
     np.subtract(starts[1:], starts[:-1], out=pairs[:-1, 0], casting="same_kind")

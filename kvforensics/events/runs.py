@@ -46,6 +46,11 @@ def to_runs(values: Array) -> Array:
     return runs
 
 
+def stretch_starts(values: Array) -> Array:
+    """Where each stretch of equal values starts."""
+    return np.flatnonzero(np.append(len(values) > 0, values[1:] != values[:-1]))
+
+
 def union(*all_runs: Array) -> Array:
     """Sorted runs, none touching another, that cover what any of the given ones cover."""
     runs = np.concatenate([NO_RUNS, *all_runs])
