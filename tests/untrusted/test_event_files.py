@@ -7,10 +7,11 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import kvforensics
+from kvforensics.collector.event_file import _OTHER_FORMATS
 from kvforensics.collector.importing import import_events
 from tests.scenes import A_HAS_LEFT, fingerprint, incident, on
 from tests.support import found
@@ -78,12 +79,15 @@ def test_events_in_any_order(events):
 
 @seeded
 @given(st.booleans(), st.integers(0, len(TEXT)), st.integers(0, 9), st.binary(max_size=9))
+@example(False, 0, 0, b"PK\x03\x04")
 def test_any_bytes_anywhere(zipped, at, removed, added):
     data = gzip.compress(TEXT, mtime=0) if zipped else TEXT
     at %= len(data)
-    result = opened(data[:at] + added + data[at + removed :])
-    if isinstance(result, str):
-        assert "events" in result and re.search(r"line \d|gzip|zip archive|compressed with|capture already", result)
+    result = opened(changed := data[:at] + added + data[at + removed :])
+    if other := [what for head, what in _OTHER_FORMATS.items() if changed.startswith(head)]:
+        assert result.endswith(f"events is {other[0]}")
+    elif isinstance(result, str):
+        assert "events" in result and re.search(r"line \d|gzip", result)
     elif zipped:  # its checksum lets no change through
         assert result.verdict != "clean"
 
