@@ -3,6 +3,7 @@
 import json
 import random
 import secrets
+import shlex
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,8 @@ from pathlib import Path
 
 from tests.engines.vllm.engine import NEW, RIG, Server, captured, environment, serving
 from tests.engines.vllm.traffic import prompt
-from tests.support import wait_for
+from tests.live.scraping import scrape
+from tests.support import cli, wait_for
 
 COMPLETIONS = "/v1/completions"
 
@@ -70,6 +72,24 @@ def mixed(folder, name, count, options):
     server = Server(folder, name, NEW, **options)
     with serving(server):
         return _ask_all(server, count)
+
+
+def in_flight(folder):
+    """A stale cache entry under a flight recorder. The alert, the metrics and the export come while it serves."""
+    told, drain = Path(folder, "told"), Path(folder, "drain.sh")
+    drain.write_text(f"#!/bin/sh\ncat >> {shlex.quote(str(told))}\n")
+    drain.chmod(0o700)
+    flags = ["--keep", "10GB", "--metrics", 9400, "--on-finding", drain]
+    plants = {"faults.entries_outlive_blocks": {}}
+    server = Server(folder, "flight", NEW, blocks=7, plants=plants, capture=flags, max_model_len=96)
+    asked = {"acme": (prompt(1, 40), 4), "beta": (prompt(2, 95), 1), "cedar": (prompt(1, 40), 4)}
+    with serving(server):
+        replies = {tenant: server.post(COMPLETIONS, completion(*its), Tenant=tenant) for tenant, its in asked.items()}
+        alert = json.loads(wait_for(lambda: told.exists() and told.read_text()))
+        counted = wait_for(lambda: scrape(9400)("findings_total"), 10)
+        exported = cli("export", Path(folder, "flight"), "--since", "30m", "-o", Path(folder, "incident"))
+        assert exported.returncode == 0, exported.stderr
+    return {"replies": replies, "alert": alert, "counted": counted}
 
 
 def prefill_and_decode(folder, release, model, prompts):

@@ -57,3 +57,15 @@ def test_ray_with_one_capture_for_each_pod(tmp_path):
         part = kvforensics.open(*(tmp_path / name for name in names))
         assert (part.verdict, found(part)) == ("inconclusive", [])
         assert part.gaps.why[0].startswith(f"only {recorded} of a server's 2 ranks were recorded")
+
+
+def test_a_flight_recorder_alerts_and_exports_while_the_server_runs(tmp_path):
+    seen = isolated(scenarios.in_flight, tmp_path)
+    acme, beta, cedar = (seen["replies"][tenant] for tenant in ("acme", "beta", "cedar"))
+    assert cedar["choices"][0]["token_ids"] != acme["choices"][0]["token_ids"]
+    assert (seen["alert"]["reader"]["request"], seen["alert"]["writer"]["request"]) == (cedar["id"], beta["id"])
+    assert seen["counted"] == 1
+    for name in ("flight", "incident"):
+        assert found(kvforensics.open(tmp_path / name)) == [
+            ("foreign-read", "cache-key", cedar["id"], beta["id"], [[0, 15], [16, 32]])
+        ]
