@@ -94,7 +94,8 @@ class Sequence:
         self.holdings: dict[int, Holding] = {}
         self.known_since = known_since  # the event from which its claims are on record; 0 if some never were
         self._contexts: Array = NO_DIGESTS
-        self.likely_length = min(result.prompt_length, 1 << 17) + 512  # room made at once, to spare copying
+        # Room made at once, to spare copying. A crowd of short requests must not take kilobytes each.
+        self.likely_length = min(result.prompt_length, 1 << 17) + min(result.prompt_length, 512)
 
     def holding(self, pool: Pool) -> Holding:
         if pool.number not in self.holdings:
