@@ -67,6 +67,8 @@ class Kind(IntEnum):
     ROW = 40
     ORIGIN = 41
     BOUNDARY = 42
+    FINDING = 43
+    SENDERS = 44
 
 
 WITH_SOURCE_POOL = (Kind.COPY, Kind.OVERLAY)  # `ref` is a pool, or 0

@@ -5,7 +5,7 @@ import numpy as np
 from kvforensics.events.runs import Array
 
 FORMAT = "kvforensics"
-VERSION = 4
+VERSION = 5
 SHORTER_FROM = 4  # the version from which a run is one number, and repeats are left out
 SEGMENT_NAME = "segment-{:06}.h5"
 FIRST_SEGMENT = SEGMENT_NAME.format(1)
