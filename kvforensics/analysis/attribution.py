@@ -1,21 +1,13 @@
 """What a gateway's log adds to a capture: tenants, and the ids that customers saw."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 
 import pandas as pd
 
 from kvforensics.analysis.part import Part
+from kvforensics.events.request_ids import spellings
 from kvforensics.gateway.log import refuse_unreadable, require
-
-# vLLM puts these before an id that it is given in X-Request-Id.
-_PREFIX = re.compile("^(?:chat)?cmpl-")
-
-
-def spellings(*ids: str) -> list[str]:
-    """Under which a log may have a request that the engine knows by these ids."""
-    return list(dict.fromkeys([*ids, *(_PREFIX.sub("", each) for each in ids)]))
 
 
 def _column(log: pd.DataFrame, name: str) -> list[str | None]:
