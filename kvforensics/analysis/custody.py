@@ -7,7 +7,7 @@ from pathlib import Path
 from kvforensics.analysis.capture import Capture
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
-from kvforensics.store import manifest
+from kvforensics.store import listing, manifest
 from kvforensics.store.reader import Segment
 
 ALTERED, UNSEALED, INTACT = _WORST_FIRST = ("altered", "unsealed", "intact")
@@ -43,7 +43,8 @@ def state(evidence: list[Folder]) -> str:
 
 
 def _folder(path: Path, files: list[Path]) -> Folder:
-    exhibits, unread = list(map(_exhibit, files)), len(set(path.glob("*.h5")) - set(files))
+    exhibits = list(map(_exhibit, files))
+    unread = len(set(listing.segment_files(path)) - set(files))
     if not (path / manifest.NAME).is_file():
         return Folder(path, UNSEALED, None, [], exhibits, unread)
     try:

@@ -19,6 +19,7 @@ from kvforensics.events.runs import count
 from kvforensics.events.settings import Settings
 from kvforensics.store import manifest
 from kvforensics.store.buffer import raw_bytes
+from kvforensics.store.heartbeat import Heartbeat
 
 Warn = Callable[[str, str], None]  # a kind of trouble, and a sentence about it
 
@@ -70,11 +71,16 @@ class Ledger:
         self._info = self.ingest.description(info) | {"run": secrets.token_hex(8)}
         self._rotations, self._committed, self._retry_at = 0, 0.0, 0.0
         self._told: set[tuple[str, str, int, int, int]] = set()  # findings, also those from before the checkpoint
+        self._heartbeat = Heartbeat(folder)
+        self._caught_up = 0.0
         self._begin([], time.time())
 
     def _begin(self, carried: list[Event], now: float) -> None:
         self.checker, self._segment = Checker(compiled=False), OpenSegment(self._shelf, self._limit, self._failed)
-        for event in (Event(Kind.CAPTURE, info=self._info | {"segment": self._rotations + 1, "began": now}), *carried):
+        info = self._info | {"segment": self._rotations + 1, "number": self._segment.number, "began": now}
+        if not self._rotations and (previous := self._shelf.latest_run()):
+            info["previous_run"] = previous
+        for event in (Event(Kind.CAPTURE, info=info), *carried):
             self._record(event)
         self._seen, self._start = 0, self._extent()
         self._segment.commit()
@@ -121,6 +127,16 @@ class Ledger:
         self._segment.commit()
         self._shelf.seal()
         self._committed = time.monotonic()
+        self._beat()
+
+    def caught_up(self, until: float) -> None:
+        """Every event that the engines handed over before this wall-clock time has been given to `store`."""
+        self._caught_up = until
+        self._beat()
+
+    def _beat(self) -> None:
+        if self._caught_up and self._segment.writing and not self._segment.pending_bytes:
+            self._heartbeat.beat(self._caught_up)
 
     def _tell_findings(self) -> None:
         findings = self.checker.state.results.findings
@@ -174,6 +190,7 @@ class Ledger:
     def close(self) -> None:
         self._tell_findings()
         self._segment.commit(closed=True)
+        self._heartbeat.remove()
         self._shelf.make_room(0)
         while self._shelf.seal(wait=True):
             self._shelf.make_room(0)

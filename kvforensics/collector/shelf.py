@@ -12,6 +12,7 @@ from kvforensics.errors import BadInput
 from kvforensics.store import folder as capture_folder
 from kvforensics.store import manifest, sealing
 from kvforensics.store.layout import SEGMENT_NAME
+from kvforensics.store.reader import Segment
 from kvforensics.store.writer import WRITE_ERRORS
 
 _NAME = re.compile(r"segment-(\d+)\.h5")
@@ -52,6 +53,14 @@ class Shelf:
     @property
     def segments(self) -> int:
         return len(self._sizes)
+
+    def latest_run(self) -> str | None:
+        """The id of the run that wrote the newest segment that can be read."""
+        for number in sorted(self._sizes, reverse=True):
+            with contextlib.suppress(BadInput):
+                if run := Segment(self.path(number)).info.get("run"):
+                    return str(run)
+        return None
 
     def add(self, number: int, whole: bool) -> None:
         self._last = number

@@ -25,6 +25,14 @@ class Damaged(Unsound):
         return f"{self.path} is damaged ({self.what}); copy it again from where it was made"
 
 
+class Busy(Unsound):
+    def __str__(self) -> str:
+        return (
+            f"{self.path} is open for writing in another tool, or was when that tool died; close it there and open it "
+            "only for reading, or copy it again from where it was made"
+        )
+
+
 class Senseless(Unsound):
     def __str__(self) -> str:
         return (

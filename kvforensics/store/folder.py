@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from kvforensics.errors import BadInput
-from kvforensics.store import manifest
+from kvforensics.store import listing, manifest
 
 PINNED = "PINNED"  # only a flight recorder's folder has this file
 
@@ -22,7 +22,7 @@ def create(folder: Path, resume: bool = False) -> None:
     """
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        taken = any(folder.glob("*.h5")) or any(folder.glob("*.h5.partial")) or (folder / manifest.NAME).exists()
+        taken = listing.evidence_files(folder) or any(folder.glob("*.h5.partial")) or (folder / manifest.NAME).exists()
     except FileExistsError:
         raise BadInput(f"{folder} is a file; name a folder for the capture") from None
     except OSError as error:
@@ -56,14 +56,15 @@ def is_recording(folder: Path) -> bool:
 
 def servers(path: Path) -> list[Path]:
     """The capture at this path or, where it is a folder of captures, all of those."""
-    inner = sorted({file.parent for file in path.glob("*/*.h5")}) if path.is_dir() else []
-    if inner and not any(path.glob("*.h5")):
+    inner = listing.captures_in(path) if path.is_dir() else []
+    if inner and not listing.evidence_files(path):
         return inner
     segments(path)
     return [path]
 
 
 def segments(path: Path) -> list[Path]:
+    """Empty only for a folder that has nothing but findings files."""
     if path.suffix == ".h5" and (path.parent / PINNED).exists() and is_recording(path.parent):
         return [path]  # its recorder may just have removed it
     if not os.path.exists(path):
@@ -72,9 +73,10 @@ def segments(path: Path) -> list[Path]:
         return [path]
     if not os.access(path, os.R_OK | os.X_OK):
         raise BadInput(f"{path} may not be read by this user; captures are private to whoever made them")
-    if found := sorted(path.glob("*.h5")):
+    found = listing.segment_files(path)
+    if found or listing.findings_files(path):
         return found
-    inner = sorted({str(file.parent) for file in path.glob("*/*.h5")})
+    inner = listing.captures_in(path)
     # The servers of one deployment are only conclusive together.
     advice = f"try {inner[0] if len(inner) == 1 else path / '*'}" if inner else "give the folder of a capture"
     raise BadInput(f"{path} holds no .h5 file; {advice}")

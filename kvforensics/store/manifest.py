@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvforensics.errors import BadInput
+from kvforensics.store import listing
 
 NAME = "MANIFEST.sha256"
 _MAX_BYTES = 1 << 24
@@ -24,8 +25,8 @@ def digest(path: Path) -> str:
 
 def write(folder: Path, known: Mapping[str, str] | None = None) -> None:
     """It appears whole or not at all. `known` has digests that were taken earlier, by name."""
-    segments, known = sorted(folder.glob("*.h5")), known or {}
-    lines = [f"{known.get(each.name) or digest(each)}  {each.name}\n" for each in segments]
+    known = known or {}
+    lines = [f"{known.get(each.name) or digest(each)}  {each.name}\n" for each in listing.evidence_files(folder)]
     partial = folder / f"{NAME}.partial"
     try:
         with open(os.open(partial, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "w", encoding="utf-8") as file:
@@ -51,18 +52,19 @@ def listed_in(path: Path) -> dict[str, str]:
 
 
 def verify(folder: str | os.PathLike[str], expected: str | None = None) -> dict[str, Any]:
-    """`expected` is the manifest's own digest, as it was noted elsewhere. Only `.h5` files are ever analysed."""
+    """`expected` is the manifest's own digest, as it was noted elsewhere. `others` are files that are never analysed."""
     if expected is not None and not re.fullmatch("[0-9a-fA-F]{64}", expected):
         raise BadInput("a manifest's digest has 64 hexadecimal digits; copy the whole of it")
     folder = Path(folder).expanduser()
     if not folder.is_dir() or not os.access(folder, os.R_OK | os.X_OK):
         raise BadInput(f"{folder} is no folder that this user may read; give the folder of a capture")
     manifest, names = folder / NAME, {entry.name for entry in folder.iterdir()} - {NAME}
-    if not manifest.is_file() and not expected and not any(name.endswith(".h5") for name in names):
+    evidence = {file.name for file in listing.evidence_files(folder)}
+    if not manifest.is_file() and not expected and not evidence:
         raise BadInput(f"{folder} holds no manifest and no .h5 file; give the folder of a capture")
     own = digest(manifest) if manifest.is_file() else None
     result: dict[str, Any] = {"folder": str(folder), "manifest": own, "changed": [], "removed": [], "added": []}
-    result["others"] = sorted(name for name in names if not name.endswith(".h5"))
+    result["others"] = sorted(names - evidence)
     if expected and own != expected.lower():
         result["changed" if own else "removed"].append(NAME)
     elif own:
@@ -70,7 +72,7 @@ def verify(folder: str | os.PathLike[str], expected: str | None = None) -> dict[
         present = [name for name in sorted(listed) if (folder / name).is_file()]
         result["changed"] = [name for name in present if digest(folder / name) != listed[name]]
         result["removed"] = sorted(listed.keys() - present)
-        result["added"] = sorted(name for name in names - listed.keys() if name.endswith(".h5"))
+        result["added"] = sorted(evidence - listed.keys())
         result["others"] = [name for name in result["others"] if name not in listed]
     altered = result["changed"] or result["removed"] or result["added"]
     return {"state": "altered" if altered else "intact" if own else "unsealed"} | result

@@ -14,7 +14,7 @@ import numpy as np
 
 from kvforensics.errors import BadInput
 from kvforensics.store import manifest
-from kvforensics.store.damage import Damaged, Vanished
+from kvforensics.store.damage import Busy, Damaged, Vanished
 from kvforensics.store.folder import PINNED
 from kvforensics.store.layout import DATASETS, FORMAT, VERSION
 
@@ -24,6 +24,30 @@ _MAX_CHUNK_BYTES = 1 << 26
 _SIGNATURE, _SUPERBLOCK_VERSION, _SUPERBLOCK_BYTES = b"\x89HDF\r\n\x1a\n", 3, 48
 _FLAGS_OFFSET, _END_OFFSET, _SWMR_WRITE_FLAG = 11, 28, 4
 _READ_ATTEMPTS = 28  # each waits twice as long as the last, from 1 ns: a quarter of a second in all
+_WRITE_FLAG = 1
+_SNIFFED_BYTES = 512
+# Each with the offset and the bytes that mark it.
+_ARCHIVES = {
+    "a zip archive": (0, b"PK\x03\x04"),
+    "a tar archive": (257, b"ustar"),
+    "a 7z archive": (0, b"7z\xbc\xaf\x27\x1c"),
+    "a rar archive": (0, b"Rar!\x1a\x07"),
+    "compressed with gzip": (0, b"\x1f\x8b"),
+    "compressed with bzip2": (0, b"BZh"),
+    "compressed with xz": (0, b"\xfd7zXZ\x00"),
+    "compressed with zstd": (0, b"\x28\xb5\x2f\xfd"),
+    "compressed with lz4": (0, b"\x04\x22\x4d\x18"),
+}
+_APPLE_DOUBLE = b"\x00\x05\x16\x07"
+
+
+def _not_hdf5(path: Path, start: bytes) -> BadInput:
+    for what, (offset, mark) in _ARCHIVES.items():
+        if start.startswith(mark, offset):
+            return BadInput(f"{path} is {what}; unpack it, and give the capture's folder")
+    if start.startswith(_APPLE_DOUBLE):
+        return BadInput(f"{path} holds only the attributes that macOS keeps of another file; give the capture's folder")
+    return BadInput(f"{path} is not an HDF5 file; if it is a list of events, run `kvforensics import` on it first")
 
 
 def _open(path: Path, location: Path) -> h5py.File:
@@ -32,9 +56,10 @@ def _open(path: Path, location: Path) -> h5py.File:
     That mode reads zeros past a file's end and waits for a bad checksum to come right, so no other file gets it.
     """
     with location.open("rb") as raw:
-        superblock = raw.read(_SUPERBLOCK_BYTES)
+        start = raw.read(_SNIFFED_BYTES)
+    superblock = start[:_SUPERBLOCK_BYTES]
     if not superblock.startswith(_SIGNATURE):
-        raise BadInput(f"{path} is not an HDF5 file; if it is a list of events, run `kvforensics import` on it first")
+        raise _not_hdf5(path, start)
     if len(superblock) < _SUPERBLOCK_BYTES:
         raise Damaged(path, "it is cut off")
     if superblock[len(_SIGNATURE)] != _SUPERBLOCK_VERSION:
@@ -47,13 +72,23 @@ def _open(path: Path, location: Path) -> h5py.File:
         declared = int.from_bytes(superblock[_END_OFFSET : _END_OFFSET + 8], "little")
         if location.stat().st_size < declared < 2**62:
             return _over(_Padded(location, declared))
-        return h5py.File(location, "r", locking=False)
+        if superblock[_FLAGS_OFFSET] & _WRITE_FLAG:
+            raise Busy(path, sound=0)
+        return _open_for_reading(location, h5py.h5f.ACC_RDONLY)
+    return _open_for_reading(location, h5py.h5f.ACC_RDONLY | h5py.h5f.ACC_SWMR_READ)
+
+
+def _open_for_reading(location: Path, flags: int) -> h5py.File:
     access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
     access.set_file_locking(False, False)
+    # HDF5 shares a file that this process has open with the same driver: it then demands the same flags, and serves
+    # that handle's stale cache. With nothing to log, this driver reads as the default one does.
+    access.set_fapl_log(os.fsencode(os.devnull), 0, 0)
     # h5py does not wrap this call. Without it, damage is reported only after a minute or more.
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(h5py.defs.__file__).H5Pset_metadata_read_attempts(ctypes.c_int64(access.id), _READ_ATTEMPTS)
-    return h5py.File(h5py.h5f.open(os.fsencode(location), h5py.h5f.ACC_RDONLY | h5py.h5f.ACC_SWMR_READ, access))
+    if flags & h5py.h5f.ACC_SWMR_READ:
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(h5py.defs.__file__).H5Pset_metadata_read_attempts(ctypes.c_int64(access.id), _READ_ATTEMPTS)
+    return h5py.File(h5py.h5f.open(os.fsencode(location), flags, access))
 
 
 class _Padded(io.FileIO):

@@ -25,6 +25,8 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("processes", "other_processes"), int),
     **dict.fromkeys(("shape", "other_pids", "devices"), list),
     "began": _NUMBER,
+    "number": int,
+    "previous_run": str,
 }
 _ITEM_TYPES = {"shape": int, "other_pids": int, "devices": dict}
 _REQUIRED: dict[int, tuple[str, ...]] = {

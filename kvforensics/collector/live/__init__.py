@@ -1,5 +1,6 @@
 """What a collector tells while it records: alerts, metrics, and what its peers need to know."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,8 @@ class Live(Observer):
     """A fault in any of its parts is a warning, and recording goes on."""
 
     def __init__(self, options: LiveOptions, ledger: Ledger, key: bytes | None, key_id: str) -> None:
+        self._ledger = ledger
+        self._last_poll = 0.0
         lines = self._lines = Lines(options, key_id)
         news = self._news = News(ledger, lines, options.capture)
         self._inbox = Inbox(ledger, lines, options.peers, key) if options.peers and key else None
@@ -76,6 +79,10 @@ class Live(Observer):
         return bool(self._inbox and self._safely(self._inbox.holds, events))
 
     def poll(self, status: Status) -> None:
+        # `status` was taken after the last poll. It may be far older than this one, if the process was stopped between.
+        if status.recording and not status.backlog_bytes and not status.dropped:
+            self._ledger.caught_up(self._last_poll)
+        self._last_poll = time.time()
         for part in self._parts:
             self._safely(part.poll)
         self._lines.poll()

@@ -10,6 +10,7 @@ class Status(NamedTuple):
     engines: int
     backlog_bytes: int
     lag_seconds: float
+    dropped: bool = False  # an engine's last frame did not fit in its ring, and no gap says so yet
 
 
 class Part(Observer):

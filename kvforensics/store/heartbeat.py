@@ -1,0 +1,52 @@
+"""How a reader tells an idle collector from one that is stopped, stuck or cannot write.
+
+The time is the modification time of an empty file, which is set in one step and needs no room on the disk.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+from kvforensics.store.folder import is_recording
+
+NAME = "HEARTBEAT"
+_EVERY_SECONDS = 0.25
+
+
+class Heartbeat:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / NAME
+        self._last = 0.0
+        self.remove()
+
+    def beat(self, until: float) -> None:
+        """All that the collector was handed before `until` is committed."""
+        if abs(until - self._last) < _EVERY_SECONDS:
+            return
+        with contextlib.suppress(OSError):
+            if self._path.exists():
+                os.utime(self._path, (until, until))
+            else:
+                # A new file has the present as its time, which would claim too much.
+                draft = self._path.with_suffix(".partial")
+                draft.touch(mode=0o600)
+                os.utime(draft, (until, until))
+                draft.replace(self._path)
+            self._last = until
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            self._path.unlink()
+
+
+def observed_until(folder: Path) -> float | None:
+    """The time up to which a running collector has committed all that it was handed. None if none runs, or says so.
+
+    Ask before opening the segments, so that they hold all of that. The time stands still on standby, and while the
+    collector is behind, stopped or unable to write.
+    """
+    try:
+        until = (folder / NAME).stat().st_mtime
+        return until if is_recording(folder) else None
+    except OSError:
+        return None

@@ -1,0 +1,80 @@
+"""What else lies in a capture's folder, or has its files open, does not change the answer."""
+
+import bz2
+import gzip
+import lzma
+import shutil
+import sys
+
+import h5py
+import pytest
+
+import kvforensics
+from tests.collector.flight import ROTATE, Flight, roomy, traffic
+from tests.support import started
+
+APPLE_DOUBLE = b"\x00\x05\x16\x07\x00\x02\x00\x00Mac OS X        ".ljust(4096, b"\0")
+HOLDER = "import h5py, sys, time; file = h5py.File(sys.argv[1]); print('open', flush=True); time.sleep(60)"
+
+
+@pytest.fixture
+def files(tmp_path):
+    return Flight(tmp_path / "capture").feed([roomy(), *traffic(0, 2), ROTATE, *traffic(2, 4)]).close()
+
+
+def answer(folder):
+    return kvforensics.open(folder).to_dict(), kvforensics.verify(folder)["state"]
+
+
+def test_the_files_that_macos_adds_are_not_segments(files):
+    folder = files[0].parent
+    before = answer(folder)
+    for name in ("._segment-000001.h5", "._segment-000001.findings", "._MANIFEST.sha256"):
+        (folder / name).write_bytes(APPLE_DOUBLE)
+    assert answer(folder) == before
+    assert (before[0]["verdict"], before[1]) == ("clean", "intact")
+    Flight(folder).feed([roomy()]).close()
+    assert "._" not in (folder / "MANIFEST.sha256").read_text()
+    with pytest.raises(kvforensics.BadInput, match="macOS"):
+        kvforensics.open(folder / "._segment-000001.h5")
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "r", "locking": False}, {"mode": "r", "swmr": True}], ids=str)
+def test_a_segment_may_be_open_in_h5py(files, options):
+    before = answer(files[0].parent)
+    with h5py.File(files[0], **options) as file:
+        assert answer(files[0].parent) == before
+        assert file["committed"][1] == 1
+
+
+def test_a_segment_may_be_open_in_another_process(files):
+    before = answer(files[0].parent)
+    with started(sys.executable, "-c", HOLDER, files[0]) as holder:
+        assert holder.stdout.readline()
+        assert answer(files[0].parent) == before
+        holder.kill()
+
+
+def test_a_segment_that_was_not_closed_may_be_open_in_h5py(tmp_path):
+    flight = Flight(tmp_path / "running").feed([roomy(), *traffic(0, 2)])
+    flight.ledger.commit()
+    copy = shutil.copytree(flight.folder, tmp_path / "copy")
+    before = answer(copy)
+    with h5py.File(copy / "segment-000001.h5", swmr=True):
+        assert answer(copy) == before
+
+
+def test_a_segment_that_is_open_for_writing_is_not_called_damaged(files):
+    with h5py.File(files[0], "r+"), pytest.raises(kvforensics.BadInput, match="open for writing"):
+        kvforensics.open(files[0])
+
+
+@pytest.mark.parametrize("packing", ["zip", "tar", "gztar", "bztar", "xztar", gzip, bz2, lzma], ids=str)
+def test_a_packed_capture_is_told_to_be_unpacked(files, tmp_path, packing):
+    if isinstance(packing, str):
+        packed = shutil.make_archive(tmp_path / "packed", packing, files[0].parent)
+    else:
+        packed = tmp_path / "segment.h5"
+        packed.write_bytes(packing.compress(files[0].read_bytes()))
+    with pytest.raises(kvforensics.BadInput, match="; unpack it"):
+        kvforensics.open(packed)
