@@ -52,7 +52,7 @@ def listed_in(path: Path) -> dict[str, str]:
 
 
 def verify(folder: str | os.PathLike[str], expected: str | None = None) -> dict[str, Any]:
-    """`expected` is the manifest's own digest, as it was noted elsewhere. `others` are files that are never analysed."""
+    """`expected` is the manifest's own digest, as it was noted elsewhere. `others` are never analysed."""
     if expected is not None and not re.fullmatch("[0-9a-fA-F]{64}", expected):
         raise BadInput("a manifest's digest has 64 hexadecimal digits; copy the whole of it")
     folder = Path(folder).expanduser()

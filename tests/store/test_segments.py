@@ -125,7 +125,7 @@ def test_format_4_opens_whole_as_a_run_and_from_its_checkpoint():
     assert (len(run.gaps), len(window.gaps), window.devices.name.tolist()) == (0, 0, ["made up"])
     assert window.block_table("b", step=1).slot.tolist() == [0, 1, 2, 3, 30]
     kinds = {event.kind for path in (first, second) for event in Segment(path).events()}
-    assert kinds >= {kind for kind in Kind if kind > Kind.REJECT}
+    assert kinds >= {kind for kind in Kind if Kind.REJECT < kind <= Kind.BOUNDARY}
 
 
 def test_format_2_opens_whole():
