@@ -31,7 +31,7 @@ HAZARDS = {
     "dangling-pointer": "a request read slots that it did not hold; their KV happened to be right",
     "unfilled-page": "a request read slots not written since it was allocated them; their KV happened to be right",
     "double-release": "slots were released or freed by someone who did not hold them",
-    "double-allocation": "slots were allocated while another request still held them",
+    "double-allocation": "slots were allocated while a request still held them, or twice at once",
     "release-during-transfer": "slots were released while a transfer was open on them",
     "short-transfer": "a sender reported success after sending less than the receiver had reserved",
     "cross-tenant-hit": "a request reused another tenant's KV for identical text, which timing can give away",
@@ -61,6 +61,7 @@ _WITNESS = {
     "changed": "a fingerprint showed that {slots} had changed, with no write on record",
     "shared": "{by} was given {slots} by a cache hit or a fork",
     "allocated": "{by} was allocated {slots}",
+    "reallocated": "{by} was allocated {slots} a second time",
     "released": "{by} released {slots}",
     "read": "{by} read {slots}",
 }

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvforensics.check.pool import DOUBLED, FREED, UNFILLED, UNSURE, Pool
+from kvforensics.check.pool import DOUBLED, FREED, GIVEN_TWICE, UNFILLED, UNSURE, Pool
 from kvforensics.check.sequences import NO_CLAIM, Holding
 from kvforensics.check.slots import Slots
 from kvforensics.check.state import State
@@ -15,7 +15,7 @@ def alloc(state: State, event: Event) -> None:
     pool.admit(event.runs)
     pool.result.has_claims = True
     columns = (pool.owner, pool.others, pool.how), pool.marks, pool.allocated
-    claimed = state.kernels and state.kernels.alloc(event.runs, event.request, event.seq, *columns)
+    claimed = event.request and state.kernels and state.kernels.alloc(event.runs, event.request, event.seq, *columns)
     claimed = claimed or _alloc_any(state, pool, event)
     if event.request:
         state.claimant(event.request).holding(pool).held += claimed
@@ -42,11 +42,16 @@ def _distinct(pool: Pool, runs: Array) -> Slots:
 
 
 def _alloc_any(state: State, pool: Pool, event: Event) -> int:
-    slots = _distinct(pool, event.runs)
+    twice = repeated(event.runs)
+    slots = pool.slots(union(event.runs) if len(twice) else event.runs)
     marks: Array | int = 0
     if _any_held(pool, slots):
         marks = _alloc_while_held(state, pool, event, slots.indices)
     _hand_out(pool, slots, event.request, marks, event.seq)
+    if len(twice):
+        indices = expand(union(twice))
+        pool.marks[indices] |= GIVEN_TWICE
+        state.hazard("double-allocation", event.seq, pool.number, event.request, event.request, indices)
     return slots.count
 
 
@@ -60,8 +65,9 @@ def _hand_out(pool: Pool, slots: Slots, owners: Array | int, marks: Array | int,
 def _alloc_while_held(state: State, pool: Pool, event: Event, indices: Array) -> Array:
     """Keep the earlier holders' claims beside the new one, and return the slots' marks."""
     pool.disturb()
+    marks: Array = np.zeros(len(indices), np.uint8)
     if event.request:
-        _drop(state.claimant(event.request).holding(pool), indices)
+        marks[_alloc_to_holder(state, pool, event, indices)] = GIVEN_TWICE
     owners = pool.owner[indices]
     doubled = (owners != 0) | (pool.others[indices] != 0)
     state.hazards_by("double-allocation", event.seq, pool.number, event.request, owners[doubled], indices[doubled])
@@ -71,8 +77,24 @@ def _alloc_while_held(state: State, pool: Pool, event: Event, indices: Array) ->
             holding.displaced = np.concatenate([holding.displaced, taken])
             holding.history.append(("allocated", int(pool.allocated[taken].min()), to_runs(taken)))
             pool.others[taken] += 1
-    marks: Array = doubled.astype(np.uint8) * np.uint8(DOUBLED)
+    marks[doubled] |= DOUBLED
     return marks
+
+
+def _alloc_to_holder(state: State, pool: Pool, event: Event, indices: Array) -> Array:
+    """End the request's earlier claims on slots that it is allocated again, and return which slots those are."""
+    holding = state.claimant(event.request).holding(pool)
+    again: Array = holding.claims(indices) != NO_CLAIM
+    # An engine may free part of a live request, such as its rejected drafts, with no release.
+    never_freed = indices[again & (pool.marks[indices] & FREED == 0)]
+    if len(never_freed):
+        state.hazard("double-allocation", event.seq, pool.number, event.request, event.request, never_freed)
+    owned = indices[pool.owner[indices] == event.request]
+    owned = owned[pool.marks[owned] & FREED == 0]
+    if len(owned):
+        holding.history.append(("allocated", int(pool.allocated[owned].min()), to_runs(owned)))
+    _drop(holding, indices)
+    return again
 
 
 def share(state: State, event: Event) -> None:

@@ -10,6 +10,7 @@ from kvforensics.check.pool import (
     BY_OWNER,
     BY_SHARER,
     DOUBLED,
+    GIVEN_TWICE,
     LATE,
     RIGHT_COPY,
     STRAY,
@@ -55,7 +56,8 @@ def _causes(sequence: Sequence, holding: Holding, positions: Array, slots: Array
     rightly_written = ((how == BY_OWNER) | (how == RIGHT_COPY) | (how == BY_CACHE)) & (
         pool.context[slots] >= FIRST_DIGEST
     )
-    out_of_place = (how == RIGHT_COPY) & rightly_written & (written_for == reader) & (pool.position[slots] != positions)
+    shifted = pool.position[slots] != positions
+    out_of_place = (how == RIGHT_COPY) & rightly_written & (written_for == reader) & shifted
     # What the cache loaded while the reader waited, it loaded for the reader.
     loaded = (how == BY_CACHE) & (pool.landed[slots] > sequence.known_since)
     rules = [
@@ -66,6 +68,8 @@ def _causes(sequence: Sequence, holding: Holding, positions: Array, slots: Array
         ("late-write", how == LATE),
         ("stray-write", how == STRAY),
         ("shared-write", how == BY_SHARER),
+        # Two positions of one request have the same slot, so even a faithful copy overwrites one with the other.
+        ("double-allocation", rightly_written & (marks & GIVEN_TWICE != 0) & shifted),
         ("bad-transfer", (how == WRONG_COPY) | out_of_place | loaded),
         ("double-allocation", rightly_written & (marks & DOUBLED != 0) & (written_for != reader)),
         ("cache-key", rightly_written & (claims == SHARED)),

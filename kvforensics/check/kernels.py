@@ -85,7 +85,7 @@ def expand(runs: Array, values: Array) -> None:
 
 @compiled()
 def alloc(runs: Array, request: int, seq: int, claims: Any, marks: Array, allocated: Array) -> int:
-    """Allocate slots that nobody holds, and return how many they are; or 0 if any is held."""
+    """Allocate slots that nobody holds, and return how many they are; or 0 if any is held or listed twice."""
     (owner, others, how), claimed = claims, 0
     if not (_all_are(owner, runs, 0) and _all_are(others, runs, 0)):
         return 0
@@ -93,6 +93,9 @@ def alloc(runs: Array, request: int, seq: int, claims: Any, marks: Array, alloca
         for slot in span(runs, index, owner):
             claimed += owner[slot] == 0
             owner[slot] = request
+    if claimed != _size(runs):
+        _put(owner, runs, 0)
+        return 0
     _put(allocated, runs, seq)
     _put(marks, runs, 0)
     _put(how, runs, UNFILLED)

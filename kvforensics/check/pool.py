@@ -21,6 +21,7 @@ _SEVERAL = -1  # in `watcher`
 
 # Marks on a slot's claims, cleared when it is next allocated.
 DOUBLED, FREED, UNSURE = 1, 2, 4
+GIVEN_TWICE = 8  # allocated twice to one request; DOUBLED is for two requests
 _NO_TAINT = np.empty(0, np.int32)
 
 
@@ -56,6 +57,7 @@ class Pool:
         self.size: int = info["slots"]
         self.page: int = min(info["page"], self.size)
         self.ring = bool(info.get("ring"))
+        self.recurrent = bool(info.get("recurrent"))
         padded = -(-self.size // self.page) * self.page
 
         def column(dtype: type) -> Array:
@@ -77,6 +79,13 @@ class Pool:
         self.shelved = column(np.uint64)  # the context before a gap, until a fingerprint restores it
         self.nan = column(np.bool_)
 
+        # How copied KV got here. See provenance.py.
+        self.fault = column(np.uint8)
+        self.fault_event = column(np.int64)
+        self.hop_1 = column(np.int64)  # the copy before the one in `landed`
+        self.hop_2 = column(np.int64)  # the copy before that
+        self.hop_3 = column(np.int64)
+
         self.owner = column(np.int32)  # whom it was last allocated to, while that claim lasts
         self.others = column(np.int32)  # how many further claims there are
         self.marks = column(np.uint8)
@@ -88,6 +97,7 @@ class Pool:
 
         # Rare columns are left alone until something is put in them.
         self.has_taint = self.has_fingerprints = self.has_nan = self.has_presumed = self.has_watchers = False
+        self.has_provenance = False
 
         # By request: positions whose reads have nothing new to tell, until `disturb` says otherwise.
         self.quiet_from: Array = np.zeros(0, np.int64)

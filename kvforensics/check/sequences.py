@@ -44,6 +44,7 @@ class Holding:
         self.last_write: tuple[int, Slots] | None = None
         self.last_copy: tuple[int, Array] | None = None
         self.dirt: Dirt | None = None
+        self.state_length = 0  # in a recurrent pool: the tokens in the state that it last wrote or was loaded
 
     @property
     def held(self) -> int:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvforensics.check.pool import BY_OWNER, LATE, STRAY, UNFILLED
+from kvforensics.check.pool import BY_OWNER, GIVEN_TWICE, LATE, STRAY, UNFILLED
 from kvforensics.check.results import TAINTED, Finding, Witness
 from kvforensics.check.sequences import Holding
 from kvforensics.check.state import State
@@ -50,8 +50,10 @@ def add(state: State, finding: Finding, holding: Holding, positions: Array, slot
         # Of a decode step's allocations, a checkpoint keeps only the time.
         holders = np.where(pool.owner[slots] != 0, pool.owner[slots], pool.writer[slots] * (how == BY_OWNER))
         holders[pool.allocated[slots] > pool.restored] = 0
+        twice = pool.marks[slots] & GIVEN_TWICE != 0
         for holder in np.unique(holders).tolist():
-            note_each("allocated", pool.allocated, slots[holders == holder], holder)
+            note_each("allocated", pool.allocated, slots[(holders == holder) & ~twice], holder)
+            note_each("reallocated", pool.allocated, slots[(holders == holder) & twice], holder)
     if finding.cause == "late-write":
         late_for = np.where(moved, pool.copied_for[slots], pool.writer[slots])
         for request in np.unique(late_for[how == LATE]).tolist():

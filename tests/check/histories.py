@@ -49,7 +49,7 @@ class History:
             [self._arrive] * 2 + [self._run_step] * 6 + [self._finish, self._move, self._replace_draft, self._demote]
         )
         wrong = [self._any_event] * 3 + [self._wrong_pointer, self._wrong_hit, self._skip_write, self._free_early]
-        wrong.append(self._wrong_next_page)
+        wrong += [self._wrong_next_page, self._same_page_again]
         for _ in range(length):
             self._chance.choice(wrong if self._all and self._chance.random() < mischief else legal)()
 
@@ -175,6 +175,14 @@ class History:
         for request in self._live:
             if request.done == len(request.pages) * PAGE:
                 request.pages.append(self._chance.randrange(PAGES))
+
+    def _same_page_again(self):
+        """The free list has a page twice, and one request gets both entries: at once, or one after the other."""
+        request = self._chance.choice(self._all)
+        at_once = (self._free_pages(request.pool, 1) or []) * 2
+        pages = self._chance.choice([at_once, request.pages[-1:]])
+        self._claim("alloc", request, pages)
+        request.pages += pages
 
     def _free_early(self):
         self._holders[self._chance.choice(POOLS)][self._chance.randrange(PAGES)] = 0

@@ -21,6 +21,7 @@ class Slot:
     holders: dict = field(default_factory=dict)
     released_by: set = field(default_factory=set)
     doubled: bool = False
+    given_twice: bool = False
     claims_lost: bool = False
 
 
@@ -65,10 +66,10 @@ class Twin:
     def _on_alloc(self, pool, request, slots):
         self._has_claims.add(pool)
         for slot in self._slots(pool, slots):
-            slot.holders.pop(request, None)
+            slot.given_twice = slot.holders.pop(request, None) is not None
             slot.doubled, slot.claims_lost, slot.last_write = bool(slot.holders), False, None
             slot.holders[request] = "alloc"
-            if slot.doubled:
+            if slot.doubled or slot.given_twice:
                 self.hazards.add(("double-allocation", pool, request))
 
     def _on_share(self, pool, request, slots):
@@ -131,6 +132,7 @@ class Twin:
                 slot.context = UNKNOWN
                 if not slots:
                     slot.holders, slot.claims_lost, slot.doubled = {}, True, False
+                    slot.given_twice = False
                     self._last_gap[name] = self._now
 
     def _cause(self, request, pool, position, slot):
@@ -140,9 +142,12 @@ class Twin:
             return "unknown"
         if slot.last_write is None:
             return "unfilled-page"
+        rightful = slot.last_write in ("rightful", "right-copy", "cached")
+        if rightful and slot.given_twice and slot.context != BLANK and slot.position != position:
+            return "double-allocation"
         if slot.last_write == "cached" and slot.landed > self._requests[request]["arrived"]:
             return "bad-transfer"
-        if slot.last_write not in ("rightful", "right-copy", "cached"):
+        if not rightful:
             return slot.last_write
         if slot.context == BLANK:
             return "unknown"
