@@ -1,12 +1,11 @@
 """From the paths that a user gives to the segments that can be read, and why the rest cannot."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvforensics.errors import BadInput
-from kvforensics.store import folder, manifest, window
+from kvforensics.store import folder, manifest
 from kvforensics.store.damage import Vanished
 from kvforensics.store.reader import Segment
 
@@ -23,7 +22,7 @@ def rotated_away(error: BadInput) -> bool:
     return isinstance(error, Vanished) and (error.path.parent / folder.PINNED).exists()
 
 
-def take(paths: Sequence[Path], since: float = -math.inf, until: float = math.inf) -> Intake:
+def take(paths: Sequence[Path]) -> Intake:
     intake, files = Intake(), dict[Path, Path]()
     for path in paths:
         try:
@@ -37,12 +36,10 @@ def take(paths: Sequence[Path], since: float = -math.inf, until: float = math.in
             intake.refusals.append(error)
     for file in files.values():
         try:
-            intake.segments += window.narrowed([Segment(file)], since, until)
+            intake.segments.append(Segment(file))
         except BadInput as error:
             if not rotated_away(error):
                 intake.refusals.append(error)
-    if not intake.segments and not intake.refusals:
-        raise BadInput("no capture has events from that time; leave out --since and --until to see what they cover")
     for home in dict.fromkeys(file.parent for file in files.values()):
         if (home / manifest.NAME).is_file():
             _read_manifest(intake, home, whole=home in paths)
