@@ -1,10 +1,19 @@
 """Who may have sent disclosed text in requests that the capture no longer has."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from kvforensics.analysis.part import Part
-from kvforensics.events.model import Record
+from kvforensics.analysis.prefixes import ids_of
+from kvforensics.events.model import FIRST_DIGEST, Kind, Record
+from kvforensics.events.runs import Array, expand
+from kvforensics.events.senders import SenderTree
+from kvforensics.store.layout import HEAPS
+
+TenantOf = Callable[[Record], str | None]  # from a request's ids, by a gateway's log
 
 
 @dataclass(frozen=True)
@@ -13,6 +22,92 @@ class PossibleSenders:
     anyone: bool = False  # some of those requests have no known tenant, or nothing was kept of them
 
 
-def possible_senders(parts: Sequence[Part], findings: list[Record], exposures: list[Record]) -> PossibleSenders:
-    disclosed = any(each["request_numbers"] for each in exposures)
-    return PossibleSenders(anyone=disclosed and any(part.results.since for part in parts))
+def possible_senders(
+    parts: Sequence[Part], findings: list[Record], exposures: list[Record], tenant_of: TenantOf | None = None
+) -> PossibleSenders:
+    """Those whom these findings would expose if the capture had all of its run's requests."""
+    by_id = {each["id"]: each for each in findings}
+    questions = set()
+    for exposure in exposures:
+        finding = by_id[exposure["finding"]]
+        reader = exposure["reader_tenant"]
+        # Text that the reader's tenant wrote is common to it and whoever else sent it.
+        if not exposure["wrote"] or (reader is not None and reader == exposure["tenant"]):
+            continue
+        runs = finding["writer_positions"]
+        positions = np.arange(runs[-1][1]) if finding["recurrent"] else expand(np.array(runs, np.int64))
+        # Whoever had any of the disclosed text had its first position too.
+        if len(disclosed := positions[exposure["common_tokens"] :]):
+            questions.add(_Question(finding["writer_number"], int(disclosed[0]), reader))
+    return _answer(parts, questions, tenant_of)
+
+
+def senders_of(
+    parts: Sequence[Part], positions: Mapping[int, int], tenant_of: TenantOf | None = None
+) -> PossibleSenders:
+    """Those who may have sent the text of any of these requests, from its start up to the position given for it."""
+    return _answer(parts, [_Question(*each, reader_tenant=None) for each in positions.items()], tenant_of)
+
+
+@dataclass(frozen=True)
+class _Question:
+    writer: int
+    position: int
+    reader_tenant: str | None
+
+
+def _answer(parts: Sequence[Part], questions: Collection[_Question], tenant_of: TenantOf | None) -> PossibleSenders:
+    if not questions:
+        return PossibleSenders()
+    trees = [(part, tree) for part in parts for tree in _trees(part)]
+    found: set[str | None] = {None} if _some_left_no_trace(parts) else set()
+    if trees:
+        ids = _writers_ids(parts, trees, questions)
+        for _, tree in trees:
+            tenants = np.array([_tenant(each, tenant_of) for each in tree.senders], object)
+            for each in questions:
+                possible = set(tenants[tree.may_have_sent(ids[each.writer][: each.position + 1])])
+                found |= possible - ({each.reader_tenant} - {None})
+    return PossibleSenders(frozenset(each for each in found if each is not None), anyone=None in found)
+
+
+def _tenant(sender: Record, tenant_of: TenantOf | None) -> str | None:
+    tenant: str | None = sender.get("tenant")
+    if tenant is None and tenant_of and sender.get("name"):
+        return tenant_of(sender)
+    return tenant
+
+
+def _trees(part: Part) -> list[SenderTree]:
+    if not part.results.since:
+        return []
+    return [SenderTree.from_event(each) for each in part.segment.skim([Kind.SENDERS], 1, part.segment.length, HEAPS)]
+
+
+def _some_left_no_trace(parts: Sequence[Part]) -> bool:
+    """Whether a checkpoint says nothing of earlier senders, or an earlier run with the same key is not here."""
+    runs = {segment.info.get("run") for part in parts for segment in part.segment.segments}
+    for part in parts:
+        if any(each.info.get("same_key_as") not in (None, *runs) for each in part.segment.segments):
+            return True
+        if part.results.since:
+            kinds = [each.kind for each in part.segment.skim([Kind.CHECKPOINT, Kind.SENDERS], 1, part.segment.length)]
+            if kinds.count(Kind.SENDERS) < kinds.count(Kind.CHECKPOINT):
+                return True
+    return False
+
+
+def _writers_ids(
+    parts: Sequence[Part], trees: list[tuple[Part, SenderTree]], questions: Collection[_Question]
+) -> dict[int, Array]:
+    """A checkpoint has only the ids that are still in a pool. Its samples add some of the rest."""
+    lengths: dict[int, int] = defaultdict(int)
+    for each in questions:
+        lengths[each.writer] = max(lengths[each.writer], each.position + 1)
+    ids = ids_of(parts, lengths)
+    for part, tree in trees:
+        for writer, contexts in ids.items():
+            for position, context in tree.sampled(writer - part.offset).items():
+                if position < len(contexts) and contexts[position] < FIRST_DIGEST:
+                    contexts[position] = context
+    return ids

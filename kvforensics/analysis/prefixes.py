@@ -9,7 +9,7 @@ from kvforensics.analysis.earlier import Earlier
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.events.model import FIRST_DIGEST, UNKNOWN, Event, Kind, decode_columns
-from kvforensics.events.runs import Array, covers, grown, to_runs, union
+from kvforensics.events.runs import Array, covers, grown, stretch_starts, to_runs, union
 
 _WITH_IDS = (Kind.TOKENS, Kind.DECODE, Kind.COLUMN, Kind.CARRIED)
 _SKIMMED_AT_MOST = 256  # requests; for more, one pass over everything is quicker
@@ -27,8 +27,8 @@ def _events(part: Part, among: Collection[int] | None) -> Iterator[Event]:
         yield from part.near(request, kinds, span, with_digests=True)
 
 
-def _context_ids(parts: Sequence[Part], among: Collection[int] | None) -> Iterator[tuple[Array, Array, Array]]:
-    """Columns of request, position and id."""
+def context_ids(parts: Sequence[Part], among: Collection[int] | None = None) -> Iterator[tuple[Array, Array, Array]]:
+    """Columns of request, position and id. Requests that a checkpoint left behind are in `earlier_senders`."""
     for part in parts:
         earlier = Earlier()
         for event in _events(part, among):
@@ -41,13 +41,22 @@ def _context_ids(parts: Sequence[Part], among: Collection[int] | None) -> Iterat
                 yield requests + part.offset, positions, event.digests
 
 
-def _ids_of(parts: Sequence[Part], lengths: dict[int, int]) -> dict[int, Array]:
+def _by_request(requests: Array, chosen: Array) -> Iterator[tuple[int, Array]]:
+    """Each request among the chosen rows, and its rows. A checkpoint's column has thousands."""
+    [rows] = chosen.nonzero()
+    if len(rows):
+        rows = rows[np.argsort(requests[rows], kind="stable")]
+        for its in np.split(rows, stretch_starts(requests[rows])[1:]):
+            yield requests.item(its[0]), its
+
+
+def ids_of(parts: Sequence[Part], lengths: dict[int, int]) -> dict[int, Array]:
+    """By request, at least so many of its context ids, with UNKNOWN where the capture does not have one."""
     ids = {request: np.full(length, UNKNOWN, np.uint64) for request, length in lengths.items()}
     wanted = np.zeros(sum(len(part.results.requests) for part in parts) + 1, np.bool_)
     wanted[list(ids)] = True
-    for requests, positions, values in _context_ids(parts, lengths):
-        for request in np.unique(requests[wanted[requests]]).tolist():
-            its = requests == request
+    for requests, positions, values in context_ids(parts, lengths):
+        for request, its in _by_request(requests, wanted[requests]):
             ids[request] = grown(ids[request], int(positions[its].max()) + 1, UNKNOWN)
             ids[request][positions[its]] = values[its]
     return ids
@@ -58,14 +67,14 @@ class Prefixes:
         self, parts: Sequence[Part], ranks: Ranks, lengths: dict[int, int], among: Collection[int] | None
     ) -> None:
         """`lengths` says, by writer, how many of its first tokens matter. Holders outside `among` may be missed."""
-        self._ids = {writer: ids[: lengths[writer]] for writer, ids in _ids_of(parts, lengths).items()}
+        self._ids = {writer: ids[: lengths[writer]] for writer, ids in ids_of(parts, lengths).items()}
         # Each id is numbered by where it first occurs, so that a request's matches are a few runs.
         self._sorted, self._numbers = np.unique(np.concatenate(list(self._ids.values())), return_index=True)
         matches: dict[int, list[Array]] = defaultdict(list)
-        for requests, _, values in _context_ids(parts, among):
+        for requests, _, values in context_ids(parts, among):
             numbers = self._numbered(values)
-            for request in np.unique(requests[numbers >= 0]).tolist():
-                matches[ranks.lead(request)].append(to_runs(numbers[(numbers >= 0) & (requests == request)]))
+            for request, its in _by_request(requests, numbers >= 0):
+                matches[ranks.lead(request)].append(to_runs(numbers[its]))
         self._alike: dict[bytes, list[int]] = defaultdict(list)
         for request, runs in matches.items():
             self._alike[union(*runs).tobytes()].append(request)

@@ -33,6 +33,9 @@ def take(state: State, moments: Array, now: float, with_stamps: bool = True) -> 
     abandoned = dict(list(state.parcels.abandoned.items())[-4 * _RECENT :])
     _forget_the_ended(state, {each.request for each in (*abandoned.values(), *state.transfers.values())})
     if not with_stamps:
+        if state.senders:
+            for sequence in state.sequences.values():
+                state.senders.add(sequence)
         state.sequences = {number: each for number, each in state.sequences.items() if each.result.status == "open"}
     body = [*_body(state, abandoned)] if with_stamps else []
     body += [replace(each) for each in state.transfers.values() if each.request in state.sequences]
@@ -58,6 +61,8 @@ def take(state: State, moments: Array, now: float, with_stamps: bool = True) -> 
     numbers[former] = np.arange(len(former)) + 1
     arrivals = [_arrival(state, number) for number in former.tolist()]
     events = [*_sources(state, now), *_pools(state, now, with_stamps), *arrivals, *earlier, *facts, *body]
+    if state.senders:
+        events.append(state.senders.for_checkpoint(state.sequences.values(), former).to_event())
     for event in events:
         carried.renumber(event, numbers)
     if not with_stamps:
@@ -201,6 +206,8 @@ def _holding(holding: Holding) -> Iterator[Event]:
         yield fact("wrote", holding.last_write[0], holding.last_write[1].runs)
     if holding.last_copy:
         yield fact("copied", *holding.last_copy)
+    if holding.state_length:
+        yield fact("state", 0, NO_RUNS, stop=holding.state_length)
     for role, slots in (("shares", holding.shared), ("displaced", holding.displaced)):
         if len(slots):
             yield fact(role, 0, to_runs(slots))

@@ -11,6 +11,7 @@ from kvforensics.check.state import State
 from kvforensics.events import carried
 from kvforensics.events.model import FIRST_DIGEST, MAX_POSITION, NO_FINGERPRINT, Event
 from kvforensics.events.runs import NO_RUNS, Array, count, expand, single
+from kvforensics.events.senders import SenderTree
 
 NOT_WRITTEN = "what came just before could not be written, as the disk was full or failed"
 _REMEMBERED_AT_ONCE = 1 << 14
@@ -65,12 +66,20 @@ def _carry_pool(state: State, pool: Pool, event: Event) -> None:
     pool.note_write(event.step, pool.slots(event.runs))
     pool.has_taint, pool.has_nan = bool(pool.taint.any()), bool(pool.nan.any())
     pool.has_presumed, pool.has_fingerprints = bool((pool.how == PRESUMED).any()), bool(pool.fingerprint.any())
+    pool.has_provenance = bool(pool.fault.any() or pool.hop_1.any())
     written = pool.context >= FIRST_DIGEST
     if written.any():
         pool.admit(single(int(written.argmax()), len(written) - int(written[::-1].argmax())))
     known = np.flatnonzero(written & (pool.fingerprint != NO_FINGERPRINT))
     for start in range(0, len(known), _REMEMBERED_AT_ONCE):
         fingerprints.remember(pool, known[start : start + _REMEMBERED_AT_ONCE])
+
+
+def senders(state: State, event: Event) -> None:
+    tree = SenderTree.from_event(event)
+    _requests(state, tree.texts.request)
+    if state.senders:
+        state.senders.restore(tree)
 
 
 def parcel(state: State, event: Event) -> None:
@@ -113,6 +122,8 @@ def holding(state: State, event: Event) -> None:
         held.last_write = seq, slots
     elif role == "copied":
         held.last_copy = seq, event.runs.copy()
+    elif role == "state":
+        held.state_length = event.stop
     elif role in carried.CLAIM_ROLES:
         setattr(held, "shared" if role == "shares" else role, slots.indices)
         pool.others[slots.indices] += 1

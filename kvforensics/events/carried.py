@@ -10,12 +10,16 @@ COLUMNS = (
     *("context", "writer", "position", "computed", "taint", "fingerprint"),
     *("how", "landed", "copied_for", "fingerprinted", "changed", "last_intact", "shelved", "nan"),
     *("marks", "allocated", "released", "released_by"),
+    *("fault", "fault_event", "hop_1", "hop_2", "hop_3"),
 )
 DIGEST_COLUMNS = ("context", "fingerprint", "shelved")
 REQUEST_COLUMNS = ("writer", "copied_for", "released_by")
-PAST_COLUMNS = ("computed", "landed", "fingerprinted", "changed", "last_intact", "allocated", "released")
+PAST_COLUMNS = (
+    *("computed", "landed", "fingerprinted", "changed", "last_intact", "allocated", "released"),
+    *("fault_event", "hop_1", "hop_2", "hop_3"),
+)
 CLAIM_ROLES = ("owns", "shares", "displaced")
-ROLES = ("read", "wrote", "copied", *CLAIM_ROLES, "allocated", "shared", "released", "sent")
+ROLES = ("read", "wrote", "copied", *CLAIM_ROLES, "allocated", "shared", "released", "sent", "state")
 
 
 def packed(values: Array) -> Array:
@@ -69,6 +73,8 @@ def requests_in(event: Event) -> Array | None:
         return event.numbers
     if event.kind == Kind.ROW or (event.kind == Kind.COLUMN and COLUMNS[event.ref] in REQUEST_COLUMNS):
         return packed_values(event.numbers)
+    if event.kind == Kind.SENDERS:
+        return event.numbers.view("<i4")[: event.stop]
     return None
 
 
