@@ -69,6 +69,7 @@ class Kind(IntEnum):
     BOUNDARY = 42
     FINDING = 43
     SENDERS = 44
+    EXPOSED = 45
 
 
 WITH_SOURCE_POOL = (Kind.COPY, Kind.OVERLAY)  # `ref` is a pool, or 0
