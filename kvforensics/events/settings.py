@@ -16,7 +16,7 @@ class Settings:
     socket: str = ""  # in a private folder; a collector listens there only while it records
     tensors: str = "fingerprints"
     tokens: bool = False
-    fingerprint_mib: float = 64.0
+    fingerprint_mib: float = 64.0  # what the rolling sweep may read, every eighth step
     tenant_pattern: str | None = None
     tenant_header: str | None = None
     seed: str = ""  # of the fingerprints' weights, which all probes under one key share

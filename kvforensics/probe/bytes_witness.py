@@ -1,4 +1,7 @@
-"""When to look at a pool's bytes: after a write or copy, at a first read, at a release, and in a rolling sweep."""
+"""When to look at a pool's bytes: after a write or copy, at a first read, at a release, and in a rolling sweep.
+
+Only the sweep has a budget. Each other look reads what the engine itself has just written or read.
+"""
 
 import time
 from collections.abc import Callable
@@ -14,20 +17,23 @@ from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, SKIPPED_FINGERPRINT
 from kvforensics.events.runs import Array, expand, to_runs
 from kvforensics.probe.hashing import Hasher
 from kvforensics.probe.pool import Pool
-from kvforensics.probe.reserve import reserve
+from kvforensics.probe.reserve import reserve, upload
 from kvforensics.probe.source import Source
 
 _SWEEP_EVERY = 8
-_SWEEP_SHARE = 16
 _SWEEP_SLOTS = 256
 _TENSOR_EVENT_BYTES = 1 << 24
+_WIRE_BYTES = 16  # of a slot's number and fingerprint, on their way to the collector
 
 
 class BytesWitness:
     def __init__(self, source: Source, stream: Callable[[], AbstractContextManager[Any]]) -> None:
         self._source, self._stream = source, stream
         self.step, self.keeps_tensors = 0, source.settings.tensors == "all"
-        self._budget = self._allowance = int(source.settings.fingerprint_mib * 2**20)
+        self._sweep_budget = source.settings.fingerprint_mib * 2**20
+        self._sweep_savings: dict[Pool, float] = {}  # bytes, until they pay for a slot
+        self._rechecks = 0  # in this step
+        self._released_at: dict[Pool, Array] = {}  # by slot, the last step in which a release had it looked at
         self._hashers: dict[Pool, Hasher] = {}
         self._last: dict[Pool, Array] = {}  # 0 where there is none
         self._cursors: dict[Pool, int] = {}
@@ -39,6 +45,8 @@ class BytesWitness:
         if pool.kv is not None and self._source.settings.tensors != "none":
             with self._stream():
                 self._hashers[pool], self._cursors[pool] = self._hasher(pool), 0
+            self._sweep_savings[pool] = 0
+            self._released_at[pool] = np.full(pool.slots, -1, np.int64)
 
     def _hasher(self, pool: Pool) -> Hasher:
         assert pool.kv is not None
@@ -46,12 +54,7 @@ class BytesWitness:
 
     def start_step(self) -> None:
         self.step += 1
-        self._allowance = self._budget
-
-    def _afford(self, pool: Pool, wanted: int) -> int:
-        slots = min(wanted, self._allowance // self._hashers[pool].slot_bytes)
-        self._allowance -= slots * self._hashers[pool].slot_bytes
-        return slots
+        self._rechecks = 0
 
     def _skipped(self, pool: Pool, slots: int, what: int = SKIPPED_FINGERPRINTS) -> None:
         if slots:
@@ -63,50 +66,54 @@ class BytesWitness:
         if np.count_nonzero(nans):
             self._source.emit(Event(Kind.NAN, pool=pool.number, step=step, runs=to_runs(slots[nans != 0])))
 
-    def afford_writes(self, pool: Pool, count: int) -> tuple[Hasher | None, int]:
-        """How many of a step's writes are fingerprinted."""
-        if pool not in self._hashers:
-            return None, 0
+    def before_writes(self, pool: Pool) -> Hasher | None:
+        """The pool is being written, so its memory is mapped. None if its bytes are not looked at."""
         self._asleep.discard(pool)
-        return self._hashers[pool], count if self.keeps_tensors else self._afford(pool, count)
+        return self._hashers.get(pool)
 
     def start_writes(self, pool: Pool, indices: Tensor) -> list[Tensor]:
         """The device's part of fingerprinting what was just written. Give the result to `finish_writes`."""
-        hasher, count = self.afford_writes(pool, len(indices))
-        if hasher is None:
+        if (hasher := self.before_writes(pool)) is None:
             return []
-        return [*hasher.fingerprints(indices[:count]), *([hasher.raw(indices)] if self.keeps_tensors else [])]
+        # Most requests have the trash for a checkpoint, and a state is large. Nothing is read for a negative index.
+        wanted = indices.masked_fill(indices == pool.trash, -1) if pool.recurrent else indices
+        raw = [hasher.raw(indices)] if self.keeps_tensors and pool.has_raw else []
+        return [*hasher.fingerprints(wanted), *raw]
 
     def finish_writes(self, pool: Pool, step: int, slots: Array, landed: list[Array], plain: bool = False) -> None:
         """`plain`: none of the slots is the trash."""
         if not landed:
             return
         sums, nans, *raw = landed
-        seen = len(sums)
-        if seen < len(slots):
-            self._last[pool][slots[seen:]] = 0
-            self._skipped(pool, len(slots) - seen)
-            slots = slots[:seen]
         if not plain and np.count_nonzero(trashed := slots == pool.trash):
             slots, sums, nans, *raw = (each[~trashed] for each in (slots, *landed))
         if len(slots):
             self._emit(pool, step, slots, sums, nans)
         if raw:
             self._send_tensors(pool, step, slots, sums, raw[0])
+        elif self.keeps_tensors:
+            self._skipped(pool, len(slots), SKIPPED_TENSORS)
 
     def _on_device(self, pool: Pool, slots: Array) -> Tensor:
         assert pool.kv is not None
-        return torch.from_numpy(pool.indices_of(slots)).to(pool.kv.device, non_blocking=True)
+        return upload(pool.indices_of(slots), pool.kv.device)
+
+    def recheck(self, pool: Pool, slots: Array) -> None:
+        """Look at slots that should not have changed, unless that would crowd other events out and so make a gap."""
+        if pool not in self._hashers or not len(slots):
+            return
+        ring = self._source.link.ring
+        room = max(0, (ring.capacity // 2 - ring.backlog) // _WIRE_BYTES - self._rechecks)
+        self._skipped(pool, len(slots[room:]))
+        self._rechecks += len(slots[:room])
+        self.look(pool, slots[:room])
 
     def look(self, pool: Pool, slots: Array, suspected: Array | None = None) -> None:
-        """Fingerprint slots that should not have changed, as far as this step's budget goes."""
+        """Fingerprint the slots, but for those that a transfer may be writing: its end has them looked at."""
         if pool not in self._hashers or pool in self._asleep or not len(slots):
             return
         if suspected is None:
             slots = slots[self._open_transfers[pool][slots] == 0]
-            afforded = self._afford(pool, len(slots))
-            self._skipped(pool, len(slots) - afforded)
-            slots = slots[:afforded]
         if count := len(slots):
             hasher = self._hashers[pool]
             memory = reserve(hasher.kv.device)
@@ -138,20 +145,25 @@ class BytesWitness:
             self._skipped(pool, int(np.count_nonzero(~trusted)))
 
     def look_again(self, pool: Pool, runs: Array) -> None:
-        """Look at those of the slots that have been looked at before."""
+        """At a release, look at the slots that have been looked at before. A shared prefix is read once a step."""
         if pool in self._hashers:
             slots = expand(runs)
-            self.look(pool, slots[self._last[pool][slots] != 0])
+            slots = slots[(self._last[pool][slots] != 0) & (self._released_at[pool][slots] != self.step)]
+            self._released_at[pool][slots] = self.step
+            self.recheck(pool, slots)
 
     def sweep(self, pool: Pool) -> None:
         if self.step % _SWEEP_EVERY or pool not in self._hashers:
             return
-        wanted = min(_SWEEP_SLOTS, min(self._allowance, self._budget // _SWEEP_SHARE) // self._hashers[pool].slot_bytes)
+        savings = self._sweep_savings[pool] + self._sweep_budget / len(self._hashers)
+        afforded, self._sweep_savings[pool] = divmod(savings, self._hashers[pool].slot_bytes)
+        if not (wanted := int(min(_SWEEP_SLOTS, afforded))):
+            return
         start, reach = self._cursors[pool], 1 << 14
         slots = start + np.flatnonzero(self._last[pool][start : start + reach])[: wanted + 1]
         after = int(slots[-1]) if len(slots) > wanted else start + reach
         self._cursors[pool] = after if after < pool.slots else 0
-        self.look(pool, slots[:wanted])
+        self.recheck(pool, slots[:wanted])
 
     def copied(self, source: Pool, origins: Array, pool: Pool, runs: Array) -> None:
         slots = expand(runs)
@@ -160,6 +172,7 @@ class BytesWitness:
             self._last[pool][slots] = self._last[source][expand(origins)]
 
         self._source.landing.submit((), carry)
+        self.before_writes(pool)
         self.look(pool, slots)
 
     def open_transfer(self, pool: Pool, slots: Array) -> None:
@@ -169,7 +182,7 @@ class BytesWitness:
         self._open_transfers[pool][slots] -= 1
 
     def received(self, pool: Pool, indices: Tensor, event: Event) -> None:
-        """Emit a RECEIVE with the fingerprints of as many of its slots as a step's budget allows."""
+        """Emit a RECEIVE with the fingerprints of its slots."""
 
         def landed(slots: Array, sums: Array = NO_DIGESTS) -> None:
             event.runs, event.digests = to_runs(slots), sums
@@ -178,10 +191,8 @@ class BytesWitness:
             self._source.emit(event)
 
         tensors = [indices]
-        if hasher := self._hashers.get(pool):
-            seen = indices[: self._budget // hasher.slot_bytes]
-            self._skipped(pool, len(indices) - len(seen))
-            tensors.append(hasher.fingerprints(seen)[0])
+        if hasher := self.before_writes(pool):
+            tensors.append(hasher.fingerprints(indices)[0])
         self._source.landing.submit(tensors, landed)
 
     def recall(self, pool: Pool, step: int, slots: Array) -> None:
@@ -202,7 +213,7 @@ class BytesWitness:
 
     def gather(self, pool: Pool, slots: Array) -> tuple[Array, Array]:
         """Each slot's fingerprint and bytes, now. Waits for the device, so it is for snapshots only."""
-        if pool.kv is None or pool in self._asleep:
+        if not pool.has_raw or pool in self._asleep:
             raise LookupError("the pool's bytes cannot be read")
         with self._stream():
             hasher = self._hashers.get(pool) or self._hasher(pool)
@@ -210,8 +221,8 @@ class BytesWitness:
             return hasher.digest(rows)[0].cpu().numpy(), rows.view(torch.uint8).cpu().numpy()
 
     def fetch(self, pool: Pool, slots: Array) -> None:
-        """Send the raw KV that the collector has asked for."""
-        if pool in self._asleep:
+        """Send the raw KV that the collector has asked for. It counts what does not come as skipped."""
+        if not pool.has_raw or pool in self._asleep:
             return
         hasher = self._hashers[pool]
         piece = max(1, _TENSOR_EVENT_BYTES // hasher.slot_bytes)

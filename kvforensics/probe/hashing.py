@@ -2,17 +2,21 @@
 
 Two different contents agree with a chance of about 2**-32 at worst. The sum is linear, so the collector makes it
 one-way before anything is stored.
+
+Weights take twice the memory of the words that they weigh. So in a slot over 4 MiB, such as a recurrent state, they
+repeat, and each further period's sum is multiplied by a secret factor. There the worst chance is about 2**-26.
 """
 
 import hashlib
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvforensics.probe.layered import Layered
-from kvforensics.probe.pointers import pointers
+from kvforensics.probe.pointers import PERIOD_BITS, pointers
 from kvforensics.probe.torch_work import TorchWork
 
 _PIECE_BYTES = 1 << 22  # bounds the temporary memory that torch takes from the engine's device
@@ -25,9 +29,15 @@ class Hasher:
         self.slot_bytes = math.prod(kv.shape[1:]) * kv.element_size()
         self.word = 1 if self.slot_bytes % 4 else 4
         self.piece = max(1, _PIECE_BYTES // self.slot_bytes)
+        words = self.slot_bytes // self.word
+        self.period = min(words, 1 << PERIOD_BITS)
+        self.periods = -(-words // self.period)
         # The same on every host that has the seed, whatever its numpy.
-        stream = hashlib.shake_128(seed.encode()).digest(self.slot_bytes // self.word * 8)
-        self.weights = torch.from_numpy(np.frombuffer(stream, "<i8") | 1).to(kv.device)
+        stream = hashlib.shake_128(seed.encode()).digest((self.period + self.periods) * 8)
+        odd = np.frombuffer(stream, "<i8") | 1
+        odd[self.period] = 1
+        self.weights = torch.from_numpy(odd[: self.period]).to(kv.device)
+        self.factors = torch.from_numpy(odd[self.period :].copy()).to(kv.device)
         self.pointers = pointers(kv)
         self.work.prepare(self)
 
@@ -42,8 +52,26 @@ class Hasher:
         return rows.view(torch.int32 if self.word == 4 else torch.uint8)
 
     def digest(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's fingerprint, and whether it holds a NaN."""
-        return (self.words(rows) * self.weights).sum(1), rows.isnan().any(1)
+        """Each row's fingerprint, and whether it holds a NaN. A row is at most one period of the weights."""
+        words = self.words(rows)
+        return (words * self.weights[: words.shape[1]]).sum(1), rows.isnan().any(1)
+
+    def by_period(self, index: Tensor) -> Iterator[Tensor]:
+        """One slot, as a row for each period of the weights. Only one part of it is copied at a time."""
+        index = index.clamp(0, self.kv.shape[0] - 1)
+        parts = self.kv.by_part(index) if isinstance(self.kv, Layered) else [self.kv[index]]
+        size = self.period * self.word
+        pending: list[Tensor] = []
+        for part in parts:
+            pending.append(part.contiguous().view(-1).view(torch.uint8))
+            if sum(map(len, pending)) >= size:
+                data = torch.cat(pending)
+                whole = len(data) // size * size
+                for period in data[:whole].split(size):
+                    yield period.view(self.kv.dtype)[None]
+                pending = [data[whole:]]
+        if sum(map(len, pending)):
+            yield torch.cat(pending).view(self.kv.dtype)[None]
 
     def fingerprints(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Each slot's fingerprint, and 1 if it holds a NaN. Both are 0 for an index that is out of range."""

@@ -1,7 +1,7 @@
 """KV that an engine keeps as one tensor for each layer and part."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -24,11 +24,17 @@ class Layered:
     def element_size(self) -> int:
         return self.dtype.itemsize
 
-    def __getitem__(self, slots: Tensor) -> Tensor:
-        rows = [part.index_select(0, slots) for part in self.parts]
+    def by_part(self, slots: Tensor) -> Iterator[Tensor]:
+        """These slots of each part in turn, in the type that it is stored as."""
+        for part in self.parts:
+            yield part.index_select(0, slots)
         if self.paged:
             pages, offsets = slots // self.paged[0].shape[1], slots % self.paged[0].shape[1]
-            rows += [part[pages, offsets] for part in self.paged]
+            for part in self.paged:
+                yield part[pages, offsets]
+
+    def __getitem__(self, slots: Tensor) -> Tensor:
+        rows = list(self.by_part(slots))
         joined = torch.cat(rows, 1).flatten(1) if self._alike else torch.cat([row.flatten(1) for row in rows], 1)
         # fp8 is stored as bytes.
         return joined.view(self.dtype)

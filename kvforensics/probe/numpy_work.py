@@ -75,17 +75,33 @@ def _row(readers: list[_Reader], row: int, begin: int, end: int) -> Array:
     return indices if indices.itemsize == 4 else _checked(indices)
 
 
+def _digest(hasher: "Hasher", rows: Tensor) -> tuple[Array, Array]:
+    words = hasher.words(rows).numpy()
+    # It multiplies and adds in one pass, with no copy of the rows in 64 bits.
+    sums = np.einsum("ij,j->i", words, hasher.weights.numpy()[: words.shape[1]])
+    if not rows.is_floating_point():
+        return sums, np.zeros(len(sums), np.bool_)
+    # The largest of a row is NaN if any is. Torch has no `amax` for fp8.
+    return sums, (rows.amax(1, keepdim=True) if rows.element_size() > 1 else rows).isnan().any(1).numpy()
+
+
 class NumpyWork(TorchWork):
     def fingerprint(self, hasher: "Hasher", words: Tensor, indices_at: int, count: int, sums_at: int) -> None:
-        indices, weights = words[indices_at : indices_at + count], hasher.weights.numpy()
+        indices = words[indices_at : indices_at + count]
+        unknown = indices.numpy().view(np.uint64) >= hasher.kv.shape[0]
         sums, nans = results = words.numpy()[sums_at : sums_at + 2 * count].reshape(2, count)
-        for start in range(0, count, hasher.piece):
-            rows = hasher.gather(indices[part := slice(start, start + hasher.piece)])
-            # It multiplies and adds in one pass, with no copy of the rows in 64 bits.
-            sums[part] = np.einsum("ij,j->i", hasher.words(rows).numpy(), weights)
-            # The largest of a row is NaN if any is. Torch has no `amax` for fp8.
-            nans[part] = (rows.amax(1, keepdim=True) if rows.element_size() > 1 else rows).isnan().any(1).numpy()
-        results[:, indices.numpy().view(np.uint64) >= hasher.kv.shape[0]] = 0
+        if hasher.periods == 1:
+            for start in range(0, count, hasher.piece):
+                part = slice(start, start + hasher.piece)
+                sums[part], nans[part] = _digest(hasher, hasher.gather(indices[part]))
+            results[:, unknown] = 0
+            return
+        for row in np.flatnonzero(~unknown).tolist():
+            part = slice(row, row + 1)
+            for factor, period in zip(hasher.factors.numpy(), hasher.by_period(indices[part]), strict=True):
+                its_sum, has_nan = _digest(hasher, period)
+                sums[part] += its_sum * factor
+                nans[part] |= has_nan
 
     def stage(self, job: Staging) -> None:
         count, table, target, start = len(job.longest), _memory(job.table), job.entries.numpy()[:-1], 0

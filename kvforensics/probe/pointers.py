@@ -13,7 +13,10 @@ from kvforensics.probe.layered import Layered
 
 LIMIT, PAGE, PIECES, FLIP, MAGNITUDE, CARRY, SIGNS, ANY_SIGN, HEADER = range(9)
 ADDRESS, PAGE_STRIDE, OFFSET_STRIDE, AT, BYTES, PIECE = range(6)  # `AT` is its place among the slot's bytes
-PIECE_UNITS = 64
+PIECE_UNITS = 64  # that the kernel loads at a time; a piece of a large slot is a multiple of this
+_MAX_PIECES = 1 << 14  # and one more for each unbroken run; so the table is small whatever a slot's size
+# Weights repeat after so many words, each time multiplied by another factor.
+PERIOD_BITS = 20
 
 # The least magnitude that is a NaN.
 _NANS = {"float32": 0x7F800001, "bfloat16": 0x7F81, "float16": 0x7C01, "float8_e5m2": 0x7D, "float8_e4m3fn": 0x7F}
@@ -77,6 +80,7 @@ def pointers(kv: Tensor | Layered) -> Pointers | None:
         return None
 
     size = PIECE_UNITS * unit
+    size *= -(-int(runs[:, BYTES].sum()) // (size * _MAX_PIECES))
     counts = -(-runs[:, BYTES] // size)
     pieces = runs.repeat(counts, 0)
     skipped = (np.arange(len(pieces)) - (counts.cumsum() - counts).repeat(counts)) * size

@@ -1,5 +1,6 @@
 """An engine's pool, as its adapter describes it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from kvforensics.events.runs import Array, to_runs
 from kvforensics.probe.layered import Layered
 
 _FEW_PAGES = 32  # for which a loop is faster than numpy
+_MAX_RAW_SLOT_BYTES = 1 << 22
 
 
 class UnknownLayout(Exception):
@@ -32,6 +34,15 @@ class Pool:
     context_length: int = 0
     recurrent: bool = False  # a slot stands for all tokens up to its position
     number: int = 0
+
+    @property
+    def slot_bytes(self) -> int:
+        return 0 if self.kv is None else math.prod(self.kv.shape[1:]) * self.kv.dtype.itemsize
+
+    @property
+    def has_raw(self) -> bool:
+        """Whether its bytes may be copied out. A batch of full-size recurrent states would take gigabytes a step."""
+        return 0 < self.slot_bytes <= _MAX_RAW_SLOT_BYTES
 
     def info(self) -> dict[str, Any]:
         info = {"name": self.name, "slots": self.slots, "page": self.page, "ring": self.window > 0}

@@ -18,8 +18,6 @@ from kvforensics.probe.pool import Pool
 from kvforensics.probe.source import Source
 from kvforensics.probe.steps import Batch
 
-_MAX_STATE_BYTES = 1 << 22  # a fingerprint's weights take twice a slot's size of the engine's device memory
-
 
 class States(NamedTuple):
     """One value a request, on the device. Its step takes the state from `starts` tokens to `stops`."""
@@ -35,10 +33,8 @@ class States(NamedTuple):
 
 def state_pool(name: str, slots: int, parts: list[Tensor]) -> Pool:
     """Each part is indexed by slot. They are taken as bytes, as they differ in type. Slot 0 is padding."""
-    kv = None
-    if sum(part[0].numel() * part.element_size() for part in parts) <= _MAX_STATE_BYTES:
-        in_memory_order = [part.permute(0, *sorted(range(1, part.ndim), key=part.stride)[::-1]) for part in parts]
-        kv = Layered([[part.view(torch.uint8) for part in in_memory_order]], torch.uint8)
+    in_memory_order = [part.permute(0, *sorted(range(1, part.ndim), key=part.stride)[::-1]) for part in parts]
+    kv = Layered([[part.view(torch.uint8) for part in in_memory_order]], torch.uint8)
     return Pool(name, slots, 1, 1, kv, trash=0, window=1, usable_slots=slots - 1, recurrent=True)
 
 

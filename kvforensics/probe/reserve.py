@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kvforensics.errors import warn
+from kvforensics.events.runs import Array
 from kvforensics.probe.landing import Marker
 from kvforensics.probe.link import Link
 from kvforensics.probe.numpy_work import NumpyWork
@@ -64,6 +65,16 @@ class Reserve:
         for lease in leases:
             lease.fences.append(event)
         return event
+
+    def upload(self, indices: Array) -> Tensor:
+        lease = self.results.lend(len(indices))
+        lease.array[:] = indices
+        on_device = torch.empty(len(indices), dtype=torch.int64, device=self.device)
+        try:
+            self.work.copy(on_device, lease.host)
+        finally:
+            self.fence(lease)
+        return on_device
 
     def download(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Marker]:
         sizes = [-(-tensor.nbytes // 8) for tensor in tensors]
@@ -128,6 +139,16 @@ def reserve(device: torch.device, staging: bool = False) -> Reserve:
         _reserves[device].hold(False)
         _reserves[device].hold(staging)
         return _reserves[device]
+
+
+def upload(indices: Array, device: torch.device) -> Tensor:
+    """Whole numbers as an int64 vector on the device, by way of pinned memory. Runs on the current stream.
+
+    `non_blocking=True` is not enough: the driver may wait for the stream before it copies from pageable memory.
+    """
+    if device.type == "cpu":
+        return torch.from_numpy(indices).long()
+    return reserve(device).upload(indices)
 
 
 def _forget_parent() -> None:

@@ -40,7 +40,8 @@ class Section:
         self._tokens = self._writes + writes
         self._positions = self._tokens + (0 if tokens is None else tokens.numel())
         self._sums = self._positions + (0 if positions is None else positions.numel())
-        self._hasher, self._seen = witness.afford_writes(tables.pool, writes)
+        self._hasher = witness.before_writes(tables.pool)
+        self._seen = writes if self._hasher else 0
         self._raw: list[Array] = []
         self.stop = self._sums + 2 * self._seen
         self.log_room = min(plan.total, plan.fresh + writes + _UNFORESEEN)
@@ -60,7 +61,7 @@ class Section:
     def look_at_writes(self, sheet: Lease, landing: Landing) -> None:
         if (hasher := self._hasher) and self._seen:
             hasher.work.fingerprint(hasher, sheet.twin, self._writes, self._seen, self._sums)
-            if self._witness.keeps_tensors:
+            if self._witness.keeps_tensors and self._pool.has_raw:
                 landing.submit([hasher.raw(sheet.twin[self._writes : self._tokens])], self._raw.append)
 
     def inputs(self, words: Array) -> tuple[Array, Array, Array]:

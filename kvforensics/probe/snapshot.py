@@ -1,7 +1,6 @@
 """The engine's side of `kvforensics snapshot`: one step's tables and KV, sent to that command on a link of its own."""
 
 import contextlib
-import math
 import os
 import threading
 import time
@@ -94,23 +93,18 @@ class Snapshot:
                     if tables.read:
                         yield replace(table, kind=Kind.READ, stop=first + len(slots))
                     listed.append(slots)
-            if tables.pool.kv is not None:
+            if tables.pool.has_raw:
                 held[tables.pool] = np.unique(np.concatenate(listed))
-        if (size := sum(len(slots) * _slot_bytes(pool) for pool, slots in held.items())) > self._wish["most"]:
+        if (size := sum(len(slots) * pool.slot_bytes for pool, slots in held.items())) > self._wish["most"]:
             raise _TooLarge(size)
         for pool, slots in held.items():
-            piece = max(1, _PIECE_BYTES // _slot_bytes(pool))
+            piece = max(1, _PIECE_BYTES // pool.slot_bytes)
             for part in (slots[start : start + piece] for start in range(0, len(slots), piece)):
                 sums, raw = self._witness.gather(pool, part)
                 event = Event(Kind.TENSOR, pool=pool.number, step=step, time=now, runs=to_runs(part))
                 event.digests, event.blob = sums, raw.tobytes()
                 yield event
         yield Event(Kind.IDLE, time=now)
-
-
-def _slot_bytes(pool: Pool) -> int:
-    assert pool.kv is not None
-    return math.prod(pool.kv.shape[1:]) * pool.kv.dtype.itemsize
 
 
 def _send(link: Link, events: deque[Event]) -> None:

@@ -24,7 +24,11 @@ _PIECE_ENTRIES = 1 << 18  # bounds the temporary memory taken from the engine's 
 def _spread(counts: Array, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
     """A row and a column for each of `counts[row]` columns of each row, in pieces."""
     bounds = np.append(0, np.cumsum(counts))
-    total, on_device = int(bounds[-1]), torch.from_numpy(bounds).to(device, non_blocking=True)
+    total = int(bounds[-1])
+    on_host = torch.from_numpy(bounds)
+    if device.type == "cuda":  # the driver may wait for the stream before it copies from pageable memory
+        on_host = on_host.pin_memory()
+    on_device = on_host.to(device, non_blocking=True)
     for start in range(0, total, _PIECE_ENTRIES):
         places = torch.arange(start, min(total, start + _PIECE_ENTRIES), device=device)
         rows = torch.searchsorted(on_device[1:], places, right=True)
@@ -47,7 +51,16 @@ class TorchWork:
             part = slice(start, min(count, start + hasher.piece))
             indices = words[indices_at:][part]
             known = (indices >= 0) & (indices < hasher.kv.shape[0])
-            sums[part], nans[part] = (each * known for each in hasher.digest(hasher.gather(indices)))
+            if hasher.periods == 1:
+                sums[part], nans[part] = (each * known for each in hasher.digest(hasher.gather(indices)))
+                continue
+            for row in range(len(indices)):
+                for factor, period in zip(hasher.factors, hasher.by_period(indices[row : row + 1]), strict=True):
+                    its_sum, has_nan = hasher.digest(period)
+                    sums[start + row] += its_sum[0] * factor
+                    nans[start + row] |= has_nan[0]
+            sums[part] *= known
+            nans[part] *= known
 
     def stage(self, job: Staging) -> None:
         count, nowhere = len(job.longest), len(job.entries) - 1

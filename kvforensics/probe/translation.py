@@ -106,7 +106,7 @@ class Translation:
             first_reads = [self._emit_table(row, landed_index) for row in others]
             if first_reads:
                 # Before the reads, so that they are judged by what the bytes were.
-                witness.look(landed.tables.pool, _distinct(np.concatenate(first_reads), landed.writes))
+                witness.recheck(landed.tables.pool, _distinct(np.concatenate(first_reads), landed.writes))
         for index, landed in enumerate(self._step.pools):
             before, after = self._emit_writes, self._emit_reads
             if landed.tables.pool.window:

@@ -8,17 +8,20 @@ import numpy as np
 import pytest
 import torch
 
+from kvforensics.probe import hashing, pointers
 from kvforensics.probe.hashing import Hasher
 from kvforensics.probe.layered import Layered
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz]
 
 
-def by_definition(row):
+def by_definition(row, period=1 << 20):
     data, word = row.cpu().contiguous().view(torch.uint8).numpy().tobytes(), 1 if row.nbytes % 4 else 4
-    stream = hashlib.shake_128(b"seed").digest(len(data) // word * 8)
     words = np.frombuffer(data, "<i4" if word == 4 else "u1").tolist()
-    return sum(each * (weight | 1) for each, weight in zip(words, np.frombuffer(stream, "<i8").tolist(), strict=True))
+    stream = hashlib.shake_128(b"seed").digest(len(words) * 8 + 8)
+    odd = [each | 1 for each in np.frombuffer(stream, "<i8").tolist()]
+    factors = [1, *odd[period + 1 :]]
+    return sum(each * odd[at % period] * factors[at // period] for at, each in enumerate(words))
 
 
 def scattered(chance, device, dtype, shape):
@@ -70,6 +73,54 @@ def test_a_large_slot_with_a_side_cache(memory):
     kv, indices = Layered([latents], torch.uint8, halves), torch.tensor([0, 63, 127], device=memory.device)
     sums, _ = Hasher(kv, "seed", memory.work).fingerprints(indices)
     assert [each % 2**64 for each in sums.tolist()] == [by_definition(row) % 2**64 for row in kv[indices]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8])
+def test_pieces_longer_than_one_load_give_the_same_sum(memory, monkeypatch, dtype):
+    monkeypatch.setattr(pointers, "_MAX_PIECES", 2)
+    chance = random.Random(0)
+    for width in (999, 1000):
+        kv = Layered([[scattered(chance, memory.device, dtype, (4, size)) for size in (width, 6)]], dtype)
+        indices = torch.tensor([3, 0], device=memory.device)
+        sums, _ = Hasher(kv, "seed", memory.work).fingerprints(indices)
+        assert [each % 2**64 for each in sums.tolist()] == [by_definition(row) % 2**64 for row in kv[indices]]
+
+
+@pytest.mark.parametrize(("dtype", "odd"), [(torch.bfloat16, 6), (torch.uint8, 6), (torch.uint8, 7)])
+def test_weights_that_repeat_give_the_sum_that_is_defined(memory, monkeypatch, dtype, odd):
+    """The period is made short, for Triton's interpreter. Parts end in the middle of a word and of a period."""
+    if memory.device.type != "cpu":
+        pytest.skip("a compiled kernel keeps its period; the next test is for it")
+    monkeypatch.setattr(hashing, "PERIOD_BITS", 5)
+    if hasattr(memory.work, "working"):
+        from kvforensics.probe.kernels import fingerprints
+
+        monkeypatch.setattr(fingerprints, "PERIOD_BITS", fingerprints.tl.constexpr(5))
+    chance = random.Random(0)
+    flat = [scattered(chance, memory.device, dtype, (8, size)) for size in (odd, 301, 9)]
+    kv = Layered([flat], dtype, [scattered(chance, memory.device, dtype, (2, 4, 100))])
+    indices = torch.tensor([7, -1, 0, 5])
+    sums, nans = Hasher(kv, "seed", memory.work).fingerprints(indices)
+    rows = kv[indices[indices >= 0]]
+    assert [each % 2**64 for each in sums[indices >= 0].tolist()] == [by_definition(row, 32) % 2**64 for row in rows]
+    assert nans[indices >= 0].tolist() == rows.float().isnan().any(1).tolist()
+    assert (sums[1], nans[1]) == (0, 0)
+
+
+@pytest.mark.parametrize("memory", ["cpu", "cpu-torch", "cuda-torch", "cuda-triton"], indirect=True)
+def test_a_state_whose_periods_are_swapped_has_another_fingerprint(memory):
+    first, second = torch.randn(2, 1 << 20, device=memory.device)
+    states = torch.stack([torch.cat([first, second]), torch.cat([second, first])])
+    sums, _ = Hasher(states, "seed", memory.work).fingerprints(torch.arange(2, device=memory.device))
+    assert int(sums[0]) % 2**64 == by_definition(states[0]) % 2**64
+    assert sums[0] != sums[1]
+
+
+def test_what_a_hasher_keeps_on_the_device_does_not_grow_with_a_slot():
+    layers = [torch.empty(2, 4 << 20, dtype=torch.uint8, device="meta") for _ in range(256)]
+    hasher = Hasher(Layered([layers], torch.uint8), "seed")
+    assert hasher.slot_bytes == 1 << 30
+    assert hasher.weights.nbytes + hasher.factors.nbytes + hasher.pointers.table.nbytes < 9 << 20
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

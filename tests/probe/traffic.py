@@ -36,18 +36,19 @@ class Link:
 
 
 class Engine:
-    def __init__(self, device, shape, seed=0, **settings):
+    def __init__(self, device, shape, seed=0, slot_bytes=32, **settings):
         self.device, self.shape, self.chance = device, shape, random.Random(seed)
         with mock.patch.object(source, "Link", Link):
             self.probe = Probe(source.Source(Settings(**settings), {}))
-        self.kv = torch.ones(SLOTS, 8, device=device)
+        self.kv = torch.ones(SLOTS, slot_bytes // 4, device=device)
         self.pool = self.probe.add_pool(Pool("kv", SLOTS, PAGE, PAGE, self.kv))
         self.events, self._names = self.probe.source.link.events, itertools.count(1)
         self.pages, self.lengths, self.truth = {}, {}, {}
 
     def tensor(self, values):
         dtype = self.chance.choice([torch.int32, torch.int64])
-        return torch.tensor(values, dtype=dtype).to(self.device, non_blocking=True)
+        pinned = torch.device(self.device).type == "cuda"
+        return torch.tensor(values, dtype=dtype, pin_memory=pinned).to(self.device, non_blocking=True)
 
     def slots(self, request):
         return [page * PAGE + offset for page in self.pages[request] for offset in range(PAGE)][: self.lengths[request]]

@@ -7,12 +7,28 @@ import triton.language as tl
 from kvforensics.probe import pointers
 
 SLOTS = tl.constexpr(16)  # that a program reads, so that they share each load of weights
-PIECES = tl.constexpr(8)
+# In Triton 3.4 to 3.7, a shape cannot hold a plain int from another module.
+UNITS = tl.constexpr(pointers.PIECE_UNITS)
+PERIOD_BITS = tl.constexpr(pointers.PERIOD_BITS)
+
+
+@triton.jit
+def _weight(weights, factors, word, mask):
+    period = word >> PERIOD_BITS
+    weight = tl.load(weights + (word - (period << PERIOD_BITS)), mask=mask, other=0)
+    return weight * tl.load(factors + period, mask=mask, other=0)
 
 
 @triton.jit(do_not_specialize=["indices", "count", "sums"])
 def fingerprint(
-    table, weights, indices: tl.int64, count: tl.int64, sums: tl.int64, UNIT: tl.constexpr, WORD: tl.constexpr
+    table,
+    weights,
+    factors,
+    indices: tl.int64,
+    count: tl.int64,
+    sums: tl.int64,
+    UNIT: tl.constexpr,
+    WORD: tl.constexpr,
 ):
     """It loads `UNIT` bytes at a time, and `WORD` bytes have a weight. The sum wraps, so its order does not matter."""
     rows = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
@@ -24,34 +40,35 @@ def fingerprint(
     carry, signs = tl.load(table + pointers.CARRY).to(tl.int32), tl.load(table + pointers.SIGNS).to(tl.int32)
     any_sign = tl.load(table + pointers.ANY_SIGN).to(tl.int32)
 
-    columns = tl.arange(0, pointers.PIECE_UNITS) * UNIT
-    totals = tl.zeros((SLOTS, pointers.PIECE_UNITS), tl.int64)
-    nans = tl.zeros((SLOTS, pointers.PIECE_UNITS), tl.int32)
-    first = tl.program_id(1) * PIECES
-    for number in range(first, tl.minimum(first + PIECES, tl.load(table + pointers.PIECES).to(tl.int32))):
+    totals = tl.zeros((SLOTS, UNITS), tl.int64)
+    nans = tl.zeros((SLOTS, UNITS), tl.int32)
+    for number in range(tl.program_id(1), tl.load(table + pointers.PIECES).to(tl.int32), tl.num_programs(1)):
         piece = table + pointers.HEADER + number * pointers.PIECE
         starts = tl.load(piece + pointers.ADDRESS) + pages * tl.load(piece + pointers.PAGE_STRIDE)
         starts += offsets * tl.load(piece + pointers.OFFSET_STRIDE)
-        inside, at = columns < tl.load(piece + pointers.BYTES), tl.load(piece + pointers.AT) + columns
-        places, mask = starts[:, None] + columns[None, :], known[:, None] & inside[None, :]
-        if UNIT == 4:
-            bits = tl.load(places.to(tl.pointer_type(tl.int32)), mask=mask, other=0)
-        elif UNIT == 2:
-            bits = tl.load(places.to(tl.pointer_type(tl.int16)), mask=mask, other=0).to(tl.int32)
-        else:
-            bits = tl.load(places.to(tl.pointer_type(tl.int8)), mask=mask, other=0).to(tl.int32)
-        if WORD == 1:
-            for byte in tl.static_range(UNIT):
-                weight = tl.load(weights + at + byte, mask=inside, other=0)
-                totals += ((bits >> 8 * byte) & 255).to(tl.int64) * weight[None, :]
-        else:
-            value, weight = bits, tl.load(weights + (at >> 2), mask=inside, other=0)
-            if UNIT < 4:  # only a word's top part has its sign
-                value = tl.where(((at & 3) + UNIT == 4)[None, :], bits, bits & ((1 << 8 * UNIT) - 1))
-                weight = weight << (at & 3) * 8
-            totals += value.to(tl.int64) * weight[None, :]
-        flipped = bits ^ flip
-        nans |= ((flipped & magnitude) + carry) & (flipped | any_sign) & signs
+        length = tl.load(piece + pointers.BYTES).to(tl.int32)
+        for done in range(0, length, UNITS * UNIT):
+            columns = done + tl.arange(0, UNITS) * UNIT
+            inside, at = columns < length, tl.load(piece + pointers.AT) + columns
+            places, mask = starts[:, None] + columns[None, :], known[:, None] & inside[None, :]
+            if UNIT == 4:
+                bits = tl.load(places.to(tl.pointer_type(tl.int32)), mask=mask, other=0)
+            elif UNIT == 2:
+                bits = tl.load(places.to(tl.pointer_type(tl.int16)), mask=mask, other=0).to(tl.int32)
+            else:
+                bits = tl.load(places.to(tl.pointer_type(tl.int8)), mask=mask, other=0).to(tl.int32)
+            if WORD == 1:
+                for byte in tl.static_range(UNIT):
+                    weight = _weight(weights, factors, at + byte, inside)
+                    totals += ((bits >> 8 * byte) & 255).to(tl.int64) * weight[None, :]
+            else:
+                value, weight = bits, _weight(weights, factors, at >> 2, inside)
+                if UNIT < 4:  # only a word's top part has its sign
+                    value = tl.where(((at & 3) + UNIT == 4)[None, :], bits, bits & ((1 << 8 * UNIT) - 1))
+                    weight = weight << (at & 3) * 8
+                totals += value.to(tl.int64) * weight[None, :]
+            flipped = bits ^ flip
+            nans |= ((flipped & magnitude) + carry) & (flipped | any_sign) & signs
 
     results = sums.to(tl.int64).to(tl.pointer_type(tl.int64)) + rows
     tl.atomic_add(results, tl.sum(totals, 1), mask=known, sem="relaxed")

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from kvforensics.probe.hashing import Hasher
 
 _ENTRIES_A_PROGRAM, _MAX_SHARES = 4 * tables.BLOCK.value, 64
-_SLOTS, _PIECES = fingerprints.SLOTS.value, fingerprints.PIECES.value
+_SLOTS = fingerprints.SLOTS.value
+_PIECES_A_PROGRAM = 8
+_MAX_GRID_COLUMNS = 65_535  # CUDA's limit on a grid's second dimension
 
 
 def _shares(widest: int) -> int:
@@ -41,15 +43,15 @@ class TritonWork(TorchWork):
 
     def prepare(self, hasher: "Hasher") -> None:
         if found := hasher.pointers:
-            self._launch(
-                fingerprints.fingerprint, (1, 1), found.table, hasher.weights, 0, 0, 0, found.unit, hasher.word
-            )
+            arguments = found.table, hasher.weights, hasher.factors, 0, 0, 0
+            self._launch(fingerprints.fingerprint, (1, 1), *arguments, found.unit, hasher.word)
 
     def fingerprint(self, hasher: "Hasher", words: Tensor, indices_at: int, count: int, sums_at: int) -> None:
         if found := hasher.pointers:
-            grid, address = (-(-count // _SLOTS), -(-found.pieces // _PIECES)), words.data_ptr()
-            arguments = found.table, hasher.weights, address + 8 * indices_at, count, address + 8 * sums_at
-            if self._launch(fingerprints.fingerprint, grid, *arguments, found.unit, hasher.word):
+            grid = -(-count // _SLOTS), min(-(-found.pieces // _PIECES_A_PROGRAM), _MAX_GRID_COLUMNS)
+            constants = found.table, hasher.weights, hasher.factors
+            places = words.data_ptr() + 8 * indices_at, count, words.data_ptr() + 8 * sums_at
+            if self._launch(fingerprints.fingerprint, grid, *constants, *places, found.unit, hasher.word):
                 return
         super().fingerprint(hasher, words, indices_at, count, sums_at)
 

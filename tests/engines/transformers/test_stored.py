@@ -65,11 +65,16 @@ def test_findings_mode_stores_the_slots_in_a_finding_and_no_others(tmp_path):
     assert np.array_equal(capture.kv(slots), engine_kv(tmp_path / "kv", np.float32)[slots])
 
 
-def test_a_budget_too_small_for_the_writes_is_counted_and_still_clean(tmp_path):
-    capture, _ = captured(tmp_path, {"requests": traffic(8)}, "--fingerprint-mib", "0.004")
-    assert capture.verdict == "clean"
-    assert capture.coverage.fingerprints_skipped["full-attention"] > 0
-    assert "skipped" in str(capture)
+def test_the_budget_holds_back_the_sweep_and_no_write(tmp_path):
+    plan = {"requests": [request("a", 30, 20)]}
+    taken = []
+    for name, options in (("tiny", ["--fingerprint-mib", "0.000001"]), ("default", [])):
+        capture, _ = captured(tmp_path / name, plan, *options)
+        assert capture.verdict == "clean"
+        assert capture.coverage.fingerprints_skipped["full-attention"] == 0
+        taken.append(capture.coverage.fingerprints["full-attention"])
+    # Each slot is looked at when it is written and when it is released.
+    assert 2 * 49 <= taken[0] < taken[1]
 
 
 @pytest.mark.core
