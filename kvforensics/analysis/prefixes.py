@@ -9,9 +9,9 @@ from kvforensics.analysis.earlier import Earlier
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.events.model import FIRST_DIGEST, UNKNOWN, Event, Kind, decode_columns
-from kvforensics.events.runs import Array, covers, grown, stretch_starts, to_runs, union
+from kvforensics.events.runs import Array, covers, expand, grown, stretch_starts, to_runs, union
 
-_WITH_IDS = (Kind.TOKENS, Kind.DECODE, Kind.COLUMN, Kind.CARRIED)
+_WITH_IDS = (Kind.TOKENS, Kind.DECODE, Kind.COLUMN, Kind.CARRIED, Kind.EXPOSED)
 _SKIMMED_AT_MOST = 256  # requests; for more, one pass over everything is quicker
 
 
@@ -39,6 +39,10 @@ def context_ids(parts: Sequence[Part], among: Collection[int] | None = None) -> 
             elif event.kind == Kind.DECODE:
                 requests, positions = decode_columns(event)[:2]
                 yield requests + part.offset, positions, event.digests
+            elif event.kind == Kind.EXPOSED:  # of a finding that has outlived its segment
+                positions = expand(event.runs)
+                for request, size in event.numbers.reshape(2, -1).T.tolist():
+                    yield np.full(size, request + part.offset), positions[:size], event.digests[:size]
 
 
 def _by_request(requests: Array, chosen: Array) -> Iterator[tuple[int, Array]]:

@@ -67,7 +67,7 @@ def column_values(event: Event) -> Array:
 
 def requests_in(event: Event) -> Array | None:
     """A view of the requests among an event's `numbers`, if it has any."""
-    if event.kind == Kind.DECODE:
+    if event.kind in (Kind.DECODE, Kind.FINDING, Kind.EXPOSED):
         return event.numbers[: event.stop]
     if event.kind in (Kind.GROW, Kind.CARRIED, Kind.ORIGIN):
         return event.numbers
