@@ -12,8 +12,10 @@ import kvforensics
 from kvforensics.cli import recording_options
 from kvforensics.cli.analyze import next_step
 from kvforensics.errors import BadInput, Fault
+from kvforensics.events import stopping
 from kvforensics.events.settings import Settings
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _QUICK_BYTES = 8_000_000  # checking a flight recorder's folder past this would hold up its container's exit
 
 
@@ -47,6 +49,8 @@ def _run_command(command: list[str], settings: Settings, tend: Callable[[], None
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             tend()
             received = signal.sigtimedwait(awaited, 1.0)
+            if received and received.si_signo in _STOP_SIGNALS:
+                stopping.announce(settings)
             # Ctrl-C comes from the kernel and has reached the command already.
             if received and received.si_signo in passed_on and not _from_keyboard(received):
                 os.kill(child, received.si_signo)
@@ -63,7 +67,9 @@ def _from_keyboard(received: "signal.struct_siginfo") -> bool:
 
 
 def _size(folder: Path) -> int:
-    return sum(each.stat().st_size for each in folder.glob("*.h5"))
+    from kvforensics.store.listing import evidence_files
+
+    return sum(each.stat().st_size for each in evidence_files(folder))
 
 
 def _tell_verdict(folder: Path) -> None:

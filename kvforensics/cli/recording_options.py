@@ -42,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a secret that captures share so that they can be joined; made if missing",
     )
-    parser.add_argument("--tenant-header", metavar="NAME", help="the HTTP header that names a request's tenant")
+    parser.add_argument(
+        "--tenant-header",
+        metavar="NAME",
+        help="the HTTP header that names a request's tenant; a credential is stored only as a keyed digest",
+    )
     parser.add_argument(
         "--tenant-pattern", metavar="REGEX", help="finds the tenant in a request's id, as its first group"
     )
@@ -51,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=Settings.fingerprint_mib,
         metavar="MIB",
-        help="the most KV to fingerprint in one step (default: %(default)g)",
+        help="the most KV that the rolling sweep reads again every eighth step (default: %(default)g); "
+        "writes, copies and receipts are always fingerprinted",
     )
     live_options.add_arguments(parser)
 
@@ -71,6 +76,11 @@ def settings(arguments: argparse.Namespace) -> Settings:
             raise re.error("it has no group")
     except re.error as error:
         raise BadInput(f"--tenant-pattern cannot be used ({error}); write it like '^([a-z]+)-'") from None
+    if arguments.tenant_header is not None and not re.fullmatch(
+        r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", arguments.tenant_header
+    ):
+        # Not repeated, as it may hold a credential.
+        raise BadInput("--tenant-header takes only the header's name, such as X-Tenant or Authorization")
     names = ("tensors", "tokens", "fingerprint_mib", "tenant_pattern", "tenant_header")
     socket = socket_in(arguments.socket_dir) if arguments.socket_dir else ""
     return Settings(socket, **{name: getattr(arguments, name) for name in names})

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import kvforensics
-from kvforensics.cli import opening
+from kvforensics.cli import credential, opening
 from kvforensics.errors import BadInput
 
 
@@ -14,18 +14,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     opening.add_reading_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the table as JSON")
     parser.add_argument("--export", metavar="TENANT", help="write this tenant's facts, naming no other, to -o")
+    parser.add_argument(
+        "--credential",
+        action="store_true",
+        help="only the tenant with this API key or token, which is asked for or read from standard input; "
+        "with -o, write its facts",
+    )
+    parser.add_argument("--key-file", type=Path, metavar="FILE", help="for --credential: the one given to `capture`")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="ending in .csv or .md")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis import story
 
-    if (arguments.export is None) != (arguments.output is None):
+    if arguments.credential and arguments.export is not None:
+        raise BadInput("--credential names the tenant already; leave out --export, and give -o FILE")
+    if arguments.key_file and not arguments.credential:
+        raise BadInput("--key-file is only for --credential; analysis needs no key")
+    if not arguments.credential and (arguments.export is None) != (arguments.output is None):
         raise BadInput("give --export and -o together, as in: --export acme -o acme.md")
+    digest = credential.digest(arguments.key_file) if arguments.credential else None
     capture = opening.capture(arguments, memo="recall")
+    tenant = credential.tenant_in(capture, digest) if digest else arguments.export
     if arguments.output:
-        kvforensics.export_tenant(capture, arguments.export, arguments.output)
+        kvforensics.export_tenant(capture, tenant, arguments.output)
         print(f"Wrote {arguments.output}")
     else:
-        print(json.dumps({"tenants": capture._tenants}) if arguments.json else story.tenants(capture._tenants))
+        rows = [row for row in capture._tenants if digest is None or row["tenant"] == tenant]
+        print(json.dumps({"tenants": rows}) if arguments.json else story.tenants(rows))
     return 0

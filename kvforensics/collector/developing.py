@@ -73,9 +73,8 @@ class Darkroom:
         number = peer.info.pop("wish")
         self.steps[number] = peer.info.pop("step")
         for request in (request for each in engines if each["number"] == number for request in each["requests"]):
-            self._ledger.ingest.label(
-                {key: request[key] for key in request.keys() - {"number"}} | {"pid": peer.info["pid"]}
-            )
+            label = {key: request[key] for key in request.keys() - {"number", "name"}}
+            self._ledger.ingest.labels.add(peer.info["pid"], 0, request["name"], 0.0, label)
         peer.ingest = SourceIngest(self._ledger.ingest, peer.info)
         if len(self.steps) == 1:
             peer.ingest.feed(Event(Kind.GAP, time=time.time(), info={"why": SNAPSHOT}))

@@ -8,7 +8,9 @@ from typing import Any
 
 import kvforensics
 from kvforensics.collector.batching import Batch
+from kvforensics.collector.credential_names import CredentialNames
 from kvforensics.collector.digests import Chain, Digests
+from kvforensics.collector.labels import Labels
 from kvforensics.collector.lookup import Lookup
 from kvforensics.events.model import (
     NO_DIGESTS,
@@ -22,11 +24,13 @@ from kvforensics.events.model import (
 from kvforensics.events.retention import Retention
 from kvforensics.events.settings import Settings
 
-_MAX_LABELS = 100_000
 # An enum's members are slow to look up, and every event passes these tests.
 _OF_THE_SOURCE = frozenset((Kind.POOL, Kind.REQUEST, Kind.LABEL, Kind.IDLE))
 _WITH_FINGERPRINTS = frozenset((Kind.FINGERPRINT, Kind.TENSOR, Kind.RECEIVE))
 _TOKENS, _DECODE, _GROW, _END, _GAP = Kind.TOKENS, Kind.DECODE, Kind.GROW, Kind.END, Kind.GAP
+# What an engine still does on its way out. None of it reads or writes KV.
+_WINDING_DOWN = frozenset((Kind.POOL, Kind.REQUEST, Kind.LABEL, Kind.IDLE, Kind.END, Kind.RELEASE, Kind.FREE))
+_INHERITED = ("client_id", "tenant", "response", "aliases")  # by a fork
 
 
 @dataclass
@@ -46,8 +50,8 @@ class Ingest:
     sources: int = 0
     requests: int = 0
     pool_names: set[str] = field(default_factory=set)
-    # What a front end knows of a request, by the engine's process (0 for any) and its id there.
-    labels: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
+    labels: Labels = field(default_factory=Labels)
+    credential_names: CredentialNames = field(default_factory=CredentialNames)
     running: "list[SourceIngest]" = field(default_factory=list)
 
     def description(self, info: dict[str, Any]) -> dict[str, Any]:
@@ -69,16 +73,43 @@ class Ingest:
         for source in self.running:
             source.renumber(numbers)
 
-    def label(self, info: dict[str, Any]) -> None:
-        self.labels[info.pop("pid"), info.pop("name")] = info
-        if len(self.labels) > _MAX_LABELS:
-            del self.labels[next(iter(self.labels))]
+    def label(self, event: Event) -> None:
+        """From a front end."""
+        info = event.info
+        name = info.pop("name")
+        pid = info.pop("pid")
+        port = info.pop("port")
+        if "credential" in info:
+            info["tenant"] = self.credential_names(info.pop("credential"))
+        self.match_tenant(name, info)
+        if info.pop("late"):
+            self.store(Event(Kind.LABEL, info={"name": name, **info}))
+        else:
+            self.labels.add(pid, port, name, event.time, info)
+
+    def store_unclaimed_labels(self, now: float) -> None:
+        for info in self.labels.unclaimed(now):
+            self.store(Event(Kind.LABEL, info=info))
+
+    def match_tenant(self, name: str, info: dict[str, Any]) -> None:
+        """By --tenant-pattern, for a request that has none. The engine may have replaced the id that it was given."""
+        if "tenant" in info or not (pattern := self.settings.tenant_pattern):
+            return
+        for ids in ([info.get("client_id", name)], info.get("aliases", ())):
+            matches = (re.search(pattern, each) for each in ids)
+            tenants = {match[1] for match in matches if match and match[1]}
+            if len(tenants) == 1:
+                info["tenant"] = tenants.pop()
+                return
 
 
 class SourceIngest:
     def __init__(self, shared: Ingest, info: dict[str, Any]) -> None:
         shared.sources += 1
         self.number, self._shared, self._pid = shared.sources, shared, info.get("pid", 0)
+        self._port = info.pop("port", 0)
+        self._has_other_ranks = info.get("ranks", 1) > 1
+        self.interruption: Event | None = None  # a gap, unless the engine runs no further step
         self.pools: dict[int, int] = {}
         self.live: dict[int, _Request] = {}
         self._requests: dict[int, _Request] = {}
@@ -104,6 +135,12 @@ class SourceIngest:
         self._shared.store(event)
 
     def feed(self, event: Event) -> None:
+        if event.kind == _GAP and event.info.pop("interrupted", False):
+            self.interruption = self.interruption or event
+            return
+        if self.interruption and event.kind not in _WINDING_DOWN:
+            gap, self.interruption = self.interruption, None
+            self._translate(gap)
         if event.kind not in _OF_THE_SOURCE:
             self._translate(event)
         elif event.kind == Kind.POOL:
@@ -111,12 +148,20 @@ class SourceIngest:
         elif event.kind == Kind.REQUEST:
             self._declare(event)
         elif event.kind == Kind.LABEL:
-            if label := self._shared.labels.get((0, event.info["name"])):
+            if label := self._shared.labels.claim(0, self._port, event.info["name"], event.time):
                 event.info |= label
                 self._store(event)
-        else:
-            for local in list(self.live):
-                self.feed(Event(Kind.END, local, time=event.time, info={"status": "unknown"}))
+        elif not (self.interruption and self._has_other_ranks):  # another rank may have finished that step
+            self.end_all(event.time)
+
+    def end_all(self, when: float) -> None:
+        for local in list(self.live):
+            self.feed(Event(Kind.END, local, time=when, info={"status": "unknown"}))
+
+    def progress(self) -> dict[str, int]:
+        """How many tokens of each live request are on record, or -1 where they are not counted."""
+        self._batch.keep_only(set())
+        return {request.info["name"]: request.chain.length for request in self.live.values()}
 
     def _translate(self, event: Event) -> None:
         digests, keep_tokens, local = self._shared.digests, self._shared.settings.tokens, event.request
@@ -191,19 +236,19 @@ class SourceIngest:
         if "salt" in info:
             info["salt"] = shared.digests.of_salt(info["salt"])
         if parent := self._requests.get(event.ref):
-            info |= {key: parent.info[key] for key in ("client_id", "tenant") if key in parent.info}
-        # A label for any process is kept: each rank declares the request.
-        info |= shared.labels.pop((self._pid, info["name"]), {}) or shared.labels.get((0, info["name"]), {})
-        if "tenant" not in info and shared.settings.tenant_pattern:
-            match = re.search(shared.settings.tenant_pattern, info.get("client_id", info["name"]))
-            info |= {"tenant": match[1]} if match and match[1] else {}
+            info |= {key: parent.info[key] for key in _INHERITED if key in parent.info}
+        info |= shared.labels.claim(self._pid, self._port, info["name"], event.time)
+        shared.match_tenant(info["name"], info)
         shared.requests += 1
         self._numbers[local] = event.request = shared.requests
         self._requests[local] = self.live[local] = _Request(shared.requests, chain, info)
         event.info, event.ref = info, parent.number if parent else 0
         self._store(event)
 
-    def close(self, why: str | None = None, timed: bool = True) -> None:
+    def close(self, why: str | None = None, timed: bool = True, left_running: bool = False) -> None:
         """`why` says what is missing from the source's end, if anything is."""
         self._shared.running.remove(self)
-        self._store(Event(Kind.CLOSE, time=time.time() if timed else 0.0, info={"why": why} if why else {}))
+        info: dict[str, Any] = {"why": why} if why else {}
+        if left_running:
+            info["left_running"] = True
+        self._store(Event(Kind.CLOSE, time=time.time() if timed else 0.0, info=info))

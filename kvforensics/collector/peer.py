@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import socket
+import time
 from typing import Any
 
 from kvforensics.collector.ingest import SourceIngest
@@ -19,6 +20,8 @@ class Peer:
         self.ingest: SourceIngest | None = None  # None for a front end, which only sends labels
         self.info: dict[str, Any] = {}
         self.consumed = 0  # bytes
+        self.connected_at = time.time()
+        self.drained_at = 0.0  # on the monotonic clock: when it was found gone, with all its events read
         self._next: tuple[bytes, list[Event]] | None = None
 
     def greets(self) -> bool:

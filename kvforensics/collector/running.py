@@ -12,6 +12,7 @@ from pathlib import Path
 from kvforensics.check.results import Finding
 from kvforensics.collector import devices, premises
 from kvforensics.collector.control import Desk, Message
+from kvforensics.collector.credential_names import CredentialNames
 from kvforensics.collector.digests import Digests
 from kvforensics.collector.evidence import Evidence
 from kvforensics.collector.ledger import Ledger, Observer
@@ -52,6 +53,7 @@ class Run(Observer):
         self._ledger = ledger = Ledger(folder, self.settings, digests, info, plan.keep, self._warn)
         self._live = Live(replace(plan.live, capture=plan.folder), ledger, key, digests.key_id)
         self._started = True
+        ledger.ingest.credential_names = CredentialNames(key)
         self._sampler = devices.Sampler(ledger, self._warn)
         evidence = Evidence(ledger) if self.settings.tensors == "findings" else None
         ledger.observers += [self, self._live, self._sampler, *filter(None, [evidence])]
@@ -73,7 +75,8 @@ class Run(Observer):
 
     def _status(self) -> Status:
         service = self._recorder
-        return Status(service.recording, len(service.engines), service.backlog, service.lag())
+        dropped = any(peer.ring.lost for peer in service.peers if peer.ring and peer.ingest)
+        return Status(service.recording, len(service.engines), service.backlog, service.lag(), dropped=dropped)
 
     def _answer(self, caller: int, message: Message) -> Message:
         if message["command"] != "status":

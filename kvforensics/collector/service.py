@@ -1,15 +1,18 @@
 """The probes' side of a collector: accept them, and drain their rings into the ledger."""
 
 import contextlib
+import math
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from kvforensics.collector import premises
+from kvforensics.collector import endings, premises
+from kvforensics.collector.credential_names import CredentialNames
 from kvforensics.collector.evidence import Evidence
 from kvforensics.collector.ingest import Ingest, SourceIngest
 from kvforensics.collector.peer import Peer
 from kvforensics.events.model import Event, Kind
+from kvforensics.events.settings import Settings
 
 _FRAMES_A_TURN = 256
 _TURN_SECONDS = 0.05
@@ -25,9 +28,14 @@ class Service:
         evidence: Evidence | None = None,
     ) -> None:
         self._path, self._ingest, self._upkeep, self._holds, self._evidence = path, ingest, upkeep, holds, evidence
+        self._address = Settings(socket=path)
         self.peers: list[Peer] = []
         self._receiving: set[Peer] = set()
         self._listener: socket.socket | None = None
+
+    @property
+    def credential_names(self) -> CredentialNames:
+        return self._ingest.credential_names
 
     @property
     def recording(self) -> bool:
@@ -63,8 +71,11 @@ class Service:
         for peer, end in ends.items():
             while peer.consumed < end and self._drain(peer, patient=False):
                 pass
-        for peer in list(self.peers):
-            self._close(peer, peer in running, why)
+        for peer in self.peers:
+            if peer not in running:
+                peer.drained_at = time.monotonic()
+        self._ingest.store_unclaimed_labels(math.inf)
+        self._close(list(self.peers), running, why)
 
     def turn(self) -> bool:
         """Returns whether more is waiting."""
@@ -75,7 +86,11 @@ class Service:
             gone = peer.hung_up()
             busy |= self._drain(peer)
             if gone and not self._meet(peer) and peer.peek() is None:
-                self._close(peer)
+                peer.drained_at = peer.drained_at or time.monotonic()
+        if drained := [peer for peer in self.peers if peer.drained_at]:
+            self._close([peer for peer in drained if not endings.is_undecided(peer, self.peers, self._address)])
+        if not busy:  # else the requests that they are for may be unread
+            self._ingest.store_unclaimed_labels(time.time())
         return busy
 
     def _greet(self) -> None:
@@ -107,7 +122,7 @@ class Service:
         if peer.ingest is None:
             for event in events:
                 if event.kind == Kind.LABEL:
-                    self._ingest.label(event.info)
+                    self._ingest.label(event)
             return
         kinds = {event.kind for event in events}
         if Kind.REQUEST in kinds or Kind.LABEL in kinds:
@@ -142,7 +157,15 @@ class Service:
                     if number == pool:
                         peer.tell({"pool": local, "runs": runs.tolist()})
 
-    def _close(self, peer: Peer, running: bool = False, why: str | None = None) -> None:
+    def _close(self, peers: list[Peer], running: Collection[Peer] = (), why: str | None = None) -> None:
+        # Decided for all first, as ranks are compared with each other.
+        whole = [peer for peer in peers if peer.drained_at and endings.lost_nothing(peer, self.peers, self._address)]
+        for peer in peers:
+            if peer.ingest and peer in whole:
+                peer.ingest.end_all(time.time())
+            self._close_one(peer, peer in running, why)
+
+    def _close_one(self, peer: Peer, running: bool, why: str | None) -> None:
         self.peers.remove(peer)
         peer.connection.close()
         if peer.ingest is None or peer.ring is None:
@@ -150,8 +173,9 @@ class Service:
         cut = len(peer.ingest.live)
         in_flight = f"with {cut} request{'s' * (cut > 1)} in flight, cut short"
         if running and why:
-            peer.ingest.close(why)
+            missing: str | None = why
         elif peer.ring.lost or (peer.ring.backlog and not running):
-            peer.ingest.close("the engine's last events were dropped, as the collector had fallen behind")
+            missing = "the engine's last events were dropped, as the collector had fallen behind"
         else:
-            peer.ingest.close(f"{'recording was' if running else 'the engine'} stopped {in_flight}" if cut else None)
+            missing = f"{'recording was' if running else 'the engine'} stopped {in_flight}" if cut else None
+        peer.ingest.close(missing, left_running=running)

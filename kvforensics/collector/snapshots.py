@@ -16,6 +16,7 @@ from kvforensics.collector import premises
 from kvforensics.collector.control import Message, Remote
 from kvforensics.collector.developing import Darkroom
 from kvforensics.errors import BadInput
+from kvforensics.events.request_ids import spellings
 from kvforensics.events.settings import DIAL_SECONDS
 
 _LOOK_SECONDS = 0.05
@@ -34,16 +35,21 @@ class Taken(NamedTuple):
 
 
 def _ids(request: Message) -> set[str]:
-    return {request["name"], request.get("client_id") or request["name"]}
+    return {request["name"], request.get("client_id") or request["name"], *request.get("aliases", ())}
 
 
 def _matches(engines: list[Message], name: str) -> set[str]:
-    """The engines' own names for it."""
+    """The engines' own names for it, and for all that serve the same response."""
     requests = [(request, engine["info"].get("engine")) for engine in engines for request in engine["requests"]]
     pattern = re.compile(_DECORATED.format(re.escape(name)))
-    return {request["name"] for request, _ in requests if name in _ids(request)} or {
-        request["name"] for request, engine in requests if engine == "vllm" and pattern.fullmatch(request["name"])
-    }
+    found = (
+        [request for request, _ in requests if name in _ids(request)]
+        or [request for request, _ in requests if name in spellings(*_ids(request))]
+        or [request for request, engine in requests if engine == "vllm" and pattern.fullmatch(request["name"])]
+    )
+    responses = {request["response"] for request in found if "response" in request}
+    siblings = [request for request, _ in requests if request.get("response") in responses]
+    return {request["name"] for request in found + siblings}
 
 
 def _server(engine: Message) -> str:

@@ -68,7 +68,8 @@ class Switch:
     def _look(self, caller: int) -> Message:
         if not self.service.recording:
             settings = replace(self._settings, tensors="none", for_snapshot=True)
-            self._open(scratch := Service(settings.socket, Ingest(settings, lambda event: None)), settings)
+            ingest = Ingest(settings, lambda event: None, credential_names=self._recorder.credential_names)
+            self._open(scratch := Service(settings.socket, ingest), settings)
             self._scratch = scratch
         self._photographer = caller
         return {"standby": self._scratch is not None, "engines": list(map(_with_requests, self.service.engines))}
@@ -82,8 +83,9 @@ class Switch:
 
 def _with_requests(peer: Peer) -> Message:
     assert peer.ingest is not None
+    fields = ("name", "client_id", "tenant", "response", "aliases")
     requests = [
-        {"number": number, **{key: each.info[key] for key in ("name", "client_id", "tenant") if key in each.info}}
+        {"number": number, **{key: each.info[key] for key in fields if key in each.info}}
         for number, each in peer.ingest.live.items()
     ]
     return {"number": peer.ingest.number, "info": peer.info, "requests": requests}

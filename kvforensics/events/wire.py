@@ -16,7 +16,7 @@ import numpy as np
 from kvforensics.events.model import Event
 from kvforensics.events.runs import to_runs
 
-_WRITTEN, _READ, _LOST = 0, 8, 16  # counters, in 8-byte words, a cache line apart
+_WRITTEN, _READ, _LOST, _CAUGHT_UP = 0, 8, 16, 24  # counters, in 8-byte words, a cache line apart
 _HEADER_BYTES = 256
 _FRAME = struct.Struct("<II")  # length, CRC-32
 
@@ -73,6 +73,15 @@ class Ring:
     def lost(self) -> bool:
         """Whether the writer's last frame was dropped."""
         return bool(self._counters[_LOST])
+
+    @property
+    def caught_up(self) -> bool:
+        """Whether the writer, when it last said, held nothing back: every step that it had run was in the ring."""
+        return bool(self._counters[_CAUGHT_UP])
+
+    @caught_up.setter
+    def caught_up(self, value: bool) -> None:
+        self._counters[_CAUGHT_UP] = value
 
     def write(self, frame: bytes) -> bool:
         size = _FRAME.size + len(frame)

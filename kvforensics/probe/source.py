@@ -67,8 +67,16 @@ class Source:
         return self.link.ring.lost and self.link.ring.backlog > self.link.ring.capacity // 2
 
     def flush(self) -> None:
-        self.landing.poll()
-        self._hand_over()
+        """The engine may pass a step's tokens on once this returns, and be killed the next moment."""
+        try:
+            self.landing.poll()
+            self._hand_over()
+        except (KeyboardInterrupt, SystemExit) as error:
+            if not self.link.ring.caught_up:  # what was being handed over may be an earlier step
+                self._prepare_recovery(f"the engine raised {describe(error)} in flush")
+            raise
+        if self.link.open:
+            self.link.ring.caught_up = not (self.landing.waiting or self._recovery)
 
     def _hand_over(self) -> None:
         if not (self._outbox or self._recovery) or not self.link.open:
@@ -92,10 +100,10 @@ class Source:
         pools = [replace(event, info={**event.info, "warm": True}) for event in self._pools]
         return pools, [replace(event, info={**event.info, "after_gap": True}) for event in self._live.values()]
 
-    def _prepare_recovery(self, why: str) -> None:
+    def _prepare_recovery(self, why: str, **more: bool) -> None:
         self.losses += 1
         pools, requests = self.declared()
-        gap = Event(Kind.GAP, time=time.time(), info={"why": why, "lost": True})
+        gap = Event(Kind.GAP, time=time.time(), info={"why": why, "lost": True, **more})
         self._recovery = [*pools, *requests, gap, *([] if self._live else [Event(Kind.IDLE)])]
 
     def skip(self, why: str) -> None:
@@ -107,6 +115,20 @@ class Source:
         """From a landed callback: the gap is here, before all that has yet to land."""
         self._hand_over()
         self._prepare_recovery(why)
+
+    def interrupt(self, why: str) -> None:
+        """A signal broke off the engine's work, whose output reached nobody. That is a gap if the engine goes on."""
+
+        def note() -> None:
+            self._hand_over()
+            if not self._recovery:  # else a real loss is still to be told
+                self._prepare_recovery(why, interrupted=True)
+
+        try:
+            self.landing.submit((), note)
+            self.flush()
+        except Exception:
+            self.fail(why)
 
     def fail(self, why: str) -> None:
         """Something went unrecorded. Never raises."""

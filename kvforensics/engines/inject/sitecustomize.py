@@ -13,11 +13,19 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 _ADAPTERS = {
     "sglang.srt.managers.scheduler": "kvforensics.engines.sglang.hooks",
+    "sglang.srt.managers.tokenizer_manager": "kvforensics.engines.sglang.serve",
+    "sglang.srt.entrypoints.engine": "kvforensics.engines.sglang.serve",
+    "sglang.srt.entrypoints.grpc_server": "kvforensics.engines.sglang.serve",
+    "sglang.srt.entrypoints.http_server": "kvforensics.engines.sglang.serve",
     "transformers.generation.continuous_batching": "kvforensics.engines.transformers.hooks",
     "transformers.cli.serving.model_manager": "kvforensics.engines.transformers.serve",
     "vllm.v1.engine.core": "kvforensics.engines.vllm.hooks",
     "vllm.v1.worker.worker_base": "kvforensics.engines.vllm.hooks",
     "vllm.entrypoints.launchers.app": "kvforensics.engines.vllm.serve",
+    "vllm.v1.engine.async_llm": "kvforensics.engines.vllm.serve",
+    "vllm.v1.engine.input_processor": "kvforensics.engines.vllm.media_front_end",
+    "vllm.v1.engine.llm_engine": "kvforensics.engines.vllm.serve",
+    "vllm.v1.utils": "kvforensics.engines.vllm.serve",
 }
 
 TYPE_CHECKING = False

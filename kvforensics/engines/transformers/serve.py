@@ -44,7 +44,7 @@ def install(model_manager: Any) -> None:
 
 
 def _label(name: str) -> None:
-    if (state := labels.http_state()) is not None:
+    if response := labels.current():
         # Each model has its own process and its own count of requests.
         process = _engine_client.get().managed_process
-        labels.label(name, state["request_id"], process.pid if process else 0)
+        response.label(name, response.scope["state"]["request_id"], pid=process.pid if process else 0)

@@ -1,32 +1,65 @@
-"""The HTTP process of `vllm serve`, which labels each request."""
+"""vLLM's front end: the HTTP process of `vllm serve` labels each request, and says when it stops its engines."""
 
-import functools
+import re
+from types import ModuleType
 from typing import Any
 
 from kvforensics.errors import warn
+from kvforensics.events import stopping
+from kvforensics.events.settings import Settings
 from kvforensics.probe import labels
-from kvforensics.probe.source import describe
+from kvforensics.probe.hooks import calling
+
+# What the pooling and scoring endpoints add to a response's id for each of its prompts.
+_PROMPT_NUMBER = re.compile(r"(-prompt-\d+-chunk|-query|-doc)?-\d+$")
+_UNSUPPORTED = "this vLLM's front end is not supported: ids may keep a suffix of the engine's, and headers are not read"
 
 
-def install(app: Any) -> None:
+def install(module: ModuleType) -> None:
+    watch = {"app": _watch_app, "async_llm": _watch_async_llm, "llm_engine": _watch_llm, "utils": _watch_processes}
     try:
-        from vllm.v1.engine.output_processor import OutputProcessor
-
-        add, application = OutputProcessor.add_request, app.FastAPI
+        watch[module.__name__.rpartition(".")[2]](module)
     except (ImportError, AttributeError):
-        warn("this `vllm serve` is not supported: ids may keep a suffix of the engine's, and headers are not read")
-        return
+        warn(_UNSUPPORTED)
 
-    @functools.wraps(add)
-    def add_request(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            if (state := labels.http_state()) is not None:
-                # One response may stand for many of the engine's requests: prompts, samples and beams.
-                response = state.get("request_metadata")
-                labels.label(request.request_id, response.request_id if response else request.external_req_id)
-        except Exception as error:
-            warn(f"a request keeps the engine's own id ({describe(error)})")
-        return add(self, request, *args, **kwargs)
 
-    labels.follow_requests(application)
-    OutputProcessor.add_request = add_request
+def _watch_app(module: ModuleType) -> None:
+    from vllm.v1.engine.output_processor import OutputProcessor
+
+    labels.follow_requests(module.FastAPI)
+    labels.before(OutputProcessor, "add_request", _label)
+
+
+def _watch_async_llm(module: ModuleType) -> None:
+    labels.before(module.AsyncLLM, "__init__", _warn_unless_http)
+
+
+def _watch_llm(module: ModuleType) -> None:
+    labels.warn_before(module.LLMEngine, "__init__", "vLLM's offline `LLM`")
+
+
+def _watch_processes(module: ModuleType) -> None:
+    labels.before(module, "shutdown", _announce_stop)
+    if hasattr(module, "RustFrontendProcessManager"):
+        labels.warn_before(module.RustFrontendProcessManager, "__init__", "vLLM's Rust front end")
+
+
+def _warn_unless_http(*_: Any, **__: Any) -> None:
+    if calling("serve_grpc") is not None:
+        labels.warn_of_unread_headers("vLLM's gRPC server")
+    elif calling("run_server_worker") is None:
+        labels.warn_of_unread_headers("a front end other than `vllm serve`, such as Dynamo")
+
+
+def _announce_stop(procs: list[Any], *_: Any, **__: Any) -> None:
+    """vLLM also comes here after one of its processes has died."""
+    if procs and all(process.is_alive() for process in procs):
+        stopping.announce(Settings.from_environment())
+
+
+def _label(processor: Any, request: Any, *_: Any, **__: Any) -> None:
+    if response := labels.current():
+        # One response may stand for many of the engine's requests: prompts, samples and beams.
+        metadata = response.scope.get("state", {}).get("request_metadata")
+        client_id = metadata.request_id if metadata else _PROMPT_NUMBER.sub("", request.external_req_id)
+        response.label(request.request_id, client_id)

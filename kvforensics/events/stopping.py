@@ -1,0 +1,22 @@
+"""A note to the collector that the engines are being stopped on purpose, left before any of them is killed."""
+
+import contextlib
+from pathlib import Path
+
+from kvforensics.events.settings import Settings
+
+_NAME = "stopping"
+
+
+def announce(address: Settings | None) -> None:
+    """A file, as the one who knows may have no link, or be in a signal handler."""
+    if address:
+        with contextlib.suppress(OSError):
+            Path(address.beside_socket(_NAME)).touch(0o600)
+
+
+def announced_since(address: Settings, time: float) -> bool:
+    try:
+        return Path(address.beside_socket(_NAME)).stat().st_mtime >= time
+    except OSError:
+        return False
