@@ -39,7 +39,6 @@ class Hasher:
         self.weights = torch.from_numpy(odd[: self.period]).to(kv.device)
         self.factors = torch.from_numpy(odd[self.period :].copy()).to(kv.device)
         self.pointers = pointers(kv)
-        self.work.prepare(self)
 
     def gather(self, indices: Tensor) -> Tensor:
         """An index out of range would abort the engine's device. The host refuses it once it has landed."""

@@ -11,6 +11,7 @@ from kvforensics.probe.source import Source, describe
 
 # Runs up to its `yield` before the engine's method, and is sent the result afterwards.
 Watch = Generator[None, Any, None]
+_STOPS = KeyboardInterrupt, SystemExit  # a signal's handler raises these, in the engine's code or in ours
 
 
 class Watcher(Protocol):
@@ -94,12 +95,16 @@ def attach(owner: Any, hook: Hook, find: Callable[[Any], Watcher | None]) -> Non
             pass
         except Exception as error:
             watcher.source.fail(f"the hook on {hook.method} failed ({describe(error)})")
+        except _STOPS as error:
+            watcher.source.interrupt(f"the engine raised {describe(error)} in {hook.method}")
+            raise
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
             if watching is not None:
                 watching.close()
-            watcher.source.fail(f"the engine raised {describe(error)} in {hook.method}")
+            tell = watcher.source.interrupt if isinstance(error, _STOPS) else watcher.source.fail
+            tell(f"the engine raised {describe(error)} in {hook.method}")
             raise
         try:
             if watching is not None:
@@ -108,6 +113,9 @@ def attach(owner: Any, hook: Hook, find: Callable[[Any], Watcher | None]) -> Non
             pass
         except Exception as error:
             watcher.source.fail(f"the hook on {hook.method} failed ({describe(error)})")
+        except _STOPS as error:
+            watcher.source.interrupt(f"the engine raised {describe(error)} in {hook.method}")
+            raise
         return result
 
     setattr(owner, hook.method, watched)

@@ -1,5 +1,6 @@
 """The probe's memory on one device. It is taken once for the process, if possible before the engine sizes its pool."""
 
+import ctypes
 import os
 import threading
 import weakref
@@ -152,9 +153,16 @@ def upload(indices: Array, device: torch.device) -> Tensor:
 
 
 def _forget_parent() -> None:
-    """Another thread may have held a lock."""
+    """A forked child cannot use its parent's CUDA, and must not free what belongs to it either.
+
+    Torch records an event when it frees pinned memory, and an error in a destructor ends the process. A reserve holds
+    all our pinned memory and events, so it gets a reference that is never dropped.
+    """
     global _lock
-    _lock = threading.RLock()
+    _lock = threading.RLock()  # another thread may have held it
+    for inherited in _reserves.values():
+        if inherited.device.type != "cpu":
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
     _reserves.clear()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvforensics.events.runs import Array
 
-_ALIGNMENT = 16  # words; Triton compiles anew for a pointer that is aligned otherwise
+_ALIGNMENT = 16  # words, so that no two leases share a line of the GPU's cache
 _MAX_EXTRA_WORDS = 1 << 27
 _PASSED = operator.methodcaller("query")
 

@@ -41,9 +41,6 @@ class TorchWork:
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source, non_blocking=True)
 
-    def prepare(self, hasher: "Hasher") -> None:
-        """Do now what would otherwise hold up its first step."""
-
     def fingerprint(self, hasher: "Hasher", words: Tensor, indices_at: int, count: int, sums_at: int) -> None:
         """From `sums_at` on, `words` has zeros. It gets `count` fingerprints, and then as many flags for NaN."""
         sums, nans = words[sums_at : sums_at + 2 * count].view(2, count)

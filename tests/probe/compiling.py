@@ -1,7 +1,9 @@
 """Compile every kernel as a launch would, for GPUs that are not here. Print what was compiled, by target."""
 
+import itertools
 import json
 import sys
+from unittest import mock
 
 import numpy as np
 import torch
@@ -9,11 +11,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from kvforensics.probe import pointers
 from kvforensics.probe.hashing import Hasher
 from kvforensics.probe.kernels import trial
 from kvforensics.probe.kernels.work import TritonWork
-from kvforensics.probe.orders import Staging
+from kvforensics.probe.listings import Packed
+from kvforensics.probe.orders import Comparing, Staging
 from kvforensics.probe.reserve import reserve
+from kvforensics.probe.tables import Tables
 from tests.probe.traffic import SHAPES, Engine
 
 
@@ -47,6 +52,35 @@ def launch_all_shapes(work):
         work.stage(Staging(table, rows, rows, size - 1, mapping, np.arange(size), bounds, table.int().flatten()[1:]))
 
 
+def launch_all_caches(work):
+    """Every alignment of a cache's rows, with the kernel's own tensors at odd addresses, and a full-size state."""
+    for height, width, start in itertools.product((1, 2, 3, 4), (1, 2, 3, 4, 6, 16), (0, 1, 2)):
+        hasher = Hasher(torch.zeros(4, height, 32, dtype=torch.uint8)[..., start : start + width], "", work)
+        hasher.weights, hasher.factors = shifted(hasher.weights), shifted(hasher.factors)
+        hasher.pointers = hasher.pointers._replace(table=shifted(hasher.pointers.table))
+        hasher.fingerprints(torch.arange(width))
+    Hasher(torch.empty(1, 5 << 20, dtype=torch.uint8), "", work).fingerprints(torch.arange(1))
+
+
+def launch_extremes(work):
+    """Sizes past 32 bits, and tensors that are not aligned to 16 bytes."""
+    rows, bounds = torch.arange(2), shifted(torch.arange(3))
+    table = torch.zeros(1, dtype=torch.int32).expand(2, 1 << 33)
+    work.stage(Staging(table, rows, rows, 1 << 32, None, np.arange(2), bounds, rows.int()))
+    tables = Tables(None, rows, Packed(bounds, rows), rows, bounds)
+    work.compare(Comparing(tables, rows, rows, np.arange(2), 1, rows, 1, shifted(rows.int()), shifted(rows)))
+
+
+def shifted(tensor):
+    return torch.cat([tensor[:1], tensor])[1:]
+
+
+def launch_as_another_release(device):
+    """Its kernels have the same source, but read their table of pointers otherwise."""
+    with mock.patch.object(pointers, "HEADER", pointers.HEADER + 1):
+        Hasher(torch.zeros(4, 4), "", TritonWork(device, fail)).fingerprints(torch.arange(1))
+
+
 def main():
     driver, run, cpu, built = Driver(), JITFunction.run, torch.device("cpu"), {}
     triton.runtime.driver.set_active(driver)
@@ -62,10 +96,12 @@ def main():
         trial._results(work, cpu)
         at_start = list(built.values())
         launch_all_shapes(work)
-        in_steps = list(built.values())[len(at_start) :]
-        for shape in ((1, 1), (2, 2), (4, 1), (3, 2), (1, 6)):
-            Hasher(torch.zeros(4, shape[0], 8, dtype=torch.uint8)[..., : shape[1]], "", work)
-        report[driver.capability] = {"at start": at_start, "in steps": in_steps, "all": list(built.values())}
+        launch_all_caches(work)
+        launch_extremes(work)
+        later = list(built.values())[len(at_start) :]
+        launch_as_another_release(cpu)
+        its_own = list(built.values())[len(at_start) + len(later) :]
+        report[driver.capability] = {"at start": at_start, "later": later, "another release": its_own}
         built.clear()
     print(json.dumps(report))
 

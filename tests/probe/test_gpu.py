@@ -3,6 +3,7 @@
 import contextlib
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,13 +11,28 @@ import kvforensics
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import expand
 from kvforensics.probe.hashing import Hasher
+from kvforensics.probe.reserve import upload
 from tests.probe.conftest import INTERPRETED
 from tests.probe.traffic import SHAPES, SLOTS, Engine
-from tests.support import cli
+from tests.support import ROOT, cli, run
 
 pytestmark = pytest.mark.skipif(INTERPRETED or not torch.cuda.is_available(), reason="needs a GPU")
 on_gpu = pytest.mark.parametrize("memory", ["cuda-torch", "cuda-triton"], indirect=True)
 
+FORK = """
+import gc, os
+from tests.probe.traffic import Engine
+engine = Engine("cuda", "pages")
+engine.churn(5)
+gc.collect()
+if (child := os.fork()) == 0:
+    del engine
+    gc.collect()
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+engine.churn(5)
+assert engine.recorded()[0] == engine.truth
+"""
 SERVE = """
 import torch, transformers
 sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -70,6 +86,31 @@ def test_the_host_runs_ahead_of_a_busy_device_and_takes_none_of_its_memory(memor
     assert len(engine.probe.source.landing.waiting) >= 20
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     assert engine.recorded()[0] == engine.truth
+
+
+@on_gpu
+def test_a_large_receipt_does_not_wait_for_a_busy_device(memory):
+    """The driver stages a small copy from pageable memory without waiting, so only a large one shows that."""
+    engine, slots = Engine(memory.device, "pages"), np.arange(100_000) % SLOTS
+
+    def receive():
+        engine.probe.receive(1, engine.pool, upload(slots, memory.device), range(len(slots)), transfer="t")
+
+    receive()  # the first use of one of torch's kernels loads it, which may wait
+    engine.drain()
+    keep_busy()
+    busy = torch.cuda.current_stream().record_event()
+    receive()
+    assert not busy.query()
+    engine.drain()
+    assert [len(each.digests) for each in engine.events if each.kind == Kind.RECEIVE] == [len(slots)] * 2
+
+
+def test_a_child_that_is_forked_in_mid_service_lives_and_its_parent_records_on():
+    """In a process of its own, where no fixture keeps the reserve alive."""
+    done = run(sys.executable, "-c", FORK, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "CUDA" not in done.stderr
 
 
 @on_gpu

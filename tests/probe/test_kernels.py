@@ -26,11 +26,11 @@ def test_every_test_of_tensor_work_passes_with_the_kernels():
     assert "passed" in summary and "skipped" not in summary
 
 
-def test_they_compile_for_sm_80_and_sm_90_at_the_start_and_never_in_a_step(tmp_path):
+def test_they_compile_for_sm_80_and_sm_90_at_the_start_and_never_again(tmp_path):
     report = json.loads(python("tests.probe.compiling", "80", "90", TRITON_CACHE_DIR=str(tmp_path)))
     assert list(report) == ["80", "90"]
     for target, built in report.items():
-        assert [name for name, _, _ in built["at start"]] == ["stage", "compare", "fingerprint"]
-        assert built["in steps"] == []
-        assert len(built["all"]) == 7  # with four more ways to load and weigh
-        assert all(arch == int(target) and size for _, arch, size in built["all"])
+        assert [name for name, _, _ in built["at start"]] == ["stage", "compare", *["fingerprint"] * 5]
+        assert all(arch == int(target) and size for _, arch, size in built["at start"])
+        assert built["later"] == []
+        assert len(built["another release"]) == 1

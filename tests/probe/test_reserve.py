@@ -1,7 +1,10 @@
 """The process's memory: how it is lent, used again, and done without."""
 
+import gc
+import os
 import random
 import sys
+import weakref
 from collections import deque
 from types import SimpleNamespace
 
@@ -64,6 +67,27 @@ def test_downloads_of_any_type_land_in_order_with_the_values_that_they_had(memor
         landing.poll()
     expected = [[[n] * 3, n, [[n > 25] * 3] * 3, [], [n] * 3] for n in range(1, 51)]
     assert [[array.tolist() for array in arrays] for arrays in landed] == expected
+
+
+def test_an_upload_goes_through_the_reserved_pinned_memory(memory, monkeypatch):
+    sources, copy = [], memory.work.copy
+    monkeypatch.setattr(memory.work, "copy", lambda target, source: sources.append(source) or copy(target, source))
+    uploaded = [memory.upload(np.arange(count, dtype=np.int32)) for count in (3, 0, 5)]
+    assert [each.tolist() for each in uploaded] == [[0, 1, 2], [], [0, 1, 2, 3, 4]]
+    assert np.shares_memory(sources[-1].numpy(), memory.results._array)
+    assert memory.device == CPU or sources[-1].is_pinned()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_neither_uses_nor_frees_what_its_parent_has_of_cuda(monkeypatch):
+    gpu = torch.device("cuda", 0)
+    monkeypatch.setattr(reserve, "_reserves", {gpu: reserve.Reserve(CPU)})
+    reserve._reserves[gpu].device = gpu
+    pinned = weakref.ref(reserve._reserves[gpu].results)
+    if (child := os.fork()) == 0:
+        gc.collect()
+        os._exit(0 if pinned() is not None and not reserve._reserves else 1)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_regions_never_overlap_and_scattered_room_is_gathered():

@@ -19,7 +19,7 @@ def _weight(weights, factors, word, mask):
     return weight * tl.load(factors + period, mask=mask, other=0)
 
 
-@triton.jit(do_not_specialize=["indices", "count", "sums"])
+@triton.jit(do_not_specialize=range(6))
 def fingerprint(
     table,
     weights,
@@ -29,6 +29,7 @@ def fingerprint(
     sums: tl.int64,
     UNIT: tl.constexpr,
     WORD: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ):
     """It loads `UNIT` bytes at a time, and `WORD` bytes have a weight. The sum wraps, so its order does not matter."""
     rows = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)

@@ -116,8 +116,8 @@ def _copy(vector, target, count, floored):
         tl.store(target + index, values - tl.minimum(values, 0) * floored, mask=index < count)
 
 
-@triton.jit(do_not_specialize=["address"])
-def compare(address: tl.int64, shadow, log):
+@triton.jit(do_not_specialize=range(3))
+def compare(address: tl.int64, shadow, log, LAYOUT: tl.constexpr):
     """The grid has a row for each request, and as many columns as share the work on one."""
     order = address.to(tl.int64).to(tl.pointer_type(tl.int64))
     rows = tl.load(order + orders.ROWS)
@@ -133,7 +133,7 @@ def compare(address: tl.int64, shadow, log):
         _copy(order + orders.POSITIONS, target + tokens, tl.load(order + orders.POSITIONS + 3), 0)
 
 
-@triton.jit(do_not_specialize=range(20))
+@triton.jit(do_not_specialize=range(21))
 def stage(
     table: tl.int64,
     table_size: tl.int64,
@@ -156,6 +156,7 @@ def stage(
     entries: tl.int64,
     room: tl.int64,
     bounds,
+    LAYOUT: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     start, length = row * 0, row * 0

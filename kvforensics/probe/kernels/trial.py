@@ -14,6 +14,10 @@ from kvforensics.probe.pool import Pool
 from kvforensics.probe.tables import Tables
 from kvforensics.probe.torch_work import TorchWork
 
+# A slot's rows and their bytes, for each variant of the fingerprint kernel: loads of 4, 2 or 1 bytes, and weights for
+# words or for bytes. None is left to be compiled when a recording starts, as the engine may be serving by then.
+_VARIANTS = (1, 4), (2, 2), (4, 1), (3, 2), (1, 3)
+
 
 class Disagreement(Exception):
     """A kernel's result is not torch's."""
@@ -34,7 +38,10 @@ def _results(work: TorchWork, device: torch.device) -> list[Tensor]:
     words[orders.WORDS :][:6] = words.new_tensor([1, 17, 16, 16, 1, 1])
     work.compare(job)
 
-    sums = Hasher((table - 30).sqrt().to(torch.bfloat16), "", work).fingerprints(bounds)
+    sums = [*Hasher((table - 30).sqrt().to(torch.bfloat16), "", work).fingerprints(bounds)]
+    cache = (table * 5).to(torch.uint8).view(2, 4, 8)
+    for height, width in _VARIANTS:
+        sums += Hasher(cache[:, :height, :width], "", work).fingerprints(bounds)
     results = [each.cpu() for each in (words[orders.LOGGED], words[orders.WORDS :], shadow[1:], *sums)]
     return [*results, log[:16].sort().values]
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from kvforensics.probe import orders
+from kvforensics.probe import listings, orders, pointers
 from kvforensics.probe.kernels import fingerprints, tables
+from kvforensics.probe.kernels.layout_key import layout_key
 from kvforensics.probe.orders import Comparing, Staging
 from kvforensics.probe.torch_work import TorchWork
 
@@ -28,6 +29,7 @@ def _shares(widest: int) -> int:
 class TritonWork(TorchWork):
     def __init__(self, device: torch.device, failed: Callable[[Exception], None]) -> None:
         self._index, self._failed = -1 if device.type == "cpu" else device.index, failed
+        self._layout = layout_key(listings, orders, pointers)
         self.working = True
 
     def _launch(self, kernel: Any, grid: tuple[int, int], *arguments: Any) -> bool:
@@ -35,16 +37,11 @@ class TritonWork(TorchWork):
             try:
                 elsewhere = self._index >= 0 and torch.cuda.current_device() != self._index
                 with torch.cuda.device(self._index) if elsewhere else nullcontext():
-                    kernel[grid](*arguments)
+                    kernel[grid](*arguments, self._layout)
             except Exception as error:
                 self.working = False
                 self._failed(error)
         return self.working
-
-    def prepare(self, hasher: "Hasher") -> None:
-        if found := hasher.pointers:
-            arguments = found.table, hasher.weights, hasher.factors, 0, 0, 0
-            self._launch(fingerprints.fingerprint, (1, 1), *arguments, found.unit, hasher.word)
 
     def fingerprint(self, hasher: "Hasher", words: Tensor, indices_at: int, count: int, sums_at: int) -> None:
         if found := hasher.pointers:
