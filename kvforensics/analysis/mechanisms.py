@@ -41,6 +41,8 @@ def _mechanism(finding: Record) -> str:
         return REJECTED
     if cause == "unfilled-page" and roles & {"short", "filled"}:
         return SHORT_COPY
+    if cause == "bad-transfer" and "underfilled" in roles:
+        return SHORT_COPY
     if cause == "unfilled-page" and finding["recurrent"]:
         return KEPT_STATE
     return LATE_COPY if cause == "late-write" and roles & _OF_A_COPY else cause

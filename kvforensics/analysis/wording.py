@@ -50,6 +50,10 @@ _WITNESS = {
     "computed": "{by} computed this KV, elsewhere",
     "padded": "padding or a warm-up wrote {slots}",
     "copied": "a copy for {by} from pool {from_pool} landed in {slots}",
+    "miscopied": "a copy for {by}{source} went wrong; its KV later reached {slots}",
+    "underfilled": "a copy for {by}{source} filled only part of a buffer; the rest later reached {slots}",
+    "relayed": "a copy for {by}{source} moved the KV that later reached {slots}",
+    "matched": "the cache lookup for {by} matched the entry that was then loaded into {slots}",
     "filled": "the last copy for {by} filled only {slots}",
     "rejected": "the sender rejected {by}, and went on with it all the same",
     "received": "the transfer for {by} brought {slots}",
@@ -145,6 +149,13 @@ def pools(finding: Record) -> str:
 def advice(finding: Record) -> str:
     if finding["recurrent"] and finding["cause"] == "unfilled-page":
         return "whether a state is cleared or restored when its slot passes to a new request."
+    roles = {line["role"] for line in finding["witness"]}
+    if finding["cause"] == "cache-key" and "matched" in roles:
+        return "what the key of the store or lower tier leaves out, such as the adapter, the salt or an image."
+    if finding["cause"] == "bad-transfer" and "underfilled" in roles:
+        return "whether a staging buffer or a stored entry is used before all of it has been filled."
+    if finding["cause"] == "bad-transfer" and "miscopied" in roles:
+        return "the copy that went wrong, not the last one: its pages, and whether its request still held them."
     return _CAUSES[finding["cause"]][1]
 
 
@@ -152,10 +163,13 @@ def what_happened(finding: Record) -> str:
     tokens, writer = counted(finding["token_count"], "token"), name_and_tenant(finding["writer"])
     if finding["recurrent"] and finding["writer"]:
         tokens = f"the recurrent state after {counted(finding['writer_positions'][-1][1], 'token')}"
+    misplaced = f"{tokens} of its own, from other positions or since replaced,"
+    if finding["writer_number"] != finding["reader_number"]:
+        misplaced = f"{tokens} of its own text, computed by {writer} and out of place,"
     what = {
         "foreign-read": f"{tokens} of {writer}",
         "tainted-read": f"{tokens} that {writer} had computed from wrong KV,",
-        "misplaced-read": f"{tokens} of its own, from other positions or since replaced,",
+        "misplaced-read": misplaced,
         "blank-read": f"{counted(finding['token_count'], 'slot')} holding no request's KV",
         "corrupt-read": f"{counted(finding['token_count'], 'slot')} whose bytes match no known write",
     }[finding["kind"]]
@@ -170,6 +184,7 @@ def witness_line(finding: Record, line: Record) -> str:
         slots=spans("slot", line["slots"]),
         were="was" if size(line["slots"]) == 1 else "were",
         from_pool=printable(line.get("from_pool")),
+        source=f" from pool {printable(line['from_pool'])}" if line.get("from_pool") else "",
     )
     if line["role"] == "released" and finding["kind"] == "foreign-read" and line["by"] == finding["writer"]:
         written_since = any(
@@ -191,7 +206,8 @@ def remarks(finding: Record) -> list[str]:
         whose = f"the KV of {name_and_tenant(origin['writer'])}" if origin["writer"] else "KV that was no request's"
         lines.append(f"The taint began when {name_and_tenant(origin['reader'])} read {whose}.")
     shifted = finding["writer_positions"] != finding["positions"] and not finding["recurrent"]
-    if finding["kind"] == "foreign-read" and shifted:
+    anothers = finding["writer_number"] != finding["reader_number"]
+    if shifted and (finding["kind"] == "foreign-read" or (finding["kind"] == "misplaced-read" and anothers)):
         lines.append(f"In {name(finding['writer'])} that was {spans('position', finding['writer_positions'])}.")
     if error := finding["ecc_error"]:
         lines.append(_ecc_remark(error, finding["first_read"]["time"]))

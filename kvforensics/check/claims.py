@@ -138,6 +138,7 @@ def release(state: State, event: Event) -> None:
     if holding.held <= 0:
         # Whatever it computes after a preemption is computed afresh.
         holding.dirt = None
+        holding.state_length = 0
 
 
 def _release_any(holding: Holding, runs: Array, seq: int, claims_known: bool) -> Array:

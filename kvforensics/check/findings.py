@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from kvforensics.check import witness
+from kvforensics.check import provenance, witness
 from kvforensics.check.pool import (
     BY_CACHE,
     BY_OWNER,
@@ -43,8 +43,12 @@ def _first_that_fits(names: tuple[str, ...], rules: list[tuple[str, Array]], oth
     return chosen
 
 
-def _kinds(holding: Holding, slots: Array, right: Array) -> Array:
-    held, own = holding.pool.context[slots], holding.pool.writer[slots] == holding.request
+def _kinds(sequence: Sequence, holding: Holding, slots: Array, right: Array) -> Array:
+    pool = holding.pool
+    held = pool.context[slots]
+    # The reader's own text tells it nothing new, whoever computed the KV.
+    own_text = sequence.contexts_at(pool.position[slots]) == held
+    own = own_text | (pool.writer[slots] == holding.request)
     rules = [(TAINTED, right), (BLANK_READ, held == BLANK), (CORRUPT_READ, held == CORRUPT), (MISPLACED, own)]
     return _first_that_fits(KINDS, rules, FOREIGN)
 
@@ -60,8 +64,15 @@ def _causes(sequence: Sequence, holding: Holding, positions: Array, slots: Array
     out_of_place = (how == RIGHT_COPY) & rightly_written & (written_for == reader) & shifted
     # What the cache loaded while the reader waited, it loaded for the reader.
     loaded = (how == BY_CACHE) & (pool.landed[slots] > sequence.known_since)
+    claims_lost = (claims == NO_CLAIM) & (not sequence.claims_known(pool))
+    route = provenance.of(pool, slots)
+    its_lookup = provenance.looked_up_by(sequence, pool, slots, route)
+    # What a wrong hit loaded can enter the prefix cache, and be hit there.
+    hit_again = (route.fault == provenance.LOOKUP) & (how == WRONG_COPY) & (claims == SHARED)
+    wrong_key = (its_lookup | hit_again) & ~shifted
     rules = [
-        ("unknown", (claims == NO_CLAIM) & (not sequence.claims_known(pool))),
+        ("cache-key", claims_lost & wrong_key),
+        ("unknown", claims_lost),
         ("stale-pointer", claims == NO_CLAIM),
         ("unknown", marks & UNSURE != 0),
         ("unfilled-page", how == UNFILLED),
@@ -70,7 +81,8 @@ def _causes(sequence: Sequence, holding: Holding, positions: Array, slots: Array
         ("shared-write", how == BY_SHARER),
         # Two positions of one request have the same slot, so even a faithful copy overwrites one with the other.
         ("double-allocation", rightly_written & (marks & GIVEN_TWICE != 0) & shifted),
-        ("bad-transfer", (how == WRONG_COPY) | out_of_place | loaded),
+        ("cache-key", wrong_key),
+        ("bad-transfer", (how == WRONG_COPY) | out_of_place | loaded | provenance.is_faulty(route.fault)),
         ("double-allocation", rightly_written & (marks & DOUBLED != 0) & (written_for != reader)),
         ("cache-key", rightly_written & (claims == SHARED)),
     ]
@@ -85,7 +97,7 @@ def record(state: State, sequence: Sequence, holding: Holding, positions: Array,
     news = ~right | (pool.writer[slots] != reader)
     news[0] = True
     positions, slots, right, claims = positions[news], slots[news], right[news], claims[news]
-    kinds = _kinds(holding, slots, right)
+    kinds = _kinds(sequence, holding, slots, right)
     causes = np.where(right, 0, _causes(sequence, holding, positions, slots, claims))
     taints = np.where(right, pool.taint[slots], 0)
     keys = np.array([kinds, causes, pool.writer[slots], taints])

@@ -85,6 +85,7 @@ class Pool:
         self.hop_1 = column(np.int64)  # the copy before the one in `landed`
         self.hop_2 = column(np.int64)  # the copy before that
         self.hop_3 = column(np.int64)
+        self.provenance = self.fault, self.fault_event, self.hop_1, self.hop_2, self.hop_3
 
         self.owner = column(np.int32)  # whom it was last allocated to, while that claim lasts
         self.others = column(np.int32)  # how many further claims there are
@@ -166,8 +167,15 @@ class Pool:
         written = self.context[indices], self.writer[indices], self.position[indices], self.computed[indices]
         return Stamps(*written, taint, self.fingerprint[indices])
 
+    def clear_provenance(self, slots: Slots | Array) -> None:
+        if self.has_provenance:
+            indices = slots.indices if isinstance(slots, Slots) else slots
+            for column in self.provenance:
+                column[indices] = 0
+
     def restamp(self, indices: Array, stamps: Stamps) -> None:
         self.restamping(indices)
+        self.clear_provenance(indices)
         for name, values in zip(Stamps._fields, stamps, strict=True):
             getattr(self, name)[indices] = values
         self.has_taint |= bool(stamps.taint.any())

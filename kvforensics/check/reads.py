@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from kvforensics.check import findings, taint
+from kvforensics.check import divergence, findings, taint
 from kvforensics.check.pool import PRESUMED, UNFILLED, Pool, Row
 from kvforensics.check.sequences import ALLOCATED, NO_CLAIM, NO_SLOT, Dirt, Holding, Read, Sequence
 from kvforensics.check.state import State
-from kvforensics.events.model import DISCARDED, FIRST_DIGEST, MAX_POSITION, UNKNOWN, Event
+from kvforensics.events.model import BLANK, DISCARDED, FIRST_DIGEST, MAX_POSITION, UNKNOWN, Event
 from kvforensics.events.runs import Array, grown
 
 
@@ -88,6 +88,9 @@ def _judge(state: State, sequence: Sequence, holding: Holding, previous_read: in
     slots, expected, right, claims = slots[loud], expected[loud], right[loud], claims[loud]
     # After a gap, whole tables are unverified or unclaimed. Once that is noted, they need no look at each step.
     noted = _unverified(pool, slots, expected) & (not last.discarded)
+    if noted.any() and sequence.contexts(0, 1)[0] >= FIRST_DIGEST:
+        # A known stamp past the known tokens is judged by more than the slot itself.
+        noted &= ~_past_known_tokens(pool, slots, expected)
     if sequence.known_since <= pool.last_gap:
         noted |= right & (claims == NO_CLAIM) & (pool.taint[slots] == 0)
     if noted.any():
@@ -120,12 +123,27 @@ def _unverified(pool: Pool, slots: Array, expected: Array) -> Array:
     return unverified
 
 
+def _past_known_tokens(pool: Pool, slots: Array, expected: Array) -> Array:
+    past: Array = (slots != NO_SLOT) & (expected < FIRST_DIGEST) & (pool.context[slots] >= FIRST_DIGEST)
+    return past
+
+
+def _starts_from_cleared_state(holding: Holding, position: int, slot: int) -> bool:
+    """A recurrent state is read at 0 before the request's first token, and again before its second."""
+    pool = holding.pool
+    cleared = slot != NO_SLOT and pool.context[slot] == BLANK and not pool.computed[slot]
+    return bool(cleared and position == 0 and holding.state_length != 1)
+
+
 def _judge_closely(
     state: State, sequence: Sequence, holding: Holding, positions: Array, expected: Array, right: Array, claims: Array
 ) -> Dirt | None:
     pool, request, seq = holding.pool, holding.request, holding.last_read.seq
     slots = holding.table[positions]
     unverified = _unverified(pool, slots, expected)
+    past = _past_known_tokens(pool, slots, expected)
+    if past.any() and len(known := divergence.known_prefix(sequence)):
+        unverified[past] = ~divergence.cannot_be_right(state, known, pool, slots[slots != NO_SLOT], slots[past])
     if unverified.any() and not holding.last_read.discarded:
         state.unverified(request, positions[unverified])
     if sequence.claims_known(pool):
@@ -134,6 +152,8 @@ def _judge_closely(
     lucky = slots[right & (claims == ALLOCATED) & (pool.owner[slots] == request) & (pool.how[slots] == UNFILLED)]
     state.hazards_by("unfilled-page", seq, pool.number, request, pool.writer[lucky], lucky)
     dirty = np.where(right, pool.taint[slots] != 0, ~unverified)
+    if pool.recurrent and _starts_from_cleared_state(holding, int(positions[0]), int(slots[0])):
+        dirty[0] = False
     if not dirty.any():
         return None
     origin = findings.record(state, sequence, holding, positions[dirty], right[dirty], claims[dirty])

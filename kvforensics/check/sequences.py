@@ -119,6 +119,12 @@ class Sequence:
             return known
         return np.concatenate([known, np.full(stop - first - len(known), UNKNOWN, np.uint64)])
 
+    def contexts_at(self, positions: Array) -> Array:
+        contexts = np.full(len(positions), UNKNOWN, np.uint64)
+        within = (positions >= 0) & (positions < self.result.length)
+        contexts[within] = self._contexts[positions[within]]
+        return contexts
+
     def note_reads(self, first: int, stop: int, reads: int = 1) -> None:
         result = self.result
         result.reads += reads

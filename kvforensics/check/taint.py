@@ -25,11 +25,15 @@ def _spread(pool: Pool, indices: Array, request: int, dirt: Dirt) -> None:
 
 def on_write(sequence: Sequence, pool: Pool, slots: Slots, event: Event) -> None:
     sequence.holding(pool).last_write = event.seq, slots
-    for holding in sequence.holdings.values():
+    dirty = [each for each in sequence.holdings.values() if each.dirt]
+    dirty.sort(key=lambda each: each.last_read.seq)  # the first bad read is the origin
+    for holding in dirty:
         dirt = holding.dirt
         if dirt is None or dirt.step != event.step:
             continue
-        if not event.step and event.at <= dirt.position:
+        # A recurrent state is read and then written, at the same position if the request is new and has one token.
+        anew = event.at < dirt.position if holding.pool.recurrent else event.at <= dirt.position
+        if not event.step and anew:
             holding.dirt = None  # it is computing the bad position anew
         else:
             _spread(pool, slots.indices, sequence.number, dirt)
@@ -41,7 +45,7 @@ def on_dirty_read(state: State, sequence: Sequence, holding: Holding, dirt: Dirt
         for pool in (each.pool for each in sequence.holdings.values() if each.pool.step == dirt.step):
             written = [slots.indices if isinstance(slots, Slots) else slots for slots in pool.step_writes]
             _spread(pool, np.concatenate(written), sequence.number, dirt)
-    elif holding.last_write:
+    elif holding.last_write and not holding.pool.recurrent:  # whose write follows its read
         pool, (seq, slots), bad_slot = holding.pool, holding.last_write, holding.table[dirt.position]
         if seq > previous_read and max(pool.computed[bad_slot], pool.landed[bad_slot]) <= seq:
             _spread(pool, slots.indices[pool.computed[slots.indices] == seq], sequence.number, dirt)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kvforensics.check import fingerprints, writes
+from kvforensics.check import fingerprints, provenance, writes
 from kvforensics.check.parcels import Parcel
 from kvforensics.check.pool import PRESUMED, Pool, Stamps
 from kvforensics.check.results import Gap
@@ -77,6 +77,9 @@ def _deliver(
         stamps.fingerprint[:] = NO_FINGERPRINT
     runs = event.runs if len(slots) == count(event.runs) else to_runs(slots)
     writes.land(state, sequence, pool, pool.slots(runs), stamps, event.seq)
+    if event.info.get("stored"):
+        # The transfer's id is the store's key. What the saver itself computed, it rightly filed under that key.
+        provenance.blame_the_key(pool, slots[stamps.writer == parcel.request])
 
 
 def _accept(state: State, sequence: Sequence, pool: Pool, slots: Array, event: Event) -> None:

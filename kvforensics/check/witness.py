@@ -1,8 +1,11 @@
 """The few events that prove a finding."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from kvforensics.check.pool import BY_OWNER, GIVEN_TWICE, LATE, STRAY, UNFILLED
+from kvforensics.check import provenance
+from kvforensics.check.pool import BY_OWNER, GIVEN_TWICE, LATE, STRAY, UNFILLED, Pool
 from kvforensics.check.results import TAINTED, Finding, Witness
 from kvforensics.check.sequences import Holding
 from kvforensics.check.state import State
@@ -11,6 +14,7 @@ from kvforensics.events.runs import Array, covers, to_runs, union
 
 _MAX_ENTRIES = 256
 _MAX_EVENTS_A_ROLE = 32
+_OF_EARLIER_COPIES = ("bad-transfer", "cache-key", "unknown")  # with other causes, how the KV got there is no matter
 
 
 def add(state: State, finding: Finding, holding: Holding, positions: Array, slots: Array) -> None:
@@ -54,6 +58,10 @@ def add(state: State, finding: Finding, holding: Holding, positions: Array, slot
         for holder in np.unique(holders).tolist():
             note_each("allocated", pool.allocated, slots[(holders == holder) & ~twice], holder)
             note_each("reallocated", pool.allocated, slots[(holders == holder) & twice], holder)
+    if finding.kind != TAINTED and finding.cause in _OF_EARLIER_COPIES and pool.has_provenance:
+        for role, events in _earlier_copies(finding, pool, slots):
+            for seq in np.unique(events[events != 0])[:_MAX_EVENTS_A_ROLE].tolist():
+                note(role, seq, 0, slots[events == seq])
     if finding.cause == "late-write":
         late_for = np.where(moved, pool.copied_for[slots], pool.writer[slots])
         for request in np.unique(late_for[how == LATE]).tolist():
@@ -71,6 +79,18 @@ def add(state: State, finding: Finding, holding: Holding, positions: Array, slot
         if not finding.left_by:
             _name_who_left(finding, holding, int(positions[0]), int(slots[0]))
     note("read", holding.last_read.seq, holding.request, slots)
+
+
+def _earlier_copies(finding: Finding, pool: Pool, slots: Array) -> Iterator[tuple[str, Array]]:
+    """Roles, each with its event for each slot or 0: what happened to the KV before the last copy brought it."""
+    route = provenance.of(pool, slots)
+    earlier = np.where(route.fault_event == pool.landed[slots], 0, route.fault_event)
+    yield "miscopied", np.where(route.fault == provenance.BAD_COPY, earlier, 0)
+    yield "underfilled", np.where(route.fault == provenance.SHORT_FILL, earlier, 0)
+    if finding.cause == "cache-key":
+        yield "matched", np.where(route.fault == provenance.LOOKUP, earlier, 0)
+    for hop in route.hops:
+        yield "relayed", np.where(hop == route.fault_event, 0, hop)
 
 
 def _name_who_left(finding: Finding, holding: Holding, position: int, slot: int) -> None:

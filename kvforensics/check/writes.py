@@ -4,7 +4,7 @@ from types import ModuleType
 
 import numpy as np
 
-from kvforensics.check import taint
+from kvforensics.check import provenance, taint
 from kvforensics.check.pool import (
     BY_CACHE,
     BY_OWNER,
@@ -19,6 +19,7 @@ from kvforensics.check.pool import (
     Pool,
     Stamps,
 )
+from kvforensics.check.provenance import Source
 from kvforensics.check.sequences import ALLOCATED, NO_CLAIM, SHARED, Sequence
 from kvforensics.check.slots import Slots
 from kvforensics.check.state import State
@@ -33,6 +34,8 @@ def tokens(state: State, event: Event) -> None:
     for holding in sequence.holdings.values():
         quiet_to = holding.pool.quiet_to
         quiet_to[event.request] = min(quiet_to[event.request], event.at)
+    if state.senders and event.at < min(sequence.result.length, sequence.result.prompt_length):
+        state.senders.add(sequence)  # its prompt is being replaced, and who sent the old one must not be forgotten
     sequence.set_contexts(event.at, event.digests)
     state.lengths[event.request] = sequence.result.length
 
@@ -56,6 +59,8 @@ def write(state: State, event: Event) -> None:
         slots.put(pool.computed, event.seq)
         clear_rare(pool, slots)
     pool.note_write(event.step, slots)
+    if pool.recurrent and slots.count:
+        sequence.holding(pool).state_length = event.at + slots.count
     taint.on_write(sequence, pool, slots, event)
 
 
@@ -113,10 +118,19 @@ def outgoing(state: State, pool: Pool, slots: Slots) -> Stamps:
     return stamps
 
 
-def land(state: State, sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> None:
-    if not (state.kernels and slots.count and _land_rightly(state.kernels, sequence, pool, slots, stamps, seq)):
-        _land_any(sequence, pool, slots, stamps, seq)
-    sequence.holding(pool).last_copy = seq, slots.runs.copy()
+def land(
+    state: State, sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int, source: Source | None = None
+) -> None:
+    """`source` is where the stamps were taken, if that is a pool of this engine."""
+    inherited = provenance.of_right_copy(source) if state.kernels else None  # first, as the two may overlap
+    if state.kernels and slots.count and _land_rightly(state.kernels, sequence, pool, slots, stamps, seq):
+        provenance.store(pool, slots, inherited)
+    else:
+        _land_any(state, sequence, pool, slots, stamps, seq, source)
+    holding = sequence.holding(pool)
+    holding.last_copy = seq, slots.runs.copy()
+    if pool.recurrent and slots.count:
+        holding.state_length = int(stamps.position[-1]) + 1 if stamps.context[-1] != BLANK else 0
 
 
 def _land_rightly(kernels: ModuleType, sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> bool:
@@ -125,6 +139,7 @@ def _land_rightly(kernels: ModuleType, sequence: Sequence, pool: Pool, slots: Sl
     if not kernels.land(slots.runs, sequence.number, seq, contexts, brought, pool.columns()[0], arrivals):
         return False
     pool.restamping(slots)
+    pool.clear_provenance(slots)
     pool.has_taint |= bool(stamps.taint.max())
     pool.has_fingerprints |= bool(stamps.fingerprint.max())
     for column, values in zip(pool.columns()[1], stamps, strict=True):
@@ -133,17 +148,22 @@ def _land_rightly(kernels: ModuleType, sequence: Sequence, pool: Pool, slots: Sl
     return True
 
 
-def _land_any(sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> None:
+def _land_any(
+    state: State, sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int, source: Source | None
+) -> None:
     contexts = sequence.contexts(0, sequence.result.length + 1)
     right = (contexts.take(stamps.position, mode="clip") == stamps.context) & (stamps.context >= FIRST_DIGEST)
+    route = provenance.of_copy(state, sequence, source, sequence.holding(pool), slots, right, seq)
     how = standing(sequence, pool, slots)
     slots.put(pool.how, np.where(how == BY_OWNER, np.where(right, RIGHT_COPY, WRONG_COPY), how))
     pool.restamp(slots.indices, stamps)
     slots.put(pool.landed, seq)
     slots.put(pool.copied_for, sequence.number)
+    provenance.store(pool, slots, route)
 
 
-def _land_for_cache(pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> None:
+def _land_for_cache(state: State, pool: Pool, slots: Slots, stamps: Stamps, seq: int, source: Source) -> None:
+    route = provenance.of_cache_copy(state, source, pool, slots, seq)
     held = (slots.take(pool.owner) != 0) | (slots.take(pool.others) != 0)
     if held.any():
         pool.disturb()
@@ -151,6 +171,7 @@ def _land_for_cache(pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> None:
     pool.restamp(slots.indices, stamps)
     slots.put(pool.landed, seq)
     slots.put(pool.copied_for, THE_CACHE)
+    provenance.store(pool, slots, route)
 
 
 def copy(state: State, event: Event) -> None:
@@ -160,9 +181,9 @@ def copy(state: State, event: Event) -> None:
     if event.info.get("replicated"):  # another rank computed the bytes, and they may differ from this one's
         stamps.fingerprint[:] = NO_FINGERPRINT
     if event.request:
-        land(state, state.sequence(event.request), pool, slots, stamps, event.seq)
+        land(state, state.sequence(event.request), pool, slots, stamps, event.seq, Source(source, origins))
     else:
-        _land_for_cache(pool, slots, stamps, event.seq)
+        _land_for_cache(state, pool, slots, stamps, event.seq, Source(source, origins))
     if pool.has_nan or source.has_nan:
         pool.has_nan = True
         slots.put(pool.nan, origins.take(source.nan))
@@ -175,6 +196,8 @@ def scrub(state: State, event: Event) -> None:
     _blank(pool, slots)
     slots.put(pool.landed, event.seq)
     slots.put(pool.copied_for, 0)
+    if pool.recurrent:  # this tells a cleared state, and any copy of it, from one that padding wrote
+        slots.put(pool.computed, 0)
 
 
 def overlay(state: State, event: Event) -> None:

@@ -94,6 +94,10 @@ class Vocabulary:
             "context_length": fields.number("context_length", 0, 2**40, default=0),
             "warm": fields.flag("warm"),
         }
+        if fields.flag("recurrent"):
+            if info["page"] != 1:
+                raise BadInput('a recurrent pool has one state in each slot; give it a "page" of 1')
+            info |= {"recurrent": True, "ring": True}  # as in a ring, a step reads before it writes
         self._pools[name] = (len(self._pools) + 1, slots)
         return [Event(Kind.POOL, pool=len(self._pools), info=info)]
 

@@ -49,7 +49,7 @@ class History:
             [self._arrive] * 2 + [self._run_step] * 6 + [self._finish, self._move, self._replace_draft, self._demote]
         )
         wrong = [self._any_event] * 3 + [self._wrong_pointer, self._wrong_hit, self._skip_write, self._free_early]
-        wrong += [self._wrong_next_page, self._same_page_again]
+        wrong += [self._wrong_next_page, self._same_page_again, self._wrong_load]
         for _ in range(length):
             self._chance.choice(wrong if self._all and self._chance.random() < mischief else legal)()
 
@@ -164,6 +164,34 @@ class History:
     def _wrong_hit(self):
         self._arrive(any_key=True)
 
+    def _wrong_load(self):
+        """A new request hits any page of the other pool, and is loaded that page or its neighbour."""
+        self._arrive()
+        chance, request = self._chance, self._all[-1]
+        entries = [page for pool, page in self._cached if pool != request.pool]
+        if (
+            not entries
+            or len(request.tokens) <= request.done + PAGE
+            or not (pages := self._free_pages(request.pool, 1))
+        ):
+            return
+        [store], entry = set(POOLS) - {request.pool}, chance.choice(entries)
+        self._claim("share", request, [entry], store)
+        origin = chance.choice([entry, entry, (entry + 1) % PAGES])
+        slots = {
+            "from_slots": [[origin * PAGE, (origin + 1) * PAGE]],
+            "slots": [[pages[0] * PAGE, (pages[0] + 1) * PAGE]],
+        }
+        if chance.random() < 0.7:
+            self._claim("alloc", request, pages)
+            self._say("copy", request=request.name, from_pool=store, pool=request.pool, **slots)
+        else:
+            self._say("copy", from_pool=store, pool=request.pool, **slots)
+            self._claim("share", request, pages)
+        self._claim("release", request, [entry], store)
+        request.pages += pages
+        request.done += PAGE
+
     def _skip_write(self):
         self._run_step(skip_write=True)
 
@@ -206,3 +234,28 @@ class History:
         self._say(event, **fields)
         if event == "read":
             request.seen = None
+
+
+def scramble(seed, length=120):
+    """Any events in any order on two tiny pools, where copies of copies and hits on them are common.
+
+    With an odd seed, the pools are recurrent.
+    """
+    chance, recurrent = random.Random(seed), seed % 2 == 1
+    events = [{"event": "pool", "pool": pool, "slots": 4, "page": 1, "recurrent": recurrent} for pool in POOLS]
+    names = [f"r{number}" for number in range(3)]
+    for name in names:
+        tokens = [chance.randrange(2) for _ in range(chance.randint(1, 3))]
+        events.append({"event": "request", "request": name, "tokens": tokens, "tenant": name, "context": "m"})
+    for index in range(length):
+        size = 1 if recurrent else chance.randint(1, 2)
+        start, origin = chance.randrange(5 - size), chance.randrange(5 - size)
+        place = {"pool": chance.choice(POOLS), "slots": [[start, start + size]]}
+        who, at = {"request": chance.choice(names)}, {"at": chance.randrange(3)}
+        copy = place | {"from_pool": chance.choice(POOLS), "from_slots": [[origin, origin + size]]}
+        choices = [("copy", copy | who), ("read", place | who | at), ("release", place | who)] * 3
+        choices += [("write", place | who | at), ("alloc", place | who), ("share", place | who)] * 2
+        choices += [("copy", copy), chance.choice([("scrub", place), ("scrub", place), ("write", place)])]
+        event, fields = chance.choice(choices)
+        events.append({"event": event, **fields, **({"step": index // 3 + 1} if seed % 3 else {})})
+    return events

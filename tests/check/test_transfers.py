@@ -178,8 +178,17 @@ def test_what_a_store_gives_out_stays_its_writers_and_can_be_given_again(tmp_pat
         ]
 
     capture = opened(tmp_path, sends("a", 1, A, A_BYTES), [*loads("same", 1, A), *loads("other", 2, B)])
-    assert found(capture) == [("foreign-read", "bad-transfer", "other", "a", [[0, 4]])]
+    assert found(capture) == [("foreign-read", "cache-key", "other", "a", [[0, 4]])]
     assert capture.requests.query("request == 'same'").verdict.item() == "clean"
+
+
+def test_a_store_that_was_sent_the_wrong_pages_has_no_fault_in_its_key(tmp_path):
+    save = transfer(Kind.SEND, 2, "key", ref=LAST_PIECE)
+    start, receipt = transfer(Kind.TRANSFER_START, 1, "key"), transfer(Kind.RECEIVE, 1, "key")
+    receipt.info["stored"], receipt.stop = True, 4
+    saver = [*prefill("a", A, 0), *prefill("b", B, 4), save]
+    loader = [arrive("again", B), on("alloc", "again", 0, 4), start, receipt, read("again", 0, 4)]
+    assert found(opened(tmp_path, saver, loader)) == [("foreign-read", "bad-transfer", "again", "a", [[0, 4]])]
 
 
 @pytest.mark.parametrize(("tokens", "filled"), [(A, False), (B, False), (B, True)])

@@ -8,14 +8,14 @@ import textwrap
 import numpy as np
 import pytest
 
-from kvforensics.check import claims, decode, findings, reads, state, taint, writes
+from kvforensics.check import claims, decode, divergence, findings, provenance, reads, state, taint, writes
 from kvforensics.check.checker import Checker
 from kvforensics.check.results import CAUSES, KINDS
 from kvforensics.collector.ingest import Ingest, SourceIngest
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.settings import Settings
 from kvforensics.events.vocabulary import Vocabulary
-from tests.check.histories import POOLS, History, spelled_out
+from tests.check.histories import POOLS, History, scramble, spelled_out
 from tests.check.twin import Twin, listed
 from tests.scenes import arrive, on, pool, read, write
 
@@ -72,6 +72,20 @@ def test_they_agree(first, both_ways):
         assert checked(events) == expected, f"seed {seed}"
 
 
+@functools.cache
+def scrambled(seed):
+    events = scramble(seed)
+    twin = Twin(events)
+    return events, (twin.findings, twin.unverified, twin.hazards)
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(50, 300, 50))])
+def test_they_agree_on_copies_of_copies_and_on_recurrent_states(first, both_ways):
+    for seed in range(first, first + 50):
+        events, expected = scrambled(seed)
+        assert checked(events) == expected, f"seed {seed}"
+
+
 def test_a_runtime_that_behaves_is_never_accused(both_ways):
     for seed in range(40):
         found, unverified, hazards = checked(History(seed, mischief=0).events)
@@ -106,6 +120,9 @@ BREAKAGES = [
     (reads._judge, "quiet &= pool.taint[slots] == 0", "pass"),
     (reads._judge, "pool.quiet_to[request] = start + loud[~noted][0]", "pass"),
     (reads._judge, "pool.watch(slots[noted & (slots != NO_SLOT)], request)", "pass"),
+    (divergence._writer_differs, "last_known != known[-1]", "True"),
+    (findings._kinds, "own_text |", ""),
+    (provenance._is_sound_entry, "sound & (allocated < hits)", "sound"),
     (reads._unverified, "(held == UNKNOWN) |", ""),
     (reads.table, "pool.quiet_to[event.request] = event.at + changed[0]", "pass"),
     (writes.tokens, "min(quiet_to[event.request], event.at)", "quiet_to[event.request]"),
@@ -136,4 +153,5 @@ def test_a_broken_checker_is_caught(monkeypatch, function, old, new):
     assert old in source
     exec(source.replace(old, new), function.__globals__, namespace)
     monkeypatch.setattr(function, "__code__", namespace[function.__name__].__code__)
-    assert any(checked(events) != expected for events, expected in map(history, range(SEEDS)))
+    cases = (make(seed) for seed in range(SEEDS) for make in (history, scrambled))
+    assert any(checked(events) != expected for events, expected in cases)
