@@ -19,6 +19,7 @@ from kvforensics.analysis import (
     frames,
     health,
     history,
+    late_labels,
     lineage,
     notification,
     story,
@@ -27,10 +28,13 @@ from kvforensics.analysis import (
     tensors,
 )
 from kvforensics.analysis.attribution import Attribution
+from kvforensics.analysis.coverage import Coverage
 from kvforensics.analysis.devices import devices
+from kvforensics.analysis.earlier_senders import possible_senders
 from kvforensics.analysis.fleet.reading import Reading, Time, read
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
+from kvforensics.analysis.responses import Responses
 from kvforensics.analysis.reveal import Revelation, reveal
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array
@@ -67,19 +71,22 @@ class Capture:
         self._options += [f"--{name}={at}" for name, at in (("since", since), ("until", until)) if at is not None]
         self.paths = [Path(path).expanduser() for path in paths]
         checked = read(self.paths, Reading(trace, since, until, jobs, scheduler, _memo))
-        self._parts, self._unread = checked.parts, checked.unread
+        self._parts = checked.parts
         self._files = [each.path for part in self._parts for each in part.segment.segments]
         uses = Counter(name for part in self._parts for name in part.pool_names.values())
         for index, part in enumerate(self._parts, 1):
             part.pool_names = {
                 pool: f"{index}:{name}" if uses[name] > 1 else name for pool, name in part.pool_names.items()
             }
+        late_labels.apply(self._parts)
         self._ranks = Ranks(self._parts)
         if self._attribution:
             self._attribution.label(self._parts)
         self._requests = self._ranks.requests([request for part in self._parts for request in summary.requests(part)])
+        self._responses = Responses(self._parts, self._ranks, self._requests)
+        self._coverage = Coverage(self._parts, self._ranks, self._responses, checked.unread, checked.holes)
         self._devices = devices(self._parts)
-        self._summary = summary.summarize(self._parts, self._ranks, self._requests, self._devices, self._unread)
+        self._summary = summary.summarize(self._parts, self._ranks, self._responses, self._coverage, self._devices)
 
     @property
     def verdict(self) -> str:
@@ -136,8 +143,10 @@ class Capture:
 
     @cached_property
     def _tenants(self) -> list[dict[str, Any]]:
-        logged = self._attribution.tenants if self._attribution else ()
-        return notification.tenants(self._requests, self._summary, self._exposures, logged)
+        log = self._attribution
+        earlier = possible_senders(self._parts, self._summary["findings"], self._exposures, log and log.tenant_of)
+        logged = log.tenants if log else ()
+        return notification.tenants(self._requests, self._summary, self._coverage, self._exposures, earlier, logged)
 
     @cached_property
     def exposures(self) -> pd.DataFrame:
@@ -161,10 +170,10 @@ class Capture:
     def explain(self, request: str | int) -> explanation.Explanation:
         """For one request, by the engine's id or the gateway's: what it read, and whether its own text was read."""
         if not isinstance(request, str):
-            number = self._number(request)
-            request = next(str(each["request"]) for each in self._requests if each["number"] == number)
+            request = str(self._responses.requests[self._number(request)]["request"])
         attempts = self._attribution.attempts(request) if self._attribution else []
-        return explanation.explain(request, attempts, self._requests, self._summary, self._exposures_of)
+        found = {each: self._responses.named(each) for each in attempts or [request]}
+        return explanation.explain(request, found, self._summary, self._coverage, self._exposures_of)
 
     def _exposures_of(self, numbers: Collection[int]) -> list[dict[str, Any]]:
         if "_exposures" in vars(self):
@@ -218,15 +227,15 @@ class Capture:
         return [(part, number) for part, number in (*senders, *ranks) if number]
 
     def _number(self, request: str | int) -> int:
-        keys = ("request", "sequence") if isinstance(request, str) else ("number",)
-        matches = [[each["number"] for each in self._requests if each[key] == request] for key in keys]
+        if isinstance(request, str):
+            named = self._responses.named(request)
+            matches = [[each["number"] for each in named if each[key] == request] for key in ("request", "sequence")]
+            if not any(matches):
+                matches = [[each["number"] for each in named]]
+        else:
+            matches = [[request] if request in self._responses.requests else []]
         # A request that crossed from one engine to another is known by its receiving side.
-        senders = {
-            self._ranks.lead(each.sender + part.offset)
-            for part in self._parts
-            for each in part.results.requests.values()
-            if each.sender
-        }
+        senders = {number for numbers in matches for number in numbers if self._responses.is_sender(number)}
         # One that is only remembered from before a checkpoint, or from another node, may be here in full as well.
         senders |= {
             number + part.offset

@@ -4,11 +4,12 @@ import copy
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from kvforensics.analysis import display, exposure, story, wording
-from kvforensics.analysis.attribution import spellings
+from kvforensics.analysis import display, story, wording
+from kvforensics.analysis.coverage import Coverage
 from kvforensics.analysis.wording import counted, printable
 from kvforensics.check.results import FOREIGN
 from kvforensics.events.model import Record
+from kvforensics.store.spans import Span, in_words
 
 READ_ANOTHERS, READ_WRONG, WAS_READ, UNVERIFIED, NOT_RECORDED, CLEAN = _WORST_FIRST = (
     *("read-another", "read-wrong", "was-read"),
@@ -71,7 +72,15 @@ class Explanation:
         if more := len(facts["requests"][story.MAX_FINDINGS :]):
             lines.append(f"and {more:,} more")
         lines += [f"{printable(each)} is not recorded" for each in facts["not_recorded"]]
-        return lines + [f"Whether others read its KV is open: {each}." for each in facts["doubts"]]
+        if facts["doubts"]:
+            first, *others = facts["doubts"]
+            lines += [
+                f"Whether others read its KV is open: {first}.",
+                *(f"{each[0].upper()}{each[1:]}." for each in others),
+            ]
+        if self.outcomes == [CLEAN] and facts["observed"]:
+            lines.append(f"This holds {in_words([Span(*each) for each in facts['observed']])}.")
+        return lines
 
 
 def _request_lines(request: Record) -> tuple[str, str]:
@@ -88,23 +97,18 @@ def _request_lines(request: Record) -> tuple[str, str]:
 
 def explain(
     name: str,
-    attempts: list[str],
-    requests: list[Record],
+    found: dict[str, list[Record]],
     summary: Record,
+    coverage: Coverage,
     exposures_of: Callable[[Collection[int]], list[Record]],
 ) -> Explanation:
-    """`attempts` are the engine's ids that a gateway's log has for the name. An id may stand for several requests."""
-
-    def called(wanted: str) -> list[Record]:
-        exact = [each for each in requests if wanted in (each["request"], each["sequence"])]
-        return exact or [each for each in requests if wanted in spellings(each["request"])]
-
-    found = {each: called(each) for each in attempts or [name]}
+    """`found` has the requests of each attempt: of each id that a gateway's log has for the name, or of the name."""
     own = {each["number"]: each for records in found.values() for each in records}
     missing = [each for each, records in found.items() if not records]
     read = [each for each in summary["findings"] if each["reader_number"] in own]
     disclosures = {each["finding"] for each in exposures_of(own) if own.keys() & each["request_numbers"]}
-    doubts = exposure.doubts(summary) if own and not disclosures else []
+    clearance = coverage.clear_requests(list(own.values()))
+    doubts = clearance.doubts if own and not disclosures else []
     holds = {
         READ_ANOTHERS: any(each["kind"] == FOREIGN for each in read),
         READ_WRONG: any(each["kind"] != FOREIGN for each in read),
@@ -120,6 +124,7 @@ def explain(
             "requests": list(own.values()),
             "not_recorded": missing,
             "doubts": doubts,
+            "observed": [] if clearance.doubts else [list(span) for span in clearance.spans],
             "findings": [
                 each for each in summary["findings"] if each["reader_number"] in own or each["id"] in disclosures
             ],

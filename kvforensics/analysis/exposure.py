@@ -8,8 +8,7 @@ import numpy as np
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.prefixes import Prefixes
 from kvforensics.analysis.ranks import Ranks
-from kvforensics.analysis.wording import counted
-from kvforensics.check.results import CORRUPT_READ, FOREIGN
+from kvforensics.check.results import FOREIGN
 from kvforensics.events.model import Record
 from kvforensics.events.runs import Array, expand
 
@@ -87,15 +86,3 @@ def _by_tenant(finding: Record, holders: dict[int, Array], requests: dict[int, R
             "first_read": finding["first_read"]["time"],
             "last_read": finding["last_read"]["time"],
         }
-
-
-def doubts(summary: Record) -> list[str]:
-    """Why someone's KV may have been read although no finding says so. They name nobody."""
-    coverage, unmatched = summary["coverage"], sum(each["kind"] == CORRUPT_READ for each in summary["findings"])
-    counts = [
-        (len(coverage["gaps"]), "the capture has {}", "gap"),
-        (len(coverage["unverified"]), "{} read KV that is not on record", "request"),
-        (unmatched, "{} met bytes that match no known write", "read"),
-    ]
-    found = [text.format(counted(number, noun)) for number, text, noun in counts if number]
-    return found + ["no read was observed"] * (not coverage["reads"])

@@ -32,7 +32,7 @@ def _flat(record: Record, *roles: str) -> Record:
 
 def requests(records: list[Record]) -> pd.DataFrame:
     columns = "number request tenant verdict exposed status arrived ended prompt_length length reads"
-    return frame(records, f"{columns} verified wrong unverified sequence").set_index("number")
+    return frame(records, f"{columns} verified wrong unverified sequence response").set_index("number")
 
 
 def findings(summary: Record) -> pd.DataFrame:
@@ -66,12 +66,14 @@ def coverage(summary: Record) -> pd.DataFrame:
         pool | {"gaps": sum(gap["pool"] in (None, pool["pool"]) for gap in gaps)}
         for pool in summary["coverage"]["pools"]
     )
-    columns = "pool engine slots page witnesses gaps fingerprints fingerprints_skipped tensors tensors_skipped node"
+    columns = (
+        "pool engine slots page witnesses gaps fingerprints fingerprints_skipped tensors tensors_skipped node observed"
+    )
     return frame(rows, columns).set_index("pool")
 
 
 def gaps(summary: Record) -> pd.DataFrame:
-    return frame(summary["coverage"]["gaps"], "why pool slots time event")
+    return frame(summary["coverage"]["gaps"], "why pool slots time event since until")
 
 
 def gpu_samples(found: list[devices.Device]) -> pd.DataFrame:
@@ -87,4 +89,4 @@ def exposures(records: list[Record]) -> pd.DataFrame:
 
 def tenants(records: list[Record]) -> pd.DataFrame:
     own = "requests_exposed private_tokens shared_tokens common_tokens unknown_tokens read_by first_read last_read"
-    return frame(records, f"tenant status requests {own} requests_reading_others requests_served_tainted why")
+    return frame(records, f"tenant status requests {own} requests_reading_others requests_served_tainted why observed")

@@ -3,15 +3,18 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from kvforensics.analysis.exposure import doubts
+from kvforensics.analysis.coverage import Clearance, Coverage
+from kvforensics.analysis.earlier_senders import PossibleSenders
 from kvforensics.analysis.wording import counted
 from kvforensics.check.results import CORRUPT_READ, FOREIGN, TAINTED
 from kvforensics.events.model import Record
+from kvforensics.store.spans import in_words
 
 EXPOSED, POSSIBLY, RULED_OUT, UNOBSERVED, UNATTRIBUTED = STATUSES = (
     *("exposed", "possibly exposed", "ruled out"),
     *("unobserved", "unattributed"),
 )
+_MAX_DOUBTS = 4
 
 
 def _grouped(records: Iterable[Record], key: Callable[[Record], str | None]) -> dict[str | None, list[Record]]:
@@ -21,26 +24,50 @@ def _grouped(records: Iterable[Record], key: Callable[[Record], str | None]) -> 
     return groups
 
 
-def tenants(requests: list[Record], summary: Record, exposed: list[Record], logged: Iterable[str]) -> list[Record]:
-    """The notification table. `logged` are the tenants that a gateway's log has."""
+def _why_ruled_out(clearance: Clearance) -> str:
+    when = in_words(clearance.spans) if clearance.spans else "in the capture"
+    why = f"every read {when} that could have met its KV is accounted for, and none disclosed its text"
+    if clearance.elsewhere:
+        why += "; that is on the servers which recorded its requests, and another was not observed all that time"
+    return why
+
+
+def tenants(
+    requests: list[Record],
+    summary: Record,
+    coverage: Coverage,
+    exposed: list[Record],
+    earlier: PossibleSenders,
+    logged: Iterable[str],
+) -> list[Record]:
+    """The notification table. `logged` are the tenants that only a gateway's log has."""
     own, read = _grouped(requests, lambda each: each["tenant"]), _grouped(exposed, lambda each: each["tenant"])
     findings = _grouped(summary["findings"], lambda each: each["reader"]["tenant"])
-    reasons = doubts(summary)
+    for_everyone = []
     if nameless := {name for each in read.get(None, ()) if each["request_numbers"] for name in each["requests"]}:
-        reasons.append(f"the KV of {counted(len(nameless), 'request')} of no known tenant was read")
+        for_everyone.append(f"the KV of {counted(len(nameless), 'request')} of no known tenant was read")
     unknown_bytes = sum(each["token_count"] for each in summary["findings"] if each["kind"] == CORRUPT_READ)
     rows = []
-    for tenant in sorted({*own, *logged, *[None] * bool(unknown_bytes)}, key=lambda each: (each is None, each)):
+    for tenant in sorted(
+        {*own, *logged, *read, *earlier.tenants, *[None] * bool(unknown_bytes)}, key=lambda each: (each is None, each)
+    ):
         disclosures = [each for each in read[tenant] if each["request_numbers"]]
+        clearance = coverage.clear_tenant(own[tenant]) if tenant is not None and own[tenant] else Clearance([], [])
+        doubts = [*clearance.doubts[:_MAX_DOUBTS], *for_everyone]
+        if tenant in earlier.tenants or (earlier.anyone and own[tenant]):
+            doubts.append("it may have sent some of the text that was read, in a request from before this capture")
         if tenant is None:
             status, why = UNATTRIBUTED, "requests whose tenant is not known, and bytes whose writer is not"
         elif disclosures:
             status, why = EXPOSED, "another request read some of its prompts or answers"
-        elif not own[tenant]:
+        elif not own[tenant] and tenant not in earlier.tenants:
             status, why = UNOBSERVED, "none of its requests is in the capture"
+        elif doubts:
+            status, why = POSSIBLY, "; ".join(doubts)
         else:
-            status = POSSIBLY if reasons else RULED_OUT
-            why = "; ".join(reasons) or "every read in the capture is accounted for, and none disclosed its text"
+            status, why = RULED_OUT, _why_ruled_out(clearance)
+        if status == EXPOSED and doubts:
+            why += f", and more may have been read: {'; '.join(doubts)}"
         readers = {
             kind: {each["reader"]["request"] for each in findings[tenant] if each["kind"] == kind}
             for kind in (FOREIGN, TAINTED)
@@ -64,6 +91,7 @@ def tenants(requests: list[Record], summary: Record, exposed: list[Record], logg
                 "requests_reading_others": len(readers[FOREIGN]),
                 "requests_served_tainted": len(readers[TAINTED]),
                 "why": why,
+                "observed": [list(span) for span in clearance.spans] if status == RULED_OUT else [],
             }
         )
     return sorted(rows, key=lambda row: STATUSES.index(row["status"]))

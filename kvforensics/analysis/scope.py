@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 
 from kvforensics.analysis import reach, scope_story
-from kvforensics.analysis.attribution import spellings
 from kvforensics.analysis.trigger import trigger
 from kvforensics.analysis.wording import counted
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
+from kvforensics.events.request_ids import spellings
 from kvforensics.events.runs import Array
 from kvforensics.gateway import values
 from kvforensics.gateway.log import read_log, refuse_unreadable, require
@@ -88,7 +88,10 @@ def scope(
     sure = (likely & kept).fillna(False).to_numpy(bool)[inside]
     suspect = (likely | possible).fillna(True).to_numpy(bool)[inside]
     rows = rows[inside]
-    proved = _proved_rows(rows, capture)
+    proved, verified = _rows_in(capture, rows) if capture else (np.zeros(len(rows), bool),) * 2
+    if cleared := np.count_nonzero(verified & suspect):
+        notes.append(f"rows that meet the condition, but whose every read the capture verified: {cleared:,}")
+    suspect = suspect & ~verified
     if unmet := np.count_nonzero(proved & ~suspect):
         notes.append(f"the condition misses {counted(int(unmet), 'response')} that the capture proves: widen it")
     suspect |= proved
@@ -147,24 +150,35 @@ def _pool_size(capture: "Capture | None") -> int:
     return int(sum({capture._ranks.pool(each["pool"]): each["slots"] for each in pools}.values()))
 
 
-def _proved_rows(rows: pd.DataFrame, capture: "Capture | None") -> Array:
-    """Ids are used again, so a row counts only if no other with its id can have run at that time."""
-    proved = np.zeros(len(rows), bool)
-    if capture is None:
-        return proved
-    readers = {each["reader_number"] for each in capture._summary["findings"]}
-    requests = [each for each in capture._requests if each["number"] in readers]
-    names = [spellings(each["request"], each["sequence"]) for each in requests]
+def _rows_in(capture: "Capture", rows: pd.DataFrame) -> tuple[Array, Array]:
+    """The rows whose response read wrong KV, and those whose response is known to have read none.
+
+    Ids are used again, so a row counts only if no other with its id can have run at that time.
+    """
+    responses = capture._responses
+    wrong = {each["response"] for each in capture._summary["findings"]}
+    names = {
+        number: spellings(*(name for each in members for name in responses.ids(each)))
+        for number, members in responses.all.items()
+    }
     ids = rows["request"].fillna(rows["gateway_id"]).reset_index(drop=True)
-    ids = ids[ids.isin({name for its in names for name in its})]
-    places = ids.groupby(ids).groups
+    ids = ids[ids.isin({name for its in names.values() for name in its})]
+    places = ids.groupby(ids).indices
     first, last = reach.lifetimes(rows)
-    for request, its in zip(requests, names, strict=True):
-        alike = np.array([place for name in its for place in places.get(name, ())], np.int64)
-        if arrived := request["arrived"]:
+    proved, verified, in_doubt = (np.zeros(len(rows), bool) for _ in range(3))
+    for number, members in responses.all.items():
+        alike = ids.index.to_numpy()[[place for name in names[number] for place in places.get(name, ())]]
+        if arrived := members[0]["arrived"]:
             alike = alike[(first[alike] <= arrived) & (arrived <= last[alike])]
-        proved[alike] |= len(alike) == 1
-    return proved
+        if len(alike) != 1:
+            continue
+        if number in wrong:
+            proved[alike] = True
+        elif capture._coverage.verified(members):
+            verified[alike] = True
+        else:
+            in_doubt[alike] = True
+    return proved, verified & ~proved & ~in_doubt
 
 
 def _assumptions(rows: pd.DataFrame, logged: int, restarts: list[float]) -> list[str]:

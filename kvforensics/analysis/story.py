@@ -5,6 +5,7 @@ from kvforensics.events.model import Record
 
 MAX_FINDINGS = 20
 MAX_WITNESS_LINES = 12
+_MAX_REASONS = 8
 _WIDTH = 96
 
 
@@ -62,10 +63,25 @@ def tenants(rows: list[Record]) -> str:
         for line in table
     ]
     lines += ["", "Private, shared and common count the tokens that were read; the other columns count requests."]
-    lines += [f"{status}: {why}" for status, why in {row["status"]: row["why"] for row in rows}.items()]
+    lines += reasons(rows)
     if all(row["tenant"] is None for row in rows):
         lines.append("No request has a tenant. Next: add --tenants with the gateway's log.")
     return "\n".join(lines)
+
+
+def reasons(rows: list[Record]) -> list[str]:
+    """A line for each reason, with its tenants where others of the same status have another."""
+    by_status: dict[str, dict[str, list[str]]] = {}
+    for row in rows:
+        by_status.setdefault(row["status"], {}).setdefault(row["why"], []).append(wording.printable(row["tenant"]))
+    lines = []
+    for status, whys in by_status.items():
+        for why, names in list(whys.items())[:_MAX_REASONS]:
+            more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+            lines.append(f"{status} ({', '.join(names[:3])}{more}): {why}" if len(whys) > 1 else f"{status}: {why}")
+        if len(whys) > _MAX_REASONS:
+            lines.append(f"{status}: {len(whys) - _MAX_REASONS:,} more reasons, which `tenants --json` gives")
+    return lines
 
 
 def last_line(summary: Record) -> str:

@@ -1,15 +1,18 @@
 """The results as plain data. This is `analyze --json`; tables, story and report all render it."""
 
+import math
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from kvforensics.analysis import devices
-from kvforensics.analysis.describing import Describer, undated_gap
+from kvforensics.analysis.coverage import Coverage
+from kvforensics.analysis.describing import Describer
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
-from kvforensics.check.results import Finding, RequestResult, judgement, verdict
+from kvforensics.analysis.responses import Responses
+from kvforensics.check.results import MISPLACED, Finding, RequestResult, judgement, verdict
 from kvforensics.events.gpus import UNCORRECTED_ECC
 from kvforensics.events.model import Record
 
@@ -41,7 +44,8 @@ def requests(part: Part) -> list[Record]:
     by_reader = defaultdict(list)
     for finding in part.results.findings.values():
         by_reader[finding.reader].append(finding)
-    exposed = {each.writer for each in part.results.findings.values() if each.writer != each.reader}
+    findings = part.results.findings.values()
+    exposed = {each.writer for each in findings if each.writer != each.reader and each.kind != MISPLACED}
     pools = defaultdict(list)
     for number, pool in part.results.pools.items():
         pools[pool.source].append(part.pool_names[number])
@@ -57,7 +61,7 @@ def releases(parts: Sequence[Part]) -> list[Record]:
     return [{"engine": engine, "version": version} for engine, version in pairs]
 
 
-def _pools(part: Part) -> list[Record]:
+def _pools(part: Part, coverage: Coverage) -> list[Record]:
     return [
         {
             "pool": part.pool_names[number],
@@ -70,6 +74,7 @@ def _pools(part: Part) -> list[Record]:
             "fingerprints_skipped": pool.fingerprints_skipped,
             "tensors": pool.tensors,
             "tensors_skipped": pool.tensors_skipped,
+            "observed": [list(span) for span in coverage.observed(part, pool.source)],
         }
         for number, pool in part.results.pools.items()
     ]
@@ -100,7 +105,7 @@ def _nodes(parts: Sequence[Part]) -> dict[str, str]:
 
 
 def summarize(
-    parts: Sequence[Part], ranks: Ranks, all_requests: list[Record], gpus: list[devices.Device], unread: list[str]
+    parts: Sequence[Part], ranks: Ranks, responses: Responses, coverage: Coverage, gpus: list[devices.Device]
 ) -> Record:
     describers = [Describer(part, ranks) for part in parts]
     findings = [finding for describer in describers for finding in describer.findings()]
@@ -114,25 +119,26 @@ def summarize(
     ecc_errors = [each for each in hazards.values() if each["kind"] == UNCORRECTED_ECC]
     for finding in findings:
         finding["ecc_error"] = devices.ecc_error(finding, ecc_errors)
-    gaps = [gap for describer in describers for gap in describer.gaps()]
-    gaps += map(undated_gap, [*ranks.missing(), *unread])
-    pools, nodes = [pool for part in parts for pool in _pools(part)], _nodes(parts)
+        finding["response"] = responses.requests[finding["reader_number"]]["response"]
+    pools = [pool for part in parts for pool in _pools(part, coverage)]
+    nodes = _nodes(parts)
     for each in (*findings, *pools):
         each["node"] = nodes.get(each["pool"])
-    word, coverage = judged(findings, gaps, all_requests)
+    word, counts = judged(findings, [gap.to_dict() for gap in coverage.gaps], list(responses.requests.values()))
+    window = coverage.window
     return {
         "schema": SCHEMA,
         "verdict": word,
         "findings": [{"id": f"F{index}", **finding} for index, finding in enumerate(findings, 1)],
         "hazards": list(hazards.values()),
         "coverage": {
-            **coverage,
+            **counts,
             "witnesses": [
                 name for name in ("tables", "claims", "bytes") if any(name in pool["witnesses"] for pool in pools)
             ],
             "pools": pools,
-            "since": min((part.results.since for part in parts if part.results.since), default=None),
-            "until": max((part.results.until for part in parts if part.results.until), default=None),
+            "since": window.start if math.isfinite(window.start) else None,
+            "until": window.stop if math.isfinite(window.stop) else None,
         },
         "devices": devices.summarize(gpus),
     }

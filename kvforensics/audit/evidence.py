@@ -12,7 +12,7 @@ from kvforensics.analysis.summary import judged
 from kvforensics.audit.asks import id_in
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
-from kvforensics.store import folder, window
+from kvforensics.store import exporting, folder, spans
 
 
 def _key(record: Record) -> str:
@@ -35,7 +35,7 @@ class Evidence:
             summary = before._summary
             records = [*summary["findings"], *summary["hazards"], *summary["coverage"]["gaps"], *before._requests]
             self._old = set(map(_key, records))
-            self._since = {each: window.began(folder.segments(each)[-1]) for each in folders}
+            self._since = {each: spans.began(folder.segments(each)[-1]) for each in folders}
 
     def _open(self) -> Capture:
         files = [file for each in self._folders for file in folder.segments(each) if file not in self._passed]
@@ -64,7 +64,7 @@ class Evidence:
         copies = copies if len(copies) > 1 else [target]
         for source, copied in zip(self._folders, copies, strict=True):
             with destination.staged(copied) as draft:
-                window.copy(source, draft, self._since[source], math.inf)
+                exporting.copy(source, draft, spans.Span(self._since[source], math.inf))
                 # Times overlap where segments meet, and what the earlier one holds is not known to be old.
                 for file in (each for each in self._passed if each.parent == source):
                     (draft / file.name).unlink(missing_ok=True)

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Callable, Collection
 
-from kvforensics.check import claims, decode, fingerprints, reads, restore, transfers, writes
+from kvforensics.check import blind_spots, claims, decode, fingerprints, reads, restore, transfers, writes
 from kvforensics.check.pool import Pool
-from kvforensics.check.results import Gap, PoolResult, RequestResult, Results
+from kvforensics.check.results import Extent, Gap, PoolResult, RequestResult, Results
 from kvforensics.check.sequences import Sequence
 from kvforensics.check.state import State
 from kvforensics.events.model import GOES_ON, MAX_SLOTS, SKIPPED_TENSORS, UNKNOWN, Event, Kind
@@ -16,6 +16,8 @@ GOES_ON_ELSEWHERE = "the recording went on in segments that are not here: they w
 COMPILED_FROM = 20_000  # events
 _DECODE = int(Kind.DECODE)  # an enum's member is slow to look up
 _NOT_THE_ENGINES = frozenset((Kind.CLOSE, Kind.DEVICE, Kind.BOUNDARY))
+# After a loss, the probe repeats the arrivals that fell into it before it reports the gap.
+_MAY_DATE_FROM_A_GAP = frozenset((Kind.GAP, Kind.REQUEST))
 
 
 class Checker:
@@ -30,8 +32,12 @@ class Checker:
         self._until_compiled -= 1
         if not self._until_compiled:
             self.load_kernels()
-        if event.time > self.state.results.last_time and event.kind not in _NOT_THE_ENGINES:
-            self.state.results.last_time = event.time
+        results = self.state.results
+        if event.time > results.source_times.get(event.source, 0.0) and event.kind not in _NOT_THE_ENGINES:
+            if event.time > results.last_time:
+                results.last_time = event.time
+            if event.kind not in _MAY_DATE_FROM_A_GAP:
+                results.source_times[event.source] = event.time
         if event.kind == _DECODE:
             for plain in decode.decode(self.state, event):
                 _HANDLERS[plain.kind](self.state, plain)
@@ -54,8 +60,11 @@ class Checker:
 
     def cut_off(self, why: str, seq: int, sources: Collection[int] | None = None) -> None:
         """The events stop here although the sources did not."""
-        _cut_short(self.state, sources)
-        self.state.results.gaps.append(Gap(why, seq, 0, NO_RUNS))
+        _cut_off(self.state, why, seq, sources)
+
+    def end_window(self, until: float, seq: int, sources: Collection[int] | None = None) -> None:
+        """The events stop here because no later time was asked for."""
+        _end_window(self.state, until, seq, sources)
 
 
 def _pool(state: State, event: Event) -> None:
@@ -106,42 +115,96 @@ def _gap(state: State, event: Event) -> None:
         state.partly_observed.add(event.source)
     if len(event.runs):
         pool = state.pools[event.pool]
-        writes.shelve(pool, pool.slots(event.runs).indices)
+        slots = pool.slots(event.runs).indices
+        blind_spots.note_slots(state.results, event.seq, pool, slots)
+        writes.shelve(pool, slots)
         return
-    for pool in state.pools.values():
-        if pool.number == event.pool or (not event.pool and pool.source == event.source):
-            writes.shelve(pool, slice(None))
-            claims.forget_all(state, pool, event.seq)
+    if event.pool:
+        extent = Extent.POOL
+        pools = [pool for pool in state.pools.values() if pool.number == event.pool]
+    else:
+        extent = Extent.MODE if event.info.get("lasting") else Extent.EVENTS
+        pools = _pools_of(state, [event.source])
+    spot = blind_spots.note(state.results, event.seq, extent, [event.source], pools)
+    for pool in pools:
+        writes.shelve(pool, slice(None))
+        claims.forget_all(state, pool, event.seq)
     state.settle()
-    for sequence in state.sequences.values():
-        concerned = not event.pool or event.pool in sequence.holdings
-        if concerned and sequence.result.source == event.source and sequence.result.status == "open":
+    for sequence in _in_flight(state, [event.source]):
+        spot.requests.add(sequence.number)
+        if not event.pool or event.pool in sequence.holdings:
             sequence.result.in_gap = True
 
 
-def _cut_short(state: State, sources: Collection[int] | None = None) -> None:
-    for sequence in state.sequences.values():
-        if sequence.result.status == "open" and (sources is None or sequence.result.source in sources):
-            sequence.result.status, sequence.result.in_gap = CUT_SHORT, True
+def _pools_of(state: State, sources: Collection[int]) -> list[Pool]:
+    return [pool for pool in state.pools.values() if pool.source in sources]
+
+
+def _in_flight(state: State, sources: Collection[int]) -> list[Sequence]:
+    return [each for each in state.sequences.values() if each.result.status == "open" and each.result.source in sources]
+
+
+def _stop_observing(state: State, seq: int, extent: Extent, sources: Collection[int] | None) -> list[Sequence]:
+    """Returns the requests in flight, whose remaining reads are not on record."""
+    if sources is None:
+        sources = {0, *state.results.sources}
+    spot = blind_spots.note(state.results, seq, extent, sources, _pools_of(state, sources))
+    in_flight = _in_flight(state, sources)
+    for sequence in in_flight:
+        spot.requests.add(sequence.number)
+        if not sequence.result.in_gap:
+            spot.verified_so_far.add(sequence.number)
+        sequence.result.in_gap = True
+    return in_flight
+
+
+def _cut_off(state: State, why: str, seq: int, sources: Collection[int] | None = None) -> None:
+    state.results.gaps.append(Gap(why, seq, 0, NO_RUNS))
+    for sequence in _stop_observing(state, seq, Extent.REST, sources):
+        sequence.result.status = CUT_SHORT
 
 
 def _close(state: State, event: Event) -> None:
     if "why" in event.info:
-        _cut_short(state, [event.source])
-        state.results.gaps.append(Gap(event.info["why"], event.seq, 0, NO_RUNS))
+        _cut_off(state, event.info["why"], event.seq, [event.source])
+    elif event.info.get("left_running"):
+        _stop_observing(state, event.seq, Extent.EDGE, [event.source])
     state.settle()
     state.closed_sources.add(event.source)
     state.transfers = {key: start for key, start in state.transfers.items() if key[0] != event.source}
     state.pools = {number: pool for number, pool in state.pools.items() if pool.source != event.source}
+    for sequence in state.sequences.values():
+        if state.senders and sequence.result.source == event.source:
+            state.senders.add(sequence)
     state.sequences = {number: each for number, each in state.sequences.items() if each.result.source != event.source}
 
 
 def _boundary(state: State, event: Event) -> None:
     if event.ref == GOES_ON:
-        _cut_short(state)
-        state.results.gaps.append(Gap(GOES_ON_ELSEWHERE, event.seq, 0, NO_RUNS))
+        _cut_off(state, GOES_ON_ELSEWHERE, event.seq)
     else:
-        state.results.until = max(state.results.until, event.time)
+        _end_window(state, event.time, event.seq)
+
+
+def _end_window(state: State, until: float, seq: int, sources: Collection[int] | None = None) -> None:
+    state.results.until = max(state.results.until, until)
+    state.results.cuts[seq] = until
+    _stop_observing(state, seq, Extent.EDGE, sources)
+
+
+def _checkpoint(state: State, event: Event) -> None:
+    state.results.checkpoints[event.seq] = event.time
+    restore.checkpoint(state, event)
+
+
+def _send(state: State, event: Event) -> None:
+    state.results.requests[event.request].transferred = True
+    transfers.send(state, event)
+
+
+def _receive(state: State, event: Event) -> None:
+    state.results.requests[event.request].transferred = True
+    transfers.receive(state, event)
 
 
 def _skipped(state: State, event: Event) -> None:
@@ -180,8 +243,8 @@ _HANDLERS: dict[int, Callable[[State, Event], object]] = {
     Kind.TENSOR: _tensor,
     Kind.TRANSFER_START: transfers.start,
     Kind.TRANSFER_END: transfers.end,
-    Kind.SEND: transfers.send,
-    Kind.RECEIVE: transfers.receive,
+    Kind.SEND: _send,
+    Kind.RECEIVE: _receive,
     Kind.REJECT: transfers.reject,
     Kind.GROW: claims.grow,
     Kind.HAZARD: _hazard,
@@ -189,7 +252,7 @@ _HANDLERS: dict[int, Callable[[State, Event], object]] = {
     Kind.GAP: _gap,
     Kind.CLOSE: _close,
     Kind.BOUNDARY: _boundary,
-    Kind.CHECKPOINT: restore.checkpoint,
+    Kind.CHECKPOINT: _checkpoint,
     Kind.PAST: restore.past,
     Kind.ORIGIN: restore.origin,
     Kind.CARRIED: restore.carry,
@@ -197,4 +260,5 @@ _HANDLERS: dict[int, Callable[[State, Event], object]] = {
     Kind.HOLDING: restore.holding,
     Kind.ROW: restore.row,
     Kind.PARCEL: restore.parcel,
+    Kind.SENDERS: restore.senders,
 }

@@ -1,6 +1,7 @@
 """What the checker returns: plain data, with requests, pools and events as numbers."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from kvforensics.events.runs import NO_RUNS, Array, union, without
@@ -82,6 +83,39 @@ class Gap(NamedTuple):
     slots: Array
 
 
+class Extent(Enum):
+    """What went unrecorded at a blind spot."""
+
+    SLOTS = auto()  # what happened to some slots
+    POOL = auto()  # what happened to one pool
+    EVENTS = auto()  # all of a source's events for a while, perhaps whole requests
+    MODE = auto()  # a part of what the source does, from here on
+    REST = auto()  # all that followed, in this stream
+    EDGE = auto()  # the same, on purpose: it counts only if the time after it is asked about
+
+
+@dataclass
+class BlindSpot:
+    """The KV that a read could have met unseen, from event `seq` on."""
+
+    seq: int
+    extent: Extent
+    sources: frozenset[int]
+    since: float  # the time of these sources' last event before it
+    requests: set[int] = field(default_factory=set)  # those in flight, and the writers of what lay in the pools
+    contexts: list[Array] = field(default_factory=list)  # of what lay in the pools
+    verified_so_far: set[int] = field(default_factory=set)  # of those in flight, the ones that had met no gap
+
+
+@dataclass
+class UnverifiedReads:
+    """What one request's unverified reads may have met."""
+
+    writers: set[int] = field(default_factory=set)
+    contexts: set[int] = field(default_factory=set)
+    of_unknown_origin: bool = False
+
+
 @dataclass(slots=True)
 class RequestResult:
     info: dict[str, Any]
@@ -97,6 +131,7 @@ class RequestResult:
     in_gap: bool = False
     rejected: int = 0  # the event at which the engine refused it
     sender: int = 0  # the same request, as the engine that sent its KV knew it
+    transferred: bool = False  # it sent KV to another engine or a store, or received some
     carried: bool = False  # it began before the checkpoint, or on another node
     read: Array = field(default_factory=_no_runs)
     unverified: Array = field(default_factory=_no_runs)
@@ -109,6 +144,7 @@ class PoolResult:
     low: int  # the slots that any event touched lie from here
     high: int = 0  # to here
     has_claims: bool = False
+    last_blind_spot: int = -1  # the event
     fingerprints: int = 0
     fingerprints_skipped: int = 0
     tensors: int = 0
@@ -126,6 +162,11 @@ class Results:
     hazards: dict[tuple[str, int, int, int], Hazard] = field(default_factory=dict)
     gaps: list[Gap] = field(default_factory=list)
     unanswered: dict[str, Gap] = field(default_factory=dict)  # gaps, unless the transfer's receipt turns up
+    blind_spots: list[BlindSpot] = field(default_factory=list)
+    unverified_reads: dict[int, UnverifiedReads] = field(default_factory=dict)  # by reader
+    source_times: dict[int, float] = field(default_factory=dict)  # by source, when it was last heard from
+    checkpoints: dict[int, float] = field(default_factory=dict)  # by event, the time of each that a stream starts from
+    cuts: dict[int, float] = field(default_factory=dict)  # by event, the time at which an export was cut
     short_receipts: dict[int, int] = field(default_factory=dict)  # by event, how many of its slots were filled
     devices: list[tuple[int, float, dict[str, Any]]] = field(default_factory=list)  # event, time, sample
     last_time: float = 0.0

@@ -6,9 +6,11 @@ from types import ModuleType
 
 import numpy as np
 
+from kvforensics.check import blind_spots
 from kvforensics.check.parcels import Parcel, Parcels
 from kvforensics.check.pool import Pool, Stamps
 from kvforensics.check.results import Hazard, Origin, RequestResult, Results
+from kvforensics.check.senders import SenderLog
 from kvforensics.check.sequences import Read, Sequence
 from kvforensics.events.model import FIRST_DIGEST, TOKENS_REPEATED, UNKNOWN, Event
 from kvforensics.events.retention import Retention
@@ -31,6 +33,7 @@ class State:
         self.partly_observed: set[int] = set()  # sources with a gap that lasts
         self.standing_gaps: dict[int, dict[str, bool]] = {}  # by source: why, and whether it lasts
         self.closed_sources: set[int] = set()
+        self.senders: SenderLog | None = None  # only a collector's checker has one, for its checkpoints
         # Where each node of a fleet has a checker of its own, its requests have the fleet's numbers.
         self.numbered_with_others, self.highest_request = False, 0
         self.written_elsewhere: Callable[[int, Array], list[Stamps]] = lambda seq, fingerprints: []
@@ -79,6 +82,8 @@ class State:
                 holding.leave(row)
             holding.forget_claims()
             holding.held = 0
+        if self.senders:
+            self.senders.add(self.sequences[request])
         del self.sequences[request]
 
     def defer(self, event: Event, columns: Array, contexts: Array) -> None:
@@ -141,3 +146,5 @@ class State:
     def unverified(self, request: int, positions: Array) -> None:
         result = self.results.requests[request]
         result.unverified = union(result.unverified, to_runs(positions))
+        if len(positions) and request in self.sequences:
+            blind_spots.note_unverified(self.results, self.sequences[request], positions)

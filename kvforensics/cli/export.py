@@ -29,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis import destination
     from kvforensics.analysis.fleet import reading
-    from kvforensics.store import manifest, window
+    from kvforensics.store import exporting, manifest
 
-    since, until = reading.window(arguments.since, arguments.until)
+    wanted = reading.window(arguments.since, arguments.until)
     windowed, output = arguments.since is not None or arguments.until is not None, arguments.output
     if not (arguments.redact or windowed):
         raise BadInput("add --redact for a copy to share, or --since or --until for an unredacted window of time")
@@ -40,8 +40,10 @@ def run(arguments: argparse.Namespace) -> int:
     destination.refuse_unfit(output, arguments.paths)  # before the wait
     if not arguments.redact:
         with destination.staged(output) as draft:
-            span = window.copy(arguments.paths[0], draft, since, until)
-        print(f"Wrote {output}: {span}. It is not redacted.")
+            copied = exporting.copy(arguments.paths[0], draft, wanted)
+        print(f"Wrote {output}: {copied.span}. It is not redacted.")
+        for span in copied.missing:
+            print(f"The recording lacks {span}. That is a gap in the copy.")
         print(f"Note the manifest's SHA-256 elsewhere: {manifest.digest(output / manifest.NAME)}")
     elif windowed:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -49,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
             sources, arguments.paths = arguments.paths, [Path(scratch, str(n)) for n in range(len(arguments.paths))]
             for source, copy in zip(sources, arguments.paths, strict=True):
                 copy.mkdir()
-                window.copy(source, copy, since, until)
+                exporting.copy(source, copy, wanted)
             arguments.since = arguments.until = None
             _redact(arguments)
     else:

@@ -10,6 +10,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 
+from kvforensics.check.results import MISPLACED
 from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
 from kvforensics.plots.style import RED, SMALL, inches, label
@@ -88,7 +89,7 @@ def beyond(axes: Axes, boxes: Array) -> list[Artist]:
 
 
 def _caption(finding: Record) -> str:
-    if finding["writer_number"] == finding["reader_number"]:
+    if finding["kind"] == MISPLACED or finding["writer_number"] == finding["reader_number"]:
         whose = "its own KV, misplaced"
     else:
         whose = label(finding["writer"]["request"], CAPTION_WIDTH - 0.35) if finding["writer"] else "no request's KV"

@@ -86,10 +86,9 @@ class Inquiry:
 
     @cached_property
     def period(self) -> tuple[float, float] | None:
-        """From the first arrival to the last event."""
-        if arrivals := [each["arrived"] for each in self.capture._requests if each["arrived"]]:
-            return min(arrivals), max(*arrivals, *(part.results.last_time for part in self.capture._parts))
-        return None
+        """From the first arrival, or the start of the window, to the last event."""
+        spans = self.capture._coverage.recorded
+        return (spans[0].start, spans[-1].stop) if spans else None
 
     @cached_property
     def dated(self) -> bool:

@@ -14,7 +14,7 @@ from kvforensics.report import notes as notes_file
 from kvforensics.report import outline, to_html, to_markdown
 from kvforensics.report.document import Document
 from kvforensics.report.inquiry import Inquiry
-from kvforensics.report.output import write_private
+from kvforensics.report.output import write_all_private
 from kvforensics.report.sections import people, revealed
 from kvforensics.store import folder
 
@@ -113,6 +113,5 @@ def _save(document: Document, path: Path, *captures: Capture) -> list[Path]:
         names = {each.name: f"{path.stem}-{each.name}.png" for each in document.figures()}
         files = {path: to_markdown.render(document, names).encode()}
         files |= {path.with_name(names[each.name]): each.png for each in document.figures()}
-    for file, content in files.items():
-        write_private(file, content, *captures)
+    write_all_private(dict(reversed(files.items())), *captures)  # the report last, once its figures are there
     return list(files)

@@ -11,6 +11,7 @@ from kvforensics.check.results import FOREIGN, TAINTED
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.report.output import csv_cell, markdown_text, write_private
+from kvforensics.store.spans import Span, in_words
 
 _COLUMNS = ("what", "your_request", "other_party", "tokens", "first_utc", "last_utc")
 _READS = {FOREIGN: "it read another request's data", TAINTED: "it was served data computed from wrong data"}
@@ -44,27 +45,28 @@ def _facts(capture: Capture, tenant: str) -> Iterator[tuple[str, ...]]:
             yield what, each["reader"]["request"], party, str(each["token_count"]), *times
 
 
-def _period(capture: Capture) -> tuple[str, str]:
-    arrivals = [each["arrived"] for each in capture._requests if each["arrived"]]
-    return _utc(min(arrivals, default=None)), _utc(max(part.results.last_time for part in capture._parts))
+def _spans(capture: Capture, status: Record) -> list[Span]:
+    """Those for which the tenant is ruled out, or else all that was recorded."""
+    return [Span(*each) for each in status["observed"]] or capture._coverage.recorded
 
 
-def _csv(status: Record, period: tuple[str, str], facts: list[tuple[str, ...]]) -> str:
+def _csv(status: Record, spans: list[Span], facts: list[tuple[str, ...]]) -> str:
     text = io.StringIO()
+    period = (_utc(spans[0].start), _utc(spans[-1].stop)) if spans else ("", "")
     rows = [_COLUMNS, (f"status: {status['status']}; {status['why']}", "", "", "", *period), *facts]
     # Quoted throughout, for spreadsheets that split at semicolons.
     csv.writer(text, quoting=csv.QUOTE_ALL).writerows([csv_cell(each) for each in row] for row in rows)
     return "\ufeff" + text.getvalue()
 
 
-def _markdown(status: Record, period: tuple[str, str], facts: list[tuple[str, ...]]) -> str:
-    recorded = f"from {period[0]} to {period[1]} UTC" if period[0] else "for a time that it does not give"
+def _markdown(status: Record, spans: list[Span], facts: list[tuple[str, ...]]) -> str:
+    covered = f"covers the time {in_words(spans)}" if spans else "covers a time that the recording does not give"
     lines = [
         f"# KV-cache exposure: {markdown_text(status['tenant'])}",
         "",
         f"**{status['status'].capitalize()}**: {status['why']}.",
     ]
-    lines += ["", f"The recording ran {recorded}, and has {wording.counted(status['requests'], 'request')} of yours."]
+    lines += ["", f"This {covered}, and {wording.counted(status['requests'], 'request')} of yours."]
     lines += [
         "It says nothing of other times.",
         "Data that was read was visible to the model; it need not have appeared in an answer.",
@@ -79,7 +81,9 @@ def _markdown(status: Record, period: tuple[str, str], facts: list[tuple[str, ..
 def export_tenant(capture: Capture, tenant: str, path: str | Path) -> None:
     """Write one tenant's facts to a `.csv` or `.md` file."""
     render = _csv if format_of(Path(path)) == ".csv" else _markdown
+    if capture._attribution:
+        tenant = capture._attribution.capture_name(tenant)
     status = next((each for each in capture._tenants if each["tenant"] == tenant and tenant is not None), None)
     if status is None:
         raise BadInput(f"there is no tenant {tenant!r}; `kvforensics tenants` lists them, and --tenants LOG adds more")
-    write_private(Path(path), render(status, _period(capture), list(_facts(capture, tenant))).encode(), capture)
+    write_private(Path(path), render(status, _spans(capture, status), list(_facts(capture, tenant))).encode(), capture)

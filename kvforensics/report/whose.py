@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from kvforensics.analysis import notification
 from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.earlier_senders import PossibleSenders
 from kvforensics.check.results import FOREIGN
 from kvforensics.events.model import Record
 
@@ -25,8 +26,11 @@ def whose(capture: Capture) -> Whose:
     if len(foreign) <= MAX_TRACED and len(foreign) * len({each["writer_number"] for each in foreign}) <= MAX_PAIRS:
         return Whose(capture._tenants, traced=True)
     logged = capture._attribution.tenants if capture._attribution else ()
-    rows = notification.tenants(capture._requests, capture._summary, list(map(_of_the_writer, foreign)), logged)
-    doubt = {"status": notification.POSSIBLY, "why": _UNTRACED}
+    exposed = list(map(_of_the_writer, foreign))
+    rows = notification.tenants(
+        capture._requests, capture._summary, capture._coverage, exposed, PossibleSenders(), logged
+    )
+    doubt = {"status": notification.POSSIBLY, "why": _UNTRACED, "observed": []}
     return Whose([row | doubt if row["status"] == notification.RULED_OUT else row for row in rows], traced=False)
 
 

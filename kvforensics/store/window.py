@@ -1,108 +1,140 @@
-"""Copying the segments that cover a stretch of time, while a recorder may be adding and removing them."""
+"""The segments that cover a window of time, and the parts of it that they lack. Analysis and export both start here."""
 
 import contextlib
 import math
-import shutil
-from datetime import datetime, timezone
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.errors import BadInput
 from kvforensics.events.model import Kind
-from kvforensics.store import folder as capture_folder
-from kvforensics.store import sealing
-from kvforensics.store.damage import Vanished
-from kvforensics.store.layout import ROW
+from kvforensics.store import folder, heartbeat, holes
+from kvforensics.store.damage import Unsound
+from kvforensics.store.duplicates import without_duplicates
+from kvforensics.store.holes import Hole
 from kvforensics.store.reader import Segment
+from kvforensics.store.spans import ROWS_AT_ONCE, Span, span_of
 
-_ROWS_AT_ONCE = 1 << 14
-
-
-class Span(NamedTuple):
-    start: float
-    stop: float
-
-    def __str__(self) -> str:
-        times = (datetime.fromtimestamp(each, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ") for each in self)
-        return " to ".join(times)
+ALL_TIME = Span(-math.inf, math.inf)
+STILL_RECORDING = "the capture was not closed: it is still recording"
+_PATIENCE_SECONDS = 4.0  # a collector commits once a second
 
 
-def _span(segment: Segment) -> Span | None:
-    """A segment that does not say when it began did so with its first event that has a time."""
-    if not segment.length:
-        return None
-    ends = np.arange(min(segment.length, _ROWS_AT_ONCE))
-    first, last = (segment.rows(seqs)["time"] for seqs in (ends + 1, segment.length - ends))
-    began = segment.info.get("began") or first[first > 0].min(initial=math.inf)
-    return Span(float(began), max(float(began), float(last.max()))) if began < math.inf else None
+@dataclass(frozen=True)
+class Progress:
+    """How far a running collector has committed."""
+
+    until: float
+    keeps_up: bool  # it got as far as was asked. If not it is stopped, behind, on standby or cannot write
 
 
-def began(file: Path) -> float:
-    """By the clock of the host that wrote it."""
-    span = _span(Segment(file))
-    return span.start if span else -math.inf
+@dataclass
+class Selection:
+    segments: list[Segment] = field(default_factory=list)
+    holes: list[Hole] = field(default_factory=list)
 
 
-def narrowed(segments: list[Segment], since: float, until: float) -> list[Segment]:
-    """Those with some of that time, the last cut where it ends. Only their first and last rows are read."""
-    if (since, until) == (-math.inf, math.inf):
-        return segments
-    spans = {each: span for each in segments if (span := _span(each))}
-    chosen = [each for each, span in spans.items() if span.start <= until and since <= span.stop]
-    for segment in chosen:
-        if until < spans[segment].stop:
-            segment.length, segment.until, segment.unfinished = _events_until(segment, until), until, None
+def await_recorders(paths: Iterable[Path], until: float) -> dict[Path, Progress]:
+    """Let the collectors of these folders commit what they were handed until then. Call it before opening segments."""
+    wanted = min(until, time.time())
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    progress = {}
+    for path in paths:
+        if not path.is_dir() or not folder.is_recording(path):
+            continue
+        while (reached := heartbeat.observed_until(path)) is not None:
+            if reached >= wanted or time.monotonic() > deadline:
+                progress[path] = Progress(reached, keeps_up=reached >= wanted)
+                break
+            time.sleep(0.05)
+    return progress
+
+
+def select(segments: list[Segment], window: Span, recorders: Mapping[Path, Progress]) -> Selection:
+    """A segment is taken from its start, as only there is a checkpoint, and is cut where the window ends."""
+    recordings: list[Segment] = []
+    others: list[Segment] = []
+    selection = Selection()
+    for segment in without_duplicates(segments):
+        try:
+            if holes.has_only_gaps(segment):
+                selection.holes += [each for each in holes.read(segment) if _overlaps(each, window)]
+            elif segment.info.get("findings_only"):
+                others += _narrowed([segment], window)
+            else:
+                recordings.append(segment)
+        except Unsound:
+            others.append(segment)  # checking reports it
+    for node in holes.by_node(recordings):
+        others += _select_of_node(node, window, recorders.get(node[-1].path.parent), selection.holes)
+    chosen = set(others)
+    selection.segments = [each for each in segments if each in chosen]
+    # An export's own note of a hole, and the same hole as its segments show it.
+    selection.holes = list({(each.folder, each.since): each for each in selection.holes}.values())
+    return selection
+
+
+def _select_of_node(node: list[Segment], window: Span, recorder: Progress | None, found: list[Hole]) -> list[Segment]:
+    missing = [each for each in holes.between(node) if _overlaps(each, window)]
+    chosen = _narrowed(node, window)
+    newest = node[-1]
+    if recorder and newest.length and not newest.until:
+        if not chosen and window.stop >= newest.info.get("began", 0.0):
+            chosen = [newest]  # nothing has happened since the window began, or nothing was written
+        if recorder.keeps_up and newest in chosen and not newest.damage:
+            _end_at_last_commit(newest, min(window.stop, recorder.until), window)
+    if chosen and window != ALL_TIME:
+        with contextlib.suppress(Unsound):
+            stopped = holes.after_stop(chosen[-1], min(window.stop, time.time()))
+            missing += [stopped] if stopped else []
+    for hole in missing:
+        if hole.reported_by not in chosen or hole.reported_by.until:
+            found.append(replace(hole, until=min(hole.until, window.stop), reported_by=None))
     return chosen
 
 
-def copy(source: Path, target: Path, since: float, until: float) -> Span:
-    """Returns what the copy covers. It starts where a segment does, as only there is a checkpoint."""
-    spans: dict[Segment, Span] = {}
-    for file in capture_folder.segments(source):
-        with contextlib.suppress(Vanished):  # a recorder may have removed the oldest since they were listed
-            spans |= {each: span for each in [Segment(file)] if (span := _span(each))}
-    if not spans:
-        raise BadInput(f"the events of {source} have no times; copy its folder, or leave out --since and --until")
-    whole, newest = Span(min(spans.values()).start, max(each.stop for each in spans.values())), list(spans)[-1]
-    running = not newest.closed and capture_folder.is_recording(source)
-    chosen = [
-        each
-        for each, span in spans.items()
-        if span.start <= until and (since <= span.stop or (running and each is newest))
-    ]
-    if not chosen:
-        raise BadInput(f"{source} has nothing from that time; it covers {whole}, or parts of that")
-    for segment in chosen:
-        cut = until < spans[segment].stop or (running and segment is newest)
+def _overlaps(hole: Hole, window: Span) -> bool:
+    return hole.since < window.stop and window.start < hole.until
+
+
+def _narrowed(segments: list[Segment], window: Span) -> list[Segment]:
+    """Only their first and last rows are read."""
+    if window == ALL_TIME:
+        return segments
+    chosen = []
+    for segment in segments:
         try:
-            _copy(segment, target / segment.path.name, min(until, spans[segment].stop) if cut else None)
-        except FileNotFoundError:
-            raise Vanished(segment.path) from None
-    return Span(spans[chosen[0]].start, min(until, spans[chosen[-1]].stop))
+            span = span_of(segment)
+            if span is None or span.start > window.stop or span.stop < window.start:
+                continue
+            if window.stop < span.stop:
+                _cut(segment, window.stop)
+        except Unsound:
+            pass  # it may be of that time, and checking reports it
+        chosen.append(segment)
+    return chosen
 
 
-def _copy(segment: Segment, target: Path, until: float | None) -> None:
-    if until is not None:
-        boundary = np.zeros(1, ROW)
-        boundary["kind"], boundary["time"] = Kind.BOUNDARY, until
-        sealing.copy(segment.path, target, _events_until(segment, until), boundary, segment.held)
-    elif not segment.closed:
-        sealing.copy(segment.path, target, held=segment.held)
-    else:
-        # Byte for byte, so that its digest is the original's.
-        with contextlib.ExitStack() as files:
-            name = segment.held.path if segment.held and not segment.path.exists() else segment.path
-            original = files.enter_context(open(name, "rb"))
-            created = files.enter_context(open(target, "xb", opener=capture_folder.private))
-            shutil.copyfileobj(original, created)
+def _end_at_last_commit(segment: Segment, until: float, window: Span) -> None:
+    span = span_of(segment)
+    _cut(segment, max(until, span.stop) if span else until)
+    if window == ALL_TIME:
+        # All of the recording was asked for, and it has no end yet.
+        segment.unfinished = STILL_RECORDING
+
+
+def _cut(segment: Segment, until: float) -> None:
+    segment.length = _events_until(segment, until)
+    segment.until = until
+    segment.unfinished = None
 
 
 def _events_until(segment: Segment, until: float) -> int:
     second = segment.event(min(2, segment.length))
-    for start in range(second.stop if second.kind == Kind.CHECKPOINT else 1, segment.length, _ROWS_AT_ONCE):
-        rows = segment.rows(np.arange(start, min(start + _ROWS_AT_ONCE, segment.length)) + 1)
+    for start in range(second.stop if second.kind == Kind.CHECKPOINT else 1, segment.length, ROWS_AT_ONCE):
+        rows = segment.rows(np.arange(start, min(start + ROWS_AT_ONCE, segment.length)) + 1)
         if len(later := np.flatnonzero((rows["time"] > until) | (rows["kind"] == Kind.BOUNDARY))):
             return start + int(later[0])
     return segment.length

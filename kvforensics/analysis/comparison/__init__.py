@@ -14,6 +14,7 @@ from kvforensics.analysis.comparison.measures import side_by_side
 from kvforensics.analysis.comparison.side import Side
 from kvforensics.errors import BadInput
 from kvforensics.store import folder
+from kvforensics.store.spans import utc
 
 SCHEMA = 1
 _WORST_FIRST = ((proof.NEW, telling.REGRESSED), (proof.PERSISTS, telling.NOT_FIXED))
@@ -28,7 +29,8 @@ class Comparison:
         lost, faults = _coverage_lost(old, new), [proof.Fault(group, old, new) for group in old.faults]
         known = {group.mechanism for fault in faults for group in fault.again}
         records = [proof.new(group) for group in new.faults if group.mechanism not in known]
-        records += [fault.judge(lost) for fault in faults]
+        out_of_order = _out_of_order(before, after)
+        records += [fault.judge(lost, out_of_order) for fault in faults]
         self._result: dict[str, Any] = {
             "schema": SCHEMA,
             "outcome": _outcome({each["status"] for each in records}, lost, new),
@@ -65,6 +67,27 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         return telling.html(self._result)
+
+
+def _out_of_order(before: Capture, after: Capture) -> str | None:
+    """What was recorded before a fault showed is no evidence of its fix. A redacted copy has no true dates."""
+    if any(part.results.capture.get("redacted") for side in (before, after) for part in side._parts):
+        return None
+    earlier, later = before._coverage.recorded, after._coverage.recorded
+    if not earlier or not later:
+        return None
+    ends = f"it ends at {utc(later[-1].stop)} UTC"
+    if later[-1].stop < earlier[0].start:
+        begins = f"BEFORE begins at {utc(earlier[0].start)} UTC"
+        return f"AFTER was recorded before BEFORE: {ends}, and {begins}; swap the two, or record AFTER again"
+    last_fault = max((each["last_read"]["time"] or 0 for each in before._summary["findings"]), default=0)
+    if _runs(before) & _runs(after) and later[0].start < last_fault:
+        return "AFTER is of the same recording, and begins before its last wrong read; record AFTER once the fix is in"
+    return None
+
+
+def _runs(capture: Capture) -> set[str]:
+    return {each.info["run"] for part in capture._parts for each in part.segment.segments if "run" in each.info}
 
 
 def _coverage_lost(before: Side, after: Side) -> list[str]:

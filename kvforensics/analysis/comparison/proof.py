@@ -68,8 +68,8 @@ class Fault:
             if each.mechanism == group.mechanism or not causes.isdisjoint(one["cause"] for one in each.findings)
         ]
 
-    def judge(self, lost: list[str]) -> Record:
-        """`lost` is the coverage that AFTER has lost."""
+    def judge(self, lost: list[str], out_of_order: str | None) -> Record:
+        """`lost` is the coverage that AFTER has lost, and `out_of_order` says so if it is the older capture."""
         again = [finding for each in self.again for finding in each.findings]
         record = _record(self._group, self._group.findings, again)
         if again:
@@ -81,6 +81,8 @@ class Fault:
         if self._group.mechanism != _BY_CONTENT:
             words = self._trigger.words if self._trigger else None
             record |= {"condition": had.described(self._needs), "trigger": words, "occasions": trial._asdict()}
+        if out_of_order:
+            return record | {"status": UNPROVEN, "why": out_of_order}
         if lost or not self._after.fully_observed:
             return record | {
                 "status": UNPROVEN,

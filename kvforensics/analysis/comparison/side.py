@@ -20,7 +20,7 @@ class Side:
         self.capture, self.summary = capture, capture._summary
         self.faults = mechanisms.grouped(self.summary["findings"])
         self.sizes = trigger.sizes(capture)
-        self._groups = cases.groups(capture)
+        self._groups = capture._responses.prompts
         self._rows = {each["number"]: row for row, group in enumerate(self._groups) for each in group}
         # A row for each request that a client sent, and a column for each circumstance.
         self.requests = cases.cases(capture).astype({"prompt_tokens": np.int64, "output_tokens": np.int64})

@@ -16,6 +16,7 @@ from kvforensics.analysis.part import Part
 from kvforensics.errors import BadInput
 from kvforensics.store import manifest
 from kvforensics.store.damage import Unreachable, Unsound, Vanished
+from kvforensics.store.holes import Hole
 from kvforensics.store.joined import Marks, Stream, join
 from kvforensics.store.outline import Mark, outline
 from kvforensics.store.reader import Segment
@@ -29,6 +30,7 @@ _WORTH_PROCESSES_BYTES, _WORTH_PROCESSES_NODES = 32 << 20, 16
 class Checked:
     parts: list[Part]
     unread: list[str] = field(default_factory=list)  # why each of the files that are not as they should be is not
+    holes: list[Hole] = field(default_factory=list)
 
 
 def check(intake: Intake, trace: bool, jobs: int | None, scheduler: str | None) -> Checked:

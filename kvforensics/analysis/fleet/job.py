@@ -18,11 +18,14 @@ from kvforensics.check import fingerprints, letters
 from kvforensics.check.checker import COMPILED_FROM, Checker
 from kvforensics.check.letters import Letter
 from kvforensics.check.pool import Stamps
-from kvforensics.check.results import RequestResult, Results
+from kvforensics.check.results import Gap, RequestResult, Results
 from kvforensics.events.model import Event, Kind
-from kvforensics.events.runs import Array
+from kvforensics.events.runs import NO_RUNS, Array
 from kvforensics.store.damage import Senseless
 from kvforensics.store.joined import Joined, Stream
+from kvforensics.store.reader import Segment
+from kvforensics.store.runs import Run
+from kvforensics.store.window import STILL_RECORDING
 
 _LOOK_EVERY = 0.02  # seconds
 _COMPILED_FROM_BYTES = 32 << 20
@@ -83,19 +86,25 @@ class _Sitting:
         for after, transfer in {(each.after, each.transfer) for each in job.orders if each.transfer not in job.kept}:
             self._after[after].append(partial(self._let_go, transfer))
         for member in job.stream.members if isinstance(job.stream, Joined) else ():
-            if why := member.stream.unfinished:
-                last, sources = int(member.ours(np.array(member.stream.length))), set(member.sources.values())
-                self._after[last].append(partial(self._checker.cut_off, why, last, sources))
+            last = int(member.ours(np.array(member.stream.length)))
+            self._after[last].append(partial(self._end, member.stream, last, set(member.sources.values())))
+
+    def _end(self, stream: Segment | Run, last: int, sources: set[int] | None = None) -> None:
+        if stream.until:
+            self._checker.end_window(stream.until, last, sources)
+        if stream.unfinished == STILL_RECORDING:
+            self._state.results.gaps.append(Gap(STILL_RECORDING, last, 0, NO_RUNS))
+        elif stream.unfinished:
+            self._checker.cut_off(stream.unfinished, last, sources)
 
     def check(self, shown: bool) -> Outcome:
         stream, checker = self._job.stream, self._checker
         if stream.length >= COMPILED_FROM or sum(each.size for each in stream.segments) >= _COMPILED_FROM_BYTES:
             checker.load_kernels()
         self._feed(shown)
-        if not isinstance(stream, Joined) and stream.unfinished:
-            checker.cut_off(stream.unfinished, stream.length)
+        if not isinstance(stream, Joined):
+            self._end(stream, stream.length)
         results = checker.results()
-        results.until = max(results.until, *(each.until for each in stream.segments))
         for guest in self._guests:
             del results.requests[guest]
         self._outcome.trace = checker.trace() if isinstance(checker, Tracer) else None

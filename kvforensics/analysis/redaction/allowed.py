@@ -41,6 +41,7 @@ FIELDS: dict[int, list[str]] = {
         (Kind.ORIGIN,): "stop ref numbers",
         (Kind.CARRIED, Kind.HOLDING, Kind.ROW): "request pool at stop ref runs numbers",
         (Kind.COLUMN,): "pool stop ref numbers digests",
+        (Kind.SENDERS,): "stop numbers digests",
     }.items()
     for kind in kinds
 }
@@ -154,6 +155,7 @@ _INFO: dict[int, dict[str, _Rule]] = {
         "client_id": _pseudonym("request"),
         "tenant": _pseudonym("tenant"),
         "salt": _pseudonym("salt"),
+        "response": _pseudonym("response"),
         **dict.fromkeys(("opaque", "after_gap", "remote"), _flag),
     },
     Kind.COPY: {"replicated": _flag},
@@ -172,7 +174,7 @@ _INFO: dict[int, dict[str, _Rule]] = {
     Kind.HAZARD: {"kind": _matching("|".join(HAZARDS), _pseudonym("hazard"))},
     Kind.END: {"status": _STATUS},
     Kind.GAP: {"why": _reason, "lasting": _flag},
-    Kind.CLOSE: {"why": _reason},
+    Kind.CLOSE: {"why": _reason, "left_running": _flag},
 }
 
 
@@ -187,4 +189,11 @@ def info(kind: int, real: Record, pseudonyms: Pseudonyms) -> Record:
         allowed["name"] = pseudonyms.name("sequence" if "client_id" in allowed else "request", real["name"])
     elif kind == Kind.CAPTURE:
         allowed |= {"tokens": False, "redacted": True}
+    elif kind == Kind.SENDERS:
+        allowed["senders"] = [_sender(each, pseudonyms) for each in real["senders"]]
     return allowed
+
+
+def _sender(real: Record, pseudonyms: Pseudonyms) -> Record:
+    """A tenant, or the ids of a request that has none."""
+    return info(Kind.REQUEST, real, pseudonyms) if "name" in real else _apply(_INFO[Kind.REQUEST], real, pseudonyms)

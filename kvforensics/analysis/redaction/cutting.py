@@ -71,6 +71,8 @@ class Cut:
                 self._transfers[event.source, event.info["transfer"]] = replace(event, runs=event.runs.copy())
             if self._columns and (event.kind != Kind.COLUMN or event.pool != self._columns[0].pool):
                 yield from self._stamps()
+            if event.kind == Kind.SENDERS:
+                continue  # of requests that are left out
             if event.kind in _CARRYING:
                 yield from self._carried(event)
             elif event.request in self.need.requests:

@@ -82,7 +82,7 @@ def _attempt(
     else:
         copies = [PartCopy(cut.part, pseudonyms, cut) for cut in cuts]
     for index, each in enumerate(copies, 1):
-        each.write(draft / SEGMENT_NAME.format(index), incomplete=bool(capture._unread))
+        each.write(draft / SEGMENT_NAME.format(index), incomplete=capture._coverage.lacks_files)
     copy = Capture(draft, trace=False)
     ids = comparison.Comparison(capture, copy, copies).ids(chosen)
     return None if ids is None else (copy, ids)

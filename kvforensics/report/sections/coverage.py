@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 
 from kvforensics.analysis import wording
-from kvforensics.analysis.exposure import doubts
 from kvforensics.analysis.wording import counted
 from kvforensics.events.model import Record
 from kvforensics.report import figures, notes
@@ -47,7 +46,7 @@ def _unnoticed(inquiry: Inquiry) -> str:
 def in_brief(inquiry: Inquiry) -> str:
     coverage = inquiry.summary["coverage"]
     text = f"{counted(coverage['reads'], 'read')} on {counted(len(coverage['pools']), 'pool')}"
-    if reasons := doubts(inquiry.summary):
+    if reasons := inquiry.capture._coverage.doubts:
         return f"{text}. Incomplete: {listed(reasons)}."
     blind = any("bytes" not in pool["witnesses"] for pool in coverage["pools"])
     return f"{text}, with no gap and none unverified." + " Some KV had no fingerprints." * blind
@@ -103,7 +102,7 @@ def _not_observed(inquiry: Inquiry) -> Iterator[str]:
         if names := [pool["pool"] for pool in pools if witness not in pool["witnesses"]]:
             yield f"{'Pool' if len(names) == 1 else 'Each of the pools'} {listed(names)} {consequence}."
     if skipped := sum(pool["fingerprints_skipped"] for pool in pools):
-        yield sentence(f"the bytes of slots whose fingerprint was skipped to keep the engine fast: {skipped:,}")
+        yield sentence(f"the bytes of slots whose fingerprint was skipped: {skipped:,}")
     if failures := wording.nvml_failures(inquiry.summary):
         yield f"The GPUs' memory, errors and processes while NVML failed ({listed(failures)})."
     if edges := wording.window(inquiry.summary):

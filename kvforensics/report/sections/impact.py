@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from kvforensics.analysis import mechanisms, notification
+from kvforensics.analysis import mechanisms, notification, story
 from kvforensics.events.model import Record
 from kvforensics.report import figures
 from kvforensics.report.document import Block, Code, Heading, Line, Paragraph, Strong, Table, link, marked
@@ -75,8 +75,7 @@ def tenants(inquiry: Inquiry) -> Iterator[Block]:
         wrong[each["reader"]["tenant"]].add(each["reader"]["request"])
     yield Table(heads, [_tenant(row, len(wrong[row["tenant"]])) for row in rows], "twnnntn")
     yield from left_out(every, MAX_TENANTS, "tenants, the exposed first", "kvforensics tenants")
-    reasons = {row["status"]: row["why"] for row in rows}
-    remarks = [sentence(f"{status}: {why}") for status, why in reasons.items()]
+    remarks = [sentence(short(each, 600)) for each in story.reasons(rows)]
     if shared := sum(row["shared_tokens"] for row in every):
         remarks.append(f"Of the tokens read, {shared:,} are in prefixes that several tenants had sent.")
     if any(row["common_tokens"] for row in every):

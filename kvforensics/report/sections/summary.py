@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from kvforensics.analysis import custody, mechanisms, wording
-from kvforensics.analysis.exposure import doubts
 from kvforensics.analysis.notification import EXPOSED, POSSIBLY, UNATTRIBUTED
 from kvforensics.analysis.wording import counted
 from kvforensics.events.model import Record
@@ -94,7 +93,7 @@ def _no_story(inquiry: Inquiry) -> str:
             "Each read in this capture was checked, and found KV computed for the reader's own context. That holds for "
             "the recorded servers and period, and says nothing of other times or other traffic."
         )
-    return f"No wrong read was seen, but a leak cannot be ruled out: {listed(doubts(inquiry.summary))}."
+    return f"No wrong read was seen, but a leak cannot be ruled out: {listed(inquiry.capture._coverage.doubts)}."
 
 
 def _answers(inquiry: Inquiry) -> Iterator[tuple[str, str, Line]]:

@@ -51,7 +51,8 @@ def blocks(inquiry: Inquiry) -> Iterator[Block]:
 
 def _recorded(inquiry: Inquiry) -> Iterator[tuple[float | None, Line]]:
     if inquiry.period:
-        yield inquiry.period[0], "The first recorded request arrived."
+        windowed = inquiry.summary["coverage"]["since"]
+        yield inquiry.period[0], "This capture begins." if windowed else "The first recorded request arrived."
     shown = [each for its in inquiry.examples.values() for each in its]
     for number in dict.fromkeys(each[role] for each in shown for role in ("writer_number", "reader_number")):
         yield from _life(abridged(inquiry.requests[number])) if number else ()
@@ -65,9 +66,12 @@ def _recorded(inquiry: Inquiry) -> Iterator[tuple[float | None, Line]]:
         meaning = wording.HAZARDS.get(each["kind"], each["kind"])
         yield each["time"], f"Hazard, first with {wording.name(each['request'])}: {meaning}."
     for gap in inquiry.summary["coverage"]["gaps"][:_MAX_GAPS]:
-        yield gap["time"], (Strong("Gap", "doubt"), f": {short(gap['why'], 300)}.")
+        yield gap["since"] or gap["time"], (Strong("Gap", "doubt"), f": {short(gap['why'], 300)}.")
     if inquiry.period:
-        yield inquiry.period[1], "The recording ended."
+        yield (
+            inquiry.period[1],
+            "This capture ends." if inquiry.summary["coverage"]["until"] else "The recording ended.",
+        )
 
 
 def _life(request: Record) -> Iterator[tuple[float | None, Line]]:

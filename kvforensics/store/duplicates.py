@@ -1,0 +1,50 @@
+"""A segment that is given twice, as by a recorder's folder and a window exported from it, counts once."""
+
+import contextlib
+import json
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from kvforensics.events.model import Kind
+from kvforensics.store.damage import Unsound
+from kvforensics.store.reader import Segment
+
+_ROWS_COMPARED = 64
+
+
+def without_duplicates(segments: list[Segment]) -> list[Segment]:
+    """Of each segment's copies, the one with the most events stays."""
+    if len(segments) < 2:
+        return segments
+    alike = defaultdict(list)
+    for segment in segments:
+        with contextlib.suppress(Unsound):  # checking reports it
+            alike[json.dumps(segment.info, sort_keys=True)].append(segment)
+    folder_sizes = Counter(segment.path.parent for segment in segments)
+    copies = set()
+    for candidates in alike.values():
+        if len(candidates) < 2:
+            continue
+        with contextlib.suppress(Unsound):
+            best = max(candidates, key=lambda each: (_own_events(each), folder_sizes[each.path.parent]))
+            copies |= {each for each in candidates if each is not best and _is_start_of(each, best)}
+    return [segment for segment in segments if segment not in copies]
+
+
+def _own_events(segment: Segment) -> int:
+    """An export that cuts a segment ends it with a boundary that the original does not have."""
+    if not segment.length:
+        return 0
+    last = segment.event(segment.length)
+    return segment.length - 1 if last.kind == Kind.BOUNDARY and not last.ref else segment.length
+
+
+def _is_start_of(copy: Segment, original: Segment) -> bool:
+    length = _own_events(copy)
+    if length < 2 or copy.event(2).info != original.event(2).info:
+        return False
+    # A row has its time and the running size of each heap, so the last rows stand for all before them.
+    seqs = np.arange(max(length - _ROWS_COMPARED, 0), length) + 1
+    columns = ["kind", "request", "time", "numbers_end", "digests_end", "info_end"]
+    return bool((copy.rows(seqs)[columns] == original.rows(seqs)[columns]).all())
