@@ -7,9 +7,10 @@ import secrets
 import tempfile
 from pathlib import Path
 
+from kvforensics.collector.randomness import why_not_random
 from kvforensics.errors import BadInput
 
-_MIN_BYTES, _MAX_BYTES = 16, 4096
+_MAX_BYTES = 4096
 
 
 def load(path: Path) -> bytes:
@@ -18,12 +19,16 @@ def load(path: Path) -> bytes:
         if not path.exists():
             _create(path)
         with path.open("rb") as file:
-            secret = file.read(_MAX_BYTES + 1).strip()
+            content = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise BadInput(f"cannot use {path} as the key file: {error.strerror}; choose another path") from None
-    if not _MIN_BYTES <= len(secret) <= _MAX_BYTES:
-        raise BadInput(f"{path} must hold {_MIN_BYTES} to {_MAX_BYTES} secret bytes; name a new file to have one made")
-    return hashlib.blake2b(secret, digest_size=32).digest()
+    flaw = "it is too long" if len(content) > _MAX_BYTES else why_not_random(content)
+    if flaw:
+        raise BadInput(
+            f"{path} does not hold a random key ({flaw}), and whoever guesses the key can guess the text; "
+            "name a new file to have one made, or fill it with `openssl rand -hex 32`"
+        )
+    return hashlib.blake2b(content.strip(), digest_size=32).digest()
 
 
 def _create(path: Path) -> None:
