@@ -8,6 +8,7 @@ import pandas as pd
 
 from kvforensics.analysis.capture import Capture, PathLike
 from kvforensics.errors import BadInput
+from kvforensics.store import listing
 
 POINTER = "case.json"
 
@@ -63,7 +64,7 @@ def open_case(folder: PathLike = ".") -> Case:
     home = Path(folder).expanduser().resolve()
     evidence = evidence_of(home)
     if evidence is None:
-        if not any(home.glob("*.h5")):
+        if not listing.evidence_files(home):
             raise BadInput(f"{home} has no {POINTER} and no capture; make a case with `kvforensics lab PATH`")
         evidence = Evidence([home], None, {})
     # Jupyter would typeset a tenant named $x^$ in a table.

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvforensics.errors import BadInput
-from kvforensics.store import manifest
+from kvforensics.store import listing, manifest, whole_files
 
 
 def _unwritable(folder: Path, error: OSError) -> BadInput:
-    cause = os.strerror(error.errno) if error.errno else "a write failed"
-    return BadInput(f"cannot write {folder}: {cause}; choose another folder")
+    return whole_files.cannot_write(folder, error, "choose another folder")
 
 
 def refuse_unfit(folder: Path, originals: Iterable[Path]) -> None:
@@ -43,9 +42,19 @@ def staged(folder: Path) -> Iterator[Path]:
             yield draft
             manifest.write(draft)
             if exists:
-                for file in [*sorted(draft.glob("*.h5")), draft / manifest.NAME]:
-                    file.rename(folder / file.name)
+                _move_all([*listing.evidence_files(draft), draft / manifest.NAME], folder)
             else:
                 draft.rename(folder)
     except OSError as error:
         raise _unwritable(folder, error) from None
+
+
+def _move_all(files: list[Path], folder: Path) -> None:
+    """Some of the segments, with no manifest, would pass for a capture."""
+    try:
+        for file in files:
+            file.rename(folder / file.name)
+    except BaseException:
+        for file in files:
+            (folder / file.name).unlink(missing_ok=True)
+        raise

@@ -17,7 +17,7 @@ from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.report import document as doc
 from kvforensics.report import to_markdown
-from kvforensics.report.output import write_private
+from kvforensics.store import whole_files
 
 SCHEMA = 1
 NAME = "reproducer.json"
@@ -147,9 +147,9 @@ def save(folder: Path, rounds: list[list[Reply]], finding: Record, confirmed: st
         "confirmed": confirmed,
         "rounds": [list(map(_fields, each)) for each in rounds],
     }
-    write_private(folder / NAME, json.dumps(saved, indent=1).encode() + b"\n")
-    write_private(
-        folder / "README.md", to_markdown.render(_report(rounds, _public(finding), confirmed, setting), {}).encode()
+    readme = to_markdown.render(_report(rounds, _public(finding), confirmed, setting), {})
+    whole_files.write(
+        {folder / NAME: json.dumps(saved, indent=1).encode() + b"\n", folder / "README.md": readme.encode()}
     )
     return {"path": str(folder), "requests": sum(map(len, rounds)), "confirmed": confirmed, **fault}
 

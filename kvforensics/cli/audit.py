@@ -123,8 +123,7 @@ def _options(arguments: argparse.Namespace) -> "Options":
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis import destination
     from kvforensics.audit import reproducer, running, telling, web
-    from kvforensics.report.output import write_private
-    from kvforensics.store import folder
+    from kvforensics.store import folder, whole_files
 
     forbidden, options = gate.forbidden(arguments), _options(arguments)
     saved = arguments.replay and reproducer.load(arguments.replay)
@@ -143,7 +142,10 @@ def run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         warn(f"stopped with no verdict; what was recorded is in {options.output if options.command else 'its capture'}")
         raise
-    write_private(options.output / "audit.json", json.dumps(record).encode() + b"\n")
-    write_private(options.output / "audit.md", telling.markdown(record).encode())
-    print(json.dumps(record) if arguments.json else telling.text(record, options.output))
+    files = {"audit.json": json.dumps(record) + "\n", "audit.md": telling.markdown(record)}
+    try:
+        whole_files.write({options.output / name: text.encode() for name, text in files.items()})
+    finally:
+        # The result took minutes, so it is shown even if there is no room for it.
+        print(json.dumps(record) if arguments.json else telling.text(record, options.output), flush=True)
     return gate.conclude(arguments, "audit", telling.as_checks(record), forbidden, capture)

@@ -27,7 +27,8 @@ from kvforensics.cli import (
     tenants,
     verify,
 )
-from kvforensics.errors import BadInput, Fault, cause_of
+from kvforensics.errors import BadInput, Fault, cause_of, warn
+from kvforensics.store import whole_files
 
 BAD_INPUT, OWN_FAULT, INTERRUPTED, PIPE_CLOSED = 2, 4, 130, 141
 
@@ -68,6 +69,11 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _discard_output() -> None:
+    """Or Python would try to flush it again as it exits, and change the exit status."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: list[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -77,14 +83,21 @@ def main(argv: list[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except (BadInput, Fault) as error:
-        print(f"kvforensics: {error}", file=sys.stderr)
+        warn(str(error))
         return BAD_INPUT if isinstance(error, BadInput) else OWN_FAULT
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return PIPE_CLOSED
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in whole_files.NO_ROOM:
+            warn(str(whole_files.cannot_write(error.filename or "the output", error)))
+            try:
+                sys.stdout.flush()
+            except OSError:
+                _discard_output()
+            return BAD_INPUT
         # Python's own status would be 1, which means a leak.
         traceback.print_tb(error.__traceback__)
         print(

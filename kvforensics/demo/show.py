@@ -17,6 +17,7 @@ from kvforensics.errors import BadInput, Fault
 from kvforensics.plots.timeline import timeline
 from kvforensics.report.render import postmortem
 from kvforensics.store import folder as capture_folder
+from kvforensics.store import whole_files
 
 _ANSWERS = "answers.json"
 _CLEAN = "without-fault"
@@ -48,13 +49,12 @@ def _record(folder: Path, fault: bool) -> None:
             "the demo's engine failed or went unrecorded; `kvforensics demo --recorded` needs none. "
             f"It said:\n{run.stderr[-2000:]}"
         )
-    (folder / _ANSWERS).write_text(run.stdout, encoding="utf-8")
+    whole_files.write({folder / _ANSWERS: run.stdout.encode()})
 
 
 def _unpack(name: str, folder: Path) -> None:
     capture_folder.create(folder)
-    for file in bundled(f"captures/{name}").iterdir():
-        shutil.copyfile(file, folder / file.name)
+    whole_files.write({folder / file.name: file.read_bytes() for file in bundled(f"captures/{name}").iterdir()})
 
 
 def _tell_answers(folder: Path) -> None:
@@ -98,9 +98,9 @@ def show(wanted: Path, recorded: bool) -> None:
     capture = kvforensics.open(folder)
     print(f"Without the fault:\n\n{story.verdict_line(kvforensics.open(folder / _CLEAN)._summary)}\n")
     print(f"With the fault:\n\n{capture}\n")
-    (folder / "timeline.png").write_bytes(timeline(capture).png())
+    notebook = bundled("notebooks/triage.ipynb").read_bytes()
+    whole_files.write({folder / "timeline.png": timeline(capture).png(), folder / "triage.ipynb": notebook})
     postmortem(capture, folder / "report.html")
-    shutil.copyfile(bundled("notebooks/triage.ipynb"), folder / "triage.ipynb")
     print(f"Timeline  {folder / 'timeline.png'}\nReport    {folder / 'report.html'}")
     print(f"Notebook  {shlex.join([_as_typed('jupyter-lab'), str(folder / 'triage.ipynb')])}")
     print(f"The rest  {shlex.join([_as_typed('kvforensics'), 'lab', str(folder)])}")

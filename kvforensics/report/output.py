@@ -2,11 +2,13 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
 from kvforensics.errors import BadInput
+from kvforensics.store import whole_files
 
 
 def markdown_text(value: object) -> str:
@@ -22,14 +24,13 @@ def csv_cell(text: str) -> str:
 
 
 def write_private(path: Path, content: bytes, *captures: Capture) -> None:
-    if path.exists() and any(path.samefile(file) for each in captures for file in each._files):
-        raise BadInput(f"{path} is a part of the capture; choose another name")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # A file that is replaced keeps its mode, and may now hold more than it did.
-        if path.is_file():
-            path.chmod(0o600)
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(content)
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}; choose another place") from None
+    write_all_private({path: content}, *captures)
+
+
+def write_all_private(files: Mapping[Path, bytes], *captures: Capture) -> None:
+    """All of them or none, and never over a file of these captures."""
+    evidence = {os.path.realpath(file) for each in captures for file in each._files}
+    for path in files:
+        if os.path.realpath(path) in evidence:
+            raise BadInput(f"{path} is a part of the capture; choose another name")
+    whole_files.write(files)

@@ -11,7 +11,7 @@ from kvforensics.bundle import bundled
 from kvforensics.errors import BadInput
 from kvforensics.gateway.log import read_log
 from kvforensics.report import notes
-from kvforensics.store.folder import private
+from kvforensics.store import whole_files
 
 FIRST_NOTEBOOK = "triage.ipynb"
 
@@ -24,14 +24,6 @@ def _check(evidence: Evidence) -> None:
         Attribution(read_log(evidence.log, evidence.columns))
     elif evidence.columns:
         raise BadInput("columns are those of a gateway's log; give that too, with --tenants")
-
-
-def _write(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.unlink(missing_ok=True)
-    with open(partial, "xb", opener=private) as file:
-        file.write(content)
-    partial.replace(path)
 
 
 def set_up(case: Path, given: Evidence) -> list[str]:
@@ -52,11 +44,11 @@ def set_up(case: Path, given: Evidence) -> list[str]:
     files = {path.name: path.read_bytes() for path in sorted(bundled("notebooks").glob("*.ipynb"))}
     files["notes.md"] = notes.BLANK.encode()
     kept = [name for name in files if os.path.lexists(folder / name)]
+    elsewhere = "choose another folder with --case"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for name in files.keys() - kept:
-            _write(folder / name, files[name])
-        _write(folder / POINTER, evidence.text().encode())
     except OSError as error:
-        raise BadInput(f"cannot write to {case}: {error.strerror}; choose another folder with --case") from None
+        raise whole_files.cannot_write(f"to {case}", error, elsewhere) from None
+    added = {folder / name: content for name, content in files.items() if name not in kept}
+    whole_files.write(added | {folder / POINTER: evidence.text().encode()}, elsewhere)
     return kept
