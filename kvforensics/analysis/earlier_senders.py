@@ -1,14 +1,14 @@
 """Who may have sent disclosed text in requests that the capture no longer has."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.prefixes import ids_of
-from kvforensics.events.model import FIRST_DIGEST, Kind, Record
+from kvforensics.events.model import FIRST_DIGEST, Event, Kind, Record
 from kvforensics.events.runs import Array, expand
 from kvforensics.events.senders import SenderTree
 from kvforensics.store.layout import HEAPS
@@ -60,10 +60,10 @@ def _answer(parts: Sequence[Part], questions: Collection[_Question], tenant_of: 
     if not questions:
         return PossibleSenders()
     trees = [(part, tree) for part in parts for tree in _trees(part)]
-    found: set[str | None] = {None} if _some_left_no_trace(parts) else set()
+    found: set[str | None] = {None} if _some_left_no_trace(parts, {each.writer for each in questions}) else set()
     if trees:
         ids = _writers_ids(parts, trees, questions)
-        for _, tree in trees:
+        for tree in (tree for _, tree in trees if tree.texts.length.any()):
             tenants = np.array([_tenant(each, tenant_of) for each in tree.senders], object)
             for each in questions:
                 possible = set(tenants[tree.may_have_sent(ids[each.writer][: each.position + 1])])
@@ -79,22 +79,39 @@ def _tenant(sender: Record, tenant_of: TenantOf | None) -> str | None:
 
 
 def _trees(part: Part) -> list[SenderTree]:
-    if not part.results.since:
+    if not part.results.since and not _has_only_findings(part):
         return []
-    return [SenderTree.from_event(each) for each in part.segment.skim([Kind.SENDERS], 1, part.segment.length, HEAPS)]
+    return [SenderTree.from_event(each) for each in _events(part, Kind.SENDERS)]
 
 
-def _some_left_no_trace(parts: Sequence[Part]) -> bool:
-    """Whether a checkpoint says nothing of earlier senders, or an earlier run with the same key is not here."""
-    runs = {segment.info.get("run") for part in parts for segment in part.segment.segments}
+def _has_only_findings(part: Part) -> bool:
+    return bool(part.results.capture.get("findings_only"))
+
+
+def _some_left_no_trace(parts: Sequence[Part], writers: Collection[int]) -> bool:
+    """Whether requests that may matter are neither in the capture nor in a checkpoint's table of senders."""
+    recorded = [part for part in parts if not _has_only_findings(part)]
+    infos = [segment.info for part in recorded for segment in part.segment.segments]
+    latest: dict[str | None, int] = defaultdict(int)  # by run, the last of its segments
+    for info in infos:
+        latest[info.get("run")] = max(latest[info.get("run")], info.get("segment") or 0)
+    # Under one key, another run's requests would match too.
+    if any(info.get("same_key_as") and info["same_key_as"] not in latest for info in infos):
+        return True
     for part in parts:
-        if any(each.info.get("same_key_as") not in (None, *runs) for each in part.segment.segments):
-            return True
-        if part.results.since:
-            kinds = [each.kind for each in part.segment.skim([Kind.CHECKPOINT, Kind.SENDERS], 1, part.segment.length)]
+        if part in recorded:
+            kinds = [each.kind for each in _events(part, Kind.CHECKPOINT, Kind.SENDERS)] if part.results.since else []
             if kinds.count(Kind.SENDERS) < kinds.count(Kind.CHECKPOINT):
                 return True
+        elif any(writer - part.offset in part.results.requests for writer in writers):
+            found_in = max((each.info["segment"] for each in _events(part, Kind.FINDING)), default=0)
+            if latest.get(part.results.capture.get("run"), 0) <= found_in:
+                return True
     return False
+
+
+def _events(part: Part, *kinds: Kind) -> Iterator[Event]:
+    return part.segment.skim(kinds, 1, part.segment.length, HEAPS)
 
 
 def _writers_ids(
@@ -106,7 +123,8 @@ def _writers_ids(
         lengths[each.writer] = max(lengths[each.writer], each.position + 1)
     ids = ids_of(parts, lengths)
     for part, tree in trees:
-        for writer, contexts in ids.items():
+        for writer in ids.keys() & (tree.texts.request[tree.texts.request > 0] + part.offset).tolist():
+            contexts = ids[writer]
             for position, context in tree.sampled(writer - part.offset).items():
                 if position < len(contexts) and contexts[position] < FIRST_DIGEST:
                     contexts[position] = context

@@ -1,5 +1,6 @@
 """What a collector remembers of the text of requests that its checker has forgotten, within a budget."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ _SHARE_OF_KEEP = 64
 _BATCH_REQUESTS = 2048
 _BATCH_TOKENS = 1 << 20
 _LEAST_BATCH = 8  # requests, however long: one alone does not show where its system prompt ends
+_NEIGHBOURS = 32
 _PRIVATE_TOKENS = 8  # many requests start alike by chance, but few go on alike for this long
 _IDS = ("name", "client_id", "response", "aliases")  # by which a gateway's log may give a request its tenant
 _NOBODY = 0  # the sender that stands for those who are no longer known
@@ -48,7 +50,7 @@ class SenderLog:
         self._parts = [(tree.samples, tree.texts)]
 
     def add(self, sequence: Sequence) -> None:
-        contexts = sequence.contexts(0, sequence.result.length)
+        contexts = _contexts(sequence)
         if contexts.max(initial=0) < FIRST_DIGEST:
             return
         self._batch.append(contexts.copy())
@@ -82,10 +84,26 @@ class SenderLog:
 
     def tree(self, others: Iterable[Sequence] = ()) -> SenderTree:
         """All that was added. `others` are requests that the checker still has, which show where texts part."""
-        self._sample(len(self._batch), [each.contexts(0, each.result.length) for each in others])
+        self._sample(len(self._batch), [*map(_contexts, others)])
         if len(self._parts) > 1:
             self._parts = [_merged(self._parts)]
         return SenderTree(self._senders, *self._parts[0])
+
+    def samples_of(self, request: int, sequences: dict[int, Sequence]) -> SenderTree:
+        """One request's samples alone, by which a later checkpoint can tell who had not sent its text."""
+        latest = [*itertools.islice(reversed(sequences.values()), _NEIGHBOURS)]
+        if request in sequences and sequences[request].result.length:
+            latest = [each for each in latest if each.number != request]
+            samples, [node] = sampling.sample([_contexts(sequences[request])], [*map(_contexts, latest)])
+        else:
+            tree = self.tree(latest)
+            found = sorted(tree.sampled(request).items())
+            positions = np.array([position for position, _ in found], np.int64)
+            contexts = np.array([context for _, context in found], np.uint64)
+            samples = Samples(*map(np.append, only_root(), (np.arange(len(found)), positions, contexts)))
+            node = len(found)
+        # With a length of 0 it is itself the sender of nothing.
+        return SenderTree([{}], samples, Texts(*np.array([[request], [_NOBODY], [node], [0]])))
 
     def for_checkpoint(self, others: Iterable[Sequence], carried: Array) -> SenderTree:
         """Within the budget. `carried` has the requests that the checkpoint still names."""
@@ -97,6 +115,10 @@ class SenderLog:
         while (size := _size(tree)) > self._budget and len(tree.texts.node) > 1:
             tree = _tidied(_with_fewer_texts(tree, 0.9 * self._budget / size))
         return tree
+
+
+def _contexts(sequence: Sequence) -> Array:
+    return sequence.contexts(0, sequence.result.length)
 
 
 def _size(tree: SenderTree) -> int:
