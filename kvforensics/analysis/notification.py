@@ -27,6 +27,8 @@ def _grouped(records: Iterable[Record], key: Callable[[Record], str | None]) -> 
 def _why_ruled_out(clearance: Clearance) -> str:
     when = in_words(clearance.spans) if clearance.spans else "in the capture"
     why = f"every read {when} that could have met its KV is accounted for, and none disclosed its text"
+    if clearance.earlier:
+        why += f"; {clearance.earlier:,} of its requests began earlier, and that time is not covered"
     if clearance.elsewhere:
         why += "; that is on the servers which recorded its requests, and another was not observed all that time"
     return why

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection
 
-from kvforensics.check import blind_spots, claims, decode, fingerprints, reads, restore, transfers, writes
+from kvforensics.check import blind_spots, claims, decode, fingerprints, kept, reads, restore, transfers, writes
 from kvforensics.check.pool import Pool
 from kvforensics.check.results import Extent, Gap, PoolResult, RequestResult, Results
 from kvforensics.check.sequences import Sequence
@@ -260,5 +260,7 @@ _HANDLERS: dict[int, Callable[[State, Event], object]] = {
     Kind.HOLDING: restore.holding,
     Kind.ROW: restore.row,
     Kind.PARCEL: restore.parcel,
+    Kind.FINDING: kept.restore,
+    Kind.EXPOSED: kept.restore_exposed,
     Kind.SENDERS: restore.senders,
 }

@@ -132,6 +132,7 @@ class RequestResult:
     rejected: int = 0  # the event at which the engine refused it
     sender: int = 0  # the same request, as the engine that sent its KV knew it
     transferred: bool = False  # it sent KV to another engine or a store, or received some
+    was_read: bool = False  # by another request, before the checkpoint
     carried: bool = False  # it began before the checkpoint, or on another node
     read: Array = field(default_factory=_no_runs)
     unverified: Array = field(default_factory=_no_runs)

@@ -10,7 +10,7 @@ import numpy as np
 
 from kvforensics.errors import BadInput
 from kvforensics.events.model import GOES_ON, Kind
-from kvforensics.store import folder, holes, listing, manifest, sealing, window
+from kvforensics.store import folder, holes, kept, listing, manifest, sealing, window
 from kvforensics.store.damage import Vanished
 from kvforensics.store.layout import ROW
 from kvforensics.store.reader import Segment
@@ -31,10 +31,11 @@ def copy(source: Path, target: Path, wanted: Span) -> Copied:
     segments = _open(source)
     recordings = [each for each in segments if _is_recording(each)]
     spans = {each: span for each in recordings if (span := span_of(each))}
-    if not spans:
+    if not spans and not any(isinstance(each, kept.KeptFindings) for each in segments):
         raise BadInput(f"the events of {source} have no times; copy its folder, or leave out --since and --until")
     selection = window.select(segments, wanted, recorders)
     if not selection.segments:
+        spans = spans or {each: span for each in segments if (span := span_of(each))}
         whole = Span(min(spans.values()).start, max(each.stop for each in spans.values()))
         raise BadInput(f"{source} has nothing from that time; it covers {whole}, or parts of that")
     _refuse_altered(source, selection.segments)
@@ -57,7 +58,7 @@ def _open(source: Path) -> list[Segment]:
     for file in folder.segments(source):
         with contextlib.suppress(Vanished):  # a recorder may have removed the oldest since they were listed
             segments.append(Segment(file))
-    return segments
+    return [*segments, *kept.missing_from(segments, source)]
 
 
 def _refuse_altered(source: Path, chosen: list[Segment]) -> None:
@@ -72,7 +73,9 @@ def _refuse_altered(source: Path, chosen: list[Segment]) -> None:
     rotates = (home / folder.PINNED).exists()
     if source.is_dir():
         absent = [name for name in listed if not (home / name).exists()]
-        altered += [home / name for name in absent if not rotates or name > last]
+        altered += [
+            home / name for name in absent if not rotates or name > last or name.endswith(listing.FINDINGS_SUFFIX)
+        ]
     if altered:
         raise BadInput(
             f"{altered[0]} is not as its manifest has it, and a copy would hide that; restore it, or analyse "
@@ -81,7 +84,9 @@ def _refuse_altered(source: Path, chosen: list[Segment]) -> None:
 
 
 def _copy(segment: Segment, target: Path) -> None:
-    if segment.until:
+    if isinstance(segment, kept.KeptFindings):
+        segment.write(target)
+    elif segment.until:
         boundary = np.zeros(1, ROW)
         boundary["kind"] = Kind.BOUNDARY
         boundary["time"] = segment.until
@@ -101,6 +106,7 @@ def _described(selection: window.Selection, spans: dict[Segment, Span]) -> Copie
     missing = [Span(each.since, each.until) for each in selection.holes]
     chosen = [each for each in selection.segments if each in spans]
     if not chosen:
+        missing += [each.span for each in selection.segments if isinstance(each, kept.KeptFindings)]
         return Copied(Span(min(missing).start, max(missing).stop) if missing else window.ALL_TIME, missing)
     missing += [Span(each.since, each.until) for each in holes.between(chosen) if each.reported_by]
     last = chosen[-1]

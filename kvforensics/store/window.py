@@ -14,6 +14,7 @@ from kvforensics.store import folder, heartbeat, holes
 from kvforensics.store.damage import Unsound
 from kvforensics.store.duplicates import without_duplicates
 from kvforensics.store.holes import Hole
+from kvforensics.store.kept import KeptFindings
 from kvforensics.store.reader import Segment
 from kvforensics.store.spans import ROWS_AT_ONCE, Span, span_of
 
@@ -57,11 +58,12 @@ def select(segments: list[Segment], window: Span, recorders: Mapping[Path, Progr
     recordings: list[Segment] = []
     others: list[Segment] = []
     selection = Selection()
-    for segment in without_duplicates(segments):
+    kept = [each for each in segments if isinstance(each, KeptFindings)]
+    for segment in without_duplicates([each for each in segments if not isinstance(each, KeptFindings)]):
         try:
             if holes.has_only_gaps(segment):
                 selection.holes += [each for each in holes.read(segment) if _overlaps(each, window)]
-            elif segment.info.get("findings_only"):
+            elif segment.info.get("findings_only"):  # a redacted copy of such a file
                 others += _narrowed([segment], window)
             else:
                 recordings.append(segment)
@@ -71,6 +73,9 @@ def select(segments: list[Segment], window: Span, recorders: Mapping[Path, Progr
         others += _select_of_node(node, window, recorders.get(node[-1].path.parent), selection.holes)
     chosen = set(others)
     selection.segments = [each for each in segments if each in chosen]
+    for each in {each.data: each for each in kept}.values():
+        if in_window := each if window == ALL_TIME else each.within(*window):
+            selection.segments.append(in_window)
     # An export's own note of a hole, and the same hole as its segments show it.
     selection.holes = list({(each.folder, each.since): each for each in selection.holes}.values())
     return selection

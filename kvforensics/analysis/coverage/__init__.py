@@ -36,6 +36,7 @@ class Clearance:
 
     doubts: list[str]
     spans: list[Span]  # none, if events have no times
+    earlier: int = 0  # how many of the requests began before the spans
     elsewhere: bool = False  # a server that had none of these requests was not observed all that time
 
 
@@ -161,7 +162,8 @@ class Coverage:
         elsewhere = not doubts and any(
             self._lacks_some_of(node, spans) for node in self._nodes.all if node not in intervals
         )
-        return Clearance(doubts, [] if doubts else spans, elsewhere)
+        earlier = {each["response"] for each in requests if spans and 0 < (each["arrived"] or 0) < spans[0].start}
+        return Clearance(doubts, [] if doubts else spans, len(earlier), elsewhere)
 
     def verified(self, response: list[Record]) -> bool:
         """Whether all of a response is here, and each of its own reads was right."""
@@ -173,6 +175,8 @@ class Coverage:
         """Why this request's own text may have been read unseen, or its reads not be right."""
         if doubt := self._unseen.get(request["number"]):
             return doubt
+        if request["number"] in self._read_earlier:
+            return ("its KV was read by another request at a time that is not in this capture",)
         if request["number"] in self._open_at_the_end:
             return ()
         if self._is_partly_observed(request):
@@ -188,6 +192,15 @@ class Coverage:
             # Without reads or a gap, a checkpoint remembers it as such from before the window.
             return bool(request["reads"]) or any(gap.why != STILL_RECORDING for gap in self.gaps)
         return bool(request["unverified"]) or request["number"] in self._in_gap or self._lacks_ranks
+
+    @cached_property
+    def _read_earlier(self) -> set[int]:
+        """A checkpoint remembers the victims of findings before it."""
+        found = set()
+        for part in filter(observes, self._parts):
+            found |= {number + part.offset for number, each in part.results.requests.items() if each.was_read}
+        in_findings = {each.writer + part.offset for part in self._parts for each in part.results.findings.values()}
+        return set(map(self._ranks.lead, found)) - set(map(self._ranks.lead, in_findings))
 
     @cached_property
     def _in_gap(self) -> set[int]:

@@ -48,7 +48,7 @@ def read(paths: Sequence[Path], how: Reading) -> checking.Checked:
         raise taken.refusals[0]
     if not taken.segments:
         raise BadInput("no capture has events from that time; leave out --since and --until to see what they cover")
-    checked = _checked(taken, how)
+    checked = _checked(taken, how, wanted)
     checked.holes = [*selection.holes, *(each for each in missing_ends if each.since < wanted.stop)]
     return checked
 
@@ -66,13 +66,16 @@ def _missing_ends(paths: Sequence[Path], taken: intake.Intake) -> list[Hole]:
     return holes
 
 
-def _checked(taken: intake.Intake, how: Reading) -> checking.Checked:
+def _checked(taken: intake.Intake, how: Reading, wanted: Span) -> checking.Checked:
     place = memo.place(taken) if how.memo else None
     if place and how.memo == "recall" and (recalled := memo.recall(place)):
         return recalled
     checked = checking.check(taken, how.trace, how.jobs, how.scheduler)
+    if intake.make_up_for_damage(taken, wanted):
+        return checking.check(taken, how.trace, how.jobs, how.scheduler)
     damage = next((each.damage for each in taken.segments if each.damage), None)
-    if damage and not any(request.reads for part in checked.parts for request in part.results.requests.values()):
+    has_reads = any(request.reads for part in checked.parts for request in part.results.requests.values())
+    if damage and not has_reads and not any(part.results.findings for part in checked.parts):
         raise damage  # nothing could be analysed
     if place:
         memo.keep(place, checked)

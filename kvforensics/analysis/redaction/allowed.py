@@ -169,7 +169,7 @@ _INFO: dict[int, dict[str, _Rule]] = {
     },
     Kind.PARCEL: {**_TRANSFER, "position": _count, "receipts": _count},
     Kind.CHECKPOINT: {"lost": _flag},
-    Kind.CARRIED: {"status": _STATUS, "in_gap": _flag, "kept": _flag},
+    Kind.CARRIED: {"status": _STATUS, "in_gap": _flag, "kept": _flag, "was_read": _flag},
     Kind.HOLDING: {**dict.fromkeys(("first", "stop", "row", "dirty_from", "origin"), _count), "discarded": _flag},
     Kind.HAZARD: {"kind": _matching("|".join(HAZARDS), _pseudonym("hazard"))},
     Kind.END: {"status": _STATUS},
