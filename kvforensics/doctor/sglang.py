@@ -14,9 +14,16 @@ _ALIASES = {
     "context_len": "context_length",
     "max_total_num_tokens": "max_total_tokens",
     "pipeline_parallel_size": "pp_size",
+    "tensor_parallel_size": "tp_size",
+    "tp": "tp_size",
     "attention_context_parallel_size": "attn_cp_size",
+    "decode_context_parallel_size": "dcp_size",
+    "enable_prefill_context_parallel": "enable_prefill_cp",
+    "enable_dsa_prefill_context_parallel": "enable_prefill_cp",
+    "enable_nsa_prefill_context_parallel": "enable_prefill_cp",
 }
 _LOGGED = re.compile(r"""\b(\w+)(?:=|['"]:\s*)['"]?([\w.]+)""")
+_PREFILL_GRAPH = re.compile(r"""['"]prefill['"]:\s*\{[^{}]*['"]backend['"]:\s*['"](\w+)""")
 
 
 def _from_flags(words: list[str]) -> Setup:
@@ -43,8 +50,29 @@ def _number(setup: Setup, name: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMG".index(match[2].upper() or " "))
 
 
+def _check_rewritten(setup: Setup, logged: Setup, diagnosis: Diagnosis) -> None:
+    """Flags that SGLang rewrites once it has read the models. Only its log has the result."""
+    if is_on(setup, "enable_prefill_cp") and "attn_cp_size" not in logged and _number(setup, "tp_size") != 1:
+        setup["attn_cp_size"] = "as the model decides"
+    may_be_frozen = setup.get("speculative_algorithm", "").upper() in ("EAGLE", "NEXTN")
+    if may_be_frozen and is_on(setup, "speculative_draft_model_path") and "speculative_algorithm" not in logged:
+        diagnosis.unknown.append(
+            "whether the draft model is a Gemma 4 assistant, which runs as FROZEN_KV_MTP and is not modelled: "
+            "add --log FILE"
+        )
+
+
+def _has_full_prefill_graphs(setup: Setup, flags: list[str], log: str) -> bool:
+    if chosen := _PREFILL_GRAPH.search(log) or _PREFILL_GRAPH.search(" ".join(flags)):
+        return chosen[1] == "full"
+    return setup.get("cuda_graph_backend_prefill") == "full"
+
+
 def diagnose(version: str | None, flags: list[str], log: str) -> Diagnosis:
-    setup, diagnosis = _from_flags(flags) | _from_log(log), Diagnosis()
+    logged = _from_log(log)
+    setup = _from_flags(flags) | logged
+    diagnosis = Diagnosis()
+    _check_rewritten(setup, logged, diagnosis)
     for leak in diagnosis.check_release("sglang", version, _OLDEST):
         # Settings that name no model are not the whole command, so what they leave out may yet be on.
         if (certain := is_on(setup, leak.setting)) or "model_path" not in setup:
@@ -52,10 +80,18 @@ def diagnose(version: str | None, flags: list[str], log: str) -> Diagnosis:
     diagnosis.add_unmodelled(modes.unmodelled(lambda name: setup[name] if is_on(setup, name) else None))
     backends = [setup[name] for name in _BACKEND_SETTINGS if is_on(setup, name)]
     unread = [f"{name} attention" for name in dict.fromkeys(backends) if name not in modes.READ_BACKENDS]
-    for cause in unread + ["two-batch overlap"] * is_on(setup, "enable_two_batch_overlap"):
+    if is_on(setup, "enable_two_batch_overlap"):
+        unread.append("two-batch overlap")
+    if _has_full_prefill_graphs(setup, flags, log):
+        unread.append("full prefill graphs")
+    if setup.get("device") == "cpu" and is_on(setup, "enable_torch_compile"):
+        unread.append("compiled graphs on a CPU")
+    for cause in unread:
         diagnosis.add_gap(cause, "the kernel's own block table")
     if not backends:
         diagnosis.unknown.append("whether the attention backend that the engine picks is read: add --log FILE")
+    if is_on(setup, "radix_cache_backend"):
+        diagnosis.unknown.append("whether --radix-cache-backend builds a prefix cache that is modelled")
     diagnosis.check_pool(_number(setup, "max_total_tokens"), _number(setup, "context_length"))
     diagnosis.unknown.append("the model's cache: docs/sglang.md lists the kinds that are modelled")
     return diagnosis

@@ -31,6 +31,13 @@ def doctor(capsys, *arguments):
         ("1.0.1", f"{CPU} --enable-two-batch-overlap", 0, 3),
         ("1.0.1", f"{CPU} --enable-hierarchical-cache --disaggregation-mode decode", 0, 3),
         ("1.0.1", f"{CPU} --pipeline-parallel-size 2", 0, 3),
+        ("1.0.1", f"{CPU} --tp-size 8 --enable-prefill-cp", 0, 3),
+        ("1.0.1", f"{CPU} --tp-size 1 --enable-prefill-cp", 0, 0),
+        ("0.5.19", f"{CPU} --tp 8 --enable-nsa-prefill-context-parallel", 0, 3),
+        ("1.0.1", f"{CPU} --decode-context-parallel-size 2", 0, 3),
+        ("1.0.1", f"{CPU} --cuda-graph-backend-prefill full", 0, 3),
+        ("1.0.1", f"{CPU} --cuda-graph-backend-prefill breakable", 0, 0),
+        ("1.0.1", f"{CPU} --enable-multi-layer-eagle", 0, 3),
         ("0.5.9", CPU, 0, 3),
     ],
 )
@@ -49,6 +56,24 @@ def test_by_a_start_up_log(capsys, tmp_path, log, encoding):
     assert said.count("so nothing would be recorded") == said.count("speculative decoding") == 1
     assert "add --sglang VERSION" in said
     assert "secret" not in said
+
+
+@pytest.mark.parametrize(
+    ("logged", "status"),
+    [
+        ("'speculative_algorithm': 'FROZEN_KV_MTP', 'attn_cp_size': 1", 3),
+        ("'speculative_algorithm': 'EAGLE', 'attn_cp_size': 2", 3),
+        ("'speculative_algorithm': 'EAGLE', 'attn_cp_size': 1", 0),
+        ("'speculative_algorithm': 'EAGLE', 'attn_cp_size': 1, 'prefill': {'backend': 'full'}", 3),
+    ],
+)
+def test_a_log_says_what_flags_resolved_to(capsys, tmp_path, logged, status):
+    flags = f"--flags={CPU} --tp-size 2 --enable-prefill-cp --speculative-algorithm NEXTN"
+    flags += " --speculative-draft-model-path d"
+    assert "FROZEN_KV_MTP and is not modelled: add --log" in doctor(capsys, "--sglang", "1.0.1", flags)[1]
+    (tmp_path / "log").write_text(f"server_args={{'decode': {{'backend': 'full'}}, {logged}}}")
+    exited, said = doctor(capsys, "--sglang", "1.0.1", flags, "--log", tmp_path / "log")
+    assert (exited, "Gemma" in said) == (status, False)
 
 
 def test_sizes_with_units(capsys):

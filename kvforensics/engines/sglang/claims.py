@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from kvforensics.engines.sglang.window import Window
@@ -12,6 +11,7 @@ from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
+from kvforensics.probe.reserve import upload
 
 
 class Claims:
@@ -61,8 +61,8 @@ class Claims:
             return
         owners, rows = np.repeat([numbers, [request.kv.req_pool_idx for request in requests]], counts, axis=1)
         places = np.arange(len(owners)) + (firsts + counts - counts.cumsum()).repeat(counts)
-        entries = torch.from_numpy(rows * self._table.shape[1] + places * page)
-        fresh = self._table.take(entries.clamp_(0, self._table.numel() - 1).to(self._table.device, non_blocking=True))
+        entries = (rows * self._table.shape[1] + places * page).clip(0, self._table.numel() - 1)
+        fresh = self._table.take(upload(entries, self._table.device))
         self._submit([fresh], lambda slots: self._probe.grow(self._pool, owners, slots.astype(np.int64) // page))
         if self._window:
             self._window.allocate(owners, places, fresh)

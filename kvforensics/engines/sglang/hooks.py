@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from sglang.version import __version__
 
-from kvforensics.engines.sglang import graphs, layout, ranks
+from kvforensics.engines.sglang import graphs, ranks, support
 from kvforensics.engines.sglang.session import Session
 from kvforensics.probe import hooks
 from kvforensics.probe.hooks import Hook
@@ -50,7 +50,9 @@ _POINTS = [
     point("mem_cache.allocation:", "alloc_for_extend", Session.alloc_for_extend),
     point("mem_cache.allocation:", "alloc_for_decode", Session.alloc_for_decode),
     point("mem_cache.allocation:", "alloc_for_spec_decode", Session.alloc_for_spec_decode, "req_to_token_pool", "reqs"),
-    point(_GRAPHS, "execute", Session.execute_graph),
+    point(_GRAPHS, "execute", Session.execute_graph, "forward_batch"),
+    point("model_executor.runner.eager_runner:EagerRunner", "load_batch", Session.load_batch),
+    point("model_executor.runner.prefill_cuda_graph_runner:PrefillCudaGraphRunner", "load_batch", Session.load_batch),
     point("speculative.eagle_utils:", "eagle_sample", Session.eagle_sample),
     *(
         point(f"{_POOLS}:{kind}TokenToKVPool", "move_kv_cache", Session.move_kv_cache, "tgt_loc", "src_loc")
@@ -145,11 +147,12 @@ def _start(scheduler: Any) -> None:
     global _line
     if why := _attach_all():
         report_unrecorded("sglang", why)
-    elif mode := layout.unmodelled(scheduler):
+    elif mode := support.unmodelled(scheduler):
         report_unrecorded("sglang", f"SGLang runs with {mode}, which is not modelled")
     else:
         rank = ranks.of(scheduler)
         info = {"engine": "sglang", "version": __version__, "torch": torch.__version__, **rank.info()}
+        info["port"] = scheduler.server_args.port  # by which the HTTP server's labels find this scheduler
         _line = Line(info, functools.partial(_begin, scheduler, rank), _end)
         _line.turn()
 

@@ -1,16 +1,13 @@
-"""Where SGLang keeps its KV, and which of its caches we do not model."""
+"""Where SGLang keeps its KV."""
 
 from typing import Any, NamedTuple
 
 import torch
 
-from kvforensics.engines.sglang import modes
 from kvforensics.probe import recurrence
 from kvforensics.probe.layered import Layered
 from kvforensics.probe.pool import Pool, UnknownLayout
 
-_ALLOCATORS = ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator")
-_CACHES = ("MHATokenToKVPool", "MLATokenToKVPool", "DSATokenToKVPool")
 _SCALE_BYTES = 4
 
 
@@ -30,28 +27,6 @@ def caches(scheduler: Any) -> Caches:
     if type(cache).__name__ == "HybridLinearKVPool":
         return Caches(cache.full_kv_pool, None, cache.mamba_pool)
     return Caches(cache, None, None)
-
-
-def unmodelled(scheduler: Any) -> str | None:
-    allocator, (full, window, state) = scheduler.token_to_kv_pool_allocator, caches(scheduler)
-    found = {
-        **dict.fromkeys(modes.unmodelled(lambda name: getattr(scheduler.server_args, name, None)), True),
-        "unified memory": scheduler.enable_unified_memory,
-        "an encoder-decoder model": scheduler.model_config.is_encoder_decoder,
-        f"the allocator {type(allocator).__name__}": type(allocator).__name__ not in _ALLOCATORS,
-    }
-    for cache in (full,) if window is None else (full, window):
-        found[f"the cache {type(cache).__name__}"] = type(cache).__name__ not in _CACHES
-        if getattr(cache, "use_hnd", False):
-            found["a cache laid out head by head"] = True
-        if getattr(cache, "index_kpool", 1) > 1 or getattr(cache, "use_fp4_indexer", False):
-            found["an indexer that pools or packs its keys"] = True
-    found["recurrent state beside a sliding window"] = window is not None and (
-        state is not None or getattr(allocator, "state", None) is not None
-    )
-    found["recurrent state and speculative decoding"] = state is not None and not scheduler.spec_algorithm.is_none()
-    found["recurrent state and the host tier"] = state is not None and scheduler.enable_hierarchical_cache
-    return next((name for name, in_use in found.items() if in_use), None)
 
 
 def _sparse_parts(cache: Any, page: int) -> Layered:

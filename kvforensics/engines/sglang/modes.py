@@ -1,4 +1,4 @@
-"""What the adapter cannot watch, as far as SGLang's settings tell. `doctor` reads this too, without an engine."""
+"""What the adapter cannot watch, as far as SGLang's resolved settings tell. `doctor` reads this without an engine."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +17,11 @@ _SWITCHES = {
     "enable_unified_memory": "unified memory",
     "enable_kv_cache_sharding": "a sharded cache",
     "enable_dsa_cache_layer_split": "a sharded cache",
+    "enable_pd_role_switch": "switching between prefill and decode",
+    "disaggregation_decode_enable_offload_kvcache": "offloading on a decode server",
+    "enable_multi_layer_eagle": "speculative decoding by multi-layer EAGLE",
+    "enable_nvidia_megakernel": "a megakernel",
+    "enable_amd_monokernel": "a megakernel",
     "enable_pdmux": "prefill and decode on shared streams",
     "enable_mis": "multi-item scoring",
     "enable_int8_mamba_checkpoint": "quantised checkpoints of recurrent state",
@@ -34,4 +39,6 @@ def unmodelled(setting: Callable[[str], Any]) -> list[str]:
         modes.append(f"speculative decoding by {drafts}")
     if setting("enable_hierarchical_cache") and setting("disaggregation_mode") == "decode":
         modes.append("the host tier on a decode server")
+    if setting("enable_hierarchical_cache") and setting("hicache_host_memory_mode") == "buffer_only":
+        modes.append("a host tier that only buffers for storage")
     return list(dict.fromkeys(modes))

@@ -8,8 +8,13 @@ from typing import Any
 from kvforensics.probe.ranks import Rank
 
 
+def groups(scheduler: Any) -> Any:
+    """The sizes of the process groups that were built, and this rank's place in each."""
+    return getattr(scheduler, "ps", None) or sys.modules[type(scheduler).__module__].get_parallel()
+
+
 def of(scheduler: Any) -> Rank:
-    parallel = getattr(scheduler, "ps", None) or sys.modules[type(scheduler).__module__].get_parallel()
+    parallel = groups(scheduler)
     replica = parallel.attn_dp_rank if parallel.attn_dp_size > 1 else parallel.dp_rank
     meeting_place = scheduler.server_args.dist_init_addr or f"{socket.gethostname()}:{scheduler.server_args.port}"
     role = scheduler.disaggregation_mode.value

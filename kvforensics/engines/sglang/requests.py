@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kvforensics.engines.sglang import contents
 from kvforensics.engines.sglang.weights import Weights
 from kvforensics.probe.probe import Probe
 
@@ -63,9 +64,11 @@ class Requests:
         adapter = request.lora_id or ""
         salt = f"{getattr(request, 'cache_salt', None) or ''}|{(request.extra_key or '').removesuffix(adapter)}"
         context = self._weights.context(request)
-        opaque = context is None or _is_opaque(request)
+        embeddings = contents.of(request)
+        opaque = context is None or embeddings is None
         labels: dict[str, Any] = {"salt": None if salt == "|" else salt, "opaque": opaque or None}
         labels["after_gap"] = late or None
+        labels["contents"] = embeddings or None
         number = self._probe.arrive(str(request.rid), len(request.origin_input_ids), context, **labels)
         self._numbers[id(request)], self.live[number] = number, "aborted"
         weakref.finalize(request, _note_collected, self._numbers, self._collected, id(request))
@@ -97,11 +100,3 @@ def has_finished(request: Any) -> bool:
 
 def tokens_of(request: Any) -> list[int]:
     return [*request.origin_input_ids, *request.output_ids]
-
-
-def _is_opaque(request: Any) -> bool:
-    """Whether more than its tokens decides its KV."""
-    return any(
-        getattr(request, name, None) is not None
-        for name in ("multimodal_inputs", "input_embeds", "positional_embed_overrides")
-    )

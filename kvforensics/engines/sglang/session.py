@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.disaggregation.utils import _is_fake_transfer
 from torch import Tensor
 
-from kvforensics.engines.sglang import layout
+from kvforensics.engines.sglang import layout, runners
 from kvforensics.engines.sglang.claims import Claims
 from kvforensics.engines.sglang.drafts import Tree
 from kvforensics.engines.sglang.host import HostTier
@@ -50,6 +50,7 @@ class Session:
         self._requests = Requests(probe, self._weights)
         self._claims = Claims(probe, pool, table, self._window, self._state.pool if self._state else None)
         self._steps = Steps(probe, self._runner, pool, self._window, self._state)
+        self._replays = runners.Replays()
         self._transfers = Transfers(probe, pool, table, self._window, self._state, rank.share)
         self._staging = reserve(table.device).table(source.link, staging=True)
         self._by_room = by_room
@@ -195,10 +196,15 @@ class Session:
 
     def forward(self, runner: Any, batch: Any) -> Watch:
         roster = self._running
-        if runner is not self._runner or not (roster and roster.numbers):
+        if runner is not self._runner or roster is None:
             return
         requests, numbers = roster.requests, roster.numbers
         self._stream.note()
+        self._steps.inputs = None
+        if not requests:
+            yield
+            self._steps.record_idle()
+            return
         if batch.seq_lens.numel() != len(requests):
             yield
             self.source.skip("a step had several sequences for one request, as in a beam search")
@@ -208,7 +214,7 @@ class Session:
             self._transfers.restore(number, request)
         if self._host:
             self._host.poll()
-        scheduled, self._steps.graph = Scheduled(runner, batch, requests, self._window, self._staging), None
+        scheduled = Scheduled(runner, batch, requests, self._window, self._staging)
         yield
         step = self._steps.record(batch, scheduled, roster, self._warm_ups and self._warm_ups.intersection(numbers))
         if scheduled.drafts and getattr(batch.spec_info, "topk", None) != 1:
@@ -216,9 +222,15 @@ class Session:
         elif self._window and not (scheduled.drafts or scheduled.mode.is_decode()):
             self._window.advance(dict(zip(numbers, batch.seq_lens_cpu.tolist(), strict=False)))
 
-    def execute_graph(self, graph: Any) -> Watch:
-        self._steps.graph = graph
+    def execute_graph(self, runner: Any, batch: Any) -> Watch:
         yield
+        if runner.model_runner is self._runner:
+            self._steps.inputs = self._replays.inputs(runner, batch)
+
+    def load_batch(self, runner: Any) -> Watch:
+        result = yield
+        if runner.model_runner is self._runner:
+            self._steps.inputs = runners.loaded(runner, result)
 
     def eagle_sample(self, drafts: Any) -> Watch:
         _, counts, paths = yield

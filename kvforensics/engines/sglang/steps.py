@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvforensics.engines.sglang import drafts, graphs
+from kvforensics.engines.sglang import drafts, graphs, runners
 from kvforensics.engines.sglang.backends import Given, Prepared, Unread, is_direct, leftovers
 from kvforensics.engines.sglang.requests import Roster, tokens_of
 from kvforensics.engines.sglang.window import Window
@@ -69,15 +69,10 @@ def _evenly(requests: int, tokens: int, device: torch.device) -> Tensor:
     return torch.arange(0, (requests + 1) * tokens, tokens, device=device)
 
 
-def _inputs(holder: Any, size: int) -> list[Tensor]:
-    return [holder.input_ids[:size], holder.positions[:size], holder.out_cache_loc[:size]]
-
-
 class Steps:
     def __init__(self, probe: Probe, runner: Any, pool: Pool, window: Window | None, state: Recurrence | None) -> None:
         self._probe, self._runner, self._pool, self._window, self._state = probe, runner, pool, window, state
-        self.graph: Any = None  # the runner that has replayed this pass, if one has
-        self._viewed: tuple[Any, int, list[Tensor]] = None, 0, []  # the last replay's; a graph's buffers never move
+        self.inputs: runners.Inputs | None = None  # set during a pass, by the runner that it goes through
         self._gaps: set[str] = set()
 
     def _unread(self, why: str) -> None:
@@ -86,11 +81,13 @@ class Steps:
             self._gaps.add(why)
             self._probe.gap(why)
 
-    def _given(self, scheduled: Scheduled) -> Given:
+    def _given(self, scheduled: Scheduled, inputs: runners.Inputs) -> Given:
         try:
-            if self.graph is not None and not is_direct(self._runner.attn_backend, scheduled.mode):
-                return graphs.replayed(self.graph).given()
-            prepared = Prepared(self._runner.attn_backend, scheduled.mode)
+            if inputs.unread:
+                raise Unread(inputs.unread)
+            if inputs.graph is not None and not is_direct(self._runner.attn_backend, inputs.mode):
+                return graphs.replayed(inputs.graph).given()
+            prepared = Prepared(self._runner.attn_backend, inputs.mode)
             given = prepared.given()
             if prepared.is_among(scheduled.leftovers):
                 raise Unread("a step kept its block table where it is not read, as a full prefill graph does")
@@ -101,23 +98,21 @@ class Steps:
 
     def record(self, batch: Any, scheduled: Scheduled, roster: Roster, warm_ups: Collection[int]) -> tuple[int, Batch]:
         """Call once the pass is enqueued. Returns the step's number, and what it was given."""
-        given, requests = self._given(scheduled), scheduled.requests
-        if self.graph is None:
-            size = len(batch.out_cache_loc)
-            tokens, positions, writes = _inputs(batch, size)
-        else:  # it reads buffers of its own, with rows of padding
-            buffers, size = self.graph.buffers, self.graph.bs * (scheduled.drafts or 1)
-            if self._viewed[0] is not buffers or self._viewed[1] != size:
-                self._viewed = buffers, size, _inputs(buffers, size)
-            tokens, positions, writes = self._viewed[2]
+        inputs = self.inputs or runners.unknown(batch)
+        given = self._given(scheduled, inputs)
+        requests = scheduled.requests
+        tokens = inputs.tokens
+        positions = inputs.positions
         if scheduled.drafts:
             tokens, positions = drafts.in_line(tokens, positions, scheduled.spans()[0], scheduled.drafts)
 
-        tables = [scheduled.tables(self._pool, writes, scheduled.rows, given.full)]
+        tables = [scheduled.tables(self._pool, inputs.writes, scheduled.rows, given.full)]
         if window := self._window:
             if given.window is None:
                 self._unread("this attention backend's table for the sliding window is not read")
-            writes = scheduled.window_writes if given.window_writes is None else given.window_writes[:size]
+            writes = (
+                scheduled.window_writes if given.window_writes is None else given.window_writes[: len(inputs.writes)]
+            )
             tables.append(scheduled.tables(window.pool, writes, scheduled.window_rows, given.window or [], window.size))
 
         asked = lambda: scheduled.longest, lambda row: tokens_of(requests[row])
@@ -136,6 +131,14 @@ class Steps:
         if self._state:
             self._state.record(number, step, self._states(batch, scheduled, given))
         return number, step
+
+    def record_idle(self) -> None:
+        """With data-parallel attention, a rank that has no request replays its graph on padding alone."""
+        if self.inputs is None or self.inputs.graph is None:
+            return
+        self._probe.pad(self._pool, self.inputs.writes)
+        if self._window:
+            self._probe.pad(self._window.pool, self._window.slots(self.inputs.writes))
 
     def _states(self, batch: Any, scheduled: Scheduled, given: Given) -> States:
         count, (starts, stops) = len(scheduled.requests), scheduled.spans()

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from kvforensics.engines.sglang.requests import tokens_of
@@ -17,6 +16,7 @@ from kvforensics.events.runs import Array, count, expand, to_runs
 from kvforensics.probe.pool import Pool
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.recurrence import Recurrence
+from kvforensics.probe.reserve import upload
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Transfers:
 
     def receive(self, number: int, request: Any) -> None:
         for each in self._open.pop(number, ()):
-            slots = torch.from_numpy(expand(each.runs)).to(self._table.device, non_blocking=True)
+            slots = upload(expand(each.runs), self._table.device)
             self._received(number, request, each.pool, slots, each.positions, each.info)
             self._probe.unreserve(each.pool, each.runs)
 

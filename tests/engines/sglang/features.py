@@ -94,11 +94,91 @@ def weight_updates(folder, release):
 
 
 def odd_requests(folder, release):
-    """What is beyond the adapter: a prompt given as embeddings, and then a beam search."""
-    engine = set_up_server(folder, "server", release, "tiny --disable-radix-cache --chunked-prefill-size=512")
-    embeddings = generation("a-embeddings", [], 3, input_embeds=[[0.1] * 64] * 9)
-    beams = generation("a-beams", prompt("beams", 9), 3)
-    del embeddings["input_ids"]
-    beams["sampling_params"]["beam_width"] = 2
+    """Prompts given as embeddings, of which b reads one of a's. Then what is beyond the adapter: a beam search."""
+    fault = {"stale_entries": {"pairs": [["b-embeddings", "a-embeddings", 5, 6]]}}
+    engine = set_up_server(folder, "server", release, "tiny --disable-radix-cache --chunked-prefill-size=512", fault)
+    bodies = [generation("a-plain", prompt("a", 9), 3)]
+    # The engine gives both the same tokens.
+    for name, value in (("a-embeddings", 0.1), ("b-embeddings", -0.2)):
+        bodies.append(generation(name, [], 3, input_embeds=[[value] * 64] * 9))
+        del bodies[-1]["input_ids"]
+    bodies.append(generation("a-beams", prompt("beams", 9), 3))
+    bodies[-1]["sampling_params"]["beam_width"] = 2
     with serving(engine):
-        return dict(_ask([engine], body) for body in (generation("a-plain", prompt("a", 9), 3), embeddings, beams))
+        return dict(_ask([engine], body) for body in bodies)
+
+
+def scores(folder, release):
+    """One query on an unmodified engine: plain, and after a flush with two tokens overridden, and plain again."""
+    engine = Server(folder, "server", release, 1024, "--skip-server-warmup")
+    query = prompt("query", 20)
+    query[4] = query[9] = 7
+    plain = {"query": query, "items": [prompt("item", 5)], "label_token_ids": [11, 12], "apply_softmax": True}
+    overridden = plain | {"embed_override_token_id": 7, "query_embed_overrides": [[0.5] * 64, [-0.5, 0.5] * 32]}
+    with serving(engine):
+        replies = [engine.post("/v1/score", plain)]
+        wait_for(lambda: engine.post("/flush_cache")["status"] == 200)
+        replies += [engine.post("/v1/score", body) for body in (overridden, plain)]
+    return [reply["scores"] for reply in replies]
+
+
+def freed_twice(folder, release):
+    """b ends with a slot of a's in its row. c needs nearly the whole pool, so both are evicted for it."""
+    fault = {"reader": "b-stale", "writer": "a-left", "position": 31, "path": f"{folder}/twice"}
+    engine = Server(folder, "server", release, 128, "--skip-server-warmup", plants={"stale_entry_for_good": fault})
+    with serving(engine):
+        for name, length, new in (("a-left", 30, 5), ("b-stale", 30, 5), ("c-later", 120, 4)):
+            assert engine.post("/generate", generation(name, prompt(name, length), new))["status"] == 200
+
+
+def prefill_graphs(folder, release, set_up):
+    """Mixed requests. Then a prompt is asked for twice, and between them b's graph writes to one of its slots."""
+    fault = {"stray_prefill_write": {"writer": "a-first", "position": 5, "during": "b-padded"}}
+    engine = set_up_server(folder, "server", release, set_up, fault)
+    with serving(engine), ThreadPoolExecutor(5) as clients:
+        replies = dict(clients.map(partial(_ask, [engine]), mixed_requests(8)))
+        for name, seed in (("a-first", "a"), ("b-padded", "b"), ("a-again", "a")):
+            replies |= [_ask([engine], generation(name, prompt(seed, 27), 5))]
+    return replies
+
+
+def data_parallel(folder, release, set_up):
+    """Rank 1 prefills while rank 0 decodes. Then it is idle, and its padding writes to a cached prompt's slot."""
+    flag = Path(folder, "stray")
+    faults = {"stray_idle_padding": {"writer": "a-first", "position": 5, "flag": str(flag)}}
+    engine = set_up_server(folder, "server", release, set_up, faults, 1024, env={"SGLANG_TEST_RETRACT": "0"})
+
+    def body(name, seed, rank, new=5, **more):
+        return generation(name, prompt(seed, 70), new, routed_dp_rank=rank, return_logprob=True, **more)
+
+    with serving(engine):
+        with engine.open("/generate", body("c-long", "c", 0, 40, stream=True)) as running:
+            running.readline()
+            replies = dict([_ask([engine], body("a-first", "a", 1))])
+            running.read()
+        flag.touch()
+        replies |= [_ask([engine], body("b-busy", "b", 0))]
+        flag.unlink()
+        replies |= [_ask([engine], body("a-again", "a", 1))]
+    return replies
+
+
+def streaming_session(folder, release):
+    """Three turns that keep their row between them, with other requests in between."""
+    engine = Server(
+        folder, "server", release, 400, "--skip-server-warmup", "--enable-streaming-session", "--page-size", 4
+    )
+    replies = {}
+    with serving(engine):
+        engine.post("/open_session", {"capacity_of_str_len": 1000, "session_id": "chat", "streaming": True})
+        for turn in range(3):
+            body = generation(f"a-{turn}", prompt(turn, 11), 4, session_params={"id": "chat"})
+            replies |= [_ask([engine], body), _ask([engine], generation(f"b-{turn}", prompt(f"b{turn}", 150), 2))]
+        engine.post("/close_session", {"session_id": "chat"})
+        replies |= [_ask([engine], generation("b-after", prompt("after", 380), 2))]
+    return replies
+
+
+def started(folder, release, set_up):
+    with serving(set_up_server(folder, "server", release, set_up)):
+        pass

@@ -34,6 +34,9 @@ FEATURES = {
         "--enable-hierarchical-cache --hicache-io-backend direct --hicache-mem-layout layer_first --hicache-ratio 3",
     ),
     "graphs": ({"gpu_attention.graphs": {"sizes": [2, 3]}}, ""),
+    "prefill_graphs": ({"gpu_attention.prefill_graphs": {"sizes": [16, 32, 64]}}, ""),
+    "shifted": ({"shifted_positions": {}}, ""),
+    "even": ({"gpu_attention.even_padding": {}}, ""),
     "padding": _TRITON,  # data-parallel attention needs a backend that can pad
     "unknown": ({"gpu_attention.unknown_backend": {}}, ""),
     "hidden": ({"gpu_attention.hidden_prefill_tables": {}} | _TRITON[0], _TRITON[1]),

@@ -181,10 +181,33 @@ def test_weight_updates_and_sleep(tmp_path):
     assert capture.gaps.empty
 
 
-def test_embeddings_and_beams_are_unverified_and_accuse_nobody(tmp_path):
+def test_embeddings_are_a_context_and_beams_are_unverified(tmp_path):
     replies = isolated(features.odd_requests, tmp_path, "1.0.1")
     assert {reply["status"] for reply in replies.values()} == {200}
     capture = kvforensics.open(tmp_path / "server")
+    assert found(capture) == [("foreign-read", "stale-pointer", "b-embeddings", "a-embeddings", [[5, 6]])]
     verdicts = dict(zip(capture.requests.request, capture.requests.verdict, strict=True))
-    assert verdicts == {"a-plain": "clean", "a-embeddings": "inconclusive", "a-beams": "inconclusive"}
+    assert verdicts == {"a-plain": "clean", "a-embeddings": "clean", "b-embeddings": "leak", "a-beams": "inconclusive"}
     assert all("as in a beam search" in why for why in capture.gaps.why)
+
+
+@pytest.mark.parametrize(("release", "leaks"), [("0.5.19", True), ("0.5.22", False)])
+def test_a_score_from_the_kv_of_another_requests_embeddings(tmp_path, release, leaks):
+    """On the unmodified engine, with its prefix cache: sgl-project/sglang#27472."""
+    [[right], [overridden], [second]] = isolated(features.scores, tmp_path, release)
+    assert right != pytest.approx(overridden, abs=1e-3)
+    assert second == pytest.approx(overridden if leaks else right, abs=1e-5)
+    capture = kvforensics.open(tmp_path / "server")
+    _, writer, reader = capture.requests.request
+    # From the first overridden token on. The last token of a prompt is always computed.
+    findings = [("foreign-read", "cache-key", reader, writer, [[4, 24]])] if leaks else []
+    check(capture, *findings)
+
+
+def test_a_slot_that_is_freed_twice_is_then_allocated_twice(tmp_path):
+    isolated(features.freed_twice, tmp_path, "1.0.1")
+    first, _ = json.loads((tmp_path / "twice").read_text())["c-later"]
+    assert found(kvforensics.open(tmp_path / "server")) == [
+        ("foreign-read", "stale-pointer", "b-stale", "a-left", [[31, 32]]),
+        ("misplaced-read", "double-allocation", "c-later", "c-later", [[first, first + 1]]),
+    ]

@@ -25,6 +25,7 @@ CLASSES = {
     "dsa": "dsa_backend.DeepseekSparseAttnBackend",
 }
 METADATA = ("forward_metadata", "forward_decode_metadata")
+LOGITS = SimpleNamespace(max_rows=1024, get_logits_buffer=lambda size, rows: torch.zeros(rows, size))
 running = []  # the ids of the requests in the step
 
 
@@ -306,7 +307,55 @@ def graphs(sizes):
     def started(self, *args, **kwargs):
         start(self, *args, **kwargs)
         runner = self.tp_worker.model_runner
-        runner.graph_shared_output = SimpleNamespace(get_logits_buffer=lambda size, rows: torch.zeros(rows, size))
+        runner.graph_shared_output = LOGITS
         runner.decode_cuda_graph_runner = module.DecodeCudaGraphRunner(runner)
 
     Scheduler.__init__ = started
+
+
+def prefill_graphs(sizes):
+    """The real prefill graph runner, with breakable graphs. A replay runs the layers on its padded static buffers."""
+    from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
+    from sglang.srt.model_executor.runner_backend.breakable_cuda_graph_backend import BreakableCudaGraphBackend
+    from sglang.srt.runtime_context import get_exec
+
+    def prepare(self, runner, **options):
+        self.layers = runner.model_runner.model.model.forward
+
+    def replay(self, key, batch, **options):
+        return self.layers(batch.input_ids, batch.positions, batch)
+
+    BreakableCudaGraphBackend.__init__ = prepare
+    BreakableCudaGraphBackend.replay = replay
+    BreakableCudaGraphBackend.replay_session = lambda self: contextlib.nullcontext()
+    PrefillCudaGraphRunner.capture = lambda self: None
+    start = Scheduler.__init__
+
+    def started(self, *args, **kwargs):
+        start(self, *args, **kwargs)
+        config = get_exec().graph.cuda_graph_config.prefill
+        config.backend = "breakable"
+        config.bs = sizes
+        runner = self.tp_worker.model_runner
+        runner.graph_shared_output = LOGITS
+        for name in ("attention_layers", "mha_companion_layers", "moe_layers", "moe_fusions"):
+            setattr(runner, name, [])
+        runner.prefill_cuda_graph_runner = PrefillCudaGraphRunner(runner)
+
+    Scheduler.__init__ = started
+
+
+def even_padding():
+    """Data-parallel ranks pad to the longest batch, as they do for prefill graphs. A decode then runs as a prefill."""
+    from sglang.srt.layers.dp_attention import DpPaddingMode
+    from sglang.srt.model_executor.runner.eager_runner import EagerRunner
+
+    DpPaddingMode.get_dp_padding_mode = classmethod(lambda modes, *args, **kwargs: modes.MAX_LEN)
+    execute = EagerRunner.execute
+
+    def noting(self, batch, *args, **kwargs):
+        if batch._original_forward_mode is not None and batch._original_forward_mode.is_decode():
+            print("a decode step ran as a prefill", flush=True)
+        return execute(self, batch, *args, **kwargs)
+
+    EagerRunner.execute = noting

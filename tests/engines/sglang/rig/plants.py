@@ -369,3 +369,81 @@ def saboteur(source, folder):
     Scheduler.run_batch, Scheduler.abort_request, Scheduler._add_request_to_queue = running, aborting, admitting
     Req.init_next_round_input, DecodeCudaGraphRunner.load_batch = mistaken, loading
     Scheduler.on_idle = lambda self: time.sleep(0.005)  # it would stop at a page too many
+
+
+def stale_entry_for_good(reader, writer, position, path):
+    """The reader's row keeps the writer's slot, which both then give up. Notes each row that has a slot twice."""
+    left = []
+    run_batch = Scheduler.run_batch
+
+    def stale(self, batch, *rest):
+        for request in batch.reqs:
+            row = self.req_to_token_pool.req_to_token[request.kv.req_pool_idx, : request.kv.kv_allocated_len]
+            if request.rid == writer and len(row) > position:
+                left[:] = [int(row[position])]
+            if request.rid == reader and len(row) > position + 1:
+                row[position] = left[0]
+            if len(places := (row == left[0]).nonzero().flatten().tolist() if left else []) > 1:
+                with open(path, "w") as note:
+                    json.dump({request.rid: places}, note)
+        return run_batch(self, batch, *rest)
+
+    Scheduler.run_batch = stale
+
+
+def shifted_positions():
+    """No fault: Gemma's multimodal models add 1 to the positions that they are given, in place."""
+    from sglang.srt.models.llama import LlamaForCausalLM
+
+    forward = LlamaForCausalLM.forward
+
+    def shifting(self, input_ids, positions, *args, **kwargs):
+        result = forward(self, input_ids, positions, *args, **kwargs)
+        positions += 1
+        return result
+
+    LlamaForCausalLM.forward = shifting
+
+
+def _slot_left_by(writer, position):
+    """A list that comes to hold the slot, on the rank that serves the writer."""
+    left = []
+
+    def forward(runner, batch, run):
+        if batch.rids == [writer]:
+            left[:] = [int(runner.req_to_token_pool.req_to_token[batch.req_pool_indices[0], position])]
+        return run()
+
+    _around_forward(forward)
+    return left
+
+
+def stray_prefill_write(writer, position, during):
+    """In one request's prefill graph, the static buffer sends the first token's KV to a slot of another's."""
+    from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
+
+    left = _slot_left_by(writer, position)
+    load_batch = PrefillCudaGraphRunner.load_batch
+
+    def loading(self, batch, **options):
+        result = load_batch(self, batch, **options)
+        if batch.rids == [during]:
+            (result[0] if isinstance(result, tuple) else result).out_cache_loc[0] = left[0]
+        return result
+
+    PrefillCudaGraphRunner.load_batch = loading
+
+
+def stray_idle_padding(writer, position, flag):
+    """While the file exists, an idle data-parallel rank replays its graph with one of the writer's slots."""
+    from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
+
+    left = _slot_left_by(writer, position)
+    load_batch = DecodeCudaGraphRunner.load_batch
+
+    def loading(self, batch, *rest):
+        load_batch(self, batch, *rest)
+        if left and batch.forward_mode.is_idle() and os.path.exists(flag):
+            self.buffers.out_cache_loc[0] = left[0]
+
+    DecodeCudaGraphRunner.load_batch = loading
