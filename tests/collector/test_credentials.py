@@ -65,8 +65,21 @@ def test_nodes_agree_on_a_name_only_under_one_key(tmp_path):
 
 @pytest.mark.parametrize(
     "header",
-    "Authorization Proxy-Authorization X-Api-Key api-key apikey Cookie X-Auth-Token X-Goog-Api-Key X-Session-Id "
-    "Ocp-Apim-Subscription-Key X-Amz-Security-Token Cf-Access-Jwt-Assertion X-Client-Secret".split(),
+    [
+        "Authorization",
+        "Proxy-Authorization",
+        "X-Api-Key",
+        "api-key",
+        "apikey",
+        "Cookie",
+        "X-Auth-Token",
+        "X-Goog-Api-Key",
+        "X-Session-Id",
+        "Ocp-Apim-Subscription-Key",
+        "X-Amz-Security-Token",
+        "Cf-Access-Jwt-Assertion",
+        "X-Client-Secret",
+    ],
 )
 def test_headers_that_hold_credentials(header):
     assert credentials.is_credential(header, b"acme")

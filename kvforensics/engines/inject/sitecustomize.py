@@ -24,7 +24,6 @@ _ADAPTERS = {
     "vllm.entrypoints.launchers.app": "kvforensics.engines.vllm.serve",
     "vllm.v1.engine.async_llm": "kvforensics.engines.vllm.serve",
     "vllm.v1.engine.input_processor": "kvforensics.engines.vllm.media_front_end",
-    "vllm.v1.engine.input_processor": "kvforensics.engines.vllm.media_front_end",
     "vllm.v1.engine.llm_engine": "kvforensics.engines.vllm.serve",
     "vllm.v1.utils": "kvforensics.engines.vllm.serve",
 }
