@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kvforensics.engines.vllm import arrivals
+from kvforensics.engines.vllm.encoder_cache import EncoderCache
 from kvforensics.events.model import Event, Kind
 from kvforensics.probe.hooks import Watch, calling
 from kvforensics.probe.line import Line
@@ -48,8 +49,10 @@ class Journal:
         self._freeing: Any = None  # the request whose blocks are being freed
         self._fresh: tuple[Any, list[Any]] = None, []  # a request, and the blocks that it has just been allocated
         self._loads: dict[str, tuple[int, int]] = {}
+        self._encoder_cache = EncoderCache()
         for request in scheduler.requests.values():
             number = self._arrive(request, after_gap=True)
+            self._encoder_cache.admit(number, request)
             self._entries.append(("admit", number, list(request.all_token_ids[: request.num_computed_tokens]), True))
             if request.is_finished():  # it only keeps its blocks, for another instance to fetch
                 self._end(request)
@@ -86,6 +89,7 @@ class Journal:
 
     def _end(self, request: Any) -> int:
         self._note_allocation()
+        self._encoder_cache.end(request)
         number, self._live = self._numbers[request], self._live - 1
         self._entries.append(("end", number, request.request_id, _STATUSES.get(request.status.name, "finished")))
         return number
@@ -119,6 +123,9 @@ class Journal:
             tables = [list(group) for group in scheduler.kv_cache_manager.get_block_ids(name)]
             ticket = _ticket(scheduler.requests[name].kv_transfer_params or {})
             self._entries.append(("load", self._number(name), start, stop, tables, ticket, name not in starts))
+        for name in starts:
+            self._encoder_cache.admit(self._number(name), scheduler.requests[name])
+        self._entries += self._encoder_cache.step(output)
         setattr(output, ATTRIBUTE, self._taken())
 
     def settle(self, scheduler: Any) -> Watch:

@@ -7,6 +7,7 @@ from vllm.distributed import get_pp_group, get_tp_group
 
 from kvforensics.engines.vllm import connectors
 from kvforensics.engines.vllm.blocks import Blocks
+from kvforensics.engines.vllm.encoder_cache import MediaPool
 from kvforensics.engines.vllm.journal import Entry
 from kvforensics.engines.vllm.runners import Runner
 from kvforensics.engines.vllm.steps import Steps
@@ -38,6 +39,7 @@ class Recording:
         self._blocks = Blocks(self.probe, runner, rank)
         self.steps = Steps(self.probe, runner, list(self._blocks.watched.values()))
         self._connector = connectors.of(self.probe, self._blocks, runner.config, rank)
+        self._media = MediaPool(self.probe, rank.pool_name("media"))
         self.idler = Idler(self.probe, runner.engine.device)
         self._adapters = Adapters(_parts)
         self._numbers: dict[str, int] = {}
@@ -75,7 +77,8 @@ class Recording:
                 self.probe.hazard("kv-kept-across-weight-update")
             self._has_cache, self._has_old_cache, inputs = True, False, self._runner.inputs()
             # In a pipeline a request runs at every so many turns of the scheduler.
-            self.steps.record(inputs, self._of_batch(inputs.names), self._turns % self._stages)
+            step = self.steps.record(inputs, self._of_batch(inputs.names), self._turns % self._stages)
+            self._media.record(step)
         self._turns += 1
         self._connector.after_saves(output.kv_connector_metadata)
         self.rest()
@@ -123,6 +126,12 @@ class Recording:
             self._unidentified[number] = tokens
         elif tokens:
             self.probe.tokens(number, tokens)
+
+    def _bring_media(self, number: int, position: int, payload: int) -> None:
+        self._media.bring(number, position, payload)
+
+    def _borrow_media(self, number: int, start: int, stop: int, payload: int | None) -> None:
+        self._media.borrow(number, start, stop, payload)
 
     def _allocate(self, number: int, group: int, blocks: list[int]) -> None:
         self._blocks.allocate(number, group, blocks)

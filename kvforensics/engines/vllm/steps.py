@@ -26,7 +26,8 @@ class Steps:
         by_layer = self._runner.metadata() or {}
         return by_layer.get(next(iter(watched.group.layers)))
 
-    def record(self, inputs: Inputs, requests: list[int], lane: int) -> None:
+    def record(self, inputs: Inputs, requests: list[int], lane: int) -> int:
+        """Returns the step's number."""
         tables = [self._tables(each, inputs) for each in self._attention]
         given = inputs.tokens, inputs.positions, inputs.bounds, tables, inputs.longest
         batch = Batch(requests, *given, lambda row: (), inputs.rows)
@@ -34,6 +35,7 @@ class Steps:
         for each in self._recurrent:
             assert each.recurrence is not None
             each.recurrence.record(step, batch, self._states(each, inputs))
+        return step
 
     def record_dummy(self) -> None:
         """It runs for no request, and should write nowhere."""
@@ -65,12 +67,26 @@ class Steps:
             table = inputs.tables[watched.group.number][:count]
             earlier = table.gather(1, columns.clamp(0, table.shape[1] - 1)[:, None])[:, 0]
             origins = torch.where((columns >= 0) & (columns != (stops - 1) // watched.group.block), earlier, slots)
-        checkpoints, lengths = torch.zeros_like(stops), torch.zeros_like(stops)
-        for saved in vars(metadata).values():
-            if type(saved).__name__ == "MambaPrefillCheckpointMetadata":
-                rows = torch.arange(count, device=stops.device)[:, None] == saved.request_rows
-                checkpoints, lengths = (rows * saved.state_indices).sum(1), (rows * saved.checkpoint_offsets).sum(1)
-        return States(origins, slots, starts, stops, checkpoints, starts + lengths, metadata.num_decodes)
+        checkpoints, offsets = _checkpoints(metadata, stops)
+        return States(origins, slots, starts, stops, checkpoints, starts + offsets, metadata.num_decodes)
+
+
+def _checkpoints(metadata: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, the slot that gets its state within this prefill, or 0, and after how many of the step's tokens."""
+    slots = torch.zeros_like(like)
+    offsets = torch.zeros_like(like)
+    for saved in vars(metadata).values():
+        if type(saved).__name__ == "MambaPrefillCheckpointMetadata":
+            # It lists the rows that prefill, or all rows, by the backend. From 0.36.0 on it does not say which.
+            listed = len(saved.state_indices)
+            if listed not in (metadata.num_prefills, metadata.num_decodes + metadata.num_prefills):
+                raise UnknownLayout
+            first = metadata.num_decodes if listed == metadata.num_prefills else 0
+            slots[first : first + listed] = saved.state_indices[: len(like) - first]
+            offsets[first : first + listed] = saved.checkpoint_offsets[: len(like) - first]
+        elif type(saved).__name__.endswith("CheckpointMetadata"):
+            raise UnknownLayout
+    return slots, offsets
 
 
 def _state_slots(metadata: Any) -> Tensor:

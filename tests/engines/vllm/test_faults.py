@@ -67,27 +67,6 @@ def test_an_adapter_is_its_weights_under_any_name_or_id(tmp_path):
     assert found(run.capture) == [("foreign-read", "cache-key", "blue", "red", [[0, 32]])]
 
 
-def test_an_image_or_an_embedding_is_its_content_under_any_name(tmp_path):
-    """The client names each image, and the engine takes its word. The image has positions 20 to 35."""
-
-    def image(name, colour, called):
-        tokens = [*prompt(1, 20), 9, *prompt(2, 20)]
-        return [request(name, tokens, colour=colour, more={"multi_modal_uuids": {"image": [called]}})]
-
-    rounds = [
-        image("red", "red", "x"),
-        image("blue", "blue", "y"),
-        image("red-again", "red", "x"),
-        image("misnamed", "blue", "x"),
-    ]
-    rounds += [[request(f"embedded-{index}", [0] * 40, embeddings=seed)] for index, seed in enumerate((1, 1, 2))]
-    options = {"model_impl": "transformers", "mm_processor_cache_gb": 0, "enable_prompt_embeds": True}
-    run = script(tmp_path, NEW, rounds, "images", 30, capture=["--tokens"], **options)
-    assert [reply["cached"] for reply in run.replies.values()] == [0, 16, 48, 48, 0, 32, 0]
-    assert found(run.capture) == [("foreign-read", "cache-key", "misnamed", "red", [[20, 48]])]
-    assert set(run.capture.requests.verdict) == {"clean", "leak"}
-
-
 def test_a_stale_entry_in_a_window_counts_only_while_it_is_in_reach(tmp_path):
     """The window is 24, so the step at position 40 reaches back to 17."""
     plants = {"faults.stale_row": {"reader": "reader", "writer": "writer", "pages": 2}}

@@ -18,7 +18,8 @@ def submit(llm, request, replies):
         seeded = torch.Generator().manual_seed(request["embeddings"])
         prompt = {"prompt_embeds": torch.randn(len(request["prompt"]), 64, generator=seeded)}
     if "colour" in request:
-        prompt["multi_modal_data"] = {"image": Image.new("RGB", (32, 32), request["colour"])}
+        colour = request["colour"]  # None where the client sends only a uuid
+        prompt["multi_modal_data"] = {"image": [colour and Image.new("RGB", (32, 32), colour)]}
     prompt |= request.get("more", {})
     sampling = vllm.SamplingParams(
         **{"temperature": 0, "max_tokens": request["new"], "ignore_eos": True} | request.get("sampling", {})
