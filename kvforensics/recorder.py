@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kvforensics.collector import room
 from kvforensics.collector.launch import Collector
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Event, Kind
@@ -18,6 +19,8 @@ from kvforensics.probe.source import Source, describe
 
 Name = str | int
 Runs = Sequence[Sequence[int]]
+
+_LEAST_BYTES = 1 << 20  # for a first commit, beside the room that a collector keeps for findings
 
 
 class Recorder:
@@ -37,7 +40,10 @@ class Recorder:
                 self._line = Line({"engine": "Recorder"}, self._begin, self._end)
                 self._line.turn()
         else:
-            self._collector = Collector(Path(path), Settings(tensors="none", tokens=tokens), {"origin": "Recorder"})
+            folder = Path(path)
+            with room.removed_on_failure(folder):
+                room.require(folder, _LEAST_BYTES)
+                self._collector = Collector(folder, Settings(tensors="none", tokens=tokens), {"origin": "Recorder"})
             self._source = Source(self._collector.settings, {"engine": "Recorder"})
         atexit.register(self._finish, orderly=False)
 

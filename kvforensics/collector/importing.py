@@ -1,36 +1,48 @@
 """`import`: a file of events, one JSON object a line, becomes a capture."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from kvforensics import progress
+from kvforensics.collector import room
 from kvforensics.collector.event_file import CutOff, Line, opened
 from kvforensics.collector.ingest import Ingest, SourceIngest
 from kvforensics.errors import BadInput
 from kvforensics.events.settings import Settings
 from kvforensics.events.vocabulary import Vocabulary
 from kvforensics.store import folder as capture_folder
-from kvforensics.store import manifest
+from kvforensics.store import manifest, whole_files
 from kvforensics.store.layout import FIRST_SEGMENT
-from kvforensics.store.writer import SegmentWriter
+from kvforensics.store.writer import WRITE_ERRORS, SegmentWriter
+
+_LEAST_BYTES = 1 << 16  # less than any capture takes while it is written
 
 
 def import_events(path: Path, folder: Path, tokens: bool = False) -> int:
-    """Returns how many events there were. A file that is refused leaves no capture behind."""
-    with opened(path) as lines:
-        made = not folder.exists()
+    """Returns how many events there were. A file that is refused, or a write that fails, leaves no capture behind."""
+    with opened(path) as lines, room.removed_on_failure(folder):
         capture_folder.create(folder)
-        writer = SegmentWriter(folder / FIRST_SEGMENT)
+        room.require(folder, _LEAST_BYTES)
+        with _writing(folder):
+            writer = SegmentWriter(folder / FIRST_SEGMENT)
         try:
             events = _translate(path, lines, writer, tokens)
-            writer.close()
-            manifest.write(folder)
+            with _writing(folder):
+                writer.close()
+                manifest.write(folder)
         except BaseException:
             writer.discard()
-            if made:
-                folder.rmdir()
             raise
     return events
+
+
+@contextlib.contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except WRITE_ERRORS as error:
+        raise whole_files.cannot_write(folder, error, room.ELSEWHERE) from None
 
 
 def _translate(path: Path, lines: Iterator[Line], writer: SegmentWriter, tokens: bool) -> int:
@@ -52,7 +64,8 @@ def _translate(path: Path, lines: Iterator[Line], writer: SegmentWriter, tokens:
             events += 1
             bar.update()
             if writer.crowded:
-                writer.commit()
+                with _writing(writer.path.parent):
+                    writer.commit()
     if not events:
         raise BadInput(f"{path}: {cut_off or 'it holds no events'}; see docs/other-runtimes.md for what to write")
     source.close(cut_off, timed=False)
