@@ -6,18 +6,14 @@ from kvforensics.doctor.diagnosis import Diagnosis, Leak
 from kvforensics.doctor.setup import Setup, is_on
 from kvforensics.doctor.vllm_flags import from_flags
 from kvforensics.doctor.vllm_log import from_log
-from kvforensics.engines.vllm import modes
+from kvforensics.engines.vllm import allow_list, modes
 
 _SUPPORTED = ("0.29.0", "0.35.0")
 _BACKEND_SETTINGS = (
     *("attention_backend", "attention_config.backend", "speculative_config.attention_backend"),
     "chosen_backends",
 )
-# The log lists these as attention too, though their layers keep a recurrent state or no cache at all.
-_WITHOUT_KV = (
-    *("MAMBA1_ATTN", "MAMBA2_ATTN", "GDN_ATTN", "LINEAR_ATTN", "BAILING_LINEAR_ATTN", "KIMI_K3_KDA"),
-    *("SHORT_CONV_ATTN", "PLE_SHORT_CONV_ATTN", "TORCH_SDPA"),
-)
+_WITHOUT_KV = ("TORCH_SDPA",)  # the log lists an image encoder's attention too
 _GATED_DELTA_NETS = ("Qwen3Next", "Qwen3_5", "Qwen4Exp", "OlmoHybrid", "InternS2", "BailingMoeV3", "KimiLinear")
 _RELOADED_ADAPTER = (
     "new weights under an adapter's name and path are served the old weights' cached KV; give each version its own path"
@@ -64,16 +60,20 @@ def _check_modes(diagnosis: Diagnosis, setup: Setup) -> None:
     diagnosis.add_unmodelled(modes.unmodelled(settings.get))
     if connector and connector not in modes.READ_CONNECTORS:
         diagnosis.add_gap(connector, "where loaded KV comes from")
-    if (dtype := setup.get("kv_cache_dtype")) in modes.PAGE_PACKED_DTYPES:
-        diagnosis.add_gap(f"a cache of {dtype}", "which bytes are a token's")
 
 
 def _check_backends(diagnosis: Diagnosis, setup: Setup) -> None:
     names = [name for name in setup if name in _BACKEND_SETTINGS or ".backend_per_kind." in name]
     backends = [each for name in names if is_on(setup, name) for each in setup[name].upper().split() if each != "AUTO"]
     for backend in dict.fromkeys(backends):
-        if backend not in (*modes.KNOWN_BACKENDS, *modes.INDEXERS, *_WITHOUT_KV):
+        if backend not in (*allow_list.BACKENDS.values(), *_WITHOUT_KV):
             diagnosis.add_gap(f"{backend} attention", "what the kernel reads")
+        elif backend == "FLASH_ATTN" and "rocm" in setup:
+            diagnosis.add_gap("ROCM_AITER_FA attention, which the log calls FLASH_ATTN", "what the kernel reads")
+    dtype = setup.get("kv_cache_dtype", "auto")
+    may_be_triton = set(backends) <= {"TRITON_ATTN", *allow_list.STATE_BACKENDS.values(), *_WITHOUT_KV}
+    if dtype not in allow_list.CACHE_DTYPES and not (may_be_triton and dtype in allow_list.TRITON_CACHE_DTYPES):
+        diagnosis.add_gap(f"a cache of {dtype}", "which bytes are a token's")
     if not backends:
         diagnosis.unknown.append("whether the attention backend that the engine picks is read: add --log FILE")
 

@@ -27,7 +27,9 @@ _SIZES = {
 # 0.29 has a sentence for the backend, and 0.35 a table.
 _BACKEND = re.compile(
     r"Using (\w+) attention backend|Using AttentionBackendEnum\.(\w+) backend|attention +\| +\d+ +\| +(\w+)"
+    r"|\[rocm\.py:\d+\] (?:Using|Found incompatible .* Overriding with) ([A-Z_]+) (?:backend|out of)"
 )
+_ROCM = re.compile(r"\[rocm\w*\.py:\d+\]|\(v[\w.]+\+[\w.]*rocm")
 
 
 def _last_start(log: str) -> str:
@@ -57,6 +59,8 @@ def from_log(log: str) -> Setup:
             setup[name] = sizes[-1].replace(",", "")
     if backends := ["".join(names) for names in _BACKEND.findall(start)]:
         setup["chosen_backends"] = " ".join(backends)
+    if _ROCM.search(start):
+        setup["rocm"] = "True"
     return setup
 
 

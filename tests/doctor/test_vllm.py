@@ -120,6 +120,9 @@ def test_a_release_that_is_not_tested(capsys):
         ("""-ac.backend_per_kind '{"sliding_window": "B12X"}'""", "with B12X attention"),
         ("""-sc '{"method": "eagle", "attention_backend": "B12X"}'""", "with B12X attention"),
         ("--kv-cache-dtype nvfp4", "a cache of nvfp4"),
+        ("--kv-cache-dtype nvfp4_ds_mla", "a cache of nvfp4_ds_mla"),
+        ("--kv-cache-dtype fp8_per_token_head --attention-backend flash_attn", "a cache of fp8_per_token_head"),
+        ("--attention-backend rocm_aiter_fa", "with ROCM_AITER_FA attention"),
     ],
 )
 def test_what_would_go_unobserved(capsys, flags, unobserved):
@@ -172,6 +175,12 @@ def test_a_log_of_0_35(capsys, log, earlier_run):
     ("old", "new", "unobserved"),
     [
         ("FLASH_ATTN", "ROCM_ATTN", "with ROCM_ATTN attention"),
+        ("(v0.35.0)", "(v0.35.0+rocm723)", "with ROCM_AITER_FA attention, which the log calls FLASH_ATTN"),
+        (
+            "[model.py:788]",
+            "[rocm.py:713] Using ROCM_AITER_FA backend out of potential backends: ['ROCM_ATTN'].\n",
+            "with ROCM_AITER_FA attention,",
+        ),
         ("parallel_size=1", "parallel_size=2", "context parallelism"),
         ("-1}", "-1, 'attention_config': AttentionConfig(hisparse_config=HiSparseConfig())}", "from host memory"),
     ],

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.engines.vllm import layout, modes
+from kvforensics.engines.vllm import layout
 from kvforensics.engines.vllm.runners import Runner
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
@@ -35,14 +35,15 @@ class Blocks:
         self._probe, count, groups = probe, runner.engine.kv_cache_config.num_blocks, layout.groups(runner.engine)
         context_length = runner.config.model_config.max_model_len
         self.watched: dict[int, Watched] = {}  # by the group's number
+        gaps: set[str] = set()
         for group, part in zip(groups, layout.names(groups), strict=True):
-            pool = probe.add_pool(layout.pool(rank.pool_name(part), group, count, runner.page(group), context_length))
+            pool, its_gaps = layout.pool(rank.pool_name(part), group, count, runner.page(group), context_length)
+            probe.add_pool(pool)
+            gaps.update(its_gaps)
             recurrence = probe.recurrence(pool, holds_checkpoints=True) if group.kind == layout.STATE else None
             self.watched[group.number] = Watched(group, pool, recurrence)
-        for backend in sorted({backend for group in groups for backend in group.unknown_backends()}):
-            probe.gap(f"how the attention backend {backend} uses its block table is not known")
-        if (dtype := runner.config.cache_config.cache_dtype) in modes.PAGE_PACKED_DTYPES:
-            probe.gap(f"how {dtype} lays out a page is not known")
+        for gap in sorted(gaps):
+            probe.gap(gap)
         only = len(runner.engine.kv_cache_config.kv_cache_groups) == 1
         self._groups = [(0 if only else _UNKNOWN) if probe.source.warm else _UNUSED] * count
         self.holders = [0] * count  # whom each was last allocated to

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from vllm.version import __version__
 
-from kvforensics.engines.vllm import arrivals
+from kvforensics.engines.vllm import allow_list, arrivals
 from kvforensics.engines.vllm.follower import Follower
 from kvforensics.engines.vllm.journal import ATTRIBUTE, Journal
 from kvforensics.engines.vllm.runners import LegacyRunner, Runner
@@ -207,7 +207,7 @@ def _reserve(wrapper: Any) -> None:
 def _start_worker(wrapper: Any) -> str | None:
     runner = wrapper.worker.model_runner
     kind = next((owner for owner in _RUNNERS if _is_a(runner, owner)), None)
-    if kind is None:
+    if kind is None or allow_list.path_of(type(runner)) not in allow_list.RUNNERS:
         return f"vLLM runs with {type(runner).__name__}, which is not modelled"
     if why := _attach(_WORKER) or _attach(kind):
         return why

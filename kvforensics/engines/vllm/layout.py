@@ -1,14 +1,10 @@
-"""vLLM's cache groups, in both releases' terms, and where each keeps its bytes."""
+"""vLLM's cache groups, in both releases' terms, and which of them are modelled."""
 
 from collections import Counter
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from kvforensics.engines.vllm.modes import INDEXERS, KNOWN_BACKENDS
+from kvforensics.engines.vllm import allow_list, cache_bytes
 from kvforensics.probe import recurrence
-from kvforensics.probe.layered import Layered
 from kvforensics.probe.pool import Pool
 
 FULL, WINDOW, STATE = "", "window", "state"
@@ -17,7 +13,25 @@ _KINDS = {
     **dict.fromkeys(("SlidingWindowManager", "SlidingWindowSpec"), WINDOW),
     **dict.fromkeys(("MambaManager", "MambaSpec"), STATE),
 }
-_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+
+
+class Backend(NamedTuple):
+    path: str  # of its class, or of its metadata builder's where that is foreign
+    name: str  # for messages
+
+    @classmethod
+    def of(cls, backend: Any) -> "Backend":
+        path, name = allow_list.path_of(backend), backend.get_name()
+        if path in allow_list.BACKENDS:
+            builder = backend.get_builder_cls()
+            if not builder.__module__.startswith(allow_list.BUILDER_PACKAGES):
+                return cls(allow_list.path_of(builder), builder.__name__)
+        elif name in allow_list.BACKENDS.values():  # it would pass for the one that we know
+            name = backend.__name__
+        return cls(path, name)
+
+
+_NO_BACKEND = Backend("", "none")
 
 
 class Group(NamedTuple):
@@ -29,7 +43,7 @@ class Group(NamedTuple):
     settings: Any
     layers: dict[str, Any]
     specs: list[Any]
-    backends: dict[str, str]  # by layer
+    backends: dict[str, Backend]  # by layer
 
     @property
     def kind(self) -> str:
@@ -38,18 +52,31 @@ class Group(NamedTuple):
     def unmodelled(self, drafts: bool) -> str | None:
         if self.policy not in _KINDS:
             return f"a cache group of the kind {self.policy}"
-        if self.kind == STATE and drafts:
-            return "recurrent state and speculative decoding"
+        for spec in self.specs:
+            if allow_list.path_of(type(spec)) not in allow_list.SPECS:
+                return f"a cache group of the kind {type(spec).__name__}"
         if self.kind == STATE:
-            # Only the newer release says where in its metadata.
-            unread = self.policy == "MambaSpec" and self.settings.num_prefill_checkpoint_blocks
-            return "checkpoints of recurrent state within a prefill" if unread else None
+            return self._unmodelled_state(drafts)
         if any(spec.tokens_per_state != 1 for spec in self.specs):
             return "a cache that pools several tokens in one slot"
         return "a window that is recomputed" if getattr(self.settings, "bounded_replay", False) else None
 
-    def unknown_backends(self) -> set[str]:
-        return set() if self.kind == STATE else set(self.backends.values()) - {*KNOWN_BACKENDS, *INDEXERS}
+    def _unmodelled_state(self, drafts: bool) -> str | None:
+        if drafts:
+            return "recurrent state and speculative decoding"
+        # Its slots are read from the backend's own metadata, so without that nothing can be checked.
+        if unknown := self._outside(allow_list.STATE_BACKENDS):
+            return f"the recurrent backend {unknown[0]}"
+        # Only the newer release says where in its metadata.
+        unread = self.policy == "MambaSpec" and self.settings.num_prefill_checkpoint_blocks
+        return "checkpoints of recurrent state within a prefill" if unread else None
+
+    def _outside(self, known: dict[str, str]) -> list[str]:
+        return sorted({backend.name for backend in self.backends.values() if backend.path not in known})
+
+    def unknown_backends(self) -> list[str]:
+        known = allow_list.ATTENTION_BACKENDS | allow_list.INDEXER_BACKENDS
+        return [] if self.kind == STATE else self._outside(known)
 
 
 def groups(runner: Any) -> list[Group]:
@@ -61,12 +88,14 @@ def groups(runner: Any) -> list[Group]:
             continue
         if hasattr(group, "manager_config"):
             specs = [group.kv_cache_specs[name] for name in layers if name in group.kv_cache_specs]
-            policy, block, settings = group.manager_cls.__name__, group.block_size, group.manager_config.params
+            manager, block, settings = group.manager_cls, group.block_size, group.manager_config.params
+            policy = manager.__name__ if manager.__module__.startswith("vllm.v1.core.") else allow_list.path_of(manager)
         else:
             specs = list(getattr(group.kv_cache_spec, "kv_cache_specs", {"": group.kv_cache_spec}).values())
             policy, block, settings = type(specs[0]).__name__, specs[0].block_size, specs[0]
-        backends = {name: each.backend.get_name() for each in runner.attn_groups[number] for name in each.layer_names}
-        backends = {name: backends.get(name, "no backend") for name in layers}
+        backends = dict.fromkeys(layers, _NO_BACKEND)
+        for each in runner.attn_groups[number]:
+            backends |= dict.fromkeys(layers.keys() & each.layer_names, Backend.of(each.backend))
         found.append(Group(number, policy, block, settings, layers, specs, backends))
     return found
 
@@ -77,30 +106,20 @@ def names(found: list[Group]) -> list[str]:
     return [(group.kind or "full") + str(group.number) if counts[group.kind] > 1 else group.kind for group in found]
 
 
-def pool(name: str, group: Group, blocks: int, page: int, context_length: int) -> Pool:
-    """Block 0 is null. A `page` is what one table entry stands for, which may be a part of a block."""
+def pool(name: str, group: Group, blocks: int, page: int, context_length: int) -> tuple[Pool, list[str]]:
+    """The pool, and the gaps that say why it gets no fingerprints, if it gets none.
+
+    Block 0 is null. A `page` is what one table entry stands for, which may be a part of a block.
+    """
     if group.kind == STATE:
-        return recurrence.state_pool(name, blocks, [part for layer in group.layers.values() for part in layer.kv_cache])
+        states = [part for layer in group.layers.values() for part in layer.kv_cache]
+        return recurrence.state_pool(name, blocks, states), []
     slots, longest = blocks * group.block, context_length if group.kind == FULL else 0
-    kv = _bytes(group, slots)
-    return Pool(name, slots, page, page, kv, trash=0, usable_slots=slots - group.block, context_length=longest)
-
-
-def _bytes(group: Group, slots: int) -> Layered | None:
-    """None unless each token is known to have a row of its own. Whatever the layout, a layer is one strided view."""
-    modes = {spec.kv_quant_mode.name for spec in group.specs}
-    if group.unknown_backends() or not modes <= {"NONE", "FP8_PER_TENSOR"}:
-        return None
-    layers = [layer for name, layer in group.layers.items() if group.backends[name] not in INDEXERS]
-    parts = [_by_slot(layer.kv_cache) for layer in layers]
-    if len({part.shape[:2] for part in parts}) != 1 or parts[0].shape[0] * parts[0].shape[1] != slots:
-        return None
-    dtypes = {_FP8.get(layer.kv_cache_dtype, layer.kv_cache.dtype) for layer in layers}
-    if len(dtypes) > 1:
-        return Layered([], torch.uint8, [part.view(torch.uint8) for part in parts])
-    return Layered([], dtypes.pop(), parts)
-
-
-def _by_slot(cache: Tensor) -> Tensor:
-    """As [block, slot, head, content]. A latent layer has dropped its one head."""
-    return cache.transpose(1, 2) if cache.ndim == 4 else cache.unsqueeze(2)
+    kv = None
+    gaps = [f"how the attention backend {each} uses its block table is not known" for each in group.unknown_backends()]
+    if not gaps:
+        try:
+            kv = cache_bytes.of([(layer, group.backends[each].path) for each, layer in group.layers.items()], slots)
+        except cache_bytes.UnknownPages as unknown:
+            gaps.append(f"how {unknown} lays out a page is not known")
+    return Pool(name, slots, page, page, kv, trash=0, usable_slots=slots - group.block, context_length=longest), gaps

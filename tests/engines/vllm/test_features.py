@@ -1,9 +1,11 @@
 """Legal traffic is clean in each set-up, and the engine's own account says that each feature occurred."""
 
 import json
+import re
 
 import pytest
 
+from kvforensics.engines.vllm import allow_list
 from tests.engines.vllm import traffic
 from tests.engines.vllm.engine import LEGACY, MODELS, NEW, OLD, RIG, SOURCES, environment, script
 from tests.engines.vllm.traffic import prompt, request
@@ -45,6 +47,12 @@ SET_UPS = {
     "pipeline parallel": (NEW, {"pipeline_parallel_size": 2, "in_process": False}, {"ahead"}, "kv-pp0 kv-pp1"),
     "draft model": (NEW, {"speculative_config": DRAFT_MODEL}, DRAFTS | {"ahead"}, "kv"),
     "window": (NEW, {"model": "window", "blocks": 26, "env": layout("BLNHC")}, set(), "kv kv-window"),
+    "window, heads outside blocks": (
+        NEW,
+        {"model": "window", "blocks": 26, "env": layout("LHBNC")},
+        set(),
+        "kv kv-window",
+    ),
     "recurrent": (NEW, RECURRENT | {"prefix_match_unit": 8}, {"checkpoint", "copy"}, "kv kv-state"),
     "latent": (NEW, {"model": "latent", "plants": stand_ins("latent_attention")}, set(), "kv"),
     "older release": (
@@ -99,12 +107,13 @@ def test_the_real_triton_kernels_sleep_and_a_weight_update(tmp_path):
 
 
 def test_an_unknown_backend_is_a_gap_in_which_leaks_are_still_found(tmp_path):
+    """Like ROCm's AITER backend, it has a known one's name, and writing a token changes its neighbours' rows."""
     plants = stand_ins("unknown_backend") | {"faults.stale_row": {"reader": "reader", "writer": "writer", "pages": 1}}
     capture = script(
         tmp_path, NEW, [[request(name, prompt(name, 20))] for name in ("writer", "reader")], plants=plants
     ).capture
     assert found(capture) == [("foreign-read", "stale-pointer", "reader", "writer", [[0, 16]])]
-    assert list(capture.gaps.why) == ["how the attention backend CUSTOM uses its block table is not known"]
+    assert list(capture.gaps.why) == ["how the attention backend ShuffledBackend uses its block table is not known"]
     assert list(capture.requests.verdict) == ["inconclusive", "leak"]
 
 
@@ -128,9 +137,24 @@ def test_fingerprints_follow_each_slot_in_every_layout_and_type(release):
         env=settings | {"PYTHONPATH": f"{settings['PYTHONPATH']}:{ROOT}"},
     )
     assert process.returncode == 0, process.stderr
-    changed = json.loads(process.stdout.splitlines()[-1])
-    assert len(changed) == 6 * 4
+    changed, gaps = json.loads(process.stdout.splitlines()[-1])
+    assert len(changed) == 6 * 8
     assert all(slots == [37] for slots in changed.values()), changed
+    assert gaps == {
+        "AITER": ["how the attention backend AiterFlashAttentionBackend uses its block table is not known"],
+        "nvfp4": ["how nvfp4 lays out a page is not known"],
+        "another indexer": ["how TiledIndexerCache lays out a page is not known"],
+    }
+
+
+def test_each_class_on_the_allow_list_is_in_a_supported_release():
+    def is_defined(path, release):
+        module, _, name = path.rpartition(".")
+        file = RIG / "releases" / release / f"{module.replace('.', '/')}.py"
+        return file.exists() and re.search(rf"^(class {name}\(|{name} = )", file.read_text(), re.MULTILINE)
+
+    paths = [*allow_list.BACKENDS, *allow_list.SPECS, *allow_list.RUNNERS, allow_list.INDEXER_LAYER]
+    assert [path for path in paths if not (is_defined(path, OLD) or is_defined(path, NEW))] == []
 
 
 @pytest.mark.parametrize(("release", "status"), [(OLD, 1), (NEW, 0)])

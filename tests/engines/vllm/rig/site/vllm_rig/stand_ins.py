@@ -89,9 +89,9 @@ def small_kernel_pages():
 
 
 def unknown_backend():
-    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+    from vllm_rig.platform import RigPlatform
 
-    TritonAttentionBackend.get_name = staticmethod(lambda: "CUSTOM")
+    RigPlatform.get_attn_backend_cls = classmethod(lambda *args, **kwargs: "vllm_rig.shuffled.ShuffledBackend")
 
 
 def padding():
