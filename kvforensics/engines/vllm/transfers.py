@@ -9,6 +9,7 @@ from kvforensics.engines.vllm.blocks import Blocks, Watched
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array, expand, to_runs
 from kvforensics.probe.probe import Probe
+from kvforensics.probe.reserve import upload
 
 
 class Load(NamedTuple):
@@ -104,8 +105,8 @@ class Connector:
         return hashlib.blake2b(place + ticket, key=self.probe.source.settings.seed.encode(), digest_size=16).hexdigest()
 
     def receive(self, request: int, opening: Opening, slots: Array, positions: range, **info: Any) -> None:
-        pool, indices = opening.watched.pool, torch.from_numpy(slots)
-        indices = indices if pool.kv is None else indices.to(pool.kv.device, non_blocking=True)
+        pool = opening.watched.pool
+        indices = torch.from_numpy(slots) if pool.kv is None else upload(slots, pool.kv.device)
         self.probe.receive(request, pool, indices, positions, transfer=opening.transfer, **info)
         self.probe.unreserve(pool, opening.runs)
 
