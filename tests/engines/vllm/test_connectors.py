@@ -77,8 +77,8 @@ def test_a_load_from_host_memory_with_two_blocks_swapped(tmp_path, says_so):
     plants = {"stand_ins.offloading": {"swapped_loads": True, "failed_loads": says_so}}
     served = script(tmp_path, NEW, rounds, blocks=7, max_model_len=96, plants=plants, kv_transfer_config=settings)
     assert served.noted("external hit")[0]["tokens"] == 48
-    assert found(served.capture) == [("foreign-read", "bad-transfer", "again", "first", [[0, 32]])] * (not says_so)
-    assert served.capture.verdict == ("clean" if says_so else "leak")
+    assert found(served.capture) == [("misplaced-read", "bad-transfer", "again", "first", [[0, 32]])] * (not says_so)
+    assert served.capture.verdict == ("clean" if says_so else "corrupt")
 
 
 def test_what_an_unknown_connector_loads_is_unverified_and_never_accused(tmp_path):
