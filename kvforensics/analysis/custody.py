@@ -8,6 +8,7 @@ from kvforensics.analysis.capture import Capture
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.store import listing, manifest
+from kvforensics.store.kept import KeptFindings
 from kvforensics.store.reader import Segment
 
 ALTERED, UNSEALED, INTACT = _WORST_FIRST = ("altered", "unsealed", "intact")
@@ -58,5 +59,5 @@ def _folder(path: Path, files: list[Path]) -> Folder:
 
 
 def _exhibit(file: Path) -> Exhibit:
-    digest, segment = manifest.digest(file), Segment(file)
-    return Exhibit(file, file.stat().st_size, digest, segment.info)
+    segment = KeptFindings(file) if file.suffix == listing.FINDINGS_SUFFIX else Segment(file)
+    return Exhibit(file, file.stat().st_size, manifest.digest(file), segment.info)

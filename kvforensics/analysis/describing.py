@@ -1,4 +1,4 @@
-"""One part's findings, hazards and gaps as plain data, with the names and times of their events."""
+"""One part's findings and hazards as plain data, with the names and times of their events."""
 
 from collections.abc import Hashable, Iterator
 
@@ -11,13 +11,8 @@ from kvforensics.events.gpus import SHARED_GPU, UNCORRECTED_ECC
 from kvforensics.events.model import Kind, Record
 from kvforensics.events.runs import count, union
 
-NO_ENGINE = (
-    "no supported engine ran in the command. Supported: vLLM, SGLang, Transformers' continuous batching "
-    "(`generate_batch`, `transformers serve --continuous-batching`) and `kvforensics.Recorder`, in a Python started "
-    "without -I, -E or -S"
-)
-
 _BY_SENDER = ("rejected", "computed", "sent")
+_OF_EARLIER_COPIES = ("miscopied", "underfilled", "relayed")
 _BY_TRANSFER = {"copied": "received", "filled": "short", "wrote": "received"}
 
 
@@ -26,7 +21,7 @@ class Describer:
         self.part, self._ranks, results = part, ranks, part.results
         seqs = {entry.seq for finding in results.findings.values() for entry in finding.witness}
         seqs |= {seq for finding in results.findings.values() for seq in (finding.first_seq, finding.last_seq)}
-        seqs |= {hazard.first_seq for hazard in results.hazards.values()} | {gap.seq for gap in results.gaps}
+        seqs |= {hazard.first_seq for hazard in results.hazards.values()}
         ordered = np.array(sorted(seqs - {0}), np.int64)
         self._rows = dict(zip(ordered.tolist(), part.segment.rows(ordered), strict=True))
 
@@ -51,9 +46,10 @@ class Describer:
     def findings(self) -> list[Record]:
         ordered = sorted(
             self.part.results.findings.values(),
-            key=lambda each: (each.first_seq, each.kind != FOREIGN, each.positions[0, 0]),
+            key=lambda each: (each.first_seq, each.kind != FOREIGN, not each.writer, each.positions[0, 0]),
         )
-        return [self._finding(finding) for finding in ordered]
+        kept = {"segment_gone": True} if self.part.results.capture.get("findings_only") else {}
+        return [self._finding(finding) | kept for finding in ordered]
 
     def _finding(self, finding: Finding) -> Record:
         origin = finding.origin
@@ -88,7 +84,7 @@ class Describer:
             kind = row["at"] if row["kind"] == Kind.PAST else row["kind"]
             if kind in (Kind.RECEIVE, Kind.FINGERPRINT) and entry.role in _BY_TRANSFER:
                 line["role"] = _BY_TRANSFER[entry.role] if kind == Kind.RECEIVE else "landed"
-            elif entry.role in ("copied", "filled"):
+            elif entry.role in ("copied", "filled") or (kind == Kind.COPY and entry.role in _OF_EARLIER_COPIES):
                 line["from_pool"] = self.part.pool_names.get(int(row["ref"]))
             if lines and all(lines[-1].get(key) == value for key, value in line.items()):
                 lines[-1]["slots"] = union(lines[-1]["slots"], entry.slots)
@@ -124,22 +120,3 @@ class Describer:
             return hazard.kind, self.part.pool_names.get(hazard.pool)
         pool = self._ranks.pool(self.part.pool_names.get(hazard.pool)) if hazard.pool else self.part.offset
         return hazard.kind, pool, self._number(hazard.request), self._number(hazard.other)
-
-    def gaps(self) -> list[Record]:
-        results = self.part.results
-        gaps = [
-            {
-                "why": gap.why,
-                "pool": self.part.pool_names.get(gap.pool),
-                "slots": gap.slots.tolist(),
-                **self._when(gap.seq),
-            }
-            for gap in results.gaps
-        ]
-        if not results.sources and self.part.segment.closed:
-            gaps.append(undated_gap(NO_ENGINE))
-        return gaps
-
-
-def undated_gap(why: str) -> Record:
-    return {"why": why, "pool": None, "slots": [], "event": 0, "time": None, "step": None}

@@ -7,14 +7,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvforensics.check import checkpoint
+from kvforensics.check import checkpoint, kept
 from kvforensics.check.checker import Checker
 from kvforensics.check.results import Finding
+from kvforensics.check.senders import SenderLog
 from kvforensics.collector.digests import Digests
 from kvforensics.collector.ingest import Ingest
+from kvforensics.collector.keeper import Keeper, Key
 from kvforensics.collector.segments import OpenSegment
 from kvforensics.collector.shelf import Shelf
-from kvforensics.events.model import GOES_ON, SKIPPED_TENSORS, Event, Kind
+from kvforensics.events.model import GOES_ON, NO_NUMBERS, SKIPPED_TENSORS, Event, Kind
 from kvforensics.events.runs import count
 from kvforensics.events.settings import Settings
 from kvforensics.store import manifest
@@ -29,6 +31,7 @@ _RETRY_SECONDS = 10.0
 # What a segment may take on top of its checkpoint. The counts keep the collector's memory flat.
 _MAX_BYTES, _MAX_EVENTS, _MAX_REQUESTS = 1 << 30, 2_000_000, 50_000
 _SEGMENT_SHARE, _CHECKPOINT_SHARE = 16, 8  # of the cap
+_CLOSE = int(Kind.CLOSE)  # an enum's member is slow to look up
 
 
 class Observer:
@@ -69,19 +72,27 @@ class Ledger:
         self._limit = min(_MAX_BYTES, keep // _SEGMENT_SHARE) if keep else _MAX_BYTES
         self.ingest = Ingest(settings, self.store, digests)
         self._info = self.ingest.description(info) | {"run": secrets.token_hex(8)}
+        earlier = self._shelf.latest_info()
+        self._previous_run = earlier.get("run")
+        if self._previous_run and earlier.get("key") == self._info["key"]:
+            self._info["same_key_as"] = self._previous_run
+        self._keeper = Keeper(self._shelf.findings, self._info, warn)
         self._rotations, self._committed, self._retry_at = 0, 0.0, 0.0
-        self._told: set[tuple[str, str, int, int, int]] = set()  # findings, also those from before the checkpoint
+        self._told: set[Key] = set()  # findings, also those from before the checkpoint
         self._heartbeat = Heartbeat(folder)
         self._caught_up = 0.0
         self._begin([], time.time())
 
     def _begin(self, carried: list[Event], now: float) -> None:
         self.checker, self._segment = Checker(compiled=False), OpenSegment(self._shelf, self._limit, self._failed)
+        self.checker.state.senders = SenderLog(self._keep)
         info = self._info | {"segment": self._rotations + 1, "number": self._segment.number, "began": now}
-        if not self._rotations and (previous := self._shelf.latest_run()):
-            info["previous_run"] = previous
+        if not self._rotations and self._previous_run:
+            info["previous_run"] = self._previous_run
         for event in (Event(Kind.CAPTURE, info=info), *carried):
             self._record(event)
+        former = carried[0].numbers if carried else NO_NUMBERS
+        self._keeper.begin(self.checker.state, self._segment, self._rotations + 1, former)
         self._seen, self._start = 0, self._extent()
         self._segment.commit()
 
@@ -104,6 +115,9 @@ class Ledger:
         for observer in self.observers:
             if not observer.admit(event):
                 return
+        if event.kind == _CLOSE:  # the checker then forgets the source's pools and tokens
+            self._tell_findings()
+            self._keep_findings(final=True)
         self._record(event)
         for observer in self.observers:
             observer.checked(event)
@@ -111,6 +125,7 @@ class Ledger:
     def upkeep(self) -> None:
         """Call after each frame, and while idle. It tells of findings, commits and rotates."""
         self._tell_findings()
+        self._keep_findings()
         now, (size, events, requests), start = time.monotonic(), self._extent(), self._start
         full = size - start[0] > self._limit or events - start[1] > _MAX_EVENTS or requests - start[2] > _MAX_REQUESTS
         if full or (not self._segment.writing and now > self._retry_at):
@@ -143,13 +158,35 @@ class Ledger:
         if len(findings) == self._seen:
             return
         recent, self._seen = list(itertools.islice(reversed(findings), len(findings) - self._seen)), len(findings)
-        if fresh := [key for key in reversed(recent) if key not in self._told]:
-            self._told.update(fresh)
-            if self._segment.writing:
-                self._shelf.pin(self._segment.number)
-            self._segment.commit()  # whoever is told may look at the capture at once
-            for key, observer in itertools.product(fresh, self.observers):
-                observer.found(findings[key])
+        fresh = [key for key in reversed(recent) if key not in self._told]
+        self._told.update(fresh)
+        # Whoever is told may look at the capture at once.
+        self._segment.commit()
+        if fresh and self._segment.writing:
+            worst = min(kept.severity(self.checker.state.results, findings[key]) for key in fresh)
+            self._shelf.pin(self._segment.number, worst)
+        if self._findings_may_be_lost:
+            self._safely(lambda: list(map(self._keeper.note, reversed(recent))))
+        if not self._segment.writing:
+            self._keep_findings()
+        for key, observer in itertools.product(fresh, self.observers):
+            observer.found(findings[key])
+
+    @property
+    def _findings_may_be_lost(self) -> bool:
+        return self._keep is not None or not self._segment.writing
+
+    def _keep_findings(self, final: bool = False) -> None:
+        if self.checker.state.results.findings and self._findings_may_be_lost and (final or self._keeper.due):
+            self._segment.commit()
+            self._safely(lambda: self._keeper.save(again=final))
+
+    def _safely(self, action: Callable[[], object]) -> None:
+        """A fault in keeping findings must not end the recording, which has them too."""
+        try:
+            action()
+        except Exception as error:
+            self._warn("fault", f"findings may not outlive their segments ({type(error).__name__}); please report this")
 
     def _rotate(self) -> None:
         for observer in self.observers:
@@ -157,8 +194,10 @@ class Ledger:
         ended, state, now = self._segment, self.checker.state, time.time()
         ended.append(Event(Kind.BOUNDARY, stop=len(state.results.requests), ref=GOES_ON, time=now))
         ended.commit(closed=True)
+        self._keep_findings(final=True)
         if not ended.writing:
-            self._shelf.give_up_oldest()
+            self._shelf.give_up_one()
+        self._shelf.tidy()
         events, former = checkpoint.take(state, ended.moments(), now)
         if self._keep and (needed := sum(map(raw_bytes, events)) * _CHECKPOINT_SHARE) > self._keep:
             advice = f"so reads of older KV go unverified; raise it to {needed * 1.5 / 1e6:.0f}MB or more"
@@ -191,6 +230,10 @@ class Ledger:
         self._tell_findings()
         self._segment.commit(closed=True)
         self._heartbeat.remove()
+        self._keep_findings(final=True)
+        if not self._shelf.findings.write():
+            self._warn("disk", f"cannot write to {self._folder}, so some findings that were alerted on are not in it")
+        self._shelf.findings.reserve.release()
         self._shelf.make_room(0)
         while self._shelf.seal(wait=True):
             self._shelf.make_room(0)

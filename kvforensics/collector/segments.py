@@ -29,6 +29,12 @@ class OpenSegment(Buffer):
         """Of the events committed so far, written or not."""
         return np.concatenate(self._moments)
 
+    def moments_of(self, seqs: Array) -> Array:
+        starts = np.cumsum([0, *map(len, self._moments)])
+        parts = starts.searchsorted(seqs) - 1
+        places = seqs - 1 - starts[parts]
+        return np.array([self._moments[part][place] for part, place in zip(parts, places, strict=True)], MOMENT)
+
     def commit(self, closed: bool = False) -> None:
         if not (self.pending_bytes or closed):
             return

@@ -2,26 +2,23 @@
 
 import contextlib
 import os
-import re
 import subprocess
 import sys
 from collections import deque
 from pathlib import Path
 
+from kvforensics.check.kept import Severity
+from kvforensics.collector.findings_files import FindingsFiles
+from kvforensics.collector.pins import Pins, segment_numbers
 from kvforensics.errors import BadInput
-from kvforensics.store import folder as capture_folder
+from kvforensics.events.model import Record
 from kvforensics.store import manifest, sealing
 from kvforensics.store.layout import SEGMENT_NAME
 from kvforensics.store.reader import Segment
 from kvforensics.store.writer import WRITE_ERRORS
 
-_NAME = re.compile(r"segment-(\d+)\.h5")
 _SEALED_AT_ONCE = 1 << 22  # bytes; a larger one would hold the collector up, and gets a process of its own
-_MAX_PINS = 1000
-
-
-def _numbers(names: list[str]) -> list[int]:
-    return [int(match[1]) for match in map(_NAME.fullmatch, names) if match]
+_LEFTOVERS = ("segment-*.h5.partial", "*.findings.partial", f"{manifest.NAME}*")
 
 
 class Shelf:
@@ -31,13 +28,17 @@ class Shelf:
         self.digests: dict[str, str] = {}
         with contextlib.suppress(BadInput, OSError):
             self.digests = manifest.listed_in(folder / manifest.NAME)
-        for leftover in [*folder.glob("segment-*.h5.partial"), *folder.glob(f"{manifest.NAME}*")]:
+        for leftover in [each for pattern in _LEFTOVERS for each in folder.glob(pattern)]:
             leftover.unlink()
-        self._sizes = {number: self.path(number).stat().st_size for number in _numbers(os.listdir(folder))}
-        self._unlisted: list[int] = []  # pins that the disk had no room for
-        self._last = max([0, *self._sizes, *self._findings()])
+        self._sizes = {number: self.path(number).stat().st_size for number in segment_numbers(os.listdir(folder))}
+        self._open_bytes = 0  # what the segment being written may take
+        self.findings = FindingsFiles(folder, keep, self.digests, self._make_room_beside)
+        severities = self.findings.severities()
+        self._pins = Pins(folder, self._sizes, severities)
+        self._last = max([self._pins.highest, *self._sizes, *severities])
         self._unsealed: deque[int] = deque()
         self._sealer: subprocess.Popen[bytes] | None = None  # at work on the first of those
+        self.tidy()
 
     def path(self, number: int) -> Path:
         return self._folder / SEGMENT_NAME.format(number)
@@ -48,66 +49,73 @@ class Shelf:
 
     @property
     def bytes(self) -> int:
-        return sum(self._sizes.values())
+        return sum(self._sizes.values()) + self.findings.total_bytes
 
     @property
     def segments(self) -> int:
         return len(self._sizes)
 
-    def latest_run(self) -> str | None:
-        """The id of the run that wrote the newest segment that can be read."""
+    def latest_info(self) -> Record:
+        """How the newest segment that can be read was recorded."""
         for number in sorted(self._sizes, reverse=True):
             with contextlib.suppress(BadInput):
-                if run := Segment(self.path(number)).info.get("run"):
-                    return str(run)
-        return None
+                if info := Segment(self.path(number)).info:
+                    return info
+        return {}
 
     def add(self, number: int, whole: bool) -> None:
         self._last = number
+        self._open_bytes = 0
         with contextlib.suppress(FileNotFoundError):
             self._sizes[number] = self.path(number).stat().st_size
             self._unsealed += [number] * whole
 
+    def tidy(self) -> None:
+        """Take note of what an operator has deleted, and write what the disk refused before."""
+        self.findings.forget_deleted()
+        self.findings.write()
+        self.findings.reserve.fill()
+        if self._keep is not None:
+            for number in self._sizes.keys() - set(segment_numbers(os.listdir(self._folder))):
+                self._remove(number)
+            self._pins.write()
+
     # Pins
 
-    def _findings(self) -> list[int]:
-        """The segments that have one, earliest first. Read each time, as an operator may delete a line."""
-        try:
-            listed = _numbers((self._folder / capture_folder.PINNED).read_text("utf-8-sig", "replace").split())
-        except OSError:
-            listed = []
-        return list(dict.fromkeys([*listed, *self._unlisted]))
-
-    def pin(self, number: int) -> None:
-        if self._keep is None or number in (findings := self._findings()):
-            return
-        # Those that did not fit are long gone.
-        present = [each for each in findings if each in self._sizes or each > self._last]
-        self._unlisted = [*present[:_MAX_PINS], number]
-        listing = self._folder / capture_folder.PINNED
-        with contextlib.suppress(OSError):
-            with open(sealing.partial(listing), "w", opener=capture_folder.private) as file:
-                file.writelines(f"{self.path(each).name}\n" for each in self._unlisted)
-            sealing.partial(listing).replace(listing)
-            self._unlisted = []
+    def pin(self, number: int, severity: int) -> None:
+        if self._keep is not None:
+            self._pins.add(number, severity)
 
     def pinned(self) -> list[int]:
-        """Most wanted first: each finding's own segment, the one before and the one after, in up to half the cap."""
-        around = dict.fromkeys(number + offset for number in self._findings() for offset in (0, -1, 1))
+        """Most wanted first, in what the findings files leave of half the cap.
+
+        First come the segments with a foreign read, the worst first, and then the ones before and after those. The
+        other findings follow in the same way.
+        """
+        listed = self._pins.listed()
+        leaks = [number for number in listed if self._pins.severity(number) <= Severity.WITHIN_TENANT]
+        wanted: list[int] = []
+        for group in (leaks, listed):
+            wanted += group
+            wanted += [number + offset for number in group for offset in (-1, 1)]
         pinned: list[int] = []
-        room = (self._keep or 0) // 2
-        for number in filter(self._sizes.__contains__, around):
+        room = (self._keep or 0) // 2 - self.findings.total_bytes
+        for number in filter(self._sizes.__contains__, dict.fromkeys(wanted)):
             if (room := room - self._sizes[number]) < 0 and pinned:
                 break
             pinned.append(number)
         return pinned
 
-    def make_room(self, wanted: int) -> None:
-        """For so many bytes beside the shelf's own, and for the copy that sealing makes."""
+    def make_room(self, open_bytes: int) -> None:
+        """For the segment being written, and for the copy that sealing makes."""
+        self._open_bytes = open_bytes
+        self._make_room_beside(0)
 
+    def _make_room_beside(self, wanted: int) -> None:
         def crowded() -> bool:
             copy = self._sizes[self._unsealed[0]] if self._unsealed else 0
-            return self._keep is not None and self.bytes + copy + wanted > self._keep
+            needed = self.bytes + self.findings.reserve.size + copy + self._open_bytes + wanted
+            return self._keep is not None and needed > self._keep
 
         if crowded():
             pinned = self.pinned()
@@ -116,9 +124,22 @@ class Shelf:
                 if not crowded():
                     return
 
-    def give_up_oldest(self) -> None:
-        """The disk is full before the cap is. The latest segment and the pinned ones stay."""
-        if self._keep is not None and (spare := sorted(self._sizes.keys() - set(self.pinned()))[:-1]):
+    def give_up_one(self) -> None:
+        """The disk is full before the cap is. The oldest segment without findings goes, or else the least wanted.
+
+        Some other program may be taking all that we free. So the latest segment stays, as do those with the worst of
+        the leaks, and those whose findings could not be written down.
+        """
+        if self._keep is None or not self._sizes:
+            return
+        pinned, listed = self.pinned(), self._pins.listed()
+        worst = min([*map(self._pins.severity, listed), *self.findings.severities().values(), Severity.TENANTS_UNKNOWN])
+        staying = {max(self._sizes), *self.findings.unwritten_segments()}
+        staying |= {number for number in pinned if number in listed and self._pins.severity(number) <= worst}
+        candidates = [*sorted(self._sizes.keys() - {*pinned, *listed})]
+        candidates += [number for number in reversed(listed) if number in self._sizes and number not in pinned]
+        candidates += reversed(pinned)
+        if spare := [number for number in candidates if number not in staying]:
             self._remove(spare[0])
 
     def _remove(self, number: int) -> None:
@@ -129,6 +150,7 @@ class Shelf:
         self.path(number).unlink(missing_ok=True)
         self.digests.pop(self.path(number).name, None)
         del self._sizes[number]
+        self._pins.remove(number)
 
     # Sealing
 

@@ -160,7 +160,32 @@ def _open_any(path: Path, held: Held | None, location: Path) -> tuple[h5py.File,
 
 def open_segment(path: Path, held: Held | None = None, location: Path | None = None) -> h5py.File:
     """`path` is how messages name it."""
-    file, size = _open_any(path, held, location or path)
+    return _checked(path, *_open_any(path, held, location or path))
+
+
+def read_whole(path: Path) -> bytes:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise BadInput(f"{path} is not an HDF5 file, nor any plain file; give a capture folder or one .h5 file")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise Vanished(path, sound=0) from None
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}; captures are private to whoever made them") from None
+
+
+def open_in_memory(path: Path, data: bytes) -> h5py.File:
+    """A closed file, from its bytes. `path` is how messages name it."""
+    if not data.startswith(_SIGNATURE + bytes([_SUPERBLOCK_VERSION])):
+        raise Damaged(path, "it does not start as an HDF5 file with checksums does")
+    try:
+        file = h5py.File(io.BytesIO(data), "r")
+    except (OSError, OverflowError, ValueError):
+        raise Damaged(path, "HDF5 cannot open it") from None
+    return _checked(path, file, len(data))
+
+
+def _checked(path: Path, file: h5py.File, size: int) -> h5py.File:
     try:
         _check(path, file, size)
     except BadInput:

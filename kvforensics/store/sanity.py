@@ -24,11 +24,21 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("memory_used", "memory_total", "ecc_corrected", "ecc_uncorrected"), int),
     **dict.fromkeys(("processes", "other_processes"), int),
     **dict.fromkeys(("shape", "other_pids", "devices"), list),
-    "began": _NUMBER,
-    "number": int,
-    "previous_run": str,
+    **dict.fromkeys(("began", "since", "until"), _NUMBER),
+    **dict.fromkeys(("number", "event", "severity", "dropped", "across_tenants"), int),
+    **dict.fromkeys(("previous_run", "same_key_as", "cause", "response"), str),
+    **dict.fromkeys(("roles", "moments", "worst", "senders", "aliases"), list),
 }
-_ITEM_TYPES = {"shape": int, "other_pids": int, "devices": dict}
+_ITEM_TYPES = {
+    "shape": int,
+    "other_pids": int,
+    "devices": dict,
+    "senders": dict,
+    "roles": str,
+    "aliases": str,
+    "moments": int,
+    "worst": int,
+}
 _REQUIRED: dict[int, tuple[str, ...]] = {
     Kind.POOL: ("name", "slots", "page"),
     **dict.fromkeys((Kind.REQUEST, Kind.LABEL), ("name",)),
@@ -36,6 +46,7 @@ _REQUIRED: dict[int, tuple[str, ...]] = {
     Kind.END: ("status",),
     Kind.GAP: ("why",),
     Kind.HAZARD: ("kind",),
+    Kind.FINDING: ("kind", "cause", "roles", "moments"),
 }
 NEEDS_INFO = np.isin(np.arange(256), list(_REQUIRED))
 
@@ -113,4 +124,4 @@ def _well_typed(values: dict[str, Any]) -> bool:
             return False
         if wanted is list and not all(isinstance(each, _ITEM_TYPES[key]) for each in value):
             return False
-    return all(map(_well_typed, values.get("devices") or ()))
+    return all(_well_typed(each) for key in ("devices", "senders") for each in values.get(key) or ())

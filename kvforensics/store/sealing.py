@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -36,6 +37,13 @@ def abandon(file: h5py.File) -> None:
             file.close()
 
 
+def _begin(file: h5py.File) -> None:
+    file.attrs["format"] = np.bytes_(FORMAT)
+    file.attrs["version"] = VERSION
+    committed = file.create_dataset("committed", data=np.zeros(2, "<i8"))
+    committed.flush()  # a write that fails only as the dataset is dropped crashes the process
+
+
 @contextlib.contextmanager
 def created(path: Path) -> Iterator[h5py.File]:
     """A new file, which is removed if the block fails and otherwise left open."""
@@ -45,8 +53,7 @@ def created(path: Path) -> Iterator[h5py.File]:
         # Without a chunk cache, a failed write is an exception now instead of a crash at exit.
         file = h5py.File(path, "w", libver="v110", rdcc_nbytes=0, locking=False)
         undo.callback(abandon, file)
-        file.attrs["format"], file.attrs["version"] = np.bytes_(FORMAT), VERSION
-        file.create_dataset("committed", data=np.zeros(2, "<i8"))
+        _begin(file)
         yield file
         undo.pop_all()
 
@@ -56,6 +63,21 @@ def _dataset(file: h5py.File, name: str, length: int) -> h5py.Dataset:
     pieces = max(min(_LEAST_CHUNKS, length * dtype.itemsize // _LEAST_CHUNK_BYTES), 1)
     rows = max(1, min(-(-length // pieces), _CHUNK_BYTES // dtype.itemsize))
     return file.create_dataset(name, (length,), dtype, maxshape=(None,), chunks=(rows,), fletcher32=True, **packing)
+
+
+def in_memory(datasets: dict[str, Array]) -> bytes:
+    """A whole, closed file. Its size is known before it is written, and HDF5 never meets a full disk."""
+    with io.BytesIO() as memory:
+        with h5py.File(memory, "w", libver="v110") as file:
+            _begin(file)
+            for name, dtype in DATASETS.items():
+                values = datasets.get(name, np.empty(0, dtype))
+                rows = max(1, min(len(values), _CHUNK_BYTES // dtype.itemsize))
+                # Without shuffling, digests that repeat are found.
+                packing = _PACKING | {"shuffle": name not in _RANDOM_BYTES}
+                file.create_dataset(name, data=values, maxshape=(None,), chunks=(rows,), fletcher32=True, **packing)
+            file["committed"][:] = len(datasets["events"]), True
+        return memory.getvalue()
 
 
 def _rounds(lengths: dict[str, int]) -> int:

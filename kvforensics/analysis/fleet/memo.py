@@ -10,6 +10,7 @@ from pathlib import Path
 import kvforensics
 from kvforensics.analysis.fleet.checking import Checked
 from kvforensics.analysis.fleet.intake import Intake
+from kvforensics.store.kept import KeptFindings
 
 SWITCH = "KVFORENSICS_CACHE"
 LEAST_BYTES = 64 << 20
@@ -30,7 +31,8 @@ def place(intake: Intake) -> Path | None:
     if any(each.held or not each.closed for each in segments):
         return None
     asked = [(each.path, each.location, each.length, each.until, each.limited) for each in segments]
-    return home / f"{hashlib.sha256(repr((states, asked, intake.sealed)).encode()).hexdigest()}.checked"
+    findings = [hashlib.sha256(each.data).digest() for each in segments if isinstance(each, KeptFindings)]
+    return home / f"{hashlib.sha256(repr((states, asked, findings, intake.sealed)).encode()).hexdigest()}.checked"
 
 
 def _is_private(path: Path) -> bool:

@@ -75,7 +75,7 @@ class Metrics:
         yield _counter("gaps", "Times that something went unrecorded", news.gaps)
         yield _counter("requests", "Requests that have ended", coverage.requests, "verdict")
         yield _counter("read_positions", "Positions that ended requests read", coverage.positions, "result")
-        yield _counter("fingerprints", "Slots fingerprinted, or skipped for budget", coverage.fingerprints(), "result")
+        yield _counter("fingerprints", "Slots fingerprinted, or skipped", coverage.fingerprints(), "result")
 
     def _caches(self) -> Iterator[Metric]:
         pools = self.caches.pools.values()
