@@ -8,6 +8,7 @@ import numpy as np
 
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.prefixes import ids_of
+from kvforensics.analysis.ranks import Ranks
 from kvforensics.events.model import FIRST_DIGEST, Event, Kind, Record
 from kvforensics.events.runs import Array, expand
 from kvforensics.events.senders import SenderTree
@@ -60,9 +61,11 @@ def _answer(parts: Sequence[Part], questions: Collection[_Question], tenant_of: 
     if not questions:
         return PossibleSenders()
     trees = [(part, tree) for part in parts for tree in _trees(part)]
-    found: set[str | None] = {None} if _some_left_no_trace(parts, {each.writer for each in questions}) else set()
+    ranks = Ranks(parts)
+    writers = ranks.of_all(each.writer for each in questions)
+    found: set[str | None] = {None} if _some_left_no_trace(parts, writers) else set()
     if trees:
-        ids = _writers_ids(parts, trees, questions)
+        ids = _writers_ids(parts, ranks, trees, questions)
         for tree in (tree for _, tree in trees if tree.texts.length.any()):
             tenants = np.array([_tenant(each, tenant_of) for each in tree.senders], object)
             for each in questions:
@@ -115,16 +118,17 @@ def _events(part: Part, *kinds: Kind) -> Iterator[Event]:
 
 
 def _writers_ids(
-    parts: Sequence[Part], trees: list[tuple[Part, SenderTree]], questions: Collection[_Question]
+    parts: Sequence[Part], ranks: Ranks, trees: list[tuple[Part, SenderTree]], questions: Collection[_Question]
 ) -> dict[int, Array]:
     """A checkpoint has only the ids that are still in a pool. Its samples add some of the rest."""
     lengths: dict[int, int] = defaultdict(int)
     for each in questions:
         lengths[each.writer] = max(lengths[each.writer], each.position + 1)
-    ids = ids_of(parts, lengths)
+    ids = ids_of(parts, ranks, lengths)
     for part, tree in trees:
-        for writer in ids.keys() & (tree.texts.request[tree.texts.request > 0] + part.offset).tolist():
-            contexts = ids[writer]
+        for writer in (tree.texts.request[tree.texts.request > 0] + part.offset).tolist():
+            if (contexts := ids.get(writer, ids.get(ranks.lead(writer)))) is None:
+                continue
             for position, context in tree.sampled(writer - part.offset).items():
                 if position < len(contexts) and contexts[position] < FIRST_DIGEST:
                     contexts[position] = context

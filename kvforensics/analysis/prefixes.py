@@ -54,13 +54,17 @@ def _by_request(requests: Array, chosen: Array) -> Iterator[tuple[int, Array]]:
             yield requests.item(its[0]), its
 
 
-def ids_of(parts: Sequence[Part], lengths: dict[int, int]) -> dict[int, Array]:
+def ids_of(parts: Sequence[Part], ranks: Ranks, lengths: dict[int, int]) -> dict[int, Array]:
     """By request, at least so many of its context ids, with UNKNOWN where the capture does not have one."""
     ids = {request: np.full(length, UNKNOWN, np.uint64) for request, length in lengths.items()}
     wanted = np.zeros(sum(len(part.results.requests) for part in parts) + 1, np.bool_)
-    wanted[list(ids)] = True
-    for requests, positions, values in context_ids(parts, lengths):
-        for request, its in _by_request(requests, wanted[requests]):
+    # One part may only name a request, and another have its ids.
+    by_lead = {ranks.lead(request): request for request in ids}
+    asked = {record: by_lead[ranks.lead(record)] for record in ranks.of_all(by_lead)} | {each: each for each in ids}
+    wanted[list(asked)] = True
+    for requests, positions, values in context_ids(parts, asked):
+        for record, its in _by_request(requests, wanted[requests] & (values >= FIRST_DIGEST)):
+            request = asked[record]
             ids[request] = grown(ids[request], int(positions[its].max()) + 1, UNKNOWN)
             ids[request][positions[its]] = values[its]
     return ids
@@ -71,7 +75,7 @@ class Prefixes:
         self, parts: Sequence[Part], ranks: Ranks, lengths: dict[int, int], among: Collection[int] | None
     ) -> None:
         """`lengths` says, by writer, how many of its first tokens matter. Holders outside `among` may be missed."""
-        self._ids = {writer: ids[: lengths[writer]] for writer, ids in ids_of(parts, lengths).items()}
+        self._ids = {writer: ids[: lengths[writer]] for writer, ids in ids_of(parts, ranks, lengths).items()}
         # Each id is numbered by where it first occurs, so that a request's matches are a few runs.
         self._sorted, self._numbers = np.unique(np.concatenate(list(self._ids.values())), return_index=True)
         matches: dict[int, list[Array]] = defaultdict(list)

@@ -9,7 +9,7 @@ import numpy as np
 from kvforensics.check import past
 from kvforensics.check.parcels import Parcel
 from kvforensics.check.pool import Pool, Stamps
-from kvforensics.check.results import CAUSES, Origin
+from kvforensics.check.results import CAUSES, FOREIGN, Origin
 from kvforensics.check.sequences import NO_SLOT, Holding, Sequence
 from kvforensics.check.slots import Slots
 from kvforensics.check.state import State
@@ -50,6 +50,9 @@ def take(state: State, moments: Array, now: float, with_stamps: bool = True) -> 
         if (named := carried.requests_in(event)) is not None:
             wanted[named.clip(0)] = True
     doubtful = {each.reader for each in state.results.findings.values()}
+    for finding in state.results.findings.values():
+        if finding.kind == FOREIGN and finding.writer:
+            state.results.requests[finding.writer].was_read = True
     facts = [_facts(state, number + 1, doubtful, with_stamps) for number in np.flatnonzero(wanted[1:]).tolist()]
     earlier = past.recall([*facts, *body], moments, set(state.pools))
     # Those that only did something that a witness may name.
@@ -119,6 +122,8 @@ def _facts(state: State, number: int, doubtful: set[int], with_stamps: bool) -> 
     event.at = sequence.known_since if sequence and with_stamps else 0
     event.numbers = np.array([result.sender, state.receivers[number]], np.int64)
     event.info = {"status": result.status, "in_gap": in_gap, "kept": sequence is not None}
+    if result.was_read:
+        event.info["was_read"] = True
     return event
 
 

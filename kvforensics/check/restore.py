@@ -9,7 +9,7 @@ from kvforensics.check.results import CAUSES, Gap, Origin
 from kvforensics.check.sequences import Dirt, Holding, Read
 from kvforensics.check.state import State
 from kvforensics.events import carried
-from kvforensics.events.model import FIRST_DIGEST, MAX_POSITION, NO_FINGERPRINT, Event
+from kvforensics.events.model import FIRST_DIGEST, MAX_POSITION, NO_FINGERPRINT, Event, Kind
 from kvforensics.events.runs import NO_RUNS, Array, count, expand, single
 from kvforensics.events.senders import SenderTree
 
@@ -26,6 +26,9 @@ def checkpoint(state: State, event: Event) -> None:
 def past(state: State, event: Event) -> None:
     """An earlier event, for a witness to point to. Those of one block count from 1."""
     state.past[max(event.stop, 1) :] = [event.seq]
+    if event.at == Kind.DECODE:
+        for pool in state.pools.values():
+            pool.merged_steps.append(event.seq)
 
 
 def origin(state: State, event: Event) -> None:
@@ -49,6 +52,7 @@ def carry(state: State, event: Event) -> None:
     result, (sender, receiver) = sequence.result, _requests(state, event.numbers).tolist()
     result.carried, result.status, result.ended, result.sender = True, info["status"], event.time, sender
     result.in_gap, result.rejected = bool(info.get("in_gap")), state.past[event.ref]
+    result.was_read = bool(info.get("was_read"))
     state.receivers[event.request], state.lengths[event.request] = receiver or event.request, event.stop
     if not info.get("kept"):
         result.length = event.stop

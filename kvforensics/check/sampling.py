@@ -27,7 +27,7 @@ def sample(texts: list[Array], others: list[Array]) -> tuple[Samples, Array]:
     last_parting[order] = np.maximum(np.append(0, shared), np.append(shared, 0))
 
     indices = np.arange(len(texts))
-    doubling = _DOUBLING[_DOUBLING < lengths.max()]
+    doubling = _DOUBLING[: _DOUBLING.searchsorted(lengths.max())]
     chosen = [
         (indices.repeat(len(doubling)), np.tile(doubling, len(texts))),
         (indices.repeat(len(_AFTER_PARTING)), (last_parting[indices, None] + _AFTER_PARTING).ravel()),
