@@ -5,12 +5,17 @@ import json
 import os
 import secrets
 import subprocess
+import sys
 
 from tests.browser import chromium_page
 from tests.support import CLI, QUIET, wait_for
 
 _CONFIG = {"ServerApp": {"terminals_enabled": False}, "LabApp": {"expose_app_in_browser": True}}
 _PLACES = "JUPYTER_CONFIG_DIR JUPYTER_DATA_DIR JUPYTER_RUNTIME_DIR IPYTHONDIR JUPYTERLAB_SETTINGS_DIR"
+_PLAIN = (
+    *("-m", "jupyterlab", "case", "--ip=127.0.0.1", "--allow-root", "--LabApp.extension_manager=readonly"),
+    *("--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"),
+)
 _NOTEBOOK = "window.jupyterapp?.shell.currentWidget"
 
 
@@ -25,9 +30,12 @@ class Lab:
             f"{_NOTEBOOK}?.context?.path === '{notebook}' && {_NOTEBOOK}.sessionContext.kernelDisplayStatus === 'idle'"
         )
         self.page.evaluate("window.jupyterapp.shell.collapseLeft()")
-        for command in ("notebook:run-all-cells", "docmanager:save"):
-            self.page.evaluate("async name => { await window.jupyterapp.commands.execute(name) }", command)
+        self.command("notebook:run-all-cells", "docmanager:save")
         return self.page.locator(".jp-NotebookPanel:not(.lm-mod-hidden) .jp-OutputArea-output")
+
+    def command(self, *names):
+        for name in names:
+            self.page.evaluate("async name => { await window.jupyterapp.commands.execute(name) }", name)
 
 
 def _settle(home):
@@ -42,11 +50,11 @@ def _settle(home):
 
 
 @contextlib.contextmanager
-def jupyter_lab(folder, *paths, height=1000, program=CLI):
-    """The case is `folder / "case"`. Its kernels end with it."""
+def jupyter_lab(folder, *paths, height=1000, program=CLI, plain=False):
+    """The case is `folder / "case"`. Its kernels end with it. `plain`: JupyterLab as a user would start it there."""
     home, token = folder / "home", secrets.token_hex(24)
     environment = os.environ | QUIET | _settle(home) | {"JUPYTER_TOKEN": token}
-    command = [*program, "lab", *paths, "--no-browser", "--port=0"]
+    command = [*([sys.executable, *_PLAIN] if plain else [*program, "lab", *paths]), "--no-browser", "--port=0"]
     with (
         (home / "log").open("w") as log,
         subprocess.Popen(command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as lab,

@@ -2,11 +2,13 @@
 
 import re
 
+import nbformat
 import pytest
 
+from tests.analysis.reveal.rig import save_tokenizer
 from tests.jupyter_lab import jupyter_lab
-from tests.scenes import HOSTILE, crowd, named
-from tests.support import imported, wait_for
+from tests.scenes import HOSTILE, A, crowd, named
+from tests.support import cli, imported, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -72,3 +74,43 @@ def test_names_stay_text_in_every_cell_and_the_page_asks_no_other_host(tmp_path)
             assert "Traceback" not in "".join(outputs.all_inner_texts())
         assert "alert" not in dialogs
         assert [url for url in asked if not url.startswith((lab.url, "data:", "blob:"))] == []
+
+
+def copies_of(text, *folders):
+    files = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    return sorted(path.name for path in files if text.encode() in path.read_bytes())
+
+
+def case_that_shows(folder, expression):
+    imported(folder, named("a", "b"), tokens=True)
+    model = save_tokenizer(folder / "model", spelled={A[0]: "ZEBRA"})
+    assert cli("lab", "capture", "--no-start", cwd=folder).returncode == 0
+    source = f"import kvforensics\nrevealed = kvforensics.open_case().capture.reveal('F1', {str(model)!r}, '.')\n"
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source + expression)], metadata=kernel)
+    nbformat.write(notebook, folder / "case/text.ipynb")
+
+
+def test_a_jupyter_that_the_user_started_shows_a_reveal_and_keeps_it_in_no_file(tmp_path):
+    case_that_shows(tmp_path, "get_ipython().history_manager.db_log_output = True\nrevealed")
+    with jupyter_lab(tmp_path, plain=True) as lab:
+        wait_for(lab.run("text.ipynb").filter(has_text="ZEBRA").count)
+        assert copies_of("4 exposed tokens", tmp_path / "case") == ["text-checkpoint.ipynb", "text.ipynb"]
+        assert copies_of("ZEBRA", tmp_path / "case", tmp_path / "home") == []
+
+        saved = tmp_path / "case/text.ipynb"
+        lab.command("@jupyter-widgets/jupyterlab-manager:saveWidgetState")
+        wait_for(lambda: lab.command("docmanager:save") or "ZEBRA" in saved.read_text())
+        lab.command("notebook:clear-all-cell-outputs")
+        wait_for(lambda: lab.command("docmanager:save") or "ZEBRA" not in saved.read_text())
+    assert copies_of("ZEBRA", tmp_path / "case", tmp_path / "home") == []
+
+
+def test_printed_text_is_only_in_its_notebook_and_goes_with_its_cell(tmp_path):
+    case_that_shows(tmp_path, "print(revealed.text)")
+    with jupyter_lab(tmp_path, "capture") as lab:
+        wait_for(lab.run("text.ipynb").filter(has_text="ZEBRA").count)
+        assert copies_of("ZEBRA", tmp_path / "case", tmp_path / "home") == ["text.ipynb"]
+        assert not lab.page.locator(".jp-Dialog").count()
+        lab.command("notebook:clear-all-cell-outputs", "docmanager:save")
+        assert copies_of("ZEBRA", tmp_path / "case", tmp_path / "home") == []

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from kvforensics.cli import opening
-from kvforensics.errors import BadInput
+from kvforensics.errors import BadInput, warn
 
 # Customers' data is on this server: only this machine reaches it, and it asks no other for news or extensions.
 _PRIVATE = (
@@ -17,6 +17,10 @@ _PRIVATE = (
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     "--LabApp.extension_manager=readonly",
     "--MappingKernelManager.transport_encryption=auto",  # or other local users could listen to the cells' output
+    # Each of these would keep a copy of a notebook, and so of revealed text, after its cell is cleared.
+    "--ContentsManager.checkpoints_class=kvforensics.report.no_checkpoints.NoCheckpoints",
+    "--FileContentsManager.delete_to_trash=False",
+    "--YDocExtension.disable_rtc=True",
 )
 
 
@@ -30,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis.case_folder import Evidence
+    from kvforensics.analysis.reveal.notebook import clear_checkpoints
     from kvforensics.report.workbench import FIRST_NOTEBOOK, set_up
 
     if arguments.port is not None and not 0 <= arguments.port < 65536:
@@ -37,6 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
     kept = set_up(arguments.case, Evidence(arguments.paths, arguments.tenants, opening.columns(arguments)))
     left = f" Left as they were: {', '.join(kept)}." if kept else ""
     print(f"The case is in {arguments.case}; start with {FIRST_NOTEBOOK}.{left}", flush=True)
+    for path in clear_checkpoints(arguments.case.expanduser()):
+        warn(f"removed revealed text from Jupyter's hidden copy {path}")
     if arguments.no_start:
         return 0
     if not importlib.util.find_spec("jupyterlab"):

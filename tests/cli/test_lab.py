@@ -94,3 +94,15 @@ def test_a_pointer_may_be_relative_and_saved_with_a_byte_order_mark(tmp_path):
     assert kvforensics.open_case(ROOT / "notebooks").capture.verdict == "leak"
     with pytest.raises(BadInput, match="kvforensics lab PATH"):
         kvforensics.open_case(tmp_path)
+
+
+def test_text_that_an_earlier_jupyter_kept_in_a_checkpoint_is_taken_out(tmp_path, capsys):
+    revealed = {"outputs": [{"data": {"text/plain": ["| ZEBRA", "    Surfaced in the reader's answer: no"]}}]}
+    others = [{"source": "notes"}, {"outputs": [{"text": "a table"}]}]
+    hidden = tmp_path / "case/.ipynb_checkpoints"
+    hidden.mkdir(parents=True)
+    (hidden / "exposure-checkpoint.ipynb").write_text(json.dumps({"cells": [revealed, *others]}))
+    (hidden / "torn-checkpoint.ipynb").write_text("{")
+    assert lab(LEAK) == 0
+    assert json.loads((hidden / "exposure-checkpoint.ipynb").read_text()) == {"cells": [{"outputs": []}, *others]}
+    assert "removed revealed text" in capsys.readouterr().err

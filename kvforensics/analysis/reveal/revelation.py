@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from kvforensics.analysis import display
+from kvforensics.analysis.reveal import notebook
 from kvforensics.analysis.wording import counted, printable
 
 CONFIDENT = 0.9
@@ -53,6 +54,9 @@ class Revelation:
             display.quoted(self.surfaced_text) if self.surfaced_text else "",
         )
 
+    def _ipython_display_(self) -> None:
+        notebook.show(self._repr_html_(), repr(self), f"{self.finding}  {self._headline()}")
+
     def _headline(self) -> str:
         used = {source for *_, source in self._rows}
         sources = " and ".join(words for source, words in _SOURCES.items() if source in used)
@@ -61,7 +65,7 @@ class Revelation:
         return f"{counted(len(self._rows), 'exposed token')}, from {sources}{doubts}"
 
     def _fate(self) -> str:
-        return f"Surfaced in the reader's answer: {self.surfaced} ({self.reason})"
+        return f"{notebook.FATE} {self.surfaced} ({self.reason})"
 
 
 def _quoted(text: str) -> list[str]:
