@@ -10,7 +10,7 @@ from kvforensics.errors import BadInput
 from kvforensics.store import listing, manifest, whole_files
 
 
-def _unwritable(folder: Path, error: OSError) -> BadInput:
+def _unwritable(folder: Path, error: Exception) -> BadInput:
     return whole_files.cannot_write(folder, error, "choose another folder")
 
 
@@ -45,7 +45,9 @@ def staged(folder: Path) -> Iterator[Path]:
                 _move_all([*listing.evidence_files(draft), draft / manifest.NAME], folder)
             else:
                 draft.rename(folder)
-    except OSError as error:
+    except (OSError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not whole_files.errno_of(error):
+            raise
         raise _unwritable(folder, error) from None
 
 

@@ -91,8 +91,8 @@ def main(argv: list[str] | None = None) -> int:
         _discard_output()
         return PIPE_CLOSED
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in whole_files.NO_ROOM:
-            warn(str(whole_files.cannot_write(error.filename or "the output", error)))
+        if whole_files.errno_of(error) in whole_files.NO_ROOM:
+            warn(str(whole_files.cannot_write(getattr(error, "filename", None) or "the output", error)))
             try:
                 sys.stdout.flush()
             except OSError:

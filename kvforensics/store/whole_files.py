@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,8 +14,15 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
 
+def errno_of(error: Exception) -> int | None:
+    """h5py tells of a failed flush as a RuntimeError, with the number only in its text."""
+    if isinstance(error, RuntimeError) and (match := re.search(r"write failed.*errno = (\d+)", str(error), re.DOTALL)):
+        return int(match[1])
+    return error.errno if isinstance(error, OSError) else None
+
+
 def cannot_write(what: Path | str, error: Exception, elsewhere: str = "choose another place") -> BadInput:
-    code = error.errno if isinstance(error, OSError) else None
+    code = errno_of(error)
     cause = os.strerror(code) if code else "a write failed"
     advice = f"make room, or {elsewhere}" if code in (*NO_ROOM, None) else elsewhere
     return BadInput(f"cannot write {what}: {cause}; {advice}")

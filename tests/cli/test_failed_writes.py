@@ -36,7 +36,7 @@ def files(folder):
         ("analyze capture --junit old.xml", 100),
         ("export capture -o copy --since 2020-01-01", 1000),
         ("export capture -o copy --redact", 1000),
-        ("export capture -o copy --redact", 20_000),
+        ("export capture -o copy --redact", 3000),
         ("export capture -o copy --redact --since 2020-01-01", 1000),
         ("lab capture --no-start", 3000),
         ("demo --recorded", 1000),
