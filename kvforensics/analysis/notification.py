@@ -7,6 +7,7 @@ from kvforensics.analysis.coverage import Clearance, Coverage
 from kvforensics.analysis.earlier_senders import PossibleSenders
 from kvforensics.analysis.wording import counted
 from kvforensics.check.results import CORRUPT_READ, FOREIGN, TAINTED
+from kvforensics.events.credentials import key_id_in
 from kvforensics.events.model import Record
 from kvforensics.store.spans import in_words
 
@@ -49,6 +50,7 @@ def tenants(
     if nameless := {name for each in read.get(None, ()) if each["request_numbers"] for name in each["requests"]}:
         for_everyone.append(f"the KV of {counted(len(nameless), 'request')} of no known tenant was read")
     unknown_bytes = sum(each["token_count"] for each in summary["findings"] if each["kind"] == CORRUPT_READ)
+    exposed_keys = {key_id_in(each["tenant"]) for each in exposed if each["tenant"] and each["request_numbers"]}
     rows = []
     for tenant in sorted(
         {*own, *logged, *read, *earlier.tenants, *[None] * bool(unknown_bytes)}, key=lambda each: (each is None, each)
@@ -58,6 +60,8 @@ def tenants(
         doubts = [*clearance.doubts[:_MAX_DOUBTS], *for_everyone]
         if tenant in earlier.tenants or (earlier.anyone and own[tenant]):
             doubts.append("it may have sent some of the text that was read, in a request from before this capture")
+        if tenant and (key := key_id_in(tenant)) and exposed_keys - {key, None}:
+            doubts.append("it may be a credential that was exposed, and digested under another key there")
         if tenant is None:
             status, why = UNATTRIBUTED, "requests whose tenant is not known, and bytes whose writer is not"
         elif disclosures:

@@ -20,7 +20,7 @@ def served(name, tokens, start, tenant):
 def leak(acme="acme", beta="beta"):
     """All send one system prompt. acme and cedar go on with one document, and acme with four tokens of its own.
 
-    beta-1 reads the nine, one position late. delta-2 then hits what beta-1 computed from them.
+    beta-1 reads the seven that are not its own. delta-2 then hits what beta-1 computed from them.
     """
     events = [pool(slots=128, page=1), *served("acme-1", [*SYSTEM, *DOCUMENT, 6, 7, 8, 9], 0, acme)]
     events += [
@@ -29,7 +29,7 @@ def leak(acme="acme", beta="beta"):
     ]
     tokens = [*SYSTEM, *range(40, 49)]
     events += [arrive("beta-1", tokens, beta), on("alloc", "beta-1", 30, 41), write("beta-1", 30, 41, step=1)]
-    events += [read("beta-1", 0, 9, at=1, step=1), end("beta-1")]
+    events += [read("beta-1", 0, 9, step=1), end("beta-1")]
     events += [
         arrive("delta-2", tokens, "delta"),
         on("share", "delta-2", 30, 41),
@@ -47,16 +47,24 @@ def test_a_system_prompt_a_shared_document_and_private_text_are_told_apart(tmp_p
     capture = imported(tmp_path, leak())
     columns = ["tenant", "requests", "wrote", "private_tokens", "shared_tokens", "common_tokens"]
     assert capture.exposures[columns].values.tolist() == [
-        ["acme", ["acme-1"], True, 4, 3, 2],
-        ["cedar", ["cedar-1"], False, 0, 3, 2],
-        ["delta", ["delta-1", "delta-2"], False, 0, 0, 2],
-        ["beta", ["beta-1"], False, 0, 0, 2],
+        ["acme", ["acme-1"], True, 4, 3, 0],
+        ["cedar", ["cedar-1"], False, 0, 3, 0],
     ]
     assert statuses(capture) == {"acme": "exposed", "cedar": "exposed", "beta": "ruled out", "delta": "ruled out"}
     table = capture.tenants.set_index("tenant")
     assert (table.read_by["cedar"], table.first_read["acme"]) == (["beta"], capture.findings.first_read["F1"])
     assert table.requests_reading_others.to_dict() == {"acme": 0, "cedar": 0, "beta": 1, "delta": 0}
     assert table.requests_served_tainted.to_dict() == {"acme": 0, "cedar": 0, "beta": 0, "delta": 1}
+
+
+def test_what_the_readers_tenant_sent_in_another_request_discloses_nothing(tmp_path):
+    capture = imported(tmp_path, [*leak(), *served("beta-2", [*SYSTEM, *DOCUMENT], 60, "beta")])
+    assert capture.exposures[["tenant", "private_tokens", "shared_tokens", "common_tokens"]].values.tolist() == [
+        ["acme", 4, 0, 3],
+        ["cedar", 0, 0, 3],
+        ["beta", 0, 0, 3],
+    ]
+    assert (statuses(capture)["acme"], statuses(capture)["cedar"]) == ("exposed", "ruled out")
 
 
 def test_text_that_only_the_readers_own_tenant_sent_is_still_exposed(tmp_path):
@@ -137,7 +145,7 @@ def test_a_gateways_log_gives_tenants_and_finds_retries(tmp_path, capsys):
     options = [f"--tenants={tmp_path / 'log.csv'}", "--column=gateway_id=Ticket", "--column=request=Attempt"]
     assert main(["analyze", str(tmp_path / "capture"), *options]) == 1
     said = capsys.readouterr().out
-    assert "beta-1 (b) read 9 tokens of acme-1 (007)" in said
+    assert "beta-1 (b) read 7 tokens of acme-1 (007)" in said
     assert " ".join(options) in said.splitlines()[-1]
 
 

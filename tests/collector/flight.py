@@ -1,7 +1,11 @@
 """A collector's ledger in this process, fed with public events and rotated where a test says."""
 
+import contextlib
+import os
+import threading
 import time
 
+from kvforensics.collector import premises
 from kvforensics.collector.digests import Digests
 from kvforensics.collector.ingest import SourceIngest
 from kvforensics.collector.ledger import Ledger, Observer
@@ -41,6 +45,26 @@ class Flight(Observer):
 
     def _translated(self, event):
         return batched(event) if event["event"] == "decode" else self._vocabulary.translate(event)
+
+    @contextlib.contextmanager
+    def running(self, keeps_up=True):
+        """As an idle collector: it holds its folder and, unless it is stuck, says that all is committed."""
+        lock, over = premises.lock(self.folder, ""), threading.Event()
+
+        def idle():
+            while keeps_up and not over.wait(0.05):
+                self.ledger.caught_up(time.time())
+
+        self.ledger.commit()
+        self.ledger.caught_up(time.time())
+        thread = threading.Thread(target=idle)
+        thread.start()
+        try:
+            yield self
+        finally:
+            over.set()
+            thread.join()
+            os.close(lock)
 
     def close(self):
         self.source.close()

@@ -10,7 +10,7 @@ import pytest
 
 import kvforensics
 from kvforensics.cli.main import main
-from kvforensics.collector import ledger, premises, shelf
+from kvforensics.collector import ledger, shelf
 from kvforensics.events.model import Event, Kind
 from kvforensics.store.writer import LiveFile
 from tests.check.test_twin import history
@@ -32,10 +32,11 @@ def size(folder):
 
 def timeless(capture):
     """All that does not depend on clocks or on the numbers of events."""
+    times = "time", "arrived", "ended", "since", "until", "observed"
 
     def stripped(value):
         if isinstance(value, dict):
-            return {key: stripped(each) for key, each in value.items() if key not in ("time", "arrived", "ended")}
+            return {key: stripped(each) for key, each in value.items() if key not in times}
         return list(map(stripped, value)) if isinstance(value, list) else value
 
     return stripped([capture.to_dict(), capture._requests])
@@ -237,7 +238,6 @@ def test_a_segment_that_has_gone_is_named(tmp_path):
 def test_export_copies_a_window_out_of_a_running_recorder(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(ledger, "_COMMIT_SECONDS", 0)
     flight, marks = Flight(tmp_path / "running", KEEP), []
-    premises.lock(flight.folder, "")
     for events in ([roomy(), *A_HAS_LEFT[1:], ROTATE], traffic(0, 2), [*leak(), ROTATE], traffic(2, 4)):
         flight.feed(events)
         time.sleep(0.002)
@@ -250,12 +250,13 @@ def test_export_copies_a_window_out_of_a_running_recorder(tmp_path, monkeypatch,
         capture = kvforensics.open(tmp_path / name)
         return capture.verdict, capture.requests.query("reads > 0").request.tolist()
 
-    assert kvforensics.open(flight.folder).gaps.why.str.contains("still recording").all()
-    assert exported("before", "--since", marks[0], "--until", marks[1]) == ("clean", ["q0", "q1"])
-    assert exported("during", "--since", marks[1], "--until", marks[2]) == ("leak", ["q0", "q1", "b"])
-    assert exported("after", "--since", marks[2]) == ("clean", ["q2", "q3"])
-    assert exported("all", "--since", "5m")[1] == ["a", "q0", "q1", "b", "q2", "q3"]
-    assert exported("shared", "--since", marks[1], "--redact") == ("leak", ["request-2"])
+    with flight.running():
+        assert kvforensics.open(flight.folder).gaps.why.str.contains("still recording").all()
+        assert exported("before", "--since", marks[0], "--until", marks[1]) == ("clean", ["q0", "q1"])
+        assert exported("during", "--since", marks[1], "--until", marks[2]) == ("leak", ["q0", "q1", "b"])
+        assert exported("after", "--since", marks[2]) == ("clean", ["q2", "q3"])
+        assert exported("all", "--since", "5m")[1] == ["a", "q0", "q1", "b", "q2", "q3"]
+        assert exported("shared", "--since", marks[1], "--redact") == ("leak", ["request-2"])
     first = "segment-000001.h5"
     assert (tmp_path / "all" / first).read_bytes() == (flight.folder / first).read_bytes()
     for options, message in {"": "add --redact", "--until 2d": "it covers", "--since 1m --until 1h": "swap"}.items():
