@@ -6,8 +6,17 @@ TORCH := torch==2.13.0
 SGLANG := .rigs/sglang/built
 VLLM := .rigs/vllm/built
 PROMETHEUS := .rigs/prometheus/built
+# Those that the supported engines bring. `make test` has the newest.
+TRITON_RIG := .rigs/triton
+TRITONS := $(addprefix $(TRITON_RIG)/triton-,3.4.0 3.6.0 3.7.1)
+
+# What `make gpu-check` needs to have brought along, and the Python and processor of the machine with the GPU.
+GPU_WHEELS := .gpu-wheels
+GPU_PYTHON := 3.12
+GPU_ARCH := x86_64
 
 .PHONY: demo lint test test-quick test-engines test-sglang-core test-vllm-core incident benchmarks
+.PHONY: test-tritons gpu-wheels gpu-check gpu-rehearsal
 
 demo: .venv/demo-installed
 	@$(BIN)/kvforensics demo
@@ -33,6 +42,26 @@ test-sglang-core: .venv/dev-installed $(SGLANG) $(PROMETHEUS)
 
 test-vllm-core: .venv/dev-installed $(VLLM)
 	$(BIN)/pytest -m "core and vllm" --numprocesses 2
+
+test-tritons: .venv/dev-installed $(TRITONS)
+	set -e; for triton in $(abspath $(TRITONS)); do echo $$triton; PYTHONPATH=$$triton $(BIN)/pytest -q tests/probe -k compile; done
+
+$(TRITON_RIG)/triton-%: | .venv/dev-installed
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $@.partial triton==$*
+	mv $@.partial $@
+
+gpu-wheels:
+	rm -f $(GPU_WHEELS)/*.whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) \
+		$(foreach tag,manylinux_2_28 manylinux_2_17 manylinux2014,--platform $(tag)_$(GPU_ARCH)) \
+		--dest $(GPU_WHEELS) --requirement tests/gpu_check/requirements.txt
+	@du -sh $(GPU_WHEELS)
+
+gpu-check:
+	@$(PYTHON) tests/gpu_check/check.py $(GPU_WHEELS)
+
+gpu-rehearsal:
+	@$(PYTHON) tests/gpu_check/check.py $(GPU_WHEELS) --rehearse
 
 incident: .venv/demo-installed $(SGLANG)
 	@$(BIN)/python -m tests.engines.sglang.incident

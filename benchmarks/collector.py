@@ -62,14 +62,10 @@ def main(argv: list[str] | None = None) -> None:
         soak.run(built_as_needed, arguments.steps, size("--keep", arguments.keep))
         return
     sources = {
-        "decoding": lambda slot_bytes: frames.decoding(arguments.steps, arguments.batch, slot_bytes, _LEAKS),
-        "chat": lambda slot_bytes: frames.chat(arguments.tokens, slot_bytes, _LEAKS),
+        "decoding": lambda: frames.decoding(arguments.steps, arguments.batch, _SLOT_BYTES, _LEAKS),
+        "chat": lambda: frames.chat(arguments.tokens, _SLOT_BYTES, _LEAKS),
     }
-    rows = [
-        {"Traffic": traffic, "Fingerprints": label, **speed(list(sources[traffic](slot_bytes)))}
-        for traffic in arguments.traffic
-        for label, slot_bytes in (("within the budget", _SLOT_BYTES), ("all", 1))
-    ]
+    rows = [{"Traffic": traffic, **speed(list(sources[traffic]()))} for traffic in arguments.traffic]
     table.show(rows)
     print(f"Targets: 200,000 tokens a second, 24 bytes a token. Each run named exactly its {_LEAKS} planted leaks.")
 

@@ -25,10 +25,10 @@ class Frame(NamedTuple):
 
 
 class Witness:
-    """Adds a fingerprint at each write, first read of a hit, release and sweep, within the default budget."""
+    """Adds a fingerprint at each write, first read of a hit, release and sweep, as the probe does by default."""
 
     def __init__(self, slot_bytes: int) -> None:
-        self._budget = self._allowance = int(Settings.fingerprint_mib * 2**20) // slot_bytes
+        self._swept = min(_SWEEP_SLOTS, int(Settings.fingerprint_mib * 2**20) // slot_bytes)
         self._chance, self._events = np.random.default_rng(0), list[Event]()
         self._tokens = self._cursor = 0
 
@@ -47,19 +47,15 @@ class Witness:
             self._tokens += len(slots)
             self._look(slots, event.step)
 
-    def _look(self, wanted: Array, step: int) -> None:
-        slots = wanted[: self._allowance]
-        self._allowance -= len(slots)
+    def _look(self, slots: Array, step: int) -> None:
         self._seen[slots] = True
         if len(slots):
             self._events.append(
                 Event(Kind.FINGERPRINT, 0, 1, step=step, runs=to_runs(slots), digests=self._bytes[slots])
             )
-        if len(slots) < len(wanted):
-            self._events.append(Event(Kind.SKIPPED, pool=1, stop=len(wanted) - len(slots)))
 
     def _sweep(self, step: int) -> None:
-        wanted, reach = min(_SWEEP_SLOTS, self._allowance, self._budget // 16), 1 << 14
+        wanted, reach = self._swept, 1 << 14
         slots = self._cursor + np.flatnonzero(self._seen[self._cursor : self._cursor + reach])[: wanted + 1]
         after = int(slots[-1]) if len(slots) > wanted else self._cursor + reach
         self._cursor = after if after < len(self._seen) else 0
@@ -75,7 +71,7 @@ class Witness:
                 event.time = now
             if self._events:
                 yield Frame(wire.encode(self._events), self._tokens, engine.planted - told)
-            self._events, self._tokens, self._allowance, told = [], 0, self._budget, set(engine.planted)
+            self._events, self._tokens, told = [], 0, set(engine.planted)
 
 
 def decoding(steps: int, batch: int, slot_bytes: int, leaks: int) -> Iterator[Frame]:

@@ -23,7 +23,7 @@ _TITLES = {"transformers": "Transformers", "sglang": "SGLang", "vllm": "vLLM"}
 _MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 1024, "dtype": "bfloat16"}
 _MODEL |= {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
 _MODEL |= {"max_position_embeddings": 1 << 20}
-# The default budget covers as many of the stub's slots as it would of a real model's.
+# The sweep's default budget covers as many of the stub's slots as it would of a real model's.
 _STUB_SLOT_BYTES, _REAL_SLOT_BYTES = 256, 56 << 10
 _LAUNCH_MICROSECONDS = 10  # assumed, for each launch, copy and event
 

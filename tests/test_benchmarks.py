@@ -12,7 +12,7 @@ from tests.support import ROOT, run
     ("command", "shown"),
     [
         ("checker --tokens 3000000 --repeats 1", "found exactly the 3 planted leaks"),
-        ("collector --steps 1000 --batch 16 --traffic decoding", "| decoding | all | 1"),
+        ("collector --steps 1000 --batch 16 --traffic decoding", "| decoding | 1"),
         ("collector --steps 3000 --batch 16 --keep 100M", "| 20 | 20 |"),
     ],
 )

@@ -4,10 +4,31 @@ import os
 
 import pytest
 import torch
+from packaging.version import Version
 
 from kvforensics.probe import reserve
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def mend_interpreter():
+    """Before 3.7, Triton's interpreter takes `int()` of an array of one element, which new releases of numpy refuse."""
+    import triton
+    from triton.runtime import interpreter
+
+    if Version(triton.__version__) >= Version("3.7"):
+        return
+    patch = interpreter._patch_lang_tensor
+
+    def mended(tensor, *scope):
+        patch(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = mended
+
+
+if INTERPRETED:
+    mend_interpreter()
 
 
 @pytest.fixture(params=["cpu", "cpu-torch", "cpu-triton", "cuda-torch", "cuda-triton"])

@@ -22,7 +22,7 @@ def python(*arguments, **variables):
 
 def test_every_test_of_tensor_work_passes_with_the_kernels():
     """The interpreter is chosen when Triton is imported, so it needs a process of its own."""
-    summary = python("pytest", "-q", "tests/probe", "-k", "cpu-triton", TRITON_INTERPRET="1")
+    summary = python("pytest", "-q", "-x", "tests/probe", "-k", "cpu-triton", TRITON_INTERPRET="1")
     assert "passed" in summary and "skipped" not in summary
 
 

@@ -84,6 +84,7 @@ def test_a_forked_child_neither_uses_nor_frees_what_its_parent_has_of_cuda(monke
     monkeypatch.setattr(reserve, "_reserves", {gpu: reserve.Reserve(CPU)})
     reserve._reserves[gpu].device = gpu
     pinned = weakref.ref(reserve._reserves[gpu].results)
+    gc.collect()  # on a GPU, the child must not free what earlier tests have left
     if (child := os.fork()) == 0:
         gc.collect()
         os._exit(0 if pinned() is not None and not reserve._reserves else 1)

@@ -28,8 +28,9 @@ _CONFIGS = {
 }
 
 
-def build(kind="full", dtype="float32"):
+def build(kind="full", dtype="float32", device="cpu"):
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(
+    model = transformers.AutoModelForCausalLM.from_config(
         _CONFIGS[kind](), attn_implementation="sdpa", dtype=getattr(torch, dtype)
-    ).eval()
+    )
+    return model.to(device).eval()

@@ -41,6 +41,7 @@ def count_features():
     _tally(counts, "preemption", offloader, "_offload_to_cpu", lambda _, self, victims, tables: len(victims))
     _tally(counts, "offload", offloader, "_offload_to_cpu", lambda moved, *_: len(moved))
     _tally(counts, "async step", io.ContinuousBatchingAsyncIOs, "retrieve_device_outputs", lambda *_: 1)
+    _tally(counts, "graph replay", torch.cuda.CUDAGraph, "replay", lambda *_: 1)
     _tally(counts, "block table", io.ContinuousBatchingIOs, "get_model_kwargs", lambda _, self: self.use_block_table)
 
     def chunks(_, self):
