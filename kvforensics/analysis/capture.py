@@ -144,7 +144,8 @@ class Capture:
     @cached_property
     def _tenants(self) -> list[dict[str, Any]]:
         log = self._attribution
-        earlier = possible_senders(self._parts, self._summary["findings"], self._exposures, log and log.tenant_of)
+        tenant_of = log.tenant_of if log else None
+        earlier = possible_senders(self._parts, self._summary["findings"], self._exposures, tenant_of)
         logged = log.tenants if log else ()
         return notification.tenants(self._requests, self._summary, self._coverage, self._exposures, earlier, logged)
 

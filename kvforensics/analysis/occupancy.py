@@ -21,6 +21,12 @@ class Grid(NamedTuple):
     written: Array
     claimed: Array
 
+    def hide(self, moments: Array) -> None:
+        """Nothing is known of the columns that this mask selects."""
+        self.states[:, moments] = NOT_KNOWN
+        self.writers[:, moments] = self.holders[:, moments] = 0
+        self.written[:, moments] = self.claimed[:, moments] = -1
+
 
 def sample(trail: Trail, has_claims: bool, slots: range, moments: Array, clock: Clock) -> Grid:
     """`moments` must ascend."""

@@ -80,7 +80,7 @@ class Responses:
 
     def _share_tenants(self, parts: Sequence[Part], ranks: Ranks) -> None:
         """A tenant's header may reach only one side of a transfer."""
-        shared = {}
+        shared: dict[int, str] = {}
         for members in self.all.values():
             if len(members) > 1 and len(known := {each["tenant"] for each in members} - {None}) == 1:
                 [tenant] = known
@@ -115,7 +115,7 @@ class Responses:
     def named(self, name: str) -> list[Record]:
         """All requests of each response that has this id."""
         exact, respelled = self._by_id
-        responses = {self.requests[number]["response"] for number in exact.get(name) or respelled.get(name, ())}
+        responses = {self.requests[number]["response"] for number in exact.get(name) or respelled.get(name, [])}
         return sorted((each for one in responses for each in self.all[one]), key=lambda each: each["number"])
 
     def is_sender(self, number: int) -> bool:

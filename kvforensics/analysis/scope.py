@@ -163,11 +163,11 @@ def _rows_in(capture: "Capture", rows: pd.DataFrame) -> tuple[Array, Array]:
     }
     ids = rows["request"].fillna(rows["gateway_id"]).reset_index(drop=True)
     ids = ids[ids.isin({name for its in names.values() for name in its})]
-    places = ids.groupby(ids).indices
+    places = ids.groupby(ids).groups
     first, last = reach.lifetimes(rows)
     proved, verified, in_doubt = (np.zeros(len(rows), bool) for _ in range(3))
     for number, members in responses.all.items():
-        alike = ids.index.to_numpy()[[place for name in names[number] for place in places.get(name, ())]]
+        alike = np.array([place for name in names[number] for place in places.get(name, ())], np.int64)
         if arrived := members[0]["arrived"]:
             alike = alike[(first[alike] <= arrived) & (arrived <= last[alike])]
         if len(alike) != 1:

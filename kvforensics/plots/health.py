@@ -61,6 +61,10 @@ def plot_health(capture: Capture, pool: str | None = None) -> Picture:
         layers |= _occupancy(slots, health, moments, series, figures.get("peak_occupancy"))
         _hits(hits, moments, series, figures.get("hit_ratio"))
         _reuse(reuse, health, figures.get("median_seconds_to_reuse"))
+        for start, stop in scene.unobserved(scene.pools[health.name]):
+            _, fill, lines, hatch = _LAYERS["unobserved"]
+            slots.axvspan(start, stop, facecolor=fill, edgecolor=lines, hatch=hatch, linewidth=0, zorder=2)
+            layers.add("unobserved")
         for axes in (slots, hits):
             axes.set_xlim(0, scene.clock.length)
             time_axis(axes, scene.clock)

@@ -68,7 +68,21 @@ class Scene:
 
     def sample(self, pool: Pool, slots: range, moments: Array) -> occupancy.Grid:
         has_claims = pool.part.results.pools[pool.number].has_claims
-        return occupancy.sample(pool.trail, has_claims, slots, moments, self.clock)
+        grid = occupancy.sample(pool.trail, has_claims, slots, moments, self.clock)
+        for start, stop in self.unobserved(pool):
+            grid.hide((start < moments) & (moments < stop))
+        return grid
+
+    def unobserved(self, pool: Pool) -> list[Span]:
+        """On the time axis."""
+        if not self.clock.timed:
+            return []
+        spans = self.capture._coverage.unobserved(pool.part, pool.number)
+        on_axis = [
+            (max(start - self.clock.start, -1.0), min(stop - self.clock.start, self.clock.length))
+            for start, stop in spans
+        ]
+        return [(start, stop) for start, stop in on_axis if max(start, 0) < stop]
 
     def moment(self, pool: Pool, when: Record) -> float:
         """An event without a time is put at the pool's last change before it."""

@@ -103,6 +103,7 @@ class Timeline(Picture):
     def _possible_keys(self, pools: list[Pool]) -> list[Artist]:
         """The legend gets room for all that any view may need."""
         rare = any(pool.trail.values.min(initial=0) < 0 for pool in pools)
+        rare = rare or any(map(self.scene.unobserved, pools))
         transfers = max(
             len(pool.part.transfers(each.number for each in pools if each.part is pool.part)) for pool in pools
         )

@@ -19,6 +19,7 @@ SEGMENTS_MISSING = "segments from the middle of the recording are not here: they
 LAST_SEGMENTS_MISSING = "the last segments are in the manifest, but not here"
 NOT_RECORDING = "the recording had stopped, and the engine went on"
 _GAPS_ONLY = "gaps_only"
+_LATEST_TIME = 2**34  # a file may say anything, and a date must be printable
 
 
 @dataclass(frozen=True)
@@ -118,5 +119,6 @@ def read(segment: Segment) -> Iterator[Hole]:
     for event in segment.events():
         if event.kind == Kind.GAP:
             until = event.info.get("until")
-            known = isinstance(until, int | float) and event.time <= until < 2**34
-            yield Hole(event.info["why"], event.time, until if known else math.inf, segment.path.parent)
+            if not isinstance(until, int | float) or not event.time <= until < _LATEST_TIME:
+                until = math.inf
+            yield Hole(event.info["why"], event.time, until, segment.path.parent)

@@ -1,5 +1,7 @@
 """Any id that a client saw leads to all of its response."""
 
+import time
+
 import pytest
 
 import kvforensics
@@ -18,7 +20,9 @@ def capture(tmp_path):
         "other": {"client_id": "cmpl-8", "response": "s", "tenant": "beta"},
     }
     for index, (name, label) in enumerate(labels.items(), 1):
-        flight.ledger.ingest.label(Event(Kind.LABEL, info={"pid": 0, "name": name, **label}))
+        flight.ledger.ingest.label(
+            Event(Kind.LABEL, time=time.time(), info={"pid": 0, "port": 0, "late": False, "name": name, **label})
+        )
         flight.feed(prefill(name, [*B[:3], index], 4 * index))
     flight.feed([read("second", 0, 4), *map(end, labels)]).close()
     return kvforensics.open(tmp_path)

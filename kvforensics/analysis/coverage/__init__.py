@@ -24,7 +24,7 @@ from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
 from kvforensics.store.holes import Hole
 from kvforensics.store.spans import Span, utc
-from kvforensics.store.window import STILL_RECORDING
+from kvforensics.store.window import ALL_TIME, STILL_RECORDING
 
 NOTHING_READ = "no read was observed"
 _Doubt = tuple[str, ...]  # in words that name nobody
@@ -48,12 +48,14 @@ class Coverage:
         self._ranks = ranks
         self._responses = responses
         self._nodes = Nodes(parts)
-        self.gaps = [gap for part in parts for gap in gaps.of_part(part, self._nodes)]
+        self._gaps_of_part = {part: list(gaps.of_part(part, self._nodes)) for part in parts}
+        self.gaps = [gap for its in self._gaps_of_part.values() for gap in its]
         self.gaps += [gaps.of_hole(hole, self._nodes) for hole in holes]
         # Each request of a server that lacks a rank is inconclusive by itself.
         self.gaps += [gaps.BoundedGap(why) for why in ranks.missing()]
         self._lacks_ranks = any(ranks.missing())
         self.gaps += [gaps.BoundedGap(why, interrupts=self._nodes.all) for why in unread]
+        self.unread = unread  # why each file that is not as it should be is not
         self.lacks_files = bool(unread or holes)
         for gap in self.gaps:
             for node in gap.interrupts:
@@ -91,6 +93,21 @@ class Coverage:
         """The spans in which the pools of this source's node were recorded, and every request."""
         recording = self._nodes.of_source(part, source)
         return self._observed[recording.node] if recording else []
+
+    def unobserved(self, part: Part, pool: int) -> list[Span]:
+        """When the pool was in use, or may have been, and this part does not have what it held."""
+        source = part.results.pools[pool].source
+        recording = self._nodes.of_source(part, source)
+        if recording is None:
+            return [ALL_TIME]
+        spans = [Span(-math.inf, recording.start)] if recording.starts_at_checkpoint else []
+        gaps_by_event = {gap.event: gap for gap in self._gaps_of_part[part]}
+        for spot in part.results.blind_spots:
+            if source in spot.sources and spot.extent in (Extent.REST, Extent.EDGE):
+                spans.append(Span(recording.stop if recording.is_cut else spot.since, math.inf))
+            elif source in spot.sources and spot.extent == Extent.EVENTS:
+                spans.append(Span(*(each.time for each in gaps_by_event[spot.seq].bounds)))
+        return united(spans)
 
     @cached_property
     def _observed(self) -> dict[Node, list[Span]]:
@@ -150,9 +167,9 @@ class Coverage:
         for node, its in intervals.items():
             around = node.uninterrupted_around(Interval(min(its).first, max(each.last for each in its)))
             if around is None:
-                doubts += [*self.doubts, "it was sending requests around a time that is not fully on record"]
+                doubts = doubts or [*self.doubts, "it was sending requests around a time that is not fully on record"]
             elif nameless := self._nameless_in_doubt(node, around):
-                doubts += [*nameless[:1], "a request of no known tenant is in doubt"]
+                doubts = doubts or [*nameless[:1], "a request of no known tenant is in doubt"]
             else:
                 limits[node] = around
         spans = self._spans(limits)

@@ -107,7 +107,7 @@ def _next_arrival(recording: Recording, event: int) -> float:
     """For a gap that has no time of its own."""
     if not recording.stop:
         return 0.0
-    index = bisect.bisect(recording.arrivals, event, key=lambda each: each.event)
+    index = bisect.bisect(recording.arrivals, float(event), key=lambda each: each.event)
     return recording.arrivals[index].time if index < len(recording.arrivals) else recording.stop
 
 

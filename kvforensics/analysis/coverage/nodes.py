@@ -119,8 +119,8 @@ class Nodes:
         self._of_source: dict[tuple[Part, int], Recording] = {}
         # By request: where it was recorded, and from its arrival to the last moment that it may have been missed.
         self.places: dict[int, tuple[Recording, Interval]] = {}
-        node_of = {}
-        order = {}
+        node_of: dict[Segment, Node] = {}
+        order: dict[Segment, int] = {}
         for segments in holes.by_node(segment for part in observing for segment in part.segment.segments):
             self.all.append(Node({each.path.parent for each in segments}))
             node_of |= dict.fromkeys(segments, self.all[-1])

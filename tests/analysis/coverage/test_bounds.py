@@ -4,11 +4,14 @@ import json
 import shutil
 import time
 
+import numpy as np
 import pytest
 
 import kvforensics
+from kvforensics.analysis.occupancy import NOT_KNOWN
 from kvforensics.cli.main import main
 from kvforensics.events.model import Event, Kind
+from kvforensics.plots.scene import Scene
 from kvforensics.store import window
 from tests.analysis.test_exposure import statuses
 from tests.collector.flight import ROTATE, Flight
@@ -236,3 +239,14 @@ def test_scope_leaves_out_what_the_capture_verified(tmp_path):
     (tmp_path / "log.csv").write_text("\n".join(["request,tenant,time,ended", *rows]))
     result = kvforensics.scope(tmp_path / "log.csv", capture, where="true")
     assert result.estimated_responses[["row", "request"]].values.tolist() == [[3, "live"], [4, "unseen"], [5, "acme-1"]]
+
+
+def test_a_picture_shows_nothing_for_the_time_of_a_hole(tmp_path):
+    flight = Flight(tmp_path).feed([pool(), *served("acme", 0), ROTATE])
+    time.sleep(0.05)
+    hole = time.time()
+    flight.feed([*served("beta", 0), ROTATE, *served("cedar", 4)]).close()[1].unlink()
+    scene = Scene(kvforensics.open(*tmp_path.glob("*.h5")))
+    moments = np.array([hole - scene.clock.start])
+    assert {scene.sample(each, range(1), moments).states.item() for each in scene.pools.values()} == {NOT_KNOWN}
+    assert "not observed" in [each.get_text() for each in kvforensics.plot_health(scene.capture).legends[0].texts]
