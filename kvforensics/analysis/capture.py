@@ -2,7 +2,6 @@
 
 import copy
 import os
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -29,10 +28,12 @@ from kvforensics.analysis import (
 )
 from kvforensics.analysis.attribution import Attribution
 from kvforensics.analysis.coverage import Coverage
+from kvforensics.analysis.coverage.nodes import observes
 from kvforensics.analysis.devices import devices
 from kvforensics.analysis.earlier_senders import possible_senders
 from kvforensics.analysis.fleet.reading import Reading, Time, read
 from kvforensics.analysis.part import Part
+from kvforensics.analysis.pool_names import name_pools
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.analysis.responses import Responses
 from kvforensics.analysis.reveal import Revelation, reveal
@@ -73,11 +74,9 @@ class Capture:
         checked = read(self.paths, Reading(trace, since, until, jobs, scheduler, _memo))
         self._parts = checked.parts
         self._files = [each.path for part in self._parts for each in part.segment.segments]
-        uses = Counter(name for part in self._parts for name in part.pool_names.values())
-        for index, part in enumerate(self._parts, 1):
-            part.pool_names = {
-                pool: f"{index}:{name}" if uses[name] > 1 else name for pool, name in part.pool_names.items()
-            }
+        # Those that are more than findings which have outlived their segments.
+        self._recorded = [part for part in self._parts if observes(part)]
+        name_pools(self._parts)
         late_labels.apply(self._parts)
         self._ranks = Ranks(self._parts)
         if self._attribution:
@@ -161,7 +160,7 @@ class Capture:
 
     @cached_property
     def _health(self) -> dict[str, health.Health]:
-        return {name: health.Health(part, pool) for part in self._parts for pool, name in part.pool_names.items()}
+        return {name: health.Health(part, pool) for part in self._recorded for pool, name in part.pool_names.items()}
 
     @cached_property
     def health(self) -> pd.DataFrame:
@@ -255,7 +254,7 @@ class Capture:
         raise BadInput(f"there is no request {request!r}; `.requests` lists their ids, and their numbers as its index")
 
     def _pool(self, pool: str | None) -> tuple[Part, int]:
-        pools = {name: (part, number) for part in self._parts for number, name in part.pool_names.items()}
+        pools = {name: (part, number) for part in self._recorded for number, name in part.pool_names.items()}
         if pool is None and len(pools) == 1:
             return next(iter(pools.values()))
         if pool is None or pool not in pools:

@@ -24,6 +24,11 @@ def _finding(finding: Record) -> list[str]:
     lines += [
         "",
         *(f"    {remark}" for remark in wording.remarks(finding)),
+        *(
+            ["    Its segment is not here: this is the summary that the recorder kept."]
+            if "segment_gone" in finding
+            else []
+        ),
         f"    Look at: {wording.advice(finding)}",
         "",
     ]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvforensics.analysis import devices
 from kvforensics.analysis.coverage import Coverage
+from kvforensics.analysis.coverage.nodes import observes
 from kvforensics.analysis.describing import Describer
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
@@ -120,7 +121,7 @@ def summarize(
     for finding in findings:
         finding["ecc_error"] = devices.ecc_error(finding, ecc_errors)
         finding["response"] = responses.requests[finding["reader_number"]]["response"]
-    pools = [pool for part in parts for pool in _pools(part, coverage)]
+    pools = [pool for part in parts if observes(part) for pool in _pools(part, coverage)]
     nodes = _nodes(parts)
     for each in (*findings, *pools):
         each["node"] = nodes.get(each["pool"])

@@ -48,9 +48,9 @@ class Scene:
     def __init__(self, capture: Capture) -> None:
         if not isinstance(capture, Capture):
             raise BadInput(f"give a capture from kvforensics.open(...), not a {type(capture).__name__}")
-        self.capture, self.clock, self.palette = capture, clock(capture._parts), Palette(capture)
-        self.findings: list[Record] = capture._summary["findings"]
-        pools = (Pool(part, number) for part in capture._parts for number in part.pool_names)
+        self.capture, self.clock, self.palette = capture, clock(capture._recorded), Palette(capture)
+        self.findings: list[Record] = [each for each in capture._summary["findings"] if not each.get("segment_gone")]
+        pools = (Pool(part, number) for part in capture._recorded for number in part.pool_names)
         self.pools = {pool.name: pool for pool in pools}
 
     def pool(self, name: str | None) -> Pool:
@@ -58,6 +58,10 @@ class Scene:
 
     def finding(self, name: str) -> Record:
         if (found := next((each for each in self.findings if each["id"] == name), None)) is None:
+            if any(each["id"] == name for each in self.capture._summary["findings"]):
+                raise BadInput(
+                    f"{name} cannot be drawn, as its segment is not here; `.witness({name!r})` has its events"
+                )
             raise BadInput(f"there is no finding {name!r}; `.findings` lists them")
         return found
 

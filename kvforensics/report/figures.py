@@ -21,13 +21,16 @@ def reuse(inquiry: Inquiry) -> Iterator[Block]:
             "Slots against time, coloured by whose KV they hold",
             "How slots were reused. A solid colour is KV in use. Pale stripes are KV left over after release, which "
             "stays readable until it is overwritten."
-            + " A red box is a wrong read: the colour under it says whose KV was read." * bool(inquiry.findings)
+            + " A red box is a wrong read: the colour under it says whose KV was read."
+            * any(not each.get("segment_gone") for each in inquiry.findings)
             + " The strip at the bottom has a row for each GPU, with its memory from empty to full."
             * bool(isinstance(figure, Timeline) and figure.gpus),
         )
 
 
 def context(inquiry: Inquiry, finding: Record) -> Iterator[Block]:
+    if finding.get("segment_gone"):
+        return
     yield Figure(
         "context",
         plot_context(inquiry.capture, finding["reader_number"]).png(),

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
 from kvforensics.analysis.wording import HAZARDS
 from kvforensics.check.checkpoint import WITHOUT_STAMPS
+from kvforensics.check.kept import WITNESS_ROLES
+from kvforensics.check.results import CAUSES, KINDS
 from kvforensics.events.gpus import NO_ANSWER, identity
 from kvforensics.events.model import Kind, Record
 from kvforensics.store.reader import NOT_CLOSED
@@ -42,6 +44,8 @@ FIELDS: dict[int, list[str]] = {
         (Kind.CARRIED, Kind.HOLDING, Kind.ROW): "request pool at stop ref runs numbers",
         (Kind.COLUMN,): "pool stop ref numbers digests",
         (Kind.SENDERS,): "stop numbers digests",
+        (Kind.FINDING,): "request pool stop ref numbers",
+        (Kind.EXPOSED,): "stop runs numbers digests",
     }.items()
     for kind in kinds
 }
@@ -59,6 +63,10 @@ def _flag(value: object, _: Pseudonyms) -> object:
 
 def _shape(value: object, _: Pseudonyms) -> object:
     return value if isinstance(value, list) and all(type(each) is int for each in value) else None
+
+
+def _roles(value: object, _: Pseudonyms) -> object:
+    return value if isinstance(value, list) and all(each in WITNESS_ROLES for each in value) else None
 
 
 def _pseudonym(noun: str) -> _Rule:
@@ -86,6 +94,7 @@ _REASONS = {
     UNREAD: "of the original was missing",
     NOT_CLOSED: "capture was not closed",
     WITHOUT_STAMPS: "--keep is too small",
+    "summaries of findings were dropped to stay within --keep": "summaries of findings were dropped",
     "the collector fell behind, and events were dropped": "collector (fell|had fallen) behind",
     "the engine stopped with requests in flight": "engine stopped with",
     "an engine was still running when the command ended": "still running when",
@@ -125,6 +134,7 @@ _INFO: dict[int, dict[str, _Rule]] = {
         "origin": _matching("capture|import|Recorder"),
         "tensors": _matching("none", lambda value, pseudonyms: "fingerprints"),
         "devices": _devices,
+        "findings_only": _flag,
     },
     Kind.DEVICE: {
         **_DEVICE,
@@ -157,6 +167,13 @@ _INFO: dict[int, dict[str, _Rule]] = {
         "salt": _pseudonym("salt"),
         "response": _pseudonym("response"),
         **dict.fromkeys(("opaque", "after_gap", "remote"), _flag),
+    },
+    Kind.FINDING: {
+        "kind": _matching("|".join(KINDS)),
+        "cause": _matching("|".join(CAUSES)),
+        "roles": _roles,
+        "moments": _shape,
+        **dict.fromkeys(("row", "segment"), _count),
     },
     Kind.COPY: {"replicated": _flag},
     Kind.TRANSFER_START: {**_TRANSFER, "abandoned": _flag},

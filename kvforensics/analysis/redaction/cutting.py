@@ -16,6 +16,7 @@ from kvforensics.analysis.redaction.needs import Need
 from kvforensics.events import carried
 from kvforensics.events.model import ABANDONED, WITH_SOURCE_POOL, Event, Kind, decode_columns
 from kvforensics.events.runs import Array, expand, to_runs
+from kvforensics.store.kept import named_requests
 
 # What the copy knows of a slot's content. LOST: an event that was left out changed it. TOLD: and the copy says so.
 _UNTOUCHED, _KEPT, _LOST, _TOLD = range(4)
@@ -71,8 +72,10 @@ class Cut:
                 self._transfers[event.source, event.info["transfer"]] = replace(event, runs=event.runs.copy())
             if self._columns and (event.kind != Kind.COLUMN or event.pool != self._columns[0].pool):
                 yield from self._stamps()
-            if event.kind == Kind.SENDERS:
+            if event.kind in (Kind.SENDERS, Kind.EXPOSED):
                 continue  # of requests that are left out
+            if event.kind == Kind.FINDING and not named_requests([event]) <= self.need.requests:
+                continue
             if event.kind in _CARRYING:
                 yield from self._carried(event)
             elif event.request in self.need.requests:
