@@ -87,7 +87,7 @@ class Attribution:
 
     def capture_names(self, name: str) -> list[str]:
         """After `label`: the capture's tenants that a name stands for, be it the log's, the capture's or a digest."""
-        return sorted(self._stands_for(name) or self._contested.get(name, ()))
+        return sorted(self._stands_for(name) or self._contested.get(name, set()))
 
     def capture_name(self, name: str) -> str:
         """The tenant whose letter answers for this name. It is refused where that would list another's requests."""
@@ -109,7 +109,7 @@ class Attribution:
 
     def _logged(self, info: Record) -> set[str]:
         """The tenants to which the log gives this request, by the most exact id that it has."""
-        ids = [*spellings(info.get("client_id", info["name"]), info["name"]), *info.get("aliases", ())]
+        ids = [*spellings(info.get("client_id") or info["name"], info["name"]), *info.get("aliases", ())]
         tables = self._by_request, self._by_gateway_id
         return next((table[each] for table in tables for each in ids if each in table), set())
 
@@ -126,7 +126,7 @@ class Attribution:
 
     def _join_names(self, infos: list[Record], logged: list[set[str]]) -> None:
         captured = {info["tenant"] for info in infos if "tenant" in info}
-        pairs = {
+        pairs: set[tuple[str, str]] = {
             (info["tenant"], next(iter(names)))
             for info, names in zip(infos, logged, strict=True)
             if "tenant" in info and len(names) == 1

@@ -49,6 +49,12 @@ def test_a_request_that_runs_on_another_host_gets_its_tenant_when_both_captures_
     assert requests.dropna(subset="tenant")[["request", "tenant"]].values.tolist() == [["far", "acme"]]
 
 
+def test_a_request_that_is_passed_on_just_before_recording_starts_gets_its_tenant(tmp_path):
+    call = {"name": "early", "headers": {"X-Tenant": "acme"}, "start": str(tmp_path / "capture")}
+    record(tmp_path / "capture", [call], "--tenant-header", "X-Tenant", "--standby")
+    assert kvforensics.open(tmp_path / "capture").requests[["request", "tenant"]].values.tolist() == [["early", "acme"]]
+
+
 @pytest.mark.parametrize(
     ("chunk", "own"),
     [

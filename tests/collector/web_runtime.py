@@ -3,8 +3,10 @@
 import asyncio
 import json
 import sys
+import time
 
 import kvforensics
+from kvforensics.events.settings import DIAL_SECONDS
 from kvforensics.probe import labels
 from tests.support import ROOT, cli
 
@@ -18,6 +20,9 @@ class Application:
         name = scope["name"]
         if scope.get("labelled", True):
             labels.current().label(name, name)
+        if "start" in scope:
+            assert cli("start", scope["start"]).returncode == 0
+            time.sleep(2 * DIAL_SECONDS)
         if scope.get("served", True):
             self._recorder.request(name, [1, 2])
             self._recorder.alloc("kv", name, [[0, 2]])
