@@ -7,6 +7,7 @@ import pytest
 import kvforensics
 from tests.analysis.redaction.rig import shapes
 from tests.engines.conformance import cases
+from tests.privacy import unlisted
 from tests.support import cli, found
 
 pytestmark = pytest.mark.engine
@@ -32,6 +33,7 @@ def serve(driver, folder, script):
     lengths = {name: len(answer) for name, answer in served.answers.items()}
     assert lengths == {each.name: each.new for each in requests if each.aborted_after is None}
     assert set(served.aborted) == {each.name for each in requests if each.aborted_after is not None}
+    assert unlisted(served.capture) == set(), "docs/privacy.md is to list all that a default capture stores"
     return served, kvforensics.open(served.capture)
 
 
