@@ -281,7 +281,9 @@ def _describe(request: Any, prompt: Any) -> None:
 
 def _sender(request: Any, settings: Settings) -> list[Any]:
     """As much as tells one client from another here."""
-    tenant = labels.tenant_header(settings.tenant_header) if settings.tenant_header else None
+    response = labels.current()
+    headers = dict(response.scope.get("headers", ())) if response else {}
+    tenant = headers.get((settings.tenant_header or "").lower().encode())
     match = re.search(settings.tenant_pattern, request.request_id) if settings.tenant_pattern else None
     return [tenant or (match[1] if match else None), request.cache_salt]
 
