@@ -1,13 +1,13 @@
 """Who may have sent disclosed text in requests that the capture no longer has."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from kvforensics.analysis.part import Part
-from kvforensics.analysis.prefixes import ids_of
+from kvforensics.analysis.prefixes import context_ids, ids_of
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.events.model import FIRST_DIGEST, Event, Kind, Record
 from kvforensics.events.runs import Array, expand
@@ -21,6 +21,9 @@ TenantOf = Callable[[Record], str | None]  # from a request's ids, by a gateway'
 class PossibleSenders:
     tenants: frozenset[str] = frozenset()
     anyone: bool = False  # some of those requests have no known tenant, or nothing was kept of them
+
+    def __or__(self, other: "PossibleSenders") -> "PossibleSenders":
+        return PossibleSenders(self.tenants | other.tenants, self.anyone or other.anyone)
 
 
 def possible_senders(
@@ -43,11 +46,45 @@ def possible_senders(
     return _answer(parts, questions, tenant_of)
 
 
-def senders_of(
-    parts: Sequence[Part], positions: Mapping[int, int], tenant_of: TenantOf | None = None
+def senders_of_unseen(
+    parts: Sequence[Part], writers: Collection[int], contexts: Array, tenant_of: TenantOf | None = None
 ) -> PossibleSenders:
-    """Those who may have sent the text of any of these requests, from its start up to the position given for it."""
-    return _answer(parts, [_Question(*each, reader_tenant=None) for each in positions.items()], tenant_of)
+    """Those who may have sent the text of KV that could have been read unseen, given its writers and context ids."""
+    begins_late = any(part.results.since or part.results.capture.get("same_key_as") for part in parts)
+    if not writers or not len(contexts) or not begins_late:
+        return PossibleSenders()
+    ranks = Ranks(parts)
+    private = _not_sent_by_all(np.unique(contexts), parts)
+    questions = []
+    for writer, ids in ids_of(parts, ranks, dict.fromkeys(map(ranks.lead, writers), 0)).items():
+        if len(positions := np.flatnonzero(_places(private, ids) >= 0)):
+            questions.append(_Question(writer, positions.item(0), reader_tenant=None))
+    return _answer(parts, questions, tenant_of)
+
+
+def _places(wanted: Array, values: Array) -> Array:
+    """Each value's index in the sorted `wanted`, or -1."""
+    if not len(wanted):
+        return np.full(len(values), -1)
+    places = wanted.searchsorted(values).clip(max=len(wanted) - 1)
+    return np.where(wanted[places] == values, places, -1)
+
+
+def _not_sent_by_all(contexts: Array, parts: Sequence[Part]) -> Array:
+    """Text that every tenant sent discloses nothing, whoever read it."""
+    tenants = [None, *(part.tenant(number) for part in parts for number in part.results.requests)]
+    numbers = {tenant: number for number, tenant in enumerate(dict.fromkeys(tenants))}  # None has 0
+    if len(numbers) <= 2:
+        return contexts
+    by_request = np.array([numbers[each] for each in tenants])
+    pairs: set[int] = set()  # of a tenant and an id that it sent
+    for requests, _, values in context_ids(parts):
+        places = _places(contexts, values)
+        owners = by_request[requests]
+        pairs.update((owners * len(contexts) + places)[(places >= 0) & (owners > 0)].tolist())
+    senders = np.bincount(np.fromiter(pairs, np.int64) % len(contexts), minlength=len(contexts))
+    private: Array = contexts[senders < len(numbers) - 1]
+    return private
 
 
 @dataclass(frozen=True)

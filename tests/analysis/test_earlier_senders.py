@@ -92,6 +92,17 @@ def test_a_tenant_whose_text_parted_before_the_leaked_positions_is_ruled_out(tmp
     assert statuses(opened(tmp_path, segments[-1:]))["second"] == "ruled out"
 
 
+def test_a_gap_in_the_window_casts_doubt_on_an_earlier_sender_of_the_kv_that_lay_in_the_pool(tmp_path):
+    events = [pool(slots=512), *VICTIM, *SECOND, *served("b", [*SYSTEM, 77], "bystander"), *chatter(0), ROTATE]
+    events += [*chatter(20), ROTATE]
+    for tenant in ("victim", "second", "bystander"):
+        events += served(tenant, [*SYSTEM, 9002 + len(tenant)], tenant)
+    events += [*chatter(40), {"event": "gap", "why": "a test"}]
+    segments = Flight(tmp_path / "flight").feed(events).close()
+    for capture in (kvforensics.open(tmp_path / "flight"), opened(tmp_path, segments[-1:])):
+        assert [statuses(capture)[each] for each in ("second", "bystander")] == ["possibly exposed", "ruled out"]
+
+
 def senders(capture):
     exposed = exposure.exposures(capture._parts, capture._ranks, capture._requests, capture._summary)
     return possible_senders(capture._parts, capture._summary["findings"], exposed)
