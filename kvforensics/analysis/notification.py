@@ -46,6 +46,7 @@ def tenants(
     """The notification table. `logged` are the tenants that only a gateway's log has."""
     own, read = _grouped(requests, lambda each: each["tenant"]), _grouped(exposed, lambda each: each["tenant"])
     findings = _grouped(summary["findings"], lambda each: each["reader"]["tenant"])
+    responses = {each["number"]: each["response"] for each in requests}
     for_everyone = []
     if nameless := {name for each in read.get(None, ()) if each["request_numbers"] for name in each["requests"]}:
         for_everyone.append(f"the KV of {counted(len(nameless), 'request')} of no known tenant was read")
@@ -75,15 +76,16 @@ def tenants(
         if status == EXPOSED and doubts:
             why += f", and more may have been read: {'; '.join(doubts)}"
         readers = {
-            kind: {each["reader"]["request"] for each in findings[tenant] if each["kind"] == kind}
-            for kind in (FOREIGN, TAINTED)
+            kind: {each["response"] for each in findings[tenant] if each["kind"] == kind} for kind in (FOREIGN, TAINTED)
         }
         rows.append(
             {
                 "tenant": tenant,
                 "status": status,
-                "requests": len({each["request"] for each in own[tenant]}),
-                "requests_exposed": len({name for each in disclosures for name in each["requests"]}),
+                "requests": len({each["response"] for each in own[tenant]}),
+                "requests_exposed": len(
+                    {responses[number] for each in disclosures for number in each["request_numbers"]}
+                ),
                 **{
                     kind: sum(each[kind] for each in read[tenant])
                     for kind in ("private_tokens", "shared_tokens", "common_tokens")

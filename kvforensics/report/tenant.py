@@ -68,7 +68,7 @@ def _markdown(status: Record, spans: list[Span], facts: list[tuple[str, ...]]) -
     ]
     lines += ["", f"This {covered}, and {wording.counted(status['requests'], 'request')} of yours."]
     lines += [
-        "It says nothing of other times.",
+        "It says nothing of other times. Servers that were not recorded are not covered either.",
         "Data that was read was visible to the model; it need not have appeared in an answer.",
     ]
     if facts:

@@ -10,13 +10,16 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from kvforensics.events.model import GOES_ON, Event, Kind
+from kvforensics.store import manifest
 from kvforensics.store.damage import Unsound
+from kvforensics.store.folder import PINNED
 from kvforensics.store.reader import Segment
 from kvforensics.store.spans import span_of
 from kvforensics.store.writer import SegmentWriter
 
 SEGMENTS_MISSING = "segments from the middle of the recording are not here: they were rotated away, or left out"
 LAST_SEGMENTS_MISSING = "the last segments are in the manifest, but not here"
+NOTHING_WRITTEN = "a later run of the recorder wrote no segment: the disk was full, or its collector was killed"
 NOT_RECORDING = "the recording had stopped, and the engine went on"
 _GAPS_ONLY = "gaps_only"
 _LATEST_TIME = 2**34  # a file may say anything, and a date must be printable
@@ -99,6 +102,17 @@ def after_stop(last: Segment, until: float) -> Hole | None:
         return None
     reported = "why" in events[-1].info or not last.closed
     return Hole(NOT_RECORDING, events[-1].time, until, last.path.parent, last if reported else None)
+
+
+def of_unwritten_run(newest: Segment) -> Hole | None:
+    """A flight recorder removes its folder's manifest when a run begins, and writes it when one ends."""
+    home = newest.path.parent
+    if not newest.closed or not (home / PINNED).exists() or (home / manifest.NAME).exists():
+        return None
+    span = span_of(newest)
+    if span is None or newest.event(newest.length).kind == Kind.BOUNDARY:
+        return None
+    return Hole(NOTHING_WRITTEN, span.stop, math.inf, home)
 
 
 def has_only_gaps(segment: Segment) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from kvforensics.events.model import Kind
-from kvforensics.store import folder, heartbeat, holes
+from kvforensics.store import folder, heartbeat, holes, listing
 from kvforensics.store.damage import Unsound
 from kvforensics.store.duplicates import without_duplicates
 from kvforensics.store.holes import Hole
@@ -43,9 +43,8 @@ def await_recorders(paths: Iterable[Path], until: float) -> dict[Path, Progress]
     deadline = time.monotonic() + _PATIENCE_SECONDS
     progress = {}
     for path in paths:
-        if not path.is_dir() or not folder.is_recording(path):
-            continue
-        while (reached := heartbeat.observed_until(path)) is not None:
+        while path.is_dir() and folder.is_recording(path):
+            reached = heartbeat.observed_until(path) or 0.0
             if reached >= wanted or time.monotonic() > deadline:
                 progress[path] = Progress(reached, keeps_up=reached >= wanted)
                 break
@@ -83,8 +82,11 @@ def select(segments: list[Segment], window: Span, recorders: Mapping[Path, Progr
 
 def _select_of_node(node: list[Segment], window: Span, recorder: Progress | None, found: list[Hole]) -> list[Segment]:
     missing = [each for each in holes.between(node) if _overlaps(each, window)]
-    chosen = _narrowed(node, window)
     newest = node[-1]
+    with contextlib.suppress(Unsound):
+        if newest.path in listing.segment_files(newest.path.parent)[-1:] and (hole := holes.of_unwritten_run(newest)):
+            missing += [hole] if _overlaps(hole, window) else []
+    chosen = _narrowed(node, window)
     if recorder and newest.length and not newest.until:
         if not chosen and window.stop >= newest.info.get("began", 0.0):
             chosen = [newest]  # nothing has happened since the window began, or nothing was written

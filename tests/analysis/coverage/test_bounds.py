@@ -1,5 +1,6 @@
 """A doubt has bounds, and what is missing is a gap."""
 
+import errno
 import json
 import shutil
 import time
@@ -250,3 +251,16 @@ def test_a_picture_shows_nothing_for_the_time_of_a_hole(tmp_path):
     moments = np.array([hole - scene.clock.start])
     assert {scene.sample(each, range(1), moments).states.item() for each in scene.pools.values()} == {NOT_KNOWN}
     assert "not observed" in [each.get_text() for each in kvforensics.plot_health(scene.capture).legends[0].texts]
+
+
+def test_a_run_that_could_write_nothing_is_a_gap(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "")
+
+    folder = tmp_path / "flight"
+    Flight(folder).feed([pool(), *served("acme", 0)]).close()
+    with monkeypatch.context() as full:
+        full.setattr("kvforensics.collector.segments.LiveFile", fail)
+        Flight(folder).feed([pool(), *served("beta", 0)])
+    for capture in (kvforensics.open(folder), export(folder, tmp_path / "copy", "--since", "30m")):
+        assert "wrote no segment" in capture.gaps.why.item()

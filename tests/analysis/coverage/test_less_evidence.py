@@ -18,7 +18,7 @@ def copied(history, target, without=()):
     for rank, number in without:
         (folders[rank] / f"segment-{number:06}.h5").unlink()
     for folder in folders:
-        for file in [*folder.glob("*.findings"), folder / "MANIFEST.sha256"]:
+        for file in [*folder.glob("*.findings"), folder / "MANIFEST.sha256", folder / "PINNED"]:
             file.unlink()
     return folders
 
