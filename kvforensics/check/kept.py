@@ -22,6 +22,7 @@ from kvforensics.events.model import MAX_POSITION, MAX_SLOTS, WITH_SOURCE_POOL, 
 from kvforensics.events.runs import Array, count, union
 
 _PARTIES = 4  # the writer, who left the entry, and the origin's reader and writer; each witness's request follows
+_LONGEST = 1 << 24  # positions or slots; a few hostile bytes could ask for any number
 WITNESS_ROLES = frozenset(
     (
         *("wrote", "computed", "padded", "copied", "miscopied", "underfilled", "relayed", "matched", "filled"),
@@ -124,7 +125,7 @@ def _finding(state: State, event: Event) -> Finding:
     positions, writer_positions, slots, *witnessed = _lists_of_runs(event.numbers[event.stop :], len(actors) + 3)
     if not len(positions) or bool(writer) != bool(len(writer_positions)) or not all(map(len, [slots, *witnessed])):
         raise ValueError("a finding without positions or slots")
-    if max(positions.max(), writer_positions.max(initial=0)) > MAX_POSITION:
+    if max(positions.max(), writer_positions.max(initial=0), *map(count, [slots, *witnessed])) > _LONGEST:
         raise IndexError("a position past the limit")
     return Finding(
         info["kind"],

@@ -11,6 +11,7 @@ from kvforensics.check import checkpoint, kept
 from kvforensics.check.checker import Checker
 from kvforensics.check.results import Finding
 from kvforensics.check.senders import SenderLog
+from kvforensics.collector import late_labels
 from kvforensics.collector.digests import Digests
 from kvforensics.collector.ingest import Ingest
 from kvforensics.collector.keeper import Keeper, Key
@@ -86,6 +87,7 @@ class Ledger:
     def _begin(self, carried: list[Event], now: float) -> None:
         self.checker, self._segment = Checker(compiled=False), OpenSegment(self._shelf, self._limit, self._failed)
         self.checker.state.senders = SenderLog(self._keep)
+        self._late_labels = late_labels.LateLabels()
         info = self._info | {"segment": self._rotations + 1, "number": self._segment.number, "began": now}
         if not self._rotations and self._previous_run:
             info["previous_run"] = self._previous_run
@@ -108,6 +110,8 @@ class Ledger:
             self._segment.commit()
             raise
         self._segment.append(event)
+        if event.kind in late_labels.KINDS:
+            self._late_labels.feed(event)
 
     def store(self, event: Event) -> None:
         if self._keep and event.kind == Kind.TENSOR and len(event.blob) > self._limit:

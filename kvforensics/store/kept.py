@@ -17,7 +17,7 @@ from kvforensics.events import carried
 from kvforensics.events.model import Event, Kind, Record
 from kvforensics.store import listing, sealing
 from kvforensics.store.buffer import Buffer
-from kvforensics.store.damage import Damaged, Vanished
+from kvforensics.store.damage import Damaged, TooCostly, Vanished
 from kvforensics.store.folder import private
 from kvforensics.store.opening import open_in_memory, read_whole
 from kvforensics.store.reader import Segment
@@ -25,6 +25,7 @@ from kvforensics.store.spans import Span
 
 NAME = "kept-{:06}" + listing.FINDINGS_SUFFIX
 DROPPED = "dropped" + listing.FINDINGS_SUFFIX
+_MAX_EVENTS = 1 << 20  # all are held in memory; a collector starts a new file long before
 
 
 @dataclass(eq=False)
@@ -145,6 +146,8 @@ class KeptFindings(Segment):
     def contents(self) -> Contents:
         if self.damage:
             raise self.damage
+        if self.limited and self.length > _MAX_EVENTS:
+            raise TooCostly(self.path, f"has more than {_MAX_EVENTS:,} events", sound=0)
         try:
             with contextlib.closing(self.events()) as events:
                 contents = _parsed(events)

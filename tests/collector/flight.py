@@ -20,12 +20,15 @@ ROTATE = {"event": "rotate"}
 
 
 class Flight(Observer):
-    def __init__(self, folder, keep=None, key=None, **settings):
+    def __init__(self, folder, keep=None, key=None, source=None, **settings):
         capture_folder.create(folder, resume=True)
         self.folder, self.warnings, self.alerts = folder, [], []
         self.ledger = Ledger(folder, Settings(**settings), Digests(key), {}, keep, lambda *w: self.warnings.append(w))
         self.ledger.observers.append(self)
-        self.source, self._vocabulary = SourceIngest(self.ledger.ingest, {"engine": "test"}), Vocabulary()
+        self.source, self._vocabulary = (
+            SourceIngest(self.ledger.ingest, {"engine": "test", **(source or {})}),
+            Vocabulary(),
+        )
 
     def found(self, finding):
         requests = self.ledger.checker.state.results.requests

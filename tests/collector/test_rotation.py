@@ -12,6 +12,7 @@ import kvforensics
 from kvforensics.cli.main import main
 from kvforensics.collector import ledger, shelf
 from kvforensics.events.model import Event, Kind
+from kvforensics.store.reader import Segment
 from kvforensics.store.writer import LiveFile
 from tests.check.test_twin import history
 from tests.collector.flight import ROTATE, Flight, roomy, traffic
@@ -136,17 +137,18 @@ def test_a_gap_that_lasts_is_carried_and_one_that_has_passed_is_not(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_cap_holds_and_the_first_findings_outlast_later_ones(tmp_path):
+def test_the_cap_holds_and_of_equal_findings_the_first_keep_their_segments(tmp_path):
     flight, peak = Flight(tmp_path, KEEP).feed([roomy(), *A_HAS_LEFT[1:]]), 0
     for number in range(1500):
-        flight.feed([*traffic(number, number + 1), *leak(f"b{number}") * (number % 100 == 50 and number < 1000)])
+        flight.feed([*traffic(number, number + 1), *leak(f"b{number}") * (number % 50 == 25 and number < 1000)])
         peak = max(peak, size(tmp_path))
-    flight.close()
-    capture = kvforensics.open(tmp_path)
-    readers = capture.findings.reader.tolist()
+    files = flight.close()
+    readers = kvforensics.open(*files, trace=False).findings.reader.tolist()
     assert KEEP * 0.7 < peak <= KEEP
-    assert 2 <= len(readers) < len(flight.alerts) == 10
-    assert readers[:2] == ["b50", "b150"]
+    assert 2 <= len(readers) < len(flight.alerts) == 20
+    assert readers[:2] == ["b25", "b75"]
+    capture = kvforensics.open(tmp_path, trace=False)
+    assert capture.findings.reader.tolist() == [each[2] for each in flight.alerts]
     assert set(capture.findings.writer) == {"a"}
     assert {"q25", "q75", "q1499"} <= set(capture.requests.query("reads > 0").request)
     assert all("rotated away" in why for why in capture.gaps.why)
@@ -155,13 +157,24 @@ def test_the_cap_holds_and_the_first_findings_outlast_later_ones(tmp_path):
 
 @pytest.mark.slow
 def test_a_new_run_shares_the_cap_and_keeps_the_pins_until_they_are_removed(tmp_path):
-    Flight(tmp_path, KEEP).feed([roomy(), *A_HAS_LEFT[1:], *leak(), *traffic(0, 100)]).close()
+    first, second, *_ = Flight(tmp_path, KEEP).feed([roomy(), *A_HAS_LEFT[1:], *leak(), *traffic(0, 100)]).close()
     flight = Flight(tmp_path, KEEP).feed([roomy(), *traffic(100, 700)])
-    assert found(kvforensics.open(tmp_path)) == [LEAK]
+    assert found(kvforensics.open(first, second)) == [LEAK]
     assert kvforensics.verify(tmp_path)["state"] == "unsealed"
     (tmp_path / "PINNED").write_text("")
-    flight.feed(traffic(700, 1100)).close()
-    assert (kvforensics.open(tmp_path).verdict, size(tmp_path) <= KEEP) == ("clean", True)
+    files = flight.feed(traffic(700, 1100)).close()
+    assert (kvforensics.open(*files).verdict, size(tmp_path) <= KEEP) == ("clean", True)
+    assert found(kvforensics.open(tmp_path)) == [LEAK]
+
+
+def test_segments_say_their_number_in_the_folder_and_the_run_before(tmp_path):
+    for key in (b"k" * 32, b"k" * 32, None):
+        files = Flight(tmp_path, KEEP, key).feed([*A_HAS_LEFT, ROTATE]).close()
+    infos = [Segment(each).info for each in files]
+    first, second = infos[0]["run"], infos[2]["run"]
+    assert [(each["number"], each["segment"]) for each in infos] == [(1, 1), (2, 2), (3, 1), (4, 2), (5, 1), (6, 2)]
+    assert [each.get("previous_run") for each in infos] == [None, None, first, None, second, None]
+    assert [each.get("same_key_as") for each in infos] == [None, None, first, first, None, None]
 
 
 def test_a_change_between_two_runs_shows_in_the_second_ones_manifest(tmp_path):
@@ -203,7 +216,7 @@ def test_checking_goes_on_while_the_disk_is_full_and_writing_resumes(tmp_path, m
     files = flight.feed(leak()).close()
     assert [each[2] for each in flight.alerts] == ["unwritten", "b"]
     assert {(kind, "No space left" in text) for kind, text in flight.warnings} == {("disk", True)}
-    assert found(kvforensics.open(tmp_path)) == [LEAK]
+    assert [each[2] for each in found(kvforensics.open(tmp_path))] == ["unwritten", "b"]
     assert "could not be written" in kvforensics.open(files[-1]).gaps.why.item()
 
 

@@ -3,13 +3,18 @@
 import bz2
 import gzip
 import lzma
+import random
 import shutil
 import sys
+from pathlib import Path
 
 import h5py
 import pytest
 
 import kvforensics
+from kvforensics.events.model import Kind
+from kvforensics.store.reader import Segment
+from kvforensics.store.writer import SegmentWriter
 from tests.collector.flight import ROTATE, Flight, roomy, traffic
 from tests.support import started
 
@@ -78,3 +83,33 @@ def test_a_packed_capture_is_told_to_be_unpacked(files, tmp_path, packing):
         packed.write_bytes(packing.compress(files[0].read_bytes()))
     with pytest.raises(kvforensics.BadInput, match="; unpack it"):
         kvforensics.open(packed)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
+def test_a_findings_file_that_says_anything_is_refused_or_read(tmp_path, seed):
+    chance = random.Random(seed)
+    outcomes = set()
+    for trial in range(25):
+        events = list(Segment(Path(__file__).parent / "formats" / "version-5.findings").events())
+        event = chance.choice([each for each in events if each.kind >= Kind.PAST])
+        value = chance.choice([0, 1, 2, 3, 7, 1 << 27])
+        if (how := chance.choice(["scalar", "numbers", "info"])) == "numbers" and len(event.numbers):
+            event.numbers = event.numbers.copy()
+            event.numbers[chance.randrange(len(event.numbers))] = chance.choice([value, -value])
+        elif how == "info" and event.info:
+            event.info[chance.choice(list(event.info))] = chance.choice([None, value, "x", [], [value], ["x"]])
+        else:
+            setattr(event, chance.choice(["request", "pool", "at", "stop", "ref"]), value)
+        writer = SegmentWriter(tmp_path / f"{trial}.findings")
+        for each in events:
+            writer.append(each)
+        writer.close()
+        try:
+            capture = kvforensics.open(writer.path, trace=False)
+            assert capture.verdict != "clean"
+            assert "ruled out" not in set(capture.tenants.status)
+            assert capture.verdict.upper() in repr(capture)
+            outcomes.add("read")
+        except kvforensics.BadInput:
+            outcomes.add("refused")
+    assert outcomes == {"read", "refused"}

@@ -128,10 +128,22 @@ def test_format_4_opens_whole_as_a_run_and_from_its_checkpoint():
     assert kinds >= {kind for kind in Kind if Kind.REJECT < kind <= Kind.BOUNDARY}
 
 
+def test_format_5_opens_whole_and_with_a_findings_file_for_its_first_segment():
+    first, second = sorted(FORMATS.glob("version-5-segment-*.h5"))
+    findings = FORMATS / "version-5.findings"
+    for paths in ((first, second), (first, second, findings), (second, findings)):
+        capture = kvforensics.open(*paths)
+        assert found(capture) == [("foreign-read", "stale-pointer", "b", "a", [[0, 4]])]
+        assert capture.witness("F1").role.tolist() == ["allocated", "wrote", "released", "read"]
+        assert capture.tenants.query("status == 'exposed'").tenant.tolist() == ["acme", "cedar"]
+    kinds = {event.kind for path in (second, findings) for event in Segment(path).events()}
+    assert kinds >= {kind for kind in Kind if kind > Kind.BOUNDARY}
+
+
 def test_format_2_opens_whole():
     capture = kvforensics.open(FORMATS / "version-2.h5")
     assert found(capture) == [("foreign-read", "bad-transfer", "b-fault", "a-fault", [[0, 69]])]
-    assert capture.witness("F1").role.tolist() == ["computed", "allocated", "copied", "shared", "read"]
+    assert capture.witness("F1").role.tolist() == ["computed", "relayed", "allocated", "copied", "shared", "read"]
     assert capture.requests.verdict.tolist() == ["clean"] * 4 + ["leak"]
     assert capture.coverage.index.tolist() == ["kv", "kv-host"]
 
