@@ -42,6 +42,7 @@ def _writes(pool: Pool, slots: Array) -> Array:
 def _differing(known: Array, pool: Pool, slots: Array) -> Array:
     """The slots that were computed for a position in the known prefix, but from other tokens."""
     within = slots[(pool.context[slots] >= FIRST_DIGEST) & (pool.position[slots] < len(known))]
+    within = within[~np.isin(pool.computed[within], pool.merged_steps)]
     differing: Array = within[pool.context[within] != known[pool.position[within]]]
     return differing
 

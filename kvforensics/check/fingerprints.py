@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvforensics.check import reads, writes
+from kvforensics.check import provenance, reads, writes
 from kvforensics.check.pool import BY_CACHE, RIGHT_COPY, UNSEEN, WRONG_COPY, Pool, Stamps
 from kvforensics.check.state import State
 from kvforensics.events.model import ALL_ZERO, BLANK, CORRUPT, FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event
@@ -85,7 +85,12 @@ def _changed(state: State, pool: Pool, event: Event, slots: Array, seen: Array) 
     copied = np.isin(pool.how[slots], (RIGHT_COPY, WRONG_COPY, BY_CACHE))
     by_copy = copied & (pool.landed[slots] > pool.fingerprinted[slots])
     stamps = _identify(state, seen, event.seq)
+    # Any copy since the last look may have brought these bytes, so the earlier ones stay in the witness.
+    route = provenance.of(pool, slots)
+    route.blame(route.fault != provenance.NO_FAULT, provenance.NO_FAULT, 0)
+    route.forget_hops(~by_copy)
     pool.restamp(slots, stamps._replace(writer=state.receivers[stamps.writer]))
+    provenance.store(pool, pool.slots(to_runs(slots)), route)
     pool.how[slots] = np.where(by_copy, WRONG_COPY, UNSEEN)
     late = _land_late(state, pool, slots, event.seq)
     unseen = slots[~by_copy & ~late]

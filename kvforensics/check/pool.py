@@ -107,6 +107,7 @@ class Pool:
 
         self.last_gap = 0
         self.restored = 0  # the event at which a checkpoint had brought its columns
+        self.merged_steps: list[int] = []  # a checkpoint's events that may each stand for several decode steps
         self.step = 0
         self.step_writes: list[Slots | Array] = []
         self.former_stamps: deque[Stamps] = deque()
@@ -170,8 +171,10 @@ class Pool:
     def clear_provenance(self, slots: Slots | Array) -> None:
         if self.has_provenance:
             indices = slots.indices if isinstance(slots, Slots) else slots
+            # Zeros that are written take memory.
             for column in self.provenance:
-                column[indices] = 0
+                if np.count_nonzero(column[indices]):
+                    column[indices] = 0
 
     def restamp(self, indices: Array, stamps: Stamps) -> None:
         self.restamping(indices)

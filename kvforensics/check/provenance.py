@@ -89,7 +89,7 @@ def store(pool: Pool, slots: Slots, provenance: Provenance | None) -> None:
     if provenance is None:
         return
     for column, values in zip(pool.provenance, provenance, strict=True):
-        if values.any():
+        if np.count_nonzero(values):
             pool.has_provenance = True
             slots.put(column, values)
 
@@ -125,10 +125,16 @@ def of_copy(
     return provenance
 
 
-def of_cache_copy(state: State, source: Source, pool: Pool, slots: Slots, seq: int) -> Provenance:
-    """For a copy that is about to land for no request. Nothing says whose KV it should bring."""
-    provenance = handed_on(source) or Provenance.none(slots.count)
+def of_cache_copy(state: State, source: Source, pool: Pool, slots: Slots, held: Array, seq: int) -> Provenance | None:
+    """For a copy that is about to land for no request, on slots that some request has `held` or not.
+
+    Nothing says whose KV it should bring.
+    """
     origin, indices = source.pool, source.slots.indices
+    provenance = handed_on(source)
+    if provenance is None and not held.any() and np.all(origin.how[indices] != UNFILLED):  # as in most saves
+        return None
+    provenance = provenance or Provenance.none(slots.count)
     if (stale := _never_filled(origin, indices)).any():
         fills = _last_fills(state, origin, indices)
         short = stale & (fills > origin.allocated[indices])
@@ -141,7 +147,6 @@ def of_cache_copy(state: State, source: Source, pool: Pool, slots: Slots, seq: i
             if holder in state.sequences:
                 hits = np.maximum(hits, _hits(state.sequences[holder], origin, indices))
         provenance.blame(shared & _is_sound_entry(origin, indices, hits), LOOKUP, hits)
-    held = (slots.take(pool.owner) != 0) | (slots.take(pool.others) != 0)
     overwrites = held & (slots.take(pool.how) != UNFILLED)
     provenance.blame(overwrites & ~is_faulty(provenance.fault), BAD_COPY, seq)
     return provenance

@@ -153,8 +153,11 @@ def _land_any(
 ) -> None:
     contexts = sequence.contexts(0, sequence.result.length + 1)
     right = (contexts.take(stamps.position, mode="clip") == stamps.context) & (stamps.context >= FIRST_DIGEST)
-    route = provenance.of_copy(state, sequence, source, sequence.holding(pool), slots, right, seq)
     how = standing(sequence, pool, slots)
+    if np.all(how == BY_OWNER) and right.all():
+        route = provenance.of_right_copy(source)
+    else:
+        route = provenance.of_copy(state, sequence, source, sequence.holding(pool), slots, right, seq)
     slots.put(pool.how, np.where(how == BY_OWNER, np.where(right, RIGHT_COPY, WRONG_COPY), how))
     pool.restamp(slots.indices, stamps)
     slots.put(pool.landed, seq)
@@ -163,8 +166,8 @@ def _land_any(
 
 
 def _land_for_cache(state: State, pool: Pool, slots: Slots, stamps: Stamps, seq: int, source: Source) -> None:
-    route = provenance.of_cache_copy(state, source, pool, slots, seq)
     held = (slots.take(pool.owner) != 0) | (slots.take(pool.others) != 0)
+    route = provenance.of_cache_copy(state, source, pool, slots, held, seq)
     if held.any():
         pool.disturb()
     slots.put(pool.how, np.where(held, STRAY, BY_CACHE))

@@ -63,7 +63,7 @@ def test_tracing_changes_no_result_and_may_be_put_off(name):
 
 @pytest.mark.parametrize("seed", range(1, 9))
 def test_a_context_is_wrong_exactly_where_the_twin_says(tmp_path, seed):
-    events = list(spelled_out(History(seed, mischief=0.2, length=60).events))
+    events = list(spelled_out(History(seed, mischief=0.25, length=70).events))
     capture, wrong = imported(tmp_path, events), {}
     for (_, _, name, reader, _), positions in Twin(events).findings.items():
         wrong.setdefault(reader, set()).update((name, each) for each in positions)

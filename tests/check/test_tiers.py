@@ -6,7 +6,7 @@ import pytest
 
 import kvforensics
 from kvforensics.analysis.redaction import export_redacted
-from tests.scenes import arrive, copy, end, on, pool, prefill, read
+from tests.scenes import arrive, copy, end, fingerprint, on, pool, prefill, read
 from tests.support import found, imported
 
 ACME, BETA = list(range(10, 18)), list(range(50, 58))
@@ -232,6 +232,14 @@ def test_a_save_with_its_pages_swapped_is_in_the_witness(tmp_path):
     save = [each | {"from_slots": [[4, 8], [0, 4]]} if each["event"] == "copy" else each for each in STORED]
     capture, witness = analysed(tmp_path, [*save, arrive("b", ACME), hit("b", "disk"), *LOAD])
     assert (capture.verdict, found(capture)) == ("corrupt", [("misplaced-read", "bad-transfer", "b", "a", ALL)])
+    assert witness == [("relayed", "a: kv to disk"), ("copied", "b: disk to kv")]
+
+
+def test_bytes_that_come_back_changed_show_the_save_as_well_as_the_load(tmp_path):
+    saved = [*STORED[:4], fingerprint(0, range(1, 9)), *STORED[4:]]
+    loaded = [*LOAD[:-1], fingerprint(16, [*range(1, 8), 99]), LOAD[-1]]
+    capture, witness = analysed(tmp_path, [*saved, arrive("b", ACME), hit("b", "disk"), *loaded])
+    assert found(capture) == [("corrupt-read", "bad-transfer", "b", None, [[7, 8]])]
     assert witness == [("relayed", "a: kv to disk"), ("copied", "b: disk to kv")]
 
 
