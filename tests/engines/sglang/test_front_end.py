@@ -47,7 +47,7 @@ CALLS = {
 
 
 def serve_until_ctrl_c(folder, release, model, flags):
-    command = servers.server_command(PORT, "", 512, flags, model, False, 512)
+    command = servers.server_command(PORT, "", 512, [*flags, "--served-model-name", "default"], model, False, 512)
     command = [
         "setsid",
         "--ctty",
@@ -66,8 +66,7 @@ def serve_until_ctrl_c(folder, release, model, flags):
         settings = servers.environment(release) | ({"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if flags else {})
         process = subprocess.Popen(list(map(str, command)), env=settings, stdin=terminal, stdout=output, stderr=output)
     workers = 2 if flags else 1
-    wait_for(lambda: process.poll() is not None or log.read_text().count("startup complete") >= workers, 800)
-    wait_for(lambda: process.poll() is not None or "fired up and ready" in log.read_text(), 800)
+    wait_for(lambda: process.poll() is not None or log.read_text().count("fired up and ready") >= workers, 800)
     assert process.poll() is None, log.read_text()[-6000:]
     seen = front_ends.ask_all(PORT, CALLS)
     for tenant in ("first", "second"):
@@ -122,14 +121,14 @@ def test_a_bearer_token_is_one_tenant_on_prefill_and_decode_and_is_stored_nowher
 SCRIPT = """
 import json, sys, time
 import sglang
-from sglang.srt.managers.scheduler_components import batch_result_processor as results
+from sglang.srt.managers.scheduler_components.request_retirer import RequestRetirer
 
 # The answer leaves before the request's slots are released. This holds the scheduler between the two.
-def slow_release(request, *arguments, release=results.release_kv_cache, **options):
+def slow_release(self, request, release=RequestRetirer.release, **options):
     time.sleep(30 if request.rid == "last" else 0)
-    return release(request, *arguments, **options)
+    return release(self, request, **options)
 
-results.release_kv_cache = slow_release
+RequestRetirer.release = slow_release
 
 if __name__ == "__main__":
     engine = sglang.Engine(
