@@ -71,6 +71,7 @@ def _has_full_prefill_graphs(setup: Setup, flags: list[str], log: str) -> bool:
 def diagnose(version: str | None, flags: list[str], log: str) -> Diagnosis:
     logged = _from_log(log)
     setup = _from_flags(flags) | logged
+    setup["radix_cache"] = str(not is_on(setup, "disable_radix_cache"))
     diagnosis = Diagnosis()
     _check_rewritten(setup, logged, diagnosis)
     for leak in diagnosis.check_release("sglang", version, _OLDEST):

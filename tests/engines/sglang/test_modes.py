@@ -58,3 +58,9 @@ def test_data_parallel_attention_with_converted_and_idle_steps(tmp_path):
     capture = kvforensics.open(tmp_path / "server")
     check(capture, ("blank-read", "stray-write", "a-again", None, [[5, 6]]))
     assert capture.findings.pool.item() == "kv-dp1"
+
+
+def test_a_streaming_session_that_keeps_its_row_is_clean(tmp_path):
+    replies = isolated(features.streaming_session, tmp_path, "1.0.1")
+    assert replies["a-2"]["meta_info"]["cached_tokens"] == 29, "it was to go on in the middle of a page"
+    check(kvforensics.open(tmp_path / "server"))

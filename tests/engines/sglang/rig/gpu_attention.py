@@ -338,8 +338,9 @@ def prefill_graphs(sizes):
         config.bs = sizes
         runner = self.tp_worker.model_runner
         runner.graph_shared_output = LOGITS
-        for name in ("attention_layers", "mha_companion_layers", "moe_layers", "moe_fusions"):
-            setattr(runner, name, [])
+        runner.attention_layers = [layer.self_attn.attn for layer in runner.model.model.layers]
+        for name in ("mha_companion_layers", "moe_layers", "moe_fusions"):
+            setattr(runner, name, [None] * len(runner.attention_layers))
         runner.prefill_cuda_graph_runner = PrefillCudaGraphRunner(runner)
 
     Scheduler.__init__ = started
