@@ -30,7 +30,7 @@ from kvforensics.analysis.attribution import Attribution
 from kvforensics.analysis.coverage import Coverage
 from kvforensics.analysis.coverage.nodes import observes
 from kvforensics.analysis.devices import devices
-from kvforensics.analysis.earlier_senders import possible_senders
+from kvforensics.analysis.earlier_senders import possible_senders, senders_of_unseen
 from kvforensics.analysis.fleet.reading import Reading, Time, read
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.pool_names import name_pools
@@ -145,6 +145,7 @@ class Capture:
         log = self._attribution
         tenant_of = log.tenant_of if log else None
         earlier = possible_senders(self._parts, self._summary["findings"], self._exposures, tenant_of)
+        earlier |= senders_of_unseen(self._parts, *self._coverage.kv_in_doubt(), tenant_of)
         logged = log.tenants if log else ()
         return notification.tenants(self._requests, self._summary, self._coverage, self._exposures, earlier, logged)
 

@@ -60,7 +60,9 @@ def tenants(
         clearance = coverage.clear_tenant(own[tenant]) if tenant is not None and own[tenant] else Clearance([], [])
         doubts = [*clearance.doubts[:_MAX_DOUBTS], *for_everyone]
         if tenant in earlier.tenants or (earlier.anyone and own[tenant]):
-            doubts.append("it may have sent some of the text that was read, in a request from before this capture")
+            doubts.append(
+                "it may have sent some of the text that was or could have been read, in a request from before this capture"
+            )
         if tenant and (key := key_id_in(tenant)) and exposed_keys - {key, None}:
             doubts.append("it may be a credential that was exposed, and digested under another key there")
         if tenant is None:

@@ -307,6 +307,12 @@ class Coverage:
                 found.setdefault(number, doubts[index])
         return found
 
+    def kv_in_doubt(self) -> tuple[set[int], Array]:
+        """The writers and the context ids of all KV that could have been read unseen."""
+        found = list(self._kv_in_doubt())
+        writers = {number + part.offset for part, numbers, _, _ in found for number in numbers if number}
+        return writers, np.concatenate([np.empty(0, np.uint64), *(each for _, _, ids, _ in found for each in ids)])
+
     def _kv_in_doubt(self) -> Iterable[tuple[Part, set[int], list[Array], _Doubt]]:
         for part in filter(observes, self._parts):
             for spot in part.results.blind_spots:
