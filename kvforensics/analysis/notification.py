@@ -26,12 +26,13 @@ def _grouped(records: Iterable[Record], key: Callable[[Record], str | None]) -> 
 
 
 def _why_ruled_out(clearance: Clearance) -> str:
-    when = in_words(clearance.spans) if clearance.spans else "in the capture"
-    why = f"every read {when} that could have met its KV is accounted for, and none disclosed its text"
+    why = "every read that could have met its KV is accounted for, and none disclosed its text"
+    if clearance.spans:
+        why += f"; that holds {in_words(clearance.spans)}"
     if clearance.earlier:
         why += f"; {clearance.earlier:,} of its requests began earlier, and that time is not covered"
     if clearance.elsewhere:
-        why += "; that is on the servers which recorded its requests, and another was not observed all that time"
+        why += "; this is of the servers that recorded its requests, and another was not observed all that time"
     return why
 
 
@@ -60,9 +61,7 @@ def tenants(
         clearance = coverage.clear_tenant(own[tenant]) if tenant is not None and own[tenant] else Clearance([], [])
         doubts = [*clearance.doubts[:_MAX_DOUBTS], *for_everyone]
         if tenant in earlier.tenants or (earlier.anyone and own[tenant]):
-            doubts.append(
-                "it may have sent some of the text that was or could have been read, in a request from before this capture"
-            )
+            doubts.append("text that it sent before this capture may be among what was read")
         if tenant and (key := key_id_in(tenant)) and exposed_keys - {key, None}:
             doubts.append("it may be a credential that was exposed, and digested under another key there")
         if tenant is None:

@@ -42,6 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         with destination.staged(output) as draft:
             copied = exporting.copy(arguments.paths[0], draft, wanted)
         print(f"Wrote {output}: {copied.span}. It is not redacted.")
+        if copied.starts_late:
+            print("What was recorded before that is not in the copy, which clears nobody for that time.")
         for span in copied.missing:
             print(f"The recording lacks {span}. That is a gap in the copy.")
         print(f"Note the manifest's SHA-256 elsewhere: {manifest.digest(output / manifest.NAME)}")

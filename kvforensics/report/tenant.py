@@ -66,7 +66,10 @@ def _markdown(status: Record, spans: list[Span], facts: list[tuple[str, ...]]) -
         "",
         f"**{status['status'].capitalize()}**: {status['why']}.",
     ]
-    lines += ["", f"This {covered}, and {wording.counted(status['requests'], 'request')} of yours."]
+    lines += [
+        "",
+        f"The recording has {wording.counted(status['requests'], 'request')} of yours. This letter {covered}.",
+    ]
     lines += [
         "It says nothing of other times. Servers that were not recorded are not covered either.",
         "Data that was read was visible to the model; it need not have appeared in an answer.",

@@ -23,6 +23,7 @@ GAPS_FILE = "segment-000000.h5"
 class Copied:
     span: Span
     missing: list[Span]  # the parts of the window that were not recorded, or are no longer there
+    starts_late: bool = False  # the window's beginning was recorded, but is no longer there
 
 
 def copy(source: Path, target: Path, wanted: Span) -> Copied:
@@ -46,7 +47,7 @@ def copy(source: Path, target: Path, wanted: Span) -> Copied:
             raise Vanished(segment.path) from None
     if selection.holes:
         holes.write(target / GAPS_FILE, selection.holes)
-    return _described(selection, spans)
+    return _described(selection, spans, wanted)
 
 
 def _is_recording(segment: Segment) -> bool:
@@ -102,7 +103,7 @@ def _copy(segment: Segment, target: Path) -> None:
             shutil.copyfileobj(original, created)
 
 
-def _described(selection: window.Selection, spans: dict[Segment, Span]) -> Copied:
+def _described(selection: window.Selection, spans: dict[Segment, Span], wanted: Span) -> Copied:
     missing = [Span(each.since, each.until) for each in selection.holes]
     chosen = [each for each in selection.segments if each in spans]
     if not chosen:
@@ -114,4 +115,6 @@ def _described(selection: window.Selection, spans: dict[Segment, Span]) -> Copie
     event = last.event(last.length)
     if not last.closed or (event.kind, event.ref) == (Kind.BOUNDARY, GOES_ON):
         missing.append(Span(stop, math.inf))
-    return Copied(Span(spans[chosen[0]].start, stop), sorted(missing))
+    start = spans[chosen[0]].start
+    has_predecessor = chosen[0].info.get("segment", 1) > 1 or "previous_run" in chosen[0].info
+    return Copied(Span(start, stop), sorted(missing), starts_late=has_predecessor and wanted.start < start)

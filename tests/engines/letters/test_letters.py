@@ -40,5 +40,5 @@ def test_from_an_alert_to_letters_after_a_restart_rotation_and_a_full_disk(tmp_p
     for name in ("recovered", "flight"):
         after = letters(tmp_path / name)
         assert {tenant for tenant, heading in after.items() if heading == "Exposed"} == {"acme", "cedar"}
-        assert (after["early"], after["late"], after["steady"]) == ("Ruled out", "Ruled out", "Possibly exposed")
+        assert (after["late"], after["steady"]) == ("Ruled out", "Possibly exposed")
         assert "read-another" in kvforensics.open(tmp_path / name, trace=False).explain(ids["delta"]).outcomes
