@@ -9,8 +9,9 @@ import nbformat
 import pytest
 
 from kvforensics.cli.main import main
+from tests.analysis.reveal.rig import save_tokenizer
 from tests.collector.flight import ROTATE, Flight, roomy, traffic
-from tests.scenes import A_HAS_LEFT, B_ARRIVES, incident, pool, read
+from tests.scenes import A_HAS_LEFT, B_ARRIVES, A, incident, named, pool, read
 from tests.support import KEPT, ROOT, imported, kept
 
 pytestmark = pytest.mark.slow
@@ -105,3 +106,12 @@ def test_the_incidents_reader_writer_cause_and_trigger_are_named_and_its_marker_
     assert "ZEBRA" not in (case / "redacted.html").read_text()
     assert "acme-1" in (case / "tenant.md").read_text()
     assert json.loads((case / "reveals.jsonl").read_text().splitlines()[0])["finding"] == "F1"
+
+
+def test_a_program_that_runs_a_notebook_gets_a_reveal_as_an_output_that_clearing_removes(tmp_path):
+    imported(tmp_path, named("a", "b"), tokens=True)
+    model = save_tokenizer(tmp_path / "model", spelled={A[0]: "ZEBRA"})
+    cell = nbformat.v4.new_code_cell(f"import kvforensics\nkvforensics.open('capture').reveal('F1', '{model}', 'case')")
+    notebook = nbclient.execute(nbformat.v4.new_notebook(cells=[cell]), cwd=tmp_path)
+    assert "ZEBRA" in shown(notebook.cells[0].pop("outputs"))
+    assert "ZEBRA" not in json.dumps(notebook)

@@ -144,7 +144,7 @@ def _some_left_no_trace(parts: Sequence[Part], writers: Collection[int]) -> bool
             if kinds.count(Kind.SENDERS) < kinds.count(Kind.CHECKPOINT):
                 return True
         elif any(writer - part.offset in part.results.requests for writer in writers):
-            found_in = max((each.info["segment"] for each in _events(part, Kind.FINDING)), default=0)
+            found_in = max((each.info.get("segment") or 0 for each in _events(part, Kind.FINDING)), default=0)
             if latest.get(part.results.capture.get("run"), 0) <= found_in:
                 return True
     return False

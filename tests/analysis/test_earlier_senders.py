@@ -103,6 +103,12 @@ def test_a_gap_in_the_window_casts_doubt_on_an_earlier_sender_of_the_kv_that_lay
         assert [statuses(capture)[each] for each in ("second", "bystander")] == ["possibly exposed", "ruled out"]
 
 
+def test_a_finding_that_outlived_its_segment_keeps_the_doubt_and_its_bounds(tmp_path):
+    segments = record(tmp_path, [*VICTIM, *SECOND, *chatter(50), ROTATE, *leak()], [], keep=10**7)
+    window = opened(tmp_path, [segments[-1], *(tmp_path / "flight").glob("*.findings")])
+    assert senders(window) == PossibleSenders(frozenset({"victim", "second"}))
+
+
 def senders(capture):
     exposed = exposure.exposures(capture._parts, capture._ranks, capture._requests, capture._summary)
     return possible_senders(capture._parts, capture._summary["findings"], exposed)

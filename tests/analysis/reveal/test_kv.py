@@ -157,7 +157,7 @@ def test_an_adapter_never_makes_a_wrong_token_confident(revealed, size):
         (leak_of(Tiny(seed=1).values(SECRET), layers=1), "holds 1 of the model's 2 layers"),
         (leak_of(Tiny().values(SECRET)[:, :, :8]), "rows of shape"),
         (
-            [pool(recurrent=True), *leak_of(Tiny().values(SECRET))[1:]],
+            [pool(page=1, recurrent=True), *leak_of(Tiny().values(SECRET))[1:]],
             "recurrent state",
         ),
     ],

@@ -44,7 +44,8 @@ def test_tokens_that_the_writer_has_since_replaced(revealed):
 
 
 def test_a_recurrent_state_exposes_all_tokens_up_to_it(revealed):
-    events = [pool(recurrent=True), arrive("a", SECRET), write("a", 3, 4, at=7), arrive("b", OWN), read("b", 3, 4)]
+    events = [pool(page=1, recurrent=True), arrive("a", SECRET), write("a", 3, 4, at=7)]
+    events += [arrive("b", OWN), read("b", 3, 4)]
     assert revealed(events).text == words(SECRET[:8])
 
 
