@@ -14,11 +14,12 @@ from kvforensics.check import kept
 from kvforensics.cli.main import main
 from kvforensics.collector import findings_files, keeper, ledger, reserve
 from kvforensics.events.model import Event, Kind
+from kvforensics.store.reader import Segment
 from kvforensics.store.writer import LiveFile
 from tests.check.test_twin import history
 from tests.collector.flight import ROTATE, Flight, roomy, traffic
 from tests.scenes import A_HAS_LEFT, A, B, arrive, end, on, prefill, read
-from tests.support import Page, found
+from tests.support import ROOT, Page, found
 
 KEEP = 1_000_000
 START = [roomy(), *A_HAS_LEFT[1:]]
@@ -146,6 +147,22 @@ def test_each_finding_is_given_once_whichever_segments_are_left(tmp_path, seed, 
     for trial in range(2):
         staying = [each for each in files if chance.random() < trial / 2]
         assert brief(without_segments(flight.folder, tmp_path / str(trial), staying)) == whole
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["demo-leak", "incident-0.5.19/decode", "late-write/decode", "vllm-cache-keys"])
+def test_a_real_engines_findings_are_the_same_without_their_segment(tmp_path, name):
+    """Their decode steps allocate for many requests at once, and their bytes are a witness too."""
+    flight = Flight(tmp_path / "whole", 100 * KEEP)
+    for event in Segment(ROOT / "captures" / name / "segment-000001.h5").events():
+        if event.kind != Kind.CAPTURE:
+            flight.ledger.store(event)
+            flight.ledger._tell_findings()
+    flight.ledger.close()
+    whole = kvforensics.open(flight.folder)
+    alone = kvforensics.open(without_segments(flight.folder, tmp_path / "kept"))
+    assert len(whole.findings) > 0
+    assert (told(alone), exposed(alone)) == (told(whole), exposed(whole))
 
 
 def test_a_finding_that_goes_on_past_a_checkpoint_is_one_finding(tmp_path):
