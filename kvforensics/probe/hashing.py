@@ -66,7 +66,7 @@ class Hasher:
             if sum(map(len, pending)) >= size:
                 data = torch.cat(pending)
                 whole = len(data) // size * size
-                for period in data[:whole].split(size):
+                for period in torch.split(data[:whole], size):
                     yield period.view(self.kv.dtype)[None]
                 pending = [data[whole:]]
         if sum(map(len, pending)):
