@@ -32,7 +32,7 @@ def lead_of(findings: list[Record]) -> Record:
 
 
 def responses(findings: list[Record]) -> int:
-    return len({each["reader_number"] for each in findings})
+    return len({each["response"] for each in findings})
 
 
 def _mechanism(finding: Record) -> str:

@@ -114,19 +114,19 @@ def headline(summary: Record) -> str:
     findings, coverage = summary["findings"], summary["coverage"]
     if summary["verdict"] == "leak":
         foreign = [each for each in findings if each["kind"] == "foreign-read"]
-        readers = {each["reader_number"] for each in foreign}
+        readers = {each["response"] for each in foreign}
         across = {
-            each["reader_number"]
+            each["response"]
             for each in foreign
             if len({each["reader"]["tenant"], each["writer"]["tenant"]} - {None}) == 2
         }
         whose = "tenant" if across == readers else "request"
-        further = len({each["reader_number"] for each in findings} - readers)
+        further = len({each["response"] for each in findings} - readers)
         return f"{counted(len(readers), 'response')} read another {whose}'s KV" + (
             f", and {further:,} more read KV that was wrong" if further else ""
         )
     if summary["verdict"] == "corrupt":
-        return f"{counted(len({each['reader_number'] for each in findings}), 'response')} read KV that was wrong"
+        return f"{counted(len({each['response'] for each in findings}), 'response')} read KV that was wrong"
     if summary["verdict"] == "clean":
         return "every read found the KV of the reader's own context"
     return (
@@ -235,10 +235,22 @@ def hazard_lines(summary: Record) -> list[tuple[str, int, str]]:
     return lines
 
 
+def _period(gap: Record) -> str:
+    if not gap.get("since"):
+        return ""
+    since = moment({"time": gap["since"]}, date=True)
+    if not gap.get("until"):
+        return f" (from {since} UTC on)"
+    return f" (from {since} to {moment({'time': gap['until']}, date=True)} UTC)"
+
+
 def unobserved(summary: Record) -> list[str]:
     coverage = summary["coverage"]
     whys = Counter(gap["why"] for gap in coverage["gaps"])
-    lines = [printable(why) + (f" ({times:,} times)" if times > 1 else "") for why, times in whys.items()]
+    gaps = {gap["why"]: gap for gap in coverage["gaps"]}
+    lines = [
+        printable(why) + (f" ({times:,} times)" if times > 1 else _period(gaps[why])) for why, times in whys.items()
+    ]
     if cut := coverage["cut_short"]:
         lines.append(
             f"cut short: {', '.join(map(printable, cut[:5]))}" + (f" and {len(cut) - 5:,} more" if len(cut) > 5 else "")
