@@ -73,8 +73,9 @@ def _indexer_parts(layer: Any) -> list[Tensor]:
         raise UnknownPages(type(layer).__name__)
     blocks, tokens = cache.shape[:2]
     pages = cache.view(blocks, tokens * row)
-    keys, scales = pages.split([tokens * _INDEXER_KEY_BYTES, tokens * _INDEXER_SCALE_BYTES], dim=1)
-    return [keys.unflatten(1, (tokens, -1)), scales.unflatten(1, (tokens, -1))]
+    keys = pages[:, : tokens * _INDEXER_KEY_BYTES]
+    scales = pages[:, tokens * _INDEXER_KEY_BYTES :]
+    return [keys.view(blocks, tokens, _INDEXER_KEY_BYTES), scales.view(blocks, tokens, _INDEXER_SCALE_BYTES)]
 
 
 def _in_pages_of(page: int, part: Tensor) -> Tensor:

@@ -44,6 +44,7 @@ class Group(NamedTuple):
     layers: dict[str, Any]
     specs: list[Any]
     backends: dict[str, Backend]  # by layer
+    detaches_checkpoints: bool = False  # from 0.36.0 on, a checkpoint's block is in no request's table
 
     @property
     def kind(self) -> str:
@@ -67,9 +68,11 @@ class Group(NamedTuple):
         # Its slots are read from the backend's own metadata, so without that nothing can be checked.
         if unknown := self._outside(allow_list.STATE_BACKENDS):
             return f"the recurrent backend {unknown[0]}"
-        # Only the newer release says where in its metadata.
-        unread = self.policy == "MambaSpec" and self.settings.num_prefill_checkpoint_blocks
-        return "checkpoints of recurrent state within a prefill" if unread else None
+        # 0.29.0 does not say in its metadata where they go. Blocks outside a table cannot be given to their group.
+        unread = self.policy == "MambaSpec" or self.detaches_checkpoints
+        if unread and self.settings.num_prefill_checkpoint_blocks:
+            return "checkpoints of recurrent state within a prefill"
+        return None
 
     def _outside(self, known: dict[str, str]) -> list[str]:
         return sorted({backend.name for backend in self.backends.values() if backend.path not in known})
@@ -79,8 +82,16 @@ class Group(NamedTuple):
         return [] if self.kind == STATE else self._outside(known)
 
 
+def _own_modules(model: Any) -> set[int]:
+    """In 0.29.0 the Transformers backend keeps its attention layers in a plain dictionary."""
+    modules = list(model.modules())
+    modules += [layer for each in modules for layer in getattr(each, "attention_instances", {}).values()]
+    return set(map(id, modules))
+
+
 def groups(runner: Any) -> list[Group]:
-    own, modules = set(map(id, runner.get_model().modules())), runner.compilation_config.static_forward_context
+    own = _own_modules(runner.get_model())
+    modules = runner.compilation_config.static_forward_context
     found = []
     for number, group in enumerate(runner.kv_cache_config.kv_cache_groups):
         layers = {name: modules[name] for name in group.layer_names if id(modules.get(name)) in own}
@@ -96,7 +107,8 @@ def groups(runner: Any) -> list[Group]:
         backends = dict.fromkeys(layers, _NO_BACKEND)
         for each in runner.attn_groups[number]:
             backends |= dict.fromkeys(layers.keys() & each.layer_names, Backend.of(each.backend))
-        found.append(Group(number, policy, block, settings, layers, specs, backends))
+        detaches = hasattr(getattr(group, "manager_cls", None), "prepare_prefill_checkpoint")
+        found.append(Group(number, policy, block, settings, layers, specs, backends, detaches))
     return found
 
 
