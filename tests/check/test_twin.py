@@ -17,7 +17,7 @@ from kvforensics.events.settings import Settings
 from kvforensics.events.vocabulary import Vocabulary
 from tests.check.histories import POOLS, History, scramble, spelled_out
 from tests.check.twin import Twin, listed
-from tests.scenes import arrive, on, pool, read, write
+from tests.scenes import arrive, on, pool, prefill, read, write
 
 SEEDS = 600
 TWINS_HAZARDS = {"double-allocation", "double-release", "dangling-pointer", "cross-tenant-hit"}
@@ -52,12 +52,15 @@ def checked(events):
     )
 
 
-@functools.cache
-def history(seed):
-    """Its events, and what the twin makes of them."""
-    events = History(seed, mischief=(0.02, 0.1, 0.3, 0.6)[seed % 4]).events
+def judged(events):
+    """The events, and what the twin makes of them."""
     twin = Twin(spelled_out(events))
     return events, (twin.findings, twin.unverified, twin.hazards)
+
+
+@functools.cache
+def history(seed):
+    return judged(History(seed, mischief=(0.02, 0.1, 0.3, 0.6)[seed % 4]).events)
 
 
 @pytest.fixture(params=["general", "compiled"])
@@ -74,9 +77,32 @@ def test_they_agree(first, both_ways):
 
 @functools.cache
 def scrambled(seed):
-    events = scramble(seed)
-    twin = Twin(events)
-    return events, (twin.findings, twin.unverified, twin.hazards)
+    return judged(scramble(seed))
+
+
+# Sequences that random histories seldom reach.
+R0 = [pool("a"), *prefill("r0", [1], 0, pool="a")]
+RARE = [
+    [*R0, on("release", "r0", 0, 1, "a"), read("r0", 0, 1, pool="a")],
+    # A decode step writes over tainted KV, and a later request hits it.
+    [
+        *R0,
+        arrive("r1", [2, 3]),
+        write("r1", 1, 2, at=1, pool="a", step=1),
+        read("r1", 0, 2, pool="a", step=1),
+        on("alloc", "r0", 1, 2, "a"),
+        read("r0", 0, 1, pool="a", step=1),
+        {"event": "decode", "pool": "a", "step": 2, "rows": [("r0", 7, 0, [0, 1])]},
+        arrive("r2", [1, 7]),
+        on("share", "r2", 0, 2, "a"),
+        read("r2", 0, 2, pool="a"),
+    ],
+]
+
+
+def test_they_agree_on_rare_sequences(both_ways):
+    for events, expected in map(judged, RARE):
+        assert checked(events) == expected
 
 
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(50, 300, 50))])
@@ -153,5 +179,5 @@ def test_a_broken_checker_is_caught(monkeypatch, function, old, new):
     assert old in source
     exec(source.replace(old, new), function.__globals__, namespace)
     monkeypatch.setattr(function, "__code__", namespace[function.__name__].__code__)
-    cases = (make(seed) for seed in range(SEEDS) for make in (history, scrambled))
+    cases = itertools.chain(map(judged, RARE), map(scrambled, range(20)), map(history, range(SEEDS)))
     assert any(checked(events) != expected for events, expected in cases)
