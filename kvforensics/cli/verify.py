@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from kvforensics.store import manifest
+from kvforensics.store import listing, manifest
 
 _STATUSES = {"intact": 0, "altered": 1, "unsealed": 3}
 
@@ -30,7 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
         lines.append(
             "It has no manifest: it is still being recorded, its collector was killed, or the file was removed."
         )
-        lines.append(f"To take custody from now on, run in that folder: sha256sum *.h5 > {manifest.NAME}")
+        files = "*.h5 *.findings" if listing.findings_files(arguments.folder) else "*.h5"
+        lines.append(f"To take custody from now on, run in that folder: sha256sum {files} > {manifest.NAME}")
     elif result["manifest"]:
         lines.append(f"The manifest's own SHA-256 is {result['manifest']}")
     print(*map(printable, lines), sep="\n")

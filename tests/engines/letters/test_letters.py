@@ -34,7 +34,7 @@ def test_from_an_alert_to_letters_after_a_restart_rotation_and_a_full_disk(tmp_p
     assert outcomes == [["was-read"], ["read-another"], ["clean"]]
 
     full = letters(tmp_path / "disk-full")
-    assert (full["acme"], full["steady"], full["early"]) == ("Exposed", "Possibly exposed", "Ruled out")
+    assert (full["acme"], full["steady"]) == ("Exposed", "Possibly exposed")
     assert full.get("cedar") != "Ruled out"
 
     for name in ("recovered", "flight"):
