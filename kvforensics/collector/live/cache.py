@@ -11,7 +11,7 @@ from kvforensics.check.slots import Slots
 from kvforensics.collector.ledger import Ledger
 from kvforensics.collector.live.part import Part
 from kvforensics.events.model import BLANK, FIRST_DIGEST, UNKNOWN, Event, Kind
-from kvforensics.events.runs import Array, count, grown
+from kvforensics.events.runs import Array, count, grown, repeated, union
 
 REUSE_BUCKETS = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0, 3600.0)  # seconds
 _HELD, _UNOBSERVED = -1.0, -2.0
@@ -63,7 +63,8 @@ class Health:
             self.hit_tokens += hits
 
     def allocate(self, pool: Pool, event: Event) -> None:
-        slots = Slots(event.runs)
+        # A slot that is handed out twice at once is reused once.
+        slots = Slots(union(event.runs) if len(repeated(event.runs)) else event.runs)
         released = slots.take(self._released)
         self._waits.append(event.time - released[released > 0])
         if len(self._waits) > _MAX_UNSORTED or slots.count > 1 << 12:
