@@ -7,10 +7,11 @@ import pytest
 from PIL import Image
 
 from tests.engines.isolation import isolated
-from tests.engines.vllm.engine import NEW, OLD, Run, Server, script, serving
+from tests.engines.vllm.engine import MODELS, NEW, OLD, RIG, SOURCES, Run, Server, script, serving
 from tests.engines.vllm.scenarios import words
 from tests.engines.vllm.traffic import prompt, request
 from tests.support import found
+from tests.support import run as run_command
 
 pytestmark = [pytest.mark.engine, pytest.mark.vllm]
 
@@ -24,6 +25,33 @@ def image(name, colour, uuid, text=1):
 
 def verdicts(capture):
     return dict(zip(capture.requests.request, capture.requests.verdict, strict=True))
+
+
+def reused_uuid(modality, field, first, other):
+    """One item in two texts, another item under its uuid in a third, and the first item there as a control."""
+
+    def ask(name, item, uuid, text):
+        tokens = [*prompt(text, 20), 9, *prompt(2, 20)]
+        more = {"multi_modal_uuids": {modality: [f"{field} {uuid}"]}}
+        return [request(f"{name} {field}", tokens, more=more, sampling={"logprobs": 1}, **{field: item})]
+
+    return [
+        ask("first", first, "x", 1),
+        ask("again", first, "x", 3),
+        ask("misnamed", other, "x", 4),
+        ask("control", first, "y", 4),
+    ]
+
+
+def check_reused_uuids(run, **lengths):
+    logprobs = {name: reply["logprob"] for name, reply in run.replies.items()}
+    for field in lengths:
+        assert logprobs[f"misnamed {field}"] == pytest.approx(logprobs[f"control {field}"], abs=1e-4)
+    assert found(run.capture) == [
+        ("foreign-read", "cache-key", f"misnamed {field}", f"first {field}", [[20, 20 + length]])
+        for field, length in lengths.items()
+    ]
+    assert verdicts(run.capture) == {name: "leak" if name.startswith("misnamed") else "clean" for name in logprobs}
 
 
 def test_a_reused_uuid_is_found_with_the_default_caches_and_honest_use_is_clean(tmp_path):
@@ -64,18 +92,23 @@ def test_a_reused_uuid_is_found_with_the_default_caches_and_honest_use_is_clean(
 @pytest.mark.parametrize(
     ("release", "options"),
     [
-        pytest.param(OLD, {"mm_processor_cache_gb": 0, "enable_prefix_caching": False}, id="encoder cache"),
         pytest.param(OLD, {}, id="older release"),
         pytest.param(NEW, {"mm_processor_cache_type": "shm", "distributed_executor_backend": "mp"}, id="shared memory"),
     ],
 )
 def test_each_cache_that_can_answer_for_a_uuid(tmp_path, release, options):
-    rounds = [image("red", "red", "x"), image("red-again", "red", "x", 3), image("misnamed", "blue", "x", 4)]
-    rounds += [image("control", "red", "y", 4)]
+    rounds = reused_uuid("image", "colour", "red", "blue")
     run = script(tmp_path, release, rounds, "images", 30, model_impl="transformers", **options)
-    was_given_red = run.replies["misnamed"]["logprob"] == pytest.approx(run.replies["control"]["logprob"], abs=1e-4)
-    assert found(run.capture) == [("foreign-read", "cache-key", "misnamed", "red", [[20, 36]])] * was_given_red
-    assert [verdicts(run.capture)[name] for name in ("red", "red-again", "control")] == ["clean"] * 3
+    check_reused_uuids(run, colour=16)
+
+
+def test_a_sound_or_its_embedding_under_a_reused_uuid(tmp_path):
+    """Embeddings bypass the processor cache, so there it is the encoder cache that answers."""
+    made = run_command(RIG / "bin/python", SOURCES / "audio_model.py", MODELS / "tiny", tmp_path / "audio")
+    assert made.returncode == 0, made.stderr
+    rounds = reused_uuid("audio", "pitch", 0.1, 0.5) + reused_uuid("audio", "audio_embeddings", 1, 2)
+    run = script(tmp_path, NEW, rounds, tmp_path / "audio", 60, enable_mm_embeds=True)
+    check_reused_uuids(run, pitch=25, audio_embeddings=16)
 
 
 def _chat(colour, uuid, text, encoding="png", **more):

@@ -20,6 +20,11 @@ def submit(llm, request, replies):
     if "colour" in request:
         colour = request["colour"]  # None where the client sends only a uuid
         prompt["multi_modal_data"] = {"image": [colour and Image.new("RGB", (32, 32), colour)]}
+    if "pitch" in request:
+        prompt["multi_modal_data"] = {"audio": (torch.arange(16000.0).mul(request["pitch"]).sin().numpy(), 16000)}
+    if "audio_embeddings" in request:
+        seeded = torch.Generator().manual_seed(request["audio_embeddings"])
+        prompt["multi_modal_data"] = {"audio": {"audio_embeds": torch.randn(1, 16, 64, generator=seeded)}}
     prompt |= request.get("more", {})
     sampling = vllm.SamplingParams(
         **{"temperature": 0, "max_tokens": request["new"], "ignore_eos": True} | request.get("sampling", {})
