@@ -13,11 +13,11 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 CHAT = [{"role": "user", "content": "Name a colour."}]
 
 
-def open_url(port, path, body, headers):
+def open_url(port, path, body, headers, timeout=300):
     headers = {"Content-Type": "application/json"} | headers
     request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", json.dumps(body).encode(), headers)
     try:
-        return _DIRECT.open(request, timeout=300)
+        return _DIRECT.open(request, timeout=timeout)
     except urllib.error.HTTPError as refusal:
         raise AssertionError(f"{path}: {refusal.read()}") from None
 

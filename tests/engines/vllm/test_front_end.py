@@ -51,7 +51,9 @@ def serve_until_sigterm(folder, release, model, calls, options):
     seen = front_ends.ask_all(server.port, calls)
     body = {"prompt": [5, 6, 7], "max_tokens": 180, "ignore_eos": True, "stream": True, "return_token_ids": True}
     tokens = 0
-    with server.open("/v1/completions", body, Tenant="cut") as stream, contextlib.suppress(http.client.IncompleteRead):
+    stream = front_ends.open_url(server.port, "/v1/completions", body, {"X-Tenant": "cut"}, timeout=60)
+    # Having killed its engine, the server may leave the stream open and wait for the client to hang up.
+    with stream, contextlib.suppress(http.client.IncompleteRead, TimeoutError):
         for count, line in enumerate(stream):
             if line.startswith(b"data: {"):
                 tokens += sum(len(choice["token_ids"]) for choice in json.loads(line[6:]).get("choices", ()))
