@@ -55,14 +55,27 @@ def exposures_of(
     return exposures(parts, ranks, requests, summary, [*own, *ranks.of_all(theirs)])
 
 
+def _came_after(request: Record, finding: Record) -> bool:
+    """After the first wrong read. Where times do not tell, the order of arrival does."""
+    read_at = finding["first_read"]["time"]
+    if request["number"] in (finding["reader_number"], finding["writer_number"]):
+        return False
+    if read_at and request["arrived"] and request["arrived"] != read_at:
+        return bool(request["arrived"] > read_at)
+    return bool(request["number"] > finding["reader_number"])
+
+
 def _by_tenant(finding: Record, holders: dict[int, Array], requests: dict[int, Record]) -> Iterator[Record]:
+    reader = finding["reader"]["tenant"]
     numbers: dict[str | None, list[int]] = defaultdict(list)
     for number in sorted(holders, key=lambda number: (number != finding["writer_number"], number)):
-        numbers[requests[number]["tenant"]].append(number)
+        request = requests[number]
+        # The reader's tenant may have learnt from this very read what it sends afterwards.
+        if reader is None or request["tenant"] != reader or not _came_after(request, finding):
+            numbers[request["tenant"]].append(number)
     had = {tenant: np.any([holders[number] for number in its], axis=0) for tenant, its in numbers.items()}
     senders = sum(positions.astype(np.int64) for tenant, positions in had.items() if tenant is not None)
-    reader = finding["reader"]["tenant"]
-    # What the reader's tenant sent too tells it nothing. Text that only it sent may be another of its users'.
+    # What the reader's tenant had sent too tells it nothing. Text that only it sent may be another of its users'.
     common = (senders > 1) & (
         had[reader] if reader is not None and reader in had else np.zeros_like(holders[finding["writer_number"]])
     )

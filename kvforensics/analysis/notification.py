@@ -60,8 +60,8 @@ def tenants(
         disclosures = [each for each in read[tenant] if each["request_numbers"]]
         clearance = coverage.clear_tenant(own[tenant]) if tenant is not None and own[tenant] else Clearance([], [])
         doubts = [*clearance.doubts[:_MAX_DOUBTS], *for_everyone]
-        if tenant in earlier.tenants or (earlier.anyone and own[tenant]):
-            doubts.append("text that it sent before this capture may be among what was read")
+        if not disclosures and (tenant in earlier.tenants or (earlier.anyone and own[tenant])):
+            doubts.append("it may have sent text that was read, or could have been, in a request that is not here")
         if tenant and (key := key_id_in(tenant)) and exposed_keys - {key, None}:
             doubts.append("it may be a credential that was exposed, and digested under another key there")
         if tenant is None:

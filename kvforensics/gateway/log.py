@@ -64,6 +64,9 @@ def _converted(
         if dates and values.filled(cells).str.match(r"\d\d?:\d\d").all():
             cells = (table[dates[0]] + " " + cells).rename(header)
         return values.times(cells, notes, time_zone, date_order)
+    if name in ("tenant", "request", "gateway_id"):
+        # nginx and Envoy write a dash for a header that was not sent.
+        return cells.str.strip().replace(["", "-"], pd.NA)
     return values.counts(cells) if name.endswith("_tokens") else cells
 
 

@@ -58,13 +58,30 @@ def test_a_system_prompt_a_shared_document_and_private_text_are_told_apart(tmp_p
 
 
 def test_what_the_readers_tenant_sent_in_another_request_discloses_nothing(tmp_path):
-    capture = imported(tmp_path, [*leak(), *served("beta-2", [*SYSTEM, *DOCUMENT], 60, "beta")])
+    declaration, *events = leak()
+    capture = imported(tmp_path, [declaration, *served("beta-0", [*SYSTEM, *DOCUMENT], 60, "beta"), *events])
     assert capture.exposures[["tenant", "private_tokens", "shared_tokens", "common_tokens"]].values.tolist() == [
         ["acme", 4, 0, 3],
-        ["cedar", 0, 0, 3],
         ["beta", 0, 0, 3],
+        ["cedar", 0, 0, 3],
     ]
     assert (statuses(capture)["acme"], statuses(capture)["cedar"]) == ("exposed", "ruled out")
+
+
+@pytest.mark.parametrize("when", [{}, {"t": 1_700_000_999}])
+def test_a_reader_that_sends_back_what_it_read_does_not_clear_its_victim(tmp_path, when):
+    pasted = [event | when for event in served("beta-2", [*SYSTEM, *DOCUMENT, 6, 7, 8, 9], 60, "beta")]
+    capture = imported(tmp_path, [*leak(), *pasted])
+    assert statuses(capture) == {"acme": "exposed", "cedar": "exposed", "beta": "ruled out", "delta": "ruled out"}
+    assert capture.tenants.set_index("tenant").private_tokens["acme"] == 4
+    assert imported(tmp_path / "again", [*leak(), *pasted]).explain("acme-1").outcomes == ["was-read"]
+
+
+@pytest.mark.parametrize(("cell", "status"), [("-", "possibly exposed"), ("acme ", "exposed")])
+def test_a_dash_in_a_log_is_no_tenant_and_spaces_make_no_other(tmp_path, cell, status):
+    imported(tmp_path, [*leak(acme=None), *served("acme-2", [77], 60, None)])
+    (tmp_path / "log.csv").write_text(f'request,tenant\nacme-1,"{cell}"\nacme-2,acme\n')
+    assert statuses(kvforensics.open(tmp_path / "capture", tenants=tmp_path / "log.csv"))["acme"] == status
 
 
 def test_text_that_only_the_readers_own_tenant_sent_is_still_exposed(tmp_path):

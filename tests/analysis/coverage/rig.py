@@ -60,6 +60,8 @@ class History:
         for leak in self.leaks[first_leak:]:
             [writer] = leak.victims
             senders = [each for each in self._sent if each.document == writer.document]
+            # What the reader's tenant sends after the read, it may have learnt from it.
+            senders = [each for each in senders if each.tenant != leak.reader.tenant or each.arrived < leak.first]
             tenants = {each.tenant for each in senders}
             is_common = len(tenants) > 1 and leak.reader.tenant in tenants
             leak.victims = [] if is_common else senders
