@@ -315,6 +315,7 @@ def graphs(sizes):
 
 def prefill_graphs(sizes):
     """The real prefill graph runner, with breakable graphs. A replay runs the layers on its padded static buffers."""
+    from sglang.srt.layers import radix_attention
     from sglang.srt.model_executor.runner.prefill_cuda_graph_runner import PrefillCudaGraphRunner
     from sglang.srt.model_executor.runner_backend.breakable_cuda_graph_backend import BreakableCudaGraphBackend
     from sglang.srt.runtime_context import get_exec
@@ -323,7 +324,9 @@ def prefill_graphs(sizes):
         self.layers = runner.model_runner.model.model.forward
 
     def replay(self, key, batch, **options):
-        return self.layers(batch.input_ids, batch.positions, batch)
+        # The 0.5 line otherwise attends through an operator that is registered only for CUDA.
+        with getattr(radix_attention, "force_eager_attention", contextlib.nullcontext)():
+            return self.layers(batch.input_ids, batch.positions, batch)
 
     BreakableCudaGraphBackend.__init__ = prepare
     BreakableCudaGraphBackend.replay = replay
