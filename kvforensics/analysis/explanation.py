@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from kvforensics.analysis import display, story, wording
-from kvforensics.analysis.coverage import Coverage
+from kvforensics.analysis.coverage import UNCOMPARED, Coverage
 from kvforensics.analysis.wording import counted, printable
 from kvforensics.check.results import FOREIGN
 from kvforensics.events.model import Record
@@ -80,6 +80,8 @@ class Explanation:
             ]
         if self.outcomes == [CLEAN] and facts["observed"]:
             lines.append(f"This holds {in_words([Span(*each) for each in facts['observed']])}.")
+        if self.outcomes == [CLEAN] and facts["uncompared"]:
+            lines.append(f"Its own KV was not read, but {UNCOMPARED}.")
         return lines
 
 
@@ -124,6 +126,7 @@ def explain(
             "requests": list(own.values()),
             "not_recorded": missing,
             "doubts": doubts,
+            "uncompared": clearance.uncompared,
             "observed": [] if clearance.doubts else [list(span) for span in clearance.spans],
             "findings": [
                 each for each in summary["findings"] if each["reader_number"] in own or each["id"] in disclosures

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from kvforensics.analysis.coverage import Clearance, Coverage
+from kvforensics.analysis.coverage import UNCOMPARED, Clearance, Coverage
 from kvforensics.analysis.earlier_senders import PossibleSenders
 from kvforensics.analysis.wording import counted
 from kvforensics.check.results import CORRUPT_READ, FOREIGN, TAINTED
@@ -27,8 +27,10 @@ def _grouped(records: Iterable[Record], key: Callable[[Record], str | None]) -> 
 
 def _why_ruled_out(clearance: Clearance) -> str:
     why = "every read that could have met its KV is accounted for, and none disclosed its text"
+    if clearance.uncompared:
+        why = f"every read that could have met its KV is accounted for, and none did; {UNCOMPARED}"
     if clearance.spans:
-        why += f"; that holds {in_words(clearance.spans)}"
+        why += f"; this holds {in_words(clearance.spans)}"
     if clearance.earlier:
         why += f"; {clearance.earlier:,} of its requests began earlier, and that time is not covered"
     if clearance.elsewhere:

@@ -8,6 +8,7 @@ import numpy as np
 from kvforensics.analysis.earlier import Earlier
 from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
+from kvforensics.check.results import FOREIGN
 from kvforensics.events.model import FIRST_DIGEST, UNKNOWN, Event, Kind, decode_columns
 from kvforensics.events.runs import Array, covers, expand, grown, stretch_starts, to_runs, union
 
@@ -55,7 +56,16 @@ def _by_request(requests: Array, chosen: Array) -> Iterator[tuple[int, Array]]:
 
 
 def ids_of(parts: Sequence[Part], ranks: Ranks, lengths: dict[int, int]) -> dict[int, Array]:
-    """By request, at least so many of its context ids, with UNKNOWN where the capture does not have one."""
+    """By request, at least so many of its context ids, with UNKNOWN where the capture does not have one.
+
+    Where a request's tokens were replaced, these are the ones whose KV another request read.
+    """
+    read_last = {
+        ranks.lead(finding.writer + part.offset): finding.deepest
+        for part in parts
+        for finding in part.results.findings.values()
+        if finding.kind == FOREIGN and finding.deepest
+    }
     ids = {request: np.full(length, UNKNOWN, np.uint64) for request, length in lengths.items()}
     wanted = np.zeros(sum(len(part.results.requests) for part in parts) + 1, np.bool_)
     # One part may only name a request, and another have its ids.
@@ -66,6 +76,9 @@ def ids_of(parts: Sequence[Part], ranks: Ranks, lengths: dict[int, int]) -> dict
         for record, its in _by_request(requests, wanted[requests] & (values >= FIRST_DIGEST)):
             request = asked[record]
             ids[request] = grown(ids[request], int(positions[its].max()) + 1, UNKNOWN)
+            position, context = read_last.get(ranks.lead(request), (0, None))
+            if position < len(ids[request]) and ids[request].item(position) == context:
+                its = its[(positions[its] > position) | (ids[request][positions[its]] == UNKNOWN)]
             ids[request][positions[its]] = values[its]
     return ids
 

@@ -14,6 +14,7 @@ import pandas as pd
 from kvforensics.analysis import reach, scope_story
 from kvforensics.analysis.trigger import trigger
 from kvforensics.analysis.wording import counted
+from kvforensics.check.results import FOREIGN
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.events.request_ids import spellings
@@ -99,6 +100,12 @@ def scope(
     responses = responses[suspect & ~proved].sort_values("estimate", kind="stable", ignore_index=True)
     size = pool_size or _pool_size(capture)
     near = reach.recent(rows, suspect, size) if size else np.zeros(len(rows), bool)
+    reached = reach.in_reach(rows, suspect, emptied)
+    if capture:
+        reached |= _rows_of_victims(capture, rows)
+        affected = len({each["response"] for each in capture._summary["findings"]})
+        if (unlisted := affected - int(np.count_nonzero(proved))) > 0:
+            notes.append(f"affected responses that the capture proves, and the log has no row for: {unlisted:,}")
     basis = {
         "trigger": found,
         "where": likely_if,
@@ -109,7 +116,7 @@ def scope(
     return Scope(
         capture.findings.reset_index()[_PROVED] if capture else pd.DataFrame(columns=_PROVED),
         responses[["estimate", "row", *_SHOWN]],
-        reach.tenants(rows, reach.in_reach(rows, suspect, emptied), near),
+        reach.tenants(rows, reached, near),
         basis,
     )
 
@@ -179,6 +186,14 @@ def _rows_in(capture: "Capture", rows: pd.DataFrame) -> tuple[Array, Array]:
         else:
             in_doubt[alike] = True
     return proved, verified & ~proved & ~in_doubt
+
+
+def _rows_of_victims(capture: "Capture", rows: pd.DataFrame) -> Array:
+    """A request that is proved to have been read is in reach, whether or not the log has its reader."""
+    responses = capture._responses
+    writers = {each["writer_number"] for each in capture._summary["findings"] if each["kind"] == FOREIGN} - {None}
+    names = spellings(*(name for number in writers for name in responses.ids(responses.requests[number])))
+    return rows["request"].fillna(rows["gateway_id"]).isin(names).to_numpy(bool)
 
 
 def _assumptions(rows: pd.DataFrame, logged: int, restarts: list[float]) -> list[str]:

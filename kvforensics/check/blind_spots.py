@@ -26,8 +26,8 @@ def note(results: Results, seq: int, extent: Extent, sources: Iterable[int], poo
     return spot
 
 
-def note_slots(results: Results, seq: int, pool: Pool, slots: Array) -> None:
-    _add_contents(note(results, seq, Extent.SLOTS, [pool.source], []), pool, slots)
+def note_slots(results: Results, seq: int, pool: Pool, slots: Array, tiers: list[Pool]) -> None:
+    _add_contents(note(results, seq, Extent.SLOTS, [pool.source], tiers), pool, slots)
 
 
 def _last_known_contexts(pool: Pool, slots: Array) -> Array:

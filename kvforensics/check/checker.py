@@ -116,16 +116,18 @@ def _gap(state: State, event: Event) -> None:
     if len(event.runs):
         pool = state.pools[event.pool]
         slots = pool.slots(event.runs).indices
-        blind_spots.note_slots(state.results, event.seq, pool, slots)
+        blind_spots.note_slots(state.results, event.seq, pool, slots, _other_tiers(state, pool))
         writes.shelve(pool, slots)
         return
     if event.pool:
         extent = Extent.POOL
         pools = [pool for pool in state.pools.values() if pool.number == event.pool]
+        tiers = [tier for pool in pools for tier in _other_tiers(state, pool)]
     else:
         extent = Extent.MODE if event.info.get("lasting") else Extent.EVENTS
         pools = _pools_of(state, [event.source])
-    spot = blind_spots.note(state.results, event.seq, extent, [event.source], pools)
+        tiers = []
+    spot = blind_spots.note(state.results, event.seq, extent, [event.source], [*pools, *tiers])
     for pool in pools:
         writes.shelve(pool, slice(None))
         claims.forget_all(state, pool, event.seq)
@@ -138,6 +140,16 @@ def _gap(state: State, event: Event) -> None:
 
 def _pools_of(state: State, sources: Collection[int]) -> list[Pool]:
     return [pool for pool in state.pools.values() if pool.source in sources]
+
+
+def _other_tiers(state: State, pool: Pool) -> list[Pool]:
+    """Those whose KV an unrecorded copy may have brought here. A checkpoint does not say which those are."""
+    others = [each for each in _pools_of(state, [pool.source]) if each is not pool]
+    if pool.restored:
+        return others
+    linked = {number for route in state.copy_routes if pool.number in route for number in route}
+    linked |= {number for route in state.copy_routes if linked.intersection(route) for number in route}
+    return [each for each in others if each.number in linked]
 
 
 def _in_flight(state: State, sources: Collection[int]) -> list[Sequence]:
@@ -197,6 +209,12 @@ def _checkpoint(state: State, event: Event) -> None:
     restore.checkpoint(state, event)
 
 
+def _copy(state: State, event: Event) -> None:
+    if event.pool != event.ref:
+        state.copy_routes.add((event.pool, event.ref))
+    writes.copy(state, event)
+
+
 def _send(state: State, event: Event) -> None:
     state.results.requests[event.request].transferred = True
     transfers.send(state, event)
@@ -234,7 +252,7 @@ _HANDLERS: dict[int, Callable[[State, Event], object]] = {
     Kind.WRITE: writes.write,
     Kind.TABLE: reads.table,
     Kind.READ: reads.read,
-    Kind.COPY: writes.copy,
+    Kind.COPY: _copy,
     Kind.SCRUB: writes.scrub,
     Kind.OVERLAY: writes.overlay,
     Kind.FINGERPRINT: fingerprints.fingerprint,

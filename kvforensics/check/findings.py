@@ -117,6 +117,10 @@ def record(state: State, sequence: Sequence, holding: Holding, positions: Array,
         identity = KINDS[kind], origin.cause if origin else CAUSES[cause], pool.number, reader, writer
         finding = state.results.findings.setdefault(identity, Finding(*identity, first_seq=read.seq, origin=origin))
         _extend(state, finding, holding, members)
+        if finding.kind == FOREIGN:
+            read_slots = holding.table[members]
+            slot = read_slots[pool.position[read_slots].argmax()]
+            finding.deepest = max(finding.deepest or (0, 0), (pool.position.item(slot), pool.context.item(slot)))
     return int(taints[0]) or state.origin_number(Origin(CAUSES[causes[0]], reader, int(pool.writer[slots[0]])))
 
 

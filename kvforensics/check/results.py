@@ -63,6 +63,7 @@ class Finding:
     left_by: int = 0
     row: int | None = None
     origin: Origin | None = None
+    deepest: tuple[int, int] | None = None  # of the KV that was read: the writer's last position, and its context id
     witness: list[Witness] = field(default_factory=list)
 
 

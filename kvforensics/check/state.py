@@ -33,6 +33,7 @@ class State:
         self.partly_observed: set[int] = set()  # sources with a gap that lasts
         self.standing_gaps: dict[int, dict[str, bool]] = {}  # by source: why, and whether it lasts
         self.closed_sources: set[int] = set()
+        self.copy_routes: set[tuple[int, int]] = set()  # pairs of pools between which KV was copied
         self.senders: SenderLog | None = None  # only a collector's checker has one, for its checkpoints
         # Where each node of a fleet has a checker of its own, its requests have the fleet's numbers.
         self.numbered_with_others, self.highest_request = False, 0

@@ -60,6 +60,11 @@ def _csv(status: Record, spans: list[Span], facts: list[tuple[str, ...]]) -> str
 
 
 def _markdown(status: Record, spans: list[Span], facts: list[tuple[str, ...]]) -> str:
+    firsts = [first for *_, first, _ in facts if first]
+    if all(any(_utc(each.start) <= first <= _utc(each.stop) for each in spans) for first in firsts):
+        other_times = "It says nothing of other times."
+    else:
+        other_times = "Of other times it has only the events below."
     covered = f"covers the time {in_words(spans)}" if spans else "covers a time that the recording does not give"
     lines = [
         f"# KV-cache exposure: {markdown_text(status['tenant'])}",
@@ -71,7 +76,7 @@ def _markdown(status: Record, spans: list[Span], facts: list[tuple[str, ...]]) -
         f"The recording has {wording.counted(status['requests'], 'request')} of yours. This letter {covered}.",
     ]
     lines += [
-        "It says nothing of other times. Servers that were not recorded are not covered either.",
+        f"{other_times} Servers that were not recorded are not covered either.",
         "Data that was read was visible to the model; it need not have appeared in an answer.",
     ]
     if facts:

@@ -19,13 +19,14 @@ from kvforensics.analysis.part import Part
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.analysis.responses import Responses
 from kvforensics.analysis.wording import counted
-from kvforensics.check.results import CORRUPT_READ, BlindSpot, Extent
+from kvforensics.check.results import CORRUPT_READ, FOREIGN, BlindSpot, Extent
 from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
 from kvforensics.store.holes import Hole
 from kvforensics.store.spans import Span, utc
 from kvforensics.store.window import ALL_TIME, STILL_RECORDING
 
+UNCOMPARED = "what was read in another run, or on a server with another key, could not be compared with its text"
 NOTHING_READ = "no read was observed"
 _Doubt = tuple[str, ...]  # in words that name nobody
 
@@ -37,7 +38,13 @@ class Clearance:
     doubts: list[str]
     spans: list[Span]  # none, if events have no times
     earlier: int = 0  # how many of the requests began before the spans
+    uncompared: bool = False  # text was read under another key, so whether these requests had it too is not known
     elsewhere: bool = False  # a server that had none of these requests was not observed all that time
+
+
+def _key(part: Part) -> object:
+    """Context ids can be compared only under one key. A redacted copy has its own."""
+    return part.results.capture.get("key") or part.segment.path.parent
 
 
 class Coverage:
@@ -154,7 +161,9 @@ class Coverage:
                 doubts.append("it was still in flight where this capture ends")
             if not self._numbers[request["number"]] and not self._responses.is_sender(request["number"]):
                 doubts.append("only a summary of it is in this capture")
-        return Clearance(list(dict.fromkeys([*doubts, *self._of_nothing])), united(spans))
+        return Clearance(
+            list(dict.fromkeys([*doubts, *self._of_nothing])), united(spans), uncompared=self._uncompared(requests)
+        )
 
     def clear_tenant(self, requests: list[Record]) -> Clearance:
         """For whatever a tenant with these requests sent in the spans, to the nodes that recorded them."""
@@ -173,14 +182,16 @@ class Coverage:
             else:
                 limits[node] = around
         spans = self._spans(limits)
-        if not doubts and (not intervals or (not spans and self.recorded)):
+        if not doubts and not intervals:
+            doubts.append("only a summary of its requests is in this capture")
+        if not doubts and not spans and self.recorded:
             doubts.append("in no stretch of time were all the servers that it used observed")
         doubts = list(dict.fromkeys([*doubts, *self._of_nothing]))
         elsewhere = not doubts and any(
             self._lacks_some_of(node, spans) for node in self._nodes.all if node not in intervals
         )
         earlier = {each["response"] for each in requests if spans and 0 < (each["arrived"] or 0) < spans[0].start}
-        return Clearance(doubts, [] if doubts else spans, len(earlier), elsewhere)
+        return Clearance(doubts, [] if doubts else spans, len(earlier), self._uncompared(requests), elsewhere)
 
     def verified(self, response: list[Record]) -> bool:
         """Whether all of a response is here, and each of its own reads was right."""
@@ -227,6 +238,15 @@ class Coverage:
             for number, result in part.results.requests.items()
             if result.in_gap and result.reads
         }
+
+    def _uncompared(self, requests: list[Record]) -> bool:
+        numbers = (number for each in requests for number in self._numbers[each["number"]])
+        return any(self._keys_of_leaks - {_key(self._nodes.places[number][0].part)} for number in numbers)
+
+    @cached_property
+    def _keys_of_leaks(self) -> set[object]:
+        leaky = (part for part in self._parts if any(each.kind == FOREIGN for each in part.results.findings.values()))
+        return set(map(_key, leaky))
 
     def _places(self, request: Record) -> Iterable[tuple[Node, Interval]]:
         for number in self._numbers[request["number"]]:

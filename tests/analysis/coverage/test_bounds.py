@@ -16,7 +16,7 @@ from kvforensics.plots.scene import Scene
 from kvforensics.store import window
 from tests.analysis.test_exposure import statuses
 from tests.collector.flight import ROTATE, Flight
-from tests.scenes import A, B, arrive, end, on, pool, prefill, read
+from tests.scenes import A, B, arrive, copy, end, on, pool, prefill, read
 from tests.support import ROOT, imported
 
 T0 = 1_700_000_000
@@ -125,10 +125,10 @@ def test_the_time_after_a_recording_was_stopped_is_a_gap_if_it_is_asked_for(tmp_
     flight.source._store(Event(Kind.CLOSE, time=time.time(), info={"left_running": True}))
     flight.ledger.close()
     assert kvforensics.open(flight.folder).verdict == "clean"
-    copy = export(flight.folder, tmp_path / "copy", "--since", "30m")
+    exported = export(flight.folder, tmp_path / "copy", "--since", "30m")
     assert "That is a gap in the copy" in capsys.readouterr().out
     again = export(tmp_path / "copy", tmp_path / "again", "--since", "30m")
-    for capture in (copy, again, kvforensics.open(flight.folder, since="30m")):
+    for capture in (exported, again, kvforensics.open(flight.folder, since="30m")):
         assert capture.gaps.why.tolist() == ["the recording had stopped, and the engine went on"]
         assert statuses(capture) == {"acme": "possibly exposed"}
     assert export(tmp_path / "copy", tmp_path / "shared", "--redact").verdict == "inconclusive"
@@ -194,12 +194,12 @@ def leaked(tmp_path):
 
 def test_a_window_clears_nobody_for_the_time_before_it(tmp_path, leaked):
     folder, mark = leaked
-    copy = export(folder, tmp_path / "copy", "--since", str(mark))
-    assert [copy.explain(name).outcomes for name in ("acme-1", "cedar-1", "delta-1")] == [["unverified"]] * 2 + [
+    exported = export(folder, tmp_path / "copy", "--since", str(mark))
+    assert [exported.explain(name).outcomes for name in ("acme-1", "cedar-1", "delta-1")] == [["unverified"]] * 2 + [
         ["clean"]
     ]
-    assert (statuses(copy)["acme"], statuses(copy)["cedar"]) == ("possibly exposed", "ruled out")
-    table = copy.tenants.set_index("tenant")
+    assert (statuses(exported)["acme"], statuses(exported)["cedar"]) == ("possibly exposed", "ruled out")
+    table = exported.tenants.set_index("tenant")
     assert table.observed["cedar"][0][0] > kvforensics.open(folder).findings.last_read.item().timestamp()
     assert "1 of its requests began earlier" in table.why["cedar"]
 
@@ -264,3 +264,37 @@ def test_a_run_that_could_write_nothing_is_a_gap(tmp_path, monkeypatch):
         Flight(folder).feed([pool(), *served("beta", 0)])
     for capture in (kvforensics.open(folder), export(folder, tmp_path / "copy", "--since", "30m")):
         assert "wrote no segment" in capture.gaps.why.item()
+
+
+@pytest.mark.parametrize("where", [{"pool": "kv"}, {"pool": "kv", "slots": [[0, 4]]}])
+def test_a_gap_in_a_pool_may_hide_a_load_from_its_store(tmp_path, where):
+    saved = [*served("acme", 0), copy(None, 0, 0, 4, from_pool="kv", pool="store"), *served("beta", 0)]
+    events = [pool(), pool("store"), pool("other"), *saved, *served("cedar", 0, pool="other"), GAP | where]
+    found = statuses(imported(tmp_path, events))
+    assert (found["acme"], found["cedar"]) == ("possibly exposed", "ruled out")
+
+
+def test_a_letter_says_when_text_under_another_key_could_not_be_compared(tmp_path):
+    Flight(tmp_path).feed([pool(), *served("sharer", 0, tokens=A)]).close()
+    events = [pool(), *served("acme", 0, tokens=A), *served("cedar", 4), arrive("b", B, "beta"), read("b", 0, 4)]
+    Flight(tmp_path).feed(events).close()
+    capture = kvforensics.open(tmp_path)
+    why = capture.tenants.set_index("tenant").why
+    assert "could not be compared" in why["sharer"] and "none disclosed its text" not in why["sharer"]
+    assert "could not be compared" in repr(capture.explain("sharer-1"))
+    assert "none disclosed its text" in why["cedar"]
+
+
+def test_scope_never_puts_a_proved_victim_out_of_reach(tmp_path):
+    capture = imported(tmp_path, timed([pool(), *served("acme", 0), arrive("b", B, "beta"), read("b", 0, 4)]))
+    (tmp_path / "log.csv").write_text(f"request,tenant,time,ended\nacme-1,acme,{T0},{T0 + 5}\n")
+    result = kvforensics.scope(tmp_path / "log.csv", capture, where="true")
+    assert result.estimated_tenants.estimate.tolist() == ["possible"]
+    assert "the log has no row for: 1" in repr(result)
+
+
+def test_what_was_read_is_what_the_slot_held_though_its_writer_has_other_tokens_now(tmp_path):
+    replaced = {"event": "tokens", "request": "a", "at": 0, "tokens": B}
+    events = [pool(), *served("beta", 4, tokens=B), *served("twin", 8, tokens=A), *prefill("a", A, 0, "acme"), replaced]
+    capture = imported(tmp_path, [*events, arrive("b", [7] * 4, "beta"), read("b", 0, 4)])
+    assert statuses(capture) == {"acme": "exposed", "twin": "exposed", "beta": "ruled out"}
