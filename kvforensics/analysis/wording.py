@@ -122,7 +122,8 @@ def headline(summary: Record) -> str:
         }
         whose = "tenant" if across == readers else "request"
         further = len({each["response"] for each in findings} - readers)
-        return f"{counted(len(readers), 'response')} read another {whose}'s KV" + (
+        of_them = f", {len(across):,} of them another tenant's" if across and across != readers else ""
+        return f"{counted(len(readers), 'response')} read another {whose}'s KV{of_them}" + (
             f", and {further:,} more read KV that was wrong" if further else ""
         )
     if summary["verdict"] == "corrupt":

@@ -3,13 +3,14 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from kvforensics.events.model import Kind
+from kvforensics.events.runs import Array
 from kvforensics.store import folder, heartbeat, holes, listing
 from kvforensics.store.damage import Unsound
 from kvforensics.store.duplicates import without_duplicates
@@ -107,20 +108,30 @@ def _overlaps(hole: Hole, window: Span) -> bool:
 
 
 def _narrowed(segments: list[Segment], window: Span) -> list[Segment]:
-    """Only their first and last rows are read."""
+    """Of those outside the window, only the first and last rows are read."""
     if window == ALL_TIME:
         return segments
-    chosen = []
+    chosen: list[Segment] = []
+    overlong: dict[object, Segment] = {}  # by run, the last that goes on past the window
     for segment in segments:
         try:
             span = span_of(segment)
-            if span is None or span.start > window.stop or span.stop < window.start:
+            run = segment.info.get("run") or segment
+            if span is None or span.stop < window.start:
                 continue
-            if window.stop < span.stop:
-                _cut(segment, window.stop)
+            # A collector that lags puts reads of the window into a segment that began after it.
+            if span.start > window.stop and not (run in overlong and _last_read_until(segment, window.stop)):
+                if run in overlong:
+                    _cut(overlong.pop(run), window.stop)
+                continue
+            if span.stop > window.stop:
+                overlong[run] = segment
         except Unsound:
             pass  # it may be of that time, and checking reports it
         chosen.append(segment)
+    for segment in overlong.values():
+        with contextlib.suppress(Unsound):
+            _cut(segment, window.stop)
     return chosen
 
 
@@ -138,10 +149,26 @@ def _cut(segment: Segment, until: float) -> None:
     segment.unfinished = None
 
 
+def _rows_after(segment: Segment, skipped: int) -> Iterator[tuple[int, Array]]:
+    """Blocks of rows, each with the number of events before it."""
+    for start in range(skipped, segment.length, ROWS_AT_ONCE):
+        yield start, segment.rows(np.arange(start, min(start + ROWS_AT_ONCE, segment.length)) + 1)
+
+
+def _last_read_until(segment: Segment, until: float) -> int:
+    """Times need not ascend: engines' frames interleave, and a clock can step back."""
+    last = 0
+    for start, rows in _rows_after(segment, 0):
+        is_read = np.isin(rows["kind"], (Kind.READ, Kind.DECODE))
+        if len(inside := np.flatnonzero(is_read & (rows["time"] > 0) & (rows["time"] <= until))):
+            last = start + int(inside[-1]) + 1
+    return last
+
+
 def _events_until(segment: Segment, until: float) -> int:
     second = segment.event(min(2, segment.length))
-    for start in range(second.stop if second.kind == Kind.CHECKPOINT else 1, segment.length, ROWS_AT_ONCE):
-        rows = segment.rows(np.arange(start, min(start + ROWS_AT_ONCE, segment.length)) + 1)
+    least = max(second.stop if second.kind == Kind.CHECKPOINT else 1, _last_read_until(segment, until))
+    for start, rows in _rows_after(segment, least):
         if len(later := np.flatnonzero((rows["time"] > until) | (rows["kind"] == Kind.BOUNDARY))):
             return start + int(later[0])
     return segment.length

@@ -14,6 +14,7 @@ from kvforensics.check import kept
 from kvforensics.cli.main import main
 from kvforensics.collector import findings_files, keeper, ledger, reserve
 from kvforensics.events.model import Event, Kind
+from kvforensics.store import manifest
 from kvforensics.store.reader import Segment
 from kvforensics.store.writer import LiveFile
 from tests.check.test_twin import history
@@ -50,7 +51,10 @@ def pins(folder):
 def without_segments(folder, target, staying=()):
     """As if they had been rotated away."""
     gone = [each.name for each in folder.glob("*.h5") if each not in staying]
-    return shutil.copytree(folder, target, ignore=shutil.ignore_patterns("MANIFEST*", *gone))
+    shutil.copytree(folder, target, ignore=shutil.ignore_patterns("MANIFEST*", *gone))
+    if (folder / manifest.NAME).exists():
+        manifest.write(target)
+    return target
 
 
 def readers_in_segments(folder):

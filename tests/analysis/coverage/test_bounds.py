@@ -298,3 +298,21 @@ def test_what_was_read_is_what_the_slot_held_though_its_writer_has_other_tokens_
     events = [pool(), *served("beta", 4, tokens=B), *served("twin", 8, tokens=A), *prefill("a", A, 0, "acme"), replaced]
     capture = imported(tmp_path, [*events, arrive("b", [7] * 4, "beta"), read("b", 0, 4)])
     assert statuses(capture) == {"acme": "exposed", "twin": "exposed", "beta": "ruled out"}
+
+
+def test_a_window_has_a_read_of_its_time_that_comes_after_a_later_event(tmp_path):
+    stepped_back = [arrive("b", B, "beta") | {"t": T0 + 60}, read("b", 0, 4, t=T0 + 20), end("b") | {"t": T0 + 61}]
+    imported(tmp_path, [*timed([pool(), *served("acme", 0)]), *stepped_back])
+    assert kvforensics.open(tmp_path / "capture", until=T0 + 30).verdict == "leak"
+
+
+def test_and_one_that_a_lagging_collector_put_into_a_later_segment(tmp_path):
+    flight = Flight(tmp_path).feed([pool(), *served("acme", 0), arrive("b", B, "beta")])
+    until = time.time()
+    flight.feed([ROTATE])
+    for event in flight._translated(read("b", 0, 4)):
+        event.time = until
+        flight.source.feed(event)
+    flight.feed([ROTATE, *served("cedar", 4)]).close()
+    capture = kvforensics.open(tmp_path, until=until)
+    assert (capture.verdict, len(capture.gaps), capture.requests.request.tolist()) == ("leak", 0, ["acme-1", "b"])
