@@ -66,7 +66,8 @@ def _converted(
         return values.times(cells, notes, time_zone, date_order)
     if name in ("tenant", "request", "gateway_id"):
         # nginx and Envoy write a dash for a header that was not sent.
-        return cells.str.strip().replace(["", "-"], pd.NA)
+        names = cells.str.strip()
+        return names.mask(names.isin(["", "-"]))
     return values.counts(cells) if name.endswith("_tokens") else cells
 
 

@@ -27,7 +27,7 @@ def state(inquiry: Inquiry) -> Line:
     word = custody.state(inquiry.evidence)
     unread = sum(folder.unread for folder in inquiry.evidence)
     beside = f". Not analysed: {counted(unread, 'other .h5 file')} beside it" * bool(unread)
-    if word == custody.INTACT and inquiry.capture._unread:
+    if word == custody.INTACT and inquiry.capture._coverage.unread:
         return Strong("Incomplete", "doubt"), ": what could be read matches its SHA-256 manifest" + beside
     return Strong(word.capitalize(), _STATES[word][0]), _STATES[word][1] + beside
 
@@ -76,7 +76,7 @@ def _pools(inquiry: Inquiry) -> Iterator[Block]:
             *(f"{pool.info[key]:,}" if pool.info.get(key) else "" for key in ("slots", "page", "context_length")),
             short(f"{pool.info.get('dtype', '')} {pool.info.get('shape', '')}".strip()),
         ]
-        for part in inquiry.capture._parts
+        for part in inquiry.capture._recorded
         for number, pool in part.results.pools.items()
     ]
     if rows:
