@@ -11,6 +11,7 @@ _OWN_ID = re.compile(
 )
 # As both engines make them for the items of the Responses API. Within a JSON string, the quotes would be escaped.
 _ITEM_ID = re.compile(rb'"id": ?"((?:msg|rs|fc|ft|ctc|mcp)_[0-9a-f]{8,32})"')
+_BARE_ITEM_ID = re.compile(rb'"item": ?\{"id": ?"([0-9a-f]{16,32})"')  # in vLLM 0.29.0's streams
 
 
 def own_id(chunk: bytes) -> str | None:
@@ -19,4 +20,4 @@ def own_id(chunk: bytes) -> str | None:
 
 
 def item_ids(chunk: bytes) -> list[str]:
-    return [each.decode() for each in _ITEM_ID.findall(chunk)]
+    return [each.decode() for pattern in (_ITEM_ID, _BARE_ITEM_ID) for each in pattern.findall(chunk)]
