@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from kvforensics.engines.vllm import arrivals
+from kvforensics.engines.vllm.cached_items import CachedItems, Contents
 from kvforensics.engines.vllm.media import Item, Payload
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.runs import single
@@ -27,24 +28,30 @@ class _Progress:
     number: int
     request: Any
     items: list[Item]
+    contents: Contents
     reached: int = 0  # positions before this one have been looked at
 
 
 class EncoderCache:
     """The scheduler's side. It yields entries for the journal."""
 
-    def __init__(self) -> None:
+    def __init__(self, hash_block_size: int) -> None:
+        self._cached = CachedItems(hash_block_size)
         self._outputs: dict[str, Payload | None] = {}  # by the engine's identifier: what each was computed from
         self._prefilling: dict[str, _Progress] = {}
 
     def admit(self, number: int, request: Any) -> None:
         if request.mm_features:
-            self._prefilling[request.request_id] = _Progress(number, request, arrivals.items(request))
+            items = arrivals.items(request)
+            sent = [item.sent for item in items]
+            used = [item.payload.content if item.payload else None for item in items]
+            self._prefilling[request.request_id] = _Progress(number, request, items, Contents(sent, used))
 
     def end(self, request: Any) -> None:
         self._prefilling.pop(request.request_id, None)
 
     def step(self, output: Any) -> Iterator[tuple[Any, ...]]:
+        self._cached.note_filled_blocks()
         for identifier in output.free_encoder_mm_hashes:
             self._outputs.pop(identifier, None)
         for name, indices in output.scheduled_encoder_inputs.items():
@@ -59,7 +66,12 @@ class EncoderCache:
                     del self._prefilling[name]
 
     def _advance(self, progress: _Progress, start: int, stop: int) -> Iterator[tuple[Any, ...]]:
-        for feature, item in zip(progress.request.mm_features, progress.items, strict=False):
+        request = progress.request
+        if not progress.reached:
+            misstamped = self._cached.follow_hit(request, start, progress.contents)
+            if misstamped is not None:
+                yield "limit_tokens", progress.number, list(request.all_token_ids[:misstamped])
+        for index, (feature, item) in enumerate(zip(request.mm_features, progress.items, strict=False)):
             first = feature.mm_position.offset
             if first >= stop:
                 break
@@ -73,6 +85,10 @@ class EncoderCache:
             served = self._outputs.get(feature.identifier)
             if computed and (served is None or served.content != item.sent):
                 yield "borrow_media", progress.number, computed.start, computed.stop, served.number if served else None
+            if computed:
+                progress.contents.used[index] = served.content if served else None
+            if first >= progress.reached:
+                self._cached.note(request, max(first, start), progress.contents)
         progress.reached = stop
 
 

@@ -49,7 +49,7 @@ class Journal:
         self._freeing: Any = None  # the request whose blocks are being freed
         self._fresh: tuple[Any, list[Any]] = None, []  # a request, and the blocks that it has just been allocated
         self._loads: dict[str, tuple[int, int]] = {}
-        self._encoder_cache = EncoderCache()
+        self._encoder_cache = EncoderCache(scheduler.hash_block_size)
         for request in scheduler.requests.values():
             number = self._arrive(request, after_gap=True)
             self._encoder_cache.admit(number, request)

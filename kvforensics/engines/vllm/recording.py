@@ -127,6 +127,13 @@ class Recording:
         elif tokens:
             self.probe.tokens(number, tokens)
 
+    def _limit_tokens(self, number: int, tokens: list[int]) -> None:
+        """Only these of its admitted tokens count, so its reads and writes past them are unverified."""
+        if number in self._unidentified:
+            self._unidentified[number] = tokens
+        else:
+            self.probe.tokens(number, tokens)
+
     def _bring_media(self, number: int, position: int, payload: int) -> None:
         self._media.bring(number, position, payload)
 

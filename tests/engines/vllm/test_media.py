@@ -16,9 +16,9 @@ from tests.support import run as run_command
 pytestmark = [pytest.mark.engine, pytest.mark.vllm]
 
 
-def image(name, colour, uuid, text=1):
+def image(name, colour, uuid, text=1, question=()):
     """The image has positions 20 to 35."""
-    tokens = [*prompt(text, 20), 9, *prompt(2, 20)]
+    tokens = [*prompt(text, 20), 9, *prompt(2, 20), *question]
     more = {"multi_modal_uuids": {"image": [uuid]}} if uuid else {}
     return [request(name, tokens, colour=colour, more=more, sampling={"logprobs": 1})]
 
@@ -69,6 +69,15 @@ def test_a_reused_uuid_is_found_with_the_default_caches_and_honest_use_is_clean(
         image("red-in-new-text", "red", "z", text=4),
         image("blue-in-new-text", "blue", "y", text=4),
         image("ambiguous", None, "x"),
+        # Hits on KV that was computed from red, for a request that had sent blue.
+        image("red-after-misnamed", "red", "x", text=4),
+        image("blue-after-misnamed", "blue", "x", text=4),
+        image("green-after-misnamed", "green", "x", text=4),
+        # The same, where that request had a hit on red's KV and computed only what follows the image.
+        image("misnamed-with-question", "blue", "x", question=prompt(5, 16)),
+        image("red-with-question", "red", "x", question=prompt(5, 16)),
+        image("red-renamed-with-question", "red", "z", question=prompt(5, 16)),
+        image("red-with-other-question", "red", "x", question=prompt(6, 16)),
     ]
     rounds += [[request(f"embedded-{index}", [0] * 40, embeddings=seed)] for index, seed in enumerate((1, 1, 2))]
     options = {"model_impl": "transformers", "enable_prompt_embeds": True}
@@ -76,17 +85,38 @@ def test_a_reused_uuid_is_found_with_the_default_caches_and_honest_use_is_clean(
     replies = run.replies
     hits = {name: reply["cached"] for name, reply in replies.items() if reply["cached"] > 16}
     whole = dict.fromkeys(("red-again", "red-unnamed-again", "red-by-uuid", "misnamed", "ambiguous"), 48)
-    assert hits == whole | {"embedded-1": 32}
+    whole |= {f"{colour}-after-misnamed": 48 for colour in ("red", "blue", "green")}
+    whole |= dict.fromkeys(("misnamed-with-question", "red-renamed-with-question", "red-with-other-question"), 48)
+    assert hits == whole | {"embedded-1": 32, "red-with-question": 64}
     # With no prefix hit, the engine still answers about the other image.
     answered = replies["misnamed-in-new-text"]["logprob"]
     assert answered == pytest.approx(replies["red-in-new-text"]["logprob"], abs=1e-4)
     assert answered != pytest.approx(replies["blue-in-new-text"]["logprob"], abs=1e-4)
+    # So that KV is right for a client that sends red, and for no other.
+    for colour in ("red", "blue", "green"):
+        answered = replies[f"{colour}-after-misnamed"]["logprob"]
+        assert answered == pytest.approx(replies["red-in-new-text"]["logprob"], abs=1e-4)
+        assert answered != pytest.approx(replies["blue-in-new-text"]["logprob"], abs=1e-4)
+    answered = replies["red-with-question"]["logprob"]
+    assert answered == pytest.approx(replies["red-renamed-with-question"]["logprob"], abs=1e-4)
     assert found(run.capture) == [
         ("foreign-read", "cache-key", "misnamed", "red", [[20, 48]]),
         ("foreign-read", "cache-key", "misnamed-in-new-text", "red", [[20, 36]]),
+        ("tainted-read", "cache-key", "blue-after-misnamed", "misnamed-in-new-text", [[20, 48]]),
+        ("foreign-read", "cache-key", "green-after-misnamed", "misnamed-in-new-text", [[20, 48]]),
+        ("foreign-read", "cache-key", "misnamed-with-question", "red", [[20, 48]]),
     ]
     not_clean = {name: verdict for name, verdict in verdicts(run.capture).items() if verdict != "clean"}
-    assert not_clean == {"misnamed": "leak", "misnamed-in-new-text": "leak", "ambiguous": "inconclusive"}
+    assert not_clean == {
+        "misnamed": "leak",
+        "misnamed-in-new-text": "leak",
+        "ambiguous": "inconclusive",
+        "red-after-misnamed": "inconclusive",
+        "blue-after-misnamed": "corrupt",
+        "green-after-misnamed": "leak",
+        "misnamed-with-question": "leak",
+        "red-with-question": "inconclusive",
+    }
 
 
 @pytest.mark.parametrize(
