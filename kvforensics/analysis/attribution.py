@@ -126,10 +126,15 @@ class Attribution:
 
     def _join_names(self, infos: list[Record], logged: list[set[str]]) -> None:
         captured = {info["tenant"] for info in infos if "tenant" in info}
+        # Clients choose ids, so two tenants may have used one. The log's row for it could be of either.
+        users: dict[str, set[str]] = defaultdict(set)
+        for info in infos:
+            if "tenant" in info:
+                users[info.get("client_id") or info["name"]].add(info["tenant"])
         pairs: set[tuple[str, str]] = {
             (info["tenant"], next(iter(names)))
             for info, names in zip(infos, logged, strict=True)
-            if "tenant" in info and len(names) == 1
+            if "tenant" in info and len(names) == 1 and len(users[info.get("client_id") or info["name"]]) == 1
         }
         names_of: dict[str, list[str]] = defaultdict(list)
         for tenant, name in pairs:

@@ -58,21 +58,40 @@ def exposures_of(
 def _came_after(request: Record, finding: Record) -> bool:
     """After the first wrong read. Where times do not tell, the order of arrival does."""
     read_at = finding["first_read"]["time"]
-    if request["number"] in (finding["reader_number"], finding["writer_number"]):
+    if request["number"] == finding["reader_number"]:
         return False
     if read_at and request["arrived"] and request["arrived"] != read_at:
         return bool(request["arrived"] > read_at)
     return bool(request["number"] > finding["reader_number"])
 
 
+def _as_of_the_read(finding: Record, holders: dict[int, Array], requests: dict[int, Record]) -> dict[int, Array]:
+    """What the reader's tenant sends or is answered afterwards, it may have learnt from this very read."""
+    reader = requests[finding["reader_number"]]
+    read_at = finding["first_read"]["time"] or 0
+    positions = _positions(finding)
+    kept = {}
+    for number, had in holders.items():
+        request = requests[number]
+        is_readers = number == reader["number"] or (
+            reader["tenant"] is not None and request["tenant"] == reader["tenant"]
+        )
+        if is_readers and number != finding["writer_number"]:
+            if _came_after(request, finding):
+                continue
+            if not request["ended"] or request["ended"] >= read_at:
+                had = had & (positions < request["prompt_length"])
+        if had.any():
+            kept[number] = had
+    return kept
+
+
 def _by_tenant(finding: Record, holders: dict[int, Array], requests: dict[int, Record]) -> Iterator[Record]:
     reader = finding["reader"]["tenant"]
+    holders = _as_of_the_read(finding, holders, requests)
     numbers: dict[str | None, list[int]] = defaultdict(list)
     for number in sorted(holders, key=lambda number: (number != finding["writer_number"], number)):
-        request = requests[number]
-        # The reader's tenant may have learnt from this very read what it sends afterwards.
-        if reader is None or request["tenant"] != reader or not _came_after(request, finding):
-            numbers[request["tenant"]].append(number)
+        numbers[requests[number]["tenant"]].append(number)
     had = {tenant: np.any([holders[number] for number in its], axis=0) for tenant, its in numbers.items()}
     senders = sum(positions.astype(np.int64) for tenant, positions in had.items() if tenant is not None)
     # What the reader's tenant had sent too tells it nothing. Text that only it sent may be another of its users'.

@@ -16,6 +16,7 @@ EXPOSED, POSSIBLY, RULED_OUT, UNOBSERVED, UNATTRIBUTED = STATUSES = (
     *("unobserved", "unattributed"),
 )
 _MAX_DOUBTS = 4
+_WORDS_FOR_NO_TENANT = ("null", "none", "nil", "n/a", "nan", "undefined", "unknown")
 
 
 def _grouped(records: Iterable[Record], key: Callable[[Record], str | None]) -> dict[str | None, list[Record]]:
@@ -38,6 +39,27 @@ def _why_ruled_out(clearance: Clearance) -> str:
     return why
 
 
+def _doubt_behind_stand_ins(rows: list[Record]) -> None:
+    """A credential that the log joins to no name, or a log's word for no tenant, may be any named tenant's."""
+    open_rows = [row["tenant"] for row in rows if row["status"] in (EXPOSED, POSSIBLY)]
+    has_placeholder = any(name.lower() in _WORDS_FOR_NO_TENANT for name in open_rows)
+    has_credential = any(map(key_id_in, open_rows))
+    for row in rows:
+        if row["status"] == RULED_OUT and (has_placeholder or (has_credential and not key_id_in(row["tenant"]))):
+            why = "a request that was or may have been read has no tenant's name, and could be one of its own"
+            row.update(status=POSSIBLY, why=why, observed=[])
+
+
+def once_each(exposed: Iterable[Record], findings: dict[str, Record]) -> list[Record]:
+    """A response's samples each read the same tokens, in findings of their own."""
+    distinct: dict[tuple[object, ...], Record] = {}
+    for each in exposed:
+        finding = findings[each["finding"]]
+        key = finding["response"], finding["writer_number"], repr(finding["writer_positions"]), each["tenant"]
+        distinct.setdefault(key, each)
+    return list(distinct.values())
+
+
 def tenants(
     requests: list[Record],
     summary: Record,
@@ -50,6 +72,7 @@ def tenants(
     own, read = _grouped(requests, lambda each: each["tenant"]), _grouped(exposed, lambda each: each["tenant"])
     findings = _grouped(summary["findings"], lambda each: each["reader"]["tenant"])
     responses = {each["number"]: each["response"] for each in requests}
+    by_id = {each["id"]: each for each in summary["findings"]}
     for_everyone = []
     if nameless := {name for each in read.get(None, ()) if each["request_numbers"] for name in each["requests"]}:
         for_everyone.append(f"the KV of {counted(len(nameless), 'request')} of no known tenant was read")
@@ -78,6 +101,7 @@ def tenants(
             status, why = RULED_OUT, _why_ruled_out(clearance)
         if status == EXPOSED and doubts:
             why += f", and more may have been read: {'; '.join(doubts)}"
+        counted_once = once_each(read[tenant], by_id)
         readers = {
             kind: {each["response"] for each in findings[tenant] if each["kind"] == kind} for kind in (FOREIGN, TAINTED)
         }
@@ -90,7 +114,7 @@ def tenants(
                     {responses[number] for each in disclosures for number in each["request_numbers"]}
                 ),
                 **{
-                    kind: sum(each[kind] for each in read[tenant])
+                    kind: sum(each[kind] for each in counted_once)
                     for kind in ("private_tokens", "shared_tokens", "common_tokens")
                 },
                 "unknown_tokens": unknown_bytes * (tenant is None),
@@ -105,4 +129,5 @@ def tenants(
                 "observed": [list(span) for span in clearance.spans] if status == RULED_OUT else [],
             }
         )
+    _doubt_behind_stand_ins(rows)
     return sorted(rows, key=lambda row: STATUSES.index(row["status"]))

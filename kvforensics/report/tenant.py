@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.notification import once_each
 from kvforensics.check.results import FOREIGN, TAINTED
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
@@ -32,12 +33,17 @@ def _utc(time: float | None) -> str:
 
 
 def _facts(capture: Capture, tenant: str) -> Iterator[tuple[str, ...]]:
-    for each in capture._exposures:
+    findings = {each["id"]: each for each in capture._summary["findings"]}
+    for each in once_each(capture._exposures, findings):
         if each["tenant"] == tenant:
             party, times = _party(each["reader_tenant"], tenant), (_utc(each["first_read"]), _utc(each["last_read"]))
             for request, tokens in each["tokens_by_request"].items():
                 yield "some of its prompt or answer was read", request, party, str(tokens), *times
-    for each in capture._summary["findings"]:
+    same_reads = {
+        (each["response"], each["kind"], each["writer_number"], repr(each["positions"])): each
+        for each in findings.values()
+    }
+    for each in same_reads.values():
         if each["reader"]["tenant"] == tenant:
             party = _party(each["writer"]["tenant"], tenant) if each["kind"] in _READS else "none"
             what = _READS.get(each["kind"], "it read data that was wrong")

@@ -36,6 +36,7 @@ def whose(capture: Capture) -> Whose:
 
 def _of_the_writer(finding: Record) -> Record:
     return {
+        "finding": finding["id"],
         "tenant": finding["writer"]["tenant"],
         "requests": [finding["writer"]["request"]],
         "request_numbers": [finding["writer_number"]],

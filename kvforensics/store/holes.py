@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
 
+import numpy as np
+
 from kvforensics.events.model import GOES_ON, Event, Kind
 from kvforensics.store import manifest
 from kvforensics.store.damage import Unsound
@@ -22,6 +24,8 @@ LAST_SEGMENTS_MISSING = "the last segments are in the manifest, but not here"
 NOTHING_WRITTEN = "a later run of the recorder wrote no segment: the disk was full, or its collector was killed"
 NOT_RECORDING = "the recording had stopped, and the engine went on"
 _GAPS_ONLY = "gaps_only"
+# After a loss, the probe repeats its pools and requests before it reports the gap.
+_SAYS_NOTHING_OF_A_GAP = (Kind.SOURCE, Kind.POOL, Kind.REQUEST, Kind.LABEL, Kind.DEVICE)
 _LATEST_TIME = 2**34  # a file may say anything, and a date must be printable
 
 
@@ -102,6 +106,36 @@ def after_stop(last: Segment, until: float) -> Hole | None:
         return None
     reported = "why" in events[-1].info or not last.closed
     return Hole(NOT_RECORDING, events[-1].time, until, last.path.parent, last if reported else None)
+
+
+def across_cut(segment: Segment, uncut_length: int, following: Segment | None) -> Iterator[Hole]:
+    """A gap is reported when it ends. So one that began before a window was cut shows only after the cut."""
+    rows = segment.rows(np.arange(uncut_length) + 1)
+    before = rows[: segment.length]
+    heard = before[~np.isin(before["kind"], _SAYS_NOTHING_OF_A_GAP)]
+    running = set(before["source"][before["kind"] == Kind.SOURCE]) - set(before["source"][before["kind"] == Kind.CLOSE])
+    later = [(segment, segment.length, rows[segment.length :])]
+    if following and following.length > 1 and (checkpoint := following.event(2)).kind == Kind.CHECKPOINT:
+        skipped = min(checkpoint.stop, following.length)
+        later.append((following, skipped, following.rows(np.arange(skipped, following.length) + 1)))
+    waiting = set(running)
+    for home, skipped, its in later:
+        telling = np.flatnonzero(~np.isin(its["kind"], _SAYS_NOTHING_OF_A_GAP) & (its["source"] != 0))
+        _, firsts = np.unique(its["source"][telling], return_index=True)
+        for index in np.sort(telling[firsts]).tolist():
+            source = its["source"][index]
+            # With no engine connected at the cut, the next to connect says whether it served meanwhile.
+            if running and source not in waiting:
+                continue
+            waiting.discard(source)
+            if its["kind"][index] in (Kind.GAP, Kind.CLOSE):
+                info = home.event(skipped + index + 1).info
+                own = heard["time"][heard["source"] == source]
+                since = float((own if len(own) else heard["time"]).max(initial=0.0))
+                if "why" in info and not info.get("lasting"):
+                    yield Hole(info["why"], min(since, segment.until), segment.until, segment.path.parent)
+            if not running:
+                return
 
 
 def of_unwritten_run(newest: Segment) -> Hole | None:

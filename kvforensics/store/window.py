@@ -87,7 +87,12 @@ def _select_of_node(node: list[Segment], window: Span, recorder: Progress | None
     with contextlib.suppress(Unsound):
         if newest.path in listing.segment_files(newest.path.parent)[-1:] and (hole := holes.of_unwritten_run(newest)):
             missing += [hole] if _overlaps(hole, window) else []
+    lengths = [each.length for each in node]
     chosen = _narrowed(node, window)
+    for segment, length, following in zip(node, lengths, [*node[1:], None], strict=True):
+        if segment.until:
+            with contextlib.suppress(Unsound):
+                missing += holes.across_cut(segment, length, following)
     if recorder and newest.length and not newest.until:
         if not chosen and window.stop >= newest.info.get("began", 0.0):
             chosen = [newest]  # nothing has happened since the window began, or nothing was written
@@ -170,5 +175,9 @@ def _events_until(segment: Segment, until: float) -> int:
     least = max(second.stop if second.kind == Kind.CHECKPOINT else 1, _last_read_until(segment, until))
     for start, rows in _rows_after(segment, least):
         if len(later := np.flatnonzero((rows["time"] > until) | (rows["kind"] == Kind.BOUNDARY))):
-            return start + int(later[0])
+            length = start + int(later[0])
+            # An engine connects with no time, just before its first event.
+            while length > least and segment.event(length).kind == Kind.SOURCE:
+                length -= 1
+            return length
     return segment.length

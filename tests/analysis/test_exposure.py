@@ -77,11 +77,32 @@ def test_a_reader_that_sends_back_what_it_read_does_not_clear_its_victim(tmp_pat
     assert imported(tmp_path / "again", [*leak(), *pasted]).explain("acme-1").outcomes == ["was-read"]
 
 
-@pytest.mark.parametrize(("cell", "status"), [("-", "possibly exposed"), ("acme ", "exposed")])
+@pytest.mark.parametrize(
+    ("cell", "status"), [("-", "possibly exposed"), ("NULL", "possibly exposed"), ("acme ", "exposed")]
+)
 def test_a_dash_in_a_log_is_no_tenant_and_spaces_make_no_other(tmp_path, cell, status):
     imported(tmp_path, [*leak(acme=None), *served("acme-2", [77], 60, None)])
     (tmp_path / "log.csv").write_text(f'request,tenant\nacme-1,"{cell}"\nacme-2,acme\n')
     assert statuses(kvforensics.open(tmp_path / "capture", tenants=tmp_path / "log.csv"))["acme"] == status
+
+
+def test_nor_does_one_whose_answer_repeats_what_it_read(tmp_path):
+    secret = [6, 7, 8, 9]
+    events = [pool(page=1), *served("acme-1", [*SYSTEM, *secret], 0, "acme"), arrive("b", SYSTEM, "beta")]
+    events += [{"event": "tokens", "request": "b", "at": 2, "tokens": [50] * 4}, read("b", 0, 6)]
+    events += [{"event": "tokens", "request": "b", "at": 2, "tokens": secret}, end("b")]
+    assert statuses(imported(tmp_path, events)) == {"acme": "exposed", "beta": "ruled out"}
+
+
+@pytest.mark.parametrize("rows", ["a-2,acme", "a-2,acme\ndup,gamma", "a-2,acme\ndup,gamma\ndup,acme"])
+def test_an_exposed_credential_that_the_log_does_not_name_may_be_any_tenants(tmp_path, rows):
+    first, second, gammas = (f"credential-0000-{digit * 16}" for digit in "123")
+    events = [pool(), *served("dup", [1, 2], 0, first), *served("a-2", [3], 4, second), *served("g", [4], 8, gammas)]
+    events[-6]["client_id"] = "dup"
+    imported(tmp_path, [*events, arrive("b", [7, 8], "beta"), read("b", 0, 2)])
+    (tmp_path / "log.csv").write_text(f"request,tenant\n{rows}\n")
+    found = statuses(kvforensics.open(tmp_path / "capture", tenants=tmp_path / "log.csv"))
+    assert (found[first], found["acme"], found.get("gamma")) == ("exposed", "possibly exposed", None)
 
 
 def test_text_that_only_the_readers_own_tenant_sent_is_still_exposed(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import kvforensics
 from kvforensics.events.model import Event, Kind
 from tests.collector.flight import Flight
-from tests.scenes import A_HAS_LEFT, B, end, prefill, read
+from tests.scenes import A_HAS_LEFT, B, arrive, end, prefill, read
 
 
 @pytest.fixture
@@ -39,3 +39,18 @@ def test_another_response_stays_apart_and_a_tenant_is_shared_within_one(capture)
     assert capture.explain("cmpl-8").outcomes == ["clean"]
     assert capture.requests.response.tolist() == [1, 2, 2, 4]
     assert capture.findings.reader_tenant.item() == "beta"
+
+
+def test_tokens_that_two_samples_read_count_once(tmp_path):
+    flight = Flight(tmp_path / "flight").feed(A_HAS_LEFT)
+    for name in ("first", "second"):
+        info = {"pid": 0, "port": 0, "late": False, "name": name, "client_id": "id", "response": "r", "tenant": "beta"}
+        flight.ledger.ingest.label(Event(Kind.LABEL, time=time.time(), info=info))
+        flight.feed([arrive(name, B), read(name, 0, 4)])
+    flight.close()
+    capture = kvforensics.open(flight.folder)
+    assert (len(capture.findings), capture.tenants.private_tokens.tolist()) == (2, [4, 0])
+    assert repr(capture).startswith("LEAK  1 response read")
+    for tenant in ("acme", "beta"):
+        kvforensics.export_tenant(capture, tenant, tmp_path / "letter.md")
+        assert (tmp_path / "letter.md").read_text().count("| another tenant |") == 1

@@ -345,5 +345,6 @@ class Coverage:
                 yield part, reads.writers, [ids], (*self._of_unverified, "such a read met its KV")
 
     def _is_followed_by_a_gap(self, part: Part, spot: BlindSpot) -> bool:
-        interruptions = self._nodes.at(part, spot.seq).node.interruptions
-        return bool(interruptions) and interruptions[-1].last.time > spot.since
+        recording = self._nodes.at(part, spot.seq)
+        interruptions = recording.node.interruptions
+        return bool(interruptions) and interruptions[-1].last.time >= min(spot.since, recording.stop)

@@ -13,7 +13,7 @@ from kvforensics.check.restore import NOT_WRITTEN
 from kvforensics.check.results import BlindSpot, Extent
 from kvforensics.check.results import Gap as CheckedGap
 from kvforensics.events.model import Record
-from kvforensics.store.holes import Hole
+from kvforensics.store.holes import NOT_RECORDING, Hole
 from kvforensics.store.window import STILL_RECORDING
 
 NO_ENGINE = (
@@ -64,8 +64,20 @@ def of_part(part: Part, nodes: Nodes) -> Iterator[BoundedGap]:
             gap.bounds = Interval(EARLIEST, Moment(gap.time or math.inf, math.inf))
             gap.interrupts = nodes.of_part(part)
         yield gap
+    yield from _after_stops(part, nodes)
     if observes(part) and not results.sources and part.segment.closed:
         yield BoundedGap(NO_ENGINE, interrupts=nodes.of_part(part))
+
+
+def _after_stops(part: Part, nodes: Nodes) -> Iterator[BoundedGap]:
+    """An engine that joins a recording again reports the time between. One that was replaced meanwhile cannot."""
+    last_gap = max((gap.seq for gap in part.results.gaps), default=0)
+    for spot in part.results.blind_spots:
+        if spot.extent == Extent.EDGE and spot.seq not in part.results.cuts and spot.requests and spot.seq > last_gap:
+            recording = nodes.at(part, spot.seq)
+            if recording.arrivals and recording.arrivals[-1].event > spot.seq:
+                bounds = Interval(Moment(spot.since, spot.seq), Moment(_next_arrival(recording, spot.seq), spot.seq))
+                yield BoundedGap(NOT_RECORDING, bounds, [recording.node], event=spot.seq, time=spot.since or None)
 
 
 def _bound(

@@ -11,6 +11,7 @@ import pytest
 import kvforensics
 from kvforensics.analysis.occupancy import NOT_KNOWN
 from kvforensics.cli.main import main
+from kvforensics.collector.ingest import SourceIngest
 from kvforensics.events.model import Event, Kind
 from kvforensics.plots.scene import Scene
 from kvforensics.store import window
@@ -316,3 +317,20 @@ def test_and_one_that_a_lagging_collector_put_into_a_later_segment(tmp_path):
     flight.feed([ROTATE, *served("cedar", 4)]).close()
     capture = kvforensics.open(tmp_path, until=until)
     assert (capture.verdict, len(capture.gaps), capture.requests.request.tolist()) == ("leak", 0, ["acme-1", "b"])
+
+
+@pytest.mark.parametrize("how", ["dropped", "dropped, then rotated", "stopped", "stopped, then replaced"])
+def test_a_window_that_ends_in_a_gap_has_it(tmp_path, how):
+    flight = Flight(tmp_path / "flight").feed([pool(), *served("acme", 0)])
+    if how.startswith("stopped"):
+        flight.source.close(left_running=True)
+    time.sleep(0.005)
+    until = time.time()
+    time.sleep(0.005)
+    if how.startswith("stopped"):
+        flight.source = SourceIngest(flight.ledger.ingest, {"engine": "test"})
+    flight.feed([ROTATE] * how.endswith("rotated") + [GAP] * (not how.endswith("replaced")))
+    flight.feed([pool("later"), *served("late", 0, pool="later")]).close()
+    copied = export(flight.folder, tmp_path / "copy", "--until", str(until))
+    for capture in (kvforensics.open(flight.folder), kvforensics.open(flight.folder, until=until), copied):
+        assert (capture.verdict, statuses(capture)["acme"]) == ("inconclusive", "possibly exposed")
