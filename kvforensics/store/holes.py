@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from kvforensics.events.model import GOES_ON, Event, Kind
+from kvforensics.events.runs import Array
 from kvforensics.store import manifest
 from kvforensics.store.damage import Unsound
 from kvforensics.store.folder import PINNED
 from kvforensics.store.reader import Segment
-from kvforensics.store.spans import span_of
+from kvforensics.store.spans import row_blocks, span_of
 from kvforensics.store.writer import SegmentWriter
 
 SEGMENTS_MISSING = "segments from the middle of the recording are not here: they were rotated away, or left out"
@@ -110,32 +111,54 @@ def after_stop(last: Segment, until: float) -> Hole | None:
 
 def across_cut(segment: Segment, uncut_length: int, following: Segment | None) -> Iterator[Hole]:
     """A gap is reported when it ends. So one that began before a window was cut shows only after the cut."""
-    rows = segment.rows(np.arange(uncut_length) + 1)
-    before = rows[: segment.length]
-    heard = before[~np.isin(before["kind"], _SAYS_NOTHING_OF_A_GAP)]
-    running = set(before["source"][before["kind"] == Kind.SOURCE]) - set(before["source"][before["kind"] == Kind.CLOSE])
-    later = [(segment, segment.length, rows[segment.length :])]
+    running, last_heard = _sources_at_end(segment)
+    # With no engine connected at the cut, the next to connect says whether it served meanwhile.
+    takes_any = not running
+    for home, seq, source, kind in _first_events(segment, uncut_length, following):
+        if source not in running and not takes_any:
+            continue
+        info = home.event(seq).info if kind in (Kind.GAP, Kind.CLOSE) else {}
+        if "why" in info and not info.get("lasting"):
+            since = last_heard.get(source, max(last_heard.values(), default=0.0))
+            yield Hole(info["why"], min(since, segment.until), segment.until, segment.path.parent)
+        running.discard(source)
+        if not running:
+            return
+
+
+def _sources_at_end(segment: Segment) -> tuple[set[int], dict[int, float]]:
+    """Those still connected, and when each was last heard from."""
+    running: set[int] = set()
+    last_heard: dict[int, float] = {}
+    for _, rows in row_blocks(segment, 0, segment.length):
+        running.update(rows["source"][rows["kind"] == Kind.SOURCE].tolist())
+        running.difference_update(rows["source"][rows["kind"] == Kind.CLOSE].tolist())
+        telling = rows[_is_telling(rows) & (rows["time"] > 0)]
+        last_heard.update(zip(telling["source"].tolist(), telling["time"].tolist(), strict=True))
+    return running, last_heard
+
+
+def _is_telling(rows: Array) -> Array:
+    telling: Array = ~np.isin(rows["kind"], _SAYS_NOTHING_OF_A_GAP) & (rows["source"] != 0)
+    return telling
+
+
+def _first_events(
+    segment: Segment, uncut_length: int, following: Segment | None
+) -> Iterator[tuple[Segment, int, int, int]]:
+    """Each source's first event after the cut: its segment, number, source and kind."""
+    stretches = [(segment, segment.length, uncut_length)]
     if following and following.length > 1 and (checkpoint := following.event(2)).kind == Kind.CHECKPOINT:
-        skipped = min(checkpoint.stop, following.length)
-        later.append((following, skipped, following.rows(np.arange(skipped, following.length) + 1)))
-    waiting = set(running)
-    for home, skipped, its in later:
-        telling = np.flatnonzero(~np.isin(its["kind"], _SAYS_NOTHING_OF_A_GAP) & (its["source"] != 0))
-        _, firsts = np.unique(its["source"][telling], return_index=True)
-        for index in np.sort(telling[firsts]).tolist():
-            source = its["source"][index]
-            # With no engine connected at the cut, the next to connect says whether it served meanwhile.
-            if running and source not in waiting:
-                continue
-            waiting.discard(source)
-            if its["kind"][index] in (Kind.GAP, Kind.CLOSE):
-                info = home.event(skipped + index + 1).info
-                own = heard["time"][heard["source"] == source]
-                since = float((own if len(own) else heard["time"]).max(initial=0.0))
-                if "why" in info and not info.get("lasting"):
-                    yield Hole(info["why"], min(since, segment.until), segment.until, segment.path.parent)
-            if not running:
-                return
+        stretches.append((following, checkpoint.stop, following.length))
+    seen = set()
+    for home, skipped, last in stretches:
+        for start, rows in row_blocks(home, skipped, last):
+            telling = np.flatnonzero(_is_telling(rows))
+            _, firsts = np.unique(rows["source"][telling], return_index=True)
+            for index in np.sort(telling[firsts]).tolist():
+                if (source := int(rows["source"][index])) not in seen:
+                    seen.add(source)
+                    yield home, start + index + 1, source, int(rows["kind"][index])
 
 
 def of_unwritten_run(newest: Segment) -> Hole | None:

@@ -3,21 +3,20 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from kvforensics.events.model import Kind
-from kvforensics.events.runs import Array
 from kvforensics.store import folder, heartbeat, holes, listing
 from kvforensics.store.damage import Unsound
 from kvforensics.store.duplicates import without_duplicates
 from kvforensics.store.holes import Hole
 from kvforensics.store.kept import KeptFindings
 from kvforensics.store.reader import Segment
-from kvforensics.store.spans import ROWS_AT_ONCE, Span, span_of
+from kvforensics.store.spans import Span, row_blocks, span_of
 
 ALL_TIME = Span(-math.inf, math.inf)
 STILL_RECORDING = "the capture was not closed: it is still recording"
@@ -154,26 +153,22 @@ def _cut(segment: Segment, until: float) -> None:
     segment.unfinished = None
 
 
-def _rows_after(segment: Segment, skipped: int) -> Iterator[tuple[int, Array]]:
-    """Blocks of rows, each with the number of events before it."""
-    for start in range(skipped, segment.length, ROWS_AT_ONCE):
-        yield start, segment.rows(np.arange(start, min(start + ROWS_AT_ONCE, segment.length)) + 1)
-
-
 def _last_read_until(segment: Segment, until: float) -> int:
     """Times need not ascend: engines' frames interleave, and a clock can step back."""
     last = 0
-    for start, rows in _rows_after(segment, 0):
+    for start, rows in row_blocks(segment, 0, segment.length):
         is_read = np.isin(rows["kind"], (Kind.READ, Kind.DECODE))
         if len(inside := np.flatnonzero(is_read & (rows["time"] > 0) & (rows["time"] <= until))):
             last = start + int(inside[-1]) + 1
+        elif is_read.any() and rows["time"][is_read].min() > until:
+            break  # thousands of events in a row are all later
     return last
 
 
 def _events_until(segment: Segment, until: float) -> int:
     second = segment.event(min(2, segment.length))
     least = max(second.stop if second.kind == Kind.CHECKPOINT else 1, _last_read_until(segment, until))
-    for start, rows in _rows_after(segment, least):
+    for start, rows in row_blocks(segment, least, segment.length):
         if len(later := np.flatnonzero((rows["time"] > until) | (rows["kind"] == Kind.BOUNDARY))):
             length = start + int(later[0])
             # An engine connects with no time, just before its first event.

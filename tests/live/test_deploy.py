@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import secrets
 import sys
 import tempfile
 from pathlib import Path
@@ -86,7 +87,7 @@ print(kvforensics.__file__)
 def test_the_example_runs_and_its_alert_outlives_a_killed_collector(tmp_path):
     """Each mount becomes a folder, each address a port on loopback, and the engine's Python has only numpy."""
     ports = {(role, port): free_port() for role in POD for port in ("9400", "9401")}
-    (tmp_path / "key").write_text("a secret of enough length")
+    (tmp_path / "key").write_text(secrets.token_hex(32))
     image = tmp_path / "image"
     assert not run(sys.executable, "-m", "venv", "--without-pip", image).returncode
     for package in Path(numpy.__file__).parent.parent.glob("numpy*"):

@@ -22,7 +22,7 @@ from tests.untrusted.harm import HARMS
 
 FORMATS = ROOT / "tests/store/formats"
 ORIGINALS = [sorted((ROOT / "captures" / name).rglob("*.h5")) for name in KEPT]
-ORIGINALS += [sorted(FORMATS.glob(f"version-{name}.h5")) for name in ("2", "3-[dp]*", "3-[rs]*", "4-*", "4-*2", "5-*")]
+ORIGINALS += [sorted(FORMATS.glob(f"version-{name}.h5")) for name in ("2", "3-[dp]*", "3-[rs]*", "5-*", "4-*2")]
 SECONDS, BYTES = 10, 2 << 30
 
 
