@@ -28,6 +28,8 @@ from kvforensics.analysis import (
 )
 from kvforensics.analysis.attribution import Attribution
 from kvforensics.analysis.coverage import Coverage
+from kvforensics.analysis.coverage.clearing import Clearing
+from kvforensics.analysis.coverage.doubts import Doubts
 from kvforensics.analysis.coverage.nodes import observes
 from kvforensics.analysis.devices import devices
 from kvforensics.analysis.earlier_senders import possible_senders, senders_of_unseen
@@ -84,6 +86,8 @@ class Capture:
         self._requests = self._ranks.requests([request for part in self._parts for request in summary.requests(part)])
         self._responses = Responses(self._parts, self._ranks, self._requests)
         self._coverage = Coverage(self._parts, self._ranks, self._responses, checked.unread, checked.holes)
+        self._doubts = Doubts(self._coverage)
+        self._clearing = Clearing(self._coverage, self._doubts)
         self._devices = devices(self._parts)
         self._summary = summary.summarize(self._parts, self._ranks, self._responses, self._coverage, self._devices)
 
@@ -145,9 +149,9 @@ class Capture:
         log = self._attribution
         tenant_of = log.tenant_of if log else None
         earlier = possible_senders(self._parts, self._summary["findings"], self._exposures, tenant_of)
-        earlier |= senders_of_unseen(self._parts, *self._coverage.kv_in_doubt(), tenant_of)
+        earlier |= senders_of_unseen(self._parts, *self._doubts.kv_in_doubt(), tenant_of)
         logged = log.tenants if log else ()
-        return notification.tenants(self._requests, self._summary, self._coverage, self._exposures, earlier, logged)
+        return notification.tenants(self._requests, self._summary, self._clearing, self._exposures, earlier, logged)
 
     @cached_property
     def exposures(self) -> pd.DataFrame:
@@ -174,7 +178,7 @@ class Capture:
             request = str(self._responses.requests[self._number(request)]["request"])
         attempts = self._attribution.attempts(request) if self._attribution else []
         found = {each: self._responses.named(each) for each in attempts or [request]}
-        return explanation.explain(request, found, self._summary, self._coverage, self._exposures_of)
+        return explanation.explain(request, found, self._summary, self._clearing, self._exposures_of)
 
     def _exposures_of(self, numbers: Collection[int]) -> list[dict[str, Any]]:
         if "_exposures" in vars(self):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from kvforensics.analysis import display, story, wording
-from kvforensics.analysis.coverage import UNCOMPARED, Coverage
+from kvforensics.analysis.coverage.clearing import UNCOMPARED, Clearing
 from kvforensics.analysis.wording import counted, printable
 from kvforensics.check.results import FOREIGN
 from kvforensics.events.model import Record
@@ -101,7 +101,7 @@ def explain(
     name: str,
     found: dict[str, list[Record]],
     summary: Record,
-    coverage: Coverage,
+    clearing: Clearing,
     exposures_of: Callable[[Collection[int]], list[Record]],
 ) -> Explanation:
     """`found` has the requests of each attempt: of each id that a gateway's log has for the name, or of the name."""
@@ -109,7 +109,7 @@ def explain(
     missing = [each for each, records in found.items() if not records]
     read = [each for each in summary["findings"] if each["reader_number"] in own]
     disclosures = {each["finding"] for each in exposures_of(own) if own.keys() & each["request_numbers"]}
-    clearance = coverage.clear_requests(list(own.values()))
+    clearance = clearing.of_requests(list(own.values()))
     doubts = clearance.doubts if own and not disclosures else []
     holds = {
         READ_ANOTHERS: any(each["kind"] == FOREIGN for each in read),

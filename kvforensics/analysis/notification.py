@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from kvforensics.analysis.coverage import UNCOMPARED, Clearance, Coverage
+from kvforensics.analysis.coverage.clearing import UNCOMPARED, Clearance, Clearing
 from kvforensics.analysis.earlier_senders import PossibleSenders
 from kvforensics.analysis.wording import counted
 from kvforensics.check.results import CORRUPT_READ, FOREIGN, TAINTED
@@ -63,7 +63,7 @@ def once_each(exposed: Iterable[Record], findings: dict[str, Record]) -> list[Re
 def tenants(
     requests: list[Record],
     summary: Record,
-    coverage: Coverage,
+    clearing: Clearing,
     exposed: list[Record],
     earlier: PossibleSenders,
     logged: Iterable[str],
@@ -83,7 +83,7 @@ def tenants(
         {*own, *logged, *read, *earlier.tenants, *[None] * bool(unknown_bytes)}, key=lambda each: (each is None, each)
     ):
         disclosures = [each for each in read[tenant] if each["request_numbers"]]
-        clearance = coverage.clear_tenant(own[tenant]) if tenant is not None and own[tenant] else Clearance([], [])
+        clearance = clearing.of_tenant(own[tenant]) if tenant is not None and own[tenant] else Clearance([], [])
         doubts = [*clearance.doubts[:_MAX_DOUBTS], *for_everyone]
         if not disclosures and (tenant in earlier.tenants or (earlier.anyone and own[tenant])):
             doubts.append("it may have sent text that was read, or could have been, in a request that is not here")

@@ -181,7 +181,7 @@ def _rows_in(capture: "Capture", rows: pd.DataFrame) -> tuple[Array, Array]:
             continue
         if number in wrong:
             proved[alike] = True
-        elif capture._coverage.verified(members):
+        elif capture._clearing.verified(members):
             verified[alike] = True
         else:
             in_doubt[alike] = True

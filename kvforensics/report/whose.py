@@ -28,7 +28,7 @@ def whose(capture: Capture) -> Whose:
     logged = capture._attribution.tenants if capture._attribution else ()
     exposed = list(map(_of_the_writer, foreign))
     rows = notification.tenants(
-        capture._requests, capture._summary, capture._coverage, exposed, PossibleSenders(), logged
+        capture._requests, capture._summary, capture._clearing, exposed, PossibleSenders(), logged
     )
     doubt = {"status": notification.POSSIBLY, "why": _UNTRACED, "observed": []}
     return Whose([row | doubt if row["status"] == notification.RULED_OUT else row for row in rows], traced=False)
