@@ -31,7 +31,7 @@ def test_a_stale_row_in_transformers(tmp_path):
     ("rig", "release", "script", "caches"),
     [
         pytest.param(sglang, "1.0.1", "cache_classes.py", 5, marks=pytest.mark.sglang, id="sglang"),
-        pytest.param(vllm, vllm.NEW, "cache_layouts.py", 24, marks=pytest.mark.vllm, id="vllm"),
+        pytest.param(vllm, vllm.NEW, "cache_layouts.py", 48, marks=pytest.mark.vllm, id="vllm"),
     ],
 )
 def test_the_kernel_agrees_with_torch_on_the_engines_own_caches(rig, release, script, caches):
