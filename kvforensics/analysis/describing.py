@@ -48,7 +48,7 @@ class Describer:
             self.part.results.findings.values(),
             key=lambda each: (each.first_seq, each.kind != FOREIGN, not each.writer, each.positions[0, 0]),
         )
-        kept = {"segment_gone": True} if self.part.results.capture.get("findings_only") else {}
+        kept = {"segment_gone": True} if self.part.has_only_findings else {}
         return [self._finding(finding) | kept for finding in ordered]
 
     def _finding(self, finding: Finding) -> Record:

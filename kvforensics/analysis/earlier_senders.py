@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvforensics.analysis.exposure import positions_read
 from kvforensics.analysis.part import Part
-from kvforensics.analysis.prefixes import context_ids, ids_of
+from kvforensics.analysis.prefixes import ids_of, not_sent_by_all, places_in
 from kvforensics.analysis.ranks import Ranks
 from kvforensics.events.model import FIRST_DIGEST, Event, Kind, Record
-from kvforensics.events.runs import Array, expand
+from kvforensics.events.runs import Array
 from kvforensics.events.senders import SenderTree
 from kvforensics.store.layout import HEAPS
 
@@ -38,8 +39,7 @@ def possible_senders(
         # Text that the reader's tenant wrote is common to it and whoever else sent it.
         if not exposure["wrote"] or (reader is not None and reader == exposure["tenant"]):
             continue
-        runs = finding["writer_positions"]
-        positions = np.arange(runs[-1][1]) if finding["recurrent"] else expand(np.array(runs, np.int64))
+        positions = positions_read(finding)
         # Whoever had any of the disclosed text had its first position too.
         if len(disclosed := positions[exposure["common_tokens"] :]):
             questions.add(_Question(finding["writer_number"], int(disclosed[0]), reader))
@@ -54,37 +54,12 @@ def senders_of_unseen(
     if not writers or not len(contexts) or not begins_late:
         return PossibleSenders()
     ranks = Ranks(parts)
-    private = _not_sent_by_all(np.unique(contexts), parts)
+    private = not_sent_by_all(np.unique(contexts), parts)
     questions = []
     for writer, ids in ids_of(parts, ranks, dict.fromkeys(map(ranks.lead, writers), 0)).items():
-        if len(positions := np.flatnonzero(_places(private, ids) >= 0)):
+        if len(positions := np.flatnonzero(places_in(private, ids) >= 0)):
             questions.append(_Question(writer, positions.item(0), reader_tenant=None))
     return _answer(parts, questions, tenant_of)
-
-
-def _places(wanted: Array, values: Array) -> Array:
-    """Each value's index in the sorted `wanted`, or -1."""
-    if not len(wanted):
-        return np.full(len(values), -1)
-    places = wanted.searchsorted(values).clip(max=len(wanted) - 1)
-    return np.where(wanted[places] == values, places, -1)
-
-
-def _not_sent_by_all(contexts: Array, parts: Sequence[Part]) -> Array:
-    """Text that every tenant sent discloses nothing, whoever read it."""
-    tenants = [None, *(part.tenant(number) for part in parts for number in part.results.requests)]
-    numbers = {tenant: number for number, tenant in enumerate(dict.fromkeys(tenants))}  # None has 0
-    if len(numbers) <= 2:
-        return contexts
-    by_request = np.array([numbers[each] for each in tenants])
-    pairs: set[int] = set()  # of a tenant and an id that it sent
-    for requests, _, values in context_ids(parts):
-        places = _places(contexts, values)
-        owners = by_request[requests]
-        pairs.update((owners * len(contexts) + places)[(places >= 0) & (owners > 0)].tolist())
-    senders = np.bincount(np.fromiter(pairs, np.int64) % len(contexts), minlength=len(contexts))
-    private: Array = contexts[senders < len(numbers) - 1]
-    return private
 
 
 @dataclass(frozen=True)
@@ -119,18 +94,14 @@ def _tenant(sender: Record, tenant_of: TenantOf | None) -> str | None:
 
 
 def _trees(part: Part) -> list[SenderTree]:
-    if not part.results.since and not _has_only_findings(part):
+    if not part.results.since and not part.has_only_findings:
         return []
     return [SenderTree.from_event(each) for each in _events(part, Kind.SENDERS)]
 
 
-def _has_only_findings(part: Part) -> bool:
-    return bool(part.results.capture.get("findings_only"))
-
-
 def _some_left_no_trace(parts: Sequence[Part], writers: Collection[int]) -> bool:
     """Whether requests that may matter are neither in the capture nor in a checkpoint's table of senders."""
-    recorded = [part for part in parts if not _has_only_findings(part)]
+    recorded = [part for part in parts if not part.has_only_findings]
     infos = [segment.info for part in recorded for segment in part.segment.segments]
     latest: dict[str | None, int] = defaultdict(int)  # by run, the last of its segments
     for info in infos:

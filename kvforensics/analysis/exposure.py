@@ -13,7 +13,7 @@ from kvforensics.events.model import Record
 from kvforensics.events.runs import Array, expand
 
 
-def _positions(finding: Record) -> Array:
+def positions_read(finding: Record) -> Array:
     """A recurrent state stands for all tokens up to its own."""
     runs = finding["writer_positions"]
     return np.arange(runs[-1][1]) if finding["recurrent"] else expand(np.array(runs, np.int64))
@@ -33,7 +33,7 @@ def exposures(
     return [
         record
         for each in findings
-        for record in _by_tenant(each, prefixes.holders(each["writer_number"], _positions(each)), by_number)
+        for record in _by_tenant(each, prefixes.holders(each["writer_number"], positions_read(each)), by_number)
     ]
 
 
@@ -69,7 +69,7 @@ def _as_of_the_read(finding: Record, holders: dict[int, Array], requests: dict[i
     """What the reader's tenant sends or is answered afterwards, it may have learnt from this very read."""
     reader = requests[finding["reader_number"]]
     read_at = finding["first_read"]["time"] or 0
-    positions = _positions(finding)
+    positions = positions_read(finding)
     kept = {}
     for number, had in holders.items():
         request = requests[number]

@@ -46,6 +46,11 @@ class Part:
         self._traces = [outcome.trace for _, outcome in done]
         self._homes = {pool: index for index, (_, outcome) in enumerate(done) for pool in outcome.results.pools}
 
+    @property
+    def has_only_findings(self) -> bool:
+        """It is a file of findings that outlived their segments."""
+        return bool(self.results.capture.get("findings_only"))
+
     def name(self, request: int) -> str | None:
         """The id that the client saw, where there is one."""
         info = self.results.requests[request].info if request else {}

@@ -83,6 +83,31 @@ def ids_of(parts: Sequence[Part], ranks: Ranks, lengths: dict[int, int]) -> dict
     return ids
 
 
+def places_in(wanted: Array, values: Array) -> Array:
+    """Each value's index in the sorted `wanted`, or -1."""
+    if not len(wanted):
+        return np.full(len(values), -1)
+    places = wanted.searchsorted(values).clip(max=len(wanted) - 1)
+    return np.where(wanted[places] == values, places, -1)
+
+
+def not_sent_by_all(contexts: Array, parts: Sequence[Part]) -> Array:
+    """Text that every tenant sent discloses nothing, whoever read it. `contexts` are sorted."""
+    tenants = [None, *(part.tenant(number) for part in parts for number in part.results.requests)]
+    numbers = {tenant: number for number, tenant in enumerate(dict.fromkeys(tenants))}  # None has 0
+    if len(numbers) <= 2:
+        return contexts
+    by_request = np.array([numbers[each] for each in tenants])
+    pairs: set[int] = set()  # of a tenant and an id that it sent
+    for requests, _, values in context_ids(parts):
+        places = places_in(contexts, values)
+        owners = by_request[requests]
+        pairs.update((owners * len(contexts) + places)[(places >= 0) & (owners > 0)].tolist())
+    senders = np.bincount(np.fromiter(pairs, np.int64) % len(contexts), minlength=len(contexts))
+    private: Array = contexts[senders < len(numbers) - 1]
+    return private
+
+
 class Prefixes:
     def __init__(
         self, parts: Sequence[Part], ranks: Ranks, lengths: dict[int, int], among: Collection[int] | None

@@ -191,7 +191,7 @@ class Ranks:
                 self._server_of[processes[source]] = info["server"], self._starts[place]
             server = servers[source] = self._server_of[processes[source]]
             # A findings file clears nobody, so it need not have all ranks.
-            if not part.results.capture.get("findings_only"):
+            if not part.has_only_findings:
                 # A scheduler that is no rank itself only says how many there are.
                 self._present[server] |= {info["rank"]} if "rank" in info else set()
             self._sizes[server] = info["ranks"]

@@ -84,11 +84,8 @@ class Doubts:
                 found.setdefault(self._coverage.ranks.lead(number + part.offset), doubt)
             contexts += ids
             doubts += [doubt] * len(ids)
-        tenants = {number: each["tenant"] for number, each in self._coverage.responses.requests.items()}
-        if len(found) < len(tenants):
-            for number, index in cached.senders_of(
-                contexts, self._coverage.parts, self._coverage.ranks, tenants
-            ).items():
+        if len(found) < len(self._coverage.responses.requests):
+            for number, index in cached.senders_of(contexts, self._coverage.parts, self._coverage.ranks).items():
                 found.setdefault(number, doubts[index])
         return found
 

@@ -108,7 +108,7 @@ def clipped(spans: list[Span], limits: Span) -> list[Span]:
 
 def observes(part: Part) -> bool:
     """A file of findings that outlived their segments shows harm, and clears nobody."""
-    return not part.results.capture.get("findings_only")
+    return not part.has_only_findings
 
 
 class Nodes:
