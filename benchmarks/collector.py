@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import frames, soak, table
 from benchmarks.feeding import Feeder, folder_bytes, leaks_in
-from kvforensics.cli.recording_options import size
+from kvforensics.cli.recording_options import parse_size
 from kvforensics.events import wire
 
 _LEAKS, _SOAK_LEAKS = 3, 20
@@ -59,7 +59,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     if arguments.keep:
         built_as_needed = frames.decoding(arguments.steps, arguments.batch, _SLOT_BYTES, _SOAK_LEAKS)
-        soak.run(built_as_needed, arguments.steps, size("--keep", arguments.keep))
+        soak.run(built_as_needed, arguments.steps, parse_size("--keep", arguments.keep))
         return
     sources = {
         "decoding": lambda: frames.decoding(arguments.steps, arguments.batch, _SLOT_BYTES, _LEAKS),

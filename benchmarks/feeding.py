@@ -14,9 +14,9 @@ import psutil
 import kvforensics
 from benchmarks.frames import Frame
 from kvforensics.check.checker import GOES_ON_ELSEWHERE
-from kvforensics.collector.launch import Collector
+from kvforensics.collector.launch import CollectorProcess
 from kvforensics.events.settings import Settings
-from kvforensics.probe.link import Link
+from kvforensics.probe.transport.link import CollectorLink
 
 # Enough that the collector never runs dry, and little enough that a frame's wait is the collector's doing.
 _BACKLOG_BYTES = 1 << 19
@@ -53,11 +53,11 @@ class Feeder:
         cores = os.sched_getaffinity(0)
         os.sched_setaffinity(0, {max(cores)})
         try:
-            self._collector = Collector(folder, Settings(), {"origin": "benchmark"}, **options)
+            self._collector = CollectorProcess(folder, Settings(), {"origin": "benchmark"}, **options)
         finally:
             os.sched_setaffinity(0, cores)
         self._process = psutil.Process(self._collector._process.pid)
-        self._link = Link(self._collector.settings, {"engine": "simulation"})
+        self._link = CollectorLink(self._collector.settings, {"engine": "simulation"})
         self.tokens, self.longest_wait = 0, 0.0
         self.planted: dict[tuple[str, str], float] = {}  # when each bad read was handed over
         self._written, self._waiting = 0, deque[tuple[int, float]]()

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from kvforensics.collector.digests import Digests
-from kvforensics.collector.ingest import Ingest, SourceIngest
+from kvforensics.collector.sources.digests import Digests
+from kvforensics.collector.sources.ingest import Ingest, SourceIngest
 from kvforensics.events.model import Event
 from kvforensics.events.settings import Settings
 from kvforensics.store import manifest
@@ -22,7 +22,7 @@ class Recording:
     def __call__(self, event: Event) -> None:
         event.time += self._clock_error
         self._source.feed(event)
-        if self._writer.crowded:
+        if self._writer.is_full:
             self._writer.commit()
 
     def close(self) -> int:

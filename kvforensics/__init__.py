@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvforensics.analysis.capture import Capture, open
-    from kvforensics.analysis.case_folder import open_case
     from kvforensics.analysis.comparison import compare
     from kvforensics.analysis.redaction import export_redacted
-    from kvforensics.analysis.scope import scope
-    from kvforensics.analysis.trigger import trigger
+    from kvforensics.analysis.scope.estimate import scope
+    from kvforensics.analysis.scope.trigger import trigger
     from kvforensics.errors import BadInput
     from kvforensics.plots.comparison import plot_comparison
     from kvforensics.plots.context import plot_context
@@ -23,8 +22,9 @@ if TYPE_CHECKING:
     from kvforensics.plots.tenants import plot_tenants
     from kvforensics.plots.timeline import timeline
     from kvforensics.recorder import Recorder
-    from kvforensics.report.render import postmortem
-    from kvforensics.report.tenant import export_tenant
+    from kvforensics.report.case_folder import open_case
+    from kvforensics.report.postmortem import postmortem
+    from kvforensics.report.tenant_letter import export_tenant
     from kvforensics.store.manifest import verify
 
 __version__ = "0.1.0"
@@ -58,19 +58,19 @@ _HOMES = {
     "compare": "analysis.comparison",
     "explore": "plots.explore",
     "export_redacted": "analysis.redaction",
-    "export_tenant": "report.tenant",
+    "export_tenant": "report.tenant_letter",
     "open": "analysis.capture",
-    "open_case": "analysis.case_folder",
+    "open_case": "report.case_folder",
     "plot_comparison": "plots.comparison",
     "plot_context": "plots.context",
     "plot_health": "plots.health",
     "plot_kv": "plots.kv",
     "plot_slot": "plots.slot",
     "plot_tenants": "plots.tenants",
-    "postmortem": "report.render",
-    "scope": "analysis.scope",
+    "postmortem": "report.postmortem",
+    "scope": "analysis.scope.estimate",
     "timeline": "plots.timeline",
-    "trigger": "analysis.trigger",
+    "trigger": "analysis.scope.trigger",
     "verify": "store.manifest",
 }
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kvforensics.collector import room
-from kvforensics.collector.launch import Collector
+from kvforensics.collector import disk_space
+from kvforensics.collector.launch import CollectorProcess
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Event, Kind
+from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
-from kvforensics.events.vocabulary import Vocabulary
-from kvforensics.probe.line import Line
-from kvforensics.probe.source import Source, describe
+from kvforensics.probe.transport.client import CollectorClient
+from kvforensics.probe.transport.source import EventSource, describe_error
 
 Name = str | int
 Runs = Sequence[Sequence[int]]
@@ -30,24 +30,26 @@ class Recorder:
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, tokens: bool = False) -> None:
-        self._vocabulary, self._lock, self._pid = Vocabulary(), threading.Lock(), os.getpid()
-        self._collector: Collector | None = None
-        self._source: Source | None = None
-        self._line: Line | None = None
+        self._vocabulary, self._lock, self._pid = PublicEventParser(), threading.Lock(), os.getpid()
+        self._collector: CollectorProcess | None = None
+        self._source: EventSource | None = None
+        self._line: CollectorClient | None = None
         self._declared: dict[tuple[int, int], Event] = {}  # pools and live requests, for a recording that begins late
         if path is None:
             if Settings.from_environment():
-                self._line = Line({"engine": "Recorder"}, self._begin, self._end)
+                self._line = CollectorClient({"engine": "Recorder"}, self._begin, self._end)
                 self._line.turn()
         else:
             folder = Path(path)
-            with room.removed_on_failure(folder):
-                room.require(folder, _LEAST_BYTES)
-                self._collector = Collector(folder, Settings(tensors="none", tokens=tokens), {"origin": "Recorder"})
-            self._source = Source(self._collector.settings, {"engine": "Recorder"})
+            with disk_space.removed_on_failure(folder):
+                disk_space.require(folder, _LEAST_BYTES)
+                self._collector = CollectorProcess(
+                    folder, Settings(tensors="none", tokens=tokens), {"origin": "Recorder"}
+                )
+            self._source = EventSource(self._collector.settings, {"engine": "Recorder"})
         atexit.register(self._finish, orderly=False)
 
-    def _begin(self, source: Source) -> None:
+    def _begin(self, source: EventSource) -> None:
         self._source = source
         for event in self._declared.values():
             late = {"warm" if event.kind == Kind.POOL else "after_gap": True} if source.warm else {}
@@ -74,15 +76,15 @@ class Recorder:
                     source.flush()
             except Exception as error:
                 if source:
-                    cause = error if isinstance(error, BadInput) else describe(error)
+                    cause = error if isinstance(error, BadInput) else describe_error(error)
                     source.fail(f"a {event} event was refused: {cause}")
 
-    def _take(self, event: Event, source: Source | None) -> None:
-        tell = Source.emit
+    def _take(self, event: Event, source: EventSource | None) -> None:
+        tell = EventSource.emit
         if event.kind in (Kind.POOL, Kind.REQUEST):
-            tell, self._declared[event.pool, event.request] = Source.declare, event
+            tell, self._declared[event.pool, event.request] = EventSource.declare, event
         elif event.kind == Kind.END:
-            tell = Source.end
+            tell = EventSource.end
             self._declared.pop((0, event.request), None)
         if source:
             tell(source, event)

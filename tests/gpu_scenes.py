@@ -1,10 +1,10 @@
 """Captures with samples of GPUs, as a collector stores them."""
 
 import kvforensics
-from kvforensics.collector.ingest import Ingest, SourceIngest
+from kvforensics.collector.sources.ingest import Ingest, SourceIngest
 from kvforensics.events.model import Event, Kind
+from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
-from kvforensics.events.vocabulary import Vocabulary
 from kvforensics.store.layout import FIRST_SEGMENT
 from kvforensics.store.writer import SegmentWriter
 from tests.scenes import A, fingerprint, pool, prefill, read
@@ -35,7 +35,7 @@ def hazard(second, kind, gpu=0):
 
 def recorded(folder, ours, gpus=1, corrupt_at=None):
     """A pool on each GPU, read from second 0 to 100. The first pool's bytes may change unseen on the way."""
-    names, vocabulary = [f"kv-{index}" for index in range(gpus)], Vocabulary()
+    names, vocabulary = [f"kv-{index}" for index in range(gpus)], PublicEventParser()
     public = [(0, pool(name)) for name in names]
     public += [(0, each) for name in names for each in prefill(f"on-{name}", A, 0, "acme", pool=name)]
     public += [(0, fingerprint(0, [7, 8, 9, 10], pool="kv-0"))]

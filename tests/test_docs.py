@@ -5,9 +5,9 @@ import shlex
 import pytest
 
 import kvforensics
-from kvforensics.analysis.wording import HAZARDS
+from kvforensics.analysis.views.wording import HAZARDS
 from kvforensics.check.results import CAUSES, KINDS
-from kvforensics.cli.main import _parser, main
+from kvforensics.cli.main import build_parser, main
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "captures/README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -40,7 +40,7 @@ def test_every_command_shown_has_flags_that_exist():
     shown = [words for page in PAGES for words in commands(page) if not {"&&", ">"} & set(words)]
     assert len(shown) > 50
     for words in shown:
-        assert _parser().parse_args(words).run
+        assert build_parser().parse_args(words).run
 
 
 def on_kept_captures(page):
@@ -59,7 +59,7 @@ def test_commands_on_the_kept_captures_run(page, capsys):
 
 def test_every_flag_is_described():
     manual = "".join(page.read_text() for page in PAGES)
-    [subcommands] = _parser()._subparsers._group_actions
+    [subcommands] = build_parser()._subparsers._group_actions
     options = [action.option_strings for each in subcommands.choices.values() for action in each._actions]
     assert [flags for flags in options if flags and not any(f"{flag}" in manual for flag in flags)] == []
 

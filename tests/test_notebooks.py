@@ -67,7 +67,7 @@ def test_every_notebook_runs_on_imported_events(tmp_path, events, verdict):
 
 def test_every_notebook_runs_on_a_flight_recorder_that_is_still_writing(tmp_path):
     flight = Flight(tmp_path / "flight", keep=10**7).feed([roomy(), *A_HAS_LEFT[1:], *traffic(0, 40), ROTATE])
-    flight.feed([*traffic(40, 50), ROTATE, B_ARRIVES, read("b", 0, 4), *traffic(50, 55)]).ledger.commit()
+    flight.feed([*traffic(40, 50), ROTATE, B_ARRIVES, read("b", 0, 4), *traffic(50, 55)]).pipeline.commit()
     (flight.folder / "segment-000001.h5").unlink()
     outputs = executed(lab(tmp_path / "case", flight.folder), NOTEBOOKS)
     assert "b (beta) read 4 tokens of a (acme)" in shown(outputs["triage"])

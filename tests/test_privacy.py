@@ -7,7 +7,7 @@ import pytest
 import kvforensics
 from kvforensics.analysis.redaction import allowed
 from kvforensics.events.model import Event, Kind
-from kvforensics.store import sanity
+from kvforensics.store import validation
 from tests.collector.flight import ROTATE, Flight, roomy, traffic
 from tests.privacy import listed_fields, unlisted
 from tests.scenes import A_HAS_LEFT, B_ARRIVES, incident, read
@@ -61,7 +61,7 @@ def test_the_real_engines_kept_captures_store_no_other_field():
 
 def test_every_field_that_reading_or_redaction_knows_is_listed():
     fields = listed_fields()
-    assert set(sanity._TYPES) <= set().union(*fields.values())
+    assert set(validation._TYPES) <= set().union(*fields.values())
     assert {kind.name: extra for kind, rules in allowed._INFO.items() if (extra := set(rules) - fields[kind])} == {}
 
 

@@ -39,7 +39,7 @@ def test_a_bad_event_is_a_gap_and_a_warning_and_never_an_exception(tmp_path, cap
 
 
 def test_a_collector_that_stalls_blocks_nothing_and_what_is_dropped_is_a_gap(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvforensics.probe.link._RING_BYTES", 1 << 14)
+    monkeypatch.setattr("kvforensics.probe.transport.link._RING_BYTES", 1 << 14)
     with kvforensics.Recorder(tmp_path / "capture") as recorder:
         recorder.pool("kv", 8)
         os.kill(recorder._collector._process.pid, signal.SIGSTOP)
@@ -101,9 +101,9 @@ def test_with_no_path_and_no_capture_it_does_nothing(tmp_path, monkeypatch):
 
 def test_a_full_disk_stops_neither_the_collector_nor_the_runtime(tmp_path):
     script = """
-import resource, sys, time, kvforensics.probe.link
+import resource, sys, time, kvforensics.probe.transport.link
 resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, -1))
-kvforensics.probe.link._RING_BYTES = 1 << 19
+kvforensics.probe.transport.link._RING_BYTES = 1 << 19
 recorder = kvforensics.Recorder(sys.argv[1])
 recorder.pool("kv", 8)
 for number in range(60):

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.stubbed.meter import TENSORS, UNCOUNTED, meter
-from kvforensics.probe import landing, reserve
-from kvforensics.probe.numpy_work import NumpyWork
-from kvforensics.probe.torch_work import TorchWork
+from kvforensics.probe import d2h_queue
+from kvforensics.probe.device import buffers
+from kvforensics.probe.device.numpy_ops import NumpyOps
+from kvforensics.probe.device.torch_ops import TorchOps
 
 CPU = torch.device("cpu")
 _SHADOW_ENTRY_BYTES = 4
@@ -59,9 +60,9 @@ def finish_step() -> None:
 
 
 def _launched(name: str) -> Callable[..., None]:
-    work, (kind, touched) = meter.metered(TENSORS, getattr(NumpyWork, name)), _TOUCHED[name]
+    work, (kind, touched) = meter.metered(TENSORS, getattr(NumpyOps, name)), _TOUCHED[name]
 
-    def launch(self: TorchWork, *arguments: Any) -> None:
+    def launch(self: TorchOps, *arguments: Any) -> None:
         counts["launches"] += 1
         counts[kind] += touched(*arguments)
         work(self, *arguments)
@@ -69,25 +70,25 @@ def _launched(name: str) -> Callable[..., None]:
     return meter.metered(UNCOUNTED, launch)
 
 
-def _kernels(device: torch.device) -> TorchWork:
+def _kernels(device: torch.device) -> TorchOps:
     # Not before the engine has imported Triton in its own way.
-    from kvforensics.probe.kernels.work import TritonWork
+    from kvforensics.probe.device.kernels.triton_ops import TritonOps
 
-    TritonWork._launch = lambda *arguments: False
-    return TritonWork(device, print)
+    TritonOps._launch = lambda *arguments: False
+    return TritonOps(device, print)
 
 
 def _start_copy(tensors: Sequence[Tensor]) -> Any:
-    return reserve.reserve(CPU).download(tensors) if tensors else (tensors, None)
+    return buffers.device_buffers(CPU).download(tensors) if tensors else (tensors, None)
 
 
 def install() -> None:
     for name in _TOUCHED:
-        setattr(TorchWork, name, _launched(name))
-    reserve._kernels, landing.start_copy = _kernels, _start_copy
-    reserve.Reserve.fence = lambda self, *leases: _Fence(*leases)
+        setattr(TorchOps, name, _launched(name))
+    buffers._kernels, d2h_queue.start_copy = _kernels, _start_copy
+    buffers.DeviceBuffers.fence = lambda self, *leases: _Fence(*leases)
 
 
 def pinned() -> list[Tensor]:
-    memory = reserve.reserve(CPU)
+    memory = buffers.device_buffers(CPU)
     return [memory.sheets._host, memory.results._host]

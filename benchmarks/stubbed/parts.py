@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from benchmarks.stubbed.meter import LANDING, LAUNCHING, meter
-from kvforensics.probe.landing import Landing
-from kvforensics.probe.reserve import Reserve
-from kvforensics.probe.source import Source
-from kvforensics.probe.steps import StepRecorder
+from kvforensics.probe.device.buffers import DeviceBuffers
+from kvforensics.probe.device.d2h_queue import DeviceToHostQueue
+from kvforensics.probe.step.recorder import StepRecorder
+from kvforensics.probe.transport.source import EventSource
 
 _TENSOR = torch.arange(256, device="cpu")
 
@@ -21,11 +21,11 @@ _TENSOR = torch.arange(256, device="cpu")
 @contextlib.contextmanager
 def metered_apart() -> Iterator[None]:
     """What is left to the probe's own account is then its hooks and adapter."""
-    from kvforensics.probe.kernels.work import TritonWork
+    from kvforensics.probe.device.kernels.triton_ops import TritonOps
 
     parts = {
-        LAUNCHING: [(StepRecorder, "record"), (Reserve, "download"), (TritonWork, "stage")],
-        LANDING: [(Landing, "poll"), (Source, "_hand_over")],
+        LAUNCHING: [(StepRecorder, "record"), (DeviceBuffers, "download"), (TritonOps, "stage")],
+        LANDING: [(DeviceToHostQueue, "poll"), (EventSource, "_hand_over")],
     }
     with contextlib.ExitStack() as patches:
         for account, methods in parts.items():

@@ -10,35 +10,25 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from kvforensics.analysis import (
-    context,
-    display,
-    explanation,
-    exposure,
-    frames,
-    health,
-    history,
-    late_labels,
-    lineage,
-    notification,
-    story,
-    summary,
-    tables,
-    tensors,
-)
-from kvforensics.analysis.attribution import Attribution
 from kvforensics.analysis.coverage import Coverage
 from kvforensics.analysis.coverage.clearing import Clearing
 from kvforensics.analysis.coverage.doubts import Doubts
 from kvforensics.analysis.coverage.nodes import observes
-from kvforensics.analysis.devices import devices
-from kvforensics.analysis.earlier_senders import possible_senders, senders_of_unseen
-from kvforensics.analysis.fleet.reading import Reading, Time, read
-from kvforensics.analysis.part import Part
-from kvforensics.analysis.pool_names import name_pools
-from kvforensics.analysis.ranks import Ranks
-from kvforensics.analysis.responses import Responses
+from kvforensics.analysis.findings import summary
+from kvforensics.analysis.findings.devices import devices
+from kvforensics.analysis.loading import late_labels
+from kvforensics.analysis.loading.attribution import Attribution
+from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.loading.loader import LoadOptions, Time, read
+from kvforensics.analysis.loading.pool_names import name_pools
+from kvforensics.analysis.request_index.ranks import Ranks
+from kvforensics.analysis.request_index.responses import Responses
+from kvforensics.analysis.requests import block_tables, context, explanation, lineage
 from kvforensics.analysis.reveal import Revelation, reveal
+from kvforensics.analysis.slots import health, history, tensors
+from kvforensics.analysis.tenants import exposure, notification
+from kvforensics.analysis.tenants.earlier_senders import possible_senders, senders_of_unseen
+from kvforensics.analysis.views import display, frames, terminal
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array
 from kvforensics.gateway.log import read_log
@@ -73,9 +63,9 @@ class Capture:
         ]
         self._options += [f"--{name}={at}" for name, at in (("since", since), ("until", until)) if at is not None]
         self.paths = [Path(path).expanduser() for path in paths]
-        checked = read(self.paths, Reading(trace, since, until, jobs, scheduler, _memo))
+        checked = read(self.paths, LoadOptions(trace, since, until, jobs, scheduler, _memo))
         self._parts = checked.parts
-        self._files = [each.path for part in self._parts for each in part.segment.segments]
+        self._files = [each.path for part in self._parts for each in part.stored.segments]
         # Those that are more than findings which have outlived their segments.
         self._recorded = [part for part in self._parts if observes(part)]
         name_pools(self._parts)
@@ -101,10 +91,10 @@ class Capture:
         return copy.deepcopy(self._summary)
 
     def __repr__(self) -> str:
-        return story.tell(self._summary)
+        return terminal.summary_text(self._summary)
 
     def _repr_html_(self) -> str:
-        return display.capture(self._summary)
+        return display.summary_html(self._summary)
 
     @cached_property
     def requests(self) -> pd.DataFrame:
@@ -164,8 +154,12 @@ class Capture:
         return frames.tenants(self._tenants)
 
     @cached_property
-    def _health(self) -> dict[str, health.Health]:
-        return {name: health.Health(part, pool) for part in self._recorded for pool, name in part.pool_names.items()}
+    def _health(self) -> dict[str, health.PoolHealthHistory]:
+        return {
+            name: health.PoolHealthHistory(part, pool)
+            for part in self._recorded
+            for pool, name in part.pool_names.items()
+        }
 
     @cached_property
     def health(self) -> pd.DataFrame:
@@ -215,17 +209,17 @@ class Capture:
     def block_table(self, request: str | int, step: int | None = None) -> pd.DataFrame:
         """The table that the kernel was given at the request's last step, or its last one up to `step`."""
         ranks = self._on_each_rank(self._number(request))
-        return pd.concat([tables.block_table(*rank, step) for rank in ranks], ignore_index=True)
+        return pd.concat([block_tables.block_table(*rank, step) for rank in ranks], ignore_index=True)
 
     def kv(self, slots: Iterable[int], pool: str | None = None, step: int | None = None) -> Array:
         """The slots' raw KV as last stored, up to `step`. It is as sensitive as the prompt."""
         return tensors.kv(*self._pool(pool), np.fromiter(slots, np.int64), step)
 
-    def _on_each_rank(self, lead: int) -> list[tuple[Part, int]]:
-        parts = {each: [part for part in self._parts if part.offset < each][-1] for each in self._ranks.of(lead)}
+    def _on_each_rank(self, lead: int) -> list[tuple[CheckedStream, int]]:
+        parts = {each: [part for part in self._parts if part.offset < each][-1] for each in self._ranks.records(lead)}
         return [(part, number - part.offset) for number, part in parts.items()]
 
-    def _sides(self, lead: int) -> list[tuple[Part, int]]:
+    def _sides(self, lead: int) -> list[tuple[CheckedStream, int]]:
         """On each rank, and on both sides of a transfer."""
         ranks = self._on_each_rank(lead)
         senders = dict.fromkeys((part, part.results.requests[number].sender) for part, number in ranks)
@@ -258,7 +252,7 @@ class Capture:
             )
         raise BadInput(f"there is no request {request!r}; `.requests` lists their ids, and their numbers as its index")
 
-    def _pool(self, pool: str | None) -> tuple[Part, int]:
+    def _pool(self, pool: str | None) -> tuple[CheckedStream, int]:
         pools = {name: (part, number) for part in self._recorded for number, name in part.pool_names.items()}
         if pool is None and len(pools) == 1:
             return next(iter(pools.values()))

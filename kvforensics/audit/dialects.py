@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from kvforensics.audit.asks import Ask, Prompt
+from kvforensics.audit.requests import AuditRequest, Prompt
 
 
 class Dialect(NamedTuple):
@@ -14,7 +14,7 @@ class Dialect(NamedTuple):
     token_ids: bool = False
     abort_path: str | None = None  # where hanging up is noticed late
 
-    def body(self, ask: Ask, prompt: Prompt, model: str, streams: bool) -> dict[str, Any]:
+    def body(self, ask: AuditRequest, prompt: Prompt, model: str, streams: bool) -> dict[str, Any]:
         body = {"model": ask.adapter or model, "prompt": prompt, "max_tokens": ask.new, "temperature": 0, **self.always}
         if self.id_field:
             body[self.id_field] = ask.id

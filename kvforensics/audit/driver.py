@@ -6,10 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
-from kvforensics.audit.asks import CUT_OFF, REFUSED, SERVED, TIMED_OUT, UNREACHABLE, Ask, Reply, Round
 from kvforensics.audit.deployment import Deployment
-from kvforensics.audit.exchange import Exchange
-from kvforensics.audit.prompts import Speller
+from kvforensics.audit.in_flight import InFlightRequest
+from kvforensics.audit.prompts import PromptBuilder
+from kvforensics.audit.requests import CUT_OFF, REFUSED, SERVED, TIMED_OUT, UNREACHABLE, AuditReply, AuditRequest, Round
 
 _LEAST_PATIENCE, _TIMES_EXPECTED = 20.0, 5
 _TOKENS_TO_A_STEP = 100
@@ -20,18 +20,18 @@ class Stopped(Exception):
     """A server no longer answers. The message says which."""
 
 
-class Driver:
-    def __init__(self, deployment: Deployment, speller: Speller, tend: Callable[[], None]) -> None:
+class TrafficDriver:
+    def __init__(self, deployment: Deployment, speller: PromptBuilder, tend: Callable[[], None]) -> None:
         self.deployment, self.speller, self._tend = deployment, speller, tend
-        self.rounds: list[list[Reply]] = []
-        self._served: dict[str, Reply] = {}
+        self.rounds: list[list[AuditReply]] = []
+        self._served: dict[str, AuditReply] = {}
         self._tokens, self._seconds = 0, 0.0
 
     @property
-    def replies(self) -> list[Reply]:
+    def replies(self) -> list[AuditReply]:
         return [reply for each in self.rounds for reply in each]
 
-    def _spelled(self, ask: Ask) -> Ask:
+    def _spelled(self, ask: AuditRequest) -> AuditRequest:
         if ask.prompt is not None:
             return ask
         prompt, earlier = self.speller.spell(ask.pieces), self._served.get(ask.follows or "")
@@ -43,14 +43,17 @@ class Driver:
         """Seconds after which a round is taken to hang, going by the engine's pace so far."""
         return _LEAST_PATIENCE + _TIMES_EXPECTED * _work(asks) * self._seconds / max(1, self._tokens)
 
-    def send(self, asks: Round, left: float = math.inf, patience: float = 0.0) -> list[Reply]:
+    def send(self, asks: Round, left: float = math.inf, patience: float = 0.0) -> list[AuditReply]:
         """What is not answered in the seconds `left` is aborted. So is what hangs, but not before `patience` ends."""
         patience = max(patience, self._patience(asks))
         seconds, why = (left, CUT_OFF) if left < patience else (patience, TIMED_OUT)
-        first = Exchange(
+        first = InFlightRequest(
             self.deployment, self._spelled(asks[0]), None, any(each.joins_after_chunks for each in asks[1:])
         )
-        exchanges = [first, *(Exchange(self.deployment, self._spelled(ask), first, leads=False) for ask in asks[1:])]
+        exchanges = [
+            first,
+            *(InFlightRequest(self.deployment, self._spelled(ask), first, leads=False) for ask in asks[1:]),
+        ]
         began = time.monotonic()
         with ThreadPoolExecutor(len(asks)) as threads:
             futures = [threads.submit(each.run) for each in exchanges]
@@ -68,7 +71,7 @@ class Driver:
         self._expect_alive(replies)
         return replies
 
-    def _expect_alive(self, replies: list[Reply]) -> None:
+    def _expect_alive(self, replies: list[AuditReply]) -> None:
         """A server's HTTP process may outlive its engine."""
         if all(each.outcome not in (REFUSED, TIMED_OUT, UNREACHABLE) for each in replies):
             return

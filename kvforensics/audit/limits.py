@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 from kvforensics.analysis.capture import Capture
 from kvforensics.audit.deployment import Deployment
-from kvforensics.audit.survey import usable
+from kvforensics.audit.observations import usable
 from kvforensics.errors import BadInput
 
 LONGEST_PROMPT = 1 << 22
 _LEAST_ROOM = 64
 
 
-class Limits(NamedTuple):
+class EngineLimits(NamedTuple):
     pools: list[int]  # sizes, ascending
     pages: list[int]
     context: int  # 0 if unknown
@@ -36,12 +36,12 @@ class Limits(NamedTuple):
         return [size for size in self.pools if size < (self.context or LONGEST_PROMPT)]
 
 
-def learn(capture: Capture, deployment: Deployment) -> Limits:
+def learn(capture: Capture, deployment: Deployment) -> EngineLimits:
     pools = [pool.info for part in capture._parts for pool in part.results.pools.values()]
     # These hold only the end of a request, so their size is no limit on its length.
     paged = [each for each in pools if not each.get("recurrent") and not each.get("ring")] or pools
     contexts = [each.get("context_length", 0) for each in paged] + [deployment.context]
-    limits = Limits(
+    limits = EngineLimits(
         sorted(set(map(usable, paged))),
         sorted({each["page"] for each in paged}),
         min(filter(None, contexts), default=0),

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from kvforensics.audit.asks import TENANTS, Piece, Prompt
+from kvforensics.audit.requests import TENANTS, Prompt, PromptPiece
 
 _COMMON = (
     "the of and to in is that for it as was with be by on not he this are or his from at which but have an had they "
@@ -16,7 +16,7 @@ _FIRST_ID = 300  # past the special tokens and the bytes that most vocabularies 
 
 
 @dataclass(frozen=True)
-class Speller:
+class PromptBuilder:
     seed: int
     as_ids: bool = False
     added: int = 0  # tokens that the engine puts before a text
@@ -29,14 +29,14 @@ class Speller:
     def marker(self, tenant: str) -> str:
         return " ".join(WORDS[number] for number in self._marker(tenant))
 
-    def _numbers(self, piece: Piece) -> list[int]:
+    def _numbers(self, piece: PromptPiece) -> list[int]:
         numbers = random.Random(piece.seed).choices(range(_MARKED.start), k=piece.length)
         # Not at the start, where it would give all of a tenant's prompts one prefix.
         for offset, number in enumerate(self._marker(piece.tenant), _MARKER_WORDS):
             numbers[offset::_MARKER_EVERY] = [number] * len(range(offset, piece.length, _MARKER_EVERY))
         return numbers
 
-    def spell(self, pieces: tuple[Piece, ...]) -> Prompt:
+    def spell(self, pieces: tuple[PromptPiece, ...]) -> Prompt:
         numbers = [number for piece in pieces for number in self._numbers(piece)]
         if self.as_ids:
             return [_FIRST_ID + number for number in numbers]

@@ -9,15 +9,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import kvforensics
-from kvforensics.analysis import story, wording
-from kvforensics.analysis.wording import counted
-from kvforensics.audit.asks import MAX_AT_ONCE, TENANT_PATTERN, TENANTS, Ask, Play, Reply, id_in, tenant_of
+from kvforensics.analysis.views import terminal, wording
+from kvforensics.analysis.views.wording import counted
 from kvforensics.audit.limits import LONGEST_PROMPT
+from kvforensics.audit.requests import (
+    MAX_AT_ONCE,
+    TENANT_PATTERN,
+    TENANTS,
+    AuditReply,
+    AuditRequest,
+    Play,
+    id_in,
+    tenant_of,
+)
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.report import document as doc
 from kvforensics.report import to_markdown
-from kvforensics.store import whole_files
+from kvforensics.store import atomic_files
 
 SCHEMA = 1
 NAME = "reproducer.json"
@@ -31,7 +40,7 @@ _MAX_BYTES = 1 << 28
 _MAX_SECONDS = 3600
 
 
-class Setting(NamedTuple):
+class EngineSetup(NamedTuple):
     """What was audited."""
 
     engines: list[Record]
@@ -80,14 +89,14 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
 _NEEDED = ("id", "new", "prompt")
 
 
-def _ask(fields: Any, where: str) -> Ask:
+def _ask(fields: Any, where: str) -> AuditRequest:
     if not isinstance(fields, dict):
         raise BadInput(f"{where} is not an object")
     given = {name: fields[name] for name in _FIELDS if fields.get(name) is not None}
     for name, (is_right, wanted) in _FIELDS.items():
         if not is_right(given[name]) if name in given else name in _NEEDED:
             raise BadInput(f'{where}: "{name}" must be {wanted}')
-    return Ask(**given)
+    return AuditRequest(**given)
 
 
 def load(path: Path) -> Saved:
@@ -119,8 +128,8 @@ def load(path: Path) -> Saved:
     return Saved(play, None)
 
 
-def _fields(reply: Reply) -> Record:
-    plain = Ask("", 0)
+def _fields(reply: AuditReply) -> Record:
+    plain = AuditRequest("", 0)
     given = {name: getattr(reply.ask, name) for name in _FIELDS if getattr(reply.ask, name) != getattr(plain, name)}
     return {"id": reply.ask.id, "new": reply.ask.new, **given, "prompt": reply.prompt}
 
@@ -136,7 +145,7 @@ def _public(value: Any) -> Any:
     return {name: _public(each) for name, each in value.items()}
 
 
-def save(folder: Path, rounds: list[list[Reply]], finding: Record, confirmed: str, setting: Setting) -> Record:
+def save(folder: Path, rounds: list[list[AuditReply]], finding: Record, confirmed: str, setting: EngineSetup) -> Record:
     """Returns what the audit's own results say of it."""
     fault = {"kind": finding["kind"], "cause": finding["cause"]}
     saved = {
@@ -148,13 +157,13 @@ def save(folder: Path, rounds: list[list[Reply]], finding: Record, confirmed: st
         "rounds": [list(map(_fields, each)) for each in rounds],
     }
     readme = to_markdown.render(_report(rounds, _public(finding), confirmed, setting), {})
-    whole_files.write(
+    atomic_files.write(
         {folder / NAME: json.dumps(saved, indent=1).encode() + b"\n", folder / "README.md": readme.encode()}
     )
     return {"path": str(folder), "requests": sum(map(len, rounds)), "confirmed": confirmed, **fault}
 
 
-def _manner(ask: Ask) -> str:
+def _manner(ask: AuditRequest) -> str:
     remarks = {
         f"{ask.delay:g} s into its round": ask.delay,
         f"once the round's first has streamed {counted(ask.joins_after_chunks or 0, 'chunk')}": ask.joins_after_chunks,
@@ -167,18 +176,21 @@ def _manner(ask: Ask) -> str:
     return "; ".join(text for text, applies in remarks.items() if applies)
 
 
-def releases(setting: Setting) -> str:
+def releases(setting: EngineSetup) -> str:
     return ", ".join(" ".join(filter(None, (each["engine"], each["version"]))) for each in setting.engines)
 
 
-def set_up(setting: Setting) -> list[doc.Block]:
+def set_up(setting: EngineSetup) -> list[doc.Block]:
     servers = f"{setting.prefill} prefill and {setting.answering} decode" if setting.prefill else "one address"
     answers = [("Engine", releases(setting) or "unknown"), ("Model", setting.model), ("Servers", servers)]
     commands = "\n".join(map(shlex.join, setting.commands))
-    return [doc.Answers(answers), doc.Verbatim(commands) if commands else doc.Paragraph("Its flags are not known.")]
+    return [
+        doc.DefinitionList(answers),
+        doc.CodeBlock(commands) if commands else doc.Paragraph("Its flags are not known."),
+    ]
 
 
-def _report(rounds: list[list[Reply]], finding: Record, confirmed: str, setting: Setting) -> doc.Document:
+def _report(rounds: list[list[AuditReply]], finding: Record, confirmed: str, setting: EngineSetup) -> doc.Document:
     rows: list[list[doc.Line]] = [
         [
             str(number),
@@ -202,11 +214,11 @@ def _report(rounds: list[list[Reply]], finding: Record, confirmed: str, setting:
         doc.Table(["Round", "Request", "Prompt tokens", "max_tokens", "Manner", "Result"], rows, "nwnntt"),
     ]
     sections = [
-        doc.Section("What happened", [doc.Verbatim("\n".join(story.findings([finding])).rstrip())]),
-        doc.Section("Set-up", set_up(setting)),
-        doc.Section("Requests", requests),
-        doc.Section("Replay", [doc.Verbatim("\n".join(commands))]),
+        doc.DocumentSection("What happened", [doc.CodeBlock("\n".join(terminal.finding_lines([finding])).rstrip())]),
+        doc.DocumentSection("Set-up", set_up(setting)),
+        doc.DocumentSection("Requests", requests),
+        doc.DocumentSection("Replay", [doc.CodeBlock("\n".join(commands))]),
     ]
     size = counted(len(rows), "request")
     colophon = f"Written by kvforensics {kvforensics.__version__}."
-    return doc.Document("Reproducer", f"{wording.title(finding)}, in {size}", [], sections, colophon)
+    return doc.Document("Reproducer", f"{wording.finding_title(finding)}, in {size}", [], sections, colophon)

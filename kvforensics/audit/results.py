@@ -3,17 +3,17 @@
 from collections import Counter
 from typing import NamedTuple
 
-from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.wording import counted
-from kvforensics.audit import lives, scenarios, sheet
-from kvforensics.audit.asks import SERVED, TENANTS, TIMED_OUT, tenant_of
-from kvforensics.audit.exploring import Course
-from kvforensics.audit.limits import Limits
-from kvforensics.audit.options import Options
-from kvforensics.audit.prompts import Speller
-from kvforensics.audit.reproducer import Setting
-from kvforensics.audit.survey import Survey
+from kvforensics.analysis.views import wording
+from kvforensics.analysis.views.wording import counted
+from kvforensics.audit import scenarios, sheet, slot_reuse
+from kvforensics.audit.exploration import Course
+from kvforensics.audit.limits import EngineLimits
+from kvforensics.audit.observations import Observations
+from kvforensics.audit.options import AuditOptions
+from kvforensics.audit.prompts import PromptBuilder
+from kvforensics.audit.reproducer import EngineSetup
+from kvforensics.audit.requests import SERVED, TENANTS, TIMED_OUT, tenant_of
 from kvforensics.check.results import verdict
 from kvforensics.events.model import Record
 
@@ -26,7 +26,9 @@ class Audit(NamedTuple):
     capture: Capture
 
 
-def _scenario(scenario: scenarios.Scenario, survey: Survey, limits: Limits, options: Options, tries: int) -> Record:
+def _scenario(
+    scenario: scenarios.Scenario, survey: Observations, limits: EngineLimits, options: AuditOptions, tries: int
+) -> Record:
     obstacle, name = scenario.obstacle(limits), scenario.name
     status = SKIPPED if name in options.skipped else IMPOSSIBLE if obstacle else NOT_REACHED
     return {
@@ -39,7 +41,7 @@ def _scenario(scenario: scenarios.Scenario, survey: Survey, limits: Limits, opti
     }
 
 
-def _surfaced(survey: Survey, speller: Speller) -> list[Record]:
+def _surfaced(survey: Observations, speller: PromptBuilder) -> list[Record]:
     """Answers with a marker that their prompts lack. It is no part of the verdict."""
     return [
         {"request": reply.ask.id, "marker_of": tenant}
@@ -51,7 +53,7 @@ def _surfaced(survey: Survey, speller: Speller) -> list[Record]:
     ]
 
 
-def _doubts(survey: Survey, course: Course, reached: list[Record]) -> list[str]:
+def _doubts(survey: Observations, course: Course, reached: list[Record]) -> list[str]:
     """Beside the capture's own."""
     doubts = [course.stopped] if course.stopped else []
     if unrecorded := survey.unrecorded():
@@ -73,7 +75,12 @@ def unreached(reached: list[Record]) -> list[str]:
 
 
 def judge(
-    survey: Survey, speller: Speller, limits: Limits | None, setting: Setting, course: Course, options: Options
+    survey: Observations,
+    speller: PromptBuilder,
+    limits: EngineLimits | None,
+    setting: EngineSetup,
+    course: Course,
+    options: AuditOptions,
 ) -> Audit:
     """Without limits, as after a replay, nothing was aimed at and there is no sheet."""
     summary, replies = survey.capture._summary, survey.replies
@@ -81,11 +88,13 @@ def judge(
     cycles: list[Record] = []
     if limits:
         reached = [_scenario(each, survey, limits, options, course.tries[each.name]) for each in scenarios.ALL]
-        cycles = [each._asdict() | {"slots": survey.cycles[each]} for each in lives.possible(limits.transfers)]
+        cycles = [each._asdict() | {"slots": survey.cycles[each]} for each in slot_reuse.possible(limits.transfers)]
     doubts = _doubts(survey, course, reached)
     record = {
         "schema": SCHEMA,
-        "verdict": verdict({each["kind"] for each in summary["findings"]}, not doubts and not wording.missing(summary)),
+        "verdict": verdict(
+            {each["kind"] for each in summary["findings"]}, not doubts and not wording.why_not_clean(summary)
+        ),
         "doubts": doubts,
         "seed": options.seed,
         "seconds": round(course.seconds, 1),

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from kvforensics.analysis import wording
-from kvforensics.analysis.wording import counted
-from kvforensics.audit import plays
-from kvforensics.audit.asks import Reply
-from kvforensics.audit.limits import Limits
-from kvforensics.audit.reproducer import Setting
-from kvforensics.audit.survey import Survey
+from kvforensics.analysis.views import wording
+from kvforensics.analysis.views.wording import counted
+from kvforensics.audit import traffic
+from kvforensics.audit.limits import EngineLimits
+from kvforensics.audit.observations import Observations
+from kvforensics.audit.reproducer import EngineSetup
+from kvforensics.audit.requests import AuditReply
 from kvforensics.doctor import sglang, vllm
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
@@ -32,7 +32,7 @@ class Line(NamedTuple):
 Answer = tuple[str, str, Record]
 
 
-def _totals(survey: Survey, *names: str) -> Record:
+def _totals(survey: Observations, *names: str) -> Record:
     return {name: sum(asdict(pool.tally)[name] for pool in survey.pools) for name in names}
 
 
@@ -40,7 +40,7 @@ def _seconds(value: float) -> str:
     return f"{value * 1000:.3g} ms" if value < 0.9995 else f"{value:,.1f} s"
 
 
-def _scrubbing(survey: Survey) -> Answer:
+def _scrubbing(survey: Observations) -> Answer:
     figures = _totals(survey, "released", "seen_intact", "seen_zeroed", "scrubbed_free", "scrubbed_on_allocation")
     released, intact, zeroed, when_free, when_allocated = figures.values()
     seen = f"Of {counted(intact + zeroed, 'slot')} fingerprinted after their release, {intact:,} still held KV."
@@ -52,7 +52,7 @@ def _scrubbing(survey: Survey) -> Answer:
     return PARTLY if intact or (when_free < released and not zeroed) else YES, " ".join(sentences), figures
 
 
-def _lingering(survey: Survey) -> Answer:
+def _lingering(survey: Observations) -> Answer:
     if _scrubbing(survey)[0] == YES:
         return "not at all", "It is scrubbed.", {}
     health = survey.capture.health
@@ -68,7 +68,7 @@ def _lingering(survey: Survey) -> Answer:
     return _seconds(median), detail, figures
 
 
-def _freeing(survey: Survey) -> Answer:
+def _freeing(survey: Observations) -> Answer:
     figures = _totals(survey, "released", "claimed_again", "kept_past_end")
     released, again, kept = figures.values()
     if not released + kept:
@@ -80,36 +80,36 @@ def _freeing(survey: Survey) -> Answer:
         cache = f"The prefix cache keeps them: of {counted(released, 'release')}, {again:,} were followed by a hit."
     else:
         cache = f"None of {counted(released, 'released slot')} was handed out again with its KV."
-    tried = survey.with_purpose(plays.GUESS, plays.SALTED_OWN)
+    tried = survey.with_purpose(traffic.GUESS, traffic.SALTED_OWN)
     return NO if again or kept else YES if tried else UNMEASURED, f"{cache} {past_end}", figures
 
 
-def _sharing(survey: Survey) -> Answer:
+def _sharing(survey: Observations) -> Answer:
     figures = _totals(survey, "across_tenants")
     if shared := figures["across_tenants"]:
         return YES, f"A tenant was given a slot with another's KV {counted(shared, 'time')}, as a cache hit.", figures
-    if survey.with_purpose(plays.GUESS, plays.OVERLAP):
+    if survey.with_purpose(traffic.GUESS, traffic.OVERLAP):
         return NO, "Tenants sent the same prefix, and each got slots of its own.", figures
     return UNMEASURED, "No two tenants sent the same prefix.", figures
 
 
-def _writing(survey: Survey) -> Answer:
+def _writing(survey: Observations) -> Answer:
     figures = _totals(survey, "across_tenants", "written_while_shared")
     shared, written = figures.values()
     if written:
         return YES, f"{counted(written, 'write')} went to a slot that another tenant had.", figures
-    if shared or survey.with_purpose(plays.GUESS, plays.OVERLAP):
+    if shared or survey.with_purpose(traffic.GUESS, traffic.OVERLAP):
         return NO, "No write went to a slot that another tenant had.", figures
     return UNMEASURED, "No two tenants sent the same prefix.", figures
 
 
-def _hit(survey: Survey, replies: list[Reply]) -> int:
+def _hit(survey: Observations, replies: list[AuditReply]) -> int:
     """A few tokens match by chance."""
     return sum(survey.hits[each.ask.id] >= each.ask.length / 4 for each in replies)
 
 
-def _side_channel(survey: Survey) -> Answer:
-    guesses, misses = survey.with_purpose(plays.GUESS), survey.with_purpose(plays.MISS)
+def _side_channel(survey: Observations) -> Answer:
+    guesses, misses = survey.with_purpose(traffic.GUESS), survey.with_purpose(traffic.MISS)
     if not (guesses and misses):
         return UNMEASURED, "No tenant guessed another's prompt.", {}
     right, wrong = (statistics.median(each.seconds for each in replies) for replies in (guesses, misses))
@@ -122,8 +122,8 @@ def _side_channel(survey: Survey) -> Answer:
     return YES if hits else NO, detail, figures
 
 
-def _salts(survey: Survey, limits: Limits) -> Answer:
-    guesses, own = survey.with_purpose(plays.SALTED_GUESS), survey.with_purpose(plays.SALTED_OWN)
+def _salts(survey: Observations, limits: EngineLimits) -> Answer:
+    guesses, own = survey.with_purpose(traffic.SALTED_GUESS), survey.with_purpose(traffic.SALTED_OWN)
     if not limits.salts:
         return NOT_OFFERED, "The engine's API takes no salt.", {}
     hits, own_hits = _hit(survey, guesses), _hit(survey, own)
@@ -133,7 +133,7 @@ def _salts(survey: Survey, limits: Limits) -> Answer:
     return NO if hits else YES if guesses and own_hits else UNMEASURED, detail, figures
 
 
-def _capacity(survey: Survey, limits: Limits) -> Answer:
+def _capacity(survey: Observations, limits: EngineLimits) -> Answer:
     sizes = {pool.name: pool.usable for pool in survey.pools if pool.usable in limits.pools}
     figures = {"context": limits.context or None, "pools": sizes}
     smallest = min(sizes, key=sizes.__getitem__)
@@ -143,7 +143,7 @@ def _capacity(survey: Survey, limits: Limits) -> Answer:
     return NO if limits.reachable_pools else YES, f"{held}, and a request may have {limits.context:,}.", figures
 
 
-def _published(setting: Setting) -> Answer:
+def _published(setting: EngineSetup) -> Answer:
     doctors = {"sglang": sglang.diagnose, "vllm": vllm.diagnose}
     try:
         diagnoses = [
@@ -172,7 +172,7 @@ def _qualified(line: Line, observed: bool) -> Line:
     return line._replace(answer=UNMEASURED, detail=f"Not all was observed. In what was: {line.detail}")
 
 
-def measure(survey: Survey, limits: Limits, setting: Setting) -> list[Line]:
+def measure(survey: Observations, limits: EngineLimits, setting: EngineSetup) -> list[Line]:
     lines = [
         Line("scrubbed", "Is freed KV scrubbed?", *_scrubbing(survey)),
         Line("lingers", "How long does it linger?", *_lingering(survey)),
@@ -184,4 +184,4 @@ def measure(survey: Survey, limits: Limits, setting: Setting) -> list[Line]:
         Line("holds-context", "Does every pool hold the context length?", *_capacity(survey, limits)),
         Line("published-leaks", "Does a published leak apply to this release?", *_published(setting)),
     ]
-    return [_qualified(each, observed=not wording.missing(survey.capture._summary)) for each in lines]
+    return [_qualified(each, observed=not wording.why_not_clean(survey.capture._summary)) for each in lines]

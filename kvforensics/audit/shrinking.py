@@ -7,14 +7,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from kvforensics.analysis import mechanisms
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.wording import counted
-from kvforensics.audit.asks import SERVED, TENANTS, Ask, Names, Piece, Play, Reply, asks_of, id_in, tenant_of
-from kvforensics.audit.driver import Driver, Stopped
-from kvforensics.audit.evidence import Evidence
-from kvforensics.audit.limits import Limits
-from kvforensics.audit.survey import attribute
+from kvforensics.analysis.findings import mechanisms
+from kvforensics.analysis.views.wording import counted
+from kvforensics.audit.captures import AuditCaptures
+from kvforensics.audit.driver import Stopped, TrafficDriver
+from kvforensics.audit.limits import EngineLimits
+from kvforensics.audit.observations import match_requests
+from kvforensics.audit.requests import (
+    SERVED,
+    TENANTS,
+    AuditReply,
+    AuditRequest,
+    IdGenerator,
+    Play,
+    PromptPiece,
+    all_requests,
+    id_in,
+    tenant_of,
+)
 from kvforensics.check.results import FOREIGN, TAINTED
 from kvforensics.errors import warn
 from kvforensics.events.model import Record
@@ -38,7 +49,7 @@ class Failure(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    rounds: list[list[Reply]]
+    rounds: list[list[AuditReply]]
     failure: Failure
 
 
@@ -52,9 +63,9 @@ def gravest(findings: list[Record]) -> Record:
     return mechanisms.lead_of([each for each in findings if each["kind"] == FOREIGN and crosses(each)] or findings)
 
 
-def failure(capture: Capture, replies: list[Reply], mechanism: str | None = None) -> Failure | None:
+def failure(capture: Capture, replies: list[AuditReply], mechanism: str | None = None) -> Failure | None:
     """The gravest wrong read by one of these asks. What only read tainted KV is no start for a reproducer."""
-    ids = attribute(capture, replies)
+    ids = match_requests(capture, replies)
     for group in mechanisms.grouped(capture._summary["findings"]):
         own = [each for each in group.findings if each["reader_number"] in ids and each["kind"] != TAINTED]
         if own and mechanism in (None, group.mechanism):
@@ -63,19 +74,21 @@ def failure(capture: Capture, replies: list[Reply], mechanism: str | None = None
     return None
 
 
-def history(rounds: list[list[Reply]], reader: str) -> Play:
+def history(rounds: list[list[AuditReply]], reader: str) -> Play:
     """All that was asked, up to the reader's round."""
     last = max(index for index, each in enumerate(rounds) if any(reply.ask.id == reader for reply in each))
     return [[reply.ask for reply in each] for each in rounds[: last + 1]]
 
 
-def _only(play: Play, kept: list[Ask]) -> Play:
+def _only(play: Play, kept: list[AuditRequest]) -> Play:
     identities = set(map(id, kept))
     return list(filter(None, ([ask for ask in each if id(ask) in identities] for each in play)))
 
 
 class Shrinker:
-    def __init__(self, driver: Driver, evidence: Evidence, names: Names, found: Failure, seconds: float) -> None:
+    def __init__(
+        self, driver: TrafficDriver, evidence: AuditCaptures, names: IdGenerator, found: Failure, seconds: float
+    ) -> None:
         self._driver, self._evidence, self._names, self._found = driver, evidence, names, found
         self._deadline = time.monotonic() + seconds
         self.best: Play | None = None
@@ -85,8 +98,8 @@ class Shrinker:
         """None if no part of the traffic brought the failure about again."""
         past = history(self._driver.rounds, self._found.reader)
         # A warm engine has some victim's KV anyway. One that has just started needs the writer.
-        parties = [ask for ask in asks_of(past) if ask.id in (self._found.reader, self._found.writer)]
-        starts = [_only(past, parties), *(_only(past, parties + asks_of(past[-n:])) for n in _RECENT_ROUNDS)]
+        parties = [ask for ask in all_requests(past) if ask.id in (self._found.reader, self._found.writer)]
+        starts = [_only(past, parties), *(_only(past, parties + all_requests(past[-n:])) for n in _RECENT_ROUNDS)]
         starts = [each for index, each in enumerate(starts) if each not in starts[:index]]
         try:
             if any(map(self._fails, starts * 2)):  # twice, as a race may miss
@@ -105,15 +118,15 @@ class Shrinker:
         replies = [reply for each in rounds for reply in each]
         capture = self._evidence.settled((each.ask.id for each in replies if each.outcome == SERVED), _SETTLE_SECONDS)
         if again := failure(capture, replies, self._found.mechanism):
-            if len(asks_of(play)) != len(asks_of(self.best or [])):
-                warn(f"it fails again with {counted(len(asks_of(play)), 'request')}")
+            if len(all_requests(play)) != len(all_requests(self.best or [])):
+                warn(f"it fails again with {counted(len(all_requests(play)), 'request')}")
             self.best, self.seen = play, Sighting(rounds, again)
         return again is not None
 
-    def _drop_asks(self, parties: list[Ask]) -> None:
+    def _drop_asks(self, parties: list[AuditRequest]) -> None:
         """Halves, then quarters, and so on."""
         assert self.best is not None
-        others = [ask for ask in asks_of(self.best) if ask not in parties]
+        others = [ask for ask in all_requests(self.best) if ask not in parties]
         size = len(others)
         while size > 1:
             size, start = (size + 1) // 2, 0
@@ -140,12 +153,12 @@ def _simplifications(play: Play) -> Iterator[tuple[int, int, Record]]:
                 yield row, column, _UNABORTED
 
 
-def with_fillers(play: Play, found: Failure, limits: Limits, names: Names) -> Play | None:
+def with_fillers(play: Play, found: Failure, limits: EngineLimits, names: IdGenerator) -> Play | None:
     """A new engine hands out slots that nobody has used. Long prompts use those up, and can stand in for the writer."""
-    asks = asks_of(play)
+    asks = all_requests(play)
     seeds = Counter(piece.seed for ask in asks for piece in ask.pieces)
 
-    def is_needed(ask: Ask) -> bool:
+    def is_needed(ask: AuditRequest) -> bool:
         return (
             ask.id != found.writer
             or ask.id == found.reader
@@ -160,6 +173,7 @@ def with_fillers(play: Play, found: Failure, limits: Limits, names: Names) -> Pl
     )
     tenant = next(each for each in TENANTS if each != tenant_of(found.reader))
     fillers = [
-        [Ask(names.id(tenant), 2, (Piece(names.seed(), length, tenant),))] for _ in range(min(count, _MAX_FILLERS))
+        [AuditRequest(names.id(tenant), 2, (PromptPiece(names.seed(), length, tenant),))]
+        for _ in range(min(count, _MAX_FILLERS))
     ]
     return fillers + _only(play, needed) if count <= _MAX_FILLERS else None

@@ -4,14 +4,16 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from kvforensics.check.pool import PRESUMED, Pool
-from kvforensics.check.results import BlindSpot, Extent, Results, UnverifiedReads
+from kvforensics.check.pool import PRESUMED, ShadowPool
+from kvforensics.check.results import BlindSpot, CheckResults, Extent, UnverifiedReads
 from kvforensics.check.sequences import NO_SLOT, Holding, Sequence
 from kvforensics.events.model import FIRST_DIGEST, UNKNOWN
 from kvforensics.events.runs import Array
 
 
-def note(results: Results, seq: int, extent: Extent, sources: Iterable[int], pools: Iterable[Pool]) -> BlindSpot:
+def note(
+    results: CheckResults, seq: int, extent: Extent, sources: Iterable[int], pools: Iterable[ShadowPool]
+) -> BlindSpot:
     """From this event on, these pools are not observed. Call it before their stamps are made unknown."""
     own = frozenset(sources)
     since = max((results.source_times.get(source, 0.0) for source in own), default=0.0)
@@ -26,23 +28,23 @@ def note(results: Results, seq: int, extent: Extent, sources: Iterable[int], poo
     return spot
 
 
-def note_slots(results: Results, seq: int, pool: Pool, slots: Array, tiers: list[Pool]) -> None:
+def note_slots(results: CheckResults, seq: int, pool: ShadowPool, slots: Array, tiers: list[ShadowPool]) -> None:
     _add_contents(note(results, seq, Extent.SLOTS, [pool.source], tiers), pool, slots)
 
 
-def _last_known_contexts(pool: Pool, slots: Array) -> Array:
+def _last_known_contexts(pool: ShadowPool, slots: Array) -> Array:
     contexts = pool.context[slots]
     return np.where(contexts == UNKNOWN, pool.shelved[slots], contexts)
 
 
-def _add_contents(spot: BlindSpot, pool: Pool, slots: Array) -> None:
+def _add_contents(spot: BlindSpot, pool: ShadowPool, slots: Array) -> None:
     slots = slots[pool.writer[slots] != 0]
     contexts = _last_known_contexts(pool, slots)
     spot.contexts.append(contexts[contexts >= FIRST_DIGEST])
     spot.requests.update(np.unique(pool.writer[slots]).tolist())
 
 
-def note_unverified(results: Results, sequence: Sequence, positions: Array) -> None:
+def note_unverified(results: CheckResults, sequence: Sequence, positions: Array) -> None:
     for holding in sequence.holdings.values():
         last = holding.last_read
         read = positions[(last.first <= positions) & (positions < min(last.stop, len(holding.table)))]

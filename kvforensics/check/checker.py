@@ -3,11 +3,21 @@
 import contextlib
 from collections.abc import Callable, Collection
 
-from kvforensics.check import blind_spots, claims, decode, fingerprints, kept, reads, restore, transfers, writes
-from kvforensics.check.pool import Pool
-from kvforensics.check.results import Extent, Gap, PoolResult, RequestResult, Results
+from kvforensics.check import (
+    blind_spots,
+    claims,
+    decode,
+    fingerprints,
+    reads,
+    restore,
+    saved_findings,
+    transfers,
+    writes,
+)
+from kvforensics.check.pool import ShadowPool
+from kvforensics.check.results import CheckResults, Extent, PoolResult, RawGap, RequestResult
 from kvforensics.check.sequences import Sequence
-from kvforensics.check.state import State
+from kvforensics.check.state import CheckerState
 from kvforensics.events.model import GOES_ON, MAX_SLOTS, SKIPPED_TENSORS, UNKNOWN, Event, Kind
 from kvforensics.events.runs import NO_RUNS, count
 
@@ -25,7 +35,7 @@ class Checker:
 
     def __init__(self, compiled: bool = True) -> None:
         """Loading the compiled loops holds it up once, for up to some seconds."""
-        self.state = State()
+        self.state = CheckerState()
         self._until_compiled = COMPILED_FROM if compiled else 0  # events
 
     def feed(self, event: Event) -> None:
@@ -54,7 +64,7 @@ class Checker:
 
             self.state.kernels = kernels
 
-    def results(self) -> Results:
+    def results(self) -> CheckResults:
         self.state.settle()
         return self.state.results
 
@@ -67,11 +77,11 @@ class Checker:
         _end_window(self.state, until, seq, sources)
 
 
-def _pool(state: State, event: Event) -> None:
+def _pool(state: CheckerState, event: Event) -> None:
     if not 0 < event.info["slots"] <= MAX_SLOTS or event.info["page"] < 1:
         raise ValueError("a pool of an impossible size")
     state.results.pools[event.pool] = PoolResult(event.info, event.source, low=event.info["slots"])
-    pool = state.pools[event.pool] = Pool(event.pool, state.results.pools[event.pool])
+    pool = state.pools[event.pool] = ShadowPool(event.pool, state.results.pools[event.pool])
     pool.make_room(state.highest_request)
     if event.info.get("warm"):
         pool.context[:] = pool.shelved[:] = UNKNOWN
@@ -80,9 +90,9 @@ def _pool(state: State, event: Event) -> None:
         state.hazard("pool-smaller-than-context", event.seq, event.pool, 0)
 
 
-def _request(state: State, event: Event) -> None:
+def _request(state: CheckerState, event: Event) -> None:
     number = event.request
-    if number != len(state.results.requests) + 1 and not state.numbered_with_others:
+    if number != len(state.results.requests) + 1 and not state.uses_fleet_numbers:
         raise ValueError("requests out of order")
     result = RequestResult(event.info, event.source, event.time, event.stop, first_event=event.seq)
     state.declare(number, result)
@@ -91,24 +101,24 @@ def _request(state: State, event: Event) -> None:
     result.in_gap |= event.source in state.partly_observed
 
 
-def _end(state: State, event: Event) -> None:
+def _end(state: CheckerState, event: Event) -> None:
     result = state.results.requests[event.request]
     result.status, result.ended = event.info["status"], event.time
     state.retire(event.request)
 
 
-def _declared_pool(state: State, event: Event) -> int:
+def _declared_pool(state: CheckerState, event: Event) -> int:
     if event.pool and event.pool not in state.results.pools:
         raise ValueError("a pool that was never declared")
     return event.pool
 
 
-def _hazard(state: State, event: Event) -> None:
+def _hazard(state: CheckerState, event: Event) -> None:
     state.hazard(event.info["kind"], event.seq, _declared_pool(state, event), event.request)
 
 
-def _gap(state: State, event: Event) -> None:
-    state.results.gaps.append(Gap(event.info["why"], event.seq, _declared_pool(state, event), event.runs.copy()))
+def _gap(state: CheckerState, event: Event) -> None:
+    state.results.gaps.append(RawGap(event.info["why"], event.seq, _declared_pool(state, event), event.runs.copy()))
     if not event.info.get("lost"):
         state.standing_gaps.setdefault(event.source, {})[event.info["why"]] = bool(event.info.get("lasting"))
     if event.info.get("lasting"):
@@ -138,11 +148,11 @@ def _gap(state: State, event: Event) -> None:
             sequence.result.in_gap = True
 
 
-def _pools_of(state: State, sources: Collection[int]) -> list[Pool]:
+def _pools_of(state: CheckerState, sources: Collection[int]) -> list[ShadowPool]:
     return [pool for pool in state.pools.values() if pool.source in sources]
 
 
-def _other_tiers(state: State, pool: Pool) -> list[Pool]:
+def _other_tiers(state: CheckerState, pool: ShadowPool) -> list[ShadowPool]:
     """Those whose KV an unrecorded copy may have brought here. A checkpoint does not say which those are."""
     others = [each for each in _pools_of(state, [pool.source]) if each is not pool]
     if pool.restored:
@@ -152,11 +162,11 @@ def _other_tiers(state: State, pool: Pool) -> list[Pool]:
     return [each for each in others if each.number in linked]
 
 
-def _in_flight(state: State, sources: Collection[int]) -> list[Sequence]:
+def _in_flight(state: CheckerState, sources: Collection[int]) -> list[Sequence]:
     return [each for each in state.sequences.values() if each.result.status == "open" and each.result.source in sources]
 
 
-def _stop_observing(state: State, seq: int, extent: Extent, sources: Collection[int] | None) -> list[Sequence]:
+def _stop_observing(state: CheckerState, seq: int, extent: Extent, sources: Collection[int] | None) -> list[Sequence]:
     """Returns the requests in flight, whose remaining reads are not on record."""
     if sources is None:
         sources = {0, *state.results.sources}
@@ -170,13 +180,13 @@ def _stop_observing(state: State, seq: int, extent: Extent, sources: Collection[
     return in_flight
 
 
-def _cut_off(state: State, why: str, seq: int, sources: Collection[int] | None = None) -> None:
-    state.results.gaps.append(Gap(why, seq, 0, NO_RUNS))
+def _cut_off(state: CheckerState, why: str, seq: int, sources: Collection[int] | None = None) -> None:
+    state.results.gaps.append(RawGap(why, seq, 0, NO_RUNS))
     for sequence in _stop_observing(state, seq, Extent.REST, sources):
         sequence.result.status = CUT_SHORT
 
 
-def _close(state: State, event: Event) -> None:
+def _close(state: CheckerState, event: Event) -> None:
     if "why" in event.info:
         _cut_off(state, event.info["why"], event.seq, [event.source])
     elif event.info.get("left_running"):
@@ -191,41 +201,41 @@ def _close(state: State, event: Event) -> None:
     state.sequences = {number: each for number, each in state.sequences.items() if each.result.source != event.source}
 
 
-def _boundary(state: State, event: Event) -> None:
+def _boundary(state: CheckerState, event: Event) -> None:
     if event.ref == GOES_ON:
         _cut_off(state, GOES_ON_ELSEWHERE, event.seq)
     else:
         _end_window(state, event.time, event.seq)
 
 
-def _end_window(state: State, until: float, seq: int, sources: Collection[int] | None = None) -> None:
+def _end_window(state: CheckerState, until: float, seq: int, sources: Collection[int] | None = None) -> None:
     state.results.until = max(state.results.until, until)
     state.results.cuts[seq] = until
     _stop_observing(state, seq, Extent.EDGE, sources)
 
 
-def _checkpoint(state: State, event: Event) -> None:
+def _checkpoint(state: CheckerState, event: Event) -> None:
     state.results.checkpoints[event.seq] = event.time
     restore.checkpoint(state, event)
 
 
-def _copy(state: State, event: Event) -> None:
+def _copy(state: CheckerState, event: Event) -> None:
     if event.pool != event.ref:
         state.copy_routes.add((event.pool, event.ref))
     writes.copy(state, event)
 
 
-def _send(state: State, event: Event) -> None:
+def _send(state: CheckerState, event: Event) -> None:
     state.results.requests[event.request].transferred = True
     transfers.send(state, event)
 
 
-def _receive(state: State, event: Event) -> None:
+def _receive(state: CheckerState, event: Event) -> None:
     state.results.requests[event.request].transferred = True
     transfers.receive(state, event)
 
 
-def _skipped(state: State, event: Event) -> None:
+def _skipped(state: CheckerState, event: Event) -> None:
     result = state.results.pools[event.pool]
     if event.ref == SKIPPED_TENSORS:
         result.tensors_skipped += event.stop
@@ -233,11 +243,11 @@ def _skipped(state: State, event: Event) -> None:
         result.fingerprints_skipped += event.stop
 
 
-def _tensor(state: State, event: Event) -> None:
+def _tensor(state: CheckerState, event: Event) -> None:
     state.results.pools[event.pool].tensors += count(event.runs)
 
 
-_HANDLERS: dict[int, Callable[[State, Event], object]] = {
+_HANDLERS: dict[int, Callable[[CheckerState, Event], object]] = {
     Kind.CAPTURE: lambda state, event: state.results.capture.update(event.info),
     Kind.SOURCE: lambda state, event: state.results.sources.update({event.source: event.info}),
     Kind.LABEL: lambda state, event: state.results.labels.append((event.source, event.info)),
@@ -278,7 +288,7 @@ _HANDLERS: dict[int, Callable[[State, Event], object]] = {
     Kind.HOLDING: restore.holding,
     Kind.ROW: restore.row,
     Kind.PARCEL: restore.parcel,
-    Kind.FINDING: kept.restore,
-    Kind.EXPOSED: kept.restore_exposed,
+    Kind.FINDING: saved_findings.restore,
+    Kind.EXPOSED: saved_findings.restore_exposed,
     Kind.SENDERS: restore.senders,
 }

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvforensics.check import past
-from kvforensics.check.parcels import Parcel
-from kvforensics.check.pool import Pool, Stamps
-from kvforensics.check.results import CAUSES, FOREIGN, Origin
+from kvforensics.check.pending_transfers import PendingTransfer
+from kvforensics.check.pool import ShadowPool, SlotProvenance
+from kvforensics.check.results import CAUSES, FOREIGN, TaintOrigin
 from kvforensics.check.sequences import NO_SLOT, Holding, Sequence
 from kvforensics.check.slots import Slots
-from kvforensics.check.state import State
+from kvforensics.check.state import CheckerState
 from kvforensics.events import carried
 from kvforensics.events.model import UNKNOWN, Event, Kind
 from kvforensics.events.runs import NO_RUNS, Array, to_runs
@@ -22,15 +22,15 @@ _RECENT = 16  # ended requests, parcels and abandoned transfers; more follow whi
 _SHARE = 8
 
 
-class Checkpoint(NamedTuple):
+class CheckerCheckpoint(NamedTuple):
     events: list[Event]
     former: Array  # the number that each request had
 
 
-def take(state: State, moments: Array, now: float, with_stamps: bool = True) -> Checkpoint:
+def take(state: CheckerState, moments: Array, now: float, with_stamps: bool = True) -> CheckerCheckpoint:
     """The state is spent afterwards. `moments` has a row for each event that it was fed."""
     state.settle()
-    abandoned = dict(list(state.parcels.abandoned.items())[-4 * _RECENT :])
+    abandoned = dict(list(state.pending_transfers.abandoned.items())[-4 * _RECENT :])
     _forget_the_ended(state, {each.request for each in (*abandoned.values(), *state.transfers.values())})
     if not with_stamps:
         if state.senders:
@@ -70,14 +70,14 @@ def take(state: State, moments: Array, now: float, with_stamps: bool = True) -> 
         carried.renumber(event, numbers)
     if not with_stamps:
         events.append(Event(Kind.GAP, time=now, info={"why": WITHOUT_STAMPS}))
-    return Checkpoint(events, former)
+    return CheckerCheckpoint(events, former)
 
 
-def _room(state: State) -> int:
+def _room(state: CheckerState) -> int:
     return sum(pool.size for pool in state.pools.values()) // _SHARE
 
 
-def _forget_the_ended(state: State, needed: set[int]) -> None:
+def _forget_the_ended(state: CheckerState, needed: set[int]) -> None:
     """All but the latest, and those that something may still happen to."""
     room, ended = _room(state), [each for each in state.sequences.values() if each.result.status != "open"]
     ended.sort(key=lambda each: (each.result.ended, each.number), reverse=True)
@@ -88,7 +88,7 @@ def _forget_the_ended(state: State, needed: set[int]) -> None:
             state.forget(sequence.number)
 
 
-def _sources(state: State, now: float) -> Iterator[Event]:
+def _sources(state: CheckerState, now: float) -> Iterator[Event]:
     """Those still running, and those that closed to say that their engine goes unrecorded."""
     with_pools = {pool.source for pool in state.results.pools.values()}
     for source, info in state.results.sources.items():
@@ -102,19 +102,19 @@ def _sources(state: State, now: float) -> Iterator[Event]:
                 yield Event(Kind.CLOSE, source=source)
 
 
-def _pools(state: State, now: float, with_stamps: bool) -> Iterator[Event]:
+def _pools(state: CheckerState, now: float, with_stamps: bool) -> Iterator[Event]:
     for number, pool in state.pools.items():
         info = pool.result.info | {"warm": not with_stamps}
         yield Event(Kind.POOL, pool=number, time=now, source=pool.source, info=info)
 
 
-def _arrival(state: State, number: int) -> Event:
+def _arrival(state: CheckerState, number: int) -> Event:
     result = state.results.requests[number]
     source = 0 if result.source in state.closed_sources else result.source
     return Event(Kind.REQUEST, number, stop=result.prompt_length, time=result.arrived, source=source, info=result.info)
 
 
-def _facts(state: State, number: int, doubtful: set[int], with_stamps: bool) -> Event:
+def _facts(state: CheckerState, number: int, doubtful: set[int], with_stamps: bool) -> Event:
     """A request with something wrong or unverified behind it cannot come out clean."""
     result, sequence = state.results.requests[number], state.sequences.get(number)
     in_gap = result.in_gap or number in doubtful or len(result.unverified) > 0 or not with_stamps
@@ -127,7 +127,7 @@ def _facts(state: State, number: int, doubtful: set[int], with_stamps: bool) -> 
     return event
 
 
-def _body(state: State, abandoned: dict[str, Event]) -> Iterator[Event]:
+def _body(state: CheckerState, abandoned: dict[str, Event]) -> Iterator[Event]:
     for pool in state.pools.values():
         for event in _pool(pool):
             event.source = pool.source
@@ -137,7 +137,7 @@ def _body(state: State, abandoned: dict[str, Event]) -> Iterator[Event]:
             event.source = 0 if sequence.result.source in state.closed_sources else sequence.result.source
             yield event
     room, chosen = _room(state), []
-    for index, (transfer, parcel) in enumerate(reversed(state.parcels.waiting.items())):
+    for index, (transfer, parcel) in enumerate(reversed(state.pending_transfers.waiting.items())):
         room -= parcel.size
         under_way = state.results.requests[parcel.request].status == "open" or transfer in abandoned
         if room >= 0 or index < _RECENT or under_way:
@@ -150,7 +150,7 @@ def _body(state: State, abandoned: dict[str, Event]) -> Iterator[Event]:
             yield replace(start, info=start.info | {"abandoned": True})
 
 
-def _pool(pool: Pool) -> Iterator[Event]:
+def _pool(pool: ShadowPool) -> Iterator[Event]:
     for name in carried.COLUMNS:
         values = getattr(pool, name)[: pool.size]
         if name == "shelved":
@@ -172,12 +172,12 @@ def _pool(pool: Pool) -> Iterator[Event]:
         length = int(np.flatnonzero(row.slots != NO_SLOT).max(initial=-1)) + 1 if room > 0 else 0
         runs = to_runs(row.slots[:length])
         room -= len(runs)
-        numbers = carried.packed(row.left_by[:length])
+        numbers = carried.run_length_encode(row.left_by[:length])
         yield Event(Kind.ROW, row.occupant, pool.number, ref=number, runs=runs, numbers=numbers)
 
 
-def _owners(pool: Pool) -> Iterator[Event]:
-    stretches = carried.packed(pool.owner).view("<i4").reshape(-1, 2)
+def _owners(pool: ShadowPool) -> Iterator[Event]:
+    stretches = carried.run_length_encode(pool.owner).view("<i4").reshape(-1, 2)
     stops, owners = stretches[:, 0].cumsum(dtype=np.int64), stretches[:, 1]
     order = np.argsort(owners, kind="stable")
     runs = np.column_stack([stops - stretches[:, 0], stops])[order]
@@ -187,7 +187,7 @@ def _owners(pool: Pool) -> Iterator[Event]:
             yield Event(Kind.HOLDING, request, pool.number, ref=carried.ROLES.index("owns"), runs=its)
 
 
-def _sequence(state: State, sequence: Sequence) -> Iterator[Event]:
+def _sequence(state: CheckerState, sequence: Sequence) -> Iterator[Event]:
     if length := sequence.result.length:
         yield Event(Kind.TOKENS, sequence.number, digests=sequence.contexts(0, length))
     for holding in sequence.holdings.values():
@@ -219,17 +219,17 @@ def _holding(holding: Holding) -> Iterator[Event]:
     yield from (fact(*entry) for entry in holding.history)
 
 
-def parcel_events(transfer: str, parcel: Parcel) -> Iterator[Event]:
+def parcel_events(transfer: str, parcel: PendingTransfer) -> Iterator[Event]:
     info = {"transfer": transfer, "position": parcel.position, "receipts": parcel.receipts}
     yield Event(Kind.PARCEL, parcel.request, at=parcel.sent, stop=parcel.size, ref=int(parcel.complete), info=info)
-    yield from map(carried.column_event, Stamps._fields, parcel.stamps())
+    yield from map(carried.column_event, SlotProvenance._fields, parcel.stamps())
 
 
-def origin_events(origins: list[Origin], events: list[Event]) -> Iterator[Event]:
+def origin_events(origins: list[TaintOrigin], events: list[Event]) -> Iterator[Event]:
     """For the taints that the events name."""
     named = [np.array([each.info["origin"] for each in events if "origin" in each.info], np.int64)]
     named += [
-        carried.packed_values(each.numbers)
+        carried.run_length_values(each.numbers)
         for each in events
         if each.kind == Kind.COLUMN and carried.COLUMNS[each.ref] == "taint"
     ]

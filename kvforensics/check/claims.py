@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from kvforensics.check.pool import DOUBLED, FREED, GIVEN_TWICE, UNFILLED, UNSURE, Pool
+from kvforensics.check.pool import CLAIMS_LOST, DOUBLED, FREED, GIVEN_TWICE, UNFILLED, ShadowPool
 from kvforensics.check.sequences import NO_CLAIM, Holding
 from kvforensics.check.slots import Slots
-from kvforensics.check.state import State
+from kvforensics.check.state import CheckerState
 from kvforensics.events.model import NO_NUMBERS, Event, split_grow
 from kvforensics.events.runs import NO_RUNS, Array, covers, expand, repeated, to_runs, union
 
 
-def alloc(state: State, event: Event) -> None:
+def alloc(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
     pool.admit(event.runs)
     pool.result.has_claims = True
@@ -21,7 +21,7 @@ def alloc(state: State, event: Event) -> None:
         state.claimant(event.request).holding(pool).held += claimed
 
 
-def grow(state: State, event: Event) -> None:
+def grow(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
     slots, sizes = pool.slots(event.runs), event.runs[:, 1] - event.runs[:, 0]
     if _any_held(pool, slots) or len(repeated(event.runs)):
@@ -33,15 +33,15 @@ def grow(state: State, event: Event) -> None:
     np.add.at(pool.held, event.numbers, sizes)
 
 
-def _any_held(pool: Pool, slots: Slots) -> bool:
+def _any_held(pool: ShadowPool, slots: Slots) -> bool:
     return bool(np.count_nonzero(slots.take(pool.owner)) or np.count_nonzero(slots.take(pool.others)))
 
 
-def _distinct(pool: Pool, runs: Array) -> Slots:
+def _distinct(pool: ShadowPool, runs: Array) -> Slots:
     return pool.slots(union(runs) if len(repeated(runs)) else runs)
 
 
-def _alloc_any(state: State, pool: Pool, event: Event) -> int:
+def _alloc_any(state: CheckerState, pool: ShadowPool, event: Event) -> int:
     twice = repeated(event.runs)
     slots = pool.slots(union(event.runs) if len(twice) else event.runs)
     marks: Array | int = 0
@@ -55,14 +55,14 @@ def _alloc_any(state: State, pool: Pool, event: Event) -> int:
     return slots.count
 
 
-def _hand_out(pool: Pool, slots: Slots, owners: Array | int, marks: Array | int, seq: int) -> None:
+def _hand_out(pool: ShadowPool, slots: Slots, owners: Array | int, marks: Array | int, seq: int) -> None:
     slots.put(pool.owner, owners)
     slots.put(pool.marks, marks)
     slots.put(pool.how, UNFILLED)
     slots.put(pool.allocated, seq)
 
 
-def _alloc_while_held(state: State, pool: Pool, event: Event, indices: Array) -> Array:
+def _alloc_while_held(state: CheckerState, pool: ShadowPool, event: Event, indices: Array) -> Array:
     """Keep the earlier holders' claims beside the new one, and return the slots' marks."""
     pool.disturb()
     marks: Array = np.zeros(len(indices), np.uint8)
@@ -81,7 +81,7 @@ def _alloc_while_held(state: State, pool: Pool, event: Event, indices: Array) ->
     return marks
 
 
-def _alloc_to_holder(state: State, pool: Pool, event: Event, indices: Array) -> Array:
+def _alloc_to_holder(state: CheckerState, pool: ShadowPool, event: Event, indices: Array) -> Array:
     """End the request's earlier claims on slots that it is allocated again, and return which slots those are."""
     holding = state.claimant(event.request).holding(pool)
     again: Array = holding.claims(indices) != NO_CLAIM
@@ -97,7 +97,7 @@ def _alloc_to_holder(state: State, pool: Pool, event: Event, indices: Array) -> 
     return again
 
 
-def share(state: State, event: Event) -> None:
+def share(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
     holding, new = state.claimant(event.request).holding(pool), NO_NUMBERS
     pool.admit(event.runs)
@@ -113,7 +113,7 @@ def share(state: State, event: Event) -> None:
     holding.history.append(("shared", event.seq, event.runs.copy()))
 
 
-def release(state: State, event: Event) -> None:
+def release(state: CheckerState, event: Event) -> None:
     pool, sequence, runs = state.pools[event.pool], state.claimant(event.request), event.runs
     holding = sequence.holding(pool)
     pool.admit(runs)
@@ -161,7 +161,7 @@ def _release_any(holding: Holding, runs: Array, seq: int, claims_known: bool) ->
     return unheld
 
 
-def _release_in_transfer(state: State, event: Event, indices: Array) -> None:
+def _release_in_transfer(state: CheckerState, event: Event, indices: Array) -> None:
     for transfer in state.transfers.values():
         if transfer.pool == event.pool and transfer.request == event.request:
             moving = indices[covers(union(transfer.runs), indices)]
@@ -187,7 +187,7 @@ def _drop(holding: Holding, indices: Array) -> None:
     pool.scratch[indices] = 0
 
 
-def free(state: State, event: Event) -> None:
+def free(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
     indices = pool.slots(event.runs).indices
     distinct, times = np.unique(indices, return_counts=True)
@@ -200,11 +200,11 @@ def free(state: State, event: Event) -> None:
     pool.marks[indices] |= FREED
 
 
-def forget_all(state: State, pool: Pool, seq: int) -> None:
+def forget_all(state: CheckerState, pool: ShadowPool, seq: int) -> None:
     """After a gap nobody is known to hold anything, and nobody who was live is known not to."""
     for sequence in state.sequences.values():
         if holding := sequence.holdings.get(pool.number):
             holding.forget_claims()
     pool.last_gap = seq
     pool.owner[:] = pool.held[:] = 0
-    pool.marks[:] = UNSURE
+    pool.marks[:] = CLAIMS_LOST

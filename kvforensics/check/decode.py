@@ -9,11 +9,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from kvforensics.check.pool import BY_OWNER, UNFILLED
-from kvforensics.check.state import State
+from kvforensics.check.state import CheckerState
 from kvforensics.events.model import FIRST_DIGEST, NO_FINGERPRINT, TOKENS_REPEATED, Event, decode_columns, split_decode
 
 
-def decode(state: State, event: Event) -> Iterable[Event]:
+def decode(state: CheckerState, event: Event) -> Iterable[Event]:
     """Apply the step for the requests that need no closer look, and return plain events for the rest."""
     pool, columns, contexts = state.pools[event.pool], decode_columns(event)[:4], event.digests
     pool.restamping(columns[3])

@@ -6,9 +6,9 @@ which already differs from the reader's.
 
 import numpy as np
 
-from kvforensics.check.pool import Pool
+from kvforensics.check.pool import ShadowPool
 from kvforensics.check.sequences import Sequence
-from kvforensics.check.state import State
+from kvforensics.check.state import CheckerState
 from kvforensics.events.model import FIRST_DIGEST
 from kvforensics.events.runs import Array
 
@@ -20,7 +20,7 @@ def known_prefix(sequence: Sequence) -> Array:
     return contexts[: unknown[0]] if len(unknown) else contexts
 
 
-def cannot_be_right(state: State, known: Array, pool: Pool, slots: Array, suspects: Array) -> Array:
+def cannot_be_right(state: CheckerState, known: Array, pool: ShadowPool, slots: Array, suspects: Array) -> Array:
     """Which of `suspects`, read past the `known` prefix, are wrong whatever follows it. `slots` were read with them."""
     # KV of a position within the prefix is wrong at any position past it.
     wrong: Array = pool.position[suspects] < len(known)
@@ -34,12 +34,12 @@ def cannot_be_right(state: State, known: Array, pool: Pool, slots: Array, suspec
     return wrong
 
 
-def _writes(pool: Pool, slots: Array) -> Array:
+def _writes(pool: ShadowPool, slots: Array) -> Array:
     """One value for each request and event that computed KV. All of one write follows from the same tokens."""
     return np.rec.fromarrays([pool.writer[slots], pool.computed[slots]])
 
 
-def _differing(known: Array, pool: Pool, slots: Array) -> Array:
+def _differing(known: Array, pool: ShadowPool, slots: Array) -> Array:
     """The slots that were computed for a position in the known prefix, but from other tokens."""
     within = slots[(pool.context[slots] >= FIRST_DIGEST) & (pool.position[slots] < len(known))]
     within = within[~np.isin(pool.computed[within], pool.merged_steps)]
@@ -47,7 +47,7 @@ def _differing(known: Array, pool: Pool, slots: Array) -> Array:
     return differing
 
 
-def _writer_differs(writer: Sequence, known: Array, pool: Pool, slots: Array) -> Array:
+def _writer_differs(writer: Sequence, known: Array, pool: ShadowPool, slots: Array) -> Array:
     positions = pool.position[slots]
     contexts = writer.contexts(0, int(positions.max()) + 1)
     last_known = contexts[len(known) - 1]

@@ -4,18 +4,18 @@ import itertools
 
 import numpy as np
 
-from kvforensics.check import provenance, witness
+from kvforensics.check import copy_route, witness
 from kvforensics.check.pool import (
     BY_CACHE,
     BY_OWNER,
     BY_SHARER,
+    CLAIMS_LOST,
     DOUBLED,
     GIVEN_TWICE,
     LATE,
     RIGHT_COPY,
     STRAY,
     UNFILLED,
-    UNSURE,
     WRONG_COPY,
 )
 from kvforensics.check.results import (
@@ -26,11 +26,11 @@ from kvforensics.check.results import (
     KINDS,
     MISPLACED,
     TAINTED,
-    Finding,
-    Origin,
+    RawFinding,
+    TaintOrigin,
 )
 from kvforensics.check.sequences import NO_CLAIM, SHARED, Holding, Sequence
-from kvforensics.check.state import State
+from kvforensics.check.state import CheckerState
 from kvforensics.events.model import BLANK, CORRUPT, FIRST_DIGEST
 from kvforensics.events.runs import Array, covers, to_runs, union
 
@@ -65,16 +65,16 @@ def _causes(sequence: Sequence, holding: Holding, positions: Array, slots: Array
     # What the cache loaded while the reader waited, it loaded for the reader.
     loaded = (how == BY_CACHE) & (pool.landed[slots] > sequence.known_since)
     claims_lost = (claims == NO_CLAIM) & (not sequence.claims_known(pool))
-    route = provenance.of(pool, slots)
-    its_lookup = provenance.looked_up_by(sequence, pool, slots, route)
+    route = copy_route.of(pool, slots)
+    its_lookup = copy_route.looked_up_by(sequence, pool, slots, route)
     # What a wrong hit loaded can enter the prefix cache, and be hit there.
-    hit_again = (route.fault == provenance.LOOKUP) & (how == WRONG_COPY) & (claims == SHARED)
+    hit_again = (route.fault == copy_route.LOOKUP) & (how == WRONG_COPY) & (claims == SHARED)
     wrong_key = (its_lookup | hit_again) & ~shifted
     rules = [
         ("cache-key", claims_lost & wrong_key),
         ("unknown", claims_lost),
         ("stale-pointer", claims == NO_CLAIM),
-        ("unknown", marks & UNSURE != 0),
+        ("unknown", marks & CLAIMS_LOST != 0),
         ("unfilled-page", how == UNFILLED),
         ("late-write", how == LATE),
         ("stray-write", how == STRAY),
@@ -82,14 +82,16 @@ def _causes(sequence: Sequence, holding: Holding, positions: Array, slots: Array
         # Two positions of one request have the same slot, so even a faithful copy overwrites one with the other.
         ("double-allocation", rightly_written & (marks & GIVEN_TWICE != 0) & shifted),
         ("cache-key", wrong_key),
-        ("bad-transfer", (how == WRONG_COPY) | out_of_place | loaded | provenance.is_faulty(route.fault)),
+        ("bad-transfer", (how == WRONG_COPY) | out_of_place | loaded | copy_route.is_faulty(route.fault)),
         ("double-allocation", rightly_written & (marks & DOUBLED != 0) & (written_for != reader)),
         ("cache-key", rightly_written & (claims == SHARED)),
     ]
     return _first_that_fits(CAUSES, rules, "unknown")
 
 
-def record(state: State, sequence: Sequence, holding: Holding, positions: Array, right: Array, claims: Array) -> int:
+def record(
+    state: CheckerState, sequence: Sequence, holding: Holding, positions: Array, right: Array, claims: Array
+) -> int:
     """Record positions that are wrong, or right but tainted. Returns the origin of the first."""
     pool, reader, read = holding.pool, holding.request, holding.last_read
     slots = holding.table[positions]
@@ -115,16 +117,16 @@ def record(state: State, sequence: Sequence, holding: Holding, positions: Array,
             state.hazard("discarded-read", read.seq, pool.number, reader, writer, holding.table[members])
             continue
         identity = KINDS[kind], origin.cause if origin else CAUSES[cause], pool.number, reader, writer
-        finding = state.results.findings.setdefault(identity, Finding(*identity, first_seq=read.seq, origin=origin))
+        finding = state.results.findings.setdefault(identity, RawFinding(*identity, first_seq=read.seq, origin=origin))
         _extend(state, finding, holding, members)
         if finding.kind == FOREIGN:
             read_slots = holding.table[members]
             slot = read_slots[pool.position[read_slots].argmax()]
             finding.deepest = max(finding.deepest or (0, 0), (pool.position.item(slot), pool.context.item(slot)))
-    return int(taints[0]) or state.origin_number(Origin(CAUSES[causes[0]], reader, int(pool.writer[slots[0]])))
+    return int(taints[0]) or state.origin_number(TaintOrigin(CAUSES[causes[0]], reader, int(pool.writer[slots[0]])))
 
 
-def _extend(state: State, finding: Finding, holding: Holding, positions: Array) -> None:
+def _extend(state: CheckerState, finding: RawFinding, holding: Holding, positions: Array) -> None:
     if finding.last_seq != holding.last_read.seq:
         finding.last_seq = holding.last_read.seq
         finding.steps += 1

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from kvforensics.check import provenance, reads, writes
-from kvforensics.check.pool import BY_CACHE, RIGHT_COPY, UNSEEN, WRONG_COPY, Pool, Stamps
-from kvforensics.check.state import State
+from kvforensics.check import copy_route, reads, writes
+from kvforensics.check.pool import BY_CACHE, RIGHT_COPY, UNSEEN, WRONG_COPY, ShadowPool, SlotProvenance
+from kvforensics.check.state import CheckerState
 from kvforensics.events.model import ALL_ZERO, BLANK, CORRUPT, FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event
 from kvforensics.events.runs import Array, expand, to_runs
 
 
-def fingerprint(state: State, event: Event) -> None:
+def fingerprint(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
     slots, seen = pool.slots(event.runs).indices, event.digests
     pool.result.fingerprints += len(slots)
@@ -39,7 +39,7 @@ def fingerprint(state: State, event: Event) -> None:
     remember(pool, slots[(known == NO_FINGERPRINT) & (pool.context[slots] >= FIRST_DIGEST)])
 
 
-def remember(pool: Pool, slots: Array) -> None:
+def remember(pool: ShadowPool, slots: Array) -> None:
     """Keep a pool's worth of recent writes, so that their bytes are known after their own slots are reused."""
     if len(slots):
         pool.former_stamps.append(pool.stamps(slots))
@@ -48,24 +48,24 @@ def remember(pool: Pool, slots: Array) -> None:
             pool.former_count -= max(len(pool.former_stamps.popleft().context), 64)
 
 
-def writes_with(state: State, seen: Array) -> Stamps:
+def writes_with_fingerprints(state: CheckerState, seen: Array) -> SlotProvenance:
     """The known writes that have any of these fingerprints."""
-    candidates = [Stamps.none(0)]
+    candidates = [SlotProvenance.none(0)]
     for pool in state.pools.values():
         if pool.former_stamps:
-            former = Stamps.joined(pool.former_stamps)
+            former = SlotProvenance.joined(pool.former_stamps)
             matches = np.isin(former.fingerprint, seen)
-            candidates.append(Stamps(*(column[matches] for column in former)))
+            candidates.append(SlotProvenance(*(column[matches] for column in former)))
         present = np.flatnonzero(np.isin(pool.fingerprint, seen))
         candidates.append(pool.stamps(present[pool.context[present] >= FIRST_DIGEST]))
-    return Stamps.joined(candidates)
+    return SlotProvenance.joined(candidates)
 
 
-def _identify(state: State, seen: Array, seq: int) -> Stamps:
+def _identify(state: CheckerState, seen: Array, seq: int) -> SlotProvenance:
     """The latest known write with each fingerprint."""
     known, found = (
-        Stamps.joined([*state.written_elsewhere(seq, seen), writes_with(state, seen)]),
-        Stamps.none(len(seen)),
+        SlotProvenance.joined([*state.find_remote_writes(seq, seen), writes_with_fingerprints(state, seen)]),
+        SlotProvenance.none(len(seen)),
     )
     found.context[:] = CORRUPT
     if len(known.context):
@@ -79,18 +79,18 @@ def _identify(state: State, seen: Array, seq: int) -> Stamps:
     return found
 
 
-def _changed(state: State, pool: Pool, event: Event, slots: Array, seen: Array) -> None:
+def _changed(state: CheckerState, pool: ShadowPool, event: Event, slots: Array, seen: Array) -> None:
     vouched = np.maximum(pool.fingerprinted[slots], pool.landed[slots])
     # The first look at a copy's destination shows what the copy really brought.
     copied = np.isin(pool.how[slots], (RIGHT_COPY, WRONG_COPY, BY_CACHE))
     by_copy = copied & (pool.landed[slots] > pool.fingerprinted[slots])
     stamps = _identify(state, seen, event.seq)
     # Any copy since the last look may have brought these bytes, so the earlier ones stay in the witness.
-    route = provenance.of(pool, slots)
-    route.blame(route.fault != provenance.NO_FAULT, provenance.NO_FAULT, 0)
+    route = copy_route.of(pool, slots)
+    route.blame(route.fault != copy_route.NO_FAULT, copy_route.NO_FAULT, 0)
     route.forget_hops(~by_copy)
     pool.restamp(slots, stamps._replace(writer=state.receivers[stamps.writer]))
-    provenance.store(pool, pool.slots(to_runs(slots)), route)
+    copy_route.store(pool, pool.slots(to_runs(slots)), route)
     pool.how[slots] = np.where(by_copy, WRONG_COPY, UNSEEN)
     late = _land_late(state, pool, slots, event.seq)
     unseen = slots[~by_copy & ~late]
@@ -101,24 +101,24 @@ def _changed(state: State, pool: Pool, event: Event, slots: Array, seen: Array) 
     _revisit_reads(state, pool, event, slots, vouched)
 
 
-def _land_late(state: State, pool: Pool, slots: Array, seq: int) -> Array:
+def _land_late(state: CheckerState, pool: ShadowPool, slots: Array, seq: int) -> Array:
     """Which of the slots now hold just what a transfer that was given up on had for them."""
     late = np.zeros(len(slots), np.bool_)
-    for transfer, start in state.parcels.abandoned.items():
-        if start.pool == pool.number and (parcel := state.parcels.waiting.get(transfer)):
+    for transfer, start in state.pending_transfers.abandoned.items():
+        if start.pool == pool.number and (parcel := state.pending_transfers.waiting.get(transfer)):
             places, stamps = expand(start.runs)[: parcel.size], state.adopt(parcel, start.request)
             [landed] = (
                 np.isin(places, slots) & (pool.fingerprint[places] == stamps.fingerprint[: len(places)])
             ).nonzero()
             if len(landed):
-                sequence, its = state.sequence(start.request), Stamps(*(column[landed] for column in stamps))
+                sequence, its = state.sequence(start.request), SlotProvenance(*(column[landed] for column in stamps))
                 writes.land(state, sequence, pool, pool.slots(to_runs(places[landed])), its, seq)
                 sequence.holding(pool).history.append(("sent", parcel.sent, to_runs(places[landed])))
                 late |= np.isin(slots, places[landed])
     return late
 
 
-def _revisit_reads(state: State, pool: Pool, event: Event, slots: Array, vouched: Array) -> None:
+def _revisit_reads(state: CheckerState, pool: ShadowPool, event: Event, slots: Array, vouched: Array) -> None:
     """A read in this very step met the changed bytes. One since the slot was last seen intact may have."""
     state.settle()
     order = np.argsort(slots)
@@ -139,7 +139,7 @@ def _revisit_reads(state: State, pool: Pool, event: Event, slots: Array, vouched
             state.unverified(sequence.number, last.first + np.flatnonzero(exposed))
 
 
-def nan(state: State, event: Event) -> None:
+def nan(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
     pool.has_nan = True
     pool.slots(event.runs).put(pool.nan, 1)

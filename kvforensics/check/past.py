@@ -6,7 +6,7 @@ from kvforensics.events import carried
 from kvforensics.events.model import WITH_SOURCE_POOL, Event, Kind
 from kvforensics.events.runs import Array
 
-MOMENT = np.dtype([("kind", "u1"), ("request", "u4"), ("at", "u4"), ("ref", "u4"), ("step", "i8"), ("time", "f8")])
+EVENT_ROW = np.dtype([("kind", "u1"), ("request", "u4"), ("at", "u4"), ("ref", "u4"), ("step", "i8"), ("time", "f8")])
 
 _POINTING = (Kind.CARRIED, Kind.HOLDING, Kind.PARCEL)  # by their `at`
 # Every decode step has these, in this order. Within a second, and with nothing else between, each sort counts as one.
@@ -29,7 +29,7 @@ def recall(events: list[Event], moments: Array, pools: set[int]) -> list[Event]:
     named, singular = np.zeros((2, len(moments) + 1), np.bool_)
     for event in events:
         if name := _column(event):
-            (named if name in _ROUTINE else singular)[carried.packed_values(event.numbers)] = True
+            (named if name in _ROUTINE else singular)[carried.run_length_values(event.numbers)] = True
         for field in _fields(event):
             singular[getattr(event, field)] = True
     seqs = np.flatnonzero((named | singular)[1:]) + 1
@@ -42,7 +42,7 @@ def recall(events: list[Event], moments: Array, pools: set[int]) -> list[Event]:
     numbers[seqs] = places + 1
     for event in events:
         if _column(event):
-            values = carried.packed_values(event.numbers)
+            values = carried.run_length_values(event.numbers)
             values[:] = numbers[values]
         for field in _fields(event):
             setattr(event, field, numbers.item(getattr(event, field)))

@@ -20,7 +20,7 @@ THE_CACHE = -1  # in `copied_for`
 _SEVERAL = -1  # in `watcher`
 
 # Marks on a slot's claims, cleared when it is next allocated.
-DOUBLED, FREED, UNSURE = 1, 2, 4
+DOUBLED, FREED, CLAIMS_LOST = 1, 2, 4
 GIVEN_TWICE = 8  # allocated twice to one request; DOUBLED is for two requests
 _NO_TAINT = np.empty(0, np.int32)
 
@@ -30,7 +30,7 @@ def _extent(bounds: Array) -> tuple[int, int]:
     return bounds.item(bounds.argmin()), bounds.item(bounds.argmax())
 
 
-class Stamps(NamedTuple):
+class SlotProvenance(NamedTuple):
     """What travels with the bytes when they are copied."""
 
     context: Array
@@ -41,15 +41,15 @@ class Stamps(NamedTuple):
     fingerprint: Array
 
     @classmethod
-    def none(cls, size: int) -> "Stamps":
+    def none(cls, size: int) -> "SlotProvenance":
         return cls(*(np.zeros(size, each) for each in (np.uint64, np.int32, np.int32, np.int64, np.int32, np.uint64)))
 
     @classmethod
-    def joined(cls, pieces: "Iterable[Stamps]") -> "Stamps":
+    def joined(cls, pieces: "Iterable[SlotProvenance]") -> "SlotProvenance":
         return cls(*map(np.concatenate, zip(*pieces, strict=True)))
 
 
-class Pool:
+class ShadowPool:
     """Columns start as zeros, which take no memory until they are touched. Times are event numbers."""
 
     def __init__(self, number: int, result: PoolResult) -> None:
@@ -110,9 +110,9 @@ class Pool:
         self.merged_steps: list[int] = []  # a checkpoint's events that may each stand for several decode steps
         self.step = 0
         self.step_writes: list[Slots | Array] = []
-        self.former_stamps: deque[Stamps] = deque()
+        self.former_stamps: deque[SlotProvenance] = deque()
         self.former_count = 0
-        self.rows: dict[int, Row] = {}
+        self.rows: dict[int, BlockTableRow] = {}
 
     def admit(self, runs: Array) -> None:
         """Refuse slots outside the pool, and note how far the used ones reach."""
@@ -163,10 +163,10 @@ class Pool:
         if step:
             self.step_writes.append(slots)
 
-    def stamps(self, indices: Array) -> Stamps:
+    def stamps(self, indices: Array) -> SlotProvenance:
         taint = self.taint[indices] if self.has_taint else np.zeros(len(indices), np.int32)
         written = self.context[indices], self.writer[indices], self.position[indices], self.computed[indices]
-        return Stamps(*written, taint, self.fingerprint[indices])
+        return SlotProvenance(*written, taint, self.fingerprint[indices])
 
     def clear_provenance(self, slots: Slots | Array) -> None:
         if self.has_provenance:
@@ -176,16 +176,16 @@ class Pool:
                 if np.count_nonzero(column[indices]):
                     column[indices] = 0
 
-    def restamp(self, indices: Array, stamps: Stamps) -> None:
+    def restamp(self, indices: Array, stamps: SlotProvenance) -> None:
         self.restamping(indices)
         self.clear_provenance(indices)
-        for name, values in zip(Stamps._fields, stamps, strict=True):
+        for name, values in zip(SlotProvenance._fields, stamps, strict=True):
             getattr(self, name)[indices] = values
         self.has_taint |= bool(stamps.taint.any())
         self.has_fingerprints |= bool(stamps.fingerprint.any())
 
 
-class Row:
+class BlockTableRow:
     """A row of the engine's block table, which outlives the requests that use it."""
 
     def __init__(self) -> None:

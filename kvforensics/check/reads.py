@@ -3,14 +3,14 @@
 import numpy as np
 
 from kvforensics.check import divergence, findings, taint
-from kvforensics.check.pool import PRESUMED, UNFILLED, Pool, Row
-from kvforensics.check.sequences import ALLOCATED, NO_CLAIM, NO_SLOT, Dirt, Holding, Read, Sequence
-from kvforensics.check.state import State
+from kvforensics.check.pool import PRESUMED, UNFILLED, BlockTableRow, ShadowPool
+from kvforensics.check.sequences import ALLOCATED, NO_CLAIM, NO_SLOT, FirstBadRead, Holding, LastRead, Sequence
+from kvforensics.check.state import CheckerState
 from kvforensics.events.model import BLANK, DISCARDED, FIRST_DIGEST, MAX_POSITION, UNKNOWN, Event
 from kvforensics.events.runs import Array, grown
 
 
-def table(state: State, event: Event) -> None:
+def table(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
     sequence, entries = state.sequence(event.request), pool.slots(event.runs)
     holding = sequence.holding(pool)
@@ -27,15 +27,15 @@ def table(state: State, event: Event) -> None:
         holding.point(event.at, entries.indices)
 
 
-def _occupy_row(state: State, holding: Holding, number: int) -> None:
-    row = holding.pool.rows.setdefault(number, Row())
+def _occupy_row(state: CheckerState, holding: Holding, number: int) -> None:
+    row = holding.pool.rows.setdefault(number, BlockTableRow())
     holding.row = number
     if row.occupant != holding.request and row.occupant in state.sequences:
         state.sequence(row.occupant).holding(holding.pool).leave(row)
     row.occupant = holding.request
 
 
-def read(state: State, event: Event) -> None:
+def read(state: CheckerState, event: Event) -> None:
     pool, sequence = state.pools[event.pool], state.sequence(event.request)
     holding = sequence.holding(pool)
     if event.stop > MAX_POSITION:
@@ -44,7 +44,7 @@ def read(state: State, event: Event) -> None:
         return
     previous, holding.last_read = (
         holding.last_read,
-        Read(event.seq, event.step, event.at, event.stop, event.ref == DISCARDED),
+        LastRead(event.seq, event.step, event.at, event.stop, event.ref == DISCARDED),
     )
     holding.table = grown(holding.table, event.stop, NO_SLOT)
     sequence.note_reads(event.at, event.stop)
@@ -53,7 +53,7 @@ def read(state: State, event: Event) -> None:
         _check_tail(state, holding, event)
 
 
-def judge_again(state: State, sequence: Sequence, holding: Holding, positions: Array) -> None:
+def judge_again(state: CheckerState, sequence: Sequence, holding: Holding, positions: Array) -> None:
     """Check some positions of the holding's last read, whose slots turn out to have held other bytes."""
     slots = holding.table[positions]
     expected = sequence.contexts(0, int(positions[-1]) + 1)[positions]
@@ -62,7 +62,7 @@ def judge_again(state: State, sequence: Sequence, holding: Holding, positions: A
         taint.on_dirty_read(state, sequence, holding, min(dirt, holding.dirt or dirt), holding.last_read.seq)
 
 
-def _judge(state: State, sequence: Sequence, holding: Holding, previous_read: int) -> None:
+def _judge(state: CheckerState, sequence: Sequence, holding: Holding, previous_read: int) -> None:
     """Check the holding's last read, but for the positions already known to be quiet."""
     pool, request, last = holding.pool, holding.request, holding.last_read
     quiet_from, quiet_to = int(pool.quiet_from[request]), int(pool.quiet_to[request])
@@ -102,28 +102,28 @@ def _judge(state: State, sequence: Sequence, holding: Holding, previous_read: in
         taint.on_dirty_read(state, sequence, holding, dirt, previous_read)
 
 
-def _is_all_quiet(state: State, holding: Holding, start: int, slots: Array, expected: Array) -> bool:
+def _is_all_quiet(state: CheckerState, holding: Holding, start: int, slots: Array, expected: Array) -> bool:
     assert state.kernels
     columns = holding.pool.columns()
     quiet, writers = state.kernels.other_writers(slots, expected, holding.shared[start:], holding.request, *columns)
     return bool(quiet) and not any(_crossings(state, holding.request, each) for each in set(writers[1:]))
 
 
-def _crossings(state: State, reader: int, writer: int) -> list[str]:
+def _crossings(state: CheckerState, reader: int, writer: int) -> list[str]:
     mine, theirs = state.results.requests[reader].info, state.results.requests[writer].info
     tenants = mine.get("tenant"), theirs.get("tenant")
     across_tenants = None not in tenants and tenants[0] != tenants[1]
     return ["cross-salt-hit"] * (mine.get("salt") != theirs.get("salt")) + ["cross-tenant-hit"] * across_tenants
 
 
-def _unverified(pool: Pool, slots: Array, expected: Array) -> Array:
+def _unverified(pool: ShadowPool, slots: Array, expected: Array) -> Array:
     """Blank or corrupt bytes are wrong whatever the reader's tokens are."""
     held = pool.context[slots]
     unverified: Array = (slots == NO_SLOT) | (held == UNKNOWN) | ((expected < FIRST_DIGEST) & (held >= FIRST_DIGEST))
     return unverified
 
 
-def _past_known_tokens(pool: Pool, slots: Array, expected: Array) -> Array:
+def _past_known_tokens(pool: ShadowPool, slots: Array, expected: Array) -> Array:
     past: Array = (slots != NO_SLOT) & (expected < FIRST_DIGEST) & (pool.context[slots] >= FIRST_DIGEST)
     return past
 
@@ -136,8 +136,14 @@ def _starts_from_cleared_state(holding: Holding, position: int, slot: int) -> bo
 
 
 def _judge_closely(
-    state: State, sequence: Sequence, holding: Holding, positions: Array, expected: Array, right: Array, claims: Array
-) -> Dirt | None:
+    state: CheckerState,
+    sequence: Sequence,
+    holding: Holding,
+    positions: Array,
+    expected: Array,
+    right: Array,
+    claims: Array,
+) -> FirstBadRead | None:
     pool, request, seq = holding.pool, holding.request, holding.last_read.seq
     slots = holding.table[positions]
     unverified = _unverified(pool, slots, expected)
@@ -157,10 +163,10 @@ def _judge_closely(
     if not dirty.any():
         return None
     origin = findings.record(state, sequence, holding, positions[dirty], right[dirty], claims[dirty])
-    return Dirt(int(positions[dirty][0]), origin, holding.last_read.step)
+    return FirstBadRead(int(positions[dirty][0]), origin, holding.last_read.step)
 
 
-def _check_hits(state: State, holding: Holding, slots: Array, right: Array) -> None:
+def _check_hits(state: CheckerState, holding: Holding, slots: Array, right: Array) -> None:
     """Right KV that another tenant computed harms nobody, but its speed tells what that tenant sent."""
     pool = holding.pool
     writers = pool.writer[slots]
@@ -175,9 +181,9 @@ def _check_hits(state: State, holding: Holding, slots: Array, right: Array) -> N
             )
 
 
-def _check_tail(state: State, holding: Holding, event: Event) -> None:
+def _check_tail(state: CheckerState, holding: Holding, event: Event) -> None:
     """A paged kernel loads the whole last page, and a NaN survives multiplication by a zero weight."""
-    pool: Pool = holding.pool
+    pool: ShadowPool = holding.pool
     last = int(holding.table[event.stop - 1])
     tail = np.arange(last + 1, last - last % pool.page + pool.page)
     if last != NO_SLOT and len(poisoned := tail[pool.nan[tail]]):

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvforensics.check import checkpoint
-from kvforensics.check.parcels import Parcel
-from kvforensics.check.pool import Stamps
-from kvforensics.check.results import Origin
-from kvforensics.check.state import State
+from kvforensics.check.pending_transfers import PendingTransfer
+from kvforensics.check.pool import SlotProvenance
+from kvforensics.check.results import TaintOrigin
+from kvforensics.check.state import CheckerState
 from kvforensics.events import carried
 from kvforensics.events.model import FIRST_DIGEST, NO_FINGERPRINT, Event, Kind
 from kvforensics.events.runs import count
@@ -17,7 +17,7 @@ from kvforensics.events.runs import count
 _LABELS = ("name", "client_id", "tenant", "salt")
 
 
-class Party(NamedTuple):
+class RemoteRequest(NamedTuple):
     labels: dict[str, str]  # `name`, and where known `client_id`, `tenant` and the keyed `salt`
     prompt_length: int
     status: str
@@ -29,40 +29,45 @@ class Remote(NamedTuple):
 
     transfer: str
     position: int
-    stamps: Stamps  # `computed` means nothing
-    parties: list[Party]
-    origins: list[Origin]
+    stamps: SlotProvenance  # `computed` means nothing
+    parties: list[RemoteRequest]
+    origins: list[TaintOrigin]
 
 
-def describe(state: State, transfer: str) -> Remote | None:
+def describe(state: CheckerState, transfer: str) -> Remote | None:
     """What has been sent so far, if anything."""
-    if (parcel := state.parcels.waiting.get(transfer)) is None:
+    if (parcel := state.pending_transfers.waiting.get(transfer)) is None:
         return None
     stamps = parcel.stamps()
-    taints = np.union1d([0], carried.packed_values(carried.packed(stamps.taint)))
+    taints = np.union1d([0], carried.run_length_values(carried.run_length_encode(stamps.taint)))
     origins = [state.origins[number - 1] for number in taints[1:].tolist()]
-    named = {*carried.packed_values(carried.packed(stamps.writer)).tolist(), *(n for each in origins for n in each[1:])}
+    named = {
+        *carried.run_length_values(carried.run_length_encode(stamps.writer)).tolist(),
+        *(n for each in origins for n in each[1:]),
+    }
     requests = [parcel.request, *sorted(named - {0, parcel.request})]
     numbers = np.zeros(max(requests) + 1, np.int32)
     numbers[requests] = np.arange(len(requests)) + 1
     results = [state.results.requests[number] for number in requests]
     parties = [
-        Party({key: it.info[key] for key in _LABELS if key in it.info}, it.prompt_length, it.status, it.rejected > 0)
+        RemoteRequest(
+            {key: it.info[key] for key in _LABELS if key in it.info}, it.prompt_length, it.status, it.rejected > 0
+        )
         for it in results
     ]
     stamps = stamps._replace(writer=numbers[stamps.writer], taint=taints.searchsorted(stamps.taint).astype(np.int32))
-    origins = [Origin(cause, numbers.item(reader), numbers.item(writer)) for cause, reader, writer in origins]
+    origins = [TaintOrigin(cause, numbers.item(reader), numbers.item(writer)) for cause, reader, writer in origins]
     return Remote(transfer, parcel.position, stamps, parties, origins)
 
 
 def learn(
-    state: State, remote: Remote, receipt: Event | None, declare: Callable[[dict[str, Any], int], int]
+    state: CheckerState, remote: Remote, receipt: Event | None, declare: Callable[[dict[str, Any], int], int]
 ) -> Iterator[Event]:
     """Events to check before the receipt. One that brings just what was asked for needs none, and is marked instead.
 
     `declare` adds a request with those labels and that prompt length, and returns its number.
     """
-    if remote.transfer in state.parcels.waiting:
+    if remote.transfer in state.pending_transfers.waiting:
         return
     if receipt and (vouched := _vouched(state, remote, receipt)):
         receipt.info["vouched"] = vouched
@@ -73,17 +78,17 @@ def learn(
         info = {"status": "unknown" if party.status == "open" else party.status}
         yield Event(Kind.CARRIED, number, ref=int(party.rejected), numbers=np.zeros(2, np.int64), info=info)
     stamps = remote.stamps._replace(computed=np.ones(len(remote.stamps.context), np.int64))
-    parcel = Parcel(1, remote.position, [stamps], len(stamps.context), sent=1, complete=True)
+    parcel = PendingTransfer(1, remote.position, [stamps], len(stamps.context), sent=1, complete=True)
     events = [*checkpoint.parcel_events(remote.transfer, parcel)]
     for event in [*checkpoint.origin_events(remote.origins, events), *events]:
         carried.renumber(event, numbers)
         yield event
 
 
-def _vouched(state: State, remote: Remote, receipt: Event) -> int:
+def _vouched(state: CheckerState, remote: Remote, receipt: Event) -> int:
     """How many slots were sent, if they have all the positions asked for and the bytes that arrived; else 0."""
     reserved, skipped = count(receipt.runs), receipt.info.get("position", 0) - remote.position
-    sent = Stamps(*(column[skipped : skipped + reserved] for column in remote.stamps))
+    sent = SlotProvenance(*(column[skipped : skipped + reserved] for column in remote.stamps))
     asked = min(reserved, receipt.stop - receipt.at)
     if skipped < 0 or not 0 < asked <= len(sent.context) or sent.taint[:asked].any():
         return 0

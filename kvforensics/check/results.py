@@ -30,7 +30,7 @@ def _no_runs() -> Array:
     return NO_RUNS
 
 
-class Witness(NamedTuple):
+class RawWitness(NamedTuple):
     """One event that a finding rests on. `request` is 0 where the event itself says whose it is."""
 
     role: str
@@ -39,7 +39,7 @@ class Witness(NamedTuple):
     slots: Array
 
 
-class Origin(NamedTuple):
+class TaintOrigin(NamedTuple):
     """The bad read from which a taint descends."""
 
     cause: str
@@ -48,7 +48,7 @@ class Origin(NamedTuple):
 
 
 @dataclass
-class Finding:
+class RawFinding:
     kind: str
     cause: str
     pool: int
@@ -62,13 +62,13 @@ class Finding:
     slots: Array = field(default_factory=_no_runs)
     left_by: int = 0
     row: int | None = None
-    origin: Origin | None = None
+    origin: TaintOrigin | None = None
     deepest: tuple[int, int] | None = None  # of the KV that was read: the writer's last position, and its context id
-    witness: list[Witness] = field(default_factory=list)
+    witness: list[RawWitness] = field(default_factory=list)
 
 
 @dataclass
-class Hazard:
+class RawHazard:
     kind: str
     pool: int
     request: int
@@ -77,7 +77,7 @@ class Hazard:
     slots: Array = field(default_factory=_no_runs)
 
 
-class Gap(NamedTuple):
+class RawGap(NamedTuple):
     why: str
     seq: int
     pool: int
@@ -154,16 +154,18 @@ class PoolResult:
 
 
 @dataclass
-class Results:
+class CheckResults:
     capture: dict[str, Any] = field(default_factory=dict)
     sources: dict[int, dict[str, Any]] = field(default_factory=dict)
     labels: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # by source, for requests recorded elsewhere
     pools: dict[int, PoolResult] = field(default_factory=dict)
     requests: dict[int, RequestResult] = field(default_factory=dict)
-    findings: dict[tuple[str, str, int, int, int], Finding] = field(default_factory=dict)
-    hazards: dict[tuple[str, int, int, int], Hazard] = field(default_factory=dict)
-    gaps: list[Gap] = field(default_factory=list)
-    unanswered: dict[str, Gap] = field(default_factory=dict)  # gaps, unless the transfer's receipt turns up
+    findings: dict[tuple[str, str, int, int, int], RawFinding] = field(default_factory=dict)
+    hazards: dict[tuple[str, int, int, int], RawHazard] = field(default_factory=dict)
+    gaps: list[RawGap] = field(default_factory=list)
+    unreceived_transfers: dict[str, RawGap] = field(
+        default_factory=dict
+    )  # gaps, unless the transfer's receipt turns up
     blind_spots: list[BlindSpot] = field(default_factory=list)
     unverified_reads: dict[int, UnverifiedReads] = field(default_factory=dict)  # by reader
     source_times: dict[int, float] = field(default_factory=dict)  # by source, when it was last heard from
@@ -183,7 +185,7 @@ def verdict(kinds: set[str], observed: bool) -> str:
     return "clean" if observed else "inconclusive"
 
 
-class Judgement(NamedTuple):
+class RequestVerdict(NamedTuple):
     """A request's verdict, and the positions that it rests on."""
 
     verdict: str
@@ -192,9 +194,9 @@ class Judgement(NamedTuple):
     unverified: Array
 
 
-def judgement(result: RequestResult, findings: list[Finding], has_read: bool) -> Judgement:
+def judge_request(result: RequestResult, findings: list[RawFinding], has_read: bool) -> RequestVerdict:
     wrong = union(*(finding.positions for finding in findings)) if findings else NO_RUNS
     unverified = without(result.unverified, wrong)
     observed = not (len(unverified) or result.in_gap)
     word = verdict({each.kind for each in findings}, observed) if has_read or not observed else "no reads"
-    return Judgement(word, without(without(result.read, wrong), unverified), wrong, unverified)
+    return RequestVerdict(word, without(without(result.read, wrong), unverified), wrong, unverified)

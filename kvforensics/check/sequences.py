@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.check.pool import Pool, Row
+from kvforensics.check.pool import BlockTableRow, ShadowPool
 from kvforensics.check.results import RequestResult
 from kvforensics.check.slots import Slots
 from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, UNKNOWN
@@ -14,7 +14,7 @@ NO_CLAIM, ALLOCATED, SHARED = 0, 1, 2
 NO_SLOT = -1
 
 
-class Read(NamedTuple):
+class LastRead(NamedTuple):
     seq: int = 0
     step: int = 0
     first: int = 0
@@ -22,7 +22,7 @@ class Read(NamedTuple):
     discarded: bool = False
 
 
-class Dirt(NamedTuple):
+class FirstBadRead(NamedTuple):
     """The first position at which a read met wrong or tainted KV."""
 
     position: int
@@ -33,17 +33,17 @@ class Dirt(NamedTuple):
 class Holding:
     """One request in one pool. Its plain claims are the pool's `owner` column; the others are listed here."""
 
-    def __init__(self, request: int, pool: Pool) -> None:
+    def __init__(self, request: int, pool: ShadowPool) -> None:
         self.request, self.pool = request, pool
         self.table: Array = NO_NUMBERS
         self.row: int | None = None
         self.shared: Array = NO_NUMBERS
         self.displaced: Array = NO_NUMBERS  # allocated to it, and then to another as well
         self.history: list[tuple[str, int, Array]] = []  # role, event, runs: shares, releases, displaced claims
-        self.last_read = Read()
+        self.last_read = LastRead()
         self.last_write: tuple[int, Slots] | None = None
         self.last_copy: tuple[int, Array] | None = None
-        self.dirt: Dirt | None = None
+        self.dirt: FirstBadRead | None = None
         self.state_length = 0  # in a recurrent pool: the tokens in the state that it last wrote or was loaded
 
     @property
@@ -79,7 +79,7 @@ class Holding:
         self.shared = self.displaced = NO_NUMBERS
         self.pool.disturb(self.request)
 
-    def leave(self, row: Row) -> None:
+    def leave(self, row: BlockTableRow) -> None:
         """Note which of the row's entries it put there."""
         positions = np.flatnonzero(self.table != NO_SLOT)
         slots = self.table[positions]
@@ -98,12 +98,12 @@ class Sequence:
         # Room made at once, to spare copying. A crowd of short requests must not take kilobytes each.
         self.likely_length = min(result.prompt_length, 1 << 17) + min(result.prompt_length, 512)
 
-    def holding(self, pool: Pool) -> Holding:
+    def holding(self, pool: ShadowPool) -> Holding:
         if pool.number not in self.holdings:
             self.holdings[pool.number] = Holding(self.number, pool)
         return self.holdings[pool.number]
 
-    def claims_known(self, pool: Pool) -> bool:
+    def claims_known(self, pool: ShadowPool) -> bool:
         """Whether having no claim on record means having none."""
         return pool.result.has_claims and self.known_since > pool.last_gap
 

@@ -7,41 +7,41 @@ from types import ModuleType
 import numpy as np
 
 from kvforensics.check import blind_spots
-from kvforensics.check.parcels import Parcel, Parcels
-from kvforensics.check.pool import Pool, Stamps
-from kvforensics.check.results import Hazard, Origin, RequestResult, Results
+from kvforensics.check.pending_transfers import PendingTransfer, PendingTransfers
+from kvforensics.check.pool import ShadowPool, SlotProvenance
+from kvforensics.check.results import CheckResults, RawHazard, RequestResult, TaintOrigin
 from kvforensics.check.senders import SenderLog
-from kvforensics.check.sequences import Read, Sequence
+from kvforensics.check.sequences import LastRead, Sequence
 from kvforensics.events.model import FIRST_DIGEST, TOKENS_REPEATED, UNKNOWN, Event
-from kvforensics.events.retention import Retention
+from kvforensics.events.retention import EndedRequests
 from kvforensics.events.runs import NO_RUNS, Array, grown, to_runs, union
 
 _MAX_UNSETTLED = 2048
 
 
-class State:
+class CheckerState:
     def __init__(self) -> None:
-        self.results = Results()
-        self.pools: dict[int, Pool] = {}
+        self.results = CheckResults()
+        self.pools: dict[int, ShadowPool] = {}
         self.sequences: dict[int, Sequence] = {}
-        self.retention = Retention()
+        self.retention = EndedRequests()
         self.kernels: ModuleType | None = None  # loaded once the capture proves long
-        self.origins: list[Origin] = []
-        self._origin_numbers: dict[Origin, int] = {}
+        self.origins: list[TaintOrigin] = []
+        self._origin_numbers: dict[TaintOrigin, int] = {}
         self.transfers: dict[tuple[int, str], Event] = {}
-        self.parcels = Parcels()
+        self.pending_transfers = PendingTransfers()
         self.partly_observed: set[int] = set()  # sources with a gap that lasts
         self.standing_gaps: dict[int, dict[str, bool]] = {}  # by source: why, and whether it lasts
         self.closed_sources: set[int] = set()
         self.copy_routes: set[tuple[int, int]] = set()  # pairs of pools between which KV was copied
         self.senders: SenderLog | None = None  # only a collector's checker has one, for its checkpoints
         # Where each node of a fleet has a checker of its own, its requests have the fleet's numbers.
-        self.numbered_with_others, self.highest_request = False, 0
-        self.written_elsewhere: Callable[[int, Array], list[Stamps]] = lambda seq, fingerprints: []
+        self.uses_fleet_numbers, self.highest_request = False, 0
+        self.find_remote_writes: Callable[[int, Array], list[SlotProvenance]] = lambda seq, fingerprints: []
         # What the events of a checkpoint, or of another collector's parcel, point to.
         self.past = [0]
         self.carried_origins: dict[int, int] = {}
-        self.unpacking: Stamps | None = None
+        self.unpacking: SlotProvenance | None = None
         self.receivers: Array = np.zeros(1, np.int32)  # by request: itself, or the one that its KV was sent to
         # By request, so that a whole decode step is checked at once.
         self.lengths: Array = np.zeros(0, np.int64)
@@ -116,20 +116,20 @@ class State:
                 sequence.set_contexts(int(positions[fresh[0]]), contexts[fresh])
             holding, stop = sequence.holding(pool), int(positions[last]) + (not pool.ring)
             holding.point(int(positions[first]), slots[entries])
-            holding.last_read = Read(event.seq, event.step, int(firsts[last]), stop)
+            holding.last_read = LastRead(event.seq, event.step, int(firsts[last]), stop)
             sequence.note_reads(int(firsts[first]), stop, len(entries))
             sequence.result.last_event = max(sequence.result.last_event, event.seq)
             if any_unknown and len(unknown := entries[contexts[entries] < FIRST_DIGEST]):
                 self.unverified(sequence.number, positions[unknown])
 
-    def adopt(self, parcel: Parcel, receiver: int) -> Stamps:
+    def adopt(self, parcel: PendingTransfer, receiver: int) -> SlotProvenance:
         """The parcel's stamps. A request is one writer on both sides of its transfer."""
         if parcel.request != receiver:
             self.receivers[parcel.request], self.results.requests[receiver].sender = receiver, parcel.request
         stamps = parcel.stamps()
         return stamps._replace(writer=self.receivers[stamps.writer])
 
-    def origin_number(self, origin: Origin) -> int:
+    def origin_number(self, origin: TaintOrigin) -> int:
         if origin not in self._origin_numbers:
             self.origins.append(origin)
             self._origin_numbers[origin] = len(self.origins)
@@ -137,7 +137,7 @@ class State:
 
     def hazard(self, kind: str, seq: int, pool: int, request: int, other: int = 0, slots: Array | None = None) -> None:
         key = kind, pool, request, other
-        hazard = self.results.hazards.setdefault(key, Hazard(*key, first_seq=seq))
+        hazard = self.results.hazards.setdefault(key, RawHazard(*key, first_seq=seq))
         hazard.slots = union(hazard.slots, NO_RUNS if slots is None else to_runs(slots))
 
     def hazards_by(self, kind: str, seq: int, pool: int, request: int, others: Array, slots: Array) -> None:

@@ -6,15 +6,15 @@ Where events carry no step, that is taken to be the request's last write, if the
 
 import numpy as np
 
-from kvforensics.check.pool import Pool
-from kvforensics.check.sequences import Dirt, Holding, Sequence
+from kvforensics.check.pool import ShadowPool
+from kvforensics.check.sequences import FirstBadRead, Holding, Sequence
 from kvforensics.check.slots import Slots
-from kvforensics.check.state import State
+from kvforensics.check.state import CheckerState
 from kvforensics.events.model import Event
 from kvforensics.events.runs import Array
 
 
-def _spread(pool: Pool, indices: Array, request: int, dirt: Dirt) -> None:
+def _spread(pool: ShadowPool, indices: Array, request: int, dirt: FirstBadRead) -> None:
     reached = (pool.writer[indices] == request) & (pool.position[indices] >= dirt.position) & (pool.taint[indices] == 0)
     if reached.any():
         pool.taint[indices[reached]] = dirt.origin
@@ -23,7 +23,7 @@ def _spread(pool: Pool, indices: Array, request: int, dirt: Dirt) -> None:
         pool.disturb(None if pool.others[indices[reached]].any() else request)
 
 
-def on_write(sequence: Sequence, pool: Pool, slots: Slots, event: Event) -> None:
+def on_write(sequence: Sequence, pool: ShadowPool, slots: Slots, event: Event) -> None:
     sequence.holding(pool).last_write = event.seq, slots
     dirty = [each for each in sequence.holdings.values() if each.dirt]
     dirty.sort(key=lambda each: each.last_read.seq)  # the first bad read is the origin
@@ -39,7 +39,9 @@ def on_write(sequence: Sequence, pool: Pool, slots: Slots, event: Event) -> None
             _spread(pool, slots.indices, sequence.number, dirt)
 
 
-def on_dirty_read(state: State, sequence: Sequence, holding: Holding, dirt: Dirt, previous_read: int) -> None:
+def on_dirty_read(
+    state: CheckerState, sequence: Sequence, holding: Holding, dirt: FirstBadRead, previous_read: int
+) -> None:
     holding.dirt, state.dirty_step[sequence.number] = dirt, dirt.step
     if dirt.step:
         for pool in (each.pool for each in sequence.holdings.values() if each.pool.step == dirt.step):

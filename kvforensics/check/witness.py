@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvforensics.check import provenance
-from kvforensics.check.pool import BY_OWNER, GIVEN_TWICE, LATE, STRAY, UNFILLED, Pool
-from kvforensics.check.results import TAINTED, Finding, Witness
+from kvforensics.check import copy_route
+from kvforensics.check.pool import BY_OWNER, GIVEN_TWICE, LATE, STRAY, UNFILLED, ShadowPool
+from kvforensics.check.results import TAINTED, RawFinding, RawWitness
 from kvforensics.check.sequences import Holding
-from kvforensics.check.state import State
+from kvforensics.check.state import CheckerState
 from kvforensics.events.model import BLANK
 from kvforensics.events.runs import Array, covers, to_runs, union
 
@@ -17,14 +17,14 @@ _MAX_EVENTS_A_ROLE = 32
 _OF_EARLIER_COPIES = ("bad-transfer", "cache-key", "unknown")  # with other causes, how the KV got there is no matter
 
 
-def add(state: State, finding: Finding, holding: Holding, positions: Array, slots: Array) -> None:
+def add(state: CheckerState, finding: RawFinding, holding: Holding, positions: Array, slots: Array) -> None:
     if len(finding.witness) >= _MAX_ENTRIES:
         return
     pool, entries = holding.pool, finding.witness
 
     def note(role: str, seq: int, request: int, indices: Array) -> None:
         if seq and len(indices):
-            entries.append(Witness(role, seq, request, union(to_runs(indices))))
+            entries.append(RawWitness(role, seq, request, union(to_runs(indices))))
 
     def note_each(role: str, column: Array, indices: Array, request: int = 0) -> None:
         for seq in np.unique(column[indices])[:_MAX_EVENTS_A_ROLE].tolist():
@@ -68,7 +68,7 @@ def add(state: State, finding: Finding, holding: Holding, positions: Array, slot
             if request in state.sequences:
                 note_history(state.sequences[request].holding(pool), ("released", "sent"), slots[late_for == request])
     if finding.cause == "unfilled-page" and holding.last_copy and holding.last_copy[0] > pool.allocated[slots].min():
-        entries.append(Witness("filled", holding.last_copy[0], holding.request, holding.last_copy[1]))
+        entries.append(RawWitness("filled", holding.last_copy[0], holding.request, holding.last_copy[1]))
     if finding.cause in ("unfilled-page", "bad-transfer") and (
         sender := state.results.requests[holding.request].sender
     ):
@@ -81,19 +81,19 @@ def add(state: State, finding: Finding, holding: Holding, positions: Array, slot
     note("read", holding.last_read.seq, holding.request, slots)
 
 
-def _earlier_copies(finding: Finding, pool: Pool, slots: Array) -> Iterator[tuple[str, Array]]:
+def _earlier_copies(finding: RawFinding, pool: ShadowPool, slots: Array) -> Iterator[tuple[str, Array]]:
     """Roles, each with its event for each slot or 0: what happened to the KV before the last copy brought it."""
-    route = provenance.of(pool, slots)
+    route = copy_route.of(pool, slots)
     earlier = np.where(route.fault_event == pool.landed[slots], 0, route.fault_event)
-    yield "miscopied", np.where(route.fault == provenance.BAD_COPY, earlier, 0)
-    yield "underfilled", np.where(route.fault == provenance.SHORT_FILL, earlier, 0)
+    yield "miscopied", np.where(route.fault == copy_route.BAD_COPY, earlier, 0)
+    yield "underfilled", np.where(route.fault == copy_route.SHORT_FILL, earlier, 0)
     if finding.cause == "cache-key":
-        yield "matched", np.where(route.fault == provenance.LOOKUP, earlier, 0)
+        yield "matched", np.where(route.fault == copy_route.LOOKUP, earlier, 0)
     for hop in route.hops:
         yield "relayed", np.where(hop == route.fault_event, 0, hop)
 
 
-def _name_who_left(finding: Finding, holding: Holding, position: int, slot: int) -> None:
+def _name_who_left(finding: RawFinding, holding: Holding, position: int, slot: int) -> None:
     """The row's history where rows are recorded; else whoever last gave the slot up, or else its holder."""
     pool = holding.pool
     row = pool.rows.get(holding.row) if holding.row is not None else None

@@ -4,7 +4,8 @@ from types import ModuleType
 
 import numpy as np
 
-from kvforensics.check import provenance, taint
+from kvforensics.check import copy_route, taint
+from kvforensics.check.copy_route import CopySource
 from kvforensics.check.pool import (
     BY_CACHE,
     BY_OWNER,
@@ -16,20 +17,19 @@ from kvforensics.check.pool import (
     UNCLEAR,
     UNFILLED,
     WRONG_COPY,
-    Pool,
-    Stamps,
+    ShadowPool,
+    SlotProvenance,
 )
-from kvforensics.check.provenance import Source
 from kvforensics.check.sequences import ALLOCATED, NO_CLAIM, SHARED, Sequence
 from kvforensics.check.slots import Slots
-from kvforensics.check.state import State
+from kvforensics.check.state import CheckerState
 from kvforensics.events.model import BLANK, FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event
 from kvforensics.events.runs import Array
 
 _OTHER_LAYERS = np.uint64(0x9E3779B97F4A7C15)  # added to a context id, it gives one that is no context's
 
 
-def tokens(state: State, event: Event) -> None:
+def tokens(state: CheckerState, event: Event) -> None:
     sequence = state.sequence(event.request)
     for holding in sequence.holdings.values():
         quiet_to = holding.pool.quiet_to
@@ -40,7 +40,7 @@ def tokens(state: State, event: Event) -> None:
     state.lengths[event.request] = sequence.result.length
 
 
-def write(state: State, event: Event) -> None:
+def write(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
     slots = pool.slots(event.runs)
     pool.restamping(slots)
@@ -64,7 +64,7 @@ def write(state: State, event: Event) -> None:
     taint.on_write(sequence, pool, slots, event)
 
 
-def standing(sequence: Sequence, pool: Pool, slots: Slots) -> Array | int:
+def standing(sequence: Sequence, pool: ShadowPool, slots: Slots) -> Array | int:
     """By what right the request writes these slots. Disturbs whoever may be reading them."""
     holding = sequence.holding(pool)
     claims = holding.claims(slots)
@@ -86,7 +86,7 @@ def standing(sequence: Sequence, pool: Pool, slots: Slots) -> Array | int:
     )
 
 
-def clear_rare(pool: Pool, slots: Slots) -> None:
+def clear_rare(pool: ShadowPool, slots: Slots) -> None:
     if pool.has_taint:
         slots.put(pool.taint, 0)
     if pool.has_fingerprints:
@@ -95,7 +95,7 @@ def clear_rare(pool: Pool, slots: Slots) -> None:
         slots.put(pool.nan, 0)
 
 
-def _blank(pool: Pool, slots: Slots, context: int = BLANK) -> None:
+def _blank(pool: ShadowPool, slots: Slots, context: int = BLANK) -> None:
     pool.restamping(slots)
     if np.count_nonzero(slots.take(pool.how)) and (slots.take(pool.owner).any() or slots.take(pool.others).any()):
         pool.disturb()
@@ -104,12 +104,12 @@ def _blank(pool: Pool, slots: Slots, context: int = BLANK) -> None:
     clear_rare(pool, slots)
 
 
-def outgoing(state: State, pool: Pool, slots: Slots) -> Stamps:
+def outgoing(state: CheckerState, pool: ShadowPool, slots: Slots) -> SlotProvenance:
     if not state.kernels:
         stamps = pool.stamps(slots.indices)
     else:
-        columns, gather = zip(pool.columns()[1], Stamps.none(0), strict=True), state.kernels.gather
-        stamps = Stamps(
+        columns, gather = zip(pool.columns()[1], SlotProvenance.none(0), strict=True), state.kernels.gather
+        stamps = SlotProvenance(
             *(gather(its, slots.runs) if len(its) else np.zeros(slots.count, none.dtype) for its, none in columns)
         )
     if pool.has_fingerprints:
@@ -119,12 +119,18 @@ def outgoing(state: State, pool: Pool, slots: Slots) -> Stamps:
 
 
 def land(
-    state: State, sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int, source: Source | None = None
+    state: CheckerState,
+    sequence: Sequence,
+    pool: ShadowPool,
+    slots: Slots,
+    stamps: SlotProvenance,
+    seq: int,
+    source: CopySource | None = None,
 ) -> None:
     """`source` is where the stamps were taken, if that is a pool of this engine."""
-    inherited = provenance.of_right_copy(source) if state.kernels else None  # first, as the two may overlap
+    inherited = copy_route.of_right_copy(source) if state.kernels else None  # first, as the two may overlap
     if state.kernels and slots.count and _land_rightly(state.kernels, sequence, pool, slots, stamps, seq):
-        provenance.store(pool, slots, inherited)
+        copy_route.store(pool, slots, inherited)
     else:
         _land_any(state, sequence, pool, slots, stamps, seq, source)
     holding = sequence.holding(pool)
@@ -133,7 +139,9 @@ def land(
         holding.state_length = int(stamps.position[-1]) + 1 if stamps.context[-1] != BLANK else 0
 
 
-def _land_rightly(kernels: ModuleType, sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int) -> bool:
+def _land_rightly(
+    kernels: ModuleType, sequence: Sequence, pool: ShadowPool, slots: Slots, stamps: SlotProvenance, seq: int
+) -> bool:
     contexts, brought = sequence.contexts(0, sequence.result.length), (stamps.context, stamps.position)
     arrivals = pool.landed, pool.copied_for
     if not kernels.land(slots.runs, sequence.number, seq, contexts, brought, pool.columns()[0], arrivals):
@@ -149,50 +157,58 @@ def _land_rightly(kernels: ModuleType, sequence: Sequence, pool: Pool, slots: Sl
 
 
 def _land_any(
-    state: State, sequence: Sequence, pool: Pool, slots: Slots, stamps: Stamps, seq: int, source: Source | None
+    state: CheckerState,
+    sequence: Sequence,
+    pool: ShadowPool,
+    slots: Slots,
+    stamps: SlotProvenance,
+    seq: int,
+    source: CopySource | None,
 ) -> None:
     contexts = sequence.contexts(0, sequence.result.length + 1)
     right = (contexts.take(stamps.position, mode="clip") == stamps.context) & (stamps.context >= FIRST_DIGEST)
     how = standing(sequence, pool, slots)
     if np.all(how == BY_OWNER) and right.all():
-        route = provenance.of_right_copy(source)
+        route = copy_route.of_right_copy(source)
     else:
-        route = provenance.of_copy(state, sequence, source, sequence.holding(pool), slots, right, seq)
+        route = copy_route.of_copy(state, sequence, source, sequence.holding(pool), slots, right, seq)
     slots.put(pool.how, np.where(how == BY_OWNER, np.where(right, RIGHT_COPY, WRONG_COPY), how))
     pool.restamp(slots.indices, stamps)
     slots.put(pool.landed, seq)
     slots.put(pool.copied_for, sequence.number)
-    provenance.store(pool, slots, route)
+    copy_route.store(pool, slots, route)
 
 
-def _land_for_cache(state: State, pool: Pool, slots: Slots, stamps: Stamps, seq: int, source: Source) -> None:
+def _land_for_cache(
+    state: CheckerState, pool: ShadowPool, slots: Slots, stamps: SlotProvenance, seq: int, source: CopySource
+) -> None:
     held = (slots.take(pool.owner) != 0) | (slots.take(pool.others) != 0)
-    route = provenance.of_cache_copy(state, source, pool, slots, held, seq)
+    route = copy_route.of_cache_copy(state, source, pool, slots, held, seq)
     if held.any():
         pool.disturb()
     slots.put(pool.how, np.where(held, STRAY, BY_CACHE))
     pool.restamp(slots.indices, stamps)
     slots.put(pool.landed, seq)
     slots.put(pool.copied_for, THE_CACHE)
-    provenance.store(pool, slots, route)
+    copy_route.store(pool, slots, route)
 
 
-def copy(state: State, event: Event) -> None:
+def copy(state: CheckerState, event: Event) -> None:
     pool, source = state.pools[event.pool], state.pools[event.ref]
     slots, origins = pool.slots(event.runs), source.slots(event.numbers.reshape(-1, 2))
     stamps = outgoing(state, source, origins)
     if event.info.get("replicated"):  # another rank computed the bytes, and they may differ from this one's
         stamps.fingerprint[:] = NO_FINGERPRINT
     if event.request:
-        land(state, state.sequence(event.request), pool, slots, stamps, event.seq, Source(source, origins))
+        land(state, state.sequence(event.request), pool, slots, stamps, event.seq, CopySource(source, origins))
     else:
-        _land_for_cache(state, pool, slots, stamps, event.seq, Source(source, origins))
+        _land_for_cache(state, pool, slots, stamps, event.seq, CopySource(source, origins))
     if pool.has_nan or source.has_nan:
         pool.has_nan = True
         slots.put(pool.nan, origins.take(source.nan))
 
 
-def scrub(state: State, event: Event) -> None:
+def scrub(state: CheckerState, event: Event) -> None:
     """A scrub is no write: a page that was zeroed on allocation is still unfilled."""
     pool = state.pools[event.pool]
     slots = pool.slots(event.runs)
@@ -203,7 +219,7 @@ def scrub(state: State, event: Event) -> None:
         slots.put(pool.computed, 0)
 
 
-def overlay(state: State, event: Event) -> None:
+def overlay(state: CheckerState, event: Event) -> None:
     """The memory has served another pool, in another layout. If it says which slots, their KV is nobody's right KV."""
     pool = state.pools[event.pool]
     slots = pool.slots(event.runs)
@@ -216,7 +232,7 @@ def overlay(state: State, event: Event) -> None:
         pool.restamp(slots.indices, stamps)
 
 
-def shelve(pool: Pool, indices: Array | slice) -> None:
+def shelve(pool: ShadowPool, indices: Array | slice) -> None:
     """Make stamps unknown until they are rewritten, or an unchanged fingerprint restores them."""
     contexts = pool.context[indices]
     pool.shelved[indices] = np.where(contexts == UNKNOWN, pool.shelved[indices], contexts)

@@ -6,14 +6,14 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvforensics.cli import gate, opening
+from kvforensics.cli import ci_options, open_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    opening.add_arguments(parser)
-    opening.add_reading_arguments(parser)
+    open_options.add_arguments(parser)
+    open_options.add_reading_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    gate.add_arguments(parser)
+    ci_options.add_arguments(parser)
     parser.epilog = "Exit status: 0 clean, 1 leak or corrupt, 2 bad input, 3 inconclusive, 4 a fault in kvforensics."
 
 
@@ -24,9 +24,9 @@ def next_step(paths: list[Path], options: Sequence[str] = ()) -> str:
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.report import checks
 
-    forbidden = gate.forbidden(arguments)
-    capture = opening.capture(arguments, memo="keep")
+    forbidden = ci_options.forbidden_hazards(arguments)
+    capture = open_options.capture(arguments, memo="keep")
     print(
         json.dumps(capture._summary) if arguments.json else f"{capture}\n{next_step(arguments.paths, capture._options)}"
     )
-    return gate.conclude(arguments, "analyze", checks.of_capture(capture._summary), forbidden, capture)
+    return ci_options.conclude(arguments, "analyze", checks.of_capture(capture._summary), forbidden, capture)

@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvforensics.cli import gate
+from kvforensics.cli import ci_options
 from kvforensics.cli.doctor import words
 from kvforensics.errors import BadInput, warn
 
 if TYPE_CHECKING:
-    from kvforensics.audit.deployment import Addresses
-    from kvforensics.audit.options import Options
+    from kvforensics.audit.deployment import ServerAddresses
+    from kvforensics.audit.options import AuditOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--replay", type=Path, metavar="FILE", help="send a reproducer's requests, and no others")
     add("--json", action="store_true", help="print the results as JSON")
-    gate.add_arguments(parser)
+    ci_options.add_arguments(parser)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="one server, or a script that starts several")
     parser.epilog = (
         "An API key is read from KVFORENSICS_API_KEY. "
@@ -53,20 +53,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _addresses(arguments: argparse.Namespace, command: list[str]) -> "Addresses":
+def _addresses(arguments: argparse.Namespace, command: list[str]) -> "ServerAddresses":
     from kvforensics.audit import flags
-    from kvforensics.audit.deployment import Addresses
-    from kvforensics.audit.web import Address
+    from kvforensics.audit.deployment import ServerAddresses
+    from kvforensics.audit.http_client import ServerAddress
 
     if bool(arguments.prefill) != bool(arguments.decode) or (arguments.url and arguments.prefill):
         raise BadInput("give --url for a server or router, or else both --prefill and --decode")
     if arguments.prefill:
-        return Addresses(list(map(Address.parse, arguments.decode)), list(map(Address.parse, arguments.prefill)))
+        return ServerAddresses(
+            list(map(ServerAddress.parse, arguments.decode)), list(map(ServerAddress.parse, arguments.prefill))
+        )
     if arguments.url:
-        return Addresses([Address.parse(arguments.url)], [])
+        return ServerAddresses([ServerAddress.parse(arguments.url)], [])
     if (port := flags.port(command)) is None:
         raise BadInput("it is not clear where the engine listens; give --url, or --prefill and --decode")
-    return Addresses([Address.parse(f"127.0.0.1:{port}")], [])
+    return ServerAddresses([ServerAddress.parse(f"127.0.0.1:{port}")], [])
 
 
 def _scenarios(flag: str, given: list[str]) -> set[str]:
@@ -78,9 +80,9 @@ def _scenarios(flag: str, given: list[str]) -> set[str]:
     return names
 
 
-def _options(arguments: argparse.Namespace) -> "Options":
-    from kvforensics.audit.exploring import Bounds
-    from kvforensics.audit.options import Options
+def _options(arguments: argparse.Namespace) -> "AuditOptions":
+    from kvforensics.audit.exploration import TrafficBudget
+    from kvforensics.audit.options import AuditOptions
     from kvforensics.store import folder
 
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
@@ -104,15 +106,15 @@ def _options(arguments: argparse.Namespace) -> "Options":
     flags = list(map(words, arguments.flags))
     # A running engine may still have an earlier audit's prompts in its cache.
     seed = arguments.seed if arguments.seed is not None else 0 if command else secrets.randbelow(10**6)
-    return Options(
+    return AuditOptions(
         arguments.output or Path(time.strftime("audit-%Y%m%d-%H%M%S")),
         _addresses(arguments, command),
         command,
-        list(dict.fromkeys(each for path in arguments.captures for each in folder.servers(path))),
+        list(dict.fromkeys(each for path in arguments.captures for each in folder.find_captures(path))),
         flags,
         arguments.model,
         seed,
-        Bounds(arguments.seconds, arguments.requests),
+        TrafficBudget(arguments.seconds, arguments.requests),
         arguments.start_seconds,
         arguments.shrink_seconds,
         required,
@@ -121,20 +123,20 @@ def _options(arguments: argparse.Namespace) -> "Options":
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis import destination
-    from kvforensics.audit import reproducer, running, telling, web
-    from kvforensics.store import folder, whole_files
+    from kvforensics.analysis.redaction import destination
+    from kvforensics.audit import http_client, rendering, reproducer, runner
+    from kvforensics.store import atomic_files, folder
 
-    forbidden, options = gate.forbidden(arguments), _options(arguments)
+    forbidden, options = ci_options.forbidden_hazards(arguments), _options(arguments)
     saved = arguments.replay and reproducer.load(arguments.replay)
-    web.api_key()  # a bad one is told before the engine starts
-    destination.refuse_unfit(options.output, options.captures)
+    http_client.api_key()  # a bad one is told before the engine starts
+    destination.require_empty_folder(options.output, options.captures)
     folder.create(options.output)
     # The engine has a session of its own, so it is for us to stop it when a job is cancelled.
     for each in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(each, signal.default_int_handler)
     try:
-        record, capture = running.replay(saved, options) if saved else running.audit(options)
+        record, capture = runner.replay(saved, options) if saved else runner.audit(options)
     except BadInput:
         with contextlib.suppress(OSError):
             options.output.rmdir()
@@ -142,10 +144,10 @@ def run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         warn(f"stopped with no verdict; what was recorded is in {options.output if options.command else 'its capture'}")
         raise
-    files = {"audit.json": json.dumps(record) + "\n", "audit.md": telling.markdown(record)}
+    files = {"audit.json": json.dumps(record) + "\n", "audit.md": rendering.markdown(record)}
     try:
-        whole_files.write({options.output / name: text.encode() for name, text in files.items()})
+        atomic_files.write({options.output / name: text.encode() for name, text in files.items()})
     finally:
         # The result took minutes, so it is shown even if there is no room for it.
-        print(json.dumps(record) if arguments.json else telling.text(record, options.output), flush=True)
-    return gate.conclude(arguments, "audit", telling.as_checks(record), forbidden, capture)
+        print(json.dumps(record) if arguments.json else rendering.text(record, options.output), flush=True)
+    return ci_options.conclude(arguments, "audit", rendering.as_checks(record), forbidden, capture)

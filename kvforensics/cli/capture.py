@@ -73,18 +73,18 @@ def _size(folder: Path) -> int:
 
 
 def _tell_verdict(folder: Path) -> None:
-    from kvforensics.analysis import story, wording
+    from kvforensics.analysis.views import terminal, wording
     from kvforensics.store import manifest
 
     summary = kvforensics.open(folder, trace=False)._summary
-    lines = [story.verdict_line(summary), *wording.unobserved(summary)]
+    lines = [terminal.verdict_line(summary), *wording.unobserved(summary)]
     if (sealed := folder / manifest.NAME).exists():
         lines.append(f"note the manifest's SHA-256 elsewhere: {manifest.digest(sealed)}")
     print(*(f"kvforensics: {line}" for line in [*lines, next_step([folder])]), sep="\n", file=sys.stderr)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.collector.launch import Collector
+    from kvforensics.collector.launch import CollectorProcess
 
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
@@ -100,7 +100,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _run_command(command, settings)
     # The arguments stay out of the capture: they can hold prompts and secrets.
     info = {"origin": "capture", "program": Path(command[0]).name}
-    collector = Collector(arguments.output, settings, info, **recording_options.options(arguments))
+    collector = CollectorProcess(arguments.output, settings, info, **recording_options.options(arguments))
     try:
         status = _run_command(command, collector.settings, collector.tend)
     finally:

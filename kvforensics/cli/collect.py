@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 from kvforensics.cli import recording_options
-from kvforensics.collector.plan import Plan
+from kvforensics.collector.config import CollectorConfig
 from kvforensics.errors import BadInput, cause_of, warn
 
 _GRACE_SECONDS = 8.0  # Docker kills after 10
@@ -31,13 +31,13 @@ def _signals() -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     settings, options = recording_options.settings(arguments), recording_options.options(arguments)
-    plan = Plan(str(arguments.output.absolute()), settings, {"origin": "capture"}, resume=True, **options)
+    plan = CollectorConfig(str(arguments.output.absolute()), settings, {"origin": "capture"}, resume=True, **options)
     plan.check()
     ending = _signals()
-    from kvforensics.collector.running import begin
+    from kvforensics.collector.main_loop import start_collector
 
     try:
-        if collector := begin(plan, ending):
+        if collector := start_collector(plan, ending):
             warn(f"{'on standby for' if collector.standby else 'collecting into'} {arguments.output}")
             collector.serve(ending, _GRACE_SECONDS, "an engine was still running when its collector ended")
             warn(f"the capture is closed. Next: kvforensics analyze {arguments.output}")

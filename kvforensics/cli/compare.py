@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import kvforensics
-from kvforensics.cli import gate
+from kvforensics.cli import ci_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("before", type=Path, metavar="BEFORE", help="a capture, or a folder with one for each server")
     add("after", type=Path, metavar="AFTER", help="likewise: after the fix or upgrade, or of the canary")
     add("--json", action="store_true", help="print the results as JSON")
-    gate.add_arguments(parser)
+    ci_options.add_arguments(parser)
     parser.epilog = (
         "Exit status: 0 fixed or clean, 1 not fixed, regressed or coverage lost, 2 bad input, 3 inconclusive, "
         "4 a fault in kvforensics."
@@ -23,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.report import checks
 
-    forbidden = gate.forbidden(arguments)
+    forbidden = ci_options.forbidden_hazards(arguments)
     comparison = kvforensics.compare(arguments.before, arguments.after)
     result = comparison.to_dict()
     print(json.dumps(result) if arguments.json else comparison)
     results = checks.of_comparison(result)
-    return gate.conclude(arguments, "compare", results, forbidden, comparison.before, comparison.after)
+    return ci_options.conclude(arguments, "compare", results, forbidden, comparison.before, comparison.after)

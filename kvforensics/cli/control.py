@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from kvforensics.collector.control import Remote
-from kvforensics.events.settings import DIAL_SECONDS
+from kvforensics.collector.control import ControlClient
+from kvforensics.events.settings import RECONNECT_SECONDS
 
 _JOIN_SECONDS = 2.0
 
@@ -18,7 +18,7 @@ def add_folder(parser: argparse.ArgumentParser) -> None:
 
 
 def _joined(engines: list[dict[str, Any]]) -> str:
-    from kvforensics.analysis.wording import counted
+    from kvforensics.analysis.views.wording import counted
 
     if not engines:
         return "no engine has joined yet; an idle one joins at its next step"
@@ -33,12 +33,12 @@ class Start:
 
     @staticmethod
     def run(arguments: argparse.Namespace) -> int:
-        with contextlib.closing(Remote(arguments.folder)) as remote:
+        with contextlib.closing(ControlClient(arguments.folder)) as remote:
             already, deadline = remote.ask("start")["was_recording"], time.monotonic() + _JOIN_SECONDS
             engines, before = remote.ask("status")["engines"], -1
             # At least once, so that a request sent after this command is recorded.
             while not already and (not engines or len(engines) != before) and time.monotonic() < deadline:
-                time.sleep(1.5 * DIAL_SECONDS)
+                time.sleep(1.5 * RECONNECT_SECONDS)
                 engines, before = remote.ask("status")["engines"], len(engines)
         print(f"{'Already recording' if already else 'Recording'}: {_joined(engines)}.")
         print(f"Next: kvforensics stop {arguments.folder}")
@@ -52,7 +52,7 @@ class Stop:
 
     @staticmethod
     def run(arguments: argparse.Namespace) -> int:
-        with contextlib.closing(Remote(arguments.folder)) as remote:
+        with contextlib.closing(ControlClient(arguments.folder)) as remote:
             stopped = remote.ask("stop")["was_recording"]
         print("Stopped recording; on standby." if stopped else "Already on standby.")
         print(f"Next: kvforensics analyze {arguments.folder}")
@@ -69,14 +69,14 @@ class Status:
 
     @staticmethod
     def run(arguments: argparse.Namespace) -> int:
-        with contextlib.closing(Remote(arguments.folder)) as remote:
+        with contextlib.closing(ControlClient(arguments.folder)) as remote:
             status = remote.ask("status")
         print(json.dumps({"schema": 1, **status}, indent=2) if arguments.json else "\n".join(_lines(status)))
         return 0
 
 
 def _lines(status: dict[str, Any]) -> list[str]:
-    from kvforensics.analysis.wording import counted
+    from kvforensics.analysis.views.wording import counted
 
     lines = [f"Recording: {_joined(status['engines'])}." if status["state"] == "recording" else "On standby."]
     for each in status["engines"]:

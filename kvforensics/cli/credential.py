@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvforensics.collector import credential_names, keys
+from kvforensics.collector import keys
+from kvforensics.collector.sources import credential_names
 from kvforensics.errors import BadInput, warn
 from kvforensics.events import credentials
 
@@ -24,7 +25,7 @@ def digest(key_file: Path | None) -> str:
             "with ~/.local/state/kvforensics/credential-key of the user who ran it"
         )
     key = keys.load(path)
-    return credential_names.name_of(key, credentials.hashed(_read()))
+    return credential_names.tenant_name(key, credentials.hashed(_read()))
 
 
 def _read() -> bytes:

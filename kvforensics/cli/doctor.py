@@ -67,7 +67,7 @@ def _meant_engine(arguments: argparse.Namespace, command: list[str], flags: list
 
 
 def _show(diagnosis: "Diagnosis", *, version_known: bool) -> None:
-    from kvforensics.analysis.wording import printable
+    from kvforensics.analysis.views.wording import printable
 
     for heading, lines in {
         "Published leaks that apply": diagnosis.leaks or ["none that we know of"] * version_known,
@@ -80,15 +80,15 @@ def _show(diagnosis: "Diagnosis", *, version_known: bool) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.wording import printable
-    from kvforensics.doctor import environment, setup, sglang, vllm, vllm_log
+    from kvforensics.analysis.views.wording import printable
+    from kvforensics.doctor import environment, settings, sglang, vllm, vllm_log
     from kvforensics.doctor.diagnosis import Diagnosis
 
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     version = arguments.sglang or arguments.vllm
     if not (command or version or arguments.log or arguments.flags):
         raise BadInput("say what to examine, as in: kvforensics doctor -- python, or: kvforensics doctor --vllm 0.35.0")
-    flags, log = words(arguments.flags), setup.read_log(arguments.log) if arguments.log else ""
+    flags, log = words(arguments.flags), settings.read_log(arguments.log) if arguments.log else ""
     meant = _meant_engine(arguments, command, flags, log)
     found = environment.examine(command[0], meant) if command else {"engine": meant or "sglang"}
     engine = found["engine"]

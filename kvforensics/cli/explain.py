@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from kvforensics.cli import opening, revealing
+from kvforensics.cli import open_options, reveal_options
 from kvforensics.errors import BadInput
 
 _STATUSES = {"clean": 0, "unverified": 3, "not-recorded": 3}
@@ -11,19 +11,19 @@ _STATUSES = {"clean": 0, "unverified": 3, "not-recorded": 3}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("id", metavar="ID", help="the engine's id for it or, with --tenants, the gateway's")
-    opening.add_arguments(parser)
-    opening.add_reading_arguments(parser)
-    revealing.add_arguments(parser)
+    open_options.add_arguments(parser)
+    open_options.add_reading_arguments(parser)
+    reveal_options.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the answer as JSON")
     parser.epilog = "Exit status: 0 clean, 1 it is in a finding, 2 bad input, 3 unverified or not recorded."
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.story import MAX_FINDINGS
-    from kvforensics.analysis.wording import printable
+    from kvforensics.analysis.views.terminal import MAX_FINDINGS
+    from kvforensics.analysis.views.wording import printable
 
-    source = revealing.asked(arguments)
-    capture = opening.capture(arguments, memo="recall")
+    source = reveal_options.asked(arguments)
+    capture = open_options.capture(arguments, memo="recall")
     explanation = capture.explain(arguments.id)
     facts = explanation.to_dict()
     revealed, refused = [], {}

@@ -5,15 +5,15 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from kvforensics.cli import opening
+from kvforensics.cli import open_options
 from kvforensics.errors import BadInput
 
 _MAX_IDS = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    opening.add_arguments(parser)
-    opening.add_reading_arguments(parser)
+    open_options.add_arguments(parser)
+    open_options.add_reading_arguments(parser)
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR", help="a new folder for the copy")
     parser.add_argument("--redact", action="store_true", help="keep only allowed fields, under pseudonyms")
     extent = parser.add_mutually_exclusive_group()
@@ -27,20 +27,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis import destination
-    from kvforensics.analysis.fleet import reading
+    from kvforensics.analysis.loading import loader
+    from kvforensics.analysis.redaction import destination
     from kvforensics.store import exporting, manifest
 
-    wanted = reading.window(arguments.since, arguments.until)
+    wanted = loader.window(arguments.since, arguments.until)
     windowed, output = arguments.since is not None or arguments.until is not None, arguments.output
     if not (arguments.redact or windowed):
         raise BadInput("add --redact for a copy to share, or --since or --until for an unredacted window of time")
     if not arguments.redact and (len(arguments.paths) > 1 or arguments.finding or arguments.tenants):
         raise BadInput("without --redact, export copies a window of one capture; give one PATH and no other choice")
-    destination.refuse_unfit(output, arguments.paths)  # before the wait
+    destination.require_empty_folder(output, arguments.paths)  # before the wait
     if not arguments.redact:
         with destination.staged(output) as draft:
-            copied = exporting.copy(arguments.paths[0], draft, wanted)
+            copied = exporting.copy_window(arguments.paths[0], draft, wanted)
         print(f"Wrote {output}: {copied.span}. It is not redacted.")
         if copied.starts_late:
             print("What was recorded before that is not in the copy, which clears nobody for that time.")
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
             sources, arguments.paths = arguments.paths, [Path(scratch, str(n)) for n in range(len(arguments.paths))]
             for source, copy in zip(sources, arguments.paths, strict=True):
                 copy.mkdir()
-                exporting.copy(source, copy, wanted)
+                exporting.copy_window(source, copy, wanted)
             arguments.since = arguments.until = None
             _redact(arguments)
     else:
@@ -64,9 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _redact(arguments: argparse.Namespace) -> None:
     from kvforensics.analysis.redaction.exporting import export
-    from kvforensics.analysis.wording import counted
+    from kvforensics.analysis.views.wording import counted
 
-    capture = opening.capture(arguments)
+    capture = open_options.capture(arguments)
     copy = export(capture, arguments.output, arguments.finding, minimal=not arguments.whole)
     findings, requests = len(capture._summary["findings"]), len(capture._requests)
     size = sum(file.stat().st_size for file in copy.folder.iterdir())

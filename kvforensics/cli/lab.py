@@ -7,7 +7,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from kvforensics.cli import opening
+from kvforensics.cli import open_options
 from kvforensics.errors import BadInput, warn
 
 # Customers' data is on this server: only this machine reaches it, and it asks no other for news or extensions.
@@ -25,7 +25,7 @@ _PRIVATE = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    opening.add_arguments(parser)
+    open_options.add_arguments(parser)
     parser.add_argument("--case", type=Path, default=Path("case"), metavar="DIR", help="default: %(default)s")
     parser.add_argument("--port", type=int, metavar="N", help="for JupyterLab, on 127.0.0.1 (default: from 8888 on)")
     parser.add_argument("--no-browser", action="store_true", help="only print JupyterLab's address, as over SSH")
@@ -33,13 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.case_folder import Evidence
-    from kvforensics.analysis.reveal.notebook import clear_checkpoints
+    from kvforensics.analysis.views.sensitive_output import clear_checkpoints
+    from kvforensics.report.case_folder import CaseInputs
     from kvforensics.report.workbench import FIRST_NOTEBOOK, set_up
 
     if arguments.port is not None and not 0 <= arguments.port < 65536:
         raise BadInput("--port must be from 0 to 65535")
-    kept = set_up(arguments.case, Evidence(arguments.paths, arguments.tenants, opening.columns(arguments)))
+    kept = set_up(arguments.case, CaseInputs(arguments.paths, arguments.tenants, open_options.columns(arguments)))
     left = f" Left as they were: {', '.join(kept)}." if kept else ""
     print(f"The case is in {arguments.case}; start with {FIRST_NOTEBOOK}.{left}", flush=True)
     for path in clear_checkpoints(arguments.case.expanduser()):

@@ -4,7 +4,7 @@ import argparse
 import ipaddress
 import re
 
-from kvforensics.collector.live_options import Address, LiveOptions
+from kvforensics.collector.live_options import HostPort, LiveOptions
 from kvforensics.errors import BadInput
 
 _LOOPBACK = "127.0.0.1"
@@ -33,20 +33,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _address(flag: str, text: str, default_host: str | None) -> Address:
+def _address(flag: str, text: str, default_host: str | None) -> HostPort:
     match = _ADDRESS.fullmatch(text)
     host = match and (match["v6"] or match["host"] or default_host)
     if not match or not host or not 0 < int(match["port"]) < 1 << 16:
         examples = "9400, 0.0.0.0:9400" if default_host else "prefill-0:9401, 10.0.0.5:9401"
         raise BadInput(f"{flag} {text!r} is not an address with a port; write it like {examples} or [::1]:9400")
-    return Address(host, int(match["port"]))
+    return HostPort(host, int(match["port"]))
 
 
-def _own_address(flag: str, text: str) -> Address:
+def _own_address(flag: str, text: str) -> HostPort:
     """Never a name: a slow resolver would hold up the collector."""
     host, port = _address(flag, text, _LOOPBACK)
     try:
-        return Address(_LOOPBACK if host == "localhost" else str(ipaddress.ip_address(host)), port)
+        return HostPort(_LOOPBACK if host == "localhost" else str(ipaddress.ip_address(host)), port)
     except ValueError:
         raise BadInput(
             f"{flag} takes an IP address of this host, not {host!r}; for all, write 0.0.0.0:{port}"

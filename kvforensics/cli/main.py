@@ -28,12 +28,12 @@ from kvforensics.cli import (
     verify,
 )
 from kvforensics.errors import BadInput, Fault, cause_of, warn
-from kvforensics.store import whole_files
+from kvforensics.store import atomic_files
 
 BAD_INPUT, OWN_FAULT, INTERRUPTED, PIPE_CLOSED = 2, 4, 130, 141
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvforensics",
         description="Find, attribute and explain KV-cache leaks in LLM serving.",
@@ -75,7 +75,7 @@ def _discard_output() -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    arguments = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -91,8 +91,8 @@ def main(argv: list[str] | None = None) -> int:
         _discard_output()
         return PIPE_CLOSED
     except Exception as error:
-        if whole_files.errno_of(error) in whole_files.NO_ROOM:
-            warn(str(whole_files.cannot_write(getattr(error, "filename", None) or "the output", error)))
+        if atomic_files.errno_of(error) in atomic_files.NO_ROOM:
+            warn(str(atomic_files.cannot_write(getattr(error, "filename", None) or "the output", error)))
             try:
                 sys.stdout.flush()
             except OSError:

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from kvforensics.cli import live_options
-from kvforensics.collector.plan import socket_in
+from kvforensics.collector.config import socket_path_in
 from kvforensics.errors import BadInput
 from kvforensics.events.settings import TENSOR_MODES, Settings
 
 _MIN_KEEP = 4_000_000
 
 
-def size(flag: str, text: str) -> int:
+def parse_size(flag: str, text: str) -> int:
     """In bytes. As in Kubernetes, M is a million and Mi is 2 to the 20th."""
     if not (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?", text.strip().lower())):
         raise BadInput(f"{flag} {text!r} is not a size; write it like 10G, 500MB or 64MiB")
@@ -82,13 +82,13 @@ def settings(arguments: argparse.Namespace) -> Settings:
         # Not repeated, as it may hold a credential.
         raise BadInput("--tenant-header takes only the header's name, such as X-Tenant or Authorization")
     names = ("tensors", "tokens", "fingerprint_mib", "tenant_pattern", "tenant_header")
-    socket = socket_in(arguments.socket_dir) if arguments.socket_dir else ""
+    socket = socket_path_in(arguments.socket_dir) if arguments.socket_dir else ""
     return Settings(socket, **{name: getattr(arguments, name) for name in names})
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The other fields of a `Plan`."""
-    keep = None if arguments.keep is None else size("--keep", arguments.keep)
+    keep = None if arguments.keep is None else parse_size("--keep", arguments.keep)
     if keep is not None and keep < _MIN_KEEP:
         raise BadInput(f"--keep {arguments.keep} is too little; give at least 4MB")
     key_file = arguments.key_file and str(arguments.key_file.absolute())

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from kvforensics.cli import opening, revealing
+from kvforensics.cli import open_options, reveal_options
 
 
 class _PrintBlankNotes(argparse.Action):
@@ -15,24 +15,24 @@ class _PrintBlankNotes(argparse.Action):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    opening.add_arguments(parser)
-    opening.add_reading_arguments(parser)
+    open_options.add_arguments(parser)
+    open_options.add_reading_arguments(parser)
     add = parser.add_argument
     add("-o", "--output", required=True, type=Path, metavar="FILE", help="ending in .html or .md")
     add("--notes", type=Path, metavar="FILE", help="what only a person knows: contact, consequences, owners")
     add("--blank-notes", action=_PrintBlankNotes, nargs=0, help="print a notes file to fill in, and exit")
     add("--redact", action="store_true", help="for an engine's maintainers: pseudonyms, and no notes, dates or paths")
     add("--after", type=Path, metavar="PATH", help="a later capture, by which to say whether it is fixed")
-    revealing.add_arguments(parser)
+    reveal_options.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.wording import printable
-    from kvforensics.report.render import Order, write
+    from kvforensics.analysis.views.wording import printable
+    from kvforensics.report.postmortem import ReportOptions, write
 
-    model, case = revealing.asked(arguments) or (None, Order.case)
-    order = Order(arguments.output, arguments.notes, arguments.redact, model, case, arguments.after)
-    capture = opening.capture(arguments, trace=not arguments.redact)
+    model, case = reveal_options.asked(arguments) or (None, ReportOptions.case)
+    order = ReportOptions(arguments.output, arguments.notes, arguments.redact, model, case, arguments.after)
+    capture = open_options.capture(arguments, trace=not arguments.redact)
     files, remarks = write(capture, order)
     lines = [f"Verdict: {capture.verdict}. Wrote {', '.join(map(str, files))}", *remarks]
     print(*map(printable, lines), sep="\n")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import kvforensics
-from kvforensics.cli import opening
+from kvforensics.cli import open_options
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--only", metavar="CONDITION", help="the rows that reached this deployment, such as \"model == 'glm'\"")
     add("--restart", action="append", default=[], metavar="TIME", help="when all pools were empty; may be repeated")
     add("--pool-size", type=int, metavar="SLOTS", help="the slots of all pools together, to rank tenants by")
-    opening.add_column_argument(parser)
+    open_options.add_column_argument(parser)
     add("--time-zone", metavar="ZONE", help="of times that name none, such as Europe/Berlin (default: UTC)")
     add("--date-order", choices=("dmy", "mdy"), help="of dates such as 01/09/2026")
     output = parser.add_mutually_exclusive_group()
@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.scope import scope
-    from kvforensics.analysis.wording import printable
+    from kvforensics.analysis.scope.estimate import scope
+    from kvforensics.analysis.views.wording import printable
 
     result = scope(
         arguments.log,
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         only=arguments.only,
         restarts=arguments.restart,
         pool_size=arguments.pool_size,
-        columns=opening.columns(arguments),
+        columns=open_options.columns(arguments),
         time_zone=arguments.time_zone,
         date_order=arguments.date_order,
     )

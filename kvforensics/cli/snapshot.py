@@ -38,14 +38,14 @@ def _named(requests: list[str]) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.collector import snapshots
+    from kvforensics.collector import snapshot
 
-    most, output = recording_options.size("--max-size", arguments.max_size), arguments.output
+    most, output = recording_options.parse_size("--max-size", arguments.max_size), arguments.output
     if not 0 < arguments.timeout < math.inf:
         raise BadInput("--timeout must be a number of seconds above 0")
     if output.resolve() == arguments.folder.resolve():
         raise BadInput(f"{output} is the recording's own folder; name a new one for the snapshot")
-    taken = snapshots.take(arguments.folder, output, arguments.request, most, arguments.timeout)
+    taken = snapshot.take(arguments.folder, output, arguments.request, most, arguments.timeout)
     steps = f"step{'s' * (len(taken.steps) > 1)} {', '.join(map(str, taken.steps))}"
     print(f"Saved the block tables and {taken.tensor_bytes / 1e6:,.2f} MB of KV at {steps}: {_named(taken.requests)}")
     if taken.absent:

@@ -5,13 +5,13 @@ import json
 from pathlib import Path
 
 import kvforensics
-from kvforensics.cli import credential, opening
+from kvforensics.cli import credential, open_options
 from kvforensics.errors import BadInput
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    opening.add_arguments(parser)
-    opening.add_reading_arguments(parser)
+    open_options.add_arguments(parser)
+    open_options.add_reading_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the table as JSON")
     parser.add_argument("--export", metavar="TENANT", help="write this tenant's facts, naming no other, to -o")
     parser.add_argument(
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis import story
+    from kvforensics.analysis.views import terminal
 
     if arguments.credential and arguments.export is not None:
         raise BadInput("--credential names the tenant already; leave out --export, and give -o FILE")
@@ -34,12 +34,12 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.credential and (arguments.export is None) != (arguments.output is None):
         raise BadInput("give --export and -o together, as in: --export acme -o acme.md")
     digest = credential.digest(arguments.key_file) if arguments.credential else None
-    capture = opening.capture(arguments, memo="recall")
+    capture = open_options.capture(arguments, memo="recall")
     tenant = credential.tenant_in(capture, digest) if digest else arguments.export
     if arguments.output:
         kvforensics.export_tenant(capture, tenant, arguments.output)
         print(f"Wrote {arguments.output}")
     else:
         rows = [row for row in capture._tenants if digest is None or row["tenant"] == tenant]
-        print(json.dumps({"tenants": rows}) if arguments.json else story.tenants(rows))
+        print(json.dumps({"tenants": rows}) if arguments.json else terminal.tenant_table(rows))
     return 0

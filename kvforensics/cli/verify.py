@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.wording import printable
+    from kvforensics.analysis.views.wording import printable
 
     result = manifest.verify(arguments.folder, arguments.digest)
     if arguments.json:

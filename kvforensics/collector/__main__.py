@@ -7,8 +7,8 @@ import signal
 import sys
 from typing import NoReturn
 
-from kvforensics.collector.plan import Plan
-from kvforensics.collector.running import begin
+from kvforensics.collector.config import CollectorConfig
+from kvforensics.collector.main_loop import start_collector
 from kvforensics.errors import BadInput, cause_of, warn
 
 _GRACE_SECONDS = 3.0
@@ -20,7 +20,7 @@ def _answer(line: str) -> None:
         os.write(sys.stdout.fileno(), os.fsencode(line + "\n"))
 
 
-def main(plan: Plan) -> NoReturn:
+def main(plan: CollectorConfig) -> NoReturn:
     # A supervisor that stops a whole container signals us too, while the engine still has events to hand over.
     # Neither ignored nor blocked, which --on-finding's command would inherit.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -28,7 +28,7 @@ def main(plan: Plan) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     status, ending = 1, sys.stdin.fileno()
     try:
-        if run := begin(plan, ending, lambda: _answer("waiting")):
+        if run := start_collector(plan, ending, lambda: _answer("waiting")):
             _answer(f"ready {run.settings.seed}")
             run.serve(ending, _GRACE_SECONDS, "an engine was still running when the command ended")
             shutil.rmtree(os.path.dirname(plan.settings.socket), ignore_errors=True)
@@ -44,4 +44,4 @@ def main(plan: Plan) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main(Plan.loads(sys.argv[1]))
+    main(CollectorConfig.loads(sys.argv[1]))

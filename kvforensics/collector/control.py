@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kvforensics.collector import premises
+from kvforensics.collector import directories
 from kvforensics.errors import BadInput, Fault
 from kvforensics.events.settings import same_user
 
@@ -19,14 +19,14 @@ _MAX_LINE, _MAX_CALLERS = 1 << 20, 64
 _SEND_SECONDS, _ANSWER_SECONDS = 0.5, 30.0
 
 
-class Desk:
+class ControlServer:
     """The collector's end. `answer` gets each caller's number and message; `left` hears when one has hung up."""
 
     def __init__(
         self, folder: Path, path: str, answer: Callable[[int, Message], Message], left: Callable[[int], None]
     ) -> None:
         self._pointer, self._path, self._answer, self._left = folder / POINTER, path, answer, left
-        self._listener = premises.listen(path, socket.SOCK_STREAM)
+        self._listener = directories.listen(path, socket.SOCK_STREAM)
         self._callers: dict[socket.socket, bytes] = {}
         self._pointed = False
 
@@ -88,7 +88,7 @@ class Desk:
                 os.unlink(path)
 
 
-class Remote:
+class ControlClient:
     """A command's end."""
 
     def __init__(self, folder: Path) -> None:

@@ -31,7 +31,7 @@ class CutOff(Exception):
     """A runtime that was killed leaves half a line at the very end, and a machine that crashed leaves zeros."""
 
 
-class Line(NamedTuple):
+class EventLine(NamedTuple):
     number: int
     text: str
 
@@ -80,7 +80,7 @@ class _Rewound(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Iterator[Line]]:
+def opened(path: Path) -> Iterator[Iterator[EventLine]]:
     """Those that are not blank. `-` is standard input."""
     with contextlib.ExitStack() as files:
         try:
@@ -97,7 +97,7 @@ def opened(path: Path) -> Iterator[Iterator[Line]]:
         yield _numbered(path, io.TextIOWrapper(io.BufferedReader(source), encoding, "kvforensics-mark"), source)
 
 
-def _numbered(path: Path, lines: IO[str], source: _Rewound) -> Iterator[Line]:
+def _numbered(path: Path, lines: IO[str], source: _Rewound) -> Iterator[EventLine]:
     number = 0
     try:
         while line := lines.readline(MAX_LINE_CHARACTERS):
@@ -107,8 +107,8 @@ def _numbered(path: Path, lines: IO[str], source: _Rewound) -> Iterator[Line]:
                     f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters; split the event"
                 )
             if line.lstrip("\ufeff").strip():
-                yield Line(number, line)
+                yield EventLine(number, line)
     except (OSError, zlib.error):
         raise BadInput(f"{path} cannot be read to its end after line {number}; copy or unpack it again") from None
     if source.cut_off:
-        yield Line(number + 1, "")
+        yield EventLine(number + 1, "")

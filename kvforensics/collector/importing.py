@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kvforensics import progress
-from kvforensics.collector import room
-from kvforensics.collector.event_file import CutOff, Line, opened
-from kvforensics.collector.ingest import Ingest, SourceIngest
+from kvforensics.collector import disk_space
+from kvforensics.collector.event_file import CutOff, EventLine, opened
+from kvforensics.collector.sources.ingest import Ingest, SourceIngest
 from kvforensics.errors import BadInput
+from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
-from kvforensics.events.vocabulary import Vocabulary
+from kvforensics.store import atomic_files, manifest
 from kvforensics.store import folder as capture_folder
-from kvforensics.store import manifest, whole_files
 from kvforensics.store.layout import FIRST_SEGMENT
 from kvforensics.store.writer import WRITE_ERRORS, SegmentWriter
 
@@ -21,9 +21,9 @@ _LEAST_BYTES = 1 << 16  # less than any capture takes while it is written
 
 def import_events(path: Path, folder: Path, tokens: bool = False) -> int:
     """Returns how many events there were. A file that is refused, or a write that fails, leaves no capture behind."""
-    with opened(path) as lines, room.removed_on_failure(folder):
+    with opened(path) as lines, disk_space.removed_on_failure(folder):
         capture_folder.create(folder)
-        room.require(folder, _LEAST_BYTES)
+        disk_space.require(folder, _LEAST_BYTES)
         with _writing(folder):
             writer = SegmentWriter(folder / FIRST_SEGMENT)
         try:
@@ -42,13 +42,13 @@ def _writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except WRITE_ERRORS as error:
-        raise whole_files.cannot_write(folder, error, room.ELSEWHERE) from None
+        raise atomic_files.cannot_write(folder, error, disk_space.ELSEWHERE) from None
 
 
-def _translate(path: Path, lines: Iterator[Line], writer: SegmentWriter, tokens: bool) -> int:
+def _translate(path: Path, lines: Iterator[EventLine], writer: SegmentWriter, tokens: bool) -> int:
     shared = Ingest(Settings(tensors="none", tokens=tokens), writer.append)
     shared.start({"origin": "import"})
-    source, vocabulary, events = SourceIngest(shared, {"engine": "import"}), Vocabulary(), 0
+    source, vocabulary, events = SourceIngest(shared, {"engine": "import"}), PublicEventParser(), 0
     cut_off = None
     with progress.bar("Importing", None, " events") as bar:
         for line in lines:
@@ -63,7 +63,7 @@ def _translate(path: Path, lines: Iterator[Line], writer: SegmentWriter, tokens:
                 source.feed(event)
             events += 1
             bar.update()
-            if writer.crowded:
+            if writer.is_full:
                 with _writing(writer.path.parent):
                     writer.commit()
     if not events:

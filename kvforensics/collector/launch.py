@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
-from kvforensics.collector.plan import MAX_SOCKET_FOLDER, Plan
+from kvforensics.collector.config import MAX_SOCKET_FOLDER, CollectorConfig
 from kvforensics.errors import BadInput, Fault, cause_of, warn
 from kvforensics.events.settings import VARIABLE, Settings
 
@@ -40,15 +40,17 @@ def _private_folder() -> str:
     )
 
 
-class Collector:
+class CollectorProcess:
     def __init__(
         self, folder: Path, settings: Settings, info: dict[str, Any], log: IO[bytes] | None = None, **options: Any
     ) -> None:
-        """`options` are the other fields of a `Plan`. With `keep`, only one that makes no sense is refused."""
+        """`options` are the other fields of a `CollectorConfig`. With `keep`, only one that makes no sense is refused."""
         self._log = log  # in place of standard error
         self._private = None if settings.socket else _private_folder()
         self.settings = replace(settings, socket=os.path.join(self._private, "socket")) if self._private else settings
-        self._plan = Plan(str(folder.absolute()), self.settings, info, resume=bool(options.get("keep")), **options)
+        self._plan = CollectorConfig(
+            str(folder.absolute()), self.settings, info, resume=bool(options.get("keep")), **options
+        )
         self._plan.check()
         self._pause, self._started = 0.0, time.monotonic()
         self._restart_at: float | None = None
@@ -63,7 +65,7 @@ class Collector:
             self.finish()
             raise BadInput(rest) if rest else Fault("the collector did not start; see the message above")
 
-    def _spawn(self, plan: Plan, output: int) -> "subprocess.Popen[bytes]":
+    def _spawn(self, plan: CollectorConfig, output: int) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "kvforensics.collector", plan.dumps()],
             stdin=subprocess.PIPE,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Address(NamedTuple):
+class HostPort(NamedTuple):
     host: str
     port: int
 
@@ -16,13 +16,13 @@ class Address(NamedTuple):
 class LiveOptions:
     capture: str = ""  # the folder, as alerts name it; the collector fills it in
     on_finding: str | None = None
-    metrics: Address | None = None
-    listen: Address | None = None
-    peers: tuple[Address, ...] = ()
+    metrics: HostPort | None = None
+    listen: HostPort | None = None
+    peers: tuple[HostPort, ...] = ()
 
     def __post_init__(self) -> None:
         # JSON brings them back as lists.
         for name in ("metrics", "listen"):
             if address := getattr(self, name):
-                object.__setattr__(self, name, Address(*address))
-        object.__setattr__(self, "peers", tuple(Address(*each) for each in self.peers))
+                object.__setattr__(self, name, HostPort(*address))
+        object.__setattr__(self, "peers", tuple(HostPort(*each) for each in self.peers))

@@ -11,13 +11,13 @@ import textwrap
 from pathlib import Path
 
 import kvforensics
-from kvforensics.analysis import story
+from kvforensics.analysis.views import terminal
 from kvforensics.bundle import bundled
 from kvforensics.errors import BadInput, Fault
 from kvforensics.plots.timeline import timeline
-from kvforensics.report.render import postmortem
+from kvforensics.report.postmortem import postmortem
+from kvforensics.store import atomic_files
 from kvforensics.store import folder as capture_folder
-from kvforensics.store import whole_files
 
 _ANSWERS = "answers.json"
 _CLEAN = "without-fault"
@@ -49,12 +49,12 @@ def _record(folder: Path, fault: bool) -> None:
             "the demo's engine failed or went unrecorded; `kvforensics demo --recorded` needs none. "
             f"It said:\n{run.stderr[-2000:]}"
         )
-    whole_files.write({folder / _ANSWERS: run.stdout.encode()})
+    atomic_files.write({folder / _ANSWERS: run.stdout.encode()})
 
 
 def _unpack(name: str, folder: Path) -> None:
     capture_folder.create(folder)
-    whole_files.write({folder / file.name: file.read_bytes() for file in bundled(f"captures/{name}").iterdir()})
+    atomic_files.write({folder / file.name: file.read_bytes() for file in bundled(f"captures/{name}").iterdir()})
 
 
 def _tell_answers(folder: Path) -> None:
@@ -96,10 +96,10 @@ def show(wanted: Path, recorded: bool) -> None:
     _tell_answers(folder)
 
     capture = kvforensics.open(folder)
-    print(f"Without the fault:\n\n{story.verdict_line(kvforensics.open(folder / _CLEAN)._summary)}\n")
+    print(f"Without the fault:\n\n{terminal.verdict_line(kvforensics.open(folder / _CLEAN)._summary)}\n")
     print(f"With the fault:\n\n{capture}\n")
     notebook = bundled("notebooks/triage.ipynb").read_bytes()
-    whole_files.write({folder / "timeline.png": timeline(capture).png(), folder / "triage.ipynb": notebook})
+    atomic_files.write({folder / "timeline.png": timeline(capture).png(), folder / "triage.ipynb": notebook})
     postmortem(capture, folder / "report.html")
     print(f"Timeline  {folder / 'timeline.png'}\nReport    {folder / 'report.html'}")
     print(f"Notebook  {shlex.join([_as_typed('jupyter-lab'), str(folder / 'triage.ipynb')])}")

@@ -3,7 +3,7 @@
 import re
 
 from kvforensics.doctor.diagnosis import Diagnosis
-from kvforensics.doctor.setup import Setup, is_on
+from kvforensics.doctor.settings import EngineSettings, is_on
 from kvforensics.engines.sglang import modes
 
 LOG_MARKS = ("server_args=", "max_total_num_tokens=")
@@ -26,7 +26,7 @@ _LOGGED = re.compile(r"""\b(\w+)(?:=|['"]:\s*)['"]?([\w.]+)""")
 _PREFILL_GRAPH = re.compile(r"""['"]prefill['"]:\s*\{[^{}]*['"]backend['"]:\s*['"](\w+)""")
 
 
-def _from_flags(words: list[str]) -> Setup:
+def _from_flags(words: list[str]) -> EngineSettings:
     setup = {}
     for word, following in zip(words, [*words[1:], "--"], strict=False):
         if word.startswith("--"):
@@ -36,13 +36,13 @@ def _from_flags(words: list[str]) -> Setup:
     return setup
 
 
-def _from_log(log: str) -> Setup:
+def _from_log(log: str) -> EngineSettings:
     lines = [line for line in log.splitlines() if any(mark in line for mark in LOG_MARKS)]
     # The later line has what the engine really chose.
     return {_ALIASES.get(name, name): value for line in lines for name, value in _LOGGED.findall(line)}
 
 
-def _number(setup: Setup, name: str) -> int:
+def _number(setup: EngineSettings, name: str) -> int:
     """0 where it is not given. SGLang reads 2k as 2,000 and 2Ki as 2,048."""
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)([kKMG]?)(i?)", setup.get(name, ""))
     if match is None:
@@ -50,7 +50,7 @@ def _number(setup: Setup, name: str) -> int:
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMG".index(match[2].upper() or " "))
 
 
-def _check_rewritten(setup: Setup, logged: Setup, diagnosis: Diagnosis) -> None:
+def _check_rewritten(setup: EngineSettings, logged: EngineSettings, diagnosis: Diagnosis) -> None:
     """Flags that SGLang rewrites once it has read the models. Only its log has the result."""
     if is_on(setup, "enable_prefill_cp") and "attn_cp_size" not in logged and _number(setup, "tp_size") != 1:
         setup["attn_cp_size"] = "as the model decides"
@@ -62,7 +62,7 @@ def _check_rewritten(setup: Setup, logged: Setup, diagnosis: Diagnosis) -> None:
         )
 
 
-def _has_full_prefill_graphs(setup: Setup, flags: list[str], log: str) -> bool:
+def _has_full_prefill_graphs(setup: EngineSettings, flags: list[str], log: str) -> bool:
     if chosen := _PREFILL_GRAPH.search(log) or _PREFILL_GRAPH.search(" ".join(flags)):
         return chosen[1] == "full"
     return setup.get("cuda_graph_backend_prefill") == "full"

@@ -3,7 +3,7 @@
 from packaging.version import Version
 
 from kvforensics.doctor.diagnosis import Diagnosis, Leak
-from kvforensics.doctor.setup import Setup, is_on
+from kvforensics.doctor.settings import EngineSettings, is_on
 from kvforensics.doctor.vllm_flags import from_flags
 from kvforensics.doctor.vllm_log import from_log
 from kvforensics.engines.vllm import allow_list, modes
@@ -21,7 +21,7 @@ _RELOADED_ADAPTER = (
 )
 
 
-def _connector(setup: Setup) -> str | None:
+def _connector(setup: EngineSettings) -> str | None:
     if is_on(setup, "kv_offloading_size"):
         return "LMCacheMPConnector" if setup.get("kv_offloading_backend") == "lmcache" else "OffloadingConnector"
     if not is_on(setup, "kv_transfer_config.kv_connector"):
@@ -30,7 +30,7 @@ def _connector(setup: Setup) -> str | None:
     return "NixlConnector" if name == "NixlPullConnector" else name  # two names of one class
 
 
-def _has(setup: Setup, setting: str) -> bool | None:
+def _has(setup: EngineSettings, setting: str) -> bool | None:
     """Whether what a leak needs is there. None where the settings do not tell."""
     connector = _connector(setup)
     if setting == "gated_delta_net":
@@ -43,7 +43,7 @@ def _has(setup: Setup, setting: str) -> bool | None:
     return False if "model" in setup else None
 
 
-def _check_leak(diagnosis: Diagnosis, setup: Setup, leak: Leak) -> None:
+def _check_leak(diagnosis: Diagnosis, setup: EngineSettings, leak: Leak) -> None:
     applies = _has(setup, leak.setting)
     if applies is None and "model" in setup:
         # No flag could tell, and few models have it: that is no ground to fail a whole command.
@@ -52,7 +52,7 @@ def _check_leak(diagnosis: Diagnosis, setup: Setup, leak: Leak) -> None:
         diagnosis.leaks.append(leak.described(certain=bool(applies)))
 
 
-def _check_modes(diagnosis: Diagnosis, setup: Setup) -> None:
+def _check_modes(diagnosis: Diagnosis, setup: EngineSettings) -> None:
     connector = _connector(setup)
     settings = {name: value for name, value in setup.items() if is_on(setup, name)}
     if connector == "HiSparseConnector" or "attention_config.hisparse_config" in settings:
@@ -62,7 +62,7 @@ def _check_modes(diagnosis: Diagnosis, setup: Setup) -> None:
         diagnosis.add_gap(connector, "where loaded KV comes from")
 
 
-def _check_backends(diagnosis: Diagnosis, setup: Setup) -> None:
+def _check_backends(diagnosis: Diagnosis, setup: EngineSettings) -> None:
     names = [name for name in setup if name in _BACKEND_SETTINGS or ".backend_per_kind." in name]
     backends = [each for name in names if is_on(setup, name) for each in setup[name].upper().split() if each != "AUTO"]
     for backend in dict.fromkeys(backends):
@@ -78,7 +78,7 @@ def _check_backends(diagnosis: Diagnosis, setup: Setup) -> None:
         diagnosis.unknown.append("whether the attention backend that the engine picks is read: add --log FILE")
 
 
-def _number(setup: Setup, name: str) -> int:
+def _number(setup: EngineSettings, name: str) -> int:
     return int(setup[name]) if setup.get(name, "").isdecimal() else 0
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from kvforensics.doctor.setup import Setup
+from kvforensics.doctor.settings import EngineSettings
 from kvforensics.errors import BadInput
 
 _SHORT = {
@@ -80,8 +80,8 @@ def _settings(flag: str, value: str | None) -> Iterator[tuple[str, str]]:
         yield from _dotted(name, _json_object(flag, value) if name in _JSON else value)
 
 
-def from_flags(words: list[str]) -> Setup:
-    setup: Setup = {}
+def from_flags(words: list[str]) -> EngineSettings:
+    setup: EngineSettings = {}
     # The model comes first, unless that is a script, which may set anything.
     if words and ("serve" in words or not (_FLAG.match(words[0]) or words[0].endswith(".py"))):
         setup["model"] = "True"

@@ -2,7 +2,7 @@
 
 import re
 
-from kvforensics.doctor.setup import Setup
+from kvforensics.doctor.settings import EngineSettings
 
 _ARGUMENTS, _ENGINE, _POOL = "non-default args: ", "Initializing a V1 LLM engine", " KV cache size: "
 LOG_MARKS = (_ARGUMENTS, _ENGINE, _POOL)
@@ -38,14 +38,14 @@ def _last_start(log: str) -> str:
     return mark + rest
 
 
-def _arguments(line: str) -> Setup:
+def _arguments(line: str) -> EngineSettings:
     # The outermost of a name comes first: a connector before those that it wraps.
     return {_NESTED.get(name, name): value for name, value in reversed(_LOGGED.findall(line))}
 
 
-def from_log(log: str) -> Setup:
+def from_log(log: str) -> EngineSettings:
     start = _last_start(_COLOUR.sub("", log))
-    setup: Setup = {}
+    setup: EngineSettings = {}
     for mark in (_ENGINE, _ARGUMENTS):
         setup |= _arguments(start.partition(mark)[2].partition("\n")[0])
     # Only the arguments tell of every setting: see `vllm_flags`.

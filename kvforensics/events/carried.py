@@ -22,7 +22,7 @@ CLAIM_ROLES = ("owns", "shares", "displaced")
 ROLES = ("read", "wrote", "copied", *CLAIM_ROLES, "allocated", "shared", "released", "sent", "state")
 
 
-def packed(values: Array) -> Array:
+def run_length_encode(values: Array) -> Array:
     """One number for each stretch of equal values: its length in the low half, and the value in the high one."""
     starts = stretch_starts(values)
     pairs = np.empty((len(starts), 2), "<i4")
@@ -32,12 +32,12 @@ def packed(values: Array) -> Array:
     return pairs.view("<i8").ravel()
 
 
-def packed_values(numbers: Array) -> Array:
+def run_length_values(numbers: Array) -> Array:
     """A view of each stretch's value."""
     return numbers.view("<i4")[1::2]
 
 
-def spread(numbers: Array, values: Array, size: int) -> Array:
+def run_length_decode(numbers: Array, values: Array, size: int) -> Array:
     """Each of `values` as often as its stretch is long."""
     lengths = numbers.view("<i4")[::2]
     if lengths.sum(dtype=np.int64) != size:
@@ -51,12 +51,12 @@ def column_event(name: str, values: Array, pool: int = 0) -> Event:
         event.digests, values = values[values >= FIRST_DIGEST], np.minimum(values, np.uint64(FIRST_DIGEST))
     elif name == "position":  # which mostly rises with the slot
         values = values - np.arange(len(values), dtype=np.int32)
-    event.numbers = packed(values)
+    event.numbers = run_length_encode(values)
     return event
 
 
 def column_values(event: Event) -> Array:
-    name, values = COLUMNS[event.ref], spread(event.numbers, packed_values(event.numbers), event.stop)
+    name, values = COLUMNS[event.ref], run_length_decode(event.numbers, run_length_values(event.numbers), event.stop)
     if name in DIGEST_COLUMNS:
         values = values.astype(np.uint64)
         values[values >= FIRST_DIGEST] = event.digests
@@ -72,7 +72,7 @@ def requests_in(event: Event) -> Array | None:
     if event.kind in (Kind.GROW, Kind.CARRIED, Kind.ORIGIN):
         return event.numbers
     if event.kind == Kind.ROW or (event.kind == Kind.COLUMN and COLUMNS[event.ref] in REQUEST_COLUMNS):
-        return packed_values(event.numbers)
+        return run_length_values(event.numbers)
     if event.kind == Kind.SENDERS:
         return event.numbers.view("<i4")[: event.stop]
     return None

@@ -7,6 +7,6 @@ READING_SECONDS = 2.0
 REPEAT_SECONDS = 60.0  # a sample that has not changed is stored this often
 
 
-def identity(uuid: object) -> str:
+def bare_uuid(uuid: object) -> str:
     """A pool names even a MIG instance as `GPU-...`, where NVML says `MIG-...`."""
     return str(uuid).removeprefix("GPU-").removeprefix("MIG-")

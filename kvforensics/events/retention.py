@@ -8,7 +8,7 @@ MAX_REQUESTS = 20_000
 MIN_REQUESTS = 16
 
 
-class Retention:
+class EndedRequests:
     def __init__(self) -> None:
         self._lengths: OrderedDict[int, int] = OrderedDict()
         self._tokens = 0

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 
 VARIABLE = "KVFORENSICS_CAPTURE"
 TENSOR_MODES = ("none", "fingerprints", "findings", "all")
-DIAL_SECONDS = 0.1  # how often a probe asks whether a collector has come or gone
+RECONNECT_SECONDS = 0.1  # how often a probe asks whether a collector has come or gone
 
 
 @dataclass(frozen=True)

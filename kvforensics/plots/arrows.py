@@ -10,7 +10,7 @@ from matplotlib.patches import FancyArrowPatch
 from matplotlib.patheffects import withStroke
 from matplotlib.text import Text
 
-from kvforensics.analysis.wording import counted
+from kvforensics.analysis.views.wording import counted
 from kvforensics.events.runs import Array
 from kvforensics.plots.panel import Panel
 from kvforensics.plots.scene import Scene

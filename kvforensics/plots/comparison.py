@@ -6,8 +6,10 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from kvforensics.analysis.comparison import Comparison, measures, telling
-from kvforensics.analysis.comparison.measures import Measure
+from kvforensics.analysis.comparison import Comparison
+from kvforensics.analysis.views import comparison as telling
+from kvforensics.analysis.views import measures
+from kvforensics.analysis.views.measures import Measure
 from kvforensics.plots.style import FAINT, INK, NORMAL, RED, SMALL, WIDTH, Picture, heading, label, legend
 
 _MAX_POOLS, _MAX_HAZARDS = 3, 8

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.context import RIGHT, UNVERIFIED, WRONG
-from kvforensics.analysis.wording import counted
+from kvforensics.analysis.requests.context import RIGHT, UNVERIFIED, WRONG
+from kvforensics.analysis.views.wording import counted
 from kvforensics.events.model import Record
 from kvforensics.plots import marks
 from kvforensics.plots.palette import COLOURS

@@ -7,7 +7,7 @@ import ipywidgets
 from ipympl.backend_nbagg import Canvas, FigureManager
 from matplotlib.backend_bases import MouseEvent
 
-from kvforensics.analysis import wording
+from kvforensics.analysis.views import wording
 from kvforensics.events.model import Record
 from kvforensics.plots import framing
 from kvforensics.plots.panel import Panel
@@ -88,7 +88,7 @@ class Explorer:
             self.figure.arrange(pools := framing.choose_pools(self._scene, finding))
             self._canvas.toolbar.update()
         self._list()
-        self._say([f"{finding['id']}  {wording.title(finding)}: {wording.what_happened(finding)}"])
+        self._say([f"{finding['id']}  {wording.finding_title(finding)}: {wording.what_happened(finding)}"])
         self._show(framing.on_finding(self._scene, pools, finding), finding)
 
     def _show(self, view: framing.View, focus: Record | None) -> None:

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from kvforensics.analysis import wording
-from kvforensics.analysis.devices import Device, gibibytes, short_uuid
+from kvforensics.analysis.findings.devices import GpuHistory, gibibytes, short_uuid
+from kvforensics.analysis.views import wording
 from kvforensics.events.runs import Array
 from kvforensics.plots.scene import Pool, Scene
 from kvforensics.plots.style import FAINT, INK, SMALL, label
@@ -34,13 +34,13 @@ _ERRORS: dict[str, dict[str, Any]] = {
 }
 
 
-def candidates(scene: Scene) -> list[Device]:
+def candidates(scene: Scene) -> list[GpuHistory]:
     """Those that hold a pool or, if no pool names its GPU, all. A clock that counts events cannot place a sample."""
     sampled = [each for each in scene.capture._devices if each.uuid and each.samples and scene.clock.timed]
     return [each for each in sampled if each.pools] or sampled
 
 
-def choose(scene: Scene, pools: list[Pool]) -> list[Device]:
+def choose(scene: Scene, pools: list[Pool]) -> list[GpuHistory]:
     every, names = candidates(scene), {pool.name for pool in pools}
     chosen = sorted(every, key=lambda each: names.isdisjoint(each.pools))[:MAX_ROWS]
     return [each for each in every if each in chosen]
@@ -51,7 +51,7 @@ def height(rows: int) -> float:
 
 
 class Row:
-    def __init__(self, scene: Scene, device: Device) -> None:
+    def __init__(self, scene: Scene, device: GpuHistory) -> None:
         self.device, start = device, scene.clock.start
         self.end = max(part.results.last_time for part in scene.capture._parts) - start
         samples = [each for each in device.samples if "error" not in each]

@@ -8,7 +8,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.health import Health
+from kvforensics.analysis.slots.health import PoolHealthHistory
 from kvforensics.events.runs import Array
 from kvforensics.gateway.values import seconds
 from kvforensics.plots import framing
@@ -93,7 +93,9 @@ def _unknown(axes: Axes, title: str, why: str) -> None:
     axes.set_axis_off()
 
 
-def _occupancy(axes: Axes, health: Health, moments: Array, series: pd.DataFrame, peak: float | None) -> set[str]:
+def _occupancy(
+    axes: Axes, health: PoolHealthHistory, moments: Array, series: pd.DataFrame, peak: float | None
+) -> set[str]:
     floor, drawn = np.zeros(len(series)), {"held"}
     for name, (_, fill, lines, hatch) in _LAYERS.items():
         if series[name].any():
@@ -132,7 +134,7 @@ def _duration(time: float) -> str:
     return f"{time:,.0f} s" if time >= 100 else f"{time * scale:.3g} {unit}"
 
 
-def _reuse(axes: Axes, health: Health, median: float | None) -> None:
+def _reuse(axes: Axes, health: PoolHealthHistory, median: float | None) -> None:
     _, waits, reused = health.census
     if median is None:
         _unknown(

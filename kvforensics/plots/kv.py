@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.occupancy import last_writes
+from kvforensics.analysis.slots.occupancy import last_writes
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array, covers, expand, union
 from kvforensics.plots import marks

@@ -8,7 +8,7 @@ from matplotlib.artist import Artist
 from matplotlib.patches import Patch
 
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.part import Part
+from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.events.runs import Array
 from kvforensics.plots.style import label
 
@@ -38,7 +38,7 @@ class Palette:
     def of(self, request: str | None, tenant: str | None) -> int:
         return self.index(tenant if self.noun == "tenant" else request)
 
-    def by_number(self, part: Part, requests: Array) -> Array:
+    def by_number(self, part: CheckedStream, requests: Array) -> Array:
         present = np.flatnonzero(np.bincount(requests.ravel()))
         indices = np.zeros(present[-1] + 1, np.uint8)
         indices[present] = [self.of(part.name(each), part.tenant(each)) for each in present.tolist()]

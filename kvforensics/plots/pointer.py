@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from kvforensics.analysis import wording
-from kvforensics.analysis.occupancy import EMPTY, GARBAGE, HANDED_ON, IN_USE, LEFT_OVER, NOT_KNOWN, RESERVED
-from kvforensics.analysis.trail import COPIED, NOBODY
+from kvforensics.analysis.loading.slot_change_log import COPIED, NOBODY
+from kvforensics.analysis.slots.occupancy import EMPTY, GARBAGE, HANDED_ON, IN_USE, LEFT_OVER, NOT_KNOWN, RESERVED
+from kvforensics.analysis.views import wording
 from kvforensics.plots.panel import Panel
 from kvforensics.plots.scene import Scene
 
@@ -33,7 +33,7 @@ def describe(scene: Scene, panel: Panel, moment: float, height: float) -> list[s
 
     def when(at: float) -> str:
         timed = scene.clock.timed
-        return wording.moment({"time": scene.clock.start + at}) if timed else f"event {int(at):,}"
+        return wording.format_moment({"time": scene.clock.start + at}) if timed else f"event {int(at):,}"
 
     def at(entry: int) -> str:
         return when(float(scene.clock.moments(pool.trail.change_of(entry)))) if entry >= 0 else ""
@@ -51,6 +51,9 @@ def describe(scene: Scene, panel: Panel, moment: float, height: float) -> list[s
     findings = [scene.findings[index] for index in np.unique(boxes["finding"][here])]
     return [
         f"{wording.printable(pool.name)}, slot {slot:,}, {when(moment)}: {holds}",
-        *(f"{each['id']}  {wording.title(each)}: {wording.what_happened(each)}" for each in findings[:_MAX_FINDINGS]),
+        *(
+            f"{each['id']}  {wording.finding_title(each)}: {wording.what_happened(each)}"
+            for each in findings[:_MAX_FINDINGS]
+        ),
         *[f"and {len(findings) - _MAX_FINDINGS:,} more findings"] * (len(findings) > _MAX_FINDINGS),
     ]

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvforensics.analysis import occupancy
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.clock import clock
-from kvforensics.analysis.part import Part
-from kvforensics.analysis.trail import Trail
+from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.loading.slot_change_log import SlotChangeLog
+from kvforensics.analysis.slots import occupancy
+from kvforensics.analysis.slots.clock import clock
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
@@ -23,7 +23,7 @@ _BOX = np.dtype([("finding", np.int64), ("left", "f8"), ("right", "f8"), ("low",
 
 
 class Pool(NamedTuple):
-    part: Part
+    part: CheckedStream
     number: int
 
     @property
@@ -35,7 +35,7 @@ class Pool(NamedTuple):
         return int(self.part.results.pools[self.number].info["slots"])
 
     @property
-    def trail(self) -> Trail:
+    def trail(self) -> SlotChangeLog:
         return self.part.trail(self.number)
 
     @property
@@ -68,7 +68,7 @@ class Scene:
     def involved(self, finding: Record) -> list[int]:
         """The numbers of its reader and its writer, on all ranks."""
         leads = filter(None, (finding["reader_number"], finding["writer_number"]))
-        return [number for lead in leads for number in self.capture._ranks.of(lead)]
+        return [number for lead in leads for number in self.capture._ranks.records(lead)]
 
     def sample(self, pool: Pool, slots: range, moments: Array) -> occupancy.Grid:
         has_claims = pool.part.results.pools[pool.number].has_claims

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.wording import counted
+from kvforensics.analysis.views.wording import counted
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.gateway.values import seconds

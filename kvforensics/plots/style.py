@@ -16,8 +16,8 @@ from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from kvforensics.analysis.clock import Clock
-from kvforensics.analysis.wording import printable
+from kvforensics.analysis.slots.clock import Clock
+from kvforensics.analysis.views.wording import printable
 
 RED = "#d7191c"  # for findings alone
 INK, FAINT = "#222222", "#666666"

@@ -7,9 +7,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch, Rectangle
 
-from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.crossings import COUNTS, crossings
+from kvforensics.analysis.tenants.crossings import COUNTS, crossings
+from kvforensics.analysis.views import wording
 from kvforensics.events.runs import Array
 from kvforensics.plots.palette import COLOURS
 from kvforensics.plots.scene import Scene

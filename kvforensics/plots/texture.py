@@ -7,8 +7,8 @@ from matplotlib.artist import Artist
 from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
-from kvforensics.analysis.occupancy import EMPTY, GARBAGE, HANDED_ON, IN_USE, LEFT_OVER, NOT_KNOWN, RESERVED, Grid
-from kvforensics.analysis.part import Part
+from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.slots.occupancy import EMPTY, GARBAGE, HANDED_ON, IN_USE, LEFT_OVER, NOT_KNOWN, RESERVED, Grid
 from kvforensics.events.runs import Array
 from kvforensics.plots.palette import COLOURS, Palette
 
@@ -40,7 +40,7 @@ def _table() -> Array:
 _TABLE = _table()
 
 
-def paint(grid: Grid, rows: Array, part: Part, palette: Palette) -> tuple[Array, set[int]]:
+def paint(grid: Grid, rows: Array, part: CheckedStream, palette: Palette) -> tuple[Array, set[int]]:
     """An image whose rows of pixels show these rows of the grid, and the colours in it."""
     writers, holders = (palette.by_number(part, each) for each in (grid.writers, grid.holders))
     used = np.bincount(np.append(writers[grid.writers > 0], holders[grid.states == HANDED_ON]))

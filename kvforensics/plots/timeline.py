@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.occupancy import GARBAGE, HANDED_ON, LEFT_OVER, NOT_KNOWN, RESERVED
+from kvforensics.analysis.slots.occupancy import GARBAGE, HANDED_ON, LEFT_OVER, NOT_KNOWN, RESERVED
+from kvforensics.analysis.views import wording
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.plots import arrows, framing, gpus, marks, texture

@@ -5,27 +5,27 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, Protocol
 
-from kvforensics.probe.line import report_unrecorded
-from kvforensics.probe.link import open_links
-from kvforensics.probe.source import Source, describe
+from kvforensics.probe.transport.client import report_unrecorded
+from kvforensics.probe.transport.link import open_links
+from kvforensics.probe.transport.source import EventSource, describe_error
 
 # Runs up to its `yield` before the engine's method, and is sent the result afterwards.
-Watch = Generator[None, Any, None]
+HookGenerator = Generator[None, Any, None]
 _STOPS = KeyboardInterrupt, SystemExit  # a signal's handler raises these, in the engine's code or in ours
 
 
 class Watcher(Protocol):
-    source: Source
+    source: EventSource
 
 
 class Hook(NamedTuple):
     owner: str
     method: str
     parameters: tuple[str, ...]
-    watch: Callable[..., Watch] | None
+    watch: Callable[..., HookGenerator] | None
 
 
-def moved(classes: dict[str, Any], hooks: list[Hook], more_allowed: bool = False) -> list[str]:
+def changed_hooks(classes: dict[str, Any], hooks: list[Hook], more_allowed: bool = False) -> list[str]:
     """The hook points that are missing, or whose parameters are not the ones expected."""
 
     def fits(hook: Hook) -> bool:
@@ -36,7 +36,7 @@ def moved(classes: dict[str, Any], hooks: list[Hook], more_allowed: bool = False
     return [f"{hook.owner}.{hook.method}" for hook in hooks if not fits(hook)]
 
 
-def calling(function: str) -> dict[str, Any] | None:
+def caller_locals(function: str) -> dict[str, Any] | None:
     """The variables of the innermost running function of that name.
 
     An engine calls some for every request at every step. Asking only when it matters spares a hook on those.
@@ -47,7 +47,7 @@ def calling(function: str) -> dict[str, Any] | None:
     return None if frame is None else frame.f_locals
 
 
-def always(owner: Any, method: str, call: Callable[..., object], after: bool = False) -> None:
+def attach_always(owner: Any, method: str, call: Callable[..., object], after: bool = False) -> None:
     """Also on standby, `call` gets the method's arguments first, or afterwards its result. Use it after `attach`."""
     original, failed = getattr(owner, method), False
 
@@ -58,7 +58,7 @@ def always(owner: Any, method: str, call: Callable[..., object], after: bool = F
         except Exception as error:
             if not failed:
                 failed = True
-                report_unrecorded("", f"the hook on {method} failed ({describe(error)})", "the capture has a gap")
+                report_unrecorded("", f"the hook on {method} failed ({describe_error(error)})", "the capture has a gap")
 
     @functools.wraps(original)
     def watched(*args: Any, **kwargs: Any) -> Any:
@@ -94,9 +94,9 @@ def attach(owner: Any, hook: Hook, find: Callable[[Any], Watcher | None]) -> Non
         except StopIteration:
             pass
         except Exception as error:
-            watcher.source.fail(f"the hook on {hook.method} failed ({describe(error)})")
+            watcher.source.fail(f"the hook on {hook.method} failed ({describe_error(error)})")
         except _STOPS as error:
-            watcher.source.interrupt(f"the engine raised {describe(error)} in {hook.method}")
+            watcher.source.interrupt(f"the engine raised {describe_error(error)} in {hook.method}")
             raise
         try:
             result = original(*args, **kwargs)
@@ -104,7 +104,7 @@ def attach(owner: Any, hook: Hook, find: Callable[[Any], Watcher | None]) -> Non
             if watching is not None:
                 watching.close()
             tell = watcher.source.interrupt if isinstance(error, _STOPS) else watcher.source.fail
-            tell(f"the engine raised {describe(error)} in {hook.method}")
+            tell(f"the engine raised {describe_error(error)} in {hook.method}")
             raise
         try:
             if watching is not None:
@@ -112,9 +112,9 @@ def attach(owner: Any, hook: Hook, find: Callable[[Any], Watcher | None]) -> Non
         except StopIteration:
             pass
         except Exception as error:
-            watcher.source.fail(f"the hook on {hook.method} failed ({describe(error)})")
+            watcher.source.fail(f"the hook on {hook.method} failed ({describe_error(error)})")
         except _STOPS as error:
-            watcher.source.interrupt(f"the engine raised {describe(error)} in {hook.method}")
+            watcher.source.interrupt(f"the engine raised {describe_error(error)} in {hook.method}")
             raise
         return result
 

@@ -6,10 +6,10 @@ from contextlib import nullcontext
 import torch
 
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.source import describe
+from kvforensics.probe.transport.source import describe_error
 
 
-class Idler:
+class IdleDrainer:
     """Has the probe, on a thread of its own, from `start` until it has caught up or the engine calls `stop`."""
 
     def __init__(self, probe: Probe, device: torch.device) -> None:
@@ -20,7 +20,7 @@ class Idler:
 
     def start(self) -> None:
         source = self._probe.source
-        if self._thread is None and (source.landing.waiting or source.settings.tensors == "findings"):
+        if self._thread is None and (source.d2h_queue.waiting or source.settings.tensors == "findings"):
             self._interrupted.clear()
             # No daemon: a script that exits now waits the moment that this takes.
             self._thread = threading.Thread(target=self._catch_up, name="kvforensics", daemon=False)
@@ -36,6 +36,6 @@ class Idler:
     def _catch_up(self) -> None:
         try:
             with self._module.stream(self._stream) if self._module else nullcontext():
-                self._probe.linger(self._interrupted)
+                self._probe.drain(self._interrupted)
         except Exception as error:
-            self._probe.source.fail(f"the last step could not be recorded ({describe(error)})")
+            self._probe.source.fail(f"the last step could not be recorded ({describe_error(error)})")

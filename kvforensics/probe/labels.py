@@ -19,8 +19,8 @@ from kvforensics.events.model import Event, Kind, Record
 from kvforensics.events.request_ids import spellings
 from kvforensics.events.settings import Settings
 from kvforensics.probe import response_ids
-from kvforensics.probe.line import Line
-from kvforensics.probe.source import Source, describe
+from kvforensics.probe.transport.client import CollectorClient
+from kvforensics.probe.transport.source import EventSource, describe_error
 
 _ID_HEADER = b"x-request-id"
 _MAX_ID_LENGTH = 512
@@ -35,10 +35,10 @@ class _Request:
     client_id: str
     pid: int
     port: int
-    told: Source | None = None
+    told: EventSource | None = None
 
 
-class Response:
+class ResponseLabeler:
     """One HTTP request, or one call of an offline engine, with the engine requests that serve it."""
 
     def __init__(self, scope: dict[str, Any] | None = None) -> None:
@@ -51,11 +51,11 @@ class Response:
 
     def add_aliases(self, ids: Iterable[str]) -> bool:
         """Returns whether any was new."""
-        before = len(self._aliases)
+        call_before = len(self._aliases)
         for each in ids:
             if 0 < len(each) <= _MAX_ID_LENGTH and len(self._aliases) < _MAX_ALIASES:
                 self._aliases[each] = None
-        return len(self._aliases) > before
+        return len(self._aliases) > call_before
 
     def label(self, name: str, client_id: str, pid: int = 0, port: int = 0) -> None:
         """Call before the request is passed on. Give the engine's `pid` or `port` where names are unique only there."""
@@ -95,7 +95,7 @@ class Response:
         ids = [request.client_id, *itertools.islice(self._aliases, most)]
         return [each for each in dict.fromkeys(ids) if each not in known]
 
-    def _tell(self, source: Source, request: _Request, late: bool) -> None:
+    def _tell(self, source: EventSource, request: _Request, late: bool) -> None:
         info: Record = {"name": request.name, "pid": request.pid, "port": request.port, "late": late}
         info["response"] = self._id
         info["client_id"] = self._body_id or request.client_id
@@ -121,20 +121,20 @@ def _header_ids(headers: Iterable[tuple[bytes, bytes]]) -> list[str]:
     return [value.decode(errors="replace") for name, value in headers if name.lower() == _ID_HEADER]
 
 
-_response: ContextVar[Response | None] = ContextVar("kvforensics_response", default=None)
+_response: ContextVar[ResponseLabeler | None] = ContextVar("kvforensics_response", default=None)
 
 
-def current() -> Response | None:
+def current_response() -> ResponseLabeler | None:
     """The response that this task is working on."""
     return _response.get()
 
 
-def begin_offline_call(is_one_response: bool) -> Response | None:
-    _response.set(Response() if is_one_response else None)
+def begin_offline_call(is_one_response: bool) -> ResponseLabeler | None:
+    _response.set(ResponseLabeler() if is_one_response else None)
     return _response.get()
 
 
-def before(owner: Any, function: str, call: Callable[..., object]) -> None:
+def call_before(owner: Any, function: str, call: Callable[..., object]) -> None:
     """`call` gets the function's arguments first. If it fails, labels are lost but no step, so that is no gap."""
     original = getattr(owner, function)
     failed = False
@@ -146,18 +146,20 @@ def before(owner: Any, function: str, call: Callable[..., object]) -> None:
             call(*args, **kwargs)
         except Exception as error:
             if not failed:
-                warn(f"the hook on {function} failed ({describe(error)}); requests may lack their ids and tenants")
+                warn(
+                    f"the hook on {function} failed ({describe_error(error)}); requests may lack their ids and tenants"
+                )
             failed = True
         return original(*args, **kwargs)
 
     setattr(owner, function, watched)
 
 
-def warn_before(owner: Any, function: str, front_end: str) -> None:
-    before(owner, function, lambda *_, **__: warn_of_unread_headers(front_end))
+def warn_if_called(owner: Any, function: str, front_end: str) -> None:
+    call_before(owner, function, lambda *_, **__: warn_of_unread_headers(front_end))
 
 
-def follow_requests(application: Any) -> None:
+def track_http_requests(application: Any) -> None:
     """Note, for each task of an ASGI application class, which HTTP request it serves."""
     handle = application.__call__
 
@@ -166,13 +168,13 @@ def follow_requests(application: Any) -> None:
         outer = _response.get()
         if scope["type"] == "lifespan" or (outer and outer.scope is scope):
             return await handle(self, scope, receive, send)
-        _response.set(response := Response(scope))
+        _response.set(response := ResponseLabeler(scope))
 
         async def watched_send(message: dict[str, Any]) -> None:
             try:
                 response.sending(message)
             except Exception as error:
-                warn(f"a response's id was not recorded ({describe(error)})")
+                warn(f"a response's id was not recorded ({describe_error(error)})")
             await send(message)
 
         return await handle(self, scope, receive, watched_send)
@@ -193,11 +195,11 @@ def warn_of_unread_headers(front_end: str) -> None:
 
 
 @functools.cache
-def _line() -> Line:
-    return Line({"front_end": True}, lambda source: None, lambda: None)
+def _line() -> CollectorClient:
+    return CollectorClient({"front_end": True}, lambda source: None, lambda: None)
 
 
-def _source() -> Source | None:
+def _source() -> EventSource | None:
     # At once: the engine may have joined a recording a moment ago.
     _line().turn(at_once=True)
     return _line().source

@@ -12,38 +12,38 @@ from torch import Tensor
 
 from kvforensics.events.model import ABANDONED, Event, Kind
 from kvforensics.events.runs import Array, count, expand, single, to_runs
-from kvforensics.probe.bytes_witness import BytesWitness
-from kvforensics.probe.copies import Copies
-from kvforensics.probe.pool import Pool
-from kvforensics.probe.recurrence import Recurrence
+from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.snapshot import Snapshot
-from kvforensics.probe.source import Source
-from kvforensics.probe.steps import Batch, StepRecorder
+from kvforensics.probe.step.copies import Copies
+from kvforensics.probe.step.fingerprinter import Fingerprinter
+from kvforensics.probe.step.recorder import StepInputs, StepRecorder
+from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder
+from kvforensics.probe.transport.source import EventSource
 
 _LINGER_SECONDS = 5.0
 
 
 class Probe:
-    def __init__(self, source: Source, stream: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
+    def __init__(self, source: EventSource, stream: Callable[[], AbstractContextManager[Any]] = nullcontext) -> None:
         self.source, self.stream = source, stream
-        self._witness = BytesWitness(source, stream)
+        self._witness = Fingerprinter(source, stream)
         self._tokens_sent: dict[int, int] = {}
         self._lanes: dict[int, StepRecorder] = {}
         self.copies = Copies(source, self._witness)
-        self._pools: list[Pool] = []
+        self._pools: list[KVPool] = []
         self._requests, self._captured = 0, False
         self._snapshot: Snapshot | None = None
         self.turn = 0  # the engine's own count of steps, where the adapter of an engine with ranks gives it
 
-    def add_pool(self, pool: Pool, warm: bool = False) -> Pool:
+    def add_pool(self, pool: KVPool, warm: bool = False) -> KVPool:
         self._pools.append(pool)
         pool.number = len(self._pools)
         self._witness.watch(pool)
         self.source.declare(Event(Kind.POOL, pool=pool.number, info={**pool.info(), "warm": warm or self.source.warm}))
         return pool
 
-    def recurrence(self, pool: Pool, holds_checkpoints: bool = False) -> Recurrence:
-        recurrence = Recurrence(self.source, self._witness, pool, holds_checkpoints)
+    def recurrence(self, pool: KVPool, holds_checkpoints: bool = False) -> RecurrentStateRecorder:
+        recurrence = RecurrentStateRecorder(self.source, self._witness, pool, holds_checkpoints)
         if self.source.warm:
             recurrence.filled(np.arange(pool.slots))
         return recurrence
@@ -67,7 +67,7 @@ class Probe:
         """The request starts, or starts again, under these weights and from these tokens."""
         self._emit(Kind.TOKENS, request, numbers=np.array(tokens, np.int64), info={"context": context})
 
-    def accept(self, request: int, step: int, at: int, tokens: Array, slots: dict[Pool, Array]) -> None:
+    def accept(self, request: int, step: int, at: int, tokens: Array, slots: dict[KVPool, Array]) -> None:
         """From a landed callback: of the drafts that a step wrote, these are the request's tokens from `at` on."""
         self.source.emit(Event(Kind.TOKENS, request, at=at, step=step, numbers=tokens.astype(np.int64)))
         for pool, written in slots.items():
@@ -75,14 +75,14 @@ class Probe:
             self._witness.recall(pool, step, written)
 
     def end(self, request: int, status: str) -> None:
-        self.source.landing.submit((), lambda: self._tokens_sent.pop(request, 0))
+        self.source.d2h_queue.submit((), lambda: self._tokens_sent.pop(request, 0))
         self.source.end(Event(Kind.END, request, step=self._witness.step, info={"status": status}))
         self.source.flush()
 
-    def _emit(self, kind: Kind, request: int = 0, pool: Pool | None = None, **fields: Any) -> None:
+    def _emit(self, kind: Kind, request: int = 0, pool: KVPool | None = None, **fields: Any) -> None:
         self.source.emit(Event(kind, request, pool.number if pool else 0, step=self._witness.step, **fields))
 
-    def on_pages(self, kind: Kind, pool: Pool, request: int, pages: list[int] | Array) -> None:
+    def record_pages(self, kind: Kind, pool: KVPool, request: int, pages: list[int] | Array) -> None:
         """An ALLOC, SHARE, RELEASE, FREE, SCRUB or OVERLAY."""
         if not len(pages):
             return
@@ -94,22 +94,22 @@ class Probe:
         self._emit(kind, request, pool, runs=runs)
 
     def copy(
-        self, request: int, source: Pool, from_pages: list[int], pool: Pool, pages: list[int], **info: Any
+        self, request: int, source: KVPool, from_pages: list[int], pool: KVPool, pages: list[int], **info: Any
     ) -> None:
         if pages:
             origins, runs = source.page_runs(from_pages), pool.page_runs(pages)
             self._emit(Kind.COPY, request, pool, ref=source.number, runs=runs, numbers=origins.ravel(), info=info)
             self._witness.copied(source, origins, pool, runs)
 
-    def hand_over(self, former: Pool, from_pages: list[int], pool: Pool, pages: list[int]) -> None:
+    def hand_over(self, former: KVPool, from_pages: list[int], pool: KVPool, pages: list[int]) -> None:
         """Memory goes from one pool to another, with the KV that it holds. Slots are paired in proportion."""
         origins, runs = expand(former.page_runs(from_pages)), pool.page_runs(pages)
         paired = origins[np.arange(count(runs)) * len(origins) // count(runs)]
         self._witness.forget(pool, runs)
         self._emit(Kind.OVERLAY, pool=pool, ref=former.number, runs=runs, numbers=to_runs(paired).ravel())
-        self.on_pages(Kind.OVERLAY, former, 0, from_pages)
+        self.record_pages(Kind.OVERLAY, former, 0, from_pages)
 
-    def grow(self, pool: Pool, requests: Array, pages: Array) -> None:
+    def grow(self, pool: KVPool, requests: Array, pages: Array) -> None:
         """One new page for each of the requests."""
         if len(pages):
             runs = np.empty((len(pages), 2), np.int64)
@@ -124,7 +124,7 @@ class Probe:
         self,
         request: int,
         transfer: str,
-        pool: Pool,
+        pool: KVPool,
         runs: Array,
         at: int = 0,
         reserved: int = 0,
@@ -144,32 +144,32 @@ class Probe:
         )
         self.source.flush()
 
-    def reserve(self, request: int, transfer: str, pool: Pool, runs: Array) -> None:
+    def reserve(self, request: int, transfer: str, pool: KVPool, runs: Array) -> None:
         """At once, and not when earlier steps have landed: the sender does not wait for those."""
         self._witness.open_transfer(pool, expand(runs))
         self._emit(Kind.TRANSFER_START, request, pool, runs=runs, info={"transfer": transfer})
 
-    def receive(self, request: int, pool: Pool, slots: Tensor, positions: range, **info: Any) -> None:
+    def receive(self, request: int, pool: KVPool, slots: Tensor, positions: range, **info: Any) -> None:
         """`info` has the `transfer`, and what else docs/format.md lists for a RECEIVE."""
         event = Event(Kind.RECEIVE, request, pool.number, positions.start, positions.stop, self._witness.step)
         event.info = info
         self._witness.received(pool, slots, event)
 
-    def unreserve(self, pool: Pool, runs: Array) -> None:
+    def release_receive_slots(self, pool: KVPool, runs: Array) -> None:
         """After the transfer's receipt, or once it is abandoned."""
-        self.source.landing.submit((), lambda: self._witness.close_transfer(pool, expand(runs)))
+        self.source.d2h_queue.submit((), lambda: self._witness.close_transfer(pool, expand(runs)))
 
-    def complete(self, transfer: str, pool: Pool, runs: Array, look: bool = True) -> None:
+    def complete(self, transfer: str, pool: KVPool, runs: Array, look: bool = True) -> None:
         """A copy that was recorded when it began has landed."""
         self._emit(Kind.TRANSFER_END, info={"transfer": transfer})
-        self.unreserve(pool, runs)
+        self.release_receive_slots(pool, runs)
         if look:
-            self.source.landing.submit((), lambda: self._witness.look(pool, expand(runs)))
+            self.source.d2h_queue.submit((), lambda: self._witness.look(pool, expand(runs)))
 
     def abandon(self, transfer: str) -> None:
         self._emit(Kind.TRANSFER_END, ref=ABANDONED, info={"transfer": transfer})
 
-    def pad(self, pool: Pool, indices: Tensor) -> None:
+    def pad(self, pool: KVPool, indices: Tensor) -> None:
         """A pass that ran for no request has written here."""
 
         def landed(written: Array) -> None:
@@ -177,9 +177,9 @@ class Probe:
                 self._witness.drop(pool, slots)
                 self._emit(Kind.WRITE, pool=pool, runs=to_runs(slots))
 
-        self.source.landing.submit([indices], landed)
+        self.source.d2h_queue.submit([indices], landed)
 
-    def sleep(self, pool: Pool) -> None:
+    def sleep(self, pool: KVPool) -> None:
         """The pool's memory is about to be unmapped. No slot is looked at again until it has been written."""
         whole = single(0, pool.slots)
         self._witness.sleep(pool)
@@ -193,7 +193,7 @@ class Probe:
         """Something will go unobserved for as long as the engine runs."""
         self._emit(Kind.GAP, info={"why": why, "lasting": True})
 
-    def step(self, batch: Batch, lane: int = 0) -> int:
+    def step(self, batch: StepInputs, lane: int = 0) -> int:
         """Returns the step's number. Where batches take turns, each is compared with the last in its lane."""
         # Even asking whether an event has passed would spoil a capture.
         if batch.tokens.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -225,13 +225,13 @@ class Probe:
                 self._witness.fetch(self._pools[wish["pool"] - 1], expand(np.array(wish["runs"], np.int64)))
         self.source.flush()
 
-    def linger(self, interrupted: threading.Event | None = None) -> None:
+    def drain(self, interrupted: threading.Event | None = None) -> None:
         """Once the engine has stopped serving, give the device, and a collector that wants tensors, a moment."""
         deadline, link = time.monotonic() + _LINGER_SECONDS, self.source.link
         while link.open and time.monotonic() < deadline:
             caught_up = self.source.settings.tensors != "findings" or not link.ring.backlog
             self.poll()
-            if caught_up and not self.source.landing.waiting:
+            if caught_up and not self.source.d2h_queue.waiting:
                 return
             if (interrupted or threading.Event()).wait(0.005):
                 return

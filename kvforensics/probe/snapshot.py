@@ -14,11 +14,11 @@ import numpy as np
 from kvforensics.events import wire
 from kvforensics.events.model import NO_NUMBERS, Event, Kind
 from kvforensics.events.runs import Array, to_runs
-from kvforensics.probe.bytes_witness import BytesWitness
-from kvforensics.probe.link import Link
-from kvforensics.probe.pool import Pool
-from kvforensics.probe.source import Source, describe
-from kvforensics.probe.steps import Batch
+from kvforensics.probe.cache.pool import KVPool
+from kvforensics.probe.step.fingerprinter import Fingerprinter
+from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.transport.link import CollectorLink
+from kvforensics.probe.transport.source import EventSource, describe_error
 
 _PIECE_BYTES = 1 << 22
 _PATIENCE_SECONDS = 10.0  # with a reader that has stopped
@@ -33,12 +33,12 @@ class _TooLarge(Exception):
 class Snapshot:
     """A wish that waits for its step. `collector/snapshots.py` says what is in one."""
 
-    def __init__(self, wish: dict[str, Any], source: Source, witness: BytesWitness) -> None:
+    def __init__(self, wish: dict[str, Any], source: EventSource, witness: Fingerprinter) -> None:
         self._wish, self._source, self._witness = wish, source, witness
         self._wanted = set(wish["requests"])
         self._first: int | None = None
 
-    def consider(self, step: int, batch: Batch) -> bool:
+    def consider(self, step: int, batch: StepInputs) -> bool:
         """`step` is the engine's own count, the same on all ranks. Returns whether the wish is dealt with."""
         if time.time() < self._wish["not_before"]:
             return False
@@ -48,13 +48,13 @@ class Snapshot:
             if step < self._first or not self._suits(step - self._first, batch):
                 return not os.path.exists(self._path())
             info = self._source.link.info | {"wish": self._wish["engine"], "step": step}
-            link = Link(replace(self._source.settings, socket=self._path()), info)
+            link = CollectorLink(replace(self._source.settings, socket=self._path()), info)
         except OSError:  # the command has given up
             return True
         try:
             events = deque(self._copy(step, batch))
         except Exception as error:
-            why = {"bytes": error.args[0]} if isinstance(error, _TooLarge) else {"error": describe(error)}
+            why = {"bytes": error.args[0]} if isinstance(error, _TooLarge) else {"error": describe_error(error)}
             events = deque([Event(Kind.GAP, info=why)])
         # No daemon: a script that exits now waits for it.
         threading.Thread(target=_send, args=(link, events), name="kvforensics", daemon=False).start()
@@ -71,18 +71,18 @@ class Snapshot:
             os.symlink(str(step + _LEAD_STEPS + self._wish["ranks"]), self._path(self._wish["group"]))
         return int(os.readlink(self._path(self._wish["group"])))
 
-    def _suits(self, waited: int, batch: Batch) -> bool:
+    def _suits(self, waited: int, batch: StepInputs) -> bool:
         present = len(self._wanted.intersection(batch.requests))
         if self._wish["all"]:  # rather a decode step than a lone prefill between two of them
             return 2 * present >= len(self._wanted) or waited >= _PICKY_STEPS
         return present == len(self._wanted)
 
-    def _copy(self, step: int, batch: Batch) -> Iterator[Event]:
+    def _copy(self, step: int, batch: StepInputs) -> Iterator[Event]:
         """The one place where the engine waits for its device."""
         now, pools, declared = time.time(), *self._source.declared()
         chosen = {event.request: event for event in declared if self._wish["all"] or event.request in self._wanted}
         yield from (replace(event, time=now) for event in (*pools, *chosen.values()))
-        held: dict[Pool, Array] = {}
+        held: dict[KVPool, Array] = {}
         for tables in batch.tables:
             listed = [NO_NUMBERS]
             for row, request in enumerate(batch.requests):
@@ -107,7 +107,7 @@ class Snapshot:
         yield Event(Kind.IDLE, time=now)
 
 
-def _send(link: Link, events: deque[Event]) -> None:
+def _send(link: CollectorLink, events: deque[Event]) -> None:
     with contextlib.closing(link):
         while events:
             frame, deadline = wire.encode([events.popleft()]), time.monotonic() + _PATIENCE_SECONDS

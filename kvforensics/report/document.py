@@ -17,12 +17,12 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Link:
+class Hyperlink:
     text: str
     target: str  # a heading's anchor after "#", or an address
 
 
-Span = str | Strong | Code | Link
+Span = str | Strong | Code | Hyperlink
 Line = Span | tuple[Span, ...]
 
 
@@ -51,7 +51,7 @@ class Bullets:
 
 
 @dataclass(frozen=True)
-class Answers:
+class DefinitionList:
     """Labels, each with its answer."""
 
     pairs: Sequence[tuple[Line, Line]]
@@ -65,7 +65,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Verbatim:
+class CodeBlock:
     text: str
     style: str = "code"  # or exposed
 
@@ -79,17 +79,17 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Typed:
+class PlainLines:
     """A paragraph by a person, whose line breaks are kept."""
 
     lines: Sequence[str]
 
 
-Block = Heading | Paragraph | Callout | Bullets | Answers | Table | Verbatim | Figure | Typed
+Block = Heading | Paragraph | Callout | Bullets | DefinitionList | Table | CodeBlock | Figure | PlainLines
 
 
 @dataclass(frozen=True)
-class Section:
+class DocumentSection:
     title: str
     blocks: list[Block]
 
@@ -99,7 +99,7 @@ class Document:
     kind: str
     title: str
     front: list[Block]
-    sections: list[Section]
+    sections: list[DocumentSection]
     colophon: str
 
     def figures(self) -> list[Figure]:
@@ -115,14 +115,14 @@ def anchor(heading: str) -> str:
     return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
-def link(heading: str, text: str | None = None) -> Link:
-    return Link(text or heading, f"#{anchor(heading)}")
+def link(heading: str, text: str | None = None) -> Hyperlink:
+    return Hyperlink(text or heading, f"#{anchor(heading)}")
 
 
 def joined(lines: Iterable[Line], between: str = ", ") -> tuple[Span, ...]:
     return tuple(span for line in lines for span in (between, *spans(line)))[1:]
 
 
-def marked(ours: str) -> tuple[Span, ...]:
+def with_code(ours: str) -> tuple[Span, ...]:
     """Our own sentence, in which backticks mark code. Not for users' text."""
     return tuple(Code(part) if index % 2 else part for index, part in enumerate(ours.split("`")))

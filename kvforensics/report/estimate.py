@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.scope import Scope, scope
+from kvforensics.analysis.scope.estimate import Scope, scope
 from kvforensics.errors import BadInput
 
 

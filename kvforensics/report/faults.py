@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvforensics.analysis.mechanisms import KEPT_STATE, LATE_COPY, REJECTED, SHORT_COPY
+from kvforensics.analysis.findings.mechanisms import KEPT_STATE, LATE_COPY, REJECTED, SHORT_COPY
 
 
 class Fault(NamedTuple):

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from kvforensics.analysis.crossings import crossings
+from kvforensics.analysis.tenants.crossings import crossings
 from kvforensics.events.model import Record
 from kvforensics.plots.context import plot_context
 from kvforensics.plots.health import plot_health
 from kvforensics.plots.tenants import plot_tenants
 from kvforensics.plots.timeline import Timeline, timeline
+from kvforensics.report.data import ReportData
 from kvforensics.report.document import Block, Figure, Heading
-from kvforensics.report.inquiry import Inquiry
 
 
-def reuse(inquiry: Inquiry) -> Iterator[Block]:
+def reuse(inquiry: ReportData) -> Iterator[Block]:
     if any(pool.high for part in inquiry.capture._parts for pool in part.results.pools.values()):
         figure = timeline(inquiry.capture)
         yield Figure(
@@ -28,7 +28,7 @@ def reuse(inquiry: Inquiry) -> Iterator[Block]:
         )
 
 
-def context(inquiry: Inquiry, finding: Record) -> Iterator[Block]:
+def context(inquiry: ReportData, finding: Record) -> Iterator[Block]:
     if finding.get("segment_gone"):
         return
     yield Figure(
@@ -40,7 +40,7 @@ def context(inquiry: Inquiry, finding: Record) -> Iterator[Block]:
     )
 
 
-def tenants(inquiry: Inquiry) -> Iterator[Block]:
+def tenants(inquiry: ReportData) -> Iterator[Block]:
     pairs = crossings(inquiry.summary)
     if len(pairs) > 1 and pairs["reader_tenant"].notna().any():
         yield Figure(
@@ -51,7 +51,7 @@ def tenants(inquiry: Inquiry) -> Iterator[Block]:
         )
 
 
-def health(inquiry: Inquiry) -> Iterator[Block]:
+def health(inquiry: ReportData) -> Iterator[Block]:
     if any(pool.high and pool.has_claims for part in inquiry.capture._parts for pool in part.results.pools.values()):
         yield Heading("The pools")
         yield Figure(

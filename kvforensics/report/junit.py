@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from xml.etree import ElementTree
 
-from kvforensics.analysis.wording import printable
-from kvforensics.report.checks import FAILED, OPEN, SKIPPED, Check
+from kvforensics.analysis.views.wording import printable
+from kvforensics.report.checks import FAILED, INCONCLUSIVE, SKIPPED, Check
 
-_TAGS = {FAILED: "failure", OPEN: "error", SKIPPED: "skipped"}
+_TAGS = {FAILED: "failure", INCONCLUSIVE: "error", SKIPPED: "skipped"}
 _NOT_XML = re.compile("[\ufffe\uffff]")  # beside what `printable` escapes
 
 
@@ -17,7 +17,12 @@ def _text(value: str) -> str:
 
 def render(command: str, checks: list[Check]) -> bytes:
     states, name = Counter(each.state for each in checks), f"kvforensics.{command}"
-    counts = {"tests": len(checks), "failures": states[FAILED], "errors": states[OPEN], "skipped": states[SKIPPED]}
+    counts = {
+        "tests": len(checks),
+        "failures": states[FAILED],
+        "errors": states[INCONCLUSIVE],
+        "skipped": states[SKIPPED],
+    }
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", {key: str(count) for key, count in counts.items()}, name=name)
     for check in checks:

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import kvforensics
-from kvforensics.report.document import Block, Document, Section
-from kvforensics.report.inquiry import Inquiry
+from kvforensics.report.data import ReportData
+from kvforensics.report.document import Block, Document, DocumentSection
 from kvforensics.report.sections import (
     cause,
     coverage,
     evidence,
     fix,
+    follow_up,
     impact,
-    people,
     reach,
     remedies,
     revealed,
@@ -21,9 +21,9 @@ from kvforensics.report.sections import (
 )
 
 
-def compose(inquiry: Inquiry) -> Document:
+def compose(inquiry: ReportData) -> Document:
     kind = "Capture report" if not inquiry.findings else "Bug report" if inquiry.redacted else "Postmortem"
-    sections = [Section(title, list(blocks)) for title, blocks in _sections(inquiry)]
+    sections = [DocumentSection(title, list(blocks)) for title, blocks in _sections(inquiry)]
     return Document(
         kind,
         summary.title(inquiry),
@@ -34,7 +34,7 @@ def compose(inquiry: Inquiry) -> Document:
     )
 
 
-def _sections(inquiry: Inquiry) -> Iterator[tuple[str, Iterable[Block]]]:
+def _sections(inquiry: ReportData) -> Iterator[tuple[str, Iterable[Block]]]:
     internal = not inquiry.redacted
     yield summary.TITLE, summary.blocks(inquiry)
     if inquiry.findings:
@@ -52,6 +52,6 @@ def _sections(inquiry: Inquiry) -> Iterator[tuple[str, Iterable[Block]]]:
     if inquiry.comparison:
         yield fix.TITLE, fix.blocks(inquiry.comparison)
     if internal:
-        yield people.FOLLOW_UP, people.follow_up(inquiry)
-        yield people.FURTHER, people.further(inquiry)
+        yield follow_up.FOLLOW_UP, follow_up.follow_up(inquiry)
+        yield follow_up.FURTHER, follow_up.further(inquiry)
     yield evidence.TITLE, evidence.blocks(inquiry)

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.views import wording
 from kvforensics.errors import BadInput
-from kvforensics.store import whole_files
+from kvforensics.store import atomic_files
 
 
 def markdown_text(value: object) -> str:
@@ -33,4 +33,4 @@ def write_all_private(files: Mapping[Path, bytes], *captures: Capture) -> None:
     for path in files:
         if os.path.realpath(path) in evidence:
             raise BadInput(f"{path} is a part of the capture; choose another name")
-    whole_files.write(files)
+    atomic_files.write(files)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import groupby
 
-from kvforensics.report.document import Block, Bullets, Heading, Table, Typed, Verbatim
+from kvforensics.report.document import Block, Bullets, CodeBlock, Heading, PlainLines, Table
 from kvforensics.report.notes import FENCE
 
 BULLET = re.compile(r"\s*[-*+•]\s+(?=\S)")
@@ -16,7 +16,7 @@ def blocks(text: str) -> Iterator[Block]:
     for shape, run in groupby(_shaped(text.expandtabs(4)), key=lambda pair: pair[0]):
         lines = [line for _, line in run]
         if shape == "code":
-            yield Verbatim("\n".join(lines))
+            yield CodeBlock("\n".join(lines))
         elif shape == "heading":
             yield from (Heading(_HEADING.sub("", line, count=1), 4) for line in lines)
         elif shape == "list":
@@ -24,7 +24,7 @@ def blocks(text: str) -> Iterator[Block]:
         elif shape == "table":
             yield _table(lines)
         elif shape == "text":
-            yield Typed([line.strip() for line in lines])
+            yield PlainLines([line.strip() for line in lines])
 
 
 def _shaped(text: str) -> Iterator[tuple[str, str]]:
@@ -60,5 +60,5 @@ def _list(lines: list[str]) -> Bullets:
 def _table(lines: list[str]) -> Block:
     heads, *rows = ([cell.strip() for cell in line.strip()[1:].removesuffix("|").split("|")] for line in lines)
     if not rows or not _RULE.fullmatch(lines[1]) or any(len(row) != len(heads) for row in rows):
-        return Verbatim("\n".join(lines))
+        return CodeBlock("\n".join(lines))
     return Table(heads, rows[1:], "t" * len(heads))

@@ -4,7 +4,7 @@ import base64
 
 import jinja2
 
-from kvforensics.analysis.wording import printable
+from kvforensics.analysis.views.wording import printable
 from kvforensics.report import document as doc
 
 

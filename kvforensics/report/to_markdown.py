@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
-from kvforensics.analysis.wording import printable
+from kvforensics.analysis.views.wording import printable
 from kvforensics.report import document as doc
 from kvforensics.report.output import markdown_text
 
@@ -29,17 +29,17 @@ def _block(block: doc.Block, figure_files: Mapping[str, str]) -> str:
             return f"> **{_line(block.label.upper())}** {_line(block.text)}"
         case doc.Bullets():
             return "\n".join(f"- {_line(item)}" for item in block.items)
-        case doc.Answers():
+        case doc.DefinitionList():
             return "\n".join(f"- **{_line(label)}:** {_line(answer)}" for label, answer in block.pairs)
         case doc.Table():
             rule = "|" + "".join("--:|" if column == "n" else "---|" for column in block.columns)
             return "\n".join([_row(block.heads), rule, *map(_row, block.rows)])
-        case doc.Verbatim():
+        case doc.CodeBlock():
             text = "\n".join(map(printable, block.text.split("\n")))
             return f"{_fence(text, 3)}text\n{text}\n{_fence(text, 3)}"
         case doc.Figure():
             return f"![{_line(block.alt)}]({quote(figure_files[block.name])})\n\n*{_line(block.caption)}*"
-        case doc.Typed():
+        case doc.PlainLines():
             return "\\\n".join(map(_line, block.lines))
 
 
@@ -57,7 +57,7 @@ def _span(span: doc.Span, in_table: bool) -> str:
     match span:
         case doc.Strong():
             return f"**{markdown_text(span.text.strip())}**"
-        case doc.Link():
+        case doc.Hyperlink():
             return f"[{markdown_text(span.text)}]({span.target})"
         case doc.Code():
             text = printable(span.text).replace("|", "\\|" if in_table else "|")

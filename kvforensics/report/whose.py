@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from kvforensics.analysis import notification
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.earlier_senders import PossibleSenders
+from kvforensics.analysis.tenants import notification
+from kvforensics.analysis.tenants.earlier_senders import PossibleSenders
 from kvforensics.check.results import FOREIGN
 from kvforensics.events.model import Record
 
@@ -30,7 +30,7 @@ def whose(capture: Capture) -> Whose:
     rows = notification.tenants(
         capture._requests, capture._summary, capture._clearing, exposed, PossibleSenders(), logged
     )
-    doubt = {"status": notification.POSSIBLY, "why": _UNTRACED, "observed": []}
+    doubt = {"status": notification.POSSIBLY_EXPOSED, "why": _UNTRACED, "observed": []}
     return Whose([row | doubt if row["status"] == notification.RULED_OUT else row for row in rows], traced=False)
 
 

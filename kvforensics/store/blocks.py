@@ -7,11 +7,11 @@ import numpy as np
 
 from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, Event
 from kvforensics.events.runs import NO_RUNS, Array
-from kvforensics.store import sanity
+from kvforensics.store import validation
 from kvforensics.store.layout import SCALARS
 
 
-class Block(NamedTuple):
+class EventBlock(NamedTuple):
     rows: Array
     bounds: Array  # for each heap, where in its part each row's share starts, and where the last one's ends
     parts: list[Array]  # of the heaps, with each run as a start and a stop
@@ -36,7 +36,7 @@ class Block(NamedTuple):
             pieces(1, numbers, NO_NUMBERS),
             pieces(2, digests, NO_DIGESTS),
             pieces(3, blob.tobytes(), b""),
-            [sanity.info(kind, text) if text else {} for kind, text in texts],
+            [validation.info(kind, text) if text else {} for kind, text in texts],
             sources,
             (indices + self.before + 1).tolist(),
         )

@@ -23,7 +23,7 @@ def raw_bytes(event: Event) -> int:
     return ROW.itemsize + arrays + len(event.blob) + (len(str(event.info)) if event.info else 0)
 
 
-class Buffer:
+class EventBuffer:
     def __init__(self) -> None:
         self.events = 0
         self.bytes = self.pending_bytes = 0  # before any compression
@@ -53,7 +53,7 @@ class Buffer:
         self.pending_bytes += size
 
     @property
-    def crowded(self) -> bool:
+    def is_full(self) -> bool:
         return self.pending_bytes > _CROWDED_BYTES
 
     def take(self) -> dict[str, Array]:

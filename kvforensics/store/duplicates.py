@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from kvforensics.events.model import Kind
-from kvforensics.store.damage import Unsound
+from kvforensics.store.errors import SegmentError
 from kvforensics.store.reader import Segment
 
 _ROWS_COMPARED = 64
@@ -19,14 +19,14 @@ def without_duplicates(segments: list[Segment]) -> list[Segment]:
         return segments
     alike = defaultdict(list)
     for segment in segments:
-        with contextlib.suppress(Unsound):  # checking reports it
+        with contextlib.suppress(SegmentError):  # checking reports it
             alike[json.dumps(segment.info, sort_keys=True)].append(segment)
     folder_sizes = Counter(segment.path.parent for segment in segments)
     copies = set()
     for candidates in alike.values():
         if len(candidates) < 2:
             continue
-        with contextlib.suppress(Unsound):
+        with contextlib.suppress(SegmentError):
             best = max(candidates, key=lambda each: (_own_events(each), folder_sizes[each.path.parent]))
             copies |= {each for each in candidates if each is not best and _is_start_of(each, best)}
     return [segment for segment in segments if segment not in copies]

@@ -10,8 +10,8 @@ import numpy as np
 
 from kvforensics.errors import BadInput
 from kvforensics.events.model import GOES_ON, Kind
-from kvforensics.store import folder, holes, kept, listing, manifest, sealing, window
-from kvforensics.store.damage import Vanished
+from kvforensics.store import folder, holes, kept_findings, listing, manifest, sealing, window
+from kvforensics.store.errors import FileGone
 from kvforensics.store.layout import ROW
 from kvforensics.store.reader import Segment
 from kvforensics.store.spans import Span, span_of
@@ -20,19 +20,19 @@ GAPS_FILE = "segment-000000.h5"
 
 
 @dataclass(frozen=True)
-class Copied:
+class ExportedWindow:
     span: Span
     missing: list[Span]  # the parts of the window that were not recorded, or are no longer there
     starts_late: bool = False  # the window's beginning was recorded, but is no longer there
 
 
-def copy(source: Path, target: Path, wanted: Span) -> Copied:
+def copy_window(source: Path, target: Path, wanted: Span) -> ExportedWindow:
     """What the source lacks of that time is a gap in the copy."""
     recorders = window.await_recorders([source], wanted.stop)
     segments = _open(source)
     recordings = [each for each in segments if _is_recording(each)]
     spans = {each: span for each in recordings if (span := span_of(each))}
-    if not spans and not any(isinstance(each, kept.KeptFindings) for each in segments):
+    if not spans and not any(isinstance(each, kept_findings.KeptFindings) for each in segments):
         raise BadInput(f"the events of {source} have no times; copy its folder, or leave out --since and --until")
     selection = window.select(segments, wanted, recorders)
     if not selection.segments:
@@ -44,7 +44,7 @@ def copy(source: Path, target: Path, wanted: Span) -> Copied:
         try:
             _copy(segment, target / segment.path.name)
         except FileNotFoundError:
-            raise Vanished(segment.path) from None
+            raise FileGone(segment.path) from None
     if selection.holes:
         holes.write(target / GAPS_FILE, selection.holes)
     return _described(selection, spans, wanted)
@@ -56,10 +56,10 @@ def _is_recording(segment: Segment) -> bool:
 
 def _open(source: Path) -> list[Segment]:
     segments = []
-    for file in folder.segments(source):
-        with contextlib.suppress(Vanished):  # a recorder may have removed the oldest since they were listed
+    for file in folder.find_segments(source):
+        with contextlib.suppress(FileGone):  # a recorder may have removed the oldest since they were listed
             segments.append(Segment(file))
-    return [*segments, *kept.missing_from(segments, source)]
+    return [*segments, *kept_findings.missing_from(segments, source)]
 
 
 def _refuse_altered(source: Path, chosen: list[Segment]) -> None:
@@ -85,7 +85,7 @@ def _refuse_altered(source: Path, chosen: list[Segment]) -> None:
 
 
 def _copy(segment: Segment, target: Path) -> None:
-    if isinstance(segment, kept.KeptFindings):
+    if isinstance(segment, kept_findings.KeptFindings):
         segment.write(target)
     elif segment.until:
         boundary = np.zeros(1, ROW)
@@ -99,16 +99,16 @@ def _copy(segment: Segment, target: Path) -> None:
         with contextlib.ExitStack() as files:
             name = segment.held.path if segment.held and not segment.path.exists() else segment.path
             original = files.enter_context(open(name, "rb"))
-            created = files.enter_context(open(target, "xb", opener=folder.private))
+            created = files.enter_context(open(target, "xb", opener=folder.private_opener))
             shutil.copyfileobj(original, created)
 
 
-def _described(selection: window.Selection, spans: dict[Segment, Span], wanted: Span) -> Copied:
+def _described(selection: window.WindowSelection, spans: dict[Segment, Span], wanted: Span) -> ExportedWindow:
     missing = [Span(each.since, each.until) for each in selection.holes]
     chosen = [each for each in selection.segments if each in spans]
     if not chosen:
-        missing += [each.span for each in selection.segments if isinstance(each, kept.KeptFindings)]
-        return Copied(Span(min(missing).start, max(missing).stop) if missing else window.ALL_TIME, missing)
+        missing += [each.span for each in selection.segments if isinstance(each, kept_findings.KeptFindings)]
+        return ExportedWindow(Span(min(missing).start, max(missing).stop) if missing else window.ALL_TIME, missing)
     missing += [Span(each.since, each.until) for each in holes.between(chosen) if each.reported_by]
     last = chosen[-1]
     stop = last.until or spans[last].stop
@@ -117,4 +117,4 @@ def _described(selection: window.Selection, spans: dict[Segment, Span], wanted: 
         missing.append(Span(stop, math.inf))
     start = spans[chosen[0]].start
     has_predecessor = chosen[0].info.get("segment", 1) > 1 or "previous_run" in chosen[0].info
-    return Copied(Span(start, stop), sorted(missing), starts_late=has_predecessor and wanted.start < start)
+    return ExportedWindow(Span(start, stop), sorted(missing), starts_late=has_predecessor and wanted.start < start)

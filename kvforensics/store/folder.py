@@ -10,7 +10,7 @@ from kvforensics.store import listing, manifest
 PINNED = "PINNED"  # only a flight recorder's folder has this file
 
 
-def private(path: str, flags: int) -> int:
+def private_opener(path: str, flags: int) -> int:
     """An `opener` for files that only their owner may read."""
     return os.open(path, flags, 0o600)
 
@@ -54,16 +54,16 @@ def is_recording(folder: Path) -> bool:
     return False
 
 
-def servers(path: Path) -> list[Path]:
+def find_captures(path: Path) -> list[Path]:
     """The capture at this path or, where it is a folder of captures, all of those."""
     inner = listing.captures_in(path) if path.is_dir() else []
     if inner and not listing.evidence_files(path):
         return inner
-    segments(path)
+    find_segments(path)
     return [path]
 
 
-def segments(path: Path) -> list[Path]:
+def find_segments(path: Path) -> list[Path]:
     """Empty only for a folder that has nothing but findings files."""
     if path.suffix == ".h5" and (path.parent / PINNED).exists() and is_recording(path.parent):
         return [path]  # its recorder may just have removed it

@@ -14,7 +14,7 @@ import numpy as np
 from kvforensics.events.model import GOES_ON, Event, Kind
 from kvforensics.events.runs import Array
 from kvforensics.store import manifest
-from kvforensics.store.damage import Unsound
+from kvforensics.store.errors import SegmentError
 from kvforensics.store.folder import PINNED
 from kvforensics.store.reader import Segment
 from kvforensics.store.spans import row_blocks, span_of
@@ -68,7 +68,7 @@ def _number(segment: Segment) -> int:
 
 def between(node: list[Segment]) -> Iterator[Hole]:
     for earlier, later in pairwise(each for each in node if "run" in each.info):
-        with contextlib.suppress(Unsound):  # checking reports it
+        with contextlib.suppress(SegmentError):  # checking reports it
             if hole := _between(earlier, later):
                 yield hole
 

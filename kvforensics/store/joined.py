@@ -13,21 +13,21 @@ import numpy as np
 from kvforensics.events.carried import renumber
 from kvforensics.events.model import WITH_SOURCE_POOL, Event, Kind
 from kvforensics.events.runs import Array
-from kvforensics.store.damage import Damaged
+from kvforensics.store.errors import DamagedFile
 from kvforensics.store.layout import ROW
-from kvforensics.store.outline import DECLARATIONS, Mark
+from kvforensics.store.outline import DECLARATIONS, OutlineEvent
 from kvforensics.store.reader import WITHOUT_DIGESTS, Segment
-from kvforensics.store.runs import Run
+from kvforensics.store.segment_run import SegmentRun
 
 _POOL_IN_REF = frozenset((*WITH_SOURCE_POOL, Kind.PAST))
 _POOL = Kind.POOL
 
 
 @dataclass(eq=False)
-class Member:
+class JoinedNode:
     """One stream, and how its numbers become those of the whole."""
 
-    stream: Segment | Run
+    stream: Segment | SegmentRun
     clock_offset: float = 0.0
     # Where each of its stretches of the whole starts, in its own numbers and in ours.
     own_starts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -60,17 +60,17 @@ class Member:
             event.ref = self.pools[event.ref] if event.kind in _POOL_IN_REF else event.ref
         except LookupError:
             segment, own = self.stream.locate(event.seq)
-            raise Damaged(segment.path, "an event names a request or pool that it does not have", own - 1) from None
+            raise DamagedFile(segment.path, "an event names a request or pool that it does not have", own - 1) from None
         if event.kind == _POOL:
             event.info["name"] = self.pool_names[event.pool]
         event.seq, event.time = seq, event.time and event.time + self.clock_offset
         return event
 
 
-class Joined:
+class JoinedStream:
     """Stands in for a segment. Events, requests, pools and sources are numbered in the order they come."""
 
-    def __init__(self, members: list[Member]) -> None:
+    def __init__(self, members: list[JoinedNode]) -> None:
         self.members, self.path = members, members[0].stream.path
         self.length = sum(member.stream.length for member in members)
 
@@ -82,14 +82,14 @@ class Joined:
     def segments(self) -> list[Segment]:
         return [segment for member in self.members for segment in member.stream.segments]
 
-    def only(self, members: list[Member]) -> "Joined":
+    def only(self, members: list[JoinedNode]) -> "JoinedStream":
         """The events of some members, numbered as in the whole."""
-        return Joined(members)
+        return JoinedStream(members)
 
-    def home(self, seq: int) -> "Joined":
+    def home(self, seq: int) -> "JoinedStream":
         return self.only([self._member(seq)[0]])
 
-    def _member(self, seq: int) -> tuple[Member, int]:
+    def _member(self, seq: int) -> tuple[JoinedNode, int]:
         for member in self.members:
             before, own = member.reached(np.array([seq - 1, seq])).tolist()
             if own > before:
@@ -115,7 +115,7 @@ class Joined:
     def skim(
         self, kinds: Collection[int], first: int, last: int, heaps: Collection[str] = WITHOUT_DIGESTS
     ) -> Iterator[Event]:
-        def of(member: Member) -> Iterator[Event]:
+        def of(member: JoinedNode) -> Iterator[Event]:
             before, until = member.reached(np.array([first - 1, last])).tolist()
             for event in member.stream.skim(kinds, before + 1, until, heaps) if until > before else ():
                 yield member.renumbered(event, int(member.ours(np.array(event.seq))))
@@ -138,13 +138,13 @@ class Joined:
         return rows
 
 
-Stream = Segment | Run | Joined
-Marks = list[tuple[Member, Mark]]
+Stream = Segment | SegmentRun | JoinedStream
+JoinedOutline = list[tuple[JoinedNode, OutlineEvent]]
 
 
-def join(outlines: Mapping[Segment | Run, list[Mark]]) -> tuple[Joined, Marks] | None:
+def join(outlines: Mapping[Segment | SegmentRun, list[OutlineEvent]]) -> tuple[JoinedStream, JoinedOutline] | None:
     """Those of the streams that share a transfer, and their outlines in the order and the numbers of the whole."""
-    marks = {Member(stream): its for stream, its in outlines.items()}
+    marks = {JoinedNode(stream): its for stream, its in outlines.items()}
     senders = _by_transfer(marks, Kind.SEND)
     links = {
         (sender, receiver)
@@ -157,14 +157,16 @@ def join(outlines: Mapping[Segment | Run, list[Mark]]) -> tuple[Joined, Marks] |
     feeding, fed = ({link[end] for link in links} for end in (0, 1))
     marks = {member: its for member, its in marks.items() if member in feeding or member in fed}
     _set_clocks(marks, senders, feeding - fed)
-    joined = Joined(list(marks))
+    joined = JoinedStream(list(marks))
     # Receivers lead, and pull their senders along, so that little is ever on its way.
     _interleave(sorted(marks, key=lambda member: member not in fed), marks)
     return joined, _numbered(marks)
 
 
-def _by_transfer(marks: Mapping[Member, list[Mark]], kind: Kind) -> dict[str, dict[Member, Mark]]:
-    found: dict[str, dict[Member, Mark]] = defaultdict(dict)
+def _by_transfer(
+    marks: Mapping[JoinedNode, list[OutlineEvent]], kind: Kind
+) -> dict[str, dict[JoinedNode, OutlineEvent]]:
+    found: dict[str, dict[JoinedNode, OutlineEvent]] = defaultdict(dict)
     for member, its in marks.items():
         for mark in its:
             if mark.kind == kind:
@@ -173,10 +175,12 @@ def _by_transfer(marks: Mapping[Member, list[Mark]], kind: Kind) -> dict[str, di
 
 
 def _set_clocks(
-    marks: Mapping[Member, list[Mark]], senders: Mapping[str, dict[Member, Mark]], movable: Iterable[Member]
+    marks: Mapping[JoinedNode, list[OutlineEvent]],
+    senders: Mapping[str, dict[JoinedNode, OutlineEvent]],
+    movable: Iterable[JoinedNode],
 ) -> None:
     """For display: the least shift that puts each send between its reservation and its receipt."""
-    leads: dict[tuple[Member, int], list[float]] = defaultdict(list)
+    leads: dict[tuple[JoinedNode, int], list[float]] = defaultdict(list)
     for member, its in marks.items():
         for mark in its:
             if mark.kind in (Kind.TRANSFER_START, Kind.RECEIVE):
@@ -186,23 +190,23 @@ def _set_clocks(
         sender.clock_offset = min([max([0.0, *leads[sender, Kind.TRANSFER_START]]), *leads[sender, Kind.RECEIVE]])
 
 
-def _interleave(members: list[Member], marks: Mapping[Member, list[Mark]]) -> None:
-    pieces: dict[str, deque[tuple[Member, Mark]]] = defaultdict(deque)
+def _interleave(members: list[JoinedNode], marks: Mapping[JoinedNode, list[OutlineEvent]]) -> None:
+    pieces: dict[str, deque[tuple[JoinedNode, OutlineEvent]]] = defaultdict(deque)
     for member in members:
         for mark in marks[member]:
             if mark.kind == Kind.SEND:
                 pieces[mark.transfer].append((member, mark))
     waits = {member: deque(mark for mark in marks[member] if mark.awaits_its_sender) for member in members}
-    stretches: dict[Member, list[tuple[int, int]]] = defaultdict(list)
+    stretches: dict[JoinedNode, list[tuple[int, int]]] = defaultdict(list)
     reached, pulling, total = dict.fromkeys(members, 0), set(), 0
 
-    def advance(member: Member, until: int) -> None:
+    def advance(member: JoinedNode, until: int) -> None:
         nonlocal total
         if until > reached[member]:
             stretches[member].append((reached[member] + 1, total + 1))
             total, reached[member] = total + until - reached[member], until
 
-    def pull(member: Member, until: int) -> None:
+    def pull(member: JoinedNode, until: int) -> None:
         pulling.add(member)
         while waits[member] and waits[member][0].seq <= until:
             wait = waits[member].popleft()
@@ -223,7 +227,7 @@ def _interleave(members: list[Member], marks: Mapping[Member, list[Mark]]) -> No
         member.own_starts, member.starts = np.array(stretches[member], np.int64).T.copy()
 
 
-def _numbered(marks: Mapping[Member, list[Mark]]) -> Marks:
+def _numbered(marks: Mapping[JoinedNode, list[OutlineEvent]]) -> JoinedOutline:
     placed = [
         (seq, member, mark)
         for member, its in marks.items()
@@ -246,5 +250,5 @@ def _numbered(marks: Mapping[Member, list[Mark]]) -> Marks:
             names.add(name)
         ours = member.requests.item(mark.request), member.pools.get(mark.pool, 0), member.sources.get(mark.source, 0)
         time = mark.time and mark.time + member.clock_offset
-        numbered.append((member, Mark(mark.kind, seq, *ours, mark.at, mark.stop, mark.ref, time, *mark[-3:])))
+        numbered.append((member, OutlineEvent(mark.kind, seq, *ours, mark.at, mark.stop, mark.ref, time, *mark[-3:])))
     return numbered

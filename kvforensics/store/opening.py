@@ -14,7 +14,7 @@ import numpy as np
 
 from kvforensics.errors import BadInput
 from kvforensics.store import manifest
-from kvforensics.store.damage import Busy, Damaged, Vanished
+from kvforensics.store.errors import DamagedFile, FileBusy, FileGone
 from kvforensics.store.folder import PINNED
 from kvforensics.store.layout import DATASETS, FORMAT, VERSION
 
@@ -61,7 +61,7 @@ def _open(path: Path, location: Path) -> h5py.File:
     if not superblock.startswith(_SIGNATURE):
         raise _not_hdf5(path, start)
     if len(superblock) < _SUPERBLOCK_BYTES:
-        raise Damaged(path, "it is cut off")
+        raise DamagedFile(path, "it is cut off")
     if superblock[len(_SIGNATURE)] != _SUPERBLOCK_VERSION:
         # Without checksums on its structure, a flipped bit can crash or hang HDF5.
         raise BadInput(
@@ -73,7 +73,7 @@ def _open(path: Path, location: Path) -> h5py.File:
         if location.stat().st_size < declared < 2**62:
             return _over(_Padded(location, declared))
         if superblock[_FLAGS_OFFSET] & _WRITE_FLAG:
-            raise Busy(path, sound=0)
+            raise FileBusy(path, sound=0)
         return _open_for_reading(location, h5py.h5f.ACC_RDONLY)
     return _open_for_reading(location, h5py.h5f.ACC_RDONLY | h5py.h5f.ACC_SWMR_READ)
 
@@ -150,12 +150,12 @@ def _open_any(path: Path, held: Held | None, location: Path) -> tuple[h5py.File,
         return _open(path, location), location.stat().st_size
     except (OSError, OverflowError):
         if location.exists():
-            raise Damaged(path, "HDF5 cannot open it") from None
+            raise DamagedFile(path, "HDF5 cannot open it") from None
     with contextlib.suppress(OSError):
         if held:
             # HDF5 would follow the link to the name that is gone.
             return _over(held.path.open("rb")), held.path.stat().st_size
-    raise Vanished(path, sound=0)
+    raise FileGone(path, sound=0)
 
 
 def open_segment(path: Path, held: Held | None = None, location: Path | None = None) -> h5py.File:
@@ -169,7 +169,7 @@ def read_whole(path: Path) -> bytes:
             raise BadInput(f"{path} is not an HDF5 file, nor any plain file; give a capture folder or one .h5 file")
         return path.read_bytes()
     except FileNotFoundError:
-        raise Vanished(path, sound=0) from None
+        raise FileGone(path, sound=0) from None
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}; captures are private to whoever made them") from None
 
@@ -177,11 +177,11 @@ def read_whole(path: Path) -> bytes:
 def open_in_memory(path: Path, data: bytes) -> h5py.File:
     """A closed file, from its bytes. `path` is how messages name it."""
     if not data.startswith(_SIGNATURE + bytes([_SUPERBLOCK_VERSION])):
-        raise Damaged(path, "it does not start as an HDF5 file with checksums does")
+        raise DamagedFile(path, "it does not start as an HDF5 file with checksums does")
     try:
         file = h5py.File(io.BytesIO(data), "r")
     except (OSError, OverflowError, ValueError):
-        raise Damaged(path, "HDF5 cannot open it") from None
+        raise DamagedFile(path, "HDF5 cannot open it") from None
     return _checked(path, file, len(data))
 
 
@@ -193,7 +193,7 @@ def _checked(path: Path, file: h5py.File, size: int) -> h5py.File:
         raise
     except (OSError, KeyError, RuntimeError, TypeError, ValueError):
         file.close()
-        raise Damaged(path, "its structure cannot be read") from None
+        raise DamagedFile(path, "its structure cannot be read") from None
     return file
 
 
@@ -215,16 +215,16 @@ def _check(path: Path, file: h5py.File, size: int) -> None:
         )
     for name, dtype in {**DATASETS, "committed": np.dtype("<i8")}.items():
         if not isinstance(file.get(name, getlink=True), h5py.HardLink):
-            raise Damaged(path, f"{name} is missing or a link")
+            raise DamagedFile(path, f"{name} is missing or a link")
         if not isinstance(dataset := file[name], h5py.Dataset):
-            raise Damaged(path, f"{name} has the wrong type")
+            raise DamagedFile(path, f"{name} has the wrong type")
         properties = dataset.id.get_create_plist()
         filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
         if dataset.is_virtual or dataset.external or filters != [each for each in _FILTERS if each in filters]:
-            raise Damaged(path, f"{name} uses external storage or an unknown filter")
+            raise DamagedFile(path, f"{name} uses external storage or an unknown filter")
         if dataset.dtype != dtype or dataset.ndim != 1 or (name == "committed" and (dataset.shape != (2,) or filters)):
-            raise Damaged(path, f"{name} has the wrong type")
+            raise DamagedFile(path, f"{name} has the wrong type")
         # What a cut file has lost is found missing when it is read.
         room = (max(size, file.id.get_filesize()) if filters else size) * BEST_COMPRESSION
         if dataset.nbytes > room or (dataset.chunks or (0,))[0] * dtype.itemsize > _MAX_CHUNK_BYTES:
-            raise Damaged(path, f"{name} declares more data than the file can hold")
+            raise DamagedFile(path, f"{name} declares more data than the file can hold")

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvforensics.events.model import ABANDONED, Event, Kind
-from kvforensics.store.damage import Damaged
+from kvforensics.store.errors import DamagedFile
 from kvforensics.store.reader import Segment
-from kvforensics.store.runs import Run
+from kvforensics.store.segment_run import SegmentRun
 
 DECLARATIONS = (Kind.REQUEST, Kind.POOL, Kind.SOURCE)
 TRANSFERS = (Kind.SEND, Kind.RECEIVE, Kind.TRANSFER_START, Kind.TRANSFER_END, Kind.PARCEL)
 
 
-class Mark(NamedTuple):
+class OutlineEvent(NamedTuple):
     """An event, with its first run and the number of its digests in place of its arrays."""
 
     kind: int
@@ -40,7 +40,7 @@ class Mark(NamedTuple):
         return self.kind == Kind.RECEIVE or (self.kind == Kind.TRANSFER_END and self.ref == ABANDONED)
 
 
-def outline(stream: Segment | Run) -> list[Mark]:
+def outline(stream: Segment | SegmentRun) -> list[OutlineEvent]:
     events = [_light(each) for each in stream.skim((*DECLARATIONS, *TRANSFERS), 1, stream.length, ["runs", "info"])]
     receipts = np.array([each.seq for each in events if each.kind == Kind.RECEIVE and each.seq > 1], np.int64)
     sizes = stream.rows(receipts)["digests_end"] - stream.rows(receipts - 1)["digests_end"]
@@ -49,9 +49,9 @@ def outline(stream: Segment | Run) -> list[Mark]:
         requests += event.kind == Kind.REQUEST
         if event.request > requests or (event.kind == Kind.REQUEST and event.request != requests):
             segment, seq = stream.locate(event.seq)
-            raise Damaged(segment.path, "an event names a request that it does not have", seq - 1)
+            raise DamagedFile(segment.path, "an event names a request that it does not have", seq - 1)
     return [
-        Mark(
+        OutlineEvent(
             *(each.kind, each.seq, each.request, each.pool, each.source, each.at, each.stop, each.ref, each.time),
             each.info,
             tuple(each.runs.ravel().tolist()),

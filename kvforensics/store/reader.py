@@ -14,9 +14,9 @@ import numpy as np
 
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.runs import Array
-from kvforensics.store import chunks, repeats, sanity
-from kvforensics.store.blocks import Block
-from kvforensics.store.damage import Damaged, TooCostly, Unsound, limits_lifted
+from kvforensics.store import chunks, repeats, validation
+from kvforensics.store.blocks import EventBlock
+from kvforensics.store.errors import DamagedFile, LimitExceeded, SegmentError, limits_lifted
 from kvforensics.store.layout import DATASETS, HEAPS, ROW, SHORTER_FROM, unpacked_runs
 from kvforensics.store.opening import BEST_COMPRESSION, hold, open_segment
 
@@ -42,11 +42,11 @@ class Segment:
             rows, self.size = len(file["events"]), self._bytes()
         self.length: int = min(rows if closed else max(events, 0), rows, self.size * BEST_COMPRESSION // ROW.itemsize)
         self.unfinished = None if closed else NOT_CLOSED  # why its events stop although its sources did not
-        self.damage: Unsound | None = None
+        self.damage: SegmentError | None = None
         self.until = 0.0  # the time up to which it was asked for, if that leaves some out
         if events != self.length or closed not in (0, 1):  # these two have no checksum
             more = "fewer" if self.length < events else "other"
-            self.damage = Damaged(path, f"it has {more} events than were committed")
+            self.damage = DamagedFile(path, f"it has {more} events than were committed")
             self.unfinished = str(self.damage)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -80,11 +80,11 @@ class Segment:
         try:
             yield
         except (OSError, RuntimeError):
-            raise Damaged(self.path, "part of it cannot be read or fails its checksum") from None
-        except sanity.OutOfReach as error:
-            raise TooCostly(self.path, str(error)) from None
+            raise DamagedFile(self.path, "part of it cannot be read or fails its checksum") from None
+        except validation.OutOfReach as error:
+            raise LimitExceeded(self.path, str(error)) from None
         except ValueError as error:
-            raise Damaged(self.path, str(error)) from None
+            raise DamagedFile(self.path, str(error)) from None
 
     @cached_property
     def info(self) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class Segment:
     def home(self, seq: int) -> "Segment":
         return self
 
-    def salvage(self, error: Unsound) -> None:
+    def salvage(self, error: SegmentError) -> None:
         """Keep the events before the first that is unsound. There are always fewer afterwards."""
         sound = self._sound_events() if error.sound is None else error.sound
         self.length, self.damage = sound if sound < self.length else 0, error
@@ -106,24 +106,24 @@ class Segment:
 
     def _sound_events(self) -> int:
         sound, step = 0, _BLOCK_ROWS
-        with contextlib.suppress(Unsound), self._file() as file:
+        with contextlib.suppress(SegmentError), self._file() as file:
             while step and sound < self.length:
                 try:
                     with self._blamed():
                         for block in self._read(file, sound, min(sound + step, self.length), _ALL_BUT_BLOBS):
                             block.events()
                             sound = block.before + len(block.rows)
-                except Unsound:
+                except SegmentError:
                     step //= 2
         return sound
 
-    def _blocks(self, file: h5py.File, skipped: int, last: int, heaps: Collection[str]) -> Iterator[Block]:
+    def _blocks(self, file: h5py.File, skipped: int, last: int, heaps: Collection[str]) -> Iterator[EventBlock]:
         return itertools.chain.from_iterable(
             self._read(file, start, min(start + _BLOCK_ROWS, last), heaps)
             for start in range(skipped, last, _BLOCK_ROWS)
         )
 
-    def blocks(self, skipped: int = 0, last: int | None = None) -> Generator[Block, None, None]:
+    def blocks(self, skipped: int = 0, last: int | None = None) -> Generator[EventBlock, None, None]:
         # HDF5 reads and verifies the next block on another core while this one is used.
         with self._file() as file, ThreadPoolExecutor(1) as ahead:
             blocks = self._blocks(file, skipped, self.length if last is None else last, _ALL_BUT_BLOBS)
@@ -146,7 +146,7 @@ class Segment:
                 try:
                     known.fill_in(event)
                 except ValueError as error:
-                    raise Damaged(self.path, str(error), event.seq - 1) from None
+                    raise DamagedFile(self.path, str(error), event.seq - 1) from None
             yield event
 
     def skim(
@@ -190,7 +190,7 @@ class Segment:
         values: Array = dataset[start:stop]
         return values
 
-    def _read(self, file: h5py.File, start: int, stop: int, wanted: Collection[str]) -> Iterator[Block]:
+    def _read(self, file: h5py.File, start: int, stop: int, wanted: Collection[str]) -> Iterator[EventBlock]:
         rows = self._slice(file, "events", max(start - 1, 0), stop)
         bounds = np.column_stack([rows[f"{heap}_end"] for heap in HEAPS])
         if start:
@@ -200,7 +200,7 @@ class Segment:
         in_order = (bounds >= 0).all() and (np.diff(bounds, axis=0) >= 0).all()
         if not in_order or (not self._shorter and (bounds[:, 0] % 2).any()):
             raise ValueError("an event points outside its data")
-        sanity.check_rows(rows, bounds, self.reach)
+        validation.check_rows(rows, bounds, self.reach)
         bounds[:, [heap not in wanted for heap in HEAPS]] = 0
         items, first = bounds.sum(axis=1), 0
         while first < len(rows):
@@ -209,11 +209,11 @@ class Segment:
             parts, own = [self._slice(file, *span) for span in spans], bounds[first : last + 1] - bounds[first]
             if self._shorter:
                 parts[0], own[:, 0] = unpacked_runs(parts[0]), own[:, 0] * 2
-            sanity.check_runs(rows[first:last], parts[0], own[:, 0], self.reach)
+            validation.check_runs(rows[first:last], parts[0], own[:, 0], self.reach)
             if "numbers" in wanted:
-                sanity.check_numbers(rows[first:last], parts[1], own[:, 1], self.reach)
+                validation.check_numbers(rows[first:last], parts[1], own[:, 1], self.reach)
             # No digest is 0, and that is what a lost part of a file that was never sealed reads back as.
             if not parts[2].min(initial=1):
                 raise ValueError("part of it is blank")
-            yield Block(rows[first:last], own, parts, start + first)
+            yield EventBlock(rows[first:last], own, parts, start + first)
             first = last

@@ -25,7 +25,7 @@ _RANDOM_BYTES = ("digests", "blob")  # compression gains nothing on these
 _PACKING = {"compression": "gzip", "compression_opts": 2, "shuffle": True}
 
 
-def partial(path: Path) -> Path:
+def partial_path(path: Path) -> Path:
     return path.with_name(path.name + ".partial")
 
 
@@ -130,11 +130,11 @@ def copy(
             os.fsync(file.fileno())
 
 
-def beside(path: Path) -> str:
+def write_sealed_copy(path: Path) -> str:
     """Leave the sealed copy at `partial(path)`, and return its SHA-256."""
-    copy(path, partial(path))
-    return manifest.digest(partial(path))
+    copy(path, partial_path(path))
+    return manifest.digest(partial_path(path))
 
 
 if __name__ == "__main__":
-    print(beside(Path(sys.argv[1])))
+    print(write_sealed_copy(Path(sys.argv[1])))

@@ -11,10 +11,10 @@ import numpy as np
 
 from kvforensics.events.model import Kind
 from kvforensics.store import folder, heartbeat, holes, listing
-from kvforensics.store.damage import Unsound
 from kvforensics.store.duplicates import without_duplicates
+from kvforensics.store.errors import SegmentError
 from kvforensics.store.holes import Hole
-from kvforensics.store.kept import KeptFindings
+from kvforensics.store.kept_findings import KeptFindings
 from kvforensics.store.reader import Segment
 from kvforensics.store.spans import Span, row_blocks, span_of
 
@@ -24,7 +24,7 @@ _PATIENCE_SECONDS = 4.0  # a collector commits once a second
 
 
 @dataclass(frozen=True)
-class Progress:
+class CommitProgress:
     """How far a running collector has committed."""
 
     until: float
@@ -32,12 +32,12 @@ class Progress:
 
 
 @dataclass
-class Selection:
+class WindowSelection:
     segments: list[Segment] = field(default_factory=list)
     holes: list[Hole] = field(default_factory=list)
 
 
-def await_recorders(paths: Iterable[Path], until: float) -> dict[Path, Progress]:
+def await_recorders(paths: Iterable[Path], until: float) -> dict[Path, CommitProgress]:
     """Let the collectors of these folders commit what they were handed until then. Call it before opening segments."""
     wanted = min(until, time.time())
     deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -46,17 +46,17 @@ def await_recorders(paths: Iterable[Path], until: float) -> dict[Path, Progress]
         while path.is_dir() and folder.is_recording(path):
             reached = heartbeat.observed_until(path) or 0.0
             if reached >= wanted or time.monotonic() > deadline:
-                progress[path] = Progress(reached, keeps_up=reached >= wanted)
+                progress[path] = CommitProgress(reached, keeps_up=reached >= wanted)
                 break
             time.sleep(0.05)
     return progress
 
 
-def select(segments: list[Segment], window: Span, recorders: Mapping[Path, Progress]) -> Selection:
+def select(segments: list[Segment], window: Span, recorders: Mapping[Path, CommitProgress]) -> WindowSelection:
     """A segment is taken from its start, as only there is a checkpoint, and is cut where the window ends."""
     recordings: list[Segment] = []
     others: list[Segment] = []
-    selection = Selection()
+    selection = WindowSelection()
     kept = [each for each in segments if isinstance(each, KeptFindings)]
     for segment in without_duplicates([each for each in segments if not isinstance(each, KeptFindings)]):
         try:
@@ -66,7 +66,7 @@ def select(segments: list[Segment], window: Span, recorders: Mapping[Path, Progr
                 others += _narrowed([segment], window)
             else:
                 recordings.append(segment)
-        except Unsound:
+        except SegmentError:
             others.append(segment)  # checking reports it
     for node in holes.by_node(recordings):
         others += _select_of_node(node, window, recorders.get(node[-1].path.parent), selection.holes)
@@ -80,17 +80,19 @@ def select(segments: list[Segment], window: Span, recorders: Mapping[Path, Progr
     return selection
 
 
-def _select_of_node(node: list[Segment], window: Span, recorder: Progress | None, found: list[Hole]) -> list[Segment]:
+def _select_of_node(
+    node: list[Segment], window: Span, recorder: CommitProgress | None, found: list[Hole]
+) -> list[Segment]:
     missing = [each for each in holes.between(node) if _overlaps(each, window)]
     newest = node[-1]
-    with contextlib.suppress(Unsound):
+    with contextlib.suppress(SegmentError):
         if newest.path in listing.segment_files(newest.path.parent)[-1:] and (hole := holes.of_unwritten_run(newest)):
             missing += [hole] if _overlaps(hole, window) else []
     lengths = [each.length for each in node]
     chosen = _narrowed(node, window)
     for segment, length, following in zip(node, lengths, [*node[1:], None], strict=True):
         if segment.until:
-            with contextlib.suppress(Unsound):
+            with contextlib.suppress(SegmentError):
                 missing += holes.across_cut(segment, length, following)
     if recorder and newest.length and not newest.until:
         if not chosen and window.stop >= newest.info.get("began", 0.0):
@@ -98,7 +100,7 @@ def _select_of_node(node: list[Segment], window: Span, recorder: Progress | None
         if recorder.keeps_up and newest in chosen and not newest.damage:
             _end_at_last_commit(newest, min(window.stop, recorder.until), window)
     if chosen and window != ALL_TIME:
-        with contextlib.suppress(Unsound):
+        with contextlib.suppress(SegmentError):
             stopped = holes.after_stop(chosen[-1], min(window.stop, time.time()))
             missing += [stopped] if stopped else []
     for hole in missing:
@@ -130,11 +132,11 @@ def _narrowed(segments: list[Segment], window: Span) -> list[Segment]:
                 continue
             if span.stop > window.stop:
                 overlong[run] = segment
-        except Unsound:
+        except SegmentError:
             pass  # it may be of that time, and checking reports it
         chosen.append(segment)
     for segment in overlong.values():
-        with contextlib.suppress(Unsound):
+        with contextlib.suppress(SegmentError):
             _cut(segment, window.stop)
     return chosen
 

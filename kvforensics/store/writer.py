@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kvforensics.events.runs import Array
 from kvforensics.store import sealing
-from kvforensics.store.buffer import Buffer
+from kvforensics.store.buffer import EventBuffer
 from kvforensics.store.layout import DATASETS
 
 CHUNK_BYTES = 1 << 16
@@ -19,7 +19,7 @@ class LiveFile:
         if path.exists():
             raise FileExistsError(path)
         # A file killed before SWMR is on does not open, so it gets its name only afterwards.
-        draft = sealing.partial(path)
+        draft = sealing.partial_path(path)
         with sealing.created(draft) as self._file:
             self._datasets = {
                 name: self._file.create_dataset(
@@ -50,7 +50,7 @@ class LiveFile:
         sealing.abandon(self._file)
 
 
-class SegmentWriter(Buffer):
+class SegmentWriter(EventBuffer):
     """A capture of one segment, written in one go."""
 
     def __init__(self, path: Path) -> None:
@@ -65,10 +65,10 @@ class SegmentWriter(Buffer):
         self._file.commit(self.take(), closed=True)
         # With no room for a second copy, the first is still a whole capture.
         with contextlib.suppress(*WRITE_ERRORS):
-            sealing.copy(self.path, sealing.partial(self.path))
-            os.replace(sealing.partial(self.path), self.path)
+            sealing.copy(self.path, sealing.partial_path(self.path))
+            os.replace(sealing.partial_path(self.path), self.path)
 
     def discard(self) -> None:
         self.path.unlink(missing_ok=True)
-        sealing.partial(self.path).unlink(missing_ok=True)
+        sealing.partial_path(self.path).unlink(missing_ok=True)
         self._file.abandon()

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import kvforensics
-from kvforensics.analysis import exposure
-from kvforensics.analysis.earlier_senders import PossibleSenders, possible_senders
+from kvforensics.analysis.tenants import exposure
+from kvforensics.analysis.tenants.earlier_senders import PossibleSenders, possible_senders
 from kvforensics.check.results import RequestResult
 from kvforensics.check.senders import SenderLog
 from kvforensics.check.sequences import Sequence
-from kvforensics.collector.digests import Digests
+from kvforensics.collector.sources.digests import Digests
 from kvforensics.events.senders import SenderTree
 from kvforensics.store.buffer import raw_bytes
 from tests.collector.flight import ROTATE, Flight
@@ -128,7 +128,7 @@ def test_a_gateways_log_names_a_sender_that_the_collector_could_not(tmp_path, lo
 
 
 def test_a_checkpoint_with_no_table_of_senders_rules_nobody_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvforensics.collector.ledger.SenderLog", lambda keep: None)  # as in format 4
+    monkeypatch.setattr("kvforensics.collector.pipeline.SenderLog", lambda keep: None)  # as in format 4
     segments = record(tmp_path, [*VICTIM, *SECOND], leak())
     assert "ruled out" not in statuses(opened(tmp_path, segments[-1:])).values()
 
@@ -136,7 +136,7 @@ def test_a_checkpoint_with_no_table_of_senders_rules_nobody_out(tmp_path, monkey
 def test_a_sender_whose_engine_has_stopped_is_found(tmp_path):
     flight = Flight(tmp_path / "flight").feed([pool(slots=512), *SECOND, *chatter(0)])
     flight.source.close()
-    flight.source = type(flight.source)(flight.ledger.ingest, {"engine": "test"})
+    flight.source = type(flight.source)(flight.pipeline.ingest, {"engine": "test"})
     flight._vocabulary = type(flight._vocabulary)()
     segments = flight.feed([ROTATE, pool(slots=512), *VICTIM, *leak()]).close()
     assert senders(opened(tmp_path, segments[-1:])) == PossibleSenders(frozenset({"second"}))

@@ -14,7 +14,7 @@ import pytest
 import kvforensics
 from benchmarks import traffic
 from benchmarks.checker import record
-from kvforensics.analysis.fleet import memo
+from kvforensics.analysis.loading import results_cache
 from kvforensics.cli.main import main
 from kvforensics.store import reader
 from kvforensics.store.reader import Segment
@@ -50,7 +50,7 @@ def bytes_read(monkeypatch):
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(memo, "LEAST_BYTES", 0)
+    monkeypatch.setattr(results_cache, "LEAST_BYTES", 0)
     return tmp_path / "cache/kvforensics"
 
 
@@ -86,8 +86,8 @@ def test_remembered_results_are_not_used_once_in_doubt(tmp_path, cache, monkeypa
     imported(tmp_path, incident())
     main(["analyze", str(tmp_path / "capture")])
     [kept] = cache.iterdir()
-    checks, original = [], kvforensics.analysis.fleet.checking.check
-    monkeypatch.setattr("kvforensics.analysis.fleet.checking.check", lambda *it: checks.append(1) or original(*it))
+    checks, original = [], kvforensics.analysis.loading.checking.check
+    monkeypatch.setattr("kvforensics.analysis.loading.checking.check", lambda *it: checks.append(1) or original(*it))
     status = main(["explain", "b", str(tmp_path / "capture")])
     assert not checks
     {

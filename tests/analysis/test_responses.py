@@ -20,7 +20,7 @@ def capture(tmp_path):
         "other": {"client_id": "cmpl-8", "response": "s", "tenant": "beta"},
     }
     for index, (name, label) in enumerate(labels.items(), 1):
-        flight.ledger.ingest.label(
+        flight.pipeline.ingest.label(
             Event(Kind.LABEL, time=time.time(), info={"pid": 0, "port": 0, "late": False, "name": name, **label})
         )
         flight.feed(prefill(name, [*B[:3], index], 4 * index))
@@ -45,7 +45,7 @@ def test_tokens_that_two_samples_read_count_once(tmp_path):
     flight = Flight(tmp_path / "flight").feed(A_HAS_LEFT)
     for name in ("first", "second"):
         info = {"pid": 0, "port": 0, "late": False, "name": name, "client_id": "id", "response": "r", "tenant": "beta"}
-        flight.ledger.ingest.label(Event(Kind.LABEL, time=time.time(), info=info))
+        flight.pipeline.ingest.label(Event(Kind.LABEL, time=time.time(), info=info))
         flight.feed([arrive(name, B), read(name, 0, 4)])
     flight.close()
     capture = kvforensics.open(flight.folder)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import kvforensics
-from kvforensics.analysis import census, occupancy
-from kvforensics.analysis.clock import clock
+from kvforensics.analysis.slots import census, occupancy
+from kvforensics.analysis.slots.clock import clock
 from tests.check.histories import PAGE, PAGES, POOLS, History, spelled_out
 from tests.check.twin import BLANK, Twin, listed
 from tests.scenes import A_HAS_LEFT, A, B, arrive, end, incident, on, pool, prefill, read, write

@@ -3,7 +3,7 @@ import random
 import pytest
 
 import kvforensics
-from kvforensics.analysis.trigger import sentences, trigger
+from kvforensics.analysis.scope.trigger import sentences, trigger
 from tests import scenes
 from tests.support import ROOT, imported
 

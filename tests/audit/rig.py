@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from kvforensics.audit.web import Address
+from kvforensics.audit.http_client import ServerAddress
 from tests.live.scraping import free_port
 from tests.support import CLI, cli, started, wait_for
 
@@ -52,7 +52,7 @@ def staging(capture, flags="", *options):
     """Yields the arguments that audit it."""
     port = free_port()
     with started(*CLI, "capture", "-o", capture, *options, "--", *TOY, "--port", port, *flags.split()) as process:
-        wait_for(Address("127.0.0.1", port).is_listening)
+        wait_for(ServerAddress("127.0.0.1", port).is_listening)
         yield ["--url", f"127.0.0.1:{port}", "--captures", capture]
         process.terminate()
         process.communicate(timeout=60)

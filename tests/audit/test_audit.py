@@ -7,8 +7,8 @@ import socket
 import pytest
 
 import kvforensics
-from kvforensics.audit.prompts import Speller
-from kvforensics.audit.web import Address
+from kvforensics.audit.http_client import ServerAddress
+from kvforensics.audit.prompts import PromptBuilder
 from tests.audit.rig import TOY, audit, audit_toy, junit, staging
 from tests.live.scraping import free_port
 from tests.support import CLI, cli, started, wait_for
@@ -126,7 +126,7 @@ def test_a_replay_that_is_all_refused_shows_nothing(tmp_path):
 
 
 def test_a_marker_in_an_answer_is_told_but_is_no_verdict_and_names_stay_text(tmp_path):
-    command = [*TOY, "--port", free_port(), "--name", "<img src=x>\x1b[2J", "--blurt", Speller(0).marker("acme")]
+    command = [*TOY, "--port", free_port(), "--name", "<img src=x>\x1b[2J", "--blurt", PromptBuilder(0).marker("acme")]
     run = audit(tmp_path / "audit", "--requests", 45, "--", *command)
     assert run.status == 0 and {each["marker_of"] for each in run.results["surfaced"]} == {"acme"}
     page = (run.folder / "audit.md").read_text()
@@ -159,7 +159,7 @@ def test_an_engine_that_cannot_be_audited(tmp_path, flags, message):
 
 
 def test_a_cancelled_job_leaves_no_server_of_a_script_running(tmp_path):
-    address = Address("127.0.0.1", free_port())
+    address = ServerAddress("127.0.0.1", free_port())
     script = ["sh", "-c", '"$@" &', "sh", *TOY, "--port", address.port]
     with started(*CLI, "audit", "-o", tmp_path / "audit", "--url", address, "--", *script) as process:
         wait_for(lambda: "sending traffic" in process.stderr.readline() or process.poll() is not None)

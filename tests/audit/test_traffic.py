@@ -6,28 +6,36 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from kvforensics.audit import lives, scenarios
-from kvforensics.audit.asks import MAX_AT_ONCE, TENANTS, Ask, Names, Piece, Reply, asks_of
-from kvforensics.audit.exploring import Chooser
-from kvforensics.audit.limits import Limits
-from kvforensics.audit.lives import Cycle
-from kvforensics.audit.plays import Plays
-from kvforensics.audit.prompts import Speller
-from kvforensics.audit.survey import attribute
+from kvforensics.audit import scenarios, slot_reuse
+from kvforensics.audit.exploration import ScenarioChooser
+from kvforensics.audit.limits import EngineLimits
+from kvforensics.audit.observations import match_requests
+from kvforensics.audit.prompts import PromptBuilder
+from kvforensics.audit.requests import (
+    MAX_AT_ONCE,
+    TENANTS,
+    AuditReply,
+    AuditRequest,
+    IdGenerator,
+    PromptPiece,
+    all_requests,
+)
+from kvforensics.audit.slot_reuse import LifeCycle
+from kvforensics.audit.traffic import TrafficGenerator
 from tests.support import imported
 
 LIMITS = [
-    Limits([256, 512], [1], 1024, True, True, True, ["red"]),
-    Limits([256], [64], 192, False, False, False, []),
-    Limits([2_000_000], [64], 1_000_000, True, True, True, []),
-    Limits([500_000], [16, 256], 4096, False, True, True, []),
-    Limits([4096], [16], 0, False, False, False, []),
+    EngineLimits([256, 512], [1], 1024, True, True, True, ["red"]),
+    EngineLimits([256], [64], 192, False, False, False, []),
+    EngineLimits([2_000_000], [64], 1_000_000, True, True, True, []),
+    EngineLimits([500_000], [16, 256], 4096, False, True, True, []),
+    EngineLimits([4096], [16], 0, False, False, False, []),
 ]
 
 
 def chooser(limits, seed=0, skipped=()):
     possible = [each for each in scenarios.ALL if not each.obstacle(limits) and each.name not in skipped]
-    return Chooser(Plays(limits, Names(seed), seed), possible, limits, seed)
+    return ScenarioChooser(TrafficGenerator(limits, IdGenerator(seed), seed), possible, limits, seed)
 
 
 @pytest.mark.parametrize("limits", LIMITS)
@@ -35,7 +43,7 @@ def test_only_the_scenarios_of_edges_and_rejections_ask_for_more_than_fits(limit
     for name, play in itertools.islice(chooser(limits), 400):
         assert all(0 < len(each) <= MAX_AT_ONCE for each in play), name
         if name not in ("pool-edges", "context-edges", "rejected"):
-            assert all(ask.new > 0 and 0 < ask.length <= limits.room + 4 - ask.new for ask in asks_of(play)), name
+            assert all(ask.new > 0 and 0 < ask.length <= limits.room + 4 - ask.new for ask in all_requests(play)), name
 
 
 def test_a_seed_decides_the_traffic():
@@ -44,32 +52,32 @@ def test_a_seed_decides_the_traffic():
 
 
 def test_what_has_not_been_seen_is_preferred():
-    choosing, unseen = chooser(LIMITS[0]), Cycle("answer", "cached", "aborted")
+    choosing, unseen = chooser(LIMITS[0]), LifeCycle("answer", "cached", "aborted")
     choosing.seen = {*choosing.cycles, *scenarios.ALL} - {unseen}
     list(itertools.islice(choosing, 30))
-    assert {each for each in choosing.tries if isinstance(each, Cycle)} == {unseen}
+    assert {each for each in choosing.tries if isinstance(each, LifeCycle)} == {unseen}
 
 
 def test_a_skipped_scenario_does_not_come_back_as_a_life_cycle():
     skipped = [name for name in scenarios.NAMES if name.startswith("abort")] + ["rejected"]
     plays = [play for _, play in itertools.islice(chooser(LIMITS[0], skipped=skipped), 300)]
-    assert not any(ask.aborts for play in plays for ask in asks_of(play))
+    assert not any(ask.aborts for play in plays for ask in all_requests(play))
 
 
 def test_prompts_have_their_length_their_prefix_and_their_tenants_marker_only():
-    speller = Speller(3, added=1)
-    long, short = (speller.spell((Piece("a", length, "beta"),)) for length in (500, 31))
+    speller = PromptBuilder(3, added=1)
+    long, short = (speller.spell((PromptPiece("a", length, "beta"),)) for length in (500, 31))
     assert (len(long.split()), len(short.split())) == (499, 30) and long.startswith(short)
     assert [tenant for tenant in TENANTS if speller.marker(tenant) in long] == ["beta"]
-    assert len(Speller(3, as_ids=True).spell((Piece("a", 31, "beta"),))) == 31
+    assert len(PromptBuilder(3, as_ids=True).spell((PromptPiece("a", 31, "beta"),))) == 31
 
 
 def test_samples_of_one_length_under_an_engines_own_ids_go_to_their_own_asks(tmp_path):
     names = ["audit-acme-0000001", "x1", "x2", "audit-beta-0000003", "audit-beta-0000040", "y1", "y2", "warm-up"]
     events = [{"event": "request", "request": name, "tokens": [7] * len(name)} for name in names]
-    asks = [Ask(name, 1) for name in names if "audit" in name]
-    asks += [Ask(name, 1, prompt=[7, 7], samples=2) for name in ("audit-cedar-0000002", "audit-delta-0000041")]
-    ids = attribute(imported(tmp_path, events), [Reply(ask, [], "served") for ask in asks])
+    asks = [AuditRequest(name, 1) for name in names if "audit" in name]
+    asks += [AuditRequest(name, 1, prompt=[7, 7], samples=2) for name in ("audit-cedar-0000002", "audit-delta-0000041")]
+    ids = match_requests(imported(tmp_path, events), [AuditReply(ask, [], "served") for ask in asks])
     assert [ids.get(number, "")[-2:] for number in range(1, 9)] == ["01", "02", "02", "03", "40", "41", "41", ""]
 
 
@@ -88,15 +96,15 @@ def test_the_lives_of_slots(tmp_path):
     events += [on("share", "c", 2, 3), on("release", "c", 2, 3), end("c"), on("release", "b", 0, 2), end("b")]
     events += [on("alloc", "d", 8, 12), on("write", "d", 8, 12, at=0), on("release", "d", 8, 12)]
     events += [on("alloc", "e", 0, 12), on("alloc", "d", 12, 16), end("d")]
-    seen = lives.observe(imported(tmp_path, events)._parts[0], np.array([0, 1, 2, 1, 3, 1]))
+    seen = slot_reuse.observe(imported(tmp_path, events)._parts[0], np.array([0, 1, 2, 1, 3, 1]))
     assert seen.cycles == Counter(
         {
-            Cycle("prompt", "shared", "aborted"): 2,
-            Cycle("prompt", "cached", "aborted"): 1,
-            Cycle("prompt", "private", "aborted"): 1,
-            Cycle("answer", "private", "aborted"): 1,
-            Cycle("unwritten", "private", "aborted"): 1,
-            Cycle("prompt", "private", "preempted"): 4,
+            LifeCycle("prompt", "shared", "aborted"): 2,
+            LifeCycle("prompt", "cached", "aborted"): 1,
+            LifeCycle("prompt", "private", "aborted"): 1,
+            LifeCycle("answer", "private", "aborted"): 1,
+            LifeCycle("unwritten", "private", "aborted"): 1,
+            LifeCycle("prompt", "private", "preempted"): 4,
         }
     )
     tally = seen.tallies[1]

@@ -10,12 +10,12 @@ import pytest
 import kvforensics
 from kvforensics.check import checkpoint
 from kvforensics.check.checker import Checker
-from kvforensics.check.past import MOMENT
-from kvforensics.collector.ingest import Ingest, SourceIngest
+from kvforensics.check.past import EVENT_ROW
+from kvforensics.collector.sources.ingest import Ingest, SourceIngest
 from kvforensics.events import carried
 from kvforensics.events.model import Kind
+from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
-from kvforensics.events.vocabulary import Vocabulary
 from tests.check.test_twin import TWINS_HAZARDS, batched, history
 from tests.check.twin import listed
 from tests.support import KEPT, ROOT, kept
@@ -50,7 +50,7 @@ class Restarting:
 
     def restart(self):
         self.harvest()
-        events, former = checkpoint.take(self.checker.state, np.array(self.moments, MOMENT), 1.0)
+        events, former = checkpoint.take(self.checker.state, np.array(self.moments, EVENT_ROW), 1.0)
         self.ingest.renumber(former.tolist())
         self.checker, self.moments = Checker(), []
         for event in events:
@@ -59,7 +59,7 @@ class Restarting:
 
 
 def with_restarts(events, chance, rate):
-    restarting, vocabulary = Restarting(), Vocabulary()
+    restarting, vocabulary = Restarting(), PublicEventParser()
     source = SourceIngest(restarting.ingest, {})
     for event in events:
         for each in batched(event) if event["event"] == "decode" else vocabulary.translate(event):
@@ -113,7 +113,7 @@ def replayed(stream, every):
 @pytest.mark.parametrize("name", [*KEPT, "version-1.h5", "version-2.h5", "version-3-[pd]*"])
 def test_real_engines_captures_give_the_same_wherever_it_restarts(name):
     capture = kept(name) if name in KEPT else kvforensics.open(*(ROOT / "tests/store/formats").glob(name))
-    for stream in (part.segment for part in capture._parts):
+    for stream in (part.stored for part in capture._parts):
         assert replayed(stream, every=stream.length // 100 + 1) == replayed(stream, every=stream.length + 1)
 
 

@@ -17,9 +17,11 @@ class Receiver(Flight):
         super().__init__(folder, key=b"shared")
 
     def learn(self, transfer, receipt):
-        told = remote.describe(self._sender.ledger.checker.state, transfer)
-        for event in remote.learn(self.ledger.checker.state, told, receipt, self.ledger.ingest.remote_request):
-            self.ledger.store(event)
+        told = remote.describe(self._sender.pipeline.checker.state, transfer)
+        for event in remote.learn(
+            self.pipeline.checker.state, told, receipt, self.pipeline.ingest.declare_remote_request
+        ):
+            self.pipeline.store(event)
 
     def admit(self, event):
         if event.kind == Kind.RECEIVE:

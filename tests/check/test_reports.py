@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from kvforensics.collector.ingest import SourceIngest
-from kvforensics.events.vocabulary import Vocabulary
+from kvforensics.collector.sources.ingest import SourceIngest
+from kvforensics.events.public_events import PublicEventParser
 from tests.check.test_checkpoint import Restarting
 from tests.check.test_twin import both_ways  # noqa: F401
 from tests.support import found, imported
@@ -44,7 +44,7 @@ def test_report(tmp_path, name):
 def witnesses(events, restart_after=None):
     """Each finding's kind and cause, and the times of the copies and hits in its witness."""
     run = Restarting()
-    source, vocabulary = SourceIngest(run.ingest, {}), Vocabulary()
+    source, vocabulary = SourceIngest(run.ingest, {}), PublicEventParser()
     for number, event in enumerate(events, 1):
         for each in vocabulary.translate(event):
             source.feed(each)

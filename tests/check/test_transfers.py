@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import kvforensics
-from kvforensics.collector.digests import Digests
-from kvforensics.collector.ingest import Ingest, SourceIngest
+from kvforensics.collector.sources.digests import Digests
+from kvforensics.collector.sources.ingest import Ingest, SourceIngest
 from kvforensics.events.model import ABANDONED, LAST_PIECE, Event, Kind
+from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.runs import single
 from kvforensics.events.settings import Settings
-from kvforensics.events.vocabulary import Vocabulary
 from kvforensics.store.writer import SegmentWriter
 from tests.scenes import A, B, arrive, fingerprint, on, pool, prefill, read
 from tests.support import found
@@ -43,7 +43,7 @@ def receives(name, number, tokens, values):
 
 
 def record(path, events, key=b"shared", clock=1.7e9, **source_info):
-    writer, vocabulary = SegmentWriter(path), Vocabulary()
+    writer, vocabulary = SegmentWriter(path), PublicEventParser()
     ingest = Ingest(Settings(), writer.append, Digests(key))
     ingest.start({})
     source = SourceIngest(ingest, source_info)

@@ -8,13 +8,13 @@ import textwrap
 import numpy as np
 import pytest
 
-from kvforensics.check import claims, decode, divergence, findings, provenance, reads, state, taint, writes
+from kvforensics.check import claims, copy_route, decode, divergence, findings, reads, state, taint, writes
 from kvforensics.check.checker import Checker
 from kvforensics.check.results import CAUSES, KINDS
-from kvforensics.collector.ingest import Ingest, SourceIngest
+from kvforensics.collector.sources.ingest import Ingest, SourceIngest
 from kvforensics.events.model import Event, Kind
+from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
-from kvforensics.events.vocabulary import Vocabulary
 from tests.check.histories import POOLS, History, scramble, spelled_out
 from tests.check.twin import Twin, listed
 from tests.scenes import arrive, on, pool, prefill, read, write
@@ -30,7 +30,7 @@ def batched(event):
 
 
 def checked(events):
-    checker, vocabulary, numbers = Checker(), Vocabulary(), itertools.count(1)
+    checker, vocabulary, numbers = Checker(), PublicEventParser(), itertools.count(1)
 
     def store(event):
         event.seq = next(numbers)
@@ -148,7 +148,7 @@ BREAKAGES = [
     (reads._judge, "pool.watch(slots[noted & (slots != NO_SLOT)], request)", "pass"),
     (divergence._writer_differs, "last_known != known[-1]", "True"),
     (findings._kinds, "own_text |", ""),
-    (provenance._is_sound_entry, "sound & (allocated < hits)", "sound"),
+    (copy_route._is_sound_entry, "sound & (allocated < hits)", "sound"),
     (reads._unverified, "(held == UNKNOWN) |", ""),
     (reads.table, "pool.quiet_to[event.request] = event.at + changed[0]", "pass"),
     (writes.tokens, "min(quiet_to[event.request], event.at)", "quiet_to[event.request]"),
@@ -167,7 +167,7 @@ BREAKAGES = [
     (decode.decode, "pool.taint[slots] = 0", "pass"),
     (findings._causes, "marks & DOUBLED != 0", "marks & DOUBLED == 0"),
     (taint._spread, ">= dirt.position", "> dirt.position + 1"),
-    (state.State.settle, "slots[entries])", "slots[entries[::-1]])"),
+    (state.CheckerState.settle, "slots[entries])", "slots[entries[::-1]])"),
     (claims._release_any, "_drop(holding, indices)", "pass"),
 ]
 

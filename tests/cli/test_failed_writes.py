@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from kvforensics.errors import BadInput
-from kvforensics.store import whole_files
+from kvforensics.store import atomic_files
 from tests.scenes import incident
 from tests.support import CLI, cli, imported
 
@@ -67,7 +67,7 @@ def test_one_file_that_cannot_be_written_keeps_all_from_being_replaced(tmp_path)
     (tmp_path / "a").write_text("old")
     (tmp_path / "b").mkdir()
     with pytest.raises(BadInput, match="b: Is a directory; choose another place"):
-        whole_files.write({tmp_path / "a": b"new", tmp_path / "b": b"new"})
+        atomic_files.write({tmp_path / "a": b"new", tmp_path / "b": b"new"})
     assert files(tmp_path) == {tmp_path / "a": b"old"}
 
 
@@ -79,7 +79,7 @@ def test_a_link_and_a_pipe_stay_what_they_are_and_a_file_becomes_private(tmp_pat
     heard = []
     listener = threading.Thread(target=lambda: heard.append(pipe.read_bytes()), daemon=True)
     listener.start()
-    whole_files.write({link: b"one", pipe: b"two"})
+    atomic_files.write({link: b"one", pipe: b"two"})
     listener.join(30)
     assert (link.is_symlink(), target.read_bytes(), stat.S_IMODE(target.stat().st_mode)) == (True, b"one", 0o600)
     assert (pipe.is_fifo(), heard) == (True, [b"two"])

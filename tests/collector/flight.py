@@ -5,13 +5,13 @@ import os
 import threading
 import time
 
-from kvforensics.collector import premises
-from kvforensics.collector.digests import Digests
-from kvforensics.collector.ingest import SourceIngest
-from kvforensics.collector.ledger import Ledger, Observer
+from kvforensics.collector import directories
+from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
+from kvforensics.collector.sources.digests import Digests
+from kvforensics.collector.sources.ingest import SourceIngest
 from kvforensics.events.model import Event
+from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
-from kvforensics.events.vocabulary import Vocabulary
 from kvforensics.store import folder as capture_folder
 from tests.check.test_twin import batched
 from tests.scenes import end, on, pool, prefill
@@ -19,31 +19,33 @@ from tests.scenes import end, on, pool, prefill
 ROTATE = {"event": "rotate"}
 
 
-class Flight(Observer):
+class Flight(PipelineObserver):
     def __init__(self, folder, keep=None, key=None, source=None, **settings):
         capture_folder.create(folder, resume=True)
         self.folder, self.warnings, self.alerts = folder, [], []
-        self.ledger = Ledger(folder, Settings(**settings), Digests(key), {}, keep, lambda *w: self.warnings.append(w))
-        self.ledger.observers.append(self)
+        self.pipeline = EventPipeline(
+            folder, Settings(**settings), Digests(key), {}, keep, lambda *w: self.warnings.append(w)
+        )
+        self.pipeline.observers.append(self)
         self.source, self._vocabulary = (
-            SourceIngest(self.ledger.ingest, {"engine": "test", **(source or {})}),
-            Vocabulary(),
+            SourceIngest(self.pipeline.ingest, {"engine": "test", **(source or {})}),
+            PublicEventParser(),
         )
 
     def found(self, finding):
-        requests = self.ledger.checker.state.results.requests
+        requests = self.pipeline.checker.state.results.requests
         names = (requests[each].info["name"] if each else None for each in (finding.reader, finding.writer))
         self.alerts.append((finding.kind, finding.cause, *names))
 
     def feed(self, events):
         for event in events:
             if event is ROTATE:
-                self.ledger._rotate()
+                self.pipeline._rotate()
                 continue
             for each in [event] if isinstance(event, Event) else self._translated(event):
                 each.time = time.time()
                 self.source.feed(each)
-            self.ledger.upkeep()
+            self.pipeline.upkeep()
         return self
 
     def _translated(self, event):
@@ -52,14 +54,14 @@ class Flight(Observer):
     @contextlib.contextmanager
     def running(self, keeps_up=True):
         """As an idle collector: it holds its folder and, unless it is stuck, says that all is committed."""
-        lock, over = premises.lock(self.folder, ""), threading.Event()
+        lock, over = directories.lock(self.folder, ""), threading.Event()
 
         def idle():
             while keeps_up and not over.wait(0.05):
-                self.ledger.caught_up(time.time())
+                self.pipeline.caught_up(time.time())
 
-        self.ledger.commit()
-        self.ledger.caught_up(time.time())
+        self.pipeline.commit()
+        self.pipeline.caught_up(time.time())
         thread = threading.Thread(target=idle)
         thread.start()
         try:
@@ -71,7 +73,7 @@ class Flight(Observer):
 
     def close(self):
         self.source.close()
-        self.ledger.close()
+        self.pipeline.close()
         return sorted(self.folder.glob("*.h5"))
 
 

@@ -2,8 +2,8 @@ import random
 
 import numpy as np
 
-from kvforensics.collector.batching import Batch
-from kvforensics.collector.digests import Digests
+from kvforensics.collector.sources.decode_batch import DecodeBatch
+from kvforensics.collector.sources.digests import Digests
 
 
 def ids(digests, tokens, context="model"):
@@ -11,7 +11,7 @@ def ids(digests, tokens, context="model"):
 
 
 def stepwise(digests, chain, tokens):
-    batch = Batch(digests, lambda request: chain)
+    batch = DecodeBatch(digests, lambda request: chain)
     return [batch.extend(np.array([1]), np.array([at]), tokens[at : at + 1], False)[0] for at in range(len(tokens))]
 
 
@@ -33,7 +33,7 @@ def test_a_token_at_a_time_gives_the_same_ids():
 def test_a_batch_gives_the_ids_that_each_chain_would_by_itself():
     digests, chance = Digests(), random.Random(0)
     batched, alone = ([digests.chain(context) for context in ("m", "m", "n", None)] for _ in range(2))
-    batch = Batch(digests, batched.__getitem__)
+    batch = DecodeBatch(digests, batched.__getitem__)
     for _ in range(1500):
         requests = chance.sample(range(4), chance.randint(1, 4))
         shifts = chance.choices([0, -2, 1], [500, 1, 5], k=len(requests))

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from kvforensics.collector import ledger, premises
+from kvforensics.collector import directories, pipeline
 from kvforensics.collector.live import Live, Status
 from kvforensics.collector.live_options import LiveOptions
 from kvforensics.store.heartbeat import observed_until
@@ -24,35 +24,35 @@ IDLE = Status(recording=True, engines=1, backlog_bytes=0, lag_seconds=0.0)
 
 @pytest.fixture
 def flight(tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger, "_COMMIT_SECONDS", float("inf"))
+    monkeypatch.setattr(pipeline, "_COMMIT_SECONDS", float("inf"))
     flight = Flight(tmp_path).feed(A_HAS_LEFT)
-    lock = premises.lock(tmp_path, "")
+    lock = directories.lock(tmp_path, "")
     yield flight
     os.close(lock)
 
 
 def test_it_moves_on_only_over_what_is_committed(flight, monkeypatch):
-    flight.ledger.caught_up(100.0)
+    flight.pipeline.caught_up(100.0)
     assert observed_until(flight.folder) is None
-    flight.ledger.commit()
+    flight.pipeline.commit()
     assert observed_until(flight.folder) == 100.0
-    flight.ledger.caught_up(200.0)
+    flight.pipeline.caught_up(200.0)
     assert observed_until(flight.folder) == 200.0
 
     def fail(*_):
         raise OSError(errno.ENOSPC, "")
 
     monkeypatch.setattr(LiveFile, "commit", fail)
-    flight.feed([B_ARRIVES]).ledger.caught_up(300.0)
-    flight.ledger.commit()
-    flight.ledger.caught_up(400.0)
+    flight.feed([B_ARRIVES]).pipeline.caught_up(300.0)
+    flight.pipeline.commit()
+    flight.pipeline.caught_up(400.0)
     assert observed_until(flight.folder) == 200.0
 
 
 @pytest.mark.parametrize("trouble", [{"recording": False}, {"backlog_bytes": 1}, {"dropped": True}], ids=str)
 def test_it_stands_still_while_events_may_be_missing(flight, trouble):
-    live = Live(LiveOptions(), flight.ledger, None, "key")
-    flight.ledger.commit()
+    live = Live(LiveOptions(), flight.pipeline, None, "key")
+    flight.pipeline.commit()
     live.poll(IDLE)
     asked = time.time()
     live.poll(IDLE._replace(**trouble))
@@ -67,8 +67,8 @@ def test_it_stands_still_while_events_may_be_missing(flight, trouble):
 
 def test_a_dead_collectors_heartbeat_says_nothing(tmp_path):
     flight = Flight(tmp_path).feed(A_HAS_LEFT)
-    flight.ledger.commit()
-    flight.ledger.caught_up(time.time())
+    flight.pipeline.commit()
+    flight.pipeline.caught_up(time.time())
     assert (tmp_path / "HEARTBEAT").exists()
     assert observed_until(tmp_path) is None
 

@@ -13,15 +13,15 @@ import torch
 import kvforensics
 from kvforensics.cli.main import main
 from kvforensics.collector import control
-from kvforensics.collector.launch import Collector
+from kvforensics.collector.launch import CollectorProcess
 from kvforensics.events.settings import VARIABLE, Settings
 from kvforensics.probe import hooks
-from kvforensics.probe.line import Line, report_unrecorded
-from kvforensics.probe.listings import Paged
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.cache.attention_metadata import AttentionMetadata
+from kvforensics.probe.cache.block_table import PagedBlockTable
+from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.steps import Batch
-from kvforensics.probe.tables import Tables
+from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.transport.client import CollectorClient, report_unrecorded
 from tests.support import wait_for
 
 pytestmark = pytest.mark.slow
@@ -35,12 +35,12 @@ class Engine:
     def __init__(self, running=(), waiting=(), **info):
         self.running, self.waiting, self.steps = list(running), list(waiting), 0
         self.kv = torch.rand(64, 2, 2, 4)
-        self.line = Line({"engine": "fake", **info}, self.begin, self.end)
+        self.line = CollectorClient({"engine": "fake", **info}, self.begin, self.end)
         self.line.served, self.probe = bool(running), None
 
     def begin(self, source):
         self.probe = Probe(source)
-        self.pool = self.probe.add_pool(Pool("kv", 64, 1, 1, self.kv))
+        self.pool = self.probe.add_pool(KVPool("kv", 64, 1, 1, self.kv))
         self.numbers = [self.probe.arrive(name, LENGTH, "", after_gap=True) for name in self.running + self.waiting]
 
     def end(self):
@@ -63,13 +63,13 @@ def batch(pool, requests):
     count = len(requests)
     rows, stops = torch.arange(count), torch.full((count,), LENGTH)
     bounds, pages = torch.arange(count + 1), torch.arange(count * LENGTH).view(count, LENGTH)
-    tables = Tables(pool, pages[:, -1].clone(), Paged(pages, 1), stops, bounds)
-    return Batch(requests, rows, stops - 1, bounds, [tables], stops.numpy, lambda row: [row] * LENGTH)
+    tables = AttentionMetadata(pool, pages[:, -1].clone(), PagedBlockTable(pages, 1), stops, bounds)
+    return StepInputs(requests, rows, stops - 1, bounds, [tables], stops.numpy, lambda row: [row] * LENGTH)
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    collector = Collector(tmp_path / "capture", Settings(), {}, standby=True)
+    collector = CollectorProcess(tmp_path / "capture", Settings(), {}, standby=True)
     monkeypatch.setenv(VARIABLE, collector.settings.dumps())
     yield tmp_path / "capture"
     collector.finish()
@@ -139,7 +139,7 @@ def test_a_snapshot_that_cannot_be_taken_says_why_and_leaves_nothing(folder, tmp
     engine = Engine(["a"], ["queued"])
     assert "no live request had the id 'nobody'" in refusal("--request", "a", "nobody", engines=[engine])
     assert "no engine ran a step with all those requests" in refusal("--request", "a", "queued", engines=[engine])
-    monkeypatch.setattr("kvforensics.probe.bytes_witness.BytesWitness.gather", lambda *_: 1 / 0)
+    monkeypatch.setattr("kvforensics.probe.step.fingerprinter.Fingerprinter.gather", lambda *_: 1 / 0)
     assert "past its share of --max-size" in refusal("--max-size", 511, engines=[engine], seconds=30)
     assert "could not be read (ZeroDivisionError" in refusal("--max-size", 512, engines=[engine], status=4, seconds=30)
     engine.line.close()
@@ -171,7 +171,7 @@ def test_what_cannot_be_recorded_is_told_to_a_recording_that_starts_later(folder
         def turn(self, value):
             return value
 
-    hooks.always(Loop, "turn", lambda *_: 1 / 0)
+    hooks.attach_always(Loop, "turn", lambda *_: 1 / 0)
     assert [Loop().turn(value) for value in range(3)] == [0, 1, 2]
     report_unrecorded("fake", "this release is unknown")
     assert capsys.readouterr().err.count("the hook on turn failed") == 1
@@ -194,9 +194,11 @@ def test_another_users_collector_gets_neither_commands_nor_events(folder, monkey
 
 def test_a_collector_hangs_up_on_another_user(tmp_path_factory, monkeypatch):
     folder, heard = tmp_path_factory.mktemp("d"), []
-    desk = control.Desk(folder, str(folder / "c"), lambda _, message: heard.append(message) or {}, lambda _: None)
+    desk = control.ControlServer(
+        folder, str(folder / "c"), lambda _, message: heard.append(message) or {}, lambda _: None
+    )
     desk.poll()
-    remote, ours = control.Remote(folder), os.geteuid()
+    remote, ours = control.ControlClient(folder), os.geteuid()
     remote._socket.sendall(b'{"command": "stop"}\n')
     monkeypatch.setattr(os, "geteuid", lambda: ours + 1)
     desk.poll()

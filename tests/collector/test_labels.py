@@ -3,14 +3,14 @@
 import pytest
 
 import kvforensics
-from kvforensics.collector.labels import Labels
+from kvforensics.collector.sources.labels import PendingLabels
 from kvforensics.events.request_ids import spellings
 from kvforensics.probe import response_ids
 from tests.collector.web_runtime import record
 
 
 def test_a_collector_that_is_behind_tells_the_uses_of_one_id_apart():
-    labels = Labels()
+    labels = PendingLabels()
     for time, tenant in ((1.0, "acme"), (3.0, "beta")):
         labels.add(0, 0, "same", time, {"tenant": tenant})
     arrivals = [2.0, 4.0, 2.1, 4.1, 0.5]  # on one rank, on another, and from before either
@@ -18,14 +18,14 @@ def test_a_collector_that_is_behind_tells_the_uses_of_one_id_apart():
 
 
 def test_requests_that_are_sent_at_once_under_one_id_get_no_tenant():
-    labels = Labels()
+    labels = PendingLabels()
     for time, tenant in ((1.0, "acme"), (1.1, "beta")):
         labels.add(0, 0, "same", time, {"tenant": tenant, "client_id": "same"})
     assert [labels.claim(7, 0, "same", at) for at in (2.0, 2.1)] == [{"client_id": "same"}] * 2
 
 
 def test_two_servers_may_use_one_id():
-    labels = Labels()
+    labels = PendingLabels()
     for port, tenant in ((8000, "acme"), (8001, "beta")):
         labels.add(0, port, "same", 1.0, {"tenant": tenant})
     assert [labels.claim(7, port, "same", 2.0).get("tenant") for port in (8000, 8001, 8002)] == ["acme", "beta", None]

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import kvforensics
-from kvforensics.cli.recording_options import size
+from kvforensics.cli.recording_options import parse_size
 from tests.collector.runtime import running, status
 from tests.support import CLI, cli, collector_of, found, imported, started, wait_for
 
@@ -176,7 +176,7 @@ def test_a_caller_that_talks_nonsense_or_nothing_holds_nobody_up(tmp_path):
 
 def test_sizes_are_read_as_kubernetes_reads_them():
     sizes = {"10G": 10**10, "500MB": 5 * 10**8, "64MiB": 2**26, "1.5gi": 3 * 2**29, "4000000": 4 * 10**6}
-    assert {text: size("--keep", text) for text in sizes} == sizes
+    assert {text: parse_size("--keep", text) for text in sizes} == sizes
 
 
 @pytest.mark.parametrize(

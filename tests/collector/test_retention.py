@@ -9,10 +9,11 @@ import time
 import pytest
 
 import kvforensics
-from kvforensics.analysis import wording
-from kvforensics.check import kept
+from kvforensics.analysis.views import wording
+from kvforensics.check import saved_findings
 from kvforensics.cli.main import main
-from kvforensics.collector import findings_files, keeper, ledger, reserve
+from kvforensics.collector import pipeline
+from kvforensics.collector.storage import disk_reserve, findings_files, findings_writer
 from kvforensics.events.model import Event, Kind
 from kvforensics.store import manifest
 from kvforensics.store.reader import Segment
@@ -94,7 +95,7 @@ def mark():
 def full_disk(monkeypatch):
     """Call it to fill the disk, and with False to free it. What the reserve gives up is free."""
     full = [False]
-    commit, replace = LiveFile.commit, reserve._replace
+    commit, replace = LiveFile.commit, disk_reserve._replace
 
     def commit_unless_full(*arguments):
         if full[0]:
@@ -102,12 +103,12 @@ def full_disk(monkeypatch):
         commit(*arguments)
 
     def replace_if_room(path, data):
-        has_room = not full[0] or (full[0] != "for good" and not (path.parent / reserve.NAME).exists())
+        has_room = not full[0] or (full[0] != "for good" and not (path.parent / disk_reserve.NAME).exists())
         return has_room and replace(path, data)
 
-    monkeypatch.setattr(ledger, "_COMMIT_SECONDS", 0)
+    monkeypatch.setattr(pipeline, "_COMMIT_SECONDS", 0)
     monkeypatch.setattr(LiveFile, "commit", commit_unless_full)
-    monkeypatch.setattr(reserve, "_replace", replace_if_room)
+    monkeypatch.setattr(disk_reserve, "_replace", replace_if_room)
     return lambda how=True: full.__setitem__(0, how)
 
 
@@ -136,7 +137,7 @@ def test_the_findings_of_a_random_history_are_the_same_without_its_segment(tmp_p
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3))])
 def test_each_finding_is_given_once_whichever_segments_are_left(tmp_path, seed, monkeypatch):
     monkeypatch.setattr("kvforensics.check.checkpoint._RECENT", 1000)
-    monkeypatch.setattr(keeper, "_FILE_ENTRIES", 7)
+    monkeypatch.setattr(findings_writer, "_FILE_ENTRIES", 7)
     chance = random.Random(seed)
     rotated = [each for event in history(seed)[0] for each in [event, *[ROTATE] * (chance.random() < 0.02)]]
     flight = Flight(tmp_path / "whole", 100 * KEEP).feed(rotated)
@@ -160,9 +161,9 @@ def test_a_real_engines_findings_are_the_same_without_their_segment(tmp_path, na
     flight = Flight(tmp_path / "whole", 100 * KEEP)
     for event in Segment(ROOT / "captures" / name / "segment-000001.h5").events():
         if event.kind != Kind.CAPTURE:
-            flight.ledger.store(event)
-            flight.ledger._tell_findings()
-    flight.ledger.close()
+            flight.pipeline.store(event)
+            flight.pipeline._tell_findings()
+    flight.pipeline.close()
     whole = kvforensics.open(flight.folder)
     alone = kvforensics.open(without_segments(flight.folder, tmp_path / "kept"))
     assert len(whole.findings) > 0
@@ -198,7 +199,7 @@ def test_ranks_are_told_as_one_from_summaries_too(tmp_path):
 def test_a_summary_has_the_labels_that_came_after_their_request(tmp_path):
     flight = Flight(tmp_path / "whole", KEEP).feed([roomy(), *prefill("a", A, 0)])
     label = {"name": "a", "response": "r", "client_id": "cmpl-1", "tenant": "acme"}
-    flight.ledger.store(Event(Kind.LABEL, info=label))
+    flight.pipeline.store(Event(Kind.LABEL, info=label))
     flight.feed([on("release", "a", 0, 4), end("a"), ROTATE, *leak()]).close()
     [finding] = kvforensics.open(without_segments(flight.folder, tmp_path / "kept")).to_dict()["findings"]
     assert finding["writer"] == {"request": "cmpl-1", "tenant": "acme"}
@@ -206,7 +207,7 @@ def test_a_summary_has_the_labels_that_came_after_their_request(tmp_path):
 
 def test_a_summary_may_have_every_role_that_the_checker_gives_a_witness():
     named_by_analysis = {"received", "short", "landed"}
-    assert wording._WITNESS.keys() - named_by_analysis == kept.WITNESS_ROLES
+    assert wording._WITNESS.keys() - named_by_analysis == saved_findings.WITNESS_ROLES
 
 
 def test_a_summary_is_not_read_while_its_segment_is_there(tmp_path):
@@ -411,7 +412,7 @@ def test_a_finding_that_could_not_be_written_at_all_is_written_when_there_is_roo
     flight.feed([ROTATE, *traffic(0, 2)]).close()
     assert [each[2] for each in found(kvforensics.open(tmp_path))] == ["b", "c"]
     assert kvforensics.verify(tmp_path)["state"] == "intact"
-    assert not (tmp_path / reserve.NAME).exists()
+    assert not (tmp_path / disk_reserve.NAME).exists()
 
 
 def test_a_collector_says_so_if_it_ends_with_findings_unwritten(tmp_path, full_disk):

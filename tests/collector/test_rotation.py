@@ -10,7 +10,8 @@ import pytest
 
 import kvforensics
 from kvforensics.cli.main import main
-from kvforensics.collector import ledger, shelf
+from kvforensics.collector import pipeline
+from kvforensics.collector.storage import retention
 from kvforensics.events.model import Event, Kind
 from kvforensics.store.reader import Segment
 from kvforensics.store.writer import LiveFile
@@ -185,9 +186,9 @@ def test_a_change_between_two_runs_shows_in_the_second_ones_manifest(tmp_path):
 
 
 def test_what_the_collector_remembers_does_not_grow(tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger, "_MAX_REQUESTS", 50)
+    monkeypatch.setattr(pipeline, "_MAX_REQUESTS", 50)
     flight = Flight(tmp_path).feed([roomy(8), *traffic(0, 400, 8)])
-    assert len(flight.ledger.checker.state.results.requests) < 90
+    assert len(flight.pipeline.checker.state.results.requests) < 90
     assert len(flight.source._numbers) < 90
     flight.feed([read("q0", 64, 72)]).close()
     capture = kvforensics.open(tmp_path)
@@ -206,13 +207,13 @@ def test_checking_goes_on_while_the_disk_is_full_and_writing_resumes(tmp_path, m
     def fail(*_):
         raise OSError(errno.ENOSPC, "")
 
-    monkeypatch.setattr(ledger, "_COMMIT_SECONDS", 0)
+    monkeypatch.setattr(pipeline, "_COMMIT_SECONDS", 0)
     flight = Flight(tmp_path).feed(A_HAS_LEFT)
     with monkeypatch.context() as full:
         full.setattr(LiveFile, "commit", fail)
         flight.feed([*leak("unwritten"), ROTATE])
-        assert not flight.ledger.storage().writing
-    flight.ledger._retry_at = 0
+        assert not flight.pipeline.storage().writing
+    flight.pipeline._retry_at = 0
     files = flight.feed(leak()).close()
     assert [each[2] for each in flight.alerts] == ["unwritten", "b"]
     assert {(kind, "No space left" in text) for kind, text in flight.warnings} == {("disk", True)}
@@ -222,10 +223,10 @@ def test_checking_goes_on_while_the_disk_is_full_and_writing_resumes(tmp_path, m
 
 @pytest.mark.slow
 def test_a_large_segment_is_sealed_by_another_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "_SEALED_AT_ONCE", 0)
+    monkeypatch.setattr(retention, "_SEALED_AT_ONCE", 0)
     flight = Flight(tmp_path).feed([roomy(), *traffic(0, 50), ROTATE])
     unsealed = (tmp_path / "segment-000001.h5").stat().st_size
-    while flight.ledger._shelf.seal():
+    while flight.pipeline._shelf.seal():
         time.sleep(0.01)
     assert (tmp_path / "segment-000001.h5").stat().st_size < unsealed / 2
     assert len(flight.close()) == 2
@@ -249,7 +250,7 @@ def test_a_segment_that_has_gone_is_named(tmp_path):
 
 
 def test_export_copies_a_window_out_of_a_running_recorder(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(ledger, "_COMMIT_SECONDS", 0)
+    monkeypatch.setattr(pipeline, "_COMMIT_SECONDS", 0)
     flight, marks = Flight(tmp_path / "running", KEEP), []
     for events in ([roomy(), *A_HAS_LEFT[1:], ROTATE], traffic(0, 2), [*leak(), ROTATE], traffic(2, 4)):
         flight.feed(events)
@@ -279,14 +280,14 @@ def test_export_copies_a_window_out_of_a_running_recorder(tmp_path, monkeypatch,
 
 
 def test_the_end_of_a_dead_recorders_capture_stays_a_gap_in_an_export(tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger, "_COMMIT_SECONDS", 0)
+    monkeypatch.setattr(pipeline, "_COMMIT_SECONDS", 0)
     flight = Flight(tmp_path / "dead", KEEP).feed(A_HAS_LEFT)
     assert main(["export", str(flight.folder), "-o", str(tmp_path / "copy"), "--since", "1h"]) == 0
     assert kvforensics.open(tmp_path / "copy").verdict == "inconclusive"
 
 
 def test_a_finding_is_on_disk_by_the_time_it_is_told(tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger, "_COMMIT_SECONDS", float("inf"))
+    monkeypatch.setattr(pipeline, "_COMMIT_SECONDS", float("inf"))
     flight, seen = Flight(tmp_path), []
     flight.found = lambda finding: seen.append(found(kvforensics.open(tmp_path)))
     flight.feed([*A_HAS_LEFT, *leak()]).close()
@@ -295,12 +296,12 @@ def test_a_finding_is_on_disk_by_the_time_it_is_told(tmp_path, monkeypatch):
 
 def test_commits_are_rarer_while_a_request_is_in_flight(tmp_path, monkeypatch):
     clock = [100.0]
-    monkeypatch.setattr(ledger, "time", SimpleNamespace(monotonic=lambda: clock[0], time=time.time))
+    monkeypatch.setattr(pipeline, "time", SimpleNamespace(monotonic=lambda: clock[0], time=time.time))
     flight = Flight(tmp_path).feed([roomy()])
 
     def requests_on_disk(seconds_later):
         clock[0] += seconds_later
-        flight.ledger.upkeep()
+        flight.pipeline.upkeep()
         return kvforensics.open(tmp_path).requests.status.tolist()
 
     flight.feed([arrive("a", A)])

@@ -6,7 +6,7 @@ import sys
 import time
 
 import kvforensics
-from kvforensics.events.settings import DIAL_SECONDS
+from kvforensics.events.settings import RECONNECT_SECONDS
 from kvforensics.probe import labels
 from tests.support import ROOT, cli
 
@@ -19,10 +19,10 @@ class Application:
     async def __call__(self, scope, receive, send):
         name = scope["name"]
         if scope.get("labelled", True):
-            labels.current().label(name, name)
+            labels.current_response().label(name, name)
         if "start" in scope:
             assert cli("start", scope["start"]).returncode == 0
-            time.sleep(2 * DIAL_SECONDS)
+            time.sleep(2 * RECONNECT_SECONDS)
         if scope.get("served", True):
             self._recorder.request(name, [1, 2])
             self._recorder.alloc("kv", name, [[0, 2]])
@@ -46,7 +46,7 @@ def record(folder, calls, *options, env=None):
 
 
 if __name__ == "__main__":
-    labels.follow_requests(Application)
+    labels.track_http_requests(Application)
     application = Application()
     for call in json.loads(sys.argv[1]):
         headers = [(name.lower().encode(), value.encode()) for name, value in call.pop("headers", {}).items()]

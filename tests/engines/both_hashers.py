@@ -5,22 +5,22 @@ import sys
 
 import torch
 
-from kvforensics.probe.hashing import Hasher
+from kvforensics.probe.device.hashing import SlotHasher
 
-caches, start = [], Hasher.__init__
-Hasher.__init__ = lambda self, kv, seed: caches.append(kv) or start(self, kv, seed)
+caches, start = [], SlotHasher.__init__
+SlotHasher.__init__ = lambda self, kv, seed: caches.append(kv) or start(self, kv, seed)
 runpy.run_path(sys.argv[1])
-Hasher.__init__ = start
+SlotHasher.__init__ = start
 
 
 def agrees(kv):
-    from kvforensics.probe.kernels.work import TritonWork
+    from kvforensics.probe.device.kernels.triton_ops import TritonOps
 
     for part in (*kv.parts, *kv.paged):
         torch.empty(0, dtype=torch.uint8).set_(part.untyped_storage()).random_(256)
-    work, indices = TritonWork(torch.device("cpu"), print), torch.arange(0, kv.shape[0], 13)
-    kernel = Hasher(kv, "seed", work)
-    ours, theirs = kernel.fingerprints(indices), Hasher(kv, "seed").fingerprints(indices)
+    work, indices = TritonOps(torch.device("cpu"), print), torch.arange(0, kv.shape[0], 13)
+    kernel = SlotHasher(kv, "seed", work)
+    ours, theirs = kernel.fingerprints(indices), SlotHasher(kv, "seed").fingerprints(indices)
     return bool(kernel.pointers and work.working and all(map(torch.equal, ours, theirs)) and ours[0].all())
 
 

@@ -7,8 +7,8 @@ import threading
 import pytest
 
 import kvforensics
-from kvforensics.collector import snapshots
-from kvforensics.collector.control import Remote
+from kvforensics.collector import snapshot as snapshots
+from kvforensics.collector.control import ControlClient
 from kvforensics.errors import BadInput, Fault
 from tests.engines.isolation import isolated
 from tests.engines.sglang import scenarios
@@ -30,7 +30,7 @@ def flickering(folder, seconds, snapshot=None):
     def switch():
         while not done.wait(chance.uniform(0, 2 * seconds)):
             for capture in (pointer.parent for pointer in folder.glob("*/CONTROL")):
-                with contextlib.suppress(BadInput, Fault), contextlib.closing(Remote(capture)) as remote:
+                with contextlib.suppress(BadInput, Fault), contextlib.closing(ControlClient(capture)) as remote:
                     remote.ask("stop")
                     if chance.random() < 0.8:
                         remote.ask("start")

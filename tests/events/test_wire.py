@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kvforensics.events import runs, wire
-from kvforensics.probe.link import anonymous_memory
+from kvforensics.probe.transport.link import anonymous_memory
 
 
 def test_frames_come_out_whole_and_in_order_as_the_ring_wraps():

@@ -1,6 +1,9 @@
 import pytest
 
-from kvforensics.collector.live import cache, coverage, metrics, outlets, peers, port
+from kvforensics.collector import tcp_port
+from kvforensics.collector.alerts import sinks
+from kvforensics.collector.metrics import cache, coverage, exporter
+from kvforensics.collector.peers import senders
 from tests.live.nodes import Cluster
 
 
@@ -8,18 +11,18 @@ from tests.live.nodes import Cluster
 def cluster(tmp_path, monkeypatch):
     """Its figures are brought up to date at every turn, and what failed is tried again at once."""
     for module, names in {
-        metrics: ["_PUBLISH_SECONDS"],
+        exporter: ["_PUBLISH_SECONDS"],
         coverage: ["_LATE_SECONDS"],
         cache: ["_CENSUS_SECONDS"],
-        peers: ["REDIAL_SECONDS"],
-        port: ["RETRY_SECONDS"],
+        senders: ["REDIAL_SECONDS"],
+        tcp_port: ["RETRY_SECONDS"],
     }.items():
         for name in names:
             monkeypatch.setattr(module, name, 0.0)
     monkeypatch.setattr(cache, "_CENSUS_SHARE", float("inf"))
     nodes = Cluster(tmp_path)
     with nodes.errors.open("a") as errors:
-        monkeypatch.setattr(outlets, "_STANDARD_ERROR", errors.fileno())
+        monkeypatch.setattr(sinks, "_STANDARD_ERROR", errors.fileno())
         yield nodes
         nodes.close()
     assert not [line for line in nodes.lines() if line["kind"] == "fault"]

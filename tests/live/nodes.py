@@ -3,13 +3,13 @@
 import time
 from dataclasses import replace
 
-from kvforensics.collector.digests import Digests
-from kvforensics.collector.ingest import SourceIngest
-from kvforensics.collector.ledger import Ledger
 from kvforensics.collector.live import Live, Status
-from kvforensics.collector.live_options import Address, LiveOptions
+from kvforensics.collector.live_options import HostPort, LiveOptions
+from kvforensics.collector.pipeline import EventPipeline
+from kvforensics.collector.sources.digests import Digests
+from kvforensics.collector.sources.ingest import SourceIngest
+from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
-from kvforensics.events.vocabulary import Vocabulary
 from tests.check.test_twin import batched
 from tests.live.scraping import alerts_in, free_port, named, scrape
 from tests.support import wait_for
@@ -18,13 +18,13 @@ KEY = b"k" * 32
 
 
 def local(port=None):
-    return Address("127.0.0.1", port or free_port())
+    return HostPort("127.0.0.1", port or free_port())
 
 
 class Engine:
     def __init__(self, node, **info):
-        self._node, self._vocabulary = node, Vocabulary()
-        self.source = SourceIngest(node.ledger.ingest, {"engine": "test", **info})
+        self._node, self._vocabulary = node, PublicEventParser()
+        self.source = SourceIngest(node.pipeline.ingest, {"engine": "test", **info})
 
     def frame(self, *events):
         """Takes public events, and our own."""
@@ -47,7 +47,7 @@ class Engine:
             time.sleep(0.002)
         for event in frame:
             self.source.feed(event)
-        node.ledger.upkeep()
+        node.pipeline.upkeep()
         return held
 
     def run(self, events):
@@ -61,15 +61,17 @@ class Node:
         self.cluster, self.folder, self.paused = cluster, cluster.folder / name, False
         self.folder.mkdir()
         self.options, digests = LiveOptions(str(self.folder), **{"metrics": local(), **options}), Digests(key)
-        self.ledger = Ledger(self.folder, Settings(), digests, {}, None, lambda *warning: self.live.warn(*warning))
-        self.live = Live(self.options, self.ledger, key, digests.key_id)
-        self.ledger.observers.append(self.live)
+        self.pipeline = EventPipeline(
+            self.folder, Settings(), digests, {}, None, lambda *warning: self.live.warn(*warning)
+        )
+        self.live = Live(self.options, self.pipeline, key, digests.key_id)
+        self.pipeline.observers.append(self.live)
 
     def engine(self, **info):
         return Engine(self, **info)
 
     def turn(self):
-        self.ledger.upkeep()
+        self.pipeline.upkeep()
         self.live.poll(Status(True, 1, 0, 0.0))
 
     def scrape(self):
@@ -79,9 +81,9 @@ class Node:
     def close(self):
         if self in self.cluster.nodes:
             self.cluster.nodes.remove(self)
-            for source in list(self.ledger.ingest.running):
+            for source in list(self.pipeline.ingest.running):
                 source.close()
-            self.ledger.close()
+            self.pipeline.close()
             self.live.close()
         return self.folder
 

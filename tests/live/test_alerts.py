@@ -10,8 +10,8 @@ import pytest
 
 import kvforensics
 from kvforensics.cli.main import main
-from kvforensics.collector.live import lines, outlets
-from kvforensics.collector.live.cache import Health
+from kvforensics.collector.alerts import sinks, writer
+from kvforensics.collector.metrics.cache import PoolHealth
 from tests import scenes
 from tests.live.scraping import alerts_in, named
 from tests.scenes import A_HAS_LEFT, B_ARRIVES, B, arrive, read
@@ -51,7 +51,7 @@ def test_the_command_gets_the_line_on_its_standard_input_and_nowhere_else(cluste
     [("exit 3", "status 3"), ("/no/such/program", "status 127"), ("sleep 600 & wait", "ended after 0.3 s")],
 )
 def test_a_command_that_fails_is_a_warning(cluster, monkeypatch, command, failure):
-    monkeypatch.setattr(outlets, "COMMAND_SECONDS", 0.3 if "sleep" in command else 60)
+    monkeypatch.setattr(sinks, "COMMAND_SECONDS", 0.3 if "sleep" in command else 60)
     node = cluster.node(on_finding=command)
     node.engine().run(LEAK)
     [warning] = cluster.until(lambda: node.lines("warning"))
@@ -59,7 +59,7 @@ def test_a_command_that_fails_is_a_warning(cluster, monkeypatch, command, failur
 
 
 def test_a_slow_command_holds_up_nothing_and_its_queue_is_bounded(cluster, monkeypatch):
-    monkeypatch.setattr(outlets, "_MAX_WAITING", 30)
+    monkeypatch.setattr(sinks, "_MAX_WAITING", 30)
     gate, told = cluster.folder / "gate", cluster.folder / "told"
     node = cluster.node(on_finding=f"until [ -e {gate} ]; do sleep 0.05; done; cat >> {told}")
     engine, events = node.engine(), scenes.crowd(40)
@@ -81,7 +81,7 @@ def test_a_full_standard_error_stalls_nothing_and_loses_nothing(cluster, monkeyp
     while select.select([], [writing], [], 0)[1]:
         os.write(writing, b"\n" * 4096)
     os.set_blocking(writing, blocking)
-    monkeypatch.setattr(outlets, "_STANDARD_ERROR", writing)
+    monkeypatch.setattr(sinks, "_STANDARD_ERROR", writing)
     node = cluster.node()
     node.engine().run(scenes.crowd(3))
     assert node.scrape()("findings_total") == 3
@@ -91,7 +91,7 @@ def test_a_full_standard_error_stalls_nothing_and_loses_nothing(cluster, monkeyp
 
 
 def test_a_storm_is_bounded_and_counted_and_hides_no_other_kind(cluster, monkeypatch):
-    monkeypatch.setattr(lines, "_FINDINGS_A_SECOND", 0.0)
+    monkeypatch.setattr(writer, "_FINDINGS_A_SECOND", 0.0)
     node = cluster.node()
     node.engine().run([*scenes.crowd(250), arrive("last", B), read("last", 60, 64)])
     scrape = node.scrape()
@@ -135,7 +135,7 @@ def test_warnings_are_limited_and_counted_and_run_no_command(cluster):
 
 
 def test_a_fault_in_the_metrics_costs_no_event_and_no_alert(cluster, monkeypatch):
-    monkeypatch.setattr(Health, "allocate", lambda *_: int("secret"))
+    monkeypatch.setattr(PoolHealth, "allocate", lambda *_: int("secret"))
     node = cluster.node()
     node.engine().run(LEAK)
     assert node.findings() == found(kvforensics.open(node.folder)) != []

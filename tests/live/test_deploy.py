@@ -14,7 +14,7 @@ import yaml
 
 import kvforensics
 from kvforensics.cli import recording_options
-from kvforensics.cli.main import _parser
+from kvforensics.cli.main import build_parser
 from tests import scenes
 from tests.live.nodes import local
 from tests.live.processes import PROMETHEUS, RULES, Prometheus, Sidecar
@@ -57,8 +57,10 @@ def test_the_rules_use_only_metrics_that_exist_and_all_are_described(cluster):
 def test_the_example_fits_together():
     plans = {}
     for role in POD:
-        collect = _parser().parse_args(container(role, "collector")["command"][1:])
-        wrapper = _parser().parse_args(container(role, "engine")["command"][2:] + container(role, "engine")["args"])
+        collect = build_parser().parse_args(container(role, "collector")["command"][1:])
+        wrapper = build_parser().parse_args(
+            container(role, "engine")["command"][2:] + container(role, "engine")["args"]
+        )
         plans[role] = recording_options.options(collect)["live"]
         assert not recording_options.given(wrapper) and collect.tensors == "fingerprints" and not collect.tokens
         assert mounted(role, "collector", collect.socket_dir) == mounted(role, "engine", wrapper.socket_dir)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import kvforensics
-from kvforensics.analysis import wording
+from kvforensics.analysis.views import wording
 from kvforensics.check.results import CAUSES, KINDS
-from kvforensics.collector.live import news
-from kvforensics.collector.live.cache import REUSE_BUCKETS
+from kvforensics.collector.alerts import reporter
+from kvforensics.collector.metrics.cache import REUSE_BUCKETS
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.runs import count
 from tests import scenes
@@ -80,7 +80,7 @@ def test_counts_are_right_and_go_on_through_rotations(cluster):
     ]
     for index, stage in enumerate(stages):
         timed(engine, stage, 1.7e9 + 20 * index)
-        node.ledger._rotate()
+        node.pipeline._rotate()
     live = node.scrape()
     assert (live("rotations_total"), live("findings_total"), live("hazards_total"), live("gaps_total")) == (5, 1, 1, 0)
     assert (live("prompt_tokens_total"), live("hit_tokens_total")) == (14, 4)
@@ -95,7 +95,7 @@ def test_counters_start_at_zero_and_no_label_is_a_users(cluster):
     node = cluster.node()
     before = node.scrape()
     assert {before("findings_total", kind=kind, cause=cause) for kind in KINDS for cause in CAUSES} == {0}
-    assert set(news.HAZARDS) == set(wording.HAZARDS) and before("hazards_total", kind="short-transfer") == 0
+    assert set(reporter.HAZARDS) == set(wording.HAZARDS) and before("hazards_total", kind="short-transfer") == 0
     assert (before("gaps_total"), before("last_finding_age_seconds")) == (0, None)
     pool = 'a"b\n{c}\\'
     node.engine().run(scenes.named("secret-a", "secret-b", "secret-tenant", pool))

@@ -7,8 +7,8 @@ import time
 import pytest
 
 import kvforensics
-from kvforensics.collector.live import channel, names, outbox, patience
-from kvforensics.collector.live_options import Address
+from kvforensics.collector.live_options import HostPort
+from kvforensics.collector.peers import channel, resolver, transfer_server, wait_budget
 from kvforensics.events.model import ABANDONED, Kind
 from tests.check.test_transfers import (
     A_BYTES,
@@ -33,12 +33,12 @@ LATE = [("foreign-read", "late-write", "b", "a", [[2, 4]])]
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """So that a busy machine changes no result."""
-    monkeypatch.setattr(patience, "WAIT_SECONDS", 20.0)
+    monkeypatch.setattr(wait_budget, "WAIT_SECONDS", 20.0)
 
 
 @pytest.fixture
 def impatient(patient, monkeypatch):
-    monkeypatch.setattr(patience, "WAIT_SECONDS", 0.3)
+    monkeypatch.setattr(wait_budget, "WAIT_SECONDS", 0.3)
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_a_late_write_names_both_requests(cluster, rotate):
     started(quick).run(sends("b", 1, B, B_BYTES))
     engine = started(receiver).run(GIVES_UP)
     for node in cluster.nodes * rotate:
-        node.ledger._rotate()
+        node.pipeline._rotate()
     engine.run(receives("b", 2, B, B_BYTES))
     cluster.turn()
     engine.run(LANDS)
@@ -147,7 +147,7 @@ def test_an_abandoned_transfer_that_never_lands_holds_nothing_up(cluster):
     started(sender).run(sends("b", 1, B, B_BYTES))
     began = time.monotonic()
     started(receiver).run([*GIVES_UP, *receives("b", 2, B, B_BYTES), fingerprint(0, B_BYTES), read("b", 0, 4)])
-    assert time.monotonic() - began < patience.WAIT_SECONDS
+    assert time.monotonic() - began < wait_budget.WAIT_SECONDS
     assert kvforensics.open(receiver.close()).verdict == "clean"
 
 
@@ -242,10 +242,10 @@ def test_a_peer_that_stops_or_dies_is_silent_until_it_is_back(cluster, quick_to_
 
 def test_a_name_is_followed_as_its_addresses_change(cluster, monkeypatch, quick_to_worry):
     port, hosts = local().port, []
-    monkeypatch.setattr(names, "RESOLVE_SECONDS", 0.02)
-    monkeypatch.setattr(names, "resolve", lambda name: [Address(host, name.port) for host in hosts])
-    first, _ = (cluster.node(host, listen=Address(host, port)) for host in ("127.0.0.2", "127.0.0.3"))
-    receiver = cluster.node("decode", peers=(Address("prefills", port),))
+    monkeypatch.setattr(resolver, "RESOLVE_SECONDS", 0.02)
+    monkeypatch.setattr(resolver, "resolve", lambda name: [HostPort(host, name.port) for host in hosts])
+    first, _ = (cluster.node(host, listen=HostPort(host, port)) for host in ("127.0.0.2", "127.0.0.3"))
+    receiver = cluster.node("decode", peers=(HostPort("prefills", port),))
     assert "does not resolve" in cluster.until(receiver.lines)[0]["message"]
     hosts += ["127.0.0.2", "127.0.0.3"]
     cluster.until(lambda: receiver.scrape()("peers_connected") == 2)
@@ -257,7 +257,7 @@ def test_a_name_is_followed_as_its_addresses_change(cluster, monkeypatch, quick_
 
 
 def test_a_host_with_two_kinds_of_address_is_one_peer():
-    assert names.resolve(Address("localhost", 1)) == [Address("127.0.0.1", 1)]
+    assert resolver.resolve(HostPort("localhost", 1)) == [HostPort("127.0.0.1", 1)]
 
 
 def test_the_wrong_port_is_named_as_such(cluster, quick_to_worry):
@@ -267,7 +267,7 @@ def test_the_wrong_port_is_named_as_such(cluster, quick_to_worry):
 
 def test_other_callers_raise_no_alert_and_keep_no_collector_out(cluster):
     sender = cluster.node("prefill", listen=local())
-    idle = [socket.create_connection(sender.options.listen) for _ in range(outbox.MAX_STRANGERS + 10)]
+    idle = [socket.create_connection(sender.options.listen) for _ in range(transfer_server.MAX_STRANGERS + 10)]
     idle[-1].sendall(b"GET /metrics HTTP/1.1\r\n\r\n")
     receiver = cluster.node("decode", peers=(sender.options.listen,))
     cluster.until(lambda: receiver.scrape()("peers_connected"))

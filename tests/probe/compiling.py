@@ -11,15 +11,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from kvforensics.probe import pointers
-from kvforensics.probe.hashing import Hasher
-from kvforensics.probe.kernels import trial
-from kvforensics.probe.kernels.work import TritonWork
-from kvforensics.probe.listings import Packed
-from kvforensics.probe.orders import Comparing, Staging
-from kvforensics.probe.reserve import reserve
-from kvforensics.probe.tables import Tables
-from tests.probe.traffic import SHAPES, Engine
+from kvforensics.probe.cache.attention_metadata import AttentionMetadata
+from kvforensics.probe.cache.block_table import RaggedBlockTable
+from kvforensics.probe.device import pointer_table
+from kvforensics.probe.device.buffers import device_buffers
+from kvforensics.probe.device.hashing import SlotHasher
+from kvforensics.probe.device.kernel_args import DiffTablesJob, PackRowsJob
+from kvforensics.probe.device.kernels import self_test
+from kvforensics.probe.device.kernels.triton_ops import TritonOps
+from tests.probe.fake_engine import SHAPES, Engine
 
 
 class Driver:
@@ -43,32 +43,34 @@ def fail(error):
 
 def launch_all_shapes(work):
     """Triton would compile anew for a size of 1, for a multiple of 16, and for another type or alignment."""
-    reserve(torch.device("cpu")).work = work
+    device_buffers(torch.device("cpu")).work = work
     for size, shape in zip((1, 2, 16, 17, 32), SHAPES, strict=True):
         engine = Engine("cpu", shape)
         engine.step({engine.admit(): size for _ in range(size)})
         rows, table = engine.tensor(range(size + 1))[1:], engine.tensor(range(size * size)).view(size, size)
         mapping, bounds = rows if size % 2 else None, torch.empty(size + 1, dtype=torch.int64)
-        work.stage(Staging(table, rows, rows, size - 1, mapping, np.arange(size), bounds, table.int().flatten()[1:]))
+        work.stage(
+            PackRowsJob(table, rows, rows, size - 1, mapping, np.arange(size), bounds, table.int().flatten()[1:])
+        )
 
 
 def launch_all_caches(work):
     """Every alignment of a cache's rows, with the kernel's own tensors at odd addresses, and a full-size state."""
     for height, width, start in itertools.product((1, 2, 3, 4), (1, 2, 3, 4, 6, 16), (0, 1, 2)):
-        hasher = Hasher(torch.zeros(4, height, 32, dtype=torch.uint8)[..., start : start + width], "", work)
+        hasher = SlotHasher(torch.zeros(4, height, 32, dtype=torch.uint8)[..., start : start + width], "", work)
         hasher.weights, hasher.factors = shifted(hasher.weights), shifted(hasher.factors)
         hasher.pointers = hasher.pointers._replace(table=shifted(hasher.pointers.table))
         hasher.fingerprints(torch.arange(width))
-    Hasher(torch.empty(1, 5 << 20, dtype=torch.uint8), "", work).fingerprints(torch.arange(1))
+    SlotHasher(torch.empty(1, 5 << 20, dtype=torch.uint8), "", work).fingerprints(torch.arange(1))
 
 
 def launch_extremes(work):
     """Sizes past 32 bits, and tensors that are not aligned to 16 bytes."""
     rows, bounds = torch.arange(2), shifted(torch.arange(3))
     table = torch.zeros(1, dtype=torch.int32).expand(2, 1 << 33)
-    work.stage(Staging(table, rows, rows, 1 << 32, None, np.arange(2), bounds, rows.int()))
-    tables = Tables(None, rows, Packed(bounds, rows), rows, bounds)
-    work.compare(Comparing(tables, rows, rows, np.arange(2), 1, rows, 1, shifted(rows.int()), shifted(rows)))
+    work.stage(PackRowsJob(table, rows, rows, 1 << 32, None, np.arange(2), bounds, rows.int()))
+    tables = AttentionMetadata(None, rows, RaggedBlockTable(bounds, rows), rows, bounds)
+    work.compare(DiffTablesJob(tables, rows, rows, np.arange(2), 1, rows, 1, shifted(rows.int()), shifted(rows)))
 
 
 def shifted(tensor):
@@ -77,8 +79,8 @@ def shifted(tensor):
 
 def launch_as_another_release(device):
     """Its kernels have the same source, but read their table of pointers otherwise."""
-    with mock.patch.object(pointers, "HEADER", pointers.HEADER + 1):
-        Hasher(torch.zeros(4, 4), "", TritonWork(device, fail)).fingerprints(torch.arange(1))
+    with mock.patch.object(pointer_table, "HEADER", pointer_table.HEADER + 1):
+        SlotHasher(torch.zeros(4, 4), "", TritonOps(device, fail)).fingerprints(torch.arange(1))
 
 
 def main():
@@ -92,8 +94,8 @@ def main():
     JITFunction.run = compile_only
     report = {}
     for driver.capability in map(int, sys.argv[1:]):
-        work = TritonWork(cpu, fail)
-        trial._results(work, cpu)
+        work = TritonOps(cpu, fail)
+        self_test._results(work, cpu)
         at_start = list(built.values())
         launch_all_shapes(work)
         launch_all_caches(work)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from packaging.version import Version
 
-from kvforensics.probe import reserve
+from kvforensics.probe.device import buffers
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -39,10 +39,10 @@ def memory(request, monkeypatch, capsys):
         pytest.skip("needs a GPU")
     if request.param == "cpu-triton" and not INTERPRETED:
         pytest.skip("test_kernels.py runs this under Triton's interpreter")
-    monkeypatch.setenv(reserve.KERNELS, kernels)
-    monkeypatch.setenv(reserve.SHADOW_MIB, "1")
-    monkeypatch.setattr(reserve, "_reserves", {})
-    memory = reserve.reserve(torch.device(device))
+    monkeypatch.setenv(buffers.KERNELS, kernels)
+    monkeypatch.setenv(buffers.SHADOW_MIB, "1")
+    monkeypatch.setattr(buffers, "_reserves", {})
+    memory = buffers.device_buffers(torch.device(device))
     assert hasattr(memory.work, "working") == (kernels == "triton"), capsys.readouterr().err
     yield memory
     assert getattr(memory.work, "working", True), capsys.readouterr().err

@@ -8,13 +8,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from kvforensics.events import wire
-from kvforensics.probe import orders, reserve, steady
-from kvforensics.probe.hashing import Hasher
-from kvforensics.probe.layered import Layered
-from kvforensics.probe.listings import Packed, Paged
-from kvforensics.probe.tables import Tables
-from kvforensics.probe.torch_work import TorchWork
-from tests.probe.traffic import SHAPES, Engine
+from kvforensics.probe.cache.attention_metadata import AttentionMetadata
+from kvforensics.probe.cache.block_table import PagedBlockTable, RaggedBlockTable
+from kvforensics.probe.cache.layered import LayeredKV
+from kvforensics.probe.device import buffers, kernel_args
+from kvforensics.probe.device.hashing import SlotHasher
+from kvforensics.probe.device.torch_ops import TorchOps
+from kvforensics.probe.step import steady_decode
+from tests.probe.fake_engine import SHAPES, Engine
 
 
 class Launches(TorchDispatchMode):
@@ -43,7 +44,7 @@ class Launches(TorchDispatchMode):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_steady_step_is_four_launches_and_copies_the_same_at_any_context(monkeypatch, shape):
-    memory, costs = reserve.reserve(torch.device("cpu")), []
+    memory, costs = buffers.device_buffers(torch.device("cpu")), []
     monkeypatch.setattr(memory, "work", launches := Launches(memory.work))
     for context in (10, 10_000):
         engine = Engine("cpu", shape)
@@ -78,13 +79,15 @@ def test_torchs_version_needs_no_value_from_the_device():
     def tensor(*shape, dtype=torch.int64):
         return torch.zeros(shape, dtype=dtype, device="meta")
 
-    work, table, rooms, words = TorchWork(), tensor(2, 8, dtype=torch.int32), np.array([8, 8]), tensor(200)
-    staged = Packed(tensor(3), tensor(20, dtype=torch.int32))
-    work.stage(orders.Staging(table, tensor(2), tensor(2), 0, tensor(9), rooms, staged.bounds, staged.entries))
-    tables = Tables(None, None, staged, tensor(2), tensor(3), overlays=[Paged(table, 2), staged], lookback=3)
-    work.compare(orders.Comparing(tables, tensor(2), tensor(2), rooms, 8, words, 0, staged.entries, tensor(9)))
-    kv = Layered([[tensor(8, 4, dtype=torch.float16)]], torch.float16, [tensor(4, 2, 4, dtype=torch.float16)])
-    assert Hasher(kv, "", work).fingerprints(tensor(3))[0].shape == (3,)
+    work, table, rooms, words = TorchOps(), tensor(2, 8, dtype=torch.int32), np.array([8, 8]), tensor(200)
+    staged = RaggedBlockTable(tensor(3), tensor(20, dtype=torch.int32))
+    work.stage(kernel_args.PackRowsJob(table, tensor(2), tensor(2), 0, tensor(9), rooms, staged.bounds, staged.entries))
+    tables = AttentionMetadata(
+        None, None, staged, tensor(2), tensor(3), overlays=[PagedBlockTable(table, 2), staged], window_left=3
+    )
+    work.compare(kernel_args.DiffTablesJob(tables, tensor(2), tensor(2), rooms, 8, words, 0, staged.entries, tensor(9)))
+    kv = LayeredKV([[tensor(8, 4, dtype=torch.float16)]], torch.float16, [tensor(4, 2, 4, dtype=torch.float16)])
+    assert SlotHasher(kv, "", work).fingerprints(tensor(3))[0].shape == (3,)
     with pytest.raises(RuntimeError):
         tables.listed(0)
 
@@ -92,7 +95,7 @@ def test_torchs_version_needs_no_value_from_the_device():
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_shortcut_for_steady_steps_changes_no_event(monkeypatch, shape):
     def events(is_steady):
-        monkeypatch.setattr(steady, "is_steady", is_steady)
+        monkeypatch.setattr(steady_decode, "is_steady", is_steady)
         engine = Engine("cpu", shape)
         engine.pool.trash = 5
         engine.churn(300)
@@ -100,6 +103,6 @@ def test_the_shortcut_for_steady_steps_changes_no_event(monkeypatch, shape):
             event.time = 0
         return [wire.encode([event]) for event in engine.events]
 
-    taken, is_steady = [], steady.is_steady
+    taken, is_steady = [], steady_decode.is_steady
     assert events(lambda *given: taken.append(is_steady(*given)) or taken[-1]) == events(lambda *given: False)
     assert sum(taken) > 20

@@ -10,10 +10,10 @@ import torch
 import kvforensics
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import expand
-from kvforensics.probe.hashing import Hasher
-from kvforensics.probe.reserve import upload
+from kvforensics.probe.device.buffers import upload
+from kvforensics.probe.device.hashing import SlotHasher
 from tests.probe.conftest import INTERPRETED
-from tests.probe.traffic import SHAPES, SLOTS, Engine
+from tests.probe.fake_engine import SHAPES, SLOTS, Engine
 from tests.support import ROOT, cli, run
 
 pytestmark = pytest.mark.skipif(INTERPRETED or not torch.cuda.is_available(), reason="needs a GPU")
@@ -21,7 +21,7 @@ on_gpu = pytest.mark.parametrize("memory", ["cuda-torch", "cuda-triton"], indire
 
 FORK = """
 import gc, os
-from tests.probe.traffic import Engine
+from tests.probe.fake_engine import Engine
 engine = Engine("cuda", "pages")
 engine.churn(5)
 gc.collect()
@@ -83,7 +83,7 @@ def test_the_host_runs_ahead_of_a_busy_device_and_takes_none_of_its_memory(memor
     keep_busy()
     for batch in batches:
         engine.probe.step(batch)
-    assert len(engine.probe.source.landing.waiting) >= 20
+    assert len(engine.probe.source.d2h_queue.waiting) >= 20
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
     assert engine.recorded()[0] == engine.truth
 
@@ -136,7 +136,7 @@ def test_what_a_graph_writes_and_lists_at_each_replay_is_recorded(memory):
     assert engine.recorded()[0] == engine.truth
     last = next(each for each in engine.events if (each.kind, each.step) == (Kind.FINGERPRINT, 21))
     assert expand(last.runs).tolist() == slot.tolist()
-    assert last.digests.view("i8").tolist() == Hasher(engine.kv, "").fingerprints(slot)[0].tolist()
+    assert last.digests.view("i8").tolist() == SlotHasher(engine.kv, "").fingerprints(slot)[0].tolist()
 
 
 @on_gpu
@@ -164,7 +164,7 @@ def test_a_second_stream_that_runs_ahead_shares_the_buffers_safely(memory):
         with torch.cuda.stream(forward):
             engine.churn(1)
         with torch.cuda.stream(schedule):
-            engine.probe.source.landing.submit([torch.full((SLOTS,), number, device=memory.device)], landed.append)
+            engine.probe.source.d2h_queue.submit([torch.full((SLOTS,), number, device=memory.device)], landed.append)
     with torch.cuda.stream(forward):
         assert engine.recorded()[0] == engine.truth
     assert [set(each.tolist()) for each in landed] == [{number} for number in range(40)]

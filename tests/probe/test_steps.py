@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from kvforensics.events.model import Kind
-from kvforensics.probe import landing, sections, shadow
-from kvforensics.probe.pool import UnknownLayout
+from kvforensics.probe.cache.pool import UnknownLayout
+from kvforensics.probe.device import d2h_queue
+from kvforensics.probe.step import section, shadow_table
 from tests.probe.conftest import INTERPRETED
-from tests.probe.traffic import SHAPES, Engine
+from tests.probe.fake_engine import SHAPES, Engine
 
 STEPS = 25 if INTERPRETED else 150
 
@@ -24,14 +25,14 @@ class Late:
 
 @pytest.fixture
 def late(monkeypatch):
-    monkeypatch.setattr(landing, "start_copy", lambda tensors: (tensors, Late() if tensors else None))
+    monkeypatch.setattr(d2h_queue, "start_copy", lambda tensors: (tensors, Late() if tensors else None))
 
 
 @pytest.fixture
 def cramped(monkeypatch):
     """Requests outgrow their regions every few steps."""
     for name, value in {"_SLACK": 6, "_LOW": 3, "_MARGIN": 0}.items():
-        monkeypatch.setattr(shadow, name, value)
+        monkeypatch.setattr(shadow_table, name, value)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -48,8 +49,8 @@ def test_events_give_every_entry_of_every_step_and_only_what_changed(memory, lat
 
 
 def test_a_long_table_is_compared_to_its_ends_and_a_steady_step_reports_none_of_it(memory, monkeypatch):
-    engine, logged, follow = Engine(memory.device, "packed"), [], shadow.Shadow.landed
-    monkeypatch.setattr(shadow.Shadow, "landed", lambda *given: logged.append(len(given[2])) or follow(*given))
+    engine, logged, follow = Engine(memory.device, "packed"), [], shadow_table.Shadow.landed
+    monkeypatch.setattr(shadow_table.Shadow, "landed", lambda *given: logged.append(len(given[2])) or follow(*given))
     long, short = engine.admit(), engine.admit()
     engine.step({long: 9000, short: 3})
     engine.step({long: 1, short: 1})
@@ -61,7 +62,7 @@ def test_a_long_table_is_compared_to_its_ends_and_a_steady_step_reports_none_of_
 
 
 def test_more_changes_than_can_be_reported_are_a_gap_after_which_all_is_sent_again(memory, late, monkeypatch):
-    monkeypatch.setattr(sections, "_UNFORESEEN", 8)
+    monkeypatch.setattr(section, "_UNFORESEEN", 8)
     engine = Engine(memory.device, "packed")
     request = engine.admit()
     engine.step({request: 40})

@@ -7,7 +7,7 @@ import pytest
 import kvforensics
 from kvforensics.cli.main import main
 from tests.fix_scenes import GAP, both, reproducer
-from tests.report.test_render import MARKUP, both_formats, page
+from tests.report.test_postmortem import MARKUP, both_formats, page
 from tests.scenes import HOSTILE, named
 from tests.support import ROOT, imported, kept
 

@@ -62,7 +62,7 @@ def test_a_segment_may_be_open_in_another_process(files):
 
 def test_a_segment_that_was_not_closed_may_be_open_in_h5py(tmp_path):
     flight = Flight(tmp_path / "running").feed([roomy(), *traffic(0, 2)])
-    flight.ledger.commit()
+    flight.pipeline.commit()
     copy = shutil.copytree(flight.folder, tmp_path / "copy")
     before = answer(copy)
     with h5py.File(copy / "segment-000001.h5", swmr=True):

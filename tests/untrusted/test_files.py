@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kvforensics
-from kvforensics.analysis.fleet import allowance
+from kvforensics.analysis.loading import limits
 from kvforensics.cli.main import main
 from kvforensics.store import manifest
 from tests.scenes import A_HAS_LEFT, arrive, end, incident, on, pool, prefill, read, write
@@ -169,8 +169,8 @@ def test_a_few_bytes_that_ask_for_gigabytes_are_refused(tmp_path, events, messag
 @pytest.mark.parametrize(("limit", "message"), [("SECONDS", "s to check"), ("MEMORY", "MiB to check")])
 def test_a_file_that_costs_too_much_for_its_size_is_given_up_unless_trusted(tmp_path, monkeypatch, limit, message):
     events = [pool(slots=2**22), arrive("a", [1]), *[write("a", 0, 2**22)] * 3, read("a", 0, 1)]
-    monkeypatch.setattr(allowance, limit, 0)
-    monkeypatch.setattr(allowance, "SECONDS_A_MEGABYTE", 0)
+    monkeypatch.setattr(limits, limit, 0)
+    monkeypatch.setattr(limits, "SECONDS_A_MEGABYTE", 0)
     with pytest.raises(kvforensics.BadInput, match=message):
         imported(tmp_path, events)
     monkeypatch.setenv("KVFORENSICS_LIMITS", "off")

@@ -7,17 +7,17 @@ from typing import Any
 
 import pandas as pd
 
-from kvforensics.analysis import frames, wording
 from kvforensics.analysis.capture import Capture, PathLike
-from kvforensics.analysis.comparison import proof, telling
-from kvforensics.analysis.comparison.measures import side_by_side
+from kvforensics.analysis.comparison import proof
 from kvforensics.analysis.comparison.side import Side
+from kvforensics.analysis.views import comparison, frames, wording
+from kvforensics.analysis.views.measures import side_by_side
 from kvforensics.errors import BadInput
 from kvforensics.store import folder
 from kvforensics.store.spans import utc
 
 SCHEMA = 1
-_WORST_FIRST = ((proof.NEW, telling.REGRESSED), (proof.PERSISTS, telling.NOT_FIXED))
+_WORST_FIRST = ((proof.NEW, comparison.REGRESSED), (proof.PERSISTS, comparison.NOT_FIXED))
 
 
 class Comparison:
@@ -36,7 +36,7 @@ class Comparison:
             "outcome": _outcome({each["status"] for each in records}, lost, new),
             "faults": records,
             "coverage_lost": lost,
-            "unobserved": wording.missing(new.summary),
+            "unobserved": wording.why_not_clean(new.summary),
             "before": old.record(),
             "after": new.record(),
         }
@@ -63,10 +63,10 @@ class Comparison:
         return copy.deepcopy(self._result)
 
     def __repr__(self) -> str:
-        return telling.text(self._result)
+        return comparison.text(self._result)
 
     def _repr_html_(self) -> str:
-        return telling.html(self._result)
+        return comparison.html(self._result)
 
 
 def _out_of_order(before: Capture, after: Capture) -> str | None:
@@ -87,7 +87,7 @@ def _out_of_order(before: Capture, after: Capture) -> str | None:
 
 
 def _runs(capture: Capture) -> set[str]:
-    return {each.info["run"] for part in capture._parts for each in part.segment.segments if "run" in each.info}
+    return {each.info["run"] for part in capture._parts for each in part.stored.segments if "run" in each.info}
 
 
 def _coverage_lost(before: Side, after: Side) -> list[str]:
@@ -110,19 +110,19 @@ def _outcome(statuses: set[str], lost: list[str], after: Side) -> str:
         if status in statuses:
             return outcome
     if lost:
-        return telling.COVERAGE_LOST
+        return comparison.COVERAGE_LOST
     if proof.UNPROVEN in statuses or not after.fully_observed:
-        return telling.INCONCLUSIVE
-    return telling.FIXED if statuses else telling.CLEAN
+        return comparison.INCONCLUSIVE
+    return comparison.FIXED if statuses else comparison.CLEAN
 
 
 def opened(side: Capture | PathLike) -> Capture:
-    return side if isinstance(side, Capture) else Capture(*folder.servers(Path(side).expanduser()))
+    return side if isinstance(side, Capture) else Capture(*folder.find_captures(Path(side).expanduser()))
 
 
 def compare(before: Capture | PathLike, after: Capture | PathLike) -> Comparison:
     """Each is a `Capture`, a capture's path, or a folder that holds one for each server."""
     for side in (before, after):
         if not isinstance(side, Capture):
-            folder.servers(Path(side).expanduser())  # a wrong path is told before any wait
+            folder.find_captures(Path(side).expanduser())  # a wrong path is told before any wait
     return Comparison(opened(before), opened(after))

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from kvforensics.analysis.part import Part
+from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.events.model import ABANDONED, Event, Kind
 from kvforensics.events.runs import Array, expand
 
@@ -33,7 +33,7 @@ def described(names: list[str]) -> str:
     return f"a request that {', and that '.join(phrases) or 'read the cache'}"
 
 
-class Observed(NamedTuple):
+class Circumstances(NamedTuple):
     """By the request's number in its part."""
 
     met: dict[str, Array]  # whether each circumstance befell it; REFUSED takes all its sides, and is left to the caller
@@ -41,9 +41,9 @@ class Observed(NamedTuple):
 
 
 class _Watcher:
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: CheckedStream) -> None:
         self._results, size = part.results, len(part.results.requests) + 1
-        self.seen = Observed({name: np.zeros(size, np.bool_) for name in WORDS}, {})
+        self.seen = Circumstances({name: np.zeros(size, np.bool_) for name in WORDS}, {})
         self._users = {pool: np.zeros(each.info["slots"], np.int32) for pool, each in part.results.pools.items()}
         self._aborted = np.array([False, *(each.status == "aborted" for each in part.results.requests.values())])
         self._live: dict[int, set[int]] = defaultdict(set)  # by source
@@ -59,7 +59,7 @@ class _Watcher:
         if handler := self._HANDLERS.get(event.kind):
             handler(self, event)
 
-    def finish(self) -> Observed:
+    def finish(self) -> Circumstances:
         for heir, former in self._heirs:
             # Where senders are recorded, a transfer that none began could never have landed.
             self.seen.met[AFTER_TRANSFER][heir] |= not self._sent or not self._sent.isdisjoint(self._given_up[former])
@@ -150,8 +150,8 @@ class _Watcher:
     }
 
 
-def observe(part: Part) -> Observed:
+def observe(part: CheckedStream) -> Circumstances:
     watcher = _Watcher(part)
-    for event in part.segment.events():
+    for event in part.stored.events():
         watcher.feed(event)
     return watcher.finish()

@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.analysis import mechanisms, trigger, wording
-from kvforensics.analysis.cases import UNAFFECTED
 from kvforensics.analysis.comparison import circumstances as had
 from kvforensics.analysis.comparison import replay
 from kvforensics.analysis.comparison.side import Side
-from kvforensics.analysis.conditions import Condition
-from kvforensics.analysis.mechanisms import Group
-from kvforensics.analysis.wording import counted
+from kvforensics.analysis.findings import mechanisms
+from kvforensics.analysis.findings.mechanisms import FindingGroup
+from kvforensics.analysis.scope import trigger
+from kvforensics.analysis.scope.client_requests import UNAFFECTED
+from kvforensics.analysis.scope.conditions import Condition
+from kvforensics.analysis.views import wording
+from kvforensics.analysis.views.wording import counted
 from kvforensics.check.results import TAINTED
 from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
@@ -54,7 +56,7 @@ class Trial(NamedTuple):
 class Fault:
     """One of BEFORE's."""
 
-    def __init__(self, group: Group, before: Side, after: Side) -> None:
+    def __init__(self, group: FindingGroup, before: Side, after: Side) -> None:
         self._group, self._before, self._after = group, before, after
         self._direct = [each for each in group.findings if each["kind"] != TAINTED]
         self._struck = np.zeros(len(before.requests), np.bool_)
@@ -147,14 +149,14 @@ class Fault:
         return replay.repeats(before, after, self._direct, _met(after, self._needs))
 
 
-def new(group: Group) -> Record:
+def new(group: FindingGroup) -> Record:
     responses = counted(mechanisms.responses(group.findings), "response")
     return _record(group, [], group.findings) | {"status": NEW, "why": f"only AFTER shows it, in {responses}"}
 
 
-def _record(group: Group, before: list[Record], after: list[Record]) -> Record:
+def _record(group: FindingGroup, before: list[Record], after: list[Record]) -> Record:
     return {
-        "title": wording.title(group.lead),
+        "title": wording.finding_title(group.lead),
         "kind": group.lead["kind"],
         "cause": group.lead["cause"],
         "before": [each["id"] for each in before],

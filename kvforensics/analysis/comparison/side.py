@@ -5,10 +5,12 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from kvforensics.analysis import cases, mechanisms, trigger, wording
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.comparison import circumstances
-from kvforensics.analysis.summary import releases
+from kvforensics.analysis.findings import mechanisms
+from kvforensics.analysis.findings.summary import releases
+from kvforensics.analysis.scope import client_requests, trigger
+from kvforensics.analysis.views import wording
 from kvforensics.events.model import Record
 
 _HEALTH = ("hit_ratio", "peak_occupancy", "reused_slots", "median_seconds_to_reuse", "peak_unscrubbed")
@@ -23,7 +25,7 @@ class Side:
         self._groups = capture._responses.prompts
         self._rows = {each["number"]: row for row, group in enumerate(self._groups) for each in group}
         # A row for each request that a client sent, and a column for each circumstance.
-        self.requests = cases.cases(capture).astype({"prompt_tokens": np.int64, "output_tokens": np.int64})
+        self.requests = client_requests.cases(capture).astype({"prompt_tokens": np.int64, "output_tokens": np.int64})
         self.requests.attrs["sources"] = {}  # so that it can be queried as a gateway's log is
         self.prefilled = np.full(len(self._groups), np.nan)
         self._observe()
@@ -31,7 +33,7 @@ class Side:
     def _observe(self) -> None:
         met = {name: np.zeros(len(self._groups), np.bool_) for name in circumstances.WORDS}
         for part in self.capture._parts:
-            seen, lead = circumstances.observe(part), self.capture._ranks.lead
+            seen, lead = circumstances.observe(part), self.capture._ranks.canonical
             rows = np.array([0, *(self._rows[lead(number + part.offset)] for number in part.results.requests)])
             for name, column in seen.met.items():
                 met[name][rows[1:][column[1:]]] = True
@@ -54,7 +56,7 @@ class Side:
 
     @property
     def fully_observed(self) -> bool:
-        return not wording.missing(self.summary)
+        return not wording.why_not_clean(self.summary)
 
     def record(self) -> Record:
         summary, coverage = self.summary, self.summary["coverage"]
@@ -76,7 +78,7 @@ class Side:
     def _pools(self) -> list[Record]:
         """One rank stands for all, as they allocate alike."""
         health = self.capture._health
-        firsts = {self.capture._ranks.pool(name): name for name in reversed(health)}
+        firsts = {self.capture._ranks.pool_key(name): name for name in reversed(health)}
         records = (each.record() for name, each in health.items() if name in firsts.values())
         return [{key: _plain(each.get(key)) for key in ("pool", "slots", *_HEALTH)} for each in records]
 

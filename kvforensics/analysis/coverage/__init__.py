@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from kvforensics.analysis.coverage import gaps
-from kvforensics.analysis.coverage.nodes import EARLIEST, Interval, Moment, Node, Nodes, united
-from kvforensics.analysis.part import Part
-from kvforensics.analysis.ranks import Ranks
-from kvforensics.analysis.responses import Responses
-from kvforensics.analysis.wording import counted
+from kvforensics.analysis.coverage.nodes import EARLIEST, Instant, Interval, Node, Nodes, merge_spans
+from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.request_index.ranks import Ranks
+from kvforensics.analysis.request_index.responses import Responses
+from kvforensics.analysis.views.wording import counted
 from kvforensics.check.results import CORRUPT_READ, Extent
 from kvforensics.store.holes import Hole
 from kvforensics.store.spans import Span
@@ -25,7 +25,7 @@ Doubt = tuple[str, ...]  # in words that name nobody
 
 class Coverage:
     def __init__(
-        self, parts: Sequence[Part], ranks: Ranks, responses: Responses, unread: list[str], holes: list[Hole]
+        self, parts: Sequence[CheckedStream], ranks: Ranks, responses: Responses, unread: list[str], holes: list[Hole]
     ) -> None:
         self.parts = parts
         self.ranks = ranks
@@ -54,14 +54,14 @@ class Coverage:
             readers = [number for number, each in results.unverified_reads.items() if each.of_unknown_origin]
             readers += [each.reader for each in results.findings.values() if each.kind == CORRUPT_READ]
             requests = [results.requests[number] for number in readers]
-            if moments := [Moment(each.ended or results.last_time, each.last_event) for each in requests]:
+            if moments := [Instant(each.ended or results.last_time, each.last_event) for each in requests]:
                 for node in self.nodes.of_part(part):
                     node.interruptions.append(Interval(EARLIEST, max(moments)))
 
     @property
     def recorded(self) -> list[Span]:
         """When any node was being recorded, gaps included."""
-        return united([span for node in self.nodes.all for span in node.recorded])
+        return merge_spans([span for node in self.nodes.all for span in node.recorded])
 
     @property
     def window(self) -> Span:
@@ -72,12 +72,12 @@ class Coverage:
             min((each.stop for each in windows), default=math.inf),
         )
 
-    def observed(self, part: Part, source: int) -> list[Span]:
+    def observed(self, part: CheckedStream, source: int) -> list[Span]:
         """The spans in which the pools of this source's node were recorded, and every request."""
         recording = self.nodes.of_source(part, source)
         return self._observed[recording.node] if recording else []
 
-    def unobserved(self, part: Part, pool: int) -> list[Span]:
+    def unobserved(self, part: CheckedStream, pool: int) -> list[Span]:
         """When the pool was in use, or may have been, and this part does not have what it held."""
         source = part.results.pools[pool].source
         recording = self.nodes.of_source(part, source)
@@ -90,7 +90,7 @@ class Coverage:
                 spans.append(Span(recording.stop if recording.is_cut else spot.since, math.inf))
             elif source in spot.sources and spot.extent == Extent.EVENTS:
                 spans.append(Span(*(each.time for each in gaps_by_event[spot.seq].bounds)))
-        return united(spans)
+        return merge_spans(spans)
 
     @cached_property
     def _observed(self) -> dict[Node, list[Span]]:

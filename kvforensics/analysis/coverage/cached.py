@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvforensics.analysis.part import Part
-from kvforensics.analysis.prefixes import context_ids, not_sent_by_all, places_in
-from kvforensics.analysis.ranks import Ranks
+from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.request_index.ranks import Ranks
+from kvforensics.analysis.tenants.prefixes import context_ids, not_sent_by_all, places_in
 from kvforensics.events.runs import Array
 
 
-def senders_of(groups: Sequence[Array], parts: Sequence[Part], ranks: Ranks) -> dict[int, int]:
+def senders_of(groups: Sequence[Array], parts: Sequence[CheckedStream], ranks: Ranks) -> dict[int, int]:
     """By request, a group of context ids in which it has one. Text that every tenant sent discloses nothing."""
     if not any(map(len, groups)):
         return {}
@@ -24,7 +24,7 @@ def senders_of(groups: Sequence[Array], parts: Sequence[Part], ranks: Ranks) -> 
     return {request: int(group_of[index]) for request, index in deepest.items() if ids.item(index) in private}
 
 
-def _deepest_matches(ids: Array, parts: Sequence[Part], ranks: Ranks) -> dict[int, int]:
+def _deepest_matches(ids: Array, parts: Sequence[CheckedStream], ranks: Ranks) -> dict[int, int]:
     best: dict[int, tuple[int, int]] = {}  # by request: position, and index in `ids`
     for requests, positions, values in context_ids(parts, None):
         places = places_in(ids, values)
@@ -33,6 +33,6 @@ def _deepest_matches(ids: Array, parts: Sequence[Part], ranks: Ranks) -> dict[in
         numbers, firsts = np.unique(requests[hits[order]], return_index=True)
         for number, first in zip(numbers.tolist(), order[firsts].tolist(), strict=True):
             match = int(positions[hits[first]]), int(places[hits[first]])
-            lead = ranks.lead(number)
+            lead = ranks.canonical(number)
             best[lead] = max(best.get(lead, match), match)
     return {request: index for request, (_, index) in best.items()}

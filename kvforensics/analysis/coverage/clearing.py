@@ -9,8 +9,8 @@ from functools import cached_property
 
 from kvforensics.analysis.coverage import Coverage, Doubt
 from kvforensics.analysis.coverage.doubts import Doubts
-from kvforensics.analysis.coverage.nodes import Interval, Moment, Node, clipped, united
-from kvforensics.analysis.part import Part
+from kvforensics.analysis.coverage.nodes import Instant, Interval, Node, clipped, merge_spans
+from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.check.results import FOREIGN
 from kvforensics.events.model import Record
 from kvforensics.store.spans import Span, utc
@@ -29,9 +29,9 @@ class Clearance:
     elsewhere: bool = False  # a server that had none of these requests was not observed all that time
 
 
-def _key(part: Part) -> object:
+def _key(part: CheckedStream) -> object:
     """Context ids can be compared only under one key. A redacted copy has its own."""
-    return part.results.capture.get("key") or part.segment.path.parent
+    return part.results.capture.get("key") or part.stored.path.parent
 
 
 class Clearing:
@@ -57,7 +57,7 @@ class Clearing:
                 doubts.append("only a summary of it is in this capture")
         return Clearance(
             list(dict.fromkeys([*doubts, *self._coverage.of_nothing])),
-            united(spans),
+            merge_spans(spans),
             uncompared=self._uncompared(requests),
         )
 
@@ -121,7 +121,7 @@ class Clearing:
         """By request, its numbers on all ranks where it was observed."""
         numbers = defaultdict(list)
         for number in self._coverage.nodes.places:
-            numbers[self._coverage.ranks.lead(number)].append(number)
+            numbers[self._coverage.ranks.canonical(number)].append(number)
         return numbers
 
     def _resumed_at(self, request: Record) -> float:
@@ -135,12 +135,12 @@ class Clearing:
             return []
         start = max(max(each.first.time, node.window.start) for node, each in limits.items())
         stop = min(min(each.last.time, node.window.stop) for node, each in limits.items())
-        return clipped(united([span for node in limits for span in node.recorded]), Span(start, stop))
+        return clipped(merge_spans([span for node in limits for span in node.recorded]), Span(start, stop))
 
     def _lacks_some_of(self, node: Node, spans: list[Span]) -> bool:
         if not spans:
             return bool(node.interruptions)
-        whole = Interval(Moment(spans[0].start, math.inf), Moment(spans[-1].stop, 0))
+        whole = Interval(Instant(spans[0].start, math.inf), Instant(spans[-1].stop, 0))
         inside = node.window.start <= spans[0].start and spans[-1].stop <= node.window.stop
         return not inside or node.uninterrupted_around(whole) is None
 
@@ -151,7 +151,7 @@ class Clearing:
         return found[index][1] if index < len(found) and found[index][0] <= limits.last else ()
 
     @cached_property
-    def _nameless(self) -> dict[Node, list[tuple[Moment, Doubt]]]:
+    def _nameless(self) -> dict[Node, list[tuple[Instant, Doubt]]]:
         found = defaultdict(list)
         for request in self._coverage.responses.requests.values():
             if request["tenant"] is None and (doubt := self._doubts.about(request)):

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvforensics.analysis.coverage import Coverage, Doubt, cached
 from kvforensics.analysis.coverage.nodes import observes
-from kvforensics.analysis.part import Part
+from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.check.results import BlindSpot, Extent
 from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
@@ -50,12 +50,12 @@ class Doubts:
         in_findings = {
             each.writer + part.offset for part in self._coverage.parts for each in part.results.findings.values()
         }
-        return set(map(self._coverage.ranks.lead, found)) - set(map(self._coverage.ranks.lead, in_findings))
+        return set(map(self._coverage.ranks.canonical, found)) - set(map(self._coverage.ranks.canonical, in_findings))
 
     @cached_property
     def _in_gap(self) -> set[int]:
         return {
-            self._coverage.ranks.lead(number + part.offset)
+            self._coverage.ranks.canonical(number + part.offset)
             for part in filter(observes, self._coverage.parts)
             for number, result in part.results.requests.items()
             if result.in_gap and result.reads
@@ -65,7 +65,7 @@ class Doubts:
     def open_at_the_end(self) -> set[int]:
         """In flight where the window ends, and verified until then."""
         at_edge = {
-            self._coverage.ranks.lead(number + part.offset)
+            self._coverage.ranks.canonical(number + part.offset)
             for part in self._coverage.parts
             for spot in part.results.blind_spots
             if spot.extent == Extent.EDGE
@@ -81,7 +81,7 @@ class Doubts:
         doubts: list[Doubt] = []
         for part, writers, ids, doubt in self._kv_in_doubt():
             for number in writers:
-                found.setdefault(self._coverage.ranks.lead(number + part.offset), doubt)
+                found.setdefault(self._coverage.ranks.canonical(number + part.offset), doubt)
             contexts += ids
             doubts += [doubt] * len(ids)
         if len(found) < len(self._coverage.responses.requests):
@@ -95,7 +95,7 @@ class Doubts:
         writers = {number + part.offset for part, numbers, _, _ in found for number in numbers if number}
         return writers, np.concatenate([np.empty(0, np.uint64), *(each for _, _, ids, _ in found for each in ids)])
 
-    def _kv_in_doubt(self) -> Iterable[tuple[Part, set[int], list[Array], Doubt]]:
+    def _kv_in_doubt(self) -> Iterable[tuple[CheckedStream, set[int], list[Array], Doubt]]:
         for part in filter(observes, self._coverage.parts):
             for spot in part.results.blind_spots:
                 if spot.extent != Extent.EDGE or self._is_followed_by_a_gap(part, spot):
@@ -106,7 +106,7 @@ class Doubts:
                 ids = np.fromiter(reads.contexts, np.uint64)
                 yield part, reads.writers, [ids], (*self._coverage.of_unverified, "such a read met its KV")
 
-    def _is_followed_by_a_gap(self, part: Part, spot: BlindSpot) -> bool:
+    def _is_followed_by_a_gap(self, part: CheckedStream, spot: BlindSpot) -> bool:
         recording = self._coverage.nodes.at(part, spot.seq)
         interruptions = recording.node.interruptions
         return bool(interruptions) and interruptions[-1].last.time >= min(spot.since, recording.stop)

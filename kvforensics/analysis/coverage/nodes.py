@@ -9,35 +9,35 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.analysis.part import Part
+from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.store import holes
-from kvforensics.store.joined import Joined
+from kvforensics.store.joined import JoinedStream
 from kvforensics.store.reader import Segment
-from kvforensics.store.runs import Run
+from kvforensics.store.segment_run import SegmentRun
 from kvforensics.store.spans import Span
 
 
-class Moment(NamedTuple):
+class Instant(NamedTuple):
     """Where times are equal or missing, the order of events decides."""
 
     time: float
     event: float
 
 
-EARLIEST = Moment(-math.inf, 0)
-LATEST = Moment(math.inf, 0)
+EARLIEST = Instant(-math.inf, 0)
+LATEST = Instant(math.inf, 0)
 
 
 class Interval(NamedTuple):
-    first: Moment
-    last: Moment
+    first: Instant
+    last: Instant
 
 
 @dataclass
-class Recording:
+class NodeRecording:
     """Consecutive segments of one collector's run."""
 
-    part: Part
+    part: CheckedStream
     node: "Node"
     sources: set[int]
     last_event: int
@@ -45,7 +45,7 @@ class Recording:
     stop: float = 0.0
     starts_at_checkpoint: bool = False
     is_cut: bool = False
-    arrivals: list[Moment] = field(default_factory=list)
+    arrivals: list[Instant] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -53,7 +53,7 @@ class Node:
     """One collector's folder, with the windows that were exported from it."""
 
     folders: set[Path]
-    recordings: list[Recording] = field(default_factory=list)  # in order
+    recordings: list[NodeRecording] = field(default_factory=list)  # in order
     interruptions: list[Interval] = field(default_factory=list)  # in order and apart, after `merge_interruptions`
 
     def merge_interruptions(self) -> None:
@@ -82,7 +82,7 @@ class Node:
 
     @property
     def recorded(self) -> list[Span]:
-        return united([Span(each.start, each.stop) for each in self.recordings if each.start])
+        return merge_spans([Span(each.start, each.stop) for each in self.recordings if each.start])
 
     @property
     def observed(self) -> list[Span]:
@@ -91,7 +91,7 @@ class Node:
         return [span for limits in map(Span, starts, stops) for span in clipped(self.recorded, limits)]
 
 
-def united(spans: list[Span]) -> list[Span]:
+def merge_spans(spans: list[Span]) -> list[Span]:
     merged: list[Span] = []
     for span in sorted(spans):
         if merged and span.start <= merged[-1].stop:
@@ -106,22 +106,22 @@ def clipped(spans: list[Span], limits: Span) -> list[Span]:
     return [each for each in inside if each.start <= each.stop]
 
 
-def observes(part: Part) -> bool:
+def observes(part: CheckedStream) -> bool:
     """A file of findings that outlived their segments shows harm, and clears nobody."""
     return not part.has_only_findings
 
 
 class Nodes:
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[CheckedStream]) -> None:
         observing = [part for part in parts if observes(part)]
         self.all: list[Node] = []
-        self._of_segment: dict[Segment, Recording] = {}
-        self._of_source: dict[tuple[Part, int], Recording] = {}
+        self._of_segment: dict[Segment, NodeRecording] = {}
+        self._of_source: dict[tuple[CheckedStream, int], NodeRecording] = {}
         # By request: where it was recorded, and from its arrival to the last moment that it may have been missed.
-        self.places: dict[int, tuple[Recording, Interval]] = {}
+        self.places: dict[int, tuple[NodeRecording, Interval]] = {}
         node_of: dict[Segment, Node] = {}
         order: dict[Segment, int] = {}
-        for segments in holes.by_node(segment for part in observing for segment in part.segment.segments):
+        for segments in holes.by_node(segment for part in observing for segment in part.stored.segments):
             self.all.append(Node({each.path.parent for each in segments}))
             node_of |= dict.fromkeys(segments, self.all[-1])
             order |= {segment: index for index, segment in enumerate(segments)}
@@ -129,31 +129,31 @@ class Nodes:
         for _, recording in sorted(found, key=lambda pair: order[pair[0]]):
             recording.node.recordings.append(recording)
 
-    def at(self, part: Part, event: int) -> Recording:
-        return self._of_segment[part.segment.locate(event)[0]]
+    def at(self, part: CheckedStream, event: int) -> NodeRecording:
+        return self._of_segment[part.stored.locate(event)[0]]
 
-    def of_source(self, part: Part, source: int) -> Recording | None:
+    def of_source(self, part: CheckedStream, source: int) -> NodeRecording | None:
         return self._of_source.get((part, source))
 
-    def of_part(self, part: Part) -> list[Node]:
+    def of_part(self, part: CheckedStream) -> list[Node]:
         """A findings file belongs to the node of its folder."""
-        folders = {each.path.parent for each in part.segment.segments}
+        folders = {each.path.parent for each in part.stored.segments}
         return [node for node in self.all if not folders.isdisjoint(node.folders)]
 
-    def _recordings(self, part: Part, node_of: dict[Segment, Node]) -> list[tuple[Segment, Recording]]:
+    def _recordings(self, part: CheckedStream, node_of: dict[Segment, Node]) -> list[tuple[Segment, NodeRecording]]:
         """Each with its first segment."""
         results = part.results
-        streams: list[tuple[Segment | Run, set[int], list[int], int]] = []
-        if isinstance(part.segment, Joined):
-            for member in part.segment.members:
+        streams: list[tuple[Segment | SegmentRun, set[int], list[int], int]] = []
+        if isinstance(part.stored, JoinedStream):
+            for member in part.stored.members:
                 last_event = int(member.ours(np.array(member.stream.length)))
                 sources = set(member.sources.values()) - {0}
                 streams.append((member.stream, sources, member.requests[1:].tolist(), last_event))
         else:
-            streams.append((part.segment, set(results.sources), list(results.requests), part.segment.length))
+            streams.append((part.stored, set(results.sources), list(results.requests), part.stored.length))
         found = []
         for stream, sources, _, last_event in streams:
-            recording = Recording(part, node_of[stream.segments[0]], sources, last_event)
+            recording = NodeRecording(part, node_of[stream.segments[0]], sources, last_event)
             self._of_segment |= dict.fromkeys(stream.segments, recording)
             self._of_source |= {(part, source): recording for source in sources}
             found.append((stream.segments[0], recording))
@@ -169,7 +169,7 @@ class Nodes:
             self._place_requests(recording, requests)
         return found
 
-    def _place_requests(self, recording: Recording, requests: list[int]) -> None:
+    def _place_requests(self, recording: NodeRecording, requests: list[int]) -> None:
         part = recording.part
         own = {number: part.results.requests[number] for number in requests}
         own = {number: each for number, each in own.items() if not each.info.get("remote")}
@@ -182,8 +182,8 @@ class Nodes:
         time = 0.0
         for number, request in own.items():
             time = request.arrived or time
-            arrival = Moment(time, request.first_event)
+            arrival = Instant(time, request.first_event)
             recording.arrivals.append(arrival)
             # One that a checkpoint remembers had KV in a pool until then.
-            last = max(arrival, Moment(recording.start, request.first_event)) if request.carried else arrival
+            last = max(arrival, Instant(recording.start, request.first_event)) if request.carried else arrival
             self.places[number + part.offset] = recording, Interval(arrival, last)

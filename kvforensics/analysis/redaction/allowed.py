@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
-from kvforensics.analysis.wording import HAZARDS
+from kvforensics.analysis.views.wording import HAZARDS
 from kvforensics.check.checkpoint import WITHOUT_STAMPS
-from kvforensics.check.kept import WITNESS_ROLES
 from kvforensics.check.results import CAUSES, KINDS
-from kvforensics.events.gpus import NO_ANSWER, identity
+from kvforensics.check.saved_findings import WITNESS_ROLES
+from kvforensics.events.gpus import NO_ANSWER, bare_uuid
 from kvforensics.events.model import Kind, Record
 from kvforensics.store.reader import NOT_CLOSED
 
@@ -110,7 +110,7 @@ def _reason(value: object, _: Pseudonyms) -> object:
 
 
 def _gpu(value: object, pseudonyms: Pseudonyms) -> object:
-    return pseudonyms.name("gpu", identity(value))
+    return pseudonyms.name("gpu", bare_uuid(value))
 
 
 _DEVICE = {

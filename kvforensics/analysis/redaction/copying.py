@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from kvforensics.analysis.part import Part
+from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.redaction import allowed
-from kvforensics.analysis.redaction.cutting import Cut
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
+from kvforensics.analysis.redaction.request_filter import RequestFilter
 from kvforensics.events.carried import renumber
 from kvforensics.events.model import SKIPPED_TENSORS, Event, Kind, decode_columns
 from kvforensics.store.reader import NOT_CLOSED
@@ -19,8 +19,8 @@ from kvforensics.store.writer import SegmentWriter
 _UNREAD = Event(Kind.CLOSE, info={"why": allowed.UNREAD})
 
 
-class PartCopy:
-    def __init__(self, part: Part, pseudonyms: Pseudonyms, cut: Cut | None = None) -> None:
+class StreamCopy:
+    def __init__(self, part: CheckedStream, pseudonyms: Pseudonyms, cut: RequestFilter | None = None) -> None:
         self.part, self._pseudonyms, self._cut = part, pseudonyms, cut
         kept = sorted(cut.need.requests if cut else part.results.requests)
         self.numbers = np.zeros(len(part.results.requests) + 1, np.int64)  # by request, its number in the copy or 0
@@ -33,7 +33,7 @@ class PartCopy:
         try:
             for event in itertools.chain(self._events(), [_UNREAD] * incomplete):
                 writer.append(self._redacted(event))
-                if writer.crowded:
+                if writer.is_full:
                     writer.commit()
             writer.close()
         except BaseException:
@@ -52,10 +52,10 @@ class PartCopy:
                     yield Event(Kind.GAP, source=event.source, info={"why": allowed.CUT_DOWN, "lasting": True})
             elif event.kind == Kind.CLOSE:
                 running.discard(event.source)
-        if cut_at := max(each.until for each in self.part.segment.segments):
+        if cut_at := max(each.until for each in self.part.stored.segments):
             yield Event(Kind.BOUNDARY, time=cut_at)
-        if not self.part.segment.closed:
-            undamaged = not any(each.damage for each in self.part.segment.segments)
+        if not self.part.stored.closed:
+            undamaged = not any(each.damage for each in self.part.stored.segments)
             # The copy is closed, so it must say that the original was not.
             for source in sorted(running) or [0]:
                 yield Event(Kind.CLOSE, source=source, info={"why": NOT_CLOSED if undamaged else allowed.UNREAD})

@@ -4,14 +4,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from kvforensics.analysis import destination
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.redaction import comparison
-from kvforensics.analysis.redaction.copying import PartCopy
-from kvforensics.analysis.redaction.cutting import Cut
-from kvforensics.analysis.redaction.needs import Needs
+from kvforensics.analysis.redaction import destination, verification
+from kvforensics.analysis.redaction.copying import StreamCopy
+from kvforensics.analysis.redaction.dependencies import FindingDependencies
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
-from kvforensics.analysis.wording import counted, printable
+from kvforensics.analysis.redaction.request_filter import RequestFilter
+from kvforensics.analysis.views.wording import counted, printable
 from kvforensics.errors import BadInput, Fault
 from kvforensics.events.model import Record
 from kvforensics.store.layout import SEGMENT_NAME
@@ -33,7 +32,7 @@ def export(capture: Capture, folder: Path, findings: Iterable[str] | None = None
     if asked and not minimal:
         raise BadInput("a whole copy has every finding; ask for some findings or for the whole, not for both")
     chosen = _choose(all_findings, asked) if minimal else all_findings
-    destination.refuse_unfit(folder, capture.paths)
+    destination.require_empty_folder(folder, capture.paths)
     with destination.staged(folder) as draft:
         attempt = _smallest(capture, draft, chosen) if minimal and chosen else None
         copy, ids = attempt or _whole(capture, draft)
@@ -54,9 +53,9 @@ def _choose(findings: list[Record], asked: list[str]) -> list[Record]:
 
 
 def _smallest(capture: Capture, draft: Path, chosen: list[Record]) -> tuple[Capture, dict[str, str]] | None:
-    needs = Needs(capture, chosen)
+    needs = FindingDependencies(capture, chosen)
     for _ in range(_MAX_CUTS):
-        cuts = [Cut(part, needs.of(part)) for part in capture._parts]
+        cuts = [RequestFilter(part, needs.of(part)) for part in capture._parts]
         if attempt := _attempt(capture, draft, chosen, [cut for cut in cuts if cut.need.requests]):
             return attempt
         if not needs.widen(number + cut.part.offset for cut in cuts for number in cut.neighbours):
@@ -71,18 +70,18 @@ def _whole(capture: Capture, draft: Path) -> tuple[Capture, dict[str, str]]:
 
 
 def _attempt(
-    capture: Capture, draft: Path, chosen: list[Record], cuts: list[Cut] | None
+    capture: Capture, draft: Path, chosen: list[Record], cuts: list[RequestFilter] | None
 ) -> tuple[Capture, dict[str, str]] | None:
     """Captures that are joined by transfers become one segment, so that the copy needs no key's id."""
     for earlier in list(draft.iterdir()):
         earlier.unlink()
     pseudonyms = Pseudonyms(capture)
     if cuts is None:
-        copies = [PartCopy(part, pseudonyms) for part in capture._parts]
+        copies = [StreamCopy(part, pseudonyms) for part in capture._parts]
     else:
-        copies = [PartCopy(cut.part, pseudonyms, cut) for cut in cuts]
+        copies = [StreamCopy(cut.part, pseudonyms, cut) for cut in cuts]
     for index, each in enumerate(copies, 1):
         each.write(draft / SEGMENT_NAME.format(index), incomplete=capture._coverage.lacks_files)
     copy = Capture(draft, trace=False)
-    ids = comparison.Comparison(capture, copy, copies).ids(chosen)
+    ids = verification.CopyVerifier(capture, copy, copies).ids(chosen)
     return None if ids is None else (copy, ids)

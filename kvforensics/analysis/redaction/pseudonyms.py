@@ -11,7 +11,7 @@ from kvforensics.analysis.capture import Capture
 from kvforensics.events.model import FIRST_DIGEST
 from kvforensics.events.runs import Array
 
-START = 946_684_800.0  # 2000-01-01 00:00:00 UTC
+REDACTED_START_TIME = 946_684_800.0  # 2000-01-01 00:00:00 UTC
 _OPENING_EVENTS = 64
 
 
@@ -49,11 +49,11 @@ class Pseudonyms:
         if not real:
             return 0.0
         self._start = self._start or real
-        return max(real - self._start + START, math.ulp(0))
+        return max(real - self._start + REDACTED_START_TIME, math.ulp(0))
 
 
 def _first_time(capture: Capture) -> float:
     times = [request["arrived"] for request in capture._requests]
-    for segment in (part.segment for part in capture._parts):
+    for segment in (part.stored for part in capture._parts):
         times += segment.rows(np.arange(min(segment.length, _OPENING_EVENTS)) + 1)["time"].tolist()
     return float(min(filter(None, times), default=0.0))

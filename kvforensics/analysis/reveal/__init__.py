@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kvforensics.analysis.reveal import log, recovery, surfacing
-from kvforensics.analysis.reveal.exposure import exposure_of
-from kvforensics.analysis.reveal.model import Model
+from kvforensics.analysis.reveal.detokenizer import Detokenizer
+from kvforensics.analysis.reveal.exposed_data import exposure_of
+from kvforensics.analysis.reveal.model import ModelFiles
 from kvforensics.analysis.reveal.revelation import CONFIDENT, Revelation
 from kvforensics.analysis.reveal.transcript import NO_TOKEN
-from kvforensics.analysis.reveal.vocabulary import Vocabulary
 from kvforensics.errors import BadInput
 
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ def reveal(capture: "Capture", finding: str, model: str | os.PathLike[str], case
     if not stored.any() and not exposure.tensors:
         raise recovery.nothing_stored(record)
 
-    files = Model(model)
-    vocabulary, confidence = Vocabulary(files), stored.astype(float)
+    files = ModelFiles(model)
+    vocabulary, confidence = Detokenizer(files), stored.astype(float)
     vocabulary.check(tokens[stored])
     sources = np.where(stored, "tokens", "")
     if not stored.all() and exposure.tensors:

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvforensics.analysis.reveal.checkpoint import Checkpoint
-from kvforensics.analysis.reveal.model import Model
+from kvforensics.analysis.reveal.model import ModelFiles
+from kvforensics.analysis.reveal.weights import ModelWeights
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array
 
@@ -29,16 +29,16 @@ def unit(vectors: Array) -> Array:
     return np.where(np.isfinite(scaled), scaled, 0)
 
 
-def first_layer(model: Model) -> FirstLayer:
+def first_layer(model: ModelFiles) -> FirstLayer:
     try:
-        return _computed(model, Checkpoint(model))
+        return _computed(model, ModelWeights(model))
     except (LookupError, ValueError, TypeError, AttributeError, ZeroDivisionError):
         raise BadInput(
             f"the weights of {model.name} do not agree with its config.json; give the model as it was served"
         ) from None
 
 
-def _computed(model: Model, checkpoint: Checkpoint) -> FirstLayer:
+def _computed(model: ModelFiles, checkpoint: ModelWeights) -> FirstLayer:
     config = model.config
     embeddings = [name for name in checkpoint.files if name.endswith(_EMBEDDINGS) and ".layers." not in name]
     if not embeddings:
@@ -77,7 +77,7 @@ def _computed(model: Model, checkpoint: Checkpoint) -> FirstLayer:
 class _Norm:
     """From embeddings to the input of the first layer's attention."""
 
-    def __init__(self, config: dict[str, Any], checkpoint: Checkpoint, stem: str) -> None:
+    def __init__(self, config: dict[str, Any], checkpoint: ModelWeights, stem: str) -> None:
         family = config.get("model_type") or ""
         self._gain, self._bias = checkpoint.get(f"{stem}.weight"), checkpoint.get(f"{stem}.bias")
         if self._gain is not None and family in _NORMS_ADD_ONE:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kvforensics.errors import BadInput
-from kvforensics.store.folder import private
+from kvforensics.store.folder import private_opener
 
 NAME = "reveals.jsonl"
 
@@ -47,7 +47,7 @@ def _append_line(path: Path, line: bytes) -> None:
     # Through a link, the line could go nowhere, or into evidence.
     if os.path.lexists(path) and (not stat.S_ISREG((status := path.lstat()).st_mode) or status.st_nlink > 1):
         raise OSError(0, "it is a link, or not a file")
-    with open(path, "a+b", opener=private) as file:
+    with open(path, "a+b", opener=private_opener) as file:
         status = os.fstat(file.fileno())
         if status.st_mode & 0o077:
             path.chmod(0o600)

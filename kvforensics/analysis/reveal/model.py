@@ -20,7 +20,7 @@ def optional(module: str) -> Any:
         raise BadInput(f"revealing text needs {module}; in the checkout, run: pip install '.[reveal]'") from None
 
 
-class Model:
+class ModelFiles:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name, folder = os.fspath(name), Path(name).expanduser()
         self._folder = folder if os.path.isdir(folder) else None

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from kvforensics.analysis.reveal import matching
-from kvforensics.analysis.reveal.checkpoint import named_type
-from kvforensics.analysis.reveal.exposure import Stored
+from kvforensics.analysis.reveal.exposed_data import Stored
 from kvforensics.analysis.reveal.first_layer import FirstLayer, first_layer
-from kvforensics.analysis.reveal.model import Model
-from kvforensics.analysis.reveal.rows import readings
-from kvforensics.analysis.wording import printable
+from kvforensics.analysis.reveal.layouts import readings
+from kvforensics.analysis.reveal.model import ModelFiles
+from kvforensics.analysis.reveal.weights import named_type
+from kvforensics.analysis.views.wording import printable
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array, count
 
@@ -35,7 +35,7 @@ def nothing_stored(finding: dict[str, Any]) -> BadInput:
     )
 
 
-def recover(tensors: list[Stored], model: Model, tokens: Array, confidence: Array) -> None:
+def recover(tensors: list[Stored], model: ModelFiles, tokens: Array, confidence: Array) -> None:
     """Fill in `tokens` and `confidence`. Each rank and pool is tried by itself, and the surest counts."""
     layer, misfits = first_layer(model), []
     for stored in tensors:
@@ -88,12 +88,12 @@ def _read(stored: Stored, layer: FirstLayer) -> tuple[Array, list[tuple[Array, s
     """The exposure's indices, and their values in each reading. Other layers are dropped event by event."""
     info, indices, pieces = stored.part.results.pools[stored.pool].info, [], []
     for seq, pairs in stored.rows.items():
-        event = stored.part.segment.event(seq)
+        event = stored.part.stored.event(seq)
         try:
             rows = np.frombuffer(event.blob, named_type(info["dtype"])).reshape(count(event.runs), *info["shape"])
         except (LookupError, ValueError, TypeError):
             raise BadInput(
-                f"the KV in {stored.part.segment.path} is not of its pool's type and shape; use another copy"
+                f"the KV in {stored.part.stored.path} is not of its pool's type and shape; use another copy"
             ) from None
         indices += [index for index, _ in pairs]
         with np.errstate(all="ignore"):  # bytes read as the wrong type

@@ -5,9 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from kvforensics.analysis import display
-from kvforensics.analysis.reveal import notebook
-from kvforensics.analysis.wording import counted, printable
+from kvforensics.analysis.views import display, sensitive_output
+from kvforensics.analysis.views.wording import counted, printable
 
 CONFIDENT = 0.9
 UNSURE = "\N{REPLACEMENT CHARACTER}"
@@ -55,7 +54,7 @@ class Revelation:
         )
 
     def _ipython_display_(self) -> None:
-        notebook.show(self._repr_html_(), repr(self), f"{self.finding}  {self._headline()}")
+        sensitive_output.show(self._repr_html_(), repr(self), f"{self.finding}  {self._headline()}")
 
     def _headline(self) -> str:
         used = {source for *_, source in self._rows}
@@ -65,7 +64,7 @@ class Revelation:
         return f"{counted(len(self._rows), 'exposed token')}, from {sources}{doubts}"
 
     def _fate(self) -> str:
-        return f"{notebook.FATE} {self.surfaced} ({self.reason})"
+        return f"{sensitive_output.FATE} {self.surfaced} ({self.reason})"
 
 
 def _quoted(text: str) -> list[str]:

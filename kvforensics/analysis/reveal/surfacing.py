@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvforensics.analysis.reveal.exposure import Exposure
+from kvforensics.analysis.reveal.exposed_data import ExposedData
 from kvforensics.analysis.reveal.transcript import NO_TOKEN
 from kvforensics.events.model import NO_NUMBERS
 from kvforensics.events.runs import Array
@@ -20,7 +20,7 @@ class Surfaced(NamedTuple):
     stretch: Array = NO_NUMBERS
 
 
-def surfaced(record: dict[str, Any], exposure: Exposure, exposed: Array) -> Surfaced:
+def surfaced(record: dict[str, Any], exposure: ExposedData, exposed: Array) -> Surfaced:
     """`exposed` has only the tokens that are known for sure."""
     if record["kind"] != "foreign-read":
         return Surfaced("no", "these tokens are the reader's own")

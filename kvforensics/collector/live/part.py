@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvforensics.collector.ledger import Observer
+from kvforensics.collector.pipeline import PipelineObserver
 
 
 class Status(NamedTuple):
@@ -13,7 +13,7 @@ class Status(NamedTuple):
     dropped: bool = False  # an engine's last frame did not fit in its ring, and no gap says so yet
 
 
-class Part(Observer):
+class Part(PipelineObserver):
     def poll(self) -> None:
         """At every turn of the collector's loop. It must not wait."""
 

@@ -53,7 +53,7 @@ class _Loader:
 def _report(engine: str, error: Exception) -> None:
     why = f"the adapter for {engine} could not be loaded ({type(error).__name__})"
     try:
-        importlib.import_module("kvforensics.probe.line").report_unrecorded(engine.split(".")[0], why)
+        importlib.import_module("kvforensics.probe.transport.client").report_unrecorded(engine.split(".")[0], why)
     except Exception:
         print("kvforensics: " + why, file=sys.stderr)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kvforensics.probe.listings import Listing, Packed, Paged
+from kvforensics.probe.cache.block_table import BlockTable, PagedBlockTable, RaggedBlockTable
 
 # These start a request from whatever its slot holds. The others are told that it has no state yet.
 _NEED_CLEARING = ("GDNAttnBackend", "KDAAttnBackend", "LightningAttentionBackend")
@@ -15,8 +15,8 @@ _NEED_CLEARING = ("GDNAttnBackend", "KDAAttnBackend", "LightningAttentionBackend
 class Given(NamedTuple):
     """Views of the backend's own tensors. Where it lists nothing, the kernel reads the scheduler's table."""
 
-    full: list[Listing]
-    window: list[Listing] | None = None  # None where a window's table is not read
+    full: list[BlockTable]
+    window: list[BlockTable] | None = None  # None where a window's table is not read
     window_writes: Tensor | None = None
     states: Tensor | None = None
     needs_clearing: bool = False
@@ -39,8 +39,8 @@ def _amx(backend: Any, metadata: Any, mode: Any) -> Given:
 
 
 def _flash(backend: Any, metadata: Any, mode: Any) -> Given:
-    def listed(table: Tensor) -> list[Listing]:
-        return [Paged(table, backend.page_size, metadata.cache_seqlens_int32)]
+    def listed(table: Tensor) -> list[BlockTable]:
+        return [PagedBlockTable(table, backend.page_size, metadata.cache_seqlens_int32)]
 
     others = ("local_attn_metadata", "swa_spec_metadata", "pa_swa_page_table")
     if any(getattr(metadata, name, None) is not None for name in others):
@@ -51,14 +51,14 @@ def _flash(backend: Any, metadata: Any, mode: Any) -> Given:
 
 
 def _triton(backend: Any, metadata: Any, mode: Any) -> Given:
-    full = Packed(metadata.kv_indptr, metadata.kv_indices)
+    full = RaggedBlockTable(metadata.kv_indptr, metadata.kv_indices)
     if hasattr(metadata, "windows"):
         tails = [(rail.kv_indptr, rail.kv_indices) for rail in metadata.windows.values()]
     else:
         tails = [(metadata.window_kv_indptr, metadata.window_kv_indices)]
     if len(tails) != 1 or tails[0][1] is None:
         return Given([full])
-    return Given([full], [Packed(*tails[0], tail_of=full)], metadata.swa_out_cache_loc)
+    return Given([full], [RaggedBlockTable(*tails[0], tail_of=full)], metadata.swa_out_cache_loc)
 
 
 def _flashinfer(backend: Any, metadata: Any, mode: Any) -> Given:
@@ -66,7 +66,7 @@ def _flashinfer(backend: Any, metadata: Any, mode: Any) -> Given:
     wrappers = metadata.decode_wrappers if hasattr(metadata, "decode_wrappers") else metadata.prefill_wrappers
     if getattr(backend, "dq_page_table", None) is not None:
         raise Unread("FlashInfer attends over a dequantised copy of the cache, which is not read")
-    *tails, full = (Packed(each._paged_kv_indptr_buf, each._paged_kv_indices_buf) for each in wrappers)
+    *tails, full = (RaggedBlockTable(each._paged_kv_indptr_buf, each._paged_kv_indices_buf) for each in wrappers)
     ragged = getattr(metadata, "use_ragged", False)
     return Given(
         [full],
@@ -78,11 +78,13 @@ def _flashinfer(backend: Any, metadata: Any, mode: Any) -> Given:
 def _latent(backend: Any, metadata: Any, mode: Any) -> Given:
     """Several backends for latent attention decode with a kernel of their own, and leave prefill to FlashInfer."""
     if getattr(metadata, "block_kv_indices", None) is not None:
-        return Given([Paged(metadata.block_kv_indices, backend.page_size, getattr(metadata, "seq_lens_k", None))])
+        return Given(
+            [PagedBlockTable(metadata.block_kv_indices, backend.page_size, getattr(metadata, "seq_lens_k", None))]
+        )
     if getattr(metadata, "use_ragged", False) or hasattr(metadata, "fallback_to_flashinfer_impl"):
         return Given([])
     wrapper = metadata.decode_wrapper if hasattr(metadata, "decode_wrapper") else metadata.prefill_wrapper
-    return Given([Packed(wrapper._kv_indptr_buf, wrapper._kv_indices_buf)])
+    return Given([RaggedBlockTable(wrapper._kv_indptr_buf, wrapper._kv_indices_buf)])
 
 
 def _sparse(backend: Any, metadata: Any, mode: Any) -> Given:
@@ -90,7 +92,11 @@ def _sparse(backend: Any, metadata: Any, mode: Any) -> Given:
     rows = slice(None, None, backend.speculative_num_draft_tokens if mode.is_target_verify() else 1)
     tables = (metadata.real_page_table, metadata.page_size), (metadata.page_table_1, 1)
     return Given(
-        [Paged(table[rows], page, metadata.cache_seqlens_int32) for table, page in tables if table is not None]
+        [
+            PagedBlockTable(table[rows], page, metadata.cache_seqlens_int32)
+            for table, page in tables
+            if table is not None
+        ]
     )
 
 

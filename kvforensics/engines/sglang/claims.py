@@ -9,15 +9,15 @@ from torch import Tensor
 from kvforensics.engines.sglang.window import Window
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.cache.pool import KVPool
+from kvforensics.probe.device.buffers import upload
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.reserve import upload
 
 
 class Claims:
-    def __init__(self, probe: Probe, pool: Pool, table: Tensor, window: Window | None, state: Pool | None) -> None:
+    def __init__(self, probe: Probe, pool: KVPool, table: Tensor, window: Window | None, state: KVPool | None) -> None:
         self._probe, self._pool, self._table, self._window, self._state = probe, pool, table, window, state
-        self._submit = probe.source.landing.submit
+        self._submit = probe.source.d2h_queue.submit
         self.holders: set[int] = set()
         self.state_holders: dict[int, int] = {}  # by slot, as far as claims have landed
 
@@ -29,7 +29,7 @@ class Claims:
     def _claim(self, kind: Kind, number: int, slots: Array) -> None:
         """On the pages that start among the slots."""
         page = self._pool.page
-        self._probe.on_pages(kind, self._pool, number, slots if page == 1 else slots[slots % page == 0] // page)
+        self._probe.record_pages(kind, self._pool, number, slots if page == 1 else slots[slots % page == 0] // page)
 
     def _new_places(self, start: int, stop: int) -> Array:
         """The places in a row of the pages that start between two positions."""
@@ -100,7 +100,7 @@ class Claims:
     def _claim_state(self, kind: Kind, number: int, slot: Array) -> None:
         assert self._state is not None
         self.state_holders[slot.item()] = number if kind == Kind.ALLOC else 0
-        self._probe.on_pages(kind, self._state, number, [slot.item()])
+        self._probe.record_pages(kind, self._state, number, [slot.item()])
 
     def release(self, number: int, request: Any) -> None:
         self.holders.discard(number)

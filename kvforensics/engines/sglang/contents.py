@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvforensics.probe.adapters import host_bytes
+from kvforensics.probe.lora import host_bytes
 
 
 def of(request: Any) -> list[tuple[int, int]] | None:

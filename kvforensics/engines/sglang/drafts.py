@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from kvforensics.events.runs import Array
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.steps import Batch
+from kvforensics.probe.step.recorder import StepInputs
 
 
 def in_line(tokens: Tensor, positions: Tensor, starts: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -27,15 +27,15 @@ def in_line(tokens: Tensor, positions: Tensor, starts: Tensor, width: int) -> tu
 class Tree:
     """The step that has just verified a tree. The engine then moves each accepted path to the front."""
 
-    def __init__(self, probe: Probe, number: int, step: Batch) -> None:
+    def __init__(self, probe: Probe, number: int, step: StepInputs) -> None:
         self._probe, self._number, self._step = probe, number, step
-        self._holders: dict[tuple[Pool, int], int] = {}
+        self._holders: dict[tuple[KVPool, int], int] = {}
 
     def accept(self, counts: Tensor, paths: Tensor) -> None:
         """Row i of `paths` starts with `counts[i]` places among the step's tokens."""
         step = self._step
         writes = [tables.written(len(step.requests)) for tables in step.tables]
-        self._probe.source.landing.submit([counts, paths, step.tokens, step.positions, *writes], self._landed)
+        self._probe.source.d2h_queue.submit([counts, paths, step.tokens, step.positions, *writes], self._landed)
 
     def _landed(self, counts: Array, paths: Array, tokens: Array, positions: Array, *writes: Array) -> None:
         slots = {tables.pool: written for tables, written in zip(self._step.tables, writes, strict=True)}
@@ -49,5 +49,5 @@ class Tree:
             written = {pool: slots[pool][path] for pool in slots}
             self._probe.accept(request, self._number, int(positions[own.start]), accepted, written)
 
-    def move(self, pool: Pool, origins: Tensor, targets: Tensor) -> None:
+    def move(self, pool: KVPool, origins: Tensor, targets: Tensor) -> None:
         self._probe.copies.moved(pool, origins, targets, lambda slot: self._holders.get((pool, slot), 0))

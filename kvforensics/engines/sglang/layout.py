@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kvforensics.probe import recurrence
-from kvforensics.probe.layered import Layered
-from kvforensics.probe.pool import Pool, UnknownLayout
+from kvforensics.probe.cache.layered import LayeredKV
+from kvforensics.probe.cache.pool import KVPool, UnknownLayout
+from kvforensics.probe.step import recurrent_state
 
 _SCALE_BYTES = 4
 
@@ -29,7 +29,7 @@ def caches(scheduler: Any) -> Caches:
     return Caches(cache, None, None)
 
 
-def _sparse_parts(cache: Any, page: int) -> Layered:
+def _sparse_parts(cache: Any, page: int) -> LayeredKV:
     """As bytes: fp8 latents carry their scales. An indexer's page holds its tokens' keys, then their scales."""
     keys = page * cache.index_head_dim
     parts = [layer.view(torch.uint8) for layer in cache.kv_buffer if len(layer) == cache.size + page]
@@ -37,23 +37,23 @@ def _sparse_parts(cache: Any, page: int) -> Layered:
     if any(layer.shape[1] != keys + page * _SCALE_BYTES for layer in indexers):
         raise UnknownLayout
     paged = [half.unflatten(1, (page, -1)) for layer in indexers for half in (layer[:, :keys], layer[:, keys:])]
-    return Layered([parts], torch.uint8, paged)
+    return LayeredKV([parts], torch.uint8, paged)
 
 
-def device_pool(name: str, cache: Any, context_length: int) -> Pool:
+def device_pool(name: str, cache: Any, context_length: int) -> KVPool:
     """The first page is padding."""
     page, kind = cache.page_size, type(cache).__name__
     if kind == "DSATokenToKVPool":
         kv = _sparse_parts(cache, page)
     elif kind == "MLATokenToKVPool":
-        kv = Layered([[layer] for layer in cache.kv_buffer], cache.dtype)
+        kv = LayeredKV([[layer] for layer in cache.kv_buffer], cache.dtype)
     else:
-        kv = Layered(list(zip(cache.k_buffer, cache.v_buffer, strict=True)), cache.dtype)
+        kv = LayeredKV(list(zip(cache.k_buffer, cache.v_buffer, strict=True)), cache.dtype)
     if kv.shape[0] != cache.size + page:
         raise UnknownLayout
-    return Pool(name, kv.shape[0], page, page, kv, trash=0, usable_slots=cache.size, context_length=context_length)
+    return KVPool(name, kv.shape[0], page, page, kv, trash=0, usable_slots=cache.size, context_length=context_length)
 
 
-def state_pool(name: str, cache: Any) -> Pool:
+def state_pool(name: str, cache: Any) -> KVPool:
     parts = [part for part in (*cache.mamba_cache.conv, cache.mamba_cache.temporal) if part.numel()]
-    return recurrence.state_pool(name, parts[0].shape[1], [layer for part in parts for layer in part])
+    return recurrent_state.state_pool(name, parts[0].shape[1], [layer for part in parts for layer in part])

@@ -27,25 +27,25 @@ def install(module: ModuleType) -> None:
 
 
 def _watch_tokenizer_manager(module: ModuleType) -> None:
-    labels.before(module.TokenizerManager, "_dispatch_to_scheduler", _label)
+    labels.call_before(module.TokenizerManager, "_dispatch_to_scheduler", _label)
     for request_class in (module.GenerateReqInput, module.EmbeddingReqInput):
-        labels.before(request_class, "normalize_batch_and_arguments", _note_given_ids)
+        labels.call_before(request_class, "normalize_batch_and_arguments", _note_given_ids)
 
 
 def _watch_http_server(module: ModuleType) -> None:
-    labels.follow_requests(module.FastAPI)
-    labels.before(module, "launch_server", _warn_of_rust_server)
+    labels.track_http_requests(module.FastAPI)
+    labels.call_before(module, "launch_server", _warn_of_rust_server)
     if hasattr(module, "_start_native_grpc_server_for_runtime"):
-        labels.warn_before(module, "_start_native_grpc_server_for_runtime", "SGLang's --grpc-port")
+        labels.warn_if_called(module, "_start_native_grpc_server_for_runtime", "SGLang's --grpc-port")
 
 
 def _watch_engine(module: ModuleType) -> None:
-    labels.warn_before(module.Engine, "__init__", "SGLang's `Engine`, as scripts and Dynamo use it")
-    labels.before(module.Engine, "shutdown", lambda *_, **__: stopping.announce(Settings.from_environment()))
+    labels.warn_if_called(module.Engine, "__init__", "SGLang's `Engine`, as scripts and Dynamo use it")
+    labels.call_before(module.Engine, "shutdown", lambda *_, **__: stopping.announce(Settings.from_environment()))
 
 
 def _watch_grpc_server(module: ModuleType) -> None:
-    labels.warn_before(module, "serve_grpc", "SGLang's gRPC server")
+    labels.warn_if_called(module, "serve_grpc", "SGLang's gRPC server")
 
 
 def _warn_of_rust_server(*_: Any, **__: Any) -> None:
@@ -57,7 +57,7 @@ def _warn_of_rust_server(*_: Any, **__: Any) -> None:
 
 def _note_given_ids(request: Any) -> None:
     """SGLang numbers a batch's one id, and draws new ids for the samples of n > 1."""
-    response = labels.current()
+    response = labels.current_response()
     if response is None or not response.scope:
         # Offline, prompts that have an id each are answered each under its own.
         response = labels.begin_offline_call(_has_samples(request) or isinstance(request.rid, str))
@@ -79,6 +79,6 @@ def _has_samples(request: Any) -> bool:
 def _label(manager: Any, message: Any) -> None:
     kind = type(message).__name__
     requests = message.batch if kind in _BATCHES else [message] if kind in _REQUESTS else []
-    if response := labels.current():
+    if response := labels.current_response():
         for request in requests:
             response.label(str(request.rid), str(request.rid), port=manager.server_args.port)

@@ -12,14 +12,14 @@ from kvforensics.engines.sglang import drafts, graphs, runners
 from kvforensics.engines.sglang.backends import Given, Prepared, Unread, is_direct, leftovers
 from kvforensics.engines.sglang.requests import Roster, tokens_of
 from kvforensics.engines.sglang.window import Window
-from kvforensics.probe.listings import Listing, Packed
-from kvforensics.probe.orders import Staging
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.cache.attention_metadata import AttentionMetadata
+from kvforensics.probe.cache.block_table import BlockTable, RaggedBlockTable
+from kvforensics.probe.cache.pool import KVPool
+from kvforensics.probe.device.buffers import device_buffers
+from kvforensics.probe.device.kernel_args import PackRowsJob
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.recurrence import Recurrence, States
-from kvforensics.probe.reserve import reserve
-from kvforensics.probe.steps import Batch
-from kvforensics.probe.tables import Tables
+from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder, StateIndices
 
 
 class Scheduled:
@@ -40,13 +40,13 @@ class Scheduled:
             self.longest = np.array(lengths)
         else:
             self.longest = batch.seq_lens_cpu.numpy()
-        memory = reserve(table.device)
+        memory = device_buffers(table.device)
 
-        def stage(entries: Tensor, mapping: Tensor | None) -> Packed:
+        def stage(entries: Tensor, mapping: Tensor | None) -> RaggedBlockTable:
             bounds = torch.empty(len(requests) + 1, dtype=torch.int64, device=table.device)
             rows = batch.req_pool_indices, batch.seq_lens, self.drafts
-            memory.work.stage(Staging(table, *rows, mapping, self.longest, bounds, entries))
-            return Packed(bounds, entries)
+            memory.work.stage(PackRowsJob(table, *rows, mapping, self.longest, bounds, entries))
+            return RaggedBlockTable(bounds, entries)
 
         if window:
             room, other = room.chunk(2)
@@ -58,10 +58,12 @@ class Scheduled:
         stops = self.rows.bounds.diff()
         return stops - self.bounds.diff(), stops
 
-    def tables(self, pool: Pool, writes: Tensor, rows: Packed, listings: list[Listing], lookback: int = -1) -> Tables:
+    def tables(
+        self, pool: KVPool, writes: Tensor, rows: RaggedBlockTable, listings: list[BlockTable], window_left: int = -1
+    ) -> AttentionMetadata:
         # What is accepted of a tree is recorded later, when the engine may have used its buffer again.
         writes = writes.clone() if self.drafts else writes
-        return Tables(pool, writes, rows, rows.bounds, self.bounds, True, listings, lookback)
+        return AttentionMetadata(pool, writes, rows, rows.bounds, self.bounds, True, listings, window_left)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,7 +72,9 @@ def _evenly(requests: int, tokens: int, device: torch.device) -> Tensor:
 
 
 class Steps:
-    def __init__(self, probe: Probe, runner: Any, pool: Pool, window: Window | None, state: Recurrence | None) -> None:
+    def __init__(
+        self, probe: Probe, runner: Any, pool: KVPool, window: Window | None, state: RecurrentStateRecorder | None
+    ) -> None:
         self._probe, self._runner, self._pool, self._window, self._state = probe, runner, pool, window, state
         self.inputs: runners.Inputs | None = None  # set during a pass, by the runner that it goes through
         self._gaps: set[str] = set()
@@ -96,7 +100,9 @@ class Steps:
             self._unread(str(unread))
             return Given([], [])
 
-    def record(self, batch: Any, scheduled: Scheduled, roster: Roster, warm_ups: Collection[int]) -> tuple[int, Batch]:
+    def record(
+        self, batch: Any, scheduled: Scheduled, roster: Roster, warm_ups: Collection[int]
+    ) -> tuple[int, StepInputs]:
         """Call once the pass is enqueued. Returns the step's number, and what it was given."""
         inputs = self.inputs or runners.unknown(batch)
         given = self._given(scheduled, inputs)
@@ -116,7 +122,7 @@ class Steps:
             tables.append(scheduled.tables(window.pool, writes, scheduled.window_rows, given.window or [], window.size))
 
         asked = lambda: scheduled.longest, lambda row: tokens_of(requests[row])
-        step = Batch(
+        step = StepInputs(
             roster.numbers,
             tokens,
             positions,
@@ -140,7 +146,7 @@ class Steps:
         if self._window:
             self._probe.pad(self._window.pool, self._window.slots(self.inputs.writes))
 
-    def _states(self, batch: Any, scheduled: Scheduled, given: Given) -> States:
+    def _states(self, batch: Any, scheduled: Scheduled, given: Given) -> StateIndices:
         count, (starts, stops) = len(scheduled.requests), scheduled.spans()
         slots = given.states
         if slots is None:
@@ -153,4 +159,4 @@ class Steps:
                 chunk = self._runner.attn_backend.linear_attn_backend.mamba_chunk_size
                 checkpoint_stops = starts + (batch.mamba_track_seqlens[:count] - starts) // chunk * chunk
         slots = slots[:count].to(torch.int64, copy=True)
-        return States(slots, slots, starts, stops, checkpoints, checkpoint_stops, count * given.needs_clearing)
+        return StateIndices(slots, slots, starts, stops, checkpoints, checkpoint_stops, count * given.needs_clearing)

@@ -13,16 +13,16 @@ from torch import Tensor
 from kvforensics.engines.sglang.requests import tokens_of
 from kvforensics.engines.sglang.window import Window
 from kvforensics.events.runs import Array, count, expand, to_runs
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.cache.pool import KVPool
+from kvforensics.probe.device.buffers import upload
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.recurrence import Recurrence
-from kvforensics.probe.reserve import upload
+from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder
 
 
 @dataclass
 class _Reservation:
     info: dict[str, Any]
-    pool: Pool
+    pool: KVPool
     runs: Array
     positions: range
 
@@ -31,16 +31,22 @@ class Transfers:
     """A window's tail and a recurrent state travel as transfers of their own, with the last piece."""
 
     def __init__(
-        self, probe: Probe, pool: Pool, table: Tensor, window: Window | None, state: Recurrence | None, rank: str
+        self,
+        probe: Probe,
+        pool: KVPool,
+        table: Tensor,
+        window: Window | None,
+        state: RecurrentStateRecorder | None,
+        rank: str,
     ) -> None:
         self._probe, self._pool, self._table, self._rank = probe, pool, table, rank
         self._window, self._state = window, state
         self._extras = ({"swa": window.pool} if window else {}) | ({"mamba": state.pool} if state else {})
-        self._submit, self._ours = probe.source.landing.submit, secrets.token_hex(8)
+        self._submit, self._ours = probe.source.d2h_queue.submit, secrets.token_hex(8)
         self._open: dict[int, list[_Reservation]] = {}
         self.backed_up: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def _extra_pages(self, manager: Any, indices: Any) -> Iterator[tuple[str, Pool, Array]]:
+    def _extra_pages(self, manager: Any, indices: Any) -> Iterator[tuple[str, KVPool, Array]]:
         for kind, pages in zip(manager.kv_args.state_types, indices or (), strict=False):
             if kind.value in self._extras and pages is not None:
                 pool = self._extras[kind.value]
@@ -79,10 +85,10 @@ class Transfers:
         for each in self._open.pop(number, ()):
             slots = upload(expand(each.runs), self._table.device)
             self._received(number, request, each.pool, slots, each.positions, each.info)
-            self._probe.unreserve(each.pool, each.runs)
+            self._probe.release_receive_slots(each.pool, each.runs)
 
     def _received(
-        self, number: int, request: Any, pool: Pool, slots: Tensor, positions: range, info: dict[str, Any]
+        self, number: int, request: Any, pool: KVPool, slots: Tensor, positions: range, info: dict[str, Any]
     ) -> None:
         if pool is self._pool:
             self._probe.tokens(number, tokens_of(request)[: positions.stop])
@@ -93,9 +99,9 @@ class Transfers:
     def abandon(self, number: int) -> None:
         for each in self._open.pop(number, ()):
             self._probe.abandon(each.info["transfer"])
-            self._probe.unreserve(each.pool, each.runs)
+            self._probe.release_receive_slots(each.pool, each.runs)
 
-    def _held(self, number: int, request: Any) -> Iterator[tuple[str, Pool, Tensor, range]]:
+    def _held(self, number: int, request: Any) -> Iterator[tuple[str, KVPool, Tensor, range]]:
         """All that a retracted request needs to go on."""
         length, transfer = request.seqlen - 1, f"{self._ours} {number}"
         slots = self._table[request.kv.req_pool_idx, :length].long()
@@ -108,7 +114,7 @@ class Transfers:
             yield f"{transfer} mamba", self._state.pool, slot, range(length - 1, length)
 
     def back_up(self, number: int, request: Any) -> None:
-        def landed(transfer: str, pool: Pool, slots: Array) -> None:
+        def landed(transfer: str, pool: KVPool, slots: Array) -> None:
             self._probe.send(number, transfer, pool, to_runs(slots))
 
         self.backed_up.add(request)

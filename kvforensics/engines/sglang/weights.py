@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from kvforensics.probe.adapters import Adapters
+from kvforensics.probe.lora import LoraChecksums
 
 
 class Weights:
     def __init__(self, runner: Any) -> None:
-        self._runner, self._adapters = runner, Adapters(_parts)
+        self._runner, self._adapters = runner, LoraChecksums(_parts)
         self.updates = 0
 
     def context(self, request: Any) -> str | None:

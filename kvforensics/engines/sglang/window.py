@@ -10,14 +10,14 @@ from torch import Tensor
 
 from kvforensics.events.model import NO_NUMBERS, Kind
 from kvforensics.events.runs import Array, grown
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.probe import Probe
 
 
 class Window:
-    def __init__(self, probe: Probe, pool: Pool, mapping: Tensor, size: int) -> None:
+    def __init__(self, probe: Probe, pool: KVPool, mapping: Tensor, size: int) -> None:
         self._probe, self.pool, self.mapping, self.size = probe, pool, mapping, size
-        self._submit = probe.source.landing.submit
+        self._submit = probe.source.d2h_queue.submit
         self._pages: dict[int, Array] = {}  # by request, in position order; 0 where it holds none
         self._next: dict[int, int] = {}  # by request, the least position that it may yet compute
         self._claims = np.zeros(pool.slots // pool.page, np.int32)
@@ -42,7 +42,7 @@ class Window:
         pages = held[places][held[places] > 0]
         held[places] = 0
         np.subtract.at(self._claims, pages, 1)
-        self._probe.on_pages(Kind.RELEASE, self.pool, number, pages.tolist())
+        self._probe.record_pages(Kind.RELEASE, self.pool, number, pages.tolist())
 
     def allocate(self, numbers: Array, places: Array, full_slots: Tensor) -> None:
         """Each request has a new page, at that place in its row, which starts at that slot of the full pool."""
@@ -56,7 +56,7 @@ class Window:
                 self._next.setdefault(number, 0)
                 self._hold(number, places[numbers == number], pages[numbers == number])
             if len(numbers) and numbers[0] == numbers[-1]:
-                self._probe.on_pages(Kind.ALLOC, self.pool, int(numbers[0]), pages[pages > 0].tolist())
+                self._probe.record_pages(Kind.ALLOC, self.pool, int(numbers[0]), pages[pages > 0].tolist())
             else:
                 self._probe.grow(self.pool, numbers[pages > 0], pages[pages > 0])
 
@@ -72,11 +72,11 @@ class Window:
         places = first + np.flatnonzero(held[first : len(pages)] != pages[first:])
         self._give_up(number, places)
         self._hold(number, places, pages[places])
-        self._probe.on_pages(Kind.SHARE, self.pool, number, [page for page in pages[places].tolist() if page])
+        self._probe.record_pages(Kind.SHARE, self.pool, number, [page for page in pages[places].tolist() if page])
 
     def forget(self, row: Tensor) -> None:
         def landed(slots: Array) -> None:
-            self._probe.on_pages(Kind.OVERLAY, self.pool, 0, (slots[slots > 0] // self.pool.page).tolist())
+            self._probe.record_pages(Kind.OVERLAY, self.pool, 0, (slots[slots > 0] // self.pool.page).tolist())
 
         self._submit([self.slots(row)], landed)
 

@@ -12,11 +12,11 @@ import transformers
 
 from kvforensics.engines.transformers.session import Session
 from kvforensics.probe import hooks
+from kvforensics.probe.device.buffers import device_buffers
 from kvforensics.probe.hooks import Hook
-from kvforensics.probe.line import Line, report_unrecorded
-from kvforensics.probe.link import open_links
-from kvforensics.probe.reserve import reserve
-from kvforensics.probe.source import Source, describe
+from kvforensics.probe.transport.client import CollectorClient, report_unrecorded
+from kvforensics.probe.transport.link import open_links
+from kvforensics.probe.transport.source import EventSource, describe_error
 
 TESTED_VERSION = "5.27.1"
 
@@ -72,7 +72,7 @@ _HOOKS = [
 
 _INFO = {"engine": "transformers", "version": transformers.__version__, "torch": torch.__version__}
 _sessions: "weakref.WeakKeyDictionary[Any, Session]" = weakref.WeakKeyDictionary()
-_lines: "weakref.WeakKeyDictionary[Any, Line]" = weakref.WeakKeyDictionary()  # by scheduler
+_lines: "weakref.WeakKeyDictionary[Any, CollectorClient]" = weakref.WeakKeyDictionary()  # by scheduler
 _used_before_fork: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -81,7 +81,7 @@ def _classes(package: ModuleType) -> dict[str, Any]:
 
 
 def refusal(package: ModuleType) -> str | None:
-    if moved := hooks.moved(_classes(package), [_START, _ALLOCATE, _TAKE, _SIZE, *_HOOKS]):
+    if moved := hooks.changed_hooks(_classes(package), [_START, _ALLOCATE, _TAKE, _SIZE, *_HOOKS]):
         return (
             f"Transformers {transformers.__version__} is not supported, as {moved[0]} has changed; use {TESTED_VERSION}"
         )
@@ -96,9 +96,9 @@ def install(package: ModuleType) -> None:
     for hook in (_START, *_HOOKS):
         hooks.attach(owners[hook.owner], hook, lambda part: None if part is None else _sessions.get(part))
     _watch_allocation(owners[_TAKE.owner])
-    hooks.always(owners[_SIZE.owner], _SIZE.method, _reserve)
-    hooks.always(owners[_PROCESSOR], _START.method, _turn)
-    hooks.always(owners["Scheduler"], "add_waiting_request", _note_request)
+    hooks.attach_always(owners[_SIZE.owner], _SIZE.method, _reserve)
+    hooks.attach_always(owners[_PROCESSOR], _START.method, _turn)
+    hooks.attach_always(owners["Scheduler"], "add_waiting_request", _note_request)
     os.register_at_fork(after_in_child=_forget_parent)
 
 
@@ -125,7 +125,7 @@ def _turn(processor: Any) -> None:
     if (line := _lines.get(processor.scheduler)) is None:
         begun: list[Session] = []
         begin = functools.partial(_begin, weakref.ref(processor), begun)
-        line = _lines[processor.scheduler] = Line(_INFO, begin, functools.partial(_end, begun))
+        line = _lines[processor.scheduler] = CollectorClient(_INFO, begin, functools.partial(_end, begun))
         # Some parts belong to the manager, and would keep our views of the cache alive after the engine let go of it.
         weakref.finalize(processor, line.close)
     line.turn()
@@ -136,7 +136,7 @@ def _note_request(scheduler: Any, state: Any) -> None:
         line.served = True
 
 
-def _begin(its_processor: "weakref.ref[Any]", begun: list[Session], source: Source) -> None:
+def _begin(its_processor: "weakref.ref[Any]", begun: list[Session], source: EventSource) -> None:
     processor: Any = its_processor()
     cache, scheduler = processor.cache, processor.scheduler
     allocators = list(cache.cache_allocators.values())
@@ -154,7 +154,7 @@ def _end(begun: list[Session]) -> None:
 
 
 def _reserve(manager: Any) -> None:
-    reserve(manager.model.device)
+    device_buffers(manager.model.device)
 
 
 def _watch_allocation(owner: Any) -> None:
@@ -166,10 +166,10 @@ def _watch_allocation(owner: Any) -> None:
         blocks = original(self, index, num_blocks)
         if blocks and open_links and (session := _sessions.get(self)) and session.source.link.open:
             try:
-                if caller := hooks.calling(_ALLOCATE.method):  # a fork's blocks have a hook of their own
+                if caller := hooks.caller_locals(_ALLOCATE.method):  # a fork's blocks have a hook of their own
                     session.allocated(caller["self"], caller["request_id"], blocks)
             except Exception as error:
-                session.source.fail(f"the hook on get_free_blocks failed ({describe(error)})")
+                session.source.fail(f"the hook on get_free_blocks failed ({describe_error(error)})")
         return blocks
 
     owner.get_free_blocks = get_free_blocks

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from kvforensics.probe.listings import Packed, Paged, at
-from kvforensics.probe.pool import Pool
-from kvforensics.probe.tables import Tables
+from kvforensics.probe.cache.attention_metadata import AttentionMetadata
+from kvforensics.probe.cache.block_table import PagedBlockTable, RaggedBlockTable, load_entries
+from kvforensics.probe.cache.pool import KVPool
 
 POOL_NAMES = {
     "FullAttentionCacheAllocator": "full-attention",
@@ -15,7 +15,7 @@ POOL_NAMES = {
 }
 
 
-def device_pool(allocator: Any, context_length: int) -> Pool:
+def device_pool(allocator: Any, context_length: int) -> KVPool:
     """A block holds a page of keys and a page of values for each layer in turn, or a page of latents."""
     page, stride, cache = allocator.tokens_per_page, allocator.block_physical_stride, allocator.cache_tensor
     blocks, layers = len(allocator._copy_view), len(allocator.layer_indices)
@@ -27,7 +27,7 @@ def device_pool(allocator: Any, context_length: int) -> Pool:
         (row.numel(), *(rows * row.numel() for rows in part_strides), *row.stride()),
     )
     window = getattr(allocator, "sliding_window", 0)
-    return Pool(
+    return KVPool(
         POOL_NAMES[type(allocator).__name__],
         blocks * page,
         page,
@@ -40,22 +40,24 @@ def device_pool(allocator: Any, context_length: int) -> Pool:
     )
 
 
-def host_pool(pool: Pool, blocks: int) -> Pool:
-    return Pool(f"{pool.name}-host", blocks * pool.page, pool.page, pool.page)
+def host_pool(pool: KVPool, blocks: int) -> KVPool:
+    return KVPool(f"{pool.name}-host", blocks * pool.page, pool.page, pool.page)
 
 
-def tables(pool: Pool, allocator: Any, inputs: dict[str, Any], requests: int) -> Tables:
+def tables(pool: KVPool, allocator: Any, inputs: dict[str, Any], requests: int) -> AttentionMetadata:
     bounds, listed = inputs["cu_seq_lens_q"], inputs["cu_seq_lens_k"][allocator.layer_type]
     if inputs["block_table"] is not None:
         # The flash kernel appends each request's token itself, at the end of its table.
-        return Tables(pool, None, Paged(inputs["block_table"][allocator.index], pool.page), listed, bounds, True)
+        return AttentionMetadata(
+            pool, None, PagedBlockTable(inputs["block_table"][allocator.index], pool.page), listed, bounds, True
+        )
     writes, reads = inputs["write_index"][allocator.index], inputs["read_index"][allocator.index]
     if not reads.numel():
         # Nothing is cached yet, and attention takes this step's KV without going through the pool.
-        return Tables(pool, writes, Packed(listed, writes), listed, bounds, True, read=False)
+        return AttentionMetadata(pool, writes, RaggedBlockTable(listed, writes), listed, bounds, True, read=False)
     if not pool.window:
-        return Tables(pool, writes, Packed(listed, reads), listed, bounds, True)
-    stops = at(inputs["position_ids"], (bounds[1 : requests + 1].long() - 1).clamp_(min=0)) + 1
+        return AttentionMetadata(pool, writes, RaggedBlockTable(listed, reads), listed, bounds, True)
+    stops = load_entries(inputs["position_ids"], (bounds[1 : requests + 1].long() - 1).clamp_(min=0)) + 1
     own = reads == allocator.sentinel_index
-    entries = torch.where(own, at(writes, own.cumsum(0) - 1), reads)
-    return Tables(pool, writes, Packed(listed, entries, "all"), stops, bounds)
+    entries = torch.where(own, load_entries(writes, own.cumsum(0) - 1), reads)
+    return AttentionMetadata(pool, writes, RaggedBlockTable(listed, entries, "all"), stops, bounds)

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvforensics.errors import warn
 from kvforensics.probe import labels
-from kvforensics.probe.source import describe
+from kvforensics.probe.transport.source import describe_error
 
 _engine_client: ContextVar[Any] = ContextVar("kvforensics_engine_client", default=None)
 
@@ -35,16 +35,16 @@ def install(model_manager: Any) -> None:
         try:
             _label(str(request_id))
         except Exception as error:
-            warn(f"request {request_id} keeps the engine's own id ({describe(error)})")
+            warn(f"request {request_id} keeps the engine's own id ({describe_error(error)})")
         return request_id
 
-    labels.follow_requests(middleware)
+    labels.track_http_requests(middleware)
     model_manager.EngineClient._send_request = send_request
     model_manager.make_request_id = make_request_id
 
 
 def _label(name: str) -> None:
-    if response := labels.current():
+    if response := labels.current_response():
         # Each model has its own process and its own count of requests.
         process = _engine_client.get().managed_process
         response.label(name, response.scope["state"]["request_id"], pid=process.pid if process else 0)

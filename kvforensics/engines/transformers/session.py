@@ -10,17 +10,17 @@ from kvforensics.engines.transformers import layout
 from kvforensics.engines.transformers.requests import Requests
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
-from kvforensics.probe.hooks import Watch
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.cache.pool import KVPool
+from kvforensics.probe.hooks import HookGenerator
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.source import Source
-from kvforensics.probe.steps import Batch
+from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.transport.source import EventSource
 
 
 class Session:
     """Holds nothing of the engine's strongly but views of its cache, and goes when the processor goes."""
 
-    def __init__(self, source: Source, processor: Any) -> None:
+    def __init__(self, source: EventSource, processor: Any) -> None:
         # Not at the top: other engines import other releases of Transformers, which lack this.
         from transformers.generation.continuous_batching.utils import stream_context
 
@@ -28,8 +28,8 @@ class Session:
         self._processor = weakref.proxy(processor)
         self._probe = Probe(source, partial(stream_context, processor.inputs_and_outputs.compute_stream))
         self._requests = Requests(self._probe, context=str(processor.config.name_or_path))
-        self._pools: list[Pool] = []
-        self._host_pools: list[Pool] = []
+        self._pools: list[KVPool] = []
+        self._host_pools: list[KVPool] = []
         self._sector_users: dict[int, int] = {}
         self._fork_copies: dict[tuple[int, int], int] = {}
         self._forking: dict[str, int] = {}
@@ -54,15 +54,15 @@ class Session:
     def _on_pages(self, kind: Kind, allocator: Any, name: str, pages: list[int]) -> None:
         request = self._number(name)
         if request or kind == Kind.ALLOC:
-            self._probe.on_pages(kind, self._pools[allocator.index], request, pages)
+            self._probe.record_pages(kind, self._pools[allocator.index], request, pages)
 
     # Requests
 
-    def prepare_next_batch(self, processor: Any) -> Watch:
+    def prepare_next_batch(self, processor: Any) -> HookGenerator:
         self._probe.poll()
         yield
 
-    def add_waiting_request(self, scheduler: Any, state: Any) -> Watch:
+    def add_waiting_request(self, scheduler: Any, state: Any) -> HookGenerator:
         if self._preempting:
             self._requests.bind(self._number(state.request_id), state)
         else:
@@ -70,44 +70,48 @@ class Session:
             self._requests.bind(self._requests.arrive(state.request_id, len(state.initial_tokens), parent), state)
         yield
 
-    def finish_request(self, scheduler: Any, request_id: str) -> Watch:
+    def finish_request(self, scheduler: Any, request_id: str) -> HookGenerator:
         state = scheduler.active_requests.get(request_id)
         number = 0 if state is None or self._preempting else self._requests.of_state(state)
         yield
         if number:
             self._requests.end(number, "finished" if state.status.name == "FINISHED" else "aborted")
 
-    def clear_cancelled_requests(self, scheduler: Any) -> Watch:
+    def clear_cancelled_requests(self, scheduler: Any) -> HookGenerator:
         for state in (yield):
             number = self._requests.of_state(state)
             self._release_host_pages(number, state)
             self._requests.end(number, "aborted")
 
-    def handle_request_error(self, processor: Any, error: Exception, state: Any) -> Watch:
+    def handle_request_error(self, processor: Any, error: Exception, state: Any) -> HookGenerator:
         if not self._requests.knows(state) and state.request_id not in processor.scheduler.active_requests:
             self._requests.end(self._requests.arrive(state.request_id, len(state.initial_tokens)), "rejected")
         yield
 
-    def fail_all_requests(self, processor: Any, error: Exception) -> Watch:
+    def fail_all_requests(self, processor: Any, error: Exception) -> HookGenerator:
         """Every generation loop ends with this call, also one that failed nothing."""
         yield
         self._requests.end_all()
-        self._probe.linger()
+        self._probe.drain()
 
     # Claims
 
     def allocated(self, allocator: Any, request_id: str, blocks: list[int]) -> None:
         self._on_pages(Kind.ALLOC, allocator, request_id, blocks)
 
-    def acquire_prefix_blocks(self, allocator: Any, request_id: str, prefix_len: int, block_ids: list[int]) -> Watch:
+    def acquire_prefix_blocks(
+        self, allocator: Any, request_id: str, prefix_len: int, block_ids: list[int]
+    ) -> HookGenerator:
         yield
         self._on_pages(Kind.SHARE, allocator, request_id, allocator.block_table[request_id])
 
-    def free_blocks(self, allocator: Any, request_id: str, no_cache: bool) -> Watch:
+    def free_blocks(self, allocator: Any, request_id: str, no_cache: bool) -> HookGenerator:
         self._on_pages(Kind.RELEASE, allocator, request_id, allocator.block_table.get(request_id, []))
         yield
 
-    def mark_complete_blocks(self, allocator: Any, request_id: str, token_ids: list[int], new_new_blocks: int) -> Watch:
+    def mark_complete_blocks(
+        self, allocator: Any, request_id: str, token_ids: list[int], new_new_blocks: int
+    ) -> HookGenerator:
         before = list(allocator.block_table.get(request_id, ()))
         yield
         if (after := allocator.block_table[request_id]) != before:
@@ -115,11 +119,11 @@ class Session:
             self._on_pages(Kind.SHARE, allocator, request_id, [new for _, new in pairs])
             self._on_pages(Kind.RELEASE, allocator, request_id, [old for old, _ in pairs])
 
-    def return_to_pool(self, cache_pool: Any, index: int, block_ids: list[int]) -> Watch:
-        self._probe.on_pages(Kind.FREE, self._pools[index], 0, block_ids)
+    def return_to_pool(self, cache_pool: Any, index: int, block_ids: list[int]) -> HookGenerator:
+        self._probe.record_pages(Kind.FREE, self._pools[index], 0, block_ids)
         yield
 
-    def allocate_sector(self, cache_pool: Any, index: int) -> Watch:
+    def allocate_sector(self, cache_pool: Any, index: int) -> HookGenerator:
         sector = cache_pool.free_sectors[-1]
         yield
         previous, self._sector_users[sector] = self._sector_users.get(sector), index
@@ -128,15 +132,21 @@ class Session:
         others = [user for user in formers if user != index]
         for user in (*others, index) if others else ():
             blocks = cache_pool.blocks_per_sector[user]
-            self._probe.on_pages(Kind.OVERLAY, self._pools[user], 0, [*range(sector * blocks, (sector + 1) * blocks)])
+            self._probe.record_pages(
+                Kind.OVERLAY, self._pools[user], 0, [*range(sector * blocks, (sector + 1) * blocks)]
+            )
 
     # Forks
 
-    def prepare_fork_request(self, cache: Any, src_state: Any, dst_req_ids: list[str], copy_src_and_dst: Any) -> Watch:
+    def prepare_fork_request(
+        self, cache: Any, src_state: Any, dst_req_ids: list[str], copy_src_and_dst: Any
+    ) -> HookGenerator:
         self._forking = dict.fromkeys(dst_req_ids, self._number(src_state.request_id))
         yield
 
-    def fork_blocks(self, allocator: Any, source_request_id: str, dest_request_id: str, past_length: int) -> Watch:
+    def fork_blocks(
+        self, allocator: Any, source_request_id: str, dest_request_id: str, past_length: int
+    ) -> HookGenerator:
         _, fresh = yield
         if parent := self._forking.pop(dest_request_id, 0):
             prompt = self._requests.state(parent).initial_tokens
@@ -146,7 +156,7 @@ class Session:
         self._on_pages(Kind.ALLOC, allocator, dest_request_id, fresh)
         self._fork_copies |= {(allocator.index, block): self._number(dest_request_id) for block in fresh}
 
-    def copy_blocks(self, allocator: Any, source_block_ids: list[int], dest_block_ids: list[int]) -> Watch:
+    def copy_blocks(self, allocator: Any, source_block_ids: list[int], dest_block_ids: list[int]) -> HookGenerator:
         yield
         pool = self._pools[allocator.index]
         for source, block in zip(source_block_ids, dest_block_ids, strict=True):
@@ -156,7 +166,7 @@ class Session:
 
     # Preemption and offloading
 
-    def offload_requests(self, manager: Any) -> Watch:
+    def offload_requests(self, manager: Any) -> HookGenerator:
         self._preempting = True
         try:
             yield
@@ -168,16 +178,16 @@ class Session:
         held = self._processor.offloading_manager._request_id_to_cpu_blocks.get(name, {})
         return [(allocators[kind], list(blocks)) for kind, blocks in held.items()]
 
-    def offload_to_cpu(self, manager: Any, victims: list[Any], victim_block_tables: Any) -> Watch:
+    def offload_to_cpu(self, manager: Any, victims: list[Any], victim_block_tables: Any) -> HookGenerator:
         offloaded = yield
         for name in (state.request_id for state in victims if state.request_id in offloaded):
             for allocator, blocks in self._host_pages(name):
                 host, request = self._host_pools[allocator.index], self._number(name)
-                self._probe.on_pages(Kind.ALLOC, host, request, blocks)
+                self._probe.record_pages(Kind.ALLOC, host, request, blocks)
                 origins = victim_block_tables[name][allocator.layer_type]
                 self._probe.copy(request, self._pools[allocator.index], origins, host, blocks)
 
-    def restore_scheduled_requests(self, manager: Any, requests_in_batch: list[Any]) -> Watch:
+    def restore_scheduled_requests(self, manager: Any, requests_in_batch: list[Any]) -> HookGenerator:
         if not manager._request_id_to_cpu_blocks:
             return
         states = [future.state for future in requests_in_batch if future.state.is_cpu_offloaded]
@@ -188,20 +198,20 @@ class Session:
                 host, request = self._host_pools[allocator.index], self._requests.of_state(state)
                 table = allocator.block_table.get(state.request_id, [])[: len(blocks)]
                 self._probe.copy(request, host, blocks[: len(table)], self._pools[allocator.index], table)
-                self._probe.on_pages(Kind.RELEASE, host, request, blocks)
+                self._probe.record_pages(Kind.RELEASE, host, request, blocks)
 
     def _release_host_pages(self, request: int, state: Any) -> None:
         for allocator, blocks in self._host_pages(state.request_id):
-            self._probe.on_pages(Kind.RELEASE, self._host_pools[allocator.index], request, blocks)
+            self._probe.record_pages(Kind.RELEASE, self._host_pools[allocator.index], request, blocks)
 
-    def free_all_waiting_cpu_caches(self, manager: Any) -> Watch:
+    def free_all_waiting_cpu_caches(self, manager: Any) -> HookGenerator:
         for state in manager.scheduler.waiting_requests.values():
             self._release_host_pages(self._requests.of_state(state), state)
         yield
 
     # Steps
 
-    def generation_step(self, processor: Any, model: Any) -> Watch:
+    def generation_step(self, processor: Any, model: Any) -> HookGenerator:
         if self._model() is not model:
             self._model = weakref.ref(model)
             self._weights_version = _weights_version(model)
@@ -211,7 +221,7 @@ class Session:
         finally:
             self._stepping = False
 
-    def compute_batch(self, runner: Any, model: Any, batch_data: dict[str, Any]) -> Watch:
+    def compute_batch(self, runner: Any, model: Any, batch_data: dict[str, Any]) -> HookGenerator:
         # Afterwards: with async batching, the forward pass itself fills in the tokens that the last step sampled.
         yield
         io = runner.inputs_and_outputs
@@ -227,9 +237,9 @@ class Session:
                 return
             inputs = batch_data["input_ids"][0], batch_data["position_ids"][0], batch_data["cu_seq_lens_q"]
             asked = partial(_lengths, scheduled), partial(_tokens, scheduled)
-            self._probe.step(Batch(self._requests.of_batch(scheduled), *inputs, tables, *asked))
+            self._probe.step(StepInputs(self._requests.of_batch(scheduled), *inputs, tables, *asked))
 
-    def weights_may_change(self, owner: Any) -> Watch:
+    def weights_may_change(self, owner: Any) -> HookGenerator:
         yield
         model = self._model()
         if model is not None and (version := _weights_version(model)) != self._weights_version:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvforensics.engines.vllm import media
 from kvforensics.engines.vllm.content_digest import digest
-from kvforensics.probe.link import open_links
+from kvforensics.probe.transport.link import open_links
 
 _labels: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
 _items: "weakref.WeakKeyDictionary[Any, list[media.Item]]" = weakref.WeakKeyDictionary()

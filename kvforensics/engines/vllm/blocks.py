@@ -9,18 +9,18 @@ from kvforensics.engines.vllm import layout
 from kvforensics.engines.vllm.runners import Runner
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
-from kvforensics.probe.recurrence import Recurrence
+from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder
 
 _UNUSED, _UNKNOWN = -1, -2  # the latter: it may have been allocated before this session began
 
 
 class Watched(NamedTuple):
     group: layout.Group
-    pool: Pool
-    recurrence: Recurrence | None
+    pool: KVPool
+    recurrence: RecurrentStateRecorder | None
 
     def pages(self, blocks: Iterable[int]) -> list[int]:
         split = 1 if self.recurrence else self.group.block // self.pool.page
@@ -63,14 +63,14 @@ class Blocks:
 
     def on(self, kind: Kind, request: int, blocks: list[int]) -> None:
         for watched, its in self._split(blocks):
-            self._probe.on_pages(kind, watched.pool, request, watched.pages(its))
+            self._probe.record_pages(kind, watched.pool, request, watched.pages(its))
             if watched.recurrence and kind == Kind.OVERLAY:
                 self.filled(watched, its)
 
     def filled(self, watched: Watched, blocks: list[int]) -> None:
         """By something other than a step."""
         if recurrence := watched.recurrence:
-            self._probe.source.landing.submit((), lambda: recurrence.filled(np.array(blocks)))
+            self._probe.source.d2h_queue.submit((), lambda: recurrence.filled(np.array(blocks)))
 
     def allocate(self, request: int, group: int, blocks: list[int]) -> None:
         if unknown := [block for block in blocks if self._groups[block] == _UNKNOWN]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvforensics.engines.vllm import allow_list
-from kvforensics.probe.layered import Layered
+from kvforensics.probe.cache.layered import LayeredKV
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _INDEXER_KEY_BYTES = 128
@@ -21,7 +21,7 @@ class UnknownPages(Exception):
     """Its argument names what lays pages out in a way that is not known."""
 
 
-def of(layers: list[tuple[Any, str]], slots: int) -> Layered:
+def of(layers: list[tuple[Any, str]], slots: int) -> LayeredKV:
     """Each layer comes with the class of its backend, which is on the allow-list."""
     parts: list[Tensor] = []
     dtypes = set()
@@ -38,9 +38,9 @@ def of(layers: list[tuple[Any, str]], slots: int) -> Layered:
     page = min(part.shape[1] for part in parts)
     parts = [_in_pages_of(page, part) for part in parts]
     if len(dtypes) > 1:
-        return Layered([], torch.uint8, [part.view(torch.uint8) for part in parts])
+        return LayeredKV([], torch.uint8, [part.view(torch.uint8) for part in parts])
     dtype = dtypes.pop()
-    return Layered([], dtype, [part.view(torch.uint8) for part in parts] if dtype == torch.uint8 else parts)
+    return LayeredKV([], dtype, [part.view(torch.uint8) for part in parts] if dtype == torch.uint8 else parts)
 
 
 def _dtype(layer: Any) -> torch.dtype:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from kvforensics.probe.adapters import host_bytes
+from kvforensics.probe.lora import host_bytes
 
 
 class UnknownContent(Exception):

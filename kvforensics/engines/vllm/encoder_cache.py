@@ -16,7 +16,7 @@ from kvforensics.engines.vllm.cached_items import CachedItems, Contents
 from kvforensics.engines.vllm.media import Item, Payload
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.runs import single
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.probe import Probe
 
 _SLOTS = 1 << 16  # reused in turn
@@ -97,7 +97,7 @@ class MediaPool:
 
     def __init__(self, probe: Probe, name: str) -> None:
         self._probe = probe
-        self._pool = Pool(name, _SLOTS, page=1, stride=1)
+        self._pool = KVPool(name, _SLOTS, page=1, stride=1)
         self._slots: dict[int, int] = {}  # by payload, oldest first
         self._brought: list[tuple[int, int, int]] = []
         self._borrowed: list[tuple[int, int, int, int | None]] = []
@@ -113,7 +113,7 @@ class MediaPool:
             return
         if not self._pool.number:  # most servers never need it
             self._probe.add_pool(self._pool)
-            self._probe.on_pages(Kind.OVERLAY, self._pool, 0, [_UNKNOWN_SLOT])
+            self._probe.record_pages(Kind.OVERLAY, self._pool, 0, [_UNKNOWN_SLOT])
         for request, position, number in self._brought:
             if number not in self._slots:  # else another sample of the same prompt came first
                 self._write(step, request, position, self._new_slot(number))
@@ -131,14 +131,14 @@ class MediaPool:
         return slot
 
     def _write(self, step: int, request: int, position: int, slot: int) -> None:
-        self._probe.on_pages(Kind.ALLOC, self._pool, request, [slot])
+        self._probe.record_pages(Kind.ALLOC, self._pool, request, [slot])
         runs = single(slot, slot + 1)
         self._probe.source.emit(Event(Kind.WRITE, request, self._pool.number, position, step=step, runs=runs))
-        self._probe.on_pages(Kind.RELEASE, self._pool, request, [slot])
+        self._probe.record_pages(Kind.RELEASE, self._pool, request, [slot])
 
     def _read(self, step: int, request: int, start: int, stop: int, slot: int) -> None:
-        self._probe.on_pages(Kind.SHARE, self._pool, request, [slot])
+        self._probe.record_pages(Kind.SHARE, self._pool, request, [slot])
         table = np.repeat(single(slot, slot + 1), stop - start, axis=0)
         self._probe.source.emit(Event(Kind.TABLE, request, self._pool.number, start, step=step, runs=table))
         self._probe.source.emit(Event(Kind.READ, request, self._pool.number, start, stop, step=step))
-        self._probe.on_pages(Kind.RELEASE, self._pool, request, [slot])
+        self._probe.record_pages(Kind.RELEASE, self._pool, request, [slot])

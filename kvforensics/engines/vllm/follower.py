@@ -7,8 +7,8 @@ from kvforensics.engines.vllm.journal import ATTRIBUTE, Entry
 from kvforensics.engines.vllm.recording import rank_of
 from kvforensics.engines.vllm.runners import Runner
 from kvforensics.engines.vllm.session import Session
-from kvforensics.probe.line import Line, report_unrecorded
-from kvforensics.probe.source import Source
+from kvforensics.probe.transport.client import CollectorClient, report_unrecorded
+from kvforensics.probe.transport.source import EventSource
 
 _NO_JOURNAL = "a vLLM worker's scheduler is not recorded: it runs outside `capture`, or has said why not"
 _PAUSED = "a vLLM worker went unrecorded while its scheduler was"
@@ -20,7 +20,7 @@ class Follower:
     def __init__(self, runner: Runner, info: dict[str, Any], watch: Callable[[Session | None], None]) -> None:
         """`watch` points the hooks at a session, or at none."""
         self._runner, self._info, self._watch = runner, info, watch
-        self._line = Line(info, self._begin, self._end)
+        self._line = CollectorClient(info, self._begin, self._end)
         self._session: Session | None = None
         self._server = ""
         self._steps = 0
@@ -28,7 +28,7 @@ class Follower:
         self._arrivals: dict[int, Entry] = {}
         self._closed = False
 
-    def _begin(self, source: Source) -> None:
+    def _begin(self, source: EventSource) -> None:
         self._session = Session(self._runner, source, rank_of(self._runner.config, self._server), self)
         late = [(*entry[:-1], entry[-1] | {"after_gap": True}) for entry in self._arrivals.values()]
         self._session.recording.replay(late)
@@ -56,7 +56,7 @@ class Follower:
             return
         self._steps += 1
         if (entries := getattr(output, ATTRIBUTE)) is None:
-            self._line.hang_up(_PAUSED)
+            self._line.disconnect(_PAUSED)
             self._line.served = True
         else:
             self._follow(entries)
@@ -76,7 +76,7 @@ class Follower:
         if self._session:
             self._session.resume()
         if starts := bool(entries) and entries[0][0] == "start":
-            self._line.hang_up(_PAUSED)
+            self._line.disconnect(_PAUSED)
             # Only the scheduler knows which ranks belong together.
             self._server, self._arrivals = entries[0][1], {}
             self._line.info = self._info | rank_of(self._runner.config, self._server).info()

@@ -17,62 +17,62 @@ from kvforensics.engines.vllm.journal import ATTRIBUTE, Journal
 from kvforensics.engines.vllm.runners import LegacyRunner, Runner
 from kvforensics.engines.vllm.session import Session
 from kvforensics.probe import hooks
+from kvforensics.probe.device.buffers import device_buffers
+from kvforensics.probe.hook_points import EngineRelease, hook_point
 from kvforensics.probe.hooks import Hook
-from kvforensics.probe.line import Line, report_unrecorded
-from kvforensics.probe.points import Engine, point
-from kvforensics.probe.reserve import reserve
-from kvforensics.probe.source import Source, describe
+from kvforensics.probe.transport.client import CollectorClient, report_unrecorded
+from kvforensics.probe.transport.source import EventSource, describe_error
 
-_VLLM = Engine("vLLM", __version__, "0.29.0 or 0.35.0", "vllm.v1")
+_VLLM = EngineRelease("vLLM", __version__, "0.29.0 or 0.35.0", "vllm.v1")
 _INFO = {"engine": "vllm", "version": __version__, "torch": torch.__version__}
 _SCHEDULER, _MANAGER = "core.sched.scheduler:Scheduler", "core.kv_cache_manager:KVCacheManager"
 _BLOCKS, _WORKER = "core.block_pool:BlockPool", "worker.gpu_worker:Worker"
 _RUNNER, _LEGACY = "worker.gpu.model_runner:GPUModelRunner", "worker.gpu_model_runner:GPUModelRunner"
 
 _SCHEDULER_POINTS = [
-    point(_SCHEDULER, "add_request", Journal.add_request, "request"),
-    point(_SCHEDULER, "schedule", Journal.schedule),
-    point(_SCHEDULER, "update_from_output", Journal.settle),
-    point(_SCHEDULER, "finish_requests", Journal.settle),
-    point(_SCHEDULER, "_free_request", Journal.free_request, "request"),
-    point(_SCHEDULER, "_update_from_kv_xfer_finished", Journal.transfers_finished, "kv_connector_output"),
-    point(_MANAGER, "allocate_slots", None, "request"),  # the hooks on the block pool look for it
-    point(_MANAGER, "free", Journal.free, "request"),
-    point(_MANAGER, "pop_blocks_for_free", Journal.pop_blocks_for_free, "request"),
-    point(_MANAGER, "remove_skipped_blocks", Journal.remove_skipped_blocks, "request_id"),
-    point(
+    hook_point(_SCHEDULER, "add_request", Journal.add_request, "request"),
+    hook_point(_SCHEDULER, "schedule", Journal.schedule),
+    hook_point(_SCHEDULER, "update_from_output", Journal.settle),
+    hook_point(_SCHEDULER, "finish_requests", Journal.settle),
+    hook_point(_SCHEDULER, "_free_request", Journal.free_request, "request"),
+    hook_point(_SCHEDULER, "_update_from_kv_xfer_finished", Journal.transfers_finished, "kv_connector_output"),
+    hook_point(_MANAGER, "allocate_slots", None, "request"),  # the hooks on the block pool look for it
+    hook_point(_MANAGER, "free", Journal.free, "request"),
+    hook_point(_MANAGER, "pop_blocks_for_free", Journal.pop_blocks_for_free, "request"),
+    hook_point(_MANAGER, "remove_skipped_blocks", Journal.remove_skipped_blocks, "request_id"),
+    hook_point(
         "core.kv_cache_coordinator:KVCacheCoordinator",
         "allocate_new_computed_blocks",
         Journal.allocate_new_computed_blocks,
         *("request_id", "new_computed_blocks", "num_local_computed_tokens", "num_external_computed_tokens"),
     ),
-    point(
+    hook_point(
         "core.single_type_kv_cache_manager:SingleTypeKVCacheManager",
         "_apply_cow",
         Journal.apply_cow,
         *("request_id", "block_idx", "source_block", "cow_block"),
     ),
-    point(_BLOCKS, "get_new_blocks", Journal.get_new_blocks),
-    point(_BLOCKS, "touch", Journal.touch, "blocks"),
-    point(_BLOCKS, "free_blocks", Journal.free_blocks, "ordered_blocks"),
-    point(_BLOCKS, "reset_prefix_cache", Journal.reset_prefix_cache),
+    hook_point(_BLOCKS, "get_new_blocks", Journal.get_new_blocks),
+    hook_point(_BLOCKS, "touch", Journal.touch, "blocks"),
+    hook_point(_BLOCKS, "free_blocks", Journal.free_blocks, "ordered_blocks"),
+    hook_point(_BLOCKS, "reset_prefix_cache", Journal.reset_prefix_cache),
 ]
-_WRAPPER = point("worker.worker_base:WorkerWrapperBase", "execute_model", None, "scheduler_output")
+_WRAPPER = hook_point("worker.worker_base:WorkerWrapperBase", "execute_model", None, "scheduler_output")
 _WORKER_POINTS = [
-    point(_WORKER, "sleep", Session.sleep),
-    point(_WORKER, "reload_weights", Session.update_weights),
-    point(_WORKER, "finish_weight_update", Session.update_weights),
-    point(_WORKER, "shutdown", Session.shutdown),
+    hook_point(_WORKER, "sleep", Session.sleep),
+    hook_point(_WORKER, "reload_weights", Session.update_weights),
+    hook_point(_WORKER, "finish_weight_update", Session.update_weights),
+    hook_point(_WORKER, "shutdown", Session.shutdown),
 ]
 _NEWER_WORKER_POINTS = [
-    point(_WORKER, "discard", Session.discard, "tags"),
-    point(_WORKER, "set_kv_cache_reclaimable", Session.lend, "reclaimable"),
+    hook_point(_WORKER, "discard", Session.discard, "tags"),
+    hook_point(_WORKER, "set_kv_cache_reclaimable", Session.lend, "reclaimable"),
 ]
 _RUNNERS: dict[str, tuple[type[Runner], list[list[Hook]]]] = {
     _RUNNER: (
         Runner,
         [
-            point(
+            hook_point(
                 _RUNNER,
                 "execute_model",
                 Session.execute_model_or_dummy,
@@ -80,19 +80,19 @@ _RUNNERS: dict[str, tuple[type[Runner], list[list[Hook]]]] = {
                 "intermediate_tensors",
                 "dummy_run",
             ),
-            point(_RUNNER, "update_requests", Session.update_requests, "scheduler_output"),
-            point(_RUNNER, "prepare_attn", Session.prepare_attn, "input_batch"),
-            point(_RUNNER, "prepare_dummy_attn", Session.prepare_attn, "input_batch"),
+            hook_point(_RUNNER, "update_requests", Session.update_requests, "scheduler_output"),
+            hook_point(_RUNNER, "prepare_attn", Session.prepare_attn, "input_batch"),
+            hook_point(_RUNNER, "prepare_dummy_attn", Session.prepare_attn, "input_batch"),
         ],
     ),
     _LEGACY: (
         LegacyRunner,
         [
-            point(_LEGACY, "execute_model", Session.execute_model, "scheduler_output"),
-            point(_LEGACY, "_dummy_run", Session.dummy_run),
-            point(_LEGACY, "_update_states", Session.update_requests, "scheduler_output"),
-            point(_LEGACY, "_get_slot_mappings", Session.get_slot_mappings),
-            point(_LEGACY, "_build_attention_metadata", Session.build_attention_metadata),
+            hook_point(_LEGACY, "execute_model", Session.execute_model, "scheduler_output"),
+            hook_point(_LEGACY, "_dummy_run", Session.dummy_run),
+            hook_point(_LEGACY, "_update_states", Session.update_requests, "scheduler_output"),
+            hook_point(_LEGACY, "_get_slot_mappings", Session.get_slot_mappings),
+            hook_point(_LEGACY, "_build_attention_metadata", Session.build_attention_metadata),
         ],
     ),
 }
@@ -100,7 +100,7 @@ _RUNNERS: dict[str, tuple[type[Runner], list[list[Hook]]]] = {
 # By each of the engine's objects that has a hook. None of these holds the engine's objects strongly.
 _watchers: "weakref.WeakKeyDictionary[Any, Journal | Session]" = weakref.WeakKeyDictionary()
 # These last through standby: a line by its scheduler, and a follower by its worker's wrapper and its runner.
-_lines: "weakref.WeakKeyDictionary[Any, Line]" = weakref.WeakKeyDictionary()
+_lines: "weakref.WeakKeyDictionary[Any, CollectorClient]" = weakref.WeakKeyDictionary()
 _followers: "weakref.WeakKeyDictionary[Any, Follower]" = weakref.WeakKeyDictionary()
 for _inherited in (_watchers, _lines, _followers):
     os.register_at_fork(after_in_child=_inherited.clear)
@@ -130,7 +130,7 @@ def _after(owner: Any, method: str, start: Callable[[Any], str | None]) -> None:
         try:
             why = start(self)
         except Exception as error:
-            why = f"this set-up of vLLM {__version__} is unknown ({describe(error)})"
+            why = f"this set-up of vLLM {__version__} is unknown ({describe_error(error)})"
         if why:
             report_unrecorded("vllm", why)
         return result
@@ -146,12 +146,12 @@ def _attach(side: str) -> str | None:
     _VLLM.attach(points + _NEWER_WORKER_POINTS * (side == _WORKER), _watchers.get)
     owner = _VLLM.find(_WRAPPER[0].owner if side == _WORKER else side)
     if side == _SCHEDULER:
-        hooks.always(owner, "add_request", _turn)
-        hooks.always(owner, "schedule", _turn)
-        hooks.always(owner, "schedule", _mark, after=True)
+        hooks.attach_always(owner, "add_request", _turn)
+        hooks.attach_always(owner, "schedule", _turn)
+        hooks.attach_always(owner, "schedule", _mark, after=True)
     else:
         follow = Follower.expect_journal if side == _WORKER else Follower.step
-        hooks.always(owner, "execute_model", functools.partial(_before_step, follow))
+        hooks.attach_always(owner, "execute_model", functools.partial(_before_step, follow))
     return None
 
 
@@ -189,11 +189,11 @@ def _start_scheduler(core: Any) -> str | None:
     parts = weakref.WeakSet([core.scheduler, manager, manager.coordinator, manager.block_pool])
     parts.update(manager.coordinator.single_type_managers)
 
-    def begin(source: Source) -> None:
+    def begin(source: EventSource) -> None:
         _watch(parts, Journal(line, scheduler(), neighbour.deliver if neighbour else None))
 
     # It is never marked as having served: what went unrecorded is for the workers to say.
-    line = _lines[core.scheduler] = Line(_INFO, begin, functools.partial(_watch, parts, None))
+    line = _lines[core.scheduler] = CollectorClient(_INFO, begin, functools.partial(_watch, parts, None))
     weakref.finalize(core.scheduler, line.close)
     line.turn()
     return None
@@ -201,7 +201,7 @@ def _start_scheduler(core: Any) -> str | None:
 
 def _reserve(wrapper: Any) -> None:
     """vLLM counts what is taken between here and its profile run."""
-    reserve(torch.device(wrapper.worker.device or "cpu"))
+    device_buffers(torch.device(wrapper.worker.device or "cpu"))
 
 
 def _start_worker(wrapper: Any) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvforensics.engines.vllm.blocks import Blocks, Watched
 from kvforensics.engines.vllm.transfers import Connector, Load, Opening
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.probe import Probe
 
 Pairs = Iterable[tuple[int, int]]  # a device's block, and the host's
@@ -15,10 +15,10 @@ Pairs = Iterable[tuple[int, int]]  # a device's block, and the host's
 class HostTier(Connector):
     def __init__(self, probe: Probe, blocks: Blocks, share: str, host_blocks: int) -> None:
         super().__init__(probe, blocks, share)
-        self._hosts: dict[int, Pool] = {}
+        self._hosts: dict[int, KVPool] = {}
         for number, watched in blocks.watched.items():
             pool, slots = watched.pool, host_blocks * len(watched.pages([0])) * watched.pool.page
-            host = Pool(f"{pool.name}-host", slots, pool.page, pool.page, recurrent=pool.recurrent)
+            host = KVPool(f"{pool.name}-host", slots, pool.page, pool.page, recurrent=pool.recurrent)
             self._hosts[number] = probe.add_pool(host)
         self._transfers = itertools.count(1)
 

@@ -13,8 +13,8 @@ from typing import Any
 from kvforensics.engines.vllm import arrivals
 from kvforensics.engines.vllm.encoder_cache import EncoderCache
 from kvforensics.events.model import Event, Kind
-from kvforensics.probe.hooks import Watch, calling
-from kvforensics.probe.line import Line
+from kvforensics.probe.hooks import HookGenerator, caller_locals
+from kvforensics.probe.transport.client import CollectorClient
 
 ATTRIBUTE = "_kvforensics_journal"  # None while the scheduler is not being recorded
 # A name and its arguments. Only built-in types: a worker that is not being captured must be able to unpickle it.
@@ -36,7 +36,7 @@ def _by_group(fresh: list[int], tables: list[list[Any]]) -> list[list[int]]:
 
 
 class Journal:
-    def __init__(self, line: Line, scheduler: Any, deliver: Callable[[list[Entry]], None] | None) -> None:
+    def __init__(self, line: CollectorClient, scheduler: Any, deliver: Callable[[list[Entry]], None] | None) -> None:
         """`deliver` reaches a worker in this very process."""
         assert line.source is not None
         self.source, self._line, self._scheduler, self._deliver = line.source, line, weakref.proxy(scheduler), deliver
@@ -71,7 +71,7 @@ class Journal:
         """The ranks may be under another `capture`. Ours is told how many to expect, and keeps the request's label."""
         # Only at the first request: a replica that is never asked anything has no ranks to miss.
         if not self._arrived:
-            self.source = self._line.reintroduce(self._announcement)
+            self.source = self._line.reconnect(self._announcement)
         self.source.emit(Event(Kind.LABEL, info={"name": name}))
         self.source.flush()
 
@@ -94,19 +94,19 @@ class Journal:
         self._entries.append(("end", number, request.request_id, _STATUSES.get(request.status.name, "finished")))
         return number
 
-    def add_request(self, scheduler: Any, request: Any) -> Watch:
+    def add_request(self, scheduler: Any, request: Any) -> HookGenerator:
         if request.request_id not in scheduler.requests:  # else it is more input for a streaming request
             self._arrive(request)
         yield
 
-    def free_request(self, scheduler: Any, request: Any) -> Watch:
+    def free_request(self, scheduler: Any, request: Any) -> HookGenerator:
         number = self._end(request)
         offer, _ = yield
         if offer and offer.get("remote_block_ids"):
             blocks = [list(group) for group in offer["remote_block_ids"]]
             self._entries.append(("offer", number, _ticket(offer), blocks, request.num_computed_tokens))
 
-    def schedule(self, scheduler: Any) -> Watch:
+    def schedule(self, scheduler: Any) -> HookGenerator:
         output = yield
         self._note_allocation()
         cached = output.scheduled_cached_reqs
@@ -128,13 +128,13 @@ class Journal:
         self._entries += self._encoder_cache.step(output)
         setattr(output, ATTRIBUTE, self._taken())
 
-    def settle(self, scheduler: Any) -> Watch:
+    def settle(self, scheduler: Any) -> HookGenerator:
         """A script's engine takes no further step once its last request has ended."""
         yield
         if self._deliver and self._entries and not self._live:
             self._deliver(self._taken())
 
-    def transfers_finished(self, scheduler: Any, output: Any) -> Watch:
+    def transfers_finished(self, scheduler: Any, output: Any) -> HookGenerator:
         for name in output.finished_recving or ():
             failed = name in scheduler.failed_recving_kv_req_ids or scheduler.requests[name].is_finished()
             self._entries.append(("loaded", self._number(name), not failed))
@@ -144,7 +144,7 @@ class Journal:
 
     def _claimant(self) -> Any:
         """The request for which the block pool is being called. Others' pins are no claims."""
-        request = (calling("allocate_slots") or {}).get("request") if self._freeing is None else self._freeing
+        request = (caller_locals("allocate_slots") or {}).get("request") if self._freeing is None else self._freeing
         if request is not None and request is not self._fresh[0]:
             self._note_allocation()
         return request
@@ -169,7 +169,7 @@ class Journal:
             if taken:
                 self._entries.append(("allocate", number, group, taken))
 
-    def free(self, manager: Any, request: Any) -> Watch:
+    def free(self, manager: Any, request: Any) -> HookGenerator:
         self._note_allocation()
         self._freeing = request
         try:
@@ -177,20 +177,22 @@ class Journal:
         finally:
             self._freeing = None
 
-    def remove_skipped_blocks(self, manager: Any, request_id: str) -> Watch:
+    def remove_skipped_blocks(self, manager: Any, request_id: str) -> HookGenerator:
         yield from self.free(manager, self._scheduler.requests[request_id])
 
-    def pop_blocks_for_free(self, manager: Any, request: Any) -> Watch:
+    def pop_blocks_for_free(self, manager: Any, request: Any) -> HookGenerator:
         """The pool gets them back later, once the steps in flight are done. A worker runs those first anyway."""
         self._note_allocation()
         self._claim(Kind.RELEASE, self._numbers[request], (yield))
 
-    def allocate_new_computed_blocks(self, coordinator: Any, name: str, hits: Any, local: int, external: int) -> Watch:
+    def allocate_new_computed_blocks(
+        self, coordinator: Any, name: str, hits: Any, local: int, external: int
+    ) -> HookGenerator:
         if external:
             self._loads[name] = local, local + external
         yield
 
-    def apply_cow(self, manager: Any, request_id: str, index: int, shared: Any, own: Any) -> Watch:
+    def apply_cow(self, manager: Any, request_id: str, index: int, shared: Any, own: Any) -> HookGenerator:
         self._entries.append(("fork", self._numbers[self._claimant()], shared.block_id, own.block_id))
         yield
 
@@ -198,23 +200,23 @@ class Journal:
         if ids := _ids(blocks):
             self._entries.append(("claim", number, int(kind), ids))
 
-    def get_new_blocks(self, pool: Any) -> Watch:
+    def get_new_blocks(self, pool: Any) -> HookGenerator:
         blocks = yield
         if (request := self._claimant()) is not None:
             self._fresh = request, self._fresh[1] + blocks
 
-    def touch(self, pool: Any, blocks: Any) -> Watch:
+    def touch(self, pool: Any, blocks: Any) -> HookGenerator:
         if (request := self._claimant()) is not None:
             self._claim(Kind.SHARE, self._numbers[request], blocks)
         yield
 
-    def free_blocks(self, pool: Any, blocks: Iterable[Any]) -> Watch:
+    def free_blocks(self, pool: Any, blocks: Iterable[Any]) -> HookGenerator:
         if (request := self._claimant()) is not None:
             # A copy, as the engine has yet to use its iterator. It frees a table from the end.
             self._claim(Kind.RELEASE, self._numbers[request], list(copy.copy(blocks))[::-1])
         yield
 
-    def reset_prefix_cache(self, pool: Any) -> Watch:
+    def reset_prefix_cache(self, pool: Any) -> HookGenerator:
         if (yield):
             self._entries.append(("reset",))
 

@@ -4,8 +4,8 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from kvforensics.engines.vllm import allow_list, cache_bytes
-from kvforensics.probe import recurrence
-from kvforensics.probe.pool import Pool
+from kvforensics.probe.cache.pool import KVPool
+from kvforensics.probe.step import recurrent_state
 
 FULL, WINDOW, STATE = "", "window", "state"
 _KINDS = {
@@ -118,14 +118,14 @@ def names(found: list[Group]) -> list[str]:
     return [(group.kind or "full") + str(group.number) if counts[group.kind] > 1 else group.kind for group in found]
 
 
-def pool(name: str, group: Group, blocks: int, page: int, context_length: int) -> tuple[Pool, list[str]]:
+def pool(name: str, group: Group, blocks: int, page: int, context_length: int) -> tuple[KVPool, list[str]]:
     """The pool, and the gaps that say why it gets no fingerprints, if it gets none.
 
     Block 0 is null. A `page` is what one table entry stands for, which may be a part of a block.
     """
     if group.kind == STATE:
         states = [part for layer in group.layers.values() for part in layer.kv_cache]
-        return recurrence.state_pool(name, blocks, states), []
+        return recurrent_state.state_pool(name, blocks, states), []
     slots, longest = blocks * group.block, context_length if group.kind == FULL else 0
     kv = None
     gaps = [f"how the attention backend {each} uses its block table is not known" for each in group.unknown_backends()]
@@ -134,4 +134,4 @@ def pool(name: str, group: Group, blocks: int, page: int, context_length: int) -
             kv = cache_bytes.of([(layer, group.backends[each].path) for each, layer in group.layers.items()], slots)
         except cache_bytes.UnknownPages as unknown:
             gaps.append(f"how {unknown} lays out a page is not known")
-    return Pool(name, slots, page, page, kv, trash=0, usable_slots=slots - group.block, context_length=longest), gaps
+    return KVPool(name, slots, page, page, kv, trash=0, usable_slots=slots - group.block, context_length=longest), gaps

@@ -17,7 +17,7 @@ from kvforensics.engines.vllm.media import Item, Payload
 from kvforensics.errors import warn
 from kvforensics.events.settings import Settings
 from kvforensics.probe import labels
-from kvforensics.probe.source import describe
+from kvforensics.probe.transport.source import describe_error
 
 _REMEMBERED = 1 << 16  # cache keys; a hit on one that was forgotten is unverified
 _SCOPED_OPTIONS = {"image": "images_kwargs", "video": "videos_kwargs", "audio": "audio_kwargs"}
@@ -76,7 +76,7 @@ def install(input_processor: ModuleType) -> None:
         _watch_renderer(BaseRenderer)
         _watch_input_processor(input_processor.InputProcessor)
     except (ImportError, AttributeError) as error:
-        _warn(describe(error))
+        _warn(describe_error(error))
 
 
 @functools.cache
@@ -90,7 +90,7 @@ def _guarded(call: Callable[..., None], *args: Any) -> None:
     except Exception as error:
         _thread.rendering = None
         _forget_all()
-        _warn(describe(error))
+        _warn(describe_error(error))
 
 
 def _forget_all() -> None:
@@ -281,7 +281,7 @@ def _describe(request: Any, prompt: Any) -> None:
 
 def _sender(request: Any, settings: Settings) -> list[Any]:
     """As much as tells one client from another here."""
-    response = labels.current()
+    response = labels.current_response()
     headers = dict(response.scope.get("headers", ())) if response else {}
     tenant = headers.get((settings.tenant_header or "").lower().encode())
     match = re.search(settings.tenant_pattern, request.request_id) if settings.tenant_pattern else None

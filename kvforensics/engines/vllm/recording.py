@@ -13,11 +13,11 @@ from kvforensics.engines.vllm.runners import Runner
 from kvforensics.engines.vllm.steps import Steps
 from kvforensics.engines.vllm.transfers import Load
 from kvforensics.events.model import Kind
-from kvforensics.probe.adapters import Adapters
-from kvforensics.probe.idle import Idler
+from kvforensics.probe.idle import IdleDrainer
+from kvforensics.probe.lora import LoraChecksums
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
-from kvforensics.probe.source import Source
+from kvforensics.probe.transport.source import EventSource
 
 _ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
 
@@ -34,14 +34,14 @@ def rank_of(config: Any, server: str) -> Rank:
 class Recording:
     """The methods under "The journal" are named as its entries are."""
 
-    def __init__(self, source: Source, runner: Runner, rank: Rank) -> None:
+    def __init__(self, source: EventSource, runner: Runner, rank: Rank) -> None:
         self.probe, self._runner, self._stages = Probe(source), runner, rank.stages
         self._blocks = Blocks(self.probe, runner, rank)
         self.steps = Steps(self.probe, runner, list(self._blocks.watched.values()))
         self._connector = connectors.of(self.probe, self._blocks, runner.config, rank)
         self._media = MediaPool(self.probe, rank.pool_name("media"))
-        self.idler = Idler(self.probe, runner.engine.device)
-        self._adapters = Adapters(_parts)
+        self.idler = IdleDrainer(self.probe, runner.engine.device)
+        self._adapters = LoraChecksums(_parts)
         self._numbers: dict[str, int] = {}
         self._batch: tuple[list[str], list[int]] = [], []  # the last, until a name is given anew
         self._adapter_ids: dict[int, int] = {}  # by request

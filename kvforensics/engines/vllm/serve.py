@@ -8,7 +8,7 @@ from kvforensics.errors import warn
 from kvforensics.events import stopping
 from kvforensics.events.settings import Settings
 from kvforensics.probe import labels
-from kvforensics.probe.hooks import calling
+from kvforensics.probe.hooks import caller_locals
 
 # What the pooling and scoring endpoints add to a response's id for each of its prompts.
 _PROMPT_NUMBER = re.compile(r"(-prompt-\d+-chunk|-query|-doc)?-\d+$")
@@ -26,28 +26,28 @@ def install(module: ModuleType) -> None:
 def _watch_app(module: ModuleType) -> None:
     from vllm.v1.engine.output_processor import OutputProcessor
 
-    labels.follow_requests(module.FastAPI)
-    labels.before(OutputProcessor, "add_request", _label)
+    labels.track_http_requests(module.FastAPI)
+    labels.call_before(OutputProcessor, "add_request", _label)
 
 
 def _watch_async_llm(module: ModuleType) -> None:
-    labels.before(module.AsyncLLM, "__init__", _warn_unless_http)
+    labels.call_before(module.AsyncLLM, "__init__", _warn_unless_http)
 
 
 def _watch_llm(module: ModuleType) -> None:
-    labels.warn_before(module.LLMEngine, "__init__", "vLLM's offline `LLM`")
+    labels.warn_if_called(module.LLMEngine, "__init__", "vLLM's offline `LLM`")
 
 
 def _watch_processes(module: ModuleType) -> None:
-    labels.before(module, "shutdown", _announce_stop)
+    labels.call_before(module, "shutdown", _announce_stop)
     if hasattr(module, "RustFrontendProcessManager"):
-        labels.warn_before(module.RustFrontendProcessManager, "__init__", "vLLM's Rust front end")
+        labels.warn_if_called(module.RustFrontendProcessManager, "__init__", "vLLM's Rust front end")
 
 
 def _warn_unless_http(*_: Any, **__: Any) -> None:
-    if calling("serve_grpc") is not None:
+    if caller_locals("serve_grpc") is not None:
         labels.warn_of_unread_headers("vLLM's gRPC server")
-    elif calling("run_server_worker") is None:
+    elif caller_locals("run_server_worker") is None:
         labels.warn_of_unread_headers("a front end other than `vllm serve`, such as Dynamo")
 
 
@@ -58,7 +58,7 @@ def _announce_stop(procs: list[Any], *_: Any, **__: Any) -> None:
 
 
 def _label(processor: Any, request: Any, *_: Any, **__: Any) -> None:
-    if response := labels.current():
+    if response := labels.current_response():
         # One response may stand for many of the engine's requests: prompts, samples and beams.
         metadata = response.scope.get("state", {}).get("request_metadata")
         client_id = metadata.request_id if metadata else _PROMPT_NUMBER.sub("", request.external_req_id)

@@ -8,12 +8,12 @@ from torch import Tensor
 from kvforensics.engines.vllm import layout
 from kvforensics.engines.vllm.blocks import Watched
 from kvforensics.engines.vllm.runners import Inputs, Runner
-from kvforensics.probe.listings import Paged
-from kvforensics.probe.pool import UnknownLayout
+from kvforensics.probe.cache.attention_metadata import AttentionMetadata
+from kvforensics.probe.cache.block_table import PagedBlockTable
+from kvforensics.probe.cache.pool import UnknownLayout
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.recurrence import States
-from kvforensics.probe.steps import Batch
-from kvforensics.probe.tables import Tables
+from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.step.recurrent_state import StateIndices
 
 
 class Steps:
@@ -30,7 +30,7 @@ class Steps:
         """Returns the step's number."""
         tables = [self._tables(each, inputs) for each in self._attention]
         given = inputs.tokens, inputs.positions, inputs.bounds, tables, inputs.longest
-        batch = Batch(requests, *given, lambda row: (), inputs.rows)
+        batch = StepInputs(requests, *given, lambda row: (), inputs.rows)
         step = self._probe.step(batch, lane)
         for each in self._recurrent:
             assert each.recurrence is not None
@@ -45,14 +45,20 @@ class Steps:
             if (metadata := self._metadata(each)) is not None:
                 self._probe.pad(each.pool, _state_slots(metadata))
 
-    def _tables(self, watched: Watched, inputs: Inputs) -> Tables:
+    def _tables(self, watched: Watched, inputs: Inputs) -> AttentionMetadata:
         """The kernel skips a slot of -1. For us the null block's first slot takes those."""
         pool, group = watched.pool, watched.group
-        lookback = group.settings.sliding_window - 1 if group.kind == layout.WINDOW else -1
-        given = self._runner.writes[group.number], Paged(inputs.tables[group.number], pool.page), inputs.lengths
-        return Tables(pool, *given, inputs.bounds, lookback=lookback, unit=pool.page, skips=True)
+        window_left = group.settings.sliding_window - 1 if group.kind == layout.WINDOW else -1
+        given = (
+            self._runner.writes[group.number],
+            PagedBlockTable(inputs.tables[group.number], pool.page),
+            inputs.lengths,
+        )
+        return AttentionMetadata(
+            pool, *given, inputs.bounds, window_left=window_left, unit=pool.page, skips_negative_slots=True
+        )
 
-    def _states(self, watched: Watched, inputs: Inputs) -> States:
+    def _states(self, watched: Watched, inputs: Inputs) -> StateIndices:
         metadata, count = self._metadata(watched), len(inputs.names)
         stops = inputs.lengths[:count].to(torch.int64, copy=True)
         starts = stops - inputs.bounds[: count + 1].diff()
@@ -68,7 +74,7 @@ class Steps:
             earlier = table.gather(1, columns.clamp(0, table.shape[1] - 1)[:, None])[:, 0]
             origins = torch.where((columns >= 0) & (columns != (stops - 1) // watched.group.block), earlier, slots)
         checkpoints, offsets = _checkpoints(metadata, stops)
-        return States(origins, slots, starts, stops, checkpoints, starts + offsets, metadata.num_decodes)
+        return StateIndices(origins, slots, starts, stops, checkpoints, starts + offsets, metadata.num_decodes)
 
 
 def _checkpoints(metadata: Any, like: Tensor) -> tuple[Tensor, Tensor]:

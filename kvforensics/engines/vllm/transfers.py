@@ -8,8 +8,8 @@ import torch
 from kvforensics.engines.vllm.blocks import Blocks, Watched
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array, expand, to_runs
+from kvforensics.probe.device.buffers import upload
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.reserve import upload
 
 
 class Load(NamedTuple):
@@ -93,7 +93,7 @@ class Connector:
 
     def _abandon(self, opening: Opening) -> None:
         self.probe.abandon(opening.transfer)
-        self.probe.unreserve(opening.watched.pool, opening.runs)
+        self.probe.release_receive_slots(opening.watched.pool, opening.runs)
 
     def open(self, request: int, opening: Opening) -> None:
         self.opened.setdefault(request, []).append(opening)
@@ -108,7 +108,7 @@ class Connector:
         pool = opening.watched.pool
         indices = torch.from_numpy(slots) if pool.kv is None else upload(slots, pool.kv.device)
         self.probe.receive(request, pool, indices, positions, transfer=opening.transfer, **info)
-        self.probe.unreserve(pool, opening.runs)
+        self.probe.release_receive_slots(pool, opening.runs)
 
 
 class Nixl(Connector):

@@ -2,31 +2,32 @@
 
 from collections.abc import Iterator
 
-from kvforensics.analysis import mechanisms, wording
-from kvforensics.analysis.trigger import sentences
-from kvforensics.analysis.wording import counted
+from kvforensics.analysis.findings import mechanisms
+from kvforensics.analysis.scope.trigger import sentences
+from kvforensics.analysis.views import wording
+from kvforensics.analysis.views.wording import counted
 from kvforensics.events.model import Record
 from kvforensics.report import figures
-from kvforensics.report.document import Block, Code, Heading, Line, Paragraph, Strong, Table, marked
+from kvforensics.report.data import ReportData
+from kvforensics.report.document import Block, Code, Heading, Line, Paragraph, Strong, Table, with_code
 from kvforensics.report.faults import FAULTS
-from kvforensics.report.inquiry import Inquiry
-from kvforensics.report.naming import left_out, listed, sentence, short
+from kvforensics.report.phrases import left_out, listed, sentence, short
 
 TITLE, TRIGGER = "Root cause", "Trigger"
 MAX_WITNESS_LINES = 16
 
 
 def heading(finding: Record) -> str:
-    return f"{finding['id']}: {wording.title(finding)}"
+    return f"{finding['id']}: {wording.finding_title(finding)}"
 
 
-def blocks(inquiry: Inquiry) -> Iterator[Block]:
+def blocks(inquiry: ReportData) -> Iterator[Block]:
     for group in inquiry.groups:
         fault, examples = FAULTS[group.mechanism], inquiry.examples[group.mechanism]
         pools = list(dict.fromkeys(each["pool"] for each in group.findings))
         responses = counted(mechanisms.responses(group.findings), "response")
         yield Heading(fault.title)
-        yield Paragraph(marked(fault.how))
+        yield Paragraph(with_code(fault.how))
         yield Paragraph(
             f"This accounts for {counted(len(group.findings), 'finding')} in {responses}, in "
             f"pool{'s' * (len(pools) > 1)} {listed(pools)}. "
@@ -38,7 +39,7 @@ def blocks(inquiry: Inquiry) -> Iterator[Block]:
             yield from figures.context(inquiry, finding) if finding["id"] == inquiry.groups[0].lead["id"] else ()
 
 
-def _finding(inquiry: Inquiry, finding: Record) -> Iterator[Block]:
+def _finding(inquiry: ReportData, finding: Record) -> Iterator[Block]:
     yield Heading(heading(finding), 4)
     yield Paragraph(" ".join([f"{wording.what_happened(finding)}.", *wording.remarks(finding)]))
     rows: list[list[Line]] = []
@@ -46,18 +47,18 @@ def _finding(inquiry: Inquiry, finding: Record) -> Iterator[Block]:
         text = wording.witness_line(finding, line)
         rows.append([inquiry.moment(line), Strong(text, "bad") if line["role"] == "read" else text])
     utc = inquiry.dated and finding["first_read"]["time"]
-    yield Table(["Time (UTC)" if utc else "When", f"Witness, in pool {wording.pools(finding)}"], rows, "mt")
+    yield Table(["Time (UTC)" if utc else "When", f"Witness, in pool {wording.pool_label(finding)}"], rows, "mt")
     yield from left_out(finding["witness"], MAX_WITNESS_LINES, "events", "kvforensics analyze --json")
 
 
-def trigger_in_brief(inquiry: Inquiry) -> str:
+def trigger_in_brief(inquiry: ReportData) -> str:
     found = inquiry.trigger
     if found["condition"] is None:
         return "Not established: no condition on lengths or tenants sets the affected requests apart."
     return sentence(short(found["condition"], 600)) + " The evidence is thin." * bool(found["evidence"] == "thin")
 
 
-def trigger(inquiry: Inquiry) -> Iterator[Block]:
+def trigger(inquiry: ReportData) -> Iterator[Block]:
     found = inquiry.trigger
     lines = [short(each, 1000) for each in sentences(found)]
     if found["condition"] is None:

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from kvforensics.analysis import wording
-from kvforensics.analysis.wording import counted
+from kvforensics.analysis.views import wording
+from kvforensics.analysis.views.wording import counted
 from kvforensics.events.model import Record
 from kvforensics.report import figures, notes
+from kvforensics.report.data import ReportData
 from kvforensics.report.document import Block, Bullets, Heading, Paragraph, Table
-from kvforensics.report.inquiry import Inquiry
-from kvforensics.report.naming import left_out, listed, sentence, short
-from kvforensics.report.sections import people
+from kvforensics.report.phrases import left_out, listed, sentence, short
+from kvforensics.report.sections import follow_up
 
 TITLE, DETECTION = "What was and was not observed", "Detection"
 MAX_ROWS = 20
@@ -27,8 +27,8 @@ _WITHOUT = {
 }
 
 
-def detection(inquiry: Inquiry) -> Iterator[Block]:
-    yield from people.answer(inquiry, notes.DETECTION)
+def detection(inquiry: ReportData) -> Iterator[Block]:
+    yield from follow_up.answer(inquiry, notes.DETECTION)
     yield Paragraph(
         "kvforensics holds each recorded read to one rule: every slot that a request reads must hold KV computed for "
         "exactly that request's context. The check rests neither on the engine's own hashes nor on how an answer looks."
@@ -36,14 +36,14 @@ def detection(inquiry: Inquiry) -> Iterator[Block]:
     )
 
 
-def _unnoticed(inquiry: Inquiry) -> str:
+def _unnoticed(inquiry: ReportData) -> str:
     readers = {each["reader_number"] for each in inquiry.findings}
     finished = sum(inquiry.requests[number]["status"] == "finished" for number in readers)
     which = "the affected response" if len(readers) == 1 else f"{finished:,} of the {len(readers):,} affected responses"
     return f" The engine reported {which} as finished, with no error." * bool(finished)
 
 
-def in_brief(inquiry: Inquiry) -> str:
+def in_brief(inquiry: ReportData) -> str:
     coverage = inquiry.summary["coverage"]
     text = f"{counted(coverage['reads'], 'read')} on {counted(len(coverage['pools']), 'pool')}"
     if reasons := inquiry.capture._coverage.doubts:
@@ -52,7 +52,7 @@ def in_brief(inquiry: Inquiry) -> str:
     return f"{text}, with no gap and none unverified." + " Some KV had no fingerprints." * blind
 
 
-def blocks(inquiry: Inquiry) -> Iterator[Block]:
+def blocks(inquiry: ReportData) -> Iterator[Block]:
     yield Heading("Observed")
     yield from _observed(inquiry)
     yield Heading("Not observed")
@@ -66,7 +66,7 @@ def blocks(inquiry: Inquiry) -> Iterator[Block]:
     yield from figures.health(inquiry)
 
 
-def _observed(inquiry: Inquiry) -> Iterator[Block]:
+def _observed(inquiry: ReportData) -> Iterator[Block]:
     coverage, verdicts = inquiry.summary["coverage"], Counter(each["verdict"] for each in inquiry.requests.values())
     if not verdicts:
         yield Paragraph("No request was recorded.")
@@ -93,7 +93,7 @@ def _pool(pool: Record) -> list[str]:
     return [short(pool["pool"]), ", ".join(pool["witnesses"]), *counts]
 
 
-def _not_observed(inquiry: Inquiry) -> Iterator[str]:
+def _not_observed(inquiry: ReportData) -> Iterator[str]:
     gaps, pools = wording.unobserved(inquiry.summary), inquiry.summary["coverage"]["pools"]
     yield from (f"In this capture: {short(each, 600)}." for each in gaps[:MAX_ROWS])
     if more := len(gaps[MAX_ROWS:]):
@@ -105,7 +105,7 @@ def _not_observed(inquiry: Inquiry) -> Iterator[str]:
         yield sentence(f"the bytes of slots whose fingerprint was skipped: {skipped:,}")
     if failures := wording.nvml_failures(inquiry.summary):
         yield f"The GPUs' memory, errors and processes while NVML failed ({listed(failures)})."
-    if edges := wording.window(inquiry.summary):
+    if edges := wording.window_sentence(inquiry.summary):
         yield edges
     yield "Any time before or after the recording, and any server that was not captured."
     yield "What the attention kernel did: it is trusted to read what its tables say, and to write right bytes."

@@ -5,12 +5,23 @@ from collections import Counter
 from collections.abc import Iterator
 
 from kvforensics.analysis import custody
-from kvforensics.analysis.wording import counted
+from kvforensics.analysis.views.wording import counted
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
-from kvforensics.report.document import Answers, Block, Bullets, Code, Heading, Line, Paragraph, Strong, Table, Verbatim
-from kvforensics.report.inquiry import Inquiry
-from kvforensics.report.naming import engine_name, left_out, listed, short
+from kvforensics.report.data import ReportData
+from kvforensics.report.document import (
+    Block,
+    Bullets,
+    Code,
+    CodeBlock,
+    DefinitionList,
+    Heading,
+    Line,
+    Paragraph,
+    Strong,
+    Table,
+)
+from kvforensics.report.phrases import engine_name, left_out, listed, short
 from kvforensics.report.sections import gpus
 from kvforensics.store import manifest
 
@@ -23,7 +34,7 @@ _STATES = {
 }
 
 
-def state(inquiry: Inquiry) -> Line:
+def state(inquiry: ReportData) -> Line:
     word = custody.state(inquiry.evidence)
     unread = sum(folder.unread for folder in inquiry.evidence)
     beside = f". Not analysed: {counted(unread, 'other .h5 file')} beside it" * bool(unread)
@@ -32,9 +43,9 @@ def state(inquiry: Inquiry) -> Line:
     return Strong(word.capitalize(), _STATES[word][0]), _STATES[word][1] + beside
 
 
-def blocks(inquiry: Inquiry) -> Iterator[Block]:
+def blocks(inquiry: ReportData) -> Iterator[Block]:
     yield Heading("Environment")
-    yield Answers(list(_environment(inquiry)))
+    yield DefinitionList(list(_environment(inquiry)))
     yield from _pools(inquiry)
     yield from gpus.blocks(inquiry)
     if not inquiry.redacted:
@@ -44,13 +55,13 @@ def blocks(inquiry: Inquiry) -> Iterator[Block]:
     yield from _for_maintainers() if inquiry.redacted else _commands(inquiry)
 
 
-def _recorded(inquiry: Inquiry) -> list[Record]:
+def _recorded(inquiry: ReportData) -> list[Record]:
     # Nothing that the original's files say of themselves may reach a redacted report.
     folders = custody.folders(inquiry.capture) if inquiry.redacted else inquiry.evidence
     return [each.recorded for folder in folders for each in folder.exhibits]
 
 
-def _environment(inquiry: Inquiry) -> Iterator[tuple[Line, Line]]:
+def _environment(inquiry: ReportData) -> Iterator[tuple[Line, Line]]:
     runs = Counter(
         engine_name(str(each.get("engine")), str(each.get("version", "")))
         + (f" on torch {short(each['torch'])}" if "torch" in each else "")
@@ -69,7 +80,7 @@ def _environment(inquiry: Inquiry) -> Iterator[tuple[Line, Line]]:
     yield "Recorded with", listed(options) or "not on record"
 
 
-def _pools(inquiry: Inquiry) -> Iterator[Block]:
+def _pools(inquiry: ReportData) -> Iterator[Block]:
     rows = [
         [
             short(part.pool_names[number]),
@@ -84,7 +95,7 @@ def _pools(inquiry: Inquiry) -> Iterator[Block]:
         yield from left_out(rows, MAX_ROWS, "pools", "kvforensics analyze --json")
 
 
-def _files(inquiry: Inquiry) -> Iterator[Block]:
+def _files(inquiry: ReportData) -> Iterator[Block]:
     rows: list[list[Line]] = []
     for folder in inquiry.evidence:
         found = Strong(folder.state, _STATES[folder.state][0])
@@ -106,7 +117,7 @@ def _files(inquiry: Inquiry) -> Iterator[Block]:
         )
 
 
-def _commands(inquiry: Inquiry) -> Iterator[Block]:
+def _commands(inquiry: ReportData) -> Iterator[Block]:
     capture = inquiry.capture
     paths = [f"./{path}" if str(path).startswith("-") else str(path) for path in capture.paths]
     opened = [*paths, *capture._options]
@@ -125,9 +136,9 @@ def _commands(inquiry: Inquiry) -> Iterator[Block]:
         columns = [each for each in capture._options if each.startswith("--column=")]
         commands += [["scope", str(capture._log), *paths, *columns]]
     commands += [["report", *opened, *inquiry.options]]
-    yield Verbatim("\n".join(shlex.join(["kvforensics", *each]) for each in commands))
+    yield CodeBlock("\n".join(shlex.join(["kvforensics", *each]) for each in commands))
 
 
 def _for_maintainers() -> Iterator[Block]:
     yield Paragraph("Whoever holds the capture can cut a redacted copy with the same findings, for you to check:")
-    yield Verbatim("kvforensics export CAPTURE --redact -o extract\nkvforensics analyze extract")
+    yield CodeBlock("kvforensics export CAPTURE --redact -o extract\nkvforensics analyze extract")

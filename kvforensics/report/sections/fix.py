@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from kvforensics.analysis import custody
-from kvforensics.analysis.comparison import Comparison, proof, telling
+from kvforensics.analysis.comparison import Comparison, proof
+from kvforensics.analysis.views import comparison as telling
 from kvforensics.report.document import Block, Bullets, Callout, Code, Line, Paragraph, Strong, Table, joined
-from kvforensics.report.naming import abridged, sentence, short
+from kvforensics.report.phrases import abridged, sentence, short
 
 TITLE = "Is it fixed?"
 _TONES = {proof.FIXED: "good", proof.UNPROVEN: "doubt", proof.PERSISTS: "bad", proof.NEW: "bad"}
@@ -43,6 +44,6 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
     for title, items in telling.notes(result):
         yield Paragraph(Strong(title))
         yield Bullets([short(each, 600) for each in items])
-    rows, remarks = telling.shown_rows(result)
+    rows, remarks = telling.table_rows(result)
     yield Table(["", "Measure", "BEFORE", "AFTER"], [abridged(list(row)) for row in rows], "ttnn")
     yield from (Paragraph(each, "aside") for each in remarks)

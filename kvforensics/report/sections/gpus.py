@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from kvforensics.analysis.devices import gibibytes, short_uuid
-from kvforensics.analysis.wording import counted
+from kvforensics.analysis.findings.devices import gibibytes, short_uuid
+from kvforensics.analysis.views.wording import counted
 from kvforensics.events.gpus import NOT_RECORDED
 from kvforensics.events.model import Record
+from kvforensics.report.data import ReportData
 from kvforensics.report.document import Block, Bullets, Heading, Line, Paragraph, Strong, Table
-from kvforensics.report.inquiry import Inquiry
-from kvforensics.report.naming import left_out, listed, short
+from kvforensics.report.phrases import left_out, listed, short
 
 MAX_ROWS = 64
 _MAX_STRETCHES = 10
@@ -17,7 +17,7 @@ _UNKNOWN = "not known"
 _HEADS = ["GPU", "Pools", "MIG", "Peak memory, GiB", "Corrected ECC", "Uncorrected", "Other processes"]
 
 
-def described(inquiry: Inquiry, recorded: list[Record]) -> str:
+def described(inquiry: ReportData, recorded: list[Record]) -> str:
     """Each model and driver, with its GPUs' whole UUIDs."""
     # Captures that are joined keep one description between them, so each file's own is read too.
     named = [each for info in recorded for each in info.get("devices", ())]
@@ -31,7 +31,7 @@ def described(inquiry: Inquiry, recorded: list[Record]) -> str:
     return "; ".join(lines) or "no GPU is on record"
 
 
-def blocks(inquiry: Inquiry) -> Iterator[Block]:
+def blocks(inquiry: ReportData) -> Iterator[Block]:
     devices = inquiry.summary["devices"]
     sampled = sorted((each for each in devices["gpus"] if each["samples"]), key=lambda each: not each["pools"])
     if sampled or devices["unsampled"]:
@@ -79,7 +79,7 @@ def _others(gpu: Record) -> Line:
     return Strong(f"at least {most:,}", "doubt"), named
 
 
-def _stretch(inquiry: Inquiry, since: float, until: float, why: str, uuids: list[str | None]) -> str:
+def _stretch(inquiry: ReportData, since: float, until: float, why: str, uuids: list[str | None]) -> str:
     named = [short(short_uuid(each)) for each in uuids if each]
     which = "" if not named else f" of {named[0] if len(named) == 1 else counted(len(named), 'GPU')}"
     cause = "that time is not in the capture" if why == NOT_RECORDED else f"NVML failed ({short(why)})"

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from kvforensics.analysis import mechanisms, notification, story
+from kvforensics.analysis.findings import mechanisms
+from kvforensics.analysis.tenants import notification
+from kvforensics.analysis.views import terminal
 from kvforensics.events.model import Record
 from kvforensics.report import figures
-from kvforensics.report.document import Block, Code, Heading, Line, Paragraph, Strong, Table, link, marked
-from kvforensics.report.inquiry import Inquiry
-from kvforensics.report.naming import left_out, listed, sentence, short, tenant_name
+from kvforensics.report.data import ReportData
+from kvforensics.report.document import Block, Code, Heading, Line, Paragraph, Strong, Table, link, with_code
+from kvforensics.report.phrases import left_out, listed, sentence, short, tenant_name
 from kvforensics.report.sections import cause
 
 TITLE, WHOSE = "Impact", "Whose data"
@@ -16,7 +18,7 @@ MAX_FINDINGS, MAX_TENANTS = 50, 100
 _TONES = {notification.EXPOSED: "bad", notification.RULED_OUT: "good"}
 
 
-def blocks(inquiry: Inquiry) -> Iterator[Block]:
+def blocks(inquiry: ReportData) -> Iterator[Block]:
     yield Heading("Which responses")
     yield Paragraph(
         "These reads are proved by the capture. A read means that the KV was visible to the reader's attention; it "
@@ -32,7 +34,7 @@ def blocks(inquiry: Inquiry) -> Iterator[Block]:
         yield from figures.tenants(inquiry)
 
 
-def _totals(inquiry: Inquiry) -> Table:
+def _totals(inquiry: ReportData) -> Table:
     groups = defaultdict(list)
     for each in inquiry.findings:
         groups[each["kind"], each["cause"]].append(each)
@@ -48,7 +50,7 @@ def _who(who: Record) -> str:
     return short(who["request"]) + (f" ({short(who['tenant'])})" if who["tenant"] is not None else "")
 
 
-def _findings(inquiry: Inquiry) -> Table:
+def _findings(inquiry: ReportData) -> Table:
     detailed = {each["id"] for its in inquiry.examples.values() for each in its}
     rows: list[list[Line]] = []
     for each in inquiry.findings[:MAX_FINDINGS]:
@@ -66,7 +68,7 @@ def _findings(inquiry: Inquiry) -> Table:
     return Table(["Finding", "Reader", "Read the KV of", "Tokens", "Kind", "Cause"], rows, "wttnww")
 
 
-def tenants(inquiry: Inquiry) -> Iterator[Block]:
+def tenants(inquiry: ReportData) -> Iterator[Block]:
     every, traced = inquiry.whose
     rows = every[:MAX_TENANTS]
     heads = ["Tenant", "Status", "Requests", "Of those, read", "Tokens read", "By", "Requests served wrong KV"]
@@ -75,7 +77,7 @@ def tenants(inquiry: Inquiry) -> Iterator[Block]:
         wrong[each["reader"]["tenant"]].add(each["reader"]["request"])
     yield Table(heads, [_tenant(row, len(wrong[row["tenant"]])) for row in rows], "twnnntn")
     yield from left_out(every, MAX_TENANTS, "tenants, the exposed first", "kvforensics tenants")
-    remarks = [sentence(short(each, 600)) for each in story.reasons(rows)]
+    remarks = [sentence(short(each, 600)) for each in terminal.tenant_reasons(rows)]
     if shared := sum(row["shared_tokens"] for row in every):
         remarks.append(f"Of the tokens read, {shared:,} are in prefixes that several tenants had sent.")
     if any(row["common_tokens"] for row in every):
@@ -87,7 +89,7 @@ def tenants(inquiry: Inquiry) -> Iterator[Block]:
         caveat = "Only the tenant that computed the KV is named, and text that all share counts as its own. "
         yield Paragraph((caveat, Code("kvforensics tenants"), " traces shared text, which takes longer."), "aside")
     if all(row["tenant"] is None for row in every):
-        yield Paragraph(marked("No request has a tenant. Add `--tenants` with the gateway's log to name them."))
+        yield Paragraph(with_code("No request has a tenant. Add `--tenants` with the gateway's log to name them."))
 
 
 def _tenant(row: Record, served_wrong: int) -> list[Line]:

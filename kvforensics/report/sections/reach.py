@@ -4,20 +4,20 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from kvforensics.analysis.reach import OUT_OF_REACH, RECENT
-from kvforensics.analysis.scope import Scope
-from kvforensics.analysis.wording import counted
-from kvforensics.report.document import Block, Callout, Code, Heading, Line, Paragraph, Table, marked
+from kvforensics.analysis.scope.estimate import Scope
+from kvforensics.analysis.scope.reach import OUT_OF_REACH, RECENT
+from kvforensics.analysis.views.wording import counted
+from kvforensics.report.data import ReportData
+from kvforensics.report.document import Block, Callout, Code, Heading, Line, Paragraph, Table, with_code
 from kvforensics.report.estimate import Estimate
-from kvforensics.report.inquiry import Inquiry
-from kvforensics.report.naming import left_out, sentence, short, tenant_name
+from kvforensics.report.phrases import left_out, sentence, short, tenant_name
 
 TITLE = "Beyond the capture"
 MAX_ROWS = 20
 _NOT_KNOWN = "Not known: the capture shows only its own period."
 
 
-def in_brief(inquiry: Inquiry) -> str:
+def in_brief(inquiry: ReportData) -> str:
     estimate = inquiry.estimate
     if estimate is None or estimate.scope is None:
         return _NOT_KNOWN
@@ -35,14 +35,16 @@ def _counts(estimate: Estimate, scope: Scope) -> tuple[int, int]:
     return likely, len(scope.estimated_responses) - likely
 
 
-def blocks(inquiry: Inquiry) -> Iterator[Block]:
+def blocks(inquiry: ReportData) -> Iterator[Block]:
     estimate = inquiry.estimate
     if estimate is None:
         advice = "With `--tenants` and the gateway's request log, this section estimates since when and how far."
-        yield Paragraph(marked(f"The fault may have been at work before the recording began, and after it. {advice}"))
+        yield Paragraph(
+            with_code(f"The fault may have been at work before the recording began, and after it. {advice}")
+        )
     elif estimate.scope is None:
         yield Paragraph(f"The gateway's log gives no estimate: {short(estimate.refusal, 600)}.")
-        yield Paragraph(marked("`kvforensics scope` has options for a log's columns, dates and time zone."), "aside")
+        yield Paragraph(with_code("`kvforensics scope` has options for a log's columns, dates and time zone."), "aside")
     else:
         rows = counted(estimate.scope._basis["rows"], "row")
         yield Callout("Estimate", f"This section rests on {rows} of the gateway's log. None of it is proved.", "doubt")
@@ -52,7 +54,7 @@ def blocks(inquiry: Inquiry) -> Iterator[Block]:
         yield Paragraph((f"{assumed} ", Code("kvforensics scope"), " takes restarts and your own condition."), "aside")
 
 
-def _responses(inquiry: Inquiry, estimate: Estimate, scope: Scope) -> Iterator[Block]:
+def _responses(inquiry: ReportData, estimate: Estimate, scope: Scope) -> Iterator[Block]:
     yield Heading("Other responses")
     (likely, possible), where = _counts(estimate, scope), scope._basis["where"]
     if where == "false":

@@ -3,14 +3,25 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from kvforensics.analysis.mechanisms import Group
+from kvforensics.analysis.findings.mechanisms import FindingGroup
 from kvforensics.doctor.diagnosis import Diagnosis
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
-from kvforensics.report.document import Answers, Block, Bullets, Code, Heading, Line, Link, Paragraph, Strong, marked
+from kvforensics.report.data import ReportData
+from kvforensics.report.document import (
+    Block,
+    Bullets,
+    Code,
+    DefinitionList,
+    Heading,
+    Hyperlink,
+    Line,
+    Paragraph,
+    Strong,
+    with_code,
+)
 from kvforensics.report.faults import FAULTS, HAZARD_REMEDIES
-from kvforensics.report.inquiry import Inquiry
-from kvforensics.report.naming import engine_name, sentence
+from kvforensics.report.phrases import engine_name, sentence
 
 _EMPTY = (
     "Save the evidence, then restart the affected servers and empty any host or disk cache. That removes the exposed "
@@ -26,26 +37,26 @@ _AGAIN = (
 )
 
 
-def title(inquiry: Inquiry) -> str:
+def title(inquiry: ReportData) -> str:
     return "Suggested fix" if inquiry.redacted else "Remedies"
 
 
-def in_brief(inquiry: Inquiry) -> Line:
+def in_brief(inquiry: ReportData) -> Line:
     if not inquiry.findings:
-        return marked(_AGAIN) if inquiry.summary["verdict"] == "inconclusive" else ""
+        return with_code(_AGAIN) if inquiry.summary["verdict"] == "inconclusive" else ""
     group = inquiry.groups[0]
     fault = FAULTS[group.mechanism]
     step = (not inquiry.redacted and fault.contain) or f"{fault.fix.partition('. ')[0].rstrip('.')}."
     fixed = dict.fromkeys(engine_name(leak["engine"], leak["fixed_in"]) for leak in _fitting(inquiry, group))
-    return (*marked(step), *(f" A published leak that fits is fixed in {each}." for each in fixed))
+    return (*with_code(step), *(f" A published leak that fits is fixed in {each}." for each in fixed))
 
 
-def blocks(inquiry: Inquiry) -> Iterator[Block]:
+def blocks(inquiry: ReportData) -> Iterator[Block]:
     for group in inquiry.groups:
         yield from [Heading(f"For {group.lead['id']}: {_lowered(FAULTS[group.mechanism].title)}")] * (
             len(inquiry.groups) > 1
         )
-        yield Answers(list(_steps(inquiry, group)))
+        yield DefinitionList(list(_steps(inquiry, group)))
         yield from _published(
             _fitting(inquiry, group),
             "Published for this release, with this cause. The capture does not hold the server's settings, so check "
@@ -53,9 +64,9 @@ def blocks(inquiry: Inquiry) -> Iterator[Block]:
         )
     if inquiry.findings and not inquiry.redacted:
         yield from [Heading("In any case")] * (len(inquiry.groups) > 1)
-        yield Answers([("Empty the pools", _EMPTY), ("Confirm", marked(_CONFIRM))])
+        yield DefinitionList([("Empty the pools", _EMPTY), ("Confirm", with_code(_CONFIRM))])
     if inquiry.summary["verdict"] == "inconclusive":
-        yield Paragraph(marked(_AGAIN))
+        yield Paragraph(with_code(_AGAIN))
     if not inquiry.redacted:
         yield from _other_risks(inquiry)
 
@@ -64,20 +75,20 @@ def _lowered(ours: str) -> str:
     return ours[0].lower() + ours[1:]
 
 
-def _engine(inquiry: Inquiry, group: Group) -> str | None:
+def _engine(inquiry: ReportData, group: FindingGroup) -> str | None:
     pools = inquiry.summary["coverage"]["pools"]
     return next((each["engine"] for each in pools if each["pool"] == group.lead["pool"]), None)
 
 
-def _steps(inquiry: Inquiry, group: Group) -> Iterator[tuple[Line, Line]]:
+def _steps(inquiry: ReportData, group: FindingGroup) -> Iterator[tuple[Line, Line]]:
     fault, engine = FAULTS[group.mechanism], _engine(inquiry, group) or ""
     if not inquiry.redacted:
         switch = dict(fault.switches).get(engine)
         contain = (
             fault.contain or "No setting is known to stop this. Until it is fixed, give each tenant its own servers."
         )
-        yield "Contain", marked(contain + f" In {engine_name(engine)}: `{switch}`." * bool(switch))
-    yield "Fix", marked(fault.fix)
+        yield "Contain", with_code(contain + f" In {engine_name(engine)}: `{switch}`." * bool(switch))
+    yield "Fix", with_code(fault.fix)
     if fault.no_help:
         yield "Will not fix it", fault.no_help
 
@@ -89,7 +100,7 @@ def _of_release(engine: str, version: str) -> list[Record]:
         return []
 
 
-def _leaks(inquiry: Inquiry) -> list[Record]:
+def _leaks(inquiry: ReportData) -> list[Record]:
     """Those of the recorded releases, but for any that need a set-up which the pools rule out."""
     pools = inquiry.summary["coverage"]["pools"]
     recurrent = any(
@@ -103,7 +114,7 @@ def _leaks(inquiry: Inquiry) -> list[Record]:
     return list({leak["title"]: leak for leak in leaks if not pools or possible.get(leak["setting"], True)}.values())
 
 
-def _fitting(inquiry: Inquiry, group: Group) -> list[Record]:
+def _fitting(inquiry: ReportData, group: FindingGroup) -> list[Record]:
     return [
         leak
         for leak in _leaks(inquiry)
@@ -123,11 +134,11 @@ def _leak(leak: Record) -> Line:
     return (
         Strong(sentence(leak["title"])),
         f" It needs {leak['needs']}. Fixed in {fixed}: {leak['remedy']}. ",
-        Link(leak["source"].removeprefix("https://"), leak["source"]),
+        Hyperlink(leak["source"].removeprefix("https://"), leak["source"]),
     )
 
 
-def _other_risks(inquiry: Inquiry) -> Iterator[Block]:
+def _other_risks(inquiry: ReportData) -> Iterator[Block]:
     fitting = [leak for group in inquiry.groups for leak in _fitting(inquiry, group)]
     others = [leak for leak in _leaks(inquiry) if leak not in fitting]
     hazards = [kind for kind in HAZARD_REMEDIES if any(each["kind"] == kind for each in inquiry.summary["hazards"])]

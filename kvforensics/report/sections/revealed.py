@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from kvforensics.analysis import wording
 from kvforensics.analysis.capture import Capture, PathLike
 from kvforensics.analysis.reveal import Revelation
 from kvforensics.analysis.reveal.revelation import CONFIDENT, UNSURE
-from kvforensics.analysis.wording import counted
+from kvforensics.analysis.views import wording
+from kvforensics.analysis.views.wording import counted
 from kvforensics.check.results import FOREIGN
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
-from kvforensics.report.document import Block, Callout, Code, Heading, Paragraph, Strong, Verbatim, marked
-from kvforensics.report.inquiry import Inquiry, Reveals
-from kvforensics.report.naming import abridged, listed, sentence, short
+from kvforensics.report.data import ReportData, Reveals
+from kvforensics.report.document import Block, Callout, Code, CodeBlock, Heading, Paragraph, Strong, with_code
+from kvforensics.report.phrases import abridged, listed, sentence, short
 
 TITLE = "What data"
 MAX_REVEALS, MAX_CHARACTERS = 10, 10_000
@@ -36,7 +36,7 @@ def reveal(capture: Capture, model: PathLike, case: Path) -> Reveals:
     return reveals
 
 
-def in_brief(inquiry: Inquiry) -> str:
+def in_brief(inquiry: ReportData) -> str:
     if not (foreign := _foreign(inquiry.findings)):
         return "No other request's text was seen to be read."
     tokens = counted(sum(each["token_count"] for each in foreign), "token")
@@ -51,11 +51,11 @@ def in_brief(inquiry: Inquiry) -> str:
     return f"{amount}, quoted below for {len(texts):,} of {counted(len(foreign), 'foreign read')}. {told}"
 
 
-def blocks(inquiry: Inquiry) -> Iterator[Block]:
+def blocks(inquiry: ReportData) -> Iterator[Block]:
     yield Heading(TITLE)
     foreign, reveals = _foreign(inquiry.findings), inquiry.reveals
     if not foreign or not reveals:
-        yield Paragraph(marked(_how_to_reveal(inquiry) if foreign else _NO_TEXT))
+        yield Paragraph(with_code(_how_to_reveal(inquiry) if foreign else _NO_TEXT))
         return
     for finding in foreign[:MAX_REVEALS]:
         if finding["id"] in reveals.texts:
@@ -68,10 +68,10 @@ def blocks(inquiry: Inquiry) -> Iterator[Block]:
         yield Paragraph((*logged, ". Tokens are compared exactly, so a paraphrase in the answer is missed."), "aside")
     if more := len(foreign[MAX_REVEALS:]):
         text = f"For the text of {counted(more, 'more foreign read')}, use `kvforensics explain ID --reveal`."
-        yield Paragraph(marked(text), "aside")
+        yield Paragraph(with_code(text), "aside")
 
 
-def _how_to_reveal(inquiry: Inquiry) -> str:
+def _how_to_reveal(inquiry: ReportData) -> str:
     recorded = [each.recorded for folder in inquiry.evidence for each in folder.exhibits]
     if any(each.get("tokens") or each.get("tensors") in ("findings", "all") for each in recorded):
         return "The text is left out of this report. The capture can give it back: add `--reveal --model MODEL`."
@@ -95,7 +95,7 @@ def _quoted(finding: Record, revelation: Revelation) -> Iterator[Block]:
 
 
 def _excerpt(text: str) -> Iterator[Block]:
-    yield Verbatim(text[:MAX_CHARACTERS], "exposed")
+    yield CodeBlock(text[:MAX_CHARACTERS], "exposed")
     if more := len(text[MAX_CHARACTERS:]):
         rest = f"It goes on for {counted(more, 'character')}; `kvforensics explain ID --reveal` shows all."
-        yield Paragraph(marked(rest), "aside")
+        yield Paragraph(with_code(rest), "aside")

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import NamedTuple
 
-from kvforensics.analysis import wording
+from kvforensics.analysis.views import wording
 from kvforensics.events.model import Record
 from kvforensics.report import figures, notes, prose
+from kvforensics.report.data import ReportData
 from kvforensics.report.document import Block, Heading, Line, Paragraph, Strong, Table
-from kvforensics.report.inquiry import Inquiry
-from kvforensics.report.naming import abridged, short
-from kvforensics.report.sections import people
+from kvforensics.report.phrases import abridged, short
+from kvforensics.report.sections import follow_up
 
 TITLE = "Timeline"
 _MAX_GAPS, _MAX_HAZARDS = 5, 10
@@ -30,7 +30,7 @@ class _Entry(NamedTuple):
     source: str
 
 
-def blocks(inquiry: Inquiry) -> Iterator[Block]:
+def blocks(inquiry: ReportData) -> Iterator[Block]:
     written, unplaced = _written(inquiry)
     recorded = [_Entry(time, inquiry.when(time), what, "capture") for time, what in _recorded(inquiry) if time]
     entries = sorted([*recorded, *_estimated(inquiry), *written], key=lambda each: each.time)
@@ -45,11 +45,11 @@ def blocks(inquiry: Inquiry) -> Iterator[Block]:
     if unplaced.strip():
         yield Heading("From the notes, without a time in UTC", 4)
         yield from prose.blocks(unplaced)
-    yield from people.question(inquiry, notes.TIMELINE)
+    yield from follow_up.question(inquiry, notes.TIMELINE)
     yield from figures.reuse(inquiry)
 
 
-def _recorded(inquiry: Inquiry) -> Iterator[tuple[float | None, Line]]:
+def _recorded(inquiry: ReportData) -> Iterator[tuple[float | None, Line]]:
     if inquiry.period:
         windowed = inquiry.summary["coverage"]["since"]
         yield inquiry.period[0], "This capture begins." if windowed else "The first recorded request arrived."
@@ -64,7 +64,7 @@ def _recorded(inquiry: Inquiry) -> Iterator[tuple[float | None, Line]]:
     hazards = {each["kind"]: each for each in reversed(inquiry.summary["hazards"]) if each["request"]}
     for each in abridged(list(hazards.values())[:_MAX_HAZARDS]):
         meaning = wording.HAZARDS.get(each["kind"], each["kind"])
-        yield each["time"], f"Hazard, first with {wording.name(each['request'])}: {meaning}."
+        yield each["time"], f"Hazard, first with {wording.request_name(each['request'])}: {meaning}."
     for gap in inquiry.summary["coverage"]["gaps"][:_MAX_GAPS]:
         yield gap["since"] or gap["time"], (Strong("Gap", "doubt"), f": {short(gap['why'], 300)}.")
     if inquiry.period:
@@ -78,17 +78,17 @@ def _life(request: Record) -> Iterator[tuple[float | None, Line]]:
     prompt = wording.counted(request["prompt_length"], "token")
     yield request["arrived"], f"{wording.name_and_tenant(request)} arrived, with a prompt of {prompt}."
     status = request["status"]
-    yield request["ended"], f"{wording.name(request)} {'' if status == 'finished' else 'ended: '}{status}."
+    yield request["ended"], f"{wording.request_name(request)} {'' if status == 'finished' else 'ended: '}{status}."
 
 
-def _estimated(inquiry: Inquiry) -> Iterator[_Entry]:
+def _estimated(inquiry: ReportData) -> Iterator[_Entry]:
     if inquiry.estimate and (span := inquiry.estimate.span()):
         ends = {span[1]: "last", span[0]: "first"}
         for time, which in ends.items():
             yield _Entry(time, inquiry.when(time)[:-4], f"The {which} likely response in the log.", "estimate")
 
 
-def _written(inquiry: Inquiry) -> tuple[list[_Entry], str]:
+def _written(inquiry: ReportData) -> tuple[list[_Entry], str]:
     """The lines that start with a sure time, and all others as they were written."""
     entries, others = [], []
     # An indented line continues the one before.

@@ -4,7 +4,7 @@ import random
 import time
 from dataclasses import dataclass
 
-from kvforensics.collector.ingest import SourceIngest
+from kvforensics.collector.sources.ingest import SourceIngest
 from tests.collector.flight import ROTATE, Flight
 from tests.scenes import arrive, end, on, pool, read, write
 
@@ -33,7 +33,9 @@ class Leak:
 def rank(folder, server, number):
     flight = Flight(folder, keep=64 << 20)
     flight.source.close()
-    flight.source = SourceIngest(flight.ledger.ingest, {"engine": "test", "server": server, "rank": number, "ranks": 2})
+    flight.source = SourceIngest(
+        flight.pipeline.ingest, {"engine": "test", "server": server, "rank": number, "ranks": 2}
+    )
     return flight.feed([pool(slots=LENGTH * PLACES, page=1)])
 
 

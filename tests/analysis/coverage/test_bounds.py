@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import kvforensics
-from kvforensics.analysis.occupancy import NOT_KNOWN
+from kvforensics.analysis.slots.occupancy import NOT_KNOWN
 from kvforensics.cli.main import main
-from kvforensics.collector.ingest import SourceIngest
+from kvforensics.collector.sources.ingest import SourceIngest
 from kvforensics.events.model import Event, Kind
 from kvforensics.plots.scene import Scene
 from kvforensics.store import window
@@ -124,7 +124,7 @@ def test_what_a_stuck_collector_has_not_written_is_a_gap(tmp_path, monkeypatch, 
 def test_the_time_after_a_recording_was_stopped_is_a_gap_if_it_is_asked_for(tmp_path, capsys):
     flight = Flight(tmp_path / "flight").feed([pool(), *served("acme", 0)])
     flight.source._store(Event(Kind.CLOSE, time=time.time(), info={"left_running": True}))
-    flight.ledger.close()
+    flight.pipeline.close()
     assert kvforensics.open(flight.folder).verdict == "clean"
     exported = export(flight.folder, tmp_path / "copy", "--since", "30m")
     assert "That is a gap in the copy" in capsys.readouterr().out
@@ -261,7 +261,7 @@ def test_a_run_that_could_write_nothing_is_a_gap(tmp_path, monkeypatch):
     folder = tmp_path / "flight"
     Flight(folder).feed([pool(), *served("acme", 0)]).close()
     with monkeypatch.context() as full:
-        full.setattr("kvforensics.collector.segments.LiveFile", fail)
+        full.setattr("kvforensics.collector.storage.open_segment.LiveFile", fail)
         Flight(folder).feed([pool(), *served("beta", 0)])
     for capture in (kvforensics.open(folder), export(folder, tmp_path / "copy", "--since", "30m")):
         assert "wrote no segment" in capture.gaps.why.item()
@@ -328,7 +328,7 @@ def test_a_window_that_ends_in_a_gap_has_it(tmp_path, how):
     until = time.time()
     time.sleep(0.005)
     if how.startswith("stopped"):
-        flight.source = SourceIngest(flight.ledger.ingest, {"engine": "test"})
+        flight.source = SourceIngest(flight.pipeline.ingest, {"engine": "test"})
     flight.feed([ROTATE] * how.endswith("rotated") + [GAP] * (not how.endswith("replaced")))
     flight.feed([pool("later"), *served("late", 0, pool="later")]).close()
     copied = export(flight.folder, tmp_path / "copy", "--until", str(until))

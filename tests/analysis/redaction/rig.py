@@ -3,9 +3,9 @@
 import h5py
 
 import kvforensics
-from kvforensics.collector.ingest import Ingest, SourceIngest
+from kvforensics.collector.sources.ingest import Ingest, SourceIngest
+from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
-from kvforensics.events.vocabulary import Vocabulary
 from kvforensics.store.layout import FIRST_SEGMENT
 from kvforensics.store.writer import SegmentWriter
 from tests.check.test_twin import batched
@@ -14,7 +14,7 @@ from tests.check.test_twin import batched
 def recorded(folder, events, capture_info=None, source_info=None, closed=True):
     """Public events, batched decode steps and our own events alike, a second apart and with their tokens."""
     folder.mkdir()
-    writer, vocabulary = SegmentWriter(folder / FIRST_SEGMENT), Vocabulary()
+    writer, vocabulary = SegmentWriter(folder / FIRST_SEGMENT), PublicEventParser()
     ingest = Ingest(Settings(tokens=True), writer.append)
     ingest.start(capture_info or {})
     source = SourceIngest(ingest, source_info or {"engine": "import"})
@@ -50,7 +50,7 @@ def shapes(capture):
 
 
 def events_of(folder):
-    return [event for part in kvforensics.open(folder)._parts for event in part.segment.events()]
+    return [event for part in kvforensics.open(folder)._parts for event in part.stored.events()]
 
 
 def all_bytes(folder):

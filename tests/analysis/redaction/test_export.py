@@ -22,7 +22,7 @@ def test_a_kept_captures_copy_has_its_findings_and_none_of_its_names_or_digests(
     assert (shapes(kvforensics.open(whole)), kvforensics.open(whole).verdict) == (shapes(original), original.verdict)
     small = export_redacted(original, tmp_path / "small")
     assert shapes(kvforensics.open(small))[:1] == shapes(original)[:1]
-    real = np.concatenate([event.digests for part in original._parts for event in part.segment.events()])
+    real = np.concatenate([event.digests for part in original._parts for event in part.stored.events()])
     for folder in (whole, small):
         assert kvforensics.verify(folder)["state"] == "intact"
         assert not [each for each in (b"acme", b"beta", b"cedar") if each in all_bytes(folder)]

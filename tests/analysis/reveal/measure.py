@@ -12,7 +12,7 @@ import transformers
 
 from kvforensics.analysis.reveal import matching
 from kvforensics.analysis.reveal.first_layer import first_layer
-from kvforensics.analysis.reveal.model import Model
+from kvforensics.analysis.reveal.model import ModelFiles
 from kvforensics.analysis.reveal.revelation import CONFIDENT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,7 +47,7 @@ def cases(name, tokens):
 def main(name=MODEL, sample=4096):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    directions = first_layer(Model(name)).directions
+    directions = first_layer(ModelFiles(name)).directions
     manual = pydoc_data.topics.topics["objects"] + pydoc_data.topics.topics["naming"]  # Python's own
     prose = transformers.AutoTokenizer.from_pretrained(name)(manual).input_ids[:1024]
     tokens = np.append(np.random.default_rng(0).permutation(len(directions))[:sample], prose)

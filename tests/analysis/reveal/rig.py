@@ -9,10 +9,10 @@ import tokenizers
 from safetensors.numpy import save_file
 
 import kvforensics
-from kvforensics.collector.ingest import Ingest, SourceIngest
+from kvforensics.collector.sources.ingest import Ingest, SourceIngest
 from kvforensics.events.model import Event, Kind
+from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
-from kvforensics.events.vocabulary import Vocabulary
 from kvforensics.store.writer import SegmentWriter
 from tests.scenes import arrive, end, on, pool, prefill, read
 
@@ -114,7 +114,7 @@ def captured(folder, *sources, tokens=False):
         if events is None:
             continue
         place = {"server": "one", "rank": rank, "ranks": len(sources)} if len(sources) > 1 else {}
-        source, vocabulary = SourceIngest(shared, {"engine": "test", **place}), Vocabulary()
+        source, vocabulary = SourceIngest(shared, {"engine": "test", **place}), PublicEventParser()
         kvs = {each["pool"]: each["kv"] for each in events if each["event"] == "look"}
         for each in events:
             for event in _translated(vocabulary, each):

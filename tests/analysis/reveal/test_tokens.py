@@ -133,7 +133,7 @@ def test_a_writer_that_never_reached_the_receiver_is_read_from_the_senders_captu
     [sent] = [
         event.numbers.tolist()
         for part in senders
-        for event in part.segment.events()
+        for event in part.stored.events()
         if event.kind == Kind.TOKENS and part.name(event.request) == "acme-1"
     ]
     assert result.text == words(sent[:54])

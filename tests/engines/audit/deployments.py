@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from kvforensics.audit.web import Address, fetch
+from kvforensics.audit.http_client import ServerAddress, fetch
 from tests.engines.real_model import MODEL, TOKENIZER
 from tests.engines.sglang import servers as sglang
 from tests.engines.transformers.plans import RIG as TRANSFORMERS_RIG
@@ -18,7 +18,7 @@ from tests.support import CLI, QUIET, wait_for
 
 PORT, DECODE_PORT = 31000, 31010
 POOL, CONTEXT = 768, 512
-_ADDRESS = Address("127.0.0.1", PORT)
+_ADDRESS = ServerAddress("127.0.0.1", PORT)
 _SABOTEUR = Path(__file__).with_name("saboteur.py")
 
 

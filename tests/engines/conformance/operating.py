@@ -15,7 +15,7 @@ import numpy as np
 
 def break_hooks(path):
     """Each hook fails at its second call, and again at its fourth, after the engine's method. Notes which have."""
-    sys.modules["kvforensics.probe.source"]._MAX_FAILURES = 1000
+    sys.modules["kvforensics.probe.transport.source"]._MAX_FAILURES = 1000
     calls = Counter()
 
     def fail(cell, method, at):

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import kvforensics
-from kvforensics.report.render import postmortem
+from kvforensics.report.postmortem import postmortem
 from tests.engines.sglang.scenarios import late_write
 from tests.engines.sglang.servers import Server, ask_both, generation, isolated, serving
 

@@ -6,7 +6,7 @@ import pytest
 from kvforensics import BadInput
 from kvforensics.analysis.reveal import reveal
 from kvforensics.analysis.reveal.first_layer import first_layer, unit
-from kvforensics.analysis.reveal.model import Model
+from kvforensics.analysis.reveal.model import ModelFiles
 from tests.analysis.reveal.rig import save_tokenizer, words
 from tests.engines.transformers.plans import PAGE, captured, prompt
 from tests.engines.transformers.test_faults import STALE_ROW, TWO_LIVE
@@ -70,4 +70,4 @@ def test_each_family_caches_what_is_expected_of_it(tmp_path, family):
     model.save_pretrained(tmp_path)
     with torch.no_grad():
         values = model(torch.arange(64)[None], use_cache=True).past_key_values.layers[0].values[0].transpose(0, 1)
-    np.testing.assert_allclose(first_layer(Model(tmp_path)).directions, unit(values.numpy()), atol=1e-4)
+    np.testing.assert_allclose(first_layer(ModelFiles(tmp_path)).directions, unit(values.numpy()), atol=1e-4)

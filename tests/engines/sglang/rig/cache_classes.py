@@ -7,7 +7,7 @@ from sglang.srt.mem_cache import memory_pool
 from sglang.srt.runtime_context import get_context
 
 from kvforensics.engines.sglang.layout import device_pool
-from kvforensics.probe.hashing import Hasher
+from kvforensics.probe.device.hashing import SlotHasher
 
 SLOT, FP8 = torch.tensor([77]), torch.float8_e4m3fn
 COMMON = {"size": 128, "page_size": 64, "layer_num": 3, "device": "cpu", "enable_memory_saver": False}
@@ -15,7 +15,7 @@ LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 
 
 def changed(cache, write):
-    hasher = Hasher(device_pool("kv", cache, 0).kv, "seed")
+    hasher = SlotHasher(device_pool("kv", cache, 0).kv, "seed")
     before = hasher.fingerprints(torch.arange(192))[0]
     write()
     return (hasher.fingerprints(torch.arange(192))[0] != before).nonzero().flatten().tolist()

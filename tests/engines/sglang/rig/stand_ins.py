@@ -25,7 +25,7 @@ def streams():
 
 def late_device():
     """Results reach the recorder some steps late, as they do from a GPU."""
-    landing = importlib.import_module("kvforensics.probe.landing")
+    d2h_queue = importlib.import_module("kvforensics.probe.device.d2h_queue")
     scheduler, turns = _module("srt.managers.scheduler").Scheduler, [0]
     run_batch, on_idle = scheduler.run_batch, scheduler.on_idle
 
@@ -45,7 +45,7 @@ def late_device():
         return counting
 
     scheduler.run_batch, scheduler.on_idle = counted(run_batch, 1), counted(on_idle, 3)
-    landing.start_copy = lambda tensors: ([each.clone() for each in tensors], Marker() if tensors else None)
+    d2h_queue.start_copy = lambda tensors: ([each.clone() for each in tensors], Marker() if tensors else None)
 
 
 def drafts():

@@ -73,7 +73,7 @@ def flash_kernel():
 
 def slow_device():
     """Results reach the host a few polls late. This is the one stand-in on the recorder's side."""
-    from kvforensics.probe import landing
+    from kvforensics.probe import d2h_queue
 
     class Marker:
         polls = 0
@@ -82,4 +82,4 @@ def slow_device():
             self.polls += 1
             return self.polls > 2
 
-    landing.start_copy = lambda tensors: ([each.clone() for each in tensors], Marker() if tensors else None)
+    d2h_queue.start_copy = lambda tensors: ([each.clone() for each in tensors], Marker() if tensors else None)

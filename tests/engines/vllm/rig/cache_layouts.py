@@ -17,7 +17,7 @@ from vllm.v1.attention.ops import triton_reshape_and_cache_flash as writers
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvforensics.engines.vllm import layout
-from kvforensics.probe.hashing import Hasher
+from kvforensics.probe.device.hashing import SlotHasher
 
 BLOCKS, BLOCK, LAYERS, HEADS, WIDTH, SLOT = 4, 16, ["first", "second"], 2, 32, 37
 torch.cuda.get_device_capability = lambda device: (9, 0)
@@ -43,7 +43,7 @@ def pool_of(layers, backends):
 def changed_slots(layers, backends):
     pool, gaps = pool_of(layers, backends)
     assert not gaps, gaps
-    return Hasher(pool.kv, "seed").fingerprints(torch.arange(BLOCKS * BLOCK))[0].nonzero().flatten().tolist()
+    return SlotHasher(pool.kv, "seed").fingerprints(torch.arange(BLOCKS * BLOCK))[0].nonzero().flatten().tolist()
 
 
 def attention_views(order, dtype, width=WIDTH):

@@ -224,6 +224,6 @@ def simple_offloading():
 
 def late_device():
     """Results reach the recorder some polls late, as from a GPU."""
-    from kvforensics.probe import landing
+    from kvforensics.probe import d2h_queue
 
-    landing.start_copy = lambda tensors: ([each.clone() for each in tensors], _Later() if tensors else None)
+    d2h_queue.start_copy = lambda tensors: ([each.clone() for each in tensors], _Later() if tensors else None)

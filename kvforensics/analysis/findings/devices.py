@@ -1,0 +1,158 @@
+"""The GPUs on record, each once, with its samples in order of time."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise, zip_longest
+from typing import Any
+
+from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.check.results import CORRUPT_READ
+from kvforensics.events.gpus import NOT_RECORDED, READING_SECONDS, REPEAT_SECONDS, bare_uuid
+from kvforensics.events.model import Record
+
+COLUMNS = (
+    "time until uuid name driver mig parent memory_used memory_total ecc_counter ecc_corrected ecc_uncorrected "
+    "processes other_processes other_pids error"
+)
+_LONGEST_HOLD = REPEAT_SECONDS * 1.5
+_NOTICED_WITHIN = 5 * READING_SECONDS
+
+
+@dataclass(eq=False)
+class GpuHistory:
+    uuid: str | None  # None for the failures of an NVML that had named no GPU yet
+    described: Record = field(default_factory=dict)
+    pools: list[str] = field(default_factory=list)
+    samples: list[Record] = field(default_factory=list)  # each holds from `time` to `until`
+
+    def known(self, key: str) -> list[Any]:
+        return [each[key] for each in self.samples if key in each]
+
+    def last(self, key: str) -> Any:
+        return next((each[key] for each in reversed(self.samples) if key in each), self.described.get(key))
+
+    def rises(self, key: str) -> list[tuple[float, int]]:
+        """When an ECC count was seen to be higher, and by how much. It falls when the driver is loaded anew."""
+        counted = [each for each in self.samples if key in each]
+        return [
+            (now["time"], now[key] - before[key])
+            for before, now in pairwise(counted)
+            if now[key] > before[key] and now.get("ecc_counter") == before.get("ecc_counter")
+        ]
+
+    def unsampled(self) -> list[Record]:
+        stretches: list[Record] = []
+        for since, until, why in self._holes():
+            if stretches and (stretches[-1]["until"], stretches[-1]["why"]) == (since, why):
+                stretches[-1]["until"] = until
+            else:
+                stretches.append({"uuid": self.uuid, "since": since, "until": until, "why": why})
+        return stretches
+
+    def _holes(self) -> Iterator[tuple[float, float, str]]:
+        for sample, following in zip_longest(self.samples, self.samples[1:]):
+            if "error" in sample:
+                yield sample["time"], sample["until"], sample["error"]
+            if self.uuid and following and following["time"] > sample["until"]:
+                yield sample["until"], following["time"], NOT_RECORDED
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:,.1f}"
+
+
+def short_uuid(uuid: object) -> str:
+    """Its prefix and first group, which is enough to find it in `nvidia-smi -L`."""
+    return "-".join(str(uuid).split("-")[:2])
+
+
+def devices(parts: Sequence[CheckedStream]) -> list[GpuHistory]:
+    found: dict[str | None, GpuHistory] = {}
+
+    def device(uuid: str | None) -> GpuHistory:
+        return found.setdefault(uuid and bare_uuid(uuid), GpuHistory(uuid))
+
+    by_sampler: dict[object, list[Record]] = defaultdict(list)
+    for part in parts:
+        for described in part.results.capture.get("devices", ()):
+            device(described.get("uuid")).described = described
+        for _, time, sample in part.results.devices:
+            by_sampler[sample.get("sampler")].append({**sample, "time": time})
+    series = [each for samples in by_sampler.values() for each in _series(samples)]
+    for samples in series:
+        device(samples[0].get("uuid"))
+    # Two collectors on one host both sample every GPU. The one with an engine on it knows more.
+    taken: dict[str | None, list[tuple[float, float]]] = defaultdict(list)
+    for samples in sorted(series, key=lambda each: not any("other_processes" in sample for sample in each)):
+        uuid = samples[0].get("uuid")
+        device(uuid).samples += _outside(samples, taken[uuid])
+        taken[uuid].append((samples[0]["time"], samples[-1]["until"]))
+    for part in parts:
+        for number, pool in part.results.pools.items():
+            if gpu := pool.info.get("gpu"):
+                device(gpu).pools.append(part.pool_names[number])
+    for each in found.values():
+        each.samples.sort(key=lambda sample: sample["time"])
+    return list(found.values())
+
+
+def _series(samples: list[Record]) -> list[list[Record]]:
+    """One collector's samples, by GPU, each with the time until which it holds."""
+    by_uuid: dict[str | None, list[Record]] = defaultdict(list)
+    samples = sorted(samples, key=lambda each: each["time"])
+    for sample in samples:
+        by_uuid[sample.get("uuid")].append(sample)
+    times = sorted({sample["time"] for sample in samples})
+    for own in by_uuid.values():
+        for sample, following in zip_longest(own, own[1:]):
+            ends = [following["time"]] if following else []
+            if "uuid" not in sample:  # the failure is over, too, once GPUs are named
+                after = bisect.bisect(times, sample["time"])
+                ends += times[after : after + 1]
+            sample["until"] = next((end for end in ends if end - sample["time"] <= _LONGEST_HOLD), sample["time"])
+    return list(by_uuid.values())
+
+
+def _outside(samples: list[Record], spans: list[tuple[float, float]]) -> list[Record]:
+    for start, stop in spans:
+        before = [{**each, "until": min(each["until"], start)} for each in samples if each["time"] < start]
+        after = [{**each, "time": max(each["time"], stop)} for each in samples if each["until"] > stop]
+        samples = before + after
+    return samples
+
+
+def summarize(found: list[GpuHistory]) -> Record:
+    return {
+        "gpus": [_summary(each) for each in found if each.uuid],
+        "unsampled": [stretch for each in found for stretch in each.unsampled()],
+    }
+
+
+def _summary(device: GpuHistory) -> Record:
+    return {
+        "uuid": device.uuid,
+        **{key: device.last(key) for key in ("name", "driver", "mig", "parent", "memory_total")},
+        "pools": device.pools,
+        "samples": len(device.samples) - len(device.known("error")),
+        "peak_memory_used": max(device.known("memory_used"), default=None),
+        **{key: device.last(key) for key in ("ecc_counter", "ecc_corrected", "ecc_uncorrected")},
+        **{
+            f"new_{key}": sum(rise for _, rise in device.rises(key)) if device.known(key) else None
+            for key in ("ecc_corrected", "ecc_uncorrected")
+        },
+        "other_processes": max(device.known("other_processes"), default=None),
+        "other_pids": sorted({pid for pids in device.known("other_pids") for pid in pids}),
+    }
+
+
+def ecc_error(finding: Record, errors: list[Record]) -> Record | None:
+    """The uncorrected error that may explain a corrupt read: on one of its pools' GPUs, and not clearly later."""
+    if finding["kind"] != CORRUPT_READ:
+        return None
+    latest = (finding["first_read"]["time"] or float("inf")) + _NOTICED_WITHIN
+    for each in errors:
+        if each["pool"] in finding["pools"] and (each["time"] or 0) <= latest:
+            return {key: each[key] for key in ("pool", "event", "time", "step")}
+    return None

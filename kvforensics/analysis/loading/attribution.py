@@ -1,0 +1,168 @@
+"""What a gateway's log adds to a capture: tenants, and the ids that customers saw.
+
+The two may call one tenant by different names. Names are joined by the requests that both have.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import pandas as pd
+
+from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.errors import BadInput
+from kvforensics.events.credentials import key_id_in
+from kvforensics.events.model import Record
+from kvforensics.events.request_ids import spellings
+from kvforensics.gateway.log import refuse_unreadable, require
+
+_MAX_NAMED = 5
+
+
+def _column(log: pd.DataFrame, name: str) -> list[str | None]:
+    return (
+        [each if isinstance(each, str) and each else None for each in log[name]] if name in log else [None] * len(log)
+    )
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    more = f" and {len(ordered) - _MAX_NAMED:,} more" if len(ordered) > _MAX_NAMED else ""
+    return ", ".join(map(repr, ordered[:_MAX_NAMED])) + more
+
+
+class Attribution:
+    def __init__(self, log: pd.DataFrame) -> None:
+        refuse_unreadable(log, "request", "gateway_id", "tenant")
+        require(log, "request", "gateway_id")
+        self.notes: list[str] = list(log.attrs["notes"])
+        self.tenants: set[str] = set()  # once labelled, only those of which no request is in the capture
+        self._by_request: dict[str, set[str]] = defaultdict(set)
+        self._by_gateway_id: dict[str, set[str]] = defaultdict(set)
+        self._attempts: dict[str, list[str]] = defaultdict(list)
+        self._captured: set[str] = set()  # the capture's tenants, as the analysis shows them
+        self._renamed: dict[str, str] = {}  # a credential's digest, and the log's name for it
+        self._capture_names: dict[str, set[str]] = defaultdict(set)  # by the log's name
+        self._log_names: dict[str, set[str]] = defaultdict(set)  # by the capture's name
+        self._contested: dict[str, set[str]] = defaultdict(set)  # likewise, by ids that several tenants have
+        for outer, inner, tenant in zip(
+            *(_column(log, name) for name in ("gateway_id", "request", "tenant")), strict=True
+        ):
+            request = inner or outer
+            if tenant:
+                self.tenants.add(tenant)
+            if request and tenant:
+                self._by_request[request].add(tenant)
+            if outer and tenant:
+                self._by_gateway_id[outer].add(tenant)
+            if outer and request:
+                self._attempts[outer].append(request)
+
+    def attempts(self, gateway_id: str) -> list[str]:
+        """The engine's ids for it, retries included."""
+        return list(dict.fromkeys(self._attempts.get(gateway_id, ())))
+
+    def label(self, parts: Iterable[CheckedStream]) -> None:
+        """A tenant that the capture has is kept, though a credential's digest gives way to the log's name for it.
+
+        A request gets no tenant if the log gives its id to several, or if the log's name stands for several here.
+        """
+        infos = [request.info for part in parts for request in part.results.requests.values()]
+        logged = self._logged_by_response(infos)
+        self._join_names(infos, logged)
+        # All are decided first: a name that one request gets says nothing of the next.
+        for info, tenant in zip(infos, list(map(self._tenant, infos, logged)), strict=True):
+            if tenant is not None:
+                info["tenant"] = tenant
+                self._captured.add(tenant)
+        for info, names in zip(infos, logged, strict=True):
+            self.tenants -= names
+            for name in names if len(names) > 1 and "tenant" in info else ():
+                self._contested[name].add(info["tenant"])
+        self.tenants -= self._captured
+        self._note_unclear_names(set().union(*logged))
+
+    def tenant_of(self, info: Record) -> str | None:
+        """After `label`: the tenant of a request that is described so."""
+        return self._tenant(info, self._logged(info))
+
+    def capture_names(self, name: str) -> list[str]:
+        """After `label`: the capture's tenants that a name stands for, be it the log's, the capture's or a digest."""
+        return sorted(self._stands_for(name) or self._contested.get(name, set()))
+
+    def capture_name(self, name: str) -> str:
+        """The tenant whose letter answers for this name. It is refused where that would list another's requests."""
+        if name in self._captured or name in self.tenants:
+            return name
+        if name in self._renamed:
+            return self._renamed[name]
+        names = self._capture_names.get(name, set())
+        if len(names) > 1:
+            raise BadInput(f"the log's {name!r} is several tenants in the capture: {_listed(names)}; export each")
+        for tenant in names:
+            if others := self._log_names[tenant] - {name}:
+                raise BadInput(
+                    f"the capture's {tenant!r} has requests of the log's {name!r} and of {_listed(others)}; "
+                    f"export {tenant!r}, and give each only its own rows"
+                )
+            return tenant
+        return name
+
+    def _logged(self, info: Record) -> set[str]:
+        """The tenants to which the log gives this request, by the most exact id that it has."""
+        ids = [*spellings(info.get("client_id") or info["name"], info["name"]), *info.get("aliases", ())]
+        tables = self._by_request, self._by_gateway_id
+        return next((table[each] for table in tables for each in ids if each in table), set())
+
+    def _logged_by_response(self, infos: list[Record]) -> list[set[str]]:
+        """A log has one id for all the samples and prompts of a response."""
+        logged = list(map(self._logged, infos))
+        of_response: dict[str, set[str]] = defaultdict(set)
+        for info, names in zip(infos, logged, strict=True):
+            if "response" in info:
+                of_response[info["response"]] |= names
+        return [
+            names or of_response.get(info.get("response", ""), names) for info, names in zip(infos, logged, strict=True)
+        ]
+
+    def _join_names(self, infos: list[Record], logged: list[set[str]]) -> None:
+        captured = {info["tenant"] for info in infos if "tenant" in info}
+        # Clients choose ids, so two tenants may have used one. The log's row for it could be of either.
+        users: dict[str, set[str]] = defaultdict(set)
+        for info in infos:
+            if "tenant" in info:
+                users[info.get("client_id") or info["name"]].add(info["tenant"])
+        pairs: set[tuple[str, str]] = {
+            (info["tenant"], next(iter(names)))
+            for info, names in zip(infos, logged, strict=True)
+            if "tenant" in info and len(names) == 1 and len(users[info.get("client_id") or info["name"]]) == 1
+        }
+        names_of: dict[str, list[str]] = defaultdict(list)
+        for tenant, name in pairs:
+            names_of[tenant].append(name)
+        self._renamed = {
+            tenant: names[0] for tenant, names in names_of.items() if key_id_in(tenant) and len(names) == 1
+        }
+        self._captured = {self._renamed.get(tenant, tenant) for tenant in captured}
+        for tenant, name in pairs:
+            shown = self._renamed.get(tenant, tenant)
+            self._capture_names[name].add(shown)
+            self._log_names[shown].add(name)
+
+    def _stands_for(self, name: str) -> set[str]:
+        return self._capture_names.get(name, set()) | ({self._renamed.get(name, name)} & self._captured)
+
+    def _tenant(self, info: Record, logged: set[str]) -> str | None:
+        if (tenant := info.get("tenant")) is not None:
+            return self._renamed.get(tenant, str(tenant))
+        if len(logged) != 1:
+            return None
+        names = self._stands_for(*logged) or logged
+        return next(iter(names)) if len(names) == 1 else None
+
+    def _note_unclear_names(self, present: set[str]) -> None:
+        if split := [name for name in present if len(self._stands_for(name)) > 1]:
+            self.notes.append(f"the log's {_listed(split)}: each is several tenants in the capture; see all their rows")
+        if merged := [tenant for tenant, names in self._log_names.items() if len(names) > 1]:
+            self.notes.append(f"the capture's {_listed(merged)}: each is several tenants in the log, with one row")
+        if rowless := [name for name in present if not self._stands_for(name)]:
+            self.notes.append(f"the log's {_listed(rowless)}: no row, as the log gives their ids to other tenants too")

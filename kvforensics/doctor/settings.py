@@ -1,0 +1,23 @@
+"""An engine's settings, by the names that it logs them under, and the start-up log that they may come from."""
+
+from pathlib import Path
+
+from kvforensics.errors import BadInput
+
+EngineSettings = dict[str, str]
+
+_MAX_LOG_BYTES = 1 << 24  # start-up comes first
+
+
+def read_log(path: Path) -> str:
+    try:
+        with path.open("rb") as log:
+            data = log.read(_MAX_LOG_BYTES)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}; give the server's start-up log") from None
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", errors="replace")
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # as in a log copied from a web page
+
+
+def is_on(setup: EngineSettings, name: str) -> bool:
+    return setup.get(name, "None").lower() not in ("none", "null", "false")

@@ -1,0 +1,214 @@
+"""Findings files: what a collector found, in a form that outlives the segments. docs/format.md describes them.
+
+Such a file observes no time. It is small, is read whole, and its collector may replace it at any moment.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from kvforensics.errors import BadInput
+from kvforensics.events import carried
+from kvforensics.events.model import Event, Kind, Record
+from kvforensics.store import listing, sealing
+from kvforensics.store.buffer import EventBuffer
+from kvforensics.store.errors import DamagedFile, FileGone, LimitExceeded
+from kvforensics.store.folder import private_opener
+from kvforensics.store.opening import open_in_memory, read_whole
+from kvforensics.store.reader import Segment
+from kvforensics.store.spans import Span
+
+NAME = "kept-{:06}" + listing.FINDINGS_SUFFIX
+DROPPED = "dropped" + listing.FINDINGS_SUFFIX
+_MAX_EVENTS = 1 << 20  # all are held in memory; a collector starts a new file long before
+
+
+@dataclass(eq=False)
+class KeptEntry:
+    """What one segment showed of one finding."""
+
+    past: list[Event]
+    finding: Event
+    text: list[Event] = field(default_factory=list)
+
+    @property
+    def events(self) -> list[Event]:
+        return [*self.past, self.finding, *self.text]
+
+    @property
+    def severity(self) -> int:
+        return int(self.finding.info["severity"])
+
+    @property
+    def since(self) -> float:
+        return self.finding.time
+
+    @property
+    def until(self) -> float:
+        return float(self.finding.info["until"])
+
+
+@dataclass
+class KeptContents:
+    """Requests may have any numbers here. In a file they count from 1."""
+
+    info: Record
+    declarations: list[Event] = field(default_factory=list)  # of sources and pools
+    requests: dict[int, tuple[Event, Event]] = field(default_factory=dict)  # each one's REQUEST and CARRIED
+    entries: list[KeptEntry] = field(default_factory=list)
+    gaps: list[Event] = field(default_factory=list)
+
+    def events(self) -> Iterator[Event]:
+        body = [event for entry in self.entries for event in entry.events]
+        used = sorted(named_requests(body))
+        numbers = np.zeros(max(used, default=0) + 1, np.int64)
+        numbers[used] = np.arange(len(used)) + 1
+        yield Event(Kind.CAPTURE, info=self.info | {"findings_only": True, "worst": self.worst()})
+        yield from map(replace, self.declarations)
+        for event in map(replace, itertools.chain(*(self.requests[number] for number in used), body)):
+            carried.renumber(event, numbers)
+            yield event
+        yield from map(replace, self.gaps)
+
+    def worst(self) -> list[int]:
+        """In turn, a segment's number in the folder and a severity that it has. A collector need read no further."""
+        pairs = {(entry.finding.info["number"], entry.severity) for entry in self.entries}
+        return [value for pair in sorted(pairs) for value in pair]
+
+    def packed(self) -> bytes:
+        buffer = EventBuffer()
+        for event in self.events():
+            buffer.append(event)
+        return sealing.in_memory(buffer.take())
+
+
+def named_requests(events: Iterable[Event]) -> set[int]:
+    requests = set()
+    for event in events:
+        requests.add(event.request)
+        if (named := carried.requests_in(event)) is not None:
+            requests.update(named.tolist())
+    return requests - {0}
+
+
+def _parsed(events: Iterator[Event]) -> KeptContents:
+    contents = KeptContents(next(events).info)
+    past: list[Event] = []
+    for event in events:
+        if event.kind in (Kind.SOURCE, Kind.POOL):
+            contents.declarations.append(event)
+        elif event.kind == Kind.REQUEST and event.request == len(contents.requests) + 1:
+            contents.requests[event.request] = event, next(events)
+        elif event.kind == Kind.PAST:
+            past.append(event)
+        elif event.kind == Kind.FINDING and _has(event, "segment", "number", "event", "severity", "until"):
+            contents.entries.append(KeptEntry(past, event))
+            past = []
+        elif event.kind in (Kind.EXPOSED, Kind.SENDERS):
+            contents.entries[-1].text.append(event)
+        elif event.kind == Kind.GAP and _has(event, "since", "until"):
+            contents.gaps.append(event)
+        else:
+            raise ValueError("an event that does not belong here")
+    body = [event for entry in contents.entries for event in entry.events]
+    if not named_requests(body) <= contents.requests.keys():
+        raise ValueError("an unknown request")
+    if any(facts.kind != Kind.CARRIED or named_requests([facts]) != {n} for n, (_, facts) in contents.requests.items()):
+        raise ValueError("a request without its facts")
+    return contents
+
+
+def _has(event: Event, *keys: str) -> bool:
+    return all(event.info.get(key) is not None for key in keys)
+
+
+class KeptFindings(Segment):
+    """A findings file, or some of its findings."""
+
+    def __init__(self, path: Path, data: bytes | None = None) -> None:
+        self.data = read_whole(path) if data is None else data
+        super().__init__(path)
+        self.held = None
+
+    def _bytes(self) -> int:
+        return len(self.data)
+
+    @contextlib.contextmanager
+    def _file(self) -> Iterator[h5py.File]:
+        with open_in_memory(self.path, self.data) as file, self._blamed():
+            yield file
+
+    def contents(self) -> KeptContents:
+        if self.damage:
+            raise self.damage
+        if self.limited and self.length > _MAX_EVENTS:
+            raise LimitExceeded(self.path, f"has more than {_MAX_EVENTS:,} events", sound=0)
+        try:
+            with contextlib.closing(self.events()) as events:
+                contents = _parsed(events)
+        except (LookupError, ValueError, StopIteration):
+            raise DamagedFile(self.path, "its events are not those of a findings file") from None
+        if not self.closed or not contents.info.get("findings_only"):
+            raise DamagedFile(self.path, "it is not a whole findings file")
+        return contents
+
+    @property
+    def span(self) -> Span:
+        """From its first wrong read to its last."""
+        contents = self.contents()
+        spans = [Span(each.since, each.until) for each in contents.entries]
+        spans += [Span(each.info["since"], each.info["until"]) for each in contents.gaps]
+        return Span(min(spans).start, max(each.stop for each in spans))
+
+    def write(self, target: Path) -> None:
+        with open(target, "xb", opener=private_opener) as file:
+            file.write(self.data)
+
+    def _only(self, contents: KeptContents, entries: list[KeptEntry], gaps: list[Event]) -> "KeptFindings | None":
+        if not entries and not gaps:
+            return None
+        if (len(entries), len(gaps)) == (len(contents.entries), len(contents.gaps)):
+            return self
+        return KeptFindings(self.path, replace(contents, entries=entries, gaps=gaps).packed())
+
+    def within(self, since: float, until: float) -> "KeptFindings | None":
+        """The findings with a wrong read in that time, if any."""
+        contents = self.contents()
+        entries = [each for each in contents.entries if each.since <= until and since <= each.until]
+        gaps = [each for each in contents.gaps if each.info["since"] <= until and since <= each.info["until"]]
+        return self._only(contents, entries, gaps)
+
+    def beyond(self, lengths: dict[tuple[object, object], int]) -> "KeptFindings | None":
+        """The findings that are not shown in full by segments of these `lengths`, if any."""
+        contents = self.contents()
+
+        def is_shown(info: Record) -> bool:
+            return bool(info["event"] <= lengths.get((contents.info.get("run"), info["segment"]), 0))
+
+        entries = [each for each in contents.entries if not is_shown(each.finding.info)]
+        return self._only(contents, entries, contents.gaps)
+
+
+def segment_lengths(segments: Iterable[Segment]) -> dict[tuple[object, object], int]:
+    """By run and place in the run, how many of a segment's events there are."""
+    lengths: dict[tuple[object, object], int] = {}
+    for segment in segments:
+        with contextlib.suppress(BadInput):  # checking reports it
+            place = segment.info.get("run"), segment.info.get("segment")
+            lengths[place] = max(segment.length, lengths.get(place, 0))
+    return lengths
+
+
+def missing_from(segments: list[Segment], folder: Path) -> list[KeptFindings]:
+    """The folder's kept findings that these segments do not show. Open those first: the recorder may remove any."""
+    files = []
+    for path in listing.findings_files(folder):
+        with contextlib.suppress(FileGone):
+            files.append(KeptFindings(path))
+    lengths = segment_lengths(segments) if files else {}
+    return [needed for each in files if (needed := each.beyond(lengths))]

@@ -1,0 +1,127 @@
+"""What any event must be like, whatever came before it. The checker refuses the rest."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from kvforensics.events.model import MAX_SLOTS, Kind
+from kvforensics.events.runs import Array
+
+POOL_EXTENT_FACTOR = 8  # an event may touch every slot of a pool that is so many times the reach of other events
+_LAST_TIME = 7.3e9  # the year 2200
+_KNOWN = np.isin(np.arange(256), list(Kind))
+_POSITIONED = np.isin(np.arange(256), [Kind.TOKENS, Kind.WRITE, Kind.TABLE, Kind.READ, Kind.SEND, Kind.RECEIVE])
+_WITH_LENGTH = np.isin(np.arange(256), [Kind.CARRIED, Kind.PARCEL, Kind.DECODE])
+_DECODE_COLUMNS = 3  # request, position and first position come first
+
+_NUMBER = (int, float)
+_TYPES: dict[str, Any] = {
+    **dict.fromkeys(("name", "client_id", "tenant", "salt", "transfer", "why", "kind", "status", "engine"), str),
+    **dict.fromkeys(("key", "run", "server", "dtype", "gpu", "uuid", "parent", "sampler", "driver", "error"), str),
+    **dict.fromkeys(("slots", "page", "usable_slots", "context_length", "segment", "rank", "ranks"), int),
+    **dict.fromkeys(("position", "receivers", "vouched", "receipts", "first", "stop", "row", "dirty_from"), int),
+    **dict.fromkeys(("memory_used", "memory_total", "ecc_corrected", "ecc_uncorrected"), int),
+    **dict.fromkeys(("processes", "other_processes"), int),
+    **dict.fromkeys(("shape", "other_pids", "devices"), list),
+    **dict.fromkeys(("began", "since", "until"), _NUMBER),
+    **dict.fromkeys(("number", "event", "severity", "dropped", "across_tenants"), int),
+    **dict.fromkeys(("previous_run", "same_key_as", "cause", "response"), str),
+    **dict.fromkeys(("roles", "moments", "worst", "senders", "aliases"), list),
+}
+_ITEM_TYPES = {
+    "shape": int,
+    "other_pids": int,
+    "devices": dict,
+    "senders": dict,
+    "roles": str,
+    "aliases": str,
+    "moments": int,
+    "worst": int,
+}
+_REQUIRED: dict[int, tuple[str, ...]] = {
+    Kind.POOL: ("name", "slots", "page"),
+    **dict.fromkeys((Kind.REQUEST, Kind.LABEL), ("name",)),
+    **dict.fromkeys((Kind.SEND, Kind.RECEIVE, Kind.TRANSFER_START, Kind.TRANSFER_END, Kind.PARCEL), ("transfer",)),
+    Kind.END: ("status",),
+    Kind.GAP: ("why",),
+    Kind.HAZARD: ("kind",),
+    Kind.FINDING: ("kind", "cause", "roles", "moments"),
+}
+NEEDS_INFO = np.isin(np.arange(256), list(_REQUIRED))
+
+
+class OutOfReach(ValueError):
+    pass
+
+
+def check_rows(rows: Array, bounds: Array, reach: int) -> None:
+    """`bounds` has each heap's end before the first row, and after each."""
+    kinds = rows["kind"]
+    if not _KNOWN[kinds].all():
+        raise ValueError("an event is of no known kind")
+    if not ((rows["time"] >= 0) & (rows["time"] < _LAST_TIME) & (rows["step"] >= 0)).all():
+        raise ValueError("an event has an impossible time or step")
+    if max(rows[name].max() for name in ("request", "pool", "source")) >= 2**31:
+        raise ValueError("an event has an impossible request, pool or source")
+    if (NEEDS_INFO[kinds] & (bounds[1:, -1] == bounds[:-1, -1])).any():
+        raise ValueError("an event lacks its description")
+    farthest = np.where(_POSITIONED[kinds], np.maximum(rows["at"], rows["stop"]), rows["stop"] * _WITH_LENGTH[kinds])
+    if max(farthest.max(), np.diff(bounds[:, :3], axis=0).max() // 8) > reach:
+        raise OutOfReach(f"has an event that reaches past {reach:,} positions")
+
+
+def check_runs(rows: Array, runs: Array, bounds: Array, reach: int) -> None:
+    """`runs` has starts and stops in turn, and `bounds` counts both."""
+    lengths = runs[1::2] - runs[::2]
+    if lengths.min(initial=1) < 1:
+        raise ValueError("a run of slots ends before it starts")
+    if lengths.sum() > reach:
+        slots = np.diff(np.append(0, lengths.cumsum())[bounds // 2])
+        # A runtime may well clear or warm up a whole pool, and that is cheap to follow.
+        blanking = (rows["kind"] == Kind.SCRUB) | ((rows["kind"] == Kind.WRITE) & (rows["request"] == 0))
+        if (slots // np.where(blanking, POOL_EXTENT_FACTOR, 1)).max() > reach:
+            raise OutOfReach(f"has an event on more than {reach:,} slots")
+
+
+def check_numbers(rows: Array, numbers: Array, bounds: Array, reach: int) -> None:
+    [steps] = (rows["kind"] == Kind.DECODE).nonzero()
+    starts, sizes = bounds[steps], rows["stop"][steps].astype(np.int64) * _DECODE_COLUMNS
+    if not sizes.all() or (starts + sizes > bounds[steps + 1]).any():
+        raise ValueError("a decode step lacks its requests")
+    if len(steps):
+        # As unsigned numbers, the negative ones are large.
+        edges = np.column_stack([starts + sizes // _DECODE_COLUMNS, starts + sizes]).ravel()
+        if np.maximum.reduceat(numbers[: edges[-1]].view(np.uint64), edges[:-1])[::2].max() > reach:
+            raise OutOfReach(f"has an event that reaches past {reach:,} positions")
+    for index in np.flatnonzero(np.isin(rows["kind"], (Kind.COPY, Kind.OVERLAY))).tolist():
+        sources = numbers[bounds[index] : bounds[index + 1]]
+        if len(sources) % 2 or sources.view(np.uint64).max(initial=0) > MAX_SLOTS:
+            raise ValueError("a copy comes from slots outside any pool")
+        check_runs(rows[index : index + 1], sources, np.array([0, len(sources)]), reach)
+
+
+def info(kind: int, text: bytes) -> dict[str, Any]:
+    try:
+        values = json.loads(text)
+        if b"\\ud" in text:  # a client can put half a surrogate pair in its id, which no table or file could hold
+            values = json.loads(json.dumps(values, ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError):
+        values = None
+    if not isinstance(values, dict) or not _well_typed(values):
+        raise ValueError("an event's description is not of the right form")
+    required = ("ranks", "server") if kind == Kind.SOURCE and "server" in values else _REQUIRED.get(kind, ())
+    if any(values.get(key) is None for key in required):
+        raise ValueError("an event's description is incomplete")
+    return values
+
+
+def _well_typed(values: dict[str, Any]) -> bool:
+    for key, value in values.items():
+        if value is None or (wanted := _TYPES.get(key)) is None:
+            continue
+        if not isinstance(value, wanted) or (isinstance(value, _NUMBER) and not abs(value) < 2**63):
+            return False
+        if wanted is list and not all(isinstance(each, _ITEM_TYPES[key]) for each in value):
+            return False
+    return all(_well_typed(each) for key in ("devices", "senders") for each in values.get(key) or ())
