@@ -1,24 +1,25 @@
-"""The notes file: what only a person knows, under Markdown headings."""
+"""The notes file: answers that no capture can give, such as who was notified, under Markdown headings."""
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
+from markdown_it import MarkdownIt
 
 from kvforensics.errors import BadInput
+from kvforensics.text import decode
 
 MAX_BYTES = 100_000
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_ENCODINGS = ("utf_8", "utf_16", "cp1252")
+_PARSER = MarkdownIt("zero", {"html": False}).enable(["fence", "heading", "lheading"])
 
 
 class Topic(NamedTuple):
     heading: str
     question: str
-    aliases: str
+    aliases: str  # other headings that mean the same, separated by commas
 
 
 TITLE = Topic("Title", "What is the incident called? One line.", "name, incident title")
@@ -60,82 +61,110 @@ CONTACT = Topic(
 )
 TOPICS = (TITLE, SUMMARY, DETECTION, TIMELINE, AFFECTED, CONSEQUENCES, MEASURES, OWNERS, NOTIFICATIONS, CONTACT)
 
-_NAME = "Notes for the postmortem"
-_HOW = "Answer below each question. All that you write goes into the report, under headings of your own too."
-BLANK = f"# {_NAME}\n\n> {_HOW}\n" + "".join(f"\n## {topic.heading}\n\n> {topic.question}\n" for topic in TOPICS)
+_BLANK_TITLE = "Notes for the postmortem"
+_INSTRUCTIONS = "Answer below each question. All that you write goes into the report, under headings of your own too."
+BLANK = f"# {_BLANK_TITLE}\n\n> {_INSTRUCTIONS}\n" + "".join(
+    f"\n## {topic.heading}\n\n> {topic.question}\n" for topic in TOPICS
+)
 
-# Only our own words are taken out, so an answer may follow its question on the same line. Editors wrap lines anew.
-_QUESTIONS = re.compile(
+# The blank's own text, however an editor has wrapped it. Only these words are removed, so an answer may share their line.
+_BLANK_TEXT = re.compile(
     "|".join(
         r"(?:>[^\S\n]*)?" + r"[\s>]+".join(map(re.escape, text.split()))
-        for text in (_HOW, *(topic.question for topic in TOPICS))
+        for text in (_INSTRUCTIONS, *(topic.question for topic in TOPICS))
     )
 )
+_UNDERLINE = re.compile(r"\A\s*(={3,}|-{3,})\s*?$", re.MULTILINE)
 _NO_ANSWER = re.compile(r"[\W_]*(tbd|tbc|todo|to do|open|pending)?[\W_]*", re.IGNORECASE)
-FENCE = re.compile(r"\s*(```|~~~)[^`]*$")
 
 
 @dataclass
 class Notes:
     texts: dict[Topic, str] = field(default_factory=dict)
-    others: list[tuple[str, str]] = field(default_factory=list)  # by heading, which is "" for what precedes any
+    others: list[tuple[str, str]] = field(default_factory=list)  # heading and text; "" heads what precedes any heading
 
     def answers(self, topic: Topic) -> bool:
         return not _NO_ANSWER.fullmatch(self.texts.get(topic, ""))
 
 
-def _key(heading: str) -> str:
+class _NotesHeading(NamedTuple):
+    level: int
+    text: str
+
+
+def _normalized(heading: str) -> str:
+    """Only its letters, in lower case and without a plural s."""
     return "".join(re.findall(r"[^\W\d_]", heading.casefold().replace("&", "and"))).removesuffix("s")
 
 
-_TOPICS = {_key(name): topic for topic in TOPICS for name in (topic.heading, *topic.aliases.split(","))}
+_TOPICS_BY_HEADING = {
+    _normalized(heading): topic for topic in TOPICS for heading in (topic.heading, *topic.aliases.split(","))
+}
 
 
 def _topic(heading: str) -> Topic | None:
-    """Numbering and decoration are ignored. Any other digit is something that the writer means to say."""
-    return None if re.search(r"[^\W\d_].*\d", heading) else _TOPICS.get(_key(heading))
+    """Leading numbers and decoration are ignored. A digit after a letter makes it the writer's own heading."""
+    if re.search(r"[^\W\d_].*\d", heading):
+        return None
+    return _TOPICS_BY_HEADING.get(_normalized(heading))
 
 
-def _heading(line: str, before: str, after: str) -> tuple[int, str] | None:
-    """Its level and text. Without a proper mark, a line is a heading only if it names a topic."""
-    if marked := re.fullmatch(r"\s*(#{1,6})(\s*)(\S.*)", line):
-        text = marked[3].rstrip("#").strip()
-        return (len(marked[1]), text) if marked[2] or len(marked[1]) > 1 or _topic(text) else None
-    if line.strip() and not before.strip() and (rule := re.fullmatch(r"\s*(={3,}|-{3,})\s*", after)) and _topic(line):
-        return 1 + rule[1].startswith("-"), line
-    return (2, line) if re.fullmatch(r"(\*\*.*\*\*:?|\w.*:)\s*", line) and _topic(line) else None
+def _informal_heading(line: str) -> _NotesHeading | None:
+    """What people write for a heading and Markdown does not accept: "##Contact", "**Contact**" or "Contact:"."""
+    if hashes := re.fullmatch(r"\s*(#{1,6})\s*(\S.*)", line):
+        heading = _NotesHeading(len(hashes[1]), hashes[2].rstrip("#").strip())
+        return heading if heading.level > 1 or _topic(heading.text) else None
+    if re.fullmatch(r"(\*\*.*\*\*:?|\w.*:)\s*", line) and _topic(line):
+        return _NotesHeading(2, line)
+    return None
+
+
+def _headings(lines: list[str]) -> dict[int, _NotesHeading | None]:
+    """For each line's number, the heading on it."""
+    headings = {number: _informal_heading(line) for number, line in enumerate(lines)}
+    tokens = _PARSER.parse("\n".join(lines))
+    for index, token in enumerate(tokens):
+        if token.map and token.type == "fence":
+            headings.update(dict.fromkeys(range(*token.map)))
+        elif token.map and token.type == "heading_open":
+            text = tokens[index + 1].content
+            # Dashes under other text are more often meant as a rule.
+            if text and (token.markup.startswith("#") or ("\n" not in text and _topic(text))):
+                headings[token.map[0]] = _NotesHeading(int(token.tag[1]), text)
+    return headings
 
 
 def _sections(text: str) -> Iterator[tuple[str, str]]:
-    lines, fenced = text.split("\n"), False
-    level, heading, body = 0, "", list[str]()
-    for before, line, after in zip(["", *lines], lines, [*lines[1:], ""], strict=False):
-        fenced ^= bool(FENCE.match(line))
-        found = None if fenced else _heading(line, before, after)
-        # A heading of one's own that lies deeper than a topic's is part of its answer.
-        if found is None or (_topic(heading) and not _topic(found[1]) and found[0] > level):
+    """Each heading, with the text below it."""
+    lines = re.split(r"\r\n?|\n", text)
+    current = _NotesHeading(0, "")
+    body: list[str] = []
+    for line, heading in zip(lines, _headings(lines).values(), strict=True):
+        # The writer's own subheadings are part of a topic's answer.
+        if heading is None or (_topic(current.text) and not _topic(heading.text) and heading.level > current.level):
             body.append(line)
             continue
-        yield heading, "\n".join(body)
-        (level, heading), body = found, []
-    yield heading, "\n".join(body)
+        yield current.text, "\n".join(body)
+        current = heading
+        body = []
+    yield current.text, "\n".join(body)
 
 
 def parse(text: str) -> Notes:
     notes = Notes()
-    for heading, body in _sections(re.sub(r"\r\n?", "\n", text)):
-        written = re.sub(r"\A\s*(={3,}|-{3,})\s*?$", "", _QUESTIONS.sub("", body), flags=re.MULTILINE).strip()
-        own = "" if _key(heading) == _key(_NAME) else heading
+    for heading, body in _sections(text):
+        answer = _UNDERLINE.sub("", _BLANK_TEXT.sub("", body)).strip()
+        own_heading = "" if _normalized(heading) == _normalized(_BLANK_TITLE) else heading
         if topic := _topic(heading):
-            notes.texts[topic] = f"{notes.texts.get(topic, '')}\n\n{written}".strip()
-        elif own or written:
-            notes.others.append((own, written))
+            notes.texts[topic] = f"{notes.texts.get(topic, '')}\n\n{answer}".strip()
+        elif own_heading or answer:
+            notes.others.append((own_heading, answer))
     return notes
 
 
-def read(path: str | os.PathLike[str]) -> Notes:
+def read(path: Path) -> Notes:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with path.expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise BadInput(
@@ -143,18 +172,19 @@ def read(path: str | os.PathLike[str]) -> Notes:
         ) from None
     if len(data) > MAX_BYTES:
         raise BadInput(f"the notes {path} are larger than {MAX_BYTES:,} bytes; keep logs and the like in other files")
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1).best()
-    if match is None or "\0" in (text := str(match)) or text.startswith("{\\rtf"):
+    decoded = decode(data, _ENCODINGS)
+    if decoded is None or decoded.text.startswith("{\\rtf"):
         raise BadInput(f"the notes {path} are not plain text; save them as Markdown or text, in UTF-8")
-    return parse(text.removeprefix("\ufeff"))
+    return parse(decoded.text)
 
 
-def are_at(path: Path, given: Path | None) -> bool:
-    """Whether a file is the notes that were given, or began as a blank."""
+def is_notes_file(path: Path, given_notes: Path | None) -> bool:
+    """Whether `path` is the file that was given as --notes, or one that was started from --blank-notes."""
     try:
         if not path.is_file():
             return False
         with path.open("rb") as file:
-            return _NAME.encode() in file.readline(100) or (given is not None and path.samefile(given))
+            first_line = file.readline(100)
+        return _BLANK_TITLE.encode() in first_line or (given_notes is not None and path.samefile(given_notes))
     except OSError:
         return False

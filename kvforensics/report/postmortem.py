@@ -48,7 +48,7 @@ class ReportOptions:
             folder.find_captures(Path(self.after).expanduser())
         if self.notes:
             notes_file.read(self.notes)
-        if notes_file.are_at(self.path, self.notes):
+        if notes_file.is_notes_file(self.path, self.notes):
             raise BadInput(f"{self.path} holds notes, which the report would overwrite; choose another name for it")
 
     def options(self) -> tuple[str, ...]:

@@ -1,64 +1,61 @@
-"""What a person wrote, as blocks. Paragraphs, lists, tables and code keep their shape; all else is plain text."""
+"""Markdown from the notes file, as blocks of a report.
+
+Paragraphs, lists, tables and code keep their shape. Inline markup and HTML are not parsed, so they stay plain text.
+"""
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
+
+from markdown_it import MarkdownIt
+from markdown_it.tree import SyntaxTreeNode
 
 from kvforensics.report.document import Block, Bullets, CodeBlock, Heading, PlainLines, Table
-from kvforensics.report.notes import FENCE
 
 BULLET = re.compile(r"\s*[-*+•]\s+(?=\S)")
-_HEADING = re.compile(r"\s*#{1,6}\s+(?=\S)")
-_RULE = re.compile(r"[\s|:]*-[\s|:-]*")
+# Without the list rule, since the report has only flat lists and the parser drops what is nested very deeply.
+_PARSER = MarkdownIt("zero", {"html": False}).enable(["fence", "heading", "table"])
 
 
 def blocks(text: str) -> Iterator[Block]:
-    for shape, run in groupby(_shaped(text.expandtabs(4)), key=lambda pair: pair[0]):
-        lines = [line for _, line in run]
-        if shape == "code":
-            yield CodeBlock("\n".join(lines))
-        elif shape == "heading":
-            yield from (Heading(_HEADING.sub("", line, count=1), 4) for line in lines)
-        elif shape == "list":
-            yield _list(lines)
-        elif shape == "table":
-            yield _table(lines)
-        elif shape == "text":
-            yield PlainLines([line.strip() for line in lines])
-
-
-def _shaped(text: str) -> Iterator[tuple[str, str]]:
-    shape = "blank"
-    for line in text.split("\n"):
-        if FENCE.fullmatch(line) and len(line.split()) == 1:
-            shape = "blank" if shape == "code" else "code"
-            yield "blank", ""
-            continue
-        if shape != "code":
-            shape = _shape(line, shape)
-        yield shape, line
-
-
-def _shape(line: str, before: str) -> str:
-    if not line.strip():
-        return "blank"
-    if BULLET.match(line) or (before == "list" and line.startswith(" ")):
-        return "list"
-    return "heading" if _HEADING.match(line) else "table" if line.lstrip().startswith("|") else "text"
-
-
-def _list(lines: list[str]) -> Bullets:
-    items: list[str] = []
-    for line in lines:
-        if bullet := BULLET.match(line):
-            items.append(line[bullet.end() :].strip())
+    text = text.expandtabs(4)
+    lines = text.split("\n")
+    for node in SyntaxTreeNode(_PARSER.parse(text)).children:
+        source = lines[slice(*node.map)] if node.map else []
+        if node.type == "heading":
+            yield Heading(node.children[0].content, 4)
+        elif node.type == "fence":
+            # One word after the fence names the language. More are the writer's text.
+            opening = f"{node.info.strip()}\n" if len(node.info.split()) > 1 else ""
+            yield CodeBlock(opening + node.content.removesuffix("\n"))
+        elif node.type == "table":
+            yield from _table(node, source)
         else:
-            items[-1] += f" {line.strip()}"
-    return Bullets(items)
+            yield from _paragraph(source)
 
 
-def _table(lines: list[str]) -> Block:
-    heads, *rows = ([cell.strip() for cell in line.strip()[1:].removesuffix("|").split("|")] for line in lines)
-    if not rows or not _RULE.fullmatch(lines[1]) or any(len(row) != len(heads) for row in rows):
-        return CodeBlock("\n".join(lines))
-    return Table(heads, rows[1:], "t" * len(heads))
+def _paragraph(lines: list[str]) -> Iterator[Block]:
+    """Its lists and runs of plain lines. An indented line continues a list's item."""
+    runs: list[tuple[type[Bullets | PlainLines], list[str]]] = []
+    for line in lines:
+        bullet = BULLET.match(line)
+        previous = runs[-1][0] if runs else None
+        if previous is Bullets and not bullet and line.startswith(" "):
+            runs[-1][1][-1] += f" {line.strip()}"
+            continue
+        kind = Bullets if bullet else PlainLines
+        if kind is not previous:
+            runs.append((kind, []))
+        runs[-1][1].append(line[bullet.end() if bullet else 0 :].strip())
+    return (kind(texts) for kind, texts in runs)
+
+
+def _table(node: SyntaxTreeNode, source: list[str]) -> Iterator[Block]:
+    heads, *rows = ([cell.children[0].content for cell in row.children] for row in node.walk() if row.type == "tr")
+    # The parser takes the text right below a table for more rows, and drops surplus cells.
+    end = next((number for number, line in enumerate(source) if number > 1 and "|" not in line), len(source))
+    cell_counts = {len(re.split(r"(?<!\\)\|", re.sub(r"^\s*\||\|\s*$", "", line))) for line in source[:end]}
+    if cell_counts == {len(heads)}:
+        yield Table(heads, rows[: end - 2], "t" * len(heads))
+    else:
+        yield CodeBlock("\n".join(source[:end]))
+    yield from _paragraph(source[end:])

@@ -2,7 +2,8 @@ import pytest
 
 from kvforensics import BadInput, postmortem
 from kvforensics.cli.main import main
-from kvforensics.report import notes
+from kvforensics.report import notes, prose
+from kvforensics.report.document import Bullets, CodeBlock, Heading, PlainLines, Table
 from tests.scenes import HOSTILE, incident
 from tests.support import Page, imported
 
@@ -64,3 +65,25 @@ def test_other_files_are_refused(tmp_path, content, message):
     (tmp_path / "notes").write_bytes(content)
     with pytest.raises(BadInput, match=message):
         notes.read(tmp_path / "notes")
+
+
+@pytest.mark.parametrize(
+    ("text", "blocks"),
+    [
+        ("one\n*two* <b>", [PlainLines(["one", "*two* <b>"])]),
+        ("1. one\n2. two", [PlainLines(["1. one", "2. two"])]),
+        ("- one\n  more\n  - inner\n\n• two", [Bullets(["one more", "inner"]), Bullets(["two"])]),
+        ("- one\nafter", [Bullets(["one"]), PlainLines(["after"])]),
+        ("```sh\n# ls\n\n• x\n```\n### Next", [CodeBlock("# ls\n\n• x"), Heading("Next", 4)]),
+        ("| a | b |\n|---|---|\n| 1 | 2 |", [Table(["a", "b"], [["1", "2"]], "tt")]),
+        ("| a |\n|---|\n| 1 | 2 |", [CodeBlock("| a |\n|---|\n| 1 | 2 |")]),
+        ("| a |\n|---|\n| 1 |\nafter", [Table(["a"], [["1"]], "t"), PlainLines(["after"])]),
+    ],
+)
+def test_prose_keeps_its_shape_and_all_its_text(text, blocks):
+    assert list(prose.blocks(text)) == blocks
+
+
+def test_a_heading_in_a_code_block_opens_no_topic():
+    text = "```\n## Contact\nContact:\n```"
+    assert notes.parse(f"## Measures\n{text}").texts == {notes.MEASURES: text}
