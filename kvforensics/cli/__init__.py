@@ -1,1 +1,5 @@
-"""The commands, one module each. Each imports what it needs only when it runs."""
+"""The commands, one module each, listed in `main.COMMANDS`.
+
+A command's docstring is its help, `add_arguments(parser)` declares its flags, and `run(arguments)` returns its exit
+status. Every module is loaded to build the parser, so each imports pandas, h5py and the like only inside `run`.
+"""

@@ -4,19 +4,18 @@ import argparse
 import os
 import shutil
 import signal
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import kvforensics
-from kvforensics.cli import recording_options
-from kvforensics.cli.analyze import next_step
-from kvforensics.errors import BadInput, Fault
+from kvforensics.cli import recording_options, shared
+from kvforensics.errors import BadInput, Fault, warn
 from kvforensics.events import stopping
 from kvforensics.events.settings import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_QUICK_BYTES = 8_000_000  # checking a flight recorder's folder past this would hold up its container's exit
+_FORWARDED_SIGNALS = {*_STOP_SIGNALS, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+_MAX_BYTES_TO_CHECK = 8_000_000  # checking a larger flight recording would delay its container's exit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,13 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="run unchanged")
 
 
-def _run_command(command: list[str], settings: Settings, tend: Callable[[], None] = lambda: None) -> int:
-    """Run it with our standard streams and signals, and return its status as a shell would."""
+def _run_command(command: list[str], settings: Settings, supervise: Callable[[], None] = lambda: None) -> int:
+    """Run it with our standard streams and signals, and return its status as a shell would.
+
+    `supervise` is called about once a second while it runs.
+    """
     from kvforensics.collector import launch
 
     environment = launch.environment(settings)
-    passed_on = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
-    awaited = {*passed_on, signal.SIGCHLD}
+    awaited = {*_FORWARDED_SIGNALS, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     try:
@@ -47,12 +48,12 @@ def _run_command(command: list[str], settings: Settings, tend: Callable[[], None
         except OSError as error:
             raise BadInput(f"cannot run {command[0]}: {error.strerror}; check that it starts by itself") from None
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            tend()
+            supervise()
             received = signal.sigtimedwait(awaited, 1.0)
             if received and received.si_signo in _STOP_SIGNALS:
                 stopping.announce(settings)
             # Ctrl-C comes from the kernel and has reached the command already.
-            if received and received.si_signo in passed_on and not _from_keyboard(received):
+            if received and received.si_signo in _FORWARDED_SIGNALS and not _from_keyboard(received):
                 os.kill(child, received.si_signo)
         while signal.sigtimedwait(awaited, 0):
             pass
@@ -66,27 +67,29 @@ def _from_keyboard(received: "signal.struct_siginfo") -> bool:
     return received.si_signo in (signal.SIGINT, signal.SIGQUIT) and received.si_code > 0
 
 
-def _size(folder: Path) -> int:
+def _evidence_bytes(folder: Path) -> int:
     from kvforensics.store.listing import evidence_files
 
-    return sum(each.stat().st_size for each in evidence_files(folder))
+    return sum(file.stat().st_size for file in evidence_files(folder))
 
 
-def _tell_verdict(folder: Path) -> None:
+def _print_verdict(folder: Path) -> None:
     from kvforensics.analysis.views import terminal, wording
     from kvforensics.store import manifest
 
     summary = kvforensics.open(folder, trace=False)._summary
     lines = [terminal.verdict_line(summary), *wording.unobserved(summary)]
-    if (sealed := folder / manifest.NAME).exists():
-        lines.append(f"note the manifest's SHA-256 elsewhere: {manifest.digest(sealed)}")
-    print(*(f"kvforensics: {line}" for line in [*lines, next_step([folder])]), sep="\n", file=sys.stderr)
+    if (folder / manifest.NAME).exists():
+        lines.append(f"note the manifest's SHA-256 elsewhere: {manifest.digest(folder / manifest.NAME)}")
+    lines.append(shared.next_step("report", folder, "-o", "postmortem.html"))
+    for line in lines:
+        warn(line)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.collector.launch import CollectorProcess
 
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    command = shared.command_of(arguments)
     if not command:
         raise BadInput("no command was given; write it after --, as in: kvforensics capture -o DIR -- python serve.py")
     if not shutil.which(command[0]):
@@ -95,24 +98,24 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output is None:
         if arguments.socket_dir is None:
             raise BadInput("give -o DIR for the capture, or --socket-dir DIR to report to `kvforensics collect`")
-        if flags := recording_options.given(arguments):
+        if flags := recording_options.given_flags(arguments):
             raise BadInput(f"without -o there is no collector here; give {flags[0]} to `kvforensics collect`")
         return _run_command(command, settings)
     # The arguments stay out of the capture: they can hold prompts and secrets.
     info = {"origin": "capture", "program": Path(command[0]).name}
-    collector = CollectorProcess(arguments.output, settings, info, **recording_options.options(arguments))
+    collector = CollectorProcess(arguments.output, settings, info, **recording_options.collector_options(arguments))
     try:
         status = _run_command(command, collector.settings, collector.tend)
     finally:
         closed = collector.finish()
     # From here on nothing may replace the command's own status.
     try:
-        if not arguments.keep or (closed and _size(arguments.output) <= _QUICK_BYTES):
-            _tell_verdict(arguments.output)
+        if not arguments.keep or (closed and _evidence_bytes(arguments.output) <= _MAX_BYTES_TO_CHECK):
+            _print_verdict(arguments.output)
         elif closed:
-            print(f"kvforensics: the capture is closed. Next: kvforensics analyze {arguments.output}", file=sys.stderr)
+            warn(f"the capture is closed. {shared.next_step('analyze', arguments.output)}")
     except (BadInput, Fault) as error:
-        print(f"kvforensics: {error}", file=sys.stderr)
+        warn(str(error))
     except (Exception, KeyboardInterrupt):
-        print(f"kvforensics: recorded but not checked. Next: kvforensics analyze {arguments.output}", file=sys.stderr)
+        warn(f"recorded but not checked. {shared.next_step('analyze', arguments.output)}")
     return status

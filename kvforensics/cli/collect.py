@@ -30,7 +30,7 @@ def _signals() -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings, options = recording_options.settings(arguments), recording_options.options(arguments)
+    settings, options = recording_options.settings(arguments), recording_options.collector_options(arguments)
     plan = CollectorConfig(str(arguments.output.absolute()), settings, {"origin": "capture"}, resume=True, **options)
     plan.check()
     ending = _signals()

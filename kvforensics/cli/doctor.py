@@ -1,11 +1,12 @@
 """Say whether an engine can be recorded, and which published leaks apply to it. Nothing is started."""
 
 import argparse
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvforensics.cli import shared
 from kvforensics.errors import BadInput
+from kvforensics.text import printable
 
 if TYPE_CHECKING:
     from kvforensics.doctor.diagnosis import Diagnosis
@@ -29,15 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def words(flags: str) -> list[str]:
-    try:
-        # A command copied from a script keeps its line continuations.
-        return shlex.split(flags.replace("\\\r\n", "").replace("\\\n", ""))
-    except ValueError:
-        raise BadInput("--flags has a quote that is not closed") from None
+words = shared.split_flags
 
 
-def _logged_engine(path: Path, log: str) -> str:
+def _engine_of_log(path: Path, log: str) -> str:
     from kvforensics.doctor import sglang, vllm_log
 
     for engine, marks in {"sglang": sglang.LOG_MARKS, "vllm": vllm_log.LOG_MARKS}.items():
@@ -49,63 +45,65 @@ def _logged_engine(path: Path, log: str) -> str:
     )
 
 
-def _meant_engine(arguments: argparse.Namespace, command: list[str], flags: list[str], log: str) -> str | None:
+def _named_engine(arguments: argparse.Namespace, command: list[str], flags: list[str], log: str) -> str | None:
+    """The engine that the arguments name. They must not contradict each other."""
     from kvforensics.doctor.environment import named_engine
 
-    said = {
+    by_source = {
         "--sglang": arguments.sglang and "sglang",
         "--vllm": arguments.vllm and "vllm",
-        "the log": arguments.log and _logged_engine(arguments.log, log),
+        "the log": arguments.log and _engine_of_log(arguments.log, log),
         "the command": named_engine(command),
         "--flags": named_engine(flags),
     }
-    engines: dict[str, str] = {engine: source for source, engine in said.items() if engine}
+    engines: dict[str, str] = {engine: source for source, engine in by_source.items() if engine}
     if len(engines) > 1 and "vllm" in engines:
         sources = " and ".join(f"{source} is for {engine}" for engine, source in engines.items())
         raise BadInput(f"{sources}; examine one server at a time")
     return next(iter(engines), None)
 
 
-def _show(diagnosis: "Diagnosis", *, version_known: bool) -> None:
-    from kvforensics.analysis.views.wording import printable
-
-    for heading, lines in {
-        "Published leaks that apply": diagnosis.leaks or ["none that we know of"] * version_known,
+def _print_diagnosis(diagnosis: "Diagnosis", *, version_known: bool) -> None:
+    no_leaks = ["none that we know of"] if version_known else []
+    sections = {
+        "Published leaks that apply": diagnosis.leaks or no_leaks,
         "Hazards": diagnosis.hazards,
         "Would go unobserved": [printable(line) for line in diagnosis.unobserved],
         "Not examined": diagnosis.unknown,
-    }.items():
+    }
+    for heading, lines in sections.items():
         if lines:
             print(f"\n{heading}", *(f"  - {line}" for line in lines), sep="\n")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.views.wording import printable
     from kvforensics.doctor import environment, settings, sglang, vllm, vllm_log
     from kvforensics.doctor.diagnosis import Diagnosis
 
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    command = shared.command_of(arguments)
     version = arguments.sglang or arguments.vllm
     if not (command or version or arguments.log or arguments.flags):
         raise BadInput("say what to examine, as in: kvforensics doctor -- python, or: kvforensics doctor --vllm 0.35.0")
-    flags, log = words(arguments.flags), settings.read_log(arguments.log) if arguments.log else ""
-    meant = _meant_engine(arguments, command, flags, log)
-    found = environment.examine(command[0], meant) if command else {"engine": meant or "sglang"}
+    flags = shared.split_flags(arguments.flags)
+    log = settings.read_log(arguments.log) if arguments.log else ""
+    named = _named_engine(arguments, command, flags, log)
+    found = environment.examine(command[0], named) if command else {"engine": named or "sglang"}
     engine = found["engine"]
     if engine is None:
         print(f"{command[0]} has no supported engine. Supported: SGLang, vLLM and Transformers.")
         return 3
-    if meant and meant != engine and "vllm" in (meant, engine):
-        print(f"{command[0]} has {engine}, but no {meant}. Give the Python that the server runs in.")
+    if named and named != engine and "vllm" in (named, engine):
+        print(f"{command[0]} has {engine}, but no {named}. Give the Python that the server runs in.")
         return 3
     version = version or found.get("version") or vllm_log.logged_version(log)
     diagnose = {"sglang": sglang.diagnose, "vllm": vllm.diagnose}.get(engine)
     diagnosis = diagnose(version, [*flags, *command[1:]], log) if diagnose else Diagnosis()
+    hooks = ": its hook points are as expected" if command else ""
     if found.get("refusal"):
         diagnosis.unobserved.insert(0, f"everything: {found['refusal']}")
-    hooks = (
-        "" if not command else ": it cannot be recorded" if found["refusal"] else ": its hook points are as expected"
-    )
+        hooks = ": it cannot be recorded"
     print(f"{engine} {printable(version or 'of an unknown version')}{hooks}")
-    _show(diagnosis, version_known=bool(version))
-    return 1 if diagnosis.leaks else 3 if diagnosis.unobserved else 0
+    _print_diagnosis(diagnosis, version_known=bool(version))
+    if diagnosis.leaks:
+        return 1
+    return 3 if diagnosis.unobserved else 0

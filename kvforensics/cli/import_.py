@@ -1,9 +1,10 @@
 """Make a capture from a file of events, one JSON object a line."""
 
 import argparse
-import shlex
 import sys
 from pathlib import Path
+
+from kvforensics.cli import shared
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +17,5 @@ def run(arguments: argparse.Namespace) -> int:
     from kvforensics.collector.importing import import_events
 
     events = import_events(arguments.events, arguments.output, arguments.tokens)
-    print(
-        f"Imported {events:,} events. Next: kvforensics analyze {shlex.quote(str(arguments.output))}", file=sys.stderr
-    )
+    print(f"Imported {events:,} events. {shared.next_step('analyze', arguments.output)}", file=sys.stderr)
     return 0

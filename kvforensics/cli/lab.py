@@ -10,8 +10,8 @@ from pathlib import Path
 from kvforensics.cli import open_options
 from kvforensics.errors import BadInput, warn
 
-# Customers' data is on this server: only this machine reaches it, and it asks no other for news or extensions.
-_PRIVATE = (
+# The server shows customers' data, so it listens only on loopback and fetches no news, updates or extensions.
+_PRIVACY_FLAGS = (
     "--ip=127.0.0.1",
     "--LabApp.news_url=None",
     "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -34,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis.views.sensitive_output import clear_checkpoints
-    from kvforensics.report.case_folder import CaseInputs
-    from kvforensics.report.workbench import FIRST_NOTEBOOK, set_up
+    from kvforensics.report.case_folder import FIRST_NOTEBOOK, CaseInputs, set_up
 
     if arguments.port is not None and not 0 <= arguments.port < 65536:
         raise BadInput("--port must be from 0 to 65535")
@@ -50,11 +49,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise BadInput(
             f"JupyterLab is not installed; in the checkout, run {shlex.quote(sys.executable)} -m pip install '.[lab]'"
         )
-    command = [sys.executable, "-P", "-m", "jupyterlab", FIRST_NOTEBOOK, *_PRIVATE]
-    command += ["--no-browser"] * arguments.no_browser
-    command += [f"--port={arguments.port}"] * (arguments.port is not None)
-    # An engine's container often has no other user.
-    command += ["--allow-root"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command = [sys.executable, "-P", "-m", "jupyterlab", FIRST_NOTEBOOK, *_PRIVACY_FLAGS]
+    if arguments.no_browser:
+        command.append("--no-browser")
+    if arguments.port is not None:
+        command.append(f"--port={arguments.port}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # an engine's container often has no other user
+        command.append("--allow-root")
     os.chdir(arguments.case.expanduser())
     os.umask(0o077)
     # The kernel must be this Python, whatever other kernels the user has.

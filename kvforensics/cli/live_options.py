@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _address(flag: str, text: str, default_host: str | None) -> HostPort:
+def _parse_address(flag: str, text: str, default_host: str | None) -> HostPort:
     match = _ADDRESS.fullmatch(text)
     host = match and (match["v6"] or match["host"] or default_host)
     if not match or not host or not 0 < int(match["port"]) < 1 << 16:
@@ -42,9 +42,11 @@ def _address(flag: str, text: str, default_host: str | None) -> HostPort:
     return HostPort(host, int(match["port"]))
 
 
-def _own_address(flag: str, text: str) -> HostPort:
-    """Never a name: a slow resolver would hold up the collector."""
-    host, port = _address(flag, text, _LOOPBACK)
+def _bind_address(flag: str, text: str | None) -> HostPort | None:
+    """An IP address and never a host name, since a slow resolver would stall the collector."""
+    if text is None:
+        return None
+    host, port = _parse_address(flag, text, _LOOPBACK)
     try:
         return HostPort(_LOOPBACK if host == "localhost" else str(ipaddress.ip_address(host)), port)
     except ValueError:
@@ -54,16 +56,13 @@ def _own_address(flag: str, text: str) -> HostPort:
 
 
 def options(arguments: argparse.Namespace) -> LiveOptions:
-    """It also reads `key_file`."""
     if (arguments.listen is not None or arguments.peer) and not arguments.key_file:
         raise BadInput("--listen and --peer need --key-file; give every node's collector a copy of the same file")
     if arguments.on_finding is not None and not arguments.on_finding.strip():
         raise BadInput("--on-finding is empty; give it a shell command, or leave it out")
-    metrics, listen = (
-        None if text is None else _own_address(flag, text)
-        for flag, text in (("--metrics", arguments.metrics), ("--listen", arguments.listen))
-    )
+    metrics = _bind_address("--metrics", arguments.metrics)
+    listen = _bind_address("--listen", arguments.listen)
     if metrics and metrics == listen:
         raise BadInput(f"--metrics and --listen are both {metrics}; give each its own port")
-    peers = tuple(dict.fromkeys(_address("--peer", text, None) for text in arguments.peer))
+    peers = tuple(dict.fromkeys(_parse_address("--peer", text, None) for text in arguments.peer))
     return LiveOptions(on_finding=arguments.on_finding, metrics=metrics, listen=listen, peers=peers)

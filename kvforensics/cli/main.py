@@ -1,39 +1,44 @@
-"""The only place where an error becomes a message and an exit status."""
+"""The entry point. It is the only place where an error becomes a message and an exit status."""
 
 import argparse
 import io
 import os
 import sys
 import traceback
-from typing import Any
+from importlib import import_module
 
 import kvforensics
-from kvforensics.cli import (
-    analyze,
-    audit,
-    capture,
-    collect,
-    compare,
-    control,
-    demo,
-    doctor,
-    explain,
-    export,
-    import_,
-    lab,
-    report,
-    scope,
-    snapshot,
-    tenants,
-    verify,
-)
+from kvforensics.cli.shared import BAD_INPUT, OWN_FAULT
 from kvforensics.errors import BadInput, Fault, cause_of, warn
 from kvforensics.store import atomic_files
 
-BAD_INPUT, OWN_FAULT, INTERRUPTED, PIPE_CLOSED = 2, 4, 130, 141
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+# Modules of this package, in the order of --help.
+COMMANDS = (
+    "capture",
+    "collect",
+    "start",
+    "stop",
+    "status",
+    "snapshot",
+    "import_",
+    "analyze",
+    "explain",
+    "tenants",
+    "scope",
+    "audit",
+    "compare",
+    "lab",
+    "report",
+    "export",
+    "verify",
+    "doctor",
+    "demo",
+)
 
 
-def build_parser() -> argparse.ArgumentParser:
+def buildbuild_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvforensics",
         description="Find, attribute and explain KV-cache leaks in LLM serving.",
@@ -41,41 +46,21 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"kvforensics {kvforensics.__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    modules: dict[str, Any] = {
-        "capture": capture,
-        "collect": collect,
-        "start": control.Start,
-        "stop": control.Stop,
-        "status": control.Status,
-        "snapshot": snapshot,
-        "import": import_,
-        "analyze": analyze,
-        "explain": explain,
-        "tenants": tenants,
-        "scope": scope,
-        "audit": audit,
-        "compare": compare,
-        "lab": lab,
-        "report": report,
-        "export": export,
-        "verify": verify,
-        "doctor": doctor,
-        "demo": demo,
-    }
-    for name, module in modules.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+    for name in COMMANDS:
+        module = import_module(f"kvforensics.cli.{name}")
+        command = commands.add_parser(name.removesuffix("_"), help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
 
 
 def _discard_output() -> None:
-    """Or Python would try to flush it again as it exits, and change the exit status."""
+    """Otherwise Python flushes standard output again as it exits, fails, and changes the exit status."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    arguments = buildbuild_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -12,6 +12,7 @@ from kvforensics.errors import BadInput
 from kvforensics.events.settings import TENSOR_MODES, Settings
 
 _MIN_KEEP = 4_000_000
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 
 
 def parse_size(flag: str, text: str) -> int:
@@ -61,9 +62,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     live_options.add_arguments(parser)
 
 
-def given(arguments: argparse.Namespace) -> list[str]:
-    """Those of these flags that differ from their defaults."""
-    add_arguments(parser := argparse.ArgumentParser())
+def given_flags(arguments: argparse.Namespace) -> list[str]:
+    """The recording flags whose values differ from their defaults."""
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
     defaults = vars(parser.parse_args([]))
     return [f"--{name.replace('_', '-')}" for name, default in defaults.items() if getattr(arguments, name) != default]
 
@@ -76,18 +78,16 @@ def settings(arguments: argparse.Namespace) -> Settings:
             raise re.error("it has no group")
     except re.error as error:
         raise BadInput(f"--tenant-pattern cannot be used ({error}); write it like '^([a-z]+)-'") from None
-    if arguments.tenant_header is not None and not re.fullmatch(
-        r"[A-Za-z0-9!#$%&'*+.^_`|~-]+", arguments.tenant_header
-    ):
-        # Not repeated, as it may hold a credential.
+    if arguments.tenant_header is not None and not _HEADER_NAME.fullmatch(arguments.tenant_header):
+        # The message does not quote the value, which may hold a credential.
         raise BadInput("--tenant-header takes only the header's name, such as X-Tenant or Authorization")
     names = ("tensors", "tokens", "fingerprint_mib", "tenant_pattern", "tenant_header")
     socket = socket_path_in(arguments.socket_dir) if arguments.socket_dir else ""
     return Settings(socket, **{name: getattr(arguments, name) for name in names})
 
 
-def options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The other fields of a `Plan`."""
+def collector_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of a `CollectorConfig` that these flags set."""
     keep = None if arguments.keep is None else parse_size("--keep", arguments.keep)
     if keep is not None and keep < _MIN_KEEP:
         raise BadInput(f"--keep {arguments.keep} is too little; give at least 4MB")

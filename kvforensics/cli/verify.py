@@ -4,25 +4,26 @@ import argparse
 import json
 from pathlib import Path
 
+from kvforensics.cli import shared
 from kvforensics.store import listing, manifest
+from kvforensics.text import printable
 
-_STATUSES = {"intact": 0, "altered": 1, "unsealed": 3}
+_EXIT_STATUSES = {"intact": 0, "altered": 1, "unsealed": 3}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a capture folder")
     parser.add_argument("--digest", metavar="SHA256", help="the manifest's digest, as `capture` printed it")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    shared.add_json_argument(parser, "the result")
     parser.epilog = "Exit status: 0 intact, 1 altered, 2 bad input, 3 no manifest."
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.views.wording import printable
 
     result = manifest.verify(arguments.folder, arguments.digest)
     if arguments.json:
         print(json.dumps(result))
-        return _STATUSES[result["state"]]
+        return _EXIT_STATUSES[result["state"]]
     lines = [f"{result['state'].upper()}  {result['folder']}"]
     lines += [f"    {how}: {name}" for how in ("changed", "removed", "added") for name in result[how]]
     lines += [f"    not evidence, and never analysed: {name}" for name in result["others"]]
@@ -35,4 +36,4 @@ def run(arguments: argparse.Namespace) -> int:
     elif result["manifest"]:
         lines.append(f"The manifest's own SHA-256 is {result['manifest']}")
     print(*map(printable, lines), sep="\n")
-    return _STATUSES[result["state"]]
+    return _EXIT_STATUSES[result["state"]]

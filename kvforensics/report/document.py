@@ -8,7 +8,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Strong:
     text: str
-    tone: str = "plain"  # or bad, good, doubt
+    tone: str = "plain"  # or "bad", "good" or "doubt"
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Hyperlink:
     target: str  # a heading's anchor after "#", or an address
 
 
-Span = str | Strong | Code | Hyperlink
-Line = Span | tuple[Span, ...]
+Inline = str | Strong | Code | Hyperlink
+Line = Inline | tuple[Inline, ...]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Heading:
 @dataclass(frozen=True)
 class Paragraph:
     text: Line
-    style: str = "plain"  # or lead, aside
+    style: str = "plain"  # or "lead" or "aside"
 
 
 @dataclass(frozen=True)
@@ -52,22 +52,20 @@ class Bullets:
 
 @dataclass(frozen=True)
 class DefinitionList:
-    """Labels, each with its answer."""
-
-    pairs: Sequence[tuple[Line, Line]]
+    pairs: Sequence[tuple[Line, Line]]  # label and value
 
 
 @dataclass(frozen=True)
 class Table:
     heads: Sequence[str]
     rows: Sequence[Sequence[Line]]
-    columns: str  # a letter for each: t for text, w for a word that stays whole, n for a number, m for a moment
+    columns: str  # a letter for each: t for text, w for a word that stays whole, n for a number, m for a time
 
 
 @dataclass(frozen=True)
 class CodeBlock:
     text: str
-    style: str = "code"  # or exposed
+    style: str = "code"  # or "exposed", for revealed text
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ class Figure:
 
 @dataclass(frozen=True)
 class PlainLines:
-    """A paragraph by a person, whose line breaks are kept."""
+    """A paragraph from the notes, whose line breaks are kept."""
 
     lines: Sequence[str]
 
@@ -98,15 +96,15 @@ class DocumentSection:
 class Document:
     kind: str
     title: str
-    front: list[Block]
+    front: list[Block]  # above the table of contents
     sections: list[DocumentSection]
-    colophon: str
+    footer: str
 
     def figures(self) -> list[Figure]:
         return [block for section in self.sections for block in section.blocks if isinstance(block, Figure)]
 
 
-def spans(line: Line) -> tuple[Span, ...]:
+def inlines(line: Line) -> tuple[Inline, ...]:
     return line if isinstance(line, tuple) else (line,)
 
 
@@ -119,10 +117,10 @@ def link(heading: str, text: str | None = None) -> Hyperlink:
     return Hyperlink(text or heading, f"#{anchor(heading)}")
 
 
-def joined(lines: Iterable[Line], between: str = ", ") -> tuple[Span, ...]:
-    return tuple(span for line in lines for span in (between, *spans(line)))[1:]
+def joined(lines: Iterable[Line], between: str = ", ") -> tuple[Inline, ...]:
+    return tuple(part for line in lines for part in (between, *inlines(line)))[1:]
 
 
-def with_code(ours: str) -> tuple[Span, ...]:
-    """Our own sentence, in which backticks mark code. Not for users' text."""
-    return tuple(Code(part) if index % 2 else part for index, part in enumerate(ours.split("`")))
+def with_code(text: str) -> tuple[Inline, ...]:
+    """Turns the parts between backticks into code. Only for our own sentences, never for users' text."""
+    return tuple(Code(part) if index % 2 else part for index, part in enumerate(text.split("`")))

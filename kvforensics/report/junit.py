@@ -1,34 +1,30 @@
-"""Checks as JUnit XML. What is inconclusive is an error, since servers take a skipped test for a good one."""
+"""Checks as JUnit XML. An inconclusive check is an error, since CI servers count a skipped test as a pass."""
 
 import re
 from collections import Counter
 from xml.etree import ElementTree
 
-from kvforensics.analysis.views.wording import printable
 from kvforensics.report.checks import FAILED, INCONCLUSIVE, SKIPPED, Check
+from kvforensics.text import printable
 
 _TAGS = {FAILED: "failure", INCONCLUSIVE: "error", SKIPPED: "skipped"}
-_NOT_XML = re.compile("[\ufffe\uffff]")  # beside what `printable` escapes
+_ILLEGAL_IN_XML = re.compile("[\ufffe\uffff]")  # `printable` escapes the others
 
 
-def _text(value: str) -> str:
-    return _NOT_XML.sub("\ufffd", printable(value))
+def _xml_text(value: str) -> str:
+    return _ILLEGAL_IN_XML.sub("\ufffd", printable(value))
 
 
 def render(command: str, checks: list[Check]) -> bytes:
-    states, name = Counter(each.state for each in checks), f"kvforensics.{command}"
-    counts = {
-        "tests": len(checks),
-        "failures": states[FAILED],
-        "errors": states[INCONCLUSIVE],
-        "skipped": states[SKIPPED],
-    }
+    states = Counter(check.state for check in checks)
+    name = f"kvforensics.{command}"
+    totals = dict(tests=len(checks), failures=states[FAILED], errors=states[INCONCLUSIVE], skipped=states[SKIPPED])
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", {key: str(count) for key, count in counts.items()}, name=name)
+    suite = ElementTree.SubElement(root, "testsuite", {key: str(total) for key, total in totals.items()}, name=name)
     for check in checks:
-        case = ElementTree.SubElement(suite, "testcase", classname=name, name=_text(check.name))
+        case = ElementTree.SubElement(suite, "testcase", classname=name, name=_xml_text(check.name))
         if check.state in _TAGS:
-            outcome = ElementTree.SubElement(case, _TAGS[check.state], message=_text(check.message))
-            outcome.text = "\n".join(map(_text, check.lines))
+            outcome = ElementTree.SubElement(case, _TAGS[check.state], message=_xml_text(check.message))
+            outcome.text = "\n".join(map(_xml_text, check.lines))
     ElementTree.indent(root)
     return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True)) + b"\n"

@@ -67,7 +67,7 @@ BLANK = f"# {_BLANK_TITLE}\n\n> {_INSTRUCTIONS}\n" + "".join(
     f"\n## {topic.heading}\n\n> {topic.question}\n" for topic in TOPICS
 )
 
-# The blank's own text, however an editor has wrapped it. Only these words are removed, so an answer may share their line.
+# The blank's own text, however an editor wrapped it. Only these words are removed, so an answer may share their line.
 _BLANK_TEXT = re.compile(
     "|".join(
         r"(?:>[^\S\n]*)?" + r"[\s>]+".join(map(re.escape, text.split()))

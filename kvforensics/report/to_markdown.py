@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
-from kvforensics.analysis.views.wording import printable
 from kvforensics.report import document as doc
 from kvforensics.report.output import markdown_text
+from kvforensics.text import printable
 
 
 def render(document: doc.Document, figure_files: Mapping[str, str]) -> str:
@@ -15,7 +15,7 @@ def render(document: doc.Document, figure_files: Mapping[str, str]) -> str:
     blocks.append(doc.Paragraph(contents))
     for section in document.sections:
         blocks += [doc.Heading(section.title, 2), *section.blocks]
-    parts = [*(_block(block, figure_files) for block in blocks), "---", _line(document.colophon)]
+    parts = [*(_block(block, figure_files) for block in blocks), "---", _line(document.footer)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -32,8 +32,7 @@ def _block(block: doc.Block, figure_files: Mapping[str, str]) -> str:
         case doc.DefinitionList():
             return "\n".join(f"- **{_line(label)}:** {_line(answer)}" for label, answer in block.pairs)
         case doc.Table():
-            rule = "|" + "".join("--:|" if column == "n" else "---|" for column in block.columns)
-            return "\n".join([_row(block.heads), rule, *map(_row, block.rows)])
+            return table(block)
         case doc.CodeBlock():
             text = "\n".join(map(printable, block.text.split("\n")))
             return f"{_fence(text, 3)}text\n{text}\n{_fence(text, 3)}"
@@ -43,29 +42,35 @@ def _block(block: doc.Block, figure_files: Mapping[str, str]) -> str:
             return "\\\n".join(map(_line, block.lines))
 
 
+def table(block: doc.Table) -> str:
+    rule = "|" + "".join("--:|" if column == "n" else "---|" for column in block.columns)
+    return "\n".join([_row(block.heads), rule, *map(_row, block.rows)])
+
+
 def _row(cells: Sequence[doc.Line]) -> str:
     return f"| {' | '.join(_line(cell, in_table=True) for cell in cells)} |"
 
 
 def _line(line: doc.Line, in_table: bool = False) -> str:
-    text = "".join(_span(span, in_table) for span in doc.spans(line)).strip()
+    text = "".join(_inline(part, in_table) for part in doc.inlines(line)).strip()
     # At the start of a line, dashes and equals signs would make a rule or a heading.
     return re.sub(r"^[-=]", r"\\\g<0>", text)
 
 
-def _span(span: doc.Span, in_table: bool) -> str:
-    match span:
+def _inline(part: doc.Inline, in_table: bool) -> str:
+    match part:
         case doc.Strong():
-            return f"**{markdown_text(span.text.strip())}**"
+            return f"**{markdown_text(part.text.strip())}**"
         case doc.Hyperlink():
-            return f"[{markdown_text(span.text)}]({span.target})"
+            return f"[{markdown_text(part.text)}]({part.target})"
         case doc.Code():
-            text = printable(span.text).replace("|", "\\|" if in_table else "|")
-            pad = " " * ("`" in text)
+            text = printable(part.text).replace("|", "\\|" if in_table else "|")
+            pad = " " if "`" in text else ""
             return f"{_fence(text, 1)}{pad}{text}{pad}{_fence(text, 1)}"
         case _:
-            return markdown_text(span)
+            return markdown_text(part)
 
 
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _fence(text: str, min_length: int) -> str:
+    """More backticks than any run of them in the text."""
+    return "`" * max([min_length, *(len(run) + 1 for run in re.findall("`+", text))])
