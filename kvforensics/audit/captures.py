@@ -13,6 +13,7 @@ from kvforensics.audit.requests import id_in
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.store import exporting, folder, spans
+from kvforensics.store.reader import Segment
 
 
 def _key(record: Record) -> str:
@@ -35,7 +36,7 @@ class AuditCaptures:
             summary = before._summary
             records = [*summary["findings"], *summary["hazards"], *summary["coverage"]["gaps"], *before._requests]
             self._old = set(map(_key, records))
-            self._since = {each: spans.began(folder.find_segments(each)[-1]) for each in folders}
+            self._since = {each: span.start if (span := spans.span_of(Segment(folder.find_segments(each)[-1]))) else -math.inf for each in folders}
 
     def _open(self) -> Capture:
         files = [file for each in self._folders for file in folder.find_segments(each) if file not in self._passed]

@@ -15,7 +15,7 @@ _STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
 
 def errno_of(error: Exception) -> int | None:
-    """h5py tells of a failed flush as a RuntimeError, with the number only in its text."""
+    """h5py reports a failed flush as a RuntimeError, with the number only in its text."""
     if isinstance(error, RuntimeError) and (match := re.search(r"write failed.*errno = (\d+)", str(error), re.DOTALL)):
         return int(match[1])
     return error.errno if isinstance(error, OSError) else None
@@ -48,9 +48,9 @@ def write(files: Mapping[Path, bytes], elsewhere: str = "choose another place") 
     except OSError as error:
         raise cannot_write(path, error, elsewhere) from None
     finally:
-        for left in drafts.values():
+        for leftover in drafts.values():
             with contextlib.suppress(OSError):
-                left.unlink()
+                leftover.unlink()
 
 
 def _is_stream(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""A segment's events on their way to its file."""
+"""Events that wait to be written to a segment, in the form of its datasets."""
 
 import json
 import operator
@@ -10,15 +10,16 @@ from kvforensics.events.runs import Array
 from kvforensics.store import repeats
 from kvforensics.store.layout import HEAPS, ROW, SCALARS, packed_runs
 
-_CROWDED_BYTES = 1 << 24
-_ITEM_BYTES = 8  # of a run, a number and a digest alike
-_BLOB, _INFO = map(list(HEAPS).index, ("blob", "info"))
+_FULL_BYTES = 1 << 24
+_ITEM_BYTES = 8  # of a run, a number or a digest
+_BLOB = list(HEAPS).index("blob")
+_INFO = list(HEAPS).index("info")
 _scalars = operator.attrgetter(*SCALARS)
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def raw_bytes(event: Event) -> int:
-    """About what it takes in a live file."""
+    """Roughly the event's size in an uncompressed file."""
     arrays = event.runs.nbytes // 2 + event.numbers.nbytes + event.digests.nbytes
     return ROW.itemsize + arrays + len(event.blob) + (len(str(event.info)) if event.info else 0)
 
@@ -26,41 +27,50 @@ def raw_bytes(event: Event) -> int:
 class EventBuffer:
     def __init__(self) -> None:
         self.events = 0
-        self.bytes = self.pending_bytes = 0  # before any compression
+        self.bytes = 0  # of all events so far, uncompressed
+        self.pending_bytes = 0  # of those since the last `take`
         self._rows: list[tuple[float, ...]] = []
-        self._parts: list[list[Array]] = [[] for _ in HEAPS]
-        self._ends = [0] * len(HEAPS)
-        self._repeats = repeats.Repeats()
+        self._heaps: list[list[Array]] = [[] for _ in HEAPS]
+        self._heap_ends = [0] * len(HEAPS)
+        self._codec = repeats.RepeatCodec()
 
     def append(self, event: Event) -> None:
-        event.seq = self.events = self.events + 1
+        self.events += 1
+        event.seq = self.events
         if event.kind in repeats.KINDS:
-            event = self._repeats.shortened(event)
-        size, parts, ends = ROW.itemsize, self._parts, self._ends
+            event = self._codec.shorten(event)
+        size = ROW.itemsize
+        heaps = self._heaps
+        ends = self._heap_ends
         for heap, array in enumerate((event.runs, event.numbers, event.digests)):
             if length := len(array):
-                parts[heap].append(array)
+                heaps[heap].append(array)
                 ends[heap] += length
                 size += length * _ITEM_BYTES
-        if event.blob or event.info:
-            for heap, data in ((_BLOB, event.blob), (_INFO, _encode(event.info).encode() if event.info else b"")):
-                if data:
-                    parts[heap].append(np.frombuffer(data, "u1"))
-                    ends[heap] += len(data)
-                    size += len(data)
+        if event.blob:
+            size += self._append_bytes(_BLOB, event.blob)
+        if event.info:
+            size += self._append_bytes(_INFO, _encode(event.info).encode())
         self._rows.append((*_scalars(event), *ends))
         self.bytes += size
         self.pending_bytes += size
 
+    def _append_bytes(self, heap: int, data: bytes) -> int:
+        self._heaps[heap].append(np.frombuffer(data, "u1"))
+        self._heap_ends[heap] += len(data)
+        return len(data)
+
     @property
     def is_full(self) -> bool:
-        return self.pending_bytes > _CROWDED_BYTES
+        return self.pending_bytes > _FULL_BYTES
 
     def take(self) -> dict[str, Array]:
-        """What to add to each dataset."""
-        taken = {heap: np.concatenate(parts, None) for heap, parts in zip(HEAPS, self._parts, strict=True) if parts}
-        if "runs" in taken:
-            taken["runs"] = packed_runs(taken["runs"])
-        taken["events"] = np.array(self._rows, ROW)
-        self._rows, self._parts, self.pending_bytes = [], [[] for _ in HEAPS], 0
-        return taken
+        """Empty the buffer, and return what to append to each dataset."""
+        additions = {heap: np.concatenate(parts, None) for heap, parts in zip(HEAPS, self._heaps, strict=True) if parts}
+        if "runs" in additions:
+            additions["runs"] = packed_runs(additions["runs"])
+        additions["events"] = np.array(self._rows, ROW)
+        self._rows = []
+        self._heaps = [[] for _ in HEAPS]
+        self.pending_bytes = 0
+        return additions

@@ -1,4 +1,4 @@
-"""A segment that is given twice, as by a recorder's folder and a window exported from it, counts once."""
+"""A segment that is given twice, as in a recorder's folder and in a window exported from it, counts once."""
 
 import contextlib
 import json
@@ -17,31 +17,33 @@ def without_duplicates(segments: list[Segment]) -> list[Segment]:
     """Of each segment's copies, the one with the most events stays."""
     if len(segments) < 2:
         return segments
-    alike = defaultdict(list)
+    by_info = defaultdict(list)
     for segment in segments:
         with contextlib.suppress(SegmentError):  # checking reports it
-            alike[json.dumps(segment.info, sort_keys=True)].append(segment)
+            by_info[json.dumps(segment.info, sort_keys=True)].append(segment)
     folder_sizes = Counter(segment.path.parent for segment in segments)
     copies = set()
-    for candidates in alike.values():
+    for candidates in by_info.values():
         if len(candidates) < 2:
             continue
         with contextlib.suppress(SegmentError):
-            best = max(candidates, key=lambda each: (_own_events(each), folder_sizes[each.path.parent]))
-            copies |= {each for each in candidates if each is not best and _is_start_of(each, best)}
+            longest = max(
+                candidates, key=lambda segment: (_recorded_length(segment), folder_sizes[segment.path.parent])
+            )
+            copies |= {segment for segment in candidates if segment is not longest and _is_prefix(segment, longest)}
     return [segment for segment in segments if segment not in copies]
 
 
-def _own_events(segment: Segment) -> int:
-    """An export that cuts a segment ends it with a boundary that the original does not have."""
+def _recorded_length(segment: Segment) -> int:
+    """Without the BOUNDARY that an export adds where it cuts a segment."""
     if not segment.length:
         return 0
-    last = segment.event(segment.length)
+    last = segment.last_event()
     return segment.length - 1 if last.kind == Kind.BOUNDARY and not last.ref else segment.length
 
 
-def _is_start_of(copy: Segment, original: Segment) -> bool:
-    length = _own_events(copy)
+def _is_prefix(copy: Segment, original: Segment) -> bool:
+    length = _recorded_length(copy)
     if length < 2 or copy.event(2).info != original.event(2).info:
         return False
     # A row has its time and the running size of each heap, so the last rows stand for all before them.

@@ -1,28 +1,26 @@
-"""What can be wrong with a file. These travel between processes."""
+"""What can be wrong with a capture's file. Workers return these to their parent, so they must pickle."""
 
-import os
 from pathlib import Path
 
 from kvforensics.errors import BadInput
 
-LIMITS = "KVFORENSICS_LIMITS"
-
-
-def limits_lifted() -> bool:
-    return os.environ.get(LIMITS) == "off"
+LIMITS_VARIABLE = "KVFORENSICS_LIMITS"
 
 
 class SegmentError(BadInput):
-    """`sound` is how many of the segment's events may be used, where that is known."""
+    """`valid_events` is how many of the segment's first events can still be used, if that is known."""
 
-    def __init__(self, path: Path, what: str = "", sound: int | None = None) -> None:
-        super().__init__(path, what, sound)
-        self.path, self.what, self.sound = path, what, sound
+    def __init__(self, path: Path, reason: str = "", valid_events: int | None = None, sound: int | None = None) -> None:
+        valid_events = valid_events if sound is None else sound
+        super().__init__(path, reason, valid_events)
+        self.path = path
+        self.reason = reason
+        self.valid_events = valid_events
 
 
 class DamagedFile(SegmentError):
     def __str__(self) -> str:
-        return f"{self.path} is damaged ({self.what}); copy it again from where it was made"
+        return f"{self.path} is damaged ({self.reason}); copy it again from where it was made"
 
 
 class FileBusy(SegmentError):
@@ -36,19 +34,22 @@ class FileBusy(SegmentError):
 class InvalidEvent(SegmentError):
     def __str__(self) -> str:
         return (
-            f"event {(self.sound or 0) + 1} of {self.path} makes no sense ({self.what}); unless the file was "
+            f"event {(self.valid_events or 0) + 1} of {self.path} makes no sense ({self.reason}); unless the file was "
             "damaged or edited, this is a bug in kvforensics"
         )
 
 
 class LimitExceeded(SegmentError):
     def __str__(self) -> str:
-        return f"{self.path} {self.what}, which is past the limit for its size; if you trust it, set {LIMITS}=off"
+        return (
+            f"{self.path} {self.reason}, which is past the limit for its size; if you trust it, "
+            f"set {LIMITS_VARIABLE}=off"
+        )
 
 
 class CheckFailed(SegmentError):
     def __str__(self) -> str:
-        return f"{self.path} could not be checked: {self.what}"
+        return f"{self.path} could not be checked: {self.reason}"
 
 
 class FileGone(SegmentError):

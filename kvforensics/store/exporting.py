@@ -9,52 +9,52 @@ from pathlib import Path
 import numpy as np
 
 from kvforensics.errors import BadInput
-from kvforensics.events.model import GOES_ON, Kind
-from kvforensics.store import folder, holes, kept_findings, listing, manifest, sealing, window
+from kvforensics.events.model import Kind
+from kvforensics.store import folder, holes, kept_findings, manifest, sealing, window
 from kvforensics.store.errors import FileGone
-from kvforensics.store.layout import ROW
+from kvforensics.store.kept_findings import KeptFindings
+from kvforensics.store.layout import ROW, SEGMENT_NAME
 from kvforensics.store.reader import Segment
-from kvforensics.store.spans import Span, span_of
+from kvforensics.store.spans import Span, covering, span_of
 
-GAPS_FILE = "segment-000000.h5"
+_GAPS_FILE = SEGMENT_NAME.format(0)
 
 
 @dataclass(frozen=True)
 class ExportedWindow:
     span: Span
-    missing: list[Span]  # the parts of the window that were not recorded, or are no longer there
+    missing: list[Span]  # the gaps in the copy: times that were not recorded, or whose segments are gone
     starts_late: bool = False  # the window's beginning was recorded, but is no longer there
+    findings_only: bool = False  # no segment of that time is left, only findings that were kept from them
 
 
 def copy_window(source: Path, target: Path, wanted: Span) -> ExportedWindow:
     """What the source lacks of that time is a gap in the copy."""
     recorders = window.await_recorders([source], wanted.stop)
-    segments = _open(source)
-    recordings = [each for each in segments if _is_recording(each)]
-    spans = {each: span for each in recordings if (span := span_of(each))}
-    if not spans and not any(isinstance(each, kept_findings.KeptFindings) for each in segments):
+    segments = _open_segments(source)
+    spans = {segment: span for segment in segments if _is_recording(segment) and (span := span_of(segment))}
+    if not spans and not any(isinstance(segment, KeptFindings) for segment in segments):
         raise BadInput(f"the events of {source} have no times; copy its folder, or leave out --since and --until")
     selection = window.select(segments, wanted, recorders)
     if not selection.segments:
-        spans = spans or {each: span for each in segments if (span := span_of(each))}
-        whole = Span(min(spans.values()).start, max(each.stop for each in spans.values()))
-        raise BadInput(f"{source} has nothing from that time; it covers {whole}, or parts of that")
+        covered = covering(list(spans.values()) or list(filter(None, map(span_of, segments))))
+        raise BadInput(f"{source} has nothing from that time; it covers {covered}, or parts of that")
     _refuse_altered(source, selection.segments)
     for segment in selection.segments:
         try:
-            _copy(segment, target / segment.path.name)
+            _copy_segment(segment, target / segment.path.name)
         except FileNotFoundError:
             raise FileGone(segment.path) from None
     if selection.holes:
-        holes.write(target / GAPS_FILE, selection.holes)
-    return _described(selection, spans, wanted)
+        holes.write(target / _GAPS_FILE, selection.holes)
+    return _describe(selection, spans, wanted)
 
 
 def _is_recording(segment: Segment) -> bool:
     return not (holes.has_only_gaps(segment) or segment.info.get("findings_only"))
 
 
-def _open(source: Path) -> list[Segment]:
+def _open_segments(source: Path) -> list[Segment]:
     segments = []
     for file in folder.find_segments(source):
         with contextlib.suppress(FileGone):  # a recorder may have removed the oldest since they were listed
@@ -63,20 +63,15 @@ def _open(source: Path) -> list[Segment]:
 
 
 def _refuse_altered(source: Path, chosen: list[Segment]) -> None:
-    """The copy gets a manifest of its own, which must not vouch for what the source's does not."""
+    """The copy gets a new manifest, which must not vouch for files that the source's manifest does not."""
     home = source if source.is_dir() else source.parent
     if not (home / manifest.NAME).is_file():
         return
     listed = manifest.listed_in(home / manifest.NAME)
-    altered = [each.path for each in chosen if listed.get(each.path.name) != manifest.digest(each.path)]
-    # A flight recorder's segments tell by their numbers which are missing between them.
-    last = max((each.name for each in listing.segment_files(home)), default="")
-    rotates = (home / folder.PINNED).exists()
+    altered = [segment.path for segment in chosen if listed.get(segment.path.name) != manifest.digest(segment.path)]
     if source.is_dir():
-        absent = [name for name in listed if not (home / name).exists()]
-        altered += [
-            home / name for name in absent if not rotates or name > last or name.endswith(listing.FINDINGS_SUFFIX)
-        ]
+        missing = [*folder.missing_last_segments(home, listed), *folder.missing_files(home, listed)]
+        altered += [home / name for name in missing]
     if altered:
         raise BadInput(
             f"{altered[0]} is not as its manifest has it, and a copy would hide that; restore it, or analyse "
@@ -84,8 +79,8 @@ def _refuse_altered(source: Path, chosen: list[Segment]) -> None:
         )
 
 
-def _copy(segment: Segment, target: Path) -> None:
-    if isinstance(segment, kept_findings.KeptFindings):
+def _copy_segment(segment: Segment, target: Path) -> None:
+    if isinstance(segment, KeptFindings):
         segment.write(target)
     elif segment.until:
         boundary = np.zeros(1, ROW)
@@ -95,26 +90,24 @@ def _copy(segment: Segment, target: Path) -> None:
     elif not segment.closed:
         sealing.copy(segment.path, target, held=segment.held)
     else:
-        # Byte for byte, so that its digest is the original's.
-        with contextlib.ExitStack() as files:
-            name = segment.held.path if segment.held and not segment.path.exists() else segment.path
-            original = files.enter_context(open(name, "rb"))
-            created = files.enter_context(open(target, "xb", opener=folder.private_opener))
-            shutil.copyfileobj(original, created)
+        # Byte for byte, so that it keeps its digest.
+        path = segment.held.path if segment.held and not segment.path.exists() else segment.path
+        with open(path, "rb") as original, open(target, "xb", opener=folder.private_opener) as copy:
+            shutil.copyfileobj(original, copy)
 
 
-def _described(selection: window.WindowSelection, spans: dict[Segment, Span], wanted: Span) -> ExportedWindow:
-    missing = [Span(each.since, each.until) for each in selection.holes]
-    chosen = [each for each in selection.segments if each in spans]
-    if not chosen:
-        missing += [each.span for each in selection.segments if isinstance(each, kept_findings.KeptFindings)]
-        return ExportedWindow(Span(min(missing).start, max(missing).stop) if missing else window.ALL_TIME, missing)
-    missing += [Span(each.since, each.until) for each in holes.between(chosen) if each.reported_by]
-    last = chosen[-1]
-    stop = last.until or spans[last].stop
-    event = last.event(last.length)
-    if not last.closed or (event.kind, event.ref) == (Kind.BOUNDARY, GOES_ON):
-        missing.append(Span(stop, math.inf))
-    start = spans[chosen[0]].start
-    has_predecessor = chosen[0].info.get("segment", 1) > 1 or "previous_run" in chosen[0].info
-    return ExportedWindow(Span(start, stop), sorted(missing), starts_late=has_predecessor and wanted.start < start)
+def _describe(selection: window.WindowSelection, spans: dict[Segment, Span], wanted: Span) -> ExportedWindow:
+    missing = [hole.span for hole in selection.holes]
+    recorded = [segment for segment in selection.segments if segment in spans]
+    if not recorded:
+        known = missing + [segment.span for segment in selection.segments if isinstance(segment, KeptFindings)]
+        findings_only = any(segment.info.get("findings_only") for segment in selection.segments)
+        return ExportedWindow(covering(known) if known else window.ALL_TIME, missing, findings_only=findings_only)
+    missing += [hole.span for hole in holes.between(recorded) if hole.reported_by]
+    first = recorded[0]
+    last = recorded[-1]
+    span = Span(spans[first].start, last.until or spans[last].stop)
+    if not last.closed or last.is_continued():
+        missing.append(Span(span.stop, math.inf))
+    has_predecessor = first.info.get("segment", 1) > 1 or "previous_run" in first.info
+    return ExportedWindow(span, sorted(missing), starts_late=has_predecessor and wanted.start < span.start)

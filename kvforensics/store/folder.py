@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from kvforensics.errors import BadInput
@@ -13,6 +14,23 @@ PINNED = "PINNED"  # only a flight recorder's folder has this file
 def private_opener(path: str, flags: int) -> int:
     """An `opener` for files that only their owner may read."""
     return os.open(path, flags, 0o600)
+
+
+def rotates(folder: Path) -> bool:
+    """Whether it is a flight recorder's, which removes its oldest segments."""
+    return (folder / PINNED).exists()
+
+
+def missing_files(folder: Path, listed: Iterable[str]) -> list[str]:
+    """The names from its manifest that it lacks, other than segments that may have been rotated away."""
+    missing = [name for name in listed if not (folder / name).exists()]
+    return [name for name in missing if name.endswith(listing.FINDINGS_SUFFIX)] if rotates(folder) else missing
+
+
+def missing_last_segments(folder: Path, listed: Iterable[str]) -> list[str]:
+    """The segments from its manifest that are newer than any it has. Rotation never removes those."""
+    newest = max((file.name for file in listing.segment_files(folder)), default="")
+    return [name for name in listed if name.endswith(listing.SEGMENT_SUFFIX) and name > newest]
 
 
 def create(folder: Path, resume: bool = False) -> None:
@@ -27,7 +45,7 @@ def create(folder: Path, resume: bool = False) -> None:
         raise BadInput(f"{folder} is a file; name a folder for the capture") from None
     except OSError as error:
         raise BadInput(f"cannot create {folder}: {error.strerror}; choose another folder") from None
-    if taken and not (resume and (folder / PINNED).exists()):
+    if taken and not (resume and rotates(folder)):
         raise BadInput(f"{folder} already holds a capture, and none is ever overwritten; choose a new folder")
     if not os.access(folder, os.W_OK):
         raise BadInput(f"cannot write to {folder}; choose another folder")
@@ -39,7 +57,7 @@ def create(folder: Path, resume: bool = False) -> None:
 
 
 def is_recording(folder: Path) -> bool:
-    """A collector locks its folder."""
+    """Whether a collector holds its lock on the folder."""
     if sys.platform != "linux":
         return False
     import fcntl
@@ -55,7 +73,7 @@ def is_recording(folder: Path) -> bool:
 
 
 def find_captures(path: Path) -> list[Path]:
-    """The capture at this path or, where it is a folder of captures, all of those."""
+    """The capture at this path or, if it is a folder of captures, all of those."""
     inner = listing.captures_in(path) if path.is_dir() else []
     if inner and not listing.evidence_files(path):
         return inner
@@ -65,7 +83,7 @@ def find_captures(path: Path) -> list[Path]:
 
 def find_segments(path: Path) -> list[Path]:
     """Empty only for a folder that has nothing but findings files."""
-    if path.suffix == ".h5" and (path.parent / PINNED).exists() and is_recording(path.parent):
+    if path.suffix == ".h5" and rotates(path.parent) and is_recording(path.parent):
         return [path]  # its recorder may just have removed it
     if not os.path.exists(path):
         raise BadInput(f"{path} does not exist; give a capture folder or one .h5 file")
@@ -78,5 +96,6 @@ def find_segments(path: Path) -> list[Path]:
         return found
     inner = listing.captures_in(path)
     # The servers of one deployment are only conclusive together.
-    advice = f"try {inner[0] if len(inner) == 1 else path / '*'}" if inner else "give the folder of a capture"
+    suggestion = inner[0] if len(inner) == 1 else path / "*"
+    advice = f"try {suggestion}" if inner else "give the folder of a capture"
     raise BadInput(f"{path} holds no .h5 file; {advice}")

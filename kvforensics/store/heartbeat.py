@@ -20,14 +20,14 @@ class Heartbeat:
         self.remove()
 
     def beat(self, until: float) -> None:
-        """All that the collector was handed before `until` is committed."""
+        """Announce that everything the collector received before `until` is committed."""
         if abs(until - self._last) < _EVERY_SECONDS:
             return
         with contextlib.suppress(OSError):
             if self._path.exists():
                 os.utime(self._path, (until, until))
             else:
-                # A new file has the present as its time, which would claim too much.
+                # A new file is stamped with the current time, which would claim too much.
                 draft = self._path.with_suffix(".partial")
                 draft.touch(mode=0o600)
                 os.utime(draft, (until, until))
@@ -40,7 +40,7 @@ class Heartbeat:
 
 
 def observed_until(folder: Path) -> float | None:
-    """The time up to which a running collector has committed all that it was handed. None if none runs, or says so.
+    """The time up to which a running collector has committed all that it received. None without a collector or a beat.
 
     Ask before opening the segments, so that they hold all of that. The time stands still on standby, and while the
     collector is behind, stopped or unable to write.

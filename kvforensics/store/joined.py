@@ -1,4 +1,7 @@
-"""Streams that share a key, read as one, with each transfer sent before it is received. Clocks decide nothing."""
+"""The streams of nodes that transfer KV to each other, merged into one.
+
+They are ordered so that each transfer is sent before it is received. Clocks play no part in the order.
+"""
 
 import heapq
 import itertools
@@ -6,7 +9,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,40 +19,42 @@ from kvforensics.events.model import WITH_SOURCE_POOL, Event, Kind
 from kvforensics.events.runs import Array
 from kvforensics.store.errors import DamagedFile
 from kvforensics.store.layout import ROW
-from kvforensics.store.outline import DECLARATIONS, OutlineEvent
+from kvforensics.store.outline import OutlineEvent
 from kvforensics.store.reader import WITHOUT_DIGESTS, Segment
 from kvforensics.store.segment_run import SegmentRun
 
 _POOL_IN_REF = frozenset((*WITH_SOURCE_POOL, Kind.PAST))
-_POOL = Kind.POOL
+_POOL = Kind.POOL  # an enum's members are slow to look up
 
 
 @dataclass(eq=False)
 class JoinedNode:
-    """One stream, and how its numbers become those of the whole."""
+    """One node's stream, and the maps from its own numbers to those of the joined stream."""
 
     stream: Segment | SegmentRun
     clock_offset: float = 0.0
-    # Where each of its stretches of the whole starts, in its own numbers and in ours.
+    # Its events come in unbroken stretches. This is each one's first event, in its own and in the joined numbering.
     own_starts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     starts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     requests: Array = field(default_factory=lambda: np.zeros(1, np.int64))
     pools: dict[int, int] = field(default_factory=lambda: {0: 0})
     sources: dict[int, int] = field(default_factory=lambda: {0: 0})
-    pool_names: dict[int, str] = field(default_factory=dict)  # no two members' alike
+    pool_names: dict[int, str] = field(default_factory=dict)  # made unique among all nodes
     own_pool_names: dict[int, str] = field(default_factory=dict)
 
     @property
     def lengths(self) -> Array:
         return np.diff(self.own_starts, append=self.stream.length + 1)
 
-    def ours(self, own: Array) -> Array:
-        stretches = self.own_starts.searchsorted(own, "right") - 1
-        seqs: Array = self.starts[stretches] + own - self.own_starts[stretches]
+    def joined_seqs(self, own_seqs: Array) -> Array:
+        stretches = self.own_starts.searchsorted(own_seqs, "right") - 1
+        seqs: Array = self.starts[stretches] + own_seqs - self.own_starts[stretches]
         return seqs
 
-    def reached(self, seqs: Array) -> Array:
-        """How many of its events have come by each of ours."""
+    ours = joined_seqs
+
+    def events_up_to(self, seqs: Array) -> Array:
+        """For each joined event number, how many of this node's events come at or before it."""
         stretches = self.starts.searchsorted(seqs, "right") - 1
         within = np.minimum(seqs - self.starts[stretches], self.lengths[stretches] - 1)
         return np.where(stretches < 0, 0, self.own_starts[stretches] + within)
@@ -56,199 +62,258 @@ class JoinedNode:
     def renumbered(self, event: Event, seq: int) -> Event:
         try:
             renumber(event, self.requests)
-            event.pool, event.source = self.pools[event.pool], self.sources[event.source]
-            event.ref = self.pools[event.ref] if event.kind in _POOL_IN_REF else event.ref
+            event.pool = self.pools[event.pool]
+            event.source = self.sources[event.source]
+            if event.kind in _POOL_IN_REF:
+                event.ref = self.pools[event.ref]
         except LookupError:
-            segment, own = self.stream.locate(event.seq)
-            raise DamagedFile(segment.path, "an event names a request or pool that it does not have", own - 1) from None
+            segment, own_seq = self.stream.locate(event.seq)
+            reason = "an event names a request or pool that it does not have"
+            raise DamagedFile(segment.path, reason, own_seq - 1) from None
         if event.kind == _POOL:
             event.info["name"] = self.pool_names[event.pool]
-        event.seq, event.time = seq, event.time and event.time + self.clock_offset
+        event.seq = seq
+        if event.time:
+            event.time += self.clock_offset
         return event
 
 
 class JoinedStream:
-    """Stands in for a segment. Events, requests, pools and sources are numbered in the order they come."""
+    """Reads like a `Segment`. Events, requests, pools and sources are numbered in their joined order."""
 
-    def __init__(self, members: list[JoinedNode]) -> None:
-        self.members, self.path = members, members[0].stream.path
-        self.length = sum(member.stream.length for member in members)
+    def __init__(self, nodes: list[JoinedNode]) -> None:
+        self.nodes = nodes
+        self.members = nodes
+        self.path = nodes[0].stream.path
+        self.length = sum(node.stream.length for node in nodes)
 
     @property
     def closed(self) -> bool:
-        return all(member.stream.closed for member in self.members)
+        return all(node.stream.closed for node in self.nodes)
 
     @property
     def segments(self) -> list[Segment]:
-        return [segment for member in self.members for segment in member.stream.segments]
+        return [segment for node in self.nodes for segment in node.stream.segments]
 
-    def only(self, members: list[JoinedNode]) -> "JoinedStream":
-        """The events of some members, numbered as in the whole."""
-        return JoinedStream(members)
+    def only(self, nodes: list[JoinedNode]) -> "JoinedStream":
+        """The events of some nodes, numbered as in the whole."""
+        return JoinedStream(nodes)
 
-    def home(self, seq: int) -> "JoinedStream":
-        return self.only([self._member(seq)[0]])
+    def node_stream(self, seq: int) -> "JoinedStream":
+        node, _ = self._find(seq)
+        return JoinedStream([node])
 
-    def _member(self, seq: int) -> tuple[JoinedNode, int]:
-        for member in self.members:
-            before, own = member.reached(np.array([seq - 1, seq])).tolist()
-            if own > before:
-                return member, own
+    home = node_stream
+
+    def _find(self, seq: int) -> tuple[JoinedNode, int]:
+        for node in self.nodes:
+            before, own_seq = node.events_up_to(np.array([seq - 1, seq])).tolist()
+            if own_seq > before:
+                return node, own_seq
         raise IndexError(seq)
 
     def locate(self, seq: int) -> tuple[Segment, int]:
-        member, own = self._member(seq)
-        return member.stream.locate(own)
+        node, own_seq = self._find(seq)
+        return node.stream.locate(own_seq)
 
     def events(self) -> Generator[Event, None, None]:
         stretches = (
-            zip(member.starts.tolist(), member.lengths.tolist(), itertools.repeat(index))
-            for index, member in enumerate(self.members)
+            zip(node.starts.tolist(), node.lengths.tolist(), itertools.repeat(index))
+            for index, node in enumerate(self.nodes)
         )
-        # Each holds a reading thread. Left to the garbage collector, joining it can deadlock.
+        # Each stream holds a reading thread. If the garbage collector had to join it, that could deadlock.
         with ExitStack() as stack:
-            streams = [stack.enter_context(closing(member.stream.events())) for member in self.members]
+            streams = [stack.enter_context(closing(node.stream.events())) for node in self.nodes]
             for start, length, index in heapq.merge(*stretches):
                 for seq, event in enumerate(itertools.islice(streams[index], length), start):
-                    yield self.members[index].renumbered(event, seq)
+                    yield self.nodes[index].renumbered(event, seq)
 
     def skim(
         self, kinds: Collection[int], first: int, last: int, heaps: Collection[str] = WITHOUT_DIGESTS
     ) -> Iterator[Event]:
-        def of(member: JoinedNode) -> Iterator[Event]:
-            before, until = member.reached(np.array([first - 1, last])).tolist()
-            for event in member.stream.skim(kinds, before + 1, until, heaps) if until > before else ():
-                yield member.renumbered(event, int(member.ours(np.array(event.seq))))
+        def skim_node(node: JoinedNode) -> Iterator[Event]:
+            before, own_last = node.events_up_to(np.array([first - 1, last])).tolist()
+            if own_last > before:
+                for event in node.stream.skim(kinds, before + 1, own_last, heaps):
+                    yield node.renumbered(event, int(node.joined_seqs(np.array(event.seq))))
 
-        return iter(heapq.merge(*map(of, self.members), key=attrgetter("seq")))
+        return iter(heapq.merge(*map(skim_node, self.nodes), key=attrgetter("seq")))
 
     def event(self, seq: int) -> Event:
-        member, own = self._member(seq)
-        return member.renumbered(member.stream.event(own), seq)
+        node, own_seq = self._find(seq)
+        return node.renumbered(node.stream.event(own_seq), seq)
 
     def rows(self, seqs: Array) -> Array:
         rows = np.empty(len(seqs), ROW)
-        for member in self.members:
-            reached = member.reached(seqs)
-            own = member.stream.rows(reached[its := reached > member.reached(seqs - 1)])
-            own["request"], copies = member.requests[own["request"]], np.isin(own["kind"], list(_POOL_IN_REF))
-            own["ref"][copies] = [member.pools[pool] for pool in own["ref"][copies].tolist()]
-            own["time"][own["time"] > 0] += member.clock_offset
-            rows[its] = own
+        for node in self.nodes:
+            own_seqs = node.events_up_to(seqs)
+            on_node = own_seqs > node.events_up_to(seqs - 1)
+            node_rows = node.stream.rows(own_seqs[on_node])
+            node_rows["request"] = node.requests[node_rows["request"]]
+            names_pool = np.isin(node_rows["kind"], list(_POOL_IN_REF))
+            node_rows["ref"][names_pool] = [node.pools[pool] for pool in node_rows["ref"][names_pool].tolist()]
+            node_rows["time"][node_rows["time"] > 0] += node.clock_offset
+            rows[on_node] = node_rows
         return rows
 
 
 Stream = Segment | SegmentRun | JoinedStream
 JoinedOutline = list[tuple[JoinedNode, OutlineEvent]]
+_Outlines = Mapping[JoinedNode, list[OutlineEvent]]
 
 
-def join(outlines: Mapping[Segment | SegmentRun, list[OutlineEvent]]) -> tuple[JoinedStream, JoinedOutline] | None:
-    """Those of the streams that share a transfer, and their outlines in the order and the numbers of the whole."""
-    marks = {JoinedNode(stream): its for stream, its in outlines.items()}
-    senders = _by_transfer(marks, Kind.SEND)
-    links = {
-        (sender, receiver)
-        for transfer, receivers in _by_transfer(marks, Kind.TRANSFER_START).items()
-        for sender, receiver in itertools.product(senders.get(transfer, ()), receivers)
-        if sender is not receiver
-    }
-    if not links:
-        return None
-    feeding, fed = ({link[end] for link in links} for end in (0, 1))
-    marks = {member: its for member, its in marks.items() if member in feeding or member in fed}
-    _set_clocks(marks, senders, feeding - fed)
-    joined = JoinedStream(list(marks))
-    # Receivers lead, and pull their senders along, so that little is ever on its way.
-    _interleave(sorted(marks, key=lambda member: member not in fed), marks)
-    return joined, _numbered(marks)
+class NodeShare(NamedTuple):
+    """What one node recorded of a stream, by the numbers that the whole stream uses."""
+
+    stream: Segment | SegmentRun
+    sources: dict[int, int]  # to the number that the node itself gave it
+    pools: dict[int, int]  # likewise
+    requests: list[int]
+    last_event: int
+    clock_offset: float  # was added to the node's times
+    pool_names: dict[int, str]  # as the node gave them; empty unless the stream is joined
+
+    @property
+    def run(self) -> str | None:
+        return self.stream.info.get("run")
 
 
-def _by_transfer(
-    marks: Mapping[JoinedNode, list[OutlineEvent]], kind: Kind
-) -> dict[str, dict[JoinedNode, OutlineEvent]]:
-    found: dict[str, dict[JoinedNode, OutlineEvent]] = defaultdict(dict)
-    for member, its in marks.items():
-        for mark in its:
-            if mark.kind == kind:
-                found[mark.transfer][member] = mark
-    return found
-
-
-def _set_clocks(
-    marks: Mapping[JoinedNode, list[OutlineEvent]],
-    senders: Mapping[str, dict[JoinedNode, OutlineEvent]],
-    movable: Iterable[JoinedNode],
-) -> None:
-    """For display: the least shift that puts each send between its reservation and its receipt."""
-    leads: dict[tuple[JoinedNode, int], list[float]] = defaultdict(list)
-    for member, its in marks.items():
-        for mark in its:
-            if mark.kind in (Kind.TRANSFER_START, Kind.RECEIVE):
-                for sender, sent in senders.get(mark.transfer, {}).items():
-                    leads[sender, mark.kind] += [mark.time - sent.time] * (sender is not member)
-    for sender in movable:
-        sender.clock_offset = min([max([0.0, *leads[sender, Kind.TRANSFER_START]]), *leads[sender, Kind.RECEIVE]])
-
-
-def _interleave(members: list[JoinedNode], marks: Mapping[JoinedNode, list[OutlineEvent]]) -> None:
-    pieces: dict[str, deque[tuple[JoinedNode, OutlineEvent]]] = defaultdict(deque)
-    for member in members:
-        for mark in marks[member]:
-            if mark.kind == Kind.SEND:
-                pieces[mark.transfer].append((member, mark))
-    waits = {member: deque(mark for mark in marks[member] if mark.awaits_its_sender) for member in members}
-    stretches: dict[JoinedNode, list[tuple[int, int]]] = defaultdict(list)
-    reached, pulling, total = dict.fromkeys(members, 0), set(), 0
-
-    def advance(member: JoinedNode, until: int) -> None:
-        nonlocal total
-        if until > reached[member]:
-            stretches[member].append((reached[member] + 1, total + 1))
-            total, reached[member] = total + until - reached[member], until
-
-    def pull(member: JoinedNode, until: int) -> None:
-        pulling.add(member)
-        while waits[member] and waits[member][0].seq <= until:
-            wait = waits[member].popleft()
-            advance(member, wait.seq - 1)
-            # Up to the next last piece: an id may be used again.
-            while queue := pieces[wait.transfer]:
-                sender, piece = queue.popleft()
-                if sender not in pulling:
-                    pull(sender, piece.seq)
-                if piece.ref:
-                    break
-        advance(member, until)
-        pulling.remove(member)
-
-    for member in members:
-        pull(member, member.stream.length)
-    for member in members:
-        member.own_starts, member.starts = np.array(stretches[member], np.int64).T.copy()
-
-
-def _numbered(marks: Mapping[JoinedNode, list[OutlineEvent]]) -> JoinedOutline:
-    placed = [
-        (seq, member, mark)
-        for member, its in marks.items()
-        for seq, mark in zip(member.ours(np.array([each.seq for each in its])).tolist(), its, strict=True)
+def node_shares(
+    stream: Stream, sources: Iterable[int] = (), pools: Iterable[int] = (), requests: Iterable[int] = ()
+) -> list[NodeShare]:
+    """A stream that is not joined does not know its sources, pools and requests, so the caller gives them."""
+    if not isinstance(stream, JoinedStream):
+        own_sources = {number: number for number in sources}
+        own_pools = {number: number for number in pools}
+        return [NodeShare(stream, own_sources, own_pools, list(requests), stream.length, 0.0, {})]
+    return [
+        NodeShare(
+            stream=node.stream,
+            sources={joined: own for own, joined in node.sources.items() if joined},
+            pools={joined: own for own, joined in node.pools.items() if joined},
+            requests=node.requests[1:].tolist(),
+            last_event=int(node.joined_seqs(np.array(node.stream.length))),
+            clock_offset=node.clock_offset,
+            pool_names=node.own_pool_names,
+        )
+        for node in stream.nodes
     ]
-    for member, its in marks.items():
-        member.requests = np.zeros(sum(each.kind == Kind.REQUEST for each in its) + 1, np.int64)
-    counts, names, numbered = Counter[int](), set(), []
-    for seq, member, mark in sorted(placed, key=lambda each: each[0]):
-        counts[mark.kind] += mark.kind in DECLARATIONS
-        number = counts[mark.kind]
-        if mark.kind == Kind.REQUEST:
-            member.requests[mark.request] = number
-        elif mark.kind == Kind.SOURCE:
-            member.sources[mark.source] = number
-        elif mark.kind == Kind.POOL:
-            name = mark.info["name"] + f"-{number}" * (mark.info["name"] in names)
-            member.pools[mark.pool], member.pool_names[number] = number, name
-            member.own_pool_names[number] = mark.info["name"]
-            names.add(name)
-        ours = member.requests.item(mark.request), member.pools.get(mark.pool, 0), member.sources.get(mark.source, 0)
-        time = mark.time and mark.time + member.clock_offset
-        numbered.append((member, OutlineEvent(mark.kind, seq, *ours, mark.at, mark.stop, mark.ref, time, *mark[-3:])))
-    return numbered
+
+
+def join(streams: Mapping[Segment | SegmentRun, list[OutlineEvent]]) -> tuple[JoinedStream, JoinedOutline] | None:
+    """Join those of the streams that share a transfer. Their outlines come back merged and renumbered."""
+    outlines = {JoinedNode(stream): outline for stream, outline in streams.items()}
+    sends = _by_transfer(outlines, Kind.SEND)
+    senders = set()
+    receivers = set()
+    for transfer, starts in _by_transfer(outlines, Kind.TRANSFER_START).items():
+        for sender, receiver in itertools.product(sends.get(transfer, ()), starts):
+            if sender is not receiver:
+                senders.add(sender)
+                receivers.add(receiver)
+    if not senders:
+        return None
+    outlines = {node: outline for node, outline in outlines.items() if node in senders or node in receivers}
+    _align_clocks(outlines, sends, senders - receivers)
+    # Receivers go first and advance their senders only as needed, so that few transfers are pending at once.
+    _interleave(sorted(outlines, key=lambda node: node not in receivers), outlines)
+    return JoinedStream(list(outlines)), _assign_numbers(outlines)
+
+
+def _by_transfer(outlines: _Outlines, kind: Kind) -> dict[str, dict[JoinedNode, OutlineEvent]]:
+    events: dict[str, dict[JoinedNode, OutlineEvent]] = defaultdict(dict)
+    for node, outline in outlines.items():
+        for event in outline:
+            if event.kind == kind:
+                events[event.transfer][node] = event
+    return events
+
+
+def _align_clocks(
+    outlines: _Outlines, sends: Mapping[str, dict[JoinedNode, OutlineEvent]], movable: Iterable[JoinedNode]
+) -> None:
+    """For display only: the smallest shift that puts each send between its TRANSFER_START and its RECEIVE."""
+    delays: dict[tuple[JoinedNode, int], list[float]] = defaultdict(list)
+    for node, outline in outlines.items():
+        for event in outline:
+            if event.kind in (Kind.TRANSFER_START, Kind.RECEIVE):
+                for sender, send in sends.get(event.transfer, {}).items():
+                    if sender is not node:
+                        delays[sender, event.kind].append(event.time - send.time)
+    for sender in movable:
+        at_least = max([0.0, *delays[sender, Kind.TRANSFER_START]])
+        sender.clock_offset = min([at_least, *delays[sender, Kind.RECEIVE]])
+
+
+def _interleave(nodes: list[JoinedNode], outlines: _Outlines) -> None:
+    """Decide the order of all events, and store it in each node's `own_starts` and `starts`."""
+    sends: dict[str, deque[tuple[JoinedNode, OutlineEvent]]] = defaultdict(deque)
+    for node in nodes:
+        for event in outlines[node]:
+            if event.kind == Kind.SEND:
+                sends[event.transfer].append((node, event))
+    waits = {node: deque(event for event in outlines[node] if event.awaits_its_sender) for node in nodes}
+    stretches: dict[JoinedNode, list[tuple[int, int]]] = defaultdict(list)
+    placed = dict.fromkeys(nodes, 0)
+    in_progress = set()
+    total = 0
+
+    def place(node: JoinedNode, until: int) -> None:
+        nonlocal total
+        if until > placed[node]:
+            stretches[node].append((placed[node] + 1, total + 1))
+            total += until - placed[node]
+            placed[node] = until
+
+    def place_after_senders(node: JoinedNode, until: int) -> None:
+        in_progress.add(node)
+        while waits[node] and waits[node][0].seq <= until:
+            wait = waits[node].popleft()
+            place(node, wait.seq - 1)
+            while queue := sends[wait.transfer]:
+                sender, send = queue.popleft()
+                if sender not in in_progress:
+                    place_after_senders(sender, send.seq)
+                if send.ref:  # the transfer's last piece; any later one belongs to a reuse of its id
+                    break
+        place(node, until)
+        in_progress.remove(node)
+
+    for node in nodes:
+        place_after_senders(node, node.stream.length)
+    for node in nodes:
+        node.own_starts, node.starts = np.array(stretches[node], np.int64).T.copy()
+
+
+def _assign_numbers(outlines: _Outlines) -> JoinedOutline:
+    """Number requests, sources and pools in their joined order, and fill in each node's maps."""
+    placed = []
+    for node, outline in outlines.items():
+        seqs = node.joined_seqs(np.array([event.seq for event in outline])).tolist()
+        placed += [(seq, node, event) for seq, event in zip(seqs, outline, strict=True)]
+        node.requests = np.zeros(sum(event.kind == Kind.REQUEST for event in outline) + 1, np.int64)
+    counts: Counter[int] = Counter()
+    pool_names = set()
+    merged = []
+    for seq, node, event in sorted(placed, key=itemgetter(0)):
+        counts[event.kind] += 1
+        number = counts[event.kind]
+        if event.kind == Kind.REQUEST:
+            node.requests[event.request] = number
+        elif event.kind == Kind.SOURCE:
+            node.sources[event.source] = number
+        elif event.kind == Kind.POOL:
+            name = event.info["name"]
+            node.pools[event.pool] = number
+            node.own_pool_names[number] = name
+            node.pool_names[number] = f"{name}-{number}" if name in pool_names else name
+            pool_names.add(node.pool_names[number])
+        renumbered = event._replace(
+            seq=seq,
+            request=node.requests.item(event.request),
+            pool=node.pools.get(event.pool, 0),
+            source=node.sources.get(event.source, 0),
+            time=event.time and event.time + node.clock_offset,
+        )
+        merged.append((node, renumbered))
+    return merged

@@ -1,6 +1,7 @@
-"""Findings files: what a collector found, in a form that outlives the segments. docs/format.md describes them.
+"""Findings files, in which a collector keeps findings for longer than their segments. See docs/format.md.
 
-Such a file observes no time. It is small, is read whole, and its collector may replace it at any moment.
+Such a file is no evidence that any time was observed. It is small and is read whole, as its collector may replace it
+at any moment.
 """
 
 import contextlib
@@ -21,20 +22,22 @@ from kvforensics.store.errors import DamagedFile, FileGone, LimitExceeded
 from kvforensics.store.folder import private_opener
 from kvforensics.store.opening import open_in_memory, read_whole
 from kvforensics.store.reader import Segment
-from kvforensics.store.spans import Span
+from kvforensics.store.spans import Span, covering
 
 NAME = "kept-{:06}" + listing.FINDINGS_SUFFIX
 DROPPED = "dropped" + listing.FINDINGS_SUFFIX
 _MAX_EVENTS = 1 << 20  # all are held in memory; a collector starts a new file long before
+
+SegmentLengths = dict[tuple[object, object], int]  # by run, and index in the run
 
 
 @dataclass(eq=False)
 class KeptEntry:
     """What one segment showed of one finding."""
 
-    past: list[Event]
+    past: list[Event]  # the PAST events of its witness
     finding: Event
-    text: list[Event] = field(default_factory=list)
+    text: list[Event] = field(default_factory=list)  # EXPOSED and SENDERS: whose text was read
 
     @property
     def events(self) -> list[Event]:
@@ -64,6 +67,7 @@ class KeptContents:
     gaps: list[Event] = field(default_factory=list)
 
     def events(self) -> Iterator[Event]:
+        """Copies, in the order and with the numbers that they have in a file."""
         body = [event for entry in self.entries for event in entry.events]
         used = sorted(named_requests(body))
         numbers = np.zeros(max(used, default=0) + 1, np.int64)
@@ -76,7 +80,7 @@ class KeptContents:
         yield from map(replace, self.gaps)
 
     def worst(self) -> list[int]:
-        """In turn, a segment's number in the folder and a severity that it has. A collector need read no further."""
+        """Pairs of a segment's number and a severity found in it, flattened. It saves a collector reading the rest."""
         pairs = {(entry.finding.info["number"], entry.severity) for entry in self.entries}
         return [value for pair in sorted(pairs) for value in pair]
 
@@ -96,34 +100,34 @@ def named_requests(events: Iterable[Event]) -> set[int]:
     return requests - {0}
 
 
-def _parsed(events: Iterator[Event]) -> KeptContents:
+def _parse(events: Iterator[Event]) -> KeptContents:
     contents = KeptContents(next(events).info)
     past: list[Event] = []
     for event in events:
         if event.kind in (Kind.SOURCE, Kind.POOL):
             contents.declarations.append(event)
         elif event.kind == Kind.REQUEST and event.request == len(contents.requests) + 1:
-            contents.requests[event.request] = event, next(events)
+            facts = next(events)
+            if facts.kind != Kind.CARRIED or named_requests([facts]) != {event.request}:
+                raise ValueError("a request without its CARRIED event")
+            contents.requests[event.request] = event, facts
         elif event.kind == Kind.PAST:
             past.append(event)
-        elif event.kind == Kind.FINDING and _has(event, "segment", "number", "event", "severity", "until"):
+        elif event.kind == Kind.FINDING and _has_info(event, "segment", "number", "event", "severity", "until"):
             contents.entries.append(KeptEntry(past, event))
             past = []
         elif event.kind in (Kind.EXPOSED, Kind.SENDERS):
             contents.entries[-1].text.append(event)
-        elif event.kind == Kind.GAP and _has(event, "since", "until"):
+        elif event.kind == Kind.GAP and _has_info(event, "since", "until"):
             contents.gaps.append(event)
         else:
             raise ValueError("an event that does not belong here")
-    body = [event for entry in contents.entries for event in entry.events]
-    if not named_requests(body) <= contents.requests.keys():
+    if not named_requests(event for entry in contents.entries for event in entry.events) <= contents.requests.keys():
         raise ValueError("an unknown request")
-    if any(facts.kind != Kind.CARRIED or named_requests([facts]) != {n} for n, (_, facts) in contents.requests.items()):
-        raise ValueError("a request without its facts")
     return contents
 
 
-def _has(event: Event, *keys: str) -> bool:
+def _has_info(event: Event, *keys: str) -> bool:
     return all(event.info.get(key) is not None for key in keys)
 
 
@@ -135,22 +139,22 @@ class KeptFindings(Segment):
         super().__init__(path)
         self.held = None
 
-    def _bytes(self) -> int:
+    def _file_bytes(self) -> int:
         return len(self.data)
 
     @contextlib.contextmanager
     def _file(self) -> Iterator[h5py.File]:
-        with open_in_memory(self.path, self.data) as file, self._blamed():
+        with open_in_memory(self.path, self.data) as file, self._as_segment_errors():
             yield file
 
     def contents(self) -> KeptContents:
         if self.damage:
             raise self.damage
         if self.limited and self.length > _MAX_EVENTS:
-            raise LimitExceeded(self.path, f"has more than {_MAX_EVENTS:,} events", sound=0)
+            raise LimitExceeded(self.path, f"has more than {_MAX_EVENTS:,} events", valid_events=0)
         try:
             with contextlib.closing(self.events()) as events:
-                contents = _parsed(events)
+                contents = _parse(events)
         except (LookupError, ValueError, StopIteration):
             raise DamagedFile(self.path, "its events are not those of a findings file") from None
         if not self.closed or not contents.info.get("findings_only"):
@@ -161,46 +165,45 @@ class KeptFindings(Segment):
     def span(self) -> Span:
         """From its first wrong read to its last."""
         contents = self.contents()
-        spans = [Span(each.since, each.until) for each in contents.entries]
-        spans += [Span(each.info["since"], each.info["until"]) for each in contents.gaps]
-        return Span(min(spans).start, max(each.stop for each in spans))
+        spans = [Span(entry.since, entry.until) for entry in contents.entries]
+        return covering(spans + [Span(gap.info["since"], gap.info["until"]) for gap in contents.gaps])
 
     def write(self, target: Path) -> None:
         with open(target, "xb", opener=private_opener) as file:
             file.write(self.data)
 
-    def _only(self, contents: KeptContents, entries: list[KeptEntry], gaps: list[Event]) -> "KeptFindings | None":
+    def _subset(self, contents: KeptContents, entries: list[KeptEntry], gaps: list[Event]) -> "KeptFindings | None":
         if not entries and not gaps:
             return None
-        if (len(entries), len(gaps)) == (len(contents.entries), len(contents.gaps)):
+        if len(entries) == len(contents.entries) and len(gaps) == len(contents.gaps):
             return self
         return KeptFindings(self.path, replace(contents, entries=entries, gaps=gaps).packed())
 
     def within(self, since: float, until: float) -> "KeptFindings | None":
         """The findings with a wrong read in that time, if any."""
         contents = self.contents()
-        entries = [each for each in contents.entries if each.since <= until and since <= each.until]
-        gaps = [each for each in contents.gaps if each.info["since"] <= until and since <= each.info["until"]]
-        return self._only(contents, entries, gaps)
+        entries = [entry for entry in contents.entries if entry.since <= until and since <= entry.until]
+        gaps = [gap for gap in contents.gaps if gap.info["since"] <= until and since <= gap.info["until"]]
+        return self._subset(contents, entries, gaps)
 
-    def beyond(self, lengths: dict[tuple[object, object], int]) -> "KeptFindings | None":
-        """The findings that are not shown in full by segments of these `lengths`, if any."""
+    def beyond(self, lengths: SegmentLengths) -> "KeptFindings | None":
+        """The findings whose last wrong read is not in segments of these lengths, if any."""
         contents = self.contents()
+        run = contents.info.get("run")
+        entries = [
+            entry
+            for entry in contents.entries
+            if entry.finding.info["event"] > lengths.get((run, entry.finding.info["segment"]), 0)
+        ]
+        return self._subset(contents, entries, contents.gaps)
 
-        def is_shown(info: Record) -> bool:
-            return bool(info["event"] <= lengths.get((contents.info.get("run"), info["segment"]), 0))
 
-        entries = [each for each in contents.entries if not is_shown(each.finding.info)]
-        return self._only(contents, entries, contents.gaps)
-
-
-def segment_lengths(segments: Iterable[Segment]) -> dict[tuple[object, object], int]:
-    """By run and place in the run, how many of a segment's events there are."""
-    lengths: dict[tuple[object, object], int] = {}
+def segment_lengths(segments: Iterable[Segment]) -> SegmentLengths:
+    lengths: SegmentLengths = {}
     for segment in segments:
         with contextlib.suppress(BadInput):  # checking reports it
-            place = segment.info.get("run"), segment.info.get("segment")
-            lengths[place] = max(segment.length, lengths.get(place, 0))
+            position = segment.info.get("run"), segment.info.get("segment")
+            lengths[position] = max(segment.length, lengths.get(position, 0))
     return lengths
 
 
@@ -211,4 +214,4 @@ def missing_from(segments: list[Segment], folder: Path) -> list[KeptFindings]:
         with contextlib.suppress(FileGone):
             files.append(KeptFindings(path))
     lengths = segment_lengths(segments) if files else {}
-    return [needed for each in files if (needed := each.beyond(lengths))]
+    return list(filter(None, (file.beyond(lengths) for file in files)))

@@ -1,4 +1,4 @@
-"""What a segment holds: one row an event, and heaps for the parts whose length varies."""
+"""The datasets of a segment: one fixed-size row for each event, and heaps for the fields whose length varies."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from kvforensics.events.runs import Array
 
 FORMAT = "kvforensics"
 VERSION = 5
-SHORTER_FROM = 4  # the version from which a run is one number, and repeats are left out
+COMPACT_SINCE_VERSION = 4  # since then, a run is one number and repeats are left out
 SEGMENT_NAME = "segment-{:06}.h5"
 FIRST_SEGMENT = SEGMENT_NAME.format(1)
 
@@ -34,7 +34,7 @@ DATASETS = {"events": ROW, **{heap: np.dtype(dtype) for heap, dtype in HEAPS.ite
 
 
 def packed_runs(bounds: Array) -> Array:
-    """From starts and stops in turn to one number a run: its start in the low half, and its length in the high one."""
+    """From alternating starts and stops to one int64 a run: the start in its low half, the length in its high."""
     pairs = bounds.astype("<i4")
     pairs[1::2] -= pairs[::2]
     return pairs.view("<i8")

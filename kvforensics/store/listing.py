@@ -8,7 +8,7 @@ _APPLE_DOUBLE = "._"  # macOS keeps a file's attributes under this prefix, in ar
 
 
 def _matching(folder: Path, pattern: str) -> list[Path]:
-    return sorted(each for each in folder.glob(pattern) if not each.name.startswith(_APPLE_DOUBLE))
+    return sorted(file for file in folder.glob(pattern) if not file.name.startswith(_APPLE_DOUBLE))
 
 
 def segment_files(folder: Path) -> list[Path]:
@@ -22,7 +22,7 @@ def findings_files(folder: Path) -> list[Path]:
 
 
 def evidence_files(folder: Path) -> list[Path]:
-    """All that is analysed, and so all that a manifest covers."""
+    """The files that are analysed, which are also the ones that a manifest covers."""
     return [*segment_files(folder), *findings_files(folder)]
 
 

@@ -24,9 +24,9 @@ def digest(path: Path) -> str:
 
 
 def write(folder: Path, known: Mapping[str, str] | None = None) -> None:
-    """It appears whole or not at all. `known` has digests that were taken earlier, by name."""
+    """The file appears whole or not at all. `known` has digests that were computed earlier, by file name."""
     known = known or {}
-    lines = [f"{known.get(each.name) or digest(each)}  {each.name}\n" for each in listing.evidence_files(folder)]
+    lines = [f"{known.get(file.name) or digest(file)}  {file.name}\n" for file in listing.evidence_files(folder)]
     partial = folder / f"{NAME}.partial"
     try:
         with open(os.open(partial, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600), "w", encoding="utf-8") as file:
@@ -43,36 +43,48 @@ def listed_in(path: Path) -> dict[str, str]:
         raise BadInput(f"{path} is larger than any manifest; restore it from a copy")
     lines = [line for line in path.read_bytes().decode("utf-8-sig", errors="replace").splitlines() if line.strip()]
     matches = [_LINE.fullmatch(line) for line in lines]
-    if not matches or not all(matches):
-        where = (
-            f"line {matches.index(None) + 1} is not a SHA-256 digest and a file's name" if matches else "it is empty"
-        )
-        raise BadInput(f"{path} is damaged: {where}; restore it from a copy")
+    if not matches:
+        raise BadInput(f"{path} is damaged: it is empty; restore it from a copy")
+    if None in matches:
+        problem = f"line {matches.index(None) + 1} is not a SHA-256 digest and a file's name"
+        raise BadInput(f"{path} is damaged: {problem}; restore it from a copy")
     return {match[2]: match[1].lower() for match in matches if match}
 
 
 def verify(folder: str | os.PathLike[str], expected: str | None = None) -> dict[str, Any]:
-    """`expected` is the manifest's own digest, as it was noted elsewhere. `others` are never analysed."""
+    """`expected` is the manifest's own digest, as noted elsewhere. The files in `others` are never analysed."""
     if expected is not None and not re.fullmatch("[0-9a-fA-F]{64}", expected):
         raise BadInput("a manifest's digest has 64 hexadecimal digits; copy the whole of it")
     folder = Path(folder).expanduser()
     if not folder.is_dir() or not os.access(folder, os.R_OK | os.X_OK):
         raise BadInput(f"{folder} is no folder that this user may read; give the folder of a capture")
-    manifest, names = folder / NAME, {entry.name for entry in folder.iterdir()} - {NAME}
+    manifest = folder / NAME
     evidence = {file.name for file in listing.evidence_files(folder)}
     if not manifest.is_file() and not expected and not evidence:
         raise BadInput(f"{folder} holds no manifest and no .h5 file; give the folder of a capture")
-    own = digest(manifest) if manifest.is_file() else None
-    result: dict[str, Any] = {"folder": str(folder), "manifest": own, "changed": [], "removed": [], "added": []}
-    result["others"] = sorted(names - evidence)
-    if expected and own != expected.lower():
-        result["changed" if own else "removed"].append(NAME)
-    elif own:
+    actual = digest(manifest) if manifest.is_file() else None
+    others = {entry.name for entry in folder.iterdir()} - evidence - {NAME}
+    changed = []
+    removed = []
+    added = []
+    if expected and not actual:
+        removed = [NAME]
+    elif expected and actual != expected.lower():
+        changed = [NAME]
+    elif actual:
         listed = listed_in(manifest)
         present = [name for name in sorted(listed) if (folder / name).is_file()]
-        result["changed"] = [name for name in present if digest(folder / name) != listed[name]]
-        result["removed"] = sorted(listed.keys() - present)
-        result["added"] = sorted(evidence - listed.keys())
-        result["others"] = [name for name in result["others"] if name not in listed]
-    altered = result["changed"] or result["removed"] or result["added"]
-    return {"state": "altered" if altered else "intact" if own else "unsealed"} | result
+        changed = [name for name in present if digest(folder / name) != listed[name]]
+        removed = sorted(listed.keys() - present)
+        added = sorted(evidence - listed.keys())
+        others -= listed.keys()
+    state = "intact" if actual else "unsealed"
+    return {
+        "state": "altered" if changed or removed or added else state,
+        "folder": str(folder),
+        "manifest": actual,
+        "changed": changed,
+        "removed": removed,
+        "added": added,
+        "others": sorted(others),
+    }

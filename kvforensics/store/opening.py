@@ -1,4 +1,4 @@
-"""Opening a file that may not be what it says: captures come from other people."""
+"""Opening an HDF5 file safely. Captures come from other people, and may be damaged or crafted."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,7 @@ import io
 import os
 import stat
 import weakref
+import zlib
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,18 +16,24 @@ import numpy as np
 from kvforensics.errors import BadInput
 from kvforensics.store import manifest
 from kvforensics.store.errors import DamagedFile, FileBusy, FileGone
-from kvforensics.store.folder import PINNED
+from kvforensics.store.folder import rotates
 from kvforensics.store.layout import DATASETS, FORMAT, VERSION
 
 _FILTERS = [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_FLETCHER32]  # in this order
 BEST_COMPRESSION = 1100  # deflate cannot pass 1032 to 1
 _MAX_CHUNK_BYTES = 1 << 26
-_SIGNATURE, _SUPERBLOCK_VERSION, _SUPERBLOCK_BYTES = b"\x89HDF\r\n\x1a\n", 3, 48
-_FLAGS_OFFSET, _END_OFFSET, _SWMR_WRITE_FLAG = 11, 28, 4
-_READ_ATTEMPTS = 28  # each waits twice as long as the last, from 1 ns: a quarter of a second in all
+_CHECKSUM_BYTES = 4
+# The layout of HDF5's superblock.
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SUPERBLOCK_VERSION = 3
+_SUPERBLOCK_BYTES = 48
+_FLAGS_OFFSET = 11
+_END_OFFSET = 28
 _WRITE_FLAG = 1
+_SWMR_WRITE_FLAG = 4
+_READ_ATTEMPTS = 28  # each waits twice as long as the last, from 1 ns: a quarter of a second in all
 _SNIFFED_BYTES = 512
-# Each with the offset and the bytes that mark it.
+# Each with the offset and the value of its magic bytes.
 _ARCHIVES = {
     "a zip archive": (0, b"PK\x03\x04"),
     "a tar archive": (257, b"ustar"),
@@ -42,9 +49,9 @@ _APPLE_DOUBLE = b"\x00\x05\x16\x07"
 
 
 def _not_hdf5(path: Path, start: bytes) -> BadInput:
-    for what, (offset, mark) in _ARCHIVES.items():
-        if start.startswith(mark, offset):
-            return BadInput(f"{path} is {what}; unpack it, and give the capture's folder")
+    for archive, (offset, magic) in _ARCHIVES.items():
+        if start.startswith(magic, offset):
+            return BadInput(f"{path} is {archive}; unpack it, and give the capture's folder")
     if start.startswith(_APPLE_DOUBLE):
         return BadInput(f"{path} holds only the attributes that macOS keeps of another file; give the capture's folder")
     return BadInput(f"{path} is not an HDF5 file; if it is a list of events, run `kvforensics import` on it first")
@@ -71,9 +78,9 @@ def _open(path: Path, location: Path) -> h5py.File:
     if not superblock[_FLAGS_OFFSET] & _SWMR_WRITE_FLAG:
         declared = int.from_bytes(superblock[_END_OFFSET : _END_OFFSET + 8], "little")
         if location.stat().st_size < declared < 2**62:
-            return _over(_Padded(location, declared))
+            return _open_file_object(_ZeroPaddedFile(location, declared))
         if superblock[_FLAGS_OFFSET] & _WRITE_FLAG:
-            raise FileBusy(path, sound=0)
+            raise FileBusy(path, valid_events=0)
         return _open_for_reading(location, h5py.h5f.ACC_RDONLY)
     return _open_for_reading(location, h5py.h5f.ACC_RDONLY | h5py.h5f.ACC_SWMR_READ)
 
@@ -91,15 +98,17 @@ def _open_for_reading(location: Path, flags: int) -> h5py.File:
     return h5py.File(h5py.h5f.open(os.fsencode(location), flags, access))
 
 
-class _Padded(io.FileIO):
+class _ZeroPaddedFile(io.FileIO):
     """A file that was cut off, with zeros for its rest. HDF5 would refuse all of it."""
 
     def __init__(self, path: Path, declared: int) -> None:
         super().__init__(path)
-        self._declared, self._position = declared, 0
+        self._declared = declared
+        self._position = 0
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._declared}[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._declared}
+        self._position = origins[whence] + offset
         return self._position
 
     def tell(self) -> int:
@@ -109,11 +118,12 @@ class _Padded(io.FileIO):
         view = memoryview(buffer)
         super().seek(min(self._position, os.fstat(self.fileno()).st_size))
         read = super().readinto(view) or 0
-        view[read:], self._position = bytes(len(view) - read), self._position + len(view)
+        view[read:] = bytes(len(view) - read)
+        self._position += len(view)
         return len(view)
 
 
-def _over(raw: IO[bytes]) -> h5py.File:
+def _open_file_object(raw: IO[bytes]) -> h5py.File:
     try:
         file = h5py.File(raw, "r")
     except BaseException:
@@ -123,8 +133,8 @@ def _over(raw: IO[bytes]) -> h5py.File:
     return file
 
 
-class Held:
-    """Keeps a file's bytes after its name is gone."""
+class HeldFile:
+    """An open descriptor, through which a file can be read after it is deleted."""
 
     def __init__(self, path: Path) -> None:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -132,21 +142,25 @@ class Held:
         self.path = Path(f"/proc/self/fd/{descriptor}")
 
 
-def hold(path: Path) -> Held | None:
-    """For a segment that a running recorder may remove."""
-    if (path.parent / PINNED).exists() and not (path.parent / manifest.NAME).exists():
+def hold_open(path: Path) -> HeldFile | None:
+    """Only a segment that a running recorder may remove needs it."""
+    if rotates(path.parent) and not (path.parent / manifest.NAME).exists():
         with contextlib.suppress(OSError):
-            return Held(path)
+            return HeldFile(path)
     return None
 
 
-def _open_any(path: Path, held: Held | None, location: Path) -> tuple[h5py.File, int]:
+def _require_plain_file(path: Path, location: Path) -> None:
+    if not stat.S_ISREG(location.stat().st_mode):
+        raise BadInput(f"{path} is not an HDF5 file, nor any plain file; give a capture folder or one .h5 file")
+
+
+def _open_named_or_held(path: Path, held: HeldFile | None, location: Path) -> tuple[h5py.File, int]:
     """The file, and its size."""
     try:
         if location.exists() and not os.access(location, os.R_OK):
             raise BadInput(f"{path} may not be read by this user; captures are private to whoever made them")
-        if not stat.S_ISREG(location.stat().st_mode):
-            raise BadInput(f"{path} is not an HDF5 file, nor any plain file; give a capture folder or one .h5 file")
+        _require_plain_file(path, location)
         return _open(path, location), location.stat().st_size
     except (OSError, OverflowError):
         if location.exists():
@@ -154,40 +168,39 @@ def _open_any(path: Path, held: Held | None, location: Path) -> tuple[h5py.File,
     with contextlib.suppress(OSError):
         if held:
             # HDF5 would follow the link to the name that is gone.
-            return _over(held.path.open("rb")), held.path.stat().st_size
-    raise FileGone(path, sound=0)
+            return _open_file_object(held.path.open("rb")), held.path.stat().st_size
+    raise FileGone(path, valid_events=0)
 
 
-def open_segment(path: Path, held: Held | None = None, location: Path | None = None) -> h5py.File:
-    """`path` is how messages name it."""
-    return _checked(path, *_open_any(path, held, location or path))
+def open_segment(path: Path, held: HeldFile | None = None, location: Path | None = None) -> h5py.File:
+    """It is read from `location` if that is given. Messages name it by `path`."""
+    return _validated(path, *_open_named_or_held(path, held, location or path))
 
 
 def read_whole(path: Path) -> bytes:
     try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise BadInput(f"{path} is not an HDF5 file, nor any plain file; give a capture folder or one .h5 file")
+        _require_plain_file(path, path)
         return path.read_bytes()
     except FileNotFoundError:
-        raise FileGone(path, sound=0) from None
+        raise FileGone(path, valid_events=0) from None
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}; captures are private to whoever made them") from None
 
 
 def open_in_memory(path: Path, data: bytes) -> h5py.File:
-    """A closed file, from its bytes. `path` is how messages name it."""
+    """A closed file, from its bytes. Messages name it by `path`."""
     if not data.startswith(_SIGNATURE + bytes([_SUPERBLOCK_VERSION])):
         raise DamagedFile(path, "it does not start as an HDF5 file with checksums does")
     try:
         file = h5py.File(io.BytesIO(data), "r")
     except (OSError, OverflowError, ValueError):
         raise DamagedFile(path, "HDF5 cannot open it") from None
-    return _checked(path, file, len(data))
+    return _validated(path, file, len(data))
 
 
-def _checked(path: Path, file: h5py.File, size: int) -> h5py.File:
+def _validated(path: Path, file: h5py.File, size: int) -> h5py.File:
     try:
-        _check(path, file, size)
+        _check_structure(path, file, size)
     except BadInput:
         file.close()
         raise
@@ -202,29 +215,59 @@ def _attribute(file: h5py.File, name: str, kinds: str) -> Any:
     if name not in file.attrs:
         return None
     attribute = file.attrs.get_id(name)
-    fit = attribute.shape == () and attribute.dtype.kind in kinds and attribute.dtype.itemsize <= 64
-    return file.attrs[name] if fit else None
+    is_small_scalar = attribute.shape == () and attribute.dtype.kind in kinds and attribute.dtype.itemsize <= 64
+    return file.attrs[name] if is_small_scalar else None
 
 
-def _check(path: Path, file: h5py.File, size: int) -> None:
+def _check_structure(path: Path, file: h5py.File, size: int) -> None:
     if _attribute(file, "format", "S") != FORMAT.encode():
         raise BadInput(f"{path} is an HDF5 file but not a capture; give what `kvforensics capture` or `import` wrote")
-    if not 1 <= (version := int(_attribute(file, "version", "iu"))) <= VERSION:
+    version = int(_attribute(file, "version", "iu"))
+    if not 1 <= version <= VERSION:
         raise BadInput(
             f"{path} has format version {version} and this release reads 1 to {VERSION}; upgrade kvforensics"
         )
     for name, dtype in {**DATASETS, "committed": np.dtype("<i8")}.items():
         if not isinstance(file.get(name, getlink=True), h5py.HardLink):
             raise DamagedFile(path, f"{name} is missing or a link")
-        if not isinstance(dataset := file[name], h5py.Dataset):
+        dataset = file[name]
+        if not isinstance(dataset, h5py.Dataset):
             raise DamagedFile(path, f"{name} has the wrong type")
         properties = dataset.id.get_create_plist()
         filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
-        if dataset.is_virtual or dataset.external or filters != [each for each in _FILTERS if each in filters]:
+        if dataset.is_virtual or dataset.external or filters != [known for known in _FILTERS if known in filters]:
             raise DamagedFile(path, f"{name} uses external storage or an unknown filter")
         if dataset.dtype != dtype or dataset.ndim != 1 or (name == "committed" and (dataset.shape != (2,) or filters)):
             raise DamagedFile(path, f"{name} has the wrong type")
-        # What a cut file has lost is found missing when it is read.
+        # A file that was cut off passes here. Its lost chunks are noticed when they are read.
         room = (max(size, file.id.get_filesize()) if filters else size) * BEST_COMPRESSION
         if dataset.nbytes > room or (dataset.chunks or (0,))[0] * dtype.itemsize > _MAX_CHUNK_BYTES:
             raise DamagedFile(path, f"{name} declares more data than the file can hold")
+
+
+def check_chunks(dataset: h5py.Dataset, start: int, stop: int, file_bytes: int, checked: set[tuple[str, int]]) -> None:
+    """Raise ValueError unless each chunk with these rows is in the file, and unpacks to its declared size.
+
+    HDF5 would read a missing chunk as zeros, and inflate a crafted one without bound.
+    """
+    if not (dataset.compression or dataset.fletcher32 or dataset.shuffle):  # as in a file that is being written
+        return
+    [rows] = dataset.chunks
+    name = dataset.name
+    declared = rows * dataset.dtype.itemsize
+    for first in range(start - start % rows, stop, rows):
+        if (name, first) in checked:
+            continue
+        chunk = dataset.id.get_chunk_info_by_coord((first,))
+        if chunk.byte_offset is None or chunk.byte_offset + chunk.size > file_bytes or chunk.filter_mask:
+            raise ValueError("part of it is missing")
+        unpacked = 0
+        if not dataset.compression:
+            unpacked = chunk.size - (_CHECKSUM_BYTES if dataset.fletcher32 else 0)
+        elif chunk.size < 2 * declared + 64:
+            _, packed = dataset.id.read_direct_chunk((first,))
+            with contextlib.suppress(zlib.error):
+                unpacked = len(zlib.decompressobj().decompress(packed, declared + 1))
+        if unpacked != declared:
+            raise ValueError("part of it is not of the size that it declares, or fails its checksum")
+        checked.add((name, first))

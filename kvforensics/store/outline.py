@@ -1,4 +1,4 @@
-"""What a stream declares, sends and receives: all that is needed to join it to others."""
+"""A stream's declarations and transfers, which is all that is needed to join it to other streams."""
 
 from typing import Any, NamedTuple
 
@@ -9,12 +9,12 @@ from kvforensics.store.errors import DamagedFile
 from kvforensics.store.reader import Segment
 from kvforensics.store.segment_run import SegmentRun
 
-DECLARATIONS = (Kind.REQUEST, Kind.POOL, Kind.SOURCE)
-TRANSFERS = (Kind.SEND, Kind.RECEIVE, Kind.TRANSFER_START, Kind.TRANSFER_END, Kind.PARCEL)
+_DECLARATIONS = (Kind.REQUEST, Kind.POOL, Kind.SOURCE)
+_TRANSFERS = (Kind.SEND, Kind.RECEIVE, Kind.TRANSFER_START, Kind.TRANSFER_END, Kind.PARCEL)
 
 
 class OutlineEvent(NamedTuple):
-    """An event, with its first run and the number of its digests in place of its arrays."""
+    """An event without its arrays."""
 
     kind: int
     seq: int
@@ -27,7 +27,7 @@ class OutlineEvent(NamedTuple):
     time: float
     info: dict[str, Any]
     first_run: tuple[int, ...]
-    digests: int
+    digests: int = 0  # how many a RECEIVE has
 
     @property
     def transfer(self) -> str:
@@ -41,26 +41,22 @@ class OutlineEvent(NamedTuple):
 
 
 def outline(stream: Segment | SegmentRun) -> list[OutlineEvent]:
-    events = [_light(each) for each in stream.skim((*DECLARATIONS, *TRANSFERS), 1, stream.length, ["runs", "info"])]
-    receipts = np.array([each.seq for each in events if each.kind == Kind.RECEIVE and each.seq > 1], np.int64)
-    sizes = stream.rows(receipts)["digests_end"] - stream.rows(receipts - 1)["digests_end"]
-    digests, requests = dict(zip(receipts.tolist(), sizes.tolist(), strict=True)), 0
+    events = list(map(_without_arrays, stream.skim((*_DECLARATIONS, *_TRANSFERS), 1, stream.length, ["runs", "info"])))
+    requests = 0
     for event in events:
-        requests += event.kind == Kind.REQUEST
+        if event.kind == Kind.REQUEST:
+            requests += 1
         if event.request > requests or (event.kind == Kind.REQUEST and event.request != requests):
             segment, seq = stream.locate(event.seq)
             raise DamagedFile(segment.path, "an event names a request that it does not have", seq - 1)
-    return [
-        OutlineEvent(
-            *(each.kind, each.seq, each.request, each.pool, each.source, each.at, each.stop, each.ref, each.time),
-            each.info,
-            tuple(each.runs.ravel().tolist()),
-            max(digests.get(each.seq, 0), 0),
-        )
-        for each in events
-    ]
+    receives = [index for index, event in enumerate(events) if event.kind == Kind.RECEIVE and event.seq > 1]
+    seqs = np.array([events[index].seq for index in receives], np.int64)
+    digest_counts = stream.rows(seqs)["digests_end"] - stream.rows(seqs - 1)["digests_end"]
+    for index, count in zip(receives, digest_counts.tolist(), strict=True):
+        events[index] = events[index]._replace(digests=max(count, 0))
+    return events
 
 
-def _light(event: Event) -> Event:
-    event.runs = event.runs[:1].copy()
-    return event
+def _without_arrays(event: Event) -> OutlineEvent:
+    scalars = event.kind, event.seq, event.request, event.pool, event.source, event.at, event.stop, event.ref
+    return OutlineEvent(*scalars, event.time, event.info, tuple(event.runs[:1].ravel().tolist()))

@@ -1,7 +1,7 @@
-"""Reading a segment's committed events, a bounded block at a time."""
+"""Reading a segment's committed events, in blocks of bounded size."""
 
 import contextlib
-import itertools
+import os
 import sys
 from collections.abc import Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,45 +12,49 @@ from typing import Any
 import h5py
 import numpy as np
 
-from kvforensics.events.model import Event, Kind
+from kvforensics.events.model import GOES_ON, Event, Kind
 from kvforensics.events.runs import Array
-from kvforensics.store import chunks, repeats, validation
+from kvforensics.store import repeats, validation
 from kvforensics.store.blocks import EventBlock
-from kvforensics.store.errors import DamagedFile, LimitExceeded, SegmentError, limits_lifted
-from kvforensics.store.layout import DATASETS, HEAPS, ROW, SHORTER_FROM, unpacked_runs
-from kvforensics.store.opening import BEST_COMPRESSION, hold, open_segment
+from kvforensics.store.errors import LIMITS_VARIABLE, DamagedFile, LimitExceeded, SegmentError
+from kvforensics.store.layout import COMPACT_SINCE_VERSION, DATASETS, HEAPS, ROW, unpacked_runs
+from kvforensics.store.opening import BEST_COMPRESSION, check_chunks, hold_open, open_segment
 
 NOT_CLOSED = "the capture was not closed: its collector was killed, ran out of disk, or is still recording"
-LEAST_REACH = 1 << 22
+_LEAST_MAX_EXTENT = 1 << 22
 _BLOCK_ROWS = 1 << 14
 _BLOCK_ITEMS = 1 << 21
-_ALL_BUT_BLOBS = [heap for heap in HEAPS if heap != "blob"]
-WITHOUT_DIGESTS = [heap for heap in _ALL_BUT_BLOBS if heap != "digests"]
+_WITHOUT_BLOBS = [heap for heap in HEAPS if heap != "blob"]
+WITHOUT_DIGESTS = [heap for heap in _WITHOUT_BLOBS if heap != "digests"]
 
 
 class Segment:
-    """The events committed when it was opened. HDF5 has the file open only while it is being read."""
+    """The events that were committed when it was opened. HDF5 has the file open only during a read."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.held, self.limited = path, hold(path), not limits_lifted()
-        self.location = path.absolute()  # a worker's own folder is another
-        self._vetted: set[tuple[str, int]] = set()
+        self.path = path
+        self.location = path.absolute()  # a worker has another working directory
+        self.held = hold_open(path)
+        self.limited = os.environ.get(LIMITS_VARIABLE) != "off"
+        self._checked_chunks: set[tuple[str, int]] = set()
         with self._file() as file:
-            events, closed = file["committed"][:].tolist()
-            self._shorter = int(file.attrs["version"]) >= SHORTER_FROM
+            committed, closed = file["committed"][:].tolist()
+            self._is_compact = int(file.attrs["version"]) >= COMPACT_SINCE_VERSION
             file["events"].refresh()
-            rows, self.size = len(file["events"]), self._bytes()
-        self.length: int = min(rows if closed else max(events, 0), rows, self.size * BEST_COMPRESSION // ROW.itemsize)
+            rows = len(file["events"])
+            self.size = self._file_bytes()
+        claimed = rows if closed else max(committed, 0)
+        self.length: int = min(claimed, rows, self.size * BEST_COMPRESSION // ROW.itemsize)
         self.unfinished = None if closed else NOT_CLOSED  # why its events stop although its sources did not
         self.damage: SegmentError | None = None
-        self.until = 0.0  # the time up to which it was asked for, if that leaves some out
-        if events != self.length or closed not in (0, 1):  # these two have no checksum
-            more = "fewer" if self.length < events else "other"
-            self.damage = DamagedFile(path, f"it has {more} events than were committed")
+        self.until = 0.0  # the end of the window, if that cuts it short
+        if committed != self.length or closed not in (0, 1):  # these two have no checksum
+            how_many = "fewer" if self.length < committed else "other"
+            self.damage = DamagedFile(path, f"it has {how_many} events than were committed")
             self.unfinished = str(self.damage)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"held": None, "_vetted": set()}
+        return vars(self) | {"held": None, "_checked_chunks": set()}
 
     @property
     def closed(self) -> bool:
@@ -61,90 +65,95 @@ class Segment:
         return [self]
 
     @property
-    def reach(self) -> int:
-        """The most slots or positions in one event. Each token in a capture has a digest of 8 bytes."""
-        return max(LEAST_REACH, self.size) if self.limited else sys.maxsize
+    def max_extent(self) -> int:
+        """The most slots or positions that one event may have. Each real token adds 8 bytes to the file."""
+        return max(_LEAST_MAX_EXTENT, self.size) if self.limited else sys.maxsize
 
-    def _bytes(self) -> int:
+    reach = max_extent
+
+    @cached_property
+    def info(self) -> dict[str, Any]:
+        """The `info` of its CAPTURE event: how it was recorded."""
+        return self.event(1).info if self.length else {}
+
+    def _file_bytes(self) -> int:
         with contextlib.suppress(FileNotFoundError):
             return self.location.stat().st_size
         return self.held.path.stat().st_size if self.held else 0
 
     @contextlib.contextmanager
     def _file(self) -> Iterator[h5py.File]:
-        with open_segment(self.path, self.held, self.location) as file, self._blamed():
+        with open_segment(self.path, self.held, self.location) as file, self._as_segment_errors():
             yield file
 
     @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _as_segment_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, RuntimeError):
             raise DamagedFile(self.path, "part of it cannot be read or fails its checksum") from None
-        except validation.OutOfReach as error:
+        except validation.ExtentTooLarge as error:
             raise LimitExceeded(self.path, str(error)) from None
         except ValueError as error:
             raise DamagedFile(self.path, str(error)) from None
 
-    @cached_property
-    def info(self) -> dict[str, Any]:
-        """How it was recorded."""
-        return self.event(1).info if self.length else {}
-
     def locate(self, seq: int) -> tuple["Segment", int]:
+        """The segment that has this event, and the event's number there."""
         return self, seq
 
-    def home(self, seq: int) -> "Segment":
+    def node_stream(self, seq: int) -> "Segment":
+        """The events of the node that recorded this one."""
         return self
 
-    def salvage(self, error: SegmentError) -> None:
-        """Keep the events before the first that is unsound. There are always fewer afterwards."""
-        sound = self._sound_events() if error.sound is None else error.sound
-        self.length, self.damage = sound if sound < self.length else 0, error
-        self.unfinished = f"{error}. " + (f"Its first {self.length:,} events were" if self.length else "None of it was")
-        self.unfinished += " checked"
+    home = node_stream
 
-    def _sound_events(self) -> int:
-        sound, step = 0, _BLOCK_ROWS
+    def salvage(self, error: SegmentError) -> None:
+        """Keep only the events before the first bad one. It always gets shorter, so that retries end."""
+        valid = self._count_valid_events() if error.valid_events is None else error.valid_events
+        self.length = valid if valid < self.length else 0
+        self.damage = error
+        if self.length:
+            self.unfinished = f"{error}. Its first {self.length:,} events were checked"
+        else:
+            self.unfinished = f"{error}. None of it was checked"
+
+    def _count_valid_events(self) -> int:
+        valid = 0
+        step = _BLOCK_ROWS
         with contextlib.suppress(SegmentError), self._file() as file:
-            while step and sound < self.length:
+            while step and valid < self.length:
                 try:
-                    with self._blamed():
-                        for block in self._read(file, sound, min(sound + step, self.length), _ALL_BUT_BLOBS):
+                    with self._as_segment_errors():
+                        for block in self._read(file, valid, min(valid + step, self.length), _WITHOUT_BLOBS):
                             block.events()
-                            sound = block.before + len(block.rows)
+                            valid = block.before + len(block.rows)
                 except SegmentError:
                     step //= 2
-        return sound
+        return valid
 
     def _blocks(self, file: h5py.File, skipped: int, last: int, heaps: Collection[str]) -> Iterator[EventBlock]:
-        return itertools.chain.from_iterable(
-            self._read(file, start, min(start + _BLOCK_ROWS, last), heaps)
-            for start in range(skipped, last, _BLOCK_ROWS)
-        )
-
-    def blocks(self, skipped: int = 0, last: int | None = None) -> Generator[EventBlock, None, None]:
-        # HDF5 reads and verifies the next block on another core while this one is used.
-        with self._file() as file, ThreadPoolExecutor(1) as ahead:
-            blocks = self._blocks(file, skipped, self.length if last is None else last, _ALL_BUT_BLOBS)
-            coming = ahead.submit(next, blocks, None)
-            while block := coming.result():
-                coming = ahead.submit(next, blocks, None)
-                yield block
+        for start in range(skipped, last, _BLOCK_ROWS):
+            yield from self._read(file, start, min(start + _BLOCK_ROWS, last), heaps)
 
     def events(self, skipped: int = 0, last: int | None = None) -> Generator[Event, None, None]:
-        """Only a checkpoint may be skipped."""
-        known = repeats.Repeats()
-        with contextlib.closing(self.blocks(skipped, last)) as blocks, self._blamed():
-            for block in blocks:
-                shortened = self._shorter and np.isin(block.rows["kind"], list(repeats.KINDS)).any()
-                yield from self._filled_in(block.events(), known) if shortened else block.events()
+        """Only a checkpoint may be skipped, as later events can refer to any other."""
+        codec = repeats.RepeatCodec()
+        # HDF5 reads and verifies the next block on another core while this one is used.
+        with self._file() as file, ThreadPoolExecutor(1) as prefetcher:
+            blocks = self._blocks(file, skipped, self.length if last is None else last, _WITHOUT_BLOBS)
+            next_block = prefetcher.submit(next, blocks, None)
+            while block := next_block.result():
+                next_block = prefetcher.submit(next, blocks, None)
+                if self._is_compact and np.isin(block.rows["kind"], list(repeats.KINDS)).any():
+                    yield from self._restored(block.events(), codec)
+                else:
+                    yield from block.events()
 
-    def _filled_in(self, events: Iterator[Event], known: repeats.Repeats) -> Iterator[Event]:
+    def _restored(self, events: Iterator[Event], codec: repeats.RepeatCodec) -> Iterator[Event]:
         for event in events:
             if event.kind in repeats.KINDS:
                 try:
-                    known.fill_in(event)
+                    codec.restore(event)
                 except ValueError as error:
                     raise DamagedFile(self.path, str(error), event.seq - 1) from None
             yield event
@@ -156,41 +165,58 @@ class Segment:
 
         Fingerprints may lack their digests. A decode step whose slots were allocated before `first` is left out.
         """
-        known, needed = repeats.Repeats(), [*kinds, *[Kind.GROW] * (Kind.DECODE in kinds)]
+        codec = repeats.RepeatCodec()
+        needed = [*kinds, Kind.GROW] if Kind.DECODE in kinds else list(kinds)
         with self._file() as file:
             for block in self._blocks(file, max(first, 1) - 1, min(last, self.length), heaps):
                 for event in block.events(np.isin(block.rows["kind"], needed)):
-                    if self._shorter and event.kind in (Kind.GROW, Kind.DECODE) and not known.fills_in(event):
-                        continue
+                    if self._is_compact and event.kind in (Kind.GROW, Kind.DECODE):
+                        try:
+                            codec.restore(event)
+                        except ValueError:
+                            continue
                     if event.kind in kinds:
                         yield event
 
     def event(self, seq: int) -> Event:
-        """A FINGERPRINT or a DECODE may lack what repeats an earlier event."""
+        """A FINGERPRINT or a DECODE may lack the part that repeats an earlier event."""
         with self._file() as file:
-            return next(next(self._read(file, seq - 1, seq, HEAPS)).events())
+            block = next(self._read(file, seq - 1, seq, HEAPS))
+            return next(block.events())
+
+    def last_event(self) -> Event:
+        return self.event(self.length)
+
+    def is_continued(self) -> bool:
+        """Whether its collector went on to write another segment of the same run."""
+        last = self.last_event()
+        return last.kind == Kind.BOUNDARY and last.ref == GOES_ON
 
     def rows(self, seqs: Array) -> Array:
         """The fixed-size part of some events, in the order given."""
         rows = np.empty(len(seqs), ROW)
-        with self._file() if len(seqs) else contextlib.nullcontext() as file:
-            blocks = (seqs - 1) // _BLOCK_ROWS
+        if not len(seqs):
+            return rows
+        blocks = (seqs - 1) // _BLOCK_ROWS
+        with self._file() as file:
             for block in np.unique(blocks):
-                its = seqs[here := blocks == block] - 1
-                rows[here] = self._slice(file, "events", its.min(), its.max() + 1)[its - its.min()]
+                in_block = blocks == block
+                indices = seqs[in_block] - 1
+                rows[in_block] = self._slice(file, "events", indices.min(), indices.max() + 1)[indices - indices.min()]
         return rows
 
-    def _slice(self, file: Any, name: str, start: int, stop: int) -> Array:
+    def _slice(self, file: h5py.File, name: str, start: int, stop: int) -> Array:
         if start == stop:
             return np.empty(0, DATASETS[name])
         dataset = file[name]
         if stop > len(dataset):
             raise ValueError("an event points outside its data")
-        chunks.vet(dataset, start, stop, self._bytes(), self._vetted)
+        check_chunks(dataset, start, stop, self._file_bytes(), self._checked_chunks)
         values: Array = dataset[start:stop]
         return values
 
     def _read(self, file: h5py.File, start: int, stop: int, wanted: Collection[str]) -> Iterator[EventBlock]:
+        """Validated rows from `start` to `stop`, in blocks of at most about _BLOCK_ITEMS heap items."""
         rows = self._slice(file, "events", max(start - 1, 0), stop)
         bounds = np.column_stack([rows[f"{heap}_end"] for heap in HEAPS])
         if start:
@@ -198,22 +224,25 @@ class Segment:
         else:
             bounds = np.vstack([np.zeros_like(bounds[:1]), bounds])
         in_order = (bounds >= 0).all() and (np.diff(bounds, axis=0) >= 0).all()
-        if not in_order or (not self._shorter and (bounds[:, 0] % 2).any()):
+        if not in_order or (not self._is_compact and (bounds[:, 0] % 2).any()):
             raise ValueError("an event points outside its data")
-        validation.check_rows(rows, bounds, self.reach)
+        validation.check_rows(rows, bounds, self.max_extent)
         bounds[:, [heap not in wanted for heap in HEAPS]] = 0
-        items, first = bounds.sum(axis=1), 0
+        items = bounds.sum(axis=1)
+        first = 0
         while first < len(rows):
             last = max(first + 1, int(np.searchsorted(items, items[first] + _BLOCK_ITEMS)) - 1)
             spans = zip(HEAPS, bounds[first].tolist(), bounds[last].tolist(), strict=True)
-            parts, own = [self._slice(file, *span) for span in spans], bounds[first : last + 1] - bounds[first]
-            if self._shorter:
-                parts[0], own[:, 0] = unpacked_runs(parts[0]), own[:, 0] * 2
-            validation.check_runs(rows[first:last], parts[0], own[:, 0], self.reach)
+            runs, numbers, digests, blob, info = (self._slice(file, *span) for span in spans)
+            block_bounds = bounds[first : last + 1] - bounds[first]
+            if self._is_compact:
+                runs = unpacked_runs(runs)
+                block_bounds[:, 0] *= 2
+            validation.check_runs(rows[first:last], runs, block_bounds[:, 0], self.max_extent)
             if "numbers" in wanted:
-                validation.check_numbers(rows[first:last], parts[1], own[:, 1], self.reach)
-            # No digest is 0, and that is what a lost part of a file that was never sealed reads back as.
-            if not parts[2].min(initial=1):
+                validation.check_numbers(rows[first:last], numbers, block_bounds[:, 1], self.max_extent)
+            # No digest is 0, and a lost part of a file that was never sealed reads back as zeros.
+            if not digests.min(initial=1):
                 raise ValueError("part of it is blank")
-            yield EventBlock(rows[first:last], own, parts, start + first)
+            yield EventBlock(rows[first:last], block_bounds, [runs, numbers, digests, blob, info], start + first)
             first = last

@@ -1,10 +1,12 @@
-"""Copying a segment with checksums and compression. A live file has neither, as both rewrite committed bytes.
+"""Sealing: copying a segment with checksums and compression. A live file has neither, as both would
+rewrite committed bytes.
 
-`python -m kvforensics.store.sealing SEGMENT` prints the digest of such a copy, so that a collector need not wait.
+`python -m kvforensics.store.sealing SEGMENT` makes such a copy and prints its digest, so a collector need not wait.
 """
 
 import contextlib
 import io
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -15,14 +17,16 @@ import numpy as np
 
 from kvforensics.events.runs import Array
 from kvforensics.store import manifest
-from kvforensics.store.layout import DATASETS, FORMAT, HEAPS, SHORTER_FROM, VERSION, packed_runs
-from kvforensics.store.opening import Held, open_segment
+from kvforensics.store.layout import COMPACT_SINCE_VERSION, DATASETS, FORMAT, HEAPS, VERSION, packed_runs
+from kvforensics.store.opening import HeldFile, open_segment
 
-_LEAST_CHUNK_BYTES, _CHUNK_BYTES = 1 << 12, 1 << 20
+_LEAST_CHUNK_BYTES = 1 << 12
+_CHUNK_BYTES = 1 << 20
+_CHUNKS_AT_ONCE = 16
 _LEAST_CHUNKS = 8  # damage costs a chunk and all after it, so a small file has small ones
 _RANDOM_BYTES = ("digests", "blob")  # compression gains nothing on these
 # Level 2 takes two thirds of the default time, for 3% more bytes.
-_PACKING = {"compression": "gzip", "compression_opts": 2, "shuffle": True}
+_COMPRESSION = {"compression": "gzip", "compression_opts": 2, "shuffle": True}
 
 
 def partial_path(path: Path) -> Path:
@@ -37,7 +41,7 @@ def abandon(file: h5py.File) -> None:
             file.close()
 
 
-def _begin(file: h5py.File) -> None:
+def _write_header(file: h5py.File) -> None:
     file.attrs["format"] = np.bytes_(FORMAT)
     file.attrs["version"] = VERSION
     committed = file.create_dataset("committed", data=np.zeros(2, "<i8"))
@@ -45,7 +49,7 @@ def _begin(file: h5py.File) -> None:
 
 
 @contextlib.contextmanager
-def created(path: Path) -> Iterator[h5py.File]:
+def create_file(path: Path) -> Iterator[h5py.File]:
     """A new file, which is removed if the block fails and otherwise left open."""
     os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
     with contextlib.ExitStack() as undo:
@@ -53,72 +57,74 @@ def created(path: Path) -> Iterator[h5py.File]:
         # Without a chunk cache, a failed write is an exception now instead of a crash at exit.
         file = h5py.File(path, "w", libver="v110", rdcc_nbytes=0, locking=False)
         undo.callback(abandon, file)
-        _begin(file)
+        _write_header(file)
         yield file
         undo.pop_all()
 
 
-def _dataset(file: h5py.File, name: str, length: int) -> h5py.Dataset:
-    dtype, packing = DATASETS[name], {} if name in _RANDOM_BYTES else _PACKING
+def _create_dataset(file: h5py.File, name: str, length: int) -> h5py.Dataset:
+    dtype = DATASETS[name]
+    filters = {} if name in _RANDOM_BYTES else _COMPRESSION
     pieces = max(min(_LEAST_CHUNKS, length * dtype.itemsize // _LEAST_CHUNK_BYTES), 1)
-    rows = max(1, min(-(-length // pieces), _CHUNK_BYTES // dtype.itemsize))
-    return file.create_dataset(name, (length,), dtype, maxshape=(None,), chunks=(rows,), fletcher32=True, **packing)
+    rows = max(1, min(math.ceil(length / pieces), _CHUNK_BYTES // dtype.itemsize))
+    return file.create_dataset(name, (length,), dtype, maxshape=(None,), chunks=(rows,), fletcher32=True, **filters)
 
 
 def in_memory(datasets: dict[str, Array]) -> bytes:
     """A whole, closed file. Its size is known before it is written, and HDF5 never meets a full disk."""
     with io.BytesIO() as memory:
         with h5py.File(memory, "w", libver="v110") as file:
-            _begin(file)
+            _write_header(file)
             for name, dtype in DATASETS.items():
                 values = datasets.get(name, np.empty(0, dtype))
                 rows = max(1, min(len(values), _CHUNK_BYTES // dtype.itemsize))
-                # Without shuffling, digests that repeat are found.
-                packing = _PACKING | {"shuffle": name not in _RANDOM_BYTES}
-                file.create_dataset(name, data=values, maxshape=(None,), chunks=(rows,), fletcher32=True, **packing)
+                # Shuffling would hide repeated digests from the compressor.
+                filters = _COMPRESSION | {"shuffle": name not in _RANDOM_BYTES}
+                file.create_dataset(name, data=values, maxshape=(None,), chunks=(rows,), fletcher32=True, **filters)
             file["committed"][:] = len(datasets["events"]), True
         return memory.getvalue()
 
 
-def _rounds(lengths: dict[str, int]) -> int:
+def _count_passes(lengths: dict[str, int]) -> int:
     size = sum(length * DATASETS[name].itemsize for name, length in lengths.items())
-    return min(size // _LEAST_CHUNK_BYTES + 1, max(_LEAST_CHUNKS, size // (16 * _CHUNK_BYTES)))
+    return min(size // _LEAST_CHUNK_BYTES + 1, max(_LEAST_CHUNKS, size // (_CHUNKS_AT_ONCE * _CHUNK_BYTES)))
 
 
 def copy(
-    source: Path, target: Path, events: int | None = None, last: Array | None = None, held: Held | None = None
+    source: Path, target: Path, events: int | None = None, last: Array | None = None, held: HeldFile | None = None
 ) -> None:
-    """Its committed events, or only so many. `last` is a row to add, of an event with no arrays, which closes it."""
-    with open_segment(source, held) as live, created(target) as sealed:
+    """Copy the committed events, or the first `events`. `last` is a row with no arrays to add, closing the copy."""
+    with open_segment(source, held) as live, create_file(target) as sealed:
         committed, closed = live["committed"][:].tolist()
         events = committed if events is None else events
         for dataset in DATASETS:
             live[dataset].refresh()
-        older = live.attrs["version"] < SHORTER_FROM
+        is_old_layout = live.attrs["version"] < COMPACT_SINCE_VERSION
 
         def read(name: str, start: int, stop: int) -> Array:
-            if older and name == "runs":
+            if is_old_layout and name == "runs":
                 return packed_runs(live[name][2 * start : 2 * stop])
             values: Array = live[name][start:stop]
-            if older and name == "events":
+            if is_old_layout and name == "events":
                 values["runs_end"] //= 2
             return values
 
         [final] = read("events", events - 1, events) if events else np.zeros(1, DATASETS["events"])
         lengths = {"events": events} | {heap: int(final[f"{heap}_end"]) for heap in HEAPS}
-        datasets = {
-            name: _dataset(sealed, name, length + (name == "events" and last is not None))
-            for name, length in lengths.items()
-        }
-        # In the order of the events, so that a copy which is cut off still has the first ones whole.
-        done = dict.fromkeys(lengths, 0)
-        for stop in np.unique(np.linspace(0, events, _rounds(lengths) + 1, dtype=np.int64))[1:].tolist():
+        sizes = lengths if last is None else lengths | {"events": events + 1}
+        datasets = {name: _create_dataset(sealed, name, size) for name, size in sizes.items()}
+        # Written in the order of the events, so that a copy which is cut off still has the first ones whole.
+        copied = dict.fromkeys(lengths, 0)
+        for stop in np.unique(np.linspace(0, events, _count_passes(lengths) + 1, dtype=np.int64))[1:].tolist():
             [row] = read("events", stop - 1, stop)
             for name, dataset in datasets.items():
-                [rows], needed = dataset.chunks, stop if name == "events" else int(row[f"{name}_end"])
-                while (start := done[name]) < needed:
-                    done[name] = min(start + min(-(-(needed - start) // rows), 16) * rows, lengths[name])
-                    dataset[start : done[name]] = read(name, start, done[name])
+                [chunk_rows] = dataset.chunks
+                needed = stop if name == "events" else int(row[f"{name}_end"])
+                while copied[name] < needed:
+                    start = copied[name]
+                    chunks = min(math.ceil((needed - start) / chunk_rows), _CHUNKS_AT_ONCE)
+                    copied[name] = min(start + chunks * chunk_rows, lengths[name])
+                    dataset[start : copied[name]] = read(name, start, copied[name])
         if last is not None:
             for heap in HEAPS:
                 last[f"{heap}_end"] = lengths[heap]
@@ -131,7 +137,7 @@ def copy(
 
 
 def write_sealed_copy(path: Path) -> str:
-    """Leave the sealed copy at `partial(path)`, and return its SHA-256."""
+    """Leave the sealed copy at `partial_path(path)`, and return its SHA-256."""
     copy(path, partial_path(path))
     return manifest.digest(partial_path(path))
 

@@ -1,9 +1,8 @@
-"""The stretch of time that a segment covers."""
+"""Spans of time, and the one that a segment covers."""
 
 import math
 from collections.abc import Iterator
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +22,10 @@ class Span(NamedTuple):
         return " to ".join(map(_iso, self))
 
 
+def covering(spans: list[Span]) -> Span:
+    return Span(min(span.start for span in spans), max(span.stop for span in spans))
+
+
 def _iso(time: float) -> str:
     if math.isinf(time):
         return "a time that is not known"
@@ -34,29 +37,24 @@ def utc(time: float) -> str:
 
 
 def in_words(spans: list[Span]) -> str:
-    return ", and ".join(f"from {utc(each.start)} to {utc(each.stop)}" for each in spans) + " UTC"
+    return ", and ".join(f"from {utc(span.start)} to {utc(span.stop)}" for span in spans) + " UTC"
 
 
 def span_of(segment: Segment) -> Span | None:
-    """A segment that does not say when it began did so with its first event that has a time."""
+    """If the segment does not say when it began, its first event with a time counts."""
     if not segment.length:
         return None
-    ends = np.arange(min(segment.length, _ROWS_AT_ONCE))
-    first, last = (segment.rows(seqs)["time"] for seqs in (ends + 1, segment.length - ends))
-    began = segment.info.get("began") or first[first > 0].min(initial=math.inf)
-    return Span(float(began), max(float(began), float(last.max()))) if began < math.inf else None
+    offsets = np.arange(min(segment.length, _ROWS_AT_ONCE))
+    first_times = segment.rows(offsets + 1)["time"]
+    last_times = segment.rows(segment.length - offsets)["time"]
+    began = float(segment.info.get("began") or first_times[first_times > 0].min(initial=math.inf))
+    return Span(began, max(began, float(last_times.max()))) if began < math.inf else None
 
 
 def row_blocks(segment: Segment, skipped: int, last: int) -> Iterator[tuple[int, Array]]:
-    """Each with the number of events before it. They start small, as a search often ends early."""
+    """Blocks of rows, each with the number of events before it. They start small, as a search often ends early."""
     start = skipped
     while start < last:
         stop = min(start + max((start - skipped) // 4, _FEWEST_ROWS), last)
         yield start, segment.rows(np.arange(start, stop) + 1)
         start = stop
-
-
-def began(file: Path) -> float:
-    """By the clock of the host that wrote it."""
-    span = span_of(Segment(file))
-    return span.start if span else -math.inf

@@ -1,4 +1,4 @@
-"""What any event must be like, whatever came before it. The checker refuses the rest."""
+"""Checks on events read from a file that need no context. The checker rejects events that contradict earlier ones."""
 
 import json
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from kvforensics.events.model import MAX_SLOTS, Kind
 from kvforensics.events.runs import Array
 
-POOL_EXTENT_FACTOR = 8  # an event may touch every slot of a pool that is so many times the reach of other events
+POOL_EXTENT_FACTOR = 8  # a pool may be this many times larger than the extent that other events may have
 _LAST_TIME = 7.3e9  # the year 2200
 _KNOWN = np.isin(np.arange(256), list(Kind))
 _POSITIONED = np.isin(np.arange(256), [Kind.TOKENS, Kind.WRITE, Kind.TABLE, Kind.READ, Kind.SEND, Kind.RECEIVE])
@@ -48,14 +48,14 @@ _REQUIRED: dict[int, tuple[str, ...]] = {
     Kind.HAZARD: ("kind",),
     Kind.FINDING: ("kind", "cause", "roles", "moments"),
 }
-NEEDS_INFO = np.isin(np.arange(256), list(_REQUIRED))
+_NEEDS_INFO = np.isin(np.arange(256), list(_REQUIRED))
 
 
-class OutOfReach(ValueError):
-    pass
+class ExtentTooLarge(ValueError):
+    """An event has more slots or positions than a file of this size can plausibly hold."""
 
 
-def check_rows(rows: Array, bounds: Array, reach: int) -> None:
+def check_rows(rows: Array, bounds: Array, max_extent: int) -> None:
     """`bounds` has each heap's end before the first row, and after each."""
     kinds = rows["kind"]
     if not _KNOWN[kinds].all():
@@ -64,44 +64,46 @@ def check_rows(rows: Array, bounds: Array, reach: int) -> None:
         raise ValueError("an event has an impossible time or step")
     if max(rows[name].max() for name in ("request", "pool", "source")) >= 2**31:
         raise ValueError("an event has an impossible request, pool or source")
-    if (NEEDS_INFO[kinds] & (bounds[1:, -1] == bounds[:-1, -1])).any():
+    if (_NEEDS_INFO[kinds] & (bounds[1:, -1] == bounds[:-1, -1])).any():
         raise ValueError("an event lacks its description")
-    farthest = np.where(_POSITIONED[kinds], np.maximum(rows["at"], rows["stop"]), rows["stop"] * _WITH_LENGTH[kinds])
-    if max(farthest.max(), np.diff(bounds[:, :3], axis=0).max() // 8) > reach:
-        raise OutOfReach(f"has an event that reaches past {reach:,} positions")
+    lengths = np.where(_WITH_LENGTH[kinds], rows["stop"], 0)
+    farthest = np.where(_POSITIONED[kinds], np.maximum(rows["at"], rows["stop"]), lengths)
+    if max(farthest.max(), np.diff(bounds[:, :3], axis=0).max() // 8) > max_extent:
+        raise ExtentTooLarge(f"has an event that reaches past {max_extent:,} positions")
 
 
-def check_runs(rows: Array, runs: Array, bounds: Array, reach: int) -> None:
-    """`runs` has starts and stops in turn, and `bounds` counts both."""
+def check_runs(rows: Array, runs: Array, bounds: Array, max_extent: int) -> None:
+    """`runs` has alternating starts and stops, and `bounds` counts both."""
     lengths = runs[1::2] - runs[::2]
     if lengths.min(initial=1) < 1:
         raise ValueError("a run of slots ends before it starts")
-    if lengths.sum() > reach:
+    if lengths.sum() > max_extent:
         slots = np.diff(np.append(0, lengths.cumsum())[bounds // 2])
         # A runtime may well clear or warm up a whole pool, and that is cheap to follow.
         blanking = (rows["kind"] == Kind.SCRUB) | ((rows["kind"] == Kind.WRITE) & (rows["request"] == 0))
-        if (slots // np.where(blanking, POOL_EXTENT_FACTOR, 1)).max() > reach:
-            raise OutOfReach(f"has an event on more than {reach:,} slots")
+        if (slots // np.where(blanking, POOL_EXTENT_FACTOR, 1)).max() > max_extent:
+            raise ExtentTooLarge(f"has an event on more than {max_extent:,} slots")
 
 
-def check_numbers(rows: Array, numbers: Array, bounds: Array, reach: int) -> None:
+def check_numbers(rows: Array, numbers: Array, bounds: Array, max_extent: int) -> None:
     [steps] = (rows["kind"] == Kind.DECODE).nonzero()
-    starts, sizes = bounds[steps], rows["stop"][steps].astype(np.int64) * _DECODE_COLUMNS
+    starts = bounds[steps]
+    sizes = rows["stop"][steps].astype(np.int64) * _DECODE_COLUMNS
     if not sizes.all() or (starts + sizes > bounds[steps + 1]).any():
         raise ValueError("a decode step lacks its requests")
     if len(steps):
         # As unsigned numbers, the negative ones are large.
         edges = np.column_stack([starts + sizes // _DECODE_COLUMNS, starts + sizes]).ravel()
-        if np.maximum.reduceat(numbers[: edges[-1]].view(np.uint64), edges[:-1])[::2].max() > reach:
-            raise OutOfReach(f"has an event that reaches past {reach:,} positions")
+        if np.maximum.reduceat(numbers[: edges[-1]].view(np.uint64), edges[:-1])[::2].max() > max_extent:
+            raise ExtentTooLarge(f"has an event that reaches past {max_extent:,} positions")
     for index in np.flatnonzero(np.isin(rows["kind"], (Kind.COPY, Kind.OVERLAY))).tolist():
         sources = numbers[bounds[index] : bounds[index + 1]]
         if len(sources) % 2 or sources.view(np.uint64).max(initial=0) > MAX_SLOTS:
             raise ValueError("a copy comes from slots outside any pool")
-        check_runs(rows[index : index + 1], sources, np.array([0, len(sources)]), reach)
+        check_runs(rows[index : index + 1], sources, np.array([0, len(sources)]), max_extent)
 
 
-def info(kind: int, text: bytes) -> dict[str, Any]:
+def parse_info(kind: int, text: bytes) -> dict[str, Any]:
     try:
         values = json.loads(text)
         if b"\\ud" in text:  # a client can put half a surrogate pair in its id, which no table or file could hold
@@ -118,10 +120,11 @@ def info(kind: int, text: bytes) -> dict[str, Any]:
 
 def _well_typed(values: dict[str, Any]) -> bool:
     for key, value in values.items():
-        if value is None or (wanted := _TYPES.get(key)) is None:
+        wanted = _TYPES.get(key)
+        if value is None or wanted is None:
             continue
         if not isinstance(value, wanted) or (isinstance(value, _NUMBER) and not abs(value) < 2**63):
             return False
-        if wanted is list and not all(isinstance(each, _ITEM_TYPES[key]) for each in value):
+        if wanted is list and not all(isinstance(item, _ITEM_TYPES[key]) for item in value):
             return False
-    return all(_well_typed(each) for key in ("devices", "senders") for each in values.get(key) or ())
+    return all(_well_typed(item) for key in ("devices", "senders") for item in values.get(key) or ())

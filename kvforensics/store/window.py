@@ -1,10 +1,10 @@
-"""The segments that cover a window of time, and the parts of it that they lack. Analysis and export both start here."""
+"""Selecting the segments that cover a window of time, and finding the parts of the window that they lack."""
 
 import contextlib
 import math
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -28,17 +28,17 @@ class CommitProgress:
     """How far a running collector has committed."""
 
     until: float
-    keeps_up: bool  # it got as far as was asked. If not it is stopped, behind, on standby or cannot write
+    keeps_up: bool  # it got as far as was asked. If not, it is stopped, behind, on standby or unable to write
 
 
 @dataclass
 class WindowSelection:
-    segments: list[Segment] = field(default_factory=list)
-    holes: list[Hole] = field(default_factory=list)
+    segments: list[Segment]
+    holes: list[Hole]
 
 
 def await_recorders(paths: Iterable[Path], until: float) -> dict[Path, CommitProgress]:
-    """Let the collectors of these folders commit what they were handed until then. Call it before opening segments."""
+    """Wait for these folders' collectors to commit what they received up to `until`. Open the segments afterwards."""
     wanted = min(until, time.time())
     deadline = time.monotonic() + _PATIENCE_SECONDS
     progress = {}
@@ -53,95 +53,97 @@ def await_recorders(paths: Iterable[Path], until: float) -> dict[Path, CommitPro
 
 
 def select(segments: list[Segment], window: Span, recorders: Mapping[Path, CommitProgress]) -> WindowSelection:
-    """A segment is taken from its start, as only there is a checkpoint, and is cut where the window ends."""
-    recordings: list[Segment] = []
-    others: list[Segment] = []
-    selection = WindowSelection()
-    kept = [each for each in segments if isinstance(each, KeptFindings)]
-    for segment in without_duplicates([each for each in segments if not isinstance(each, KeptFindings)]):
+    """A segment is taken from its start, where its checkpoint is, and is cut where the window ends."""
+    recordings = []
+    chosen: set[Segment] = set()
+    missing: list[Hole] = []
+    for segment in without_duplicates([segment for segment in segments if not isinstance(segment, KeptFindings)]):
         try:
             if holes.has_only_gaps(segment):
-                selection.holes += [each for each in holes.read(segment) if _overlaps(each, window)]
-            elif segment.info.get("findings_only"):  # a redacted copy of such a file
-                others += _narrowed([segment], window)
+                missing += [hole for hole in holes.read(segment) if _overlaps(hole, window)]
+            elif segment.info.get("findings_only"):  # a redacted copy of a findings file
+                chosen.update(_cut_to_window([segment], window))
             else:
                 recordings.append(segment)
         except SegmentError:
-            others.append(segment)  # checking reports it
+            chosen.add(segment)  # checking reports it
     for node in holes.by_node(recordings):
-        others += _select_of_node(node, window, recorders.get(node[-1].path.parent), selection.holes)
-    chosen = set(others)
-    selection.segments = [each for each in segments if each in chosen]
-    for each in {each.data: each for each in kept}.values():
-        if in_window := each if window == ALL_TIME else each.within(*window):
-            selection.segments.append(in_window)
-    # An export's own note of a hole, and the same hole as its segments show it.
-    selection.holes = list({(each.folder, each.since): each for each in selection.holes}.values())
-    return selection
+        of_node = _select_in_node(node, window, recorders.get(node[-1].path.parent))
+        chosen.update(of_node.segments)
+        missing += of_node.holes
+    selected = [segment for segment in segments if segment in chosen]
+    findings_files = {segment.data: segment for segment in segments if isinstance(segment, KeptFindings)}
+    for file in findings_files.values():
+        in_window = file if window == ALL_TIME else file.within(*window)
+        if in_window:
+            selected.append(in_window)
+    # An export records its holes, and its segments show the same ones again.
+    unique_holes = {(hole.folder, hole.since): hole for hole in missing}
+    return WindowSelection(selected, list(unique_holes.values()))
 
 
-def _select_of_node(
-    node: list[Segment], window: Span, recorder: CommitProgress | None, found: list[Hole]
-) -> list[Segment]:
-    missing = [each for each in holes.between(node) if _overlaps(each, window)]
+def _select_in_node(node: list[Segment], window: Span, recorder: CommitProgress | None) -> WindowSelection:
+    missing = [hole for hole in holes.between(node) if _overlaps(hole, window)]
     newest = node[-1]
-    with contextlib.suppress(SegmentError):
-        if newest.path in listing.segment_files(newest.path.parent)[-1:] and (hole := holes.of_unwritten_run(newest)):
-            missing += [hole] if _overlaps(hole, window) else []
-    lengths = [each.length for each in node]
-    chosen = _narrowed(node, window)
-    for segment, length, following in zip(node, lengths, [*node[1:], None], strict=True):
+    if newest.path in listing.segment_files(newest.path.parent)[-1:]:
+        with contextlib.suppress(SegmentError):
+            unwritten = holes.of_unwritten_run(newest)
+            if unwritten and _overlaps(unwritten, window):
+                missing.append(unwritten)
+    uncut_lengths = [segment.length for segment in node]
+    chosen = _cut_to_window(node, window)
+    for segment, uncut_length, following in zip(node, uncut_lengths, [*node[1:], None], strict=True):
         if segment.until:
             with contextlib.suppress(SegmentError):
-                missing += holes.across_cut(segment, length, following)
+                missing += holes.across_cut(segment, uncut_length, following)
     if recorder and newest.length and not newest.until:
         if not chosen and window.stop >= newest.info.get("began", 0.0):
             chosen = [newest]  # nothing has happened since the window began, or nothing was written
         if recorder.keeps_up and newest in chosen and not newest.damage:
-            _end_at_last_commit(newest, min(window.stop, recorder.until), window)
+            _cut_at_last_commit(newest, min(window.stop, recorder.until), window)
     if chosen and window != ALL_TIME:
         with contextlib.suppress(SegmentError):
-            stopped = holes.after_stop(chosen[-1], min(window.stop, time.time()))
-            missing += [stopped] if stopped else []
-    for hole in missing:
-        if hole.reported_by not in chosen or hole.reported_by.until:
-            found.append(replace(hole, until=min(hole.until, window.stop), reported_by=None))
-    return chosen
+            if stopped := holes.after_stop(chosen[-1], min(window.stop, time.time())):
+                missing.append(stopped)
+    unreported = [
+        replace(hole, until=min(hole.until, window.stop), reported_by=None)
+        for hole in missing
+        if hole.reported_by not in chosen or hole.reported_by.until
+    ]
+    return WindowSelection(chosen, unreported)
 
 
 def _overlaps(hole: Hole, window: Span) -> bool:
     return hole.since < window.stop and window.start < hole.until
 
 
-def _narrowed(segments: list[Segment], window: Span) -> list[Segment]:
-    """Of those outside the window, only the first and last rows are read."""
+def _cut_to_window(segments: list[Segment], window: Span) -> list[Segment]:
+    """Of a segment outside the window, only the first and last rows are read."""
     if window == ALL_TIME:
         return segments
     chosen: list[Segment] = []
-    overlong: dict[object, Segment] = {}  # by run, the last that goes on past the window
+    to_cut: dict[object, Segment] = {}  # by run: the last chosen segment that goes on past the window
     for segment in segments:
-        try:
+        with contextlib.suppress(SegmentError):  # a damaged one may be of that time, and checking reports it
             span = span_of(segment)
             run = segment.info.get("run") or segment
             if span is None or span.stop < window.start:
                 continue
-            # A collector that lags puts reads of the window into a segment that began after it.
-            if span.start > window.stop and not (run in overlong and _last_read_until(segment, window.stop)):
-                if run in overlong:
-                    _cut(overlong.pop(run), window.stop)
+            # A collector that lags puts reads from within the window into a segment that began after it.
+            if span.start > window.stop and not (run in to_cut and _last_read_until(segment, window.stop)):
+                if run in to_cut:
+                    _cut(to_cut.pop(run), window.stop)
                 continue
             if span.stop > window.stop:
-                overlong[run] = segment
-        except SegmentError:
-            pass  # it may be of that time, and checking reports it
+                to_cut[run] = segment
         chosen.append(segment)
-    for segment in overlong.values():
+    for segment in to_cut.values():
         with contextlib.suppress(SegmentError):
             _cut(segment, window.stop)
     return chosen
 
 
-def _end_at_last_commit(segment: Segment, until: float, window: Span) -> None:
+def _cut_at_last_commit(segment: Segment, until: float, window: Span) -> None:
     span = span_of(segment)
     _cut(segment, max(until, span.stop) if span else until)
     if window == ALL_TIME:
@@ -150,31 +152,34 @@ def _end_at_last_commit(segment: Segment, until: float, window: Span) -> None:
 
 
 def _cut(segment: Segment, until: float) -> None:
-    segment.length = _events_until(segment, until)
+    segment.length = _count_events_until(segment, until)
     segment.until = until
     segment.unfinished = None
 
 
 def _last_read_until(segment: Segment, until: float) -> int:
-    """Times need not ascend: engines' frames interleave, and a clock can step back."""
+    """The number of the last read up to that time, or 0. Times need not ascend: engines interleave, clocks step."""
     last = 0
     for start, rows in row_blocks(segment, 0, segment.length):
         is_read = np.isin(rows["kind"], (Kind.READ, Kind.DECODE))
-        if len(inside := np.flatnonzero(is_read & (rows["time"] > 0) & (rows["time"] <= until))):
-            last = start + int(inside[-1]) + 1
+        in_time = np.flatnonzero(is_read & (rows["time"] > 0) & (rows["time"] <= until))
+        if len(in_time):
+            last = start + int(in_time[-1]) + 1
         elif is_read.any() and rows["time"][is_read].min() > until:
             break  # thousands of events in a row are all later
     return last
 
 
-def _events_until(segment: Segment, until: float) -> int:
+def _count_events_until(segment: Segment, until: float) -> int:
     second = segment.event(min(2, segment.length))
-    least = max(second.stop if second.kind == Kind.CHECKPOINT else 1, _last_read_until(segment, until))
-    for start, rows in row_blocks(segment, least, segment.length):
-        if len(later := np.flatnonzero((rows["time"] > until) | (rows["kind"] == Kind.BOUNDARY))):
+    header = second.stop if second.kind == Kind.CHECKPOINT else 1
+    at_least = max(header, _last_read_until(segment, until))
+    for start, rows in row_blocks(segment, at_least, segment.length):
+        later = np.flatnonzero((rows["time"] > until) | (rows["kind"] == Kind.BOUNDARY))
+        if len(later):
             length = start + int(later[0])
-            # An engine connects with no time, just before its first event.
-            while length > least and segment.event(length).kind == Kind.SOURCE:
+            # A SOURCE has no time, and belongs with its engine's first event.
+            while length > at_least and segment.event(length).kind == Kind.SOURCE:
                 length -= 1
             return length
     return segment.length

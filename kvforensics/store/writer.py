@@ -14,13 +14,16 @@ WRITE_ERRORS = (OSError, RuntimeError)
 
 
 class LiveFile:
+    """A segment's file while it grows. HDF5's single-writer mode (SWMR) lets others read it meanwhile."""
+
     def __init__(self, path: Path, chunk_bytes: int = CHUNK_BYTES) -> None:
-        self.path, self.events = path, 0
+        self.path = path
+        self.events = 0
         if path.exists():
             raise FileExistsError(path)
         # A file killed before SWMR is on does not open, so it gets its name only afterwards.
         draft = sealing.partial_path(path)
-        with sealing.created(draft) as self._file:
+        with sealing.create_file(draft) as self._file:
             self._datasets = {
                 name: self._file.create_dataset(
                     name, (0,), dtype, maxshape=(None,), chunks=(chunk_bytes // dtype.itemsize,)
@@ -55,7 +58,8 @@ class SegmentWriter(EventBuffer):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self.path, self._file = path, LiveFile(path)
+        self.path = path
+        self._file = LiveFile(path)
 
     def commit(self) -> None:
         if self.pending_bytes:
