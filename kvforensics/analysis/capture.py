@@ -1,6 +1,5 @@
 """`kvforensics.open`: one object from which every answer is reached."""
 
-import copy
 import os
 from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
@@ -10,19 +9,9 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from kvforensics.analysis.coverage import Coverage
-from kvforensics.analysis.coverage.clearing import Clearing
-from kvforensics.analysis.coverage.doubts import Doubts
-from kvforensics.analysis.coverage.nodes import observes
-from kvforensics.analysis.findings import summary
-from kvforensics.analysis.findings.devices import devices
-from kvforensics.analysis.loading import late_labels
-from kvforensics.analysis.loading.attribution import Attribution
+from kvforensics.analysis.core import Analysis, analyze
 from kvforensics.analysis.loading.checked_stream import CheckedStream
-from kvforensics.analysis.loading.loader import LoadOptions, Time, read
-from kvforensics.analysis.loading.pool_names import name_pools
-from kvforensics.analysis.request_index.ranks import Ranks
-from kvforensics.analysis.request_index.responses import Responses
+from kvforensics.analysis.loading.options import LoadOptions, Time
 from kvforensics.analysis.requests import block_tables, context, explanation, lineage
 from kvforensics.analysis.reveal import Revelation, reveal
 from kvforensics.analysis.slots import health, history, tensors
@@ -31,7 +20,6 @@ from kvforensics.analysis.tenants.earlier_senders import possible_senders, sende
 from kvforensics.analysis.views import display, frames, terminal
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array
-from kvforensics.gateway.log import read_log
 
 PathLike = str | os.PathLike[str]
 
@@ -53,33 +41,23 @@ class Capture:
     ) -> None:
         if not paths:
             raise BadInput("give at least one capture folder or .h5 file")
-        if columns and tenants is None:
-            raise BadInput("columns are those of a gateway's log; give that too, with --tenants")
-        self._log, self._columns = None if tenants is None else Path(tenants).expanduser(), dict(columns or {})
-        self._attribution = Attribution(read_log(self._log, columns)) if self._log else None
-        # As on the command line, for the commands that are printed.
-        self._options = [f"--tenants={tenants}"] * bool(tenants) + [
-            f"--column={name}={header}" for name, header in (columns or {}).items()
-        ]
-        self._options += [f"--{name}={at}" for name, at in (("since", since), ("until", until)) if at is not None]
-        self.paths = [Path(path).expanduser() for path in paths]
-        checked = read(self.paths, LoadOptions(trace, since, until, jobs, scheduler, _memo))
-        self._parts = checked.parts
-        self._files = [each.path for part in self._parts for each in part.stored.segments]
-        # Those that are more than findings which have outlived their segments.
-        self._recorded = [part for part in self._parts if observes(part)]
-        name_pools(self._parts)
-        late_labels.apply(self._parts)
-        self._ranks = Ranks(self._parts)
-        if self._attribution:
-            self._attribution.label(self._parts)
-        self._requests = self._ranks.requests([request for part in self._parts for request in summary.requests(part)])
-        self._responses = Responses(self._parts, self._ranks, self._requests)
-        self._coverage = Coverage(self._parts, self._ranks, self._responses, checked.unread, checked.holes)
-        self._doubts = Doubts(self._coverage)
-        self._clearing = Clearing(self._coverage, self._doubts)
-        self._devices = devices(self._parts)
-        self._summary = summary.summarize(self._parts, self._ranks, self._responses, self._coverage, self._devices)
+        options = LoadOptions(tenants, dict(columns or {}), trace, since, until, jobs, scheduler, _memo)
+        self._adopt(analyze([Path(path).expanduser() for path in paths], options))
+
+    @classmethod
+    def of(cls, analysis: Analysis) -> "Capture":
+        capture = cls.__new__(cls)
+        capture._adopt(analysis)
+        return capture
+
+    def _adopt(self, analysis: Analysis) -> None:
+        self.analysis = analysis
+        self.paths = analysis.paths
+        self._log, self._columns, self._options = analysis.options.log, analysis.options.columns, analysis.options.flags
+        self._attribution, self._parts, self._files = analysis.attribution, analysis.streams, analysis.files
+        self._recorded, self._ranks, self._responses = analysis.recorded_streams, analysis.index, analysis.index
+        self._requests, self._coverage, self._doubts = analysis.requests, analysis.coverage, analysis.doubts
+        self._clearing, self._devices, self._summary = analysis.clearing, analysis.gpus, analysis.summary
 
     @property
     def verdict(self) -> str:
@@ -88,7 +66,7 @@ class Capture:
 
     def to_dict(self) -> dict[str, Any]:
         """What `analyze --json` prints."""
-        return copy.deepcopy(self._summary)
+        return self._summary.to_dict()
 
     def __repr__(self) -> str:
         return terminal.summary_text(self._summary)

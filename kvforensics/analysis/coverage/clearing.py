@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from kvforensics.analysis.coverage import Coverage, Doubt
 from kvforensics.analysis.coverage.doubts import Doubts
 from kvforensics.analysis.coverage.nodes import Instant, Interval, Node, clipped, merge_spans
+from kvforensics.analysis.coverage.observation import Coverage, Doubt
 from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.results import Request
 from kvforensics.check.results import FOREIGN
-from kvforensics.events.model import Record
 from kvforensics.store.spans import Span, utc
 
 UNCOMPARED = "what was read in another run, or on a server with another key, could not be compared with its text"
@@ -39,7 +39,7 @@ class Clearing:
         self._coverage = coverage
         self._doubts = doubts
 
-    def of_requests(self, requests: list[Record]) -> Clearance:
+    def of_requests(self, requests: list[Request]) -> Clearance:
         """For all of these requests' lives, up to the end of the spans."""
         doubts = [each for request in requests for each in self._doubts.about(request)]
         spans = []
@@ -51,9 +51,9 @@ class Clearing:
                     doubts += self._coverage.doubts or ["a read met KV of no known origin"]
             if start := self._resumed_at(request):
                 doubts.append(f"what became of it before {utc(start)} UTC is not in this capture")
-            if request["number"] in self._doubts.open_at_the_end:
+            if request.number in self._doubts.open_at_the_end:
                 doubts.append("it was still in flight where this capture ends")
-            if not self._numbers[request["number"]] and not self._coverage.responses.is_sender(request["number"]):
+            if not self._numbers[request.number] and not self._coverage.index.is_sender(request.number):
                 doubts.append("only a summary of it is in this capture")
         return Clearance(
             list(dict.fromkeys([*doubts, *self._coverage.of_nothing])),
@@ -61,7 +61,7 @@ class Clearing:
             uncompared=self._uncompared(requests),
         )
 
-    def of_tenant(self, requests: list[Record]) -> Clearance:
+    def of_tenant(self, requests: list[Request]) -> Clearance:
         """For whatever a tenant with these requests sent in the spans, to the nodes that recorded them."""
         doubts = [each for request in requests for each in self._doubts.about(request)]
         intervals: dict[Node, list[Interval]] = defaultdict(list)
@@ -89,30 +89,30 @@ class Clearing:
         elsewhere = not doubts and any(
             self._lacks_some_of(node, spans) for node in self._coverage.nodes.all if node not in intervals
         )
-        earlier = {each["response"] for each in requests if spans and 0 < (each["arrived"] or 0) < spans[0].start}
+        earlier = {each.response for each in requests if spans and 0 < (each.arrived or 0) < spans[0].start}
         return Clearance(doubts, [] if doubts else spans, len(earlier), self._uncompared(requests), elsewhere)
 
-    def verified(self, response: list[Record]) -> bool:
+    def verified(self, response: list[Request]) -> bool:
         """Whether all of a response is here, and each of its own reads was right."""
-        verdicts = {each["verdict"] for each in response}
-        is_whole = not any(self._coverage.responses.lacks_a_side(each) or self._resumed_at(each) for each in response)
+        verdicts = {each.verdict for each in response}
+        is_whole = not any(self._coverage.index.lacks_a_side(each) or self._resumed_at(each) for each in response)
         return is_whole and "clean" in verdicts and verdicts <= {"clean", "no reads"}
 
-    def _uncompared(self, requests: list[Record]) -> bool:
-        numbers = (number for each in requests for number in self._numbers[each["number"]])
+    def _uncompared(self, requests: list[Request]) -> bool:
+        numbers = (number for each in requests for number in self._numbers[each.number])
         return any(self._keys_of_leaks - {_key(self._coverage.nodes.places[number][0].part)} for number in numbers)
 
     @cached_property
     def _keys_of_leaks(self) -> set[object]:
         leaky = (
             part
-            for part in self._coverage.parts
+            for part in self._coverage.streams
             if any(each.kind == FOREIGN for each in part.results.findings.values())
         )
         return set(map(_key, leaky))
 
-    def _places(self, request: Record) -> Iterable[tuple[Node, Interval]]:
-        for number in self._numbers[request["number"]]:
+    def _places(self, request: Request) -> Iterable[tuple[Node, Interval]]:
+        for number in self._numbers[request.number]:
             recording, interval = self._coverage.nodes.places[number]
             yield recording.node, interval
 
@@ -121,12 +121,12 @@ class Clearing:
         """By request, its numbers on all ranks where it was observed."""
         numbers = defaultdict(list)
         for number in self._coverage.nodes.places:
-            numbers[self._coverage.ranks.canonical(number)].append(number)
+            numbers[self._coverage.index.canonical(number)].append(number)
         return numbers
 
-    def _resumed_at(self, request: Record) -> float:
+    def _resumed_at(self, request: Request) -> float:
         """The start of the recording that only remembers its earlier life, if one does."""
-        places = (self._coverage.nodes.places[number] for number in self._numbers[request["number"]])
+        places = (self._coverage.nodes.places[number] for number in self._numbers[request.number])
         return max((recording.start for recording, interval in places if interval.last > interval.first), default=0.0)
 
     def _spans(self, limits: dict[Node, Interval]) -> list[Span]:
@@ -153,8 +153,8 @@ class Clearing:
     @cached_property
     def _nameless(self) -> dict[Node, list[tuple[Instant, Doubt]]]:
         found = defaultdict(list)
-        for request in self._coverage.responses.requests.values():
-            if request["tenant"] is None and (doubt := self._doubts.about(request)):
+        for request in self._coverage.index.requests.values():
+            if request.tenant is None and (doubt := self._doubts.about(request)):
                 for node, interval in self._places(request):
                     found[node].append((interval.last, doubt))
         return {node: sorted(its) for node, its in found.items()}

@@ -18,10 +18,10 @@ from kvforensics.analysis.coverage.nodes import (
     observes,
 )
 from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.results import Gap, Moment
 from kvforensics.check.restore import NOT_WRITTEN
 from kvforensics.check.results import BlindSpot, Extent
 from kvforensics.check.results import RawGap as CheckedGap
-from kvforensics.events.model import Record
 from kvforensics.store.holes import NOT_RECORDING, Hole
 from kvforensics.store.window import STILL_RECORDING
 
@@ -44,10 +44,9 @@ class BoundedGap:
     time: float | None = None
     step: int | None = None
 
-    def to_dict(self) -> Record:
-        since, until = (each.time if 0 < each.time < math.inf else None for each in self.bounds)
-        place = {"why": self.why, "pool": self.pool, "slots": self.slots}
-        return place | {"event": self.event, "time": self.time, "step": self.step, "since": since, "until": until}
+    def describe(self) -> Gap:
+        since, until = (bound.time if 0 < bound.time < math.inf else None for bound in self.bounds)
+        return Gap(str(self.why), self.pool, self.slots, Moment(self.event, self.time, self.step), since, until)
 
 
 def of_hole(hole: Hole, nodes: Nodes) -> BoundedGap:

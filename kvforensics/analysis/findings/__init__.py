@@ -1,0 +1,1 @@
+"""What went wrong: the findings and hazards of a capture, and its verdict."""

@@ -1,122 +1,138 @@
-"""One part's findings and hazards as plain data, with the names and times of their events."""
+"""Gives one stream's findings and hazards the names, times and steps of their events."""
 
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from kvforensics.analysis.loading.checked_stream import CheckedStream
-from kvforensics.analysis.request_index.ranks import Ranks
+from kvforensics.analysis.request_index.index import RequestIndex
+from kvforensics.analysis.request_index.records import union_of
+from kvforensics.analysis.results import Finding, Hazard, Moment, WitnessEvent
+from kvforensics.check.described import describe_finding, optional_party
 from kvforensics.check.results import FOREIGN, RawFinding, RawHazard, RawWitness
 from kvforensics.events.gpus import SHARED_GPU, UNCORRECTED_ECC
-from kvforensics.events.model import Kind, Record
-from kvforensics.events.runs import count, union
+from kvforensics.events.model import Kind
 
-_BY_SENDER = ("rejected", "computed", "sent")
-_OF_EARLIER_COPIES = ("miscopied", "underfilled", "relayed")
-_BY_TRANSFER = {"copied": "received", "filled": "short", "wrote": "received"}
+_SENDER_ROLES = ("rejected", "computed", "sent")
+_EARLIER_COPY_ROLES = ("miscopied", "underfilled", "relayed")
+_ROLES_IN_A_RECEIPT = {"copied": "received", "filled": "short", "wrote": "received"}
 
 
 class Describer:
-    def __init__(self, part: CheckedStream, ranks: Ranks) -> None:
-        self.part, self._ranks, results = part, ranks, part.results
-        seqs = {entry.seq for finding in results.findings.values() for entry in finding.witness}
-        seqs |= {seq for finding in results.findings.values() for seq in (finding.first_seq, finding.last_seq)}
-        seqs |= {hazard.first_seq for hazard in results.hazards.values()}
+    def __init__(self, stream: CheckedStream, index: RequestIndex) -> None:
+        self._stream = stream
+        self._results = stream.results
+        self._index = index
+        seqs = {hazard.first_seq for hazard in self._results.hazards.values()}
+        for finding in self._results.findings.values():
+            seqs.update((finding.first_seq, finding.last_seq))
+            seqs.update(entry.seq for entry in finding.witness)
         ordered = np.array(sorted(seqs - {0}), np.int64)
-        self._rows = dict(zip(ordered.tolist(), part.stored.rows(ordered), strict=True))
+        self._rows = dict(zip(ordered.tolist(), stream.stored.rows(ordered), strict=True))
+
+    def findings(self) -> list[Finding]:
+        """Earliest first; within one read, leaks first."""
+        ordered = sorted(
+            self._results.findings.values(),
+            key=lambda raw: (raw.first_seq, raw.kind != FOREIGN, not raw.writer, raw.positions[0, 0]),
+        )
+        return [self._finding(raw) for raw in ordered]
+
+    def hazards(self) -> Iterator[tuple[Hashable, Hazard]]:
+        """Each with a key that is the same on all ranks."""
+        for raw in self._results.hazards.values():
+            hazard = Hazard(
+                kind=raw.kind,
+                pool=self._stream.pool_names.get(raw.pool),
+                request=optional_party(self._results, raw.request),
+                other=optional_party(self._results, raw.other),
+                slots=raw.slots.tolist(),
+                when=self._moment(raw.first_seq),
+            )
+            yield self._hazard_key(raw), hazard
+
+    def _hazard_key(self, raw: RawHazard) -> Hashable:
+        pool_name = self._stream.pool_names.get(raw.pool)
+        if raw.kind in (SHARED_GPU, UNCORRECTED_ECC):  # each rank has a GPU of its own
+            return raw.kind, pool_name
+        place = self._index.pool_key(pool_name) if raw.pool else self._stream.offset
+        return raw.kind, place, self._number(raw.request), self._number(raw.other)
+
+    def _number(self, local: int) -> int:
+        return self._index.canonical_of(self._stream, local)
+
+    def _moment(self, seq: int) -> Moment:
+        if seq not in self._rows:
+            return Moment(seq)
+        row = self._rows[seq]
+        return Moment(event=seq, time=float(row["time"]) or None, step=int(row["step"]) or None)
+
+    def _finding(self, raw: RawFinding) -> Finding:
+        finding = describe_finding(self._results, raw)
+        finding.pool = self._stream.pool_names[raw.pool]
+        finding.first_read = self._moment(raw.first_seq)
+        finding.last_read = self._moment(raw.last_seq)
+        finding.reader_number = self._number(raw.reader)
+        finding.writer_number = self._number(raw.writer) or None
+        finding.witness = self._witness(raw.witness)
+        finding.segment_gone = self._stream.has_only_findings
+        return finding
+
+    def _witness(self, entries: list[RawWitness]) -> list[WitnessEvent]:
+        """Neighbouring events that say the same of one request, page after page, become one."""
+        events: list[WitnessEvent] = []
+        for entry in sorted(entries, key=lambda entry: (entry.seq, entry.role == "read")):
+            event = self._witness_event(entry)
+            if events and _continues(events[-1], event):
+                events[-1] = replace(events[-1], slots=union_of([events[-1].slots, event.slots]).tolist())
+            else:
+                events.append(event)
+        return _senders_in_clock_order(events)
+
+    def _witness_event(self, entry: RawWitness) -> WitnessEvent:
+        row = self._rows[entry.seq]
+        kind = row["at"] if row["kind"] == Kind.PAST else row["kind"]
+        role = entry.role
+        is_copy = False
+        if kind == Kind.RECEIVE and role in _ROLES_IN_A_RECEIPT:
+            role = _ROLES_IN_A_RECEIPT[role]
+        elif kind == Kind.FINGERPRINT and role in _ROLES_IN_A_RECEIPT:
+            role = "landed"
+        else:
+            is_copy = role in ("copied", "filled") or (kind == Kind.COPY and role in _EARLIER_COPY_ROLES)
+        return WitnessEvent(
+            role=role,
+            by=optional_party(self._results, self._actor(entry)),
+            is_copy=is_copy,
+            from_pool=self._stream.pool_names.get(int(row["ref"])) if is_copy else None,
+            when=self._moment(entry.seq),
+            slots=entry.slots.tolist(),
+        )
 
     def _actor(self, entry: RawWitness) -> int:
-        if entry.request or self._rows[entry.seq]["kind"] != Kind.GROW:
-            return entry.request or int(self._rows[entry.seq]["request"])
-        # One such event allocates for many requests, so its row cannot say for which.
-        event, slot = self.part.stored.event(entry.seq), entry.slots[0, 0]
-        return int(event.numbers[(event.runs[:, 0] <= slot) & (slot < event.runs[:, 1])][-1])
+        row = self._rows[entry.seq]
+        if entry.request or row["kind"] != Kind.GROW:
+            return entry.request or int(row["request"])
+        # One GROW event allocates for many requests, so its row cannot say for which.
+        event = self._stream.stored.event(entry.seq)
+        slot = entry.slots[0, 0]
+        has_slot = (event.runs[:, 0] <= slot) & (slot < event.runs[:, 1])
+        return int(event.numbers[has_slot][-1])
 
-    def _when(self, seq: int) -> Record:
-        row = self._rows.get(seq)
-        time, step = (0.0, 0) if row is None else (float(row["time"]), int(row["step"]))
-        return {"event": seq, "time": time or None, "step": step or None}
 
-    def _who(self, request: int) -> Record | None:
-        return {"request": self.part.name(request), "tenant": self.part.tenant(request)} if request else None
+def _continues(previous: WitnessEvent, event: WitnessEvent) -> bool:
+    same_source = not event.is_copy or event.from_pool == previous.from_pool
+    return event.role == previous.role and event.by == previous.by and same_source
 
-    def _number(self, request: int) -> int | None:
-        return self._ranks.canonical(request + self.part.offset) if request else None
 
-    def findings(self) -> list[Record]:
-        ordered = sorted(
-            self.part.results.findings.values(),
-            key=lambda each: (each.first_seq, each.kind != FOREIGN, not each.writer, each.positions[0, 0]),
-        )
-        kept = {"segment_gone": True} if self.part.has_only_findings else {}
-        return [self._finding(finding) | kept for finding in ordered]
-
-    def _finding(self, finding: RawFinding) -> Record:
-        origin = finding.origin
-        return {
-            "kind": finding.kind,
-            "cause": finding.cause,
-            "pool": self.part.pool_names[finding.pool],
-            "reader": self._who(finding.reader),
-            "writer": self._who(finding.writer),
-            "positions": finding.positions.tolist(),
-            "recurrent": bool(self.part.results.pools[finding.pool].info.get("recurrent")),
-            "token_count": count(finding.positions),
-            "writer_positions": finding.writer_positions.tolist(),
-            "slots": finding.slots.tolist(),
-            "steps": finding.steps,
-            "first_read": self._when(finding.first_seq),
-            "last_read": self._when(finding.last_seq),
-            "reader_number": self._number(finding.reader),
-            "writer_number": self._number(finding.writer),
-            "left_by": self._who(finding.left_by),
-            "row": finding.row,
-            "origin": {"reader": self._who(origin.reader), "writer": self._who(origin.writer)} if origin else None,
-            "witness": self._witness(finding.witness),
-        }
-
-    def _witness(self, entries: list[RawWitness]) -> list[Record]:
-        """Neighbouring events that say the same of one request, page after page, become one line."""
-        lines: list[Record] = []
-        for entry in sorted(entries, key=lambda each: (each.seq, each.role == "read")):
-            row = self._rows[entry.seq]
-            line = {"role": entry.role, "by": self._who(self._actor(entry))}
-            kind = row["at"] if row["kind"] == Kind.PAST else row["kind"]
-            if kind in (Kind.RECEIVE, Kind.FINGERPRINT) and entry.role in _BY_TRANSFER:
-                line["role"] = _BY_TRANSFER[entry.role] if kind == Kind.RECEIVE else "landed"
-            elif entry.role in ("copied", "filled") or (kind == Kind.COPY and entry.role in _OF_EARLIER_COPIES):
-                line["from_pool"] = self.part.pool_names.get(int(row["ref"]))
-            if lines and all(lines[-1].get(key) == value for key, value in line.items()):
-                lines[-1]["slots"] = union(lines[-1]["slots"], entry.slots)
-            else:
-                lines.append({**line, **self._when(entry.seq), "slots": entry.slots})
-        # Only the clocks order what a sender did against what its receiver did meanwhile.
-        for index in range(len(lines)):
-            while (
-                index
-                and lines[index]["role"] in _BY_SENDER
-                and (lines[index]["time"] or 0) < (lines[index - 1]["time"] or 0)
-            ):
-                lines[index - 1], lines[index], index = lines[index], lines[index - 1], index - 1
-        return [{**line, "slots": line["slots"].tolist()} for line in lines]
-
-    def hazards(self) -> Iterator[tuple[Hashable, Record]]:
-        """Each with what is the same on all ranks."""
-        for hazard in self.part.results.hazards.values():
-            yield (
-                self._identity(hazard),
-                {
-                    "kind": hazard.kind,
-                    "pool": self.part.pool_names.get(hazard.pool),
-                    "request": self._who(hazard.request),
-                    "other": self._who(hazard.other),
-                    "slots": hazard.slots.tolist(),
-                    **self._when(hazard.first_seq),
-                },
-            )
-
-    def _identity(self, hazard: RawHazard) -> Hashable:
-        if hazard.kind in (SHARED_GPU, UNCORRECTED_ECC):  # each rank has a GPU of its own
-            return hazard.kind, self.part.pool_names.get(hazard.pool)
-        pool = self._ranks.pool_key(self.part.pool_names.get(hazard.pool)) if hazard.pool else self.part.offset
-        return hazard.kind, pool, self._number(hazard.request), self._number(hazard.other)
+def _senders_in_clock_order(events: list[WitnessEvent]) -> list[WitnessEvent]:
+    """Only the clocks order what a sender did against what its receiver did meanwhile."""
+    ordered: list[WitnessEvent] = []
+    for event in events:
+        position = len(ordered)
+        if event.role in _SENDER_ROLES:
+            while position and (event.when.time or 0) < (ordered[position - 1].when.time or 0):
+                position -= 1
+        ordered.insert(position, event)
+    return ordered

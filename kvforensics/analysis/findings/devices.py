@@ -1,6 +1,7 @@
 """The GPUs on record, each once, with its samples in order of time."""
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from itertools import pairwise, zip_longest
 from typing import Any
 
 from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.results import DeviceSummary, EccError, Finding, GpuSummary, Hazard, Unsampled
 from kvforensics.check.results import CORRUPT_READ
 from kvforensics.events.gpus import NOT_RECORDED, READING_SECONDS, REPEAT_SECONDS, bare_uuid
 from kvforensics.events.model import Record
@@ -42,13 +44,13 @@ class GpuHistory:
             if now[key] > before[key] and now.get("ecc_counter") == before.get("ecc_counter")
         ]
 
-    def unsampled(self) -> list[Record]:
-        stretches: list[Record] = []
+    def unsampled(self) -> list[Unsampled]:
+        stretches: list[Unsampled] = []
         for since, until, why in self._holes():
-            if stretches and (stretches[-1]["until"], stretches[-1]["why"]) == (since, why):
-                stretches[-1]["until"] = until
+            if stretches and stretches[-1].until == since and stretches[-1].why == why:
+                stretches[-1].until = until
             else:
-                stretches.append({"uuid": self.uuid, "since": since, "until": until, "why": why})
+                stretches.append(Unsampled(self.uuid, since, until, why))
         return stretches
 
     def _holes(self) -> Iterator[tuple[float, float, str]]:
@@ -68,7 +70,7 @@ def short_uuid(uuid: object) -> str:
     return "-".join(str(uuid).split("-")[:2])
 
 
-def devices(parts: Sequence[CheckedStream]) -> list[GpuHistory]:
+def gpu_histories(parts: Sequence[CheckedStream]) -> list[GpuHistory]:
     found: dict[str | None, GpuHistory] = {}
 
     def device(uuid: str | None) -> GpuHistory:
@@ -123,36 +125,44 @@ def _outside(samples: list[Record], spans: list[tuple[float, float]]) -> list[Re
     return samples
 
 
-def summarize(found: list[GpuHistory]) -> Record:
-    return {
-        "gpus": [_summary(each) for each in found if each.uuid],
-        "unsampled": [stretch for each in found for stretch in each.unsampled()],
-    }
+def summarize(gpus: list[GpuHistory]) -> DeviceSummary:
+    return DeviceSummary(
+        gpus=[_gpu_summary(gpu.uuid, gpu) for gpu in gpus if gpu.uuid],
+        unsampled=[stretch for gpu in gpus for stretch in gpu.unsampled()],
+    )
 
 
-def _summary(device: GpuHistory) -> Record:
-    return {
-        "uuid": device.uuid,
-        **{key: device.last(key) for key in ("name", "driver", "mig", "parent", "memory_total")},
-        "pools": device.pools,
-        "samples": len(device.samples) - len(device.known("error")),
-        "peak_memory_used": max(device.known("memory_used"), default=None),
-        **{key: device.last(key) for key in ("ecc_counter", "ecc_corrected", "ecc_uncorrected")},
-        **{
-            f"new_{key}": sum(rise for _, rise in device.rises(key)) if device.known(key) else None
-            for key in ("ecc_corrected", "ecc_uncorrected")
-        },
-        "other_processes": max(device.known("other_processes"), default=None),
-        "other_pids": sorted({pid for pids in device.known("other_pids") for pid in pids}),
-    }
+def _gpu_summary(uuid: str, gpu: GpuHistory) -> GpuSummary:
+    return GpuSummary(
+        uuid=uuid,
+        name=gpu.last("name"),
+        driver=gpu.last("driver"),
+        mig=gpu.last("mig"),
+        parent=gpu.last("parent"),
+        memory_total=gpu.last("memory_total"),
+        pools=gpu.pools,
+        samples=len(gpu.samples) - len(gpu.known("error")),
+        peak_memory_used=max(gpu.known("memory_used"), default=None),
+        ecc_counter=gpu.last("ecc_counter"),
+        ecc_corrected=gpu.last("ecc_corrected"),
+        ecc_uncorrected=gpu.last("ecc_uncorrected"),
+        new_ecc_corrected=_total_rise(gpu, "ecc_corrected"),
+        new_ecc_uncorrected=_total_rise(gpu, "ecc_uncorrected"),
+        other_processes=max(gpu.known("other_processes"), default=None),
+        other_pids=sorted({pid for pids in gpu.known("other_pids") for pid in pids}),
+    )
 
 
-def ecc_error(finding: Record, errors: list[Record]) -> Record | None:
+def _total_rise(gpu: GpuHistory, key: str) -> int | None:
+    return sum(rise for _, rise in gpu.rises(key)) if gpu.known(key) else None
+
+
+def ecc_error(finding: Finding, errors: list[Hazard]) -> EccError | None:
     """The uncorrected error that may explain a corrupt read: on one of its pools' GPUs, and not clearly later."""
-    if finding["kind"] != CORRUPT_READ:
+    if finding.kind != CORRUPT_READ:
         return None
-    latest = (finding["first_read"]["time"] or float("inf")) + _NOTICED_WITHIN
-    for each in errors:
-        if each["pool"] in finding["pools"] and (each["time"] or 0) <= latest:
-            return {key: each[key] for key in ("pool", "event", "time", "step")}
+    latest = (finding.first_read.time or math.inf) + _NOTICED_WITHIN
+    for error in errors:
+        if error.pool is not None and error.pool in finding.pools and (error.when.time or 0) <= latest:
+            return EccError(error.pool, error.when)
     return None

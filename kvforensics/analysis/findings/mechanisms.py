@@ -1,62 +1,70 @@
-"""Findings grouped by what went wrong. One fault can show under two causes, and one cause can have two faults."""
+"""Findings grouped by the fault behind them. One fault can show under two causes, and one cause can have two faults."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
+from kvforensics.analysis.results import Finding
 from kvforensics.check.results import FOREIGN, TAINTED
-from kvforensics.events.model import Record
 
-REJECTED, SHORT_COPY, KEPT_STATE, LATE_COPY = "rejected-transfer", "short-copy", "kept-state", "late-copy"
-_OF_A_COPY = {"sent", "landed", "received", "copied"}
+REJECTED = "rejected-transfer"
+SHORT_COPY = "short-copy"
+KEPT_STATE = "kept-state"
+LATE_COPY = "late-copy"
+_COPY_ROLES = {"sent", "landed", "received", "copied"}
 
 
 @dataclass(frozen=True)
 class FindingGroup:
     mechanism: str  # one of those above, or else the cause
-    findings: list[Record]
+    findings: list[Finding]
 
     @property
-    def lead(self) -> Record:
+    def lead(self) -> Finding:
         return lead_of(self.findings)
 
-    def examples(self, wanted: int) -> list[Record]:
+    def examples(self, wanted: int) -> list[Finding]:
         """The lead, the first of each other kind, and then the earliest."""
-        firsts = {each["kind"]: each for each in reversed(self.findings)}
-        chosen = {each["id"]: each for each in (self.lead, *reversed(firsts.values()), *self.findings[:wanted])}
-        return list(chosen.values())[: max(wanted, len(firsts))]
+        first_of_kind = {finding.kind: finding for finding in reversed(self.findings)}
+        candidates = [self.lead, *reversed(first_of_kind.values()), *self.findings[:wanted]]
+        distinct = {finding.id: finding for finding in candidates}
+        return list(distinct.values())[: max(wanted, len(first_of_kind))]
 
 
-def lead_of(findings: list[Record]) -> Record:
-    """The earliest of the gravest."""
-    return next((each for each in findings if each["kind"] == FOREIGN), findings[0])
+def lead_of(findings: list[Finding]) -> Finding:
+    """The earliest leak, or else the earliest finding."""
+    return next((finding for finding in findings if finding.kind == FOREIGN), findings[0])
 
 
-def responses(findings: list[Record]) -> int:
-    return len({each["response"] for each in findings})
+def responses(findings: list[Finding]) -> int:
+    """How many responses they touch."""
+    return len({finding.response for finding in findings})
 
 
-def _mechanism(finding: Record) -> str:
-    cause, roles = str(finding["cause"]), {line["role"] for line in finding["witness"]}
+def _mechanism(finding: Finding) -> str:
+    roles = {event.role for event in finding.witness}
     if "rejected" in roles:
         return REJECTED
-    if cause == "unfilled-page" and roles & {"short", "filled"}:
+    if finding.cause == "unfilled-page" and roles & {"short", "filled"}:
         return SHORT_COPY
-    if cause == "bad-transfer" and "underfilled" in roles:
+    if finding.cause == "bad-transfer" and "underfilled" in roles:
         return SHORT_COPY
-    if cause == "unfilled-page" and finding["recurrent"]:
+    if finding.cause == "unfilled-page" and finding.recurrent:
         return KEPT_STATE
-    return LATE_COPY if cause == "late-write" and roles & _OF_A_COPY else cause
+    if finding.cause == "late-write" and roles & _COPY_ROLES:
+        return LATE_COPY
+    return finding.cause
 
 
-def grouped(findings: list[Record]) -> list[FindingGroup]:
+def grouped(findings: list[Finding]) -> list[FindingGroup]:
     """Leaks come first, then what touched most responses. A tainted read goes with the read that began the taint."""
-    groups: dict[str, list[Record]] = defaultdict(list)
-    origins: dict[tuple[str, str], str] = {}
-    for each in findings:
-        if each["kind"] == TAINTED:
-            mechanism = origins.get((each["cause"], each["origin"]["reader"]["request"]), str(each["cause"]))
+    by_mechanism: dict[str, list[Finding]] = defaultdict(list)
+    mechanism_of_read: dict[tuple[str, str], str] = {}  # by cause and reader
+    for finding in findings:
+        if finding.kind == TAINTED and finding.origin:
+            mechanism = mechanism_of_read.get((finding.cause, finding.origin.reader.request), finding.cause)
         else:
-            mechanism = origins[each["cause"], each["reader"]["request"]] = _mechanism(each)
-        groups[mechanism].append(each)
-    ranked = sorted(groups.items(), key=lambda pair: (lead_of(pair[1])["kind"] != FOREIGN, -responses(pair[1])))
-    return [FindingGroup(*pair) for pair in ranked]
+            mechanism = _mechanism(finding)
+            mechanism_of_read[finding.cause, finding.reader.request] = mechanism
+        by_mechanism[mechanism].append(finding)
+    groups = [FindingGroup(mechanism, members) for mechanism, members in by_mechanism.items()]
+    return sorted(groups, key=lambda group: (group.lead.kind != FOREIGN, -responses(group.findings)))

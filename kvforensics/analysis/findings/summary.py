@@ -1,151 +1,151 @@
-"""The results as plain data. This is `analyze --json`; tables, story and report all render it."""
+"""Builds the `Summary` of a capture, which the terminal, the tables and the report all render."""
 
 import math
 import os
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from kvforensics.analysis.coverage import Coverage
-from kvforensics.analysis.coverage.nodes import observes
+from kvforensics.analysis.coverage.observation import Coverage
 from kvforensics.analysis.findings import devices
 from kvforensics.analysis.findings.describing import Describer
+from kvforensics.analysis.findings.merging import merge_findings
 from kvforensics.analysis.loading.checked_stream import CheckedStream
-from kvforensics.analysis.request_index.ranks import Ranks
-from kvforensics.analysis.request_index.responses import Responses
-from kvforensics.check.results import MISPLACED, RawFinding, RequestResult, judge_request, verdict
+from kvforensics.analysis.results import (
+    CoverageSummary,
+    Finding,
+    Gap,
+    Hazard,
+    PoolCoverage,
+    Request,
+    Summary,
+    UnverifiedRequest,
+)
+from kvforensics.check.results import verdict
 from kvforensics.events.gpus import UNCORRECTED_ECC
-from kvforensics.events.model import Record
 
-SCHEMA = 1
-
-
-def _request(
-    part: CheckedStream, number: int, result: RequestResult, findings: list[RawFinding], exposed: bool
-) -> Record:
-    judged = judge_request(result, findings, has_read=result.reads > 0)
-    return {
-        "number": number + part.offset,
-        "request": part.name(number),
-        "sequence": result.info["name"],
-        "tenant": part.tenant(number),
-        "verdict": judged.verdict,
-        "exposed": exposed,
-        "status": result.status,
-        "arrived": result.arrived or None,
-        "ended": result.ended or None,
-        "prompt_length": result.prompt_length,
-        "length": result.length,
-        "reads": result.reads,
-        "verified": judged.verified.tolist(),
-        "wrong": judged.wrong.tolist(),
-        "unverified": judged.unverified.tolist(),
-    }
+_WITNESSES = ("tables", "claims", "bytes")
 
 
-def requests(part: CheckedStream) -> list[Record]:
-    by_reader = defaultdict(list)
-    for finding in part.results.findings.values():
-        by_reader[finding.reader].append(finding)
-    findings = part.results.findings.values()
-    exposed = {each.writer for each in findings if each.writer != each.reader and each.kind != MISPLACED}
-    pools = defaultdict(list)
-    for number, pool in part.results.pools.items():
-        pools[pool.source].append(part.pool_names[number])
-    return [
-        _request(part, number, result, by_reader[number], number in exposed) | {"pools": pools[result.source]}
-        for number, result in part.results.requests.items()
-    ]
+def summarize(coverage: Coverage, gpus: list[devices.GpuHistory]) -> Summary:
+    streams = coverage.streams
+    index = coverage.index
+    describers = [Describer(stream, index) for stream in streams]
+    nodes = _node_names(streams)
+
+    hazards: dict[Hashable, Hazard] = {}
+    for describer in describers:
+        for key, hazard in describer.hazards():
+            hazards.setdefault(key, hazard)
+    ecc_errors = [hazard for hazard in hazards.values() if hazard.kind == UNCORRECTED_ECC]
+
+    findings = [finding for describer in describers for finding in describer.findings()]
+    # Within a stream the order is causal. Between streams there are only clocks.
+    if len(streams) > 1:
+        findings.sort(key=lambda finding: finding.first_read.time or 0.0)
+    findings = merge_findings(findings, index)
+    for number, finding in enumerate(findings, 1):
+        finding.id = f"F{number}"
+        finding.ecc_error = devices.ecc_error(finding, ecc_errors)
+        finding.response = index.requests[finding.reader_number].response
+        finding.node = nodes.get(finding.pool)
+
+    window = coverage.window
+    observed = _coverage_summary(
+        requests=index.requests.values(),
+        gaps=[gap.describe() for gap in coverage.gaps],
+        pools=list(_pools(coverage, nodes)),
+        since=window.start if math.isfinite(window.start) else None,
+        until=window.stop if math.isfinite(window.stop) else None,
+    )
+    return Summary(
+        verdict=_verdict(findings, observed),
+        findings=findings,
+        hazards=list(hazards.values()),
+        coverage=observed,
+        devices=devices.summarize(gpus),
+    )
 
 
-def releases(parts: Sequence[CheckedStream]) -> list[Record]:
+def restrict(
+    summary: Summary, requests: list[Request], findings: list[Finding], hazards: list[Hazard], gaps: list[Gap]
+) -> Summary:
+    """The summary of only these, with the verdict that follows from them."""
+    whole = summary.coverage
+    observed = _coverage_summary(requests, gaps, whole.pools, whole.since, whole.until)
+    return replace(summary, verdict=_verdict(findings, observed), findings=findings, hazards=hazards, coverage=observed)
+
+
+def _verdict(findings: list[Finding], coverage: CoverageSummary) -> str:
+    return verdict({finding.kind for finding in findings}, observed=coverage.is_complete)
+
+
+def _coverage_summary(
+    requests: Collection[Request], gaps: list[Gap], pools: list[PoolCoverage], since: float | None, until: float | None
+) -> CoverageSummary:
+    return CoverageSummary(
+        requests=len(requests),
+        gaps=gaps,
+        reads=sum(request.reads for request in requests),
+        unverified=[
+            UnverifiedRequest(request.request, request.tenant, request.unverified)
+            for request in requests
+            if request.unverified
+        ],
+        cut_short=[request.request for request in requests if request.status == "cut short"],
+        witnesses=[name for name in _WITNESSES if any(name in pool.witnesses for pool in pools)],
+        pools=pools,
+        since=since,
+        until=until,
+    )
+
+
+def _pools(coverage: Coverage, nodes: dict[str, str]) -> Iterator[PoolCoverage]:
+    for stream in coverage.recorded_streams:
+        for number, pool in stream.results.pools.items():
+            name = stream.pool_names[number]
+            witnesses = ["tables"]
+            if pool.has_claims:
+                witnesses.append("claims")
+            if pool.fingerprints:
+                witnesses.append("bytes")
+            yield PoolCoverage(
+                pool=name,
+                engine=stream.results.sources.get(pool.source, {}).get("engine"),
+                gpu=pool.info.get("gpu"),
+                slots=pool.info["slots"],
+                page=pool.info["page"],
+                witnesses=witnesses,
+                fingerprints=pool.fingerprints,
+                fingerprints_skipped=pool.fingerprints_skipped,
+                tensors=pool.tensors,
+                tensors_skipped=pool.tensors_skipped,
+                observed=[list(span) for span in coverage.observed(stream, pool.source)],
+                node=nodes.get(name),
+            )
+
+
+def _node_names(streams: Sequence[CheckedStream]) -> dict[str, str]:
+    """For each pool, its capture's folder, less what all folders have in common. Empty if there is only one."""
+    folders = {name: stream.folder(pool).absolute() for stream in streams for pool, name in stream.pool_names.items()}
+    if len(set(folders.values())) < 2:
+        return {}
+    common = Path(os.path.commonpath([folder.parent for folder in folders.values()]))
+    return {name: folder.relative_to(common).as_posix() for name, folder in folders.items()}
+
+
+# BRIDGE-START
+def releases(parts):  # type: ignore
     sources = [each for part in parts for each in part.results.sources.values() if each.get("engine")]
     pairs = dict.fromkeys((each["engine"], each.get("version")) for each in sources)
     return [{"engine": engine, "version": version} for engine, version in pairs]
 
 
-def _pools(part: CheckedStream, coverage: Coverage) -> list[Record]:
-    return [
-        {
-            "pool": part.pool_names[number],
-            "engine": part.results.sources.get(pool.source, {}).get("engine"),
-            "gpu": pool.info.get("gpu"),
-            "slots": pool.info["slots"],
-            "page": pool.info["page"],
-            "witnesses": ["tables", *["claims"] * pool.has_claims, *["bytes"] * bool(pool.fingerprints)],
-            "fingerprints": pool.fingerprints,
-            "fingerprints_skipped": pool.fingerprints_skipped,
-            "tensors": pool.tensors,
-            "tensors_skipped": pool.tensors_skipped,
-            "observed": [list(span) for span in coverage.observed(part, pool.source)],
-        }
-        for number, pool in part.results.pools.items()
-    ]
-
-
-def judged(findings: list[Record], gaps: list[Record], requests: list[Record]) -> tuple[str, Record]:
-    """The verdict, and what of `coverage` follows from these."""
-    unverified, reads = [each for each in requests if each["unverified"]], sum(each["reads"] for each in requests)
-    return verdict({each["kind"] for each in findings}, observed=bool(reads and not gaps and not unverified)), {
-        "requests": len(requests),
-        "gaps": gaps,
-        "reads": reads,
-        "unverified": [
-            {"request": each["request"], "tenant": each["tenant"], "positions": each["unverified"]}
-            for each in unverified
-        ],
-        "cut_short": [each["request"] for each in requests if each["status"] == "cut short"],
+def judged(findings, gaps, requests):  # type: ignore
+    observed = _coverage_summary(requests, gaps, [], None, None)
+    return _verdict(findings, observed), {
+        k: observed[k] for k in ("requests", "gaps", "reads", "unverified", "cut_short")
     }
 
 
-def _nodes(parts: Sequence[CheckedStream]) -> dict[str, str]:
-    """By pool, its capture's folder below what all have in common. Nothing, if there is only one folder."""
-    folders = {name: part.folder(pool).absolute() for part in parts for pool, name in part.pool_names.items()}
-    if len(set(folders.values())) < 2:
-        return {}
-    common = Path(os.path.commonpath([each.parent for each in folders.values()]))
-    return {name: folder.relative_to(common).as_posix() for name, folder in folders.items()}
-
-
-def summarize(
-    parts: Sequence[CheckedStream],
-    ranks: Ranks,
-    responses: Responses,
-    coverage: Coverage,
-    gpus: list[devices.GpuHistory],
-) -> Record:
-    describers = [Describer(part, ranks) for part in parts]
-    findings = [finding for describer in describers for finding in describer.findings()]
-    # Within a part the order is causal. Between parts there are only clocks.
-    if len(parts) > 1:
-        findings.sort(key=lambda finding: finding["first_read"]["time"] or 0.0)
-    findings = ranks.findings(findings)
-    hazards: dict[Hashable, Record] = {}
-    for key, hazard in (each for describer in describers for each in describer.hazards()):
-        hazards.setdefault(key, hazard)
-    ecc_errors = [each for each in hazards.values() if each["kind"] == UNCORRECTED_ECC]
-    for finding in findings:
-        finding["ecc_error"] = devices.ecc_error(finding, ecc_errors)
-        finding["response"] = responses.requests[finding["reader_number"]]["response"]
-    pools = [pool for part in parts if observes(part) for pool in _pools(part, coverage)]
-    nodes = _nodes(parts)
-    for each in (*findings, *pools):
-        each["node"] = nodes.get(each["pool"])
-    word, counts = judged(findings, [gap.to_dict() for gap in coverage.gaps], list(responses.requests.values()))
-    window = coverage.window
-    return {
-        "schema": SCHEMA,
-        "verdict": word,
-        "findings": [{"id": f"F{index}", **finding} for index, finding in enumerate(findings, 1)],
-        "hazards": list(hazards.values()),
-        "coverage": {
-            **counts,
-            "witnesses": [
-                name for name in ("tables", "claims", "bytes") if any(name in pool["witnesses"] for pool in pools)
-            ],
-            "pools": pools,
-            "since": window.start if math.isfinite(window.start) else None,
-            "until": window.stop if math.isfinite(window.stop) else None,
-        },
-        "devices": devices.summarize(gpus),
-    }
+# BRIDGE-END

@@ -28,7 +28,7 @@ _WORTH_PROCESSES_BYTES, _WORTH_PROCESSES_NODES = 32 << 20, 16
 
 @dataclass
 class LoadedCapture:
-    parts: list[CheckedStream]
+    streams: list[CheckedStream]
     unread: list[str] = field(default_factory=list)  # why each of the files that are not as they should be is not
     holes: list[Hole] = field(default_factory=list)
 

@@ -2,43 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Literal, NamedTuple
 
-from kvforensics.analysis.loading import checking, files
+from kvforensics.analysis.loading import checking, files, late_labels
 from kvforensics.analysis.loading import results_cache as memo
+from kvforensics.analysis.loading.options import LoadOptions, window
+from kvforensics.analysis.loading.pool_names import name_pools
 from kvforensics.errors import BadInput
-from kvforensics.gateway.values import moment_or_ago
 from kvforensics.store import listing
 from kvforensics.store.folder import PINNED
 from kvforensics.store.holes import LAST_SEGMENTS_MISSING, Hole
 from kvforensics.store.spans import Span, span_of
 from kvforensics.store.window import await_recorders, select
 
-Time = str | float | datetime
 
-
-class LoadOptions(NamedTuple):
-    trace: bool = True
-    since: Time | None = None
-    until: Time | None = None
-    jobs: int | None = None
-    scheduler: str | None = None
-    memo: Literal["keep", "recall"] | None = None  # what is recalled is kept too
-
-
-def window(since: Time | None, until: Time | None) -> Span:
-    first = -math.inf if since is None else moment_or_ago(since)
-    last = math.inf if until is None else moment_or_ago(until)
-    if first > last:
-        raise BadInput("--since is later than --until; swap them")
-    return Span(first, last)
-
-
-def read(paths: Sequence[Path], how: LoadOptions) -> checking.LoadedCapture:
-    if how.jobs is not None and (how.jobs < 1 or how.scheduler):
-        raise BadInput("--jobs is a number of processes on this machine, from 1; give it or --scheduler, not both")
+def load(paths: Sequence[Path], how: LoadOptions) -> checking.LoadedCapture:
     wanted = window(how.since, how.until)
     recorders = await_recorders(paths, wanted.stop)
     taken = files.take(paths)
@@ -51,6 +29,8 @@ def read(paths: Sequence[Path], how: LoadOptions) -> checking.LoadedCapture:
         raise BadInput("no capture has events from that time; leave out --since and --until to see what they cover")
     checked = _checked(taken, how, wanted)
     checked.holes = [*selection.holes, *(each for each in missing_ends if each.since < wanted.stop)]
+    name_pools(checked.streams)
+    late_labels.apply(checked.streams)
     return checked
 
 
@@ -68,15 +48,15 @@ def _missing_ends(paths: Sequence[Path], taken: files.CaptureFiles) -> list[Hole
 
 
 def _checked(taken: files.CaptureFiles, how: LoadOptions, wanted: Span) -> checking.LoadedCapture:
-    place = memo.place(taken) if how.memo else None
-    if place and how.memo == "recall" and (recalled := memo.recall(place)):
+    place = memo.place(taken) if how.cache else None
+    if place and how.cache == "recall" and (recalled := memo.recall(place)):
         return recalled
     checked = checking.check(taken, how.trace, how.jobs, how.scheduler)
     if files.make_up_for_damage(taken, wanted):
         return checking.check(taken, how.trace, how.jobs, how.scheduler)
     damage = next((each.damage for each in taken.segments if each.damage), None)
-    has_reads = any(request.reads for part in checked.parts for request in part.results.requests.values())
-    if damage and not has_reads and not any(part.results.findings for part in checked.parts):
+    has_reads = any(request.reads for part in checked.streams for request in part.results.requests.values())
+    if damage and not has_reads and not any(part.results.findings for part in checked.streams):
         raise damage  # nothing could be analysed
     if place:
         memo.keep(place, checked)

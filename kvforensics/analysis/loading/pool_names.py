@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
-from kvforensics.analysis.coverage.nodes import observes
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.store.joined import JoinedStream
 
@@ -19,7 +18,7 @@ def _in_their_runs(part: CheckedStream) -> Iterator[tuple[int, Hashable]]:
 
 def name_pools(parts: Sequence[CheckedStream]) -> None:
     """A name that several parts use gets the part's number. A findings file uses the name that its pool has already."""
-    recorded = [part for part in parts if observes(part)]
+    recorded = [part for part in parts if not part.has_only_findings]
     uses = Counter(name for part in recorded for name in part.pool_names.values())
     names: dict[Hashable, str] = {}
     for index, part in enumerate(recorded, 1):
@@ -27,7 +26,7 @@ def name_pools(parts: Sequence[CheckedStream]) -> None:
             pool: f"{index}:{name}" if uses[name] > 1 else name for pool, name in part.pool_names.items()
         }
         names = {place: part.pool_names[pool] for pool, place in _in_their_runs(part)} | names
-    for index, part in enumerate((each for each in parts if not observes(each)), len(recorded) + 1):
+    for index, part in enumerate((each for each in parts if each.has_only_findings), len(recorded) + 1):
         for pool, place in _in_their_runs(part):
             if place not in names:
                 name = part.pool_names[pool]

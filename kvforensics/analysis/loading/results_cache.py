@@ -50,7 +50,7 @@ def recall(path: Path) -> LoadedCapture | None:
 
 
 def keep(path: Path, checked: LoadedCapture) -> None:
-    if checked.unread or not all(part.stored.closed for part in checked.parts):
+    if checked.unread or not all(part.stored.closed for part in checked.streams):
         return
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,0 +1,93 @@
+"""`Analysis`: a checked capture as typed data. Every question about a capture is asked of one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvforensics.analysis.coverage.clearing import Clearing
+from kvforensics.analysis.coverage.doubts import Doubts
+from kvforensics.analysis.coverage.observation import Coverage
+from kvforensics.analysis.findings.devices import GpuHistory, gpu_histories
+from kvforensics.analysis.findings.summary import summarize
+from kvforensics.analysis.loading.attribution import Attribution
+from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.loading.loader import load
+from kvforensics.analysis.loading.options import LoadOptions
+from kvforensics.analysis.request_index.index import RequestIndex
+from kvforensics.analysis.results import EngineRelease, Finding, Request, Summary
+from kvforensics.errors import BadInput
+from kvforensics.gateway.log import read_log
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    paths: list[Path]  # as they were given
+    options: LoadOptions
+    streams: list[CheckedStream]
+    attribution: Attribution | None  # from a gateway's log
+    index: RequestIndex
+    requests: list[Request]
+    coverage: Coverage
+    doubts: Doubts
+    clearing: Clearing
+    gpus: list[GpuHistory]
+    summary: Summary
+
+    @property
+    def recorded_streams(self) -> list[CheckedStream]:
+        """All but the files of findings that outlived their segments."""
+        return self.coverage.recorded_streams
+
+    @property
+    def files(self) -> list[Path]:
+        return [segment.path for stream in self.streams for segment in stream.stored.segments]
+
+    @property
+    def releases(self) -> list[EngineRelease]:
+        sources = (source for stream in self.streams for source in stream.results.sources.values())
+        found = (EngineRelease(source["engine"], source.get("version")) for source in sources if source.get("engine"))
+        return list(dict.fromkeys(found))
+
+    def finding(self, finding_id: str) -> Finding:
+        for finding in self.summary.findings:
+            if finding.id == finding_id:
+                return finding
+        raise BadInput(f"there is no finding {finding_id!r}; `.findings` lists them")
+
+    def pool(self, name: str | None) -> tuple[CheckedStream, int]:
+        """The stream that has this pool, and its number there. The name may be left out if there is only one."""
+        pools = {
+            pool_name: (stream, number)
+            for stream in self.recorded_streams
+            for number, pool_name in stream.pool_names.items()
+        }
+        if not pools:
+            raise BadInput("this capture has no pool")
+        if name is None and len(pools) == 1:
+            return next(iter(pools.values()))
+        if name is None or name not in pools:
+            raise BadInput(f"give one of these as the pool: {list(pools)}")
+        return pools[name]
+
+
+def analyze(paths: Sequence[Path], options: LoadOptions) -> Analysis:
+    """Check these captures, each a folder or one .h5 file."""
+    attribution = Attribution(read_log(options.log, options.columns)) if options.log else None
+    loaded = load(paths, options)
+    index = RequestIndex(loaded.streams, attribution)
+    coverage = Coverage(loaded, index)
+    doubts = Doubts(coverage)
+    gpus = gpu_histories(loaded.streams)
+    return Analysis(
+        paths=list(paths),
+        options=options,
+        streams=loaded.streams,
+        attribution=attribution,
+        index=index,
+        requests=list(index.requests.values()),
+        coverage=coverage,
+        doubts=doubts,
+        clearing=Clearing(coverage, doubts),
+        gpus=gpus,
+        summary=summarize(coverage, gpus),
+    )

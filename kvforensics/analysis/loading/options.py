@@ -1,0 +1,59 @@
+"""How captures are to be opened."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from kvforensics.errors import BadInput
+from kvforensics.gateway.values import moment_or_ago
+from kvforensics.store.spans import Span
+
+Time = str | float | datetime
+
+
+def window(since: Time | None, until: Time | None) -> Span:
+    start = -math.inf if since is None else moment_or_ago(since)
+    stop = math.inf if until is None else moment_or_ago(until)
+    if start > stop:
+        raise BadInput("--since is later than --until; swap them")
+    return Span(start, stop)
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The arguments of `kvforensics.open`."""
+
+    tenants: str | os.PathLike[str] | None = None  # a gateway's log
+    columns: Mapping[str, str] = field(default_factory=dict)
+    trace: bool = True
+    since: Time | None = None
+    until: Time | None = None
+    jobs: int | None = None
+    scheduler: str | None = None
+    # "keep" saves the results of a large capture. "recall" also uses saved results in place of a check.
+    cache: Literal["keep", "recall"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.columns and self.tenants is None:
+            raise BadInput("columns are those of a gateway's log; give that too, with --tenants")
+        if self.jobs is not None and (self.jobs < 1 or self.scheduler):
+            raise BadInput("--jobs is a number of processes on this machine, from 1; give it or --scheduler, not both")
+
+    @property
+    def log(self) -> Path | None:
+        return None if self.tenants is None else Path(self.tenants).expanduser()
+
+    @property
+    def flags(self) -> list[str]:
+        """The command-line flags that give the same results."""
+        flags = [f"--tenants={self.tenants}"] if self.tenants else []
+        flags += [f"--column={name}={header}" for name, header in self.columns.items()]
+        if self.since is not None:
+            flags.append(f"--since={self.since}")
+        if self.until is not None:
+            flags.append(f"--until={self.until}")
+        return flags

@@ -1,0 +1,87 @@
+"""One `Request` for each record of a stream, and one for several records of the same request."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.results import Request, Runs
+from kvforensics.check.described import party
+from kvforensics.check.results import MISPLACED, judge_request
+from kvforensics.events.runs import Array, union, without
+
+_WORST_FIRST = ("leak", "corrupt", "inconclusive", "clean", "no reads")
+
+
+def union_of(lists: Iterable[Runs]) -> Array:
+    return union(*(np.array(runs, np.int64).reshape(-1, 2) for runs in lists))
+
+
+def requests_in(stream: CheckedStream) -> Iterator[Request]:
+    results = stream.results
+    findings_by_reader = defaultdict(list)
+    exposed = set()
+    for finding in results.findings.values():
+        findings_by_reader[finding.reader].append(finding)
+        if finding.writer != finding.reader and finding.kind != MISPLACED:
+            exposed.add(finding.writer)
+    pools_by_source = defaultdict(list)
+    for number, pool in results.pools.items():
+        pools_by_source[pool.source].append(stream.pool_names[number])
+    for local, result in results.requests.items():
+        judged = judge_request(result, findings_by_reader[local], has_read=result.reads > 0)
+        named = party(results, local)
+        yield Request(
+            number=local + stream.offset,
+            request=named.request,
+            sequence=result.info["name"],
+            tenant=named.tenant,
+            verdict=judged.verdict,
+            exposed=local in exposed,
+            status=result.status,
+            arrived=result.arrived or None,
+            ended=result.ended or None,
+            prompt_length=result.prompt_length,
+            length=result.length,
+            reads=result.reads,
+            verified=judged.verified.tolist(),
+            wrong=judged.wrong.tolist(),
+            unverified=judged.unverified.tolist(),
+            pools=pools_by_source[result.source],
+        )
+
+
+def merge_over_ranks(records: list[Request], rank_missing: bool = False) -> Request:
+    """The worst verdict counts, and a position is verified only if no record doubts it."""
+    verdicts = [record.verdict for record in records]
+    if rank_missing and any(record.reads for record in records):
+        verdicts.append("inconclusive")
+    wrong = union_of(record.wrong for record in records)
+    unverified = without(union_of(record.unverified for record in records), wrong)
+    verified = without(union_of(record.verified for record in records), union(wrong, unverified))
+    return replace(
+        records[0],
+        verdict=min(verdicts, key=_WORST_FIRST.index),
+        pools=list(dict.fromkeys(pool for record in records for pool in record.pools)),
+        exposed=any(record.exposed for record in records),
+        verified=verified.tolist(),
+        wrong=wrong.tolist(),
+        unverified=unverified.tolist(),
+    )
+
+
+def merge_over_time(records: list[Request]) -> Request:
+    """Of one rank's records in several streams."""
+    if len(records) == 1:
+        return records[0]
+    latest = max(records, key=lambda record: (record.ended or 0.0, record.length))
+    return replace(
+        merge_over_ranks(records),
+        status=latest.status,
+        ended=latest.ended,
+        length=latest.length,
+        reads=sum(record.reads for record in records),
+        pools=records[0].pools,
+    )
