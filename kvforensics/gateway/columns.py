@@ -1,4 +1,4 @@
-"""Which of a log's headers is which of our columns."""
+"""Matching a log's headers to our column names."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -40,44 +40,51 @@ NAMES = tuple(_SPELLINGS)
 _KNOWN = {word for groups in (*_SPELLINGS.values(), _BARE_IDS) for group in groups for word in group.split()}
 
 
-def plain(header: str) -> str:
+def _normalize(header: str) -> str:
     """Without letter case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", header.casefold())
 
 
 def _spelling(header: str) -> str:
     # `usage.prompt_tokens` counts tokens, but `user.id` is no request's id.
-    return plain(header.rpartition(".")[2] if header.casefold().endswith("tokens") else header).removesuffix("utc")
+    return _normalize(header.rpartition(".")[2] if header.casefold().endswith("tokens") else header).removesuffix("utc")
 
 
-def recognised(cells: Iterable[str], chosen: Mapping[str, str]) -> int:
-    """How much a row looks like the header."""
+def count_known_headers(cells: Iterable[str], chosen: Mapping[str, str]) -> int:
+    """The row with the highest count is taken for the header."""
     return len({_spelling(cell) for cell in cells} & (_KNOWN | set(map(_spelling, chosen.values()))))
 
 
-def listed(headers: Sequence[str]) -> str:
+def quote_all(headers: Sequence[str]) -> str:
     return ", ".join(repr(header[:60]) for header in headers[:40]) + (" and more" if len(headers) > 40 else "")
 
 
-def named(header: str, headers: Sequence[str]) -> str | None:
-    """The one header that a user means."""
-    alike = [each for each in headers if plain(each) == plain(header)]
-    return header if header in headers else alike[0] if len(alike) == 1 else None
+def find_header(header: str, headers: Sequence[str]) -> str | None:
+    """The header that a user typed: an exact match, or else the only loose one."""
+    if header in headers:
+        return header
+    matches = [other for other in headers if _normalize(other) == _normalize(header)]
+    return matches[0] if len(matches) == 1 else None
 
 
-def candidates(headers: Sequence[str], chosen: Mapping[str, str]) -> dict[str, list[str]]:
+def candidate_headers(headers: Sequence[str], chosen: Mapping[str, str]) -> dict[str, list[str]]:
     """For each of our columns, the headers that could be it."""
     found: dict[str, list[str]] = {}
     for name, header in chosen.items():
         if name not in NAMES:
             raise BadInput(f"--column takes one of {', '.join(NAMES)} as its NAME, not {name!r}")
-        if (match := named(header, headers)) is None:
-            raise BadInput(f"the log has no column {header!r}; give --column {name}=HEADER, one of {listed(headers)}")
+        if (match := find_header(header, headers)) is None:
+            raise BadInput(
+                f"the log has no column {header!r}; give --column {name}=HEADER, one of {quote_all(headers)}"
+            )
         found[name] = [match]
     free = [header for header in headers if [header] not in found.values()]
 
     def best(groups: Iterable[str]) -> list[str]:
-        return next(filter(None, ([each for each in free if _spelling(each) in group.split()] for group in groups)), [])
+        for group in groups:
+            if matches := [header for header in free if _spelling(header) in group.split()]:
+                return matches
+        return []
 
     found = {name: found.get(name) or best(groups) for name, groups in _SPELLINGS.items()}
     # A bare `request_id` is whichever id the log does not name outright.

@@ -8,7 +8,7 @@ import pandas as pd
 
 from kvforensics.errors import BadInput
 from kvforensics.gateway import values
-from kvforensics.gateway.columns import NAMES, candidates, listed
+from kvforensics.gateway.columns import NAMES, candidate_headers, quote_all
 from kvforensics.gateway.formats import read_table
 
 
@@ -33,21 +33,25 @@ def read_log(
     except BadInput as error:
         raise BadInput(f"cannot read the log {os.fspath(path)!r}: {error}") from error
     headers = list(table.columns)
-    ours, sources, problems = {}, {}, {}
-    for name, found in candidates(headers, columns or {}).items():
+    ours = {}
+    sources = {}  # our column name -> the log's header
+    problems = {}  # our column name -> why it cannot be used
+    for name, found in candidate_headers(headers, columns or {}).items():
         if len(found) > 1:
-            problems[name] = f"the log's {name} could be any of {listed(found)}; choose with --column {name}=HEADER"
+            problems[name] = f"the log's {name} could be any of {quote_all(found)}; choose with --column {name}=HEADER"
         elif found:
             try:
-                ours[name] = _converted(name, table, found[0], notes, time_zone, date_order)
+                ours[name] = _parse_column(name, table, found[0], notes, time_zone, date_order)
                 sources[name] = found[0]
             except BadInput as error:
                 problems[name] = f"the log's {name} cannot be read: {error}"
-    if {"tenant", "time"} <= set(ours) and (bare := ours["tenant"].isna() & ours["time"].isna()).any():
-        notes.append(
-            f"rows with neither tenant nor time: {bare.sum():,}, from row {int(bare.argmax()) + 1:,} on; "
-            "they count as requests, so remove any that are totals or remarks"
-        )
+    if "tenant" in ours and "time" in ours:
+        bare = ours["tenant"].isna() & ours["time"].isna()
+        if bare.any():
+            notes.append(
+                f"rows with neither tenant nor time: {bare.sum():,}, from row {int(bare.argmax()) + 1:,} on; "
+                "they count as requests, so remove any that are totals or remarks"
+            )
     others = table.drop(columns=list(set(sources.values())))
     others = others.rename(columns=lambda header: f"log.{header}" if header in NAMES else header)
     log = pd.concat([pd.DataFrame(ours, index=table.index), others], axis=1)
@@ -55,20 +59,20 @@ def read_log(
     return log
 
 
-def _converted(
+def _parse_column(
     name: str, table: pd.DataFrame, header: str, notes: list[str], time_zone: str | None, date_order: str | None
 ) -> pd.Series:
     cells = table[header]
     if name in ("time", "ended"):
-        dates = [each for each in table.columns if each.casefold() == "date" and each != header]
-        if dates and values.filled(cells).str.match(r"\d\d?:\d\d").all():
+        dates = [other for other in table.columns if other.casefold() == "date" and other != header]
+        if dates and values.non_empty(cells).str.match(r"\d\d?:\d\d").all():
             cells = (table[dates[0]] + " " + cells).rename(header)
-        return values.times(cells, notes, time_zone, date_order)
+        return values.parse_times(cells, notes, time_zone, date_order)
     if name in ("tenant", "request", "gateway_id"):
         # nginx and Envoy write a dash for a header that was not sent.
         names = cells.str.strip()
         return names.mask(names.isin(["", "-"]))
-    return values.counts(cells) if name.endswith("_tokens") else cells
+    return values.parse_counts(cells) if name.endswith("_tokens") else cells
 
 
 def require(log: pd.DataFrame, *names: str) -> None:
@@ -77,13 +81,13 @@ def require(log: pd.DataFrame, *names: str) -> None:
         return
     refuse_unreadable(log, *names)
     raise BadInput(
-        f"the log has no column for {' or '.join(names)}; its headers are {listed(log.attrs['headers'])}. "
+        f"the log has no column for {' or '.join(names)}; its headers are {quote_all(log.attrs['headers'])}. "
         f"Name one with --column {names[0]}=HEADER"
     )
 
 
 def refuse_unreadable(log: pd.DataFrame, *names: str) -> None:
-    """For columns that a caller can do without, but must not overlook where the log has them."""
+    """Raise if the log has one of these optional columns, but it is ambiguous or cannot be parsed."""
     for name in names:
         if name in log.attrs["problems"]:
             raise BadInput(log.attrs["problems"][name])

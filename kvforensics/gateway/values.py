@@ -8,46 +8,48 @@ from typing import Final
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
 
 from kvforensics.errors import BadInput
 
-_NOTHING = ["", "-", "na", "n/a", "#n/a", "nan", "nat", "none", "null", "\\n"]
-_GROUPED = (
+_EMPTY_CELLS = ["", "-", "na", "n/a", "#n/a", "nan", "nat", "none", "null", "\\n"]
+_WITH_THOUSANDS = (
     r"[1-9]\d{0,2}(?:(?:,\d{2,3})*,\d{3}(?:\.0+)?|(?:\.\d{3})+(?:,0+)?|(?:[ '\x{a0}\x{202f}\x{2019}]\d{3})+(?:[.,]0+)?)"
 )
 _NUMERIC_DATE = r"^(\d{1,2})[./-] ?(\d{1,2})[./-] ?(\d{4}|\d{2})\b,?"
 _WITH_ZONE = r":\d\d(?:[.,]\d+)? ?(?:[AaPp][Mm] ?)?(?:Z|[+-]\d\d(?::?\d\d)?)$"
-_WORDS = r"(?i)\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)[a-z]*|[ap]m\b"
+_DATE_WORDS = r"(?i)\b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)[a-z]*|[ap]m\b"
+_HAS_YEAR = r"^\d{4}[./-]\d\d?[./-]\d|^\d{8}|[A-Za-z]{3}.*\b\d{4}\b"
+_HAS_DAY = r"(?:^|[^\d:])\d\d?(?:[^\d:]|$)|^\d{8}"
 _UTC: Final = "datetime64[us, UTC]"
 DATE_ORDERS = ("dmy", "mdy")
 
 
-def filled(cells: pd.Series) -> pd.Series:
-    """The cells that hold a value."""
+def non_empty(cells: pd.Series) -> pd.Series:
     text = cells.dropna().astype("string[pyarrow]").str.strip()
-    return text[~text.str.lower().isin(_NOTHING)]
+    return text[~text.str.lower().isin(_EMPTY_CELLS)]
 
 
-def _refuse(bad: pd.Series, why: str) -> None:
+def _refuse_any(bad: pd.Series, why: str) -> None:
     if len(bad):
         raise BadInput(f"row {bad.index[0] + 1:,} of column {bad.name!r} holds {bad.iloc[0][:40]!r}, {why}")
 
 
-def numbers(text: pd.Series) -> pd.Series:
-    """NaN for what is no number."""
+def parse_numbers(text: pd.Series) -> pd.Series:
+    """Cells that are not plain numbers become NaN."""
     return text.where(text.str.fullmatch(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?")).astype(float)
 
 
-def counts(cells: pd.Series) -> pd.Series:
+def parse_counts(cells: pd.Series) -> pd.Series:
     """A count is whole, so `1.234` is 1234. Logs write -1 for a count that they do not know."""
-    text = filled(cells)
+    text = non_empty(cells)
     if text.str.fullmatch(r"\d+[.,]000").all() or text.str.fullmatch(r"(?:0|\d{4,})[.,]000").any():
-        _refuse(text[text.str.fullmatch(_GROUPED)], "which may be thousands or decimals; save it as plain digits")
-    grouped = text.str.fullmatch(_GROUPED)
+        _refuse_any(
+            text[text.str.fullmatch(_WITH_THOUSANDS)], "which may be thousands or decimals; save it as plain digits"
+        )
+    grouped = text.str.fullmatch(_WITH_THOUSANDS)
     digits = text.str.replace(r"[.,]0{1,2}$", "", regex=True)
-    values = numbers(digits.mask(grouped, digits[grouped].str.replace(r"\D", "", regex=True)))
-    _refuse(text[~((values % 1 == 0) & values.between(-1, 2**53))], "which is no count of tokens; mend or empty it")
+    values = parse_numbers(digits.mask(grouped, digits[grouped].str.replace(r"\D", "", regex=True)))
+    _refuse_any(text[~((values % 1 == 0) & values.between(-1, 2**53))], "which is no count of tokens; mend or empty it")
     return values[values >= 0].astype("Int64").reindex(cells.index)
 
 
@@ -58,50 +60,55 @@ def zone(name: str) -> ZoneInfo:
         raise BadInput(f"{name!r} is no time zone; give a name such as UTC or Europe/Berlin") from error
 
 
-def times(cells: pd.Series, notes: list[str], time_zone: str | None = None, date_order: str | None = None) -> pd.Series:
+def parse_times(
+    cells: pd.Series, notes: list[str], time_zone: str | None = None, date_order: str | None = None
+) -> pd.Series:
     """In UTC. What was assumed is added to `notes`."""
-    text = filled(cells)
+    text = non_empty(cells)
     # What Go, Unix and SQL write for a time that was never set.
     text = text[~text.str.match(r"0(?:\.0+)?$|000[01]-0[01]-0[01]|1970-01-01|9999-12-31")]
-    counted = numbers(text.str.replace(",", "."))
+    numbers = parse_numbers(text.str.replace(",", "."))
     # From 2001 on, Unix time in seconds, milliseconds, microseconds and nanoseconds has 10, 13, 16 and 19 digits.
     parts = [
-        pd.to_datetime((counted[counted.between(1e9 * unit, 4e9 * unit)] * (1e6 / unit)).round(), unit="us", utc=True)
+        pd.to_datetime((numbers[numbers.between(1e9 * unit, 4e9 * unit)] * (1e6 / unit)).round(), unit="us", utc=True)
         for unit in (1, 1e3, 1e6, 1e9)
     ]
-    serial = counted[counted.between(36_526, 73_051)]  # a spreadsheet's days, from 2000 to 2100
+    serial = numbers[numbers.between(36_526, 73_051)]  # a spreadsheet's days, from 2000 to 2100
     if len(serial):
         notes.append(f"the numbers in column {cells.name!r} were taken for a spreadsheet's dates")
-    spelled = text[counted.isna() | text.str.fullmatch(r"20\d{6}(?:\d{6})?")]
-    spelled = _year_first(_tidied(spelled), notes, date_order)
-    zoned = spelled.str.contains(_WITH_ZONE)
-    parts.append(_parsed(spelled[zoned]))
+    written = text[numbers.isna() | text.str.fullmatch(r"20\d{6}(?:\d{6})?")]
+    written = _put_year_first(_normalize_times(written), notes, date_order)
+    zoned = written.str.contains(_WITH_ZONE)
+    parts.append(_to_datetime(written[zoned]))
     days = pd.to_datetime(serial, unit="D", origin="1899-12-30", utc=True).dt.round("ms")
-    local = pd.concat([_parsed(spelled[~zoned]), days.astype(_UTC)]).dropna().dt.tz_localize(None)
+    local = pd.concat([_to_datetime(written[~zoned]), days.astype(_UTC)]).dropna().dt.tz_localize(None)
     if len(local) and time_zone is None and "utc" not in str(cells.name).lower():
         notes.append(f"times in column {cells.name!r} name no zone, and were taken as UTC; if not, give --time-zone")
-    placed = local.dt.tz_localize(zone(time_zone or "UTC"), ambiguous="NaT", nonexistent="NaT").dt.tz_convert("UTC")
-    _refuse(text[placed.index[placed.isna()]], "which a change of clocks repeats or skips; export the times in UTC")
-    moments: pd.Series = pd.concat([part.astype(_UTC) for part in (*parts, placed)]).reindex(text.index)
-    unlikely = ~moments.dt.year.between(2000, 2100)
-    _refuse(text[unlikely], "which is no date and time with a known zone; use ISO 8601 or Unix time")
-    return moments.reindex(cells.index)
+    localized = local.dt.tz_localize(zone(time_zone or "UTC"), ambiguous="NaT", nonexistent="NaT").dt.tz_convert("UTC")
+    _refuse_any(
+        text[localized.index[localized.isna()]], "which a change of clocks repeats or skips; export the times in UTC"
+    )
+    times: pd.Series = pd.concat([part.astype(_UTC) for part in (*parts, localized)]).reindex(text.index)
+    implausible = ~times.dt.year.between(2000, 2100)
+    _refuse_any(text[implausible], "which is no date and time with a known zone; use ISO 8601 or Unix time")
+    return times.reindex(cells.index)
 
 
-def seconds(moments: pd.Series) -> pd.Series:
+def seconds(times: pd.Series) -> pd.Series:
     """Unix time, or NaN."""
-    return (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+    return (times - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
 
 
 def moment(typed: str, time_zone: str | None) -> float:
     """A time that a user gave, as Unix time."""
     try:
-        return float(seconds(times(pd.Series([typed], dtype="string[pyarrow]"), [], time_zone)).dropna().iloc[0])
+        return float(seconds(parse_times(pd.Series([typed], dtype="string[pyarrow]"), [], time_zone)).dropna().iloc[0])
     except (BadInput, IndexError):
         raise BadInput(f"cannot tell what time {typed!r} is; write it like 2026-08-27T14:02:07Z") from None
 
 
-def _tidied(text: pd.Series) -> pd.Series:
+def _normalize_times(text: pd.Series) -> pd.Series:
+    """Rewrite what pandas rejects or misreads. It takes GMT+2 for two hours behind UTC, for example."""
     if text.str.fullmatch(r"\d{4}-\d\d-\d\d[T ][\d:.]+(?:Z|[+-][\d:]+)?").all():
         return text
     for old, new in (
@@ -119,17 +126,18 @@ def _tidied(text: pd.Series) -> pd.Series:
     return text
 
 
-def _year_first(text: pd.Series, notes: list[str], order: str | None) -> pd.Series:
-    """One order holds for the whole column, so a single day past the 12th settles it."""
+def _put_year_first(text: pd.Series, notes: list[str], order: str | None) -> pd.Series:
+    """Rewrite dates like 27/08/2026 as ISO. The column has one order, so a single day past the 12th settles it."""
     numeric = text[text.str.contains(_NUMERIC_DATE.replace("(", "(?:"))]
     if numeric.empty:
         return text
-    first, second, year = (numeric.str.replace(_NUMERIC_DATE + ".*", rf"\{n}", regex=True) for n in (1, 2, 3))
+    first, second, year = (numeric.str.replace(_NUMERIC_DATE + ".*", rf"\{group}", regex=True) for group in (1, 2, 3))
     if order is None:
-        day_first, month_first = (first.astype(int) > 12).any(), (second.astype(int) > 12).any()
+        day_first = (first.astype(int) > 12).any()
+        month_first = (second.astype(int) > 12).any()
         if day_first == month_first:
             differ = first.astype(int) != second.astype(int)
-            _refuse(numeric[differ], "whose day and month could be either way round; give --date-order dmy or mdy")
+            _refuse_any(numeric[differ], "whose day and month could be either way round; give --date-order dmy or mdy")
         order = "dmy" if day_first else "mdy"
     if (year.str.len() == 2).any():
         notes.append(f"dates in column {text.name!r} were taken to end with the year")
@@ -138,23 +146,22 @@ def _year_first(text: pd.Series, notes: list[str], order: str | None) -> pd.Seri
     return text.mask(text.index.isin(numeric.index), date + numeric.str.replace(_NUMERIC_DATE, "", regex=True))
 
 
-def _parsed(text: pd.Series) -> pd.Series:
-    """NaT for what a lenient parser would complete by guessing: a missing year or day, or a zone such as CST."""
-    text = text[text.str.contains(r"^\d{4}[./-]\d\d?[./-]\d|^\d{8}|[A-Za-z]{3}.*\b\d{4}\b")]
-    moments = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce").astype(_UTC)
-    rest = text[moments.isna() & text.str.contains(r"(?:^|[^\d:])\d\d?(?:[^\d:]|$)|^\d{8}")]
-    rest = rest[~rest.str.replace(_WORDS, "", regex=True).str.contains("[A-Za-z]{3}")]
+def _to_datetime(text: pd.Series) -> pd.Series:
+    """Leaves out, or gives NaT for, what pandas would have to guess: a missing year or day, or a zone such as CST."""
+    text = text[text.str.contains(_HAS_YEAR)]
+    times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce").astype(_UTC)
+    rest = text[times.isna() & text.str.contains(_HAS_DAY)]
+    rest = rest[~rest.str.replace(_DATE_WORDS, "", regex=True).str.contains("[A-Za-z]{3}")]
     with warnings.catch_warnings(action="ignore"):
-        # One format for all is fast; "mixed" takes each cell by itself.
-        for spelling in (guess_datetime_format(rest.iloc[0]) if len(rest) else None, "mixed"):
-            if spelling and len(rest):
-                moments = moments.fillna(pd.to_datetime(rest, format=spelling, utc=True, errors="coerce").astype(_UTC))
-                rest = rest[moments[rest.index].isna()]
-    return moments
+        # With no format, pandas infers one from the first cell, which is fast. "mixed" parses cell by cell.
+        for time_format in (None, "mixed"):
+            times = times.fillna(pd.to_datetime(rest, format=time_format, utc=True, errors="coerce").astype(_UTC))
+            rest = rest[times[rest.index].isna()]
+    return times
 
 
 def moment_or_ago(given: str | float | datetime) -> float:
-    """Also `10m`, for ten minutes ago."""
+    """Like `moment`, but also takes Unix time, a datetime, or an age such as `10m`."""
     if isinstance(given, str) and (ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", given)):
         return time.time() - float(ago[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[ago[2]]
     return float(given) if isinstance(given, int | float) else moment(str(given), None)

@@ -13,12 +13,12 @@ import pandas as pd
 
 from kvforensics.errors import BadInput
 from kvforensics.gateway import values
-from kvforensics.gateway.columns import NAMES, listed, named
+from kvforensics.gateway.columns import NAMES, find_header, quote_all
 from kvforensics.gateway.log import require
 
 MAX_LENGTH = 20_000
 _EXAMPLE = "write it like: prompt_tokens > 681280 and model in ('a', 'b') and time >= '2026-08-27'"
-_WORDS = re.compile(
+_TOKENS = re.compile(
     r"""(?P<text>'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|`(?P<quoted>[^`]*)`|(?<![\w.])(?P<word>[^\W\d][\w.]*)|[<>!=]?=|\#"""
 )
 _KEYWORDS = {"and": "and", "or": "or", "not": "not", "in": "in", "true": "True", "false": "False"}
@@ -46,67 +46,71 @@ class _Value(NamedTuple):
 
 
 def select(log: pd.DataFrame, condition: str, notes: list[str], time_zone: str | None = None) -> pd.Series:
-    """For each row true, false, or NA where an empty or unfit cell leaves it open."""
+    """For each row true, false, or NA if a cell that the condition needs is empty or not a number."""
     if len(condition) > MAX_LENGTH:
         raise BadInput(f"the condition is longer than the limit of {MAX_LENGTH:,} characters; shorten it")
-    evaluation = _Evaluation(log, notes, time_zone)
+    evaluator = _Evaluator(log, notes, time_zone)
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(_WORDS.sub(evaluation.translate, condition).replace("\n", " ").strip(), mode="eval")
+            tree = ast.parse(_TOKENS.sub(evaluator.translate, condition).replace("\n", " ").strip(), mode="eval")
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise BadInput(f"cannot read the condition {condition[:200]!r}; {_EXAMPLE}") from None
     try:
-        return evaluation.truth(tree.body)
+        return evaluator.evaluate(tree.body)
     except (SyntaxError, RecursionError, OverflowError):
         raise BadInput(f"cannot read the condition {condition[:200]!r}; {_EXAMPLE}") from None
 
 
-class _Evaluation:
+class _Evaluator:
     def __init__(self, log: pd.DataFrame, notes: list[str], time_zone: str | None) -> None:
-        self._log, self._notes, self._time_zone = log, notes, time_zone
-        self._names: dict[str, str] = {}
+        self._log = log
+        self._notes = notes
+        self._time_zone = time_zone
+        self._names: dict[str, str] = {}  # placeholder -> column name
 
     def translate(self, match: re.Match[str]) -> str:
         """Names become placeholders, so that a column may be called `class`, `usage.cached` or `Model name`."""
         word = (match["word"] or "").lower()
         if word in _KEYWORDS:
             return _KEYWORDS[word]
-        if (name := match["word"] or match["quoted"]) is None:
+        name = match["word"] or match["quoted"]
+        if name is None:
             # Python would drop all after a `#`.
             return {"=": "==", "#": "?"}.get(match[0], match[0])
-        self._names[placeholder := f"_{len(self._names)}"] = name
+        placeholder = f"_{len(self._names)}"
+        self._names[placeholder] = name
         return f" {placeholder} "
 
-    def truth(self, node: ast.expr) -> pd.Series:
+    def evaluate(self, node: ast.expr) -> pd.Series:
         match node:
             case ast.Constant(bool(constant)):
                 return pd.Series(constant, self._log.index, "boolean")
             case ast.UnaryOp(ast.Not(), operand):
-                return ~self.truth(operand)
-            case ast.BoolOp(how, parts):
-                return reduce(operator.and_ if isinstance(how, ast.And) else operator.or_, map(self.truth, parts))
-            case ast.Compare(left, hows, rights):
-                return reduce(operator.and_, map(self._compare, [left, *rights], hows, rights))
+                return ~self.evaluate(operand)
+            case ast.BoolOp(op, parts):
+                return reduce(operator.and_ if isinstance(op, ast.And) else operator.or_, map(self.evaluate, parts))
+            case ast.Compare(left, ops, rights):
+                return reduce(operator.and_, map(self._compare, [left, *rights], ops, rights))
         raise SyntaxError
 
-    def _compare(self, left: ast.expr, how: ast.cmpop, right: ast.expr) -> pd.Series:
-        if isinstance(how, ast.In | ast.NotIn):
+    def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> pd.Series:
+        if isinstance(op, ast.In | ast.NotIn):
             members = right.elts if isinstance(right, ast.Tuple | ast.List) and right.elts else [right]
-            found: pd.Series = reduce(operator.or_, (self._compare(left, ast.Eq(), each) for each in members))
-            return found if isinstance(how, ast.In) else ~found
-        if type(how) not in _OPERATORS:
+            found: pd.Series = reduce(operator.or_, (self._compare(left, ast.Eq(), member) for member in members))
+            return found if isinstance(op, ast.In) else ~found
+        if type(op) not in _OPERATORS:
             raise SyntaxError
         sides = self._value(left), self._value(right)
         kinds = {side.kind for side in sides}
         if kinds == {"time", "number"}:  # 2026-10-27 is a subtraction
             raise BadInput("a time is compared with a number; put the time in quotes, as in time >= '2026-08-27'")
-        if kinds <= {"text", "quoted"} and isinstance(how, ast.Eq | ast.NotEq):
-            cells = self._texts(*sides)
+        if kinds <= {"text", "quoted"} and isinstance(op, ast.Eq | ast.NotEq):
+            cells = self._text_operands(*sides)
         else:
             cells = [self._number(side, "time" in kinds) for side in sides]
-        return pd.Series(_OPERATORS[type(how)](*cells), self._log.index, "boolean")
+        return pd.Series(_OPERATORS[type(op)](*cells), self._log.index, "boolean")
 
-    def _texts(self, *sides: _Value) -> list[Any]:
+    def _text_operands(self, *sides: _Value) -> list[Any]:
         quoted, column = sorted(sides, key=lambda side: side.kind)
         if (quoted.kind, column.kind) == ("quoted", "text"):
             if quoted.cells.lower() in ("true", "false"):  # spreadsheets, JSON and Python each have their own case
@@ -124,10 +128,12 @@ class _Evaluation:
             return value.cells
         if value.cells.name in _IDS:
             raise BadInput(f"{value.cells.name} is text, and is compared by ==, != or in; put the value in quotes")
-        text = values.filled(value.cells)
-        numbers = values.numbers(text)
-        if unfit := int(numbers.isna().sum()):
-            self._notes.append(f"cells of column {text.name!r} that are no plain number, and decide nothing: {unfit:,}")
+        text = values.non_empty(value.cells)
+        numbers = values.parse_numbers(text)
+        if not_numbers := int(numbers.isna().sum()):
+            self._notes.append(
+                f"cells of column {text.name!r} that are no plain number, and decide nothing: {not_numbers:,}"
+            )
         return numbers.astype("Float64").reindex(self._log.index)
 
     def _value(self, node: ast.expr) -> _Value:
@@ -140,10 +146,10 @@ class _Evaluation:
                 return self._column(self._names[placeholder])
             case ast.UnaryOp(ast.USub(), operand):
                 return _Value("number", -self._number(self._value(operand)))
-            case ast.BinOp(left, how, right) if type(how) in _OPERATORS:
+            case ast.BinOp(left, op, right) if type(op) in _OPERATORS:
                 sides = self._value(left), self._value(right)
                 with np.errstate(all="ignore"):
-                    result = _OPERATORS[type(how)](*map(self._number, sides))
+                    result = _OPERATORS[type(op)](*map(self._number, sides))
                 return _Value("time" if [side.kind for side in sides].count("time") == 1 else "number", result)
         raise SyntaxError
 
@@ -152,8 +158,9 @@ class _Evaluation:
         known = list(dict.fromkeys([*self._log.columns, *ours]))
         if word in NAMES:
             require(self._log, word)
-        if (header := named(word, list(self._log.columns)) or named(word, list(ours))) is None:
-            raise BadInput(f"the log has no column {word!r}; put text in quotes, or name one of {listed(known)}")
+        header = find_header(word, list(self._log.columns)) or find_header(word, list(ours))
+        if header is None:
+            raise BadInput(f"the log has no column {word!r}; put text in quotes, or name one of {quote_all(known)}")
         name = header if header in self._log else ours[header]
         if name in ("time", "ended"):
             return _Value("time", values.seconds(self._log[name]).astype("Float64"))

@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from kvforensics.errors import BadInput
-from kvforensics.gateway.values import counts, times
+from kvforensics.gateway.values import parse_counts, parse_times
 
 MOMENT = pd.Timestamp("2026-08-27T14:02:07Z")
 
@@ -29,7 +29,7 @@ def column(*cells):
 )
 def test_times_that_name_their_zone(cell):
     notes = []
-    assert (times(column(cell), notes, "Asia/Tokyo").tolist(), notes) == ([MOMENT], [])
+    assert (parse_times(column(cell), notes, "Asia/Tokyo").tolist(), notes) == ([MOMENT], [])
 
 
 @pytest.mark.parametrize(
@@ -46,19 +46,19 @@ def test_times_that_name_their_zone(cell):
 )
 def test_times_without_a_zone_say_what_was_assumed(cell):
     notes = []
-    assert times(column(cell), notes).tolist() == [MOMENT]
+    assert parse_times(column(cell), notes).tolist() == [MOMENT]
     assert "taken as UTC" in notes[-1]
-    assert times(column(cell), [], "Europe/Berlin").tolist() == [MOMENT - pd.Timedelta(hours=2)]
+    assert parse_times(column(cell), [], "Europe/Berlin").tolist() == [MOMENT - pd.Timedelta(hours=2)]
 
 
 def test_day_and_month_are_settled_by_the_column_or_by_the_user():
-    assert times(column("01/09/2026", "27/08/2026"), []).dt.month.tolist() == [9, 8]
-    assert times(column("01/09/2026", "08/27/2026"), []).dt.month.tolist() == [1, 8]
-    assert times(column("01/09/2026"), [], date_order="dmy").dt.month.tolist() == [9]
+    assert parse_times(column("01/09/2026", "27/08/2026"), []).dt.month.tolist() == [9, 8]
+    assert parse_times(column("01/09/2026", "08/27/2026"), []).dt.month.tolist() == [1, 8]
+    assert parse_times(column("01/09/2026"), [], date_order="dmy").dt.month.tolist() == [9]
     with pytest.raises(BadInput, match=r"row 2 .*'01/09/2026'.*--date-order"):
-        times(column("", "01/09/2026"), [])
+        parse_times(column("", "01/09/2026"), [])
     with pytest.raises(BadInput, match="no date and time"):
-        times(column("08/27/2026"), [], date_order="dmy")
+        parse_times(column("08/27/2026"), [], date_order="dmy")
 
 
 @pytest.mark.parametrize(
@@ -66,25 +66,25 @@ def test_day_and_month_are_settled_by_the_column_or_by_the_user():
 )
 def test_a_time_that_would_need_guessing_is_refused(cell):
     with pytest.raises(BadInput, match=r"row 2 .* no date and time"):
-        times(column("2026-08-27T14:02:07Z", cell), [])
+        parse_times(column("2026-08-27T14:02:07Z", cell), [])
 
 
 def test_a_time_that_was_never_set_is_empty():
-    assert times(column("0", "0001-01-01T00:00:00Z", "1970-01-01 00:00:00", "-", None), []).isna().all()
+    assert parse_times(column("0", "0001-01-01T00:00:00Z", "1970-01-01 00:00:00", "-", None), []).isna().all()
 
 
 def test_an_hour_that_the_clocks_repeat_is_refused():
     with pytest.raises(BadInput, match="change of clocks"):
-        times(column("2026-10-25 02:30:00"), [], "Europe/Berlin")
+        parse_times(column("2026-10-25 02:30:00"), [], "Europe/Berlin")
 
 
 def test_counts():
     spelled = ["681280", "681,280", "681.280", "681 280", "681\u202f280", "681280.0", "681.280,00", "6.8128e5"]
-    assert counts(column(*spelled)).tolist() == [681280] * len(spelled)
-    assert counts(column("12", "1.000", "-", "N/A", "-1", None)).tolist() == [12, 1000, *[pd.NA] * 4]
+    assert parse_counts(column(*spelled)).tolist() == [681280] * len(spelled)
+    assert parse_counts(column("12", "1.000", "-", "N/A", "-1", None)).tolist() == [12, 1000, *[pd.NA] * 4]
 
 
 @pytest.mark.parametrize("cell", ["12.5", "many", "-7", "1e99", "253.000"])
 def test_what_is_no_count_is_refused(cell):
     with pytest.raises(BadInput, match="row 1 of column 'c'"):
-        counts(column(cell))
+        parse_counts(column(cell))
