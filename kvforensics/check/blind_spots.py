@@ -1,4 +1,4 @@
-"""Whose KV could have been read unseen: what lay in a pool at a gap, and what an unverified read met."""
+"""Whose KV could have been read without a record: what was in a pool at a gap, and what an unverified read met."""
 
 from collections.abc import Iterable
 
@@ -11,17 +11,17 @@ from kvforensics.events.model import FIRST_DIGEST, UNKNOWN
 from kvforensics.events.runs import Array
 
 
-def note(
+def note_pools(
     results: CheckResults, seq: int, extent: Extent, sources: Iterable[int], pools: Iterable[ShadowPool]
 ) -> BlindSpot:
-    """From this event on, these pools are not observed. Call it before their stamps are made unknown."""
-    own = frozenset(sources)
-    since = max((results.source_times.get(source, 0.0) for source in own), default=0.0)
-    spot = BlindSpot(seq, extent, own, since)
+    """From this event on, these pools are not observed. Call it before their contexts are made unknown."""
+    affected = frozenset(sources)
+    since = max((results.source_times.get(source, 0.0) for source in affected), default=0.0)
+    spot = BlindSpot(seq, extent, affected, since)
     for pool in pools:
         # What was already there at the pool's last blind spot is in doubt since then.
         before = pool.result.last_blind_spot
-        _add_contents(spot, pool, np.flatnonzero(np.maximum(pool.computed, pool.landed) > before))
+        _add_contents(spot, pool, np.flatnonzero(np.maximum(pool.computed, pool.replaced) > before))
         if extent != Extent.EDGE:
             pool.result.last_blind_spot = seq
     results.blind_spots.append(spot)
@@ -29,17 +29,13 @@ def note(
 
 
 def note_slots(results: CheckResults, seq: int, pool: ShadowPool, slots: Array, tiers: list[ShadowPool]) -> None:
-    _add_contents(note(results, seq, Extent.SLOTS, [pool.source], tiers), pool, slots)
-
-
-def _last_known_contexts(pool: ShadowPool, slots: Array) -> Array:
-    contexts = pool.context[slots]
-    return np.where(contexts == UNKNOWN, pool.shelved[slots], contexts)
+    _add_contents(note_pools(results, seq, Extent.SLOTS, [pool.source], tiers), pool, slots)
 
 
 def _add_contents(spot: BlindSpot, pool: ShadowPool, slots: Array) -> None:
     slots = slots[pool.writer[slots] != 0]
-    contexts = _last_known_contexts(pool, slots)
+    contexts = pool.context[slots]
+    contexts = np.where(contexts == UNKNOWN, pool.context_before_gap[slots], contexts)
     spot.contexts.append(contexts[contexts >= FIRST_DIGEST])
     spot.requests.update(np.unique(pool.writer[slots]).tolist())
 
@@ -63,7 +59,7 @@ def _note_what_was_read(holding: Holding, slots: Array, reads: UnverifiedReads) 
     unknown = (pool.context[slots] == UNKNOWN) & ~written_since_gap
     # Unknown KV in a pool that began empty was there at one of its gaps, or was written in one.
     explained_by_gap = pool.result.last_blind_spot >= 0 and not pool.result.info.get("warm")
-    if (unknown.any() and not explained_by_gap) or (pool.how[slots] == PRESUMED).any():
+    if (unknown.any() and not explained_by_gap) or (pool.write_kind[slots] == PRESUMED).any():
         reads.of_unknown_origin = True
     others = slots[(writers != holding.request) & (writers != 0)]
     reads.writers.update(np.unique(pool.writer[others]).tolist())

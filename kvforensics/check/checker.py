@@ -25,16 +25,16 @@ CUT_SHORT = "cut short"
 GOES_ON_ELSEWHERE = "the recording went on in segments that are not here: they were rotated away, or left out"
 COMPILED_FROM = 20_000  # events
 _DECODE = int(Kind.DECODE)  # an enum's member is slow to look up
-_NOT_THE_ENGINES = frozenset((Kind.CLOSE, Kind.DEVICE, Kind.BOUNDARY))
+_NOT_FROM_THE_ENGINE = frozenset((Kind.CLOSE, Kind.DEVICE, Kind.BOUNDARY))
 # After a loss, the probe repeats the arrivals that fell into it before it reports the gap.
 _MAY_DATE_FROM_A_GAP = frozenset((Kind.GAP, Kind.REQUEST))
 
 
 class Checker:
-    """Feed it events in order. Its memory is set by the pools and the recent requests, and a row for each request."""
+    """Feed it events in order. It keeps the pools' shadow memory, the recent requests, and one result per request."""
 
     def __init__(self, compiled: bool = True) -> None:
-        """Loading the compiled loops holds it up once, for up to some seconds."""
+        """With `compiled`, it stops once to load the compiled loops, for up to some seconds."""
         self.state = CheckerState()
         self._until_compiled = COMPILED_FROM if compiled else 0  # events
 
@@ -42,20 +42,21 @@ class Checker:
         self._until_compiled -= 1
         if not self._until_compiled:
             self.load_kernels()
-        results = self.state.results
-        if event.time > results.source_times.get(event.source, 0.0) and event.kind not in _NOT_THE_ENGINES:
+        state = self.state
+        results = state.results
+        if event.time > results.source_times.get(event.source, 0.0) and event.kind not in _NOT_FROM_THE_ENGINE:
             if event.time > results.last_time:
                 results.last_time = event.time
             if event.kind not in _MAY_DATE_FROM_A_GAP:
                 results.source_times[event.source] = event.time
         if event.kind == _DECODE:
-            for plain in decode.decode(self.state, event):
-                _HANDLERS[plain.kind](self.state, plain)
-                self.state.results.requests[plain.request].last_event = event.seq
+            for single in decode.decode(state, event):
+                _HANDLERS[single.kind](state, single)
+                results.requests[single.request].last_event = event.seq
         else:
-            _HANDLERS[event.kind](self.state, event)
+            _HANDLERS[event.kind](state, event)
             if event.request:
-                self.state.results.requests[event.request].last_event = event.seq
+                results.requests[event.request].last_event = event.seq
 
     def load_kernels(self) -> None:
         # Numba refuses a numpy that is newer than it. The results are the same without it.
@@ -65,7 +66,7 @@ class Checker:
             self.state.kernels = kernels
 
     def results(self) -> CheckResults:
-        self.state.settle()
+        self.state.flush_decodes()
         return self.state.results
 
     def cut_off(self, why: str, seq: int, sources: Collection[int] | None = None) -> None:
@@ -81,10 +82,12 @@ def _pool(state: CheckerState, event: Event) -> None:
     if not 0 < event.info["slots"] <= MAX_SLOTS or event.info["page"] < 1:
         raise ValueError("a pool of an impossible size")
     state.results.pools[event.pool] = PoolResult(event.info, event.source, low=event.info["slots"])
-    pool = state.pools[event.pool] = ShadowPool(event.pool, state.results.pools[event.pool])
+    pool = ShadowPool(event.pool, state.results.pools[event.pool])
+    state.pools[event.pool] = pool
     pool.make_room(state.highest_request)
     if event.info.get("warm"):
-        pool.context[:] = pool.shelved[:] = UNKNOWN
+        pool.context[:] = UNKNOWN
+        pool.context_before_gap[:] = UNKNOWN
         claims.forget_all(state, pool, event.seq)
     if event.info.get("context_length", 0) > event.info.get("usable_slots", pool.size):
         state.hazard("pool-smaller-than-context", event.seq, event.pool, 0)
@@ -103,7 +106,8 @@ def _request(state: CheckerState, event: Event) -> None:
 
 def _end(state: CheckerState, event: Event) -> None:
     result = state.results.requests[event.request]
-    result.status, result.ended = event.info["status"], event.time
+    result.status = event.info["status"]
+    result.ended = event.time
     state.retire(event.request)
 
 
@@ -118,16 +122,17 @@ def _hazard(state: CheckerState, event: Event) -> None:
 
 
 def _gap(state: CheckerState, event: Event) -> None:
-    state.results.gaps.append(RawGap(event.info["why"], event.seq, _declared_pool(state, event), event.runs.copy()))
+    why = event.info["why"]
+    state.results.gaps.append(RawGap(why, event.seq, _declared_pool(state, event), event.runs.copy()))
     if not event.info.get("lost"):
-        state.standing_gaps.setdefault(event.source, {})[event.info["why"]] = bool(event.info.get("lasting"))
+        state.standing_gaps.setdefault(event.source, {})[why] = bool(event.info.get("lasting"))
     if event.info.get("lasting"):
         state.partly_observed.add(event.source)
     if len(event.runs):
         pool = state.pools[event.pool]
         slots = pool.slots(event.runs).indices
         blind_spots.note_slots(state.results, event.seq, pool, slots, _other_tiers(state, pool))
-        writes.shelve(pool, slots)
+        writes.make_unknown(pool, slots)
         return
     if event.pool:
         extent = Extent.POOL
@@ -137,11 +142,11 @@ def _gap(state: CheckerState, event: Event) -> None:
         extent = Extent.MODE if event.info.get("lasting") else Extent.EVENTS
         pools = _pools_of(state, [event.source])
         tiers = []
-    spot = blind_spots.note(state.results, event.seq, extent, [event.source], [*pools, *tiers])
+    spot = blind_spots.note_pools(state.results, event.seq, extent, [event.source], [*pools, *tiers])
     for pool in pools:
-        writes.shelve(pool, slice(None))
+        writes.make_unknown(pool, slice(None))
         claims.forget_all(state, pool, event.seq)
-    state.settle()
+    state.flush_decodes()
     for sequence in _in_flight(state, [event.source]):
         spot.requests.add(sequence.number)
         if not event.pool or event.pool in sequence.holdings:
@@ -153,24 +158,25 @@ def _pools_of(state: CheckerState, sources: Collection[int]) -> list[ShadowPool]
 
 
 def _other_tiers(state: CheckerState, pool: ShadowPool) -> list[ShadowPool]:
-    """Those whose KV an unrecorded copy may have brought here. A checkpoint does not say which those are."""
-    others = [each for each in _pools_of(state, [pool.source]) if each is not pool]
+    """The pools from which an unrecorded copy may have come. A checkpoint does not say which those are."""
+    others = [other for other in _pools_of(state, [pool.source]) if other is not pool]
     if pool.restored:
         return others
-    linked = {number for route in state.copy_routes if pool.number in route for number in route}
-    linked |= {number for route in state.copy_routes if linked.intersection(route) for number in route}
-    return [each for each in others if each.number in linked]
+    linked = {number for link in state.copy_links if pool.number in link for number in link}
+    linked |= {number for link in state.copy_links if linked.intersection(link) for number in link}
+    return [other for other in others if other.number in linked]
 
 
 def _in_flight(state: CheckerState, sources: Collection[int]) -> list[Sequence]:
-    return [each for each in state.sequences.values() if each.result.status == "open" and each.result.source in sources]
+    running = (sequence for sequence in state.sequences.values() if sequence.result.status == "open")
+    return [sequence for sequence in running if sequence.result.source in sources]
 
 
 def _stop_observing(state: CheckerState, seq: int, extent: Extent, sources: Collection[int] | None) -> list[Sequence]:
     """Returns the requests in flight, whose remaining reads are not on record."""
     if sources is None:
         sources = {0, *state.results.sources}
-    spot = blind_spots.note(state.results, seq, extent, sources, _pools_of(state, sources))
+    spot = blind_spots.note_pools(state.results, seq, extent, sources, _pools_of(state, sources))
     in_flight = _in_flight(state, sources)
     for sequence in in_flight:
         spot.requests.add(sequence.number)
@@ -191,14 +197,15 @@ def _close(state: CheckerState, event: Event) -> None:
         _cut_off(state, event.info["why"], event.seq, [event.source])
     elif event.info.get("left_running"):
         _stop_observing(state, event.seq, Extent.EDGE, [event.source])
-    state.settle()
+    state.flush_decodes()
     state.closed_sources.add(event.source)
     state.transfers = {key: start for key, start in state.transfers.items() if key[0] != event.source}
     state.pools = {number: pool for number, pool in state.pools.items() if pool.source != event.source}
-    for sequence in state.sequences.values():
-        if state.senders and sequence.result.source == event.source:
-            state.senders.add(sequence)
-    state.sequences = {number: each for number, each in state.sequences.items() if each.result.source != event.source}
+    for sequence in list(state.sequences.values()):
+        if sequence.result.source == event.source:
+            del state.sequences[sequence.number]
+            if state.senders:
+                state.senders.add(sequence)
 
 
 def _boundary(state: CheckerState, event: Event) -> None:
@@ -212,27 +219,6 @@ def _end_window(state: CheckerState, until: float, seq: int, sources: Collection
     state.results.until = max(state.results.until, until)
     state.results.cuts[seq] = until
     _stop_observing(state, seq, Extent.EDGE, sources)
-
-
-def _checkpoint(state: CheckerState, event: Event) -> None:
-    state.results.checkpoints[event.seq] = event.time
-    restore.checkpoint(state, event)
-
-
-def _copy(state: CheckerState, event: Event) -> None:
-    if event.pool != event.ref:
-        state.copy_routes.add((event.pool, event.ref))
-    writes.copy(state, event)
-
-
-def _send(state: CheckerState, event: Event) -> None:
-    state.results.requests[event.request].transferred = True
-    transfers.send(state, event)
-
-
-def _receive(state: CheckerState, event: Event) -> None:
-    state.results.requests[event.request].transferred = True
-    transfers.receive(state, event)
 
 
 def _skipped(state: CheckerState, event: Event) -> None:
@@ -262,7 +248,7 @@ _HANDLERS: dict[int, Callable[[CheckerState, Event], object]] = {
     Kind.WRITE: writes.write,
     Kind.TABLE: reads.table,
     Kind.READ: reads.read,
-    Kind.COPY: _copy,
+    Kind.COPY: writes.copy,
     Kind.SCRUB: writes.scrub,
     Kind.OVERLAY: writes.overlay,
     Kind.FINGERPRINT: fingerprints.fingerprint,
@@ -271,8 +257,8 @@ _HANDLERS: dict[int, Callable[[CheckerState, Event], object]] = {
     Kind.TENSOR: _tensor,
     Kind.TRANSFER_START: transfers.start,
     Kind.TRANSFER_END: transfers.end,
-    Kind.SEND: _send,
-    Kind.RECEIVE: _receive,
+    Kind.SEND: transfers.send,
+    Kind.RECEIVE: transfers.receive,
     Kind.REJECT: transfers.reject,
     Kind.GROW: claims.grow,
     Kind.HAZARD: _hazard,
@@ -280,15 +266,15 @@ _HANDLERS: dict[int, Callable[[CheckerState, Event], object]] = {
     Kind.GAP: _gap,
     Kind.CLOSE: _close,
     Kind.BOUNDARY: _boundary,
-    Kind.CHECKPOINT: _checkpoint,
+    Kind.CHECKPOINT: restore.checkpoint,
     Kind.PAST: restore.past,
     Kind.ORIGIN: restore.origin,
     Kind.CARRIED: restore.carry,
     Kind.COLUMN: restore.column,
     Kind.HOLDING: restore.holding,
     Kind.ROW: restore.row,
-    Kind.PARCEL: restore.parcel,
+    Kind.PARCEL: restore.pending_transfer,
     Kind.FINDING: saved_findings.restore,
-    Kind.EXPOSED: saved_findings.restore_exposed,
+    Kind.EXPOSED: saved_findings.validate_exposed,
     Kind.SENDERS: restore.senders,
 }

@@ -1,4 +1,4 @@
-"""All that a checker needs to go on, as events. Requests that nothing points to any more are left behind."""
+"""A checker's state as events, from which another can resume. Requests that nothing refers to are left out."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvforensics.check import past
+from kvforensics.check.causes import CAUSES
 from kvforensics.check.pending_transfers import PendingTransfer
 from kvforensics.check.pool import ShadowPool, SlotProvenance
-from kvforensics.check.results import CAUSES, FOREIGN, TaintOrigin
+from kvforensics.check.results import FOREIGN, TaintOrigin
 from kvforensics.check.sequences import NO_SLOT, Holding, Sequence
 from kvforensics.check.slots import Slots
 from kvforensics.check.state import CheckerState
@@ -18,52 +19,62 @@ from kvforensics.events.model import UNKNOWN, Event, Kind
 from kvforensics.events.runs import NO_RUNS, Array, to_runs
 
 WITHOUT_STAMPS = "--keep is too small to carry the pools' stamps from one segment to the next"
-_RECENT = 16  # ended requests, parcels and abandoned transfers; more follow while they fit in a share of the pools
-_SHARE = 8
+# This many ended requests and pending transfers are kept, and more while their slots fit in a fraction of the pools.
+_RECENT = 16
+_POOL_FRACTION = 8
 
 
 class CheckerCheckpoint(NamedTuple):
     events: list[Event]
-    former: Array  # the number that each request had
+    former: Array  # the number that each of its requests had before
 
 
-def take(state: CheckerState, moments: Array, now: float, with_stamps: bool = True) -> CheckerCheckpoint:
-    """The state is spent afterwards. `moments` has a row for each event that it was fed."""
-    state.settle()
+def take(state: CheckerState, event_rows: Array, now: float, with_stamps: bool = True) -> CheckerCheckpoint:
+    """The state cannot be used afterwards. `event_rows` has a `past.EVENT_ROW` for each event that it was fed."""
+    state.flush_decodes()
     abandoned = dict(list(state.pending_transfers.abandoned.items())[-4 * _RECENT :])
-    _forget_the_ended(state, {each.request for each in (*abandoned.values(), *state.transfers.values())})
+    _forget_ended_requests(state, {start.request for start in (*abandoned.values(), *state.transfers.values())})
     if not with_stamps:
         if state.senders:
             for sequence in state.sequences.values():
                 state.senders.add(sequence)
-        state.sequences = {number: each for number, each in state.sequences.items() if each.result.status == "open"}
+        state.sequences = {number: kept for number, kept in state.sequences.items() if kept.result.status == "open"}
     body = [*_body(state, abandoned)] if with_stamps else []
-    body += [replace(each) for each in state.transfers.values() if each.request in state.sequences]
+    body += [replace(start) for start in state.transfers.values() if start.request in state.sequences]
     for event in body:
         event.time = now
     body = [*origin_events(state.origins, body), *body]
 
     wanted = np.zeros(len(state.results.requests) + 1, np.bool_)
-    wanted[[*state.sequences, *(each.result.sender for each in state.sequences.values())]] = True
+    wanted[[*state.sequences, *(sequence.result.sender for sequence in state.sequences.values())]] = True
     for event in body:
         wanted[event.request] = True
         if (named := carried.requests_in(event)) is not None:
             wanted[named.clip(0)] = True
-    doubtful = {each.reader for each in state.results.findings.values()}
+    with_findings = {finding.reader for finding in state.results.findings.values()}
     for finding in state.results.findings.values():
         if finding.kind == FOREIGN and finding.writer:
             state.results.requests[finding.writer].was_read = True
-    facts = [_facts(state, number + 1, doubtful, with_stamps) for number in np.flatnonzero(wanted[1:]).tolist()]
-    earlier = past.recall([*facts, *body], moments, set(state.pools))
-    # Those that only did something that a witness may name.
-    bystanders = {each.request for each in earlier if each.request and not wanted[each.request]}
-    facts += [replace(_facts(state, number, doubtful, with_stamps), ref=0) for number in sorted(bystanders)]
+    outcomes = [
+        _outcome(state, number + 1, with_findings, with_stamps) for number in np.flatnonzero(wanted[1:]).tolist()
+    ]
+    earlier = past.replace_references([*outcomes, *body], event_rows, set(state.pools))
+    # Requests that are needed only because a witness may name one of their events.
+    bystanders = {event.request for event in earlier if event.request and not wanted[event.request]}
+    outcomes += [replace(_outcome(state, number, with_findings, with_stamps), ref=0) for number in sorted(bystanders)]
 
-    former = np.array(sorted(each.request for each in facts), np.int64)
+    former = np.array(sorted(event.request for event in outcomes), np.int64)
     numbers = np.zeros(len(wanted), np.int64)
     numbers[former] = np.arange(len(former)) + 1
     arrivals = [_arrival(state, number) for number in former.tolist()]
-    events = [*_sources(state, now), *_pools(state, now, with_stamps), *arrivals, *earlier, *facts, *body]
+    events = [
+        *_sources(state, now),
+        *_pool_declarations(state, now, with_stamps),
+        *arrivals,
+        *earlier,
+        *outcomes,
+        *body,
+    ]
     if state.senders:
         events.append(state.senders.for_checkpoint(state.sequences.values(), former).to_event())
     for event in events:
@@ -73,18 +84,19 @@ def take(state: CheckerState, moments: Array, now: float, with_stamps: bool = Tr
     return CheckerCheckpoint(events, former)
 
 
-def _room(state: CheckerState) -> int:
-    return sum(pool.size for pool in state.pools.values()) // _SHARE
+def _slot_budget(state: CheckerState) -> int:
+    return sum(pool.size for pool in state.pools.values()) // _POOL_FRACTION
 
 
-def _forget_the_ended(state: CheckerState, needed: set[int]) -> None:
-    """All but the latest, and those that something may still happen to."""
-    room, ended = _room(state), [each for each in state.sequences.values() if each.result.status != "open"]
-    ended.sort(key=lambda each: (each.result.ended, each.number), reverse=True)
+def _forget_ended_requests(state: CheckerState, needed: set[int]) -> None:
+    """Keeps the latest, those that still hold slots, and those `needed`."""
+    budget = _slot_budget(state)
+    ended = [sequence for sequence in state.sequences.values() if sequence.result.status != "open"]
+    ended.sort(key=lambda sequence: (sequence.result.ended, sequence.number), reverse=True)
     for index, sequence in enumerate(ended):
-        room -= max(sequence.result.length, 64)
-        holds = any(holding.held > 0 for holding in sequence.holdings.values())
-        if room < 0 and index >= _RECENT * len(state.pools) and not holds and sequence.number not in needed:
+        budget -= max(sequence.result.length, 64)
+        holds = any(holding.claim_count > 0 for holding in sequence.holdings.values())
+        if budget < 0 and index >= _RECENT * len(state.pools) and not holds and sequence.number not in needed:
             state.forget(sequence.number)
 
 
@@ -92,7 +104,8 @@ def _sources(state: CheckerState, now: float) -> Iterator[Event]:
     """Those still running, and those that closed to say that their engine goes unrecorded."""
     with_pools = {pool.source for pool in state.results.pools.values()}
     for source, info in state.results.sources.items():
-        gaps, closed = state.standing_gaps.get(source, {}), source in state.closed_sources
+        gaps = state.standing_gaps.get(source, {})
+        closed = source in state.closed_sources
         gaps = {why: lasting for why, lasting in gaps.items() if source not in with_pools or (lasting and not closed)}
         if gaps or not closed:
             yield Event(Kind.SOURCE, source=source, info=info)
@@ -102,7 +115,7 @@ def _sources(state: CheckerState, now: float) -> Iterator[Event]:
                 yield Event(Kind.CLOSE, source=source)
 
 
-def _pools(state: CheckerState, now: float, with_stamps: bool) -> Iterator[Event]:
+def _pool_declarations(state: CheckerState, now: float, with_stamps: bool) -> Iterator[Event]:
     for number, pool in state.pools.items():
         info = pool.result.info | {"warm": not with_stamps}
         yield Event(Kind.POOL, pool=number, time=now, source=pool.source, info=info)
@@ -114,10 +127,11 @@ def _arrival(state: CheckerState, number: int) -> Event:
     return Event(Kind.REQUEST, number, stop=result.prompt_length, time=result.arrived, source=source, info=result.info)
 
 
-def _facts(state: CheckerState, number: int, doubtful: set[int], with_stamps: bool) -> Event:
-    """A request with something wrong or unverified behind it cannot come out clean."""
-    result, sequence = state.results.requests[number], state.sequences.get(number)
-    in_gap = result.in_gap or number in doubtful or len(result.unverified) > 0 or not with_stamps
+def _outcome(state: CheckerState, number: int, with_findings: set[int], with_stamps: bool) -> Event:
+    """A request that has had a wrong or unverified read must not be found clean after the checkpoint."""
+    result = state.results.requests[number]
+    sequence = state.sequences.get(number)
+    in_gap = result.in_gap or number in with_findings or len(result.unverified) > 0 or not with_stamps
     event = Event(Kind.CARRIED, number, stop=result.length, ref=result.rejected, time=result.ended)
     event.at = sequence.known_since if sequence and with_stamps else 0
     event.numbers = np.array([result.sender, state.receivers[number]], np.int64)
@@ -129,35 +143,36 @@ def _facts(state: CheckerState, number: int, doubtful: set[int], with_stamps: bo
 
 def _body(state: CheckerState, abandoned: dict[str, Event]) -> Iterator[Event]:
     for pool in state.pools.values():
-        for event in _pool(pool):
+        for event in _pool_state(pool):
             event.source = pool.source
             yield event
     for sequence in state.sequences.values():
         for event in _sequence(state, sequence):
             event.source = 0 if sequence.result.source in state.closed_sources else sequence.result.source
             yield event
-    room, chosen = _room(state), []
-    for index, (transfer, parcel) in enumerate(reversed(state.pending_transfers.waiting.items())):
-        room -= parcel.size
-        under_way = state.results.requests[parcel.request].status == "open" or transfer in abandoned
-        if room >= 0 or index < _RECENT or under_way:
-            chosen.append((transfer, parcel))
-    for transfer, parcel in reversed(chosen):
-        yield from parcel_events(transfer, parcel)
-    # Last, as a reader of several captures turns to the sender's at these.
+    budget = _slot_budget(state)
+    chosen = []
+    for index, (transfer, pending) in enumerate(reversed(state.pending_transfers.waiting.items())):
+        budget -= pending.size
+        under_way = state.results.requests[pending.request].status == "open" or transfer in abandoned
+        if budget >= 0 or index < _RECENT or under_way:
+            chosen.append((transfer, pending))
+    for transfer, pending in reversed(chosen):
+        yield from transfer_events(transfer, pending)
+    # These come last, as a reader of several captures switches to the sender's capture at them.
     for start in abandoned.values():
         if start.pool in state.pools:
             yield replace(start, info=start.info | {"abandoned": True})
 
 
-def _pool(pool: ShadowPool) -> Iterator[Event]:
+def _pool_state(pool: ShadowPool) -> Iterator[Event]:
     for name in carried.COLUMNS:
-        values = getattr(pool, name)[: pool.size]
+        values = pool.stored_column(name)[: pool.size]
         if name == "shelved":
             values = np.where(pool.context[: pool.size] == UNKNOWN, values, np.uint64(UNKNOWN))
         if values.any():
             yield carried.column_event(name, values, pool.number)
-    written = [each.runs if isinstance(each, Slots) else to_runs(each) for each in pool.step_writes]
+    written = [slots.runs if isinstance(slots, Slots) else to_runs(slots) for slots in pool.step_writes]
     yield Event(
         Kind.CARRIED,
         pool=pool.number,
@@ -167,24 +182,25 @@ def _pool(pool: ShadowPool) -> Iterator[Event]:
         runs=np.concatenate([NO_RUNS, *written]),
     )
     yield from _owners(pool)
-    room = max(pool.size // _SHARE, 1 << 12)
+    budget = max(pool.size // _POOL_FRACTION, 1 << 12)
     for number, row in sorted(pool.rows.items(), key=lambda pair: -pair[1].occupant):
-        length = int(np.flatnonzero(row.slots != NO_SLOT).max(initial=-1)) + 1 if room > 0 else 0
+        length = int(np.flatnonzero(row.slots != NO_SLOT).max(initial=-1)) + 1 if budget > 0 else 0
         runs = to_runs(row.slots[:length])
-        room -= len(runs)
+        budget -= len(runs)
         numbers = carried.run_length_encode(row.left_by[:length])
         yield Event(Kind.ROW, row.occupant, pool.number, ref=number, runs=runs, numbers=numbers)
 
 
 def _owners(pool: ShadowPool) -> Iterator[Event]:
     stretches = carried.run_length_encode(pool.owner).view("<i4").reshape(-1, 2)
-    stops, owners = stretches[:, 0].cumsum(dtype=np.int64), stretches[:, 1]
+    stops = stretches[:, 0].cumsum(dtype=np.int64)
+    owners = stretches[:, 1]
     order = np.argsort(owners, kind="stable")
     runs = np.column_stack([stops - stretches[:, 0], stops])[order]
     requests, firsts = np.unique(owners[order], return_index=True)
-    for request, its in zip(requests.tolist(), np.split(runs, firsts[1:]), strict=True):
+    for request, owned in zip(requests.tolist(), np.split(runs, firsts[1:]), strict=True):
         if request:
-            yield Event(Kind.HOLDING, request, pool.number, ref=carried.ROLES.index("owns"), runs=its)
+            yield Event(Kind.HOLDING, request, pool.number, ref=carried.ROLES.index("owns"), runs=owned)
 
 
 def _sequence(state: CheckerState, sequence: Sequence) -> Iterator[Event]:
@@ -196,43 +212,44 @@ def _sequence(state: CheckerState, sequence: Sequence) -> Iterator[Event]:
 
 
 def _holding(holding: Holding) -> Iterator[Event]:
-    def fact(role: str, seq: int, runs: Array, **fields: Any) -> Event:
+    def holding_event(role: str, seq: int, runs: Array, **fields: Any) -> Event:
         place = holding.request, holding.pool.number
         return Event(Kind.HOLDING, *place, at=seq, ref=carried.ROLES.index(role), runs=runs, **fields)
 
     for start, stop in to_runs(np.flatnonzero(holding.table != NO_SLOT)).tolist():
         yield Event(Kind.TABLE, holding.request, holding.pool.number, start, runs=to_runs(holding.table[start:stop]))
-    read, dirt = holding.last_read, holding.dirt
+    read = holding.last_read
+    bad_read = holding.first_bad_read
     info = {"first": read.first, "stop": read.stop, "discarded": read.discarded, "row": holding.row}
-    if dirt and dirt.step == read.step:
-        info |= {"dirty_from": dirt.position, "origin": dirt.origin}
-    yield fact("read", read.seq, NO_RUNS, stop=max(holding.held, 0), step=read.step, info=info)
+    if bad_read and bad_read.step == read.step:
+        info |= {"dirty_from": bad_read.position, "origin": bad_read.origin}
+    yield holding_event("read", read.seq, NO_RUNS, stop=max(holding.claim_count, 0), step=read.step, info=info)
     if holding.last_write and not read.step:  # with steps, the pool knows what the last one wrote
-        yield fact("wrote", holding.last_write[0], holding.last_write[1].runs)
+        yield holding_event("wrote", holding.last_write[0], holding.last_write[1].runs)
     if holding.last_copy:
-        yield fact("copied", *holding.last_copy)
+        yield holding_event("copied", *holding.last_copy)
     if holding.state_length:
-        yield fact("state", 0, NO_RUNS, stop=holding.state_length)
+        yield holding_event("state", 0, NO_RUNS, stop=holding.state_length)
     for role, slots in (("shares", holding.shared), ("displaced", holding.displaced)):
         if len(slots):
-            yield fact(role, 0, to_runs(slots))
-    yield from (fact(*entry) for entry in holding.history)
+            yield holding_event(role, 0, to_runs(slots))
+    yield from (holding_event(*entry) for entry in holding.history)
 
 
-def parcel_events(transfer: str, parcel: PendingTransfer) -> Iterator[Event]:
-    info = {"transfer": transfer, "position": parcel.position, "receipts": parcel.receipts}
-    yield Event(Kind.PARCEL, parcel.request, at=parcel.sent, stop=parcel.size, ref=int(parcel.complete), info=info)
-    yield from map(carried.column_event, SlotProvenance._fields, parcel.stamps())
+def transfer_events(transfer: str, pending: PendingTransfer) -> Iterator[Event]:
+    info = {"transfer": transfer, "position": pending.position, "receipts": pending.receipts}
+    yield Event(Kind.PARCEL, pending.request, at=pending.sent, stop=pending.size, ref=int(pending.complete), info=info)
+    yield from map(carried.column_event, SlotProvenance._fields, pending.provenance())
 
 
 def origin_events(origins: list[TaintOrigin], events: list[Event]) -> Iterator[Event]:
     """For the taints that the events name."""
-    named = [np.array([each.info["origin"] for each in events if "origin" in each.info], np.int64)]
+    named = [np.array([event.info["origin"] for event in events if "origin" in event.info], np.int64)]
     named += [
-        carried.run_length_values(each.numbers)
-        for each in events
-        if each.kind == Kind.COLUMN and carried.COLUMNS[each.ref] == "taint"
+        carried.run_length_values(event.numbers)
+        for event in events
+        if event.kind == Kind.COLUMN and carried.COLUMNS[event.ref] == "taint"
     ]
     for number in filter(None, np.unique(np.concatenate(named)).tolist()):
-        cause, *parties = origins[number - 1]
-        yield Event(Kind.ORIGIN, stop=number, ref=CAUSES.index(cause), numbers=np.array(parties, np.int64))
+        cause, *requests = origins[number - 1]
+        yield Event(Kind.ORIGIN, stop=number, ref=CAUSES[cause].code, numbers=np.array(requests, np.int64))

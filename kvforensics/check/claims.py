@@ -1,4 +1,4 @@
-"""The claims witness: who holds which slot. A request holds a slot once, however often it claims it."""
+"""Which request holds which slot. A request holds a slot once, however often it claims it."""
 
 import numpy as np
 
@@ -12,42 +12,42 @@ from kvforensics.events.runs import NO_RUNS, Array, covers, expand, repeated, to
 
 def alloc(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
-    pool.admit(event.runs)
+    pool.check_bounds(event.runs)
     pool.result.has_claims = True
-    columns = (pool.owner, pool.others, pool.how), pool.marks, pool.allocated
-    claimed = event.request and state.kernels and state.kernels.alloc(event.runs, event.request, event.seq, *columns)
-    claimed = claimed or _alloc_any(state, pool, event)
+    claimed = 0
+    if event.request and state.kernels:
+        claims = pool.owner, pool.other_claims, pool.write_kind
+        claimed = state.kernels.alloc(event.runs, event.request, event.seq, claims, pool.marks, pool.allocated)
+    if not claimed:
+        claimed = _alloc_general(state, pool, event)
     if event.request:
-        state.claimant(event.request).holding(pool).held += claimed
+        state.sequence_for_claims(event.request).holding(pool).claim_count += claimed
 
 
 def grow(state: CheckerState, event: Event) -> None:
+    """A decode step's allocations: one run for each of several requests."""
     pool = state.pools[event.pool]
-    slots, sizes = pool.slots(event.runs), event.runs[:, 1] - event.runs[:, 0]
+    slots = pool.slots(event.runs)
     if _any_held(pool, slots) or len(repeated(event.runs)):
-        for each in split_grow(event):
-            alloc(state, each)
+        for allocation in split_grow(event):
+            alloc(state, allocation)
         return
+    sizes = event.runs[:, 1] - event.runs[:, 0]
     pool.result.has_claims = True
-    _hand_out(pool, slots, event.numbers.repeat(sizes), 0, event.seq)
-    np.add.at(pool.held, event.numbers, sizes)
+    _set_owner(pool, slots, event.numbers.repeat(sizes), 0, event.seq)
+    np.add.at(pool.claim_counts, event.numbers, sizes)
 
 
 def _any_held(pool: ShadowPool, slots: Slots) -> bool:
-    return bool(np.count_nonzero(slots.take(pool.owner)) or np.count_nonzero(slots.take(pool.others)))
+    return bool(np.count_nonzero(slots.take(pool.owner)) or np.count_nonzero(slots.take(pool.other_claims)))
 
 
-def _distinct(pool: ShadowPool, runs: Array) -> Slots:
-    return pool.slots(union(runs) if len(repeated(runs)) else runs)
-
-
-def _alloc_any(state: CheckerState, pool: ShadowPool, event: Event) -> int:
+def _alloc_general(state: CheckerState, pool: ShadowPool, event: Event) -> int:
+    """Returns how many distinct slots were allocated."""
     twice = repeated(event.runs)
     slots = pool.slots(union(event.runs) if len(twice) else event.runs)
-    marks: Array | int = 0
-    if _any_held(pool, slots):
-        marks = _alloc_while_held(state, pool, event, slots.indices)
-    _hand_out(pool, slots, event.request, marks, event.seq)
+    marks = _displace_holders(state, pool, event, slots.indices) if _any_held(pool, slots) else 0
+    _set_owner(pool, slots, event.request, marks, event.seq)
     if len(twice):
         indices = expand(union(twice))
         pool.marks[indices] |= GIVEN_TWICE
@@ -55,135 +55,158 @@ def _alloc_any(state: CheckerState, pool: ShadowPool, event: Event) -> int:
     return slots.count
 
 
-def _hand_out(pool: ShadowPool, slots: Slots, owners: Array | int, marks: Array | int, seq: int) -> None:
+def _set_owner(pool: ShadowPool, slots: Slots, owners: Array | int, marks: Array | int, seq: int) -> None:
     slots.put(pool.owner, owners)
     slots.put(pool.marks, marks)
-    slots.put(pool.how, UNFILLED)
+    slots.put(pool.write_kind, UNFILLED)
     slots.put(pool.allocated, seq)
 
 
-def _alloc_while_held(state: CheckerState, pool: ShadowPool, event: Event, indices: Array) -> Array:
-    """Keep the earlier holders' claims beside the new one, and return the slots' marks."""
-    pool.disturb()
+def _displace_holders(state: CheckerState, pool: ShadowPool, event: Event, indices: Array) -> Array:
+    """Slots are allocated while held. Keep the earlier claims beside the new one, and return the slots' marks."""
+    pool.invalidate()
     marks: Array = np.zeros(len(indices), np.uint8)
     if event.request:
-        marks[_alloc_to_holder(state, pool, event, indices)] = GIVEN_TWICE
+        marks[_end_own_claims(state, pool, event, indices)] = GIVEN_TWICE
     owners = pool.owner[indices]
-    doubled = (owners != 0) | (pool.others[indices] != 0)
+    doubled = (owners != 0) | (pool.other_claims[indices] != 0)
     state.hazards_by("double-allocation", event.seq, pool.number, event.request, owners[doubled], indices[doubled])
     for owner in np.unique(owners[owners != 0]).tolist():
         if owner in state.sequences:
-            holding, taken = state.sequences[owner].holding(pool), np.unique(indices[owners == owner])
+            holding = state.sequences[owner].holding(pool)
+            taken = np.unique(indices[owners == owner])
             holding.displaced = np.concatenate([holding.displaced, taken])
             holding.history.append(("allocated", int(pool.allocated[taken].min()), to_runs(taken)))
-            pool.others[taken] += 1
+            pool.other_claims[taken] += 1
     marks[doubled] |= DOUBLED
     return marks
 
 
-def _alloc_to_holder(state: CheckerState, pool: ShadowPool, event: Event, indices: Array) -> Array:
+def _end_own_claims(state: CheckerState, pool: ShadowPool, event: Event, indices: Array) -> Array:
     """End the request's earlier claims on slots that it is allocated again, and return which slots those are."""
-    holding = state.claimant(event.request).holding(pool)
+    holding = state.sequence_for_claims(event.request).holding(pool)
     again: Array = holding.claims(indices) != NO_CLAIM
     # An engine may free part of a live request, such as its rejected drafts, with no release.
     never_freed = indices[again & (pool.marks[indices] & FREED == 0)]
     if len(never_freed):
         state.hazard("double-allocation", event.seq, pool.number, event.request, event.request, never_freed)
-    owned = indices[pool.owner[indices] == event.request]
-    owned = owned[pool.marks[owned] & FREED == 0]
+    owned = never_freed[pool.owner[never_freed] == event.request]
     if len(owned):
         holding.history.append(("allocated", int(pool.allocated[owned].min()), to_runs(owned)))
-    _drop(holding, indices)
+    _end_claims(holding, indices)
     return again
 
 
 def share(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
-    holding, new = state.claimant(event.request).holding(pool), NO_NUMBERS
-    pool.admit(event.runs)
+    runs = event.runs
+    holding = state.sequence_for_claims(event.request).holding(pool)
+    pool.check_bounds(runs)
     pool.result.has_claims = True
+    new = NO_NUMBERS
     if state.kernels and not len(holding.shared) and not len(holding.displaced):
-        holding.shared = new = state.kernels.share(event.runs, event.request, pool.owner, pool.others, pool.scratch)
+        new = state.kernels.share(runs, event.request, pool.owner, pool.other_claims, pool.scratch)
+        holding.shared = new
     if not len(new):
-        slots = _distinct(pool, event.runs)
+        slots = pool.slots(union(runs) if len(repeated(runs)) else runs)
         new = slots.indices[holding.claims(slots) == NO_CLAIM]
-        pool.others[new] += 1
+        pool.other_claims[new] += 1
         holding.shared = np.concatenate([holding.shared, new])
-    holding.held += len(new)
-    holding.history.append(("shared", event.seq, event.runs.copy()))
+    holding.claim_count += len(new)
+    holding.history.append(("shared", event.seq, runs.copy()))
 
 
 def release(state: CheckerState, event: Event) -> None:
-    pool, sequence, runs = state.pools[event.pool], state.claimant(event.request), event.runs
+    pool = state.pools[event.pool]
+    sequence = state.sequence_for_claims(event.request)
     holding = sequence.holding(pool)
-    pool.admit(runs)
-    pool.disturb(event.request)
+    pool.check_bounds(event.runs)
+    pool.invalidate(event.request)
     if state.transfers:
-        _release_in_transfer(state, event, expand(runs))
-    if state.kernels:
-        columns = pool.owner, pool.released, pool.released_by
-        given_up, runs = state.kernels.release(runs, event.request, event.seq, *columns)
-        holding.held -= given_up
-        if len(runs) and state.kernels.unshare(
-            runs, holding.shared, event.request, event.seq, pool.others, *columns[1:]
-        ):
-            runs, holding.shared, holding.held = NO_RUNS, NO_NUMBERS, holding.held - len(holding.shared)
-    unheld = _release_any(holding, runs, event.seq, sequence.claims_known(pool)) if len(runs) else NO_NUMBERS
-    given_up_runs = event.runs.copy()
-    if len(unheld):
+        _check_open_transfers(state, event)
+    remaining = _release_compiled(state, holding, event) if state.kernels else event.runs
+    released = event.runs.copy()
+    if len(remaining) and len(unheld := _release_general(holding, remaining, event.seq, sequence.claims_known(pool))):
         state.hazard("double-release", event.seq, pool.number, event.request, slots=unheld)
         slots = expand(event.runs)
-        given_up_runs = to_runs(slots[pool.released[slots] == event.seq])
-    holding.history.append(("released", event.seq, given_up_runs))
-    if holding.held <= 0:
+        released = to_runs(slots[pool.released[slots] == event.seq])
+    holding.history.append(("released", event.seq, released))
+    if holding.claim_count <= 0:
         # Whatever it computes after a preemption is computed afresh.
-        holding.dirt = None
+        holding.first_bad_read = None
         holding.state_length = 0
 
 
-def _release_any(holding: Holding, runs: Array, seq: int, claims_known: bool) -> Array:
-    """Returns the slots that it is known not to have held, which stay as they are."""
-    pool, indices, unheld = holding.pool, expand(runs), NO_NUMBERS
-    if len(indices) == len(holding.shared) and np.array_equal(
-        indices, holding.shared
-    ):  # as when a request ends: its whole prefix hit, in order
-        pool.others[indices] -= 1
-        holding.shared, holding.held = NO_NUMBERS, holding.held - len(indices)
+def _release_compiled(state: CheckerState, holding: Holding, event: Event) -> Array:
+    """Returns the runs that are left for the general code."""
+    assert state.kernels
+    pool = holding.pool
+    columns = pool.released, pool.released_by
+    remaining: Array
+    count, remaining = state.kernels.release(event.runs, event.request, event.seq, pool.owner, *columns)
+    holding.claim_count -= count
+    if len(remaining) and state.kernels.unshare(
+        remaining, holding.shared, event.request, event.seq, pool.other_claims, *columns
+    ):
+        holding.claim_count -= len(holding.shared)
+        holding.shared = NO_NUMBERS
+        return NO_RUNS
+    return remaining
+
+
+def _release_general(holding: Holding, runs: Array, seq: int, claims_known: bool) -> Array:
+    """Returns the slots that the request is known not to have held, which stay as they are."""
+    pool = holding.pool
+    indices = expand(runs)
+    unheld = NO_NUMBERS
+    # When a request ends, it releases its whole prefix hit, in order.
+    if len(indices) == len(holding.shared) and np.array_equal(indices, holding.shared):
+        pool.other_claims[indices] -= 1
+        holding.shared = NO_NUMBERS
+        holding.claim_count -= len(indices)
     else:
         if len(twice := repeated(runs)):
             indices = expand(union(runs))
         claims = holding.claims(indices)
         if claims_known and (len(twice) or np.count_nonzero(claims) < len(claims)):
-            held = claims != NO_CLAIM
-            unheld, indices = np.concatenate([expand(twice), indices[~held]]), indices[held]
-        _drop(holding, indices)
-    pool.released[indices], pool.released_by[indices] = seq, holding.request
+            unheld = np.concatenate([expand(twice), indices[claims == NO_CLAIM]])
+            indices = indices[claims != NO_CLAIM]
+        _end_claims(holding, indices)
+    pool.released[indices] = seq
+    pool.released_by[indices] = holding.request
     return unheld
 
 
-def _release_in_transfer(state: CheckerState, event: Event, indices: Array) -> None:
+def _check_open_transfers(state: CheckerState, release: Event) -> None:
+    indices = expand(release.runs)
     for transfer in state.transfers.values():
-        if transfer.pool == event.pool and transfer.request == event.request:
-            moving = indices[covers(union(transfer.runs), indices)]
-            if len(moving):
-                state.hazard("release-during-transfer", event.seq, event.pool, event.request, slots=moving)
+        if transfer.pool == release.pool and transfer.request == release.request:
+            awaited = indices[covers(union(transfer.runs), indices)]
+            if len(awaited):
+                state.hazard("release-during-transfer", release.seq, release.pool, release.request, slots=awaited)
 
 
-def _drop(holding: Holding, indices: Array) -> None:
+def _end_claims(holding: Holding, indices: Array) -> None:
     """End the holding's claims on these slots, which are distinct."""
     pool = holding.pool
-    mine = indices[pool.owner[indices] == holding.request]
-    pool.owner[mine] = 0
-    holding.held -= len(mine)
+    owned = indices[pool.owner[indices] == holding.request]
+    pool.owner[owned] = 0
+    holding.claim_count -= len(owned)
     if not (len(holding.shared) or len(holding.displaced)):
         return
+
+    def remaining(claimed: Array) -> Array:
+        if not len(claimed):
+            return claimed
+        ending = pool.scratch[claimed] != 0
+        pool.other_claims[claimed[ending]] -= 1
+        holding.claim_count -= int(np.count_nonzero(ending))
+        kept: Array = claimed[~ending]
+        return kept
+
     pool.scratch[indices] = 1
-    for name in ("shared", "displaced"):
-        if len(listed := getattr(holding, name)):
-            ending = pool.scratch[listed] != 0
-            pool.others[listed[ending]] -= 1
-            holding.held -= int(np.count_nonzero(ending))
-            setattr(holding, name, listed[~ending])
+    holding.shared = remaining(holding.shared)
+    holding.displaced = remaining(holding.displaced)
     pool.scratch[indices] = 0
 
 
@@ -193,18 +216,18 @@ def free(state: CheckerState, event: Event) -> None:
     distinct, times = np.unique(indices, return_counts=True)
     twice = distinct[(times > 1) | (pool.marks[distinct] & FREED != 0)]
     if len(twice):
-        for request in np.unique(pool.released_by[twice]).tolist():
-            state.hazard(
-                "double-release", event.seq, pool.number, request, slots=twice[pool.released_by[twice] == request]
-            )
+        releasers = pool.released_by[twice]
+        for request in np.unique(releasers).tolist():
+            state.hazard("double-release", event.seq, pool.number, request, slots=twice[releasers == request])
     pool.marks[indices] |= FREED
 
 
 def forget_all(state: CheckerState, pool: ShadowPool, seq: int) -> None:
-    """After a gap nobody is known to hold anything, and nobody who was live is known not to."""
+    """After a gap, it is unknown which slots the running requests hold."""
     for sequence in state.sequences.values():
         if holding := sequence.holdings.get(pool.number):
             holding.forget_claims()
     pool.last_gap = seq
-    pool.owner[:] = pool.held[:] = 0
+    pool.owner[:] = 0
+    pool.claim_counts[:] = 0
     pool.marks[:] = CLAIMS_LOST

@@ -13,7 +13,9 @@ from kvforensics.events.runs import Array
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
 
-_LINE_BYTES, _LINES_AHEAD, _RUNS_AHEAD = 64, 8, 4
+_LINE_BYTES = 64
+_LINES_AHEAD = 8
+_RUNS_AHEAD = 4
 _compiling = event.TimingListener()
 event.register("numba:compiler_lock", _compiling)
 
@@ -35,7 +37,8 @@ def compiled(**options: Any) -> Callable[[Loop], Loop]:
 
 def _prefetch_call(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, number = cgutils.voidptr_t, cgutils.int32_t
+        pointer = cgutils.voidptr_t
+        number = cgutils.int32_t
         prefetch = builder.module.declare_intrinsic(
             "llvm.prefetch", [pointer], ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
         )
@@ -55,7 +58,8 @@ def span(runs: Array, index: int, column: Array) -> range:
     They are unsigned, so that the compiler need not allow for negative indices and can use vector instructions.
     """
     if index + _RUNS_AHEAD < len(runs):
-        start, stop = runs[index + _RUNS_AHEAD, 0] * column.itemsize, runs[index + _RUNS_AHEAD, 1] * column.itemsize
+        start = runs[index + _RUNS_AHEAD, 0] * column.itemsize
+        stop = runs[index + _RUNS_AHEAD, 1] * column.itemsize
         for offset in range(start, min(stop, start + _LINES_AHEAD * _LINE_BYTES), _LINE_BYTES):
             _prefetch(np.intp(column.ctypes.data) + offset)
     return range(np.uint64(runs[index, 0]), np.uint64(runs[index, 1]))

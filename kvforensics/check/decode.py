@@ -1,7 +1,7 @@
 """A decode step, checked for the whole batch at once where nothing can be wrong.
 
-A request whose table is quiet, and which writes its next token to a slot that it alone holds, reads rightly, or
-unverified if its context is unknown.
+Take a request whose table is checked up to its new token, and which writes that token to a slot that it alone holds.
+Its read is right, or unverified if its context is unknown.
 """
 
 from collections.abc import Iterable
@@ -14,46 +14,53 @@ from kvforensics.events.model import FIRST_DIGEST, NO_FINGERPRINT, TOKENS_REPEAT
 
 
 def decode(state: CheckerState, event: Event) -> Iterable[Event]:
-    """Apply the step for the requests that need no closer look, and return plain events for the rest."""
-    pool, columns, contexts = state.pools[event.pool], decode_columns(event)[:4], event.digests
-    pool.restamping(columns[3])
+    """Apply the step for the requests that need no closer look, and return single-request events for the rest."""
+    pool = state.pools[event.pool]
+    columns = decode_columns(event)[:4]
+    contexts = event.digests
+    slots = columns[3]
+    tokens_ahead = int(event.ref == TOKENS_REPEATED)  # 1 if an earlier event has brought this step's tokens
+    pool.invalidate_watchers(slots)
     if state.kernels and not pool.has_nan:
-        by_request = pool.quiet_from, pool.quiet_to, state.lengths, state.dirty_step, state.unsettled
-        known = int(event.ref == TOKENS_REPEATED)
-        if state.kernels.decode(columns, contexts, known, event.step, event.seq, by_request, *pool.columns()):
-            pool.note_write(event.step, columns[3])
-            state.defer(event, columns, contexts)
+        by_request = pool.checked_from, pool.checked_to, state.lengths, state.last_bad_step, state.has_deferred
+        by_slot = pool.kernel_columns()
+        if state.kernels.decode(columns, contexts, tokens_ahead, event.step, event.seq, by_request, *by_slot):
+            pool.note_write(event.step, slots)
+            state.defer_decode(event, columns, contexts)
             return ()
-    requests, positions, firsts, slots = columns[0], columns[1], columns[2], columns[3]
-    if pool.has_nan or np.count_nonzero(pool.owner[slots] != requests) or np.count_nonzero(pool.others[slots]):
+    requests = columns[0]
+    positions = columns[1]
+    firsts = columns[2]  # the first position that each request reads
+    if pool.has_nan or np.count_nonzero(pool.owner[slots] != requests) or np.count_nonzero(pool.other_claims[slots]):
         return split_decode(event, pool.ring)
 
-    loud = pool.quiet_to[requests] != positions
-    loud |= pool.quiet_from[requests] > firsts
-    loud |= state.lengths[requests] != (positions + 1 if event.ref == TOKENS_REPEATED else positions)
+    suspect = pool.checked_to[requests] != positions
+    suspect |= pool.checked_from[requests] > firsts
+    suspect |= state.lengths[requests] != (positions + 1 if tokens_ahead else positions)
     if pool.ring:
-        loud |= contexts < FIRST_DIGEST
-    how = pool.how[slots]
-    if np.count_nonzero(how):
+        suspect |= contexts < FIRST_DIGEST
+    write_kinds = pool.write_kind[slots]
+    if np.count_nonzero(write_kinds):
         overwritten = pool.position[slots]
-        loud |= (how != UNFILLED) & (overwritten >= firsts) & (overwritten < positions)
+        suspect |= (write_kinds != UNFILLED) & (overwritten >= firsts) & (overwritten < positions)
     if state.origins:
-        loud |= state.dirty_step[requests] == event.step
+        suspect |= state.last_bad_step[requests] == event.step
 
     rest: Iterable[Event] = ()
-    if np.count_nonzero(loud):
+    if np.count_nonzero(suspect):
         # In a ring, the rest would have to read before these writes.
-        if pool.ring or loud.all():
+        if pool.ring or suspect.all():
             return split_decode(event, pool.ring)
-        rest = split_decode(event, pool.ring, loud)
-        columns, contexts = columns[:, ~loud], contexts[~loud]
+        rest = split_decode(event, pool.ring, suspect)
+        columns = columns[:, ~suspect]
+        contexts = contexts[~suspect]
         requests, positions, firsts, slots = columns
 
     pool.context[slots] = contexts
     pool.writer[slots] = requests
     pool.position[slots] = positions
     pool.computed[slots] = event.seq
-    pool.how[slots] = BY_OWNER
+    pool.write_kind[slots] = BY_OWNER
     if pool.has_taint:
         pool.taint[slots] = 0
     if pool.has_fingerprints:
@@ -61,8 +68,10 @@ def decode(state: CheckerState, event: Event) -> Iterable[Event]:
     if contexts[contexts.argmin()] < FIRST_DIGEST:
         pool.watch(slots[contexts < FIRST_DIGEST], requests[contexts < FIRST_DIGEST])
     pool.note_write(event.step, slots)
-    pool.quiet_from[requests] = firsts
-    pool.quiet_to[requests] = state.lengths[requests] = positions + 1
-    state.unsettled[requests] = True
-    state.defer(event, columns, contexts)
+    lengths = positions + 1
+    pool.checked_from[requests] = firsts
+    pool.checked_to[requests] = lengths
+    state.lengths[requests] = lengths
+    state.has_deferred[requests] = True
+    state.defer_decode(event, columns, contexts)
     return rest

@@ -15,7 +15,7 @@ from kvforensics.events.runs import Array
 
 def known_prefix(sequence: Sequence) -> Array:
     """The request's context ids, up to the first that is unknown."""
-    contexts = sequence.contexts(0, sequence.result.length)
+    contexts = sequence.all_contexts()
     [unknown] = (contexts < FIRST_DIGEST).nonzero()
     return contexts[: unknown[0]] if len(unknown) else contexts
 
@@ -24,18 +24,18 @@ def cannot_be_right(state: CheckerState, known: Array, pool: ShadowPool, slots: 
     """Which of `suspects`, read past the `known` prefix, are wrong whatever follows it. `slots` were read with them."""
     # KV of a position within the prefix is wrong at any position past it.
     wrong: Array = pool.position[suspects] < len(known)
-    wrong |= np.isin(_writes(pool, suspects), _writes(pool, _differing(known, pool, slots)))
+    wrong |= np.isin(_write_keys(pool, suspects), _write_keys(pool, _differing(known, pool, slots)))
     writers = pool.writer[suspects]
     for writer in np.unique(writers[~wrong]).tolist():
-        # Another node's checker would not have a sender's tokens, and all must give one answer.
+        # Another node's checker would not have a sender's tokens, and all checkers must give the same answer.
         if writer in state.sequences and state.sequences[writer].result.source == pool.source:
-            its = ~wrong & (writers == writer)
-            wrong[its] = _writer_differs(state.sequence(writer), known, pool, suspects[its])
+            undecided = ~wrong & (writers == writer)
+            wrong[undecided] = _writer_differs(state.sequence(writer), known, pool, suspects[undecided])
     return wrong
 
 
-def _writes(pool: ShadowPool, slots: Array) -> Array:
-    """One value for each request and event that computed KV. All of one write follows from the same tokens."""
+def _write_keys(pool: ShadowPool, slots: Array) -> Array:
+    """Equal for slots that one request computed in one event, and so from the same tokens."""
     return np.rec.fromarrays([pool.writer[slots], pool.computed[slots]])
 
 
@@ -52,6 +52,6 @@ def _writer_differs(writer: Sequence, known: Array, pool: ShadowPool, slots: Arr
     contexts = writer.contexts(0, int(positions.max()) + 1)
     last_known = contexts[len(known) - 1]
     # If its tokens were replaced since, they no longer say what the slot was computed from.
-    current: Array = contexts[positions] == pool.context[slots]
-    current &= bool(last_known >= FIRST_DIGEST and last_known != known[-1])
-    return current
+    differs: Array = contexts[positions] == pool.context[slots]
+    differs &= bool(last_known >= FIRST_DIGEST and last_known != known[-1])
+    return differs

@@ -14,8 +14,8 @@ from kvforensics.check.state import CheckerState
 from kvforensics.events.model import FIRST_DIGEST, MAX_POSITION, NO_DIGESTS, NO_NUMBERS, Event, Kind
 from kvforensics.events.runs import Array, covers, expand, single, to_runs
 
-_COMPARISONS = 200_000  # of a text with a request, for all the texts of one search
-_LEAST_SENDERS = 64  # also the most that are kept for text which the reader had sent too
+_MAX_COMPARISONS = 200_000  # of a text with a request, for all the texts of one search
+_MIN_SENDERS = 64  # also the most that are kept for text which the reader had sent too
 
 
 @dataclass
@@ -53,7 +53,7 @@ class ExposedText:
         self.senders[request] = max(position, self.senders.get(request, 0))
 
     def events(self) -> list[Event]:
-        """The largest comes last."""
+        """The largest comes last, so that it can be dropped first."""
         samples = [replace(self.samples)] if self.samples else []
         if not len(self.positions):
             return samples
@@ -68,45 +68,45 @@ class ExposedText:
 
 def find_senders(state: CheckerState, texts: Sequence[ExposedText]) -> None:
     """One pass over the remembered requests and the pools, however many texts there are."""
-    texts = [each for each in texts if len(each.positions)]
+    texts = [text for text in texts if len(text.positions)]
     if not texts:
         return
-    state.settle()
-    _among_the_remembered(state, texts)
-    _among_the_pools_writers(state, texts)
+    state.flush_decodes()
+    _search_sequences(state, texts)
+    _search_pools(state, texts)
 
 
-def _shared(state: CheckerState, request: int, text: ExposedText) -> int:
+def _shared_length(state: CheckerState, request: int, text: ExposedText) -> int:
     """How many of the text's positions the request had."""
     if (sequence := state.sequences.get(request)) is None:
         return 0
     positions = text.positions[: text.positions.searchsorted(sequence.result.length)]
-    same = np.flatnonzero(sequence.contexts(0, sequence.result.length)[positions] == text.contexts[: len(positions)])
+    same = np.flatnonzero(sequence.all_contexts()[positions] == text.contexts[: len(positions)])
     return int(same[-1]) + 1 if len(same) else 0
 
 
-def _among_the_remembered(state: CheckerState, texts: Sequence[ExposedText]) -> None:
+def _search_sequences(state: CheckerState, texts: Sequence[ExposedText]) -> None:
     # Thousands may share a system prompt with the reader. Those who sent more than the reader did matter most.
-    most = max(_COMPARISONS // len(texts), _LEAST_SENDERS)
-    searches: list[tuple[ExposedText, int, int]] = []  # the place in the text to look for, and how many senders to keep
+    max_senders = max(_MAX_COMPARISONS // len(texts), _MIN_SENDERS)
+    searches: list[tuple[ExposedText, int, int]] = []  # the index in the text to look for, and how many senders to keep
     for text in texts:
-        common = _shared(state, text.reader, text)
+        common = _shared_length(state, text.reader, text)
         if common:
             text.note_sender(text.reader, text.positions.item(common - 1))
         if common < len(text.positions):
-            searches.append((text, common, most))
+            searches.append((text, common, max_senders))
         if common:
-            searches.append((text, 0, _LEAST_SENDERS))
+            searches.append((text, 0, _MIN_SENDERS))
     wanted = {text.contexts.item(place): text.positions.item(place) for text, place, _ in searches}
     senders = _senders_of(state, wanted)
     for text, place, limit in searches:
         for request in senders.get(text.contexts.item(place), [])[:limit]:
-            if shared := _shared(state, request, text):
+            if shared := _shared_length(state, request, text):
                 text.note_sender(request, text.positions.item(shared - 1))
 
 
 def _senders_of(state: CheckerState, wanted: dict[int, int]) -> dict[int, list[int]]:
-    """For some ids, each with its position: the requests that had it, with one of every tenant first."""
+    """The requests that had each context id, with one of every tenant first. `wanted` has each id's position."""
     positions = np.unique(list(wanted.values()))
     senders: dict[int, list[int]] = defaultdict(list)
     for number, sequence in state.sequences.items():
@@ -114,10 +114,10 @@ def _senders_of(state: CheckerState, wanted: dict[int, int]) -> dict[int, list[i
         contexts = sequence.contexts(0, length)[positions[: positions.searchsorted(length)]]
         for context in wanted.keys() & contexts.tolist():
             senders[context].append(number)
-    return {context: _tenants_in_turn(state, requests) for context, requests in senders.items()}
+    return {context: _round_robin_by_tenant(state, requests) for context, requests in senders.items()}
 
 
-def _tenants_in_turn(state: CheckerState, requests: list[int]) -> list[int]:
+def _round_robin_by_tenant(state: CheckerState, requests: list[int]) -> list[int]:
     seen: Counter[str | None] = Counter()
     turns = {}
     for request in requests:
@@ -127,7 +127,7 @@ def _tenants_in_turn(state: CheckerState, requests: list[int]) -> list[int]:
     return sorted(requests, key=turns.__getitem__)
 
 
-def _among_the_pools_writers(state: CheckerState, texts: Sequence[ExposedText]) -> None:
+def _search_pools(state: CheckerState, texts: Sequence[ExposedText]) -> None:
     """A request whose tokens are forgotten may still have its own copy of the KV in a pool."""
     forgotten = np.ones(state.highest_request + 1, np.bool_)
     forgotten[[0, *state.sequences]] = False
@@ -140,7 +140,7 @@ def _among_the_pools_writers(state: CheckerState, texts: Sequence[ExposedText]) 
         contexts = pool.context[slots]
         for text in texts if len(slots) else ():
             starts = contexts.searchsorted(text.contexts)
-            stops = contexts.searchsorted(text.contexts, "right").clip(max=starts + _LEAST_SENDERS)
+            stops = contexts.searchsorted(text.contexts, "right").clip(max=starts + _MIN_SENDERS)
             found = starts < stops
             writers = pool.writer[slots[expand(np.column_stack([starts, stops])[found])]]
             positions = text.positions[found].repeat((stops - starts)[found])

@@ -1,72 +1,74 @@
-"""The bytes witness: where bytes and stamps disagree, bytes decide."""
+"""Fingerprints of the KV bytes. Where they contradict the recorded provenance, the bytes decide."""
 
 import numpy as np
 
 from kvforensics.check import copy_route, reads, writes
-from kvforensics.check.pool import BY_CACHE, RIGHT_COPY, UNSEEN, WRONG_COPY, ShadowPool, SlotProvenance
+from kvforensics.check.pool import BY_CACHE, RIGHT_COPY, UNRECORDED, WRONG_COPY, ShadowPool, SlotProvenance
 from kvforensics.check.state import CheckerState
 from kvforensics.events.model import ALL_ZERO, BLANK, CORRUPT, FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event
 from kvforensics.events.runs import Array, expand, to_runs
 
+_MIN_COST_OF_A_WRITE = 64  # slots, in the budget for recent writes
+
 
 def fingerprint(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
-    slots, seen = pool.slots(event.runs).indices, event.digests
+    slots = pool.slots(event.runs).indices
+    seen = event.digests
+    known = pool.fingerprint[slots]
+    contexts = pool.context[slots]
     pool.result.fingerprints += len(slots)
     pool.has_fingerprints = True
-    known, contexts = pool.fingerprint[slots], pool.context[slots]
     if len(slots) and contexts[contexts.argmin()] >= FIRST_DIGEST:
         if known.tobytes() == seen.tobytes():  # as at a release
             pool.fingerprinted[slots] = event.seq
             return
         if not np.count_nonzero(known):  # as after a write
-            pool.fingerprint[slots], pool.fingerprinted[slots] = seen, event.seq
-            remember(pool, slots)
+            pool.fingerprint[slots] = seen
+            pool.fingerprinted[slots] = event.seq
+            remember_writes(pool, slots)
             return
-    hidden = contexts == UNKNOWN
-    if hidden.any():
-        restored = slots[hidden & (known == seen)]
-        pool.restamping(restored[pool.shelved[restored] != UNKNOWN])
-        pool.context[restored] = pool.shelved[restored]
-        pool.shelved[slots[hidden & (known != seen)]] = UNKNOWN
-    changed = (known != seen) & (known != NO_FINGERPRINT) & ~hidden
+    unknown = contexts == UNKNOWN
+    if unknown.any():
+        restored = slots[unknown & (known == seen)]
+        pool.invalidate_watchers(restored[pool.context_before_gap[restored] != UNKNOWN])
+        pool.context[restored] = pool.context_before_gap[restored]
+        pool.context_before_gap[slots[unknown & (known != seen)]] = UNKNOWN
+    changed = (known != seen) & (known != NO_FINGERPRINT) & ~unknown
     if changed.any():
-        _changed(state, pool, event, slots[changed], seen[changed])
+        _apply_change(state, pool, event, slots[changed], seen[changed])
     pool.fingerprint[slots] = seen
     pool.fingerprinted[slots] = event.seq
     if pool.has_nan:
         pool.nan[slots[changed]] = False
-    remember(pool, slots[(known == NO_FINGERPRINT) & (pool.context[slots] >= FIRST_DIGEST)])
+    remember_writes(pool, slots[(known == NO_FINGERPRINT) & (pool.context[slots] >= FIRST_DIGEST)])
 
 
-def remember(pool: ShadowPool, slots: Array) -> None:
+def remember_writes(pool: ShadowPool, slots: Array) -> None:
     """Keep a pool's worth of recent writes, so that their bytes are known after their own slots are reused."""
     if len(slots):
-        pool.former_stamps.append(pool.stamps(slots))
-        pool.former_count += max(len(slots), 64)
-        while pool.former_count > max(pool.size, 1 << 16):
-            pool.former_count -= max(len(pool.former_stamps.popleft().context), 64)
+        pool.recent_writes.append(pool.provenance(slots))
+        pool.recent_write_slots += max(len(slots), _MIN_COST_OF_A_WRITE)
+        while pool.recent_write_slots > max(pool.size, 1 << 16):
+            pool.recent_write_slots -= max(len(pool.recent_writes.popleft().context), _MIN_COST_OF_A_WRITE)
 
 
 def writes_with_fingerprints(state: CheckerState, seen: Array) -> SlotProvenance:
     """The known writes that have any of these fingerprints."""
-    candidates = [SlotProvenance.none(0)]
+    candidates = [SlotProvenance.zeros(0)]
     for pool in state.pools.values():
-        if pool.former_stamps:
-            former = SlotProvenance.joined(pool.former_stamps)
-            matches = np.isin(former.fingerprint, seen)
-            candidates.append(SlotProvenance(*(column[matches] for column in former)))
+        if pool.recent_writes:
+            recent = SlotProvenance.concatenate(pool.recent_writes)
+            candidates.append(recent.select(np.isin(recent.fingerprint, seen)))
         present = np.flatnonzero(np.isin(pool.fingerprint, seen))
-        candidates.append(pool.stamps(present[pool.context[present] >= FIRST_DIGEST]))
-    return SlotProvenance.joined(candidates)
+        candidates.append(pool.provenance(present[pool.context[present] >= FIRST_DIGEST]))
+    return SlotProvenance.concatenate(candidates)
 
 
 def _identify(state: CheckerState, seen: Array, seq: int) -> SlotProvenance:
-    """The latest known write with each fingerprint."""
-    known, found = (
-        SlotProvenance.joined([*state.find_remote_writes(seq, seen), writes_with_fingerprints(state, seen)]),
-        SlotProvenance.none(len(seen)),
-    )
+    """The latest known write with each fingerprint, or else CORRUPT."""
+    known = SlotProvenance.concatenate([*state.find_remote_writes(seq, seen), writes_with_fingerprints(state, seen)])
+    found = SlotProvenance.zeros(len(seen))
     found.context[:] = CORRUPT
     if len(known.context):
         order = np.lexsort((known.taint != 0, known.computed, known.fingerprint))
@@ -79,64 +81,71 @@ def _identify(state: CheckerState, seen: Array, seq: int) -> SlotProvenance:
     return found
 
 
-def _changed(state: CheckerState, pool: ShadowPool, event: Event, slots: Array, seen: Array) -> None:
-    vouched = np.maximum(pool.fingerprinted[slots], pool.landed[slots])
-    # The first look at a copy's destination shows what the copy really brought.
-    copied = np.isin(pool.how[slots], (RIGHT_COPY, WRONG_COPY, BY_CACHE))
-    by_copy = copied & (pool.landed[slots] > pool.fingerprinted[slots])
-    stamps = _identify(state, seen, event.seq)
-    # Any copy since the last look may have brought these bytes, so the earlier ones stay in the witness.
+def _apply_change(state: CheckerState, pool: ShadowPool, event: Event, slots: Array, seen: Array) -> None:
+    """The slots hold other bytes than those on record."""
+    last_known = np.maximum(pool.fingerprinted[slots], pool.replaced[slots])
+    # The first fingerprint of a copy's destination shows what the copy really brought.
+    copied = np.isin(pool.write_kind[slots], (RIGHT_COPY, WRONG_COPY, BY_CACHE))
+    by_copy = copied & (pool.replaced[slots] > pool.fingerprinted[slots])
+    provenance = _identify(state, seen, event.seq)
+    # Any copy since the last fingerprint may have brought these bytes, so the earlier ones stay in the witness.
     route = copy_route.of(pool, slots)
-    route.blame(route.fault != copy_route.NO_FAULT, copy_route.NO_FAULT, 0)
-    route.forget_hops(~by_copy)
-    pool.restamp(slots, stamps._replace(writer=state.receivers[stamps.writer]))
+    route.clear_fault(route.fault != copy_route.NO_FAULT)
+    route.clear_hops(~by_copy)
+    pool.set_provenance(slots, provenance._replace(writer=state.receivers[provenance.writer]))
     copy_route.store(pool, pool.slots(to_runs(slots)), route)
-    pool.how[slots] = np.where(by_copy, WRONG_COPY, UNSEEN)
-    late = _land_late(state, pool, slots, event.seq)
-    unseen = slots[~by_copy & ~late]
-    pool.last_intact[unseen] = pool.fingerprinted[unseen]
-    pool.landed[unseen] = pool.changed[unseen] = event.seq
-    pool.disturb()
-    state.hazards_by("unseen-write", event.seq, pool.number, 0, pool.writer[unseen], unseen)
-    _revisit_reads(state, pool, event, slots, vouched)
+    pool.write_kind[slots] = np.where(by_copy, WRONG_COPY, UNRECORDED)
+    late = _apply_abandoned_transfers(state, pool, slots, event.seq)
+    unrecorded = slots[~by_copy & ~late]
+    pool.last_intact[unrecorded] = pool.fingerprinted[unrecorded]
+    pool.replaced[unrecorded] = event.seq
+    pool.changed[unrecorded] = event.seq
+    pool.invalidate()
+    state.hazards_by("unseen-write", event.seq, pool.number, 0, pool.writer[unrecorded], unrecorded)
+    _revisit_reads(state, pool, event, slots, last_known)
 
 
-def _land_late(state: CheckerState, pool: ShadowPool, slots: Array, seq: int) -> Array:
-    """Which of the slots now hold just what a transfer that was given up on had for them."""
+def _apply_abandoned_transfers(state: CheckerState, pool: ShadowPool, slots: Array, seq: int) -> Array:
+    """Returns which of the slots now hold just what an abandoned transfer was to write there."""
     late = np.zeros(len(slots), np.bool_)
     for transfer, start in state.pending_transfers.abandoned.items():
-        if start.pool == pool.number and (parcel := state.pending_transfers.waiting.get(transfer)):
-            places, stamps = expand(start.runs)[: parcel.size], state.adopt(parcel, start.request)
-            [landed] = (
-                np.isin(places, slots) & (pool.fingerprint[places] == stamps.fingerprint[: len(places)])
-            ).nonzero()
-            if len(landed):
-                sequence, its = state.sequence(start.request), SlotProvenance(*(column[landed] for column in stamps))
-                writes.land(state, sequence, pool, pool.slots(to_runs(places[landed])), its, seq)
-                sequence.holding(pool).history.append(("sent", parcel.sent, to_runs(places[landed])))
-                late |= np.isin(slots, places[landed])
+        pending = state.pending_transfers.waiting.get(transfer)
+        if start.pool != pool.number or not pending:
+            continue
+        targets = expand(start.runs)[: pending.size]
+        sent = state.adopt(pending, start.request)
+        [arrived] = (
+            np.isin(targets, slots) & (pool.fingerprint[targets] == sent.fingerprint[: len(targets)])
+        ).nonzero()
+        if len(arrived):
+            sequence = state.sequence(start.request)
+            runs = to_runs(targets[arrived])
+            writes.copy_in(state, sequence, pool, pool.slots(runs), sent.select(arrived), seq)
+            sequence.holding(pool).history.append(("sent", pending.sent, runs))
+            late |= np.isin(slots, targets[arrived])
     return late
 
 
-def _revisit_reads(state: CheckerState, pool: ShadowPool, event: Event, slots: Array, vouched: Array) -> None:
-    """A read in this very step met the changed bytes. One since the slot was last seen intact may have."""
-    state.settle()
+def _revisit_reads(state: CheckerState, pool: ShadowPool, event: Event, slots: Array, last_known: Array) -> None:
+    """A read in this very step met the changed bytes. Any other since the slot's `last_known` event may have."""
+    state.flush_decodes()
     order = np.argsort(slots)
-    slots, vouched = slots[order], vouched[order]
+    slots = slots[order]
+    last_known = last_known[order]
     for sequence in list(state.sequences.values()):
         holding = sequence.holdings.get(pool.number)
-        if holding is None or holding.last_read.seq <= vouched.min():
+        if holding is None or holding.last_read.seq <= last_known.min():
             continue
-        last = holding.last_read
-        table = holding.table[last.first : last.stop]
+        read = holding.last_read
+        table = holding.table[read.first : read.stop]
         nearest = np.searchsorted(slots, table).clip(max=len(slots) - 1)
-        exposed = (slots[nearest] == table) & (vouched[nearest] < last.seq)
-        if not exposed.any():
+        positions = read.first + np.flatnonzero((slots[nearest] == table) & (last_known[nearest] < read.seq))
+        if not len(positions):
             continue
-        if event.step and event.step == last.step:
-            reads.judge_again(state, sequence, holding, last.first + np.flatnonzero(exposed))
-        elif not last.discarded:
-            state.unverified(sequence.number, last.first + np.flatnonzero(exposed))
+        if event.step and event.step == read.step:
+            reads.check_again(state, sequence, holding, positions)
+        elif not read.discarded:
+            state.mark_unverified(sequence.number, positions)
 
 
 def nan(state: CheckerState, event: Event) -> None:

@@ -1,7 +1,7 @@
-"""Compiled loops for the cases in which nothing is wrong. What one declines, it leaves to the general code.
+"""Compiled loops for the cases in which nothing is wrong. Where one returns false or 0, the general code takes over.
 
 Importing this takes a moment, and compiling it the first time some seconds, so only long captures do.
-Indices come from captures, and so from other people: runs must have passed `Pool.admit`, and the rest are checked.
+Indices come from untrusted captures: runs must have passed `ShadowPool.check_bounds`, and the rest are checked here.
 """
 
 from typing import Any
@@ -15,7 +15,9 @@ from kvforensics.events.model import FIRST_DIGEST
 from kvforensics.events.runs import Array
 
 # Beside a signed number, an unsigned one would become a float.
-_ZERO, _ONE, _FIRST_DIGEST = np.uint64(0), np.uint64(1), np.uint64(FIRST_DIGEST)
+_ZERO = np.uint64(0)
+_ONE = np.uint64(1)
+_FIRST_DIGEST = np.uint64(FIRST_DIGEST)
 
 
 @compiled()
@@ -42,7 +44,8 @@ def _add(column: Array, runs: Array, value: int) -> None:
 
 @compiled()
 def _all_are(column: Array, runs: Array, value: int) -> bool:
-    differences, wanted = column.dtype.type(0), column.dtype.type(value)
+    differences = column.dtype.type(0)
+    wanted = column.dtype.type(value)
     for index in range(len(runs)):
         for slot in span(runs, index, column):
             differences = column.dtype.type(differences | (column[slot] ^ wanted))
@@ -51,13 +54,14 @@ def _all_are(column: Array, runs: Array, value: int) -> bool:
 
 @compiled()
 def _is_unfilled_own(runs: Array, request: int, claims: Any) -> bool:
-    owner, others, how = claims
-    return _all_are(owner, runs, request) and _all_are(others, runs, 0) and _all_are(how, runs, UNFILLED)
+    owner, other_claims, write_kind = claims
+    return _all_are(owner, runs, request) and _all_are(other_claims, runs, 0) and _all_are(write_kind, runs, UNFILLED)
 
 
 @compiled()
 def gather(column: Array, runs: Array) -> Array:
-    values, done = np.empty(_size(runs), column.dtype), _ZERO
+    values = np.empty(_size(runs), column.dtype)
+    done = _ZERO
     for index in range(len(runs)):
         for slot in span(runs, index, column):
             values[done] = column[slot]
@@ -86,8 +90,9 @@ def expand(runs: Array, values: Array) -> None:
 @compiled()
 def alloc(runs: Array, request: int, seq: int, claims: Any, marks: Array, allocated: Array) -> int:
     """Allocate slots that nobody holds, and return how many they are; or 0 if any is held or listed twice."""
-    (owner, others, how), claimed = claims, 0
-    if not (_all_are(owner, runs, 0) and _all_are(others, runs, 0)):
+    owner, other_claims, write_kind = claims
+    claimed = 0
+    if not (_all_are(owner, runs, 0) and _all_are(other_claims, runs, 0)):
         return 0
     for index in range(len(runs)):
         for slot in span(runs, index, owner):
@@ -98,33 +103,41 @@ def alloc(runs: Array, request: int, seq: int, claims: Any, marks: Array, alloca
         return 0
     _put(allocated, runs, seq)
     _put(marks, runs, 0)
-    _put(how, runs, UNFILLED)
+    _put(write_kind, runs, UNFILLED)
     return claimed
 
 
 @compiled()
-def release(runs: Array, request: int, seq: int, owner: Array, released: Array, by: Array) -> tuple[int, Array]:
+def release(
+    runs: Array, request: int, seq: int, owner: Array, released: Array, released_by: Array
+) -> tuple[int, Array]:
     """Release the runs that are wholly the request's own. Returns how many slots that was, and the other runs."""
-    own, other, owned = np.empty_like(runs), np.empty_like(runs), 0
+    own = np.empty_like(runs)
+    other = np.empty_like(runs)
+    owned = 0
     for index in range(len(runs)):
         foreign = 0
         for slot in span(runs, index, owner):
             foreign += owner[slot] != request
         if foreign:
-            other[index - owned, 0], other[index - owned, 1] = runs[index, 0], runs[index, 1]
+            other[index - owned, 0] = runs[index, 0]
+            other[index - owned, 1] = runs[index, 1]
         else:
-            own[owned, 0], own[owned, 1], owned = runs[index, 0], runs[index, 1], owned + 1
+            own[owned, 0] = runs[index, 0]
+            own[owned, 1] = runs[index, 1]
+            owned = owned + 1
             for slot in range(np.uint64(runs[index, 0]), np.uint64(runs[index, 1])):
                 owner[slot] = 0
     _put(released, own[:owned], seq)
-    _put(by, own[:owned], request)
+    _put(released_by, own[:owned], request)
     return _size(own[:owned]), other[: len(runs) - owned]
 
 
 @compiled()
-def share(runs: Array, request: int, owner: Array, others: Array, scratch: Array) -> Array:
+def share(runs: Array, request: int, owner: Array, other_claims: Array, scratch: Array) -> Array:
     """Claim slots for a request that has no claim on any, and return them; or nothing, if one is listed twice."""
-    slots, distinct = np.empty(_size(runs), np.int64), 0
+    slots = np.empty(_size(runs), np.int64)
+    distinct = 0
     for index in range(len(runs)):
         for slot in span(runs, index, owner):
             distinct += (scratch[slot] == 0) & (owner[slot] != request)
@@ -132,32 +145,36 @@ def share(runs: Array, request: int, owner: Array, others: Array, scratch: Array
     _put(scratch, runs, 0)
     if distinct != len(slots):
         return slots[:0]
-    _add(others, runs, 1)
+    _add(other_claims, runs, 1)
     expand(runs, slots)
     return slots
 
 
 @compiled()
-def unshare(runs: Array, shared: Array, request: int, seq: int, others: Array, released: Array, by: Array) -> bool:
+def unshare(
+    runs: Array, shared: Array, request: int, seq: int, other_claims: Array, released: Array, released_by: Array
+) -> bool:
     """Release just what the request shares, in the order of its hit."""
     if _size(runs) != len(shared):
         return False
-    differing, done = 0, _ZERO
+    differing = 0
+    done = _ZERO
     for index in range(len(runs)):
         for slot in range(runs[index, 0], runs[index, 1]):
             differing += shared[done] != slot
             done += _ONE
     if not differing:
-        _add(others, runs, -1)
+        _add(other_claims, runs, -1)
         _put(released, runs, seq)
-        _put(by, runs, request)
+        _put(released_by, runs, request)
     return not differing
 
 
 @compiled()
-def fill(runs: Array, request: int, at: int, seq: int, contexts: Array, claims: Any, stamps: Any) -> bool:
-    """Stamp unfilled slots that the request alone holds."""
-    how, (context, writer, position, computed, taint, fingerprint) = claims[2], stamps
+def write(runs: Array, request: int, at: int, seq: int, contexts: Array, claims: Any, provenance: Any) -> bool:
+    """Record a write to unfilled slots that the request alone holds."""
+    write_kind = claims[2]
+    context, writer, position, computed, taint, fingerprint = provenance
     if not _is_unfilled_own(runs, request, claims):
         return False
     scatter(context, runs, contexts)
@@ -165,7 +182,7 @@ def fill(runs: Array, request: int, at: int, seq: int, contexts: Array, claims: 
         for slot in span(runs, index, position):
             position[slot] = at
             at += 1
-    _put(how, runs, BY_OWNER)
+    _put(write_kind, runs, BY_OWNER)
     _put(writer, runs, request)
     _put(computed, runs, seq)
     _put(taint, runs, 0)
@@ -174,46 +191,61 @@ def fill(runs: Array, request: int, at: int, seq: int, contexts: Array, claims: 
 
 
 @compiled()
-def land(runs: Array, request: int, seq: int, contexts: Array, brought: Any, claims: Any, arrivals: Any) -> bool:
+def mark_right_copy(
+    runs: Array, request: int, seq: int, contexts: Array, incoming: Any, claims: Any, copies: Any
+) -> bool:
     """Mark a copy as right if it brings a stretch of the request's own KV to unfilled slots that it alone holds."""
-    how, (context, position), (landed, copied_for) = claims[2], brought, arrivals
-    size, first = len(context), position[0]
+    write_kind = claims[2]
+    context, position = incoming
+    replaced, copied_for = copies
+    size = len(context)
+    first = position[0]
     if _size(runs) != size or first < 0 or first + size > len(contexts):
         return False
-    expected, wrong = contexts[first : first + size], 0
+    expected = contexts[first : first + size]
+    wrong = 0
     for offset in range(size):
         wrong += (context[offset] != expected[offset]) | (context[offset] < _FIRST_DIGEST)
         wrong += position[offset] != first + offset
     if wrong or not _is_unfilled_own(runs, request, claims):
         return False
-    _put(how, runs, RIGHT_COPY)
-    _put(landed, runs, seq)
+    _put(write_kind, runs, RIGHT_COPY)
+    _put(replaced, runs, seq)
     _put(copied_for, runs, request)
     return True
 
 
 @compiled()
 def _runs_in(slots: Array, size: int) -> Array:
-    """None, if a slot is outside the pool."""
-    runs, found, start = np.empty((len(slots), 2), np.int64), 0, _ZERO
+    """Empty if a slot is outside the pool."""
+    runs = np.empty((len(slots), 2), np.int64)
+    found = 0
+    start = _ZERO
     while start < np.uint64(len(slots)):
         stop = start + _ONE
         while stop < np.uint64(len(slots)) and slots[stop] == slots[stop - _ONE] + 1:
             stop += _ONE
         if slots[start] < 0 or slots[stop - _ONE] >= size:
             return runs[:0]
-        runs[found, 0], runs[found, 1], found, start = slots[start], slots[stop - _ONE] + 1, found + 1, stop
+        runs[found, 0] = slots[start]
+        runs[found, 1] = slots[stop - _ONE] + 1
+        found = found + 1
+        start = stop
     return runs[:found]
 
 
 @compiled()
-def other_writers(slots: Array, expected: Array, shared: Array, request: int, claims: Any, stamps: Any) -> Any:
-    """Whether the request holds all these slots and reads them rightly and, if so, who wrote them after itself.
+def check_read(slots: Array, expected: Array, shared: Array, request: int, claims: Any, provenance: Any) -> Any:
+    """Whether the request holds all these slots and reads them rightly. If so, also the request and their writers.
 
     `shared` has the slots of its prefix hit from the same position on.
     """
-    (owner, _, how), (context, writer, _, _, taint, _) = claims, stamps
-    writers, hit, wrong, done = [request], min(len(shared), len(slots)), 0, _ZERO
+    owner, _, write_kind = claims
+    context, writer, _, _, taint, _ = provenance
+    writers = [request]
+    hit = min(len(shared), len(slots))
+    wrong = 0
+    done = _ZERO
     runs = _runs_in(slots, len(context))
     if not len(runs) or len(expected) != len(slots) or (len(taint) and not _all_are(taint, runs, 0)):
         return False, writers
@@ -224,12 +256,13 @@ def other_writers(slots: Array, expected: Array, shared: Array, request: int, cl
             wrong += (context[slot] != expected[done]) | (context[slot] < _FIRST_DIGEST)
             done += _ONE
     for index in range(len(runs)):
-        for slot in span(runs, index, how):
-            wrong += (how[slot] == UNFILLED) | (how[slot] == PRESUMED)
+        for slot in span(runs, index, write_kind):
+            wrong += (write_kind[slot] == UNFILLED) | (write_kind[slot] == PRESUMED)
     if wrong or not _all_are(owner, _runs_in(slots[hit:], len(context)) if hit else runs, request):
         return False, writers
     for index in range(len(runs)):
-        last, changes = writers[-1], 0
+        last = writers[-1]
+        changes = 0
         for slot in span(runs, index, writer):
             changes += writer[slot] != last
         for slot in range(runs[index, 0], runs[index, 1] if changes else 0):
@@ -240,24 +273,49 @@ def other_writers(slots: Array, expected: Array, shared: Array, request: int, cl
 
 @compiled(boundscheck=True)
 def decode(
-    columns: Array, contexts: Array, known: int, step: int, seq: int, by_request: Any, claims: Any, stamps: Any
+    columns: Array,
+    contexts: Array,
+    tokens_ahead: int,
+    step: int,
+    seq: int,
+    by_request: Any,
+    claims: Any,
+    provenance: Any,
 ) -> bool:
-    """Apply a step in which each request adds a token to a quiet table. `known` is 1 if its tokens came before."""
-    (owner, others, how), (context, writer, position, computed, taint, fingerprint) = claims, stamps
-    quiet_from, quiet_to, lengths, dirty_step, unsettled = by_request
+    """Apply a step in which each request adds a token to a table that is checked up to it."""
+    owner, other_claims, write_kind = claims
+    context, writer, position, computed, taint, fingerprint = provenance
+    checked_from, checked_to, lengths, last_bad_step, has_deferred = by_request
     for row in range(columns.shape[1]):
-        request, at, first, slot = columns[0, row], columns[1, row], columns[2, row], columns[3, row]
-        if owner[slot] != request or others[slot] or how[slot] != UNFILLED or contexts[row] < _FIRST_DIGEST:
+        request = columns[0, row]
+        at = columns[1, row]
+        first = columns[2, row]
+        slot = columns[3, row]
+        if (
+            owner[slot] != request
+            or other_claims[slot]
+            or write_kind[slot] != UNFILLED
+            or contexts[row] < _FIRST_DIGEST
+        ):
             return False
-        if quiet_to[request] != at or quiet_from[request] > first:
+        if checked_to[request] != at or checked_from[request] > first:
             return False
-        if lengths[request] != at + known or dirty_step[request] == step:
+        if lengths[request] != at + tokens_ahead or last_bad_step[request] == step:
             return False
     for row in range(columns.shape[1]):
-        request, at, first, slot = columns[0, row], columns[1, row], columns[2, row], columns[3, row]
-        context[slot], writer[slot], position[slot], computed[slot] = contexts[row], request, at, seq
-        how[slot], unsettled[request] = BY_OWNER, True
-        quiet_from[request], quiet_to[request], lengths[request] = first, at + 1, at + 1
+        request = columns[0, row]
+        at = columns[1, row]
+        first = columns[2, row]
+        slot = columns[3, row]
+        context[slot] = contexts[row]
+        writer[slot] = request
+        position[slot] = at
+        computed[slot] = seq
+        write_kind[slot] = BY_OWNER
+        has_deferred[request] = True
+        checked_from[request] = first
+        checked_to[request] = at + 1
+        lengths[request] = at + 1
         if len(taint):
             taint[slot] = 0
         if len(fingerprint):

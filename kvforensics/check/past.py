@@ -1,4 +1,4 @@
-"""The earlier events that a checkpoint still points to. Each keeps its order, its kind, its time and whose it was."""
+"""The earlier events that a checkpoint still refers to. Each keeps its order, kind, time and request."""
 
 import numpy as np
 
@@ -8,43 +8,45 @@ from kvforensics.events.runs import Array
 
 EVENT_ROW = np.dtype([("kind", "u1"), ("request", "u4"), ("at", "u4"), ("ref", "u4"), ("step", "i8"), ("time", "f8")])
 
-_POINTING = (Kind.CARRIED, Kind.HOLDING, Kind.PARCEL)  # by their `at`
-# Every decode step has these, in this order. Within a second, and with nothing else between, each sort counts as one.
+_REFERRING = (Kind.CARRIED, Kind.HOLDING, Kind.PARCEL)  # their `at` is an event number
+# Every decode step has these, in this order. Those of one sort are merged within a second, if nothing else intervenes.
 _ROUTINE = {"allocated": (Kind.GROW, Kind.ALLOC), "computed": (Kind.DECODE,), "fingerprinted": (Kind.FINGERPRINT,)}
 
 
-def _column(event: Event) -> str | None:
+def _column_of_events(event: Event) -> str | None:
+    """The name of the column that this event restores, if its values are event numbers."""
     name = carried.COLUMNS[event.ref] if event.kind == Kind.COLUMN else None
     return name if name in carried.PAST_COLUMNS else None
 
 
-def _fields(event: Event) -> tuple[str, ...]:
+def _event_number_fields(event: Event) -> tuple[str, ...]:
     if event.kind == Kind.CARRIED and event.request:
         return "at", "ref"
-    return ("at",) if event.kind in _POINTING else ()
+    return ("at",) if event.kind in _REFERRING else ()
 
 
-def recall(events: list[Event], moments: Array, pools: set[int]) -> list[Event]:
-    """PAST events for what `events` point to, which then point to those. `moments` has a row for each event so far."""
-    named, singular = np.zeros((2, len(moments) + 1), np.bool_)
+def replace_references(events: list[Event], event_rows: Array, pools: set[int]) -> list[Event]:
+    """Make a PAST event for each earlier event that `events` refer to, and have them refer to those instead."""
+    mergeable, distinct = np.zeros((2, len(event_rows) + 1), np.bool_)
     for event in events:
-        if name := _column(event):
-            (named if name in _ROUTINE else singular)[carried.run_length_values(event.numbers)] = True
-        for field in _fields(event):
-            singular[getattr(event, field)] = True
-    seqs = np.flatnonzero((named | singular)[1:]) + 1
-    rows = moments[seqs - 1]
+        if name := _column_of_events(event):
+            referenced = mergeable if name in _ROUTINE else distinct
+            referenced[carried.run_length_values(event.numbers)] = True
+        for field in _event_number_fields(event):
+            distinct[getattr(event, field)] = True
+    seqs = np.flatnonzero((mergeable | distinct)[1:]) + 1
+    rows = event_rows[seqs - 1]
     rows["kind"] = np.where(rows["kind"] == Kind.PAST, rows["at"], rows["kind"])
     rows["ref"][~(np.isin(rows["kind"], WITH_SOURCE_POOL) & np.isin(rows["ref"], list(pools)))] = 0
-    rows, places = _thinned(rows, singular[seqs])
+    rows, indices = _merge_routine_events(rows, distinct[seqs])
 
-    numbers = np.zeros(len(moments) + 1, np.int32)
-    numbers[seqs] = places + 1
+    numbers = np.zeros(len(event_rows) + 1, np.int32)
+    numbers[seqs] = indices + 1
     for event in events:
-        if _column(event):
+        if _column_of_events(event):
             values = carried.run_length_values(event.numbers)
             values[:] = numbers[values]
-        for field in _fields(event):
+        for field in _event_number_fields(event):
             setattr(event, field, numbers.item(getattr(event, field)))
     return [
         Event(Kind.PAST, request, 0, kind, index, step, ref, time)
@@ -52,15 +54,16 @@ def recall(events: list[Event], moments: Array, pools: set[int]) -> list[Event]:
     ]
 
 
-def _thinned(rows: Array, singular: Array) -> tuple[Array, Array]:
-    """Fewer rows, and each old one's place among them."""
+def _merge_routine_events(rows: Array, distinct: Array) -> tuple[Array, Array]:
+    """Fewer rows, and the index of each old one among them."""
     sorts = np.zeros(len(rows), np.int64)
     for sort, kinds in enumerate(_ROUTINE.values(), 1):
-        sorts[np.isin(rows["kind"], kinds) & ~singular] = sort
-    seconds, starts = rows["time"] // 1, np.ones(len(rows), np.bool_)
+        sorts[np.isin(rows["kind"], kinds) & ~distinct] = sort
+    seconds = rows["time"] // 1
+    starts = np.ones(len(rows), np.bool_)
     starts[1:] = (sorts[1:] == 0) | (sorts[:-1] == 0) | (seconds[1:] != seconds[:-1])
     keys = starts.cumsum() * (len(_ROUTINE) + 1) + sorts
-    _, firsts, places, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    _, firsts, indices, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     rows = rows[firsts]
     rows["request"][counts > 1] = rows["step"][counts > 1] = 0
-    return rows, places
+    return rows, indices

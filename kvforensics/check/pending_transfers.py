@@ -1,4 +1,4 @@
-"""What a sender has put on its way to another pool."""
+"""KV that has been sent to another engine or a store, and that its receivers have not all taken yet."""
 
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ _MAX_ENTRIES = 4096
 
 @dataclass
 class PendingTransfer:
-    """Its stamps fill the receiver's reserved slots from the first on."""
+    """Its pieces fill the receiver's reserved slots from the first on."""
 
     request: int
     position: int = 0  # of its first slot, where the sender says
@@ -21,48 +21,53 @@ class PendingTransfer:
     complete: bool = False
     receipts: int = 0
 
-    def stamps(self) -> SlotProvenance:
-        return SlotProvenance.joined(self.pieces)
+    def provenance(self) -> SlotProvenance:
+        return SlotProvenance.concatenate(self.pieces)
 
 
 class PendingTransfers:
-    """By transfer id. The oldest are forgotten, as nobody may ever come for them."""
+    """By transfer id. The oldest are forgotten, as they may never be received."""
 
     def __init__(self) -> None:
         self.waiting: dict[str, PendingTransfer] = {}
         self.abandoned: dict[str, Event] = {}  # the starts of transfers that their receivers gave up on
         self._slots = 0
 
-    def add(self, transfer: str, event: Event, stamps: SlotProvenance) -> None:
-        parcel = self.take(transfer)
-        if not event.at:
-            parcel = PendingTransfer(event.request, event.info.get("position", 0))
+    def add_piece(self, send: Event, piece: SlotProvenance) -> None:
+        transfer = send.info["transfer"]
+        pending = self.take(transfer)
+        if not send.at:
+            pending = PendingTransfer(send.request, send.info.get("position", 0))
         # With a piece missing from the record, its place would look unfilled.
-        if parcel is None or (parcel.request, parcel.size) != (event.request, event.at):
+        if pending is None or (pending.request, pending.size) != (send.request, send.at):
             return
-        parcel.pieces.append(stamps)
-        parcel.size, parcel.sent, parcel.complete = parcel.size + len(stamps.context), event.seq, bool(event.ref)
-        self.keep(transfer, parcel)
+        pending.pieces.append(piece)
+        pending.size += len(piece.context)
+        pending.sent = send.seq
+        pending.complete = bool(send.ref)
+        self.keep(transfer, pending)
 
-    def keep(self, transfer: str, parcel: PendingTransfer) -> None:
-        while self.waiting and (self._slots + parcel.size > _MAX_SLOTS or len(self.waiting) >= _MAX_ENTRIES):
+    def keep(self, transfer: str, pending: PendingTransfer) -> None:
+        while self.waiting and (self._slots + pending.size > _MAX_SLOTS or len(self.waiting) >= _MAX_ENTRIES):
             self.take(next(iter(self.waiting)))
-        self.waiting[transfer] = parcel
-        self._slots += parcel.size
+        self.waiting[transfer] = pending
+        self._slots += pending.size
 
     def take(self, transfer: str) -> PendingTransfer | None:
-        parcel = self.waiting.pop(transfer, None)
-        self._slots -= parcel.size if parcel else 0
-        return parcel
+        pending = self.waiting.pop(transfer, None)
+        if pending:
+            self._slots -= pending.size
+        return pending
 
-    def receive(self, event: Event) -> PendingTransfer | None:
-        """One rank's parcel may go to several, and what is in a store to any number."""
-        transfer = event.info["transfer"]
-        if (parcel := self.waiting.get(transfer)) and not event.info.get("stored"):
-            parcel.receipts += 1
-            if parcel.receipts >= event.info.get("receivers", 1):
+    def receive(self, receipt: Event) -> PendingTransfer | None:
+        """One rank may send to several, and what is in a store can be loaded any number of times."""
+        transfer = receipt.info["transfer"]
+        pending = self.waiting.get(transfer)
+        if pending and not receipt.info.get("stored"):
+            pending.receipts += 1
+            if pending.receipts >= receipt.info.get("receivers", 1):
                 self.take(transfer)
-        return parcel
+        return pending
 
     def abandon(self, transfer: str, start: Event) -> None:
         self.abandoned[transfer] = start

@@ -1,4 +1,7 @@
-"""Shadow memory: what we know of each slot of a pool."""
+"""Shadow memory: what is known of each slot of a KV pool.
+
+A context id is a digest of a request's tokens up to one position, and so says which KV belongs there.
+"""
 
 from collections import deque
 from collections.abc import Iterable
@@ -11,178 +14,223 @@ from kvforensics.check.slots import Slots
 from kvforensics.events.model import NO_DIGESTS
 from kvforensics.events.runs import Array, grown
 
-# How a slot was last written.
-UNFILLED, BY_OWNER, LATE, STRAY, BY_SHARER, RIGHT_COPY, WRONG_COPY, UNSEEN, UNCLEAR = range(9)
+# Values of `write_kind`: how a slot was last written. Checkpoints store them.
+UNFILLED = 0  # not at all since it was allocated
+BY_OWNER = 1
+LATE = 2  # for a request that had released it
+STRAY = 3  # for a request that never held it, or for none
+BY_SHARER = 4  # for a request that got it by a prefix hit or a fork
+RIGHT_COPY = 5  # a copy of its owner's KV
+WRONG_COPY = 6  # a copy of other KV
+UNRECORDED = 7  # only a fingerprint showed the change
+UNCLEAR = 8  # for a request whose claims are not on record
 PRESUMED = 9  # received from a sender that is not on record
 BY_CACHE = 10  # copied for no request: to or from a lower tier, or into a checkpoint
 
+# Bits of `marks`, which are cleared when the slot is next allocated.
+DOUBLED = 1  # allocated while another request held it
+FREED = 2
+CLAIMS_LOST = 4  # in a gap
+GIVEN_TWICE = 8  # allocated twice to one request
+
 THE_CACHE = -1  # in `copied_for`
 _SEVERAL = -1  # in `watcher`
-
-# Marks on a slot's claims, cleared when it is next allocated.
-DOUBLED, FREED, CLAIMS_LOST = 1, 2, 4
-GIVEN_TWICE = 8  # allocated twice to one request; DOUBLED is for two requests
 _NO_TAINT = np.empty(0, np.int32)
-
-
-def _extent(bounds: Array) -> tuple[int, int]:
-    # On short arrays these take a third of the time of min and max.
-    return bounds.item(bounds.argmin()), bounds.item(bounds.argmax())
+_ATTRIBUTE_OF_STORED_COLUMN = {"how": "write_kind", "landed": "replaced", "shelved": "context_before_gap"}
 
 
 class SlotProvenance(NamedTuple):
-    """What travels with the bytes when they are copied."""
+    """Who computed the KV in some slots, and from what. It follows the bytes when they are copied."""
 
     context: Array
     writer: Array
-    position: Array
-    computed: Array
-    taint: Array
+    position: Array  # in the writer's sequence
+    computed: Array  # the event
+    taint: Array  # the number of its taint origin, from 1; 0 if it was computed from right KV
     fingerprint: Array
 
     @classmethod
-    def none(cls, size: int) -> "SlotProvenance":
-        return cls(*(np.zeros(size, each) for each in (np.uint64, np.int32, np.int32, np.int64, np.int32, np.uint64)))
+    def zeros(cls, size: int) -> "SlotProvenance":
+        return cls(*(np.zeros(size, dtype) for dtype in PROVENANCE_DTYPES))
 
     @classmethod
-    def joined(cls, pieces: "Iterable[SlotProvenance]") -> "SlotProvenance":
+    def concatenate(cls, pieces: "Iterable[SlotProvenance]") -> "SlotProvenance":
         return cls(*map(np.concatenate, zip(*pieces, strict=True)))
+
+    def select(self, index: Array | slice) -> "SlotProvenance":
+        return SlotProvenance(*(column[index] for column in self))
+
+
+PROVENANCE_DTYPES = (np.uint64, np.int32, np.int32, np.int64, np.int32, np.uint64)
 
 
 class ShadowPool:
-    """Columns start as zeros, which take no memory until they are touched. Times are event numbers."""
+    """Columns with a value per slot. They start as zeros, which take no memory until touched.
+
+    Times are event numbers.
+    """
 
     def __init__(self, number: int, result: PoolResult) -> None:
-        self.number, self.source, self.result, info = number, result.source, result, result.info
-        self.size: int = info["slots"]
-        self.page: int = min(info["page"], self.size)
-        self.ring = bool(info.get("ring"))
-        self.recurrent = bool(info.get("recurrent"))
+        self.number = number
+        self.source = result.source
+        self.result = result
+        self.size: int = result.info["slots"]
+        self.page: int = min(result.info["page"], self.size)
+        self.ring = bool(result.info.get("ring"))
+        self.recurrent = bool(result.info.get("recurrent"))
         padded = -(-self.size // self.page) * self.page
 
         def column(dtype: type) -> Array:
             return np.zeros(padded, dtype)
 
-        self.context = column(np.uint64)
-        self.writer = column(np.int32)
-        self.position = column(np.int32)
-        self.computed = column(np.int64)
-        self.taint = column(np.int32)  # which origin, from 1
-        self.fingerprint = column(np.uint64)
-
-        self.how = column(np.uint8)
-        self.landed = column(np.int64)  # the last copy, scrub or unseen change
+        self.context, self.writer, self.position, self.computed, self.taint, self.fingerprint = SlotProvenance.zeros(
+            padded
+        )
+        self.write_kind = column(np.uint8)
+        self.replaced = column(np.int64)  # the last copy, scrub or unrecorded change
         self.copied_for = column(np.int32)
         self.fingerprinted = column(np.int64)
-        self.changed = column(np.int64)  # the fingerprint that showed an unseen change
-        self.last_intact = column(np.int64)  # and the one before it
-        self.shelved = column(np.uint64)  # the context before a gap, until a fingerprint restores it
+        self.changed = column(np.int64)  # the fingerprint that showed an unrecorded change
+        self.last_intact = column(np.int64)  # the fingerprint before that one
+        self.context_before_gap = column(np.uint64)  # an unchanged fingerprint restores it
         self.nan = column(np.bool_)
 
-        # How copied KV got here. See provenance.py.
+        # How copied KV got here. See copy_route.py.
         self.fault = column(np.uint8)
         self.fault_event = column(np.int64)
-        self.hop_1 = column(np.int64)  # the copy before the one in `landed`
+        self.hop_1 = column(np.int64)  # the copy before the one in `replaced`
         self.hop_2 = column(np.int64)  # the copy before that
         self.hop_3 = column(np.int64)
-        self.provenance = self.fault, self.fault_event, self.hop_1, self.hop_2, self.hop_3
+        self.route_columns = self.fault, self.fault_event, self.hop_1, self.hop_2, self.hop_3
 
-        self.owner = column(np.int32)  # whom it was last allocated to, while that claim lasts
-        self.others = column(np.int32)  # how many further claims there are
+        self.owner = column(np.int32)  # the request that it was last allocated to, until that releases it
+        self.other_claims = column(np.int32)  # how many further requests hold it
         self.marks = column(np.uint8)
         self.allocated = column(np.int64)
         self.released = column(np.int64)
         self.released_by = column(np.int32)
         self.scratch = column(np.uint8)
-        self.watcher = column(np.int32)  # whose table is quiet only while the stamp stays, with no claim to ensure that
+        self.watcher = column(np.int32)  # see `watch`
 
-        # Rare columns are left alone until something is put in them.
-        self.has_taint = self.has_fingerprints = self.has_nan = self.has_presumed = self.has_watchers = False
-        self.has_provenance = False
+        # Columns that are rarely used stay untouched until their flag is set.
+        self.has_taint = False
+        self.has_fingerprints = False
+        self.has_nan = False
+        self.has_presumed = False
+        self.has_watchers = False
+        self.has_routes = False
 
-        # By request: positions whose reads have nothing new to tell, until `disturb` says otherwise.
-        self.quiet_from: Array = np.zeros(0, np.int64)
-        self.quiet_to: Array = np.zeros(0, np.int64)
-        self.held: Array = np.zeros(0, np.int64)  # and how many slots it has a claim on
+        # By request: the positions that need no further check when they are read again, until `invalidate`.
+        self.checked_from: Array = np.zeros(0, np.int64)
+        self.checked_to: Array = np.zeros(0, np.int64)
+        self.claim_counts: Array = np.zeros(0, np.int64)  # by request: how many slots it holds
 
         self.last_gap = 0
-        self.restored = 0  # the event at which a checkpoint had brought its columns
+        self.restored = 0  # the event at which a checkpoint had restored the columns
         self.merged_steps: list[int] = []  # a checkpoint's events that may each stand for several decode steps
         self.step = 0
         self.step_writes: list[Slots | Array] = []
-        self.former_stamps: deque[SlotProvenance] = deque()
-        self.former_count = 0
+        self.recent_writes: deque[SlotProvenance] = deque()  # identifies bytes after their slots were reused
+        self.recent_write_slots = 0
         self.rows: dict[int, BlockTableRow] = {}
+        self.how = self.write_kind
+        self.others = self.other_claims
+        self.landed = self.replaced
+        self.shelved = self.context_before_gap
 
-    def admit(self, runs: Array) -> None:
+    def stored_column(self, name: str) -> Array:
+        """By its name in `carried.COLUMNS`."""
+        column: Array = getattr(self, _ATTRIBUTE_OF_STORED_COLUMN.get(name, name))
+        return column
+
+    def check_bounds(self, runs: Array) -> None:
         """Refuse slots outside the pool, and note how far the used ones reach."""
-        if len(runs):
-            low, high = runs[0].tolist() if len(runs) == 1 else _extent(runs.ravel())
-            if not 0 <= low <= high <= self.size:
-                raise IndexError("slots outside the pool")
-            if low < self.result.low or high > self.result.high:
-                self.result.low, self.result.high = min(low, self.result.low), max(high, self.result.high)
+        if not len(runs):
+            return
+        if len(runs) == 1:
+            low, high = runs[0].tolist()
+        else:
+            # On short arrays, argmin and argmax take a third of the time of min and max.
+            bounds = runs.ravel()
+            low = bounds.item(bounds.argmin())
+            high = bounds.item(bounds.argmax())
+        if not 0 <= low <= high <= self.size:
+            raise IndexError("slots outside the pool")
+        if low < self.result.low:
+            self.result.low = low
+        if high > self.result.high:
+            self.result.high = high
 
     def slots(self, runs: Array) -> Slots:
-        self.admit(runs)
+        self.check_bounds(runs)
         return Slots(runs)
 
-    def columns(self) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-        """Claims and stamps for the compiled loops. A rare column is empty while it is not in use."""
+    def is_held(self, slots: Slots) -> Array:
+        held: Array = (slots.take(self.owner) | slots.take(self.other_claims)) != 0
+        return held
+
+    def kernel_columns(self) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
+        """The claims and the provenance, as the compiled loops take them. A column that is not in use is empty."""
         taint = self.taint if self.has_taint else _NO_TAINT
         fingerprint = self.fingerprint if self.has_fingerprints else NO_DIGESTS
-        stamps = self.context, self.writer, self.position, self.computed, taint, fingerprint
-        return (self.owner, self.others, self.how), stamps
+        provenance = self.context, self.writer, self.position, self.computed, taint, fingerprint
+        return (self.owner, self.other_claims, self.write_kind), provenance
 
     def make_room(self, request: int) -> None:
-        self.quiet_from, self.quiet_to = grown(self.quiet_from, request + 1), grown(self.quiet_to, request + 1)
-        self.held = grown(self.held, request + 1)
+        self.checked_from = grown(self.checked_from, request + 1)
+        self.checked_to = grown(self.checked_to, request + 1)
+        self.claim_counts = grown(self.claim_counts, request + 1)
 
-    def disturb(self, request: int | None = None) -> None:
+    def invalidate(self, request: int | None = None) -> None:
         """Have the next read of one request, or of all, checked in full."""
-        self.quiet_to[slice(None) if request is None else request] = 0
+        self.checked_to[slice(None) if request is None else request] = 0
 
     def watch(self, indices: Array, requests: Array | int) -> None:
-        watchers, self.has_watchers = self.watcher[indices], True
+        """Invalidate these requests when these slots change. For slots that they read without a claim on record."""
+        self.has_watchers = True
+        watchers = self.watcher[indices]
         self.watcher[indices] = np.where((watchers == 0) | (watchers == requests), requests, _SEVERAL)
 
-    def restamping(self, slots: Slots | Array) -> None:
-        """Call whenever stamps change."""
+    def invalidate_watchers(self, slots: Slots | Array) -> None:
+        """Call it whenever the provenance of slots changes."""
         if not self.has_watchers:
             return
         indices = slots.indices if isinstance(slots, Slots) else slots
-        if np.count_nonzero(watchers := self.watcher[indices]):
-            self.quiet_to[watchers[watchers > 0]] = self.watcher[indices] = 0
+        watchers = self.watcher[indices]
+        if np.count_nonzero(watchers):
+            self.checked_to[watchers[watchers > 0]] = 0
+            self.watcher[indices] = 0
             if watchers.min() == _SEVERAL:
-                self.disturb()
-                self.watcher[:], self.has_watchers = 0, False
+                self.invalidate()
+                self.watcher[:] = 0
+                self.has_watchers = False
 
     def note_write(self, step: int, slots: Slots | Array) -> None:
         if step != self.step:
-            self.step, self.step_writes = step, []
+            self.step = step
+            self.step_writes = []
         if step:
             self.step_writes.append(slots)
 
-    def stamps(self, indices: Array) -> SlotProvenance:
+    def provenance(self, indices: Array) -> SlotProvenance:
         taint = self.taint[indices] if self.has_taint else np.zeros(len(indices), np.int32)
         written = self.context[indices], self.writer[indices], self.position[indices], self.computed[indices]
         return SlotProvenance(*written, taint, self.fingerprint[indices])
 
-    def clear_provenance(self, slots: Slots | Array) -> None:
-        if self.has_provenance:
-            indices = slots.indices if isinstance(slots, Slots) else slots
-            # Zeros that are written take memory.
-            for column in self.provenance:
-                if np.count_nonzero(column[indices]):
-                    column[indices] = 0
-
-    def restamp(self, indices: Array, stamps: SlotProvenance) -> None:
-        self.restamping(indices)
-        self.clear_provenance(indices)
-        for name, values in zip(SlotProvenance._fields, stamps, strict=True):
+    def set_provenance(self, indices: Array, provenance: SlotProvenance) -> None:
+        self.invalidate_watchers(indices)
+        self.clear_routes(indices)
+        for name, values in zip(SlotProvenance._fields, provenance, strict=True):
             getattr(self, name)[indices] = values
-        self.has_taint |= bool(stamps.taint.any())
-        self.has_fingerprints |= bool(stamps.fingerprint.any())
+        self.has_taint |= bool(provenance.taint.any())
+        self.has_fingerprints |= bool(provenance.fingerprint.any())
+
+    def clear_routes(self, slots: Slots | Array) -> None:
+        if self.has_routes:
+            indices = slots.indices if isinstance(slots, Slots) else slots
+            for column in self.route_columns:
+                if np.count_nonzero(column[indices]):  # zeros that are written take memory
+                    column[indices] = 0
 
 
 class BlockTableRow:
@@ -191,4 +239,4 @@ class BlockTableRow:
     def __init__(self) -> None:
         self.occupant = 0
         self.slots: Array = np.zeros(0, np.int64)
-        self.left_by: Array = np.zeros(0, np.int32)
+        self.left_by: Array = np.zeros(0, np.int32)  # the request that put each entry there

@@ -12,118 +12,121 @@ from kvforensics.events.runs import Array, grown
 
 def table(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
-    sequence, entries = state.sequence(event.request), pool.slots(event.runs)
+    sequence = state.sequence(event.request)
+    entries = pool.slots(event.runs)
     holding = sequence.holding(pool)
     if event.ref:
         _occupy_row(state, holding, event.ref - 1)
     stop = event.at + entries.count
-    quiet = holding.table[event.at : min(stop, pool.quiet_to[event.request])]
-    if len(quiet) and len(changed := np.flatnonzero(quiet != entries.indices[: len(quiet)])):
-        pool.quiet_to[event.request] = event.at + changed[0]
+    checked = holding.table[event.at : min(stop, pool.checked_to[event.request])]
+    if len(checked) and len(changed := np.flatnonzero(checked != entries.indices[: len(checked)])):
+        pool.checked_to[event.request] = event.at + changed[0]
     if state.kernels:
         holding.table = grown(holding.table, max(stop, sequence.likely_length), NO_SLOT)
         state.kernels.expand(event.runs, holding.table[event.at : stop])
     else:
-        holding.point(event.at, entries.indices)
+        holding.set_table(event.at, entries.indices)
 
 
 def _occupy_row(state: CheckerState, holding: Holding, number: int) -> None:
     row = holding.pool.rows.setdefault(number, BlockTableRow())
     holding.row = number
     if row.occupant != holding.request and row.occupant in state.sequences:
-        state.sequence(row.occupant).holding(holding.pool).leave(row)
+        state.sequence(row.occupant).holding(holding.pool).leave_row(row)
     row.occupant = holding.request
 
 
 def read(state: CheckerState, event: Event) -> None:
-    pool, sequence = state.pools[event.pool], state.sequence(event.request)
+    pool = state.pools[event.pool]
+    sequence = state.sequence(event.request)
     holding = sequence.holding(pool)
     if event.stop > MAX_POSITION:
         raise IndexError("a position past the limit")
     if event.stop <= event.at:
         return
-    previous, holding.last_read = (
-        holding.last_read,
-        LastRead(event.seq, event.step, event.at, event.stop, event.ref == DISCARDED),
-    )
+    previous_read = holding.last_read.seq
+    holding.last_read = LastRead(event.seq, event.step, event.at, event.stop, event.ref == DISCARDED)
     holding.table = grown(holding.table, event.stop, NO_SLOT)
     sequence.note_reads(event.at, event.stop)
-    _judge(state, sequence, holding, previous.seq)
+    _check_last_read(state, sequence, holding, previous_read)
     if pool.has_nan:
-        _check_tail(state, holding, event)
+        _check_page_tail(state, holding, event)
 
 
-def judge_again(state: CheckerState, sequence: Sequence, holding: Holding, positions: Array) -> None:
+def check_again(state: CheckerState, sequence: Sequence, holding: Holding, positions: Array) -> None:
     """Check some positions of the holding's last read, whose slots turn out to have held other bytes."""
     slots = holding.table[positions]
-    expected = sequence.contexts(0, int(positions[-1]) + 1)[positions]
+    expected = sequence.contexts_at(positions)
     right = (holding.pool.context[slots] == expected) & (expected >= FIRST_DIGEST)
-    if dirt := _judge_closely(state, sequence, holding, positions, expected, right, holding.claims(slots)):
-        taint.on_dirty_read(state, sequence, holding, min(dirt, holding.dirt or dirt), holding.last_read.seq)
+    if bad_read := _check_suspects(state, sequence, holding, positions, expected, right, holding.claims(slots)):
+        earliest = min(bad_read, holding.first_bad_read or bad_read)
+        taint.on_bad_read(state, sequence, holding, earliest, holding.last_read.seq)
 
 
-def _judge(state: CheckerState, sequence: Sequence, holding: Holding, previous_read: int) -> None:
-    """Check the holding's last read, but for the positions already known to be quiet."""
-    pool, request, last = holding.pool, holding.request, holding.last_read
-    quiet_from, quiet_to = int(pool.quiet_from[request]), int(pool.quiet_to[request])
-    start = min(quiet_to, last.stop) if quiet_from <= last.first < quiet_to else last.first
-    holding.dirt = None
-    pool.quiet_from[request], pool.quiet_to[request] = last.first, last.stop
-    slots, expected = holding.table[start : last.stop], sequence.contexts(start, last.stop)
-    if not len(slots) or (state.kernels and _is_all_quiet(state, holding, start, slots, expected)):
+def _check_last_read(state: CheckerState, sequence: Sequence, holding: Holding, previous_read: int) -> None:
+    """Skips the positions that were checked at an earlier read, and notes which the next read can skip."""
+    pool = holding.pool
+    request = holding.request
+    read = holding.last_read
+    checked_to = int(pool.checked_to[request])
+    start = min(checked_to, read.stop) if int(pool.checked_from[request]) <= read.first < checked_to else read.first
+    holding.first_bad_read = None
+    pool.checked_from[request] = read.first
+    pool.checked_to[request] = read.stop
+    slots = holding.table[start : read.stop]
+    expected = sequence.contexts(start, read.stop)
+    if not len(slots) or (state.kernels and _passes_compiled_check(state, holding, start, slots, expected)):
         return
+
     right = pool.context[slots] == expected
     if expected.min() < FIRST_DIGEST or slots.min() == NO_SLOT:
         right &= (expected >= FIRST_DIGEST) & (slots != NO_SLOT)
     claims = holding.claims(slots)
-    _check_hits(state, holding, slots, right)
-    if pool.has_presumed and not last.discarded:
-        state.unverified(request, start + np.flatnonzero(right & (pool.how[slots] == PRESUMED)))
-    quiet = right & (claims != NO_CLAIM) & (pool.how[slots] != UNFILLED)
+    _check_prefix_hits(state, holding, slots, right)
+    if pool.has_presumed and not read.discarded:
+        state.mark_unverified(request, start + np.flatnonzero(right & (pool.write_kind[slots] == PRESUMED)))
+    passed = right & (claims != NO_CLAIM) & (pool.write_kind[slots] != UNFILLED)
     if pool.has_taint:
-        quiet &= pool.taint[slots] == 0
-    if quiet.all():
+        passed &= pool.taint[slots] == 0
+    if passed.all():
         return
-    loud = np.flatnonzero(~quiet)
-    slots, expected, right, claims = slots[loud], expected[loud], right[loud], claims[loud]
-    # After a gap, whole tables are unverified or unclaimed. Once that is noted, they need no look at each step.
-    noted = _unverified(pool, slots, expected) & (not last.discarded)
-    if noted.any() and sequence.contexts(0, 1)[0] >= FIRST_DIGEST:
-        # A known stamp past the known tokens is judged by more than the slot itself.
-        noted &= ~_past_known_tokens(pool, slots, expected)
+
+    suspects = np.flatnonzero(~passed)
+    slots = slots[suspects]
+    expected = expected[suspects]
+    right = right[suspects]
+    claims = claims[suspects]
+    # After a gap, whole tables are unverified or unclaimed. They are noted once, and skipped until their slots change.
+    skippable = _is_unverifiable(pool, slots, expected) & (not read.discarded)
+    if skippable.any() and sequence.contexts(0, 1)[0] >= FIRST_DIGEST:
+        # Known KV past the known tokens is judged by more than its own slot.
+        skippable &= ~_is_past_known_tokens(pool, slots, expected)
     if sequence.known_since <= pool.last_gap:
-        noted |= right & (claims == NO_CLAIM) & (pool.taint[slots] == 0)
-    if noted.any():
-        pool.watch(slots[noted & (slots != NO_SLOT)], request)
-    if not noted.all():
-        pool.quiet_to[request] = start + loud[~noted][0]
-    dirt = _judge_closely(state, sequence, holding, start + loud, expected, right, claims)
-    if dirt:
-        taint.on_dirty_read(state, sequence, holding, dirt, previous_read)
+        skippable |= right & (claims == NO_CLAIM) & (pool.taint[slots] == 0)
+    if skippable.any():
+        pool.watch(slots[skippable & (slots != NO_SLOT)], request)
+    if not skippable.all():
+        pool.checked_to[request] = start + suspects[~skippable][0]
+    if bad_read := _check_suspects(state, sequence, holding, start + suspects, expected, right, claims):
+        taint.on_bad_read(state, sequence, holding, bad_read, previous_read)
 
 
-def _is_all_quiet(state: CheckerState, holding: Holding, start: int, slots: Array, expected: Array) -> bool:
+def _passes_compiled_check(state: CheckerState, holding: Holding, start: int, slots: Array, expected: Array) -> bool:
     assert state.kernels
-    columns = holding.pool.columns()
-    quiet, writers = state.kernels.other_writers(slots, expected, holding.shared[start:], holding.request, *columns)
-    return bool(quiet) and not any(_crossings(state, holding.request, each) for each in set(writers[1:]))
+    columns = holding.pool.kernel_columns()
+    passed, writers = state.kernels.check_read(slots, expected, holding.shared[start:], holding.request, *columns)
+    return bool(passed) and not any(_hit_hazards(state, holding.request, writer) for writer in set(writers[1:]))
 
 
-def _crossings(state: CheckerState, reader: int, writer: int) -> list[str]:
-    mine, theirs = state.results.requests[reader].info, state.results.requests[writer].info
-    tenants = mine.get("tenant"), theirs.get("tenant")
-    across_tenants = None not in tenants and tenants[0] != tenants[1]
-    return ["cross-salt-hit"] * (mine.get("salt") != theirs.get("salt")) + ["cross-tenant-hit"] * across_tenants
+def _is_unverifiable(pool: ShadowPool, slots: Array, expected: Array) -> Array:
+    """Where the slot, its KV or the reader's tokens are unknown. Blank or corrupt bytes are wrong for any tokens."""
+    contexts = pool.context[slots]
+    tokens_unknown = (expected < FIRST_DIGEST) & (contexts >= FIRST_DIGEST)
+    unverifiable: Array = (slots == NO_SLOT) | (contexts == UNKNOWN) | tokens_unknown
+    return unverifiable
 
 
-def _unverified(pool: ShadowPool, slots: Array, expected: Array) -> Array:
-    """Blank or corrupt bytes are wrong whatever the reader's tokens are."""
-    held = pool.context[slots]
-    unverified: Array = (slots == NO_SLOT) | (held == UNKNOWN) | ((expected < FIRST_DIGEST) & (held >= FIRST_DIGEST))
-    return unverified
-
-
-def _past_known_tokens(pool: ShadowPool, slots: Array, expected: Array) -> Array:
+def _is_past_known_tokens(pool: ShadowPool, slots: Array, expected: Array) -> Array:
     past: Array = (slots != NO_SLOT) & (expected < FIRST_DIGEST) & (pool.context[slots] >= FIRST_DIGEST)
     return past
 
@@ -135,7 +138,7 @@ def _starts_from_cleared_state(holding: Holding, position: int, slot: int) -> bo
     return bool(cleared and position == 0 and holding.state_length != 1)
 
 
-def _judge_closely(
+def _check_suspects(
     state: CheckerState,
     sequence: Sequence,
     holding: Holding,
@@ -144,47 +147,64 @@ def _judge_closely(
     right: Array,
     claims: Array,
 ) -> FirstBadRead | None:
-    pool, request, seq = holding.pool, holding.request, holding.last_read.seq
+    """Sort positions into unverified ones, hazards and findings."""
+    pool = holding.pool
+    request = holding.request
+    read = holding.last_read
     slots = holding.table[positions]
-    unverified = _unverified(pool, slots, expected)
-    past = _past_known_tokens(pool, slots, expected)
+    unverified = _is_unverifiable(pool, slots, expected)
+    past = _is_past_known_tokens(pool, slots, expected)
     if past.any() and len(known := divergence.known_prefix(sequence)):
         unverified[past] = ~divergence.cannot_be_right(state, known, pool, slots[slots != NO_SLOT], slots[past])
-    if unverified.any() and not holding.last_read.discarded:
-        state.unverified(request, positions[unverified])
+    if unverified.any() and not read.discarded:
+        state.mark_unverified(request, positions[unverified])
+
     if sequence.claims_known(pool):
         dangling = slots[right & (claims == NO_CLAIM)]
-        state.hazards_by("dangling-pointer", seq, pool.number, request, pool.writer[dangling], dangling)
-    lucky = slots[right & (claims == ALLOCATED) & (pool.owner[slots] == request) & (pool.how[slots] == UNFILLED)]
-    state.hazards_by("unfilled-page", seq, pool.number, request, pool.writer[lucky], lucky)
-    dirty = np.where(right, pool.taint[slots] != 0, ~unverified)
+        state.hazards_by("dangling-pointer", read.seq, pool.number, request, pool.writer[dangling], dangling)
+    owned = (claims == ALLOCATED) & (pool.owner[slots] == request)
+    right_by_luck = slots[right & owned & (pool.write_kind[slots] == UNFILLED)]
+    state.hazards_by("unfilled-page", read.seq, pool.number, request, pool.writer[right_by_luck], right_by_luck)
+
+    bad = np.where(right, pool.taint[slots] != 0, ~unverified)
     if pool.recurrent and _starts_from_cleared_state(holding, int(positions[0]), int(slots[0])):
-        dirty[0] = False
-    if not dirty.any():
+        bad[0] = False
+    if not bad.any():
         return None
-    origin = findings.record(state, sequence, holding, positions[dirty], right[dirty], claims[dirty])
-    return FirstBadRead(int(positions[dirty][0]), origin, holding.last_read.step)
+    origin = findings.record(state, sequence, holding, positions[bad], right[bad], claims[bad])
+    return FirstBadRead(int(positions[bad][0]), origin, read.step)
 
 
-def _check_hits(state: CheckerState, holding: Holding, slots: Array, right: Array) -> None:
-    """Right KV that another tenant computed harms nobody, but its speed tells what that tenant sent."""
+def _check_prefix_hits(state: CheckerState, holding: Holding, slots: Array, right: Array) -> None:
+    """Right KV that another tenant computed gives a right answer, but its speed reveals what that tenant sent."""
     pool = holding.pool
+    reader = holding.request
     writers = pool.writer[slots]
-    [hits] = (right & (writers != holding.request)).nonzero()
+    [hits] = (right & (writers != reader)).nonzero()
     if not len(hits):
         return
     writers = writers[hits]
     for writer in {writers.item(0), *writers[1:][writers[1:] != writers[:-1]].tolist()}:
-        for kind in _crossings(state, holding.request, writer):
-            state.hazard(
-                kind, holding.last_read.seq, pool.number, holding.request, writer, slots[hits[writers == writer]]
-            )
+        for kind in _hit_hazards(state, reader, writer):
+            state.hazard(kind, holding.last_read.seq, pool.number, reader, writer, slots[hits[writers == writer]])
 
 
-def _check_tail(state: CheckerState, holding: Holding, event: Event) -> None:
+def _hit_hazards(state: CheckerState, reader: int, writer: int) -> list[str]:
+    reader_labels = state.results.requests[reader].info
+    writer_labels = state.results.requests[writer].info
+    kinds = []
+    if reader_labels.get("salt") != writer_labels.get("salt"):
+        kinds.append("cross-salt-hit")
+    tenants = reader_labels.get("tenant"), writer_labels.get("tenant")
+    if None not in tenants and tenants[0] != tenants[1]:
+        kinds.append("cross-tenant-hit")
+    return kinds
+
+
+def _check_page_tail(state: CheckerState, holding: Holding, event: Event) -> None:
     """A paged kernel loads the whole last page, and a NaN survives multiplication by a zero weight."""
-    pool: ShadowPool = holding.pool
+    pool = holding.pool
     last = int(holding.table[event.stop - 1])
     tail = np.arange(last + 1, last - last % pool.page + pool.page)
-    if last != NO_SLOT and len(poisoned := tail[pool.nan[tail]]):
-        state.hazard("nan-in-masked-tail", event.seq, pool.number, event.request, slots=poisoned)
+    if last != NO_SLOT and len(with_nan := tail[pool.nan[tail]]):
+        state.hazard("nan-in-masked-tail", event.seq, pool.number, event.request, slots=with_nan)

@@ -38,7 +38,7 @@ def describe(state: CheckerState, transfer: str) -> Remote | None:
     """What has been sent so far, if anything."""
     if (parcel := state.pending_transfers.waiting.get(transfer)) is None:
         return None
-    stamps = parcel.stamps()
+    stamps = parcel.provenance()
     taints = np.union1d([0], carried.run_length_values(carried.run_length_encode(stamps.taint)))
     origins = [state.origins[number - 1] for number in taints[1:].tolist()]
     named = {
@@ -79,7 +79,7 @@ def learn(
         yield Event(Kind.CARRIED, number, ref=int(party.rejected), numbers=np.zeros(2, np.int64), info=info)
     stamps = remote.stamps._replace(computed=np.ones(len(remote.stamps.context), np.int64))
     parcel = PendingTransfer(1, remote.position, [stamps], len(stamps.context), sent=1, complete=True)
-    events = [*checkpoint.parcel_events(remote.transfer, parcel)]
+    events = [*checkpoint.transfer_events(remote.transfer, parcel)]
     for event in [*checkpoint.origin_events(remote.origins, events), *events]:
         carried.renumber(event, numbers)
         yield event

@@ -1,11 +1,12 @@
-"""Taking up where an earlier segment's checker left off, and what another collector says of a transfer."""
+"""Handlers for the events of a checkpoint. A transfer that another collector reports comes as such events too."""
 
 import numpy as np
 
 from kvforensics.check import fingerprints
+from kvforensics.check.causes import CAUSES_BY_CODE
 from kvforensics.check.pending_transfers import PendingTransfer
 from kvforensics.check.pool import PRESUMED, BlockTableRow, ShadowPool, SlotProvenance
-from kvforensics.check.results import CAUSES, RawGap, TaintOrigin
+from kvforensics.check.results import RawGap, TaintOrigin
 from kvforensics.check.sequences import FirstBadRead, Holding, LastRead
 from kvforensics.check.state import CheckerState
 from kvforensics.events import carried
@@ -18,13 +19,14 @@ _REMEMBERED_AT_ONCE = 1 << 14
 
 
 def checkpoint(state: CheckerState, event: Event) -> None:
+    state.results.checkpoints[event.seq] = event.time
     state.results.since = min(state.results.since or event.time, event.time)
     if event.info.get("lost"):
         state.results.gaps.append(RawGap(NOT_WRITTEN, event.seq, 0, NO_RUNS))
 
 
 def past(state: CheckerState, event: Event) -> None:
-    """An earlier event, for a witness to point to. Those of one block count from 1."""
+    """An earlier event, for a witness to point to. The index in `stop` starts again at 1 with each group of them."""
     state.past[max(event.stop, 1) :] = [event.seq]
     if event.at == Kind.DECODE:
         for pool in state.pools.values():
@@ -32,11 +34,13 @@ def past(state: CheckerState, event: Event) -> None:
 
 
 def origin(state: CheckerState, event: Event) -> None:
-    reader, writer = _requests(state, event.numbers).tolist()
-    state.carried_origins[event.stop] = state.origin_number(TaintOrigin(CAUSES[event.ref], reader, writer))
+    reader, writer = _known_requests(state, event.numbers).tolist()
+    if event.ref not in CAUSES_BY_CODE:
+        raise IndexError("an unknown cause")
+    state.carried_origins[event.stop] = state.origin_number(TaintOrigin(CAUSES_BY_CODE[event.ref].name, reader, writer))
 
 
-def _requests(state: CheckerState, numbers: Array) -> Array:
+def _known_requests(state: CheckerState, numbers: Array) -> Array:
     if numbers.min(initial=0) < -1 or numbers.max(initial=0) > state.highest_request:
         raise IndexError("an unknown request")
     return numbers
@@ -48,12 +52,19 @@ def carry(state: CheckerState, event: Event) -> None:
         return
     if event.stop > MAX_POSITION:
         raise IndexError("a position past the limit")
-    sequence, info = state.sequences[event.request], event.info
-    result, (sender, receiver) = sequence.result, _requests(state, event.numbers).tolist()
-    result.carried, result.status, result.ended, result.sender = True, info["status"], event.time, sender
-    result.in_gap, result.rejected = bool(info.get("in_gap")), state.past[event.ref]
+    sequence = state.sequences[event.request]
+    info = event.info
+    result = sequence.result
+    sender, receiver = _known_requests(state, event.numbers).tolist()
+    result.carried = True
+    result.status = info["status"]
+    result.ended = event.time
+    result.sender = sender
+    result.in_gap = bool(info.get("in_gap"))
+    result.rejected = state.past[event.ref]
     result.was_read = bool(info.get("was_read"))
-    state.receivers[event.request], state.lengths[event.request] = receiver or event.request, event.stop
+    state.receivers[event.request] = receiver or event.request
+    state.lengths[event.request] = event.stop
     if not info.get("kept"):
         result.length = event.stop
         del state.sequences[event.request]
@@ -65,94 +76,108 @@ def carry(state: CheckerState, event: Event) -> None:
 
 
 def _carry_pool(state: CheckerState, pool: ShadowPool, event: Event) -> None:
-    """After its columns."""
-    pool.last_gap, pool.restored, pool.result.has_claims = state.past[event.at], event.seq, bool(event.ref)
+    """This event follows the pool's columns."""
+    pool.last_gap = state.past[event.at]
+    pool.restored = event.seq
+    pool.result.has_claims = bool(event.ref)
     pool.note_write(event.step, pool.slots(event.runs))
-    pool.has_taint, pool.has_nan = bool(pool.taint.any()), bool(pool.nan.any())
-    pool.has_presumed, pool.has_fingerprints = bool((pool.how == PRESUMED).any()), bool(pool.fingerprint.any())
-    pool.has_provenance = bool(pool.fault.any() or pool.hop_1.any())
+    pool.has_taint = bool(pool.taint.any())
+    pool.has_nan = bool(pool.nan.any())
+    pool.has_presumed = bool((pool.write_kind == PRESUMED).any())
+    pool.has_fingerprints = bool(pool.fingerprint.any())
+    pool.has_routes = bool(pool.fault.any() or pool.hop_1.any())
     written = pool.context >= FIRST_DIGEST
     if written.any():
-        pool.admit(single(int(written.argmax()), len(written) - int(written[::-1].argmax())))
+        pool.check_bounds(single(int(written.argmax()), len(written) - int(written[::-1].argmax())))
     known = np.flatnonzero(written & (pool.fingerprint != NO_FINGERPRINT))
     for start in range(0, len(known), _REMEMBERED_AT_ONCE):
-        fingerprints.remember(pool, known[start : start + _REMEMBERED_AT_ONCE])
+        fingerprints.remember_writes(pool, known[start : start + _REMEMBERED_AT_ONCE])
 
 
 def senders(state: CheckerState, event: Event) -> None:
     tree = SenderTree.from_event(event)
-    _requests(state, tree.texts.request)
+    _known_requests(state, tree.texts.request)
     if state.senders:
         state.senders.restore(tree)
 
 
-def parcel(state: CheckerState, event: Event) -> None:
-    """Its columns follow. A sender's own record of the same transfer comes first."""
+def pending_transfer(state: CheckerState, event: Event) -> None:
+    """Its columns follow. The sender's own record of the same transfer takes precedence."""
     if event.stop > MAX_POSITION:
         raise IndexError("a position past the limit")
-    info, state.unpacking = event.info, SlotProvenance.none(event.stop)
+    info = event.info
+    state.restoring_transfer = SlotProvenance.zeros(event.stop)
     if info["transfer"] not in state.pending_transfers.waiting:
         sent = PendingTransfer(
-            event.request, info.get("position", 0), [state.unpacking], event.stop, state.past[event.at]
+            event.request, info.get("position", 0), [state.restoring_transfer], event.stop, state.past[event.at]
         )
-        sent.complete, sent.receipts = bool(event.ref), info.get("receipts", 0)
+        sent.complete = bool(event.ref)
+        sent.receipts = info.get("receipts", 0)
         state.pending_transfers.keep(info["transfer"], sent)
 
 
 def column(state: CheckerState, event: Event) -> None:
-    name, holder = carried.COLUMNS[event.ref], state.pools[event.pool] if event.pool else state.unpacking
-    if not hasattr(holder, name) or event.stop > len(target := getattr(holder, name)):
+    name = carried.COLUMNS[event.ref]
+    target = (
+        state.pools[event.pool].stored_column(name) if event.pool else getattr(state.restoring_transfer, name, None)
+    )
+    if target is None or event.stop > len(target):
         raise IndexError("a column that fits nowhere")
     values = carried.run_length_values(event.numbers)
     if name in carried.REQUEST_COLUMNS:
-        _requests(state, values)
+        _known_requests(state, values)
     if name in carried.PAST_COLUMNS:
         target[: event.stop] = carried.run_length_decode(event.numbers, np.array(state.past)[values], event.stop)
     elif name == "taint":
-        origins = np.array([each and state.carried_origins[each] for each in values.tolist()], np.int32)
+        origins = np.array([state.carried_origins[taint] if taint else 0 for taint in values.tolist()], np.int32)
         target[: event.stop] = carried.run_length_decode(event.numbers, origins, event.stop)
     else:
         target[: event.stop] = carried.column_values(event)
 
 
 def holding(state: CheckerState, event: Event) -> None:
-    pool, role, seq = state.pools[event.pool], carried.ROLES[event.ref], state.past[event.at]
+    pool = state.pools[event.pool]
+    role = carried.ROLES[event.ref]
+    seq = state.past[event.at]
     slots = pool.slots(event.runs)
     if role == "owns":
         slots.put(pool.owner, event.request)
         return
-    held = state.claimant(event.request).holding(pool)
+    restored = state.sequence_for_claims(event.request).holding(pool)
     if role == "read":
-        _last_read(state, held, event)
+        _last_read(state, restored, event)
     elif role == "wrote":
-        held.last_write = seq, slots
+        restored.last_write = seq, slots
     elif role == "copied":
-        held.last_copy = seq, event.runs.copy()
+        restored.last_copy = seq, event.runs.copy()
     elif role == "state":
-        held.state_length = event.stop
+        restored.state_length = event.stop
     elif role in carried.CLAIM_ROLES:
-        setattr(held, "shared" if role == "shares" else role, slots.indices)
-        pool.others[slots.indices] += 1
+        setattr(restored, "shared" if role == "shares" else role, slots.indices)
+        pool.other_claims[slots.indices] += 1
     else:
-        held.history.append((role, seq, event.runs.copy()))
+        restored.history.append((role, seq, event.runs.copy()))
 
 
-def _last_read(state: CheckerState, held: Holding, event: Event) -> None:
+def _last_read(state: CheckerState, restored: Holding, event: Event) -> None:
     info = event.info
-    held.held, held.row = event.stop, info.get("row")
-    held.last_read = LastRead(
+    restored.claim_count = event.stop
+    restored.row = info.get("row")
+    restored.last_read = LastRead(
         state.past[event.at], event.step, info["first"], info["stop"], bool(info.get("discarded"))
     )
     if "dirty_from" in info:
-        held.dirt = FirstBadRead(info["dirty_from"], state.carried_origins[info["origin"]], event.step)
-        state.dirty_step[event.request] = event.step
+        restored.first_bad_read = FirstBadRead(info["dirty_from"], state.carried_origins[info["origin"]], event.step)
+        state.last_bad_step[event.request] = event.step
 
 
 def row(state: CheckerState, event: Event) -> None:
-    if (size := count(event.runs)) > 2 * MAX_POSITION:
+    size = count(event.runs)
+    if size > 2 * MAX_POSITION:
         raise IndexError("a position past the limit")
-    restored = state.pools[event.pool].rows[event.ref] = BlockTableRow()
-    restored.occupant, restored.slots = event.request, expand(event.runs)
-    restored.left_by = carried.run_length_decode(
-        event.numbers, _requests(state, carried.run_length_values(event.numbers)), size
-    )
+    left_by = _known_requests(state, carried.run_length_values(event.numbers))
+    restored = BlockTableRow()
+    restored.occupant = event.request
+    restored.slots = expand(event.runs)
+    restored.left_by = carried.run_length_decode(event.numbers, left_by, size)
+    state.pools[event.pool].rows[event.ref] = restored

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 from kvforensics.events.runs import NO_RUNS, Array, union, without
 
-FOREIGN, TAINTED, MISPLACED, BLANK_READ, CORRUPT_READ = KINDS = (
-    "foreign-read",
-    "tainted-read",
-    "misplaced-read",
-    "blank-read",
-    "corrupt-read",
-)
+FOREIGN = "foreign-read"
+TAINTED = "tainted-read"
+MISPLACED = "misplaced-read"
+BLANK_READ = "blank-read"
+CORRUPT_READ = "corrupt-read"
+KINDS = (FOREIGN, TAINTED, MISPLACED, BLANK_READ, CORRUPT_READ)
 CAUSES = (
     "stale-pointer",
     "unfilled-page",
@@ -49,6 +48,8 @@ class TaintOrigin(NamedTuple):
 
 @dataclass
 class RawFinding:
+    """All wrong reads of one kind and cause, by one reader in one pool, of one writer's KV."""
+
     kind: str
     cause: str
     pool: int
@@ -60,8 +61,8 @@ class RawFinding:
     positions: Array = field(default_factory=_no_runs)
     writer_positions: Array = field(default_factory=_no_runs)
     slots: Array = field(default_factory=_no_runs)
-    left_by: int = 0
-    row: int | None = None
+    left_by: int = 0  # of a stale pointer: the request that left the entry in the block table
+    row: int | None = None  # and the row that it was in
     origin: TaintOrigin | None = None
     deepest: tuple[int, int] | None = None  # of the KV that was read: the writer's last position, and its context id
     witness: list[RawWitness] = field(default_factory=list)
@@ -69,6 +70,8 @@ class RawFinding:
 
 @dataclass
 class RawHazard:
+    """Something that is dangerous, but is not a wrong read."""
+
     kind: str
     pool: int
     request: int
@@ -92,19 +95,19 @@ class Extent(Enum):
     EVENTS = auto()  # all of a source's events for a while, perhaps whole requests
     MODE = auto()  # a part of what the source does, from here on
     REST = auto()  # all that followed, in this stream
-    EDGE = auto()  # the same, on purpose: it counts only if the time after it is asked about
+    EDGE = auto()  # as REST, but on purpose: it counts only if the time after it is asked about
 
 
 @dataclass
 class BlindSpot:
-    """The KV that a read could have met unseen, from event `seq` on."""
+    """The KV that could have been read without a record, from event `seq` on."""
 
     seq: int
     extent: Extent
     sources: frozenset[int]
     since: float  # the time of these sources' last event before it
-    requests: set[int] = field(default_factory=set)  # those in flight, and the writers of what lay in the pools
-    contexts: list[Array] = field(default_factory=list)  # of what lay in the pools
+    requests: set[int] = field(default_factory=set)  # those in flight, and the writers of what was in the pools
+    contexts: list[Array] = field(default_factory=list)  # of what was in the pools
     verified_so_far: set[int] = field(default_factory=set)  # of those in flight, the ones that had met no gap
 
 
@@ -129,7 +132,7 @@ class RequestResult:
     reads: int = 0
     first_event: int = 0
     last_event: int = 0
-    in_gap: bool = False
+    in_gap: bool = False  # some of its reads may have gone unrecorded
     rejected: int = 0  # the event at which the engine refused it
     sender: int = 0  # the same request, as the engine that sent its KV knew it
     transferred: bool = False  # it sent KV to another engine or a store, or received some
@@ -143,10 +146,10 @@ class RequestResult:
 class PoolResult:
     info: dict[str, Any]
     source: int
-    low: int  # the slots that any event touched lie from here
-    high: int = 0  # to here
+    low: int  # the slots that any event touched are within [low, high)
+    high: int = 0
     has_claims: bool = False
-    last_blind_spot: int = -1  # the event
+    last_blind_spot: int = -1  # its event number
     fingerprints: int = 0
     fingerprints_skipped: int = 0
     tensors: int = 0
@@ -198,5 +201,5 @@ def judge_request(result: RequestResult, findings: list[RawFinding], has_read: b
     wrong = union(*(finding.positions for finding in findings)) if findings else NO_RUNS
     unverified = without(result.unverified, wrong)
     observed = not (len(unverified) or result.in_gap)
-    word = verdict({each.kind for each in findings}, observed) if has_read or not observed else "no reads"
+    word = verdict({finding.kind for finding in findings}, observed) if has_read or not observed else "no reads"
     return RequestVerdict(word, without(without(result.read, wrong), unverified), wrong, unverified)

@@ -7,33 +7,33 @@ from kvforensics.events.runs import Array
 from kvforensics.events.senders import ROOT, Samples, only_root
 
 _DOUBLING = np.append(0, 1 << np.arange(MAX_POSITION.bit_length()))
-_AFTER_PARTING = np.array([1, 2, 4, 8, 16])
-_MAX_PARTINGS = 32  # on each side of a text, in sorted order
+_AFTER_DIVERGENCE = np.array([1, 2, 4, 8, 16])
+_MAX_DIVERGENCES = 32  # on each side of a text, in sorted order
 
 
 def sample(texts: list[Array], others: list[Array]) -> tuple[Samples, Array]:
-    """Samples of each text's context ids, and each text's last node. `others` only show where texts part.
+    """Samples of each text's context ids, and each text's last node. `others` only show where texts diverge.
 
-    A text is sampled wherever it parts from another, since that is where a template or a system prompt ends and
-    private text starts. Positions that double bound the doubt in between.
+    A text is sampled wherever it diverges from another, since that is where a template or a system prompt ends
+    and private text starts. In between, positions at powers of two limit the uncertainty.
     """
     everything = [*texts, *others]
-    lengths = np.array([len(each) for each in everything])
+    lengths = np.array([len(text) for text in everything])
     starts = lengths.cumsum() - lengths
     contexts = np.concatenate(everything)
     order = np.array(sorted(range(len(everything)), key=lambda index: everything[index].tobytes()))
     shared = _shared_lengths(contexts, starts[order], lengths[order])
-    last_parting = np.empty(len(order), np.int64)
-    last_parting[order] = np.maximum(np.append(0, shared), np.append(shared, 0))
+    last_divergence = np.empty(len(order), np.int64)
+    last_divergence[order] = np.maximum(np.append(0, shared), np.append(shared, 0))
 
     indices = np.arange(len(texts))
     doubling = _DOUBLING[: _DOUBLING.searchsorted(lengths.max())]
     chosen = [
         (indices.repeat(len(doubling)), np.tile(doubling, len(texts))),
-        (indices.repeat(len(_AFTER_PARTING)), (last_parting[indices, None] + _AFTER_PARTING).ravel()),
+        (indices.repeat(len(_AFTER_DIVERGENCE)), (last_divergence[indices, None] + _AFTER_DIVERGENCE).ravel()),
         (indices, lengths[indices] - 1),
-        *_partings(order, shared),
-        *_partings(order[::-1], shared[::-1]),
+        *_divergences(order, shared),
+        *_divergences(order[::-1], shared[::-1]),
     ]
     owners, positions = map(np.concatenate, zip(*chosen, strict=True))
     within = (owners < len(texts)) & (positions < lengths[owners])
@@ -61,8 +61,8 @@ def _shared_lengths(contexts: Array, starts: Array, lengths: Array) -> Array:
     return low
 
 
-def _partings(order: Array, shared: Array) -> list[tuple[Array, Array]]:
-    """Pairs of a text and a position at which it parts from one that sorts before it."""
+def _divergences(order: Array, shared: Array) -> list[tuple[Array, Array]]:
+    """Pairs of a text and a position at which it diverges from one that sorts before it."""
     lengths = shared.tolist()
     previous_shorter = []
     rising: list[int] = []
@@ -75,7 +75,7 @@ def _partings(order: Array, shared: Array) -> list[tuple[Array, Array]]:
     owners = order[1:]
     places = np.arange(len(shared))
     pairs = []
-    for _ in range(_MAX_PARTINGS):
+    for _ in range(_MAX_DIVERGENCES):
         pairs.append((owners, shared[places]))
         places = earlier[places]
         owners = owners[places >= 0]

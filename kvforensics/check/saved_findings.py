@@ -1,13 +1,13 @@
-"""A finding as events that need no segment, and back. docs/format.md describes them."""
+"""A finding as events that can be read without its segment, and back. docs/format.md describes them."""
 
 from collections.abc import Callable
 from enum import IntEnum
 
 import numpy as np
 
+from kvforensics.check.causes import CAUSES
 from kvforensics.check.pool import BY_OWNER
 from kvforensics.check.results import (
-    CAUSES,
     CORRUPT_READ,
     FOREIGN,
     KINDS,
@@ -21,23 +21,13 @@ from kvforensics.check.state import CheckerState
 from kvforensics.events.model import MAX_POSITION, MAX_SLOTS, WITH_SOURCE_POOL, Event, Kind
 from kvforensics.events.runs import Array, count, union
 
-_PARTIES = 4  # the writer, who left the entry, and the origin's reader and writer; each witness's request follows
-_LONGEST = 1 << 24  # positions or slots; a few hostile bytes could ask for any number
+_FIXED_REQUESTS = 4  # the writer, `left_by`, and the origin's reader and writer; each witness's request follows
+_MAX_SIZE = 1 << 24  # positions or slots; a few hostile bytes could ask for any number
 WITNESS_ROLES = frozenset(
     (
-        *("wrote", "computed", "padded", "copied", "miscopied", "underfilled", "relayed", "matched", "filled"),
-        *(
-            "rejected",
-            "sent",
-            "scrubbed",
-            "intact",
-            "changed",
-            "shared",
-            "allocated",
-            "reallocated",
-            "released",
-            "read",
-        ),
+        *("wrote", "computed", "padded", "scrubbed", "intact", "changed", "read"),
+        *("copied", "miscopied", "underfilled", "relayed", "matched", "filled", "rejected", "sent"),
+        *("shared", "allocated", "reallocated", "released"),
     )
 )
 
@@ -64,24 +54,24 @@ def severity(results: CheckResults, finding: RawFinding) -> Severity:
 
 
 def allocated_for(state: CheckerState, finding: RawFinding, entry: RawWitness) -> int:
-    """Whom a decode step gave the witness's slots, if they have not been allocated again since; else 0."""
+    """The request to which a decode step allocated the witness's slots; 0 if they have been allocated again since."""
     pool = state.pools.get(finding.pool)
     slot = entry.slots.item(0)
     if pool is None or pool.allocated[slot] != entry.seq:
         return 0
     if pool.owner[slot]:
         return int(pool.owner[slot])
-    return int(pool.writer[slot]) if pool.how[slot] == BY_OWNER else 0
+    return int(pool.writer[slot]) if pool.write_kind[slot] == BY_OWNER else 0
 
 
 def finding_events(
-    results: CheckResults, finding: RawFinding, actors: list[int], moments: Callable[[Array], Array]
+    results: CheckResults, finding: RawFinding, actors: list[int], event_rows: Callable[[Array], Array]
 ) -> list[Event]:
     """PAST events for its witness, and then the FINDING. `actors` has each witness's request."""
     seqs = sorted({finding.first_seq, finding.last_seq, *(entry.seq for entry in finding.witness)})
     places = {seq: place for place, seq in enumerate(seqs, 1)}
     events = []
-    for place, (kind, request, at, ref, step, time) in enumerate(moments(np.array(seqs)).tolist(), 1):
+    for place, (kind, request, at, ref, step, time) in enumerate(event_rows(np.array(seqs)).tolist(), 1):
         original = at if kind == Kind.PAST else kind
         source_pool = ref if original in WITH_SOURCE_POOL and ref in results.pools else 0
         events.append(Event(Kind.PAST, request, at=original, stop=place, step=step, ref=source_pool, time=time))
@@ -91,13 +81,17 @@ def finding_events(
     runs = [finding.positions, finding.writer_positions, finding.slots, *(entry.slots for entry in finding.witness)]
     event = Event(Kind.FINDING, finding.reader, finding.pool, stop=len(requests), ref=finding.steps)
     event.time = events[places[finding.first_seq] - 1].time
-    event.numbers = np.concatenate([requests, [len(each) for each in runs], *runs], axis=None, dtype=np.int64)
+    event.numbers = np.concatenate([requests, list(map(len, runs)), *runs], axis=None, dtype=np.int64)
     event.info = {
         "kind": finding.kind,
         "cause": finding.cause,
         "row": finding.row,
         "roles": [entry.role for entry in finding.witness],
-        "moments": [places[finding.first_seq], places[finding.last_seq], *(places[it.seq] for it in finding.witness)],
+        "moments": [
+            places[finding.first_seq],
+            places[finding.last_seq],
+            *(places[entry.seq] for entry in finding.witness),
+        ],
     }
     return [*events, event]
 
@@ -107,7 +101,7 @@ def restore(state: CheckerState, event: Event) -> None:
     key = finding.kind, finding.cause, finding.pool, finding.reader, finding.writer
     earlier = state.results.findings.setdefault(key, finding)
     if earlier is not finding:
-        _go_on(earlier, finding)
+        _merge(earlier, finding)
 
 
 def _finding(state: CheckerState, event: Event) -> RawFinding:
@@ -117,17 +111,17 @@ def _finding(state: CheckerState, event: Event) -> RawFinding:
         raise ValueError("a finding of no known kind, cause or pool")
     if not WITNESS_ROLES.issuperset(info["roles"]):
         raise ValueError("a witness of no known role")
-    if not event.request or not all(each in state.results.requests for each in requests if each):
+    if not event.request or not all(request in state.results.requests for request in requests if request):
         raise IndexError("an unknown request")
     if min(info["moments"]) < 1:
         raise IndexError("an unknown moment")
-    writer, left_by, origin_reader, origin_writer = requests[:_PARTIES]
-    actors = requests[_PARTIES:]
-    first_seq, last_seq, *seqs = (state.past[each] for each in info["moments"])
+    writer, left_by, origin_reader, origin_writer = requests[:_FIXED_REQUESTS]
+    actors = requests[_FIXED_REQUESTS:]
+    first_seq, last_seq, *seqs = (state.past[index] for index in info["moments"])
     positions, writer_positions, slots, *witnessed = _lists_of_runs(event.numbers[event.stop :], len(actors) + 3)
     if not len(positions) or bool(writer) != bool(len(writer_positions)) or not all(map(len, [slots, *witnessed])):
         raise ValueError("a finding without positions or slots")
-    if max(positions.max(), writer_positions.max(initial=0), *map(count, [slots, *witnessed])) > _LONGEST:
+    if max(positions.max(), writer_positions.max(initial=0), *map(count, [slots, *witnessed])) > _MAX_SIZE:
         raise IndexError("a position past the limit")
     return RawFinding(
         info["kind"],
@@ -158,8 +152,8 @@ def _lists_of_runs(numbers: Array, lists: int) -> list[Array]:
     return np.split(runs, sizes.cumsum()[:-1])
 
 
-def _go_on(finding: RawFinding, later: RawFinding) -> None:
-    """The same finding, in a later segment."""
+def _merge(finding: RawFinding, later: RawFinding) -> None:
+    """`later` is the same finding, from a later segment."""
     positions = union(finding.positions, later.positions)
     slots = union(finding.slots, later.slots)
     if count(positions) > count(finding.positions) or count(slots) > count(finding.slots):
@@ -171,10 +165,10 @@ def _go_on(finding: RawFinding, later: RawFinding) -> None:
     finding.steps += later.steps
 
 
-def restore_exposed(state: CheckerState, event: Event) -> None:
-    """Only analysis reads who had sent the text, so this just refuses what it could not."""
+def validate_exposed(state: CheckerState, event: Event) -> None:
+    """Only validates the event. It is the analysis that reads who had sent the text."""
     requests, sizes = event.numbers.reshape(2, event.stop)
-    if not all(each in state.results.requests for each in requests.tolist()):
+    if not all(request in state.results.requests for request in requests.tolist()):
         raise IndexError("an unknown request")
     if count(event.runs) != len(event.digests) or sizes.min() < 1 or sizes.max() > len(event.digests):
         raise ValueError("a text of the wrong length")

@@ -1,4 +1,7 @@
-"""What a collector remembers of the text of requests that its checker has forgotten, within a budget."""
+"""Who sent which text, for requests that a collector's checker has forgotten, within a budget.
+
+Sampled context ids form a prefix tree, and each text is a path in it. See events/senders.py.
+"""
 
 import itertools
 from collections.abc import Iterable
@@ -22,20 +25,20 @@ from kvforensics.events.senders import (
 )
 
 MAX_BYTES = 1 << 23
-_SHARE_OF_KEEP = 64
+_FRACTION_OF_KEEP = 64
 _BATCH_REQUESTS = 2048
 _BATCH_TOKENS = 1 << 20
-_LEAST_BATCH = 8  # requests, however long: one alone does not show where its system prompt ends
+_MIN_BATCH = 8  # requests, however long: one alone does not show where its system prompt ends
 _NEIGHBOURS = 32
 _PRIVATE_TOKENS = 8  # many requests start alike by chance, but few go on alike for this long
 _IDS = ("name", "client_id", "response", "aliases")  # by which a gateway's log may give a request its tenant
-_NOBODY = 0  # the sender that stands for those who are no longer known
+_UNKNOWN_SENDER = 0  # stands for senders who are no longer known
 
 
 class SenderLog:
     def __init__(self, keep: int | None = None) -> None:
         """`keep` is the cap on the capture's folder."""
-        self._budget = min(keep // _SHARE_OF_KEEP, MAX_BYTES) if keep else MAX_BYTES
+        self._budget = min(keep // _FRACTION_OF_KEEP, MAX_BYTES) if keep else MAX_BYTES
         self._senders: list[Record] = [{}]
         self._tenants: dict[str, int] = {}
         self._parts = [(only_root(), no_texts())]
@@ -44,22 +47,22 @@ class SenderLog:
         self._tokens = 0
 
     def restore(self, tree: SenderTree) -> None:
-        """Comes before anything is added."""
+        """Call it before anything is added."""
         self._senders = list(tree.senders)
-        self._tenants = {each["tenant"]: index for index, each in enumerate(tree.senders) if "tenant" in each}
+        self._tenants = {sender["tenant"]: index for index, sender in enumerate(tree.senders) if "tenant" in sender}
         self._parts = [(tree.samples, tree.texts)]
 
     def add(self, sequence: Sequence) -> None:
-        contexts = _contexts(sequence)
+        contexts = sequence.all_contexts()
         if contexts.max(initial=0) < FIRST_DIGEST:
             return
         self._batch.append(contexts.copy())
         self._rows.append((sequence.number, self._sender(sequence.result.info)))
         self._tokens += len(contexts)
-        long_enough = self._tokens > _BATCH_TOKENS and len(self._batch) >= _LEAST_BATCH
+        long_enough = self._tokens > _BATCH_TOKENS and len(self._batch) >= _MIN_BATCH
         if long_enough or len(self._batch) >= _BATCH_REQUESTS:
             # The latest stay, so that the next to be sampled are never alone.
-            self._sample(len(self._batch) - _LEAST_BATCH // 2, [])
+            self._sample(len(self._batch) - _MIN_BATCH // 2, [])
 
     def _sender(self, info: Record) -> int:
         tenant = info.get("tenant")
@@ -79,12 +82,12 @@ class SenderLog:
         del self._batch[:count], self._rows[:count]
         self._tokens = sum(map(len, self._batch))
         samples, last_nodes = sampling.sample(batch, [*self._batch, *others])
-        lengths = np.array([len(each) for each in batch])
+        lengths = np.array([len(text) for text in batch])
         self._parts.append(_merged([(samples, Texts(requests, senders, last_nodes, lengths))]))
 
     def tree(self, others: Iterable[Sequence] = ()) -> SenderTree:
-        """All that was added. `others` are requests that the checker still has, which show where texts part."""
-        self._sample(len(self._batch), [*map(_contexts, others)])
+        """All that was added. `others` are requests that the checker still has, which show where texts diverge."""
+        self._sample(len(self._batch), [*map(Sequence.all_contexts, others)])
         if len(self._parts) > 1:
             self._parts = [_merged(self._parts)]
         return SenderTree(self._senders, *self._parts[0])
@@ -93,8 +96,10 @@ class SenderLog:
         """One request's samples alone, by which a later checkpoint can tell who had not sent its text."""
         latest = [*itertools.islice(reversed(sequences.values()), _NEIGHBOURS)]
         if request in sequences and sequences[request].result.length:
-            latest = [each for each in latest if each.number != request]
-            samples, [node] = sampling.sample([_contexts(sequences[request])], [*map(_contexts, latest)])
+            latest = [other for other in latest if other.number != request]
+            samples, [node] = sampling.sample(
+                [sequences[request].all_contexts()], [*map(Sequence.all_contexts, latest)]
+            )
         else:
             tree = self.tree(latest)
             found = sorted(tree.sampled(request).items())
@@ -102,23 +107,19 @@ class SenderLog:
             contexts = np.array([context for _, context in found], np.uint64)
             samples = Samples(*map(np.append, only_root(), (np.arange(len(found)), positions, contexts)))
             node = len(found)
-        # With a length of 0 it is itself the sender of nothing.
-        return SenderTree([{}], samples, Texts(*np.array([[request], [_NOBODY], [node], [0]])))
+        # Its length is 0, so that the request does not count as a sender here.
+        return SenderTree([{}], samples, Texts(*np.array([[request], [_UNKNOWN_SENDER], [node], [0]])))
 
     def for_checkpoint(self, others: Iterable[Sequence], carried: Array) -> SenderTree:
         """Within the budget. `carried` has the requests that the checkpoint still names."""
         tree = self.tree(others)
         requests = np.where(np.isin(tree.texts.request, carried), tree.texts.request, 0)
-        tree = _tidied(replace(tree, texts=tree.texts._replace(request=requests)))
+        tree = _compacted(replace(tree, texts=tree.texts._replace(request=requests)))
         if _size(tree) > self._budget:
-            tree = _tidied(_without_tails(tree))
+            tree = _compacted(_without_tails(tree))
         while (size := _size(tree)) > self._budget and len(tree.texts.node) > 1:
-            tree = _tidied(_with_fewer_texts(tree, 0.9 * self._budget / size))
+            tree = _compacted(_with_fewer_texts(tree, 0.9 * self._budget / size))
         return tree
-
-
-def _contexts(sequence: Sequence) -> Array:
-    return sequence.contexts(0, sequence.result.length)
 
 
 def _size(tree: SenderTree) -> int:
@@ -167,7 +168,7 @@ def _with_only(tree: SenderTree, kept: Array) -> SenderTree:
     return SenderTree(tree.senders, fewer, tree.texts._replace(node=numbers[tree.texts.node]))
 
 
-def _tidied(tree: SenderTree) -> SenderTree:
+def _compacted(tree: SenderTree) -> SenderTree:
     """Without repeated texts, and the samples and senders that no text uses."""
     texts = tree.texts
     # The text of a request that the checkpoint names keeps its own row.
@@ -177,16 +178,16 @@ def _tidied(tree: SenderTree) -> SenderTree:
     np.maximum.at(latest, groups, np.arange(len(keys)))
     np.maximum.at(lengths, groups, texts.length)
     rows = np.sort(latest)
-    named, senders = np.unique(np.append(_NOBODY, texts.sender[rows]), return_inverse=True)
+    named, senders = np.unique(np.append(_UNKNOWN_SENDER, texts.sender[rows]), return_inverse=True)
     texts = Texts(texts.request[rows], senders[1:], texts.node[rows], lengths[groups[rows]])
     used = np.zeros(len(tree.samples.parent), np.bool_)
     used[texts.node] = True
-    tree = SenderTree([tree.senders[each] for each in named.tolist()], tree.samples, texts)
+    tree = SenderTree([tree.senders[index] for index in named.tolist()], tree.samples, texts)
     return _with_only(tree, _with_ancestors(tree.samples.parent, used))
 
 
 def _without_tails(tree: SenderTree) -> SenderTree:
-    """Of what only one request sent, two samples stay: the first, and one a little further on."""
+    """Keep only two samples of a suffix that just one request sent: the first, and one a little further on."""
     parents, positions, _ = tree.samples
     uses = np.bincount(np.append(parents[1:], tree.texts.node), minlength=len(parents))
     shared = _with_ancestors(parents, uses > 1)
@@ -201,23 +202,25 @@ def _is_leaf(parents: Array) -> Array:
 
 
 def _with_fewer_texts(tree: SenderTree, share: float) -> SenderTree:
-    """Those who sent most lose their oldest texts, and from then on may have sent anything.
+    """Drop the oldest texts of those who sent most. From then on, they count as possible senders of any text.
 
     Requests of no known tenant count as one sender's. Where even the tenants' names are too many, the names go too.
     """
     texts = tree.texts
-    has_tenant = np.array(["tenant" in each for each in tree.senders])
-    owners = np.where(has_tenant[texts.sender], texts.sender, _NOBODY)
+    has_tenant = np.array(["tenant" in sender for sender in tree.senders])
+    owners = np.where(has_tenant[texts.sender], texts.sender, _UNKNOWN_SENDER)
     [rows] = np.nonzero(texts.node != ROOT)
     if not len(rows):
         unnamed = np.arange(len(owners)) <= len(owners) * (1 - share) + 1
-        senders = np.where(unnamed, _NOBODY, owners)
+        senders = np.where(unnamed, _UNKNOWN_SENDER, owners)
         return replace(tree, texts=texts._replace(sender=senders, request=np.zeros_like(senders)))
     # Texts with KV in a pool go last: if one is read, its samples are what clears everyone else.
     rows = rows[np.lexsort((-rows, texts.request[rows] == 0, owners[rows]))]
     ranks = np.arange(len(rows)) - owners[rows].searchsorted(owners[rows])
     dropped = rows[np.lexsort((-rows, ranks))][int(len(rows) * share) :]
-    requests, senders, nodes = texts.request.copy(), texts.sender.copy(), texts.node.copy()
+    requests = texts.request.copy()
+    senders = texts.sender.copy()
+    nodes = texts.node.copy()
     requests[dropped] = 0
     senders[dropped] = owners[dropped]
     nodes[dropped] = ROOT

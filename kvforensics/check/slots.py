@@ -6,7 +6,7 @@ from kvforensics.events.runs import Array, all_single, expand
 
 
 class Slots:
-    """One run is a slice. Several are spelled out, once, when they are first used."""
+    """One run becomes a slice. Several are expanded to indices, once, when they are first used."""
 
     __slots__ = ("_indices", "_slice", "count", "runs")
 
@@ -16,8 +16,12 @@ class Slots:
         self._slice = slice(*runs[0].tolist()) if len(runs) == 1 else None
         if self._slice:
             self.count: int = self._slice.stop - self._slice.start
-        elif all_single(lengths := runs[:, 1] - (starts := runs[:, 0])):
-            self.count, self._indices = len(runs), starts.copy()
+            return
+        starts = runs[:, 0]
+        lengths = runs[:, 1] - starts
+        if all_single(lengths):
+            self.count = len(runs)
+            self._indices = starts.copy()
         else:
             self.count = int(np.add.reduce(lengths))
 

@@ -16,7 +16,7 @@ from kvforensics.events.model import FIRST_DIGEST, TOKENS_REPEATED, UNKNOWN, Eve
 from kvforensics.events.retention import EndedRequests
 from kvforensics.events.runs import NO_RUNS, Array, grown, to_runs, union
 
-_MAX_UNSETTLED = 2048
+_MAX_DEFERRED_STEPS = 2048
 
 
 class CheckerState:
@@ -24,110 +24,128 @@ class CheckerState:
         self.results = CheckResults()
         self.pools: dict[int, ShadowPool] = {}
         self.sequences: dict[int, Sequence] = {}
-        self.retention = EndedRequests()
+        self._ended = EndedRequests()
         self.kernels: ModuleType | None = None  # loaded once the capture proves long
         self.origins: list[TaintOrigin] = []
         self._origin_numbers: dict[TaintOrigin, int] = {}
-        self.transfers: dict[tuple[int, str], Event] = {}
+        self.transfers: dict[tuple[int, str], Event] = {}  # by source and id, the start of each that is awaited
         self.pending_transfers = PendingTransfers()
         self.partly_observed: set[int] = set()  # sources with a gap that lasts
         self.standing_gaps: dict[int, dict[str, bool]] = {}  # by source: why, and whether it lasts
         self.closed_sources: set[int] = set()
-        self.copy_routes: set[tuple[int, int]] = set()  # pairs of pools between which KV was copied
+        self.copy_links: set[tuple[int, int]] = set()  # pairs of pools between which KV was copied
         self.senders: SenderLog | None = None  # only a collector's checker has one, for its checkpoints
-        # Where each node of a fleet has a checker of its own, its requests have the fleet's numbers.
-        self.uses_fleet_numbers, self.highest_request = False, 0
+        self.highest_request = 0
+
+        # For a checker of one node among several.
+        self.uses_fleet_numbers = False  # so request numbers may skip
         self.find_remote_writes: Callable[[int, Array], list[SlotProvenance]] = lambda seq, fingerprints: []
-        # What the events of a checkpoint, or of another collector's parcel, point to.
-        self.past = [0]
-        self.carried_origins: dict[int, int] = {}
-        self.unpacking: SlotProvenance | None = None
-        self.receivers: Array = np.zeros(1, np.int32)  # by request: itself, or the one that its KV was sent to
-        # By request, so that a whole decode step is checked at once.
+
+        # For restoring a checkpoint, or what another collector says of a transfer.
+        self.past = [0]  # the event number of each PAST event, by its index
+        self.carried_origins: dict[int, int] = {}  # our number for each stored taint origin
+        self.restoring_transfer: SlotProvenance | None = None  # filled by the COLUMN events that follow
+
+        # By request. They are arrays so that a whole decode step is checked at once.
+        self.receivers: Array = np.zeros(1, np.int32)  # itself, or the request that its KV was sent to
         self.lengths: Array = np.zeros(0, np.int64)
-        self.unsettled: Array = np.zeros(0, np.bool_)
-        self.dirty_step: Array = np.zeros(0, np.int64)  # the last step in which it read wrong or tainted KV
-        self._decodes: list[tuple[Event, Array, Array]] = []
+        self.has_deferred: Array = np.zeros(0, np.bool_)  # see `defer_decode`
+        self.last_bad_step: Array = np.zeros(0, np.int64)  # the last step in which it read wrong or tainted KV
+        self._deferred: list[tuple[Event, Array, Array]] = []
 
     def declare(self, number: int, result: RequestResult) -> None:
-        self.results.requests[number], self.highest_request = result, max(number, self.highest_request)
-        self.lengths, self.unsettled = grown(self.lengths, number + 1), grown(self.unsettled, number + 1)
-        self.dirty_step, self.receivers = grown(self.dirty_step, number + 1, -1), grown(self.receivers, number + 1)
+        self.results.requests[number] = result
+        self.highest_request = max(number, self.highest_request)
+        self.lengths = grown(self.lengths, number + 1)
+        self.has_deferred = grown(self.has_deferred, number + 1)
+        self.last_bad_step = grown(self.last_bad_step, number + 1, -1)
+        self.receivers = grown(self.receivers, number + 1)
         self.receivers[number] = number
         for pool in self.pools.values():
             pool.make_room(number)
 
     def sequence(self, request: int) -> Sequence:
         """A request with its tokens and tables up to date."""
-        if self.unsettled[request]:
-            self.settle()
-        return self.claimant(request)
+        if self.has_deferred[request]:
+            self.flush_decodes()
+        return self.sequence_for_claims(request)
 
-    def claimant(self, request: int) -> Sequence:
-        """A request of which only the claims are needed."""
+    def sequence_for_claims(self, request: int) -> Sequence:
+        """Cheaper than `sequence`, as its tokens and tables may lack the latest decode steps."""
         if request not in self.sequences:
             # It ended too long ago: its tokens and claims are no longer known.
             result = self.results.requests[request]
-            sequence = self.sequences[request] = Sequence(request, result, known_since=0)
-            sequence.set_contexts(0, np.full(result.length, UNKNOWN, np.uint64))
+            self.sequences[request] = Sequence(request, result, known_since=0)
+            self.sequences[request].set_contexts(0, np.full(result.length, UNKNOWN, np.uint64))
         return self.sequences[request]
 
     def retire(self, request: int) -> None:
-        for old in self.retention.retire(request, int(self.lengths[request])):
+        """A request has ended. Forget those that ended long enough before it."""
+        for old in self._ended.retire(request, int(self.lengths[request])):
             if old in self.sequences:
                 self.forget(old)
 
     def forget(self, request: int) -> None:
         for holding in self.sequence(request).holdings.values():
-            if holding.row is not None and (row := holding.pool.rows[holding.row]).occupant == request:
-                holding.leave(row)
+            if holding.row is not None and holding.pool.rows[holding.row].occupant == request:
+                holding.leave_row(holding.pool.rows[holding.row])
             holding.forget_claims()
-            holding.held = 0
+            holding.claim_count = 0
         if self.senders:
             self.senders.add(self.sequences[request])
         del self.sequences[request]
 
-    def defer(self, event: Event, columns: Array, contexts: Array) -> None:
+    def defer_decode(self, event: Event, columns: Array, contexts: Array) -> None:
         """Put off adding a decode step to each request's own arrays, which is only cheap for many steps at once.
 
-        The caller marks the requests as `unsettled`.
+        The caller sets `has_deferred` for the requests.
         """
-        self._decodes.append((event, columns, contexts))
-        if len(self._decodes) >= _MAX_UNSETTLED:
-            self.settle()
+        self._deferred.append((event, columns, contexts))
+        if len(self._deferred) >= _MAX_DEFERRED_STEPS:
+            self.flush_decodes()
 
-    def settle(self) -> None:
-        decodes, self._decodes = self._decodes, []
-        if not decodes:
+    def flush_decodes(self) -> None:
+        if not self._deferred:
             return
-        events = [event for event, _, _ in decodes]
-        requests, positions, firsts, slots = np.concatenate([columns for _, columns, _ in decodes], axis=1)
-        contexts = np.concatenate([contexts for _, _, contexts in decodes])
-        which = np.repeat(np.arange(len(events)), [len(contexts) for _, _, contexts in decodes])
-        keys = requests << 32 | np.array([event.pool for event in events])[which]
-        brings_token = np.array([event.ref != TOKENS_REPEATED for event in events])[which]
-        order, any_unknown = np.argsort(keys, kind="stable"), contexts.min(initial=FIRST_DIGEST) < FIRST_DIGEST
-        self.unsettled[requests] = False
-        bounds = [0, *(np.flatnonzero(np.diff(keys[order])) + 1).tolist(), len(order)]
-        for entries in (order[start:stop] for start, stop in itertools.pairwise(bounds)):
-            first, last, event = entries[0], entries[-1], events[which[entries[-1]]]
-            pool, sequence = self.pools[event.pool], self.claimant(int(requests[first]))
-            if len(fresh := entries[brings_token[entries]]):
-                sequence.set_contexts(int(positions[fresh[0]]), contexts[fresh])
-            holding, stop = sequence.holding(pool), int(positions[last]) + (not pool.ring)
-            holding.point(int(positions[first]), slots[entries])
-            holding.last_read = LastRead(event.seq, event.step, int(firsts[last]), stop)
-            sequence.note_reads(int(firsts[first]), stop, len(entries))
-            sequence.result.last_event = max(sequence.result.last_event, event.seq)
-            if any_unknown and len(unknown := entries[contexts[entries] < FIRST_DIGEST]):
-                self.unverified(sequence.number, positions[unknown])
+        events, columns_by_step, contexts_by_step = zip(*self._deferred, strict=True)
+        self._deferred = []
+        # From here on there is one row for each request in each step.
+        requests, positions, firsts, slots = np.concatenate(columns_by_step, axis=1)
+        contexts = np.concatenate(contexts_by_step)
+        event_of_row = np.repeat(np.arange(len(events)), list(map(len, contexts_by_step)))
+        brings_token = np.array([event.ref != TOKENS_REPEATED for event in events])[event_of_row]
+        any_unknown = contexts.min(initial=FIRST_DIGEST) < FIRST_DIGEST
+        self.has_deferred[requests] = False
 
-    def adopt(self, parcel: PendingTransfer, receiver: int) -> SlotProvenance:
-        """The parcel's stamps. A request is one writer on both sides of its transfer."""
-        if parcel.request != receiver:
-            self.receivers[parcel.request], self.results.requests[receiver].sender = receiver, parcel.request
-        stamps = parcel.stamps()
-        return stamps._replace(writer=self.receivers[stamps.writer])
+        request_and_pool = requests << 32 | np.array([event.pool for event in events])[event_of_row]
+        order = np.argsort(request_and_pool, kind="stable")
+        bounds = [0, *(np.flatnonzero(np.diff(request_and_pool[order])) + 1).tolist(), len(order)]
+        for start, end in itertools.pairwise(bounds):
+            rows = order[start:end]
+            first = rows[0]
+            last = rows[-1]
+            event = events[event_of_row[last]]
+            pool = self.pools[event.pool]
+            sequence = self.sequence_for_claims(int(requests[first]))
+            if len(new_tokens := rows[brings_token[rows]]):
+                sequence.set_contexts(int(positions[new_tokens[0]]), contexts[new_tokens])
+            # A ring is read before the step's token is written to it.
+            stop = int(positions[last]) + (0 if pool.ring else 1)
+            holding = sequence.holding(pool)
+            holding.set_table(int(positions[first]), slots[rows])
+            holding.last_read = LastRead(event.seq, event.step, int(firsts[last]), stop)
+            sequence.note_reads(int(firsts[first]), stop, len(rows))
+            sequence.result.last_event = max(sequence.result.last_event, event.seq)
+            if any_unknown and len(unknown := rows[contexts[rows] < FIRST_DIGEST]):
+                self.mark_unverified(sequence.number, positions[unknown])
+
+    def adopt(self, transfer: PendingTransfer, receiver: int) -> SlotProvenance:
+        """What the transfer carries, with the receiver as the writer of what its sender wrote: they are one request."""
+        if transfer.request != receiver:
+            self.receivers[transfer.request] = receiver
+            self.results.requests[receiver].sender = transfer.request
+        provenance = transfer.provenance()
+        return provenance._replace(writer=self.receivers[provenance.writer])
 
     def origin_number(self, origin: TaintOrigin) -> int:
         if origin not in self._origin_numbers:
@@ -141,10 +159,12 @@ class CheckerState:
         hazard.slots = union(hazard.slots, NO_RUNS if slots is None else to_runs(slots))
 
     def hazards_by(self, kind: str, seq: int, pool: int, request: int, others: Array, slots: Array) -> None:
-        for other in np.unique(others).tolist() if len(others) else ():
-            self.hazard(kind, seq, pool, request, other, slots[others == other])
+        """A hazard for each of the `others`, which has the other request involved in each slot."""
+        if len(others):
+            for other in np.unique(others).tolist():
+                self.hazard(kind, seq, pool, request, other, slots[others == other])
 
-    def unverified(self, request: int, positions: Array) -> None:
+    def mark_unverified(self, request: int, positions: Array) -> None:
         result = self.results.requests[request]
         result.unverified = union(result.unverified, to_runs(positions))
         if len(positions) and request in self.sequences:

@@ -14,40 +14,46 @@ from kvforensics.events.model import Event
 from kvforensics.events.runs import Array
 
 
-def _spread(pool: ShadowPool, indices: Array, request: int, dirt: FirstBadRead) -> None:
-    reached = (pool.writer[indices] == request) & (pool.position[indices] >= dirt.position) & (pool.taint[indices] == 0)
-    if reached.any():
-        pool.taint[indices[reached]] = dirt.origin
+def _taint(pool: ShadowPool, indices: Array, request: int, bad_read: FirstBadRead) -> None:
+    """Taint those of the slots that the request computed at or after the bad position."""
+    affected = (pool.writer[indices] == request) & (pool.position[indices] >= bad_read.position)
+    tainted = indices[affected & (pool.taint[indices] == 0)]
+    if len(tainted):
+        pool.taint[tainted] = bad_read.origin
         pool.has_taint = True
-        pool.restamping(indices[reached])
-        pool.disturb(None if pool.others[indices[reached]].any() else request)
+        pool.invalidate_watchers(tainted)
+        pool.invalidate(None if pool.other_claims[tainted].any() else request)
 
 
 def on_write(sequence: Sequence, pool: ShadowPool, slots: Slots, event: Event) -> None:
     sequence.holding(pool).last_write = event.seq, slots
-    dirty = [each for each in sequence.holdings.values() if each.dirt]
-    dirty.sort(key=lambda each: each.last_read.seq)  # the first bad read is the origin
-    for holding in dirty:
-        dirt = holding.dirt
-        if dirt is None or dirt.step != event.step:
+    with_bad_reads = [holding for holding in sequence.holdings.values() if holding.first_bad_read]
+    with_bad_reads.sort(key=lambda holding: holding.last_read.seq)  # the earliest becomes the origin
+    for holding in with_bad_reads:
+        bad_read = holding.first_bad_read
+        if bad_read is None or bad_read.step != event.step:
             continue
         # A recurrent state is read and then written, at the same position if the request is new and has one token.
-        anew = event.at < dirt.position if holding.pool.recurrent else event.at <= dirt.position
-        if not event.step and anew:
-            holding.dirt = None  # it is computing the bad position anew
+        recomputes = event.at < bad_read.position if holding.pool.recurrent else event.at <= bad_read.position
+        if recomputes and not event.step:
+            holding.first_bad_read = None
         else:
-            _spread(pool, slots.indices, sequence.number, dirt)
+            _taint(pool, slots.indices, sequence.number, bad_read)
 
 
-def on_dirty_read(
-    state: CheckerState, sequence: Sequence, holding: Holding, dirt: FirstBadRead, previous_read: int
+def on_bad_read(
+    state: CheckerState, sequence: Sequence, holding: Holding, bad_read: FirstBadRead, previous_read: int
 ) -> None:
-    holding.dirt, state.dirty_step[sequence.number] = dirt, dirt.step
-    if dirt.step:
-        for pool in (each.pool for each in sequence.holdings.values() if each.pool.step == dirt.step):
-            written = [slots.indices if isinstance(slots, Slots) else slots for slots in pool.step_writes]
-            _spread(pool, np.concatenate(written), sequence.number, dirt)
-    elif holding.last_write and not holding.pool.recurrent:  # whose write follows its read
-        pool, (seq, slots), bad_slot = holding.pool, holding.last_write, holding.table[dirt.position]
-        if seq > previous_read and max(pool.computed[bad_slot], pool.landed[bad_slot]) <= seq:
-            _spread(pool, slots.indices[pool.computed[slots.indices] == seq], sequence.number, dirt)
+    holding.first_bad_read = bad_read
+    state.last_bad_step[sequence.number] = bad_read.step
+    if bad_read.step:
+        for pool in (held.pool for held in sequence.holdings.values()):
+            if pool.step == bad_read.step:
+                written = [slots.indices if isinstance(slots, Slots) else slots for slots in pool.step_writes]
+                _taint(pool, np.concatenate(written), sequence.number, bad_read)
+    elif holding.last_write and not holding.pool.recurrent:  # a recurrent state is written after it is read
+        pool = holding.pool
+        seq, slots = holding.last_write
+        bad_slot = holding.table[bad_read.position]
+        if seq > previous_read and max(pool.computed[bad_slot], pool.replaced[bad_slot]) <= seq:
+            _taint(pool, slots.indices[pool.computed[slots.indices] == seq], sequence.number, bad_read)

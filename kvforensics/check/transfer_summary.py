@@ -1,10 +1,13 @@
-"""What one node's checker tells another's of a transfer, after the fact and in about a kilobyte.
+"""What the sender's checker tells the receiver's about a transfer.
 
-Writers, positions and times are the same for long stretches. Context ids and fingerprints are not, but the receiver
-has them already unless the transfer went wrong, so they are left out and one hash stands for them.
+Writers, positions and times are the same for long stretches, so they are run-length encoded. Context ids and
+fingerprints are not, but the receiver has them already unless the transfer went wrong. So where it is known what the
+receiver expects, they are omitted and one hash stands for them, which leaves about a kilobyte.
 """
 
 import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,115 +19,158 @@ from kvforensics.check.state import CheckerState
 from kvforensics.events.model import NO_DIGESTS, NO_FINGERPRINT, UNKNOWN, Event
 from kvforensics.events.runs import Array, stretch_starts
 
-MIN_SLOTS_TO_OMIT = 64  # slots; a shorter parcel is sent whole
+MIN_SLOTS_TO_OMIT = 64
 
 
 class ExpectedTransfer(NamedTuple):
-    """What the receiver has of a parcel, from its slot for `position` on."""
+    """How many context ids and fingerprints the receiver has, from its slot for `position` on."""
 
     position: int = 0
     contexts: int = 0
     fingerprints: int = 0
 
 
-class TransferSummary(NamedTuple):
-    pending: PendingTransfer | None  # without its stamps
-    # Of writer, position, computed, taint, and which of the fingerprints left out exist. Not arrays, which would
-    # take several times the memory of the one process that keeps every letter.
-    stretches: tuple[bytes, ...]
-    origins: dict[int, TaintOrigin]  # by taint
-    contexts: Array  # those after the ones left out
-    fingerprints: Array
-    skipped: int = 0  # slots at its start that the receiver does not take
-    elided: int = 0  # contexts left out
-    proof: bytes = b""
+class RemoteRequest(NamedTuple):
+    labels: dict[str, str]  # `name`, and where known `client_id`, `tenant` and the keyed `salt`
+    prompt_length: int
+    status: str
+    rejected: bool
+
+
+class RunLengths(bytes):
+    """Values, and then how often each repeats, as int64s. An array would take several times the memory."""
+
+    __slots__ = ()
+
+    @classmethod
+    def encode(cls, column: Array) -> "RunLengths":
+        starts = stretch_starts(column)
+        return cls(np.concatenate([column[starts], np.diff(starts, append=len(column))], dtype="<i8").data)
+
+    @property
+    def values(self) -> Array:
+        return np.frombuffer(self, "<i8")[: len(self) // 16]
+
+    @property
+    def lengths(self) -> Array:
+        return np.frombuffer(self, "<i8")[len(self) // 16 :]
+
+    def decode_as(self, dtype: type) -> Array:
+        column: Array = self.values.astype(dtype).repeat(self.lengths)
+        return column
+
+    def renumbered(self, numbers: Mapping[int, int]) -> Array:
+        """The column, with each value but 0 looked up in `numbers`."""
+        values = [numbers[value] if value else 0 for value in self.values.tolist()]
+        return np.array(values, np.int32).repeat(self.lengths)
+
+
+_NO_RUN_LENGTHS = RunLengths()
+
+
+@dataclass(frozen=True, slots=True)
+class TransferSummary:
+    """Requests, taints and events have the sender's numbers."""
+
+    pending: PendingTransfer | None  # without its pieces; None if nothing that was sent is on record
+    writers: RunLengths = _NO_RUN_LENGTHS
+    position_offsets: RunLengths = _NO_RUN_LENGTHS  # each slot's position, less its index
+    computed: RunLengths = _NO_RUN_LENGTHS
+    taints: RunLengths = _NO_RUN_LENGTHS
+    origins: Mapping[int, TaintOrigin] = field(default_factory=dict)  # by taint
+    # Those after the skipped and omitted ones. `fingerprints` is empty if none was taken.
+    contexts: Array = field(default_factory=lambda: NO_DIGESTS)
+    fingerprints: Array = field(default_factory=lambda: NO_DIGESTS)
+    labels: Mapping[int, RemoteRequest] = field(default_factory=dict)  # of `requests`, if the receiver lacks them
+
+    skipped: int = 0  # slots at the start that the receiver does not take
+    omitted_contexts: int = 0
+    omitted_fingerprints: RunLengths = _NO_RUN_LENGTHS  # whether each was taken
+    omitted_hash: bytes = b""
 
     @property
     def requests(self) -> set[int]:
+        """All that it names."""
         if self.pending is None:
             return set()
-        parties = (number for each in self.origins.values() for number in (each.reader, each.writer))
-        return {self.pending.request, *_unpacked(self.stretches[0])[0].tolist(), *parties} - {0}
+        of_origins = (request for origin in self.origins.values() for request in (origin.reader, origin.writer))
+        return {self.pending.request, *self.writers.values.tolist(), *of_origins} - {0}
+
+    def provenance(self, taint_numbers: Mapping[int, int]) -> SlotProvenance:
+        """With zeros for what was skipped or omitted. `taint_numbers` has our number for each of `origins`."""
+        writers = self.writers.decode_as(np.int32)
+        size = len(writers)
+        contexts, fingerprints = np.zeros((2, size), np.uint64)
+        contexts[size - len(self.contexts) :] = self.contexts
+        fingerprints[size - len(self.fingerprints) :] = self.fingerprints
+        positions = (self.position_offsets.decode_as(np.int64) + np.arange(size)).astype(np.int32)
+        taints = self.taints.renumbered(taint_numbers)
+        return SlotProvenance(contexts, writers, positions, self.computed.decode_as(np.int64), taints, fingerprints)
 
 
-def _stretches(values: Array) -> bytes:
-    """Values, and then how often each repeats. In 64 bits, as a fleet's event numbers are."""
-    starts = stretch_starts(values)
-    return np.concatenate([values[starts], np.diff(starts, append=len(values))], dtype="<i8").tobytes()
-
-
-def _unpacked(stretches: bytes) -> Array:
-    return np.frombuffer(stretches, "<i8").reshape(2, -1)
-
-
-def _spread(stretches: bytes, dtype: type) -> Array:
-    values, times = _unpacked(stretches)
-    spread: Array = values.astype(dtype).repeat(times)
-    return spread
-
-
-def _proof(contexts: Array, fingerprints: Array) -> bytes:
+def _hash(contexts: Array, fingerprints: Array) -> bytes:
     digest = hashlib.sha256(np.ascontiguousarray(contexts).data)
     digest.update(np.ascontiguousarray(fingerprints).data)
     return digest.digest()
 
 
-def summarize_slots(
-    state: CheckerState,
-    stamps: SlotProvenance,
-    expected: ExpectedTransfer | None = None,
-    pending: PendingTransfer | None = None,
+def summarize_transfer(state: CheckerState, transfer: str, expected: ExpectedTransfer | None = None) -> TransferSummary:
+    """What has been sent so far. With nothing `expected`, nothing is omitted."""
+    pending = state.pending_transfers.waiting.get(transfer)
+    if pending is None:
+        return TransferSummary(None)
+    header = replace(pending, pieces=[], receipts=0)
+    if expected and 0 <= expected.position - pending.position <= pending.size - MIN_SLOTS_TO_OMIT:
+        return _summarize(state, header, pending.provenance(), expected)
+    return _summarize(state, header, pending.provenance(), ExpectedTransfer(pending.position))
+
+
+def summarize_slots(state: CheckerState, provenance: SlotProvenance) -> TransferSummary:
+    """Any slots, as if they were a transfer."""
+    return _summarize(state, PendingTransfer(0, size=len(provenance.context)), provenance, ExpectedTransfer())
+
+
+def _summarize(
+    state: CheckerState, header: PendingTransfer, provenance: SlotProvenance, expected: ExpectedTransfer
 ) -> TransferSummary:
-    """Any stamps as a letter. With nothing `expected`, nothing is left out."""
-    size = len(stamps.context)
-    skipped = expected.position - pending.position if expected and pending else -1
-    if not expected or not 0 <= skipped <= size - MIN_SLOTS_TO_OMIT:
-        skipped, expected = 0, ExpectedTransfer()
-    contexts, rest_of_contexts = np.split(stamps.context[skipped:], [expected.contexts])
-    prints, rest_of_prints = np.split(stamps.fingerprint[skipped:], [expected.fingerprints])
-    columns = stamps.writer, stamps.position - np.arange(size), stamps.computed, stamps.taint, prints != NO_FINGERPRINT
-    stretches = tuple(map(_stretches, columns))
+    skipped = expected.position - header.position
+    omitted_contexts, contexts = np.split(provenance.context[skipped:], [expected.contexts])
+    omitted_fingerprints, fingerprints = np.split(provenance.fingerprint[skipped:], [expected.fingerprints])
+    taints = RunLengths.encode(provenance.taint)
     return TransferSummary(
-        pending or PendingTransfer(0, size=size),
-        stretches,
-        {taint: state.origins[taint - 1] for taint in _unpacked(stretches[3])[0].tolist() if taint},
-        rest_of_contexts.copy() if len(rest_of_contexts) else NO_DIGESTS,
-        rest_of_prints.copy() if rest_of_prints.any() else NO_DIGESTS,
-        skipped,
-        len(contexts),
-        _proof(contexts, prints),
+        header,
+        writers=RunLengths.encode(provenance.writer),
+        position_offsets=RunLengths.encode(provenance.position - np.arange(header.size)),
+        computed=RunLengths.encode(provenance.computed),
+        taints=taints,
+        origins={taint: state.origins[taint - 1] for taint in taints.values.tolist() if taint},
+        contexts=contexts.copy() if len(contexts) else NO_DIGESTS,
+        fingerprints=fingerprints.copy() if fingerprints.any() else NO_DIGESTS,
+        skipped=skipped,
+        omitted_contexts=len(omitted_contexts),
+        omitted_fingerprints=RunLengths.encode(omitted_fingerprints != NO_FINGERPRINT),
+        omitted_hash=_hash(omitted_contexts, omitted_fingerprints),
     )
 
 
-def summarize_transfer(state: CheckerState, transfer: str, expected: ExpectedTransfer | None) -> TransferSummary:
-    """What has been sent so far, which may be nothing that is on record."""
-    if (pending := state.pending_transfers.waiting.get(transfer)) is None:
-        return TransferSummary(None, (), {}, NO_DIGESTS, NO_DIGESTS)
-    cover = PendingTransfer(pending.request, pending.position, [], pending.size, pending.sent, pending.complete)
-    return summarize_slots(state, pending.stamps(), expected, cover)
-
-
 def expand_summary(
-    state: CheckerState, letter: TransferSummary, receipt: Event | None = None
+    state: CheckerState, summary: TransferSummary, receipt: Event | None = None
 ) -> tuple[SlotProvenance, bool]:
-    """Its stamps, and whether they are the sender's. If not, the receiver has to ask for the whole of them."""
-    writers, positions, times, taints, fingerprinted = letter.stretches
-    writer, position, computed = _spread(writers, np.int32), _spread(positions, np.int64), _spread(times, np.int64)
-    theirs, lengths = _unpacked(taints)
-    ours = [each and state.origin_number(letter.origins[each]) for each in theirs.tolist()]
-    taint, printed = np.array(ours, np.int32).repeat(lengths), _spread(fingerprinted, np.bool_)
-    size, start = len(writer), letter.skipped
-    contexts, prints = np.zeros((2, size), np.uint64)
-    own_contexts, own_prints = contexts[start : start + letter.elided], prints[start : start + len(printed)]
+    """Fill in what was omitted from what the receiver has, and say whether that matches the sender's hash.
+
+    If not, the receiver has to ask for a summary with nothing omitted.
+    """
+    provenance = summary.provenance({taint: state.origin_number(origin) for taint, origin in summary.origins.items()})
+    was_taken = summary.omitted_fingerprints.decode_as(np.bool_)
+    contexts = provenance.context[summary.skipped :][: summary.omitted_contexts]
+    fingerprints = provenance.fingerprint[summary.skipped :][: len(was_taken)]
     if receipt:
-        own_contexts[:] = state.sequence(receipt.request).contexts(receipt.at, receipt.at + letter.elided)
-        seen = receipt.digests[: len(printed)]
-        own_prints[: len(seen)] = seen * printed[: len(seen)]
-    contexts[start + letter.elided :] = letter.contexts
-    prints[start + len(printed) :][: len(letter.fingerprints)] = letter.fingerprints
-    if not (proven := _proof(own_contexts, own_prints) == letter.proof):
-        # A wrong guess could make stamps that no checker ever has, such as right KV with no writer.
-        own_contexts[:], own_prints[:] = UNKNOWN, NO_FINGERPRINT
-    return SlotProvenance(
-        contexts, writer, (position + np.arange(size)).astype(np.int32), computed, taint, prints
-    ), proven
+        contexts[:] = state.sequence(receipt.request).contexts(receipt.at, receipt.at + summary.omitted_contexts)
+        seen = receipt.digests[: len(was_taken)]
+        np.copyto(fingerprints[: len(seen)], seen, where=was_taken[: len(seen)])
+    matches = _hash(contexts, fingerprints) == summary.omitted_hash
+    if not matches:
+        # A wrong guess could make provenance that no checker ever has, such as right KV with no writer.
+        contexts[:] = UNKNOWN
+        fingerprints[:] = NO_FINGERPRINT
+    return provenance, matches

@@ -1,16 +1,17 @@
-"""Everything recorded that changes what a slot holds. Tokens are here too: they decide what is right."""
+"""The recorded events that change what a slot holds. Tokens are here too, as they decide what is right."""
 
 from types import ModuleType
 
 import numpy as np
 
 from kvforensics.check import copy_route, taint
-from kvforensics.check.copy_route import CopySource
+from kvforensics.check.copy_route import CopyRoute, CopySource
 from kvforensics.check.pool import (
     BY_CACHE,
     BY_OWNER,
     BY_SHARER,
     LATE,
+    PROVENANCE_DTYPES,
     RIGHT_COPY,
     STRAY,
     THE_CACHE,
@@ -32,8 +33,8 @@ _OTHER_LAYERS = np.uint64(0x9E3779B97F4A7C15)  # added to a context id, it gives
 def tokens(state: CheckerState, event: Event) -> None:
     sequence = state.sequence(event.request)
     for holding in sequence.holdings.values():
-        quiet_to = holding.pool.quiet_to
-        quiet_to[event.request] = min(quiet_to[event.request], event.at)
+        checked_to = holding.pool.checked_to
+        checked_to[event.request] = min(checked_to[event.request], event.at)
     if state.senders and event.at < min(sequence.result.length, sequence.result.prompt_length):
         state.senders.add(sequence)  # its prompt is being replaced, and who sent the old one must not be forgotten
     sequence.set_contexts(event.at, event.digests)
@@ -43,39 +44,43 @@ def tokens(state: CheckerState, event: Event) -> None:
 def write(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
     slots = pool.slots(event.runs)
-    pool.restamping(slots)
-    if not event.request:
+    pool.invalidate_watchers(slots)
+    if not event.request:  # padding, or a dummy run
         _blank(pool, slots)
-        slots.put(pool.how, STRAY)
+        slots.put(pool.write_kind, STRAY)
         slots.put(pool.computed, event.seq)
         return
     sequence = state.sequence(event.request)
-    contexts, kernels = sequence.contexts(event.at, event.at + slots.count), None if pool.has_nan else state.kernels
-    if not (kernels and kernels.fill(event.runs, event.request, event.at, event.seq, contexts, *pool.columns())):
-        slots.put(pool.how, standing(sequence, pool, slots))
+    stop = event.at + slots.count
+    contexts = sequence.contexts(event.at, stop)
+    kernels = None if pool.has_nan else state.kernels
+    if not (
+        kernels and kernels.write(event.runs, event.request, event.at, event.seq, contexts, *pool.kernel_columns())
+    ):
+        slots.put(pool.write_kind, _begin_write(sequence, pool, slots))
         slots.put(pool.context, contexts)
         slots.put(pool.writer, event.request)
-        slots.put(pool.position, np.arange(event.at, event.at + slots.count, dtype=np.int32))
+        slots.put(pool.position, np.arange(event.at, stop, dtype=np.int32))
         slots.put(pool.computed, event.seq)
-        clear_rare(pool, slots)
+        clear_rare_columns(pool, slots)
     pool.note_write(event.step, slots)
     if pool.recurrent and slots.count:
-        sequence.holding(pool).state_length = event.at + slots.count
+        sequence.holding(pool).state_length = stop
     taint.on_write(sequence, pool, slots, event)
 
 
-def standing(sequence: Sequence, pool: ShadowPool, slots: Slots) -> Array | int:
-    """By what right the request writes these slots. Disturbs whoever may be reading them."""
+def _begin_write(sequence: Sequence, pool: ShadowPool, slots: Slots) -> Array | int:
+    """Invalidate the requests that may be reading these slots, and return each slot's new `write_kind`."""
     holding = sequence.holding(pool)
     claims = holding.claims(slots)
-    owned = not np.count_nonzero(claims != ALLOCATED)
-    if not owned or np.count_nonzero(slots.take(pool.others)):
-        pool.disturb()
-    elif np.count_nonzero(filled := slots.take(pool.how) != UNFILLED):
-        # A quiet slot's stamp has the position at which it is read. Drafts are overwritten at every step.
+    owns_all = not np.count_nonzero(claims != ALLOCATED)
+    if not owns_all or np.count_nonzero(slots.take(pool.other_claims)):
+        pool.invalidate()
+    elif np.count_nonzero(filled := slots.take(pool.write_kind) != UNFILLED):
+        # A checked slot is read at the position that it was computed for. Drafts are overwritten at every step.
         overwritten = slots.take(pool.position)[filled]
-        pool.quiet_to[sequence.number] = min(pool.quiet_to[sequence.number], overwritten.min())
-    if owned:
+        pool.checked_to[sequence.number] = min(pool.checked_to[sequence.number], overwritten.min())
+    if owns_all:
         return BY_OWNER
     unheld = claims == NO_CLAIM
     never_held = STRAY if sequence.claims_known(pool) else UNCLEAR
@@ -86,7 +91,7 @@ def standing(sequence: Sequence, pool: ShadowPool, slots: Slots) -> Array | int:
     )
 
 
-def clear_rare(pool: ShadowPool, slots: Slots) -> None:
+def clear_rare_columns(pool: ShadowPool, slots: Slots) -> None:
     if pool.has_taint:
         slots.put(pool.taint, 0)
     if pool.has_fingerprints:
@@ -96,116 +101,116 @@ def clear_rare(pool: ShadowPool, slots: Slots) -> None:
 
 
 def _blank(pool: ShadowPool, slots: Slots, context: int = BLANK) -> None:
-    pool.restamping(slots)
-    if np.count_nonzero(slots.take(pool.how)) and (slots.take(pool.owner).any() or slots.take(pool.others).any()):
-        pool.disturb()
+    pool.invalidate_watchers(slots)
+    if np.count_nonzero(slots.take(pool.write_kind)) and pool.is_held(slots).any():
+        pool.invalidate()
     slots.put(pool.context, context)
     slots.put(pool.writer, 0)
-    clear_rare(pool, slots)
+    clear_rare_columns(pool, slots)
 
 
-def outgoing(state: CheckerState, pool: ShadowPool, slots: Slots) -> SlotProvenance:
-    if not state.kernels:
-        stamps = pool.stamps(slots.indices)
+def copy(state: CheckerState, event: Event) -> None:
+    pool = state.pools[event.pool]
+    slots = pool.slots(event.runs)
+    source_pool = state.pools[event.ref]
+    source = CopySource(source_pool, source_pool.slots(event.numbers.reshape(-1, 2)))
+    if event.pool != event.ref:
+        state.copy_links.add((event.pool, event.ref))
+    provenance = copy_out(state, source_pool, source.slots)
+    if event.info.get("replicated"):  # another rank computed the bytes, and they may differ from this one's
+        provenance.fingerprint[:] = NO_FINGERPRINT
+    if event.request:
+        copy_in(state, state.sequence(event.request), pool, slots, provenance, event.seq, source)
     else:
-        columns, gather = zip(pool.columns()[1], SlotProvenance.none(0), strict=True), state.kernels.gather
-        stamps = SlotProvenance(
-            *(gather(its, slots.runs) if len(its) else np.zeros(slots.count, none.dtype) for its, none in columns)
-        )
+        _copy_in_for_cache(state, pool, slots, provenance, event.seq, source)
+    if pool.has_nan or source_pool.has_nan:
+        pool.has_nan = True
+        slots.put(pool.nan, source.slots.take(source_pool.nan))
+
+
+def copy_out(state: CheckerState, pool: ShadowPool, slots: Slots) -> SlotProvenance:
+    """The provenance that a copy of these slots takes along."""
+    if state.kernels:
+        columns = [
+            state.kernels.gather(column, slots.runs) if len(column) else np.zeros(slots.count, dtype)
+            for column, dtype in zip(pool.kernel_columns()[1], PROVENANCE_DTYPES, strict=True)
+        ]
+        provenance = SlotProvenance(*columns)
+    else:
+        provenance = pool.provenance(slots.indices)
     if pool.has_fingerprints:
         # What a gap hid in the source cannot be restored in the copy.
-        stamps.fingerprint[stamps.context == UNKNOWN] = NO_FINGERPRINT
-    return stamps
+        provenance.fingerprint[provenance.context == UNKNOWN] = NO_FINGERPRINT
+    return provenance
 
 
-def land(
+def copy_in(
     state: CheckerState,
     sequence: Sequence,
     pool: ShadowPool,
     slots: Slots,
-    stamps: SlotProvenance,
+    provenance: SlotProvenance,
     seq: int,
     source: CopySource | None = None,
 ) -> None:
-    """`source` is where the stamps were taken, if that is a pool of this engine."""
-    inherited = copy_route.of_right_copy(source) if state.kernels else None  # first, as the two may overlap
-    if state.kernels and slots.count and _land_rightly(state.kernels, sequence, pool, slots, stamps, seq):
-        copy_route.store(pool, slots, inherited)
-    else:
-        _land_any(state, sequence, pool, slots, stamps, seq, source)
+    """Copied KV arrives for a request. `source` is where it was read, if that is a pool of this engine."""
     holding = sequence.holding(pool)
+    kernels = state.kernels
+    route = copy_route.of_right_copy(source) if kernels else None  # first, as source and target may overlap
+    if kernels and slots.count and _copy_in_compiled(kernels, sequence, pool, slots, provenance, seq):
+        copy_route.store(pool, slots, route)
+    else:
+        contexts = sequence.contexts(0, sequence.result.length + 1)
+        expected = contexts.take(provenance.position, mode="clip")
+        right = (expected == provenance.context) & (provenance.context >= FIRST_DIGEST)
+        kinds = _begin_write(sequence, pool, slots)
+        if np.all(kinds == BY_OWNER) and right.all():
+            route = copy_route.of_right_copy(source)
+        else:
+            route = copy_route.of_copy(state, sequence, source, holding, slots, right, seq)
+        slots.put(pool.write_kind, np.where(kinds == BY_OWNER, np.where(right, RIGHT_COPY, WRONG_COPY), kinds))
+        _store_copy(pool, slots, provenance, route, seq, sequence.number)
     holding.last_copy = seq, slots.runs.copy()
     if pool.recurrent and slots.count:
-        holding.state_length = int(stamps.position[-1]) + 1 if stamps.context[-1] != BLANK else 0
+        holding.state_length = int(provenance.position[-1]) + 1 if provenance.context[-1] != BLANK else 0
 
 
-def _land_rightly(
-    kernels: ModuleType, sequence: Sequence, pool: ShadowPool, slots: Slots, stamps: SlotProvenance, seq: int
+def _copy_in_compiled(
+    kernels: ModuleType, sequence: Sequence, pool: ShadowPool, slots: Slots, provenance: SlotProvenance, seq: int
 ) -> bool:
-    contexts, brought = sequence.contexts(0, sequence.result.length), (stamps.context, stamps.position)
-    arrivals = pool.landed, pool.copied_for
-    if not kernels.land(slots.runs, sequence.number, seq, contexts, brought, pool.columns()[0], arrivals):
+    incoming = provenance.context, provenance.position
+    claims, _ = pool.kernel_columns()
+    copies = pool.replaced, pool.copied_for
+    if not kernels.mark_right_copy(slots.runs, sequence.number, seq, sequence.all_contexts(), incoming, claims, copies):
         return False
-    pool.restamping(slots)
-    pool.clear_provenance(slots)
-    pool.has_taint |= bool(stamps.taint.max())
-    pool.has_fingerprints |= bool(stamps.fingerprint.max())
-    for column, values in zip(pool.columns()[1], stamps, strict=True):
+    pool.invalidate_watchers(slots)
+    pool.clear_routes(slots)
+    pool.has_taint |= bool(provenance.taint.max())
+    pool.has_fingerprints |= bool(provenance.fingerprint.max())
+    for column, values in zip(pool.kernel_columns()[1], provenance, strict=True):
         if len(column):
             kernels.scatter(column, slots.runs, values)
     return True
 
 
-def _land_any(
-    state: CheckerState,
-    sequence: Sequence,
-    pool: ShadowPool,
-    slots: Slots,
-    stamps: SlotProvenance,
-    seq: int,
-    source: CopySource | None,
+def _copy_in_for_cache(
+    state: CheckerState, pool: ShadowPool, slots: Slots, provenance: SlotProvenance, seq: int, source: CopySource
 ) -> None:
-    contexts = sequence.contexts(0, sequence.result.length + 1)
-    right = (contexts.take(stamps.position, mode="clip") == stamps.context) & (stamps.context >= FIRST_DIGEST)
-    how = standing(sequence, pool, slots)
-    if np.all(how == BY_OWNER) and right.all():
-        route = copy_route.of_right_copy(source)
-    else:
-        route = copy_route.of_copy(state, sequence, source, sequence.holding(pool), slots, right, seq)
-    slots.put(pool.how, np.where(how == BY_OWNER, np.where(right, RIGHT_COPY, WRONG_COPY), how))
-    pool.restamp(slots.indices, stamps)
-    slots.put(pool.landed, seq)
-    slots.put(pool.copied_for, sequence.number)
-    copy_route.store(pool, slots, route)
-
-
-def _land_for_cache(
-    state: CheckerState, pool: ShadowPool, slots: Slots, stamps: SlotProvenance, seq: int, source: CopySource
-) -> None:
-    held = (slots.take(pool.owner) != 0) | (slots.take(pool.others) != 0)
+    held = pool.is_held(slots)
     route = copy_route.of_cache_copy(state, source, pool, slots, held, seq)
     if held.any():
-        pool.disturb()
-    slots.put(pool.how, np.where(held, STRAY, BY_CACHE))
-    pool.restamp(slots.indices, stamps)
-    slots.put(pool.landed, seq)
-    slots.put(pool.copied_for, THE_CACHE)
+        pool.invalidate()
+    slots.put(pool.write_kind, np.where(held, STRAY, BY_CACHE))
+    _store_copy(pool, slots, provenance, route, seq, THE_CACHE)
+
+
+def _store_copy(
+    pool: ShadowPool, slots: Slots, provenance: SlotProvenance, route: CopyRoute | None, seq: int, request: int
+) -> None:
+    pool.set_provenance(slots.indices, provenance)
+    slots.put(pool.replaced, seq)
+    slots.put(pool.copied_for, request)
     copy_route.store(pool, slots, route)
-
-
-def copy(state: CheckerState, event: Event) -> None:
-    pool, source = state.pools[event.pool], state.pools[event.ref]
-    slots, origins = pool.slots(event.runs), source.slots(event.numbers.reshape(-1, 2))
-    stamps = outgoing(state, source, origins)
-    if event.info.get("replicated"):  # another rank computed the bytes, and they may differ from this one's
-        stamps.fingerprint[:] = NO_FINGERPRINT
-    if event.request:
-        land(state, state.sequence(event.request), pool, slots, stamps, event.seq, CopySource(source, origins))
-    else:
-        _land_for_cache(state, pool, slots, stamps, event.seq, CopySource(source, origins))
-    if pool.has_nan or source.has_nan:
-        pool.has_nan = True
-        slots.put(pool.nan, origins.take(source.nan))
 
 
 def scrub(state: CheckerState, event: Event) -> None:
@@ -213,28 +218,29 @@ def scrub(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
     slots = pool.slots(event.runs)
     _blank(pool, slots)
-    slots.put(pool.landed, event.seq)
+    slots.put(pool.replaced, event.seq)
     slots.put(pool.copied_for, 0)
     if pool.recurrent:  # this tells a cleared state, and any copy of it, from one that padding wrote
         slots.put(pool.computed, 0)
 
 
 def overlay(state: CheckerState, event: Event) -> None:
-    """The memory has served another pool, in another layout. If it says which slots, their KV is nobody's right KV."""
+    """Another pool has used this memory, in another layout. If it is known which slots, their KV is wrong for all."""
     pool = state.pools[event.pool]
     slots = pool.slots(event.runs)
     _blank(pool, slots, UNKNOWN)
     if event.ref:
-        former = state.pools[event.ref]
-        stamps = former.stamps(former.slots(event.numbers.reshape(-1, 2)).indices)
-        stamps.context[stamps.context >= FIRST_DIGEST] += _OTHER_LAYERS
-        stamps.fingerprint[:] = stamps.taint[:] = 0
-        pool.restamp(slots.indices, stamps)
+        other_pool = state.pools[event.ref]
+        provenance = other_pool.provenance(other_pool.slots(event.numbers.reshape(-1, 2)).indices)
+        provenance.context[provenance.context >= FIRST_DIGEST] += _OTHER_LAYERS
+        provenance.fingerprint[:] = NO_FINGERPRINT
+        provenance.taint[:] = 0
+        pool.set_provenance(slots.indices, provenance)
 
 
-def shelve(pool: ShadowPool, indices: Array | slice) -> None:
-    """Make stamps unknown until they are rewritten, or an unchanged fingerprint restores them."""
+def make_unknown(pool: ShadowPool, indices: Array | slice) -> None:
+    """The slots' contexts stay unknown until they are rewritten, or an unchanged fingerprint restores them."""
     contexts = pool.context[indices]
-    pool.shelved[indices] = np.where(contexts == UNKNOWN, pool.shelved[indices], contexts)
+    pool.context_before_gap[indices] = np.where(contexts == UNKNOWN, pool.context_before_gap[indices], contexts)
     pool.context[indices] = UNKNOWN
-    pool.disturb()
+    pool.invalidate()

@@ -3,7 +3,7 @@
 import pytest
 
 import kvforensics
-from kvforensics.check import remote
+from kvforensics.check.peer_transfers import events_from_peer, summarize_for_peer
 from kvforensics.events.model import ABANDONED, Event, Kind
 from tests.check.test_transfers import A_BYTES, B_BYTES, UNFILLED, receives, reserves, sends, short_transfer
 from tests.collector.flight import ROTATE, Flight
@@ -17,18 +17,17 @@ class Receiver(Flight):
         super().__init__(folder, key=b"shared")
 
     def learn(self, transfer, receipt):
-        told = remote.describe(self._sender.pipeline.checker.state, transfer)
-        for event in remote.learn(
-            self.pipeline.checker.state, told, receipt, self.pipeline.ingest.declare_remote_request
-        ):
+        summary = summarize_for_peer(self._sender.pipeline.checker.state, transfer)
+        declare = self.pipeline.ingest.declare_remote_request
+        for event in events_from_peer(self.pipeline.checker.state, transfer, summary, receipt, declare):
             self.pipeline.store(event)
 
-    def admit(self, event):
+    def before_check(self, event):
         if event.kind == Kind.RECEIVE:
             self.learn(event.info["transfer"], event)
         return True
 
-    def checked(self, event):
+    def after_check(self, event):
         if event.kind == Kind.TRANSFER_END:
             self.learn(event.info["transfer"], None)
 
