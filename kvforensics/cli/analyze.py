@@ -27,6 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     forbidden = ci_options.forbidden_hazards(arguments)
     capture = open_options.capture(arguments, memo="keep")
     print(
-        json.dumps(capture._summary) if arguments.json else f"{capture}\n{next_step(arguments.paths, capture._options)}"
+        json.dumps(capture.to_dict())
+        if arguments.json
+        else f"{capture}\n{next_step(arguments.paths, capture._options)}"
     )
     return ci_options.conclude(arguments, "analyze", checks.of_capture(capture._summary), forbidden, capture)

@@ -27,11 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.loading import loader
+    from kvforensics.analysis.loading import options
     from kvforensics.analysis.redaction import destination
     from kvforensics.store import exporting, manifest
 
-    wanted = loader.window(arguments.since, arguments.until)
+    wanted = options.window(arguments.since, arguments.until)
     windowed, output = arguments.since is not None or arguments.until is not None, arguments.output
     if not (arguments.redact or windowed):
         raise BadInput("add --redact for a copy to share, or --since or --until for an unredacted window of time")

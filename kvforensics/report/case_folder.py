@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from kvforensics.analysis import capture
 from kvforensics.analysis.capture import Capture, PathLike
-from kvforensics.analysis.loading import files as capture_files
 from kvforensics.analysis.loading.attribution import Attribution
+from kvforensics.analysis.loading.files import CaptureFiles
+from kvforensics.analysis.loading.options import LoadOptions
 from kvforensics.analysis.reveal.log import case_folder
 from kvforensics.bundle import bundled
 from kvforensics.errors import BadInput
@@ -58,8 +60,8 @@ def open_case(folder: PathLike = ".") -> Case:
         inputs = CaseInputs([home], None, {})
     # With MathJax on, Jupyter would typeset a tenant named $x^$ in a table.
     pd.set_option("display.html.use_mathjax", False, "display.max_colwidth", 120, "display.max_columns", 30)
-    capture = Capture(*inputs.captures, tenants=inputs.log, columns=inputs.columns)
-    return Case(home, capture, inputs.log, inputs.columns)
+    opened = capture.open(*inputs.captures, tenants=inputs.log, columns=inputs.columns)
+    return Case(home, opened, inputs.log, inputs.columns)
 
 
 def _read_inputs(folder: Path) -> CaseInputs | None:
@@ -116,10 +118,9 @@ def set_up(case: Path, given: CaseInputs) -> list[str]:
 
 def _validate(inputs: CaseInputs) -> None:
     """The checks that need no analysis, so that a wrong path is reported here and not in a notebook."""
-    taken = capture_files.take(inputs.captures)
-    if not taken.segments or not all(map(os.path.exists, inputs.captures)):
-        raise taken.refusals[0]
-    if inputs.log:
-        Attribution(read_log(inputs.log, inputs.columns))
-    elif inputs.columns:
-        raise BadInput("columns are those of a gateway's log; give that too, with --tenants")
+    files = CaptureFiles(inputs.captures)
+    if not files.segments or not all(map(os.path.exists, inputs.captures)):
+        raise files.refusals[0]
+    options = LoadOptions(tenants=inputs.log, columns=inputs.columns)
+    if options.log:
+        Attribution(read_log(options.log, options.columns))

@@ -11,7 +11,7 @@ from markdown_it.tree import SyntaxTreeNode
 
 from kvforensics.report.document import Block, Bullets, CodeBlock, Heading, PlainLines, Table
 
-BULLET = re.compile(r"\s*[-*+•]\s+(?=\S)")
+_BULLET = re.compile(r"^\s*[-*+•]\s+(?=\S)")
 # Without the list rule, since the report has only flat lists and the parser drops what is nested very deeply.
 _PARSER = MarkdownIt("zero", {"html": False}).enable(["fence", "heading", "table"])
 
@@ -33,11 +33,15 @@ def blocks(text: str) -> Iterator[Block]:
             yield from _paragraph(source)
 
 
+def without_bullet(line: str) -> str:
+    return _BULLET.sub("", line)
+
+
 def _paragraph(lines: list[str]) -> Iterator[Block]:
     """Its lists and runs of plain lines. An indented line continues a list's item."""
     runs: list[tuple[type[Bullets | PlainLines], list[str]]] = []
     for line in lines:
-        bullet = BULLET.match(line)
+        bullet = _BULLET.match(line)
         previous = runs[-1][0] if runs else None
         if previous is Bullets and not bullet and line.startswith(" "):
             runs[-1][1][-1] += f" {line.strip()}"
@@ -45,7 +49,7 @@ def _paragraph(lines: list[str]) -> Iterator[Block]:
         kind = Bullets if bullet else PlainLines
         if kind is not previous:
             runs.append((kind, []))
-        runs[-1][1].append(line[bullet.end() if bullet else 0 :].strip())
+        runs[-1][1].append(without_bullet(line).strip())
     return (kind(texts) for kind, texts in runs)
 
 

@@ -93,8 +93,7 @@ def _written(inquiry: ReportData) -> tuple[list[_Entry], str]:
     entries, others = [], []
     # An indented line continues the one before.
     for line in re.sub(r"(?<=\S) *\n +(?=[^\W\d])", " ", inquiry.notes.texts.get(notes.TIMELINE, "")).split("\n"):
-        bullet = prose.BULLET.match(line)
-        if entry := _entry(" ".join(line[bullet.end() if bullet else 0 :].split())):
+        if entry := _entry(" ".join(prose.without_bullet(line).split())):
             entries.append(entry)
         else:
             others.append(line)
