@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from kvforensics.analysis.coverage.clearing import Clearing
@@ -48,11 +49,14 @@ class Analysis:
         found = (EngineRelease(source["engine"], source.get("version")) for source in sources if source.get("engine"))
         return list(dict.fromkeys(found))
 
+    @cached_property
+    def _findings_by_id(self) -> dict[str, Finding]:
+        return {finding.id: finding for finding in self.summary.findings}
+
     def finding(self, finding_id: str) -> Finding:
-        for finding in self.summary.findings:
-            if finding.id == finding_id:
-                return finding
-        raise BadInput(f"there is no finding {finding_id!r}; `.findings` lists them")
+        if finding_id not in self._findings_by_id:
+            raise BadInput(f"there is no finding {finding_id!r}; `.findings` lists them")
+        return self._findings_by_id[finding_id]
 
     def pool(self, name: str | None) -> tuple[CheckedStream, int]:
         """The stream that has this pool, and its number there. The name may be left out if there is only one."""

@@ -1,17 +1,19 @@
-"""The files that a result rests on: their digests, and whether they are as they were sealed."""
+"""The files that a result rests on: their digests, and whether they still match their manifest."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.core import Analysis
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.store import listing, manifest
 from kvforensics.store.kept_findings import KeptFindings
 from kvforensics.store.reader import Segment
 
-ALTERED, UNSEALED, INTACT = _WORST_FIRST = ("altered", "unsealed", "intact")
+ALTERED = "altered"
+UNSEALED = "unsealed"
+INTACT = "intact"
 
 
 @dataclass(frozen=True)
@@ -26,38 +28,47 @@ class EvidenceFile:
 class EvidenceFolder:
     path: Path
     state: str
-    manifest: str | None  # its own digest
+    manifest: str | None  # the manifest's own digest
     problems: list[str]
-    exhibits: list[EvidenceFile]
-    unread: int  # .h5 files that were not opened
+    files: list[EvidenceFile]
+    unread: int  # how many of its .h5 files were not opened
+
+    @property
+    def exhibits(self) -> list[EvidenceFile]:  # BRIDGE
+        return self.files
 
 
-def folders(capture: Capture) -> list[EvidenceFolder]:
-    # Also those of which nothing could be read.
-    sealed = [path for path in capture.paths if os.path.isfile(path / manifest.NAME)]
-    homes = dict.fromkeys([*(file.parent for file in capture._files), *sealed])
-    return [_folder(home, [file for file in capture._files if file.parent == home]) for home in homes]
+def folders(analysis: Analysis) -> list[EvidenceFolder]:
+    analysis = getattr(analysis, "analysis", analysis)  # BRIDGE
+    files_by_folder: dict[Path, list[Path]] = {}
+    for file in analysis.files:
+        files_by_folder.setdefault(file.parent, []).append(file)
+    for path in analysis.paths:
+        if os.path.isfile(path / manifest.NAME):
+            files_by_folder.setdefault(path, [])  # even if nothing in it could be read
+    return [_verify(folder, files) for folder, files in files_by_folder.items()]
 
 
 def state(evidence: list[EvidenceFolder]) -> str:
-    return min((each.state for each in evidence), key=_WORST_FIRST.index)
+    """The worst of the folders' states."""
+    return min((folder.state for folder in evidence), key=(ALTERED, UNSEALED, INTACT).index)
 
 
-def _folder(path: Path, files: list[Path]) -> EvidenceFolder:
-    exhibits = list(map(_exhibit, files))
-    unread = len(set(listing.segment_files(path)) - set(files))
-    if not (path / manifest.NAME).is_file():
-        return EvidenceFolder(path, UNSEALED, None, [], exhibits, unread)
+def _verify(folder: Path, paths: list[Path]) -> EvidenceFolder:
+    files = [_describe(path) for path in paths]
+    unread = len(set(listing.segment_files(folder)) - set(paths))
+    if not (folder / manifest.NAME).is_file():
+        return EvidenceFolder(folder, UNSEALED, None, [], files, unread)
     try:
-        result = manifest.verify(path)
+        result = manifest.verify(folder)
     except BadInput as error:
-        return EvidenceFolder(path, ALTERED, None, [str(error)], exhibits, unread)
-    # A file under another suffix is analysed if it is named, though no manifest covers it.
-    result["added"] += [file.name for file in files if file.name in result["others"]]
+        return EvidenceFolder(folder, ALTERED, None, [str(error)], files, unread)
+    # A file with another suffix is analysed if the user names it, though no manifest covers it.
+    result["added"] += [path.name for path in paths if path.name in result["others"]]
     problems = [f"{name} was {how}" for how in ("changed", "removed", "added") for name in result[how]]
-    return EvidenceFolder(path, ALTERED if problems else INTACT, result["manifest"], problems, exhibits, unread)
+    return EvidenceFolder(folder, ALTERED if problems else INTACT, result["manifest"], problems, files, unread)
 
 
-def _exhibit(file: Path) -> EvidenceFile:
-    segment = KeptFindings(file) if file.suffix == listing.FINDINGS_SUFFIX else Segment(file)
-    return EvidenceFile(file, file.stat().st_size, manifest.digest(file), segment.info)
+def _describe(path: Path) -> EvidenceFile:
+    segment = KeptFindings(path) if path.suffix == listing.FINDINGS_SUFFIX else Segment(path)
+    return EvidenceFile(path, path.stat().st_size, manifest.digest(path), segment.info)

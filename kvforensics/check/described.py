@@ -31,6 +31,9 @@ class JsonFields:
         except AttributeError:
             return default
 
+    def __contains__(self, key: str) -> bool:
+        return key in self.to_dict()
+
     def keys(self) -> Any:
         return self.to_dict().keys()
 
@@ -147,7 +150,7 @@ class Hazard(JsonFields):
 
 def party(results: CheckResults, request: int) -> Party:
     info = results.requests[request].info
-    return Party(request=info.get("client_id", info.get("name")), tenant=info.get("tenant"))
+    return Party(request=info.get("client_id", info["name"]), tenant=info.get("tenant"))
 
 
 def optional_party(results: CheckResults, request: int) -> Party | None:

@@ -58,14 +58,27 @@ def size(folder):
     return (folder / "segment-000001.h5").stat().st_size
 
 
+def assert_is_about(answer, question, request):
+    """Against the request's row, which came from checking the whole capture."""
+    read = sorted([*request.verified, *request.wrong])
+    if question == "explain":
+        assert [row["request"] for row in answer.to_dict()["requests"]] == [request.request]
+        assert ("read-another" in answer.outcomes) == bool(request.wrong)
+    elif question == "block_table":
+        assert answer.position.tolist() == list(range(read[-1][1]))
+    else:
+        assert False, (read, answer.to_string(max_rows=12))
+
+
 @pytest.mark.parametrize("question", ["explain", "lineage", "context", "block_table"])
 def test_a_question_about_one_request_reads_little(large, bytes_read, question):
     capture = kvforensics.open(large)
     assert sum(bytes_read) > size(large) * 0.9
     for request in (capture.findings.reader["F2"], "r20"):
         bytes_read.clear()
-        assert request in str(answer := getattr(capture, question)(request)) or len(answer)
+        answer = getattr(capture, question)(request)
         assert sum(bytes_read) < size(large) / 2  # the capture is only some ten requests' lives long
+        assert_is_about(answer, question, capture.requests[capture.requests.request == request].iloc[0])
 
 
 def test_explain_after_analyze_checks_nothing_again(large, bytes_read, cache, capsys):

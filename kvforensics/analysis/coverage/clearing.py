@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kvforensics.analysis.coverage.doubts import Doubts
-from kvforensics.analysis.coverage.nodes import Instant, Interval, Node, clipped, merge_spans
+from kvforensics.analysis.coverage.nodes import Instant, Interval, Node, clip, merge_overlapping
 from kvforensics.analysis.coverage.observation import Coverage, Doubt
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.results import Request
 from kvforensics.check.results import FOREIGN
-from kvforensics.store.spans import Span, utc
+from kvforensics.store.spans import Span
+from kvforensics.text import format_time
 
 UNCOMPARED = "what was read in another run, or on a server with another key, could not be compared with its text"
 
@@ -29,19 +30,20 @@ class Clearance:
     elsewhere: bool = False  # a server that had none of these requests was not observed all that time
 
 
-def _key(part: CheckedStream) -> object:
+def _key(stream: CheckedStream) -> object:
     """Context ids can be compared only under one key. A redacted copy has its own."""
-    return part.results.capture.get("key") or part.stored.path.parent
+    return stream.results.capture.get("key") or stream.stored.path.parent
 
 
 class Clearing:
     def __init__(self, coverage: Coverage, doubts: Doubts) -> None:
         self._coverage = coverage
+        self._index = coverage.index
         self._doubts = doubts
 
     def of_requests(self, requests: list[Request]) -> Clearance:
-        """For all of these requests' lives, up to the end of the spans."""
-        doubts = [each for request in requests for each in self._doubts.about(request)]
+        """Whether these requests are cleared, from their arrival to the end of the spans."""
+        doubts = [doubt for request in requests for doubt in self._doubts.about(request)]
         spans = []
         for request in requests:
             for node, interval in self._places(request):
@@ -50,34 +52,34 @@ class Clearing:
                 else:
                     doubts += self._coverage.doubts or ["a read met KV of no known origin"]
             if start := self._resumed_at(request):
-                doubts.append(f"what became of it before {utc(start)} UTC is not in this capture")
+                doubts.append(f"what became of it before {format_time(start)} UTC is not in this capture")
             if request.number in self._doubts.open_at_the_end:
                 doubts.append("it was still in flight where this capture ends")
-            if not self._numbers[request.number] and not self._coverage.index.is_sender(request.number):
+            if not self._records[request.number] and not self._index.is_sender(request.number):
                 doubts.append("only a summary of it is in this capture")
         return Clearance(
-            list(dict.fromkeys([*doubts, *self._coverage.of_nothing])),
-            merge_spans(spans),
+            list(dict.fromkeys([*doubts, *self._coverage.no_reads_doubt])),
+            merge_overlapping(spans),
             uncompared=self._uncompared(requests),
         )
 
     def of_tenant(self, requests: list[Request]) -> Clearance:
-        """For whatever a tenant with these requests sent in the spans, to the nodes that recorded them."""
-        doubts = [each for request in requests for each in self._doubts.about(request)]
+        """Whether a tenant is cleared for all that it sent, in the spans, to the nodes that recorded its requests."""
+        doubts = [doubt for request in requests for doubt in self._doubts.about(request)]
         intervals: dict[Node, list[Interval]] = defaultdict(list)
         for request in requests:
             for node, interval in self._places(request):
                 intervals[node].append(interval)
         limits = {}
-        for node, its in intervals.items():
-            around = node.uninterrupted_around(Interval(min(its).first, max(each.last for each in its)))
+        for node, lives in intervals.items():
+            around = node.uninterrupted_around(Interval(min(lives).first, max(life.last for life in lives)))
             if around is None:
                 doubts = doubts or [
                     *self._coverage.doubts,
                     "it was sending requests around a time that is not fully on record",
                 ]
-            elif nameless := self._nameless_in_doubt(node, around):
-                doubts = doubts or [*nameless[:1], "a request of no known tenant is in doubt"]
+            elif unattributed := self._unattributed_in_doubt(node, around):
+                doubts = doubts or [*unattributed[:1], "a request of no known tenant is in doubt"]
             else:
                 limits[node] = around
         spans = self._spans(limits)
@@ -85,57 +87,57 @@ class Clearing:
             doubts.append("only a summary of its requests is in this capture")
         if not doubts and not spans and self._coverage.recorded:
             doubts.append("in no stretch of time were all the servers that it used observed")
-        doubts = list(dict.fromkeys([*doubts, *self._coverage.of_nothing]))
+        doubts = list(dict.fromkeys([*doubts, *self._coverage.no_reads_doubt]))
         elsewhere = not doubts and any(
             self._lacks_some_of(node, spans) for node in self._coverage.nodes.all if node not in intervals
         )
-        earlier = {each.response for each in requests if spans and 0 < (each.arrived or 0) < spans[0].start}
+        earlier = {request.response for request in requests if spans and 0 < (request.arrived or 0) < spans[0].start}
         return Clearance(doubts, [] if doubts else spans, len(earlier), self._uncompared(requests), elsewhere)
 
     def verified(self, response: list[Request]) -> bool:
         """Whether all of a response is here, and each of its own reads was right."""
-        verdicts = {each.verdict for each in response}
-        is_whole = not any(self._coverage.index.lacks_a_side(each) or self._resumed_at(each) for each in response)
+        verdicts = {request.verdict for request in response}
+        is_whole = not any(self._index.lacks_a_side(request) or self._resumed_at(request) for request in response)
         return is_whole and "clean" in verdicts and verdicts <= {"clean", "no reads"}
 
     def _uncompared(self, requests: list[Request]) -> bool:
-        numbers = (number for each in requests for number in self._numbers[each.number])
-        return any(self._keys_of_leaks - {_key(self._coverage.nodes.places[number][0].part)} for number in numbers)
+        numbers = (number for request in requests for number in self._records[request.number])
+        return any(self._keys_of_leaks - {_key(self._coverage.nodes.places[number][0].stream)} for number in numbers)
 
     @cached_property
     def _keys_of_leaks(self) -> set[object]:
         leaky = (
-            part
-            for part in self._coverage.streams
-            if any(each.kind == FOREIGN for each in part.results.findings.values())
+            stream
+            for stream in self._coverage.streams
+            if any(finding.kind == FOREIGN for finding in stream.results.findings.values())
         )
         return set(map(_key, leaky))
 
     def _places(self, request: Request) -> Iterable[tuple[Node, Interval]]:
-        for number in self._numbers[request.number]:
+        for number in self._records[request.number]:
             recording, interval = self._coverage.nodes.places[number]
             yield recording.node, interval
 
     @cached_property
-    def _numbers(self) -> dict[int, list[int]]:
-        """By request, its numbers on all ranks where it was observed."""
+    def _records(self) -> dict[int, list[int]]:
+        """By request, its records that are in segments, and not only in a findings file."""
         numbers = defaultdict(list)
         for number in self._coverage.nodes.places:
-            numbers[self._coverage.index.canonical(number)].append(number)
+            numbers[self._index.canonical(number)].append(number)
         return numbers
 
     def _resumed_at(self, request: Request) -> float:
-        """The start of the recording that only remembers its earlier life, if one does."""
-        places = (self._coverage.nodes.places[number] for number in self._numbers[request.number])
+        """If the capture has its earlier life only from a checkpoint, the time of that checkpoint. Else 0."""
+        places = (self._coverage.nodes.places[number] for number in self._records[request.number])
         return max((recording.start for recording, interval in places if interval.last > interval.first), default=0.0)
 
     def _spans(self, limits: dict[Node, Interval]) -> list[Span]:
         """The time in which all of these nodes were observed or not running."""
         if not limits:
             return []
-        start = max(max(each.first.time, node.window.start) for node, each in limits.items())
-        stop = min(min(each.last.time, node.window.stop) for node, each in limits.items())
-        return clipped(merge_spans([span for node in limits for span in node.recorded]), Span(start, stop))
+        start = max(max(limit.first.time, node.window.start) for node, limit in limits.items())
+        stop = min(min(limit.last.time, node.window.stop) for node, limit in limits.items())
+        return clip(merge_overlapping([span for node in limits for span in node.recorded]), Span(start, stop))
 
     def _lacks_some_of(self, node: Node, spans: list[Span]) -> bool:
         if not spans:
@@ -144,17 +146,17 @@ class Clearing:
         inside = node.window.start <= spans[0].start and spans[-1].stop <= node.window.stop
         return not inside or node.uninterrupted_around(whole) is None
 
-    def _nameless_in_doubt(self, node: Node, limits: Interval) -> Doubt:
+    def _unattributed_in_doubt(self, node: Node, limits: Interval) -> Doubt:
         """A request of no known tenant may be anyone's."""
-        found = self._nameless.get(node, [])
-        index = bisect.bisect_left(found, limits.first, key=lambda each: each[0])
+        found = self._unattributed.get(node, [])
+        index = bisect.bisect_left(found, limits.first, key=lambda entry: entry[0])
         return found[index][1] if index < len(found) and found[index][0] <= limits.last else ()
 
     @cached_property
-    def _nameless(self) -> dict[Node, list[tuple[Instant, Doubt]]]:
+    def _unattributed(self) -> dict[Node, list[tuple[Instant, Doubt]]]:
         found = defaultdict(list)
-        for request in self._coverage.index.requests.values():
+        for request in self._index.requests.values():
             if request.tenant is None and (doubt := self._doubts.about(request)):
                 for node, interval in self._places(request):
                     found[node].append((interval.last, doubt))
-        return {node: sorted(its) for node, its in found.items()}
+        return {node: sorted(entries) for node, entries in found.items()}

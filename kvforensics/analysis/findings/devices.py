@@ -18,7 +18,7 @@ COLUMNS = (
     "time until uuid name driver mig parent memory_used memory_total ecc_counter ecc_corrected ecc_uncorrected "
     "processes other_processes other_pids error"
 )
-_LONGEST_HOLD = REPEAT_SECONDS * 1.5
+_MAX_SAMPLE_AGE = REPEAT_SECONDS * 1.5
 _NOTICED_WITHIN = 5 * READING_SECONDS
 
 
@@ -30,14 +30,14 @@ class GpuHistory:
     samples: list[Record] = field(default_factory=list)  # each holds from `time` to `until`
 
     def known(self, key: str) -> list[Any]:
-        return [each[key] for each in self.samples if key in each]
+        return [sample[key] for sample in self.samples if key in sample]
 
     def last(self, key: str) -> Any:
-        return next((each[key] for each in reversed(self.samples) if key in each), self.described.get(key))
+        return next((sample[key] for sample in reversed(self.samples) if key in sample), self.described.get(key))
 
     def rises(self, key: str) -> list[tuple[float, int]]:
-        """When an ECC count was seen to be higher, and by how much. It falls when the driver is loaded anew."""
-        counted = [each for each in self.samples if key in each]
+        """When an ECC count was seen to be higher, and by how much. Reloading the driver resets it."""
+        counted = [sample for sample in self.samples if key in sample]
         return [
             (now["time"], now[key] - before[key])
             for before, now in pairwise(counted)
@@ -70,57 +70,58 @@ def short_uuid(uuid: object) -> str:
     return "-".join(str(uuid).split("-")[:2])
 
 
-def gpu_histories(parts: Sequence[CheckedStream]) -> list[GpuHistory]:
+def gpu_histories(streams: Sequence[CheckedStream]) -> list[GpuHistory]:
     found: dict[str | None, GpuHistory] = {}
 
-    def device(uuid: str | None) -> GpuHistory:
+    def history_of(uuid: str | None) -> GpuHistory:
         return found.setdefault(uuid and bare_uuid(uuid), GpuHistory(uuid))
 
     by_sampler: dict[object, list[Record]] = defaultdict(list)
-    for part in parts:
-        for described in part.results.capture.get("devices", ()):
-            device(described.get("uuid")).described = described
-        for _, time, sample in part.results.devices:
+    for stream in streams:
+        for described in stream.results.capture.get("devices", ()):
+            history_of(described.get("uuid")).described = described
+        for _, time, sample in stream.results.devices:
             by_sampler[sample.get("sampler")].append({**sample, "time": time})
-    series = [each for samples in by_sampler.values() for each in _series(samples)]
+    series = [of_gpu for samples in by_sampler.values() for of_gpu in _by_gpu(samples)]
     for samples in series:
-        device(samples[0].get("uuid"))
+        history_of(samples[0].get("uuid"))
     # Two collectors on one host both sample every GPU. The one with an engine on it knows more.
     taken: dict[str | None, list[tuple[float, float]]] = defaultdict(list)
-    for samples in sorted(series, key=lambda each: not any("other_processes" in sample for sample in each)):
+    for samples in sorted(series, key=lambda samples: not any("other_processes" in sample for sample in samples)):
         uuid = samples[0].get("uuid")
-        device(uuid).samples += _outside(samples, taken[uuid])
+        history_of(uuid).samples += _outside(samples, taken[uuid])
         taken[uuid].append((samples[0]["time"], samples[-1]["until"]))
-    for part in parts:
-        for number, pool in part.results.pools.items():
+    for stream in streams:
+        for number, pool in stream.results.pools.items():
             if gpu := pool.info.get("gpu"):
-                device(gpu).pools.append(part.pool_names[number])
-    for each in found.values():
-        each.samples.sort(key=lambda sample: sample["time"])
+                history_of(gpu).pools.append(stream.pool_names[number])
+    for history in found.values():
+        history.samples.sort(key=lambda sample: sample["time"])
     return list(found.values())
 
 
-def _series(samples: list[Record]) -> list[list[Record]]:
+def _by_gpu(samples: list[Record]) -> list[list[Record]]:
     """One collector's samples, by GPU, each with the time until which it holds."""
     by_uuid: dict[str | None, list[Record]] = defaultdict(list)
-    samples = sorted(samples, key=lambda each: each["time"])
+    samples = sorted(samples, key=lambda sample: sample["time"])
     for sample in samples:
         by_uuid[sample.get("uuid")].append(sample)
     times = sorted({sample["time"] for sample in samples})
     for own in by_uuid.values():
         for sample, following in zip_longest(own, own[1:]):
             ends = [following["time"]] if following else []
-            if "uuid" not in sample:  # the failure is over, too, once GPUs are named
+            if "uuid" not in sample:  # a failure to list the GPUs also ends once they are listed
                 after = bisect.bisect(times, sample["time"])
                 ends += times[after : after + 1]
-            sample["until"] = next((end for end in ends if end - sample["time"] <= _LONGEST_HOLD), sample["time"])
+            sample["until"] = next((end for end in ends if end - sample["time"] <= _MAX_SAMPLE_AGE), sample["time"])
     return list(by_uuid.values())
 
 
 def _outside(samples: list[Record], spans: list[tuple[float, float]]) -> list[Record]:
+    """The samples, cut back to the time outside these spans."""
     for start, stop in spans:
-        before = [{**each, "until": min(each["until"], start)} for each in samples if each["time"] < start]
-        after = [{**each, "time": max(each["time"], stop)} for each in samples if each["until"] > stop]
+        before = [{**sample, "until": min(sample["until"], start)} for sample in samples if sample["time"] < start]
+        after = [{**sample, "time": max(sample["time"], stop)} for sample in samples if sample["until"] > stop]
         samples = before + after
     return samples
 

@@ -4,18 +4,20 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from kvforensics.analysis.results import Finding
+from kvforensics.check.causes import CAUSES
 from kvforensics.check.results import FOREIGN, TAINTED
 
+# BRIDGE-START
 REJECTED = "rejected-transfer"
 SHORT_COPY = "short-copy"
 KEPT_STATE = "kept-state"
 LATE_COPY = "late-copy"
-_COPY_ROLES = {"sent", "landed", "received", "copied"}
+# BRIDGE-END
 
 
 @dataclass(frozen=True)
 class FindingGroup:
-    mechanism: str  # one of those above, or else the cause
+    mechanism: str  # its name in check/causes.py
     findings: list[Finding]
 
     @property
@@ -42,17 +44,7 @@ def responses(findings: list[Finding]) -> int:
 
 def _mechanism(finding: Finding) -> str:
     roles = {event.role for event in finding.witness}
-    if "rejected" in roles:
-        return REJECTED
-    if finding.cause == "unfilled-page" and roles & {"short", "filled"}:
-        return SHORT_COPY
-    if finding.cause == "bad-transfer" and "underfilled" in roles:
-        return SHORT_COPY
-    if finding.cause == "unfilled-page" and finding.recurrent:
-        return KEPT_STATE
-    if finding.cause == "late-write" and roles & _COPY_ROLES:
-        return LATE_COPY
-    return finding.cause
+    return CAUSES[finding.cause].mechanism_for(roles, finding.recurrent).name
 
 
 def grouped(findings: list[Finding]) -> list[FindingGroup]:

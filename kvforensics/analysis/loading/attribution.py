@@ -14,20 +14,19 @@ from kvforensics.events.credentials import key_id_in
 from kvforensics.events.model import Record
 from kvforensics.events.request_ids import spellings
 from kvforensics.gateway.log import refuse_unreadable, require
+from kvforensics.text import first_few
 
 _MAX_NAMED = 5
 
 
 def _column(log: pd.DataFrame, name: str) -> list[str | None]:
-    return (
-        [each if isinstance(each, str) and each else None for each in log[name]] if name in log else [None] * len(log)
-    )
+    if name not in log:
+        return [None] * len(log)
+    return [value if isinstance(value, str) and value else None for value in log[name]]
 
 
 def _listed(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    more = f" and {len(ordered) - _MAX_NAMED:,} more" if len(ordered) > _MAX_NAMED else ""
-    return ", ".join(map(repr, ordered[:_MAX_NAMED])) + more
+    return first_few([repr(name) for name in sorted(names)], _MAX_NAMED)
 
 
 class Attribution:
@@ -44,53 +43,53 @@ class Attribution:
         self._capture_names: dict[str, set[str]] = defaultdict(set)  # by the log's name
         self._log_names: dict[str, set[str]] = defaultdict(set)  # by the capture's name
         self._contested: dict[str, set[str]] = defaultdict(set)  # likewise, by ids that several tenants have
-        for outer, inner, tenant in zip(
-            *(_column(log, name) for name in ("gateway_id", "request", "tenant")), strict=True
-        ):
-            request = inner or outer
+        rows = zip(_column(log, "gateway_id"), _column(log, "request"), _column(log, "tenant"), strict=True)
+        for gateway_id, engine_id, tenant in rows:
+            request = engine_id or gateway_id
             if tenant:
                 self.tenants.add(tenant)
             if request and tenant:
                 self._by_request[request].add(tenant)
-            if outer and tenant:
-                self._by_gateway_id[outer].add(tenant)
-            if outer and request:
-                self._attempts[outer].append(request)
+            if gateway_id and tenant:
+                self._by_gateway_id[gateway_id].add(tenant)
+            if gateway_id and request:
+                self._attempts[gateway_id].append(request)
 
     def attempts(self, gateway_id: str) -> list[str]:
         """The engine's ids for it, retries included."""
         return list(dict.fromkeys(self._attempts.get(gateway_id, ())))
 
-    def label(self, parts: Iterable[CheckedStream]) -> None:
+    def label(self, streams: Iterable[CheckedStream]) -> None:
         """A tenant that the capture has is kept, though a credential's digest gives way to the log's name for it.
 
         A request gets no tenant if the log gives its id to several, or if the log's name stands for several here.
         """
-        infos = [request.info for part in parts for request in part.results.requests.values()]
+        infos = [request.info for stream in streams for request in stream.results.requests.values()]
         logged = self._logged_by_response(infos)
         self._join_names(infos, logged)
-        # All are decided first: a name that one request gets says nothing of the next.
+        # Decide all before changing any, so that the order of the requests does not matter.
         for info, tenant in zip(infos, list(map(self._tenant, infos, logged)), strict=True):
             if tenant is not None:
                 info["tenant"] = tenant
                 self._captured.add(tenant)
         for info, names in zip(infos, logged, strict=True):
             self.tenants -= names
-            for name in names if len(names) > 1 and "tenant" in info else ():
-                self._contested[name].add(info["tenant"])
+            if len(names) > 1 and "tenant" in info:
+                for name in names:
+                    self._contested[name].add(info["tenant"])
         self.tenants -= self._captured
         self._note_unclear_names(set().union(*logged))
 
     def tenant_of(self, info: Record) -> str | None:
-        """After `label`: the tenant of a request that is described so."""
+        """After `label`: the tenant of the request with this `info`."""
         return self._tenant(info, self._logged(info))
 
     def capture_names(self, name: str) -> list[str]:
         """After `label`: the capture's tenants that a name stands for, be it the log's, the capture's or a digest."""
-        return sorted(self._stands_for(name) or self._contested.get(name, set()))
+        return sorted(self._captured_as(name) or self._contested.get(name, set()))
 
     def capture_name(self, name: str) -> str:
-        """The tenant whose letter answers for this name. It is refused where that would list another's requests."""
+        """The tenant to export for this name. It is refused if the export would list another tenant's requests."""
         if name in self._captured or name in self.tenants:
             return name
         if name in self._renamed:
@@ -111,7 +110,7 @@ class Attribution:
         """The tenants to which the log gives this request, by the most exact id that it has."""
         ids = [*spellings(info.get("client_id") or info["name"], info["name"]), *info.get("aliases", ())]
         tables = self._by_request, self._by_gateway_id
-        return next((table[each] for table in tables for each in ids if each in table), set())
+        return next((table[key] for table in tables for key in ids if key in table), set())
 
     def _logged_by_response(self, infos: list[Record]) -> list[set[str]]:
         """A log has one id for all the samples and prompts of a response."""
@@ -148,7 +147,7 @@ class Attribution:
             self._capture_names[name].add(shown)
             self._log_names[shown].add(name)
 
-    def _stands_for(self, name: str) -> set[str]:
+    def _captured_as(self, name: str) -> set[str]:
         return self._capture_names.get(name, set()) | ({self._renamed.get(name, name)} & self._captured)
 
     def _tenant(self, info: Record, logged: set[str]) -> str | None:
@@ -156,13 +155,13 @@ class Attribution:
             return self._renamed.get(tenant, str(tenant))
         if len(logged) != 1:
             return None
-        names = self._stands_for(*logged) or logged
+        names = self._captured_as(*logged) or logged
         return next(iter(names)) if len(names) == 1 else None
 
     def _note_unclear_names(self, present: set[str]) -> None:
-        if split := [name for name in present if len(self._stands_for(name)) > 1]:
+        if split := [name for name in present if len(self._captured_as(name)) > 1]:
             self.notes.append(f"the log's {_listed(split)}: each is several tenants in the capture; see all their rows")
         if merged := [tenant for tenant, names in self._log_names.items() if len(names) > 1]:
             self.notes.append(f"the capture's {_listed(merged)}: each is several tenants in the log, with one row")
-        if rowless := [name for name in present if not self._stands_for(name)]:
+        if rowless := [name for name in present if not self._captured_as(name)]:
             self.notes.append(f"the log's {_listed(rowless)}: no row, as the log gives their ids to other tenants too")

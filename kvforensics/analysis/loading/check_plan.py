@@ -1,4 +1,4 @@
-"""Which node has to tell which of what, and in which order they can therefore be checked."""
+"""Which node must summarize which transfer for which, and so in what order the nodes can be checked."""
 
 import graphlib
 from collections import defaultdict
@@ -16,19 +16,19 @@ NodeGroup = tuple[JoinedNode, ...]  # checked together: one node, or several tha
 
 
 class SummaryRequest(NamedTuple):
-    """For a parcel, as it is after the sender's event `after`, to be at the receiver before its event `due`."""
+    """Summarize a transfer as it is after the sender's event `after`. The receiver needs it before its event `due`."""
 
     transfer: str
     after: int
     due: int
-    expected: ExpectedTransfer | None  # none if the receiver gave up on it
-    receipts: int  # by earlier receivers
+    expected: ExpectedTransfer | None  # None asks for all of its digests
+    receipts: int  # how many other receivers have had it
     origin: TransferEndpoint
 
 
 @dataclass
 class _InFlight:
-    member: JoinedNode
+    sender: JoinedNode
     request: int
     after: int
     complete: bool
@@ -38,84 +38,92 @@ class _InFlight:
 
 @dataclass
 class CheckPlan:
-    waves: list[list[NodeGroup]] = field(default_factory=list)  # each after all that send to it
-    orders: list[tuple[NodeGroup, NodeGroup, SummaryRequest]] = field(default_factory=list)  # from, to
+    waves: list[list[NodeGroup]] = field(default_factory=list)  # a group comes after all that send to it
+    summaries: list[tuple[NodeGroup, NodeGroup, SummaryRequest]] = field(default_factory=list)  # from, to
     arrivals: dict[int, OutlineEvent] = field(default_factory=dict)  # by request
-    adoptions: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # by request sent: when, and by which
-    last_receipts: dict[str, int] = field(default_factory=dict)
-    kept_at_home: set[str] = field(default_factory=set)  # transfers that their own sender's crew also receives
+    takeovers: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # by sending request: event, receiver
+    last_receipts: dict[str, int] = field(default_factory=dict)  # by transfer
+    local_transfers: set[str] = field(default_factory=set)  # received within their sender's group
 
     def receiver(self, request: int, seq: int) -> int:
-        """The request that had taken over this one's KV by then, or else itself."""
-        return next((taker for since, taker in reversed(self.adoptions.get(request, ())) if since < seq), request)
+        """The request that had taken over this one's KV before that event, or else this one."""
+        takeovers = reversed(self.takeovers.get(request, ()))
+        return next((receiver for since, receiver in takeovers if since < seq), request)
 
 
-def plan(members: list[JoinedNode], marks: JoinedOutline) -> CheckPlan:
-    post, orders = CheckPlan(), []
-    underway: dict[str, _InFlight] = {}
-    for member, mark in marks:
-        if mark.kind == Kind.REQUEST:
-            post.arrivals[mark.request] = mark
-        elif mark.kind == Kind.SEND:
-            earlier = underway.get(mark.transfer)
-            first = (
-                TransferEndpoint(mark.pool, mark.seq, mark.time, *mark.first_run)
-                if mark.first_run
-                else UNKNOWN_ENDPOINT
+def make_plan(nodes: list[JoinedNode], outline: JoinedOutline) -> CheckPlan:
+    plan = CheckPlan()
+    summaries = []
+    in_flight: dict[str, _InFlight] = {}
+    for node, event in outline:
+        if event.kind == Kind.REQUEST:
+            plan.arrivals[event.request] = event
+        elif event.kind == Kind.SEND:
+            origin = _origin(event, in_flight.get(event.transfer))
+            in_flight[event.transfer] = _InFlight(node, event.request, event.seq, bool(event.ref), origin)
+        elif event.kind == Kind.PARCEL and event.transfer not in in_flight:
+            # A checkpoint's pending transfer. An event for each of its columns follows.
+            after = event.seq + len(SlotProvenance._fields)
+            receipts = event.info.get("receipts", 0)
+            in_flight[event.transfer] = _InFlight(
+                node, event.request, after, bool(event.ref), UNKNOWN_ENDPOINT, receipts
             )
-            origin = earlier.origin if earlier and mark.at else first
-            underway[mark.transfer] = _InFlight(member, mark.request, mark.seq, bool(mark.ref), origin)
-        elif mark.kind == Kind.PARCEL:  # its columns follow, and a sender's own record comes first
-            after, receipts = mark.seq + len(SlotProvenance._fields), mark.info.get("receipts", 0)
-            underway.setdefault(
-                mark.transfer, _InFlight(member, mark.request, after, bool(mark.ref), UNKNOWN_ENDPOINT, receipts)
-            )
-        elif mark.awaits_its_sender and (parcel := underway.get(mark.transfer)):
-            order = SummaryRequest(
-                mark.transfer, parcel.after, mark.seq, _expected(mark), parcel.receipts, parcel.origin
-            )
-            orders.append((parcel.member, member, order))
-            if mark.kind == Kind.RECEIVE and not mark.info.get("stored"):
-                if parcel.complete:
-                    post.adoptions.setdefault(parcel.request, []).append((mark.seq, mark.request))
-                parcel.receipts += 1
-                if parcel.receipts >= (mark.info.get("receivers") or 1):
-                    del underway[mark.transfer]
-        if mark.kind == Kind.RECEIVE:
-            post.last_receipts[mark.transfer] = mark.seq
-    post.waves = _waves(members, {(sender, receiver) for sender, receiver, _ in orders})
-    crews = {member: crew for wave in post.waves for crew in wave for member in crew}
-    for sender, receiver, order in orders:
-        if crews[sender] is crews[receiver]:
-            post.kept_at_home.add(order.transfer)
+        elif event.awaits_its_sender and (sent := in_flight.get(event.transfer)):
+            wanted = SummaryRequest(event.transfer, sent.after, event.seq, _expected(event), sent.receipts, sent.origin)
+            summaries.append((sent.sender, node, wanted))
+            if event.kind == Kind.RECEIVE and not event.info.get("stored"):
+                if sent.complete:
+                    plan.takeovers.setdefault(sent.request, []).append((event.seq, event.request))
+                sent.receipts += 1
+                if sent.receipts >= (event.info.get("receivers") or 1):
+                    del in_flight[event.transfer]
+        if event.kind == Kind.RECEIVE:
+            plan.last_receipts[event.transfer] = event.seq
+
+    plan.waves = _waves(nodes, {(sender, receiver) for sender, receiver, _ in summaries})
+    group_of = {node: group for wave in plan.waves for group in wave for node in group}
+    for sender, receiver, wanted in summaries:
+        if group_of[sender] is group_of[receiver]:
+            plan.local_transfers.add(wanted.transfer)
         else:
-            post.orders.append((crews[sender], crews[receiver], order))
-    return post
+            plan.summaries.append((group_of[sender], group_of[receiver], wanted))
+    return plan
 
 
-def _expected(mark: OutlineEvent) -> ExpectedTransfer | None:
-    if mark.kind != Kind.RECEIVE:
+def _origin(send: OutlineEvent, earlier: _InFlight | None) -> TransferEndpoint:
+    """Where and when a transfer's first piece left."""
+    if earlier and send.at:
+        return earlier.origin
+    return TransferEndpoint(send.pool, send.seq, send.time, *send.first_run) if send.first_run else UNKNOWN_ENDPOINT
+
+
+def _expected(event: OutlineEvent) -> ExpectedTransfer | None:
+    """None if the receiver gave up on the transfer."""
+    if event.kind != Kind.RECEIVE:
         return None
-    comparable = 0 if mark.info.get("sliced") else mark.digests
-    return ExpectedTransfer(mark.info.get("position") or 0, max(mark.stop - mark.at, 0), comparable)
+    comparable = 0 if event.info.get("sliced") else event.digests
+    return ExpectedTransfer(event.info.get("position") or 0, max(event.stop - event.at, 0), comparable)
 
 
-def _waves(members: list[JoinedNode], links: set[tuple[JoinedNode, JoinedNode]]) -> list[list[NodeGroup]]:
-    places = {member: index for index, member in enumerate(members)}
-    crews: dict[JoinedNode, NodeGroup] = {member: (member,) for member in members}
+def _waves(nodes: list[JoinedNode], links: set[tuple[JoinedNode, JoinedNode]]) -> list[list[NodeGroup]]:
+    """A topological order of the nodes, in which each cycle has become one group."""
+    position = {node: index for index, node in enumerate(nodes)}
+    group_of: dict[JoinedNode, NodeGroup] = {node: (node,) for node in nodes}
     while True:
-        senders: dict[NodeGroup, set[NodeGroup]] = defaultdict(set, {crew: set() for crew in crews.values()})
+        senders: dict[NodeGroup, set[NodeGroup]] = defaultdict(set, {group: set() for group in group_of.values()})
         for sender, receiver in links:
-            senders[crews[receiver]] |= {crews[sender]} - {crews[receiver]}
-        order = graphlib.TopologicalSorter(senders)
+            if group_of[sender] != group_of[receiver]:
+                senders[group_of[receiver]].add(group_of[sender])
+        sorter = graphlib.TopologicalSorter(senders)
         try:
-            order.prepare()
+            sorter.prepare()
+            break
         except graphlib.CycleError as error:
-            merged = tuple(sorted({member for crew in error.args[1] for member in crew}, key=places.__getitem__))
-            crews |= dict.fromkeys(merged, merged)
-            continue
-        waves = []
-        while ready := order.get_ready():
-            waves.append(sorted(ready, key=lambda crew: places[crew[0]]))
-            order.done(*ready)
-        return waves
+            cycle = {node for group in error.args[1] for node in group}
+            merged = tuple(sorted(cycle, key=position.__getitem__))
+            group_of |= dict.fromkeys(merged, merged)
+    waves = []
+    while ready := sorter.get_ready():
+        waves.append(sorted(ready, key=lambda group: position[group[0]]))
+        sorter.done(*ready)
+    return waves

@@ -1,4 +1,4 @@
-"""Checking segments. What turns out to be unsound is cut off, and the rest is checked again without it."""
+"""Checks all streams of a capture. A segment that turns out damaged is cut short, and its stream checked again."""
 
 import contextlib
 from collections import defaultdict
@@ -13,37 +13,44 @@ from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.loading.cross_node import CheckRounds, CrossNodeCheck
 from kvforensics.analysis.loading.files import CaptureFiles, rotated_away
 from kvforensics.analysis.loading.node_check import NodeJob, NodeResult
+from kvforensics.analysis.loading.options import LoadOptions
 from kvforensics.errors import BadInput
 from kvforensics.store import manifest
 from kvforensics.store.errors import CheckFailed, FileGone, SegmentError
 from kvforensics.store.holes import Hole
-from kvforensics.store.joined import JoinedOutline, Stream, join
+from kvforensics.store.joined import JoinedOutline, JoinedStream, Stream, join
 from kvforensics.store.outline import OutlineEvent, outline
 from kvforensics.store.reader import Segment
 from kvforensics.store.segment_run import SegmentRun, stitch_runs
 
-# Starting processes takes a second or two.
-_WORTH_PROCESSES_BYTES, _WORTH_PROCESSES_NODES = 32 << 20, 16
+# Starting processes takes a second or two, which smaller captures would not win back.
+_WORTH_PROCESSES_BYTES = 32 << 20
+_WORTH_PROCESSES_NODES = 16
 
 
 @dataclass
 class LoadedCapture:
     streams: list[CheckedStream]
-    unread: list[str] = field(default_factory=list)  # why each of the files that are not as they should be is not
+    unread: list[str]  # a sentence for each file that is missing, unreadable or altered
     holes: list[Hole] = field(default_factory=list)
 
 
-def check(intake: CaptureFiles, trace: bool, jobs: int | None, scheduler: str | None) -> LoadedCapture:
-    nodes, size = {each.path.parent for each in intake.segments}, sum(each.size for each in intake.segments)
-    if jobs is None and not scheduler:
-        worth = len(nodes) >= _WORTH_PROCESSES_NODES or (len(nodes) > 2 and size >= _WORTH_PROCESSES_BYTES)
-        jobs = min(executors.cores(), len(nodes)) if worth else 1
-    with contextlib.ExitStack() as stack:
-        if scheduler:
-            pool = stack.enter_context(executors.on_cluster(scheduler))
-        else:
-            pool = stack.enter_context(executors.on_cores(jobs)) if jobs and jobs > 1 else executors.InProcess()
-        return _CaptureCheck(intake, pool, trace).finish()
+def check(files: CaptureFiles, options: LoadOptions) -> LoadedCapture:
+    with _executor(files.segments, options) as executor:
+        return _CaptureCheck(files, executor, options.trace).run()
+
+
+def _executor(segments: list[Segment], options: LoadOptions) -> contextlib.AbstractContextManager[executors.InProcess]:
+    if options.scheduler:
+        return executors.on_cluster(options.scheduler)
+    nodes = len({segment.path.parent for segment in segments})
+    is_large = nodes > 2 and sum(segment.size for segment in segments) >= _WORTH_PROCESSES_BYTES
+    jobs = options.jobs
+    if jobs is None and (is_large or nodes >= _WORTH_PROCESSES_NODES):
+        jobs = min(executors.cores(), nodes)
+    if jobs and jobs > 1:
+        return executors.on_cores(jobs)
+    return contextlib.nullcontext(executors.InProcess())
 
 
 def _digest(path: Path) -> str:
@@ -53,115 +60,133 @@ def _digest(path: Path) -> str:
         return ""
 
 
-def _alone(stream: Stream) -> CheckRounds:
-    [outcome] = yield [only := NodeJob(stream)]
-    return outcome.results, [(only, outcome)]
+def _rounds(stream: Stream, joined_outline: JoinedOutline) -> CheckRounds:
+    if isinstance(stream, JoinedStream):
+        return (yield from CrossNodeCheck(stream, joined_outline).rounds())
+    job = NodeJob(stream)
+    [result] = yield [job]
+    return result.results, [(job, result)]
 
 
 def _identity(stream: Stream) -> Hashable:
-    return tuple((each.path, each.length) for each in stream.segments)
+    """It changes when one of the stream's segments is cut."""
+    return tuple((segment.path, segment.length) for segment in stream.segments)
 
 
 class _CaptureCheck:
-    def __init__(self, intake: CaptureFiles, pool: executors.InProcess, trace: bool) -> None:
-        self._intake, self._pool, self._here = intake, pool, type(pool) is executors.InProcess
-        # A trace is no summary: where it would have to travel, it is taken when it is first needed.
-        self._run = partial(node_check.run, traced=trace and self._here, shown=self._here)
-        self._segments = {each.path: each for each in intake.segments}
-        self._lost: list[str] = []
+    def __init__(self, files: CaptureFiles, executor: executors.InProcess, trace: bool) -> None:
+        self._files = files
+        self._executor = executor
+        self._is_local = type(executor) is executors.InProcess
+        # A trace is too large to send back from a worker, so there it is taken later, when it is first needed.
+        self._check_node = partial(node_check.run, traced=trace and self._is_local, show_progress=self._is_local)
+        self._segments = {segment.path: segment for segment in files.segments}
+        self._unreadable: list[str] = []
         self._outlines: dict[Hashable, list[OutlineEvent]] = {}
-        self._parts: dict[Hashable, CheckedStream] = {}
+        self._checked: dict[Hashable, CheckedStream] = {}
 
-    def finish(self) -> LoadedCapture:
-        sealed = [each for each in self._segments.values() if each.path in self._intake.sealed]
-        with self._digests([each.location for each in sealed]) as digests:
-            while (parts := self._attempt()) is None:
-                pass
+    def run(self) -> LoadedCapture:
+        expected = self._files.sealed
+        sealed = [segment for segment in self._segments.values() if segment.path in expected]
+        with self._digests([segment.location for segment in sealed]) as digests:
+            streams = None
+            while streams is None:
+                streams = self._attempt()
             altered = [
-                f"{each.path} is not as its manifest has it, so it was damaged or edited; copy it again"
-                for each, digest in zip(sealed, digests, strict=True)
-                if digest != self._intake.sealed[each.path] and each.closed and each.path in self._segments
+                f"{segment.path} is not as its manifest has it, so it was damaged or edited; copy it again"
+                for segment, digest in zip(sealed, digests, strict=True)
+                if digest != expected[segment.path] and segment.closed and segment.path in self._segments
             ]
         offset = 0
-        for part in parts:
-            part.offset, offset = offset, offset + len(part.results.requests)
-        return LoadedCapture(parts, [*map(str, self._intake.refusals), *self._lost, *altered])
+        for stream in streams:
+            stream.offset = offset
+            offset += len(stream.results.requests)
+        return LoadedCapture(streams, unread=[*map(str, self._files.refusals), *self._unreadable, *altered])
 
     @contextlib.contextmanager
     def _digests(self, files: list[Path]) -> Iterator[Iterator[str | Exception]]:
-        if not self._here:
-            yield iter(self._pool.map("Verifying", _digest, files))
+        """Without workers, a thread hashes the files while they are being checked."""
+        if not self._is_local:
+            yield iter(self._executor.map("Verifying", _digest, files))
             return
-        beside = ThreadPoolExecutor(1)
+        thread = ThreadPoolExecutor(1)
         try:
-            yield beside.map(_digest, files)
+            yield thread.map(_digest, files)
         finally:
-            beside.shutdown(wait=False, cancel_futures=True)
+            thread.shutdown(wait=False, cancel_futures=True)
 
     def _attempt(self) -> list[CheckedStream] | None:
-        """Nothing, if a segment had to be cut."""
+        """None if a segment had to be cut. The streams that were sound are not checked again."""
         try:
-            streams = self._streams()
+            streams = self._join_streams()
         except SegmentError as error:
             self._cut(error)
             return None
         if streams is None:
             return None
-        courses = {
-            stream: CrossNodeCheck(stream, marks).course() if marks else _alone(stream)  # type: ignore[arg-type]
-            for stream, marks in streams.items()
-            if _identity(stream) not in self._parts
-        }
-        identities, sound = [_identity(stream) for stream in streams], True
-        waiting = {stream: next(course) for stream, course in courses.items()}
+        identities = {stream: _identity(stream) for stream in streams}
+        unchecked = [stream for stream in streams if identities[stream] not in self._checked]
+        rounds = {stream: _rounds(stream, streams[stream]) for stream in unchecked}
+        waiting = {stream: next(rounds[stream]) for stream in unchecked}
         while waiting:
-            outcomes = iter(self._pool.map("Checking", self._run, [each for its in waiting.values() for each in its]))
-            for stream, its in list(waiting.items()):
-                theirs = [next(outcomes) for _ in its]
+            # One round of every stream runs side by side.
+            all_jobs = [job for jobs in waiting.values() for job in jobs]
+            all_results = iter(self._executor.map("Checking", self._check_node, all_jobs))
+            for stream, jobs in list(waiting.items()):
+                results = [next(all_results) for _ in jobs]
                 del waiting[stream]
-                if self._mend([each.stream for each in its], theirs):
-                    sound = False
+                if self._cut_failed([job.stream for job in jobs], results):
                     continue
                 try:
-                    waiting[stream] = courses[stream].send([each for each in theirs if isinstance(each, NodeResult)])
+                    waiting[stream] = rounds[stream].send([node for node in results if isinstance(node, NodeResult)])
                 except StopIteration as finished:
-                    self._parts[_identity(stream)] = CheckedStream(stream, *finished.value)
-        return [self._parts[each] for each in identities] if sound else None
+                    self._checked[identities[stream]] = CheckedStream(stream, *finished.value)
+        if any(identity not in self._checked for identity in identities.values()):
+            return None
+        return [self._checked[identity] for identity in identities.values()]
 
-    def _streams(self) -> dict[Stream, JoinedOutline] | None:
-        """Those that share a key and a transfer are joined. Digests under different keys cannot be compared."""
+    def _join_streams(self) -> dict[Stream, JoinedOutline] | None:
+        """Join the streams that share a transfer, and a key: digests under different keys cannot be compared."""
         by_key: dict[object, list[Segment | SegmentRun]] = defaultdict(list)
         for stream in stitch_runs(list(self._segments.values())):
-            by_key[(len(self._segments) > 1 and stream.info.get("key")) or stream].append(stream)
-        unseen = [each for its in by_key.values() for each in its if len(its) > 1]
-        unseen = [each for each in unseen if _identity(each) not in self._outlines]
-        outlines = self._pool.map("Joining", outline, unseen)
-        self._outlines |= {_identity(a): its for a, its in zip(unseen, outlines, strict=True) if isinstance(its, list)}
-        if self._mend(unseen, outlines):
+            key = stream.info.get("key") if len(self._segments) > 1 else None
+            by_key[key or stream].append(stream)
+        if not self._read_outlines([stream for group in by_key.values() if len(group) > 1 for stream in group]):
             return None
         streams: dict[Stream, JoinedOutline] = {}
-        for sharing in by_key.values():
-            whole = join({each: self._outlines[_identity(each)] for each in sharing}) if len(sharing) > 1 else None
-            linked = {member.stream for member in whole[0].members} if whole else set()
-            streams |= {each: [] for each in sharing if each not in linked} | dict([whole] if whole else [])
+        for group in by_key.values():
+            joined = join({stream: self._outlines[_identity(stream)] for stream in group}) if len(group) > 1 else None
+            linked = {node.stream for node in joined[0].nodes} if joined else set()
+            streams |= {stream: [] for stream in group if stream not in linked}
+            if joined:
+                streams.update([joined])
         return streams
 
-    def _mend(self, streams: Sequence[Stream], outcomes: Sequence[object]) -> bool:
-        """Returns whether anything had to be cut."""
-        for stream, outcome in zip(streams, outcomes, strict=True):
-            if isinstance(outcome, SegmentError):
-                self._cut(outcome)
-            elif isinstance(outcome, Exception):
+    def _read_outlines(self, streams: Sequence[Segment | SegmentRun]) -> bool:
+        """Returns whether all could be read."""
+        unread = [stream for stream in streams if _identity(stream) not in self._outlines]
+        outlines = self._executor.map("Joining", outline, unread)
+        for stream, events in zip(unread, outlines, strict=True):
+            if isinstance(events, list):
+                self._outlines[_identity(stream)] = events
+        return not self._cut_failed(unread, outlines)
+
+    def _cut_failed(self, streams: Sequence[Stream], results: Sequence[object]) -> bool:
+        """Cut each stream whose result is an exception. Returns whether there was one."""
+        for stream, result in zip(streams, results, strict=True):
+            if isinstance(result, SegmentError):
+                self._cut(result)
+            elif isinstance(result, Exception):
                 for segment in stream.segments:
                     self._cut(CheckFailed(segment.path, "each process that read it died; it may need more memory", 0))
-        return any(isinstance(each, Exception) for each in outcomes)
+        return any(isinstance(result, Exception) for result in results)
 
     def _cut(self, error: SegmentError) -> None:
         segment = self._segments[error.path]
-        if isinstance(error, FileGone) and not self._here and segment.location.exists():
+        if isinstance(error, FileGone) and not self._is_local and segment.location.exists():
             error = CheckFailed(segment.path, f"a worker has nothing at {segment.location}; share the folder", 0)
         segment.salvage(error)
         if not segment.length:
             del self._segments[segment.path]
             if not rotated_away(error):
-                self._lost.append(str(error))
+                self._unreadable.append(str(error))

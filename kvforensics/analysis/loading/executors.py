@@ -14,19 +14,21 @@ from kvforensics import progress
 from kvforensics.errors import BadInput
 from kvforensics.store.errors import SegmentError
 
-Given = TypeVar("Given")
+Item = TypeVar("Item")
 Result = TypeVar("Result")
-_CONNECT_SECONDS, _WORKER_SECONDS = 10, 60
-_NEVER_RECYCLED = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}  # it would take the compiled loops for a leak, and warn
+_CONNECT_SECONDS = 10
+_WORKER_SECONDS = 60
+# loky would take the memory of the compiled loops for a leak, and restart the worker with a warning.
+_NEVER_RECYCLED = {"LOKY_MAX_MEMORY_LEAK_SIZE": "1e15"}
 
 
 class WorkerDied(Exception):
     """Each process that was given the job ended before it did."""
 
 
-def _attempt(function: Callable[[Given], Result], given: Given) -> Result | SegmentError:
+def _attempt(function: Callable[[Item], Result], item: Item) -> Result | SegmentError:
     try:
-        return function(given)
+        return function(item)
     except SegmentError as error:
         return error
 
@@ -34,11 +36,11 @@ def _attempt(function: Callable[[Given], Result], given: Given) -> Result | Segm
 class InProcess:
     """In this process, one after another."""
 
-    def map(self, what: str, function: Callable[[Given], Result], each: Sequence[Given]) -> list[Result | Exception]:
+    def map(self, label: str, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result | Exception]:
         results: list[Result | Exception] = []
-        with progress.bar(what, len(each), " nodes", shown=len(each) > 1) as bar:
-            for given in each:
-                results.append(_attempt(function, given))
+        with progress.bar(label, len(items), " nodes", shown=len(items) > 1) as bar:
+            for item in items:
+                results.append(_attempt(function, item))
                 bar.update()
         return results
 
@@ -47,23 +49,23 @@ class InProcess:
 class _WorkerPool(InProcess):
     submit: Callable[..., Any]  # given what the work is, a function and its argument, it returns a future
     as_completed: Callable[[Any], Iterator[Any]]
-    death: type[Exception]
+    died_error: type[Exception]
 
-    def map(self, what: str, function: Callable[[Given], Result], each: Sequence[Given]) -> list[Result | Exception]:
+    def map(self, label: str, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result | Exception]:
         results: dict[int, Result | Exception] = {}
-        with progress.bar(what, len(each), " nodes") as bar, contextlib.suppress(self.death):
-            futures = {self.submit(what, function, given): index for index, given in enumerate(each)}
+        with progress.bar(label, len(items), " nodes") as bar, contextlib.suppress(self.died_error):
+            futures = {self.submit(label, function, item): index for index, item in enumerate(items)}
             for future in self.as_completed(list(futures)):
-                with contextlib.suppress(self.death):
+                with contextlib.suppress(self.died_error):
                     results[futures[future]] = future.result()
                     bar.update()
         # A death may have taken others' jobs with it. Each gets one more try, by itself.
-        for index in sorted(set(range(len(each))) - set(results)):
+        for index in sorted(set(range(len(items))) - set(results)):
             try:
-                results[index] = self.submit(what, function, each[index]).result()
-            except self.death:
+                results[index] = self.submit(label, function, items[index]).result()
+            except self.died_error:
                 results[index] = WorkerDied()
-        return [results[index] for index in range(len(each))]
+        return [results[index] for index in range(len(items))]
 
 
 def cores() -> int:
@@ -91,8 +93,8 @@ def on_cores(jobs: int) -> Iterator[InProcess]:
     try:
         yield _WorkerPool(submit, as_completed, BrokenExecutor)
     finally:
-        for each in started:
-            each.shutdown(kill_workers=True)
+        for executor in started:
+            executor.shutdown(kill_workers=True)
 
 
 def _release() -> str:
@@ -123,8 +125,8 @@ def on_cluster(address: str) -> Iterator[InProcess]:
         if others := releases - {_release()}:
             raise BadInput(f"a worker has kvforensics {min(others)}; install {_release()} on each, as here")
 
-        def submit(what: str, function: Callable[[Any], object], given: object) -> Any:
+        def submit(label: str, function: Callable[[Any], object], item: object) -> Any:
             # Dask would search a bare argument for tasks. Its dashboard groups them by how their keys start.
-            return client.submit(partial(_attempt, function, given), key=f"{what}-{uuid.uuid4().hex}")
+            return client.submit(partial(_attempt, function, item), key=f"{label}-{uuid.uuid4().hex}")
 
         yield _WorkerPool(submit, partial(distributed.as_completed, loop=client.loop), distributed.KilledWorker)

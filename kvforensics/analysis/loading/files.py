@@ -1,98 +1,119 @@
 """From the paths that a user gives to the segments that can be read, and why the rest cannot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvforensics.errors import BadInput
-from kvforensics.store import folder, kept_findings, listing, manifest
+from kvforensics.store import folder, holes, kept_findings, listing, manifest
 from kvforensics.store.errors import FileGone
+from kvforensics.store.holes import Hole
 from kvforensics.store.kept_findings import KeptFindings
 from kvforensics.store.reader import Segment
 from kvforensics.store.spans import Span
-
-
-@dataclass
-class CaptureFiles:
-    segments: list[Segment] = field(default_factory=list)
-    findings: list[KeptFindings] = field(default_factory=list)  # whole; `segments` has what is needed of them
-    refusals: list[BadInput] = field(default_factory=list)
-    sealed: dict[Path, str] = field(default_factory=dict)  # what its folder's manifest has for a file
+from kvforensics.store.window import ALL_TIME, await_recorders, select
 
 
 def rotated_away(error: BadInput) -> bool:
     """A recorder may have removed its oldest segments since they were listed. What is left says where it starts."""
-    return isinstance(error, FileGone) and (error.path.parent / folder.PINNED).exists()
+    return isinstance(error, FileGone) and folder.rotates(error.path.parent)
 
 
-def take(paths: Sequence[Path]) -> CaptureFiles:
-    intake, files = CaptureFiles(), dict[Path, Path]()
-    for path in paths:
+class CaptureFiles:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.segments: list[Segment] = []  # with as much of each findings file as they do not show themselves
+        self.findings: list[KeptFindings] = []  # whole
+        self.refusals: list[BadInput] = []
+        self.sealed: dict[Path, str] = {}  # the digest that a manifest has for each file
+        self.window = ALL_TIME
+        self.holes: list[Hole] = []
+
+        files = {file.resolve(): file for path in paths for file in self._list(path)}.values()
+        # Findings files come last: a recorder writes them before it removes a segment.
+        for file in sorted(files, key=lambda file: file.suffix == listing.FINDINGS_SUFFIX):
+            self._open(file)
+        self.segments += self._findings_beyond(self.segments)
+        for home in dict.fromkeys(file.parent for file in files):
+            if (home / manifest.NAME).is_file():
+                self._read_manifest(home, is_given_whole=home in paths)
+
+    def _list(self, path: Path) -> list[Path]:
         try:
-            for file in [*folder.find_segments(path), *listing.findings_files(path)]:
-                # Someone else's archive may have a link to a capture of the user's own.
-                if file != path and file.is_symlink():
-                    intake.refusals.append(BadInput(f"{file} is a link; if you made it, give it as a path of its own"))
-                else:
-                    files[file.resolve()] = file
+            files = [*folder.find_segments(path), *listing.findings_files(path)]
         except BadInput as error:
-            intake.refusals.append(error)
-    # Findings files come last: a recorder writes them before it removes a segment.
-    for file in sorted(files.values(), key=lambda each: each.suffix == listing.FINDINGS_SUFFIX):
+            self.refusals.append(error)
+            return []
+        # Someone else's archive may have a link to a capture of the user's own.
+        links = [file for file in files if file != path and file.is_symlink()]
+        self.refusals += [BadInput(f"{link} is a link; if you made it, give it as a path of its own") for link in links]
+        return [file for file in files if file not in links]
+
+    def _open(self, file: Path) -> None:
         try:
             if file.suffix == listing.FINDINGS_SUFFIX:
-                intake.findings.append(KeptFindings(file))
+                self.findings.append(KeptFindings(file))
             else:
-                intake.segments.append(Segment(file))
+                self.segments.append(Segment(file))
         except BadInput as error:
             if not rotated_away(error):
-                intake.refusals.append(error)
-    intake.segments += _not_shown(intake, intake.segments)
-    for home in dict.fromkeys(file.parent for file in files.values()):
-        if (home / manifest.NAME).is_file():
-            _read_manifest(intake, home, whole=home in paths)
-    return intake
+                self.refusals.append(error)
 
-
-def _not_shown(intake: CaptureFiles, segments: list[Segment]) -> list[KeptFindings]:
-    """The kept findings whose own segments are not among these, or end too early."""
-    lengths = kept_findings.segment_lengths(segments) if intake.findings else {}
-    needed = []
-    for file in list(intake.findings):
+    def _read_manifest(self, home: Path, is_given_whole: bool) -> None:
         try:
-            needed.append(file.beyond(lengths))
+            digests = manifest.listed_in(home / manifest.NAME)
+        except OSError as error:
+            self.refusals.append(BadInput(f"cannot read {home / manifest.NAME}: {error.strerror}; restore it"))
+            return
         except BadInput as error:
-            intake.findings.remove(file)
-            intake.refusals.append(error)
-    return [each for each in needed if each]
+            self.refusals.append(error)
+            return
+        self.sealed |= {home / name: digest for name, digest in digests.items()}
+        missing = folder.missing_files(home, digests)
+        if missing and is_given_whole:
+            more = f" and {len(missing) - 1:,} more are" if len(missing) > 1 else " is"
+            self.refusals.append(BadInput(f"{home / missing[0]}{more} in the manifest but missing; copy it again"))
+
+    def _findings_beyond(self, segments: list[Segment]) -> list[KeptFindings]:
+        """The kept findings whose own segments are not among these, or end too early."""
+        lengths = kept_findings.segment_lengths(segments) if self.findings else {}
+        needed = []
+        for file in list(self.findings):
+            try:
+                if beyond := file.beyond(lengths):
+                    needed.append(beyond)
+            except BadInput as error:
+                self.findings.remove(file)
+                self.refusals.append(error)
+        return needed
+
+    def add_findings_of_damaged_segments(self) -> bool:
+        """A check may have cut a damaged segment short. Returns whether that calls for more kept findings."""
+        recorded = [segment for segment in self.segments if not isinstance(segment, KeptFindings)]
+        if not any(segment.damage for segment in recorded):
+            return False
+        in_use = [segment.data for segment in self.segments if isinstance(segment, KeptFindings)]
+        in_window = (file.within(*self.window) for file in self._findings_beyond(recorded))
+        needed = [file for file in in_window if file]
+        if [file.data for file in needed] == in_use:
+            return False
+        self.refusals += [segment.damage for segment in recorded if segment.damage and not segment.length]
+        self.segments = [*(segment for segment in recorded if segment.length), *needed]
+        return True
 
 
-def make_up_for_damage(intake: CaptureFiles, window: Span) -> bool:
-    """After a check, add the kept findings of what turned out to be damaged. Returns whether to check again."""
-    recorded = [each for each in intake.segments if not isinstance(each, KeptFindings)]
-    if not any(each.damage for each in recorded):
-        return False
-    before = [each.data for each in intake.segments if isinstance(each, KeptFindings)]
-    needed = [in_window for each in _not_shown(intake, recorded) if (in_window := each.within(*window))]
-    if [each.data for each in needed] == before:
-        return False
-    intake.refusals += [each.damage for each in recorded if each.damage and not each.length]
-    intake.segments = [*(each for each in recorded if each.length), *needed]
-    return True
+def open_files(paths: Sequence[Path], window: Span) -> CaptureFiles:
+    """The segments of this window of time, and the holes in it. At least one segment can be read."""
+    recorders = await_recorders(paths, window.stop)
+    files = CaptureFiles(paths)
+    missing_ends = holes.missing_ends(paths, files.sealed, files.segments)
+    selection = select(files.segments, window, recorders)
+    files.window = window
+    files.segments = selection.segments
+    files.holes = [*selection.holes, *(hole for hole in missing_ends if hole.since < window.stop)]
+    if not files.segments and files.refusals:
+        raise files.refusals[0]
+    if not files.segments:
+        raise BadInput("no capture has events from that time; leave out --since and --until to see what they cover")
+    return files
 
 
-def _read_manifest(intake: CaptureFiles, home: Path, whole: bool) -> None:
-    try:
-        listed = manifest.listed_in(home / manifest.NAME)
-    except OSError as error:
-        intake.refusals.append(BadInput(f"cannot read {home / manifest.NAME}: {error.strerror}; restore it"))
-    except BadInput as error:
-        intake.refusals.append(error)
-    else:
-        intake.sealed |= {home / name: digest for name, digest in listed.items()}
-        lost = [name for name in listed if not (home / name).exists()]
-        if (home / folder.PINNED).exists():
-            lost = [name for name in lost if name.endswith(listing.FINDINGS_SUFFIX)]
-        if lost and whole:
-            more = f" and {len(lost) - 1:,} more are" if len(lost) > 1 else " is"
-            intake.refusals.append(BadInput(f"{home / lost[0]}{more} in the manifest but missing; copy it again"))
+take = CaptureFiles  # BRIDGE

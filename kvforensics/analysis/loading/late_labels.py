@@ -9,18 +9,20 @@ from kvforensics.events.model import Record
 _FIELDS = ("client_id", "tenant", "response", "aliases")
 
 
-def apply(parts: Sequence[CheckedStream]) -> None:
-    """Add them to the requests' `info`. Call before the ranks share their labels."""
-    late: dict[str, dict[str, Record]] = defaultdict(dict)  # by name and response
-    for part in parts:
-        for source, label in part.results.labels:
+def apply(streams: Sequence[CheckedStream]) -> None:
+    """Add them to the requests' `info`."""
+    late: dict[str, dict[str, Record]] = defaultdict(dict)  # by request id and response
+    for stream in streams:
+        for source, label in stream.results.labels:
             if not source and "response" in label:
                 late[label["name"]].setdefault(label["response"], {}).update(label)
-    for part in parts if late else ():
-        described = [(each.source, each.info) for each in part.results.requests.values()]
-        described += [(source, label) for source, label in part.results.labels if source]
-        uses = Counter((each.source, each.info["name"]) for each in part.results.requests.values())
-        for source, info in described:
+    if not late:
+        return
+    for stream in streams:
+        requests = [(request.source, request.info) for request in stream.results.requests.values()]
+        uses = Counter((source, info["name"]) for source, info in requests)
+        requests += [(source, label) for source, label in stream.results.labels if source]
+        for source, info in requests:
             labels = late.get(info["name"], {})
             if "response" in info:
                 label = labels.get(info["response"], {})

@@ -1,8 +1,8 @@
-"""How much time and memory checking may take for files of a size. A few hostile bytes can ask for any amount."""
+"""Limits on the time and memory of a check, by the size of its files. A few hostile bytes could ask for any amount."""
 
-import os
 import time
-from pathlib import Path
+
+import psutil
 
 from kvforensics.check.state import CheckerState
 from kvforensics.events.model import Event, Kind
@@ -10,44 +10,54 @@ from kvforensics.store.errors import LimitExceeded
 from kvforensics.store.joined import Stream
 from kvforensics.store.validation import POOL_EXTENT_FACTOR
 
-SECONDS, SECONDS_A_MEGABYTE = 4.0, 60.0
-MEMORY, MEMORY_A_BYTE = 768 << 20, 64
-_ON_A_WHOLE_POOL = frozenset((Kind.GAP, Kind.COLUMN, Kind.CARRIED))
+SECONDS = 4.0
+SECONDS_A_MEGABYTE = 60.0
+MEMORY = 768 << 20
+MEMORY_A_BYTE = 64
+_MAY_TOUCH_A_WHOLE_POOL = frozenset((Kind.GAP, Kind.COLUMN, Kind.CARRIED))
 
 
-def _resident_bytes() -> int:
-    """0 where the system does not tell."""
-    try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError:
-        return 0
+def _touches_whole_pool(event: Event) -> bool:
+    if event.kind == Kind.POOL:
+        return bool(event.info.get("warm"))
+    return event.kind != Kind.GAP or not len(event.runs)
 
 
 class CheckLimits:
     def __init__(self, stream: Stream, state: CheckerState) -> None:
-        self._stream, self._state, segments = stream, state, stream.segments
-        self._limited, size = all(each.limited for each in segments), sum(each.size for each in segments)
-        self._seconds, self._memory = SECONDS + SECONDS_A_MEGABYTE * size / 1e6, MEMORY + MEMORY_A_BYTE * size
-        self._largest_pool = POOL_EXTENT_FACTOR * max(each.reach for each in segments)
-        self._started, self._resident = self._spent(), _resident_bytes()
-        self.watched = frozenset[int]([Kind.POOL])  # the kinds of event to `admit` before they are checked
+        self._stream = stream
+        self._state = state
+        self._process = psutil.Process()
+        self._is_enforced = all(segment.limited for segment in stream.segments)
+        size = sum(segment.size for segment in stream.segments)
+        self._max_seconds = SECONDS + SECONDS_A_MEGABYTE * size / 1e6
+        self._max_memory = MEMORY + MEMORY_A_BYTE * size
+        self._max_pool = POOL_EXTENT_FACTOR * max(segment.max_extent for segment in stream.segments)
+        self._seconds_before = self._cpu_seconds()
+        self._memory_before = self._process.memory_info().rss
+        self.watched = frozenset[int]([Kind.POOL])  # the kinds of event for which to call `check_event`
 
-    def _spent(self) -> float:
-        return time.thread_time() - (self._state.kernels.compiling_seconds() if self._state.kernels else 0)
+    def _cpu_seconds(self) -> float:
+        compiling = self._state.kernels.compiling_seconds() if self._state.kernels else 0
+        return time.thread_time() - compiling
 
-    def refusal(self, seq: int, what: str) -> LimitExceeded:
-        return LimitExceeded(self._stream.locate(seq)[0].path, what, sound=0)
+    def exceeded(self, seq: int, reason: str) -> LimitExceeded:
+        segment, _ = self._stream.locate(seq)
+        return LimitExceeded(segment.path, reason, valid_events=0)
 
-    def admit(self, event: Event) -> None:
+    def check_event(self, event: Event) -> None:
+        """A huge pool costs nothing until one event touches all of it."""
         if event.kind == Kind.POOL:
-            if event.info["slots"] <= self._largest_pool:
+            if event.info["slots"] <= self._max_pool:
                 return
-            self.watched |= _ON_A_WHOLE_POOL
-        if event.info.get("warm") if event.kind == Kind.POOL else event.kind != Kind.GAP or not len(event.runs):
-            raise self.refusal(event.seq, f"has an event on all of a pool of more than {self._largest_pool:,} slots")
+            self.watched |= _MAY_TOUCH_A_WHOLE_POOL
+        if _touches_whole_pool(event):
+            raise self.exceeded(event.seq, f"has an event on all of a pool of more than {self._max_pool:,} slots")
 
-    def check(self, seq: int) -> None:
-        if self._limited and self._spent() - self._started > self._seconds:
-            raise self.refusal(seq, f"takes more than {self._seconds:,.0f} s to check")
-        if self._limited and _resident_bytes() - self._resident > self._memory:
-            raise self.refusal(seq, f"takes more than {self._memory >> 20:,} MiB to check")
+    def check_usage(self, seq: int) -> None:
+        if not self._is_enforced:
+            return
+        if self._cpu_seconds() - self._seconds_before > self._max_seconds:
+            raise self.exceeded(seq, f"takes more than {self._max_seconds:,.0f} s to check")
+        if self._process.memory_info().rss - self._memory_before > self._max_memory:
+            raise self.exceeded(seq, f"takes more than {self._max_memory >> 20:,} MiB to check")

@@ -1,4 +1,4 @@
-"""Checking one node, given what its senders have told of their transfers. This is what a worker runs."""
+"""Checks one node, given its senders' summaries of their transfers. This is what a worker runs."""
 
 import time
 from collections import defaultdict
@@ -8,39 +8,36 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from kvforensics import progress
 from kvforensics.analysis.loading.check_plan import SummaryRequest
 from kvforensics.analysis.loading.limits import CheckLimits
 from kvforensics.analysis.loading.tracer import Trace, TracingChecker
-from kvforensics.check import fingerprints
-from kvforensics.check import transfer_summary as letters
 from kvforensics.check.checker import COMPILED_FROM, Checker
+from kvforensics.check.fingerprints import writes_with_fingerprints
 from kvforensics.check.pool import SlotProvenance
 from kvforensics.check.results import CheckResults, RawGap, RequestResult
-from kvforensics.check.transfer_summary import TransferSummary
+from kvforensics.check.transfer_summary import TransferSummary, expand_summary, summarize_slots, summarize_transfer
+from kvforensics.events.gap_reasons import GapReason, reason_of
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.runs import NO_RUNS, Array
 from kvforensics.store.errors import InvalidEvent
-from kvforensics.store.joined import JoinedStream, Stream
+from kvforensics.store.joined import JoinedStream, Stream, node_shares
 from kvforensics.store.reader import Segment
 from kvforensics.store.segment_run import SegmentRun
-from kvforensics.store.window import STILL_RECORDING
 
-_LOOK_EVERY = 0.02  # seconds
+_SECONDS_BETWEEN_LIMIT_CHECKS = 0.02
 _COMPILED_FROM_BYTES = 32 << 20
 
 
 class IncomingSummary(NamedTuple):
-    order: SummaryRequest
-    letter: TransferSummary
-    guests: dict[int, RequestResult]  # the other nodes' requests that it names
-    receivers: dict[int, int]  # and those that had taken them over
+    wanted: SummaryRequest
+    summary: TransferSummary
+    requests: dict[int, RequestResult]  # the other nodes' requests that it names
+    receivers: dict[int, int]  # for each of those, the request that had taken over its KV
 
 
 class WriterQuery(NamedTuple):
-    """Who wrote these bytes? For a sender to answer after its event `after`, as the asker needs to know at `seq`."""
+    """Who wrote these bytes? A receiver asks at its event `seq`, and a sender answers after its event `after`."""
 
     seq: int
     after: int
@@ -50,77 +47,85 @@ class WriterQuery(NamedTuple):
 @dataclass
 class NodeJob:
     stream: Stream
-    deliveries: list[IncomingSummary] = field(default_factory=list)
-    answers: dict[int, list[IncomingSummary]] = field(default_factory=dict)  # by the event that asked
-    orders: list[SummaryRequest] = field(default_factory=list)
-    kept: set[str] = field(default_factory=set)  # parcels that it also receives itself
-    questions: list[WriterQuery] = field(default_factory=list)
+    incoming: list[IncomingSummary] = field(default_factory=list)
+    answers: dict[int, list[IncomingSummary]] = field(default_factory=dict)  # to its own queries, by event
+    outgoing: list[SummaryRequest] = field(default_factory=list)
+    local_transfers: set[str] = field(default_factory=set)  # outgoing ones that it also receives itself
+    queries: list[WriterQuery] = field(default_factory=list)  # from other nodes
 
 
 @dataclass
 class NodeResult:
     results: CheckResults
-    letters: dict[int, TransferSummary] = field(default_factory=dict)  # by when each is due
+    summaries: dict[int, TransferSummary] = field(default_factory=dict)  # by when each is due
     answers: dict[int, TransferSummary] = field(default_factory=dict)  # by the event that asked
-    # What it needs in order to be sure: whole parcels, by when they are due, and the writers of unknown bytes.
-    doubted: set[int] = field(default_factory=set)
-    asked: dict[int, Array] = field(default_factory=dict)
+    unproven: set[int] = field(default_factory=set)  # incoming summaries that it needs in full, by when they are due
+    unknown_bytes: dict[int, Array] = field(default_factory=dict)  # by event, fingerprints whose writer it lacks
     trace: Trace | None = None
 
 
-def run(job: NodeJob, traced: bool = False, shown: bool = False) -> NodeResult:
-    return _NodeCheck(job, traced).check(shown)
+def run(job: NodeJob, traced: bool = False, show_progress: bool = False) -> NodeResult:
+    return _NodeCheck(job, traced).run(show_progress)
 
 
 class _NodeCheck:
     def __init__(self, job: NodeJob, traced: bool) -> None:
-        self._job, self._checker = job, TracingChecker() if traced else Checker()
-        self._state = state = self._checker.state
-        self._outcome, self._guests = NodeResult(state.results), set[int]()
-        state.uses_fleet_numbers, state.find_remote_writes = isinstance(job.stream, JoinedStream), self._ask
-        self._before = {each.order.due: each for each in job.deliveries}
+        self._job = job
+        self._checker = TracingChecker() if traced else Checker()
+        self._state = self._checker.state
+        self._state.uses_fleet_numbers = isinstance(job.stream, JoinedStream)
+        self._state.find_remote_writes = self._find_remote_writes
+        self._result = NodeResult(self._state.results)
+        self._remote_requests: set[int] = set()
+
+        # By event: what must be done just before it, and just after.
+        self._before = {incoming.wanted.due: incoming for incoming in job.incoming}
         self._after: dict[int, list[Callable[[], None]]] = defaultdict(list)
-        for order in job.orders:
-            self._after[order.after].append(partial(self._write, order))
-        for question in job.questions:
-            self._after[question.after].append(partial(self._answer, question))
-        for after, transfer in {(each.after, each.transfer) for each in job.orders if each.transfer not in job.kept}:
-            self._after[after].append(partial(self._let_go, transfer))
-        for member in job.stream.members if isinstance(job.stream, JoinedStream) else ():
-            last = int(member.ours(np.array(member.stream.length)))
-            self._after[last].append(partial(self._end, member.stream, last, set(member.sources.values())))
+        for wanted in job.outgoing:
+            self._after[wanted.after].append(partial(self._summarize, wanted))
+        for query in job.queries:
+            self._after[query.after].append(partial(self._answer, query))
+        for after, transfer in {(wanted.after, wanted.transfer) for wanted in job.outgoing}:
+            if transfer not in job.local_transfers:
+                self._after[after].append(partial(self._forget, transfer))
+        if isinstance(job.stream, JoinedStream):
+            for share in node_shares(job.stream):
+                end = partial(self._end, share.stream, share.last_event, {0, *share.sources})
+                self._after[share.last_event].append(end)
 
-    def _end(self, stream: Segment | SegmentRun, last: int, sources: set[int] | None = None) -> None:
-        if stream.until:
-            self._checker.end_window(stream.until, last, sources)
-        if stream.unfinished == STILL_RECORDING:
-            self._state.results.gaps.append(RawGap(STILL_RECORDING, last, 0, NO_RUNS))
-        elif stream.unfinished:
-            self._checker.cut_off(stream.unfinished, last, sources)
-
-    def check(self, shown: bool) -> NodeResult:
-        stream, checker = self._job.stream, self._checker
-        if stream.length >= COMPILED_FROM or sum(each.size for each in stream.segments) >= _COMPILED_FROM_BYTES:
-            checker.load_kernels()
-        self._feed(shown)
+    def run(self, show_progress: bool) -> NodeResult:
+        stream = self._job.stream
+        if stream.length >= COMPILED_FROM or sum(segment.size for segment in stream.segments) >= _COMPILED_FROM_BYTES:
+            self._checker.load_kernels()
+        self._feed(show_progress)
         if not isinstance(stream, JoinedStream):
             self._end(stream, stream.length)
-        results = checker.results()
-        for guest in self._guests:
-            del results.requests[guest]
-        self._outcome.trace = checker.trace() if isinstance(checker, TracingChecker) else None
-        return self._outcome
+        results = self._checker.results()
+        for number in self._remote_requests:
+            del results.requests[number]
+        if isinstance(self._checker, TracingChecker):
+            self._result.trace = self._checker.trace()
+        return self._result
 
-    def _feed(self, shown: bool) -> None:
-        stream, feed, before, after = self._job.stream, self._checker.feed, self._before, self._after
-        allowance, now, next_look = CheckLimits(stream, self._state), time.monotonic, 0.0
-        with closing(stream.events()) as events, progress.bar("Checking", stream.length, " events", shown) as bar:
+    def _feed(self, show_progress: bool) -> None:
+        stream = self._job.stream
+        limits = CheckLimits(stream, self._state)
+        next_limit_check = 0.0
+        # The loop runs once an event, so it looks up locals and not attributes.
+        feed = self._checker.feed
+        before = self._before
+        after = self._after
+        now = time.monotonic
+        with (
+            closing(stream.events()) as events,
+            progress.bar("Checking", stream.length, " events", show_progress) as bar,
+        ):
             for done, event in enumerate(events):
                 try:
-                    if event.kind in allowance.watched:
-                        allowance.admit(event)
+                    if event.kind in limits.watched:
+                        limits.check_event(event)
                     if event.seq in before:
-                        self._deliver(before[event.seq], event)
+                        self._add_pending_transfer(before[event.seq], event)
                     feed(event)
                     if event.seq in after:
                         for action in after[event.seq]:
@@ -129,46 +134,63 @@ class _NodeCheck:
                     segment, seq = stream.locate(event.seq)
                     raise InvalidEvent(segment.path, type(error).__name__, seq - 1) from error
                 except MemoryError:
-                    raise allowance.refusal(event.seq, "needs more memory than there is") from None
-                if now() > next_look:
-                    allowance.check(event.seq)
+                    raise limits.exceeded(event.seq, "needs more memory than there is") from None
+                if now() > next_limit_check:
+                    limits.check_usage(event.seq)
                     bar.update(done - bar.n)
-                    next_look = now() + _LOOK_EVERY
+                    next_limit_check = now() + _SECONDS_BETWEEN_LIMIT_CHECKS
 
-    def _write(self, order: SummaryRequest) -> None:
-        self._outcome.letters[order.due] = letters.summarize_transfer(self._state, order.transfer, order.expected)
+    def _end(self, stream: Segment | SegmentRun, last_event: int, sources: set[int] | None = None) -> None:
+        if stream.until:
+            self._checker.end_window(stream.until, last_event, sources)
+        if (
+            reason_of(stream.unfinished) is GapReason.STILL_RECORDING
+            or stream.unfinished == GapReason.STILL_RECORDING.value
+        ):  # BRIDGE
+            self._state.results.gaps.append(RawGap(GapReason.STILL_RECORDING.message(), last_event, 0, NO_RUNS))
+        elif stream.unfinished:
+            self._checker.cut_off(stream.unfinished, last_event, sources)
 
-    def _let_go(self, transfer: str) -> None:
-        if (pending := self._state.pending_transfers.waiting.get(transfer)) and pending.complete:
+    # As a sender
+
+    def _summarize(self, wanted: SummaryRequest) -> None:
+        self._result.summaries[wanted.due] = summarize_transfer(self._state, wanted.transfer, wanted.expected)
+
+    def _forget(self, transfer: str) -> None:
+        pending = self._state.pending_transfers.waiting.get(transfer)
+        if pending and pending.complete:
             self._state.pending_transfers.take(transfer)
 
-    def _answer(self, question: WriterQuery) -> None:
-        stamps = fingerprints.writes_with_fingerprints(self._state, question.fingerprints)
-        self._outcome.answers[question.seq] = letters.summarize_slots(self._state, stamps)
+    def _answer(self, query: WriterQuery) -> None:
+        writes = writes_with_fingerprints(self._state, query.fingerprints)
+        self._result.answers[query.seq] = summarize_slots(self._state, writes)
 
-    def _unfold(self, delivery: IncomingSummary, receipt: Event | None = None) -> SlotProvenance:
-        state = self._state
-        for number, guest in delivery.guests.items():
-            if number not in state.results.requests:
-                self._guests.add(number)
-                state.declare(number, guest)
-            elif number in self._guests:
-                state.results.requests[number] = guest
-        state.receivers[list(delivery.receivers)] = list(delivery.receivers.values())
-        stamps, proven = letters.expand_summary(state, delivery.letter, receipt)
-        if not proven:
-            self._outcome.doubted.add(delivery.order.due)
-        return stamps
+    # As a receiver
 
-    def _deliver(self, delivery: IncomingSummary, event: Event) -> None:
-        order, pending_transfers = delivery.order, self._state.pending_transfers
-        pending_transfers.take(order.transfer)
-        if cover := delivery.letter.pending:
-            stamps = self._unfold(delivery, event if event.kind == Kind.RECEIVE else None)
-            pending_transfers.keep(order.transfer, replace(cover, pieces=[stamps], receipts=order.receipts))
+    def _add_pending_transfer(self, incoming: IncomingSummary, event: Event) -> None:
+        wanted = incoming.wanted
+        pending_transfers = self._state.pending_transfers
+        pending_transfers.take(wanted.transfer)
+        if pending := incoming.summary.pending:
+            slots = self._expand(incoming, receipt=event if event.kind == Kind.RECEIVE else None)
+            pending_transfers.keep(wanted.transfer, replace(pending, pieces=[slots], receipts=wanted.receipts))
         if isinstance(self._checker, TracingChecker):
-            self._checker.sent[order.transfer] = order.origin
+            self._checker.sent[wanted.transfer] = wanted.origin
 
-    def _ask(self, seq: int, seen: Array) -> list[SlotProvenance]:
-        self._outcome.asked[seq] = seen.copy()
-        return [self._unfold(each) for each in self._job.answers.get(seq, ())]
+    def _find_remote_writes(self, seq: int, fingerprints: Array) -> list[SlotProvenance]:
+        self._result.unknown_bytes[seq] = fingerprints.copy()
+        return [self._expand(answer) for answer in self._job.answers.get(seq, ())]
+
+    def _expand(self, incoming: IncomingSummary, receipt: Event | None = None) -> SlotProvenance:
+        state = self._state
+        for number, request in incoming.requests.items():
+            if number not in state.results.requests:
+                self._remote_requests.add(number)
+                state.declare(number, request)
+            elif number in self._remote_requests:
+                state.results.requests[number] = request
+        state.receivers[list(incoming.receivers)] = list(incoming.receivers.values())
+        slots, is_proven = expand_summary(state, incoming.summary, receipt)
+        if not is_proven:
+            self._result.unproven.add(incoming.wanted.due)
+        return slots

@@ -1,35 +1,33 @@
-"""One name for each pool of a capture."""
+"""Gives each pool of a capture a name that no other has."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 from kvforensics.analysis.loading.checked_stream import CheckedStream
-from kvforensics.store.joined import JoinedStream
+from kvforensics.store.joined import node_shares
 
 
-def _in_their_runs(part: CheckedStream) -> Iterator[tuple[int, Hashable]]:
-    """A pool keeps its number for all of its collector's run."""
-    if isinstance(part.stored, JoinedStream):
-        for member in part.stored.members:
-            yield from ((ours, (member.stream.info.get("run"), own)) for own, ours in member.pools.items() if own)
-    else:
-        yield from ((number, (part.stored.info.get("run"), number)) for number in part.pool_names)
+def _identities(stream: CheckedStream) -> dict[int, Hashable]:
+    """A pool keeps its number for all of its collector's run, in every file."""
+    shares = node_shares(stream.stored, pools=stream.pool_names)
+    return {pool: (share.run, own_number) for share in shares for pool, own_number in share.pools.items()}
 
 
-def name_pools(parts: Sequence[CheckedStream]) -> None:
-    """A name that several parts use gets the part's number. A findings file uses the name that its pool has already."""
-    recorded = [part for part in parts if not part.has_only_findings]
-    uses = Counter(name for part in recorded for name in part.pool_names.values())
+def name_pools(streams: Sequence[CheckedStream]) -> None:
+    """A name that several streams use gets the stream's number. A findings file uses the name that its pool has."""
+    recorded = [stream for stream in streams if not stream.has_only_findings]
+    findings_files = [stream for stream in streams if stream.has_only_findings]
+    uses = Counter(name for stream in recorded for name in stream.pool_names.values())
     names: dict[Hashable, str] = {}
-    for index, part in enumerate(recorded, 1):
-        part.pool_names = {
-            pool: f"{index}:{name}" if uses[name] > 1 else name for pool, name in part.pool_names.items()
-        }
-        names = {place: part.pool_names[pool] for pool, place in _in_their_runs(part)} | names
-    for index, part in enumerate((each for each in parts if each.has_only_findings), len(recorded) + 1):
-        for pool, place in _in_their_runs(part):
-            if place not in names:
-                name = part.pool_names[pool]
-                names[place] = f"{index}:{name}" if uses[name] else name
+    for number, stream in enumerate(recorded, 1):
+        for pool, identity in _identities(stream).items():
+            name = stream.pool_names[pool]
+            stream.pool_names[pool] = f"{number}:{name}" if uses[name] > 1 else name
+            names.setdefault(identity, stream.pool_names[pool])
+    for number, stream in enumerate(findings_files, len(recorded) + 1):
+        for pool, identity in _identities(stream).items():
+            if identity not in names:
+                name = stream.pool_names[pool]
+                names[identity] = f"{number}:{name}" if uses[name] else name
                 uses[name] += 1
-            part.pool_names[pool] = names[place]
+            stream.pool_names[pool] = names[identity]

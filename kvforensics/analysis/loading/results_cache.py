@@ -1,4 +1,4 @@
-"""The results of checking large captures, kept so that a question about one request need not check them again."""
+"""Saves the results of checking a large capture, so that a question about one request need not check it again."""
 
 import contextlib
 import hashlib
@@ -14,25 +14,31 @@ from kvforensics.store.kept_findings import KeptFindings
 
 SWITCH = "KVFORENSICS_CACHE"
 LEAST_BYTES = 64 << 20
-_KEPT = 8
+_MAX_FILES = 8
 
 
-def place(intake: CaptureFiles) -> Path | None:
-    """Where the results of just these files, by just this code, belong. Nowhere, if they are small or may change."""
-    segments = intake.segments
-    if os.environ.get(SWITCH) == "off" or sum(each.size for each in segments) < LEAST_BYTES or intake.refusals:
+def file_for(files: CaptureFiles) -> Path | None:
+    """Named by a digest of these files' states and of our own code. None if they are small or may still change."""
+    segments = files.segments
+    if os.environ.get(SWITCH) == "off" or sum(segment.size for segment in segments) < LEAST_BYTES:
+        return None
+    if files.refusals or any(segment.held or not segment.closed for segment in segments):
         return None
     try:
-        files = [*(each.location for each in segments), *sorted(Path(kvforensics.__file__).parent.rglob("*.py"))]
-        states = [(it.st_dev, it.st_ino, it.st_size, it.st_mtime_ns, it.st_ctime_ns) for it in map(os.stat, files)]
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvforensics"
+        code = sorted(Path(kvforensics.__file__).parent.rglob("*.py"))
+        states = [_state(path) for path in (*(segment.location for segment in segments), *code)]
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvforensics"
     except (OSError, RuntimeError):
         return None
-    if any(each.held or not each.closed for each in segments):
-        return None
-    asked = [(each.path, each.location, each.length, each.until, each.limited) for each in segments]
-    findings = [hashlib.sha256(each.data).digest() for each in segments if isinstance(each, KeptFindings)]
-    return home / f"{hashlib.sha256(repr((states, asked, findings, intake.sealed)).encode()).hexdigest()}.checked"
+    extents = [(segment.path, segment.location, segment.length, segment.until, segment.limited) for segment in segments]
+    findings = [hashlib.sha256(segment.data).digest() for segment in segments if isinstance(segment, KeptFindings)]
+    digest = hashlib.sha256(repr((states, extents, findings, files.sealed)).encode())
+    return folder / f"{digest.hexdigest()}.checked"
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _is_private(path: Path) -> bool:
@@ -41,22 +47,24 @@ def _is_private(path: Path) -> bool:
 
 
 def recall(path: Path) -> LoadedCapture | None:
-    # Unpickling runs code, so only what nobody else can have written.
     with contextlib.suppress(Exception):
+        # Unpickling runs code, so load only what nobody else can have written.
         if _is_private(path.parent) and _is_private(path):
-            checked: LoadedCapture = pickle.loads(path.read_bytes())
-            return checked
+            loaded: LoadedCapture = pickle.loads(path.read_bytes())
+            return loaded
     return None
 
 
-def keep(path: Path, checked: LoadedCapture) -> None:
-    if checked.unread or not all(part.stored.closed for part in checked.streams):
+def keep(path: Path, loaded: LoadedCapture) -> None:
+    if loaded.unread or not all(stream.stored.closed for stream in loaded.streams):
         return
     with contextlib.suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            with open(os.open(draft := Path(scratch, "draft"), os.O_CREAT | os.O_WRONLY, 0o600), "wb") as file:
-                pickle.dump(checked, file)
+            draft = Path(scratch, "draft")
+            draft.touch(mode=0o600)
+            with draft.open("wb") as file:
+                pickle.dump(loaded, file)
             draft.replace(path)
-        for old in sorted(path.parent.glob("*.checked"), key=os.path.getmtime)[:-_KEPT]:
+        for old in sorted(path.parent.glob("*.checked"), key=os.path.getmtime)[:-_MAX_FILES]:
             old.unlink()

@@ -110,7 +110,7 @@ def test_nobody_who_was_harmed_is_cleared_by_a_part_of_the_capture(tmp_path, see
     for index, reduced in enumerate([exported, narrowed, without_a_segment, without_a_run] * 2 + [without_a_rank]):
         capture = reduced(history, chance, tmp_path / f"part-{index}")
         cleared += check(history, capture, tmp_path)[2]
-        if set(capture._files).isdisjoint(whole._files):
+        if set(capture.analysis.files).isdisjoint(whole.analysis.files):
             assert kvforensics.compare(whole, capture).outcome != "fixed" or capture.verdict == "clean"
     assert cleared, "a doubt has bounds"
 

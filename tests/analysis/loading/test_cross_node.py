@@ -34,8 +34,8 @@ def test_apart_they_agree_with_one_checker_and_with_the_truth(tmp_path, monkeypa
     assert set(apart.findings.reader) == fleet.harmed != set()
     assert apart.to_dict() == together.to_dict()
     assert apart.requests.equals(together.requests)
-    [pools] = [part.pool_names for part in apart._parts]
-    assert apart._parts[0].transfers(pools).tolist() == together._parts[0].transfers(pools).tolist()
+    [pools] = [part.pool_names for part in apart.analysis.streams]
+    assert apart.analysis.streams[0].transfers(pools).tolist() == together.analysis.streams[0].transfers(pools).tolist()
 
 
 def test_bytes_that_land_unannounced_are_traced_to_their_writer_on_another_node(tmp_path):
@@ -49,7 +49,7 @@ def test_without_a_fault_each_node_is_read_once_and_no_digest_that_the_receiver_
     fleet, outcomes, run = Fleet(tmp_path, all_to_all(2, 2), 60, faulty=0), [], node_check.run
     monkeypatch.setattr(node_check, "run", lambda *given, **how: outcomes.append(run(*given, **how)) or outcomes[-1])
     assert kvforensics.open(*fleet.paths, trace=False).verdict == "clean"
-    letters = [letter for each in outcomes for letter in each.letters.values() if letter.pending.size >= 64]
-    assert len(outcomes) == 4 and len(letters) > 30
-    assert not any(len(letter.contexts) for letter in letters)
-    assert min(len(pickle.dumps(letter)) for letter in letters if letter.pending.size >= 128) < 128 * 12
+    summaries = [summary for each in outcomes for summary in each.summaries.values() if summary.pending.size >= 64]
+    assert len(outcomes) == 4 and len(summaries) > 30
+    assert not any(len(summary.contexts) for summary in summaries)
+    assert min(len(pickle.dumps(summary)) for summary in summaries if summary.pending.size >= 128) < 128 * 12
