@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import traffic
-from benchmarks.paging import PAGE, PAGES, Paged
-from benchmarks.recording import Recording
-from benchmarks.simulation import Simulation, evenly
+from benchmarks.paging import PAGE, PAGES, SimulatedPool
+from benchmarks.recording import CaptureWriter
+from benchmarks.simulation import Simulation, evenly_spaced
 
 _LEAKS = 3
 _PAGES_A_REQUEST = 200
@@ -31,7 +31,8 @@ print(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 
 def baseline_seconds(tokens: int) -> float:
     """Put an id and a writer in each slot, a request's worth of scattered pages at a time, and compare the ids."""
-    contexts, writers = np.zeros((PAGES, PAGE), np.uint64), np.zeros((PAGES, PAGE), np.int32)
+    contexts = np.zeros((PAGES, PAGE), np.uint64)
+    writers = np.zeros((PAGES, PAGE), np.int32)
     tables = np.random.default_rng(0).permutation(PAGES).reshape(-1, _PAGES_A_REQUEST)
     wanted = np.arange(_PAGES_A_REQUEST * PAGE, dtype=np.uint64).reshape(-1, PAGE)
     started = time.perf_counter()
@@ -47,17 +48,24 @@ def baseline_seconds(tokens: int) -> float:
 def record(arrivals: list[traffic.Arrival], folder: Path, nodes: int = 1, pages: int = PAGES) -> Simulation:
     """One capture with a prefill and a decode pool, or a capture for each of several nodes, with clocks that differ."""
     if nodes == 1:
-        recordings = [Recording(folder / "node")]
-        pools = [Paged(recordings[0], name, number, pages) for number, name in enumerate(("prefill", "decode"), 1)]
+        recordings = [CaptureWriter(folder / "node")]
+        pools = [
+            SimulatedPool(recordings[0], name, number, pages) for number, name in enumerate(("prefill", "decode"), 1)
+        ]
     else:
         names = [f"{'prefill' if index < nodes // 2 else 'decode'}-{index + 1:03}" for index in range(nodes)]
-        recordings = [Recording(folder / name, clock_error=(index % 5 - 2) * 90) for index, name in enumerate(names)]
-        pools = [Paged(each, name.split("-")[0], pages=pages) for each, name in zip(recordings, names, strict=True)]
-    simulation = Simulation(pools[: len(pools) // 2], pools[len(pools) // 2 :], evenly(_LEAKS, len(arrivals)))
+        recordings = [
+            CaptureWriter(folder / name, clock_error=(index % 5 - 2) * 90) for index, name in enumerate(names)
+        ]
+        pools = [
+            SimulatedPool(recording, name.split("-")[0], pages=pages)
+            for recording, name in zip(recordings, names, strict=True)
+        ]
+    simulation = Simulation(pools[: len(pools) // 2], pools[len(pools) // 2 :], evenly_spaced(_LEAKS, len(arrivals)))
     for _ in simulation.run(arrivals):
         pass
-    for each in recordings:
-        each.close()
+    for recording in recordings:
+        recording.close()
     return simulation
 
 
@@ -69,10 +77,12 @@ class Timed(NamedTuple):
 
 
 def timed(*arguments: object, cache: Path) -> Timed:
-    command, started = [sys.executable, "-c", _MEASURED, *map(str, arguments), "--json"], time.perf_counter()
+    command = [sys.executable, "-c", _MEASURED, *map(str, arguments), "--json"]
+    started = time.perf_counter()
     process = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | {"XDG_CACHE_HOME": str(cache)})
-    seconds, (printed, peaks) = time.perf_counter() - started, process.stdout.splitlines()
-    return Timed(seconds, *(int(each) / 1024 for each in peaks.split()), json.loads(printed))
+    seconds = time.perf_counter() - started
+    (printed, peaks) = process.stdout.splitlines()
+    return Timed(seconds, *(int(kib) / 1024 for kib in peaks.split()), json.loads(printed))
 
 
 def _arguments() -> argparse.Namespace:
@@ -88,26 +98,30 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = _arguments()
-    arrivals = traffic.read(arguments.trace) if arguments.trace else traffic.made_up(arguments.tokens)
+    arrivals = traffic.read(arguments.trace) if arguments.trace else traffic.synthetic(arguments.tokens)
     arrivals = traffic.repeated(arrivals, arguments.times)
     if arguments.longest:
         arrivals[len(arrivals) // 2] = traffic.lengthened(arrivals[len(arrivals) // 2], arguments.longest)
-    tokens = sum(each.prompt + each.answer for each in arrivals)
+    tokens = sum(arrival.prompt + arrival.answer for arrival in arrivals)
     with tempfile.TemporaryDirectory() as name:
-        folder, cache = Path(name, "captures"), Path(name, "cache")
+        folder = Path(name, "captures")
+        cache = Path(name, "cache")
         simulation = record(arrivals, folder, arguments.nodes)
-        size, paths = sum(each.stat().st_size for each in folder.glob("*/*")) / 2**20, sorted(folder.iterdir())
+        size = sum(path.stat().st_size for path in folder.glob("*/*")) / 2**20
+        paths = sorted(folder.iterdir())
         print(f"{len(arrivals):,} requests, {tokens:,} tokens, {simulation.steps:,} steps; {size:,.0f} MiB of captures")
-        baselines, runs = [], []
+        baselines = []
+        runs = []
         for _ in range(arguments.repeats):
             baselines.append(statistics.median(baseline_seconds(tokens) for _ in range(3)))
             runs.append(timed("analyze", *paths, cache=cache))
         answer = timed("explain", f"r{len(arrivals) // 3}", *paths, cache=cache)
     for summary in (run.printed for run in runs):
-        named = {(each["reader"]["request"], each["writer"]["request"]) for each in summary["findings"]}
+        named = {(found["reader"]["request"], found["writer"]["request"]) for found in summary["findings"]}
         if named != simulation.planted or summary["coverage"]["gaps"] or summary["coverage"]["unverified"]:
             sys.exit(f"planted {simulation.planted}, but analyze named {named}, or left something unverified")
-    baseline, seconds = statistics.median(baselines), statistics.median(run.seconds for run in runs)
+    baseline = statistics.median(baselines)
+    seconds = statistics.median(run.seconds for run in runs)
     memory = max(run.memory for run in runs)
     print(f"analyze  {seconds:.2f} s, {memory:.0f} MiB; found exactly the {len(simulation.planted)} planted leaks")
     if arguments.nodes > 2:

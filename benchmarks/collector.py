@@ -8,17 +8,19 @@ import zlib
 from pathlib import Path
 
 from benchmarks import frames, soak, table
-from benchmarks.feeding import Feeder, folder_bytes, leaks_in
+from benchmarks.feeding import Feeder, folder_bytes, leaks_found
 from kvforensics.cli.recording_options import parse_size
 from kvforensics.events import wire
 
-_LEAKS, _SOAK_LEAKS = 3, 20
+_LEAKS = 3
+_SOAK_LEAKS = 20
 _SLOT_BYTES = 56 << 10  # 28 layers of 4 KV heads of 128 bf16 values, as in Qwen2.5-7B
 
 
 def baseline_seconds(built: list[frames.Frame]) -> float:
     """A logger that decodes each frame and compresses it, and checks nothing."""
-    started, compressor = time.thread_time(), zlib.compressobj(1)
+    started = time.thread_time()
+    compressor = zlib.compressobj(1)
     for frame in built:
         wire.decode(frame.data)
         compressor.compress(frame.data)
@@ -27,7 +29,8 @@ def baseline_seconds(built: list[frames.Frame]) -> float:
 
 def speed(built: list[frames.Frame]) -> dict[str, str]:
     """The first fifth warms the collector up. The rest is timed, with the closing of the capture."""
-    warm_up, timed = built[: len(built) // 5], built[len(built) // 5 :]
+    warm_up = built[: len(built) // 5]
+    timed = built[len(built) // 5 :]
     with tempfile.TemporaryDirectory() as name:
         feeder = Feeder(Path(name))
         for frame in warm_up:
@@ -36,10 +39,12 @@ def speed(built: list[frames.Frame]) -> dict[str, str]:
         started = feeder.cpu_seconds()
         for frame in timed:
             feeder.feed(frame)
-        seconds, stored = feeder.finish() - started, folder_bytes(Path(name))
-        if (named := leaks_in(Path(name))) != set(feeder.planted) or len(named) != _LEAKS:
+        seconds = feeder.finish() - started
+        stored = folder_bytes(Path(name))
+        if (named := leaks_found(Path(name))) != set(feeder.planted) or len(named) != _LEAKS:
             sys.exit(f"planted {set(feeder.planted)}, but analyze named {named}")
-    tokens, baseline = sum(frame.tokens for frame in timed), baseline_seconds(timed)
+    tokens = sum(frame.tokens for frame in timed)
+    baseline = baseline_seconds(timed)
     return {
         "Tokens computed": f"{feeder.tokens:,}",
         "Tokens a CPU second": f"{tokens / seconds:,.0f}",

@@ -30,22 +30,22 @@ def _reaped_seconds() -> float:
 
 def folder_bytes(folder: Path) -> int:
     size = 0
-    for each in folder.iterdir():
+    for path in folder.iterdir():
         with contextlib.suppress(FileNotFoundError):  # rotated away
-            size += each.stat().st_size
+            size += path.stat().st_size
     return size
 
 
-def pair(finding: dict[str, Any]) -> tuple[str, str]:
+def reader_and_writer(finding: dict[str, Any]) -> tuple[str, str]:
     return finding["reader"]["request"], (finding["writer"] or {}).get("request")
 
 
-def leaks_in(folder: Path) -> set[tuple[str, str]]:
+def leaks_found(folder: Path) -> set[tuple[str, str]]:
     """The readers and writers that `analyze` names. It must know of no gap, but those between pinned segments."""
     summary = kvforensics.open(folder, trace=False).to_dict()
-    if gaps := [each for each in summary["coverage"]["gaps"] if each["why"] != GOES_ON_ELSEWHERE]:
+    if gaps := [gap for gap in summary["coverage"]["gaps"] if gap["why"] != GOES_ON_ELSEWHERE]:
         sys.exit(f"events were dropped: {gaps[0]}")
-    return set(map(pair, summary["findings"]))
+    return set(map(reader_and_writer, summary["findings"]))
 
 
 class Feeder:
@@ -58,9 +58,11 @@ class Feeder:
             os.sched_setaffinity(0, cores)
         self._process = psutil.Process(self._collector._process.pid)
         self._link = CollectorLink(self._collector.settings, {"engine": "simulation"})
-        self.tokens, self.longest_wait = 0, 0.0
+        self.tokens = 0
+        self.longest_wait = 0.0
         self.planted: dict[tuple[str, str], float] = {}  # when each bad read was handed over
-        self._written, self._waiting = 0, deque[tuple[int, float]]()
+        self._written = 0
+        self._waiting = deque[tuple[int, float]]()
 
     def feed(self, frame: Frame) -> None:
         self.drain(_BACKLOG_BYTES)
@@ -90,9 +92,9 @@ class Feeder:
 
     def resident_bytes(self) -> int:
         size = 0
-        for each in (self._process, *self._process.children(recursive=True)):
+        for process in (self._process, *self._process.children(recursive=True)):
             with contextlib.suppress(psutil.NoSuchProcess):
-                size += each.memory_info().rss
+                size += process.memory_info().rss
         return size
 
     def finish(self) -> float:

@@ -39,7 +39,7 @@ def _ask(server: subprocess.Popen, action: str, seed: int) -> dict[str, Any]:
     return json.loads(line)
 
 
-def compete(folder: str, rounds: int, sizes: dict[str, Any]) -> tuple[list[list[float]], list[dict[str, Any]]]:
+def run_rounds(folder: str, rounds: int, sizes: dict[str, Any]) -> tuple[list[list[float]], list[dict[str, Any]]]:
     """Each side's seconds a round, and its profile of a further round. The unrecorded side is first."""
     command = [sys.executable, "-m", "benchmarks.gpu_server", json.dumps(sizes)]
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": os.environ | _OFFLINE}
@@ -69,8 +69,10 @@ def added(plain: dict[str, Any], recorded: dict[str, Any], part: str) -> dict[st
 
 def report(sizes: dict[str, Any], seconds: list[list[float]], plain: dict[str, Any], recorded: dict[str, Any]) -> None:
     on_gpu = sizes["device"] != "cpu"
-    kernels, calls = added(plain, recorded, "kernels"), added(plain, recorded, "calls")
-    tokens, kernel_time = sizes["batch"] * sizes["answer"] * len(seconds[0]), sum(each[1] for each in kernels.values())
+    kernels = added(plain, recorded, "kernels")
+    calls = added(plain, recorded, "calls")
+    tokens = sizes["batch"] * sizes["answer"] * len(seconds[0])
+    kernel_time = sum(microseconds for _, microseconds in kernels.values())
     row = {
         "Device": torch.cuda.get_device_name() if on_gpu else "CPU",
         "Model": f"{sizes['model']}, {plain['attention']}, batch {sizes['batch']}",
@@ -81,7 +83,7 @@ def report(sizes: dict[str, Any], seconds: list[list[float]], plain: dict[str, A
         "Kernel time a step": f"{kernel_time:,.0f} µs",
     }
     for title, pattern in _CALLS.items():
-        count = sum(each[0] for name, each in calls.items() if pattern.match(name))
+        count = sum(per_step for name, (per_step, _) in calls.items() if pattern.match(name))
         row[f"{title} a step"] = f"{count:.2f}" if on_gpu else "no GPU"
     table.show([row])
     slowest = sorted(kernels.items(), key=lambda item: -item[1][1])[:_SHOWN_KERNELS]
@@ -107,7 +109,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.exit(2, "torch finds no GPU. To exercise this benchmark without one, add --device cpu\n")
     sizes = _DEFAULTS[given["device"]] | given
     with tempfile.TemporaryDirectory() as folder:
-        seconds, (plain, recorded) = compete(folder, sizes.pop("rounds"), sizes)
+        seconds, (plain, recorded) = run_rounds(folder, sizes.pop("rounds"), sizes)
         if (capture := kvforensics.open(folder, trace=False)).verdict != "clean":
             sys.exit(f"the requests were not all recorded and found clean:\n{capture}")
     report(sizes, seconds, plain, recorded)

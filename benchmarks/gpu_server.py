@@ -19,7 +19,8 @@ MODELS = {
 
 class Server:
     def __init__(self, device: str, model: str, batch: int, prompt: int, answer: int) -> None:
-        self._shape, self._on_gpu = (batch, prompt), device != "cpu"
+        self._shape = (batch, prompt)
+        self._on_gpu = device != "cpu"
         self._config = transformers.LlamaConfig(
             **dict(zip((*_SIZES, "num_key_value_heads"), MODELS[model], strict=True))
         )
@@ -40,12 +41,13 @@ class Server:
         self.manager.start()
 
     def serve(self, seed: int) -> dict[str, Any]:
-        chance = torch.Generator().manual_seed(seed)
-        prompts = torch.randint(self._config.vocab_size, self._shape, generator=chance).tolist()
+        rng = torch.Generator().manual_seed(seed)
+        prompts = torch.randint(self._config.vocab_size, self._shape, generator=rng).tolist()
         # All at once, so that both sides run the same steps.
         with self.manager.pause():
             self.manager.add_requests(prompts)
-            first, started = self.manager.current_batch, time.perf_counter()
+            first = self.manager.current_batch
+            started = time.perf_counter()
         replies = [self.manager.get_result(timeout=600) for _ in prompts]
         seconds = time.perf_counter() - started
         if failed := [reply.error if reply else "no reply" for reply in replies if not reply or reply.error]:
@@ -59,17 +61,19 @@ class Server:
         every_thread = profiler._ExperimentalConfig(profile_all_threads=not self._on_gpu)
         with profiler.profile(activities=[activity], experimental_config=every_thread) as profile:
             served = self.serve(seed)
-        kernels, calls = {}, {}
-        for each in profile.key_averages():
-            if each.device_type == profiler.DeviceType.CUDA:
-                kernels[each.key] = each.count, each.self_device_time_total
+        kernels = {}
+        calls = {}
+        for average in profile.key_averages():
+            if average.device_type == profiler.DeviceType.CUDA:
+                kernels[average.key] = average.count, average.self_device_time_total
             else:
-                (calls if self._on_gpu else kernels)[each.key] = each.count, each.self_cpu_time_total
+                (calls if self._on_gpu else kernels)[average.key] = average.count, average.self_cpu_time_total
         return served | {"kernels": kernels, "calls": calls}
 
 
 def main() -> None:
-    replies, sys.stdout = sys.stdout, sys.stderr
+    replies = sys.stdout
+    sys.stdout = sys.stderr
     transformers.logging.set_verbosity_error()
     server = Server(**json.loads(sys.argv[1]))
     try:

@@ -24,18 +24,22 @@ _MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_s
 _MODEL |= {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
 _MODEL |= {"max_position_embeddings": 1 << 20}
 # The sweep's default budget covers as many of the stub's slots as it would of a real model's.
-_STUB_SLOT_BYTES, _REAL_SLOT_BYTES = 256, 56 << 10
+_STUB_SLOT_BYTES = 256
+_REAL_SLOT_BYTES = 56 << 10
 _LAUNCH_MICROSECONDS = 10  # assumed, for each launch, copy and event
 
 
 def serve(engine: str, folder: str, plan: dict[str, Any]) -> int:
     if engine == "sglang":
-        python, environment = sglang.RIG / "bin/python", sglang.environment(_SGLANG)
+        python = sglang.RIG / "bin/python"
+        environment = sglang.environment(_SGLANG)
     elif engine == "vllm":
-        python, environment = vllm.RIG / "bin/python", vllm.environment(vllm.NEW)
+        python = vllm.RIG / "bin/python"
+        environment = vllm.environment(vllm.NEW)
         environment |= {"RIG_PLANTS": "{}", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
     else:
-        python, environment = Path(sys.executable), os.environ | QUIET
+        python = Path(sys.executable)
+        environment = os.environ | QUIET
     budget = Settings.fingerprint_mib * _STUB_SLOT_BYTES / _REAL_SLOT_BYTES
     command = [*CLI, "capture", "-o", f"{folder}/capture", "--standby", "--fingerprint-mib", str(budget), "--"]
     command += [str(python), "-m", f"benchmarks.stubbed.in_{engine}", json.dumps(plan)]
@@ -62,7 +66,9 @@ def row(engine: str, result: dict[str, Any]) -> dict[str, str]:
     def column(part: str, name: str) -> np.ndarray:
         return np.array([step.get(name, 0) for step in result[part]])
 
-    host, own, launches = column("times", "probe"), column("times", "engine"), column("counts", "launches")
+    host = column("times", "probe")
+    own = column("times", "engine")
+    launches = column("counts", "launches")
     calls = np.median(launches + column("counts", "events"))
     touched = column("counts", "table bytes") + column("counts", "copied bytes")
     return {
@@ -83,7 +89,7 @@ def row(engine: str, result: dict[str, Any]) -> dict[str, str]:
 
 
 def parts_row(engine: str, result: dict[str, Any]) -> dict[str, str]:
-    titles = {"probe": "Hooks and adapter", "launching": "Preparing launches", "landing": "Making and sending events"}
+    titles = {"probe": "Hooks and adapter", "launching": "Preparing launches", "encoding": "Making and sending events"}
     titles |= {"cold": "Ten calls, after a step", "warm": "The same, repeated"}
     medians = {title: np.median([step[name] for step in result["parts"]]) for name, title in titles.items()}
     return {"Engine": _TITLES[engine], "Context": f"{result['context']:,}"} | {
@@ -102,7 +108,7 @@ def main(argv: list[str] | None = None) -> None:
     plan = vars(parser.parse_args(argv))
     engines = plan.pop("engine")
     results = [(engine, result) for engine in engines for result in measure(engine, plan)]
-    table.show([row(*each) for each in results])
+    table.show([row(engine, result) for engine, result in results])
     if plan["profile"]:
         table.show([parts_row(engine, result) for engine, result in results if result["parts"]])
     print("Targets: a p50 of 200 µs and a share of 5% at every context, 10 launches, no sync.")

@@ -11,10 +11,11 @@ from kvforensics.store.layout import FIRST_SEGMENT
 from kvforensics.store.writer import SegmentWriter
 
 
-class Recording:
+class CaptureWriter:
     def __init__(self, folder: Path, clock_error: float = 0.0) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._writer, self._clock_error = SegmentWriter(folder / FIRST_SEGMENT), clock_error
+        self._writer = SegmentWriter(folder / FIRST_SEGMENT)
+        self._clock_error = clock_error
         ingest = Ingest(Settings(tensors="none"), self._writer.append, Digests(b"one key for all nodes"))
         ingest.start({"origin": "benchmark"})
         self._source = SourceIngest(ingest, {"engine": "simulation"})

@@ -1,4 +1,4 @@
-"""A long run of a flight recorder: its memory, its folder, and how soon it tells of a bad read."""
+"""A long run of a flight recorder: its memory, its folder, and how soon it alerts on a bad read."""
 
 import json
 import shlex
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import table
-from benchmarks.feeding import Feeder, folder_bytes, leaks_in, pair
+from benchmarks.feeding import Feeder, folder_bytes, leaks_found, reader_and_writer
 from benchmarks.frames import Frame
 from kvforensics.collector.live_options import LiveOptions
 
@@ -23,8 +23,11 @@ class Peaks(threading.Thread):
 
     def __init__(self, feeder: Feeder, folder: Path) -> None:
         super().__init__(daemon=True)
-        self.memory = self.disk = 0
-        self.stopping, self._feeder, self._folder = threading.Event(), feeder, folder
+        self.memory = 0
+        self.disk = 0
+        self.stopping = threading.Event()
+        self._feeder = feeder
+        self._folder = folder
         self.start()
 
     def run(self) -> None:
@@ -35,15 +38,18 @@ class Peaks(threading.Thread):
 
 def _alerts(folder: Path) -> list[tuple[tuple[str, str], float]]:
     """Each alert's reader and writer, and when the command had written it."""
-    return [(pair(json.loads(each.read_text())), each.stat().st_mtime) for each in folder.iterdir()]
+    return [(reader_and_writer(json.loads(path.read_text())), path.stat().st_mtime) for path in folder.iterdir()]
 
 
 def run(frames: Iterator[Frame], steps: int, keep: int) -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder, told = Path(name, "capture"), Path(name, "alerts")
-        told.mkdir()
-        feeder = Feeder(folder, keep=keep, live=LiveOptions(on_finding=f"cat > {shlex.quote(str(told))}/$$"))
-        peaks, rows, started = Peaks(feeder, folder), [], feeder.cpu_seconds()
+        folder = Path(name, "capture")
+        alert_folder = Path(name, "alerts")
+        alert_folder.mkdir()
+        feeder = Feeder(folder, keep=keep, live=LiveOptions(on_finding=f"cat > {shlex.quote(str(alert_folder))}/$$"))
+        peaks = Peaks(feeder, folder)
+        rows = []
+        started = feeder.cpu_seconds()
         for step, frame in enumerate(frames, 1):
             feeder.feed(frame)
             if step % (steps // _PARTS) == 0:
@@ -57,16 +63,19 @@ def run(frames: Iterator[Frame], steps: int, keep: int) -> None:
                 )
                 if peaks.disk > keep:
                     sys.exit(f"the folder grew to {peaks.disk:,} bytes, past its cap of {keep:,}")
-                peaks.memory = peaks.disk = feeder.longest_wait = 0
+                peaks.memory = 0
+                peaks.disk = 0
+                feeder.longest_wait = 0
         peaks.stopping.set()
         peaks.join()
-        seconds, alerts = feeder.finish() - started, _alerts(told)
+        seconds = feeder.finish() - started
+        alerts = _alerts(alert_folder)
         table.show(rows)
         if sorted(leak for leak, _ in alerts) != sorted(feeder.planted):
             sys.exit(f"planted {list(feeder.planted)}, but the alerts named {alerts}")
-        if next(iter(feeder.planted)) not in (kept := leaks_in(folder)) or kept - feeder.planted.keys():
+        if next(iter(feeder.planted)) not in (kept := leaks_found(folder)) or kept - feeder.planted.keys():
             sys.exit(f"planted {list(feeder.planted)}, but what is left of the capture names {kept}")
-        segments = max(int(each.stem.rpartition("-")[2]) for each in folder.glob("segment-*.h5"))
+        segments = max(int(path.stem.rpartition("-")[2]) for path in folder.glob("segment-*.h5"))
     delays = [when - feeder.planted[leak] for leak, when in alerts]
     summary = {
         "Tokens": f"{feeder.tokens:,}",

@@ -19,17 +19,19 @@ from tests.engines.isolation import isolated
 from tests.engines.sglang.servers import Server, serving
 
 _TURN_SECONDS = 0.05
-_BASELINE, _RECORDED = "unrecorded", "recorded"
+_BASELINE = "unrecorded"
+_RECORDED = "recorded"
 _FLAGS = {_BASELINE: [], "unrecorded again": [], _RECORDED: [], "canary": ["--kv-canary", "log"]}
 
 
-class Contender:
+class TimedServer:
     """A server with all its processes, the collector among them."""
 
     def __init__(self, server: Server) -> None:
         root = psutil.Process(server.process.pid)
-        self.server, self._processes = server, [root, *root.children(recursive=True)]
-        self._collectors = [each for each in self._processes if "kvforensics.collector" in each.cmdline()]
+        self.server = server
+        self._processes = [root, *root.children(recursive=True)]
+        self._collectors = [process for process in self._processes if "kvforensics.collector" in process.cmdline()]
         self.seconds: list[float] = []
         self.cpu_seconds: list[np.ndarray] = []
 
@@ -44,10 +46,10 @@ class Contender:
     def cpu(self) -> np.ndarray:
         """Seconds so far: of all its processes, and of the collector."""
         return np.array(
-            [sum(sum(each.cpu_times()[:4]) for each in part) for part in (self._processes, self._collectors)]
+            [sum(sum(process.cpu_times()[:4]) for process in part) for part in (self._processes, self._collectors)]
         )
 
-    def turn(self, reply: Future) -> None:
+    def run_time_slice(self, reply: Future) -> None:
         started = time.perf_counter()
         self.resume()
         wait([reply], _TURN_SECONDS)
@@ -55,49 +57,50 @@ class Contender:
         self.seconds[-1] += time.perf_counter() - started
 
 
-def _ask(server: Server, body: dict[str, Any]) -> None:
+def _generate(server: Server, body: dict[str, Any]) -> None:
     with server.open("/generate", body) as response:
         if response.status != 200:
             raise RuntimeError(response.read())
         response.read()
 
 
-def _round(contenders: list[Contender], body: dict[str, Any], chance: np.random.Generator) -> None:
-    before = [each.cpu() for each in contenders]
-    with ThreadPoolExecutor(len(contenders)) as clients:
-        replies = {each: clients.submit(_ask, each.server, body) for each in contenders}
-        for each in contenders:
-            each.seconds.append(0.0)
-        while busy := [each for each in contenders if not replies[each].done()]:
-            for each in chance.permutation(busy):
-                each.turn(replies[each])
-    for each, cpu in zip(contenders, before, strict=True):
-        replies[each].result()
-        each.cpu_seconds.append(each.cpu() - cpu)
+def _round(timed_servers: list[TimedServer], body: dict[str, Any], rng: np.random.Generator) -> None:
+    before = [timed.cpu() for timed in timed_servers]
+    with ThreadPoolExecutor(len(timed_servers)) as clients:
+        replies = {timed: clients.submit(_generate, timed.server, body) for timed in timed_servers}
+        for timed in timed_servers:
+            timed.seconds.append(0.0)
+        while busy := [timed for timed in timed_servers if not replies[timed].done()]:
+            for timed in rng.permutation(busy):
+                timed.run_time_slice(replies[timed])
+    for timed, cpu in zip(timed_servers, before, strict=True):
+        replies[timed].result()
+        timed.cpu_seconds.append(timed.cpu() - cpu)
 
 
-def compete(folder: str, rounds: int, batch: int, prompt: int, answer: int) -> dict[str, list[list[float]]]:
+def run_rounds(folder: str, rounds: int, batch: int, prompt: int, answer: int) -> dict[str, list[list[float]]]:
     common = ["--max-running-requests", batch, "--skip-server-warmup"]
     options = {"model": "real", "plants": {"stand_ins.streams": {}}}  # the canary needs those
     servers = [
         Server(folder, name, "1.0.1", 4096, *common, *flags, capture=() if name == _RECORDED else None, **options)
         for name, flags in _FLAGS.items()
     ]
-    chance, sampling = np.random.default_rng(0), {"temperature": 0, "max_new_tokens": answer, "ignore_eos": True}
+    rng = np.random.default_rng(0)
+    sampling = {"temperature": 0, "max_new_tokens": answer, "ignore_eos": True}
     with serving(*servers):
-        contenders = [Contender(server) for server in servers]
-        for each in contenders:
-            each.suspend()
+        timed_servers = [TimedServer(server) for server in servers]
+        for timed in timed_servers:
+            timed.suspend()
         for _ in range(1 + rounds):
-            prompts = chance.integers(100, 40_000, (batch, prompt)).tolist()
-            _round(contenders, {"input_ids": prompts, "sampling_params": sampling}, chance)
-        for each in contenders:
-            each.resume()
-    results = dict(zip(_FLAGS, contenders, strict=True))
+            prompts = rng.integers(100, 40_000, (batch, prompt)).tolist()
+            _round(timed_servers, {"input_ids": prompts, "sampling_params": sampling}, rng)
+        for timed in timed_servers:
+            timed.resume()
+    results = dict(zip(_FLAGS, timed_servers, strict=True))
     if "kvforensics: CLEAN" not in (log := results[_RECORDED].server.log.read_text()):
         sys.exit(f"{log[-3000:]}\nthe requests were not all recorded and found clean")
     # The first round warmed them up.
-    return {name: np.column_stack([each.seconds, each.cpu_seconds])[1:].T.tolist() for name, each in results.items()}
+    return {name: np.column_stack([timed.seconds, timed.cpu_seconds])[1:].T.tolist() for name, timed in results.items()}
 
 
 def main() -> None:
@@ -108,16 +111,17 @@ def main() -> None:
     parser.add_argument("--answer", type=int, default=16, help="tokens")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        results = isolated(compete, folder, arguments.rounds, arguments.batch, arguments.prompt, arguments.answer)
-    tokens, (baseline, baseline_cpu, _) = arguments.rounds * arguments.batch * arguments.answer, results[_BASELINE]
+        results = isolated(run_rounds, folder, arguments.rounds, arguments.batch, arguments.prompt, arguments.answer)
+    tokens = arguments.rounds * arguments.batch * arguments.answer
+    (baseline, baseline_cpu, _) = results[_BASELINE]
     table.show(
         [
             {
                 "Server": name,
                 "Output tokens a second": f"{tokens / sum(seconds):.1f}",
-                "Extra time (95% interval)": pairs.overhead(seconds, baseline) * (name != _BASELINE),
-                "Extra CPU time, all processes": pairs.overhead(cpu, baseline_cpu) * (name != _BASELINE),
-                "Of which the collector": f"{sum(collector) / sum(baseline_cpu):.1%}" * (name == _RECORDED),
+                "Extra time (95% interval)": pairs.overhead(seconds, baseline) if name != _BASELINE else "",
+                "Extra CPU time, all processes": pairs.overhead(cpu, baseline_cpu) if name != _BASELINE else "",
+                "Of which the collector": f"{sum(collector) / sum(baseline_cpu):.1%}" if name == _RECORDED else "",
             }
             for name, (seconds, cpu, collector) in results.items()
         ]

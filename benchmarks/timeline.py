@@ -11,22 +11,25 @@ from pathlib import Path
 import numpy as np
 
 import kvforensics
-from benchmarks.paging import Paged
-from benchmarks.recording import Recording
-from benchmarks.simulation import Simulation, evenly
+from benchmarks.paging import SimulatedPool
+from benchmarks.recording import CaptureWriter
+from benchmarks.simulation import Simulation, evenly_spaced
 from benchmarks.traffic import BLOCK, Arrival
 from kvforensics.events.model import Event, Kind
 from kvforensics.plots.style import WIDTH, Picture
 
 _EVENTS_A_REQUEST = 11
-_SECONDS, _TENANTS, _LEAKS = 3600, 40, 30
+_SECONDS = 3600
+_TENANTS = 40
+_LEAKS = 30
 
 
 def arrivals(count: int) -> list[Arrival]:
     """Short chats, each of which starts with its tenant's system prompt."""
-    chance = np.random.default_rng(0)
-    prompts, answers = chance.integers(BLOCK + 1, 3 * BLOCK, count), chance.integers(20, 120, count)
-    tenants = chance.zipf(1.5, count) % _TENANTS
+    rng = np.random.default_rng(0)
+    prompts = rng.integers(BLOCK + 1, 3 * BLOCK, count)
+    answers = rng.integers(20, 120, count)
+    tenants = rng.zipf(1.5, count) % _TENANTS
     return [
         Arrival(index * _SECONDS / count, prompt, answer, [tenant, 2 * index + _TENANTS, 2 * index + _TENANTS + 1])
         for index, (prompt, answer, tenant) in enumerate(np.column_stack([prompts, answers, tenants]).tolist())
@@ -35,14 +38,14 @@ def arrivals(count: int) -> list[Arrival]:
 
 def record(traffic: list[Arrival], folder: Path, leaks: int) -> int:
     """Returns the number of events."""
-    recording = Recording(folder)
+    recording = CaptureWriter(folder)
 
     def emit(event: Event) -> None:
         if event.kind == Kind.REQUEST:
             event.info["tenant"] = f"t{traffic[event.request - 1].blocks[0]}"
         recording(event)
 
-    for _ in Simulation([Paged(emit, "kv")], [], evenly(leaks, len(traffic))).run(traffic):
+    for _ in Simulation([SimulatedPool(emit, "kv")], [], evenly_spaced(leaks, len(traffic))).run(traffic):
         pass
     return recording.close()
 
@@ -55,7 +58,8 @@ def baseline() -> None:
 
 def seconds(work: Callable[[], object]) -> tuple[float, float]:
     """On the wall, and of the processor."""
-    wall, processor = time.perf_counter(), time.process_time()
+    wall = time.perf_counter()
+    processor = time.process_time()
     work()
     return time.perf_counter() - wall, time.process_time() - processor
 

@@ -1,4 +1,4 @@
-"""An hour of chat traffic: made up, or read from a trace in Mooncake's format."""
+"""An hour of chat traffic: synthetic, or read from a trace in Mooncake's format."""
 
 import itertools
 import json
@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 BLOCK = 512  # tokens that one prefix id stands for
-_REQUESTS, _SECONDS = 12_000, 3600
+_REQUESTS = 12_000
+_SECONDS = 3600
 
 
 class Arrival(NamedTuple):
@@ -21,21 +22,22 @@ class Arrival(NamedTuple):
 def read(path: Path) -> list[Arrival]:
     lines = map(json.loads, path.read_text().splitlines())
     return [
-        Arrival(each["timestamp"] / 1000, each["input_length"], each["output_length"], each["hash_ids"])
-        for each in lines
+        Arrival(line["timestamp"] / 1000, line["input_length"], line["output_length"], line["hash_ids"])
+        for line in lines
     ]
 
 
-def made_up(tokens: int) -> list[Arrival]:
+def synthetic(tokens: int) -> list[Arrival]:
     """Long-tailed prompts, half of which continue a recent conversation. 149 million tokens fill an hour."""
-    chance, fresh = np.random.default_rng(0), itertools.count(1)
+    rng = np.random.default_rng(0)
+    fresh = itertools.count(1)
     arrivals: list[Arrival] = []
     while tokens > 0:
-        prompt = int(np.clip(chance.lognormal(8.85, 1.07), 600, 128_000))
-        answer = int(np.clip(chance.normal(340, 200), 2, 2000))
+        prompt = int(np.clip(rng.lognormal(8.85, 1.07), 600, 128_000))
+        answer = int(np.clip(rng.normal(340, 200), 2, 2000))
         known = [0]
-        if arrivals and chance.random() < 0.5:
-            known = arrivals[-1 - int(chance.integers(min(len(arrivals), 300)))].blocks[:-1]
+        if arrivals and rng.random() < 0.5:
+            known = arrivals[-1 - int(rng.integers(min(len(arrivals), 300)))].blocks[:-1]
         blocks = list(itertools.islice(itertools.chain(known[: prompt // BLOCK], fresh), -(-prompt // BLOCK)))
         arrivals.append(Arrival(len(arrivals) * _SECONDS / _REQUESTS, prompt, answer, blocks))
         tokens -= prompt + answer
@@ -44,11 +46,14 @@ def made_up(tokens: int) -> list[Arrival]:
 
 def repeated(arrivals: list[Arrival], times: int) -> list[Arrival]:
     """Each time with other conversations."""
-    seconds, blocks = arrivals[-1].seconds, max(max(each.blocks) for each in arrivals) + 1
+    seconds = arrivals[-1].seconds
+    blocks = max(max(arrival.blocks) for arrival in arrivals) + 1
     return [
-        each._replace(seconds=each.seconds + turn * seconds, blocks=[block + turn * blocks for block in each.blocks])
+        arrival._replace(
+            seconds=arrival.seconds + turn * seconds, blocks=[block + turn * blocks for block in arrival.blocks]
+        )
         for turn in range(times)
-        for each in arrivals
+        for arrival in arrivals
     ]
 
 

@@ -10,14 +10,14 @@ DELAY_SECONDS = 1.5
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]
-    """Without a thread that outlasts it, or a lock among processes that a killed worker would leak."""
+    """Without tqdm's monitor thread, or its multiprocessing lock, which a killed worker would leak."""
 
     monitor_interval = 0
     _lock = threading.RLock()
 
 
 def bar(what: str, total: int | None, unit: str, shown: bool = True) -> "tqdm[Any]":
-    watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    interactive = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     return _Bar(
         desc=what,
         total=total,
@@ -26,5 +26,5 @@ def bar(what: str, total: int | None, unit: str, shown: bool = True) -> "tqdm[An
         delay=DELAY_SECONDS,
         mininterval=0.25,
         leave=False,
-        disable=not (shown and watched),
+        disable=not (shown and interactive),
     )

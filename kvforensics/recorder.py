@@ -10,17 +10,18 @@ from typing import Any
 
 from kvforensics.collector import disk_space
 from kvforensics.collector.launch import CollectorProcess
-from kvforensics.errors import BadInput
+from kvforensics.errors import BadInput, describe_error
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
 from kvforensics.probe.transport.client import CollectorClient
-from kvforensics.probe.transport.source import EventSource, describe_error
+from kvforensics.probe.transport.source import EventSource
 
 Name = str | int
 Runs = Sequence[Sequence[int]]
 
-_LEAST_BYTES = 1 << 20  # for a first commit, beside the room that a collector keeps for findings
+_MIN_DISK_BYTES = 1 << 20  # for a first commit, besides the room that a collector keeps for findings
 
 
 class Recorder:
@@ -30,64 +31,70 @@ class Recorder:
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None, *, tokens: bool = False) -> None:
-        self._vocabulary, self._lock, self._pid = PublicEventParser(), threading.Lock(), os.getpid()
+        self._parser = PublicEventParser()
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
         self._collector: CollectorProcess | None = None
         self._source: EventSource | None = None
-        self._line: CollectorClient | None = None
+        self._client: CollectorClient | None = None
         self._declared: dict[tuple[int, int], Event] = {}  # pools and live requests, for a recording that begins late
         if path is None:
             if Settings.from_environment():
-                self._line = CollectorClient({"engine": "Recorder"}, self._begin, self._end)
-                self._line.turn()
+                self._client = CollectorClient({"engine": "Recorder"}, self._on_connect, self._on_disconnect)
+                self._client.poll()
         else:
             folder = Path(path)
             with disk_space.removed_on_failure(folder):
-                disk_space.require(folder, _LEAST_BYTES)
+                disk_space.require(folder, _MIN_DISK_BYTES)
                 self._collector = CollectorProcess(
                     folder, Settings(tensors="none", tokens=tokens), {"origin": "Recorder"}
                 )
             self._source = EventSource(self._collector.settings, {"engine": "Recorder"})
         atexit.register(self._finish, orderly=False)
 
-    def _begin(self, source: EventSource) -> None:
+    def _on_connect(self, source: EventSource) -> None:
         self._source = source
         for event in self._declared.values():
-            late = {"warm" if event.kind == Kind.POOL else "after_gap": True} if source.warm else {}
-            source.declare(replace(event, info=event.info | late))
+            info = dict(event.info)
+            if source.warm:
+                info["warm" if event.kind == Kind.POOL else "after_gap"] = True
+            source.declare(replace(event, info=info))
 
-    def _end(self) -> None:
+    def _on_disconnect(self) -> None:
         self._source = None
 
     def event(self, event: str, **fields: Any) -> None:
         """Record any event, with the fields that it has in a file for `import`."""
-        if not (self._line or self._source) or os.getpid() != self._pid:
+        if not (self._client or self._source) or os.getpid() != self._pid:
             return
         with self._lock:
-            if self._line:
-                self._line.turn()
-                self._line.served |= event != "pool"
+            if self._client:
+                self._client.poll()
+                self._client.served |= event != "pool"
             source = self._source if self._source and self._source.link.open else None
             if source is None and event not in ("pool", "request", "end"):
                 return
             try:
-                for each in self._vocabulary.translate({"event": event, **fields}):
-                    self._take(each, source)
+                for parsed in self._parser.translate({"event": event, **fields}):
+                    self._record(parsed, source)
                 if source:
                     source.flush()
             except Exception as error:
                 if source:
                     cause = error if isinstance(error, BadInput) else describe_error(error)
-                    source.fail(f"a {event} event was refused: {cause}")
+                    source.fail(GapReason.EVENT_REFUSED.message(event=event, cause=cause))
 
-    def _take(self, event: Event, source: EventSource | None) -> None:
-        tell = EventSource.emit
+    def _record(self, event: Event, source: EventSource | None) -> None:
         if event.kind in (Kind.POOL, Kind.REQUEST):
-            tell, self._declared[event.pool, event.request] = EventSource.declare, event
+            self._declared[event.pool, event.request] = event
+            if source:
+                source.declare(event)
         elif event.kind == Kind.END:
-            tell = EventSource.end
             self._declared.pop((0, event.request), None)
-        if source:
-            tell(source, event)
+            if source:
+                source.end(event)
+        elif source:
+            source.emit(event)
 
     def pool(self, pool: Name, slots: int, page: int = 1, **fields: Any) -> None:
         self.event("pool", pool=pool, slots=slots, page=page, **fields)
@@ -138,8 +145,11 @@ class Recorder:
         if os.getpid() != self._pid:
             return
         with self._lock:
-            source, collector, self._source, self._collector = self._source, self._collector, None, None
-            self._line = None
+            source = self._source
+            collector = self._collector
+            self._source = None
+            self._collector = None
+            self._client = None
             if source is not None:
                 if orderly:
                     source.emit(Event(Kind.IDLE))

@@ -22,7 +22,7 @@ from tests.engines.sglang.rig import gpu_attention  # noqa: E402
 
 _FLAGS = f"""--model-path {plan.model} --load-format dummy --skip-tokenizer-init --device cpu --dtype bfloat16
     --attention-backend triton --grammar-backend none --sampling-backend pytorch --host 127.0.0.1 --log-level warning
-    --context-length {plan.longest} --max-total-tokens {plan.slots} --max-running-requests {plan.batch}
+    --context-length {plan.max_model_len} --max-total-tokens {plan.slots} --max-running-requests {plan.batch}
     --chunked-prefill-size 8192 --page-size 1"""
 
 
@@ -54,17 +54,19 @@ class Engine:
         arguments = prepare_server_args(_FLAGS.split())
         ranks = scheduling.SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0)
         scheduling.publish(arguments, role="scheduler", ranks=ranks)
-        self.scheduler = scheduler = scheduling.Scheduler(arguments, PortArgs.init_new(arguments))
+        scheduler = scheduling.Scheduler(arguments, PortArgs.init_new(arguments))
+        self.scheduler = scheduler
         scheduler.event_loop_normal = lambda: sys.exit("overlap scheduling is off")
         meter.patch(UNCOUNTED, scheduler.tp_worker.model_runner.sampler, "forward")
         cache = scheduler.token_to_kv_pool_allocator.get_kvcache()
         script.fill(cache.k_buffer[0])
         self._requests: dict[str, Any] = {}
-        turn, count = script.Script(plan, self).turn, scheduler.increment_scheduler_iterations
+        turn = script.Script(plan, self).turn
+        count = scheduler.increment_scheduler_iterations
         scheduler.increment_scheduler_iterations = lambda: (turn(), count())
 
     def add(self, name: str, prompt: list[int]) -> None:
-        sampling = SamplingParams(temperature=0, max_new_tokens=plan.longest_answer, ignore_eos=True)
+        sampling = SamplingParams(temperature=0, max_new_tokens=plan.max_new_tokens, ignore_eos=True)
         sampling.normalize(None)
         unused = ("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
         request = TokenizedGenerateReqInput(

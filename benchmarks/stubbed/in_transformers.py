@@ -25,15 +25,16 @@ class Engine:
         self._model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
         page = transformers.ContinuousBatchingConfig.page_size
         self.manager = self._model.init_continuous_batching(
-            transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=plan.longest_answer),
+            transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=plan.max_new_tokens),
             transformers.ContinuousBatchingConfig(
                 num_blocks=plan.slots // page + plan.batch,
                 max_batch_tokens=8192,
                 max_requests_per_batch=plan.batch,
-                max_blocks_per_request=plan.longest // page,
+                max_blocks_per_request=plan.max_model_len // page,
             ),
         )
-        self._script, self._loop_body = script.Script(plan, self), self.manager._generation_loop_body
+        self._script = script.Script(plan, self)
+        self._loop_body = self.manager._generation_loop_body
         self.manager._generation_loop_body = self._first_turn
 
     def _first_turn(self, processor: Any, bootstrapping: bool) -> bool:

@@ -27,7 +27,7 @@ class Engine:
             async_scheduling=True,
             enable_prefix_caching=True,
             block_size=_PAGE,
-            max_model_len=plan.longest,
+            max_model_len=plan.max_model_len,
             max_num_seqs=plan.batch,
             max_num_batched_tokens=8192,
             kv_cache_memory_bytes=1 << 28,
@@ -37,7 +37,8 @@ class Engine:
 
         vllm_kernels.install()
         core = self._front_end.engine_core.engine_core
-        self._scheduler, runner = core.scheduler, core.model_executor.driver_worker.worker.model_runner
+        self._scheduler = core.scheduler
+        runner = core.model_executor.driver_worker.worker.model_runner
         script.fill(runner.kv_caches[0])
         hidden = torch.zeros(8192, runner.model_config.get_hidden_size(), dtype=torch.bfloat16)
         runner.model.forward = lambda positions, **_: hidden[: len(positions)]
@@ -45,14 +46,15 @@ class Engine:
         # Not the front end's step: a server handles the outputs in another process.
         self.step = self._front_end.engine_core.get_output
         self._requests: dict[str, Any] = {}
-        self._prepare, runner.prepare_inputs = runner.prepare_inputs, self._note_batch
+        self._prepare = runner.prepare_inputs
+        runner.prepare_inputs = self._note_batch
 
     def _note_batch(self, *args: Any, **kwargs: Any) -> Any:
         self._batch = self._prepare(*args, **kwargs)
         return self._batch
 
     def add(self, name: str, prompt: list[int]) -> None:
-        sampling = vllm.SamplingParams(temperature=0, max_tokens=plan.longest_answer, ignore_eos=True, detokenize=False)
+        sampling = vllm.SamplingParams(temperature=0, max_tokens=plan.max_new_tokens, ignore_eos=True, detokenize=False)
         self._front_end.add_request(name, {"prompt_token_ids": prompt}, sampling)
         self._requests[name] = next(reversed(self._scheduler.requests.values()))
 

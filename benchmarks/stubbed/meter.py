@@ -6,8 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-ENGINE, PROBE, TENSORS = "engine", "probe", "tensors"
-LAUNCHING, LANDING = "launching", "landing"  # parts of the probe, while they are metered apart
+ENGINE = "engine"
+PROBE = "probe"
+TENSORS = "tensors"
+# Parts of the probe, while they are metered apart.
+LAUNCHING = "launching"
+ENCODING = "encoding"
 UNCOUNTED = "uncounted"  # what stands in for the engine's GPU, and the benchmark itself
 _BLANK = "blank"  # a metered call around nothing
 _LONG_NANOSECONDS = 20_000
@@ -24,16 +28,19 @@ class Meter:
         self._off_cpu = self._since - time.thread_time_ns()
 
     def switch(self, account: str) -> str:
-        now, before = time.perf_counter_ns(), self.account
+        now = time.perf_counter_ns()
+        before = self.account
         spent = now - self._since
         if spent > _LONG_NANOSECONDS:
-            # The CPU clock first, and the wall clock after it: the system call is nobody's time.
+            # The CPU clock first, and the wall clock after it: the system call is charged to no account.
             used = time.thread_time_ns()
             later = time.perf_counter_ns()
             spent = max(0, min(spent, later - self._since - (later - used - self._off_cpu)))
-            now, self._off_cpu = later, later - used
+            now = later
+            self._off_cpu = later - used
         self._spent[before] += spent
-        self.account, self._since = account, now
+        self.account = account
+        self._since = now
         if self.on_switch:
             self.on_switch(account)
         return before
@@ -53,9 +60,10 @@ class Meter:
 
     def take(self) -> dict[str, float]:
         """Microseconds since the last call, less what the metering of hooks added."""
-        spent, self._spent = self._spent, Counter()
+        spent = self._spent
+        self._spent = Counter()
         spent.subtract(dict.fromkeys((ENGINE, PROBE), spent[_BLANK]))
-        return {name: spent[name] / 1000 for name in (ENGINE, PROBE, TENSORS, LAUNCHING, LANDING)}
+        return {name: spent[name] / 1000 for name in (ENGINE, PROBE, TENSORS, LAUNCHING, ENCODING)}
 
     def meter_hooks(self) -> None:
         """Every hook is a closure made with `functools.wraps`, so none is missed, whenever it is attached."""

@@ -18,7 +18,7 @@ _WAITS = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzer
 
 
 def _memory(values: Any) -> set[int]:
-    return {each.untyped_storage().data_ptr() for each in tree_leaves(values) if isinstance(each, Tensor)}
+    return {leaf.untyped_storage().data_ptr() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)}
 
 
 def _is_mask(index: Any) -> bool:
@@ -46,7 +46,8 @@ class Operations:
 
         class Operators(TorchDispatchMode):
             def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-                result, name = operator(*args, **kwargs or {}), operator.overloadpacket.__name__
+                result = operator(*args, **kwargs or {})
+                name = operator.overloadpacket.__name__
                 # In inference mode, an operator that may return its input arrives undecomposed.
                 idle = not operator._schema.is_mutable and _memory(result) & _memory(args)
                 if meter.account == PROBE and not idle and "empty" not in name:
@@ -59,7 +60,8 @@ class Operations:
 
     def take(self, on_host: Iterable[Tensor]) -> Counter[str]:
         """Any tensor is taken to be the device's, but for these and what is computed from them alone."""
-        host, counts = _memory(list(on_host)), Counter[str]()
+        host = _memory(list(on_host))
+        counts = Counter[str]()
         for kind, inputs, result in self._seen:
             if (used := _memory(inputs)) and used <= host:
                 host |= _memory(result)

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from benchmarks.stubbed.meter import LANDING, LAUNCHING, meter
+from benchmarks.stubbed.meter import ENCODING, LAUNCHING, meter
 from kvforensics.probe.device.buffers import DeviceBuffers
 from kvforensics.probe.device.d2h_queue import DeviceToHostQueue
 from kvforensics.probe.step.recorder import StepRecorder
@@ -24,8 +24,8 @@ def metered_apart() -> Iterator[None]:
     from kvforensics.probe.device.kernels.triton_ops import TritonOps
 
     parts = {
-        LAUNCHING: [(StepRecorder, "record"), (DeviceBuffers, "download"), (TritonOps, "stage")],
-        LANDING: [(DeviceToHostQueue, "poll"), (EventSource, "_hand_over")],
+        LAUNCHING: [(StepRecorder, "record"), (DeviceBuffers, "download"), (TritonOps, "pack_rows")],
+        ENCODING: [(DeviceToHostQueue, "poll"), (EventSource, "_send")],
     }
     with contextlib.ExitStack() as patches:
         for account, methods in parts.items():
@@ -45,5 +45,5 @@ def _ten_calls() -> float:
     return (time.perf_counter_ns() - started) / 1000
 
 
-def yardstick() -> dict[str, float]:
+def time_reference_calls() -> dict[str, float]:
     return {"cold": _ten_calls(), "warm": min(_ten_calls() for _ in range(3))}

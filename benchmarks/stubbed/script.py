@@ -25,7 +25,8 @@ from kvforensics.events.wire import Ring
 
 VOCABULARY = 1024
 _PAGE = 256  # a multiple of every engine's
-_WARM_UP_STEPS, _COUNTED_STEPS = 8, 16
+_WARM_UP_STEPS = 8
+_COUNTED_STEPS = 16
 _BACKLOG_BYTES = 1 << 22
 
 
@@ -40,16 +41,16 @@ class Plan(NamedTuple):
     profile: bool
 
     @property
-    def longest_answer(self) -> int:
-        return 2 * (self.batch + _WARM_UP_STEPS + _COUNTED_STEPS + self.steps * (1 + 2 * self.profile))
+    def max_new_tokens(self) -> int:
+        return 2 * (self.batch + _WARM_UP_STEPS + _COUNTED_STEPS + self.steps * (3 if self.profile else 1))
 
     @property
-    def longest(self) -> int:
-        return max(self.contexts) + _PAGE + self.longest_answer
+    def max_model_len(self) -> int:
+        return max(self.contexts) + _PAGE + self.max_new_tokens
 
     @property
     def slots(self) -> int:
-        return (self.longest + self.batch * self.longest_answer) // _PAGE * _PAGE
+        return (self.max_model_len + self.batch * self.max_new_tokens) // _PAGE * _PAGE
 
 
 class Engine(Protocol):
@@ -91,9 +92,13 @@ _rings: "weakref.WeakSet[Ring]" = weakref.WeakSet()
 
 class Script:
     def __init__(self, plan: Plan, engine: Engine) -> None:
-        self._plan, self._engine, self._numbers = plan, engine, itertools.count()
-        self._live, self._prefix = deque[str](), list[int]()
-        self._chance, self._turns = np.random.default_rng(0), self._run()
+        self._plan = plan
+        self._engine = engine
+        self._numbers = itertools.count()
+        self._live = deque[str]()
+        self._prefix = list[int]()
+        self._rng = np.random.default_rng(0)
+        self._turns = self._run()
 
     def turn(self) -> None:
         meter.switch(UNCOUNTED)
@@ -125,14 +130,15 @@ class Script:
     def _drain(self) -> Iterator[None]:
         while self._live:
             self._engine.finish(self._live.popleft())
-            yield from [None] * (len(self._live) % 16 == 0)
+            if len(self._live) % 16 == 0:
+                yield
         while self._engine.unfinished():
             yield
         yield from [None] * 4
 
     def _admit(self, context: int) -> Iterator[None]:
         """One request computes a prefix, and a batch then shares it."""
-        self._prefix = self._chance.integers(VOCABULARY, size=-(-context // _PAGE) * _PAGE).tolist()
+        self._prefix = self._rng.integers(VOCABULARY, size=-(-context // _PAGE) * _PAGE).tolist()
         self._add()
         yield
         yield from self._drain()
@@ -154,7 +160,8 @@ class Script:
     def _measure(self, context: int) -> Iterator[None]:
         yield from self._admit(context)
         yield from self._steps(_WARM_UP_STEPS)
-        times, counts = [], []
+        times = []
+        counts = []
         meter.take()
         for _ in self._steps(self._plan.steps):
             yield
@@ -171,7 +178,7 @@ class Script:
                 meter.take()
                 for _ in self._steps(self._plan.steps):
                     yield
-                    split.append(parts.yardstick() | meter.take())
+                    split.append(parts.time_reference_calls() | meter.take())
             yield from self._profile(context)
         yield from self._drain()
         return {"times": times, "counts": counts, "parts": split}

@@ -1,1 +1,1 @@
-"""What the probe, the collector, the store and the checker say to each other."""
+"""The events and encodings that the probe, the collector, the store and the checker share."""

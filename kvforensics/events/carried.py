@@ -1,4 +1,4 @@
-"""What a checkpoint carries over from earlier segments, as events. docs/format.md describes each."""
+"""The encoding of a checkpoint, which carries the checker's state into the next segment. See docs/format.md."""
 
 import numpy as np
 
@@ -23,7 +23,7 @@ ROLES = ("read", "wrote", "copied", *CLAIM_ROLES, "allocated", "shared", "releas
 
 
 def run_length_encode(values: Array) -> Array:
-    """One number for each stretch of equal values: its length in the low half, and the value in the high one."""
+    """One int64 for each run of equal values: its length in the low half, and the value in the high half."""
     starts = stretch_starts(values)
     pairs = np.empty((len(starts), 2), "<i4")
     pairs[:, 1] = values if len(starts) == len(values) else values[starts]
@@ -33,12 +33,12 @@ def run_length_encode(values: Array) -> Array:
 
 
 def run_length_values(numbers: Array) -> Array:
-    """A view of each stretch's value."""
+    """A view of each run's value."""
     return numbers.view("<i4")[1::2]
 
 
 def run_length_decode(numbers: Array, values: Array, size: int) -> Array:
-    """Each of `values` as often as its stretch is long."""
+    """Repeat each of `values` by the length of its run in `numbers`."""
     lengths = numbers.view("<i4")[::2]
     if lengths.sum(dtype=np.int64) != size:
         raise ValueError("a column of the wrong length")
@@ -48,15 +48,17 @@ def run_length_decode(numbers: Array, values: Array, size: int) -> Array:
 def column_event(name: str, values: Array, pool: int = 0) -> Event:
     event = Event(Kind.COLUMN, pool=pool, ref=COLUMNS.index(name), stop=len(values))
     if name in DIGEST_COLUMNS:
-        event.digests, values = values[values >= FIRST_DIGEST], np.minimum(values, np.uint64(FIRST_DIGEST))
-    elif name == "position":  # which mostly rises with the slot
+        event.digests = values[values >= FIRST_DIGEST]
+        values = np.minimum(values, np.uint64(FIRST_DIGEST))
+    elif name == "position":  # it mostly rises with the slot, so the difference makes long runs
         values = values - np.arange(len(values), dtype=np.int32)
     event.numbers = run_length_encode(values)
     return event
 
 
 def column_values(event: Event) -> Array:
-    name, values = COLUMNS[event.ref], run_length_decode(event.numbers, run_length_values(event.numbers), event.stop)
+    name = COLUMNS[event.ref]
+    values = run_length_decode(event.numbers, run_length_values(event.numbers), event.stop)
     if name in DIGEST_COLUMNS:
         values = values.astype(np.uint64)
         values[values >= FIRST_DIGEST] = event.digests
@@ -79,11 +81,11 @@ def requests_in(event: Event) -> Array | None:
 
 
 def renumber(event: Event, numbers: Array) -> None:
-    """Give each request that the event names the number that stands at its index."""
+    """Replace each request number `n` in the event with `numbers[n]`."""
     event.request = numbers.item(event.request)
     if event.kind == Kind.REQUEST:
         event.ref = numbers.item(event.ref)
     elif len(event.numbers) and requests_in(event) is not None:
         event.numbers = event.numbers.copy()
-        if (named := requests_in(event)) is not None:
-            np.copyto(named, numbers[named], where=named > 0)  # below that is the cache, or nobody
+        if (requests := requests_in(event)) is not None:
+            np.copyto(requests, numbers[requests], where=requests > 0)  # the others mean the prefix cache, or nobody

@@ -1,4 +1,4 @@
-"""Which header values are credentials. One leaves the HTTP process only as a hash, which the collector then keys."""
+"""Recognises credentials in HTTP headers. One leaves the HTTP process only as a hash, which the collector then keys."""
 
 import hashlib
 import re
@@ -13,7 +13,7 @@ _NAMING_WORDS = frozenset(
 )
 _SECRET_VALUE = re.compile(rb"(?i:bearer) +\S+|eyJ[\w-]+\.[\w-]+\.[\w-]*|sk-[\w-]{20,}")
 _SCHEME = re.compile(rb"^(?i:bearer|basic|token|api-?key) +")
-_NAME = re.compile(r"credential-([0-9a-f]{4})-[0-9a-f]{16}")  # as a tenant: the key's id, and the digest
+_TENANT_NAME = re.compile(r"credential-([0-9a-f]{4})-[0-9a-f]{16}")  # the key's id, and the digest
 
 
 def is_credential_header(header: str) -> bool:
@@ -33,6 +33,6 @@ def hashed(credential: bytes) -> str:
 
 
 def key_id_in(tenant: str) -> str | None:
-    """None for a tenant that is not named by a credential."""
-    match = _NAME.fullmatch(tenant)
+    """The id of the key that this tenant's credential was hashed with; None if it has an ordinary name."""
+    match = _TENANT_NAME.fullmatch(tenant)
     return match[1] if match else None

@@ -30,7 +30,9 @@ class Fields:
 
     def name(self, field: str) -> str:
         value = self._required(field)
-        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:  # as a table's column exports it
+        if (
+            isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        ):  # a DataFrame may export ids as floats
             value = int(value)
         if not isinstance(value, str | Integral) or isinstance(value, bool):
             raise BadInput(f'"{field}" must be a string or a whole number')
@@ -93,7 +95,8 @@ class Fields:
             return NO_RUNS
         if runs.ndim != 2 or runs.shape[1] != 2:
             raise BadInput(f'"{field}" must be {shape}')
-        if len(wrong := runs[(runs[:, 0] < 0) | (runs[:, 0] > runs[:, 1]) | (runs[:, 1] > pool_slots)]):
+        wrong = runs[(runs[:, 0] < 0) | (runs[:, 0] > runs[:, 1]) | (runs[:, 1] > pool_slots)]
+        if len(wrong):
             raise BadInput(f'"{field}" has the run {wrong[0].tolist()}; it needs 0 <= start <= stop <= {pool_slots}')
         if count(runs) > max(pool_slots, MAX_POSITION):
             raise BadInput(f'"{field}" lists more slots than the pool has; check for repeats')

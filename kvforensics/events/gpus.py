@@ -1,12 +1,17 @@
-"""What the collector, which samples GPUs, and the analysis of its samples agree on."""
+"""Constants of the GPU samples, shared by the collector that takes them and the analysis that reads them."""
 
-SHARED_GPU, UNCORRECTED_ECC = "shared-gpu", "uncorrected-ecc"
-NO_ANSWER, NOT_RECORDED = "no answer", "not recorded"  # why samples are missing, beside NVML's own errors
+# Kinds of hazard.
+SHARED_GPU = "shared-gpu"
+UNCORRECTED_ECC = "uncorrected-ecc"
+
+# Why samples are missing, besides NVML's own errors.
+NO_ANSWER = "no answer"
+NOT_RECORDED = "not recorded"
 
 READING_SECONDS = 2.0
 REPEAT_SECONDS = 60.0  # a sample that has not changed is stored this often
 
 
 def bare_uuid(uuid: object) -> str:
-    """A pool names even a MIG instance as `GPU-...`, where NVML says `MIG-...`."""
+    """Without its prefix: a pool calls a MIG instance `GPU-...`, where NVML calls it `MIG-...`."""
     return str(uuid).removeprefix("GPU-").removeprefix("MIG-")

@@ -13,8 +13,12 @@ MAX_SLOTS = 1 << 28
 MAX_POSITION = 1 << 26
 
 # Context ids and fingerprints below FIRST_DIGEST are not digests.
-BLANK, UNKNOWN, CORRUPT, FIRST_DIGEST = 0, 1, 2, 3
-NO_FINGERPRINT, ALL_ZERO = 0, 1
+BLANK = 0
+UNKNOWN = 1
+CORRUPT = 2
+FIRST_DIGEST = 3
+NO_FINGERPRINT = 0
+ALL_ZERO = 1
 
 Record = dict[str, Any]  # plain data, as JSON has it
 
@@ -77,10 +81,11 @@ WITH_SOURCE_POOL = (Kind.COPY, Kind.OVERLAY)  # `ref` is a pool, or 0
 # What `ref` means, where it is a flag.
 DISCARDED = 1  # READ: the step's output reached nobody
 TOKENS_REPEATED = 1  # DECODE: another pool's event gave these tokens in this step
-SKIPPED_FINGERPRINTS, SKIPPED_TENSORS = 0, 1
-LAST_PIECE = 1  # SEND
+SKIPPED_FINGERPRINTS = 0  # SKIPPED
+SKIPPED_TENSORS = 1  # SKIPPED
+LAST_PIECE = 1  # SEND: the transfer has no more
 ABANDONED = 1  # TRANSFER_END: the receiver gave up on it
-GOES_ON = 1  # BOUNDARY: in the next segment; else an export ends here
+GOES_ON = 1  # BOUNDARY: the recording continues in the next segment; otherwise an export ends here
 
 
 @dataclass(slots=True)
@@ -118,11 +123,13 @@ def split_grow(event: Event) -> Iterator[Event]:
 def split_decode(event: Event, ring: bool, chosen: Array | None = None) -> Iterator[Event]:
     """The plain events that a DECODE stands for, for all its requests or the chosen ones.
 
-    A step's writes all land before its reads, but a ring reads first and sees its newest token without the pool.
+    A step's writes come before its reads. In a ring buffer the reads come first, and leave out the newest token.
     """
-    columns, contexts = decode_columns(event)[:4], event.digests
+    columns = decode_columns(event)[:4]
+    contexts = event.digests
     if chosen is not None:
-        columns, contexts = columns[:, chosen], contexts[chosen]
+        columns = columns[:, chosen]
+        contexts = contexts[chosen]
     entries = columns.T.tolist()
 
     def plain(kind: Kind, request: int, at: int, **fields: Any) -> Event:
@@ -141,7 +148,7 @@ def split_decode(event: Event, ring: bool, chosen: Array | None = None) -> Itera
     if event.ref != TOKENS_REPEATED:
         for index, (request, at, _, _) in enumerate(entries):
             yield plain(Kind.TOKENS, request, at, digests=contexts[index : index + 1])
-    reads = [plain(Kind.READ, request, first, stop=at + (not ring)) for request, at, first, _ in entries]
+    reads = [plain(Kind.READ, request, first, stop=at if ring else at + 1) for request, at, first, _ in entries]
     if ring:
         yield from reads
     for request, at, _, slot in entries:

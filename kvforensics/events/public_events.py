@@ -1,4 +1,4 @@
-"""The public events of `import` and `Recorder` (docs/other-runtimes.md), translated into ours."""
+"""The public events of `import` and `Recorder` (docs/other-runtimes.md), translated into internal `Event`s."""
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
@@ -23,15 +23,15 @@ class PublicEventParser:
     """One source's events, in order. A refused event changes nothing."""
 
     def __init__(self) -> None:
-        self._pools: dict[str, tuple[int, int]] = {}
+        self._pools: dict[str, tuple[int, int]] = {}  # by name: number and slots
         self._requests: dict[str, int] = {}
         self._translators: dict[str, Callable[[Fields], list[Event]]] = {
             "pool": self._new_pool,
             "request": self._new_request,
             "tokens": self._tokens,
-            "alloc": partial(self._claim, Kind.ALLOC),
-            "share": partial(self._claim, Kind.SHARE),
-            "release": partial(self._claim, Kind.RELEASE),
+            "alloc": partial(self._on_request_slots, Kind.ALLOC),
+            "share": partial(self._on_request_slots, Kind.SHARE),
+            "release": partial(self._on_request_slots, Kind.RELEASE),
             "write": self._write,
             "read": self._read,
             "copy": self._copy,
@@ -54,7 +54,8 @@ class PublicEventParser:
         step = fields.number("step", 1, 2**62, default=0)
         events = self._translators[name](fields)
         for event in events:
-            event.time, event.step = time, step
+            event.time = time
+            event.step = step
         return events
 
     def _pool(self, fields: Fields, field: str = "pool") -> tuple[int, int]:
@@ -73,18 +74,19 @@ class PublicEventParser:
         pool, size = self._pool(fields)
         return Event(kind, pool=pool, runs=fields.runs("slots", size))
 
-    def _claim(self, kind: Kind, fields: Fields) -> list[Event]:
+    def _on_request_slots(self, kind: Kind, fields: Fields) -> list[Event]:
         event = self._on_slots(kind, fields)
         event.request = self._request(fields)
         return [event]
 
     def _positioned(self, kind: Kind, fields: Fields) -> Event:
-        [event] = self._claim(kind, fields)
+        [event] = self._on_request_slots(kind, fields)
         event.at = fields.number("at", 0, MAX_POSITION - count(event.runs))
         return event
 
     def _new_pool(self, fields: Fields) -> list[Event]:
-        name, slots = fields.name("pool"), fields.number("slots", 1, MAX_SLOTS)
+        name = fields.name("pool")
+        slots = fields.number("slots", 1, MAX_SLOTS)
         if name in self._pools:
             raise BadInput(f"pool {name!r} is declared twice; give each pool its own name")
         info = {
@@ -102,12 +104,14 @@ class PublicEventParser:
         return [Event(Kind.POOL, pool=len(self._pools), info=info)]
 
     def _new_request(self, fields: Fields) -> list[Event]:
-        name, tokens = fields.name("request"), fields.tokens(0)
+        name = fields.name("request")
+        tokens = fields.tokens(0)
         if name in self._requests:
             raise BadInput(f'request {name!r} is declared twice; name each sequence once, and repeat "client_id"')
         info = {key: fields.optional_name(key) for key in ("client_id", "tenant", "context", "salt")}
         info["context"] = info["context"] or ""
-        number = self._requests[name] = len(self._requests) + 1
+        number = len(self._requests) + 1
+        self._requests[name] = number
         return [
             Event(Kind.REQUEST, number, stop=len(tokens), info={"name": name, **info}),
             Event(Kind.TOKENS, number, numbers=tokens),
@@ -143,7 +147,7 @@ class PublicEventParser:
         return [event]
 
     def _transfer_start(self, fields: Fields) -> list[Event]:
-        [event] = self._claim(Kind.TRANSFER_START, fields)
+        [event] = self._on_request_slots(Kind.TRANSFER_START, fields)
         event.info = {"transfer": fields.name("transfer")}
         return [event]
 

@@ -12,6 +12,7 @@ _ONES = np.ones(1 << 12, np.int64).tobytes()
 
 
 def count(runs: Array) -> int:
+    """How many values the runs cover."""
     return int(np.add.reduce(runs[:, 1] - runs[:, 0]))
 
 
@@ -21,10 +22,12 @@ def all_single(lengths: Array) -> bool:
 
 
 def expand(runs: Array) -> Array:
+    """Every value that the runs cover, in order."""
     if len(runs) == 1:
         return np.arange(*runs[0].tolist())
     starts = runs[:, 0]
-    if all_single(lengths := runs[:, 1] - starts):
+    lengths = runs[:, 1] - starts
+    if all_single(lengths):
         return starts.copy()
     values: Array = (runs[:, 1] - lengths.cumsum()).repeat(lengths)
     values += np.arange(len(values))
@@ -39,10 +42,13 @@ def to_runs(values: Array) -> Array:
     [breaks] = (values[1:] != stops[:-1]).nonzero()
     runs = np.empty((len(breaks) + 1, 2), np.int64)
     if len(runs) == len(values):  # as in a decode step
-        runs[:, 0], runs[:, 1] = values, stops
+        runs[:, 0] = values
+        runs[:, 1] = stops
         return runs
-    runs[0, 0], runs[1:, 0] = values[0], values[breaks + 1]
-    runs[-1, 1], runs[:-1, 1] = stops[-1], stops[breaks]
+    runs[0, 0] = values[0]
+    runs[1:, 0] = values[breaks + 1]
+    runs[-1, 1] = stops[-1]
+    runs[:-1, 1] = stops[breaks]
     return runs
 
 
@@ -66,10 +72,12 @@ def repeated(runs: Array) -> Array:
     """Runs that cover what more than one of the given ones cover."""
     if len(runs) < 2:
         return NO_RUNS
-    starts, stops = runs[:, 0].copy(), runs[:, 1].copy()
+    starts = runs[:, 0].copy()
+    stops = runs[:, 1].copy()
     starts.sort()
     stops.sort()
-    starts, stops = starts[1:], stops[:-1]
+    starts = starts[1:]
+    stops = stops[:-1]
     overlaps = starts < stops
     return np.column_stack([starts, stops])[overlaps] if np.count_nonzero(overlaps) else NO_RUNS
 
@@ -81,7 +89,7 @@ def covers(runs: Array, values: Array) -> Array:
 
 
 def without(runs: Array, removed: Array) -> Array:
-    """`removed` must come from `union`."""
+    """The runs, less the values in `removed`, which must come from `union`."""
     if not len(runs) or not len(removed):
         return runs
     values = expand(runs)
@@ -89,6 +97,7 @@ def without(runs: Array, removed: Array) -> Array:
 
 
 def single(start: int, stop: int) -> Array:
+    """One run."""
     return np.array([[start, stop]], np.int64)
 
 

@@ -1,6 +1,6 @@
-"""Who sent what text, in requests that a checkpoint leaves behind: a prefix tree of sampled context ids.
+"""Who sent which prompts, for requests that a checkpoint no longer carries: a prefix tree of sampled context ids.
 
-Equal context ids mean equal text from the first token on. So one id that differs proves that two requests had parted
+Equal context ids mean equal text from the first token on. So one id that differs proves that two requests had diverged
 by then, and a few ids a request are enough to tell who cannot have sent a text. Taking samples away only ever makes
 more senders possible.
 """
@@ -69,7 +69,7 @@ class SenderTree:
         senders = event.info.get("senders")
         if len(numbers) != split + 2 * len(event.digests) or numbers.min(initial=0) < 0:
             raise ValueError("a table of senders has the wrong size")
-        if not isinstance(senders, list) or not all(isinstance(each, dict) for each in senders):
+        if not isinstance(senders, list) or not all(isinstance(sender, dict) for sender in senders):
             raise ValueError("a table of senders does not name them")
         texts = Texts(*numbers[:split].reshape(len(Texts._fields), -1))
         stored = [*numbers[split:].reshape(2, -1), event.digests]
@@ -83,14 +83,14 @@ class SenderTree:
         return cls(senders, samples, texts)
 
     @cached_property
-    def _children(self) -> "_Groups":
+    def _children(self) -> "_InvertedIndex":
         parents = self.samples.parent.copy()
         parents[ROOT] = len(parents)  # not its own child
-        return _Groups(parents, len(parents))
+        return _InvertedIndex(parents, len(parents))
 
     @cached_property
-    def _texts_at(self) -> "_Groups":
-        return _Groups(self.texts.node, len(self.samples.parent))
+    def _texts_at(self) -> "_InvertedIndex":
+        return _InvertedIndex(self.texts.node, len(self.samples.parent))
 
     @cached_property
     def _last_samples(self) -> dict[int, int]:
@@ -98,7 +98,7 @@ class SenderTree:
         return dict(zip(self.texts.request[known].tolist(), self.texts.node[known].tolist(), strict=True))
 
     def sampled(self, request: int) -> dict[int, int]:
-        """By position, the context ids that are left of one request."""
+        """By position, the context ids that are kept for one request."""
         found = {}
         node = self._last_samples.get(request, ROOT)
         while node != ROOT:
@@ -122,7 +122,7 @@ class SenderTree:
         return np.unique(np.concatenate(found))
 
 
-class _Groups:
+class _InvertedIndex:
     """The indices at which an array has given values."""
 
     def __init__(self, values: Array, count: int) -> None:

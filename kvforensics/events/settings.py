@@ -1,4 +1,4 @@
-"""What a collector tells every probe, and where the two meet."""
+"""The recording's settings, which a collector publishes for its probes, and the socket at which they reach it."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 
 VARIABLE = "KVFORENSICS_CAPTURE"
 TENSOR_MODES = ("none", "fingerprints", "findings", "all")
-RECONNECT_SECONDS = 0.1  # how often a probe asks whether a collector has come or gone
+RECONNECT_SECONDS = 0.1  # how often a probe checks whether a collector has come or gone
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Settings:
     tenant_pattern: str | None = None
     tenant_header: str | None = None
     seed: str = ""  # of the fingerprints' weights, which all probes under one key share
-    recording: str = ""  # new at each start, and empty on standby
+    recording: str = ""  # an id that is new at each start, and empty on standby
     after_standby: bool = False  # it is the first recording, and was meant to begin late
     for_snapshot: bool = False  # nothing is recorded: probes join only to be asked for a snapshot
 
@@ -39,14 +39,14 @@ class Settings:
         return os.path.join(os.path.dirname(self.socket), name)
 
     def publish(self) -> None:
-        """Call before listening. A probe may be older than its collector, so its environment cannot tell it these."""
+        """Write them beside the socket, for engines that started before the collector. Call before listening."""
         draft = self.beside_socket("settings.partial")
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
             file.write(self.dumps())
         os.replace(draft, self.beside_socket("settings"))
 
     def published(self) -> "Settings":
-        """Those of the collector at this socket, which may know it by another path."""
+        """Read the settings of the collector at this socket. In a sidecar, it may know the socket by another path."""
         with open(self.beside_socket("settings")) as file:
             return replace(Settings.loads(file.read()), socket=self.socket)
 

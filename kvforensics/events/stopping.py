@@ -1,4 +1,4 @@
-"""A note to the collector that the engines are being stopped on purpose, left before any of them is killed."""
+"""Tells the collector that the engines are being stopped on purpose, before any of them is killed."""
 
 import contextlib
 from pathlib import Path
@@ -9,7 +9,7 @@ _NAME = "stopping"
 
 
 def announce(address: Settings | None) -> None:
-    """A file, as the one who knows may have no link, or be in a signal handler."""
+    """Touch a file, since the caller may have no connection to the collector, or be in a signal handler."""
     if address:
         with contextlib.suppress(OSError):
             Path(address.beside_socket(_NAME)).touch(0o600)

@@ -16,7 +16,7 @@ import numpy as np
 from kvforensics.events.model import Event
 from kvforensics.events.runs import to_runs
 
-_WRITTEN, _READ, _LOST, _CAUGHT_UP = 0, 8, 16, 24  # counters, in 8-byte words, a cache line apart
+_WRITTEN, _READ, _LOST, _CAUGHT_UP = range(0, 32, 8)  # the header's counters, in 8-byte words, a cache line apart
 _HEADER_BYTES = 256
 _FRAME = struct.Struct("<II")  # length, CRC-32
 
@@ -34,14 +34,14 @@ def encode(events: list[Event]) -> bytes:
     return pickle.dumps(rows, protocol=4)
 
 
-class _DataOnly(pickle.Unpickler):
+class _DataOnlyUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError("a frame may hold built-in data only")
 
 
 def decode(frame: bytes) -> list[Event]:
     events = []
-    rows: Any = _DataOnly(io.BytesIO(frame)).load()
+    rows: Any = _DataOnlyUnpickler(io.BytesIO(frame)).load()
     for scalars, (dimensions, runs, numbers, digests, blob, info) in rows:
         event = Event(*scalars)
         if runs:
@@ -51,7 +51,8 @@ def decode(frame: bytes) -> list[Event]:
             event.numbers = np.frombuffer(numbers, np.int64)
         if digests:
             event.digests = np.frombuffer(digests, np.uint64)
-        event.blob, event.info = blob, info
+        event.blob = blob
+        event.info = info
         events.append(event)
     return events
 
@@ -76,7 +77,7 @@ class Ring:
 
     @property
     def caught_up(self) -> bool:
-        """Whether the writer, when it last said, held nothing back: every step that it had run was in the ring."""
+        """Whether, at the writer's last flush, every step that it had run was in the ring."""
         return bool(self._counters[_CAUGHT_UP])
 
     @caught_up.setter

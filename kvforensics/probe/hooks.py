@@ -1,45 +1,49 @@
-"""Watching an engine's methods without changing what they do, whatever goes wrong on our side."""
+"""Wrapping an engine's methods. A wrapper never changes a call's arguments, result or exception, even if we fail."""
 
 import functools
 import inspect
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, Protocol
 
+from kvforensics.errors import describe_error
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.transport.client import report_unrecorded
 from kvforensics.probe.transport.link import open_links
-from kvforensics.probe.transport.source import EventSource, describe_error
+from kvforensics.probe.transport.source import EventSource
 
-# Runs up to its `yield` before the engine's method, and is sent the result afterwards.
+# A hook runs up to its `yield` before the engine's method. The `yield` then gives it the method's result.
 HookGenerator = Generator[None, Any, None]
-_STOPS = KeyboardInterrupt, SystemExit  # a signal's handler raises these, in the engine's code or in ours
+_INTERRUPTS = KeyboardInterrupt, SystemExit  # a signal handler can raise these anywhere, in the engine's code or ours
 
 
-class Watcher(Protocol):
+class HookSession(Protocol):
+    """An adapter's state for one recording. It is a hook's first argument."""
+
     source: EventSource
 
 
 class Hook(NamedTuple):
-    owner: str
+    owner: str  # names the class or module
     method: str
-    parameters: tuple[str, ...]
-    watch: Callable[..., HookGenerator] | None
+    parameters: tuple[str, ...]  # the ones that the method must have, after `self`
+    watch: Callable[..., HookGenerator] | None  # None if the signature is only to be checked
 
 
-def changed_hooks(classes: dict[str, Any], hooks: list[Hook], more_allowed: bool = False) -> list[str]:
-    """The hook points that are missing, or whose parameters are not the ones expected."""
+def changed_hooks(owners: dict[str, Any], hooks: list[Hook], more_allowed: bool = False) -> list[str]:
+    """The methods that are missing, or have other parameters than expected. `more_allowed` permits trailing ones."""
 
-    def fits(hook: Hook) -> bool:
-        method = getattr(classes.get(hook.owner), hook.method, None)
+    def matches(hook: Hook) -> bool:
+        method = getattr(owners.get(hook.owner), hook.method, None)
         stop = 1 + len(hook.parameters) if more_allowed else None
         return callable(method) and tuple(inspect.signature(method).parameters)[1:stop] == hook.parameters
 
-    return [f"{hook.owner}.{hook.method}" for hook in hooks if not fits(hook)]
+    return [f"{hook.owner}.{hook.method}" for hook in hooks if not matches(hook)]
 
 
 def caller_locals(function: str) -> dict[str, Any] | None:
-    """The variables of the innermost running function of that name.
+    """The local variables of the innermost running function of that name.
 
-    An engine calls some for every request at every step. Asking only when it matters spares a hook on those.
+    This saves hooking a function that runs for every request at every step, when we need its arguments only rarely.
     """
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name != function:
@@ -47,75 +51,106 @@ def caller_locals(function: str) -> dict[str, Any] | None:
     return None if frame is None else frame.f_locals
 
 
-def attach_always(owner: Any, method: str, call: Callable[..., object], after: bool = False) -> None:
-    """Also on standby, `call` gets the method's arguments first, or afterwards its result. Use it after `attach`."""
-    original, failed = getattr(owner, method), False
+def _report_gap(why: str) -> None:
+    report_unrecorded("", why, "the capture has a gap")
 
-    def guarded(args: Any, kwargs: Any) -> None:
+
+def attach_always(
+    owner: Any,
+    method: str,
+    call: Callable[..., object],
+    after: bool = False,
+    on_failure: Callable[[str], None] = _report_gap,
+) -> None:
+    """Run `call` even while nothing is recorded: with the method's arguments before it, or with its result `after`.
+
+    Use this after `attach`, so that it is the outer wrapper. Only the first failure is reported.
+    """
+    original = getattr(owner, method)
+    failed = False
+
+    def call_guarded(args: Any, kwargs: Any) -> None:
         nonlocal failed
         try:
             call(*args, **kwargs)
         except Exception as error:
             if not failed:
                 failed = True
-                report_unrecorded("", f"the hook on {method} failed ({describe_error(error)})", "the capture has a gap")
+                on_failure(GapReason.HOOK_FAILED.message(method=method, error=describe_error(error)))
 
     @functools.wraps(original)
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not after:
-            guarded(args, kwargs)
+            call_guarded(args, kwargs)
             return original(*args, **kwargs)
         result = original(*args, **kwargs)
-        guarded((result,), {})
+        call_guarded((result,), {})
         return result
 
-    setattr(owner, method, watched)
+    setattr(owner, method, wrapper)
 
 
-def attach(owner: Any, hook: Hook, find: Callable[[Any], Watcher | None]) -> None:
-    """Call `hook.watch(watcher, self, *arguments)` around the method, for objects that `find` knows."""
-    original, watch = getattr(owner, hook.method), hook.watch
-    expected = list(inspect.signature(original).parameters.values())[: 1 + len(hook.parameters)]
+def _hook_failed(source: EventSource, hook: Hook, error: Exception) -> None:
+    source.fail(GapReason.HOOK_FAILED.message(method=hook.method, error=describe_error(error)))
+
+
+def _engine_raised(source: EventSource, hook: Hook, error: BaseException) -> None:
+    why = GapReason.ENGINE_RAISED.message(error=describe_error(error), method=hook.method)
+    if isinstance(error, _INTERRUPTS):
+        source.interrupt(why)
+    else:
+        source.fail(why)
+
+
+def attach(owner: Any, hook: Hook, find_session: Callable[[Any], HookSession | None]) -> None:
+    """Run `hook.watch(session, self, *arguments)` around the method, whenever `find_session(self)` is recording."""
+    original = getattr(owner, hook.method)
+    watch = hook.watch
     assert watch is not None
+    parameters = list(inspect.signature(original).parameters.values())[: 1 + len(hook.parameters)]
 
     @functools.wraps(original)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        watcher = find(args[0] if args else None) if open_links else None
-        if watcher is None or not watcher.source.link.open:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not open_links:
             return original(*args, **kwargs)
-        watching = None
+        session = find_session(args[0] if args else None)
+        if session is None or not session.source.link.open:
+            return original(*args, **kwargs)
+
+        suspended = None  # the hook, once it has reached its `yield`
         try:
-            arguments = args[: len(expected)]
-            if len(args) < len(expected):
-                arguments += tuple(kwargs.get(each.name, each.default) for each in expected[len(args) :])
-            started = watch(watcher, *arguments)
-            next(started)
-            watching = started
+            arguments = args[: len(parameters)]
+            if len(args) < len(parameters):
+                arguments += tuple(kwargs.get(missing.name, missing.default) for missing in parameters[len(args) :])
+            generator = watch(session, *arguments)
+            next(generator)
+            suspended = generator
         except StopIteration:
             pass
         except Exception as error:
-            watcher.source.fail(f"the hook on {hook.method} failed ({describe_error(error)})")
-        except _STOPS as error:
-            watcher.source.interrupt(f"the engine raised {describe_error(error)} in {hook.method}")
+            _hook_failed(session.source, hook, error)
+        except _INTERRUPTS as error:
+            _engine_raised(session.source, hook, error)
             raise
+
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
-            if watching is not None:
-                watching.close()
-            tell = watcher.source.interrupt if isinstance(error, _STOPS) else watcher.source.fail
-            tell(f"the engine raised {describe_error(error)} in {hook.method}")
+            if suspended is not None:
+                suspended.close()
+            _engine_raised(session.source, hook, error)
             raise
+
         try:
-            if watching is not None:
-                watching.send(result)
+            if suspended is not None:
+                suspended.send(result)
         except StopIteration:
             pass
         except Exception as error:
-            watcher.source.fail(f"the hook on {hook.method} failed ({describe_error(error)})")
-        except _STOPS as error:
-            watcher.source.interrupt(f"the engine raised {describe_error(error)} in {hook.method}")
+            _hook_failed(session.source, hook, error)
+        except _INTERRUPTS as error:
+            _engine_raised(session.source, hook, error)
             raise
         return result
 
-    setattr(owner, hook.method, watched)
+    setattr(owner, hook.method, wrapper)

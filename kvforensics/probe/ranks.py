@@ -1,27 +1,34 @@
-"""A process's place in its server. The ranks of one replica run the same requests, on their own heads and layers."""
+"""A process's place in a parallel server. A replica's ranks run the same requests, each on its own heads and layers."""
 
 from typing import Any, NamedTuple
 
 
 class Rank(NamedTuple):
-    role: str  # "kv", or the server's side of a transfer
-    server: str  # the same on all ranks of a replica, whichever host they are on
-    replica: int | None
+    role: str  # "kv", or the server's side of a KV transfer, such as "prefill"
+    server: str  # an id that all ranks of a replica share, on whichever host
+    replica: int | None  # the data-parallel rank
     tensor_rank: int
     tensor_ranks: int
-    stage: int = 0
+    stage: int = 0  # the pipeline-parallel rank
     stages: int = 1
 
     @property
     def share(self) -> str:
-        """Which heads and layers it has. Only ranks with the same share have comparable bytes."""
-        return f"{self.tensor_rank}/{self.tensor_ranks}" + f" {self.stage}/{self.stages}" * (self.stages > 1)
+        """Which shard of the heads and layers it has. Only ranks with the same share have comparable KV bytes."""
+        heads = f"{self.tensor_rank}/{self.tensor_ranks}"
+        return f"{heads} {self.stage}/{self.stages}" if self.stages > 1 else heads
 
     def pool_name(self, part: str = "") -> str:
-        replica = "" if self.replica is None else f"dp{self.replica}"
-        places = f"pp{self.stage}" * (self.stages > 1), f"tp{self.tensor_rank}" * (self.tensor_ranks > 1)
-        return "-".join(filter(None, (self.role, part, replica, *places)))
+        words = [self.role, part]
+        if self.replica is not None:
+            words.append(f"dp{self.replica}")
+        if self.stages > 1:
+            words.append(f"pp{self.stage}")
+        if self.tensor_ranks > 1:
+            words.append(f"tp{self.tensor_rank}")
+        return "-".join(filter(None, words))
 
     def info(self) -> dict[str, Any]:
-        rank, ranks = self.stage * self.tensor_ranks + self.tensor_rank, self.stages * self.tensor_ranks
-        return {"server": self.server, "rank": rank, "ranks": ranks} if ranks > 1 else {}
+        rank = self.stage * self.tensor_ranks + self.tensor_rank
+        world_size = self.stages * self.tensor_ranks
+        return {"server": self.server, "rank": rank, "ranks": world_size} if world_size > 1 else {}

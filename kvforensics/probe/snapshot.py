@@ -1,4 +1,4 @@
-"""The engine's side of `kvforensics snapshot`: one step's tables and KV, sent to that command on a link of its own."""
+"""The engine's side of `kvforensics snapshot`: one step's block tables and KV, sent to that command on its own link."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from kvforensics.errors import describe_error
 from kvforensics.events import wire
 from kvforensics.events.model import NO_NUMBERS, Event, Kind
 from kvforensics.events.runs import Array, to_runs
@@ -18,91 +19,100 @@ from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.step.fingerprinter import Fingerprinter
 from kvforensics.probe.step.recorder import StepInputs
 from kvforensics.probe.transport.link import CollectorLink
-from kvforensics.probe.transport.source import EventSource, describe_error
+from kvforensics.probe.transport.source import EventSource
 
-_PIECE_BYTES = 1 << 22
-_PATIENCE_SECONDS = 10.0  # with a reader that has stopped
-_PICKY_STEPS = 8
-_LEAD_STEPS = 3  # more than one rank's host runs ahead of another's, pipeline stages aside
+_TENSOR_EVENT_BYTES = 1 << 22
+_SEND_TIMEOUT_SECONDS = 10.0
+_MAX_STEPS_FOR_A_FULL_BATCH = 8
+_RANK_LEAD_STEPS = 3  # no rank's host is this far ahead of another's, pipeline stages aside
 
 
 class _TooLarge(Exception):
-    pass
+    """Its argument is the size in bytes."""
 
 
-class Snapshot:
-    """A wish that waits for its step. `collector/snapshots.py` says what is in one."""
+class PendingSnapshot:
+    """A snapshot that waits for a suitable step. The collector's snapshot module describes the keys of `command`."""
 
-    def __init__(self, wish: dict[str, Any], source: EventSource, witness: Fingerprinter) -> None:
-        self._wish, self._source, self._witness = wish, source, witness
-        self._wanted = set(wish["requests"])
-        self._first: int | None = None
+    def __init__(self, command: dict[str, Any], source: EventSource, fingerprinter: Fingerprinter) -> None:
+        self._command = command
+        self._source = source
+        self._fingerprinter = fingerprinter
+        self._wanted_requests = set(command["requests"])
+        self._socket = source.settings.beside_socket(command["snapshot"])
+        self._first_step: int | None = None
 
-    def consider(self, step: int, batch: StepInputs) -> bool:
-        """`step` is the engine's own count, the same on all ranks. Returns whether the wish is dealt with."""
-        if time.time() < self._wish["not_before"]:
+    def try_take(self, step: int, inputs: StepInputs) -> bool:
+        """Returns whether the snapshot is now taken or called off. `step` is a count that all ranks agree on."""
+        if time.time() < self._command["not_before"]:
             return False
         try:
-            if self._first is None:
-                self._first = self._agree(step)
-            if step < self._first or not self._suits(step - self._first, batch):
-                return not os.path.exists(self._path())
-            info = self._source.link.info | {"wish": self._wish["engine"], "step": step}
-            link = CollectorLink(replace(self._source.settings, socket=self._path()), info)
+            if self._first_step is None:
+                self._first_step = self._agree_on_first_step(step)
+            if step < self._first_step or not self._is_suitable(inputs, steps_waited=step - self._first_step):
+                return not os.path.exists(self._socket)
+            info = self._source.link.info | {"wish": self._command["engine"], "step": step}
+            link = CollectorLink(replace(self._source.settings, socket=self._socket), info)
         except OSError:  # the command has given up
             return True
         try:
-            events = deque(self._copy(step, batch))
+            events = deque(self._read_step(step, inputs))
+        except _TooLarge as error:
+            events = deque([Event(Kind.GAP, info={"bytes": error.args[0]})])
         except Exception as error:
-            why = {"bytes": error.args[0]} if isinstance(error, _TooLarge) else {"error": describe_error(error)}
-            events = deque([Event(Kind.GAP, info=why)])
-        # No daemon: a script that exits now waits for it.
+            events = deque([Event(Kind.GAP, info={"error": describe_error(error)})])
+        # Not a daemon, so that a script that exits now waits for it.
         threading.Thread(target=_send, args=(link, events), name="kvforensics", daemon=False).start()
         return True
 
-    def _path(self, suffix: str = "") -> str:
-        return self._source.settings.beside_socket(self._wish["snapshot"] + suffix)
-
-    def _agree(self, step: int) -> int:
-        """The first rank to ask names a step that none has reached. A link is made at once, with its content."""
-        if not self._wish["group"]:
+    def _agree_on_first_step(self, step: int) -> int:
+        """The first rank to get here names a step that no rank has reached, in a symlink, as creating one is atomic."""
+        if not self._command["group"]:
             return step
+        path = self._socket + self._command["group"]
         with contextlib.suppress(FileExistsError):
-            os.symlink(str(step + _LEAD_STEPS + self._wish["ranks"]), self._path(self._wish["group"]))
-        return int(os.readlink(self._path(self._wish["group"])))
+            os.symlink(str(step + _RANK_LEAD_STEPS + self._command["ranks"]), path)
+        return int(os.readlink(path))
 
-    def _suits(self, waited: int, batch: StepInputs) -> bool:
-        present = len(self._wanted.intersection(batch.requests))
-        if self._wish["all"]:  # rather a decode step than a lone prefill between two of them
-            return 2 * present >= len(self._wanted) or waited >= _PICKY_STEPS
-        return present == len(self._wanted)
+    def _is_suitable(self, inputs: StepInputs, steps_waited: int) -> bool:
+        present = len(self._wanted_requests.intersection(inputs.requests))
+        if self._command["all"]:  # prefer a decode step to a lone prefill between two of them
+            return 2 * present >= len(self._wanted_requests) or steps_waited >= _MAX_STEPS_FOR_A_FULL_BATCH
+        return present == len(self._wanted_requests)
 
-    def _copy(self, step: int, batch: StepInputs) -> Iterator[Event]:
-        """The one place where the engine waits for its device."""
-        now, pools, declared = time.time(), *self._source.declared()
-        chosen = {event.request: event for event in declared if self._wish["all"] or event.request in self._wanted}
-        yield from (replace(event, time=now) for event in (*pools, *chosen.values()))
-        held: dict[KVPool, Array] = {}
-        for tables in batch.tables:
-            listed = [NO_NUMBERS]
-            for row, request in enumerate(batch.requests):
-                if request in chosen:
-                    first, slots = tables.listed(row)
-                    table = Event(Kind.TABLE, request, tables.pool.number, first, step=step, time=now)
+    def _read_step(self, step: int, inputs: StepInputs) -> Iterator[Event]:
+        """This is the only place where the probe makes a serving engine wait for its device."""
+        now = time.time()
+        pools, requests = self._source.declarations()
+        if not self._command["all"]:
+            requests = [event for event in requests if event.request in self._wanted_requests]
+        included = {event.request for event in requests}
+        yield from (replace(event, time=now) for event in (*pools, *requests))
+
+        slots_by_pool: dict[KVPool, Array] = {}
+        for metadata in inputs.attn_metadata:
+            all_slots = [NO_NUMBERS]
+            for row, request in enumerate(inputs.requests):
+                if request in included:
+                    first, slots = metadata.request_slots(row)
+                    table = Event(Kind.TABLE, request, metadata.pool.number, first, step=step, time=now)
                     yield replace(table, runs=to_runs(slots))
-                    if tables.read:
+                    if metadata.reads_cache:
                         yield replace(table, kind=Kind.READ, stop=first + len(slots))
-                    listed.append(slots)
-            if tables.pool.has_raw:
-                held[tables.pool] = np.unique(np.concatenate(listed))
-        if (size := sum(len(slots) * pool.slot_bytes for pool, slots in held.items())) > self._wish["most"]:
+                    all_slots.append(slots)
+            if metadata.pool.can_copy_raw:
+                slots_by_pool[metadata.pool] = np.unique(np.concatenate(all_slots))
+
+        size = sum(len(slots) * pool.slot_bytes for pool, slots in slots_by_pool.items())
+        if size > self._command["most"]:
             raise _TooLarge(size)
-        for pool, slots in held.items():
-            piece = max(1, _PIECE_BYTES // pool.slot_bytes)
-            for part in (slots[start : start + piece] for start in range(0, len(slots), piece)):
-                sums, raw = self._witness.gather(pool, part)
-                event = Event(Kind.TENSOR, pool=pool.number, step=step, time=now, runs=to_runs(part))
-                event.digests, event.blob = sums, raw.tobytes()
+        for pool, slots in slots_by_pool.items():
+            slots_per_event = max(1, _TENSOR_EVENT_BYTES // pool.slot_bytes)
+            for start in range(0, len(slots), slots_per_event):
+                chunk = slots[start : start + slots_per_event]
+                event = Event(Kind.TENSOR, pool=pool.number, step=step, time=now, runs=to_runs(chunk))
+                event.digests, raw_kv = self._fingerprinter.read_raw_kv(pool, chunk)
+                event.blob = raw_kv.tobytes()
                 yield event
         yield Event(Kind.IDLE, time=now)
 
@@ -110,7 +120,8 @@ class Snapshot:
 def _send(link: CollectorLink, events: deque[Event]) -> None:
     with contextlib.closing(link):
         while events:
-            frame, deadline = wire.encode([events.popleft()]), time.monotonic() + _PATIENCE_SECONDS
+            frame = wire.encode([events.popleft()])
+            deadline = time.monotonic() + _SEND_TIMEOUT_SECONDS
             while not link.ring.write(frame):
                 time.sleep(0.005)
                 link.listen()

@@ -12,14 +12,19 @@ from kvforensics.probe.transport.link import anonymous_memory
 def test_frames_come_out_whole_and_in_order_as_the_ring_wraps():
     memory = anonymous_memory()
     os.ftruncate(memory, 1256)
-    writer, reader, chance, waiting, dropped = wire.Ring(memory), wire.Ring(memory), random.Random(0), [], 0
+    writer = wire.Ring(memory)
+    reader = wire.Ring(memory)
+    chance = random.Random(0)
+    waiting = []
+    dropped = 0
     os.close(memory)
     for _ in range(2000):
         frame = chance.randbytes(chance.randint(1, 400))
         if chance.random() < 0.5:
             written = writer.write(frame)
             assert reader.lost != written
-            waiting, dropped = waiting + [frame] * written, dropped + (not written)
+            waiting = waiting + [frame] * written
+            dropped = dropped + (not written)
         elif waiting:
             assert reader.peek() == waiting[0]
             reader.consume(waiting.pop(0))

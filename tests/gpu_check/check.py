@@ -16,7 +16,8 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[2]
-FAILED, CANNOT_RUN = 1, 2
+FAILED = 1
+CANNOT_RUN = 2
 _SECONDS = 560
 _REHEARSAL_SECONDS = 3600  # Triton's interpreter is slow
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -111,7 +112,8 @@ def main() -> int:
         print("and bring that folder along.", file=sys.stderr)
         return CANNOT_RUN
 
-    lines, failed = [], False
+    lines = []
+    failed = False
     with tempfile.TemporaryDirectory() as folder:
         try:
             environment = prepare(wheels, Path(folder, "site"))

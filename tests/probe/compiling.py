@@ -41,36 +41,40 @@ def fail(error):
     raise error
 
 
-def launch_all_shapes(work):
+def launch_all_shapes(ops):
     """Triton would compile anew for a size of 1, for a multiple of 16, and for another type or alignment."""
-    device_buffers(torch.device("cpu")).work = work
+    device_buffers(torch.device("cpu")).ops = ops
     for size, shape in zip((1, 2, 16, 17, 32), SHAPES, strict=True):
         engine = Engine("cpu", shape)
         engine.step({engine.admit(): size for _ in range(size)})
-        rows, table = engine.tensor(range(size + 1))[1:], engine.tensor(range(size * size)).view(size, size)
-        mapping, bounds = rows if size % 2 else None, torch.empty(size + 1, dtype=torch.int64)
-        work.stage(
+        rows = engine.tensor(range(size + 1))[1:]
+        table = engine.tensor(range(size * size)).view(size, size)
+        mapping = rows if size % 2 else None
+        bounds = torch.empty(size + 1, dtype=torch.int64)
+        ops.pack_rows(
             PackRowsJob(table, rows, rows, size - 1, mapping, np.arange(size), bounds, table.int().flatten()[1:])
         )
 
 
-def launch_all_caches(work):
+def launch_all_caches(ops):
     """Every alignment of a cache's rows, with the kernel's own tensors at odd addresses, and a full-size state."""
     for height, width, start in itertools.product((1, 2, 3, 4), (1, 2, 3, 4, 6, 16), (0, 1, 2)):
-        hasher = SlotHasher(torch.zeros(4, height, 32, dtype=torch.uint8)[..., start : start + width], "", work)
-        hasher.weights, hasher.factors = shifted(hasher.weights), shifted(hasher.factors)
+        hasher = SlotHasher(torch.zeros(4, height, 32, dtype=torch.uint8)[..., start : start + width], "")
+        hasher.weights = shifted(hasher.weights)
+        hasher.factors = shifted(hasher.factors)
         hasher.pointers = hasher.pointers._replace(table=shifted(hasher.pointers.table))
-        hasher.fingerprints(torch.arange(width))
-    SlotHasher(torch.empty(1, 5 << 20, dtype=torch.uint8), "", work).fingerprints(torch.arange(1))
+        ops.fingerprints(hasher, torch.arange(width))
+    ops.fingerprints(SlotHasher(torch.empty(1, 5 << 20, dtype=torch.uint8), ""), torch.arange(1))
 
 
-def launch_extremes(work):
+def launch_extremes(ops):
     """Sizes past 32 bits, and tensors that are not aligned to 16 bytes."""
-    rows, bounds = torch.arange(2), shifted(torch.arange(3))
+    rows = torch.arange(2)
+    bounds = shifted(torch.arange(3))
     table = torch.zeros(1, dtype=torch.int32).expand(2, 1 << 33)
-    work.stage(PackRowsJob(table, rows, rows, 1 << 32, None, np.arange(2), bounds, rows.int()))
+    ops.pack_rows(PackRowsJob(table, rows, rows, 1 << 32, None, np.arange(2), bounds, rows.int()))
     tables = AttentionMetadata(None, rows, RaggedBlockTable(bounds, rows), rows, bounds)
-    work.compare(DiffTablesJob(tables, rows, rows, np.arange(2), 1, rows, 1, shifted(rows.int()), shifted(rows)))
+    ops.diff_tables(DiffTablesJob(tables, rows, rows, np.arange(2), 1, rows, 1, shifted(rows.int()), shifted(rows)))
 
 
 def shifted(tensor):
@@ -79,12 +83,15 @@ def shifted(tensor):
 
 def launch_as_another_release(device):
     """Its kernels have the same source, but read their table of pointers otherwise."""
-    with mock.patch.object(pointer_table, "HEADER", pointer_table.HEADER + 1):
-        SlotHasher(torch.zeros(4, 4), "", TritonOps(device, fail)).fingerprints(torch.arange(1))
+    with mock.patch.object(pointer_table, "HEADER_WORDS", pointer_table.HEADER_WORDS + 1):
+        TritonOps(device, fail).fingerprints(SlotHasher(torch.zeros(4, 4), ""), torch.arange(1))
 
 
 def main():
-    driver, run, cpu, built = Driver(), JITFunction.run, torch.device("cpu"), {}
+    driver = Driver()
+    run = JITFunction.run
+    cpu = torch.device("cpu")
+    built = {}
     triton.runtime.driver.set_active(driver)
 
     def compile_only(self, *args, grid, warmup):
@@ -94,12 +101,12 @@ def main():
     JITFunction.run = compile_only
     report = {}
     for driver.capability in map(int, sys.argv[1:]):
-        work = TritonOps(cpu, fail)
-        self_test._results(work, cpu)
+        ops = TritonOps(cpu, fail)
+        self_test.run_all_kernels(ops, cpu)
         at_start = list(built.values())
-        launch_all_shapes(work)
-        launch_all_caches(work)
-        launch_extremes(work)
+        launch_all_shapes(ops)
+        launch_all_caches(ops)
+        launch_extremes(ops)
         later = list(built.values())[len(at_start) :]
         launch_as_another_release(cpu)
         its_own = list(built.values())[len(at_start) + len(later) :]

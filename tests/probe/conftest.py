@@ -1,4 +1,4 @@
-"""Each test of tensor work runs in every version of it, on the CPU and on a GPU where there is one."""
+"""Each test of a tensor operation runs with numpy, torch and Triton, on the CPU and on a GPU where there is one."""
 
 import os
 
@@ -33,16 +33,16 @@ if INTERPRETED:
 
 @pytest.fixture(params=["cpu", "cpu-torch", "cpu-triton", "cuda-torch", "cuda-triton"])
 def memory(request, monkeypatch, capsys):
-    """The process's reserve, taken anew."""
+    """A new `DeviceBuffers`, with the operations that the parameter names."""
     device, _, kernels = request.param.partition("-")
     if device == "cuda" and (INTERPRETED or not torch.cuda.is_available()):
         pytest.skip("needs a GPU")
     if request.param == "cpu-triton" and not INTERPRETED:
         pytest.skip("test_kernels.py runs this under Triton's interpreter")
-    monkeypatch.setenv(buffers.KERNELS, kernels)
-    monkeypatch.setenv(buffers.SHADOW_MIB, "1")
-    monkeypatch.setattr(buffers, "_reserves", {})
+    monkeypatch.setenv(buffers.KERNELS_VARIABLE, kernels)
+    monkeypatch.setenv(buffers.SHADOW_MIB_VARIABLE, "1")
+    monkeypatch.setattr(buffers, "_buffers", {})
     memory = buffers.device_buffers(torch.device(device))
-    assert hasattr(memory.work, "working") == (kernels == "triton"), capsys.readouterr().err
+    assert hasattr(memory.ops, "working") == (kernels == "triton"), capsys.readouterr().err
     yield memory
-    assert getattr(memory.work, "working", True), capsys.readouterr().err
+    assert getattr(memory.ops, "working", True), capsys.readouterr().err

@@ -19,7 +19,9 @@ from kvforensics.probe.probe import Probe
 from kvforensics.probe.step.recorder import StepInputs
 from kvforensics.probe.transport import source
 
-SLOTS, PAGE, LOOKBACK = 4096, 4, 9
+SLOTS = 4096
+PAGE = 4
+LOOKBACK = 9
 SHAPES = ("packed", "pages", "window", "overlay", "appended")
 
 
@@ -27,7 +29,9 @@ class Link:
     """Keeps what a collector would get."""
 
     def __init__(self, settings, info):
-        self.settings, self.open, self.events = settings, True, []
+        self.settings = settings
+        self.open = True
+        self.events = []
         self.ring = SimpleNamespace(lost=False, backlog=0, capacity=1 << 30, write=self._write)
 
     def _write(self, frame):
@@ -37,16 +41,21 @@ class Link:
 
 class Engine:
     def __init__(self, device, shape, seed=0, slot_bytes=32, **settings):
-        self.device, self.shape, self.chance = device, shape, random.Random(seed)
-        with mock.patch.object(source, "Link", Link):
+        self.device = device
+        self.shape = shape
+        self.rng = random.Random(seed)
+        with mock.patch.object(source, "CollectorLink", Link):
             self.probe = Probe(source.EventSource(Settings(**settings), {}))
         self.kv = torch.ones(SLOTS, slot_bytes // 4, device=device)
         self.pool = self.probe.add_pool(KVPool("kv", SLOTS, PAGE, PAGE, self.kv))
-        self.events, self._names = self.probe.source.link.events, itertools.count(1)
-        self.pages, self.lengths, self.truth = {}, {}, {}
+        self.events = self.probe.source.link.events
+        self._names = itertools.count(1)
+        self.pages = {}
+        self.lengths = {}
+        self.truth = {}
 
     def tensor(self, values):
-        dtype = self.chance.choice([torch.int32, torch.int64])
+        dtype = self.rng.choice([torch.int32, torch.int64])
         pinned = torch.device(self.device).type == "cuda"
         return torch.tensor(values, dtype=dtype, pin_memory=pinned).to(self.device, non_blocking=True)
 
@@ -55,18 +64,19 @@ class Engine:
 
     def admit(self):
         name = next(self._names)
-        self.pages[name], self.lengths[name] = [], 0
+        self.pages[name] = []
+        self.lengths[name] = 0
         return name
 
     def edit(self, request):
-        self.pages[request][self.chance.randrange(len(self.pages[request]))] = self.chance.randrange(SLOTS // PAGE)
+        self.pages[request][self.rng.randrange(len(self.pages[request]))] = self.rng.randrange(SLOTS // PAGE)
 
     def batch(self, counts):
         """Each request computes so many tokens."""
         for request, count in counts.items():
             self.lengths[request] += count
             while len(self.pages[request]) * PAGE < self.lengths[request]:
-                self.pages[request].append(self.chance.randrange(SLOTS // PAGE))
+                self.pages[request].append(self.rng.randrange(SLOTS // PAGE))
         lengths = [self.lengths[request] for request in counts]
         positions = [
             at for stop, count in zip(lengths, counts.values(), strict=True) for at in range(stop - count, stop)
@@ -76,7 +86,8 @@ class Engine:
         return StepInputs(list(counts), *given, lambda: np.array(lengths), lambda row: [])
 
     def _tables(self, counts, lengths, bounds):
-        rows, ends = [self.slots(request) for request in counts], self.tensor([0, *itertools.accumulate(lengths)])
+        rows = [self.slots(request) for request in counts]
+        ends = self.tensor([0, *itertools.accumulate(lengths)])
         writes = self.tensor([slot for row, count in zip(rows, counts.values(), strict=True) for slot in row[-count:]])
         width = max(lengths) // PAGE + 2
         pages = PagedBlockTable(self.tensor([(self.pages[request] + [-1] * width)[:width] for request in counts]), PAGE)
@@ -85,20 +96,27 @@ class Engine:
             return AttentionMetadata(self.pool, writes, packed, ends, bounds, True)
         if self.shape == "overlay":  # the scheduler's own table is wrong throughout
             wrong = packed._replace(entries=packed.entries * 0)
-            return AttentionMetadata(self.pool, writes, wrong, self.tensor(lengths), bounds, overlays=[pages, wrong])
+            return AttentionMetadata(
+                self.pool, writes, wrong, self.tensor(lengths), bounds, backend_tables=[pages, wrong]
+            )
         if self.shape == "appended":
             return AttentionMetadata(
                 self.pool, None if set(counts.values()) == {1} else writes, pages, ends, bounds, True
             )
         window_left = LOOKBACK if self.shape == "window" else -1
         return AttentionMetadata(
-            self.pool, writes, pages, self.tensor(lengths), bounds, window_left=window_left, unit=PAGE
+            self.pool, writes, pages, self.tensor(lengths), bounds, window_left=window_left, tokens_per_entry=PAGE
         )
 
     def step(self, counts):
         batch = self.batch(counts)
         self.note(self.probe.step(batch), counts)
-        for tensor in (batch.tokens, batch.positions, batch.bounds, batch.tables[0].listing.entries):
+        for tensor in (
+            batch.input_ids,
+            batch.positions,
+            batch.query_start_loc,
+            batch.attn_metadata[0].block_table.entries,
+        ):
             tensor.fill_(-7)  # an engine uses its buffers again
 
     def note(self, number, counts):
@@ -108,17 +126,18 @@ class Engine:
 
     def churn(self, steps):
         """Requests come, go, swap rows, sit a step out, and have entries changed under them."""
-        chance, live = self.chance, []
+        rng = self.rng
+        live = []
         for _ in range(steps):
-            if not live or chance.random() < 0.4:
-                live = [each for each in live if chance.random() < 0.8] + [self.admit()]
-                chance.shuffle(live)
+            if not live or rng.random() < 0.4:
+                live = [each for each in live if rng.random() < 0.8] + [self.admit()]
+                rng.shuffle(live)
             for request in live:
-                if self.pages[request] and chance.random() < 0.15:
+                if self.pages[request] and rng.random() < 0.15:
                     self.edit(request)
-            running = [each for each in live if chance.random() < 0.97] or live
+            running = [each for each in live if rng.random() < 0.97] or live
             self.step(
-                {each: 1 if self.lengths[each] and chance.random() < 0.9 else chance.randint(1, 30) for each in running}
+                {each: 1 if self.lengths[each] and rng.random() < 0.9 else rng.randint(1, 30) for each in running}
             )
 
     def drain(self):
@@ -129,7 +148,9 @@ class Engine:
     def recorded(self):
         """By step and request: what the events say that it read, and which entries they gave in that step."""
         self.drain()
-        tables, reads, told = {}, {}, {}
+        tables = {}
+        reads = {}
+        told = {}
         for whole in self.events:
             for event in split_decode(whole, False) if whole.kind == Kind.DECODE else [whole]:
                 key = event.step, event.request

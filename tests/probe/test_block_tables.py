@@ -1,4 +1,4 @@
-"""Kernels' tables, laid over the scheduler's."""
+"""Reading block tables on the device, with an attention backend's copies laid over the scheduler's."""
 
 import itertools
 import random
@@ -17,19 +17,19 @@ from tests.probe.conftest import INTERPRETED
 ROOM = 16
 
 
-def compared(work, tables, rows, shadow, fresh=1):
-    """The order's columns and copies, and the sorted log."""
-    words = shadow.new_zeros(kernel_args.WORDS + 16 * rows, dtype=torch.int64)
+def diffed(ops, tables, rows, shadow, fresh=1):
+    """The buffer's columns and copied inputs, and the sorted log."""
+    words = shadow.new_zeros(kernel_args.ARG_WORDS + 16 * rows, dtype=torch.int64)
     log = torch.zeros(rows * ROOM + 1, dtype=torch.int64, pin_memory=shadow.is_cuda)
     job = kernel_args.DiffTablesJob(
-        tables, tables.lengths, tables.bounds, np.full(rows, ROOM), ROOM, words, 0, shadow, log
+        tables, tables.seq_lens, tables.query_start_loc, np.full(rows, ROOM), ROOM, words, 0, shadow, log
     )
-    order = kernel_args.order(job, rows * ROOM)
-    order += [0] * (kernel_args.WORDS - len(order)) + [*range(1, rows * ROOM, ROOM), *[ROOM] * rows, *[fresh] * rows]
-    words[: len(order)] = torch.tensor(order)
-    work.compare(job)
+    args = kernel_args.pack_args(job, rows * ROOM)
+    args += [0] * (kernel_args.ARG_WORDS - len(args)) + [*range(1, rows * ROOM, ROOM), *[ROOM] * rows, *[fresh] * rows]
+    words[: len(args)] = torch.tensor(args)
+    ops.diff_tables(job)
     words = words.tolist()
-    return words[kernel_args.WORDS :], sorted(log[: words[kernel_args.LOGGED]].tolist())
+    return words[kernel_args.ARG_WORDS :], sorted(log[: words[kernel_args.LOG_COUNT]].tolist())
 
 
 @pytest.fixture
@@ -37,13 +37,14 @@ def laid(memory):
     def tensor(values):
         return torch.tensor(values, device=memory.device)
 
-    def lay(listing, prefixes, lengths):
+    def lay(block_table, prefixes, lengths):
         bounds = tensor([0, *itertools.accumulate(np.subtract(lengths, prefixes).tolist())])
-        rows, shadow = PagedBlockTable(tensor(range(100, 112)).view(2, 6), 1), tensor([0] * 64).int()
+        rows = PagedBlockTable(tensor(range(100, 112)).view(2, 6), 1)
+        shadow = tensor([0] * 64).int()
         tables = AttentionMetadata(
-            KVPool("kv", 1, 1, 1), None, rows, tensor(lengths), bounds, overlays=[listing(tensor)]
+            KVPool("kv", 1, 1, 1), None, rows, tensor(lengths), bounds, backend_tables=[block_table(tensor)]
         )
-        places, _, _, firsts, stops = np.reshape(compared(memory.work, tables, 2, shadow)[0][:10], (5, 2))
+        places, _, _, firsts, stops = np.reshape(diffed(memory.ops, tables, 2, shadow)[0][:10], (5, 2))
         return [shadow[at + first : at + stop].tolist() for at, first, stop in zip(places, firsts, stops, strict=True)]
 
     return lay
@@ -86,61 +87,65 @@ class Garbage:
     """Tensors of any length, type and stride, with values that are mostly small and sometimes wild."""
 
     def __init__(self, device, seed):
-        self.device, self.chance = device, random.Random(seed)
+        self.device = device
+        self.rng = random.Random(seed)
 
     def vector(self, length=None):
-        chance, dtype = self.chance, self.chance.choice([torch.int32, torch.int64])
-        wild = [-1, -99, 500, 2**31 - 1] + [1 << 40, -(1 << 40)] * (dtype == torch.int64)
-        stride, length = chance.choice([1, 1, 2]), chance.choice([0, 2, 3, 4, 4, 4]) if length is None else length
-        values = [
-            chance.choice(wild) if chance.random() < 0.05 else chance.randrange(14) for _ in range(length * stride)
-        ]
+        rng = self.rng
+        dtype = self.rng.choice([torch.int32, torch.int64])
+        wild = [-1, -99, 500, 2**31 - 1]
+        if dtype == torch.int64:
+            wild += [1 << 40, -(1 << 40)]
+        stride = rng.choice([1, 1, 2])
+        length = rng.choice([0, 2, 3, 4, 4, 4]) if length is None else length
+        values = [rng.choice(wild) if rng.random() < 0.05 else rng.randrange(14) for _ in range(length * stride)]
         return torch.tensor(values, dtype=dtype, device=self.device)[::stride]
 
-    def listing(self):
-        chance = self.chance
-        if chance.random() < 0.5:
-            return PagedBlockTable(
-                self.vector(18).view(3, 6), chance.choice([1, 2, 3]), chance.choice([None, self.vector()])
-            )
-        tail_of = chance.choice([None, "prefix", "all", RaggedBlockTable(self.vector(), self.vector())])
+    def block_table(self):
+        rng = self.rng
+        if rng.random() < 0.5:
+            return PagedBlockTable(self.vector(18).view(3, 6), rng.choice([1, 2, 3]), rng.choice([None, self.vector()]))
+        tail_of = rng.choice([None, "prefix", "all", RaggedBlockTable(self.vector(), self.vector())])
         return RaggedBlockTable(self.vector().sort().values, self.vector(12), tail_of)
 
     def tables(self):
-        chance = self.chance
+        rng = self.rng
         given = (
-            chance.choice([None, self.vector()]),
-            self.listing(),
+            rng.choice([None, self.vector()]),
+            self.block_table(),
             self.vector(),
             self.vector(),
-            chance.random() < 0.3,
+            rng.random() < 0.3,
         )
-        overlays, window_left = [self.listing() for _ in range(chance.randrange(3))], chance.choice([-1, 0, 4])
+        overlays = [self.block_table() for _ in range(rng.randrange(3))]
+        window_left = rng.choice([-1, 0, 4])
         return AttentionMetadata(
-            None, *given, overlays, window_left, chance.choice([1, 1, 2]), skips_negative_slots=chance.random() < 0.5
+            None, *given, overlays, window_left, rng.choice([1, 1, 2]), skips_negative_slots=rng.random() < 0.5
         )
 
 
 def test_any_tables_are_compared_as_torch_on_the_cpu_does(memory):
-    sides = [(memory.work, Garbage(memory.device, 0)), (TorchOps(), Garbage("cpu", 0))]
+    sides = [(memory.ops, Garbage(memory.device, 0)), (TorchOps(), Garbage("cpu", 0))]
     shadows = [torch.zeros(64, dtype=torch.int32, device=garbage.device) for _, garbage in sides]
     for turn in range(60 if INTERPRETED else 400):
         ours, theirs = (
-            compared(work, garbage.tables(), 3, shadow, turn % 4 == 0)
-            for (work, garbage), shadow in zip(sides, shadows, strict=True)
+            diffed(ops, garbage.tables(), 3, shadow, turn % 4 == 0)
+            for (ops, garbage), shadow in zip(sides, shadows, strict=True)
         )
         assert ours == theirs, turn
         assert shadows[0][1:].tolist() == shadows[1][1:].tolist(), turn
 
 
 @pytest.mark.parametrize("mapped", [False, True])
-def test_staging_packs_each_row_and_stays_within_its_tensors(memory, mapped):
+def test_pack_rows_packs_each_row_and_stays_within_its_tensors(memory, mapped):
     table = torch.arange(3 * 5000, dtype=torch.int32, device=memory.device).view(3, 5000)
-    rows, lengths = table.new_tensor([2, 0, 7, 1, 1]).long(), table.new_tensor([4500, -9, 1, 2, 900])
+    rows = table.new_tensor([2, 0, 7, 1, 1]).long()
+    lengths = table.new_tensor([4500, -9, 1, 2, 900])
     mapping = torch.arange(14_000, device=memory.device) * 2 if mapped else None
-    bounds, entries = rows.new_empty(6), table.new_full((4600,), -5)
+    bounds = rows.new_empty(6)
+    entries = table.new_full((4600,), -5)
     longest = np.array([4600, 0, 3, 4, 902])
-    memory.work.stage(kernel_args.PackRowsJob(table, rows, lengths, 2, mapping, longest, bounds, entries[:4551]))
+    memory.ops.pack_rows(kernel_args.PackRowsJob(table, rows, lengths, 2, mapping, longest, bounds, entries[:4551]))
     expected = [*range(10_000, 14_502), *[NO_INDEX] * 3, *range(5000, 5004), *range(5000, 5902)]
     if mapped:
         expected = [each * 2 if 0 <= each < 14_000 else NO_INDEX for each in expected]

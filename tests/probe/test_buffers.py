@@ -1,4 +1,4 @@
-"""The process's memory: how it is lent, used again, and done without."""
+"""The probe's preallocated memory: allocation and reuse, and the fallback from Triton to torch."""
 
 import gc
 import os
@@ -14,7 +14,7 @@ import torch
 
 from kvforensics.probe.device import buffers, ring_allocator
 from kvforensics.probe.device.d2h_queue import DeviceToHostQueue
-from kvforensics.probe.step.shadow_table import Full, Shadow, Space
+from kvforensics.probe.step.shadow_table import ShadowFull, ShadowMemory, ShadowTable
 from tests.probe.fake_engine import Engine
 
 CPU = torch.device("cpu")
@@ -27,38 +27,47 @@ class Event:
         return self.passed
 
 
-def test_no_word_is_lent_again_while_the_host_or_the_device_has_it():
-    chance, ring, lent, inside = random.Random(0), ring_allocator.RingAllocator(1000, CPU, twins=True), deque(), 0
+def test_no_word_is_allocated_again_while_the_host_or_the_device_has_it():
+    rng = random.Random(0)
+    ring = ring_allocator.RingAllocator(1000, CPU, mirrored=True)
+    lent = deque()
+    inside = 0
     for number in range(3000):
-        lease = ring.lend(chance.choice([0, 1, 16, 100, 300, 1200 if number % 50 == 0 else 5]))
-        lease.array[:] = number
-        lease.fences.append(Event())
-        inside += np.shares_memory(lease.array, ring._array)
-        lent.append(SimpleNamespace(number=number, array=lease.array, lease=lease, fence=lease.fences[0]))
-        del lease
+        allocation = ring.allocate(rng.choice([0, 1, 16, 100, 300, 1200 if number % 50 == 0 else 5]))
+        allocation.array[:] = number
+        allocation.events.append(Event())
+        inside += np.shares_memory(allocation.array, ring._array)
+        lent.append(
+            SimpleNamespace(number=number, array=allocation.array, allocation=allocation, fence=allocation.events[0])
+        )
+        del allocation
         for each in lent:
             assert (each.array == each.number).all()
-            each.lease = each.lease if chance.random() < 0.5 else None
-            each.fence.passed |= chance.random() < 0.5
-        lent = deque(each for each in lent if each.lease or not each.fence.passed)
+            each.allocation = each.allocation if rng.random() < 0.5 else None
+            each.fence.passed |= rng.random() < 0.5
+        lent = deque(each for each in lent if each.allocation or not each.fence.passed)
     assert inside > 2000
 
 
 def test_memory_for_a_device_that_never_catches_up_is_bounded(monkeypatch):
-    monkeypatch.setattr(ring_allocator, "_MAX_EXTRA_WORDS", 250)
-    ring = ring_allocator.RingAllocator(128, CPU, twins=False)
-    held = [ring.lend(100) for _ in range(3)]
+    monkeypatch.setattr(ring_allocator, "_MAX_OVERFLOW_WORDS", 250)
+    ring = ring_allocator.RingAllocator(128, CPU, mirrored=False)
+    held = [ring.allocate(100) for _ in range(3)]
     with pytest.raises(BufferError):
-        ring.lend(100)
+        ring.allocate(100)
     held.clear()
-    assert len(ring.lend(100).array) == 100
+    assert len(ring.allocate(100).array) == 100
 
 
-def test_downloads_of_any_type_land_in_order_with_the_values_that_they_had(memory, monkeypatch):
+def test_downloads_of_any_type_arrive_in_order_with_the_values_that_they_had(memory, monkeypatch):
     if memory.device == CPU:
-        monkeypatch.setattr(memory, "fence", lambda lease: SimpleNamespace(query=lambda: random.random() < 0.3))
+        monkeypatch.setattr(
+            memory, "record_event", lambda allocation: SimpleNamespace(query=lambda: random.random() < 0.3)
+        )
         monkeypatch.setattr("kvforensics.probe.device.d2h_queue.start_copy", memory.download)
-    d2h_queue, landed, buffer = DeviceToHostQueue(), [], torch.zeros(3, 3, dtype=torch.int32, device=memory.device)
+    d2h_queue = DeviceToHostQueue()
+    landed = []
+    buffer = torch.zeros(3, 3, dtype=torch.int32, device=memory.device)
     for _ in range(50):
         parts = [buffer.add_(1)[:, 0], buffer[0, 0].long(), buffer > 25, buffer[:0], buffer[0].long()]
         d2h_queue.submit(parts, lambda *arrays: landed.append(arrays))
@@ -70,36 +79,39 @@ def test_downloads_of_any_type_land_in_order_with_the_values_that_they_had(memor
 
 
 def test_an_upload_goes_through_the_reserved_pinned_memory(memory, monkeypatch):
-    sources, copy = [], memory.work.copy
-    monkeypatch.setattr(memory.work, "copy", lambda target, source: sources.append(source) or copy(target, source))
+    sources = []
+    copy = memory.ops.copy
+    monkeypatch.setattr(memory.ops, "copy", lambda target, source: sources.append(source) or copy(target, source))
     uploaded = [memory.upload(np.arange(count, dtype=np.int32)) for count in (3, 0, 5)]
     assert [each.tolist() for each in uploaded] == [[0, 1, 2], [], [0, 1, 2, 3, 4]]
-    assert np.shares_memory(sources[-1].numpy(), memory.results._array)
+    assert np.shares_memory(sources[-1].numpy(), memory.pinned_ring._array)
     assert memory.device == CPU or sources[-1].is_pinned()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_neither_uses_nor_frees_what_its_parent_has_of_cuda(monkeypatch):
     gpu = torch.device("cuda", 0)
-    monkeypatch.setattr(buffers, "_reserves", {gpu: buffers.DeviceBuffers(CPU)})
-    buffers._reserves[gpu].device = gpu
-    pinned = weakref.ref(buffers._reserves[gpu].results)
+    monkeypatch.setattr(buffers, "_buffers", {gpu: buffers.DeviceBuffers(CPU)})
+    buffers._buffers[gpu].device = gpu
+    pinned = weakref.ref(buffers._buffers[gpu].pinned_ring)
     gc.collect()  # on a GPU, the child must not free what earlier tests have left
     if (child := os.fork()) == 0:
         gc.collect()
-        os._exit(0 if pinned() is not None and not buffers._reserves else 1)
+        os._exit(0 if pinned() is not None and not buffers._buffers else 1)
     assert os.waitpid(child, 0)[1] == 0
 
 
 def test_regions_never_overlap_and_scattered_room_is_gathered():
-    chance, space, lengths = random.Random(0), Space(torch.empty(60_000)), []
-    shadow = Shadow(space, 1)
+    rng = random.Random(0)
+    space = ShadowMemory(torch.empty(60_000))
+    lengths = []
+    shadow = ShadowTable(space, 1)
     for _ in range(500):
-        rows = [row for row in range(len(lengths)) if chance.random() < 0.8]
-        lengths = [lengths[row] + 300 for row in rows] + [chance.randrange(9000) for _ in range(2)]
+        rows = [row for row in range(len(lengths)) if rng.random() < 0.8]
+        lengths = [lengths[row] + 300 for row in rows] + [rng.randrange(9000) for _ in range(2)]
         try:
-            plan = shadow.plan(np.array([*rows, -1, -1]), 300, np.array(lengths).copy)
-        except Full:
+            plan = shadow.assign_regions(np.array([*rows, -1, -1]), 300, np.array(lengths).copy)
+        except ShadowFull:
             assert sum(length + 64 + 2049 for length in lengths) >= 60_000
             lengths = []
             continue
@@ -107,7 +119,7 @@ def test_regions_never_overlap_and_scattered_room_is_gathered():
         assert (plan.columns[1] >= lengths).all()
         assert (np.append(1, places + rooms) <= np.append(places, 60_000)).all()
     shadow.clear()
-    assert space.take(59_999) == 1
+    assert space.allocate(59_999) == 1
 
 
 def test_a_later_session_takes_over_the_shadow_and_one_beside_it_gets_its_own(memory):
@@ -119,29 +131,29 @@ def test_a_later_session_takes_over_the_shadow_and_one_beside_it_gets_its_own(me
     first = started(0)
     first.probe.source.link.open = False
     second = started(0)
-    assert len(memory._tables[False]) == 1
+    assert len(memory._table_buffers[False]) == 1
     third = started(1)
     second.churn(3)
-    assert len(memory._tables[False]) == 2
+    assert len(memory._table_buffers[False]) == 2
     assert all(engine.recorded()[0] == engine.truth for engine in (second, third))
 
 
 def test_a_kernel_that_fails_in_a_step_is_replaced_by_torch_and_nothing_is_lost(memory, monkeypatch, capsys):
-    if not hasattr(memory.work, "working"):
+    if not hasattr(memory.ops, "working"):
         pytest.skip("has no kernels")
     engine = Engine(memory.device, "overlay")
     engine.churn(4)
-    monkeypatch.setattr("kvforensics.probe.device.kernels.tables.compare", None)
+    monkeypatch.setattr("kvforensics.probe.device.kernels.tables.diff_tables", None)
     engine.churn(8)
     assert engine.recorded()[0] == engine.truth
     assert capsys.readouterr().err.count("the Triton kernels cannot be used") == 1
-    memory.work.working = True
+    memory.ops.working = True
 
 
 @pytest.mark.parametrize("trouble", ["absent", "no driver", "wrong results"])
 def test_kernels_that_cannot_start_are_replaced_by_torch(monkeypatch, capsys, trouble):
-    monkeypatch.setenv(buffers.KERNELS, "triton")
-    monkeypatch.setattr(buffers, "_reserves", {})
+    monkeypatch.setenv(buffers.KERNELS_VARIABLE, "triton")
+    monkeypatch.setattr(buffers, "_buffers", {})
     if trouble == "absent":
         for name in [name for name in sys.modules if name.startswith("kvforensics.probe.device.kernels")]:
             monkeypatch.delitem(sys.modules, name)
@@ -156,11 +168,12 @@ def test_kernels_that_cannot_start_are_replaced_by_torch(monkeypatch, capsys, tr
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [(buffers.SHADOW_MIB, "0"), (buffers.SHADOW_MIB, "1G"), (buffers.KERNELS, "fast")]
+    ("name", "value"),
+    [(buffers.SHADOW_MIB_VARIABLE, "0"), (buffers.SHADOW_MIB_VARIABLE, "1G"), (buffers.KERNELS_VARIABLE, "fast")],
 )
 def test_a_bad_setting_is_named_and_ignored(monkeypatch, capsys, name, value):
     monkeypatch.setenv(name, value)
-    monkeypatch.setattr(buffers, "_reserves", {})
+    monkeypatch.setattr(buffers, "_buffers", {})
     engine = Engine("cpu", "pages")
     engine.churn(2)
     assert engine.recorded()[0] == engine.truth

@@ -19,11 +19,13 @@ from tests.probe.fake_engine import SHAPES, Engine
 
 
 class Launches(TorchDispatchMode):
-    """With Triton each call of the work's is one launch. So is each operator outside them, a sync included."""
+    """With Triton each call of a `TorchOps` method is one launch. So is each operator outside them, a sync included."""
 
-    def __init__(self, work):
+    def __init__(self, ops):
         super().__init__()
-        self.names, self.copied, self._work = [], 0, work
+        self.names = []
+        self.copied = 0
+        self._ops = ops
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if not operator.is_view:
@@ -31,7 +33,7 @@ class Launches(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
     def __getattr__(self, name):
-        method = getattr(self._work, name)
+        method = getattr(self._ops, name)
 
         def launch(*arguments):
             self.names.append(name)
@@ -44,18 +46,22 @@ class Launches(TorchDispatchMode):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_steady_step_is_four_launches_and_copies_the_same_at_any_context(monkeypatch, shape):
-    memory, costs = buffers.device_buffers(torch.device("cpu")), []
-    monkeypatch.setattr(memory, "work", launches := Launches(memory.work))
+    memory = buffers.device_buffers(torch.device("cpu"))
+    costs = []
+    monkeypatch.setattr(memory, "ops", launches := Launches(memory.ops))
     for context in (10, 10_000):
         engine = Engine("cpu", shape)
         requests = [engine.admit() for _ in range(4)]
         engine.step(dict.fromkeys(requests, context))
         for _ in range(7):
-            batch, launches.names, launches.copied = engine.batch(dict.fromkeys(requests, 1)), [], 0
+            batch = engine.batch(dict.fromkeys(requests, 1))
+            launches.names = []
+            launches.copied = 0
             with launches:
                 engine.probe.step(batch)
             costs.append((launches.names[:], launches.copied))
-    step, sweep = ["copy", "compare", "fingerprint", "copy"], ["copy", "fingerprint", "copy"]
+    step = ["copy", "diff_tables", "fingerprint", "copy"]
+    sweep = ["copy", "fingerprint", "copy"]
     assert [names for names, _ in costs] == 2 * [*[step] * 6, step + sweep]
     assert costs[:6] == costs[7:13]
     assert costs[0][1] < 4096
@@ -66,8 +72,8 @@ def test_a_step_within_a_graphs_capture_touches_nothing_and_becomes_a_gap(monkey
     request = engine.admit()
     with monkeypatch.context() as capturing:
         capturing.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        capturing.setattr(engine.probe.source, "landing", None)
-        engine.probe.step(engine.batch({request: 3})._replace(tokens=SimpleNamespace(is_cuda=True)))
+        capturing.setattr(engine.probe.source, "d2h_queue", None)
+        engine.probe.step(engine.batch({request: 3})._replace(input_ids=SimpleNamespace(is_cuda=True)))
     engine.step({request: 1})
     assert engine.recorded()[0] == engine.truth
     assert ["CUDA graph" in why for why in engine.gaps()] == [True]
@@ -79,17 +85,24 @@ def test_torchs_version_needs_no_value_from_the_device():
     def tensor(*shape, dtype=torch.int64):
         return torch.zeros(shape, dtype=dtype, device="meta")
 
-    work, table, rooms, words = TorchOps(), tensor(2, 8, dtype=torch.int32), np.array([8, 8]), tensor(200)
+    ops = TorchOps()
+    table = tensor(2, 8, dtype=torch.int32)
+    rooms = np.array([8, 8])
+    words = tensor(200)
     staged = RaggedBlockTable(tensor(3), tensor(20, dtype=torch.int32))
-    work.stage(kernel_args.PackRowsJob(table, tensor(2), tensor(2), 0, tensor(9), rooms, staged.bounds, staged.entries))
-    tables = AttentionMetadata(
-        None, None, staged, tensor(2), tensor(3), overlays=[PagedBlockTable(table, 2), staged], window_left=3
+    ops.pack_rows(
+        kernel_args.PackRowsJob(table, tensor(2), tensor(2), 0, tensor(9), rooms, staged.kv_indptr, staged.entries)
     )
-    work.compare(kernel_args.DiffTablesJob(tables, tensor(2), tensor(2), rooms, 8, words, 0, staged.entries, tensor(9)))
+    tables = AttentionMetadata(
+        None, None, staged, tensor(2), tensor(3), backend_tables=[PagedBlockTable(table, 2), staged], window_left=3
+    )
+    ops.diff_tables(
+        kernel_args.DiffTablesJob(tables, tensor(2), tensor(2), rooms, 8, words, 0, staged.entries, tensor(9))
+    )
     kv = LayeredKV([[tensor(8, 4, dtype=torch.float16)]], torch.float16, [tensor(4, 2, 4, dtype=torch.float16)])
-    assert SlotHasher(kv, "", work).fingerprints(tensor(3))[0].shape == (3,)
+    assert ops.fingerprints(SlotHasher(kv, ""), tensor(3))[0].shape == (3,)
     with pytest.raises(RuntimeError):
-        tables.listed(0)
+        tables.request_slots(0)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -103,6 +116,7 @@ def test_the_shortcut_for_steady_steps_changes_no_event(monkeypatch, shape):
             event.time = 0
         return [wire.encode([event]) for event in engine.events]
 
-    taken, is_steady = [], steady_decode.is_steady
+    taken = []
+    is_steady = steady_decode.is_steady
     assert events(lambda *given: taken.append(is_steady(*given)) or taken[-1]) == events(lambda *given: False)
     assert sum(taken) > 20

@@ -6,6 +6,7 @@ import torch
 from kvforensics.events.model import SKIPPED_FINGERPRINTS, SKIPPED_TENSORS, Kind
 from kvforensics.events.runs import expand, single
 from kvforensics.probe.device.hashing import SlotHasher
+from kvforensics.probe.device.torch_ops import TorchOps
 from kvforensics.probe.step.recurrent_state import StateIndices, state_pool
 from tests.probe.fake_engine import PAGE, SLOTS, Engine
 
@@ -56,7 +57,7 @@ def full_size_states(engine, layers=3):
     batch = engine.batch({engine.admit(): 2, engine.admit(): 2})
     slots, starts, stops, nowhere = torch.tensor([[3, 1], [0, 0], [2, 2], [0, 0]], device=engine.device)
     states = StateIndices(slots, slots, starts, stops, nowhere, nowhere, 0)
-    engine.probe.recurrence(pool).record(engine.probe.step(batch), batch, states)
+    engine.probe.recurrent_state_recorder(pool).record(engine.probe.step(batch), batch, states)
     return pool
 
 
@@ -70,26 +71,29 @@ def test_every_write_of_a_long_prefill_is_fingerprinted_at_a_full_size_models_sl
 
 def test_no_budget_holds_back_a_write_a_first_read_a_release_a_copy_or_a_receipt(memory):
     engine = Engine(memory.device, "pages", fingerprint_mib=ONE_SLOT)
-    probe, pool = engine.probe, engine.pool
+    probe = engine.probe
+    pool = engine.pool
     engine.kv.normal_()
     prefill(engine, 40)
     reader = prefix_hit(engine, 40)
     assert fingerprinted(engine, pool).count(39) == 2
     probe.record_pages(Kind.RELEASE, pool, reader, list(range(10)))
-    probe.copy(reader, pool, list(range(10)), pool, list(range(20, 30)))
+    probe.copy_pages(reader, pool, list(range(10)), pool, list(range(20, 30)))
     received = torch.arange(200, 240, device=memory.device)
     probe.receive(reader, pool, received, range(40), transfer="t")
 
     assert sorted(fingerprinted(engine, pool)) == sorted([*range(40)] * 3 + [40, *range(80, 120)])
     [receipt] = of_kind(engine, Kind.RECEIVE)
-    assert receipt.digests.view("i8").tolist() == SlotHasher(engine.kv, "").fingerprints(received)[0].tolist()
+    assert (
+        receipt.digests.view("i8").tolist() == TorchOps().fingerprints(SlotHasher(engine.kv, ""), received)[0].tolist()
+    )
     assert skipped(engine) == 0
 
 
 def test_a_copy_into_a_pool_that_has_woken_is_fingerprinted_before_any_step(memory):
     engine = Engine(memory.device, "pages")
     engine.probe.sleep(engine.pool)
-    engine.probe.copy(0, engine.pool, [0], engine.pool, [1])
+    engine.probe.copy_pages(0, engine.pool, [0], engine.pool, [1])
     assert fingerprinted(engine, engine.pool) == [4, 5, 6, 7]
 
 
@@ -98,7 +102,7 @@ def test_a_full_size_recurrent_state_is_fingerprinted(memory):
     engine = Engine(memory.device, "pages")
     pool = full_size_states(engine)
     [event] = [event for event in of_kind(engine, Kind.FINGERPRINT) if event.pool == pool.number]
-    expected, _ = SlotHasher(pool.kv, "").fingerprints(torch.tensor([3, 1], device=memory.device))
+    expected, _ = TorchOps().fingerprints(SlotHasher(pool.kv, ""), torch.tensor([3, 1], device=memory.device))
     assert pool.slot_bytes > 4 * MIB
     assert expand(event.runs).tolist() == [3, 1]
     assert event.digests.view("i8").tolist() == expected.tolist()
@@ -139,7 +143,7 @@ def test_behind_a_slow_collector_only_second_looks_give_way_and_they_are_counted
     ring.backlog = ring.capacity // 2 - 10 * 16
     prefill(engine, 40)
     prefix_hit(engine, 40)
-    engine.probe.reserve(0, "u", engine.pool, single(100, 140))
-    engine.probe.complete("u", engine.pool, single(100, 140))
+    engine.probe.reserve_receive_slots(0, "u", engine.pool, single(100, 140))
+    engine.probe.complete_transfer("u", engine.pool, single(100, 140))
     assert sorted(fingerprinted(engine, engine.pool)) == sorted([*range(41), *range(10), *range(100, 140)])
     assert skipped(engine) == 30

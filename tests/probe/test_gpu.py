@@ -12,6 +12,7 @@ from kvforensics.events.model import Kind
 from kvforensics.events.runs import expand
 from kvforensics.probe.device.buffers import upload
 from kvforensics.probe.device.hashing import SlotHasher
+from kvforensics.probe.device.torch_ops import TorchOps
 from tests.probe.conftest import INTERPRETED
 from tests.probe.fake_engine import SHAPES, SLOTS, Engine
 from tests.support import ROOT, cli, run
@@ -75,7 +76,8 @@ def test_no_step_waits_for_the_device(memory, shape):
 def test_the_host_runs_ahead_of_a_busy_device_and_takes_none_of_its_memory(memory):
     """Torch does not see a sync that Triton or the driver makes. A device that is still busy afterwards does."""
     engine = Engine(memory.device, "overlay")
-    request, batches = engine.admit(), []
+    request = engine.admit()
+    batches = []
     for number in range(1, 21):
         batches.append(engine.batch({request: 1}))
         engine.note(number, {request: 1})
@@ -91,7 +93,8 @@ def test_the_host_runs_ahead_of_a_busy_device_and_takes_none_of_its_memory(memor
 @on_gpu
 def test_a_large_receipt_does_not_wait_for_a_busy_device(memory):
     """The driver stages a small copy from pageable memory without waiting, so only a large one shows that."""
-    engine, slots = Engine(memory.device, "pages"), np.arange(100_000) % SLOTS
+    engine = Engine(memory.device, "pages")
+    slots = np.arange(100_000) % SLOTS
 
     def receive():
         engine.probe.receive(1, engine.pool, upload(slots, memory.device), range(len(slots)), transfer="t")
@@ -119,30 +122,32 @@ def test_what_a_graph_writes_and_lists_at_each_replay_is_recorded(memory):
     request = engine.admit()
     engine.step({request: 20})
     given, listed = (torch.zeros(1, 16, dtype=torch.int64, device=memory.device) for _ in range(2))
-    slot, graph = given.new_zeros(1), torch.cuda.CUDAGraph()
+    slot = given.new_zeros(1)
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         listed.copy_(given)
         engine.kv.index_add_(0, slot, torch.ones_like(engine.kv[:1]))
     for _ in range(20):
         engine.edit(request)
         batch = engine.batch({request: 1})
-        [tables] = batch.tables
-        given[:, : tables.listing.entries.shape[1]] = tables.listing.entries
-        slot.copy_(tables.writes)
+        [tables] = batch.attn_metadata
+        given[:, : tables.block_table.entries.shape[1]] = tables.block_table.entries
+        slot.copy_(tables.slot_mapping)
         with no_syncs():
             graph.replay()
-            tables = tables._replace(listing=tables.listing._replace(entries=listed))
-            engine.note(engine.probe.step(batch._replace(tables=[tables])), {request: 1})
+            tables = tables._replace(block_table=tables.block_table._replace(entries=listed))
+            engine.note(engine.probe.step(batch._replace(attn_metadata=[tables])), {request: 1})
     assert engine.recorded()[0] == engine.truth
     last = next(each for each in engine.events if (each.kind, each.step) == (Kind.FINGERPRINT, 21))
     assert expand(last.runs).tolist() == slot.tolist()
-    assert last.digests.view("i8").tolist() == SlotHasher(engine.kv, "").fingerprints(slot)[0].tolist()
+    assert last.digests.view("i8").tolist() == TorchOps().fingerprints(SlotHasher(engine.kv, ""), slot)[0].tolist()
 
 
 @on_gpu
 def test_nothing_is_launched_while_a_graph_is_captured(memory):
     engine = Engine(memory.device, "packed")
-    request, graph = engine.admit(), torch.cuda.CUDAGraph()
+    request = engine.admit()
+    graph = torch.cuda.CUDAGraph()
     engine.step({request: 3})
     batch = engine.batch({request: 1})
     with torch.cuda.graph(graph):
@@ -156,7 +161,9 @@ def test_nothing_is_launched_while_a_graph_is_captured(memory):
 
 @on_gpu
 def test_a_second_stream_that_runs_ahead_shares_the_buffers_safely(memory):
-    forward, schedule, landed = torch.cuda.Stream(), torch.cuda.Stream(), []
+    forward = torch.cuda.Stream()
+    schedule = torch.cuda.Stream()
+    landed = []
     with torch.cuda.stream(forward):
         engine = Engine(memory.device, "overlay")
         keep_busy()

@@ -16,7 +16,8 @@ FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, tor
 
 
 def by_definition(row, period=1 << 20):
-    data, word = row.cpu().contiguous().view(torch.uint8).numpy().tobytes(), 1 if row.nbytes % 4 else 4
+    data = row.cpu().contiguous().view(torch.uint8).numpy().tobytes()
+    word = 1 if row.nbytes % 4 else 4
     words = np.frombuffer(data, "<i4" if word == 4 else "u1").tolist()
     stream = hashlib.shake_128(b"seed").digest(len(words) * 8 + 8)
     odd = [each | 1 for each in np.frombuffer(stream, "<i8").tolist()]
@@ -24,28 +25,29 @@ def by_definition(row, period=1 << 20):
     return sum(each * odd[at % period] * factors[at // period] for at, each in enumerate(words))
 
 
-def scattered(chance, device, dtype, shape):
+def scattered(rng, device, dtype, shape):
     """A view with its dimensions in any order, gaps between its rows, and now and then an odd start."""
     order = list(range(len(shape)))
-    if chance.random() < 0.6:
-        order = chance.sample(order[:-1], len(order) - 1) + order[-1:] if chance.random() < 0.8 else order[::-1]
-    padded = [shape[each] + chance.choice([0, 0, 0, 1, 4]) for each in order]
-    start, size = chance.choice([0, 0, 1, 4]), math.prod(padded)
-    data = np.frombuffer(chance.randbytes((start + size) * dtype.itemsize), np.uint8)
+    if rng.random() < 0.6:
+        order = rng.sample(order[:-1], len(order) - 1) + order[-1:] if rng.random() < 0.8 else order[::-1]
+    padded = [shape[each] + rng.choice([0, 0, 0, 1, 4]) for each in order]
+    start = rng.choice([0, 0, 1, 4])
+    size = math.prod(padded)
+    data = np.frombuffer(rng.randbytes((start + size) * dtype.itemsize), np.uint8)
     # Few enough NaNs that some slots have none.
-    data = np.where(np.frombuffer(chance.randbytes(len(data)), np.uint8) < 40, data, data & 0xBF | 1)
+    data = np.where(np.frombuffer(rng.randbytes(len(data)), np.uint8) < 40, data, data & 0xBF | 1)
     whole = torch.from_numpy(data).to(device).view(dtype)[start:].view(padded)
     return whole[tuple(slice(shape[each]) for each in order)].permute(np.argsort(order).tolist())
 
 
-def layout(chance, device, dtype):
+def layout(rng, device, dtype):
     stored = torch.uint8 if dtype.itemsize == 1 else dtype
 
     def parts(*leading):
-        shapes = [(chance.randint(1, 3), chance.choice([1, 3, 4, 8, 82])) for _ in range(chance.randint(1, 3))]
-        return [scattered(chance, device, stored, (*leading, *shape)) for shape in shapes]
+        shapes = [(rng.randint(1, 3), rng.choice([1, 3, 4, 8, 82])) for _ in range(rng.randint(1, 3))]
+        return [scattered(rng, device, stored, (*leading, *shape)) for shape in shapes]
 
-    kind = chance.randrange(4)
+    kind = rng.randrange(4)
     if kind == 0:
         return parts(24)[0].view(dtype)
     return LayeredKV([parts(24)] if kind & 1 else [], dtype, parts(6, 4) if kind & 2 else ())
@@ -53,15 +55,15 @@ def layout(chance, device, dtype):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.uint8])
 def test_any_layout_gives_the_sum_that_is_defined(memory, dtype):
-    chance = random.Random(str(dtype))
+    rng = random.Random(str(dtype))
     for turn in range(12):
-        kv = layout(chance, memory.device, dtype)
-        indices = torch.tensor(chance.choices(range(24), k=chance.choice([1, 16, 19])), device=memory.device)
-        hasher = SlotHasher(kv, "seed", memory.work)
-        sums, nans = hasher.fingerprints(indices)
+        kv = layout(rng, memory.device, dtype)
+        indices = torch.tensor(rng.choices(range(24), k=rng.choice([1, 16, 19])), device=memory.device)
+        hasher = SlotHasher(kv, "seed")
+        digests, nans = memory.ops.fingerprints(hasher, indices)
         rows = kv[indices].flatten(1)
         assert hasher.pointers is not None
-        assert [each % 2**64 for each in sums.tolist()] == [by_definition(row) % 2**64 for row in rows], turn
+        assert [each % 2**64 for each in digests.tolist()] == [by_definition(row) % 2**64 for row in rows], turn
         assert nans.tolist() == rows.float().isnan().any(1).tolist(), turn
 
 
@@ -70,20 +72,21 @@ def test_a_large_slot_with_a_side_cache(memory):
     shapes = [(128, 656)] * 78 + [(2, 64 * 132)] * 4
     *latents, a, b, c, d = (torch.randint(256, shape, dtype=torch.uint8, device=memory.device) for shape in shapes)
     halves = [half.unflatten(1, (64, -1)) for layer in (a, b, c, d) for half in layer.split(64 * 128, 1)]
-    kv, indices = LayeredKV([latents], torch.uint8, halves), torch.tensor([0, 63, 127], device=memory.device)
-    sums, _ = SlotHasher(kv, "seed", memory.work).fingerprints(indices)
-    assert [each % 2**64 for each in sums.tolist()] == [by_definition(row) % 2**64 for row in kv[indices]]
+    kv = LayeredKV([latents], torch.uint8, halves)
+    indices = torch.tensor([0, 63, 127], device=memory.device)
+    digests, _ = memory.ops.fingerprints(SlotHasher(kv, "seed"), indices)
+    assert [each % 2**64 for each in digests.tolist()] == [by_definition(row) % 2**64 for row in kv[indices]]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8])
 def test_pieces_longer_than_one_load_give_the_same_sum(memory, monkeypatch, dtype):
-    monkeypatch.setattr(pointer_table, "_MAX_PIECES", 2)
-    chance = random.Random(0)
+    monkeypatch.setattr(pointer_table, "_MAX_CHUNKS", 2)
+    rng = random.Random(0)
     for width in (999, 1000):
-        kv = LayeredKV([[scattered(chance, memory.device, dtype, (4, size)) for size in (width, 6)]], dtype)
+        kv = LayeredKV([[scattered(rng, memory.device, dtype, (4, size)) for size in (width, 6)]], dtype)
         indices = torch.tensor([3, 0], device=memory.device)
-        sums, _ = SlotHasher(kv, "seed", memory.work).fingerprints(indices)
-        assert [each % 2**64 for each in sums.tolist()] == [by_definition(row) % 2**64 for row in kv[indices]]
+        digests, _ = memory.ops.fingerprints(SlotHasher(kv, "seed"), indices)
+        assert [each % 2**64 for each in digests.tolist()] == [by_definition(row) % 2**64 for row in kv[indices]]
 
 
 @pytest.mark.parametrize(("dtype", "odd"), [(torch.bfloat16, 6), (torch.uint8, 6), (torch.uint8, 7)])
@@ -92,28 +95,28 @@ def test_weights_that_repeat_give_the_sum_that_is_defined(memory, monkeypatch, d
     if memory.device.type != "cpu":
         pytest.skip("a compiled kernel keeps its period; the next test is for it")
     monkeypatch.setattr(hashing, "PERIOD_BITS", 5)
-    if hasattr(memory.work, "working"):
+    if hasattr(memory.ops, "working"):
         from kvforensics.probe.device.kernels import fingerprints
 
         monkeypatch.setattr(fingerprints, "PERIOD_BITS", fingerprints.tl.constexpr(5))
-    chance = random.Random(0)
-    flat = [scattered(chance, memory.device, dtype, (8, size)) for size in (odd, 301, 9)]
-    kv = LayeredKV([flat], dtype, [scattered(chance, memory.device, dtype, (2, 4, 100))])
+    rng = random.Random(0)
+    flat = [scattered(rng, memory.device, dtype, (8, size)) for size in (odd, 301, 9)]
+    kv = LayeredKV([flat], dtype, [scattered(rng, memory.device, dtype, (2, 4, 100))])
     indices = torch.tensor([7, -1, 0, 5])
-    sums, nans = SlotHasher(kv, "seed", memory.work).fingerprints(indices)
+    digests, nans = memory.ops.fingerprints(SlotHasher(kv, "seed"), indices)
     rows = kv[indices[indices >= 0]]
-    assert [each % 2**64 for each in sums[indices >= 0].tolist()] == [by_definition(row, 32) % 2**64 for row in rows]
+    assert [each % 2**64 for each in digests[indices >= 0].tolist()] == [by_definition(row, 32) % 2**64 for row in rows]
     assert nans[indices >= 0].tolist() == rows.float().isnan().any(1).tolist()
-    assert (sums[1], nans[1]) == (0, 0)
+    assert (digests[1], nans[1]) == (0, 0)
 
 
 @pytest.mark.parametrize("memory", ["cpu", "cpu-torch", "cuda-torch", "cuda-triton"], indirect=True)
 def test_a_state_whose_periods_are_swapped_has_another_fingerprint(memory):
     first, second = torch.randn(2, 1 << 20, device=memory.device)
     states = torch.stack([torch.cat([first, second]), torch.cat([second, first])])
-    sums, _ = SlotHasher(states, "seed", memory.work).fingerprints(torch.arange(2, device=memory.device))
-    assert int(sums[0]) % 2**64 == by_definition(states[0]) % 2**64
-    assert sums[0] != sums[1]
+    digests, _ = memory.ops.fingerprints(SlotHasher(states, "seed"), torch.arange(2, device=memory.device))
+    assert int(digests[0]) % 2**64 == by_definition(states[0]) % 2**64
+    assert digests[0] != digests[1]
 
 
 def test_what_a_hasher_keeps_on_the_device_does_not_grow_with_a_slot():
@@ -131,7 +134,7 @@ def test_exactly_the_nans_are_flagged_in_each_part_of_a_word(memory, dtype):
     values = np.append(values, 0x7F800001).astype(f"u{size}")
     rows = (values[:, None, None] * np.eye(4 // size, dtype=values.dtype)).reshape(-1, 4 // size)
     kv = torch.from_numpy(rows.view(np.uint8)).to(memory.device).view(dtype)
-    _, nans = SlotHasher(kv, "seed", memory.work).fingerprints(torch.arange(len(kv), device=memory.device))
+    _, nans = memory.ops.fingerprints(SlotHasher(kv, "seed"), torch.arange(len(kv), device=memory.device))
     assert nans.tolist() == kv.float().isnan().any(1).tolist()
     assert 0 < nans.sum() < len(nans)
 
@@ -141,28 +144,28 @@ def test_any_one_bit_changes_a_fingerprint_and_a_copy_keeps_it(memory):
     rows = row.repeat(len(row) * 8 + 2, 1)
     for bit in range(len(row) * 8):
         rows[bit + 2, bit // 8] ^= 1 << bit % 8
-    hasher = SlotHasher(rows.view(torch.bfloat16).to(memory.device), "seed", memory.work)
-    sums, _ = hasher.fingerprints(torch.arange(len(rows), device=memory.device))
-    assert sums[0] == sums[1]
-    assert len(set(sums.tolist())) == len(rows) - 1
+    hasher = SlotHasher(rows.view(torch.bfloat16).to(memory.device), "seed")
+    digests, _ = memory.ops.fingerprints(hasher, torch.arange(len(rows), device=memory.device))
+    assert digests[0] == digests[1]
+    assert len(set(digests.tolist())) == len(rows) - 1
 
 
 def test_an_index_out_of_range_reads_nothing(memory):
-    hasher = SlotHasher(torch.full((4, 2), torch.nan, device=memory.device), "seed", memory.work)
-    sums, nans = hasher.fingerprints(torch.tensor([-1, 3, 4, 1 << 50], device=memory.device))
-    assert (sums != 0).tolist() == nans.tolist() == [0, 1, 0, 0]
+    hasher = SlotHasher(torch.full((4, 2), torch.nan, device=memory.device), "seed")
+    digests, nans = memory.ops.fingerprints(hasher, torch.tensor([-1, 3, 4, 1 << 50], device=memory.device))
+    assert (digests != 0).tolist() == nans.tolist() == [0, 1, 0, 0]
 
 
 def test_a_type_that_the_kernel_does_not_know_is_left_to_torch(memory):
     kv = torch.tensor([[1.0], [torch.nan]], dtype=torch.float64, device=memory.device)
-    sums, nans = SlotHasher(kv, "seed", memory.work).fingerprints(torch.arange(2, device=memory.device))
-    assert (int(sums[0]) % 2**64, nans.tolist()) == (by_definition(kv[0]) % 2**64, [0, 1])
+    digests, nans = memory.ops.fingerprints(SlotHasher(kv, "seed"), torch.arange(2, device=memory.device))
+    assert (int(digests[0]) % 2**64, nans.tolist()) == (by_definition(kv[0]) % 2**64, [0, 1])
 
 
 def test_fingerprinting_leaves_the_engines_random_state_alone(memory):
     before = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
-    SlotHasher(torch.zeros(2, 1, device=memory.device), "seed", memory.work).fingerprints(
-        torch.arange(2, device=memory.device)
+    memory.ops.fingerprints(
+        SlotHasher(torch.zeros(2, 1, device=memory.device), "seed"), torch.arange(2, device=memory.device)
     )
     assert torch.equal(before[0], torch.get_rng_state())
     assert (before[1] == np.random.get_state()[1]).all()

@@ -30,7 +30,7 @@ def test_they_compile_for_sm_80_and_sm_90_at_the_start_and_never_again(tmp_path)
     report = json.loads(python("tests.probe.compiling", "80", "90", TRITON_CACHE_DIR=str(tmp_path)))
     assert list(report) == ["80", "90"]
     for target, built in report.items():
-        assert [name for name, _, _ in built["at start"]] == ["stage", "compare", *["fingerprint"] * 5]
+        assert [name for name, _, _ in built["at start"]] == ["pack_rows", "diff_tables", *["fingerprint"] * 5]
         assert all(arch == int(target) and size for _, arch, size in built["at start"])
         assert built["later"] == []
         assert len(built["another release"]) == 1

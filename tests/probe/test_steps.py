@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 
 from kvforensics.events.model import Kind
 from kvforensics.probe.cache.pool import UnknownLayout
@@ -31,7 +32,7 @@ def late(monkeypatch):
 @pytest.fixture
 def cramped(monkeypatch):
     """Requests outgrow their regions every few steps."""
-    for name, value in {"_SLACK": 6, "_LOW": 3, "_MARGIN": 0}.items():
+    for name, value in {"_MIN_GROWTH_ROOM": 6, "_LOW_ROOM": 3, "_MARGIN": 0}.items():
         monkeypatch.setattr(shadow_table, name, value)
 
 
@@ -49,9 +50,14 @@ def test_events_give_every_entry_of_every_step_and_only_what_changed(memory, lat
 
 
 def test_a_long_table_is_compared_to_its_ends_and_a_steady_step_reports_none_of_it(memory, monkeypatch):
-    engine, logged, follow = Engine(memory.device, "packed"), [], shadow_table.Shadow.landed
-    monkeypatch.setattr(shadow_table.Shadow, "landed", lambda *given: logged.append(len(given[2])) or follow(*given))
-    long, short = engine.admit(), engine.admit()
+    engine = Engine(memory.device, "packed")
+    logged = []
+    follow = shadow_table.ShadowTable.apply_log
+    monkeypatch.setattr(
+        shadow_table.ShadowTable, "apply_log", lambda *given: logged.append(len(given[2])) or follow(*given)
+    )
+    long = engine.admit()
+    short = engine.admit()
     engine.step({long: 9000, short: 3})
     engine.step({long: 1, short: 1})
     for place in (0, 1023, 1024, 2249):
@@ -62,7 +68,7 @@ def test_a_long_table_is_compared_to_its_ends_and_a_steady_step_reports_none_of_
 
 
 def test_more_changes_than_can_be_reported_are_a_gap_after_which_all_is_sent_again(memory, late, monkeypatch):
-    monkeypatch.setattr(section, "_UNFORESEEN", 8)
+    monkeypatch.setattr(section, "_MAX_EDITS", 8)
     engine = Engine(memory.device, "packed")
     request = engine.admit()
     engine.step({request: 40})
@@ -79,17 +85,18 @@ def test_more_changes_than_can_be_reported_are_a_gap_after_which_all_is_sent_aga
 
 def test_a_kernel_that_reads_far_past_the_hosts_bound_is_a_gap(memory, cramped):
     engine = Engine(memory.device, "pages")
-    engine.probe.step(engine.batch({engine.admit(): 40})._replace(longest=lambda: np.array([4])))
+    engine.probe.step(engine.batch({engine.admit(): 40})._replace(max_seq_lens=lambda: np.array([4])))
     assert not engine.recorded()[0]
     assert "longer" in engine.gaps()[0]
 
 
 def test_a_batch_that_does_not_fit_the_shadow_is_a_gap_that_names_the_setting(memory):
     engine = Engine(memory.device, "packed")
-    first, second = engine.admit(), engine.admit()
+    first = engine.admit()
+    second = engine.admit()
     engine.step({first: 5})
-    engine.probe.step(engine.batch({first: 1, second: 5})._replace(longest=lambda: np.array([150_000, 150_000])))
-    engine.probe.step(engine.batch({first: 1})._replace(longest=lambda: np.array([150_000])))
+    engine.probe.step(engine.batch({first: 1, second: 5})._replace(max_seq_lens=lambda: np.array([150_000, 150_000])))
+    engine.probe.step(engine.batch({first: 1})._replace(max_seq_lens=lambda: np.array([150_000])))
     assert [step for step, _ in engine.recorded()[0]] == [1, 3]
     assert ["KVFORENSICS_SHADOW_MIB" in why for why in engine.gaps()] == [True]
 
@@ -111,13 +118,15 @@ def test_steps_that_were_lost_on_their_way_leave_no_stale_entry(memory, late):
 @pytest.mark.parametrize("wild", [-1, 1 << 30, 1 << 40, -(1 << 60)])
 def test_a_wild_index_is_refused_on_the_host_and_leaves_the_device_alive(memory, wild):
     engine = Engine(memory.device, "packed", tensors="all")
-    for spoil in ("writes", "bounds", "entries"):
+    for field in ("slot_mapping", "kv_indptr", "entries"):
         batch = engine.batch({engine.admit(): 3})
-        [tables] = batch.tables
-        owner = tables if spoil == "writes" else tables.listing
-        spoilt = owner._replace(**{spoil: getattr(owner, spoil).long() * (spoil == "bounds") + wild * 4})
+        [metadata] = batch.attn_metadata
+        owner = metadata if field == "slot_mapping" else metadata.block_table
+        values = getattr(owner, field).long()
+        spoilt = owner._replace(**{field: wild * 4 + (values if field == "kv_indptr" else torch.zeros_like(values))})
+        metadata = spoilt if field == "slot_mapping" else metadata._replace(block_table=spoilt)
         with pytest.raises(UnknownLayout):
-            engine.probe.step(batch._replace(tables=[spoilt if spoil == "writes" else tables._replace(listing=spoilt)]))
+            engine.probe.step(batch._replace(attn_metadata=[metadata]))
             engine.drain()
         engine.probe.source.fail("a hook failed")
     engine.step({(request := engine.admit()): 3})
@@ -126,11 +135,12 @@ def test_a_wild_index_is_refused_on_the_host_and_leaves_the_device_alive(memory,
 
 def test_a_snapshot_gets_a_table_and_bytes_whatever_is_recorded(memory):
     engine = Engine(memory.device, "window", tensors="none")
-    first, second = engine.admit(), engine.admit()
+    first = engine.admit()
+    second = engine.admit()
     engine.step({first: 3, second: 20})
-    at, slots = engine.batch({first: 1, second: 1}).tables[0].listed(1)
+    at, slots = engine.batch({first: 1, second: 1}).attn_metadata[0].request_slots(1)
     assert (at, slots.tolist()) == (11, engine.slots(second)[11:])
     engine.kv[slots[0]] = 2
-    sums, raw = engine.probe._witness.gather(engine.pool, slots[:3])
+    digests, raw = engine.probe._fingerprinter.read_raw_kv(engine.pool, slots[:3])
     assert raw.view(np.float32).tolist() == [[2] * 8, [1] * 8, [1] * 8]
-    assert sums[0] != sums[1] == sums[2]
+    assert digests[0] != digests[1] == digests[2]

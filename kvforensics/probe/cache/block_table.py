@@ -1,54 +1,57 @@
-"""The two shapes in which a kernel gets its block table. Both are read where the engine keeps them."""
+"""The two forms in which an attention kernel gets its block table. Both are read in place, in the engine's tensors."""
 
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-NO_INDEX = -(1 << 30)  # stands for what is no index at all; no offset within a page makes it one
+NO_INDEX = -(1 << 30)  # an invalid index, which stays invalid when an offset within a page is added
 MAX_INDEX = (1 << 31) - 1
 
 
 class Extents(NamedTuple):
-    """A request is listed from position `firsts` to `stops`. Position 0 would be at `origins`."""
+    """For each request, the positions `[first, stop)` that a table covers."""
 
     firsts: Tensor
     stops: Tensor
-    origins: Tensor
+    origins: Tensor  # the offset in the table's `entries` that position 0 has, or would have
 
 
 class PagedBlockTable(NamedTuple):
-    """One row of pages a request. Under a CUDA graph there are more rows, which are padding."""
+    """One row of page numbers for each request, as FlashAttention takes. A CUDA graph adds rows of padding."""
 
     entries: Tensor
-    page: int
-    lengths: Tensor | None = None  # None where the kernel takes the scheduler's
+    page_size: int
+    seq_lens: Tensor | None = None  # None if the kernel uses the scheduler's
 
-    def extents(self, prefixes: Tensor, lengths: Tensor) -> Extents:
-        stops = lengths if self.lengths is None else leading(self.lengths, len(lengths))
-        origins = torch.arange(len(lengths), device=lengths.device) * self.entries.stride(0)
+    def extents(self, prefix_lens: Tensor, seq_lens: Tensor) -> Extents:
+        stops = seq_lens if self.seq_lens is None else first_n(self.seq_lens, len(seq_lens))
+        origins = torch.arange(len(seq_lens), device=seq_lens.device) * self.entries.stride(0)
         return Extents(torch.zeros_like(stops), stops, origins)
 
     def indices(self, origins: Tensor, positions: Tensor) -> Tensor:
-        pages = load_entries(self.entries, origins + positions // self.page * self.entries.stride(1))
-        return pages * self.page + positions % self.page
+        pages = load_entries(self.entries, origins + positions // self.page_size * self.entries.stride(1))
+        return pages * self.page_size + positions % self.page_size
 
 
 class RaggedBlockTable(NamedTuple):
-    """All requests' slots end to end. In a prefill step these may be only the prefixes: new KV bypasses the pool."""
+    """All requests' slots concatenated, like FlashInfer's `kv_indptr` and `kv_indices`.
 
-    bounds: Tensor
+    In a prefill step it may list only the cached prefixes, if the kernel gets the new KV directly.
+    """
+
+    kv_indptr: Tensor
     entries: Tensor
-    # A window lists a tail: of what another lists, of what came before the step, or of the whole request.
+    # A sliding window lists only the last positions: of another table, of the cached prefix, or of the whole request.
     tail_of: "RaggedBlockTable | Literal['prefix', 'all'] | None" = None
 
-    def extents(self, prefixes: Tensor, lengths: Tensor) -> Extents:
-        bounds = leading(self.bounds, len(lengths) + 1)
+    def extents(self, prefix_lens: Tensor, seq_lens: Tensor) -> Extents:
+        kv_indptr = first_n(self.kv_indptr, len(seq_lens) + 1)
         if isinstance(self.tail_of, str):
-            stops = prefixes if self.tail_of == "prefix" else lengths
+            stops = prefix_lens if self.tail_of == "prefix" else seq_lens
         else:
-            stops = leading((self.tail_of or self).bounds, len(lengths) + 1).diff()
-        return Extents(stops - bounds.diff(), stops, bounds[1:] - stops)
+            stops = first_n((self.tail_of or self).kv_indptr, len(seq_lens) + 1).diff()
+        return Extents(stops - kv_indptr.diff(), stops, kv_indptr[1:] - stops)
 
     def indices(self, origins: Tensor, positions: Tensor) -> Tensor:
         return load_entries(self.entries, origins + positions)
@@ -57,24 +60,25 @@ class RaggedBlockTable(NamedTuple):
 BlockTable = PagedBlockTable | RaggedBlockTable
 
 
-def leading(vector: Tensor, count: int) -> Tensor:
-    """So many values, with 0 for those that the vector lacks."""
+def first_n(vector: Tensor, count: int) -> Tensor:
+    """The first `count` values as int64, padded with zeros."""
     vector = vector[:count].long()
     return vector if len(vector) == count else torch.cat([vector, vector.new_zeros(count - len(vector))])
 
 
-def reach(table: Tensor) -> int:
-    """How many elements lie between a view's start and the end of its memory."""
+def storage_length(table: Tensor) -> int:
+    """The number of elements from the start of a view to the end of its storage."""
     return table.untyped_storage().nbytes() // table.element_size() - int(table.storage_offset())
 
 
-def load_entries(table: Tensor, places: Tensor) -> Tensor:
-    """By address, as a kernel reads: a graph is captured with a view only as wide as its dummy batch needed.
+def load_entries(table: Tensor, offsets: Tensor) -> Tensor:
+    """Read by offset into the storage, as a kernel does: a CUDA graph's view is only as wide as its dummy batch needed.
 
-    Every index is checked, as one out of range would abort the engine's device.
+    An offset out of range gives NO_INDEX, rather than a device-side assert that would kill the engine.
     """
-    if (size := reach(table)) <= 0:
-        return torch.full_like(places, NO_INDEX)
-    inside = places.clamp(0, size - 1)
-    values = table.as_strided((size,), (1,)).index_select(0, inside).long()
-    return values.masked_fill_((inside != places) | (values > MAX_INDEX) | (values < 0), NO_INDEX)
+    length = storage_length(table)
+    if length <= 0:
+        return torch.full_like(offsets, NO_INDEX)
+    clamped = offsets.clamp(0, length - 1)
+    entries = table.as_strided((length,), (1,)).index_select(0, clamped).long()
+    return entries.masked_fill_((clamped != offsets) | (entries > MAX_INDEX) | (entries < 0), NO_INDEX)

@@ -1,4 +1,4 @@
-"""KV that an engine keeps as one tensor for each layer and part."""
+"""KV that an engine keeps in separate tensors: one for each layer and each part of it, such as keys and values."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,33 +8,38 @@ from torch import Tensor
 
 
 class LayeredKV:
-    """Indexed by slot like one tensor. Parts of one shape keep it; otherwise a slot's parts are laid end to end."""
+    """Indexed by slot like one tensor. If the parts differ in shape, a slot's parts are flattened and concatenated."""
 
     def __init__(self, layers: Sequence[Sequence[Tensor]], dtype: torch.dtype, paged: Sequence[Tensor] = ()) -> None:
-        """`paged` are parts that are indexed by page and then by offset."""
-        self.parts, self.paged = [part for layer in layers for part in layer], paged
+        """The tensors of `layers` are indexed by slot, and those of `paged` by page and then by offset."""
+        self.parts = [part for layer in layers for part in layer]
+        self.paged = paged
+        self.dtype = dtype
+        self.device = [*self.parts, *paged][0].device
+
         shapes = [part.shape[1:] for part in self.parts] + [part.shape[2:] for part in paged]
-        row: tuple[int, ...] = (sum(map(math.prod, shapes)),)
-        self._alike = len(set(shapes)) == 1
-        if self._alike and not (layers and paged):
-            row = (len(paged), *shapes[0]) if paged else (len(layers), len(layers[0]), *shapes[0])
-        self.dtype, self.device = dtype, [*self.parts, *paged][0].device
-        self.shape = (min([*map(len, self.parts), *(math.prod(part.shape[:2]) for part in paged)]), *row)
+        self._same_shapes = len(set(shapes)) == 1
+        if not self._same_shapes or (layers and paged):
+            slot_shape: tuple[int, ...] = (sum(map(math.prod, shapes)),)
+        elif paged:
+            slot_shape = (len(paged), *shapes[0])
+        else:
+            slot_shape = (len(layers), len(layers[0]), *shapes[0])
+        slot_counts = [len(part) for part in self.parts] + [math.prod(part.shape[:2]) for part in paged]
+        self.shape = (min(slot_counts), *slot_shape)
 
-    def element_size(self) -> int:
-        return self.dtype.itemsize
-
-    def by_part(self, slots: Tensor) -> Iterator[Tensor]:
-        """These slots of each part in turn, in the type that it is stored as."""
+    def gather_parts(self, slots: Tensor) -> Iterator[Tensor]:
+        """These slots of each part in turn, in the part's own dtype."""
         for part in self.parts:
             yield part.index_select(0, slots)
         if self.paged:
-            pages, offsets = slots // self.paged[0].shape[1], slots % self.paged[0].shape[1]
+            page_size = self.paged[0].shape[1]
+            pages = slots // page_size
+            offsets = slots % page_size
             for part in self.paged:
                 yield part[pages, offsets]
 
     def __getitem__(self, slots: Tensor) -> Tensor:
-        rows = list(self.by_part(slots))
-        joined = torch.cat(rows, 1).flatten(1) if self._alike else torch.cat([row.flatten(1) for row in rows], 1)
-        # fp8 is stored as bytes.
-        return joined.view(self.dtype)
+        parts = list(self.gather_parts(slots))
+        rows = torch.cat(parts, 1).flatten(1) if self._same_shapes else torch.cat([p.flatten(1) for p in parts], 1)
+        return rows.view(self.dtype)  # engines store fp8 as uint8

@@ -1,4 +1,4 @@
-"""An engine's pool, as its adapter describes it."""
+"""One of an engine's KV pools, as its adapter describes it."""
 
 import math
 from dataclasses import dataclass
@@ -11,59 +11,68 @@ from torch import Tensor
 from kvforensics.events.runs import Array, to_runs
 from kvforensics.probe.cache.layered import LayeredKV
 
-_FEW_PAGES = 32  # for which a loop is faster than numpy
+_FEW_PAGES = 32  # up to here, a Python loop is faster than numpy
 _MAX_RAW_SLOT_BYTES = 1 << 22
 
 
 class UnknownLayout(Exception):
-    """The kernel was given an index that is no slot."""
+    """The attention kernel was given an index that is not a slot, or a tensor that we cannot interpret."""
 
 
 @dataclass(eq=False)
 class KVPool:
-    """The kernel finds slot `page * n + offset` at index `stride * n + offset`."""
+    """A *slot* holds one token's KV, and events name slots. An *index* is what the attention kernel addresses it by.
+
+    Slot `page * n + offset` has index `stride * n + offset`, so the two are equal unless pages are spaced apart.
+    """
 
     name: str
     slots: int
-    page: int
+    page: int  # slots in a page (vLLM's block size)
     stride: int
-    kv: Tensor | LayeredKV | None = None  # all layers' KV by the kernel's index; None if we are not to look
-    trash: int = -1  # the slot that takes the writes nobody needs
-    window: int = 0  # above 0, a ring of so many positions
+    kv: Tensor | LayeredKV | None = None  # all layers' KV by index; None if it must not be read
+    trash: int = -1  # the slot that padding tokens write to
+    window: int = 0  # if not 0, each request reuses a ring buffer of this many positions
     usable_slots: int = 0
     context_length: int = 0
-    recurrent: bool = False  # a slot stands for all tokens up to its position
-    number: int = 0
+    recurrent: bool = False  # a slot is a Mamba-like state, which covers all tokens up to its position
+    number: int = 0  # set by `Probe.add_pool`
 
     @property
     def slot_bytes(self) -> int:
         return 0 if self.kv is None else math.prod(self.kv.shape[1:]) * self.kv.dtype.itemsize
 
     @property
-    def has_raw(self) -> bool:
-        """Whether its bytes may be copied out. A batch of full-size recurrent states would take gigabytes a step."""
+    def can_copy_raw(self) -> bool:
+        """Whether raw KV may be copied to the host. Full-size recurrent states would take gigabytes a step."""
         return 0 < self.slot_bytes <= _MAX_RAW_SLOT_BYTES
 
     def info(self) -> dict[str, Any]:
-        info = {"name": self.name, "slots": self.slots, "page": self.page, "ring": self.window > 0}
-        info |= {"usable_slots": self.usable_slots or self.slots, "context_length": self.context_length}
+        info = {
+            "name": self.name,
+            "slots": self.slots,
+            "page": self.page,
+            "ring": self.window > 0,
+            "usable_slots": self.usable_slots or self.slots,
+            "context_length": self.context_length,
+        }
         if self.recurrent:
             info["recurrent"] = True
         if self.kv is not None:
-            info |= {"dtype": str(self.kv.dtype).removeprefix("torch."), "shape": list(self.kv.shape[1:])}
-            if self.kv.device.type == "cuda":  # NVML numbers devices unlike CUDA, but knows them by this
+            info["dtype"] = str(self.kv.dtype).removeprefix("torch.")
+            info["shape"] = list(self.kv.shape[1:])
+            if self.kv.device.type == "cuda":  # NVML and CUDA number devices differently, but agree on the UUID
                 info["gpu"] = f"GPU-{torch.cuda.get_device_properties(self.kv.device).uuid}"
         return info
 
     def slots_at(self, indices: Array) -> Array:
-        slots = indices = indices.astype(np.int64, copy=False)
+        slots = indices.astype(np.int64, copy=False)
         if self.stride != self.page:
-            pages, offsets = np.divmod(indices, self.stride)
-            slots = pages * self.page + offsets
+            pages, offsets = np.divmod(slots, self.stride)
             if np.count_nonzero(offsets >= self.page):
                 raise UnknownLayout
-        # Seen as unsigned, a negative number is a huge one.
-        if np.count_nonzero(slots.view(np.uint64) >= self.slots):
+            slots = pages * self.page + offsets
+        if np.count_nonzero(slots.view(np.uint64) >= self.slots):  # as unsigned, this catches negatives too
             raise UnknownLayout
         return slots
 
@@ -72,6 +81,7 @@ class KVPool:
         return indices
 
     def page_runs(self, pages: list[int] | Array) -> Array:
+        """The slots of these pages, as `[start, stop)` runs."""
         if len(pages) > _FEW_PAGES:
             return to_runs(np.asarray(pages, np.int64)) * self.page
         bounds: list[int] = []

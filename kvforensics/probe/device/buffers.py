@@ -1,152 +1,171 @@
-"""The probe's memory on one device. It is taken once for the process, if possible before the engine sizes its pool."""
+"""All of the probe's memory on one device. It is allocated once, if possible before the engine sizes its KV cache."""
 
 import ctypes
 import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from kvforensics.errors import warn
+from kvforensics.errors import describe_error, warn
 from kvforensics.events.runs import Array
-from kvforensics.probe.device.d2h_queue import Marker
 from kvforensics.probe.device.numpy_ops import NumpyOps
-from kvforensics.probe.device.ring_allocator import Lease, RingAllocator
+from kvforensics.probe.device.ring_allocator import Allocation, RingAllocator
 from kvforensics.probe.device.torch_ops import TorchOps
-from kvforensics.probe.transport.link import CollectorLink
-from kvforensics.probe.transport.source import describe_error
 
-KERNELS, SHADOW_MIB = "KVFORENSICS_KERNELS", "KVFORENSICS_SHADOW_MIB"
-_SHEET_WORDS, _RESULT_WORDS = 1 << 20, 1 << 23
-_GPU_SHADOW_MIB, _MAX_SHADOW_MIB = 128, 4096
-_CPU_SHADOW_MIB = 512  # only what is touched is real
+KERNELS_VARIABLE = "KVFORENSICS_KERNELS"
+SHADOW_MIB_VARIABLE = "KVFORENSICS_SHADOW_MIB"
+_STEP_RING_WORDS = 1 << 20
+_PINNED_RING_WORDS = 1 << 23
+_GPU_SHADOW_MIB = 128
+_CPU_SHADOW_MIB = 512  # only the pages that are touched take memory
+_MAX_SHADOW_MIB = 4096
 
 
-class Copied:
-    """Says when copies to the host may be read, and keeps their memory until it is dropped."""
+class BufferOwner(Protocol):
+    open: bool
 
-    def __init__(self, event: Any, lease: Lease) -> None:
-        self.query, self._lease = event.query, lease
+
+@dataclass
+class _TableBuffer:
+    tensor: Tensor
+    owner: "weakref.ref[BufferOwner] | None" = None
+
+    def is_free_for(self, claimant: BufferOwner) -> bool:
+        owner = self.owner() if self.owner else None
+        return owner is None or owner is claimant or not owner.open
+
+
+class PendingDownload:
+    """`query` says whether a copy to the host has finished. Its memory is not reused until this is dropped."""
+
+    def __init__(self, event: Any, allocation: Allocation) -> None:
+        self.query = event.query
+        self._allocation = allocation
 
 
 class DeviceBuffers:
     def __init__(self, device: torch.device) -> None:
-        self.device, self.work = device, TorchOps()
-        self.sheets, self.results = (
-            RingAllocator(_SHEET_WORDS, device, twins=True),
-            RingAllocator(_RESULT_WORDS, device, twins=False),
-        )
-        self._entries = _shadow_mib(device) << 18
-        self._tables: dict[bool, list[tuple[Tensor, weakref.ref[CollectorLink] | None]]] = {False: [], True: []}
+        self.device = device
+        self.step_ring = RingAllocator(_STEP_RING_WORDS, device, mirrored=True)  # kernels' arguments and results
+        self.pinned_ring = RingAllocator(_PINNED_RING_WORDS, device, mirrored=False)  # logs, uploads and downloads
+        self._table_entries = _shadow_mib(device) << 18
+        self._table_buffers: dict[bool, list[_TableBuffer]] = {False: [], True: []}  # by whether they are for staging
+        self.ops = _choose_ops(device)
 
-    def hold(self, staging: bool, count: int = 1) -> None:
+    def preallocate_table_buffer(self, staging: bool) -> None:
+        if not self._table_buffers[staging]:
+            self._add_table_buffer(staging)
+
+    def _add_table_buffer(self, staging: bool) -> _TableBuffer:
         with torch.inference_mode(False):
-            while len(tables := self._tables[staging]) < count:
-                tables.append((torch.empty(self._entries, dtype=torch.int32, device=self.device), None))
+            buffer = _TableBuffer(torch.empty(self._table_entries, dtype=torch.int32, device=self.device))
+        self._table_buffers[staging].append(buffer)
+        return buffer
 
-    def table(self, link: CollectorLink, staging: bool = False) -> Tensor:
-        """Room for a batch's tables, which is the caller's for as long as its link is open. Call on its stream."""
+    def claim_table_buffer(self, owner: BufferOwner, staging: bool = False) -> Tensor:
+        """Memory for a batch's block tables, which is the owner's while it is open. Call on the stream that uses it."""
         with _lock:
-            tables = self._tables[staging]
-            owners = [owner() if owner else None for _, owner in tables]
-            free = [owner is None or owner is link or not owner.open for owner in owners]
-            self.hold(staging, 1 + (number := [*free, True].index(True)))
-            table, former = tables[number]
-            tables[number] = table, weakref.ref(link)
-        for fence in self.sheets.fences() if former else ():
-            fence.wait()  # the stream does, not the host
-        return table
+            free = [buffer for buffer in self._table_buffers[staging] if buffer.is_free_for(owner)]
+            buffer = free[0] if free else self._add_table_buffer(staging)
+            was_used = buffer.owner is not None
+            buffer.owner = weakref.ref(owner)
+        if was_used:
+            for event in self.step_ring.pending_events():
+                event.wait()  # makes the stream wait, not the host
+        return buffer.tensor
 
-    def fence(self, *leases: Lease) -> Any:
-        """An event after all that the current stream has been given, which the leases are kept for."""
+    def record_event(self, *allocations: Allocation) -> Any:
+        """Record an event on the current stream, and keep the allocations until it has passed. None on a CPU."""
         if self.device.type == "cpu":
             return None
         event = torch.Event(self.device)
         event.record(torch.accelerator.current_stream(self.device.index))
-        for lease in leases:
-            lease.fences.append(event)
+        for allocation in allocations:
+            allocation.events.append(event)
         return event
 
     def upload(self, indices: Array) -> Tensor:
-        lease = self.results.lend(len(indices))
-        lease.array[:] = indices
+        pinned = self.pinned_ring.allocate(len(indices))
+        pinned.array[:] = indices
         on_device = torch.empty(len(indices), dtype=torch.int64, device=self.device)
         try:
-            self.work.copy(on_device, lease.host)
+            self.ops.copy(on_device, pinned.host)
         finally:
-            self.fence(lease)
+            self.record_event(pinned)
         return on_device
 
-    def download(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Marker]:
+    def download(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], PendingDownload]:
         sizes = [-(-tensor.nbytes // 8) for tensor in tensors]
-        lease, copies = self.results.lend(sum(sizes)), []
+        pinned = self.pinned_ring.allocate(sum(sizes))
+        copies = []
         try:
-            for tensor, words in zip(
-                tensors, torch.split(lease.host, sizes) if sizes[1:] else [lease.host], strict=True
-            ):
-                if tensor.dtype != words.dtype or tensor.ndim != 1:
-                    words = words.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
-                self.work.copy(words, tensor)
-                copies.append(words)
+            targets = torch.split(pinned.host, sizes) if sizes[1:] else [pinned.host]
+            for tensor, target in zip(tensors, targets, strict=True):
+                if tensor.dtype != target.dtype or tensor.ndim != 1:
+                    target = target.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
+                self.ops.copy(target, tensor)
+                copies.append(target)
         finally:
-            event = self.fence(lease)
-        return copies, Copied(event, lease)
+            event = self.record_event(pinned)
+        return copies, PendingDownload(event, pinned)
 
 
 def _shadow_mib(device: torch.device) -> int:
     default = _CPU_SHADOW_MIB if device.type == "cpu" else _GPU_SHADOW_MIB
-    asked = os.environ.get(SHADOW_MIB, str(default))
-    if asked.isdecimal() and 1 <= int(asked) <= _MAX_SHADOW_MIB:
-        return int(asked)
-    warn(f"{SHADOW_MIB} must be a whole number from 1 to {_MAX_SHADOW_MIB}; using {default}")
+    setting = os.environ.get(SHADOW_MIB_VARIABLE, str(default))
+    if setting.isdecimal() and 1 <= int(setting) <= _MAX_SHADOW_MIB:
+        return int(setting)
+    warn(f"{SHADOW_MIB_VARIABLE} must be a whole number from 1 to {_MAX_SHADOW_MIB}; using {default}")
     return default
 
 
-def _without_kernels(error: Exception) -> None:
+def _warn_no_triton(error: Exception) -> None:
     warn(f"the Triton kernels cannot be used ({describe_error(error)}); torch does their work, at a higher cost")
 
 
-def _kernels(device: torch.device) -> TorchOps:
+def _choose_ops(device: torch.device) -> TorchOps:
     default = "triton" if device.type == "cuda" else ""
-    if (asked := os.environ.get(KERNELS) or default) not in ("torch", "triton", default):
-        warn(f"{KERNELS} must be torch or triton, and is ignored")
-        asked = default
-    if asked == "triton":
+    setting = os.environ.get(KERNELS_VARIABLE) or default
+    if setting not in ("torch", "triton", default):
+        warn(f"{KERNELS_VARIABLE} must be torch or triton, and is ignored")
+        setting = default
+    if setting == "triton":
         try:
-            from kvforensics.probe.device.kernels.self_test import tried
+            from kvforensics.probe.device.kernels.self_test import tested_triton_ops
 
-            return tried(device, _without_kernels)
+            return tested_triton_ops(device, _warn_no_triton)
         except Exception as error:
-            _without_kernels(error)
-    return NumpyOps() if device.type == "cpu" and not asked else TorchOps()
+            _warn_no_triton(error)
+    return NumpyOps() if device.type == "cpu" and not setting else TorchOps()
 
 
-_reserves: dict[torch.device, DeviceBuffers] = {}
+_buffers: dict[torch.device, DeviceBuffers] = {}
 _lock = threading.RLock()
 
 
 def device_buffers(device: torch.device, staging: bool = False) -> DeviceBuffers:
-    """The first call takes the memory, and compiles and tries the kernels, for which it waits for the device.
+    """The first call allocates the memory, and compiles and tests the kernels, so it synchronizes with the device.
 
-    `staging` takes as much again for an engine whose tables must be copied before the pass.
+    `staging` adds a second table buffer, for an engine whose block tables must be copied before the forward pass.
     """
-    if not staging and (found := _reserves.get(device)):
-        return found
-    device = torch.empty(0, device=device).device  # with its index
+    if not staging and (buffers := _buffers.get(device)):
+        return buffers
+    device = torch.empty(0, device=device).device  # resolves "cuda" to "cuda:N"
     with _lock:
-        if device not in _reserves:
-            _reserves[device] = DeviceBuffers(device)
-            _reserves[device].work = _kernels(device)
-        _reserves[device].hold(False)
-        _reserves[device].hold(staging)
-        return _reserves[device]
+        if device not in _buffers:
+            _buffers[device] = DeviceBuffers(device)
+        _buffers[device].preallocate_table_buffer(staging=False)
+        _buffers[device].preallocate_table_buffer(staging)
+        return _buffers[device]
 
 
 def upload(indices: Array, device: torch.device) -> Tensor:
-    """Whole numbers as an int64 vector on the device, by way of pinned memory. Runs on the current stream.
+    """Copy integers to an int64 vector on the device, on the current stream and without blocking.
 
     `non_blocking=True` is not enough: the driver may wait for the stream before it copies from pageable memory.
     """
@@ -155,19 +174,19 @@ def upload(indices: Array, device: torch.device) -> Tensor:
     return device_buffers(device).upload(indices)
 
 
-def _forget_parent() -> None:
-    """A forked child cannot use its parent's CUDA, and must not free what belongs to it either.
+def _reset_after_fork() -> None:
+    """A forked child cannot use its parent's CUDA context, and must not free what belongs to it either.
 
-    Torch records an event when it frees pinned memory, and an error in a destructor ends the process. A reserve holds
-    all our pinned memory and events, so it gets a reference that is never dropped.
+    Torch records an event when it frees pinned memory, and an error in a destructor ends the process. DeviceBuffers
+    holds all our pinned memory and events, so it is given a reference that is never dropped.
     """
     global _lock
     _lock = threading.RLock()  # another thread may have held it
-    for inherited in _reserves.values():
+    for inherited in _buffers.values():
         if inherited.device.type != "cpu":
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
-    _reserves.clear()
+    _buffers.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
+    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -1,9 +1,9 @@
 """A slot's fingerprint: the sum of its words, each times a secret random weight, modulo 2**64.
 
-Two different contents agree with a chance of about 2**-32 at worst. The sum is linear, so the collector makes it
-one-way before anything is stored.
+Two different contents collide with a chance of about 2**-32 at worst. The sum is linear, so the collector passes it
+through a one-way hash before anything is stored.
 
-Weights take twice the memory of the words that they weigh. So in a slot over 4 MiB, such as a recurrent state, they
+Weights take twice the memory of the words that they multiply. So in a slot over 4 MiB, such as a recurrent state, they
 repeat, and each further period's sum is multiplied by a secret factor. There the worst chance is about 2**-26.
 """
 
@@ -16,67 +16,60 @@ import torch
 from torch import Tensor
 
 from kvforensics.probe.cache.layered import LayeredKV
-from kvforensics.probe.device.pointer_table import PERIOD_BITS, pointers
-from kvforensics.probe.device.torch_ops import TorchOps
+from kvforensics.probe.device.pointer_table import PERIOD_BITS, build_pointer_table
 
-_PIECE_BYTES = 1 << 22  # bounds the temporary memory that torch takes from the engine's device
+_CHUNK_BYTES = 1 << 22  # bounds the temporary memory that torch takes from the engine's device
 
 
 class SlotHasher:
-    def __init__(self, kv: Tensor | LayeredKV, seed: str, work: TorchOps | None = None) -> None:
+    """One pool's KV, with the weights that fingerprint it. `TorchOps.fingerprint` applies them."""
+
+    def __init__(self, kv: Tensor | LayeredKV, seed: str) -> None:
         """Waits for its uploads, so that any stream may use them."""
-        self.kv, self.work = kv, work or TorchOps()
-        self.slot_bytes = math.prod(kv.shape[1:]) * kv.element_size()
-        self.word = 1 if self.slot_bytes % 4 else 4
-        self.piece = max(1, _PIECE_BYTES // self.slot_bytes)
-        words = self.slot_bytes // self.word
-        self.period = min(words, 1 << PERIOD_BITS)
-        self.periods = -(-words // self.period)
-        # The same on every host that has the seed, whatever its numpy.
-        stream = hashlib.shake_128(seed.encode()).digest((self.period + self.periods) * 8)
-        odd = np.frombuffer(stream, "<i8") | 1
-        odd[self.period] = 1
-        self.weights = torch.from_numpy(odd[: self.period]).to(kv.device)
-        self.factors = torch.from_numpy(odd[self.period :].copy()).to(kv.device)
-        self.pointers = pointers(kv)
+        self.kv = kv
+        self.slot_bytes = math.prod(kv.shape[1:]) * kv.dtype.itemsize
+        self.word_bytes = 1 if self.slot_bytes % 4 else 4
+        self.slots_per_chunk = max(1, _CHUNK_BYTES // self.slot_bytes)
+        slot_words = self.slot_bytes // self.word_bytes
+        self.period = min(slot_words, 1 << PERIOD_BITS)
+        self.num_periods = -(-slot_words // self.period)
+
+        # SHAKE rather than numpy's generator, so that hosts with different numpy versions agree.
+        random_bytes = hashlib.shake_128(seed.encode()).digest((self.period + self.num_periods) * 8)
+        odd_numbers = np.frombuffer(random_bytes, "<i8") | 1
+        odd_numbers[self.period] = 1  # the first period's factor
+        self.weights = torch.from_numpy(odd_numbers[: self.period]).to(kv.device)
+        self.factors = torch.from_numpy(odd_numbers[self.period :].copy()).to(kv.device)
+        self.pointers = build_pointer_table(kv)
 
     def gather(self, indices: Tensor) -> Tensor:
-        """An index out of range would abort the engine's device. The host refuses it once it has landed."""
+        """One row for each index, clamped to avoid a device-side assert. The host rejects a bad index later."""
         return self.kv[indices.clamp(0, self.kv.shape[0] - 1)].contiguous().flatten(1)
 
-    def raw(self, indices: Tensor) -> Tensor:
+    def gather_bytes(self, indices: Tensor) -> Tensor:
         return self.gather(indices).view(torch.uint8)
 
-    def words(self, rows: Tensor) -> Tensor:
-        return rows.view(torch.int32 if self.word == 4 else torch.uint8)
-
-    def digest(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's fingerprint, and whether it holds a NaN. A row is at most one period of the weights."""
-        words = self.words(rows)
-        return (words * self.weights[: words.shape[1]]).sum(1), rows.isnan().any(1)
-
-    def by_period(self, index: Tensor) -> Iterator[Tensor]:
-        """One slot, as a row for each period of the weights. Only one part of it is copied at a time."""
+    def gather_periods(self, index: Tensor) -> Iterator[Tensor]:
+        """One large slot, as a row for each period of the weights. Only one of its parts is copied at a time."""
         index = index.clamp(0, self.kv.shape[0] - 1)
-        parts = self.kv.by_part(index) if isinstance(self.kv, LayeredKV) else [self.kv[index]]
-        size = self.period * self.word
+        parts = self.kv.gather_parts(index) if isinstance(self.kv, LayeredKV) else [self.kv[index]]
+        period_bytes = self.period * self.word_bytes
         pending: list[Tensor] = []
         for part in parts:
             pending.append(part.contiguous().view(-1).view(torch.uint8))
-            if sum(map(len, pending)) >= size:
+            if sum(map(len, pending)) >= period_bytes:
                 data = torch.cat(pending)
-                whole = len(data) // size * size
-                for period in torch.split(data[:whole], size):
+                cut = len(data) // period_bytes * period_bytes
+                for period in torch.split(data[:cut], period_bytes):
                     yield period.view(self.kv.dtype)[None]
-                pending = [data[whole:]]
+                pending = [data[cut:]]
         if sum(map(len, pending)):
             yield torch.cat(pending).view(self.kv.dtype)[None]
 
-    def fingerprints(self, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Each slot's fingerprint, and 1 if it holds a NaN. Both are 0 for an index that is out of range."""
-        count = len(indices)
-        words = self.weights.new_zeros(3, count)
-        if count:
-            words[0] = indices
-            self.work.fingerprint(self, words.view(-1), 0, count, count)
-        return words[1], words[2]
+    def as_words(self, rows: Tensor) -> Tensor:
+        return rows.view(torch.int32 if self.word_bytes == 4 else torch.uint8)
+
+    def digest(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's fingerprint, and whether it holds a NaN. A row is at most one period long."""
+        words = self.as_words(rows)
+        return (words * self.weights[: words.shape[1]]).sum(1), rows.isnan().any(1)

@@ -1,4 +1,11 @@
-"""What the table kernel is told. An order is a run of words in a sheet, so one compiled kernel serves every layout."""
+"""Arguments of the block-table kernels, packed as int64s in one buffer, so that a new table layout needs no recompile.
+
+One pool's section of a step's buffer holds, in this order:
+
+    the arguments   a header, five vector descriptors, and up to three table descriptors
+    the columns     NUM_COLUMNS arrays with one word for each request
+    the inputs      the kernel's copies of query_start_loc, slot_mapping, input_ids and positions
+"""
 
 from typing import NamedTuple
 
@@ -7,101 +14,121 @@ from torch import Tensor
 
 from kvforensics.events.runs import Array
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
-from kvforensics.probe.cache.block_table import NO_INDEX, BlockTable, PagedBlockTable, reach
+from kvforensics.probe.cache.block_table import NO_INDEX, BlockTable, PagedBlockTable, storage_length
 from kvforensics.probe.cache.pool import UnknownLayout
 
-UNSEEN = NO_INDEX - 1  # in the shadow, where nothing has been listed
+UNSEEN = NO_INDEX - 1  # a shadow-table entry that no step has set yet
 
-# An order starts with these words, then has five vectors, then its listings.
-ROWS, UNIT, LOOKBACK, CUMULATIVE, SKIPS, APPENDS, LISTINGS, LOG_ROOM, LOGGED = range(9)
-VECTOR = 4  # address, element size, stride and length; all 0 for none
-LENGTHS, BOUNDS, WRITES, TOKENS, POSITIONS, FIRST_LISTING = range(9, 9 + 6 * VECTOR, VECTOR)
-# A listing is three vectors and four words.
-ENTRIES, STARTS, ENDS = 0, VECTOR, 2 * VECTOR
-ENDING, ROW_STRIDE, STRIDE, PAGE, LISTING = range(3 * VECTOR, 3 * VECTOR + 5)
-AT_LENGTH, AT_PREFIX, AT_VALUE, AT_COUNT = range(4)  # where it ends; the last two by its `ENDS`
-WORDS = FIRST_LISTING + 3 * LISTING
-# Then come columns with a word for each request. The host fills in the first three.
-PLACES, ROOMS, FRESH, FIRSTS, STOPS, NEWEST, NEWEST_PLACES, COLUMNS = range(8)
-# Last come copies of the bounds, the writes, the tokens and the positions.
+# The header. APPENDS is set if there is no slot_mapping. The kernel counts its log's records in LOG_COUNT.
+NUM_REQS, TOKENS_PER_ENTRY, WINDOW_LEFT, SEQ_LENS_CUMULATIVE, SKIPS_NEGATIVE_SLOTS, APPENDS = range(6)
+NUM_TABLES, LOG_CAPACITY, LOG_COUNT, HEADER_WORDS = range(6, 10)
 
-_NONE, _SIZES = (0, 0, 0, 0), {torch.int32: 4, torch.int64: 8}
+# A vector descriptor is all zeros for None.
+ADDRESS, ITEMSIZE, STRIDE, LENGTH, VECTOR_WORDS = range(5)
+SEQ_LENS, QUERY_START_LOC, SLOT_MAPPING, INPUT_IDS, POSITIONS, FIRST_TABLE = range(
+    HEADER_WORDS, HEADER_WORDS + 6 * VECTOR_WORDS, VECTOR_WORDS
+)
+
+# A table descriptor is three vector descriptors and four words.
+ENTRIES, KV_INDPTR, ENDS = range(0, 3 * VECTOR_WORDS, VECTOR_WORDS)
+END_MODE, ROW_STRIDE, COLUMN_STRIDE, PAGE_SIZE, TABLE_WORDS = range(3 * VECTOR_WORDS, 3 * VECTOR_WORDS + 5)
+# END_MODE says where a row ends: at its seq_len, at its prefix's length, at ENDS[row], or at ENDS[row + 1] - ENDS[row].
+END_AT_SEQ_LEN, END_AT_PREFIX, END_AT_VALUE, END_AT_DIFFERENCE = range(4)
+ARG_WORDS = FIRST_TABLE + 3 * TABLE_WORDS
+
+# The columns. The host gives each request's region of the shadow table, and whether that region is new. The kernel
+# gives the positions [first, stop) that the request reads, and its last entry with that entry's offset in the shadow.
+OFFSETS, CAPACITIES, IS_NEW, FIRSTS, STOPS, LAST_ENTRIES, LAST_OFFSETS, NUM_COLUMNS = range(8)
+
+NO_VECTOR = (0, 0, 0, 0)
+_ITEMSIZES = {torch.int32: 4, torch.int64: 8}
 
 
 class DiffTablesJob(NamedTuple):
-    """Bring the shadow up to date with the tables, and log each entry that this changes: its place, then its value.
+    """Update the shadow table from this step's block tables, and log each changed entry as `offset << 32 | value`.
 
-    A request's last entry has a column instead, if it is the first that its place sees. A fresh row starts unseen.
+    A new region starts as UNSEEN and is logged whole. In any other, a last entry that was UNSEEN is not logged, since
+    LAST_ENTRIES has it. So a plain decode step logs nothing.
     """
 
-    tables: AttentionMetadata
-    tokens: Tensor | None
+    metadata: AttentionMetadata
+    input_ids: Tensor | None
     positions: Tensor | None
-    rooms: Array  # the host's copy of that column
-    widest: int  # of the rooms
-    words: Tensor  # of the sheet, on the device
-    at: int  # where the order starts in those
+    capacities: Array  # the host's copy of that column
+    max_capacity: int
+    buffer: Tensor  # the step's buffer, on the device
+    start: int  # of this pool's section in the buffer
     shadow: Tensor
-    log: Tensor  # in pinned memory
+    log: Tensor  # in pinned memory; its last word is scratch
 
 
 class PackRowsJob(NamedTuple):
-    """Pack rows of a table end to end, each to its length and `extra` entries more, and through `mapping`."""
+    """Copy rows of a table, such as SGLang's `req_to_token`, into a ragged one: `kv_indptr` and `entries`."""
 
     table: Tensor
     rows: Tensor
-    lengths: Tensor
-    extra: int
-    mapping: Tensor | None
-    longest: Array  # the host's bound on what each row packs
-    bounds: Tensor
-    entries: Tensor
+    seq_lens: Tensor
+    extra: int  # entries to copy beyond each row's seq_len
+    mapping: Tensor | None  # each entry is translated through this
+    max_seq_lens: Array  # the host's upper bound on each row's length, `extra` included
+    kv_indptr: Tensor
+    entries: Tensor  # its last element is scratch
 
 
-def vector(tensor: Tensor | None, device: int) -> tuple[int, int, int, int]:
-    """A kernel is given bare addresses, so it is here that a tensor of another kind must be refused."""
+def vector_descriptor(tensor: Tensor | None, device: int) -> tuple[int, int, int, int]:
+    """Kernels get raw addresses, so a tensor of another dtype or on another device must be refused here."""
     if tensor is None:
-        return _NONE
+        return NO_VECTOR
     [stride] = tensor.stride()
-    if (size := _SIZES.get(tensor.dtype)) is None or tensor.get_device() != device:
+    itemsize = _ITEMSIZES.get(tensor.dtype)
+    if itemsize is None or tensor.get_device() != device:
         raise UnknownLayout
-    return tensor.data_ptr(), size, stride, tensor.numel()
+    return tensor.data_ptr(), itemsize, stride, tensor.numel()
 
 
-def memory(tensor: Tensor, device: int) -> tuple[int, int, int, int]:
-    """From a view's start to the end of its memory."""
-    if (size := _SIZES.get(tensor.dtype)) is None or tensor.get_device() != device:
+def storage_descriptor(tensor: Tensor, device: int) -> tuple[int, int, int, int]:
+    """Like `vector_descriptor`, for all the memory from the start of a view to the end of its storage."""
+    itemsize = _ITEMSIZES.get(tensor.dtype)
+    if itemsize is None or tensor.get_device() != device:
         raise UnknownLayout
-    return tensor.data_ptr(), size, 1, reach(tensor)
+    return tensor.data_ptr(), itemsize, 1, storage_length(tensor)
 
 
-def _listing(listing: BlockTable, device: int) -> tuple[int, ...]:
-    entries = memory(listing.entries, device)
-    if isinstance(listing, PagedBlockTable):
-        (row_stride, stride), ending = listing.entries.stride(), AT_LENGTH if listing.lengths is None else AT_VALUE
-        return (*entries, *_NONE, *vector(listing.lengths, device), ending, row_stride, stride, listing.page)
-    starts = vector(listing.bounds, device)
-    if isinstance(listing.tail_of, str):
-        return (*entries, *starts, *_NONE, AT_PREFIX if listing.tail_of == "prefix" else AT_LENGTH, 0, 1, 1)
-    ends = starts if listing.tail_of is None else vector(listing.tail_of.bounds, device)
-    return (*entries, *starts, *ends, AT_COUNT, 0, 1, 1)
+def _table_descriptor(table: BlockTable, device: int) -> tuple[int, ...]:
+    entries = storage_descriptor(table.entries, device)
+    if isinstance(table, PagedBlockTable):
+        row_stride, column_stride = table.entries.stride()
+        ends = vector_descriptor(table.seq_lens, device)
+        end_mode = END_AT_SEQ_LEN if table.seq_lens is None else END_AT_VALUE
+        return (*entries, *NO_VECTOR, *ends, end_mode, row_stride, column_stride, table.page_size)
+    kv_indptr = vector_descriptor(table.kv_indptr, device)
+    if isinstance(table.tail_of, str):
+        ends = NO_VECTOR
+        end_mode = END_AT_PREFIX if table.tail_of == "prefix" else END_AT_SEQ_LEN
+    else:
+        ends = kv_indptr if table.tail_of is None else vector_descriptor(table.tail_of.kv_indptr, device)
+        end_mode = END_AT_DIFFERENCE
+    return (*entries, *kv_indptr, *ends, end_mode, 0, 1, 1)
 
 
-def order(job: DiffTablesJob, log_room: int) -> list[int]:
-    tables, device = job.tables, job.shadow.get_device()
+def pack_args(job: DiffTablesJob, log_capacity: int) -> list[int]:
+    metadata = job.metadata
+    device = job.shadow.get_device()
     words = [
-        len(job.rooms),
-        tables.unit,
-        tables.window_left,
-        tables.cumulative,
-        tables.skips_negative_slots,
-        tables.writes is None,
+        len(job.capacities),
+        metadata.tokens_per_entry,
+        metadata.window_left,
+        metadata.seq_lens_cumulative,
+        metadata.skips_negative_slots,
+        metadata.slot_mapping is None,
+        1 + len(metadata.backend_tables),
+        log_capacity,
+        0,  # LOG_COUNT
     ]
-    words += (1 + len(tables.overlays), log_room, 0)
-    for tensor in (tables.lengths, tables.bounds, tables.writes, job.tokens, job.positions):
-        words += vector(tensor, device)
-    for listing in (tables.listing, *tables.overlays):
-        words += _listing(listing, device)
-    if len(words) > WORDS:
+    for tensor in (metadata.seq_lens, metadata.query_start_loc, metadata.slot_mapping, job.input_ids, job.positions):
+        words += vector_descriptor(tensor, device)
+    for table in (metadata.block_table, *metadata.backend_tables):
+        words += _table_descriptor(table, device)
+    if len(words) > ARG_WORDS:
         raise UnknownLayout
     return words

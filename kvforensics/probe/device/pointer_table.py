@@ -1,4 +1,4 @@
-"""Where a slot's bytes lie, as a table for the fingerprint kernel: one row for each unbroken piece of them."""
+"""Tells the fingerprint kernel where a slot's bytes are: a header, then one row for each contiguous chunk of them."""
 
 import functools
 import math
@@ -11,80 +11,91 @@ from torch import Tensor
 from kvforensics.events.runs import Array
 from kvforensics.probe.cache.layered import LayeredKV
 
-LIMIT, PAGE, PIECES, FLIP, MAGNITUDE, CARRY, SIGNS, ANY_SIGN, HEADER = range(9)
-ADDRESS, PAGE_STRIDE, OFFSET_STRIDE, AT, BYTES, PIECE = range(6)  # `AT` is its place among the slot's bytes
-PIECE_UNITS = 64  # that the kernel loads at a time; a piece of a large slot is a multiple of this
-_MAX_PIECES = 1 << 14  # and one more for each unbroken run; so the table is small whatever a slot's size
-# Weights repeat after so many words, each time multiplied by another factor.
-PERIOD_BITS = 20
+# The header. The NAN_ words are the constants of `_nan_test`.
+NUM_INDICES, PAGE_SIZE, NUM_CHUNKS, NAN_FLIP, NAN_MAGNITUDE, NAN_CARRY, NAN_SIGNS, NAN_ANY_SIGN, HEADER_WORDS = range(9)
+# A chunk's row. ADDRESS is that of slot 0, and BYTE_OFFSET is the chunk's place among the slot's bytes.
+ADDRESS, PAGE_STRIDE, TOKEN_STRIDE, BYTE_OFFSET, NUM_BYTES, CHUNK_WORDS = range(6)
 
-# The least magnitude that is a NaN.
-_NANS = {"float32": 0x7F800001, "bfloat16": 0x7F81, "float16": 0x7C01, "float8_e5m2": 0x7D, "float8_e4m3fn": 0x7F}
+LOADS_PER_BLOCK = 64  # the kernel reads a chunk in blocks of this many loads
+PERIOD_BITS = 20  # the hash weights repeat every 2**PERIOD_BITS words
+_MAX_CHUNKS = 1 << 14  # plus one for each contiguous range, so the table is small whatever a slot's size
+
+# The smallest bit pattern, without its sign, that is a NaN.
+_FIRST_NAN = {"float32": 0x7F800001, "bfloat16": 0x7F81, "float16": 0x7C01, "float8_e5m2": 0x7D, "float8_e4m3fn": 0x7F}
 
 
-class Pointers(NamedTuple):
+class PointerTable(NamedTuple):
     table: Tensor
-    pieces: int
-    unit: int  # bytes, to which every piece is aligned
+    num_chunks: int
+    load_bytes: int  # 1, 2 or 4: every chunk is aligned to this
 
 
-def _nan_test(dtype: torch.dtype, unit: int) -> list[int] | None:
-    """Constants that test all of a unit's elements at once: adding to a NaN's magnitude carries into its sign."""
-    name, size = str(dtype).removeprefix("torch."), dtype.itemsize
-    sign = 1 << 8 * size - 1
+def _nan_test(dtype: torch.dtype, load_bytes: int) -> list[int] | None:
+    """Constants that test all elements of a load at once: adding NAN_CARRY to a NaN's magnitude sets its sign bit."""
+    name = str(dtype).removeprefix("torch.")
+    sign = 1 << 8 * dtype.itemsize - 1
     if not dtype.is_floating_point:
         return [0] * 5
-    if name in _NANS and size <= unit:
-        constants = 0, sign - 1, sign - _NANS[name], sign, sign
-    elif name.endswith("fnuz"):  # the one NaN is what would be -0
+    if name in _FIRST_NAN and dtype.itemsize <= load_bytes:
+        constants = 0, sign - 1, sign - _FIRST_NAN[name], sign, sign
+    elif name.endswith("fnuz"):  # the only NaN is the pattern of -0
         constants = sign - 1, sign - 1, 1, sign, 0
     else:
         return None
-    return [sum(each << 8 * start for start in range(0, unit, size)) for each in constants]
+    shifts = range(0, 8 * load_bytes, 8 * dtype.itemsize)
+    return [sum(constant << shift for shift in shifts) for constant in constants]
 
 
-def _runs(part: Tensor, leading: int) -> tuple[Array, int]:
-    """The addresses of slot 0's unbroken runs of bytes, in the order of its elements, and their length."""
-    shape, strides, run = list(part.shape[leading:]), list(part.stride()[leading:]), 1
-    while shape and (strides[-1] == run or shape[-1] == 1):
-        run *= shape.pop()
+def _contiguous_ranges(part: Tensor, index_dims: int, page_size: int) -> Array:
+    """A row for each contiguous range of a slot's bytes, in element order. A paged part has two `index_dims`."""
+    shape = list(part.shape[index_dims:])
+    strides = list(part.stride()[index_dims:])
+    length = 1
+    while shape and (strides[-1] == length or shape[-1] == 1):
+        length *= shape.pop()
         strides.pop()
     starts = np.zeros(1, np.int64)
-    for length, stride in zip(shape, strides, strict=True):
-        starts = np.add.outer(starts, np.arange(length) * stride).ravel()
-    return part.data_ptr() + starts * part.element_size(), run * part.element_size()
+    for size, stride in zip(shape, strides, strict=True):
+        starts = np.add.outer(starts, np.arange(size) * stride).ravel()
+
+    itemsize = part.element_size()
+    addresses = part.data_ptr() + starts * itemsize
+    token_stride = part.stride(index_dims - 1) * itemsize
+    page_stride = part.stride(0) * itemsize if index_dims == 2 else token_stride * page_size
+    return np.stack(np.broadcast_arrays(addresses, page_stride, token_stride, 0, length * itemsize), 1)
+
+
+def _split_into_chunks(ranges: Array, load_bytes: int) -> Array:
+    block_bytes = LOADS_PER_BLOCK * load_bytes
+    chunk_bytes = block_bytes * -(-int(ranges[:, NUM_BYTES].sum()) // (block_bytes * _MAX_CHUNKS))
+    counts = -(-ranges[:, NUM_BYTES] // chunk_bytes)
+    chunks = ranges.repeat(counts, 0)
+    offsets = (np.arange(len(chunks)) - (counts.cumsum() - counts).repeat(counts)) * chunk_bytes
+    chunks[:, [ADDRESS, BYTE_OFFSET]] += offsets[:, None]
+    chunks[:, NUM_BYTES] = np.minimum(chunks[:, NUM_BYTES] - offsets, chunk_bytes)
+    return chunks
 
 
 @functools.lru_cache(maxsize=64)
-def _uploaded(table: bytes, device: torch.device) -> Tensor:
-    """It outlives its session: a kernel that is still queued must not take other data for its addresses."""
+def _upload(table: bytes, device: torch.device) -> Tensor:
+    """Cached so that it outlives its recording: a kernel still queued must not take reused memory for addresses."""
     return torch.from_numpy(np.frombuffer(table, np.int64).copy()).to(device)
 
 
-def pointers(kv: Tensor | LayeredKV) -> Pointers | None:
-    """None for a layout or type that only torch can read."""
+def build_pointer_table(kv: Tensor | LayeredKV) -> PointerTable | None:
+    """None for a layout or dtype that the kernel cannot read, and torch must."""
     flat, paged = (kv.parts, kv.paged) if isinstance(kv, LayeredKV) else ([kv], [])
-    page = paged[0].shape[1] if paged else 1
-    if any(part.device != kv.device for part in (*flat, *paged)) or any(part.shape[1] != page for part in paged):
+    page_size = paged[0].shape[1] if paged else 1
+    if any(part.device != kv.device for part in (*flat, *paged)) or any(part.shape[1] != page_size for part in paged):
         return None
-    found = []
-    for part, leading in [(part, 1) for part in flat] + [(part, 2) for part in paged]:
-        starts, length = _runs(part, leading)
-        stride = part.stride(leading - 1) * part.element_size()
-        page_stride = part.stride(0) * part.element_size() if leading == 2 else stride * page
-        found.append(np.stack(np.broadcast_arrays(starts, page_stride, stride, 0, length), 1))
-    runs = np.concatenate(found)
-    runs[:, AT] = runs[:, BYTES].cumsum() - runs[:, BYTES]
-    unit = math.gcd(4, int(np.bitwise_or.reduce(runs, None)))
-    if (nan_test := _nan_test(kv.dtype, unit)) is None:
+    flat_ranges = [_contiguous_ranges(part, 1, page_size) for part in flat]
+    paged_ranges = [_contiguous_ranges(part, 2, page_size) for part in paged]
+    ranges = np.concatenate(flat_ranges + paged_ranges)
+    ranges[:, BYTE_OFFSET] = ranges[:, NUM_BYTES].cumsum() - ranges[:, NUM_BYTES]
+    load_bytes = math.gcd(4, int(np.bitwise_or.reduce(ranges, None)))
+    nan_test = _nan_test(kv.dtype, load_bytes)
+    if nan_test is None:
         return None
-
-    size = PIECE_UNITS * unit
-    size *= -(-int(runs[:, BYTES].sum()) // (size * _MAX_PIECES))
-    counts = -(-runs[:, BYTES] // size)
-    pieces = runs.repeat(counts, 0)
-    skipped = (np.arange(len(pieces)) - (counts.cumsum() - counts).repeat(counts)) * size
-    pieces[:, [ADDRESS, AT]] += skipped[:, None]
-    pieces[:, BYTES] = np.minimum(pieces[:, BYTES] - skipped, size)
-    table = np.concatenate([[kv.shape[0], page, len(pieces), *nan_test], pieces.ravel()])
-    return Pointers(_uploaded(table.tobytes(), kv.device), len(pieces), unit)
+    chunks = _split_into_chunks(ranges, load_bytes)
+    table = np.concatenate([[kv.shape[0], page_size, len(chunks), *nan_test], chunks.ravel()])
+    return PointerTable(_upload(table.tobytes(), kv.device), len(chunks), load_bytes)

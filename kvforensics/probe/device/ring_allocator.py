@@ -1,4 +1,4 @@
-"""Memory that is lent in the order of use, and taken back once both the device and the host are done with it."""
+"""A ring allocator over pinned memory. An allocation is reused once both the host and the device are done with it."""
 
 import functools
 import operator
@@ -12,67 +12,79 @@ from torch import Tensor
 
 from kvforensics.events.runs import Array
 
-_ALIGNMENT = 16  # words, so that no two leases share a line of the GPU's cache
-_MAX_EXTRA_WORDS = 1 << 27
-_PASSED = operator.methodcaller("query")
+_ALIGNMENT = 16  # words, so that no two allocations share a GPU cache line
+_MAX_OVERFLOW_WORDS = 1 << 27
+_IS_DONE = operator.methodcaller("query")
 
 
-class Lease:
-    """Words in host memory that the device can reach and, in a ring that has twins, as many on the device."""
+class Allocation:
+    """int64s in pinned memory and, if the ring is mirrored, as many on the device."""
 
-    __slots__ = ("__weakref__", "array", "fences", "host", "twin")
+    __slots__ = ("__weakref__", "array", "device", "events", "host")
 
-    def __init__(self, host: Tensor, twin: Tensor, array: Array) -> None:
-        self.host, self.twin, self.array = host, twin, array
-        self.fences: list[Any] = []  # events that follow the device's use of it
+    def __init__(self, host: Tensor, device: Tensor, array: Array) -> None:
+        self.host = host
+        self.device = device
+        self.array = array  # a numpy view of `host`
+        self.events: list[Any] = []  # recorded after the device's uses of it
 
 
 class RingAllocator:
-    """What does not fit is allocated for the moment, up to 1 GiB. Engines on several threads may share a ring."""
+    """What does not fit gets temporary memory, up to 1 GiB. Engines on several threads may share one ring."""
 
-    def __init__(self, words: int, device: torch.device, twins: bool) -> None:
-        self._device, self._twins, self._lock = device, twins, threading.Lock()
-        self._host, self._twin = self._allocate(words)
-        self._array = self._host.numpy()
-        self._lent: deque[tuple[int, weakref.ref[Lease], list[Any]]] = deque()
-        self._extra: deque[tuple[tuple[Tensor, Tensor], weakref.ref[Lease], list[Any]]] = deque()
+    def __init__(self, words: int, device: torch.device, mirrored: bool) -> None:
+        self._device = device
+        self._mirrored = mirrored
+        self._lock = threading.Lock()
+        self.host, self._mirror = self._new_memory(words)
+        self._array = self.host.numpy()
         self._cursor = 0
-        self._views = functools.lru_cache(maxsize=64)(self._slice)  # steps ask for the same again and again
+        # Oldest first: each allocation's start, or its temporary memory; the allocation; and its events.
+        self._live: deque[tuple[int, weakref.ref[Allocation], list[Any]]] = deque()
+        self._overflow: deque[tuple[tuple[Tensor, Tensor], weakref.ref[Allocation], list[Any]]] = deque()
+        self._views = functools.lru_cache(maxsize=64)(self._slice)  # steady steps ask for the same slices
 
-    def _allocate(self, words: int) -> tuple[Tensor, Tensor]:
+    def _new_memory(self, words: int) -> tuple[Tensor, Tensor]:
         with torch.inference_mode(False):
             host = torch.empty(words, dtype=torch.int64, device="cpu", pin_memory=self._device.type != "cpu")
-            return host, torch.empty(words, dtype=torch.int64, device=self._device) if self._twins else host
+            mirror = torch.empty(words, dtype=torch.int64, device=self._device) if self._mirrored else host
+        return host, mirror
 
     def _slice(self, start: int, stop: int) -> tuple[Tensor, Tensor, Array]:
-        host = self._host[start:stop]
-        return host, self._twin[start:stop] if self._twins else host, self._array[start:stop]
+        host = self.host[start:stop]
+        mirror = self._mirror[start:stop] if self._mirrored else host
+        return host, mirror, self._array[start:stop]
 
-    def _room(self, words: int) -> int | None:
-        for queue in (self._lent, self._extra):
-            while queue and queue[0][1]() is None and all(map(_PASSED, queue[0][2])):
+    def _find_free(self, words: int) -> int | None:
+        for queue in (self._live, self._overflow):
+            # Reclaim the oldest allocations that the host has dropped and the device has finished with.
+            while queue and queue[0][1]() is None and all(map(_IS_DONE, queue[0][2])):
                 queue.popleft()
-        if not self._lent:
+        if not self._live:
             return 0 if words <= len(self._array) else None
-        oldest = self._lent[0][0]
+        oldest = self._live[0][0]
         if self._cursor <= oldest:
             return self._cursor if self._cursor + words <= oldest else None
-        return self._cursor if self._cursor + words <= len(self._array) else 0 if words <= oldest else None
+        if self._cursor + words <= len(self._array):
+            return self._cursor
+        return 0 if words <= oldest else None
 
-    def lend(self, words: int) -> Lease:
+    def allocate(self, words: int) -> Allocation:
         with self._lock:
             padded = (words // _ALIGNMENT + 1) * _ALIGNMENT
-            if (start := self._room(padded)) is not None:
-                self._cursor, lease = start + padded, Lease(*self._views(start, start + words))
-                self._lent.append((start, weakref.ref(lease), lease.fences))
-            elif words + sum(len(buffers[0]) for buffers, _, _ in self._extra) <= _MAX_EXTRA_WORDS:
-                buffers = self._allocate(words)
-                lease = Lease(*buffers, buffers[0].numpy())
-                self._extra.append((buffers, weakref.ref(lease), lease.fences))
+            start = self._find_free(padded)
+            if start is not None:
+                self._cursor = start + padded
+                allocation = Allocation(*self._views(start, start + words))
+                self._live.append((start, weakref.ref(allocation), allocation.events))
+            elif words + sum(len(host) for (host, _), _, _ in self._overflow) <= _MAX_OVERFLOW_WORDS:
+                host, mirror = self._new_memory(words)
+                allocation = Allocation(host, mirror, host.numpy())
+                self._overflow.append(((host, mirror), weakref.ref(allocation), allocation.events))
             else:
                 raise BufferError("the device is too far behind")
-        return lease
+        return allocation
 
-    def fences(self) -> list[Any]:
+    def pending_events(self) -> list[Any]:
         with self._lock:
-            return [fence for _, _, fences in (*self._lent, *self._extra) for fence in fences]
+            return [event for _, _, events in (*self._live, *self._overflow) for event in events]

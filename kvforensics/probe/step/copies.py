@@ -1,4 +1,4 @@
-"""Copies between slots that only the device knows."""
+"""Recording copies of KV whose slots are known only on the device."""
 
 from collections import deque
 from collections.abc import Callable
@@ -9,52 +9,57 @@ from torch import Tensor
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.runs import Array, to_runs
 from kvforensics.probe.cache.pool import KVPool
-from kvforensics.probe.device.d2h_queue import Marker
+from kvforensics.probe.device.d2h_queue import DeviceEvent
 from kvforensics.probe.step.fingerprinter import Fingerprinter
 from kvforensics.probe.transport.source import EventSource
 
 
-class Copies:
-    def __init__(self, source: EventSource, witness: Fingerprinter) -> None:
-        self._source, self._witness = source, witness
-        self._under_way: deque[tuple[Marker, KVPool, Array]] = deque()
+class CopyRecorder:
+    def __init__(self, source: EventSource, fingerprinter: Fingerprinter) -> None:
+        self._source = source
+        self._fingerprinter = fingerprinter
+        self._in_flight: deque[tuple[DeviceEvent, KVPool, Array]] = deque()
 
-    def _emit(self, request: int, step: int, source: KVPool, origins: Array, pool: KVPool, slots: Array) -> None:
-        event = Event(Kind.COPY, request, pool.number, step=step, ref=source.number, runs=to_runs(slots))
-        event.numbers = to_runs(origins).ravel()
+    def _emit(self, request: int, step: int, src_pool: KVPool, src: Array, dst_pool: KVPool, dst: Array) -> None:
+        event = Event(Kind.COPY, request, dst_pool.number, step=step, ref=src_pool.number, runs=to_runs(dst))
+        event.numbers = to_runs(src).ravel()
         self._source.emit(event)
 
-    def moved(self, pool: KVPool, origins: Tensor, targets: Tensor, holder: Callable[[int], int]) -> None:
-        """Call on the stream that has just copied within the pool. `holder` gives a slot's request, or 0."""
-        step = self._witness.step
+    def record_move(self, pool: KVPool, src: Tensor, dst: Tensor, owner_of: Callable[[int], int]) -> None:
+        """Call on the stream that has just copied within the pool. `owner_of` gives a slot's request, or 0."""
+        step = self._fingerprinter.step
 
-        def landed(sources: Array, slots: Array, *fingerprints: Array) -> None:
-            sources, slots = pool.slots_at(sources), pool.slots_at(slots)
-            moving = (sources != slots) & (slots != pool.trash)
-            holders = np.array([holder(slot) for slot in slots[moving].tolist()], np.int64)
-            for request in np.unique(holders).tolist():
-                its = holders == request
-                self._emit(request, step, pool, sources[moving][its], pool, slots[moving][its])
-            self._witness.finish_writes(pool, step, slots, list(fingerprints))
+        def on_host(src_indices: Array, dst_indices: Array, *fingerprints: Array) -> None:
+            src_slots = pool.slots_at(src_indices)
+            dst_slots = pool.slots_at(dst_indices)
+            moved = np.flatnonzero((src_slots != dst_slots) & (dst_slots != pool.trash))
+            owners = np.array([owner_of(slot) for slot in dst_slots[moved].tolist()], np.int64)
+            for request in np.unique(owners).tolist():
+                owned = moved[owners == request]
+                self._emit(request, step, pool, src_slots[owned], pool, dst_slots[owned])
+            self._fingerprinter.finish_writes(pool, step, dst_slots, list(fingerprints))
 
-        self._source.d2h_queue.submit([origins, targets, *self._witness.start_writes(pool, targets.long())], landed)
+        self._source.d2h_queue.submit([src, dst, *self._fingerprinter.start_writes(pool, dst.long())], on_host)
 
-    def started(self, source: KVPool, origins: Tensor, pool: KVPool, targets: Tensor, done: Marker) -> None:
-        """The cache has begun a copy on a stream of its own. Its slots are not looked at until it is done."""
-        step = self._witness.step
+    def record_async_copy(
+        self, src_pool: KVPool, src: Tensor, dst_pool: KVPool, dst: Tensor, done: DeviceEvent
+    ) -> None:
+        """The engine has started a copy on another stream. Its targets are fingerprinted once `done` has passed."""
+        step = self._fingerprinter.step
 
-        def landed(sources: Array, slots: Array) -> None:
-            slots = pool.slots_at(slots)
-            self._emit(0, step, source, source.slots_at(sources), pool, slots)
-            if pool.kv is not None:
-                self._witness.drop(pool, slots)
-                self._witness.open_transfer(pool, slots)
-                self._under_way.append((done, pool, slots))
+        def on_host(src_indices: Array, dst_indices: Array) -> None:
+            dst_slots = dst_pool.slots_at(dst_indices)
+            self._emit(0, step, src_pool, src_pool.slots_at(src_indices), dst_pool, dst_slots)
+            if dst_pool.kv is not None:
+                self._fingerprinter.forget_now(dst_pool, dst_slots)
+                self._fingerprinter.open_transfer(dst_pool, dst_slots)
+                self._in_flight.append((done, dst_pool, dst_slots))
 
-        self._source.d2h_queue.submit([origins, targets], landed)
+        self._source.d2h_queue.submit([src, dst], on_host)
 
     def poll(self) -> None:
-        while self._under_way and self._under_way[0][0].query():
-            _, pool, slots = self._under_way.popleft()
-            self._witness.close_transfer(pool, slots)
-            self._witness.look(pool, slots)
+        """Fingerprint the targets of the asynchronous copies that have finished."""
+        while self._in_flight and self._in_flight[0][0].query():
+            _, pool, slots = self._in_flight.popleft()
+            self._fingerprinter.close_transfer(pool, slots)
+            self._fingerprinter.check(pool, slots)

@@ -1,6 +1,6 @@
-"""When to look at a pool's bytes: after a write or copy, at a first read, at a release, and in a rolling sweep.
+"""When KV is fingerprinted: after a write or a copy, at a request's first read, at a release, and in a rolling sweep.
 
-Only the sweep has a budget. Each other look reads what the engine itself has just written or read.
+Only the sweep has a budget. All the others read what the engine itself has just written or read.
 """
 
 import time
@@ -20,224 +20,265 @@ from kvforensics.probe.device.buffers import device_buffers, upload
 from kvforensics.probe.device.hashing import SlotHasher
 from kvforensics.probe.transport.source import EventSource
 
-_SWEEP_EVERY = 8
-_SWEEP_SLOTS = 256
+_SWEEP_EVERY_STEPS = 8
+_SWEEP_MAX_SLOTS = 256
+_SWEEP_SEARCH_SLOTS = 1 << 14  # how far one sweep looks for slots that have a fingerprint
 _TENSOR_EVENT_BYTES = 1 << 24
-_WIRE_BYTES = 16  # of a slot's number and fingerprint, on their way to the collector
+_WIRE_BYTES_PER_SLOT = 16  # its number and its fingerprint
+
+
+class _PoolState:
+    def __init__(self, slots: int, hasher: SlotHasher | None) -> None:
+        self.hasher = hasher  # None if the pool is not fingerprinted
+        self.asleep = False  # its memory is unmapped, and must not be read
+        self.sweep_cursor = 0
+        self.sweep_credit = 0.0  # unspent budget in bytes, which builds up until it covers a slot
+        # By slot:
+        self.last_digest = np.zeros(slots, np.int64)  # 0 if there is none
+        self.open_transfers = np.zeros(slots, np.int8)  # while not 0, its bytes may change at any moment
+        self.released_in_step = np.full(slots if hasher else 0, -1, np.int64)  # when a release last had it checked
 
 
 class Fingerprinter:
     def __init__(self, source: EventSource, stream: Callable[[], AbstractContextManager[Any]]) -> None:
-        self._source, self._stream = source, stream
-        self.step, self.keeps_tensors = 0, source.settings.tensors == "all"
-        self._sweep_budget = source.settings.fingerprint_mib * 2**20
-        self._sweep_savings: dict[KVPool, float] = {}  # bytes, until they pay for a slot
-        self._rechecks = 0  # in this step
-        self._released_at: dict[KVPool, Array] = {}  # by slot, the last step in which a release had it looked at
-        self._hashers: dict[KVPool, SlotHasher] = {}
-        self._last: dict[KVPool, Array] = {}  # 0 where there is none
-        self._cursors: dict[KVPool, int] = {}
-        self._open_transfers: dict[KVPool, Array] = {}  # by slot; these may change at any moment, and are left alone
-        self._asleep: set[KVPool] = set()
+        """`stream` enters the stream on which the engine runs its forward pass."""
+        self.step = 0  # the number of the current step
+        self.keeps_raw_kv = source.settings.tensors == "all"
+        self._source = source
+        self._stream = stream
+        self._pools: dict[KVPool, _PoolState] = {}
+        self._hashed_pools = 0
+        self._rechecks_in_step = 0
 
-    def watch(self, pool: KVPool) -> None:
-        self._last[pool], self._open_transfers[pool] = np.zeros(pool.slots, np.int64), np.zeros(pool.slots, np.int8)
+    def add_pool(self, pool: KVPool) -> None:
+        hasher = None
         if pool.kv is not None and self._source.settings.tensors != "none":
             with self._stream():
-                self._hashers[pool], self._cursors[pool] = self._hasher(pool), 0
-            self._sweep_savings[pool] = 0
-            self._released_at[pool] = np.full(pool.slots, -1, np.int64)
-
-    def _hasher(self, pool: KVPool) -> SlotHasher:
-        assert pool.kv is not None
-        return SlotHasher(pool.kv, self._source.settings.seed, device_buffers(pool.kv.device).work)
+                device_buffers(pool.kv.device)  # compiles the kernels now, if the adapter has not, and not in a step
+                hasher = SlotHasher(pool.kv, self._source.settings.seed)
+            self._hashed_pools += 1
+        self._pools[pool] = _PoolState(pool.slots, hasher)
 
     def start_step(self) -> None:
         self.step += 1
-        self._rechecks = 0
+        self._rechecks_in_step = 0
 
-    def _skipped(self, pool: KVPool, slots: int, what: int = SKIPPED_FINGERPRINTS) -> None:
-        if slots:
-            self._source.emit(Event(Kind.SKIPPED, pool=pool.number, stop=slots, ref=what))
-
-    def _emit(self, pool: KVPool, step: int, slots: Array, sums: Array, nans: Array) -> None:
-        self._last[pool][slots] = sums
-        self._source.emit(Event(Kind.FINGERPRINT, pool=pool.number, step=step, runs=slots, digests=sums))
+    def _emit_fingerprints(self, pool: KVPool, step: int, slots: Array, digests: Array, nans: Array) -> None:
+        self._pools[pool].last_digest[slots] = digests
+        self._source.emit(Event(Kind.FINGERPRINT, pool=pool.number, step=step, runs=slots, digests=digests))
         if np.count_nonzero(nans):
             self._source.emit(Event(Kind.NAN, pool=pool.number, step=step, runs=to_runs(slots[nans != 0])))
 
+    def _emit_skipped(self, pool: KVPool, count: int, what: int = SKIPPED_FINGERPRINTS) -> None:
+        if count:
+            self._source.emit(Event(Kind.SKIPPED, pool=pool.number, stop=count, ref=what))
+
+    # Slots that have just been written
+
     def before_writes(self, pool: KVPool) -> SlotHasher | None:
-        """The pool is being written, so its memory is mapped. None if its bytes are not looked at."""
-        self._asleep.discard(pool)
-        return self._hashers.get(pool)
+        """Note that the pool is being written, so its memory is mapped. Returns its hasher, if it has one."""
+        state = self._pools[pool]
+        state.asleep = False
+        return state.hasher
 
     def start_writes(self, pool: KVPool, indices: Tensor) -> list[Tensor]:
-        """The device's part of fingerprinting what was just written. Give the result to `finish_writes`."""
-        if (hasher := self.before_writes(pool)) is None:
+        """Launch the fingerprinting of what was just written. Copy the result to the host for `finish_writes`."""
+        hasher = self.before_writes(pool)
+        if hasher is None:
             return []
-        # Most requests have the trash for a checkpoint, and a state is large. Nothing is read for a negative index.
+        # Most requests' checkpoint slot is the trash, and a state is large. The kernel skips a negative index.
         wanted = indices.masked_fill(indices == pool.trash, -1) if pool.recurrent else indices
-        raw = [hasher.raw(indices)] if self.keeps_tensors and pool.has_raw else []
-        return [*hasher.fingerprints(wanted), *raw]
+        results = [*device_buffers(hasher.kv.device).ops.fingerprints(hasher, wanted)]
+        if self.keeps_raw_kv and pool.can_copy_raw:
+            results.append(hasher.gather_bytes(indices))
+        return results
 
-    def finish_writes(self, pool: KVPool, step: int, slots: Array, landed: list[Array], plain: bool = False) -> None:
-        """`plain`: none of the slots is the trash."""
-        if not landed:
+    def finish_writes(
+        self, pool: KVPool, step: int, slots: Array, results: list[Array], may_have_trash: bool = True
+    ) -> None:
+        """`results` has the slots' digests, their NaN flags and perhaps their raw KV; or nothing, without a hasher."""
+        if not results:
             return
-        sums, nans, *raw = landed
-        if not plain and np.count_nonzero(trashed := slots == pool.trash):
-            slots, sums, nans, *raw = (each[~trashed] for each in (slots, *landed))
+        if may_have_trash:
+            is_trash = slots == pool.trash
+            if np.count_nonzero(is_trash):
+                slots, *results = (column[~is_trash] for column in (slots, *results))
+        digests, nans, *raw_kv = results
         if len(slots):
-            self._emit(pool, step, slots, sums, nans)
-        if raw:
-            self._send_tensors(pool, step, slots, sums, raw[0])
-        elif self.keeps_tensors:
-            self._skipped(pool, len(slots), SKIPPED_TENSORS)
+            self._emit_fingerprints(pool, step, slots, digests, nans)
+        if raw_kv:
+            self._send_raw_kv(pool, step, slots, digests, raw_kv[0])
+        elif self.keeps_raw_kv:
+            self._emit_skipped(pool, len(slots), SKIPPED_TENSORS)
 
-    def _on_device(self, pool: KVPool, slots: Array) -> Tensor:
-        assert pool.kv is not None
-        return upload(pool.indices_of(slots), pool.kv.device)
-
-    def recheck(self, pool: KVPool, slots: Array) -> None:
-        """Look at slots that should not have changed, unless that would crowd other events out and so make a gap."""
-        if pool not in self._hashers or not len(slots):
-            return
-        ring = self._source.link.ring
-        room = max(0, (ring.capacity // 2 - ring.backlog) // _WIRE_BYTES - self._rechecks)
-        self._skipped(pool, len(slots[room:]))
-        self._rechecks += len(slots[:room])
-        self.look(pool, slots[:room])
-
-    def look(self, pool: KVPool, slots: Array, suspected: Array | None = None) -> None:
-        """Fingerprint the slots, but for those that a transfer may be writing: its end has them looked at."""
-        if pool not in self._hashers or pool in self._asleep or not len(slots):
-            return
-        if suspected is None:
-            slots = slots[self._open_transfers[pool][slots] == 0]
-        if count := len(slots):
-            hasher = self._hashers[pool]
-            memory = device_buffers(hasher.kv.device)
-            sheet = memory.sheets.lend(3 * count)
-            sheet.array[:count], sheet.array[count:] = pool.indices_of(slots), 0
-            with self._stream():
-                try:
-                    memory.work.copy(sheet.twin, sheet.host)
-                    memory.work.fingerprint(hasher, sheet.twin, 0, count, count)
-                    memory.work.copy(sheet.host, sheet.twin)
-                finally:
-                    done = memory.fence(sheet)
-            self._source.d2h_queue.expect(sheet, done, partial(self._looked, pool, self.step, slots, suspected))
-
-    def _looked(self, pool: KVPool, step: int, slots: Array, suspected: Array | None, words: Array) -> None:
-        _, sums, nans = words.reshape(3, -1)
-        # A look that waited its turn on the device may have been overtaken by a transfer.
-        if np.count_nonzero(moving := self._open_transfers[pool][slots] != 0):
-            slots, sums, nans = slots[~moving], sums[~moving], nans[~moving]
-            suspected = None if suspected is None else suspected[~moving]
-        last = self._last[pool][slots]
-        trusted = (last == sums) | (last == 0) if suspected is None else (sums == suspected) | (sums == last)
-        if trusted.any():
-            self._emit(pool, step, slots[trusted], sums[trusted], nans[trusted])
-        # One look may have caught a write half done.
-        if suspected is None:
-            self.look(pool, slots[~trusted], suspected=sums[~trusted])
-        else:
-            self._skipped(pool, int(np.count_nonzero(~trusted)))
-
-    def look_again(self, pool: KVPool, runs: Array) -> None:
-        """At a release, look at the slots that have been looked at before. A shared prefix is read once a step."""
-        if pool in self._hashers:
-            slots = expand(runs)
-            slots = slots[(self._last[pool][slots] != 0) & (self._released_at[pool][slots] != self.step)]
-            self._released_at[pool][slots] = self.step
-            self.recheck(pool, slots)
-
-    def sweep(self, pool: KVPool) -> None:
-        if self.step % _SWEEP_EVERY or pool not in self._hashers:
-            return
-        savings = self._sweep_savings[pool] + self._sweep_budget / len(self._hashers)
-        afforded, self._sweep_savings[pool] = divmod(savings, self._hashers[pool].slot_bytes)
-        if not (wanted := int(min(_SWEEP_SLOTS, afforded))):
-            return
-        start, reach = self._cursors[pool], 1 << 14
-        slots = start + np.flatnonzero(self._last[pool][start : start + reach])[: wanted + 1]
-        after = int(slots[-1]) if len(slots) > wanted else start + reach
-        self._cursors[pool] = after if after < pool.slots else 0
-        self.recheck(pool, slots[:wanted])
-
-    def copied(self, source: KVPool, origins: Array, pool: KVPool, runs: Array) -> None:
+    def on_copy(self, source_pool: KVPool, source_runs: Array, pool: KVPool, runs: Array) -> None:
         slots = expand(runs)
 
-        def carry() -> None:
-            self._last[pool][slots] = self._last[source][expand(origins)]
+        def inherit_digests() -> None:
+            self._pools[pool].last_digest[slots] = self._pools[source_pool].last_digest[expand(source_runs)]
 
-        self._source.d2h_queue.submit((), carry)
+        self._source.d2h_queue.submit((), inherit_digests)
         self.before_writes(pool)
-        self.look(pool, slots)
+        self.check(pool, slots)
 
-    def open_transfer(self, pool: KVPool, slots: Array) -> None:
-        self._open_transfers[pool][slots] += 1
+    def emit_receive(self, pool: KVPool, indices: Tensor, event: Event) -> None:
+        """Emit a RECEIVE, once its slots and their fingerprints are on the host."""
 
-    def close_transfer(self, pool: KVPool, slots: Array) -> None:
-        self._open_transfers[pool][slots] -= 1
-
-    def received(self, pool: KVPool, indices: Tensor, event: Event) -> None:
-        """Emit a RECEIVE with the fingerprints of its slots."""
-
-        def landed(slots: Array, sums: Array = NO_DIGESTS) -> None:
-            event.runs, event.digests = to_runs(slots), sums
-            self._last[pool][slots] = 0
-            self._last[pool][slots[: len(sums)]] = sums.view(np.int64)
+        def on_host(slots: Array, digests: Array = NO_DIGESTS) -> None:
+            event.runs = to_runs(slots)
+            event.digests = digests
+            self._pools[pool].last_digest[slots] = digests if len(digests) else 0
             self._source.emit(event)
 
         tensors = [indices]
         if hasher := self.before_writes(pool):
-            tensors.append(hasher.fingerprints(indices)[0])
-        self._source.d2h_queue.submit(tensors, landed)
+            digests, _ = device_buffers(hasher.kv.device).ops.fingerprints(hasher, indices)
+            tensors.append(digests)
+        self._source.d2h_queue.submit(tensors, on_host)
 
-    def recall(self, pool: KVPool, step: int, slots: Array) -> None:
-        """Give the slots' last fingerprints again, after an event that changed their stamps but not their bytes."""
-        if len(slots := slots[self._last[pool][slots] != 0]):
-            self._emit(pool, step, slots, self._last[pool][slots], NO_NUMBERS)
+    def emit_again(self, pool: KVPool, step: int, slots: Array) -> None:
+        """Repeat the slots' last fingerprints, after a WRITE event that stands for no change to their bytes."""
+        last_digest = self._pools[pool].last_digest
+        slots = slots[last_digest[slots] != 0]
+        if len(slots):
+            self._emit_fingerprints(pool, step, slots, last_digest[slots], NO_NUMBERS)
 
-    def drop(self, pool: KVPool, slots: Array) -> None:
-        """Like `forget`, from a callback that has landed."""
-        self._last[pool][slots] = 0
+    # Slots that should not have changed
+
+    def check(self, pool: KVPool, slots: Array, first_digests: Array | None = None) -> None:
+        """Fingerprint slots outside a step. `first_digests` is given to confirm a change that one check has seen."""
+        state = self._pools[pool]
+        if state.hasher is None or state.asleep or not len(slots):
+            return
+        if first_digests is None:
+            slots = slots[state.open_transfers[slots] == 0]  # the others are checked when their transfer ends
+        count = len(slots)
+        if not count:
+            return
+        buffers = device_buffers(state.hasher.kv.device)
+        buffer = buffers.step_ring.allocate(3 * count)  # indices, digests, NaN flags
+        buffer.array[:count] = pool.indices_of(slots)
+        buffer.array[count:] = 0
+        with self._stream():
+            try:
+                buffers.ops.copy(buffer.device, buffer.host)
+                buffers.ops.fingerprint(state.hasher, buffer.device, 0, count, count)
+                buffers.ops.copy(buffer.host, buffer.device)
+            finally:
+                done = buffers.record_event(buffer)
+        on_checked = partial(self._on_checked, pool, self.step, slots, first_digests)
+        self._source.d2h_queue.submit_buffer(buffer, done, on_checked)
+
+    def _on_checked(self, pool: KVPool, step: int, slots: Array, first_digests: Array | None, results: Array) -> None:
+        state = self._pools[pool]
+        _, digests, nans = results.reshape(3, -1)
+        last_digests = state.last_digest[slots]
+        # A transfer may have begun while the kernel was queued.
+        settled = state.open_transfers[slots] == 0
+        # One check may catch a write half done, so a change is reported only once a second check has seen it too.
+        plausible = last_digests == 0 if first_digests is None else digests == first_digests
+        plausible |= digests == last_digests
+        trusted = settled & plausible
+        doubtful = settled & ~plausible
+        if trusted.any():
+            self._emit_fingerprints(pool, step, slots[trusted], digests[trusted], nans[trusted])
+        if first_digests is None:
+            self.check(pool, slots[doubtful], first_digests=digests[doubtful])
+        else:
+            self._emit_skipped(pool, int(np.count_nonzero(doubtful)))
+
+    def recheck(self, pool: KVPool, slots: Array) -> None:
+        """`check` as many of the slots as fit in half the ring, so that no other event is dropped for their sake."""
+        if self._pools[pool].hasher is None or not len(slots):
+            return
+        ring = self._source.link.ring
+        room = max(0, (ring.capacity // 2 - ring.backlog) // _WIRE_BYTES_PER_SLOT - self._rechecks_in_step)
+        self._emit_skipped(pool, len(slots[room:]))
+        self._rechecks_in_step += len(slots[:room])
+        self.check(pool, slots[:room])
+
+    def on_release(self, pool: KVPool, runs: Array) -> None:
+        """Recheck the slots that have a fingerprint. A prefix that many requests release is read only once a step."""
+        state = self._pools[pool]
+        if state.hasher is None:
+            return
+        slots = expand(runs)
+        slots = slots[(state.last_digest[slots] != 0) & (state.released_in_step[slots] != self.step)]
+        state.released_in_step[slots] = self.step
+        self.recheck(pool, slots)
+
+    def sweep(self, pool: KVPool) -> None:
+        """Every few steps, recheck the next slots that have a fingerprint, as far as `--fingerprint-mib` allows."""
+        state = self._pools[pool]
+        if self.step % _SWEEP_EVERY_STEPS or state.hasher is None:
+            return
+        credit = state.sweep_credit + self._source.settings.fingerprint_mib * 2**20 / self._hashed_pools
+        affordable, state.sweep_credit = divmod(credit, state.hasher.slot_bytes)
+        count = int(min(_SWEEP_MAX_SLOTS, affordable))
+        if not count:
+            return
+        start = state.sweep_cursor
+        stop = start + _SWEEP_SEARCH_SLOTS
+        slots = start + np.flatnonzero(state.last_digest[start:stop])[: count + 1]
+        cursor = int(slots[count]) if len(slots) > count else stop
+        state.sweep_cursor = cursor if cursor < pool.slots else 0
+        self.recheck(pool, slots[:count])
+
+    # Slots that change for a known reason
+
+    def open_transfer(self, pool: KVPool, slots: Array) -> None:
+        self._pools[pool].open_transfers[slots] += 1
+
+    def close_transfer(self, pool: KVPool, slots: Array) -> None:
+        self._pools[pool].open_transfers[slots] -= 1
+
+    def forget_now(self, pool: KVPool, slots: Array) -> None:
+        """Drop the slots' last fingerprints. Call from a callback of `d2h_queue`."""
+        self._pools[pool].last_digest[slots] = 0
 
     def forget(self, pool: KVPool, runs: Array) -> None:
-        self._source.d2h_queue.submit((), lambda: self.drop(pool, expand(runs)))
+        """The same, once the results of earlier steps have arrived."""
+        self._source.d2h_queue.submit((), lambda: self.forget_now(pool, expand(runs)))
 
     def sleep(self, pool: KVPool) -> None:
-        """At once: a look that an earlier step still owes would touch memory that is no longer mapped."""
-        self._asleep.add(pool)
+        """Takes effect at once: an earlier step's callback could otherwise launch a check of unmapped memory."""
+        self._pools[pool].asleep = True
 
-    def gather(self, pool: KVPool, slots: Array) -> tuple[Array, Array]:
-        """Each slot's fingerprint and bytes, now. Waits for the device, so it is for snapshots only."""
-        if not pool.has_raw or pool in self._asleep:
+    # Raw KV
+
+    def _gather(self, pool: KVPool, hasher: SlotHasher, slots: Array) -> tuple[Tensor, Tensor]:
+        rows = hasher.gather(upload(pool.indices_of(slots), hasher.kv.device))
+        digests, _ = hasher.digest(rows)
+        return digests, rows.view(torch.uint8)
+
+    def read_raw_kv(self, pool: KVPool, slots: Array) -> tuple[Array, Array]:
+        """The slots' digests and bytes. This synchronizes with the device, so it is only for snapshots."""
+        state = self._pools[pool]
+        if pool.kv is None or not pool.can_copy_raw or state.asleep:
             raise LookupError("the pool's bytes cannot be read")
         with self._stream():
-            hasher = self._hashers.get(pool) or self._hasher(pool)
-            rows = hasher.gather(self._on_device(pool, slots))
-            return hasher.digest(rows)[0].cpu().numpy(), rows.view(torch.uint8).cpu().numpy()
+            hasher = state.hasher or SlotHasher(pool.kv, self._source.settings.seed)
+            digests, raw_kv = self._gather(pool, hasher, slots)
+            return digests.cpu().numpy(), raw_kv.cpu().numpy()
 
-    def fetch(self, pool: KVPool, slots: Array) -> None:
-        """Send the raw KV that the collector has asked for. It counts what does not come as skipped."""
-        if not pool.has_raw or pool in self._asleep:
+    def fetch_raw_kv(self, pool: KVPool, slots: Array) -> None:
+        """Send the raw KV that the collector has asked for. The collector counts what does not arrive as skipped."""
+        state = self._pools[pool]
+        if state.hasher is None or not pool.can_copy_raw or state.asleep:
             return
-        hasher = self._hashers[pool]
-        piece = max(1, _TENSOR_EVENT_BYTES // hasher.slot_bytes)
-        for start in range(0, len(slots), piece):
-            chosen = slots[start : start + piece]
+        slots_per_event = max(1, _TENSOR_EVENT_BYTES // state.hasher.slot_bytes)
+        for start in range(0, len(slots), slots_per_event):
+            chunk = slots[start : start + slots_per_event]
             with self._stream():
-                rows = hasher.gather(self._on_device(pool, chosen))
-                tensors = hasher.digest(rows)[0], rows.view(torch.uint8)
-                self._source.d2h_queue.submit(tensors, partial(self._send_tensors, pool, self.step, chosen))
+                tensors = self._gather(pool, state.hasher, chunk)
+                self._source.d2h_queue.submit(tensors, partial(self._send_raw_kv, pool, self.step, chunk))
 
-    def _send_tensors(self, pool: KVPool, step: int, slots: Array, sums: Array, raw: Array) -> None:
-        piece = max(1, _TENSOR_EVENT_BYTES // raw.shape[1])
-        for start in range(0, len(slots), piece):
-            part = slice(start, start + piece)
-            event = Event(Kind.TENSOR, pool=pool.number, step=step, time=time.time(), runs=to_runs(slots[part]))
-            event.digests, event.blob = sums[part], raw[part].tobytes()
-            if not self._source.offer(event) and self.keeps_tensors:
-                self._skipped(pool, len(slots[part]), SKIPPED_TENSORS)
+    def _send_raw_kv(self, pool: KVPool, step: int, slots: Array, digests: Array, raw_kv: Array) -> None:
+        slots_per_event = max(1, _TENSOR_EVENT_BYTES // raw_kv.shape[1])
+        for start in range(0, len(slots), slots_per_event):
+            chunk = slice(start, start + slots_per_event)
+            event = Event(Kind.TENSOR, pool=pool.number, step=step, time=time.time(), runs=to_runs(slots[chunk]))
+            event.digests = digests[chunk]
+            event.blob = raw_kv[chunk].tobytes()
+            if not self._source.try_send(event) and self.keeps_raw_kv:
+                self._emit_skipped(pool, len(slots[chunk]), SKIPPED_TENSORS)

@@ -1,148 +1,188 @@
-"""The device's part of recording a step: compare, fingerprint, and send the inputs on their way to the host.
+"""Recording one forward pass, without waiting for the device.
 
-All that goes either way lies in one sheet of words, with a section for each pool; `orders` has its layout.
+1. The host writes the kernels' arguments into a step buffer, with one section for each pool, and uploads it.
+2. For each pool, one kernel compares the block tables with the shadow table, and one fingerprints the new KV.
+3. The buffer is copied back. When it arrives, usually a step later, it is turned into events.
 """
 
 import functools
 import time
-import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.runs import Array
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
-from kvforensics.probe.device import kernel_args
-from kvforensics.probe.device.buffers import SHADOW_MIB, DeviceBuffers, device_buffers
-from kvforensics.probe.device.ring_allocator import Lease
+from kvforensics.probe.device.buffers import SHADOW_MIB_VARIABLE, DeviceBuffers, device_buffers
+from kvforensics.probe.device.ring_allocator import Allocation
 from kvforensics.probe.step import steady_decode
-from kvforensics.probe.step.encoder import Step, StepEncoder
+from kvforensics.probe.step.encoder import StepEncoder
 from kvforensics.probe.step.fingerprinter import Fingerprinter
-from kvforensics.probe.step.section import Section
-from kvforensics.probe.step.shadow_table import Full, Shadow, Space
+from kvforensics.probe.step.host_step import HostStep
+from kvforensics.probe.step.section import PoolSection
+from kvforensics.probe.step.shadow_table import ShadowFull, ShadowMemory, ShadowTable
 from kvforensics.probe.transport.source import EventSource
-
-_FULL = f"a batch's block tables did not fit the probe's copy of them; raise {SHADOW_MIB}"
-_OVERRUN = "a step's block tables were longer, or changed in more places, than there was room to report"
-
-_spaces: "weakref.WeakKeyDictionary[Fingerprinter, Space]" = weakref.WeakKeyDictionary()  # a probe's lanes share one
 
 
 class StepInputs(NamedTuple):
-    """Request i computes `tokens[bounds[i] : bounds[i + 1]]`. Tokens after the last request's are padding."""
+    """Request i computes `input_ids[query_start_loc[i] : query_start_loc[i + 1]]`. Any further tokens are padding."""
 
-    requests: list[int]  # never changed once given
-    tokens: Tensor
+    requests: list[int]  # numbers from `Probe.add_request`; the list must not be changed afterwards
+    input_ids: Tensor
     positions: Tensor
-    bounds: Tensor
-    tables: list[AttentionMetadata]
-    longest: Callable[[], Array]  # the host's bound on each request's length; asked for only now and then
-    # The scheduler's tokens of the request in a row, for those that never reach a kernel: a prefix hit's. It gives none
-    # if the adapter reports them itself.
-    prompt: Callable[[int], Sequence[int]]
-    table_rows: Sequence[int] = ()  # each request's row in the engine's block table, where it has one
-    discarded: Collection[int] = ()  # requests that have ended, so that their output reaches nobody
-    warm_ups: Collection[int] = ()  # the engine's own requests, whose reads are left out
+    query_start_loc: Tensor
+    attn_metadata: list[AttentionMetadata]  # one for each pool
+    max_seq_lens: Callable[[], Array]  # the host's upper bound on each seq_len; called only now and then
+    # The scheduler's token ids of the request in a batch row, since those of a prefix-cache hit never reach the model.
+    # It may give none if the adapter reports them with `Probe.add_tokens`.
+    token_ids_of: Callable[[int], Sequence[int]]
+    table_rows: Sequence[int] = ()  # each request's row in the engine's persistent block table, if there is one
+    discarded: Collection[int] = ()  # requests that have already ended, so that their output reaches no client
+    warm_ups: Collection[int] = ()  # the engine's own requests, whose reads are not recorded
+
+
+class LaneShared:
+    """What the `StepRecorder`s of one probe have in common."""
+
+    def __init__(self) -> None:
+        self.shadow_memory: ShadowMemory | None = None  # claimed at the first step, on the engine's stream
+        self.tokens_sent: dict[int, int] = {}  # by request, how many of its tokens are recorded
 
 
 class StepRecorder:
-    def __init__(self, source: EventSource, witness: Fingerprinter, tokens_sent: dict[int, int]) -> None:
-        self._source, self._witness, self._tokens_sent = source, witness, tokens_sent
-        self._shadows: list[Shadow] = []
+    """Records the steps of one lane (see `Probe.step`), each as its difference from the one before."""
+
+    def __init__(self, source: EventSource, fingerprinter: Fingerprinter, shared: LaneShared) -> None:
+        self._source = source
+        self._fingerprinter = fingerprinter
+        self._shared = shared
+        # As of the last step that was launched:
+        self._shadows: list[ShadowTable] = []
         self._requests: list[int] = []
-        self._forgotten: list[int] | None = None  # another lane's last batch, which mostly runs again
         self._request_array: Array = np.empty(0, np.int64)
-        self._previous: Step | None = None
-        self._losses = self._losses_landed = source.losses
-        self._in_step = True  # whether the host's shadows are the device's
+        self._losses_at_launch = source.losses
+        self._last_forgotten: list[int] | None = None
+        # As of the last step whose results have arrived:
+        self._previous: HostStep | None = None
+        self._losses_at_arrival = source.losses
+        self._shadows_in_sync = True  # the host's copy of the shadow table has had all of the device's logs
 
-    def record(self, batch: StepInputs) -> None:
+    def record(self, inputs: StepInputs) -> None:
         """Call on the engine's stream, once the forward pass is enqueued."""
-        self._witness.start_step()
-        self._forgotten = None
-        if self._source.congested or not batch.requests:
+        self._fingerprinter.start_step()
+        self._last_forgotten = None
+        if self._source.congested or not inputs.requests:
             return
-        memory = device_buffers(batch.tokens.device)
-        if anew := self._losses != self._source.losses or not self._shadows:
-            self._start_anew(memory, batch)
-        rows = None
-        if batch.requests is not self._requests and batch.requests != self._requests:
-            places = dict(zip(self._requests, range(len(self._requests)), strict=True))
-            rows = np.array([places.pop(request, -1) for request in batch.requests])
-            self._requests, self._request_array = batch.requests, np.array(batch.requests, np.int64)
-        step = Step(self._witness.step, time.time(), self._request_array, rows, batch.prompt, batch.table_rows)
-        step.discarded, step.warm_ups = batch.discarded, batch.warm_ups
+        buffers = device_buffers(inputs.input_ids.device)
+        is_reset = self._losses_at_launch != self._source.losses or not self._shadows
+        if is_reset:
+            self._reset_shadows(buffers, inputs)
+
+        previous_rows = None
+        if inputs.requests is not self._requests and inputs.requests != self._requests:
+            row_of = dict(zip(self._requests, range(len(self._requests)), strict=True))
+            previous_rows = np.array([row_of.pop(request, -1) for request in inputs.requests])
+            self._requests = inputs.requests
+            self._request_array = np.array(inputs.requests, np.int64)
+        step = HostStep(
+            self._fingerprinter.step,
+            time.time(),
+            self._request_array,
+            previous_rows,
+            inputs.token_ids_of,
+            inputs.table_rows,
+            inputs.discarded,
+            inputs.warm_ups,
+        )
         try:
-            sections = self._sections(batch, rows)
-        except Full:
-            self._source.skip(_FULL)
-            self._losses = -1
+            sections = self._lay_out_sections(inputs, previous_rows)
+        except ShadowFull:
+            self._source.skip(GapReason.TABLE_COPY_FULL.message(variable=SHADOW_MIB_VARIABLE))
+            self._losses_at_launch = -1  # so that the next step resets the shadows
             return
-        self._launch(memory, sections, functools.partial(self._landed, step, anew, sections))
-        for tables in batch.tables:
-            self._witness.sweep(tables.pool)
-
-    def _start_anew(self, memory: DeviceBuffers, batch: StepInputs) -> None:
-        """After a loss, steps may never land. So this one reports every entry."""
-        if self._witness not in _spaces:
-            _spaces[self._witness] = Space(memory.table(self._source.link))
-        for shadow in self._shadows:
-            shadow.clear()
-        self._shadows = [Shadow(_spaces[self._witness], tables.unit) for tables in batch.tables]
-        self._losses, self._requests = self._source.losses, []
-
-    def _sections(self, batch: StepInputs, rows: Array | None) -> list[Section]:
-        sections, at, tokens = [], 0, batch.tokens.numel()
-        for tables, shadow in zip(batch.tables, self._shadows, strict=True):
-            plan = shadow.plan(
-                rows, tokens - len(batch.requests) + 1 if tokens > len(batch.requests) else 1, batch.longest
-            )
-            inputs: tuple[Tensor | None, Tensor | None] = (None, None) if at else (batch.tokens, batch.positions)
-            sections.append(Section(at, tables, *inputs, shadow, plan, self._witness))
-            at = sections[-1].stop
-        return sections
-
-    def _launch(self, memory: DeviceBuffers, sections: list[Section], landed: Callable[..., None]) -> None:
-        sheet, work = memory.sheets.lend(sections[-1].stop), memory.work
-        logs: list[Lease] = []
-        try:
-            sheet.array.fill(0)
-            jobs: list[kernel_args.DiffTablesJob] = []
-            for section in sections:
-                logs.append(memory.results.lend(section.log_room + 1))
-                jobs.append(section.job(sheet, logs[-1]))
-            work.copy(sheet.twin, sheet.host)
-            for section, job in zip(sections, jobs, strict=True):
-                work.compare(job)
-                section.look_at_writes(sheet, self._source.d2h_queue)
-            work.copy(sheet.host, sheet.twin)
-        finally:
-            done = memory.fence(sheet, *logs)
-        self._source.d2h_queue.expect(sheet, done, functools.partial(landed, logs))
+        self._launch(buffers, sections, functools.partial(self._on_results, step, is_reset, sections))
+        for metadata in inputs.attn_metadata:
+            self._fingerprinter.sweep(metadata.pool)
 
     def forget(self, requests: list[int]) -> None:
-        """They have run a step that was recorded elsewhere, so this one's last is no longer theirs."""
-        if requests is not self._forgotten and not (gone := set(requests)).isdisjoint(self._requests):
-            self._requests = [0 if request in gone else request for request in self._requests]
-        self._forgotten = requests
-
-    def _landed(self, step: Step, anew: bool, sections: list[Section], logs: list[Lease], words: Array) -> None:
-        previous, self._previous = self._previous, None
-        following, self._in_step = self._in_step or anew, False
-        pools = [section.landed(words, log.array) for section, log in zip(sections, logs, strict=True) if following]
-        step.pools = [landed for landed in pools if landed]
-        if len(step.pools) < len(sections):
-            self._source.lose(_OVERRUN)
+        """These requests have run in another lane, so their next step here must be recorded whole."""
+        if requests is self._last_forgotten:  # the other lane mostly runs the same batch again
             return
-        self._in_step = True
-        if self._losses_landed != self._source.losses:
-            self._losses_landed, previous = self._source.losses, None
-            self._tokens_sent.clear()
-        inputs = sections[0].inputs(words)
-        if previous and steady_decode.is_steady(step, previous, *inputs[1:]):
-            steady_decode.emit(self._source, self._witness, step, *inputs[:2])
+        self._last_forgotten = requests
+        elsewhere = set(requests)
+        if not elsewhere.isdisjoint(self._requests):
+            self._requests = [0 if request in elsewhere else request for request in self._requests]
+
+    def _reset_shadows(self, buffers: DeviceBuffers, inputs: StepInputs) -> None:
+        """After a loss, the results of earlier steps may never arrive. So this step logs every entry."""
+        if self._shared.shadow_memory is None:
+            self._shared.shadow_memory = ShadowMemory(buffers.claim_table_buffer(self._source.link))
+        for shadow in self._shadows:
+            shadow.clear()
+        memory = self._shared.shadow_memory
+        self._shadows = [ShadowTable(memory, metadata.tokens_per_entry) for metadata in inputs.attn_metadata]
+        self._requests = []
+        self._losses_at_launch = self._source.losses
+
+    def _lay_out_sections(self, inputs: StepInputs, previous_rows: Array | None) -> list[PoolSection]:
+        extra_tokens = inputs.input_ids.numel() - len(inputs.requests)
+        max_query_len = 1 + extra_tokens if extra_tokens > 0 else 1
+        sections: list[PoolSection] = []
+        for metadata, shadow in zip(inputs.attn_metadata, self._shadows, strict=True):
+            regions = shadow.assign_regions(previous_rows, max_query_len, inputs.max_seq_lens)
+            start = sections[-1].stop if sections else 0
+            input_ids = None if sections else inputs.input_ids
+            positions = None if sections else inputs.positions
+            sections.append(PoolSection(start, metadata, input_ids, positions, shadow, regions, self._fingerprinter))
+        return sections
+
+    def _launch(self, buffers: DeviceBuffers, sections: list[PoolSection], on_results: Callable[..., None]) -> None:
+        ops = buffers.ops
+        step_buffer = buffers.step_ring.allocate(sections[-1].stop)
+        logs: list[Allocation] = []
+        try:
+            step_buffer.array.fill(0)
+            jobs = []
+            for section in sections:
+                logs.append(buffers.pinned_ring.allocate(section.log_capacity + 1))
+                jobs.append(section.write_args(step_buffer, logs[-1]))
+            ops.copy(step_buffer.device, step_buffer.host)
+            for section, job in zip(sections, jobs, strict=True):
+                ops.diff_tables(job)
+                section.fingerprint_writes(ops, step_buffer, self._source.d2h_queue)
+            ops.copy(step_buffer.host, step_buffer.device)
+        finally:
+            done = buffers.record_event(step_buffer, *logs)
+        self._source.d2h_queue.submit_buffer(step_buffer, done, functools.partial(on_results, logs))
+
+    def _on_results(
+        self, step: HostStep, is_reset: bool, sections: list[PoolSection], logs: list[Allocation], results: Array
+    ) -> None:
+        # Both are cleared first, so that they are right if anything below raises.
+        previous = self._previous
+        in_sync = self._shadows_in_sync or is_reset
+        self._previous = None
+        self._shadows_in_sync = False
+
+        if in_sync:
+            pools = [section.read_results(results, log.array) for section, log in zip(sections, logs, strict=True)]
+            step.pools = [attention for attention in pools if attention]
+        if len(step.pools) < len(sections):
+            self._source.lose(GapReason.STEP_OVERRUN.message())
+            return
+        self._shadows_in_sync = True
+        if self._losses_at_arrival != self._source.losses:
+            self._losses_at_arrival = self._source.losses
+            self._shared.tokens_sent.clear()
+            previous = None
+
+        input_ids, positions, query_start_loc = sections[0].read_inputs(results)
+        if previous and steady_decode.is_steady(step, previous, positions, query_start_loc):
+            steady_decode.emit(self._source, self._fingerprinter, step, input_ids, positions)
         else:
-            StepEncoder(self._source, step, previous, *inputs).emit(self._witness, self._tokens_sent)
+            encoder = StepEncoder(self._source, step, previous, input_ids, positions, query_start_loc)
+            encoder.emit(self._fingerprinter, self._shared.tokens_sent)
         self._previous = step

@@ -1,6 +1,6 @@
-"""A recurrent state: one slot that stands for a whole context, and whose stamp advances.
+"""Recording a recurrent state, such as Mamba's: one slot that covers all of a request's tokens so far.
 
-A step reads it at the position before the step's first token, and then writes it at that of its last.
+A step is recorded as reading the state at the position before its first token, then writing it at its last position.
 """
 
 from functools import partial
@@ -20,88 +20,107 @@ from kvforensics.probe.transport.source import EventSource
 
 
 class StateIndices(NamedTuple):
-    """One value a request, on the device. Its step takes the state from `starts` tokens to `stops`."""
+    """Device tensors with one value for each request. The step advances its state from `start` tokens to `stop`."""
 
-    origins: Tensor  # where it finds the state
-    slots: Tensor  # and where it leaves it
+    read_slots: Tensor
+    write_slots: Tensor
     starts: Tensor
     stops: Tensor
-    checkpoints: Tensor  # where the step also saves a state for the prefix cache; the trash slot for nowhere
-    checkpoint_stops: Tensor
-    unchecked_rows: int  # in so many first rows, the kernel starts a new request from whatever its slot holds
+    checkpoint_slots: Tensor  # where the step also saves a state for the prefix cache; the trash slot if it does not
+    checkpoint_stops: Tensor  # how many tokens that state covers
+    unchecked_rows: int  # in this many leading rows, the kernel starts a new request from whatever its slot holds
 
 
 def state_pool(name: str, slots: int, parts: list[Tensor]) -> KVPool:
-    """Each part is indexed by slot. They are taken as bytes, as they differ in type. Slot 0 is padding."""
+    """Each part is indexed by slot. They differ in dtype, so they are viewed as bytes. Slot 0 is for padding."""
     in_memory_order = [part.permute(0, *sorted(range(1, part.ndim), key=part.stride)[::-1]) for part in parts]
     kv = LayeredKV([[part.view(torch.uint8) for part in in_memory_order]], torch.uint8)
     return KVPool(name, slots, 1, 1, kv, trash=0, window=1, usable_slots=slots - 1, recurrent=True)
 
 
 class RecurrentStateRecorder:
-    def __init__(self, source: EventSource, witness: Fingerprinter, pool: KVPool, holds_checkpoints: bool) -> None:
-        """`holds_checkpoints`: whether the adapter reports a request's claim on the slot of its checkpoint."""
-        self._source, self._witness, self.pool, self._holds_checkpoints = source, witness, pool, holds_checkpoints
-        self._cleared = np.ones(pool.slots, np.bool_)
-        # By slot, the request and length of the last step. A step that only goes on from there needs no table.
-        self._requests, self._lengths = np.zeros(pool.slots, np.int64), np.zeros(pool.slots, np.int64)
+    def __init__(
+        self, source: EventSource, fingerprinter: Fingerprinter, pool: KVPool, holds_checkpoints: bool
+    ) -> None:
+        """`holds_checkpoints`: the adapter itself reports the allocation and release of checkpoint slots."""
+        self.pool = pool
+        self._source = source
+        self._fingerprinter = fingerprinter
+        self._holds_checkpoints = holds_checkpoints
         self._losses = 0
+        # By slot:
+        self._is_zeroed = np.ones(pool.slots, np.bool_)
+        self._last_request = np.zeros(pool.slots, np.int64)  # of the last step that wrote it, or 0
+        self._last_stop = np.zeros(pool.slots, np.int64)
 
-    def filled(self, slots: Array) -> None:
-        """From a landed callback, when something other than a step has written the slots."""
-        self._cleared[slots], self._requests[slots] = False, 0
+    def mark_overwritten(self, slots: Array) -> None:
+        """Something other than a step has written these slots. Call from a callback of `d2h_queue`."""
+        self._is_zeroed[slots] = False
+        self._last_request[slots] = 0
 
     def clear(self, indices: Tensor) -> None:
-        def landed(slots: Array) -> None:
-            slots = self.pool.slots_at(slots)
-            self._cleared[slots], self._requests[slots] = True, 0
-            self._witness.drop(self.pool, slots)
+        """The engine has zeroed these states."""
+
+        def on_host(host_indices: Array) -> None:
+            slots = self.pool.slots_at(host_indices)
+            self._is_zeroed[slots] = True
+            self._last_request[slots] = 0
+            self._fingerprinter.forget_now(self.pool, slots)
             self._source.emit(Event(Kind.SCRUB, pool=self.pool.number, runs=to_runs(slots)))
 
-        self._source.d2h_queue.submit([indices], landed)
+        self._source.d2h_queue.submit([indices], on_host)
 
-    def record(self, step: int, batch: StepInputs, states: StateIndices) -> None:
-        """Call after the step's other pools, which give its tokens."""
-        written = torch.cat([states.slots, states.checkpoints])
-        tokens = batch.tokens.take(
-            (batch.bounds[1 : len(batch.requests) + 1].long() - 1).clamp_(0, len(batch.tokens) - 1)
-        )
-        tensors = [written, states.origins, states.starts, states.stops, states.checkpoint_stops, tokens]
-        tensors += self._witness.start_writes(self.pool, written)
-        self._source.d2h_queue.submit(tensors, partial(self._landed, step, batch, states.unchecked_rows))
+    def record(self, step: int, inputs: StepInputs, states: StateIndices) -> None:
+        """Call after `Probe.step`, which records the step's tokens."""
+        written = torch.cat([states.write_slots, states.checkpoint_slots])
+        query_stops = inputs.query_start_loc[1 : len(inputs.requests) + 1].long()
+        last_tokens = inputs.input_ids.take((query_stops - 1).clamp_(0, len(inputs.input_ids) - 1))
+        tensors = [written, states.read_slots, states.starts, states.stops, states.checkpoint_stops, last_tokens]
+        tensors += self._fingerprinter.start_writes(self.pool, written)
+        self._source.d2h_queue.submit(tensors, partial(self._on_host, step, inputs, states.unchecked_rows))
 
-    def _landed(self, step: int, batch: StepInputs, unchecked_rows: int, indices: Array, *columns: Array) -> None:
-        origins, starts, stops, checkpoint_stops, tokens, *fingerprints = columns
-        written, requests = self.pool.slots_at(indices), np.array(batch.requests)
-        origins, (slots, checkpoints) = self.pool.slots_at(origins), np.split(written, 2)
+    def _on_host(self, step: int, inputs: StepInputs, unchecked_rows: int, *columns: Array) -> None:
+        written_indices, read_indices, starts, stops, checkpoint_stops, last_tokens, *fingerprints = columns
+        written = self.pool.slots_at(written_indices)
+        write_slots, checkpoint_slots = np.split(written, 2)
+        read_slots = self.pool.slots_at(read_indices)
+        requests = np.array(inputs.requests)
         if self._losses != self._source.losses:
-            self._losses, self._requests[:] = self._source.losses, 0
+            self._losses = self._source.losses
+            self._last_request[:] = 0
 
-        def emit(kind: Kind, row: int = -1, slot: int | None = None, **fields: Any) -> None:
-            fields |= {} if slot is None else {"runs": single(slot, slot + 1)}
-            self._source.emit(
-                Event(kind, batch.requests[row] if row >= 0 else 0, self.pool.number, step=step, **fields)
-            )
+        def emit(kind: Kind, request: int, slot: int | None = None, **fields: Any) -> None:
+            if slot is not None:
+                fields["runs"] = single(slot, slot + 1)
+            self._source.emit(Event(kind, request, self.pool.number, step=step, **fields))
 
-        plain = (self._requests[slots] == requests) & (self._lengths[slots] == starts) & (stops == starts + 1)
-        plain &= (origins == slots) & ~np.isin(requests, [*batch.discarded, *batch.warm_ups])
-        for row in np.flatnonzero(~plain).tolist():
-            slot, at, last = int(slots[row]), max(0, int(starts[row]) - 1), int(stops[row]) - 1
-            reads = starts[row] or (row < unchecked_rows and not self._cleared[slot])
-            if reads and batch.requests[row] not in batch.warm_ups:
-                emit(Kind.TABLE, row, int(origins[row]), at=at)
-                emit(Kind.READ, row, at=at, stop=at + 1, ref=DISCARDED if batch.requests[row] in batch.discarded else 0)
-            emit(Kind.WRITE, row, slot, at=last)
-            emit(Kind.TABLE, row, slot, at=last)
-        if plain.any():
-            numbers = np.stack([requests, starts, starts - 1, slots, tokens], dtype=np.int64)[:, plain]
-            emit(Kind.DECODE, stop=numbers.shape[1], ref=TOKENS_REPEATED, numbers=numbers.ravel())
-        for row in np.flatnonzero(checkpoints != self.pool.trash).tolist():
-            if not self._holds_checkpoints:  # it has the slot only to fill it, and then it is the cache's
-                emit(Kind.ALLOC, row, checkpoints[row])
-            emit(Kind.WRITE, row, checkpoints[row], at=int(checkpoint_stops[row]) - 1)
+        # One DECODE covers the rows that advance, by one token, the state that their last step left in the same slot.
+        is_decode = (self._last_request[write_slots] == requests) & (self._last_stop[write_slots] == starts)
+        is_decode &= (stops == starts + 1) & (read_slots == write_slots)
+        is_decode &= ~np.isin(requests, [*inputs.discarded, *inputs.warm_ups])
+        for row in np.flatnonzero(~is_decode).tolist():
+            request = inputs.requests[row]
+            slot = int(write_slots[row])
+            reads_state = starts[row] or (row < unchecked_rows and not self._is_zeroed[slot])
+            if reads_state and request not in inputs.warm_ups:
+                position = max(0, int(starts[row]) - 1)
+                discarded = DISCARDED if request in inputs.discarded else 0
+                emit(Kind.TABLE, request, int(read_slots[row]), at=position)
+                emit(Kind.READ, request, at=position, stop=position + 1, ref=discarded)
+            emit(Kind.WRITE, request, slot, at=int(stops[row]) - 1)
+            emit(Kind.TABLE, request, slot, at=int(stops[row]) - 1)
+        if is_decode.any():
+            decodes = np.stack([requests, starts, starts - 1, write_slots, last_tokens], dtype=np.int64)[:, is_decode]
+            emit(Kind.DECODE, 0, stop=decodes.shape[1], ref=TOKENS_REPEATED, numbers=decodes.ravel())
+
+        for row in np.flatnonzero(checkpoint_slots != self.pool.trash).tolist():
+            request = inputs.requests[row]
+            if not self._holds_checkpoints:  # the request has the slot only to fill it; then it is the prefix cache's
+                emit(Kind.ALLOC, request, checkpoint_slots[row])
+            emit(Kind.WRITE, request, checkpoint_slots[row], at=int(checkpoint_stops[row]) - 1)
             if not self._holds_checkpoints:
-                emit(Kind.RELEASE, row, checkpoints[row])
-        self.filled(written)
-        self._requests[slots], self._lengths[slots] = requests, stops
-        self._witness.finish_writes(self.pool, step, written, fingerprints)
+                emit(Kind.RELEASE, request, checkpoint_slots[row])
+        self.mark_overwritten(written)
+        self._last_request[write_slots] = requests
+        self._last_stop[write_slots] = stops
+        self._fingerprinter.finish_writes(self.pool, step, written, fingerprints)

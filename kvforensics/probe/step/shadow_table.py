@@ -1,7 +1,7 @@
-"""What each request's table was at its last step: on the device to compare with, and on the host to look up.
+"""The shadow table: our copy of each request's block table as of its last step, on the device and on the host.
 
-The device reports only the entries that it changes in its copy. So wherever that copy is not `UNSEEN`, the host's is
-the same once the step has landed.
+The device compares the engine's tables with its copy, and logs only the entries that differ. The host applies that log
+to its own copy. So once a step's results have arrived, the two agree wherever the device's is not `UNSEEN`.
 """
 
 import bisect
@@ -13,122 +13,150 @@ from torch import Tensor
 
 from kvforensics.events.model import NO_NUMBERS
 from kvforensics.events.runs import Array
+from kvforensics.probe.device.kernel_args import CAPACITIES, IS_NEW, OFFSETS
 
-_SLACK = 2048  # positions that a request has room to grow by, or an eighth of its length
-_LOW = 512  # once one request is out of room, all with less than this move
-_MARGIN = 64  # for a kernel that reads further than the scheduler meant
-
-
-class Full(Exception):
-    """The batch's tables do not fit."""
+_MIN_GROWTH_ROOM = 2048  # a new region has room for this many more positions, or an eighth more if that is larger
+_LOW_ROOM = 512  # once one request has outgrown its region, all with less room than this are moved too
+_MARGIN = 64  # positions, for a kernel that reads further than the scheduler meant
 
 
-class Space:
-    """One probe's shadow, shared out in regions. Place 0 belongs to none."""
+class ShadowFull(Exception):
+    """The batch's block tables do not fit in the shadow table."""
+
+
+class ShadowMemory:
+    """One probe's shadow table, with a first-fit allocator of regions. Offset 0 is in no region."""
 
     def __init__(self, device: Tensor) -> None:
-        self.device, self.host = device, np.empty(len(device), np.int32)
-        self._bounds = [1, len(device)]  # of the free runs
+        self.device = device
+        self.host = np.empty(len(device), np.int32)
+        self._free_bounds = [1, len(device)]  # start, stop, start, stop...
 
-    def take(self, size: int) -> int:
-        bounds = self._bounds
+    def allocate(self, size: int) -> int:
+        bounds = self._free_bounds
         for index in range(0, len(bounds), 2):
-            if (start := bounds[index]) + size <= bounds[index + 1]:
-                bounds[index : index + 2] = [start + size, stop] if (stop := bounds[index + 1]) > start + size else []
+            start, stop = bounds[index : index + 2]
+            if start + size <= stop:
+                bounds[index : index + 2] = [start + size, stop] if start + size < stop else []
                 return start
-        raise Full
+        raise ShadowFull
 
-    def give(self, start: int, size: int) -> None:
+    def free(self, start: int, size: int) -> None:
         for bound in (start, start + size):
-            index = bisect.bisect_left(self._bounds, bound)
-            if self._bounds[index : index + 1] == [bound]:
-                del self._bounds[index]
+            index = bisect.bisect_left(self._free_bounds, bound)
+            if self._free_bounds[index : index + 1] == [bound]:  # merges with a free neighbour
+                del self._free_bounds[index]
             else:
-                self._bounds.insert(index, bound)
+                self._free_bounds.insert(index, bound)
 
 
-class Plan(NamedTuple):
-    """Where each row of a step has its region."""
+class Regions(NamedTuple):
+    """Where each request of a step has its entries in the shadow table."""
 
-    columns: Array  # places, rooms, and whether it starts unseen
-    total: int
-    widest: int
-    fresh: int  # how many entries start unseen
-    moves: Sequence[tuple[int, int, int]] = ()  # from, to, size
+    columns: Array  # OFFSETS, CAPACITIES and IS_NEW, as the kernel takes them
+    total_capacity: int
+    max_capacity: int
+    new_capacity: int  # of the new regions together
+    moves: Sequence[tuple[int, int, int]] = ()  # old offset, new offset, size
 
 
-class Shadow:
-    """One pool's regions, for the batches of one lane."""
+_NO_REGIONS = Regions(np.zeros((3, 0), np.int64), 0, 0, 0)
 
-    def __init__(self, space: Space, unit: int) -> None:
-        self.space, self._unit = space, unit
-        self._plan = Plan(np.zeros((3, 0), np.int64), 0, 0, 0)
-        self._headroom = 0  # positions that every row can yet grow by
+
+class ShadowTable:
+    """One pool's regions, for the batches of one `StepRecorder`."""
+
+    def __init__(self, memory: ShadowMemory, tokens_per_entry: int) -> None:
+        self.memory = memory
+        self._tokens_per_entry = tokens_per_entry
+        self._regions = _NO_REGIONS
+        self._headroom = 0  # positions that every request can still grow by
 
     def clear(self) -> None:
-        for place, room in self._plan.columns[:2].T.tolist():
-            self.space.give(place, room)
-        self._plan, self._headroom = Plan(np.zeros((3, 0), np.int64), 0, 0, 0), 0
+        self._release(self._regions.columns)
 
-    def plan(self, rows: Array | None, growth: int, longest: Callable[[], Array]) -> Plan:
-        """`rows` has each row's place in the last batch, or -1. No request has grown by more than `growth`."""
+    def assign_regions(self, previous_rows: Array | None, growth: int, max_seq_lens: Callable[[], Array]) -> Regions:
+        """`previous_rows` is as in `HostStep`. No request has grown by more than `growth` positions since that step."""
         self._headroom -= growth
-        if rows is None and self._headroom >= 0:
-            return self._plan
-        lengths, old = longest() + _MARGIN, self._plan.columns
-        rows = np.arange(len(lengths)) if rows is None else rows
-        known = rows >= 0
-        before = old.take(rows, 1) * known if old.size else np.zeros((3, len(rows)), np.int64)
-        spare = before[1] * self._unit - lengths
-        moving = spare < _LOW if np.count_nonzero(known & (spare < 0)) else ~known
-        leaving = np.ones(old.shape[1], np.bool_)
-        leaving[rows[~moving]] = False
-        for row in leaving.nonzero()[0].tolist():
-            self.space.give(int(old[0, row]), int(old[1, row]))
-        columns = before * ~moving
-        try:
-            self._place(columns, moving, lengths)
-        except Full:  # the free room may only be scattered
-            self._release(columns)
-            try:
-                self._place(columns, moving := np.ones_like(moving), lengths)
-            except Full:
-                self._release(columns)
-                raise
-        rooms, moved = columns[1], (moving & known).nonzero()[0].tolist()
-        self._plan = Plan(columns, int(rooms.sum()), int(rooms.max()), 0)
-        self._headroom = int((rooms * self._unit - lengths).min())
-        moves = [(before[0, row], columns[0, row], min(before[1, row], rooms[row])) for row in moved]
-        first = columns.copy()
-        first[2] = moving
-        return Plan(first, self._plan.total, self._plan.widest, int(rooms @ moving), moves)
+        if previous_rows is None and self._headroom >= 0:
+            return self._regions
+        lengths = max_seq_lens() + _MARGIN
+        if previous_rows is None:
+            previous_rows = np.arange(len(lengths))
 
-    def _place(self, columns: Array, moving: Array, lengths: Array) -> None:
-        for row in moving.nonzero()[0].tolist():
-            length = int(lengths[row])
-            room = (length + max(_SLACK, length // 8)) // self._unit + 1
-            columns[:2, row] = self.space.take(room), room
+        # Each request's region so far, or zeros if it has none.
+        continuing = previous_rows >= 0
+        last_columns = self._regions.columns
+        if last_columns.size:
+            before = np.where(continuing, last_columns.take(previous_rows, 1), 0)
+        else:
+            before = np.zeros((3, len(previous_rows)), np.int64)
+        room = before[CAPACITIES] * self._tokens_per_entry - lengths
+        any_outgrown = np.count_nonzero(continuing & (room < 0))
+        needs_region = room < _LOW_ROOM if any_outgrown else ~continuing
+
+        unused = np.ones(last_columns.shape[1], np.bool_)
+        unused[previous_rows[~needs_region]] = False
+        for row in unused.nonzero()[0].tolist():
+            self.memory.free(int(last_columns[OFFSETS, row]), int(last_columns[CAPACITIES, row]))
+        columns = np.where(needs_region, 0, before)
+        try:
+            self._allocate(columns, needs_region, lengths)
+        except ShadowFull:  # the free memory may only be fragmented, so place every request anew
+            needs_region = np.ones_like(needs_region)
+            columns = np.zeros_like(columns)
+            self._allocate(columns, needs_region, lengths)
+
+        capacities = columns[CAPACITIES]
+        self._regions = Regions(columns, int(capacities.sum()), int(capacities.max()), 0)
+        self._headroom = int((capacities * self._tokens_per_entry - lengths).min())
+        moves = [
+            (before[OFFSETS, row], columns[OFFSETS, row], min(before[CAPACITIES, row], capacities[row]))
+            for row in (needs_region & continuing).nonzero()[0].tolist()
+        ]
+        columns = columns.copy()  # they are new in this step only
+        columns[IS_NEW] = needs_region
+        new_capacity = int(capacities @ needs_region)
+        return Regions(columns, self._regions.total_capacity, self._regions.max_capacity, new_capacity, moves)
+
+    def _allocate(self, columns: Array, needs_region: Array, lengths: Array) -> None:
+        """Fill in the missing regions. If they do not fit, all of this table's regions are freed."""
+        try:
+            for row in needs_region.nonzero()[0].tolist():
+                length = int(lengths[row])
+                capacity = (length + max(_MIN_GROWTH_ROOM, length // 8)) // self._tokens_per_entry + 1
+                columns[OFFSETS, row] = self.memory.allocate(capacity)
+                columns[CAPACITIES, row] = capacity
+        except ShadowFull:
+            self._release(columns)
+            raise
 
     def _release(self, columns: Array) -> None:
-        self._plan = self._plan._replace(columns=columns[:, columns[1] > 0])
-        self.clear()
-        columns[:] = 0
+        for offset, capacity, _ in columns.T.tolist():
+            if capacity:
+                self.memory.free(offset, capacity)
+        self._regions = _NO_REGIONS
+        self._headroom = 0
 
-    def landed(self, plan: Plan, log: Array, newest_places: Array, newest: Array) -> dict[int, Array]:
-        """Follow the device. Returns, by row, the entries that now differ from what the host had for them."""
-        host, edits = self.space.host, {}
-        if plan.moves:
-            for target, entries in [
-                (target, host[origin : origin + size].copy()) for origin, target, size in plan.moves
-            ]:
+    def apply_log(self, regions: Regions, log: Array, last_offsets: Array, last_entries: Array) -> dict[int, Array]:
+        """Bring the host's copy up to date. Returns, by batch row, which of a request's entries have changed."""
+        host = self.memory.host
+        edits = {}
+        if regions.moves:
+            # All are read before any is written, as a new region may overlap another request's old one.
+            moved = [(target, host[origin : origin + size].copy()) for origin, target, size in regions.moves]
+            for target, entries in moved:
                 host[target : target + len(entries)] = entries
         if len(log):
-            places, values = log >> 32, log.astype(np.int32)
-            differing = np.sort(places[host[places] != values]) if plan.fresh < plan.total or plan.moves else NO_NUMBERS
-            host[places] = values
-            origins, rooms, _ = plan.columns
-            starts, stops = differing.searchsorted(origins), differing.searchsorted(origins + rooms)
+            offsets = log >> 32
+            values = log.astype(np.int32)
+            any_continuing = regions.new_capacity < regions.total_capacity or regions.moves
+            changed = np.sort(offsets[host[offsets] != values]) if any_continuing else NO_NUMBERS
+            host[offsets] = values
+            region_offsets, capacities, _ = regions.columns
+            starts = changed.searchsorted(region_offsets)
+            stops = changed.searchsorted(region_offsets + capacities)
             for row in (stops > starts).nonzero()[0].tolist():
-                edits[row] = differing[starts[row] : stops[row]] - origins[row]
-        host[newest_places] = newest
+                edits[row] = changed[starts[row] : stops[row]] - region_offsets[row]
+        host[last_offsets] = last_entries
         return edits

@@ -1,6 +1,7 @@
-"""Most steps only add one token to each request of the step before. This tells so, and says so, in few calls.
+"""The fast path for most steps: the same batch as before, in which each request only adds one token.
 
-Between steps the engine empties the processor's caches, so that each call to numpy costs microseconds.
+The forward pass leaves the CPU's caches cold, so each numpy call here costs microseconds. That is why arrays are
+compared as bytes.
 """
 
 import functools
@@ -9,51 +10,65 @@ import numpy as np
 
 from kvforensics.events.model import TOKENS_REPEATED, Event, Kind
 from kvforensics.events.runs import Array
-from kvforensics.probe.step.encoder import Step
 from kvforensics.probe.step.fingerprinter import Fingerprinter
+from kvforensics.probe.step.host_step import HostStep
 from kvforensics.probe.transport.source import EventSource
 
 
 @functools.lru_cache(maxsize=64)
-def _one_token_each(requests: int) -> bytes:
-    return np.arange(requests + 1, dtype=np.int64).tobytes()
+def _decode_query_start_loc(num_reqs: int) -> bytes:
+    return np.arange(num_reqs + 1, dtype=np.int64).tobytes()
 
 
-def is_steady(step: Step, previous: Step, positions: Array, bounds: Array) -> bool:
-    """If so, `Translation` would give just what `emit` does."""
-    count = len(step.requests)
-    if step.rows is not None or step.discarded or step.warm_ups or bounds.tobytes() != _one_token_each(count):
+def is_steady(step: HostStep, previous: HostStep, positions: Array, query_start_loc: Array) -> bool:
+    """Whether `emit` gives the same events as `StepEncoder` would."""
+    num_reqs = len(step.requests)
+    if step.previous_rows is not None or step.discarded or step.warm_ups:
         return False
-    if previous.ran is not None and np.count_nonzero(previous.ran) < count:
+    if query_start_loc.tobytes() != _decode_query_start_loc(num_reqs):
         return False
-    at = positions[:count]
-    starts, stops = at.tobytes(), (at + 1).tobytes()
+    if previous.has_tokens is not None and np.count_nonzero(previous.has_tokens) < num_reqs:
+        return False
+    positions = positions[:num_reqs]
+    old_seq_lens = positions.tobytes()
+    new_seq_lens = (positions + 1).tobytes()
     for now, before in zip(step.pools, previous.pools, strict=True):
-        tables, old, written = now.tables, before.tables, now.write_indices
-        if tables.edits or not now.read or old.stops.tobytes() != starts or tables.stops.tobytes() != stops:
+        if now.edits or not now.reads_cache:
             return False
-        newest = tables.newest if tables.unit == 1 else tables.newest + at % tables.unit
-        if newest.tobytes() != written[:count].tobytes():
+        if before.stops.tobytes() != old_seq_lens or now.stops.tobytes() != new_seq_lens:
             return False
-        # No request writes to the trash, and all padding does.
-        trashed = now.writes == tables.pool.trash
-        if np.count_nonzero(trashed) != len(written) - count or (len(written) > count and trashed[:count].any()):
+        # Each request writes to the slot that its block table ends with.
+        last = now.last_entries if now.tokens_per_entry == 1 else now.last_entries + positions % now.tokens_per_entry
+        if last.tobytes() != now.slot_mapping[:num_reqs].tobytes():
             return False
-        # The last step's firsts were at most its stops.
-        moved = tables.firsts.tobytes() != old.firsts.tobytes()
-        if moved and np.count_nonzero((tables.firsts > at) | (tables.firsts < old.firsts)):
+        # No request writes to the trash slot, and all padding does.
+        to_trash = now.written_slots == now.pool.trash
+        num_padding = len(to_trash) - num_reqs
+        if np.count_nonzero(to_trash) != num_padding or (num_padding and to_trash[:num_reqs].any()):
+            return False
+        # A sliding window may only move forward, and not past the new token.
+        window_moved = now.firsts.tobytes() != before.firsts.tobytes()
+        if window_moved and np.count_nonzero((now.firsts > positions) | (now.firsts < before.firsts)):
             return False
     return True
 
 
-def emit(source: EventSource, witness: Fingerprinter, step: Step, tokens: Array, positions: Array) -> None:
-    count = len(step.requests)
-    for index, landed in enumerate(step.pools):
-        columns = step.requests, positions[:count], landed.tables.firsts, landed.writes[:count], tokens[:count]
-        pool, repeated = landed.tables.pool.number, TOKENS_REPEATED if index else 0
-        source.emit(
-            Event(Kind.DECODE, 0, pool, 0, count, step.number, repeated, step.time, numbers=np.concatenate(columns))
+def emit(source: EventSource, fingerprinter: Fingerprinter, step: HostStep, input_ids: Array, positions: Array) -> None:
+    num_reqs = len(step.requests)
+    for index, attention in enumerate(step.pools):
+        slots = attention.written_slots[:num_reqs]
+        columns = np.concatenate((step.requests, positions[:num_reqs], attention.firsts, slots, input_ids[:num_reqs]))
+        event = Event(
+            Kind.DECODE,
+            pool=attention.pool.number,
+            stop=num_reqs,
+            step=step.number,
+            ref=TOKENS_REPEATED if index else 0,
+            time=step.time,
+            numbers=columns,
         )
-    for landed in step.pools:
-        plain = len(landed.writes) == count
-        witness.finish_writes(landed.tables.pool, step.number, landed.writes, landed.fingerprints, plain)
+        source.emit(event)
+    for attention in step.pools:
+        slots = attention.written_slots
+        has_padding = len(slots) != num_reqs
+        fingerprinter.finish_writes(attention.pool, step.number, slots, attention.fingerprints, has_padding)

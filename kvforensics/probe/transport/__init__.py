@@ -1,0 +1,1 @@
+"""Sending events to the collector process. This works without torch."""

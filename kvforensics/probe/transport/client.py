@@ -1,4 +1,4 @@
-"""One engine's connection to whichever collector is recording: none on standby, and a new one after a restart."""
+"""Keeps an engine connected to whichever collector is recording: none on standby, and a new one after a restart."""
 
 import contextlib
 import math
@@ -7,33 +7,39 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from kvforensics.errors import warn
+from kvforensics.errors import describe_error, warn
+from kvforensics.events.gap_reasons import GapReason, gap_info
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.settings import RECONNECT_SECONDS, Settings
-from kvforensics.probe.transport.source import EventSource, describe_error
+from kvforensics.probe.transport.source import EventSource
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 3600.0  # seconds, after a recording that failed
+# After a recording has failed, the same one is joined again only after a pause, which doubles each time.
+_FIRST_BACKOFF_SECONDS = 60.0
+_MAX_BACKOFF_SECONDS = 3600.0
 _REPORT_SECONDS = 0.5
-_EARLY = "the engine served unrecorded before it joined a recording"
-_STOPPED = "the engine went unrecorded between a stop and a start"
-_GONE = "the engine went unrecorded while its collector was gone"
-_FAILED = "the engine went unrecorded after its recording had failed"
 
 
 class CollectorClient:
-    """`begin` gets each new source, and `end` is to let go of all that was built on it."""
+    """`on_connect` gets each new source. `on_disconnect` must drop everything that was built on it."""
 
-    def __init__(self, info: dict[str, Any], begin: Callable[[EventSource], object], end: Callable[[], object]) -> None:
-        self.info, self._begin, self._end = info, begin, end
+    def __init__(
+        self, info: dict[str, Any], on_connect: Callable[[EventSource], object], on_disconnect: Callable[[], object]
+    ) -> None:
+        self.info = info
         self.source: EventSource | None = None
-        self.served = False  # set by the adapter: the engine has had a request
+        self.served = False  # the adapter sets this once the engine has had a request
+        self._on_connect = on_connect
+        self._on_disconnect = on_disconnect
         self._address = Settings.from_environment()
-        self._due = 0.0 if self._address else math.inf
-        self._missed, self._warned = _EARLY, False
-        self._failed, self._pause, self._paused_until = "", _FIRST_PAUSE, 0.0
+        self._due = 0.0 if self._address else math.inf  # when `poll` next does anything
+        self._why_unrecorded: str = GapReason.JOINED_LATE.message()  # the gap that the next recording begins with
+        self._warned = False
+        self._failed_recording = ""
+        self._backoff_seconds = _FIRST_BACKOFF_SECONDS
+        self._backoff_until = 0.0
 
-    def turn(self, at_once: bool = False) -> None:
-        """Call at the start of a turn of the engine's loop, outside every other hook."""
+    def poll(self, at_once: bool = False) -> None:
+        """Notice a collector's coming or going. Call at the top of the engine's loop, outside every other hook."""
         now = time.monotonic()
         if now < self._due and not (at_once and self._address):
             return
@@ -43,47 +49,57 @@ class CollectorClient:
             if self.source.link.open:
                 return
             self.disconnect()
-        if source := self._dial():
-            self._join(source)
+        if source := self._connect():
+            self._start_recording(source)
 
     def disconnect(self, why: str = "") -> None:
-        """`why` is a gap, if the collector is still there to hear it."""
-        source, self.source = self.source, None
+        """`why` is recorded as a gap, if the collector is still there."""
+        source = self.source
         if source is None:
             return
-        self._end()
+        self.source = None
+        self._on_disconnect()
         link = source.link
         link.listen()
-        missed = _STOPPED if link.dismissed else _GONE if link.gone else why if link.open else _FAILED
-        if missed == _FAILED:
-            self._failed, self._paused_until = source.settings.recording, time.monotonic() + self._pause
-            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-        if not source.settings.for_snapshot:
-            self._missed = missed or self._missed
+        if link.recording_stopped:
+            why_unrecorded: str = GapReason.RECORDING_PAUSED.message()
+        elif link.collector_gone:
+            why_unrecorded = GapReason.COLLECTOR_GONE.message()
+        elif link.open:
+            why_unrecorded = why
+        else:  # we closed it, after errors
+            why_unrecorded = GapReason.RECORDING_FAILED.message()
+            self._failed_recording = source.settings.recording
+            self._backoff_until = time.monotonic() + self._backoff_seconds
+            self._backoff_seconds = min(2 * self._backoff_seconds, _MAX_BACKOFF_SECONDS)
+        if why_unrecorded and not source.settings.for_snapshot:
+            self._why_unrecorded = why_unrecorded
         self._warned = True
         source.d2h_queue.waiting.clear()
         if why and link.open:
-            source.emit(Event(Kind.GAP, info={"why": why}))
+            source.emit(Event(Kind.GAP, info=gap_info(why)))
             source.flush()
         link.close()
 
     def close(self) -> None:
-        """The engine has ended."""
+        """Disconnect for good, as the engine has shut down."""
         self.disconnect()
-        self._address, self._due = None, math.inf
+        self._address = None
+        self._due = math.inf
 
     def reconnect(self, info: dict[str, Any]) -> EventSource:
-        """For a source that has said nothing yet."""
+        """Replace a source that has sent nothing yet with one that introduces itself with `info`."""
         assert self.source is not None
         with contextlib.suppress(OSError):
-            former, self.source = self.source, EventSource(self.source.settings, info)
+            former = self.source
+            self.source = EventSource(former.settings, info)
             former.link.close()
         return self.source
 
-    def _dial(self) -> EventSource | None:
+    def _connect(self) -> EventSource | None:
         assert self._address is not None
         try:
-            if time.monotonic() < self._paused_until and self._address.published().recording == self._failed:
+            if time.monotonic() < self._backoff_until and self._address.published().recording == self._failed_recording:
                 return None
             return EventSource(self._address, self.info)
         except Exception as error:
@@ -93,16 +109,18 @@ class CollectorClient:
             self._warned = True
             return None
 
-    def _join(self, source: EventSource) -> None:
-        self.source, source.warm = source, self.served
-        if self.served and not (self._missed == _EARLY and source.settings.after_standby):
-            source.emit(Event(Kind.GAP, info={"why": self._missed}))
+    def _start_recording(self, source: EventSource) -> None:
+        self.source = source
+        source.warm = self.served
+        late_on_purpose = source.settings.after_standby and self._why_unrecorded == GapReason.JOINED_LATE.message()
+        if self.served and not late_on_purpose:
+            source.emit(Event(Kind.GAP, info=gap_info(self._why_unrecorded)))
         try:
-            self._begin(source)
+            self._on_connect(source)
             source.flush()
         except Exception as error:
             engine = " ".join(filter(None, (self.info.get("engine"), self.info.get("version"))))
-            source.fail(f"this set-up of {engine} is unknown ({describe_error(error)})")
+            source.fail(GapReason.SETUP_UNKNOWN.message(engine=engine, error=describe_error(error)))
             source.link.close()
             self.disconnect()
 
@@ -114,24 +132,27 @@ def _on_standby(address: Settings) -> bool:
 
 
 def report_unrecorded(engine: str, why: str, outcome: str = "the engine goes on unrecorded") -> None:
-    """Every recording is told, for as long as this process lives."""
+    """Warn, and record `why` as a gap in this recording and in every later one while this process lives."""
     warn(f"{why}; {outcome}")
-    address, told = Settings.from_environment(), set[str]()
+    address = Settings.from_environment()
+    if address is None:
+        return
+    reported: set[str] = set()
 
-    def tell() -> None:
+    def report() -> None:
         with contextlib.suppress(Exception):
-            if address and address.published().recording not in told:
+            if address.published().recording not in reported:
                 source = EventSource(address, {"engine": engine} if engine else {})
-                source.emit(Event(Kind.GAP, info={"why": why}))
+                source.emit(Event(Kind.GAP, info=gap_info(why)))
                 source.flush()
                 source.link.close()
-                told.add(source.settings.recording)
+                reported.add(source.settings.recording)
 
-    def keep_telling() -> None:
-        while address:
+    def keep_reporting() -> None:
+        while True:
             time.sleep(_REPORT_SECONDS)
-            tell()
+            report()
 
-    tell()
-    with contextlib.suppress(RuntimeError):
-        threading.Thread(target=keep_telling, name="kvforensics", daemon=True).start()
+    report()
+    with contextlib.suppress(RuntimeError):  # no thread can start while the interpreter shuts down
+        threading.Thread(target=keep_reporting, name="kvforensics", daemon=True).start()

@@ -1,4 +1,4 @@
-"""The probe's connection to the collector: a ring for events, and a socket that says who is still alive."""
+"""A connection to the collector: a shared-memory ring for events, and a Unix socket for commands and liveness."""
 
 import ctypes
 import json
@@ -11,15 +11,18 @@ from kvforensics.errors import warn
 from kvforensics.events.settings import Settings, same_user
 from kvforensics.events.wire import Ring
 
-_CLOSE_ON_EXEC = 1
+_MFD_CLOEXEC = 1
 _RING_BYTES = 1 << 26
 _RING_BYTES_WITH_TENSORS = 1 << 28
 
+open_links: set[int] = set()  # while this is empty, hooks return at once
+_links: "weakref.WeakSet[CollectorLink]" = weakref.WeakSet()
+
 
 def anonymous_memory() -> int:
-    """A file that tokens can pass through without touching a disk."""
-    # From libc: Pythons built for old systems, conda's among them, have no os.memfd_create.
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kvforensics", _CLOSE_ON_EXEC)
+    """The descriptor of an in-memory file, so that tokens never touch a disk."""
+    # Through libc, since Pythons built for old systems, such as conda's, have no os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kvforensics", _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), "memfd_create failed")
     return descriptor
@@ -34,21 +37,23 @@ class CollectorLink:
             if not same_user(self._socket):
                 raise PermissionError
             self.settings = settings.published()
-            self.ring = self._greet(info)
+            self.ring = self._share_ring(info)
         except BaseException:
             self._socket.close()
             raise
-        self.info, self.open = info, True
-        self.dismissed = self.gone = False  # the collector has stopped recording; it has hung up
-        self.wishes: list[dict[str, Any]] = []
+        self.info = info
+        self.open = True
+        self.recording_stopped = False  # the collector has said that it stops on purpose
+        self.collector_gone = False  # it has closed the socket
+        self.commands: list[dict[str, Any]] = []  # its requests for raw KV or for a snapshot
         open_links.add(id(self))
         _links.add(self)
 
-    def _greet(self, info: dict[str, Any]) -> Ring:
+    def _share_ring(self, info: dict[str, Any]) -> Ring:
         memory = anonymous_memory()
         try:
-            raw = self.settings.tensors in ("findings", "all")
-            os.ftruncate(memory, _RING_BYTES_WITH_TENSORS if raw else _RING_BYTES)
+            sends_raw_kv = self.settings.tensors in ("findings", "all")
+            os.ftruncate(memory, _RING_BYTES_WITH_TENSORS if sends_raw_kv else _RING_BYTES)
             ring = Ring(memory)
             socket.send_fds(self._socket, [json.dumps({**info, "pid": os.getpid()}).encode()], [memory])
             return ring
@@ -56,22 +61,24 @@ class CollectorLink:
             os.close(memory)
 
     def listen(self) -> None:
-        """Add to `wishes` what the collector has asked for. Closes the link if the collector is gone."""
+        """Read the collector's commands without blocking. Closes the link if the collector is gone."""
         if not self.open:
             return
         try:
             while message := self._socket.recv(1 << 17):
-                if (wish := json.loads(message)).get("stop"):
-                    self.dismissed = True
+                command = json.loads(message)
+                if command.get("stop"):
+                    self.recording_stopped = True
                 else:
-                    self.wishes.append(wish)
+                    self.commands.append(command)
         except BlockingIOError:
             return
         except OSError:
             pass
-        self.gone = True
+        self.collector_gone = True
         self.close()
-        if not self.dismissed and not self.info.keys() & {"front_end", "wish"}:
+        records_steps = not self.info.keys() & {"front_end", "wish"}  # not an HTTP process's link, or a snapshot's
+        if records_steps and not self.recording_stopped:
             warn("the collector is gone; the engine goes on unrecorded until one is back")
 
     def close(self) -> None:
@@ -80,15 +87,11 @@ class CollectorLink:
         self._socket.close()
 
 
-open_links: set[int] = set()  # while it is empty, a hook has nothing to look up
-_links: "weakref.WeakSet[CollectorLink]" = weakref.WeakSet()
-
-
-def _close_inherited() -> None:
+def _close_after_fork() -> None:
     """A forked child must neither write to its parent's ring nor make its parent seem alive."""
     for link in list(_links):
         link.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited)
+    os.register_at_fork(after_in_child=_close_after_fork)

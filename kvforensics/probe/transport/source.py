@@ -1,27 +1,18 @@
-"""One stream of events to the collector. What cannot be handed over becomes a gap."""
+"""One ordered stream of events to the collector. Events that cannot be sent are dropped, and a gap is recorded."""
 
-import os
 import time
-import traceback
 from dataclasses import replace
 from typing import Any
 
-from kvforensics.errors import warn
+from kvforensics.errors import describe_error, warn
 from kvforensics.events import wire
+from kvforensics.events.gap_reasons import GapReason, gap_info
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.settings import Settings
 from kvforensics.probe.device.d2h_queue import DeviceToHostQueue
 from kvforensics.probe.transport.link import CollectorLink
 
 _MAX_FAILURES = 20
-_FELL_BEHIND = "the collector fell behind, and events were dropped"
-
-
-def describe_error(error: BaseException) -> str:
-    """Its type and place. The message could hold a customer's tokens."""
-    frames = traceback.extract_tb(error.__traceback__)
-    place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-    return type(error).__name__ + place
 
 
 class EventSource:
@@ -31,107 +22,111 @@ class EventSource:
         self.link = CollectorLink(settings, info)
         self.settings = self.link.settings
         self.d2h_queue = DeviceToHostQueue()
-        self.warm = False  # the engine has served before this source began
-        self.losses = 0  # after a loss, nothing may be recorded as a change to what came before
-        self._outbox: list[Event] = []
+        self.warm = False  # the engine served requests before this source began, so its pools hold unknown KV
+        self.losses = 0  # how often events were lost; after each time, state must be sent whole and not as a change
+        self._unsent: list[Event] = []
         self._pools: list[Event] = []
-        self._live: dict[int, Event] = {}
-        self._recovery: list[Event] = []
+        self._live_requests: dict[int, Event] = {}
+        self._recovery: list[Event] = []  # sent first after a loss: the pools, the live requests and the gap
         self._failures = 0
 
     def emit(self, event: Event) -> None:
-        """Queue an event behind whatever is still on its way from the device."""
+        """Queue an event, after those of earlier steps whose results are still on the device."""
         event.time = event.time or time.time()
-        if self.d2h_queue.waiting and not self.d2h_queue.running:
-            self.d2h_queue.submit((), lambda: self._outbox.append(event))
+        if self.d2h_queue.waiting and not self.d2h_queue.in_callback:
+            self.d2h_queue.submit((), lambda: self._unsent.append(event))
         else:
-            self._outbox.append(event)
+            self._unsent.append(event)
 
     def declare(self, event: Event) -> None:
-        """Emit a pool or a request, and keep it to say again after a loss."""
+        """Emit a POOL or a REQUEST, and keep it to send again after a loss."""
         if event.kind == Kind.POOL:
             self._pools.append(event)
         else:
-            self._live[event.request] = event
+            self._live_requests[event.request] = event
         self.emit(event)
 
     def end(self, event: Event) -> None:
-        self._live.pop(event.request, None)
+        """Emit a request's END."""
+        self._live_requests.pop(event.request, None)
         self.emit(event)
-        if not self._live:
+        if not self._live_requests:
             self.emit(Event(Kind.IDLE))
+
+    def declarations(self) -> tuple[list[Event], list[Event]]:
+        """The pools and the live requests, marked for a reader that has missed their earlier events."""
+        pools = [replace(event, info={**event.info, "warm": True}) for event in self._pools]
+        requests = [replace(event, info={**event.info, "after_gap": True}) for event in self._live_requests.values()]
+        return pools, requests
 
     @property
     def congested(self) -> bool:
-        """Whether events are being dropped, so that preparing more is wasted."""
+        """Whether events are being dropped, so that preparing more would be wasted."""
         return self.link.ring.lost and self.link.ring.backlog > self.link.ring.capacity // 2
 
     def flush(self) -> None:
-        """The engine may pass a step's tokens on once this returns, and be killed the next moment."""
+        """Write all that is ready to the ring, where it survives even if the engine is killed next."""
         try:
             self.d2h_queue.poll()
-            self._hand_over()
+            self._send()
         except (KeyboardInterrupt, SystemExit) as error:
-            if not self.link.ring.caught_up:  # what was being handed over may be an earlier step
-                self._prepare_recovery(f"the engine raised {describe_error(error)} in flush")
+            if not self.link.ring.caught_up:  # what was lost may be an earlier step, whose tokens clients have seen
+                self._prepare_recovery(GapReason.ENGINE_RAISED.message(error=describe_error(error), method="flush"))
             raise
         if self.link.open:
             self.link.ring.caught_up = not (self.d2h_queue.waiting or self._recovery)
 
-    def _hand_over(self) -> None:
-        if not (self._outbox or self._recovery) or not self.link.open:
+    def _send(self) -> None:
+        if not (self._unsent or self._recovery) or not self.link.open:
             return
-        events, self._outbox = self._recovery + self._outbox, []
+        events = self._recovery + self._unsent
+        self._unsent = []
         if not self.congested and self.link.ring.write(wire.encode(events)):
             self._recovery = []
             return
-        self._prepare_recovery(_FELL_BEHIND)
+        self._prepare_recovery(GapReason.COLLECTOR_BEHIND.message())
         self.link.listen()
 
-    def offer(self, event: Event) -> bool:
-        """Hand over a large event that may be left out, unless it would crowd out the others."""
-        self._hand_over()
+    def try_send(self, event: Event) -> bool:
+        """Send a large, optional event at once, unless that would leave too little of the ring for the others."""
+        self._send()
         ring = self.link.ring
         fits = ring.backlog + len(event.blob) < ring.capacity // 2
         return self.link.open and fits and not self._recovery and ring.write(wire.encode([event]))
 
-    def declared(self) -> tuple[list[Event], list[Event]]:
-        """The pools and the live requests, as they are told to one who has missed their past."""
-        pools = [replace(event, info={**event.info, "warm": True}) for event in self._pools]
-        return pools, [replace(event, info={**event.info, "after_gap": True}) for event in self._live.values()]
-
-    def _prepare_recovery(self, why: str, **more: bool) -> None:
+    def _prepare_recovery(self, why: str, **flags: bool) -> None:
         self.losses += 1
-        pools, requests = self.declared()
-        gap = Event(Kind.GAP, time=time.time(), info={"why": why, "lost": True, **more})
-        self._recovery = [*pools, *requests, gap, *([] if self._live else [Event(Kind.IDLE)])]
+        pools, requests = self.declarations()
+        self._recovery = [*pools, *requests, Event(Kind.GAP, time=time.time(), info=gap_info(why, lost=True, **flags))]
+        if not requests:
+            self._recovery.append(Event(Kind.IDLE))
 
     def skip(self, why: str) -> None:
-        """A step goes unrecorded by design. However often that happens, recording goes on."""
+        """Record a gap for a step that is left out on purpose. Unlike `fail`, this never ends the recording."""
         self.d2h_queue.submit((), lambda: self.lose(why))
         self.flush()
 
     def lose(self, why: str) -> None:
-        """From a landed callback: the gap is here, before all that has yet to land."""
-        self._hand_over()
+        """Record a gap here, ahead of all that is still in `d2h_queue`. Call from one of its callbacks."""
+        self._send()
         self._prepare_recovery(why)
 
     def interrupt(self, why: str) -> None:
-        """A signal broke off the engine's work, whose output reached nobody. That is a gap if the engine goes on."""
+        """A signal broke off a step, whose output reached no client. That is a gap only if the engine goes on."""
 
-        def note() -> None:
-            self._hand_over()
-            if not self._recovery:  # else a real loss is still to be told
+        def record_gap() -> None:
+            self._send()
+            if not self._recovery:  # a real loss that is still unsent takes precedence
                 self._prepare_recovery(why, interrupted=True)
 
         try:
-            self.d2h_queue.submit((), note)
+            self.d2h_queue.submit((), record_gap)
             self.flush()
         except Exception:
             self.fail(why)
 
     def fail(self, why: str) -> None:
-        """Something went unrecorded. Never raises."""
+        """Record a gap for an error, and stop recording after too many. Never raises."""
         self._failures += 1
         giving_up = self._failures >= _MAX_FAILURES
         if giving_up:
@@ -146,13 +141,3 @@ class EventSource:
             giving_up = True
         if giving_up:
             self.link.close()
-
-
-def connect(info: dict[str, Any]) -> EventSource | None:
-    """A source for the running `capture`, if there is one and it answers."""
-    try:
-        settings = Settings.from_environment()
-        return EventSource(settings, info) if settings else None
-    except Exception as error:
-        warn(f"cannot reach the collector ({describe_error(error)}); the engine goes on unrecorded")
-        return None

@@ -1,1 +1,1 @@
-"""Triton kernels. Each does what a method of `TorchWork` does, bit for bit."""
+"""Triton kernels. Each gives the same result as the `TorchOps` method of its name, bit for bit."""

@@ -1,11 +1,11 @@
-"""Triton's cache on disk knows a kernel by its source and its arguments, not by constants from other modules."""
+"""Triton's disk cache is keyed by a kernel's source and arguments, but not by constants from other modules."""
 
 import zlib
 from types import ModuleType
 
 
 def layout_key(*modules: ModuleType) -> int:
-    """As a kernel's argument, this keeps one that was compiled for another release's layout from being used."""
+    """A checksum of the modules' constants. As a constexpr argument, it keeps another release's binary from loading."""
     constants = [
         (name, value)
         for module in modules

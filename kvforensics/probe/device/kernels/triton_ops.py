@@ -1,71 +1,82 @@
-"""Launching the kernels. If one cannot be compiled or launched, torch takes over where it left off."""
+"""Launches the Triton kernels. If one fails to compile or launch, torch does that job and all later ones."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvforensics.probe.cache import block_table
 from kvforensics.probe.device import kernel_args, pointer_table
-from kvforensics.probe.device.kernel_args import DiffTablesJob, PackRowsJob
+from kvforensics.probe.device.hashing import SlotHasher
+from kvforensics.probe.device.kernel_args import DiffTablesJob, PackRowsJob, storage_descriptor, vector_descriptor
 from kvforensics.probe.device.kernels import fingerprints, tables
 from kvforensics.probe.device.kernels.layout_key import layout_key
 from kvforensics.probe.device.torch_ops import TorchOps
 
-if TYPE_CHECKING:
-    from kvforensics.probe.device.hashing import SlotHasher
-
-_ENTRIES_A_PROGRAM, _MAX_SHARES = 4 * tables.BLOCK.value, 64
-_SLOTS = fingerprints.SLOTS.value
-_PIECES_A_PROGRAM = 8
-_MAX_GRID_COLUMNS = 65_535  # CUDA's limit on a grid's second dimension
+_ENTRIES_PER_PROGRAM = 4 * tables.BLOCK.value
+_MAX_PROGRAMS_PER_ROW = 64
+_SLOTS_PER_PROGRAM = fingerprints.BLOCK_SLOTS.value
+_CHUNKS_PER_PROGRAM = 8
+_MAX_GRID_Y = 65_535  # CUDA's limit
 
 
-def _shares(widest: int) -> int:
-    return min(1 + widest // _ENTRIES_A_PROGRAM, _MAX_SHARES)
+def _programs_per_row(max_entries: int) -> int:
+    return min(1 + max_entries // _ENTRIES_PER_PROGRAM, _MAX_PROGRAMS_PER_ROW)
 
 
 class TritonOps(TorchOps):
-    def __init__(self, device: torch.device, failed: Callable[[Exception], None]) -> None:
-        self._index, self._failed = -1 if device.type == "cpu" else device.index, failed
-        self._layout = layout_key(block_table, kernel_args, pointer_table)
+    def __init__(self, device: torch.device, on_failure: Callable[[Exception], None]) -> None:
+        self._device = -1 if device.type == "cpu" else device.index  # as `Tensor.get_device` gives it
+        self._on_failure = on_failure
+        self._layout_key = layout_key(block_table, kernel_args, pointer_table)
         self.working = True
 
     def _launch(self, kernel: Any, grid: tuple[int, int], *arguments: Any) -> bool:
         if self.working:
             try:
-                elsewhere = self._index >= 0 and torch.cuda.current_device() != self._index
-                with torch.cuda.device(self._index) if elsewhere else nullcontext():
-                    kernel[grid](*arguments, self._layout)
+                other_device = self._device >= 0 and torch.cuda.current_device() != self._device
+                with torch.cuda.device(self._device) if other_device else nullcontext():
+                    kernel[grid](*arguments, self._layout_key)
             except Exception as error:
                 self.working = False
-                self._failed(error)
+                self._on_failure(error)
         return self.working
 
-    def fingerprint(self, hasher: "SlotHasher", words: Tensor, indices_at: int, count: int, sums_at: int) -> None:
-        if found := hasher.pointers:
-            grid = -(-count // _SLOTS), min(-(-found.pieces // _PIECES_A_PROGRAM), _MAX_GRID_COLUMNS)
-            constants = found.table, hasher.weights, hasher.factors
-            places = words.data_ptr() + 8 * indices_at, count, words.data_ptr() + 8 * sums_at
-            if self._launch(fingerprints.fingerprint, grid, *constants, *places, found.unit, hasher.word):
+    def fingerprint(self, hasher: SlotHasher, buffer: Tensor, indices_at: int, count: int, results_at: int) -> None:
+        if pointers := hasher.pointers:
+            grid = -(-count // _SLOTS_PER_PROGRAM), min(-(-pointers.num_chunks // _CHUNKS_PER_PROGRAM), _MAX_GRID_Y)
+            base = buffer.data_ptr()
+            arguments = (
+                *(pointers.table, hasher.weights, hasher.factors),
+                *(base + 8 * indices_at, count, base + 8 * results_at),
+                *(pointers.load_bytes, hasher.word_bytes),
+            )
+            if self._launch(fingerprints.fingerprint, grid, *arguments):
                 return
-        super().fingerprint(hasher, words, indices_at, count, sums_at)
+        super().fingerprint(hasher, buffer, indices_at, count, results_at)
 
-    def stage(self, job: PackRowsJob) -> None:
-        table, table_size, _, table_length = kernel_args.memory(job.table, self._index)
-        mapping, size, _, length = (0, 0, 0, 0) if job.mapping is None else kernel_args.memory(job.mapping, self._index)
-        arguments = (
-            *(table, table_size, table_length, *job.table.stride(), job.table.shape[1]),
-            *(*kernel_args.vector(job.rows, self._index), *kernel_args.vector(job.lengths, self._index), job.extra),
-            *(mapping, size, length, job.entries.data_ptr(), job.entries.numel() - 1, job.bounds),
+    def pack_rows(self, job: PackRowsJob) -> None:
+        table, table_itemsize, _, table_length = storage_descriptor(job.table, self._device)
+        mapping, mapping_itemsize, _, mapping_length = (
+            kernel_args.NO_VECTOR if job.mapping is None else storage_descriptor(job.mapping, self._device)
         )
-        if not self._launch(tables.stage, (len(job.longest), _shares(int(job.longest.max()))), *arguments):
-            super().stage(job)
+        arguments = (
+            *(table, table_itemsize, table_length, *job.table.stride(), job.table.shape[1]),
+            *vector_descriptor(job.rows, self._device),
+            *vector_descriptor(job.seq_lens, self._device),
+            job.extra,
+            *(mapping, mapping_itemsize, mapping_length),
+            *(job.entries.data_ptr(), job.entries.numel() - 1),
+            job.kv_indptr,
+        )
+        grid = len(job.max_seq_lens), _programs_per_row(int(job.max_seq_lens.max()))
+        if not self._launch(tables.pack_rows, grid, *arguments):
+            super().pack_rows(job)
 
-    def compare(self, job: DiffTablesJob) -> None:
-        # The log goes as a tensor, so that Triton asks the driver whether the device can reach it.
-        grid = len(job.rooms), _shares(job.widest)
-        if not self._launch(tables.compare, grid, job.words.data_ptr() + 8 * job.at, job.shadow, job.log):
-            super().compare(job)
+    def diff_tables(self, job: DiffTablesJob) -> None:
+        grid = len(job.capacities), _programs_per_row(job.max_capacity)
+        # The log is passed as a tensor, so that Triton checks with the driver that the device can reach it.
+        if not self._launch(tables.diff_tables, grid, job.buffer.data_ptr() + 8 * job.start, job.shadow, job.log):
+            super().diff_tables(job)

@@ -1,0 +1,55 @@
+"""A step's results once they have reached the host."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvforensics.events.runs import Array
+from kvforensics.probe.cache.pool import KVPool
+
+
+@dataclass(slots=True)
+class HostAttention:
+    """One pool's `AttentionMetadata`, on the host. `shadow` is valid only until the next step's results arrive."""
+
+    pool: KVPool
+    tokens_per_entry: int
+    reads_cache: bool
+    shadow: Array
+    # By batch row:
+    offsets: Array  # of the request's region in `shadow`
+    firsts: Array  # it reads the positions [first, stop)
+    stops: Array
+    last_entries: Array
+    edits: dict[int, Array]  # the entries that differ from what the region held before
+    # By token:
+    slot_mapping: Array  # the indices that the kernel got
+    written_slots: Array
+    fingerprints: list[Array]  # as `Fingerprinter.finish_writes` takes them
+
+    def slots(self, row: int, positions: Array) -> Array:
+        entries, offsets_in_page = np.divmod(positions, self.tokens_per_entry)
+        return self.pool.slots_at(self.shadow[self.offsets[row] + entries] + offsets_in_page)
+
+    def edited_positions(self, row: int, first: int, stop: int) -> Array:
+        """Which of the positions `[first, stop)`, all of which the previous step read, have another slot now."""
+        positions = (self.edits[row][:, None] * self.tokens_per_entry + np.arange(self.tokens_per_entry)).ravel()
+        in_range: Array = positions[(positions >= first) & (positions < stop)]
+        return in_range
+
+
+@dataclass(slots=True)
+class HostStep:
+    number: int
+    time: float
+    requests: Array
+    previous_rows: Array | None  # each request's batch row in the previous step, or -1; None if the batch is unchanged
+    # As in `StepInputs`:
+    token_ids_of: Callable[[int], Sequence[int]]
+    table_rows: Sequence[int]
+    discarded: Collection[int]
+    warm_ups: Collection[int]
+    # Set when the results arrive:
+    pools: Sequence[HostAttention] = ()
+    has_tokens: Array | None = None  # by batch row, whether it computed a token; None if all did
