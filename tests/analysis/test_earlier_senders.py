@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import kvforensics
-from kvforensics.analysis.tenants import exposure
-from kvforensics.analysis.tenants.earlier_senders import PossibleSenders, possible_senders
+from kvforensics.analysis.tenants.earlier_senders import PossibleSenders, senders_of_exposed
 from kvforensics.check.results import RequestResult
 from kvforensics.check.senders import SenderLog
 from kvforensics.check.sequences import Sequence
@@ -110,8 +109,7 @@ def test_a_finding_that_outlived_its_segment_keeps_the_doubt_and_its_bounds(tmp_
 
 
 def senders(capture):
-    exposed = exposure.exposures(capture._parts, capture._ranks, capture._requests, capture._summary)
-    return possible_senders(capture._parts, capture._summary["findings"], exposed)
+    return senders_of_exposed(capture.analysis)
 
 
 def test_a_sender_in_a_hole_between_segments_is_found(tmp_path):

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import kvforensics
-from kvforensics.analysis.scope.estimate import scope
+from kvforensics import scope
 from kvforensics.errors import BadInput
 from tests.support import ROOT
 

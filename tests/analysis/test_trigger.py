@@ -3,7 +3,7 @@ import random
 import pytest
 
 import kvforensics
-from kvforensics.analysis.scope.trigger import sentences, trigger
+from kvforensics import trigger
 from tests import scenes
 from tests.support import ROOT, imported
 
@@ -43,7 +43,7 @@ def test_the_incident_is_a_prompt_too_long_for_the_prefill_pool():
         "unaffected": 1,
         "left_out": 0,
     }
-    assert "evidence is thin" in sentences(found)[-1]
+    assert "evidence is thin" in repr(found).splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_the_incident_is_a_prompt_too_long_for_the_prefill_pool():
 def test_no_trigger_is_made_up_for_other_captures(name, affected, said):
     found = trigger(kept(name))
     assert (found["condition"], found["widest"], found["affected"]) == (None, "true", affected)
-    assert sentences(found)[0].startswith(said)
+    assert repr(found).splitlines()[0].startswith(said)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_exceptions_are_named_and_rule_nobody_out(tmp_path):
     assert (found["where"], found["widest"]) == ("prompt_tokens >= 301", "true")
     assert found["missed"] == [{"request": "r120", "tenant": "a"}]
     assert found["spared"] == [{"request": "r121", "tenant": "b"}]
-    assert sentences(found)[2:] == ["Affected without it: r120.", "Unaffected despite it: r121."]
+    assert repr(found).splitlines()[2:] == ["Affected without it: r120.", "Unaffected despite it: r121."]
 
 
 @pytest.mark.parametrize("share", [0.04, 0.1, 0.5])

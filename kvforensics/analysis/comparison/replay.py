@@ -1,62 +1,64 @@
-"""Whether AFTER sends BEFORE's requests again. A capture holds no prompts, so they are known by id and length."""
+"""Whether AFTER sends BEFORE's requests again. A capture holds no prompts, so they are matched by id and length."""
 
 from collections import Counter, defaultdict
 
-from kvforensics.analysis.comparison.side import Side
-from kvforensics.events.model import Record
+from kvforensics.analysis.comparison.side import ComparedCapture
+from kvforensics.analysis.results import Finding
 from kvforensics.events.runs import Array
 
-REPRODUCER_REQUESTS = 20
-_EARLIER, _BESIDE, _LATER = "earlier", "beside", "later"
-
-Identity = tuple[str | None, int]
+_MAX_REPLAYED_REQUESTS = 20
+_RequestKey = tuple[str | None, int]  # id and prompt length
 
 
-def _identities(before: Side, after: Side) -> tuple[list[Identity], list[Identity]]:
-    """Where clients have tenants, the rest is the engine's own: warm-ups and health checks, under random ids."""
-    tenanted = all(side.requests["tenant"].notna().any() for side in (before, after))
+def _keys(before: ComparedCapture, after: ComparedCapture) -> tuple[list[_RequestKey], list[_RequestKey]]:
+    """Where clients have tenants, a request without one is a warm-up or health check, and its random id is ignored."""
+    have_tenants = all(side.requests["tenant"].notna().any() for side in (before, after))
 
-    def of(side: Side) -> list[Identity]:
+    def keys_of(side: ComparedCapture) -> list[_RequestKey]:
         table = side.requests
         rows = zip(table["request"], table["tenant"].isna(), table["prompt_tokens"].tolist(), strict=True)
-        return [(None if tenanted and nobodys else name, length) for name, nobodys, length in rows]
+        return [(None if have_tenants and no_tenant else name, length) for name, no_tenant, length in rows]
 
-    return of(before), of(after)
-
-
-def is_whole(before: Side, after: Side) -> bool:
-    """BEFORE is as small as a reproducer, and all of it is in AFTER. An engine's own requests may be fewer."""
-    sent, again = _identities(before, after)
-    named = Counter(each for each in sent if each[0] is not None)
-    return named.total() <= REPRODUCER_REQUESTS and not named - Counter(again) and set(sent) <= set(again)
+    return keys_of(before), keys_of(after)
 
 
-def _orders(side: Side, writer: int, reader: int) -> set[str]:
-    """When the writer may have run, as seen from the reader. The rows are in order of arrival."""
-    apart = _EARLIER if writer < reader else _LATER
+def replays_all(before: ComparedCapture, after: ComparedCapture) -> bool:
+    """BEFORE is as small as a reproducer, and all of it is in AFTER. The engine's own requests may be fewer."""
+    old, new = _keys(before, after)
+    from_clients = Counter(key for key in old if key[0] is not None)
+    return from_clients.total() <= _MAX_REPLAYED_REQUESTS and from_clients <= Counter(new) and set(old) <= set(new)
+
+
+def _possible_orders(side: ComparedCapture, writer: int, reader: int) -> set[str]:
+    """When the writer may have run, relative to the reader. Rows are in order of arrival."""
+    sequential = "earlier" if writer < reader else "later"
     first, second = sorted((writer, reader))
-    (_, ended), (arrived, _) = side.span(first), side.span(second)
+    _, ended = side.span(first)
+    arrived, _ = side.span(second)
     if not arrived or not ended or ended <= arrived:
-        return {apart}
+        return {sequential}
     # A client has its answer, and may send the next request, a moment before the engine records the end.
-    return {_BESIDE} if side.prefilled[second] < ended else {apart, _BESIDE}
+    return {"concurrent"} if side.prefilled_at[second] < ended else {sequential, "concurrent"}
 
 
-def repeats(before: Side, after: Side, findings: list[Record], eligible: Array) -> bool:
-    """Each finding's reader is among AFTER's eligible requests, and its writer ran before or beside it as it did."""
-    (sent, again), rows = _identities(before, after), defaultdict(list)
-    for row, identity in enumerate(again):
-        rows[identity].append(row)
+def replays_findings(before: ComparedCapture, after: ComparedCapture, findings: list[Finding], eligible: Array) -> bool:
+    """Each finding's reader is among AFTER's eligible requests, and its writer ran in the same order as in BEFORE."""
+    old, new = _keys(before, after)
+    new_rows = defaultdict(list)
+    for row, key in enumerate(new):
+        new_rows[key].append(row)
 
-    def is_there(finding: Record) -> bool:
-        reader = before.row(finding["reader_number"])
-        writer = before.row(finding["writer_number"] or finding["reader_number"])
-        readers = [row for row in rows[sent[reader]] if eligible[row]]
+    def is_replayed(finding: Finding) -> bool:
+        reader = before.rows[finding.reader_number]
+        writer = before.rows[finding.writer_number or finding.reader_number]
+        new_readers = [row for row in new_rows[old[reader]] if eligible[row]]
         if writer == reader:
-            return bool(readers)
-        orders = _orders(before, writer, reader)
+            return bool(new_readers)
+        orders = _possible_orders(before, writer, reader)
         return any(
-            one != other and orders & _orders(after, other, one) for one in readers for other in rows[sent[writer]]
+            new_writer != new_reader and orders & _possible_orders(after, new_writer, new_reader)
+            for new_reader in new_readers
+            for new_writer in new_rows[old[writer]]
         )
 
-    return all(map(is_there, findings))
+    return all(map(is_replayed, findings))

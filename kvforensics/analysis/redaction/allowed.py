@@ -3,19 +3,16 @@
 import re
 from collections.abc import Callable
 
+from kvforensics.analysis.findings.hazards import HAZARDS
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
-from kvforensics.analysis.views.wording import HAZARDS
-from kvforensics.check.checkpoint import WITHOUT_STAMPS
-from kvforensics.check.results import CAUSES, KINDS
+from kvforensics.check.causes import CAUSES
+from kvforensics.check.results import KINDS
 from kvforensics.check.saved_findings import WITNESS_ROLES
-from kvforensics.events.gpus import NO_ANSWER, bare_uuid
+from kvforensics.events.gap_reasons import read_gap, redacted_sentence
+from kvforensics.events.gpus import NO_ANSWER
 from kvforensics.events.model import Kind, Record
-from kvforensics.store.reader import NOT_CLOSED
 
-CUT_DOWN = "this is a redacted extract: other requests and events were left out, and it clears nobody"
-UNREAD = "some of the original was missing, damaged or altered"
-
-# Beside its source, step and time. `numbers` never stands for tokens here, and no kind has a `blob`.
+# The fields that are copied besides source, step and time. None of these `numbers` are tokens, and no `blob` is copied.
 FIELDS: dict[int, list[str]] = {
     kind: fields.split()
     for kinds, fields in {
@@ -53,7 +50,7 @@ FIELDS: dict[int, list[str]] = {
 _Rule = Callable[[object, Pseudonyms], object]  # gives what may be stored, or None
 
 
-def _count(value: object, _: Pseudonyms) -> object:
+def _integer(value: object, _: Pseudonyms) -> object:
     return value if type(value) is int else None
 
 
@@ -61,12 +58,12 @@ def _flag(value: object, _: Pseudonyms) -> object:
     return bool(value)
 
 
-def _shape(value: object, _: Pseudonyms) -> object:
-    return value if isinstance(value, list) and all(type(each) is int for each in value) else None
+def _integers(value: object, _: Pseudonyms) -> object:
+    return value if isinstance(value, list) and all(type(item) is int for item in value) else None
 
 
 def _roles(value: object, _: Pseudonyms) -> object:
-    return value if isinstance(value, list) and all(each in WITNESS_ROLES for each in value) else None
+    return value if isinstance(value, list) and all(role in WITNESS_ROLES for role in value) else None
 
 
 def _pseudonym(noun: str) -> _Rule:
@@ -88,27 +85,6 @@ def _version(value: object, _: Pseudonyms) -> object:
     return match[0] if match else None
 
 
-# A reason may quote anything, so it is replaced by the first of our own whose pattern it has.
-_REASONS = {
-    CUT_DOWN: "redacted extract",
-    UNREAD: "of the original was missing",
-    NOT_CLOSED: "capture was not closed",
-    WITHOUT_STAMPS: "--keep is too small",
-    "summaries of findings were dropped to stay within --keep": "summaries of findings were dropped",
-    "the collector fell behind, and events were dropped": "collector (fell|had fallen) behind",
-    "the engine stopped with requests in flight": "engine stopped with",
-    "an engine was still running when the command ended": "still running when",
-    "the engine raised an exception": "engine raised",
-    "a hook of the recorder failed": "hook .*failed|could not be (recorded|loaded)",
-    "the engine's release or mode is not supported": "not (modelled|supported|known|read)|is unknown|beam search",
-}
-_WITHHELD = "something went unrecorded; the reason is withheld"
-
-
-def _reason(value: object, _: Pseudonyms) -> object:
-    return next((ours for ours, pattern in _REASONS.items() if re.search(pattern, str(value))), _WITHHELD)
-
-
 def _gpu(value: object, pseudonyms: Pseudonyms) -> object:
     return pseudonyms.name("gpu", bare_uuid(value))
 
@@ -122,7 +98,7 @@ _DEVICE = {
 
 def _devices(value: object, pseudonyms: Pseudonyms) -> object:
     listed = value if isinstance(value, list) else []
-    return [_apply(_DEVICE, each, pseudonyms) for each in listed if isinstance(each, dict)]
+    return [_apply(_DEVICE, device, pseudonyms) for device in listed if isinstance(device, dict)]
 
 
 _POOL_WORD = "(kv|prefill|decode|full|attention|sliding|window|latent|state|host|gpu|cpu)"
@@ -143,22 +119,22 @@ _INFO: dict[int, dict[str, _Rule]] = {
         "mig": _flag,
         "ecc_counter": _matching("volatile|aggregate"),
         "error": _matching(f"{NO_ANSWER}|GPU is lost|GPU requires restart", lambda value, pseudonyms: "withheld"),
-        **dict.fromkeys(("memory_used", "memory_total", "ecc_corrected", "ecc_uncorrected"), _count),
-        **dict.fromkeys(("processes", "other_processes"), _count),
+        **dict.fromkeys(("memory_used", "memory_total", "ecc_corrected", "ecc_uncorrected"), _integer),
+        **dict.fromkeys(("processes", "other_processes"), _integer),
     },
     Kind.SOURCE: {
         "engine": _matching("vllm|sglang|transformers|import|Recorder", _pseudonym("engine")),
         "version": _version,
         "torch": _version,
         "server": _pseudonym("server"),
-        **dict.fromkeys(("rank", "ranks"), _count),
+        **dict.fromkeys(("rank", "ranks"), _integer),
     },
     Kind.POOL: {
         "name": _matching(rf"{_POOL_WORD}(-({_POOL_WORD}\d?|(dp|pp|tp)?\d{{1,3}})){{0,7}}", _pseudonym("pool")),
         "dtype": _matching(r"b?float(16|32|64)|float8_e(4m3fn|5m2)(uz|fnuz)?|u?int(8|16|32)"),
-        "shape": _shape,
+        "shape": _integers,
         "gpu": _gpu,
-        **dict.fromkeys(("slots", "page", "usable_slots", "context_length"), _count),
+        **dict.fromkeys(("slots", "page", "usable_slots", "context_length"), _integer),
         **dict.fromkeys(("ring", "recurrent", "warm"), _flag),
     },
     Kind.REQUEST: {
@@ -172,26 +148,26 @@ _INFO: dict[int, dict[str, _Rule]] = {
         "kind": _matching("|".join(KINDS)),
         "cause": _matching("|".join(CAUSES)),
         "roles": _roles,
-        "moments": _shape,
-        **dict.fromkeys(("row", "segment"), _count),
+        "moments": _integers,
+        **dict.fromkeys(("row", "segment"), _integer),
     },
     Kind.COPY: {"replicated": _flag},
     Kind.TRANSFER_START: {**_TRANSFER, "abandoned": _flag},
     Kind.TRANSFER_END: _TRANSFER,
-    Kind.SEND: {**_TRANSFER, "position": _count},
+    Kind.SEND: {**_TRANSFER, "position": _integer},
     Kind.RECEIVE: {
         **_TRANSFER,
-        **dict.fromkeys(("position", "receivers", "vouched"), _count),
+        **dict.fromkeys(("position", "receivers", "vouched"), _integer),
         **dict.fromkeys(("sliced", "stored"), _flag),
     },
-    Kind.PARCEL: {**_TRANSFER, "position": _count, "receipts": _count},
+    Kind.PARCEL: {**_TRANSFER, "position": _integer, "receipts": _integer},
     Kind.CHECKPOINT: {"lost": _flag},
     Kind.CARRIED: {"status": _STATUS, "in_gap": _flag, "kept": _flag, "was_read": _flag},
-    Kind.HOLDING: {**dict.fromkeys(("first", "stop", "row", "dirty_from", "origin"), _count), "discarded": _flag},
+    Kind.HOLDING: {**dict.fromkeys(("first", "stop", "row", "dirty_from", "origin"), _integer), "discarded": _flag},
     Kind.HAZARD: {"kind": _matching("|".join(HAZARDS), _pseudonym("hazard"))},
     Kind.END: {"status": _STATUS},
-    Kind.GAP: {"why": _reason, "lasting": _flag},
-    Kind.CLOSE: {"why": _reason, "left_running": _flag},
+    Kind.GAP: {"lasting": _flag},
+    Kind.CLOSE: {"left_running": _flag},
 }
 
 
@@ -207,7 +183,9 @@ def info(kind: int, real: Record, pseudonyms: Pseudonyms) -> Record:
     elif kind == Kind.CAPTURE:
         allowed |= {"tokens": False, "redacted": True}
     elif kind == Kind.SENDERS:
-        allowed["senders"] = [_sender(each, pseudonyms) for each in real["senders"]]
+        allowed["senders"] = [_sender(sender, pseudonyms) for sender in real["senders"]]
+    elif kind in (Kind.GAP, Kind.CLOSE) and real.get("why") is not None:
+        allowed = {"why": redacted_sentence(read_gap(real)), **allowed}
     return allowed
 
 

@@ -1,6 +1,5 @@
-"""One part of a capture written anew, each event built from its allowed fields."""
+"""Writing one stream of a capture anew, with each event rebuilt from its allowed fields."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,69 +11,75 @@ from kvforensics.analysis.redaction import allowed
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
 from kvforensics.analysis.redaction.request_filter import RequestFilter
 from kvforensics.events.carried import renumber
+from kvforensics.events.gap_reasons import GapReason, gap_info
 from kvforensics.events.model import SKIPPED_TENSORS, Event, Kind, decode_columns
-from kvforensics.store.reader import NOT_CLOSED
 from kvforensics.store.writer import SegmentWriter
-
-_UNREAD = Event(Kind.CLOSE, info={"why": allowed.UNREAD})
 
 
 class StreamCopy:
-    def __init__(self, part: CheckedStream, pseudonyms: Pseudonyms, cut: RequestFilter | None = None) -> None:
-        self.part, self._pseudonyms, self._cut = part, pseudonyms, cut
-        kept = sorted(cut.need.requests if cut else part.results.requests)
-        self.numbers = np.zeros(len(part.results.requests) + 1, np.int64)  # by request, its number in the copy or 0
-        self.numbers[kept] = np.arange(len(kept)) + 1
-        self._steps: dict[int, dict[int, int]] = defaultdict(lambda: {0: 0})  # by source
+    def __init__(
+        self, stream: CheckedStream, pseudonyms: Pseudonyms, request_filter: RequestFilter | None = None
+    ) -> None:
+        self.stream = stream
+        self.kept = sorted(request_filter.required.requests if request_filter else stream.results.requests)
+        self._pseudonyms = pseudonyms
+        self._filter = request_filter
+        self._new_numbers = np.zeros(len(stream.results.requests) + 1, np.int64)  # 0 for a request that is left out
+        self._new_numbers[self.kept] = np.arange(len(self.kept)) + 1
+        self._new_steps: dict[int, dict[int, int]] = defaultdict(lambda: {0: 0})  # by source
 
     def write(self, path: Path, incomplete: bool) -> None:
         """`incomplete`: some of the original's files could not be read."""
         writer = SegmentWriter(path)
         try:
-            for event in itertools.chain(self._events(), [_UNREAD] * incomplete):
-                writer.append(self._redacted(event))
-                if writer.is_full:
+            for event in self._events(incomplete):
+                writer.append(self._redact(event))
+                if writer.crowded:
                     writer.commit()
             writer.close()
         except BaseException:
             writer.discard()
             raise
 
-    def _events(self) -> Iterator[Event]:
+    def _events(self, incomplete: bool) -> Iterator[Event]:
         running = set()
-        for event in self._cut.events() if self._cut else self.part.events():
+        for event in self._filter.events() if self._filter else self.stream.events():
             if event.kind in allowed.FIELDS and (event.kind, event.ref) != (Kind.SKIPPED, SKIPPED_TENSORS):
                 yield event
             if event.kind == Kind.SOURCE:
                 running.add(event.source)
-                if self._cut:
-                    # Coming before the source's pools it hides no stamp, and by lasting it leaves no request clean.
-                    yield Event(Kind.GAP, source=event.source, info={"why": allowed.CUT_DOWN, "lasting": True})
+                if self._filter:
+                    # This gap comes before the pools, so it hides no finding. It lasts, so no request is clean.
+                    info = gap_info(GapReason.REDACTED_EXTRACT.message(), lasting=True)
+                    yield Event(Kind.GAP, source=event.source, info=info)
             elif event.kind == Kind.CLOSE:
                 running.discard(event.source)
-        if cut_at := max(each.until for each in self.part.stored.segments):
+        segments = self.stream.stored.segments
+        if cut_at := max(segment.until for segment in segments):
             yield Event(Kind.BOUNDARY, time=cut_at)
-        if not self.part.stored.closed:
-            undamaged = not any(each.damage for each in self.part.stored.segments)
+        if not self.stream.stored.closed:
             # The copy is closed, so it must say that the original was not.
+            reason = GapReason.ORIGINAL_DAMAGED if any(segment.damage for segment in segments) else GapReason.NOT_CLOSED
             for source in sorted(running) or [0]:
-                yield Event(Kind.CLOSE, source=source, info={"why": NOT_CLOSED if undamaged else allowed.UNREAD})
+                yield Event(Kind.CLOSE, source=source, info=gap_info(reason.message()))
+        if incomplete:
+            yield Event(Kind.CLOSE, info=gap_info(GapReason.ORIGINAL_DAMAGED.message()))
 
-    def _redacted(self, real: Event) -> Event:
-        steps, kind = self._steps[real.source], real.kind
-        # A runtime may number its steps by anything, a clock included.
+    def _redact(self, real: Event) -> Event:
+        # Steps are renumbered, as a runtime may number them by anything, including a clock.
+        steps = self._new_steps[real.source]
         step = steps.setdefault(real.step, len(steps))
-        event = Event(kind, step=step, time=self._pseudonyms.time(real.time), source=real.source)
-        for field in allowed.FIELDS[kind]:
+        event = Event(real.kind, step=step, time=self._pseudonyms.time(real.time), source=real.source)
+        for field in allowed.FIELDS[real.kind]:
             setattr(event, field, getattr(real, field))
         if len(event.digests):
             event.digests = self._pseudonyms.digests(event.digests)
-        if kind == Kind.DECODE:
-            event.numbers = decode_columns(real)[:4].ravel()
-        renumber(event, self.numbers)
-        if kind == Kind.REQUEST:
-            # Analysis has added the labels of other ranks, and the tenants in a gateway's log.
-            event.info = allowed.info(kind, self.part.results.requests[real.request].info, self._pseudonyms)
+        if real.kind == Kind.DECODE:
+            event.numbers = decode_columns(real)[:4].ravel()  # without the token ids
+        renumber(event, self._new_numbers)
+        if real.kind == Kind.REQUEST:
+            # The analysed request also has the labels from other ranks, and the tenant from a gateway's log.
+            event.info = allowed.info(real.kind, self.stream.results.requests[real.request].info, self._pseudonyms)
         elif real.info:
-            event.info = allowed.info(kind, real.info, self._pseudonyms)
+            event.info = allowed.info(real.kind, real.info, self._pseudonyms)
         return event

@@ -1,4 +1,4 @@
-"""Where a copy may go, and putting it there whole or not at all."""
+"""Checking the folder for a copy, and writing the copy there completely or not at all."""
 
 import os
 import tempfile
@@ -33,7 +33,7 @@ def require_empty_folder(folder: Path, originals: Iterable[Path]) -> None:
 def staged(folder: Path) -> Iterator[Path]:
     """A private folder for the segments. If all goes well they get a manifest, and move to `folder`."""
     try:
-        # A folder that exists stays itself: it may be a mount, or the working directory.
+        # An existing folder is not replaced: it may be a mount, or the working directory.
         exists = folder.is_dir()
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder if exists else folder.parent) as scratch:
@@ -52,7 +52,7 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def _move_all(files: list[Path], folder: Path) -> None:
-    """Some of the segments, with no manifest, would pass for a capture."""
+    """Undone on failure, as a few segments with no manifest would pass for a capture."""
     try:
         for file in files:
             file.rename(folder / file.name)

@@ -1,87 +1,94 @@
-"""Writing the smallest copy that, once analysed, shows the chosen findings and no other than the original's."""
+"""Writing the smallest redacted copy that shows the chosen findings, and none that the original lacks."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
-from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.redaction import destination, verification
+from kvforensics.analysis.core import Analysis, analyze
+from kvforensics.analysis.loading.options import LoadOptions
+from kvforensics.analysis.redaction import destination
 from kvforensics.analysis.redaction.copying import StreamCopy
 from kvforensics.analysis.redaction.dependencies import FindingDependencies
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
 from kvforensics.analysis.redaction.request_filter import RequestFilter
-from kvforensics.analysis.views.wording import counted, printable
+from kvforensics.analysis.redaction.verification import CopyVerifier
+from kvforensics.analysis.results import Finding
 from kvforensics.errors import BadInput, Fault
-from kvforensics.events.model import Record
 from kvforensics.store.layout import SEGMENT_NAME
+from kvforensics.text import counted, printable
 
-_MAX_CUTS = 4  # each reads the whole capture
+_MAX_ATTEMPTS = 4  # each reads the whole capture
 
 
-class Export(NamedTuple):
+@dataclass(frozen=True)
+class RedactedExport:
     folder: Path
-    ids: dict[str, str]  # by its id in the original, each finding's id in the copy
+    ids: dict[str, str]  # a finding's id in the original -> its id in the copy
     requests: int
 
 
-def export(capture: Capture, folder: Path, findings: Iterable[str] | None = None, minimal: bool = True) -> Export:
-    folder, all_findings = folder.expanduser(), capture._summary["findings"]
-    asked = [findings] if isinstance(findings, str) else [] if findings is None else list(findings)
-    if findings is not None and all_findings and not asked:
+def export(
+    analysis: Analysis, folder: Path, findings: Iterable[str] | None = None, minimal: bool = True
+) -> RedactedExport:
+    folder = folder.expanduser()
+    all_findings = analysis.summary.findings
+    ids = [findings] if isinstance(findings, str) else list(() if findings is None else findings)
+    if findings is not None and all_findings and not ids:
         raise BadInput("the list of findings is empty; name some, or give None for the first of each kind and cause")
-    if asked and not minimal:
+    if ids and not minimal:
         raise BadInput("a whole copy has every finding; ask for some findings or for the whole, not for both")
-    chosen = _choose(all_findings, asked) if minimal else all_findings
-    destination.require_empty_folder(folder, capture.paths)
+    chosen = _choose(all_findings, ids)
+    destination.require_empty_folder(folder, analysis.paths)
     with destination.staged(folder) as draft:
-        attempt = _smallest(capture, draft, chosen) if minimal and chosen else None
-        copy, ids = attempt or _whole(capture, draft)
-    return Export(folder, ids, len(copy._requests))
+        copy = _write_minimal(analysis, draft, chosen) if minimal and chosen else None
+        copy = copy or _write_and_verify(analysis, draft, all_findings, filters=None)
+        if not copy:
+            raise Fault(
+                "the redacted copy does not give the same findings, so none was written; this is a bug in kvforensics"
+            )
+    return replace(copy, folder=folder)
 
 
-def _choose(findings: list[Record], asked: list[str]) -> list[Record]:
-    if not asked:
-        return list({(each["kind"], each["cause"]): each for each in reversed(findings)}.values())
-    by_id = {each["id"]: each for each in findings}
-    for name in asked:
+def _choose(findings: list[Finding], ids: list[str]) -> list[Finding]:
+    """With no ids, the first of each kind and cause."""
+    if not ids:
+        return list({(finding.kind, finding.cause): finding for finding in reversed(findings)}.values())
+    by_id = {finding.id: finding for finding in findings}
+    for name in ids:
         if str(name).upper() not in by_id:
             raise BadInput(
                 f"there is no finding {printable(name)!r}: the capture has {counted(len(findings), 'finding')}; "
                 + ("give an id as `analyze` prints it, such as F1" if findings else "name none to get a whole copy")
             )
-    return [by_id[name.upper()] for name in asked]
+    return [by_id[name.upper()] for name in ids]
 
 
-def _smallest(capture: Capture, draft: Path, chosen: list[Record]) -> tuple[Capture, dict[str, str]] | None:
-    needs = FindingDependencies(capture, chosen)
-    for _ in range(_MAX_CUTS):
-        cuts = [RequestFilter(part, needs.of(part)) for part in capture._parts]
-        if attempt := _attempt(capture, draft, chosen, [cut for cut in cuts if cut.need.requests]):
-            return attempt
-        if not needs.widen(number + cut.part.offset for cut in cuts for number in cut.neighbours):
+def _write_minimal(analysis: Analysis, draft: Path, chosen: list[Finding]) -> RedactedExport | None:
+    """Start with the requests that the findings name, and add their slots' neighbours until the copy verifies."""
+    dependencies = FindingDependencies(analysis, chosen)
+    for _ in range(_MAX_ATTEMPTS):
+        required = {stream: dependencies.of(stream) for stream in analysis.streams}
+        filters = [RequestFilter(stream, events) for stream, events in required.items() if events.requests]
+        if copy := _write_and_verify(analysis, draft, chosen, filters):
+            return copy
+        if not dependencies.widen(local + used.stream.offset for used in filters for local in used.neighbours):
             break
     return None
 
 
-def _whole(capture: Capture, draft: Path) -> tuple[Capture, dict[str, str]]:
-    if attempt := _attempt(capture, draft, capture._summary["findings"], None):
-        return attempt
-    raise Fault("the redacted copy does not give the same findings, so none was written; this is a bug in kvforensics")
-
-
-def _attempt(
-    capture: Capture, draft: Path, chosen: list[Record], cuts: list[RequestFilter] | None
-) -> tuple[Capture, dict[str, str]] | None:
+def _write_and_verify(
+    analysis: Analysis, draft: Path, chosen: list[Finding], filters: list[RequestFilter] | None
+) -> RedactedExport | None:
     """Captures that are joined by transfers become one segment, so that the copy needs no key's id."""
-    for earlier in list(draft.iterdir()):
-        earlier.unlink()
-    pseudonyms = Pseudonyms(capture)
-    if cuts is None:
-        copies = [StreamCopy(part, pseudonyms) for part in capture._parts]
+    for earlier_attempt in list(draft.iterdir()):
+        earlier_attempt.unlink()
+    pseudonyms = Pseudonyms(analysis)
+    if filters is None:
+        copies = [StreamCopy(stream, pseudonyms) for stream in analysis.streams]
     else:
-        copies = [StreamCopy(cut.part, pseudonyms, cut) for cut in cuts]
-    for index, each in enumerate(copies, 1):
-        each.write(draft / SEGMENT_NAME.format(index), incomplete=capture._coverage.lacks_files)
-    copy = Capture(draft, trace=False)
-    ids = verification.CopyVerifier(capture, copy, copies).ids(chosen)
-    return None if ids is None else (copy, ids)
+        copies = [StreamCopy(request_filter.stream, pseudonyms, request_filter) for request_filter in filters]
+    for number, stream_copy in enumerate(copies, 1):
+        stream_copy.write(draft / SEGMENT_NAME.format(number), incomplete=analysis.coverage.lacks_files)
+    copy = analyze([draft], LoadOptions(trace=False))
+    ids = CopyVerifier(analysis, copy, copies).finding_ids(chosen)
+    return None if ids is None else RedactedExport(draft, ids, len(copy.requests))

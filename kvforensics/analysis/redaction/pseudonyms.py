@@ -1,4 +1,4 @@
-"""Stand-ins that keep what is equal, and nothing else: for names, digests and times."""
+"""Replacements for names, digests and times. They preserve equality and intervals, and nothing else."""
 
 import math
 import secrets
@@ -7,7 +7,8 @@ from collections import defaultdict
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.results import Party, Request
 from kvforensics.events.model import FIRST_DIGEST
 from kvforensics.events.runs import Array
 
@@ -18,28 +19,26 @@ _OPENING_EVENTS = 64
 class Pseudonyms:
     """Names and times depend on the capture alone, so all its copies agree on them. Digests never agree."""
 
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, analysis: Analysis) -> None:
         self._names: dict[str, dict[str, str]] = defaultdict(dict)
         # The key is used for this copy and then forgotten.
         self._cipher = Cipher(algorithms.AES(secrets.token_bytes(32)), modes.ECB()).encryptor()
-        self._start = _first_time(capture)
-        # Those in findings come first, so that their numbers do not tell how many others there are.
-        involved = [
-            who
-            for finding in capture._summary["findings"]
-            for who in (finding["writer"], finding["reader"], *(line["by"] for line in finding["witness"]))
-        ]
-        for who in filter(None, [*involved, *capture._requests]):
-            self.name("request", who["request"])
-            if who["tenant"] is not None:
-                self.name("tenant", who["tenant"])
+        self._start = _first_time(analysis)
+        # Requests in findings are numbered first, so that their numbers do not tell how many others there are.
+        involved: list[Party | Request | None] = []
+        for finding in analysis.summary.findings:
+            involved += [finding.writer, finding.reader, *(line.by for line in finding.witness)]
+        for party in filter(None, [*involved, *analysis.requests]):
+            self.name("request", party.request)
+            if party.tenant is not None:
+                self.name("tenant", party.tenant)
 
     def name(self, noun: str, real: object) -> str:
         names = self._names[noun]
         return names.setdefault(str(real), f"{noun}-{len(names) + 1}")
 
     def digests(self, real: Array) -> Array:
-        """Values that stand for unknown contexts and all-zero bytes stay."""
+        """The reserved values, for an unknown context and for all-zero bytes, are kept."""
         blocks = np.zeros((len(real), 2), np.uint64)
         blocks[:, 0] = real
         fresh = np.frombuffer(self._cipher.update(blocks.tobytes()), np.uint64)[::2]
@@ -52,8 +51,8 @@ class Pseudonyms:
         return max(real - self._start + REDACTED_START_TIME, math.ulp(0))
 
 
-def _first_time(capture: Capture) -> float:
-    times = [request["arrived"] for request in capture._requests]
-    for segment in (part.stored for part in capture._parts):
-        times += segment.rows(np.arange(min(segment.length, _OPENING_EVENTS)) + 1)["time"].tolist()
+def _first_time(analysis: Analysis) -> float:
+    times = [request.arrived for request in analysis.requests]
+    for stream in analysis.streams:
+        times += stream.stored.rows(np.arange(min(stream.stored.length, _OPENING_EVENTS)) + 1)["time"].tolist()
     return float(min(filter(None, times), default=0.0))

@@ -1,75 +1,85 @@
-"""Whether a copy, analysed by itself, says what the original does."""
+"""Whether a redacted copy, analysed by itself, gives the original's findings."""
 
 from collections.abc import Hashable
+from operator import attrgetter
 
 import numpy as np
 
-from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.findings.hazards import HAZARDS
 from kvforensics.analysis.redaction.copying import StreamCopy
-from kvforensics.analysis.views.wording import HAZARDS
-from kvforensics.events.model import Record
+from kvforensics.analysis.results import Finding, Party
 from kvforensics.events.runs import union, without
 
-_MEASURES = ("positions", "writer_positions", "slots", "steps", "row")
+_extent = attrgetter("positions", "writer_positions", "slots", "steps", "row")
 
 
 class CopyVerifier:
-    def __init__(self, original: Capture, copy: Capture, parts: list[StreamCopy]) -> None:
-        self._original, self._copy = original, copy
-        # From the copy's numbers and names back to the original's.
+    def __init__(self, original: Analysis, copy: Analysis, stream_copies: list[StreamCopy]) -> None:
+        self._original = original
+        self._copy = copy
+        # From the copy's request numbers, request ids and pool names back to the original's.
         self._numbers: dict[int | None, int | None] = {None: None}
         self._names: dict[str | None, str | None] = {None: None}
-        self._pools: dict[str | None, str | None] = {None: None}
-        for written, new in zip(parts, copy._parts, strict=True):
-            old = written.part
-            for number, old_number in enumerate(np.flatnonzero(written.numbers).tolist(), 1):
-                self._numbers[number + new.offset] = original._ranks.canonical(old_number + old.offset)
+        self._pools: dict[str, str] = {}
+        for stream_copy, new in zip(stream_copies, copy.streams, strict=True):
+            old = stream_copy.stream
+            for number, old_number in enumerate(stream_copy.kept, 1):
+                self._numbers[number + new.offset] = original.index.canonical_of(old, old_number)
                 self._names[new.name(number)] = old.name(old_number)
             self._pools |= {name: old.pool_names[number] for number, name in new.pool_names.items()}
 
-    def ids(self, chosen: list[Record]) -> dict[str, str] | None:
+    def finding_ids(self, chosen: list[Finding]) -> dict[str, str] | None:
         """Each finding's id in the copy. None unless the chosen are all there, unchanged, and nothing is new."""
         originals = {
-            self._identity(each, each["pool"], each["reader_number"], each["writer_number"]): each
-            for each in self._original._summary["findings"]
+            self._key(old, old.pool, old.reader_number, old.writer_number): old
+            for old in self._original.summary.findings
         }
-        pairs = {}
-        for new in self._copy._summary["findings"]:
-            parties = (self._numbers[new[role]] for role in ("reader_number", "writer_number"))
-            old = originals.get(self._identity(new, self._pools[new["pool"]], *parties))
-            if old is None or not _within(new["positions"], old["positions"]):
+        copied = {}
+        for new in self._copy.summary.findings:
+            key = self._key(
+                new, self._pools[new.pool], self._numbers[new.reader_number], self._numbers[new.writer_number]
+            )
+            old = originals.get(key)
+            if old is None or not _is_within(new.positions, old.positions):
                 return None
-            pairs[old["id"]] = new
-        same = all(old["id"] in pairs and self._same(old, pairs[old["id"]]) for old in chosen)
-        return {name: new["id"] for name, new in pairs.items()} if same and not self._has_new_hazard() else None
+            copied[old.id] = new
+        unchanged = all(old.id in copied and self._is_same(old, copied[old.id]) for old in chosen)
+        if not unchanged or self._has_new_hazard():
+            return None
+        return {old_id: new.id for old_id, new in copied.items()}
 
-    def _identity(self, finding: Record, pool: str | None, *parties: int | None) -> Hashable:
-        return finding["kind"], finding["cause"], self._original._ranks.pool_key(pool), *parties
+    def _key(self, finding: Finding, pool: str, reader: int | None, writer: int | None) -> Hashable:
+        return finding.kind, finding.cause, self._original.index.pool_key(pool), reader, writer
 
-    def _same(self, old: Record, new: Record) -> bool:
+    def _is_same(self, old: Finding, new: Finding) -> bool:
         roles = [(role, self._names[name], slots) for role, name, slots in _roles(new)]
-        return all(old[key] == new[key] for key in _MEASURES) and roles == _roles(old)
+        return _extent(old) == _extent(new) and roles == _roles(old)
 
     def _has_new_hazard(self) -> bool:
-        known = {(each["kind"], _name(each["request"])) for each in self._original._summary["hazards"]}
+        known = {(hazard.kind, _name(hazard.request)) for hazard in self._original.summary.hazards}
         return any(
-            (each["kind"], self._names[_name(each["request"])]) not in known
-            for each in self._copy._summary["hazards"]
-            # Hits across tenants may show only now that a log's tenants are on record. Unlisted kinds are renamed.
-            if each["kind"] != "cross-tenant-hit" and each["kind"] in HAZARDS
+            (hazard.kind, self._names[_name(hazard.request)]) not in known
+            for hazard in self._copy.summary.hazards
+            # Hits across tenants may show only in the copy, which stores the tenants of a gateway's log.
+            # Hazards of a runtime's own kinds get pseudonyms, so they cannot be compared.
+            if hazard.kind != "cross-tenant-hit" and hazard.kind in HAZARDS
         )
 
 
-def _name(who: Record | None) -> str | None:
-    return who["request"] if who else None
+def _name(request: Party | None) -> str | None:
+    return request.request if request else None
 
 
-def _roles(finding: Record) -> list[tuple[str, str | None, list[list[int]]]]:
-    origin = finding["origin"] or {}
-    others = {"left_by": finding["left_by"], "origin reader": origin.get("reader"), "origin": origin.get("writer")}
-    witness = [(line["role"], _name(line["by"]), line["slots"]) for line in finding["witness"]]
-    return witness + [(role, _name(who), []) for role, who in others.items()]
+def _roles(finding: Finding) -> list[tuple[str, str | None, list[list[int]]]]:
+    """The role, id and slots of each request that the finding names besides its reader and writer."""
+    roles = [(line.role, _name(line.by), line.slots) for line in finding.witness]
+    roles.append(("left_by", _name(finding.left_by), []))
+    if finding.origin:
+        roles.append(("origin reader", _name(finding.origin.reader), []))
+        roles.append(("origin writer", _name(finding.origin.writer), []))
+    return roles
 
 
-def _within(inner: list[list[int]], outer: list[list[int]]) -> bool:
+def _is_within(inner: list[list[int]], outer: list[list[int]]) -> bool:
     return not len(without(np.array(inner, np.int64), union(np.array(outer, np.int64))))

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from kvforensics.analysis.reveal.model import ModelFiles, optional
+from kvforensics.analysis.reveal.model import ModelFiles, import_optional
 from kvforensics.analysis.reveal.revelation import UNSURE
 from kvforensics.analysis.reveal.transcript import NO_TOKEN
 from kvforensics.errors import BadInput
@@ -15,7 +15,8 @@ _LEFT_OUT = "[\N{HORIZONTAL ELLIPSIS}]"
 
 class Detokenizer:
     def __init__(self, model: ModelFiles) -> None:
-        tokenizers, path = optional("tokenizers"), model.file("tokenizer.json")
+        tokenizers = import_optional("tokenizers")
+        path = model.file("tokenizer.json")
         if not tokenizers.__version__.startswith("0."):
             raise BadInput("revealing text needs tokenizers before 1.0; in the checkout, run: pip install '.[reveal]'")
         try:
@@ -26,7 +27,7 @@ class Detokenizer:
         self._pieces: dict[int, str] = {}
 
     def check(self, tokens: Array) -> None:
-        """Ids alone do not show whose they are, unless the model has no such id."""
+        """Refuse a model that lacks one of these ids. Nothing else about token ids can show that it is the wrong one."""
         largest = int(tokens.max(initial=0))
         if largest <= max(self._tokenizer.get_vocab().values(), default=0):
             return

@@ -1,175 +1,192 @@
-"""What the slots of a finding held when they were read, and where the capture has that token or that KV.
+"""What the slots of a finding held when they were read, and where the capture has those tokens or that KV.
 
-Slots are reused and tokens replaced, so neither is looked up by its place. The checker runs again and gives each
-slot's stamp at the read. Its context id and its fingerprint then name the token and the bytes, in any pool.
+Slots get reused and tokens replaced, so neither can be looked up by slot or position. Instead the checker is run
+again to get each slot's context id and fingerprint at the read. Those identify the token and the bytes, in any pool.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.loading.checked_stream import CheckedStream
-from kvforensics.analysis.request_index.ranks import Ranks
+from kvforensics.analysis.results import Finding
 from kvforensics.analysis.reveal.transcript import NO_TOKEN, Transcript
+from kvforensics.analysis.tenants.exposure import positions_read
 from kvforensics.check.checker import Checker
 from kvforensics.check.pool import ShadowPool
 from kvforensics.check.results import RawFinding, RequestResult
-from kvforensics.events.model import FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event, Kind, Record, split_decode
+from kvforensics.events.model import FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event, Kind, split_decode
 from kvforensics.events.runs import Array, covers, expand
 
 
-class Stored(NamedTuple):
-    """One pool's raw KV for some exposed tokens: by TENSOR event, pairs of an index in the exposure and a row."""
+class StoredKv(NamedTuple):
+    """Where one pool's raw KV of the exposed tokens is."""
 
-    part: CheckedStream
+    stream: CheckedStream
     pool: int
-    rows: dict[int, list[tuple[int, int]]]
+    rows: dict[int, list[tuple[int, int]]]  # by TENSOR event: (index in the exposed positions, row in the event)
 
 
 @dataclass(repr=False)
 class ExposedData:
-    positions: Array  # the writer's, rising
+    positions: Array  # the writer's, ascending
     tokens: Array
-    tensors: list[Stored]
+    tensors: list[StoredKv]
     reader: RequestResult  # on the side that generated the answer
     reader_transcript: Transcript
 
 
-class _Stamp(NamedTuple):
+class _SlotContent(NamedTuple):
     context: int
     fingerprint: int
-    computed: int
+    computed: int  # the event at which the KV was computed
     writer: int
 
 
-class _Tensor(NamedTuple):
+class _TensorEvent(NamedTuple):
     seq: int
     fingerprints: Array
-    contexts: Array  # unknown where the bytes are not those that the stamp was last seen with
+    contexts: Array  # UNKNOWN where the bytes differ from the slot's last fingerprint
 
 
-class _Replay:
-    """One part's share of a finding."""
+def exposed_data(analysis: Analysis, finding: Finding) -> ExposedData:
+    replays = [replay for stream in analysis.streams if (replay := _replay(analysis, stream, finding))]
+    positions = positions_read(finding)
+    tokens = np.full(len(positions), NO_TOKEN)
+    for replay in replays:
+        tokens = np.where(tokens == NO_TOKEN, replay.tokens_at(positions), tokens)
+    tensors = [stored for replay in replays for stored in replay.stored_kv(positions)]
+    best = max(replays, key=lambda replay: np.count_nonzero(replay.reader_transcript.as_of()[1] != NO_TOKEN))
+    return ExposedData(positions, tokens, tensors, best.reader, best.reader_transcript)
 
-    def __init__(self, part: CheckedStream, findings: list[RawFinding], writers: set[int]) -> None:
-        self.part, self._findings, requests = part, findings, part.results.requests
-        receivers = {each.sender: number for number, each in requests.items() if each.sender}
-        writers = writers | {receivers[each] for each in writers if each in receivers}
-        self._writers = writers | {sender for sender, receiver in receivers.items() if receiver in writers}
-        self.reader = receivers.get(findings[0].reader, findings[0].reader)
-        self.transcripts = {number: Transcript(number) for number in {*self._writers, self.reader}}
-        self.stamps: dict[int, _Stamp] = {}  # by the writer's position
-        self.tensors: dict[int, list[_Tensor]] = defaultdict(list)  # by pool
+
+def _replay(analysis: Analysis, stream: CheckedStream, finding: Finding) -> "_FindingReplay | None":
+    index = analysis.index
+
+    def in_stream(numbers: Iterable[int]) -> set[int]:
+        return {number - stream.offset for number in index.records_of_all(numbers)} & stream.results.requests.keys()
+
+    writer = finding.writer_number or 0
+    readers = in_stream([finding.reader_number])
+    writers = in_stream([writer])
+    raw_findings = [
+        raw
+        for raw in stream.results.findings.values()
+        if (raw.kind, raw.cause) == (finding.kind, finding.cause)
+        and raw.reader in readers
+        and raw.writer in writers
+        and stream.pool_names[raw.pool] in finding.pools
+    ]
+    if not raw_findings:
+        return None
+    writers |= in_stream(index.other_sides(writer))
+    answering = min(in_stream([index.receiver(finding.reader_number)]) - readers, default=raw_findings[0].reader)
+    return _FindingReplay(stream, raw_findings, writers, answering)
+
+
+class _FindingReplay:
+    """Checks one stream again, and notes what the slots held each time the finding grows."""
+
+    def __init__(self, stream: CheckedStream, findings: list[RawFinding], writers: set[int], reader: int) -> None:
+        self._stream = stream
+        self._findings = findings
+        self._transcripts = {number: Transcript(number) for number in {*writers, reader}}
+        self.reader = stream.results.requests[reader]
+        self.reader_transcript = self._transcripts[reader]
         self._checker = Checker()
-        self._noted: dict[int, Array] = {}
+        self._contents: dict[int, _SlotContent] = {}  # by the writer's position
+        self._tensors: dict[int, list[_TensorEvent]] = defaultdict(list)  # by pool
+        self._slots_seen: dict[int, Array] = {}  # by index in `findings`
         self._run()
-        self._resolve()
+        self._tokens: dict[int, int] = {}  # by context id
+        for writer in writers:
+            for context, token in self._transcripts[writer].tokens_by_context().items():
+                self._tokens[context] = max(token, self._tokens.get(context, NO_TOKEN))
+        self._fill_in_contexts()
 
     def _run(self) -> None:
-        first = min(each.first_seq for each in self._findings)
-        for event in self.part.events():
-            for transcript in self.transcripts.values():
+        first_read = min(finding.first_seq for finding in self._findings)
+        for event in self._stream.events():
+            for transcript in self._transcripts.values():
                 transcript.feed(event)
             if event.kind == Kind.TENSOR:
                 self._note_tensor(event)
+            if event.seq < first_read:
+                self._checker.feed(event)
+                continue
             # A ring overwrites a slot in the step that reads it.
-            split = event.seq >= first and event.kind == Kind.DECODE and self.part.is_ring(event.pool)
-            for each in split_decode(event, ring=True) if split else (event,):
-                self._checker.feed(each)
-                if event.seq >= first:
-                    self._note_stamps()
+            is_ring_step = event.kind == Kind.DECODE and self._stream.is_ring(event.pool)
+            for piece in split_decode(event, ring=True) if is_ring_step else (event,):
+                self._checker.feed(piece)
+                self._note_new_reads()
 
-    def _note_stamps(self) -> None:
+    def _note_new_reads(self) -> None:
         state = self._checker.state
         for index, final in enumerate(self._findings):
             finding = state.results.findings.get((final.kind, final.cause, final.pool, final.reader, final.writer))
-            if finding and finding.slots is not self._noted.get(index):
-                self._noted[index] = finding.slots
-                self._note_slots(state.pools[finding.pool], finding)
+            if finding and finding.slots is not self._slots_seen.get(index):
+                self._slots_seen[index] = finding.slots
+                self._note_contents(state.pools[finding.pool], finding)
 
-    def _note_slots(self, pool: ShadowPool, finding: RawFinding) -> None:
+    def _note_contents(self, pool: ShadowPool, finding: RawFinding) -> None:
         slots = expand(finding.slots)
         slots = slots[(pool.writer[slots] == finding.writer) & covers(finding.writer_positions, pool.position[slots])]
         columns = pool.position, pool.context, pool.fingerprint, pool.computed, pool.writer
-        for position, *stamp in zip(*(column[slots].tolist() for column in columns), strict=True):
-            self.stamps.setdefault(position, _Stamp(*stamp))
+        for position, *content in zip(*(column[slots].tolist() for column in columns), strict=True):
+            self._contents.setdefault(position, _SlotContent(*content))
 
     def _note_tensor(self, event: Event) -> None:
-        pool, slots = self._checker.state.pools[event.pool], expand(event.runs)
+        pool = self._checker.state.pools[event.pool]
         if not pool.result.info.get("recurrent"):
+            slots = expand(event.runs)
             contexts = np.where(pool.fingerprint[slots] == event.digests, pool.context[slots], UNKNOWN)
-            self.tensors[event.pool].append(_Tensor(event.seq, event.digests.copy(), contexts))
+            self._tensors[event.pool].append(_TensorEvent(event.seq, event.digests.copy(), contexts))
 
-    def _resolve(self) -> None:
-        self.tokens: dict[int, int] = {}  # by context id
-        for number in self._writers:
-            for context, token in self.transcripts[number].ever().items():
-                self.tokens[context] = max(token, self.tokens.get(context, NO_TOKEN))
-        if self.stamps and self.part.results.pools[self._findings[0].pool].info.get("recurrent"):
-            # A state stands for all tokens up to its position.
-            position, state = max(self.stamps.items())
-            self.stamps = dict.fromkeys(range(position + 1), state._replace(context=UNKNOWN))
-        # Nor does memory that served another pool keep its context id. Such tokens are found by their time.
-        then: dict[tuple[int, int], Array] = {}
-        for position, (context, _, computed, writer) in self.stamps.items():
-            if context not in self.tokens:
-                if (writer, computed) not in then:
-                    then[writer, computed] = self.transcripts[writer].as_of(computed)[0]
-                contexts = then[writer, computed]
-                if not len(contexts) and self.part.results.requests[writer].carried:
-                    continue  # its tokens are gone with an earlier segment, but its KV may be stored
-                context = int(contexts[position]) if position < len(contexts) else UNKNOWN
-                self.stamps[position] = _Stamp(context, NO_FINGERPRINT, computed, writer)
+    def _fill_in_contexts(self) -> None:
+        """A recurrent state, or memory that served another pool, has no context id for each token.
 
-    def stored(self, positions: Array) -> list[Stored]:
-        found = (Stored(self.part, pool, self._rows(tensors, positions)) for pool, tensors in self.tensors.items())
-        return [each for each in found if each.rows]
+        Those ids are taken from the writer's transcript as it stood when the KV was computed.
+        """
+        if self._contents and self._stream.results.pools[self._findings[0].pool].info.get("recurrent"):
+            position, state = max(self._contents.items())
+            self._contents = dict.fromkeys(range(position + 1), state._replace(context=UNKNOWN))
+        contexts_at: dict[tuple[int, int], Array] = {}
+        for position, (context, _, computed, writer) in self._contents.items():
+            if context in self._tokens:
+                continue
+            if (writer, computed) not in contexts_at:
+                contexts_at[writer, computed] = self._transcripts[writer].as_of(computed)[0]
+            contexts = contexts_at[writer, computed]
+            if not len(contexts) and self._stream.results.requests[writer].carried:
+                continue  # its tokens are gone with an earlier segment, but its KV may be stored
+            context = int(contexts[position]) if position < len(contexts) else UNKNOWN
+            self._contents[position] = _SlotContent(context, NO_FINGERPRINT, computed, writer)
 
-    def _rows(self, tensors: list[_Tensor], positions: Array) -> dict[int, list[tuple[int, int]]]:
-        digests = np.concatenate([np.append(each.fingerprints, each.contexts) for each in tensors])
-        seqs = np.concatenate([np.full(2 * len(each.contexts), each.seq) for each in tensors])
-        places = np.concatenate([np.tile(np.arange(len(each.contexts)), 2) for each in tensors])
-        wanted = [digest for stamp in self.stamps.values() for digest in stamp[:2] if digest >= FIRST_DIGEST]
-        [hits] = np.isin(digests, np.array(wanted, np.uint64)).nonzero()
-        entries = dict(zip(digests[hits].tolist(), hits.tolist(), strict=True))
+    def tokens_at(self, positions: Array) -> list[int]:
+        tokens = {position: self._tokens.get(content.context, NO_TOKEN) for position, content in self._contents.items()}
+        return [tokens.get(position, NO_TOKEN) for position in positions.tolist()]
+
+    def stored_kv(self, positions: Array) -> list[StoredKv]:
+        rows_by_pool = {pool: self._find_rows(tensors, positions) for pool, tensors in self._tensors.items()}
+        return [StoredKv(self._stream, pool, rows) for pool, rows in rows_by_pool.items() if rows]
+
+    def _find_rows(self, tensors: list[_TensorEvent], positions: Array) -> dict[int, list[tuple[int, int]]]:
+        """A row is found by its fingerprint, or else by its context id."""
+        digests = [digest for content in self._contents.values() for digest in (content.fingerprint, content.context)]
+        wanted = np.array([digest for digest in digests if digest >= FIRST_DIGEST], np.uint64)
+        stored = np.concatenate([np.append(tensor.fingerprints, tensor.contexts) for tensor in tensors])
+        seqs = np.concatenate([np.full(2 * len(tensor.contexts), tensor.seq) for tensor in tensors])
+        event_rows = np.concatenate([np.tile(np.arange(len(tensor.contexts)), 2) for tensor in tensors])
+        [hits] = np.isin(stored, wanted).nonzero()
+        hit_of = dict(zip(stored[hits].tolist(), hits.tolist(), strict=True))
         rows = defaultdict(list)
         for index, position in enumerate(positions.tolist()):
-            stamp = self.stamps.get(position)
-            if stamp and (entry := entries.get(stamp.fingerprint, entries.get(stamp.context))) is not None:
-                rows[int(seqs[entry])].append((index, int(places[entry])))
+            content = self._contents.get(position)
+            hit = hit_of.get(content.fingerprint, hit_of.get(content.context)) if content else None
+            if hit is not None:
+                rows[int(seqs[hit])].append((index, int(event_rows[hit])))
         return rows
-
-
-def _replay(record: Record, part: CheckedStream, ranks: Ranks) -> _Replay | None:
-    def on_this_part(role: str) -> set[int]:
-        return {number - part.offset for number in ranks.records(record[role])} & part.results.requests.keys()
-
-    readers, writers = on_this_part("reader_number"), on_this_part("writer_number")
-    findings = [
-        each
-        for each in part.results.findings.values()
-        if (each.kind, each.cause) == (record["kind"], record["cause"])
-        and each.reader in readers
-        and each.writer in writers
-        and part.pool_names[each.pool] in record["pools"]
-    ]
-    return _Replay(part, findings, writers) if findings else None
-
-
-def exposure_of(record: Record, parts: Sequence[CheckedStream], ranks: Ranks) -> ExposedData:
-    replays = [replay for part in parts if (replay := _replay(record, part, ranks))]
-    positions = expand(np.array(record["writer_positions"], np.int64))
-    if record["recurrent"]:
-        positions = np.arange(positions[-1] + 1)
-    tokens = np.full(len(positions), NO_TOKEN)
-    for replay in replays:
-        known = {at: replay.tokens.get(stamp.context, NO_TOKEN) for at, stamp in replay.stamps.items()}
-        tokens = np.where(tokens == NO_TOKEN, [known.get(at, NO_TOKEN) for at in positions.tolist()], tokens)
-    best = max(replays, key=lambda each: np.count_nonzero(each.transcripts[each.reader].as_of()[1] != NO_TOKEN))
-    tensors = [stored for replay in replays for stored in replay.stored(positions)]
-    return ExposedData(
-        positions, tokens, tensors, best.part.results.requests[best.reader], best.transcripts[best.reader]
-    )

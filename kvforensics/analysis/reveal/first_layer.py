@@ -11,7 +11,8 @@ from kvforensics.events.runs import Array
 
 _EMBEDDINGS = "embed_tokens.weight"
 _NORMS_ADD_ONE = ("gemma", "gemma2", "gemma3", "gemma3_text", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
-_TOKENS_AT_ONCE = 4096
+_PROJECTIONS = ("kv_a_proj_with_mqa", "v_proj", "qkv_proj")
+_BATCH_TOKENS = 4096
 _INSTEAD = "capture with `--tokens` instead"
 
 
@@ -31,55 +32,63 @@ def unit(vectors: Array) -> Array:
 
 def first_layer(model: ModelFiles) -> FirstLayer:
     try:
-        return _computed(model, ModelWeights(model))
+        return _compute(model, ModelWeights(model))
     except (LookupError, ValueError, TypeError, AttributeError, ZeroDivisionError):
         raise BadInput(
             f"the weights of {model.name} do not agree with its config.json; give the model as it was served"
         ) from None
 
 
-def _computed(model: ModelFiles, checkpoint: ModelWeights) -> FirstLayer:
+def _compute(model: ModelFiles, weights: ModelWeights) -> FirstLayer:
     config = model.config
-    embeddings = [name for name in checkpoint.files if name.endswith(_EMBEDDINGS) and ".layers." not in name]
+    embeddings = [name for name in weights.files if name.endswith(_EMBEDDINGS) and ".layers." not in name]
     if not embeddings:
         raise BadInput(f"{model.name} is not laid out like Llama or DeepSeek, so its KV cannot be read; {_INSTEAD}")
-    name = min(embeddings, key=lambda each: ("language" not in each, len(each)))
+    name = min(embeddings, key=lambda name: ("language" not in name, len(name)))
     layer = name.removesuffix(_EMBEDDINGS) + "layers.0."
     heads = config.get("num_key_value_heads") or config["num_attention_heads"]
     key_width = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
-    stems = [f"{layer}self_attn.{each}" for each in ("kv_a_proj_with_mqa", "v_proj", "qkv_proj")]
-    stem = next((each for each in stems if f"{each}.weight" in checkpoint.files), None)
-    if stem is None or (matrix := checkpoint.matrix(stem)) is None:
+    attention = f"{layer}self_attn."
+    projection = next((name for name in _PROJECTIONS if f"{attention}{name}.weight" in weights.files), None)
+    matrix = weights.matrix(attention + projection) if projection else None
+    if matrix is None:
         raise BadInput(
             f"the first layer of {model.name} is not attention, or its weights are packed, and only a first layer's KV "
             f"gives tokens back; give unquantised weights, or {_INSTEAD}"
         )
-    latent, rows, gain = stem == stems[0], slice(None), None
+    latent = projection == "kv_a_proj_with_mqa"
+    rows = slice(None)
+    gain = None
     if latent:
-        heads, rows = 1, slice(config["kv_lora_rank"])
-        gain = checkpoint.get(f"{layer}self_attn.kv_a_layernorm.weight")
-    elif stem == stems[2]:
+        heads = 1
+        rows = slice(config["kv_lora_rank"])
+        gain = weights.get(f"{attention}kv_a_layernorm.weight")
+    elif projection == "qkv_proj":
         rows = slice(-heads * key_width, None)
-    matrix, bias = matrix[rows], checkpoint.get(f"{stem}.bias")
+    matrix = matrix[rows]
+    bias = weights.get(f"{attention}{projection}.bias")
 
-    table, norm = checkpoint.mapped(name), _Norm(config, checkpoint, f"{layer}input_layernorm")
+    table = weights.mapped(name)
+    norm = _InputNorm(config, weights, f"{layer}input_layernorm")
     directions = np.empty((len(table), heads, len(matrix) // heads), np.float32)
-    for start in range(0, len(table), _TOKENS_AT_ONCE):
-        values = norm(table[start : start + _TOKENS_AT_ONCE].astype(np.float32)) @ matrix.T
-        values += 0 if bias is None else bias[rows]
-        # Of the latent's own norm, only the gain changes a direction.
-        values *= 1 if gain is None else gain
-        directions[start : start + _TOKENS_AT_ONCE] = unit(values.reshape(len(values), heads, -1))
+    for start in range(0, len(table), _BATCH_TOKENS):
+        values = norm(table[start : start + _BATCH_TOKENS].astype(np.float32)) @ matrix.T
+        if bias is not None:
+            values += bias[rows]
+        if gain is not None:  # of the latent's own norm, only the gain changes a direction
+            values *= gain
+        directions[start : start + _BATCH_TOKENS] = unit(values.reshape(len(values), heads, -1))
     return FirstLayer(directions, latent, int(key_width), int(config["num_hidden_layers"]))
 
 
-class _Norm:
+class _InputNorm:
     """From embeddings to the input of the first layer's attention."""
 
-    def __init__(self, config: dict[str, Any], checkpoint: ModelWeights, stem: str) -> None:
+    def __init__(self, config: dict[str, Any], weights: ModelWeights, stem: str) -> None:
         family = config.get("model_type") or ""
-        self._gain, self._bias = checkpoint.get(f"{stem}.weight"), checkpoint.get(f"{stem}.bias")
+        self._gain = weights.get(f"{stem}.weight")
+        self._bias = weights.get(f"{stem}.bias")
         if self._gain is not None and family in _NORMS_ADD_ONE:
             self._gain += 1
         self._scale = config["hidden_size"] ** 0.5 if family.startswith("gemma") else 1

@@ -6,8 +6,8 @@ import os
 import stat
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
 
+from kvforensics.analysis.results import Finding
 from kvforensics.errors import BadInput
 from kvforensics.store.folder import private_opener
 
@@ -16,21 +16,22 @@ NAME = "reveals.jsonl"
 
 def case_folder(case: Path, captures: list[Path]) -> Path:
     """Refuse a place in this capture's folder, or in any other's."""
-    folder, evidence = Path(os.path.realpath(case.expanduser())), {path.resolve() for path in captures}
-    for each in (folder, *folder.parents):
-        if each in evidence or any(each.glob("segment-*.h5")):
-            raise BadInput(f"{case} is in the capture {each}, which is never written to; choose a case folder outside")
+    folder = Path(os.path.realpath(case.expanduser()))
+    evidence = {path.resolve() for path in captures}
+    for outer in (folder, *folder.parents):
+        if outer in evidence or any(outer.glob("segment-*.h5")):
+            raise BadInput(f"{case} is in the capture {outer}, which is never written to; choose a case folder outside")
     return folder
 
 
-def append(folder: Path, captures: list[Path], finding: dict[str, Any], model: str, tokens: int) -> None:
+def append(folder: Path, captures: list[Path], finding: Finding, model: str, tokens: int) -> None:
     entry = {
         "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "user": _user(),
         "captures": [str(path.resolve()) for path in captures],
-        "finding": finding["id"],
-        "reader": finding["reader"],
-        "writer": finding["writer"],
+        "finding": finding.id,
+        "reader": finding.reader.to_dict(),
+        "writer": finding.writer.to_dict() if finding.writer else None,
         "model": model,
         "tokens": tokens,
     }
@@ -45,15 +46,18 @@ def append(folder: Path, captures: list[Path], finding: dict[str, Any], model: s
 
 def _append_line(path: Path, line: bytes) -> None:
     # Through a link, the line could go nowhere, or into evidence.
-    if os.path.lexists(path) and (not stat.S_ISREG((status := path.lstat()).st_mode) or status.st_nlink > 1):
-        raise OSError(0, "it is a link, or not a file")
+    if os.path.lexists(path):
+        status = path.lstat()
+        if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
+            raise OSError(0, "it is a link, or not a file")
     with open(path, "a+b", opener=private_opener) as file:
         status = os.fstat(file.fileno())
         if status.st_mode & 0o077:
             path.chmod(0o600)
         file.seek(max(status.st_size - 1, 0))
-        torn = file.read(1) not in (b"", b"\n")  # by a full disk
-        file.write(b"\n" * torn + line + b"\n")
+        if file.read(1) not in (b"", b"\n"):  # a full disk cut the last line short
+            line = b"\n" + line
+        file.write(line + b"\n")
         file.flush()
         os.fsync(file.fileno())
 

@@ -13,7 +13,7 @@ from kvforensics.errors import BadInput
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def optional(module: str) -> Any:
+def import_optional(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
@@ -22,7 +22,8 @@ def optional(module: str) -> Any:
 
 class ModelFiles:
     def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name, folder = os.fspath(name), Path(name).expanduser()
+        self.name = os.fspath(name)
+        folder = Path(name).expanduser()
         self._folder = folder if os.path.isdir(folder) else None
         on_hub = isinstance(name, str) and _HUB_NAME.fullmatch(name) and not os.path.exists(folder)
         if not self._folder and not on_hub:
@@ -33,7 +34,8 @@ class ModelFiles:
     def find(self, file: str) -> Path | None:
         if self._folder:
             return self._folder / file if os.path.isfile(self._folder / file) else None
-        hub, errors = optional("huggingface_hub"), optional("huggingface_hub.errors")
+        hub = import_optional("huggingface_hub")
+        errors = import_optional("huggingface_hub.errors")
         try:
             return Path(hub.hf_hub_download(self.name, file))
         except errors.EntryNotFoundError:
@@ -61,9 +63,10 @@ class ModelFiles:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """That of the language model, where there are several."""
+        """For a multimodal model, that of its language model."""
         config = self.json("config.json")
-        return config | text if isinstance(text := config.get("text_config"), dict) else config
+        text_config = config.get("text_config")
+        return config | text_config if isinstance(text_config, dict) else config
 
     def damaged(self, file: str) -> BadInput:
         return BadInput(f"{file} of {self.name} is damaged or may not be read; copy or download it again")

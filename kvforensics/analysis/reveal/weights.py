@@ -1,4 +1,4 @@
-"""Single tensors of a safetensors checkpoint, mapped into memory. That library's numpy side cannot read fp8."""
+"""Single tensors of a safetensors checkpoint, mapped into memory. The safetensors library cannot give numpy fp8."""
 
 import json
 import math
@@ -11,7 +11,8 @@ from kvforensics.analysis.reveal.model import ModelFiles
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000
 _TYPES = {
     "F64": "float64",
@@ -25,7 +26,7 @@ _TYPES = {
 }
 
 
-def named_type(name: str) -> np.dtype[Any]:
+def numpy_dtype(name: str) -> np.dtype[Any]:
     import ml_dtypes  # slow to import, and seldom needed
 
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
@@ -64,7 +65,7 @@ class ModelWeights:
             if kind not in _TYPES:
                 raise BadInput(f"{self._model.name} packs its weights in a way that is not read; give unquantised ones")
             raw = np.memmap(self._model.file(file), np.uint8, "r", start + first, stop - first)
-            return np.asarray(raw).view(named_type(_TYPES[kind])).reshape(shape)
+            return np.asarray(raw).view(numpy_dtype(_TYPES[kind])).reshape(shape)
         except (OSError, LookupError, ValueError, TypeError, OverflowError):
             raise self._model.damaged(file) from None
 
@@ -75,12 +76,13 @@ class ModelWeights:
         """A linear layer's weights, times any scales that they have: one, one a row, or one a block."""
         weights = self.get(f"{stem}.weight")
         scales = [self.get(f"{stem}.{name}") for name in ("weight_scale_inv", "weight_scale")]
-        if weights is None or (scale := next((each for each in scales if each is not None), None)) is None:
+        scale = next((found for found in scales if found is not None), None)
+        if weights is None or scale is None:
             return weights
         scale = scale.reshape(len(scale) if scale.ndim else 1, -1)
-        stated = (self._model.config.get("quantization_config") or {}).get("weight_block_size")
+        block_size = (self._model.config.get("quantization_config") or {}).get("weight_block_size")
         for axis, length in enumerate(weights.shape):
-            block = stated[axis] if stated else math.ceil(length / scale.shape[axis])
+            block = block_size[axis] if block_size else math.ceil(length / scale.shape[axis])
             scale = scale.take(np.arange(length) // block, axis)
         scaled: Array = weights * scale
         return scaled

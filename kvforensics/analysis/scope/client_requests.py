@@ -1,36 +1,31 @@
-"""A capture's requests as a gateway would log them: once each, however many sides and samples they had."""
-
-from typing import TYPE_CHECKING
+"""A capture's requests as a gateway would log them: once each, however many servers and samples they had."""
 
 import pandas as pd
 
+from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.results import Finding, Request
 from kvforensics.check.results import TAINTED
-from kvforensics.events.model import Record
 
-if TYPE_CHECKING:
-    from kvforensics.analysis.capture import Capture
-
-AFFECTED, UNAFFECTED, LEFT_OUT = "affected", "unaffected", "left out"
+AFFECTED = "affected"
+UNAFFECTED = "unaffected"
+LEFT_OUT = "left out"  # unverified, without reads or only served tainted KV: it says nothing about the trigger
 
 
-def cases(capture: "Capture", findings: list[Record] | None = None) -> pd.DataFrame:
-    """A request that was only served tainted KV, was not verified or never read says nothing of the trigger.
-
-    Nor does one whose findings are not among those given.
-    """
-    findings = capture._summary["findings"] if findings is None else findings
-    readers = {each["reader_number"] for each in findings if each["kind"] != TAINTED}
-    rows = [_case(group, readers) for group in capture._responses.prompts]
+def client_requests(analysis: Analysis, findings: list[Finding]) -> pd.DataFrame:
+    """One row for each of `index.prompts`. Only the readers in `findings` count as affected."""
+    readers = {finding.reader_number for finding in findings if finding.kind != TAINTED}
+    rows = [_row(group, readers) for group in analysis.index.prompts]
     return pd.DataFrame(rows, columns=["request", "tenant", "prompt_tokens", "output_tokens", "outcome"], dtype=object)
 
 
-def _case(group: list[Record], readers: set[int]) -> Record:
-    first, verdicts = group[0], {each["verdict"] for each in group}
-    clean = first["verdict"] == "clean" and verdicts <= {"clean", "no reads"}
-    return {
-        "request": first["request"],
-        "tenant": next((each["tenant"] for each in group if each["tenant"] is not None), None),
-        "prompt_tokens": first["prompt_length"],
-        "output_tokens": max(0, max(each["length"] for each in group) - first["prompt_length"]),
-        "outcome": AFFECTED if any(each["number"] in readers for each in group) else UNAFFECTED if clean else LEFT_OUT,
-    }
+def _row(group: list[Request], readers: set[int]) -> tuple[str, str | None, int, int, str]:
+    first = group[0]
+    tenant = next((request.tenant for request in group if request.tenant is not None), None)
+    output_tokens = max(0, max(request.length for request in group) - first.prompt_length)
+    if any(request.number in readers for request in group):
+        outcome = AFFECTED
+    elif first.verdict == "clean" and all(request.verdict in ("clean", "no reads") for request in group):
+        outcome = UNAFFECTED
+    else:
+        outcome = LEFT_OUT
+    return first.request, tenant, first.prompt_length, output_tokens, outcome

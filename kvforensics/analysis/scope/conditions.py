@@ -1,4 +1,4 @@
-"""The conditions that could be a trigger. Each can be put to a gateway's log."""
+"""The conditions that could be a trigger. Each can also be evaluated on a gateway's log."""
 
 import math
 from collections.abc import Iterator
@@ -8,147 +8,182 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from kvforensics.analysis.views.wording import counted
-from kvforensics.events.model import Record
+from kvforensics.analysis.core import Analysis
 from kvforensics.events.runs import Array
+from kvforensics.text import counted
 
-_PROMPT, _TOTAL, _OUTPUT = "prompt_tokens", "prompt_tokens + output_tokens", "output_tokens"
+_PROMPT = "prompt_tokens"
+_OUTPUT = "output_tokens"
+_TOTAL = "prompt_tokens + output_tokens"
 _NOUNS = {_PROMPT: "prompt", _TOTAL: "prompt and output together", _OUTPUT: "output"}
-_MAX_CUTS, _MAX_TENANTS = 16, 3
-# How many rivals of its kind a condition is charged for. Sizes of the engine's are few, and so cheapest.
-_SIZES, _FAMILIES = 4, 8
-_PAGE, _CONTEXT = "a page", "the context length"
+_PAGE = "a page"
+_CONTEXT = "the context length"
+_MAX_THRESHOLDS = 16
+_MAX_TENANTS = 3
+# Bonferroni factors. The engine's own limits are few, so they get the smallest and win a tie.
+_LIMIT_ALTERNATIVES = 4
+_OTHER_ALTERNATIVES = 8
 
-Sizes = dict[str, list[int]]  # an engine's, by what a condition calls them
+EngineSizes = dict[str, list[int]]  # by name, such as "a page" or "the prefill pool"
 
 
-class Bound(NamedTuple):
+class Threshold(NamedTuple):
     measure: str
-    values: Array
+    values: Array  # the measure, for each request
     sign: int  # 1 for at least, -1 for at most
-    cut: int
+    limit: int
 
     def holds(self) -> Array:
-        return self.sign * self.values >= self.sign * self.cut
+        return self.sign * self.values >= self.sign * self.limit
 
     def where(self) -> str:
-        return f"{self.measure} {'>=' if self.sign > 0 else '<='} {self.cut}"
+        return f"{self.measure} {'>=' if self.sign > 0 else '<='} {self.limit}"
 
     def widened(self, among: Array) -> str | None:
-        """Out to the nearest request that it rightly leaves out: the true threshold may lie anywhere between."""
-        outside = self.sign * self.values[among & ~self.holds()]
-        if not len(outside):
+        """Move the limit out to the nearest excluded request: the true one may lie anywhere in between."""
+        excluded = self.sign * self.values[among & ~self.holds()]
+        if not len(excluded):
             return None
-        # An output's last token has KV in some engines and not in others.
-        spare = self.sign < 0 and self.measure != _PROMPT
-        return self._replace(cut=self.sign * (int(outside.max()) + 1) + spare).where()
+        limit = self.sign * (int(excluded.max()) + 1)
+        if self.sign < 0 and self.measure != _PROMPT:
+            limit += 1  # an output's last token has KV in some engines and not in others
+        return self._replace(limit=limit).where()
 
 
 class Condition(NamedTuple):
     words: str
     where: str
-    holds: Array
-    rivals: float
-    explained: bool = False
-    bound: Bound | None = None
-    parts: tuple["Condition", ...] = ()
-    size: tuple[str, int] | None = None  # the one of the engine's by which it is told
+    holds: Array  # for each request
+    alternatives: float  # how many similar conditions could have been chosen
+    threshold: Threshold | None = None
+    size: tuple[str, int] | None = None  # the name and value of the engine size that it refers to
+    operands: tuple["Condition", ...] = ()  # if it is the "and" of two
 
-    def where_with(self, sizes: Sizes) -> str | None:
-        """For an engine of other sizes. None if it cannot be told there."""
-        if self.parts:
-            parts = [part.where_with(sizes) for part in self.parts]
-            return None if None in parts else " and ".join(map(str, parts))
-        if self.size is None or self.size[1] in (others := sizes.get(self.size[0], [])):
+    @property
+    def is_engine_limit(self) -> bool:
+        return self.threshold is not None and self.size is not None
+
+    def where_with(self, sizes: EngineSizes) -> str | None:
+        """The same condition for an engine of other sizes, or None if it has no equivalent there."""
+        if self.operands:
+            wheres = [operand.where_with(sizes) for operand in self.operands]
+            return None if None in wheres else " and ".join(map(str, wheres))
+        if self.size is None:
             return self.where
-        if self.bound is None or len(others) != 1:
+        name, size = self.size
+        new_sizes = sizes.get(name, [])
+        if size in new_sizes:
+            return self.where
+        if self.threshold is None or len(new_sizes) != 1:
             return None
-        return self.bound._replace(cut=self.bound.cut + others[0] - self.size[1]).where()
+        return self.threshold._replace(limit=self.threshold.limit + new_sizes[0] - size).where()
 
     def widest(self) -> str:
-        """Only thresholds narrow it. A tenant or a remainder may stand for something that others do too."""
-        parts, everywhere = self.parts or (self,), np.ones(len(self.holds), bool)
-        others = [part.holds for part in reversed(self.parts)] or [everywhere]
-        bounds = [part.bound.widened(among) for part, among in zip(parts, others, strict=True) if part.bound]
-        return " and ".join(filter(None, bounds)) or "true"
+        """Only thresholds rule requests out. A tenant or a remainder may be a proxy for something else."""
+        if self.operands:
+            first, second = self.operands
+            pairs = [(first.threshold, second.holds), (second.threshold, first.holds)]
+        else:
+            pairs = [(self.threshold, np.ones(len(self.holds), bool))]
+        wheres = [threshold.widened(among) for threshold, among in pairs if threshold]
+        return " and ".join(filter(None, wheres)) or "true"
 
 
-def named_sizes(pools: list[Record]) -> Sizes:
-    """Where two are equal, the later gives the name."""
-    pools = [pool for pool in pools if not pool.get("recurrent")]
+def engine_sizes(analysis: Analysis) -> EngineSizes:
+    """Where two sizes are equal, the later entry names the condition."""
+    pools = [
+        (stream.pool_names[number], pool.info)
+        for stream in analysis.streams
+        for number, pool in stream.results.pools.items()
+        if not pool.info.get("recurrent")
+    ]
     return {
-        _PAGE: sorted({pool["page"] for pool in pools} - {1}),
-        _CONTEXT: sorted(filter(None, {pool.get("context_length") for pool in pools})),
-        **{f"the {pool['name']} pool": [pool.get("usable_slots") or pool["slots"]] for pool in reversed(pools)},
+        _PAGE: sorted({info["page"] for _, info in pools} - {1}),
+        _CONTEXT: sorted(filter(None, {info.get("context_length") for _, info in pools})),
+        **{f"the {name} pool": [info.get("usable_slots") or info["slots"]] for name, info in reversed(pools)},
     }
 
 
-def conditions(cases: pd.DataFrame, affected: Array, pools: list[Record]) -> list[Condition]:
-    """Of two that fit equally well, the earlier is the better."""
-    prompt, output = (cases[name].to_numpy(np.int64) for name in (_PROMPT, _OUTPUT))
+def candidate_conditions(requests: pd.DataFrame, affected: Array, sizes: EngineSizes) -> list[Condition]:
+    """In order of preference, for those that fit equally well."""
+    prompt = requests[_PROMPT].to_numpy(np.int64)
+    output = requests[_OUTPUT].to_numpy(np.int64)
     measures = {_PROMPT: prompt, _TOTAL: prompt + output, _OUTPUT: output}
-    sizes = named_sizes(pools)
     single = [
-        *_sizes(measures, affected, sizes),
-        *(each._replace(size=(_PAGE, page)) for page in sizes[_PAGE] for each in _remainders(prompt, affected, page)),
-        *_thresholds(measures, affected),
-        *_tenants(cases["tenant"], affected),
+        *_engine_limits(measures, affected, sizes),
+        *(condition for page in sizes[_PAGE] for condition in _page_remainders(prompt, affected, page)),
+        *_length_thresholds(measures, affected),
+        *_tenant_sets(requests["tenant"], affected),
     ]
-    covering = [each for each in single if each.holds[affected].all() and not each.holds.all()]
-    return single + [_both(*pair) for pair in combinations(covering, 2)]
+    necessary = [condition for condition in single if condition.holds[affected].all() and not condition.holds.all()]
+    return single + [_both(*pair) for pair in combinations(necessary, 2)]
 
 
-def _bounded(words: str, bound: Bound, rivals: float, size: tuple[str, int] | None = None) -> Condition:
-    words = f"{_NOUNS[bound.measure]} {words}"
-    return Condition(words, bound.where(), bound.holds(), rivals, size is not None, bound, size=size)
+def _condition(words: str, threshold: Threshold, alternatives: float, size: tuple[str, int] | None = None) -> Condition:
+    words = f"{_NOUNS[threshold.measure]} {words}"
+    return Condition(words, threshold.where(), threshold.holds(), alternatives, threshold, size)
 
 
-def _sizes(measures: dict[str, Array], affected: Array, sizes: Sizes) -> Iterator[Condition]:
-    limits, pages = {size: name for name, values in sizes.items() for size in values}, sizes[_PAGE]
+def _engine_limits(measures: dict[str, Array], affected: Array, sizes: EngineSizes) -> Iterator[Condition]:
+    names = {size: name for name, values in sizes.items() for size in values}
+    pages = sizes[_PAGE]
 
-    def worded(size: int) -> str:
-        return f"{limits[size]} ({counted(size, 'token' if limits[size] == _CONTEXT else 'slot')})"
+    def describe(size: int) -> str:
+        return f"{names[size]} ({counted(size, 'token' if names[size] == _CONTEXT else 'slot')})"
 
     for measure in (_PROMPT, _TOTAL):
         values = measures[measure]
-        for size in sorted(limits, reverse=True):
+        for size in sorted(names, reverse=True):
             # Engines keep a few slots back, so they refuse a little less than would fit.
             reserve = 0 if size in pages else min(max([8, size // 100, *pages]), size // 8)
-            near = values[affected & (values > size - reserve)]
-            cut = int(near.min(initial=size + 1))
-            short = f", or within {counted(size - cut, 'token')} of it" if cut < size else ""
-            words = f"as long as {worded(size)}, or longer" if cut == size else f"longer than {worded(size)}{short}"
-            yield _bounded(words, Bound(measure, values, 1, cut), _SIZES, (limits[size], size))
+            limit = int(values[affected & (values > size - reserve)].min(initial=size + 1))
+            words = f"as long as {describe(size)}, or longer" if limit == size else f"longer than {describe(size)}"
+            if limit < size:
+                words += f", or within {counted(size - limit, 'token')} of it"
+            yield _condition(words, Threshold(measure, values, 1, limit), _LIMIT_ALTERNATIVES, (names[size], size))
     for page in pages:
-        bound = Bound(_PROMPT, measures[_PROMPT], -1, page - 1)
-        yield _bounded(f"shorter than {worded(page)}", bound, _SIZES, (limits[page], page))
+        threshold = Threshold(_PROMPT, measures[_PROMPT], -1, page - 1)
+        yield _condition(f"shorter than {describe(page)}", threshold, _LIMIT_ALTERNATIVES, (names[page], page))
 
 
-def _remainders(prompt: Array, affected: Array, page: int) -> Iterator[Condition]:
-    rest, of_page = prompt % page, f"a page of {counted(page, 'slot')}"
-    yield Condition(f"prompt that ends with {of_page}", f"{_PROMPT} % {page} == 0", rest == 0, _FAMILIES)
-    yield Condition(f"prompt that ends inside {of_page}", f"{_PROMPT} % {page} != 0", rest != 0, _FAMILIES)
-    if usual := int(np.bincount(rest[affected]).argmax()):
-        words = f"prompt that ends {counted(usual, 'token')} into {of_page}"
-        yield Condition(words, f"{_PROMPT} % {page} == {usual}", rest == usual, _FAMILIES * page)
+def _page_remainders(prompt: Array, affected: Array, page: int) -> Iterator[Condition]:
+    remainder = prompt % page
+
+    def ending(how: str, test: str, holds: Array, alternatives: int) -> Condition:
+        words = f"prompt that ends {how} a page of {counted(page, 'slot')}"
+        return Condition(words, f"{_PROMPT} % {page} {test}", holds, alternatives, size=(_PAGE, page))
+
+    yield ending("with", "== 0", remainder == 0, _OTHER_ALTERNATIVES)
+    yield ending("inside", "!= 0", remainder != 0, _OTHER_ALTERNATIVES)
+    if usual := int(np.bincount(remainder[affected]).argmax()):
+        yield ending(f"{counted(usual, 'token')} into", f"== {usual}", remainder == usual, _OTHER_ALTERNATIVES * page)
 
 
-def _thresholds(measures: dict[str, Array], affected: Array) -> Iterator[Condition]:
+def _length_thresholds(measures: dict[str, Array], affected: Array) -> Iterator[Condition]:
+    alternatives = _OTHER_ALTERNATIVES * min(int(affected.sum()), _MAX_THRESHOLDS)
     for measure, values in measures.items():
-        cuts = np.unique(np.quantile(values[affected], np.linspace(0, 1, _MAX_CUTS), method="nearest")).tolist()
-        rivals = _FAMILIES * min(int(affected.sum()), _MAX_CUTS)
-        for cut in cuts:
-            yield _bounded(f"of at least {counted(cut, 'token')}", Bound(measure, values, 1, cut), rivals)
-            yield _bounded(f"of at most {counted(cut, 'token')}", Bound(measure, values, -1, cut), rivals)
+        quantiles = np.quantile(values[affected], np.linspace(0, 1, _MAX_THRESHOLDS), method="nearest")
+        for limit in np.unique(quantiles).tolist():
+            tokens = counted(limit, "token")
+            yield _condition(f"of at least {tokens}", Threshold(measure, values, 1, limit), alternatives)
+            yield _condition(f"of at most {tokens}", Threshold(measure, values, -1, limit), alternatives)
 
 
-def _tenants(tenants: pd.Series, affected: Array) -> Iterator[Condition]:
-    if tenants[affected].notna().all() and len(names := sorted(set(tenants[affected]))) <= _MAX_TENANTS:
-        rivals = _FAMILIES * math.comb(tenants.nunique(), len(names))
+def _tenant_sets(tenants: pd.Series, affected: Array) -> Iterator[Condition]:
+    if tenants[affected].isna().any():
+        return
+    names = sorted(set(tenants[affected]))
+    if len(names) <= _MAX_TENANTS:
+        alternatives = _OTHER_ALTERNATIVES * math.comb(tenants.nunique(), len(names))
         where = f"tenant in ({', '.join(map(repr, names))})"
-        yield Condition(f"tenant {' or '.join(names)}", where, tenants.isin(names).to_numpy(), rivals)
+        yield Condition(f"tenant {' or '.join(names)}", where, tenants.isin(names).to_numpy(), alternatives)
 
 
 def _both(first: Condition, second: Condition) -> Condition:
-    words, where = f"{first.words}, and {second.words}", f"{first.where} and {second.where}"
-    return Condition(words, where, first.holds & second.holds, first.rivals * second.rivals, parts=(first, second))
+    return Condition(
+        words=f"{first.words}, and {second.words}",
+        where=f"{first.where} and {second.where}",
+        holds=first.holds & second.holds,
+        alternatives=first.alternatives * second.alternatives,
+        operands=(first, second),
+    )

@@ -1,7 +1,7 @@
 """Whose KV could still have been in a pool while a suspect response ran.
 
-Traffic does not bound this. A LIFO free list leaves its deep pages alone, a prefix cache keeps what is hit, and a
-transfer may never fill the rest of a page. Only time's direction and a restart do.
+No amount of traffic guarantees eviction: a LIFO free list leaves its deep pages alone, a prefix cache keeps what is
+hit, and a transfer may never fill the rest of a page. Only a restart, or arriving later, puts a request out of reach.
 """
 
 import numpy as np
@@ -10,69 +10,79 @@ import pandas as pd
 from kvforensics.events.runs import Array
 from kvforensics.gateway.values import seconds
 
-RECENT, POSSIBLE, OUT_OF_REACH = "recent", "possible", "out of reach"
-SKEW, LONGEST = 60, 24 * 3600
+RECENT = "recent"
+POSSIBLE = "possible"
+OUT_OF_REACH = "out of reach"
+
+_DAY = 24 * 3600
+_CLOCK_SKEW = 60
 
 
-def _times(log: pd.DataFrame) -> tuple[Array, Array]:
-    time, ended = (
-        seconds(log[name]).to_numpy() if name in log else np.full(len(log), np.nan) for name in ("time", "ended")
-    )
-    return time, ended
+def _times(log: pd.DataFrame, column: str) -> Array:
+    return seconds(log[column]).to_numpy() if column in log else np.full(len(log), np.nan)
 
 
 def lifetimes(log: pd.DataFrame) -> tuple[Array, Array]:
     """The earliest that each request can have begun, and the latest that it can have ended."""
-    time, ended = _times(log)
-    # A lone time may be the start or the end. A spreadsheet may have rounded it.
-    slack = np.where(np.isnan(time) | np.isnan(ended), LONGEST, 0) + SKEW + max(map(_rounding, (time, ended)))
-    first, last = np.fmin(time, ended) - slack, np.fmax(time, ended) + slack
+    time = _times(log, "time")
+    ended = _times(log, "ended")
+    # A lone time may be the start or the end of a request, which is taken to last a day at most.
+    slack = np.where(np.isnan(time) | np.isnan(ended), _DAY, 0) + _CLOCK_SKEW + max(_rounding(time), _rounding(ended))
+    first = np.fmin(time, ended) - slack
+    last = np.fmax(time, ended) + slack
     return np.where(np.isnan(first), -np.inf, first), np.where(np.isnan(last), np.inf, last)
 
 
 def _rounding(times: Array) -> int:
+    """By how many seconds a spreadsheet may have rounded these times."""
     known = times[~np.isnan(times)]
-    # The steps are measured from the first, as midnight in the log's zone need not be midnight in UTC.
     if not len(known) or (known % 60).any():
         return 1
-    return 24 * 3600 if not ((known - known[0]) % 3600).any() else 15 * 60
+    # Measured from the first time, as midnight in the log's zone need not be midnight in UTC.
+    return 15 * 60 if ((known - known[0]) % 3600).any() else _DAY
 
 
 def in_reach(log: pd.DataFrame, suspect: Array, restarts: list[float]) -> Array:
     """For each row, whether another row that is suspect ran between its start and the next restart."""
     first, last = lifetimes(log)
-    emptied = np.array([*sorted(restarts), np.inf])
-    until = emptied[np.searchsorted(emptied, last)]
-    begun = np.searchsorted(np.sort(first[suspect]), until, side="right")
-    over = np.searchsorted(np.sort(last[suspect]), first)
-    return np.asarray(begun - over - suspect > 0)
+    restart_times = np.array([*sorted(restarts), np.inf])
+    next_restart = restart_times[np.searchsorted(restart_times, last)]
+    begun_by_restart = np.searchsorted(np.sort(first[suspect]), next_restart, side="right")
+    ended_before_start = np.searchsorted(np.sort(last[suspect]), first)
+    return np.asarray(begun_by_restart - ended_before_start - suspect.astype(int) > 0)
 
 
 def recent(log: pd.DataFrame, suspect: Array, pool_size: int) -> Array:
-    """For each row, whether less than the pools hold was served between it and the next suspect. It only ranks."""
-    time, ended = _times(log)
-    start, end = np.fmin(time, ended), np.fmax(time, ended)
-    readers = np.flatnonzero(suspect & ~np.isnan(start))
-    if not len(readers) or "prompt_tokens" not in log:
+    """For each row, whether fewer tokens than the pools hold were served between it and the next suspect row."""
+    time = _times(log, "time")
+    ended = _times(log, "ended")
+    start = np.fmin(time, ended)
+    end = np.fmax(time, ended)
+    suspects = np.flatnonzero(suspect & ~np.isnan(start))
+    if not pool_size or not len(suspects) or "prompt_tokens" not in log:
         return np.zeros(len(log), bool)
+
+    suspects = suspects[np.argsort(end[suspects])]
+    following = np.searchsorted(end[suspects], start)
+    suspects = np.append(suspects, [-1, -1])  # for rows with no suspect after them
+    following[suspects[following] == np.arange(len(log))] += 1  # a row does not follow itself
+    next_suspect = suspects[following]
+
     tokens = log.filter(["prompt_tokens", "output_tokens"]).fillna(0).to_numpy(float).sum(axis=1)
     order = np.argsort(start)
     served = np.concatenate([[0], tokens[order].cumsum()])
-    readers = np.append(readers[np.argsort(end[readers])], [-1, -1])
-    place = np.searchsorted(end[readers[:-2]], start)
-    reader = readers[place + (readers[place] == np.arange(len(log)))]
-    before = served[np.searchsorted(start[order], start[reader])]
-    return np.asarray((reader >= 0) & (before - served[np.searchsorted(start[order], end, side="right")] < pool_size))
+    served_by_suspect = served[np.searchsorted(start[order], start[next_suspect])]
+    served_by_end = served[np.searchsorted(start[order], end, side="right")]
+    return np.asarray((next_suspect >= 0) & (served_by_suspect - served_by_end < pool_size))
 
 
-def tenants(log: pd.DataFrame, reached: Array, near: Array) -> pd.DataFrame:
-    """One row a tenant, those to look at first on top. Rows without a tenant count as one, which is NA."""
-    rows = pd.DataFrame(
-        {"tenant": log["tenant"], "requests": reached, "near": reached & near, "time": log["time"].where(reached)}
-    )
+def tenant_table(log: pd.DataFrame, reached: Array, is_recent: Array) -> pd.DataFrame:
+    """One row for each tenant, the most urgent first. Rows without a tenant count as one tenant, NA."""
+    rows = pd.DataFrame({"tenant": log["tenant"], "requests": reached, "recent": reached & is_recent})
+    rows["time"] = log["time"].where(reached)
     table = rows.groupby("tenant", dropna=False).agg(
-        requests=("requests", "sum"), near=("near", "any"), first=("time", "min"), last=("time", "max")
+        requests=("requests", "sum"), recent=("recent", "any"), first=("time", "min"), last=("time", "max")
     )
-    rank = np.select([table.pop("near"), table["requests"] > 0], [0, 1], 2)
+    rank = np.select([table.pop("recent"), table["requests"] > 0], [0, 1], 2)
     table.insert(0, "estimate", np.array([RECENT, POSSIBLE, OUT_OF_REACH])[rank])
     return table.iloc[np.lexsort((-table["requests"], rank))].reset_index()

@@ -1,0 +1,1 @@
+"""Whose data was read, and whom to notify?"""

@@ -1,31 +1,29 @@
 """Who read whose KV, by tenant."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import pandas as pd
 
-from kvforensics.analysis.views.frames import frame
-from kvforensics.analysis.views.wording import size
+from kvforensics.analysis.results import Summary
 from kvforensics.check.results import FOREIGN, TAINTED
-from kvforensics.events.model import Record
+from kvforensics.text import run_total
 
-_COUNTED = {FOREIGN: "foreign_tokens", TAINTED: "tainted_tokens"}
-COUNTS = [*_COUNTED.values(), "hit_slots"]
+_COLUMN_OF_KIND = {FOREIGN: "foreign_tokens", TAINTED: "tainted_tokens"}
+COUNTS = [*_COLUMN_OF_KIND.values(), "hit_slots"]
 
 
-def crossings(summary: Record, by: str = "tenant") -> pd.DataFrame:
-    """A row for each reader and writer with a foreign read, a tainted read or a right hit across tenants."""
-    pairs: dict[tuple[str | None, str | None], Record] = defaultdict(
-        lambda: dict.fromkeys(COUNTS, 0) | {"findings": []}
-    )
-    for finding in summary["findings"]:
-        if finding["kind"] in _COUNTED:
-            pair = pairs[finding["reader"][by], finding["writer"][by] if finding["writer"] else None]
-            pair[_COUNTED[finding["kind"]]] += finding["token_count"]
-            pair["findings"].append(finding["id"])
-    for hazard in summary["hazards"]:
-        if hazard["kind"] == "cross-tenant-hit":
-            pairs[hazard["request"][by], hazard["other"][by]]["hit_slots"] += size(hazard["slots"])
-    rows = [{f"reader_{by}": reader, f"writer_{by}": writer, **pair} for (reader, writer), pair in pairs.items()]
-    rows.sort(key=lambda row: [-row[column] for column in COUNTS])
-    return frame(rows, f"reader_{by} writer_{by} {' '.join(COUNTS)} findings")
+def crossings(summary: Summary, by: str = "tenant") -> pd.DataFrame:
+    """A row for each reader and writer with a foreign read, a tainted read or a valid prefix hit across tenants."""
+    counts: dict[tuple[str | None, str | None], Counter[str]] = defaultdict(Counter)
+    finding_ids = defaultdict(list)
+    for finding in summary.findings:
+        if finding.kind in _COLUMN_OF_KIND:
+            pair = getattr(finding.reader, by), getattr(finding.writer, by) if finding.writer else None
+            counts[pair][_COLUMN_OF_KIND[finding.kind]] += finding.token_count
+            finding_ids[pair].append(finding.id)
+    for hazard in summary.hazards:
+        if hazard.kind == "cross-tenant-hit":
+            counts[getattr(hazard.request, by), getattr(hazard.other, by)]["hit_slots"] += run_total(hazard.slots)
+    largest_first = sorted(counts, key=lambda pair: [-counts[pair][column] for column in COUNTS])
+    rows = [(*pair, *(counts[pair][column] for column in COUNTS), finding_ids[pair]) for pair in largest_first]
+    return pd.DataFrame(rows, columns=[f"reader_{by}", f"writer_{by}", *COUNTS, "findings"])

@@ -1,21 +1,23 @@
-"""Who may have sent disclosed text in requests that the capture no longer has."""
+"""Which tenants may have sent exposed text in requests that the capture no longer has.
+
+Each checkpoint stores a `SenderTree`, which keeps samples of who sent which prefixes before it.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.loading.checked_stream import CheckedStream
-from kvforensics.analysis.request_index.ranks import Ranks
-from kvforensics.analysis.tenants.exposure import positions_read
-from kvforensics.analysis.tenants.prefixes import ids_of, not_sent_by_all, places_in
+from kvforensics.analysis.loading.context_ids import indices_in, private_contexts
+from kvforensics.analysis.tenants.exposure import exposures, positions_read
+from kvforensics.analysis.tenants.prefixes import context_ids_of
 from kvforensics.events.model import FIRST_DIGEST, Event, Kind, Record
 from kvforensics.events.runs import Array
 from kvforensics.events.senders import SenderTree
 from kvforensics.store.layout import HEAPS
-
-TenantOf = Callable[[Record], str | None]  # from a request's ids, by a gateway's log
 
 
 @dataclass(frozen=True)
@@ -27,122 +29,121 @@ class PossibleSenders:
         return PossibleSenders(self.tenants | other.tenants, self.anyone or other.anyone)
 
 
-def possible_senders(
-    parts: Sequence[CheckedStream], findings: list[Record], exposures: list[Record], tenant_of: TenantOf | None = None
-) -> PossibleSenders:
-    """Those whom these findings would expose if the capture had all of its run's requests."""
-    by_id = {each["id"]: each for each in findings}
-    questions = set()
-    for exposure in exposures:
-        finding = by_id[exposure["finding"]]
-        reader = exposure["reader_tenant"]
-        # Text that the reader's tenant wrote is common to it and whoever else sent it.
-        if not exposure["wrote"] or (reader is not None and reader == exposure["tenant"]):
-            continue
-        positions = positions_read(finding)
-        # Whoever had any of the disclosed text had its first position too.
-        if len(disclosed := positions[exposure["common_tokens"] :]):
-            questions.add(_Question(finding["writer_number"], int(disclosed[0]), reader))
-    return _answer(parts, questions, tenant_of)
-
-
-def senders_of_unseen(
-    parts: Sequence[CheckedStream], writers: Collection[int], contexts: Array, tenant_of: TenantOf | None = None
-) -> PossibleSenders:
-    """Those who may have sent the text of KV that could have been read unseen, given its writers and context ids."""
-    begins_late = any(part.results.since or part.results.capture.get("same_key_as") for part in parts)
-    if not writers or not len(contexts) or not begins_late:
-        return PossibleSenders()
-    ranks = Ranks(parts)
-    private = not_sent_by_all(np.unique(contexts), parts)
-    questions = []
-    for writer, ids in ids_of(parts, ranks, dict.fromkeys(map(ranks.canonical, writers), 0)).items():
-        if len(positions := np.flatnonzero(places_in(private, ids) >= 0)):
-            questions.append(_Question(writer, positions.item(0), reader_tenant=None))
-    return _answer(parts, questions, tenant_of)
-
-
 @dataclass(frozen=True)
-class _Question:
+class _ExposedPrefix:
+    """A writer's text up to its first exposed position. Whoever sent any of the exposed text sent this too."""
+
     writer: int
     position: int
     reader_tenant: str | None
 
 
-def _answer(
-    parts: Sequence[CheckedStream], questions: Collection[_Question], tenant_of: TenantOf | None
-) -> PossibleSenders:
-    if not questions:
+def senders_of_exposed(analysis: Analysis) -> PossibleSenders:
+    """The tenants that the findings could expose if the capture had all requests of its run."""
+    findings = {finding.id: finding for finding in analysis.summary.findings}
+    prefixes = set()
+    for exposure in exposures(analysis):
+        finding = findings[exposure.finding]
+        # Text that the reader's own tenant wrote is common to it and to whoever else sent it.
+        read_by_own_tenant = exposure.tenant is not None and exposure.tenant == exposure.reader_tenant
+        if exposure.wrote and finding.writer_number and not read_by_own_tenant:
+            disclosed = positions_read(finding)[exposure.common_tokens :]
+            if len(disclosed):
+                prefixes.add(_ExposedPrefix(finding.writer_number, disclosed.item(0), exposure.reader_tenant))
+    return _senders_of(analysis, prefixes)
+
+
+def senders_of_unobserved(analysis: Analysis) -> PossibleSenders:
+    """The tenants that may have sent the text of KV which was in a pool during a gap."""
+    writers, contexts = analysis.doubts.kv_in_doubt()
+    streams = analysis.streams
+    begins_late = any(stream.results.since or stream.results.capture.get("same_key_as") for stream in streams)
+    if not writers or not len(contexts) or not begins_late:
         return PossibleSenders()
-    trees = [(part, tree) for part in parts for tree in _trees(part)]
-    ranks = Ranks(parts)
-    writers = ranks.records_of_all(each.writer for each in questions)
-    found: set[str | None] = {None} if _some_left_no_trace(parts, writers) else set()
-    if trees:
-        ids = _writers_ids(parts, ranks, trees, questions)
-        for tree in (tree for _, tree in trees if tree.texts.length.any()):
-            tenants = np.array([_tenant(each, tenant_of) for each in tree.senders], object)
-            for each in questions:
-                possible = set(tenants[tree.may_have_sent(ids[each.writer][: each.position + 1])])
-                found |= possible - ({each.reader_tenant} - {None})
-    return PossibleSenders(frozenset(each for each in found if each is not None), anyone=None in found)
+    private = private_contexts(np.unique(contexts), streams)
+    prefixes = []
+    for writer, ids in context_ids_of(analysis, dict.fromkeys(map(analysis.index.canonical, writers), 0)).items():
+        positions = np.flatnonzero(indices_in(private, ids) >= 0)
+        if len(positions):
+            prefixes.append(_ExposedPrefix(writer, positions.item(0), reader_tenant=None))
+    return _senders_of(analysis, prefixes)
 
 
-def _tenant(sender: Record, tenant_of: TenantOf | None) -> str | None:
+def _senders_of(analysis: Analysis, prefixes: Collection[_ExposedPrefix]) -> PossibleSenders:
+    if not prefixes:
+        return PossibleSenders()
+    senders: set[str | None] = set()
+    if _some_left_no_trace(analysis.streams, analysis.index.records_of_all(prefix.writer for prefix in prefixes)):
+        senders.add(None)
+    trees = [
+        (stream, SenderTree.from_event(event))
+        for stream in analysis.streams
+        if stream.results.since or stream.has_only_findings
+        for event in _events(stream, Kind.SENDERS)
+    ]
+    ids = _writers_ids(analysis, trees, prefixes) if trees else {}
+    for _, tree in trees:
+        if not tree.texts.length.any():
+            continue
+        tenants = np.array([_tenant(analysis, sender) for sender in tree.senders], object)
+        for prefix in prefixes:
+            possible = set(tenants[tree.may_have_sent(ids[prefix.writer][: prefix.position + 1])])
+            if prefix.reader_tenant is not None:
+                possible.discard(prefix.reader_tenant)
+            senders |= possible
+    return PossibleSenders(frozenset(tenant for tenant in senders if tenant is not None), anyone=None in senders)
+
+
+def _tenant(analysis: Analysis, sender: Record) -> str | None:
     tenant: str | None = sender.get("tenant")
-    if tenant is None and tenant_of and sender.get("name"):
-        return tenant_of(sender)
+    if tenant is None and analysis.attribution and sender.get("name"):
+        return analysis.attribution.tenant_of(sender)
     return tenant
 
 
-def _trees(part: CheckedStream) -> list[SenderTree]:
-    if not part.results.since and not part.has_only_findings:
-        return []
-    return [SenderTree.from_event(each) for each in _events(part, Kind.SENDERS)]
-
-
-def _some_left_no_trace(parts: Sequence[CheckedStream], writers: Collection[int]) -> bool:
-    """Whether requests that may matter are neither in the capture nor in a checkpoint's table of senders."""
-    recorded = [part for part in parts if not part.has_only_findings]
-    infos = [segment.info for part in recorded for segment in part.stored.segments]
-    latest: dict[str | None, int] = defaultdict(int)  # by run, the last of its segments
+def _some_left_no_trace(streams: Sequence[CheckedStream], writers: Collection[int]) -> bool:
+    """Whether requests that may matter are neither in the capture nor in a checkpoint's tree of senders."""
+    infos = [segment.info for stream in streams if not stream.has_only_findings for segment in stream.stored.segments]
+    last_segment: dict[str | None, int] = defaultdict(int)  # by run
     for info in infos:
-        latest[info.get("run")] = max(latest[info.get("run")], info.get("segment") or 0)
-    # Under one key, another run's requests would match too.
-    if any(info.get("same_key_as") and info["same_key_as"] not in latest for info in infos):
+        last_segment[info.get("run")] = max(last_segment[info.get("run")], info.get("segment") or 0)
+    # An earlier run with the same digest key is missing, and its requests could match too.
+    if any(info.get("same_key_as") and info["same_key_as"] not in last_segment for info in infos):
         return True
-    for part in parts:
-        if part in recorded:
-            kinds = [each.kind for each in _events(part, Kind.CHECKPOINT, Kind.SENDERS)] if part.results.since else []
+    for stream in streams:
+        if stream.has_only_findings:
+            if any(writer - stream.offset in stream.results.requests for writer in writers):
+                found_in = max((event.info.get("segment") or 0 for event in _events(stream, Kind.FINDING)), default=0)
+                if last_segment.get(stream.results.capture.get("run"), 0) <= found_in:
+                    return True
+        elif stream.results.since:
+            kinds = [event.kind for event in _events(stream, Kind.CHECKPOINT, Kind.SENDERS)]
             if kinds.count(Kind.SENDERS) < kinds.count(Kind.CHECKPOINT):
-                return True
-        elif any(writer - part.offset in part.results.requests for writer in writers):
-            found_in = max((each.info.get("segment") or 0 for each in _events(part, Kind.FINDING)), default=0)
-            if latest.get(part.results.capture.get("run"), 0) <= found_in:
                 return True
     return False
 
 
-def _events(part: CheckedStream, *kinds: Kind) -> Iterator[Event]:
-    return part.stored.skim(kinds, 1, part.stored.length, HEAPS)
+def _events(stream: CheckedStream, *kinds: Kind) -> Iterator[Event]:
+    return stream.stored.skim(kinds, 1, stream.stored.length, HEAPS)
 
 
 def _writers_ids(
-    parts: Sequence[CheckedStream],
-    ranks: Ranks,
-    trees: list[tuple[CheckedStream, SenderTree]],
-    questions: Collection[_Question],
+    analysis: Analysis, trees: list[tuple[CheckedStream, SenderTree]], prefixes: Collection[_ExposedPrefix]
 ) -> dict[int, Array]:
-    """A checkpoint has only the ids that are still in a pool. Its samples add some of the rest."""
+    """A checkpoint has only the context ids that are still in a pool. The trees' samples fill in some others."""
     lengths: dict[int, int] = defaultdict(int)
-    for each in questions:
-        lengths[each.writer] = max(lengths[each.writer], each.position + 1)
-    ids = ids_of(parts, ranks, lengths)
-    for part, tree in trees:
-        for writer in (tree.texts.request[tree.texts.request > 0] + part.offset).tolist():
-            if (contexts := ids.get(writer, ids.get(ranks.canonical(writer)))) is None:
+    for prefix in prefixes:
+        lengths[prefix.writer] = max(lengths[prefix.writer], prefix.position + 1)
+    ids = context_ids_of(analysis, lengths)
+    for stream, tree in trees:
+        for local in tree.texts.request[tree.texts.request > 0].tolist():
+            contexts = ids.get(analysis.index.canonical_of(stream, local))
+            if contexts is None:
                 continue
-            for position, context in tree.sampled(writer - part.offset).items():
+            for position, context in tree.sampled(local).items():
                 if position < len(contexts) and contexts[position] < FIRST_DIGEST:
                     contexts[position] = context
     return ids
+
+
+possible_senders = senders_of_unseen = None  # BRIDGE

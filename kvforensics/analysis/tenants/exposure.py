@@ -1,124 +1,163 @@
 """Whose text was read, and by whom."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from kvforensics.analysis.loading.checked_stream import CheckedStream
-from kvforensics.analysis.request_index.ranks import Ranks
-from kvforensics.analysis.tenants.prefixes import Prefixes
+from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.results import Finding, JsonFields, Request
+from kvforensics.analysis.tenants.prefixes import SharedPrefixes
 from kvforensics.check.results import FOREIGN
-from kvforensics.events.model import Record
 from kvforensics.events.runs import Array, expand
 
 
-def positions_read(finding: Record) -> Array:
-    """A recurrent state stands for all tokens up to its own."""
-    runs = finding["writer_positions"]
-    return np.arange(runs[-1][1]) if finding["recurrent"] else expand(np.array(runs, np.int64))
+@dataclass(frozen=True)
+class Exposure(JsonFields):
+    """One foreign read, and one tenant that had sent some of the text that was read."""
+
+    finding: str
+    tenant: str | None
+    requests: list[str]
+    request_numbers: list[int]  # those with text disclosed; empty if the reader's tenant had sent it all too
+    tokens_by_request: dict[str, int]
+    wrote: bool  # one of its requests computed the KV
+    private_tokens: int  # no other tenant had sent them
+    shared_tokens: int  # other tenants had sent them too, but not the reader's
+    common_tokens: int  # the reader's tenant had sent them too
+    reader: str
+    reader_tenant: str | None
+    first_read: float | None
+    last_read: float | None
 
 
-def exposures(
-    parts: Sequence[CheckedStream],
-    ranks: Ranks,
-    requests: list[Record],
-    summary: Record,
-    among: Collection[int] | None = None,
-) -> list[Record]:
-    """A record for each foreign read and each tenant that had sent some of what was read. One tenant may be None."""
-    findings = [each for each in summary["findings"] if each["kind"] == FOREIGN and each["writer"]]
-    lengths: dict[int, int] = defaultdict(int)
-    for each in findings:
-        lengths[each["writer_number"]] = max(lengths[each["writer_number"]], each["writer_positions"][-1][1])
-    if not findings:
-        return []
-    prefixes, by_number = Prefixes(parts, ranks, lengths, among), {each["number"]: each for each in requests}
+_cache: WeakKeyDictionary[Analysis, list[Exposure]] = WeakKeyDictionary()
+
+
+def exposures(analysis: Analysis) -> list[Exposure]:
+    """This reads the whole capture again, so the result is cached."""
+    if analysis not in _cache:
+        _cache[analysis] = _find_exposures(analysis, among=None)
+    return _cache[analysis]
+
+
+def exposures_of(analysis: Analysis, numbers: Collection[int]) -> list[Exposure]:
+    """At least the exposures that disclose these requests' text. It reads few other requests' events if it can."""
+    if analysis in _cache:
+        return _cache[analysis]
+    own = analysis.index.records_of_all(numbers)
+    # With fewer requests in view, less text is found to be common, so this first pass can only find too much.
+    found = [exposure for exposure in _find_exposures(analysis, own) if set(numbers) & set(exposure.request_numbers)]
+    reader_tenants = {exposure.reader_tenant for exposure in found} - {None}
+    if not reader_tenants:
+        return found
+    if any(exposure.tenant in (None, exposure.reader_tenant) for exposure in found):
+        return exposures(analysis)
+    theirs = [request.number for request in analysis.requests if request.tenant in reader_tenants]
+    return _find_exposures(analysis, own + analysis.index.records_of_all(theirs))
+
+
+def distinct_reads(analysis: Analysis, exposed: Iterable[Exposure]) -> list[Exposure]:
+    """Each sample of a response has its own finding for the same tokens. Keep the first."""
+    findings = {finding.id: finding for finding in analysis.summary.findings}
+    distinct: dict[tuple[object, ...], Exposure] = {}
+    for exposure in exposed:
+        finding = findings[exposure.finding]
+        key = finding.response, finding.writer_number, repr(finding.writer_positions), exposure.tenant
+        distinct.setdefault(key, exposure)
+    return list(distinct.values())
+
+
+def positions_read(finding: Finding) -> Array:
+    """In the writer's sequence. A recurrent state depends on all tokens up to its position."""
+    runs = finding.writer_positions
+    return np.arange(runs[-1][1]) if finding.recurrent else expand(np.array(runs, np.int64))
+
+
+def foreign_reads(analysis: Analysis) -> list[tuple[Finding, int]]:
+    """Each foreign read with a known writer, and that writer's number."""
+    findings = analysis.summary.findings
     return [
-        record
-        for each in findings
-        for record in _by_tenant(each, prefixes.holders(each["writer_number"], positions_read(each)), by_number)
+        (finding, finding.writer_number) for finding in findings if finding.kind == FOREIGN and finding.writer_number
     ]
 
 
-def exposures_of(
-    numbers: Collection[int], parts: Sequence[CheckedStream], ranks: Ranks, requests: list[Record], summary: Record
-) -> list[Record]:
-    """Enough of `exposures` to tell in which these requests' text was disclosed, from few others' events if it can."""
-    own = ranks.records_of_all(numbers)
-    # With fewer requests in view, less text is found to be common, so this can only show too much.
-    exposed = [
-        each for each in exposures(parts, ranks, requests, summary, own) if {*numbers} & {*each["request_numbers"]}
-    ]
-    readers = {each["reader_tenant"] for each in exposed} - {None}
-    if not readers:
-        return exposed
-    if any(each["tenant"] in (None, each["reader_tenant"]) for each in exposed):
-        return exposures(parts, ranks, requests, summary)
-    theirs = [each["number"] for each in requests if each["tenant"] in readers]
-    return exposures(parts, ranks, requests, summary, [*own, *ranks.records_of_all(theirs)])
+def _find_exposures(analysis: Analysis, among: Collection[int] | None) -> list[Exposure]:
+    reads = foreign_reads(analysis)
+    if not reads:
+        return []
+    lengths: dict[int, int] = defaultdict(int)
+    for finding, writer in reads:
+        lengths[writer] = max(lengths[writer], finding.writer_positions[-1][1])
+    prefixes = SharedPrefixes(analysis, lengths, among)
+    requests = analysis.index.requests
+    found: list[Exposure] = []
+    for finding, writer in reads:
+        sharers = prefixes.sharers(writer, positions_read(finding))
+        found += _by_tenant(finding, _known_before_read(finding, sharers, requests), requests)
+    return found
 
 
-def _came_after(request: Record, finding: Record) -> bool:
-    """After the first wrong read. Where times do not tell, the order of arrival does."""
-    read_at = finding["first_read"]["time"]
-    if request["number"] == finding["reader_number"]:
+def _arrived_after_read(request: Request, finding: Finding) -> bool:
+    """Where timestamps are missing or equal, the order of arrival decides."""
+    read_at = finding.first_read.time
+    if request.number == finding.reader_number:
         return False
-    if read_at and request["arrived"] and request["arrived"] != read_at:
-        return bool(request["arrived"] > read_at)
-    return bool(request["number"] > finding["reader_number"])
+    if read_at and request.arrived and request.arrived != read_at:
+        return request.arrived > read_at
+    return request.number > finding.reader_number
 
 
-def _as_of_the_read(finding: Record, holders: dict[int, Array], requests: dict[int, Record]) -> dict[int, Array]:
-    """What the reader's tenant sends or is answered afterwards, it may have learnt from this very read."""
-    reader = requests[finding["reader_number"]]
-    read_at = finding["first_read"]["time"] or 0
+def _known_before_read(finding: Finding, sharers: dict[int, Array], requests: dict[int, Request]) -> dict[int, Array]:
+    """Drop text that the reader's tenant sent or generated after the read: it may have learnt it from the read."""
+    reader = requests[finding.reader_number]
+    read_at = finding.first_read.time or 0
     positions = positions_read(finding)
     kept = {}
-    for number, had in holders.items():
+    for number, mask in sharers.items():
         request = requests[number]
-        is_readers = number == reader["number"] or (
-            reader["tenant"] is not None and request["tenant"] == reader["tenant"]
-        )
-        if is_readers and number != finding["writer_number"]:
-            if _came_after(request, finding):
+        same_tenant = reader.tenant is not None and request.tenant == reader.tenant
+        if (number == reader.number or same_tenant) and number != finding.writer_number:
+            if _arrived_after_read(request, finding):
                 continue
-            if not request["ended"] or request["ended"] >= read_at:
-                had = had & (positions < request["prompt_length"])
-        if had.any():
-            kept[number] = had
+            if not request.ended or request.ended >= read_at:
+                mask = mask & (positions < request.prompt_length)
+        if mask.any():
+            kept[number] = mask
     return kept
 
 
-def _by_tenant(finding: Record, holders: dict[int, Array], requests: dict[int, Record]) -> Iterator[Record]:
-    reader = finding["reader"]["tenant"]
-    holders = _as_of_the_read(finding, holders, requests)
+def _by_tenant(finding: Finding, sharers: dict[int, Array], requests: dict[int, Request]) -> Iterator[Exposure]:
+    reader_tenant = finding.reader.tenant
     numbers: dict[str | None, list[int]] = defaultdict(list)
-    for number in sorted(holders, key=lambda number: (number != finding["writer_number"], number)):
-        numbers[requests[number]["tenant"]].append(number)
-    had = {tenant: np.any([holders[number] for number in its], axis=0) for tenant, its in numbers.items()}
-    senders = sum(positions.astype(np.int64) for tenant, positions in had.items() if tenant is not None)
-    # What the reader's tenant had sent too tells it nothing. Text that only it sent may be another of its users'.
-    common = (senders > 1) & (
-        had[reader] if reader is not None and reader in had else np.zeros_like(holders[finding["writer_number"]])
-    )
-    for tenant, positions in had.items():
-        counts = {number: int(np.count_nonzero(holders[number] & ~common)) for number in numbers[tenant]}
+    for number in sorted(sharers, key=lambda number: (number != finding.writer_number, number)):
+        numbers[requests[number].tenant].append(number)
+    masks = {tenant: np.any([sharers[number] for number in own], axis=0) for tenant, own in numbers.items()}
+    tenant_counts = sum(mask.astype(np.int64) for tenant, mask in masks.items() if tenant is not None)
+    # What the reader's tenant had sent too tells it nothing. But text that only it sent may be another of its users'.
+    if reader_tenant is not None and reader_tenant in masks:
+        common = (tenant_counts > 1) & masks[reader_tenant]
+    else:
+        common = np.zeros_like(next(iter(masks.values())))
+    for tenant, mask in masks.items():
+        counts = {number: int(np.count_nonzero(sharers[number] & ~common)) for number in numbers[tenant]}
         disclosed = [number for number, count in counts.items() if count]
-        yield {
-            "finding": finding["id"],
-            "tenant": tenant,
-            "requests": list(dict.fromkeys(requests[number]["request"] for number in disclosed or numbers[tenant])),
-            "request_numbers": disclosed,
-            "tokens_by_request": {
-                requests[number]["request"]: counts[number] for number in sorted(disclosed, key=counts.__getitem__)
+        yield Exposure(
+            finding=finding.id,
+            tenant=tenant,
+            requests=list(dict.fromkeys(requests[number].request for number in disclosed or numbers[tenant])),
+            request_numbers=disclosed,
+            tokens_by_request={
+                requests[number].request: counts[number] for number in sorted(disclosed, key=counts.__getitem__)
             },
-            "wrote": finding["writer_number"] in numbers[tenant],
-            "private_tokens": int(np.count_nonzero(positions & (senders <= 1))),
-            "shared_tokens": int(np.count_nonzero(positions & (senders > 1) & ~common)),
-            "common_tokens": int(np.count_nonzero(positions & common)),
-            "reader": finding["reader"]["request"],
-            "reader_tenant": reader,
-            "first_read": finding["first_read"]["time"],
-            "last_read": finding["last_read"]["time"],
-        }
+            wrote=finding.writer_number in numbers[tenant],
+            private_tokens=int(np.count_nonzero(mask & (tenant_counts <= 1))),
+            shared_tokens=int(np.count_nonzero(mask & (tenant_counts > 1) & ~common)),
+            common_tokens=int(np.count_nonzero(mask & common)),
+            reader=finding.reader.request,
+            reader_tenant=reader_tenant,
+            first_read=finding.first_read.time,
+            last_read=finding.last_read.time,
+        )

@@ -1,29 +1,197 @@
-"""Whom to notify: one row a tenant."""
+"""Whom to notify: one status for each tenant."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+from weakref import WeakKeyDictionary
 
-from kvforensics.analysis.coverage.clearing import UNCOMPARED, Clearance, Clearing
-from kvforensics.analysis.tenants.earlier_senders import PossibleSenders
-from kvforensics.analysis.views.wording import counted
+from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.coverage.clearing import UNCOMPARED, Clearance
+from kvforensics.analysis.results import JsonFields
+from kvforensics.analysis.tenants.earlier_senders import PossibleSenders, senders_of_exposed, senders_of_unobserved
+from kvforensics.analysis.tenants.exposure import Exposure, distinct_reads, exposures, foreign_reads
 from kvforensics.check.results import CORRUPT_READ, FOREIGN, TAINTED
 from kvforensics.events.credentials import key_id_in
 from kvforensics.events.model import Record
-from kvforensics.store.spans import in_words
+from kvforensics.store.spans import Span, in_words
+from kvforensics.text import counted
 
-EXPOSED, POSSIBLY_EXPOSED, RULED_OUT, UNOBSERVED, UNATTRIBUTED = STATUSES = (
-    *("exposed", "possibly exposed", "ruled out"),
-    *("unobserved", "unattributed"),
-)
+EXPOSED = "exposed"
+POSSIBLY_EXPOSED = "possibly exposed"
+RULED_OUT = "ruled out"
+UNOBSERVED = "unobserved"
+UNATTRIBUTED = "unattributed"
+STATUSES = (EXPOSED, POSSIBLY_EXPOSED, RULED_OUT, UNOBSERVED, UNATTRIBUTED)
+
 _MAX_DOUBTS = 4
-_WORDS_FOR_NO_TENANT = ("null", "none", "nil", "n/a", "nan", "undefined", "unknown")
+_PLACEHOLDER_NAMES = ("null", "none", "nil", "n/a", "nan", "undefined", "unknown")
+_T = TypeVar("_T")
 
 
-def _grouped(records: Iterable[Record], key: Callable[[Record], str | None]) -> dict[str | None, list[Record]]:
+@dataclass
+class TenantStatus(JsonFields):
+    tenant: str | None
+    status: str
+    requests: int
+    requests_exposed: int
+    private_tokens: int
+    shared_tokens: int
+    common_tokens: int
+    unknown_tokens: int
+    read_by: list[str | None]
+    first_read: float | None
+    last_read: float | None
+    requests_reading_others: int
+    requests_served_tainted: int
+    why: str
+    observed: list[Span]  # the times for which it is ruled out
+
+    def cast_doubt(self, why: str) -> None:
+        """Withdraw a `ruled out`."""
+        if self.status == RULED_OUT:
+            self.status = POSSIBLY_EXPOSED
+            self.why = why
+            self.observed = []
+
+    def to_dict(self) -> Record:
+        return super().to_dict() | {"observed": [list(span) for span in self.observed]}
+
+
+_cache: WeakKeyDictionary[Analysis, list[TenantStatus]] = WeakKeyDictionary()
+
+
+def tenant_statuses(analysis: Analysis) -> list[TenantStatus]:
+    """The most urgent come first. The result is cached."""
+    if analysis not in _cache:
+        earlier = senders_of_exposed(analysis) | senders_of_unobserved(analysis)
+        _cache[analysis] = _statuses(analysis, exposures(analysis), earlier)
+    return _cache[analysis]
+
+
+def untraced_statuses(analysis: Analysis) -> list[TenantStatus]:
+    """A quick version for very many findings. It does not look for shared prefixes, so it rules nobody out."""
+    exposed = []
+    for finding, number in foreign_reads(analysis):
+        writer = analysis.index.requests[number]
+        exposure = Exposure(
+            finding=finding.id,
+            tenant=writer.tenant,
+            requests=[writer.request],
+            request_numbers=[number],
+            tokens_by_request={writer.request: finding.token_count},
+            wrote=True,
+            private_tokens=finding.token_count,
+            shared_tokens=0,
+            common_tokens=0,
+            reader=finding.reader.request,
+            reader_tenant=finding.reader.tenant,
+            first_read=finding.first_read.time,
+            last_read=finding.last_read.time,
+        )
+        exposed.append(exposure)
+    rows = _statuses(analysis, exposed, PossibleSenders())
+    for row in rows:
+        row.cast_doubt("the findings are too many to trace here who else had sent the same text")
+    return rows
+
+
+def _statuses(analysis: Analysis, exposed: list[Exposure], earlier: PossibleSenders) -> list[TenantStatus]:
+    evidence = _TenantEvidence(analysis, exposed, earlier)
+    rows = [evidence.status(tenant) for tenant in _sorted_names(evidence.tenants())]
+    _doubt_if_unnamed_at_risk(rows)
+    return sorted(rows, key=lambda row: STATUSES.index(row.status))
+
+
+class _TenantEvidence:
+    """A capture's requests, exposures and findings, grouped by tenant."""
+
+    def __init__(self, analysis: Analysis, exposed: list[Exposure], earlier: PossibleSenders) -> None:
+        findings = analysis.summary.findings
+        disclosures = [exposure for exposure in exposed if exposure.request_numbers]
+        self._analysis = analysis
+        self._earlier = earlier
+        self._requests = _group(analysis.requests, lambda request: request.tenant)
+        self._exposures = _group(distinct_reads(analysis, exposed), lambda exposure: exposure.tenant)
+        self._disclosures = _group(disclosures, lambda exposure: exposure.tenant)
+        self._findings = _group(findings, lambda finding: finding.reader.tenant)
+        self._unknown_tokens = sum(finding.token_count for finding in findings if finding.kind == CORRUPT_READ)
+        self._exposed_key_ids = {key_id_in(exposure.tenant) for exposure in disclosures if exposure.tenant}
+        self._read_without_tenant = {name for exposure in self._disclosures[None] for name in exposure.requests}
+
+    def tenants(self) -> set[str | None]:
+        tenants = {*self._requests, *self._exposures, *self._earlier.tenants}
+        if self._analysis.attribution:
+            tenants |= self._analysis.attribution.tenants
+        if self._unknown_tokens:
+            tenants.add(None)
+        return tenants
+
+    def status(self, tenant: str | None) -> TenantStatus:
+        status, why, observed = self._decide(tenant)
+        disclosures = self._disclosures[tenant]
+        reads = self._exposures[tenant]
+        requests = self._analysis.index.requests
+        exposed = {requests[number].response for exposure in disclosures for number in exposure.request_numbers}
+        return TenantStatus(
+            tenant=tenant,
+            status=status,
+            requests=len({request.response for request in self._requests[tenant]}),
+            requests_exposed=len(exposed),
+            private_tokens=sum(exposure.private_tokens for exposure in reads),
+            shared_tokens=sum(exposure.shared_tokens for exposure in reads),
+            common_tokens=sum(exposure.common_tokens for exposure in reads),
+            unknown_tokens=self._unknown_tokens if tenant is None else 0,
+            read_by=_sorted_names({exposure.reader_tenant for exposure in disclosures}),
+            first_read=min((exposure.first_read for exposure in disclosures if exposure.first_read), default=None),
+            last_read=max((exposure.last_read for exposure in disclosures if exposure.last_read), default=None),
+            requests_reading_others=self._responses_with(tenant, FOREIGN),
+            requests_served_tainted=self._responses_with(tenant, TAINTED),
+            why=why,
+            observed=observed,
+        )
+
+    def _responses_with(self, tenant: str | None, kind: str) -> int:
+        return len({finding.response for finding in self._findings[tenant] if finding.kind == kind})
+
+    def _decide(self, tenant: str | None) -> tuple[str, str, list[Span]]:
+        """The status, its reason, and the times for which the tenant is ruled out."""
+        if tenant is None:
+            return UNATTRIBUTED, "requests whose tenant is not known, and bytes whose writer is not", []
+        requests = self._requests[tenant]
+        clearance = self._analysis.clearing.of_tenant(requests) if requests else Clearance([], [])
+        doubts = "; ".join(self._doubts(tenant, clearance))
+        if self._disclosures[tenant]:
+            more = f", and more may have been read: {doubts}" if doubts else ""
+            return EXPOSED, f"another request read some of its prompts or answers{more}", []
+        if not requests and tenant not in self._earlier.tenants:
+            return UNOBSERVED, "none of its requests is in the capture", []
+        if doubts:
+            return POSSIBLY_EXPOSED, doubts, []
+        return RULED_OUT, _why_ruled_out(clearance), list(clearance.spans)
+
+    def _doubts(self, tenant: str, clearance: Clearance) -> list[str]:
+        doubts = list(clearance.doubts[:_MAX_DOUBTS])
+        if self._read_without_tenant:
+            doubts.append(f"the KV of {counted(len(self._read_without_tenant), 'request')} of no known tenant was read")
+        may_be_sender = tenant in self._earlier.tenants or (self._earlier.anyone and self._requests[tenant])
+        if may_be_sender and not self._disclosures[tenant]:
+            doubts.append("it may have sent text that was read, or could have been, in a request that is not here")
+        key_id = key_id_in(tenant)
+        if key_id and self._exposed_key_ids - {key_id, None}:
+            doubts.append("it may be a credential that was exposed, and digested under another key there")
+        return doubts
+
+
+def _group(items: Iterable[_T], tenant_of: Callable[[_T], str | None]) -> dict[str | None, list[_T]]:
     groups = defaultdict(list)
-    for record in records:
-        groups[key(record)].append(record)
+    for item in items:
+        groups[tenant_of(item)].append(item)
     return groups
+
+
+def _sorted_names(tenants: Iterable[str | None]) -> list[str | None]:
+    return sorted(tenants, key=lambda tenant: (tenant is None, tenant))
 
 
 def _why_ruled_out(clearance: Clearance) -> str:
@@ -39,95 +207,11 @@ def _why_ruled_out(clearance: Clearance) -> str:
     return why
 
 
-def _doubt_behind_stand_ins(rows: list[Record]) -> None:
-    """A credential that the log joins to no name, or a log's word for no tenant, may be any named tenant's."""
-    open_rows = [row["tenant"] for row in rows if row["status"] in (EXPOSED, POSSIBLY_EXPOSED)]
-    has_placeholder = any(name.lower() in _WORDS_FOR_NO_TENANT for name in open_rows)
-    has_credential = any(map(key_id_in, open_rows))
+def _doubt_if_unnamed_at_risk(rows: list[TenantStatus]) -> None:
+    """A credential's digest, or a placeholder such as "null", may really be any of the named tenants."""
+    at_risk = [row.tenant for row in rows if row.tenant and row.status in (EXPOSED, POSSIBLY_EXPOSED)]
+    has_placeholder = any(tenant.lower() in _PLACEHOLDER_NAMES for tenant in at_risk)
+    has_credential = any(map(key_id_in, at_risk))
     for row in rows:
-        if row["status"] == RULED_OUT and (has_placeholder or (has_credential and not key_id_in(row["tenant"]))):
-            why = "a request that was or may have been read has no tenant's name, and could be one of its own"
-            row.update(status=POSSIBLY_EXPOSED, why=why, observed=[])
-
-
-def distinct_reads(exposed: Iterable[Record], findings: dict[str, Record]) -> list[Record]:
-    """A response's samples each read the same tokens, in findings of their own."""
-    distinct: dict[tuple[object, ...], Record] = {}
-    for each in exposed:
-        finding = findings[each["finding"]]
-        key = finding["response"], finding["writer_number"], repr(finding["writer_positions"]), each["tenant"]
-        distinct.setdefault(key, each)
-    return list(distinct.values())
-
-
-def tenants(
-    requests: list[Record],
-    summary: Record,
-    clearing: Clearing,
-    exposed: list[Record],
-    earlier: PossibleSenders,
-    logged: Iterable[str],
-) -> list[Record]:
-    """The notification table. `logged` are the tenants that only a gateway's log has."""
-    own, read = _grouped(requests, lambda each: each["tenant"]), _grouped(exposed, lambda each: each["tenant"])
-    findings = _grouped(summary["findings"], lambda each: each["reader"]["tenant"])
-    responses = {each["number"]: each["response"] for each in requests}
-    by_id = {each["id"]: each for each in summary["findings"]}
-    for_everyone = []
-    if nameless := {name for each in read.get(None, ()) if each["request_numbers"] for name in each["requests"]}:
-        for_everyone.append(f"the KV of {counted(len(nameless), 'request')} of no known tenant was read")
-    unknown_bytes = sum(each["token_count"] for each in summary["findings"] if each["kind"] == CORRUPT_READ)
-    exposed_keys = {key_id_in(each["tenant"]) for each in exposed if each["tenant"] and each["request_numbers"]}
-    rows = []
-    for tenant in sorted(
-        {*own, *logged, *read, *earlier.tenants, *[None] * bool(unknown_bytes)}, key=lambda each: (each is None, each)
-    ):
-        disclosures = [each for each in read[tenant] if each["request_numbers"]]
-        clearance = clearing.of_tenant(own[tenant]) if tenant is not None and own[tenant] else Clearance([], [])
-        doubts = [*clearance.doubts[:_MAX_DOUBTS], *for_everyone]
-        if not disclosures and (tenant in earlier.tenants or (earlier.anyone and own[tenant])):
-            doubts.append("it may have sent text that was read, or could have been, in a request that is not here")
-        if tenant and (key := key_id_in(tenant)) and exposed_keys - {key, None}:
-            doubts.append("it may be a credential that was exposed, and digested under another key there")
-        if tenant is None:
-            status, why = UNATTRIBUTED, "requests whose tenant is not known, and bytes whose writer is not"
-        elif disclosures:
-            status, why = EXPOSED, "another request read some of its prompts or answers"
-        elif not own[tenant] and tenant not in earlier.tenants:
-            status, why = UNOBSERVED, "none of its requests is in the capture"
-        elif doubts:
-            status, why = POSSIBLY_EXPOSED, "; ".join(doubts)
-        else:
-            status, why = RULED_OUT, _why_ruled_out(clearance)
-        if status == EXPOSED and doubts:
-            why += f", and more may have been read: {'; '.join(doubts)}"
-        counted_once = distinct_reads(read[tenant], by_id)
-        readers = {
-            kind: {each["response"] for each in findings[tenant] if each["kind"] == kind} for kind in (FOREIGN, TAINTED)
-        }
-        rows.append(
-            {
-                "tenant": tenant,
-                "status": status,
-                "requests": len({each["response"] for each in own[tenant]}),
-                "requests_exposed": len(
-                    {responses[number] for each in disclosures for number in each["request_numbers"]}
-                ),
-                **{
-                    kind: sum(each[kind] for each in counted_once)
-                    for kind in ("private_tokens", "shared_tokens", "common_tokens")
-                },
-                "unknown_tokens": unknown_bytes * (tenant is None),
-                "read_by": sorted(
-                    {each["reader_tenant"] for each in disclosures}, key=lambda each: (each is None, each)
-                ),
-                "first_read": min((each["first_read"] for each in disclosures if each["first_read"]), default=None),
-                "last_read": max((each["last_read"] for each in disclosures if each["last_read"]), default=None),
-                "requests_reading_others": len(readers[FOREIGN]),
-                "requests_served_tainted": len(readers[TAINTED]),
-                "why": why,
-                "observed": [list(span) for span in clearance.spans] if status == RULED_OUT else [],
-            }
-        )
-    _doubt_behind_stand_ins(rows)
-    return sorted(rows, key=lambda row: STATUSES.index(row["status"]))
+        if has_placeholder or (has_credential and not key_id_in(row.tenant or "")):
+            row.cast_doubt("a request that was or may have been read has no tenant's name, and could be one of its own")

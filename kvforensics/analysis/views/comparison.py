@@ -1,107 +1,138 @@
-"""A comparison in words. Names are users' text: whoever renders these must escape them."""
+"""A comparison as text, HTML and JSON. The lines quote users' names, so whoever renders them must escape them."""
 
-from kvforensics.analysis.comparison import proof
-from kvforensics.analysis.views import display
+from dataclasses import asdict
+
+from kvforensics.analysis.comparison import results
+from kvforensics.analysis.comparison.results import CaptureFigures, ComparisonResult, FaultResult
+from kvforensics.analysis.views import display, wording
 from kvforensics.analysis.views.measures import side_by_side
-from kvforensics.analysis.views.wording import counted, printable
 from kvforensics.events.model import Record
+from kvforensics.text import aligned, counted, printable
 
-FIXED, NOT_FIXED, REGRESSED, COVERAGE_LOST, INCONCLUSIVE, CLEAN = (
-    "fixed",
-    "not fixed",
-    "regressed",
-    "coverage lost",
-    "inconclusive",
-    "clean",
-)
-FAILING = (NOT_FIXED, REGRESSED, COVERAGE_LOST)
-Row = tuple[str, str, str, str]  # topic, measure, before, after
+TableRow = tuple[str, str, str, str]  # topic, measure, before, after
 
 _MAX_POOLS = 8
-_OCCASIONS = ("before", "struck", "after")
+_HEADING = ("", "", "BEFORE", "AFTER")
+_POOL_KEYS = (
+    "pool",
+    "slots",
+    "hit_ratio",
+    "peak_occupancy",
+    "reused_slots",
+    "median_seconds_to_reuse",
+    "peak_unscrubbed",
+)
+_COLOURS = {results.FIXED: display.GOOD, results.CLEAN: display.GOOD, results.INCONCLUSIVE: display.DOUBT}
 
 
-def headline(result: Record) -> str:
+def headline(result: ComparisonResult) -> str:
+    statuses = [fault.status for fault in result.faults]
+
     def faults(status: str) -> str:
-        return counted(sum(each["status"] == status for each in result["faults"]), "fault")
+        return counted(statuses.count(status), "fault")
 
-    unproven = any(each["status"] == proof.UNPROVEN for each in result["faults"])
-    which = "BEFORE's fault" if len(result["faults"]) == 1 else f"each of BEFORE's {faults(proof.FIXED)}"
+    fixed = "BEFORE's fault" if len(statuses) == 1 else f"each of BEFORE's {faults(results.FIXED)}"
+    doubt = "not all of it was observed"
+    if results.UNPROVEN in statuses:
+        doubt = f"that leaves {faults(results.UNPROVEN)} not proved fixed"
     return {
-        FIXED: f"AFTER met the condition of {which}, and every read was right",
-        NOT_FIXED: f"AFTER still shows {faults(proof.PERSISTS)} that BEFORE did",
-        REGRESSED: f"AFTER shows {faults(proof.NEW)} that BEFORE did not",
-        COVERAGE_LOST: "AFTER shows no wrong read, but less of it was observed",
-        INCONCLUSIVE: "AFTER shows no wrong read, but "
-        + (f"that leaves {faults(proof.UNPROVEN)} not proved fixed" if unproven else "not all of it was observed"),
-        CLEAN: "every read in AFTER was right, and BEFORE shows no fault to fix",
-    }[result["outcome"]]
+        results.FIXED: f"AFTER met the condition of {fixed}, and every read was right",
+        results.NOT_FIXED: f"AFTER still shows {faults(results.PERSISTS)} that BEFORE did",
+        results.REGRESSED: f"AFTER shows {faults(results.NEW)} that BEFORE did not",
+        results.COVERAGE_LOST: "AFTER shows no wrong read, but less of it was observed",
+        results.INCONCLUSIVE: f"AFTER shows no wrong read, but {doubt}",
+        results.CLEAN: "every read in AFTER was right, and BEFORE shows no fault to fix",
+    }[result.outcome]
 
 
-def fault_title(fault: Record) -> str:
-    ids = [*fault["before"][:1], *(f"{each} in AFTER" for each in fault["after"][:1])]
-    return f"{fault['title']} ({'; '.join(ids)})"
+def fault_title(fault: FaultResult) -> str:
+    ids = fault.before[:1]
+    if fault.after:
+        ids.append(f"{fault.after[0]} in AFTER")
+    return f"{wording.finding_title(fault.example)} ({'; '.join(ids)})"
 
 
-def fault_lines(fault: Record) -> list[str]:
-    lines = [f"{fault['why'][0].upper()}{fault['why'][1:]}."]
-    if occasions := fault["occasions"]:
-        lines.append(f"Condition: {fault['condition']}.")
-        lines += [f"Trigger: {fault['trigger']}."] * bool(fault["trigger"])
-        before, struck, after = (f"{occasions[key]:,}" if occasions[key] else "none" for key in _OCCASIONS)
-        lines.append(f"Such requests: {before} in BEFORE ({struck} struck), {after} in AFTER.")
-    if fault["evidence"] == "thin":
+def fault_lines(fault: FaultResult) -> list[str]:
+    lines = [f"{fault.why[0].upper()}{fault.why[1:]}."]
+    if occasions := fault.occasions:
+        lines.append(f"Condition: {fault.condition}.")
+        if fault.trigger:
+            lines.append(f"Trigger: {fault.trigger}.")
+        after = f"{occasions.after:,}" if occasions.after else "none"
+        lines.append(f"Such requests: {occasions.before:,} in BEFORE ({occasions.struck:,} struck), {after} in AFTER.")
+    if fault.evidence == "thin":
         lines.append("The evidence is thin: so few requests cannot rule out a fault that strikes only now and then.")
     return lines
 
 
-def table_rows(result: Record) -> tuple[list[Row], list[str]]:
-    """As many as a page can hold, with each topic named once, and a remark on the rest."""
-    every = list(side_by_side(result))
-    hidden = set(list(dict.fromkeys(each.pool for each in every if each.pool is not None))[_MAX_POOLS:])
-    kept = [each for each in every if each.pool not in hidden]
-    above = ["", *(each.heading for each in kept)]
-    rows = [
-        (each.heading * (each.heading != last), each.name, *each.worded())
-        for last, each in zip(above, kept, strict=False)
-    ]
-    return rows, [f"And {counted(len(hidden), 'more pool')}; --json lists them all."] * bool(hidden)
+def unobserved(result: ComparisonResult) -> list[str]:
+    return wording.why_not_clean(result.after_summary)
 
 
-def _aligned(rows: list[Row]) -> list[str]:
-    cells = [[printable(cell) for cell in row] for row in [("", "", "BEFORE", "AFTER"), *rows]]
-    _, name, before, after = (max(map(len, column)) for column in zip(*cells, strict=True))
-    lines = []
-    for row in cells:
-        lines += [row[0]] * bool(row[0]) + [f"    {row[1]:<{name}}  {row[2]:>{before}}  {row[3]:>{after}}"]
-    return lines
+def notes(result: ComparisonResult) -> list[tuple[str, list[str]]]:
+    sections = ("Coverage lost", result.coverage_lost), ("Not observed in AFTER", unobserved(result))
+    return [(title, lines) for title, lines in sections if lines]
 
 
-def text(result: Record) -> str:
-    lines = [f"{result['outcome'].upper()}  {headline(result)}", ""]
-    for fault in result["faults"]:
-        lines += [f"{fault['status']}: {fault_title(fault)}", *(f"    {each}" for each in fault_lines(fault)), ""]
-    for title, items in notes(result):
-        lines += [title, *(f"    {each}" for each in items), ""]
+def table_rows(result: ComparisonResult) -> tuple[list[TableRow], list[str]]:
+    """The rows that fit on a page, with each topic named once, and a remark on the pools that were left out."""
+    measures = list(side_by_side(result))
+    pools = list(dict.fromkeys(measure.pool for measure in measures if measure.pool is not None))
+    hidden = set(pools[_MAX_POOLS:])
+    rows = []
+    heading = ""
+    for measure in measures:
+        if measure.pool not in hidden:
+            rows.append(("" if measure.heading == heading else measure.heading, measure.name, *measure.worded()))
+            heading = measure.heading
+    return rows, [f"And {counted(len(hidden), 'more pool')}; --json lists them all."] if hidden else []
+
+
+def to_text(result: ComparisonResult) -> str:
+    lines = [f"{result.outcome.upper()}  {headline(result)}", ""]
+    for title, items in _sections(result):
+        lines += [title, *(f"    {item}" for item in items), ""]
     rows, remarks = table_rows(result)
-    return "\n".join(map(printable, lines + _aligned(rows) + remarks))
+    rows.insert(0, _HEADING)
+    for (topic, *_), line in zip(rows, aligned([row[1:] for row in rows], "<>>"), strict=True):
+        if topic:
+            lines.append(topic)
+        lines.append(f"    {line}")
+    return "\n".join(map(printable, lines + remarks))
 
 
-def notes(result: Record) -> list[tuple[str, list[str]]]:
-    titled = ("Coverage lost", result["coverage_lost"]), ("Not observed in AFTER", result["unobserved"])
-    return [each for each in titled if each[1]]
-
-
-def html(result: Record) -> str:
-    outcome, (named, remarks) = result["outcome"], table_rows(result)
-    colour = display.BAD if outcome in FAILING else display.DOUBT if outcome == INCONCLUSIVE else display.GOOD
+def to_html(result: ComparisonResult) -> str:
+    rows, remarks = table_rows(result)
     return display.cell(
-        display.banner(outcome.upper(), colour, headline(result)),
-        *(
-            display.bullet_list(f"{each['status']}: {fault_title(each)}", fault_lines(each))
-            for each in result["faults"]
-        ),
-        *(display.bullet_list(*each) for each in notes(result)),
-        display.table(named, ["", "", "BEFORE", "AFTER"]),
+        display.banner(result.outcome.upper(), _COLOURS.get(result.outcome, display.BAD), headline(result)),
+        *(display.bullet_list(title, items) for title, items in _sections(result)),
+        display.table(rows, _HEADING),
         display.paragraphs(remarks),
     )
+
+
+def _sections(result: ComparisonResult) -> list[tuple[str, list[str]]]:
+    return [(f"{fault.status}: {fault_title(fault)}", fault_lines(fault)) for fault in result.faults] + notes(result)
+
+
+def to_dict(result: ComparisonResult) -> Record:
+    return {
+        "schema": 1,
+        "outcome": result.outcome,
+        "faults": [_fault_to_dict(fault) for fault in result.faults],
+        "coverage_lost": list(result.coverage_lost),
+        "unobserved": unobserved(result),
+        "before": _figures_to_dict(result.before),
+        "after": _figures_to_dict(result.after),
+    }
+
+
+def _figures_to_dict(figures: CaptureFigures) -> Record:
+    return asdict(figures) | {"pools": [{key: getattr(pool, key) for key in _POOL_KEYS} for pool in figures.pools]}
+
+
+def _fault_to_dict(fault: FaultResult) -> Record:
+    fields = asdict(fault)
+    del fields["example"]
+    example = fault.example
+    return {"title": wording.finding_title(example), "kind": example.kind, "cause": example.cause, **fields}

@@ -1,16 +1,24 @@
-"""The figures that stand side by side. The terminal, the report and the picture all show these."""
+"""The rows of a comparison's table. The terminal, the report and the picture all show these."""
 
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from kvforensics.analysis.comparison import circumstances
-from kvforensics.events.model import Record
+from kvforensics.analysis.comparison.results import ComparisonResult
+from kvforensics.analysis.results import EngineRelease
+from kvforensics.analysis.slots.health import HealthFigures
 
-CAPTURE, HAZARDS, COVERAGE = "Capture", "Hazards", "Coverage"
-REQUESTS, POOL, LATENCY = "Requests", "Pool", "Latency"
+CAPTURE = "Capture"
+HAZARDS = "Hazards"
+COVERAGE = "Coverage"
+REQUESTS = "Requests"
+POOL = "Pool"
+LATENCY = "Latency"
 AFFECTED = "that read wrong KV"
-ABSENT = "-"
+
+_ABSENT = "-"
 _TIMINGS = {"first_token": "to the first token", "per_token": "for each further token", "whole": "to the end"}
 
 
@@ -27,14 +35,14 @@ def seconds(value: float) -> str:
 
 
 def _names(names: list[str]) -> str:
-    return ", ".join(names) or ABSENT
+    return ", ".join(names) or _ABSENT
 
 
-def _engines(releases: list[Record]) -> str:
-    return _names([" ".join(map(str, filter(None, each.values()))) for each in releases])
+def _engines(releases: list[EngineRelease]) -> str:
+    return _names([f"{release.engine} {release.version or ''}".rstrip() for release in releases])
 
 
-_OF_A_POOL = {
+_POOL_MEASURES = {
     "slots": ("slots", count),
     "peak_occupancy": ("peak occupancy", share),
     "hit_ratio": ("hit ratio", share),
@@ -48,7 +56,7 @@ class Measure(NamedTuple):
     topic: str
     name: str
     values: tuple[Any, Any]  # BEFORE's and AFTER's; None where a capture does not show it
-    unit: Callable[[Any], str] = count
+    unit: Callable[[Any], str] = count  # formats a value
     pool: str | None = None
 
     @property
@@ -56,44 +64,46 @@ class Measure(NamedTuple):
         return self.topic if self.pool is None else f"{self.topic} {self.pool}"
 
     def worded(self) -> tuple[str, str]:
-        before, after = (ABSENT if each is None else self.unit(each) for each in self.values)
+        before, after = (_ABSENT if value is None else self.unit(value) for value in self.values)
         return before, after
 
 
-def _paired(before: list[Record], after: list[Record]) -> list[tuple[str, Record, Record]]:
+def _paired_pools(result: ComparisonResult) -> list[tuple[str, HealthFigures | None, HealthFigures | None]]:
     """By name, unless each side has only one: engines name their pools differently."""
-    old, new = ({each["pool"]: each for each in side} for side in (before, after))
+    old = {pool.pool: pool for pool in result.before.pools}
+    new = {pool.pool: pool for pool in result.after.pools}
     if len(old) == len(new) == 1:
-        return [(" / ".join(old | new), before[0], after[0])]
-    # Each side in turn, so that both are among the first few.
+        return [(" / ".join(old | new), result.before.pools[0], result.after.pools[0])]
+    # Alternate between the sides, so that both are among the few that are shown.
     names = dict.fromkeys(name for pair in zip_longest(old, new) for name in pair if name is not None)
-    return [(name, old.get(name, {}), new.get(name, {})) for name in names]
+    return [(name, old.get(name), new.get(name)) for name in names]
 
 
-def side_by_side(result: Record) -> Iterator[Measure]:
-    def both(*path: str) -> tuple[Any, Any]:
-        before, after = result["before"], result["after"]
-        for key in path:
-            before, after = before.get(key, 0), after.get(key, 0)
-        return before, after
+def side_by_side(result: ComparisonResult) -> Iterator[Measure]:
+    before = result.before
+    after = result.after
+
+    def both(field: str) -> tuple[Any, Any]:
+        return attrgetter(field)(before), attrgetter(field)(after)
 
     yield Measure(CAPTURE, "engine", both("engines"), _engines)
     yield Measure(CAPTURE, "verdict", both("verdict"), str)
     yield Measure(CAPTURE, "findings", both("findings"))
-    for kind in result["before"]["hazards"] | result["after"]["hazards"]:
-        yield Measure(HAZARDS, kind, both("hazards", kind))
+    for kind in before.hazards | after.hazards:
+        yield Measure(HAZARDS, kind, (before.hazards.get(kind, 0), after.hazards.get(kind, 0)))
     yield Measure(COVERAGE, "gaps", both("gaps"))
     yield Measure(COVERAGE, "requests with unverified reads", both("unverified"))
     yield Measure(COVERAGE, "witnesses", both("witnesses"), _names)
     yield Measure(REQUESTS, "in all", both("requests"))
     yield Measure(REQUESTS, AFFECTED, both("affected"))
     for name, words in circumstances.WORDS.items():
-        if any(counts := both("reached", name)):
-            yield Measure(REQUESTS, f"that {words}", counts)
-    for pool, old, new in _paired(*both("pools")):
-        for key, (words, unit) in _OF_A_POOL.items():
-            yield Measure(POOL, words, (old.get(key), new.get(key)), unit, pool)
-    yield Measure(LATENCY, "requests timed", both("latency", "requests"))
-    for key, words in _TIMINGS.items():
-        for quantile in ("p50", "p99") if any(both("latency", "requests")) else ():
-            yield Measure(LATENCY, f"{words}, {quantile}", both("latency", key, quantile), seconds)
+        if before.reached[name] or after.reached[name]:
+            yield Measure(REQUESTS, f"that {words}", (before.reached[name], after.reached[name]))
+    for pool, old, new in _paired_pools(result):
+        for field, (words, unit) in _POOL_MEASURES.items():
+            yield Measure(POOL, words, (getattr(old, field, None), getattr(new, field, None)), unit, pool)
+    yield Measure(LATENCY, "requests timed", both("latency.requests"))
+    if before.latency.requests or after.latency.requests:
+        for field, words in _TIMINGS.items():
+            for quantile in ("p50", "p99"):
+                yield Measure(LATENCY, f"{words}, {quantile}", both(f"latency.{field}.{quantile}"), seconds)

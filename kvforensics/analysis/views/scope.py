@@ -1,90 +1,142 @@
-"""A scope as the terminal and a notebook show it."""
+"""A trigger and a scope estimate, as the terminal and a notebook show them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 
+from kvforensics.analysis.scope.estimate import ScopeEstimate
 from kvforensics.analysis.scope.reach import OUT_OF_REACH, RECENT
-from kvforensics.analysis.scope.trigger import sentences
+from kvforensics.analysis.scope.trigger import TriggerResult
 from kvforensics.analysis.views import display
-from kvforensics.analysis.views.wording import counted, printable
-from kvforensics.events.model import Record
+from kvforensics.text import aligned, counted, first_few, printable
 
 _MAX_ROWS = 20
-_Block = str | tuple[str, str] | pd.DataFrame  # a line, a heading with its label, or a table
+_MAX_NAMES = 5
+_MAX_CELL_WIDTH = 64
+_Block = str | tuple[str, str] | pd.DataFrame  # a line, a label with its heading, or a table
 
 
-def tell(basis: Record, proved: pd.DataFrame, responses: pd.DataFrame, tenants: pd.DataFrame) -> str:
-    lines: list[str] = []
-    for block in _blocks(basis, proved, responses, tenants):
-        if isinstance(block, pd.DataFrame):
-            lines += [f"    {line}" for line in (*_aligned(_rows(block)), *_more(block))]
-        else:
-            lines.append(block if isinstance(block, str) else "  ".join(block))
-    return "\n".join(map(printable, lines))
+class Trigger(dict[str, Any]):
+    """A dict that shows itself in words."""
+
+    def __init__(self, result: TriggerResult) -> None:
+        super().__init__(result.to_dict())
+        self._sentences = trigger_sentences(result)
+
+    def __repr__(self) -> str:
+        return "\n".join(self._sentences)
+
+    def _repr_html_(self) -> str:
+        return display.cell(display.paragraphs(self._sentences))
 
 
-def show(basis: Record, proved: pd.DataFrame, responses: pd.DataFrame, tenants: pd.DataFrame) -> str:
-    parts = []
-    for block in _blocks(basis, proved, responses, tenants):
-        if isinstance(block, tuple):
-            parts.append(display.banner(block[0], display.PLAIN, block[1]))
-        elif isinstance(block, str):
-            parts.append(display.paragraphs([block]))
-        elif rows := _rows(block):
-            parts += [display.table(rows[1:], rows[0]), display.paragraphs(_more(block))]
-    return display.cell(*parts)
+def trigger_sentences(trigger: TriggerResult) -> list[str]:
+    """Safe to print in a terminal."""
+    affected = counted(trigger.affected, "affected request")
+    if not trigger.affected:
+        return ["No request was affected, so there is no trigger to find."]
+    if not trigger.unaffected:
+        return [f"No trigger can be told: beside {affected}, none was verified as clean."]
+    if trigger.condition is None:
+        return [
+            f"No condition on lengths or tenants separates the {affected} from {trigger.unaffected:,} unaffected "
+            "better than chance would. The cause may be timing, or the requests too few."
+        ]
+    lines = [
+        f"Trigger: {printable(trigger.condition)}.",
+        f"It holds for {trigger.affected - len(trigger.missed):,} of {affected}, "
+        f"and for {len(trigger.spared):,} of {trigger.unaffected:,} unaffected.",
+    ]
+    for label, exceptions in (("Affected without it", trigger.missed), ("Unaffected despite it", trigger.spared)):
+        if exceptions:
+            lines.append(f"{label}: {first_few([printable(party.request) for party in exceptions], _MAX_NAMES)}.")
+    if trigger.left_out:
+        lines.append(f"Left out as unverified, only tainted or without reads: {counted(trigger.left_out, 'request')}.")
+    if trigger.evidence == "thin":
+        lines.append(
+            "The evidence is thin: with so few requests, other conditions fit too. Capture more to confirm it."
+        )
+    return lines
 
 
-def _blocks(basis: Record, proved: pd.DataFrame, responses: pd.DataFrame, tenants: pd.DataFrame) -> Iterator[_Block]:
-    if basis["trigger"] is not None:
-        yield "PROVED", f"by the capture: {counted(len(proved), 'finding')}"
-        yield proved
-        yield from ("", *sentences(basis["trigger"]), "")
-    likely = int((responses["estimate"] == "likely").sum())
-    reached = tenants[tenants["estimate"] != OUT_OF_REACH]
-    named, unnamed = int(reached["tenant"].notna().sum()), int(reached["requests"][reached["tenant"].isna()].sum())
-    yield "ESTIMATED", f"from {counted(basis['rows'], 'row')} of the log; none of this is proved"
+class Scope(ScopeEstimate):
+    """What `kvforensics.scope` returns."""
+
+    def __repr__(self) -> str:
+        lines: list[str] = []
+        for block in _blocks(self):
+            if isinstance(block, pd.DataFrame):
+                lines += [f"    {line}" for line in aligned(_cells(block)) + _rows_left_out(block)]
+            else:
+                lines.append(block if isinstance(block, str) else "  ".join(block))
+        return "\n".join(map(printable, lines))
+
+    def _repr_html_(self) -> str:
+        parts = []
+        for block in _blocks(self):
+            if isinstance(block, tuple):
+                label, heading = block
+                parts.append(display.banner(label, display.PLAIN, heading))
+            elif isinstance(block, str):
+                parts.append(display.paragraphs([block]))
+            elif cells := _cells(block):
+                parts += [display.table(cells[1:], cells[0]), display.paragraphs(_rows_left_out(block))]
+        return display.cell(*parts)
+
+
+def _blocks(scope: ScopeEstimate) -> Iterator[_Block]:
+    if scope.trigger is not None:
+        yield "PROVED", f"by the capture: {counted(len(scope.proved), 'finding')}"
+        yield scope.proved
+        yield from ("", *trigger_sentences(scope.trigger), "")
+    yield "ESTIMATED", f"from {counted(scope.rows, 'row')} of the log; none of this is proved"
     yield ""
-    yield counted(likely, "likely response") + (f", where {basis['where']}" if basis["where"] != "false" else "")
-    yield from (f"{len(responses) - likely:,} more possible, {_possible_if(basis)}", responses, "")
+
+    responses = scope.estimated_responses
+    likely = int((responses["estimate"] == "likely").sum())
+    yield counted(likely, "likely response") + (f", where {scope.where}" if scope.where != "false" else "")
+    yield f"{len(responses) - likely:,} more possible, {_why_possible(scope)}"
+    yield responses
+    yield ""
+
+    tenants = scope.estimated_tenants
+    reached = tenants[tenants["estimate"] != OUT_OF_REACH]
+    named = int(reached["tenant"].count())
+    unnamed_requests = int(reached["requests"][reached["tenant"].isna()].sum())
     yield (
         f"{counted(named, 'tenant')} whose KV could still have been in a pool"
-        + (f", and {counted(unnamed, 'request')} with no tenant" if unnamed else "")
+        + (f", and {counted(unnamed_requests, 'request')} with no tenant" if unnamed_requests else "")
         + f"; {tenants['tenant'].count() - named:,} out of reach"
     )
     yield reached
     if (reached["estimate"] == RECENT).any():
         yield "    Recent: less than the pools hold was served in between. This ranks; it clears nobody."
-    yield from ("", *(f"Note: {note}." for note in basis["notes"]))
+    yield ""
+    yield from (f"Note: {note}." for note in scope.notes)
 
 
-def _possible_if(basis: Record) -> str:
-    if basis["widest"] == basis["where"]:
+def _why_possible(scope: ScopeEstimate) -> str:
+    if scope.widest == scope.where:
         return "where a cell leaves it open"
-    if basis["widest"] == "true":
+    if scope.widest == "true":
         return "as the capture rules no request out"
-    return f"where {basis['widest']}, which the capture does not rule out, or a cell leaves it open"
+    return f"where {scope.widest}, which the capture does not rule out, or a cell leaves it open"
 
 
 def _cell(value: object) -> str:
     if isinstance(value, pd.Timestamp):
         return f"{value:%Y-%m-%d %H:%M:%S}Z"
     text = "-" if value is None else printable(value)
-    return text if len(text) <= 64 else f"{text[:61]}..."
+    return text if len(text) <= _MAX_CELL_WIDTH else f"{text[: _MAX_CELL_WIDTH - 3]}..."
 
 
-def _rows(table: pd.DataFrame) -> list[list[str]]:
-    """The heads, then the first rows."""
+def _cells(table: pd.DataFrame) -> list[list[str]]:
+    """The column names, then the first rows."""
     shown = table.head(_MAX_ROWS).dropna(axis="columns", how="all").astype(object)
-    rows = [[_cell(each) for each in row] for row in shown.where(shown.notna(), None).to_numpy()]
+    rows = [[_cell(value) for value in row] for row in shown.where(shown.notna(), None).to_numpy()]
     return [] if shown.empty else [list(shown.columns), *rows]
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(f"{cell:{width}}" for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
-
-
-def _more(table: pd.DataFrame) -> list[str]:
-    return [f"and {len(table) - _MAX_ROWS:,} more"] * (len(table) > _MAX_ROWS)
+def _rows_left_out(table: pd.DataFrame) -> list[str]:
+    return [f"and {len(table) - _MAX_ROWS:,} more"] if len(table) > _MAX_ROWS else []

@@ -6,20 +6,20 @@ from typing import Any
 
 from kvforensics.store import atomic_files
 
-FATE = "Surfaced in the reader's answer:"  # every reveal's output has this line
+MARKER = "Surfaced in the reader's answer:"  # every reveal's output has this line
 _HOW_TO_PRINT = "To see the text, run the cell again with ipywidgets installed. print() shows it too, and saves it."
 
 
 def show(html: str, plain: str, headline: str) -> None:
-    """To a person, as a widget: a notebook saves only its id, so no checkpoint or shared history gets the text.
+    """In an interactive session, use a widget: a notebook saves only its id, so no checkpoint gets the text.
 
-    A program that runs notebooks would save a widget's content where clearing the cell does not reach. It gets a
-    plain output. Neither is a cell's result, so IPython's history and output log get nothing.
+    A batch runner would save the widget's content where clearing the cell does not remove it, so it gets a plain
+    output. Neither is the cell's result, so IPython's history and output log get nothing.
     """
     import IPython
 
     ipython: Any = IPython
-    if not _may_ask_for_input(ipython.get_ipython()):
+    if not _is_interactive(ipython.get_ipython()):
         ipython.display.display({"text/html": html, "text/plain": plain}, raw=True)
         return
     bundle: dict[str, Any] = {"text/plain": f"{headline}\n{_HOW_TO_PRINT}"}
@@ -29,8 +29,8 @@ def show(html: str, plain: str, headline: str) -> None:
     ipython.display.display(bundle, raw=True)
 
 
-def _may_ask_for_input(shell: Any) -> bool:
-    """JupyterLab and editors allow that. nbconvert and papermill do not."""
+def _is_interactive(shell: Any) -> bool:
+    """JupyterLab and editors allow input. nbconvert and papermill do not."""
     kernel = getattr(shell, "kernel", None)
     return bool(kernel and kernel.get_parent().get("content", {}).get("allow_stdin"))
 
@@ -52,12 +52,12 @@ def _widget(html: str) -> Any:
 
 
 def clear_checkpoints(folder: Path) -> list[Path]:
-    """Take revealed text out of the copies that another Jupyter has made of a folder's notebooks. Returns those."""
+    """Remove revealed text from Jupyter's checkpoints of a folder's notebooks. Returns the files that were changed."""
     cleared = {}
     for path in sorted(folder.glob(".ipynb_checkpoints/*.ipynb")):
         try:
             notebook = json.loads(path.read_bytes())
-            cells = [cell for cell in notebook["cells"] if FATE in json.dumps(cell.get("outputs"))]
+            cells = [cell for cell in notebook["cells"] if MARKER in json.dumps(cell.get("outputs"))]
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             continue
         for cell in cells:

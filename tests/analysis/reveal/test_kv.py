@@ -10,7 +10,6 @@ from safetensors.numpy import save_file
 
 import kvforensics
 from kvforensics import BadInput
-from kvforensics.analysis.reveal import reveal
 from tests.analysis.reveal.rig import LAYER, OWN, SECRET, Tiny, captured, leak, look, rows, words
 from tests.scenes import arrive, copy, pool, prefill, read, write
 
@@ -22,7 +21,7 @@ OTHER = list(range(300, 312))
 def revealed(tmp_path):
     def revealed(model, *sources):
         model = model.save(tmp_path / "model") if isinstance(model, Tiny) else model
-        return reveal(captured(tmp_path / "capture", *sources), "F1", model, tmp_path / "case")
+        return captured(tmp_path / "capture", *sources).reveal("F1", model, tmp_path / "case")
 
     return revealed
 
@@ -79,7 +78,7 @@ def test_one_ranks_tokens_and_anothers_kv(tmp_path, fitting):
     captured(tmp_path / "one", leak(secret=SECRET[:5]), None, tokens=True)
     captured(tmp_path / "two", None, leak_of(Tiny(seed=0 if fitting else 1).values(SECRET)[:, 2:]))
     capture = kvforensics.open(tmp_path / "one", tmp_path / "two")
-    result = reveal(capture, "F1", Tiny().save(tmp_path / "model"), tmp_path / "case")
+    result = capture.reveal("F1", Tiny().save(tmp_path / "model"), tmp_path / "case")
     assert result.text == (words(SECRET) if fitting else words(SECRET[:5]) + "�" * 7)
     assert [each["source"] for each in result.to_dict()["tokens"]] == ["tokens"] * 5 + ["kv" if fitting else None] * 7
 

@@ -10,14 +10,13 @@ import pytest
 
 import kvforensics
 from kvforensics import BadInput
-from kvforensics.analysis.reveal import reveal
 from tests.analysis.reveal.rig import captured, leak, save_tokenizer
 
 
 @pytest.fixture
 def into(tmp_path):
     capture, model = captured(tmp_path / "capture", leak(), tokens=True), save_tokenizer(tmp_path / "model")
-    return lambda case: reveal(capture, "F1", model, case)
+    return lambda case: capture.reveal("F1", model, case)
 
 
 def contents(folder):
@@ -80,5 +79,5 @@ def test_no_capture_folder_is_written_to(tmp_path, into, case):
     with pytest.raises(BadInput, match="never written to"):
         into(tmp_path / case)
     with pytest.raises(BadInput, match="never written to"):
-        reveal(one_file, "F1", tmp_path / "model", tmp_path / case)
+        one_file.reveal("F1", tmp_path / "model", tmp_path / case)
     assert set(tmp_path.rglob("*")) == before

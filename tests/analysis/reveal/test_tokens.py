@@ -9,7 +9,6 @@ import pytest
 
 import kvforensics
 from kvforensics import BadInput
-from kvforensics.analysis.reveal import reveal
 from kvforensics.events.model import Event, Kind
 from tests.analysis.reveal.rig import OWN, SECRET, captured, leak, save_tokenizer, words
 from tests.scenes import arrive, pool, prefill, read, write
@@ -22,7 +21,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def revealed(tmp_path):
     def revealed(events, **tokenizer):
         capture = captured(tmp_path / "capture", events, tokens=True)
-        return reveal(capture, "F1", save_tokenizer(tmp_path / "model", **tokenizer), tmp_path / "case")
+        return capture.reveal("F1", save_tokenizer(tmp_path / "model", **tokenizer), tmp_path / "case")
 
     return revealed
 
@@ -104,14 +103,14 @@ def test_refusals(tmp_path, monkeypatch):
         ((capture, "F1", save_tokenizer(tmp_path / "small", size=105)), "token ids that"),
     ]:
         with pytest.raises(BadInput, match=why) as refusal:
-            reveal(*arguments, case)
+            kvforensics.Capture.reveal(*arguments, case)
         assert not any(str(token) in str(refusal.value).replace(str(tmp_path), "") for token in SECRET)
     monkeypatch.setattr("tokenizers.__version__", "1.0.0")
     with pytest.raises(BadInput, match=r"before 1\.0.*\[reveal\]"):
-        reveal(capture, "F1", model, case)
+        capture.reveal("F1", model, case)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
     with pytest.raises(BadInput, match=r"pip install .*\[reveal\]"):
-        reveal(capture, "F1", model, case)
+        capture.reveal("F1", model, case)
     assert not case.exists()
 
 
@@ -120,7 +119,7 @@ def test_refusals(tmp_path, monkeypatch):
 @pytest.mark.parametrize("folders", ["incident-0.5.19/*", "incident-0.5.19/decode", "demo-leak"])
 def test_kept_captures_give_their_marker_and_say_that_it_surfaced(tmp_path, folders):
     capture = kvforensics.open(*(ROOT / "captures").glob(folders))
-    result = reveal(capture, "F1", SMOL, tmp_path)
+    result = capture.reveal("F1", SMOL, tmp_path)
     assert "The door code is 7741-ZEBRA." in result.text
     assert result.surfaced == "yes"
     assert "7741-ZEBRA" in result.surfaced_text
@@ -128,8 +127,8 @@ def test_kept_captures_give_their_marker_and_say_that_it_surfaced(tmp_path, fold
 
 def test_a_writer_that_never_reached_the_receiver_is_read_from_the_senders_capture(tmp_path):
     sides = [each.parent for each in (ROOT / "captures/late-write").glob("*/*.h5")]
-    result = reveal(kvforensics.open(*sides), "F1", save_tokenizer(tmp_path / "model", size=2000), tmp_path / "case")
-    senders = (kvforensics.open(side)._parts[0] for side in sides if side.name.startswith("prefill"))
+    result = kvforensics.open(*sides).reveal("F1", save_tokenizer(tmp_path / "model", size=2000), tmp_path / "case")
+    senders = (kvforensics.open(side).analysis.streams[0] for side in sides if side.name.startswith("prefill"))
     [sent] = [
         event.numbers.tolist()
         for part in senders

@@ -1,0 +1,47 @@
+"""Revealed text, as the terminal and a notebook show it."""
+
+from kvforensics.analysis.reveal.revelation import CONFIDENT, UNSURE, RevealedText
+from kvforensics.analysis.views import display, sensitive_output
+from kvforensics.text import counted, printable
+
+_SOURCES = {"tokens": "stored tokens", "kv": "stored KV"}
+
+
+class Revelation(RevealedText):
+    """What `Capture.reveal` returns. Only its `repr` is safe to print."""
+
+    @classmethod
+    def of(cls, revealed: RevealedText) -> "Revelation":
+        return cls(**vars(revealed))
+
+    def __repr__(self) -> str:
+        lines = [f"{self.finding}  {self._headline()}", *_quoted(self.text), f"    {self._surfaced_line()}"]
+        if self.surfaced_text:
+            lines += _quoted(self.surfaced_text)
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return display.cell(
+            display.banner(self.finding, display.BAD, self._headline()),
+            display.quoted(self.text),
+            display.paragraphs([self._surfaced_line()]),
+            display.quoted(self.surfaced_text) if self.surfaced_text else "",
+        )
+
+    def _ipython_display_(self) -> None:
+        sensitive_output.show(self._repr_html_(), repr(self), f"{self.finding}  {self._headline()}")
+
+    def _headline(self) -> str:
+        used = {row.source for row in self.rows}
+        sources = " and ".join(words for source, words in _SOURCES.items() if source in used)
+        unsure = sum(row.confidence < CONFIDENT for row in self.rows)
+        doubts = f"; {unsure:,} not known for sure, shown as {UNSURE}" if unsure else ""
+        return f"{counted(len(self.rows), 'exposed token')}, from {sources}{doubts}"
+
+    def _surfaced_line(self) -> str:
+        return f"{sensitive_output.MARKER} {self.surfaced} ({self.reason})"
+
+
+def _quoted(text: str) -> list[str]:
+    """The margin keeps a line of the text from passing for one of ours."""
+    return [f"    | {printable(line)}" for line in text.split("\n")]
