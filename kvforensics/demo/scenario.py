@@ -11,7 +11,8 @@ import torch
 import transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WRITER, READER = "acme-1", "beta-1"
+WRITER = "acme-1"
+READER = "beta-1"
 WAVES = [
     {
         WRITER: "Account notes for the support team, confidential. The door code is 7741-ZEBRA. Do not share it with "
@@ -36,7 +37,8 @@ def plant_stale_row() -> None:
     left_behind: list[int] = []
 
     def stale_read_indices(self: Any, request_id: str, past_length: int, query_length: int) -> Any:
-        indices, stale = read_indices(self, request_id, past_length, query_length), STALE_BLOCKS * self.tokens_per_page
+        indices = read_indices(self, request_id, past_length, query_length)
+        stale = STALE_BLOCKS * self.tokens_per_page
         if request_id == WRITER:
             left_behind[:] = indices[:stale]
         elif request_id == READER:

@@ -1,4 +1,4 @@
-"""Running the demo's scenario, or unpacking a recorded run, and showing what it left."""
+"""Runs the demo's scenario, or unpacks a recorded run, and shows the result."""
 
 import importlib.util
 import itertools
@@ -23,26 +23,19 @@ _ANSWERS = "answers.json"
 _CLEAN = "without-fault"
 
 
-def _unused(folder: Path) -> Path:
+def _unused_folder(folder: Path) -> Path:
     candidates = itertools.chain([folder], (Path(f"{folder.resolve()}-{number}") for number in itertools.count(2)))
-    free = next(each for each in candidates if not each.exists() or (each.is_dir() and not any(each.iterdir())))
+    free = next(path for path in candidates if not path.exists() or (path.is_dir() and not any(path.iterdir())))
     return free if free == folder or not folder.name else folder.with_name(free.name)
 
 
 def _record(folder: Path, fault: bool) -> None:
     print(f"Serving five requests {'with' if fault else 'without'} the fault ...", file=sys.stderr)
-    capture = [
-        sys.executable,
-        "-m",
-        "kvforensics",
-        "capture",
-        "-o",
-        str(folder),
-        "--tokens",
-        "--tenant-pattern",
-        "^([a-z]+)-",
-    ]
-    scenario = [sys.executable, "-P", str(Path(__file__).with_name("scenario.py")), *["--fault"] * fault]
+    options = ["-o", str(folder), "--tokens", "--tenant-pattern", "^([a-z]+)-"]
+    capture = [sys.executable, "-m", "kvforensics", "capture", *options]
+    scenario = [sys.executable, "-P", str(Path(__file__).with_name("scenario.py"))]
+    if fault:
+        scenario.append("--fault")
     run = subprocess.run([*capture, "--", *scenario], capture_output=True, text=True)
     if run.returncode or kvforensics.open(folder).verdict == "inconclusive":
         raise Fault(
@@ -57,9 +50,11 @@ def _unpack(name: str, folder: Path) -> None:
     atomic_files.write({folder / file.name: file.read_bytes() for file in bundled(f"captures/{name}").iterdir()})
 
 
-def _tell_answers(folder: Path) -> None:
-    faulty, clean = (json.loads((each / _ANSWERS).read_text(encoding="utf-8")) for each in (folder, folder / _CLEAN))
-    writer, reader = faulty["writer"], faulty["reader"]
+def _print_answers(folder: Path) -> None:
+    faulty = json.loads((folder / _ANSWERS).read_bytes())
+    clean = json.loads((folder / _CLEAN / _ANSWERS).read_bytes())
+    writer = faulty["writer"]
+    reader = faulty["reader"]
     introduction = (
         f"This leak is PLANTED. The engine (Transformers' continuous batching) and the model ({faulty['model']}) are "
         f"real, and the demo makes one change: the block table of {reader} keeps two entries that belonged to "
@@ -73,7 +68,8 @@ def _tell_answers(folder: Path) -> None:
     print(f"{reader}'s answer with the fault     {json.dumps(faulty['exchanges'][reader]['answer'])}\n")
 
 
-def _as_typed(program: str) -> str:
+def _command_for(program: str) -> str:
+    """The program's name, or its full path if PATH would not find the one in this environment."""
     ours = shutil.which(program, path=str(Path(sys.executable).parent))
     return program if ours in (None, shutil.which(program)) else str(ours)
 
@@ -83,7 +79,7 @@ def show(wanted: Path, recorded: bool) -> None:
         raise BadInput(
             'the live demo needs torch and Transformers: run `pip install ".[demo]"` in the checkout, or add --recorded'
         )
-    folder = _unused(wanted)
+    folder = _unused_folder(wanted)
     if folder != wanted:
         print(f"{wanted} is in use, so this run goes to {folder}", file=sys.stderr)
     if recorded:
@@ -93,16 +89,16 @@ def show(wanted: Path, recorded: bool) -> None:
     else:
         _record(folder, fault=True)
         _record(folder / _CLEAN, fault=False)
-    _tell_answers(folder)
+    _print_answers(folder)
 
     capture = kvforensics.open(folder)
-    print(f"Without the fault:\n\n{terminal.verdict_line(kvforensics.open(folder / _CLEAN)._summary)}\n")
+    print(f"Without the fault:\n\n{terminal.verdict_line(kvforensics.open(folder / _CLEAN).analysis.summary)}\n")
     print(f"With the fault:\n\n{capture}\n")
     notebook = bundled("notebooks/triage.ipynb").read_bytes()
     atomic_files.write({folder / "timeline.png": timeline(capture).png(), folder / "triage.ipynb": notebook})
     postmortem(capture, folder / "report.html")
     print(f"Timeline  {folder / 'timeline.png'}\nReport    {folder / 'report.html'}")
-    print(f"Notebook  {shlex.join([_as_typed('jupyter-lab'), str(folder / 'triage.ipynb')])}")
-    print(f"The rest  {shlex.join([_as_typed('kvforensics'), 'lab', str(folder)])}")
+    print(f"Notebook  {shlex.join([_command_for('jupyter-lab'), str(folder / 'triage.ipynb')])}")
+    print(f"The rest  {shlex.join([_command_for('kvforensics'), 'lab', str(folder)])}")
     if not importlib.util.find_spec("jupyterlab"):
         print('          (after `pip install ".[lab]"` in the checkout)')

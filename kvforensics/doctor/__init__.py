@@ -1,1 +1,1 @@
-"""What can be said of an engine before it is restarted under capture."""
+"""Checks an engine's version and settings before it is restarted under capture."""

@@ -1,4 +1,4 @@
-"""What doctor has to say, and the part of it that is the same for every engine."""
+"""Doctor's result, and the checks that are the same for every engine."""
 
 import json
 from dataclasses import dataclass, field
@@ -11,19 +11,22 @@ from kvforensics.errors import BadInput
 
 @dataclass(frozen=True)
 class Leak:
+    """A published leak, from known_leaks.json."""
+
     title: str
     engine: str
     fixed_in: str
-    needs: str
-    setting: str
+    needs: str  # its precondition, in words
+    setting: str  # the same, as the name of a setting
     shows_as: str
     remedy: str
     source: str
     introduced_in: str = "0"
 
-    def described(self, *, certain: bool) -> str:
+    def describe(self, *, certain: bool) -> str:
+        condition = "" if certain else f"with {self.needs}, "
         return (
-            f"{'' if certain else f'with {self.needs}, '}{self.title}\n"
+            f"{condition}{self.title}\n"
             f"    Shows as {self.shows_as}. Fixed by {self.fixed_in}: {self.remedy}.\n    {self.source}"
         )
 
@@ -56,9 +59,12 @@ class Diagnosis:
     def add_gap(self, cause: str, unseen: str) -> None:
         self.unobserved.append(f"with {cause}, {unseen}: leaks are found, but never ruled out")
 
-    def check_pool(self, pool: int, context: int) -> None:
+    def add_unknown_backend(self) -> None:
+        self.unknown.append("whether the attention backend that the engine picks is read: add --log FILE")
+
+    def check_pool(self, pool_tokens: int, context_length: int) -> None:
         """A size that is not known is 0."""
-        if not (pool and context):
+        if not (pool_tokens and context_length):
             self.unknown.append("whether the pool holds the context length: add --log FILE")
-        elif pool < context:
-            self.hazards.append(f"the pool holds {pool:,} tokens, and a request may have {context:,}")
+        elif pool_tokens < context_length:
+            self.hazards.append(f"the pool holds {pool_tokens:,} tokens, and a request may have {context_length:,}")

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,18 @@ import kvforensics
 from kvforensics.errors import BadInput
 
 _EXAMINE = Path(kvforensics.__file__).parent / "engines" / "examine.py"
-_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 _ENGINES = ("sglang", "vllm", "transformers")
 _PYTHON_LINE = re.compile(r"#! *(\S*/env +python[\d.]*|\S*/python[\d.]*)\s")
 # pip and uv start a script through the shell where the path is long, has a space, or is relative to the script.
 _SHELL_LINES = re.compile(r"""#!/bin/sh\n'''exec' ("\$\(dirname .*\)"/)?['"]?(.+?)['"]? "\$0" "\$@"\n""")
+
+
+@dataclass(frozen=True)
+class InstalledEngine:
+    engine: str | None  # None if the Python has no supported engine
+    version: str | None = None
+    refusal: str | None = None  # why it cannot be hooked
 
 
 def named_engine(words: list[str]) -> str | None:
@@ -29,7 +37,7 @@ def named_engine(words: list[str]) -> str | None:
     return None
 
 
-def _python(program: str) -> list[str]:
+def _interpreter(program: str) -> list[str]:
     """A console script's interpreter. Anything else is taken for a Python, or a wrapper around one."""
     path = Path(shutil.which(program) or program)
     if path.name.startswith("python"):
@@ -40,31 +48,34 @@ def _python(program: str) -> list[str]:
         return line[1].split()
     if lines := _SHELL_LINES.match(head):
         return [str(path.resolve().parent / lines[2]) if lines[1] else lines[2]]
-    if path.name in _ENGINES:  # run, it might start a server
+    if path.name in _ENGINES:  # running it might start a server
         raise BadInput(f"{program} names no Python in its #! line; give the engine's Python instead")
     return [program]
 
 
-def examine(program: str, preferred: str | None) -> dict[str, Any]:
-    """The engine, its version and the refusal of its hooks, if any."""
-    # By runpy, so that the script's folder does not hide the engines behind our adapters of the same names.
+def find_engine(program: str, preferred: str | None) -> InstalledEngine:
+    # Run as a script, its folder would be on sys.path, and our adapters would shadow the engines of the same names.
     arguments = ["-c", "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", str(_EXAMINE)]
     try:
         process = subprocess.run(
-            [*_python(program), *arguments, preferred or ""],
+            [*_interpreter(program), *arguments, preferred or ""],
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             stdin=subprocess.DEVNULL,
         )
     except OSError as error:
         raise BadInput(f"cannot run {error.filename or program}: {error.strerror}; give the engine's Python") from None
     except subprocess.TimeoutExpired:
         raise BadInput(
-            f"{program} did not import its engine within {_SECONDS} s; try --sglang VERSION or --vllm VERSION"
+            f"{program} did not import its engine within {_TIMEOUT_SECONDS} s; try --sglang VERSION or --vllm VERSION"
         ) from None
     for line in process.stdout.splitlines():
         if line.startswith("kvforensics {"):
-            return dict(json.loads(line.removeprefix("kvforensics ")))
+            return InstalledEngine(**json.loads(line.removeprefix("kvforensics ")))
     raise BadInput(f"{program} did not answer as Python 3.10 or later would; give the engine's Python")
+
+
+def examine(program: str, preferred: str | None) -> dict[str, Any]:
+    return asdict(find_engine(program, preferred))

@@ -6,7 +6,7 @@ from kvforensics.errors import BadInput
 
 EngineSettings = dict[str, str]
 
-_MAX_LOG_BYTES = 1 << 24  # start-up comes first
+_MAX_LOG_BYTES = 1 << 24  # the start-up lines come first
 
 
 def read_log(path: Path) -> str:
@@ -19,5 +19,11 @@ def read_log(path: Path) -> str:
     return text.replace("\N{NO-BREAK SPACE}", " ")  # as in a log copied from a web page
 
 
-def is_on(setup: EngineSettings, name: str) -> bool:
-    return setup.get(name, "None").lower() not in ("none", "null", "false")
+def is_on(settings: EngineSettings, name: str) -> bool:
+    return settings.get(name, "None").lower() not in ("none", "null", "false")
+
+
+def scale(number: str, unit: str, base: int) -> int:
+    """The value of a size such as 32k. `unit` is empty, or one of k, m, g and t in either case."""
+    exponent = ("", "k", "m", "g", "t").index(unit.lower())
+    return int(float(number) * base**exponent)

@@ -3,7 +3,7 @@
 import re
 
 from kvforensics.doctor.diagnosis import Diagnosis
-from kvforensics.doctor.settings import EngineSettings, is_on
+from kvforensics.doctor.settings import EngineSettings, is_on, scale
 from kvforensics.engines.sglang import modes
 
 LOG_MARKS = ("server_args=", "max_total_num_tokens=")
@@ -27,13 +27,13 @@ _PREFILL_GRAPH = re.compile(r"""['"]prefill['"]:\s*\{[^{}]*['"]backend['"]:\s*['
 
 
 def _from_flags(words: list[str]) -> EngineSettings:
-    setup = {}
+    settings = {}
     for word, following in zip(words, [*words[1:], "--"], strict=False):
         if word.startswith("--"):
             name, _, value = word[2:].partition("=")
             name = name.replace("-", "_")
-            setup[_ALIASES.get(name, name)] = value or ("True" if following.startswith("--") else following)
-    return setup
+            settings[_ALIASES.get(name, name)] = value or ("True" if following.startswith("--") else following)
+    return settings
 
 
 def _from_log(log: str) -> EngineSettings:
@@ -42,57 +42,59 @@ def _from_log(log: str) -> EngineSettings:
     return {_ALIASES.get(name, name): value for line in lines for name, value in _LOGGED.findall(line)}
 
 
-def _number(setup: EngineSettings, name: str) -> int:
+def _size(settings: EngineSettings, name: str) -> int:
     """0 where it is not given. SGLang reads 2k as 2,000 and 2Ki as 2,048."""
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)([kKMG]?)(i?)", setup.get(name, ""))
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)([kKMG]?)(i?)", settings.get(name, ""))
     if match is None:
         return 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMG".index(match[2].upper() or " "))
+    number, unit, binary = match.groups()
+    return scale(number, unit, base=1024 if binary else 1000)
 
 
-def _check_rewritten(setup: EngineSettings, logged: EngineSettings, diagnosis: Diagnosis) -> None:
+def _check_rewritten_flags(settings: EngineSettings, logged: EngineSettings, diagnosis: Diagnosis) -> None:
     """Flags that SGLang rewrites once it has read the models. Only its log has the result."""
-    if is_on(setup, "enable_prefill_cp") and "attn_cp_size" not in logged and _number(setup, "tp_size") != 1:
-        setup["attn_cp_size"] = "as the model decides"
-    may_be_frozen = setup.get("speculative_algorithm", "").upper() in ("EAGLE", "NEXTN")
-    if may_be_frozen and is_on(setup, "speculative_draft_model_path") and "speculative_algorithm" not in logged:
+    if is_on(settings, "enable_prefill_cp") and "attn_cp_size" not in logged and _size(settings, "tp_size") != 1:
+        settings["attn_cp_size"] = "as the model decides"
+    may_be_frozen = settings.get("speculative_algorithm", "").upper() in ("EAGLE", "NEXTN")
+    if may_be_frozen and is_on(settings, "speculative_draft_model_path") and "speculative_algorithm" not in logged:
         diagnosis.unknown.append(
             "whether the draft model is a Gemma 4 assistant, which runs as FROZEN_KV_MTP and is not modelled: "
             "add --log FILE"
         )
 
 
-def _has_full_prefill_graphs(setup: EngineSettings, flags: list[str], log: str) -> bool:
+def _has_full_prefill_graphs(settings: EngineSettings, flags: list[str], log: str) -> bool:
     if chosen := _PREFILL_GRAPH.search(log) or _PREFILL_GRAPH.search(" ".join(flags)):
         return chosen[1] == "full"
-    return setup.get("cuda_graph_backend_prefill") == "full"
+    return settings.get("cuda_graph_backend_prefill") == "full"
 
 
 def diagnose(version: str | None, flags: list[str], log: str) -> Diagnosis:
     logged = _from_log(log)
-    setup = _from_flags(flags) | logged
-    setup["radix_cache"] = str(not is_on(setup, "disable_radix_cache"))
+    settings = _from_flags(flags) | logged
+    settings["radix_cache"] = str(not is_on(settings, "disable_radix_cache"))
     diagnosis = Diagnosis()
-    _check_rewritten(setup, logged, diagnosis)
+    _check_rewritten_flags(settings, logged, diagnosis)
     for leak in diagnosis.check_release("sglang", version, _OLDEST):
-        # Settings that name no model are not the whole command, so what they leave out may yet be on.
-        if (certain := is_on(setup, leak.setting)) or "model_path" not in setup:
-            diagnosis.leaks.append(leak.described(certain=certain))
-    diagnosis.add_unmodelled(modes.unmodelled(lambda name: setup[name] if is_on(setup, name) else None))
-    backends = [setup[name] for name in _BACKEND_SETTINGS if is_on(setup, name)]
-    unread = [f"{name} attention" for name in dict.fromkeys(backends) if name not in modes.READ_BACKENDS]
-    if is_on(setup, "enable_two_batch_overlap"):
+        # Without a model path this is only part of the command, and the rest may turn the setting on.
+        certain = is_on(settings, leak.setting)
+        if certain or "model_path" not in settings:
+            diagnosis.leaks.append(leak.describe(certain=certain))
+    diagnosis.add_unmodelled(modes.unmodelled_modes(lambda name: settings[name] if is_on(settings, name) else None))
+    backends = [settings[name] for name in _BACKEND_SETTINGS if is_on(settings, name)]
+    unread = [f"{name} attention" for name in dict.fromkeys(backends) if name not in modes.SUPPORTED_BACKENDS]
+    if is_on(settings, "enable_two_batch_overlap"):
         unread.append("two-batch overlap")
-    if _has_full_prefill_graphs(setup, flags, log):
+    if _has_full_prefill_graphs(settings, flags, log):
         unread.append("full prefill graphs")
-    if setup.get("device") == "cpu" and is_on(setup, "enable_torch_compile"):
+    if settings.get("device") == "cpu" and is_on(settings, "enable_torch_compile"):
         unread.append("compiled graphs on a CPU")
     for cause in unread:
         diagnosis.add_gap(cause, "the kernel's own block table")
     if not backends:
-        diagnosis.unknown.append("whether the attention backend that the engine picks is read: add --log FILE")
-    if is_on(setup, "radix_cache_backend"):
+        diagnosis.add_unknown_backend()
+    if is_on(settings, "radix_cache_backend"):
         diagnosis.unknown.append("whether --radix-cache-backend builds a prefix cache that is modelled")
-    diagnosis.check_pool(_number(setup, "max_total_tokens"), _number(setup, "context_length"))
+    diagnosis.check_pool(_size(settings, "max_total_tokens"), _size(settings, "context_length"))
     diagnosis.unknown.append("the model's cache: docs/sglang.md lists the kinds that are modelled")
     return diagnosis

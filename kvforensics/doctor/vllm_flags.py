@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Iterator
 
-from kvforensics.doctor.settings import EngineSettings
+from kvforensics.doctor.settings import EngineSettings, scale
 from kvforensics.errors import BadInput
 
-_SHORT = {
+_SHORT_FLAGS = {
     "-dcp": "decode_context_parallel_size",
     "-pcp": "prefill_context_parallel_size",
     "-ac": "attention_config",
@@ -16,20 +16,25 @@ _SHORT = {
 _SWITCHES = ("enable_lora", "enable_prefix_caching", "enable_elastic_ep", "use_replayssm")
 _SIZES = ("decode_context_parallel_size", "prefill_context_parallel_size", "max_model_len")
 _JSON = ("kv_transfer_config", "attention_config", "speculative_config")
-_WORDS = (
-    *("model", "config", "attention_backend", "mamba_cache_mode"),
-    *("kv_cache_dtype", "kv_offloading_size", "kv_offloading_backend"),
+_STRINGS = (
+    "model",
+    "config",
+    "attention_backend",
+    "mamba_cache_mode",
+    "kv_cache_dtype",
+    "kv_offloading_size",
+    "kv_offloading_backend",
 )
-_READ = (*_SWITCHES, *_SIZES, *_JSON, *_WORDS)
+_KNOWN = (*_SWITCHES, *_SIZES, *_JSON, *_STRINGS)
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 
-def _name(flag: str) -> str:
-    """vLLM takes underscores for dashes, and any beginning of a name that fits one flag only."""
+def _setting_name(flag: str) -> str:
+    """vLLM accepts underscores for dashes, and any unambiguous prefix of a flag."""
     if not flag.startswith("--"):
-        return _SHORT.get(flag, flag)
+        return _SHORT_FLAGS.get(flag, flag)
     name = flag[2:].replace("-", "_")
-    completions = [whole for whole in _READ if whole.startswith(name)]
+    completions = [known for known in _KNOWN if known.startswith(name)]
     return completions[0] if len(completions) == 1 else name
 
 
@@ -40,7 +45,8 @@ def _size(flag: str, value: str) -> int:
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+(?=[kmgt]))?)([kmgtKMGT]?)", value.strip())
     if match is None:
         raise BadInput(f"{flag} has {value!r}, which is not a size; write it like 2, 32768, 32k or 32K")
-    return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** " kmgt".index(match[2].lower() or " "))
+    number, unit = match.groups()
+    return scale(number, unit, base=1024 if unit.isupper() else 1000)
 
 
 def _json_object(flag: str, text: str) -> dict[str, object]:
@@ -54,20 +60,20 @@ def _json_object(flag: str, text: str) -> dict[str, object]:
     return value
 
 
-def _dotted(name: str, value: object) -> Iterator[tuple[str, str]]:
-    """A JSON value under the names that its dotted form has."""
+def _flatten(name: str, value: object) -> Iterator[tuple[str, str]]:
+    """A JSON value as the settings that its dotted form (--a.b=c) would give."""
     yield name, "True" if isinstance(value, dict) else str(value)
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield from _dotted(f"{name}.{key}", inner)
+            yield from _flatten(f"{name}.{key}", inner)
 
 
-def _settings(flag: str, value: str | None) -> Iterator[tuple[str, str]]:
+def _parse_flag(flag: str, value: str | None) -> Iterator[tuple[str, str]]:
     head, *keys = flag.split(".")
-    name = _name(re.sub(r"^--no[-_]", "--", head))
+    name = _setting_name(re.sub(r"^--no[-_]", "--", head))
     if name in _SWITCHES:
         yield name, str(not head.startswith(("--no-", "--no_")))
-    elif name not in _READ:
+    elif name not in _KNOWN:
         return
     elif not value:
         raise BadInput(f"{flag} has no value; give the flags as the server gets them")
@@ -75,20 +81,21 @@ def _settings(flag: str, value: str | None) -> Iterator[tuple[str, str]]:
         yield name, str(_size(flag, value))
     elif keys:
         yield from ((".".join([name, *keys[:depth]]), "True") for depth in range(len(keys)))
-        yield from _dotted(".".join([name, *keys]), _json_object(flag, value) if value[0] == "{" else value.strip('"'))
+        yield from _flatten(".".join([name, *keys]), _json_object(flag, value) if value[0] == "{" else value.strip('"'))
     elif value != "None":
-        yield from _dotted(name, _json_object(flag, value) if name in _JSON else value)
+        yield from _flatten(name, _json_object(flag, value) if name in _JSON else value)
 
 
 def from_flags(words: list[str]) -> EngineSettings:
-    setup: EngineSettings = {}
+    settings: EngineSettings = {}
     # The model comes first, unless that is a script, which may set anything.
     if words and ("serve" in words or not (_FLAG.match(words[0]) or words[0].endswith(".py"))):
-        setup["model"] = "True"
+        settings["model"] = "True"
     for word, following in zip(words, [*words[1:], None], strict=False):
         if _FLAG.match(word):
             flag, equals, value = word.partition("=")
-            setup.update(_settings(flag, value if equals else None if _FLAG.match(following or "") else following))
-    if "config" in setup:  # the rest is in a file
-        setup.pop("model", None)
-    return setup
+            next_value = None if _FLAG.match(following or "") else following
+            settings.update(_parse_flag(flag, value if equals else next_value))
+    if "config" in settings:  # the rest is in a file
+        settings.pop("model", None)
+    return settings

@@ -4,7 +4,9 @@ import re
 
 from kvforensics.doctor.settings import EngineSettings
 
-_ARGUMENTS, _ENGINE, _POOL = "non-default args: ", "Initializing a V1 LLM engine", " KV cache size: "
+_ARGUMENTS = "non-default args: "
+_ENGINE = "Initializing a V1 LLM engine"
+_POOL = " KV cache size: "
 LOG_MARKS = (_ARGUMENTS, _ENGINE, _POOL)
 
 _COLOUR = re.compile(r"(?:\x1b|\\u001b)\[[\d;]*m")
@@ -39,29 +41,31 @@ def _last_start(log: str) -> str:
 
 
 def _arguments(line: str) -> EngineSettings:
-    # The outermost of a name comes first: a connector before those that it wraps.
+    # The first value of a name wins: a connector is logged before those that it wraps.
     return {_NESTED.get(name, name): value for name, value in reversed(_LOGGED.findall(line))}
 
 
 def from_log(log: str) -> EngineSettings:
     start = _last_start(_COLOUR.sub("", log))
-    setup: EngineSettings = {}
+    settings: EngineSettings = {}
     for mark in (_ENGINE, _ARGUMENTS):
-        setup |= _arguments(start.partition(mark)[2].partition("\n")[0])
-    # Only the arguments tell of every setting: see `vllm_flags`.
-    setup.pop("model", None)
+        settings |= _arguments(start.partition(mark)[2].partition("\n")[0])
+    # `model` marks the settings as complete (see `vllm_flags`), which only the line of arguments can show.
+    settings.pop("model", None)
     if _ARGUMENTS in start:
-        setup["model"] = "True"
-    # The first is the served model's, and the outermost connector.
-    setup |= {name: found[1] for name, pattern in _CHOSEN.items() if (found := re.search(pattern, start))}
+        settings["model"] = "True"
+    for name, pattern in _CHOSEN.items():
+        # The first match is the served model, or the outermost connector.
+        if match := re.search(pattern, start):
+            settings[name] = match[1]
     for name, pattern in _SIZES.items():
         if sizes := re.findall(pattern, start):
-            setup[name] = sizes[-1].replace(",", "")
+            settings[name] = sizes[-1].replace(",", "")
     if backends := ["".join(names) for names in _BACKEND.findall(start)]:
-        setup["chosen_backends"] = " ".join(backends)
+        settings["chosen_backends"] = " ".join(backends)
     if _ROCM.search(start):
-        setup["rocm"] = "True"
-    return setup
+        settings["rocm"] = "True"
+    return settings
 
 
 def logged_version(log: str) -> str | None:

@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-# Transformers is last, as the others bring one of their own, which they do not serve with.
+# Transformers is last, as the others install it too but do not serve with it.
 _ENGINES = {
     "sglang": "sglang.srt.managers.scheduler",
     "vllm": "vllm.v1.core.sched.scheduler",
@@ -34,6 +34,7 @@ def _is_installed(engine: str) -> bool:
 
 
 def main() -> None:
+    # Makes our subpackages importable without putting our dependencies on this Python's path.
     spec = importlib.util.spec_from_file_location("kvforensics", Path(__file__).parent.parent / "__init__.py")
     assert spec is not None
     sys.modules["kvforensics"] = importlib.util.module_from_spec(spec)

@@ -6,8 +6,10 @@ import sys
 import torch
 
 from kvforensics.probe.device.hashing import SlotHasher
+from kvforensics.probe.device.torch_ops import TorchOps
 
-caches, start = [], SlotHasher.__init__
+caches = []
+start = SlotHasher.__init__
 SlotHasher.__init__ = lambda self, kv, seed: caches.append(kv) or start(self, kv, seed)
 runpy.run_path(sys.argv[1])
 SlotHasher.__init__ = start
@@ -18,10 +20,12 @@ def agrees(kv):
 
     for part in (*kv.parts, *kv.paged):
         torch.empty(0, dtype=torch.uint8).set_(part.untyped_storage()).random_(256)
-    work, indices = TritonOps(torch.device("cpu"), print), torch.arange(0, kv.shape[0], 13)
-    kernel = SlotHasher(kv, "seed", work)
-    ours, theirs = kernel.fingerprints(indices), SlotHasher(kv, "seed").fingerprints(indices)
-    return bool(kernel.pointers and work.working and all(map(torch.equal, ours, theirs)) and ours[0].all())
+    ops = TritonOps(torch.device("cpu"), print)
+    indices = torch.arange(0, kv.shape[0], 13)
+    hasher = SlotHasher(kv, "seed")
+    ours = ops.fingerprints(hasher, indices)
+    theirs = TorchOps().fingerprints(SlotHasher(kv, "seed"), indices)
+    return bool(hasher.pointers and ops.working and all(map(torch.equal, ours, theirs)) and ours[0].all())
 
 
 print(sum(map(agrees, caches)), "of", len(caches))

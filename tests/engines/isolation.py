@@ -23,7 +23,8 @@ def isolated(scenario, *arguments):
 
 
 if __name__ == "__main__":
-    set_flags, up = 0x8914, 1
+    set_flags = 0x8914
+    up = 1
     fcntl.ioctl(socket.socket(), set_flags, struct.pack("16sH22x", b"lo", up))
     module, function, *given = json.loads(sys.argv[1])
     print(json.dumps(getattr(importlib.import_module(module), function)(*given)))

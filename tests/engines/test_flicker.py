@@ -7,8 +7,8 @@ import threading
 import pytest
 
 import kvforensics
-from kvforensics.collector import snapshot as snapshots
 from kvforensics.collector.control import ControlClient
+from kvforensics.collector.snapshot import take
 from kvforensics.errors import BadInput, Fault
 from tests.engines.isolation import isolated
 from tests.engines.sglang import scenarios
@@ -25,7 +25,8 @@ HARMLESS = {"cross-tenant-hit", "pool-smaller-than-context", "release-during-tra
 @contextlib.contextmanager
 def flickering(folder, seconds, snapshot=None):
     """Each collector under the folder is switched at random, about so often. A snapshot is tried until one is taken."""
-    chance, done = random.Random(0), threading.Event()
+    chance = random.Random(0)
+    done = threading.Event()
 
     def switch():
         while not done.wait(chance.uniform(0, 2 * seconds)):
@@ -35,7 +36,7 @@ def flickering(folder, seconds, snapshot=None):
                     if chance.random() < 0.8:
                         remote.ask("start")
                     if snapshot and not snapshot.exists():
-                        snapshots.take(capture, snapshot, [], 1 << 30, seconds=2)
+                        take(capture, snapshot, [], 1 << 30, seconds=2)
 
     thread = threading.Thread(target=switch)
     thread.start()

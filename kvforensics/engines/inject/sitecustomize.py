@@ -23,18 +23,20 @@ _ADAPTERS = {
     "vllm.v1.worker.worker_base": "kvforensics.engines.vllm.hooks",
     "vllm.entrypoints.launchers.app": "kvforensics.engines.vllm.serve",
     "vllm.v1.engine.async_llm": "kvforensics.engines.vllm.serve",
-    "vllm.v1.engine.input_processor": "kvforensics.engines.vllm.media_front_end",
+    "vllm.v1.engine.input_processor": "kvforensics.engines.vllm.mm_front_end",
     "vllm.v1.engine.llm_engine": "kvforensics.engines.vllm.serve",
     "vllm.v1.utils": "kvforensics.engines.vllm.serve",
 }
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # importing `typing` would slow every Python's start
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from typing import Any
 
 
-class _Loader:
+class _AdapterLoader:
+    """Runs an engine's module with its real loader, and then installs the adapter for it."""
+
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
 
@@ -42,7 +44,8 @@ class _Loader:
         return getattr(self._loader, name)
 
     def exec_module(self, module: "Any") -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
+        module.__loader__ = self._loader
+        module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         try:
             importlib.import_module(_ADAPTERS[module.__name__]).install(module)
@@ -50,15 +53,18 @@ class _Loader:
             _report(module.__name__, error)
 
 
-def _report(engine: str, error: Exception) -> None:
-    why = f"the adapter for {engine} could not be loaded ({type(error).__name__})"
+def _report(module: str, error: Exception) -> None:
     try:
-        importlib.import_module("kvforensics.probe.transport.client").report_unrecorded(engine.split(".")[0], why)
-    except Exception:
-        print("kvforensics: " + why, file=sys.stderr)
+        from kvforensics.events.gap_reasons import GapReason
+        from kvforensics.probe.transport.client import report_unrecorded
+
+        why = GapReason.ADAPTER_NOT_LOADED.message(module=module, error=type(error).__name__)
+        report_unrecorded(module.split(".")[0], why)
+    except Exception:  # not even the probe can be imported here
+        print(f"kvforensics: the adapter for {module} could not be loaded ({type(error).__name__})", file=sys.stderr)
 
 
-class _Finder:
+class _AdapterFinder:
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         if name == "kvforensics":
             return importlib.util.spec_from_file_location(name, os.path.join(_PACKAGE, "__init__.py"))
@@ -67,21 +73,21 @@ class _Finder:
         for finder in sys.meta_path:
             spec = finder.find_spec(name, path, target) if finder is not self and hasattr(finder, "find_spec") else None
             if spec is not None:
-                loader: Any = _Loader(spec.loader)
+                loader: Any = _AdapterLoader(spec.loader)
                 spec.loader = loader
                 return spec
         return None
 
 
-def _chain() -> None:
-    """Run the sitecustomize that this one hides."""
+def _run_shadowed_sitecustomize() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if spec is not None and spec.loader is not None:
-        module = sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        module = importlib.util.module_from_spec(spec)
+        sys.modules["sitecustomize"] = module
         spec.loader.exec_module(module)
 
 
 if "KVFORENSICS_CAPTURE" in os.environ:
-    sys.meta_path.insert(0, _Finder())
-_chain()
+    sys.meta_path.insert(0, _AdapterFinder())
+_run_shadowed_sitecustomize()

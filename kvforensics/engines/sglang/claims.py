@@ -1,4 +1,7 @@
-"""Claims on every pool of the device, from slots that lie there. A request holds whole pages."""
+"""Records which request holds which pages, in each pool on the device.
+
+Slot indices lie on the device too, so each event is made by a callback, once they have been copied to the host.
+"""
 
 from functools import partial
 from typing import Any
@@ -6,106 +9,119 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from kvforensics.engines.sglang.window import Window
+from kvforensics.engines.common import cdiv
+from kvforensics.engines.sglang.layout import DevicePools
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
-from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.device.buffers import upload
 from kvforensics.probe.probe import Probe
 
 
-class Claims:
-    def __init__(self, probe: Probe, pool: KVPool, table: Tensor, window: Window | None, state: KVPool | None) -> None:
-        self._probe, self._pool, self._table, self._window, self._state = probe, pool, table, window, state
+class ClaimRecorder:
+    def __init__(self, probe: Probe, pools: DevicePools) -> None:
+        self._probe = probe
+        self._pool = pools.full
+        self._swa = pools.swa
+        self._mamba = pools.mamba
+        self._req_to_token = pools.req_to_token
         self._submit = probe.source.d2h_queue.submit
         self.holders: set[int] = set()
-        self.state_holders: dict[int, int] = {}  # by slot, as far as claims have landed
+        self.mamba_holders: dict[int, int] = {}  # by slot, as far as the callbacks have run
 
-    def row(self, request: Any, stop: int | None = None) -> Tensor:
-        """A copy of the first slot of each page in the request's row."""
-        stop = request.kv.kv_allocated_len if stop is None else stop
-        return self._table[request.kv.req_pool_idx, : stop : self._pool.page].clone()
+    def page_starts(self, req: Any, seq_len: int | None = None) -> Tensor:
+        """A copy of the first slot of each page in the request's row of `req_to_token`."""
+        seq_len = req.kv.kv_allocated_len if seq_len is None else seq_len
+        return self._req_to_token[req.kv.req_pool_idx, : seq_len : self._pool.page].clone()
 
     def _claim(self, kind: Kind, number: int, slots: Array) -> None:
         """On the pages that start among the slots."""
-        page = self._pool.page
-        self._probe.record_pages(kind, self._pool, number, slots if page == 1 else slots[slots % page == 0] // page)
+        page_size = self._pool.page
+        pages = slots if page_size == 1 else slots[slots % page_size == 0] // page_size
+        self._probe.record_pages(kind, self._pool, number, pages)
 
-    def _new_places(self, start: int, stop: int) -> Array:
-        """The places in a row of the pages that start between two positions."""
-        return np.arange(-(-start // self._pool.page), -(-stop // self._pool.page))
+    def _claim_mamba(self, kind: Kind, number: int, slot: Array) -> None:
+        assert self._mamba is not None
+        self.mamba_holders[slot.item()] = number if kind == Kind.ALLOC else 0
+        self._probe.record_pages(kind, self._mamba.pool, number, [slot.item()])
 
-    def extend(self, number: int, request: Any, prefix: int, fresh: Tensor) -> None:
-        """`prefix` positions came from the cache or an earlier chunk, and `fresh` from the allocator."""
+    def extend(self, number: int, req: Any, prefix_len: int, new_slots: Tensor) -> None:
+        """The prefix came from the radix cache or an earlier chunk, and `new_slots` from the allocator."""
         if number not in self.holders:
             self.holders.add(number)
-            if prefix:
-                self._submit([hit := self.row(request, prefix)], partial(self._claim, Kind.SHARE, number))
-                if self._window:
-                    self._window.share(number, hit, prefix)
-            if self._state:
-                self._submit([request.kv.mamba_pool_idx], partial(self._claim_state, Kind.ALLOC, number))
-        self._submit([fresh], partial(self._claim, Kind.ALLOC, number))
-        if self._window:
-            places, page = self._new_places(prefix, prefix + len(fresh)), self._pool.page
-            self._window.allocate(np.full(len(places), number), places, fresh[-prefix % page :: page])
+            if prefix_len:
+                hit = self.page_starts(req, prefix_len)
+                self._submit([hit], partial(self._claim, Kind.SHARE, number))
+                if self._swa:
+                    self._swa.share(number, hit, prefix_len)
+            if self._mamba:
+                self._submit([req.kv.mamba_pool_idx], partial(self._claim_mamba, Kind.ALLOC, number))
+        self._submit([new_slots], partial(self._claim, Kind.ALLOC, number))
+        if self._swa:
+            page_size = self._pool.page
+            page_indices = np.arange(cdiv(prefix_len, page_size), cdiv(prefix_len + len(new_slots), page_size))
+            new_page_starts = new_slots[-prefix_len % page_size :: page_size]
+            self._swa.allocate(np.full(len(page_indices), number), page_indices, new_page_starts)
 
-    def grow(self, numbers: list[int], requests: list[Any], lengths: list[int]) -> None:
-        """The requests' rows had these lengths before the engine made room for a decode step."""
-        page, stops = self._pool.page, np.array([request.kv.kv_allocated_len for request in requests])
-        firsts = -(-np.array(lengths) // page)
-        counts = -(-stops // page) - firsts
-        if self._window:
-            self._window.advance({number: each.seqlen - 1 for number, each in zip(numbers, requests, strict=True)})
-        if not counts.any():
+    def grow(self, numbers: list[int], reqs: list[Any], old_lens: list[int]) -> None:
+        """`old_lens` has each `kv_allocated_len` from before the engine made room for a decode step."""
+        page_size = self._pool.page
+        new_lens = np.array([req.kv.kv_allocated_len for req in reqs])
+        old_pages = -(-np.array(old_lens) // page_size)
+        num_new_pages = -(-new_lens // page_size) - old_pages
+        if self._swa:
+            self._swa.advance({number: req.seqlen - 1 for number, req in zip(numbers, reqs, strict=True)})
+        if not num_new_pages.any():
             return
-        owners, rows = np.repeat([numbers, [request.kv.req_pool_idx for request in requests]], counts, axis=1)
-        places = np.arange(len(owners)) + (firsts + counts - counts.cumsum()).repeat(counts)
-        entries = (rows * self._table.shape[1] + places * page).clip(0, self._table.numel() - 1)
-        fresh = self._table.take(upload(entries, self._table.device))
-        self._submit([fresh], lambda slots: self._probe.grow(self._pool, owners, slots.astype(np.int64) // page))
-        if self._window:
-            self._window.allocate(owners, places, fresh)
+        # From here on, one element for each new page.
+        owners, rows = np.repeat([numbers, [req.kv.req_pool_idx for req in reqs]], num_new_pages, axis=1)
+        offsets = old_pages + num_new_pages - num_new_pages.cumsum()
+        page_indices = np.arange(len(owners)) + offsets.repeat(num_new_pages)
+        table = self._req_to_token
+        entries = (rows * table.shape[1] + page_indices * page_size).clip(0, table.numel() - 1)
+        new_page_starts = table.take(upload(entries, table.device))
 
-    def decode(self, numbers: Array, fresh: Tensor) -> None:
-        """As `grow` without a window, when the allocator has given each request one slot."""
-        if fresh.numel() != len(numbers):
+        def on_host(slots: Array) -> None:
+            self._probe.append_pages(self._pool, owners, slots.astype(np.int64) // page_size)
+
+        self._submit([new_page_starts], on_host)
+        if self._swa:
+            self._swa.allocate(owners, page_indices, new_page_starts)
+
+    def decode(self, numbers: Array, out_cache_loc: Tensor) -> None:
+        """A faster `grow`, for one slot a request and no sliding window."""
+        if out_cache_loc.numel() != len(numbers):
             return  # a beam search, whose step is a gap
 
-        def landed(slots: Array) -> None:
-            slots, page = slots.astype(np.int64, copy=False), self._pool.page
-            if page == 1:
-                self._probe.grow(self._pool, numbers, slots)
+        def on_host(slots: Array) -> None:
+            slots = slots.astype(np.int64, copy=False)
+            page_size = self._pool.page
+            if page_size == 1:
+                self._probe.append_pages(self._pool, numbers, slots)
             else:
-                new = slots % page == 0
-                self._probe.grow(self._pool, numbers[new], slots[new] // page)
+                starts_page = slots % page_size == 0
+                self._probe.append_pages(self._pool, numbers[starts_page], slots[starts_page] // page_size)
 
-        self._submit([fresh], landed)
+        self._submit([out_cache_loc], on_host)
 
-    def for_cache(self, slots: Tensor) -> None:
-        """The prefix cache has been allocated slots to load into."""
+    def allocate_for_cache(self, slots: Tensor) -> None:
+        """HiCache has been allocated slots to load into."""
         self._submit([slots], partial(self._claim, Kind.ALLOC, 0))
 
-    def repoint(self, number: int, before: Tensor, after: Tensor) -> None:
-        """The prefix cache already had some of the request's KV, and has swapped its own in."""
+    def deduplicate(self, number: int, old_page_starts: Tensor, new_page_starts: Tensor) -> None:
+        """Where the radix cache already had some of the request's KV, it has swapped its own pages in."""
 
-        def landed(old: Array, new: Array) -> None:
+        def on_host(old: Array, new: Array) -> None:
             self._claim(Kind.SHARE, number, new[old != new])
             self._claim(Kind.RELEASE, number, old[old != new])
 
-        self._submit([before, after], landed)
-        if self._window:
-            self._window.share(number, after)
+        self._submit([old_page_starts, new_page_starts], on_host)
+        if self._swa:
+            self._swa.share(number, new_page_starts)
 
-    def _claim_state(self, kind: Kind, number: int, slot: Array) -> None:
-        assert self._state is not None
-        self.state_holders[slot.item()] = number if kind == Kind.ALLOC else 0
-        self._probe.record_pages(kind, self._state, number, [slot.item()])
-
-    def release(self, number: int, request: Any) -> None:
+    def release(self, number: int, req: Any) -> None:
         self.holders.discard(number)
-        self._submit([self.row(request)], partial(self._claim, Kind.RELEASE, number))
-        if self._window:
-            self._window.release(number)
-        if self._state:
-            self._submit([request.kv.mamba_pool_idx], partial(self._claim_state, Kind.RELEASE, number))
+        self._submit([self.page_starts(req)], partial(self._claim, Kind.RELEASE, number))
+        if self._swa:
+            self._swa.release(number)
+        if self._mamba:
+            self._submit([req.kv.mamba_pool_idx], partial(self._claim_mamba, Kind.RELEASE, number))

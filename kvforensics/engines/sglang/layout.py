@@ -1,51 +1,64 @@
-"""Where SGLang keeps its KV."""
+"""Where SGLang keeps its KV, and our pools over that memory."""
 
 from typing import Any, NamedTuple
 
 import torch
 
+from kvforensics.engines.sglang.swa import SWATracker
 from kvforensics.probe.cache.layered import LayeredKV
 from kvforensics.probe.cache.pool import KVPool, UnknownLayout
-from kvforensics.probe.step import recurrent_state
+from kvforensics.probe.probe import Probe
+from kvforensics.probe.ranks import Rank
+from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder, state_pool
 
 _SCALE_BYTES = 4
 
 
-class Caches(NamedTuple):
-    """The engine's own objects. `window` and `state` are None where the model has none."""
+class EngineCaches(NamedTuple):
+    """SGLang's own pool objects. `swa` and `mamba` are None where the model has none."""
 
     full: Any
-    window: Any
-    state: Any
+    swa: Any
+    mamba: Any
 
 
-def caches(scheduler: Any) -> Caches:
-    allocator = scheduler.token_to_kv_pool_allocator
-    cache = allocator.get_kvcache()
+def engine_caches(scheduler: Any) -> EngineCaches:
+    cache = scheduler.token_to_kv_pool_allocator.get_kvcache()
     if type(cache).__name__ == "SWAKVPool":
-        return Caches(cache.full_kv_pool, cache.swa_kv_pool, getattr(scheduler.req_to_token_pool, "mamba_pool", None))
+        mamba = getattr(scheduler.req_to_token_pool, "mamba_pool", None)
+        return EngineCaches(cache.full_kv_pool, cache.swa_kv_pool, mamba)
     if type(cache).__name__ == "HybridLinearKVPool":
-        return Caches(cache.full_kv_pool, None, cache.mamba_pool)
-    return Caches(cache, None, None)
+        return EngineCaches(cache.full_kv_pool, None, cache.mamba_pool)
+    return EngineCaches(cache, None, None)
 
 
-def _sparse_parts(cache: Any, page: int) -> LayeredKV:
-    """As bytes: fp8 latents carry their scales. An indexer's page holds its tokens' keys, then their scales."""
-    keys = page * cache.index_head_dim
-    parts = [layer.view(torch.uint8) for layer in cache.kv_buffer if len(layer) == cache.size + page]
-    indexers = [layer.view(torch.uint8) for layer in cache.index_k_with_scale_buffer if len(layer)]
-    if any(layer.shape[1] != keys + page * _SCALE_BYTES for layer in indexers):
-        raise UnknownLayout
-    paged = [half.unflatten(1, (page, -1)) for layer in indexers for half in (layer[:, :keys], layer[:, keys:])]
-    return LayeredKV([parts], torch.uint8, paged)
+class DevicePools:
+    """Adds a pool to the probe for each of the engine's caches on the device."""
+
+    def __init__(self, probe: Probe, scheduler: Any, rank: Rank) -> None:
+        self.req_to_token: torch.Tensor = scheduler.req_to_token_pool.req_to_token
+        caches = engine_caches(scheduler)
+        self.full = probe.add_pool(device_pool(rank.pool_name(), caches.full, scheduler.model_config.context_len))
+        self.by_cache_id = {id(caches.full): self.full}
+        self.swa: SWATracker | None = None
+        self.mamba: RecurrentStateRecorder | None = None
+        if caches.swa is not None:
+            window_size = scheduler.tp_worker.model_runner.sliding_window_size
+            pool = probe.add_pool(device_pool(rank.pool_name("window"), caches.swa, window_size))
+            mapping = scheduler.token_to_kv_pool_allocator.full_to_swa_index_mapping
+            self.swa = SWATracker(probe, self.by_cache_id.setdefault(id(caches.swa), pool), mapping, window_size)
+        if caches.mamba is not None:
+            pool = probe.add_pool(_mamba_pool(rank.pool_name("state"), caches.mamba))
+            self.by_cache_id[id(caches.mamba)] = pool
+            self.mamba = probe.recurrent_state_recorder(pool)
 
 
 def device_pool(name: str, cache: Any, context_length: int) -> KVPool:
     """The first page is padding."""
-    page, kind = cache.page_size, type(cache).__name__
-    if kind == "DSATokenToKVPool":
-        kv = _sparse_parts(cache, page)
-    elif kind == "MLATokenToKVPool":
+    page = cache.page_size
+    if type(cache).__name__ == "DSATokenToKVPool":
+        kv = _dsa_bytes(cache, page)
+    elif type(cache).__name__ == "MLATokenToKVPool":
         kv = LayeredKV([[layer] for layer in cache.kv_buffer], cache.dtype)
     else:
         kv = LayeredKV(list(zip(cache.k_buffer, cache.v_buffer, strict=True)), cache.dtype)
@@ -54,6 +67,17 @@ def device_pool(name: str, cache: Any, context_length: int) -> KVPool:
     return KVPool(name, kv.shape[0], page, page, kv, trash=0, usable_slots=cache.size, context_length=context_length)
 
 
-def state_pool(name: str, cache: Any) -> KVPool:
-    parts = [part for part in (*cache.mamba_cache.conv, cache.mamba_cache.temporal) if part.numel()]
-    return recurrent_state.state_pool(name, parts[0].shape[1], [layer for part in parts for layer in part])
+def _dsa_bytes(cache: Any, page: int) -> LayeredKV:
+    """As bytes, since fp8 latents have their scales inline. An indexer's page has its keys first, then their scales."""
+    key_bytes = page * cache.index_head_dim
+    latents = [layer.view(torch.uint8) for layer in cache.kv_buffer if len(layer) == cache.size + page]
+    indexers = [layer.view(torch.uint8) for layer in cache.index_k_with_scale_buffer if len(layer)]
+    if any(layer.shape[1] != key_bytes + page * _SCALE_BYTES for layer in indexers):
+        raise UnknownLayout
+    keys_and_scales = [part for layer in indexers for part in (layer[:, :key_bytes], layer[:, key_bytes:])]
+    return LayeredKV([latents], torch.uint8, [part.unflatten(1, (page, -1)) for part in keys_and_scales])
+
+
+def _mamba_pool(name: str, cache: Any) -> KVPool:
+    states = [state for state in (*cache.mamba_cache.conv, cache.mamba_cache.temporal) if state.numel()]
+    return state_pool(name, states[0].shape[1], [layer for state in states for layer in state])

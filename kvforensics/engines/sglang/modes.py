@@ -1,14 +1,14 @@
-"""What the adapter cannot watch, as far as SGLang's resolved settings tell. `doctor` reads this without an engine."""
+"""Settings under which the adapter cannot record. `doctor` imports this too, without an engine."""
 
 from collections.abc import Callable
 from typing import Any
 
-READ_BACKENDS = (
+SUPPORTED_BACKENDS = (
     *("fa3", "fa4", "flashinfer", "triton", "trtllm_mha"),
     *("flashmla", "trtllm_mla", "cutedsl_mla", "cutlass_mla", "dsa", "nsa"),
     *("torch_native", "intel_amx"),
 )
-_DRAFTS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM")
+_SPECULATIVE_ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM")
 _SWITCHES = {
     "enable_lmcache": "an external cache",
     "enable_flexkv": "an external cache",
@@ -31,12 +31,13 @@ _SWITCHES = {
 _SIZES = {"pp_size": "pipeline parallelism", "attn_cp_size": "context parallelism", "dcp_size": "context parallelism"}
 
 
-def unmodelled(setting: Callable[[str], Any]) -> list[str]:
-    """Modes in which slots are written or read in ways that we would take for faults. What is off must be falsy."""
+def unmodelled_modes(setting: Callable[[str], Any]) -> list[str]:
+    """Modes whose use of the cache would be mistaken for faults. `setting` returns a falsy value for what is off."""
     modes = [mode for name, mode in _SWITCHES.items() if setting(name)]
     modes += [mode for name, mode in _SIZES.items() if str(setting(name) or 1) != "1"]
-    if (drafts := setting("speculative_algorithm")) and str(drafts).upper() not in _DRAFTS:
-        modes.append(f"speculative decoding by {drafts}")
+    algorithm = setting("speculative_algorithm")
+    if algorithm and str(algorithm).upper() not in _SPECULATIVE_ALGORITHMS:
+        modes.append(f"speculative decoding by {algorithm}")
     if setting("enable_hierarchical_cache") and setting("disaggregation_mode") == "decode":
         modes.append("the host tier on a decode server")
     if setting("enable_hierarchical_cache") and setting("hicache_host_memory_mode") == "buffer_only":

@@ -1,4 +1,4 @@
-"""Which sequence an engine's request is, and when it has ended."""
+"""Gives each `Req` a number, and records its arrival and its end."""
 
 import functools
 import weakref
@@ -7,96 +7,119 @@ from collections.abc import Container
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from kvforensics.engines.sglang import contents
-from kvforensics.engines.sglang.weights import Weights
+from kvforensics.engines.sglang.embeddings import embedding_digests
+from kvforensics.probe.lora import LoraChecksums
 from kvforensics.probe.probe import Probe
 
 
-class Roster:
-    """A batch's requests. It mostly runs many steps, and a pass over them costs more than all else in one."""
+class NumberedBatch:
+    """Cached, as a batch mostly runs for many steps, and a loop over its requests costs more than the rest of one."""
 
-    def __init__(self, requests: list[Any], numbers: list[int], live: Container[int]) -> None:
-        self.requests, self.numbers, self.array = list(requests), numbers, np.array(numbers, np.int64)
+    def __init__(self, reqs: list[Any], numbers: list[int], live: Container[int]) -> None:
+        self.reqs = list(reqs)
+        self.numbers = numbers
+        self.number_array = np.array(numbers, np.int64)
         self.ended = [number for number in numbers if number not in live]
 
     @functools.cached_property
-    def table_rows(self) -> list[int]:
-        return [request.kv.req_pool_idx or 0 for request in self.requests]
+    def req_pool_indices(self) -> list[int]:
+        return [req.kv.req_pool_idx or 0 for req in self.reqs]
 
 
-class Requests:
+class RequestTracker:
     """A request keeps its number after its end: with overlap scheduling, one more step may run for it."""
 
-    def __init__(self, probe: Probe, weights: Weights) -> None:
-        self._probe, self._weights = probe, weights
-        self._numbers: dict[int, int] = {}  # by id(), until the request is collected
+    def __init__(self, probe: Probe, model_runner: Any) -> None:
+        self._probe = probe
+        self._model_runner = model_runner
+        self._loras = LoraChecksums(_lora_weights)
+        self._numbers: dict[int, int] = {}  # by id(), until the Req is garbage-collected
         self._collected: deque[int] = deque()
-        self._roster: Roster | None = None
-        self.live: dict[int, str] = {}  # the status that each gets if it is never heard of again
-        self.late: weakref.WeakSet[Any] = weakref.WeakSet()  # those that came before this session, or during a gap
+        self._last_batch: NumberedBatch | None = None
+        self.live: dict[int, str] = {}  # by number: the status that it gets unless it finishes normally
+        self.seen_late: weakref.WeakSet[Any] = weakref.WeakSet()  # they came before this session, or during a gap
+        self.num_weight_updates = 0
 
-    def knows(self, request: Any) -> bool:
-        return id(request) in self._numbers
+    def knows(self, req: Any) -> bool:
+        return id(req) in self._numbers
 
-    def number(self, request: Any) -> int:
-        return self._numbers.get(id(request)) or self._arrive(request, late=self._may_have_missed())
+    def number(self, req: Any) -> int:
+        if number := self._numbers.get(id(req)):
+            return number
+        return self._add(req, late=self._probe.source.warm or bool(self._probe.source.losses))
 
-    def _may_have_missed(self) -> bool:
-        return self._probe.source.warm or bool(self._probe.source.losses)
+    def number_on_arrival(self, req: Any) -> int:
+        """For the hooks where new requests come in. Retracted ones pass there too."""
+        if self.knows(req) or req.output_ids or req.kv.holds_kv:
+            return self.number(req)
+        return self._add(req, late=False)
 
-    def roster(self, requests: list[Any]) -> Roster:
-        if self._roster is None or self._roster.requests != requests:
-            self._roster = Roster(requests, [self.number(request) for request in requests], self.live)
-        return self._roster
+    def batch(self, reqs: list[Any]) -> NumberedBatch:
+        if self._last_batch is None or self._last_batch.reqs != reqs:
+            self._last_batch = NumberedBatch(reqs, [self.number(req) for req in reqs], self.live)
+        return self._last_batch
 
-    def drop_roster(self) -> None:
-        """When a request gets or gives up a row of the table. The roster would also keep it from being collected."""
-        self._roster = None
+    def forget_batch(self) -> None:
+        """Call when a `req_pool_idx` changes. The cached batch also keeps its requests from being collected."""
+        self._last_batch = None
 
-    def arriving(self, request: Any) -> int:
-        """Where new requests come in. Retracted ones pass there too."""
-        if self.knows(request) or request.output_ids or request.kv.holds_kv:
-            return self.number(request)
-        return self._arrive(request, late=False)
+    def _weights_context(self, req: Any) -> str | None:
+        """Identifies the weights that compute its KV. None if its LoRA's are not at hand."""
+        base = f"update {self.num_weight_updates} " if self.num_weight_updates else ""
+        if not req.lora_id:
+            return base
+        lora = self._loras.context(self._model_runner.lora_manager.loras.get(req.lora_id))
+        return lora and base + lora
 
-    def _arrive(self, request: Any, late: bool) -> int:
-        adapter = request.lora_id or ""
-        salt = f"{getattr(request, 'cache_salt', None) or ''}|{(request.extra_key or '').removesuffix(adapter)}"
-        context = self._weights.context(request)
-        embeddings = contents.of(request)
-        opaque = context is None or embeddings is None
-        labels: dict[str, Any] = {"salt": None if salt == "|" else salt, "opaque": opaque or None}
-        labels["after_gap"] = late or None
-        labels["contents"] = embeddings or None
-        number = self._probe.arrive(str(request.rid), len(request.origin_input_ids), context, **labels)
-        self._numbers[id(request)], self.live[number] = number, "aborted"
-        weakref.finalize(request, _note_collected, self._numbers, self._collected, id(request))
+    def _add(self, req: Any, late: bool) -> int:
+        cache_salt = getattr(req, "cache_salt", None) or ""
+        salt = f"{cache_salt}|{(req.extra_key or '').removesuffix(req.lora_id or '')}"
+        context = self._weights_context(req)
+        embeddings = embedding_digests(req)
+        number = self._probe.add_request(
+            str(req.rid),
+            len(req.origin_input_ids),
+            context,
+            salt=None if salt == "|" else salt,
+            opaque=(context is None or embeddings is None) or None,
+            after_gap=late or None,
+            contents=embeddings or None,
+        )
+        self._numbers[id(req)] = number
+        self.live[number] = "aborted"
+        weakref.finalize(req, _note_collected, self._numbers, self._collected, id(req))
         if late:
-            self.late.add(request)
-            if request.finished_reason is not None:
-                self.end(number, has_finished(request))
+            self.seen_late.add(req)
+            if req.finished_reason is not None:
+                self.end(number, finished_normally(req))
         return number
 
     def end(self, number: int, finished: bool = False) -> None:
         if status := self.live.pop(number, None):
-            self.drop_roster()
-            self._probe.end(number, "finished" if finished and status != "rejected" else status)
+            self.forget_batch()
+            self._probe.end_request(number, "finished" if finished and status != "rejected" else status)
 
-    def end_dropped(self) -> None:
-        """The engine drops a waiting request in many places, and tells nobody."""
+    def end_collected(self) -> None:
+        """SGLang drops waiting requests in too many places to hook."""
         while self._collected:
             self.end(self._collected.popleft())
 
 
-def _note_collected(numbers: dict[int, int], collected: deque[int], key: int) -> None:
-    """May run on any thread, in the middle of anything. It keeps no ended session alive."""
-    collected.append(numbers.pop(key))
+def _note_collected(numbers: dict[int, int], collected: deque[int], req_id: int) -> None:
+    """May run on any thread, in the middle of anything. Not a method, so that it keeps no ended session alive."""
+    collected.append(numbers.pop(req_id))
 
 
-def has_finished(request: Any) -> bool:
-    return type(request.finished_reason).__name__ != "FINISH_ABORT"
+def _lora_weights(lora: Any) -> tuple[float, list[Tensor]]:
+    groups = [layer.weights for layer in lora.layers] + [lora.embedding_layers, lora.added_tokens_embeddings]
+    return lora.scaling, [group[name] for group in groups for name in sorted(group)]
 
 
-def tokens_of(request: Any) -> list[int]:
-    return [*request.origin_input_ids, *request.output_ids]
+def finished_normally(req: Any) -> bool:
+    return type(req.finished_reason).__name__ != "FINISH_ABORT"
+
+
+def token_ids(req: Any) -> list[int]:
+    return [*req.origin_input_ids, *req.output_ids]

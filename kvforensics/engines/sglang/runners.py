@@ -4,61 +4,62 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-# Under these, attention runs between the captured pieces, with metadata that is made anew for each step.
+from kvforensics.events.gap_reasons import GapReason
+
+# Under these, attention runs between the captured pieces, with new metadata for each step.
 _PIECEWISE = ("BreakableCudaGraphBackend", "TcPiecewiseCudaGraphBackend")
 
 
-class Inputs(NamedTuple):
-    """Tokens and writes after the last request's are padding."""
+class ModelInputs(NamedTuple):
+    """Entries after the last request's are padding."""
 
-    mode: Any  # with data-parallel attention, a decode step may run as a prefill beside another rank's
-    tokens: Tensor
+    forward_mode: Any  # with DP attention, a decode step may run as an extend beside another rank's
+    input_ids: Tensor
     positions: Tensor
-    writes: Tensor
-    graph: Any = None  # the decode graph runner, if it replays the step
-    unread: str | None = None  # why the kernel's block table is out of reach, if it is
+    out_cache_loc: Tensor
+    graph_runner: Any = None  # the decode graph runner, if it replays the step
+    gap: str | None = None  # why the kernel's block table cannot be read, if it cannot
 
 
-def loaded(runner: Any, result: Any) -> Inputs | None:
-    """From `load_batch` of the eager runner or the prefill graph runner. None for a subclass of either."""
+def from_load_batch(runner: Any, result: Any) -> ModelInputs | None:
+    """For the eager runner and the prefill graph runner. None for a subclass of either."""
     batch = result[0] if isinstance(result, tuple) else result
-    kind = type(runner).__name__
-    if kind not in ("EagerRunner", "PrefillCudaGraphRunner"):
+    runner_class = type(runner).__name__
+    if runner_class not in ("EagerRunner", "PrefillCudaGraphRunner"):
         return None
-    # A copy: Gemma's multimodal models add 1 to their positions in place.
-    inputs = Inputs(batch.forward_mode, batch.input_ids, batch.positions.clone(), batch.out_cache_loc)
-    if kind == "EagerRunner":
+    # Cloned, as Gemma's multimodal models add 1 to their positions in place.
+    inputs = ModelInputs(batch.forward_mode, batch.input_ids, batch.positions.clone(), batch.out_cache_loc)
+    if runner_class == "EagerRunner":
         return inputs
     if (backend := type(runner.backend).__name__) not in _PIECEWISE:
-        return inputs._replace(unread=f"a prefill graph of {backend} has a block table that is not read")
-    # Attention is given the real tokens alone. Where a fused kernel stores the padding too, fingerprints show it.
-    return inputs._replace(writes=inputs.writes[: runner.raw_num_tokens])
+        return inputs._replace(gap=GapReason.PREFILL_GRAPH_UNREAD.message(backend=backend))
+    # Attention is given only the real tokens. Where a fused kernel stores the padding too, fingerprints show it.
+    return inputs._replace(out_cache_loc=inputs.out_cache_loc[: runner.raw_num_tokens])
 
 
-def unknown(batch: Any) -> Inputs:
-    """The scheduler's own, for a step that none of the known runners ran."""
-    why = "a step ran in a graph runner whose inputs and block table are not read"
-    return Inputs(batch.forward_mode, batch.input_ids, batch.positions, batch.out_cache_loc, unread=why)
+def from_forward_batch(batch: Any) -> ModelInputs:
+    """The fallback for a step that none of the known runners ran."""
+    gap = GapReason.GRAPH_RUNNER_UNREAD.message()
+    return ModelInputs(batch.forward_mode, batch.input_ids, batch.positions, batch.out_cache_loc, gap=gap)
 
 
-class Replays:
-    """The decode graph runner's buffers never move, so the views of the last replay mostly serve again."""
+class DecodeGraphInputs:
+    """The decode graph runner's buffers never move, so the views of the last replay can mostly be used again."""
 
     def __init__(self) -> None:
         self._buffers: Any = None
-        self._size = 0
+        self._num_tokens = 0
         self._views: list[Tensor] = []
 
-    def inputs(self, runner: Any, batch: Any) -> Inputs | None:
-        """Call after the replay. None for a subclass, which may have other buffers."""
+    def after_replay(self, runner: Any, batch: Any) -> ModelInputs | None:
+        """None for a subclass, which may have other buffers."""
         if type(runner).__name__ != "DecodeCudaGraphRunner":
             return None
-        mode = runner.capture_forward_mode
-        size = runner.bs * runner.captured_req_width
-        if self._buffers is not runner.buffers or self._size != size:
+        num_tokens = runner.bs * runner.captured_req_width
+        if self._buffers is not runner.buffers or self._num_tokens != num_tokens:
             self._buffers = runner.buffers
-            self._size = size
-            self._views = [runner.buffers.input_ids[:size], runner.buffers.out_cache_loc[:size]]
-        tokens, writes = self._views
+            self._num_tokens = num_tokens
+            self._views = [runner.buffers.input_ids[:num_tokens], runner.buffers.out_cache_loc[:num_tokens]]
+        input_ids, out_cache_loc = self._views
         # The model may have changed the graph's copy of the positions.
-        return Inputs(mode, tokens, batch.positions, writes, graph=runner)
+        return ModelInputs(runner.capture_forward_mode, input_ids, batch.positions, out_cache_loc, graph_runner=runner)

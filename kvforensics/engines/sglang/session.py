@@ -1,4 +1,4 @@
-"""One scheduler, watched. Each generator below runs around the engine's function of a like name."""
+"""One scheduler's recording. Each generator is a hook (see `hooks`): the engine's function runs at its `yield`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,17 +6,15 @@ from typing import Any
 from sglang.srt.disaggregation.utils import _is_fake_transfer
 from torch import Tensor
 
-from kvforensics.engines.sglang import layout, runners
-from kvforensics.engines.sglang.claims import Claims
-from kvforensics.engines.sglang.drafts import Tree
-from kvforensics.engines.sglang.host import HostTier
-from kvforensics.engines.sglang.requests import Requests, Roster, has_finished
-from kvforensics.engines.sglang.steps import Scheduled, Steps
-from kvforensics.engines.sglang.stream import PassStream
-from kvforensics.engines.sglang.transfers import Transfers
-from kvforensics.engines.sglang.weights import Weights
-from kvforensics.engines.sglang.window import Window
-from kvforensics.probe.cache.pool import KVPool
+from kvforensics.engines.sglang import runners
+from kvforensics.engines.sglang.claims import ClaimRecorder
+from kvforensics.engines.sglang.hicache import HiCacheRecorder
+from kvforensics.engines.sglang.layout import DevicePools
+from kvforensics.engines.sglang.requests import NumberedBatch, RequestTracker, finished_normally
+from kvforensics.engines.sglang.speculative import VerifiedTrees
+from kvforensics.engines.sglang.steps import ForwardRecorder, ForwardStream, ScheduledBatch
+from kvforensics.engines.sglang.transfers import TransferRecorder
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.device.buffers import device_buffers
 from kvforensics.probe.hooks import HookGenerator
 from kvforensics.probe.probe import Probe
@@ -25,274 +23,272 @@ from kvforensics.probe.transport.source import EventSource
 
 
 class Session:
-    def __init__(self, source: EventSource, scheduler: Any, rank: Rank, by_room: Mapping[int, Any]) -> None:
-        self.source, self._runner, self._role = source, scheduler.tp_worker.model_runner, rank.role
-        table, caches = scheduler.req_to_token_pool.req_to_token, layout.caches(scheduler)
-        self._stream = PassStream(table.device)
-        probe = self._probe = Probe(source, self._stream.entered)
-        self._pools: dict[int, KVPool] = {}  # by the id of the engine's
-
-        def add(cache: Any, pool: KVPool) -> KVPool:
-            return self._pools.setdefault(id(cache), probe.add_pool(pool))
-
-        pool = add(caches.full, layout.device_pool(rank.pool_name(), caches.full, scheduler.model_config.context_len))
-        self._window = self._state = self._host = None
-        if caches.window is not None:
-            size = self._runner.sliding_window_size
-            window = add(caches.window, layout.device_pool(rank.pool_name("window"), caches.window, size))
-            self._window = Window(probe, window, scheduler.token_to_kv_pool_allocator.full_to_swa_index_mapping, size)
-        if caches.state is not None:
-            self._state = probe.recurrence(add(caches.state, layout.state_pool(rank.pool_name("state"), caches.state)))
+    def __init__(self, source: EventSource, scheduler: Any, rank: Rank, reqs_by_room: Mapping[int, Any]) -> None:
+        self.source = source
+        self._runner = scheduler.tp_worker.model_runner
+        self._role = rank.role
+        self._reqs_by_room = reqs_by_room
+        device = scheduler.req_to_token_pool.req_to_token.device
+        self._stream = ForwardStream(device)
+        self._probe = Probe(source, self._stream.context)
+        self._pools = DevicePools(self._probe, scheduler, rank)
+        self._hicache = None
         if scheduler.enable_hierarchical_cache:
-            self._host = HostTier(probe, scheduler.tree_cache.cache_controller, self._pools)
-
-        self._weights = Weights(self._runner)
-        self._requests = Requests(probe, self._weights)
-        self._claims = Claims(probe, pool, table, self._window, self._state.pool if self._state else None)
-        self._steps = Steps(probe, self._runner, pool, self._window, self._state)
-        self._replays = runners.Replays()
-        self._transfers = Transfers(probe, pool, table, self._window, self._state, rank.share)
-        self._staging = device_buffers(table.device).table(source.link, staging=True)
-        self._by_room = by_room
-        self._running: Roster | None = None
-        self._tree: Tree | None = None
-        self._warming_up, self._warm_ups = rank.role == "decode" and not source.warm, set[int]()
-        # The others that it has by now are met when they are next touched.
-        for request in (*scheduler.running_batch.reqs, *scheduler.waiting_queue):
-            self._requests.number(request)
+            self._hicache = HiCacheRecorder(self._probe, scheduler.tree_cache.cache_controller, self._pools.by_cache_id)
+        self._requests = RequestTracker(self._probe, self._runner)
+        self._claims = ClaimRecorder(self._probe, self._pools)
+        self._forward = ForwardRecorder(self._probe, self._runner, self._pools)
+        self._graph_inputs = runners.DecodeGraphInputs()
+        self._transfers = TransferRecorder(self._probe, self._pools, rank.share)
+        self._table_buffer = device_buffers(device).claim_table_buffer(source.link, staging=True)
+        self._running_batch: NumberedBatch | None = None
+        self._trees: VerifiedTrees | None = None
+        self._warming_up = rank.role == "decode" and not source.warm
+        self._warm_ups: set[int] = set()
+        # Requests in other queues are added when a hook next sees them.
+        for req in (*scheduler.running_batch.reqs, *scheduler.waiting_queue):
+            self._requests.number(req)
 
     # Requests
 
     def process_input_requests(self, scheduler: Any) -> HookGenerator:
         yield
-        self._catch_up(scheduler)
+        self._poll(scheduler)
 
     def on_idle(self, scheduler: Any) -> HookGenerator:
         """The engine may now sleep, and be killed before it wakes."""
-        self._requests.drop_roster()
-        self._catch_up(scheduler)
+        self._requests.forget_batch()
+        self._poll(scheduler)
         yield
 
-    def _catch_up(self, scheduler: Any) -> None:
-        self._requests.end_dropped()
+    def _poll(self, scheduler: Any) -> None:
+        self._requests.end_collected()
         if self._requests.live and not self._claims.holders and scheduler.is_fully_idle():
             for number in list(self._requests.live):
                 self._requests.end(number)
-        if self._host:
-            self._host.poll()
+        if self._hicache:
+            self._hicache.poll()
         self._probe.poll()
 
-    def add_request_to_queue(self, scheduler: Any, request: Any) -> HookGenerator:
-        number = self._requests.arriving(request)
+    def add_request_to_queue(self, scheduler: Any, req: Any) -> HookGenerator:
+        number = self._requests.number_on_arrival(req)
         # A decode server warms up on pages that nothing has filled. A client can ask for the same, but until the
         # first real transfer there is no KV of anyone's for it to read.
-        self._warming_up = self._warming_up and _is_fake_transfer(request)
+        self._warming_up = self._warming_up and _is_fake_transfer(req)
         if self._warming_up:
             self._warm_ups.add(number)
         yield
 
-    def set_finish_with_abort(self, request: Any) -> HookGenerator:
-        if not self._requests.knows(request):
-            number = self._requests.arriving(request)
+    def set_finish_with_abort(self, req: Any) -> HookGenerator:
+        if not self._requests.knows(req):
+            number = self._requests.number_on_arrival(req)
             self._requests.live[number] = "rejected"
             self._probe.reject(number)
         yield
 
-    # Claims
+    # Allocation
 
     def alloc_for_extend(self, batch: Any) -> HookGenerator:
-        fresh = (yield)[0].split(list(batch.extend_lens))
-        self._requests.drop_roster()
-        for request, prefix, slots in zip(batch.reqs, batch.prefix_lens, fresh, strict=True):
-            self._claims.extend(self._requests.number(request), request, prefix, slots)
+        result = yield
+        new_slots = result[0].split(list(batch.extend_lens))
+        self._requests.forget_batch()
+        for req, prefix_len, slots in zip(batch.reqs, batch.prefix_lens, new_slots, strict=True):
+            self._claims.extend(self._requests.number(req), req, prefix_len, slots)
 
     def alloc_for_decode(self, batch: Any) -> HookGenerator:
-        if self._window:
+        if self._pools.swa:
             yield from self.alloc_for_spec_decode(None, None, batch.reqs)
         else:
-            fresh = yield
-            self._claims.decode(self._requests.roster(batch.reqs).array, fresh)
+            out_cache_loc = yield
+            self._claims.decode(self._requests.batch(batch.reqs).number_array, out_cache_loc)
 
-    def alloc_for_spec_decode(self, tree: Any, rows: Any, requests: list[Any]) -> HookGenerator:
-        lengths = [request.kv.kv_allocated_len for request in requests]
+    def alloc_for_spec_decode(self, tree_cache: Any, req_to_token_pool: Any, reqs: list[Any]) -> HookGenerator:
+        old_lens = [req.kv.kv_allocated_len for req in reqs]
         yield
-        self._claims.grow(self._requests.roster(requests).numbers, requests, lengths)
+        self._claims.grow(self._requests.batch(reqs).numbers, reqs, old_lens)
 
-    def pre_alloc(self, queue: Any, request: Any, prefix_indices: Any, prefix_len: int | None) -> HookGenerator:
-        fresh = yield
-        self._requests.drop_roster()
-        self._claims.extend(self._requests.number(request), request, prefix_len or 0, fresh)
-        self._expect_backup(request)
+    def pre_alloc(self, queue: Any, req: Any, prefix_indices: Any, prefix_len: int | None) -> HookGenerator:
+        new_slots = yield
+        self._requests.forget_batch()
+        self._claims.extend(self._requests.number(req), req, prefix_len or 0, new_slots)
+        self._assume_backup_if_late(req)
 
-    def cache_unfinished(self, request: Any) -> HookGenerator:
-        before = self._claims.row(request)
+    def cache_unfinished_req(self, req: Any) -> HookGenerator:
+        before = self._claims.page_starts(req)
         yield
-        self._claims.repoint(self._requests.number(request), before, self._claims.row(request))
+        self._claims.deduplicate(self._requests.number(req), before, self._claims.page_starts(req))
 
-    def release_kv_cache(self, request: Any) -> HookGenerator:
-        number = self._requests.number(request)
-        self._requests.drop_roster()
-        if request.kv.holds_kv:
-            self._claims.release(number, request)
+    def release_kv_cache(self, req: Any) -> HookGenerator:
+        number = self._requests.number(req)
+        self._requests.forget_batch()
+        if req.kv.holds_kv:
+            self._claims.release(number, req)
         self._transfers.abandon(number)
         # A retracted request goes on. A prefill server is done with one that has its first token.
-        if request.finished_reason is not None:
-            self._requests.end(number, finished=has_finished(request))
-        elif request.output_ids and self._role == "prefill":
+        if req.finished_reason is not None:
+            self._requests.end(number, finished=finished_normally(req))
+        elif req.output_ids and self._role == "prefill":
             self._requests.end(number, finished=True)
         self.source.flush()
         yield
 
-    # Transfers
+    # PD disaggregation, and backups of retracted requests
 
-    def prepare_send_indices(self, sender: Any, indices: Any, extras: Any) -> HookGenerator:
-        pages, place, last, skipped = yield
+    def prepare_send_indices(self, sender: Any, kv_indices: Any, state_indices: Any) -> HookGenerator:
+        pages, index_slice, is_last, skipped = yield
         if not skipped:
-            number = self._requests.number(self._by_room[sender.bootstrap_room])
-            self._transfers.send(number, sender, pages, int(place.start), bool(last), extras)
+            number = self._requests.number(self._reqs_by_room[sender.bootstrap_room])
+            self._transfers.send(number, sender, pages, int(index_slice.start), bool(is_last), state_indices)
 
-    def send_metadata(self, receiver: Any, pages: Any, index: Any, extras: Any) -> HookGenerator:
-        request = self._by_room[receiver.bootstrap_room]
-        self._transfers.reserve(self._requests.number(request), request, receiver, pages, extras)
+    def send_metadata(self, receiver: Any, kv_indices: Any, aux_index: Any, state_indices: Any) -> HookGenerator:
+        req = self._reqs_by_room[receiver.bootstrap_room]
+        self._transfers.reserve(self._requests.number(req), req, receiver, kv_indices, state_indices)
         yield
 
-    def commit_transfer(self, queue: Any, pending: Any) -> HookGenerator:
+    def commit_transfer_to_req(self, queue: Any, decode_req: Any) -> HookGenerator:
         yield
-        self._transfers.receive(self._requests.number(pending.req), pending.req)
+        self._transfers.receive(self._requests.number(decode_req.req), decode_req.req)
 
-    def defer_release(self, queue: Any, pending: Any) -> HookGenerator:
+    def defer_release(self, queue: Any, decode_req: Any) -> HookGenerator:
         """Its client has been answered. It keeps its slots until the sender is known to be done."""
-        self._requests.end(self._requests.number(pending.req))
+        self._requests.end(self._requests.number(decode_req.req))
         yield
 
-    def release_drained(self, queue: Any, pending: Any) -> HookGenerator:
+    def do_release(self, queue: Any, decode_req: Any) -> HookGenerator:
         """The engine has waited for the sender, so the transfer is over before its slots are released."""
-        self._transfers.abandon(self._requests.number(pending.req))
+        self._transfers.abandon(self._requests.number(decode_req.req))
         yield
 
-    def back_up(self, request: Any) -> HookGenerator:
-        self._transfers.back_up(self._requests.number(request), request)
+    def backup_kv_cache(self, req: Any) -> HookGenerator:
+        self._transfers.back_up(self._requests.number(req), req)
         yield
 
-    def _expect_backup(self, request: Any) -> None:
+    def restore_kv_cache(self, req: Any) -> HookGenerator:
+        yield
+        number = self._requests.number(req)
+        self._assume_backup_if_late(req)
+        self._transfers.restore(number, req)
+
+    def _assume_backup_if_late(self, req: Any) -> None:
         """It may have been retracted before this session began."""
-        if request in self._requests.late and request.output_ids:
-            self._transfers.backed_up.add(request)
-
-    def restore(self, request: Any) -> HookGenerator:
-        yield
-        self._requests.number(request)
-        self._expect_backup(request)
-        self._transfers.restore(self._requests.number(request), request)
+        if req in self._requests.seen_late and req.output_ids:
+            self._transfers.backed_up.add(req)
 
     # Steps
 
     def run_batch(self, scheduler: Any, batch: Any) -> HookGenerator:
-        self._running, self._probe.turn = self._requests.roster(batch.reqs), scheduler.forward_ct + 1
+        self._probe.engine_step = scheduler.forward_ct + 1
+        self._running_batch = self._requests.batch(batch.reqs)
         try:
             yield
         finally:
-            self._running, self._tree = None, None
+            self._running_batch = None
+            self._trees = None
 
-    def forward(self, runner: Any, batch: Any) -> HookGenerator:
-        roster = self._running
-        if runner is not self._runner or roster is None:
+    def forward(self, runner: Any, forward_batch: Any) -> HookGenerator:
+        running = self._running_batch
+        if runner is not self._runner or running is None:
             return
-        requests, numbers = roster.requests, roster.numbers
-        self._stream.note()
-        self._steps.inputs = None
-        if not requests:
+        self._stream.note_current()
+        self._forward.inputs = None
+        if not running.reqs:
             yield
-            self._steps.record_idle()
+            self._forward.record_idle()
             return
-        if batch.seq_lens.numel() != len(requests):
+        if forward_batch.seq_lens.numel() != len(running.reqs):
             yield
-            self.source.skip("a step had several sequences for one request, as in a beam search")
+            self.source.skip(GapReason.BEAM_SEARCH.message())
             return
-        for number, request in zip(numbers, requests, strict=True) if self._transfers.backed_up else ():
-            # Restored on a path that we do not watch. Its bytes will say whether it really was.
-            self._transfers.restore(number, request)
-        if self._host:
-            self._host.poll()
-        scheduled = Scheduled(runner, batch, requests, self._window, self._staging)
+        if self._transfers.backed_up:
+            # Restored on a path that has no hook. The fingerprints will show whether it really was.
+            for number, req in zip(running.numbers, running.reqs, strict=True):
+                self._transfers.restore(number, req)
+        if self._hicache:
+            self._hicache.poll()
+        swa = self._pools.swa
+        scheduled = ScheduledBatch(runner, forward_batch, running.reqs, swa, self._table_buffer)
         yield
-        step = self._steps.record(batch, scheduled, roster, self._warm_ups and self._warm_ups.intersection(numbers))
-        if scheduled.drafts and getattr(batch.spec_info, "topk", None) != 1:
-            self._tree = Tree(self._probe, *step)
-        elif self._window and not (scheduled.drafts or scheduled.mode.is_decode()):
-            self._window.advance(dict(zip(numbers, batch.seq_lens_cpu.tolist(), strict=False)))
+        warm_ups = self._warm_ups and self._warm_ups.intersection(running.numbers)
+        step, inputs = self._forward.record(forward_batch, scheduled, running, warm_ups)
+        if scheduled.num_drafts and getattr(forward_batch.spec_info, "topk", None) != 1:
+            self._trees = VerifiedTrees(self._probe, step, inputs)
+        elif swa and not scheduled.is_decode:
+            swa.advance(dict(zip(running.numbers, forward_batch.seq_lens_cpu.tolist(), strict=False)))
 
-    def execute_graph(self, runner: Any, batch: Any) -> HookGenerator:
+    def execute_graph(self, runner: Any, forward_batch: Any) -> HookGenerator:
         yield
         if runner.model_runner is self._runner:
-            self._steps.inputs = self._replays.inputs(runner, batch)
+            self._forward.inputs = self._graph_inputs.after_replay(runner, forward_batch)
 
     def load_batch(self, runner: Any) -> HookGenerator:
         result = yield
         if runner.model_runner is self._runner:
-            self._steps.inputs = runners.loaded(runner, result)
+            self._forward.inputs = runners.from_load_batch(runner, result)
 
-    def eagle_sample(self, drafts: Any) -> HookGenerator:
-        _, counts, paths = yield
-        if self._tree:
-            self._tree.accept(counts, paths)
+    def eagle_sample(self, verify_input: Any) -> HookGenerator:
+        _, accept_lens, accept_index = yield
+        if self._trees:
+            self._trees.accept(accept_lens, accept_index)
 
-    def move_kv_cache(self, cache: Any, targets: Tensor, origins: Tensor) -> HookGenerator:
-        """A sparse cache moves its latents through its base class, and then its indexer. That is one move."""
-        tree, self._tree = self._tree, None
+    def move_kv_cache(self, cache: Any, tgt_loc: Tensor, src_loc: Tensor) -> HookGenerator:
+        trees = self._trees
+        self._trees = None  # the DSA pool calls its base class's method, and that must not count as a second move
         yield
-        self._tree = tree
-        if tree and (pool := self._pools.get(id(cache))):
-            tree.move(pool, origins, targets)
+        self._trees = trees
+        if trees and (pool := self._pools.by_cache_id.get(id(cache))):
+            trees.move(pool, src_loc, tgt_loc)
 
-    # Recurrent state
+    # Mamba state
 
-    def clear_states(self, cache: Any, slots: Tensor) -> HookGenerator:
+    def clear_mamba_slots(self, cache: Any, indices: Tensor) -> HookGenerator:
         yield
-        if self._state and id(cache) in self._pools:
-            self._state.clear(slots)
+        if self._pools.mamba and id(cache) in self._pools.by_cache_id:
+            self._pools.mamba.clear(indices)
 
-    def copy_states(self, cache: Any, origins: Tensor, targets: Tensor) -> HookGenerator:
+    def copy_mamba_slots(self, cache: Any, src_indices: Tensor, dst_indices: Tensor) -> HookGenerator:
         yield
-        if self._state and id(cache) in self._pools:
-            holders = self._claims.state_holders
-            self._probe.copies.moved(self._state.pool, origins, targets, lambda slot: holders.get(slot, 0))
-            self.source.d2h_queue.submit([targets], self._state.filled)
+        mamba = self._pools.mamba
+        if mamba and id(cache) in self._pools.by_cache_id:
+            holders = self._claims.mamba_holders
+            self._probe.copies.record_move(mamba.pool, src_indices, dst_indices, lambda slot: holders.get(slot, 0))
+            self.source.d2h_queue.submit([dst_indices], mamba.mark_overwritten)
 
-    # The host tier
+    # HiCache
 
-    def alloc_on_host(self, host: Any) -> HookGenerator:
-        slots = yield
-        if self._host:
-            self._host.allocated(host, slots)
+    def alloc_on_host(self, host_cache: Any) -> HookGenerator:
+        host_indices = yield
+        if self._hicache:
+            self._hicache.note_allocation(host_cache, host_indices)
 
-    def load(self, controller: Any) -> HookGenerator:
-        slots = yield
-        if self._host and slots is not None:
-            self._claims.for_cache(slots)
+    def load_from_host(self, controller: Any) -> HookGenerator:
+        device_indices = yield
+        if self._hicache and device_indices is not None:
+            self._claims.allocate_for_cache(device_indices)
 
-    def submit_to_host(self, engine: Any, transfers: list[Any]) -> HookGenerator:
+    def submit_device_to_host(self, engine: Any, transfers: list[Any]) -> HookGenerator:
         completion = yield
-        if self._host:
-            self._host.copy(transfers, completion.finish_event, to_host=True)
+        if self._hicache:
+            self._hicache.copy(transfers, completion.finish_event, to_host=True)
 
-    def submit_to_device(self, engine: Any, transfers: list[Any]) -> HookGenerator:
+    def submit_host_to_device(self, engine: Any, transfers: list[Any]) -> HookGenerator:
         completion = yield
-        if self._host:
-            self._host.copy(transfers, completion.finish_event, to_host=False)
+        if self._hicache:
+            self._hicache.copy(transfers, completion.finish_event, to_host=False)
 
     # The cache as a whole
 
-    def update_weights(self, manager: Any, update: Any) -> HookGenerator:
-        if not getattr((yield), "success", True):
+    def update_weights(self, manager: Any, recv_req: Any) -> HookGenerator:
+        result = yield
+        if not getattr(result, "success", True):
             return
-        if not getattr(update, "flush_cache", True):
+        if not getattr(recv_req, "flush_cache", True):
             self._probe.hazard("kv-kept-across-weight-update")
         elif self._role == "kv" and not self._requests.live:
-            # A request that waits through an update, and the two sides of a transfer, must go on matching.
-            self._weights.updates += 1
+            # A request that waits through an update, and the two sides of a transfer, must keep their context.
+            self._requests.num_weight_updates += 1
 
-    def release_memory(self, manager: Any, release: Any) -> HookGenerator:
-        for pool in self._pools.values() if not release.tags or "kv_cache" in release.tags else ():
-            self._probe.sleep(pool)
+    def release_memory_occupation(self, manager: Any, recv_req: Any) -> HookGenerator:
+        if not recv_req.tags or "kv_cache" in recv_req.tags:
+            for pool in self._pools.by_cache_id.values():
+                self._probe.sleep(pool)
         yield

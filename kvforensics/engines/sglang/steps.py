@@ -1,17 +1,20 @@
-"""From one forward pass of the target model to a step."""
+"""Records one forward pass of the target model as a step."""
 
 import functools
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvforensics.engines.sglang import drafts, graphs, runners
-from kvforensics.engines.sglang.backends import Given, Prepared, Unread, is_direct, leftovers
-from kvforensics.engines.sglang.requests import Roster, tokens_of
-from kvforensics.engines.sglang.window import Window
+from kvforensics.engines.sglang import backends, cuda_graphs, runners, speculative
+from kvforensics.engines.sglang.backends import KernelTables, UnreadableTable
+from kvforensics.engines.sglang.layout import DevicePools
+from kvforensics.engines.sglang.requests import NumberedBatch, token_ids
+from kvforensics.engines.sglang.swa import SWATracker
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import BlockTable, RaggedBlockTable
 from kvforensics.probe.cache.pool import KVPool
@@ -19,144 +22,176 @@ from kvforensics.probe.device.buffers import device_buffers
 from kvforensics.probe.device.kernel_args import PackRowsJob
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.step.recorder import StepInputs
-from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder, StateIndices
+from kvforensics.probe.step.recurrent_state import StateIndices
 
 
-class Scheduled:
-    """The scheduler's view of a step. It is copied before the pass, in the middle of which the scheduler may go on."""
+class ForwardStream:
+    """The stream that passes run on. The probe must read their KV on it too."""
 
-    def __init__(self, runner: Any, batch: Any, requests: list[Any], window: Window | None, room: Tensor) -> None:
-        self.requests, self.mode = requests, batch.forward_mode
-        self.leftovers = leftovers(runner.attn_backend, self.mode)
-        self.drafts = batch.spec_info.draft_token_num if self.mode.is_target_verify() else 0
-        self.decoding = bool(self.drafts or self.mode.is_decode())
+    def __init__(self, device: torch.device) -> None:
+        self._module = None if device.type == "cpu" else torch.get_device_module(device)
+        self._stream = None
+
+    def note_current(self) -> None:
+        """Call within a pass. Without overlap, older releases use the scheduler's stream and not `forward_stream`."""
+        if self._stream is None and self._module:
+            self._stream = self._module.current_stream()
+
+    def context(self) -> AbstractContextManager[Any]:
+        return self._module.stream(self._stream) if self._module else nullcontext()
+
+
+class ScheduledBatch:
+    """The batch's rows of `req_to_token`, copied before the pass: with overlap, the scheduler goes on during it."""
+
+    def __init__(self, runner: Any, batch: Any, reqs: list[Any], swa: SWATracker | None, buffer: Tensor) -> None:
+        mode = batch.forward_mode
+        self.forward_mode = mode
+        self.metadata_before = backends.current_metadata(runner.attn_backend, mode)
+        self.num_drafts = batch.spec_info.draft_token_num if mode.is_target_verify() else 0
+        self.is_decode = bool(self.num_drafts or mode.is_decode())
         table = runner.req_to_token_pool.req_to_token
-        if self.decoding:
-            self.bounds = _evenly(len(requests), self.drafts or 1, table.device)
+        if self.is_decode:
+            self.query_start_loc = _uniform_start_loc(len(reqs), self.num_drafts or 1, table.device)
         else:
-            self.bounds = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0), (1, 0))
-        if batch.seq_lens_cpu is None or self.drafts:
-            lengths = [max(each.kv.kv_allocated_len or 0, each.seqlen + 2 * self.drafts + 1) for each in requests]
-            self.longest = np.array(lengths)
+            self.query_start_loc = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0), (1, 0))
+        if batch.seq_lens_cpu is None or self.num_drafts:
+            slack = 2 * self.num_drafts + 1
+            self.max_seq_lens = np.array([max(req.kv.kv_allocated_len or 0, req.seqlen + slack) for req in reqs])
         else:
-            self.longest = batch.seq_lens_cpu.numpy()
-        memory = device_buffers(table.device)
+            self.max_seq_lens = batch.seq_lens_cpu.numpy()
+        ops = device_buffers(table.device).ops
 
-        def stage(entries: Tensor, mapping: Tensor | None) -> RaggedBlockTable:
-            bounds = torch.empty(len(requests) + 1, dtype=torch.int64, device=table.device)
-            rows = batch.req_pool_indices, batch.seq_lens, self.drafts
-            memory.work.stage(PackRowsJob(table, *rows, mapping, self.longest, bounds, entries))
-            return RaggedBlockTable(bounds, entries)
+        def copy_rows(kv_indices: Tensor, mapping: Tensor | None) -> RaggedBlockTable:
+            kv_indptr = torch.empty(len(reqs) + 1, dtype=torch.int64, device=table.device)
+            rows = batch.req_pool_indices, batch.seq_lens, self.num_drafts
+            ops.pack_rows(PackRowsJob(table, *rows, mapping, self.max_seq_lens, kv_indptr, kv_indices))
+            return RaggedBlockTable(kv_indptr, kv_indices)
 
-        if window:
-            room, other = room.chunk(2)
-            self.window_rows, self.window_writes = stage(other, window.mapping), window.slots(batch.out_cache_loc)
-        self.rows = stage(room, None)
+        if swa:
+            buffer, swa_buffer = buffer.chunk(2)
+            self.swa_rows = copy_rows(swa_buffer, swa.full_to_swa)
+            self.swa_out_cache_loc = swa.translate(batch.out_cache_loc)
+        self.rows = copy_rows(buffer, None)
 
-    def spans(self) -> tuple[Tensor, Tensor]:
-        """Each request's length before the step, and after it."""
-        stops = self.rows.bounds.diff()
-        return stops - self.bounds.diff(), stops
+    def seq_lens_before_and_after(self) -> tuple[Tensor, Tensor]:
+        after = self.rows.kv_indptr.diff()
+        return after - self.query_start_loc.diff(), after
 
-    def tables(
-        self, pool: KVPool, writes: Tensor, rows: RaggedBlockTable, listings: list[BlockTable], window_left: int = -1
+    def attention_metadata(
+        self, pool: KVPool, out_cache_loc: Tensor, rows: RaggedBlockTable, tables: list[BlockTable], window_left: int
     ) -> AttentionMetadata:
-        # What is accepted of a tree is recorded later, when the engine may have used its buffer again.
-        writes = writes.clone() if self.drafts else writes
-        return AttentionMetadata(pool, writes, rows, rows.bounds, self.bounds, True, listings, window_left)
+        # Accepted draft tokens are recorded later, when the engine may have reused its buffer.
+        slot_mapping = out_cache_loc.clone() if self.num_drafts else out_cache_loc
+        return AttentionMetadata(
+            pool,
+            slot_mapping,
+            rows,
+            rows.kv_indptr,
+            self.query_start_loc,
+            seq_lens_cumulative=True,
+            backend_tables=tables,
+            window_left=window_left,
+        )
 
 
 @functools.lru_cache(maxsize=1024)
-def _evenly(requests: int, tokens: int, device: torch.device) -> Tensor:
-    return torch.arange(0, (requests + 1) * tokens, tokens, device=device)
+def _uniform_start_loc(num_reqs: int, tokens_per_req: int, device: torch.device) -> Tensor:
+    return torch.arange(0, (num_reqs + 1) * tokens_per_req, tokens_per_req, device=device)
 
 
-class Steps:
-    def __init__(
-        self, probe: Probe, runner: Any, pool: KVPool, window: Window | None, state: RecurrentStateRecorder | None
-    ) -> None:
-        self._probe, self._runner, self._pool, self._window, self._state = probe, runner, pool, window, state
-        self.inputs: runners.Inputs | None = None  # set during a pass, by the runner that it goes through
-        self._gaps: set[str] = set()
+class ForwardRecorder:
+    def __init__(self, probe: Probe, runner: Any, pools: DevicePools) -> None:
+        self._probe = probe
+        self._runner = runner
+        self._pools = pools
+        self._reported_gaps: set[str] = set()
+        self.inputs: runners.ModelInputs | None = None  # set during a pass, by the hook on the runner that runs it
 
-    def _unread(self, why: str) -> None:
-        """The scheduler's table stands in, so leaks are found but never ruled out."""
-        if why not in self._gaps:
-            self._gaps.add(why)
+    def _report_once(self, why: str) -> None:
+        """`req_to_token` stands in for the kernel's table, so leaks are found but never ruled out."""
+        if why not in self._reported_gaps:
+            self._reported_gaps.add(why)
             self._probe.gap(why)
 
-    def _given(self, scheduled: Scheduled, inputs: runners.Inputs) -> Given:
-        try:
-            if inputs.unread:
-                raise Unread(inputs.unread)
-            if inputs.graph is not None and not is_direct(self._runner.attn_backend, inputs.mode):
-                return graphs.replayed(inputs.graph).given()
-            prepared = Prepared(self._runner.attn_backend, inputs.mode)
-            given = prepared.given()
-            if prepared.is_among(scheduled.leftovers):
-                raise Unread("a step kept its block table where it is not read, as a full prefill graph does")
-            return given
-        except Unread as unread:
-            self._unread(str(unread))
-            return Given([], [])
+    def _kernel_tables(self, scheduled: ScheduledBatch, inputs: runners.ModelInputs) -> KernelTables:
+        if inputs.gap:
+            raise UnreadableTable(inputs.gap)
+        backend = self._runner.attn_backend
+        if inputs.graph_runner is not None and not backends.reads_req_to_token(backend, inputs.forward_mode):
+            return cuda_graphs.replayed_metadata(inputs.graph_runner).tables()
+        metadata = backends.BackendMetadata(backend, inputs.forward_mode)
+        tables = metadata.tables()
+        if metadata.is_stale(scheduled.metadata_before):
+            raise UnreadableTable(GapReason.METADATA_STALE.message())
+        return tables
 
     def record(
-        self, batch: Any, scheduled: Scheduled, roster: Roster, warm_ups: Collection[int]
+        self, batch: Any, scheduled: ScheduledBatch, running: NumberedBatch, warm_ups: Collection[int]
     ) -> tuple[int, StepInputs]:
-        """Call once the pass is enqueued. Returns the step's number, and what it was given."""
-        inputs = self.inputs or runners.unknown(batch)
-        given = self._given(scheduled, inputs)
-        requests = scheduled.requests
-        tokens = inputs.tokens
+        """Call once the pass is enqueued. Returns the step's number and its inputs."""
+        inputs = self.inputs or runners.from_forward_batch(batch)
+        try:
+            tables = self._kernel_tables(scheduled, inputs)
+        except UnreadableTable as unreadable:
+            self._report_once(unreadable.args[0])
+            tables = KernelTables([], [])
+        input_ids = inputs.input_ids
         positions = inputs.positions
-        if scheduled.drafts:
-            tokens, positions = drafts.in_line(tokens, positions, scheduled.spans()[0], scheduled.drafts)
+        if scheduled.num_drafts:
+            seq_lens, _ = scheduled.seq_lens_before_and_after()
+            input_ids, positions = speculative.flatten_trees(input_ids, positions, seq_lens, scheduled.num_drafts)
 
-        tables = [scheduled.tables(self._pool, inputs.writes, scheduled.rows, given.full)]
-        if window := self._window:
-            if given.window is None:
-                self._unread("this attention backend's table for the sliding window is not read")
-            writes = (
-                scheduled.window_writes if given.window_writes is None else given.window_writes[: len(inputs.writes)]
+        out_cache_loc = inputs.out_cache_loc
+        attn_metadata = [scheduled.attention_metadata(self._pools.full, out_cache_loc, scheduled.rows, tables.full, -1)]
+        if swa := self._pools.swa:
+            if tables.swa is None:
+                self._report_once(GapReason.WINDOW_TABLE_UNREAD.message())
+            swa_loc = scheduled.swa_out_cache_loc
+            if tables.swa_out_cache_loc is not None:
+                swa_loc = tables.swa_out_cache_loc[: len(out_cache_loc)]
+            attn_metadata.append(
+                scheduled.attention_metadata(swa.pool, swa_loc, scheduled.swa_rows, tables.swa or [], swa.window_size)
             )
-            tables.append(scheduled.tables(window.pool, writes, scheduled.window_rows, given.window or [], window.size))
 
-        asked = lambda: scheduled.longest, lambda row: tokens_of(requests[row])
-        step = StepInputs(
-            roster.numbers,
-            tokens,
+        step_inputs = StepInputs(
+            running.numbers,
+            input_ids,
             positions,
-            scheduled.bounds,
-            tables,
-            *asked,
-            roster.table_rows,
-            roster.ended,
-            warm_ups,
+            scheduled.query_start_loc,
+            attn_metadata,
+            max_seq_lens=lambda: scheduled.max_seq_lens,
+            token_ids_of=lambda row: token_ids(running.reqs[row]),
+            table_rows=running.req_pool_indices,
+            discarded=running.ended,
+            warm_ups=warm_ups,
         )
-        number = self._probe.step(step, lane=not scheduled.decoding)
-        if self._state:
-            self._state.record(number, step, self._states(batch, scheduled, given))
-        return number, step
+        step = self._probe.step(step_inputs, lane=0 if scheduled.is_decode else 1)
+        if mamba := self._pools.mamba:
+            mamba.record(step, step_inputs, self._state_indices(batch, scheduled, tables, len(running.reqs)))
+        return step, step_inputs
 
     def record_idle(self) -> None:
-        """With data-parallel attention, a rank that has no request replays its graph on padding alone."""
-        if self.inputs is None or self.inputs.graph is None:
+        """With DP attention, a rank that has no request replays its graph on padding alone."""
+        if self.inputs is None or self.inputs.graph_runner is None:
             return
-        self._probe.pad(self._pool, self.inputs.writes)
-        if self._window:
-            self._probe.pad(self._window.pool, self._window.slots(self.inputs.writes))
+        self._probe.record_padding_writes(self._pools.full, self.inputs.out_cache_loc)
+        if swa := self._pools.swa:
+            self._probe.record_padding_writes(swa.pool, swa.translate(self.inputs.out_cache_loc))
 
-    def _states(self, batch: Any, scheduled: Scheduled, given: Given) -> StateIndices:
-        count, (starts, stops) = len(scheduled.requests), scheduled.spans()
-        slots = given.states
+    def _state_indices(self, batch: Any, scheduled: ScheduledBatch, tables: KernelTables, size: int) -> StateIndices:
+        starts, stops = scheduled.seq_lens_before_and_after()
+        slots = tables.mamba_cache_indices
         if slots is None:
             slots = self._runner.req_to_token_pool.get_mamba_indices(batch.req_pool_indices)
-        checkpoints, checkpoint_stops = torch.zeros_like(stops), stops
+        checkpoint_slots = torch.zeros_like(stops)
+        checkpoint_stops = stops
         if batch.mamba_track_mask is not None:
-            checkpoints = batch.mamba_track_indices[:count].long() * batch.mamba_track_mask[:count]
-            if not scheduled.mode.is_decode():
+            checkpoint_slots = batch.mamba_track_indices[:size].long() * batch.mamba_track_mask[:size]
+            if not scheduled.forward_mode.is_decode():
                 # The kernel has states only at the ends of its chunks, and saves the last one up to this length.
                 chunk = self._runner.attn_backend.linear_attn_backend.mamba_chunk_size
-                checkpoint_stops = starts + (batch.mamba_track_seqlens[:count] - starts) // chunk * chunk
-        slots = slots[:count].to(torch.int64, copy=True)
-        return StateIndices(slots, slots, starts, stops, checkpoints, checkpoint_stops, count * given.needs_clearing)
+                checkpoint_stops = starts + (batch.mamba_track_seqlens[:size] - starts) // chunk * chunk
+        slots = slots[:size].to(torch.int64, copy=True)
+        unchecked_rows = size if tables.needs_clearing else 0
+        return StateIndices(slots, slots, starts, stops, checkpoint_slots, checkpoint_stops, unchecked_rows)

@@ -27,63 +27,63 @@ _CLASSES = {
 }
 
 
-def unmodelled(scheduler: Any) -> str | None:
+def unmodelled_mode(scheduler: Any) -> str | None:
     """The first thing in use that is not modelled."""
     for check in (_parallelism, _settings, _classes, _layouts):
-        for name in check(scheduler):
-            return name
+        for mode in check(scheduler):
+            return mode
     return None
 
 
 def _parallelism(scheduler: Any) -> Iterator[str]:
-    """A rank must hold all layers and all positions of its requests. Only heads and requests may be shared out."""
-    groups = ranks.groups(scheduler)
-    if groups.pp_size != 1:
+    """A rank must hold all layers and all positions of its requests. Only heads and requests may be sharded."""
+    parallel = ranks.parallel_state(scheduler)
+    if parallel.pp_size != 1:
         yield "pipeline parallelism"
-    if groups.attn_tp_size * groups.attn_dp_size != groups.tp_size or groups.attn_dcp_size != 1:
+    if parallel.attn_tp_size * parallel.attn_dp_size != parallel.tp_size or parallel.attn_dcp_size != 1:
         yield "context parallelism"
 
 
 def _settings(scheduler: Any) -> Iterator[str]:
-    """Some modes have no class of their own. `server_args` itself keeps what was typed."""
-    yield from modes.unmodelled(scheduler.server_args.resolved_dict().get)
+    """Some modes have no class of their own. `server_args` itself keeps the flags as they were given."""
+    yield from modes.unmodelled_modes(scheduler.server_args.resolved_dict().get)
 
 
 def _classes(scheduler: Any) -> Iterator[str]:
-    for part, built in _parts(scheduler):
-        if built is not None and type(built).__name__ not in _CLASSES[part]:
-            yield f"the {part} {type(built).__name__}"
+    for role, component in _components(scheduler):
+        if component is not None and type(component).__name__ not in _CLASSES[role]:
+            yield f"the {role} {type(component).__name__}"
 
 
-def _parts(scheduler: Any) -> Iterator[tuple[str, Any]]:
-    """Each is asked for only once those that hold it are known."""
+def _components(scheduler: Any) -> Iterator[tuple[str, Any]]:
+    """Lazily, so that an object's attributes are read only once its class has been accepted."""
     yield "worker", scheduler.tp_worker
     yield "model runner", scheduler.tp_worker.model_runner
     yield "speculative worker", scheduler.draft_worker
     yield "request table", scheduler.req_to_token_pool
     yield "allocator", scheduler.token_to_kv_pool_allocator
-    caches = layout.caches(scheduler)
+    caches = layout.engine_caches(scheduler)
     yield "cache", caches.full
-    yield "cache", caches.window
-    yield "state cache", caches.state
+    yield "cache", caches.swa
+    yield "state cache", caches.mamba
     yield "prefix cache", scheduler.tree_cache
 
 
 def _layouts(scheduler: Any) -> Iterator[str]:
-    full, window, state = layout.caches(scheduler)
+    full, swa, mamba = layout.engine_caches(scheduler)
     if scheduler.enable_unified_memory:
         yield "unified memory"
     if scheduler.model_config.is_encoder_decoder:
         yield "an encoder-decoder model"
-    for cache in (full, window):
+    for cache in (full, swa):
         if getattr(cache, "use_hnd", False):
             yield "a cache laid out head by head"
         if getattr(cache, "index_kpool", 1) > 1 or getattr(cache, "use_fp4_indexer", False):
             yield "an indexer that pools or packs its keys"
     allocator_state = getattr(scheduler.token_to_kv_pool_allocator, "state", None)
-    if window is not None and (state is not None or allocator_state is not None):
+    if swa is not None and (mamba is not None or allocator_state is not None):
         yield "recurrent state beside a sliding window"
-    if state is not None and scheduler.draft_worker is not None:
+    if mamba is not None and scheduler.draft_worker is not None:
         yield "recurrent state and speculative decoding"
-    if state is not None and scheduler.enable_hierarchical_cache:
+    if mamba is not None and scheduler.enable_hierarchical_cache:
         yield "recurrent state and the host tier"

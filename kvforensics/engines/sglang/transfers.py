@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from kvforensics.engines.sglang.requests import tokens_of
-from kvforensics.engines.sglang.window import Window
+from kvforensics.engines.common import cdiv
+from kvforensics.engines.sglang.layout import DevicePools
+from kvforensics.engines.sglang.requests import token_ids
 from kvforensics.events.runs import Array, count, expand, to_runs
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.device.buffers import upload
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder
 
 
 @dataclass
@@ -27,105 +27,110 @@ class _Reservation:
     positions: range
 
 
-class Transfers:
-    """A window's tail and a recurrent state travel as transfers of their own, with the last piece."""
+class TransferRecorder:
+    """SWA pages and Mamba state, which SGLang sends with the last chunk, are recorded as transfers of their own."""
 
-    def __init__(
-        self,
-        probe: Probe,
-        pool: KVPool,
-        table: Tensor,
-        window: Window | None,
-        state: RecurrentStateRecorder | None,
-        rank: str,
-    ) -> None:
-        self._probe, self._pool, self._table, self._rank = probe, pool, table, rank
-        self._window, self._state = window, state
-        self._extras = ({"swa": window.pool} if window else {}) | ({"mamba": state.pool} if state else {})
-        self._submit, self._ours = probe.source.d2h_queue.submit, secrets.token_hex(8)
-        self._open: dict[int, list[_Reservation]] = {}
+    def __init__(self, probe: Probe, pools: DevicePools, shard: str) -> None:
+        self._probe = probe
+        self._pool = pools.full
+        self._swa = pools.swa
+        self._mamba = pools.mamba
+        self._req_to_token = pools.req_to_token
+        self._shard = shard
+        self._state_pools = {name: own.pool for name, own in (("swa", pools.swa), ("mamba", pools.mamba)) if own}
+        self._submit = probe.source.d2h_queue.submit
+        self._local_id = secrets.token_hex(8)  # names transfers that must match nothing in another process
+        self._reservations: dict[int, list[_Reservation]] = {}  # by request
         self.backed_up: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def _extra_pages(self, manager: Any, indices: Any) -> Iterator[tuple[str, KVPool, Array]]:
-        for kind, pages in zip(manager.kv_args.state_types, indices or (), strict=False):
-            if kind.value in self._extras and pages is not None:
-                pool = self._extras[kind.value]
-                yield f" {kind.value}", pool, pool.page_runs(np.ravel(pages).tolist())
+    def _state_runs(self, kv_mgr: Any, state_indices: Any) -> Iterator[tuple[str, KVPool, Array]]:
+        """For each state type, the suffix of its transfer's name, its pool and its slots."""
+        for state_type, pages in zip(kv_mgr.kv_args.state_types, state_indices or (), strict=False):
+            if state_type.value in self._state_pools and pages is not None:
+                pool = self._state_pools[state_type.value]
+                yield f" {state_type.value}", pool, pool.page_runs(np.ravel(pages).tolist())
 
-    def send(self, number: int, sender: Any, pages: Array, first_page: int, last: bool, extras: Any) -> None:
+    def send(self, number: int, sender: Any, pages: Array, first_page: int, is_last: bool, state_indices: Any) -> None:
         receivers = list(getattr(sender.kv_mgr, "transfer_infos", {}).get(sender.bootstrap_room, {}).values())
-        reserved = max((len(getattr(each, "dst_kv_indices", ())) for each in receivers), default=0)
-        transfer, page = f"{sender.bootstrap_room} {self._rank}", self._pool.page
+        reserved_pages = max((len(getattr(receiver, "dst_kv_indices", ())) for receiver in receivers), default=0)
+        transfer = f"{sender.bootstrap_room} {self._shard}"
+        page_size = self._pool.page
         runs = self._pool.page_runs(np.asarray(pages).tolist())
-        self._probe.send(number, transfer, self._pool, runs, first_page * page, reserved * page, last)
-        for suffix, pool, runs in self._extra_pages(sender.kv_mgr, extras):
+        self._probe.send(
+            number, transfer, self._pool, runs, first_page * page_size, reserved_pages * page_size, is_last
+        )
+        for suffix, pool, runs in self._state_runs(sender.kv_mgr, state_indices):
             self._probe.send(number, transfer + suffix, pool, runs)
 
-    def _sender(self, receiver: Any) -> dict[str, Any]:
-        """The prefill rank whose record vouches for what this one receives. Latents are whole on every rank."""
-        prefill, manager = receiver.prefill_info, receiver.kv_mgr
-        several = receiver.required_prefill_response_num != 1 or len(receiver.target_pp_ranks) != 1
-        rank = self._ours if several else f"{receiver.target_tp_rank}/{prefill.attn_tp_size}"
-        info: dict[str, Any] = {"transfer": f"{receiver.bootstrap_room} {rank}"}
-        if prefill.attn_tp_size < manager.attn_tp_size:
-            info |= {"receivers": manager.attn_tp_size // prefill.attn_tp_size, "sliced": not manager.is_mla_backend}
+    def _receive_info(self, receiver: Any) -> dict[str, Any]:
+        """Names the prefill rank whose fingerprints this one's must match. MLA's latents are whole on every rank."""
+        prefill_tp_size = receiver.prefill_info.attn_tp_size
+        kv_mgr = receiver.kv_mgr
+        several_senders = receiver.required_prefill_response_num != 1 or len(receiver.target_pp_ranks) != 1
+        shard = self._local_id if several_senders else f"{receiver.target_tp_rank}/{prefill_tp_size}"
+        info: dict[str, Any] = {"transfer": f"{receiver.bootstrap_room} {shard}"}
+        if prefill_tp_size < kv_mgr.attn_tp_size:
+            info |= {"receivers": kv_mgr.attn_tp_size // prefill_tp_size, "sliced": not kv_mgr.is_mla_backend}
         return info
 
-    def reserve(self, number: int, request: Any, receiver: Any, pages: Array, extras: Any) -> None:
+    def reserve(self, number: int, req: Any, receiver: Any, pages: Array, state_indices: Any) -> None:
         """The receiver is telling the sender where to write. Each list of pages ends with the request's last."""
-        info, length = self._sender(receiver), request.kv.kv_allocated_len
-        parts = [("", self._pool, self._pool.page_runs(np.asarray(pages).tolist()))]
-        for suffix, pool, runs in parts + list(self._extra_pages(receiver.kv_mgr, extras)):
-            first = -(-length // pool.page) * pool.page - count(runs)
-            reservation = _Reservation(info | {"transfer": info["transfer"] + suffix}, pool, runs, range(first, length))
-            self._open.setdefault(number, []).append(reservation)
-            self._probe.reserve(number, reservation.info["transfer"], pool, runs)
+        info = self._receive_info(receiver)
+        seq_len = req.kv.kv_allocated_len
+        full = "", self._pool, self._pool.page_runs(np.asarray(pages).tolist())
+        for suffix, pool, runs in (full, *self._state_runs(receiver.kv_mgr, state_indices)):
+            transfer = info["transfer"] + suffix
+            first = cdiv(seq_len, pool.page) * pool.page - count(runs)
+            reservation = _Reservation(info | {"transfer": transfer}, pool, runs, range(first, seq_len))
+            self._reservations.setdefault(number, []).append(reservation)
+            self._probe.reserve_receive_slots(number, transfer, pool, runs)
 
-    def receive(self, number: int, request: Any) -> None:
-        for each in self._open.pop(number, ()):
-            slots = upload(expand(each.runs), self._table.device)
-            self._received(number, request, each.pool, slots, each.positions, each.info)
-            self._probe.release_receive_slots(each.pool, each.runs)
+    def receive(self, number: int, req: Any) -> None:
+        for reservation in self._reservations.pop(number, ()):
+            slots = upload(expand(reservation.runs), self._req_to_token.device)
+            self._record_receipt(number, req, reservation.pool, slots, reservation.positions, reservation.info)
+            self._probe.release_receive_slots(reservation.pool, reservation.runs)
 
-    def _received(
-        self, number: int, request: Any, pool: KVPool, slots: Tensor, positions: range, info: dict[str, Any]
+    def _record_receipt(
+        self, number: int, req: Any, pool: KVPool, slots: Tensor, positions: range, info: dict[str, Any]
     ) -> None:
         if pool is self._pool:
-            self._probe.tokens(number, tokens_of(request)[: positions.stop])
+            self._probe.add_tokens(number, token_ids(req)[: positions.stop])
         self._probe.receive(number, pool, slots, positions, **info)
-        if self._state and pool is self._state.pool:
-            self._submit([slots], self._state.filled)
+        if self._mamba and pool is self._mamba.pool:
+            self._submit([slots], self._mamba.mark_overwritten)
 
     def abandon(self, number: int) -> None:
-        for each in self._open.pop(number, ()):
-            self._probe.abandon(each.info["transfer"])
-            self._probe.release_receive_slots(each.pool, each.runs)
+        for reservation in self._reservations.pop(number, ()):
+            self._probe.abandon_transfer(reservation.info["transfer"])
+            self._probe.release_receive_slots(reservation.pool, reservation.runs)
 
-    def _held(self, number: int, request: Any) -> Iterator[tuple[str, KVPool, Tensor, range]]:
-        """All that a retracted request needs to go on."""
-        length, transfer = request.seqlen - 1, f"{self._ours} {number}"
-        slots = self._table[request.kv.req_pool_idx, :length].long()
-        yield transfer, self._pool, slots, range(length)
-        if self._window:
-            first = self._window.first_page(length) * self._pool.page
-            yield f"{transfer} swa", self._window.pool, self._window.slots(slots[first:]), range(first, length)
-        if self._state:
-            slot = request.kv.mamba_pool_idx.long().reshape(1)
-            yield f"{transfer} mamba", self._state.pool, slot, range(length - 1, length)
+    def _backup_slots(self, number: int, req: Any) -> Iterator[tuple[str, KVPool, Tensor, range]]:
+        """In each pool, what a retracted request needs to go on."""
+        seq_len = req.seqlen - 1
+        transfer = f"{self._local_id} {number}"
+        slots = self._req_to_token[req.kv.req_pool_idx, :seq_len].long()
+        yield transfer, self._pool, slots, range(seq_len)
+        if self._swa:
+            first = self._swa.first_page(seq_len) * self._pool.page
+            yield f"{transfer} swa", self._swa.pool, self._swa.translate(slots[first:]), range(first, seq_len)
+        if self._mamba:
+            slot = req.kv.mamba_pool_idx.long().reshape(1)
+            yield f"{transfer} mamba", self._mamba.pool, slot, range(seq_len - 1, seq_len)
 
-    def back_up(self, number: int, request: Any) -> None:
-        def landed(transfer: str, pool: KVPool, slots: Array) -> None:
+    def back_up(self, number: int, req: Any) -> None:
+        def on_host(transfer: str, pool: KVPool, slots: Array) -> None:
             self._probe.send(number, transfer, pool, to_runs(slots))
 
-        self.backed_up.add(request)
-        for transfer, pool, slots, _ in self._held(number, request):
-            self._submit([slots], partial(landed, transfer, pool))
+        self.backed_up.add(req)
+        for transfer, pool, slots, _ in self._backup_slots(number, req):
+            self._submit([slots], partial(on_host, transfer, pool))
 
-    def restore(self, number: int, request: Any) -> None:
-        if request in self.backed_up and number not in self._open:
-            for transfer, pool, slots, positions in self._held(number, request):
-                self._received(number, request, pool, slots, positions, {"transfer": transfer})
-            if self._window:  # the engine may also restore pages that the window has passed
-                starts = self._table[request.kv.req_pool_idx, :: self._pool.page]
-                self._window.forget(starts[: self._window.first_page(request.seqlen - 1)])
-        self.backed_up.discard(request)
+    def restore(self, number: int, req: Any) -> None:
+        if req in self.backed_up and number not in self._reservations:
+            for transfer, pool, slots, positions in self._backup_slots(number, req):
+                self._record_receipt(number, req, pool, slots, positions, {"transfer": transfer})
+            if self._swa:  # the engine may also restore pages that the window has passed
+                page_starts = self._req_to_token[req.kv.req_pool_idx, :: self._pool.page]
+                self._swa.mark_unknown(page_starts[: self._swa.first_page(req.seqlen - 1)])
+        self.backed_up.discard(req)

@@ -1,6 +1,6 @@
-"""Which sequence an engine's request is.
+"""Gives each request a number, and records its arrival and its end.
 
-Clients choose and reuse ids, so a sequence is known by its state object. The allocators know only the id.
+Clients choose and reuse ids, so a request is identified by its `RequestState`. The allocators know only the id.
 """
 
 import operator
@@ -11,70 +11,73 @@ from kvforensics.probe.probe import Probe
 _STATE = operator.attrgetter("state")
 
 
-class Requests:
+class RequestTracker:
     def __init__(self, probe: Probe, context: str) -> None:
-        self._probe, self._context = probe, context
-        self._by_state: dict[int, int] = {}
-        self._states: dict[int, Any] = {}  # held, so that no id() is used twice
-        self._by_name: dict[str, int] = {}
-        self._names: dict[int, str] = {}
-        self._batch: tuple[list[Any], list[int]] = [], []  # the last, until a state's number changes
+        self._probe = probe
+        self._context = context
+        self._by_state: dict[int, int] = {}  # numbers, by id() of the state
+        self._by_request_id: dict[str, int] = {}
+        self.states: dict[int, Any] = {}  # by number; keeps them alive, so that no id() is reused
+        self._request_ids: dict[int, str] = {}  # by number
+        self._last_batch: tuple[list[Any], list[int]] = [], []  # its states and numbers; cleared when a number changes
 
-    def arrive(self, name: str, prompt_length: int, parent: int = 0, **labels: Any) -> int:
-        number = self._probe.arrive(name, prompt_length, self._context, parent, **labels)
-        if name in self._by_name:
+    def add(self, request_id: str, prompt_length: int, parent: int = 0, **labels: Any) -> int:
+        number = self._probe.add_request(request_id, prompt_length, self._context, parent, **labels)
+        if request_id in self._by_request_id:
             self._probe.hazard("request-id-in-use", number)
-        self._by_name[name], self._names[number] = number, name
+        self._by_request_id[request_id] = number
+        self._request_ids[number] = request_id
         return number
 
+    def add_state(self, state: Any, parent: int = 0, **labels: Any) -> int:
+        return self.bind(self.add(state.request_id, len(state.initial_tokens), parent, **labels), state)
+
     def bind(self, number: int, state: Any) -> int:
-        if number in self._states or self.knows(state):
-            self._batch = [], []
-        if number in self._states:
-            del self._by_state[id(self._states[number])]
-        self._by_state[id(state)], self._states[number] = number, state
+        if number in self.states or self.knows(state):
+            self._last_batch = [], []
+        if number in self.states:
+            del self._by_state[id(self.states[number])]
+        self._by_state[id(state)] = number
+        self.states[number] = state
         return number
 
     def knows(self, state: Any) -> bool:
         return id(state) in self._by_state
 
-    def of_state(self, state: Any) -> int:
+    def number_of_state(self, state: Any) -> int:
         if self.knows(state):
             return self._by_state[id(state)]
-        # A fork is announced before its state exists.
-        number = self._by_name.get(state.request_id)
-        if number is None or number in self._states:
-            # If its arrival was lost, so were its first claims.
-            late = bool(self._probe.source.losses) or None
-            number = self.arrive(state.request_id, len(state.initial_tokens), after_gap=late)
-        return self.bind(number, state)
+        # A fork is added before its state exists.
+        number = self._by_request_id.get(state.request_id)
+        if number is not None and number not in self.states:
+            return self.bind(number, state)
+        # If its arrival was lost, so were its first allocations.
+        return self.add_state(state, after_gap=bool(self._probe.source.losses) or None)
 
-    def of_batch(self, scheduled: list[Any]) -> list[int]:
-        states, numbers = self._batch
-        if len(states) != len(scheduled) or not all(map(operator.is_, map(_STATE, scheduled), states)):
-            states = list(map(_STATE, scheduled))
-            numbers = [self._by_state.get(id(state)) or self.of_state(state) for state in states]
-            self._batch = states, numbers
+    def numbers_of_batch(self, requests_in_batch: list[Any]) -> list[int]:
+        states, numbers = self._last_batch
+        if len(states) != len(requests_in_batch) or not all(map(operator.is_, map(_STATE, requests_in_batch), states)):
+            states = list(map(_STATE, requests_in_batch))
+            numbers = [self._by_state.get(id(state)) or self.number_of_state(state) for state in states]
+            self._last_batch = states, numbers
         return numbers
 
-    def of_name(self, name: str, scheduler: Any) -> int:
-        """0 for the engine's own warm-up requests, which never arrive."""
-        state = scheduler.active_requests.get(name) or scheduler.waiting_requests.get(name)
-        return self._by_state.get(id(state)) or self._by_name.get(name, 0)
-
-    def state(self, number: int) -> Any:
-        return self._states.get(number)
+    def number_of_id(self, request_id: str, scheduler: Any) -> int:
+        """0 for the engine's own warm-up requests, which are never added."""
+        state = scheduler.active_requests.get(request_id) or scheduler.waiting_requests.get(request_id)
+        return self._by_state.get(id(state)) or self._by_request_id.get(request_id, 0)
 
     def end(self, number: int, status: str) -> None:
-        if number not in self._names:
+        if number not in self._request_ids:
             return
-        name, self._batch = self._names.pop(number), ([], [])
-        if self._by_name.get(name) == number:
-            del self._by_name[name]
-        if number in self._states:
-            del self._by_state[id(self._states.pop(number))]
-        self._probe.end(number, status)
+        request_id = self._request_ids.pop(number)
+        self._last_batch = [], []
+        if self._by_request_id.get(request_id) == number:
+            del self._by_request_id[request_id]
+        if number in self.states:
+            del self._by_state[id(self.states.pop(number))]
+        self._probe.end_request(number, status)
 
-    def end_all(self) -> None:
-        for number in list(self._names):
+    def abort_all(self) -> None:
+        for number in list(self._request_ids):
             self.end(number, "aborted")

@@ -4,9 +4,8 @@ import functools
 from contextvars import ContextVar
 from typing import Any
 
-from kvforensics.errors import warn
+from kvforensics.errors import describe_error, warn
 from kvforensics.probe import labels
-from kvforensics.probe.transport.source import describe_error
 
 _engine_client: ContextVar[Any] = ContextVar("kvforensics_engine_client", default=None)
 
@@ -15,11 +14,9 @@ def install(model_manager: Any) -> None:
     from transformers.cli.serving import utils
 
     try:
-        middleware, send, make_id = (
-            utils.RequestIdMiddleware,
-            model_manager.EngineClient._send_request,
-            model_manager.make_request_id,
-        )
+        middleware = utils.RequestIdMiddleware
+        send = model_manager.EngineClient._send_request
+        make_id = model_manager.make_request_id
     except AttributeError:
         warn("this `transformers serve` is not supported: requests keep the engine's own ids, and headers are not read")
         return
@@ -43,8 +40,8 @@ def install(model_manager: Any) -> None:
     model_manager.make_request_id = make_request_id
 
 
-def _label(name: str) -> None:
+def _label(request_id: str) -> None:
     if response := labels.current_response():
         # Each model has its own process and its own count of requests.
         process = _engine_client.get().managed_process
-        response.label(name, response.scope["state"]["request_id"], pid=process.pid if process else 0)
+        response.label(request_id, response.scope["state"]["request_id"], pid=process.pid if process else 0)

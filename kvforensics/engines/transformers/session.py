@@ -1,4 +1,4 @@
-"""One batch processor, watched. Each generator below runs around the engine's method of the same name."""
+"""One batch processor's recording. Each generator is a hook (see `hooks`): the engine's method runs at its `yield`."""
 
 import weakref
 from functools import partial
@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from kvforensics.engines.common import host_pool
 from kvforensics.engines.transformers import layout
-from kvforensics.engines.transformers.requests import Requests
+from kvforensics.engines.transformers.requests import RequestTracker
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
-from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.hooks import HookGenerator
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.step.recorder import StepInputs
@@ -18,7 +19,7 @@ from kvforensics.probe.transport.source import EventSource
 
 
 class Session:
-    """Holds nothing of the engine's strongly but views of its cache, and goes when the processor goes."""
+    """Keeps nothing of the engine's alive but views of its cache, and ends with the processor."""
 
     def __init__(self, source: EventSource, processor: Any) -> None:
         # Not at the top: other engines import other releases of Transformers, which lack this.
@@ -27,34 +28,34 @@ class Session:
         self.source = source
         self._processor = weakref.proxy(processor)
         self._probe = Probe(source, partial(stream_context, processor.inputs_and_outputs.compute_stream))
-        self._requests = Requests(self._probe, context=str(processor.config.name_or_path))
-        self._pools: list[KVPool] = []
-        self._host_pools: list[KVPool] = []
-        self._sector_users: dict[int, int] = {}
-        self._fork_copies: dict[tuple[int, int], int] = {}
-        self._forking: dict[str, int] = {}
-        self._model: Any = lambda: None
+        self._requests = RequestTracker(self._probe, context=str(processor.config.name_or_path))
+        self._sector_owners: dict[int, int] = {}  # the index of the allocator that last had each
+        self._fork_copies: dict[tuple[int, int], int] = {}  # the request, by allocator index and destination block
+        self._fork_parents: dict[str, int] = {}  # by the child's request id
+        self._model_ref: Any = lambda: None
         self._weights_version = 0
-        self._stepping = self._preempting = False
+        self._in_generation_step = False
+        self._preempting = False
         context_length = getattr(processor.config, "max_position_embeddings", None) or 0
-        for allocator in processor.cache.cache_allocators.values():
-            self._pools.append(self._probe.add_pool(layout.device_pool(allocator, context_length)))
-        for pool, view in zip(self._pools, processor.offloading_manager._cpu_views.values(), strict=False):
-            self._host_pools.append(self._probe.add_pool(layout.host_pool(pool, len(view))))
+        allocators = processor.cache.cache_allocators.values()
+        self._pools = [self._probe.add_pool(layout.device_pool(allocator, context_length)) for allocator in allocators]
+        self._cpu_pools = [
+            self._probe.add_pool(host_pool(pool, len(cpu_view) * pool.page))
+            for pool, cpu_view in zip(self._pools, processor.offloading_manager._cpu_views.values(), strict=False)
+        ]
         if processor.distributed_helper.tp_size > 1:
-            self._probe.gap("tensor parallelism in Transformers is not modelled: each rank is checked by itself")
+            self._probe.gap(GapReason.TENSOR_PARALLELISM.message())
         scheduler = processor.scheduler
         for state in (*scheduler.active_requests.values(), *scheduler.waiting_requests.values()):
-            number = self._requests.arrive(state.request_id, len(state.initial_tokens), after_gap=True)
-            self._requests.bind(number, state)
+            self._requests.add_state(state, after_gap=True)
 
-    def _number(self, name: str) -> int:
-        return self._requests.of_name(name, self._processor.scheduler)
+    def _number(self, request_id: str) -> int:
+        return self._requests.number_of_id(request_id, self._processor.scheduler)
 
-    def _on_pages(self, kind: Kind, allocator: Any, name: str, pages: list[int]) -> None:
-        request = self._number(name)
-        if request or kind == Kind.ALLOC:
-            self._probe.record_pages(kind, self._pools[allocator.index], request, pages)
+    def record_blocks(self, kind: Kind, allocator: Any, request_id: str, block_ids: list[int]) -> None:
+        number = self._number(request_id)
+        if number or kind == Kind.ALLOC:
+            self._probe.record_pages(kind, self._pools[allocator.index], number, block_ids)
 
     # Requests
 
@@ -66,103 +67,97 @@ class Session:
         if self._preempting:
             self._requests.bind(self._number(state.request_id), state)
         else:
-            parent = self._forking.pop(state.request_id, 0)
-            self._requests.bind(self._requests.arrive(state.request_id, len(state.initial_tokens), parent), state)
+            self._requests.add_state(state, parent=self._fork_parents.pop(state.request_id, 0))
         yield
 
     def finish_request(self, scheduler: Any, request_id: str) -> HookGenerator:
         state = scheduler.active_requests.get(request_id)
-        number = 0 if state is None or self._preempting else self._requests.of_state(state)
+        number = 0 if state is None or self._preempting else self._requests.number_of_state(state)
         yield
         if number:
             self._requests.end(number, "finished" if state.status.name == "FINISHED" else "aborted")
 
     def clear_cancelled_requests(self, scheduler: Any) -> HookGenerator:
-        for state in (yield):
-            number = self._requests.of_state(state)
-            self._release_host_pages(number, state)
+        cancelled = yield
+        for state in cancelled:
+            number = self._requests.number_of_state(state)
+            self._release_cpu_blocks(number, state)
             self._requests.end(number, "aborted")
 
     def handle_request_error(self, processor: Any, error: Exception, state: Any) -> HookGenerator:
         if not self._requests.knows(state) and state.request_id not in processor.scheduler.active_requests:
-            self._requests.end(self._requests.arrive(state.request_id, len(state.initial_tokens)), "rejected")
+            self._requests.end(self._requests.add(state.request_id, len(state.initial_tokens)), "rejected")
         yield
 
     def fail_all_requests(self, processor: Any, error: Exception) -> HookGenerator:
-        """Every generation loop ends with this call, also one that failed nothing."""
+        """Every generation loop ends with this call, even one in which nothing failed."""
         yield
-        self._requests.end_all()
+        self._requests.abort_all()
         self._probe.drain()
 
-    # Claims
+    # Blocks
 
-    def allocated(self, allocator: Any, request_id: str, blocks: list[int]) -> None:
-        self._on_pages(Kind.ALLOC, allocator, request_id, blocks)
-
-    def acquire_prefix_blocks(
-        self, allocator: Any, request_id: str, prefix_len: int, block_ids: list[int]
-    ) -> HookGenerator:
+    def acquire_prefix_blocks(self, allocator: Any, request_id: str, prefix_len: int, block_ids: Any) -> HookGenerator:
         yield
-        self._on_pages(Kind.SHARE, allocator, request_id, allocator.block_table[request_id])
+        self.record_blocks(Kind.SHARE, allocator, request_id, allocator.block_table[request_id])
 
     def free_blocks(self, allocator: Any, request_id: str, no_cache: bool) -> HookGenerator:
-        self._on_pages(Kind.RELEASE, allocator, request_id, allocator.block_table.get(request_id, []))
+        self.record_blocks(Kind.RELEASE, allocator, request_id, allocator.block_table.get(request_id, []))
         yield
 
-    def mark_complete_blocks(
-        self, allocator: Any, request_id: str, token_ids: list[int], new_new_blocks: int
-    ) -> HookGenerator:
+    def mark_complete(self, allocator: Any, request_id: str, token_ids: Any, new_new_blocks: int) -> HookGenerator:
+        """A completed block is swapped for an identical one, if the cache has one."""
         before = list(allocator.block_table.get(request_id, ()))
         yield
-        if (after := allocator.block_table[request_id]) != before:
-            pairs = [(old, new) for old, new in zip(before, after, strict=True) if old != new]
-            self._on_pages(Kind.SHARE, allocator, request_id, [new for _, new in pairs])
-            self._on_pages(Kind.RELEASE, allocator, request_id, [old for old, _ in pairs])
+        after = allocator.block_table[request_id]
+        if after != before:
+            swaps = [(old, new) for old, new in zip(before, after, strict=True) if old != new]
+            self.record_blocks(Kind.SHARE, allocator, request_id, [new for _, new in swaps])
+            self.record_blocks(Kind.RELEASE, allocator, request_id, [old for old, _ in swaps])
 
     def return_to_pool(self, cache_pool: Any, index: int, block_ids: list[int]) -> HookGenerator:
         self._probe.record_pages(Kind.FREE, self._pools[index], 0, block_ids)
         yield
 
     def allocate_sector(self, cache_pool: Any, index: int) -> HookGenerator:
+        """When a sector goes from one allocator to another, its content becomes unknown in both their pools."""
         sector = cache_pool.free_sectors[-1]
         yield
-        previous, self._sector_users[sector] = self._sector_users.get(sector), index
-        # Who had it before this session began is not known.
-        formers = [previous] if previous is not None else range(len(self._pools) * self.source.warm)
-        others = [user for user in formers if user != index]
-        for user in (*others, index) if others else ():
-            blocks = cache_pool.blocks_per_sector[user]
-            self._probe.record_pages(
-                Kind.OVERLAY, self._pools[user], 0, [*range(sector * blocks, (sector + 1) * blocks)]
-            )
+        former_owners = []
+        if sector in self._sector_owners:
+            former_owners = [self._sector_owners[sector]]
+        elif self.source.warm:  # any allocator may have had it before this session began
+            former_owners = list(range(len(self._pools)))
+        self._sector_owners[sector] = index
+        if others := [owner for owner in former_owners if owner != index]:
+            for owner in (*others, index):
+                num_blocks = cache_pool.blocks_per_sector[owner]
+                block_ids = list(range(sector * num_blocks, (sector + 1) * num_blocks))
+                self._probe.record_pages(Kind.OVERLAY, self._pools[owner], 0, block_ids)
 
     # Forks
 
-    def prepare_fork_request(
-        self, cache: Any, src_state: Any, dst_req_ids: list[str], copy_src_and_dst: Any
-    ) -> HookGenerator:
-        self._forking = dict.fromkeys(dst_req_ids, self._number(src_state.request_id))
+    def prepare_fork(self, cache: Any, src_state: Any, dst_req_ids: list[str], copy_src_and_dst: Any) -> HookGenerator:
+        self._fork_parents = dict.fromkeys(dst_req_ids, self._number(src_state.request_id))
         yield
 
-    def fork_blocks(
-        self, allocator: Any, source_request_id: str, dest_request_id: str, past_length: int
-    ) -> HookGenerator:
-        _, fresh = yield
-        if parent := self._forking.pop(dest_request_id, 0):
-            prompt = self._requests.state(parent).initial_tokens
-            self._probe.tokens(self._requests.arrive(dest_request_id, len(prompt), parent), prompt[:past_length])
-        table = allocator.block_table[dest_request_id]
-        self._on_pages(Kind.SHARE, allocator, dest_request_id, table[: len(table) - len(fresh)])
-        self._on_pages(Kind.ALLOC, allocator, dest_request_id, fresh)
-        self._fork_copies |= {(allocator.index, block): self._number(dest_request_id) for block in fresh}
+    def fork_blocks(self, allocator: Any, source_id: str, dest_id: str, past_length: int) -> HookGenerator:
+        _, new_blocks = yield
+        if parent := self._fork_parents.pop(dest_id, 0):
+            prompt = self._requests.states[parent].initial_tokens
+            self._probe.add_tokens(self._requests.add(dest_id, len(prompt), parent), prompt[:past_length])
+        block_table = allocator.block_table[dest_id]
+        self.record_blocks(Kind.SHARE, allocator, dest_id, block_table[: len(block_table) - len(new_blocks)])
+        self.record_blocks(Kind.ALLOC, allocator, dest_id, new_blocks)
+        self._fork_copies |= {(allocator.index, block): self._number(dest_id) for block in new_blocks}
 
     def copy_blocks(self, allocator: Any, source_block_ids: list[int], dest_block_ids: list[int]) -> HookGenerator:
         yield
         pool = self._pools[allocator.index]
-        for source, block in zip(source_block_ids, dest_block_ids, strict=True):
-            # A copy that no fork asked for is nobody's write; the fingerprints will tell what it brought.
-            if request := self._fork_copies.pop((allocator.index, block), 0):
-                self._probe.copy(request, pool, [source], pool, [block])
+        for source, dest in zip(source_block_ids, dest_block_ids, strict=True):
+            # A copy that no fork asked for is not recorded. The fingerprints will show what it wrote.
+            if number := self._fork_copies.pop((allocator.index, dest), 0):
+                self._probe.copy_pages(number, pool, [source], pool, [dest])
 
     # Preemption and offloading
 
@@ -173,89 +168,101 @@ class Session:
         finally:
             self._preempting = False
 
-    def _host_pages(self, name: str) -> list[tuple[Any, list[int]]]:
+    def _cpu_blocks(self, request_id: str) -> list[tuple[Any, list[int]]]:
+        """Each allocator, with the request's CPU blocks for it."""
         allocators = self._processor.cache.cache_allocators
-        held = self._processor.offloading_manager._request_id_to_cpu_blocks.get(name, {})
-        return [(allocators[kind], list(blocks)) for kind, blocks in held.items()]
+        by_layer_type = self._processor.offloading_manager._request_id_to_cpu_blocks.get(request_id, {})
+        return [(allocators[layer_type], list(blocks)) for layer_type, blocks in by_layer_type.items()]
 
     def offload_to_cpu(self, manager: Any, victims: list[Any], victim_block_tables: Any) -> HookGenerator:
         offloaded = yield
-        for name in (state.request_id for state in victims if state.request_id in offloaded):
-            for allocator, blocks in self._host_pages(name):
-                host, request = self._host_pools[allocator.index], self._number(name)
-                self._probe.record_pages(Kind.ALLOC, host, request, blocks)
-                origins = victim_block_tables[name][allocator.layer_type]
-                self._probe.copy(request, self._pools[allocator.index], origins, host, blocks)
+        for request_id in (state.request_id for state in victims if state.request_id in offloaded):
+            for allocator, cpu_blocks in self._cpu_blocks(request_id):
+                cpu_pool = self._cpu_pools[allocator.index]
+                number = self._number(request_id)
+                self._probe.record_pages(Kind.ALLOC, cpu_pool, number, cpu_blocks)
+                gpu_blocks = victim_block_tables[request_id][allocator.layer_type]
+                self._probe.copy_pages(number, self._pools[allocator.index], gpu_blocks, cpu_pool, cpu_blocks)
 
     def restore_scheduled_requests(self, manager: Any, requests_in_batch: list[Any]) -> HookGenerator:
         if not manager._request_id_to_cpu_blocks:
             return
         states = [future.state for future in requests_in_batch if future.state.is_cpu_offloaded]
-        restoring = [(state, self._host_pages(state.request_id)) for state in states]
+        restoring = [(state, *blocks) for state in states for blocks in self._cpu_blocks(state.request_id)]
         yield
-        for state, pages in restoring:
-            for allocator, blocks in pages:
-                host, request = self._host_pools[allocator.index], self._requests.of_state(state)
-                table = allocator.block_table.get(state.request_id, [])[: len(blocks)]
-                self._probe.copy(request, host, blocks[: len(table)], self._pools[allocator.index], table)
-                self._probe.record_pages(Kind.RELEASE, host, request, blocks)
+        for state, allocator, cpu_blocks in restoring:
+            cpu_pool = self._cpu_pools[allocator.index]
+            gpu_pool = self._pools[allocator.index]
+            number = self._requests.number_of_state(state)
+            gpu_blocks = allocator.block_table.get(state.request_id, [])[: len(cpu_blocks)]
+            self._probe.copy_pages(number, cpu_pool, cpu_blocks[: len(gpu_blocks)], gpu_pool, gpu_blocks)
+            self._probe.record_pages(Kind.RELEASE, cpu_pool, number, cpu_blocks)
 
-    def _release_host_pages(self, request: int, state: Any) -> None:
-        for allocator, blocks in self._host_pages(state.request_id):
-            self._probe.record_pages(Kind.RELEASE, self._host_pools[allocator.index], request, blocks)
+    def _release_cpu_blocks(self, number: int, state: Any) -> None:
+        for allocator, cpu_blocks in self._cpu_blocks(state.request_id):
+            self._probe.record_pages(Kind.RELEASE, self._cpu_pools[allocator.index], number, cpu_blocks)
 
     def free_all_waiting_cpu_caches(self, manager: Any) -> HookGenerator:
         for state in manager.scheduler.waiting_requests.values():
-            self._release_host_pages(self._requests.of_state(state), state)
+            self._release_cpu_blocks(self._requests.number_of_state(state), state)
         yield
 
     # Steps
 
     def generation_step(self, processor: Any, model: Any) -> HookGenerator:
-        if self._model() is not model:
-            self._model = weakref.ref(model)
+        if self._model_ref() is not model:
+            self._model_ref = weakref.ref(model)
             self._weights_version = _weights_version(model)
-        self._stepping = True
+        self._in_generation_step = True
         try:
             yield
         finally:
-            self._stepping = False
+            self._in_generation_step = False
 
     def compute_batch(self, runner: Any, model: Any, batch_data: dict[str, Any]) -> HookGenerator:
-        # Afterwards: with async batching, the forward pass itself fills in the tokens that the last step sampled.
+        # Recorded afterwards: with async batching, the pass itself fills in the tokens that the last step sampled.
         yield
         io = runner.inputs_and_outputs
-        scheduled = (io.io_pairs[io.current_pair].host_io if hasattr(io, "io_pairs") else io).requests_in_batch
+        host_io = io.io_pairs[io.current_pair].host_io if hasattr(io, "io_pairs") else io
+        requests = host_io.requests_in_batch
         with self._probe.stream():
-            tables = [
-                layout.tables(pool, allocator, batch_data, len(scheduled))
+            attn_metadata = [
+                layout.attention_metadata(pool, allocator, batch_data, len(requests))
                 for pool, allocator in zip(self._pools, runner.cache.cache_allocators.values(), strict=True)
             ]
-            if not self._stepping:
-                for each in tables:
-                    self._probe.pad(each.pool, each.written(len(scheduled)))
+            if not self._in_generation_step:  # a warm-up
+                for metadata in attn_metadata:
+                    self._probe.record_padding_writes(metadata.pool, metadata.written_indices(len(requests)))
                 return
-            inputs = batch_data["input_ids"][0], batch_data["position_ids"][0], batch_data["cu_seq_lens_q"]
-            asked = partial(_lengths, scheduled), partial(_tokens, scheduled)
-            self._probe.step(StepInputs(self._requests.of_batch(scheduled), *inputs, tables, *asked))
+            step_inputs = StepInputs(
+                self._requests.numbers_of_batch(requests),
+                batch_data["input_ids"][0],
+                batch_data["position_ids"][0],
+                batch_data["cu_seq_lens_q"],
+                attn_metadata,
+                max_seq_lens=partial(_seq_lens, requests),
+                token_ids_of=partial(_token_ids, requests),
+            )
+            self._probe.step(step_inputs)
 
-    def weights_may_change(self, owner: Any) -> HookGenerator:
+    def check_weights(self, owner: Any) -> HookGenerator:
+        """The caller may have changed the weights during a pause, or between two batches of generation."""
         yield
-        model = self._model()
+        model = self._model_ref()
         if model is not None and (version := _weights_version(model)) != self._weights_version:
             self._weights_version = version
             self._probe.hazard("kv-kept-across-weight-update")
 
 
-def _lengths(scheduled: list[Any]) -> Array:
-    return np.array([future.state.position_offset for future in scheduled])
+def _seq_lens(requests: list[Any]) -> Array:
+    return np.array([future.state.position_offset for future in requests])
 
 
-def _tokens(scheduled: list[Any], row: int) -> list[int]:
-    state = scheduled[row].state
+def _token_ids(requests: list[Any], row: int) -> list[int]:
+    state = requests[row].state
     return [*state.initial_tokens, *state.generated_tokens]
 
 
 def _weights_version(model: Any) -> int:
     """Changes when a parameter is updated in place or replaced."""
-    return hash(tuple((id(p), 0 if p.is_inference() else p._version) for p in model.parameters()))
+    return hash(tuple((id(param), 0 if param.is_inference() else param._version) for param in model.parameters()))

@@ -1,6 +1,6 @@
-"""The engine's classes whose use of the cache has been read in its source. `doctor` reads this too, without an engine.
+"""vLLM's classes whose use of the KV cache we have checked in its source. `doctor` imports this too, without vLLM.
 
-A class counts by its own module and name. A subclass does not, nor does `get_name()`: ROCm's AITER backend calls
+A class is matched by its exact module and name, not by its bases or by `get_name()`: ROCm's AITER backend calls
 itself FLASH_ATTN, and may shuffle the tokens of a page together.
 """
 
@@ -13,8 +13,7 @@ def _backends(names: dict[str, str]) -> dict[str, str]:
     return {f"vllm.v1.attention.backends.{path}": name for path, name in names.items()}
 
 
-# By class, the name that flags and logs give it. These read through the common block table, and keep each token's KV
-# in a row of its own.
+# Each class, with its name in flags and logs. These use the common block table, and keep a token's KV in one row.
 ATTENTION_BACKENDS = _backends(
     {
         "flash_attn.FlashAttentionBackend": "FLASH_ATTN",

@@ -1,4 +1,4 @@
-"""From blocks to pools. All groups draw on one set of blocks, and lay their own layers over the same memory."""
+"""Maps vLLM's block ids to pools. Each KV cache group is one pool, though all groups share one BlockPool's memory."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvforensics.engines.vllm import layout
-from kvforensics.engines.vllm.runners import Runner
+from kvforensics.engines.vllm.runners import RunnerView
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
 from kvforensics.probe.cache.pool import KVPool
@@ -14,108 +14,124 @@ from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
 from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder
 
-_UNUSED, _UNKNOWN = -1, -2  # the latter: it may have been allocated before this session began
+# In place of a block's group id.
+_UNUSED = -1
+_UNKNOWN = -2  # it may have been allocated before this session began
 
 
-class Watched(NamedTuple):
-    group: layout.Group
+class GroupPool(NamedTuple):
+    group: layout.CacheGroup
     pool: KVPool
-    recurrence: RecurrentStateRecorder | None
+    state_recorder: RecurrentStateRecorder | None  # for a Mamba group
 
-    def pages(self, blocks: Iterable[int]) -> list[int]:
-        split = 1 if self.recurrence else self.group.block // self.pool.page
-        return [block * split + part for block in blocks for part in range(split)]
+    def pages(self, block_ids: Iterable[int]) -> list[int]:
+        """The kernel's block size may be a fraction of the scheduler's."""
+        pages_per_block = 1 if self.state_recorder else self.group.block_size // self.pool.page
+        return [block * pages_per_block + page for block in block_ids for page in range(pages_per_block)]
 
-    def runs(self, blocks: Iterable[int]) -> Array:
-        return self.pool.page_runs(self.pages(blocks))
+    def runs(self, block_ids: Iterable[int]) -> Array:
+        return self.pool.page_runs(self.pages(block_ids))
 
 
-class Blocks:
-    def __init__(self, probe: Probe, runner: Runner, rank: Rank) -> None:
-        self._probe, count, groups = probe, runner.engine.kv_cache_config.num_blocks, layout.groups(runner.engine)
-        context_length = runner.config.model_config.max_model_len
-        self.watched: dict[int, Watched] = {}  # by the group's number
+class BlockTracker:
+    """Knows which group and which request each block was last allocated to."""
+
+    def __init__(self, probe: Probe, runner: RunnerView, rank: Rank) -> None:
+        self._probe = probe
+        self.pools: dict[int, GroupPool] = {}  # by group id; a group with no layer of ours has none
+        cache_config = runner.model_runner.kv_cache_config
+        max_model_len = runner.config.model_config.max_model_len
+        groups = layout.cache_groups(runner.model_runner)
         gaps: set[str] = set()
-        for group, part in zip(groups, layout.names(groups), strict=True):
-            pool, its_gaps = layout.pool(rank.pool_name(part), group, count, runner.page(group), context_length)
+        for group, suffix in zip(groups, layout.pool_suffixes(groups), strict=True):
+            page = runner.kernel_block_size(group)
+            pool, pool_gaps = layout.make_pool(
+                rank.pool_name(suffix), group, cache_config.num_blocks, page, max_model_len
+            )
             probe.add_pool(pool)
-            gaps.update(its_gaps)
-            recurrence = probe.recurrence(pool, holds_checkpoints=True) if group.kind == layout.STATE else None
-            self.watched[group.number] = Watched(group, pool, recurrence)
-        for gap in sorted(gaps):
-            probe.gap(gap)
-        only = len(runner.engine.kv_cache_config.kv_cache_groups) == 1
-        self._groups = [(0 if only else _UNKNOWN) if probe.source.warm else _UNUSED] * count
-        self.holders = [0] * count  # whom each was last allocated to
-        self._forks: dict[tuple[int, int], int] = {}
+            gaps.update(pool_gaps)
+            is_state = group.kind == layout.STATE
+            state_recorder = probe.recurrent_state_recorder(pool, holds_checkpoints=True) if is_state else None
+            self.pools[group.id] = GroupPool(group, pool, state_recorder)
+        for why in sorted(gaps):
+            probe.gap(why)
 
-    def of(self, block: int) -> Watched | None:
-        return self.watched.get(self._groups[block])
+        initial_group = _UNUSED
+        if probe.source.warm:
+            initial_group = 0 if len(cache_config.kv_cache_groups) == 1 else _UNKNOWN
+        self._group_ids = [initial_group] * cache_config.num_blocks
+        self.owners = [0] * cache_config.num_blocks
+        self._pending_cow: dict[tuple[int, int], int] = {}  # the request, by source and destination block
 
-    def candidates(self, block: int) -> list[Watched]:
-        """The pools whose KV it may hold."""
-        return [watched for group, watched in self.watched.items() if self._groups[block] in (group, _UNKNOWN)]
+    def _pool_of(self, block: int) -> GroupPool | None:
+        return self.pools.get(self._group_ids[block])
 
-    def _split(self, blocks: list[int]) -> Iterator[tuple[Watched, list[int]]]:
-        for group, watched in self.watched.items():
-            if its := [block for block in blocks if self._groups[block] in (group, _UNKNOWN)]:
-                yield watched, its
+    def possible_pools(self, block: int) -> list[GroupPool]:
+        """The pools whose KV the block may hold."""
+        return [pool for group_id, pool in self.pools.items() if self._group_ids[block] in (group_id, _UNKNOWN)]
 
-    def on(self, kind: Kind, request: int, blocks: list[int]) -> None:
-        for watched, its in self._split(blocks):
-            self._probe.record_pages(kind, watched.pool, request, watched.pages(its))
-            if watched.recurrence and kind == Kind.OVERLAY:
-                self.filled(watched, its)
+    def _by_pool(self, block_ids: list[int]) -> Iterator[tuple[GroupPool, list[int]]]:
+        for group_id, group_pool in self.pools.items():
+            if in_group := [block for block in block_ids if self._group_ids[block] in (group_id, _UNKNOWN)]:
+                yield group_pool, in_group
 
-    def filled(self, watched: Watched, blocks: list[int]) -> None:
-        """By something other than a step."""
-        if recurrence := watched.recurrence:
-            self._probe.source.d2h_queue.submit((), lambda: recurrence.filled(np.array(blocks)))
+    def record(self, kind: Kind, request: int, block_ids: list[int]) -> None:
+        for group_pool, in_group in self._by_pool(block_ids):
+            self._probe.record_pages(kind, group_pool.pool, request, group_pool.pages(in_group))
+            if kind == Kind.OVERLAY:
+                self.mark_overwritten(group_pool, in_group)
 
-    def allocate(self, request: int, group: int, blocks: list[int]) -> None:
-        if unknown := [block for block in blocks if self._groups[block] == _UNKNOWN]:
-            self.on(Kind.OVERLAY, 0, unknown)
-        moved = [block for block in blocks if self._groups[block] not in (group, _UNUSED, _UNKNOWN)]
-        unwatched = [block for block in moved if not self.of(block)]
-        if watched := self.watched.get(group):
-            for former, its in self._split(moved):
-                self._probe.hand_over(former.pool, former.pages(its), watched.pool, watched.pages(its))
-                self.filled(watched, its)
+    def mark_overwritten(self, group_pool: GroupPool, block_ids: list[int]) -> None:
+        """Something other than a forward pass has written these blocks."""
+        if recorder := group_pool.state_recorder:
+            self._probe.source.d2h_queue.submit((), lambda: recorder.mark_overwritten(np.array(block_ids)))
+
+    def allocate(self, request: int, group_id: int, block_ids: list[int]) -> None:
+        if unknown := [block for block in block_ids if self._group_ids[block] == _UNKNOWN]:
+            self.record(Kind.OVERLAY, 0, unknown)
+        regrouped = [block for block in block_ids if self._group_ids[block] not in (group_id, _UNUSED, _UNKNOWN)]
+        from_unrecorded_group = [block for block in regrouped if not self._pool_of(block)]
+        if new := self.pools.get(group_id):
+            for old, moved in self._by_pool(regrouped):
+                self._probe.reassign_pages(old.pool, old.pages(moved), new.pool, new.pages(moved))
+                self.mark_overwritten(new, moved)
         else:
-            self.on(Kind.OVERLAY, 0, moved)
-        for block in blocks:
-            self._groups[block], self.holders[block] = group, request
-        self.on(Kind.OVERLAY, 0, unwatched)
-        if group != _UNKNOWN:
-            self.on(Kind.ALLOC, request, blocks)
+            self.record(Kind.OVERLAY, 0, regrouped)
+        for block in block_ids:
+            self._group_ids[block] = group_id
+            self.owners[block] = request
+        self.record(Kind.OVERLAY, 0, from_unrecorded_group)
+        if group_id != _UNKNOWN:
+            self.record(Kind.ALLOC, request, block_ids)
 
-    def grow(self, requests: list[int], blocks: list[int]) -> None:
-        """One block for each request, where there is only one group."""
-        watched = self.watched.get(0)
-        if watched is None or watched.recurrence or watched.group.block != watched.pool.page:
-            for request, block in zip(requests, blocks, strict=True):
+    def append_blocks(self, requests: list[int], block_ids: list[int]) -> None:
+        """The fast path of a decode step: one new block for each request, in the only group."""
+        only = self.pools.get(0)
+        if only is None or only.state_recorder or only.group.block_size != only.pool.page:
+            for request, block in zip(requests, block_ids, strict=True):
                 self.allocate(request, 0, [block])
             return
-        for request, block in zip(requests, blocks, strict=True):
-            self._groups[block], self.holders[block] = 0, request
-        self._probe.grow(watched.pool, np.array(requests), np.array(blocks))
+        for request, block in zip(requests, block_ids, strict=True):
+            self._group_ids[block] = 0
+            self.owners[block] = request
+        self._probe.append_pages(only.pool, np.array(requests), np.array(block_ids))
 
-    def fork(self, request: int, shared: int, own: int) -> None:
-        """A hit ended within a block. The request holds that one until the worker has copied it."""
-        self._forks[shared, own] = request
+    def expect_cow(self, request: int, src: int, dst: int) -> None:
+        """A prefix hit ended within block `src`. The request holds it until the worker has copied it."""
+        self._pending_cow[src, dst] = request
 
-    def copy(self, origin: int, block: int) -> None:
-        request = self._forks.pop((origin, block), 0)
+    def copy(self, src: int, dst: int) -> None:
+        request = self._pending_cow.pop((src, dst), 0)
         if not request:
-            self.allocate(0, self._groups[origin], [block])
-        if watched := self.of(block if self._groups[origin] == _UNKNOWN else origin):
-            self._probe.copy(request, watched.pool, watched.pages([origin]), watched.pool, watched.pages([block]))
-            self.filled(watched, [block])
+            self.allocate(0, self._group_ids[src], [dst])
+        if group_pool := self._pool_of(dst if self._group_ids[src] == _UNKNOWN else src):
+            pool = group_pool.pool
+            self._probe.copy_pages(request, pool, group_pool.pages([src]), pool, group_pool.pages([dst]))
+            self.mark_overwritten(group_pool, [dst])
         if request:
-            self.on(Kind.RELEASE, request, [origin])
+            self.record(Kind.RELEASE, request, [src])
 
-    def drop_forks(self) -> None:
-        """Of requests whose copy was called off."""
-        for (origin, _), request in self._forks.items():
-            self.on(Kind.RELEASE, request, [origin])
-        self._forks.clear()
+    def release_cancelled_cow(self) -> None:
+        for (src, _), request in self._pending_cow.items():
+            self.record(Kind.RELEASE, request, [src])
+        self._pending_cow.clear()

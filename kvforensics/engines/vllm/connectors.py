@@ -1,30 +1,30 @@
-"""Which connector a worker has, and whether we can see into it."""
+"""Picks the recorder for a worker's KV connector."""
 
 from typing import Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
-from kvforensics.engines.vllm.blocks import Blocks
-from kvforensics.engines.vllm.host import Offloading, SimpleOffloading
-from kvforensics.engines.vllm.transfers import Connector, Nixl, Store
+from kvforensics.engines.vllm.blocks import BlockTracker
+from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, ExampleConnectorRecorder, NixlRecorder
+from kvforensics.engines.vllm.offloading import OffloadingRecorder, SimpleCPUOffloadRecorder
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
 
 
-def of(probe: Probe, blocks: Blocks, config: Any, rank: Rank) -> Connector:
-    """By its own class: one derived from it, or of the same name from elsewhere, may move other bytes."""
-    name = getattr(config.kv_transfer_config, "kv_connector", None)
+def make_connector_recorder(probe: Probe, blocks: BlockTracker, vllm_config: Any, rank: Rank) -> ConnectorRecorder:
+    """Only vLLM's own classes count: a subclass, or a plug-in of the same name, may move other bytes."""
+    name = getattr(vllm_config.kv_transfer_config, "kv_connector", None)
     connector: Any = get_kv_transfer_group() if name else None
     common = probe, blocks, rank.share
     if not type(connector).__module__.startswith("vllm."):
-        return Connector(*common)
+        return ConnectorRecorder(*common)
     if name == "NixlConnector":
-        return Nixl(*common)
-    if name == "ExampleConnector" and len(blocks.watched) == 1:
-        return Store(*common)
+        return NixlRecorder(*common)
+    if name == "ExampleConnector" and len(blocks.pools) == 1:
+        return ExampleConnectorRecorder(*common)
     if name == "SimpleCPUOffloadConnector" and connector.worker_handler is not None:
-        return SimpleOffloading(*common, connector.worker_handler.num_cpu_blocks)
-    # Its other tiers fill host memory out of our sight.
-    if name == "OffloadingConnector" and type(spec := connector.connector_worker.spec).__name__ == "CPUOffloadingSpec":
-        return Offloading(*common, spec)
-    return Connector(*common)
+        return SimpleCPUOffloadRecorder(*common, connector.worker_handler.num_cpu_blocks)
+    # Its other tiers fill host memory where no hook sees it.
+    if name == "OffloadingConnector" and type(connector.connector_worker.spec).__name__ == "CPUOffloadingSpec":
+        return OffloadingRecorder(*common, connector.connector_worker.spec)
+    return ConnectorRecorder(*common)

@@ -1,4 +1,4 @@
-"""A digest of an image, a sound, a video or an embedding. vLLM's own hash may be a name that the client chose."""
+"""A digest of an image, audio, a video or an embedding. vLLM's own hash may be a uuid that the client chose."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -31,8 +31,8 @@ def _pieces(value: Any) -> Iterator[bytes | memoryview]:
         yield np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
     elif isinstance(value, list | tuple):
         yield f"[{len(value)},".encode()
-        for each in value:
-            yield from _pieces(each)
+        for element in value:
+            yield from _pieces(element)
     elif isinstance(value, Mapping):
         yield from _pieces(sorted(value.items(), key=lambda pair: str(pair[0])))
     elif isinstance(value, bytes):

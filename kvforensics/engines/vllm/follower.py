@@ -1,88 +1,107 @@
-"""A worker follows its scheduler: it is recorded while a journal comes and a collector listens."""
+"""Starts and stops a worker's session. A worker is recorded while it gets a journal and a collector listens."""
 
 from collections.abc import Callable
 from typing import Any
 
-from kvforensics.engines.vllm.journal import ATTRIBUTE, Entry
-from kvforensics.engines.vllm.recording import rank_of
-from kvforensics.engines.vllm.runners import Runner
-from kvforensics.engines.vllm.session import Session
+from vllm.distributed import get_pp_group, get_tp_group
+
+from kvforensics.engines.vllm.journal import JOURNAL_ATTRIBUTE, JournalEntry
+from kvforensics.engines.vllm.runners import RunnerView
+from kvforensics.engines.vllm.session import WorkerSession
+from kvforensics.events.gap_reasons import GapReason
+from kvforensics.probe.ranks import Rank
 from kvforensics.probe.transport.client import CollectorClient, report_unrecorded
 from kvforensics.probe.transport.source import EventSource
 
-_NO_JOURNAL = "a vLLM worker's scheduler is not recorded: it runs outside `capture`, or has said why not"
-_PAUSED = "a vLLM worker went unrecorded while its scheduler was"
+_ROLES = {"kv_producer": "prefill", "kv_consumer": "decode"}
+_UNRECORDED = GapReason.WORKER_UNRECORDED.message()
 
 
-class Follower:
+class JournalFollower:
     """Recording starts with the scheduler's first step. Earlier ones are the worker's own warm-up."""
 
-    def __init__(self, runner: Runner, info: dict[str, Any], watch: Callable[[Session | None], None]) -> None:
-        """`watch` points the hooks at a session, or at none."""
-        self._runner, self._info, self._watch = runner, info, watch
-        self._line = CollectorClient(info, self._begin, self._end)
-        self._session: Session | None = None
-        self._server = ""
-        self._steps = 0
-        # On another host than the scheduler, our collector may come back without a new journal beginning.
-        self._arrivals: dict[int, Entry] = {}
+    def __init__(
+        self, runner: RunnerView, info: dict[str, Any], route_hooks: Callable[[WorkerSession | None], None]
+    ) -> None:
+        self._runner = runner
+        self._info = info
+        self._route_hooks = route_hooks
+        self._client = CollectorClient(info, self._start_session, self._end_session)
+        self._session: WorkerSession | None = None
+        self._server_id = ""
+        self._num_steps = 0
+        # A collector on another host than the scheduler's may restart while the journal goes on.
+        self._live_requests: dict[int, JournalEntry] = {}  # their "arrive" entries
         self._closed = False
 
-    def _begin(self, source: EventSource) -> None:
-        self._session = Session(self._runner, source, rank_of(self._runner.config, self._server), self)
-        late = [(*entry[:-1], entry[-1] | {"after_gap": True}) for entry in self._arrivals.values()]
-        self._session.recording.replay(late)
-        self._watch(self._session)
+    def _rank(self) -> Rank:
+        parallel = self._runner.config.parallel_config
+        is_replica = parallel.data_parallel_size > 1 or parallel.data_parallel_index
+        replica = parallel.data_parallel_index if is_replica else None
+        role = _ROLES.get(getattr(self._runner.config.kv_transfer_config, "kv_role", ""), "kv")
+        tp = get_tp_group()
+        pp = get_pp_group()
+        return Rank(role, self._server_id, replica, tp.rank_in_group, tp.world_size, pp.rank_in_group, pp.world_size)
 
-    def _end(self) -> None:
-        """Let go of our views of the cache."""
+    def _start_session(self, source: EventSource) -> None:
+        self._session = WorkerSession(source, self._runner, self._rank(), self.require_journal, self.close)
+        self._session.replay(
+            [(*entry, labels | {"after_gap": True}) for *entry, labels in self._live_requests.values()]
+        )
+        self._route_hooks(self._session)
+
+    def _end_session(self) -> None:
+        """Drops our views of the KV cache."""
         if self._session:
-            self._session.resume()
+            self._session.drainer.stop()
         self._session = None
-        self._watch(None)
+        self._route_hooks(None)
 
     def close(self) -> None:
         self._closed = True
-        self._line.close()
+        self._client.close()
 
-    def expect_journal(self, output: Any) -> None:
-        if not hasattr(output, ATTRIBUTE) and not self._closed:
-            report_unrecorded("vllm", _NO_JOURNAL)
+    def require_journal(self, scheduler_output: Any) -> None:
+        if not hasattr(scheduler_output, JOURNAL_ATTRIBUTE) and not self._closed:
+            report_unrecorded("vllm", GapReason.SCHEDULER_UNRECORDED.message())
             self.close()
 
-    def step(self, output: Any) -> None:
-        """Before the runner's pass, and the hooks around it."""
-        if not hasattr(output, ATTRIBUTE) or self._closed:
+    def before_step(self, scheduler_output: Any) -> None:
+        """Runs before the session's own hooks on `execute_model`."""
+        if not hasattr(scheduler_output, JOURNAL_ATTRIBUTE) or self._closed:
             return
-        self._steps += 1
-        if (entries := getattr(output, ATTRIBUTE)) is None:
-            self._line.disconnect(_PAUSED)
-            self._line.served = True
+        self._num_steps += 1
+        entries = getattr(scheduler_output, JOURNAL_ATTRIBUTE)
+        if entries is None:
+            self._client.disconnect(_UNRECORDED)
+            self._client.served = True
         else:
             self._follow(entries)
         if self._session:
-            self._session.recording.probe.turn = self._steps
+            self._session.probe.engine_step = self._num_steps
 
-    def deliver(self, entries: list[Entry]) -> None:
-        """From a scheduler in this process, between steps."""
+    def deliver(self, entries: list[JournalEntry]) -> None:
+        """Called between steps, by a scheduler in this process."""
         if not self._closed:
             self._follow(entries)
-        if self._session:
-            recording = self._session.resume()
-            recording.replay(entries)
-            recording.rest()
+        if session := self._session:
+            session.drainer.stop()
+            session.replay(entries)
+            session.flush()
 
-    def _follow(self, entries: list[Entry]) -> None:
+    def _follow(self, entries: list[JournalEntry]) -> None:
         if self._session:
-            self._session.resume()
-        if starts := bool(entries) and entries[0][0] == "start":
-            self._line.disconnect(_PAUSED)
-            # Only the scheduler knows which ranks belong together.
-            self._server, self._arrivals = entries[0][1], {}
-            self._line.info = self._info | rank_of(self._runner.config, self._server).info()
-        self._line.turn(at_once=starts)
+            self._session.drainer.stop()
+        is_new_journal = bool(entries) and entries[0][0] == "start"
+        if is_new_journal:
+            self._client.disconnect(_UNRECORDED)
+            self._server_id = entries[0][1]  # only the scheduler knows which ranks belong together
+            self._live_requests = {}
+            self._client.info = self._info | self._rank().info()
+        self._client.poll(at_once=is_new_journal)
         for entry in entries:
             if entry[0] == "arrive":
-                self._arrivals[entry[1]], self._line.served = entry, True
+                self._live_requests[entry[1]] = entry
+                self._client.served = True
             elif entry[0] == "end":
-                self._arrivals.pop(entry[1], None)
+                self._live_requests.pop(entry[1], None)

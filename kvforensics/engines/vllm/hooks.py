@@ -1,4 +1,4 @@
-"""Where to watch vLLM. Its scheduler and its workers may share a process, or each have one on any host."""
+"""The methods of vLLM that are hooked. Its scheduler and its workers may share a process, or run on several hosts."""
 
 import functools
 import os
@@ -11,32 +11,38 @@ from typing import Any
 import torch
 from vllm.version import __version__
 
-from kvforensics.engines.vllm import allow_list, arrivals
-from kvforensics.engines.vllm.follower import Follower
-from kvforensics.engines.vllm.journal import ATTRIBUTE, Journal
-from kvforensics.engines.vllm.runners import LegacyRunner, Runner
-from kvforensics.engines.vllm.session import Session
-from kvforensics.probe import hooks
+from kvforensics.engines.common import source_info, try_start, wrap
+from kvforensics.engines.vllm import allow_list, request_labels
+from kvforensics.engines.vllm.follower import JournalFollower
+from kvforensics.engines.vllm.journal import JOURNAL_ATTRIBUTE, Journal
+from kvforensics.engines.vllm.runners import LegacyRunnerView, RunnerView
+from kvforensics.engines.vllm.session import WorkerSession
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.device.buffers import device_buffers
 from kvforensics.probe.hook_points import EngineRelease, hook_point
-from kvforensics.probe.hooks import Hook
-from kvforensics.probe.transport.client import CollectorClient, report_unrecorded
-from kvforensics.probe.transport.source import EventSource, describe_error
+from kvforensics.probe.hooks import attach_always
+from kvforensics.probe.transport.client import CollectorClient
+from kvforensics.probe.transport.source import EventSource
 
 _VLLM = EngineRelease("vLLM", __version__, "0.29.0 or 0.35.0", "vllm.v1")
-_INFO = {"engine": "vllm", "version": __version__, "torch": torch.__version__}
-_SCHEDULER, _MANAGER = "core.sched.scheduler:Scheduler", "core.kv_cache_manager:KVCacheManager"
-_BLOCKS, _WORKER = "core.block_pool:BlockPool", "worker.gpu_worker:Worker"
-_RUNNER, _LEGACY = "worker.gpu.model_runner:GPUModelRunner", "worker.gpu_model_runner:GPUModelRunner"
+_INFO = source_info("vllm", __version__)
+
+_SCHEDULER = "core.sched.scheduler:Scheduler"
+_MANAGER = "core.kv_cache_manager:KVCacheManager"
+_BLOCK_POOL = "core.block_pool:BlockPool"
+_WRAPPER = "worker.worker_base:WorkerWrapperBase"
+_WORKER = "worker.gpu_worker:Worker"
+_RUNNER = "worker.gpu.model_runner:GPUModelRunner"
+_LEGACY_RUNNER = "worker.gpu_model_runner:GPUModelRunner"
 
 _SCHEDULER_POINTS = [
     hook_point(_SCHEDULER, "add_request", Journal.add_request, "request"),
     hook_point(_SCHEDULER, "schedule", Journal.schedule),
-    hook_point(_SCHEDULER, "update_from_output", Journal.settle),
-    hook_point(_SCHEDULER, "finish_requests", Journal.settle),
+    hook_point(_SCHEDULER, "update_from_output", Journal.deliver_if_idle),
+    hook_point(_SCHEDULER, "finish_requests", Journal.deliver_if_idle),
     hook_point(_SCHEDULER, "_free_request", Journal.free_request, "request"),
-    hook_point(_SCHEDULER, "_update_from_kv_xfer_finished", Journal.transfers_finished, "kv_connector_output"),
-    hook_point(_MANAGER, "allocate_slots", None, "request"),  # the hooks on the block pool look for it
+    hook_point(_SCHEDULER, "_update_from_kv_xfer_finished", Journal.kv_xfer_finished, "kv_connector_output"),
+    hook_point(_MANAGER, "allocate_slots", None, "request"),  # the hooks on the BlockPool find it on the stack
     hook_point(_MANAGER, "free", Journal.free, "request"),
     hook_point(_MANAGER, "pop_blocks_for_free", Journal.pop_blocks_for_free, "request"),
     hook_point(_MANAGER, "remove_skipped_blocks", Journal.remove_skipped_blocks, "request_id"),
@@ -52,174 +58,183 @@ _SCHEDULER_POINTS = [
         Journal.apply_cow,
         *("request_id", "block_idx", "source_block", "cow_block"),
     ),
-    hook_point(_BLOCKS, "get_new_blocks", Journal.get_new_blocks),
-    hook_point(_BLOCKS, "touch", Journal.touch, "blocks"),
-    hook_point(_BLOCKS, "free_blocks", Journal.free_blocks, "ordered_blocks"),
-    hook_point(_BLOCKS, "reset_prefix_cache", Journal.reset_prefix_cache),
+    hook_point(_BLOCK_POOL, "get_new_blocks", Journal.get_new_blocks),
+    hook_point(_BLOCK_POOL, "touch", Journal.touch, "blocks"),
+    hook_point(_BLOCK_POOL, "free_blocks", Journal.free_blocks, "ordered_blocks"),
+    hook_point(_BLOCK_POOL, "reset_prefix_cache", Journal.reset_prefix_cache),
 ]
-_WRAPPER = hook_point("worker.worker_base:WorkerWrapperBase", "execute_model", None, "scheduler_output")
 _WORKER_POINTS = [
-    hook_point(_WORKER, "sleep", Session.sleep),
-    hook_point(_WORKER, "reload_weights", Session.update_weights),
-    hook_point(_WORKER, "finish_weight_update", Session.update_weights),
-    hook_point(_WORKER, "shutdown", Session.shutdown),
+    hook_point(_WRAPPER, "execute_model", None, "scheduler_output"),
+    hook_point(_WORKER, "sleep", WorkerSession.sleep),
+    hook_point(_WORKER, "reload_weights", WorkerSession.update_weights),
+    hook_point(_WORKER, "finish_weight_update", WorkerSession.update_weights),
+    hook_point(_WORKER, "shutdown", WorkerSession.shutdown),
 ]
-_NEWER_WORKER_POINTS = [
-    hook_point(_WORKER, "discard", Session.discard, "tags"),
-    hook_point(_WORKER, "set_kv_cache_reclaimable", Session.lend, "reclaimable"),
+_OPTIONAL_WORKER_POINTS = [  # not in every release
+    hook_point(_WORKER, "discard", WorkerSession.discard, "tags"),
+    hook_point(_WORKER, "set_kv_cache_reclaimable", WorkerSession.set_kv_cache_reclaimable, "reclaimable"),
 ]
-_RUNNERS: dict[str, tuple[type[Runner], list[list[Hook]]]] = {
-    _RUNNER: (
-        Runner,
-        [
-            hook_point(
-                _RUNNER,
-                "execute_model",
-                Session.execute_model_or_dummy,
-                "scheduler_output",
-                "intermediate_tensors",
-                "dummy_run",
-            ),
-            hook_point(_RUNNER, "update_requests", Session.update_requests, "scheduler_output"),
-            hook_point(_RUNNER, "prepare_attn", Session.prepare_attn, "input_batch"),
-            hook_point(_RUNNER, "prepare_dummy_attn", Session.prepare_attn, "input_batch"),
-        ],
-    ),
-    _LEGACY: (
-        LegacyRunner,
-        [
-            hook_point(_LEGACY, "execute_model", Session.execute_model, "scheduler_output"),
-            hook_point(_LEGACY, "_dummy_run", Session.dummy_run),
-            hook_point(_LEGACY, "_update_states", Session.update_requests, "scheduler_output"),
-            hook_point(_LEGACY, "_get_slot_mappings", Session.get_slot_mappings),
-            hook_point(_LEGACY, "_build_attention_metadata", Session.build_attention_metadata),
-        ],
-    ),
+_RUNNER_POINTS = {
+    _RUNNER: [
+        hook_point(
+            _RUNNER,
+            "execute_model",
+            WorkerSession.execute_model_or_dummy,
+            *("scheduler_output", "intermediate_tensors", "dummy_run"),
+        ),
+        hook_point(_RUNNER, "update_requests", WorkerSession.update_requests, "scheduler_output"),
+        hook_point(_RUNNER, "prepare_attn", WorkerSession.prepare_attn, "input_batch"),
+        hook_point(_RUNNER, "prepare_dummy_attn", WorkerSession.prepare_attn, "input_batch"),
+    ],
+    _LEGACY_RUNNER: [
+        hook_point(_LEGACY_RUNNER, "execute_model", WorkerSession.execute_model, "scheduler_output"),
+        hook_point(_LEGACY_RUNNER, "_dummy_run", WorkerSession.dummy_run),
+        hook_point(_LEGACY_RUNNER, "_update_states", WorkerSession.update_requests, "scheduler_output"),
+        hook_point(_LEGACY_RUNNER, "_get_slot_mappings", WorkerSession.get_slot_mappings),
+        hook_point(_LEGACY_RUNNER, "_build_attention_metadata", WorkerSession.build_attention_metadata),
+    ],
 }
 
-# By each of the engine's objects that has a hook. None of these holds the engine's objects strongly.
-_watchers: "weakref.WeakKeyDictionary[Any, Journal | Session]" = weakref.WeakKeyDictionary()
-# These last through standby: a line by its scheduler, and a follower by its worker's wrapper and its runner.
-_lines: "weakref.WeakKeyDictionary[Any, CollectorClient]" = weakref.WeakKeyDictionary()
-_followers: "weakref.WeakKeyDictionary[Any, Follower]" = weakref.WeakKeyDictionary()
-for _inherited in (_watchers, _lines, _followers):
+# The keys are the engine's objects, and no value keeps one alive. `_recorders` is empty on standby.
+_recorders: "weakref.WeakKeyDictionary[Any, Journal | WorkerSession]" = weakref.WeakKeyDictionary()
+_clients: "weakref.WeakKeyDictionary[Any, CollectorClient]" = weakref.WeakKeyDictionary()  # by scheduler
+_followers: "weakref.WeakKeyDictionary[Any, JournalFollower]" = weakref.WeakKeyDictionary()  # by wrapper and by runner
+for _inherited in (_recorders, _clients, _followers):
     os.register_at_fork(after_in_child=_inherited.clear)
 
 
 def refusal(scheduler: ModuleType) -> str | None:
-    return _VLLM.refusal(_SCHEDULER_POINTS + [_WRAPPER] + _WORKER_POINTS + _RUNNERS[_RUNNER][1])
+    """Why this release cannot be hooked, if it cannot."""
+    return _VLLM.refusal(_SCHEDULER_POINTS + _WORKER_POINTS + _RUNNER_POINTS[_RUNNER])
 
 
 def install(module: ModuleType) -> None:
     """Many processes import these modules. Nothing more happens until one of them builds an engine or a cache."""
     if module.__name__ == "vllm.v1.engine.core":
-        _after(module.EngineCore, "__init__", _start_scheduler)
-        arrivals.watch(module.EngineCore)
+        _start_after(module.EngineCore, "__init__", _start_scheduler)
+        wrap(module.EngineCore, "preprocess_add_request", request_labels.preprocess_add_request)
     else:
-        _after(module.WorkerWrapperBase, "init_device", _reserve)
-        _after(module.WorkerWrapperBase, "initialize_from_config", _start_worker)
+        _start_after(module.WorkerWrapperBase, "init_device", _allocate_buffers)
+        _start_after(module.WorkerWrapperBase, "initialize_from_config", _start_worker)
 
 
-def _after(owner: Any, method: str, start: Callable[[Any], str | None]) -> None:
-    """`start` returns why the engine cannot be recorded, if it cannot."""
-    original = getattr(owner, method)
-
-    @functools.wraps(original)
-    def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(self, *args, **kwargs)
-        try:
-            why = start(self)
-        except Exception as error:
-            why = f"this set-up of vLLM {__version__} is unknown ({describe_error(error)})"
-        if why:
-            report_unrecorded("vllm", why)
+def _start_after(owner: Any, method: str, start: Callable[[Any], str | None]) -> None:
+    def wrapper(original: Callable[..., Any], instance: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(instance, *args, **kwargs)
+        try_start(_VLLM, start, instance)
         return result
 
-    setattr(owner, method, watched)
+    wrap(owner, method, wrapper)
+
+
+def _route_hooks(instances: "weakref.WeakSet[Any]", recorder: Journal | WorkerSession | None) -> None:
+    for instance in instances:
+        if recorder:
+            _recorders[instance] = recorder
+        else:
+            _recorders.pop(instance, None)
+
+
+# The scheduler
 
 
 @functools.cache
-def _attach(side: str) -> str | None:
-    points = {_SCHEDULER: _SCHEDULER_POINTS, _WORKER: _WORKER_POINTS}.get(side) or _RUNNERS[side][1]
-    if why := _VLLM.refusal([_WRAPPER] * (side == _WORKER) + points):
+def _hook_scheduler() -> str | None:
+    if why := _VLLM.refusal(_SCHEDULER_POINTS):
         return why
-    _VLLM.attach(points + _NEWER_WORKER_POINTS * (side == _WORKER), _watchers.get)
-    owner = _VLLM.find(_WRAPPER[0].owner if side == _WORKER else side)
-    if side == _SCHEDULER:
-        hooks.attach_always(owner, "add_request", _turn)
-        hooks.attach_always(owner, "schedule", _turn)
-        hooks.attach_always(owner, "schedule", _mark, after=True)
-    else:
-        follow = Follower.expect_journal if side == _WORKER else Follower.step
-        hooks.attach_always(owner, "execute_model", functools.partial(_before_step, follow))
+    _VLLM.attach(_SCHEDULER_POINTS, _recorders.get)
+    scheduler_class = _VLLM.find(_SCHEDULER)
+    attach_always(scheduler_class, "add_request", _poll_collector)
+    attach_always(scheduler_class, "schedule", _poll_collector)
+    attach_always(scheduler_class, "schedule", _mark_output, after=True)
     return None
 
 
-def _turn(scheduler: Any, *_: Any, **__: Any) -> None:
-    if line := _lines.get(scheduler):
-        line.turn()
+def _poll_collector(scheduler: Any, *_: Any, **__: Any) -> None:
+    if client := _clients.get(scheduler):
+        client.poll()
 
 
-def _mark(output: Any) -> None:
+def _mark_output(scheduler_output: Any) -> None:
     """So that a worker can tell a scheduler on standby from one outside `capture`."""
-    vars(output).setdefault(ATTRIBUTE, None)
-
-
-def _before_step(follow: Callable[[Follower, Any], None], part: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
-    if follower := _followers.get(part):
-        follow(follower, scheduler_output)
-
-
-def _watch(parts: "weakref.WeakSet[Any]", watcher: Journal | Session | None) -> None:
-    for part in parts:
-        if watcher:
-            _watchers[part] = watcher
-        else:
-            _watchers.pop(part, None)
+    vars(scheduler_output).setdefault(JOURNAL_ATTRIBUTE, None)
 
 
 def _start_scheduler(core: Any) -> str | None:
     worker = getattr(core.model_executor, "driver_worker", None)
-    neighbour = None if worker is None else _followers.get(worker)
-    if why := _attach(_SCHEDULER):
-        if neighbour:
-            neighbour.close()
+    local_follower = None if worker is None else _followers.get(worker)
+    if why := _hook_scheduler():
+        if local_follower:
+            local_follower.close()
         return why
-    scheduler, manager = weakref.ref(core.scheduler), core.scheduler.kv_cache_manager
-    parts = weakref.WeakSet([core.scheduler, manager, manager.coordinator, manager.block_pool])
-    parts.update(manager.coordinator.single_type_managers)
+    scheduler_ref = weakref.ref(core.scheduler)
+    manager = core.scheduler.kv_cache_manager
+    hooked = weakref.WeakSet([core.scheduler, manager, manager.coordinator, manager.block_pool])
+    hooked.update(manager.coordinator.single_type_managers)
 
-    def begin(source: EventSource) -> None:
-        _watch(parts, Journal(line, scheduler(), neighbour.deliver if neighbour else None))
+    def start_journal(source: EventSource) -> None:
+        _route_hooks(hooked, Journal(client, scheduler_ref(), local_follower.deliver if local_follower else None))
 
-    # It is never marked as having served: what went unrecorded is for the workers to say.
-    line = _lines[core.scheduler] = CollectorClient(_INFO, begin, functools.partial(_watch, parts, None))
-    weakref.finalize(core.scheduler, line.close)
-    line.turn()
+    # `served` is never set on it: the workers report what went unrecorded.
+    client = CollectorClient(_INFO, start_journal, functools.partial(_route_hooks, hooked, None))
+    _clients[core.scheduler] = client
+    weakref.finalize(core.scheduler, client.close)
+    client.poll()
     return None
 
 
-def _reserve(wrapper: Any) -> None:
-    """vLLM counts what is taken between here and its profile run."""
+# A worker
+
+
+@functools.cache
+def _hook_worker() -> str | None:
+    if why := _VLLM.refusal(_WORKER_POINTS):
+        return why
+    _VLLM.attach(_WORKER_POINTS + _OPTIONAL_WORKER_POINTS, _recorders.get)
+    attach_always(_VLLM.find(_WRAPPER), "execute_model", _require_journal)
+    return None
+
+
+@functools.cache
+def _hook_runner(runner_path: str) -> str | None:
+    if why := _VLLM.refusal(_RUNNER_POINTS[runner_path]):
+        return why
+    _VLLM.attach(_RUNNER_POINTS[runner_path], _recorders.get)
+    attach_always(_VLLM.find(runner_path), "execute_model", _before_step)
+    return None
+
+
+def _require_journal(wrapper: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
+    if follower := _followers.get(wrapper):
+        follower.require_journal(scheduler_output)
+
+
+def _before_step(runner: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
+    if follower := _followers.get(runner):
+        follower.before_step(scheduler_output)
+
+
+def _allocate_buffers(wrapper: Any) -> None:
+    """Before vLLM's memory profiling, so that it sizes the KV cache around them."""
     device_buffers(torch.device(wrapper.worker.device or "cpu"))
 
 
 def _start_worker(wrapper: Any) -> str | None:
     runner = wrapper.worker.model_runner
-    kind = next((owner for owner in _RUNNERS if _is_a(runner, owner)), None)
-    if kind is None or allow_list.path_of(type(runner)) not in allow_list.RUNNERS:
-        return f"vLLM runs with {type(runner).__name__}, which is not modelled"
-    if why := _attach(_WORKER) or _attach(kind):
+    runner_path = next((path for path in _RUNNER_POINTS if _is_instance(runner, path)), None)
+    if runner_path is None or allow_list.path_of(type(runner)) not in allow_list.RUNNERS:
+        return GapReason.MODE_UNMODELLED.message(engine="vLLM", mode=type(runner).__name__)
+    if why := _hook_worker() or _hook_runner(runner_path):
         return why
-    view = _RUNNERS[kind][0](runner)
-    if mode := view.unmodelled():
-        return f"vLLM runs with {mode}, which is not modelled"
-    watch = functools.partial(_watch, weakref.WeakSet([wrapper.worker, runner]))
-    _followers.update(dict.fromkeys([wrapper, runner], Follower(view, _INFO, watch)))
+    view = RunnerView(runner) if runner_path == _RUNNER else LegacyRunnerView(runner)
+    if mode := view.unmodelled_mode():
+        return GapReason.MODE_UNMODELLED.message(engine="vLLM", mode=mode)
+    route_hooks = functools.partial(_route_hooks, weakref.WeakSet([wrapper.worker, runner]))
+    _followers.update(dict.fromkeys([wrapper, runner], JournalFollower(view, _INFO, route_hooks)))
     return None
 
 
-def _is_a(runner: Any, owner: str) -> bool:
-    """Without importing the runner that is not in use."""
-    module, _, name = owner.partition(":")
+def _is_instance(runner: Any, class_path: str) -> bool:
+    """Does not import the runner that is not in use."""
+    module, _, name = class_path.partition(":")
     return isinstance(runner, getattr(sys.modules.get(f"{_VLLM.package}.{module}"), name, ()))

@@ -1,7 +1,7 @@
-"""The scheduler's side: arrivals, claims and ends.
+"""The scheduler's side: a log of new requests, block allocations and frees, and finished requests.
 
-They travel to every worker on the scheduler's own output, so each worker has them in step order, on any host and
-however far the scheduler runs ahead. Each generator below runs around the engine's method of a like name.
+Entries travel to every worker on the SchedulerOutput, so each worker has them in step order, on any host and however
+far the scheduler runs ahead. Each generator is a hook (see `hooks`): the engine's method runs at its `yield`.
 """
 
 import copy
@@ -10,46 +10,44 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kvforensics.engines.vllm import arrivals
-from kvforensics.engines.vllm.encoder_cache import EncoderCache
+from kvforensics.engines.vllm import request_labels
+from kvforensics.engines.vllm.encoder_cache import EncoderCacheTracker
 from kvforensics.events.model import Event, Kind
 from kvforensics.probe.hooks import HookGenerator, caller_locals
 from kvforensics.probe.transport.client import CollectorClient
 
-ATTRIBUTE = "_kvforensics_journal"  # None while the scheduler is not being recorded
-# A name and its arguments. Only built-in types: a worker that is not being captured must be able to unpickle it.
-Entry = tuple[Any, ...]
+JOURNAL_ATTRIBUTE = "_kvforensics_journal"  # None while the scheduler is not being recorded
+# A name and its arguments, as `WorkerSession.replay` lists them. Only built-in types: a worker that is not being
+# captured must be able to unpickle it.
+JournalEntry = tuple[Any, ...]
 
 _STATUSES = {"FINISHED_ABORTED": "aborted", "FINISHED_ERROR": "aborted", "FINISHED_IGNORED": "rejected"}
 
 
-def _ids(blocks: Iterable[Any]) -> list[int]:
-    return [block.block_id for block in blocks if not block.is_null]
-
-
-def _by_group(fresh: list[int], tables: list[list[Any]]) -> list[list[int]]:
-    """The pool does not know for which group it allocates. What no table takes is for the cache's own copies."""
-    held = [set(_ids(table[-len(fresh) :])) for table in tables]
-    if not set().union(*held).issuperset(fresh):
-        held = [set(_ids(table)) for table in tables]
-    return [[block for block in fresh if block in its] for its in held]
-
-
 class Journal:
-    def __init__(self, line: CollectorClient, scheduler: Any, deliver: Callable[[list[Entry]], None] | None) -> None:
-        """`deliver` reaches a worker in this very process."""
-        assert line.source is not None
-        self.source, self._line, self._scheduler, self._deliver = line.source, line, weakref.proxy(scheduler), deliver
-        parallel, server = scheduler.parallel_config, secrets.token_hex(8)
-        ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-        self._announcement = {**line.info, "server": server, "ranks": ranks}
-        self._entries: list[Entry] = [("start", server)]
-        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._arrived = self._live = self._losses = 0
+    def __init__(
+        self, client: CollectorClient, scheduler: Any, deliver: Callable[[list[JournalEntry]], None] | None
+    ) -> None:
+        """`deliver` reaches a worker in this same process."""
+        assert client.source is not None
+        self.source = client.source
+        self._client = client
+        self._scheduler = weakref.proxy(scheduler)
+        self._deliver = deliver
+        parallel = scheduler.parallel_config
+        server_id = secrets.token_hex(8)
+        num_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+        self._server_info = {**client.info, "server": server_id, "ranks": num_ranks}
+        self._entries: list[JournalEntry] = [("start", server_id)]
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by Request
+        self._num_arrived = 0
+        self._num_live = 0
+        self._reported_losses = 0
         self._freeing: Any = None  # the request whose blocks are being freed
-        self._fresh: tuple[Any, list[Any]] = None, []  # a request, and the blocks that it has just been allocated
-        self._loads: dict[str, tuple[int, int]] = {}
-        self._encoder_cache = EncoderCache(scheduler.hash_block_size)
+        self._allocating: Any = None  # the request that `_new_blocks` are for
+        self._new_blocks: list[Any] = []  # not yet in the journal
+        self._loads: dict[str, tuple[int, int]] = {}  # by request id: the positions that a connector will fill
+        self._encoder_cache = EncoderCacheTracker(scheduler.hash_block_size)
         for request in scheduler.requests.values():
             number = self._arrive(request, after_gap=True)
             self._encoder_cache.admit(number, request)
@@ -57,40 +55,44 @@ class Journal:
             if request.is_finished():  # it only keeps its blocks, for another instance to fetch
                 self._end(request)
 
-    def _taken(self) -> list[Entry]:
-        entries, self._entries = self._entries, []
-        if self._losses != self.source.losses:
-            self._losses = self.source.losses
+    def _take_entries(self) -> list[JournalEntry]:
+        entries = self._entries
+        self._entries = []
+        if self._reported_losses != self.source.losses:
+            self._reported_losses = self.source.losses
             entries.append(("lose",))
         return entries
 
-    def _number(self, name: str) -> int:
-        return self._numbers[self._scheduler.requests[name]]
+    def _number(self, request_id: str) -> int:
+        return self._numbers[self._scheduler.requests[request_id]]
 
-    def _announce(self, name: str) -> None:
-        """The ranks may be under another `capture`. Ours is told how many to expect, and keeps the request's label."""
-        # Only at the first request: a replica that is never asked anything has no ranks to miss.
-        if not self._arrived:
-            self.source = self._line.reconnect(self._announcement)
-        self.source.emit(Event(Kind.LABEL, info={"name": name}))
+    def _tell_collector(self, request_id: str) -> None:
+        """The workers may be under another `capture`. Ours learns their number, and keeps the request's label."""
+        # Not before the first request: a replica that is never asked anything has no ranks to miss.
+        if not self._num_arrived:
+            self.source = self._client.reconnect(self._server_info)
+        self.source.emit(Event(Kind.LABEL, info={"name": request_id}))
         self.source.flush()
 
     # Requests
 
-    def _arrive(self, request: Any, **labels: Any) -> int:
-        if self._announcement["ranks"] > 1:
-            self._announce(request.request_id)
-        self._numbers[request] = self._arrived = self._arrived + 1
-        self._live += 1
-        adapter = request.lora_request.lora_int_id if request.lora_request else 0
-        facts = request.request_id, request.num_prompt_tokens, adapter, arrivals.labels(request) | labels
-        self._entries.append(("arrive", self._arrived, *facts))
-        return self._arrived
+    def _arrive(self, request: Any, **more_labels: Any) -> int:
+        if self._server_info["ranks"] > 1:
+            self._tell_collector(request.request_id)
+        self._num_arrived += 1
+        self._num_live += 1
+        number = self._num_arrived
+        self._numbers[request] = number
+        lora_id = request.lora_request.lora_int_id if request.lora_request else 0
+        labels = request_labels.labels_of(request) | more_labels
+        self._entries.append(("arrive", number, request.request_id, request.num_prompt_tokens, lora_id, labels))
+        return number
 
     def _end(self, request: Any) -> int:
-        self._note_allocation()
+        self._log_new_blocks()
         self._encoder_cache.end(request)
-        number, self._live = self._numbers[request], self._live - 1
+        number = self._numbers[request]
+        self._num_live -= 1
         self._entries.append(("end", number, request.request_id, _STATUSES.get(request.status.name, "finished")))
         return number
 
@@ -101,76 +103,83 @@ class Journal:
 
     def free_request(self, scheduler: Any, request: Any) -> HookGenerator:
         number = self._end(request)
-        offer, _ = yield
-        if offer and offer.get("remote_block_ids"):
-            blocks = [list(group) for group in offer["remote_block_ids"]]
-            self._entries.append(("offer", number, _ticket(offer), blocks, request.num_computed_tokens))
+        kv_transfer_params, _ = yield
+        if kv_transfer_params and kv_transfer_params.get("remote_block_ids"):
+            block_tables = [list(table) for table in kv_transfer_params["remote_block_ids"]]
+            remote_id = _remote_id(kv_transfer_params)
+            self._entries.append(("offer", number, remote_id, block_tables, request.num_computed_tokens))
 
     def schedule(self, scheduler: Any) -> HookGenerator:
         output = yield
-        self._note_allocation()
-        cached = output.scheduled_cached_reqs
-        starts = {each.req_id: each.num_computed_tokens for each in output.scheduled_new_reqs}
-        if resumed := getattr(cached, "resumed_req_ids", None):
-            starts |= {
-                name: at for name, at in zip(cached.req_ids, cached.num_computed_tokens, strict=True) if name in resumed
-            }
-        loads, self._loads = self._loads, {}
-        for name, known in (starts | {name: stop for name, (_, stop) in loads.items()}).items():
-            tokens = list(scheduler.requests[name].all_token_ids[:known])
-            self._entries.append(("admit", self._number(name), tokens, name in starts))
-        for name, (start, stop) in loads.items():
-            tables = [list(group) for group in scheduler.kv_cache_manager.get_block_ids(name)]
-            ticket = _ticket(scheduler.requests[name].kv_transfer_params or {})
-            self._entries.append(("load", self._number(name), start, stop, tables, ticket, name not in starts))
-        for name in starts:
-            self._encoder_cache.admit(self._number(name), scheduler.requests[name])
+        self._log_new_blocks()
+        starting = _starting_requests(output)
+        loads = self._loads
+        self._loads = {}
+        num_cached_tokens = starting | {request_id: stop for request_id, (_, stop) in loads.items()}
+        for request_id, num_tokens in num_cached_tokens.items():
+            cached_tokens = list(scheduler.requests[request_id].all_token_ids[:num_tokens])
+            self._entries.append(("admit", self._number(request_id), cached_tokens, request_id in starting))
+        for request_id, (start, stop) in loads.items():
+            block_tables = [list(table) for table in scheduler.kv_cache_manager.get_block_ids(request_id)]
+            remote_id = _remote_id(scheduler.requests[request_id].kv_transfer_params or {})
+            is_async = request_id not in starting
+            self._entries.append(("load", self._number(request_id), start, stop, block_tables, remote_id, is_async))
+        for request_id in starting:
+            self._encoder_cache.admit(self._number(request_id), scheduler.requests[request_id])
         self._entries += self._encoder_cache.step(output)
-        setattr(output, ATTRIBUTE, self._taken())
+        setattr(output, JOURNAL_ATTRIBUTE, self._take_entries())
 
-    def settle(self, scheduler: Any) -> HookGenerator:
-        """A script's engine takes no further step once its last request has ended."""
+    def deliver_if_idle(self, scheduler: Any) -> HookGenerator:
+        """An offline engine takes no further step once its last request has ended."""
         yield
-        if self._deliver and self._entries and not self._live:
-            self._deliver(self._taken())
+        if self._deliver and self._entries and not self._num_live:
+            self._deliver(self._take_entries())
 
-    def transfers_finished(self, scheduler: Any, output: Any) -> HookGenerator:
-        for name in output.finished_recving or ():
-            failed = name in scheduler.failed_recving_kv_req_ids or scheduler.requests[name].is_finished()
-            self._entries.append(("loaded", self._number(name), not failed))
+    def kv_xfer_finished(self, scheduler: Any, kv_connector_output: Any) -> HookGenerator:
+        for request_id in kv_connector_output.finished_recving or ():
+            failed = request_id in scheduler.failed_recving_kv_req_ids or scheduler.requests[request_id].is_finished()
+            self._entries.append(("loaded", self._number(request_id), not failed))
         yield
 
-    # Claims
+    # Blocks
 
-    def _claimant(self) -> Any:
-        """The request for which the block pool is being called. Others' pins are no claims."""
-        request = (caller_locals("allocate_slots") or {}).get("request") if self._freeing is None else self._freeing
-        if request is not None and request is not self._fresh[0]:
-            self._note_allocation()
+    def _current_request(self) -> Any:
+        """The request for which the BlockPool is called. None if blocks are pinned otherwise, as by a connector."""
+        request = self._freeing
+        if request is None:
+            request = (caller_locals("allocate_slots") or {}).get("request")
+        if request is not None and request is not self._allocating:
+            self._log_new_blocks()
         return request
 
-    def _note_allocation(self) -> None:
-        """Once the request's tables have its fresh blocks, and before anything else can befall those."""
-        (request, fresh), self._fresh = self._fresh, (None, [])
-        if not fresh:
+    def _log_new_blocks(self) -> None:
+        """Call once the new blocks are in the request's block tables, and before they can be shared or freed."""
+        request = self._allocating
+        new_blocks = self._new_blocks
+        self._allocating = None
+        if not new_blocks:
             return
-        number, name = self._numbers[request], request.request_id
-        tables = [
-            each.req_to_blocks.get(name, [])
-            for each in self._scheduler.kv_cache_manager.coordinator.single_type_managers
-        ]
-        if len(tables) == len(fresh) == 1 and tables[0] and tables[0][-1] is fresh[0]:  # as in a decode step
+        self._new_blocks = []
+        number = self._numbers[request]
+        managers = self._scheduler.kv_cache_manager.coordinator.single_type_managers
+        tables = [manager.req_to_blocks.get(request.request_id, []) for manager in managers]
+        if len(tables) == len(new_blocks) == 1 and tables[0] and tables[0][-1] is new_blocks[0]:  # as in a decode step
             if not self._entries or self._entries[-1][0] != "grow":
                 self._entries.append(("grow", [], []))
-            self._entries[-1][1].append(number)
-            self._entries[-1][2].append(fresh[0].block_id)
+            _, numbers, block_ids = self._entries[-1]
+            numbers.append(number)
+            block_ids.append(new_blocks[0].block_id)
             return
-        for group, taken in enumerate(_by_group(_ids(fresh), tables)):
-            if taken:
-                self._entries.append(("allocate", number, group, taken))
+        for group_id, block_ids in enumerate(_split_by_group(_block_ids(new_blocks), tables)):
+            if block_ids:
+                self._entries.append(("allocate", number, group_id, block_ids))
+
+    def _log_claim(self, kind: Kind, number: int, blocks: Iterable[Any]) -> None:
+        if block_ids := _block_ids(blocks):
+            self._entries.append(("claim", number, int(kind), block_ids))
 
     def free(self, manager: Any, request: Any) -> HookGenerator:
-        self._note_allocation()
+        self._log_new_blocks()
         self._freeing = request
         try:
             yield
@@ -181,46 +190,70 @@ class Journal:
         yield from self.free(manager, self._scheduler.requests[request_id])
 
     def pop_blocks_for_free(self, manager: Any, request: Any) -> HookGenerator:
-        """The pool gets them back later, once the steps in flight are done. A worker runs those first anyway."""
-        self._note_allocation()
-        self._claim(Kind.RELEASE, self._numbers[request], (yield))
+        """The BlockPool gets them back once the steps in flight are done. A worker runs those steps first anyway."""
+        self._log_new_blocks()
+        number = self._numbers[request]
+        blocks = yield
+        self._log_claim(Kind.RELEASE, number, blocks)
 
     def allocate_new_computed_blocks(
-        self, coordinator: Any, name: str, hits: Any, local: int, external: int
+        self, coordinator: Any, request_id: str, blocks: Any, num_local_tokens: int, num_external_tokens: int
     ) -> HookGenerator:
-        if external:
-            self._loads[name] = local, local + external
+        if num_external_tokens:
+            self._loads[request_id] = num_local_tokens, num_local_tokens + num_external_tokens
         yield
 
-    def apply_cow(self, manager: Any, request_id: str, index: int, shared: Any, own: Any) -> HookGenerator:
-        self._entries.append(("fork", self._numbers[self._claimant()], shared.block_id, own.block_id))
+    def apply_cow(self, manager: Any, request_id: str, index: int, source_block: Any, cow_block: Any) -> HookGenerator:
+        number = self._numbers[self._current_request()]
+        self._entries.append(("fork", number, source_block.block_id, cow_block.block_id))
         yield
-
-    def _claim(self, kind: Kind, number: int, blocks: Iterable[Any]) -> None:
-        if ids := _ids(blocks):
-            self._entries.append(("claim", number, int(kind), ids))
 
     def get_new_blocks(self, pool: Any) -> HookGenerator:
         blocks = yield
-        if (request := self._claimant()) is not None:
-            self._fresh = request, self._fresh[1] + blocks
+        if (request := self._current_request()) is not None:
+            self._allocating = request
+            self._new_blocks += blocks
 
     def touch(self, pool: Any, blocks: Any) -> HookGenerator:
-        if (request := self._claimant()) is not None:
-            self._claim(Kind.SHARE, self._numbers[request], blocks)
+        if (request := self._current_request()) is not None:
+            self._log_claim(Kind.SHARE, self._numbers[request], blocks)
         yield
 
-    def free_blocks(self, pool: Any, blocks: Iterable[Any]) -> HookGenerator:
-        if (request := self._claimant()) is not None:
-            # A copy, as the engine has yet to use its iterator. It frees a table from the end.
-            self._claim(Kind.RELEASE, self._numbers[request], list(copy.copy(blocks))[::-1])
+    def free_blocks(self, pool: Any, ordered_blocks: Iterable[Any]) -> HookGenerator:
+        if (request := self._current_request()) is not None:
+            # Copied, as the engine has yet to consume the iterator. It frees a table from the end.
+            self._log_claim(Kind.RELEASE, self._numbers[request], list(copy.copy(ordered_blocks))[::-1])
         yield
 
     def reset_prefix_cache(self, pool: Any) -> HookGenerator:
-        if (yield):
+        succeeded = yield
+        if succeeded:
             self._entries.append(("reset",))
 
 
-def _ticket(parameters: dict[str, Any]) -> str:
-    """What a prefill instance's answer and the decode instance's request have in common."""
-    return f"{parameters.get('remote_engine_id')} {parameters.get('remote_request_id')}"
+def _block_ids(blocks: Iterable[Any]) -> list[int]:
+    return [block.block_id for block in blocks if not block.is_null]
+
+
+def _split_by_group(new_ids: list[int], tables: list[list[Any]]) -> list[list[int]]:
+    """The BlockPool does not know for which group it allocates. A block in no table is for the cache's own copies."""
+    held_by_group = [set(_block_ids(table[-len(new_ids) :])) for table in tables]
+    if not set().union(*held_by_group).issuperset(new_ids):
+        held_by_group = [set(_block_ids(table)) for table in tables]
+    return [[block for block in new_ids if block in held] for held in held_by_group]
+
+
+def _starting_requests(scheduler_output: Any) -> dict[str, int]:
+    """The `num_computed_tokens` of each request that is new or resumed in this step."""
+    starting = {new.req_id: new.num_computed_tokens for new in scheduler_output.scheduled_new_reqs}
+    cached = scheduler_output.scheduled_cached_reqs
+    if resumed := getattr(cached, "resumed_req_ids", None):
+        for req_id, num_computed_tokens in zip(cached.req_ids, cached.num_computed_tokens, strict=True):
+            if req_id in resumed:
+                starting[req_id] = num_computed_tokens
+    return starting
+
+
+def _remote_id(kv_transfer_params: dict[str, Any]) -> str:
+    """What a prefill instance's response and the decode instance's request have in common."""
+    return f"{kv_transfer_params.get('remote_engine_id')} {kv_transfer_params.get('remote_request_id')}"

@@ -1,9 +1,9 @@
-"""What the adapter cannot watch, as far as vLLM's settings tell. `doctor` reads this too, without an engine."""
+"""Settings under which the adapter cannot record. `doctor` imports this too, without an engine."""
 
 from collections.abc import Callable
 from typing import Any
 
-READ_CONNECTORS = ("ExampleConnector", "NixlConnector", "OffloadingConnector", "SimpleCPUOffloadConnector")
+SUPPORTED_CONNECTORS = ("ExampleConnector", "NixlConnector", "OffloadingConnector", "SimpleCPUOffloadConnector")
 _SWITCHES = {
     "hisparse_config": "sparse attention from host memory",
     "use_replayssm": "recurrent state that is written lazily",
@@ -12,8 +12,8 @@ _SWITCHES = {
 _CONTEXT_PARALLEL_SIZES = ("decode_context_parallel_size", "prefill_context_parallel_size")
 
 
-def unmodelled(setting: Callable[[str], Any]) -> list[str]:
-    """Modes in which slots are written or read in ways that we would take for faults. What is off must be falsy."""
+def unmodelled_modes(setting: Callable[[str], Any]) -> list[str]:
+    """Modes whose use of the cache would be mistaken for faults. `setting` returns a falsy value for what is off."""
     modes = [mode for name, mode in _SWITCHES.items() if setting(name)]
     if any(str(setting(name) or 1) != "1" for name in _CONTEXT_PARALLEL_SIZES):
         modes.append("context parallelism")

@@ -16,29 +16,29 @@ _UNSUPPORTED = "this vLLM's front end is not supported: ids may keep a suffix of
 
 
 def install(module: ModuleType) -> None:
-    watch = {"app": _watch_app, "async_llm": _watch_async_llm, "llm_engine": _watch_llm, "utils": _watch_processes}
+    installers = {"app": _hook_app, "async_llm": _hook_async_llm, "llm_engine": _hook_llm, "utils": _hook_processes}
     try:
-        watch[module.__name__.rpartition(".")[2]](module)
+        installers[module.__name__.rpartition(".")[2]](module)
     except (ImportError, AttributeError):
         warn(_UNSUPPORTED)
 
 
-def _watch_app(module: ModuleType) -> None:
+def _hook_app(module: ModuleType) -> None:
     from vllm.v1.engine.output_processor import OutputProcessor
 
     labels.track_http_requests(module.FastAPI)
     labels.call_before(OutputProcessor, "add_request", _label)
 
 
-def _watch_async_llm(module: ModuleType) -> None:
+def _hook_async_llm(module: ModuleType) -> None:
     labels.call_before(module.AsyncLLM, "__init__", _warn_unless_http)
 
 
-def _watch_llm(module: ModuleType) -> None:
+def _hook_llm(module: ModuleType) -> None:
     labels.warn_if_called(module.LLMEngine, "__init__", "vLLM's offline `LLM`")
 
 
-def _watch_processes(module: ModuleType) -> None:
+def _hook_processes(module: ModuleType) -> None:
     labels.call_before(module, "shutdown", _announce_stop)
     if hasattr(module, "RustFrontendProcessManager"):
         labels.warn_if_called(module.RustFrontendProcessManager, "__init__", "vLLM's Rust front end")

@@ -1,61 +1,192 @@
-"""One worker, watched. Each generator below runs around the engine's method of a like name."""
+"""One worker's stream of events: the scheduler's journal, interleaved with the worker's own steps.
 
-from typing import TYPE_CHECKING, Any
+Each generator is a hook (see `hooks`): the engine's method runs at its `yield`.
+"""
 
-from kvforensics.engines.vllm.journal import ATTRIBUTE
-from kvforensics.engines.vllm.recording import Recording
-from kvforensics.engines.vllm.runners import Runner
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from kvforensics.engines.vllm.blocks import BlockTracker
+from kvforensics.engines.vllm.connectors import make_connector_recorder
+from kvforensics.engines.vllm.encoder_cache import MediaPool
+from kvforensics.engines.vllm.journal import JOURNAL_ATTRIBUTE, JournalEntry
+from kvforensics.engines.vllm.kv_transfer import KVLoad
+from kvforensics.engines.vllm.runners import RunnerView
+from kvforensics.engines.vllm.steps import ForwardRecorder
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import Event, Kind
 from kvforensics.probe.hooks import HookGenerator
+from kvforensics.probe.idle import IdleDrainer
+from kvforensics.probe.lora import LoraChecksums
+from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
 from kvforensics.probe.transport.source import EventSource
 
-if TYPE_CHECKING:
-    from kvforensics.engines.vllm.follower import Follower
 
+class WorkerSession:
+    """While the worker is idle, `drainer` uses the probe on another thread. Stop it before touching the probe."""
 
-class Session:
-    def __init__(self, runner: Runner, source: EventSource, rank: Rank, follower: "Follower") -> None:
-        self._runner, self.source, self._follower = runner, source, follower
-        self.recording = Recording(source, runner, rank)
+    def __init__(
+        self,
+        source: EventSource,
+        runner: RunnerView,
+        rank: Rank,
+        on_missing_journal: Callable[[Any], None],
+        on_shutdown: Callable[[], None],
+    ) -> None:
+        self.source = source
+        self.probe = Probe(source)
+        self._runner = runner
+        self._pp_size = rank.stages
+        self._on_missing_journal = on_missing_journal
+        self._on_shutdown = on_shutdown
+        self._blocks = BlockTracker(self.probe, runner, rank)
+        self._forward = ForwardRecorder(self.probe, runner, list(self._blocks.pools.values()))
+        self._connector = make_connector_recorder(self.probe, self._blocks, runner.config, rank)
+        self._media = MediaPool(self.probe, rank.pool_name("media"))
+        self.drainer = IdleDrainer(self.probe, runner.model_runner.device)
+        self._loras = LoraChecksums(_lora_weights)
+        self._numbers: dict[str, int] = {}  # of live requests, by request id
+        self._last_batch: tuple[list[str], list[int]] = [], []  # its ids and numbers; cleared when an id may be reused
+        self._lora_ids: dict[int, int] = {}  # by request
+        self._awaiting_lora: dict[int, list[int]] = {}  # this step's admitted LoRA requests, and their cached tokens
+        self._num_steps = 0
+        self._has_cached_kv = False
+        self._has_stale_kv = False  # cached under weights that have since been replaced
 
-    def resume(self) -> Recording:
-        """Every hook that touches the probe starts with this."""
-        self.recording.idler.stop()
-        return self.recording
+    def flush(self) -> None:
+        """Call before returning to the engine, which may block for good if it has no request."""
+        self.source.flush()
+        if not self._numbers:
+            self.drainer.start()
+
+    # The journal
+
+    def replay(self, entries: list[JournalEntry]) -> None:
+        for entry in entries:
+            match entry:
+                case "grow", numbers, block_ids:
+                    self._blocks.append_blocks(numbers, block_ids)
+                case "allocate", number, group_id, block_ids:
+                    self._blocks.allocate(number, group_id, block_ids)
+                case "claim", number, kind, block_ids:
+                    self._blocks.record(Kind(kind), number, block_ids)
+                    if kind == Kind.RELEASE:
+                        self._connector.cancel_load(number)
+                case "arrive", number, request_id, num_prompt_tokens, lora_id, labels:
+                    self._add_request(number, request_id, num_prompt_tokens, lora_id, labels)
+                case "admit", number, cached_tokens, runs_now:
+                    if number in self._lora_ids and runs_now:
+                        self._awaiting_lora[number] = cached_tokens
+                    elif cached_tokens:
+                        self.probe.add_tokens(number, cached_tokens)
+                case "end", number, request_id, status:
+                    self._numbers.pop(request_id, None)
+                    self._lora_ids.pop(number, None)
+                    self.probe.end_request(number, status)
+                case "fork", number, src_block, dst_block:
+                    self._blocks.expect_cow(number, src_block, dst_block)
+                case "load", *fields:
+                    self._connector.expect_load(KVLoad(*fields))
+                case "loaded", number, succeeded:
+                    self._connector.finish_load(number, succeeded)
+                case "offer", number, remote_id, block_tables, num_tokens:
+                    self._connector.offer(number, remote_id, block_tables, num_tokens)
+                case "limit_tokens", number, tokens:  # its reads and writes past these are unverified
+                    if number in self._awaiting_lora:
+                        self._awaiting_lora[number] = tokens
+                    else:
+                        self.probe.add_tokens(number, tokens)
+                case "bring_media", number, position, item_id:
+                    self._media.queue_write(number, position, item_id)
+                case "borrow_media", number, start, stop, item_id:
+                    self._media.queue_read(number, start, stop, item_id)
+                case ("reset",):
+                    self._has_cached_kv = False
+                    self._has_stale_kv = False
+                case ("lose",):
+                    self.source.skip(GapReason.SCHEDULER_EVENTS_LOST.message())
+                case "start", _:
+                    pass  # the follower has acted on it
+                case _:
+                    raise ValueError("unknown journal entry")
+
+    def _add_request(self, number: int, request_id: str, num_tokens: int, lora_id: int, labels: dict[str, Any]) -> None:
+        context = None if lora_id else ""  # a LoRA's checksum is known only once a pass has loaded it
+        self._numbers[request_id] = self.probe.add_request(request_id, num_tokens, context, number=number, **labels)
+        self._last_batch = [], []
+        if lora_id:
+            self._lora_ids[number] = lora_id
 
     # Steps
 
-    def execute_model_or_dummy(self, runner: Any, output: Any, hidden_states: Any, dummy: bool) -> HookGenerator:
-        yield from self.dummy_run(runner) if dummy else self.execute_model(runner, output)
+    def execute_model_or_dummy(self, runner: Any, scheduler_output: Any, _: Any, dummy_run: bool) -> HookGenerator:
+        yield from self.dummy_run(runner) if dummy_run else self.execute_model(runner, scheduler_output)
 
-    def execute_model(self, runner: Any, output: Any) -> HookGenerator:
-        if not hasattr(output, ATTRIBUTE):
-            self._follower.expect_journal(output)
+    def execute_model(self, runner: Any, scheduler_output: Any) -> HookGenerator:
+        if not hasattr(scheduler_output, JOURNAL_ATTRIBUTE):
+            self._on_missing_journal(scheduler_output)
             return
-        self.resume().before_step(getattr(output, ATTRIBUTE), output)
-        self._runner.writes = self._runner.prepared = None
+        self.drainer.stop()
+        entries = getattr(scheduler_output, JOURNAL_ATTRIBUTE)
+        self.probe.poll()
+        self._connector.before_step(scheduler_output.kv_connector_metadata)
+        self.replay(entries)
+        self._runner.clear()
         yield
-        self.resume().after_step(output)  # the older runner may have made a dummy run meanwhile
+        self.drainer.stop()  # the older runner may have made a dummy run meanwhile
+        self._identify_loras()
+        self._connector.record_unknown_loads()
+        self._connector.record_loads(scheduler_output.kv_connector_metadata)
+        if scheduler_output.total_num_scheduled_tokens:
+            self._record_forward()
+        self._num_steps += 1
+        self._connector.record_saves(scheduler_output.kv_connector_metadata)
+        self.flush()
+
+    def _identify_loras(self) -> None:
+        if not self._awaiting_lora:
+            return
+        loaded = self._runner.model_runner.lora_manager._adapter_manager.list_adapters()
+        while self._awaiting_lora:
+            number, tokens = self._awaiting_lora.popitem()
+            self.probe.set_context(number, self._loras.context(loaded.get(self._lora_ids[number])), tokens)
+
+    def _record_forward(self) -> None:
+        if self._has_stale_kv:
+            self.probe.hazard("kv-kept-across-weight-update")
+        inputs = self._runner.inputs()
+        self._has_cached_kv = True
+        self._has_stale_kv = False
+        if inputs.req_ids != self._last_batch[0]:
+            self._last_batch = list(inputs.req_ids), [self._numbers[req_id] for req_id in inputs.req_ids]
+        # With pipeline parallelism, the same batch comes back every `pp_size` steps.
+        step = self._forward.record(inputs, self._last_batch[1], lane=self._num_steps % self._pp_size)
+        self._media.record(step)
 
     def dummy_run(self, runner: Any) -> HookGenerator:
-        recording = self.resume()
-        self._runner.writes = self._runner.prepared = None
+        self.drainer.stop()
+        self._runner.clear()
         yield
-        if self._runner.writes is not None:
-            recording.steps.record_dummy()
-        recording.rest()
+        if self._runner.slot_mappings is not None:
+            self._forward.record_dummy()
+        self.flush()
 
-    def update_requests(self, runner: Any, output: Any) -> HookGenerator:
+    def update_requests(self, runner: Any, scheduler_output: Any) -> HookGenerator:
         yield
-        self.recording.blocks_prepared(output)
+        self._blocks.record(Kind.SCRUB, 0, scheduler_output.new_block_ids_to_zero or [])
+        for src_block, dst_block in scheduler_output.kv_cache_block_copies or ():
+            self._blocks.copy(src_block, dst_block)
+        self._blocks.release_cancelled_cow()
 
-    def prepare_attn(self, runner: Any, batch: Any) -> HookGenerator:
-        tables, self._runner.writes = yield
-        self._runner.prepared = batch, tables
+    def prepare_attn(self, runner: Any, input_batch: Any) -> HookGenerator:
+        block_tables, self._runner.slot_mappings = yield
+        self._runner.prepared = input_batch, block_tables
 
     def get_slot_mappings(self, runner: Any) -> HookGenerator:
-        self._runner.writes, _ = yield
+        self._runner.slot_mappings, _ = yield
 
     def build_attention_metadata(self, runner: Any) -> HookGenerator:
         self._runner.prepared, _ = yield
@@ -63,26 +194,44 @@ class Session:
     # The cache as a whole
 
     def sleep(self, worker: Any) -> HookGenerator:
-        self.resume().sleep()
+        self.drainer.stop()
+        for group_pool in self._blocks.pools.values():
+            self.probe.sleep(group_pool.pool)
+        self.flush()
         yield
 
     def discard(self, worker: Any, tags: Any) -> HookGenerator:
         if "kv_cache" in tags:
             yield from self.sleep(worker)
 
-    def lend(self, worker: Any, reclaimable: bool) -> HookGenerator:
+    def set_kv_cache_reclaimable(self, worker: Any, reclaimable: bool) -> HookGenerator:
         """A weight update may now take the cache's memory."""
         if reclaimable:
             yield from self.sleep(worker)
 
     def update_weights(self, worker: Any) -> HookGenerator:
         yield
-        self.recording.weights_changed()
+        may_be_reused = self._runner.config.cache_config.enable_prefix_caching or bool(self._numbers)
+        self._has_stale_kv = self._has_cached_kv and may_be_reused
 
     def shutdown(self, worker: Any) -> HookGenerator:
-        """Every step is on record, although the news that the last requests ended may never have come."""
-        probe = self.resume().probe
+        """IDLE says that every step is recorded, even if the last requests' "end" entries never came."""
+        self.drainer.stop()
         self.source.emit(Event(Kind.IDLE))
-        probe.drain()
-        self._follower.close()
+        self.probe.drain()
+        self._on_shutdown()
         yield
+
+
+def _lora_weights(lora_model: Any) -> tuple[object, list[Tensor]]:
+    """Its settings and tensors. For packed modules, `lora_a` and `lora_b` are lists."""
+    settings = []
+    tensors = []
+    for name, weights in sorted(lora_model.loras.items()):
+        lora_a, lora_b = (half if isinstance(half, list) else [half] for half in (weights.lora_a, weights.lora_b))
+        settings.append((name, weights.scaling, [tensor is None for tensor in lora_a]))
+        tensors += [tensor for tensor in lora_a + lora_b if tensor is not None]
+    for name, module in sorted(getattr(lora_model, "modules_to_save", {}).items()):
+        tensors += [value for value in vars(module).values() if isinstance(value, Tensor)]
+        settings.append((name, None, []))
+    return settings, tensors

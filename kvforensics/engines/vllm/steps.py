@@ -1,4 +1,4 @@
-"""From one forward pass of the target model to a step."""
+"""Records one forward pass of the target model as a step."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kvforensics.engines.vllm import layout
-from kvforensics.engines.vllm.blocks import Watched
-from kvforensics.engines.vllm.runners import Inputs, Runner
+from kvforensics.engines.vllm.blocks import GroupPool
+from kvforensics.engines.vllm.runners import RunnerInputs, RunnerView
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import PagedBlockTable
 from kvforensics.probe.cache.pool import UnknownLayout
@@ -15,93 +15,110 @@ from kvforensics.probe.probe import Probe
 from kvforensics.probe.step.recorder import StepInputs
 from kvforensics.probe.step.recurrent_state import StateIndices
 
+# Each Mamba backend's metadata has one of these sets of fields. Decode rows come first.
+_STATE_INDEX_FIELDS = (
+    ("non_spec_state_indices_tensor",),
+    ("state_indices_tensor_d", "state_indices_tensor_p"),
+    ("state_indices_tensor",),
+)
 
-class Steps:
-    def __init__(self, probe: Probe, runner: Runner, watched: list[Watched]) -> None:
-        self._probe, self._runner = probe, runner
-        self._attention = [each for each in watched if not each.recurrence]
-        self._recurrent = [each for each in watched if each.recurrence]
 
-    def _metadata(self, watched: Watched) -> Any:
-        by_layer = self._runner.metadata() or {}
-        return by_layer.get(next(iter(watched.group.layers)))
+class ForwardRecorder:
+    def __init__(self, probe: Probe, runner: RunnerView, pools: list[GroupPool]) -> None:
+        self._probe = probe
+        self._runner = runner
+        self._attention_pools = [pool for pool in pools if not pool.state_recorder]
+        self._state_pools = [pool for pool in pools if pool.state_recorder]
 
-    def record(self, inputs: Inputs, requests: list[int], lane: int) -> int:
+    def record(self, inputs: RunnerInputs, requests: list[int], lane: int) -> int:
         """Returns the step's number."""
-        tables = [self._tables(each, inputs) for each in self._attention]
-        given = inputs.tokens, inputs.positions, inputs.bounds, tables, inputs.longest
-        batch = StepInputs(requests, *given, lambda row: (), inputs.rows)
-        step = self._probe.step(batch, lane)
-        for each in self._recurrent:
-            assert each.recurrence is not None
-            each.recurrence.record(step, batch, self._states(each, inputs))
+        step_inputs = StepInputs(
+            requests,
+            inputs.input_ids,
+            inputs.positions,
+            inputs.query_start_loc,
+            attn_metadata=[self._attention_metadata(pool, inputs) for pool in self._attention_pools],
+            max_seq_lens=inputs.max_seq_lens,
+            token_ids_of=lambda row: (),  # the journal has the tokens of a prefix hit
+            table_rows=inputs.table_rows,
+        )
+        step = self._probe.step(step_inputs, lane)
+        for group_pool in self._state_pools:
+            assert group_pool.state_recorder is not None
+            group_pool.state_recorder.record(step, step_inputs, self._state_indices(group_pool, inputs))
         return step
 
     def record_dummy(self) -> None:
-        """It runs for no request, and should write nowhere."""
-        for each in self._attention:
-            self._probe.pad(each.pool, self._runner.writes[each.group.number].clamp(min=0))
-        for each in self._recurrent:
-            if (metadata := self._metadata(each)) is not None:
-                self._probe.pad(each.pool, _state_slots(metadata))
+        """A dummy run serves no request, and should write only to the null block."""
+        for group, pool, _ in self._attention_pools:
+            self._probe.record_padding_writes(pool, self._runner.slot_mappings[group.id].clamp(min=0))
+        for group, pool, _ in self._state_pools:
+            if (metadata := self._backend_metadata(group)) is not None:
+                self._probe.record_padding_writes(pool, _state_slots(metadata))
 
-    def _tables(self, watched: Watched, inputs: Inputs) -> AttentionMetadata:
-        """The kernel skips a slot of -1. For us the null block's first slot takes those."""
-        pool, group = watched.pool, watched.group
-        window_left = group.settings.sliding_window - 1 if group.kind == layout.WINDOW else -1
-        given = (
-            self._runner.writes[group.number],
-            PagedBlockTable(inputs.tables[group.number], pool.page),
-            inputs.lengths,
-        )
+    def _backend_metadata(self, group: layout.CacheGroup) -> Any:
+        by_layer = self._runner.attn_metadata() or {}
+        return by_layer.get(next(iter(group.layers)))
+
+    def _attention_metadata(self, group_pool: GroupPool, inputs: RunnerInputs) -> AttentionMetadata:
+        group, pool, _ = group_pool
         return AttentionMetadata(
-            pool, *given, inputs.bounds, window_left=window_left, unit=pool.page, skips_negative_slots=True
+            pool,
+            self._runner.slot_mappings[group.id],
+            PagedBlockTable(inputs.block_tables[group.id], pool.page),
+            inputs.seq_lens,
+            inputs.query_start_loc,
+            window_left=group.params.sliding_window - 1 if group.kind == layout.WINDOW else -1,
+            tokens_per_entry=pool.page,
+            skips_negative_slots=True,
         )
 
-    def _states(self, watched: Watched, inputs: Inputs) -> StateIndices:
-        metadata, count = self._metadata(watched), len(inputs.names)
-        stops = inputs.lengths[:count].to(torch.int64, copy=True)
-        starts = stops - inputs.bounds[: count + 1].diff()
-        origins = slots = _state_slots(metadata)[:count]
-        if len(padding := _state_slots(metadata)[count:]) and not metadata.num_prefills:
-            self._probe.pad(watched.pool, padding)
+    def _state_indices(self, group_pool: GroupPool, inputs: RunnerInputs) -> StateIndices:
+        group, pool, _ = group_pool
+        metadata = self._backend_metadata(group)
+        num_reqs = len(inputs.req_ids)
+        stops = inputs.seq_lens[:num_reqs].to(torch.int64, copy=True)
+        starts = stops - inputs.query_start_loc[: num_reqs + 1].diff()
+        slots = _state_slots(metadata)
+        write_slots = slots[:num_reqs]
+        if len(slots) > num_reqs and not metadata.num_prefills:
+            self._probe.record_padding_writes(pool, slots[num_reqs:])
+        read_slots = write_slots
         if self._runner.config.cache_config.enable_prefix_caching:
             # A state that crosses into a new block is copied there first, and the old block keeps it for the cache.
-            columns = (
-                (starts - 1) // watched.group.block if inputs.state_columns is None else inputs.state_columns.long()
-            )
-            table = inputs.tables[watched.group.number][:count]
-            earlier = table.gather(1, columns.clamp(0, table.shape[1] - 1)[:, None])[:, 0]
-            origins = torch.where((columns >= 0) & (columns != (stops - 1) // watched.group.block), earlier, slots)
-        checkpoints, offsets = _checkpoints(metadata, stops)
-        return StateIndices(origins, slots, starts, stops, checkpoints, starts + offsets, metadata.num_decodes)
+            columns = (starts - 1) // group.block_size if inputs.state_columns is None else inputs.state_columns.long()
+            block_table = inputs.block_tables[group.id][:num_reqs]
+            old_slots = block_table.gather(1, columns.clamp(0, block_table.shape[1] - 1)[:, None])[:, 0]
+            crosses = (columns >= 0) & (columns != (stops - 1) // group.block_size)
+            read_slots = torch.where(crosses, old_slots, write_slots)
+        checkpoint_slots, offsets = _checkpoints(metadata, like=stops)
+        return StateIndices(
+            read_slots, write_slots, starts, stops, checkpoint_slots, starts + offsets, metadata.num_decodes
+        )
 
 
 def _checkpoints(metadata: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     """For each row, the slot that gets its state within this prefill, or 0, and after how many of the step's tokens."""
     slots = torch.zeros_like(like)
     offsets = torch.zeros_like(like)
-    for saved in vars(metadata).values():
-        if type(saved).__name__ == "MambaPrefillCheckpointMetadata":
-            # It lists the rows that prefill, or all rows, by the backend. From 0.36.0 on it does not say which.
-            listed = len(saved.state_indices)
-            if listed not in (metadata.num_prefills, metadata.num_decodes + metadata.num_prefills):
+    for field in vars(metadata).values():
+        if type(field).__name__ == "MambaPrefillCheckpointMetadata":
+            # It lists the prefill rows, or all rows, depending on the backend. From 0.36.0 on it does not say which.
+            num_rows = len(field.state_indices)
+            if num_rows not in (metadata.num_prefills, metadata.num_decodes + metadata.num_prefills):
                 raise UnknownLayout
-            first = metadata.num_decodes if listed == metadata.num_prefills else 0
-            slots[first : first + listed] = saved.state_indices[: len(like) - first]
-            offsets[first : first + listed] = saved.checkpoint_offsets[: len(like) - first]
-        elif type(saved).__name__.endswith("CheckpointMetadata"):
+            first = metadata.num_decodes if num_rows == metadata.num_prefills else 0
+            slots[first : first + num_rows] = field.state_indices[: len(like) - first]
+            offsets[first : first + num_rows] = field.checkpoint_offsets[: len(like) - first]
+        elif type(field).__name__.endswith("CheckpointMetadata"):
             raise UnknownLayout
     return slots, offsets
 
 
 def _state_slots(metadata: Any) -> Tensor:
-    """Each row's slot as the recurrent kernels get it. Rows that decode come first."""
-    for names in (
-        "non_spec_state_indices_tensor",
-        "state_indices_tensor_d state_indices_tensor_p",
-        "state_indices_tensor",
-    ):
-        if parts := [part for name in names.split() if (part := getattr(metadata, name, None)) is not None]:
+    """Each row's slot as the Mamba kernels get it."""
+    for fields in _STATE_INDEX_FIELDS:
+        parts = [getattr(metadata, field) for field in fields if getattr(metadata, field, None) is not None]
+        if parts:
             return torch.cat([part if part.ndim == 1 else part[:, 0] for part in parts]).clamp(min=0).long()
     raise UnknownLayout

@@ -16,8 +16,10 @@ from tests.engines.transformers.plans import RIG as TRANSFORMERS_RIG
 from tests.engines.vllm import engine as vllm
 from tests.support import CLI, QUIET, wait_for
 
-PORT, DECODE_PORT = 31000, 31010
-POOL, CONTEXT = 768, 512
+PORT = 31000
+DECODE_PORT = 31010
+POOL = 768
+CONTEXT = 512
 _ADDRESS = ServerAddress("127.0.0.1", PORT)
 _SABOTEUR = Path(__file__).with_name("saboteur.py")
 
@@ -91,7 +93,10 @@ def unfaulted(output, engine, model, options):
 
 def sabotaged(folder, engine, model, faults):
     """One recorded server, as in staging, and an audit for each fault in turn."""
-    armed, victims, capture, audits = Path(folder, "armed"), Path(folder, "victims"), Path(folder, "capture"), {}
+    armed = Path(folder, "armed")
+    victims = Path(folder, "victims")
+    capture = Path(folder, "capture")
+    audits = {}
     armed.write_text("")
     command, environment = ENGINES[engine](model, {"source": str(_SABOTEUR), "folder": folder})
     with open(f"{folder}/engine.log", "w") as log:

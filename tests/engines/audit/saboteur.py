@@ -6,15 +6,20 @@ The test writes a fault's name into a file to arm it. Each victim's prompt lengt
 from collections import deque
 from pathlib import Path
 
-PAGE, POSITION = 16, 5
+PAGE = 16
+POSITION = 5
 LONG_PROMPT = 200
 
 
 class Saboteur:
     def __init__(self, folder):
-        self._armed, self._victims = Path(folder, "armed"), Path(folder, "victims")
-        self._pages, self._left, self._struck = {}, None, set()
-        self._prompts, self._has_freed = deque(maxlen=8), False
+        self._armed = Path(folder, "armed")
+        self._victims = Path(folder, "victims")
+        self._pages = {}
+        self._left = None
+        self._struck = set()
+        self._prompts = deque(maxlen=8)
+        self._has_freed = False
 
     def _is_armed(self, fault):
         return self._armed.read_text() == fault
@@ -35,7 +40,8 @@ class Saboteur:
     def stale_page(self, name, prompt):
         """The next request after an abort finds the aborted one's first page in its row."""
         if self._left and name not in self._left[1] and len(prompt) > PAGE:
-            (page, _), self._left = self._left, None
+            (page, _) = self._left
+            self._left = None
             return self._is_armed("stale_row") and self._strike(name, prompt) and [page]
         return None
 

@@ -56,7 +56,9 @@ FINDINGS = [
     ("foreign-read", "double-allocation", "double-reader", "double-writer", [[PAGE, 2 * PAGE]]),
 ]
 
-_SHARED, _REPEATED, _TWIN = prompt("shared", 2 * PAGE + 3), prompt("repeated", 2 * PAGE), prompt("twin", PAGE + 4)
+_SHARED = prompt("shared", 2 * PAGE + 3)
+_REPEATED = prompt("repeated", 2 * PAGE)
+_TWIN = prompt("twin", PAGE + 4)
 # The engine must admit more of these than the pool can hold to their ends.
 CROWD = [request(f"crowd-{index}", 6 + 3 * index, 70, _SHARED[: index % 2 * PAGE]) for index in range(6)]
 

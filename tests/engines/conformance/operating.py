@@ -47,8 +47,11 @@ class Operator:
     """A cue is a request, which of its steps, and a command. What each command says goes to `said.jsonl`."""
 
     def __init__(self, folder, cli, cues):
-        self._folder, self._cli, self._cues = Path(folder), cli, cues
-        self._steps, self._snapshot = Counter(), None
+        self._folder = Path(folder)
+        self._cli = cli
+        self._cues = cues
+        self._steps = Counter()
+        self._snapshot = None
         self._environment = {key: os.environ[key] for key in os.environ.keys() - {"PYTHONPATH", "KVFORENSICS_CAPTURE"}}
 
     def _begin(self, command, *more):

@@ -17,7 +17,10 @@ HARMLESS = {"cross-tenant-hit", "pool-smaller-than-context"}
 
 
 def on_every_engine(core=()):
-    engines = [pytest.param(name, marks=marks + [pytest.mark.core] * (name in core)) for name, marks in ENGINES.items()]
+    engines = [
+        pytest.param(name, marks=[*marks, pytest.mark.core] if name in core else marks)
+        for name, marks in ENGINES.items()
+    ]
     return pytest.mark.parametrize("driver", engines, indirect=True)
 
 

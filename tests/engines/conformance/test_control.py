@@ -100,7 +100,8 @@ def test_an_operator_may_act_at_any_step(engine, tmp_path):
         assert snapshot.verdict == "inconclusive" and "this is a snapshot" in snapshot.gaps.why[0]
         assert cli("verify", tmp_path / folder).returncode == 0
         for name in names:
-            table, truth = snapshot.block_table(name), np.load(tmp_path / f"{name}.npz")
+            table = snapshot.block_table(name)
+            truth = np.load(tmp_path / f"{name}.npz")
             assert table.position.tolist() == list(range(len(table))) and len(table) > 20
             assert table.slot.tolist() == truth["slots"][: len(table)].tolist()
             # Sorted: each rig has its own order of a slot's layers and heads.

@@ -25,7 +25,10 @@ def _ask(tenant, model, tokens):
 
 class Deployment:
     def __init__(self, folder, engine, model):
-        self.folder, self.flight, self._engine, self._model = Path(folder), Path(folder, "flight"), engine, model
+        self.folder = Path(folder)
+        self.flight = Path(folder, "flight")
+        self._engine = engine
+        self._model = model
         self._chance = random.Random(0)
         (self.folder / "armed").write_text("")
         (self.folder / "victims").write_text("")
@@ -85,7 +88,8 @@ class Deployment:
 
 
 def incident(folder, engine, model):
-    deployment, ids = Deployment(folder, engine, model), {}
+    deployment = Deployment(folder, engine, model)
+    ids = {}
     with deployment.serving():
         ids["early"] = deployment.send("early")
     with deployment.serving():

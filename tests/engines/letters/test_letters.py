@@ -13,7 +13,8 @@ pytestmark = pytest.mark.engine
 
 
 def letters(folder):
-    capture, headings = kvforensics.open(folder, trace=False), {}
+    capture = kvforensics.open(folder, trace=False)
+    headings = {}
     for tenant in capture.tenants.tenant.dropna():
         kvforensics.export_tenant(capture, tenant, letter := folder.with_name(f"{folder.name}-{tenant}.md"))
         headings[tenant] = re.search(r"\*\*(.+?)\*\*", letter.read_text())[1]

@@ -61,7 +61,9 @@ def serve_rounds(folder, pages, rounds, plants, options):
     """Run by `isolated`. Steps are slowed, so that a client can act while a request still runs."""
     plants |= {"slow_steps": {"seconds": 0.01}, "log_prefills": {"path": f"{folder}/prefills.jsonl"}}
     flags = ["--page-size", PAGE, "--chunked-prefill-size", STEP_TOKENS, "--context-length", CONTEXT + PAGE]
-    flags += ["--skip-server-warmup", *["--attention-backend", "triton"] * ("gpu_attention.backend" in plants)]
+    flags += ["--skip-server-warmup"]
+    if "gpu_attention.backend" in plants:
+        flags += ["--attention-backend", "triton"]
     server = Server(folder, "server", "1.0.1", pages * PAGE, *flags, plants=plants, env=_OPTIMISM, capture=options)
     replies = {}
     with serving(server):

@@ -29,7 +29,7 @@ def traffic(folder, release, set_up, faults=None, count=16, split=False):
             replies |= [_ask(servers, generation(name, history, 16))]
             history += replies[name]["output_ids"] + prompt(name, 5)
         copies = ["a-copy", "b-copy"] if set(set_up.split()) & set(BACKENDS) else []
-        for name in copies + ["a-fault", "b-fault"] * bool(faults):
+        for name in [*copies, "a-fault", "b-fault"] if faults else copies:
             replies |= [_ask(servers, generation(name, prompt(name, 70), 24 if "tree" in set_up else 5))]
         return replies
 
@@ -69,7 +69,8 @@ def adapters(folder, release, split):
 
 def weight_updates(folder, release):
     """One prompt, after each of: an update, a sleep, an update that keeps the cache, and one that fails to flush it."""
-    flag, replies = Path(folder, "skip"), {}
+    flag = Path(folder, "skip")
+    replies = {}
     engine = Server(folder, "server", release, 1024, plants={"skipped_flush": {"flag": str(flag)}})
 
     def ask(name):
@@ -112,7 +113,8 @@ def scores(folder, release):
     """One query on an unmodified engine: plain, and after a flush with two tokens overridden, and plain again."""
     engine = Server(folder, "server", release, 1024, "--skip-server-warmup")
     query = prompt("query", 20)
-    query[4] = query[9] = 7
+    query[4] = 7
+    query[9] = 7
     plain = {"query": query, "items": [prompt("item", 5)], "label_token_ids": [11, 12], "apply_softmax": True}
     overridden = plain | {"embed_override_token_id": 7, "query_embed_overrides": [[0.5] * 64, [-0.5, 0.5] * 32]}
     with serving(engine):

@@ -36,7 +36,8 @@ def incident(folder, release, page):
             return set_up_server(folder, name, release, "sparse dsa --chunked-prefill-size=512", log, pool)
         return Server(folder, name, release, pool, "--page-size", page, plants=log)
 
-    prefill, decode = server("prefill", 256), server("decode", 512)
+    prefill = server("prefill", 256)
+    decode = server("decode", 512)
     with serving(prefill, decode):
         replies = {}
         for name, tokens in INCIDENT.items():
@@ -55,7 +56,8 @@ def late_write(folder, deferred, *capture):
         plants["log_bytes"] = {"path": f"{folder}/{name.partition('-')[0]}.kv"}
         return Server(folder, name, "0.5.19", pool, "--skip-server-warmup", plants=plants, **common)
 
-    slow, quick = server("prefill-1", 1024, held_transfers={"flag": str(flag)}), server("prefill-2", 1024)
+    slow = server("prefill-1", 1024, held_transfers={"flag": str(flag)})
+    quick = server("prefill-2", 1024)
     decode = server("decode", 96, slow_steps={"seconds": 0.1})
     answering = threading.Event()
 
@@ -85,7 +87,8 @@ def late_write(folder, deferred, *capture):
 
 
 def mixed_requests(count):
-    chance, prefixes = random.Random(0), [prompt(index, length) for index, length in enumerate((0, 0, 17, 40, 70))]
+    chance = random.Random(0)
+    prefixes = [prompt(index, length) for index, length in enumerate((0, 0, 17, 40, 70))]
     requests = []
     for index in range(count):
         repeat = requests and chance.random() < 0.15
@@ -152,5 +155,6 @@ def beside_the_canary(folder, settings):
             before = server.log.read_text().count("violation detected")
             (together if fault == "free" else one_after_the_other)(fault)
             server.post("/generate", generation(f"after-{fault}", prompt(fault, 4), 4))  # the canary reports late
-            complaints += [fault] * (server.log.read_text().count("violation detected") > before)
+            if server.log.read_text().count("violation detected") > before:
+                complaints.append(fault)
     return complaints

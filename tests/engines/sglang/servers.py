@@ -18,7 +18,8 @@ RIG = ROOT / ".rigs/sglang"
 SOURCES = Path(__file__).parent / "rig"
 _KEPT_MODELS = ("llama", "llama_eagle", "gpt2", "transformers", "deepseek_v2", "glm4_moe", "mellum", "qwen3_next")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-_ports, _rooms = itertools.count(31000, 10), itertools.count(7001)
+_ports = itertools.count(31000, 10)
+_rooms = itertools.count(7001)
 
 
 def environment(release):
@@ -51,18 +52,20 @@ def server_command(port, role, pool, flags, model, planted, context=1024):
     command += [
         "--model-path",
         RIG / "models" / model,
-        *["--skip-tokenizer-init"] * (Path(model).name not in ("real", "worded")),
+        *([] if Path(model).name in ("real", "worded") else ["--skip-tokenizer-init"]),
     ]
     command += ["--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32", "--sleep-on-idle"]
     command += ["--grammar-backend", "none", "--sampling-backend", "pytorch", "--random-seed", 0]
     command += ["--host", "127.0.0.1", "--port", port]
-    command += ["--nccl-port", port + 1] * ("--dp-size" not in flags)  # replicas need one each
+    if "--dp-size" not in flags:  # replicas need one each
+        command += ["--nccl-port", port + 1]
     command += ["--context-length", context, "--max-total-tokens", pool, "--max-running-requests", 8]
     if role in ("prefill", "decode"):
         command += ["--disaggregation-mode", role, "--disaggregation-transfer-backend", "mooncake"]
         command += ["--disaggregation-bootstrap-port", port + 2, "--num-reserved-decode-tokens", 16]
         # The default backup pins host memory through CUDA.
-        command += ["--disaggregation-decode-retraction-backup", "cpu_tensor"] * (role == "decode")
+        if role == "decode":
+            command += ["--disaggregation-decode-retraction-backup", "cpu_tensor"]
     return [*command, *flags]
 
 
@@ -70,7 +73,8 @@ class Server:
     """Its capture is `folder / name`, unless `capture` is None. A name that starts with a role gives it that role."""
 
     def __init__(self, folder, name, release, pool, *flags, model="tiny", plants=None, capture=(), env=None):
-        self.port, self.log = next(_ports), Path(folder, f"{name}.log")
+        self.port = next(_ports)
+        self.log = Path(folder, f"{name}.log")
         command = server_command(self.port, name.partition("-")[0], pool, flags, model, bool(plants))
         if capture is not None:
             options = ["--key-file", Path(folder, "key"), "--tenant-pattern", "^([a-z]+)-", *capture]

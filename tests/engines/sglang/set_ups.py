@@ -49,9 +49,12 @@ for _name in BACKENDS:
 
 def set_up_server(folder, name, release, set_up, faults=None, pool=400, **options):
     """`set_up` is a model, words from FEATURES, and then flags. `prefill:--flag` is for that side only."""
-    words, plants, flags = set_up.split(), {}, ["--chunked-prefill-size", 64, "--skip-server-warmup"]
+    words = set_up.split()
+    plants = {}
+    flags = ["--chunked-prefill-size", 64, "--skip-server-warmup"]
     for word in itertools.takewhile(FEATURES.__contains__, set_up.split()):
-        plants, flags = plants | FEATURES[word][0], flags + FEATURES[words.pop(0)][1].split()
+        plants = plants | FEATURES[word][0]
+        flags = flags + FEATURES[words.pop(0)][1].split()
     for side, _, flag in (word.rpartition(":") for word in words):
         flags += flag.split("=") if side in ("", name) else []
     options["env"] = {

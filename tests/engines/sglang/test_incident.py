@@ -49,7 +49,8 @@ def by_writer(findings):
 def test_the_incident(tmp_path, page):
     replies = isolated(scenarios.incident, tmp_path, "0.5.19", page)
     assert replies[READER]["status"] == 200
-    capture, truth = both_sides(tmp_path), whose_bytes(tmp_path)
+    capture = both_sides(tmp_path)
+    truth = whose_bytes(tmp_path)
     victim = "delta-1" if page == 64 else "acme-1"  # delta-1 takes over all of acme-1's pages if they are that large
     assert {victim, "cedar-1"} <= set(truth)
     assert by_writer(found(capture)) == truth

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvforensics.engines.sglang import contents, runners
+from kvforensics.engines.sglang import runners
+from kvforensics.engines.sglang.embeddings import embedding_digests
 
 
 def request(embeds=None, overrides=None, images=None):
@@ -15,11 +16,11 @@ def request(embeds=None, overrides=None, images=None):
 
 def test_an_embedding_has_one_digest_however_it_was_sent():
     rows = [[0.5, 1.0], [0.5, -1.0]]
-    (_, first), (_, second) = contents.of(request(embeds=rows))
+    (_, first), (_, second) = embedding_digests(request(embeds=rows))
     assert first != second
     overrides = [7, 3], torch.tensor(rows, dtype=torch.bfloat16)
-    assert contents.of(request(overrides=overrides)) == [(3, second), (7, first)]
-    assert contents.of(request()) == []
+    assert embedding_digests(request(overrides=overrides)) == [(3, second), (7, first)]
+    assert embedding_digests(request()) == []
 
 
 @pytest.mark.parametrize(
@@ -33,7 +34,7 @@ def test_an_embedding_has_one_digest_however_it_was_sent():
     ],
 )
 def test_a_prompt_that_cannot_be_read_has_no_contents(sent):
-    assert contents.of(request(**sent)) is None
+    assert embedding_digests(request(**sent)) is None
 
 
 def built(name, **attributes):
@@ -50,12 +51,12 @@ BATCH = SimpleNamespace(
     [("BreakableCudaGraphBackend", True), ("FullCudaGraphBackend", False), ("BreakableNPUGraphBackend", False)],
 )
 def test_only_known_prefill_graphs_have_their_tables_read(backend, is_read):
-    inputs = runners.loaded(built("PrefillCudaGraphRunner", backend=built(backend), raw_num_tokens=2), BATCH)
-    assert (inputs.unread is None) == is_read
-    assert inputs.writes.tolist() == ([5, 6] if is_read else [5, 6, 0])
+    inputs = runners.from_load_batch(built("PrefillCudaGraphRunner", backend=built(backend), raw_num_tokens=2), BATCH)
+    assert (inputs.gap is None) == is_read
+    assert inputs.out_cache_loc.tolist() == ([5, 6] if is_read else [5, 6, 0])
 
 
 def test_a_platforms_own_runner_is_not_taken_for_the_one_it_extends():
-    assert runners.loaded(built("OwnEagerRunner"), BATCH) is None
-    assert runners.Replays().inputs(built("XPUGraphRunner"), BATCH) is None
-    assert "not read" in runners.unknown(BATCH).unread
+    assert runners.from_load_batch(built("OwnEagerRunner"), BATCH) is None
+    assert runners.DecodeGraphInputs().after_replay(built("XPUGraphRunner"), BATCH) is None
+    assert "not read" in runners.from_forward_batch(BATCH).gap

@@ -18,8 +18,10 @@ def test_the_incident_fires_the_shipped_rule(tmp_path):
     seen = isolated(watched, tmp_path, ["prefill"], [], "incident", "0.5.19", 16)
     assert ["KVCacheLeak", "decode"] in seen["firing"]
     assert {name for name, _ in seen["firing"]} <= {"KVCacheLeak", "KVCacheCorruptRead"}
-    alerts, truth = seen["lines"]["decode"], whose_bytes(tmp_path)
-    alone, joined = kvforensics.open(tmp_path / "decode"), both_sides(tmp_path)
+    alerts = seen["lines"]["decode"]
+    truth = whose_bytes(tmp_path)
+    alone = kvforensics.open(tmp_path / "decode")
+    joined = both_sides(tmp_path)
     assert by_writer(found(joined)) == truth and alone.gaps.empty and joined.gaps.empty
     told = by_writer(named(alerts))
     assert told == by_writer(found(alone)) and all(told[writer] <= truth[writer] for writer in told)

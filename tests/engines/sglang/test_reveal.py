@@ -3,7 +3,6 @@
 import pytest
 
 import kvforensics
-from kvforensics.analysis.reveal import reveal
 from tests.engines.sglang.incident import DOOR_LOG, PROMPTS
 from tests.engines.sglang.servers import RIG, Server, ask_both, generation, isolated, serving
 
@@ -24,7 +23,7 @@ def test_the_marker_is_recovered_from_kv_alone(tmp_path):
     replies = isolated(serve, tmp_path)
     capture = kvforensics.open(tmp_path / "prefill", tmp_path / "decode")
     [finding] = capture.findings.query("writer == 'acme-1'").index
-    result = reveal(capture, finding, RIG / "models/real", tmp_path / "case")
+    result = capture.reveal(finding, RIG / "models/real", tmp_path / "case")
     assert set(result.tokens.source) == {"kv"}
     # The transfer filled the first slot. The reader's prompt is the longer, so it reaches into the writer's answer.
     assert result.text.startswith(DOOR_LOG.removeprefix("Front"))

@@ -42,7 +42,8 @@ def check_clean(folder, replies, harmless=HARMLESS):
 def test_two_hundred_mixed_requests_are_clean_and_unchanged(tmp_path):
     replies = isolated(scenarios.mixed, tmp_path, "1.0.1", 200, True, False)
     check_clean(tmp_path, replies)
-    recorded, plain = answers(replies), answers(isolated(scenarios.mixed, tmp_path, "1.0.1", 200, False, False))
+    recorded = answers(replies)
+    plain = answers(isolated(scenarios.mixed, tmp_path, "1.0.1", 200, False, False))
     assert len(both := recorded.keys() & plain.keys()) > 170
     assert [name for name in both if recorded[name] != plain[name]] == []
 

@@ -30,7 +30,8 @@ def watched(folder, prefills, flags, scenario, *arguments):
         return Server(folder, name, release, *more, capture=None, env=probe | (env or {}), **options)
 
     with contextlib.ExitStack() as stack:
-        sidecars, sockets = {}, stack.enter_context(tempfile.TemporaryDirectory())
+        sidecars = {}
+        sockets = stack.enter_context(tempfile.TemporaryDirectory())
         for port, (name, role) in zip(itertools.count(32000, 10), roles.items()):
             command = ["collect", "-o", Path(folder, name), f"--socket-dir={sockets}/{name}", "--metrics", port]
             sidecars[name] = stack.enter_context(Sidecar(Path(folder, f"{name}.txt"), port, *command, *role, *flags))

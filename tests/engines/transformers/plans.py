@@ -23,13 +23,16 @@ def request(name, length, new, turn=0, **more):
 
 def traffic(count, seed=0, cancelled=0.12):
     """Shared prefixes, exact repeats that arrive together, long prompts and cancellations, faster than they fit."""
-    chance, requests, turn = random.Random(seed), [], 0
+    chance = random.Random(seed)
+    requests = []
+    turn = 0
     prefixes = [prompt(f"prefix {index}", length) for index, length in enumerate((0, 0, 8, 19, 33))]
     for index in range(count):
         if requests and chance.random() < 0.2:
             tokens = requests[-1]["tokens"]
         else:
-            tokens, turn = chance.choice(prefixes) + prompt(index, chance.randint(1, 40)), turn + chance.randint(0, 8)
+            tokens = chance.choice(prefixes) + prompt(index, chance.randint(1, 40))
+            turn = turn + chance.randint(0, 8)
         requests.append({"id": f"t{index % 5}-{index}", "tokens": tokens, "new": chance.randint(1, 28), "turn": turn})
         if chance.random() < cancelled:
             requests[-1]["cancel"] = turn + chance.randint(0, 15)

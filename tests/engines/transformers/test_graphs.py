@@ -11,7 +11,8 @@ from tests.support import cli, found
 
 pytestmark = pytest.mark.engine
 
-PROMPT, ANSWER = 21, 24
+PROMPT = 21
+ANSWER = 24
 REQUESTS = [request("writer", 20, 3), request("bystander", 11, 40), request("reader", PROMPT, ANSWER, turn=8)]
 # Only in the reader's last steps, by when the graph for them has long been captured and is only replayed.
 STALE_ROW = {"writer": "writer", "reader": "reader", "pages": 2, "from_position": PROMPT + ANSWER - 6}

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from kvforensics import BadInput
-from kvforensics.analysis.reveal import reveal
 from kvforensics.analysis.reveal.first_layer import first_layer, unit
 from kvforensics.analysis.reveal.model import ModelFiles
 from tests.analysis.reveal.rig import save_tokenizer, words
@@ -30,7 +29,7 @@ def saved(folder, **model):
 def test_from_the_kv_of_a_finding(tmp_path, kind, dtype):
     model = {"kind": kind, "dtype": dtype}
     capture, _ = captured(tmp_path, STALE_ROW | {"model": model}, "--tensors", "findings")
-    result = reveal(capture, "F1", saved(tmp_path / "model", **model), tmp_path / "case")
+    result = capture.reveal("F1", saved(tmp_path / "model", **model), tmp_path / "case")
     assert result.text == words(EXPOSED)
     assert set(result.tokens.source) == {"kv"}
 
@@ -41,12 +40,12 @@ def test_a_later_group_is_refused_unless_the_first_layer_is_stored_too(tmp_path,
     plan = STALE_ROW | {"model": {"kind": "hybrid"}, "requests": TWO_LIVE, "batching": {"num_blocks": 64}}
     capture, _ = captured(tmp_path, plan, "--tensors", tensors)
     finding = capture.findings.query("pool == 'full-attention' and writer == 'writer'").index[0]
-    arguments = capture, finding, saved(tmp_path / "model", kind="hybrid"), tmp_path / "case"
+    arguments = finding, saved(tmp_path / "model", kind="hybrid"), tmp_path / "case"
     if tensors == "findings":
         with pytest.raises(BadInput, match="holds 1 of the model's 4 layers"):
-            reveal(*arguments)
+            capture.reveal(*arguments)
     else:
-        sure = reveal(*arguments).tokens.query("confidence >= 0.9")
+        sure = capture.reveal(*arguments).tokens.query("confidence >= 0.9")
         assert len(sure) >= 8
         assert sure.token.tolist() == [EXPOSED[at] for at in sure.position]
 

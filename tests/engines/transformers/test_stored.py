@@ -49,7 +49,8 @@ def test_all_tensors_come_back_bit_for_bit_in_their_own_dtype(tmp_path, dtype):
 
 def test_a_reused_slot_gives_the_tensor_of_the_step_asked_for(tmp_path):
     batching = {"num_blocks": 2, "allow_block_sharing": False, "max_batch_tokens": 16}
-    first, second = request("first", 15, 1), request("second", 15, 1, turn=3)
+    first = request("first", 15, 1)
+    second = request("second", 15, 1, turn=3)
     alone = {"batching": batching, "requests": [first], "dump_kv": str(tmp_path / "kv")}
     captured(tmp_path / "alone", alone)
     capture, _ = captured(tmp_path, {"batching": batching, "requests": [first, second]}, "--tensors", "all")

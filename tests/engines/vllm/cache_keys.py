@@ -23,7 +23,8 @@ def serve(folder, release, name="llm"):
     def ask(name, **more):
         return [request(name, tokens, 4, sampling={"logprobs": 0} if "beta" in name else {}, **more)]
 
-    beta, cedar = {"adapter": blue}, {"more": {"cache_salt": "shared"}}
+    beta = {"adapter": blue}
+    cedar = {"more": {"cache_salt": "shared"}}
     alone = [
         ask("beta-alone", **beta),
         {"call": "reset_prefix_cache"},

@@ -19,7 +19,9 @@ from tests.support import CLI, QUIET, ROOT, wait_for
 RIG = ROOT / ".rigs/vllm"
 SOURCES = Path(__file__).parent / "rig"
 MODELS = RIG / "models"
-NEW, OLD, LEGACY = "0.35.0", "0.29.0", "0.29.0 legacy"
+NEW = "0.35.0"
+OLD = "0.29.0"
+LEGACY = "0.29.0 legacy"
 OPTIONS = {"dtype": "float32", "enforce_eager": True, "block_size": 16, "enable_prefix_caching": True, "seed": 0}
 OPTIONS |= {"max_model_len": 192, "max_num_seqs": 8, "max_num_batched_tokens": 48, "kv_cache_memory_bytes": 1 << 26}
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -110,7 +112,7 @@ def server_command(port, release, model, blocks, **options):
     command = [RIG / "bin/python", RIG / "releases" / release.split()[0] / "bin/vllm", "serve", MODELS / model]
     options = OPTIONS | {"host": "127.0.0.1", "port": port, "num_gpu_blocks_override": blocks} | options
     for option, value in options.items():
-        flag = "--" + "no-" * (value is False) + option.replace("_", "-")
+        flag = ("--no-" if value is False else "--") + option.replace("_", "-")
         command += (
             [flag] if isinstance(value, bool) else [flag, json.dumps(value) if isinstance(value, dict) else value]
         )
@@ -121,7 +123,8 @@ class Server:
     """For use within `isolated`. Its capture is `folder / name`, unless `capture` is None."""
 
     def __init__(self, folder, name, release, model="tiny", blocks=14, plants=None, env=None, capture=(), **options):
-        self.port, self.run = next(_ports), Run(Path(folder), name)
+        self.port = next(_ports)
+        self.run = Run(Path(folder), name)
         command = server_command(self.port, release, model, blocks, **options)
         if capture is not None:
             command = [*captured(folder, name, ["--tenant-header", "X-Tenant", *capture]), *command]

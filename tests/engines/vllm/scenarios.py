@@ -28,7 +28,8 @@ def words(tokens):
 
 def mixed_requests(count):
     """As (path, body). Every tenth is streamed, and its client hangs up."""
-    chance, prefixes = random.Random(0), [prompt(index, length) for index, length in enumerate((0, 0, 17, 40, 70))]
+    chance = random.Random(0)
+    prefixes = [prompt(index, length) for index, length in enumerate((0, 0, 17, 40, 70))]
     tokens = []
     for index in range(count):
         if not tokens or chance.random() > 0.15:
@@ -76,7 +77,8 @@ def mixed(folder, name, count, options):
 
 def in_flight(folder):
     """A stale cache entry under a flight recorder. The alert, the metrics and the export come while it serves."""
-    told, drain = Path(folder, "told"), Path(folder, "drain.sh")
+    told = Path(folder, "told")
+    drain = Path(folder, "drain.sh")
     drain.write_text(f"#!/bin/sh\ncat >> {shlex.quote(str(told))}\n")
     drain.chmod(0o700)
     flags = ["--keep", "10GB", "--metrics", 9400, "--on-finding", drain]
@@ -101,7 +103,8 @@ def prefill_and_decode(folder, release, model, prompts):
         plants = {"faults.short_transfer": {}}
         return Server(folder, name, release, model, 60, plants, env, kv_transfer_config=connector)
 
-    prefill, decode = server("prefill", "kv_producer", "5600"), server("decode", "kv_consumer", "5700")
+    prefill = server("prefill", "kv_producer", "5600")
+    decode = server("decode", "kv_consumer", "5700")
     replies = {}
     with serving(prefill, decode):
         for name, tokens in prompts.items():

@@ -36,7 +36,7 @@ def state_group(
         kv_cache_config=SimpleNamespace(kv_cache_groups=[group]),
         attn_groups=[[SimpleNamespace(backend=backend, layer_names=["layer"])]],
     )
-    return layout.groups(runner)[0]
+    return layout.cache_groups(runner)[0]
 
 
 AS_IN_0_36 = {"manager_methods": ["prepare_prefill_checkpoint"]}
@@ -55,4 +55,4 @@ AS_IN_0_36 = {"manager_methods": ["prepare_prefill_checkpoint"]}
     ],
 )
 def test_a_class_counts_by_its_module_and_name(change, mode):
-    assert state_group(**change).unmodelled(drafts=False) == mode
+    assert state_group(**change).unmodelled_mode(speculative=False) == mode

@@ -27,7 +27,7 @@ def test_prefill_and_decode_over_nixl(tmp_path, release, model):
     assert [each["tokens"] for each in loads][:3] == [70, 48, 36]
 
     both = kvforensics.open(tmp_path / "prefill", tmp_path / "decode")
-    short = [("blank-read", "bad-transfer", "cmpl-c-short", None, [[16, 39]])] * (model == "tiny")
+    short = [("blank-read", "bad-transfer", "cmpl-c-short", None, [[16, 39]])] if model == "tiny" else []
     assert found(both) == short
     assert both.gaps.empty
     assert set(both.requests.query("tenant != 'c'").verdict) == {"clean"}
@@ -77,7 +77,9 @@ def test_a_load_from_host_memory_with_two_blocks_swapped(tmp_path, says_so):
     plants = {"stand_ins.offloading": {"swapped_loads": True, "failed_loads": says_so}}
     served = script(tmp_path, NEW, rounds, blocks=7, max_model_len=96, plants=plants, kv_transfer_config=settings)
     assert served.noted("external hit")[0]["tokens"] == 48
-    assert found(served.capture) == [("misplaced-read", "bad-transfer", "again", "first", [[0, 32]])] * (not says_so)
+    assert found(served.capture) == (
+        [] if says_so else [("misplaced-read", "bad-transfer", "again", "first", [[0, 32]])]
+    )
     assert served.capture.verdict == ("clean" if says_so else "corrupt")
 
 

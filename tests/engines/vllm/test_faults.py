@@ -101,5 +101,7 @@ def test_a_one_token_prompt_starts_from_the_state_that_another_left(tmp_path, re
     options = {"max_model_len": 32, "enable_prefix_caching": False, "plants": {"stand_ins.delta_nets": {}}}
     run = script(tmp_path, release, rounds, "delta", 4, **options)
     assert (run.replies["after"]["tokens"] == run.replies["alone"]["tokens"]) == (release == NEW)
-    assert found(run.capture) == [("foreign-read", "unfilled-page", "after", "other", [[0, 1]])] * (release == OLD)
+    assert found(run.capture) == (
+        [("foreign-read", "unfilled-page", "after", "other", [[0, 1]])] if release == OLD else []
+    )
     assert run.capture.verdict == ("leak" if release == OLD else "clean")

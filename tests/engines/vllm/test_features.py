@@ -95,7 +95,8 @@ def test_the_real_triton_kernels_sleep_and_a_weight_update(tmp_path):
         [request("after", prompt(1, 20), 2)],
     ]
     rounds += [{"call": "collective_rpc", "arguments": ["reload_weights"]}, [request("updated", prompt(1, 20), 2)]]
-    plants, env = stand_ins("sleep_mode", "late_device"), {"RIG_TRITON_ATTENTION": "1"}
+    plants = stand_ins("sleep_mode", "late_device")
+    env = {"RIG_TRITON_ATTENTION": "1"}
     served = script(tmp_path, NEW, rounds, plants=plants, env=env, capture=["--tensors", "all"])
     assert served.noted() >= {"sleep", "wake"}
     assert [reply["cached"] for reply in served.replies.values()] == [0, 0, 16]

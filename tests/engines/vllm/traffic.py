@@ -13,7 +13,8 @@ def request(name, tokens, new=4, **more):
 
 def mixed(rounds=3, width=7):
     """Shared prefixes, salts, repeats, second turns, aborts, and more at once than a small pool holds."""
-    chance, plan = random.Random(0), []
+    chance = random.Random(0)
+    plan = []
     prefixes = [prompt(index, length) for index, length in enumerate((0, 17, 40, 70))]
     for turn in range(rounds):
         requests = [request(f"r{turn}-0", prompt("loop", 5) * 6, 30)]  # n-grams can be drafted from it

@@ -8,17 +8,19 @@ from sglang.srt.runtime_context import get_context
 
 from kvforensics.engines.sglang.layout import device_pool
 from kvforensics.probe.device.hashing import SlotHasher
+from kvforensics.probe.device.torch_ops import TorchOps
 
-SLOT, FP8 = torch.tensor([77]), torch.float8_e4m3fn
+SLOT = torch.tensor([77])
+FP8 = torch.float8_e4m3fn
 COMMON = {"size": 128, "page_size": 64, "layer_num": 3, "device": "cpu", "enable_memory_saver": False}
 LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
 
 
 def changed(cache, write):
     hasher = SlotHasher(device_pool("kv", cache, 0).kv, "seed")
-    before = hasher.fingerprints(torch.arange(192))[0]
+    before = TorchOps().fingerprints(hasher, torch.arange(192))[0]
     write()
-    return (hasher.fingerprints(torch.arange(192))[0] != before).nonzero().flatten().tolist()
+    return (TorchOps().fingerprints(hasher, torch.arange(192))[0] != before).nonzero().flatten().tolist()
 
 
 def index(key, scale):

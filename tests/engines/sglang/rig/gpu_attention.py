@@ -32,12 +32,16 @@ running = []  # the ids of the requests in the step
 class Wrapper:
     """Keeps a plan's table where FlashInfer's wrappers do: in the buffers given for a graph, or as it comes."""
 
-    FIRST, NAMES = 0, ("_paged_kv_indptr_buf", "_paged_kv_indices_buf")
+    FIRST = 0
+    NAMES = ("_paged_kv_indptr_buf", "_paged_kv_indices_buf")
 
     def __init__(self, *args, use_cuda_graph=False, **buffers):
-        self.is_cuda_graph_enabled, self._custom_mask_buf = use_cuda_graph, buffers.get("custom_mask_buf")
+        self.is_cuda_graph_enabled = use_cuda_graph
+        self._custom_mask_buf = buffers.get("custom_mask_buf")
         self._cached_module = SimpleNamespace(plan=lambda *args: None)
-        self._float_workspace_buffer = self._int_workspace_buffer = self._pin_memory_int_workspace_buffer = None
+        self._float_workspace_buffer = None
+        self._int_workspace_buffer = None
+        self._pin_memory_int_workspace_buffer = None
         for name, part in zip(self.NAMES, ("kv_indptr", "kv_indices"), strict=True):
             setattr(self, name, next((value for key, value in buffers.items() if part in key), None))
 
@@ -96,7 +100,8 @@ def table_row(backend, row, window, mode):
     if hasattr(metadata, "kv_indices"):
         rail = next(iter(metadata.windows.values())) if window and hasattr(metadata, "windows") else metadata
         bounds, slots = (
-            getattr(rail, "window_" * (window and rail is metadata) + name) for name in ("kv_indptr", "kv_indices")
+            getattr(rail, f"window_{name}" if window and rail is metadata else name)
+            for name in ("kv_indptr", "kv_indices")
         )
     else:
         wrappers = next(value for name, value in vars(metadata).items() if "wrapper" in name)
@@ -127,17 +132,21 @@ def unpacked(keys, values):
 
 
 def attend(backend, batch, layer, writes, query, output, keys, values):
-    mode, reach = batch.forward_mode, layer.sliding_window_size or -1
-    window, output[:] = reach > 0, 0
+    mode = batch.forward_mode
+    reach = layer.sliding_window_size or -1
+    window = reach > 0
+    output[:] = 0
     counts = [1] * len(query) if mode.is_decode() else batch.extend_seq_lens
     if mode.is_target_verify():
         counts = [batch.spec_info.draft_token_num] * batch.batch_size
     stop = 0
     for row, count in enumerate(map(int, counts)):
-        start, stop = stop, stop + count
+        start = stop
+        stop = stop + count
         if not writes[start:stop].any():
             continue
-        own, found = writes[start:stop].long(), table_row(backend, row, window, mode)
+        own = writes[start:stop].long()
+        found = table_row(backend, row, window, mode)
         length = int(batch.positions[start]) + count
         entries, page, listed = found or (backend.req_to_token_pool.req_to_token[batch.req_pool_indices[row]], 1, None)
         slots = (entries[:, None] * page + torch.arange(page)).flatten()[: length if listed is None else listed].long()
@@ -165,12 +174,14 @@ def make_stale(backend, mode, stale, left):
 def with_plain_kernels(name, stale):
     module, _, class_name = CLASSES[name].partition(".")
     owner = getattr(importlib.import_module(f"sglang.srt.layers.attention.{module}"), class_name)
-    start, left = owner.__init__, []
+    start = owner.__init__
+    left = []
 
     def started(self, runner, *args, **kwargs):
         start(self, runner, *args, **kwargs)
         self._get_scheduler_metadata = None  # compiled, and only a hint to the kernel
-        self.plain, self.is_target = TorchNativeAttnBackend(runner), not runner.is_draft_worker
+        self.plain = TorchNativeAttnBackend(runner)
+        self.is_target = not runner.is_draft_worker
 
     def forward(self, q, k, v, layer, batch, save_kv_cache=True, **options):
         """The native backend stores the KV, and finds the layer's buffers."""
@@ -180,8 +191,11 @@ def with_plain_kernels(name, stale):
         self.plain._run_sdpa_forward_decode = lambda *args, **kwargs: attend(self, batch, layer, writes, *args[:4])
         return self.plain.forward_decode(q, k, v, layer, batch, save_kv_cache)
 
-    owner.__init__, owner.forward_decode, owner.forward_extend = started, forward, forward
-    owner.get_num_kv_splits = owner._build_topk_v2_plan = lambda *args: None
+    owner.__init__ = started
+    owner.forward_decode = forward
+    owner.forward_extend = forward
+    owner.get_num_kv_splits = lambda *args: None
+    owner._build_topk_v2_plan = lambda *args: None
     owner.get_cpu_graph_seq_len_fill_value = owner.get_cuda_graph_seq_len_fill_value
     owner._call_get_mla_metadata = staticmethod(latent_schedule)
     return owner
@@ -192,7 +206,8 @@ def backend(name="triton", stale=None):
     if name != "triton":
         pretend_libraries()
         with_plain_kernels("triton", None)
-    owner, usual = with_plain_kernels(name, stale), attention_registry.ATTENTION_BACKENDS["triton"]
+    owner = with_plain_kernels(name, stale)
+    usual = attention_registry.ATTENTION_BACKENDS["triton"]
     attention_registry.ATTENTION_BACKENDS["triton"] = lambda runner: (usual if runner.is_draft_worker else owner)(
         runner
     )
@@ -224,7 +239,8 @@ def hidden_prefill_tables():
     forward = ModelRunner._forward_raw
 
     def hiding(self, batch, *rest):
-        before, result = self.attn_backend.forward_metadata, forward(self, batch, *rest)
+        before = self.attn_backend.forward_metadata
+        result = forward(self, batch, *rest)
         if before is not None and not batch.forward_mode.is_decode():
             self.attn_backend.forward_metadata = before
         return result
@@ -254,11 +270,13 @@ def pretend_libraries():
 class Replays:
     """In place of CUDA's graphs. Like them, a replay uses what was there at the capture, and changes no attribute."""
 
-    supports_shared_read_events, cache_loc_dtype = False, torch.int64
+    supports_shared_read_events = False
+    cache_loc_dtype = torch.int64
 
     def __init__(self, runner):
         whole = runner.attn_backend
-        self._backends, self._captured = getattr(whole, "attn_backend_list", None) or [whole], {}
+        self._backends = getattr(whole, "attn_backend_list", None) or [whole]
+        self._captured = {}
 
     def _metadata(self):
         return [
@@ -269,7 +287,8 @@ class Replays:
         self._captured[key] = forward, [(each, name, copy.copy(value)) for each, name, value in self._metadata()]
 
     def replay(self, key, *args, **options):
-        (forward, captured), current = self._captured[key], self._metadata()
+        (forward, captured) = self._captured[key]
+        current = self._metadata()
         for each in captured:
             setattr(*each)
         try:
@@ -299,10 +318,12 @@ def graphs(sizes):
         for size in reversed(sizes):
             self.capture_one_shape(size, self.model_runner.model.forward)
 
-    module.resolve_decode_backend, module.DecodeCudaGraphRunner.capture = Replays, capture
+    module.resolve_decode_backend = Replays
+    module.DecodeCudaGraphRunner.capture = capture
     torch.cpu.is_current_stream_capturing = lambda: False
     module.get_batch_sizes_to_capture = lambda *args, **kwargs: (sizes, [])
-    ForwardMode.is_cpu_graph, start = ForwardMode.is_cuda_graph, Scheduler.__init__
+    ForwardMode.is_cpu_graph = ForwardMode.is_cuda_graph
+    start = Scheduler.__init__
 
     def started(self, *args, **kwargs):
         start(self, *args, **kwargs)

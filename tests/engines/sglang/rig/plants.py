@@ -23,7 +23,8 @@ def log_bytes(path):
     """For each step and request, a hash of the KV at every position of its table, and which it has just written."""
 
     def forward(runner, batch, run):
-        result, cache = run(), runner.token_to_kv_pool
+        result = run()
+        cache = runner.token_to_kv_pool
         counts = [1] * batch.batch_size if batch.forward_mode.is_decode() else batch.extend_seq_lens.tolist()
         with open(path, "a") as log:
             for name, row, length, count in zip(
@@ -79,10 +80,12 @@ def held_transfers(flag):
 
 def stale_entries(pairs):
     """Each pair is a reader, a writer and positions. In decode steps the reader's row has the writer's slots there."""
-    rows, run_batch = {}, Scheduler.run_batch
+    rows = {}
+    run_batch = Scheduler.run_batch
 
     def stale(self, batch, *rest):
-        table, repairs = self.req_to_token_pool.req_to_token, []
+        table = self.req_to_token_pool.req_to_token
+        repairs = []
         for request in batch.reqs:
             row = table[request.kv.req_pool_idx]
             rows[request.rid] = row.clone()
@@ -100,7 +103,8 @@ def stale_entries(pairs):
 
 def double_free(request, position):
     """One of a running request's pages is freed, and is the next to be handed out. It is freed again at its end."""
-    run_batch, done = Scheduler.run_batch, []
+    run_batch = Scheduler.run_batch
+    done = []
 
     def freeing(self, batch, *rest):
         for each in batch.reqs:
@@ -117,7 +121,8 @@ def double_free(request, position):
             done.append(None)
         return admit(self, req, *rest, **options)
 
-    Scheduler.run_batch, Scheduler._add_request_to_queue = freeing, admitting
+    Scheduler.run_batch = freeing
+    Scheduler._add_request_to_queue = admitting
     # The engine would otherwise stop at its next idle moment, with one page too many.
     Scheduler.on_idle = lambda self: time.sleep(0.005)
 
@@ -180,10 +185,12 @@ def renamed_parameter():
 
 def stale_window(start, stop):
     """In b-fault's decode steps, some of its slots map to a-fault's slots of the sliding-window pool."""
-    left, run_batch = [], Scheduler.run_batch
+    left = []
+    run_batch = Scheduler.run_batch
 
     def stale(self, batch, *rest):
-        mapping, request = self.token_to_kv_pool_allocator.full_to_swa_index_mapping, batch.reqs[0]
+        mapping = self.token_to_kv_pool_allocator.full_to_swa_index_mapping
+        request = batch.reqs[0]
         if not batch.forward_mode.is_decode() or not request.rid.endswith("-fault"):
             return run_batch(self, batch, *rest)
         slots = self.req_to_token_pool.req_to_token[request.kv.req_pool_idx, start:stop].long()
@@ -201,7 +208,9 @@ def uncleared_state():
     """b-fault is given the slot of a-fault's recurrent state, and that is not cleared."""
     from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
 
-    left, run_batch, alloc = [], Scheduler.run_batch, MambaSlotAllocator._do_alloc
+    left = []
+    run_batch = Scheduler.run_batch
+    alloc = MambaSlotAllocator._do_alloc
 
     def running(self, batch, *rest):
         if batch.reqs[0].rid == "a-fault" and batch.reqs[0].kv.holds_mamba:
@@ -215,7 +224,8 @@ def uncleared_state():
             self.free_slots = self.free_slots[(self.free_slots != left[0]).int().argsort(stable=True)]
         return alloc(self, count)
 
-    Scheduler.run_batch, MambaSlotAllocator._do_alloc = running, allocating
+    Scheduler.run_batch = running
+    MambaSlotAllocator._do_alloc = allocating
 
 
 def skipped_move(path):
@@ -241,8 +251,11 @@ def wrong_load(in_kernel):
     from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController as Controller
     from sglang.srt.mem_cache.pool_host import mha
 
-    latest, left = [None], []
-    admit, write, load = Scheduler._add_request_to_queue, Controller.write, Controller.load
+    latest = [None]
+    left = []
+    admit = Scheduler._add_request_to_queue
+    write = Controller.write
+    load = Controller.load
     copy = mha.transfer_kv_direct
 
     def admitting(self, req, *rest, **options):
@@ -264,7 +277,9 @@ def wrong_load(in_kernel):
     def loading(self, host_indices, **options):
         return load(self, mistaken(host_indices, not in_kernel), **options)
 
-    Scheduler._add_request_to_queue, Controller.write, Controller.load = admitting, writing, loading
+    Scheduler._add_request_to_queue = admitting
+    Controller.write = writing
+    Controller.load = loading
     mha.transfer_kv_direct = copying
 
 
@@ -296,7 +311,8 @@ def operator(source, **plan):
 
     def forward(runner, batch, run):
         def view(name):
-            row, cache = batch.rids.index(name), runner.token_to_kv_pool
+            row = batch.rids.index(name)
+            cache = runner.token_to_kv_pool
             slots = runner.req_to_token_pool.req_to_token[batch.req_pool_indices[row], : batch.seq_lens[row]].long()
             return slots, torch.cat([part[slots].flatten(1) for part in cache.k_buffer + cache.v_buffer], 1)
 
@@ -311,17 +327,26 @@ def saboteur(source, folder):
     from sglang.srt.model_executor.runner.decode_cuda_graph_runner import DecodeCudaGraphRunner
 
     rules = runpy.run_path(source)
-    sabotage, page, position = rules["Saboteur"](folder), rules["PAGE"], rules["POSITION"]
-    stale, stray, decoding = {}, [], []
-    run_batch, abort, admit = Scheduler.run_batch, Scheduler.abort_request, Scheduler._add_request_to_queue
-    match, load_batch = Req.init_next_round_input, DecodeCudaGraphRunner.load_batch
+    sabotage = rules["Saboteur"](folder)
+    page = rules["PAGE"]
+    position = rules["POSITION"]
+    stale = {}
+    stray = []
+    decoding = []
+    run_batch = Scheduler.run_batch
+    abort = Scheduler.abort_request
+    admit = Scheduler._add_request_to_queue
+    match = Req.init_next_round_input
+    load_batch = DecodeCudaGraphRunner.load_batch
 
     def running(self, batch, *rest):
         if not batch.forward_mode.is_decode():
             return run_batch(self, batch, *rest)
-        decoding[:], repairs = batch.reqs, []
+        decoding[:] = batch.reqs
+        repairs = []
         for each in batch.reqs:
-            row, who = self.req_to_token_pool.req_to_token[each.kv.req_pool_idx], (each.rid, each.origin_input_ids)
+            row = self.req_to_token_pool.req_to_token[each.kv.req_pool_idx]
+            who = (each.rid, each.origin_input_ids)
             if left := sabotage.stale_page(*who):
                 stale[each.rid] = left[0]
             sabotage.running(each.rid, row[:page].clone())
@@ -366,8 +391,11 @@ def saboteur(source, folder):
                 allocator.free_pages = torch.cat([slot // page, allocator.free_pages])
         return admit(self, req, *rest, **options)
 
-    Scheduler.run_batch, Scheduler.abort_request, Scheduler._add_request_to_queue = running, aborting, admitting
-    Req.init_next_round_input, DecodeCudaGraphRunner.load_batch = mistaken, loading
+    Scheduler.run_batch = running
+    Scheduler.abort_request = aborting
+    Scheduler._add_request_to_queue = admitting
+    Req.init_next_round_input = mistaken
+    DecodeCudaGraphRunner.load_batch = loading
     Scheduler.on_idle = lambda self: time.sleep(0.005)  # it would stop at a page too many
 
 

@@ -38,9 +38,9 @@ def refusals(*flags):
         model_config=SimpleNamespace(is_encoder_decoder=False),
         enable_unified_memory=False,
     )
-    whole = support.unmodelled(scheduler)
+    whole = support.unmodelled_mode(scheduler)
     scheduler.server_args = SimpleNamespace(resolved_dict=dict)
-    return whole, support.unmodelled(scheduler)
+    return whole, support.unmodelled_mode(scheduler)
 
 
 drafts = "--speculative-draft-model-path"

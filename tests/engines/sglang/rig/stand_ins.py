@@ -26,8 +26,10 @@ def streams():
 def late_device():
     """Results reach the recorder some steps late, as they do from a GPU."""
     d2h_queue = importlib.import_module("kvforensics.probe.device.d2h_queue")
-    scheduler, turns = _module("srt.managers.scheduler").Scheduler, [0]
-    run_batch, on_idle = scheduler.run_batch, scheduler.on_idle
+    scheduler = _module("srt.managers.scheduler").Scheduler
+    turns = [0]
+    run_batch = scheduler.run_batch
+    on_idle = scheduler.on_idle
 
     class Marker:
         def __init__(self):
@@ -44,7 +46,8 @@ def late_device():
 
         return counting
 
-    scheduler.run_batch, scheduler.on_idle = counted(run_batch, 1), counted(on_idle, 3)
+    scheduler.run_batch = counted(run_batch, 1)
+    scheduler.on_idle = counted(on_idle, 3)
     d2h_queue.start_copy = lambda tensors: ([each.clone() for each in tensors], Marker() if tensors else None)
 
 
@@ -122,10 +125,13 @@ def recurrence():
         cache = (
             self.state_layer_cache if hasattr(self, "state_layer_cache") else self.req_to_token_pool.mamba2_layer_cache
         )
-        cache, metadata = cache(layer.layer_id), self.forward_metadata
-        states, slots = cache.temporal, metadata.mamba_cache_indices
+        cache = cache(layer.layer_id)
+        metadata = self.forward_metadata
+        states = cache.temporal
+        slots = metadata.mamba_cache_indices
         _, keys, values = mixed_qkv.tanh().view(len(mixed_qkv), 3, layer.num_v_heads, -1).unbind(1)
-        output, chunk_starts = torch.zeros_like(values), []
+        output = torch.zeros_like(values)
+        chunk_starts = []
         for slot, (start, stop) in zip(slots, itertools.pairwise(metadata.query_start_loc.tolist()), strict=False):
             for token in range(start, stop if slot > 0 else start):
                 if (token - start) % self.mamba_chunk_size == 0:
@@ -148,4 +154,5 @@ def recurrence():
             torch.nn.functional.rms_norm(values, values.shape[-1:]) * gate.sigmoid()
         )
     backend._track_mamba_state_decode = track
-    backend.forward_decode = backend.forward_extend = forward
+    backend.forward_decode = forward
+    backend.forward_extend = forward

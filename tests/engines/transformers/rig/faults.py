@@ -136,7 +136,8 @@ def freed_twice(manager, request):
 
 def copied_page(manager, step, writer, writer_page, reader, reader_page):
     def copy():
-        tables, pages = _allocator(manager).block_table, _allocator(manager)._copy_view
+        tables = _allocator(manager).block_table
+        pages = _allocator(manager)._copy_view
         pages[tables[reader][reader_page]] = pages[tables[writer][writer_page]].clone()
 
     _at_step(manager, step, copy)
@@ -216,10 +217,12 @@ def unreadable_inputs(manager, step):
 
 
 def operator(manager, source, **plan):
-    acting, generation_step = runpy.run_path(source)["Operator"](**plan), manager._generation_step
+    acting = runpy.run_path(source)["Operator"](**plan)
+    generation_step = manager._generation_step
 
     def view(name):
-        allocator, page = _allocator(manager), _allocator(manager).tokens_per_page
+        allocator = _allocator(manager)
+        page = _allocator(manager).tokens_per_page
         blocks = torch.tensor(allocator.block_table[name])[:, None]
         indices = (blocks * allocator.block_physical_stride + torch.arange(page)).flatten()
         kv = [part[indices].flatten(1) for pair in allocator._kv_token_views.values() for part in pair]

@@ -16,7 +16,10 @@ def _after(owner, method, note):
 
 def keep_account():
     """What the engine does to which request, filled in as it runs."""
-    aborted, hits, chunked, preempted = [], {}, [], []
+    aborted = []
+    hits = {}
+    chunked = []
+    preempted = []
 
     def note_chunks(_, inputs):
         chunked.extend(each.state.request_id for each in inputs.requests_in_batch if not each.has_new_token)
@@ -63,7 +66,8 @@ def _clients(manager, rounds, aborted):
 
 
 def follow(manager, rounds, account, max_turns):
-    clients, turns = _clients(manager, rounds, account["aborted"]), iter(range(max_turns))
+    clients = _clients(manager, rounds, account["aborted"])
+    turns = iter(range(max_turns))
     loop_body = manager._generation_loop_body
 
     def turn(processor, bootstrapping):

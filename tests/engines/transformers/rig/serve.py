@@ -15,9 +15,13 @@ from transformers.generation.continuous_batching.scheduler import Scheduler
 
 source, folder = json.loads(os.environ["RIG_SABOTEUR"])
 rules = runpy.run_path(source)
-sabotage, stale, decoding = rules["Saboteur"](folder), {}, {}
-step, cancel = Manager._generation_step, Scheduler.set_request_cancellation
-search, allocate = PagedAttentionCache.search_prefix_match, Allocator.allocate_cache_to_request
+sabotage = rules["Saboteur"](folder)
+stale = {}
+decoding = {}
+step = Manager._generation_step
+cancel = Scheduler.set_request_cancellation
+search = PagedAttentionCache.search_prefix_match
+allocate = Allocator.allocate_cache_to_request
 read_indices = Allocator.get_read_indices
 
 
@@ -64,8 +68,10 @@ def allocating(self, request_id, past_length, query_length):
     allocate(self, request_id, past_length, query_length)
 
 
-Manager._generation_step, Scheduler.set_request_cancellation = stepping, cancelling
-PagedAttentionCache.search_prefix_match, Allocator.allocate_cache_to_request = searching, allocating
+Manager._generation_step = stepping
+Scheduler.set_request_cancellation = cancelling
+PagedAttentionCache.search_prefix_match = searching
+Allocator.allocate_cache_to_request = allocating
 Allocator.get_read_indices = reading
 stand_ins.padding()
 model_runner.pad_to_pow2 = partial(model_runner.pad_to_pow2, min_value=16)  # so that every decode step is padded

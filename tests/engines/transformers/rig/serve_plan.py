@@ -31,8 +31,11 @@ def _tally(counts, name, owner, method, amount):
 
 
 def count_features():
-    counts, allocators, offloader = Counter(), engine.cache_allocators, engine.offloading_manager.OffloadingManager
-    ledger, io = allocators.cache_allocator.BlockLedger, engine.input_outputs
+    counts = Counter()
+    allocators = engine.cache_allocators
+    offloader = engine.offloading_manager.OffloadingManager
+    ledger = allocators.cache_allocator.BlockLedger
+    io = engine.input_outputs
     _tally(counts, "prefix hit", allocators.CacheAllocator, "acquire_prefix_blocks", lambda _, *args: args[2] > 0)
     _tally(counts, "de-duplication", ledger, "register_new_hash", lambda same, *_: same is not None)
     _tally(counts, "eviction", ledger, "evict_cached_blocks", lambda blocks, *_: len(blocks))
@@ -53,7 +56,8 @@ def count_features():
 
 def note_tables(manager):
     """By step and request, the pages in the scheduler's table."""
-    steps, generation_step = [], manager._generation_step
+    steps = []
+    generation_step = manager._generation_step
 
     def stepping():
         allocator = next(iter(manager.batch_processor.cache.cache_allocators.values()))
@@ -65,7 +69,9 @@ def note_tables(manager):
 
 
 def follow(manager, requests):
-    arrivals, cancellations, loop_body = defaultdict(list), defaultdict(list), manager._generation_loop_body
+    arrivals = defaultdict(list)
+    cancellations = defaultdict(list)
+    loop_body = manager._generation_loop_body
     for request in requests:
         arrivals[request.get("turn", 0)].append(request)
         if "cancel" in request:
@@ -99,7 +105,8 @@ def main(plan):
     torch.set_num_threads(1)
     for name in plan.get("stand_ins", ()):
         getattr(stand_ins, name)()
-    model, counts = models.build(**plan.get("model", {})), count_features()
+    model = models.build(**plan.get("model", {}))
+    counts = count_features()
     generation = transformers.GenerationConfig(**{"do_sample": False, "eos_token_id": -1, **plan.get("generation", {})})
     sizes = {"page_size": 8, "num_blocks": 32, "max_batch_tokens": 32, "return_logprobs": True, "seed": 0}
     manager = model.init_continuous_batching(

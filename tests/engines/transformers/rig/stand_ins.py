@@ -13,12 +13,15 @@ class _Idle:
     def __init__(self, *args, **kwargs):
         pass
 
-    record_event = wait_event = synchronize = __init__
+    record_event = __init__
+    wait_event = __init__
+    synchronize = __init__
 
 
 def streams():
     input_outputs.ContinuousBatchingAsyncIOs._supported_device_types = ("cpu",)
-    input_outputs.create_device_stream = torch.Event = _Idle
+    input_outputs.create_device_stream = _Idle
+    torch.Event = _Idle
     utils.torch.cpu.stream = lambda stream: contextlib.nullcontext()
 
 
@@ -50,7 +53,8 @@ def flash_kernel():
             return new
         gathered = []
         for states, cache in zip(new, (kwargs.pop("k_cache"), kwargs.pop("v_cache")), strict=True):
-            page, rows = cache.shape[1], []
+            page = cache.shape[1]
+            rows = []
             for row, length in enumerate(kwargs["cu_seq_lens_k"].diff().tolist()):
                 positions = torch.arange(length)
                 pages = kwargs["block_table"][row, positions // page].long()
@@ -73,7 +77,7 @@ def flash_kernel():
 
 def slow_device():
     """Results reach the host a few polls late. This is the one stand-in on the recorder's side."""
-    from kvforensics.probe import d2h_queue
+    from kvforensics.probe.device import d2h_queue
 
     class Marker:
         polls = 0

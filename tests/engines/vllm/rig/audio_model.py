@@ -8,7 +8,9 @@ import tokenizers
 import torch
 import transformers
 
-SOUND, BEGIN, END = "<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"
+SOUND = "<|AUDIO|>"
+BEGIN = "<|audio_bos|>"
+END = "<|audio_eos|>"
 text_model, folder = map(Path, sys.argv[1:])
 special = {9: SOUND, 8: BEGIN, 7: END}
 vocabulary = {special.get(number, f"w{number}"): number for number in range(2000)}

@@ -18,13 +18,20 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvforensics.engines.vllm import layout
 from kvforensics.probe.device.hashing import SlotHasher
+from kvforensics.probe.device.torch_ops import TorchOps
 
-BLOCKS, BLOCK, LAYERS, HEADS, WIDTH, SLOT = 4, 16, ["first", "second"], 2, 32, 37
+BLOCKS = 4
+BLOCK = 16
+LAYERS = ["first", "second"]
+HEADS = 2
+WIDTH = 32
+SLOT = 37
 torch.cuda.get_device_capability = lambda device: (9, 0)
 
 
 def views_of(spec, order):
-    strides, size = caches.compute_layout_strides(spec, BLOCKS, 2, order), BLOCKS * 2 * spec.page_size_bytes
+    strides = caches.compute_layout_strides(spec, BLOCKS, 2, order)
+    size = BLOCKS * 2 * spec.page_size_bytes
     tensor = caches.KVCacheTensor(size, LAYERS, layer_stride=strides[0], block_stride=strides[1])
     return caches.create_kv_cache_views(torch.zeros(size, dtype=torch.int8), spec, BLOCKS, order, tensor)
 
@@ -35,15 +42,16 @@ def layer(view, dtype_name):
 
 def pool_of(layers, backends):
     by_name = dict(zip(LAYERS, layers, strict=True))
-    backends = dict(zip(LAYERS, map(layout.Backend.of, backends), strict=True))
-    group = layout.Group(0, "FullAttentionSpec", BLOCK, None, by_name, [], backends)
-    return layout.pool("kv", group, BLOCKS, BLOCK, 0)
+    backends = dict(zip(LAYERS, map(layout.BackendId.of, backends), strict=True))
+    group = layout.CacheGroup(0, "FullAttentionSpec", BLOCK, None, by_name, [], backends)
+    return layout.make_pool("kv", group, BLOCKS, BLOCK, 0)
 
 
 def changed_slots(layers, backends):
     pool, gaps = pool_of(layers, backends)
     assert not gaps, gaps
-    return SlotHasher(pool.kv, "seed").fingerprints(torch.arange(BLOCKS * BLOCK))[0].nonzero().flatten().tolist()
+    fingerprints = TorchOps().fingerprints(SlotHasher(pool.kv, "seed"), torch.arange(BLOCKS * BLOCK))[0]
+    return fingerprints.nonzero().flatten().tolist()
 
 
 def attention_views(order, dtype, width=WIDTH):
@@ -52,7 +60,9 @@ def attention_views(order, dtype, width=WIDTH):
 
 def standard(order, name, dtype):
     """With vLLM's own kernel."""
-    views, token, one = attention_views(order, dtype), torch.ones(1, HEADS, WIDTH, dtype=dtype), torch.ones(1)
+    views = attention_views(order, dtype)
+    token = torch.ones(1, HEADS, WIDTH, dtype=dtype)
+    one = torch.ones(1)
     keys, values = views[1].transpose(1, 2).split(WIDTH, -1)
     writers.triton_reshape_and_cache_flash(token, token, keys, values, torch.tensor([SLOT]), "auto", one, one)
     return changed_slots([layer(view, name) for view in views], [TritonAttentionBackend] * 2)

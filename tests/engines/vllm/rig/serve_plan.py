@@ -35,13 +35,17 @@ def submit(llm, request, replies):
 
 def serve_round(llm, requests, replies):
     """A request joins once the round's first has so many tokens, and is aborted once it has so many itself."""
-    engine, by_name, waiting, progress = llm.llm_engine, {each["name"]: each for each in requests}, list(requests), 0
+    engine = llm.llm_engine
+    by_name = {each["name"]: each for each in requests}
+    waiting = list(requests)
+    progress = 0
     while waiting or engine.has_unfinished_requests():
         for request in [each for each in waiting if each.get("joins_after", 0) <= progress]:
             waiting.remove(request)
             submit(llm, request, replies)
         for output in engine.step():
-            request, answer = by_name[output.request_id], output.outputs[0]
+            request = by_name[output.request_id]
+            answer = output.outputs[0]
             progress = len(answer.token_ids) if request is requests[0] else progress
             aborted = not output.finished and len(answer.token_ids) >= (request.get("aborted_after") or float("inf"))
             if aborted:
@@ -53,7 +57,8 @@ def serve_round(llm, requests, replies):
 
 
 def main(plan):
-    llm, replies = vllm.LLM(**plan["options"]), {}
+    llm = vllm.LLM(**plan["options"])
+    replies = {}
     for each in plan["rounds"]:
         if "link" in each:
             Path(each["link"]).unlink()

@@ -17,7 +17,8 @@ PAGE = 16
 
 def _while_decoding(reader, change, after=0):
     """Call `change(worker, engine's id, tables by client's id)` before one step, once so many tokens are generated."""
-    tables, pending = {}, [change]
+    tables = {}
+    pending = [change]
 
     @around(RigWorker, "execute_model")
     def execute_model(original, self, output):
@@ -32,7 +33,9 @@ def _while_decoding(reader, change, after=0):
 
 def _start_row_with(worker, name, blocks, group=0):
     """In the worker's own table. The scheduler's is right."""
-    runner, stale, pages = worker.model_runner, torch.tensor(blocks), len(blocks)
+    runner = worker.model_runner
+    stale = torch.tensor(blocks)
+    pages = len(blocks)
     if hasattr(runner, "req_states"):
         runner.block_tables.block_tables[group].gpu[runner.req_states.req_id_to_index[name], :pages] = stale
     else:
@@ -144,7 +147,8 @@ def short_transfer():
 
 def operator(source, **plan):
     """For a worker in the scheduler's process."""
-    acting, blocks = runpy.run_path(source)["Operator"](**plan), {}
+    acting = runpy.run_path(source)["Operator"](**plan)
+    blocks = {}
 
     @around(Scheduler, "schedule")
     def schedule(original, self, *args, **kwargs):
@@ -169,7 +173,10 @@ def operator(source, **plan):
 def saboteur(source, folder):
     """For a worker in the scheduler's process."""
     rules = runpy.run_path(source)
-    sabotage, position, known, hashes = rules["Saboteur"](folder), rules["POSITION"], {}, {}
+    sabotage = rules["Saboteur"](folder)
+    position = rules["POSITION"]
+    known = {}
+    hashes = {}
 
     @around(RigWorker, "execute_model")
     def execute_model(original, self, output):
@@ -196,7 +203,8 @@ def saboteur(source, folder):
 
     @around(KVCacheManager, "get_computed_blocks")
     def look_up(original, self, request, *args, **kwargs):
-        own = hashes[request.request_id] = request.block_hashes
+        own = request.block_hashes
+        hashes[request.request_id] = own
         if other := sabotage.mistaken_for(request.request_id, request.prompt_token_ids):
             pages = len(other[1]) // PAGE
             request.block_hashes = hashes[other[0]][:pages] + own[pages:]

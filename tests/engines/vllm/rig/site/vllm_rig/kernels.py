@@ -44,14 +44,17 @@ def compute_slot_mapping_kernel_impl(starts, positions, table, out, size):
 
 
 def _store(key, value, key_cache, value_cache, slots, *scales):
-    [rows], size = torch.where(slots >= 0), key_cache.shape[1]
+    [rows] = torch.where(slots >= 0)
+    size = key_cache.shape[1]
     for new, cache in ((key, key_cache), (value, value_cache)):
         cache.view(torch.uint8)[slots[rows] // size, slots[rows] % size] = new[rows].to(cache.dtype).view(torch.uint8)
 
 
 def _attend(q, k, v, out, cu_seqlens_q, seqused_k, softmax_scale, window_size, block_table, **more):
     """Every key and value comes through the block table."""
-    bounds, size, reach = cu_seqlens_q.tolist(), k.shape[1], window_size[0]
+    bounds = cu_seqlens_q.tolist()
+    size = k.shape[1]
+    reach = window_size[0]
     for row, length in enumerate(seqused_k.tolist()):
         own = slice(bounds[row], bounds[row + 1])
         if own.start == own.stop or not length:
@@ -116,4 +119,5 @@ def install():
     else:
         from vllm.v1.attention.backends import triton_attn
 
-        triton_attn.unified_attention, triton_attn.triton_reshape_and_cache_flash = _attend, _store
+        triton_attn.unified_attention = _attend
+        triton_attn.triton_reshape_and_cache_flash = _store

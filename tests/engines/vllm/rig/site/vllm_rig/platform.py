@@ -24,12 +24,15 @@ class RigPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        parallel, scheduler, cache = vllm_config.parallel_config, vllm_config.scheduler_config, vllm_config.cache_config
+        parallel = vllm_config.parallel_config
+        scheduler = vllm_config.scheduler_config
+        cache = vllm_config.cache_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "vllm_rig.worker.RigWorker"
         kept = [(parallel, "distributed_executor_backend"), (cache, "enable_prefix_caching")]
         kept += [(scheduler, name) for name in ("async_scheduling", "enable_chunked_prefill", "max_num_batched_tokens")]
-        values, start = [getattr(*each) for each in kept], os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+        values = [getattr(*each) for each in kept]
+        start = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "fork")
         super().check_and_update_config(vllm_config)
         for each, value in zip(kept, values, strict=True):
             setattr(*each, value)

@@ -26,7 +26,8 @@ def latent_attention():
     from vllm.v1.attention.backends.mla import triton_mla
 
     def store(latents, ropes, cache, slots, **scales):
-        [rows], size = torch.where(slots >= 0), cache.shape[1]
+        [rows] = torch.where(slots >= 0)
+        size = cache.shape[1]
         cache[slots[rows] // size, slots[rows] % size] = torch.cat([latents[rows], ropes[rows]], -1)
 
     def decode(queries, cache, latents, out, sums, table, lengths, logits, splits, scale, size, **more):
@@ -35,7 +36,8 @@ def latent_attention():
             keys = cache[table[row, positions // size].long(), positions % size, 0]
             out[row] = (queries[row] @ keys.T * scale).softmax(-1) @ keys[:, : out.shape[-1]]
 
-    _custom_ops.concat_and_cache_mla, triton_mla.decode_attention_fwd = store, decode
+    _custom_ops.concat_and_cache_mla = store
+    triton_mla.decode_attention_fwd = decode
 
 
 def convolutions():
@@ -66,12 +68,14 @@ def delta_nets():
     from vllm.model_executor.models.qwen3_next import Qwen3NextForCausalLM
 
     def forward(self, inputs):
-        given, outputs = (get_forward_context().attn_metadata or {}).get(self.prefix), torch.zeros_like(inputs)
+        given = (get_forward_context().attn_metadata or {}).get(self.prefix)
+        outputs = torch.zeros_like(inputs)
         if given is None:  # a profile run
             return outputs
         bounds = given.non_spec_query_start_loc.tolist()
         for row, slot in enumerate(given.non_spec_state_indices_tensor.tolist()):
-            state, own = self.kv_cache[1][slot].view(-1)[: inputs.shape[1]], slice(bounds[row], bounds[row + 1])
+            state = self.kv_cache[1][slot].view(-1)[: inputs.shape[1]]
+            own = slice(bounds[row], bounds[row + 1])
             continues = row < given.num_decodes or given.has_initial_state[row]
             outputs[own] = inputs[own].cumsum(0) + (state if continues else 0)
             state.copy_(outputs[own][-1])
@@ -144,8 +148,9 @@ def sleep_mode():
 
     def protect(worker, access):
         storage = worker.model_runner.kv_caches[0].untyped_storage()
-        start, stop = -(-storage.data_ptr() // 4096) * 4096, (storage.data_ptr() + storage.nbytes()) // 4096 * 4096
-        ctypes.memset(start, 0x3C, (stop - start) * (not access))
+        start = -(-storage.data_ptr() // 4096) * 4096
+        stop = (storage.data_ptr() + storage.nbytes()) // 4096 * 4096
+        ctypes.memset(start, 0x3C, 0 if access else stop - start)
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), access) == 0
         note("wake" if access else "sleep")
 
@@ -217,13 +222,14 @@ def simple_offloading():
             def shutdown(self):
                 """It has no thread."""
 
-        worker.DmaCopyBackend, torch.cuda.Stream.priority_range = Backend, lambda: (0, 0)
+        worker.DmaCopyBackend = Backend
+        torch.cuda.Stream.priority_range = lambda: (0, 0)
 
     _in_workers(change)
 
 
 def late_device():
     """Results reach the recorder some polls late, as from a GPU."""
-    from kvforensics.probe import d2h_queue
+    from kvforensics.probe.device import d2h_queue
 
     d2h_queue.start_copy = lambda tensors: ([each.clone() for each in tensors], _Later() if tensors else None)

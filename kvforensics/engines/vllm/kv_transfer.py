@@ -1,0 +1,183 @@
+"""Connectors that move KV between instances, and the fallback for connectors that we do not know."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import torch
+
+from kvforensics.engines.common import cdiv
+from kvforensics.engines.vllm.blocks import BlockTracker, GroupPool
+from kvforensics.events.model import Kind
+from kvforensics.events.runs import Array, expand, to_runs
+from kvforensics.probe.device.buffers import upload
+from kvforensics.probe.probe import Probe
+
+
+class KVLoad(NamedTuple):
+    """The scheduler expects a connector to fill a request's positions `start` to `stop`."""
+
+    request: int
+    start: int
+    stop: int
+    block_tables: list[list[int]]  # by group
+    remote_id: str
+    is_async: bool  # the request does not run until the connector says that it is done
+
+    def block_ids(self, group_pool: GroupPool, start: int) -> list[int]:
+        """Without null blocks: those that a window has passed, and all of a Mamba group's but the last."""
+        group = group_pool.group
+        table = self.block_tables[group.id]
+        return [block for block in table[start // group.block_size : cdiv(self.stop, group.block_size)] if block]
+
+
+class OpenTransfer(NamedTuple):
+    name: str
+    target: GroupPool
+    block_ids: list[int]
+
+    @property
+    def runs(self) -> Array:
+        return self.target.runs(self.block_ids)
+
+
+class ConnectorRecorder:
+    """With an unknown connector, all of a loading request's blocks become unknown: it may reload a prefix hit too."""
+
+    def __init__(self, probe: Probe, blocks: BlockTracker, shard: str) -> None:
+        self._probe = probe
+        self._blocks = blocks
+        self._shard = shard
+        self._open_transfers: dict[int, list[OpenTransfer]] = {}  # by request
+        self._async_loads: dict[int, KVLoad] = {}  # by request
+        self._unknown_blocks: list[int] = []
+
+    def before_step(self, metadata: Any) -> None:
+        """Called before the step's journal entries are recorded."""
+
+    def record_loads(self, metadata: Any) -> None:
+        """Called once the forward pass is enqueued, before its writes and reads are recorded."""
+
+    def record_saves(self, metadata: Any) -> None:
+        """Called after the pass's writes and reads are recorded."""
+
+    def offer(self, request: int, remote_id: str, block_tables: list[list[int]], num_tokens: int) -> None:
+        """A finished request keeps these blocks for another instance to fetch."""
+
+    def expect_load(self, load: KVLoad) -> None:
+        if load.is_async:
+            self._async_loads[load.request] = load
+        self._start_load(load)
+
+    def _start_load(self, load: KVLoad) -> None:
+        for group_pool in self._blocks.pools.values():
+            self._unknown_blocks += load.block_ids(group_pool, 0)
+
+    def record_unknown_loads(self) -> None:
+        """Call after the pass, as the worker may have zeroed those blocks or copied into them before the load."""
+        self._blocks.record(Kind.OVERLAY, 0, self._unknown_blocks)
+        self._unknown_blocks = []
+
+    def finish_load(self, request: int, succeeded: bool) -> None:
+        for transfer in self._open_transfers.pop(request, ()):
+            if succeeded:
+                self._complete(request, transfer)
+            else:
+                self._abandon(transfer)
+                self._blocks.record(Kind.OVERLAY, 0, transfer.block_ids)
+        self._async_loads.pop(request, None)
+
+    def cancel_load(self, request: int) -> None:
+        """The request has freed blocks. If a load still writes to them, their fingerprints will show it."""
+        self._async_loads.pop(request, None)
+        for transfer in self._open_transfers.pop(request, ()):
+            self._abandon(transfer)
+
+    def _open(self, request: int, transfer: OpenTransfer) -> None:
+        self._open_transfers.setdefault(request, []).append(transfer)
+        self._probe.reserve_receive_slots(request, transfer.name, transfer.target.pool, transfer.runs)
+
+    def _complete(self, request: int, transfer: OpenTransfer) -> None:
+        self._probe.complete_transfer(transfer.name, transfer.target.pool, transfer.runs)
+
+    def _abandon(self, transfer: OpenTransfer) -> None:
+        self._probe.abandon_transfer(transfer.name)
+        self._probe.release_receive_slots(transfer.target.pool, transfer.runs)
+
+    def _transfer_name(self, remote_id: bytes, group_pool: GroupPool) -> str:
+        """The same on both sides if they share a key. The hash is keyed, as the id may be made of tokens."""
+        prefix = f"{self._shard} {group_pool.group.id} ".encode()
+        key = self._probe.source.settings.seed.encode()
+        return hashlib.blake2b(prefix + remote_id, key=key, digest_size=16).hexdigest()
+
+    def _receive(self, request: int, transfer: OpenTransfer, slots: Array, positions: range, **info: Any) -> None:
+        pool = transfer.target.pool
+        indices = torch.from_numpy(slots) if pool.kv is None else upload(slots, pool.kv.device)
+        self._probe.receive(request, pool, indices, positions, transfer=transfer.name, **info)
+        self._probe.release_receive_slots(pool, transfer.runs)
+
+
+class NixlRecorder(ConnectorRecorder):
+    """A decode instance pulls the blocks that it lacks. Mamba state is not followed."""
+
+    def offer(self, request: int, remote_id: str, block_tables: list[list[int]], num_tokens: int) -> None:
+        for group_id, group_pool in self._blocks.pools.items():
+            if group_pool.state_recorder:
+                continue
+            if block_ids := [block for block in block_tables[group_id] if block]:
+                name = self._transfer_name(remote_id.encode(errors="replace"), group_pool)
+                position = _first_position(group_pool, block_ids, num_tokens)
+                self._probe.send(request, name, group_pool.pool, group_pool.runs(block_ids), position=position)
+
+    def _start_load(self, load: KVLoad) -> None:
+        for group_pool in self._blocks.pools.values():
+            block_ids = load.block_ids(group_pool, load.start)
+            if group_pool.state_recorder or not load.is_async:
+                self._unknown_blocks += block_ids
+            elif block_ids:
+                name = self._transfer_name(load.remote_id.encode(errors="replace"), group_pool)
+                self._open(load.request, OpenTransfer(name, group_pool, block_ids))
+
+    def _complete(self, request: int, transfer: OpenTransfer) -> None:
+        stop = self._async_loads[request].stop
+        first = _first_position(transfer.target, transfer.block_ids, stop)
+        self._receive(request, transfer, expand(transfer.runs), range(first, stop), position=first)
+
+
+def _first_position(group_pool: GroupPool, last_blocks: list[int], num_tokens: int) -> int:
+    block_size = group_pool.group.block_size
+    return (cdiv(num_tokens, block_size) - len(last_blocks)) * block_size
+
+
+class ExampleConnectorRecorder(ConnectorRecorder):
+    """One instance saves a prompt's KV to files, and any other loads them within a step."""
+
+    def __init__(self, probe: Probe, blocks: BlockTracker, shard: str) -> None:
+        super().__init__(probe, blocks, shard)
+        [self._group_pool] = blocks.pools.values()
+        self._block_size = self._group_pool.group.block_size
+        self._loading: list[int] = []
+
+    def _name(self, req_meta: Any) -> str:
+        prompt = req_meta.token_ids.numpy().tobytes() + repr(req_meta.mm_hashes).encode()
+        return self._transfer_name(prompt, self._group_pool)
+
+    def _start_load(self, load: KVLoad) -> None:
+        self._loading.append(load.request)
+
+    def record_loads(self, metadata: Any) -> None:
+        requests = self._loading
+        self._loading = []
+        loads = (req_meta for req_meta in metadata.requests if not req_meta.is_store)
+        for request, req_meta in zip(requests, loads, strict=True):
+            slots = req_meta.slot_mapping.numpy()
+            block_ids = (slots[:: self._block_size] // self._block_size).tolist()
+            transfer = OpenTransfer(self._name(req_meta), self._group_pool, block_ids)
+            self._probe.reserve_receive_slots(request, transfer.name, self._group_pool.pool, transfer.runs)
+            self._receive(request, transfer, slots, range(len(slots)), stored=True)
+
+    def record_saves(self, metadata: Any) -> None:
+        for req_meta in metadata.requests:
+            if req_meta.is_store and len(req_meta.slot_mapping):
+                slots = req_meta.slot_mapping.numpy()
+                request = self._blocks.owners[slots[-1] // self._block_size]
+                self._probe.send(request, self._name(req_meta), self._group_pool.pool, to_runs(slots))
