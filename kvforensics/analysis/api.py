@@ -20,7 +20,7 @@ from kvforensics.analysis.views.scope import Scope, Trigger
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.gateway.log import read_log
-from kvforensics.store.folder import servers
+from kvforensics.store.folder import find_captures
 
 
 def trigger(capture: Capture) -> Trigger:
@@ -102,5 +102,5 @@ class Comparison:
 def compare(before: Capture | PathLike, after: Capture | PathLike) -> Comparison:
     """Each is a `Capture`, a capture's path, or a folder that holds one for each server."""
     # Both paths are checked before the slow work begins.
-    sides = [side if isinstance(side, Capture) else servers(Path(side).expanduser()) for side in (before, after)]
+    sides = [side if isinstance(side, Capture) else find_captures(Path(side).expanduser()) for side in (before, after)]
     return Comparison(*(side if isinstance(side, Capture) else open_capture(*side) for side in sides))

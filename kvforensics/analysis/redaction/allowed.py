@@ -9,7 +9,7 @@ from kvforensics.check.causes import CAUSES
 from kvforensics.check.results import KINDS
 from kvforensics.check.saved_findings import WITNESS_ROLES
 from kvforensics.events.gap_reasons import read_gap, redacted_sentence
-from kvforensics.events.gpus import NO_ANSWER
+from kvforensics.events.gpus import NO_ANSWER, bare_uuid
 from kvforensics.events.model import Kind, Record
 
 # The fields that are copied besides source, step and time. None of these `numbers` are tokens, and no `blob` is copied.

@@ -34,7 +34,7 @@ class StreamCopy:
         try:
             for event in self._events(incomplete):
                 writer.append(self._redact(event))
-                if writer.crowded:
+                if writer.is_full:
                     writer.commit()
             writer.close()
         except BaseException:

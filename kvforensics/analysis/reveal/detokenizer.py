@@ -27,7 +27,7 @@ class Detokenizer:
         self._pieces: dict[int, str] = {}
 
     def check(self, tokens: Array) -> None:
-        """Refuse a model that lacks one of these ids. Nothing else about token ids can show that it is the wrong one."""
+        """Refuse a model that lacks one of these ids. Nothing else about ids can show that it is the wrong one."""
         largest = int(tokens.max(initial=0))
         if largest <= max(self._tokenizer.get_vocab().values(), default=0):
             return

@@ -6,7 +6,7 @@ import numpy as np
 
 
 def log_p_value(total: int, affected: int, selected: int, overlap: int) -> float:
-    """The log of the probability that `selected` random requests of `total` include at least `overlap` affected ones."""
+    """The log probability that `selected` random requests of `total` include at least `overlap` affected ones."""
     # The hypergeometric tail. Each term follows from the one before by a ratio.
     first = _log_comb(affected, overlap) + _log_comb(total - affected, selected - overlap) - _log_comb(total, selected)
     k = np.arange(overlap, min(affected, selected), dtype=float)
