@@ -7,11 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvforensics.analysis.api import compare, export_redacted, scope, trigger
     from kvforensics.analysis.capture import Capture, open
-    from kvforensics.analysis.comparison import compare
-    from kvforensics.analysis.redaction import export_redacted
-    from kvforensics.analysis.scope.estimate import scope
-    from kvforensics.analysis.scope.trigger import trigger
     from kvforensics.errors import BadInput
     from kvforensics.plots.comparison import plot_comparison
     from kvforensics.plots.context import plot_context
@@ -55,9 +52,9 @@ _HOMES = {
     "BadInput": "errors",
     "Capture": "analysis.capture",
     "Recorder": "recorder",
-    "compare": "analysis.comparison",
+    "compare": "analysis.api",
     "explore": "plots.explore",
-    "export_redacted": "analysis.redaction",
+    "export_redacted": "analysis.api",
     "export_tenant": "report.tenant_letter",
     "open": "analysis.capture",
     "open_case": "report.case_folder",
@@ -68,9 +65,9 @@ _HOMES = {
     "plot_slot": "plots.slot",
     "plot_tenants": "plots.tenants",
     "postmortem": "report.postmortem",
-    "scope": "analysis.scope.estimate",
+    "scope": "analysis.api",
     "timeline": "plots.timeline",
-    "trigger": "analysis.scope.trigger",
+    "trigger": "analysis.api",
     "verify": "store.manifest",
 }
 

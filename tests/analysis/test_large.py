@@ -60,14 +60,20 @@ def size(folder):
 
 def assert_is_about(answer, question, request):
     """Against the request's row, which came from checking the whole capture."""
-    read = sorted([*request.verified, *request.wrong])
+    length = max(stop for _, stop in [*request.verified, *request.wrong])
     if question == "explain":
-        assert [row["request"] for row in answer.to_dict()["requests"]] == [request.request]
+        assert {row["request"] for row in answer.to_dict()["requests"]} == {request.request}
         assert ("read-another" in answer.outcomes) == bool(request.wrong)
-    elif question == "block_table":
-        assert answer.position.tolist() == list(range(read[-1][1]))
+        return
+    rows = answer[answer.pool == "decode"]
+    if question == "block_table":
+        assert rows.position.tolist() == list(range(length))
+    elif question == "context":
+        assert (rows.stop - rows.start).sum() == length
+        assert rows[rows.status == "wrong"][["start", "stop"]].values.tolist() == request.wrong
     else:
-        assert False, (read, answer.to_string(max_rows=12))
+        assert (rows.stop - rows.start)[rows.read].sum() == length
+        assert rows.findings.map(len).any() == bool(request.wrong)
 
 
 @pytest.mark.parametrize("question", ["explain", "lineage", "context", "block_table"])
@@ -78,7 +84,7 @@ def test_a_question_about_one_request_reads_little(large, bytes_read, question):
         bytes_read.clear()
         answer = getattr(capture, question)(request)
         assert sum(bytes_read) < size(large) / 2  # the capture is only some ten requests' lives long
-        assert_is_about(answer, question, capture.requests[capture.requests.request == request].iloc[0])
+        assert_is_about(answer, question, capture.requests.loc[capture.analysis.index.resolve(request)])
 
 
 def test_explain_after_analyze_checks_nothing_again(large, bytes_read, cache, capsys):
