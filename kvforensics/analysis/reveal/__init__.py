@@ -1,3 +1,1 @@
 """Which text? Nothing else in analysis turns a capture into text."""
-
-Revelation = reveal = object  # BRIDGE

@@ -144,6 +144,3 @@ def _writers_ids(
                 if position < len(contexts) and contexts[position] < FIRST_DIGEST:
                     contexts[position] = context
     return ids
-
-
-possible_senders = senders_of_unseen = None  # BRIDGE
