@@ -13,7 +13,8 @@ from tests.support import cli, imported, wait_for
 pytestmark = pytest.mark.slow
 
 # In fractions of the canvas.
-PANEL_X, PANEL_Y = 0.45, 0.5
+PANEL_X = 0.45
+PANEL_Y = 0.5
 
 
 def test_the_timeline_names_what_is_under_the_pointer_jumps_to_a_finding_and_zooms(tmp_path):
@@ -31,7 +32,8 @@ def test_the_timeline_names_what_is_under_the_pointer_jumps_to_a_finding_and_zoo
         def slot_at(x, y):
             """Waits for the readout to change, as the kernel answers in its own time."""
             canvas.scroll_into_view_if_needed()
-            before, box = readout.inner_text(), canvas.bounding_box()
+            before = readout.inner_text()
+            box = canvas.bounding_box()
             page.mouse.move(box["x"] + x * box["width"], box["y"] + y * box["height"])
             text = wait_for(lambda: (now := readout.inner_text()) != before and "slot " in now and now, 30)
             return int(re.search(r"slot ([\d,]+),", text)[1].replace(",", "")), text
@@ -63,7 +65,8 @@ def test_names_stay_text_in_every_cell_and_the_page_asks_no_other_host(tmp_path)
     script, formula, maths, escapes = HOSTILE
     imported(tmp_path, named(script, maths + formula, maths, escapes))
     with jupyter_lab(tmp_path, "capture") as lab:
-        dialogs, asked = [], []
+        dialogs = []
+        asked = []
         lab.page.on("dialog", lambda dialog: (dialogs.append(dialog.type), dialog.accept()))
         lab.page.on("request", lambda request: asked.append(request.url))
         for notebook in ("triage.ipynb", "request.ipynb", "exposure.ipynb"):

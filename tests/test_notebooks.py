@@ -22,10 +22,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def executed(case, names, **settings):
     """Each notebook's outputs. One kernel runs them all, and forgets its variables between them."""
-    cells, owners = [], []
+    cells = []
+    owners = []
     for name in names:
         own = [nbformat.v4.new_code_cell("%reset -f"), *nbformat.read(case / f"{name}.ipynb", as_version=4).cells]
-        cells, owners = cells + own, owners + [name] * len(own)
+        cells += own
+        owners += [name] * len(own)
     for cell in cells:
         for setting, value in settings.items():
             cell.source = re.sub(rf"(?m)^{setting} = .*", f"{setting} = {value!r}", cell.source)

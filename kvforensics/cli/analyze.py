@@ -2,33 +2,27 @@
 
 import argparse
 import json
-import shlex
-from collections.abc import Sequence
-from pathlib import Path
 
-from kvforensics.cli import ci_options, open_options
+from kvforensics.cli import ci_options, open_options, shared
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     open_options.add_arguments(parser)
     open_options.add_reading_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    shared.add_json_argument(parser)
     ci_options.add_arguments(parser)
-    parser.epilog = "Exit status: 0 clean, 1 leak or corrupt, 2 bad input, 3 inconclusive, 4 a fault in kvforensics."
-
-
-def next_step(paths: list[Path], options: Sequence[str] = ()) -> str:
-    return "Next: " + shlex.join(["kvforensics", "report", *map(str, paths), *options, "-o", "postmortem.html"])
+    parser.epilog = shared.EXIT_STATUSES
 
 
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.report import checks
 
     forbidden = ci_options.forbidden_hazards(arguments)
-    capture = open_options.capture(arguments, memo="keep")
-    print(
-        json.dumps(capture.to_dict())
-        if arguments.json
-        else f"{capture}\n{next_step(arguments.paths, capture._options)}"
-    )
-    return ci_options.conclude(arguments, "analyze", checks.of_capture(capture._summary), forbidden, capture)
+    capture = open_options.open_capture(arguments, cache="keep")
+    summary = capture.analysis.summary
+    if arguments.json:
+        print(json.dumps(summary.to_dict()))
+    else:
+        print(capture)
+        print(shared.next_step("report", *arguments.paths, *capture.analysis.options.flags, "-o", "postmortem.html"))
+    return ci_options.conclude(arguments, "analyze", checks.of_capture(summary), forbidden, capture)

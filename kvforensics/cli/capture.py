@@ -77,7 +77,7 @@ def _print_verdict(folder: Path) -> None:
     from kvforensics.analysis.views import terminal, wording
     from kvforensics.store import manifest
 
-    summary = kvforensics.open(folder, trace=False)._summary
+    summary = kvforensics.open(folder, trace=False).analysis.summary
     lines = [terminal.verdict_line(summary), *wording.unobserved(summary)]
     if (folder / manifest.NAME).exists():
         lines.append(f"note the manifest's SHA-256 elsewhere: {manifest.digest(folder / manifest.NAME)}")

@@ -1,18 +1,16 @@
-"""What a CI job asks of a command: hazards that fail it, JUnit XML, and an exit status."""
+"""--fail-on and --junit, and the exit status of the commands that a CI job runs."""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvforensics.errors import BadInput
+from kvforensics.errors import BadInput, warn
 
 if TYPE_CHECKING:
     from kvforensics.analysis.capture import Capture
     from kvforensics.report.checks import Check
 
 _ANY = "any"
-_PASSED, _FAILED, _INCONCLUSIVE = 0, 1, 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def forbidden_hazards(arguments: argparse.Namespace) -> list[str]:
     """A misspelt hazard would never fail, so it is refused."""
-    from kvforensics.analysis.views.wording import HAZARDS
+    from kvforensics.analysis.findings.hazards import HAZARDS
 
-    names = [name.strip() for each in arguments.fail_on for name in each.split(",")]
+    names = [name.strip() for value in arguments.fail_on for name in value.split(",")]
     if unknown := [name for name in names if name not in (*HAZARDS, _ANY)]:
         raise BadInput(f"--fail-on knows no hazard {unknown[0]!r}; give '{_ANY}', or some of: {', '.join(HAZARDS)}")
     return list(HAZARDS if _ANY in names else dict.fromkeys(names))
@@ -39,15 +37,17 @@ def forbidden_hazards(arguments: argparse.Namespace) -> list[str]:
 def conclude(
     arguments: argparse.Namespace, suite: str, results: list["Check"], hazards: list[str], *captures: "Capture"
 ) -> int:
-    """The hazards are those of the last capture."""
+    """Adds a check for each forbidden hazard in the last capture, writes the JUnit file, and returns the status."""
     from kvforensics.report import checks, junit
     from kvforensics.report.output import write_private
 
-    on_hazards = checks.of_hazards(captures[-1]._summary, hazards)
-    for each in on_hazards:
-        if each.state == checks.FAILED:
-            print(f"kvforensics: failed by --fail-on: {each.message}", file=sys.stderr)
+    hazard_checks = checks.of_hazards(captures[-1].analysis.summary, hazards)
+    for check in hazard_checks:
+        if check.state == checks.FAILED:
+            warn(f"failed by --fail-on: {check.message}")
     if arguments.junit:
-        write_private(arguments.junit, junit.render(suite, results + on_hazards), *captures)
-    states = {each.state for each in results + on_hazards}
-    return _FAILED if checks.FAILED in states else _INCONCLUSIVE if checks.INCONCLUSIVE in states else _PASSED
+        write_private({arguments.junit: junit.render(suite, results + hazard_checks)}, *captures)
+    states = {check.state for check in results + hazard_checks}
+    if checks.FAILED in states:
+        return 1
+    return 3 if checks.INCONCLUSIVE in states else 0

@@ -5,12 +5,12 @@ import os
 import signal
 from pathlib import Path
 
-from kvforensics.cli import recording_options
+from kvforensics.cli import recording_options, shared
 from kvforensics.collector.config import CollectorConfig
 from kvforensics.errors import BadInput, cause_of, warn
+from kvforensics.events.gap_reasons import GapReason
 
 _GRACE_SECONDS = 8.0  # Docker kills after 10
-_OWN_FAULT = 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,31 +21,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     recording_options.add_arguments(parser)
 
 
-def _signals() -> int:
-    """A pipe that gets a byte for each signal to stop. Ctrl-C counts twice: it waits for no engine."""
-    ending, tell = os.pipe()
+def _stop_pipe() -> int:
+    """A pipe that gets one byte for each stop signal. Ctrl-C writes two, which means: do not wait for the engines."""
+    read_end, write_end = os.pipe()
+
+    def on_signal(number: int, _frame: object) -> None:
+        os.write(write_end, b".." if number == signal.SIGINT else b".")
+
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, lambda received, _: os.write(tell, b".." if received == signal.SIGINT else b"."))
-    return ending
+        signal.signal(number, on_signal)
+    return read_end
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings, options = recording_options.settings(arguments), recording_options.collector_options(arguments)
-    plan = CollectorConfig(str(arguments.output.absolute()), settings, {"origin": "capture"}, resume=True, **options)
-    plan.check()
-    ending = _signals()
+    settings = recording_options.settings(arguments)
+    options = recording_options.collector_options(arguments)
+    config = CollectorConfig(str(arguments.output.absolute()), settings, {"origin": "capture"}, resume=True, **options)
+    config.check()
+    stop_pipe = _stop_pipe()  # before the slow import, so that an early signal is handled too
     from kvforensics.collector.main_loop import start_collector
 
     try:
-        if collector := start_collector(plan, ending):
+        if collector := start_collector(config, stop_pipe):
             warn(f"{'on standby for' if collector.standby else 'collecting into'} {arguments.output}")
-            collector.serve(ending, _GRACE_SECONDS, "an engine was still running when its collector ended")
-            warn(f"the capture is closed. Next: kvforensics analyze {arguments.output}")
+            collector.serve(stop_pipe, _GRACE_SECONDS, GapReason.OUTLIVED_COLLECTOR.message())
+            warn(f"the capture is closed. {shared.next_step('analyze', arguments.output)}")
         status = 0
     except BadInput:
         raise
     except Exception as error:
         warn(f"the collector stopped ({cause_of(error)}); {arguments.output} keeps what was committed")
-        status = _OWN_FAULT
-    # Without waiting for a thread that hangs in the GPU's driver, or closing a file after a failed write.
+        status = shared.OWN_FAULT
+    # A normal exit would wait for a thread that hangs in the GPU's driver, and close a file after a failed write.
     os._exit(status)

@@ -5,14 +5,14 @@ import json
 from pathlib import Path
 
 import kvforensics
-from kvforensics.cli import ci_options
+from kvforensics.cli import ci_options, shared
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("before", type=Path, metavar="BEFORE", help="a capture, or a folder with one for each server")
     add("after", type=Path, metavar="AFTER", help="likewise: after the fix or upgrade, or of the canary")
-    add("--json", action="store_true", help="print the results as JSON")
+    shared.add_json_argument(parser)
     ci_options.add_arguments(parser)
     parser.epilog = (
         "Exit status: 0 fixed or clean, 1 not fixed, regressed or coverage lost, 2 bad input, 3 inconclusive, "
@@ -25,7 +25,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     forbidden = ci_options.forbidden_hazards(arguments)
     comparison = kvforensics.compare(arguments.before, arguments.after)
-    result = comparison.to_dict()
-    print(json.dumps(result) if arguments.json else comparison)
-    results = checks.of_comparison(result)
+    print(json.dumps(comparison.to_dict()) if arguments.json else comparison)
+    results = checks.of_comparison(comparison.result)
     return ci_options.conclude(arguments, "compare", results, forbidden, comparison.before, comparison.after)

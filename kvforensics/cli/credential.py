@@ -1,4 +1,7 @@
-"""Looking a tenant up by its credential. Never from the arguments, which `ps` and the shell's history show."""
+"""`tenants --credential`: finding the tenant that an API key or token stands for.
+
+The credential is read from standard input, since `ps` and the shell's history would show an argument.
+"""
 
 import getpass
 import sys
@@ -11,12 +14,12 @@ from kvforensics.errors import BadInput, warn
 from kvforensics.events import credentials
 
 if TYPE_CHECKING:
-    from kvforensics.analysis.capture import Capture
+    from kvforensics.analysis.core import Analysis
 
 _MAX_BYTES = 1 << 16
 
 
-def digest(key_file: Path | None) -> str:
+def read_digest(key_file: Path | None) -> str:
     """The name under which a collector with this key stores the credential that is typed or piped in."""
     path = key_file or credential_names.default_key_file()
     if not path.exists():
@@ -25,10 +28,10 @@ def digest(key_file: Path | None) -> str:
             "with ~/.local/state/kvforensics/credential-key of the user who ran it"
         )
     key = keys.load(path)
-    return credential_names.tenant_name(key, credentials.hashed(_read()))
+    return credential_names.tenant_name(key, credentials.hashed(_read_credential()))
 
 
-def _read() -> bytes:
+def _read_credential() -> bytes:
     try:
         given = getpass.getpass("Credential: ").encode() if sys.stdin.isatty() else sys.stdin.buffer.read(_MAX_BYTES)
     except EOFError:
@@ -38,12 +41,14 @@ def _read() -> bytes:
     return given
 
 
-def tenant_in(capture: "Capture", name: str) -> str:
-    """Its row's name, which is the gateway's where a log is given."""
-    warn(f"the credential's digest is {name}")
-    tenant = capture._attribution.capture_name(name) if capture._attribution else name
-    tenants = [row["tenant"] for row in capture._tenants if row["tenant"] is not None]
-    other_keys = set(map(credentials.key_id_in, tenants)) - {None, credentials.key_id_in(name)}
+def find_tenant(analysis: "Analysis", digest: str) -> str:
+    """The tenant's name in the table, which is the gateway's name for it where a log is given."""
+    from kvforensics.analysis.tenants.notification import tenant_statuses
+
+    warn(f"the credential's digest is {digest}")
+    tenant = analysis.attribution.capture_name(digest) if analysis.attribution else digest
+    tenants = [status.tenant for status in tenant_statuses(analysis) if status.tenant is not None]
+    other_keys = set(map(credentials.key_id_in, tenants)) - {None, credentials.key_id_in(digest)}
     if tenant not in tenants:
         if other_keys:
             raise BadInput("the capture's credentials were digested under another key; give that with --key-file")

@@ -87,20 +87,20 @@ def run(arguments: argparse.Namespace) -> int:
     flags = shared.split_flags(arguments.flags)
     log = settings.read_log(arguments.log) if arguments.log else ""
     named = _named_engine(arguments, command, flags, log)
-    found = environment.examine(command[0], named) if command else {"engine": named or "sglang"}
-    engine = found["engine"]
+    found = environment.find_engine(command[0], named) if command else environment.InstalledEngine(named or "sglang")
+    engine = found.engine
     if engine is None:
         print(f"{command[0]} has no supported engine. Supported: SGLang, vLLM and Transformers.")
         return 3
     if named and named != engine and "vllm" in (named, engine):
         print(f"{command[0]} has {engine}, but no {named}. Give the Python that the server runs in.")
         return 3
-    version = version or found.get("version") or vllm_log.logged_version(log)
+    version = version or found.version or vllm_log.logged_version(log)
     diagnose = {"sglang": sglang.diagnose, "vllm": vllm.diagnose}.get(engine)
     diagnosis = diagnose(version, [*flags, *command[1:]], log) if diagnose else Diagnosis()
     hooks = ": its hook points are as expected" if command else ""
-    if found.get("refusal"):
-        diagnosis.unobserved.insert(0, f"everything: {found['refusal']}")
+    if found.refusal:
+        diagnosis.unobserved.insert(0, f"everything: {found.refusal}")
         hooks = ": it cannot be recorded"
     print(f"{engine} {printable(version or 'of an unknown version')}{hooks}")
     _print_diagnosis(diagnosis, version_known=bool(version))

@@ -3,10 +3,11 @@
 import argparse
 import json
 
-from kvforensics.cli import open_options, reveal_options
+from kvforensics.cli import open_options, reveal_options, shared
 from kvforensics.errors import BadInput
+from kvforensics.text import printable
 
-_STATUSES = {"clean": 0, "unverified": 3, "not-recorded": 3}
+_EXIT_STATUSES = {"clean": 0, "unverified": 3, "not-recorded": 3}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,31 +15,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     open_options.add_arguments(parser)
     open_options.add_reading_arguments(parser)
     reveal_options.add_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print the answer as JSON")
+    shared.add_json_argument(parser, "the answer")
     parser.epilog = "Exit status: 0 clean, 1 it is in a finding, 2 bad input, 3 unverified or not recorded."
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.views.terminal import MAX_FINDINGS
-    from kvforensics.analysis.views.wording import printable
+    from kvforensics.analysis.views.wording import MAX_FINDINGS
+    from kvforensics.report.reveals import Reveals, reveal_all
 
-    source = reveal_options.asked(arguments)
-    capture = open_options.capture(arguments, memo="recall")
+    model, case = reveal_options.model_and_case(arguments)
+    capture = open_options.open_capture(arguments, cache="recall")
     explanation = capture.explain(arguments.id)
-    facts = explanation.to_dict()
-    revealed, refused = [], {}
-    if source:
-        for finding in facts["findings"][:MAX_FINDINGS]:
-            try:
-                revealed.append(capture.reveal(finding["id"], *source))
-            except BadInput as error:
-                refused[finding["id"]] = str(error)
+    reveals = reveal_all(capture, explanation.result.findings[:MAX_FINDINGS], model, case) if model else Reveals({}, {})
     if arguments.json:
-        texts = {"revealed": [each.to_dict() for each in revealed], "not_revealed": refused} if source else {}
-        print(json.dumps(facts | texts))
+        answer = explanation.to_dict()
+        if model:
+            answer["revealed"] = [revelation.to_dict() for revelation in reveals.texts.values()]
+            answer["not_revealed"] = reveals.refused
+        print(json.dumps(answer))
+    elif reveals.texts:
+        refusals = [f"{finding}  not revealed: {printable(why)}" for finding, why in reveals.refused.items()]
+        print(explanation, *reveals.texts.values(), *refusals, sep="\n\n")
     else:
-        reasons = [f"{finding}  not revealed: {printable(why)}" for finding, why in refused.items() if revealed]
-        print(*[explanation, *revealed, *reasons], sep="\n\n")
-    if refused and not revealed:
-        raise BadInput(next(iter(refused.values())))
-    return _STATUSES.get(explanation.outcomes[0], 1)
+        print(explanation)
+    if reveals.refused and not reveals.texts:
+        raise BadInput(next(iter(reveals.refused.values())))
+    return _EXIT_STATUSES.get(explanation.outcomes[0], 1)

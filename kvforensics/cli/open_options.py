@@ -1,11 +1,11 @@
-"""The arguments that name a capture, for each command that reads one."""
+"""The arguments that say which captures to open, and how."""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from kvforensics.errors import BadInput
+from kvforensics.errors import BadInput, warn
+from kvforensics.text import printable
 
 if TYPE_CHECKING:
     from kvforensics.analysis.capture import Capture
@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
-    add, when = parser.add_argument, "such as 2026-08-27T14:02:07Z, or 10m for ten minutes ago"
+    add = parser.add_argument
+    when = "such as 2026-08-27T14:02:07Z, or 10m for ten minutes ago"
     add("--since", metavar="TIME", help=f"start with the segment that has this time, {when}")
     add("--until", metavar="TIME", help="stop at this time")
     add("--jobs", type=int, metavar="N", help="check nodes in so many processes (default: one for each core)")
@@ -36,24 +37,26 @@ def add_column_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def columns(arguments: argparse.Namespace) -> dict[str, str]:
-    pairs = [each.partition("=") for each in arguments.column]
+    pairs = [value.partition("=") for value in arguments.column]
     if not all(name and header for name, _, header in pairs):
         raise BadInput("write --column as NAME=HEADER, such as --column tenant=account_id")
     return {name: header for name, _, header in pairs}
 
 
-def capture(
-    arguments: argparse.Namespace, trace: bool = False, memo: Literal["keep", "recall"] | None = None
+def open_capture(
+    arguments: argparse.Namespace, trace: bool = False, cache: Literal["keep", "recall"] | None = None
 ) -> "Capture":
+    """With `cache`, the results of a slow check are saved for a later command, or taken from an earlier one."""
     from kvforensics.analysis.capture import Capture
-    from kvforensics.analysis.views.wording import printable
+    from kvforensics.analysis.core import analyze
+    from kvforensics.analysis.loading.options import LoadOptions
 
-    how = {name: getattr(arguments, name) for name in ("since", "until", "jobs", "scheduler")}
-    opened = Capture(
-        *arguments.paths, tenants=arguments.tenants, columns=columns(arguments), trace=trace, _memo=memo, **how
-    )
-    if log := opened._attribution:
-        named = sum(each["tenant"] is not None for each in opened._requests)
-        for note in [*log.notes, f"with the log, {named:,} of {len(opened._requests):,} requests have a tenant"]:
-            print(f"kvforensics: {printable(note)}", file=sys.stderr)
-    return opened
+    reading = {name: getattr(arguments, name) for name in ("tenants", "since", "until", "jobs", "scheduler")}
+    options = LoadOptions(columns=columns(arguments), trace=trace, cache=cache, **reading)
+    analysis = analyze([path.expanduser() for path in arguments.paths], options)
+    if analysis.attribution:
+        for note in analysis.attribution.notes:
+            warn(printable(note))
+        with_tenant = sum(request.tenant is not None for request in analysis.requests)
+        warn(f"with the log, {with_tenant:,} of {len(analysis.requests):,} requests have a tenant")
+    return Capture(analysis)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from kvforensics.cli import open_options, reveal_options
+from kvforensics.text import printable
 
 
 class _PrintBlankNotes(argparse.Action):
@@ -27,13 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.views.wording import printable
-    from kvforensics.report.postmortem import ReportOptions, write
+    from kvforensics.report.options import ReportOptions
+    from kvforensics.report.postmortem import write_report
 
-    model, case = reveal_options.asked(arguments) or (None, ReportOptions.case)
-    order = ReportOptions(arguments.output, arguments.notes, arguments.redact, model, case, arguments.after)
-    capture = open_options.capture(arguments, trace=not arguments.redact)
-    files, remarks = write(capture, order)
+    model, case = reveal_options.model_and_case(arguments)
+    options = ReportOptions(arguments.output, arguments.notes, arguments.redact, model, case, arguments.after)
+    capture = open_options.open_capture(arguments, trace=not arguments.redact)
+    files, remarks = write_report(capture, options)
     lines = [f"Verdict: {capture.verdict}. Wrote {', '.join(map(str, files))}", *remarks]
     print(*map(printable, lines), sep="\n")
     return 0

@@ -12,12 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", type=Path, metavar="DIR", help="where each reveal is logged (default: case)")
 
 
-def asked(arguments: argparse.Namespace) -> tuple[str, Path] | None:
-    """The model and the case folder, if text was asked for."""
-    if not arguments.reveal:
-        if arguments.model or arguments.case:
-            raise BadInput("--model and --case are for showing the exposed text; add --reveal, or leave them out")
-        return None
-    if not arguments.model:
+def model_and_case(arguments: argparse.Namespace) -> tuple[str | None, Path]:
+    """The model, which is None unless text was asked for, and the folder in which reveals are logged."""
+    if not arguments.reveal and (arguments.model or arguments.case):
+        raise BadInput("--model and --case are for showing the exposed text; add --reveal, or leave them out")
+    if arguments.reveal and not arguments.model:
         raise BadInput("--reveal needs the model that was served; add --model with its folder or its name on the hub")
-    return arguments.model, arguments.case or Path("case")
+    return arguments.model or None, arguments.case or Path("case")

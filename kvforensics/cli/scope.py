@@ -1,7 +1,6 @@
 """Estimate from a gateway's log how far an incident went."""
 
 import argparse
-import csv
 import io
 import json
 import sys
@@ -9,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import kvforensics
-from kvforensics.cli import open_options
+from kvforensics.cli import open_options, shared
+from kvforensics.text import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -27,15 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--time-zone", metavar="ZONE", help="of times that name none, such as Europe/Berlin (default: UTC)")
     add("--date-order", choices=("dmy", "mdy"), help="of dates such as 01/09/2026")
     output = parser.add_mutually_exclusive_group()
-    output.add_argument("--json", action="store_true", help="print the results as JSON")
+    shared.add_json_argument(output)
     output.add_argument("--csv", choices=("responses", "tenants"), help="print one whole table of estimates as CSV")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.analysis.scope.estimate import scope
-    from kvforensics.analysis.views.wording import printable
 
-    result = scope(
+    result = kvforensics.scope(
         arguments.log,
         kvforensics.open(*arguments.paths, trace=False) if arguments.paths else None,
         where=arguments.where,
@@ -50,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(result.to_dict()))
     elif arguments.csv:
         _print_csv(result.estimated_responses if arguments.csv == "responses" else result.estimated_tenants)
-        for note in result._basis["notes"]:
+        for note in result.notes:
             print(f"Note: {printable(note)}.", file=sys.stderr)
     else:
         print(f"{result}\nNext: for a whole list, add --csv responses or --csv tenants")
@@ -58,12 +56,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _print_csv(table: "pd.DataFrame") -> None:
-    from kvforensics.report.output import csv_cell
+    from kvforensics.report.output import write_csv
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     cells = table.astype(object).where(table.notna(), "").to_numpy()
-    # Quoted throughout, for spreadsheets that split at semicolons.
-    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_ALL, lineterminator="\n")
-    writer.writerow(table.columns)
-    writer.writerows([csv_cell(str(each)) for each in row] for row in cells)
+    write_csv(sys.stdout, [table.columns, *cells], line_end="\n")

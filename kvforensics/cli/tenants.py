@@ -5,14 +5,14 @@ import json
 from pathlib import Path
 
 import kvforensics
-from kvforensics.cli import credential, open_options
+from kvforensics.cli import credential, open_options, shared
 from kvforensics.errors import BadInput
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     open_options.add_arguments(parser)
     open_options.add_reading_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print the table as JSON")
+    shared.add_json_argument(parser, "the table")
     parser.add_argument("--export", metavar="TENANT", help="write this tenant's facts, naming no other, to -o")
     parser.add_argument(
         "--credential",
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from kvforensics.analysis.tenants.notification import tenant_statuses
     from kvforensics.analysis.views import terminal
 
     if arguments.credential and arguments.export is not None:
@@ -33,13 +34,16 @@ def run(arguments: argparse.Namespace) -> int:
         raise BadInput("--key-file is only for --credential; analysis needs no key")
     if not arguments.credential and (arguments.export is None) != (arguments.output is None):
         raise BadInput("give --export and -o together, as in: --export acme -o acme.md")
-    digest = credential.digest(arguments.key_file) if arguments.credential else None
-    capture = open_options.capture(arguments, memo="recall")
-    tenant = credential.tenant_in(capture, digest) if digest else arguments.export
+    digest = credential.read_digest(arguments.key_file) if arguments.credential else None
+    capture = open_options.open_capture(arguments, cache="recall")
+    tenant = credential.find_tenant(capture.analysis, digest) if digest else arguments.export
     if arguments.output:
         kvforensics.export_tenant(capture, tenant, arguments.output)
         print(f"Wrote {arguments.output}")
+        return 0
+    statuses = [status for status in tenant_statuses(capture.analysis) if digest is None or status.tenant == tenant]
+    if arguments.json:
+        print(json.dumps({"tenants": [status.to_dict() for status in statuses]}))
     else:
-        rows = [row for row in capture._tenants if digest is None or row["tenant"] == tenant]
-        print(json.dumps({"tenants": rows}) if arguments.json else terminal.tenant_table(rows))
+        print(terminal.tenant_table(statuses))
     return 0

@@ -1,13 +1,18 @@
-"""Results as a CI job's checks. Each keeps its name from run to run, so that a server can follow it."""
+"""Results as a CI job's checks. A check's name is the same in every run, so that a CI server can show its history."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from kvforensics.analysis.comparison import proof
-from kvforensics.analysis.views import comparison, terminal, wording
-from kvforensics.events.model import Record
+from kvforensics.analysis.comparison import results as comparison
+from kvforensics.analysis.results import Summary
+from kvforensics.analysis.views import comparison as comparison_view
+from kvforensics.analysis.views import terminal, wording
 
-PASSED, FAILED, INCONCLUSIVE, SKIPPED = "passed", "failed", "open", "skipped"
-_STATES = {proof.FIXED: PASSED, proof.UNPROVEN: INCONCLUSIVE, proof.PERSISTS: FAILED, proof.NEW: FAILED}
+PASSED = "passed"
+FAILED = "failed"
+INCONCLUSIVE = "inconclusive"
+SKIPPED = "skipped"
+_FAULT_STATES = {comparison.FIXED: PASSED, comparison.UNPROVEN: INCONCLUSIVE, comparison.PERSISTS: FAILED}
 
 
 class Check(NamedTuple):
@@ -17,43 +22,42 @@ class Check(NamedTuple):
     lines: tuple[str, ...] = ()
 
 
-def _observation(unobserved: list[str]) -> Check:
-    return Check(
-        "all was observed", INCONCLUSIVE if unobserved else PASSED, next(iter(unobserved), ""), tuple(unobserved)
-    )
+def _none_of(name: str, problems: list[str], if_any: str, if_none: str = PASSED) -> Check:
+    return Check(name, if_any, problems[0], tuple(problems)) if problems else Check(name, if_none)
 
 
-def of_capture(summary: Record) -> list[Check]:
-    state = {"clean": PASSED, "inconclusive": SKIPPED}.get(summary["verdict"], FAILED)
-    reads = Check(
-        "every read was right", state, wording.headline(summary), tuple(terminal.finding_lines(summary["findings"]))
-    )
-    return [reads, _observation(wording.why_not_clean(summary))]
-
-
-def of_hazards(summary: Record, kinds: list[str]) -> list[Check]:
-    """That none was seen passes only where all was observed."""
-    seen = {kind: f"{times:,} x {kind}: {meaning}" for kind, times, meaning in wording.hazard_lines(summary)}
-    unseen = (SKIPPED, "none was seen, but not all was observed") if wording.why_not_clean(summary) else (PASSED, "")
-    return [Check(f"no hazard {kind}", *((FAILED, seen[kind]) if kind in seen else unseen)) for kind in kinds]
-
-
-def of_comparison(result: Record) -> list[Check]:
-    new = [each for each in result["faults"] if each["status"] == proof.NEW]
-    titles, lost = tuple(f"{comparison.fault_title(each)}: {each['why']}" for each in new), result["coverage_lost"]
-    none_new = SKIPPED if result["unobserved"] else PASSED
+def of_capture(summary: Summary) -> list[Check]:
+    state = {"clean": PASSED, "inconclusive": SKIPPED}.get(summary.verdict, FAILED)
+    findings = tuple(terminal.finding_lines(summary.findings))
     return [
-        *(
-            Check(
-                f"fixed: {comparison.fault_title(each | {'after': []})}",
-                _STATES[each["status"]],
-                each["why"],
-                tuple(comparison.fault_lines(each)),
+        Check("every read was right", state, wording.headline(summary), findings),
+        _none_of("all was observed", wording.why_not_clean(summary), INCONCLUSIVE),
+    ]
+
+
+def of_hazards(summary: Summary, kinds: list[str]) -> list[Check]:
+    """A hazard that was not seen passes only if everything was observed."""
+    seen = {line.kind: (FAILED, str(line)) for line in wording.hazard_lines(summary)}
+    unseen = (PASSED, "") if summary.coverage.is_complete else (SKIPPED, "none was seen, but not all was observed")
+    return [Check(f"no hazard {kind}", *seen.get(kind, unseen)) for kind in kinds]
+
+
+def of_comparison(result: comparison.ComparisonResult) -> list[Check]:
+    checks = []
+    new_faults = []
+    for fault in result.faults:
+        if fault.status == comparison.NEW:
+            new_faults.append(f"{comparison_view.fault_title(fault)}: {fault.why}")
+        else:
+            # Without what AFTER shows, which would change the check's name.
+            name = f"fixed: {comparison_view.fault_title(replace(fault, after=[]))}"
+            checks.append(
+                Check(name, _FAULT_STATES[fault.status], fault.why, tuple(comparison_view.fault_lines(fault)))
             )
-            for each in result["faults"]
-            if each["status"] != proof.NEW
-        ),
-        Check("no new fault", FAILED if new else none_new, next(iter(titles), ""), titles),
-        Check("no coverage lost", FAILED if lost else PASSED, next(iter(lost), ""), tuple(lost)),
-        _observation(result["unobserved"]),
+    unobserved = comparison_view.unobserved(result)
+    return [
+        *checks,
+        _none_of("no new fault", new_faults, FAILED, SKIPPED if unobserved else PASSED),
+        _none_of("no coverage lost", result.coverage_lost, FAILED),
+        _none_of("all was observed", unobserved, INCONCLUSIVE),
     ]

@@ -18,7 +18,12 @@ def _xml_text(value: str) -> str:
 def render(command: str, checks: list[Check]) -> bytes:
     states = Counter(check.state for check in checks)
     name = f"kvforensics.{command}"
-    totals = dict(tests=len(checks), failures=states[FAILED], errors=states[INCONCLUSIVE], skipped=states[SKIPPED])
+    totals = {
+        "tests": len(checks),
+        "failures": states[FAILED],
+        "errors": states[INCONCLUSIVE],
+        "skipped": states[SKIPPED],
+    }
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", {key: str(total) for key, total in totals.items()}, name=name)
     for check in checks:

@@ -1,35 +1,39 @@
-"""Users' text as it may stand in a file, and the files themselves."""
+"""Writing output files: private, never over a capture, and with users' text escaped for Markdown or a spreadsheet."""
 
+import csv
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TextIO
 
 from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.views import wording
 from kvforensics.errors import BadInput
 from kvforensics.store import atomic_files
+from kvforensics.text import printable
 
 
 def markdown_text(value: object) -> str:
-    """Punctuation that Markdown, its tables, its maths or its automatic links would act on is escaped."""
-    text = re.sub(r"[\\`*_\[\]<>|$&~#@!]|:(?=\S*[/:])(?!\d)|(?<=www)\.", r"\\\g<0>", wording.printable(value))
+    """Escapes the punctuation that Markdown, its tables, its maths or its automatic links would act on."""
+    text = re.sub(r"[\\`*_\[\]<>|$&~#@!]|:(?=\S*[/:])(?!\d)|(?<=www)\.", r"\\\g<0>", printable(value))
     return re.sub(r"^(\d*)([-+=.)])(?=\s|$)", r"\1\\\2", text)
 
 
-def csv_cell(text: str) -> str:
-    """A spreadsheet takes a cell that starts so for a formula."""
-    text = wording.printable(text)
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + text
+def write_csv(file: TextIO, rows: Iterable[Iterable[object]], line_end: str = "\r\n") -> None:
+    # Quoted throughout, for spreadsheets that split at semicolons.
+    writer = csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator=line_end)
+    writer.writerows(map(_csv_cell, row) for row in rows)
 
 
-def write_private(path: Path, content: bytes, *captures: Capture) -> None:
-    write_all_private({path: content}, *captures)
+def _csv_cell(value: object) -> str:
+    text = printable(value)
+    looks_like_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if looks_like_formula else text
 
 
-def write_all_private(files: Mapping[Path, bytes], *captures: Capture) -> None:
-    """All of them or none, and never over a file of these captures."""
-    evidence = {os.path.realpath(file) for each in captures for file in each._files}
+def write_private(files: Mapping[Path, bytes], *captures: Capture) -> None:
+    """Writes all of the files or none, and refuses to replace a file of these captures."""
+    evidence = {os.path.realpath(file) for capture in captures for file in capture.analysis.files}
     for path in files:
         if os.path.realpath(path) in evidence:
             raise BadInput(f"{path} is a part of the capture; choose another name")

@@ -1,12 +1,14 @@
-"""Names and lists at a length that a page can hold."""
+"""Shortening names and lists so that they fit a page."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from kvforensics.report.document import Block, Paragraph, with_code
 
 _MAX_NAME = 120
-_ENGINES = {
+MAX_SENTENCE = 600
+_ENGINE_NAMES = {
     "sglang": "SGLang",
     "vllm": "vLLM",
     "transformers": "Transformers",
@@ -17,43 +19,49 @@ _ENGINES = {
 _T = TypeVar("_T")
 
 
-def short(text: object, limit: int = _MAX_NAME) -> str:
-    """Ids differ most at their ends, so the middle goes."""
-    whole = str(text)
-    return whole if len(whole) <= limit else f"{whole[: limit - 21]}…{whole[-20:]}"
+def short(value: object, limit: int = _MAX_NAME) -> str:
+    """Cuts out the middle, since ids differ most at their ends."""
+    text = str(value)
+    return text if len(text) <= limit else f"{text[: limit - 21]}…{text[-20:]}"
 
 
-def abridged(value: _T) -> _T:
-    """A copy of plain data in which every string is short."""
+def with_short_names(value: _T) -> _T:
+    """A copy of a result, or of a list of results, in which every string is shortened."""
     copy: Any = value
-    if isinstance(value, dict):
-        copy = {key: abridged(each) for key, each in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: with_short_names(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        copy = dataclasses.replace(value, **fields)
     elif isinstance(value, list):
-        copy = [abridged(each) for each in value]
+        copy = [with_short_names(item) for item in value]
     elif isinstance(value, str):
         copy = short(value)
     return copy  # type: ignore[no-any-return]
 
 
 def engine_name(engine: str, version: str = "") -> str:
-    return f"{_ENGINES.get(engine, short(engine))} {short(version)}".strip()
+    return f"{_ENGINE_NAMES.get(engine, short(engine))} {short(version)}".strip()
 
 
 def tenant_name(tenant: object) -> str:
     return "not known" if tenant is None else short(tenant)
 
 
-def listed(names: Iterable[str], most: int = 5) -> str:
-    every = list(dict.fromkeys(names))
-    shown = [*map(short, every[:most]), *[f"{len(every) - most:,} more"] * (len(every) > most)]
+def listed(names: Iterable[str], limit: int = 5) -> str:
+    """The distinct names, as in "a, b and c" or "a, b and 3 more"."""
+    distinct = list(dict.fromkeys(names))
+    shown = [short(name) for name in distinct[:limit]]
+    if len(distinct) > limit:
+        shown.append(f"{len(distinct) - limit:,} more")
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 def sentence(text: str) -> str:
-    """Of our own words: a user's name keeps its case."""
+    """Adds the capital and the full stop. Not for text that starts with a user's name, whose case matters."""
     return f"{text[:1].upper()}{text[1:].rstrip('.')}."
 
 
-def left_out(every: Sequence[object], shown: int, noun: str, command: str) -> list[Block]:
-    text = f"These are the first {shown:,} of {len(every):,} {noun}; `{command}` lists them all."
-    return [Paragraph(with_code(text), "aside")] * (len(every) > shown)
+def truncation_note(total: int, shown: int, noun: str, command: str = "kvforensics analyze --json") -> Iterator[Block]:
+    """Says where to find the rest, if a table was cut short."""
+    if total > shown:
+        text = f"These are the first {shown:,} of {total:,} {noun}; `{command}` lists them all."
+        yield Paragraph(with_code(text), "aside")

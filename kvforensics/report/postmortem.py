@@ -1,61 +1,37 @@
-"""From a capture to the files of its postmortem."""
+"""Writing the postmortem: which sections it has, in what order, and in which files."""
 
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from kvforensics.analysis import custody
+import kvforensics
+from kvforensics.analysis import api, custody
 from kvforensics.analysis.capture import Capture, PathLike
-from kvforensics.analysis.comparison import Comparison, compare
-from kvforensics.analysis.redaction import export_redacted
-from kvforensics.errors import BadInput
-from kvforensics.report import notes as notes_file
-from kvforensics.report import outline, to_html, to_markdown
+from kvforensics.report import to_html, to_markdown
 from kvforensics.report.data import ReportData
-from kvforensics.report.document import Document
-from kvforensics.report.output import write_all_private
-from kvforensics.report.sections import follow_up, revealed
-from kvforensics.store import folder
+from kvforensics.report.document import Block, Document, DocumentSection
+from kvforensics.report.options import HTML_SUFFIXES, ReportOptions
+from kvforensics.report.output import write_private
+from kvforensics.report.sections import (
+    cause,
+    coverage,
+    evidence,
+    fix,
+    follow_up,
+    impact,
+    reach,
+    remedies,
+    revealed,
+    summary,
+    timeline,
+)
 
-_FORMATS = {".html": "html", ".htm": "html", ".md": "md", ".markdown": "md"}
 
-
-class Written(NamedTuple):
+class WrittenReport(NamedTuple):
     files: list[Path]
-    remarks: list[str]  # for whoever asked; not safe for a terminal
-
-
-@dataclass(frozen=True)
-class ReportOptions:
-    """What is asked for. It is checked when it is made, so before any wait."""
-
-    path: Path
-    notes: Path | None = None
-    redact: bool = False
-    model: PathLike | None = None
-    case: Path = Path("case")
-    after: Capture | PathLike | None = None
-
-    def __post_init__(self) -> None:
-        if self.path.suffix.lower() not in _FORMATS:
-            raise BadInput(f"cannot tell the format of {self.path}; end its name in .html or .md")
-        if self.redact and self.model is not None:
-            raise BadInput("a redacted report never quotes text; write one with --redact and another with --reveal")
-        if self.redact and self.after is not None:
-            raise BadInput("a comparison is not redacted; write one report with --redact and another with --after")
-        if not isinstance(self.after, Capture | None):
-            folder.find_captures(Path(self.after).expanduser())
-        if self.notes:
-            notes_file.read(self.notes)
-        if notes_file.is_notes_file(self.path, self.notes):
-            raise BadInput(f"{self.path} holds notes, which the report would overwrite; choose another name for it")
-
-    def options(self) -> tuple[str, ...]:
-        noted = [f"--notes={self.notes}"] * bool(self.notes)
-        shown = ["--reveal", f"--model={self.model}", f"--case={self.case}"] * (self.model is not None)
-        later = [f"--after={self.after}"] * (not isinstance(self.after, Capture | None))
-        return *noted, *shown, *later, f"--output={self.path.name}"
+    remarks: list[str]  # for the user who asked for it; not yet escaped for a terminal
 
 
 def postmortem(
@@ -72,48 +48,86 @@ def postmortem(
     `notes` is a file of what only a person knows. With `model` the exposed text is quoted, which is logged in `case`.
     `after` is a later capture, by which the report says whether the fault is fixed.
     """
-    noted = None if notes is None else Path(notes).expanduser()
-    return write(
-        capture, ReportOptions(Path(path).expanduser(), noted, redact, model, Path(case or ReportOptions.case), after)
-    ).files
+    notes_file = None if notes is None else Path(notes).expanduser()
+    options = ReportOptions(Path(path).expanduser(), notes_file, redact, model, Path(case or ReportOptions.case), after)
+    return write_report(capture, options).files
 
 
-def write(capture: Capture, order: ReportOptions) -> Written:
-    comparison = None if order.after is None else compare(capture, order.after)
-    document, remarks = _redacted(capture, order) if order.redact else _whole(capture, order, comparison)
-    return Written(_save(document, order.path, capture, *[comparison.after] if comparison else ()), remarks)
-
-
-def _whole(capture: Capture, order: ReportOptions, comparison: Comparison | None) -> tuple[Document, list[str]]:
-    notes = notes_file.read(order.notes) if order.notes else notes_file.Notes()
-    reveals = None if order.model is None else revealed.reveal(capture, order.model, order.case)
-    inquiry = ReportData(capture, custody.folders(capture), notes, order.options(), reveals, comparison=comparison)
-    remarks = [f"Not revealed: {why}." for why in dict.fromkeys(reveals.refused.values())] if reveals else []
-    if custody.state(inquiry.evidence) == custody.ALTERED:
-        remarks.append("The evidence does not match its manifest, and the report says so.")
-    if notes.others:
-        kept = ", ".join(repr(heading) if heading else "the text at the top" for heading, _ in notes.others)
-        remarks.append(f"Under {follow_up.FURTHER!r}, as they answer none of the blank's questions: {kept}.")
-    if unanswered := ", ".join(topic.heading for topic in follow_up.still_open(inquiry)):
-        how = f"in {order.notes}" if order.notes else "with --notes FILE; --blank-notes prints one"
-        remarks.append(f"Still open: {unanswered}. Answer them {how}.")
-    return outline.compose(inquiry), remarks
-
-
-def _redacted(capture: Capture, order: ReportOptions) -> tuple[Document, list[str]]:
-    """It is written from a copy that has only allowed fields, so no section and no picture can name anyone."""
-    with tempfile.TemporaryDirectory(prefix="kvforensics-") as private:
-        copy = Capture(export_redacted(capture, Path(private) / "copy", minimal=False))
-        inquiry = ReportData(copy, custody.folders(capture), redacted=True)
-        return outline.compose(inquiry), ["The notes are left out of a redacted report."] * bool(order.notes)
-
-
-def _save(document: Document, path: Path, *captures: Capture) -> list[Path]:
-    if _FORMATS[path.suffix.lower()] == "html":
-        files = {path: to_html.render(document).encode()}
+def write_report(capture: Capture, options: ReportOptions) -> WrittenReport:
+    folders = custody.folders(capture.analysis)
+    if options.redact:
+        # It is written from a copy that has only allowed fields, so no section and no picture can name anyone.
+        with tempfile.TemporaryDirectory(prefix="kvforensics-") as scratch:
+            copy = kvforensics.open(api.export_redacted(capture, Path(scratch) / "copy", minimal=False))
+            data = ReportData(copy, options, folders)
+            document = _document(data)
     else:
-        names = {each.name: f"{path.stem}-{each.name}.png" for each in document.figures()}
-        files = {path: to_markdown.render(document, names).encode()}
-        files |= {path.with_name(names[each.name]): each.png for each in document.figures()}
-    write_all_private(dict(reversed(files.items())), *captures)  # the report last, once its figures are there
-    return list(files)
+        data = ReportData(capture, options, folders)
+        document = _document(data)
+    files = _render(document, options.output)
+    protected = [capture, data.comparison.after] if data.comparison else [capture]
+    write_private(dict(reversed(files.items())), *protected)  # the report last, once its figures are there
+    return WrittenReport(list(files), list(_remarks(data)))
+
+
+def _document(data: ReportData) -> Document:
+    kind = "Capture report"
+    if data.findings:
+        kind = "Bug report" if data.redacted else "Postmortem"
+    footer = f"Written by kvforensics {kvforensics.__version__}."
+    if data.has_dates:
+        footer += " It names tenants and requests; for readers outside, write it with --redact."
+    sections = [DocumentSection(title, list(blocks)) for title, blocks in _sections(data)]
+    filled = [section for section in sections if section.blocks]
+    return Document(kind, summary.title(data), list(summary.front(data)), filled, footer)
+
+
+def _sections(data: ReportData) -> Iterator[tuple[str, Iterable[Block]]]:
+    yield summary.TITLE, summary.blocks(data)
+    if data.findings and data.redacted:
+        yield impact.TITLE, impact.responses(data)
+    elif data.findings:
+        yield impact.TITLE, chain(impact.responses(data), impact.whose_data(data), revealed.blocks(data))
+        yield reach.TITLE, reach.blocks(data)
+    elif not data.redacted and any(status.tenant is not None for status in data.tenants):
+        yield "Tenants", impact.tenants(data)
+    yield timeline.TITLE, timeline.blocks(data)
+    if data.findings:
+        yield cause.TITLE, cause.blocks(data)
+        yield cause.TRIGGER, cause.trigger(data)
+    yield coverage.DETECTION, coverage.detection(data)
+    yield coverage.TITLE, coverage.blocks(data)
+    yield remedies.title(data), remedies.blocks(data)
+    if data.comparison:
+        yield fix.TITLE, fix.blocks(data.comparison)
+    if not data.redacted:
+        yield follow_up.TITLE, follow_up.blocks(data)
+        yield follow_up.FURTHER_NOTES, follow_up.further_notes(data)
+    yield evidence.TITLE, evidence.blocks(data)
+
+
+def _render(document: Document, path: Path) -> dict[Path, bytes]:
+    """The report, and then any figures that are files of their own."""
+    if path.suffix.lower() in HTML_SUFFIXES:
+        return {path: to_html.render(document).encode()}
+    names = {figure.name: f"{path.stem}-{figure.name}.png" for figure in document.figures()}
+    figures = {path.with_name(names[figure.name]): figure.png for figure in document.figures()}
+    return {path: to_markdown.render(document, names).encode(), **figures}
+
+
+def _remarks(data: ReportData) -> Iterator[str]:
+    notes_file = data.options.notes_file
+    if data.redacted:
+        if notes_file:
+            yield "The notes are left out of a redacted report."
+        return
+    for why in dict.fromkeys(data.reveals.refused.values()):
+        yield f"Not revealed: {why}."
+    if custody.state(data.evidence) == custody.ALTERED:
+        yield "The evidence does not match its manifest, and the report says so."
+    if data.notes.others:
+        headings = ", ".join(repr(heading) if heading else "the text at the top" for heading, _ in data.notes.others)
+        yield f"Under {follow_up.FURTHER_NOTES!r}, as they answer none of the blank's questions: {headings}."
+    if unanswered := ", ".join(topic.heading for topic in follow_up.open_topics(data)):
+        how = f"in {notes_file}" if notes_file else "with --notes FILE; --blank-notes prints one"
+        yield f"Still open: {unanswered}. Answer them {how}."

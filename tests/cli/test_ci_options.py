@@ -5,13 +5,14 @@ from xml.etree import ElementTree
 import pytest
 
 import kvforensics
-from kvforensics.analysis.views.wording import HAZARDS
+from kvforensics.analysis.findings.hazards import HAZARDS
 from kvforensics.cli.main import main
 from tests.fix_scenes import GAP, both, hit_across_tenants, reproducer
 from tests.scenes import HOSTILE, named
 from tests.support import imported
 
-LEAK, CLEAN = reproducer(True), reproducer(False)
+LEAK = reproducer(True)
+CLEAN = reproducer(False)
 RISKY = [*CLEAN, *hit_across_tenants()]
 COMPARE = ["compare", "before/capture", "after/capture"]
 FIXED = "fixed: foreign read, caused by an unfilled page (F1)"
@@ -57,7 +58,8 @@ def test_compare_exits_with_the_outcome(tmp_path, capsys, before, after, outcome
     assert main([*COMPARE, "--json", "--junit", "results.xml"]) == status
     assert json.loads(capsys.readouterr().out) == comparison.to_dict()
     always = ["no new fault", "no coverage lost", "all was observed"]
-    assert junit() == dict.fromkeys(always + [FIXED] * (before is LEAK), "passed") | not_passed
+    names = [*always, FIXED] if before is LEAK else always
+    assert junit() == dict.fromkeys(names, "passed") | not_passed
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ print(sitecustomize.MINE, threading.active_count(), [m for m in sys.modules if m
 def test_a_key_file_is_made_once_kept_private_and_kept_out_of_the_capture(tmp_path):
     def key_id(name, *options):
         cli("capture", "-o", name, *options, "--", "true", cwd=tmp_path)
-        return kvforensics.open(tmp_path / name)._parts[0].results.capture["key"]
+        return kvforensics.open(tmp_path / name).analysis.streams[0].results.capture["key"]
 
     assert key_id("one", "--key-file", "key") == key_id("two", "--key-file", "key") != key_id("three")
     assert (tmp_path / "key").stat().st_mode & 0o777 == 0o600

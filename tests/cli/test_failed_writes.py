@@ -72,7 +72,9 @@ def test_one_file_that_cannot_be_written_keeps_all_from_being_replaced(tmp_path)
 
 
 def test_a_link_and_a_pipe_stay_what_they_are_and_a_file_becomes_private(tmp_path):
-    link, target, pipe = tmp_path / "link", tmp_path / "target", tmp_path / "pipe"
+    link = tmp_path / "link"
+    target = tmp_path / "target"
+    pipe = tmp_path / "pipe"
     target.touch(0o644)
     link.symlink_to(target)
     os.mkfifo(pipe)

@@ -9,9 +9,8 @@ from markdown_it import MarkdownIt
 
 import kvforensics
 from kvforensics import postmortem
-from kvforensics.check.results import CAUSES
+from kvforensics.check.causes import CAUSES
 from kvforensics.cli.main import main
-from kvforensics.report.faults import FAULTS
 from tests.analysis.reveal.rig import SECRET, leak, save_tokenizer
 from tests.browser import chromium_page
 from tests.check.histories import History, spelled_out
@@ -41,7 +40,7 @@ def test_the_incidents_report_answers_each_question(tmp_path, suffix):
         "SGLang 0.5.19 on torch",
         "fixed in SGLang 0.5.21",
         "Who answers questions, such as the data protection officer",
-        *(hashlib.sha256(file.read_bytes()).hexdigest() for file in capture._files),
+        *(hashlib.sha256(file.read_bytes()).hexdigest() for file in capture.analysis.files),
     ):
         assert fact in text
     assert "ZEBRA" not in text
@@ -62,11 +61,10 @@ def test_remedies_fit_the_cause(tmp_path, name, remedy, unfit):
 
 
 def test_every_cause_is_explained(tmp_path):
-    assert set(CAUSES) <= set(FAULTS)
     capture = imported(tmp_path, spelled_out(History(3, mischief=0.6, length=400).events))
     text = page(capture, tmp_path / "report.html").text
     assert capture.findings.cause.nunique() > 5
-    assert all(FAULTS[cause].title in text for cause in set(capture.findings.cause) - {"unfilled-page", "late-write"})
+    assert all(CAUSES[cause].title in text for cause in set(capture.findings.cause) - {"unfilled-page", "late-write"})
 
 
 @both_formats
@@ -147,7 +145,7 @@ def test_a_redacted_report_names_nobody(tmp_path, name):
         ("-o events.jsonl/r.html", "cannot write"),
     ],
 )
-def test_bad_orders_are_named_and_nothing_is_lost(tmp_path, monkeypatch, capsys, arguments, message):
+def test_bad_options_are_named_and_nothing_is_lost(tmp_path, monkeypatch, capsys, arguments, message):
     imported(tmp_path, incident())
     monkeypatch.chdir(tmp_path)
     (tmp_path / "notes.md").write_text("mine")

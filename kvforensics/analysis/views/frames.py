@@ -1,71 +1,66 @@
-"""A summary's records as DataFrames, with the same columns whether or not there are rows."""
+"""Results as the DataFrames of a Capture."""
 
-from collections.abc import Iterable
+from typing import Any
 
 import pandas as pd
 
+from kvforensics.analysis.dataframe import frame
 from kvforensics.analysis.findings import devices
+from kvforensics.analysis.findings.hazards import HAZARDS
+from kvforensics.analysis.results import Finding, JsonFields, Request, Summary
+from kvforensics.analysis.tenants.exposure import Exposure
+from kvforensics.analysis.tenants.notification import TenantStatus
 from kvforensics.analysis.views import wording
-from kvforensics.events.model import Record
-
-_TIMES = {"time", "arrived", "ended", "first_read", "last_read", "since", "until", "last_time"}
-_NULLABLE_NUMBERS = {"step", "last_step", "position", "reader_number", "writer_number"}
 
 
-def frame(rows: Iterable[Record], columns: str) -> pd.DataFrame:
-    table = pd.DataFrame(list(rows), columns=columns.split())
-    for column in _TIMES.intersection(table.columns):
-        seconds = table[column].astype(float)
-        table[column] = pd.to_datetime(seconds.where(seconds > 0), unit="s", utc=True).dt.round("us")
-    return table.astype(dict.fromkeys(_NULLABLE_NUMBERS.intersection(table.columns), "Int64"))
+def _row(result: JsonFields, **tenant_columns: str) -> dict[str, Any]:
+    """Its JSON, with each named party split in two: the id stays, and the tenant goes to the given column."""
+    row = result.to_dict()
+    for party_column, tenant_column in tenant_columns.items():
+        party = getattr(result, party_column)
+        row[party_column] = party.request if party else None
+        row[tenant_column] = party.tenant if party else None
+    return row
 
 
-def _flat(record: Record, *roles: str) -> Record:
-    flat = dict(record)
-    for role in roles:
-        who = record[role] or {}
-        flat[role], flat["tenant" if role in ("request", "by") else f"{role}_tenant"] = (
-            who.get("request"),
-            who.get("tenant"),
-        )
-    return flat
+def requests(results: list[Request]) -> pd.DataFrame:
+    columns = (
+        "number request tenant verdict exposed status arrived ended prompt_length length reads "
+        "verified wrong unverified sequence response"
+    )
+    return frame(map(vars, results), columns).set_index("number")
 
 
-def requests(records: list[Record]) -> pd.DataFrame:
-    columns = "number request tenant verdict exposed status arrived ended prompt_length length reads"
-    return frame(records, f"{columns} verified wrong unverified sequence response").set_index("number")
-
-
-def findings(summary: Record) -> pd.DataFrame:
+def findings(summary: Summary) -> pd.DataFrame:
     rows = (
-        _flat(each, "reader", "writer", "left_by") | {key: each[key]["time"] for key in ("first_read", "last_read")}
-        for each in summary["findings"]
+        _row(finding, reader="reader_tenant", writer="writer_tenant", left_by="left_by_tenant")
+        | {"first_read": finding.first_read.time, "last_read": finding.last_read.time}
+        for finding in summary.findings
     )
     columns = (
-        "id kind cause reader reader_tenant writer writer_tenant token_count positions writer_positions pool slots"
+        "id kind cause reader reader_tenant writer writer_tenant token_count positions writer_positions pool slots "
+        "steps first_read last_read left_by reader_number writer_number pools node"
     )
-    return frame(
-        rows, f"{columns} steps first_read last_read left_by reader_number writer_number pools node"
-    ).set_index("id")
+    return frame(rows, columns).set_index("id")
 
 
-def witness(finding: Record) -> pd.DataFrame:
-    rows = (_flat(line, "by") | {"what": wording.witness_line(finding, line)} for line in finding["witness"])
+def witness(finding: Finding) -> pd.DataFrame:
+    rows = (_row(event, by="tenant") | {"what": wording.witness_line(finding, event)} for event in finding.witness)
     return frame(rows, "event time step role by tenant slots what")
 
 
-def hazards(summary: Record) -> pd.DataFrame:
+def hazards(summary: Summary) -> pd.DataFrame:
     rows = (
-        _flat(each, "request", "other") | {"meaning": wording.HAZARDS.get(each["kind"])} for each in summary["hazards"]
+        _row(hazard, request="tenant", other="other_tenant") | {"meaning": HAZARDS.get(hazard.kind)}
+        for hazard in summary.hazards
     )
     return frame(rows, "kind pool request tenant other other_tenant slots time event meaning")
 
 
-def coverage(summary: Record) -> pd.DataFrame:
-    gaps = summary["coverage"]["gaps"]
+def coverage(summary: Summary) -> pd.DataFrame:
     rows = (
-        pool | {"gaps": sum(gap["pool"] in (None, pool["pool"]) for gap in gaps)}
-        for pool in summary["coverage"]["pools"]
+        pool.to_dict() | {"gaps": sum(gap.pool in (None, pool.pool) for gap in summary.coverage.gaps)}
+        for pool in summary.coverage.pools
     )
     columns = (
         "pool engine slots page witnesses gaps fingerprints fingerprints_skipped tensors tensors_skipped node observed"
@@ -73,21 +68,27 @@ def coverage(summary: Record) -> pd.DataFrame:
     return frame(rows, columns).set_index("pool")
 
 
-def gaps(summary: Record) -> pd.DataFrame:
-    return frame(summary["coverage"]["gaps"], "why pool slots time event since until")
+def gaps(summary: Summary) -> pd.DataFrame:
+    return frame((gap.to_dict() for gap in summary.coverage.gaps), "why pool slots time event since until")
 
 
-def gpu_samples(found: list[devices.GpuHistory]) -> pd.DataFrame:
-    samples = sorted((sample for each in found for sample in each.samples), key=lambda sample: sample["time"])
+def gpu_samples(gpus: list[devices.GpuHistory]) -> pd.DataFrame:
+    samples = sorted((sample for gpu in gpus for sample in gpu.samples), key=lambda sample: sample["time"])
     counts = ("memory_used", "memory_total", "ecc_corrected", "ecc_uncorrected", "processes", "other_processes")
     return frame(samples, devices.COLUMNS).astype({**dict.fromkeys(counts, "Int64"), "mig": "boolean"})
 
 
-def exposures(records: list[Record]) -> pd.DataFrame:
-    tokens = "private_tokens shared_tokens common_tokens"
-    return frame(records, f"finding tenant requests wrote {tokens} reader reader_tenant first_read last_read")
+def exposures(results: list[Exposure]) -> pd.DataFrame:
+    columns = (
+        "finding tenant requests wrote private_tokens shared_tokens common_tokens "
+        "reader reader_tenant first_read last_read"
+    )
+    return frame(map(vars, results), columns)
 
 
-def tenants(records: list[Record]) -> pd.DataFrame:
-    own = "requests_exposed private_tokens shared_tokens common_tokens unknown_tokens read_by first_read last_read"
-    return frame(records, f"tenant status requests {own} requests_reading_others requests_served_tainted why observed")
+def tenants(results: list[TenantStatus]) -> pd.DataFrame:
+    columns = (
+        "tenant status requests requests_exposed private_tokens shared_tokens common_tokens unknown_tokens "
+        "read_by first_read last_read requests_reading_others requests_served_tainted why observed"
+    )
+    return frame((status.to_dict() for status in results), columns)

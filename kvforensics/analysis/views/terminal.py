@@ -1,104 +1,86 @@
-"""A summary as text for the terminal."""
+"""Results as text for the terminal."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+
+from kvforensics.analysis.results import Finding, Summary
+from kvforensics.analysis.tenants.notification import TenantStatus
 from kvforensics.analysis.views import wording
-from kvforensics.events.model import Record
+from kvforensics.text import aligned, counted, first_few, printable
 
-MAX_FINDINGS = 20
-MAX_WITNESS_LINES = 12
 _MAX_REASONS = 8
 _WIDTH = 96
+# The counts in the tenant table: each heading, and its field of TenantStatus.
+_TENANT_COUNTS = {
+    "requests": "requests",
+    "exposed": "requests_exposed",
+    "private": "private_tokens",
+    "shared": "shared_tokens",
+    "common": "common_tokens",
+    "read others": "requests_reading_others",
+    "tainted": "requests_served_tainted",
+}
 
 
-def verdict_line(summary: Record) -> str:
-    return f"{summary['verdict'].upper()}  {wording.headline(summary)}"
+def summary_text(summary: Summary) -> str:
+    """What `analyze` prints."""
+    lines = [verdict_line(summary), "", *finding_lines(summary.findings)]
+    if unobserved := wording.unobserved(summary):
+        lines += ["Not observed", *(f"    {line}" for line in unobserved), ""]
+    if hazards := wording.hazard_lines(summary):
+        lines += [wording.HAZARDS_HEADING, *(f"    {line}" for line in hazards), ""]
+    return "\n".join([*lines, wording.closing_line(summary)])
 
 
-def _finding(finding: Record) -> list[str]:
-    heading, pool = f"{finding['id']:<3} {wording.finding_title(finding)}", f"pool {wording.pool_label(finding)}"
-    lines = [f"{heading}  {pool:>{max(0, _WIDTH - 2 - len(heading))}}", f"    {wording.what_happened(finding)}", ""]
-    witness = finding["witness"][:MAX_WITNESS_LINES]
-    width = max(len(wording.format_moment(line)) for line in witness)
-    lines += [f"    {wording.format_moment(line):<{width}}  {wording.witness_line(finding, line)}" for line in witness]
-    if more := len(finding["witness"]) - len(witness):
-        lines.append(f"    and {wording.counted(more, 'more event')}")
-    lines += [
-        "",
-        *(f"    {remark}" for remark in wording.remarks(finding)),
-        *(
-            ["    Its segment is not here: this is the summary that the recorder kept."]
-            if "segment_gone" in finding
-            else []
-        ),
-        f"    Look at: {wording.advice(finding)}",
-        "",
-    ]
+def verdict_line(summary: Summary) -> str:
+    return f"{summary.verdict.upper()}  {wording.headline(summary)}"
+
+
+def finding_lines(findings: list[Finding]) -> list[str]:
+    lines = [line for finding in findings[: wording.MAX_FINDINGS] for line in _finding(finding)]
+    if more := len(findings[wording.MAX_FINDINGS :]):
+        lines += [f"And {counted(more, 'more finding')}; --json lists them all.", ""]
     return lines
 
 
-def finding_lines(records: list[Record]) -> list[str]:
-    lines = [line for finding in records[:MAX_FINDINGS] for line in _finding(finding)]
-    if more := len(records[MAX_FINDINGS:]):
-        lines += [f"And {wording.counted(more, 'more finding')}; --json lists them all.", ""]
-    return lines
+def _finding(finding: Finding) -> Iterator[str]:
+    text = wording.finding_text(finding)
+    heading = f"{text.id:<3} {text.title}  "
+    yield heading + f"pool {text.pools}".rjust(_WIDTH - len(heading))
+    yield f"    {text.what_happened}"
+    yield ""
+    yield from (f"    {line}" for line in aligned((row.when, row.what) for row in text.witness))
+    if text.events_left_out:
+        yield f"    and {counted(text.events_left_out, 'more event')}"
+    yield ""
+    yield from (f"    {remark}" for remark in text.remarks)
+    if finding.segment_gone:
+        yield "    Its segment is not here: this is the summary that the recorder kept."
+    yield f"    {text.advice}"
+    yield ""
 
 
-def tenant_table(rows: list[Record]) -> str:
-    """The notification table."""
-    columns = {
-        "requests": "requests",
-        "requests_exposed": "exposed",
-        "private_tokens": "private",
-        "shared_tokens": "shared",
-    }
-    columns |= {
-        "common_tokens": "common",
-        "requests_reading_others": "read others",
-        "requests_served_tainted": "tainted",
-    }
-    table = [["tenant", "status", *columns.values()]]
-    for row in rows:
-        name = "(not known)" if row["tenant"] is None else wording.printable(row["tenant"])
-        table.append([name, row["status"], *(f"{row[column]:,}" for column in columns)])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        "  ".join(
-            cell.ljust(width) if index < 2 else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(line, widths, strict=True))
-        )
-        for line in table
-    ]
+def tenant_table(tenants: list[TenantStatus]) -> str:
+    """What `tenants` prints."""
+    rows = [["tenant", "status", *_TENANT_COUNTS]]
+    for tenant in tenants:
+        name = "(not known)" if tenant.tenant is None else tenant.tenant
+        rows.append([name, tenant.status, *(f"{getattr(tenant, field):,}" for field in _TENANT_COUNTS.values())])
+    lines = aligned(rows, "<<" + ">" * len(_TENANT_COUNTS))
     lines += ["", "Private, shared and common count the tokens that were read; the other columns count requests."]
-    lines += tenant_reasons(rows)
-    if all(row["tenant"] is None for row in rows):
+    lines += tenant_reasons(tenants)
+    if all(tenant.tenant is None for tenant in tenants):
         lines.append("No request has a tenant. Next: add --tenants with the gateway's log.")
     return "\n".join(lines)
 
 
-def tenant_reasons(rows: list[Record]) -> list[str]:
-    """A line for each reason, with its tenants where others of the same status have another."""
-    by_status: dict[str, dict[str, list[str]]] = {}
-    for row in rows:
-        by_status.setdefault(row["status"], {}).setdefault(row["why"], []).append(wording.printable(row["tenant"]))
-    lines = []
-    for status, whys in by_status.items():
-        for why, names in list(whys.items())[:_MAX_REASONS]:
-            more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
-            lines.append(f"{status} ({', '.join(names[:3])}{more}): {why}" if len(whys) > 1 else f"{status}: {why}")
-        if len(whys) > _MAX_REASONS:
-            lines.append(f"{status}: {len(whys) - _MAX_REASONS:,} more reasons, which `tenants --json` gives")
-    return lines
-
-
-def last_line(summary: Record) -> str:
-    dated = any(finding["first_read"]["time"] for finding in summary["findings"])
-    return wording.coverage_sentence(summary) + (" Times are UTC." if dated else "")
-
-
-def summary_text(summary: Record) -> str:
-    lines = [verdict_line(summary), "", *finding_lines(summary["findings"])]
-    if unobserved := wording.unobserved(summary):
-        lines += ["Not observed", *(f"    {line}" for line in unobserved), ""]
-    if hazards := wording.hazard_lines(summary):
-        lines += ["Hazards, which do not change the verdict"]
-        lines += [*(f"    {times:,} x {kind}: {meaning}" for kind, times, meaning in hazards), ""]
-    return "\n".join([*lines, last_line(summary)])
+def tenant_reasons(tenants: list[TenantStatus]) -> Iterator[str]:
+    """A line for each reason for a status. It names its tenants only where the status has several reasons."""
+    by_status: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for tenant in tenants:
+        by_status[tenant.status][tenant.why].append(printable(tenant.tenant))
+    for status, by_reason in by_status.items():
+        for why, names in list(by_reason.items())[:_MAX_REASONS]:
+            yield f"{status} ({first_few(names, 3)}): {why}" if len(by_reason) > 1 else f"{status}: {why}"
+        if len(by_reason) > _MAX_REASONS:
+            yield f"{status}: {len(by_reason) - _MAX_REASONS:,} more reasons, which `tenants --json` gives"

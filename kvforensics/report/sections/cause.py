@@ -3,66 +3,84 @@
 from collections.abc import Iterator
 
 from kvforensics.analysis.findings import mechanisms
-from kvforensics.analysis.scope.trigger import sentences
+from kvforensics.analysis.results import Finding
 from kvforensics.analysis.views import wording
-from kvforensics.analysis.views.wording import counted
-from kvforensics.events.model import Record
+from kvforensics.analysis.views.scope import trigger_sentences
+from kvforensics.check.causes import MECHANISMS
 from kvforensics.report import figures
 from kvforensics.report.data import ReportData
-from kvforensics.report.document import Block, Code, Heading, Line, Paragraph, Strong, Table, with_code
-from kvforensics.report.faults import FAULTS
-from kvforensics.report.phrases import left_out, listed, sentence, short
+from kvforensics.report.document import (
+    Block,
+    Code,
+    Heading,
+    Line,
+    Paragraph,
+    Strong,
+    Table,
+    with_code,
+)
+from kvforensics.report.phrases import (
+    MAX_SENTENCE,
+    listed,
+    sentence,
+    short,
+    truncation_note,
+)
+from kvforensics.text import counted, plural
 
-TITLE, TRIGGER = "Root cause", "Trigger"
-MAX_WITNESS_LINES = 16
+TITLE = "Root cause"
+TRIGGER = "Trigger"
+_MAX_WITNESS_ROWS = 16
 
 
-def heading(finding: Record) -> str:
-    return f"{finding['id']}: {wording.finding_title(finding)}"
+def heading(finding: Finding) -> str:
+    return f"{finding.id}: {wording.finding_title(finding)}"
 
 
-def blocks(inquiry: ReportData) -> Iterator[Block]:
-    for group in inquiry.groups:
-        fault, examples = FAULTS[group.mechanism], inquiry.examples[group.mechanism]
-        pools = list(dict.fromkeys(each["pool"] for each in group.findings))
+def blocks(data: ReportData) -> Iterator[Block]:
+    lead = data.groups[0].lead
+    for group in data.groups:
+        mechanism = MECHANISMS[group.mechanism]
+        examples = data.examples[group.mechanism]
+        pools = list(dict.fromkeys(finding.pool for finding in group.findings))
         responses = counted(mechanisms.responses(group.findings), "response")
-        yield Heading(fault.title)
-        yield Paragraph(with_code(fault.how))
+        only_some = f"{len(examples)} of them follow. " if len(examples) < len(group.findings) else ""
+        yield Heading(mechanism.title)
+        yield Paragraph(with_code(mechanism.how))
         yield Paragraph(
             f"This accounts for {counted(len(group.findings), 'finding')} in {responses}, in "
-            f"pool{'s' * (len(pools) > 1)} {listed(pools)}. "
-            + f"{len(examples)} of them follow. " * (len(examples) < len(group.findings))
-            + "Under each finding stands its witness: the recorded events that prove it."
+            f"{plural(len(pools), 'pool')} {listed(pools)}. {only_some}"
+            "Under each finding stands its witness: the recorded events that prove it."
         )
         for finding in examples:
-            yield from _finding(inquiry, finding)
-            yield from figures.context(inquiry, finding) if finding["id"] == inquiry.groups[0].lead["id"] else ()
+            yield from _finding(data, finding)
+            if finding.id == lead.id:
+                yield from figures.context(data, finding)
 
 
-def _finding(inquiry: ReportData, finding: Record) -> Iterator[Block]:
+def _finding(data: ReportData, finding: Finding) -> Iterator[Block]:
+    text = wording.finding_text(finding, _MAX_WITNESS_ROWS, data.format_moment)
+    when = "Time (UTC)" if data.has_dates and finding.first_read.time else "When"
+    rows: list[list[Line]] = [
+        [row.when, Strong(row.what, "bad") if row.role == "read" else row.what] for row in text.witness
+    ]
     yield Heading(heading(finding), 4)
-    yield Paragraph(" ".join([f"{wording.what_happened(finding)}.", *wording.remarks(finding)]))
-    rows: list[list[Line]] = []
-    for line in finding["witness"][:MAX_WITNESS_LINES]:
-        text = wording.witness_line(finding, line)
-        rows.append([inquiry.moment(line), Strong(text, "bad") if line["role"] == "read" else text])
-    utc = inquiry.dated and finding["first_read"]["time"]
-    yield Table(["Time (UTC)" if utc else "When", f"Witness, in pool {wording.pool_label(finding)}"], rows, "mt")
-    yield from left_out(finding["witness"], MAX_WITNESS_LINES, "events", "kvforensics analyze --json")
+    yield Paragraph(" ".join([f"{text.what_happened}.", *text.remarks]))
+    yield Table([when, f"Witness, in pool {text.pools}"], rows, "mt")
+    yield from truncation_note(len(finding.witness), _MAX_WITNESS_ROWS, "events")
 
 
-def trigger_in_brief(inquiry: ReportData) -> str:
-    found = inquiry.trigger
-    if found["condition"] is None:
+def trigger_in_brief(data: ReportData) -> str:
+    if data.trigger.condition is None:
         return "Not established: no condition on lengths or tenants sets the affected requests apart."
-    return sentence(short(found["condition"], 600)) + " The evidence is thin." * bool(found["evidence"] == "thin")
+    caveat = " The evidence is thin." if data.trigger.evidence == "thin" else ""
+    return sentence(short(data.trigger.condition, MAX_SENTENCE)) + caveat
 
 
-def trigger(inquiry: ReportData) -> Iterator[Block]:
-    found = inquiry.trigger
-    lines = [short(each, 1000) for each in sentences(found)]
-    if found["condition"] is None:
+def trigger(data: ReportData) -> Iterator[Block]:
+    lines = [short(line, 1000) for line in trigger_sentences(data.trigger)]
+    if data.trigger.condition is None:
         yield Paragraph(" ".join(lines))
         return
-    yield Paragraph((Strong(sentence(short(found["condition"], 600))), f" {' '.join(lines[1:])}"))
-    yield Paragraph(("As a condition on a request log: ", Code(short(found["where"], 600)), "."))
+    yield Paragraph((Strong(sentence(short(data.trigger.condition, MAX_SENTENCE))), f" {' '.join(lines[1:])}"))
+    yield Paragraph(("As a condition on a request log: ", Code(short(data.trigger.where, MAX_SENTENCE)), "."))

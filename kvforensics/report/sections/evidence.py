@@ -3,12 +3,12 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 from kvforensics.analysis import custody
-from kvforensics.analysis.views.wording import counted
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
-from kvforensics.report.data import ReportData
+from kvforensics.report.data import ReportData, release_of
 from kvforensics.report.document import (
     Block,
     Bullets,
@@ -21,12 +21,20 @@ from kvforensics.report.document import (
     Strong,
     Table,
 )
-from kvforensics.report.phrases import engine_name, left_out, listed, short
+from kvforensics.report.phrases import (
+    MAX_SENTENCE,
+    engine_name,
+    listed,
+    short,
+    truncation_note,
+)
 from kvforensics.report.sections import gpus
 from kvforensics.store import manifest
+from kvforensics.text import counted
 
 TITLE = "Evidence"
-MAX_ROWS = 64
+_MAX_ROWS = 64
+# For each state of the files, its tone and its meaning.
 _STATES = {
     custody.INTACT: ("good", ": it matches its SHA-256 manifest"),
     custody.UNSEALED: ("doubt", ": with no manifest, changes to it cannot be ruled out"),
@@ -34,82 +42,83 @@ _STATES = {
 }
 
 
-def state(inquiry: ReportData) -> Line:
-    word = custody.state(inquiry.evidence)
-    unread = sum(folder.unread for folder in inquiry.evidence)
-    beside = f". Not analysed: {counted(unread, 'other .h5 file')} beside it" * bool(unread)
-    if word == custody.INTACT and inquiry.capture._coverage.unread:
-        return Strong("Incomplete", "doubt"), ": what could be read matches its SHA-256 manifest" + beside
-    return Strong(word.capitalize(), _STATES[word][0]), _STATES[word][1] + beside
+def state(data: ReportData) -> Line:
+    worst = custody.state(data.evidence)
+    unread = sum(folder.unread for folder in data.evidence)
+    others = f". Not analysed: {counted(unread, 'other .h5 file')} beside it" if unread else ""
+    if worst == custody.INTACT and data.analysis.coverage.unread:
+        return Strong("Incomplete", "doubt"), f": what could be read matches its SHA-256 manifest{others}"
+    tone, meaning = _STATES[worst]
+    return Strong(worst.capitalize(), tone), meaning + others
 
 
-def blocks(inquiry: ReportData) -> Iterator[Block]:
+def blocks(data: ReportData) -> Iterator[Block]:
     yield Heading("Environment")
-    yield DefinitionList(list(_environment(inquiry)))
-    yield from _pools(inquiry)
-    yield from gpus.blocks(inquiry)
-    if not inquiry.redacted:
+    yield DefinitionList(list(_environment(data)))
+    yield from _pools(data)
+    yield from gpus.blocks(data)
+    if not data.redacted:
         yield Heading("Files")
-        yield from _files(inquiry)
+        yield from _files(data)
     yield Heading("To reproduce this")
-    yield from _for_maintainers() if inquiry.redacted else _commands(inquiry)
+    if data.redacted:
+        yield Paragraph("Whoever holds the capture can cut a redacted copy with the same findings, for you to check:")
+        yield CodeBlock("kvforensics export CAPTURE --redact -o extract\nkvforensics analyze extract")
+    else:
+        yield CodeBlock("\n".join(shlex.join(["kvforensics", *command]) for command in _commands(data)))
 
 
-def _recorded(inquiry: ReportData) -> list[Record]:
-    # Nothing that the original's files say of themselves may reach a redacted report.
-    folders = custody.folders(inquiry.capture) if inquiry.redacted else inquiry.evidence
-    return [each.recorded for folder in folders for each in folder.exhibits]
+def _environment(data: ReportData) -> Iterator[tuple[Line, Line]]:
+    instances = Counter(map(_engine_and_torch, data.sources))
+    engines = (name if times == 1 else f"{name} ({times} recorded instances)" for name, times in instances.items())
+    # Nothing from the original's file headers may reach a redacted report.
+    folders = custody.folders(data.analysis) if data.redacted else data.evidence
+    headers = [file.recorded for folder in folders for file in folder.files]
+    yield "Engine", listed(engines, _MAX_ROWS) or "none was recorded"
+    yield "Devices", gpus.models_and_drivers(data, headers)
+    yield "Recorded with", listed(_recorder_and_flags(header) for header in headers if header) or "not on record"
 
 
-def _environment(inquiry: ReportData) -> Iterator[tuple[Line, Line]]:
-    runs = Counter(
-        engine_name(str(each.get("engine")), str(each.get("version", "")))
-        + (f" on torch {short(each['torch'])}" if "torch" in each else "")
-        for each in inquiry.sources
-    )
-    engines = (name + f" ({times} recorded instances)" * (times > 1) for name, times in runs.items())
-    yield "Engine", listed(engines, MAX_ROWS) or "none was recorded"
-    recorded = _recorded(inquiry)
-    yield "Devices", gpus.described(inquiry, recorded)
-    options = (
-        f"kvforensics {info.get('kvforensics')}, --tensors {info.get('tensors')}"
-        + " --tokens" * bool(info.get("tokens"))
-        for info in recorded
-        if info
-    )
-    yield "Recorded with", listed(options) or "not on record"
+def _engine_and_torch(source: Record) -> str:
+    torch = f" on torch {short(source['torch'])}" if "torch" in source else ""
+    return engine_name(*release_of(source)) + torch
 
 
-def _pools(inquiry: ReportData) -> Iterator[Block]:
-    rows = [
-        [
-            short(part.pool_names[number]),
-            *(f"{pool.info[key]:,}" if pool.info.get(key) else "" for key in ("slots", "page", "context_length")),
-            short(f"{pool.info.get('dtype', '')} {pool.info.get('shape', '')}".strip()),
-        ]
-        for part in inquiry.capture._recorded
-        for number, pool in part.results.pools.items()
-    ]
+def _recorder_and_flags(header: Record) -> str:
+    tokens = " --tokens" if header.get("tokens") else ""
+    return f"kvforensics {header.get('kvforensics')}, --tensors {header.get('tensors')}{tokens}"
+
+
+def _pools(data: ReportData) -> Iterator[Block]:
+    rows = []
+    for stream in data.analysis.recorded_streams:
+        for number, pool in stream.results.pools.items():
+            sizes = (f"{pool.info[key]:,}" if pool.info.get(key) else "" for key in ("slots", "page", "context_length"))
+            content = f"{pool.info.get('dtype', '')} {pool.info.get('shape', '')}".strip()
+            rows.append([short(stream.pool_names[number]), *sizes, short(content)])
     if rows:
-        yield Table(["Pool", "Slots", "Page", "Context length", "A slot holds"], rows[:MAX_ROWS], "tnnnt")
-        yield from left_out(rows, MAX_ROWS, "pools", "kvforensics analyze --json")
+        yield Table(["Pool", "Slots", "Page", "Context length", "A slot holds"], rows[:_MAX_ROWS], "tnnnt")
+        yield from truncation_note(len(rows), _MAX_ROWS, "pools")
 
 
-def _files(inquiry: ReportData) -> Iterator[Block]:
+def _files(data: ReportData) -> Iterator[Block]:
     rows: list[list[Line]] = []
-    for folder in inquiry.evidence:
-        found = Strong(folder.state, _STATES[folder.state][0])
-        rows += [[str(each.path), found, f"{each.size:,}", Code(each.digest)] for each in folder.exhibits]
-    if log := inquiry.capture._log:
+    for folder in data.evidence:
+        label = Strong(folder.state, _STATES[folder.state][0])
+        rows += [[str(file.path), label, f"{file.size:,}", Code(file.digest)] for file in folder.files]
+    if log := data.analysis.options.log:
         try:
             rows.append([str(log), "gateway's log", f"{log.stat().st_size:,}", Code(manifest.digest(log))])
         except (OSError, BadInput):
             rows.append([str(log), "gateway's log", "", "it can no longer be read"])
-    yield Table(["File", "State", "Bytes", "SHA-256"], rows[:MAX_ROWS], "twnt")
-    yield from left_out(rows, MAX_ROWS, "files", f"cat {manifest.NAME}")
-    if problems := [f"In {each.path}: {short(text, 600)}." for each in inquiry.evidence for text in each.problems]:
-        yield Bullets(problems[:MAX_ROWS])
-    if any(folder.manifest for folder in inquiry.evidence):
+    yield Table(["File", "State", "Bytes", "SHA-256"], rows[:_MAX_ROWS], "twnt")
+    yield from truncation_note(len(rows), _MAX_ROWS, "files", f"cat {manifest.NAME}")
+    problems = [
+        f"In {folder.path}: {short(text, MAX_SENTENCE)}." for folder in data.evidence for text in folder.problems
+    ]
+    if problems:
+        yield Bullets(problems[:_MAX_ROWS])
+    if any(folder.manifest for folder in data.evidence):
         yield Paragraph(
             "Whoever can change a capture can make its manifest anew. The commands below give each manifest's own "
             "digest as it is now: compare it with the one that was printed when the recording ended.",
@@ -117,28 +126,24 @@ def _files(inquiry: ReportData) -> Iterator[Block]:
         )
 
 
-def _commands(inquiry: ReportData) -> Iterator[Block]:
-    capture = inquiry.capture
-    paths = [f"./{path}" if str(path).startswith("-") else str(path) for path in capture.paths]
-    opened = [*paths, *capture._options]
-    commands = [
-        ["verify", *[f"--digest={folder.manifest}"] * bool(folder.manifest), "--", str(folder.path)]
-        if str(folder.path).startswith("-")
-        else ["verify", str(folder.path), *[f"--digest={folder.manifest}"] * bool(folder.manifest)]
-        for folder in inquiry.evidence[:MAX_ROWS]
-    ]
-    commands += [["analyze", *opened]]
-    if inquiry.findings:
-        reader = inquiry.groups[0].lead["reader"]["request"]
-        commands += [["explain", reader, *opened]] * (reader.isprintable() and not reader.startswith("-"))
-        commands += [["tenants", *opened]]
-    if inquiry.estimate and inquiry.estimate.scope:
-        columns = [each for each in capture._options if each.startswith("--column=")]
-        commands += [["scope", str(capture._log), *paths, *columns]]
-    commands += [["report", *opened, *inquiry.options]]
-    yield CodeBlock("\n".join(shlex.join(["kvforensics", *each]) for each in commands))
+def _commands(data: ReportData) -> Iterator[list[str]]:
+    options = data.analysis.options
+    paths = list(map(_as_argument, data.analysis.paths))
+    captures = [*paths, *options.flags]
+    for folder in data.evidence[:_MAX_ROWS]:
+        digest = [f"--digest={folder.manifest}"] if folder.manifest else []
+        yield ["verify", _as_argument(folder.path), *digest]
+    yield ["analyze", *captures]
+    if data.findings:
+        reader = data.groups[0].lead.reader.request
+        if reader.isprintable() and not reader.startswith("-"):
+            yield ["explain", reader, *captures]
+        yield ["tenants", *captures]
+    if data.estimate:
+        yield ["scope", str(options.log), *paths, *(flag for flag in options.flags if flag.startswith("--column="))]
+    yield ["report", *captures, *data.options.flags]
 
 
-def _for_maintainers() -> Iterator[Block]:
-    yield Paragraph("Whoever holds the capture can cut a redacted copy with the same findings, for you to check:")
-    yield CodeBlock("kvforensics export CAPTURE --redact -o extract\nkvforensics analyze extract")
+def _as_argument(path: Path) -> str:
+    """So that it is not taken for a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)

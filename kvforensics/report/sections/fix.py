@@ -3,31 +3,51 @@
 from collections.abc import Iterator
 
 from kvforensics.analysis import custody
-from kvforensics.analysis.comparison import Comparison, proof
-from kvforensics.analysis.views import comparison as telling
-from kvforensics.report.document import Block, Bullets, Callout, Code, Line, Paragraph, Strong, Table, joined
-from kvforensics.report.phrases import abridged, sentence, short
+from kvforensics.analysis.api import Comparison
+from kvforensics.analysis.comparison import results
+from kvforensics.analysis.views import comparison as comparison_view
+from kvforensics.report.document import (
+    Block,
+    Bullets,
+    Callout,
+    Code,
+    Line,
+    Paragraph,
+    Strong,
+    Table,
+    joined,
+)
+from kvforensics.report.phrases import (
+    MAX_SENTENCE,
+    sentence,
+    short,
+)
 
 TITLE = "Is it fixed?"
-_TONES = {proof.FIXED: "good", proof.UNPROVEN: "doubt", proof.PERSISTS: "bad", proof.NEW: "bad"}
+_FAULT_TONES = {results.FIXED: "good", results.UNPROVEN: "doubt", results.PERSISTS: "bad", results.NEW: "bad"}
 
 
 def _tone(outcome: str) -> str:
-    return "bad" if outcome in telling.FAILING else "doubt" if outcome == telling.INCONCLUSIVE else "good"
+    if outcome in results.FAILING:
+        return "bad"
+    return "doubt" if outcome == results.INCONCLUSIVE else "good"
 
 
 def in_brief(comparison: Comparison) -> Line:
-    outcome = Strong(comparison.outcome.capitalize(), _tone(comparison.outcome))
-    if custody.state(custody.folders(comparison.after)) == custody.ALTERED:
+    result = comparison.result
+    outcome = Strong(result.outcome.capitalize(), _tone(result.outcome))
+    if custody.state(custody.folders(comparison.after.analysis)) == custody.ALTERED:
         return outcome, ", by a later capture ", Strong("whose files do not match their manifest", "bad"), "."
-    thin = comparison.outcome == telling.FIXED and "thin" in set(comparison.faults["evidence"])
-    return outcome, ", by a later capture." + " The evidence is thin." * thin
+    if result.outcome == results.FIXED and any(fault.evidence == "thin" for fault in result.faults):
+        return outcome, ", by a later capture. The evidence is thin."
+    return outcome, ", by a later capture."
 
 
 def blocks(comparison: Comparison) -> Iterator[Block]:
-    result, evidence = comparison.to_dict(), custody.folders(comparison.after)
-    yield Callout(result["outcome"], sentence(telling.headline(result)), _tone(result["outcome"]))
-    paths, state = joined(Code(short(path)) for path in comparison.after.paths), custody.state(evidence)
+    result = comparison.result
+    paths = joined(Code(short(path)) for path in comparison.after.paths)
+    state = custody.state(custody.folders(comparison.after.analysis))
+    yield Callout(result.outcome, sentence(comparison_view.headline(result)), _tone(result.outcome))
     yield Paragraph(
         (
             "BEFORE is the capture that this report is about. AFTER is ",
@@ -37,13 +57,13 @@ def blocks(comparison: Comparison) -> Iterator[Block]:
             ".",
         )
     )
-    for fault in result["faults"]:
-        status = Strong(f"{fault['status'].capitalize()}:", _TONES[fault["status"]])
-        yield Paragraph((status, f" {telling.fault_title(fault)}."))
-        yield Bullets([short(line, 600) for line in telling.fault_lines(fault)])
-    for title, items in telling.notes(result):
+    for fault in result.faults:
+        status = Strong(f"{fault.status.capitalize()}:", _FAULT_TONES[fault.status])
+        yield Paragraph((status, f" {comparison_view.fault_title(fault)}."))
+        yield Bullets([short(line, MAX_SENTENCE) for line in comparison_view.fault_lines(fault)])
+    for title, lines in comparison_view.notes(result):
         yield Paragraph(Strong(title))
-        yield Bullets([short(each, 600) for each in items])
-    rows, remarks = telling.table_rows(result)
-    yield Table(["", "Measure", "BEFORE", "AFTER"], [abridged(list(row)) for row in rows], "ttnn")
-    yield from (Paragraph(each, "aside") for each in remarks)
+        yield Bullets([short(line, MAX_SENTENCE) for line in lines])
+    rows, remarks = comparison_view.table_rows(result)
+    yield Table(["", "Measure", "BEFORE", "AFTER"], [list(map(short, row)) for row in rows], "ttnn")
+    yield from (Paragraph(remark, "aside") for remark in remarks)

@@ -4,101 +4,115 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from kvforensics.analysis.findings import mechanisms
-from kvforensics.analysis.tenants import notification
-from kvforensics.analysis.views import terminal
-from kvforensics.events.model import Record
+from kvforensics.analysis.results import Party
+from kvforensics.analysis.tenants.notification import EXPOSED, RULED_OUT, TenantStatus
+from kvforensics.analysis.views import terminal, wording
 from kvforensics.report import figures
 from kvforensics.report.data import ReportData
-from kvforensics.report.document import Block, Code, Heading, Line, Paragraph, Strong, Table, link, with_code
-from kvforensics.report.phrases import left_out, listed, sentence, short, tenant_name
+from kvforensics.report.document import (
+    Block,
+    Code,
+    Heading,
+    Line,
+    Paragraph,
+    Strong,
+    Table,
+    link,
+    with_code,
+)
+from kvforensics.report.phrases import (
+    MAX_SENTENCE,
+    listed,
+    sentence,
+    short,
+    tenant_name,
+    truncation_note,
+    with_short_names,
+)
 from kvforensics.report.sections import cause
 
-TITLE, WHOSE = "Impact", "Whose data"
-MAX_FINDINGS, MAX_TENANTS = 50, 100
-_TONES = {notification.EXPOSED: "bad", notification.RULED_OUT: "good"}
+TITLE = "Impact"
+WHOSE_DATA = "Whose data"
+_MAX_FINDINGS = 50
+_MAX_TENANTS = 100
+_TONES = {EXPOSED: "bad", RULED_OUT: "good"}
 
 
-def blocks(inquiry: ReportData) -> Iterator[Block]:
+def responses(data: ReportData) -> Iterator[Block]:
     yield Heading("Which responses")
     yield Paragraph(
         "These reads are proved by the capture. A read means that the KV was visible to the reader's attention; it "
         "need not have surfaced in the answer."
     )
-    if len(inquiry.findings) > MAX_FINDINGS:
-        yield _totals(inquiry)
-    yield _findings(inquiry)
-    yield from left_out(inquiry.findings, MAX_FINDINGS, "findings", "kvforensics analyze --json")
-    if not inquiry.redacted:
-        yield Heading(WHOSE)
-        yield from tenants(inquiry)
-        yield from figures.tenants(inquiry)
+    if len(data.findings) > _MAX_FINDINGS:
+        yield _totals_table(data)
+    yield _findings_table(data)
+    yield from truncation_note(len(data.findings), _MAX_FINDINGS, "findings")
 
 
-def _totals(inquiry: ReportData) -> Table:
+def _totals_table(data: ReportData) -> Table:
     groups = defaultdict(list)
-    for each in inquiry.findings:
-        groups[each["kind"], each["cause"]].append(each)
+    for finding in data.findings:
+        groups[finding.kind, finding.cause].append(finding)
     rows = []
-    for (kind, why), its in sorted(groups.items(), key=lambda pair: -len(pair[1])):
-        writers = {each["writer_number"] for each in its if each["writer_number"] != each["reader_number"]} - {None}
-        counts = len(its), mechanisms.responses(its), len(writers), sum(each["token_count"] for each in its)
-        rows.append([kind, why, *(f"{count:,}" for count in counts)])
+    for kind_and_cause, findings in sorted(groups.items(), key=lambda item: -len(item[1])):
+        writers = {finding.writer_number for finding in findings if finding.writer_number != finding.reader_number}
+        tokens = sum(finding.token_count for finding in findings)
+        counts = len(findings), mechanisms.responses(findings), len(writers - {None}), tokens
+        rows.append([*kind_and_cause, *(f"{count:,}" for count in counts)])
     return Table(["Kind", "Cause", "Findings", "Responses", "Requests read", "Tokens"], rows, "wwnnnn")
 
 
-def _who(who: Record) -> str:
-    return short(who["request"]) + (f" ({short(who['tenant'])})" if who["tenant"] is not None else "")
+def _party(party: Party | None) -> str:
+    return wording.name_and_tenant(with_short_names(party)) if party else "no known request"
 
 
-def _findings(inquiry: ReportData) -> Table:
-    detailed = {each["id"] for its in inquiry.examples.values() for each in its}
+def _findings_table(data: ReportData) -> Table:
+    with_witness = {finding.id for finding in data.all_examples}
     rows: list[list[Line]] = []
-    for each in inquiry.findings[:MAX_FINDINGS]:
-        own = each["writer_number"] == each["reader_number"]
-        rows.append(
-            [
-                link(cause.heading(each), each["id"]) if each["id"] in detailed else each["id"],
-                _who(each["reader"]),
-                "itself" if own else _who(each["writer"]) if each["writer"] else "no known request",
-                f"{each['token_count']:,}",
-                each["kind"],
-                each["cause"],
-            ]
-        )
+    for finding in data.findings[:_MAX_FINDINGS]:
+        label = link(cause.heading(finding), finding.id) if finding.id in with_witness else finding.id
+        writer = "itself" if finding.writer_number == finding.reader_number else _party(finding.writer)
+        rows.append([label, _party(finding.reader), writer, f"{finding.token_count:,}", finding.kind, finding.cause])
     return Table(["Finding", "Reader", "Read the KV of", "Tokens", "Kind", "Cause"], rows, "wttnww")
 
 
-def tenants(inquiry: ReportData) -> Iterator[Block]:
-    every, traced = inquiry.whose
-    rows = every[:MAX_TENANTS]
+def whose_data(data: ReportData) -> Iterator[Block]:
+    yield Heading(WHOSE_DATA)
+    yield from tenants(data)
+    yield from figures.tenants(data)
+
+
+def tenants(data: ReportData) -> Iterator[Block]:
+    shown = data.tenants[:_MAX_TENANTS]
     heads = ["Tenant", "Status", "Requests", "Of those, read", "Tokens read", "By", "Requests served wrong KV"]
-    wrong = defaultdict(set)
-    for each in inquiry.findings:
-        wrong[each["reader"]["tenant"]].add(each["reader"]["request"])
-    yield Table(heads, [_tenant(row, len(wrong[row["tenant"]])) for row in rows], "twnnntn")
-    yield from left_out(every, MAX_TENANTS, "tenants, the exposed first", "kvforensics tenants")
-    remarks = [sentence(short(each, 600)) for each in terminal.tenant_reasons(rows)]
-    if shared := sum(row["shared_tokens"] for row in every):
+    served_wrong = defaultdict(set)
+    for finding in data.findings:
+        served_wrong[finding.reader.tenant].add(finding.reader.request)
+    yield Table(heads, [_tenant_row(status, len(served_wrong[status.tenant])) for status in shown], "twnnntn")
+    yield from truncation_note(len(data.tenants), _MAX_TENANTS, "tenants, the exposed first", "kvforensics tenants")
+    remarks = [sentence(short(reason, MAX_SENTENCE)) for reason in terminal.tenant_reasons(shown)]
+    if shared := sum(status.shared_tokens for status in data.tenants):
         remarks.append(f"Of the tokens read, {shared:,} are in prefixes that several tenants had sent.")
-    if any(row["common_tokens"] for row in every):
+    if any(status.common_tokens for status in data.tenants):
         remarks.append("Text that the reader's tenant had sent too, such as a system prompt, is not counted.")
-    if unknown := sum(row["unknown_tokens"] for row in every):
+    if unknown := sum(status.unknown_tokens for status in data.tenants):
         remarks.append(f"Slots read whose bytes match no write, and so no tenant: {unknown:,}.")
     yield Paragraph(" ".join([*remarks, "All of this holds for the recorded period only."]), "aside")
-    if not traced:
+    if not data.prefixes_traced:
         caveat = "Only the tenant that computed the KV is named, and text that all share counts as its own. "
         yield Paragraph((caveat, Code("kvforensics tenants"), " traces shared text, which takes longer."), "aside")
-    if all(row["tenant"] is None for row in every):
+    if all(status.tenant is None for status in data.tenants):
         yield Paragraph(with_code("No request has a tenant. Add `--tenants` with the gateway's log to name them."))
 
 
-def _tenant(row: Record, served_wrong: int) -> list[Line]:
+def _tenant_row(status: TenantStatus, served_wrong: int) -> list[Line]:
     return [
-        tenant_name(row["tenant"]),
-        Strong(row["status"], _TONES.get(row["status"], "doubt")),
-        f"{row['requests']:,}",
-        f"{row['requests_exposed']:,}",
-        f"{row['private_tokens'] + row['shared_tokens']:,}",
-        listed(map(tenant_name, row["read_by"]), 2),
+        tenant_name(status.tenant),
+        Strong(status.status, _TONES.get(status.status, "doubt")),
+        f"{status.requests:,}",
+        f"{status.requests_exposed:,}",
+        f"{status.private_tokens + status.shared_tokens:,}",
+        listed(map(tenant_name, status.read_by), 2),
         f"{served_wrong:,}",
     ]

@@ -6,14 +6,26 @@ from kvforensics.analysis import custody
 from kvforensics.analysis.findings import mechanisms
 from kvforensics.analysis.tenants.notification import EXPOSED, POSSIBLY_EXPOSED, UNATTRIBUTED
 from kvforensics.analysis.views import wording
-from kvforensics.analysis.views.wording import counted
-from kvforensics.events.model import Record
+from kvforensics.check.causes import MECHANISMS
 from kvforensics.report import notes, prose
 from kvforensics.report.data import ReportData
-from kvforensics.report.document import Block, Callout, DefinitionList, Line, Paragraph, Strong, link
-from kvforensics.report.faults import FAULTS
-from kvforensics.report.phrases import abridged, listed, sentence, short
+from kvforensics.report.document import (
+    Block,
+    Callout,
+    DefinitionList,
+    Line,
+    Paragraph,
+    Strong,
+    link,
+)
+from kvforensics.report.phrases import (
+    listed,
+    sentence,
+    short,
+    with_short_names,
+)
 from kvforensics.report.sections import cause, coverage, evidence, fix, follow_up, impact, reach, remedies, revealed
+from kvforensics.text import counted
 
 TITLE = "Summary"
 _TONES = {"leak": "bad", "corrupt": "bad", "inconclusive": "doubt", "clean": "good"}
@@ -25,116 +37,119 @@ _TITLES = {
 }
 
 
-def _own_title(inquiry: ReportData) -> tuple[str, str]:
+def _title_from_notes(data: ReportData) -> tuple[str, str]:
     """The title that the notes give, and whatever else stands under that heading."""
-    text = inquiry.notes.texts.get(notes.TITLE, "")
+    text = data.notes.texts.get(notes.TITLE, "")
     first, _, rest = text.partition("\n")
-    return (first.strip(), rest) if inquiry.notes.answers(notes.TITLE) else ("", text)
+    return (first.strip(), rest) if data.notes.answers(notes.TITLE) else ("", text)
 
 
-def title(inquiry: ReportData) -> str:
-    versioned = inquiry.findings and len(inquiry.releases) == 1 and inquiry.releases[0][1]
-    return _own_title(inquiry)[0] or _TITLES[inquiry.summary["verdict"]] + f" in {inquiry.engines}" * bool(versioned)
+def title(data: ReportData) -> str:
+    default = _TITLES[data.summary.verdict]
+    versions = [version for _, version in data.releases]
+    if data.findings and len(versions) == 1 and versions[0]:
+        default += f" in {data.engines}"
+    return _title_from_notes(data)[0] or default
 
 
-def front(inquiry: ReportData) -> Iterator[Block]:
-    verdict = inquiry.summary["verdict"]
-    yield Callout(verdict, sentence(wording.headline(inquiry.summary)), _TONES[verdict])
-    if custody.state(inquiry.evidence) == custody.ALTERED:
+def front(data: ReportData) -> Iterator[Block]:
+    """The verdict, warnings and key facts, above the table of contents."""
+    verdict = data.summary.verdict
+    yield Callout(verdict, sentence(wording.headline(data.summary)), _TONES[verdict])
+    if custody.state(data.evidence) == custody.ALTERED:
         warning = "The evidence does not match its manifest, so nothing here can be relied on until that is explained."
         yield Callout("Altered", warning, "bad")
-    if inquiry.reveals and inquiry.reveals.texts:
+    if data.reveals.texts:
         yield Callout("Restricted", ("This copy quotes customers' text, under ", link(revealed.TITLE), "."), "bad")
-    if not inquiry.dated:
+    if not data.has_dates:
         text = "Requests and tenants have pseudonyms, and the clock starts at 2000-01-01 00:00:00. No text is quoted."
         yield Callout("Redacted", text, "plain")
     facts: list[tuple[Line, Line]] = [
-        ("Recorded", _period(inquiry)),
-        ("Engine", inquiry.engines or "none was recorded"),
-        ("Evidence", evidence.state(inquiry)),
+        ("Recorded", _period(data)),
+        ("Engine", data.engines or "none was recorded"),
+        ("Evidence", evidence.state(data)),
     ]
-    if unanswered := follow_up.still_open(inquiry):
+    if unanswered := follow_up.open_topics(data):
         topics = listed((topic.heading.lower() for topic in unanswered), len(unanswered))
         facts.append(("Status", (Strong("Draft", "doubt"), f". Still open: {topics}")))
     yield DefinitionList(facts)
 
 
-def _period(inquiry: ReportData) -> str:
-    if not inquiry.period:
+def _period(data: ReportData) -> str:
+    if not data.period:
         return "at a time that the capture does not give"
-    start, stop = inquiry.period
+    start, stop = data.period
     seconds = stop - start
     length = f"{seconds / 60:,.0f} minutes" if seconds >= 120 else f"{seconds:.1f} seconds"
-    return f"{inquiry.when(start)[:-4]} to {inquiry.when(stop)[:-4]} UTC, {length}" if inquiry.dated else length
+    return f"{data.format_second(start)} to {data.format_second(stop)} UTC, {length}" if data.has_dates else length
 
 
-def blocks(inquiry: ReportData) -> Iterator[Block]:
-    yield from prose.blocks(_own_title(inquiry)[1])
-    yield from follow_up.answer(inquiry, notes.SUMMARY)
-    yield Paragraph(_story(inquiry) if inquiry.findings else _no_story(inquiry), "lead")
-    yield DefinitionList([(link(target, label), text) for label, target, text in _answers(inquiry)])
+def blocks(data: ReportData) -> Iterator[Block]:
+    yield from prose.blocks(_title_from_notes(data)[1])
+    yield from follow_up.answer(data, notes.SUMMARY)
+    yield Paragraph(_what_happened(data) if data.findings else _nothing_found(data), "lead")
+    yield DefinitionList([(link(target, label), text) for label, target, text in _answers(data)])
 
 
-def _story(inquiry: ReportData) -> str:
-    first, *others = inquiry.groups
-    lead = abridged(first.lead)
-    time = lead["first_read"]["time"]
-    opening = f"On {inquiry.when(time)[:-4].replace(' ', ' at ')} UTC, " if time and inquiry.dated else ""
-    more = mechanisms.responses(inquiry.findings) - 1
-    return (
-        f"{opening}{wording.what_happened(lead)}. {FAULTS[first.mechanism].title}."
-        + f" {counted(more, 'more response')} read wrong KV too" * bool(more)
-        + f", and the capture shows {counted(len(others), 'more fault')}" * bool(more and others)
-        + "." * bool(more)
-    )
+def _what_happened(data: ReportData) -> str:
+    first, *other_faults = data.groups
+    lead = with_short_names(first.lead)
+    text = f"{wording.what_happened(lead)}. {MECHANISMS[first.mechanism].title}."
+    if lead.first_read.time and data.has_dates:
+        text = f"On {data.format_second(lead.first_read.time).replace(' ', ' at ')} UTC, {text}"
+    if more := mechanisms.responses(data.findings) - 1:
+        faults = f", and the capture shows {counted(len(other_faults), 'more fault')}" if other_faults else ""
+        text += f" {counted(more, 'more response')} read wrong KV too{faults}."
+    return text
 
 
-def _no_story(inquiry: ReportData) -> str:
-    if inquiry.summary["verdict"] == "clean":
+def _nothing_found(data: ReportData) -> str:
+    if data.summary.verdict == "clean":
         return (
             "Each read in this capture was checked, and found KV computed for the reader's own context. That holds for "
             "the recorded servers and period, and says nothing of other times or other traffic."
         )
-    return f"No wrong read was seen, but a leak cannot be ruled out: {listed(inquiry.capture._coverage.doubts)}."
+    return f"No wrong read was seen, but a leak cannot be ruled out: {listed(data.analysis.coverage.doubts)}."
 
 
-def _answers(inquiry: ReportData) -> Iterator[tuple[str, str, Line]]:
-    if inquiry.findings:
-        yield "Which responses", impact.TITLE, _which(inquiry)
-        if not inquiry.redacted:
-            yield "Whose data", impact.WHOSE, _whose(inquiry)
-            yield "What data", revealed.TITLE, revealed.in_brief(inquiry)
-        causes = (each["cause"] for group in inquiry.groups for each in inquiry.examples[group.mechanism])
-        yield "Cause", cause.TITLE, f"{sentence(wording.finding_title(inquiry.groups[0].lead))}{_also(list(causes))}"
-        yield "Trigger", cause.TRIGGER, cause.trigger_in_brief(inquiry)
-        if not inquiry.redacted:
-            yield "Since when", reach.TITLE, reach.in_brief(inquiry)
-    yield "Coverage", coverage.TITLE, coverage.in_brief(inquiry)
-    if inquiry.comparison:
-        yield "Is it fixed", fix.TITLE, fix.in_brief(inquiry.comparison)
-    if step := remedies.in_brief(inquiry):
-        yield "Next step", remedies.title(inquiry), step
+def _answers(data: ReportData) -> Iterator[tuple[str, str, Line]]:
+    """Each question, the heading that answers it at length, and its short answer."""
+    if data.findings:
+        yield "Which responses", impact.TITLE, _which_responses(data)
+        if not data.redacted:
+            yield "Whose data", impact.WHOSE_DATA, _whose_data(data)
+            yield "What data", revealed.TITLE, revealed.in_brief(data)
+        yield "Cause", cause.TITLE, _causes(data)
+        yield "Trigger", cause.TRIGGER, cause.trigger_in_brief(data)
+        if not data.redacted:
+            yield "Since when", reach.TITLE, reach.in_brief(data)
+    yield "Coverage", coverage.TITLE, coverage.in_brief(data)
+    if data.comparison:
+        yield "Is it fixed", fix.TITLE, fix.in_brief(data.comparison)
+    if step := remedies.in_brief(data):
+        yield "Next step", remedies.title(data), step
 
 
-def _also(causes: list[str]) -> str:
-    others = [each.replace("-", " ") for each in dict.fromkeys(causes) if each != causes[0]]
-    return f" Also found: {listed(others)}." * bool(others)
+def _causes(data: ReportData) -> str:
+    text = sentence(wording.finding_title(data.groups[0].lead))
+    _, *others = dict.fromkeys(finding.cause.replace("-", " ") for finding in data.all_examples)
+    return f"{text} Also found: {listed(others)}." if others else text
 
 
-def _which(inquiry: ReportData) -> str:
-    readers = listed(wording.name_and_tenant(each["reader"]) for each in _first_of_each_reader(inquiry))
-    served = sum(inquiry.trigger[key] for key in ("affected", "unaffected", "left_out"))
+def _which_responses(data: ReportData) -> str:
+    readers = listed(wording.name_and_tenant(finding.reader) for finding in data.findings)
+    served = data.trigger.affected + data.trigger.unaffected + data.trigger.left_out
     return f"{readers}, among {counted(served, 'recorded request')}."
 
 
-def _first_of_each_reader(inquiry: ReportData) -> list[Record]:
-    return list({each["reader_number"]: each for each in inquiry.findings}.values())
-
-
-def _whose(inquiry: ReportData) -> str:
-    exposed, possibly = inquiry.whose.having(EXPOSED), inquiry.whose.having(POSSIBLY_EXPOSED)
-    nameless = sum(row["requests_exposed"] for row in inquiry.whose.tenants if row["status"] == UNATTRIBUTED)
-    lines = [f"Exposed: {listed(map(short, exposed))}."] * bool(exposed)
-    lines += [f"Text of {counted(nameless, 'request')} with no known tenant was read."] * bool(nameless)
-    lines = lines or ["No tenant's own text was seen to be read."]
-    return " ".join(lines + [f"Possibly exposed: {listed(possibly)}."] * bool(possibly))
+def _whose_data(data: ReportData) -> str:
+    sentences = []
+    if exposed := data.tenants_with(EXPOSED):
+        sentences.append(f"Exposed: {listed(map(short, exposed))}.")
+    if unattributed := sum(status.requests_exposed for status in data.tenants if status.status == UNATTRIBUTED):
+        sentences.append(f"Text of {counted(unattributed, 'request')} with no known tenant was read.")
+    if not sentences:
+        sentences.append("No tenant's own text was seen to be read.")
+    if possibly := data.tenants_with(POSSIBLY_EXPOSED):
+        sentences.append(f"Possibly exposed: {listed(possibly)}.")
+    return " ".join(sentences)

@@ -5,16 +5,29 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import NamedTuple
 
+from kvforensics.analysis.findings.hazards import HAZARDS
+from kvforensics.analysis.results import Request
 from kvforensics.analysis.views import wording
-from kvforensics.events.model import Record
 from kvforensics.report import figures, notes, prose
 from kvforensics.report.data import ReportData
-from kvforensics.report.document import Block, Heading, Line, Paragraph, Strong, Table
-from kvforensics.report.phrases import abridged, short
+from kvforensics.report.document import (
+    Block,
+    Heading,
+    Line,
+    Paragraph,
+    Strong,
+    Table,
+)
+from kvforensics.report.phrases import (
+    short,
+    with_short_names,
+)
 from kvforensics.report.sections import follow_up
+from kvforensics.text import counted
 
 TITLE = "Timeline"
-_MAX_GAPS, _MAX_HAZARDS = 5, 10
+_MAX_GAPS = 5
+_MAX_HAZARDS = 10
 _DATED = re.compile(
     r"(?P<date>\d{4}-\d\d-\d\d)[T, ]+(?P<time>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?)"
     r" ?(?:Z|UTC|GMT)?(?P<offset>[+-]\d\d:\d\d|\+\d{4})?(?::|,| [-\u2013\u2014|])? +(?P<what>\S.*)"
@@ -23,89 +36,93 @@ _DATED = re.compile(
 _UNCLEAR = re.compile(r"\W*(?:[A-Z]{1,4}T\b|MSK\b|UTC\b|Z\b|\d|\w+/\w|(?i:[ap]\.?m\b|local\b|[ecmp][sd]?t\b|ces?t\b))")
 
 
-class _Entry(NamedTuple):
+class _TimelineRow(NamedTuple):
     time: float
-    shown: str
+    time_text: str
     what: Line
     source: str
 
 
-def blocks(inquiry: ReportData) -> Iterator[Block]:
-    written, unplaced = _written(inquiry)
-    recorded = [_Entry(time, inquiry.when(time), what, "capture") for time, what in _recorded(inquiry) if time]
-    entries = sorted([*recorded, *_estimated(inquiry), *written], key=lambda each: each.time)
+def blocks(data: ReportData) -> Iterator[Block]:
+    from_notes, unplaced = _from_notes(data)
+    recorded = [
+        _TimelineRow(time, data.format_time(time), what, "capture") for time, what in _from_capture(data) if time
+    ]
+    rows = sorted([*recorded, *_from_log(data), *from_notes], key=lambda row: row.time)
     if not recorded:
-        yield Paragraph("The capture has no times." + " A witness gives its events in order." * bool(inquiry.findings))
-    if entries:
-        columns = 3 if len(entries) > len(recorded) else 2
-        heads = ["Time (UTC)" if inquiry.dated else "Time", "What happened", "Source"]
-        yield Table(
-            heads[:columns], [[each.shown, each.what, each.source][:columns] for each in entries], "mtw"[:columns]
-        )
+        order = " A witness gives its events in order." if data.findings else ""
+        yield Paragraph(f"The capture has no times.{order}")
+    heads = ["Time (UTC)" if data.has_dates else "Time", "What happened"]
+    if len(rows) > len(recorded):
+        yield Table([*heads, "Source"], [[row.time_text, row.what, row.source] for row in rows], "mtw")
+    elif rows:
+        yield Table(heads, [[row.time_text, row.what] for row in rows], "mt")
     if unplaced.strip():
         yield Heading("From the notes, without a time in UTC", 4)
         yield from prose.blocks(unplaced)
-    yield from follow_up.question(inquiry, notes.TIMELINE)
-    yield from figures.reuse(inquiry)
+    yield from follow_up.open_question(data, notes.TIMELINE)
+    yield from figures.slot_reuse(data)
 
 
-def _recorded(inquiry: ReportData) -> Iterator[tuple[float | None, Line]]:
-    if inquiry.period:
-        windowed = inquiry.summary["coverage"]["since"]
-        yield inquiry.period[0], "This capture begins." if windowed else "The first recorded request arrived."
-    shown = [each for its in inquiry.examples.values() for each in its]
-    for number in dict.fromkeys(each[role] for each in shown for role in ("writer_number", "reader_number")):
-        yield from _life(abridged(inquiry.requests[number])) if number else ()
-    for each in shown:
-        yield each["first_read"]["time"], (Strong(each["id"], "bad"), f": {wording.what_happened(each)}.")
-    if inquiry.findings:
-        last = max(inquiry.findings, key=lambda each: each["last_read"]["time"] or 0)
-        yield last["last_read"]["time"], f"The last wrong read in the capture, by {short(last['reader']['request'])}."
-    hazards = {each["kind"]: each for each in reversed(inquiry.summary["hazards"]) if each["request"]}
-    for each in abridged(list(hazards.values())[:_MAX_HAZARDS]):
-        meaning = wording.HAZARDS.get(each["kind"], each["kind"])
-        yield each["time"], f"Hazard, first with {wording.request_name(each['request'])}: {meaning}."
-    for gap in inquiry.summary["coverage"]["gaps"][:_MAX_GAPS]:
-        yield gap["since"] or gap["time"], (Strong("Gap", "doubt"), f": {short(gap['why'], 300)}.")
-    if inquiry.period:
-        yield (
-            inquiry.period[1],
-            "This capture ends." if inquiry.summary["coverage"]["until"] else "The recording ended.",
-        )
+def _from_capture(data: ReportData) -> Iterator[tuple[float | None, Line]]:
+    coverage = data.summary.coverage
+    if data.period:
+        yield data.period.start, "This capture begins." if coverage.since else "The first recorded request arrived."
+    involved = (number for finding in data.all_examples for number in (finding.writer_number, finding.reader_number))
+    for number in dict.fromkeys(involved):
+        if number:
+            yield from _arrival_and_end(with_short_names(data.analysis.index.requests[number]))
+    for finding in data.all_examples:
+        yield finding.first_read.time, (Strong(finding.id, "bad"), f": {wording.what_happened(finding)}.")
+    if data.findings:
+        last = max(data.findings, key=lambda finding: finding.last_read.time or 0)
+        yield last.last_read.time, f"The last wrong read in the capture, by {short(last.reader.request)}."
+    first_of_kind = {hazard.kind: hazard for hazard in reversed(data.summary.hazards) if hazard.request}
+    for hazard in with_short_names(list(first_of_kind.values())[:_MAX_HAZARDS]):
+        meaning = HAZARDS.get(hazard.kind, hazard.kind)
+        yield hazard.when.time, f"Hazard, first with {wording.request_name(hazard.request)}: {meaning}."
+    for gap in coverage.gaps[:_MAX_GAPS]:
+        yield gap.since or gap.when.time, (Strong("Gap", "doubt"), f": {short(gap.why, 300)}.")
+    if data.period:
+        yield data.period.stop, "This capture ends." if coverage.until else "The recording ended."
 
 
-def _life(request: Record) -> Iterator[tuple[float | None, Line]]:
-    prompt = wording.counted(request["prompt_length"], "token")
-    yield request["arrived"], f"{wording.name_and_tenant(request)} arrived, with a prompt of {prompt}."
-    status = request["status"]
-    yield request["ended"], f"{wording.request_name(request)} {'' if status == 'finished' else 'ended: '}{status}."
+def _arrival_and_end(request: Request) -> Iterator[tuple[float | None, Line]]:
+    prompt = counted(request.prompt_length, "token")
+    ending = "finished" if request.status == "finished" else f"ended: {request.status}"
+    yield request.arrived, f"{wording.name_and_tenant(request)} arrived, with a prompt of {prompt}."
+    yield request.ended, f"{wording.request_name(request)} {ending}."
 
 
-def _estimated(inquiry: ReportData) -> Iterator[_Entry]:
-    if inquiry.estimate and (span := inquiry.estimate.span()):
-        ends = {span[1]: "last", span[0]: "first"}
+def _from_log(data: ReportData) -> Iterator[_TimelineRow]:
+    if data.estimate and (span := data.estimate.span):
+        ends = {span.stop: "last", span.start: "first"}  # only "first", if they are equal
         for time, which in ends.items():
-            yield _Entry(time, inquiry.when(time)[:-4], f"The {which} likely response in the log.", "estimate")
+            yield _TimelineRow(time, data.format_second(time), f"The {which} likely response in the log.", "estimate")
 
 
-def _written(inquiry: ReportData) -> tuple[list[_Entry], str]:
-    """The lines that start with a sure time, and all others as they were written."""
-    entries, others = [], []
+def _from_notes(data: ReportData) -> tuple[list[_TimelineRow], str]:
+    """The lines that start with an unambiguous time, and all others as they were written."""
+    rows = []
+    others = []
     # An indented line continues the one before.
-    for line in re.sub(r"(?<=\S) *\n +(?=[^\W\d])", " ", inquiry.notes.texts.get(notes.TIMELINE, "")).split("\n"):
-        if entry := _entry(" ".join(prose.without_bullet(line).split())):
-            entries.append(entry)
+    text = re.sub(r"(?<=\S) *\n +(?=[^\W\d])", " ", data.notes.texts.get(notes.TIMELINE, ""))
+    for line in text.split("\n"):
+        if row := _parse_row(" ".join(prose.without_bullet(line).split())):
+            rows.append(row)
         else:
             others.append(line)
-    return entries, "\n".join(others)
+    return rows, "\n".join(others)
 
 
-def _entry(line: str) -> _Entry | None:
-    if not (match := _DATED.fullmatch(line)) or _UNCLEAR.match(match["what"]):
+def _parse_row(line: str) -> _TimelineRow | None:
+    match = _DATED.fullmatch(line)
+    if not match or _UNCLEAR.match(match["what"]):
         return None
     clock = re.sub(r"^\d:", r"0\g<0>", match["time"])
     try:
         utc = datetime.fromisoformat(f"{match['date']}T{clock}{match['offset'] or '+00:00'}").astimezone(timezone.utc)
     except (ValueError, OverflowError):
         return None
-    return _Entry(utc.timestamp(), f"{utc:%Y-%m-%d %H:%M:%S.%f}"[: 11 + min(len(clock), 12)], match["what"], "notes")
+    clock_text = f"{utc:%H:%M:%S.%f}"[: min(len(clock), 12)]  # as precise as it was written, up to milliseconds
+    return _TimelineRow(utc.timestamp(), f"{utc:%Y-%m-%d} {clock_text}", match["what"], "notes")

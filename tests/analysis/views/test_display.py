@@ -1,7 +1,7 @@
 import pytest
 
 import kvforensics
-from kvforensics.analysis.reveal import Revelation
+from kvforensics.analysis.views.revelation import Revelation
 from tests.scenes import A_HAS_LEFT, B, arrive, named, prefill, read
 from tests.support import Page, imported, kept
 

@@ -1,0 +1,102 @@
+"""The answer for one request, in words."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kvforensics.analysis.coverage.clearing import UNCOMPARED
+from kvforensics.analysis.requests.explanation import (
+    CLEAN,
+    NOT_RECORDED,
+    READ_ANOTHER,
+    READ_WRONG,
+    UNVERIFIED,
+    WAS_READ,
+    RequestOutcome,
+)
+from kvforensics.analysis.results import Request
+from kvforensics.analysis.views import display, terminal, wording
+from kvforensics.store.spans import Span, in_words
+from kvforensics.text import counted, format_time, printable
+
+_MAX_REQUESTS = 20
+_HEADLINES = {
+    READ_ANOTHER: "it read another request's KV",
+    READ_WRONG: "it read KV that was wrong",
+    WAS_READ: "its own text was read by another request",
+    UNVERIFIED: "not all that concerns it was observed",
+    NOT_RECORDED: "it is not in this capture",
+    CLEAN: "it read only the KV of its own context, and nobody read its text",
+}
+_COLOURS = {CLEAN: display.GOOD, UNVERIFIED: display.DOUBT, NOT_RECORDED: display.DOUBT}
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What `Capture.explain` returns."""
+
+    result: RequestOutcome
+
+    @property
+    def outcomes(self) -> list[str]:
+        """All that hold, the most serious first."""
+        return list(self.result.outcomes)
+
+    @property
+    def number(self) -> int | None:
+        """Its number in `requests`. Of several with the id: the one in a finding, or else the one that got furthest."""
+        return self.result.number
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `explain --json` prints."""
+        return self.result.to_dict()
+
+    def __repr__(self) -> str:
+        lines = [f"{self.outcomes[0].upper()}  {_headline(self.result)}", ""]
+        lines += [f"    {line}" for line in _details(self.result, separator="\n        ")]
+        return "\n".join([*lines, "", *terminal.finding_lines(self.result.findings)]).rstrip()
+
+    def _repr_html_(self) -> str:
+        worst = self.outcomes[0]
+        return display.cell(
+            display.banner(worst.upper(), _COLOURS.get(worst, display.BAD), _headline(self.result)),
+            display.paragraphs(_details(self.result, separator="; ")),
+            display.findings_html(self.result.findings),
+        )
+
+
+def _headline(result: RequestOutcome) -> str:
+    headlines = dict(_HEADLINES)
+    if result.requests:
+        headlines[NOT_RECORDED] = "not every attempt is in this capture"
+    return f"{printable(result.id)}: {'; '.join(headlines[outcome] for outcome in result.outcomes)}"
+
+
+def _details(result: RequestOutcome, separator: str) -> Iterator[str]:
+    """`separator` goes between a request's description and its positions."""
+    for request in result.requests[:_MAX_REQUESTS]:
+        yield _description(request) + separator + _positions(request)
+    if more := len(result.requests[_MAX_REQUESTS:]):
+        yield f"and {more:,} more"
+    for attempt_id in result.not_recorded:
+        yield f"{printable(attempt_id)} is not recorded"
+    if result.doubts:
+        yield f"Whether others read its KV is open: {result.doubts[0]}."
+        yield from (f"{doubt[0].upper()}{doubt[1:]}." for doubt in result.doubts[1:])
+    if result.outcomes == [CLEAN] and result.observed:
+        yield f"This holds {in_words([Span(*span) for span in result.observed])}."
+    if result.outcomes == [CLEAN] and result.uncompared:
+        yield f"Its own KV was not read, but {UNCOMPARED}."
+
+
+def _description(request: Request) -> str:
+    pool = f" in {printable(request.pools[0])}" if request.pools else ""
+    prompt = counted(request.prompt_length, "prompt token")
+    arrival = f", arrived {format_time(request.arrived)} UTC" if request.arrived else ""
+    return f"{wording.name_and_tenant(request)}{pool}: {prompt}{arrival}, {request.status}"
+
+
+def _positions(request: Request) -> str:
+    by_status = {"verified": request.verified, "wrong": request.wrong, "unverified": request.unverified}
+    parts = [f"{status} {wording.format_runs('position', runs)}" for status, runs in by_status.items() if runs]
+    return "; ".join(parts) or "no reads"
