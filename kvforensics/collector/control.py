@@ -1,4 +1,4 @@
-"""How `start`, `stop`, `status` and `snapshot` reach a collector: lines of JSON on a socket for the same user only."""
+"""How `start`, `stop`, `status` and `snapshot` reach a collector: JSON lines on a Unix socket, for the same user."""
 
 import contextlib
 import json
@@ -12,90 +12,94 @@ from kvforensics.collector import directories
 from kvforensics.errors import BadInput, Fault
 from kvforensics.events.settings import same_user
 
-POINTER = "CONTROL"  # in the capture's folder, while its collector runs: the socket's path
+POINTER_FILE = "CONTROL"  # holds the socket's path, and is in the capture's folder while its collector runs
 Message = dict[str, Any]
 
-_MAX_LINE, _MAX_CALLERS = 1 << 20, 64
-_SEND_SECONDS, _ANSWER_SECONDS = 0.5, 30.0
+_MAX_LINE_BYTES = 1 << 20
+_MAX_CLIENTS = 64
+_SEND_SECONDS = 0.5
+_REPLY_SECONDS = 30.0
 
 
 class ControlServer:
-    """The collector's end. `answer` gets each caller's number and message; `left` hears when one has hung up."""
-
     def __init__(
-        self, folder: Path, path: str, answer: Callable[[int, Message], Message], left: Callable[[int], None]
+        self, folder: Path, path: str, handle: Callable[[int, Message], Message], on_disconnect: Callable[[int], None]
     ) -> None:
-        self._pointer, self._path, self._answer, self._left = folder / POINTER, path, answer, left
+        """Both callbacks get a number that identifies the client. `handle` returns the reply to a message."""
+        self._pointer_file = folder / POINTER_FILE
+        self._path = path
+        self._handle = handle
+        self._on_disconnect = on_disconnect
         self._listener = directories.listen(path, socket.SOCK_STREAM)
-        self._callers: dict[socket.socket, bytes] = {}
-        self._pointed = False
+        self._clients: dict[socket.socket, bytes] = {}  # each with its unfinished line
+        self._pointer_written = False
 
     @property
-    def busy(self) -> bool:
-        return bool(self._callers)
+    def has_clients(self) -> bool:
+        return bool(self._clients)
 
     def poll(self) -> None:
-        if not self._pointed:
-            self._point()
+        if not self._pointer_written:
+            self._write_pointer()
         with contextlib.suppress(OSError):
-            while len(self._callers) < _MAX_CALLERS:
-                caller = self._listener.accept()[0]
-                if same_user(caller):
-                    self._callers[caller] = b""
+            while len(self._clients) < _MAX_CLIENTS:
+                client = self._listener.accept()[0]
+                if same_user(client):
+                    self._clients[client] = b""
                 else:
-                    caller.close()
-        for caller in list(self._callers):
-            if not self._serve(caller):
-                self._left(caller.fileno())
-                del self._callers[caller]
-                caller.close()
+                    client.close()
+        for client in list(self._clients):
+            if not self._serve(client):
+                self._on_disconnect(client.fileno())
+                del self._clients[client]
+                client.close()
 
-    def _point(self) -> None:
-        """Tried at each poll: the disk may be full for now."""
+    def _write_pointer(self) -> None:
+        """Retried at each poll, as the disk may be full for now."""
         with contextlib.suppress(OSError):
-            self._pointer.unlink(missing_ok=True)
-            with open(os.open(self._pointer, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            self._pointer_file.unlink(missing_ok=True)
+            with open(os.open(self._pointer_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 file.write(os.fsencode(self._path))
-            self._pointed = True
+            self._pointer_written = True
 
-    def _serve(self, caller: socket.socket) -> bool:
-        """Returns whether the caller is still there."""
+    def _serve(self, client: socket.socket) -> bool:
+        """Returns whether to keep the connection."""
         try:
-            caller.setblocking(False)
-            heard = caller.recv(_MAX_LINE)
+            client.setblocking(False)
+            received = client.recv(_MAX_LINE_BYTES)
         except OSError as error:
             return isinstance(error, BlockingIOError)
-        *lines, self._callers[caller] = (self._callers[caller] + heard).split(b"\n")
+        *lines, self._clients[client] = (self._clients[client] + received).split(b"\n")
         for line in lines:
             try:
-                reply = self._answer(caller.fileno(), json.loads(line))
+                reply = self._handle(client.fileno(), json.loads(line))
             except BadInput as error:
                 reply = {"refused": str(error)}
             except (ValueError, LookupError, TypeError):
                 reply = {"refused": "the collector does not know that command; use the same release of kvforensics"}
             try:
-                caller.settimeout(_SEND_SECONDS)
-                caller.sendall(json.dumps(reply).encode() + b"\n")
+                client.settimeout(_SEND_SECONDS)
+                client.sendall(json.dumps(reply).encode() + b"\n")
             except OSError:
                 return False
-        return bool(heard) and len(self._callers[caller]) < _MAX_LINE
+        return bool(received) and len(self._clients[client]) < _MAX_LINE_BYTES
 
     def close(self) -> None:
-        for each in (self._listener, *self._callers):
-            each.close()
-        for path in (self._pointer, self._path):
+        for connection in (self._listener, *self._clients):
+            connection.close()
+        for path in (self._pointer_file, self._path):
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
 
 class ControlClient:
-    """A command's end."""
-
     def __init__(self, folder: Path) -> None:
-        self._folder, self._socket = folder, socket.socket(socket.AF_UNIX)
-        self._socket.settimeout(_ANSWER_SECONDS)
+        """Connect to the collector that is writing to `folder`."""
+        self._folder = folder
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(_REPLY_SECONDS)
         try:
-            with (folder / POINTER).open("rb") as pointer:
+            with (folder / POINTER_FILE).open("rb") as pointer:
                 self.path = os.fsdecode(pointer.read(256))
             self._socket.connect(self.path)
             if not same_user(self._socket):

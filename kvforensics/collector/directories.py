@@ -1,4 +1,4 @@
-"""The two folders that a collector holds: the capture's, and the private one with its sockets."""
+"""Locks the two folders that a collector uses, the capture's and the one with its sockets, and listens there."""
 
 import contextlib
 import fcntl
@@ -10,7 +10,7 @@ from kvforensics.errors import BadInput
 
 
 def lock(folder: Path, advice: str) -> int:
-    """Held until the descriptor is closed or the process dies."""
+    """Returns a descriptor. The lock is held until that is closed or the process dies."""
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
@@ -21,11 +21,12 @@ def lock(folder: Path, advice: str) -> int:
         os.close(descriptor)
         raise BadInput(f"another collector is using {folder}; stop that one, or {advice}") from None
     except OSError:
-        pass  # a file system with no locks is no reason to go unrecorded
+        pass  # record anyway on a file system that has no locks
     return descriptor
 
 
-def hold_private(folder: Path) -> int:
+def lock_socket_folder(folder: Path) -> int:
+    """Create the folder, for this user only, and lock it."""
     advice = "choose another --socket-dir"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -38,7 +39,7 @@ def hold_private(folder: Path) -> int:
 
 
 def listen(path: str, kind: int = socket.SOCK_SEQPACKET) -> socket.socket:
-    """In the private folder, once it is held: whatever lies there is a dead collector's."""
+    """The folder must be locked, so that any socket already at `path` is a dead collector's."""
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
     listener = socket.socket(socket.AF_UNIX, kind)

@@ -1,4 +1,4 @@
-"""The lines of a file of events, as people make them: in any Unicode encoding, gzipped or not, perhaps cut off."""
+"""Reads the lines of an event file, which may be in any Unicode encoding, gzipped, or cut off at its end."""
 
 import codecs
 import contextlib
@@ -23,84 +23,86 @@ _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive; unpack it first",
     b"\x89HDF": "a capture already; give it to `kvforensics analyze`",
 }
-_UNDECODABLE = "\udc80"  # no encoding gives half a surrogate pair
+_UNDECODABLE = "\udc80"  # marks bytes that cannot be decoded: valid text never has half a surrogate pair
 codecs.register_error("kvforensics-mark", lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
 
-class CutOff(Exception):
-    """A runtime that was killed leaves half a line at the very end, and a machine that crashed leaves zeros."""
+class TruncatedLine(Exception):
+    """The file ends in half a line, as after its writer was killed, or in zeros, as after a machine crashed."""
 
 
 class EventLine(NamedTuple):
     number: int
     text: str
 
-    def values(self) -> dict[str, Any]:
-        last = not self.text.endswith("\n")
+    def parse(self) -> dict[str, Any]:
         try:
-            # Files that were joined end to end each bring their byte order mark.
-            values = json.loads(self.text.lstrip("\ufeff"))
+            # Files that were concatenated each bring their own byte order mark.
+            fields = json.loads(self.text.lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
-            if last and re.match(r"[\s\ufeff]*([{\0]|$)", self.text):
-                raise CutOff from None
+            if not self.text.endswith("\n") and re.match(r"[\s\ufeff]*([{\0]|$)", self.text):
+                raise TruncatedLine from None
             self._refuse_undecodable()
             place = f" ({error.msg} at column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
             raise BadInput(f"not JSON{place}; put one whole JSON object on each line") from None
         self._refuse_undecodable()
-        if not isinstance(values, dict):
+        if not isinstance(fields, dict):
             raise BadInput("not an object; put one event on each line, with no list around them")
-        return values
+        return fields
 
     def _refuse_undecodable(self) -> None:
         if _UNDECODABLE in self.text:
             raise BadInput(f"not UTF-8 at column {self.text.index(_UNDECODABLE) + 1}; save the file as UTF-8")
 
 
-class _Rewound(io.RawIOBase):
-    """A stream whose first bytes are looked at before it is read, though a pipe may give them one at a time."""
+class _PeekedStream(io.RawIOBase):
+    """A stream whose first bytes are available as `head`. A plain peek may return only one byte from a pipe."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self.cut_off = stream, False
-        self.head = self._left = b"".join(self._some(1) for _ in range(_HEAD_BYTES))
+        self._stream = stream
+        self.truncated = False
+        self.head = b"".join(self._read_some(1) for _ in range(_HEAD_BYTES))
+        self._unread_head = self.head
 
-    def _some(self, size: int) -> bytes:
+    def _read_some(self, size: int) -> bytes:
         try:
             return bytes(self._stream.read1(size))
-        except EOFError:  # gzip's
-            self.cut_off = True
+        except EOFError:  # from gzip
+            self.truncated = True
             return b""
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data, self._left = self._left[: len(buffer)] or self._some(len(buffer)), self._left[len(buffer) :]
+        data = self._unread_head[: len(buffer)] or self._read_some(len(buffer))
+        self._unread_head = self._unread_head[len(buffer) :]
         buffer[: len(data)] = data
         return len(data)
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Iterator[EventLine]]:
-    """Those that are not blank. `-` is standard input."""
+def open_event_file(path: Path) -> Iterator[Iterator[EventLine]]:
+    """Gives the lines that are not blank. The path `-` is standard input."""
     with contextlib.ExitStack() as files:
         try:
-            source = _Rewound(sys.stdin.buffer if str(path) == "-" else files.enter_context(path.open("rb")))
-            if source.head.startswith(b"\x1f\x8b"):
-                source = _Rewound(gzip.GzipFile(fileobj=io.BufferedReader(source)))
+            stream = _PeekedStream(sys.stdin.buffer if str(path) == "-" else files.enter_context(path.open("rb")))
+            if stream.head.startswith(b"\x1f\x8b"):
+                stream = _PeekedStream(gzip.GzipFile(fileobj=io.BufferedReader(stream)))
         except (OSError, zlib.error) as error:
             why = getattr(error, "strerror", None) or "its gzip data is damaged"
             raise BadInput(f"cannot read {path}: {why}; give a file of events, one JSON object a line") from None
-        for head, what in _OTHER_FORMATS.items():
-            if source.head.startswith(head):
-                raise BadInput(f"{path} is {what}")
-        encoding = json.detect_encoding(source.head)
-        yield _numbered(path, io.TextIOWrapper(io.BufferedReader(source), encoding, "kvforensics-mark"), source)
+        for magic, description in _OTHER_FORMATS.items():
+            if stream.head.startswith(magic):
+                raise BadInput(f"{path} is {description}")
+        encoding = json.detect_encoding(stream.head)
+        yield _read_lines(path, io.TextIOWrapper(io.BufferedReader(stream), encoding, "kvforensics-mark"), stream)
 
 
-def _numbered(path: Path, lines: IO[str], source: _Rewound) -> Iterator[EventLine]:
+def _read_lines(path: Path, text: IO[str], stream: _PeekedStream) -> Iterator[EventLine]:
     number = 0
     try:
-        while line := lines.readline(MAX_LINE_CHARACTERS):
+        while line := text.readline(MAX_LINE_CHARACTERS):
             number += 1
             if len(line) == MAX_LINE_CHARACTERS:
                 raise BadInput(
@@ -110,5 +112,5 @@ def _numbered(path: Path, lines: IO[str], source: _Rewound) -> Iterator[EventLin
                 yield EventLine(number, line)
     except (OSError, zlib.error):
         raise BadInput(f"{path} cannot be read to its end after line {number}; copy or unpack it again") from None
-    if source.cut_off:
+    if stream.truncated:
         yield EventLine(number + 1, "")

@@ -1,4 +1,4 @@
-"""Starting a collector, starting it again if it dies, and stopping it. Only the standard library is needed here."""
+"""Starts, restarts and stops the collector process. The engine's process imports this: standard library only."""
 
 import contextlib
 import os
@@ -18,102 +18,111 @@ from kvforensics.collector.config import MAX_SOCKET_FOLDER, CollectorConfig
 from kvforensics.errors import BadInput, Fault, cause_of, warn
 from kvforensics.events.settings import VARIABLE, Settings
 
-_INJECTED = Path(__file__).parent.parent / "engines" / "inject"
-_START_SECONDS = 20.0  # that a flight recorder may keep its command waiting
-_LONGEST_PAUSE, _SETTLED_SECONDS = 30.0, 60.0
+_SITECUSTOMIZE_FOLDER = Path(__file__).parent.parent / "engines" / "inject"
+_START_SECONDS = 20.0  # how long a flight recorder may delay the engine's start
+_MAX_BACKOFF_SECONDS = 30.0
+_STABLE_SECONDS = 60.0  # a collector that lived this long is restarted without backoff
 
 
 def environment(settings: Settings) -> dict[str, str]:
-    """Ours, with what makes each Python in a command load the probe."""
-    python_path = os.pathsep.join(filter(None, [str(_INJECTED), os.environ.get("PYTHONPATH")]))
+    """This process's environment, plus the variables that make every Python under it load the probe."""
+    python_path = os.pathsep.join(filter(None, [str(_SITECUSTOMIZE_FOLDER), os.environ.get("PYTHONPATH")]))
     return {**os.environ, VARIABLE: settings.dumps(), "PYTHONPATH": python_path}
 
 
-def _private_folder() -> str:
-    """The collector makes it. In memory where that can be, so that a full disk does not stand in the way."""
+def _new_socket_folder() -> str:
+    """A path that the collector will create. It is in memory if possible, so that a full disk does not matter."""
     parent = "/dev/shm"
     if "TMPDIR" in os.environ or not os.access(parent, os.W_OK):
         with contextlib.suppress(OSError):
             parent = tempfile.gettempdir()
-    return os.path.join(
-        parent if len(parent) < MAX_SOCKET_FOLDER - 20 else "/tmp", f"kvforensics-{secrets.token_hex(6)}"
-    )
+    if len(parent) >= MAX_SOCKET_FOLDER - 20:
+        parent = "/tmp"
+    return os.path.join(parent, f"kvforensics-{secrets.token_hex(6)}")
 
 
 class CollectorProcess:
     def __init__(
         self, folder: Path, settings: Settings, info: dict[str, Any], log: IO[bytes] | None = None, **options: Any
     ) -> None:
-        """`options` are the other fields of a `CollectorConfig`. With `keep`, only one that makes no sense is refused."""
-        self._log = log  # in place of standard error
-        self._private = None if settings.socket else _private_folder()
-        self.settings = replace(settings, socket=os.path.join(self._private, "socket")) if self._private else settings
-        self._plan = CollectorConfig(
-            str(folder.absolute()), self.settings, info, resume=bool(options.get("keep")), **options
-        )
-        self._plan.check()
-        self._pause, self._started = 0.0, time.monotonic()
+        """`log` replaces standard error. `options` are the other fields of `CollectorConfig`.
+
+        Raises if the collector cannot start, except for a flight recorder (`keep`), which goes on trying.
+        """
+        self._log = log
+        self._own_socket_folder = None if settings.socket else _new_socket_folder()
+        if self._own_socket_folder:
+            settings = replace(settings, socket=os.path.join(self._own_socket_folder, "socket"))
+        self.settings = settings
+        is_flight_recorder = bool(options.get("keep"))
+        self._config = CollectorConfig(str(folder.absolute()), settings, info, resume=is_flight_recorder, **options)
+        self._config.check()
+        self._backoff = 0.0
         self._restart_at: float | None = None
-        self._process = self._spawn(self._plan, subprocess.PIPE)
+        self._spawn(self._config, subprocess.PIPE)
         assert self._process.stdout is not None
         with self._process.stdout as output:
-            in_time = select.select([output], [], [], _START_SECONDS if self._plan.keep else None)[0]
-            answer, _, rest = os.fsdecode(output.readline() if in_time else b"").strip().partition(" ")
+            answered = select.select([output], [], [], _START_SECONDS if is_flight_recorder else None)[0]
+            answer, _, detail = os.fsdecode(output.readline() if answered else b"").strip().partition(" ")
         if answer == "ready":
-            self.settings = replace(self.settings, seed=rest)
-        elif not self._plan.keep:
+            self.settings = replace(settings, seed=detail)
+        elif not is_flight_recorder:
             self.finish()
-            raise BadInput(rest) if rest else Fault("the collector did not start; see the message above")
+            raise BadInput(detail) if detail else Fault("the collector did not start; see the message above")
 
-    def _spawn(self, plan: CollectorConfig, output: int) -> "subprocess.Popen[bytes]":
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "kvforensics.collector", plan.dumps()],
+    def _spawn(self, config: CollectorConfig, stdout: int) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "kvforensics.collector", config.dumps()],
             stdin=subprocess.PIPE,
-            stdout=output,
+            stdout=stdout,
             stderr=self._log,
             # Out of reach of the terminal's Ctrl-C, and of an engine that kills its process group.
             start_new_session=True,
         )
+        self._started_at = time.monotonic()
 
     def tend(self) -> None:
-        """Call at least once a second while the command runs. It never waits, and never raises."""
-        now, status = time.monotonic(), self._process.poll()
+        """Restart the collector if it has died. Call at least once a second; it never blocks or raises."""
+        now = time.monotonic()
+        status = self._process.poll()
         if status is None:
             return
         if self._restart_at is None:
-            self._pause *= now - self._started < _SETTLED_SECONDS
-            self._put_off(f"the collector died ({f'signal {-status}' if status < 0 else f'status {status}'})")
+            if now - self._started_at >= _STABLE_SECONDS:
+                self._backoff = 0.0
+            cause = f"signal {-status}" if status < 0 else f"status {status}"
+            self._schedule_restart(f"the collector died ({cause})")
         if self._restart_at is not None and now >= self._restart_at:
             try:
-                self._hang_up()
-                self._process = self._spawn(replace(self._plan, restarted=True), subprocess.DEVNULL)
-                self._restart_at, self._started = None, now
+                self._request_stop()
+                self._spawn(replace(self._config, restarted=True), subprocess.DEVNULL)
+                self._restart_at = None
             except OSError as error:
-                self._put_off(f"no collector could be started ({cause_of(error)})")
+                self._schedule_restart(f"no collector could be started ({cause_of(error)})")
 
-    def _put_off(self, why: str) -> None:
-        when = f" in {self._pause:.0f} s" if self._pause else ""
+    def _schedule_restart(self, why: str) -> None:
+        when = f" in {self._backoff:.0f} s" if self._backoff else ""
         warn(f"{why}; starting another{when}")
-        self._restart_at = time.monotonic() + self._pause if self._pause else 0.0
-        self._pause = min(max(1.0, 2 * self._pause), _LONGEST_PAUSE)
+        self._restart_at = time.monotonic() + self._backoff if self._backoff else 0.0
+        self._backoff = min(max(1.0, 2 * self._backoff), _MAX_BACKOFF_SECONDS)
 
-    def _hang_up(self) -> None:
+    def _request_stop(self) -> None:
         assert self._process.stdin is not None
-        with contextlib.suppress(BrokenPipeError, ValueError), self._process.stdin as ending:
-            ending.write(b".")
+        with contextlib.suppress(BrokenPipeError, ValueError), self._process.stdin as stop_pipe:
+            stop_pipe.write(b".")
 
     def finish(self) -> bool:
         """Wait until the capture is closed. Returns whether a collector was there to close it."""
-        self._hang_up()
-        if self._process.poll() is None and _is_stopped(self._process.pid):
+        self._request_stop()
+        if self._process.poll() is None and _is_suspended(self._process.pid):
             self._process.send_signal(signal.SIGCONT)
         status = self._process.wait()
-        if self._private:
-            shutil.rmtree(self._private, ignore_errors=True)
+        if self._own_socket_folder:
+            shutil.rmtree(self._own_socket_folder, ignore_errors=True)
         return status == 0
 
 
-def _is_stopped(child: int) -> bool:
+def _is_suspended(child_pid: int) -> bool:
     with contextlib.suppress(ChildProcessError):
-        return os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        return os.waitid(os.P_PID, child_pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
     return False

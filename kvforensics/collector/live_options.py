@@ -1,4 +1,4 @@
-"""What a collector does beyond recording. Only the standard library is needed here."""
+"""Options for alerts, metrics and peers. The engine's process imports this, so it uses only the standard library."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,8 +8,12 @@ class HostPort(NamedTuple):
     host: str
     port: int
 
+    @property
+    def is_ipv6(self) -> bool:
+        return ":" in self.host
+
     def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return f"[{self.host}]:{self.port}" if self.is_ipv6 else f"{self.host}:{self.port}"
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,8 @@ class LiveOptions:
     peers: tuple[HostPort, ...] = ()
 
     def __post_init__(self) -> None:
-        # JSON brings them back as lists.
+        # JSON turns the addresses into lists.
         for name in ("metrics", "listen"):
             if address := getattr(self, name):
                 object.__setattr__(self, name, HostPort(*address))
-        object.__setattr__(self, "peers", tuple(HostPort(*each) for each in self.peers))
+        object.__setattr__(self, "peers", tuple(HostPort(*peer) for peer in self.peers))

@@ -1,20 +1,21 @@
-"""One run of a collector, from taking its folders to closing the capture."""
+"""Wires a collector's parts together, and polls them until it is told to stop."""
 
 import contextlib
+import math
 import os
 import select
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from kvforensics.check.results import RawFinding
-from kvforensics.collector import directories
+from kvforensics.collector import directories, keys
 from kvforensics.collector.config import CollectorConfig
 from kvforensics.collector.control import ControlServer, Message
-from kvforensics.collector.gpu import sampler
-from kvforensics.collector.live import Live, Status
+from kvforensics.collector.gpu.sampler import GpuSampler, describe_gpus
+from kvforensics.collector.monitor import LiveMonitor
 from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
 from kvforensics.collector.probes.server import ProbeServer
 from kvforensics.collector.probes.tensor_fetcher import TensorFetcher
@@ -25,152 +26,169 @@ from kvforensics.errors import BadInput, cause_of, warn
 from kvforensics.events.settings import Settings
 from kvforensics.store import folder as capture_folder
 
-# Frames that are read together cost a fraction, as the processor's caches are then warm.
+# Frames cost far less when many are read in a row, with warm CPU caches. So the loop normally sleeps long.
 _POLL_SECONDS = 0.1
-_PROMPT_POLL_SECONDS = 0.01  # for when someone waits on us
+_URGENT_POLL_SECONDS = 0.01
 _STALL_SECONDS = 5.0
-_FIRST_RETRY, _LONGEST_RETRY = 0.5, 10.0
+_FIRST_RETRY_SECONDS = 0.5
+_MAX_RETRY_SECONDS = 10.0
 
 
 class CollectorLoop(PipelineObserver):
-    def __init__(self, plan: CollectorConfig, locks: contextlib.ExitStack) -> None:
-        folder, digests = Path(plan.folder), Digests(key := plan.key())
-        # Locked before it is judged: a collector that is running there would make it look like an old capture.
-        with contextlib.suppress(OSError):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if folder.is_dir():
-            locks.callback(os.close, directories.lock(folder, "choose another folder"))
-        if plan.resume or not plan.restarted:
-            capture_folder.create(folder, plan.resume)
-        locks.callback(os.close, directories.hold_private(Path(plan.settings.socket).parent))
-        self._plan, self.settings = plan, replace(plan.settings, seed=digests.seed)
-        self._findings, self._continued, self._started = 0, False, False
-        standby, former = plan.standby, _left_behind(plan.settings)
-        if former and (plan.standby or plan.restarted):
-            standby = not former.recording or former.for_snapshot
-        (former or self.settings).publish()  # to learn now whether we can
+    def __init__(self, config: CollectorConfig, locks: contextlib.ExitStack) -> None:
+        folder = Path(config.folder)
+        key = keys.load(Path(config.key_file)) if config.key_file else None
+        digests = Digests(key)
+        _take_directories(config, locks)
+        self._config = config
+        self.settings = replace(config.settings, seed=digests.seed)
+        self._finding_count = 0
+        self._got_sigcont = False
+        self.standby = config.standby
+        predecessor = _settings_of_dead_collector(config.settings)
+        if predecessor and (config.standby or config.restarted):
+            self.standby = not predecessor.recording or predecessor.for_snapshot
+        (predecessor or self.settings).publish()  # fails early if the socket folder cannot be written
 
-        info = {**plan.info, "devices": sampler.describe()}
-        self._pipeline = pipeline = EventPipeline(folder, self.settings, digests, info, plan.keep, self._warn)
-        self._live = Live(replace(plan.live, capture=plan.folder), pipeline, key, digests.key_id)
-        self._started = True
+        # The pipeline may have to warn before the monitor exists.
+        self._warn: Callable[[str, str], None] = lambda kind, message: warn(message)
+        info = {**config.info, "devices": describe_gpus()}
+        pipeline = EventPipeline(folder, self.settings, digests, info, config.keep, lambda *args: self._warn(*args))
         pipeline.ingest.credential_names = CredentialNames(key)
-        self._sampler = sampler.GpuSampler(pipeline, self._warn)
-        evidence = TensorFetcher(pipeline) if self.settings.tensors == "findings" else None
-        pipeline.observers += [self, self._live, self._sampler, *filter(None, [evidence])]
-        self._recorder = ProbeServer(self.settings.socket, pipeline.ingest, pipeline.upkeep, self._live.holds, evidence)
-        self._switch = RecordingSwitch(self.settings, self._recorder, standby)
-        self._desk = ControlServer(folder, self.settings.beside_socket("control"), self._answer, self._switch.left)
-        self.standby = standby
-        if former:
+        self._pipeline = pipeline
+        self._monitor = LiveMonitor(replace(config.live, capture=config.folder), pipeline, key, digests.key_id)
+        self._warn = self._monitor.warn
+        self._sampler = GpuSampler(pipeline, self._warn)
+        pipeline.observers += [self, self._monitor, self._sampler]
+        fetcher = TensorFetcher(pipeline) if self.settings.tensors == "findings" else None
+        if fetcher:
+            pipeline.observers.append(fetcher)
+        self._server = ProbeServer(
+            self.settings.socket, pipeline.ingest, pipeline.upkeep, self._monitor.should_defer, fetcher
+        )
+        self._switch = RecordingSwitch(self.settings, self._server, self.standby)
+        control_path = self.settings.beside_socket("control")
+        self._control = ControlServer(folder, control_path, self._handle_command, self._switch.on_disconnect)
+        if predecessor:
             self._warn("restarted", "the last collector died, so the capture has a gap; this one begins a new run")
 
-    def _warn(self, kind: str, sentence: str) -> None:
-        if self._started:
-            self._live.warn(kind, sentence)
-        else:
-            warn(sentence)
+    def on_finding(self, finding: RawFinding) -> None:
+        self._finding_count += 1
 
-    def found(self, finding: RawFinding) -> None:
-        self._findings += 1
-
-    def _status(self) -> Status:
-        service = self._recorder
-        dropped = any(peer.ring.lost for peer in service.peers if peer.ring and peer.ingest)
-        return Status(service.recording, len(service.engines), service.backlog, service.lag(), dropped=dropped)
-
-    def _answer(self, caller: int, message: Message) -> Message:
+    def _handle_command(self, client: int, message: Message) -> Message:
         if message["command"] != "status":
-            reply = self._switch.answer(caller, message)
-            if message["command"] == "stop":  # so that all is on disk when the command returns
+            reply = self._switch.handle_command(client, message)
+            if message["command"] == "stop":  # so that everything is on disk when the command returns
                 self._pipeline.commit()
             return reply
-        status, storage = self._status(), self._pipeline.storage()
+        status = self._server.status()
         return {
             "state": "recording" if status.recording else "standby",
             "pid": os.getpid(),
-            "engines": [peer.describe() for peer in self._recorder.engines],
-            "findings": self._findings,
+            "engines": [probe.describe() for probe in self._server.engines],
+            "findings": self._finding_count,
             "backlog_bytes": status.backlog_bytes,
             "lag_seconds": status.lag_seconds,
             "tensors": self.settings.tensors,
-            "keep": self._plan.keep,
-            **storage._asdict(),
+            "keep": self._config.keep,
+            **asdict(self._pipeline.storage()),
         }
 
-    def _note_stall(self, seconds: float) -> None:
-        """`seconds` passed in the last turn without this process running. A frozen container gets no SIGCONT."""
-        if self._continued or seconds > _STALL_SECONDS:
-            self._continued = False
-            lost = "what did not fit in an engine's ring meanwhile is a gap"
-            self._warn("stalled", f"the collector was stopped or held up for {seconds:.1f} s; {lost}")
+    def _warn_if_stalled(self, seconds_off_cpu: float) -> None:
+        """The time is checked too, since a container that was frozen gets no SIGCONT."""
+        if self._got_sigcont or seconds_off_cpu > _STALL_SECONDS:
+            self._got_sigcont = False
+            consequence = "what did not fit in an engine's ring meanwhile is a gap"
+            self._warn("stalled", f"the collector was stopped or held up for {seconds_off_cpu:.1f} s; {consequence}")
 
-    def _is_awaited(self) -> bool:
-        """By a command, by a peer, or by an engine whose raw KV would be overwritten or fill its ring."""
-        live, raw = self._plan.live, self.settings.tensors in ("findings", "all")
-        return self._desk.busy or (self._recorder.recording and bool(raw or live.peers or live.listen))
+    def _is_urgent(self) -> bool:
+        """Whether a command or a peer may be waiting, or raw KV could be overwritten or fill an engine's ring."""
+        has_peers = bool(self._config.live.peers or self._config.live.listen)
+        stores_raw_kv = self.settings.tensors in ("findings", "all")
+        return self._control.has_clients or (self._server.recording and (stores_raw_kv or has_peers))
 
-    def serve(self, ending: int, grace: float, why: str) -> None:
-        """Until a byte comes on `ending` and the engines have gone, for `grace` seconds at most or until a second byte.
+    def serve(self, stop_pipe: int, grace_seconds: float, gap_reason: str) -> None:
+        """Run until a byte arrives on `stop_pipe`, then give the engines `grace_seconds` to exit.
 
-        If that pipe just closes, outlast the engines. `why` is said of one that is left running.
+        A second byte ends the wait. If the pipe closes with no byte, run until the engines have exited.
+        `gap_reason` is recorded for each engine that is left running.
         """
-        signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_continued", True))
-        deadline, orphaned, idled = float("inf"), False, time.monotonic() - time.thread_time()
+        signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_got_sigcont", True))
+        deadline = math.inf
+        pipe_closed = False
+        off_cpu = _seconds_off_cpu()
         while time.monotonic() < deadline:
-            told, service = deadline < float("inf"), self._switch.service
-            busy = service.turn()
-            if (told or orphaned) and not service.peers:
+            stopping = deadline < math.inf
+            server = self._switch.active_server
+            has_more = server.poll()
+            if (stopping or pipe_closed) and not server.probes:
                 break
-            self._desk.poll()
+            self._control.poll()
             self._sampler.poll()
             self._pipeline.upkeep()
-            self._live.poll(self._status())
-            pause = 0 if busy else _PROMPT_POLL_SECONDS if told or self._is_awaited() else _POLL_SECONDS
-            if select.select([] if orphaned else [ending], [], [], pause)[0]:
-                if os.read(ending, 1):
-                    deadline = time.monotonic() + grace * (not told)
+            self._monitor.update(self._server.status())
+            pause = _URGENT_POLL_SECONDS if stopping or self._is_urgent() else _POLL_SECONDS
+            if select.select([] if pipe_closed else [stop_pipe], [], [], 0 if has_more else pause)[0]:
+                if os.read(stop_pipe, 1):
+                    deadline = time.monotonic() + (0 if stopping else grace_seconds)
                 else:
-                    orphaned = True
-            before, idled = idled, time.monotonic() - time.thread_time()
-            self._note_stall(idled - before)
-        self._desk.close()
-        self._switch.service.stop(why)
+                    pipe_closed = True
+            self._warn_if_stalled(_seconds_off_cpu() - off_cpu)
+            off_cpu = _seconds_off_cpu()
+        self._control.close()
+        self._switch.active_server.stop(gap_reason)
         self._sampler.close()
         self._pipeline.close()
-        self._live.close()
+        self._monitor.close()
         for name in ("socket", "settings"):
             with contextlib.suppress(OSError):
                 os.unlink(self.settings.beside_socket(name))
 
 
-def _left_behind(address: Settings) -> Settings | None:
-    """A collector that ends properly removes its settings."""
+def _seconds_off_cpu() -> float:
+    return time.monotonic() - time.thread_time()
+
+
+def _take_directories(config: CollectorConfig, locks: contextlib.ExitStack) -> None:
+    folder = Path(config.folder)
+    # Lock first: a folder that another collector is writing to would be mistaken for an old capture.
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.is_dir():
+        locks.callback(os.close, directories.lock(folder, "choose another folder"))
+    if config.resume or not config.restarted:
+        capture_folder.create(folder, config.resume)
+    locks.callback(os.close, directories.lock_socket_folder(Path(config.settings.socket).parent))
+
+
+def _settings_of_dead_collector(settings: Settings) -> Settings | None:
+    """A collector that exits normally removes its settings file."""
     try:
-        return address.published()
+        return settings.published()
     except (OSError, ValueError, TypeError):
         return None
 
 
 def start_collector(
-    plan: CollectorConfig, ending: int, waiting: Callable[[], None] = lambda: None
+    config: CollectorConfig, stop_pipe: int, on_retry: Callable[[], None] = lambda: None
 ) -> CollectorLoop | None:
-    """A flight recorder keeps trying, and says what is in its way. None if `ending` speaks first."""
-    pause, told = _FIRST_RETRY, ""
+    """A flight recorder that cannot start warns and retries. Returns None if `stop_pipe` becomes readable first."""
+    backoff = _FIRST_RETRY_SECONDS
+    last_problem = ""
     while True:
         try:
             with contextlib.ExitStack() as locks:
-                run = CollectorLoop(plan, locks)
+                collector = CollectorLoop(config, locks)
                 locks.pop_all()
-                return run
+                return collector
         except (BadInput, OSError) as error:
-            if plan.keep is None:
+            if config.keep is None:
                 raise
-            why = str(error) if isinstance(error, BadInput) else f"the collector cannot start ({cause_of(error)})"
-        if why != told:
-            warn(f"{why}. Nothing is recorded meanwhile; the collector keeps trying")
-            told = why
-        waiting()
-        if select.select([ending], [], [], pause)[0]:
+            problem = str(error) if isinstance(error, BadInput) else f"the collector cannot start ({cause_of(error)})"
+        if problem != last_problem:
+            warn(f"{problem}. Nothing is recorded meanwhile; the collector keeps trying")
+            last_problem = problem
+        on_retry()
+        if select.select([stop_pipe], [], [], backoff)[0]:
             return None
-        pause = min(2 * pause, _LONGEST_RETRY)
+        backoff = min(2 * backoff, _MAX_RETRY_SECONDS)

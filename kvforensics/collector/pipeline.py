@@ -1,22 +1,24 @@
-"""One run of a collector: each event is checked as it comes, and written to the capture's segments."""
+"""Checks each event as it arrives, writes it to the open segment, and rotates segments."""
 
 import itertools
 import secrets
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from kvforensics.check import checkpoint, saved_findings
 from kvforensics.check.checker import Checker
 from kvforensics.check.results import RawFinding
 from kvforensics.check.senders import SenderLog
-from kvforensics.collector import late_labels
 from kvforensics.collector.sources.digests import Digests
 from kvforensics.collector.sources.ingest import Ingest
-from kvforensics.collector.storage.findings_writer import FindingsWriter, Key
+from kvforensics.collector.sources.labels import LateLabeler
+from kvforensics.collector.storage.findings_writer import FindingKey, FindingsWriter
 from kvforensics.collector.storage.open_segment import OpenSegment
 from kvforensics.collector.storage.retention import SegmentRetention
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import GOES_ON, NO_NUMBERS, SKIPPED_TENSORS, Event, Kind
 from kvforensics.events.runs import count
 from kvforensics.events.settings import Settings
@@ -24,38 +26,51 @@ from kvforensics.store import manifest
 from kvforensics.store.buffer import raw_bytes
 from kvforensics.store.heartbeat import Heartbeat
 
-Warn = Callable[[str, str], None]  # a kind of trouble, and a sentence about it
+Warn = Callable[[str, str], None]  # takes a warning's kind and its message
 
 _COMMIT_SECONDS = 0.1
-_BUSY_FACTOR = 10  # while requests are in flight, as a commit takes as long as several steps
-_RETRY_SECONDS = 10.0
-# What a segment may take on top of its checkpoint. The counts keep the collector's memory flat.
-_MAX_BYTES, _MAX_EVENTS, _MAX_REQUESTS = 1 << 30, 2_000_000, 50_000
-_SEGMENT_SHARE, _CHECKPOINT_SHARE = 16, 8  # of the cap
-_CLOSE = int(Kind.CLOSE)  # an enum's member is slow to look up
+_BUSY_FACTOR = 10  # commits are this much rarer while requests are in flight: one takes as long as several steps
+_DISK_RETRY_SECONDS = 10.0
+# What a segment may hold on top of its checkpoint. The two counts keep the collector's memory flat.
+_MAX_BYTES = 1 << 30
+_MAX_EVENTS = 2_000_000
+_MAX_REQUESTS = 50_000
+# A segment may take 1/16 of --keep, and a checkpoint 1/8.
+_SEGMENT_DIVISOR = 16
+_CHECKPOINT_DIVISOR = 8
+# Looking up an enum's member is slow, and every event is tested against these.
+_CLOSE = int(Kind.CLOSE)
+_LABEL_KINDS = frozenset((Kind.REQUEST, Kind.LABEL))
 
 
 class PipelineObserver:
-    """Told of the run's events, but not of a checkpoint's. It may store events of its own."""
+    """Sees every event but those of a checkpoint, and may store events of its own."""
 
     def before_check(self, event: Event) -> bool:
-        """Before the event is checked; it may still be changed. Returns whether to keep it."""
+        """May change the event. Returns whether to keep it."""
         return True
 
     def after_check(self, event: Event) -> None:
         pass
 
-    def found(self, finding: RawFinding) -> None:
-        """Once for each finding of the run, at the first `upkeep` after it."""
+    def on_finding(self, finding: RawFinding) -> None:
+        """Called once for each finding, by the first `upkeep` after it."""
 
     def before_rotation(self) -> None:
-        """The checker is about to be replaced, and its results with it."""
+        """The checker and its results are about to be replaced."""
 
     def after_rotation(self) -> None:
-        """Requests and events are numbered anew. Pools and sources keep their numbers."""
+        """Requests and events have been renumbered. Pools and sources keep their numbers."""
+
+    def poll(self) -> None:
+        """Called by the observer's owner on each pass of the main loop. It must not block."""
+
+    def close(self) -> None:
+        """Called by the observer's owner when the collector ends."""
 
 
-class StorageStatus(NamedTuple):
+@dataclass(frozen=True)
+class StorageStatus:
     writing: bool
     bytes: int
     segments: int
@@ -67,42 +82,49 @@ class EventPipeline:
     def __init__(
         self, folder: Path, settings: Settings, digests: Digests, info: dict[str, Any], keep: int | None, warn: Warn
     ) -> None:
-        """It adds a run to whatever the folder holds, and stays within `keep` bytes."""
+        """Adds a run to whatever the folder holds, and keeps the folder within `keep` bytes."""
         self.observers: list[PipelineObserver] = []
-        self._folder, self._keep, self._warn, self._shelf = folder, keep, warn, SegmentRetention(folder, keep)
-        self._limit = min(_MAX_BYTES, keep // _SEGMENT_SHARE) if keep else _MAX_BYTES
         self.ingest = Ingest(settings, self.store, digests)
-        self._info = self.ingest.description(info) | {"run": secrets.token_hex(8)}
-        earlier = self._shelf.latest_info()
-        self._previous_run = earlier.get("run")
-        if self._previous_run and earlier.get("key") == self._info["key"]:
+        self._folder = folder
+        self._keep = keep
+        self._warn = warn
+        self._retention = SegmentRetention(folder, keep)
+        self._max_segment_bytes = min(_MAX_BYTES, keep // _SEGMENT_DIVISOR) if keep else _MAX_BYTES
+        self._info = self.ingest.capture_info(info) | {"run": secrets.token_hex(8)}
+        previous_info = self._retention.latest_info()
+        self._previous_run = previous_info.get("run")
+        if self._previous_run and previous_info.get("key") == self._info["key"]:
             self._info["same_key_as"] = self._previous_run
-        self._keeper = FindingsWriter(self._shelf.findings, self._info, warn)
-        self._rotations, self._committed, self._retry_at = 0, 0.0, 0.0
-        self._told: set[Key] = set()  # findings, also those from before the checkpoint
+        self._findings_writer = FindingsWriter(self._retention.findings, self._info, warn)
+        self._reported: set[FindingKey] = set()  # includes findings of earlier segments
         self._heartbeat = Heartbeat(folder)
-        self._caught_up = 0.0
-        self._begin([], time.time())
+        self._rotations = 0
+        self._committed_at = 0.0
+        self._retry_at = 0.0
+        self._caught_up_to = 0.0
+        self._begin_segment([], time.time())
 
-    def _begin(self, carried: list[Event], now: float) -> None:
-        self.checker, self._segment = Checker(compiled=False), OpenSegment(self._shelf, self._limit, self._failed)
-        self.checker.state.senders = SenderLog(self._keep)
-        self._late_labels = late_labels.LateLabels()
+    def _begin_segment(self, checkpoint_events: list[Event], now: float) -> None:
+        self.checker = Checker(compiled=False)
+        self.state = self.checker.state
+        self.state.senders = SenderLog(self._keep)
+        self._segment = OpenSegment(self._retention, self._max_segment_bytes, self._on_write_error)
+        self._late_labeler = LateLabeler()
         info = self._info | {"segment": self._rotations + 1, "number": self._segment.number, "began": now}
         if not self._rotations and self._previous_run:
             info["previous_run"] = self._previous_run
-        for event in (Event(Kind.CAPTURE, info=info), *carried):
-            self._record(event)
-        former = carried[0].numbers if carried else NO_NUMBERS
-        self._keeper.begin(self.checker.state, self._segment, self._rotations + 1, former)
-        self._seen, self._start = 0, self._extent()
+        for event in (Event(Kind.CAPTURE, info=info), *checkpoint_events):
+            self._check_and_append(event)
+        old_numbers = checkpoint_events[0].numbers if checkpoint_events else NO_NUMBERS
+        self._findings_writer.begin_segment(self.state, self._segment, self._rotations + 1, old_numbers)
+        self._findings_seen = 0
+        self._rotate_at_bytes = self._segment.bytes + self._max_segment_bytes
+        self._rotate_at_events = self._segment.events + _MAX_EVENTS
+        self._rotate_at_requests = len(self.state.results.requests) + _MAX_REQUESTS
         self._segment.commit()
 
-    def _extent(self) -> tuple[int, int, int]:
-        return self._segment.bytes, self._segment.events, len(self.checker.state.results.requests)
-
-    def _record(self, event: Event) -> None:
-        """Checked first: an event that the checker cannot take would keep all others from being analysed."""
+    def _check_and_append(self, event: Event) -> None:
+        """In this order, because a stored event that the checker rejects would make the whole capture unreadable."""
         event.seq = self._segment.events + 1
         try:
             self.checker.feed(event)
@@ -110,136 +132,145 @@ class EventPipeline:
             self._segment.commit()
             raise
         self._segment.append(event)
-        if event.kind in late_labels.KINDS:
-            self._late_labels.feed(event)
+        if event.kind in _LABEL_KINDS:
+            self._late_labeler.feed(event)
 
     def store(self, event: Event) -> None:
-        if self._keep and event.kind == Kind.TENSOR and len(event.blob) > self._limit:
+        if self._keep and event.kind == Kind.TENSOR and len(event.blob) > self._max_segment_bytes:
             event = Event(Kind.SKIPPED, 0, event.pool, stop=count(event.runs), ref=SKIPPED_TENSORS, source=event.source)
         for observer in self.observers:
             if not observer.before_check(event):
                 return
-        if event.kind == _CLOSE:  # the checker then forgets the source's pools and tokens
-            self._tell_findings()
-            self._keep_findings(final=True)
-        self._record(event)
+        if event.kind == _CLOSE:  # the checker is about to forget the source's pools and tokens
+            self._report_findings()
+            self._save_findings(final=True)
+        self._check_and_append(event)
         for observer in self.observers:
             observer.after_check(event)
 
     def upkeep(self) -> None:
-        """Call after each frame, and while idle. It tells of findings, commits and rotates."""
-        self._tell_findings()
-        self._keep_findings()
-        now, (size, events, requests), start = time.monotonic(), self._extent(), self._start
-        full = size - start[0] > self._limit or events - start[1] > _MAX_EVENTS or requests - start[2] > _MAX_REQUESTS
-        if full or (not self._segment.writing and now > self._retry_at):
-            self._rotate()
-        elif self._segment.is_full or self._commit_is_due(now - self._committed):
+        """Report new findings, and commit or rotate if that is due. Call after each frame, and while idle."""
+        self._report_findings()
+        self._save_findings()
+        segment = self._segment
+        is_full = (
+            segment.bytes > self._rotate_at_bytes
+            or segment.events > self._rotate_at_events
+            or len(self.state.results.requests) > self._rotate_at_requests
+        )
+        if is_full or (not segment.writing and time.monotonic() > self._retry_at):
+            self.rotate()
+        elif segment.is_full or self._is_commit_due():
             self.commit()
 
-    def _commit_is_due(self, age: float) -> bool:
+    def _is_commit_due(self) -> bool:
+        age = time.monotonic() - self._committed_at
         if age > _COMMIT_SECONDS * _BUSY_FACTOR:
             return True
-        return age > _COMMIT_SECONDS and not any(source.live for source in self.ingest.running)
+        return age > _COMMIT_SECONDS and not any(source.in_flight for source in self.ingest.open_sources)
 
     def commit(self) -> None:
         self._segment.commit()
-        self._shelf.seal()
-        self._committed = time.monotonic()
-        self._beat()
+        self._retention.seal_next()
+        self._committed_at = time.monotonic()
+        self._update_heartbeat()
 
-    def caught_up(self, until: float) -> None:
-        """Every event that the engines handed over before this wall-clock time has been given to `store`."""
-        self._caught_up = until
-        self._beat()
+    def mark_caught_up(self, unix_time: float) -> None:
+        """Every event that the engines handed over before this time has been passed to `store`."""
+        self._caught_up_to = unix_time
+        self._update_heartbeat()
 
-    def _beat(self) -> None:
-        if self._caught_up and self._segment.writing and not self._segment.pending_bytes:
-            self._heartbeat.beat(self._caught_up)
+    def _update_heartbeat(self) -> None:
+        if self._caught_up_to and self._segment.writing and not self._segment.pending_bytes:
+            self._heartbeat.beat(self._caught_up_to)
 
-    def _tell_findings(self) -> None:
-        findings = self.checker.state.results.findings
-        if len(findings) == self._seen:
+    def _report_findings(self) -> None:
+        findings = self.state.results.findings
+        if len(findings) == self._findings_seen:
             return
-        recent, self._seen = list(itertools.islice(reversed(findings), len(findings) - self._seen)), len(findings)
-        fresh = [key for key in reversed(recent) if key not in self._told]
-        self._told.update(fresh)
-        # Whoever is told may look at the capture at once.
+        added = list(itertools.islice(reversed(findings), len(findings) - self._findings_seen))[::-1]
+        self._findings_seen = len(findings)
+        unreported = [key for key in added if key not in self._reported]
+        self._reported.update(unreported)
+        # Whoever gets the alert may open the capture at once.
         self._segment.commit()
-        if fresh and self._segment.writing:
-            worst = min(saved_findings.severity(self.checker.state.results, findings[key]) for key in fresh)
-            self._shelf.pin(self._segment.number, worst)
-        if self._findings_may_be_lost:
-            self._safely(lambda: list(map(self._keeper.note, reversed(recent))))
+        if unreported and self._segment.writing:
+            worst = min(saved_findings.severity(self.state.results, findings[key]) for key in unreported)
+            self._retention.pin(self._segment.number, worst)
+        if self._segment_may_be_lost:
+            self._call_findings_writer(lambda: self._findings_writer.track(added))
         if not self._segment.writing:
-            self._keep_findings()
-        for key, observer in itertools.product(fresh, self.observers):
-            observer.found(findings[key])
+            self._save_findings()
+        for key, observer in itertools.product(unreported, self.observers):
+            observer.on_finding(findings[key])
 
     @property
-    def _findings_may_be_lost(self) -> bool:
+    def _segment_may_be_lost(self) -> bool:
         return self._keep is not None or not self._segment.writing
 
-    def _keep_findings(self, final: bool = False) -> None:
-        if self.checker.state.results.findings and self._findings_may_be_lost and (final or self._keeper.due):
+    def _save_findings(self, final: bool = False) -> None:
+        if self.state.results.findings and self._segment_may_be_lost and (final or self._findings_writer.is_due):
             self._segment.commit()
-            self._safely(lambda: self._keeper.save(again=final))
+            self._call_findings_writer(lambda: self._findings_writer.save(refresh=final))
 
-    def _safely(self, action: Callable[[], object]) -> None:
-        """A fault in keeping findings must not end the recording, which has them too."""
+    def _call_findings_writer(self, call: Callable[[], None]) -> None:
+        """A bug there must not end the recording, whose segments hold the findings too."""
         try:
-            action()
+            call()
         except Exception as error:
             self._warn("fault", f"findings may not outlive their segments ({type(error).__name__}); please report this")
 
-    def _rotate(self) -> None:
+    def rotate(self) -> None:
+        """Close the segment, and start a new segment and a new checker from a checkpoint."""
         for observer in self.observers:
             observer.before_rotation()
-        ended, state, now = self._segment, self.checker.state, time.time()
-        ended.append(Event(Kind.BOUNDARY, stop=len(state.results.requests), ref=GOES_ON, time=now))
+        ended = self._segment
+        now = time.time()
+        ended.append(Event(Kind.BOUNDARY, stop=len(self.state.results.requests), ref=GOES_ON, time=now))
         ended.commit(closed=True)
-        self._keep_findings(final=True)
+        self._save_findings(final=True)
         if not ended.writing:
-            self._shelf.give_up_one()
-        self._shelf.tidy()
-        events, former = checkpoint.take(state, ended.moments(), now)
-        if self._keep and (needed := sum(map(raw_bytes, events)) * _CHECKPOINT_SHARE) > self._keep:
+            self._retention.evict_for_full_disk()
+        self._retention.sync_with_folder()
+        events, old_numbers = checkpoint.take(self.state, ended.event_rows(), now)
+        if self._keep and (needed := sum(map(raw_bytes, events)) * _CHECKPOINT_DIVISOR) > self._keep:
             advice = f"so reads of older KV go unverified; raise it to {needed * 1.5 / 1e6:.0f}MB or more"
-            self._warn("keep-too-small", f"{checkpoint.WITHOUT_STAMPS}, {advice}")
-            events, former = checkpoint.take(state, ended.moments(), now, with_stamps=False)
-        numbers = {old: new for new, old in enumerate([0, *former.tolist()])}
-        self._told = {
-            (kind, cause, pool, numbers[reader], numbers[writer])
-            for kind, cause, pool, reader, writer in self._told
-            if reader in numbers and writer in numbers
+            self._warn("keep-too-small", f"{GapReason.CHECKPOINT_TOO_SMALL.value}, {advice}")
+            events, old_numbers = checkpoint.take(self.state, ended.event_rows(), now, with_stamps=False)
+        new_numbers = {old: new for new, old in enumerate([0, *old_numbers.tolist()])}
+        self._reported = {
+            (kind, cause, pool, new_numbers[reader], new_numbers[writer])
+            for kind, cause, pool, reader, writer in self._reported
+            if reader in new_numbers and writer in new_numbers
         }
-        self.ingest.renumber(former.tolist())
+        self.ingest.renumber(old_numbers.tolist())
         self._rotations += 1
-        header = Event(Kind.CHECKPOINT, stop=len(events) + 2, time=now, numbers=former)
+        header = Event(Kind.CHECKPOINT, stop=len(events) + 2, time=now, numbers=old_numbers)
         header.info = {} if ended.writing else {"lost": True}
-        self._begin([header, *events], now)
+        self._begin_segment([header, *events], now)
         for observer in self.observers:
             observer.after_rotation()
 
-    def _failed(self, why: str) -> None:
-        self._retry_at = time.monotonic() + _RETRY_SECONDS
+    def _on_write_error(self, why: str) -> None:
+        self._retry_at = time.monotonic() + _DISK_RETRY_SECONDS
         self._warn("disk", f"cannot write to {self._folder} ({why}); checking goes on, and the capture has a gap")
 
     def storage(self) -> StorageStatus:
-        shelf, segment = self._shelf, self._segment
-        size, segments = shelf.bytes + segment.on_disk, shelf.segments + bool(segment.on_disk)
-        return StorageStatus(segment.writing, size, segments, len(shelf.pinned()) if self._keep else 0, self._rotations)
+        return StorageStatus(
+            writing=self._segment.writing,
+            bytes=self._retention.total_bytes + self._segment.file_bytes,
+            segments=self._retention.segment_count + (1 if self._segment.file_bytes else 0),
+            pinned=len(self._retention.pinned()) if self._keep else 0,
+            rotations=self._rotations,
+        )
 
     def close(self) -> None:
-        self._tell_findings()
+        self._report_findings()
         self._segment.commit(closed=True)
         self._heartbeat.remove()
-        self._keep_findings(final=True)
-        if not self._shelf.findings.write():
+        self._save_findings(final=True)
+        if not self._retention.findings.flush():
             self._warn("disk", f"cannot write to {self._folder}, so some findings that were alerted on are not in it")
-        self._shelf.findings.reserve.release()
-        self._shelf.make_room(0)
-        while self._shelf.seal(wait=True):
-            self._shelf.make_room(0)
+        self._retention.close()
         if self._segment.writing:
-            manifest.write(self._folder, self._shelf.digests)
+            manifest.write(self._folder, self._retention.checksums)

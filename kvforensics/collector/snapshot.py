@@ -1,159 +1,192 @@
-"""`kvforensics snapshot`: ask engines, through their collector, for one step, and write what they send.
-
-A wish names the socket to send to (`snapshot`), the `engine`, its numbers for the `requests`, whether `all` in the step
-are wanted, and the `most` bytes. Ranks that must agree on the step share a `group`, and wait until `not_before`.
-"""
+"""`kvforensics snapshot`: asks engines, through their collector, for the block tables and KV of one step."""
 
 import contextlib
-import re
 import secrets
 import time
 from collections import defaultdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from kvforensics.collector import directories
 from kvforensics.collector.control import ControlClient, Message
-from kvforensics.collector.snapshot_writer import SnapshotWriter
+from kvforensics.collector.snapshot_writer import ConnectedEngine, SnapshotWriter
 from kvforensics.errors import BadInput
-from kvforensics.events.request_ids import spellings
+from kvforensics.events.request_ids import is_vllm_variant, spellings
 from kvforensics.events.settings import RECONNECT_SECONDS
 
-_LOOK_SECONDS = 0.05
-_RANK_SECONDS = 2.0  # after which a missing rank is taken to be on another host
-_MAX_WISHED = 8192  # a wish must fit in one message
-# What vLLM adds to an id: the number of a prompt or a sample, and a random suffix.
-_DECORATED = r"(\d+_)?{}([-_]\d+)?(-[0-9a-f]{{8}})?"
+_POLL_SECONDS = 0.05
+_RANK_WAIT_SECONDS = 2.0  # after this, a missing rank is assumed to be on another host
+_MAX_REQUESTS = 8192  # a SnapshotRequest must fit in one socket message
 
 
-class SnapshotResult(NamedTuple):
+@dataclass(frozen=True)
+class SnapshotRequest:
+    """What one probe is sent. The fields' names are the message's keys."""
+
+    snapshot: str  # the name of the socket to send the step to
+    engine: int  # the collector's number for this probe
+    requests: list[int]  # the probe's numbers for the requests
+    all: bool  # save every request in the step
+    most: int  # refuse to copy more bytes of KV than this
+    ranks: int
+    group: str  # the same for all ranks that must agree on a step, and empty for a lone rank
+    not_before: float  # a Unix time by which all of the group have the request
+
+
+@dataclass(frozen=True)
+class SnapshotResult:
     steps: list[int]
     requests: list[str]
-    absent: list[str]  # live, but not in the step
+    absent: list[str]  # in flight, but not in the step
     tensor_bytes: int
     lacks_ranks: bool
 
 
-def _ids(request: Message) -> set[str]:
+def _known_ids(request: Message) -> set[str]:
     return {request["name"], request.get("client_id") or request["name"], *request.get("aliases", ())}
 
 
-def _matches(engines: list[Message], name: str) -> set[str]:
-    """The engines' own names for it, and for all that serve the same response."""
-    requests = [(request, engine["info"].get("engine")) for engine in engines for request in engine["requests"]]
-    pattern = re.compile(_DECORATED.format(re.escape(name)))
-    found = (
-        [request for request, _ in requests if name in _ids(request)]
-        or [request for request, _ in requests if name in spellings(*_ids(request))]
-        or [request for request, engine in requests if engine == "vllm" and pattern.fullmatch(request["name"])]
+def _engine_ids(engines: list[ConnectedEngine], given_id: str) -> set[str]:
+    """The engines' own ids for a request, and for all others that serve the same response."""
+    requests = [request for engine in engines for request in engine.requests]
+    vllm_requests = [request for engine in engines if engine.name == "vllm" for request in engine.requests]
+    matches = (
+        [request for request in requests if given_id in _known_ids(request)]
+        or [request for request in requests if given_id in spellings(*_known_ids(request))]
+        or [request for request in vllm_requests if is_vllm_variant(request["name"], given_id)]
     )
-    responses = {request["response"] for request in found if "response" in request}
-    siblings = [request for request, _ in requests if request.get("response") in responses]
-    return {request["name"] for request in found + siblings}
+    responses = {request["response"] for request in matches if "response" in request}
+    siblings = [request for request in requests if request.get("response") in responses]
+    return {request["name"] for request in matches + siblings}
 
 
-def _server(engine: Message) -> str:
-    return str(engine["info"].get("server", engine["number"]))
+class _SnapshotSession:
+    def __init__(self, control: ControlClient, chosen_ids: list[str], timeout: float) -> None:
+        self.lacks_ranks = False
+        self._control = control
+        self._chosen_ids = chosen_ids
+        self._timeout = timeout
+        self._deadline = time.monotonic() + timeout
+        self._on_standby = False
+        self._asked: dict[int, ConnectedEngine] = {}  # by number, each with only the requests that were asked for
 
-
-class _Session:
-    def __init__(self, remote: ControlClient, name: str, chosen: list[str], most: int, seconds: float) -> None:
-        self._remote, self._name, self._chosen, self._most = remote, name, chosen, most
-        self._seconds, self._deadline = seconds, time.monotonic() + seconds
-        self._standby = self.lacks_ranks = False
-        self.wished: dict[int, Message] = {}  # by engine: as it was seen then, with only the requests wanted
-
-    def _look(self) -> list[Message]:
-        reply = self._remote.ask("look")
-        self._standby, engines = reply["standby"], reply["engines"]
-        if engines and all(each["info"].get("engine") == "Recorder" for each in engines):
+    def _list_engines(self) -> list[ConnectedEngine]:
+        reply = self._control.ask("look")
+        self._on_standby = reply["standby"]
+        engines = [ConnectedEngine(**fields) for fields in reply["engines"]]
+        with_cache = [engine for engine in engines if engine.name != "Recorder"]
+        if engines and not with_cache:
             raise BadInput("a Recorder has no cache to read; snapshots are of Transformers, SGLang and vLLM")
-        return [each for each in engines if each["info"].get("engine") != "Recorder"]
+        return with_cache
 
-    def _busy_ranks(self, engines: list[Message]) -> list[list[Message]]:
-        """By server. Empty until every chosen request is live, on all ranks that are here."""
-        names = [_matches(engines, name) for name in self._chosen]
-        wanted, servers = set().union(*names), defaultdict(list)
+    def _ready_servers(self, engines: list[ConnectedEngine]) -> list[list[ConnectedEngine]]:
+        """The ranks of each busy server. Empty until every chosen request is in flight on all connected ranks."""
+        matches = [_engine_ids(engines, given_id) for given_id in self._chosen_ids]
+        if not all(matches):
+            return []
+        wanted = set().union(*matches)
+        servers = defaultdict(list)
         for engine in engines:
-            requests = [each for each in engine["requests"] if not names or each["name"] in wanted]
-            servers[_server(engine)].append(engine | {"requests": requests})
-        busy = [ranks for ranks in servers.values() if any(rank["requests"] for rank in ranks)]
-        counts = [{len(rank["requests"]) if names else bool(rank["requests"]) for rank in ranks} for ranks in busy]
-        return busy if all(names) and all(len(each) == 1 for each in counts) else []
+            requests = [request for request in engine.requests if not wanted or request["name"] in wanted]
+            servers[engine.server].append(replace(engine, requests=requests))
+        busy = [ranks for ranks in servers.values() if any(rank.requests for rank in ranks)]
+        for ranks in busy:
+            counts = {len(rank.requests) for rank in ranks}
+            if 0 in counts or (wanted and len(counts) > 1):
+                return []
+        return busy
 
-    def wish(self) -> None:
-        joined, changed = 0, 0.0
+    def _wait_for_servers(self) -> list[list[ConnectedEngine]]:
+        engine_count = 0
+        changed_at = 0.0
         while True:
-            if len(engines := self._look()) != joined:
-                joined, changed = len(engines), time.monotonic()
-            servers = self._busy_ranks(engines)
-            # Others may be about to join.
-            self.lacks_ranks = any(len(ranks) < ranks[0]["info"].get("ranks", 1) for ranks in servers)
-            patience = _RANK_SECONDS if self.lacks_ranks else 2 * RECONNECT_SECONDS * self._standby
-            if servers and time.monotonic() >= changed + patience:
-                break
+            engines = self._list_engines()
+            if len(engines) != engine_count:
+                engine_count = len(engines)
+                changed_at = time.monotonic()
+            servers = self._ready_servers(engines)
+            self.lacks_ranks = any(len(ranks) < ranks[0].rank_count for ranks in servers)
+            # More engines may be about to connect.
+            settle_seconds = 2 * RECONNECT_SECONDS if self._on_standby else 0
+            if self.lacks_ranks:
+                settle_seconds = _RANK_WAIT_SECONDS
+            if servers and time.monotonic() >= changed_at + settle_seconds:
+                return servers
             if time.monotonic() > self._deadline:
-                missing = [name for name in self._chosen if not _matches(engines, name)]
-                raise self._idle(missing if any(engine["requests"] for engine in engines) else [])
-            time.sleep(_LOOK_SECONDS)
-        common = {"snapshot": self._name, "all": not self._chosen, "most": self._most // sum(map(len, servers))}
-        for index, ranks in enumerate(servers):
-            # By then each rank has heard.
-            not_before = (time.time() + 2 * RECONNECT_SECONDS) * (len(ranks) > 1)
-            together = {"group": f"-{index}" * (len(ranks) > 1), "not_before": not_before}
-            for rank in ranks:
-                self.wished[rank["number"]] = rank
-                numbers = [each["number"] for each in rank["requests"][:_MAX_WISHED]]
-                its = {"engine": rank["number"], "requests": numbers, "ranks": rank["info"].get("ranks", 1)}
-                self._remote.ask("tell", **common, **together, **its)
+                missing = [given_id for given_id in self._chosen_ids if not _engine_ids(engines, given_id)]
+                raise self._timeout_error(missing if any(engine.requests for engine in engines) else [])
+            time.sleep(_POLL_SECONDS)
 
-    def _idle(self, missing: list[str]) -> BadInput:
-        waited = f"within {self._seconds:g} s"
+    def send_requests(self, socket_name: str, max_bytes: int) -> None:
+        servers = self._wait_for_servers()
+        for index, ranks in enumerate(servers):
+            not_before = time.time() + 2 * RECONNECT_SECONDS if len(ranks) > 1 else 0.0
+            for rank in ranks:
+                self._asked[rank.number] = rank
+                snapshot_request = SnapshotRequest(
+                    snapshot=socket_name,
+                    engine=rank.number,
+                    requests=[request["number"] for request in rank.requests[:_MAX_REQUESTS]],
+                    all=not self._chosen_ids,
+                    most=max_bytes // sum(map(len, servers)),
+                    ranks=rank.rank_count,
+                    group=f"-{index}" if len(ranks) > 1 else "",
+                    not_before=not_before,
+                )
+                self._control.ask("tell", **asdict(snapshot_request))
+
+    def _timeout_error(self, missing: list[str]) -> BadInput:
+        waited = f"within {self._timeout:g} s"
         if missing:
             return BadInput(f"no live request had the id {missing[0]!r} {waited}; give one that is running, or none")
-        what = "with all those requests" if self.wished and self._chosen else "for any request"
+        what = "with all those requests" if self._asked and self._chosen_ids else "for any request"
         return BadInput(f"no engine ran a step {what} {waited}; try while it serves, or raise --timeout")
 
-    def collect(self, darkroom: SnapshotWriter) -> None:
+    def receive(self, writer: SnapshotWriter) -> None:
         while True:
-            # Asked first: an engine begins to send before it says that a request has ended.
-            engines = {each["number"]: each for each in self._look()}
-            darkroom.work(_LOOK_SECONDS, [*self.wished.values(), *engines.values()])
-            begun = {_server(self.wished[number]) for number in darkroom.steps}
-            awaited = False
-            for number in self.wished.keys() - darkroom.steps.keys():
-                live = {each["number"] for each in engines.get(number, {}).get("requests", ())}
-                ended = [each["name"] for each in self.wished[number]["requests"] if each["number"] not in live]
-                if self._chosen and ended:
+            # List first: an engine starts sending its step before it reports that a request has ended.
+            engines = self._list_engines()
+            writer.receive(_POLL_SECONDS, [*self._asked.values(), *engines])
+            steps_by_server = defaultdict(set)
+            for number, step in writer.steps.items():
+                steps_by_server[self._asked[number].server].add(step)
+            in_flight = {engine.number: {request["number"] for request in engine.requests} for engine in engines}
+            more_expected = False
+            for number in self._asked.keys() - writer.steps.keys():
+                engine = self._asked[number]
+                running = in_flight.get(number, set())
+                ended = [request["name"] for request in engine.requests if request["number"] not in running]
+                if self._chosen_ids and ended:
                     raise BadInput(f"request {ended[0]!r} ended before a step had all that were chosen; choose others")
-                awaited |= bool(live) or _server(self.wished[number]) in begun
-            if darkroom.steps and not awaited and not darkroom.receiving:
+                more_expected |= bool(running) or engine.server in steps_by_server
+            if writer.steps and not more_expected and not writer.probes:
                 break
-            if time.monotonic() > self._deadline and not darkroom.receiving:
-                raise self._idle([])
-        for server in begun:
-            if len({step for number, step in darkroom.steps.items() if _server(self.wished[number]) == server}) > 1:
-                raise BadInput("the ranks took different steps, so nothing is kept; try again")
+            if time.monotonic() > self._deadline and not writer.probes:
+                raise self._timeout_error([])
+        if any(len(steps) > 1 for steps in steps_by_server.values()):
+            raise BadInput("the ranks took different steps, so nothing is kept; try again")
 
 
-def _remove(private: Path, name: str) -> None:
-    """The socket, and the steps that ranks agreed on."""
-    for each in private.glob(f"{name}*"):
-        each.unlink()
+def _remove_files(socket_folder: Path, socket_name: str) -> None:
+    """Remove the socket, and the links through which ranks agreed on a step."""
+    for path in socket_folder.glob(f"{socket_name}*"):
+        path.unlink()
 
 
-def take(folder: Path, output: Path, chosen: list[str], most: int, seconds: float) -> SnapshotResult:
-    with contextlib.ExitStack() as undo:
-        remote = undo.enter_context(contextlib.closing(ControlClient(folder)))
-        private, name = Path(remote.path).parent, f"s{secrets.token_hex(4)}"
-        undo.callback(_remove, private, name)
-        listener = undo.enter_context(directories.listen(str(private / name)))
-        darkroom = undo.enter_context(SnapshotWriter(output, listener))
-        session = _Session(remote, name, chosen, most, seconds)
-        session.wish()
-        session.collect(darkroom)
-        # Before the capture is closed, which takes a while: the engines may go back to standby.
-        remote.close()
-        absent = [name for name in darkroom.declared if name not in darkroom.listed]
-        steps = sorted(set(darkroom.steps.values()))
-        return SnapshotResult(steps, list(darkroom.listed), absent, darkroom.tensor_bytes, session.lacks_ranks)
+def take(folder: Path, output: Path, chosen_ids: list[str], max_bytes: int, seconds: float) -> SnapshotResult:
+    """Write a snapshot of the engines that record into `folder`. With no `chosen_ids`, it has the whole step."""
+    with contextlib.ExitStack() as cleanup:
+        control = cleanup.enter_context(contextlib.closing(ControlClient(folder)))
+        socket_folder = Path(control.path).parent
+        socket_name = f"s{secrets.token_hex(4)}"
+        cleanup.callback(_remove_files, socket_folder, socket_name)
+        listener = cleanup.enter_context(directories.listen(str(socket_folder / socket_name)))
+        writer = cleanup.enter_context(SnapshotWriter(output, listener))
+        session = _SnapshotSession(control, chosen_ids, seconds)
+        session.send_requests(socket_name, max_bytes)
+        session.receive(writer)
+        # Let the engines return to standby now, as closing the capture takes a while.
+        control.close()
+        absent = [request_id for request_id in writer.declared_ids if request_id not in writer.saved_ids]
+        steps = sorted(set(writer.steps.values()))
+        return SnapshotResult(steps, list(writer.saved_ids), absent, writer.tensor_bytes, session.lacks_ranks)

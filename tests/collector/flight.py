@@ -32,15 +32,15 @@ class Flight(PipelineObserver):
             PublicEventParser(),
         )
 
-    def found(self, finding):
-        requests = self.pipeline.checker.state.results.requests
+    def on_finding(self, finding):
+        requests = self.pipeline.state.results.requests
         names = (requests[each].info["name"] if each else None for each in (finding.reader, finding.writer))
         self.alerts.append((finding.kind, finding.cause, *names))
 
     def feed(self, events):
         for event in events:
             if event is ROTATE:
-                self.pipeline._rotate()
+                self.pipeline.rotate()
                 continue
             for each in [event] if isinstance(event, Event) else self._translated(event):
                 each.time = time.time()
@@ -58,10 +58,10 @@ class Flight(PipelineObserver):
 
         def idle():
             while keeps_up and not over.wait(0.05):
-                self.pipeline.caught_up(time.time())
+                self.pipeline.mark_caught_up(time.time())
 
         self.pipeline.commit()
-        self.pipeline.caught_up(time.time())
+        self.pipeline.mark_caught_up(time.time())
         thread = threading.Thread(target=idle)
         thread.start()
         try:

@@ -45,7 +45,7 @@ def test_a_batch_gives_the_ids_that_each_chain_would_by_itself():
         for repeated in (False, True)[: chance.randint(1, 2)]:
             assert batch.extend(np.array(requests), positions, tokens, repeated).tolist() == expected
         if chance.random() < 0.01:
-            batch.leave(requests[0])
+            batch.remove(requests[0])
 
 
 def test_an_image_decides_the_ids_from_its_position_on_however_the_tokens_arrive():

@@ -54,7 +54,7 @@ def nvml(library, tmp_path, monkeypatch):
     monkeypatch.setenv("FAKE_NVML", str(tmp_path))
     monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(library)))
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    monkeypatch.setattr(reader, "Neighbours", partial(ProcessScan, proc=proc.path))
+    monkeypatch.setattr(reader, "ProcessScan", partial(ProcessScan, proc=proc.path))
     monkeypatch.setattr(sampler, "READING_SECONDS", 0.005)
     answer(count=2, used=60 * GIB, corrected=5, uncorrected=2, pids=[ENGINE])
     yield answer
@@ -69,7 +69,7 @@ class Collecting:
     def __init__(self, tmp_path, gpu=None, pid=ENGINE, keep=None):
         self.folder, self.warnings = tmp_path / "capture", []
         self.folder.mkdir()
-        info = {"devices": sampler.describe()}
+        info = {"devices": sampler.describe_gpus()}
         self.pipeline = EventPipeline(self.folder, Settings(), Digests(), info, keep, self.warn)
         self.sampler = sampler.GpuSampler(self.pipeline, self.warn)
         self.pipeline.observers.append(self.sampler)
@@ -91,12 +91,12 @@ class Collecting:
     def read(self, times=4):
         """Until so many readings were taken, of which only the first can have begun before now."""
         self.sampler.poll()
-        wait_for(lambda: len(self.sampler._watch.readings) >= times, 20)
+        wait_for(lambda: len(self.sampler._reader.readings) >= times, 20)
         self.sampler.poll()
 
     @property
     def stored(self):
-        return [sample for _, _, sample in self.pipeline.checker.state.results.devices]
+        return [sample for _, _, sample in self.pipeline.state.results.devices]
 
     def finish(self):
         self.sampler.close()
@@ -116,7 +116,7 @@ def unsampled(capture):
 
 def test_healthy_gpus(nvml, tmp_path):
     nvml(1, ecc_off=1)
-    assert sampler.describe() == [{"uuid": uuid(index), "name": NAME, "driver": DRIVER} for index in (0, 1)]
+    assert sampler.describe_gpus() == [{"uuid": uuid(index), "name": NAME, "driver": DRIVER} for index in (0, 1)]
     collecting = Collecting(tmp_path)
     collecting.read()
     nvml(used=70 * GIB, corrected=9)
@@ -162,7 +162,7 @@ def test_a_stranger_is_a_hazard_only_on_a_gpu_with_a_pool(nvml, tmp_path):
     nvml(1, pids=[STRANGER])
     collecting = Collecting(tmp_path)
     collecting.read()
-    assert not collecting.pipeline.checker.state.results.hazards
+    assert not collecting.pipeline.state.results.hazards
     nvml(clients=[STRANGER])
     collecting.read()
     capture = collecting.finish()
@@ -174,7 +174,7 @@ def test_a_stranger_must_be_seen_twice(nvml):
     nvml(pids=[ENGINE, STRANGER])
     watch, library = reader.GpuReader(60), reader.nvml.Nvml()
     watch.finish(20)
-    watch.engines = reader.Engines(frozenset([ENGINE]), (reader.Placement(1, 1, ENGINE, uuid(0)),))
+    watch.engines = reader.RecordedEngines(frozenset([ENGINE]), (reader.PoolPlacement(1, 1, ENGINE, uuid(0)),))
     assert [watch._read(library).samples[0][0]["other_processes"] for _ in range(2)] == [None, 1]
 
 
@@ -183,9 +183,9 @@ def test_an_uncorrected_error_that_kills_the_engine_is_its_pools_hazard(nvml, tm
     collecting.read()
     nvml(1, uncorrected=1)
     collecting.read()
-    assert not collecting.pipeline.checker.state.results.hazards
-    collecting.sampler._watch._interval = 60
-    wait_for(lambda: collecting.sampler._watch.asked is None)
+    assert not collecting.pipeline.state.results.hazards
+    collecting.sampler._reader._interval = 60
+    wait_for(lambda: collecting.sampler._reader.busy_since is None)
     nvml(uncorrected=3)
     collecting.source.close()
     assert collecting.finish().hazards[["kind", "pool"]].values.tolist() == [["uncorrected-ecc", "kv"]]
@@ -198,7 +198,7 @@ def test_each_segment_stands_alone(nvml, tmp_path):
     nvml(uncorrected=3)
     collecting.read()
     for _ in range(2):
-        collecting.pipeline._rotate()
+        collecting.pipeline.rotate()
     whole = collecting.finish()
     assert [each["new_ecc_uncorrected"] for each in whole.to_dict()["devices"]["gpus"]] == [1, 0]
     assert unsampled(whole) == []
@@ -216,7 +216,7 @@ def test_mig(nvml, tmp_path, named):
     nvml(OTHER_INSTANCE, pids=[STRANGER])
     collecting = Collecting(tmp_path, gpu=uuid(named))
     collecting.read()
-    assert not collecting.pipeline.checker.state.results.hazards
+    assert not collecting.pipeline.state.results.hazards
     nvml(INSTANCE, pids=[ENGINE, STRANGER])
     nvml(uncorrected=3)
     collecting.read()
@@ -245,7 +245,7 @@ def test_a_lost_gpu_warns_once_and_leaves_the_other_sampled(nvml, tmp_path):
 @pytest.mark.parametrize("at_the_start", [False, True])
 @pytest.mark.parametrize(("trouble", "why"), [({"failure": 999}, "Unknown Error"), ({"hang": 1}, "no answer")])
 def test_trouble_is_a_stretch_without_samples(nvml, tmp_path, monkeypatch, trouble, why, at_the_start):
-    monkeypatch.setattr(sampler, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(sampler, "_WAIT_SECONDS", 0.1)
     nvml(**trouble if at_the_start else {})
     collecting = Collecting(tmp_path)
     if not at_the_start:
@@ -256,7 +256,7 @@ def test_trouble_is_a_stretch_without_samples(nvml, tmp_path, monkeypatch, troub
         collecting.poll_until(lambda: collecting.warnings)
     nvml(failure=0, hang=0, used=3 * GIB)
     collecting.read()
-    monkeypatch.setattr(sampler, "_PATIENCE_SECONDS", 20)
+    monkeypatch.setattr(sampler, "_WAIT_SECONDS", 20)
     capture = collecting.finish()
     assert [kind for kind, _ in collecting.warnings] == ["nvml"]
     assert unsampled(capture) == [(each, why) for each in ([None] if at_the_start else [uuid(0), uuid(1)])]
@@ -265,7 +265,7 @@ def test_trouble_is_a_stretch_without_samples(nvml, tmp_path, monkeypatch, troub
 
 
 def test_a_hang_that_never_ends_does_not_keep_the_capture_open(nvml, tmp_path, monkeypatch):
-    monkeypatch.setattr(sampler, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(sampler, "_WAIT_SECONDS", 0.1)
     nvml(hang=1)
     collecting = Collecting(tmp_path)
     assert (unsampled(collecting.finish()), len(collecting.warnings)) == ([(None, "no answer")], 1)
@@ -282,7 +282,7 @@ def test_no_driver_is_no_error(nvml, tmp_path, monkeypatch, absent):
         nvml(failure=pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
     collecting = Collecting(tmp_path)
     capture = collecting.finish()
-    assert (sampler.describe(), collecting.warnings, len(capture.devices), unsampled(capture)) == ([], [], 0, [])
+    assert (sampler.describe_gpus(), collecting.warnings, len(capture.devices), unsampled(capture)) == ([], [], 0, [])
 
 
 RUNTIME = """
@@ -311,7 +311,7 @@ def test_a_failing_nvml_leaves_the_engines_output_unchanged(nvml, library, tmp_p
 
 
 def test_a_real_gpu(tmp_path):
-    if not sampler.describe() and not Path("/dev/nvidiactl").exists():
+    if not sampler.describe_gpus() and not Path("/dev/nvidiactl").exists():
         pytest.skip("needs an NVIDIA GPU")
     torch = pytest.importorskip("torch")
     held, properties = torch.ones(GIB, dtype=torch.uint8, device="cuda"), torch.cuda.get_device_properties(0)

@@ -11,15 +11,16 @@ import time
 import pytest
 
 from kvforensics.collector import directories, pipeline
-from kvforensics.collector.live import Live, Status
 from kvforensics.collector.live_options import LiveOptions
+from kvforensics.collector.monitor import LiveMonitor
+from kvforensics.collector.probes.server import ProbeStatus
 from kvforensics.store.heartbeat import observed_until
 from kvforensics.store.writer import LiveFile
 from tests.collector.flight import Flight
 from tests.scenes import A_HAS_LEFT, B_ARRIVES
 from tests.support import CLI, cli, started
 
-IDLE = Status(recording=True, engines=1, backlog_bytes=0, lag_seconds=0.0)
+IDLE = ProbeStatus(recording=True, engines=1, backlog_bytes=0, lag_seconds=0.0)
 
 
 @pytest.fixture
@@ -32,43 +33,43 @@ def flight(tmp_path, monkeypatch):
 
 
 def test_it_moves_on_only_over_what_is_committed(flight, monkeypatch):
-    flight.pipeline.caught_up(100.0)
+    flight.pipeline.mark_caught_up(100.0)
     assert observed_until(flight.folder) is None
     flight.pipeline.commit()
     assert observed_until(flight.folder) == 100.0
-    flight.pipeline.caught_up(200.0)
+    flight.pipeline.mark_caught_up(200.0)
     assert observed_until(flight.folder) == 200.0
 
     def fail(*_):
         raise OSError(errno.ENOSPC, "")
 
     monkeypatch.setattr(LiveFile, "commit", fail)
-    flight.feed([B_ARRIVES]).pipeline.caught_up(300.0)
+    flight.feed([B_ARRIVES]).pipeline.mark_caught_up(300.0)
     flight.pipeline.commit()
-    flight.pipeline.caught_up(400.0)
+    flight.pipeline.mark_caught_up(400.0)
     assert observed_until(flight.folder) == 200.0
 
 
 @pytest.mark.parametrize("trouble", [{"recording": False}, {"backlog_bytes": 1}, {"dropped": True}], ids=str)
 def test_it_stands_still_while_events_may_be_missing(flight, trouble):
-    live = Live(LiveOptions(), flight.pipeline, None, "key")
+    monitor = LiveMonitor(LiveOptions(), flight.pipeline, None, "key")
     flight.pipeline.commit()
-    live.poll(IDLE)
+    monitor.update(IDLE)
     asked = time.time()
-    live.poll(IDLE._replace(**trouble))
+    monitor.update(IDLE._replace(**trouble))
     assert observed_until(flight.folder) is None
     answered = time.time()
     time.sleep(0.01)
-    live.poll(IDLE)
+    monitor.update(IDLE)
     # Not the time of this last poll: the process may have been stopped since it looked at the rings.
     assert asked - 1e-6 <= observed_until(flight.folder) <= answered
-    live.close()
+    monitor.close()
 
 
 def test_a_dead_collectors_heartbeat_says_nothing(tmp_path):
     flight = Flight(tmp_path).feed(A_HAS_LEFT)
     flight.pipeline.commit()
-    flight.pipeline.caught_up(time.time())
+    flight.pipeline.mark_caught_up(time.time())
     assert (tmp_path / "HEARTBEAT").exists()
     assert observed_until(tmp_path) is None
 

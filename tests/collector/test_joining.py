@@ -41,20 +41,22 @@ class Engine:
     def begin(self, source):
         self.probe = Probe(source)
         self.pool = self.probe.add_pool(KVPool("kv", 64, 1, 1, self.kv))
-        self.numbers = [self.probe.arrive(name, LENGTH, "", after_gap=True) for name in self.running + self.waiting]
+        self.numbers = [
+            self.probe.add_request(name, LENGTH, "", after_gap=True) for name in self.running + self.waiting
+        ]
 
     def end(self):
         self.probe = None
 
     def step(self):
-        self.line.turn()
+        self.line.poll()
         self.steps += 1
         count = len(self.running)
         rows = torch.arange(count)
         self.kv[rows * LENGTH + LENGTH - 1] = self.steps
         if self.probe:
             self.probe.poll()
-            self.probe.turn = self.steps
+            self.probe.engine_step = self.steps
         if self.probe and count:
             self.probe.step(batch(self.pool, self.numbers[:count]))
 
@@ -139,7 +141,7 @@ def test_a_snapshot_that_cannot_be_taken_says_why_and_leaves_nothing(folder, tmp
     engine = Engine(["a"], ["queued"])
     assert "no live request had the id 'nobody'" in refusal("--request", "a", "nobody", engines=[engine])
     assert "no engine ran a step with all those requests" in refusal("--request", "a", "queued", engines=[engine])
-    monkeypatch.setattr("kvforensics.probe.step.fingerprinter.Fingerprinter.gather", lambda *_: 1 / 0)
+    monkeypatch.setattr("kvforensics.probe.step.fingerprinter.Fingerprinter.read_raw_kv", lambda *_: 1 / 0)
     assert "past its share of --max-size" in refusal("--max-size", 511, engines=[engine], seconds=30)
     assert "could not be read (ZeroDivisionError" in refusal("--max-size", 512, engines=[engine], status=4, seconds=30)
     engine.line.close()

@@ -6,7 +6,7 @@ import string
 import pytest
 
 from kvforensics.collector import keys
-from kvforensics.collector.randomness import why_not_random
+from kvforensics.collector.keys import why_not_random
 from kvforensics.errors import BadInput
 
 PHRASE = b"correct horse battery staple, said the cat"

@@ -137,7 +137,7 @@ def test_the_findings_of_a_random_history_are_the_same_without_its_segment(tmp_p
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3))])
 def test_each_finding_is_given_once_whichever_segments_are_left(tmp_path, seed, monkeypatch):
     monkeypatch.setattr("kvforensics.check.checkpoint._RECENT", 1000)
-    monkeypatch.setattr(findings_writer, "_FILE_ENTRIES", 7)
+    monkeypatch.setattr(findings_writer, "_MAX_FILE_ENTRIES", 7)
     chance = random.Random(seed)
     rotated = [each for event in history(seed)[0] for each in [event, *[ROTATE] * (chance.random() < 0.02)]]
     flight = Flight(tmp_path / "whole", 100 * KEEP).feed(rotated)
@@ -162,7 +162,7 @@ def test_a_real_engines_findings_are_the_same_without_their_segment(tmp_path, na
     for event in Segment(ROOT / "captures" / name / "segment-000001.h5").events():
         if event.kind != Kind.CAPTURE:
             flight.pipeline.store(event)
-            flight.pipeline._tell_findings()
+            flight.pipeline._report_findings()
     flight.pipeline.close()
     whole = kvforensics.open(flight.folder)
     alone = kvforensics.open(without_segments(flight.folder, tmp_path / "kept"))
@@ -207,7 +207,7 @@ def test_a_summary_has_the_labels_that_came_after_their_request(tmp_path):
 
 def test_a_summary_may_have_every_role_that_the_checker_gives_a_witness():
     named_by_analysis = {"received", "short", "landed"}
-    assert wording._WITNESS.keys() - named_by_analysis == saved_findings.WITNESS_ROLES
+    assert wording.WITNESS_SENTENCES.keys() - named_by_analysis == saved_findings.WITNESS_ROLES
 
 
 def test_a_summary_is_not_read_while_its_segment_is_there(tmp_path):

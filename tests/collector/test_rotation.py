@@ -188,7 +188,7 @@ def test_a_change_between_two_runs_shows_in_the_second_ones_manifest(tmp_path):
 def test_what_the_collector_remembers_does_not_grow(tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "_MAX_REQUESTS", 50)
     flight = Flight(tmp_path).feed([roomy(8), *traffic(0, 400, 8)])
-    assert len(flight.pipeline.checker.state.results.requests) < 90
+    assert len(flight.pipeline.state.results.requests) < 90
     assert len(flight.source._numbers) < 90
     flight.feed([read("q0", 64, 72)]).close()
     capture = kvforensics.open(tmp_path)
@@ -223,10 +223,10 @@ def test_checking_goes_on_while_the_disk_is_full_and_writing_resumes(tmp_path, m
 
 @pytest.mark.slow
 def test_a_large_segment_is_sealed_by_another_process(tmp_path, monkeypatch):
-    monkeypatch.setattr(retention, "_SEALED_AT_ONCE", 0)
+    monkeypatch.setattr(retention, "_MAX_INLINE_SEAL_BYTES", 0)
     flight = Flight(tmp_path).feed([roomy(), *traffic(0, 50), ROTATE])
     unsealed = (tmp_path / "segment-000001.h5").stat().st_size
-    while flight.pipeline._shelf.seal():
+    while flight.pipeline._retention.seal_next():
         time.sleep(0.01)
     assert (tmp_path / "segment-000001.h5").stat().st_size < unsealed / 2
     assert len(flight.close()) == 2

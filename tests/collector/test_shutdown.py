@@ -29,7 +29,7 @@ class Node:
         source.declare(Event(Kind.REQUEST, 1, info={"name": "acme-1", "context": ""}))
         for position in range(steps):
             step(source, position)
-        self.service.turn()
+        self.service.poll()
         return source
 
     def ranks(self, *steps, of=2):
@@ -38,12 +38,12 @@ class Node:
     def kill(self, *sources, meant=True):
         """One by one, and returns the gaps."""
         if meant:
-            for peer in self.service.peers:
+            for peer in self.service.probes:
                 peer.connected_at -= 1  # a file's time is coarse
             stopping.announce(self.settings)
         for source in sources:
             source.link.close()
-            self.service.turn()
+            self.service.poll()
         self.service.stop()
         return [each.info["why"] for each in self.events if "why" in each.info]
 
@@ -76,7 +76,7 @@ def test_an_earlier_engines_stop_does_not_excuse_a_crash(node):
 
 def test_word_of_the_stop_may_come_after_the_engine_has_gone(node):
     node.engine(3).link.close()
-    node.service.turn()
+    node.service.poll()
     assert node.kill() == []
 
 

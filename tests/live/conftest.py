@@ -12,9 +12,9 @@ def cluster(tmp_path, monkeypatch):
     """Its figures are brought up to date at every turn, and what failed is tried again at once."""
     for module, names in {
         exporter: ["_PUBLISH_SECONDS"],
-        coverage: ["_LATE_SECONDS"],
+        coverage: ["_SETTLE_SECONDS"],
         cache: ["_CENSUS_SECONDS"],
-        senders: ["REDIAL_SECONDS"],
+        senders: ["RECONNECT_SECONDS"],
         tcp_port: ["RETRY_SECONDS"],
     }.items():
         for name in names:
@@ -22,7 +22,7 @@ def cluster(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_CENSUS_SHARE", float("inf"))
     nodes = Cluster(tmp_path)
     with nodes.errors.open("a") as errors:
-        monkeypatch.setattr(sinks, "_STANDARD_ERROR", errors.fileno())
+        monkeypatch.setattr(sinks, "_STDERR", errors.fileno())
         yield nodes
         nodes.close()
     assert not [line for line in nodes.lines() if line["kind"] == "fault"]

@@ -3,9 +3,10 @@
 import time
 from dataclasses import replace
 
-from kvforensics.collector.live import Live, Status
 from kvforensics.collector.live_options import HostPort, LiveOptions
+from kvforensics.collector.monitor import LiveMonitor
 from kvforensics.collector.pipeline import EventPipeline
+from kvforensics.collector.probes.server import ProbeStatus
 from kvforensics.collector.sources.digests import Digests
 from kvforensics.collector.sources.ingest import SourceIngest
 from kvforensics.events.public_events import PublicEventParser
@@ -41,7 +42,7 @@ class Engine:
     def take(self, frame):
         """As the service does. Returns whether the frame was held."""
         node, held = self._node, False
-        while node.live.holds(frame):
+        while node.monitor.should_defer(frame):
             held = True
             node.cluster.turn()
             time.sleep(0.002)
@@ -62,17 +63,17 @@ class Node:
         self.folder.mkdir()
         self.options, digests = LiveOptions(str(self.folder), **{"metrics": local(), **options}), Digests(key)
         self.pipeline = EventPipeline(
-            self.folder, Settings(), digests, {}, None, lambda *warning: self.live.warn(*warning)
+            self.folder, Settings(), digests, {}, None, lambda *warning: self.monitor.warn(*warning)
         )
-        self.live = Live(self.options, self.pipeline, key, digests.key_id)
-        self.pipeline.observers.append(self.live)
+        self.monitor = LiveMonitor(self.options, self.pipeline, key, digests.key_id)
+        self.pipeline.observers.append(self.monitor)
 
     def engine(self, **info):
         return Engine(self, **info)
 
     def turn(self):
         self.pipeline.upkeep()
-        self.live.poll(Status(True, 1, 0, 0.0))
+        self.monitor.update(ProbeStatus(True, 1, 0, 0.0))
 
     def scrape(self):
         self.turn()
@@ -81,10 +82,10 @@ class Node:
     def close(self):
         if self in self.cluster.nodes:
             self.cluster.nodes.remove(self)
-            for source in list(self.pipeline.ingest.running):
+            for source in list(self.pipeline.ingest.open_sources):
                 source.close()
             self.pipeline.close()
-            self.live.close()
+            self.monitor.close()
         return self.folder
 
     def lines(self, alert=None):

@@ -9,9 +9,9 @@ import socket
 import pytest
 
 import kvforensics
+from kvforensics.check.health import PoolHealth
 from kvforensics.cli.main import main
 from kvforensics.collector.alerts import sinks, writer
-from kvforensics.collector.metrics.cache import PoolHealth
 from tests import scenes
 from tests.live.scraping import alerts_in, named
 from tests.scenes import A_HAS_LEFT, B_ARRIVES, B, arrive, read
@@ -59,7 +59,7 @@ def test_a_command_that_fails_is_a_warning(cluster, monkeypatch, command, failur
 
 
 def test_a_slow_command_holds_up_nothing_and_its_queue_is_bounded(cluster, monkeypatch):
-    monkeypatch.setattr(sinks, "_MAX_WAITING", 30)
+    monkeypatch.setattr(sinks, "_MAX_QUEUED", 30)
     gate, told = cluster.folder / "gate", cluster.folder / "told"
     node = cluster.node(on_finding=f"until [ -e {gate} ]; do sleep 0.05; done; cat >> {told}")
     engine, events = node.engine(), scenes.crowd(40)
@@ -81,7 +81,7 @@ def test_a_full_standard_error_stalls_nothing_and_loses_nothing(cluster, monkeyp
     while select.select([], [writing], [], 0)[1]:
         os.write(writing, b"\n" * 4096)
     os.set_blocking(writing, blocking)
-    monkeypatch.setattr(sinks, "_STANDARD_ERROR", writing)
+    monkeypatch.setattr(sinks, "_STDERR", writing)
     node = cluster.node()
     node.engine().run(scenes.crowd(3))
     assert node.scrape()("findings_total") == 3
@@ -91,7 +91,7 @@ def test_a_full_standard_error_stalls_nothing_and_loses_nothing(cluster, monkeyp
 
 
 def test_a_storm_is_bounded_and_counted_and_hides_no_other_kind(cluster, monkeypatch):
-    monkeypatch.setattr(writer, "_FINDINGS_A_SECOND", 0.0)
+    monkeypatch.setattr(writer, "_FINDING_RATE", (200, 0.0))
     node = cluster.node()
     node.engine().run([*scenes.crowd(250), arrive("last", B), read("last", 60, 64)])
     scrape = node.scrape()
@@ -125,7 +125,7 @@ def test_a_line_fits_in_one_write_to_a_pipe(cluster):
 def test_warnings_are_limited_and_counted_and_run_no_command(cluster):
     node = cluster.node(on_finding=f"touch {cluster.folder}/ran")
     node.engine().run([scenes.pool(), *({"event": "gap", "why": f"why {index // 2}"} for index in range(100))])
-    node.live.warn("disk", "it is full")
+    node.monitor.warn("disk", "it is full")
     scrape = node.scrape()
     assert (scrape("gaps_total"), scrape("warnings_total", kind="disk")) == (100, 1)
     node.close()

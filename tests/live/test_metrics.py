@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import kvforensics
-from kvforensics.analysis.views import wording
-from kvforensics.check.results import CAUSES, KINDS
+from kvforensics.analysis.findings.hazards import HAZARDS
+from kvforensics.analysis.slots.health import pool_health
+from kvforensics.check.causes import CAUSES
+from kvforensics.check.results import KINDS
 from kvforensics.collector.alerts import reporter
 from kvforensics.collector.metrics.cache import REUSE_BUCKETS
 from kvforensics.events.model import Event, Kind
@@ -54,15 +56,17 @@ def test_live_and_offline_agree(cluster, seed):
     for result in ("verified", "unverified", "wrong"):
         assert live("read_positions_total", result=result) == positions(requests, result)
     assert live("fingerprints_total", result="taken") == sum(it["fingerprints"] for it in summary["coverage"]["pools"])
-    for health in capture._health.values():
-        record, (counts, waits, reused), pool = health.record(), health.census, {"pool": health.name}
+    for health in pool_health(capture.analysis).values():
+        figures = health.figures()
+        counts, waits, reused = health.census
+        pool = {"pool": health.name}
         assert [slots("slots", state=state, **pool) for state in ("held", "unscrubbed", "unobserved")] == [*counts[-1]]
         for bound in REUSE_BUCKETS:
             assert live("slot_reuse_seconds_bucket", le=str(bound), **pool) == reused[waits <= bound].sum()
         assert live("slot_reuse_seconds_sum", **pool) == pytest.approx((waits * reused).sum())
         if capture.gaps.empty:  # the analysis also leaves out requests that meet a gap later
-            assert live("prompt_tokens_total", **pool) == record["prompt_tokens"]
-            assert live("hit_tokens_total", **pool) == record.get("hit_tokens", 0)
+            assert live("prompt_tokens_total", **pool) == figures.prompt_tokens
+            assert live("hit_tokens_total", **pool) == (figures.hit_tokens or 0)
 
 
 def test_counts_are_right_and_go_on_through_rotations(cluster):
@@ -80,7 +84,7 @@ def test_counts_are_right_and_go_on_through_rotations(cluster):
     ]
     for index, stage in enumerate(stages):
         timed(engine, stage, 1.7e9 + 20 * index)
-        node.pipeline._rotate()
+        node.pipeline.rotate()
     live = node.scrape()
     assert (live("rotations_total"), live("findings_total"), live("hazards_total"), live("gaps_total")) == (5, 1, 1, 0)
     assert (live("prompt_tokens_total"), live("hit_tokens_total")) == (14, 4)
@@ -95,7 +99,7 @@ def test_counters_start_at_zero_and_no_label_is_a_users(cluster):
     node = cluster.node()
     before = node.scrape()
     assert {before("findings_total", kind=kind, cause=cause) for kind in KINDS for cause in CAUSES} == {0}
-    assert set(reporter.HAZARDS) == set(wording.HAZARDS) and before("hazards_total", kind="short-transfer") == 0
+    assert set(reporter.HAZARDS) == set(HAZARDS) and before("hazards_total", kind="short-transfer") == 0
     assert (before("gaps_total"), before("last_finding_age_seconds")) == (0, None)
     pool = 'a"b\n{c}\\'
     node.engine().run(scenes.named("secret-a", "secret-b", "secret-tenant", pool))

@@ -1,138 +1,87 @@
-"""What passes between collectors: secret, tamper-proof, and checked."""
+"""Everything that a peer sends is validated."""
 
+import dataclasses
 import json
 import random
-import socket
-import struct
+import time
 
 import numpy as np
 import pytest
 
-from kvforensics.check.pool import SlotProvenance
-from kvforensics.check.remote import Remote, RemoteRequest
+from kvforensics.check.pending_transfers import PendingTransfer
 from kvforensics.check.results import TaintOrigin
-from kvforensics.collector.live import recent
+from kvforensics.check.transfer_summary import RemoteRequest, RunLengths, TransferSummary
 from kvforensics.collector.peers import messages
-from kvforensics.collector.peers.channel import ChannelError, PeerChannel, WrongKey
+from kvforensics.collector.peers.channel import ChannelError
 from kvforensics.collector.peers.messages import TransferReply
-from tests.support import wait_for
 
 
-class Tapped:
-    """Two channels, with the test between them."""
-
-    def __init__(self, key=b"key"):
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            ends = [(socket.create_connection(server.getsockname()), server.accept()[0]) for _ in range(2)]
-        self.caller, self.called = PeerChannel(ends[0][0], key, True, 100), PeerChannel(ends[1][0], b"key", False, 100)
-        self._taps, self.seen = [each[1] for each in ends], b""
-
-    def _pass_on(self, index):
-        data = self._taps[index].recv(1000)
-        self.seen += data * (not index)
-        self._taps[1 - index].sendall(data)
-
-    def shake_hands(self):
-        def turn(channel, done):
-            wait_for(lambda: channel.exchange() or done(), 10)
-
-        for index, channel in enumerate((self.caller, self.called)):
-            channel.flush()
-            self._pass_on(index)
-        turn(self.caller, lambda: self.caller._challenges)
-        self._pass_on(0)
-        turn(self.called, lambda: self.called.trusted)
-        self._pass_on(1)
-        turn(self.caller, lambda: self.caller.trusted)
-        return self
-
-    def sealed(self, message):
-        self.caller.send(message)
-        self.caller.flush()
-        return self._taps[0].recv(1000)
-
-    def deliver(self, data):
-        self._taps[1].sendall(data)
-        return wait_for(self.called.exchange, 10)
+def encoded(*column):
+    return RunLengths.encode(np.array(column))
 
 
-def test_messages_are_secret_and_count_once_unchanged_and_in_order():
-    link = Tapped().shake_hands()
-    first = link.sealed(b"acme-1")
-    assert b"acme" not in first and link.deliver(first) == [b"acme-1"]
-    with pytest.raises(ChannelError, match="changed"):
-        link.deliver(first)
-    link = Tapped().shake_hands()
-    with pytest.raises(ChannelError, match="changed"):
-        link.deliver(link.sealed(b"acme-1").replace(b"\x00\x00\x00", b"\x00\x00\x00!", 1))
+def labelled(labels, prompt_length=1, status="open"):
+    return dict.fromkeys((3, 8), RemoteRequest(labels, prompt_length, status, False))
 
 
-def test_neither_another_key_nor_a_recorded_handshake_is_trusted():
-    with pytest.raises(WrongKey):
-        Tapped(b"other").shake_hands()
-    with pytest.raises(WrongKey):
-        Tapped().deliver(Tapped().shake_hands().seen)
-
-
-def test_a_port_that_is_joined_to_itself_is_no_wrong_key():
-    with socket.socket() as connection:
-        connection.bind(("127.0.0.1", 0))
-        connection.connect(connection.getsockname())
-        with pytest.raises(ChannelError, match="echo"):
-            wait_for(PeerChannel(connection, b"key", True, 100).exchange, 10)
-
-
-def test_a_large_message_is_refused_by_its_length():
-    with pytest.raises(ChannelError, match="size limit"):
-        Tapped().shake_hands().deliver(struct.pack("<I", 1 << 31))
-
-
-def answer(**changes):
-    columns = {"context": [5, 2**64 - 1], "writer": [1, 2], "position": [0, 1], "computed": [0, 0], "taint": [0, 1]}
-    columns |= {"fingerprint": [7, 8]} | {name: changes.pop(name) for name in ("writer", "taint") if name in changes}
-    stamps = SlotProvenance(
-        *(np.array(columns[name], np.uint64 if name == "context" else int) for name in SlotProvenance._fields)
+def reply(transfer="room", **changes):
+    summary = TransferSummary(
+        PendingTransfer(8, size=2, complete=True),
+        writers=encoded(8, 3),
+        position_offsets=encoded(0, 0),
+        taints=encoded(0, 5),
+        origins={5: TaintOrigin("cache-key", 8, 3)},
+        contexts=np.array([5, 2**64 - 1], np.uint64),
+        fingerprints=np.array([7, 8], np.uint64),
+        labels={
+            8: RemoteRequest({"name": "b"}, 4, "open", True),
+            3: RemoteRequest({"name": "a", "tenant": "acme"}, 4, "finished", False),
+        },
     )
-    parties = [
-        RemoteRequest({"name": "b"}, 4, "open", True),
-        RemoteRequest({"name": "a", "tenant": "acme"}, 4, "finished", False),
-    ]
-    return TransferReply(Remote("room", 0, stamps, parties, [TaintOrigin("cache-key", 1, 2)])._replace(**changes), True)
+    return TransferReply(transfer, dataclasses.replace(summary, **changes))
 
 
-def test_an_answer_arrives_as_it_left():
-    told, heard = answer(), messages.decode_answer(messages.encode_answer(answer()))
-    assert heard.whole and heard.remote._replace(stamps=None) == told.remote._replace(stamps=None)
-    assert [each.tolist() for each in heard.remote.stamps] == [each.tolist() for each in told.remote.stamps]
+def test_a_reply_arrives_as_it_left():
+    heard = messages.decode_reply(messages.encode_reply(reply()))
+    assert (heard.transfer, heard.complete) == ("room", True)
+    np.testing.assert_equal(dataclasses.asdict(heard.summary), dataclasses.asdict(reply().summary))
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"writer": [1, 3]},
-        {"writer": [-1, 1]},
-        {"taint": [2, 0]},
-        {"position": -1},
+        {"writers": encoded(8, 4)},
+        {"writers": encoded(-1, 3)},
+        {"writers": encoded(8, 3, 3)},
+        {"writers": RunLengths(np.array([8, 3, 3, -1], "<i8").data)},
+        {"writers": RunLengths(np.array([8, 2, 0], "<i8").data)},
+        {"taints": encoded(5, 2)},
+        {"position_offsets": encoded(-1, -1)},
+        {"position_offsets": encoded(2**63 - 1, 2**63 - 1)},
+        {"fingerprints": np.array([7], np.uint64)},
+        {"pending": PendingTransfer(8, position=-1)},
+        {"pending": PendingTransfer(9)},
+        {"pending": PendingTransfer(0)},
         {"transfer": 7},
-        {"parties": []},
-        {"parties": [RemoteRequest({"tenant": "no name"}, 1, "open", False)] * 2},
-        {"parties": [RemoteRequest({"name": "a", "after_gap": "x"}, 1, "open", False)] * 2},
-        {"parties": [RemoteRequest({"name": "a"}, 1 << 40, "open", False)] * 2},
-        {"parties": [RemoteRequest({"name": "a"}, 1, "<b>", False)] * 2},
-        {"origins": [TaintOrigin("no such cause", 1, 2)]},
-        {"origins": [TaintOrigin("cache-key", 1, 3)]},
+        {"labels": {}},
+        {"labels": labelled({"tenant": "no name"})},
+        {"labels": labelled({"name": "a", "after_gap": "x"})},
+        {"labels": labelled({"name": "a"}, prompt_length=1 << 40)},
+        {"labels": labelled({"name": "a"}, status="<b>")},
+        {"origins": {5: TaintOrigin("no such cause", 8, 3)}},
+        {"origins": {5: TaintOrigin("cache-key", 8, 4)}},
     ],
-    ids=str,
+    ids=lambda changes: next(iter(changes)),
 )
-def test_an_answer_that_points_nowhere_is_refused(changes):
+def test_a_reply_that_points_nowhere_is_refused(changes):
     with pytest.raises(ChannelError):
-        messages.decode_answer(messages.encode_answer(answer(**changes)))
+        messages.decode_reply(messages.encode_reply(reply(**changes)))
 
 
 def test_damaged_messages_raise_nothing_else():
     chance, refused = random.Random(0), 0
-    wishes = json.dumps([["want", "room", 1]]).encode()
-    for decode, whole in ((messages.decode_answer, messages.encode_answer(answer())), (messages.decode_wishes, wishes)):
+    queries = json.dumps([["want", "room", 1]]).encode()
+    for decode, whole in ((messages.decode_reply, messages.encode_reply(reply())), (messages.decode_queries, queries)):
         for _ in range(1500):
             at = chance.randrange(len(whole))
             try:
@@ -141,11 +90,14 @@ def test_damaged_messages_raise_nothing_else():
                 refused += 1
     assert refused > 2000
     with pytest.raises(ChannelError):
-        messages.decode_wishes(b"[" * 100_000)
+        messages.decode_queries(b"[" * 100_000)
 
 
-def test_parcels_that_nobody_comes_for_are_forgotten():
-    shelf = recent.Shelf()
-    for number in range(5):
-        shelf.put(str(number), number, 1 << 26)
-    assert [shelf.get(str(number)) for number in range(5)] == [None, 1, 2, 3, 4]
+@pytest.mark.parametrize(("size", "kept"), [(1 << 26, 4), (1, 8192)], ids=["by bytes", "by number"])
+def test_replies_that_nobody_asks_for_are_forgotten(size, kept):
+    cache = messages.reply_cache(lambda reply: size)
+    for number in range(kept + 1):
+        cache[str(number)] = number
+    assert sorted(cache.values()) == list(range(1, kept + 1))
+    cache.expire(time.monotonic() + 15 * 60)
+    assert not cache

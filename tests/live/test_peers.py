@@ -22,7 +22,7 @@ from tests.check.test_transfers import (
     transfer,
 )
 from tests.live.nodes import local
-from tests.scenes import A, B, fingerprint, on, pool, prefill, read
+from tests.scenes import A_HAS_LEFT, B_ARRIVES, A, B, fingerprint, on, pool, prefill, read
 from tests.support import found
 
 GIVES_UP = [*reserves("a", 1, A), on("release", "a", 0, 4), transfer(Kind.TRANSFER_END, 0, "a", ref=ABANDONED)]
@@ -87,7 +87,7 @@ def test_a_receipt_waits_for_a_sender_that_is_behind(cluster, scene):
     engine = started(receiver)
     frame = engine.frame(*scene[1])
     for _ in range(5):
-        assert receiver.live.holds(frame)
+        assert receiver.monitor.should_defer(frame)
         cluster.turn()
     started(sender).run(scene[0])
     engine.take(frame)
@@ -111,7 +111,7 @@ def test_a_late_write_names_both_requests(cluster, rotate):
     started(quick).run(sends("b", 1, B, B_BYTES))
     engine = started(receiver).run(GIVES_UP)
     for node in cluster.nodes * rotate:
-        node.pipeline._rotate()
+        node.pipeline.rotate()
     engine.run(receives("b", 2, B, B_BYTES))
     cluster.turn()
     engine.run(LANDS)
@@ -142,12 +142,14 @@ def test_a_late_write_whose_bytes_outrun_the_senders_word(cluster, last, before_
     assert receiver.findings() == LATE
 
 
-def test_an_abandoned_transfer_that_never_lands_holds_nothing_up(cluster):
+def test_an_abandoned_transfer_that_never_arrives_starts_no_wait(cluster, monkeypatch):
     sender, receiver = linked(cluster)
     started(sender).run(sends("b", 1, B, B_BYTES))
-    began = time.monotonic()
-    started(receiver).run([*GIVES_UP, *receives("b", 2, B, B_BYTES), fingerprint(0, B_BYTES), read("b", 0, 4)])
-    assert time.monotonic() - began < wait_budget.WAIT_SECONDS
+    engine = started(receiver).run(GIVES_UP)
+    frame = engine.frame(*receives("b", 2, B, B_BYTES), fingerprint(0, B_BYTES), read("b", 0, 4))
+    cluster.until(lambda: not receiver.monitor.should_defer(frame))  # the reply about b has come
+    monkeypatch.setattr(wait_budget.WaitBudget, "limit", lambda *_: pytest.fail("a wait began"))
+    engine.take(frame)
     assert kvforensics.open(receiver.close()).verdict == "clean"
 
 
@@ -164,13 +166,13 @@ def test_waits_do_not_add_up_and_what_was_not_heard_is_unverified(cluster, impat
     assert (receiver.findings(), kvforensics.open(receiver.folder).verdict) == ([], "inconclusive")
 
 
-def test_an_id_that_is_used_again_is_not_answered_with_the_old_parcel(cluster):
+def test_an_id_that_is_used_again_is_not_answered_with_the_old_reply(cluster):
     sender, receiver = linked(cluster)
     source, engine = started(sender).run(sends("a", 1, A, A_BYTES)), started(receiver)
     engine.run([*receives("a", 1, A, A_BYTES), on("release", "a", 0, 4)])
     frame = engine.frame(*in_room("a", receives("b", 2, B, B_BYTES)))
     for _ in range(5):
-        assert receiver.live.holds(frame)
+        assert receiver.monitor.should_defer(frame)
         cluster.turn()
     source.run(in_room("a", sends("b", 2, B, B_BYTES)))
     engine.take(frame)
@@ -178,7 +180,7 @@ def test_an_id_that_is_used_again_is_not_answered_with_the_old_parcel(cluster):
 
 
 @pytest.mark.parametrize("with_bytes", [True, False])
-def test_an_old_parcel_that_comes_too_late_accuses_nobody(cluster, impatient, with_bytes):
+def test_an_old_reply_that_comes_too_late_accuses_nobody(cluster, impatient, with_bytes):
     sender, receiver = linked(cluster)
     engine = started(receiver).run([*receives("a", 1, A, A_BYTES * with_bytes), on("release", "a", 0, 4)])
     for _ in range(5):
@@ -188,7 +190,7 @@ def test_an_old_parcel_that_comes_too_late_accuses_nobody(cluster, impatient, wi
     assert (receiver.findings(), kvforensics.open(receiver.folder).verdict) == ([], "inconclusive")
 
 
-def test_one_parcel_serves_several_ranks_one_after_the_other(cluster):
+def test_one_reply_serves_several_ranks_one_after_the_other(cluster):
     sender, receiver = linked(cluster)
     started(sender).run(sends("a", 1, A, A_BYTES))
     for rank in range(2):
@@ -265,15 +267,24 @@ def test_the_wrong_port_is_named_as_such(cluster, quick_to_worry):
     assert cluster.until(receiver.lines)[0]["kind"] == "silent-peer"
 
 
-def test_other_callers_raise_no_alert_and_keep_no_collector_out(cluster):
+def test_idle_and_non_tls_clients_raise_no_alert_and_keep_no_collector_out(cluster):
     sender = cluster.node("prefill", listen=local())
-    idle = [socket.create_connection(sender.options.listen) for _ in range(transfer_server.MAX_STRANGERS + 10)]
+    idle = [socket.create_connection(sender.options.listen) for _ in range(transfer_server.MAX_UNAUTHENTICATED + 10)]
     idle[-1].sendall(b"GET /metrics HTTP/1.1\r\n\r\n")
+    idle[-2].sendall(b"\x16\x03\x01\x02\x00\x01")  # the start of a handshake that never goes on
     receiver = cluster.node("decode", peers=(sender.options.listen,))
     cluster.until(lambda: receiver.scrape()("peers_connected"))
     idle[0].settimeout(10)
-    while idle[0].recv(100):
-        pass
-    for each in idle:
-        each.close()
+    assert idle[0].recv(100) == b"", "the oldest was to be disconnected"
+    for connection in idle:
+        connection.close()
     assert not sender.lines()
+
+
+def test_a_port_that_accepts_and_says_nothing_holds_up_no_alert(cluster):
+    with socket.create_server(address := local()):
+        receiver = cluster.node("decode", peers=(address,))
+        cluster.turn()
+        receiver.engine().run([*A_HAS_LEFT, B_ARRIVES, read("b", 0, 4)])
+        cluster.until(lambda: receiver.lines("finding"))
+        assert (receiver.scrape()("peers_connected"), receiver.lines("warning")) == (0, [])

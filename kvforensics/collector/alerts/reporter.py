@@ -1,4 +1,4 @@
-"""What the checker has newly found: findings, hazards and gaps, each told once for all ranks of a server."""
+"""Reports and counts the checker's new findings, hazards and gaps, each once for all ranks of a server."""
 
 import itertools
 import shlex
@@ -6,16 +6,18 @@ import time
 from collections import Counter
 from collections.abc import Hashable
 
-from kvforensics.check.results import CAUSES, KINDS, CheckResults, RawFinding
-from kvforensics.collector.alerts.writer import AlertWriter
-from kvforensics.collector.live.part import Part
-from kvforensics.collector.live.recent import Recent
-from kvforensics.collector.pipeline import EventPipeline
-from kvforensics.events.model import Record
-from kvforensics.events.runs import count
+from cachetools import TTLCache
 
-_RANKS_APART_SECONDS = 60.0
-# Counted from 0, so that a rule on `increase` sees the first. Any other kind appears when it occurs.
+from kvforensics.check.causes import CAUSES
+from kvforensics.check.described import describe_finding
+from kvforensics.check.rank_key import rank_key
+from kvforensics.check.results import KINDS, CheckResults, RawFinding
+from kvforensics.collector.alerts.writer import AlertWriter
+from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
+
+_MAX_RANK_SKEW_SECONDS = 60.0
+_ALERT_FIELDS = ("kind", "cause", "pool", "reader", "writer", "positions", "token_count", "origin")
+# These counters start at 0, so that a Prometheus rule on `increase` sees the first. Others appear when they occur.
 HAZARDS = (
     *("dangling-pointer", "unfilled-page", "double-release", "double-allocation", "release-during-transfer"),
     *("short-transfer", "cross-tenant-hit", "cross-salt-hit", "nan-in-masked-tail", "pool-smaller-than-context"),
@@ -24,81 +26,66 @@ HAZARDS = (
 )
 
 
-class AlertReporter(Part):
-    def __init__(self, pipeline: EventPipeline, lines: AlertWriter, capture: str) -> None:
-        self.findings = dict.fromkeys(itertools.product(KINDS, CAUSES), 0)
-        self.last_found: dict[tuple[str, str], float] = {}
-        self.hazards = Counter(dict.fromkeys(HAZARDS, 0))
-        self.gaps = 0
-        self._pipeline, self._lines = pipeline, lines
-        self._next = shlex.join(["kvforensics", "analyze", capture])
-        self._by_rank: Recent[Hashable, tuple[float, Counter[object]]] = Recent(1 << 14)
-        self.after_rotation()
+class AlertReporter(PipelineObserver):
+    def __init__(self, pipeline: EventPipeline, alerts: AlertWriter, capture: str) -> None:
+        self.finding_counts = dict.fromkeys(itertools.product(KINDS, CAUSES), 0)
+        self.last_found_at: dict[tuple[str, str], float] = {}
+        self.hazard_counts = Counter(dict.fromkeys(HAZARDS, 0))
+        self.gap_count = 0
+        self._pipeline = pipeline
+        self._alerts = alerts
+        self._next_command = shlex.join(["kvforensics", "analyze", capture])
+        self._counts_by_rank: TTLCache[Hashable, Counter[object]] = TTLCache(1 << 14, _MAX_RANK_SKEW_SECONDS)
+        self._mark_all_seen()
 
     @property
     def _results(self) -> CheckResults:
-        return self._pipeline.checker.state.results
+        return self._pipeline.state.results
 
     def _is_new(self, what: Hashable, pool: int, *requests: int) -> bool:
-        """An id may be used again, so it is new whenever one rank has had it more often than any other."""
+        """False if another rank has reported it already. Ids can be reused, so each rank's repeats are counted."""
         results = self._results
         if not pool and not requests[0]:
             return True
-        number = results.pools[pool].source if pool else results.requests[requests[0]].source
-        if "server" not in (source := results.sources.get(number, {})):
+        source = results.pools[pool].source if pool else results.requests[requests[0]].source
+        key = rank_key(results, source, pool, *requests)
+        if key is None:
             return True
-        place = sum(each.source == number for other, each in results.pools.items() if other <= pool)
-        names = tuple(results.requests[each].info.get("name") if each else None for each in requests)
-        key, now = (what, source["server"], place, names), time.monotonic()
-        when, times = self._by_rank.get(key, (now, Counter()))
-        if now - when > _RANKS_APART_SECONDS:
-            times.clear()
-        most = max(times.values(), default=0)
-        times[source.get("rank")] += 1
-        self._by_rank.put(key, (now, times))
-        return times[source.get("rank")] > most
+        rank = results.sources[source].get("rank")
+        counts = self._counts_by_rank.get((what, key), Counter())
+        highest = max(counts.values(), default=0)
+        counts[rank] += 1
+        self._counts_by_rank[what, key] = counts
+        return counts[rank] > highest
 
-    def _who(self, request: int) -> Record | None:
-        if not request:
-            return None
-        info = self._results.requests[request].info
-        return {"request": info.get("client_id", info.get("name")), "tenant": info.get("tenant")}
-
-    def found(self, finding: RawFinding) -> None:
+    def on_finding(self, finding: RawFinding) -> None:
         what = finding.kind, finding.cause
         if not self._is_new(what, finding.pool, finding.reader, finding.writer):
             return
-        self.findings[what] += 1
-        self.last_found[what] = time.monotonic()
-        origin = finding.origin
-        self._lines.finding(
-            {
-                "kind": finding.kind,
-                "cause": finding.cause,
-                "pool": self._results.pools[finding.pool].info["name"],
-                "reader": self._who(finding.reader),
-                "writer": self._who(finding.writer),
-                "positions": finding.positions.tolist(),
-                "token_count": count(finding.positions),
-                "origin": {"reader": self._who(origin.reader), "writer": self._who(origin.writer)} if origin else None,
-                "next": self._next,
-            }
-        )
+        self.finding_counts[what] += 1
+        self.last_found_at[what] = time.monotonic()
+        fields = describe_finding(self._results, finding).to_dict()
+        self._alerts.finding({name: fields[name] for name in _ALERT_FIELDS} | {"next": self._next_command})
 
     def poll(self) -> None:
         results = self._results
-        for gap in results.gaps[self._gaps_told :]:
-            self.gaps += 1
-            self._lines.warn("gap", gap.why)
-        for hazard in itertools.islice(reversed(results.hazards.values()), len(results.hazards) - self._hazards_told):
-            self.hazards[hazard.kind] += self._is_new(hazard.kind, hazard.pool, hazard.request, hazard.other)
-        self.after_rotation()
+        for gap in results.gaps[self._gaps_seen :]:
+            self.gap_count += 1
+            self._alerts.warn("gap", gap.why)
+        for hazard in itertools.islice(reversed(results.hazards.values()), len(results.hazards) - self._hazards_seen):
+            if self._is_new(hazard.kind, hazard.pool, hazard.request, hazard.other):
+                self.hazard_counts[hazard.kind] += 1
+        self._mark_all_seen()
+
+    def _mark_all_seen(self) -> None:
+        self._gaps_seen = len(self._results.gaps)
+        self._hazards_seen = len(self._results.hazards)
 
     def before_rotation(self) -> None:
         self.poll()
 
     def after_rotation(self) -> None:
-        self._gaps_told, self._hazards_told = len(self._results.gaps), len(self._results.hazards)
+        self._mark_all_seen()
 
     def close(self) -> None:
         self.poll()

@@ -1,4 +1,4 @@
-"""Where a line goes: standard error, and the operator's command. Neither can hold up the collector."""
+"""Delivers alert lines to standard error and to the operator's command, on threads, so neither blocks the collector."""
 
 import contextlib
 import os
@@ -13,76 +13,76 @@ from collections.abc import Callable
 from kvforensics.collector.pipeline import Warn
 
 COMMAND_SECONDS = 60.0
-_COMMANDS_AT_ONCE = 4
-_MAX_WAITING = 1024
-_STANDARD_ERROR = 2
+_CONCURRENT_COMMANDS = 4
+_MAX_QUEUED = 1024
+_STDERR = 2
 
 
-class Outlet:
-    """Lines wait here for threads of its own. Those that find no room are counted."""
+class AlertSink:
+    """A queue of lines with its worker threads. Lines that do not fit are dropped, and counted."""
 
     def __init__(self, deliver: Callable[[bytes], None], threads: int = 1) -> None:
         self.dropped = 0
         self._deliver = deliver
-        self._lines: queue.Queue[bytes | None] = queue.Queue()
+        self._queue: queue.Queue[bytes | None] = queue.Queue()
         self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(threads)]
         for thread in self._threads:
             thread.start()
 
     def put(self, line: bytes) -> bool:
-        fits = self._lines.qsize() < _MAX_WAITING
-        if fits:
-            self._lines.put(line)
-        self.dropped += not fits
-        return fits
+        if self._queue.qsize() >= _MAX_QUEUED:
+            self.dropped += 1
+            return False
+        self._queue.put(line)
+        return True
 
     def _work(self) -> None:
-        while (line := self._lines.get()) is not None:
+        while (line := self._queue.get()) is not None:
             self._deliver(line)
 
-    def close(self, seconds: float) -> bool:
-        """Returns whether all was delivered within that time."""
-        deadline = time.monotonic() + seconds
+    def close(self, timeout: float) -> bool:
+        """Returns whether everything was delivered in time."""
+        deadline = time.monotonic() + timeout
         for _ in self._threads:
-            self._lines.put(None)
+            self._queue.put(None)
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
         return not any(thread.is_alive() for thread in self._threads)
 
 
-def standard_error() -> Outlet:
+def stderr_sink() -> AlertSink:
     def write(line: bytes) -> None:
         with contextlib.suppress(OSError):
             while line:
                 try:
-                    line = line[os.write(_STANDARD_ERROR, line) :]
+                    line = line[os.write(_STDERR, line) :]
                 except BlockingIOError:  # the engine shares the stream, and may have made it non-blocking
-                    select.select([], [_STANDARD_ERROR], [])
+                    select.select([], [_STDERR], [])
 
-    return Outlet(write)
+    return AlertSink(write)
 
 
-def command(text: str, warn: Warn) -> Outlet:
-    # The command would inherit a signal that is ignored, but not one that is handled.
+def command_sink(command: str, warn: Warn) -> AlertSink:
+    # The command would inherit a signal that is ignored, but not one that has a handler.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
 
-    def run(line: bytes) -> None:
+    def deliver(line: bytes) -> None:
         try:
-            failure = _run(text, line)
+            failure = _run_command(command, line)
         except OSError as error:
             failure = f"could not be started ({error.strerror})"
         if failure:
             warn("on-finding", f"the command of --on-finding {failure}")
 
-    return Outlet(run, _COMMANDS_AT_ONCE)
+    return AlertSink(deliver, _CONCURRENT_COMMANDS)
 
 
-def _run(text: str, line: bytes) -> str | None:
+def _run_command(command: str, line: bytes) -> str | None:
     """Returns how it failed, if it did."""
     with subprocess.Popen(
-        text, shell=True, stdin=subprocess.PIPE, stdout=_STANDARD_ERROR, start_new_session=True
+        command, shell=True, stdin=subprocess.PIPE, stdout=_STDERR, start_new_session=True
     ) as process:
         try:
             process.communicate(line, COMMAND_SECONDS)

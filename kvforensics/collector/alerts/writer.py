@@ -1,6 +1,7 @@
-"""Alerts as JSON lines, at a bounded rate."""
+"""Writes alerts as JSON lines, at a limited rate."""
 
 import json
+import math
 import select
 import socket
 import threading
@@ -8,113 +9,131 @@ import time
 from collections import Counter, defaultdict
 from typing import Any
 
+from cachetools import FIFOCache
+
 from kvforensics.collector.alerts import sinks
-from kvforensics.collector.live.recent import Recent
 from kvforensics.collector.live_options import LiveOptions
 from kvforensics.events.model import Record
 
-FINDINGS_AT_ONCE, _FINDINGS_A_SECOND = 200, 10.0  # of each kind
-_WARNINGS_AT_ONCE, _WARNINGS_A_SECOND = 20, 0.1
-_REPEAT_SECONDS = 60.0
-_STORM_SECONDS = 10.0
-_CLOSING_SECONDS = 10.0
-_UNBOUNDED = ("pool", "reader", "writer", "origin", "positions", "message")
+# For each kind: the lines allowed in a burst, and then per second.
+_FINDING_RATE = 200, 10.0
+_WARNING_RATE = 20, 0.1
+_REPEAT_SECONDS = 60.0  # between two identical warnings
+_STORM_SECONDS = 10.0  # between two reports of findings that got no line
+_COMMAND_CLOSE_SECONDS = 10.0
+_STDERR_CLOSE_SECONDS = 2.0
+_UNBOUNDED_FIELDS = ("pool", "reader", "writer", "origin", "positions", "message")
 
 
-class _Allowance:
-    def __init__(self, at_once: int, a_second: float) -> None:
-        self._most, self._rate, self._left, self._when = at_once, a_second, float(at_once), time.monotonic()
+class _TokenBucket:
+    def __init__(self, burst: int, per_second: float) -> None:
+        self._burst = burst
+        self._per_second = per_second
+        self._tokens = float(burst)
+        self._filled_at = time.monotonic()
 
     def take(self) -> bool:
         now = time.monotonic()
-        self._left, self._when = min(self._left + (now - self._when) * self._rate, self._most), now
-        allowed = self._left >= 1
-        self._left -= allowed
-        return allowed
+        self._tokens = min(self._tokens + (now - self._filled_at) * self._per_second, self._burst)
+        self._filled_at = now
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
 
 
-def _cut(value: Any, most: int) -> Any:
+def _truncate(value: Any, max_length: int) -> Any:
     if isinstance(value, dict):
-        return {key: _cut(each, most) for key, each in value.items()}
-    return value[:most] if isinstance(value, str) else value[: most // 8] if isinstance(value, list) else value
+        return {key: _truncate(item, max_length) for key, item in value.items()}
+    if isinstance(value, list):
+        return value[: max_length // 8]
+    return value[:max_length] if isinstance(value, str) else value
 
 
-def encode(record: Record) -> bytes:
-    """A pipe takes this much in one piece, so the engine's own output never lands in the middle."""
-    line, most = json.dumps(record), 1024
-    unbounded = {field: record[field] for field in _UNBOUNDED if field in record}
-    while len(line) >= select.PIPE_BUF and most:
-        line, most = json.dumps(record | _cut(unbounded, most) | {"truncated": True}), most // 2
+def _encode(record: Record) -> bytes:
+    """At most PIPE_BUF bytes, which a pipe takes atomically, so the engine's own output cannot split the line."""
+    line = json.dumps(record)
+    unbounded = {field: record[field] for field in _UNBOUNDED_FIELDS if field in record}
+    max_length = 1024
+    while len(line) >= select.PIPE_BUF and max_length:
+        line = json.dumps(record | _truncate(unbounded, max_length) | {"truncated": True})
+        max_length //= 2
     return line.encode() + b"\n"
 
 
 class AlertWriter:
     def __init__(self, options: LiveOptions, key_id: str) -> None:
         self._key_id = key_id
-        self._warnings: Counter[str] = Counter()
-        self._origin = {"host": socket.gethostname(), "capture": options.capture}
-        self._errors = sinks.standard_error()
-        self._command = sinks.command(options.on_finding, self.warn) if options.on_finding else None
-        self._findings: dict[str, _Allowance] = defaultdict(lambda: _Allowance(FINDINGS_AT_ONCE, _FINDINGS_A_SECOND))
-        self._others: dict[str, _Allowance] = defaultdict(lambda: _Allowance(_WARNINGS_AT_ONCE, _WARNINGS_A_SECOND))
-        self._said: Recent[tuple[str, str], float] = Recent(1024)
-        self._unsaid: Counter[str] = Counter()
-        self._left_out = self._left_out_told = 0
-        self._storm_told = float("-inf")
+        self._common_fields = {"host": socket.gethostname(), "capture": options.capture}
+        self._stderr = sinks.stderr_sink()
+        self._command = sinks.command_sink(options.on_finding, self.warn) if options.on_finding else None
+        self._finding_limits: dict[str, _TokenBucket] = defaultdict(lambda: _TokenBucket(*_FINDING_RATE))
+        self._warning_limits: dict[str, _TokenBucket] = defaultdict(lambda: _TokenBucket(*_WARNING_RATE))
+        self._warning_counts: Counter[str] = Counter()
+        self._warned_at: FIFOCache[tuple[str, str], float] = FIFOCache(1024)  # by kind, and peer or message
+        self._suppressed_warnings: Counter[str] = Counter()  # since the last line of each kind
+        self._suppressed_findings = 0
+        self._suppressed_findings_reported = 0
+        self._storm_reported_at = -math.inf
         self._lock = threading.Lock()  # the command's threads warn too
 
-    def _say(self, alert: str, record: Record) -> bytes:
-        line = encode({"alert": alert, **record, "time": time.time(), **self._origin})
-        self._errors.put(line)
+    def _write(self, alert: str, record: Record) -> bytes:
+        line = _encode({"alert": alert, **record, "time": time.time(), **self._common_fields})
+        self._stderr.put(line)
         return line
 
     def finding(self, record: Record) -> None:
-        if not self._findings[record["kind"]].take():
-            self._left_out += 1
+        if not self._finding_limits[record["kind"]].take():
+            self._suppressed_findings += 1
             return
-        line = self._say("finding", record)
+        line = self._write("finding", record)
         if self._command and not self._command.put(line):
             self.warn("on-finding", "the command of --on-finding is too far behind, and misses findings")
 
-    def warn(self, kind: str, sentence: str, peer: str | None = None) -> None:
-        key, now = (kind, peer or sentence), time.monotonic()
+    def warn(self, kind: str, message: str, peer: str | None = None) -> None:
+        key = kind, peer or message
+        now = time.monotonic()
         with self._lock:
-            self._warnings[kind] += 1
-            if now - self._said.get(key, float("-inf")) < _REPEAT_SECONDS or not self._others[kind].take():
-                self._unsaid[kind] += 1
+            self._warning_counts[kind] += 1
+            if now - self._warned_at.get(key, -math.inf) < _REPEAT_SECONDS or not self._warning_limits[kind].take():
+                self._suppressed_warnings[kind] += 1
                 return
-            self._said.put(key, now)
-            record = {"kind": kind, "message": sentence, "left_out": self._unsaid.pop(kind, 0)}
-            self._say("warning", record | ({"peer": peer, "key": self._key_id} if peer else {}))
+            self._warned_at[key] = now
+            record = {"kind": kind, "message": message, "left_out": self._suppressed_warnings.pop(kind, 0)}
+            if peer:
+                record |= {"peer": peer, "key": self._key_id}
+            self._write("warning", record)
 
-    def recovered(self, kind: str, sentence: str, peer: str) -> None:
+    def recovered(self, kind: str, message: str, peer: str) -> None:
+        """Writes nothing unless a warning of this kind was written about the peer."""
         with self._lock:
-            if self._said.pop((kind, peer), None) is not None:
-                self._say("recovery", {"kind": kind, "message": sentence, "peer": peer})
+            if self._warned_at.pop((kind, peer), None) is not None:
+                self._write("recovery", {"kind": kind, "message": message, "peer": peer})
 
-    def warnings(self) -> dict[str, int]:
+    def warning_counts(self) -> dict[str, int]:
         with self._lock:
-            return dict(self._warnings)
+            return dict(self._warning_counts)
 
-    def dropped(self) -> dict[str, int]:
+    def dropped_counts(self) -> dict[str, int]:
         return {
-            "storm": self._left_out,
-            "stderr": self._errors.dropped,
+            "storm": self._suppressed_findings,
+            "stderr": self._stderr.dropped,
             "command": self._command.dropped if self._command else 0,
         }
 
     def poll(self) -> None:
-        if time.monotonic() - self._storm_told > _STORM_SECONDS:
-            self._tell_storm()
+        if time.monotonic() - self._storm_reported_at > _STORM_SECONDS:
+            self._report_storm()
 
-    def _tell_storm(self) -> None:
-        if untold := self._left_out - self._left_out_told:
-            self._left_out_told, self._storm_told = self._left_out, time.monotonic()
-            sentence = "findings come too fast for a line each; the metrics count them, and the capture has them"
-            self._say("warning", {"kind": "storm", "message": sentence, "left_out": untold})
+    def _report_storm(self) -> None:
+        if unreported := self._suppressed_findings - self._suppressed_findings_reported:
+            self._suppressed_findings_reported = self._suppressed_findings
+            self._storm_reported_at = time.monotonic()
+            message = "findings come too fast for a line each; the metrics count them, and the capture has them"
+            self._write("warning", {"kind": "storm", "message": message, "left_out": unreported})
 
     def close(self) -> None:
-        self._tell_storm()
-        if self._command and not self._command.close(_CLOSING_SECONDS):
+        self._report_storm()
+        if self._command and not self._command.close(_COMMAND_CLOSE_SECONDS):
             self.warn("on-finding", "the collector ends before the command of --on-finding has dealt with all findings")
-        self._errors.close(2.0)
+        self._stderr.close(_STDERR_CLOSE_SECONDS)

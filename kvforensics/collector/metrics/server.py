@@ -1,47 +1,66 @@
-"""The HTTP server for metrics. Its threads see only what the collector's loop has handed them."""
+"""The HTTP server for metrics. Its threads see only what the main loop has published."""
 
 import contextlib
 import socket
 import threading
 import time
+from http.server import ThreadingHTTPServer
+from typing import Any
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-from kvforensics.collector.live.part import Part
+from kvforensics.collector.pipeline import PipelineObserver
 from kvforensics.collector.tcp_port import TcpPort
 
-_MAX_CLIENTS = 16
+_MAX_CLIENTS = 16  # more wait in the listen backlog
+_CLIENT_TIMEOUT_SECONDS = 5
 
 
-class MetricsServer(Part):
+class _BoundedHttpServer(ThreadingHTTPServer):
+    def __init__(self, listener: socket.socket, registry: CollectorRegistry) -> None:
+        handler = type("Handler", (MetricsHandler,), {"registry": registry, "timeout": _CLIENT_TIMEOUT_SECONDS})
+        super().__init__(listener.getsockname(), handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = listener
+        self._free_threads = threading.Semaphore(_MAX_CLIENTS)
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        self._free_threads.acquire()
+        try:
+            return super().get_request()
+        except OSError:  # closed, or out of descriptors
+            self._free_threads.release()
+            time.sleep(0.1)
+            raise
+
+    def close_request(self, request: Any) -> None:
+        super().close_request(request)
+        self._free_threads.release()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A bad client must not put a traceback among the alerts on standard error."""
+
+
+class MetricsServer(PipelineObserver):
     def __init__(self, port: TcpPort, registry: CollectorRegistry) -> None:
-        self._port, self._clients = port, threading.Semaphore(_MAX_CLIENTS)
-        self._handler = type("Handler", (MetricsHandler,), {"registry": registry, "timeout": 5})
-        self._listener: socket.socket | None = None
+        self._port = port
+        self._registry = registry
+        self._server: _BoundedHttpServer | None = None
         self.poll()
 
     def poll(self) -> None:
-        if not self._listener and (listener := self._port.open()):
-            self._listener = listener
-            threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        if not self._server and (listener := self._port.try_listen()):
+            self._server = _BoundedHttpServer(listener, self._registry)
+            threading.Thread(target=self._serve, args=(self._server,), daemon=True).start()
 
-    def _accept(self, listener: socket.socket) -> None:
-        while listener.fileno() >= 0:
-            self._clients.acquire()
-            try:
-                threading.Thread(target=self._answer, args=listener.accept(), daemon=True).start()
-            except (OSError, RuntimeError):  # closed, or out of descriptors or threads
-                self._clients.release()
-                time.sleep(0.1)
-
-    def _answer(self, connection: socket.socket, address: object) -> None:
-        # Whatever a client sends or fails to send is its own trouble.
-        with connection, contextlib.suppress(Exception):
-            self._handler(connection, address, None)
-        self._clients.release()
+    @staticmethod
+    def _serve(server: _BoundedHttpServer) -> None:
+        with server:
+            server.serve_forever()
 
     def close(self) -> None:
-        if self._listener:
+        """Frees the port at once. `shutdown` gets a thread, as it can wait for a slow client."""
+        if self._server:
             with contextlib.suppress(OSError):
-                self._listener.shutdown(socket.SHUT_RDWR)
-            self._listener.close()
+                self._server.socket.shutdown(socket.SHUT_RDWR)
+            threading.Thread(target=self._server.shutdown, daemon=True).start()

@@ -1,43 +1,69 @@
-"""What collectors say to each other. All that comes in is checked here, before anything acts on it."""
+"""The messages between collectors. Everything that a peer sends is validated here, before anything acts on it."""
 
+import itertools
 import json
 import struct
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from cachetools import TTLCache
 
+from kvforensics.check.causes import CAUSES
 from kvforensics.check.checker import CUT_SHORT
-from kvforensics.check.pool import SlotProvenance
-from kvforensics.check.remote import Remote, RemoteRequest
-from kvforensics.check.results import CAUSES, TaintOrigin
+from kvforensics.check.peer_transfers import LABELS
+from kvforensics.check.pending_transfers import PendingTransfer
+from kvforensics.check.results import TaintOrigin
+from kvforensics.check.transfer_summary import RemoteRequest, RunLengths, TransferSummary
 from kvforensics.collector.peers.channel import ChannelError
 from kvforensics.events.fields import MAX_NAME_LENGTH
 from kvforensics.events.model import MAX_POSITION
 from kvforensics.events.public_events import STATUSES
 
-MAX_ANSWER_BYTES, MAX_WISHES_BYTES = 1 << 26, 1 << 20
-MAX_TRANSFER_LENGTH = _WISHES_A_MESSAGE = 256
-# The receiver awaits the transfer; has given up on it, though it may yet land; has received it; needs it no more.
-WANT, ABANDON, TAKE, FORGET = "want", "abandon", "take", "forget"
+MAX_REPLY_BYTES = 1 << 26
+MAX_QUERIES_BYTES = 1 << 20
+MAX_TRANSFER_ID_LENGTH = 256
 
-_MAX_HEAD_BYTES = 1 << 22
-_HEAD = struct.Struct("<I")
-_COLUMNS = {"context": "<u8", "fingerprint": "<u8", "writer": "<i4", "position": "<i4", "taint": "<i4"}
-_SLOT_BYTES = sum(np.dtype(each).itemsize for each in _COLUMNS.values())
-_LABELS = {"name", "client_id", "tenant", "salt"}
+# What a receiver says about a transfer.
+WANT = "want"  # it has reserved slots for it
+ABANDON = "abandon"  # it has given up on it, though the KV may still arrive
+TAKE = "take"  # it has received it
+FORGET = "forget"  # it needs no reply any more
+
+_QUERIES_PER_MESSAGE = 256
+_MAX_HEADER_BYTES = 1 << 22
+_HEADER_LENGTH = struct.Struct("<I")
+_MAX_ID = (1 << 31) - 1  # of the sender's numbers for requests and taints
 _STATUSES = (*STATUSES, "open", "unknown", CUT_SHORT)
 _MALFORMED = "it sent a message that this version does not understand"
+
+_CACHE_BYTES = 1 << 28
+_CACHE_ENTRIES = 8192
+_CACHE_SECONDS = 900.0
+_Reply = TypeVar("_Reply")
 
 
 class TransferQuery(NamedTuple):
     verb: str
     transfer: str
-    receivers: int = 1  # of TAKE: how many ranks take the same parcel
+    receivers: int = 1  # for TAKE: how many ranks receive the same transfer
 
 
 class TransferReply(NamedTuple):
-    remote: Remote
-    whole: bool
+    transfer: str
+    summary: TransferSummary
+    size: int = 0  # of the message that it was decoded from
+
+    @property
+    def complete(self) -> bool:
+        """Whether the transfer's last piece has been sent."""
+        return self.summary.pending is not None and self.summary.pending.complete
+
+
+def reply_cache(size_of: Callable[[_Reply], int]) -> "TTLCache[str, _Reply]":
+    """Replies by transfer id, which may never be used. Each counts for a minimum size, which caps their number too."""
+    min_size = _CACHE_BYTES // _CACHE_ENTRIES
+    return TTLCache(_CACHE_BYTES, _CACHE_SECONDS, getsizeof=lambda reply: max(size_of(reply), min_size))
 
 
 def _require(condition: object) -> None:
@@ -45,76 +71,105 @@ def _require(condition: object) -> None:
         raise ValueError
 
 
-def _number(value: Any, most: int) -> int:
-    _require(type(value) is int and 0 <= value <= most)
+def _number(value: Any, maximum: int) -> int:
+    _require(type(value) is int and 0 <= value <= maximum)
     return int(value)
 
 
-def _text(value: Any, most: int = MAX_NAME_LENGTH) -> str:
-    _require(isinstance(value, str) and len(value) <= most)
+def _text(value: Any, max_length: int = MAX_NAME_LENGTH) -> str:
+    _require(isinstance(value, str) and len(value) <= max_length)
     return str(value)
 
 
-def encode_wishes(wishes: list[TransferQuery]) -> list[bytes]:
-    starts = range(0, len(wishes), _WISHES_A_MESSAGE)
-    return [json.dumps(wishes[start : start + _WISHES_A_MESSAGE]).encode() for start in starts]
+def encode_queries(queries: list[TransferQuery]) -> list[bytes]:
+    starts = range(0, len(queries), _QUERIES_PER_MESSAGE)
+    return [json.dumps(queries[start : start + _QUERIES_PER_MESSAGE]).encode() for start in starts]
 
 
-def decode_wishes(message: bytes) -> list[TransferQuery]:
+def decode_queries(message: bytes) -> list[TransferQuery]:
     try:
-        wishes = [
-            TransferQuery(verb, _text(id, MAX_TRANSFER_LENGTH), _number(n, 1 << 16))
-            for verb, id, n in json.loads(message)
+        queries = [
+            TransferQuery(verb, _text(transfer, MAX_TRANSFER_ID_LENGTH), _number(receivers, 1 << 16))
+            for verb, transfer, receivers in json.loads(message)
         ]
-        _require(all(each.verb in (WANT, ABANDON, TAKE, FORGET) for each in wishes))
+        _require(all(query.verb in (WANT, ABANDON, TAKE, FORGET) for query in queries))
     except (ValueError, TypeError, RecursionError):
         raise ChannelError(_MALFORMED) from None
-    return wishes
+    return queries
 
 
-def encode_answer(answer: TransferReply) -> bytes | None:
-    """None if it is too large."""
-    remote = answer.remote
-    parties = [
-        party._replace(labels={key: str(value)[:MAX_NAME_LENGTH] for key, value in party.labels.items()})
-        for party in remote.parties
+def encode_reply(reply: TransferReply) -> bytes | None:
+    """A JSON header, and then the summary's columns. None if it is too large."""
+    summary = reply.summary
+    assert summary.pending
+    columns: list[bytes] = [summary.writers, summary.position_offsets, summary.taints]
+    columns += [np.asarray(digests, "<u8").tobytes() for digests in (summary.contexts, summary.fingerprints)]
+    requests = [
+        [number, {key: str(value)[:MAX_NAME_LENGTH] for key, value in labels.items()}, *rest]
+        for number, (labels, *rest) in summary.labels.items()
     ]
-    head = json.dumps([remote.transfer, answer.whole, remote.position, parties, remote.origins], default=int).encode()
-    size = _HEAD.size + len(head) + len(remote.stamps.context) * _SLOT_BYTES
-    if len(head) > _MAX_HEAD_BYTES or size > MAX_ANSWER_BYTES:
+    origins = [[taint, *origin] for taint, origin in summary.origins.items()]
+    sizes = list(map(len, columns))
+    sender = summary.pending.request
+    fields = [reply.transfer, reply.complete, sender, summary.pending.position, requests, origins, sizes]
+    header = json.dumps(fields, default=int).encode()
+    if len(header) > _MAX_HEADER_BYTES or _HEADER_LENGTH.size + len(header) + sum(sizes) > MAX_REPLY_BYTES:
         return None
-    columns = (np.ascontiguousarray(getattr(remote.stamps, name), dtype).data for name, dtype in _COLUMNS.items())
-    return b"".join([_HEAD.pack(len(head)), head, *columns])
+    return b"".join([_HEADER_LENGTH.pack(len(header)), header, *columns])
 
 
-def _party(labels: Any, prompt_length: Any, status: Any, rejected: Any) -> RemoteRequest:
-    _require(isinstance(labels, dict) and "name" in labels and labels.keys() <= _LABELS and status in _STATUSES)
-    after_check = {key: _text(value) for key, value in labels.items()}
-    return RemoteRequest(after_check, _number(prompt_length, MAX_POSITION), status, rejected is True)
+def _decode_request(labels: Any, prompt_length: Any, status: Any, rejected: Any) -> RemoteRequest:
+    _require(isinstance(labels, dict) and "name" in labels and labels.keys() <= set(LABELS) and status in _STATUSES)
+    valid_labels = {key: _text(value) for key, value in labels.items()}
+    return RemoteRequest(valid_labels, _number(prompt_length, MAX_POSITION), status, rejected is True)
 
 
-def _stamps(data: memoryview, most: dict[str, int]) -> SlotProvenance:
-    slots, rest = divmod(len(data), _SLOT_BYTES)
-    _require(not rest)
-    columns = {}
-    for name, dtype in _COLUMNS.items():
-        column = columns[name] = np.frombuffer(data, dtype, slots).copy()
-        _require(name not in most or 0 <= column.min(initial=0) <= column.max(initial=0) <= most[name])
-        data = data[column.nbytes :]
-    return SlotProvenance(computed=np.broadcast_to(np.int64(0), slots), **columns)
+def _decode_run_lengths(data: memoryview, slots: int) -> RunLengths:
+    _require(len(data) % 16 == 0)
+    column = RunLengths(data)
+    _require(((column.lengths > 0) & (column.lengths <= slots)).all() and column.lengths.sum() == slots)
+    return column
 
 
-def decode_answer(message: bytes) -> TransferReply:
+def _decode_summary(
+    pending: PendingTransfer, requests: Any, origins: Any, columns: list[memoryview]
+) -> TransferSummary:
+    *run_lengths, contexts, fingerprints = columns
+    pending.size = len(contexts) // 8
+    writers, offsets, taints = (_decode_run_lengths(data, pending.size) for data in run_lengths)
+    summary = TransferSummary(
+        pending,
+        writers=writers,
+        position_offsets=offsets,
+        taints=taints,
+        origins={
+            _number(taint, _MAX_ID): TaintOrigin(cause, _number(reader, _MAX_ID), _number(writer, _MAX_ID))
+            for taint, cause, reader, writer in origins
+        },
+        contexts=np.frombuffer(contexts, "<u8").copy(),
+        fingerprints=np.frombuffer(fingerprints, "<u8").copy(),
+        labels={_number(number, _MAX_ID): _decode_request(*fields) for number, *fields in requests},
+    )
+    _require(len(fingerprints) in (0, len(contexts)))
+    _require(pending.request and summary.requests == summary.labels.keys())
+    _require(set(taints.values.tolist()) - {0} == summary.origins.keys())
+    _require(all(origin.cause in CAUSES for origin in summary.origins.values()))
+    stops = offsets.lengths.cumsum()
+    _require(((offsets.values >= offsets.lengths - stops) & (offsets.values <= MAX_POSITION + 1 - stops)).all())
+    return summary
+
+
+def decode_reply(message: bytes) -> TransferReply:
     try:
-        end = _HEAD.size + _number(_HEAD.unpack_from(message)[0], min(_MAX_HEAD_BYTES, len(message) - _HEAD.size))
-        transfer, whole, position, parties, origins = json.loads(message[_HEAD.size : end])
-        _require(parties)
-        parties = [_party(*each) for each in parties]
-        origins = [TaintOrigin(cause, _number(a, len(parties)), _number(b, len(parties))) for cause, a, b in origins]
-        _require(all(each.cause in CAUSES for each in origins))
-        most = {"writer": len(parties), "position": MAX_POSITION, "taint": len(origins)}
-        stamps = _stamps(memoryview(message)[end:], most)
-        remote = Remote(_text(transfer, MAX_TRANSFER_LENGTH), _number(position, MAX_POSITION), stamps, parties, origins)
+        [header_bytes] = _HEADER_LENGTH.unpack_from(message)
+        end = _HEADER_LENGTH.size + header_bytes
+        _require(header_bytes <= _MAX_HEADER_BYTES and end <= len(message))
+        transfer, complete, sender, position, requests, origins, sizes = json.loads(message[_HEADER_LENGTH.size : end])
+        bounds = list(itertools.accumulate((_number(size, len(message)) for size in sizes), initial=end))
+        _require(bounds[-1] == len(message))
+        columns = [memoryview(message)[start:stop] for start, stop in itertools.pairwise(bounds)]
+        pending = PendingTransfer(_number(sender, _MAX_ID), _number(position, MAX_POSITION), complete=complete is True)
+        summary = _decode_summary(pending, requests, origins, columns)
+        return TransferReply(_text(transfer, MAX_TRANSFER_ID_LENGTH), summary, len(message))
     except (ValueError, TypeError, RecursionError, struct.error):
         raise ChannelError(_MALFORMED) from None
-    return TransferReply(remote, whole is True)

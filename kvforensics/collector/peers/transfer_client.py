@@ -1,109 +1,108 @@
-"""The receiver's side of --peer: it asks what each transfer carried, and gives the answer to the checker."""
+"""--peer, on the receiving node: asks the senders what each transfer carried, and gives the reply to the checker."""
 
 import time
 from dataclasses import dataclass, field
 
 import numpy as np
+from cachetools import FIFOCache, TTLCache
 
-from kvforensics.check import remote
-from kvforensics.check.pool import SlotProvenance
-from kvforensics.check.state import CheckerState
+from kvforensics.check.peer_transfers import events_from_peer, may_describe
 from kvforensics.collector.alerts.writer import AlertWriter
-from kvforensics.collector.live.part import Part
-from kvforensics.collector.live.recent import Recent, Shelf
 from kvforensics.collector.live_options import HostPort
 from kvforensics.collector.peers import messages
 from kvforensics.collector.peers.messages import TransferQuery, TransferReply
 from kvforensics.collector.peers.senders import SenderConnections
 from kvforensics.collector.peers.wait_budget import WaitBudget
-from kvforensics.collector.pipeline import EventPipeline
-from kvforensics.events.model import ABANDONED, FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event, Kind
-from kvforensics.events.runs import Array, count, covers, expand, union
+from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
+from kvforensics.events.model import ABANDONED, NO_FINGERPRINT, UNKNOWN, Event, Kind
+from kvforensics.events.runs import Array, covers, expand, union
 
 _MAX_AWAITED = 8192
-_PAUSE_SECONDS = 0.002
-_START, _END, _RECEIVE, _FINGERPRINT = map(
-    int, (Kind.TRANSFER_START, Kind.TRANSFER_END, Kind.RECEIVE, Kind.FINGERPRINT)
-)
+_POLL_SECONDS = 0.002
+_START = int(Kind.TRANSFER_START)
+_END = int(Kind.TRANSFER_END)
+_RECEIVE = int(Kind.RECEIVE)
+_FINGERPRINT = int(Kind.FINGERPRINT)
 
 
 @dataclass
-class _Awaited:
-    reused: bool  # an earlier transfer had the same id
+class _AwaitedTransfer:
+    id_reused: bool  # an earlier transfer had the same id
     sources: set[int] = field(default_factory=set)  # the ranks that have it open
     abandoned: bool = False
-    limit: float | None = None
-    held_since: float | None = None
+    wait_limit: float | None = None  # from WaitBudget.limit
+    waiting_since: float | None = None
 
 
-class TransferClient(Part):
-    def __init__(self, pipeline: EventPipeline, lines: AlertWriter, names: tuple[HostPort, ...], key: bytes) -> None:
-        self.receipts = {"known": 0, "unknown": 0}  # by whether the sender's record was there
-        self.peers = SenderConnections(names, key, lines, self._standing, self._deliver)
-        self._pipeline, self._patience = pipeline, WaitBudget()
-        self._awaited: Recent[str, _Awaited] = Recent(_MAX_AWAITED)
-        self._used: Recent[str, None] = Recent(2 * _MAX_AWAITED)
-        self._answers: Shelf[TransferReply] = Shelf()
+class TransferClient(PipelineObserver):
+    def __init__(self, pipeline: EventPipeline, alerts: AlertWriter, names: tuple[HostPort, ...], key: bytes) -> None:
+        self.receipt_counts = {"known": 0, "unknown": 0}  # by whether the sender's record was there
+        self.senders = SenderConnections(names, key, alerts, self._open_queries, self._on_reply)
+        self._pipeline = pipeline
+        self._budget = WaitBudget()
+        self._awaited: FIFOCache[str, _AwaitedTransfer] = FIFOCache(_MAX_AWAITED)
+        self._used_ids: FIFOCache[str, None] = FIFOCache(2 * _MAX_AWAITED)
+        self._replies: TTLCache[str, TransferReply] = messages.reply_cache(lambda reply: reply.size)
 
-    @property
-    def _state(self) -> CheckerState:
-        return self._pipeline.checker.state
-
-    def _standing(self) -> list[TransferQuery]:
+    def _open_queries(self) -> list[TransferQuery]:
         return [
-            TransferQuery(messages.ABANDON if it.abandoned else messages.WANT, id) for id, it in self._awaited.items()
+            TransferQuery(messages.ABANDON if awaited.abandoned else messages.WANT, transfer)
+            for transfer, awaited in self._awaited.items()
         ]
 
-    def _deliver(self, answer: TransferReply, size: int) -> None:
-        if answer.remote.transfer in self._awaited:
-            self._answers.put(answer.remote.transfer, answer, size)
+    def _on_reply(self, reply: TransferReply) -> None:
+        if reply.transfer in self._awaited:
+            self._replies[reply.transfer] = reply
 
-    def _await(self, transfer: str) -> None:
-        if transfer not in self._awaited and len(transfer) <= messages.MAX_TRANSFER_LENGTH:
-            self._awaited.put(transfer, _Awaited(reused=transfer in self._used))
-            self._used.put(transfer, None)
-            self._answers.drop(transfer)
-            self.peers.tell(TransferQuery(messages.WANT, transfer))
+    def _ask_for(self, transfer: str) -> None:
+        if transfer not in self._awaited and len(transfer) <= messages.MAX_TRANSFER_ID_LENGTH:
+            self._awaited[transfer] = _AwaitedTransfer(id_reused=transfer in self._used_ids)
+            self._used_ids[transfer] = None
+            self._replies.pop(transfer, None)
+            self.senders.broadcast(TransferQuery(messages.WANT, transfer))
 
     def _forget(self, transfer: str) -> None:
         del self._awaited[transfer]
-        self._answers.drop(transfer)
-        self.peers.tell(TransferQuery(messages.FORGET, transfer))
+        self._replies.pop(transfer, None)
+        self.senders.broadcast(TransferQuery(messages.FORGET, transfer))
 
-    def _waits(self, transfer: str, event: Event, whole: bool) -> bool:
-        """Whether to wait longer for what the transfer carried, on account of this event."""
-        if not (awaited := self._awaited.get(transfer)):
+    def _should_wait(self, transfer: str, event: Event, need_complete: bool) -> bool:
+        """Whether to delay this event further for the reply about a transfer."""
+        awaited = self._awaited.get(transfer)
+        if not awaited:
             return False
-        if awaited.held_since:
-            self._patience.waited(awaited.held_since)
-        awaited.held_since, answer = None, self._answers.get(transfer)
-        if (
-            (answer and answer.whole >= whole)
-            or transfer in self._state.pending_transfers.waiting
-            or not self.peers.may_answer
-        ):
+        if awaited.waiting_since:
+            self._budget.charge(awaited.waiting_since)
+            awaited.waiting_since = None
+        reply = self._replies.get(transfer)
+        has_reply = reply and (reply.complete or not need_complete)
+        if has_reply or transfer in self._pipeline.state.pending_transfers.waiting or not self.senders.may_reply:
             return False
-        awaited.limit = awaited.limit or self._patience.limit(event.time)
-        awaited.held_since = time.monotonic() if self._patience.allows(awaited.limit) else None
-        return awaited.held_since is not None
+        awaited.wait_limit = awaited.wait_limit or self._budget.limit(event.time)
+        if self._budget.total_seconds >= awaited.wait_limit:
+            return False
+        awaited.waiting_since = time.monotonic()
+        return True
 
-    def holds(self, events: list[Event]) -> bool:
-        held = False
-        for event in events:
+    def should_defer(self, frame: list[Event]) -> bool:
+        defer = False
+        for event in frame:
             if event.kind == _START:
-                self._await(event.info["transfer"])
+                self._ask_for(event.info["transfer"])
             elif event.kind == _RECEIVE:
-                held |= self._waits(event.info["transfer"], event, whole=True)
-        return held
+                defer |= self._should_wait(event.info["transfer"], event, need_complete=True)
+        return defer
 
     def before_check(self, event: Event) -> bool:
         if event.kind == _RECEIVE:
-            self._receive(event)
-        elif event.kind == _FINGERPRINT and self._state.pending_transfers.abandoned:
-            pool, slots = self._state.pools[event.pool], expand(event.runs)
-            known = pool.fingerprint[slots]
-            if np.count_nonzero(changed := (known != event.digests) & (known != NO_FINGERPRINT)):
-                self._explain(event, slots[changed & (pool.context[slots] != UNKNOWN)])
+            self._before_receive(event)
+        elif event.kind == _FINGERPRINT and self._pipeline.state.pending_transfers.abandoned:
+            pool = self._pipeline.state.pools[event.pool]
+            slots = expand(event.runs)
+            recorded = pool.fingerprint[slots]
+            changed = (recorded != event.digests) & (recorded != NO_FINGERPRINT)
+            if np.count_nonzero(changed):
+                self._load_abandoned_transfers(event, slots[changed & (pool.context[slots] != UNKNOWN)])
         return True
 
     def after_check(self, event: Event) -> None:
@@ -113,63 +112,56 @@ class TransferClient(Part):
         if event.kind == _START:
             if transfer in self._awaited and self._awaited[transfer].abandoned:
                 self._forget(transfer)
-            self._await(transfer)
-        if not (awaited := self._awaited.get(transfer)):
+            self._ask_for(transfer)
+        awaited = self._awaited.get(transfer)
+        if not awaited:
             return
         if event.kind == _START:
             awaited.sources.add(event.source)
             return
         awaited.sources.discard(event.source)
         if event.kind == _RECEIVE and not event.info.get("stored"):
-            self.peers.tell(TransferQuery(messages.TAKE, transfer, int(event.info.get("receivers", 1))))
+            self.senders.broadcast(TransferQuery(messages.TAKE, transfer, int(event.info.get("receivers", 1))))
         if event.kind == _END and event.ref == ABANDONED:
-            awaited.abandoned, awaited.limit = True, None
-            self.peers.tell(TransferQuery(messages.ABANDON, transfer))
+            awaited.abandoned = True
+            awaited.wait_limit = None
+            self.senders.broadcast(TransferQuery(messages.ABANDON, transfer))
         elif not awaited.sources and not awaited.abandoned:
             self._forget(transfer)
 
-    def _learn(self, answer: TransferReply, receipt: Event | None) -> None:
-        for event in remote.learn(self._state, answer.remote, receipt, self._pipeline.ingest.declare_remote_request):
+    def _store_reply(self, reply: TransferReply, receipt: Event | None) -> None:
+        declare = self._pipeline.ingest.declare_remote_request
+        for event in events_from_peer(self._pipeline.state, reply.transfer, reply.summary, receipt, declare):
             self._pipeline.store(event)
 
-    def _receive(self, receipt: Event) -> None:
+    def _before_receive(self, receipt: Event) -> None:
         transfer = receipt.info["transfer"]
-        answer, awaited = self._answers.get(transfer), self._awaited.get(transfer)
-        if answer and answer.whole and awaited and self._is_its_own(answer.remote, receipt, awaited.reused):
-            self._learn(answer, receipt)
-        on_record = transfer in self._state.pending_transfers.waiting
-        self.receipts["known" if on_record or "vouched" in receipt.info else "unknown"] += 1
-        if on_record and awaited:
-            self._explain(receipt, expand(receipt.runs))
+        reply = self._replies.get(transfer)
+        awaited = self._awaited.get(transfer)
+        state = self._pipeline.state
+        if reply and reply.complete and awaited and may_describe(state, reply.summary, receipt, awaited.id_reused):
+            self._store_reply(reply, receipt)
+        is_recorded = transfer in state.pending_transfers.waiting
+        self.receipt_counts["known" if is_recorded or "vouched" in receipt.info else "unknown"] += 1
+        if is_recorded and awaited:
+            self._load_abandoned_transfers(receipt, expand(receipt.runs))
 
-    def _is_its_own(self, told: remote.Remote, receipt: Event, reused: bool) -> bool:
-        """An answer may be of an earlier transfer with this id. Where it accuses, the bytes must not contradict it."""
-        skipped = max(receipt.info.get("position", 0) - told.position, 0)
-        asked = max(min(count(receipt.runs), receipt.stop - receipt.at), 0)
-        sent = SlotProvenance(*(column[skipped : skipped + asked] for column in told.stamps))
-        expected = self._state.sequence(receipt.request).contexts(receipt.at, receipt.at + len(sent.context))
-        [wrong] = ((sent.context != expected) & (sent.context != UNKNOWN) & (expected >= FIRST_DIGEST)).nonzero()
-        seen = wrong[(wrong < len(receipt.digests)) & (sent.fingerprint[wrong] != NO_FINGERPRINT)]
-        if len(seen) and not receipt.info.get("sliced"):
-            return bool((sent.fingerprint[seen] == receipt.digests[seen]).any())
-        return not (len(wrong) and reused and not receipt.info.get("stored"))
+    def _load_abandoned_transfers(self, event: Event, slots: Array) -> None:
+        """These slots' bytes may not be as recorded, because an abandoned transfer may have written to them late.
 
-    def _explain(self, event: Event, slots: Array) -> None:
-        """These slots' bytes are not as recorded: a transfer that was given up on may have landed in them.
-
-        Only the checker's state shows this, in the middle of a frame, so the rare wait is made here.
+        Only the checker's state in the middle of a frame shows this, so this rare wait cannot defer the frame.
         """
-        for transfer, start in list(self._state.pending_transfers.abandoned.items()):
+        for transfer, start in list(self._pipeline.state.pending_transfers.abandoned.items()):
             if start.pool == event.pool and transfer in self._awaited and covers(union(start.runs), slots).any():
-                while self._waits(transfer, event, whole=False):
-                    time.sleep(_PAUSE_SECONDS)
-                    self.peers.poll()
-                if answer := self._answers.get(transfer):
-                    self._learn(answer, None)
+                while self._should_wait(transfer, event, need_complete=False):
+                    time.sleep(_POLL_SECONDS)
+                    self.senders.poll()
+                if reply := self._replies.get(transfer):
+                    self._store_reply(reply, None)
 
     def poll(self) -> None:
-        self.peers.poll()
+        self.senders.poll()
 
     def close(self) -> None:
-        self.peers.poll()
-        self.peers.close()
+        self.senders.poll()
+        self.senders.close()

@@ -1,150 +1,159 @@
-"""The sender's side of --listen: it keeps what each transfer carried, for the collector that asks."""
+"""--listen, on the sending node: keeps a summary of each transfer, and gives it to the collectors that ask."""
 
 import contextlib
 import socket
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from kvforensics.check import remote
+from cachetools import FIFOCache, TTLCache
+
+from kvforensics.check.peer_transfers import summarize_for_peer
 from kvforensics.collector.alerts.writer import AlertWriter
-from kvforensics.collector.live.part import Part
-from kvforensics.collector.live.recent import Recent, Shelf
 from kvforensics.collector.peers import messages
 from kvforensics.collector.peers.channel import SILENT_SECONDS, ChannelError, PeerChannel, WrongKey
 from kvforensics.collector.peers.messages import TransferQuery, TransferReply
-from kvforensics.collector.peers.senders import ADVICE_ON_KEYS, MISMATCH
-from kvforensics.collector.pipeline import EventPipeline
+from kvforensics.collector.peers.senders import KEY_ADVICE, KEY_MISMATCH, MAX_PEERS
+from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
 from kvforensics.collector.tcp_port import TcpPort
 from kvforensics.events.model import Event, Kind
 
-MAX_CALLERS, MAX_STRANGERS = 256, 64
+MAX_UNAUTHENTICATED = 64
+_MAX_ACCEPTS_PER_POLL = MAX_UNAUTHENTICATED // 4  # so that a flood leaves a real peer time for its handshake
 _MAX_WANTED = 8192
-_MAX_UNSENT = 1 << 20
+_MAX_UNSENT_BYTES = 1 << 20
 _SEND = int(Kind.SEND)
 
 
 @dataclass
-class _Parcel:
+class _EncodedReply:
     message: bytes
-    takers: int = 0
+    taken_by: int = 0  # ranks
 
 
-class _Caller:
-    def __init__(self, channel: PeerChannel, host: str) -> None:
-        self.channel, self.host = channel, host
-        self.wanted: Recent[str, bool] = Recent(_MAX_WANTED)  # whether it has given up on the transfer
-        self.due: Recent[str, None] = Recent(_MAX_WANTED)
+@dataclass(eq=False)
+class _ReceiverConnection:
+    channel: PeerChannel
+    host: str
+    # The transfers that it has asked for (True if abandoned), and those whose replies it is still to be sent.
+    wanted: "FIFOCache[str, bool]" = field(default_factory=lambda: FIFOCache(_MAX_WANTED))
+    due: "FIFOCache[str, None]" = field(default_factory=lambda: FIFOCache(_MAX_WANTED))
 
 
-class TransferServer(Part):
-    def __init__(self, pipeline: EventPipeline, lines: AlertWriter, port: TcpPort, key: bytes) -> None:
-        self.mismatches: Recent[str, float] = Recent(MAX_STRANGERS)  # by host, when it last called
-        self._pipeline, self._lines, self._port, self._key = pipeline, lines, port, key
-        self._parcels: Shelf[_Parcel] = Shelf()
-        self._callers: list[_Caller] = []
+class TransferServer(PipelineObserver):
+    def __init__(self, pipeline: EventPipeline, alerts: AlertWriter, port: TcpPort, key: bytes) -> None:
+        self.key_mismatches: FIFOCache[str, float] = FIFOCache(MAX_UNAUTHENTICATED)  # by host, its last attempt
+        self._pipeline = pipeline
+        self._alerts = alerts
+        self._port = port
+        self._key = key
+        self._replies: TTLCache[str, _EncodedReply] = messages.reply_cache(lambda reply: len(reply.message))
+        self._receivers: list[_ReceiverConnection] = []
         self._listener: socket.socket | None = None
         self._accept()
 
     @property
-    def connected(self) -> int:
-        return sum(caller.channel.trusted for caller in self._callers)
+    def connected_count(self) -> int:
+        return sum(receiver.channel.authenticated for receiver in self._receivers)
 
     def after_check(self, event: Event) -> None:
         if event.kind == _SEND:
             transfer = event.info["transfer"]
-            self._parcels.drop(transfer)
-            if event.ref or any(caller.wanted.get(transfer) for caller in self._callers):
-                self._pack(transfer)
+            self._replies.pop(transfer, None)
+            is_last_piece = event.ref
+            if is_last_piece or any(receiver.wanted.get(transfer) for receiver in self._receivers):
+                self._prepare_reply(transfer)
 
-    def _pack(self, transfer: str) -> None:
-        state = self._pipeline.checker.state
-        if len(transfer) > messages.MAX_TRANSFER_LENGTH or not (described := remote.describe(state, transfer)):
+    def _prepare_reply(self, transfer: str) -> None:
+        state = self._pipeline.state
+        if len(transfer) > messages.MAX_TRANSFER_ID_LENGTH or transfer not in state.pending_transfers.waiting:
             return
-        if not (
-            message := messages.encode_answer(
-                TransferReply(described, state.pending_transfers.waiting[transfer].complete)
-            )
-        ):
-            self._lines.warn("peers", "a transfer is too large to tell of; its receiver's reads stay unverified")
+        message = messages.encode_reply(TransferReply(transfer, summarize_for_peer(state, transfer)))
+        if not message:
+            self._alerts.warn("peers", "a transfer is too large to tell of; its receiver's reads stay unverified")
             return
-        self._parcels.put(transfer, _Parcel(message), len(message))
-        for caller in self._callers:
-            if transfer in caller.wanted:
-                caller.due.put(transfer, None)
+        self._replies[transfer] = _EncodedReply(message)
+        for receiver in self._receivers:
+            if transfer in receiver.wanted:
+                receiver.due[transfer] = None
 
-    def _grant(self, caller: _Caller, wish: TransferQuery) -> None:
-        parcel = self._parcels.get(wish.transfer)
-        if wish.verb == messages.FORGET:
-            caller.wanted.pop(wish.transfer, None)
-            caller.due.pop(wish.transfer, None)
-        elif wish.verb == messages.TAKE:
-            if parcel:
-                parcel.takers += 1
-                if parcel.takers >= wish.receivers:
-                    self._parcels.drop(wish.transfer)
+    def _handle_query(self, receiver: _ReceiverConnection, query: TransferQuery) -> None:
+        transfer = query.transfer
+        reply = self._replies.get(transfer)
+        if query.verb == messages.FORGET:
+            receiver.wanted.pop(transfer, None)
+            receiver.due.pop(transfer, None)
+        elif query.verb == messages.TAKE:
+            if reply:
+                reply.taken_by += 1
+                if reply.taken_by >= query.receivers:
+                    self._replies.pop(transfer, None)
         else:
-            if parcel and (wish.verb == messages.WANT or wish.transfer not in caller.wanted):
-                caller.due.put(wish.transfer, None)
-            caller.wanted.put(wish.transfer, wish.verb == messages.ABANDON)
-            # The pieces sent so far may be all that ever lands.
-            begun = self._pipeline.checker.state.pending_transfers.waiting.get(wish.transfer)
-            if wish.verb == messages.ABANDON and begun and not begun.complete and not parcel:
-                self._pack(wish.transfer)
+            abandoned = query.verb == messages.ABANDON
+            if reply and not (abandoned and transfer in receiver.wanted):
+                receiver.due[transfer] = None
+            receiver.wanted[transfer] = abandoned
+            # Of an abandoned transfer, the pieces sent so far may be all that ever arrives.
+            pending = self._pipeline.state.pending_transfers.waiting.get(transfer)
+            if abandoned and pending and not pending.complete and not reply:
+                self._prepare_reply(transfer)
 
     def _accept(self) -> None:
-        if not self._listener and (listener := self._port.open()):
-            listener.setblocking(False)
-            self._listener = listener
+        self._listener = self._listener or self._port.try_listen()
+        if not self._listener:
+            return
+        self._listener.setblocking(False)
         with contextlib.suppress(OSError):
-            for _ in range(MAX_STRANGERS // 4 if self._listener else 0):
-                assert self._listener
+            for _ in range(_MAX_ACCEPTS_PER_POLL):
                 connection, address = self._listener.accept()
-                channel = PeerChannel(connection, self._key, calling=False, max_message=messages.MAX_WISHES_BYTES)
-                self._callers.append(_Caller(channel, address[0].removeprefix("::ffff:")))
-                if len(strangers := [each for each in self._callers if not each.channel.trusted]) > MAX_STRANGERS:
-                    self._hang_up(strangers[0])
+                channel = PeerChannel(connection, self._key, True, messages.MAX_QUERIES_BYTES)
+                self._receivers.append(_ReceiverConnection(channel, address[0].removeprefix("::ffff:")))
+                unauthenticated = [receiver for receiver in self._receivers if not receiver.channel.authenticated]
+                if len(unauthenticated) > MAX_UNAUTHENTICATED:
+                    self._disconnect(unauthenticated[0])
 
-    def _hang_up(self, caller: _Caller) -> None:
-        caller.channel.close()
-        self._callers.remove(caller)
+    def _disconnect(self, receiver: _ReceiverConnection) -> None:
+        receiver.channel.close()
+        self._receivers.remove(receiver)
 
-    def _serve(self, caller: _Caller) -> None:
-        channel, known = caller.channel, caller.channel.trusted
-        for message in channel.exchange():
-            for wish in messages.decode_wishes(message):
-                self._grant(caller, wish)
-        if channel.trusted and not known:
-            if self.connected > MAX_CALLERS:
-                self._lines.warn("peers", f"more than {MAX_CALLERS} collectors call this one; the rest are turned away")
+    def _serve(self, receiver: _ReceiverConnection) -> None:
+        channel = receiver.channel
+        was_authenticated = channel.authenticated
+        for message in channel.poll():
+            for query in messages.decode_queries(message):
+                self._handle_query(receiver, query)
+        if channel.authenticated and not was_authenticated:
+            if self.connected_count > MAX_PEERS:
+                self._alerts.warn("peers", f"more than {MAX_PEERS} collectors call this one; the rest are turned away")
                 raise ChannelError
-            self._forgive(caller.host, "now has the same key")
-        while caller.due and channel.unsent < _MAX_UNSENT:
-            if parcel := self._parcels.get(caller.due.popitem(last=False)[0]):
-                channel.send(parcel.message)
+            self._clear_mismatch(receiver.host, "now has the same key")
+        while receiver.due and channel.unsent_bytes < _MAX_UNSENT_BYTES:
+            transfer, _ = receiver.due.popitem()
+            if reply := self._replies.get(transfer):
+                channel.send(reply.message)
         channel.flush()
 
-    def _forgive(self, host: str, why: str) -> None:
-        if self.mismatches.pop(host, None):
-            self._lines.recovered(MISMATCH, f"the collector at {host} {why}", host)
+    def _clear_mismatch(self, host: str, description: str) -> None:
+        if self.key_mismatches.pop(host, None):
+            self._alerts.recovered(KEY_MISMATCH, f"the collector at {host} {description}", host)
 
     def poll(self) -> None:
         self._accept()
-        for caller in list(self._callers):
+        for receiver in list(self._receivers):
             try:
-                self._serve(caller)
+                self._serve(receiver)
             except ChannelError as error:
-                self._hang_up(caller)
+                self._disconnect(receiver)
                 if isinstance(error, WrongKey):
-                    self.mismatches.put(caller.host, time.monotonic())
-                    sentence = f"a collector at {caller.host} calls with another key; {ADVICE_ON_KEYS}"
-                    self._lines.warn(MISMATCH, sentence, caller.host)
-        for host, when in list(self.mismatches.items()):
-            if time.monotonic() - when > 3 * SILENT_SECONDS:
-                self._forgive(host, "no longer calls with another key")
+                    self.key_mismatches[receiver.host] = time.monotonic()
+                    message = f"a collector at {receiver.host} calls with another key; {KEY_ADVICE}"
+                    self._alerts.warn(KEY_MISMATCH, message, receiver.host)
+        for host, last_attempt in list(self.key_mismatches.items()):
+            if time.monotonic() - last_attempt > 3 * SILENT_SECONDS:
+                self._clear_mismatch(host, "no longer calls with another key")
 
     def close(self) -> None:
         self.poll()
-        for caller in list(self._callers):
-            self._hang_up(caller)
+        for receiver in list(self._receivers):
+            self._disconnect(receiver)
         if self._listener:
             self._listener.close()

@@ -1,29 +1,32 @@
-"""How long the collector may still wait for a peer. Waits never add up: all that follows a frame waits with it."""
+"""Limits how long an event is delayed by waiting for peers.
+
+A wait delays all events that are queued behind it, so it is charged to each of them. Waits therefore never add up to
+more than WAIT_SECONDS for any event.
+"""
 
 import bisect
+import math
 import time
 
 WAIT_SECONDS = 0.5
-_MAX_MARKS = 4096
+_MAX_HISTORY = 4096
 
 
 class WaitBudget:
     def __init__(self) -> None:
-        self._waited = 0.0  # in all, with waits that overlap counted once
-        self._marks: list[tuple[float, float]] = [(0.0, 0.0)]  # the time of day, and that total then
-        self._counted_until = 0.0
+        self.total_seconds = 0.0  # waited so far, with waits that overlap counted once
+        self._history: list[tuple[float, float]] = [(0.0, 0.0)]  # Unix times, and `total_seconds` at each
+        self._charged_until = 0.0
 
-    def limit(self, written: float) -> float:
-        """The total at which an event with this time has been held up long enough."""
-        index = bisect.bisect(self._marks, (written, float("inf")))
-        return self._marks[max(index - 1, 0)][1] + WAIT_SECONDS
+    def limit(self, event_time: float) -> float:
+        """The `total_seconds` at which an event that was written at this time has waited long enough."""
+        index = bisect.bisect(self._history, (event_time, math.inf))
+        return self._history[max(index - 1, 0)][1] + WAIT_SECONDS
 
-    def allows(self, limit: float) -> bool:
-        return self._waited < limit
-
-    def waited(self, since: float) -> None:
+    def charge(self, waiting_since: float) -> None:
         now = time.monotonic()
-        self._waited, self._counted_until = self._waited + now - max(since, self._counted_until), now
-        self._marks.append((max(time.time(), self._marks[-1][0]), self._waited))
-        if len(self._marks) > 2 * _MAX_MARKS:
-            del self._marks[:_MAX_MARKS]
+        self.total_seconds += now - max(waiting_since, self._charged_until)
+        self._charged_until = now
+        self._history.append((max(time.time(), self._history[-1][0]), self.total_seconds))
+        if len(self._history) > 2 * _MAX_HISTORY:
+            del self._history[:_MAX_HISTORY]

@@ -1,4 +1,4 @@
-"""The collector's end of one probe's link."""
+"""One probe's connection: a Unix socket for control messages, and a shared-memory ring for frames of events."""
 
 import contextlib
 import json
@@ -15,57 +15,57 @@ from kvforensics.events.model import Event
 class ProbeConnection:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
-        self.connection = connection
+        self.socket = connection
         self.ring: wire.Ring | None = None
-        self.ingest: SourceIngest | None = None  # None for a front end, which only sends labels
+        self.ingest: SourceIngest | None = None  # stays None for a front end, which only sends labels
         self.info: dict[str, Any] = {}
-        self.consumed = 0  # bytes
+        self.consumed_bytes = 0
         self.connected_at = time.time()
-        self.drained_at = 0.0  # on the monotonic clock: when it was found gone, with all its events read
-        self._next: tuple[bytes, list[Event]] | None = None
+        self.drained_at = 0.0  # the monotonic time at which it was found disconnected, with all its events read
+        self._peeked: tuple[bytes, list[Event]] | None = None
 
-    def greets(self) -> bool:
-        """True once, when its `ring` and `info` have come."""
+    def receive_handshake(self) -> bool:
+        """Returns True once: from the call that receives the probe's `ring` and `info`."""
         if self.ring is not None:
             return False
         try:
-            greeting, descriptors, _, _ = socket.recv_fds(self.connection, 1 << 16, 1)
+            message, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 16, 1)
         except OSError:
             return False
         for descriptor in descriptors:
-            self.ring, self.info = wire.Ring(descriptor), json.loads(greeting)
+            self.ring = wire.Ring(descriptor)
+            self.info = json.loads(message)
             os.close(descriptor)
         return bool(descriptors)
 
     def describe(self) -> dict[str, Any]:
-        known = {key: self.info.get(key) for key in ("engine", "version", "pid", "rank")}
-        return known | {"requests": len(self.ingest.live) if self.ingest else 0}
+        """The engine's entry in `status --json`."""
+        fields = {key: self.info.get(key) for key in ("engine", "version", "pid", "rank")}
+        return fields | {"requests": len(self.ingest.in_flight) if self.ingest else 0}
 
-    def hung_up(self) -> bool:
+    def is_disconnected(self) -> bool:
         try:
-            return not self.connection.recv(1, socket.MSG_PEEK)
-        except BlockingIOError:
-            return False
-        except OSError:
-            return True
+            return not self.socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
 
-    def tell(self, message: dict[str, Any]) -> None:
-        """Never waits, so it may not arrive."""
+    def send(self, message: dict[str, Any]) -> None:
+        """Never blocks, so the message may be lost."""
         with contextlib.suppress(OSError):
-            self.connection.send(json.dumps(message).encode())
+            self.socket.send(json.dumps(message).encode())
 
     def peek(self) -> list[Event] | None:
-        """The next frame's events, until `consume`."""
-        if self._next is None and self.ring is not None and (frame := self.ring.peek()) is not None:
-            self._next = frame, wire.decode(frame)
-        return self._next[1] if self._next else None
+        """The events of the next frame, which stays in the ring until `consume`."""
+        if self._peeked is None and self.ring is not None and (frame := self.ring.peek()) is not None:
+            self._peeked = frame, wire.decode(frame)
+        return self._peeked[1] if self._peeked else None
 
     def consume(self) -> None:
-        assert self.ring is not None and self._next is not None
-        self.ring.consume(self._next[0])
-        self.consumed += len(self._next[0])
-        self._next = None
+        assert self.ring is not None and self._peeked is not None
+        self.ring.consume(self._peeked[0])
+        self.consumed_bytes += len(self._peeked[0])
+        self._peeked = None
 
-    def unread_since(self) -> float:
-        """0 if all is read. A frame's latest event dates it: after a loss it repeats old ones."""
+    def next_frame_time(self) -> float:
+        """0 if there is none. This is its latest event's time, since a frame after a loss repeats old events."""
         return max((event.time for event in self.peek() or ()), default=0.0)

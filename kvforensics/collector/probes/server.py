@@ -1,22 +1,31 @@
-"""The probes' side of a collector: accept them, and drain their rings into the ledger."""
+"""Accepts probes, and drains their rings into the capture."""
 
 import contextlib
 import math
 import socket
 import time
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from kvforensics.collector import directories
 from kvforensics.collector.probes import shutdown
 from kvforensics.collector.probes.connection import ProbeConnection
 from kvforensics.collector.probes.tensor_fetcher import TensorFetcher
-from kvforensics.collector.sources.credential_names import CredentialNames
 from kvforensics.collector.sources.ingest import Ingest, SourceIngest
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.settings import Settings
 
-_FRAMES_A_TURN = 256
-_TURN_SECONDS = 0.05
+# One probe's share of a poll.
+_MAX_FRAMES = 256
+_MAX_SECONDS = 0.05
+
+
+class ProbeStatus(NamedTuple):
+    recording: bool
+    engines: int
+    backlog_bytes: int
+    lag_seconds: float
+    dropped: bool = False  # an engine's last frame did not fit in its ring, and no gap records that yet
 
 
 class ProbeServer:
@@ -24,19 +33,18 @@ class ProbeServer:
         self,
         path: str,
         ingest: Ingest,
-        upkeep: Callable[[], None] = lambda: None,
-        holds: Callable[[list[Event]], bool] = lambda events: False,
-        evidence: TensorFetcher | None = None,
+        after_frame: Callable[[], None] = lambda: None,
+        should_defer: Callable[[list[Event]], bool] = lambda frame: False,
+        tensor_fetcher: TensorFetcher | None = None,
     ) -> None:
-        self._path, self._ingest, self._upkeep, self._holds, self._evidence = path, ingest, upkeep, holds, evidence
-        self._address = Settings(socket=path)
-        self.peers: list[ProbeConnection] = []
-        self._receiving: set[ProbeConnection] = set()
+        self.probes: list[ProbeConnection] = []
+        self.ingest = ingest
+        self._settings = Settings(socket=path)
+        self._after_frame = after_frame
+        self._should_defer = should_defer
+        self._tensor_fetcher = tensor_fetcher
+        self._awaiting_senders: set[ProbeConnection] = set()
         self._listener: socket.socket | None = None
-
-    @property
-    def credential_names(self) -> CredentialNames:
-        return self._ingest.credential_names
 
     @property
     def recording(self) -> bool:
@@ -44,141 +52,129 @@ class ProbeServer:
 
     @property
     def engines(self) -> list[ProbeConnection]:
-        """Processes, or ranks, that have a pool."""
-        return [peer for peer in self.peers if peer.ingest and peer.ingest.pools]
+        """The processes, or ranks, that have a KV pool."""
+        return [probe for probe in self.probes if probe.ingest and probe.ingest.pools]
 
-    @property
-    def backlog(self) -> int:
-        return sum(peer.ring.backlog for peer in self.peers if peer.ring)
-
-    def lag(self) -> float:
-        oldest = min(filter(None, (peer.unread_since() for peer in self.peers if peer.ingest)), default=0.0)
-        return oldest and max(0.0, time.time() - oldest)
+    def status(self) -> ProbeStatus:
+        frame_times = [probe.next_frame_time() for probe in self.probes if probe.ingest]
+        oldest = min(filter(None, frame_times), default=math.inf)
+        return ProbeStatus(
+            recording=self.recording,
+            engines=len(self.engines),
+            backlog_bytes=sum(probe.ring.backlog for probe in self.probes if probe.ring),
+            lag_seconds=max(0.0, time.time() - oldest),
+            dropped=any(probe.ring.lost for probe in self.probes if probe.ring and probe.ingest),
+        )
 
     def start(self) -> None:
-        self._listener = self._listener or directories.listen(self._path)
+        self._listener = self._listener or directories.listen(self._settings.socket)
 
-    def stop(self, why: str | None = None) -> None:
-        """`why` is said of each engine that is still running. Without it, they are told that this is meant."""
-        self._greet()
+    def stop(self, gap_reason: str | None = None) -> None:
+        """`gap_reason` is recorded for each engine that is still running. Without it, they are told to stand by."""
+        self._accept()
         if self._listener:
             self._listener.close()
             self._listener = None
-        running = [peer for peer in self.peers if not peer.hung_up()]
-        for peer in self.peers if why is None else ():
-            peer.tell({"stop": True})
-        # Taken now, as a running engine goes on writing.
-        ends = {peer: peer.consumed + peer.ring.backlog for peer in self.peers if peer.ring}
-        for peer, end in ends.items():
-            while peer.consumed < end and self._drain(peer, patient=False):
+        running = [probe for probe in self.probes if not probe.is_disconnected()]
+        if gap_reason is None:
+            for probe in self.probes:
+                probe.send({"stop": True})
+        # Fix the end of each ring now, as a running engine goes on writing.
+        ends = {probe: probe.consumed_bytes + probe.ring.backlog for probe in self.probes if probe.ring}
+        for probe, end in ends.items():
+            while probe.consumed_bytes < end and self._drain(probe, may_defer=False):
                 pass
-        for peer in self.peers:
-            if peer not in running:
-                peer.drained_at = time.monotonic()
-        self._ingest.store_unclaimed_labels(math.inf)
-        self._close(list(self.peers), running, why)
+        for probe in self.probes:
+            if probe not in running:
+                probe.drained_at = time.monotonic()
+        self.ingest.store_unclaimed_labels(math.inf)
+        self._close(list(self.probes), running, gap_reason)
 
-    def turn(self) -> bool:
-        """Returns whether more is waiting."""
-        self._greet()
-        busy = False
-        for peer in list(self.peers):
-            # Asked first: all that a peer wrote before it hung up is in its ring.
-            gone = peer.hung_up()
-            busy |= self._drain(peer)
-            if gone and not self._meet(peer) and peer.peek() is None:
-                peer.drained_at = peer.drained_at or time.monotonic()
-        if drained := [peer for peer in self.peers if peer.drained_at]:
-            self._close([peer for peer in drained if not shutdown.is_undecided(peer, self.peers, self._address)])
-        if not busy:  # else the requests that they are for may be unread
-            self._ingest.store_unclaimed_labels(time.time())
-        return busy
+    def poll(self) -> bool:
+        """Read some frames of each probe. Returns whether more may be waiting."""
+        self._accept()
+        has_more = False
+        for probe in list(self.probes):
+            # Test this first: everything that a probe wrote before it disconnected is in its ring by then.
+            disconnected = probe.is_disconnected()
+            has_more |= self._drain(probe)
+            if disconnected and not self._handshake(probe) and probe.peek() is None:
+                probe.drained_at = probe.drained_at or time.monotonic()
+        if drained := [probe for probe in self.probes if probe.drained_at]:
+            self._close([probe for probe in drained if not shutdown.is_undecided(probe, self.probes, self._settings)])
+        if not has_more:  # otherwise the labels' requests may still be unread
+            self.ingest.store_unclaimed_labels(time.time())
+        return has_more
 
-    def _greet(self) -> None:
+    def _accept(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while self._listener:
-                self.peers.append(ProbeConnection(self._listener.accept()[0]))
-        for peer in self.peers:
-            self._meet(peer)
+                self.probes.append(ProbeConnection(self._listener.accept()[0]))
+        for probe in self.probes:
+            self._handshake(probe)
 
-    def _meet(self, peer: ProbeConnection) -> bool:
-        if (greets := peer.greets()) and not peer.info.get("front_end"):
-            peer.ingest = SourceIngest(self._ingest, dict(peer.info))
-        return greets
+    def _handshake(self, probe: ProbeConnection) -> bool:
+        received = probe.receive_handshake()
+        if received and not probe.info.get("front_end"):
+            probe.ingest = SourceIngest(self.ingest, dict(probe.info))
+        return received
 
-    def _drain(self, peer: ProbeConnection, patient: bool = True) -> bool:
-        """Take a turn's worth of frames. Returns whether there may be more."""
-        deadline = time.monotonic() + _TURN_SECONDS
-        for _ in range(_FRAMES_A_TURN):
-            if (events := peer.peek()) is None or (patient and peer.ingest and self._holds(events)):
+    def _drain(self, probe: ProbeConnection, may_defer: bool = True) -> bool:
+        """Read one poll's share of frames. Returns whether there may be more."""
+        deadline = time.monotonic() + _MAX_SECONDS
+        for _ in range(_MAX_FRAMES):
+            frame = probe.peek()
+            if frame is None or (may_defer and probe.ingest and self._should_defer(frame)):
                 return False
-            self._take(peer, events)
-            peer.consume()
-            self._upkeep()
+            self._ingest_frame(probe, frame)
+            probe.consume()
+            self._after_frame()
             if time.monotonic() > deadline:
                 break
         return True
 
-    def _take(self, peer: ProbeConnection, events: list[Event]) -> None:
-        if peer.ingest is None:
-            for event in events:
+    def _ingest_frame(self, probe: ProbeConnection, frame: list[Event]) -> None:
+        if probe.ingest is None:
+            for event in frame:
                 if event.kind == Kind.LABEL:
-                    self._ingest.label(event)
+                    self.ingest.label(event)
             return
-        kinds = {event.kind for event in events}
+        kinds = {event.kind for event in frame}
         if Kind.REQUEST in kinds or Kind.LABEL in kinds:
-            self._read_labels()
+            self._drain_front_ends()
         if Kind.RECEIVE in kinds:
-            self._read_sends(peer)
-        for event in events:
-            peer.ingest.feed(event)
-        if self._evidence:
-            self._ask_for_evidence(self._evidence)
+            self._drain_senders(probe)
+        for event in frame:
+            probe.ingest.feed(event)
+        if self._tensor_fetcher:
+            self._tensor_fetcher.send_requests(self.probes)
 
-    def _read_labels(self) -> None:
-        """A front end labels a request before it passes it on, so the label is there by now."""
-        self._greet()
-        for peer in self.peers:
-            while peer.ingest is None and self._drain(peer):
+    def _drain_front_ends(self) -> None:
+        """A front end labels a request before it passes it on, so the label is in its ring by now."""
+        self._accept()
+        for probe in self.probes:
+            while probe.ingest is None and self._drain(probe):
                 pass
 
-    def _read_sends(self, receiver: ProbeConnection) -> None:
-        """A sender records a transfer before it starts it, so that record is there by now."""
-        self._receiving.add(receiver)
-        for peer in self.peers:
-            while peer not in self._receiving and self._drain(peer):
+    def _drain_senders(self, receiver: ProbeConnection) -> None:
+        """A sender records a transfer before it starts it, so that event is in its ring by now."""
+        self._awaiting_senders.add(receiver)
+        for probe in self.probes:
+            while probe not in self._awaiting_senders and self._drain(probe):
                 pass
-        self._receiving.remove(receiver)
-
-    def _ask_for_evidence(self, evidence: TensorFetcher) -> None:
-        """A wish that does not arrive is counted as a skipped tensor in the end."""
-        for pool, runs in evidence.wishes():
-            for peer in self.peers:
-                for local, number in peer.ingest.pools.items() if peer.ingest else ():
-                    if number == pool:
-                        peer.tell({"pool": local, "runs": runs.tolist()})
+        self._awaiting_senders.remove(receiver)
 
     def _close(
-        self, peers: list[ProbeConnection], running: Collection[ProbeConnection] = (), why: str | None = None
+        self, probes: list[ProbeConnection], running: Collection[ProbeConnection] = (), gap_reason: str | None = None
     ) -> None:
-        # Decided for all first, as ranks are compared with each other.
-        whole = [peer for peer in peers if peer.drained_at and shutdown.lost_nothing(peer, self.peers, self._address)]
-        for peer in peers:
-            if peer.ingest and peer in whole:
-                peer.ingest.end_all(time.time())
-            self._close_one(peer, peer in running, why)
-
-    def _close_one(self, peer: ProbeConnection, running: bool, why: str | None) -> None:
-        self.peers.remove(peer)
-        peer.connection.close()
-        if peer.ingest is None or peer.ring is None:
-            return
-        cut = len(peer.ingest.live)
-        in_flight = f"with {cut} request{'s' * (cut > 1)} in flight, cut short"
-        if running and why:
-            missing: str | None = why
-        elif peer.ring.lost or (peer.ring.backlog and not running):
-            missing = "the engine's last events were dropped, as the collector had fallen behind"
-        else:
-            missing = f"{'recording was' if running else 'the engine'} stopped {in_flight}" if cut else None
-        peer.ingest.close(missing, left_running=running)
+        # Decide for all before closing any, since a rank is compared with the other ranks.
+        complete = [probe for probe in probes if shutdown.lost_nothing(probe, self.probes, self._settings)]
+        for probe in probes:
+            self.probes.remove(probe)
+            probe.socket.close()
+            if probe.ingest:
+                if probe in complete:
+                    probe.ingest.end_all(time.time())
+                is_running = probe in running
+                missing = gap_reason if is_running and gap_reason else shutdown.what_is_missing(probe, is_running)
+                probe.ingest.close(missing, left_running=is_running)

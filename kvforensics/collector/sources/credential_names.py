@@ -1,4 +1,4 @@
-"""The names of tenants that are known by a credential: keyed digests, which outlast a collector's restart."""
+"""Names a tenant by a keyed digest of its credential. The name stays the same when the collector restarts."""
 
 import hashlib
 import os
@@ -11,9 +11,9 @@ from kvforensics.errors import BadInput, warn
 
 
 def default_key_file() -> Path:
-    """Used without --key-file, for these names alone. The key that guards the text is still never stored."""
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "kvforensics", "credential-key")
+    """Used without --key-file, and only for these names. The key that protects the text is still never stored."""
+    state_home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state_home, "kvforensics", "credential-key")
 
 
 def tenant_name(key: bytes, hashed_credential: str) -> str:
@@ -24,16 +24,14 @@ def tenant_name(key: bytes, hashed_credential: str) -> str:
 
 class CredentialNames:
     def __init__(self, key: bytes | None = None) -> None:
-        """`key` is that of --key-file. Without it, the default key is made when it is first needed."""
-        self._given = key
+        """`key` comes from --key-file. Without it, the default key file is created when it is first needed."""
+        self._given_key = key
 
     def __call__(self, hashed_credential: str) -> str:
-        return tenant_name(self._key, hashed_credential)
+        return tenant_name(self._given_key or self._default_key, hashed_credential)
 
     @cached_property
-    def _key(self) -> bytes:
-        if self._given:
-            return self._given
+    def _default_key(self) -> bytes:
         path = default_key_file()
         try:
             is_new = not path.exists()

@@ -1,4 +1,4 @@
-"""A little disk space, set aside so that a finding can still be written down when the disk is full."""
+"""A little preallocated disk space, so that a finding can still be written when the disk is full."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from kvforensics.store import sealing
 from kvforensics.store.folder import private_opener
 
 NAME = "RESERVE"
-_LEAST_BYTES = 1 << 12
+_MIN_BYTES = 1 << 12
 
 
 class DiskReserve:
@@ -17,10 +17,10 @@ class DiskReserve:
         self.size = size
 
     def fill(self) -> None:
-        """With as much of its size as the disk has."""
+        """Allocate as much of `size` as the disk has."""
         with contextlib.suppress(OSError), open(self._path, "ab", opener=private_opener) as file:
             size = self.size
-            while size >= _LEAST_BYTES:
+            while size >= _MIN_BYTES:
                 try:
                     return os.posix_fallocate(file.fileno(), 0, size)
                 except OSError:
@@ -31,7 +31,7 @@ class DiskReserve:
             self._path.unlink()
 
     def write(self, path: Path, data: bytes) -> bool:
-        """Replace the file whole, or not at all. Returns whether it was written."""
+        """Replace a file atomically, giving up the reserve if need be. Returns whether it was written."""
         if _replace(path, data):
             return True
         self.release()

@@ -1,4 +1,4 @@
-"""A folder's finished segments: sealing them, and deciding which must go to stay within a cap."""
+"""A folder's finished segments: seals them, and evicts them to stay within --keep."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kvforensics.check.saved_findings import Severity
 from kvforensics.collector.storage.findings_files import FindingsFiles
-from kvforensics.collector.storage.pins import Pins, segment_numbers
+from kvforensics.collector.storage.pins import PinFile, segment_numbers
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.store import manifest, sealing
@@ -17,80 +17,77 @@ from kvforensics.store.layout import SEGMENT_NAME
 from kvforensics.store.reader import Segment
 from kvforensics.store.writer import WRITE_ERRORS
 
-_SEALED_AT_ONCE = 1 << 22  # bytes; a larger one would hold the collector up, and gets a process of its own
+_MAX_INLINE_SEAL_BYTES = 1 << 22  # a larger segment would stall the collector, so a subprocess seals it
 _LEFTOVERS = ("segment-*.h5.partial", "*.findings.partial", f"{manifest.NAME}*")
 
 
 class SegmentRetention:
     def __init__(self, folder: Path, keep: int | None) -> None:
-        self._folder, self._keep = folder, keep
-        # By name, as each was sealed. So a change since an earlier run still shows, and a run ends without a long read.
-        self.digests: dict[str, str] = {}
+        self._folder = folder
+        self._keep = keep
+        # The manifest's SHA-256 of each file, by name. It is taken when the file is sealed, so that a later change
+        # still shows, and a run can end without reading everything again.
+        self.checksums: dict[str, str] = {}
         with contextlib.suppress(BadInput, OSError):
-            self.digests = manifest.listed_in(folder / manifest.NAME)
-        for leftover in [each for pattern in _LEFTOVERS for each in folder.glob(pattern)]:
+            self.checksums = manifest.listed_in(folder / manifest.NAME)
+        for leftover in [path for pattern in _LEFTOVERS for path in folder.glob(pattern)]:
             leftover.unlink()
         self._sizes = {number: self.path(number).stat().st_size for number in segment_numbers(os.listdir(folder))}
-        self._open_bytes = 0  # what the segment being written may take
-        self.findings = FindingsFiles(folder, keep, self.digests, self._make_room_beside)
+        self._open_segment_bytes = 0
+        self.findings = FindingsFiles(folder, keep, self.checksums, self._evict_to_fit)
         severities = self.findings.severities()
-        self._pins = Pins(folder, self._sizes, severities)
-        self._last = max([self._pins.highest, *self._sizes, *severities])
+        self._pins = PinFile(folder, self._sizes, severities)
+        self.next_number = max([self._pins.highest, *self._sizes, *severities]) + 1
         self._unsealed: deque[int] = deque()
-        self._sealer: subprocess.Popen[bytes] | None = None  # at work on the first of those
-        self.tidy()
+        self._sealer: subprocess.Popen[bytes] | None = None  # working on the first unsealed segment
+        self.sync_with_folder()
 
     def path(self, number: int) -> Path:
         return self._folder / SEGMENT_NAME.format(number)
 
     @property
-    def next_number(self) -> int:
-        return self._last + 1
-
-    @property
-    def bytes(self) -> int:
+    def total_bytes(self) -> int:
         return sum(self._sizes.values()) + self.findings.total_bytes
 
     @property
-    def segments(self) -> int:
+    def segment_count(self) -> int:
         return len(self._sizes)
 
     def latest_info(self) -> Record:
-        """How the newest segment that can be read was recorded."""
+        """The header of the newest segment that can be read."""
         for number in sorted(self._sizes, reverse=True):
             with contextlib.suppress(BadInput):
                 if info := Segment(self.path(number)).info:
                     return info
         return {}
 
-    def add(self, number: int, whole: bool) -> None:
-        self._last = number
-        self._open_bytes = 0
+    def add(self, number: int, complete: bool) -> None:
+        self.next_number = number + 1
+        self._open_segment_bytes = 0
         with contextlib.suppress(FileNotFoundError):
             self._sizes[number] = self.path(number).stat().st_size
-            self._unsealed += [number] * whole
+            if complete:
+                self._unsealed.append(number)
 
-    def tidy(self) -> None:
-        """Take note of what an operator has deleted, and write what the disk refused before."""
+    def sync_with_folder(self) -> None:
+        """Notice what an operator has deleted, and retry the writes that the disk refused."""
         self.findings.forget_deleted()
-        self.findings.write()
+        self.findings.flush()
         self.findings.reserve.fill()
         if self._keep is not None:
             for number in self._sizes.keys() - set(segment_numbers(os.listdir(self._folder))):
                 self._remove(number)
             self._pins.write()
 
-    # Pins
-
     def pin(self, number: int, severity: int) -> None:
         if self._keep is not None:
             self._pins.add(number, severity)
 
     def pinned(self) -> list[int]:
-        """Most wanted first, in what the findings files leave of half the cap.
+        """The segments to keep, most important first. With the findings files, they fit in half of --keep.
 
-        First come the segments with a foreign read, the worst first, and then the ones before and after those. The
-        other findings follow in the same way.
+        Segments with a foreign read come first, worst first, and then their neighbours. Those with other findings
+        follow in the same way.
         """
         listed = self._pins.listed()
         leaks = [number for number in listed if self._pins.severity(number) <= Severity.WITHIN_TENANT]
@@ -100,82 +97,94 @@ class SegmentRetention:
             wanted += [number + offset for number in group for offset in (-1, 1)]
         pinned: list[int] = []
         room = (self._keep or 0) // 2 - self.findings.total_bytes
-        for number in filter(self._sizes.__contains__, dict.fromkeys(wanted)):
-            if (room := room - self._sizes[number]) < 0 and pinned:
-                break
-            pinned.append(number)
+        for number in dict.fromkeys(wanted):
+            if number in self._sizes:
+                room -= self._sizes[number]
+                if room < 0 and pinned:
+                    break
+                pinned.append(number)
         return pinned
 
-    def make_room(self, open_bytes: int) -> None:
-        """For the segment being written, and for the copy that sealing makes."""
-        self._open_bytes = open_bytes
-        self._make_room_beside(0)
+    def make_room(self, open_segment_bytes: int) -> None:
+        """Evict until the open segment can grow to this size."""
+        self._open_segment_bytes = open_segment_bytes
+        self._evict_to_fit(0)
 
-    def _make_room_beside(self, wanted: int) -> None:
-        def crowded() -> bool:
-            copy = self._sizes[self._unsealed[0]] if self._unsealed else 0
-            needed = self.bytes + self.findings.reserve.size + copy + self._open_bytes + wanted
-            return self._keep is not None and needed > self._keep
+    def _fits(self, extra_bytes: int) -> bool:
+        sealing_copy = self._sizes[self._unsealed[0]] if self._unsealed else 0
+        needed = self.total_bytes + self.findings.reserve.size + sealing_copy + self._open_segment_bytes + extra_bytes
+        return self._keep is None or needed <= self._keep
 
-        if crowded():
-            pinned = self.pinned()
-            for number in [*sorted(self._sizes.keys() - set(pinned)), *reversed(pinned)]:
-                self._remove(number)
-                if not crowded():
-                    return
+    def _evict_to_fit(self, extra_bytes: int) -> None:
+        if self._fits(extra_bytes):
+            return
+        pinned = self.pinned()
+        for number in [*sorted(self._sizes.keys() - set(pinned)), *reversed(pinned)]:
+            self._remove(number)
+            if self._fits(extra_bytes):
+                return
 
-    def give_up_one(self) -> None:
-        """The disk is full before the cap is. The oldest segment without findings goes, or else the least wanted.
+    def evict_for_full_disk(self) -> None:
+        """The disk is full before --keep is: evict the oldest segment without findings, or the least important one.
 
-        Some other program may be taking all that we free. So the latest segment stays, as do those with the worst of
-        the leaks, and those whose findings could not be written down.
+        Another program may be taking all the space that we free. So some segments always stay: the latest, those with
+        the worst leaks, and those whose findings file could not be written.
         """
         if self._keep is None or not self._sizes:
             return
-        pinned, listed = self.pinned(), self._pins.listed()
+        pinned = self.pinned()
+        listed = self._pins.listed()
         worst = min([*map(self._pins.severity, listed), *self.findings.severities().values(), Severity.TENANTS_UNKNOWN])
-        staying = {max(self._sizes), *self.findings.unwritten_segments()}
-        staying |= {number for number in pinned if number in listed and self._pins.severity(number) <= worst}
-        candidates = [*sorted(self._sizes.keys() - {*pinned, *listed})]
+        protected = {max(self._sizes), *self.findings.unwritten_segments()}
+        protected |= {number for number in pinned if number in listed and self._pins.severity(number) <= worst}
+        candidates = sorted(self._sizes.keys() - {*pinned, *listed})
         candidates += [number for number in reversed(listed) if number in self._sizes and number not in pinned]
         candidates += reversed(pinned)
-        if spare := [number for number in candidates if number not in staying]:
-            self._remove(spare[0])
+        if evictable := [number for number in candidates if number not in protected]:
+            self._remove(evictable[0])
 
     def _remove(self, number: int) -> None:
         if self._sealer and self._unsealed[0] == number:
             self._sealer.kill()
-            self.seal(wait=True)
-        self._unsealed = deque(each for each in self._unsealed if each != number)
+            self.seal_next(wait=True)
+        if number in self._unsealed:
+            self._unsealed.remove(number)
         self.path(number).unlink(missing_ok=True)
-        self.digests.pop(self.path(number).name, None)
+        self.checksums.pop(self.path(number).name, None)
         del self._sizes[number]
         self._pins.remove(number)
 
-    # Sealing
-
-    def seal(self, wait: bool = False) -> bool:
-        """Take the next step of sealing one segment. Returns whether more is to do. A failure leaves it unsealed."""
+    def seal_next(self, wait: bool = False) -> bool:
+        """Start or finish sealing one segment. Returns whether any work is left. A failure leaves it unsealed."""
         if not self._unsealed:
             return False
-        path, digest = self.path(self._unsealed[0]), ""
+        number = self._unsealed[0]
+        path = self.path(number)
+        checksum = ""
         if self._sealer:
             if not wait and self._sealer.poll() is None:
                 return True
-            digest, self._sealer = self._sealer.communicate()[0].decode().strip(), None
+            checksum = self._sealer.communicate()[0].decode().strip()
+            self._sealer = None
         else:
             with contextlib.suppress(BadInput, *WRITE_ERRORS):
-                if not wait and self._sizes[self._unsealed[0]] > _SEALED_AT_ONCE:
+                if not wait and self._sizes[number] > _MAX_INLINE_SEAL_BYTES:
                     command = [sys.executable, "-P", "-m", sealing.__name__, str(path)]
                     self._sealer = subprocess.Popen(
                         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
                     )
                     return True
-                digest = sealing.write_sealed_copy(path)
-        number = self._unsealed.popleft()
+                checksum = sealing.write_sealed_copy(path)
+        self._unsealed.popleft()
         with contextlib.suppress(OSError):
-            if digest:
+            if checksum:
                 self._sizes[number] = sealing.partial_path(path).replace(path).stat().st_size
-                self.digests[path.name] = digest
+                self.checksums[path.name] = checksum
             sealing.partial_path(path).unlink(missing_ok=True)
         return bool(self._unsealed)
+
+    def close(self) -> None:
+        self.findings.reserve.release()
+        self.make_room(0)
+        while self.seal_next(wait=True):
+            self.make_room(0)
