@@ -16,6 +16,7 @@ from kvforensics.analysis.reveal.revealing import reveal
 from kvforensics.analysis.slots import health, history, tensors
 from kvforensics.analysis.tenants import exposure, notification
 from kvforensics.analysis.views import display, frames, terminal
+from kvforensics.analysis.views.explanation import Explanation
 from kvforensics.analysis.views.revelation import Revelation
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array
@@ -114,19 +115,8 @@ class Capture:
         """For each pool: occupancy, hit ratio, time from release to reuse, and KV that no request holds."""
         return health.health_table(self.analysis)
 
-    def explain(self, request: str | int) -> Any:
+    def explain(self, request: str | int) -> Explanation:
         """For one request, by the engine's id or the gateway's: what it read, and whether its own text was read."""
-        # BRIDGE-START
-        if hasattr(explanation, "Explanation"):
-            a = self.analysis
-            if not isinstance(request, str):
-                request = a.index.requests[a.index.resolve(request)].request
-            attempts = a.attribution.attempts(request) if a.attribution else []
-            found = {each: a.index.named(each) for each in attempts or [request]}
-            return explanation.explain(request, found, a.summary, a.clearing, lambda n: exposure.exposures_of(a, n))
-        from kvforensics.analysis.views.explanation import Explanation
-
-        # BRIDGE-END
         return Explanation(explanation.explain(self.analysis, request))
 
     def reveal(self, finding: str, model: PathLike, case: PathLike) -> Revelation:
