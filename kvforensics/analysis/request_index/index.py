@@ -33,7 +33,7 @@ class RequestIndex:
         self.requests = self._merge_records()  # by canonical number
 
         self._receivers: dict[int, int] = {}  # by sender
-        self._senders: dict[int, list[int]] = defaultdict(list)  # by receiver
+        self._other_sides: dict[int, set[int]] = defaultdict(set)
         self._aliases: dict[int, list[str]] = {}
         self._transferred: set[int] = set()
         self._remote: set[int] = set()  # only named here; they ran on a node that has its own capture
@@ -72,7 +72,8 @@ class RequestIndex:
         sender = self.canonical_of(stream, result.sender)
         if sender and sender != number:
             self._receivers[sender] = number
-            self._senders[number].append(sender)
+            self._other_sides[sender].add(number)
+            self._other_sides[number].add(sender)
         if result.transferred:
             self._transferred.add(number)
         if result.info.get("remote"):
@@ -133,17 +134,9 @@ class RequestIndex:
     def is_sender(self, number: int) -> bool:
         return number in self._receivers
 
-    def receiver(self, number: int) -> int:
-        """The request that took over this one's KV, or else this one."""
-        return self._receivers.get(number, number)
-
-    def senders(self, number: int) -> list[int]:
-        """The requests whose KV this one took over."""
-        return list(dict.fromkeys(self._senders.get(number, ())))
-
     def other_sides(self, number: int) -> set[int]:
         """The requests at the other end of its transfers, in both directions."""
-        return {self.receiver(number), *self.senders(number)} - {number}
+        return set(self._other_sides.get(number, ()))
 
     def members(self, number: int) -> list[Request]:
         """All requests of its response."""
