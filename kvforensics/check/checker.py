@@ -18,6 +18,7 @@ from kvforensics.check.pool import ShadowPool
 from kvforensics.check.results import CheckResults, Extent, PoolResult, RawGap, RequestResult
 from kvforensics.check.sequences import Sequence
 from kvforensics.check.state import CheckerState
+from kvforensics.events.gap_reasons import read_gap
 from kvforensics.events.model import GOES_ON, MAX_SLOTS, SKIPPED_TENSORS, UNKNOWN, Event, Kind
 from kvforensics.events.runs import NO_RUNS, count
 
@@ -122,7 +123,7 @@ def _hazard(state: CheckerState, event: Event) -> None:
 
 
 def _gap(state: CheckerState, event: Event) -> None:
-    why = event.info["why"]
+    why = read_gap(event.info)
     state.results.gaps.append(RawGap(why, event.seq, _declared_pool(state, event), event.runs.copy()))
     if not event.info.get("lost"):
         state.standing_gaps.setdefault(event.source, {})[why] = bool(event.info.get("lasting"))
@@ -194,7 +195,7 @@ def _cut_off(state: CheckerState, why: str, seq: int, sources: Collection[int] |
 
 def _close(state: CheckerState, event: Event) -> None:
     if "why" in event.info:
-        _cut_off(state, event.info["why"], event.seq, [event.source])
+        _cut_off(state, read_gap(event.info), event.seq, [event.source])
     elif event.info.get("left_running"):
         _stop_observing(state, event.seq, Extent.EDGE, [event.source])
     state.flush_decodes()

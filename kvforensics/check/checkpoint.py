@@ -15,10 +15,10 @@ from kvforensics.check.sequences import NO_SLOT, Holding, Sequence
 from kvforensics.check.slots import Slots
 from kvforensics.check.state import CheckerState
 from kvforensics.events import carried
+from kvforensics.events.gap_reasons import GapReason, gap_info
 from kvforensics.events.model import UNKNOWN, Event, Kind
 from kvforensics.events.runs import NO_RUNS, Array, to_runs
 
-WITHOUT_STAMPS = "--keep is too small to carry the pools' stamps from one segment to the next"
 # This many ended requests and pending transfers are kept, and more while their slots fit in a fraction of the pools.
 _RECENT = 16
 _POOL_FRACTION = 8
@@ -80,7 +80,7 @@ def take(state: CheckerState, event_rows: Array, now: float, with_stamps: bool =
     for event in events:
         carried.renumber(event, numbers)
     if not with_stamps:
-        events.append(Event(Kind.GAP, time=now, info={"why": WITHOUT_STAMPS}))
+        events.append(Event(Kind.GAP, time=now, info=gap_info(GapReason.CHECKPOINT_TOO_SMALL.message())))
     return CheckerCheckpoint(events, former)
 
 
@@ -110,7 +110,7 @@ def _sources(state: CheckerState, now: float) -> Iterator[Event]:
         if gaps or not closed:
             yield Event(Kind.SOURCE, source=source, info=info)
             for why, lasting in gaps.items():
-                yield Event(Kind.GAP, time=now, source=source, info={"why": why, "lasting": lasting})
+                yield Event(Kind.GAP, time=now, source=source, info=gap_info(why, lasting=lasting))
             if closed:
                 yield Event(Kind.CLOSE, source=source)
 

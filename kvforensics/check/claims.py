@@ -142,7 +142,6 @@ def _release_compiled(state: CheckerState, holding: Holding, event: Event) -> Ar
     assert state.kernels
     pool = holding.pool
     columns = pool.released, pool.released_by
-    remaining: Array
     count, remaining = state.kernels.release(event.runs, event.request, event.seq, pool.owner, *columns)
     holding.claim_count -= count
     if len(remaining) and state.kernels.unshare(
@@ -151,7 +150,8 @@ def _release_compiled(state: CheckerState, holding: Holding, event: Event) -> Ar
         holding.claim_count -= len(holding.shared)
         holding.shared = NO_NUMBERS
         return NO_RUNS
-    return remaining
+    left: Array = remaining
+    return left
 
 
 def _release_general(holding: Holding, runs: Array, seq: int, claims_known: bool) -> Array:

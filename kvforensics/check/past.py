@@ -65,5 +65,6 @@ def _merge_routine_events(rows: Array, distinct: Array) -> tuple[Array, Array]:
     keys = starts.cumsum() * (len(_ROUTINE) + 1) + sorts
     _, firsts, indices, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     rows = rows[firsts]
-    rows["request"][counts > 1] = rows["step"][counts > 1] = 0
+    rows["request"][counts > 1] = 0
+    rows["step"][counts > 1] = 0
     return rows, indices

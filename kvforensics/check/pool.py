@@ -133,10 +133,6 @@ class ShadowPool:
         self.recent_writes: deque[SlotProvenance] = deque()  # identifies bytes after their slots were reused
         self.recent_write_slots = 0
         self.rows: dict[int, BlockTableRow] = {}
-        self.how = self.write_kind
-        self.others = self.other_claims
-        self.landed = self.replaced
-        self.shelved = self.context_before_gap
 
     def stored_column(self, name: str) -> Array:
         """By its name in `carried.COLUMNS`."""

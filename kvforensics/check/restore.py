@@ -10,11 +10,11 @@ from kvforensics.check.results import RawGap, TaintOrigin
 from kvforensics.check.sequences import FirstBadRead, Holding, LastRead
 from kvforensics.check.state import CheckerState
 from kvforensics.events import carried
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import FIRST_DIGEST, MAX_POSITION, NO_FINGERPRINT, Event, Kind
 from kvforensics.events.runs import NO_RUNS, Array, count, expand, single
 from kvforensics.events.senders import SenderTree
 
-NOT_WRITTEN = "what came just before could not be written, as the disk was full or failed"
 _REMEMBERED_AT_ONCE = 1 << 14
 
 
@@ -22,7 +22,7 @@ def checkpoint(state: CheckerState, event: Event) -> None:
     state.results.checkpoints[event.seq] = event.time
     state.results.since = min(state.results.since or event.time, event.time)
     if event.info.get("lost"):
-        state.results.gaps.append(RawGap(NOT_WRITTEN, event.seq, 0, NO_RUNS))
+        state.results.gaps.append(RawGap(GapReason.NOT_WRITTEN.message(), event.seq, 0, NO_RUNS))
 
 
 def past(state: CheckerState, event: Event) -> None:

@@ -10,10 +10,9 @@ from kvforensics.check.pool import PRESUMED, ShadowPool, SlotProvenance
 from kvforensics.check.results import RawGap
 from kvforensics.check.sequences import Sequence
 from kvforensics.check.state import CheckerState
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import ABANDONED, ALL_ZERO, BLANK, FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event
 from kvforensics.events.runs import NO_RUNS, Array, count, to_runs
-
-UNSEEN_RECEIVER = "a transfer sent less than its receiver had reserved, and that receiver is not in this capture"
 
 
 def reject(state: CheckerState, event: Event) -> None:
@@ -52,7 +51,7 @@ def send(state: CheckerState, event: Event) -> None:
     state.pending_transfers.add_piece(event, writes.copy_out(state, pool, slots))
     if event.ref and event.at + slots.count < event.stop:
         state.hazard("short-transfer", event.seq, event.pool, event.request, slots=slots.indices)
-        gap = RawGap(UNSEEN_RECEIVER, event.seq, event.pool, NO_RUNS)
+        gap = RawGap(GapReason.UNSEEN_RECEIVER.message(), event.seq, event.pool, NO_RUNS)
         state.results.unreceived_transfers[event.info["transfer"]] = gap
 
 

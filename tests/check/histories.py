@@ -5,8 +5,11 @@ import random
 import numpy as np
 
 from kvforensics.events.runs import to_runs
+from tests.check.twin import listed
 
-PAGE, PAGES, POOLS = 4, 10, ("a", "b")
+PAGE = 4
+PAGES = 10
+POOLS = ("a", "b")
 
 
 def runs(slots):
@@ -30,8 +33,14 @@ def spelled_out(events):
 
 class _Request:
     def __init__(self, name, pool, context, tokens, window):
-        self.name, self.pool, self.context, self.tokens, self.window = name, pool, context, tokens, window
-        self.pages, self.done, self.seen = [], 0, None  # `seen` is the table of its last read
+        self.name = name
+        self.pool = pool
+        self.context = context
+        self.tokens = tokens
+        self.window = window
+        self.pages = []
+        self.done = 0  # tokens computed
+        self.seen = None  # the table of its last read
 
     def table(self, stop):
         return [self.pages[at // PAGE] * PAGE + at % PAGE for at in range(stop)]
@@ -39,19 +48,26 @@ class _Request:
 
 class History:
     def __init__(self, seed, mischief, length=150):
-        self._chance, self._stepped, self._step = random.Random(seed), seed % 3 > 0, 1
-        self.events, self._all, self._live = [], [], []
+        self._chance = random.Random(seed)
+        self._stepped = seed % 3 > 0
+        self._step = 1
+        self.events = []
+        self._all = []
+        self._live = []
         self._holders = {pool: [0] * PAGES for pool in POOLS}
         self._cached = {}  # (pool, page) -> the context and tokens whose last page it holds
         for pool in POOLS:
             self._say("pool", pool=pool, slots=PAGE * PAGES, page=PAGE)
-        legal = (
-            [self._arrive] * 2 + [self._run_step] * 6 + [self._finish, self._move, self._replace_draft, self._demote]
-        )
-        wrong = [self._any_event] * 3 + [self._wrong_pointer, self._wrong_hit, self._skip_write, self._free_early]
-        wrong += [self._wrong_next_page, self._same_page_again, self._wrong_load]
+        legal, wrong = self._actions()
         for _ in range(length):
             self._chance.choice(wrong if self._all and self._chance.random() < mischief else legal)()
+
+    def _actions(self):
+        legal = [self._arrive] * 2 + [self._run_step] * 6
+        legal += [self._finish, self._move, self._replace_draft, self._demote]
+        wrong = [self._any_event] * 3 + [self._wrong_pointer, self._wrong_hit, self._skip_write, self._free_early]
+        wrong += [self._wrong_next_page, self._same_page_again, self._wrong_load]
+        return legal, wrong
 
     def _say(self, event, **fields):
         self.events.append({"event": event, **fields, **({"step": self._step} if self._stepped else {})})
@@ -95,17 +111,24 @@ class History:
 
     def _run_step(self, skip_write=False):
         self._step += 1
-        pool, decoding, others = self._chance.choice(POOLS), [], []
+        pool = self._chance.choice(POOLS)
+        decoding = []
+        others = []
         for request in [each for each in self._live if each.pool == pool and self._chance.random() < 0.9]:
-            at, generates = request.done, request.done == len(request.tokens)
+            at = request.done
+            generates = request.done == len(request.tokens)
             stop = at + 1 if generates else min(len(request.tokens), at + self._chance.randint(1, 9))
             if (fresh := self._free_pages(pool, max(0, -(-stop // PAGE) - len(request.pages)))) is None:
                 self._finish(request)
                 continue
             self._claim("alloc", request, fresh)
             request.pages += fresh
-            request.tokens += [self._chance.randrange(3)] * generates
-            table, first, request.done = request.table(stop), max(0, at - request.window), stop
+            token = self._chance.randrange(3)
+            if generates:
+                request.tokens.append(token)
+            table = request.table(stop)
+            first = max(0, at - request.window)
+            request.done = stop
             if generates and self._stepped and request.seen == table[:-1] and not skip_write:
                 decoding.append((request.name, request.tokens[-1], first, table))
             else:
@@ -136,11 +159,15 @@ class History:
 
     def _move(self):
         """An offload, a transfer or a compaction."""
-        request, pool = self._chance.choice([*self._live, None]), self._chance.choice(POOLS)
+        request = self._chance.choice([*self._live, None])
+        pool = self._chance.choice(POOLS)
         if request and request.done and (pages := self._free_pages(pool, len(request.pages))):
             source = {"from_pool": request.pool, "from_slots": runs(request.table(request.done))}
             self._claim("alloc", request, pages, pool)
-            old_pool, old_pages, request.pool, request.pages = request.pool, request.pages, pool, pages
+            old_pool = request.pool
+            old_pages = request.pages
+            request.pool = pool
+            request.pages = pages
             self._say("copy", request=request.name, **source, pool=pool, slots=runs(request.table(request.done)))
             self._claim("release", request, old_pages, old_pool)
             request.seen = None
@@ -167,7 +194,8 @@ class History:
     def _wrong_load(self):
         """A new request hits any page of the other pool, and is loaded that page or its neighbour."""
         self._arrive()
-        chance, request = self._chance, self._all[-1]
+        chance = self._chance
+        request = self._all[-1]
         entries = [page for pool, page in self._cached if pool != request.pool]
         if (
             not entries
@@ -175,7 +203,8 @@ class History:
             or not (pages := self._free_pages(request.pool, 1))
         ):
             return
-        [store], entry = set(POOLS) - {request.pool}, chance.choice(entries)
+        [store] = set(POOLS) - {request.pool}
+        entry = chance.choice(entries)
         self._claim("share", request, [entry], store)
         origin = chance.choice([entry, entry, (entry + 1) % PAGES])
         slots = {
@@ -207,7 +236,8 @@ class History:
     def _same_page_again(self):
         """The free list has a page twice, and one request gets both entries: at once, or one after the other."""
         request = self._chance.choice(self._all)
-        at_once = (self._free_pages(request.pool, 1) or []) * 2
+        free = self._free_pages(request.pool, 1) or []
+        at_once = free + free
         pages = self._chance.choice([at_once, request.pages[-1:]])
         self._claim("alloc", request, pages)
         request.pages += pages
@@ -217,14 +247,16 @@ class History:
 
     def _any_event(self):
         chance = self._chance
-        request, length = chance.choice(self._live * 3 + self._all[-6:]), chance.randint(1, 6)
+        request = chance.choice(self._live * 3 + self._all[-6:])
+        length = chance.randint(1, 6)
 
         def anywhere():
             start = chance.randrange(PAGE * PAGES - length)
             return [[start, start + length]]
 
         place = {"pool": chance.choice([request.pool, *POOLS]), "slots": anywhere()}
-        who, at = {"request": request.name}, {"at": chance.randrange(10)}
+        who = {"request": request.name}
+        at = {"at": chance.randrange(10)}
         copy = {"from_pool": chance.choice(POOLS), "from_slots": anywhere(), **place, **chance.choice([who, who, {}])}
         gap = {"why": "test", **chance.choice([{}, place, place, {"pool": place["pool"]}])}
         choices = [("write", place | who | at), ("copy", copy)] * 2 + [("write", place), ("scrub", place)]
@@ -236,12 +268,132 @@ class History:
             request.seen = None
 
 
+class HistoryWithBytes(History):
+    """It also keeps a number for each slot's bytes, fingerprints them, and hands requests over by transfers."""
+
+    def __init__(self, seed, mischief):
+        self._bytes = {pool: [0] * (PAGE * PAGES) for pool in POOLS}
+        self._values = {}  # the bytes that each computation gives
+        self._received = set()
+        self._still_moving = []  # of abandoned transfers: the pool, the slots and the bytes
+        super().__init__(seed, mischief, length=100)
+
+    def _actions(self):
+        legal, wrong = super()._actions()
+        legal += [self._sweep, self._transfer, self._transfer]
+        wrong += [self._change_bytes] * 3 + [self._faulty_transfer] * 5 + [self._finish_abandoned_transfer] * 2
+        return legal, wrong
+
+    def _value(self, *computation):
+        return self._values.setdefault(computation, len(self._values) + 1)
+
+    def _put(self, pool, slots, values):
+        for slot, value in zip(slots, values, strict=False):
+            self._bytes[pool][slot] = value
+
+    def _get(self, pool, slots):
+        return [self._bytes[pool][slot] for slot in slots]
+
+    def _say(self, event, **fields):
+        super()._say(event, **fields)
+        pool = fields.get("pool")
+        slots = listed(fields["slots"]) if event in ("write", "copy", "scrub") else []
+        if event == "write" and "request" in fields:
+            request = self._all[int(fields["request"][1:])]
+            for position, slot in enumerate(slots, fields["at"]):
+                self._bytes[pool][slot] = self._value(request.context, position, *request.tokens[: position + 1])
+        elif event == "decode":
+            for name, _, _, table in fields["rows"]:
+                self._bytes[pool][table[-1]] = self._value(name, self._step)
+        elif event == "copy":
+            self._put(pool, slots, self._get(fields["from_pool"], listed(fields["from_slots"])))
+        elif event in ("write", "scrub"):
+            self._put(pool, slots, [0] * len(slots))
+
+    def _fingerprint(self, pool, slots):
+        self._say("fingerprint", pool=pool, slots=runs(slots), values=self._get(pool, slots))
+
+    def _compute(self, pool, decoding, others, skip_write):
+        super()._compute(pool, decoding, others, skip_write)
+        read = {slot for *_, table in (*decoding, *others) for slot in table}
+        if read and self._chance.random() < 0.7:
+            self._fingerprint(pool, sorted(read))
+
+    def _sweep(self):
+        start = self._chance.randrange(PAGE * PAGES)
+        self._fingerprint(self._chance.choice(POOLS), range(start, PAGE * PAGES))
+
+    def _any_slots(self, count):
+        start = self._chance.randrange(PAGE * PAGES - count + 1)
+        return range(start, start + count)
+
+    def _change_bytes(self):
+        """With no event: to zeros, to noise, or to the bytes of other slots or of an old write."""
+        chance = self._chance
+        count = chance.randint(1, 6)
+        noise = [self._value("noise", len(self._values)) for _ in range(count)]
+        old = [chance.randint(1, len(self._values)) for _ in range(count)]
+        others = self._get(chance.choice(POOLS), self._any_slots(count))
+        self._put(chance.choice(POOLS), self._any_slots(count), chance.choice([[0] * count, noise, old, others]))
+
+    def _faulty_transfer(self):
+        faults = ["short", "wrong pages", "wrong key", "nothing arrives", "abandoned", "abandoned", None]
+        self._transfer(self._chance.choice(faults), sender_recorded=self._chance.random() < 0.7)
+
+    def _transfer(self, fault=None, sender_recorded=True):
+        """A request goes on under a new name, as on a decode server, directly or through a store."""
+        chance = self._chance
+        sender = chance.choice([*self._live, None])
+        pool = chance.choice(POOLS)
+        if not sender or not sender.done or sender.name in self._received:
+            return
+        size = sender.done
+        pages = self._free_pages(pool, -(-size // PAGE))
+        if not pages:
+            return
+        context = "other" if fault == "wrong key" else sender.context
+        receiver = _Request(f"r{len(self._all)}", pool, context, list(sender.tokens), sender.window)
+        receiver.pages = pages
+        receiver.done = size
+        self._all.append(receiver)
+        self._live.append(receiver)
+        self._received.add(receiver.name)
+        self._say("request", request=receiver.name, tokens=list(sender.tokens), tenant="x", context=context)
+        self._claim("alloc", receiver, pages)
+        targets = receiver.table(size)
+        reserved = {"transfer": receiver.name, "pool": pool, "request": receiver.name, "slots": runs(targets)}
+        self._say("reserve", **reserved)
+
+        sources = self._any_slots(size) if fault == "wrong pages" else sender.table(size)
+        if fault == "short":
+            sources = sources[: chance.randint(1, size)]
+        if sender_recorded:
+            sent = {"pool": sender.pool, "request": sender.name, "slots": runs(sources)}
+            self._say("send", transfer=receiver.name, reserved=size, **sent)
+        values = self._get(sender.pool, sources)
+        self._finish(sender)
+        if fault == "abandoned":
+            self._say("abandon", transfer=receiver.name)
+            self._still_moving.append((pool, targets, values))
+            self._finish(receiver)
+            return
+        if fault != "nothing arrives":
+            self._put(pool, targets, values)
+        seen = self._get(pool, targets) if chance.random() < 0.8 else []
+        self._say("receive", values=seen, stored=fault == "wrong key" or chance.random() < 0.2, **reserved)
+
+    def _finish_abandoned_transfer(self):
+        if self._still_moving:
+            self._put(*self._still_moving.pop(0))
+
+
 def scramble(seed, length=120):
     """Any events in any order on two tiny pools, where copies of copies and hits on them are common.
 
     With an odd seed, the pools are recurrent.
     """
-    chance, recurrent = random.Random(seed), seed % 2 == 1
+    chance = random.Random(seed)
+    recurrent = seed % 2 == 1
     events = [{"event": "pool", "pool": pool, "slots": 4, "page": 1, "recurrent": recurrent} for pool in POOLS]
     names = [f"r{number}" for number in range(3)]
     for name in names:
@@ -249,9 +401,11 @@ def scramble(seed, length=120):
         events.append({"event": "request", "request": name, "tokens": tokens, "tenant": name, "context": "m"})
     for index in range(length):
         size = 1 if recurrent else chance.randint(1, 2)
-        start, origin = chance.randrange(5 - size), chance.randrange(5 - size)
+        start = chance.randrange(5 - size)
+        origin = chance.randrange(5 - size)
         place = {"pool": chance.choice(POOLS), "slots": [[start, start + size]]}
-        who, at = {"request": chance.choice(names)}, {"at": chance.randrange(3)}
+        who = {"request": chance.choice(names)}
+        at = {"at": chance.randrange(3)}
         copy = place | {"from_pool": chance.choice(POOLS), "from_slots": [[origin, origin + size]]}
         choices = [("copy", copy | who), ("read", place | who | at), ("release", place | who)] * 3
         choices += [("write", place | who | at), ("alloc", place | who), ("share", place | who)] * 2

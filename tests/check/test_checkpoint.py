@@ -23,8 +23,11 @@ from tests.support import KEPT, ROOT, kept
 
 class Restarting:
     def __init__(self):
-        self.findings, self.unverified, self.hazards = defaultdict(set), defaultdict(set), set()
-        self.checker, self.moments = Checker(), []
+        self.findings = defaultdict(set)
+        self.unverified = defaultdict(set)
+        self.hazards = set()
+        self.checker = Checker()
+        self.moments = []
         self.ingest = Ingest(Settings(), self.store)
 
     def store(self, event):
@@ -52,14 +55,16 @@ class Restarting:
         self.harvest()
         events, former = checkpoint.take(self.checker.state, np.array(self.moments, EVENT_ROW), 1.0)
         self.ingest.renumber(former.tolist())
-        self.checker, self.moments = Checker(), []
+        self.checker = Checker()
+        self.moments = []
         for event in events:
             self.store(event)
         return former
 
 
 def with_restarts(events, chance, rate):
-    restarting, vocabulary = Restarting(), PublicEventParser()
+    restarting = Restarting()
+    vocabulary = PublicEventParser()
     source = SourceIngest(restarting.ingest, {})
     for event in events:
         for each in batched(event) if event["event"] == "decode" else vocabulary.translate(event):
@@ -95,7 +100,8 @@ def test_forgetting_ended_requests_accuses_nobody_anew(monkeypatch):
 
 
 def replayed(stream, every):
-    restarting, numbers = Restarting(), np.zeros(stream.length + 1, np.int64)
+    restarting = Restarting()
+    numbers = np.zeros(stream.length + 1, np.int64)
     for event in stream.events():
         if event.kind == Kind.REQUEST:
             numbers[event.request] = len(restarting.checker.state.results.requests) + 1
@@ -113,7 +119,7 @@ def replayed(stream, every):
 @pytest.mark.parametrize("name", [*KEPT, "version-1.h5", "version-2.h5", "version-3-[pd]*"])
 def test_real_engines_captures_give_the_same_wherever_it_restarts(name):
     capture = kept(name) if name in KEPT else kvforensics.open(*(ROOT / "tests/store/formats").glob(name))
-    for stream in (part.stored for part in capture._parts):
+    for stream in (checked.stored for checked in capture.analysis.streams):
         assert replayed(stream, every=stream.length // 100 + 1) == replayed(stream, every=stream.length + 1)
 
 

@@ -235,7 +235,8 @@ def test_the_json_of_the_contract(tmp_path):
 
 
 def test_findings_carry_the_clients_id_and_sequences_that_share_one_stay_apart(tmp_path):
-    first, second = arrive("a", A, client_id="same"), arrive("b", B, client_id="same")
+    first = arrive("a", A, client_id="same")
+    second = arrive("b", B, client_id="same")
     capture = imported(tmp_path, [pool(), first, on("alloc", "a", 0, 4), write("a", 0, 4), second, B_READS])
     assert found(capture) == [("foreign-read", "stale-pointer", "same", "same", ALL)]
     assert capture.findings[["writer_number", "reader_number"]].values.tolist() == [[1, 2]]

@@ -27,7 +27,8 @@ def test_every_report_has_an_answer():
 @pytest.mark.usefixtures("both_ways")
 @pytest.mark.parametrize("name", EXPECTED)
 def test_report(tmp_path, name):
-    expected, capture = EXPECTED[name], imported(tmp_path, events_of(name))
+    expected = EXPECTED[name]
+    capture = imported(tmp_path, events_of(name))
     assert capture.verdict == expected["verdict"]
     if "hazards" in expected:
         assert capture.hazards.kind.tolist() == expected["hazards"]
@@ -44,7 +45,8 @@ def test_report(tmp_path, name):
 def witnesses(events, restart_after=None):
     """Each finding's kind and cause, and the times of the copies and hits in its witness."""
     run = Restarting()
-    source, vocabulary = SourceIngest(run.ingest, {}), PublicEventParser()
+    source = SourceIngest(run.ingest, {})
+    vocabulary = PublicEventParser()
     for number, event in enumerate(events, 1):
         for each in vocabulary.translate(event):
             source.feed(each)

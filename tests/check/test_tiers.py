@@ -5,11 +5,12 @@ from itertools import pairwise
 import pytest
 
 import kvforensics
-from kvforensics.analysis.redaction import export_redacted
+from kvforensics import export_redacted
 from tests.scenes import arrive, copy, end, fingerprint, on, pool, prefill, read
 from tests.support import found, imported
 
-ACME, BETA = list(range(10, 18)), list(range(50, 58))
+ACME = list(range(10, 18))
+BETA = list(range(50, 58))
 ALL = [[0, 8]]
 POOLS = [pool(name) for name in ("kv", "host", "disk", "remote")]
 OF_A_COPY = ("miscopied", "underfilled", "relayed", "matched", "copied")
@@ -31,7 +32,8 @@ def analysed(folder, events):
 
 def moves(request, origin, target, size=8, chunk=8, claims=True, by_cache=False):
     """Copy between two places, each a pool and its first slot."""
-    (from_pool, source), (to_pool, start) = origin, target
+    from_pool, source = origin
+    to_pool, start = target
     events = [on("alloc", request, start, start + 8, to_pool)] if claims else []
     for at in range(0, size, chunk):
         stop = start + min(at + chunk, size)

@@ -17,7 +17,8 @@ from kvforensics.store.writer import SegmentWriter
 from tests.scenes import A, B, arrive, fingerprint, on, pool, prefill, read
 from tests.support import found
 
-A_BYTES, B_BYTES = [101, 102, 103, 104], [201, 202, 203, 204]
+A_BYTES = [101, 102, 103, 104]
+B_BYTES = [201, 202, 203, 204]
 
 
 def transfer(kind, request, room, start=0, stop=4, values=(), **fields):
@@ -43,7 +44,8 @@ def receives(name, number, tokens, values):
 
 
 def record(path, events, key=b"shared", clock=1.7e9, **source_info):
-    writer, vocabulary = SegmentWriter(path), PublicEventParser()
+    writer = SegmentWriter(path)
+    vocabulary = PublicEventParser()
     ingest = Ingest(Settings(), writer.append, Digests(key))
     ingest.start({})
     source = SourceIngest(ingest, source_info)
@@ -147,14 +149,16 @@ def test_one_sender_vouches_for_several_ranks_that_each_take_some_heads(tmp_path
         events = receives("a", 1, A, [each + 1000 * (1 + rank) for each in A_BYTES])
         events[-2].info |= {"receivers": 2, "sliced": sliced}
         paths.append(record(tmp_path / f"d{rank}.h5", events))
-    assert kvforensics.open(*paths).requests.sort_index().verdict.tolist().count(verdict) == 2 + sliced
+    assert kvforensics.open(*paths).requests.sort_index().verdict.tolist().count(verdict) == (3 if sliced else 2)
 
 
 def tail(sent_from, received_from):
     """a's KV from one position on is sent, and received from another on."""
     send = transfer(Kind.SEND, 1, "a", start=sent_from, ref=LAST_PIECE)
     receipt = transfer(Kind.RECEIVE, 1, "a", start=received_from, values=A_BYTES[received_from:], at=received_from)
-    send.info["position"], receipt.info["position"], receipt.stop = sent_from, received_from, 4
+    send.info["position"] = sent_from
+    receipt.info["position"] = received_from
+    receipt.stop = 4
     sender = [*prefill("a", A, 0), fingerprint(0, A_BYTES), send]
     return sender, [*reserves("a", 1, A), receipt, read("a", received_from, 4, at=received_from)]
 
@@ -166,8 +170,10 @@ def test_a_receiver_may_take_only_the_end_of_what_was_offered(tmp_path, sent, re
 
 def test_what_a_store_gives_out_stays_its_writers_and_can_be_given_again(tmp_path):
     def loads(name, number, tokens):
-        start, receipt = transfer(Kind.TRANSFER_START, number, "a"), transfer(Kind.RECEIVE, number, "a", values=A_BYTES)
-        receipt.info["stored"], receipt.stop = True, 4
+        start = transfer(Kind.TRANSFER_START, number, "a")
+        receipt = transfer(Kind.RECEIVE, number, "a", values=A_BYTES)
+        receipt.info["stored"] = True
+        receipt.stop = 4
         return [
             arrive(name, tokens),
             on("alloc", name, 0, 4),
@@ -184,8 +190,10 @@ def test_what_a_store_gives_out_stays_its_writers_and_can_be_given_again(tmp_pat
 
 def test_a_store_that_was_sent_the_wrong_pages_has_no_fault_in_its_key(tmp_path):
     save = transfer(Kind.SEND, 2, "key", ref=LAST_PIECE)
-    start, receipt = transfer(Kind.TRANSFER_START, 1, "key"), transfer(Kind.RECEIVE, 1, "key")
-    receipt.info["stored"], receipt.stop = True, 4
+    start = transfer(Kind.TRANSFER_START, 1, "key")
+    receipt = transfer(Kind.RECEIVE, 1, "key")
+    receipt.info["stored"] = True
+    receipt.stop = 4
     saver = [*prefill("a", A, 0), *prefill("b", B, 4), save]
     loader = [arrive("again", B), on("alloc", "again", 0, 4), start, receipt, read("again", 0, 4)]
     assert found(opened(tmp_path, saver, loader)) == [("foreign-read", "bad-transfer", "again", "a", [[0, 4]])]
@@ -195,9 +203,11 @@ def test_a_store_that_was_sent_the_wrong_pages_has_no_fault_in_its_key(tmp_path)
 def test_memory_taken_over_from_another_pool_is_right_for_nobody_until_it_is_filled(tmp_path, tokens, filled):
     taken_over = Event(Kind.OVERLAY, pool=2, ref=1, runs=single(0, 4), numbers=np.array([0, 4]))
     events = [pool("window"), *prefill("a", A, 0), on("release", "a", 0, 4), arrive("b", tokens), taken_over]
-    events += [on("alloc", "b", 0, 4, "window"), *[on("write", "b", 0, 4, "window", at=0)] * filled]
+    events.append(on("alloc", "b", 0, 4, "window"))
+    if filled:
+        events.append(on("write", "b", 0, 4, "window", at=0))
     capture = kvforensics.open(record(tmp_path / "one.h5", [*events, read("b", 0, 4, pool="window")]))
-    assert found(capture) == [("foreign-read", "unfilled-page", "b", "a", [[0, 4]])] * (not filled)
+    assert found(capture) == ([] if filled else [("foreign-read", "unfilled-page", "b", "a", [[0, 4]])])
 
 
 @pytest.mark.parametrize(("replicated", "verdict"), [(True, "clean"), (False, "corrupt")])

@@ -11,15 +11,17 @@ from kvforensics.check.causes import CAUSES
 from kvforensics.check.checker import Checker
 from kvforensics.check.results import KINDS
 from kvforensics.collector.sources.ingest import Ingest, SourceIngest
-from kvforensics.events.model import Event, Kind
+from kvforensics.events.model import ABANDONED, LAST_PIECE, Event, Kind
 from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
-from tests.check.histories import POOLS, History, scramble, spelled_out
+from tests.check.histories import POOLS, History, HistoryWithBytes, scramble, spelled_out
 from tests.check.twin import Twin, listed
 from tests.scenes import arrive, on, pool, prefill, read, write
 
 SEEDS = 600
 TWINS_HAZARDS = {"double-allocation", "double-release", "dangling-pointer", "cross-tenant-hit"}
+TWINS_HAZARDS |= {"unseen-write", "short-transfer"}
+TRANSFER_KINDS = {"reserve": Kind.TRANSFER_START, "send": Kind.SEND, "receive": Kind.RECEIVE}
 
 
 def batched(event):
@@ -28,8 +30,28 @@ def batched(event):
     return [Event(Kind.DECODE, pool=pool, stop=len(rows), step=event["step"], numbers=np.array(rows).T.ravel())]
 
 
+def translated(event, parser):
+    """The public events have no batched decode step and no transfer, so those are built here."""
+    if event["event"] == "decode":
+        return batched(event)
+    if "transfer" not in event:
+        return parser.translate(event)
+    info = {"transfer": event["transfer"], "stored": event.get("stored", False)}
+    if event["event"] == "abandon":
+        return [Event(Kind.TRANSFER_END, ref=ABANDONED, info=info)]
+    built = Event(TRANSFER_KINDS[event["event"]], int(event["request"][1:]) + 1, POOLS.index(event["pool"]) + 1)
+    built.info = info
+    built.runs = np.array(event["slots"])
+    built.stop = event.get("reserved", len(listed(event["slots"])))
+    built.digests = np.array(event.get("values", ()), np.uint64)
+    built.ref = LAST_PIECE if built.kind == Kind.SEND else 0
+    return [built]
+
+
 def checked(events):
-    checker, vocabulary, numbers = Checker(), PublicEventParser(), itertools.count(1)
+    checker = Checker()
+    parser = PublicEventParser()
+    numbers = itertools.count(1)
 
     def store(event):
         event.seq = next(numbers)
@@ -37,7 +59,7 @@ def checked(events):
 
     source = SourceIngest(Ingest(Settings(), store), {})
     for event in events:
-        for each in batched(event) if event["event"] == "decode" else vocabulary.translate(event):
+        for each in translated(event, parser):
             source.feed(each)
     results = checker.results()
     names = {0: None} | {number: request.info["name"] for number, request in results.requests.items()}
@@ -62,6 +84,11 @@ def history(seed):
     return judged(History(seed, mischief=(0.02, 0.1, 0.3, 0.6)[seed % 4]).events)
 
 
+@functools.cache
+def history_with_bytes(seed):
+    return judged(HistoryWithBytes(seed, mischief=(0.05, 0.15, 0.3, 0.5)[seed % 4]).events)
+
+
 @pytest.fixture(params=["general", "compiled"])
 def both_ways(request, monkeypatch):
     monkeypatch.setattr("kvforensics.check.checker.COMPILED_FROM", int(request.param == "compiled"))
@@ -71,6 +98,13 @@ def both_ways(request, monkeypatch):
 def test_they_agree(first, both_ways):
     for seed in range(first, first + 50):
         events, expected = history(seed)
+        assert checked(events) == expected, f"seed {seed}"
+
+
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(30, 300, 30))])
+def test_they_agree_on_fingerprints_and_transfers(first, both_ways):
+    for seed in range(first, first + 30):
+        events, expected = history_with_bytes(seed)
         assert checked(events) == expected, f"seed {seed}"
 
 
@@ -111,22 +145,25 @@ def test_they_agree_on_copies_of_copies_and_on_recurrent_states(first, both_ways
         assert checked(events) == expected, f"seed {seed}"
 
 
-def test_a_runtime_that_behaves_is_never_accused(both_ways):
-    for seed in range(40):
-        found, unverified, hazards = checked(History(seed, mischief=0).events)
+@pytest.mark.parametrize(("runtime", "seeds"), [(History, 40), (HistoryWithBytes, 20)])
+def test_a_runtime_that_behaves_is_never_accused(both_ways, runtime, seeds):
+    for seed in range(seeds):
+        found, unverified, hazards = checked(runtime(seed, mischief=0).events)
         assert (found, unverified) == ({}, {}), f"seed {seed}"
         assert {kind for kind, *_ in hazards} <= {"cross-tenant-hit"}, f"seed {seed}"
 
 
 @pytest.mark.parametrize("known", ["nothing", "tokens"])
 def test_what_is_unknown_is_counted_without_a_close_look_at_each_step(known, monkeypatch):
-    looks, judge = [], reads._check_last_read
+    looks = []
+    judge = reads._check_last_read
     monkeypatch.setattr(reads, "_check_last_read", lambda *arguments: looks.append(judge(*arguments)))
     events = [pool("a"), arrive("r0", [1, 2]), on("alloc", "r0", 2, 64, "a"), read("r0", 0, 2, pool="a")]
-    events[0]["warm"], first = True, 2 if known == "tokens" else 3
-    events += [
-        {"event": "decode", "pool": "a", "step": at, "rows": [("r0", 7, 0, [0] * at + [at])]} for at in range(first, 40)
-    ]
+    events[0]["warm"] = True
+    first = 2 if known == "tokens" else 3
+    for at in range(first, 40):
+        table = np.append(np.zeros(at, int), at).tolist()
+        events.append({"event": "decode", "pool": "a", "step": at, "rows": [("r0", 7, 0, table)]})
     stale = [arrive("r1", [5]), on("alloc", "r1", 0, 1, "a"), write("r1", 0, 1, pool="a"), read("r0", 0, 2, pool="a")]
     found, unverified, _ = checked([*events, *stale])
     assert unverified == {"r0": {0, 1} if known == "tokens" else set(range(40))}
@@ -134,7 +171,9 @@ def test_what_is_unknown_is_counted_without_a_close_look_at_each_step(known, mon
     assert len(looks) <= 3
 
 
-def test_the_histories_reach_every_cause_and_every_kind_that_needs_no_fingerprint():
-    keys = [key for seed in range(50) for key in history(seed)[1][0]]
-    assert {kind for kind, *_ in keys} == set(KINDS) - {"corrupt-read"}
+def test_the_histories_reach_every_cause_and_kind():
+    answers = [kind(seed)[1] for kind in (history, history_with_bytes) for seed in range(30)]
+    keys = [key for findings, _, _ in answers for key in findings]
+    assert {kind for _, _, hazards in answers for kind, *_ in hazards} == TWINS_HAZARDS
+    assert {kind for kind, *_ in keys} == set(KINDS)
     assert {cause for _, cause, *_ in keys} == set(CAUSES)
