@@ -5,12 +5,13 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
 
+from kvforensics.events.gap_reasons import GapReason, gap_info, read_gap
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.runs import Array
 from kvforensics.store import folder, listing, manifest
@@ -19,10 +20,6 @@ from kvforensics.store.reader import Segment
 from kvforensics.store.spans import Span, row_blocks, span_of
 from kvforensics.store.writer import SegmentWriter
 
-SEGMENTS_MISSING = "segments from the middle of the recording are not here: they were rotated away, or left out"
-LAST_SEGMENTS_MISSING = "the last segments are in the manifest, but not here"
-NOTHING_WRITTEN = "a later run of the recorder wrote no segment: the disk was full, or its collector was killed"
-NOT_RECORDING = "the recording had stopped, and the engine went on"
 _GAPS_ONLY = "gaps_only"
 # After losing events, the probe sends these again before it reports the gap. So they do not show that none follows.
 _SENT_BEFORE_A_GAP = (Kind.SOURCE, Kind.POOL, Kind.REQUEST, Kind.LABEL, Kind.DEVICE)
@@ -89,17 +86,16 @@ def _between(earlier: Segment, later: Segment) -> Hole | None:
         return None
     if not same_run and after.start < before.stop and _number_in_folder(later) <= _number_in_folder(earlier):
         return None  # two servers' files in one folder
+    missing = Hole(GapReason.SEGMENTS_MISSING.message(), before.stop, after.start, later.path.parent)
     if is_continued or not earlier.closed:
-        return Hole(SEGMENTS_MISSING, before.stop, after.start, later.path.parent, reported_by=earlier)
+        return replace(missing, reported_by=earlier)
     is_next_run = (
         earlier.last_event().kind != Kind.BOUNDARY
         and later.info.get("segment") == 1
         and _number_in_folder(later) <= _number_in_folder(earlier) + 1
         and later.info.get("previous_run", earlier.info["run"]) == earlier.info["run"]
     )
-    if is_next_run:
-        return after_stop(earlier, after.start)
-    return Hole(SEGMENTS_MISSING, before.stop, after.start, later.path.parent)
+    return after_stop(earlier, after.start) if is_next_run else missing
 
 
 def after_stop(segment: Segment, until: float) -> Hole | None:
@@ -107,8 +103,8 @@ def after_stop(segment: Segment, until: float) -> Hole | None:
     events = list(segment.skim((Kind.SOURCE, Kind.CLOSE), 1, segment.length, ["info"]))
     if not events or not events[-1].info.get("left_running") or events[-1].time >= until:
         return None
-    is_reported = "why" in events[-1].info or not segment.closed
-    return Hole(NOT_RECORDING, events[-1].time, until, segment.path.parent, segment if is_reported else None)
+    reported_by = segment if "why" in events[-1].info or not segment.closed else None
+    return Hole(GapReason.NOT_RECORDING.message(), events[-1].time, until, segment.path.parent, reported_by)
 
 
 def across_cut(segment: Segment, uncut_length: int, following: Segment | None) -> Iterator[Hole]:
@@ -122,7 +118,7 @@ def across_cut(segment: Segment, uncut_length: int, following: Segment | None) -
         info = holder.event(seq).info if kind in (Kind.GAP, Kind.CLOSE) else {}
         if "why" in info and not info.get("lasting"):
             since = last_heard.get(source, max(last_heard.values(), default=0.0))
-            yield Hole(info["why"], min(since, segment.until), segment.until, segment.path.parent)
+            yield Hole(read_gap(info), min(since, segment.until), segment.until, segment.path.parent)
         connected.discard(source)
         if not connected:
             return
@@ -174,7 +170,7 @@ def of_unwritten_run(newest: Segment) -> Hole | None:
     span = span_of(newest)
     if span is None or newest.last_event().kind == Kind.BOUNDARY:
         return None
-    return Hole(NOTHING_WRITTEN, span.stop, math.inf, home)
+    return Hole(GapReason.NOTHING_WRITTEN.message(), span.stop, math.inf, home)
 
 
 def missing_ends(paths: Iterable[Path], listed: Collection[Path], segments: list[Segment]) -> list[Hole]:
@@ -184,7 +180,7 @@ def missing_ends(paths: Iterable[Path], listed: Collection[Path], segments: list
         present = listing.segment_files(home)
         if present and folder.missing_last_segments(home, [file.name for file in listed if file.parent == home]):
             span = next((span_of(segment) for segment in segments if segment.path == present[-1]), None)
-            holes.append(Hole(LAST_SEGMENTS_MISSING, span.stop if span else 0.0, math.inf, home))
+            holes.append(Hole(GapReason.LAST_SEGMENTS_MISSING.message(), span.stop if span else 0.0, math.inf, home))
     return holes
 
 
@@ -198,7 +194,7 @@ def write(path: Path, holes: list[Hole]) -> None:
     writer.append(Event(Kind.CAPTURE, info={_GAPS_ONLY: True}))
     for hole in holes:
         until = None if math.isinf(hole.until) else hole.until
-        writer.append(Event(Kind.GAP, time=hole.since, info={"why": hole.why, "until": until}))
+        writer.append(Event(Kind.GAP, time=hole.since, info=gap_info(hole.why, until=until)))
     writer.close()
 
 
@@ -208,4 +204,4 @@ def read(segment: Segment) -> Iterator[Hole]:
             until = event.info.get("until")
             if until is None or not event.time <= until < _LATEST_TIME:
                 until = math.inf
-            yield Hole(event.info["why"], event.time, until, segment.path.parent)
+            yield Hole(read_gap(event.info), event.time, until, segment.path.parent)

@@ -12,6 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import GOES_ON, Event, Kind
 from kvforensics.events.runs import Array
 from kvforensics.store import repeats, validation
@@ -20,7 +21,6 @@ from kvforensics.store.errors import LIMITS_VARIABLE, DamagedFile, LimitExceeded
 from kvforensics.store.layout import COMPACT_SINCE_VERSION, DATASETS, HEAPS, ROW, unpacked_runs
 from kvforensics.store.opening import BEST_COMPRESSION, check_chunks, hold_open, open_segment
 
-NOT_CLOSED = "the capture was not closed: its collector was killed, ran out of disk, or is still recording"
 _LEAST_MAX_EXTENT = 1 << 22
 _BLOCK_ROWS = 1 << 14
 _BLOCK_ITEMS = 1 << 21
@@ -45,7 +45,8 @@ class Segment:
             self.size = self._file_bytes()
         claimed = rows if closed else max(committed, 0)
         self.length: int = min(claimed, rows, self.size * BEST_COMPRESSION // ROW.itemsize)
-        self.unfinished = None if closed else NOT_CLOSED  # why its events stop although its sources did not
+        # Why its events stop although its sources did not.
+        self.unfinished: str | None = None if closed else GapReason.NOT_CLOSED.message()
         self.damage: SegmentError | None = None
         self.until = 0.0  # the end of the window, if that cuts it short
         if committed != self.length or closed not in (0, 1):  # these two have no checksum

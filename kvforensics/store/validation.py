@@ -26,7 +26,7 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("shape", "other_pids", "devices"), list),
     **dict.fromkeys(("began", "since", "until"), _NUMBER),
     **dict.fromkeys(("number", "event", "severity", "dropped", "across_tenants"), int),
-    **dict.fromkeys(("previous_run", "same_key_as", "cause", "response"), str),
+    **dict.fromkeys(("previous_run", "same_key_as", "cause", "response", "reason"), str),
     **dict.fromkeys(("roles", "moments", "worst", "senders", "aliases"), list),
 }
 _ITEM_TYPES = {

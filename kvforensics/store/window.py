@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import Kind
 from kvforensics.store import folder, heartbeat, holes, listing
 from kvforensics.store.duplicates import without_duplicates
@@ -19,7 +20,6 @@ from kvforensics.store.reader import Segment
 from kvforensics.store.spans import Span, row_blocks, span_of
 
 ALL_TIME = Span(-math.inf, math.inf)
-STILL_RECORDING = "the capture was not closed: it is still recording"
 _PATIENCE_SECONDS = 4.0  # a collector commits once a second
 
 
@@ -148,7 +148,7 @@ def _cut_at_last_commit(segment: Segment, until: float, window: Span) -> None:
     _cut(segment, max(until, span.stop) if span else until)
     if window == ALL_TIME:
         # All of the recording was asked for, and it has no end yet.
-        segment.unfinished = STILL_RECORDING
+        segment.unfinished = GapReason.STILL_RECORDING.message()
 
 
 def _cut(segment: Segment, until: float) -> None:

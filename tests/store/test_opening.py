@@ -75,7 +75,7 @@ def test_a_segment_that_is_open_for_writing_is_not_called_damaged(files):
 
 
 @pytest.mark.parametrize("packing", ["zip", "tar", "gztar", "bztar", "xztar", gzip, bz2, lzma], ids=str)
-def test_a_packed_capture_is_told_to_be_unpacked(files, tmp_path, packing):
+def test_a_packed_capture_gets_the_advice_to_unpack_it(files, tmp_path, packing):
     if isinstance(packing, str):
         packed = shutil.make_archive(tmp_path / "packed", packing, files[0].parent)
     else:

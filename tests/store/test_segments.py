@@ -11,6 +11,7 @@ import pytest
 
 import kvforensics
 from kvforensics.cli.main import main
+from kvforensics.events.gap_reasons import GapReason, read_gap
 from kvforensics.events.model import Event, Kind
 from kvforensics.store.reader import Segment
 from kvforensics.store.writer import SegmentWriter
@@ -20,6 +21,7 @@ from tests.support import found, imported, started
 FORMATS = Path(__file__).parent / "formats"
 ENDLESS_WRITER = """
 import itertools, pathlib, sys, numpy as np
+from kvforensics.events.gap_reasons import GapReason, read_gap
 from kvforensics.events.model import Event, Kind
 from kvforensics.store.writer import SegmentWriter
 writer = SegmentWriter(pathlib.Path(sys.argv[1]))
@@ -46,7 +48,7 @@ def test_a_kill_at_any_moment_leaves_all_that_was_committed(tmp_path, seed):
 
 
 def test_what_repeats_is_left_out_of_the_file_and_comes_back(tmp_path):
-    def look(start, digests):
+    def fingerprint(start, digests):
         return Event(
             Kind.FINGERPRINT, pool=1, runs=np.array([[start, start + 2]]), digests=np.array(digests, np.uint64)
         )
@@ -55,7 +57,13 @@ def test_what_repeats_is_left_out_of_the_file_and_comes_back(tmp_path):
         return Event(Kind.DECODE, pool=1, stop=2, numbers=np.array([1, 2, 7, 7, 0, 0, *slots, 55, 66]))
 
     grow = Event(Kind.GROW, pool=1, numbers=np.array([1, 2]), runs=np.array([[9, 10], [4, 5]]))
-    events = [look(0, [5, 6]), look(0, [5, 6]), look(1, [6, 7]), look(0, [5, 8]), look(1, [8, 7])]
+    events = [
+        fingerprint(0, [5, 6]),
+        fingerprint(0, [5, 6]),
+        fingerprint(1, [6, 7]),
+        fingerprint(0, [5, 8]),
+        fingerprint(1, [8, 7]),
+    ]
     events += [step(9, 4), grow, step(9, 4), step(9, 5)]
     writer = SegmentWriter(tmp_path / "segment.h5")
     for event in events:
@@ -107,7 +115,7 @@ def test_format_3_with_transfers_and_overlaid_pools_opens_whole():
     capture = kvforensics.open(FORMATS / "version-3-prefill.h5", FORMATS / "version-3-decode.h5")
     assert capture.verdict == "clean"
     assert capture.requests.request.tolist() == [f"cmpl-{name}" for name in ("a-1", "b-1", "a-2") for _ in range(2)]
-    assert any(each.kind == Kind.OVERLAY and each.ref for each in capture._parts[0].segment.events())
+    assert any(each.kind == Kind.OVERLAY and each.ref for each in capture.analysis.streams[0].stored.events())
 
 
 def test_format_3_with_labels_for_another_captures_rank_opens_whole():
@@ -119,7 +127,8 @@ def test_format_3_with_labels_for_another_captures_rank_opens_whole():
 def test_format_4_opens_whole_as_a_run_and_from_its_checkpoint():
     first, second = sorted(FORMATS.glob("version-4-segment-*.h5"))
     later = [("foreign-read", "late-write", "b", "a", [[0, 4]]), ("tainted-read", "stale-pointer", "d", "c", [[0, 4]])]
-    run, window = kvforensics.open(first, second), kvforensics.open(second)
+    run = kvforensics.open(first, second)
+    window = kvforensics.open(second)
     assert found(run) == [("foreign-read", "stale-pointer", "c", "w", [[0, 4]]), *later]
     assert found(window) == later
     assert (len(run.gaps), len(window.gaps), window.devices.name.tolist()) == (0, 0, ["made up"])
@@ -140,6 +149,13 @@ def test_format_5_opens_whole_and_with_a_findings_file_for_its_first_segment():
     assert kinds >= {kind for kind in Kind if kind > Kind.BOUNDARY}
 
 
+def test_format_6_opens_whole_with_the_code_of_its_gap():
+    capture = kvforensics.open(FORMATS / "version-6.h5")
+    assert found(capture) == [("foreign-read", "unfilled-page", "b", "a", [[1, 39]])]
+    assert capture.gaps.why.item() == "the file ends in the middle of line 28"
+    assert read_gap(Segment(FORMATS / "version-6.h5").last_event().info).reason is GapReason.IMPORT_CUT_OFF
+
+
 def test_format_2_opens_whole():
     capture = kvforensics.open(FORMATS / "version-2.h5")
     assert found(capture) == [("foreign-read", "bad-transfer", "b-fault", "a-fault", [[0, 69]])]
@@ -157,7 +173,9 @@ def test_format_1_opens_whole(tmp_path):
         ["reader", "leak", 26],
     ]
     assert capture.kv(capture.block_table("reader").slot[:16]).shape == (16, 4, 2, 2, 16)
-    assert {Kind.DECODE, Kind.FINGERPRINT, Kind.TENSOR} <= {each.kind for each in capture._parts[0].segment.events()}
+    assert {Kind.DECODE, Kind.FINGERPRINT, Kind.TENSOR} <= {
+        each.kind for each in capture.analysis.streams[0].stored.events()
+    }
 
 
 def test_half_a_surrogate_pair_in_a_clients_id_does_not_break_the_tables(tmp_path):

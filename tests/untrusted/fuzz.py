@@ -23,7 +23,8 @@ from tests.untrusted.harm import HARMS
 FORMATS = ROOT / "tests/store/formats"
 ORIGINALS = [sorted((ROOT / "captures" / name).rglob("*.h5")) for name in KEPT]
 ORIGINALS += [sorted(FORMATS.glob(f"version-{name}.h5")) for name in ("2", "3-[dp]*", "3-[rs]*", "5-*", "4-*2")]
-SECONDS, BYTES = 10, 2 << 30
+SECONDS = 10
+BYTES = 2 << 30
 
 
 class TooSlow(BaseException):
@@ -72,14 +73,15 @@ def _questions(capture, chance, folder):
     yield from (each for each in rare if chance.random() < (0.1 if each is rare[0] else 0.3))
 
 
-def case(harm, seed, folder, told):
+def case(harm, seed, folder, log):
     chance = random.Random(seed)
-    originals, files = chance.choice(ORIGINALS), []
+    originals = chance.choice(ORIGINALS)
+    files = []
     for original in originals:
         (folder / original.parent.name).mkdir(exist_ok=True)
         files.append(Path(shutil.copy(original, folder / original.parent.name)))
     victim = chance.choice(files)
-    told.append(f"{originals[files.index(victim)].relative_to(ROOT)}: {HARMS[harm](victim, chance)}")
+    log.append(f"{originals[files.index(victim)].relative_to(ROOT)}: {HARMS[harm](victim, chance)}")
     try:
         with capped():
             capture = kvforensics.open(*files)
@@ -105,13 +107,13 @@ def main(harm, first, stop):
     outcomes = Counter()
     for seed in range(int(first), int(stop)):
         with tempfile.TemporaryDirectory() as folder:
-            told = []
+            log = []
             try:
-                outcomes[case(harm, seed, Path(folder), told)] += 1
+                outcomes[case(harm, seed, Path(folder), log)] += 1
             except (Exception, TooSlow) as error:
                 outcomes["failed"] += 1
                 frames = [each for each in traceback.extract_tb(error.__traceback__) if "site-p" not in each.filename]
-                print(f"{harm} {seed} {told}: {error!r:.200}", *traceback.format_list(frames[-2:]), file=sys.stderr)
+                print(f"{harm} {seed} {log}: {error!r:.200}", *traceback.format_list(frames[-2:]), file=sys.stderr)
     print(json.dumps(outcomes))
 
 

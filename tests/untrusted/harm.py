@@ -34,7 +34,8 @@ KEYS = [
 
 def accident(path, chance):
     data = bytearray(path.read_bytes())
-    at, how = chance.randrange(len(data)), chance.choice(["flip", "flip", "flip", "cut", "zeros", "noise", "newline"])
+    at = chance.randrange(len(data))
+    how = chance.choice(["flip", "flip", "flip", "cut", "zeros", "noise", "newline"])
     if how == "flip":
         data[at] ^= 1 << chance.randrange(8)
     elif how == "cut":
@@ -56,7 +57,8 @@ def _forge_array(array, chance):
     if not len(array) or chance.random() < 0.3:
         return chance.choice([array[1:], array[:-1], array[:0], array[::-1], np.concatenate([array, array])])
     array = array.copy()
-    flat, index = array.reshape(-1), chance.randrange(array.size)
+    flat = array.reshape(-1)
+    index = chance.randrange(array.size)
     flat[index] = _near(int(flat[index]), chance) * (-1 if array.dtype.kind == "i" and chance.random() < 0.2 else 1)
     return array
 
@@ -80,7 +82,8 @@ def _forge_field(event, chance):
 
 
 def forged_events(path, chance):
-    events, done = list(Segment(path).events()), []
+    events = list(Segment(path).events())
+    done = []
     for _ in range(chance.choice([1, 1, 2, 5])):
         # By kind, or the rare ones would never be chosen.
         kind = chance.choice(sorted({each.kind for each in events}))
@@ -108,7 +111,8 @@ def forged_data(path, chance):
         name = chance.choice([name for name in [*DATASETS, "events", "events", "committed"] if len(file[name])])
         values = file[name][:]
         field = chance.choice(ROW.names) if name == "events" else None
-        column, index = values[field] if field else values, chance.randrange(len(values))
+        column = values[field] if field else values
+        index = chance.randrange(len(values))
         value = chance.choice([_near(int(column[index]), chance), chance.getrandbits(63), -1])
         column[index] = np.array(value).astype(column.dtype)
         file[name][:] = values
