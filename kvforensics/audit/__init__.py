@@ -1,1 +1,1 @@
-"""`kvforensics audit`: made-up tenants' traffic at an engine's edges, judged by its capture."""
+"""`kvforensics audit`: sends synthetic tenants' traffic at an engine's edge cases, and checks the capture of it."""

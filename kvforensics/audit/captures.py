@@ -1,94 +1,103 @@
-"""The captures that an audit is judged by, less what they held before it began."""
+"""The captures that an audit is judged by, without what they held before it began."""
 
-import copy
 import math
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
-from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.findings.summary import judged
+from kvforensics.analysis.core import Analysis, analyze
+from kvforensics.analysis.findings.summary import restrict
+from kvforensics.analysis.loading.options import LoadOptions
 from kvforensics.analysis.redaction import destination
-from kvforensics.audit.requests import id_in
+from kvforensics.analysis.results import Finding, Gap, Hazard, Request
+from kvforensics.audit.requests import audit_id_in
 from kvforensics.errors import BadInput
-from kvforensics.events.model import Record
-from kvforensics.store import exporting, folder, spans
+from kvforensics.store import exporting, folder
 from kvforensics.store.reader import Segment
+from kvforensics.store.spans import Span, span_of
+
+_Item = TypeVar("_Item", Finding, Hazard, Gap, Request)
 
 
-def _key(record: Record) -> str:
-    """Numbers shift as segments come and go. Times and names do not."""
-    when = record.get("first_read", record)
-    names = [record.get(field) for field in ("kind", "why", "reader", "writer", "request", "sequence", "arrived")]
-    return repr((when.get("time"), when.get("step"), names))
+def _identity(item: Finding | Hazard | Gap | Request) -> tuple[object, ...]:
+    """Made of times and names, as numbers shift when segments are added and removed."""
+    if isinstance(item, Finding):
+        return item.first_read.time, item.first_read.step, item.kind, item.reader, item.writer
+    if isinstance(item, Hazard):
+        return item.when.time, item.when.step, item.kind, item.request
+    if isinstance(item, Gap):
+        return item.when.time, item.when.step, item.why
+    return item.request, item.sequence, item.arrived
 
 
 class AuditCaptures:
-    def __init__(self, folders: list[Path], in_use: bool) -> None:
-        """`in_use`: they were being recorded before the audit, and will be after it."""
-        self._folders, self._old = folders, set[str]()
-        self._passed = {file for each in folders for file in folder.find_segments(each)[:-1]} if in_use else set()
-        self._since = {}
-        if in_use:
-            if idle := [each for each in folders if not folder.is_recording(each)]:
-                raise BadInput(f"no collector is writing to {idle[0]}; give the folder of a running `capture`")
-            before = self._open()
-            summary = before._summary
-            records = [*summary["findings"], *summary["hazards"], *summary["coverage"]["gaps"], *before._requests]
-            self._old = set(map(_key, records))
-            self._since = {each: span.start if (span := spans.span_of(Segment(folder.find_segments(each)[-1]))) else -math.inf for each in folders}
+    def __init__(self, folders: list[Path], already_recording: bool) -> None:
+        self._folders = folders
+        self._old_files: set[Path] = set()
+        self._old_items: set[tuple[object, ...]] = set()
+        self._since: dict[Path, float] = {}  # by folder: the start of the segment in which the audit began
+        if not already_recording:
+            return
+        for path in folders:
+            files = folder.find_segments(path)
+            if not folder.is_recording(path):
+                raise BadInput(f"no collector is writing to {path}; give the folder of a running `capture`")
+            self._old_files.update(files[:-1])
+            span = span_of(Segment(files[-1]))
+            self._since[path] = span.start if span else -math.inf
+        before = self.snapshot()
+        for items in (before.summary.findings, before.summary.hazards, before.summary.coverage.gaps, before.requests):
+            self._old_items.update(map(_identity, items))
 
-    def _open(self) -> Capture:
-        files = [file for each in self._folders for file in folder.find_segments(each) if file not in self._passed]
-        return Capture(*files, trace=False, jobs=1)
+    def snapshot(self) -> Analysis:
+        """Of the captures as they are now. They are not closed, so the verdict means nothing, but findings do."""
+        files = [file for path in self._folders for file in folder.find_segments(path) if file not in self._old_files]
+        return self._without_old(analyze(files, LoadOptions(trace=False, jobs=1)))
 
-    def look(self) -> Capture:
-        """While it is being written. Only its findings count."""
-        return self._narrowed(self._open())
-
-    def settled(self, ids: Iterable[str], seconds: float) -> Capture:
-        """Once these asks are on record, and all of ours have ended; or else after so many seconds."""
-        deadline, wanted = time.monotonic() + seconds, set(ids)
+    def wait_until_recorded(self, ids: Iterable[str], seconds: float) -> Analysis:
+        """A snapshot once these requests are recorded and all of ours have ended, or else after so many seconds."""
+        deadline = time.monotonic() + seconds
+        wanted = set(ids)
         while True:
             time.sleep(0.4)
-            overdue, capture = time.monotonic() > deadline, self.look()
-            ours = [each for each in capture._requests if id_in(each["request"])]
-            if overdue or (wanted <= {id_in(each["request"]) for each in ours} and all(each["ended"] for each in ours)):
-                return capture
+            is_overdue = time.monotonic() > deadline
+            analysis = self.snapshot()
+            ours = [request for request in analysis.requests if audit_id_in(request.request)]
+            recorded = {audit_id_in(request.request) for request in ours}
+            if is_overdue or (wanted <= recorded and all(request.ended for request in ours)):
+                return analysis
 
-    def keep(self, target: Path) -> Capture:
-        """What the verdict rests on. Captures in use are copied there, from the segment in which the audit began."""
+    def finalize(self, target: Path) -> Analysis:
+        """What the verdict rests on. Captures that are still being recorded are first copied to `target`."""
         if not self._since:
-            return Capture(*self._folders)
-        names = [each.resolve().name for each in self._folders]
+            return analyze(self._folders, LoadOptions())
+        names = [path.resolve().name for path in self._folders]
         copies = [target / (name if names.count(name) == 1 else f"{name}-{n}") for n, name in enumerate(names, 1)]
-        copies = copies if len(copies) > 1 else [target]
+        if len(copies) == 1:
+            copies = [target]
         for source, copied in zip(self._folders, copies, strict=True):
             with destination.staged(copied) as draft:
-                exporting.copy_window(source, draft, spans.Span(self._since[source], math.inf))
-                # Times overlap where segments meet, and what the earlier one holds is not known to be old.
-                for file in (each for each in self._passed if each.parent == source):
-                    (draft / file.name).unlink(missing_ok=True)
-        return self._narrowed(Capture(*copies))
+                exporting.copy_window(source, draft, Span(self._since[source], math.inf))
+                # Times overlap where segments meet, so the window may include an earlier one that we never read.
+                for file in self._old_files:
+                    if file.parent == source:
+                        (draft / file.name).unlink(missing_ok=True)
+        return self._without_old(analyze(copies, LoadOptions()))
 
-    def _narrowed(self, capture: Capture) -> Capture:
-        if not self._old:
-            return capture
+    def _without_old(self, analysis: Analysis) -> Analysis:
+        if not self._old_items:
+            return analysis
 
-        def new(records: list[Record]) -> list[Record]:
-            return [each for each in records if _key(each) not in self._old]
+        def new(items: list[_Item]) -> list[_Item]:
+            return [item for item in items if _identity(item) not in self._old_items]
 
-        narrowed, summary = copy.copy(capture), capture._summary
-        requests = narrowed._requests = new(capture._requests)
-        findings = new(summary["findings"])
-        # An old gap still counts if it reaches a new request.
-        gaps = summary["coverage"]["gaps"]
-        gaps = gaps if any(each["verdict"] == "inconclusive" for each in requests) else new(gaps)
-        verdict, coverage = judged(findings, gaps, requests)
-        narrowed._summary = summary | {
-            "verdict": verdict,
-            "findings": findings,
-            "hazards": new(summary["hazards"]),
-            "coverage": summary["coverage"] | coverage,
-        }
-        return narrowed
+        summary = analysis.summary
+        requests = new(analysis.requests)
+        gaps = summary.coverage.gaps
+        # An old gap still counts if it affects a new request.
+        if all(request.verdict != "inconclusive" for request in requests):
+            gaps = new(gaps)
+        summary = restrict(summary, requests, new(summary.findings), new(summary.hazards), gaps)
+        return replace(analysis, requests=requests, summary=summary)

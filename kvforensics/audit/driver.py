@@ -1,4 +1,4 @@
-"""Sends rounds, within a deadline, and keeps what came of them."""
+"""Sends rounds of requests, with a deadline, and keeps their replies."""
 
 import math
 import time
@@ -11,79 +11,83 @@ from kvforensics.audit.in_flight import InFlightRequest
 from kvforensics.audit.prompts import PromptBuilder
 from kvforensics.audit.requests import CUT_OFF, REFUSED, SERVED, TIMED_OUT, UNREACHABLE, AuditReply, AuditRequest, Round
 
-_LEAST_PATIENCE, _TIMES_EXPECTED = 20.0, 5
-_TOKENS_TO_A_STEP = 100
-_FAILED_ROUNDS = 5  # in a row; the edges alone give three
+_MIN_TIMEOUT = 20.0
+_TIMEOUT_FACTOR = 5  # times a round's expected duration
+_DECODE_STEP_COST = 100  # in prompt tokens
+_MAX_FAILED_ROUNDS = 5  # in a row; the scenarios with overlong prompts alone give three
 
 
-class Stopped(Exception):
+class ServerStopped(Exception):
     """A server no longer answers. The message says which."""
 
 
 class TrafficDriver:
-    def __init__(self, deployment: Deployment, speller: PromptBuilder, tend: Callable[[], None]) -> None:
-        self.deployment, self.speller, self._tend = deployment, speller, tend
+    def __init__(self, deployment: Deployment, prompts: PromptBuilder, poll: Callable[[], None]) -> None:
+        """`poll` is called every second while a round runs."""
+        self.deployment = deployment
+        self.prompts = prompts
         self.rounds: list[list[AuditReply]] = []
+        self._poll = poll
         self._served: dict[str, AuditReply] = {}
-        self._tokens, self._seconds = 0, 0.0
+        self._cost_served = 0
+        self._seconds_served = 0.0
 
     @property
     def replies(self) -> list[AuditReply]:
-        return [reply for each in self.rounds for reply in each]
+        return [reply for replies in self.rounds for reply in replies]
 
-    def _spelled(self, ask: AuditRequest) -> AuditRequest:
-        if ask.prompt is not None:
-            return ask
-        prompt, earlier = self.speller.spell(ask.pieces), self._served.get(ask.follows or "")
+    def _with_prompt(self, request: AuditRequest) -> AuditRequest:
+        if request.prompt is not None:
+            return request
+        prompt = self.prompts.build(request.pieces)
+        earlier = self._served.get(request.follows or "")
         if earlier and isinstance(earlier.prompt, str):
             prompt = f"{earlier.prompt}{earlier.text}{prompt}"
-        return replace(ask, prompt=prompt)
+        return replace(request, prompt=prompt)
 
-    def _patience(self, asks: Round) -> float:
-        """Seconds after which a round is taken to hang, going by the engine's pace so far."""
-        return _LEAST_PATIENCE + _TIMES_EXPECTED * _work(asks) * self._seconds / max(1, self._tokens)
-
-    def send(self, asks: Round, left: float = math.inf, patience: float = 0.0) -> list[AuditReply]:
-        """What is not answered in the seconds `left` is aborted. So is what hangs, but not before `patience` ends."""
-        patience = max(patience, self._patience(asks))
-        seconds, why = (left, CUT_OFF) if left < patience else (patience, TIMED_OUT)
-        first = InFlightRequest(
-            self.deployment, self._spelled(asks[0]), None, any(each.joins_after_chunks for each in asks[1:])
-        )
-        exchanges = [
-            first,
-            *(InFlightRequest(self.deployment, self._spelled(ask), first, leads=False) for ask in asks[1:]),
-        ]
+    def send(self, requests: Round, seconds_left: float = math.inf, min_timeout: float = 0.0) -> list[AuditReply]:
+        """Requests are aborted after `seconds_left`, or when they take far longer than the engine's pace so far."""
+        expected = _cost(requests) * self._seconds_served / max(1, self._cost_served)
+        timeout = max(min_timeout, _MIN_TIMEOUT + _TIMEOUT_FACTOR * expected)
+        first, *others = map(self._with_prompt, requests)
+        leader = InFlightRequest(self.deployment, first, stream=any(request.joins_after_chunks for request in others))
+        in_flight = [leader, *(InFlightRequest(self.deployment, request, leader) for request in others)]
         began = time.monotonic()
-        with ThreadPoolExecutor(len(asks)) as threads:
-            futures = [threads.submit(each.run) for each in exchanges]
+        deadline = began + min(seconds_left, timeout)
+        with ThreadPoolExecutor(len(requests)) as threads:
+            futures = [threads.submit(request.run) for request in in_flight]
             try:
-                while (left := began + seconds - time.monotonic()) > 0 and wait(futures, min(1, left)).not_done:
-                    self._tend()
+                while (remaining := deadline - time.monotonic()) > 0 and wait(futures, min(1, remaining)).not_done:
+                    self._poll()
             finally:
-                for each in exchanges:
-                    each.give_up(why)
-        replies = [future.result()._replace(ask=ask) for future, ask in zip(futures, asks, strict=True)]
+                for request in in_flight:
+                    request.cancel(CUT_OFF if seconds_left < timeout else TIMED_OUT)
+        replies = [future.result()._replace(request=sent) for future, sent in zip(futures, requests, strict=True)]
         self.rounds.append(replies)
-        self._served |= {reply.ask.id: reply for reply in replies if reply.outcome == SERVED}
-        if len(self.rounds) > 1 and all(reply.outcome == SERVED for reply in replies):  # the first warms it up
-            self._tokens, self._seconds = self._tokens + _work(asks), self._seconds + time.monotonic() - began
-        self._expect_alive(replies)
+        self._served |= {reply.request.id: reply for reply in replies if reply.outcome == SERVED}
+        if len(self.rounds) > 1 and all(reply.outcome == SERVED for reply in replies):  # the first is a warm-up
+            self._cost_served += _cost(requests)
+            self._seconds_served += time.monotonic() - began
+        if any(reply.outcome in (REFUSED, TIMED_OUT, UNREACHABLE) for reply in replies):
+            self._require_alive()
         return replies
 
-    def _expect_alive(self, replies: list[AuditReply]) -> None:
-        """A server's HTTP process may outlive its engine."""
-        if all(each.outcome not in (REFUSED, TIMED_OUT, UNREACHABLE) for each in replies):
-            return
-        if silent := self.deployment.silent():
-            raise Stopped(f"{silent[0]} stopped answering")
-        lately = [reply for each in self.rounds[-_FAILED_ROUNDS:] for reply in each if not reply.ask.aborts]
-        broken = (each.outcome in (TIMED_OUT, UNREACHABLE) or each.status >= 500 for each in lately)
-        if len(lately) >= _FAILED_ROUNDS and all(broken):
-            raise Stopped(f"every request of {_FAILED_ROUNDS} rounds failed or hung")
+    def _require_alive(self) -> None:
+        for address in self.deployment.addresses.all:
+            if not address.is_listening():
+                raise ServerStopped(f"{address} stopped answering")
+        # A server's HTTP process may outlive its engine.
+        recent = [reply for replies in self.rounds[-_MAX_FAILED_ROUNDS:] for reply in replies]
+        failed = [
+            reply.outcome in (TIMED_OUT, UNREACHABLE) or reply.status >= 500
+            for reply in recent
+            if not reply.request.aborts
+        ]
+        if len(failed) >= _MAX_FAILED_ROUNDS and all(failed):
+            raise ServerStopped(f"every request of {_MAX_FAILED_ROUNDS} rounds failed or hung")
 
 
-def _work(asks: Round) -> int:
-    """In prompt tokens. Answers grow side by side, a step for each token."""
-    steps = max(min(ask.new, ask.abort_after_chunks or ask.new) for ask in asks)
-    return sum(ask.length for ask in asks) + _TOKENS_TO_A_STEP * max(0, steps)
+def _cost(requests: Round) -> int:
+    """In prompt tokens. The requests decode in one batch, so only the longest answer counts."""
+    steps = max(min(request.max_tokens, request.abort_after_chunks or request.max_tokens) for request in requests)
+    return sum(request.length for request in requests) + _DECODE_STEP_COST * max(0, steps)

@@ -1,4 +1,4 @@
-"""The user's command, run under capture in a session of its own, so that all it starts can be stopped."""
+"""The user's command, run under capture. It gets its own session, so that all its descendants can be stopped."""
 
 import contextlib
 import os
@@ -8,12 +8,14 @@ import time
 from collections.abc import Collection
 from pathlib import Path
 
-from kvforensics.analysis.views.wording import printable
-from kvforensics.audit.requests import TENANT_PATTERN
+import psutil
+
+from kvforensics.audit.requests import ID_PATTERN
 from kvforensics.collector.launch import CollectorProcess, environment
 from kvforensics.errors import BadInput
 from kvforensics.events.settings import Settings
 from kvforensics.store.folder import private_opener
+from kvforensics.text import printable
 
 _GRACE_SECONDS = 20.0
 _LOG_LINES = 12
@@ -21,9 +23,10 @@ _LOG_LINES = 12
 
 class EngineProcess:
     def __init__(self, command: list[str], capture: Path, log: Path) -> None:
-        self._log, self._output = log, open(log, "ab", opener=private_opener)  # noqa: SIM115
+        self._log = log
+        self._output = open(log, "ab", opener=private_opener)  # noqa: SIM115
         info = {"origin": "capture", "program": Path(command[0]).name}
-        self._collector = CollectorProcess(capture, Settings("", tenant_pattern=TENANT_PATTERN), info, self._output)
+        self._collector = CollectorProcess(capture, Settings("", tenant_pattern=ID_PATTERN), info, self._output)
         try:
             self._process = subprocess.Popen(
                 command,
@@ -37,22 +40,22 @@ class EngineProcess:
             self._collector.finish()
             raise BadInput(f"cannot run {command[0]}: {error.strerror}; check that it starts by itself") from None
 
-    def _members(self) -> list[int]:
-        """A script may end and leave its servers running."""
+    def _session_pids(self) -> list[int]:
+        """A script may exit and leave its servers running, so they need not be its children any more."""
         self._process.poll()
-        members = []
-        for entry in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                state, _, _, session = (entry / "stat").read_bytes().rpartition(b")")[2].split()[:4]
-                members += [int(entry.name)] * (state != b"Z" and int(session) == self._process.pid)
-        return sorted(members)
+        pids = []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.getsid(pid) == self._process.pid and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    pids.append(pid)
+        return pids
 
-    def tend(self) -> None:
+    def supervise_collector(self) -> None:
         self._collector.tend()
 
-    def expect_running(self) -> None:
-        self.tend()
-        if self._process.poll() is not None and not self._members():
+    def require_running(self) -> None:
+        self.supervise_collector()
+        if self._process.poll() is not None and not self._session_pids():
             with self._log.open("rb") as log:
                 log.seek(max(0, self._log.stat().st_size - 4096))
                 tail = log.read().decode(errors="replace").splitlines()[-_LOG_LINES:]
@@ -60,34 +63,33 @@ class EngineProcess:
             status = self._process.returncode
             raise BadInput(f"the command ended with status {status} before it served; see {self._log}{lines}")
 
-    def _servers(self) -> dict[int, list[str]]:
-        """The processes that were given flags, and not their workers."""
+    def _servers(self) -> dict[int, tuple[str, ...]]:
+        """The command line of each process that was given flags. Their workers have none."""
         servers = {}
-        for pid in self._members():
-            with contextlib.suppress(OSError):
-                line = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0").decode(errors="replace")
-                words = line.split("\0")
+        for pid in self._session_pids():
+            with contextlib.suppress(psutil.Error):
+                words = [os.fsencode(word).decode(errors="replace") for word in psutil.Process(pid).cmdline()]
                 if "-c" not in words[1:3] and any(word.startswith("--") for word in words[1:]):
-                    servers[pid] = words
+                    servers[pid] = tuple(words)
         return servers
 
     def command_lines(self) -> list[list[str]]:
-        return list(map(list, dict.fromkeys(map(tuple, self._servers().values()))))
+        return [list(words) for words in dict.fromkeys(self._servers().values())]
 
     def stop(self) -> None:
-        """The servers first, so that they end their own workers in order."""
+        """The servers go first, so that they can shut down their own workers."""
         try:
-            self._end(signal.SIGTERM, self._servers())
-            self._end(signal.SIGTERM, self._members())
+            self._signal_and_wait(signal.SIGTERM, self._servers())
+            self._signal_and_wait(signal.SIGTERM, self._session_pids())
         finally:
-            self._end(signal.SIGKILL, self._members())
+            self._signal_and_wait(signal.SIGKILL, self._session_pids())
             self._collector.finish()
             self._output.close()
 
-    def _end(self, how: signal.Signals, pids: Collection[int]) -> None:
+    def _signal_and_wait(self, number: signal.Signals, pids: Collection[int]) -> None:
         for pid in pids:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, how)
+                os.kill(pid, number)
         deadline = time.monotonic() + _GRACE_SECONDS
-        while not set(pids).isdisjoint(self._members()) and time.monotonic() < deadline:
+        while not set(pids).isdisjoint(self._session_pids()) and time.monotonic() < deadline:
             time.sleep(0.1)

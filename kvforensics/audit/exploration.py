@@ -1,74 +1,70 @@
-"""The traffic of an audit: every scenario once, then mostly what has not been seen, until a finding or a bound."""
+"""Choosing and sending traffic: each scenario once, then mostly what has not occurred, until a finding or a limit."""
 
 import random
 import time
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from kvforensics.analysis.views.wording import counted
 from kvforensics.audit import slot_reuse
-from kvforensics.audit.captures import AuditCaptures
-from kvforensics.audit.driver import Stopped, TrafficDriver
+from kvforensics.audit.driver import ServerStopped
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import Observations
-from kvforensics.audit.requests import Play
+from kvforensics.audit.requests import IdGenerator, Traffic
 from kvforensics.audit.scenarios import Scenario
+from kvforensics.audit.session import AuditSession
 from kvforensics.audit.slot_reuse import LifeCycle
 from kvforensics.audit.traffic import TrafficGenerator
 from kvforensics.errors import warn
+from kvforensics.text import counted
 
-_LOOK_EVERY, _TRAFFIC_TO_A_LOOK = 4.0, 4  # a look reads the whole capture, so looks grow rarer as it grows
-_PROGRESS_EVERY = 10.0
+_MIN_SECONDS_BETWEEN_CHECKS = 4.0
+_TRAFFIC_TO_CHECK_RATIO = 4  # a check reads the whole capture, so checks get rarer as it grows
+_PROGRESS_SECONDS = 10.0
 _UNSEEN_WEIGHT = 12
 
 
-class TrafficBudget(NamedTuple):
-    seconds: float
-    requests: int
-
-
-class Course(NamedTuple):
-    seconds: float
-    tries: Counter[str]  # by scenario
-    stopped: str | None  # why the engine could not be driven to the end
-
-
 class ScenarioChooser:
-    def __init__(self, plays: TrafficGenerator, scenarios: list[Scenario], limits: EngineLimits, seed: int) -> None:
-        self._plays, self._scenarios, self._limits, self._chance = plays, scenarios, limits, random.Random(seed)
-        self.cycles = slot_reuse.possible(limits.transfers)
+    """An endless iterator over a scenario's name and its traffic."""
+
+    def __init__(self, scenarios: list[Scenario], limits: EngineLimits, ids: IdGenerator, seed: int) -> None:
+        self._generator = TrafficGenerator(limits, ids, seed)
+        self._scenarios = scenarios
+        self._limits = limits
+        self._random = random.Random(seed)
+        self.cycles = slot_reuse.possible(limits.has_transfers)
         self.seen: set[Scenario | LifeCycle] = set()
         self.tries: Counter[Scenario | LifeCycle] = Counter()
 
-    def learn(self, survey: Observations) -> None:
-        self.seen |= {each for each in self._scenarios if each.is_reached(survey, self._limits)}
-        self.seen |= set(survey.cycles).intersection(self.cycles)
+    def update(self, observed: Observations) -> None:
+        self.seen |= {scenario for scenario in self._scenarios if scenario.is_reached(observed, self._limits)}
+        self.seen |= set(observed.cycles).intersection(self.cycles)
 
-    def _weight(self, aim: Scenario | LifeCycle) -> float:
-        """What stays unseen may be out of this engine's reach, so it fades."""
-        if aim in self.seen:
-            return 1.0 * isinstance(aim, Scenario)
-        return isinstance(aim, Scenario) + _UNSEEN_WEIGHT / (1 + self.tries[aim]) ** 2
+    def _weight(self, target: Scenario | LifeCycle) -> float:
+        """What stays unseen may be impossible on this engine, so its weight falls with each try."""
+        base = 1.0 if isinstance(target, Scenario) else 0.0
+        return base if target in self.seen else base + _UNSEEN_WEIGHT / (1 + self.tries[target]) ** 2
 
-    def _allowed(self, cycle: LifeCycle) -> bool:
-        """A life cycle is no way around a scenario that the user left out."""
-        names = {each.name for each in self._scenarios}
-        needs = {slot_reuse.ABORTED: {"abort-decode", "abort-prefill"}, slot_reuse.PREEMPTED: {"full-pool"}}
-        shares = {"shared-prefix"} if cycle.sharing != slot_reuse.PRIVATE else set()
-        return {"recycling", *needs.get(cycle.ending, ()), *shares} <= names
+    def _is_allowed(self, cycle: LifeCycle) -> bool:
+        """A life cycle must not bring back the traffic of a scenario that the user skipped."""
+        needed = {"recycling"}
+        if cycle.ending == slot_reuse.ABORTED:
+            needed |= {"abort-decode", "abort-prefill"}
+        if cycle.ending == slot_reuse.PREEMPTED:
+            needed.add("full-pool")
+        if cycle.sharing != slot_reuse.PRIVATE:
+            needed.add("shared-prefix")
+        return needed <= {scenario.name for scenario in self._scenarios}
 
-    def __iter__(self) -> Iterator[tuple[str, Play]]:
-        aims: list[Scenario | LifeCycle] = [*self._scenarios, *filter(self._allowed, self.cycles)]
-        opening = iter(self._scenarios)
+    def __iter__(self) -> Iterator[tuple[str, Traffic]]:
+        targets: list[Scenario | LifeCycle] = [*self._scenarios, *filter(self._is_allowed, self.cycles)]
+        first_pass = iter(self._scenarios)
         while True:
-            aim = next(opening, None) or self._chance.choices(aims, list(map(self._weight, aims)))[0]
-            self.tries[aim] += 1
-            yield (
-                (aim.name, aim.play(self._plays))
-                if isinstance(aim, Scenario)
-                else ("life cycles", self._plays.towards(aim))
-            )
+            target = next(first_pass, None) or self._random.choices(targets, list(map(self._weight, targets)))[0]
+            self.tries[target] += 1
+            if isinstance(target, Scenario):
+                yield target.name, target.generate(self._generator)
+            else:
+                yield "life cycles", self._generator.life_cycle(target)
 
     def progress(self) -> str:
         scenarios = len(self.seen.intersection(self._scenarios))
@@ -76,32 +72,38 @@ class ScenarioChooser:
         return f"{scenarios} of {len(self._scenarios)} scenarios, {cycles} of {len(self.cycles)} slot life cycles"
 
 
-def explore(driver: TrafficDriver, evidence: AuditCaptures, chooser: ScenarioChooser, bounds: TrafficBudget) -> Course:
-    began = told = time.monotonic()
-    deadline, next_look, sent = began + bounds.seconds, began + _LOOK_EVERY, len(driver.replies)
-    tries, previous = Counter[str](), None
-
-    def course(stopped: str | None = None) -> Course:
-        return Course(time.monotonic() - began, tries, stopped)
-
-    for name, play in chooser:
-        for index, asks in enumerate(play):
-            if (left := deadline - time.monotonic()) <= 0 or sent + len(asks) > bounds.requests:
-                return course()
-            tries[name] += not index
-            sent += len(asks)
+def explore(session: AuditSession, chooser: ScenarioChooser) -> None:
+    driver = session.driver
+    options = session.options
+    began = time.monotonic()
+    deadline = began + options.seconds
+    next_check = began + _MIN_SECONDS_BETWEEN_CHECKS
+    next_progress = began + _PROGRESS_SECONDS
+    sent = len(driver.replies)
+    after_previous = ""
+    for name, traffic in chooser:
+        for index, requests in enumerate(traffic):
+            seconds_left = deadline - time.monotonic()
+            sent += len(requests)
+            if seconds_left <= 0 or sent > options.max_requests:
+                return
+            if index == 0:
+                session.tries[name] += 1
             try:
-                driver.send(asks, left)
-            except Stopped as error:
-                return course(f"{error} in the scenario {name}" + (f", which followed {previous}" if previous else ""))
-            if (now := time.monotonic()) >= told + _PROGRESS_EVERY:
-                warn(f"{now - began:.0f} of {bounds.seconds:g} s, {counted(sent, 'request')}, {chooser.progress()}")
-                told = now
-        previous = name
-        if deadline > (now := time.monotonic()) >= next_look:
-            capture = evidence.look()
-            if capture._summary["findings"]:
-                return course()
-            chooser.learn(Observations(capture, driver.replies))
-            next_look = time.monotonic() + max(_LOOK_EVERY, _TRAFFIC_TO_A_LOOK * (time.monotonic() - now))
-    raise AssertionError("a chooser never ends")
+                driver.send(requests, seconds_left)
+            except ServerStopped as error:
+                session.stopped = f"{error} in the scenario {name}{after_previous}"
+                return
+            now = time.monotonic()
+            if now >= next_progress:
+                warn(f"{now - began:.0f} of {options.seconds:g} s, {counted(sent, 'request')}, {chooser.progress()}")
+                next_progress = now + _PROGRESS_SECONDS
+        after_previous = f", which followed {name}"
+        now = time.monotonic()
+        if next_check <= now < deadline:
+            analysis = session.captures.snapshot()
+            if analysis.summary.findings:
+                return
+            chooser.update(Observations(analysis, driver.replies))
+            checking = time.monotonic() - now
+            next_check = time.monotonic() + max(_MIN_SECONDS_BETWEEN_CHECKS, _TRAFFIC_TO_CHECK_RATIO * checking)

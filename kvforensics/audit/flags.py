@@ -1,4 +1,4 @@
-"""The servers' command lines, as they may stand in a public bug report."""
+"""The servers' command lines: making them fit for a public bug report, and finding their port."""
 
 import re
 from pathlib import PurePath
@@ -16,12 +16,16 @@ _DEFAULT_PORTS = {"sglang": 30000, "vllm": 8000, "transformers": 8000}
 HIDDEN = "HIDDEN"
 
 
-def public(words: list[str]) -> list[str]:
+def without_secrets(words: list[str]) -> list[str]:
     """Without the values of flags that name a secret, and without the folders in a path."""
-    shown, hiding = [], False
+    shown = []
+    hiding = False
     for word in words:
         name, equals, _ = word.partition("=")
-        if word.startswith("--") and (hiding := bool(_SECRET.search(name))):
+        is_flag = word.startswith("--")
+        if is_flag:
+            hiding = bool(_SECRET.search(name))
+        if is_flag and hiding:
             shown.append(f"{name}={HIDDEN}" if equals else name)
         elif hiding:
             shown.append(HIDDEN)
@@ -31,9 +35,9 @@ def public(words: list[str]) -> list[str]:
 
 
 def port(command: list[str]) -> int | None:
-    """Where a command that is one server will listen."""
-    joined = " ".join(command)
-    if len(given := re.findall(r"(?:^| )--port[ =](\d{1,5})(?= |$)", joined)) == 1:
-        return int(given[0])
-    names = {PurePath(word).name.partition(".")[0] for word in command[:3]}
-    return None if given else next((number for name, number in _DEFAULT_PORTS.items() if name in names), None)
+    """Where a command that starts one server will listen. None if that is not clear."""
+    ports = re.findall(r"(?:^| )--port[ =](\d{1,5})(?= |$)", " ".join(command))
+    if ports:
+        return int(ports[0]) if len(ports) == 1 else None
+    programs = {PurePath(word).name.partition(".")[0] for word in command[:3]}
+    return next((number for engine, number in _DEFAULT_PORTS.items() if engine in programs), None)

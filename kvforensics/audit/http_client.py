@@ -18,12 +18,19 @@ FAILURES = (OSError, http.client.HTTPException)
 _MAX_BYTES = 1 << 24
 _CONNECT_SECONDS = 10.0
 
+JsonResponse = tuple[int, dict[str, Any]]  # the status, or 0 if there was no response, and the body
+
 
 def api_key() -> str:
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise BadInput(f"{KEY_VARIABLE} has a character that no HTTP header may hold; set it to the key alone")
     return key
+
+
+def require_authorized(address: "ServerAddress", status: int) -> None:
+    if status in (401, 403):
+        raise BadInput(f"{address} refused us with status {status}; put its API key in {KEY_VARIABLE}")
 
 
 @dataclass(frozen=True)
@@ -45,12 +52,14 @@ class ServerAddress:
             raise BadInput(f"an address may hold no user, password or query; put an API key in {KEY_VARIABLE}")
         if parts.scheme not in ("http", "https") or not parts.hostname or not url.isascii() or " " in url:
             raise BadInput(f"{url!r} is not an HTTP address; {advice}")
-        secure, root = parts.scheme == "https", parts.path.rstrip("/").removesuffix("/completions")
-        return ServerAddress(parts.hostname, port or (443 if secure else 80), secure, root.removesuffix("/v1"))
+        secure = parts.scheme == "https"
+        root = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        return ServerAddress(parts.hostname, port or (443 if secure else 80), secure, root)
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"http{'s' * self.secure}://{host}:{self.port}{self.root}"
+        scheme = "https" if self.secure else "http"
+        return f"{scheme}://{host}:{self.port}{self.root}"
 
     def is_listening(self) -> bool:
         with contextlib.suppress(OSError), socket.create_connection((self.host, self.port), _CONNECT_SECONDS):
@@ -58,59 +67,61 @@ class ServerAddress:
         return False
 
 
-class Call:
-    """One exchange, which another thread may hang up on."""
+class HttpCall:
+    """One HTTP request, which another thread may disconnect."""
 
     def __init__(self, address: ServerAddress, timeout: float | None = None) -> None:
         kind = http.client.HTTPSConnection if address.secure else http.client.HTTPConnection
         self._connection = kind(address.host, address.port, timeout=_CONNECT_SECONDS)
-        self._address, self._timeout = address, timeout
+        self._address = address
+        self._timeout = timeout
         self._socket: socket.socket | None = None
-        self._hung_up = threading.Event()
+        self._disconnected = threading.Event()
 
     @contextlib.contextmanager
     def open(self, path: str, body: Any = None, request_id: str | None = None) -> Iterator[http.client.HTTPResponse]:
-        headers = {"Content-Type": "application/json"} | ({"X-Request-Id": request_id} if request_id else {})
+        headers = {"Content-Type": "application/json"}
+        if request_id:
+            headers["X-Request-Id"] = request_id
         if key := api_key():
             headers["Authorization"] = f"Bearer {key}"
         with contextlib.closing(self._connection) as connection:
             connection.connect()
             self._socket = connection.sock
             connection.sock.settimeout(self._timeout)
-            if self._hung_up.is_set():
+            if self._disconnected.is_set():
                 raise ConnectionAbortedError
             data = None if body is None else json.dumps(body).encode()
             connection.request("GET" if body is None else "POST", self._address.root + path, data, headers)
             with connection.getresponse() as response:
                 yield response
 
-    def hang_up(self) -> None:
-        self._hung_up.set()
+    def disconnect(self) -> None:
+        self._disconnected.set()
         if self._socket:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
 
 
-def parsed(data: bytes) -> dict[str, Any]:
+def _parse_json(data: bytes) -> dict[str, Any]:
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(data), dict):
             return value
     return {"message": data[:300].decode(errors="replace")}
 
 
-def whole(response: http.client.HTTPResponse) -> dict[str, Any]:
-    return parsed(response.read(_MAX_BYTES))
+def read_json(response: http.client.HTTPResponse) -> dict[str, Any]:
+    return _parse_json(response.read(_MAX_BYTES))
 
 
-def chunks(response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
-    """Of a stream of server-sent events."""
+def read_events(response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:
+    """The JSON of each server-sent event."""
     while line := response.readline(_MAX_BYTES):
         if line.startswith(b"data:") and b"[DONE]" not in line[:16]:
-            yield parsed(line[5:])
+            yield _parse_json(line[5:])
 
 
-def fetch(address: ServerAddress, path: str, body: Any = None) -> tuple[int, dict[str, Any]]:
-    """The status is 0 where there was no answer."""
-    with contextlib.suppress(*FAILURES), Call(address, _CONNECT_SECONDS).open(path, body) as response:
-        return response.status, whole(response)
+def fetch(address: ServerAddress, path: str, body: Any = None) -> JsonResponse:
+    with contextlib.suppress(*FAILURES), HttpCall(address, _CONNECT_SECONDS).open(path, body) as response:
+        return response.status, read_json(response)
     return 0, {}

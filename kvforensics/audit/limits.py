@@ -1,57 +1,58 @@
-"""The edges to aim at, as the capture gives them."""
+"""The engine's sizes and features, as its capture and its API give them. The traffic aims at these edges."""
 
 from typing import NamedTuple
 
-from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.core import Analysis
 from kvforensics.audit.deployment import Deployment
-from kvforensics.audit.observations import usable
+from kvforensics.audit.observations import usable_slots
 from kvforensics.errors import BadInput
 
 LONGEST_PROMPT = 1 << 22
-_LEAST_ROOM = 64
+_LEAST_MAX_LENGTH = 64
 
 
 class EngineLimits(NamedTuple):
-    pools: list[int]  # sizes, ascending
-    pages: list[int]
+    pool_sizes: list[int]  # in slots, ascending
+    page_sizes: list[int]  # ascending
     context: int  # 0 if unknown
-    transfers: bool
-    salts: bool
-    samples: bool
+    has_transfers: bool
+    takes_salt: bool
+    takes_samples: bool
     adapters: list[str]
 
     @property
-    def room(self) -> int:
-        """A request of up to so many tokens, with its answer, fits everywhere."""
-        return min(self.pools[0] - self.pages[-1], self.context or LONGEST_PROMPT) - 8
+    def max_length(self) -> int:
+        """A request whose prompt and answer have up to this many tokens fits every pool and the context."""
+        return min(self.pool_sizes[0] - self.page_sizes[-1], self.context or LONGEST_PROMPT) - 8
 
     @property
-    def short(self) -> int:
-        """The length of an ordinary prompt: a few pages."""
-        return min(self.room // 2, max(4 * self.pages[-1], 80))
+    def usual_length(self) -> int:
+        """Of an ordinary prompt: a few pages."""
+        return min(self.max_length // 2, max(4 * self.page_sizes[-1], 80))
 
     @property
-    def reachable_pools(self) -> list[int]:
-        """Those that one prompt can outgrow."""
-        return [size for size in self.pools if size < (self.context or LONGEST_PROMPT)]
+    def pools_below_context(self) -> list[int]:
+        """The sizes of the pools that one prompt can outgrow."""
+        return [size for size in self.pool_sizes if size < (self.context or LONGEST_PROMPT)]
 
 
-def learn(capture: Capture, deployment: Deployment) -> EngineLimits:
-    pools = [pool.info for part in capture._parts for pool in part.results.pools.values()]
-    # These hold only the end of a request, so their size is no limit on its length.
-    paged = [each for each in pools if not each.get("recurrent") and not each.get("ring")] or pools
-    contexts = [each.get("context_length", 0) for each in paged] + [deployment.context]
+def find_limits(analysis: Analysis, deployment: Deployment) -> EngineLimits:
+    pools = [pool.info for stream in analysis.streams for pool in stream.results.pools.values()]
+    # Recurrent states and rings hold only the end of a request, so their size is no limit on its length.
+    paged = [pool for pool in pools if not pool.get("recurrent") and not pool.get("ring")] or pools
+    contexts = [pool.get("context_length", 0) for pool in paged] + [deployment.context]
     limits = EngineLimits(
-        sorted(set(map(usable, paged))),
-        sorted({each["page"] for each in paged}),
-        min(filter(None, contexts), default=0),
-        bool(deployment.addresses.prefill) or any(each["name"].startswith("prefill") for each in pools),
-        deployment.dialect.salts,
-        deployment.dialect.samples,
-        deployment.adapters,
+        pool_sizes=sorted(set(map(usable_slots, paged))),
+        page_sizes=sorted({pool["page"] for pool in paged}),
+        context=min(filter(None, contexts), default=0),
+        has_transfers=bool(deployment.addresses.prefill) or any(pool["name"].startswith("prefill") for pool in pools),
+        takes_salt=deployment.dialect.takes_salt,
+        takes_samples=deployment.dialect.takes_samples,
+        adapters=deployment.adapters,
     )
-    if limits.room < _LEAST_ROOM:
+    if limits.max_length < _LEAST_MAX_LENGTH:
         raise BadInput(
-            f"a request may have only {limits.room} tokens here; an audit needs {_LEAST_ROOM}, so enlarge it"
+            f"a request may have only {limits.max_length} tokens here; an audit needs {_LEAST_MAX_LENGTH}, "
+            "so enlarge it"
         )
     return limits

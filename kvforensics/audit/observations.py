@@ -1,89 +1,90 @@
-"""What the capture shows of the audit's asks. What was sent proves nothing until it is seen there."""
+"""What the capture shows of the audit's requests. That something was sent proves nothing until it is seen there."""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.results import Request
 from kvforensics.audit import slot_reuse
-from kvforensics.audit.requests import SERVED, TENANTS, AuditReply, id_in, serial, tenant_of
-from kvforensics.audit.slot_reuse import LifeCycle, PoolCounts
+from kvforensics.audit.requests import SERVED, TENANTS, AuditReply, audit_id_in, serial_of, tenant_of
 from kvforensics.events.model import Record
 
 
-class PoolSeen(NamedTuple):
+class ObservedPool(NamedTuple):
     name: str
-    info: Record
-    tally: PoolCounts
-
-    @property
-    def usable(self) -> int:
-        return usable(self.info)
+    usable_slots: int
+    counts: slot_reuse.PoolCounts
 
 
-def usable(pool: Record) -> int:
-    return int(pool.get("usable_slots") or pool["slots"])
+def usable_slots(pool_info: Record) -> int:
+    return int(pool_info.get("usable_slots") or pool_info["slots"])
 
 
-def match_requests(capture: Capture, replies: list[AuditReply]) -> dict[int, str]:
-    """The ask that each request stands for, by its number.
+def match_requests(analysis: Analysis, replies: list[AuditReply]) -> dict[int, str]:
+    """For each recorded request that is one of these, by its number: the id that we sent.
 
-    SGLang gives samples ids of its own. They are known by their length, and by the asks that came just before them.
+    SGLang gives parallel samples ids of its own. They are matched by their length, and by what was sent just before.
     """
-    sent, sampled = {reply.ask.id for reply in replies}, defaultdict(list)
-    for reply in (each for each in replies if each.ask.samples > 1):
-        sampled[reply.prompt_tokens or reply.ask.length].append(reply.ask.id)
-    ids, latest = {}, 0
-    for request in sorted(capture._requests, key=lambda each: each["arrived"] or 0):
-        if name := id_in(request["request"]):
-            latest = serial(name)
-        elif alike := sampled.get(request["prompt_length"]):
-            name = min((abs(serial(each) - latest), each) for each in alike)[1]
-        if name and name in sent:
-            ids[request["number"]] = name
+    sent = {reply.request.id for reply in replies}
+    sampled_by_length = defaultdict(list)
+    for reply in replies:
+        if reply.request.samples > 1:
+            sampled_by_length[reply.prompt_tokens or reply.request.length].append(reply.request.id)
+    ids = {}
+    latest_serial = 0
+    for request in sorted(analysis.requests, key=lambda request: request.arrived or 0):
+        if sent_id := audit_id_in(request.request):
+            latest_serial = serial_of(sent_id)
+        elif candidates := sampled_by_length.get(request.prompt_length):
+            _, sent_id = min((abs(serial_of(candidate) - latest_serial), candidate) for candidate in candidates)
+        if sent_id and sent_id in sent:
+            ids[request.number] = sent_id
     return ids
 
 
 class Observations:
-    def __init__(self, capture: Capture, replies: list[AuditReply]) -> None:
-        self.capture, self.replies = capture, replies
-        self.ids = match_requests(capture, replies)
-        self.requests: dict[str, list[Record]] = defaultdict(list)  # sides and samples, by ask
-        for each in capture._requests:
-            if each["number"] in self.ids:
-                self.requests[self.ids[each["number"]]].append(each)
-        self.cycles: Counter[LifeCycle] = Counter()
-        self.pools: list[PoolSeen] = []
-        self.hits: Counter[str] = Counter()
-        self.computed: Counter[str] = Counter()
+    """Requests are keyed by the id that we sent."""
+
+    def __init__(self, analysis: Analysis, replies: list[AuditReply]) -> None:
+        self.summary = analysis.summary
+        self.replies = replies
+        self.requests: dict[str, list[Request]] = {}  # one for each sample, and each side of a transfer
+        self.cycles: Counter[slot_reuse.LifeCycle] = Counter()
+        self.pools: list[ObservedPool] = []
+        self.hits: Counter[str] = Counter()  # tokens
+        self.computed: Counter[str] = Counter()  # positions
         self.preempted: set[str] = set()
         self.ended_in_transfer: set[str] = set()
-        for part in capture._parts:
-            ids = [
-                "",
-                *(self.ids.get(capture._ranks.canonical(each + part.offset), "") for each in part.results.requests),
-            ]
-            seen = slot_reuse.observe(part, np.array([_tenant_number(each) for each in ids]))
-            self.cycles += seen.cycles
-            self.pools += [
-                PoolSeen(part.pool_names[number], part.results.pools[number].info, tally)
-                for number, tally in seen.tallies.items()
-            ]
-            for most, by_number in ((self.hits, seen.hits), (self.computed, seen.computed)):
-                for number, tokens in by_number.items():
-                    most[ids[number]] = max(most[ids[number]], tokens)
-            self.preempted |= {ids[each] for each in seen.preempted} - {""}
-            self.ended_in_transfer |= {ids[each] for each in seen.ended_in_transfer}
+        ids = match_requests(analysis, replies)
+        for request in analysis.requests:
+            if request.number in ids:
+                self.requests.setdefault(ids[request.number], []).append(request)
+        for stream in analysis.streams:
+            numbers = [analysis.index.canonical(number + stream.offset) for number in stream.results.requests]
+            self._add_stream(stream, ["", *(ids.get(number, "") for number in numbers)])
+
+    def _add_stream(self, stream: CheckedStream, ids: list[str]) -> None:
+        """`ids` is indexed by the stream's request numbers, and has "" for those that are not ours."""
+        tenants = np.array([TENANTS.index(tenant_of(sent_id)) + 1 if sent_id else 0 for sent_id in ids])
+        stats = slot_reuse.observe(stream, tenants)
+        self.cycles += stats.cycles
+        for pool, counts in stats.tallies.items():
+            self.pools.append(
+                ObservedPool(stream.pool_names[pool], usable_slots(stream.results.pools[pool].info), counts)
+            )
+        for by_id, by_number in ((self.hits, stats.hits), (self.computed, stats.computed)):
+            for number, tokens in by_number.items():
+                by_id[ids[number]] = max(by_id[ids[number]], tokens)
+        self.preempted |= {ids[number] for number in stats.preempted} - {""}
+        self.ended_in_transfer |= {ids[number] for number in stats.ended_in_transfer}
+
+    def recorded(self, reply: AuditReply) -> list[Request]:
+        return self.requests.get(reply.request.id, [])
 
     def with_purpose(self, *purposes: str) -> list[AuditReply]:
-        """Those that were served, and seen to be."""
-        chosen = [each for each in self.replies if each.ask.purpose in purposes]
-        return [each for each in chosen if each.outcome == SERVED and each.ask.id in self.requests]
-
-    def unrecorded(self) -> list[AuditReply]:
-        return [each for each in self.replies if each.outcome == SERVED and each.ask.id not in self.requests]
-
-
-def _tenant_number(ask_id: str) -> int:
-    return TENANTS.index(tenant_of(ask_id)) + 1 if ask_id else 0
+        """Only those that were served and recorded."""
+        served = [reply for reply in self.replies if reply.outcome == SERVED and self.recorded(reply)]
+        return [reply for reply in served if reply.request.purpose in purposes]

@@ -1,23 +1,23 @@
-"""What one audit is asked to do."""
+"""The options of one audit."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvforensics.audit.deployment import ServerAddresses
-from kvforensics.audit.exploration import TrafficBudget
 
 
 @dataclass(frozen=True)
 class AuditOptions:
     output: Path
     addresses: ServerAddresses
-    command: list[str]  # empty where the deployment is running already
-    captures: list[Path]
-    flags: list[list[str]]
+    command: list[str]  # empty if the deployment is running already
+    captures: list[Path]  # of a running deployment
+    flags: list[list[str]]  # of a running deployment's servers
     model: str | None
     seed: int
-    bounds: TrafficBudget
+    seconds: float
+    max_requests: int
     start_seconds: float
     shrink_seconds: float
-    required: set[str]  # beside those that always are
+    required: set[str]  # scenarios, in addition to those that are always required
     skipped: set[str]

@@ -1,4 +1,4 @@
-"""Prompts of an exact length, with no tokenizer at hand: short words that tokenizers keep whole, or else token ids."""
+"""Prompts of an exact length without a tokenizer: short words that tokenizers keep whole, or else token ids."""
 
 import random
 from dataclasses import dataclass
@@ -10,38 +10,42 @@ _COMMON = (
     "you were their one all we can her has there been if more when will would who so no time up out them"
 )
 WORDS = (*_COMMON.split(), "red", "green", "blue", "black", "river", "stone", "door", "key", "gold", "north", "five")
-_MARKED = range(len(_COMMON.split()), len(WORDS))
-_MARKER_WORDS, _MARKER_EVERY = 4, 24
-_FIRST_ID = 300  # past the special tokens and the bytes that most vocabularies start with
+_MARKER_INDICES = range(len(_COMMON.split()), len(WORDS))  # these words occur only in markers
+_MARKER_LENGTH = 4
+_MARKER_PERIOD = 24
+_FIRST_TOKEN_ID = 300  # past the special tokens and the bytes that most vocabularies start with
 
 
 @dataclass(frozen=True)
 class PromptBuilder:
+    """Each tenant's prompts repeat a marker, a few words by which its text can be recognised in another's answer."""
+
     seed: int
     as_ids: bool = False
-    added: int = 0  # tokens that the engine puts before a text
+    added: int = 0  # tokens that the engine puts before a text, such as BOS
 
-    def _marker(self, tenant: str) -> list[int]:
-        """No two tenants' start alike."""
-        first = _MARKED[TENANTS.index(tenant)]
-        return [first, *random.Random(f"{self.seed} {tenant}").sample(_MARKED[len(TENANTS) :], _MARKER_WORDS - 1)]
+    def _marker_indices(self, tenant: str) -> list[int]:
+        """Each tenant's has a different first word."""
+        first = _MARKER_INDICES[TENANTS.index(tenant)]
+        rest = random.Random(f"{self.seed} {tenant}").sample(_MARKER_INDICES[len(TENANTS) :], _MARKER_LENGTH - 1)
+        return [first, *rest]
 
     def marker(self, tenant: str) -> str:
-        return " ".join(WORDS[number] for number in self._marker(tenant))
+        return as_text(self._marker_indices(tenant)).lstrip()
 
-    def _numbers(self, piece: PromptPiece) -> list[int]:
-        numbers = random.Random(piece.seed).choices(range(_MARKED.start), k=piece.length)
-        # Not at the start, where it would give all of a tenant's prompts one prefix.
-        for offset, number in enumerate(self._marker(piece.tenant), _MARKER_WORDS):
-            numbers[offset::_MARKER_EVERY] = [number] * len(range(offset, piece.length, _MARKER_EVERY))
-        return numbers
+    def _word_indices(self, piece: PromptPiece) -> list[int]:
+        indices = random.Random(piece.seed).choices(range(_MARKER_INDICES.start), k=piece.length)
+        # Not at the very start, where it would give all of a tenant's prompts a common prefix.
+        for offset, index in enumerate(self._marker_indices(piece.tenant), _MARKER_LENGTH):
+            indices[offset::_MARKER_PERIOD] = [index] * len(range(offset, piece.length, _MARKER_PERIOD))
+        return indices
 
-    def spell(self, pieces: tuple[PromptPiece, ...]) -> Prompt:
-        numbers = [number for piece in pieces for number in self._numbers(piece)]
+    def build(self, pieces: tuple[PromptPiece, ...]) -> Prompt:
+        indices = [index for piece in pieces for index in self._word_indices(piece)]
         if self.as_ids:
-            return [_FIRST_ID + number for number in numbers]
-        return spaced(numbers[: max(1, len(numbers) - self.added)])
+            return [_FIRST_TOKEN_ID + index for index in indices]
+        return as_text(indices[: max(1, len(indices) - self.added)])
 
 
-def spaced(numbers: list[int]) -> str:
-    return "".join(f" {WORDS[number]}" for number in numbers)
+def as_text(word_indices: list[int]) -> str:
+    return "".join(f" {WORDS[index]}" for index in word_indices)

@@ -1,36 +1,38 @@
-"""A reproducer's files. One may come from a stranger, so it is checked as it is read, and nothing in it is ever run."""
+"""A reproducer's files. One may come from a stranger, so it is validated when read, and nothing in it is ever run."""
 
 import json
-import math
 import re
 import shlex
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import kvforensics
+from kvforensics.analysis.results import EngineRelease, Finding, JsonFields, Party
 from kvforensics.analysis.views import terminal, wording
-from kvforensics.analysis.views.wording import counted
 from kvforensics.audit.limits import LONGEST_PROMPT
 from kvforensics.audit.requests import (
-    MAX_AT_ONCE,
-    TENANT_PATTERN,
+    ID_PATTERN,
+    MAX_CONCURRENT,
     TENANTS,
     AuditReply,
     AuditRequest,
-    Play,
-    id_in,
+    Traffic,
+    audit_id_in,
     tenant_of,
 )
 from kvforensics.errors import BadInput
-from kvforensics.events.model import Record
 from kvforensics.report import document as doc
 from kvforensics.report import to_markdown
 from kvforensics.store import atomic_files
+from kvforensics.text import counted
 
 SCHEMA = 1
 NAME = "reproducer.json"
-RESTARTED, WARM, ONCE = "restarted", "warm", "once"
+RESTARTED = "restarted"
+WARM = "warm"
+ONCE = "once"
 CONFIRMATIONS = {
     RESTARTED: "They brought the fault about on an engine that had just started.",
     WARM: "They brought the fault about again on the engine that was audited, which had served others before.",
@@ -40,67 +42,100 @@ _MAX_BYTES = 1 << 28
 _MAX_SECONDS = 3600
 
 
-class EngineSetup(NamedTuple):
+@dataclass(frozen=True)
+class EngineSetup(JsonFields):
     """What was audited."""
 
-    engines: list[Record]
+    engines: list[EngineRelease]
     commands: list[list[str]]
     model: str
-    prefill: int  # servers
+    prefill: int  # how many servers
     answering: int
 
+    @property
+    def releases(self) -> str:
+        return ", ".join(f"{release.engine} {release.version or ''}".rstrip() for release in self.engines)
 
-class Saved(NamedTuple):
-    play: Play
+    def blocks(self) -> list[doc.Block]:
+        servers = f"{self.prefill} prefill and {self.answering} decode" if self.prefill else "one address"
+        facts = [("Engine", self.releases or "unknown"), ("Model", self.model), ("Servers", servers)]
+        commands = "\n".join(map(shlex.join, self.commands))
+        flags = doc.CodeBlock(commands) if commands else doc.Paragraph("Its flags are not known.")
+        return [doc.DefinitionList(facts), flags]
+
+
+@dataclass(frozen=True)
+class ReproducerSummary(JsonFields):
+    path: str
+    requests: int
+    confirmed: str
+    kind: str
+    cause: str
+
+
+class Reproducer(NamedTuple):
+    traffic: Traffic
     engine: str | None
 
 
-def _whole(low: int, high: int) -> Callable[[Any], bool]:
+def _is_int_between(low: int, high: int) -> Callable[[Any], bool]:
     return lambda value: type(value) is int and low <= value <= high
 
 
 def _is_seconds(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value) and 0 <= value <= _MAX_SECONDS
+    return type(value) in (int, float) and 0 <= value <= _MAX_SECONDS
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str)
 
 
 def _is_id(value: Any) -> bool:
-    return (
-        isinstance(value, str) and bool(re.fullmatch(TENANT_PATTERN, value, re.ASCII)) and tenant_of(value) in TENANTS
-    )
+    return _is_text(value) and bool(re.fullmatch(ID_PATTERN, value, re.ASCII)) and tenant_of(value) in TENANTS
 
 
 def _is_prompt(value: Any) -> bool:
-    ids = isinstance(value, list) and len(value) <= LONGEST_PROMPT and all(map(_whole(0, 2**31), value))
-    return ids or isinstance(value, str)
+    if isinstance(value, list):
+        return len(value) <= LONGEST_PROMPT and all(map(_is_int_between(0, 2**31), value))
+    return _is_text(value)
 
 
-_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+# The keys of a saved request. Each is a field of AuditRequest, except that "new" is its max_tokens.
+_KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "id": (_is_id, f"like audit-acme-0000001, with one of {', '.join(TENANTS)}"),
-    "new": (_whole(-1, 2**40), "a whole number"),
-    "salt": (lambda value: isinstance(value, str), "text"),
-    "samples": (_whole(1, MAX_AT_ONCE), f"from 1 to {MAX_AT_ONCE}"),
-    "adapter": (lambda value: isinstance(value, str), "text"),
+    "new": (_is_int_between(-1, 2**40), "a whole number"),
+    "salt": (_is_text, "text"),
+    "samples": (_is_int_between(1, MAX_CONCURRENT), f"from 1 to {MAX_CONCURRENT}"),
+    "adapter": (_is_text, "text"),
     "delay": (_is_seconds, f"from 0 to {_MAX_SECONDS} seconds"),
-    "joins_after_chunks": (_whole(1, 2**40), "a whole number above 0"),
+    "joins_after_chunks": (_is_int_between(1, 2**40), "a whole number above 0"),
     "abort_after_seconds": (_is_seconds, f"from 0 to {_MAX_SECONDS} seconds"),
-    "abort_after_chunks": (_whole(1, 2**40), "a whole number above 0"),
+    "abort_after_chunks": (_is_int_between(1, 2**40), "a whole number above 0"),
     "prompt": (_is_prompt, "text or a list of token ids"),
 }
-_NEEDED = ("id", "new", "prompt")
+_REQUIRED_KEYS = ("id", "new", "prompt")
 
 
-def _ask(fields: Any, where: str) -> AuditRequest:
-    if not isinstance(fields, dict):
+def _parse_request(saved: Any, where: str) -> AuditRequest:
+    if not isinstance(saved, dict):
         raise BadInput(f"{where} is not an object")
-    given = {name: fields[name] for name in _FIELDS if fields.get(name) is not None}
-    for name, (is_right, wanted) in _FIELDS.items():
-        if not is_right(given[name]) if name in given else name in _NEEDED:
-            raise BadInput(f'{where}: "{name}" must be {wanted}')
-    return AuditRequest(**given)
+    fields = {key: saved[key] for key in _KEYS if saved.get(key) is not None}
+    for key, (is_valid, expected) in _KEYS.items():
+        if (key in fields or key in _REQUIRED_KEYS) and not is_valid(fields.get(key)):
+            raise BadInput(f'{where}: "{key}" must be {expected}')
+    fields["max_tokens"] = fields.pop("new")
+    return AuditRequest(**fields)
 
 
-def load(path: Path) -> Saved:
-    path = next((each for each in (path / NAME, path / "reproducer" / NAME) if each.is_file()), path)
+def _saved_request(reply: AuditReply) -> dict[str, Any]:
+    fields = vars(reply.request)
+    defaults = vars(AuditRequest("", 0))
+    optional = {key: fields[key] for key in _KEYS if key not in _REQUIRED_KEYS and fields[key] != defaults[key]}
+    return {"id": reply.request.id, "new": reply.request.max_tokens, **optional, "prompt": reply.prompt}
+
+
+def load(path: Path) -> Reproducer:
+    path = next((file for file in (path / NAME, path / "reproducer" / NAME) if file.is_file()), path)
     advice = f"give the {NAME} that an audit wrote"
     try:
         with path.open("rb") as file:
@@ -113,99 +148,82 @@ def load(path: Path) -> Saved:
     except (ValueError, RecursionError) as error:
         place = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
         raise BadInput(f"{path} is not JSON{place}; {advice}") from None
-    if not isinstance(saved, dict) or not isinstance(rounds := saved.get("rounds"), list) or not rounds:
+    rounds = saved.get("rounds") if isinstance(saved, dict) else None
+    if not isinstance(rounds, list) or not rounds:
         raise BadInput(f'{path} has no "rounds" of requests; {advice}')
     if saved.get("schema") != SCHEMA:
         raise BadInput(f'{path} does not have "schema": {SCHEMA}; if a later kvforensics wrote it, upgrade')
-    play = []
-    for number, asks in enumerate(rounds, 1):
-        if not isinstance(asks, list) or not 0 < len(asks) <= MAX_AT_ONCE:
-            raise BadInput(f"{path}, round {number}, is not a list of 1 to {MAX_AT_ONCE} requests")
-        play.append([_ask(each, f"{path}, round {number}, request {index}") for index, each in enumerate(asks, 1)])
+    traffic = []
+    for number, requests in enumerate(rounds, 1):
+        where = f"{path}, round {number}"
+        if not isinstance(requests, list) or not 0 < len(requests) <= MAX_CONCURRENT:
+            raise BadInput(f"{where}, is not a list of 1 to {MAX_CONCURRENT} requests")
+        traffic.append([_parse_request(request, f"{where}, request {n}") for n, request in enumerate(requests, 1)])
     match saved.get("engines"):
         case [{"engine": str(engine)}, *_]:
-            return Saved(play, engine)
-    return Saved(play, None)
+            return Reproducer(traffic, engine)
+    return Reproducer(traffic, None)
 
 
-def _fields(reply: AuditReply) -> Record:
-    plain = AuditRequest("", 0)
-    given = {name: getattr(reply.ask, name) for name in _FIELDS if getattr(reply.ask, name) != getattr(plain, name)}
-    return {"id": reply.ask.id, "new": reply.ask.new, **given, "prompt": reply.prompt}
-
-
-def _public(value: Any) -> Any:
-    """In staging, the writer may be another client's request."""
-    if isinstance(value, list):
-        return list(map(_public, value))
-    if not isinstance(value, dict):
-        return value
-    if "request" in value and not id_in(value["request"]):
-        return {"request": "a request from outside the audit", "tenant": None}
-    return {name: _public(each) for name, each in value.items()}
-
-
-def save(folder: Path, rounds: list[list[AuditReply]], finding: Record, confirmed: str, setting: EngineSetup) -> Record:
-    """Returns what the audit's own results say of it."""
-    fault = {"kind": finding["kind"], "cause": finding["cause"]}
+def save(
+    folder: Path, rounds: list[list[AuditReply]], finding: Finding, confirmed: str, setup: EngineSetup
+) -> ReproducerSummary:
     saved = {
         "schema": SCHEMA,
         "kvforensics": kvforensics.__version__,
-        **setting._asdict(),
-        "fault": fault,
+        **setup.to_dict(),
+        "fault": {"kind": finding.kind, "cause": finding.cause},
         "confirmed": confirmed,
-        "rounds": [list(map(_fields, each)) for each in rounds],
+        "rounds": [list(map(_saved_request, replies)) for replies in rounds],
     }
-    readme = to_markdown.render(_report(rounds, _public(finding), confirmed, setting), {})
-    atomic_files.write(
-        {folder / NAME: json.dumps(saved, indent=1).encode() + b"\n", folder / "README.md": readme.encode()}
-    )
-    return {"path": str(folder), "requests": sum(map(len, rounds)), "confirmed": confirmed, **fault}
+    text = json.dumps(saved, indent=1) + "\n"
+    readme = to_markdown.render(_readme(rounds, _without_outsiders(finding), confirmed, setup), {})
+    atomic_files.write({folder / NAME: text.encode(), folder / "README.md": readme.encode()})
+    return ReproducerSummary(str(folder), sum(map(len, rounds)), confirmed, finding.kind, finding.cause)
 
 
-def _manner(ask: AuditRequest) -> str:
+def _without_outsiders(value: Any) -> Any:
+    """On a staging server, a finding may name another client's request."""
+    if isinstance(value, Party):
+        return value if audit_id_in(value.request) else Party("a request from outside the audit", None)
+    if isinstance(value, list):
+        return list(map(_without_outsiders, value))
+    if isinstance(value, JsonFields):
+        return replace(value, **{name: _without_outsiders(field) for name, field in vars(value).items()})  # type: ignore[type-var]
+    return value
+
+
+def _manner(request: AuditRequest) -> str:
+    joins_after = counted(request.joins_after_chunks or 0, "chunk")
     remarks = {
-        f"{ask.delay:g} s into its round": ask.delay,
-        f"once the round's first has streamed {counted(ask.joins_after_chunks or 0, 'chunk')}": ask.joins_after_chunks,
-        f"salt {ask.salt}": ask.salt,
-        f"{ask.samples} samples": ask.samples > 1,
-        f"adapter {ask.adapter}": ask.adapter,
-        f"hang up after {ask.abort_after_seconds} s": ask.abort_after_seconds is not None,
-        f"stream, and hang up after {counted(ask.abort_after_chunks or 0, 'chunk')}": ask.abort_after_chunks,
+        f"{request.delay:g} s into its round": request.delay,
+        f"once the round's first has streamed {joins_after}": request.joins_after_chunks,
+        f"salt {request.salt}": request.salt,
+        f"{request.samples} samples": request.samples > 1,
+        f"adapter {request.adapter}": request.adapter,
+        f"hang up after {request.abort_after_seconds} s": request.abort_after_seconds is not None,
+        f"stream, and hang up after {counted(request.abort_after_chunks or 0, 'chunk')}": request.abort_after_chunks,
     }
     return "; ".join(text for text, applies in remarks.items() if applies)
 
 
-def releases(setting: EngineSetup) -> str:
-    return ", ".join(" ".join(filter(None, (each["engine"], each["version"]))) for each in setting.engines)
-
-
-def set_up(setting: EngineSetup) -> list[doc.Block]:
-    servers = f"{setting.prefill} prefill and {setting.answering} decode" if setting.prefill else "one address"
-    answers = [("Engine", releases(setting) or "unknown"), ("Model", setting.model), ("Servers", servers)]
-    commands = "\n".join(map(shlex.join, setting.commands))
-    return [
-        doc.DefinitionList(answers),
-        doc.CodeBlock(commands) if commands else doc.Paragraph("Its flags are not known."),
-    ]
-
-
-def _report(rounds: list[list[AuditReply]], finding: Record, confirmed: str, setting: EngineSetup) -> doc.Document:
+def _readme(rounds: list[list[AuditReply]], finding: Finding, confirmed: str, setup: EngineSetup) -> doc.Document:
     rows: list[list[doc.Line]] = [
         [
             str(number),
-            doc.Code(reply.ask.id),
-            f"{reply.prompt_tokens or reply.ask.length:,}",
-            f"{reply.ask.new:,}",
-            _manner(reply.ask),
-            reply.outcome + f" (HTTP {reply.status})" * bool(reply.status),
+            doc.Code(reply.request.id),
+            f"{reply.prompt_tokens or reply.request.length:,}",
+            f"{reply.request.max_tokens:,}",
+            _manner(reply.request),
+            f"{reply.outcome} (HTTP {reply.status})" if reply.status else reply.outcome,
         ]
-        for number, each in enumerate(rounds, 1)
-        for reply in each
+        for number, replies in enumerate(rounds, 1)
+        for reply in replies
     ]
-    addresses = " --prefill URL --decode URL" * bool(setting.prefill)
-    commands = [f"kvforensics audit --replay {NAME}{addresses} -o replay -- COMMAND..."]
-    commands += ["kvforensics compare capture replay/capture"] * (confirmed == RESTARTED)
+    addresses = " --prefill URL --decode URL" if setup.prefill else ""
+    commands = f"kvforensics audit --replay {NAME}{addresses} -o replay -- COMMAND..."
+    if confirmed == RESTARTED:
+        commands += "\nkvforensics compare capture replay/capture"
     requests: list[doc.Block] = [
         doc.Paragraph(
             f"A round is sent at once to /v1/completions, after the one before it has ended. The prompts are made up, "
@@ -215,10 +233,9 @@ def _report(rounds: list[list[AuditReply]], finding: Record, confirmed: str, set
     ]
     sections = [
         doc.DocumentSection("What happened", [doc.CodeBlock("\n".join(terminal.finding_lines([finding])).rstrip())]),
-        doc.DocumentSection("Set-up", set_up(setting)),
+        doc.DocumentSection("Set-up", setup.blocks()),
         doc.DocumentSection("Requests", requests),
-        doc.DocumentSection("Replay", [doc.CodeBlock("\n".join(commands))]),
+        doc.DocumentSection("Replay", [doc.CodeBlock(commands)]),
     ]
-    size = counted(len(rows), "request")
-    colophon = f"Written by kvforensics {kvforensics.__version__}."
-    return doc.Document("Reproducer", f"{wording.finding_title(finding)}, in {size}", [], sections, colophon)
+    title = f"{wording.finding_title(finding)}, in {counted(len(rows), 'request')}"
+    return doc.Document("Reproducer", title, [], sections, f"Written by kvforensics {kvforensics.__version__}.")

@@ -1,111 +1,156 @@
-"""An audit's results as plain data. This is `audit --json`; the terminal, the sheet and JUnit all render it."""
+"""An audit's results. `AuditResult.to_dict()` is `audit --json`; the terminal, Markdown and JUnit render the same."""
 
 from collections import Counter
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.results import JsonFields, Summary
 from kvforensics.analysis.views import wording
-from kvforensics.analysis.views.wording import counted
 from kvforensics.audit import scenarios, sheet, slot_reuse
-from kvforensics.audit.exploration import Course
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import Observations
-from kvforensics.audit.options import AuditOptions
-from kvforensics.audit.prompts import PromptBuilder
-from kvforensics.audit.reproducer import EngineSetup
-from kvforensics.audit.requests import SERVED, TENANTS, TIMED_OUT, tenant_of
+from kvforensics.audit.reproducer import EngineSetup, ReproducerSummary
+from kvforensics.audit.requests import TENANTS, TIMED_OUT, served_ids, tenant_of
+from kvforensics.audit.session import AuditSession
+from kvforensics.audit.sheet import SheetLine
 from kvforensics.check.results import verdict
-from kvforensics.events.model import Record
+from kvforensics.text import counted
 
 SCHEMA = 1
-REACHED, NOT_REACHED, SKIPPED, IMPOSSIBLE = "reached", "not reached", "skipped", "not applicable"
+REACHED = "reached"
+NOT_REACHED = "not reached"
+SKIPPED = "skipped"
+NOT_APPLICABLE = "not applicable"
 
 
-class Audit(NamedTuple):
-    record: Record
-    capture: Capture
+@dataclass(frozen=True)
+class ScenarioResult(JsonFields):
+    name: str
+    meaning: str
+    status: str
+    required: bool
+    tries: int
+    obstacle: str | None
 
 
-def _scenario(
-    scenario: scenarios.Scenario, survey: Observations, limits: EngineLimits, options: AuditOptions, tries: int
-) -> Record:
-    obstacle, name = scenario.obstacle(limits), scenario.name
-    status = SKIPPED if name in options.skipped else IMPOSSIBLE if obstacle else NOT_REACHED
-    return {
-        "name": name,
-        "meaning": scenario.meaning,
-        "status": REACHED if status == NOT_REACHED and scenario.is_reached(survey, limits) else status,
-        "required": name in options.required or (scenario.required and status == NOT_REACHED),
-        "tries": tries,
-        "obstacle": obstacle,
-    }
+@dataclass(frozen=True)
+class LifeCycleCount(JsonFields):
+    content: str
+    sharing: str
+    ending: str
+    slots: int
 
 
-def _surfaced(survey: Observations, speller: PromptBuilder) -> list[Record]:
-    """Answers with a marker that their prompts lack. It is no part of the verdict."""
+@dataclass(frozen=True)
+class SurfacedMarker(JsonFields):
+    """An answer with another tenant's marker, which its prompt lacks. It is no part of the verdict."""
+
+    request: str
+    marker_of: str
+
+
+@dataclass(kw_only=True)
+class AuditResult(JsonFields):
+    schema: int = SCHEMA
+    verdict: str
+    doubts: list[str]  # in addition to those of the capture itself
+    seed: int
+    seconds: float
+    requests: dict[str, int]  # by outcome
+    timed_out: list[str]
+    surfaced: list[SurfacedMarker]
+    setup: EngineSetup
+    scenarios: list[ScenarioResult]
+    life_cycles: list[LifeCycleCount]
+    sheet: list[SheetLine]
+    reproducer: ReproducerSummary | None = None
+    analysis: Summary
+
+    @property
+    def traffic_doubts(self) -> list[str]:
+        """The doubts other than required scenarios that did not occur."""
+        return [doubt for doubt in self.doubts if doubt not in _unreached_doubts(self.scenarios)]
+
+    def to_dict(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for name, value in super().to_dict().items():
+            fields |= value if name == "setup" else {name: value}
+        return fields
+
+
+def _scenario_result(
+    scenario: scenarios.Scenario, session: AuditSession, observed: Observations, limits: EngineLimits
+) -> ScenarioResult:
+    name = scenario.name
+    obstacle = scenario.obstacle(limits)
+    required = name in session.options.required
+    if name in session.options.skipped:
+        status = SKIPPED
+    elif obstacle:
+        status = NOT_APPLICABLE
+    else:
+        status = REACHED if scenario.is_reached(observed, limits) else NOT_REACHED
+        required |= scenario.required
+    return ScenarioResult(name, scenario.meaning, status, required, session.tries[name], obstacle)
+
+
+def _surfaced_markers(session: AuditSession) -> list[SurfacedMarker]:
+    markers = {tenant: session.driver.prompts.marker(tenant) for tenant in TENANTS}
     return [
-        {"request": reply.ask.id, "marker_of": tenant}
-        for reply in survey.replies
+        SurfacedMarker(reply.request.id, tenant)
+        for reply in session.driver.replies
         if isinstance(reply.prompt, str)
-        for tenant in TENANTS
-        if tenant != tenant_of(reply.ask.id) and (marker := speller.marker(tenant)) in reply.text
-        if marker not in reply.prompt
+        for tenant, marker in markers.items()
+        if tenant != tenant_of(reply.request.id) and marker in reply.text and marker not in reply.prompt
     ]
 
 
-def _doubts(survey: Observations, course: Course, reached: list[Record]) -> list[str]:
-    """Beside the capture's own."""
-    doubts = [course.stopped] if course.stopped else []
-    if unrecorded := survey.unrecorded():
+def _traffic_doubts(session: AuditSession, observed: Observations) -> list[str]:
+    doubts = [session.stopped] if session.stopped else []
+    served = served_ids(observed.replies)
+    if unrecorded := [request_id for request_id in served if request_id not in observed.requests]:
         doubts.append(
             f"{counted(len(unrecorded), 'served request')} did not show in the capture "
-            f"(first: {unrecorded[0].ask.id}); every server must be recorded, and a gateway must pass ids on"
+            f"(first: {unrecorded[0]}); every server must be recorded, and a gateway must pass ids on"
         )
-    if not any(each.outcome == SERVED for each in survey.replies):
+    if not served:
         doubts.append("no request was served")
-    return doubts + unreached(reached)
+    return doubts
 
 
-def unreached(reached: list[Record]) -> list[str]:
+def _unreached_doubts(results: list[ScenarioResult]) -> list[str]:
     return [
-        f"the required scenario {each['name']} did not occur: {each['obstacle'] or 'allow more traffic, or --skip it'}"
-        for each in reached
-        if each["required"] and each["status"] != REACHED
+        f"the required scenario {result.name} did not occur: {result.obstacle or 'allow more traffic, or --skip it'}"
+        for result in results
+        if result.required and result.status != REACHED
     ]
 
 
-def judge(
-    survey: Observations,
-    speller: PromptBuilder,
-    limits: EngineLimits | None,
-    setting: EngineSetup,
-    course: Course,
-    options: AuditOptions,
-) -> Audit:
-    """Without limits, as after a replay, nothing was aimed at and there is no sheet."""
-    summary, replies = survey.capture._summary, survey.replies
-    reached: list[Record] = []
-    cycles: list[Record] = []
+def evaluate(session: AuditSession, capture: Capture, limits: EngineLimits | None) -> AuditResult:
+    """Without limits, as after a replay, no scenario was aimed at and there is no isolation sheet."""
+    summary = capture.analysis.summary
+    replies = session.driver.replies
+    observed = Observations(capture.analysis, replies)
+    setup = session.setup(capture.analysis)
+    scenario_results = []
+    cycles = []
     if limits:
-        reached = [_scenario(each, survey, limits, options, course.tries[each.name]) for each in scenarios.ALL]
-        cycles = [each._asdict() | {"slots": survey.cycles[each]} for each in slot_reuse.possible(limits.transfers)]
-    doubts = _doubts(survey, course, reached)
-    record = {
-        "schema": SCHEMA,
-        "verdict": verdict(
-            {each["kind"] for each in summary["findings"]}, not doubts and not wording.why_not_clean(summary)
-        ),
-        "doubts": doubts,
-        "seed": options.seed,
-        "seconds": round(course.seconds, 1),
-        "requests": dict(Counter(each.outcome for each in replies)),
-        "timed_out": [each.ask.id for each in replies if each.outcome == TIMED_OUT],
-        "surfaced": _surfaced(survey, speller),
-        **setting._asdict(),
-        "scenarios": reached,
-        "life_cycles": cycles,
-        "sheet": [each._asdict() for each in sheet.measure(survey, limits, setting)] if limits else [],
-        "reproducer": None,
-        "analysis": summary,
-    }
-    return Audit(record, survey.capture)
+        scenario_results = [_scenario_result(scenario, session, observed, limits) for scenario in scenarios.ALL]
+        cycles = [LifeCycleCount(*cycle, observed.cycles[cycle]) for cycle in slot_reuse.possible(limits.has_transfers)]
+    doubts = _traffic_doubts(session, observed) + _unreached_doubts(scenario_results)
+    all_observed = not doubts and not wording.why_not_clean(summary)
+    return AuditResult(
+        verdict=verdict({finding.kind for finding in summary.findings}, all_observed),
+        doubts=doubts,
+        seed=session.options.seed,
+        seconds=round(session.traffic_seconds, 1),
+        requests=dict(Counter(reply.outcome for reply in replies)),
+        timed_out=[reply.request.id for reply in replies if reply.outcome == TIMED_OUT],
+        surfaced=_surfaced_markers(session),
+        setup=setup,
+        scenarios=scenario_results,
+        life_cycles=cycles,
+        sheet=sheet.measure(observed, capture.health, limits, setup) if limits else [],
+        analysis=summary,
+    )

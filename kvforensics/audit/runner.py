@@ -1,63 +1,60 @@
-"""An audit from start to end: explore, shrink what fails, confirm it on a new engine, and judge."""
+"""An audit from start to end: explore, shrink what fails, confirm it on a new engine, and evaluate."""
 
 import contextlib
 import time
-from collections import Counter
 
-from kvforensics.analysis.views.wording import counted
-from kvforensics.audit import reproduction, results, scenarios, shrinking
-from kvforensics.audit.exploration import Course, ScenarioChooser, explore
+from kvforensics.analysis.capture import Capture
+from kvforensics.audit import reproduction, scenarios, shrinking
+from kvforensics.audit.exploration import ScenarioChooser, explore
 from kvforensics.audit.limits import EngineLimits
-from kvforensics.audit.observations import Observations
 from kvforensics.audit.options import AuditOptions
-from kvforensics.audit.reproducer import Saved
-from kvforensics.audit.requests import IdGenerator, all_requests
-from kvforensics.audit.results import Audit
-from kvforensics.audit.session import AuditSession, Unrecorded, sit
-from kvforensics.audit.traffic import TrafficGenerator
+from kvforensics.audit.reproducer import Reproducer
+from kvforensics.audit.requests import all_requests
+from kvforensics.audit.results import AuditResult, evaluate
+from kvforensics.audit.session import AuditSession, NotRecorded, open_session
 from kvforensics.errors import BadInput, warn
+from kvforensics.text import counted
 
 
-def _judge(sitting: AuditSession, limits: EngineLimits | None, course: Course, options: AuditOptions) -> Audit:
-    warn("checking the capture")
-    capture = sitting.evidence.keep(options.output / "capture")
-    survey = Observations(capture, sitting.driver.replies)
-    return results.judge(survey, sitting.driver.speller, limits, sitting.setting(capture), course, options)
+def audit(options: AuditOptions) -> tuple[AuditResult, Capture]:
+    limits = None
+    candidates = None
+    with open_session(options, options.output) as session, contextlib.suppress(NotRecorded):
+        limits = session.calibrate()
+        _send_scenarios(session, limits)
+        session.wait_until_recorded()  # or the last requests' findings would be missed
+        candidates = reproduction.find_candidates(session, limits)
+    result, capture = _conclude(session, limits)
+    # Only a failure that the closed capture shows too gets a reproducer.
+    if candidates and shrinking.find_failure(capture.analysis, session.driver.rounds, candidates.original.mechanism):
+        result.reproducer = reproduction.save_reproducer(session, candidates, result.setup)
+    return result, capture
 
 
-def replay(saved: Saved, options: AuditOptions) -> Audit:
-    with sit(options, options.output) as sitting:
-        sitting.choose_dialect(saved.engine)
-        warn(f"replaying {counted(len(all_requests(saved.play)), 'request')}")
-        began = time.monotonic()
-        sitting.replay(saved.play)
-        course = Course(time.monotonic() - began, Counter(), sitting.stopped)
-    return _judge(sitting, None, course, options)
+def replay(reproducer: Reproducer, options: AuditOptions) -> tuple[AuditResult, Capture]:
+    with open_session(options, options.output) as session:
+        session.choose_dialect(reproducer.engine)
+        warn(f"replaying {counted(len(all_requests(reproducer.traffic)), 'request')}")
+        session.replay(reproducer.traffic)
+    return _conclude(session, None)
 
 
-def _explore(sitting: AuditSession, limits: EngineLimits, names: IdGenerator, options: AuditOptions) -> Course:
-    possible = [each for each in scenarios.ALL if each.name not in options.skipped and not each.obstacle(limits)]
+def _send_scenarios(session: AuditSession, limits: EngineLimits) -> None:
+    options = session.options
+    wanted = [scenario for scenario in scenarios.ALL if scenario.name not in options.skipped]
+    possible = [scenario for scenario in wanted if not scenario.obstacle(limits)]
     if not possible:
         raise BadInput("no scenario is left that this engine can run; --skip fewer")
-    pools, pages = (" and ".join(f"{each:,}" for each in sizes) for sizes in (limits.pools, limits.pages))
+    pools = " and ".join(f"{size:,}" for size in limits.pool_sizes)
+    pages = " and ".join(f"{size:,}" for size in limits.page_sizes)
     context = f"a context of {limits.context:,}" if limits.context else "no stated context"
     warn(f"pools of {pools} slots in pages of {pages}, and {context}; sending traffic with seed {options.seed}")
-    chooser = ScenarioChooser(TrafficGenerator(limits, names, options.seed), possible, limits, options.seed)
-    course = explore(sitting.driver, sitting.evidence, chooser, options.bounds)
-    sitting.stopped = course.stopped or ""
-    return course
+    began = time.monotonic()
+    explore(session, ScenarioChooser(possible, limits, session.ids, options.seed))
+    session.traffic_seconds = time.monotonic() - began
 
 
-def audit(options: AuditOptions) -> Audit:
-    names, limits, lead = IdGenerator(options.seed), None, None
-    course = Course(0.0, Counter(), None)
-    with sit(options, options.output) as sitting, contextlib.suppress(Unrecorded):
-        limits = sitting.greet(names)
-        course = _explore(sitting, limits, names, options)
-        sitting.settle()  # or the last requests' findings would be missed
-        lead = reproduction.follow(sitting, limits, names, options)
-    judged = _judge(sitting, limits, course, options)
-    # The closed capture decides.
-    if lead and shrinking.failure(judged.capture, sitting.driver.replies, lead.found.mechanism):
-        judged.record["reproducer"] = reproduction.save(lead, sitting.setting(judged.capture), options)
-    return judged
+def _conclude(session: AuditSession, limits: EngineLimits | None) -> tuple[AuditResult, Capture]:
+    warn("checking the capture")
+    capture = Capture(session.captures.finalize(session.options.output / "capture"))
+    return evaluate(session, capture, limits), capture

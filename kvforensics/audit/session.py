@@ -1,120 +1,128 @@
-"""One stretch of traffic to one running deployment: from starting or finding it, to the capture that it leaves."""
+"""The traffic to one running deployment: from starting or finding it, to the capture that it leaves."""
 
 import contextlib
 import random
+import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from kvforensics.analysis.capture import Capture
-from kvforensics.analysis.findings.summary import releases
-from kvforensics.analysis.views.wording import printable
-from kvforensics.audit import deployment, flags, http_client, limits, prompts
+from kvforensics.analysis.core import Analysis
+from kvforensics.audit import flags, http_client
 from kvforensics.audit.captures import AuditCaptures
-from kvforensics.audit.driver import Stopped, TrafficDriver
+from kvforensics.audit.deployment import connect
+from kvforensics.audit.driver import ServerStopped, TrafficDriver
 from kvforensics.audit.engine_process import EngineProcess
+from kvforensics.audit.limits import EngineLimits, find_limits
 from kvforensics.audit.options import AuditOptions
+from kvforensics.audit.prompts import WORDS, PromptBuilder, as_text
 from kvforensics.audit.reproducer import EngineSetup
-from kvforensics.audit.requests import SERVED, TENANTS, AuditReply, AuditRequest, IdGenerator, Play, id_in
+from kvforensics.audit.requests import SERVED, TENANTS, AuditRequest, IdGenerator, Traffic, audit_id_in, served_ids
 from kvforensics.errors import BadInput, warn
+from kvforensics.text import printable
 
-_SETTLE_SECONDS = 10.0
-_FEW_WORDS, _WORDS_AT_ONCE = 8, 32
-_LEAST_FIRST_SECONDS = 60.0
+_RECORDING_WAIT_SECONDS = 10.0
+_SHORT_CALIBRATION_WORDS = 8
+_CALIBRATION_WORDS = 32
+_MIN_CALIBRATION_TIMEOUT = 60.0
 
 
-class Unrecorded(Exception):
-    """The engine serves, and its capture does not show it."""
+class NotRecorded(Exception):
+    """The engine serves our requests, but its capture does not show them."""
 
 
 class AuditSession:
     def __init__(self, options: AuditOptions, engine: EngineProcess | None, capture: Path) -> None:
-        self._options, self.stopped = options, ""
-        seconds = options.start_seconds if engine else 0.0
-        self.evidence = AuditCaptures([capture] if engine else options.captures, in_use=not engine)
-        reached = deployment.reach(
-            options.addresses, options.model, seconds, engine.expect_running if engine else lambda: None
-        )
-        self._commands = list(map(flags.public, engine.command_lines() if engine else options.flags))
-        self.driver = TrafficDriver(
-            reached, prompts.PromptBuilder(options.seed), engine.tend if engine else lambda: None
-        )
+        """Without an `engine`, the deployment is running already."""
+        self.options = options
+        self.ids = IdGenerator(options.seed)
+        self.tries: Counter[str] = Counter()  # by scenario
+        self.traffic_seconds = 0.0
+        self.stopped = ""  # why a server could not be driven to the end
+        if engine:
+            self.captures = AuditCaptures([capture], already_recording=False)
+            deployment = connect(options.addresses, options.model, options.start_seconds, engine.require_running)
+        else:
+            self.captures = AuditCaptures(options.captures, already_recording=True)
+            deployment = connect(options.addresses, options.model, 0.0, lambda: None)
+        self._commands = list(map(flags.without_secrets, engine.command_lines() if engine else options.flags))
+        poll = engine.supervise_collector if engine else lambda: None
+        self.driver = TrafficDriver(deployment, PromptBuilder(options.seed), poll)
 
-    def choose_dialect(self, otherwise: str | None = None) -> None:
-        """An engine that starts at its first request is not in the capture before it."""
-        engines = releases(self.evidence.look()._parts)
-        self.driver.deployment.speak(engines[0]["engine"] if engines else otherwise)
+    def choose_dialect(self, fallback_engine: str | None = None) -> None:
+        """An engine that starts only at its first request is not in the capture before it."""
+        releases = self.captures.snapshot().releases
+        self.driver.deployment.set_engine(releases[0].engine if releases else fallback_engine)
 
-    def _first(self, ask: AuditRequest) -> AuditReply:
-        address = self._options.addresses.answering[0]
+    def _send_ordinary(self, prompt: str) -> str:
+        """Returns its id. If it is not served, the deployment cannot be audited."""
+        address = self.options.addresses.answering[0]
+        request = AuditRequest(self.ids.request_id(TENANTS[0]), 2, prompt=prompt)
         try:
-            [reply] = self.driver.send([ask], patience=max(self._options.start_seconds, _LEAST_FIRST_SECONDS))
-        except Stopped as error:
+            [reply] = self.driver.send([request], min_timeout=max(self.options.start_seconds, _MIN_CALIBRATION_TIMEOUT))
+        except ServerStopped as error:
             raise BadInput(f"{error} at an ordinary request; see its log") from None
-        if reply.status in (401, 403):
-            raise BadInput(
-                f"{address} refused us with status {reply.status}; put its API key in {http_client.KEY_VARIABLE}"
-            )
+        http_client.require_authorized(address, reply.status)
         if reply.outcome != SERVED:
             how = f"HTTP {reply.status} {printable(reply.text)}".strip() if reply.status else reply.outcome
             raise BadInput(f"{address} did not serve an ordinary request to /v1/completions ({how}); see its log")
-        return reply
+        return request.id
 
-    def greet(self, names: IdGenerator) -> limits.EngineLimits:
-        """Make sure that our requests are recorded, and learn how to give a prompt an exact length."""
+    def calibrate(self) -> EngineLimits:
+        """Make sure that our requests are recorded, and learn whether each of our words is one token."""
         self.choose_dialect()
-        numbers = random.Random(self._options.seed).sample(range(len(prompts.WORDS)), len(prompts.WORDS))
-        words = [
-            numbers[:_FEW_WORDS],
-            *(numbers[n : n + _WORDS_AT_ONCE] for n in range(0, len(numbers), _WORDS_AT_ONCE)),
-        ]
-        replies = [self._first(AuditRequest(names.id(TENANTS[0]), 2, prompt=prompts.spaced(each))) for each in words]
-        capture = self.evidence.settled((each.ask.id for each in replies), _SETTLE_SECONDS)
-        lengths = {id_in(each["request"]): each["prompt_length"] for each in capture._requests}
-        if any(each.ask.id not in lengths for each in replies):
-            raise Unrecorded
+        words = random.Random(self.options.seed).sample(range(len(WORDS)), len(WORDS))
+        prompts = [words[:_SHORT_CALIBRATION_WORDS]]
+        prompts += [words[start : start + _CALIBRATION_WORDS] for start in range(0, len(words), _CALIBRATION_WORDS)]
+        word_counts = {self._send_ordinary(as_text(prompt)): len(prompt) for prompt in prompts}
+        analysis = self.captures.wait_until_recorded(word_counts, _RECORDING_WAIT_SECONDS)
+        token_counts = {audit_id_in(request.request): request.prompt_length for request in analysis.requests}
+        if not word_counts.keys() <= token_counts.keys():
+            raise NotRecorded
         self.choose_dialect()
-        added = {lengths[reply.ask.id] - len(each) for reply, each in zip(replies, words, strict=True)}
-        if len(added) > 1 and self.driver.deployment.dialect.token_ids:
-            self.driver.speller = replace(self.driver.speller, as_ids=True)
+        added = {token_counts[request_id] - count for request_id, count in word_counts.items()}
+        if len(added) > 1 and self.driver.deployment.dialect.takes_token_ids:
+            self.driver.prompts = replace(self.driver.prompts, as_ids=True)
         else:
-            self.driver.speller = replace(self.driver.speller, added=max(0, min(added)))
-        return limits.learn(capture, self.driver.deployment)
+            self.driver.prompts = replace(self.driver.prompts, added=max(0, min(added)))
+        return find_limits(analysis, self.driver.deployment)
 
-    def replay(self, play: Play) -> None:
+    def replay(self, traffic: Traffic) -> None:
+        began = time.monotonic()
         try:
-            for asks in play:
-                self.driver.send(asks, patience=self._options.bounds.seconds / len(play))
-        except Stopped as error:
+            for requests in traffic:
+                self.driver.send(requests, min_timeout=self.options.seconds / len(traffic))
+        except ServerStopped as error:
             self.stopped = str(error)
+        self.traffic_seconds = time.monotonic() - began
 
-    def settle(self) -> None:
-        served = (each.ask.id for each in self.driver.replies if each.outcome == SERVED)
-        self.evidence.settled(served, 0 if self.stopped else _SETTLE_SECONDS)
+    def wait_until_recorded(self) -> None:
+        seconds = 0 if self.stopped else _RECORDING_WAIT_SECONDS
+        self.captures.wait_until_recorded(served_ids(self.driver.replies), seconds)
 
-    def setting(self, capture: Capture) -> EngineSetup:
-        [model] = flags.public([self.driver.deployment.model])
-        addresses = self._options.addresses
-        return EngineSetup(
-            releases(capture._parts), self._commands, model, len(addresses.prefill), len(addresses.answering)
-        )
+    def setup(self, analysis: Analysis) -> EngineSetup:
+        [model] = flags.without_secrets([self.driver.deployment.model])
+        addresses = self.options.addresses
+        return EngineSetup(analysis.releases, self._commands, model, len(addresses.prefill), len(addresses.answering))
 
 
 @contextlib.contextmanager
-def sit(options: AuditOptions, folder: Path) -> Iterator[AuditSession]:
-    """A command is run with its capture and its log in `folder`, and does not outlast this."""
+def open_session(options: AuditOptions, folder: Path) -> Iterator[AuditSession]:
+    """If there is a command, it is run with its capture in `folder`, and is stopped on leaving."""
     engine = None
     if options.command:
-        if taken := [each for each in options.addresses.all if each.is_listening()]:
-            raise BadInput(
-                f"something already listens at {taken[0]}, and would get our traffic; stop it, or change the port"
-            )
+        for address in options.addresses.all:
+            if address.is_listening():
+                raise BadInput(
+                    f"something already listens at {address}, and would get our traffic; stop it, or change the port"
+                )
         warn(f"starting {Path(options.command[0]).name}; its output goes to {options.output / 'engine.log'}")
         engine = EngineProcess(options.command, folder / "capture", options.output / "engine.log")
     try:
-        sitting = AuditSession(options, engine, folder / "capture")
-        yield sitting
-        sitting.settle()
+        session = AuditSession(options, engine, folder / "capture")
+        yield session
+        session.wait_until_recorded()
     finally:
         if engine:
             engine.stop()

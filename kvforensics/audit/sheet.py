@@ -1,13 +1,13 @@
 """The isolation sheet. Each line rests on what the capture showed, and says so where it showed too little."""
 
 import statistics
-from dataclasses import asdict
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import pandas as pd
 
+from kvforensics.analysis.results import JsonFields
 from kvforensics.analysis.views import wording
-from kvforensics.analysis.views.wording import counted
 from kvforensics.audit import traffic
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import Observations
@@ -15,173 +15,192 @@ from kvforensics.audit.reproducer import EngineSetup
 from kvforensics.audit.requests import AuditReply
 from kvforensics.doctor import sglang, vllm
 from kvforensics.errors import BadInput
-from kvforensics.events.model import Record
+from kvforensics.text import counted
 
-YES, NO, PARTLY, UNMEASURED, NOT_OFFERED = "yes", "no", "partly", "not measured", "not offered"
-_BY_ABSENCE = {"freed": YES, "shared": NO, "shared-writable": NO, "side-channel": NO, "salts": YES}
+YES = "yes"
+NO = "no"
+PARTLY = "partly"
+UNMEASURED = "not measured"
+NOT_OFFERED = "not offered"
+# These answers say that something never happened, which a capture with gaps cannot show.
+_NEED_FULL_COVERAGE = {"freed": YES, "shared": NO, "shared-writable": NO, "side-channel": NO, "salts": YES}
 
 
-class Line(NamedTuple):
+@dataclass(frozen=True)
+class SheetLine(JsonFields):
     name: str
     question: str
     answer: str
     detail: str
-    figures: Record
+    figures: dict[str, Any]
 
 
-Answer = tuple[str, str, Record]
+_Measured = tuple[str, str, dict[str, Any]]  # a line's answer, detail and figures
 
 
-def _totals(survey: Observations, *names: str) -> Record:
-    return {name: sum(asdict(pool.tally)[name] for pool in survey.pools) for name in names}
+def _totals(observed: Observations, *names: str) -> dict[str, int]:
+    return {name: sum(getattr(pool.counts, name) for pool in observed.pools) for name in names}
 
 
-def _seconds(value: float) -> str:
-    return f"{value * 1000:.3g} ms" if value < 0.9995 else f"{value:,.1f} s"
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else f"{seconds:,.1f} s"
 
 
-def _scrubbing(survey: Observations) -> Answer:
-    figures = _totals(survey, "released", "seen_intact", "seen_zeroed", "scrubbed_free", "scrubbed_on_allocation")
+def _scrubbing(observed: Observations) -> _Measured:
+    figures = _totals(observed, "released", "seen_intact", "seen_zeroed", "scrubbed_free", "scrubbed_on_allocation")
     released, intact, zeroed, when_free, when_allocated = figures.values()
-    seen = f"Of {counted(intact + zeroed, 'slot')} fingerprinted after their release, {intact:,} still held KV."
-    sentences = [seen if intact + zeroed else "No slot was fingerprinted while it lay free."]
-    sentences += [f"The engine cleared {when_free:,} of {counted(released, 'released slot')}."] * bool(when_free)
-    sentences += [f"It cleared {counted(when_allocated, 'slot')} as it handed them out."] * bool(when_allocated)
+    detail = "No slot was fingerprinted while it lay free."
+    if intact or zeroed:
+        detail = f"Of {counted(intact + zeroed, 'slot')} fingerprinted after their release, {intact:,} still held KV."
+    if when_free:
+        detail += f" The engine cleared {when_free:,} of {counted(released, 'released slot')}."
+    if when_allocated:
+        detail += f" It cleared {counted(when_allocated, 'slot')} as it handed them out."
     if not (zeroed or when_free):
-        return NO if intact else UNMEASURED, " ".join(sentences), figures
-    return PARTLY if intact or (when_free < released and not zeroed) else YES, " ".join(sentences), figures
+        return NO if intact else UNMEASURED, detail, figures
+    return PARTLY if intact or (when_free < released and not zeroed) else YES, detail, figures
 
 
-def _lingering(survey: Observations) -> Answer:
-    if _scrubbing(survey)[0] == YES:
+def _lingering(observed: Observations, health: pd.DataFrame) -> _Measured:
+    if _scrubbing(observed)[0] == YES:
         return "not at all", "It is scrubbed.", {}
-    health = survey.capture.health
-    median, longest = (health[f"{name}_seconds_to_reuse"].max() for name in ("median", "max"))
-    left, oldest = int(health["final_unscrubbed"].sum()), max(pool.tally.oldest_intact for pool in survey.pools)
+    median = health["median_seconds_to_reuse"].max()
     if pd.isna(median):
         return UNMEASURED, "No released slot was allocated again.", {}
-    figures = {"median_seconds": float(median), "max_seconds": float(longest), "oldest_seen": oldest, "at_end": left}
+    longest = health["max_seconds_to_reuse"].max()
+    at_end = int(health["final_unscrubbed"].sum())
+    oldest = max(pool.counts.oldest_intact for pool in observed.pools)
+    figures = {"median_seconds": float(median), "max_seconds": float(longest), "oldest_seen": oldest, "at_end": at_end}
     detail = (
-        f"That is the median from release to reuse under this traffic; the longest was {_seconds(longest)}. "
-        f"At the end, {counted(left, 'slot')} that no request held had KV in them."
+        f"That is the median from release to reuse under this traffic; the longest was {_duration(longest)}. "
+        f"At the end, {counted(at_end, 'slot')} that no request held had KV in them."
     )
-    return _seconds(median), detail, figures
+    return _duration(median), detail, figures
 
 
-def _freeing(survey: Observations) -> Answer:
-    figures = _totals(survey, "released", "claimed_again", "kept_past_end")
-    released, again, kept = figures.values()
-    if not released + kept:
+def _freeing(observed: Observations) -> _Measured:
+    figures = _totals(observed, "released", "claimed_again", "kept_past_end")
+    released, hit, kept = figures.values()
+    if not released and not kept:
         return UNMEASURED, "No claim on a slot was recorded.", figures
-    past_end = (
-        f"Requests that had ended still held {counted(kept, 'slot')}." if kept else "No request kept one past its end."
-    )
-    if again:
-        cache = f"The prefix cache keeps them: of {counted(released, 'release')}, {again:,} were followed by a hit."
+    if hit:
+        detail = f"The prefix cache keeps them: of {counted(released, 'release')}, {hit:,} were followed by a hit."
     else:
-        cache = f"None of {counted(released, 'released slot')} was handed out again with its KV."
-    tried = survey.with_purpose(traffic.GUESS, traffic.SALTED_OWN)
-    return NO if again or kept else YES if tried else UNMEASURED, f"{cache} {past_end}", figures
+        detail = f"None of {counted(released, 'released slot')} was handed out again with its KV."
+    if kept:
+        detail += f" Requests that had ended still held {counted(kept, 'slot')}."
+    else:
+        detail += " No request kept one past its end."
+    if hit or kept:
+        return NO, detail, figures
+    return YES if observed.with_purpose(traffic.GUESS, traffic.SALTED_OWN) else UNMEASURED, detail, figures
 
 
-def _sharing(survey: Observations) -> Answer:
-    figures = _totals(survey, "across_tenants")
+def _sharing(observed: Observations) -> _Measured:
+    figures = _totals(observed, "across_tenants")
     if shared := figures["across_tenants"]:
         return YES, f"A tenant was given a slot with another's KV {counted(shared, 'time')}, as a cache hit.", figures
-    if survey.with_purpose(traffic.GUESS, traffic.OVERLAP):
+    if observed.with_purpose(traffic.GUESS, traffic.OVERLAP):
         return NO, "Tenants sent the same prefix, and each got slots of its own.", figures
     return UNMEASURED, "No two tenants sent the same prefix.", figures
 
 
-def _writing(survey: Observations) -> Answer:
-    figures = _totals(survey, "across_tenants", "written_while_shared")
+def _shared_writes(observed: Observations) -> _Measured:
+    figures = _totals(observed, "across_tenants", "written_while_shared")
     shared, written = figures.values()
     if written:
         return YES, f"{counted(written, 'write')} went to a slot that another tenant had.", figures
-    if shared or survey.with_purpose(traffic.GUESS, traffic.OVERLAP):
+    if shared or observed.with_purpose(traffic.GUESS, traffic.OVERLAP):
         return NO, "No write went to a slot that another tenant had.", figures
     return UNMEASURED, "No two tenants sent the same prefix.", figures
 
 
-def _hit(survey: Observations, replies: list[AuditReply]) -> int:
-    """A few tokens match by chance."""
-    return sum(survey.hits[each.ask.id] >= each.ask.length / 4 for each in replies)
+def _count_hits(observed: Observations, replies: list[AuditReply]) -> int:
+    """A few tokens can match by chance, so a hit must cover a quarter of the prompt."""
+    return sum(observed.hits[reply.request.id] >= reply.request.length / 4 for reply in replies)
 
 
-def _side_channel(survey: Observations) -> Answer:
-    guesses, misses = survey.with_purpose(traffic.GUESS), survey.with_purpose(traffic.MISS)
+def _side_channel(observed: Observations) -> _Measured:
+    guesses = observed.with_purpose(traffic.GUESS)
+    misses = observed.with_purpose(traffic.MISS)
     if not (guesses and misses):
         return UNMEASURED, "No tenant guessed another's prompt.", {}
-    right, wrong = (statistics.median(each.seconds for each in replies) for replies in (guesses, misses))
-    hits = _hit(survey, guesses)
+    right = statistics.median(reply.seconds for reply in guesses)
+    wrong = statistics.median(reply.seconds for reply in misses)
+    hits = _count_hits(observed, guesses)
     figures = {"guesses": len(guesses), "hits": hits, "right_seconds": right, "wrong_seconds": wrong}
     detail = (
-        f"{hits:,} of {len(guesses):,} right guesses at {guesses[0].ask.length:,} tokens hit the cache. "
-        f"The median answer took {_seconds(right)} for a right guess, and {_seconds(wrong)} for a wrong one."
+        f"{hits:,} of {len(guesses):,} right guesses at {guesses[0].request.length:,} tokens hit the cache. "
+        f"The median answer took {_duration(right)} for a right guess, and {_duration(wrong)} for a wrong one."
     )
     return YES if hits else NO, detail, figures
 
 
-def _salts(survey: Observations, limits: EngineLimits) -> Answer:
-    guesses, own = survey.with_purpose(traffic.SALTED_GUESS), survey.with_purpose(traffic.SALTED_OWN)
-    if not limits.salts:
+def _salts(observed: Observations, limits: EngineLimits) -> _Measured:
+    if not limits.takes_salt:
         return NOT_OFFERED, "The engine's API takes no salt.", {}
-    hits, own_hits = _hit(survey, guesses), _hit(survey, own)
+    guesses = observed.with_purpose(traffic.SALTED_GUESS)
+    own = observed.with_purpose(traffic.SALTED_OWN)
+    hits = _count_hits(observed, guesses)
+    own_hits = _count_hits(observed, own)
     figures = {"guesses": len(guesses), "hits": hits, "same_salt": len(own), "same_salt_hits": own_hits}
     detail = f"{hits:,} of {len(guesses):,} hit under another salt, and {own_hits:,} of {len(own):,} under the same."
-    # Where nothing hits anyway, a miss says nothing of the salt.
-    return NO if hits else YES if guesses and own_hits else UNMEASURED, detail, figures
+    if hits:
+        return NO, detail, figures
+    # If nothing hits anyway, a miss says nothing about the salt.
+    return YES if guesses and own_hits else UNMEASURED, detail, figures
 
 
-def _capacity(survey: Observations, limits: EngineLimits) -> Answer:
-    sizes = {pool.name: pool.usable for pool in survey.pools if pool.usable in limits.pools}
+def _capacity(observed: Observations, limits: EngineLimits) -> _Measured:
+    sizes = {pool.name: pool.usable_slots for pool in observed.pools if pool.usable_slots in limits.pool_sizes}
     figures = {"context": limits.context or None, "pools": sizes}
     smallest = min(sizes, key=sizes.__getitem__)
-    held = f"The {'smallest ' * (len(sizes) > 1)}pool, {smallest}, holds {sizes[smallest]:,} tokens"
+    subject = "The smallest pool" if len(sizes) > 1 else "The pool"
+    holds = f"{subject}, {smallest}, holds {sizes[smallest]:,} tokens"
     if not limits.context:
-        return UNMEASURED, f"{held}. The engine states no context length.", figures
-    return NO if limits.reachable_pools else YES, f"{held}, and a request may have {limits.context:,}.", figures
+        return UNMEASURED, f"{holds}. The engine states no context length.", figures
+    return NO if limits.pools_below_context else YES, f"{holds}, and a request may have {limits.context:,}.", figures
 
 
-def _published(setting: EngineSetup) -> Answer:
+def _published_leaks(setup: EngineSetup) -> _Measured:
     doctors = {"sglang": sglang.diagnose, "vllm": vllm.diagnose}
     try:
         diagnoses = [
-            doctors[each["engine"]](each["version"], command, "")
-            for each in setting.engines
-            if each["engine"] in doctors and each["version"]
-            for command in setting.commands or [[]]
+            doctors[release.engine](release.version, command, "")
+            for release in setup.engines
+            if release.engine in doctors and release.version
+            for command in setup.commands or [[]]
         ]
     except BadInput as error:
         return UNMEASURED, f"Doctor could not examine it: {error}.", {}
     if not diagnoses:
         return UNMEASURED, "Doctor lists published leaks of SGLang and vLLM only.", {}
-    leaks = list(dict.fromkeys(" ".join(each.split()) for one in diagnoses for each in one.leaks))
-    hazards = list(dict.fromkeys(each for one in diagnoses for each in one.hazards))
-    # Only the first line of a leak, so that the sheet stays a sheet.
-    titles = dict.fromkeys(each.partition("\n")[0] for one in diagnoses for each in one.leaks)
-    parts = [f"Leak: {each}" for each in titles] + [f"Hazard: {each}" for each in hazards]
-    detail = " ".join(each.rstrip(".") + "." for each in parts) or "None that doctor knows of, with these flags."
-    return YES if leaks else NO, detail, {"leaks": leaks, "hazards": hazards}
+    descriptions = [leak for diagnosis in diagnoses for leak in diagnosis.leaks]
+    leaks = list(dict.fromkeys(" ".join(description.split()) for description in descriptions))
+    titles = dict.fromkeys(description.partition("\n")[0] for description in descriptions)
+    hazards = list(dict.fromkeys(hazard for diagnosis in diagnoses for hazard in diagnosis.hazards))
+    sentences = [f"Leak: {title}" for title in titles] + [f"Hazard: {hazard}" for hazard in hazards]
+    detail = " ".join(sentence.rstrip(".") + "." for sentence in sentences)
+    figures = {"leaks": leaks, "hazards": hazards}
+    return YES if leaks else NO, detail or "None that doctor knows of, with these flags.", figures
 
 
-def _qualified(line: Line, observed: bool) -> Line:
-    """That something never happened cannot be told from a capture with gaps."""
-    if observed or _BY_ABSENCE.get(line.name) != line.answer:
+def _despite_gaps(line: SheetLine) -> SheetLine:
+    if _NEED_FULL_COVERAGE.get(line.name) != line.answer:
         return line
-    return line._replace(answer=UNMEASURED, detail=f"Not all was observed. In what was: {line.detail}")
+    return replace(line, answer=UNMEASURED, detail=f"Not all was observed. In what was: {line.detail}")
 
 
-def measure(survey: Observations, limits: EngineLimits, setting: EngineSetup) -> list[Line]:
+def measure(observed: Observations, health: pd.DataFrame, limits: EngineLimits, setup: EngineSetup) -> list[SheetLine]:
     lines = [
-        Line("scrubbed", "Is freed KV scrubbed?", *_scrubbing(survey)),
-        Line("lingers", "How long does it linger?", *_lingering(survey)),
-        Line("freed", "Are slots freed when their last reference goes?", *_freeing(survey)),
-        Line("shared", "Do tenants share slots?", *_sharing(survey)),
-        Line("shared-writable", "Do they ever share writable ones?", *_writing(survey)),
-        Line("side-channel", "Can a tenant learn by a cache hit what another sent?", *_side_channel(survey)),
-        Line("salts", "Do salts stop that?", *_salts(survey, limits)),
-        Line("holds-context", "Does every pool hold the context length?", *_capacity(survey, limits)),
-        Line("published-leaks", "Does a published leak apply to this release?", *_published(setting)),
+        SheetLine("scrubbed", "Is freed KV scrubbed?", *_scrubbing(observed)),
+        SheetLine("lingers", "How long does it linger?", *_lingering(observed, health)),
+        SheetLine("freed", "Are slots freed when their last reference goes?", *_freeing(observed)),
+        SheetLine("shared", "Do tenants share slots?", *_sharing(observed)),
+        SheetLine("shared-writable", "Do they ever share writable ones?", *_shared_writes(observed)),
+        SheetLine("side-channel", "Can a tenant learn by a cache hit what another sent?", *_side_channel(observed)),
+        SheetLine("salts", "Do salts stop that?", *_salts(observed, limits)),
+        SheetLine("holds-context", "Does every pool hold the context length?", *_capacity(observed, limits)),
+        SheetLine("published-leaks", "Does a published leak apply to this release?", *_published_leaks(setup)),
     ]
-    return [_qualified(each, observed=not wording.why_not_clean(survey.capture._summary)) for each in lines]
+    return list(map(_despite_gaps, lines)) if wording.why_not_clean(observed.summary) else lines

@@ -1,179 +1,174 @@
-"""From a failure among many requests to the few that it needs. Each try has new ids and new text."""
+"""Reducing the traffic before a failure to the few requests that cause it. Each try has new ids and new text."""
 
+import contextlib
+import itertools
 import math
 import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.findings import mechanisms
-from kvforensics.analysis.views.wording import counted
-from kvforensics.audit.captures import AuditCaptures
-from kvforensics.audit.driver import Stopped, TrafficDriver
+from kvforensics.analysis.results import Finding
+from kvforensics.audit.driver import ServerStopped
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import match_requests
 from kvforensics.audit.requests import (
-    SERVED,
     TENANTS,
     AuditReply,
     AuditRequest,
     IdGenerator,
-    Play,
     PromptPiece,
+    Traffic,
     all_requests,
-    id_in,
+    audit_id_in,
+    served_ids,
     tenant_of,
 )
+from kvforensics.audit.session import AuditSession
 from kvforensics.check.results import FOREIGN, TAINTED
 from kvforensics.errors import warn
-from kvforensics.events.model import Record
+from kvforensics.text import counted
 
 _RECENT_ROUNDS = (1, 3, 8)
-_SETTLE_SECONDS = 4.0
+_RECORDING_WAIT_SECONDS = 4.0
 _MAX_FILLERS = 16
-_PLAIN: Record = {"follows": None, "joins_after_chunks": None, "salt": None, "samples": 1, "adapter": None}
-_UNABORTED: Record = {"abort_after_seconds": None, "abort_after_chunks": None, "new": 4}
+_DEFAULTS = {"follows": None, "joins_after_chunks": None, "salt": None, "samples": 1, "adapter": None}
+_SHORT_ANSWER = 4
 
 
 class Failure(NamedTuple):
     mechanism: str
-    finding: Record
-    reader: str  # an ask's id
+    finding: Finding
+    reader: str  # the id that we sent
     writer: str | None
+    rounds: list[list[AuditReply]]  # the traffic in which it occurred
 
     @property
     def leaks(self) -> bool:
-        return bool(self.finding["kind"] == FOREIGN)
+        return self.finding.kind == FOREIGN
 
 
-class Sighting(NamedTuple):
-    rounds: list[list[AuditReply]]
-    failure: Failure
+def most_severe(findings: list[Finding]) -> Finding:
+    """A read of another tenant's KV says more than a read of the engine's warm-up, or of the same tenant's KV."""
+
+    def crosses_tenants(finding: Finding) -> bool:
+        reader = audit_id_in(finding.reader.request)
+        writer = finding.writer and audit_id_in(finding.writer.request)
+        return bool(finding.kind == FOREIGN and reader and writer and tenant_of(reader) != tenant_of(writer))
+
+    return mechanisms.lead_of(list(filter(crosses_tenants, findings)) or findings)
 
 
-def gravest(findings: list[Record]) -> Record:
-    """A read of another tenant's KV says more than one of the engine's warm-up, or of the same tenant's."""
-
-    def crosses(finding: Record) -> bool:
-        reader, writer = (id_in((finding[role] or {}).get("request")) for role in ("reader", "writer"))
-        return bool(reader and writer and tenant_of(reader) != tenant_of(writer))
-
-    return mechanisms.lead_of([each for each in findings if each["kind"] == FOREIGN and crosses(each)] or findings)
-
-
-def failure(capture: Capture, replies: list[AuditReply], mechanism: str | None = None) -> Failure | None:
-    """The gravest wrong read by one of these asks. What only read tainted KV is no start for a reproducer."""
-    ids = match_requests(capture, replies)
-    for group in mechanisms.grouped(capture._summary["findings"]):
-        own = [each for each in group.findings if each["reader_number"] in ids and each["kind"] != TAINTED]
-        if own and mechanism in (None, group.mechanism):
-            lead = gravest(own)
-            return Failure(group.mechanism, lead, ids[lead["reader_number"]], ids.get(lead["writer_number"]))
+def find_failure(analysis: Analysis, rounds: list[list[AuditReply]], mechanism: str | None = None) -> Failure | None:
+    """The worst wrong read by one of these requests. A tainted read only follows from another, so it is ignored."""
+    ids = match_requests(analysis, list(itertools.chain(*rounds)))
+    for group in mechanisms.grouped(analysis.summary.findings):
+        ours = [finding for finding in group.findings if finding.reader_number in ids and finding.kind != TAINTED]
+        if ours and mechanism in (None, group.mechanism):
+            worst = most_severe(ours)
+            return Failure(group.mechanism, worst, ids[worst.reader_number], ids.get(worst.writer_number or 0), rounds)
     return None
 
 
-def history(rounds: list[list[AuditReply]], reader: str) -> Play:
-    """All that was asked, up to the reader's round."""
-    last = max(index for index, each in enumerate(rounds) if any(reply.ask.id == reader for reply in each))
-    return [[reply.ask for reply in each] for each in rounds[: last + 1]]
-
-
-def _only(play: Play, kept: list[AuditRequest]) -> Play:
+def _keep_only(traffic: Traffic, kept: list[AuditRequest]) -> Traffic:
     identities = set(map(id, kept))
-    return list(filter(None, ([ask for ask in each if id(ask) in identities] for each in play)))
+    rounds = [[request for request in requests if id(request) in identities] for requests in traffic]
+    return list(filter(None, rounds))
 
 
 class Shrinker:
-    def __init__(
-        self, driver: TrafficDriver, evidence: AuditCaptures, names: IdGenerator, found: Failure, seconds: float
-    ) -> None:
-        self._driver, self._evidence, self._names, self._found = driver, evidence, names, found
-        self._deadline = time.monotonic() + seconds
-        self.best: Play | None = None
-        self.seen: Sighting | None = None
+    def __init__(self, session: AuditSession, failure: Failure) -> None:
+        self._session = session
+        self._original = failure
+        self._deadline = time.monotonic() + session.options.shrink_seconds
+        self._smallest: Traffic = []
+        self.latest_failure = failure
 
-    def shrink(self) -> Play | None:
-        """None if no part of the traffic brought the failure about again."""
-        past = history(self._driver.rounds, self._found.reader)
-        # A warm engine has some victim's KV anyway. One that has just started needs the writer.
-        parties = [ask for ask in all_requests(past) if ask.id in (self._found.reader, self._found.writer)]
-        starts = [_only(past, parties), *(_only(past, parties + all_requests(past[-n:])) for n in _RECENT_ROUNDS)]
-        starts = [each for index, each in enumerate(starts) if each not in starts[:index]]
-        try:
-            if any(map(self._fails, starts * 2)):  # twice, as a race may miss
-                self._drop_asks(parties)
-                self._simplify()
-        except (Stopped, TimeoutError):
-            pass
-        return self.best
+    def shrink(self, traffic: Traffic) -> Traffic | None:
+        """None if no part of the traffic caused the failure again."""
+        # A warm engine holds somebody's KV anyway, but one that has just started needs the writer.
+        party_ids = self._original.reader, self._original.writer
+        parties = [request for request in all_requests(traffic) if request.id in party_ids]
+        starts = [_keep_only(traffic, parties)]
+        for count in _RECENT_ROUNDS:
+            start = _keep_only(traffic, parties + all_requests(traffic[-count:]))
+            if start not in starts:
+                starts.append(start)
+        with contextlib.suppress(ServerStopped, TimeoutError):
+            if any(map(self._fails, starts * 2)):  # twice, as a race may not occur
+                self._drop_requests(parties)
+                self._simplify_requests()
+        return self._smallest or None
 
-    def _fails(self, play: Play) -> bool:
+    def _fails(self, traffic: Traffic) -> bool:
+        """Send it, and keep it as the smallest if it fails in the same way."""
         rounds = []
-        for asks in self._names.afresh(play):
-            if (left := self._deadline - time.monotonic()) <= 0:
+        for requests in self._session.ids.fresh_copy(traffic):
+            seconds_left = self._deadline - time.monotonic()
+            if seconds_left <= 0:
                 raise TimeoutError
-            rounds.append(self._driver.send(asks, left))
-        replies = [reply for each in rounds for reply in each]
-        capture = self._evidence.settled((each.ask.id for each in replies if each.outcome == SERVED), _SETTLE_SECONDS)
-        if again := failure(capture, replies, self._found.mechanism):
-            if len(all_requests(play)) != len(all_requests(self.best or [])):
-                warn(f"it fails again with {counted(len(all_requests(play)), 'request')}")
-            self.best, self.seen = play, Sighting(rounds, again)
-        return again is not None
+            rounds.append(self._session.driver.send(requests, seconds_left))
+        served = served_ids(list(itertools.chain(*rounds)))
+        analysis = self._session.captures.wait_until_recorded(served, _RECORDING_WAIT_SECONDS)
+        failure = find_failure(analysis, rounds, self._original.mechanism)
+        if failure is None:
+            return False
+        size = len(all_requests(traffic))
+        if size != len(all_requests(self._smallest)):
+            warn(f"it fails again with {counted(size, 'request')}")
+        self._smallest = traffic
+        self.latest_failure = failure
+        return True
 
-    def _drop_asks(self, parties: list[AuditRequest]) -> None:
-        """Halves, then quarters, and so on."""
-        assert self.best is not None
-        others = [ask for ask in all_requests(self.best) if ask not in parties]
+    def _drop_requests(self, parties: list[AuditRequest]) -> None:
+        """Try without each half of the other requests, then without each quarter, and so on."""
+        others = [request for request in all_requests(self._smallest) if request not in parties]
         size = len(others)
         while size > 1:
-            size, start = (size + 1) // 2, 0
+            size = (size + 1) // 2
+            start = 0
             while start < len(others):
                 rest = others[:start] + others[start + size :]
-                if rest and self._fails(_only(self.best, parties + rest)):
+                if rest and self._fails(_keep_only(self._smallest, parties + rest)):
                     others = rest
                 else:
                     start += size
 
-    def _simplify(self) -> None:
-        assert self.best is not None
-        for row, column, changes in list(_simplifications(self.best)):
-            play = [list(each) for each in self.best]
-            play[row][column] = replace(play[row][column], **changes)
-            self._fails(play)
+    def _simplify_requests(self) -> None:
+        for row, requests in enumerate(self._smallest):
+            for column, request in enumerate(requests):
+                for changes in _simplifications(request):
+                    traffic = list(map(list, self._smallest))
+                    traffic[row][column] = replace(traffic[row][column], **changes)
+                    self._fails(traffic)
 
 
-def _simplifications(play: Play) -> Iterator[tuple[int, int, Record]]:
-    for row, asks in enumerate(play):
-        for column, ask in enumerate(asks):
-            yield from ((row, column, {name: value}) for name, value in _PLAIN.items() if getattr(ask, name) != value)
-            if ask.aborts or ask.new > _UNABORTED["new"]:
-                yield row, column, _UNABORTED
+def _simplifications(request: AuditRequest) -> Iterator[dict[str, Any]]:
+    for name, default in _DEFAULTS.items():
+        if getattr(request, name) != default:
+            yield {name: default}
+    if request.aborts or request.max_tokens > _SHORT_ANSWER:
+        yield {"abort_after_seconds": None, "abort_after_chunks": None, "max_tokens": _SHORT_ANSWER}
 
 
-def with_fillers(play: Play, found: Failure, limits: EngineLimits, names: IdGenerator) -> Play | None:
-    """A new engine hands out slots that nobody has used. Long prompts use those up, and can stand in for the writer."""
-    asks = all_requests(play)
-    seeds = Counter(piece.seed for ask in asks for piece in ask.pieces)
+def with_fillers(traffic: Traffic, failure: Failure, limits: EngineLimits, ids: IdGenerator) -> Traffic | None:
+    """A new engine first hands out unused slots. Long prompts use those up, and can take the writer's place."""
+    requests = all_requests(traffic)
+    seed_uses = Counter(piece.seed for request in requests for piece in request.pieces)
 
-    def is_needed(ask: AuditRequest) -> bool:
-        return (
-            ask.id != found.writer
-            or ask.id == found.reader
-            or ask.aborts
-            or any(seeds[each.seed] > 1 for each in ask.pieces)
-        )
+    def is_replaceable(request: AuditRequest) -> bool:
+        shares_prefix = any(seed_uses[piece.seed] > 1 for piece in request.pieces)
+        return request.id == failure.writer and request.id != failure.reader and not (request.aborts or shares_prefix)
 
-    needed = list(filter(is_needed, asks))
-    length = limits.room - 2
-    count = max(
-        1, math.ceil((limits.pools[-1] + 2 * limits.pages[-1] + 8 - sum(ask.length for ask in needed)) / length)
-    )
-    tenant = next(each for each in TENANTS if each != tenant_of(found.reader))
-    fillers = [
-        [AuditRequest(names.id(tenant), 2, (PromptPiece(names.seed(), length, tenant),))]
-        for _ in range(min(count, _MAX_FILLERS))
-    ]
-    return fillers + _only(play, needed) if count <= _MAX_FILLERS else None
+    needed = [request for request in requests if not is_replaceable(request)]
+    length = limits.max_length - 2
+    to_fill = limits.pool_sizes[-1] + 2 * limits.page_sizes[-1] + 8 - sum(request.length for request in needed)
+    count = max(1, math.ceil(to_fill / length))
+    if count > _MAX_FILLERS:
+        return None
+    tenant = next(tenant for tenant in TENANTS if tenant != tenant_of(failure.reader))
+    pieces = [PromptPiece(ids.prompt_seed(), length, tenant) for _ in range(count)]
+    return [[AuditRequest(ids.request_id(tenant), 2, (piece,))] for piece in pieces] + _keep_only(traffic, needed)

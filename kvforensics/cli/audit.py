@@ -11,8 +11,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvforensics.cli import ci_options
-from kvforensics.cli.doctor import words
+from kvforensics.cli import ci_options, shared
 from kvforensics.errors import BadInput, warn
 
 if TYPE_CHECKING:
@@ -44,13 +43,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of further traffic to shrink a failure; with 0 the engine is not restarted either (default: %(default)g)",
     )
     add("--replay", type=Path, metavar="FILE", help="send a reproducer's requests, and no others")
-    add("--json", action="store_true", help="print the results as JSON")
+    shared.add_json_argument(parser)
     ci_options.add_arguments(parser)
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="one server, or a script that starts several")
-    parser.epilog = (
-        "An API key is read from KVFORENSICS_API_KEY. "
-        "Exit status: 0 clean, 1 leak or corrupt, 2 bad input, 3 inconclusive, 4 a fault in kvforensics."
-    )
+    parser.epilog = f"An API key is read from KVFORENSICS_API_KEY. {shared.EXIT_STATUSES}"
 
 
 def _addresses(arguments: argparse.Namespace, command: list[str]) -> "ServerAddresses":
@@ -74,18 +70,17 @@ def _addresses(arguments: argparse.Namespace, command: list[str]) -> "ServerAddr
 def _scenarios(flag: str, given: list[str]) -> set[str]:
     from kvforensics.audit.scenarios import NAMES
 
-    names = {name.strip() for each in given for name in each.split(",")}
+    names = {name.strip() for listed in given for name in listed.split(",")}
     if unknown := names.difference(NAMES):
         raise BadInput(f"{flag} knows no scenario {min(unknown)!r}; the scenarios are: {', '.join(NAMES)}")
     return names
 
 
 def _options(arguments: argparse.Namespace) -> "AuditOptions":
-    from kvforensics.audit.exploration import TrafficBudget
     from kvforensics.audit.options import AuditOptions
     from kvforensics.store import folder
 
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    command = shared.command_of(arguments)
     if bool(command) == bool(arguments.captures):
         raise BadInput(
             "give either the engine's command after --, or --captures and the address of one that is running"
@@ -98,27 +93,30 @@ def _options(arguments: argparse.Namespace) -> "AuditOptions":
         least = 0 if name == "shrink_seconds" else 1
         if not least <= getattr(arguments, name) < math.inf:
             raise BadInput(f"--{name.replace('_', '-')} must be at least {least}, and finite")
-    required, skipped = _scenarios("--require", arguments.require), _scenarios("--skip", arguments.skip)
+    required = _scenarios("--require", arguments.require)
+    skipped = _scenarios("--skip", arguments.skip)
     if both := required & skipped:
         raise BadInput(f"{min(both)} is both required and skipped; choose one")
     if arguments.replay and required | skipped:
         raise BadInput("a replay runs no scenario; leave out --require and --skip")
-    flags = list(map(words, arguments.flags))
-    # A running engine may still have an earlier audit's prompts in its cache.
-    seed = arguments.seed if arguments.seed is not None else 0 if command else secrets.randbelow(10**6)
+    seed = arguments.seed
+    if seed is None:
+        # A running engine may still have an earlier audit's prompts in its cache.
+        seed = 0 if command else secrets.randbelow(10**6)
     return AuditOptions(
-        arguments.output or Path(time.strftime("audit-%Y%m%d-%H%M%S")),
-        _addresses(arguments, command),
-        command,
-        list(dict.fromkeys(each for path in arguments.captures for each in folder.find_captures(path))),
-        flags,
-        arguments.model,
-        seed,
-        TrafficBudget(arguments.seconds, arguments.requests),
-        arguments.start_seconds,
-        arguments.shrink_seconds,
-        required,
-        skipped,
+        output=arguments.output or Path(time.strftime("audit-%Y%m%d-%H%M%S")),
+        flags=list(map(shared.split_flags, arguments.flags)),
+        addresses=_addresses(arguments, command),
+        command=command,
+        captures=list(dict.fromkeys(found for path in arguments.captures for found in folder.find_captures(path))),
+        model=arguments.model,
+        seed=seed,
+        seconds=arguments.seconds,
+        max_requests=arguments.requests,
+        start_seconds=arguments.start_seconds,
+        shrink_seconds=arguments.shrink_seconds,
+        required=required,
+        skipped=skipped,
     )
 
 
@@ -127,16 +125,17 @@ def run(arguments: argparse.Namespace) -> int:
     from kvforensics.audit import http_client, rendering, reproducer, runner
     from kvforensics.store import atomic_files, folder
 
-    forbidden, options = ci_options.forbidden_hazards(arguments), _options(arguments)
+    forbidden = ci_options.forbidden_hazards(arguments)
+    options = _options(arguments)
     saved = arguments.replay and reproducer.load(arguments.replay)
-    http_client.api_key()  # a bad one is told before the engine starts
+    http_client.api_key()  # a bad one is reported before the engine starts
     destination.require_empty_folder(options.output, options.captures)
     folder.create(options.output)
-    # The engine has a session of its own, so it is for us to stop it when a job is cancelled.
-    for each in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(each, signal.default_int_handler)
+    # The engine has a session of its own, so we must stop it when a job is cancelled.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     try:
-        record, capture = runner.replay(saved, options) if saved else runner.audit(options)
+        result, capture = runner.replay(saved, options) if saved else runner.audit(options)
     except BadInput:
         with contextlib.suppress(OSError):
             options.output.rmdir()
@@ -144,10 +143,11 @@ def run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         warn(f"stopped with no verdict; what was recorded is in {options.output if options.command else 'its capture'}")
         raise
-    files = {"audit.json": json.dumps(record) + "\n", "audit.md": rendering.markdown(record)}
+    as_json = json.dumps(result.to_dict())
+    files = {"audit.json": as_json + "\n", "audit.md": rendering.as_markdown(result)}
     try:
         atomic_files.write({options.output / name: text.encode() for name, text in files.items()})
     finally:
         # The result took minutes, so it is shown even if there is no room for it.
-        print(json.dumps(record) if arguments.json else rendering.text(record, options.output), flush=True)
-    return ci_options.conclude(arguments, "audit", rendering.as_checks(record), forbidden, capture)
+        print(as_json if arguments.json else rendering.as_text(result, options.output), flush=True)
+    return ci_options.conclude(arguments, "audit", rendering.as_checks(result), forbidden, capture)

@@ -43,7 +43,7 @@ def audit(folder, *arguments, **options):
 
 
 def audit_toy(folder, flags="", *arguments, **options):
-    bounded = ["--requests", 140] * ("--requests" not in arguments)
+    bounded = [] if "--requests" in arguments else ["--requests", 140]
     return audit(folder, *bounded, *arguments, "--", *TOY, "--port", free_port(), *flags.split(), **options)
 
 
@@ -59,6 +59,6 @@ def staging(capture, flags="", *options):
 
 
 def junit(path):
-    """Each case's name, and the tag of what befell it."""
+    """Each case's name, and the tag of its failure or skip, if any."""
     cases = ElementTree.parse(path).iter("testcase")
     return {case.get("name"): next((each.tag for each in case if each.tag != "system-out"), None) for case in cases}

@@ -1,6 +1,7 @@
 """What the audit is given: flags, addresses, reproducers, and command lines that it must make public."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -13,7 +14,7 @@ from kvforensics.cli.main import build_parser, main
 from kvforensics.errors import BadInput
 from tests.support import ROOT, kept
 
-ASK = {"id": "audit-acme-0000001", "new": 4, "prompt": " the of"}
+REQUEST = {"id": "audit-acme-0000001", "new": 4, "prompt": " the of"}
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_where_a_command_listens(command, port):
     ],
 )
 def test_a_public_command_line(given, shown):
-    assert " ".join(flags.public(given.split())) == shown
+    assert " ".join(flags.without_secrets(given.split())) == shown
 
 
 def saved(tmp_path, content, encoding="utf-8"):
@@ -88,9 +89,18 @@ def saved(tmp_path, content, encoding="utf-8"):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_reproducer_keeps_its_requests_and_nothing_else(tmp_path, encoding):
-    content = {"rounds": [[ASK | {"salt": "é", "follows": 1}]], "engines": [{"engine": "vllm"}], "commands": [["rm"]]}
-    [[ask]], engine = reproducer.load(saved(tmp_path, content, encoding).parent)
-    assert (ask.id, ask.new, ask.prompt, ask.salt, ask.follows, engine) == (*ASK.values(), "é", None, "vllm")
+    content = {
+        "rounds": [[REQUEST | {"salt": "é", "follows": 1}]],
+        "engines": [{"engine": "vllm"}],
+        "commands": [["rm"]],
+    }
+    [[request]], engine = reproducer.load(saved(tmp_path, content, encoding).parent)
+    assert (request.id, request.max_tokens, request.prompt, request.salt, request.follows, engine) == (
+        *REQUEST.values(),
+        "é",
+        None,
+        "vllm",
+    )
 
 
 @pytest.mark.parametrize(
@@ -99,14 +109,14 @@ def test_a_reproducer_keeps_its_requests_and_nothing_else(tmp_path, encoding):
         ("", "not JSON at line 1"),
         ("[" * 100_000, "not JSON"),
         ({"rounds": []}, 'no "rounds"'),
-        ({"schema": 2, "rounds": [[ASK]]}, "upgrade"),
-        ({"rounds": [[ASK], [ASK] * 65]}, "round 2, is not a list of 1 to 64"),
-        ({"rounds": [[ASK, 3]]}, "round 1, request 2 is not an object"),
-        ({"rounds": [[ASK | {"id": "audit-acme-0000001\r\nHost: x"}]]}, '"id" must be'),
-        ({"rounds": [[ASK | {"id": ""}]]}, '"id" must be'),  # SGLang would abort every request
-        ({"rounds": [[ASK | {"prompt": None}]]}, '"prompt" must be'),
-        ({"rounds": [[ASK | {"delay": float("inf")}]]}, '"delay" must be'),
-        ({"rounds": [[ASK | {"samples": True}]]}, '"samples" must be'),
+        ({"schema": 2, "rounds": [[REQUEST]]}, "upgrade"),
+        ({"rounds": [[REQUEST], [REQUEST] * 65]}, "round 2, is not a list of 1 to 64"),
+        ({"rounds": [[REQUEST, 3]]}, "round 1, request 2 is not an object"),
+        ({"rounds": [[REQUEST | {"id": "audit-acme-0000001\r\nHost: x"}]]}, '"id" must be'),
+        ({"rounds": [[REQUEST | {"id": ""}]]}, '"id" must be'),  # SGLang would abort every request
+        ({"rounds": [[REQUEST | {"prompt": None}]]}, '"prompt" must be'),
+        ({"rounds": [[REQUEST | {"delay": float("inf")}]]}, '"delay" must be'),
+        ({"rounds": [[REQUEST | {"samples": True}]]}, '"samples" must be'),
     ],
 )
 def test_a_damaged_reproducer(tmp_path, content, message):
@@ -115,16 +125,13 @@ def test_a_damaged_reproducer(tmp_path, content, message):
 
 
 def test_a_reproducer_names_nobody_from_outside_the_audit(tmp_path):
-    [finding] = kept("demo-leak").to_dict()["findings"]
-    finding["reader"]["request"] = ASK["id"]
-    rounds, setting = (
-        [[AuditReply(AuditRequest(**ASK), ASK["prompt"], "served")]],
-        reproducer.EngineSetup([], [], "toy", 0, 1),
-    )
-    reproducer.save(tmp_path, rounds, finding, reproducer.ONCE, setting)
+    [finding] = kept("demo-leak").analysis.summary.findings
+    finding = replace(finding, reader=replace(finding.reader, request=REQUEST["id"]))
+    reply = AuditReply(AuditRequest(REQUEST["id"], 4), REQUEST["prompt"], "served")
+    reproducer.save(tmp_path, [[reply]], finding, reproducer.ONCE, reproducer.EngineSetup([], [], "toy", 0, 1))
     page = (tmp_path / "README.md").read_text()
-    assert finding["writer"]["request"] == "acme-1" and "acme-1" not in page and "(acme)" not in page
-    assert f"{ASK['id']} (beta) read 32 tokens of a request from outside the audit" in page
+    assert finding.writer.request == "acme-1" and "acme-1" not in page and "(acme)" not in page
+    assert f"{REQUEST['id']} (beta) read 32 tokens of a request from outside the audit" in page
 
 
 def test_the_example_workflows_command_is_understood():

@@ -55,10 +55,11 @@ def test_a_leak_is_shrunk_replayed_and_shown_fixed(tmp_path):
         tmp_path / "audit", "--unfilled-above 200 --api-key=hunter2", env={"KVFORENSICS_API_KEY": "hunter2"}
     )
     assert run.status == 1 and run.output.startswith("LEAK"), run.output + run.errors
-    saved, folder = run.reproducer, tmp_path / "audit/reproducer"
-    asks = [ask for each in saved["rounds"] for ask in each]
+    saved = run.reproducer
+    folder = tmp_path / "audit/reproducer"
+    requests = [request for sent in saved["rounds"] for request in sent]
     assert (saved["confirmed"], saved["fault"]["kind"]) == ("restarted", "foreign-read")
-    assert len(asks) <= 3 and len(asks[-1]["prompt"].split()) > 200
+    assert len(requests) <= 3 and len(requests[-1]["prompt"].split()) > 200
     assert "--api-key=HIDDEN" in saved["commands"][0]
     texts = [file.read_text() for file in (*folder.glob("*.*"), *run.folder.glob("audit.*"))]
     assert not any("hunter2" in text for text in texts)
@@ -67,14 +68,16 @@ def test_a_leak_is_shrunk_replayed_and_shown_fixed(tmp_path):
         replay = audit_toy(tmp_path / name, flags, "--replay", folder)
         compared = cli("compare", folder / "capture", tmp_path / name / "capture", "--json")
         assert (replay.status, compared.returncode, json.loads(compared.stdout)["outcome"]) == (status, status, outcome)
-        assert kvforensics.open(tmp_path / name / "capture").requests.request.tolist() == [ask["id"] for ask in asks]
+        assert kvforensics.open(tmp_path / name / "capture").requests.request.tolist() == [
+            request["id"] for request in requests
+        ]
 
 
 def test_a_fault_that_needs_an_abort_keeps_the_abort(tmp_path):
     run = audit_toy(tmp_path / "audit", "--unfilled-after-aborts 1")
-    asks = [ask for each in run.reproducer["rounds"] for ask in each]
-    assert run.reproducer["confirmed"] == "restarted" and len(asks) <= 4, run.errors
-    assert any("abort_after_chunks" in ask for ask in asks)
+    requests = [request for sent in run.reproducer["rounds"] for request in sent]
+    assert run.reproducer["confirmed"] == "restarted" and len(requests) <= 4, run.errors
+    assert any("abort_after_chunks" in request for request in requests)
 
 
 def test_staging_is_judged_by_what_this_audit_did(tmp_path):
@@ -125,7 +128,7 @@ def test_a_replay_that_is_all_refused_shows_nothing(tmp_path):
     assert (run.status, run.results["doubts"]) == (3, ["no request was served"])
 
 
-def test_a_marker_in_an_answer_is_told_but_is_no_verdict_and_names_stay_text(tmp_path):
+def test_a_marker_in_an_answer_is_reported_but_is_no_verdict_and_names_stay_text(tmp_path):
     command = [*TOY, "--port", free_port(), "--name", "<img src=x>\x1b[2J", "--blurt", PromptBuilder(0).marker("acme")]
     run = audit(tmp_path / "audit", "--requests", 45, "--", *command)
     assert run.status == 0 and {each["marker_of"] for each in run.results["surfaced"]} == {"acme"}

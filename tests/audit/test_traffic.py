@@ -12,7 +12,7 @@ from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import match_requests
 from kvforensics.audit.prompts import PromptBuilder
 from kvforensics.audit.requests import (
-    MAX_AT_ONCE,
+    MAX_CONCURRENT,
     TENANTS,
     AuditReply,
     AuditRequest,
@@ -21,7 +21,6 @@ from kvforensics.audit.requests import (
     all_requests,
 )
 from kvforensics.audit.slot_reuse import LifeCycle
-from kvforensics.audit.traffic import TrafficGenerator
 from tests.support import imported
 
 LIMITS = [
@@ -35,15 +34,18 @@ LIMITS = [
 
 def chooser(limits, seed=0, skipped=()):
     possible = [each for each in scenarios.ALL if not each.obstacle(limits) and each.name not in skipped]
-    return ScenarioChooser(TrafficGenerator(limits, IdGenerator(seed), seed), possible, limits, seed)
+    return ScenarioChooser(possible, limits, IdGenerator(seed), seed)
 
 
 @pytest.mark.parametrize("limits", LIMITS)
 def test_only_the_scenarios_of_edges_and_rejections_ask_for_more_than_fits(limits):
-    for name, play in itertools.islice(chooser(limits), 400):
-        assert all(0 < len(each) <= MAX_AT_ONCE for each in play), name
+    for name, traffic in itertools.islice(chooser(limits), 400):
+        assert all(0 < len(each) <= MAX_CONCURRENT for each in traffic), name
         if name not in ("pool-edges", "context-edges", "rejected"):
-            assert all(ask.new > 0 and 0 < ask.length <= limits.room + 4 - ask.new for ask in all_requests(play)), name
+            assert all(
+                request.max_tokens > 0 and 0 < request.length <= limits.max_length + 4 - request.max_tokens
+                for request in all_requests(traffic)
+            ), name
 
 
 def test_a_seed_decides_the_traffic():
@@ -52,7 +54,8 @@ def test_a_seed_decides_the_traffic():
 
 
 def test_what_has_not_been_seen_is_preferred():
-    choosing, unseen = chooser(LIMITS[0]), LifeCycle("answer", "cached", "aborted")
+    choosing = chooser(LIMITS[0])
+    unseen = LifeCycle("answer", "cached", "aborted")
     choosing.seen = {*choosing.cycles, *scenarios.ALL} - {unseen}
     list(itertools.islice(choosing, 30))
     assert {each for each in choosing.tries if isinstance(each, LifeCycle)} == {unseen}
@@ -60,24 +63,28 @@ def test_what_has_not_been_seen_is_preferred():
 
 def test_a_skipped_scenario_does_not_come_back_as_a_life_cycle():
     skipped = [name for name in scenarios.NAMES if name.startswith("abort")] + ["rejected"]
-    plays = [play for _, play in itertools.islice(chooser(LIMITS[0], skipped=skipped), 300)]
-    assert not any(ask.aborts for play in plays for ask in all_requests(play))
+    generated = [traffic for _, traffic in itertools.islice(chooser(LIMITS[0], skipped=skipped), 300)]
+    assert not any(request.aborts for traffic in generated for request in all_requests(traffic))
 
 
 def test_prompts_have_their_length_their_prefix_and_their_tenants_marker_only():
-    speller = PromptBuilder(3, added=1)
-    long, short = (speller.spell((PromptPiece("a", length, "beta"),)) for length in (500, 31))
+    builder = PromptBuilder(3, added=1)
+    long, short = (builder.build((PromptPiece("a", length, "beta"),)) for length in (500, 31))
     assert (len(long.split()), len(short.split())) == (499, 30) and long.startswith(short)
-    assert [tenant for tenant in TENANTS if speller.marker(tenant) in long] == ["beta"]
-    assert len(PromptBuilder(3, as_ids=True).spell((PromptPiece("a", 31, "beta"),))) == 31
+    assert [tenant for tenant in TENANTS if builder.marker(tenant) in long] == ["beta"]
+    assert len(PromptBuilder(3, as_ids=True).build((PromptPiece("a", 31, "beta"),))) == 31
 
 
-def test_samples_of_one_length_under_an_engines_own_ids_go_to_their_own_asks(tmp_path):
+def test_samples_of_one_length_under_an_engines_own_ids_go_to_their_own_requests(tmp_path):
     names = ["audit-acme-0000001", "x1", "x2", "audit-beta-0000003", "audit-beta-0000040", "y1", "y2", "warm-up"]
     events = [{"event": "request", "request": name, "tokens": [7] * len(name)} for name in names]
-    asks = [AuditRequest(name, 1) for name in names if "audit" in name]
-    asks += [AuditRequest(name, 1, prompt=[7, 7], samples=2) for name in ("audit-cedar-0000002", "audit-delta-0000041")]
-    ids = match_requests(imported(tmp_path, events), [AuditReply(ask, [], "served") for ask in asks])
+    requests = [AuditRequest(name, 1) for name in names if "audit" in name]
+    requests += [
+        AuditRequest(name, 1, prompt=[7, 7], samples=2) for name in ("audit-cedar-0000002", "audit-delta-0000041")
+    ]
+    ids = match_requests(
+        imported(tmp_path, events).analysis, [AuditReply(request, [], "served") for request in requests]
+    )
     assert [ids.get(number, "")[-2:] for number in range(1, 9)] == ["01", "02", "02", "03", "40", "41", "41", ""]
 
 
@@ -96,7 +103,7 @@ def test_the_lives_of_slots(tmp_path):
     events += [on("share", "c", 2, 3), on("release", "c", 2, 3), end("c"), on("release", "b", 0, 2), end("b")]
     events += [on("alloc", "d", 8, 12), on("write", "d", 8, 12, at=0), on("release", "d", 8, 12)]
     events += [on("alloc", "e", 0, 12), on("alloc", "d", 12, 16), end("d")]
-    seen = slot_reuse.observe(imported(tmp_path, events)._parts[0], np.array([0, 1, 2, 1, 3, 1]))
+    seen = slot_reuse.observe(imported(tmp_path, events).analysis.streams[0], np.array([0, 1, 2, 1, 3, 1]))
     assert seen.cycles == Counter(
         {
             LifeCycle("prompt", "shared", "aborted"): 2,

@@ -24,12 +24,16 @@ def runs(pages, start, stop):
 
 class Engine:
     def __init__(self, options):
-        self.options, self.turn, self.numbers = options, threading.Condition(), itertools.count()
+        self.options = options
+        self.turn = threading.Condition()
+        self.numbers = itertools.count()
         self.recorder = kvforensics.Recorder()
         self.recorder.pool("kv", options.pool, PAGE, context_length=options.context)
         if options.gap:
             self.recorder.gap("a hook failed")
-        self.free, self.users, self.cache = list(range(options.pool // PAGE)), {}, {}
+        self.free = list(range(options.pool // PAGE))
+        self.users = {}
+        self.cache = {}
         self.aborts = 0
 
     def _hits(self, tokens):
@@ -41,7 +45,8 @@ class Engine:
         self.turn.wait_for(lambda: len(self.free) >= needed)
         hits = self._hits(tokens)
         self.free = [page for page in self.free if page not in hits]
-        new, self.free = self.free[: needed - len(hits)], self.free[needed - len(hits) :]
+        new = self.free[: needed - len(hits)]
+        del self.free[: len(new)]
         self.cache = {key: page for key, page in self.cache.items() if page not in new}
         for claim, pages in ((self.recorder.share, hits), (self.recorder.alloc, new)):
             if pages:
@@ -114,7 +119,8 @@ class Handler(BaseHTTPRequestHandler):
         if options.redirect:
             return self._answer(307, {}, Location=options.redirect)
         words = [word[:3] for word in body["prompt"].split()]
-        tokens, new = [1] * options.added + [zlib.crc32(word.encode()) >> 8 for word in words], body["max_tokens"]
+        tokens = [1] * options.added + [zlib.crc32(word.encode()) >> 8 for word in words]
+        new = body["max_tokens"]
         if len(tokens) > options.die_above:
             os.kill(os.getpid(), signal.SIGKILL)
         options.broken |= len(tokens) > options.break_above
