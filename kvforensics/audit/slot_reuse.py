@@ -1,27 +1,29 @@
-"""What became of each slot, from one allocation to the next."""
+"""What happened to each slot from one allocation to the next, counted over an audit's capture."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.check.ownership import HolderChange, SlotOwnership
 from kvforensics.events.model import ALL_ZERO, Event, Kind, decode_columns, split_grow
 from kvforensics.events.public_events import STATUSES
 from kvforensics.events.runs import Array, expand
 
-UNWRITTEN, PROMPT, ANSWER, COPIED = CONTENTS = ("unwritten", "prompt", "answer", "copied")
-PRIVATE, SHARED, CACHED = SHARINGS = ("private", "shared", "cached")
-FINISHED, ABORTED, PREEMPTED = ENDINGS = ("finished", "aborted", "preempted")
-_CONTENT = {name: number for number, name in enumerate(CONTENTS)}
-_SHARED, _CACHED = 1, 2
+CONTENTS = ("unwritten", "prompt", "answer", "copied")
+SHARINGS = ("private", "shared", "cached")
+ENDINGS = ("finished", "aborted", "preempted")
+UNWRITTEN, PROMPT, ANSWER, COPIED = CONTENTS
+PRIVATE, SHARED, CACHED = SHARINGS
+FINISHED, ABORTED, PREEMPTED = ENDINGS
+_SHARING_BITS = {SHARED: 1, CACHED: 2}
 _LATE_STEPS = 2  # a fingerprint that soon after a release may be the one of its last read
 
 
 class LifeCycle(NamedTuple):
-    """Of a slot that then went to another request."""
+    """How a slot was used before it went to another request."""
 
     content: str
     sharing: str  # shared: claimed while its owner held it; cached: claimed after all had let go
@@ -48,181 +50,191 @@ class PoolCounts:
 
 @dataclass
 class SlotReuseStats:
-    """Requests are numbered as in their part."""
+    """Requests are numbered as in their stream."""
 
     cycles: Counter[LifeCycle] = field(default_factory=Counter)
     tallies: dict[int, PoolCounts] = field(default_factory=dict)  # by pool
-    hits: Counter[int] = field(default_factory=Counter)  # tokens of another request's KV that it was given
+    # Slots of others that it shared. Unlike a hit in check/health.py, one that follows a write or a load counts too.
+    hits: Counter[int] = field(default_factory=Counter)
     computed: Counter[int] = field(default_factory=Counter)  # the position up to which it wrote KV
     preempted: set[int] = field(default_factory=set)
     ended_in_transfer: set[int] = field(default_factory=set)
 
 
-class _Pool:
+class _PoolUsage:
     def __init__(self, size: int, tenants: Array) -> None:
-        self.tally, self._tenants, self._held = PoolCounts(), tenants, 0
-        self._owner, self._stay, self._claims = (np.zeros(size, np.int32) for _ in range(3))
-        self._content, self._sharing = np.zeros(size, np.int8), np.zeros(size, np.int8)
-        self._crossed, self._looked_at = np.zeros(size, np.bool_), np.zeros(size, np.bool_)
-        self._released_at, self._released_step = np.zeros(size), np.zeros(size, np.int64)
-        self.holding = np.zeros(len(tenants), np.int64)
-        # A request that comes back after it gave up all its slots begins another stay.
-        self.stays = np.zeros(len(tenants), np.int32)
-        self.ended: Counter[tuple[int, ...]] = Counter()  # owner, stay, content, sharing
+        self.counts = PoolCounts()
         self.hits: Counter[int] = Counter()
+        self.recycled: Counter[tuple[int, ...]] = Counter()  # slots, by owner, admission, content and sharing bits
+        self._ownership = SlotOwnership(size)
+        self._held = 0
+        # By request. One that gets slots again after it gave up all that it had is admitted once more.
+        self.slots_held = np.zeros(len(tenants), np.int64)
+        self.admissions = np.zeros(len(tenants), np.int32)
+        self._tenants = tenants
+        # By slot.
+        self._admission = np.zeros(size, np.int32)  # of its owner
+        self._content = np.zeros(size, np.int8)  # an index into CONTENTS
+        self._sharing = np.zeros(size, np.int8)
+        self._shared_across_tenants = np.zeros(size, np.bool_)
+        self._fingerprinted_free = np.zeros(size, np.bool_)
+        self._released_at = np.zeros(size)
+        self._released_step = np.zeros(size, np.int64)
 
-    def _foreign(self, slots: Array, requests: Array | int) -> Array:
-        theirs, ours = self._tenants[self._owner[slots]], self._tenants[requests]
-        foreign: Array = (theirs != ours) & (theirs > 0) & (ours > 0)
-        return foreign
+    def _other_tenant(self, owners: Array, requests: Array | int) -> Array:
+        theirs = self._tenants[owners]
+        ours = self._tenants[requests]
+        differs: Array = (theirs != ours) & (theirs > 0) & (ours > 0)
+        return differs
 
-    def _claim(self, slots: Array, request: int) -> None:
-        self.stays[request] += not self.holding[request]
-        self.holding[request] += len(slots)
-        self._held += int(np.count_nonzero(self._claims[slots] == 0))
-        self._claims[slots] += 1
-        self.tally.peak_held = max(self.tally.peak_held, self._held)
+    def change_holders(self, event: Event) -> None:
+        change = self._ownership.feed(event)
+        assert change is not None
+        if change.kind == Kind.RELEASE:
+            self._release(change, event)
+            return
+        if event.request:
+            if not self.slots_held[event.request]:
+                self.admissions[event.request] += 1
+            self.slots_held[event.request] += len(change.slots)
+            self._held += int(np.count_nonzero(change.previous_ref_counts == 0))
+            self.counts.peak_held = max(self.counts.peak_held, self._held)
+        if change.kind == Kind.ALLOC:
+            self._allocate(change, event.request)
+        else:
+            self._share(change, event.request)
 
-    def allocate(self, slots: Array, request: int) -> None:
-        if len(used := slots[(self._owner[slots] != 0) & (self._owner[slots] != request)]):
-            columns = (self._owner, self._stay, self._content, self._sharing)
-            self.ended.update(zip(*(column[used].tolist() for column in columns), strict=True))
-            self.tally.recycled_across_tenants += int(np.count_nonzero(self._foreign(used, request)))
-        self._claim(slots, request)
-        self._owner[slots], self._stay[slots] = request, self.stays[request]
-        self._content[slots] = self._sharing[slots] = self._crossed[slots] = 0
+    def _allocate(self, change: HolderChange, request: int) -> None:
+        recycled = (change.previous_owners != 0) & (change.previous_owners != request)
+        if np.count_nonzero(recycled):
+            owners = change.previous_owners[recycled]
+            slots = change.slots[recycled]
+            columns = (owners, self._admission[slots], self._content[slots], self._sharing[slots])
+            self.recycled.update(zip(*(column.tolist() for column in columns), strict=True))
+            self.counts.recycled_across_tenants += int(np.count_nonzero(self._other_tenant(owners, request)))
+        self._admission[change.slots] = self.admissions[request]
+        for column in (self._content, self._sharing, self._shared_across_tenants):
+            column[change.slots] = 0
 
-    def share(self, slots: Array, request: int) -> None:
-        others = slots[self._owner[slots] != request]
-        free, foreign = self._claims[others] == 0, others[self._foreign(others, request)]
-        self._sharing[others] |= np.where(free, _CACHED, _SHARED).astype(np.int8)
-        self.tally.claimed_again += int(np.count_nonzero(free))
-        self.tally.across_tenants += len(foreign)
-        self._crossed[foreign] = True
-        self.hits[request] += len(others)
-        self._claim(slots, request)
+    def _share(self, change: HolderChange, request: int) -> None:
+        of_others = change.previous_owners != request
+        slots = change.slots[of_others]
+        was_free = change.previous_ref_counts[of_others] == 0
+        self._sharing[slots] |= np.where(was_free, _SHARING_BITS[CACHED], _SHARING_BITS[SHARED]).astype(np.int8)
+        self.counts.claimed_again += int(np.count_nonzero(was_free))
+        self.hits[request] += len(slots)
+        across_tenants = change.slots[self._other_tenant(change.previous_owners, request)]
+        self.counts.across_tenants += len(across_tenants)
+        self._shared_across_tenants[across_tenants] = True
 
-    def release(self, event: Event) -> None:
-        slots = expand(event.runs)
-        self.holding[event.request] = max(0, self.holding[event.request] - len(slots))
-        slots = slots[self._claims[slots] > 0]
-        self._claims[slots] -= 1
-        free = slots[self._claims[slots] == 0]
-        self._held -= len(free)
-        self.tally.released += len(free)
-        self._released_at[free], self._released_step[free], self._looked_at[free] = event.time, event.step, False
+    def _release(self, change: HolderChange, event: Event) -> None:
+        self.slots_held[event.request] = max(0, self.slots_held[event.request] - len(change.slots))
+        freed = change.slots[change.previous_ref_counts == 1]
+        self._held -= len(freed)
+        self.counts.released += len(freed)
+        self._released_at[freed] = event.time
+        self._released_step[freed] = event.step
+        self._fingerprinted_free[freed] = False
 
     def fill(self, slots: Array, requests: Array | int, contents: Array | int) -> None:
         # A hit may come in the step that first fills its slots. That write is the owner's, and changes nothing read.
-        shared = self._crossed[slots] & (self._claims[slots] > 1) & (self._content[slots] > 0)
-        self.tally.written_while_shared += int(np.count_nonzero(shared | self._foreign(slots, requests)))
+        shared = self._shared_across_tenants[slots] & (self._ownership.ref_count[slots] > 1)
+        shared &= self._content[slots] > 0
+        foreign = self._other_tenant(self._ownership.owner[slots], requests)
+        self.counts.written_while_shared += int(np.count_nonzero(shared | foreign))
         self._content[slots] = contents
 
     def scrub(self, slots: Array) -> None:
-        free = int(np.count_nonzero(self._claims[slots] == 0))
-        self.tally.scrubbed_free += free
-        self.tally.scrubbed_on_allocation += len(slots) - free
+        free = int(np.count_nonzero(self._ownership.ref_count[slots] == 0))
+        self.counts.scrubbed_free += free
+        self.counts.scrubbed_on_allocation += len(slots) - free
 
     def fingerprint(self, event: Event) -> None:
         slots = expand(event.runs)
-        left = (self._claims[slots] == 0) & (self._content[slots] > 0)
-        left &= event.step >= self._released_step[slots] + _LATE_STEPS
-        slots, zeroed = slots[left], event.digests[left] == ALL_ZERO
-        first = ~self._looked_at[slots]
-        self._looked_at[slots] = True
-        self.tally.seen_zeroed += int(np.count_nonzero(first & zeroed))
-        self.tally.seen_intact += int(np.count_nonzero(first & ~zeroed))
-        if len(released := self._released_at[slots[~zeroed]]) and released.min():
-            self.tally.oldest_intact = max(self.tally.oldest_intact, event.time - float(released.min()))
+        left_over = (self._ownership.ref_count[slots] == 0) & (self._content[slots] > 0)
+        left_over &= event.step >= self._released_step[slots] + _LATE_STEPS
+        slots = slots[left_over]
+        zeroed = event.digests[left_over] == ALL_ZERO
+        first_time = ~self._fingerprinted_free[slots]
+        self._fingerprinted_free[slots] = True
+        self.counts.seen_zeroed += int(np.count_nonzero(first_time & zeroed))
+        self.counts.seen_intact += int(np.count_nonzero(first_time & ~zeroed))
+        released_at = self._released_at[slots[~zeroed]]
+        if len(released_at) and released_at.min():
+            self.counts.oldest_intact = max(self.counts.oldest_intact, event.time - float(released_at.min()))
 
 
-class _Watcher:
-    def __init__(self, part: CheckedStream, tenants: Array) -> None:
-        self._results, self._tenants = part.results, tenants
-        self._pools = {number: _Pool(pool.info["slots"], tenants) for number, pool in part.results.pools.items()}
-        self._prompts = np.array([0, *(each.prompt_length for each in part.results.requests.values())])
-        self._written = np.zeros(len(tenants), np.int64)
-        self._transfers: dict[str, int] = {}
-        self._lives = SlotReuseStats()
+class _ReuseTracker:
+    def __init__(self, stream: CheckedStream, tenants: Array) -> None:
+        self._results = stream.results
+        self._tenants = tenants
+        self._pools = {number: _PoolUsage(pool.info["slots"], tenants) for number, pool in self._results.pools.items()}
+        self._prompt_lengths = np.array([0, *(request.prompt_length for request in self._results.requests.values())])
+        self._computed = np.zeros(len(tenants), np.int64)
+        self._open_transfers: dict[str, int] = {}  # the receiving request
 
     def feed(self, event: Event) -> None:
-        if handler := self._HANDLERS.get(event.kind):
-            handler(self, event)
+        match event.kind:
+            case Kind.ALLOC | Kind.SHARE | Kind.RELEASE:
+                self._pools[event.pool].change_holders(event)
+            case Kind.GROW:
+                for allocation in split_grow(event):
+                    self.feed(allocation)
+            case Kind.WRITE if event.request:
+                slots = expand(event.runs)
+                self._compute(event.pool, slots, event.request, event.at + np.arange(len(slots)))
+            case Kind.DECODE:
+                requests, positions, _, slots = decode_columns(event)[:4]
+                self._compute(event.pool, slots, requests, positions)
+            case Kind.COPY | Kind.RECEIVE:
+                slots = expand(event.runs)
+                filled = slots[: event.stop - event.at] if event.kind == Kind.RECEIVE else slots
+                self._pools[event.pool].fill(filled, event.request, CONTENTS.index(COPIED))
+                self._open_transfers.pop(event.info.get("transfer", ""), None)
+            case Kind.SCRUB:
+                self._pools[event.pool].scrub(expand(event.runs))
+            case Kind.FINGERPRINT:
+                self._pools[event.pool].fingerprint(event)
+            case Kind.TRANSFER_START:
+                self._open_transfers[event.info["transfer"]] = event.request
 
-    def _allocate(self, event: Event) -> None:
-        for each in split_grow(event) if event.kind == Kind.GROW else (event,):
-            self._pools[each.pool].allocate(expand(each.runs), each.request)
-
-    def _computed(self, pool: int, slots: Array, requests: Array | int, positions: Array) -> None:
-        contents = np.where(positions < self._prompts[requests], _CONTENT[PROMPT], _CONTENT[ANSWER])
-        self._pools[pool].fill(slots, requests, contents)
-        np.maximum.at(self._written, np.broadcast_to(requests, positions.shape), positions + 1)
-
-    def _write(self, event: Event) -> None:
-        if event.request:
-            slots = expand(event.runs)
-            self._computed(event.pool, slots, event.request, event.at + np.arange(len(slots)))
-
-    def _decode(self, event: Event) -> None:
-        requests, positions, _, slots = decode_columns(event)[:4]
-        self._computed(event.pool, slots, requests, positions)
-
-    def _copy(self, event: Event) -> None:
-        slots = expand(event.runs)
-        filled = slots[: event.stop - event.at] if event.kind == Kind.RECEIVE else slots
-        self._pools[event.pool].fill(filled, event.request, _CONTENT[COPIED])
-        self._transfers.pop(event.info.get("transfer", ""), None)
-
-    def _start_transfer(self, event: Event) -> None:
-        self._transfers[event.info["transfer"]] = event.request
+    def _compute(self, pool: int, slots: Array, requests: Array | int, positions: Array) -> None:
+        in_prompt = positions < self._prompt_lengths[requests]
+        self._pools[pool].fill(slots, requests, np.where(in_prompt, CONTENTS.index(PROMPT), CONTENTS.index(ANSWER)))
+        np.maximum.at(self._computed, np.broadcast_to(requests, positions.shape), positions + 1)
 
     def finish(self) -> SlotReuseStats:
-        lives, requests = self._lives, self._results.requests
-        lives.computed = +Counter(dict(enumerate(self._written.tolist())))
-        ended = np.array([False, *(each.status in STATUSES for each in requests.values())]) & (self._tenants > 0)
-        lives.ended_in_transfer = {each for each in self._transfers.values() if ended[each]}
+        ended = np.array([False, *(request.status in STATUSES for request in self._results.requests.values())])
+        ended &= self._tenants > 0
+        stats = SlotReuseStats()
+        stats.computed = +Counter(dict(enumerate(self._computed.tolist())))
+        stats.ended_in_transfer = {request for request in self._open_transfers.values() if ended[request]}
         for number, pool in self._pools.items():
-            pool.tally.kept_past_end = int(pool.holding[ended].sum())
-            lives.tallies[number] = pool.tally
-            if self._results.pools[number].info.get("recurrent"):
-                continue
-            lives.hits |= pool.hits
-            lives.preempted |= set(np.flatnonzero(pool.stays > 1).tolist())
-            for ending, cycles in self._cycles(pool).items():
-                lives.cycles.update({LifeCycle(*key, ending): count for key, count in cycles.items()})
-        return lives
+            pool.counts.kept_past_end = int(pool.slots_held[ended].sum())
+            stats.tallies[number] = pool.counts
+            if not self._results.pools[number].info.get("recurrent"):
+                stats.hits |= pool.hits
+                stats.preempted |= set(np.flatnonzero(pool.admissions > 1).tolist())
+                stats.cycles += self._life_cycles(pool)
+        return stats
 
-    def _cycles(self, pool: _Pool) -> dict[str, Counter[tuple[str, str]]]:
-        cycles: dict[str, Counter[tuple[str, str]]] = defaultdict(Counter)
-        for (owner, stay, content, sharing), count in pool.ended.items():
-            ending = PREEMPTED if stay < pool.stays[owner] else self._results.requests[owner].status
+    def _life_cycles(self, pool: _PoolUsage) -> Counter[LifeCycle]:
+        cycles: Counter[LifeCycle] = Counter()
+        for (owner, admission, content, sharing_bits), slot_count in pool.recycled.items():
+            ending = PREEMPTED if admission < pool.admissions[owner] else self._results.requests[owner].status
             if self._tenants[owner] and ending in ENDINGS:
-                sharings = [name for name, bit in ((SHARED, _SHARED), (CACHED, _CACHED)) if sharing & bit]
-                for name in (sharings if content else []) or [PRIVATE]:
-                    cycles[ending][CONTENTS[content], name] += count
+                sharings = [name for name, bit in _SHARING_BITS.items() if content and sharing_bits & bit]
+                for sharing in sharings or [PRIVATE]:
+                    cycles[LifeCycle(CONTENTS[content], sharing, ending)] += slot_count
         return cycles
 
-    _HANDLERS: ClassVar[dict[int, Callable[["_Watcher", Event], None]]] = {
-        Kind.ALLOC: _allocate,
-        Kind.GROW: _allocate,
-        Kind.SHARE: lambda self, event: self._pools[event.pool].share(expand(event.runs), event.request),
-        Kind.RELEASE: lambda self, event: self._pools[event.pool].release(event),
-        Kind.FINGERPRINT: lambda self, event: self._pools[event.pool].fingerprint(event),
-        Kind.WRITE: _write,
-        Kind.DECODE: _decode,
-        Kind.COPY: _copy,
-        Kind.RECEIVE: _copy,
-        Kind.SCRUB: lambda self, event: self._pools[event.pool].scrub(expand(event.runs)),
-        Kind.TRANSFER_START: _start_transfer,
-    }
 
-
-def observe(part: CheckedStream, tenants: Array) -> SlotReuseStats:
+def observe(stream: CheckedStream, tenants: Array) -> SlotReuseStats:
     """`tenants` has a number for each request, and 0 for one that is not the audit's."""
-    watcher = _Watcher(part, tenants)
-    for event in part.stored.events():
-        watcher.feed(event)
-    return watcher.finish()
+    tracker = _ReuseTracker(stream, tenants)
+    for event in stream.stored.events():
+        tracker.feed(event)
+    return tracker.finish()
 
 
 def possible(copies: bool) -> list[LifeCycle]:

@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 from unittest import mock
 
 from kvforensics.analysis.capture import Capture
-from kvforensics.plots import framing
 from kvforensics.plots.scene import Scene
 from kvforensics.plots.style import FAINT, SMALL, Picture
 from kvforensics.plots.timeline import timeline
@@ -18,7 +17,7 @@ NO_WIDGET = "To zoom and point in JupyterLab: pip install ipympl, then restart J
 def explore(capture: Capture) -> "Explorer | Picture":
     """A timeline that zooms, names what is under the pointer, and jumps to a finding."""
     scene = Scene(capture)
-    if not framing.used_pools(scene):
+    if not scene.used_pools:
         return timeline(capture)
     try:
         # Importing ipympl makes it the backend of all the user's figures.

@@ -4,90 +4,92 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.events.model import Record
+from kvforensics.analysis.results import Finding
 from kvforensics.events.runs import Array
-from kvforensics.plots.scene import Pool, Scene, Span
+from kvforensics.plots.scene import Limits, Scene, ScenePool
 
 MAX_POOLS = 4
-_TOGETHER = 8  # so few findings are framed as one incident, if they are close
-_THINNEST = 1 / 25  # of a panel's height, for what is being looked at
-_PANELS = 4  # a finding that would cover this many times less than the whole is zoomed to
+_MIN_THICKNESS = 1 / 25  # of a panel's height, for the slots in focus
+# Up to this many findings are framed together, if that makes the view at most this many times wider.
+_MAX_FRAMED = 8
+_MAX_WIDENING = 4
 
 
 class View(NamedTuple):
-    moments: Span
-    slots: dict[Pool, Span]
+    moments: Limits
+    slots: dict[ScenePool, Limits]
 
 
-def _partners(pool: Pool, end: str, other: str) -> list[Pool]:
-    transfers = pool.part.transfers([pool.number])
-    numbers = np.unique(transfers[other]["pool"][transfers[end]["pool"] == pool.number]).tolist()
-    return [Pool(pool.part, number) for number in numbers if number not in (0, pool.number)]
+def _senders(pool: ScenePool) -> list[ScenePool]:
+    transfers = pool.stream.transfers([pool.number])
+    numbers = np.unique(transfers["origin"]["pool"][transfers["target"]["pool"] == pool.number]).tolist()
+    return [ScenePool(pool.stream, number) for number in numbers if number not in (0, pool.number)]
 
 
-def used_pools(scene: Scene) -> list[Pool]:
-    return [pool for pool in scene.pools.values() if pool.part.results.pools[pool.number].high]
-
-
-def choose_pools(scene: Scene, finding: Record | None) -> list[Pool]:
+def choose_pools(scene: Scene, finding: Finding | None) -> list[ScenePool]:
     """The finding's, those that send to it, those with other findings, and the rest. Senders are drawn on top."""
-    used = used_pools(scene)
-    own = [scene.pools[finding["pool"]]] if finding else []
-    senders = [sender for pool in own for sender in _partners(pool, "target", "origin")]
-    marked = [pool for pool in used if len(scene.boxes[pool.name])]
-    chosen = list(dict.fromkeys([*own, *senders[: MAX_POOLS // 2], *marked, *senders, *used]))[:MAX_POOLS]
+    own = [scene.pools[finding.pool]] if finding else []
+    senders = [sender for pool in own for sender in _senders(pool)]
+    with_findings = [pool for pool in scene.used_pools if len(scene.boxes[pool.name])]
+    by_priority = dict.fromkeys([*own, *senders[: MAX_POOLS // 2], *with_findings, *senders, *scene.used_pools])
     order = {pool: index for index, pool in enumerate(scene.pools.values())}
-    return sorted(chosen, key=lambda pool: (bool(_partners(pool, "target", "origin")), order[pool]))
+    return sorted(list(by_priority)[:MAX_POOLS], key=lambda pool: (bool(_senders(pool)), order[pool]))
 
 
-def whole(scene: Scene, pools: list[Pool]) -> View:
-    return View((0, scene.clock.length), {pool: pool.used for pool in pools})
+def whole(scene: Scene, pools: list[ScenePool]) -> View:
+    return View((0, scene.clock.length), {pool: pool.used_slots for pool in pools})
 
 
-def _story(scene: Scene, finding: Record) -> Span:
-    """From the first event of its witness to its last read."""
-    pool, (first, last) = scene.pools[finding["pool"]], scene.reading(finding)
-    moments = [first, last, *(scene.moment(pool, line) for line in finding["witness"])]
-    return min(moments), max(moments)
+def _moments_around(scene: Scene, finding: Finding) -> Limits:
+    """From the first event of its witness to its last read, with a margin."""
+    pool = scene.pools[finding.pool]
+    moments = [*scene.read_span(finding), *(scene.moment(pool, event.when) for event in finding.witness)]
+    start = min(moments)
+    stop = max(moments)
+    margin = (stop - start) * 0.15 or scene.clock.length * 0.005
+    return max(0, start - margin), min(max(scene.clock.length, stop), stop + margin)
 
 
-def _around(runs: Array, pool: Pool) -> Span:
+def _slots_around(runs: Array, pool: ScenePool) -> Limits:
     """All of the runs if that leaves them thick enough to see, or else the longest."""
-    (low, high), sizes = pool.used, runs[:, 1] - runs[:, 0]
-    thickness = sizes.max() / _THINNEST
-    if high - low <= max(thickness, 256):
+    low, high = pool.used_slots
+    sizes = runs[:, 1] - runs[:, 0]
+    max_slots = sizes.max() / _MIN_THICKNESS
+    if high - low <= max(max_slots, 256):
         return low, high
-    start, stop = (runs.min(), runs.max()) if np.ptp(runs) <= thickness else runs[sizes.argmax()]
-    margin = max(min(2 * sizes.sum(), thickness / 4), 24)
+    start, stop = (runs.min(), runs.max()) if np.ptp(runs) <= max_slots else runs[sizes.argmax()]
+    margin = max(min(2 * sizes.sum(), max_slots / 4), 24)
     return max(low, int(start - margin)), min(high, int(stop + margin))
 
 
-def _sent_slots(scene: Scene, pool: Pool, finding: Record) -> Array:
-    own = scene.pools[finding["pool"]]
-    transfers, offset = pool.part.transfers([own.number] * (own.part is pool.part)), pool.part.offset
-    origins = transfers["origin"][np.isin(transfers["request"] + offset, scene.involved(finding))]
+def _sent_slots(scene: Scene, pool: ScenePool, finding: Finding) -> Array:
+    """The runs of this pool from which the finding's reader or writer was sent KV."""
+    own = scene.pools[finding.pool]
+    transfers = pool.stream.transfers([own.number] if own.stream is pool.stream else [])
+    origins = transfers["origin"][np.isin(transfers["request"] + pool.stream.offset, scene.involved(finding))]
     origins = origins[origins["pool"] == pool.number]
     return np.column_stack([origins["low"], origins["high"]])
 
 
-def on_finding(scene: Scene, pools: list[Pool], finding: Record) -> View:
-    (start, stop), length = _story(scene, finding), scene.clock.length
-    margin = (stop - start) * 0.15 or length * 0.005
+def on_finding(scene: Scene, pools: list[ScenePool], finding: Finding) -> View:
     slots = {}
     for pool in pools:
-        runs = np.array(finding["slots"]) if pool.name in finding["pools"] else _sent_slots(scene, pool, finding)
-        slots[pool] = _around(runs, pool) if len(runs) else pool.used
-    return View((max(0, start - margin), min(max(length, stop), stop + margin)), slots)
+        runs = np.array(finding.slots) if pool.name in finding.pools else _sent_slots(scene, pool, finding)
+        slots[pool] = _slots_around(runs, pool) if len(runs) else pool.used_slots
+    return View(_moments_around(scene, finding), slots)
 
 
-def opening(scene: Scene, pools: list[Pool], finding: Record | None) -> View:
+def opening(scene: Scene, pools: list[ScenePool], finding: Finding | None) -> View:
     """The whole capture if the finding can be made out in it, or else the finding and its close neighbours."""
     if finding is None:
         return whole(scene, pools)
     view = on_finding(scene, pools, finding)
-    start, stop = view.moments
-    if len(scene.findings) <= _TOGETHER:
-        windows = [on_finding(scene, [], each).moments for each in scene.findings]
-        first, last = min(each[0] for each in windows), max(each[1] for each in windows)
-        start, stop = (first, last) if last - first <= _PANELS * (stop - start) else (start, stop)
-    return view._replace(moments=(0, scene.clock.length) if (stop - start) * 2 > scene.clock.length else (start, stop))
+    moments = view.moments
+    if len(scene.findings) <= _MAX_FRAMED:
+        windows = [_moments_around(scene, other) for other in scene.findings]
+        together = (min(start for start, _ in windows), max(stop for _, stop in windows))
+        if np.ptp(together) <= _MAX_WIDENING * np.ptp(moments):
+            moments = together
+    if np.ptp(moments) * 2 > scene.clock.length:
+        moments = (0, scene.clock.length)
+    return View(moments, view.slots)

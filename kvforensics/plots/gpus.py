@@ -1,7 +1,5 @@
 """A strip under the timeline, with a row for each GPU: its memory, ECC errors and other processes."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -9,26 +7,31 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from kvforensics.analysis.findings.devices import GpuHistory, gibibytes, short_uuid
-from kvforensics.analysis.views import wording
 from kvforensics.events.runs import Array
-from kvforensics.plots.scene import Pool, Scene
-from kvforensics.plots.style import FAINT, INK, SMALL, label
+from kvforensics.plots.scene import Scene, ScenePool
+from kvforensics.plots.style import FAINT, INK, SMALL, Style, shorten
+from kvforensics.text import first_few
 
 MAX_ROWS = 8
-_ROW, _LEAST = 0.36, 0.6  # inches
-# Parts of a row's height. Memory, sharing and errors each have their own, so that none hides another.
-_FULL, _SHARED, _MARKS = 0.5, (0.54, 0.64), 0.81
-_NOTE_ROOM = 1.95  # inches
-_THINNEST = 3  # pixels, for what must not fall between two
-_MARK_PIXELS = 14
-_AREAS: dict[str, dict[str, Any]] = {
+# In inches.
+_ROW_HEIGHT = 0.36
+_MIN_HEIGHT = 0.6
+_NOTE_WIDTH = 1.95
+# In parts of a row's height. Memory, sharing and errors each have their own, so that none hides another.
+_MEMORY_TOP = 0.5
+_SHARED_BAND = (0.54, 0.64)
+_ERROR_LINE = 0.81
+# In pixels.
+_MIN_WIDTH = 3  # of what must not fall between two pixels
+_ERROR_SPACING = 14
+_AREAS: dict[str, Style] = {
     "free": {"facecolor": "#eceff2", "linewidth": 0},
     "GPU memory in use": {"facecolor": "#8794a1", "linewidth": 0},
     "GPU memory not known": {"facecolor": "white", "edgecolor": FAINT, "hatch": "....", "linewidth": 0},
     "another process on the GPU": {"facecolor": INK, "linewidth": 0},
 }
 _FREE, _MEMORY, _UNKNOWN, _OTHERS = _AREAS
-_ERRORS: dict[str, dict[str, Any]] = {
+_ERRORS: dict[str, Style] = {
     "ecc_corrected": {"label": "corrected ECC error", "marker": "o", "markersize": 4, "markerfacecolor": "white"},
     "ecc_uncorrected": {"label": "uncorrected ECC error", "marker": "X", "markersize": 7, "markeredgewidth": 0},
 }
@@ -36,98 +39,103 @@ _ERRORS: dict[str, dict[str, Any]] = {
 
 def candidates(scene: Scene) -> list[GpuHistory]:
     """Those that hold a pool or, if no pool names its GPU, all. A clock that counts events cannot place a sample."""
-    sampled = [each for each in scene.capture._devices if each.uuid and each.samples and scene.clock.timed]
-    return [each for each in sampled if each.pools] or sampled
+    sampled = [gpu for gpu in scene.analysis.gpus if gpu.uuid and gpu.samples and scene.clock.timed]
+    return [gpu for gpu in sampled if gpu.pools] or sampled
 
 
-def choose(scene: Scene, pools: list[Pool]) -> list[GpuHistory]:
-    every, names = candidates(scene), {pool.name for pool in pools}
-    chosen = sorted(every, key=lambda each: names.isdisjoint(each.pools))[:MAX_ROWS]
-    return [each for each in every if each in chosen]
+def choose(scene: Scene, pools: list[ScenePool]) -> list[GpuHistory]:
+    """As many as fit, preferring those that hold these pools."""
+    gpus = candidates(scene)
+    names = {pool.name for pool in pools}
+    chosen = sorted(gpus, key=lambda gpu: names.isdisjoint(gpu.pools))[:MAX_ROWS]
+    return [gpu for gpu in gpus if gpu in chosen]
 
 
-def height(rows: int) -> float:
-    return max(rows * _ROW, _LEAST) if rows else 0.0
+def strip_height(rows: int) -> float:
+    return max(rows * _ROW_HEIGHT, _MIN_HEIGHT) if rows else 0.0
 
 
-class Row:
-    def __init__(self, scene: Scene, device: GpuHistory) -> None:
-        self.device, start = device, scene.clock.start
-        self.end = max(part.results.last_time for part in scene.capture._parts) - start
-        samples = [each for each in device.samples if "error" not in each]
-        self.times, self.untils = (np.array([each[key] - start for each in samples]) for key in ("time", "until"))
-        self.used = np.array([each.get("memory_used", np.nan) for each in samples], float)
-        self.shared = np.array([bool(each.get("other_processes")) for each in samples], bool)
-        self.holes = np.array([(each["since"], each["until"]) for each in device.unsampled()]).reshape(-1, 2) - start
-        # An instance has no counts of its own.
-        parent = next(
-            (each for each in scene.capture._devices if each.uuid and each.uuid == device.last("parent")), None
-        )
-        self.errors = {key: np.array([when - start for when, _ in (parent or device).rises(key)]) for key in _ERRORS}
+class _GpuRow:
+    """One GPU's samples as arrays, with their times on the time axis."""
+
+    def __init__(self, scene: Scene, gpu: GpuHistory) -> None:
+        self.gpu = gpu
+        start = scene.clock.start
+        samples = [sample for sample in gpu.samples if "error" not in sample]
+        self.starts = np.array([sample["time"] - start for sample in samples])
+        self.stops = np.array([sample["until"] - start for sample in samples])
+        self.used = np.array([sample.get("memory_used", np.nan) for sample in samples], float)
+        self.shared = np.array([bool(sample.get("other_processes")) for sample in samples], bool)
+        self.unsampled = np.array([(hole.since, hole.until) for hole in gpu.unsampled()]).reshape(-1, 2) - start
+        # A MIG instance has no ECC counts of its own.
+        parent = next((other for other in scene.analysis.gpus if other.uuid and other.uuid == gpu.last("parent")), gpu)
+        self.errors = {key: np.array([when - start for when, _ in parent.rises(key)]) for key in _ERRORS}
 
     def note(self, left: float, right: float) -> str:
-        used, total = self.used[(self.times <= right) & (self.untils >= left)], self.device.last("memory_total")
+        used = self.used[(self.starts <= right) & (self.stops >= left)]
+        total = self.gpu.last("memory_total")
         memory = "memory not known" if len(used) else "no sample in view"
         if total and np.isfinite(used).any():
             memory = f"at most {gibibytes(np.nanmax(used))} of {gibibytes(total)} GiB"
-        pools = self.device.pools
-        held = f"pool {pools[0]}" + f" and {len(pools) - 1} more" * (len(pools) > 1) if pools else None
-        what = held or self.device.last("name") or "no recorded pool"
-        return f"{label(what, _NOTE_ROOM)}\n{'MIG; ' * bool(self.device.last('mig'))}{memory}"
+        if self.gpu.last("mig"):
+            memory = f"MIG; {memory}"
+        title = f"pool {first_few(self.gpu.pools, 1)}" if self.gpu.pools else self.gpu.last("name")
+        return f"{shorten(title or 'no recorded pool', _NOTE_WIDTH)}\n{memory}"
 
 
-class Strip:
-    def __init__(self, axes: Axes, rows: list[Row]) -> None:
-        self.axes, self.rows = axes, rows
-        self.keys: list[Artist] = []  # for what is in view
+class GpuStrip:
+    def __init__(self, axes: Axes, scene: Scene, gpus: list[GpuHistory]) -> None:
+        self.axes = axes
+        self.keys: list[Artist] = []  # the legend's entries for what is in view
+        # By the height at which each begins.
+        self.rows = {len(gpus) - 1 - index: _GpuRow(scene, gpu) for index, gpu in enumerate(gpus)}
+        self._end = max(stream.results.last_time for stream in scene.analysis.streams) - scene.clock.start
         self._artists: list[Artist] = []
         axes.set_autoscale_on(False)
         axes.set_facecolor("white")
-        axes.set_yticks(self._floors + 0.5, [label(short_uuid(row.device.uuid), 1.0) for row in rows])
+        axes.set_yticks([floor + 0.5 for floor in self.rows], [shorten(short_uuid(gpu.uuid), 1.0) for gpu in gpus])
         axes.tick_params(labelsize=SMALL)
         axes.tick_params(axis="y", length=0)
-        for floor in self._floors:
+        for floor in self.rows:
             axes.axhline(floor, color=FAINT, linewidth=0.5)
-
-    @property
-    def _floors(self) -> Array:
-        return np.arange(len(self.rows))[::-1]
 
     def refresh(self) -> None:
         for artist in self._artists:
             artist.remove()
+        self._artists = []
         left, right = self.axes.get_xlim()
         edges = np.linspace(left, right, max(round(self.axes.bbox.width), 8) + 1)
-        self._artists = []
-        for row, floor in zip(self.rows, self._floors.tolist(), strict=True):
-            self._draw(row, floor, edges)
-            place = self.axes.get_yaxis_transform()
-            self._artists.append(
-                self.axes.text(
-                    1.01, floor + 0.5, row.note(left, right), transform=place, va="center", size=SMALL, c=INK
-                )
-            )
+        note_style: Style = {"transform": self.axes.get_yaxis_transform(), "va": "center", "size": SMALL, "color": INK}
+        for floor, row in self.rows.items():
+            self._draw_areas(row, floor, edges)
+            self._draw_errors(row, floor, edges)
+            self._artists.append(self.axes.text(1.01, floor + 0.5, row.note(left, right), **note_style))
         drawn = {artist.get_gid() for artist in self._artists}
-        self.keys = [key for key in entries() if key.get_label() in drawn]
+        self.keys = [entry for entry in legend_entries() if entry.get_label() in drawn]
 
-    def _draw(self, row: Row, floor: int, edges: Array) -> None:
+    def _draw_areas(self, row: _GpuRow, floor: int, edges: Array) -> None:
         known = np.zeros(len(edges) - 1, bool)
-        if (total := row.device.last("memory_total")) and len(row.times):
-            used = row.used[(np.searchsorted(row.times, edges[1:], side="right") - 1).clip(0)]
-            known = _touched(edges, row.times, row.untils) & np.isfinite(used)
-            self._fill(_FREE, edges, known, floor, floor + _FULL)
-            self._fill(_MEMORY, edges, known, floor, floor + _FULL * used / total)
-        holes = _touched(edges, row.holes[:, 0], row.holes[:, 1], _THINNEST)
-        self._fill(_UNKNOWN, edges, holes | (~known & (edges[1:] <= row.end)), floor, floor + _FULL)
-        shared = _touched(edges, row.times[row.shared], row.untils[row.shared], _THINNEST)
-        self._fill(_OTHERS, edges, shared, floor + _SHARED[0], floor + _SHARED[1])
-        room, taken = (edges[1] - edges[0]) * _MARK_PIXELS, np.empty(0)
-        for key, look in reversed(_ERRORS.items()):
-            moments = _spaced(row.errors[key], edges[0], edges[-1], room)
-            moments = moments[(abs(moments[:, None] - taken) >= room).all(axis=1)]
+        total = row.gpu.last("memory_total")
+        if total and len(row.starts):
+            used = row.used[(np.searchsorted(row.starts, edges[1:], side="right") - 1).clip(0)]
+            known = _pixels_within(edges, row.starts, row.stops) & np.isfinite(used)
+            self._fill(_FREE, edges, known, floor, floor + _MEMORY_TOP)
+            self._fill(_MEMORY, edges, known, floor, floor + _MEMORY_TOP * used / total)
+        unsampled = _pixels_within(edges, row.unsampled[:, 0], row.unsampled[:, 1], _MIN_WIDTH)
+        self._fill(_UNKNOWN, edges, unsampled | (~known & (edges[1:] <= self._end)), floor, floor + _MEMORY_TOP)
+        shared = _pixels_within(edges, row.starts[row.shared], row.stops[row.shared], _MIN_WIDTH)
+        self._fill(_OTHERS, edges, shared, floor + _SHARED_BAND[0], floor + _SHARED_BAND[1])
+
+    def _draw_errors(self, row: _GpuRow, floor: int, edges: Array) -> None:
+        spacing = (edges[1] - edges[0]) * _ERROR_SPACING
+        taken = np.empty(0)
+        for key, style in reversed(_ERRORS.items()):  # an uncorrected error wins the place
+            moments = _spaced(row.errors[key], edges[0], edges[-1], spacing)
+            moments = moments[(abs(moments[:, None] - taken) >= spacing).all(axis=1)]
             if len(moments):
-                heights, taken = np.full(len(moments), floor + _MARKS), moments
-                self._artists += self.axes.plot(moments, heights, linestyle="", color=INK, gid=look["label"], **look)
+                heights = np.full(len(moments), floor + _ERROR_LINE)
+                self._artists += self.axes.plot(moments, heights, linestyle="", color=INK, gid=style["label"], **style)
+                taken = moments
 
     def _fill(self, name: str, edges: Array, where: Array, low: float, high: float | Array) -> None:
         if where.any():
@@ -138,34 +146,30 @@ class Strip:
             )
 
 
-def _touched(edges: Array, starts: Array, stops: Array, thinnest: int = 1) -> Array:
-    """Which pixels any of these stretches lies in."""
-    pixels, seen = len(edges) - 1, (stops >= edges[0]) & (starts <= edges[-1])
-    first = (np.searchsorted(edges, starts[seen], side="right") - 1).clip(0, pixels - thinnest)
-    last = np.maximum(np.searchsorted(edges, stops[seen]), first + thinnest).clip(max=pixels)
+def _pixels_within(edges: Array, starts: Array, stops: Array, min_width: int = 1) -> Array:
+    """Which pixels any of these stretches of time lies in."""
+    pixels = len(edges) - 1
+    in_view = (stops >= edges[0]) & (starts <= edges[-1])
+    first = (np.searchsorted(edges, starts[in_view], side="right") - 1).clip(0, pixels - min_width)
+    last = np.maximum(np.searchsorted(edges, stops[in_view]), first + min_width).clip(max=pixels)
     depth = np.bincount(first, minlength=pixels + 1) - np.bincount(last, minlength=pixels + 1)
-    touched: Array = depth.cumsum()[:-1] > 0
-    return touched
+    within: Array = depth.cumsum()[:-1] > 0
+    return within
 
 
-def _spaced(moments: Array, left: float, right: float, room: float) -> Array:
+def _spaced(moments: Array, left: float, right: float, spacing: float) -> Array:
     """Those in view. One mark stands for all that follow it too closely."""
     kept: list[float] = []
     index = np.searchsorted(moments, left)
     while index < len(moments) and moments[index] <= right:
         kept.append(moments[index])
-        index = max(index + 1, np.searchsorted(moments, moments[index] + room))
+        index = max(index + 1, np.searchsorted(moments, moments[index] + spacing))
     return np.array(kept)
 
 
-def entries() -> list[Artist]:
+def legend_entries() -> list[Artist]:
     return [
         *(Patch(label=name, **_AREAS[name]) for name in (_MEMORY, _UNKNOWN)),
         Line2D([], [], color=INK, linewidth=2.5, label=_OTHERS),
-        *(Line2D([], [], linestyle="", color=INK, **look) for look in _ERRORS.values()),
+        *(Line2D([], [], linestyle="", color=INK, **style) for style in _ERRORS.values()),
     ]
-
-
-def left_out(scene: Scene, shown: int) -> list[str]:
-    every = len(candidates(scene))
-    return [f"{shown} of {wording.counted(every, 'GPU')} shown"] * (shown < every)

@@ -1,7 +1,5 @@
 """Findings on a pool's panel. However many or small they are, each leaves red pixels."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -10,49 +8,55 @@ from matplotlib.colors import to_rgba
 from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 
+from kvforensics.analysis.results import Finding
 from kvforensics.check.results import MISPLACED
-from kvforensics.events.model import Record
 from kvforensics.events.runs import Array
-from kvforensics.plots.style import RED, SMALL, inches, label
+from kvforensics.plots.style import RED, SMALL, Style, shorten, text_inches
 
-_SMALLEST = 0.055  # inches
+OUTLINE: Style = {"facecolor": "none", "edgecolor": RED, "hatch": "xx", "linewidth": 1.8, "zorder": 3}
 _MAX_OUTLINES = 200
-_CAPTION_HEIGHT = 0.48  # inches
-CAPTION_WIDTH = 1.85
+# In inches.
+_MIN_BOX = 0.055
+_CAPTION_HEIGHT = 0.48
+_CAPTION_WIDTH = 1.85
 
 
-def entry() -> Artist:
+def legend_entry() -> Artist:
     return Patch(facecolor="none", edgecolor=RED, hatch="xxx", linewidth=1.5, label="bad read")
 
 
-def in_time(boxes: Array, axes: Axes) -> Array:
+def _in_time(boxes: Array, axes: Axes) -> Array:
     left, right = axes.get_xlim()
     kept: Array = boxes[(boxes["right"] >= left) & (boxes["left"] <= right)]
     return kept
 
 
-def in_view(boxes: Array, axes: Axes) -> Array:
-    (low, high), boxes = axes.get_ylim(), in_time(boxes, axes)
-    kept: Array = boxes[(boxes["high"] > low) & (boxes["low"] < high)]
-    return kept
-
-
 def visible(boxes: Array, axes: Axes) -> Array:
     """The boxes in view, cut to it and no smaller than can be seen."""
-    boxes = in_view(boxes, axes)
-    sides = [("left", "right", axes.get_xlim(), axes.bbox.width), ("low", "high", axes.get_ylim(), axes.bbox.height)]
-    for first, last, (start, stop), pixels in sides:
-        least = (stop - start) * _SMALLEST * axes.figure.dpi / pixels
-        boxes[first], boxes[last] = boxes[first].clip(start, stop), boxes[last].clip(start, stop)
-        short = boxes[last] - boxes[first] < least
-        middles = ((boxes[first] + boxes[last])[short] / 2).clip(start + least / 2, stop - least / 2)
-        boxes[first][short], boxes[last][short] = middles - least / 2, middles + least / 2
+    low, high = axes.get_ylim()
+    boxes = _in_time(boxes, axes)
+    boxes = boxes[(boxes["high"] > low) & (boxes["low"] < high)]
+    _fit(boxes["left"], boxes["right"], axes.get_xlim(), axes.bbox.width / axes.figure.dpi)
+    _fit(boxes["low"], boxes["high"], axes.get_ylim(), axes.bbox.height / axes.figure.dpi)
     return boxes
 
 
-def cover(boxes: Array, axes: Axes, shape: tuple[int, ...]) -> Array:
+def _fit(starts: Array, stops: Array, limits: tuple[float, float], inches: float) -> None:
+    """Clip the boxes along one axis, and widen those that are too thin, in place."""
+    first, last = limits
+    least = (last - first) * _MIN_BOX / inches
+    starts.clip(first, last, out=starts)
+    stops.clip(first, last, out=stops)
+    thin = stops - starts < least
+    middles = ((starts + stops)[thin] / 2).clip(first + least / 2, last - least / 2)
+    starts[thin] = middles - least / 2
+    stops[thin] = middles + least / 2
+
+
+def covered_pixels(boxes: Array, axes: Axes, shape: tuple[int, ...]) -> Array:
     """Which pixels of an image of the view lie in any box."""
-    (left, right), (low, high) = axes.get_xlim(), axes.get_ylim()
+    left, right = axes.get_xlim()
+    low, high = axes.get_ylim()
     rows = [((boxes[side] - low) / (high - low) * shape[0]).round().astype(int) for side in ("low", "high")]
     columns = [((boxes[side] - left) / (right - left) * shape[1]).round().astype(int) for side in ("left", "right")]
     corners = np.zeros((shape[0] + 1, shape[1] + 1), np.int32)
@@ -62,71 +66,73 @@ def cover(boxes: Array, axes: Axes, shape: tuple[int, ...]) -> Array:
     return covered
 
 
-def outline(axes: Axes, boxes: Array, image: Array) -> list[Artist]:
-    """Too many to outline are painted into the image."""
+def draw_outlines(axes: Axes, boxes: Array, image: Array) -> list[Artist]:
+    """If there are too many to outline, they are painted into the image."""
     if len(boxes) > _MAX_OUTLINES:
-        image[cover(boxes, axes, image.shape)] = np.multiply(to_rgba(RED), 255).round()
+        image[covered_pixels(boxes, axes, image.shape)] = np.multiply(to_rgba(RED), 255).round()
         return []
     corners = [[(left, low), (right, low), (right, high), (left, high)] for _, left, right, low, high in boxes.tolist()]
     halo = PolyCollection(corners, facecolor="none", edgecolor="white", linewidth=4, zorder=4)
-    outlines = PolyCollection(
-        corners, facecolor="none", edgecolor=RED, linewidth=1.8, hatch="x", zorder=5, gid="findings"
-    )
-    return [axes.add_collection(each, autolim=False) for each in (halo, outlines)]
+    outlines = PolyCollection(corners, gid="findings", **OUTLINE | {"hatch": "x", "zorder": 5})
+    return [axes.add_collection(halo, autolim=False), axes.add_collection(outlines, autolim=False)]
 
 
-def beyond(axes: Axes, boxes: Array) -> list[Artist]:
+def draw_edge_markers(axes: Axes, boxes: Array) -> list[Artist]:
     """Arrowheads on the edges, for findings of these moments in slots above or below the view."""
-    (left, right), (low, high), boxes = axes.get_xlim(), axes.get_ylim(), in_time(boxes, axes)
+    left, right = axes.get_xlim()
+    low, high = axes.get_ylim()
+    boxes = _in_time(boxes, axes)
+    style: Style = {"color": RED, "markeredgecolor": "white", "markersize": 8, "linestyle": "none", "zorder": 6}
     artists: list[Artist] = []
     for outside, edge, marker in [(boxes["low"] >= high, 1, "^"), (boxes["high"] <= low, 0, "v")]:
-        if len(places := np.unique(((boxes["left"][outside] - left) / (right - left)).clip(0, 1).round(2))):
-            look: dict[str, Any] = {"color": RED, "markeredgecolor": "white", "markersize": 8, "linestyle": "none"}
-            artists += axes.plot(
-                places, [edge] * len(places), marker=marker, transform=axes.transAxes, clip_on=False, zorder=6, **look
-            )
+        xs = np.unique(((boxes["left"][outside] - left) / (right - left)).clip(0, 1).round(2))
+        if len(xs):
+            artists += axes.plot(xs, [edge] * len(xs), marker=marker, transform=axes.transAxes, clip_on=False, **style)
     return artists
 
 
-def _caption(finding: Record) -> str:
-    if finding["kind"] == MISPLACED or finding["writer_number"] == finding["reader_number"]:
+def _caption(finding: Finding) -> str:
+    if finding.kind == MISPLACED or finding.writer_number == finding.reader_number:
         whose = "its own KV, misplaced"
     else:
-        whose = label(finding["writer"]["request"], CAPTION_WIDTH - 0.35) if finding["writer"] else "no request's KV"
-    reader = label(finding["reader"]["request"], CAPTION_WIDTH)
-    space = " " if inches(f"{reader} read {whose}") <= CAPTION_WIDTH else "\n"
-    cause = "tainted" if finding["origin"] else finding["cause"]
-    return f"{finding['id']}  {cause}\n{reader}{space}read {whose}"
+        whose = shorten(finding.writer.request, _CAPTION_WIDTH - 0.35) if finding.writer else "no request's KV"
+    reader = shorten(finding.reader.request, _CAPTION_WIDTH)
+    space = " " if text_inches(f"{reader} read {whose}") <= _CAPTION_WIDTH else "\n"
+    cause = "tainted" if finding.origin else finding.cause
+    return f"{finding.id}  {cause}\n{reader}{space}read {whose}"
 
 
-def captions(axes: Axes, boxes: Array, findings: list[Record], first: Record | None) -> list[Artist]:
-    """Beside the panel, as many as fit, starting with `first`."""
-    room = max(1, int(axes.bbox.height / axes.figure.dpi / _CAPTION_HEIGHT))
+def draw_captions(axes: Axes, boxes: Array, findings: list[Finding], focus: Finding | None) -> list[Artist]:
+    """Beside the panel, as many as fit, starting with the finding in focus."""
+    capacity = max(1, int(axes.bbox.height / axes.figure.dpi / _CAPTION_HEIGHT))
     indices = np.unique(boxes["finding"]).tolist()
-    shown = sorted(indices, key=lambda index: findings[index] is not first)[: max(1, room - (len(indices) > room))]
-    (left, right), (low, high), anchors = axes.get_xlim(), axes.get_ylim(), []
+    shown = sorted(indices, key=lambda index: findings[index] is not focus)
+    if len(shown) > capacity:
+        shown = shown[: max(1, capacity - 1)]  # a line is needed to count the rest
+    left, right = axes.get_xlim()
+    low, high = axes.get_ylim()
+    anchors = []  # in fractions of the panel
     for index in shown:
-        its = boxes[boxes["finding"] == index]
-        box = its[(its["high"] - its["low"]).argmax()]
-        anchors.append(((box["low"] + box["high"]) / 2, box["right"], index))
+        own = boxes[boxes["finding"] == index]
+        box = own[(own["high"] - own["low"]).argmax()]
+        middle = (box["low"] + box["high"]) / 2
+        anchors.append(((middle - low) / (high - low), (box["right"] - left) / (right - left), index))
 
     artists: list[Artist] = []
-    look: dict[str, Any] = {"fontsize": SMALL, "color": RED, "va": "center"}
-    if more := len(indices) - len(shown):
-        artists.append(axes.text(1.025, 0.03, f"and {more:,} more in view", transform=axes.transAxes, **look))
-    height = 0 if more else -0.5 / room
-    for place, (slot, moment, index) in enumerate(sorted(anchors)):
-        height = min(max(height + 1 / room, (slot - low) / (high - low)), 1 - (len(shown) - place - 0.5) / room)
-        line = {"arrowstyle": "-", "color": RED, "linewidth": 0.7, "relpos": (0, 0.5), "shrinkB": 0}
+    style: Style = {"fontsize": SMALL, "color": RED, "va": "center"}
+    leader: Style = {"arrowstyle": "-", "color": RED, "linewidth": 0.7, "relpos": (0, 0.5), "shrinkB": 0}
+    leader["path_effects"] = [withStroke(linewidth=2, foreground="white")]
+    left_out = len(indices) - len(shown)
+    if left_out:
+        artists.append(axes.text(1.025, 0.03, f"and {left_out:,} more in view", transform=axes.transAxes, **style))
+    height = 0 if left_out else -0.5 / capacity
+    for rank, (y, x, index) in enumerate(sorted(anchors)):
+        # Level with its box if possible, but above the last caption, and with room left for the next ones.
+        height = min(max(height + 1 / capacity, y), 1 - (len(shown) - rank - 0.5) / capacity)
+        text = _caption(findings[index])
         artists.append(
             axes.annotate(
-                _caption(findings[index]),
-                ((moment - left) / (right - left), (slot - low) / (high - low)),
-                (1.025, height),
-                xycoords="axes fraction",
-                arrowprops=line | {"path_effects": [withStroke(linewidth=2, foreground="white")]},
-                annotation_clip=False,
-                **look,
+                text, (x, y), (1.025, height), "axes fraction", arrowprops=leader, annotation_clip=False, **style
             )
         )
     return artists

@@ -1,53 +1,50 @@
 """A tenant's colour, which is the same in every picture of a capture."""
 
 from collections.abc import Iterable
-from itertools import chain
 
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.patches import Patch
 
-from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.results import Party, Request
 from kvforensics.events.runs import Array
-from kvforensics.plots.style import label
+from kvforensics.plots.style import shorten
 
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#7b52ab", "#56b4e9", "#8c6d31", "#9aa800", "#1b3a5c")
-OTHERS = "#8c8c8c"
-COLOURS = (*PALETTE, OTHERS)
+COLOURS = (*PALETTE, "#8c8c8c")
+_OTHERS = len(PALETTE)
 
 
 class Palette:
-    """By tenant or, where none is known, by request. Those in findings come first, so the first ones get a colour."""
+    """Gives indices into COLOURS, by tenant or, where none is known, by request. Those in findings come first."""
 
-    def __init__(self, capture: Capture) -> None:
-        requests = capture._requests
-        self.noun = "tenant" if any(each["tenant"] is not None for each in requests) else "request"
-        involved = (who for each in capture._summary["findings"] for who in (each["writer"], each["reader"]) if who)
-        self._indices: dict[str | None, int] = {}
-        for who in chain(involved, requests):
-            if who[self.noun] is not None and len(self._indices) < len(PALETTE):
-                self._indices.setdefault(who[self.noun], len(self._indices))
-        has_others = any(each[self.noun] not in self._indices for each in requests)
-        self.all = [*self._indices.values(), *[len(PALETTE)] * has_others]
+    def __init__(self, analysis: Analysis) -> None:
+        self.noun = "tenant" if any(request.tenant is not None for request in analysis.requests) else "request"
+        self.everyone = self._names(analysis.requests)
+        findings = analysis.summary.findings
+        involved = self._names(party for finding in findings for party in (finding.writer, finding.reader) if party)
+        names = [name for name in dict.fromkeys(involved + self.everyone) if name is not None]
+        self._indices: dict[str | None, int] = {name: index for index, name in enumerate(names[: len(PALETTE)])}
+        self.used_indices = set(map(self.index, names + self.everyone))
+
+    def _names(self, requests: Iterable[Party | Request]) -> list[str | None]:
+        return list(dict.fromkeys(getattr(request, self.noun) for request in requests))
 
     def index(self, name: str | None) -> int:
-        """Into `COLOURS`."""
-        return self._indices.get(name, len(PALETTE))
+        return self._indices.get(name, _OTHERS)
 
     def of(self, request: str | None, tenant: str | None) -> int:
         return self.index(tenant if self.noun == "tenant" else request)
 
-    def by_number(self, part: CheckedStream, requests: Array) -> Array:
+    def by_number(self, stream: CheckedStream, requests: Array) -> Array:
         present = np.flatnonzero(np.bincount(requests.ravel()))
         indices = np.zeros(present[-1] + 1, np.uint8)
-        indices[present] = [self.of(part.name(each), part.tenant(each)) for each in present.tolist()]
+        indices[present] = [self.of(stream.name(request), stream.tenant(request)) for request in present.tolist()]
         return indices[requests]
 
-    def entries(self, indices: Iterable[int]) -> list[Artist]:
-        names = [f"{self.noun} {label(name, 1.5)}" for name in self._indices]
-        other = f"other or unknown {self.noun}"
-        return [
-            Patch(facecolor=COLOURS[index], label=names[index] if index < len(names) else other)
-            for index in sorted(set(indices))
-        ]
+    def legend_entries(self, indices: Iterable[int]) -> list[Artist]:
+        labels = {index: f"{self.noun} {shorten(name, 1.5)}" for name, index in self._indices.items()}
+        labels[_OTHERS] = f"other or unknown {self.noun}"
+        return [Patch(facecolor=COLOURS[index], label=labels[index]) for index in sorted(set(indices))]

@@ -3,10 +3,13 @@
 import numpy as np
 
 from kvforensics.analysis.loading.slot_change_log import COPIED, NOBODY
+from kvforensics.analysis.results import Finding
 from kvforensics.analysis.slots.occupancy import EMPTY, GARBAGE, HANDED_ON, IN_USE, LEFT_OVER, NOT_KNOWN, RESERVED
 from kvforensics.analysis.views import wording
-from kvforensics.plots.panel import Panel
+from kvforensics.check.described import party
+from kvforensics.plots.panel import PoolPanel
 from kvforensics.plots.scene import Scene
+from kvforensics.text import format_time, printable
 
 _STATES = {
     EMPTY: "empty",
@@ -20,40 +23,44 @@ _STATES = {
 _MAX_FINDINGS = 2
 
 
-def describe(scene: Scene, panel: Panel, moment: float, height: float) -> list[str]:
+def finding_line(finding: Finding) -> str:
+    return f"{finding.id}  {wording.finding_title(finding)}: {wording.what_happened(finding)}"
+
+
+def describe(scene: Scene, panel: PoolPanel, moment: float, height: float) -> list[str]:
     """Lines of plain text: the place, what it holds, and any findings whose marks are there."""
-    pool, slot = panel.pool, int(np.floor(height))
+    pool = panel.pool
+    slot = int(np.floor(height))
     if not 0 <= slot < pool.size:
         return []
     grid = scene.sample(pool, range(slot, slot + 1), np.array([moment]))
-    state, writer, holder, written, claimed = (each.item() for each in grid)
+    state, writer, holder, content_entry, holder_entry = (layer.item() for layer in grid)
 
-    def who(request: int) -> str:
-        return wording.name_and_tenant({"request": pool.part.name(request), "tenant": pool.part.tenant(request)})
+    def name(request: int) -> str:
+        return wording.name_and_tenant(party(pool.stream.results, request)) if request else ""
 
-    def when(at: float) -> str:
-        timed = scene.clock.timed
-        return wording.format_moment({"time": scene.clock.start + at}) if timed else f"event {int(at):,}"
+    def moment_text(at: float) -> str:
+        return format_time(scene.clock.start + at, date=False) if scene.clock.timed else f"event {int(at):,}"
 
-    def at(entry: int) -> str:
-        return when(float(scene.clock.moments(pool.trail.change_of(entry)))) if entry >= 0 else ""
+    def entry_text(entry: int) -> str:
+        return moment_text(float(scene.clock.moments(pool.log.change_of(entry)))) if entry >= 0 else ""
 
-    how = "copied here" if written >= 0 and pool.trail.ops[written] == COPIED else "written"
-    holds = _STATES[state].format(
-        writer=who(writer), holder=who(holder), how=how, written=at(written), claimed=at(claimed)
+    content = _STATES[state].format(
+        writer=name(writer),
+        holder=name(holder),
+        how="copied here" if content_entry >= 0 and pool.log.ops[content_entry] == COPIED else "written",
+        written=entry_text(content_entry),
+        claimed=entry_text(holder_entry),
     )
-    if state == LEFT_OVER and claimed > written and pool.trail.values[claimed] == NOBODY:
-        holds += f" since {at(claimed)}"
+    if state == LEFT_OVER and holder_entry > content_entry and pool.log.values[holder_entry] == NOBODY:
+        content += f" since {entry_text(holder_entry)}"
     elif state == IN_USE and holder not in (NOBODY, writer):
-        holds += f"; last claimed by {who(holder)}"
+        content += f"; last claimed by {name(holder)}"
     boxes = panel.boxes
     here = (boxes["left"] <= moment) & (moment <= boxes["right"]) & (boxes["low"] <= height) & (height <= boxes["high"])
     findings = [scene.findings[index] for index in np.unique(boxes["finding"][here])]
-    return [
-        f"{wording.printable(pool.name)}, slot {slot:,}, {when(moment)}: {holds}",
-        *(
-            f"{each['id']}  {wording.finding_title(each)}: {wording.what_happened(each)}"
-            for each in findings[:_MAX_FINDINGS]
-        ),
-        *[f"and {len(findings) - _MAX_FINDINGS:,} more findings"] * (len(findings) > _MAX_FINDINGS),
-    ]
+    lines = [f"{printable(pool.name)}, slot {slot:,}, {moment_text(moment)}: {content}"]
+    lines += map(finding_line, findings[:_MAX_FINDINGS])
+    if len(findings) > _MAX_FINDINGS:
+        lines.append(f"and {len(findings) - _MAX_FINDINGS:,} more findings")
+    return lines

@@ -1,12 +1,13 @@
-"""The figure and the text that all pictures share."""
+"""The figure, the axes and the text that all pictures share."""
 
 import io
+import math
 import textwrap
-from datetime import datetime, timezone
 from functools import lru_cache
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
@@ -17,15 +18,21 @@ from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from kvforensics.analysis.slots.clock import Clock
-from kvforensics.analysis.views.wording import printable
+from kvforensics.text import format_time, printable
+
+Style = dict[str, Any]  # keywords for a matplotlib artist
 
 RED = "#d7191c"  # for findings alone
-INK, FAINT = "#222222", "#666666"
+INK = "#222222"
+FAINT = "#666666"
 DPI = 130
 WIDTH = 11.5  # inches
-SMALL, NORMAL, HEADING = 8, 9, 11  # points
-BACKING = {"facecolor": "white", "edgecolor": "none", "alpha": 0.9, "pad": 1.2}
-_LONGEST = 200  # characters that are worth measuring
+# Font sizes, in points.
+SMALL = 8
+NORMAL = 9
+HEADING = 11
+TEXT_BACKGROUND = {"facecolor": "white", "edgecolor": "none", "alpha": 0.9, "pad": 1.2}
+_MAX_MEASURED = 200  # characters
 
 
 class Picture(Figure):
@@ -52,41 +59,45 @@ class Picture(Figure):
 
 def notice(text: str) -> Picture:
     """In place of a picture that would have nothing in it."""
-    lines = textwrap.wrap(drawable(text), 100)
+    lines = textwrap.wrap(_drawable(text), 100)
     figure = Picture(figsize=(8, 0.4 + 0.2 * len(lines)))
     figure.text(0.02, 0.5, "\n".join(lines), va="center", fontsize=NORMAL, color=INK)
     return figure
 
 
-def drawable(text: object) -> str:
-    """What the fonts lack is spelled out, as two names must not turn into the same row of boxes."""
+def _drawable(text: object) -> str:
+    """Characters that the fonts lack are escaped, as two names must not turn into the same row of boxes."""
     shown = printable(text)
     if shown.isascii():
         return shown
     fonts = [get_font(findfont(FontProperties(family=[family]))) for family in matplotlib.rcParams["font.family"]]
     return "".join(
-        each if any(font.get_char_index(ord(each)) for font in fonts) else ascii(each)[1:-1] for each in shown
+        char if any(font.get_char_index(ord(char)) for font in fonts) else ascii(char)[1:-1] for char in shown
     )
 
 
 @lru_cache(4096)
-def inches(text: str, size: float = SMALL) -> float:
+def text_inches(text: str, size: float = SMALL) -> float:
     return text_to_path.get_text_width_height_descent(text, FontProperties(size=size), ismath=False)[0] / 72
 
 
-def label(name: object, room: float = 1.7, size: float = SMALL) -> str:
-    """A user's text, cut in the middle to fit `room` inches. Ids tend to differ at their ends."""
+def shorten(name: object, inches: float, size: float = SMALL) -> str:
+    """A user's text, cut to fit. It is cut in the middle, as ids tend to differ at their ends."""
     text = str(name)
-    shown = drawable(text if len(text) <= _LONGEST else text[: _LONGEST // 2] + text[-_LONGEST // 2 :])
-    fitted, kept = shown, len(shown)
-    while (width := inches(fitted, size)) > room and kept > 2:
-        kept = max(2, min(kept - 1, int(kept * room / width)))
-        fitted = f"{shown[: kept - kept // 2]}…{shown[-(kept // 2) :]}"
+    if len(text) > _MAX_MEASURED:
+        text = text[: _MAX_MEASURED // 2] + text[-_MAX_MEASURED // 2 :]
+    text = _drawable(text)
+    fitted = text
+    kept = len(text)
+    while (width := text_inches(fitted, size)) > inches and kept > 2:
+        kept = max(2, min(kept - 1, int(kept * inches / width)))
+        fitted = f"{text[: kept - kept // 2]}…{text[-(kept // 2) :]}"
     return fitted
 
 
-def who(request: str, tenant: str | None, room: float, size: float = SMALL) -> str:
-    return label(request, room, size) + ("" if tenant is None else f" ({label(tenant, room / 2, size)})")
+def request_label(request: str, tenant: str | None, inches: float, size: float = SMALL) -> str:
+    name = shorten(request, inches, size)
+    return name if tenant is None else f"{name} ({shorten(tenant, inches / 2, size)})"
 
 
 def heading(figure: Figure, text: str) -> None:
@@ -100,26 +111,30 @@ def legend(figure: Figure, entries: list[Artist], **options: Any) -> None:
 
 def legend_shape(entries: list[Artist]) -> tuple[int, int]:
     """Rows and columns that fit the figure's width."""
-    widths = [inches(str(each.get_label())) + 0.56 for each in entries]
+    widths = [text_inches(str(entry.get_label())) + 0.56 for entry in entries]
     for rows in range(1, len(widths)):
-        columns = -(-len(widths) // rows)
-        # Columns are filled from the left, and the first ones get what does not divide.
-        starts = [index * (len(widths) // columns) + min(index, len(widths) % columns) for index in range(columns + 1)]
-        if sum(max(widths[starts[index] : starts[index + 1]]) for index in range(columns)) < WIDTH - 0.3:
+        columns = math.ceil(len(widths) / rows)
+        # matplotlib divides the entries among the columns in this way.
+        if sum(column.max() for column in np.array_split(widths, columns)) < WIDTH - 0.3:
             return rows, columns
     return len(widths), 1
 
 
-def counting(axis: Axis, ticks: Any = "auto") -> None:
-    axis.set_major_locator(MaxNLocator(ticks, integer=True, steps=[1, 2, 2.5, 5, 10], min_n_ticks=1))
+def open_frame(axes: Axes) -> None:
+    """Small tick labels, and no lines at the top and the right."""
+    axes.tick_params(labelsize=SMALL)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def integer_ticks(axis: Axis) -> None:
+    axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 2.5, 5, 10], min_n_ticks=1))
     axis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
 
 def time_axis(axes: Axes, clock: Clock) -> None:
     if clock.timed:
-        since = datetime.fromtimestamp(clock.start, timezone.utc).strftime("%Y-%m-%d %H:%M:%S.%f")[:-3]
-        axes.set_xlabel(f"seconds since {since} UTC", fontsize=NORMAL)
+        axes.set_xlabel(f"seconds since {format_time(clock.start)} UTC", fontsize=NORMAL)
         axes.ticklabel_format(axis="x", style="plain", useOffset=False)
     else:
         axes.set_xlabel("event number", fontsize=NORMAL)
-        counting(axes.xaxis)
+        integer_ticks(axes.xaxis)

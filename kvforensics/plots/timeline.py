@@ -8,60 +8,74 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.results import Finding
 from kvforensics.analysis.slots.occupancy import GARBAGE, HANDED_ON, LEFT_OVER, NOT_KNOWN, RESERVED
 from kvforensics.analysis.views import wording
 from kvforensics.errors import BadInput
-from kvforensics.events.model import Record
 from kvforensics.plots import arrows, framing, gpus, marks, texture
 from kvforensics.plots.overview import Overview
-from kvforensics.plots.panel import Panel
-from kvforensics.plots.scene import Pool, Scene, span
+from kvforensics.plots.panel import PoolPanel
+from kvforensics.plots.scene import Limits, Scene, ScenePool, parse_limits
 from kvforensics.plots.style import HEADING, INK, WIDTH, Picture, legend, legend_shape, notice, time_axis
+from kvforensics.text import counted
 
-NOTHING_USED = "No slot of any pool was used in this capture, so there is no timeline."
 # In inches. A layout engine would take longer than the drawing, and shift the panels at each zoom.
-_LEFT, _RIGHT, _TOP, _STRIP, _GAP, _AXIS, _LEGEND_ROW = 1.15, 2.15, 0.45, 0.55, 0.3, 0.55, 0.19
-_PANEL_HEIGHTS = (3.6, 2.4, 1.8, 1.55)
+_LEFT = 1.15
+_RIGHT = 2.15
+_TOP = 0.45
+_OVERVIEW = 0.55
+_GAP = 0.3
+_TIME_AXIS = 0.55
+_LEGEND_ROW = 0.19
+_PANEL_HEIGHTS = (3.6, 2.4, 1.8, 1.55)  # for one to four pools
 
 
 class Timeline(Picture):
-    """Whenever its limits have changed, it draws itself anew at the detail that they allow."""
+    """Whenever its limits have changed, it draws itself again at the detail that they allow."""
 
-    def __init__(self, scene: Scene, pools: list[Pool], with_overview: bool, **options: Any) -> None:
+    def __init__(self, scene: Scene, pools: list[ScenePool], with_overview: bool, **options: Any) -> None:
         super().__init__(**options)
-        self.scene, self._with_overview = scene, with_overview
-        self.focus: Record | None = None
+        self.scene = scene
+        self.focus: Finding | None = None
+        self._with_overview = with_overview
         self.arrange(pools)
 
-    def arrange(self, pools: list[Pool]) -> None:
+    def arrange(self, pools: list[ScenePool]) -> None:
         self.clear()
-        self._drawn: object = None
+        self.pools = pools
+        self._drawn_view: object = None
         self._arrows: list[Artist] = []
-        self._gpu_rows = [gpus.Row(self.scene, device) for device in gpus.choose(self.scene, pools)]
-        high, rows = _PANEL_HEIGHTS[len(pools) - 1], legend_shape(self._possible_keys(pools))[0]
-        top = _TOP + _STRIP * self._with_overview
-        under, strip = top + len(pools) * (high + _GAP), gpus.height(len(self._gpu_rows))
-        height = under + (strip or -_GAP) + _AXIS + rows * _LEGEND_ROW + 0.05
+        self._shown_gpus = gpus.choose(self.scene, pools)
+        panel_height = _PANEL_HEIGHTS[len(pools) - 1]
+        legend_height = legend_shape(self._possible_legend())[0] * _LEGEND_ROW
+        panels_top = _TOP + _OVERVIEW if self._with_overview else _TOP
+        strip_top = panels_top + len(pools) * (panel_height + _GAP)
+        strip_height = gpus.strip_height(len(self._shown_gpus))
+        height = strip_top + (strip_height or -_GAP) + _TIME_AXIS + legend_height + 0.05
         self.set_size_inches(WIDTH, height)
 
-        def place(below: float, tall: float, **options: Any) -> Axes:
-            box = _LEFT / WIDTH, 1 - (below + tall) / height, 1 - (_LEFT + _RIGHT) / WIDTH, tall / height
+        def place_axes(top: float, tall: float, **options: Any) -> Axes:
+            box = (_LEFT / WIDTH, 1 - (top + tall) / height, 1 - (_LEFT + _RIGHT) / WIDTH, tall / height)
             return self.add_axes(box, **options)
 
-        self.panels: list[Panel] = []
+        self.panels: list[PoolPanel] = []
         for index, pool in enumerate(pools):
-            axes = place(top + index * (high + _GAP), high, sharex=self.panels[0].axes if index else None)
-            axes.tick_params(labelbottom=index == len(pools) - 1 and not strip)
-            self.panels.append(Panel(axes, self.scene, pool))
-        self.gpus = gpus.Strip(place(under, strip, sharex=self.panels[0].axes), self._gpu_rows) if strip else None
-        time_axis((self.gpus or self.panels[-1]).axes, self.scene.clock)
-        self.overview = Overview(place(_TOP + 0.05, 0.18), self.scene) if self._with_overview else None
-        summary = self.scene.capture._summary
-        title = f"{summary['verdict'].upper()}  {wording.headline(summary)}"
+            top = panels_top + index * (panel_height + _GAP)
+            axes = place_axes(top, panel_height, sharex=self.panels[0].axes if index else None)
+            axes.tick_params(labelbottom=index == len(pools) - 1 and not strip_height)
+            self.panels.append(PoolPanel(axes, self.scene, pool))
+        self.gpus = None
+        if strip_height:
+            axes = place_axes(strip_top, strip_height, sharex=self.panels[0].axes)
+            self.gpus = gpus.GpuStrip(axes, self.scene, self._shown_gpus)
+        time_axis(axes, self.scene.clock)
+        self.overview = Overview(place_axes(_TOP + 0.05, 0.18), self.scene) if self._with_overview else None
+        summary = self.scene.analysis.summary
+        title = f"{summary.verdict.upper()}  {wording.headline(summary)}"
         self.text(_LEFT / WIDTH, 1 - 0.22 / height, title, fontsize=HEADING, color=INK, va="center")
-        self._legend_top = (rows * _LEGEND_ROW + 0.1) / height
+        self._legend_top = (legend_height + 0.1) / height
 
-    def look_at(self, view: framing.View, focus: Record | None) -> None:
+    def look_at(self, view: framing.View, focus: Finding | None) -> None:
         self.focus = focus
         for panel in self.panels:
             panel.axes.set(xlim=view.moments, ylim=view.slots[panel.pool])
@@ -73,54 +87,62 @@ class Timeline(Picture):
     def refresh(self) -> None:
         if self.gpus:
             # Its rows stay put when the toolbar pans or zooms there.
-            self.gpus.axes.set_ylim(0, len(self._gpu_rows))
-        view = [(*each.axes.viewLim.extents, *each.axes.bbox.size) for each in self.panels], self.focus
-        if view == self._drawn:
+            self.gpus.axes.set_ylim(0, len(self._shown_gpus))
+        view = ([(*panel.axes.viewLim.extents, *panel.axes.bbox.size) for panel in self.panels], self.focus)
+        if view == self._drawn_view:
             return
-        self._drawn = view
+        self._drawn_view = view
         for panel in self.panels:
             panel.refresh(self.focus)
-        if self.gpus:
-            self.gpus.refresh()
         for artist in [*self._arrows, *self.legends]:
             artist.remove()
         chosen, left_out = arrows.choose(self.panels, self.scene)
-        self._arrows, faults = arrows.draw(chosen, self.panels), [each.fault for each in chosen]
+        self._arrows = arrows.draw(chosen, self.panels)
         for panel in self.panels:
-            panel.name_requests([each.ends for each in chosen])
+            panel.name_requests([arrow.ends for arrow in chosen])
         if self.overview:
-            self.overview.refresh(self.panels[0].axes.get_xlim(), self._left_out())
-        keys = [
-            *self.scene.palette.entries(index for panel in self.panels for index in panel.colours),
-            *texture.entries({state for panel in self.panels for state in panel.states}),
-            *arrows.entries(not all(faults), any(faults), left_out),
-            *[marks.entry()] * bool(self.scene.findings),
-            *(self.gpus.keys if self.gpus else ()),
-        ]
-        if keys:
-            legend(self, keys, loc="upper center", bbox_to_anchor=(0.5, self._legend_top), borderaxespad=0)
-
-    def _possible_keys(self, pools: list[Pool]) -> list[Artist]:
-        """The legend gets room for all that any view may need."""
-        rare = any(pool.trail.values.min(initial=0) < 0 for pool in pools)
-        rare = rare or any(map(self.scene.unobserved, pools))
-        transfers = max(
-            len(pool.part.transfers(each.number for each in pools if each.part is pool.part)) for pool in pools
+            self.overview.refresh(self.panels[0].axes.get_xlim(), self._how_much_is_shown())
+        faults = [arrow.fault for arrow in chosen]
+        entries = self._legend_entries(
+            {colour for panel in self.panels for colour in panel.colours},
+            {state for panel in self.panels for state in panel.states},
+            arrows.legend_entries(not all(faults), any(faults), left_out),
         )
-        return [
-            *self.scene.palette.entries(self.scene.palette.all),
-            *texture.entries([LEFT_OVER, HANDED_ON, RESERVED, *[NOT_KNOWN, GARBAGE] * rare]),
-            *arrows.entries(transfers > 0, transfers > 0, transfers * (transfers > arrows.MAX_ARROWS)),
-            *[marks.entry()] * bool(self.scene.findings),
-            *gpus.entries() * bool(self._gpu_rows),
-        ]
+        if self.gpus:
+            self.gpus.refresh()
+            entries += self.gpus.keys
+        if entries:
+            legend(self, entries, loc="upper center", bbox_to_anchor=(0.5, self._legend_top), borderaxespad=0)
 
-    def _left_out(self) -> str:
-        seen = len(np.unique(np.concatenate([panel.boxes["finding"] for panel in self.panels])))
-        findings, pools = len(self.scene.findings), len(framing.used_pools(self.scene))
-        lines = [f"{seen:,} of {wording.counted(findings, 'finding')} in view"] * bool(findings)
-        lines += [f"{len(self.panels)} of {pools:,} pools shown"] * (len(self.panels) < pools)
-        return "\n".join(lines + gpus.left_out(self.scene, len(self._gpu_rows)))
+    def _legend_entries(self, colours: set[int], states: set[int], arrow_entries: list[Artist]) -> list[Artist]:
+        entries = [*self.scene.palette.legend_entries(colours), *texture.legend_entries(states), *arrow_entries]
+        return [*entries, marks.legend_entry()] if self.scene.findings else entries
+
+    def _possible_legend(self) -> list[Artist]:
+        """The legend gets room for all that any view may need."""
+        states = {LEFT_OVER, HANDED_ON, RESERVED}
+        if any(pool.log.values.min(initial=0) < 0 or self.scene.unobserved(pool) for pool in self.pools):
+            states |= {NOT_KNOWN, GARBAGE}
+        transfers = max(
+            len(stream.transfers(pool.number for pool in self.pools if pool.stream is stream))
+            for stream in {pool.stream for pool in self.pools}
+        )
+        left_out = transfers if transfers > arrows.MAX_ARROWS else 0
+        arrow_entries = arrows.legend_entries(transfers > 0, transfers > 0, left_out)
+        entries = self._legend_entries(self.scene.palette.used_indices, states, arrow_entries)
+        return entries + gpus.legend_entries() if self._shown_gpus else entries
+
+    def _how_much_is_shown(self) -> str:
+        lines = []
+        if self.scene.findings:
+            in_view = len(np.unique(np.concatenate([panel.boxes["finding"] for panel in self.panels])))
+            lines.append(f"{in_view:,} of {counted(len(self.scene.findings), 'finding')} in view")
+        if len(self.pools) < len(self.scene.used_pools):
+            lines.append(f"{len(self.pools)} of {len(self.scene.used_pools):,} pools shown")
+        gpu_count = len(gpus.candidates(self.scene))
+        if len(self._shown_gpus) < gpu_count:
+            lines.append(f"{len(self._shown_gpus)} of {counted(gpu_count, 'GPU')} shown")
+        return "\n".join(lines)
 
 
 def timeline(
@@ -137,41 +159,50 @@ def timeline(
     `slots` and `times` are each a `(start, stop)` to zoom to, in the units of their axes.
     """
     scene = Scene(capture)
-    named = _named(scene, pool)
-    focus = _focus(scene, named, finding)
-    rows = None if slots is None else span("slots", slots, whole_numbers=True)
-    moments = None if times is None else span("times", times)
-    if not (pools := named or framing.choose_pools(scene, focus)):
-        return notice(NOTHING_USED)
+    named_pools = _named_pools(scene, pool)
+    focus = _first_finding(scene, named_pools) if finding is None else scene.finding(finding)
+    slot_limits = None if slots is None else parse_limits("slots", slots, whole_numbers=True)
+    time_limits = None if times is None else parse_limits("times", times)
+    pools = named_pools or framing.choose_pools(scene, focus)
+    if not pools:
+        return notice("No slot of any pool was used in this capture, so there is no timeline.")
     everything = framing.whole(scene, pools)
-    if whole or (finding is None and (rows or moments)):
+    if whole or (finding is None and (slot_limits or time_limits)):
         view = everything
+    elif finding and focus:
+        view = framing.on_finding(scene, pools, focus)
     else:
-        view = framing.on_finding(scene, pools, focus) if finding and focus else framing.opening(scene, pools, focus)
-    if rows:
-        if rows[0] >= (size := max(each.size for each in pools)):
-            raise BadInput(f"no pool drawn has more than {size} slots; zoom to some of those")
-        zoomed = {each: (rows[0], min(rows[1], each.size)) for each in pools if rows[0] < each.size}
-        view = view._replace(slots=view.slots | zoomed)
-    view = view._replace(moments=moments or view.moments)
-    partial = len(pools) < len(framing.used_pools(scene)) or len(gpus.candidates(scene)) > gpus.MAX_ROWS
+        view = framing.opening(scene, pools, focus)
+    zoomed = _zoomed_slots(pools, slot_limits) if slot_limits else {}
+    view = framing.View(time_limits or view.moments, view.slots | zoomed)
+    partial = len(pools) < len(scene.used_pools) or len(gpus.candidates(scene)) > gpus.MAX_ROWS
     figure = Timeline(scene, pools, with_overview=view != everything or partial)
     figure.look_at(view, focus)
     figure.refresh()
     return figure
 
 
-def _named(scene: Scene, pool: str | Iterable[str] | None) -> list[Pool]:
-    given = [] if pool is None else pool if isinstance(pool, Iterable) and not isinstance(pool, str) else [pool]
+def _named_pools(scene: Scene, pool: str | Iterable[str] | None) -> list[ScenePool]:
+    if pool is None:
+        return []
+    given = pool if isinstance(pool, Iterable) and not isinstance(pool, str) else [pool]
     names = list(dict.fromkeys(map(str, given)))
     if len(names) > framing.MAX_POOLS:
         raise BadInput(f"a timeline has room for {framing.MAX_POOLS} pools, not {len(names)}")
     return [scene.pool(name) for name in names]
 
 
-def _focus(scene: Scene, named: list[Pool], finding: str | None) -> Record | None:
-    if finding is not None:
-        return scene.finding(finding)
-    return next(
-        (each for each in scene.findings if not named or any(pool.name in each["pools"] for pool in named)), None
-    )
+def _first_finding(scene: Scene, pools: list[ScenePool]) -> Finding | None:
+    """In these pools or, if none are given, in any."""
+    for finding in scene.findings:
+        if not pools or any(pool.name in finding.pools for pool in pools):
+            return finding
+    return None
+
+
+def _zoomed_slots(pools: list[ScenePool], limits: Limits) -> dict[ScenePool, Limits]:
+    start, stop = limits
+    largest = max(pool.size for pool in pools)
+    if start >= largest:
+        raise BadInput(f"no pool drawn has more than {largest} slots; zoom to some of those")
+    return {pool: (start, min(stop, pool.size)) for pool in pools if start < pool.size}

@@ -5,7 +5,8 @@ import pytest
 
 import kvforensics
 from kvforensics.analysis.slots import census, occupancy
-from kvforensics.analysis.slots.clock import clock
+from kvforensics.analysis.slots.clock import Clock
+from kvforensics.analysis.slots.health import pool_health
 from tests.check.histories import PAGE, PAGES, POOLS, History, spelled_out
 from tests.check.twin import BLANK, Twin, listed
 from tests.scenes import A_HAS_LEFT, A, B, arrive, end, incident, on, pool, prefill, read, write
@@ -38,16 +39,17 @@ def test_writers_claims_and_counts_are_the_twins(tmp_path, monkeypatch, seed, co
     monkeypatch.setattr(census, "_COMPILED_FROM", compiled_from)
     events, states = watched(seed)
     capture = imported(tmp_path, events)
-    [part], time = capture._parts, clock(capture._parts)
-    first = round(time.start - START)
+    [stream] = capture.analysis.streams
+    clock = Clock.spanning([stream])
+    first = round(clock.start - START)
     for number, name in enumerate(POOLS, 1):
         moments = np.arange(len(events) - first) + 0.5
-        grid = occupancy.sample(part.trail(number), True, range(PAGE * PAGES), moments, time)
+        grid = occupancy.sample(stream.trail(number), True, range(PAGE * PAGES), moments, clock)
         for slot, column in np.argwhere(grid.states != occupancy.NOT_KNOWN).tolist():
-            drawn = part.name(grid.writers[slot, column]), grid.holders[slot, column] > 0
+            drawn = stream.name(grid.writers[slot, column]), grid.holders[slot, column] > 0
             assert drawn == states[first + column][name][slot]
         assert (grid.states != occupancy.NOT_KNOWN).mean() > 0.8
-        for row in capture._health[name].over_time().itertuples():
+        for row in pool_health(capture.analysis)[name].over_time().itertuples():
             state = states[round(row.time.timestamp() - START)][name]
             assert row.held == sum(held for _, held in state)
             assert 0 <= sum(bool(writer) and not held for writer, held in state) - row.unscrubbed <= row.unobserved

@@ -1,4 +1,4 @@
-"""What befell each request, of the things that faults need. A fix does not make any of these go away."""
+"""Which preconditions of a fault each request met, such as getting reused slots. A fix leaves these as they are."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,11 +7,19 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.check.ownership import SlotOwnership
 from kvforensics.events.model import ABANDONED, Event, Kind
-from kvforensics.events.runs import Array, expand
+from kvforensics.events.runs import Array
 
-REFUSED, FOLLOWED, CROWDED, COPIED, SHARED = "refused", "followed", "crowded", "copied", "shared"
-REUSED, REUSED_STATE, AFTER_ABORT, AFTER_TRANSFER = "reused", "reused-state", "after-abort", "after-transfer"
+REFUSED = "refused"
+FOLLOWED = "followed"
+CROWDED = "crowded"
+COPIED = "copied"
+SHARED = "shared"
+REUSED = "reused"
+REUSED_STATE = "reused-state"
+AFTER_ABORT = "after-abort"
+AFTER_TRANSFER = "after-transfer"
 # Each follows the words "a request that".
 WORDS = {
     FOLLOWED: "ran after another had ended",
@@ -27,131 +35,133 @@ WORDS = {
 
 
 def described(names: list[str]) -> str:
-    """A request to which all of these happened."""
+    """In words, a request that met all of these."""
     implied = {REUSED} if {AFTER_ABORT, AFTER_TRANSFER} & set(names) else set()
     phrases = [WORDS[name] for name in names if name not in implied]
     return f"a request that {', and that '.join(phrases) or 'read the cache'}"
 
 
 class Circumstances(NamedTuple):
-    """By the request's number in its part."""
+    """By the request's number in its stream."""
 
-    met: dict[str, Array]  # whether each circumstance befell it; REFUSED takes all its sides, and is left to the caller
+    met: dict[str, Array]  # a mask for each circumstance. REFUSED spans several streams, so the caller fills it in
     prefilled: dict[int, float]  # when it first read its whole prompt
 
 
-class _Watcher:
-    def __init__(self, part: CheckedStream) -> None:
-        self._results, size = part.results, len(part.results.requests) + 1
-        self.seen = Circumstances({name: np.zeros(size, np.bool_) for name in WORDS}, {})
-        self._users = {pool: np.zeros(each.info["slots"], np.int32) for pool, each in part.results.pools.items()}
-        self._aborted = np.array([False, *(each.status == "aborted" for each in part.results.requests.values())])
+class _CircumstanceTracker:
+    def __init__(self, stream: CheckedStream) -> None:
+        results = stream.results
+        self._results = results
+        self._met = {name: np.zeros(len(results.requests) + 1, np.bool_) for name in WORDS}
+        self._prefilled: dict[int, float] = {}
+        self._ownership = {number: SlotOwnership(pool.info["slots"]) for number, pool in results.pools.items()}
+        self._aborted = np.array([False, *(request.status == "aborted" for request in results.requests.values())])
         self._live: dict[int, set[int]] = defaultdict(set)  # by source
         self._ended: dict[int, set[int]] = defaultdict(set)
-        self._expecting: dict[int, set[str]] = defaultdict(set)  # open transfers, by request
+        self._open_transfers: dict[int, set[str]] = defaultdict(set)  # by receiving request
         self._receivers: dict[str, int] = {}
         self._sent: set[str] = set()
-        self._gave_up = np.zeros(size, np.bool_)
-        self._given_up: dict[int, set[str]] = {}
-        self._heirs: set[tuple[int, int]] = set()  # of those who gave up
+        self._abandoned: dict[int, set[str]] = defaultdict(set)  # transfers that were open when a request let go
+        self._has_abandoned = np.zeros(len(results.requests) + 1, np.bool_)
+        self._successors: set[tuple[int, int]] = set()  # a request, and the one with such transfers whose slots it got
 
     def feed(self, event: Event) -> None:
         if handler := self._HANDLERS.get(event.kind):
             handler(self, event)
 
     def finish(self) -> Circumstances:
-        for heir, former in self._heirs:
-            # Where senders are recorded, a transfer that none began could never have landed.
-            self.seen.met[AFTER_TRANSFER][heir] |= not self._sent or not self._sent.isdisjoint(self._given_up[former])
-        return self.seen
+        for successor, previous in self._successors:
+            # Where senders are recorded, a transfer that none of them began could never have arrived.
+            if not self._sent or not self._sent.isdisjoint(self._abandoned[previous]):
+                self._met[AFTER_TRANSFER][successor] = True
+        return Circumstances(self._met, self._prefilled)
 
-    def _take(self, pool: int, slots: Array, requests: Array) -> None:
-        formers, met = self._users[pool][slots], self.seen.met
-        self._users[pool][slots] = requests
-        if np.count_nonzero(reused := (formers != 0) & (formers != requests)):
-            formers, requests = formers[reused], requests[reused]
-            met[REUSED_STATE if self._results.pools[pool].info.get("recurrent") else REUSED][requests] = True
-            met[AFTER_ABORT][requests[self._aborted[formers]]] = True
-            cut = self._gave_up[formers]
-            self._heirs.update(zip(requests[cut].tolist(), formers[cut].tolist(), strict=True))
-
-    def _allocate(self, event: Event) -> None:
-        if event.request:
-            slots = expand(event.runs)
-            self._take(event.pool, slots, np.full(len(slots), event.request))
+    def _claim(self, event: Event) -> None:
+        if not event.request and event.kind != Kind.GROW:
+            return  # for the prefix cache; the last request to own the slots is still the one that matters
+        change = self._ownership[event.pool].feed(event)
+        assert change is not None
+        from_others = change.previous_owners != change.requests
+        if change.kind == Kind.SHARE:
+            if np.count_nonzero(from_others):
+                self._met[SHARED][change.previous_owners] = True
+                self._met[SHARED][event.request] = True
+            return
+        reused = from_others & (change.previous_owners != 0)
+        if np.count_nonzero(reused):
+            previous = change.previous_owners[reused]
+            requests = change.requests[reused]
+            recurrent = self._results.pools[event.pool].info.get("recurrent")
+            self._met[REUSED_STATE if recurrent else REUSED][requests] = True
+            self._met[AFTER_ABORT][requests[self._aborted[previous]]] = True
+            abandoned = self._has_abandoned[previous]
+            self._successors.update(zip(requests[abandoned].tolist(), previous[abandoned].tolist(), strict=True))
 
     def _write(self, event: Event) -> None:
+        """Where a runtime reports no allocations, a write stands for one."""
         if not self._results.pools[event.pool].has_claims:
-            self._allocate(event)
-
-    def _grow(self, event: Event) -> None:
-        self._take(event.pool, expand(event.runs), event.numbers.repeat(event.runs[:, 1] - event.runs[:, 0]))
-
-    def _share(self, event: Event) -> None:
-        users = self._users[event.pool][expand(event.runs)]
-        if np.count_nonzero(users != event.request):
-            self.seen.met[SHARED][users] = self.seen.met[SHARED][event.request] = True
+            self._claim(Event(Kind.ALLOC, event.request, event.pool, runs=event.runs))
 
     def _read(self, event: Event) -> None:
-        request, live, ended = event.request, self._live[event.source], self._ended[event.source]
-        self.seen.met[FOLLOWED][request] |= len(ended) > (request in ended)
-        self.seen.met[CROWDED][request] |= len(live) > (request in live)
+        request = event.request
+        if not self._ended[event.source] <= {request}:
+            self._met[FOLLOWED][request] = True
+        if not self._live[event.source] <= {request}:
+            self._met[CROWDED][request] = True
         if event.time and event.stop >= self._results.requests[request].prompt_length:
-            self.seen.prefilled.setdefault(request, event.time)
+            self._prefilled.setdefault(request, event.time)
 
     def _arrive(self, event: Event) -> None:
-        result = self._results.requests[event.request]
-        (self._ended if result.carried and not result.reads else self._live)[event.source].add(event.request)
+        request = self._results.requests[event.request]
+        if request.carried and not request.reads:
+            self._ended[event.source].add(event.request)
+        else:
+            self._live[event.source].add(event.request)
 
-    def _release(self, event: Event) -> None:
-        if transfers := self._expecting.get(event.request):
-            self._gave_up[event.request] = True
-            self._given_up.setdefault(event.request, set()).update(transfers)
+    def _abandon_transfers(self, request: int) -> None:
+        if transfers := self._open_transfers.get(request):
+            self._has_abandoned[request] = True
+            self._abandoned[request] |= transfers
 
     def _end(self, event: Event) -> None:
-        self._release(event)
+        self._abandon_transfers(event.request)
         self._live[event.source].discard(event.request)
         self._ended[event.source].add(event.request)
 
     def _start_transfer(self, event: Event) -> None:
         self._receivers[event.info["transfer"]] = event.request
-        self._expecting[event.request].add(event.info["transfer"])
+        self._open_transfers[event.request].add(event.info["transfer"])
 
     def _end_transfer(self, event: Event) -> None:
         request = self._receivers.pop(event.info["transfer"], 0)
         if event.kind == Kind.TRANSFER_END and event.ref == ABANDONED:
-            self._release(Event(Kind.RELEASE, request))
-        self._expecting[request].discard(event.info["transfer"])
+            self._abandon_transfers(request)
+        self._open_transfers[request].discard(event.info["transfer"])
 
     def _copy(self, event: Event) -> None:
-        self.seen.met[COPIED][event.request] = True
+        self._met[COPIED][event.request] = True
+        if event.kind == Kind.RECEIVE:
+            self._end_transfer(event)
 
-    def _receive(self, event: Event) -> None:
-        self._copy(event)
-        self._end_transfer(event)
-
-    def _send(self, event: Event) -> None:
-        self._sent.add(event.info["transfer"])
-
-    _HANDLERS: ClassVar[dict[int, Callable[["_Watcher", Event], None]]] = {
+    _HANDLERS: ClassVar[dict[int, Callable[["_CircumstanceTracker", Event], None]]] = {
         Kind.REQUEST: _arrive,
-        Kind.ALLOC: _allocate,
-        Kind.GROW: _grow,
+        Kind.ALLOC: _claim,
+        Kind.GROW: _claim,
+        Kind.SHARE: _claim,
         Kind.WRITE: _write,
-        Kind.SHARE: _share,
         Kind.READ: _read,
-        Kind.RELEASE: _release,
+        Kind.RELEASE: lambda self, event: self._abandon_transfers(event.request),
         Kind.END: _end,
         Kind.COPY: _copy,
-        Kind.SEND: _send,
-        Kind.RECEIVE: _receive,
+        Kind.RECEIVE: _copy,
+        Kind.SEND: lambda self, event: self._sent.add(event.info["transfer"]),
         Kind.TRANSFER_START: _start_transfer,
         Kind.TRANSFER_END: _end_transfer,
     }
 
 
-def observe(part: CheckedStream) -> Circumstances:
-    watcher = _Watcher(part)
-    for event in part.stored.events():
-        watcher.feed(event)
-    return watcher.finish()
+def observe(stream: CheckedStream) -> Circumstances:
+    tracker = _CircumstanceTracker(stream)
+    for event in stream.stored.events():
+        tracker.feed(event)
+    return tracker.finish()

@@ -1,4 +1,4 @@
-"""What a pool held when a capture began, as its checkpoint has it."""
+"""The KV that was already in a pool when a capture began, read from its checkpoint."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from kvforensics.events.runs import Array
 
 
 class CarriedKv(NamedTuple):
-    """The slots that held some request's KV, ascending."""
+    """The slots that held some request's KV, ascending, and what is known of each."""
 
     slots: Array
     writer: Array
@@ -22,24 +22,18 @@ class CarriedKv(NamedTuple):
 
 class CarriedKvReader:
     def __init__(self) -> None:
-        self._columns: dict[int, dict[str, Event]] = defaultdict(dict)  # by pool
+        self._column_events: dict[int, dict[str, Event]] = defaultdict(dict)  # by pool, then by name
 
     def feed(self, event: Event) -> CarriedKv | None:
-        """Those of the event's pool, once its columns are complete."""
+        """Returns the KV of the event's pool, once the checkpoint has given all its columns."""
         if event.kind == Kind.COLUMN and event.pool:
-            self._columns[event.pool][carried.COLUMNS[event.ref]] = event
-        if (
-            event.kind != Kind.CARRIED
-            or not {"context", "writer"} <= (found := self._columns.pop(event.pool, {})).keys()
-        ):
+            self._column_events[event.pool][carried.COLUMNS[event.ref]] = event
+        if event.kind != Kind.CARRIED:
             return None
-        columns = {name: carried.column_values(found[name]) for name in CarriedKv._fields if name in found}
+        events = self._column_events.pop(event.pool, {})
+        if "context" not in events or "writer" not in events:
+            return None
+        columns = {name: carried.column_values(events[name]) for name in CarriedKv._fields if name in events}
         slots = np.flatnonzero((columns["context"] >= FIRST_DIGEST) & (columns["writer"] > 0))
         zeros = np.zeros_like(columns["writer"])
         return CarriedKv(slots, *(columns.get(name, zeros)[slots] for name in CarriedKv._fields[1:]))
-
-
-def claim(event: Event) -> Kind | None:
-    """ALLOC or SHARE, if the event says that a request still held its slots by that right."""
-    role = carried.ROLES[event.ref] if event.kind == Kind.HOLDING else None
-    return None if role not in carried.CLAIM_ROLES else Kind.SHARE if role == "shares" else Kind.ALLOC

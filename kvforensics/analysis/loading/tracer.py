@@ -1,39 +1,47 @@
-"""A checker that also notes what changes in each pool, and what moves between pools."""
+"""A checker that also logs each change to a pool's slots, and each transfer between pools."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.analysis.loading import carried_kv
 from kvforensics.analysis.loading.slot_change_log import (
     ALLOCATED,
-    CLAIMED,
+    CONTENT_SET,
     COPIED,
     GARBLED,
+    HOLDER_SET,
     NOBODY,
-    RESTAMPED,
-    UNOBSERVED,
+    NOT_OBSERVED,
     WRITTEN,
     SlotChangeLog,
     SlotChangeLogWriter,
 )
 from kvforensics.check.checker import Checker
+from kvforensics.check.ownership import change_kind
 from kvforensics.check.pool import CLAIMS_LOST, UNFILLED, ShadowPool
 from kvforensics.check.slots import Slots
 from kvforensics.events.model import ABANDONED, BLANK, CORRUPT, UNKNOWN, Event, Kind, decode_columns
 from kvforensics.events.runs import Array, count, expand, single, to_runs
 
-_PACK_EVERY = 1 << 13  # events; until then, notes keep alive the blocks that they were read from
+_PACK_EVERY = 1 << 13  # events; until it is packed, a change keeps alive the buffer that its event was read from
 _ONE_SLOT = np.array([0, 1])
-_PLACE = [("pool", np.int32), ("seq", np.int64), ("time", np.float64), ("low", np.int32), ("high", np.int32)]
-# Each end has its first run of slots. The origin's pool is 0 where the sender is not on record.
+_ENDPOINT = [("pool", np.int32), ("seq", np.int64), ("time", np.float64), ("low", np.int32), ("high", np.int32)]
 TRANSFER = np.dtype(
-    [("origin", _PLACE), ("target", _PLACE), ("request", "i4"), ("filled", "i4"), ("wanted", "i4"), ("late", "?")]
+    [
+        ("origin", _ENDPOINT),
+        ("target", _ENDPOINT),
+        ("request", "i4"),
+        ("filled", "i4"),
+        ("wanted", "i4"),
+        ("late", "?"),
+    ]
 )
 
 
 class TransferEndpoint(NamedTuple):
+    """Where and when a transfer left or arrived. `low` and `high` are its first run of slots."""
+
     pool: int
     seq: int
     time: float
@@ -41,7 +49,7 @@ class TransferEndpoint(NamedTuple):
     high: int
 
 
-UNKNOWN_ENDPOINT = TransferEndpoint(0, 0, 0.0, 0, 0)
+UNKNOWN_ENDPOINT = TransferEndpoint(0, 0, 0.0, 0, 0)  # the sender is not on record
 
 
 class Trace(NamedTuple):
@@ -49,32 +57,33 @@ class Trace(NamedTuple):
     transfers: Array
 
 
-def _place(pool: int, event: Event, runs: Array) -> TransferEndpoint:
+def _endpoint(pool: int, event: Event, runs: Array) -> TransferEndpoint:
     return TransferEndpoint(pool, event.seq, event.time, runs.item(0), runs.item(1))
 
 
 class TracingChecker(Checker):
-    """Where an event's effect depends on what came before, it is read from the checker's own shadow memory."""
+    """It replays nothing itself: where an event's effect depends on the past, it reads the checker's shadow memory."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._trails: dict[int, SlotChangeLogWriter] = {}
-        self.sent: dict[str, TransferEndpoint] = {}
+        self.sent: dict[str, TransferEndpoint] = {}  # by transfer
+        self._logs: dict[int, SlotChangeLogWriter] = {}
         self._transfers: list[tuple[TransferEndpoint, TransferEndpoint, int, int, int, bool]] = []
-        self._around: dict[int, Callable[[Event], None]] = {
+        # These need the state from before their event, so they call the checker themselves.
+        self._around_check: dict[int, Callable[[Event], None]] = {
             Kind.FINGERPRINT: self._fingerprint,
             Kind.TRANSFER_END: self._transfer_end,
         }
-        self._after: dict[int, Callable[[Event], None]] = {
+        self._after_check: dict[int, Callable[[Event], None]] = {
             Kind.POOL: self._pool,
             Kind.ALLOC: self._alloc,
-            Kind.GROW: lambda event: self._trails[event.pool].add_each(event, ALLOCATED, event.runs, event.numbers),
-            Kind.SHARE: lambda event: self._trails[event.pool].add(event, CLAIMED, event.runs, event.request),
+            Kind.GROW: lambda event: self._logs[event.pool].add_per_run(event, ALLOCATED, event.runs, event.numbers),
+            Kind.SHARE: lambda event: self._logs[event.pool].add(event, HOLDER_SET, event.runs, event.request),
             Kind.RELEASE: self._release,
-            Kind.WRITE: lambda event: self._trails[event.pool].add(event, WRITTEN, event.runs, event.request),
+            Kind.WRITE: lambda event: self._logs[event.pool].add(event, WRITTEN, event.runs, event.request),
             Kind.DECODE: self._decode,
-            Kind.SCRUB: lambda event: self._trails[event.pool].add(event, RESTAMPED, event.runs, NOBODY),
-            Kind.OVERLAY: lambda event: self._look(event, RESTAMPED, expand(event.runs)),
+            Kind.SCRUB: lambda event: self._logs[event.pool].add(event, CONTENT_SET, event.runs, NOBODY),
+            Kind.OVERLAY: lambda event: self._log_content(event, CONTENT_SET, expand(event.runs)),
             Kind.COPY: self._copy,
             Kind.SEND: self._send,
             Kind.RECEIVE: self._receive,
@@ -84,118 +93,129 @@ class TracingChecker(Checker):
         }
 
     def feed(self, event: Event) -> None:
-        if around := self._around.get(event.kind):
+        if around := self._around_check.get(event.kind):
             around(event)
         else:
             Checker.feed(self, event)
-            if after := self._after.get(event.kind):
+            if after := self._after_check.get(event.kind):
                 after(event)
         if not event.seq % _PACK_EVERY:
-            for trail in self._trails.values():
-                trail.pack()
+            for log in self._logs.values():
+                log.pack()
 
     def trace(self) -> Trace:
-        trails = {pool: trail.finish() for pool, trail in self._trails.items()}
-        return Trace(trails, np.array(self._transfers, TRANSFER))
+        logs = {pool: log.finish() for pool, log in self._logs.items()}
+        return Trace(logs, np.array(self._transfers, TRANSFER))
 
-    def _look(self, event: Event, op: int, slots: Array) -> None:
+    def _log_content(self, event: Event, op: int, slots: Array) -> None:
+        """Log whose KV the checker now has in these slots."""
         if not len(slots):
             return
         pool = self.state.pools[event.pool]
-        contexts, values = pool.context[slots], pool.writer[slots]
-        values[contexts == BLANK], values[contexts == UNKNOWN], values[contexts == CORRUPT] = (
-            NOBODY,
-            UNOBSERVED,
-            GARBLED,
-        )
-        breaks = np.flatnonzero((slots[1:] != slots[:-1] + 1) | (values[1:] != values[:-1]))
-        firsts, lasts = np.append(0, breaks + 1), np.append(breaks, len(slots) - 1)
-        self._trails[event.pool].add_each(event, op, np.column_stack([slots[firsts], slots[lasts] + 1]), values[firsts])
+        contexts = pool.context[slots]
+        writers = pool.writer[slots]
+        writers[contexts == BLANK] = NOBODY
+        writers[contexts == UNKNOWN] = NOT_OBSERVED
+        writers[contexts == CORRUPT] = GARBLED
+        breaks = np.flatnonzero((slots[1:] != slots[:-1] + 1) | (writers[1:] != writers[:-1]))
+        firsts = np.append(0, breaks + 1)
+        lasts = np.append(breaks, len(slots) - 1)
+        runs = np.column_stack([slots[firsts], slots[lasts] + 1])
+        self._logs[event.pool].add_per_run(event, op, runs, writers[firsts])
+
+    def _log_unobserved(self, event: Event, pool: ShadowPool) -> None:
+        for op in (CONTENT_SET, HOLDER_SET):
+            self._logs[pool.number].add(event, op, single(0, pool.size), NOT_OBSERVED)
 
     def _pool(self, event: Event) -> None:
-        self._trails[event.pool] = SlotChangeLogWriter()
+        self._logs[event.pool] = SlotChangeLogWriter()
         if event.info.get("warm"):
-            self._forget(event, self.state.pools[event.pool])
+            self._log_unobserved(event, self.state.pools[event.pool])
 
     def _carried(self, event: Event) -> None:
         if pool := self.state.pools.get(event.pool):
-            filled = pool.how != UNFILLED
-            self._look(event, RESTAMPED, np.flatnonzero((pool.context != BLANK) & ~filled))
-            self._look(event, WRITTEN, np.flatnonzero((pool.context != BLANK) & filled))
-            self._trails[event.pool].add(event, CLAIMED, to_runs(np.flatnonzero(pool.marks & CLAIMS_LOST)), UNOBSERVED)
+            filled = pool.write_kind != UNFILLED
+            self._log_content(event, CONTENT_SET, np.flatnonzero((pool.context != BLANK) & ~filled))
+            self._log_content(event, WRITTEN, np.flatnonzero((pool.context != BLANK) & filled))
+            lost = np.flatnonzero(pool.marks & CLAIMS_LOST)
+            self._logs[event.pool].add(event, HOLDER_SET, to_runs(lost), NOT_OBSERVED)
 
     def _holding(self, event: Event) -> None:
-        if carried_kv.claim(event):
-            trail, slots = self._trails[event.pool], expand(event.runs)
-            unfilled = self.state.pools[event.pool].how[slots] == UNFILLED
-            trail.add(event, CLAIMED, to_runs(slots[~unfilled]), event.request)
-            trail.add(event, ALLOCATED, to_runs(slots[unfilled]), event.request)
-
-    def _forget(self, event: Event, pool: ShadowPool) -> None:
-        for op in (RESTAMPED, CLAIMED):
-            self._trails[pool.number].add(event, op, single(0, pool.size), UNOBSERVED)
+        if change_kind(event):
+            slots = expand(event.runs)
+            unfilled = self.state.pools[event.pool].write_kind[slots] == UNFILLED
+            self._logs[event.pool].add(event, HOLDER_SET, to_runs(slots[~unfilled]), event.request)
+            self._logs[event.pool].add(event, ALLOCATED, to_runs(slots[unfilled]), event.request)
 
     def _gap(self, event: Event) -> None:
         if len(event.runs):
-            self._trails[event.pool].add(event, RESTAMPED, event.runs, UNOBSERVED)
+            self._logs[event.pool].add(event, CONTENT_SET, event.runs, NOT_OBSERVED)
         for pool in self.state.pools.values():
             if pool.last_gap == event.seq:
-                self._forget(event, pool)
+                self._log_unobserved(event, pool)
 
     def _alloc(self, event: Event) -> None:
-        trail = self._trails[event.pool]
-        trail.add(event, ALLOCATED, event.runs, event.request)
-        if not event.request:  # the cache's own allocation is no claim, and ends none
+        log = self._logs[event.pool]
+        log.add(event, ALLOCATED, event.runs, event.request)
+        if not event.request:  # for the prefix cache: no claim, and it ends none
             slots = expand(event.runs)
-            trail.add(event, CLAIMED, to_runs(slots[self.state.pools[event.pool].others[slots] != 0]), UNOBSERVED)
+            still_claimed = slots[self.state.pools[event.pool].other_claims[slots] != 0]
+            log.add(event, HOLDER_SET, to_runs(still_claimed), NOT_OBSERVED)
 
     def _release(self, event: Event) -> None:
-        pool, slots = self.state.pools[event.pool], Slots(event.runs)
-        held = slots.take(pool.owner) | slots.take(pool.others)
-        freed = to_runs(slots.indices[held == 0]) if np.count_nonzero(held) else event.runs
-        self._trails[event.pool].add(event, CLAIMED, freed, NOBODY)
+        slots = Slots(event.runs)
+        still_held = self.state.pools[event.pool].is_held(slots)
+        freed = to_runs(slots.indices[~still_held]) if np.count_nonzero(still_held) else event.runs
+        self._logs[event.pool].add(event, HOLDER_SET, freed, NOBODY)
 
     def _decode(self, event: Event) -> None:
         columns = decode_columns(event)
-        self._trails[event.pool].add_each(event, WRITTEN, columns[3, :, None] + _ONE_SLOT, columns[0])
+        self._logs[event.pool].add_per_run(event, WRITTEN, columns[3, :, None] + _ONE_SLOT, columns[0])
 
     def _copy(self, event: Event) -> None:
-        self._look(event, COPIED, expand(event.runs))
+        self._log_content(event, COPIED, expand(event.runs))
         if size := count(event.runs):
-            ends = _place(event.ref, event, event.numbers), _place(event.pool, event, event.runs)
-            self._transfers.append((*ends, event.request, size, size, False))
+            origin = _endpoint(event.ref, event, event.numbers)
+            target = _endpoint(event.pool, event, event.runs)
+            self._transfers.append((origin, target, event.request, size, size, False))
 
     def _send(self, event: Event) -> None:
         if len(event.runs) and not event.at:
-            self.sent[event.info["transfer"]] = _place(event.pool, event, event.runs)
+            self.sent[event.info["transfer"]] = _endpoint(event.pool, event, event.runs)
 
     def _receive(self, event: Event) -> None:
         if not len(event.runs):
             return
-        pool, slots = self.state.pools[event.pool], expand(event.runs)
-        self._look(event, COPIED, slots[pool.how[slots] != UNFILLED])
+        slots = expand(event.runs)
+        self._log_content(event, COPIED, slots[self.state.pools[event.pool].write_kind[slots] != UNFILLED])
         wanted = min(len(slots), event.stop - event.at)
         filled = self.state.results.short_receipts.get(event.seq, wanted)
-        ends = self.sent.get(event.info["transfer"], UNKNOWN_ENDPOINT), _place(event.pool, event, event.runs)
-        self._transfers.append((*ends, event.request, filled, wanted, False))
+        origin = self.sent.get(event.info["transfer"], UNKNOWN_ENDPOINT)
+        target = _endpoint(event.pool, event, event.runs)
+        self._transfers.append((origin, target, event.request, filled, wanted, False))
 
     def _transfer_end(self, event: Event) -> None:
-        started = self.state.transfers.get((event.source, event.info["transfer"]))
+        start = self.state.transfers.get((event.source, event.info["transfer"]))
         Checker.feed(self, event)
-        if started and event.ref == ABANDONED:
-            self._trails[started.pool].add(event, RESTAMPED, started.runs, UNOBSERVED)
+        if start and event.ref == ABANDONED:
+            self._logs[start.pool].add(event, CONTENT_SET, start.runs, NOT_OBSERVED)
 
     def _fingerprint(self, event: Event) -> None:
         pool = self.state.pools[event.pool]
         slots = pool.slots(event.runs).indices
         before = pool.context[slots]
         Checker.feed(self, event)
-        if not len(changed := slots[pool.context[slots] != before]):
+        changed = slots[pool.context[slots] != before]
+        if not len(changed):
             return
-        landed = pool.landed[changed] == event.seq
-        self._look(event, COPIED, changed[landed])
-        self._look(event, RESTAMPED, changed[~landed])
+        arrived = pool.replaced[changed] == event.seq  # the fingerprint showed a transfer's bytes
+        self._log_content(event, COPIED, changed[arrived])
+        self._log_content(event, CONTENT_SET, changed[~arrived])
         for transfer, start in self.state.pending_transfers.abandoned.items():
-            if start.pool == event.pool and len(late := changed[landed & (pool.copied_for[changed] == start.request)]):
-                ends = self.sent.get(transfer, UNKNOWN_ENDPOINT), _place(event.pool, event, to_runs(late))
-                self._transfers.append((*ends, start.request, len(late), len(late), True))
+            if start.pool != event.pool:
+                continue
+            late = changed[arrived & (pool.copied_for[changed] == start.request)]
+            if len(late):
+                origin = self.sent.get(transfer, UNKNOWN_ENDPOINT)
+                target = _endpoint(event.pool, event, to_runs(late))
+                self._transfers.append((origin, target, start.request, len(late), len(late), True))

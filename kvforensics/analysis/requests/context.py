@@ -2,107 +2,135 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
+from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.dataframe import frame
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.loading.slot_change_log import NOBODY
-from kvforensics.analysis.request_index.ranks import Ranks
-from kvforensics.analysis.requests.block_tables import NO_SLOT, TABLES_AND_READS, Table
-from kvforensics.analysis.slots.occupancy import last_writes
-from kvforensics.analysis.views.frames import frame
+from kvforensics.analysis.requests.block_tables import NO_SLOT, RebuiltTable, tables_and_reads
 from kvforensics.check.results import FOREIGN
-from kvforensics.events.model import DISCARDED, NO_NUMBERS, Event, Kind, Record
+from kvforensics.events.model import DISCARDED, NO_NUMBERS, Event, Kind
 from kvforensics.events.runs import Array, covers, grown
 
-RIGHT, WRONG, UNVERIFIED = STATUSES = ("right", "wrong", "unverified")
-_COLUMNS = "pool start stop status writer writer_tenant own copied kind findings writer_number"
+STATUSES = ("right", "wrong", "unverified")
+RIGHT, WRONG, UNVERIFIED = STATUSES
 
 
-class _Reads:
-    """The slot and the event of each position's last read. A read that the next one covers is never spelled out."""
+@dataclass
+class ContextRun:
+    """Consecutive positions that have the same writer and status. A row of `Capture.context`."""
+
+    pool: str
+    start: int
+    stop: int
+    status: str
+    writer: str | None
+    writer_tenant: str | None
+    own: bool
+    copied: bool
+    kind: str | None
+    findings: list[str]
+    writer_number: int | None
+
+
+class _LastReads:
+    """The slot and the event of each position's last read. A read that the next one covers is never expanded."""
 
     def __init__(self) -> None:
-        self._table, self.slots, self.seqs = Table(), NO_NUMBERS, NO_NUMBERS
-        self._last: Event | None = None
+        self.slots = NO_NUMBERS
+        self.seqs = NO_NUMBERS
+        self._table = RebuiltTable()
+        self._pending: Event | None = None
 
     def feed(self, event: Event) -> None:
-        last = self._last
+        pending = self._pending
         if event.kind == Kind.TABLE:
-            if last and event.at < last.stop:
-                self.settle()
-            self._table.point(event)
+            if pending and event.at < pending.stop:
+                self.flush()
+            self._table.update(event)
         elif event.ref != DISCARDED:
-            if last and (event.at > last.at or event.stop < last.stop):
-                self.settle()
-            self._last = event
+            if pending and (event.at > pending.at or event.stop < pending.stop):
+                self.flush()
+            self._pending = event
 
-    def settle(self) -> None:
-        if last := self._last:
-            self.slots, self.seqs = grown(self.slots, last.stop, NO_SLOT), grown(self.seqs, last.stop)
-            self.slots[last.at : last.stop] = grown(self._table.slots, last.stop, NO_SLOT)[last.at : last.stop]
-            self.seqs[last.at : last.stop], self._last = last.seq, None
+    def flush(self) -> None:
+        if read := self._pending:
+            self.slots = grown(self.slots, read.stop, NO_SLOT)
+            self.seqs = grown(self.seqs, read.stop)
+            self.slots[read.at : read.stop] = grown(self._table.slots, read.stop, NO_SLOT)[read.at : read.stop]
+            self.seqs[read.at : read.stop] = read.seq
+            self._pending = None
 
 
-def _rows(
-    part: CheckedStream, request: int, pool: int, reads: _Reads, ranks: Ranks, summary: Record
-) -> Iterator[Record]:
-    reads.settle()
+def _pool_runs(
+    analysis: Analysis, stream: CheckedStream, request: int, pool: int, reads: _LastReads
+) -> Iterator[ContextRun]:
+    def canonical(number: int) -> int | None:
+        return analysis.index.canonical_of(stream, number) or None
+
+    reads.flush()
     positions = np.flatnonzero(reads.seqs)
-    writers, copied = last_writes(part.trail(pool), reads.slots[positions], reads.seqs[positions])
-    statuses = covers(part.results.requests[request].unverified, positions) * STATUSES.index(UNVERIFIED)
+    writers, copied = stream.trail(pool).last_writes(reads.slots[positions], reads.seqs[positions])
+    unverified = covers(stream.results.requests[request].unverified, positions)
+    statuses = np.where(unverified, STATUSES.index(UNVERIFIED), STATUSES.index(RIGHT))
 
-    def lead(number: int) -> int | None:
-        return ranks.canonical(number + part.offset) if number > NOBODY else None
-
-    ids = {
-        (each["kind"], each["cause"], each["writer_number"]): each["id"]
-        for each in summary["findings"]
-        if each["reader_number"] == lead(request) and part.pool_names[pool] in each["pools"]
+    finding_ids = {
+        (finding.kind, finding.cause, finding.writer_number): finding.id
+        for finding in analysis.summary.findings
+        if finding.reader_number == canonical(request) and stream.pool_names[pool] in finding.pools
     }
-    findings = [each for each in part.results.findings.values() if (each.reader, each.pool) == (request, pool)]
-    findings.sort(key=lambda each: (each.kind != FOREIGN, each.first_seq))
-    touched = [covers(each.positions, positions) for each in findings]
-    # What was wrong at any read counts, whatever the last one found.
-    for finding, wrong in zip(findings[::-1], touched[::-1], strict=True):
+    findings = [found for found in stream.results.findings.values() if (found.reader, found.pool) == (request, pool)]
+    findings.sort(key=lambda finding: (finding.kind != FOREIGN, finding.first_seq))
+    masks = [covers(finding.positions, positions) for finding in findings]
+    # A position that was wrong at any read is wrong, whatever the last read found. The first finding names the writer.
+    for finding, wrong in zip(reversed(findings), reversed(masks), strict=True):
         copied[wrong & (writers != finding.writer)] = False
-        writers[wrong], statuses[wrong] = finding.writer, STATUSES.index(WRONG)
+        writers[wrong] = finding.writer
+        statuses[wrong] = STATUSES.index(WRONG)
 
-    for first, stop in _stretches(positions, [statuses, writers, copied, *touched]):
-        writer, here = (
-            max(int(writers[first]), NOBODY),
-            [f for f, hit in zip(findings, touched, strict=True) if hit[first]],
+    for first, stop in _uniform_ranges(positions, [statuses, writers, copied, *masks]):
+        writer = max(int(writers[first]), NOBODY)
+        here = [finding for finding, wrong in zip(findings, masks, strict=True) if wrong[first]]
+        yield ContextRun(
+            pool=stream.pool_names[pool],
+            start=int(positions[first]),
+            stop=int(positions[stop - 1]) + 1,
+            status=STATUSES[statuses[first]],
+            writer=stream.name(writer),
+            writer_tenant=stream.tenant(writer),
+            own=writer == request,
+            copied=bool(copied[first]),
+            kind=here[0].kind if here else None,
+            findings=[finding_ids[finding.kind, finding.cause, canonical(finding.writer)] for finding in here],
+            writer_number=canonical(writer),
         )
-        yield {
-            "pool": part.pool_names[pool],
-            "start": int(positions[first]),
-            "stop": int(positions[stop - 1]) + 1,
-            "status": STATUSES[statuses[first]],
-            "writer": part.name(writer),
-            "writer_tenant": part.tenant(writer),
-            "own": writer == request,
-            "copied": bool(copied[first]),
-            "kind": here[0].kind if here else None,
-            "findings": [ids[each.kind, each.cause, lead(each.writer)] for each in here],
-            "writer_number": lead(writer),
-        }
 
 
-def _stretches(positions: Array, columns: list[Array]) -> list[tuple[int, int]]:
+def _uniform_ranges(positions: Array, columns: list[Array]) -> list[tuple[int, int]]:
+    """Ranges of indices in which the positions are consecutive and no column changes."""
     breaks = np.diff(positions) != 1
     for column in columns:
         breaks |= column[1:] != column[:-1]
     return list(pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(positions)])) if len(positions) else []
 
 
-def context(sides: list[tuple[CheckedStream, int]], ranks: Ranks, summary: Record) -> pd.DataFrame:
-    rows: list[Record] = []
-    for part, request in sides:
-        pools: dict[int, _Reads] = defaultdict(_Reads)
-        for event in part.near(request, TABLES_AND_READS):
-            if event.request == request and event.kind in (Kind.TABLE, Kind.READ):
-                pools[event.pool].feed(event)
-        rows += (row for pool, reads in pools.items() for row in _rows(part, request, pool, reads, ranks, summary))
-    return frame(rows, _COLUMNS)
+def context_runs(analysis: Analysis, number: int) -> list[ContextRun]:
+    """On each rank, and on both sides of a transfer."""
+    runs: list[ContextRun] = []
+    for stream, request in analysis.index.sides(number):
+        reads_by_pool: dict[int, _LastReads] = defaultdict(_LastReads)
+        for event in tables_and_reads(stream, request):
+            reads_by_pool[event.pool].feed(event)
+        for pool, reads in reads_by_pool.items():
+            runs += _pool_runs(analysis, stream, request, pool, reads)
+    return runs
+
+
+def context(analysis: Analysis, request: str | int) -> pd.DataFrame:
+    runs = context_runs(analysis, analysis.index.resolve(request))
+    return frame(map(vars, runs), " ".join(field.name for field in fields(ContextRun)))

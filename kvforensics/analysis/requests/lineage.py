@@ -1,20 +1,27 @@
-"""Every buffer that a request held, wrote or read, with who had it before and after."""
+"""Every run of slots that a request held, wrote or read, with who had it before and after."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
-from kvforensics.analysis.loading import carried_kv
+from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.dataframe import frame
+from kvforensics.analysis.loading.carried_kv import CarriedKv, CarriedKvReader
 from kvforensics.analysis.loading.checked_stream import CheckedStream
-from kvforensics.analysis.requests.block_tables import Table
-from kvforensics.analysis.views.frames import frame
-from kvforensics.events.model import Event, Kind
+from kvforensics.analysis.requests.block_tables import RebuiltTable
+from kvforensics.analysis.results import Finding
+from kvforensics.check.ownership import SlotOwnership, change_kind
+from kvforensics.events.model import Event, Kind, Record
 from kvforensics.events.runs import Array, covers, expand, grown
 
-CLAIMS = ("none", "allocated", "shared")
-_TENURE = np.dtype(
+_NO_CLAIM = 0
+_CLAIM_NAMES = {_NO_CLAIM: "none", Kind.ALLOC: "allocated", Kind.SHARE: "shared"}
+# A use is one slot, from the request's claim on it to the release. `before` and `after` are the other requests that
+# claimed it last before and first after, and `opened` is the event at which the use began.
+_USE = np.dtype(
     [
         *((name, np.int64) for name in ("slot", "position", "claim", "before", "after", "opened")),
         *((name, np.float64) for name in ("since", "until")),
@@ -26,136 +33,167 @@ _KINDS = (
     *(Kind.ALLOC, Kind.GROW, Kind.SHARE, Kind.RELEASE, Kind.TABLE, Kind.READ),
     *(Kind.WRITE, Kind.DECODE, Kind.COPY, Kind.RECEIVE),
 )
-_OF_A_CHECKPOINT = (Kind.COLUMN, Kind.CARRIED, Kind.HOLDING)
-_LEAST_MARGIN, _WIDENING = 1 << 13, 8  # events, and a factor
+_CHECKPOINT_KINDS = (Kind.COLUMN, Kind.CARRIED, Kind.HOLDING)
+_FIRST_MARGIN = 1 << 13  # events
+_MARGIN_GROWTH = 8
 
 
-class _Tenures:
-    """One request's spells with the slots of one pool."""
+class _SlotUses:
+    """One request's uses of the slots of one pool."""
 
-    def __init__(self, request: int, size: int, received: dict[int, int]) -> None:
-        self._request, self._table, self._received = request, Table(), received
-        self._holder = np.zeros(size, np.int32)  # the last other request to claim each slot
-        self._latest = np.zeros(size, np.int32)  # the request's latest tenure of each slot; row 0 is none
-        self._rows: Array = np.zeros(1, _TENURE)
-        self._used = 1
+    def __init__(self, request: int, size: int, short_receipts: dict[int, int]) -> None:
+        self._request = request
+        self._short_receipts = short_receipts
+        self._table = RebuiltTable()
+        self._others = SlotOwnership(size)  # gets only the claims of other requests
+        self._latest_row = np.zeros(size, np.int32)  # by slot; row 0 stands for none
+        self._rows: Array = np.zeros(1, _USE)
+        self._row_count = 1
 
     @property
     def rows(self) -> Array:
-        return self._rows[1 : self._used]
+        return self._rows[1 : self._row_count]
 
     def feed(self, event: Event) -> None:
-        held_before = carried_kv.claim(event)
-        claiming = held_before or event.kind in (Kind.ALLOC, Kind.SHARE)
-        if event.request != self._request:
-            if claiming and event.request:
-                slots = expand(event.runs)
-                rows = self._latest[slots]
-                self._rows["after"][rows[self._rows["after"][rows] == 0]] = event.request
-                self._holder[slots] = event.request
-        elif held_before:
-            slots = expand(event.runs)
-            self._open(slots[self._latest[slots] == 0], replace(event, time=0.0), 1 if held_before == Kind.ALLOC else 2)
-            self._rows["released"][self._latest[slots]] = False
-        elif claiming:
-            self._open(expand(event.runs), event, 1 if event.kind == Kind.ALLOC else 2)
-        elif event.kind == Kind.RELEASE:
-            rows = self._latest[expand(event.runs)]
-            self._rows["until"][rows], self._rows["released"][rows] = event.time, True
-        elif event.kind == Kind.TABLE:
-            self._table.point(event)
-        elif event.kind == Kind.READ:
-            self._use(event, "read", *self._table.entries(event.at, event.stop))
-        elif event.kind in (Kind.WRITE, Kind.COPY, Kind.RECEIVE):
-            slots = expand(event.runs)[: self._received.get(event.seq)]
-            self._use(event, "wrote", event.at + np.arange(len(slots)) if event.kind == Kind.WRITE else None, slots)
+        if event.request == self._request:
+            self._feed_own(event)
+        elif event.request and event.kind != Kind.RELEASE and (change := self._others.feed(event)):
+            rows = self._latest_row[change.slots]
+            self._rows["after"][rows[self._rows["after"][rows] == 0]] = event.request
 
-    def inherit(self, event: Event, left: carried_kv.CarriedKv) -> None:
+    def _feed_own(self, event: Event) -> None:
+        slots = expand(event.runs)
+        if event.kind in (Kind.ALLOC, Kind.SHARE):
+            self._open(slots, event, event.kind)
+        elif event.kind == Kind.HOLDING and (claim := change_kind(event)):
+            self._open(slots[self._latest_row[slots] == 0], replace(event, time=0.0), claim)
+            self._rows["released"][self._latest_row[slots]] = False
+        elif event.kind == Kind.RELEASE:
+            self._rows["until"][self._latest_row[slots]] = event.time
+            self._rows["released"][self._latest_row[slots]] = True
+        elif event.kind == Kind.TABLE:
+            self._table.update(event)
+        elif event.kind == Kind.READ:
+            self._access(event, "read", *self._table.entries(event.at, event.stop))
+        elif event.kind == Kind.WRITE:
+            self._access(event, "wrote", event.at + np.arange(len(slots)), slots)
+        elif event.kind in (Kind.COPY, Kind.RECEIVE):
+            self._access(event, "wrote", None, slots[: self._short_receipts.get(event.seq)])
+
+    def restore(self, event: Event, carried_kv: CarriedKv) -> None:
         """Of the time before the capture, only each slot's writer is known."""
-        own = left.writer == self._request
-        self._holder[left.slots[~own]] = left.writer[~own]
-        slots = left.slots[own][order := np.argsort(left.position[own], kind="stable")]
-        self._open(slots, replace(event, time=0.0), 1)
-        self._use(event, "wrote", left.position[own][order], slots)
-        self._rows["released"][self._latest[slots]] = True
+        own = carried_kv.writer == self._request
+        self._others.last_holder[carried_kv.slots[~own]] = carried_kv.writer[~own]
+        order = np.argsort(carried_kv.position[own], kind="stable")
+        slots = carried_kv.slots[own][order]
+        self._open(slots, replace(event, time=0.0), Kind.ALLOC)
+        self._access(event, "wrote", carried_kv.position[own][order], slots)
+        self._rows["released"][self._latest_row[slots]] = True
 
     def _open(self, slots: Array, event: Event, claim: int) -> None:
-        self._rows = grown(self._rows, self._used + len(slots))
-        new = self._rows[self._used : self._used + len(slots)]
-        new["slot"], new["position"], new["claim"], new["before"] = slots, -1, claim, self._holder[slots]
-        new["opened"], new["since"] = event.seq, event.time
-        self._latest[slots] = self._used + np.arange(len(slots))
-        self._used += len(slots)
+        self._rows = grown(self._rows, self._row_count + len(slots))
+        new = self._rows[self._row_count : self._row_count + len(slots)]
+        new["slot"] = slots
+        new["position"] = -1
+        new["claim"] = claim
+        new["before"] = self._others.last_holder[slots]
+        new["opened"] = event.seq
+        new["since"] = event.time
+        self._latest_row[slots] = self._row_count + np.arange(len(slots))
+        self._row_count += len(slots)
 
-    def _use(self, event: Event, how: str, positions: Array | None, slots: Array) -> None:
-        rows = self._latest[slots]
+    def _access(self, event: Event, flag: str, positions: Array | None, slots: Array) -> None:
+        rows = self._latest_row[slots]
         unclaimed = slots[(rows == 0) | self._rows["released"][rows]]
-        self._open(unclaimed[np.sort(np.unique(unclaimed, return_index=True)[1])], event, 0)
-        rows = self._latest[slots]
-        self._rows[how][rows] = True
+        first_occurrences = np.sort(np.unique(unclaimed, return_index=True)[1])
+        self._open(unclaimed[first_occurrences], event, _NO_CLAIM)
+        rows = self._latest_row[slots]
+        self._rows[flag][rows] = True
         if positions is not None:
             self._rows["position"][rows] = positions
-        self._rows["until"][rows[self._rows["claim"][rows] == 0]] = event.time
+        self._rows["until"][rows[self._rows["claim"][rows] == _NO_CLAIM]] = event.time
 
 
-def _followed(part: CheckedStream, request: int, first: int, last: int) -> dict[int, _Tenures]:
-    pools: dict[int, _Tenures] = {}
-    before, kinds = carried_kv.CarriedKvReader(), _KINDS + _OF_A_CHECKPOINT * (first <= 1)
-    for event in part.near(request, kinds, (first, last), with_digests=first <= 1 and bool(part.results.since)):
-        if event.pool and event.pool not in pools:
-            slots = part.results.pools[event.pool].info["slots"]
-            pools[event.pool] = _Tenures(request, slots, part.results.short_receipts)
-        if left := before.feed(event):
-            pools[event.pool].inherit(event, left)
-        elif event.pool:
+def _uses_in_window(stream: CheckedStream, request: int, first: int, last: int) -> dict[int, Array]:
+    pools: dict[int, _SlotUses] = {}
+    checkpoint = CarriedKvReader()
+    from_start = first <= 1
+    kinds = _KINDS + _CHECKPOINT_KINDS if from_start else _KINDS
+    for event in stream.near(request, kinds, (first, last), with_digests=from_start and bool(stream.results.since)):
+        if not event.pool:
+            continue
+        if event.pool not in pools:
+            size = stream.results.pools[event.pool].info["slots"]
+            pools[event.pool] = _SlotUses(request, size, stream.results.short_receipts)
+        if carried_kv := checkpoint.feed(event):
+            pools[event.pool].restore(event, carried_kv)
+        else:
             pools[event.pool].feed(event)
-    return dict(sorted(pools.items()))
+    return {pool: pools[pool].rows for pool in sorted(pools)}
 
 
-def _tenures(part: CheckedStream, request: int) -> dict[int, _Tenures]:
-    """From the events of its life, and ever more around them until each slot's neighbours in time are known."""
-    (first, last), margin = part.span(request), _LEAST_MARGIN
-    earliest, latest = 1 if part.results.requests[request].carried else first - margin, last + margin
+def _uses(stream: CheckedStream, request: int) -> dict[int, Array]:
+    """By pool. The window of events grows until each slot's previous and next holders are known."""
+    first, last = stream.span(request)
+    margin = _FIRST_MARGIN
+    window_first = 1 if stream.results.requests[request].carried else first - margin
+    window_last = last + margin
     while True:
-        pools, margin = _followed(part, request, earliest, latest), margin * _WIDENING
-        rows = np.concatenate([np.zeros(0, _TENURE), *(each.rows for each in pools.values())])
-        unknown = earliest > 1 and not rows["before"].all(), latest < part.stored.length and not rows["after"].all()
-        if not any(unknown):
+        pools = _uses_in_window(stream, request, window_first, window_last)
+        rows = np.concatenate([np.zeros(0, _USE), *pools.values()])
+        look_earlier = window_first > 1 and not rows["before"].all()
+        look_later = window_last < stream.stored.length and not rows["after"].all()
+        if not (look_earlier or look_later):
             return pools
-        earliest, latest = first - margin if unknown[0] else earliest, last + margin if unknown[1] else latest
+        margin *= _MARGIN_GROWTH
+        if look_earlier:
+            window_first = first - margin
+        if look_later:
+            window_last = last + margin
 
 
-def lineage(part: CheckedStream, request: int, findings: list[dict[str, Any]]) -> pd.DataFrame:
-    """`findings` are those in which the request is the reader or the writer."""
-    pools = _tenures(part, request)
-    records = []
-    for pool, tenures in pools.items():
-        here = [each for each in findings if part.pool_names[pool] in each["pools"]]
-        touched = np.array([covers(np.array(each["slots"]), tenures.rows["slot"]) for each in here], np.bool_)
-        touched = touched.reshape(len(here), len(tenures.rows))
-        for start, stop in _buffers(tenures.rows, touched):
-            row = dict(zip(_TENURE.names or (), tenures.rows[start].tolist(), strict=True))
-            row |= {f"{role}_tenant": part.tenant(row[role]) for role in ("before", "after")}
-            row |= {role: part.name(row[role]) for role in ("before", "after")}
-            row |= {"pool": part.pool_names[pool], "start": row["slot"], "stop": row["slot"] + stop - start}
-            row |= {"claim": CLAIMS[row["claim"]], "position": None if row["position"] < 0 else row["position"]}
-            records.append(
-                row | {"findings": [each["id"] for each, hit in zip(here, touched[:, start], strict=True) if hit]}
-            )
-    return frame(sorted(records, key=lambda record: record["opened"]), _COLUMNS)
-
-
-def _buffers(rows: Array, touched: Array) -> list[tuple[int, int]]:
-    """Stretches of rows that differ only in their slots and positions, which count up."""
-    if not len(rows):
+def _runs(uses: Array, in_finding: Array) -> list[tuple[int, int]]:
+    """Ranges of uses that differ only in their slots and positions, which count up."""
+    if not len(uses):
         return []
-    this, last = rows[1:], rows[:-1]
-    unplaced = (this["position"] < 0) & (last["position"] < 0)
-    joined = (this["slot"] == last["slot"] + 1) & (
-        unplaced | (this["position"] == last["position"] + 1) & (last["position"] >= 0)
-    )
-    joined &= (touched[:, 1:] == touched[:, :-1]).all(axis=0)
+    this = uses[1:]
+    previous = uses[:-1]
+    no_positions = (this["position"] < 0) & (previous["position"] < 0)
+    next_position = (this["position"] == previous["position"] + 1) & (previous["position"] >= 0)
+    joined = (this["slot"] == previous["slot"] + 1) & (no_positions | next_position)
+    joined &= (in_finding[:, 1:] == in_finding[:, :-1]).all(axis=0)
     for name in ("claim", "before", "after", "opened", "until", "wrote", "read"):
-        joined &= this[name] == last[name]
-    starts = [0, *(np.flatnonzero(~joined) + 1).tolist()]
-    return list(zip(starts, [*starts[1:], len(rows)], strict=True))
+        joined &= this[name] == previous[name]
+    return list(pairwise([0, *(np.flatnonzero(~joined) + 1).tolist(), len(uses)]))
+
+
+def _table_rows(stream: CheckedStream, request: int, findings: list[Finding]) -> Iterator[Record]:
+    for pool, uses in _uses(stream, request).items():
+        here = [finding for finding in findings if stream.pool_names[pool] in finding.pools]
+        in_finding = np.array([covers(np.array(finding.slots), uses["slot"]) for finding in here], np.bool_)
+        in_finding = in_finding.reshape(len(here), len(uses))
+        for start, stop in _runs(uses, in_finding):
+            use = dict(zip(_USE.names or (), uses[start].tolist(), strict=True))
+            yield use | {
+                "pool": stream.pool_names[pool],
+                "start": use["slot"],
+                "stop": use["slot"] + stop - start,
+                "position": None if use["position"] < 0 else use["position"],
+                "claim": _CLAIM_NAMES[use["claim"]],
+                "before": stream.name(use["before"]),
+                "before_tenant": stream.tenant(use["before"]),
+                "after": stream.name(use["after"]),
+                "after_tenant": stream.tenant(use["after"]),
+                "findings": [here[index].id for index in np.flatnonzero(in_finding[:, start])],
+            }
+
+
+def lineage(analysis: Analysis, request: str | int) -> pd.DataFrame:
+    """On each rank, and on both sides of a transfer."""
+    number = analysis.index.resolve(request)
+    findings = [found for found in analysis.summary.findings if number in (found.reader_number, found.writer_number)]
+    tables = [
+        frame(sorted(_table_rows(stream, local, findings), key=lambda row: row["opened"]), _COLUMNS)
+        for stream, local in analysis.index.sides(number)
+    ]
+    return pd.concat(tables, ignore_index=True)

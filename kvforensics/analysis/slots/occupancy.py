@@ -1,4 +1,4 @@
-"""Whose KV lies in which slot at which moment. The cost is one pass over the trail, however wide the view."""
+"""Whose KV lies in which slot at which moment. The cost is one pass over the change log, however wide the view."""
 
 from typing import NamedTuple
 
@@ -6,67 +6,62 @@ import numpy as np
 
 from kvforensics.analysis.loading.slot_change_log import (
     ALLOCATED,
+    CONTENT_SET,
     COPIED,
     GARBLED,
     NOBODY,
-    RESTAMPED,
-    UNOBSERVED,
+    NOT_OBSERVED,
     SlotChangeLog,
 )
 from kvforensics.analysis.slots.clock import Clock
 from kvforensics.events.runs import Array
 
-# HANDED_ON: allocated anew and not yet written, so that it still holds the KV of an earlier request.
+# RESERVED: held, with nothing in it. LEFT_OVER: released, with its KV still in it.
+# HANDED_ON: allocated again and not yet written, so that it still has the KV of an earlier request.
 EMPTY, RESERVED, IN_USE, LEFT_OVER, HANDED_ON, NOT_KNOWN, GARBAGE = range(7)
 
 
-class Grid(NamedTuple):
-    """Rows are slots, columns are moments. `written` and `claimed` are entries of the trail, or -1."""
+class SlotGrid(NamedTuple):
+    """Rows are slots, columns are moments."""
 
     states: Array
     writers: Array
     holders: Array  # the last to claim the slot, while anyone holds it
-    written: Array
-    claimed: Array
+    content_entries: Array  # the log's last entry that set the content, or -1
+    holder_entries: Array  # and the last that set the holder
 
-    def hide(self, moments: Array) -> None:
-        """Nothing is known of the columns that this mask selects."""
-        self.states[:, moments] = NOT_KNOWN
-        self.writers[:, moments] = self.holders[:, moments] = 0
-        self.written[:, moments] = self.claimed[:, moments] = -1
+    def hide(self, columns: Array) -> None:
+        """Mark the moments that this mask selects as not observed."""
+        self.states[:, columns] = NOT_KNOWN
+        self.writers[:, columns] = NOBODY
+        self.holders[:, columns] = NOBODY
+        self.content_entries[:, columns] = -1
+        self.holder_entries[:, columns] = -1
 
 
-def sample(trail: SlotChangeLog, has_claims: bool, slots: range, moments: Array, clock: Clock) -> Grid:
+def sample(log: SlotChangeLog, has_claims: bool, slots: range, moments: Array, clock: Clock) -> SlotGrid:
     """`moments` must ascend."""
-    until = trail.entries_until(clock.field, moments + clock.start)
-    # For each cell, the last entry that set its content, that set its claim, that filled it and that allocated it.
-    latest = np.full((4, len(moments), len(slots)), -1, np.int32 if len(trail.ops) < 2**31 else np.int64)
-    for entries, rows in trail.touches(slots, int(until[-1])):
-        ops, entries = trail.ops[entries], entries.astype(latest.dtype)
+    until = log.entries_until(clock.field, moments + clock.start)
+    # For each cell, the last entry that set its content, that set its holder, that filled it and that allocated it.
+    latest = np.full((4, len(moments), len(slots)), -1, np.int32 if len(log.ops) < 2**31 else np.int64)
+    for entries, rows in log.touches(slots, int(until[-1])):
+        ops = log.ops[entries]
+        entries = entries.astype(latest.dtype)
         cells = np.searchsorted(until, entries, side="right") * len(slots) + rows
-        for layer, chosen in enumerate([ops <= RESTAMPED, ops > RESTAMPED, ops <= COPIED, ops == ALLOCATED]):
+        for layer, chosen in enumerate([ops <= CONTENT_SET, ops > CONTENT_SET, ops <= COPIED, ops == ALLOCATED]):
             np.maximum.at(latest[layer].reshape(-1), cells[chosen], entries[chosen])
-    written, claimed, filled, allocated = np.maximum.accumulate(latest, axis=1).transpose(0, 2, 1)
-    writers, holders = _values(trail, written), _values(trail, claimed)
+    content_entries, holder_entries, filled, allocated = np.maximum.accumulate(latest, axis=1).transpose(0, 2, 1)
+    writers = log.values_of(content_entries)
+    holders = log.values_of(holder_entries)
 
-    held, in_use = holders > 0, (holders > 0) & (filled > allocated) | (holders == UNOBSERVED) | (not has_claims)
-    rules = [writers == UNOBSERVED, writers == GARBLED, (writers == NOBODY) & held, writers == NOBODY, in_use, held]
-    choices = np.array([NOT_KNOWN, GARBAGE, RESERVED, EMPTY, IN_USE, HANDED_ON], np.uint8)
-    states = np.select(rules, list(choices), np.uint8(LEFT_OVER))
-    return Grid(states, writers.clip(0), holders.clip(0), written, claimed)
-
-
-def _values(trail: SlotChangeLog, entries: Array) -> Array:
-    return np.where(entries < 0, NOBODY, trail.values[entries]) if len(trail.values) else np.zeros_like(entries)
-
-
-def last_writes(trail: SlotChangeLog, slots: Array, seqs: Array) -> tuple[Array, Array]:
-    """For each slot as of its own event: its writer or what stands for one, and whether a copy brought the KV."""
-    order = np.argsort(slots)
-    until, latest = trail.entries_until("seq", seqs[order]), np.full(len(slots), -1)
-    for entries, rows in trail.touches(slots[order], int(until.max(initial=0))):
-        chosen = (entries < until[rows]) & (trail.ops[entries] <= RESTAMPED)
-        np.maximum.at(latest, order[rows[chosen]], entries[chosen])
-    copied = np.zeros(len(slots), np.bool_)
-    copied[latest >= 0] = trail.ops[latest[latest >= 0]] == COPIED
-    return _values(trail, latest), copied
+    held = holders > 0
+    rules = {  # the first that applies wins
+        NOT_KNOWN: writers == NOT_OBSERVED,
+        GARBAGE: writers == GARBLED,
+        RESERVED: (writers == NOBODY) & held,
+        EMPTY: writers == NOBODY,
+        IN_USE: (held & (filled > allocated)) | (holders == NOT_OBSERVED) | (not has_claims),
+        HANDED_ON: held,
+    }
+    states = np.select(list(rules.values()), list(map(np.uint8, rules)), np.uint8(LEFT_OVER))
+    return SlotGrid(states, writers.clip(0), holders.clip(0), content_entries, holder_entries)

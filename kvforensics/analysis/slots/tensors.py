@@ -1,33 +1,50 @@
 """Stored KV, in its own dtype."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.dataframe import frame
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.errors import BadInput
-from kvforensics.events.model import Kind
+from kvforensics.events.model import Event, Kind
 from kvforensics.events.runs import Array, expand
 
 
-def stored(part: CheckedStream) -> Iterator[dict[str, Any]]:
-    for event in part.stored.skim([Kind.TENSOR], 1, part.stored.length, ["runs"]):
+def tensor_events(stream: CheckedStream) -> Iterator[Event]:
+    """The events that store KV, without their bytes."""
+    for event in stream.stored.skim([Kind.TENSOR], 1, stream.stored.length, ["runs"]):
         if event.kind == Kind.TENSOR:
-            info = part.results.pools[event.pool].info
-            when = {"event": event.seq, "time": event.time, "step": event.step}
-            layout = {"dtype": info["dtype"], "shape": tuple(info["shape"])}
-            yield {"pool": part.pool_names[event.pool], "slots": event.runs.tolist(), **when, **layout}
+            yield event
 
 
-def kv(part: CheckedStream, pool: int, slots: Array, step: int | None) -> Array:
-    info = part.results.pools[pool].info
-    holders = np.zeros(len(slots), np.int64)
-    for event in part.stored.skim([Kind.TENSOR], 1, part.stored.length, ["runs"]):
-        if event.kind == Kind.TENSOR and event.pool == pool and (step is None or event.step <= step):
-            holders[np.isin(slots, expand(event.runs))] = event.seq
-    if not holders.all() or "dtype" not in info:
-        missing = f"slot {slots[holders == 0][0]}" if len(slots) else "this pool"
+def tensor_table(analysis: Analysis) -> pd.DataFrame:
+    rows = (
+        {
+            "pool": stream.pool_names[event.pool],
+            "slots": event.runs.tolist(),
+            "step": event.step,
+            "time": event.time,
+            "event": event.seq,
+            "dtype": stream.results.pools[event.pool].info["dtype"],
+            "shape": tuple(stream.results.pools[event.pool].info["shape"]),
+        }
+        for stream in analysis.streams
+        for event in tensor_events(stream)
+    )
+    return frame(rows, "pool slots step time event dtype shape")
+
+
+def kv(stream: CheckedStream, pool: int, slots: Array, step: int | None) -> Array:
+    info = stream.results.pools[pool].info
+    stored_at = np.zeros(len(slots), np.int64)  # for each slot, the last event that has its KV
+    for event in tensor_events(stream):
+        if event.pool == pool and (step is None or event.step <= step):
+            stored_at[np.isin(slots, expand(event.runs))] = event.seq
+    if not stored_at.all() or "dtype" not in info:
+        missing = f"slot {slots[stored_at == 0][0]}" if len(slots) else "this pool"
         raise BadInput(
             f"no KV is stored for {missing}{'' if step is None else f' by step {step}'}; `.tensors` lists what is, "
             "and `capture --tensors findings` or `--tensors all` stores it"
@@ -36,9 +53,9 @@ def kv(part: CheckedStream, pool: int, slots: Array, step: int | None) -> Array:
 
     dtype = np.dtype(getattr(ml_dtypes, info["dtype"], info["dtype"]))
     values = np.empty((len(slots), *info["shape"]), dtype)
-    for seq in np.unique(holders).tolist():
-        event = part.stored.event(seq)
-        places = {slot: place for place, slot in enumerate(expand(event.runs).tolist())}
+    for seq in np.unique(stored_at).tolist():
+        event = stream.stored.event(seq)
+        row_of = {slot: row for row, slot in enumerate(expand(event.runs).tolist())}
         rows = np.frombuffer(event.blob, dtype).reshape(-1, *info["shape"])
-        values[holders == seq] = rows[[places[slot] for slot in slots[holders == seq].tolist()]]
+        values[stored_at == seq] = rows[[row_of[slot] for slot in slots[stored_at == seq].tolist()]]
     return values

@@ -1,165 +1,110 @@
-"""Each pool's health as it runs: the figures of `analysis.health`, kept without a trace."""
+"""Each pool's cache metrics, kept up to date as events are checked."""
 
 import time
-from collections.abc import Callable
 
 import numpy as np
 
-from kvforensics.check.pool import BY_OWNER, ShadowPool
-from kvforensics.check.results import RequestResult
-from kvforensics.check.slots import Slots
-from kvforensics.collector.live.part import Part
-from kvforensics.collector.pipeline import EventPipeline
-from kvforensics.events.model import BLANK, FIRST_DIGEST, UNKNOWN, Event, Kind
-from kvforensics.events.runs import Array, count, grown, repeated, union
+from kvforensics.check.health import PoolHealth, PrefixHits
+from kvforensics.check.pool import ShadowPool
+from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
+from kvforensics.events.model import Event, Kind
+from kvforensics.events.runs import Array, count
 
 REUSE_BUCKETS = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0, 3600.0)  # seconds
-_HELD, _UNOBSERVED = -1.0, -2.0
-_MAX_CLOSED = 16
-_MAX_UNSORTED = 1024
-_CENSUS_SECONDS, _CENSUS_SHARE = 1.0, 0.01  # of the collector's time, as a census looks at every slot
+_MAX_CLOSED_POOLS = 16
+_MAX_PENDING_BATCHES = 1024
+_LARGE_BATCH = 1 << 12  # slots
+# Counting a pool's slots looks at all of them, so it is limited to an interval and to a share of the collector's time.
+_CENSUS_SECONDS = 1.0
+_CENSUS_SHARE = 0.01
+
+_CLAIM_KINDS = frozenset((Kind.ALLOC, Kind.GROW, Kind.SHARE, Kind.RELEASE))
+_WRITE_KINDS = frozenset((Kind.WRITE, Kind.COPY, Kind.RECEIVE))
+_POOL_KINDS = frozenset((Kind.POOL, Kind.GAP, Kind.CLOSE))
 
 
-class PoolHealth:
-    def __init__(self, pool: ShadowPool) -> None:
-        self.name = str(pool.result.info["name"])
-        self.prompt_tokens = self.hit_tokens = 0
-        self.reused, self.seconds_to_reuse = np.zeros(len(REUSE_BUCKETS) + 1, np.int64), 0.0
-        self.slots: dict[str, int] = {}  # empty while the pool has no claims on record, and once it is gone
-        self._released = np.zeros(pool.size)  # when, or one of the marks; 0 for a free slot that no request left
-        self._waits: list[Array] = []
-        self.forget_requests()
-        if pool.result.info.get("warm"):
-            self.forget_claims()
+class PoolMetrics:
+    """What is exported for one pool. The counters outlive the pool."""
 
-    def forget_claims(self) -> None:
-        self._released[:] = _UNOBSERVED
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.hits = PrefixHits()
+        self.slots: dict[str, int] = {}  # by state; empty while the pool has no claims on record, and once it is closed
+        self.reused = np.zeros(len(REUSE_BUCKETS) + 1, np.int64)  # slots, by bucket
+        self.seconds_to_reuse = 0.0
+        self._pending_waits: list[Array] = []
 
-    def forget_requests(self) -> None:
-        self._unmatched = np.zeros(0, np.int32)  # by request: prompt tokens that were no hit; -1 before its first claim
-        self._has_written = np.zeros(0, np.bool_)
-
-    def _make_room(self, request: int) -> None:
-        self._unmatched = grown(self._unmatched, request + 1, -1)
-        self._has_written = grown(self._has_written, request + 1)
-
-    def wrote(self, request: int) -> None:
-        self._make_room(request)
-        self._has_written[request] = True
-
-    def counted(self, request: int) -> None:
-        self._make_room(request)
-        self._unmatched[request] = 0
-
-    def claimed(self, request: int, result: RequestResult, shared: int) -> None:
-        self._make_room(request)
-        if self._unmatched[request] < 0:
-            # A gap may hide a request's hit.
-            self._unmatched[request] = tokens = 0 if result.in_gap else result.prompt_length
-            self.prompt_tokens += tokens
-        if shared and not self._has_written[request]:
-            hits = min(shared, int(self._unmatched[request]))
-            self._unmatched[request] -= hits
-            self.hit_tokens += hits
-
-    def allocate(self, pool: ShadowPool, event: Event) -> None:
-        # A slot that is handed out twice at once is reused once.
-        slots = Slots(union(event.runs) if len(repeated(event.runs)) else event.runs)
-        released = slots.take(self._released)
-        self._waits.append(event.time - released[released > 0])
-        if len(self._waits) > _MAX_UNSORTED or slots.count > 1 << 12:
+    def add_waits(self, waits: Array) -> None:
+        self._pending_waits.append(waits)
+        if len(self._pending_waits) > _MAX_PENDING_BATCHES or len(waits) > _LARGE_BATCH:
             self.sort_waits()
-        for_the_cache = event.kind == Kind.ALLOC and not event.request  # which is no claim, and ends none
-        slots.put(self._released, np.where(slots.take(pool.others), _UNOBSERVED, 0) if for_the_cache else int(_HELD))
-
-    def share(self, event: Event) -> None:
-        Slots(event.runs).put(self._released, int(_HELD))
-
-    def release(self, pool: ShadowPool, event: Event) -> None:
-        slots = Slots(event.runs)
-        before = slots.take(self._released)
-        before[(before < 0) & ((slots.take(pool.owner) | slots.take(pool.others)) == 0)] = event.time
-        slots.put(self._released, before)
 
     def sort_waits(self) -> None:
-        if self._waits:
-            waits, self._waits = np.concatenate(self._waits).clip(0), []
+        """Bring `reused` and `seconds_to_reuse` up to date."""
+        if self._pending_waits:
+            waits = np.concatenate(self._pending_waits).clip(0)
+            self._pending_waits = []
             self.reused += np.bincount(np.searchsorted(REUSE_BUCKETS, waits), minlength=len(self.reused))
             self.seconds_to_reuse += float(waits.sum())
 
-    def take_census(self, pool: ShadowPool) -> None:
-        if pool.result.has_claims:
-            contexts, held = pool.context[: pool.size], self._released == _HELD
-            if (unknown := contexts == UNKNOWN).any():
-                # KV computed from tokens that are not on record lies there all the same.
-                written = (pool.computed > pool.last_gap) & (pool.how == BY_OWNER) & (pool.shelved < FIRST_DIGEST)
-                unknown &= ~(written & (pool.writer != 0))[: pool.size]
-            unobserved = (self._released == _UNOBSERVED) | (unknown & ~held)
-            states = {"held": held, "unscrubbed": (contexts != BLANK) & ~held & ~unobserved, "unobserved": unobserved}
-            self.slots = {name: int(np.count_nonzero(each)) for name, each in states.items()}
-            self.slots["empty"] = pool.size - sum(self.slots.values())
 
-    def retire(self) -> None:
-        self.slots, self._released = {}, np.zeros(0)
-        self.forget_requests()
-
-
-class CacheMetrics(Part):
+class CacheMetrics(PipelineObserver):
     def __init__(self, pipeline: EventPipeline) -> None:
-        self.pools: dict[int, PoolHealth] = {}
-        self._pipeline, self._census_due = pipeline, 0.0
-        self._handlers: dict[int, Callable[[PoolHealth, ShadowPool, Event], None]] = {
-            Kind.ALLOC: self._alloc,
-            Kind.GROW: PoolHealth.allocate,
-            Kind.SHARE: self._share,
-            Kind.RELEASE: PoolHealth.release,
-            **dict.fromkeys(
-                (Kind.WRITE, Kind.COPY, Kind.RECEIVE), lambda health, _, event: health.wrote(event.request)
-            ),
-        }
-        self._of_all_pools = frozenset((Kind.POOL, Kind.GAP, Kind.CLOSE))
+        self.pools: dict[int, PoolMetrics] = {}
+        self._health: dict[int, PoolHealth] = {}  # of the pools that are open
+        self._pipeline = pipeline
+        self._census_due = 0.0
 
     def after_check(self, event: Event) -> None:
-        if handler := self._handlers.get(event.kind):
-            if len(event.runs):
-                handler(self.pools[event.pool], self._pipeline.checker.state.pools[event.pool], event)
-        elif event.kind in self._of_all_pools:
-            self._review(event)
+        if event.kind in _POOL_KINDS:
+            self._update_pools(event)
+        elif event.kind in _WRITE_KINDS and len(event.runs):
+            self.pools[event.pool].hits.write(event.request)
+        elif event.kind in _CLAIM_KINDS and len(event.runs):
+            self._update_claims(self._pipeline.state.pools[event.pool], event)
 
-    def _claim(self, health: PoolHealth, pool: ShadowPool, event: Event, shared: int) -> None:
-        if event.request and not pool.result.info.get("recurrent"):
-            health.claimed(event.request, self._pipeline.checker.state.results.requests[event.request], shared)
+    def _update_claims(self, pool: ShadowPool, event: Event) -> None:
+        metrics = self.pools[event.pool]
+        health = self._health[event.pool]
+        if event.kind == Kind.RELEASE:
+            health.release(pool, event)
+            return
+        shared = 0
+        if event.kind == Kind.SHARE:
+            health.share(event)
+            shared = count(event.runs)
+        else:
+            metrics.add_waits(health.allocate(pool, event))
+        if event.request and not pool.recurrent:
+            request = self._pipeline.state.results.requests[event.request]
+            # A gap may hide a request's hits, so its prompt is left out.
+            metrics.hits.claim(event.request, 0 if request.in_gap else request.prompt_length, shared)
 
-    def _alloc(self, health: PoolHealth, pool: ShadowPool, event: Event) -> None:
-        health.allocate(pool, event)
-        self._claim(health, pool, event, 0)
-
-    def _share(self, health: PoolHealth, pool: ShadowPool, event: Event) -> None:
-        health.share(event)
-        self._claim(health, pool, event, count(event.runs))
-
-    def _review(self, event: Event) -> None:
-        pools = self._pipeline.checker.state.pools
-        for number, pool in pools.items():
-            if number not in self.pools:
-                self.pools[number] = PoolHealth(pool)
+    def _update_pools(self, event: Event) -> None:
+        open_pools = self._pipeline.state.pools
+        for number, pool in open_pools.items():
+            if number not in self._health:
+                self.pools[number] = PoolMetrics(str(pool.result.info["name"]))
+                self._health[number] = PoolHealth(pool)
             elif event.kind == Kind.GAP and pool.last_gap == event.seq:
-                self.pools[number].forget_claims()
-        closed = [number for number in self.pools if number not in pools]
+                self._health[number].forget_claims()
+        closed = [number for number in self.pools if number not in open_pools]
         for number in closed:
-            self.pools[number].retire()
-        for number in closed[:-_MAX_CLOSED]:
+            self._health.pop(number, None)
+            self.pools[number].slots = {}
+        for number in closed[:-_MAX_CLOSED_POOLS]:
             del self.pools[number]
 
     def poll(self) -> None:
-        if (began := time.monotonic()) >= self._census_due:
-            for number, pool in self._pipeline.checker.state.pools.items():
-                self.pools[number].take_census(pool)
-            self._census_due = began + max(_CENSUS_SECONDS, (time.monotonic() - began) / _CENSUS_SHARE)
+        began = time.monotonic()
+        if began < self._census_due:
+            return
+        for number, pool in self._pipeline.state.pools.items():
+            if pool.result.has_claims:
+                self.pools[number].slots = self._health[number].count_slots(pool)
+        self._census_due = began + max(_CENSUS_SECONDS, (time.monotonic() - began) / _CENSUS_SHARE)
 
     def after_rotation(self) -> None:
-        for health in self.pools.values():
-            health.forget_requests()
-        for number, sequence in self._pipeline.checker.state.sequences.items():
-            for pool in sequence.holdings:
-                self.pools[pool].counted(number)
+        sequences = self._pipeline.state.sequences
+        for pool, metrics in self.pools.items():
+            metrics.hits.renumber([number for number, sequence in sequences.items() if pool in sequence.holdings])
