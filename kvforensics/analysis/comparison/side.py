@@ -33,7 +33,7 @@ class ComparedCapture:
         self._add_circumstances()
 
     def _add_circumstances(self) -> None:
-        """One boolean column for each."""
+        """Add a boolean column to `requests` for each circumstance."""
         columns = {name: np.zeros(len(self._groups), np.bool_) for name in circumstances.WORDS}
         index = self.analysis.index
         for stream in self.analysis.streams:

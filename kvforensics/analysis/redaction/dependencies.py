@@ -58,10 +58,12 @@ class FindingDependencies:
         return len(self._requests) + sum(map(len, self._events.values()))
 
     def _add_request(self, number: int) -> None:
-        if number and number not in self._requests:
-            self._requests.add(number)
-            for side in self._index.other_sides(number):
-                self._add_request(side)
+        waiting = [number]
+        while waiting:
+            side = waiting.pop()
+            if side and side not in self._requests:
+                self._requests.add(side)
+                waiting += self._index.other_sides(side)
 
     def _add_findings(self, findings: Iterable[tuple[CheckedStream, RawFinding]]) -> None:
         waiting = list(findings)

@@ -84,7 +84,10 @@ def _replay(analysis: Analysis, stream: CheckedStream, finding: Finding) -> "_Fi
     if not raw_findings:
         return None
     writers |= in_stream(index.other_sides(writer))
-    answering = min(in_stream([index.receiver(finding.reader_number)]) - readers, default=raw_findings[0].reader)
+    # If the reader sent its KV on, the receiving side on the same rank generated the answer.
+    reader = raw_findings[0].reader
+    receivers = in_stream(index.other_sides(finding.reader_number))
+    answering = max((local for local in receivers if stream.results.requests[local].sender == reader), default=reader)
     return _FindingReplay(stream, raw_findings, writers, answering)
 
 
