@@ -5,9 +5,8 @@ import os
 import re
 import shutil
 import subprocess
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import kvforensics
 from kvforensics.errors import BadInput
@@ -75,7 +74,3 @@ def find_engine(program: str, preferred: str | None) -> InstalledEngine:
         if line.startswith("kvforensics {"):
             return InstalledEngine(**json.loads(line.removeprefix("kvforensics ")))
     raise BadInput(f"{program} did not answer as Python 3.10 or later would; give the engine's Python")
-
-
-def examine(program: str, preferred: str | None) -> dict[str, Any]:
-    return asdict(find_engine(program, preferred))
