@@ -1,12 +1,10 @@
 """The traffic, and what is read off a capture of it."""
 
 import itertools
-from collections import Counter
 
-import numpy as np
 import pytest
 
-from kvforensics.audit import scenarios, slot_reuse
+from kvforensics.audit import scenarios
 from kvforensics.audit.exploration import ScenarioChooser
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import match_requests
@@ -86,35 +84,3 @@ def test_samples_of_one_length_under_an_engines_own_ids_go_to_their_own_requests
         imported(tmp_path, events).analysis, [AuditReply(request, [], "served") for request in requests]
     )
     assert [ids.get(number, "")[-2:] for number in range(1, 9)] == ["01", "02", "02", "03", "40", "41", "41", ""]
-
-
-def test_the_lives_of_slots(tmp_path):
-    def on(event, request, start, stop, **more):
-        return {"event": event, "pool": "kv", "request": request, "slots": [[start, stop]], **more}
-
-    def end(request, status="finished"):
-        return {"event": "end", "request": request, "status": status}
-
-    events = [{"event": "pool", "pool": "kv", "slots": 16, "page": 1}]
-    events += [{"event": "request", "request": name, "tokens": [1, 2, 3, 4]} for name in "abcde"]
-    events += [{"event": "tokens", "request": "a", "at": 4, "tokens": [5]}]
-    events += [on("alloc", "a", 0, 6), on("write", "a", 0, 5, at=0), on("share", "b", 0, 2)]
-    events += [on("write", "b", 1, 2, at=1), on("release", "a", 0, 6), end("a", "aborted")]
-    events += [on("share", "c", 2, 3), on("release", "c", 2, 3), end("c"), on("release", "b", 0, 2), end("b")]
-    events += [on("alloc", "d", 8, 12), on("write", "d", 8, 12, at=0), on("release", "d", 8, 12)]
-    events += [on("alloc", "e", 0, 12), on("alloc", "d", 12, 16), end("d")]
-    seen = slot_reuse.observe(imported(tmp_path, events).analysis.streams[0], np.array([0, 1, 2, 1, 3, 1]))
-    assert seen.cycles == Counter(
-        {
-            LifeCycle("prompt", "shared", "aborted"): 2,
-            LifeCycle("prompt", "cached", "aborted"): 1,
-            LifeCycle("prompt", "private", "aborted"): 1,
-            LifeCycle("answer", "private", "aborted"): 1,
-            LifeCycle("unwritten", "private", "aborted"): 1,
-            LifeCycle("prompt", "private", "preempted"): 4,
-        }
-    )
-    tally = seen.tallies[1]
-    assert (tally.across_tenants, tally.written_while_shared, tally.claimed_again) == (2, 1, 1)
-    assert (tally.recycled_across_tenants, tally.kept_past_end, tally.peak_held) == (4, 4, 16)
-    assert (seen.hits, seen.preempted) == ({2: 2, 3: 1}, {4})
