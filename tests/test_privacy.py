@@ -42,7 +42,7 @@ def test_a_captured_command_stores_only_what_is_listed_and_none_of_its_arguments
     )
     assert result.returncode == 0, result.stderr
     assert unlisted(tmp_path / "out") == set()
-    infos = [event.info for part in kvforensics.open(tmp_path / "out")._parts for event in part.events()]
+    infos = [event.info for stream in kvforensics.open(tmp_path / "out").analysis.streams for event in stream.events()]
     assert any(info.get("tenant") == "acme" for info in infos)
     assert not [info for info in infos if "SECRET" in str(info) or str(tmp_path) in str(info)]
 
