@@ -5,10 +5,12 @@ import os
 import random
 import shutil
 import time
+from operator import attrgetter
 
 import pytest
 
 import kvforensics
+from kvforensics.analysis.tenants.exposure import exposures
 from kvforensics.analysis.views import wording
 from kvforensics.check import saved_findings
 from kvforensics.cli.main import main
@@ -80,7 +82,7 @@ def told(capture):
 
 def exposed(capture):
     fields = ("reader", "tenant", "private_tokens", "shared_tokens", "common_tokens")
-    rows = [(*(each[field] for field in fields), sorted(each["requests"])) for each in capture._exposures]
+    rows = [(*attrgetter(*fields)(row), sorted(row.requests)) for row in exposures(capture.analysis)]
     return sorted(rows, key=repr)
 
 
@@ -395,7 +397,7 @@ def test_when_summaries_overflow_the_worst_stay_and_the_rest_are_counted(tmp_pat
 @pytest.mark.parametrize("keep", [KEEP, None])
 def test_a_finding_is_on_disk_when_it_is_told_although_the_disk_is_full(tmp_path, full_disk, keep):
     flight, seen = Flight(tmp_path, keep).feed(START), []
-    flight.found = lambda finding: seen.append(kvforensics.open(tmp_path))
+    flight.on_finding = lambda finding: seen.append(kvforensics.open(tmp_path))
     full_disk()
     flight.feed(leak())
     [capture] = seen

@@ -41,7 +41,7 @@ def timeless(capture):
             return {key: stripped(each) for key, each in value.items() if key not in times}
         return list(map(stripped, value)) if isinstance(value, list) else value
 
-    return stripped([capture.to_dict(), capture._requests])
+    return stripped([capture.to_dict(), [request.to_dict() for request in capture.analysis.requests]])
 
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
@@ -289,7 +289,7 @@ def test_the_end_of_a_dead_recorders_capture_stays_a_gap_in_an_export(tmp_path, 
 def test_a_finding_is_on_disk_by_the_time_it_is_told(tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "_COMMIT_SECONDS", float("inf"))
     flight, seen = Flight(tmp_path), []
-    flight.found = lambda finding: seen.append(found(kvforensics.open(tmp_path)))
+    flight.on_finding = lambda finding: seen.append(found(kvforensics.open(tmp_path)))
     flight.feed([*A_HAS_LEFT, *leak()]).close()
     assert seen == [[LEAK]]
 
