@@ -27,31 +27,9 @@ PathLike = str | os.PathLike[str]
 class Capture:
     """A checked capture. A request is named by its id or, where ids repeat, by its number in `requests`."""
 
-    def __init__(self, analysis: Analysis, *more: Any, **options: Any) -> None:  # BRIDGE-ARGS
-        # BRIDGE-START
-        if not isinstance(analysis, Analysis):
-            options["cache"] = options.pop("_memo", None)
-            options["columns"] = options.get("columns") or {}
-            analysis = analyze([Path(path).expanduser() for path in (analysis, *more)], LoadOptions(**options))
-        self._log, self._columns, self._options = analysis.options.log, analysis.options.columns, analysis.options.flags
-        self._attribution, self._parts, self._files = analysis.attribution, analysis.streams, analysis.files
-        self._recorded, self._ranks, self._responses = analysis.recorded_streams, analysis.index, analysis.index
-        self._requests, self._coverage, self._doubts = analysis.requests, analysis.coverage, analysis.doubts
-        self._clearing, self._devices, self._summary = analysis.clearing, analysis.gpus, analysis.summary
-        self._number, self._pool = analysis.index.resolve, analysis.pool
-        # BRIDGE-END
+    def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis  # typed, for the report, the plots and the commands; not a public interface
         self.paths = analysis.paths
-
-    # BRIDGE-START
-    @classmethod
-    def of(cls, analysis: Analysis) -> "Capture":
-        return cls(analysis)
-
-    _exposures = property(lambda self: exposure.exposures(self.analysis))
-    _tenants = property(lambda self: notification.tenant_statuses(self.analysis))
-    _health = property(lambda self: health.pool_health(self.analysis))
-    # BRIDGE-END
 
     @property
     def verdict(self) -> str:

@@ -33,13 +33,8 @@ class EvidenceFolder:
     files: list[EvidenceFile]
     unread: int  # how many of its .h5 files were not opened
 
-    @property
-    def exhibits(self) -> list[EvidenceFile]:  # BRIDGE
-        return self.files
-
 
 def folders(analysis: Analysis) -> list[EvidenceFolder]:
-    analysis = getattr(analysis, "analysis", analysis)  # BRIDGE
     files_by_folder: dict[Path, list[Path]] = {}
     for file in analysis.files:
         files_by_folder.setdefault(file.parent, []).append(file)

@@ -21,27 +21,6 @@ class JsonFields:
                 fields[name] = _to_json(value)
         return fields
 
-    # BRIDGE-START
-    def __getitem__(self, key: str) -> Any:
-        return getattr(self if hasattr(self, key) else getattr(self, "when", self), key)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        try:
-            return self[key]
-        except AttributeError:
-            return default
-
-    def __contains__(self, key: str) -> bool:
-        return key in self.to_dict()
-
-    def keys(self) -> Any:
-        return self.to_dict().keys()
-
-    def __or__(self, other: Any) -> Any:
-        return dict(self) | other
-
-    # BRIDGE-END
-
 
 def _to_json(value: Any) -> Any:
     if isinstance(value, JsonFields):

@@ -29,7 +29,7 @@ AT_ONCE = sys.executable, "-c", _AT_ONCE
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
-    record(traffic.made_up(8_000_000), folder)
+    record(traffic.synthetic(8_000_000), folder)
     return folder / "node"
 
 

@@ -48,9 +48,7 @@ class Doubts:
             return False
         if request.verdict == "inconclusive":
             # With no read and no gap here, it is only a checkpoint's memory of its verdict before the window.
-            reasons = (
-                reason_of(gap.why) for gap in self._coverage.gaps if gap.why != GapReason.STILL_RECORDING.value
-            )  # BRIDGE
+            reasons = (reason_of(gap.why) for gap in self._coverage.gaps)
             return request.reads > 0 or any(reason is not GapReason.STILL_RECORDING for reason in reasons)
         return bool(request.unverified or request.number in self._read_in_a_gap or self._index.missing_ranks)
 

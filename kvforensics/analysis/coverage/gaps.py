@@ -78,11 +78,11 @@ def _set_bounds(
     node = recording.node
     index = next(index for index, other in enumerate(node.recordings) if other is recording)
     reason = reason_of(gap.why)
-    if reason is GapReason.STILL_RECORDING or gap.why == GapReason.STILL_RECORDING.value:  # BRIDGE
+    if reason is GapReason.STILL_RECORDING:
         gap.bounds = Interval(Instant(recording.stop, math.inf), LATEST)
         return
     gap.interrupts = [node]
-    if reason is GapReason.NOT_WRITTEN or gap.why == GapReason.NOT_WRITTEN.value:  # BRIDGE
+    if reason is GapReason.NOT_WRITTEN:
         before = Instant(node.recordings[index - 1].stop, math.inf) if index else EARLIEST
         gap.bounds = Interval(before, Instant(max(before.time, recording.start), 0))
         return

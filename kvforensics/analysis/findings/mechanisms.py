@@ -7,13 +7,6 @@ from kvforensics.analysis.results import Finding
 from kvforensics.check.causes import CAUSES
 from kvforensics.check.results import FOREIGN, TAINTED
 
-# BRIDGE-START
-REJECTED = "rejected-transfer"
-SHORT_COPY = "short-copy"
-KEPT_STATE = "kept-state"
-LATE_COPY = "late-copy"
-# BRIDGE-END
-
 
 @dataclass(frozen=True)
 class FindingGroup:

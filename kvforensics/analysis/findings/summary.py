@@ -132,20 +132,3 @@ def _node_names(streams: Sequence[CheckedStream]) -> dict[str, str]:
         return {}
     common = Path(os.path.commonpath([folder.parent for folder in folders.values()]))
     return {name: folder.relative_to(common).as_posix() for name, folder in folders.items()}
-
-
-# BRIDGE-START
-def releases(parts):  # type: ignore
-    sources = [each for part in parts for each in part.results.sources.values() if each.get("engine")]
-    pairs = dict.fromkeys((each["engine"], each.get("version")) for each in sources)
-    return [{"engine": engine, "version": version} for engine, version in pairs]
-
-
-def judged(findings, gaps, requests):  # type: ignore
-    observed = _coverage_summary(requests, gaps, [], None, None)
-    return _verdict(findings, observed), {
-        k: observed[k] for k in ("requests", "gaps", "reads", "unverified", "cut_short")
-    }
-
-
-# BRIDGE-END

@@ -114,6 +114,3 @@ def open_files(paths: Sequence[Path], window: Span) -> CaptureFiles:
     if not files.segments:
         raise BadInput("no capture has events from that time; leave out --since and --until to see what they cover")
     return files
-
-
-take = CaptureFiles  # BRIDGE

@@ -143,10 +143,7 @@ class _NodeCheck:
     def _end(self, stream: Segment | SegmentRun, last_event: int, sources: set[int] | None = None) -> None:
         if stream.until:
             self._checker.end_window(stream.until, last_event, sources)
-        if (
-            reason_of(stream.unfinished) is GapReason.STILL_RECORDING
-            or stream.unfinished == GapReason.STILL_RECORDING.value
-        ):  # BRIDGE
+        if reason_of(stream.unfinished) is GapReason.STILL_RECORDING:
             self._state.results.gaps.append(RawGap(GapReason.STILL_RECORDING.message(), last_event, 0, NO_RUNS))
         elif stream.unfinished:
             self._checker.cut_off(stream.unfinished, last_event, sources)

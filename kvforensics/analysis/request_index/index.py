@@ -52,7 +52,6 @@ class RequestIndex:
             for request in members:
                 request.response = response
             self._share_tenant(members)
-        self.all = self.responses  # BRIDGE
 
     def _merge_records(self) -> dict[int, Request]:
         groups: dict[int, dict[int, list[Request]]] = defaultdict(lambda: defaultdict(list))  # by request and rank

@@ -185,13 +185,3 @@ def locate(streams: Sequence[CheckedStream], number: int) -> tuple[CheckedStream
     """The stream that has this record, and the record's number within it."""
     stream = next(stream for stream in reversed(streams) if stream.offset < number)
     return stream, number - stream.offset
-
-
-# BRIDGE-START
-def Ranks(parts):  # type: ignore
-    from kvforensics.analysis.request_index.index import RequestIndex
-
-    return RequestIndex(parts)
-
-
-# BRIDGE-END
