@@ -30,7 +30,8 @@ def decode(data: bytes, encodings: Sequence[str] = ENCODINGS) -> Decoded | None:
     # The library ranks by how much a text looks like prose, so it can put cp1252 above valid UTF-8 that is full of ids.
     for match in sorted(matches, key=lambda match: match.encoding != "utf_8"):
         text = str(match)
-        if "\0" not in text:
+        # UTF-16 is often valid UTF-8 too, but then it has NULs from the start. A later NUL is a stray character.
+        if "\0" not in (text[:100] if match.encoding == "utf_8" else text):
             guessed = match.encoding != "utf_8" and not match.bom
             return Decoded(text.removeprefix("\ufeff"), match.encoding, guessed)
     return None

@@ -30,9 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-words = shared.split_flags
-
-
 def _engine_of_log(path: Path, log: str) -> str:
     from kvforensics.doctor import sglang, vllm_log
 

@@ -38,7 +38,7 @@ COMMANDS = (
 )
 
 
-def buildbuild_parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="kvforensics",
         description="Find, attribute and explain KV-cache leaks in LLM serving.",
@@ -60,7 +60,7 @@ def _discard_output() -> None:
 
 
 def main(argv: list[str] | None = None) -> int:
-    arguments = buildbuild_parser().parse_args(argv)
+    arguments = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

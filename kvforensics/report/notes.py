@@ -173,7 +173,7 @@ def read(path: Path) -> Notes:
     if len(data) > MAX_BYTES:
         raise BadInput(f"the notes {path} are larger than {MAX_BYTES:,} bytes; keep logs and the like in other files")
     decoded = decode(data, _ENCODINGS)
-    if decoded is None or decoded.text.startswith("{\\rtf"):
+    if decoded is None or "\0" in decoded.text or decoded.text.startswith("{\\rtf"):
         raise BadInput(f"the notes {path} are not plain text; save them as Markdown or text, in UTF-8")
     return parse(decoded.text)
 

@@ -54,7 +54,7 @@ def test_a_fault_of_our_own_exits_with_4_and_quotes_no_data(tmp_path, monkeypatc
     def broken(*paths, **options):
         raise KeyError("".join(["sec", "ret"]))
 
-    monkeypatch.setattr("kvforensics.analysis.capture.read", broken)
+    monkeypatch.setattr("kvforensics.analysis.core.load", broken)
     assert main(["analyze", str(tmp_path)]) == 4
     assert "secret" not in capsys.readouterr().err
 
