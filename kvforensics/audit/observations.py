@@ -49,7 +49,7 @@ class Observations:
     """Requests are keyed by the id that we sent."""
 
     def __init__(self, analysis: Analysis, replies: list[AuditReply]) -> None:
-        self.summary = analysis.summary
+        self.analysis = analysis
         self.replies = replies
         self.requests: dict[str, list[Request]] = {}  # one for each sample, and each side of a transfer
         self.cycles: Counter[slot_reuse.LifeCycle] = Counter()

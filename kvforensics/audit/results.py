@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.results import JsonFields, Summary
 from kvforensics.analysis.views import wording
 from kvforensics.audit import scenarios, sheet, slot_reuse
@@ -127,12 +127,12 @@ def _unreached_doubts(results: list[ScenarioResult]) -> list[str]:
     ]
 
 
-def evaluate(session: AuditSession, capture: Capture, limits: EngineLimits | None) -> AuditResult:
+def evaluate(session: AuditSession, analysis: Analysis, limits: EngineLimits | None) -> AuditResult:
     """Without limits, as after a replay, no scenario was aimed at and there is no isolation sheet."""
-    summary = capture.analysis.summary
+    summary = analysis.summary
     replies = session.driver.replies
-    observed = Observations(capture.analysis, replies)
-    setup = session.setup(capture.analysis)
+    observed = Observations(analysis, replies)
+    setup = session.setup(analysis)
     scenario_results = []
     cycles = []
     if limits:
@@ -151,6 +151,6 @@ def evaluate(session: AuditSession, capture: Capture, limits: EngineLimits | Non
         setup=setup,
         scenarios=scenario_results,
         life_cycles=cycles,
-        sheet=sheet.measure(observed, capture.health, limits, setup) if limits else [],
+        sheet=sheet.measure(observed, limits, setup) if limits else [],
         analysis=summary,
     )

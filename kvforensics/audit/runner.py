@@ -3,7 +3,7 @@
 import contextlib
 import time
 
-from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.core import Analysis
 from kvforensics.audit import reproduction, scenarios, shrinking
 from kvforensics.audit.exploration import ScenarioChooser, explore
 from kvforensics.audit.limits import EngineLimits
@@ -16,7 +16,7 @@ from kvforensics.errors import BadInput, warn
 from kvforensics.text import counted
 
 
-def audit(options: AuditOptions) -> tuple[AuditResult, Capture]:
+def audit(options: AuditOptions) -> tuple[AuditResult, Analysis]:
     limits = None
     candidates = None
     with open_session(options, options.output) as session, contextlib.suppress(NotRecorded):
@@ -24,14 +24,14 @@ def audit(options: AuditOptions) -> tuple[AuditResult, Capture]:
         _send_scenarios(session, limits)
         session.wait_until_recorded()  # or the last requests' findings would be missed
         candidates = reproduction.find_candidates(session, limits)
-    result, capture = _conclude(session, limits)
+    result, analysis = _conclude(session, limits)
     # Only a failure that the closed capture shows too gets a reproducer.
-    if candidates and shrinking.find_failure(capture.analysis, session.driver.rounds, candidates.original.mechanism):
+    if candidates and shrinking.find_failure(analysis, session.driver.rounds, candidates.original.mechanism):
         result.reproducer = reproduction.save_reproducer(session, candidates, result.setup)
-    return result, capture
+    return result, analysis
 
 
-def replay(reproducer: Reproducer, options: AuditOptions) -> tuple[AuditResult, Capture]:
+def replay(reproducer: Reproducer, options: AuditOptions) -> tuple[AuditResult, Analysis]:
     with open_session(options, options.output) as session:
         session.choose_dialect(reproducer.engine)
         warn(f"replaying {counted(len(all_requests(reproducer.traffic)), 'request')}")
@@ -54,7 +54,7 @@ def _send_scenarios(session: AuditSession, limits: EngineLimits) -> None:
     session.traffic_seconds = time.monotonic() - began
 
 
-def _conclude(session: AuditSession, limits: EngineLimits | None) -> tuple[AuditResult, Capture]:
+def _conclude(session: AuditSession, limits: EngineLimits | None) -> tuple[AuditResult, Analysis]:
     warn("checking the capture")
-    capture = Capture(session.captures.finalize(session.options.output / "capture"))
-    return evaluate(session, capture, limits), capture
+    analysis = session.captures.finalize(session.options.output / "capture")
+    return evaluate(session, analysis, limits), analysis

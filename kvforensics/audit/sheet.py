@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from kvforensics.analysis.results import JsonFields
+from kvforensics.analysis.slots.health import health_table
 from kvforensics.analysis.views import wording
 from kvforensics.audit import traffic
 from kvforensics.audit.limits import EngineLimits
@@ -61,9 +62,10 @@ def _scrubbing(observed: Observations) -> _Measured:
     return PARTLY if intact or (when_free < released and not zeroed) else YES, detail, figures
 
 
-def _lingering(observed: Observations, health: pd.DataFrame) -> _Measured:
+def _lingering(observed: Observations) -> _Measured:
     if _scrubbing(observed)[0] == YES:
         return "not at all", "It is scrubbed.", {}
+    health = health_table(observed.analysis)
     median = health["median_seconds_to_reuse"].max()
     if pd.isna(median):
         return UNMEASURED, "No released slot was allocated again.", {}
@@ -191,10 +193,10 @@ def _despite_gaps(line: SheetLine) -> SheetLine:
     return replace(line, answer=UNMEASURED, detail=f"Not all was observed. In what was: {line.detail}")
 
 
-def measure(observed: Observations, health: pd.DataFrame, limits: EngineLimits, setup: EngineSetup) -> list[SheetLine]:
+def measure(observed: Observations, limits: EngineLimits, setup: EngineSetup) -> list[SheetLine]:
     lines = [
         SheetLine("scrubbed", "Is freed KV scrubbed?", *_scrubbing(observed)),
-        SheetLine("lingers", "How long does it linger?", *_lingering(observed, health)),
+        SheetLine("lingers", "How long does it linger?", *_lingering(observed)),
         SheetLine("freed", "Are slots freed when their last reference goes?", *_freeing(observed)),
         SheetLine("shared", "Do tenants share slots?", *_sharing(observed)),
         SheetLine("shared-writable", "Do they ever share writable ones?", *_shared_writes(observed)),
@@ -203,4 +205,4 @@ def measure(observed: Observations, health: pd.DataFrame, limits: EngineLimits, 
         SheetLine("holds-context", "Does every pool hold the context length?", *_capacity(observed, limits)),
         SheetLine("published-leaks", "Does a published leak apply to this release?", *_published_leaks(setup)),
     ]
-    return list(map(_despite_gaps, lines)) if wording.why_not_clean(observed.summary) else lines
+    return list(map(_despite_gaps, lines)) if wording.why_not_clean(observed.analysis.summary) else lines

@@ -121,6 +121,7 @@ def _options(arguments: argparse.Namespace) -> "AuditOptions":
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from kvforensics.analysis.capture import Capture
     from kvforensics.analysis.redaction import destination
     from kvforensics.audit import http_client, rendering, reproducer, runner
     from kvforensics.store import atomic_files, folder
@@ -135,7 +136,7 @@ def run(arguments: argparse.Namespace) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:
-        result, capture = runner.replay(saved, options) if saved else runner.audit(options)
+        result, analysis = runner.replay(saved, options) if saved else runner.audit(options)
     except BadInput:
         with contextlib.suppress(OSError):
             options.output.rmdir()
@@ -150,4 +151,4 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         # The result took minutes, so it is shown even if there is no room for it.
         print(as_json if arguments.json else rendering.as_text(result, options.output), flush=True)
-    return ci_options.conclude(arguments, "audit", rendering.as_checks(result), forbidden, capture)
+    return ci_options.conclude(arguments, "audit", rendering.as_checks(result), forbidden, Capture(analysis))

@@ -10,8 +10,7 @@ LIMITS_VARIABLE = "KVFORENSICS_LIMITS"
 class SegmentError(BadInput):
     """`valid_events` is how many of the segment's first events can still be used, if that is known."""
 
-    def __init__(self, path: Path, reason: str = "", valid_events: int | None = None, sound: int | None = None) -> None:
-        valid_events = valid_events if sound is None else sound
+    def __init__(self, path: Path, reason: str = "", valid_events: int | None = None) -> None:
         super().__init__(path, reason, valid_events)
         self.path = path
         self.reason = reason

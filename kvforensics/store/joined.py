@@ -51,8 +51,6 @@ class JoinedNode:
         seqs: Array = self.starts[stretches] + own_seqs - self.own_starts[stretches]
         return seqs
 
-    ours = joined_seqs
-
     def events_up_to(self, seqs: Array) -> Array:
         """For each joined event number, how many of this node's events come at or before it."""
         stretches = self.starts.searchsorted(seqs, "right") - 1
@@ -83,7 +81,6 @@ class JoinedStream:
 
     def __init__(self, nodes: list[JoinedNode]) -> None:
         self.nodes = nodes
-        self.members = nodes
         self.path = nodes[0].stream.path
         self.length = sum(node.stream.length for node in nodes)
 
@@ -102,8 +99,6 @@ class JoinedStream:
     def node_stream(self, seq: int) -> "JoinedStream":
         node, _ = self._find(seq)
         return JoinedStream([node])
-
-    home = node_stream
 
     def _find(self, seq: int) -> tuple[JoinedNode, int]:
         for node in self.nodes:

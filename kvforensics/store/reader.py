@@ -70,8 +70,6 @@ class Segment:
         """The most slots or positions that one event may have. Each real token adds 8 bytes to the file."""
         return max(_LEAST_MAX_EXTENT, self.size) if self.limited else sys.maxsize
 
-    reach = max_extent
-
     @cached_property
     def info(self) -> dict[str, Any]:
         """The `info` of its CAPTURE event: how it was recorded."""
@@ -105,8 +103,6 @@ class Segment:
     def node_stream(self, seq: int) -> "Segment":
         """The events of the node that recorded this one."""
         return self
-
-    home = node_stream
 
     def salvage(self, error: SegmentError) -> None:
         """Keep only the events before the first bad one. It always gets shorter, so that retries end."""

@@ -92,8 +92,6 @@ class SegmentRun:
     def node_stream(self, seq: int) -> "SegmentRun":
         return self
 
-    home = node_stream
-
     def event(self, seq: int) -> Event:
         placed = self._find(seq)
         return placed.renumbered(placed.segment.event(seq - placed.shift))

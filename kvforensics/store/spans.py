@@ -9,6 +9,7 @@ import numpy as np
 
 from kvforensics.events.runs import Array
 from kvforensics.store.reader import Segment
+from kvforensics.text import format_time
 
 _ROWS_AT_ONCE = 1 << 14
 _FEWEST_ROWS = 1 << 11
@@ -32,12 +33,8 @@ def _iso(time: float) -> str:
     return datetime.fromtimestamp(time, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def utc(time: float) -> str:
-    return datetime.fromtimestamp(time, timezone.utc).strftime("%Y-%m-%d %H:%M:%S.%f")[:-3]
-
-
 def in_words(spans: list[Span]) -> str:
-    return ", and ".join(f"from {utc(span.start)} to {utc(span.stop)}" for span in spans) + " UTC"
+    return ", and ".join(f"from {format_time(span.start)} to {format_time(span.stop)}" for span in spans) + " UTC"
 
 
 def span_of(segment: Segment) -> Span | None:
