@@ -1,1 +1,1 @@
-"""Answers as data: plain records and DataFrames. Nothing here writes to a capture."""
+"""Answers about a capture. Each subpackage answers one question; pyproject.toml has their order of imports."""
