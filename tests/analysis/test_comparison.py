@@ -212,11 +212,14 @@ def test_one_replay_does_not_settle_a_race(compared):
 
 def aborted_transfer(lands):
     """Where the transfer of an aborted request lands: `before release`, `before reuse` or `after reuse`."""
-    landing = [copy("a", 8, 0, 4), {"event": "transfer_end", "transfer": "t"}]
+
+    def landing(when):
+        return [copy("a", 8, 0, 4), {"event": "transfer_end", "transfer": "t"}] if when == lands else []
+
     *taken, use = prefill("b", B, 0)
     events = [pool(), *prefill("a", A, 8), on("alloc", "a", 0, 4), on("transfer_start", "a", 0, 4, transfer="t")]
-    events += [end("a", "aborted"), *landing * (lands == "before release"), on("release", "a", 0, 4)]
-    return [*events, *landing * (lands == "before reuse"), *taken, *landing * (lands == "after reuse"), use]
+    events += [end("a", "aborted"), *landing("before release"), on("release", "a", 0, 4)]
+    return [*events, *landing("before reuse"), *taken, *landing("after reuse"), use]
 
 
 @pytest.mark.parametrize(("lands", "outcome"), [("before release", "fixed"), ("before reuse", "inconclusive")])
@@ -257,7 +260,8 @@ def test_names_stay_text_in_a_terminal_and_a_notebook(compared, name):
     def shown(name):
         return compared(reproducer(False), named(name, name + "2", name, name))
 
-    odd, escaped = shown(name), name.replace("\x1b", r"\x1b").replace("\x07", r"\x07")
+    odd = shown(name)
+    escaped = name.replace("\x1b", r"\x1b").replace("\x07", r"\x07")
     page = Page(odd._repr_html_())
     assert page.tags == Page(shown("plain")._repr_html_()).tags
     for text in (str(odd), page.text):

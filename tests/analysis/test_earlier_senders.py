@@ -17,8 +17,10 @@ from kvforensics.store.buffer import raw_bytes
 from tests.collector.flight import ROTATE, Flight
 from tests.scenes import arrive, end, on, pool, prefill, read, write
 
-SYSTEM, DOCUMENT = list(range(1, 41)), list(range(500, 600))
-KEPT, SCRATCH = 0, 256  # where KV stays, and where the next request overwrites it
+SYSTEM = list(range(1, 41))
+DOCUMENT = list(range(500, 600))
+KEPT = 0  # where KV stays
+SCRATCH = 256  # where the next request overwrites it
 
 
 def served(name, tokens, tenant, start=SCRATCH):
@@ -152,14 +154,17 @@ def test_a_redacted_copy_of_a_window_keeps_the_doubt_and_no_name(tmp_path):
     window = opened(tmp_path, record(tmp_path, [*VICTIM, *SECOND], leak())[-1:])
     copy = kvforensics.open(kvforensics.export_redacted(window, tmp_path / "copy", minimal=False))
     assert sorted(statuses(copy).values()) == sorted(statuses(window).values())
-    assert not any("second" in str(event.info) for event in copy._parts[0].events())
+    assert not any("second" in str(event.info) for event in copy.analysis.streams[0].events())
 
 
 class Traffic:
     """Requests through a log and its checkpoints, with all their ids kept beside it."""
 
     def __init__(self, keep):
-        self.keep, self.log, self.sent, self._digests = keep, SenderLog(keep), [], Digests(b"k" * 32)
+        self.keep = keep
+        self.log = SenderLog(keep)
+        self.sent = []
+        self._digests = Digests(b"k" * 32)
 
     def ids(self, tokens):
         return self._digests.extend(self._digests.chain("model"), 0, np.array(tokens))
@@ -175,7 +180,8 @@ class Traffic:
     def rotate(self):
         event = self.log.for_checkpoint([], np.array([len(self.sent)])).to_event()
         assert raw_bytes(event) <= self.keep // 64 + 100
-        self.tree, self.log = SenderTree.from_event(event), SenderLog(self.keep)
+        self.tree = SenderTree.from_event(event)
+        self.log = SenderLog(self.keep)
         self.log.restore(self.tree)
 
     def possible(self, ids):
@@ -185,7 +191,8 @@ class Traffic:
 @pytest.mark.parametrize("keep", [10**4, 10**5, 10**6, 10**9])
 @pytest.mark.parametrize("seed", range(5))
 def test_no_sender_is_ever_lost_however_little_room_there_is(keep, seed):
-    chance, traffic = random.Random(seed), Traffic(keep)
+    chance = random.Random(seed)
+    traffic = Traffic(keep)
     for _ in range(4):
         for _ in range(60):
             earlier = chance.choice(traffic.sent)[1] if traffic.sent else []
@@ -196,12 +203,14 @@ def test_no_sender_is_ever_lost_however_little_room_there_is(keep, seed):
         text = tokens[: chance.randint(1, len(tokens))]
         ids = traffic.ids(text)
         ids[: chance.choice([0, len(text) - 1])] = 1  # unknown, as those of a forgotten writer are
-        truth, possible = {tenant for tenant, its in traffic.sent if its[: len(text)] == text}, traffic.possible(ids)
+        truth = {tenant for tenant, its in traffic.sent if its[: len(text)] == text}
+        possible = traffic.possible(ids)
         assert truth <= possible or (None in possible and keep <= 10**5)
 
 
 def test_a_flood_from_one_tenant_costs_only_that_tenant_its_acquittal():
-    chance, traffic = random.Random(0), Traffic(keep=10**6)
+    chance = random.Random(0)
+    traffic = Traffic(keep=10**6)
     for _ in range(3):
         for tenant in ["quiet", *["flood"] * 3000]:
             traffic.send(tenant, SYSTEM + chance.choices(range(50_000), k=30))

@@ -10,7 +10,8 @@ from kvforensics.cli.main import main
 from tests.scenes import arrive, end, fingerprint, on, pool, prefill, read, write
 from tests.support import ROOT, imported
 
-SYSTEM, DOCUMENT = [1, 2], [3, 4, 5]
+SYSTEM = [1, 2]
+DOCUMENT = [3, 4, 5]
 
 
 def served(name, tokens, start, tenant):
@@ -212,7 +213,8 @@ def test_an_export_names_no_other_tenant(tmp_path, suffix, tenant, fact):
 
 
 def test_names_stay_text(tmp_path, capsys):
-    name, tenant = "=1+1|<script>\x1b[2J", "$x^$\x1b[31m"
+    name = "=1+1|<script>\x1b[2J"
+    tenant = "$x^$\x1b[31m"
     capture = imported(tmp_path, json.loads(json.dumps(leak(acme=tenant)).replace('"acme-1"', json.dumps(name))))
     for suffix in ("csv", "md"):
         kvforensics.export_tenant(capture, tenant, tmp_path / f"out.{suffix}")

@@ -10,7 +10,9 @@ from kvforensics import scope
 from kvforensics.errors import BadInput
 from tests.support import ROOT
 
-LIMIT, SLOTS, START = 250, 2000, 1_787_000_000
+LIMIT = 250
+SLOTS = 2000
+START = 1_787_000_000
 LOG = """ray_id,request_id,tenant,start_time,end_time,prompt_tokens,model
 g1,r1,early,2026-12-01T10:00:01Z,2026-12-01T10:00:09Z,40,glm
 g2,r2,filler,2026-12-10T10:00:01Z,2026-12-10T10:00:09Z,200,glm
@@ -45,9 +47,14 @@ def tenants(result, *estimates):
 
 def simulate(seed, policy):
     """A pool served slot by slot. Long prompts read theirs unfilled. Gives log, restarts and who read whom."""
-    rng, now = random.Random(seed), START
-    free, owners, live = deque(range(SLOTS)), {}, []
-    rows, restarts, reads = [], [], set()
+    rng = random.Random(seed)
+    now = START
+    free = deque(range(SLOTS))
+    owners = {}
+    live = []
+    rows = []
+    restarts = []
+    reads = set()
     for number in range(600):
         now += rng.choice([0.3, 0.3, 5, 20_000])
         for entry in [each for each in live if each[0] <= now]:
@@ -61,7 +68,9 @@ def simulate(seed, policy):
         if length > len(free):
             continue
         slots = [free.pop() if policy == "lifo" else free.popleft() for _ in range(length)]
-        name, tenant, ended = f"r{number}", f"t{number // 3}", now + rng.uniform(0.1, 80_000 if long else 3)
+        name = f"r{number}"
+        tenant = f"t{number // 3}"
+        ended = now + rng.uniform(0.1, 80_000 if long else 3)
         if long:
             reads |= {(name, owners[slot]) for slot in slots if slot in owners}
         else:

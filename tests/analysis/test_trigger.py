@@ -19,7 +19,8 @@ def served(folder, requests, **pool):
     for number, (length, tenant, affected) in enumerate(requests):
         name = f"r{number}"
         arrive, alloc, write, read = scenes.prefill(name, [number] * length, 0, tenant)
-        events += [arrive, alloc, *[write] * (not affected), read, scenes.on("release", name, 0, length)]
+        writes = [] if affected else [write]
+        events += [arrive, alloc, *writes, read, scenes.on("release", name, 0, length)]
         events.append(scenes.end(name))
     return imported(folder, events)
 

@@ -112,6 +112,11 @@ def test_a_row_of_totals_is_kept_and_told(read):
     assert "neither tenant nor time: 1, from row 3" in log.attrs["notes"][0]
 
 
+def test_a_stray_nul_does_not_make_a_log_utf_16(read):
+    log = read("id,tenant,agent\n" + "1,a,curl\n" * 20 + "2,b,x\0y\n")
+    assert (len(log), log.attrs["notes"]) == (21, [])
+
+
 def test_parquet_types(read):
     assert cells(read(pd.DataFrame({"id": [123456789012345, None]}).to_parquet())) == [["123456789012345"], [None]]
     table = pd.DataFrame({"tenant": pd.Categorical(["a", None]), "tags": [[1], None], "input_tokens": [5.0, None]})

@@ -14,7 +14,8 @@ from tests.check.test_twin import batched
 def recorded(folder, events, capture_info=None, source_info=None, closed=True):
     """Public events, batched decode steps and our own events alike, a second apart and with their tokens."""
     folder.mkdir()
-    writer, vocabulary = SegmentWriter(folder / FIRST_SEGMENT), PublicEventParser()
+    writer = SegmentWriter(folder / FIRST_SEGMENT)
+    vocabulary = PublicEventParser()
     ingest = Ingest(Settings(tokens=True), writer.append)
     ingest.start(capture_info or {})
     source = SourceIngest(ingest, source_info or {"engine": "import"})
@@ -50,7 +51,7 @@ def shapes(capture):
 
 
 def events_of(folder):
-    return [event for part in kvforensics.open(folder)._parts for event in part.stored.events()]
+    return [event for stream in kvforensics.open(folder).analysis.streams for event in stream.stored.events()]
 
 
 def all_bytes(folder):

@@ -22,7 +22,7 @@ def test_a_kept_captures_copy_has_its_findings_and_none_of_its_names_or_digests(
     assert (shapes(kvforensics.open(whole)), kvforensics.open(whole).verdict) == (shapes(original), original.verdict)
     small = export_redacted(original, tmp_path / "small")
     assert shapes(kvforensics.open(small))[:1] == shapes(original)[:1]
-    real = np.concatenate([event.digests for part in original._parts for event in part.stored.events()])
+    real = np.concatenate([event.digests for stream in original.analysis.streams for event in stream.stored.events()])
     for folder in (whole, small):
         assert kvforensics.verify(folder)["state"] == "intact"
         assert not [each for each in (b"acme", b"beta", b"cedar") if each in all_bytes(folder)]
@@ -77,7 +77,8 @@ def test_no_free_text_survives_wherever_it_stood(tmp_path, minimal):
 
 
 def test_tokens_and_raw_kv_are_left_out(tmp_path):
-    secret, kv = list(range(0x5EC0DE, 0x5EC0DE + 12)), np.random.default_rng(0).random((12, 2, 2, 4, 16), np.float32)
+    secret = list(range(0x5EC0DE, 0x5EC0DE + 12))
+    kv = np.random.default_rng(0).random((12, 2, 2, 4, 16), np.float32)
     original = captured(tmp_path / "original", leak(look(0, kv), secret=secret), tokens=True)
     assert any(secret[3] in each.numbers for each in events_of(tmp_path / "original"))
     copy = export_redacted(original, tmp_path / "copy", minimal=False)

@@ -55,7 +55,8 @@ def main(name=MODEL, sample=4096):
     for case, values in cases(name, tokens):
         dtype = str(values.dtype).removeprefix("torch.")
         matches = matching.nearest(values.float().numpy(), directions[:, : values.shape[1]], dtype)
-        right, sure = matches.tokens == tokens, matches.confidence >= CONFIDENT
+        right = matches.tokens == tokens
+        sure = matches.confidence >= CONFIDENT
         parts = slice(sample), slice(sample, None)
         cells = (
             f"{right[each].mean():.2%} | {sure[each].mean():.2%} | {(sure & ~right)[each].sum()}" for each in parts

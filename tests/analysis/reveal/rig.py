@@ -16,8 +16,14 @@ from kvforensics.events.settings import Settings
 from kvforensics.store.writer import SegmentWriter
 from tests.scenes import arrive, end, on, pool, prefill, read
 
-WORDS, HIDDEN, HEADS, WIDTH, RANK, ROPE = 500, 48, 4, 16, 128, 8
-SECRET, OWN = list(range(100, 112)), list(range(200, 212))
+WORDS = 500
+HIDDEN = 48
+HEADS = 4
+WIDTH = 16
+RANK = 128
+ROPE = 8
+SECRET = list(range(100, 112))
+OWN = list(range(200, 212))
 LAYER = "model.layers.0."
 
 
@@ -35,7 +41,8 @@ def save_tokenizer(folder, size=WORDS, spelled=None):
 
 class Tiny:
     def __init__(self, latent=False, seed=0):
-        chance, self.latent = np.random.default_rng(seed), latent
+        chance = np.random.default_rng(seed)
+        self.latent = latent
         shapes = {"model.embed_tokens.weight": (WORDS, HIDDEN), f"{LAYER}input_layernorm.weight": (HIDDEN,)}
         attention = {"v_proj.weight": (HEADS * WIDTH, HIDDEN), "v_proj.bias": (HEADS * WIDTH,)}
         if latent:
@@ -114,7 +121,8 @@ def captured(folder, *sources, tokens=False):
         if events is None:
             continue
         place = {"server": "one", "rank": rank, "ranks": len(sources)} if len(sources) > 1 else {}
-        source, vocabulary = SourceIngest(shared, {"engine": "test", **place}), PublicEventParser()
+        source = SourceIngest(shared, {"engine": "test", **place})
+        vocabulary = PublicEventParser()
         kvs = {each["pool"]: each["kv"] for each in events if each["event"] == "look"}
         for each in events:
             for event in _translated(vocabulary, each):
@@ -136,8 +144,9 @@ def _translated(vocabulary, event):
 
 
 def _looked(vocabulary, look):
-    kv, hashes = look["kv"], [hashlib.sha256(row.tobytes()).hexdigest() for row in look["kv"]]
+    kv = look["kv"]
+    hashes = [hashlib.sha256(row.tobytes()).hexdigest() for row in look["kv"]]
     slots = on("fingerprint", None, look["start"], look["start"] + len(kv), look["pool"], values=hashes)
     [seen] = vocabulary.translate(slots)
     tensor = Event(Kind.TENSOR, pool=seen.pool, runs=seen.runs, digests=seen.digests.copy(), blob=kv.tobytes())
-    return [seen] * look["seen"] + [tensor] * look["stored"]
+    return [event for event, key in ((seen, "seen"), (tensor, "stored")) if look[key]]

@@ -13,7 +13,8 @@ from kvforensics import BadInput
 from tests.analysis.reveal.rig import LAYER, OWN, SECRET, Tiny, captured, leak, look, rows, words
 from tests.scenes import arrive, copy, pool, prefill, read, write
 
-VALUES, EMBEDDINGS = f"{LAYER}self_attn.v_proj", "model.embed_tokens.weight"
+VALUES = f"{LAYER}self_attn.v_proj"
+EMBEDDINGS = "model.embed_tokens.weight"
 OTHER = list(range(300, 312))
 
 
@@ -46,7 +47,8 @@ def test_each_layout_in_each_type(revealed, layout, dtype):
 @pytest.mark.parametrize("scaled", [True, False])
 def test_a_sparse_cache_that_is_kept_as_bytes(revealed, scaled):
     model = Tiny(latent=True)
-    values, rest = model.values(SECRET)[:, 0], np.random.default_rng(0).integers(256, size=(12, 700), dtype=np.uint8)
+    values = model.values(SECRET)[:, 0]
+    rest = np.random.default_rng(0).integers(256, size=(12, 700), dtype=np.uint8)
     scales = (np.abs(values).max(axis=1, keepdims=True) / 448).astype(np.float32)
     parts = [(values / scales).astype(ml_dtypes.float8_e4m3fn), scales] if scaled else [values.astype("bfloat16")]
     kv = np.hstack([*(part.view(np.uint8) for part in parts), rest])
@@ -92,7 +94,8 @@ def test_a_later_stage_is_passed_over_for_the_first(revealed):
 def test_only_the_bytes_that_were_read_count(revealed):
     """The slots hold other KV before and after, and that is stored too."""
     model = Tiny()
-    theirs, others = rows(model.values(SECRET)), rows(model.values(OTHER))
+    theirs = rows(model.values(SECRET))
+    others = rows(model.values(OTHER))
     first, *events = leak(look(0, theirs), after=[*prefill("later", OTHER, 0), look(0, others)])
     assert revealed(
         model, [first, arrive("earlier", OTHER), write("earlier", 0, 12), look(0, others), *events]
@@ -130,14 +133,18 @@ def test_values_of_no_token_are_not_confident(revealed):
     """An image's, NaN, zeros, and a blend of two tokens."""
     model = Tiny()
     values = model.values(SECRET)
-    values[0], values[1], values[2] = np.random.default_rng(0).normal(size=values[0].shape), np.nan, 0
+    values[0] = np.random.default_rng(0).normal(size=values[0].shape)
+    values[1] = np.nan
+    values[2] = 0
     values[3] = 0.6 * values[5] + 0.4 * values[6]
     assert revealed(model, leak_of(values)).text == "�" * 4 + words(SECRET[4:])
 
 
 @pytest.mark.parametrize("size", [0.1, 0.3, 0.5, 1, 3])
 def test_an_adapter_never_makes_a_wrong_token_confident(revealed, size):
-    served, chance, secret = Tiny(), np.random.default_rng(2), list(range(100, 300))
+    served = Tiny()
+    chance = np.random.default_rng(2)
+    secret = list(range(100, 300))
     served.weights[f"{VALUES}.weight"] += size * chance.normal(size=(64, 4)) @ chance.normal(size=(4, 48)) / 2
     events = leak(look(0, rows(served.values(secret))), secret=secret, prompt=[1] * 200)
     if size >= 1:
@@ -179,7 +186,8 @@ def test_fp8_weights_with_a_scale_for_each_block(revealed):
 
 
 def test_only_the_shards_that_are_needed_come_from_the_hub(revealed, tmp_path, monkeypatch):
-    model, fetched = Tiny(), set()
+    model = Tiny()
+    fetched = set()
     folder = model.save(tmp_path / "hub")
     (folder / "model.safetensors").unlink()
     shards = {name: "first.safetensors" if name == EMBEDDINGS else "second.safetensors" for name in model.weights}

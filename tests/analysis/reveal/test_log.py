@@ -15,7 +15,8 @@ from tests.analysis.reveal.rig import captured, leak, save_tokenizer
 
 @pytest.fixture
 def into(tmp_path):
-    capture, model = captured(tmp_path / "capture", leak(), tokens=True), save_tokenizer(tmp_path / "model")
+    capture = captured(tmp_path / "capture", leak(), tokens=True)
+    model = save_tokenizer(tmp_path / "model")
     return lambda case: capture.reveal("F1", model, case)
 
 
@@ -25,7 +26,8 @@ def contents(folder):
 
 def test_each_reveal_adds_one_private_line(tmp_path, into, monkeypatch):
     monkeypatch.setenv("LOGNAME", "somebody-else")
-    evidence, log = contents(tmp_path / "capture"), tmp_path / "new/case/reveals.jsonl"
+    evidence = contents(tmp_path / "capture")
+    log = tmp_path / "new/case/reveals.jsonl"
     into(log.parent)
     into(str(log.parent))
     first, second = map(json.loads, log.read_text().splitlines())
@@ -75,7 +77,8 @@ def test_nothing_is_revealed_if_the_log_cannot_be_written(tmp_path, into, monkey
 def test_no_capture_folder_is_written_to(tmp_path, into, case):
     captured(tmp_path / "other", leak())
     (tmp_path / "link").symlink_to(tmp_path / "capture")
-    before, one_file = set(tmp_path.rglob("*")), kvforensics.open(tmp_path / "capture/segment-000001.h5")
+    before = set(tmp_path.rglob("*"))
+    one_file = kvforensics.open(tmp_path / "capture/segment-000001.h5")
     with pytest.raises(BadInput, match="never written to"):
         into(tmp_path / case)
     with pytest.raises(BadInput, match="never written to"):

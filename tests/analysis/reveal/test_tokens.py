@@ -89,7 +89,8 @@ def test_text_stays_text_on_a_terminal(revealed):
 
 
 def test_refusals(tmp_path, monkeypatch):
-    model, case = save_tokenizer(tmp_path / "model"), tmp_path / "case"
+    model = save_tokenizer(tmp_path / "model")
+    case = tmp_path / "case"
     capture = captured(tmp_path / "capture", leak(), tokens=True)
     (broken := tmp_path / "broken").mkdir()
     (broken / "tokenizer.json").write_text("{")
@@ -131,9 +132,9 @@ def test_a_writer_that_never_reached_the_receiver_is_read_from_the_senders_captu
     senders = (kvforensics.open(side).analysis.streams[0] for side in sides if side.name.startswith("prefill"))
     [sent] = [
         event.numbers.tolist()
-        for part in senders
-        for event in part.stored.events()
-        if event.kind == Kind.TOKENS and part.name(event.request) == "acme-1"
+        for stream in senders
+        for event in stream.stored.events()
+        if event.kind == Kind.TOKENS and stream.name(event.request) == "acme-1"
     ]
     assert result.text == words(sent[:54])
 
