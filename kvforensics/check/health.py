@@ -21,6 +21,9 @@ SLOT_STATE = np.array(
     np.int8,
 )
 
+_CLAIMED = -1
+_CLAIMS_UNKNOWN = -2
+
 
 class PrefixHits:
     """A hit is a slot that a request shared before it first wrote KV, up to the length of its prompt."""
@@ -57,39 +60,35 @@ class PoolHealth:
     """
 
     def __init__(self, pool: ShadowPool) -> None:
-        self._claimed = np.full(pool.size, NO, np.int8)
-        self._freed_at = np.zeros(pool.size)  # 0 unless a release freed the slot, and it is still free
+        # When a release freed each slot, 0 if it is free without one, or else _CLAIMED or _CLAIMS_UNKNOWN.
+        self._freed_at = np.zeros(pool.size)
         if pool.result.info.get("warm"):
             self.forget_claims()
 
     def forget_claims(self) -> None:
         """After a gap."""
-        self._claimed[:] = NOT_KNOWN
-        self._freed_at[:] = 0
+        self._freed_at[:] = _CLAIMS_UNKNOWN
 
     def allocate(self, pool: ShadowPool, event: Event) -> Array:
         """Returns how many seconds each reused slot had been free."""
         # A slot that is handed out twice at once is reused once.
         slots = Slots(union(event.runs) if len(repeated(event.runs)) else event.runs)
         freed_at = slots.take(self._freed_at)
-        slots.put(self._freed_at, 0)
-        if event.kind == Kind.ALLOC and not event.request:  # for the prefix cache: no claim, and it ends none
-            slots.put(self._claimed, np.where(slots.take(pool.other_claims), NOT_KNOWN, NO))
-        else:
-            slots.put(self._claimed, YES)
+        if event.request or event.kind == Kind.GROW:
+            slots.put(self._freed_at, _CLAIMED)
+        else:  # for the prefix cache: no claim, and it ends none
+            slots.put(self._freed_at, np.where(slots.take(pool.other_claims), _CLAIMS_UNKNOWN, 0))
         waits: Array = event.time - freed_at[freed_at > 0]
         return waits
 
     def share(self, event: Event) -> None:
-        slots = Slots(event.runs)
-        slots.put(self._claimed, YES)
-        slots.put(self._freed_at, 0)
+        Slots(event.runs).put(self._freed_at, _CLAIMED)
 
     def release(self, pool: ShadowPool, event: Event) -> None:
         slots = Slots(event.runs)
-        freed = slots.indices[(slots.take(self._claimed) != NO) & ~pool.is_held(slots)]
-        self._claimed[freed] = NO
-        self._freed_at[freed] = event.time
+        freed_at = slots.take(self._freed_at)
+        freed_at[(freed_at < 0) & ~pool.is_held(slots)] = event.time
+        slots.put(self._freed_at, freed_at)
 
     def count_slots(self, pool: ShadowPool) -> dict[str, int]:
         """How many slots are in each state. This looks at every slot."""
@@ -100,7 +99,9 @@ class PoolHealth:
             written = (pool.computed > pool.last_gap) & (pool.write_kind == BY_OWNER) & (pool.writer != 0)
             written &= pool.context_before_gap < FIRST_DIGEST
             has_kv[unknown & ~written] = NOT_KNOWN
-        cells = self._claimed * len(SLOT_STATE) + has_kv[: pool.size]
+        claimed = (self._freed_at == _CLAIMED).astype(np.int8)
+        claimed[self._freed_at == _CLAIMS_UNKNOWN] = NOT_KNOWN
+        cells = claimed * len(SLOT_STATE) + has_kv[: pool.size]
         counts = dict.fromkeys(STATE_NAMES, 0)
         for cell, state in enumerate(SLOT_STATE.flat):
             counts[STATE_NAMES[state]] += int(np.count_nonzero(cells == cell))

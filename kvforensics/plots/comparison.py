@@ -89,8 +89,8 @@ def _draw(axes: Axes, chart: _BarChart) -> None:
                 axes.barh(y, value, _BAR_HEIGHT * 0.85, gid=f"{side} {measure.name}", **_bar_style(side, colour))
             text = "not on record" if value is None else words
             axes.annotate(text, (value or 0, y), (3, 0), textcoords="offset points", va="center", size=SMALL - 1)
-    longest = max(value or 0 for row in chart.rows for value in row.values)
-    axes.set(xlim=(0, 1.2 * (longest or 1)), ylim=(len(chart.rows) - 0.5, -0.5), xticks=[])
+    longest = max(value or 0 for row in chart.rows for value in row.values) or 1
+    axes.set(xlim=(0, 1.2 * longest), ylim=(len(chart.rows) - 0.5, -0.5), xticks=[])
     names = [
         shorten(row.name, 3.2) if row.pool is None else f"{shorten(row.pool, 1)}: {row.name}" for row in chart.rows
     ]

@@ -73,7 +73,8 @@ def draw_outlines(axes: Axes, boxes: Array, image: Array) -> list[Artist]:
         return []
     corners = [[(left, low), (right, low), (right, high), (left, high)] for _, left, right, low, high in boxes.tolist()]
     halo = PolyCollection(corners, facecolor="none", edgecolor="white", linewidth=4, zorder=4)
-    outlines = PolyCollection(corners, gid="findings", **OUTLINE | {"hatch": "x", "zorder": 5})
+    style: Style = OUTLINE | {"hatch": "x", "zorder": 5}
+    outlines = PolyCollection(corners, gid="findings", **style)
     return [axes.add_collection(halo, autolim=False), axes.add_collection(outlines, autolim=False)]
 
 

@@ -165,7 +165,8 @@ def _draw_lane(axes: Axes, height: int, lane: list[_Action], colour: str, window
 def _draw_findings(axes: Axes, height: int, findings: list[Finding], scene: Scene, window: Limits) -> None:
     min_width = (window[1] - window[0]) / 70
     bars = [(first - min_width / 2, last - first + min_width) for first, last in map(scene.read_span, findings)]
-    axes.broken_barh(bars, (height - 0.46, 0.92), gid="findings", **marks.OUTLINE | {"linewidth": 1.5})
+    outline: Style = marks.OUTLINE | {"linewidth": 1.5}
+    axes.broken_barh(bars, (height - 0.46, 0.92), gid="findings", **outline)
     text = f"{findings[0].id}  {findings[0].cause}"
     if len(findings) > 1:
         text += f"\nand {len(findings) - 1:,} more"

@@ -50,7 +50,8 @@ def paint(grid: SlotGrid, rows: Array, stream: CheckedStream, palette: Palette) 
     holders = palette.by_number(stream, grid.holders)
     used = np.bincount(np.append(writers[grid.writers > 0], holders[grid.states == HANDED_ON]))
     states = grid.states[rows]
-    y, x = np.indices(states.shape, sparse=True)
+    y = np.arange(len(rows))[:, None]
+    x = np.arange(states.shape[1])
     holder_stripes = (states == HANDED_ON) & ((x + y) % _STRIPE_PERIOD < 3)
     writer_stripes = (states == LEFT_OVER) & ((x - y) % _STRIPE_PERIOD < 2)
     dots = (states == NOT_KNOWN) & (x % 7 < 2) & (y % 7 < 2)

@@ -55,14 +55,18 @@ class _SlotUses:
         return self._rows[1 : self._row_count]
 
     def feed(self, event: Event) -> None:
-        if event.request == self._request:
-            self._feed_own(event)
-        elif event.request and event.kind != Kind.RELEASE and (change := self._others.feed(event)):
-            rows = self._latest_row[change.slots]
-            self._rows["after"][rows[self._rows["after"][rows] == 0]] = event.request
+        if event.request != self._request:
+            if event.request and event.kind != Kind.RELEASE and (change := self._others.feed(event)):
+                rows = self._latest_row[change.slots]
+                self._rows["after"][rows[self._rows["after"][rows] == 0]] = event.request
+        elif event.kind == Kind.TABLE:
+            self._table.update(event)
+        elif event.kind == Kind.READ:
+            self._access(event, "read", *self._table.entries(event.at, event.stop))
+        else:
+            self._claim_or_write(event, expand(event.runs))
 
-    def _feed_own(self, event: Event) -> None:
-        slots = expand(event.runs)
+    def _claim_or_write(self, event: Event, slots: Array) -> None:
         if event.kind in (Kind.ALLOC, Kind.SHARE):
             self._open(slots, event, event.kind)
         elif event.kind == Kind.HOLDING and (claim := change_kind(event)):
@@ -71,10 +75,6 @@ class _SlotUses:
         elif event.kind == Kind.RELEASE:
             self._rows["until"][self._latest_row[slots]] = event.time
             self._rows["released"][self._latest_row[slots]] = True
-        elif event.kind == Kind.TABLE:
-            self._table.update(event)
-        elif event.kind == Kind.READ:
-            self._access(event, "read", *self._table.entries(event.at, event.stop))
         elif event.kind == Kind.WRITE:
             self._access(event, "wrote", event.at + np.arange(len(slots)), slots)
         elif event.kind in (Kind.COPY, Kind.RECEIVE):

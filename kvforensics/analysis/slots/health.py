@@ -62,11 +62,15 @@ class PoolHealthHistory:
         sizes = np.add.reduceat(log.stops - log.starts, firsts, dtype=np.int64)
         ops = log.ops[firsts]
         is_claim = (ops >= ALLOCATED) & (log.values[firsts] > 0)
-        changes = np.flatnonzero((is_claim | (ops <= COPIED)) & (log.changes["request"] > 0))
+        requests = log.changes["request"]
+        writes = np.flatnonzero(ops <= COPIED)
+        first_writes = writes[np.unique(requests[writes], return_index=True)[1]]
+        changes = np.union1d(np.flatnonzero(is_claim), first_writes)
+        changes = changes[requests[changes] > 0]
         hits = PrefixHits()
         first_claims: dict[int, int] = {}  # by request
-        columns = (changes, log.changes["request"][changes], ops[changes], sizes[changes])
-        for change, number, op, size in np.column_stack(columns).tolist():
+        columns = (changes, requests[changes], ops[changes], sizes[changes])
+        for change, number, op, size in zip(*(column.tolist() for column in columns), strict=True):
             request = results.requests[number]
             if op <= COPIED:
                 hits.write(number)
