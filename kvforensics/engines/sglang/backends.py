@@ -1,6 +1,8 @@
 """The block tables that each attention backend really gives its kernels. Most build a copy from `req_to_token`."""
 
+import contextlib
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -157,3 +159,22 @@ class BackendMetadata:
         tables = self._reader(self._backend, self._metadata, self._mode)
         needs_clearing = type(self._linear_backend).__name__ in _NEED_CLEARING
         return tables._replace(mamba_cache_indices=self._mamba_cache_indices, needs_clearing=needs_clearing)
+
+
+# By decode graph runner and batch size. A replay runs no Python, and leaves the backend's own metadata stale.
+_captured: "weakref.WeakKeyDictionary[Any, dict[int, BackendMetadata]]" = weakref.WeakKeyDictionary()
+
+
+def capture_one_shape(original: Callable[..., Any], runner: Any, size: int, *args: Any, **kwargs: Any) -> Any:
+    """Graphs are captured before there is a session. This only takes references, once the capture is over."""
+    result = original(runner, size, *args, **kwargs)
+    with contextlib.suppress(Exception):  # its replays become a gap
+        _captured.setdefault(runner, {}).pop(size, None)
+        _captured[runner][size] = BackendMetadata(runner.attn_backend, runner.capture_forward_mode, for_replays=True)
+    return result
+
+
+def replayed_metadata(runner: Any) -> BackendMetadata:
+    if runner.bs not in _captured.get(runner, ()):
+        raise UnreadableTable(GapReason.DECODE_GRAPH_UNREAD.message())
+    return _captured[runner][runner.bs]

@@ -10,7 +10,7 @@ import torch
 from sglang.version import __version__
 
 from kvforensics.engines.common import source_info, try_start, wrap
-from kvforensics.engines.sglang import cuda_graphs, ranks, support
+from kvforensics.engines.sglang import backends, layout, support
 from kvforensics.engines.sglang.session import Session
 from kvforensics.errors import describe_error
 from kvforensics.events.gap_reasons import GapReason
@@ -117,7 +117,7 @@ def _attach_hooks() -> str | None:
     try:
         if why := _SGLANG.refusal(_POINTS):
             return why
-        wrap(_SGLANG.find(_DECODE_GRAPH_RUNNER), "capture_one_shape", cuda_graphs.capture_one_shape)
+        wrap(_SGLANG.find(_DECODE_GRAPH_RUNNER), "capture_one_shape", backends.capture_one_shape)
         _SGLANG.attach(_POINTS, lambda _: _session)
         hooks.attach_always(_SGLANG.find(_SCHEDULER), "process_input_requests", _poll_collector)
         hooks.attach_always(_SGLANG.find(_SCHEDULER), "_add_request_to_queue", _note_request)
@@ -149,7 +149,7 @@ def _start_client(scheduler: Any) -> str | None:
         return why
     if mode := support.unmodelled_mode(scheduler):
         return GapReason.MODE_UNMODELLED.message(engine="SGLang", mode=mode)
-    rank = ranks.rank_of(scheduler)
+    rank = layout.rank_of(scheduler)
     info = source_info("sglang", __version__) | rank.info()
     info["port"] = scheduler.server_args.port  # by which the HTTP server's labels find this scheduler
     _client = CollectorClient(info, functools.partial(_start_session, scheduler, rank), _end_session)

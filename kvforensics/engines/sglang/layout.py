@@ -1,5 +1,8 @@
-"""Where SGLang keeps its KV, and our pools over that memory."""
+"""Where SGLang keeps its KV: in which tensors, and on which rank."""
 
+import hashlib
+import socket
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -81,3 +84,17 @@ def _dsa_bytes(cache: Any, page: int) -> LayeredKV:
 def _mamba_pool(name: str, cache: Any) -> KVPool:
     states = [state for state in (*cache.mamba_cache.conv, cache.mamba_cache.temporal) if state.numel()]
     return state_pool(name, states[0].shape[1], [layer for state in states for layer in state])
+
+
+def parallel_state(scheduler: Any) -> Any:
+    """The sizes of the process groups that were built, and this rank's place in each."""
+    return getattr(scheduler, "ps", None) or sys.modules[type(scheduler).__module__].get_parallel()
+
+
+def rank_of(scheduler: Any) -> Rank:
+    parallel = parallel_state(scheduler)
+    replica = parallel.attn_dp_rank if parallel.attn_dp_size > 1 else parallel.dp_rank
+    address = scheduler.server_args.dist_init_addr or f"{socket.gethostname()}:{scheduler.server_args.port}"
+    role = scheduler.disaggregation_mode.value
+    server = hashlib.blake2b(f"{address} {role} {replica}".encode(), digest_size=8).hexdigest()
+    return Rank("kv" if role == "null" else role, server, replica, parallel.attn_tp_rank, parallel.attn_tp_size)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvforensics.engines.sglang import backends, cuda_graphs, runners, speculative
+from kvforensics.engines.sglang import backends, runners, speculative
 from kvforensics.engines.sglang.backends import KernelTables, UnreadableTable
 from kvforensics.engines.sglang.layout import DevicePools
 from kvforensics.engines.sglang.requests import NumberedBatch, token_ids
@@ -119,7 +119,7 @@ class ForwardRecorder:
             raise UnreadableTable(inputs.gap)
         backend = self._runner.attn_backend
         if inputs.graph_runner is not None and not backends.reads_req_to_token(backend, inputs.forward_mode):
-            return cuda_graphs.replayed_metadata(inputs.graph_runner).tables()
+            return backends.replayed_metadata(inputs.graph_runner).tables()
         metadata = backends.BackendMetadata(backend, inputs.forward_mode)
         tables = metadata.tables()
         if metadata.is_stale(scheduled.metadata_before):

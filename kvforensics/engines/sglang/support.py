@@ -7,7 +7,7 @@ into another algorithm. So this asks the objects that it has built, and accepts 
 from collections.abc import Iterator
 from typing import Any
 
-from kvforensics.engines.sglang import layout, modes, ranks
+from kvforensics.engines.sglang import layout, modes
 
 # By exact class: FROZEN_KV_MTP's worker is a subclass of EAGLE's, and its drafts attend to the target's cache.
 _CLASSES = {
@@ -37,7 +37,7 @@ def unmodelled_mode(scheduler: Any) -> str | None:
 
 def _parallelism(scheduler: Any) -> Iterator[str]:
     """A rank must hold all layers and all positions of its requests. Only heads and requests may be sharded."""
-    parallel = ranks.parallel_state(scheduler)
+    parallel = layout.parallel_state(scheduler)
     if parallel.pp_size != 1:
         yield "pipeline parallelism"
     if parallel.attn_tp_size * parallel.attn_dp_size != parallel.tp_size or parallel.attn_dcp_size != 1:

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from kvforensics.engines.vllm.blocks import BlockTracker
-from kvforensics.engines.vllm.connectors import make_connector_recorder
 from kvforensics.engines.vllm.encoder_cache import MediaPool
 from kvforensics.engines.vllm.journal import JOURNAL_ATTRIBUTE, JournalEntry
-from kvforensics.engines.vllm.kv_transfer import KVLoad
+from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, ExampleConnectorRecorder, KVLoad, NixlRecorder
+from kvforensics.engines.vllm.offloading import OffloadingRecorder, SimpleCPUOffloadRecorder
 from kvforensics.engines.vllm.runners import RunnerView
 from kvforensics.engines.vllm.steps import ForwardRecorder
 from kvforensics.events.gap_reasons import GapReason
@@ -44,7 +45,7 @@ class WorkerSession:
         self._on_shutdown = on_shutdown
         self._blocks = BlockTracker(self.probe, runner, rank)
         self._forward = ForwardRecorder(self.probe, runner, list(self._blocks.pools.values()))
-        self._connector = make_connector_recorder(self.probe, self._blocks, runner.config, rank)
+        self._connector = _connector_recorder(self.probe, self._blocks, runner.config, rank)
         self._media = MediaPool(self.probe, rank.pool_name("media"))
         self.drainer = IdleDrainer(self.probe, runner.model_runner.device)
         self._loras = LoraChecksums(_lora_weights)
@@ -221,6 +222,25 @@ class WorkerSession:
         self.probe.drain()
         self._on_shutdown()
         yield
+
+
+def _connector_recorder(probe: Probe, blocks: BlockTracker, vllm_config: Any, rank: Rank) -> ConnectorRecorder:
+    """Only vLLM's own classes count: a subclass, or a plug-in of the same name, may move other bytes."""
+    name = getattr(vllm_config.kv_transfer_config, "kv_connector", None)
+    connector: Any = get_kv_transfer_group() if name else None
+    common = probe, blocks, rank.share
+    if not type(connector).__module__.startswith("vllm."):
+        return ConnectorRecorder(*common)
+    if name == "NixlConnector":
+        return NixlRecorder(*common)
+    if name == "ExampleConnector" and len(blocks.pools) == 1:
+        return ExampleConnectorRecorder(*common)
+    if name == "SimpleCPUOffloadConnector" and connector.worker_handler is not None:
+        return SimpleCPUOffloadRecorder(*common, connector.worker_handler.num_cpu_blocks)
+    # Its other tiers fill host memory where no hook sees it.
+    if name == "OffloadingConnector" and type(connector.connector_worker.spec).__name__ == "CPUOffloadingSpec":
+        return OffloadingRecorder(*common, connector.connector_worker.spec)
+    return ConnectorRecorder(*common)
 
 
 def _lora_weights(lora_model: Any) -> tuple[object, list[Tensor]]:
