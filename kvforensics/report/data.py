@@ -20,7 +20,7 @@ from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
 from kvforensics.report.notes import Notes
 from kvforensics.report.options import ReportOptions
-from kvforensics.report.phrases import engine_name, with_short_names
+from kvforensics.report.phrases import with_short_names
 from kvforensics.report.reveals import Reveals, reveal_all
 from kvforensics.store.spans import Span
 from kvforensics.text import format_time
@@ -125,10 +125,6 @@ class ReportData:
     def releases(self) -> list[tuple[str, str]]:
         """Each engine and version."""
         return list(dict.fromkeys(map(release_of, self.sources)))
-
-    @property
-    def engines(self) -> str:
-        return ", ".join(engine_name(*release) for release in self.releases)
 
     @cached_property
     def period(self) -> Span | None:

@@ -18,14 +18,11 @@ def _xml_text(value: str) -> str:
 def render(command: str, checks: list[Check]) -> bytes:
     states = Counter(check.state for check in checks)
     name = f"kvforensics.{command}"
-    totals = {
-        "tests": len(checks),
-        "failures": states[FAILED],
-        "errors": states[INCONCLUSIVE],
-        "skipped": states[SKIPPED],
-    }
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", {key: str(total) for key, total in totals.items()}, name=name)
+    suite = ElementTree.SubElement(root, "testsuite", tests=str(len(checks)))
+    for attribute, state in (("failures", FAILED), ("errors", INCONCLUSIVE), ("skipped", SKIPPED)):
+        suite.set(attribute, str(states[state]))
+    suite.set("name", name)
     for check in checks:
         case = ElementTree.SubElement(suite, "testcase", classname=name, name=_xml_text(check.name))
         if check.state in _TAGS:

@@ -28,17 +28,6 @@ class RequestOutcome(JsonFields):
     observed: list[list[float]]  # the spans of time for which no doubt is left
     findings: list[Finding]  # in which it read, or its text was read
 
-    @property
-    def number(self) -> int | None:
-        """Of several requests with the id: a finding's reader, or else a finding's writer, or else the longest."""
-        readers = {finding.reader_number for finding in self.findings}
-        writers = {finding.writer_number for finding in self.findings}
-
-        def relevance(request: Request) -> tuple[bool, bool, int, int]:
-            return request.number in readers, request.number in writers, request.length, request.number
-
-        return max(self.requests, key=relevance).number if self.requests else None
-
 
 def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
     """`request` is a number, the engine's id, or the gateway's id, which can stand for several attempts."""

@@ -5,15 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvforensics.analysis.coverage.clearing import UNCOMPARED
-from kvforensics.analysis.requests.explanation import (
-    CLEAN,
-    NOT_RECORDED,
-    READ_ANOTHER,
-    READ_WRONG,
-    UNVERIFIED,
-    WAS_READ,
-    RequestOutcome,
-)
+from kvforensics.analysis.requests import explanation
+from kvforensics.analysis.requests.explanation import CLEAN, NOT_RECORDED, UNVERIFIED, RequestOutcome
 from kvforensics.analysis.results import Request
 from kvforensics.analysis.views import display, terminal, wording
 from kvforensics.store.spans import Span, in_words
@@ -21,9 +14,9 @@ from kvforensics.text import counted, format_time, printable
 
 _MAX_REQUESTS = 20
 _HEADLINES = {
-    READ_ANOTHER: "it read another request's KV",
-    READ_WRONG: "it read KV that was wrong",
-    WAS_READ: "its own text was read by another request",
+    explanation.READ_ANOTHER: "it read another request's KV",
+    explanation.READ_WRONG: "it read KV that was wrong",
+    explanation.WAS_READ: "its own text was read by another request",
     UNVERIFIED: "not all that concerns it was observed",
     NOT_RECORDED: "it is not in this capture",
     CLEAN: "it read only the KV of its own context, and nobody read its text",
@@ -45,7 +38,13 @@ class Explanation:
     @property
     def number(self) -> int | None:
         """Its number in `requests`. Of several with the id: the one in a finding, or else the one that got furthest."""
-        return self.result.number
+        readers = {finding.reader_number for finding in self.result.findings}
+        writers = {finding.writer_number for finding in self.result.findings}
+
+        def relevance(request: Request) -> tuple[bool, bool, int, int]:
+            return request.number in readers, request.number in writers, request.length, request.number
+
+        return max(self.result.requests, key=relevance).number if self.result.requests else None
 
     def to_dict(self) -> dict[str, Any]:
         """What `explain --json` prints."""

@@ -8,18 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvforensics.analysis import results
 from kvforensics.analysis.findings.hazards import HAZARDS
-from kvforensics.analysis.results import (
-    Finding,
-    Gap,
-    Moment,
-    Party,
-    Request,
-    Runs,
-    Summary,
-    UnverifiedRequest,
-    WitnessEvent,
-)
+from kvforensics.analysis.results import Finding, Gap, Moment, Runs, Summary, WitnessEvent
 from kvforensics.check.causes import CAUSES
 from kvforensics.check.results import FOREIGN, MISPLACED
 from kvforensics.events.gpus import NOT_RECORDED
@@ -57,7 +48,7 @@ WITNESS_SENTENCES = {
     "read": "{by} read {slots}",
 }
 
-_Named = Party | Request | UnverifiedRequest
+_Named = results.Party | results.Request | results.UnverifiedRequest
 
 
 def format_runs(noun: str, runs: Runs) -> str:
@@ -298,7 +289,8 @@ def window_sentence(summary: Summary) -> str:
     return f"This capture does not cover what was recorded {' or '.join(edges)} UTC." if edges else ""
 
 
-def coverage_sentence(summary: Summary) -> str:
+def closing_line(summary: Summary) -> str:
+    """What was checked, and with which witnesses."""
     coverage = summary.coverage
     gaps = counted(len(coverage.gaps), "gap") if coverage.gaps else "no gaps"
     text = f"Checked {counted(coverage.requests, 'request')} on {counted(len(coverage.pools), 'pool')}, with {gaps}."
@@ -310,12 +302,9 @@ def coverage_sentence(summary: Summary) -> str:
         text += f" ({counted(skipped, 'fingerprint')} skipped)." if skipped else "."
     if failures := nvml_failures(summary):
         text += f" NVML failed ({', '.join(failures)}), so GPU samples are missing."
+    if any(finding.first_read.time for finding in summary.findings):
+        text += " Times are UTC."
     return text
-
-
-def closing_line(summary: Summary) -> str:
-    has_times = any(finding.first_read.time for finding in summary.findings)
-    return coverage_sentence(summary) + (" Times are UTC." if has_times else "")
 
 
 def nvml_failures(summary: Summary) -> list[str]:

@@ -9,23 +9,8 @@ from kvforensics.analysis.views.scope import trigger_sentences
 from kvforensics.check.causes import MECHANISMS
 from kvforensics.report import figures
 from kvforensics.report.data import ReportData
-from kvforensics.report.document import (
-    Block,
-    Code,
-    Heading,
-    Line,
-    Paragraph,
-    Strong,
-    Table,
-    with_code,
-)
-from kvforensics.report.phrases import (
-    MAX_SENTENCE,
-    listed,
-    sentence,
-    short,
-    truncation_note,
-)
+from kvforensics.report.document import Block, Code, Heading, Line, Paragraph, Strong, Table, with_code
+from kvforensics.report.phrases import MAX_SENTENCE, listed, sentence, short, truncation_note
 from kvforensics.text import counted, plural
 
 TITLE = "Root cause"

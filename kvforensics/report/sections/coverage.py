@@ -7,20 +7,8 @@ from kvforensics.analysis.results import PoolCoverage
 from kvforensics.analysis.views import wording
 from kvforensics.report import figures, notes
 from kvforensics.report.data import ReportData
-from kvforensics.report.document import (
-    Block,
-    Bullets,
-    Heading,
-    Paragraph,
-    Table,
-)
-from kvforensics.report.phrases import (
-    MAX_SENTENCE,
-    listed,
-    sentence,
-    short,
-    truncation_note,
-)
+from kvforensics.report.document import Block, Bullets, Heading, Paragraph, Table
+from kvforensics.report.phrases import MAX_SENTENCE, listed, sentence, short, truncation_note
 from kvforensics.report.sections import follow_up
 from kvforensics.text import counted
 

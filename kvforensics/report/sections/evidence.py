@@ -21,13 +21,7 @@ from kvforensics.report.document import (
     Strong,
     Table,
 )
-from kvforensics.report.phrases import (
-    MAX_SENTENCE,
-    engine_name,
-    listed,
-    short,
-    truncation_note,
-)
+from kvforensics.report.phrases import MAX_SENTENCE, engine_name, listed, short, truncation_note
 from kvforensics.report.sections import gpus
 from kvforensics.store import manifest
 from kvforensics.text import counted

@@ -6,22 +6,8 @@ from kvforensics.analysis import custody
 from kvforensics.analysis.api import Comparison
 from kvforensics.analysis.comparison import results
 from kvforensics.analysis.views import comparison as comparison_view
-from kvforensics.report.document import (
-    Block,
-    Bullets,
-    Callout,
-    Code,
-    Line,
-    Paragraph,
-    Strong,
-    Table,
-    joined,
-)
-from kvforensics.report.phrases import (
-    MAX_SENTENCE,
-    sentence,
-    short,
-)
+from kvforensics.report.document import Block, Bullets, Callout, Code, Line, Paragraph, Strong, Table, joined
+from kvforensics.report.phrases import MAX_SENTENCE, sentence, short
 
 TITLE = "Is it fixed?"
 _FAULT_TONES = {results.FIXED: "good", results.UNPROVEN: "doubt", results.PERSISTS: "bad", results.NEW: "bad"}

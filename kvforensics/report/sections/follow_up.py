@@ -5,12 +5,7 @@ from collections.abc import Iterator
 from kvforensics.analysis.tenants.notification import EXPOSED, POSSIBLY_EXPOSED
 from kvforensics.report import notes, prose
 from kvforensics.report.data import ReportData
-from kvforensics.report.document import (
-    Block,
-    Callout,
-    Heading,
-    Paragraph,
-)
+from kvforensics.report.document import Block, Callout, Heading, Paragraph
 from kvforensics.text import counted
 
 TITLE = "Response and notification"

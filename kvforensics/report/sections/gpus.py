@@ -8,20 +8,8 @@ from kvforensics.analysis.results import GpuSummary
 from kvforensics.events.gpus import NOT_RECORDED
 from kvforensics.events.model import Record
 from kvforensics.report.data import ReportData
-from kvforensics.report.document import (
-    Block,
-    Bullets,
-    Heading,
-    Line,
-    Paragraph,
-    Strong,
-    Table,
-)
-from kvforensics.report.phrases import (
-    listed,
-    short,
-    truncation_note,
-)
+from kvforensics.report.document import Block, Bullets, Heading, Line, Paragraph, Strong, Table
+from kvforensics.report.phrases import listed, short, truncation_note
 from kvforensics.text import counted, plural
 
 _MAX_ROWS = 64

@@ -9,17 +9,7 @@ from kvforensics.analysis.tenants.notification import EXPOSED, RULED_OUT, Tenant
 from kvforensics.analysis.views import terminal, wording
 from kvforensics.report import figures
 from kvforensics.report.data import ReportData
-from kvforensics.report.document import (
-    Block,
-    Code,
-    Heading,
-    Line,
-    Paragraph,
-    Strong,
-    Table,
-    link,
-    with_code,
-)
+from kvforensics.report.document import Block, Code, Heading, Line, Paragraph, Strong, Table, link, with_code
 from kvforensics.report.phrases import (
     MAX_SENTENCE,
     listed,

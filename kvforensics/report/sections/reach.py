@@ -6,22 +6,8 @@ import pandas as pd
 
 from kvforensics.analysis.scope.reach import OUT_OF_REACH, RECENT
 from kvforensics.report.data import LogEstimate, ReportData
-from kvforensics.report.document import (
-    Block,
-    Callout,
-    Code,
-    Heading,
-    Paragraph,
-    Table,
-    with_code,
-)
-from kvforensics.report.phrases import (
-    MAX_SENTENCE,
-    sentence,
-    short,
-    tenant_name,
-    truncation_note,
-)
+from kvforensics.report.document import Block, Callout, Code, Heading, Paragraph, Table, with_code
+from kvforensics.report.phrases import MAX_SENTENCE, sentence, short, tenant_name, truncation_note
 from kvforensics.text import counted
 
 TITLE = "Beyond the capture"

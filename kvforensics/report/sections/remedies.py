@@ -21,10 +21,7 @@ from kvforensics.report.document import (
     Strong,
     with_code,
 )
-from kvforensics.report.phrases import (
-    engine_name,
-    sentence,
-)
+from kvforensics.report.phrases import engine_name, sentence
 
 _EMPTY_THE_POOLS = (
     "Save the evidence, then restart the affected servers and empty any host or disk cache. That removes the exposed "

@@ -9,21 +9,8 @@ from kvforensics.analysis.views import wording
 from kvforensics.check.causes import MECHANISMS
 from kvforensics.report import notes, prose
 from kvforensics.report.data import ReportData
-from kvforensics.report.document import (
-    Block,
-    Callout,
-    DefinitionList,
-    Line,
-    Paragraph,
-    Strong,
-    link,
-)
-from kvforensics.report.phrases import (
-    listed,
-    sentence,
-    short,
-    with_short_names,
-)
+from kvforensics.report.document import Block, Callout, DefinitionList, Line, Paragraph, Strong, link
+from kvforensics.report.phrases import engine_name, listed, sentence, short, with_short_names
 from kvforensics.report.sections import cause, coverage, evidence, fix, follow_up, impact, reach, remedies, revealed
 from kvforensics.text import counted
 
@@ -48,7 +35,7 @@ def title(data: ReportData) -> str:
     default = _TITLES[data.summary.verdict]
     versions = [version for _, version in data.releases]
     if data.findings and len(versions) == 1 and versions[0]:
-        default += f" in {data.engines}"
+        default += f" in {_engines(data)}"
     return _title_from_notes(data)[0] or default
 
 
@@ -66,13 +53,17 @@ def front(data: ReportData) -> Iterator[Block]:
         yield Callout("Redacted", text, "plain")
     facts: list[tuple[Line, Line]] = [
         ("Recorded", _period(data)),
-        ("Engine", data.engines or "none was recorded"),
+        ("Engine", _engines(data) or "none was recorded"),
         ("Evidence", evidence.state(data)),
     ]
     if unanswered := follow_up.open_topics(data):
         topics = listed((topic.heading.lower() for topic in unanswered), len(unanswered))
         facts.append(("Status", (Strong("Draft", "doubt"), f". Still open: {topics}")))
     yield DefinitionList(facts)
+
+
+def _engines(data: ReportData) -> str:
+    return ", ".join(engine_name(*release) for release in data.releases)
 
 
 def _period(data: ReportData) -> str:

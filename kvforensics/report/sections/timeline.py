@@ -10,18 +10,8 @@ from kvforensics.analysis.results import Request
 from kvforensics.analysis.views import wording
 from kvforensics.report import figures, notes, prose
 from kvforensics.report.data import ReportData
-from kvforensics.report.document import (
-    Block,
-    Heading,
-    Line,
-    Paragraph,
-    Strong,
-    Table,
-)
-from kvforensics.report.phrases import (
-    short,
-    with_short_names,
-)
+from kvforensics.report.document import Block, Heading, Line, Paragraph, Strong, Table
+from kvforensics.report.phrases import short, with_short_names
 from kvforensics.report.sections import follow_up
 from kvforensics.text import counted
 
