@@ -7,7 +7,7 @@ import time
 import zlib
 from pathlib import Path
 
-from benchmarks import frames, soak, table
+from benchmarks import frames, reporting, soak
 from benchmarks.feeding import Feeder, folder_bytes, leaks_found
 from kvforensics.cli.recording_options import parse_size
 from kvforensics.events import wire
@@ -71,7 +71,7 @@ def main(argv: list[str] | None = None) -> None:
         "chat": lambda: frames.chat(arguments.tokens, _SLOT_BYTES, _LEAKS),
     }
     rows = [{"Traffic": traffic, **speed(list(sources[traffic]()))} for traffic in arguments.traffic]
-    table.show(rows)
+    reporting.print_table(rows)
     print(f"Targets: 200,000 tokens a second, 24 bytes a token. Each run named exactly its {_LEAKS} planted leaks.")
 
 

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 import kvforensics
-from benchmarks import pairs, table
+from benchmarks import reporting
 
 _DEFAULTS = {
     "cuda": {"model": "7b", "batch": 256, "prompt": 64, "answer": 64, "rounds": 16},
@@ -79,15 +79,15 @@ def report(sizes: dict[str, Any], seconds: list[list[float]], plain: dict[str, A
         "Step": f"{sum(seconds[0]) / len(seconds[0]) / plain['steps'] * 1000:.1f} ms",
         "Output tokens a second": f"{tokens / sum(seconds[0]):,.0f}",
         "Recorded": f"{tokens / sum(seconds[1]):,.0f}",
-        "Extra time (95% interval)": pairs.overhead(seconds[1], seconds[0]),
+        "Extra time (95% interval)": reporting.overhead(seconds[1], seconds[0]),
         "Kernel time a step": f"{kernel_time:,.0f} µs",
     }
     for title, pattern in _CALLS.items():
         count = sum(per_step for name, (per_step, _) in calls.items() if pattern.match(name))
         row[f"{title} a step"] = f"{count:.2f}" if on_gpu else "no GPU"
-    table.show([row])
+    reporting.print_table([row])
     slowest = sorted(kernels.items(), key=lambda item: -item[1][1])[:_SHOWN_KERNELS]
-    table.show(
+    reporting.print_table(
         [
             {"Kernel": f"`{name[:60]}`", "Calls a step": f"{count:.2f}", "Time a step": f"{microseconds:,.1f} µs"}
             for name, (count, microseconds) in slowest

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import table
+from benchmarks import reporting
 from kvforensics.events.settings import Settings
 from tests.engines.isolation import isolated
 from tests.engines.sglang import servers as sglang
@@ -108,9 +108,9 @@ def main(argv: list[str] | None = None) -> None:
     plan = vars(parser.parse_args(argv))
     engines = plan.pop("engine")
     results = [(engine, result) for engine in engines for result in measure(engine, plan)]
-    table.show([row(engine, result) for engine, result in results])
+    reporting.print_table([row(engine, result) for engine, result in results])
     if plan["profile"]:
-        table.show([parts_row(engine, result) for engine, result in results if result["parts"]])
+        reporting.print_table([parts_row(engine, result) for engine, result in results if result["parts"]])
     print("Targets: a p50 of 200 µs and a share of 5% at every context, 10 launches, no sync.")
 
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import table
+from benchmarks import reporting
 from benchmarks.feeding import Feeder, folder_bytes, leaks_found, reader_and_writer
 from benchmarks.frames import Frame
 from kvforensics.collector.live_options import LiveOptions
@@ -70,7 +70,7 @@ def run(frames: Iterator[Frame], steps: int, keep: int) -> None:
         peaks.join()
         seconds = feeder.finish() - started
         alerts = _alerts(alert_folder)
-        table.show(rows)
+        reporting.print_table(rows)
         if sorted(leak for leak, _ in alerts) != sorted(feeder.planted):
             sys.exit(f"planted {list(feeder.planted)}, but the alerts named {alerts}")
         if next(iter(feeder.planted)) not in (kept := leaks_found(folder)) or kept - feeder.planted.keys():
@@ -86,5 +86,5 @@ def run(frames: Iterator[Frame], steps: int, keep: int) -> None:
         "Read to alert, median": f"{statistics.median(delays):.2f} s",
         "Slowest": f"{max(delays):.2f} s",
     }
-    table.show([summary])
+    reporting.print_table([summary])
     print("Targets: flat memory, and an alert within 1 s. A read during a rotation has the longest wait in the ring.")

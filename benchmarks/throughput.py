@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks import pairs, table
+from benchmarks import reporting
 from tests.engines.isolation import isolated
 from tests.engines.sglang.servers import Server, serving
 
@@ -114,13 +114,13 @@ def main() -> None:
         results = isolated(run_rounds, folder, arguments.rounds, arguments.batch, arguments.prompt, arguments.answer)
     tokens = arguments.rounds * arguments.batch * arguments.answer
     (baseline, baseline_cpu, _) = results[_BASELINE]
-    table.show(
+    reporting.print_table(
         [
             {
                 "Server": name,
                 "Output tokens a second": f"{tokens / sum(seconds):.1f}",
-                "Extra time (95% interval)": pairs.overhead(seconds, baseline) if name != _BASELINE else "",
-                "Extra CPU time, all processes": pairs.overhead(cpu, baseline_cpu) if name != _BASELINE else "",
+                "Extra time (95% interval)": reporting.overhead(seconds, baseline) if name != _BASELINE else "",
+                "Extra CPU time, all processes": reporting.overhead(cpu, baseline_cpu) if name != _BASELINE else "",
                 "Of which the collector": f"{sum(collector) / sum(baseline_cpu):.1%}" if name == _RECORDED else "",
             }
             for name, (seconds, cpu, collector) in results.items()

@@ -23,8 +23,10 @@ def test_frames_come_out_whole_and_in_order_as_the_ring_wraps():
         if chance.random() < 0.5:
             written = writer.write(frame)
             assert reader.lost != written
-            waiting = waiting + [frame] * written
-            dropped = dropped + (not written)
+            if written:
+                waiting.append(frame)
+            else:
+                dropped += 1
         elif waiting:
             assert reader.peek() == waiting[0]
             reader.consume(waiting.pop(0))

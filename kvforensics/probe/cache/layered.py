@@ -41,5 +41,6 @@ class LayeredKV:
 
     def __getitem__(self, slots: Tensor) -> Tensor:
         parts = list(self.gather_parts(slots))
-        rows = torch.cat(parts, 1).flatten(1) if self._same_shapes else torch.cat([p.flatten(1) for p in parts], 1)
-        return rows.view(self.dtype)  # engines store fp8 as uint8
+        if not self._same_shapes:
+            parts = [part.flatten(1) for part in parts]
+        return torch.cat(parts, 1).flatten(1).view(self.dtype)  # engines store fp8 as uint8

@@ -1,5 +1,6 @@
 """Launches the Triton kernels. If one fails to compile or launch, torch does that job and all later ones."""
 
+import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -12,7 +13,6 @@ from kvforensics.probe.device import kernel_args, pointer_table
 from kvforensics.probe.device.hashing import SlotHasher
 from kvforensics.probe.device.kernel_args import DiffTablesJob, PackRowsJob, storage_descriptor, vector_descriptor
 from kvforensics.probe.device.kernels import fingerprints, tables
-from kvforensics.probe.device.kernels.layout_key import layout_key
 from kvforensics.probe.device.torch_ops import TorchOps
 
 _ENTRIES_PER_PROGRAM = 4 * tables.BLOCK.value
@@ -20,6 +20,20 @@ _MAX_PROGRAMS_PER_ROW = 64
 _SLOTS_PER_PROGRAM = fingerprints.BLOCK_SLOTS.value
 _CHUNKS_PER_PROGRAM = 8
 _MAX_GRID_Y = 65_535  # CUDA's limit
+
+
+def _layout_key() -> int:
+    """Triton's disk cache is keyed by a kernel's source and arguments, but not by constants from other modules.
+
+    So their checksum is passed as a constexpr, which keeps a binary built for another release from being loaded.
+    """
+    constants = [
+        (name, value)
+        for module in (block_table, kernel_args, pointer_table)
+        for name, value in vars(module).items()
+        if name.isupper() and isinstance(value, int)
+    ]
+    return zlib.crc32(repr(constants).encode()) >> 1
 
 
 def _programs_per_row(max_entries: int) -> int:
@@ -30,7 +44,7 @@ class TritonOps(TorchOps):
     def __init__(self, device: torch.device, on_failure: Callable[[Exception], None]) -> None:
         self._device = -1 if device.type == "cpu" else device.index  # as `Tensor.get_device` gives it
         self._on_failure = on_failure
-        self._layout_key = layout_key(block_table, kernel_args, pointer_table)
+        self._layout_key = _layout_key()
         self.working = True
 
     def _launch(self, kernel: Any, grid: tuple[int, int], *arguments: Any) -> bool:
