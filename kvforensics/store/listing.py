@@ -12,7 +12,6 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def segment_files(folder: Path) -> list[Path]:
-    """Sorted by name. Empty if there is none, or no such folder."""
     return _matching(folder, f"*{SEGMENT_SUFFIX}")
 
 

@@ -7,18 +7,17 @@ from collections.abc import Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
 from kvforensics.events.gap_reasons import GapReason
-from kvforensics.events.model import GOES_ON, Event, Kind
-from kvforensics.events.runs import Array
+from kvforensics.events.model import GOES_ON, NO_DIGESTS, NO_NUMBERS, Event, Kind
+from kvforensics.events.runs import NO_RUNS, Array
 from kvforensics.store import repeats, validation
-from kvforensics.store.blocks import EventBlock
 from kvforensics.store.errors import LIMITS_VARIABLE, DamagedFile, LimitExceeded, SegmentError
-from kvforensics.store.layout import COMPACT_SINCE_VERSION, DATASETS, HEAPS, ROW, unpacked_runs
+from kvforensics.store.layout import COMPACT_SINCE_VERSION, DATASETS, HEAPS, ROW, SCALARS, unpacked_runs
 from kvforensics.store.opening import BEST_COMPRESSION, check_chunks, hold_open, open_segment
 
 _LEAST_MAX_EXTENT = 1 << 22
@@ -26,6 +25,40 @@ _BLOCK_ROWS = 1 << 14
 _BLOCK_ITEMS = 1 << 21
 _WITHOUT_BLOBS = [heap for heap in HEAPS if heap != "blob"]
 WITHOUT_DIGESTS = [heap for heap in _WITHOUT_BLOBS if heap != "digests"]
+
+
+class _EventBlock(NamedTuple):
+    """Consecutive events as arrays."""
+
+    rows: Array
+    bounds: Array  # one column for each heap: row i has the items from bounds[i] to bounds[i + 1]
+    heaps: list[Array]  # in the order of HEAPS, with each run as a start and a stop
+    before: int  # how many events come before this block
+
+    def events(self, mask: Array | None = None) -> Iterator[Event]:
+        indices = np.arange(len(self.rows)) if mask is None else np.flatnonzero(mask)
+        runs, numbers, digests, blob, info = self.heaps
+
+        def split(column: int, heap: Any, empty: Any, width: int = 1) -> list[Any]:
+            if not len(heap):
+                return [empty] * len(indices)
+            starts = (self.bounds[indices, column] // width).tolist()
+            stops = (self.bounds[indices + 1, column] // width).tolist()
+            return [heap[start:stop] if stop > start else empty for start, stop in zip(starts, stops, strict=True)]
+
+        *scalars, sources = (self.rows[name][indices].tolist() for name in SCALARS)
+        kinds_and_infos = zip(scalars[0], split(4, info.tobytes(), b""), strict=True)
+        return map(
+            Event,
+            *scalars,
+            split(0, runs.reshape(-1, 2), NO_RUNS, width=2),
+            split(1, numbers, NO_NUMBERS),
+            split(2, digests, NO_DIGESTS),
+            split(3, blob.tobytes(), b""),
+            [validation.parse_info(kind, text) if text else {} for kind, text in kinds_and_infos],
+            sources,
+            (indices + self.before + 1).tolist(),
+        )
 
 
 class Segment:
@@ -128,7 +161,7 @@ class Segment:
                     step //= 2
         return valid
 
-    def _blocks(self, file: h5py.File, skipped: int, last: int, heaps: Collection[str]) -> Iterator[EventBlock]:
+    def _blocks(self, file: h5py.File, skipped: int, last: int, heaps: Collection[str]) -> Iterator[_EventBlock]:
         for start in range(skipped, last, _BLOCK_ROWS):
             yield from self._read(file, start, min(start + _BLOCK_ROWS, last), heaps)
 
@@ -212,7 +245,7 @@ class Segment:
         values: Array = dataset[start:stop]
         return values
 
-    def _read(self, file: h5py.File, start: int, stop: int, wanted: Collection[str]) -> Iterator[EventBlock]:
+    def _read(self, file: h5py.File, start: int, stop: int, wanted: Collection[str]) -> Iterator[_EventBlock]:
         """Validated rows from `start` to `stop`, in blocks of at most about _BLOCK_ITEMS heap items."""
         rows = self._slice(file, "events", max(start - 1, 0), stop)
         bounds = np.column_stack([rows[f"{heap}_end"] for heap in HEAPS])
@@ -241,5 +274,5 @@ class Segment:
             # No digest is 0, and a lost part of a file that was never sealed reads back as zeros.
             if not digests.min(initial=1):
                 raise ValueError("part of it is blank")
-            yield EventBlock(rows[first:last], block_bounds, [runs, numbers, digests, blob, info], start + first)
+            yield _EventBlock(rows[first:last], block_bounds, [runs, numbers, digests, blob, info], start + first)
             first = last
