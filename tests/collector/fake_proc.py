@@ -1,6 +1,7 @@
 """As much of /proc as tells whose a process is."""
 
-HOST, CONTAINER = "pid:[4026531836]", "pid:[4026532999]"
+HOST = "pid:[4026531836]"
+CONTAINER = "pid:[4026532999]"
 
 
 class Proc:
@@ -14,7 +15,7 @@ class Proc:
         (folder / "fd").mkdir(parents=True)
         if file:
             (folder / "fd/3").symlink_to(file)
-        (folder / "maps").write_text("7f00-7f01 rw-s 00000000 00:01 7 /memfd:kvforensics (deleted)\n" * ring)
+        (folder / "maps").write_text("7f00-7f01 rw-s 00000000 00:01 7 /memfd:kvforensics (deleted)\n" if ring else "")
         pids = f"{pid}\t{inner}" if inner else pid
         (folder / "status").write_text(
             f"Name:\t{name}\nPPid:\t{parent}\nNSpid:\t{pids}\nNSpgid:\t{group or pid}\nNSsid:\t{session or pid}\n"

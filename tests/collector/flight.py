@@ -1,4 +1,4 @@
-"""A collector's ledger in this process, fed with public events and rotated where a test says."""
+"""A collector's pipeline in this process, fed with public events and rotated where a test says."""
 
 import contextlib
 import os
@@ -22,15 +22,15 @@ ROTATE = {"event": "rotate"}
 class Flight(PipelineObserver):
     def __init__(self, folder, keep=None, key=None, source=None, **settings):
         capture_folder.create(folder, resume=True)
-        self.folder, self.warnings, self.alerts = folder, [], []
+        self.folder = folder
+        self.warnings = []
+        self.alerts = []
         self.pipeline = EventPipeline(
             folder, Settings(**settings), Digests(key), {}, keep, lambda *w: self.warnings.append(w)
         )
         self.pipeline.observers.append(self)
-        self.source, self._vocabulary = (
-            SourceIngest(self.pipeline.ingest, {"engine": "test", **(source or {})}),
-            PublicEventParser(),
-        )
+        self.source = SourceIngest(self.pipeline.ingest, {"engine": "test", **(source or {})})
+        self._vocabulary = PublicEventParser()
 
     def on_finding(self, finding):
         requests = self.pipeline.state.results.requests
@@ -54,7 +54,8 @@ class Flight(PipelineObserver):
     @contextlib.contextmanager
     def running(self, keeps_up=True):
         """As an idle collector: it holds its folder and, unless it is stuck, says that all is committed."""
-        lock, over = directories.lock(self.folder, ""), threading.Event()
+        lock = directories.lock(self.folder, "")
+        over = threading.Event()
 
         def idle():
             while keeps_up and not over.wait(0.05):
@@ -80,9 +81,19 @@ class Flight(PipelineObserver):
 def traffic(first, stop, length=200):
     """Honest requests on the pool of `roomy`, which leave its first 64 slots alone."""
     for number in range(first, stop):
-        name, start = f"q{number}", 64 + number % 8 * length
+        name = f"q{number}"
+        start = 64 + number % 8 * length
         yield from prefill(name, range(number, number + length), start, "quiet")
         yield from (on("release", name, start, start + length), end(name))
+
+
+def with_rotations(events, chance, probability):
+    rotated = []
+    for event in events:
+        rotated.append(event)
+        if chance.random() < probability:
+            rotated.append(ROTATE)
+    return rotated
 
 
 def roomy(length=200):

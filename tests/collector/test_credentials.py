@@ -9,7 +9,8 @@ from kvforensics.events import credentials
 from tests.collector.web_runtime import record
 from tests.support import cli, stored_bytes
 
-TOKEN, OTHER = "first-secret-token", "second-secret-token"
+TOKEN = "first-secret-token"
+OTHER = "second-secret-token"
 HEADER = ["--tenant-header", "Authorization"]
 
 
@@ -23,7 +24,8 @@ def tenants_of(*folders):
 
 
 def test_by_default_a_credential_keeps_its_name_over_a_restart_and_can_be_looked_up(tmp_path):
-    folder, home = tmp_path / "flight", {"XDG_STATE_HOME": str(tmp_path / "state")}
+    folder = tmp_path / "flight"
+    home = {"XDG_STATE_HOME": str(tmp_path / "state")}
     first = record(folder, [call("a", TOKEN), call("b", OTHER)], *HEADER, "--keep", "8M", env=home)
     record(folder, [call("c", TOKEN)], *HEADER, "--keep", "8M", env=home)
     names = tenants_of(folder)

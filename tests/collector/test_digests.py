@@ -31,7 +31,8 @@ def test_a_token_at_a_time_gives_the_same_ids():
 
 
 def test_a_batch_gives_the_ids_that_each_chain_would_by_itself():
-    digests, chance = Digests(), random.Random(0)
+    digests = Digests()
+    chance = random.Random(0)
     batched, alone = ([digests.chain(context) for context in ("m", "m", "n", None)] for _ in range(2))
     batch = DecodeBatch(digests, batched.__getitem__)
     for _ in range(1500):
@@ -49,7 +50,8 @@ def test_a_batch_gives_the_ids_that_each_chain_would_by_itself():
 
 
 def test_an_image_decides_the_ids_from_its_position_on_however_the_tokens_arrive():
-    digests, tokens = Digests(), np.array([1, 2, 9, 4])
+    digests = Digests()
+    tokens = np.array([1, 2, 9, 4])
     red, blue = (digests.extend(digests.chain("model", {2: content}), 0, tokens) for content in (-77, 78))
     assert (red == blue).tolist() == [True, True, False, False]
     chain = digests.chain("model", {2: -77})

@@ -22,7 +22,8 @@ def limited(size):
 
 @pytest.mark.parametrize("size", [1000, 100_000, 500_000], ids=["the header", "the first events", "later ones"])
 def test_import_says_why_and_can_be_tried_again(tmp_path, size):
-    events, folder = write_events(tmp_path / "events.jsonl", crowd(3000)), tmp_path / "new" / "capture"
+    events = write_events(tmp_path / "events.jsonl", crowd(3000))
+    folder = tmp_path / "new" / "capture"
     done = cli("import", events, "-o", folder, **limited(size))
     assert done.returncode == 2
     assert done.stderr == f"kvforensics: cannot write {folder}: File too large; make room, or choose another folder\n"

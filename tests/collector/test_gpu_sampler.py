@@ -26,8 +26,10 @@ from tests.gpu_scenes import DRIVER, GIB, NAME, uuid
 from tests.scenes import A_HAS_LEFT
 from tests.support import cli, run, wait_for
 
-ENGINE, STRANGER = 300, 400
-INSTANCE, OTHER_INSTANCE = 10, 11
+ENGINE = 300
+STRANGER = 400
+INSTANCE = 10
+OTHER_INSTANCE = 11
 
 
 @pytest.fixture(scope="session")
@@ -64,19 +66,18 @@ def nvml(library, tmp_path, monkeypatch):
 
 
 class Collecting:
-    """A collector's ledger and sampler, with an engine that has served a request."""
+    """A collector's pipeline and sampler, with an engine that has served a request."""
 
     def __init__(self, tmp_path, gpu=None, pid=ENGINE, keep=None):
-        self.folder, self.warnings = tmp_path / "capture", []
+        self.folder = tmp_path / "capture"
+        self.warnings = []
         self.folder.mkdir()
         info = {"devices": sampler.describe_gpus()}
         self.pipeline = EventPipeline(self.folder, Settings(), Digests(), info, keep, self.warn)
         self.sampler = sampler.GpuSampler(self.pipeline, self.warn)
         self.pipeline.observers.append(self.sampler)
-        self.source, vocabulary = (
-            SourceIngest(self.pipeline.ingest, {"engine": "Recorder", "pid": pid}),
-            PublicEventParser(),
-        )
+        self.source = SourceIngest(self.pipeline.ingest, {"engine": "Recorder", "pid": pid})
+        vocabulary = PublicEventParser()
         events = [each for event in A_HAS_LEFT for each in vocabulary.translate(event)]
         events[0].info["gpu"] = gpu or uuid(0)
         for event in events:
@@ -172,7 +173,8 @@ def test_a_stranger_is_a_hazard_only_on_a_gpu_with_a_pool(nvml, tmp_path):
 
 def test_a_stranger_must_be_seen_twice(nvml):
     nvml(pids=[ENGINE, STRANGER])
-    watch, library = reader.GpuReader(60), reader.nvml.Nvml()
+    watch = reader.GpuReader(60)
+    library = reader.nvml.Nvml()
     watch.finish(20)
     watch.engines = reader.RecordedEngines(frozenset([ENGINE]), (reader.PoolPlacement(1, 1, ENGINE, uuid(0)),))
     assert [watch._read(library).samples[0][0]["other_processes"] for _ in range(2)] == [None, 1]
@@ -223,7 +225,8 @@ def test_mig(nvml, tmp_path, named):
     capture = collecting.finish()
     assert list(gpus(capture)) == [uuid(0), uuid(INSTANCE, "MIG"), uuid(OTHER_INSTANCE, "MIG")]
     last = capture.devices.groupby("uuid").tail(1).set_index("uuid")
-    whole, instance = last.loc[uuid(0)], last.loc[uuid(INSTANCE, "MIG")]
+    whole = last.loc[uuid(0)]
+    instance = last.loc[uuid(INSTANCE, "MIG")]
     assert (whole.mig, whole.ecc_counter, whole.ecc_uncorrected) == (True, "aggregate", 103)
     assert (instance.parent, instance.memory_used, instance.other_processes) == (uuid(0), 8 * GIB, 1)
     assert whole.memory_used is instance.ecc_uncorrected is pd.NA
@@ -300,8 +303,10 @@ raise SystemExit(7)
 @pytest.mark.parametrize("trouble", [{"failure": pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH}, {"hang": 1}], ids=str)
 def test_a_failing_nvml_leaves_the_engines_output_unchanged(nvml, library, tmp_path, trouble):
     nvml(**trouble)
-    command, root = [sys.executable, "-c", RUNTIME], Path(__file__).parents[2]
-    plain, fake = run(*command, cwd=root), {"LD_LIBRARY_PATH": str(library.parent)}
+    command = [sys.executable, "-c", RUNTIME]
+    root = Path(__file__).parents[2]
+    plain = run(*command, cwd=root)
+    fake = {"LD_LIBRARY_PATH": str(library.parent)}
     recorded = cli("capture", "-o", tmp_path / "capture", "--", *command, env=fake, cwd=root)
     assert (recorded.stdout, recorded.returncode) == (plain.stdout, 7)
     assert recorded.stderr.count("until it recovers") == 1
@@ -314,7 +319,8 @@ def test_a_real_gpu(tmp_path):
     if not sampler.describe_gpus() and not Path("/dev/nvidiactl").exists():
         pytest.skip("needs an NVIDIA GPU")
     torch = pytest.importorskip("torch")
-    held, properties = torch.ones(GIB, dtype=torch.uint8, device="cuda"), torch.cuda.get_device_properties(0)
+    held = torch.ones(GIB, dtype=torch.uint8, device="cuda")
+    properties = torch.cuda.get_device_properties(0)
     collecting = Collecting(tmp_path, gpu=f"GPU-{properties.uuid}", pid=os.getpid())
     collecting.read(2)
     capture = collecting.finish()

@@ -79,7 +79,8 @@ def test_a_real_collector_beats_while_idle_and_not_while_stopped(tmp_path):
     folder = tmp_path / "flight"
 
     def await_beat():
-        asked, deadline = time.time(), time.monotonic() + 60
+        asked = time.time()
+        deadline = time.monotonic() + 60
         while (observed_until(folder) or 0) < asked:
             assert time.monotonic() < deadline
             time.sleep(0.05)

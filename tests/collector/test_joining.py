@@ -33,10 +33,13 @@ class Engine:
     """Each step computes its running requests' last positions again, and fills those slots with its own number."""
 
     def __init__(self, running=(), waiting=(), **info):
-        self.running, self.waiting, self.steps = list(running), list(waiting), 0
+        self.running = list(running)
+        self.waiting = list(waiting)
+        self.steps = 0
         self.kv = torch.rand(64, 2, 2, 4)
         self.line = CollectorClient({"engine": "fake", **info}, self.begin, self.end)
-        self.line.served, self.probe = bool(running), None
+        self.line.served = bool(running)
+        self.probe = None
 
     def begin(self, source):
         self.probe = Probe(source)
@@ -63,8 +66,10 @@ class Engine:
 
 def batch(pool, requests):
     count = len(requests)
-    rows, stops = torch.arange(count), torch.full((count,), LENGTH)
-    bounds, pages = torch.arange(count + 1), torch.arange(count * LENGTH).view(count, LENGTH)
+    rows = torch.arange(count)
+    stops = torch.full((count,), LENGTH)
+    bounds = torch.arange(count + 1)
+    pages = torch.arange(count * LENGTH).view(count, LENGTH)
     tables = AttentionMetadata(pool, pages[:, -1].clone(), PagedBlockTable(pages, 1), stops, bounds)
     return StepInputs(requests, rows, stops - 1, bounds, [tables], stops.numpy, lambda row: [row] * LENGTH)
 
@@ -122,7 +127,8 @@ def test_a_snapshot_waits_for_a_rank_that_joins_late_and_says_if_one_never_does(
     command("start", folder, engines=[early])
     assert command("snapshot", folder, "-o", tmp_path / "one", engines=[early]) == 0
     assert "Some ranks do not report" in capsys.readouterr().out
-    late.steps, late.line._due = early.steps, time.monotonic() + 0.5
+    late.steps = early.steps
+    late.line._due = time.monotonic() + 0.5
     assert command("snapshot", folder, "-o", tmp_path / "both", engines=[early, late]) == 0
     assert len(kvforensics.open(tmp_path / "both").tensors) == 2
     command("stop", folder)
@@ -150,7 +156,8 @@ def test_a_snapshot_that_cannot_be_taken_says_why_and_leaves_nothing(folder, tmp
 def test_an_ended_session_lets_go_and_a_failed_one_waits_for_the_next_start(folder):
     engine = Engine(["a"])
     command("start", folder, engines=[engine])
-    ring, probe = weakref.ref(engine.probe.source.link.ring), weakref.ref(engine.probe)
+    ring = weakref.ref(engine.probe.source.link.ring)
+    probe = weakref.ref(engine.probe)
     gc.disable()  # as engines do
     try:
         for _ in range(20):
@@ -183,7 +190,8 @@ def test_what_cannot_be_recorded_is_told_to_a_recording_that_starts_later(folder
 
 def test_another_users_collector_gets_neither_commands_nor_events(folder, monkeypatch, capsys):
     command("start", folder)
-    engine, ours = Engine(["a"]), os.geteuid()
+    engine = Engine(["a"])
+    ours = os.geteuid()
     monkeypatch.setattr(os, "geteuid", lambda: ours + 1)
     engine.step()
     assert main(["stop", str(folder)]) == 2 and engine.probe is None
@@ -195,12 +203,14 @@ def test_another_users_collector_gets_neither_commands_nor_events(folder, monkey
 
 
 def test_a_collector_hangs_up_on_another_user(tmp_path_factory, monkeypatch):
-    folder, heard = tmp_path_factory.mktemp("d"), []
+    folder = tmp_path_factory.mktemp("d")
+    heard = []
     desk = control.ControlServer(
         folder, str(folder / "c"), lambda _, message: heard.append(message) or {}, lambda _: None
     )
     desk.poll()
-    remote, ours = control.ControlClient(folder), os.geteuid()
+    remote = control.ControlClient(folder)
+    ours = os.geteuid()
     remote._socket.sendall(b'{"command": "stop"}\n')
     monkeypatch.setattr(os, "geteuid", lambda: ours + 1)
     desk.poll()

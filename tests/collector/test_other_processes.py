@@ -9,7 +9,10 @@ from kvforensics.collector.gpu import other_processes
 from kvforensics.collector.gpu.other_processes import ProcessScan
 from tests.collector.fake_proc import CONTAINER, HOST, Proc
 
-SHELL, LAUNCHER, ENGINE, OTHER = 100, 200, 300, 400
+SHELL = 100
+LAUNCHER = 200
+ENGINE = 300
+OTHER = 400
 GPU = "/dev/nvidia0"
 
 

@@ -17,6 +17,7 @@ def test_it_asks_once_for_each_request_until_that_is_forgotten():
 
 
 def test_requests_that_collide_keep_their_own_values():
-    requests, negated = 5 + decode_batch._LOOKUP_SIZE * np.arange(3), RequestLookup(lambda request: -request)
+    requests = 5 + decode_batch._LOOKUP_SIZE * np.arange(3)
+    negated = RequestLookup(lambda request: -request)
     for batch in (requests, requests, requests[::-1], requests[1:2]):
         assert negated(batch).tolist() == (-batch).tolist()

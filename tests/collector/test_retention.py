@@ -21,7 +21,7 @@ from kvforensics.store import manifest
 from kvforensics.store.reader import Segment
 from kvforensics.store.writer import LiveFile
 from tests.check.test_twin import history
-from tests.collector.flight import ROTATE, Flight, roomy, traffic
+from tests.collector.flight import ROTATE, Flight, roomy, traffic, with_rotations
 from tests.scenes import A_HAS_LEFT, A, B, arrive, end, on, prefill, read
 from tests.support import ROOT, Page, found
 
@@ -97,7 +97,8 @@ def mark():
 def full_disk(monkeypatch):
     """Call it to fill the disk, and with False to free it. What the reserve gives up is free."""
     full = [False]
-    commit, replace = LiveFile.commit, disk_reserve._replace
+    commit = LiveFile.commit
+    replace = disk_reserve._replace
 
     def commit_unless_full(*arguments):
         if full[0]:
@@ -141,7 +142,7 @@ def test_each_finding_is_given_once_whichever_segments_are_left(tmp_path, seed, 
     monkeypatch.setattr("kvforensics.check.checkpoint._RECENT", 1000)
     monkeypatch.setattr(findings_writer, "_MAX_FILE_ENTRIES", 7)
     chance = random.Random(seed)
-    rotated = [each for event in history(seed)[0] for each in [event, *[ROTATE] * (chance.random() < 0.02)]]
+    rotated = with_rotations(history(seed)[0], chance, 0.02)
     flight = Flight(tmp_path / "whole", 100 * KEEP).feed(rotated)
     files = flight.close()
 
@@ -272,7 +273,8 @@ def test_every_command_gives_a_finding_whose_segment_has_gone(tmp_path, capsys):
 
 
 def test_a_window_has_only_the_kept_findings_of_its_time(tmp_path):
-    flight, marks = Flight(tmp_path / "whole", KEEP).feed(START), [mark()]
+    flight = Flight(tmp_path / "whole", KEEP).feed(START)
+    marks = [mark()]
     for reader in "bcd":
         flight.feed([*leak(reader), ROTATE])
         marks.append(mark())
@@ -322,7 +324,8 @@ def test_a_findings_file_that_was_tampered_with_is_a_gap(tmp_path, harm):
 
 @pytest.mark.slow
 def test_the_worst_findings_keep_their_segments_and_all_keep_their_summaries(tmp_path):
-    flight, peak = Flight(tmp_path, KEEP).feed(START), 0
+    flight = Flight(tmp_path, KEEP).feed(START)
+    peak = 0
     faults = [blank_read(f"blank{n}") for n in range(12)] + [leak(f"within{n}", "acme") for n in range(10)]
     faults += [leak("unknown", None), leak("across")] + [[]] * 15
     for number, fault in enumerate(faults):
@@ -379,7 +382,9 @@ def test_when_summaries_overflow_the_worst_stay_and_the_rest_are_counted(tmp_pat
     for run in range(2):
         flight = Flight(tmp_path / "whole", 100 * KEEP).feed([*START, *leak(f"early{run}")])
         for number in range(300):
-            flight.feed([*blank_read(f"blank{run}-{number}"), *[ROTATE] * (number % 50 == 0)])
+            flight.feed(blank_read(f"blank{run}-{number}"))
+            if number % 50 == 0:
+                flight.feed([ROTATE])
         flight.feed(leak(f"late{run}")).close()
         assert {kind for kind, _ in flight.warnings} == {"findings-dropped"}
     folder = without_segments(flight.folder, tmp_path / "kept")
@@ -396,7 +401,8 @@ def test_when_summaries_overflow_the_worst_stay_and_the_rest_are_counted(tmp_pat
 
 @pytest.mark.parametrize("keep", [KEEP, None])
 def test_a_finding_is_on_disk_when_it_is_told_although_the_disk_is_full(tmp_path, full_disk, keep):
-    flight, seen = Flight(tmp_path, keep).feed(START), []
+    flight = Flight(tmp_path, keep).feed(START)
+    seen = []
     flight.on_finding = lambda finding: seen.append(kvforensics.open(tmp_path))
     full_disk()
     flight.feed(leak())

@@ -16,7 +16,7 @@ from kvforensics.events.model import Event, Kind
 from kvforensics.store.reader import Segment
 from kvforensics.store.writer import LiveFile
 from tests.check.test_twin import history
-from tests.collector.flight import ROTATE, Flight, roomy, traffic
+from tests.collector.flight import ROTATE, Flight, roomy, traffic, with_rotations
 from tests.scenes import A_HAS_LEFT, A_IS_LIVE, B_ARRIVES, A, B, arrive, end, fingerprint, on, prefill, read, write
 from tests.support import Page, found
 
@@ -47,8 +47,9 @@ def timeless(capture):
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
 def test_consecutive_segments_read_as_if_there_were_one(tmp_path, seed, monkeypatch):
     monkeypatch.setattr("kvforensics.check.checkpoint._RECENT", 1000)
-    events, chance = history(seed)[0], random.Random(seed)
-    rotated = [each for event in events for each in [event, *[ROTATE] * (chance.random() < 0.01)]]
+    events = history(seed)[0]
+    chance = random.Random(seed)
+    rotated = with_rotations(events, chance, 0.01)
     assert len(Flight(tmp_path / "many").feed(rotated).close()) > 1
     Flight(tmp_path / "one").feed(events).close()
     assert timeless(kvforensics.open(tmp_path / "many")) == timeless(kvforensics.open(tmp_path / "one"))
@@ -139,9 +140,12 @@ def test_a_gap_that_lasts_is_carried_and_one_that_has_passed_is_not(tmp_path):
 
 @pytest.mark.slow
 def test_the_cap_holds_and_of_equal_findings_the_first_keep_their_segments(tmp_path):
-    flight, peak = Flight(tmp_path, KEEP).feed([roomy(), *A_HAS_LEFT[1:]]), 0
+    flight = Flight(tmp_path, KEEP).feed([roomy(), *A_HAS_LEFT[1:]])
+    peak = 0
     for number in range(1500):
-        flight.feed([*traffic(number, number + 1), *leak(f"b{number}") * (number % 50 == 25 and number < 1000)])
+        flight.feed(traffic(number, number + 1))
+        if number % 50 == 25 and number < 1000:
+            flight.feed(leak(f"b{number}"))
         peak = max(peak, size(tmp_path))
     files = flight.close()
     readers = kvforensics.open(*files, trace=False).findings.reader.tolist()
@@ -172,7 +176,8 @@ def test_segments_say_their_number_in_the_folder_and_the_run_before(tmp_path):
     for key in (b"k" * 32, b"k" * 32, None):
         files = Flight(tmp_path, KEEP, key).feed([*A_HAS_LEFT, ROTATE]).close()
     infos = [Segment(each).info for each in files]
-    first, second = infos[0]["run"], infos[2]["run"]
+    first = infos[0]["run"]
+    second = infos[2]["run"]
     assert [(each["number"], each["segment"]) for each in infos] == [(1, 1), (2, 2), (3, 1), (4, 2), (5, 1), (6, 2)]
     assert [each.get("previous_run") for each in infos] == [None, None, first, None, second, None]
     assert [each.get("same_key_as") for each in infos] == [None, None, first, first, None, None]
@@ -251,7 +256,8 @@ def test_a_segment_that_has_gone_is_named(tmp_path):
 
 def test_export_copies_a_window_out_of_a_running_recorder(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(pipeline, "_COMMIT_SECONDS", 0)
-    flight, marks = Flight(tmp_path / "running", KEEP), []
+    flight = Flight(tmp_path / "running", KEEP)
+    marks = []
     for events in ([roomy(), *A_HAS_LEFT[1:], ROTATE], traffic(0, 2), [*leak(), ROTATE], traffic(2, 4)):
         flight.feed(events)
         time.sleep(0.002)
@@ -288,7 +294,8 @@ def test_the_end_of_a_dead_recorders_capture_stays_a_gap_in_an_export(tmp_path, 
 
 def test_a_finding_is_on_disk_by_the_time_it_is_told(tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "_COMMIT_SECONDS", float("inf"))
-    flight, seen = Flight(tmp_path), []
+    flight = Flight(tmp_path)
+    seen = []
     flight.on_finding = lambda finding: seen.append(found(kvforensics.open(tmp_path)))
     flight.feed([*A_HAS_LEFT, *leak()]).close()
     assert seen == [[LEAK]]

@@ -19,7 +19,8 @@ CUT_SHORT = "the engine stopped with 1 request in flight, cut short"
 
 class Node:
     def __init__(self, folder):
-        self.settings, self.events = Settings(f"{folder}/socket"), []
+        self.settings = Settings(f"{folder}/socket")
+        self.events = []
         self.settings.publish()
         self.service = ProbeServer(self.settings.socket, Ingest(self.settings, self.events.append))
         self.service.start()
@@ -128,7 +129,8 @@ def test_ctrl_c_while_an_earlier_step_is_handed_over_is_a_gap(node):
     def interrupted():
         raise KeyboardInterrupt
 
-    source, marker = node.engine(3), SimpleNamespace(query=lambda: False)
+    source = node.engine(3)
+    marker = SimpleNamespace(query=lambda: False)
     source.d2h_queue.waiting.append((marker, (), interrupted))
     source.flush()
     marker.query = lambda: True

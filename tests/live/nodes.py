@@ -24,7 +24,8 @@ def local(port=None):
 
 class Engine:
     def __init__(self, node, **info):
-        self._node, self._vocabulary = node, PublicEventParser()
+        self._node = node
+        self._vocabulary = PublicEventParser()
         self.source = SourceIngest(node.pipeline.ingest, {"engine": "test", **info})
 
     def frame(self, *events):
@@ -41,7 +42,8 @@ class Engine:
 
     def take(self, frame):
         """As the service does. Returns whether the frame was held."""
-        node, held = self._node, False
+        node = self._node
+        held = False
         while node.monitor.should_defer(frame):
             held = True
             node.cluster.turn()
@@ -59,9 +61,12 @@ class Engine:
 
 class Node:
     def __init__(self, cluster, name, key=KEY, **options):
-        self.cluster, self.folder, self.paused = cluster, cluster.folder / name, False
+        self.cluster = cluster
+        self.folder = cluster.folder / name
+        self.paused = False
         self.folder.mkdir()
-        self.options, digests = LiveOptions(str(self.folder), **{"metrics": local(), **options}), Digests(key)
+        self.options = LiveOptions(str(self.folder), **{"metrics": local(), **options})
+        digests = Digests(key)
         self.pipeline = EventPipeline(
             self.folder, Settings(), digests, {}, None, lambda *warning: self.monitor.warn(*warning)
         )
@@ -102,7 +107,9 @@ class Cluster:
     """Its nodes' standard error is the file `errors`."""
 
     def __init__(self, folder):
-        self.folder, self.nodes, self.errors = folder, [], folder / "errors"
+        self.folder = folder
+        self.nodes = []
+        self.errors = folder / "errors"
 
     def node(self, name="node", **options):
         self.nodes.append(Node(self, name, **options))

@@ -54,7 +54,8 @@ class Prometheus(_Process):
     """With the shipped rules. `targets` has each instance's name and port."""
 
     def __init__(self, folder, targets):
-        self._port, settings = free_port(), Path(folder, "prometheus.json")
+        self._port = free_port()
+        settings = Path(folder, "prometheus.json")
         self._targets = len(targets)
         groups = [{"targets": [f"127.0.0.1:{port}"], "labels": {"instance": name}} for name, port in targets.items()]
         job = {"job_name": "kvforensics", "static_configs": groups}

@@ -60,9 +60,11 @@ def test_a_command_that_fails_is_a_warning(cluster, monkeypatch, command, failur
 
 def test_a_slow_command_holds_up_nothing_and_its_queue_is_bounded(cluster, monkeypatch):
     monkeypatch.setattr(sinks, "_MAX_QUEUED", 30)
-    gate, told = cluster.folder / "gate", cluster.folder / "told"
+    gate = cluster.folder / "gate"
+    told = cluster.folder / "told"
     node = cluster.node(on_finding=f"until [ -e {gate} ]; do sleep 0.05; done; cat >> {told}")
-    engine, events = node.engine(), scenes.crowd(40)
+    engine = node.engine()
+    events = scenes.crowd(40)
     for start in range(0, len(events), 10):
         engine.run(events[start : start + 10])
         cluster.until(lambda: len(node.lines("finding")) == node.scrape()("findings_total"))
@@ -114,7 +116,8 @@ def test_ranks_give_one_alert_but_another_server_or_a_reused_id_gives_its_own(cl
 
 
 def test_a_line_fits_in_one_write_to_a_pipe(cluster):
-    node, name = cluster.node(), "\N{GRINNING FACE}" * 4096
+    node = cluster.node()
+    name = "\N{GRINNING FACE}" * 4096
     node.engine().run(scenes.named(name, "b", name, name))
     node.close()
     assert max(map(len, cluster.errors.read_text().splitlines(keepends=True))) <= select.PIPE_BUF

@@ -61,7 +61,7 @@ def test_the_example_fits_together():
         wrapper = build_parser().parse_args(
             container(role, "engine")["command"][2:] + container(role, "engine")["args"]
         )
-        plans[role] = recording_options.options(collect)["live"]
+        plans[role] = recording_options.collector_options(collect)["live"]
         assert not recording_options.given(wrapper) and collect.tensors == "fingerprints" and not collect.tokens
         assert mounted(role, "collector", collect.socket_dir) == mounted(role, "engine", wrapper.socket_dir)
         private = {mounted(role, "collector", path) for path in (collect.output, collect.key_file)}
@@ -70,7 +70,8 @@ def test_the_example_fits_together():
         ports = {each.port for each in (plans[role].metrics, plans[role].listen) if each}
         assert {each["containerPort"] for each in container(role, "collector")["ports"]} == ports
     [peer] = plans["decode"].peers
-    service, policy = OBJECTS["Service", peer.host], OBJECTS["NetworkPolicy", "collectors"]
+    service = OBJECTS["Service", peer.host]
+    policy = OBJECTS["NetworkPolicy", "collectors"]
     assert service["selector"] == POD["prefill"]["metadata"]["labels"] and peer.port == plans["prefill"].listen.port
     [rule] = [rule for rule in policy["ingress"] if {"port": peer.port} in rule["ports"]]
     assert rule["from"] == [{"podSelector": {"matchLabels": POD["decode"]["metadata"]["labels"]}}]
@@ -112,7 +113,8 @@ def test_the_example_runs_and_its_alert_outlives_a_killed_collector(tmp_path):
         sockets = stack.enter_context(tempfile.TemporaryDirectory())
         for role in POD:
             assert not run(sys.executable, *command(role, "copy-probe")).returncode
-        _, decode = sidecar("prefill"), sidecar("decode")
+        _ = sidecar("prefill")
+        decode = sidecar("decode")
         python = image / "bin/python"
         events = json.dumps(scenes.incident())
         engine = run(

@@ -1,5 +1,6 @@
 """The live figures, against what the analysis makes of the same capture."""
 
+import select
 import socket
 import time
 from collections import Counter
@@ -13,6 +14,7 @@ from kvforensics.analysis.slots.health import pool_health
 from kvforensics.check.causes import CAUSES
 from kvforensics.check.results import KINDS
 from kvforensics.collector.alerts import reporter
+from kvforensics.collector.metrics import server
 from kvforensics.collector.metrics.cache import REUSE_BUCKETS
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.runs import count
@@ -42,8 +44,10 @@ def test_live_and_offline_agree(cluster, seed):
     timed(engine, History(seed, mischief=(0, 0.05, 0.3)[seed % 3]).events)
     slots = node.scrape()
     engine.source.close()
-    live, capture = node.scrape(), kvforensics.open(node.close())
-    summary, requests = capture.to_dict(), capture.requests
+    live = node.scrape()
+    capture = kvforensics.open(node.close())
+    summary = capture.to_dict()
+    requests = capture.requests
 
     def by(name, *labels):
         series = [each for each in live.samples if each.name == f"kvforensics_{name}" and each.value]
@@ -139,3 +143,14 @@ def test_a_client_that_says_nothing_or_nonsense_keeps_no_other_out(cluster, capf
         other.recv(1)
         assert node.scrape()("recording") == 1
     assert not capfd.readouterr().err
+
+
+def test_a_client_past_the_limit_waits_for_its_turn(cluster, monkeypatch):
+    monkeypatch.setattr(server, "_MAX_CLIENTS", 1)
+    monkeypatch.setattr(server, "_CLIENT_TIMEOUT_SECONDS", 600)
+    address = cluster.node().options.metrics
+    with socket.create_connection(address) as idle, socket.create_connection(address, timeout=30) as waiting:
+        waiting.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        assert not select.select([waiting], [], [], 0.2)[0]
+        idle.close()
+        assert waiting.recv(12) == b"HTTP/1.0 200"

@@ -79,7 +79,8 @@ def test_a_reply_that_points_nowhere_is_refused(changes):
 
 
 def test_damaged_messages_raise_nothing_else():
-    chance, refused = random.Random(0), 0
+    chance = random.Random(0)
+    refused = 0
     queries = json.dumps([["want", "room", 1]]).encode()
     for decode, whole in ((messages.decode_reply, messages.encode_reply(reply())), (messages.decode_queries, queries)):
         for _ in range(1500):

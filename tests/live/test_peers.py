@@ -76,7 +76,8 @@ def test_a_short_transfer_alerts_and_the_decode_capture_is_conclusive_alone(clus
     started(receiver).run(received)
     assert receiver.scrape()("receipts_total", sender="known") == 2
     assert receiver.findings() == UNFILLED
-    alone, joined = kvforensics.open(receiver.folder), kvforensics.open(sender.close(), receiver.folder)
+    alone = kvforensics.open(receiver.folder)
+    joined = kvforensics.open(sender.close(), receiver.folder)
     assert found(alone) == found(joined) == UNFILLED
     assert alone.to_dict()["coverage"]["unverified"] == [] and alone.gaps.empty and joined.gaps.empty
 
@@ -126,7 +127,9 @@ def test_a_late_write_whose_bytes_outrun_the_senders_word(cluster, last, before_
     started(quick).run(sends("b", 1, B, B_BYTES))
     second = receives("b", 2, B, B_BYTES[:2] + (A_BYTES if before_the_receipt else B_BYTES)[2:])
     engine = started(receiver).run([*GIVES_UP, *second[:3]])
-    slow.paused, done, late = True, threading.Event(), sends("a", 1, A, A_BYTES)
+    slow.paused = True
+    done = threading.Event()
+    late = sends("a", 1, A, A_BYTES)
     late[-2].ref = int(last)
 
     def send_late():
@@ -168,7 +171,8 @@ def test_waits_do_not_add_up_and_what_was_not_heard_is_unverified(cluster, impat
 
 def test_an_id_that_is_used_again_is_not_answered_with_the_old_reply(cluster):
     sender, receiver = linked(cluster)
-    source, engine = started(sender).run(sends("a", 1, A, A_BYTES)), started(receiver)
+    source = started(sender).run(sends("a", 1, A, A_BYTES))
+    engine = started(receiver)
     engine.run([*receives("a", 1, A, A_BYTES), on("release", "a", 0, 4)])
     frame = engine.frame(*in_room("a", receives("b", 2, B, B_BYTES)))
     for _ in range(5):
@@ -231,7 +235,8 @@ def test_a_peer_that_stops_or_dies_is_silent_until_it_is_back(cluster, quick_to_
     sender.paused = False
     cluster.until(lambda: not receiver.scrape()("peer_silent"))
     sender.close()
-    engine, events = started(receiver), receives("a", 1, A, A_BYTES)
+    engine = started(receiver)
+    events = receives("a", 1, A, A_BYTES)
     engine.run(events[:3])
     cluster.until(lambda: receiver.scrape()("peer_silent"))
     started(cluster.node("again", listen=sender.options.listen)).run(sends("a", 1, A, A_BYTES))
@@ -243,7 +248,8 @@ def test_a_peer_that_stops_or_dies_is_silent_until_it_is_back(cluster, quick_to_
 
 
 def test_a_name_is_followed_as_its_addresses_change(cluster, monkeypatch, quick_to_worry):
-    port, hosts = local().port, []
+    port = local().port
+    hosts = []
     monkeypatch.setattr(resolver, "RESOLVE_SECONDS", 0.02)
     monkeypatch.setattr(resolver, "resolve", lambda name: [HostPort(host, name.port) for host in hosts])
     first, _ = (cluster.node(host, listen=HostPort(host, port)) for host in ("127.0.0.2", "127.0.0.3"))
