@@ -66,16 +66,16 @@ def test_downloads_of_any_type_arrive_in_order_with_the_values_that_they_had(mem
         )
         monkeypatch.setattr("kvforensics.probe.device.d2h_queue.start_copy", memory.download)
     d2h_queue = DeviceToHostQueue()
-    landed = []
+    arrived = []
     buffer = torch.zeros(3, 3, dtype=torch.int32, device=memory.device)
     for _ in range(50):
         parts = [buffer.add_(1)[:, 0], buffer[0, 0].long(), buffer > 25, buffer[:0], buffer[0].long()]
-        d2h_queue.submit(parts, lambda *arrays: landed.append(arrays))
+        d2h_queue.submit(parts, lambda *arrays: arrived.append(arrays))
         d2h_queue.poll()
     while d2h_queue.waiting:
         d2h_queue.poll()
     expected = [[[n] * 3, n, [[n > 25] * 3] * 3, [], [n] * 3] for n in range(1, 51)]
-    assert [[array.tolist() for array in arrays] for arrays in landed] == expected
+    assert [[array.tolist() for array in arrays] for arrays in arrived] == expected
 
 
 def test_an_upload_goes_through_the_reserved_pinned_memory(memory, monkeypatch):

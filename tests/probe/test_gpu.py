@@ -110,7 +110,7 @@ def test_a_large_receipt_does_not_wait_for_a_busy_device(memory):
 
 
 def test_a_child_that_is_forked_in_mid_service_lives_and_its_parent_records_on():
-    """In a process of its own, where no fixture keeps the reserve alive."""
+    """In a process of its own, where no fixture keeps the device buffers alive."""
     done = run(sys.executable, "-c", FORK, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     assert "CUDA" not in done.stderr
@@ -163,7 +163,7 @@ def test_nothing_is_launched_while_a_graph_is_captured(memory):
 def test_a_second_stream_that_runs_ahead_shares_the_buffers_safely(memory):
     forward = torch.cuda.Stream()
     schedule = torch.cuda.Stream()
-    landed = []
+    arrived = []
     with torch.cuda.stream(forward):
         engine = Engine(memory.device, "overlay")
         keep_busy()
@@ -171,10 +171,10 @@ def test_a_second_stream_that_runs_ahead_shares_the_buffers_safely(memory):
         with torch.cuda.stream(forward):
             engine.churn(1)
         with torch.cuda.stream(schedule):
-            engine.probe.source.d2h_queue.submit([torch.full((SLOTS,), number, device=memory.device)], landed.append)
+            engine.probe.source.d2h_queue.submit([torch.full((SLOTS,), number, device=memory.device)], arrived.append)
     with torch.cuda.stream(forward):
         assert engine.recorded()[0] == engine.truth
-    assert [set(each.tolist()) for each in landed] == [{number} for number in range(40)]
+    assert [set(each.tolist()) for each in arrived] == [{number} for number in range(40)]
 
 
 @on_gpu
