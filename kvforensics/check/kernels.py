@@ -4,23 +4,50 @@ Importing this takes a moment, and compiling it the first time some seconds, so 
 Indices come from untrusted captures: runs must have passed `ShadowPool.check_bounds`, and the rest are checked here.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
+import numba
 import numpy as np
+from numba.core import event
 
-from kvforensics.check.compiling import compiled, span
-from kvforensics.check.compiling import compiling_seconds as compiling_seconds
 from kvforensics.check.pool import BY_OWNER, PRESUMED, RIGHT_COPY, UNFILLED
 from kvforensics.events.model import FIRST_DIGEST
 from kvforensics.events.runs import Array
+
+Loop = TypeVar("Loop", bound=Callable[..., Any])
 
 # Beside a signed number, an unsigned one would become a float.
 _ZERO = np.uint64(0)
 _ONE = np.uint64(1)
 _FIRST_DIGEST = np.uint64(FIRST_DIGEST)
 
+_compiling = event.TimingListener()
+event.register("numba:compiler_lock", _compiling)
 
-@compiled()
+
+def compiling_seconds() -> float:
+    """So far, including the time to load what was compiled before."""
+    return float(_compiling.duration) if _compiling.done else 0.0
+
+
+def _compiled(**options: Any) -> Callable[[Loop], Loop]:
+    def compile_lazily(loop: Loop) -> Loop:
+        try:
+            return cast(Loop, numba.njit(cache=True, **options)(loop))
+        except RuntimeError:  # there is no folder to cache it in
+            return cast(Loop, numba.njit(**options)(loop))
+
+    return compile_lazily
+
+
+@_compiled(inline="always")
+def _span(runs: Array, index: int) -> range:
+    """A run's slots. They are unsigned, so the compiler need not allow for negative indices, and can vectorise."""
+    return range(np.uint64(runs[index, 0]), np.uint64(runs[index, 1]))
+
+
+@_compiled()
 def _size(runs: Array) -> int:
     slots = 0
     for index in range(len(runs)):
@@ -28,57 +55,57 @@ def _size(runs: Array) -> int:
     return slots
 
 
-@compiled()
+@_compiled()
 def _put(column: Array, runs: Array, value: int) -> None:
     for index in range(len(runs) if len(column) else 0):
-        for slot in span(runs, index, column):
+        for slot in _span(runs, index):
             column[slot] = value
 
 
-@compiled()
+@_compiled()
 def _add(column: Array, runs: Array, value: int) -> None:
     for index in range(len(runs)):
-        for slot in span(runs, index, column):
+        for slot in _span(runs, index):
             column[slot] += value
 
 
-@compiled()
+@_compiled()
 def _all_are(column: Array, runs: Array, value: int) -> bool:
     differences = column.dtype.type(0)
     wanted = column.dtype.type(value)
     for index in range(len(runs)):
-        for slot in span(runs, index, column):
+        for slot in _span(runs, index):
             differences = column.dtype.type(differences | (column[slot] ^ wanted))
     return not differences
 
 
-@compiled()
+@_compiled()
 def _is_unfilled_own(runs: Array, request: int, claims: Any) -> bool:
     owner, other_claims, write_kind = claims
     return _all_are(owner, runs, request) and _all_are(other_claims, runs, 0) and _all_are(write_kind, runs, UNFILLED)
 
 
-@compiled()
+@_compiled()
 def gather(column: Array, runs: Array) -> Array:
     values = np.empty(_size(runs), column.dtype)
     done = _ZERO
     for index in range(len(runs)):
-        for slot in span(runs, index, column):
+        for slot in _span(runs, index):
             values[done] = column[slot]
             done += _ONE
     return values
 
 
-@compiled()
+@_compiled()
 def scatter(column: Array, runs: Array, values: Array) -> None:
     done = _ZERO
     for index in range(len(runs) if len(column) and _size(runs) == len(values) else 0):
-        for slot in span(runs, index, column):
+        for slot in _span(runs, index):
             column[slot] = values[done]
             done += _ONE
 
 
-@compiled()
+@_compiled()
 def expand(runs: Array, values: Array) -> None:
     done = _ZERO
     for index in range(len(runs) if _size(runs) == len(values) else 0):
@@ -87,7 +114,7 @@ def expand(runs: Array, values: Array) -> None:
             done += _ONE
 
 
-@compiled()
+@_compiled()
 def alloc(runs: Array, request: int, seq: int, claims: Any, marks: Array, allocated: Array) -> int:
     """Allocate slots that nobody holds, and return how many they are; or 0 if any is held or listed twice."""
     owner, other_claims, write_kind = claims
@@ -95,7 +122,7 @@ def alloc(runs: Array, request: int, seq: int, claims: Any, marks: Array, alloca
     if not (_all_are(owner, runs, 0) and _all_are(other_claims, runs, 0)):
         return 0
     for index in range(len(runs)):
-        for slot in span(runs, index, owner):
+        for slot in _span(runs, index):
             claimed += owner[slot] == 0
             owner[slot] = request
     if claimed != _size(runs):
@@ -107,7 +134,7 @@ def alloc(runs: Array, request: int, seq: int, claims: Any, marks: Array, alloca
     return claimed
 
 
-@compiled()
+@_compiled()
 def release(
     runs: Array, request: int, seq: int, owner: Array, released: Array, released_by: Array
 ) -> tuple[int, Array]:
@@ -117,7 +144,7 @@ def release(
     owned = 0
     for index in range(len(runs)):
         foreign = 0
-        for slot in span(runs, index, owner):
+        for slot in _span(runs, index):
             foreign += owner[slot] != request
         if foreign:
             other[index - owned, 0] = runs[index, 0]
@@ -125,21 +152,21 @@ def release(
         else:
             own[owned, 0] = runs[index, 0]
             own[owned, 1] = runs[index, 1]
-            owned = owned + 1
-            for slot in range(np.uint64(runs[index, 0]), np.uint64(runs[index, 1])):
+            owned += 1
+            for slot in _span(runs, index):
                 owner[slot] = 0
     _put(released, own[:owned], seq)
     _put(released_by, own[:owned], request)
     return _size(own[:owned]), other[: len(runs) - owned]
 
 
-@compiled()
+@_compiled()
 def share(runs: Array, request: int, owner: Array, other_claims: Array, scratch: Array) -> Array:
     """Claim slots for a request that has no claim on any, and return them; or nothing, if one is listed twice."""
     slots = np.empty(_size(runs), np.int64)
     distinct = 0
     for index in range(len(runs)):
-        for slot in span(runs, index, owner):
+        for slot in _span(runs, index):
             distinct += (scratch[slot] == 0) & (owner[slot] != request)
             scratch[slot] = 1
     _put(scratch, runs, 0)
@@ -150,7 +177,7 @@ def share(runs: Array, request: int, owner: Array, other_claims: Array, scratch:
     return slots
 
 
-@compiled()
+@_compiled()
 def unshare(
     runs: Array, shared: Array, request: int, seq: int, other_claims: Array, released: Array, released_by: Array
 ) -> bool:
@@ -170,7 +197,7 @@ def unshare(
     return not differing
 
 
-@compiled()
+@_compiled()
 def write(runs: Array, request: int, at: int, seq: int, contexts: Array, claims: Any, provenance: Any) -> bool:
     """Record a write to unfilled slots that the request alone holds."""
     write_kind = claims[2]
@@ -179,7 +206,7 @@ def write(runs: Array, request: int, at: int, seq: int, contexts: Array, claims:
         return False
     scatter(context, runs, contexts)
     for index in range(len(runs)):
-        for slot in span(runs, index, position):
+        for slot in _span(runs, index):
             position[slot] = at
             at += 1
     _put(write_kind, runs, BY_OWNER)
@@ -190,7 +217,7 @@ def write(runs: Array, request: int, at: int, seq: int, contexts: Array, claims:
     return True
 
 
-@compiled()
+@_compiled()
 def mark_right_copy(
     runs: Array, request: int, seq: int, contexts: Array, incoming: Any, claims: Any, copies: Any
 ) -> bool:
@@ -215,7 +242,7 @@ def mark_right_copy(
     return True
 
 
-@compiled()
+@_compiled()
 def _runs_in(slots: Array, size: int) -> Array:
     """Empty if a slot is outside the pool."""
     runs = np.empty((len(slots), 2), np.int64)
@@ -229,12 +256,12 @@ def _runs_in(slots: Array, size: int) -> Array:
             return runs[:0]
         runs[found, 0] = slots[start]
         runs[found, 1] = slots[stop - _ONE] + 1
-        found = found + 1
+        found += 1
         start = stop
     return runs[:found]
 
 
-@compiled()
+@_compiled()
 def check_read(slots: Array, expected: Array, shared: Array, request: int, claims: Any, provenance: Any) -> Any:
     """Whether the request holds all these slots and reads them rightly. If so, also the request and their writers.
 
@@ -252,18 +279,18 @@ def check_read(slots: Array, expected: Array, shared: Array, request: int, claim
     for offset in range(hit):
         wrong += shared[offset] != slots[offset]
     for index in range(len(runs)):
-        for slot in span(runs, index, context):
+        for slot in _span(runs, index):
             wrong += (context[slot] != expected[done]) | (context[slot] < _FIRST_DIGEST)
             done += _ONE
     for index in range(len(runs)):
-        for slot in span(runs, index, write_kind):
+        for slot in _span(runs, index):
             wrong += (write_kind[slot] == UNFILLED) | (write_kind[slot] == PRESUMED)
     if wrong or not _all_are(owner, _runs_in(slots[hit:], len(context)) if hit else runs, request):
         return False, writers
     for index in range(len(runs)):
         last = writers[-1]
         changes = 0
-        for slot in span(runs, index, writer):
+        for slot in _span(runs, index):
             changes += writer[slot] != last
         for slot in range(runs[index, 0], runs[index, 1] if changes else 0):
             if writer[slot] != writers[-1]:
@@ -271,7 +298,7 @@ def check_read(slots: Array, expected: Array, shared: Array, request: int, claim
     return True, writers
 
 
-@compiled(boundscheck=True)
+@_compiled(boundscheck=True)
 def decode(
     columns: Array,
     contexts: Array,

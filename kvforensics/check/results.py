@@ -12,17 +12,6 @@ MISPLACED = "misplaced-read"
 BLANK_READ = "blank-read"
 CORRUPT_READ = "corrupt-read"
 KINDS = (FOREIGN, TAINTED, MISPLACED, BLANK_READ, CORRUPT_READ)
-CAUSES = (
-    "stale-pointer",
-    "unfilled-page",
-    "late-write",
-    "stray-write",
-    "shared-write",
-    "bad-transfer",
-    "double-allocation",
-    "cache-key",
-    "unknown",
-)
 
 
 def _no_runs() -> Array:
