@@ -10,7 +10,7 @@ import numpy as np
 
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Kind
-from kvforensics.store import folder, holes, kept_findings, manifest, sealing, window
+from kvforensics.store import folder, heartbeat, holes, kept_findings, manifest, sealing, window
 from kvforensics.store.errors import FileGone
 from kvforensics.store.kept_findings import KeptFindings
 from kvforensics.store.layout import ROW, SEGMENT_NAME
@@ -30,7 +30,7 @@ class ExportedWindow:
 
 def copy_window(source: Path, target: Path, wanted: Span) -> ExportedWindow:
     """What the source lacks of that time is a gap in the copy."""
-    recorders = window.await_recorders([source], wanted.stop)
+    recorders = heartbeat.await_recorders([source], wanted.stop)
     segments = _open_segments(source)
     spans = {segment: span for segment in segments if _is_recording(segment) and (span := span_of(segment))}
     if not spans and not any(isinstance(segment, KeptFindings) for segment in segments):
@@ -65,12 +65,14 @@ def _open_segments(source: Path) -> list[Segment]:
 def _refuse_altered(source: Path, chosen: list[Segment]) -> None:
     """The copy gets a new manifest, which must not vouch for files that the source's manifest does not."""
     home = source if source.is_dir() else source.parent
-    if not (home / manifest.NAME).is_file():
+    listed = manifest.read(home)
+    if not listed:
         return
-    listed = manifest.listed_in(home / manifest.NAME)
     altered = [segment.path for segment in chosen if listed.get(segment.path.name) != manifest.digest(segment.path)]
     if source.is_dir():
-        missing = [*folder.missing_last_segments(home, listed), *folder.missing_files(home, listed)]
+        missing = manifest.missing_last_segments(home, listed) + manifest.missing_files(
+            home, listed, folder.rotates(home)
+        )
         altered += [home / name for name in missing]
     if altered:
         raise BadInput(
@@ -86,13 +88,15 @@ def _copy_segment(segment: Segment, target: Path) -> None:
         boundary = np.zeros(1, ROW)
         boundary["kind"] = Kind.BOUNDARY
         boundary["time"] = segment.until
-        sealing.copy(segment.path, target, segment.length, boundary, segment.held)
+        sealing.copy(segment.file, target, segment.length, boundary)
     elif not segment.closed:
-        sealing.copy(segment.path, target, held=segment.held)
+        sealing.copy(segment.file, target)
     else:
         # Byte for byte, so that it keeps its digest.
-        path = segment.held.path if segment.held and not segment.path.exists() else segment.path
-        with open(path, "rb") as original, open(target, "xb", opener=folder.private_opener) as copy:
+        with (
+            segment.file.current_path().open("rb") as original,
+            open(target, "xb", opener=folder.private_opener) as copy,
+        ):
             shutil.copyfileobj(original, copy)
 
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 
 from kvforensics.errors import BadInput
@@ -19,18 +18,6 @@ def private_opener(path: str, flags: int) -> int:
 def rotates(folder: Path) -> bool:
     """Whether it is a flight recorder's, which removes its oldest segments."""
     return (folder / PINNED).exists()
-
-
-def missing_files(folder: Path, listed: Iterable[str]) -> list[str]:
-    """The names from its manifest that it lacks, other than segments that may have been rotated away."""
-    missing = [name for name in listed if not (folder / name).exists()]
-    return [name for name in missing if name.endswith(listing.FINDINGS_SUFFIX)] if rotates(folder) else missing
-
-
-def missing_last_segments(folder: Path, listed: Iterable[str]) -> list[str]:
-    """The segments from its manifest that are newer than any it has. Rotation never removes those."""
-    newest = max((file.name for file in listing.segment_files(folder)), default="")
-    return [name for name in listed if name.endswith(listing.SEGMENT_SUFFIX) and name > newest]
 
 
 def create(folder: Path, resume: bool = False) -> None:

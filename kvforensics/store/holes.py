@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from pathlib import Path
@@ -14,7 +14,7 @@ import numpy as np
 from kvforensics.events.gap_reasons import GapReason, gap_info, read_gap
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.runs import Array
-from kvforensics.store import folder, listing, manifest
+from kvforensics.store import folder, manifest
 from kvforensics.store.errors import SegmentError
 from kvforensics.store.reader import Segment
 from kvforensics.store.spans import Span, row_blocks, span_of
@@ -171,17 +171,6 @@ def of_unwritten_run(newest: Segment) -> Hole | None:
     if span is None or newest.last_event().kind == Kind.BOUNDARY:
         return None
     return Hole(GapReason.NOTHING_WRITTEN.message(), span.stop, math.inf, home)
-
-
-def missing_ends(paths: Iterable[Path], listed: Collection[Path], segments: list[Segment]) -> list[Hole]:
-    """A hole for each flight recorder's folder that lacks the newest of the files that are `listed` in its manifest."""
-    holes = []
-    for home in filter(folder.rotates, paths):
-        present = listing.segment_files(home)
-        if present and folder.missing_last_segments(home, [file.name for file in listed if file.parent == home]):
-            span = next((span_of(segment) for segment in segments if segment.path == present[-1]), None)
-            holes.append(Hole(GapReason.LAST_SEGMENTS_MISSING.message(), span.stop if span else 0.0, math.inf, home))
-    return holes
 
 
 def has_only_gaps(segment: Segment) -> bool:

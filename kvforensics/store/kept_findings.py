@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from kvforensics.errors import BadInput
@@ -20,7 +19,7 @@ from kvforensics.store import listing, sealing
 from kvforensics.store.buffer import EventBuffer
 from kvforensics.store.errors import DamagedFile, FileGone, LimitExceeded
 from kvforensics.store.folder import private_opener
-from kvforensics.store.opening import open_in_memory, read_whole
+from kvforensics.store.opening import InMemoryFile
 from kvforensics.store.reader import Segment
 from kvforensics.store.spans import Span, covering
 
@@ -135,17 +134,9 @@ class KeptFindings(Segment):
     """A findings file, or some of its findings."""
 
     def __init__(self, path: Path, data: bytes | None = None) -> None:
-        self.data = read_whole(path) if data is None else data
-        super().__init__(path)
-        self.held = None
-
-    def _file_bytes(self) -> int:
-        return len(self.data)
-
-    @contextlib.contextmanager
-    def _file(self) -> Iterator[h5py.File]:
-        with open_in_memory(self.path, self.data) as file, self._as_segment_errors():
-            yield file
+        file = InMemoryFile(path, data)
+        self.data = file.data
+        super().__init__(path, file)
 
     def contents(self) -> KeptContents:
         if self.damage:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,28 @@ def listed_in(path: Path) -> dict[str, str]:
         problem = f"line {matches.index(None) + 1} is not a SHA-256 digest and a file's name"
         raise BadInput(f"{path} is damaged: {problem}; restore it from a copy")
     return {match[2]: match[1].lower() for match in matches if match}
+
+
+def read(folder: Path) -> dict[str, str]:
+    """The digests in a folder's manifest, by file name. Empty if it has no manifest."""
+    if not (folder / NAME).is_file():
+        return {}
+    try:
+        return listed_in(folder / NAME)
+    except OSError as error:
+        raise BadInput(f"cannot read {folder / NAME}: {error.strerror}; restore it") from None
+
+
+def missing_files(folder: Path, listed: Iterable[str], may_rotate: bool) -> list[str]:
+    """The listed names that the folder lacks, other than segments that rotation may have removed."""
+    missing = [name for name in listed if not (folder / name).exists()]
+    return [name for name in missing if name.endswith(listing.FINDINGS_SUFFIX)] if may_rotate else missing
+
+
+def missing_last_segments(folder: Path, listed: Iterable[str]) -> list[str]:
+    """The listed segments that are newer than any that the folder has. Rotation never removes those."""
+    newest = max((file.name for file in listing.segment_files(folder)), default="")
+    return [name for name in listed if name.endswith(listing.SEGMENT_SUFFIX) and name > newest]
 
 
 def verify(folder: str | os.PathLike[str], expected: str | None = None) -> dict[str, Any]:

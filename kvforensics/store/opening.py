@@ -133,69 +133,84 @@ def _open_file_object(raw: IO[bytes]) -> h5py.File:
     return file
 
 
-class HeldFile:
-    """An open descriptor, through which a file can be read after it is deleted."""
-
-    def __init__(self, path: Path) -> None:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        weakref.finalize(self, os.close, descriptor)
-        self.path = Path(f"/proc/self/fd/{descriptor}")
-
-
-def hold_open(path: Path) -> HeldFile | None:
-    """Only a segment that a running recorder may remove needs it."""
-    if rotates(path.parent) and not (path.parent / manifest.NAME).exists():
-        with contextlib.suppress(OSError):
-            return HeldFile(path)
-    return None
-
-
 def _require_plain_file(path: Path, location: Path) -> None:
     if not stat.S_ISREG(location.stat().st_mode):
         raise BadInput(f"{path} is not an HDF5 file, nor any plain file; give a capture folder or one .h5 file")
 
 
-def _open_named_or_held(path: Path, held: HeldFile | None, location: Path) -> tuple[h5py.File, int]:
-    """The file, and its size."""
-    try:
-        if location.exists() and not os.access(location, os.R_OK):
-            raise BadInput(f"{path} may not be read by this user; captures are private to whoever made them")
-        _require_plain_file(path, location)
-        return _open(path, location), location.stat().st_size
-    except (OSError, OverflowError):
-        if location.exists():
-            raise DamagedFile(path, "HDF5 cannot open it") from None
-    with contextlib.suppress(OSError):
-        if held:
-            # HDF5 would follow the link to the name that is gone.
-            return _open_file_object(held.path.open("rb")), held.path.stat().st_size
-    raise FileGone(path, valid_events=0)
+class SegmentFile:
+    """A segment on disk. With `hold`, it stays readable after a running recorder has rotated it away."""
+
+    def __init__(self, path: Path, hold: bool = False) -> None:
+        self.path = path  # as the user gave it, for messages
+        self.location = path.absolute()  # a worker has another working directory
+        self.held: Path | None = None
+        if hold and rotates(path.parent) and not (path.parent / manifest.NAME).exists():
+            with contextlib.suppress(OSError):
+                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+                weakref.finalize(self, os.close, descriptor)
+                self.held = Path(f"/proc/self/fd/{descriptor}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"held": None}  # a descriptor means nothing in another process
+
+    def current_path(self) -> Path:
+        return self.held if self.held and not self.location.exists() else self.location
+
+    def size(self) -> int:
+        with contextlib.suppress(FileNotFoundError):
+            return self.location.stat().st_size
+        return self.held.stat().st_size if self.held else 0
+
+    def open(self) -> h5py.File:
+        size = 0
+        try:
+            if self.location.exists() and not os.access(self.location, os.R_OK):
+                raise BadInput(f"{self.path} may not be read by this user; captures are private to whoever made them")
+            _require_plain_file(self.path, self.location)
+            size = self.location.stat().st_size
+            file = _open(self.path, self.location)
+        except (OSError, OverflowError):
+            if self.location.exists():
+                raise DamagedFile(self.path, "HDF5 cannot open it") from None
+            file = self._open_held()
+        # A running recorder's file may have grown, or been rotated away, while it was being opened.
+        return _validated(self.path, file, max(size, self.size()))
+
+    def _open_held(self) -> h5py.File:
+        with contextlib.suppress(OSError):
+            if self.held:
+                # Given the link, HDF5 would follow it to the name that is gone.
+                return _open_file_object(self.held.open("rb"))
+        raise FileGone(self.path, valid_events=0) from None
 
 
-def open_segment(path: Path, held: HeldFile | None = None, location: Path | None = None) -> h5py.File:
-    """It is read from `location` if that is given. Messages name it by `path`."""
-    return _validated(path, *_open_named_or_held(path, held, location or path))
+class InMemoryFile(SegmentFile):
+    """A small, closed file that is read whole, or some bytes that stand for it."""
 
+    def __init__(self, path: Path, data: bytes | None = None) -> None:
+        super().__init__(path)
+        try:
+            if data is None:
+                _require_plain_file(path, path)
+                data = path.read_bytes()
+        except FileNotFoundError:
+            raise FileGone(path, valid_events=0) from None
+        except OSError as error:
+            raise BadInput(f"cannot read {path}: {error.strerror}; captures are private to whoever made them") from None
+        self.data = data
 
-def read_whole(path: Path) -> bytes:
-    try:
-        _require_plain_file(path, path)
-        return path.read_bytes()
-    except FileNotFoundError:
-        raise FileGone(path, valid_events=0) from None
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}; captures are private to whoever made them") from None
+    def size(self) -> int:
+        return len(self.data)
 
-
-def open_in_memory(path: Path, data: bytes) -> h5py.File:
-    """A closed file, from its bytes. Messages name it by `path`."""
-    if not data.startswith(_SIGNATURE + bytes([_SUPERBLOCK_VERSION])):
-        raise DamagedFile(path, "it does not start as an HDF5 file with checksums does")
-    try:
-        file = h5py.File(io.BytesIO(data), "r")
-    except (OSError, OverflowError, ValueError):
-        raise DamagedFile(path, "HDF5 cannot open it") from None
-    return _validated(path, file, len(data))
+    def open(self) -> h5py.File:
+        if not self.data.startswith(_SIGNATURE + bytes([_SUPERBLOCK_VERSION])):
+            raise DamagedFile(self.path, "it does not start as an HDF5 file with checksums does")
+        try:
+            file = h5py.File(io.BytesIO(self.data), "r")
+        except (OSError, OverflowError, ValueError):
+            raise DamagedFile(self.path, "HDF5 cannot open it") from None
+        return _validated(self.path, file, len(self.data))
 
 
 def _validated(path: Path, file: h5py.File, size: int) -> h5py.File:

@@ -18,7 +18,7 @@ from kvforensics.events.runs import NO_RUNS, Array
 from kvforensics.store import repeats, validation
 from kvforensics.store.errors import LIMITS_VARIABLE, DamagedFile, LimitExceeded, SegmentError
 from kvforensics.store.layout import COMPACT_SINCE_VERSION, DATASETS, HEAPS, ROW, SCALARS, unpacked_runs
-from kvforensics.store.opening import BEST_COMPRESSION, check_chunks, hold_open, open_segment
+from kvforensics.store.opening import BEST_COMPRESSION, SegmentFile, check_chunks
 
 _LEAST_MAX_EXTENT = 1 << 22
 _BLOCK_ROWS = 1 << 14
@@ -64,18 +64,17 @@ class _EventBlock(NamedTuple):
 class Segment:
     """The events that were committed when it was opened. HDF5 has the file open only during a read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, file: SegmentFile | None = None) -> None:
         self.path = path
-        self.location = path.absolute()  # a worker has another working directory
-        self.held = hold_open(path)
+        self.file = file or SegmentFile(path, hold=True)
         self.limited = os.environ.get(LIMITS_VARIABLE) != "off"
         self._checked_chunks: set[tuple[str, int]] = set()
-        with self._file() as file:
-            committed, closed = file["committed"][:].tolist()
-            self._is_compact = int(file.attrs["version"]) >= COMPACT_SINCE_VERSION
-            file["events"].refresh()
-            rows = len(file["events"])
-            self.size = self._file_bytes()
+        with self._open() as hdf5:
+            committed, closed = hdf5["committed"][:].tolist()
+            self._is_compact = int(hdf5.attrs["version"]) >= COMPACT_SINCE_VERSION
+            hdf5["events"].refresh()
+            rows = len(hdf5["events"])
+            self.size = self.file.size()
         claimed = rows if closed else max(committed, 0)
         self.length: int = min(claimed, rows, self.size * BEST_COMPRESSION // ROW.itemsize)
         # Why its events stop although its sources did not.
@@ -88,7 +87,7 @@ class Segment:
             self.unfinished = str(self.damage)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"held": None, "_checked_chunks": set()}
+        return vars(self) | {"_checked_chunks": set()}
 
     @property
     def closed(self) -> bool:
@@ -108,14 +107,9 @@ class Segment:
         """The `info` of its CAPTURE event: how it was recorded."""
         return self.event(1).info if self.length else {}
 
-    def _file_bytes(self) -> int:
-        with contextlib.suppress(FileNotFoundError):
-            return self.location.stat().st_size
-        return self.held.path.stat().st_size if self.held else 0
-
     @contextlib.contextmanager
-    def _file(self) -> Iterator[h5py.File]:
-        with open_segment(self.path, self.held, self.location) as file, self._as_segment_errors():
+    def _open(self) -> Iterator[h5py.File]:
+        with self.file.open() as file, self._as_segment_errors():
             yield file
 
     @contextlib.contextmanager
@@ -150,7 +144,7 @@ class Segment:
     def _count_valid_events(self) -> int:
         valid = 0
         step = _BLOCK_ROWS
-        with contextlib.suppress(SegmentError), self._file() as file:
+        with contextlib.suppress(SegmentError), self._open() as file:
             while step and valid < self.length:
                 try:
                     with self._as_segment_errors():
@@ -169,7 +163,7 @@ class Segment:
         """Only a checkpoint may be skipped, as later events can refer to any other."""
         codec = repeats.RepeatCodec()
         # HDF5 reads and verifies the next block on another core while this one is used.
-        with self._file() as file, ThreadPoolExecutor(1) as prefetcher:
+        with self._open() as file, ThreadPoolExecutor(1) as prefetcher:
             blocks = self._blocks(file, skipped, self.length if last is None else last, _WITHOUT_BLOBS)
             next_block = prefetcher.submit(next, blocks, None)
             while block := next_block.result():
@@ -197,7 +191,7 @@ class Segment:
         """
         codec = repeats.RepeatCodec()
         needed = [*kinds, Kind.GROW] if Kind.DECODE in kinds else list(kinds)
-        with self._file() as file:
+        with self._open() as file:
             for block in self._blocks(file, max(first, 1) - 1, min(last, self.length), heaps):
                 for event in block.events(np.isin(block.rows["kind"], needed)):
                     if self._is_compact and event.kind in (Kind.GROW, Kind.DECODE):
@@ -210,7 +204,7 @@ class Segment:
 
     def event(self, seq: int) -> Event:
         """A FINGERPRINT or a DECODE may lack the part that repeats an earlier event."""
-        with self._file() as file:
+        with self._open() as file:
             block = next(self._read(file, seq - 1, seq, HEAPS))
             return next(block.events())
 
@@ -228,7 +222,7 @@ class Segment:
         if not len(seqs):
             return rows
         blocks = (seqs - 1) // _BLOCK_ROWS
-        with self._file() as file:
+        with self._open() as file:
             for block in np.unique(blocks):
                 in_block = blocks == block
                 indices = seqs[in_block] - 1
@@ -241,7 +235,7 @@ class Segment:
         dataset = file[name]
         if stop > len(dataset):
             raise ValueError("an event points outside its data")
-        check_chunks(dataset, start, stop, self._file_bytes(), self._checked_chunks)
+        check_chunks(dataset, start, stop, self.file.size(), self._checked_chunks)
         values: Array = dataset[start:stop]
         return values
 

@@ -18,7 +18,7 @@ import numpy as np
 from kvforensics.events.runs import Array
 from kvforensics.store import manifest
 from kvforensics.store.layout import COMPACT_SINCE_VERSION, DATASETS, FORMAT, HEAPS, VERSION, packed_runs
-from kvforensics.store.opening import HeldFile, open_segment
+from kvforensics.store.opening import SegmentFile
 
 _LEAST_CHUNK_BYTES = 1 << 12
 _CHUNK_BYTES = 1 << 20
@@ -90,11 +90,9 @@ def _count_passes(lengths: dict[str, int]) -> int:
     return min(size // _LEAST_CHUNK_BYTES + 1, max(_LEAST_CHUNKS, size // (_CHUNKS_AT_ONCE * _CHUNK_BYTES)))
 
 
-def copy(
-    source: Path, target: Path, events: int | None = None, last: Array | None = None, held: HeldFile | None = None
-) -> None:
+def copy(source: SegmentFile, target: Path, events: int | None = None, last: Array | None = None) -> None:
     """Copy the committed events, or the first `events`. `last` is a row with no arrays to add, closing the copy."""
-    with open_segment(source, held) as live, create_file(target) as sealed:
+    with source.open() as live, create_file(target) as sealed:
         committed, closed = live["committed"][:].tolist()
         events = committed if events is None else events
         for dataset in DATASETS:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,45 +11,22 @@ import numpy as np
 
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import Kind
-from kvforensics.store import folder, heartbeat, holes, listing
+from kvforensics.store import holes, listing
 from kvforensics.store.duplicates import without_duplicates
 from kvforensics.store.errors import SegmentError
+from kvforensics.store.heartbeat import CommitProgress
 from kvforensics.store.holes import Hole
 from kvforensics.store.kept_findings import KeptFindings
 from kvforensics.store.reader import Segment
 from kvforensics.store.spans import Span, row_blocks, span_of
 
 ALL_TIME = Span(-math.inf, math.inf)
-_PATIENCE_SECONDS = 4.0  # a collector commits once a second
-
-
-@dataclass(frozen=True)
-class CommitProgress:
-    """How far a running collector has committed."""
-
-    until: float
-    keeps_up: bool  # it got as far as was asked. If not, it is stopped, behind, on standby or unable to write
 
 
 @dataclass
 class WindowSelection:
     segments: list[Segment]
     holes: list[Hole]
-
-
-def await_recorders(paths: Iterable[Path], until: float) -> dict[Path, CommitProgress]:
-    """Wait for these folders' collectors to commit what they received up to `until`. Open the segments afterwards."""
-    wanted = min(until, time.time())
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    progress = {}
-    for path in paths:
-        while path.is_dir() and folder.is_recording(path):
-            reached = heartbeat.observed_until(path) or 0.0
-            if reached >= wanted or time.monotonic() > deadline:
-                progress[path] = CommitProgress(reached, keeps_up=reached >= wanted)
-                break
-            time.sleep(0.05)
-    return progress
 
 
 def select(segments: list[Segment], window: Span, recorders: Mapping[Path, CommitProgress]) -> WindowSelection:

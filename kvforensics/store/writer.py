@@ -8,6 +8,7 @@ from kvforensics.events.runs import Array
 from kvforensics.store import sealing
 from kvforensics.store.buffer import EventBuffer
 from kvforensics.store.layout import DATASETS
+from kvforensics.store.opening import SegmentFile
 
 CHUNK_BYTES = 1 << 16
 WRITE_ERRORS = (OSError, RuntimeError)
@@ -69,7 +70,7 @@ class SegmentWriter(EventBuffer):
         self._file.commit(self.take(), closed=True)
         # With no room for a second copy, the first is still a whole capture.
         with contextlib.suppress(*WRITE_ERRORS):
-            sealing.copy(self.path, sealing.partial_path(self.path))
+            sealing.copy(SegmentFile(self.path), sealing.partial_path(self.path))
             os.replace(sealing.partial_path(self.path), self.path)
 
     def discard(self) -> None:

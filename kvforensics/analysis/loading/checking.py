@@ -88,7 +88,7 @@ class _CaptureCheck:
     def run(self) -> LoadedCapture:
         expected = self._files.sealed
         sealed = [segment for segment in self._segments.values() if segment.path in expected]
-        with self._digests([segment.location for segment in sealed]) as digests:
+        with self._digests([segment.file.location for segment in sealed]) as digests:
             streams = None
             while streams is None:
                 streams = self._attempt()
@@ -183,8 +183,8 @@ class _CaptureCheck:
 
     def _cut(self, error: SegmentError) -> None:
         segment = self._segments[error.path]
-        if isinstance(error, FileGone) and not self._is_local and segment.location.exists():
-            error = CheckFailed(segment.path, f"a worker has nothing at {segment.location}; share the folder", 0)
+        if isinstance(error, FileGone) and not self._is_local and segment.file.location.exists():
+            error = CheckFailed(segment.path, f"a worker has nothing at {segment.file.location}; share the folder", 0)
         segment.salvage(error)
         if not segment.length:
             del self._segments[segment.path]

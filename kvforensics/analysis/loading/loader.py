@@ -5,13 +5,16 @@ from pathlib import Path
 
 from kvforensics.analysis.loading import checking, late_labels, results_cache
 from kvforensics.analysis.loading.checking import LoadedCapture
-from kvforensics.analysis.loading.files import CaptureFiles, open_files
+from kvforensics.analysis.loading.files import CaptureFiles
 from kvforensics.analysis.loading.options import LoadOptions, window
 from kvforensics.analysis.loading.pool_names import name_pools
+from kvforensics.store.inventory import take_inventory
 
 
 def load(paths: Sequence[Path], options: LoadOptions) -> LoadedCapture:
-    files = open_files(paths, window(options.since, options.until))
+    wanted = window(options.since, options.until)
+    inventory = take_inventory(paths, wanted.stop)
+    files = CaptureFiles(inventory, wanted)
     loaded = _check_or_recall(files, options)
     loaded.holes = files.holes
     name_pools(loaded.streams)

@@ -22,15 +22,17 @@ def file_for(files: CaptureFiles) -> Path | None:
     segments = files.segments
     if os.environ.get(SWITCH) == "off" or sum(segment.size for segment in segments) < LEAST_BYTES:
         return None
-    if files.refusals or any(segment.held or not segment.closed for segment in segments):
+    if files.refusals or any(segment.file.held or not segment.closed for segment in segments):
         return None
     try:
         code = sorted(Path(kvforensics.__file__).parent.rglob("*.py"))
-        states = [_state(path) for path in (*(segment.location for segment in segments), *code)]
+        states = [_state(path) for path in (*(segment.file.location for segment in segments), *code)]
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvforensics"
     except (OSError, RuntimeError):
         return None
-    extents = [(segment.path, segment.location, segment.length, segment.until, segment.limited) for segment in segments]
+    extents = [
+        (segment.path, segment.file.location, segment.length, segment.until, segment.limited) for segment in segments
+    ]
     findings = [hashlib.sha256(segment.data).digest() for segment in segments if isinstance(segment, KeptFindings)]
     digest = hashlib.sha256(repr((states, extents, findings, files.sealed)).encode())
     return folder / f"{digest.hexdigest()}.checked"

@@ -14,7 +14,7 @@ from kvforensics.cli.main import main
 from kvforensics.collector.sources.ingest import SourceIngest
 from kvforensics.events.model import Event, Kind
 from kvforensics.plots.scene import Scene
-from kvforensics.store import window
+from kvforensics.store import heartbeat
 from tests.analysis.test_exposure import statuses
 from tests.collector.flight import ROTATE, Flight
 from tests.scenes import A, B, arrive, copy, end, on, pool, prefill, read
@@ -110,7 +110,7 @@ def test_a_running_recorder_clears_what_has_ended(tmp_path):
 
 @pytest.mark.parametrize("keeps_up", [True, False])
 def test_what_a_stuck_collector_has_not_written_is_a_gap(tmp_path, monkeypatch, keeps_up):
-    monkeypatch.setattr(window, "_PATIENCE_SECONDS", 60 if keeps_up else 0)
+    monkeypatch.setattr(heartbeat, "_PATIENCE_SECONDS", 60 if keeps_up else 0)
     flight = Flight(tmp_path / "flight").feed([pool(), *served("acme", 0)])
     with flight.running(keeps_up):
         captures = (
@@ -248,10 +248,11 @@ def test_a_picture_shows_nothing_for_the_time_of_a_hole(tmp_path):
     time.sleep(0.05)
     hole = time.time()
     flight.feed([*served("beta", 0), ROTATE, *served("cedar", 4)]).close()[1].unlink()
-    scene = Scene(kvforensics.open(*tmp_path.glob("*.h5")))
+    capture = kvforensics.open(*tmp_path.glob("*.h5"))
+    scene = Scene(capture)
     moments = np.array([hole - scene.clock.start])
     assert {scene.sample(each, range(1), moments).states.item() for each in scene.pools.values()} == {NOT_KNOWN}
-    assert "not observed" in [each.get_text() for each in kvforensics.plot_health(scene.capture).legends[0].texts]
+    assert "not observed" in [each.get_text() for each in kvforensics.plot_health(capture).legends[0].texts]
 
 
 def test_a_run_that_could_write_nothing_is_a_gap(tmp_path, monkeypatch):
