@@ -18,6 +18,8 @@ from kvforensics.errors import BadInput
 from kvforensics.gateway.log import read_log
 from kvforensics.report import notes
 from kvforensics.store import atomic_files, listing
+from kvforensics.store.inventory import take_inventory
+from kvforensics.store.window import ALL_TIME
 
 CASE_FILE = "case.json"
 FIRST_NOTEBOOK = "triage.ipynb"
@@ -118,8 +120,8 @@ def set_up(case: Path, given: CaseInputs) -> list[str]:
 
 def _validate(inputs: CaseInputs) -> None:
     """The checks that need no analysis, so that a wrong path is reported here and not in a notebook."""
-    files = CaptureFiles(inputs.captures)
-    if not files.segments or not all(map(os.path.exists, inputs.captures)):
+    files = CaptureFiles(take_inventory(inputs.captures, until=0.0), ALL_TIME)
+    if not all(map(os.path.exists, inputs.captures)):
         raise files.refusals[0]
     options = LoadOptions(tenants=inputs.log, columns=inputs.columns)
     if options.log:
