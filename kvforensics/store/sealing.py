@@ -136,7 +136,7 @@ def copy(source: SegmentFile, target: Path, events: int | None = None, last: Arr
 
 def write_sealed_copy(path: Path) -> str:
     """Leave the sealed copy at `partial_path(path)`, and return its SHA-256."""
-    copy(path, partial_path(path))
+    copy(SegmentFile(path), partial_path(path))
     return manifest.digest(partial_path(path))
 
 
