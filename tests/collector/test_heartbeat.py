@@ -34,7 +34,7 @@ def flight(tmp_path, monkeypatch):
 
 def test_it_moves_on_only_over_what_is_committed(flight, monkeypatch):
     flight.pipeline.mark_caught_up(100.0)
-    assert observed_until(flight.folder) is None
+    assert observed_until(flight.folder) == 0
     flight.pipeline.commit()
     assert observed_until(flight.folder) == 100.0
     flight.pipeline.mark_caught_up(200.0)
@@ -57,7 +57,7 @@ def test_it_stands_still_while_events_may_be_missing(flight, trouble):
     monitor.update(IDLE)
     asked = time.time()
     monitor.update(IDLE._replace(**trouble))
-    assert observed_until(flight.folder) is None
+    assert observed_until(flight.folder) == 0
     answered = time.time()
     time.sleep(0.01)
     monitor.update(IDLE)

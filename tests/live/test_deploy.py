@@ -62,7 +62,7 @@ def test_the_example_fits_together():
             container(role, "engine")["command"][2:] + container(role, "engine")["args"]
         )
         plans[role] = recording_options.collector_options(collect)["live"]
-        assert not recording_options.given(wrapper) and collect.tensors == "fingerprints" and not collect.tokens
+        assert not recording_options.given_flags(wrapper) and collect.tensors == "fingerprints" and not collect.tokens
         assert mounted(role, "collector", collect.socket_dir) == mounted(role, "engine", wrapper.socket_dir)
         private = {mounted(role, "collector", path) for path in (collect.output, collect.key_file)}
         assert private == {"captures", "key"}
