@@ -1,4 +1,4 @@
-# Alert rules for collectors started with --metrics. docs/alerts.md says what to do about each.
+# Alert rules for collectors started with --metrics. docs/monitoring.md says what to do about each.
 groups:
   - name: kvforensics
     rules:

@@ -49,7 +49,7 @@ def test_the_rules_use_only_metrics_that_exist_and_all_are_described(cluster):
     text = cluster.node(peers=(local(),)).scrape().text
     served = set(re.findall(r"^# TYPE (kvforensics_\w+)", text, re.MULTILINE))
     assert set(re.findall(r"kvforensics_\w+", RULES.read_text())) <= served
-    described = set(re.findall(r"`(\w+)", (ROOT / "docs/alerts.md").read_text()))
+    described = set(re.findall(r"`(\w+)", (ROOT / "docs/monitoring.md").read_text()))
     assert {name.removeprefix("kvforensics_") for name in served} <= described
     assert set(re.findall(r"alert: (\w+)", RULES.read_text())) <= described
 

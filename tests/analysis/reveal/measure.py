@@ -1,4 +1,4 @@
-"""`python -m tests.analysis.reveal.measure [MODEL]`: the recovery rates in docs/reveal.md.
+"""`python -m tests.analysis.reveal.measure [MODEL]`: the recovery rates in docs/performance.md.
 
 The values are those that Transformers itself caches.
 """
