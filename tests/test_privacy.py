@@ -55,7 +55,9 @@ def test_a_captured_command_stores_only_what_is_listed_and_none_of_its_arguments
 
 
 def test_the_real_engines_kept_captures_store_no_other_field():
-    folders = {file.parent for file in (ROOT / "captures").rglob("*.h5")}
+    # `make demo` leaves its output, with a report and a notebook, in captures/demo-run.
+    kept = [folder for folder in (ROOT / "captures").iterdir() if not folder.name.startswith("demo-run")]
+    folders = {file.parent for folder in kept for file in folder.rglob("*.h5")}
     assert set().union(*map(unlisted, folders)) == {"token ids", "answers.json"}  # of the demo, with --tokens
 
 
