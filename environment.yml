@@ -4,6 +4,7 @@ channels:
   - conda-forge
 dependencies:
   - python=3.11
+  - cachetools>=5.3
   - charset-normalizer>=3.3
   - cryptography>=42
   - h5py>=3.12
@@ -11,6 +12,7 @@ dependencies:
   - jinja2>=3.1
   - jupyterlab>=4.2
   - loky>=3.4
+  - markdown-it-py>=3
   - matplotlib-base>=3.9
   - ml_dtypes>=0.5
   - numba>=0.61
@@ -18,10 +20,11 @@ dependencies:
   - nvidia-ml-py>=12
   - packaging>=23
   - pandas>=2.2
-  - psutil
+  - psutil>=6
   - prometheus_client>=0.20
   - pyarrow>=16
   - pytorch-cpu
+  - tabulate>=0.9
   - tqdm>=4.66
   - pip
   - pip:

@@ -78,7 +78,7 @@ def main() -> None:
     [capture] = opened
     if len(capture.findings) < _LEAKS:
         sys.exit(f"planted {_LEAKS} leaks, but found {len(capture.findings)}")
-    size = sum(column.nbytes for column in capture.analysis.streams[0].trail(1)) / 2**20
+    size = sum(column.nbytes for column in capture.analysis.streams[0].change_log(1)) / 2**20
     print(f"{events:,} events, {len(capture.requests):,} requests, {len(capture.findings):,} findings")
     print(f"open: {checking[0]:.1f} s ({checking[1]:.1f} s CPU) without the trace")
     print(f"      {tracing[0]:.1f} s ({tracing[1]:.1f} s CPU) with it, which takes {size:.0f} MiB")

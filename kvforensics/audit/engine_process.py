@@ -51,7 +51,7 @@ class EngineProcess:
         return pids
 
     def supervise_collector(self) -> None:
-        self._collector.tend()
+        self._collector.restart_if_dead()
 
     def require_running(self) -> None:
         self.supervise_collector()

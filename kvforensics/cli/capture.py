@@ -105,7 +105,7 @@ def run(arguments: argparse.Namespace) -> int:
     info = {"origin": "capture", "program": Path(command[0]).name}
     collector = CollectorProcess(arguments.output, settings, info, **recording_options.collector_options(arguments))
     try:
-        status = _run_command(command, collector.settings, collector.tend)
+        status = _run_command(command, collector.settings, collector.restart_if_dead)
     finally:
         closed = collector.finish()
     # From here on nothing may replace the command's own status.

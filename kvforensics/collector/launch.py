@@ -81,7 +81,7 @@ class CollectorProcess:
         )
         self._started_at = time.monotonic()
 
-    def tend(self) -> None:
+    def restart_if_dead(self) -> None:
         """Restart the collector if it has died. Call at least once a second; it never blocks or raises."""
         now = time.monotonic()
         status = self._process.poll()

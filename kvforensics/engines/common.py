@@ -10,7 +10,7 @@ import torch
 from kvforensics.errors import describe_error
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.cache.pool import KVPool
-from kvforensics.probe.hook_points import EngineRelease
+from kvforensics.probe.hook_points import HookedRelease
 from kvforensics.probe.transport.client import report_unrecorded
 
 _LRU_ENTRIES = 1 << 16
@@ -27,7 +27,7 @@ def wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, method, wrapped)
 
 
-def try_start(release: EngineRelease, start: Callable[[Any], str | None], target: Any) -> None:
+def try_start(release: HookedRelease, start: Callable[[Any], str | None], target: Any) -> None:
     """Call `start(target)`, which returns why the engine cannot be recorded, or None. The engine goes on either way."""
     try:
         why = start(target)

@@ -41,7 +41,7 @@ class ScenePool(NamedTuple):
 
     @property
     def log(self) -> SlotChangeLog:
-        return self.stream.trail(self.number)
+        return self.stream.change_log(self.number)
 
     @property
     def used_slots(self) -> tuple[int, int]:

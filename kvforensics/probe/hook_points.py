@@ -16,7 +16,7 @@ def hook_point(owner: str, names: str, watch: Callable[..., HookGenerator] | Non
     return [Hook(owner, name, parameters, watch) for name in names.split()]
 
 
-class EngineRelease(NamedTuple):
+class HookedRelease(NamedTuple):
     title: str
     version: str
     tested_versions: str

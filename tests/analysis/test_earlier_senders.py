@@ -167,7 +167,7 @@ class Traffic:
         self._digests = Digests(b"k" * 32)
 
     def ids(self, tokens):
-        return self._digests.extend(self._digests.chain("model"), 0, np.array(tokens))
+        return self._digests.extend(self._digests.new_prefix("model"), 0, np.array(tokens))
 
     def send(self, tenant, tokens):
         number = len(self.sent) + 1

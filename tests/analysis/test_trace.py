@@ -44,7 +44,7 @@ def test_writers_claims_and_counts_are_the_twins(tmp_path, monkeypatch, seed, co
     first = round(clock.start - START)
     for number, name in enumerate(POOLS, 1):
         moments = np.arange(len(events) - first) + 0.5
-        grid = occupancy.sample(stream.trail(number), True, range(PAGE * PAGES), moments, clock)
+        grid = occupancy.sample(stream.change_log(number), True, range(PAGE * PAGES), moments, clock)
         for slot, column in np.argwhere(grid.states != occupancy.NOT_KNOWN).tolist():
             drawn = stream.name(grid.writers[slot, column]), grid.holders[slot, column] > 0
             assert drawn == states[first + column][name][slot]

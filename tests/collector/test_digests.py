@@ -7,11 +7,11 @@ from kvforensics.collector.sources.digests import Digests
 
 
 def ids(digests, tokens, context="model"):
-    return digests.extend(digests.chain(context), 0, np.array(tokens)).tolist()
+    return digests.extend(digests.new_prefix(context), 0, np.array(tokens)).tolist()
 
 
-def stepwise(digests, chain, tokens):
-    batch = DecodeBatch(digests, lambda request: chain)
+def stepwise(digests, new_prefix, tokens):
+    batch = DecodeBatch(digests, lambda request: new_prefix)
     return [batch.extend(np.array([1]), np.array([at]), tokens[at : at + 1], False)[0] for at in range(len(tokens))]
 
 
@@ -25,15 +25,15 @@ def test_ids_are_equal_exactly_as_far_as_the_contexts_are():
 
 def test_a_token_at_a_time_gives_the_same_ids():
     digests = Digests()
-    chain = digests.chain("model")
-    assert stepwise(digests, chain, np.arange(0, 7700, 7)) == ids(digests, range(0, 7700, 7))
-    assert ids(digests, range(0, 7700, 7))[600:] == digests.extend(chain, 600, np.arange(4200, 7700, 7)).tolist()
+    new_prefix = digests.new_prefix("model")
+    assert stepwise(digests, new_prefix, np.arange(0, 7700, 7)) == ids(digests, range(0, 7700, 7))
+    assert ids(digests, range(0, 7700, 7))[600:] == digests.extend(new_prefix, 600, np.arange(4200, 7700, 7)).tolist()
 
 
 def test_a_batch_gives_the_ids_that_each_chain_would_by_itself():
     digests = Digests()
     chance = random.Random(0)
-    batched, alone = ([digests.chain(context) for context in ("m", "m", "n", None)] for _ in range(2))
+    batched, alone = ([digests.new_prefix(context) for context in ("m", "m", "n", None)] for _ in range(2))
     batch = DecodeBatch(digests, batched.__getitem__)
     for _ in range(1500):
         requests = chance.sample(range(4), chance.randint(1, 4))
@@ -52,10 +52,10 @@ def test_a_batch_gives_the_ids_that_each_chain_would_by_itself():
 def test_an_image_decides_the_ids_from_its_position_on_however_the_tokens_arrive():
     digests = Digests()
     tokens = np.array([1, 2, 9, 4])
-    red, blue = (digests.extend(digests.chain("model", {2: content}), 0, tokens) for content in (-77, 78))
+    red, blue = (digests.extend(digests.new_prefix("model", {2: content}), 0, tokens) for content in (-77, 78))
     assert (red == blue).tolist() == [True, True, False, False]
-    chain = digests.chain("model", {2: -77})
-    assert stepwise(digests, chain, tokens) == red.tolist()
+    new_prefix = digests.new_prefix("model", {2: -77})
+    assert stepwise(digests, new_prefix, tokens) == red.tolist()
 
 
 def test_one_ids_difference_from_the_last_does_not_give_a_token_away():

@@ -80,8 +80,8 @@ class CheckedStream:
         self._traces[job] = trace
         return trace
 
-    def trail(self, pool: int) -> SlotChangeLog:
-        return self._trace(self._job_of_pool[pool]).trails[pool]
+    def change_log(self, pool: int) -> SlotChangeLog:
+        return self._trace(self._job_of_pool[pool]).change_logs[pool]
 
     def transfers(self, pools: Iterable[int]) -> Array:
         """All of them or, in a fleet, those that came to the nodes of these pools."""

@@ -53,7 +53,7 @@ UNKNOWN_ENDPOINT = TransferEndpoint(0, 0, 0.0, 0, 0)  # the sender is not on rec
 
 
 class Trace(NamedTuple):
-    trails: dict[int, SlotChangeLog]  # by pool
+    change_logs: dict[int, SlotChangeLog]  # by pool
     transfers: Array
 
 

@@ -75,7 +75,7 @@ def _pool_runs(
 
     reads.flush()
     positions = np.flatnonzero(reads.seqs)
-    writers, copied = stream.trail(pool).last_writes(reads.slots[positions], reads.seqs[positions])
+    writers, copied = stream.change_log(pool).last_writes(reads.slots[positions], reads.seqs[positions])
     unverified = covers(stream.results.requests[request].unverified, positions)
     statuses = np.where(unverified, STATUSES.index(UNVERIFIED), STATUSES.index(RIGHT))
 

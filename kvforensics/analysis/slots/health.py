@@ -48,12 +48,12 @@ class PoolHealthHistory:
 
     @cached_property
     def census(self) -> Census:
-        return take_census(self._stream.trail(self._pool))
+        return take_census(self._stream.change_log(self._pool))
 
     @cached_property
     def _token_totals(self) -> Array:
         """Prompt tokens and hit tokens so far, after each change. A request is counted at its first claim."""
-        log = self._stream.trail(self._pool)
+        log = self._stream.change_log(self._pool)
         results = self._stream.results
         tokens = np.zeros((len(log.changes), 2), np.int64)
         if not len(tokens) or results.pools[self._pool].info.get("recurrent"):
@@ -109,7 +109,7 @@ class PoolHealthHistory:
 
     def over_time(self) -> pd.DataFrame:
         """A row for each event that changed a count."""
-        changes = self._stream.trail(self._pool).changes
+        changes = self._stream.change_log(self._pool).changes
         counts = np.zeros((0, 3), np.int32)
         tokens = np.zeros((0, 2), np.int64)
         rows = np.zeros(0, np.intp)

@@ -56,7 +56,7 @@ class Digests:
     def of_salt(self, salt: str) -> str:
         return self._derive("salt", salt).hex()
 
-    def chain(self, context: str | None, contents: dict[int, int] | None = None) -> PrefixSums:
+    def new_prefix(self, context: str | None, contents: dict[int, int] | None = None) -> PrefixSums:
         """`context` names the model and adapter. If it is None, every context id of the request is UNKNOWN."""
         sums = np.frombuffer(self._derive("model", context or ""), np.uint64).reshape(1, 2).copy()
         return PrefixSums(sums, -1 if context is None else 0, contents or {})

@@ -186,7 +186,7 @@ class SourceIngest:
             if "context" in event.info:
                 context = event.info.pop("context")
                 is_opaque = request.info.get("opaque")
-                request.prefix = digests.chain(None if is_opaque else context, request.prefix.contents)
+                request.prefix = digests.new_prefix(None if is_opaque else context, request.prefix.contents)
             event.digests = digests.extend(request.prefix, event.at, event.numbers)
             event.numbers = event.numbers if keep_tokens else NO_NUMBERS
         elif event.kind == _DECODE:
@@ -235,7 +235,7 @@ class SourceIngest:
     def _request(self, local: int) -> IngestedRequest:
         if local not in self._requests:
             if local in self._numbers:  # it ended too long ago for its tokens to be known
-                return IngestedRequest(self._numbers[local], self._shared.digests.chain(None), {})
+                return IngestedRequest(self._numbers[local], self._shared.digests.new_prefix(None), {})
             self._declare_request(Event(Kind.REQUEST, local, info={"name": f"unrecorded-{local}", "after_gap": True}))
             if local <= self._last_forgotten:
                 self._translate(Event(Kind.END, local, info={"status": "unknown"}))
@@ -248,7 +248,7 @@ class SourceIngest:
             return
         info = {key: value for key, value in event.info.items() if value is not None}
         context = info.pop("context", None)
-        prefix = shared.digests.chain(None if info.get("opaque") else context, dict(info.pop("contents", ())))
+        prefix = shared.digests.new_prefix(None if info.get("opaque") else context, dict(info.pop("contents", ())))
         if "salt" in info:
             info["salt"] = shared.digests.of_salt(info["salt"])
         if parent := self._requests.get(event.ref):  # this is a fork

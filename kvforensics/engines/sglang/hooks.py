@@ -16,13 +16,13 @@ from kvforensics.errors import describe_error
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe import hooks
 from kvforensics.probe.device.buffers import device_buffers
-from kvforensics.probe.hook_points import EngineRelease, hook_point
+from kvforensics.probe.hook_points import HookedRelease, hook_point
 from kvforensics.probe.hooks import Hook
 from kvforensics.probe.ranks import Rank
 from kvforensics.probe.transport.client import CollectorClient
 from kvforensics.probe.transport.source import EventSource
 
-_SGLANG = EngineRelease("SGLang", __version__, "0.5.19, 0.5.22 or 1.0.1", "sglang.srt")
+_SGLANG = HookedRelease("SGLang", __version__, "0.5.19, 0.5.22 or 1.0.1", "sglang.srt")
 
 _SCHEDULER = "managers.scheduler:Scheduler"
 _WEIGHT_UPDATER = "managers.scheduler_components.weight_updater:SchedulerWeightUpdaterManager"

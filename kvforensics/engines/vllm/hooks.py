@@ -19,12 +19,12 @@ from kvforensics.engines.vllm.runners import LegacyRunnerView, RunnerView
 from kvforensics.engines.vllm.session import WorkerSession
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.device.buffers import device_buffers
-from kvforensics.probe.hook_points import EngineRelease, hook_point
+from kvforensics.probe.hook_points import HookedRelease, hook_point
 from kvforensics.probe.hooks import attach_always
 from kvforensics.probe.transport.client import CollectorClient
 from kvforensics.probe.transport.source import EventSource
 
-_VLLM = EngineRelease("vLLM", __version__, "0.29.0 or 0.35.0", "vllm.v1")
+_VLLM = HookedRelease("vLLM", __version__, "0.29.0 or 0.35.0", "vllm.v1")
 _INFO = source_info("vllm", __version__)
 
 _SCHEDULER = "core.sched.scheduler:Scheduler"
