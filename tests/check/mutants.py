@@ -15,7 +15,7 @@ def _has_only_effects(node):
     return isinstance(node, ast.AugAssign) or (isinstance(node, ast.Expr) and isinstance(node.value, ast.Call))
 
 
-def _replacements(node):
+def any_small_change(node):
     """Leave a statement out, negate a comparison, or keep only one side of `&` or `|`."""
     if _has_only_effects(node):
         return [ast.Pass()]
@@ -26,13 +26,32 @@ def _replacements(node):
     return []
 
 
-def mutants(function):
-    """The code of each mutant, by a description of its change."""
+def leaving_out(target):
+    """Leave out a call of that function, or a store to the column of that name."""
+
+    def change(node):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            subject = node.value.func
+        elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript):
+            subject = node.targets[0].value
+        else:
+            return []
+        return [ast.Pass()] if ast.unparse(subject).split(".")[-1] == name_of(target) else []
+
+    return change
+
+
+def name_of(target):
+    return getattr(target, "__name__", target)
+
+
+def mutants(function, change):
+    """The code of each mutant, by a description. `change` gives what to put in the place of a node."""
     lines, first_line = inspect.getsourcelines(function)
     tree = ast.parse(textwrap.dedent("".join(lines)))
     found = {}
     for node in ast.walk(ast.Module(tree.body[0].body, [])):
-        for replacement in _replacements(node):
+        for replacement in change(node):
             mutant = copy.deepcopy(tree, {id(node): replacement})
             namespace = {}
             exec(ast.unparse(ast.fix_missing_locations(mutant)), function.__globals__, namespace)

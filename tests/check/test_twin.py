@@ -6,17 +6,32 @@ import itertools
 import numpy as np
 import pytest
 
-from kvforensics.check import reads
+from kvforensics.check import (
+    causes,
+    claims,
+    copy_route,
+    decode,
+    divergence,
+    findings,
+    fingerprints,
+    reads,
+    taint,
+    transfers,
+    writes,
+)
 from kvforensics.check.causes import CAUSES
 from kvforensics.check.checker import Checker
+from kvforensics.check.pool import ShadowPool
 from kvforensics.check.results import KINDS
+from kvforensics.check.state import CheckerState
 from kvforensics.collector.sources.ingest import Ingest, SourceIngest
 from kvforensics.events.model import ABANDONED, LAST_PIECE, Event, Kind
 from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
 from tests.check.histories import POOLS, History, HistoryWithBytes, scramble, spelled_out
+from tests.check.mutants import any_small_change, leaving_out, mutants, mutated, name_of
 from tests.check.twin import Twin, listed
-from tests.scenes import arrive, on, pool, prefill, read, write
+from tests.scenes import arrive, fingerprint, on, pool, prefill, read, write
 
 SEEDS = 600
 TWINS_HAZARDS = {"double-allocation", "double-release", "dangling-pointer", "cross-tenant-hit"}
@@ -130,6 +145,36 @@ RARE = [
         on("share", "r2", 0, 2, "a"),
         read("r2", 0, 2, pool="a"),
     ],
+    # An abandoned transfer writes to a slot that has passed to another request.
+    [
+        *R0,
+        fingerprint(0, [5], pool="a"),
+        arrive("r1", [1]),
+        on("alloc", "r1", 1, 2, "a"),
+        on("reserve", "r1", 1, 2, "a", transfer="t"),
+        on("send", "r0", 0, 1, "a", transfer="t", reserved=1),
+        {"event": "abandon", "transfer": "t"},
+        on("release", "r1", 1, 2, "a"),
+        *prefill("r2", [2], 1, pool="a"),
+        fingerprint(1, [6], pool="a"),
+        fingerprint(1, [5], pool="a"),
+        read("r2", 1, 2, pool="a"),
+    ],
+    # A transfer with no sender on record fills both slots, or leaves the last owner's bytes in the first.
+    *(
+        [
+            *R0,
+            fingerprint(0, [5], pool="a"),
+            on("release", "r0", 0, 1, "a"),
+            arrive("r1", [2, 3]),
+            on("alloc", "r1", 0, 2, "a"),
+            on("receive", "r1", 0, 2, "a", transfer="t", values=values, stored=False),
+            read("r1", 0, 2, pool="a"),
+            arrive("r2", [4, 4]),
+            read("r2", 0, 2, pool="a"),
+        ]
+        for values in ([6, 7], [5, 7])
+    ),
 ]
 
 
@@ -177,3 +222,71 @@ def test_the_histories_reach_every_cause_and_kind():
     assert {kind for _, _, hazards in answers for kind, *_ in hazards} == TWINS_HAZARDS
     assert {kind for kind, *_ in keys} == set(KINDS)
     assert {cause for _, cause, *_ in keys} == set(CAUSES)
+
+
+def cases():
+    yield from map(judged, RARE)
+    for seed in range(SEEDS):
+        yield from (scrambled(seed), history_with_bytes(seed), history(seed))
+
+
+def assert_caught(function, change, share):
+    """Of the mutants that do not just raise an exception, at least this share must disagree with the twin."""
+    surviving = mutants(function, change)
+    caught = 0
+    for events, expected in cases():
+        for description, code in list(surviving.items()):
+            try:
+                with mutated(function, code):
+                    differs = checked(events) != expected
+            except Exception:
+                del surviving[description]
+                continue
+            if differs:
+                caught += 1
+                del surviving[description]
+        if caught >= share * (caught + len(surviving)):
+            break
+    assert caught >= max(share * (caught + len(surviving)), 1), list(surviving)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(reads._check_last_read, reads._is_unverifiable, divergence._writer_differs, taint._taint),
+        *(findings._kinds, causes.WrongReads.__init__, copy_route._is_sound_entry),
+        *(writes._begin_write, writes.copy_in, writes.make_unknown),
+        *(claims._set_owner, claims.share, claims._release_general, decode.decode, CheckerState.flush_decodes),
+        *(fingerprints.fingerprint, fingerprints._identify, fingerprints._apply_change, fingerprints._revisit_reads),
+        *(fingerprints._apply_abandoned_transfers, transfers._receive_recorded, transfers._receive_unrecorded),
+    ],
+    ids=lambda function: function.__qualname__,
+)
+def test_small_changes_to_the_checker_are_caught(function):
+    # The share is low to keep this short. Many changes only cost speed, or show only in a rare history.
+    assert_caught(function, any_small_change, share=0.25)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "target"),
+    [
+        (reads._check_last_read, ShadowPool.watch),
+        (writes._begin_write, ShadowPool.invalidate),
+        (writes._copy_in_for_cache, ShadowPool.invalidate),
+        (writes._blank, ShadowPool.invalidate),
+        (claims.release, ShadowPool.invalidate),
+        (fingerprints._apply_change, ShadowPool.invalidate),
+        (reads.table, "checked_to"),
+        (writes.tokens, "checked_to"),
+        (decode.decode, "taint"),
+        (claims._release_general, claims._end_claims),
+        (fingerprints._apply_abandoned_transfers, writes.copy_in),
+        (transfers.end, writes.make_unknown),
+        (transfers._receive_recorded, copy_route.blame_the_key),
+    ],
+    ids=name_of,
+)
+def test_a_missing_statement_is_caught(function, target):
+    assert_caught(function, leaving_out(target), share=1)

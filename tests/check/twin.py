@@ -378,7 +378,7 @@ class Twin:
             if slot.writer == request and slot.position >= position and not slot.taint:
                 slot.taint = origin
 
-    def _on_fingerprint(self, pool, slots, values):
+    def _on_fingerprint(self, pool, slots, values, request=None):
         seen = list(zip(self._slots(pool, slots), values, strict=True))
         changed = [(slot, value) for slot, value in seen if slot.fingerprint not in (None, value)]
         changed = [(slot, value) for slot, value in changed if slot.context != UNKNOWN]
