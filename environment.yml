@@ -26,6 +26,7 @@ dependencies:
   - pytorch-cpu
   - tabulate>=0.9
   - tqdm>=4.66
+  - wcwidth
   - pip
   - pip:
       - transformers==5.27.1
