@@ -17,7 +17,10 @@ _LRU_ENTRIES = 1 << 16
 
 
 def wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a method with `wrapper(original, *args, **kwargs)`. Unlike a hook, it must catch its own errors."""
+    """Replace a method with `wrapper(original, *args, **kwargs)`. Unlike a hook, it must catch its own errors.
+
+    Make `original` and the instance positional-only in `wrapper`, so that no keyword of the engine's clashes with them.
+    """
     original = getattr(owner, method)
 
     @functools.wraps(original)

@@ -30,9 +30,8 @@ class Fields:
 
     def name(self, field: str) -> str:
         value = self._required(field)
-        if (
-            isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-        ):  # a DataFrame may export ids as floats
+        # A DataFrame may export ids as floats.
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
             value = int(value)
         if not isinstance(value, str | Integral) or isinstance(value, bool):
             raise BadInput(f'"{field}" must be a string or a whole number')

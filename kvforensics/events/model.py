@@ -30,21 +30,21 @@ class Kind(IntEnum):
     """Stored in captures, so numbers never change. None is 0: rows lost to a failed write read back as zeros."""
 
     CAPTURE = 1
-    SOURCE = 2
+    SOURCE = 2  # an engine process has connected
     POOL = 3
     REQUEST = 4
     TOKENS = 5
     ALLOC = 6
-    SHARE = 7
-    RELEASE = 8
-    FREE = 9
+    SHARE = 7  # a request takes a reference on slots that hold KV, as in a prefix hit
+    RELEASE = 8  # it drops its reference
+    FREE = 9  # slots return to the free list
     WRITE = 10
-    TABLE = 11
+    TABLE = 11  # a request's block table has new or changed entries
     READ = 12
-    DECODE = 13
+    DECODE = 13  # TOKENS, WRITE, TABLE and READ for a whole batch's decode step
     COPY = 14
-    SCRUB = 15
-    OVERLAY = 16
+    SCRUB = 15  # slots are zeroed
+    OVERLAY = 16  # slots' contents become unknown, as when another pool uses their memory
     FINGERPRINT = 17
     NAN = 18
     SKIPPED = 19
@@ -54,14 +54,15 @@ class Kind(IntEnum):
     HAZARD = 23
     END = 24
     GAP = 25
-    IDLE = 26
+    IDLE = 26  # no request is in flight
     CLOSE = 27
-    LABEL = 28
-    GROW = 29
+    LABEL = 28  # a request's client ids and tenant
+    GROW = 29  # an ALLOC for each of several requests
     SEND = 30
     RECEIVE = 31
     REJECT = 32
-    DEVICE = 33
+    DEVICE = 33  # a GPU sample
+    # The rest are written by the collector, mostly to carry the checker's state into the next segment.
     PARCEL = 34
     PAST = 35
     CHECKPOINT = 36
@@ -95,12 +96,12 @@ class Event:
     kind: int
     request: int = 0
     pool: int = 0
-    at: int = 0
-    stop: int = 0
+    at: int = 0  # usually the first token position
+    stop: int = 0  # the position after the last, or a count
     step: int = 0
-    ref: int = 0
+    ref: int = 0  # a flag, or another request or pool
     time: float = 0.0
-    runs: Array = field(default_factory=lambda: NO_RUNS)
+    runs: Array = field(default_factory=lambda: NO_RUNS)  # slots
     numbers: Array = field(default_factory=lambda: NO_NUMBERS)
     digests: Array = field(default_factory=lambda: NO_DIGESTS)
     blob: bytes = b""

@@ -73,7 +73,8 @@ class Probe:
         """Returns the number by which the other methods know the request. `parent` is the one it was forked from.
 
         `context` stands for all that its KV depends on besides its tokens, such as a LoRA adapter. While that is None,
-        its KV is unverified. The label `contents` pairs positions with a digest of the image or embedding there.
+        its KV is unverified. Of the `labels`, `contents` pairs positions with a digest of the image or embedding there,
+        `opaque` says that its KV depends on input that we cannot read, and `after_gap` that its start went unrecorded.
         """
         self._last_request = number or self._last_request + 1
         info = {"name": name, "context": context, **labels}
@@ -188,7 +189,7 @@ class Probe:
     def abandon_transfer(self, transfer: str) -> None:
         self._emit(Kind.TRANSFER_END, ref=ABANDONED, info={"transfer": transfer})
 
-    # Warnings
+    # Hazards and gaps
 
     def hazard(self, kind: str, request: int = 0) -> None:
         """Record something that could lead to a leak, but is not one itself."""

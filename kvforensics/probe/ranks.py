@@ -13,8 +13,8 @@ class Rank(NamedTuple):
     stages: int = 1
 
     @property
-    def share(self) -> str:
-        """Which shard of the heads and layers it has. Only ranks with the same share have comparable KV bytes."""
+    def shard(self) -> str:
+        """Which of the heads and layers it has. Only ranks with the same shard have comparable KV bytes."""
         heads = f"{self.tensor_rank}/{self.tensor_ranks}"
         return f"{heads} {self.stage}/{self.stages}" if self.stages > 1 else heads
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.cache.block_table import BlockTable, PagedBlockTable, RaggedBlockTable
 
-# These start a request from whatever its Mamba slot holds. The others are told that it has no state yet.
+# These kernels start a new request from whatever its Mamba slot holds, so SGLang must zero it first. Others ignore it.
 _NEED_CLEARING = ("GDNAttnBackend", "KDAAttnBackend", "LightningAttentionBackend")
 
 
@@ -85,7 +85,7 @@ def _mla(backend: Any, metadata: Any, mode: Any) -> KernelTables:
 
 
 def _dsa(backend: Any, metadata: Any, mode: Any) -> KernelTables:
-    """The indexer has a table of pages, and attention one of slots. In target verify, each has a row a draft token."""
+    """The indexer has a table of pages, and attention one of slots. Target verify has a row per draft token."""
     rows_per_req = backend.speculative_num_draft_tokens if mode.is_target_verify() else 1
     tables = (metadata.real_page_table, metadata.page_size), (metadata.page_table_1, 1)
     seq_lens = metadata.cache_seqlens_int32
@@ -165,7 +165,7 @@ class BackendMetadata:
 _captured: "weakref.WeakKeyDictionary[Any, dict[int, BackendMetadata]]" = weakref.WeakKeyDictionary()
 
 
-def capture_one_shape(original: Callable[..., Any], runner: Any, size: int, *args: Any, **kwargs: Any) -> Any:
+def capture_one_shape(original: Callable[..., Any], runner: Any, /, size: int, *args: Any, **kwargs: Any) -> Any:
     """Graphs are captured before there is a session. This only takes references, once the capture is over."""
     result = original(runner, size, *args, **kwargs)
     with contextlib.suppress(Exception):  # its replays become a gap

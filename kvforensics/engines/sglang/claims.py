@@ -34,7 +34,7 @@ class ClaimRecorder:
         return self._req_to_token[req.kv.req_pool_idx, : seq_len : self._pool.page].clone()
 
     def _claim(self, kind: Kind, number: int, slots: Array) -> None:
-        """On the pages that start among the slots."""
+        """Record an ALLOC, SHARE or RELEASE of each page whose first slot is among `slots`."""
         page_size = self._pool.page
         pages = slots if page_size == 1 else slots[slots % page_size == 0] // page_size
         self._probe.record_pages(kind, self._pool, number, pages)
@@ -104,7 +104,7 @@ class ClaimRecorder:
         self._submit([out_cache_loc], on_host)
 
     def allocate_for_cache(self, slots: Tensor) -> None:
-        """HiCache has been allocated slots to load into."""
+        """HiCache has allocated device slots to load into. They belong to no request yet."""
         self._submit([slots], partial(self._claim, Kind.ALLOC, 0))
 
     def deduplicate(self, number: int, old_page_starts: Tensor, new_page_starts: Tensor) -> None:

@@ -100,13 +100,13 @@ def install(scheduler: ModuleType) -> None:
     wrap(scheduler.Scheduler, "__init__", _init_scheduler)
 
 
-def _init_scheduler(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def _init_scheduler(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     # Before the scheduler is built: it keeps bound methods, which a later hook would miss.
     _attach_hooks()
     original(*args, **kwargs)
 
 
-def _run_event_loop(original: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_event_loop(original: Callable[..., Any], scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
     try_start(_SGLANG, _start_client, scheduler)
     return original(scheduler, *args, **kwargs)
 

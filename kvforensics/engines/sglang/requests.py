@@ -15,7 +15,7 @@ from kvforensics.probe.probe import Probe
 
 
 class NumberedBatch:
-    """Cached, as a batch mostly runs for many steps, and a loop over its requests costs more than the rest of one."""
+    """A batch's requests and their numbers. Cached, as looping over them would be most of our cost per step."""
 
     def __init__(self, reqs: list[Any], numbers: list[int], live: Container[int]) -> None:
         self.reqs = list(reqs)

@@ -39,7 +39,7 @@ class Session:
         self._claims = ClaimRecorder(self._probe, self._pools)
         self._forward = ForwardRecorder(self._probe, self._runner, self._pools)
         self._graph_inputs = runners.DecodeGraphInputs()
-        self._transfers = TransferRecorder(self._probe, self._pools, rank.share)
+        self._transfers = TransferRecorder(self._probe, self._pools, rank.shard)
         self._table_buffer = device_buffers(device).claim_table_buffer(source.link, staging=True)
         self._running_batch: NumberedBatch | None = None
         self._trees: VerifiedTrees | None = None
@@ -56,7 +56,7 @@ class Session:
         self._poll(scheduler)
 
     def on_idle(self, scheduler: Any) -> HookGenerator:
-        """The engine may now sleep, and be killed before it wakes."""
+        """Sends all that is pending first, as the engine may now sleep, and be killed before it wakes."""
         self._requests.forget_batch()
         self._poll(scheduler)
         yield
@@ -150,7 +150,7 @@ class Session:
         self._transfers.receive(self._requests.number(decode_req.req), decode_req.req)
 
     def defer_release(self, queue: Any, decode_req: Any) -> HookGenerator:
-        """Its client has been answered. It keeps its slots until the sender is known to be done."""
+        """The request has ended for its client, but keeps its slots until the sender is known to be done."""
         self._requests.end(self._requests.number(decode_req.req))
         yield
 
@@ -170,7 +170,7 @@ class Session:
         self._transfers.restore(number, req)
 
     def _assume_backup_if_late(self, req: Any) -> None:
-        """It may have been retracted before this session began."""
+        """A request that we first saw mid-generation may have been retracted, and backed up, unrecorded."""
         if req in self._requests.seen_late and req.output_ids:
             self._transfers.backed_up.add(req)
 
@@ -200,7 +200,7 @@ class Session:
             self.source.skip(GapReason.BEAM_SEARCH.message())
             return
         if self._transfers.backed_up:
-            # Restored on a path that has no hook. The fingerprints will show whether it really was.
+            # A backed-up request that runs must have been restored without a hook. Its fingerprints check that.
             for number, req in zip(running.numbers, running.reqs, strict=True):
                 self._transfers.restore(number, req)
         if self._hicache:

@@ -1,4 +1,4 @@
-"""Whether a running scheduler is one that the adapter models.
+"""Whether the adapter can record a running scheduler. A mode that it cannot record is called *unmodelled*.
 
 SGLang rewrites its flags as it starts: a model turns `--enable-prefill-cp` into a size, and a draft model turns `NEXTN`
 into another algorithm. So this asks the objects that it has built, and accepts only the classes listed here.

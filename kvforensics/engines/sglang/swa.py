@@ -58,7 +58,7 @@ class SWATracker:
 
         def on_host(slots: Array) -> None:
             pages = slots // self.pool.page
-            # Pages behind a window are released only once one is reused, which spares an event a request and step.
+            # Pages behind a window are released only once one is reused, to avoid an event per request per step.
             if self._ref_counts[pages].any():
                 for number in self._page_tables:
                     self._release(number, slice(self.first_page(self._next_positions[number])))

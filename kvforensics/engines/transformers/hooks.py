@@ -107,7 +107,7 @@ def install(package: ModuleType) -> None:
     os.register_at_fork(after_in_child=_forget_parent)
 
 
-def _report_and_init(why: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def _report_and_init(why: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     report_unrecorded("transformers", why)
     original(*args, **kwargs)
 

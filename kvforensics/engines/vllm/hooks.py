@@ -119,7 +119,7 @@ def install(module: ModuleType) -> None:
 
 
 def _start_after(owner: Any, method: str, start: Callable[[Any], str | None]) -> None:
-    def wrapper(original: Callable[..., Any], instance: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(original: Callable[..., Any], instance: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(instance, *args, **kwargs)
         try_start(_VLLM, start, instance)
         return result
@@ -175,7 +175,7 @@ def _start_scheduler(core: Any) -> str | None:
     def start_journal(source: EventSource) -> None:
         _route_hooks(hooked, Journal(client, scheduler_ref(), local_follower.deliver if local_follower else None))
 
-    # `served` is never set on it: the workers report what went unrecorded.
+    # Unlike a worker's client, this one never sets `served`: only the workers report gaps for unrecorded steps.
     client = CollectorClient(_INFO, start_journal, functools.partial(_route_hooks, hooked, None))
     _clients[core.scheduler] = client
     weakref.finalize(core.scheduler, client.close)

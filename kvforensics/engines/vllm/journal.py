@@ -67,8 +67,8 @@ class Journal:
         return self._numbers[self._scheduler.requests[request_id]]
 
     def _tell_collector(self, request_id: str) -> None:
-        """The workers may be under another `capture`. Ours learns their number, and keeps the request's label."""
-        # Not before the first request: a replica that is never asked anything has no ranks to miss.
+        """Workers on other hosts report to other collectors. Tell ours how many ranks there are, and of the request."""
+        # Not before the first request: an idle replica's ranks record nothing, and would be reported as missing.
         if not self._num_arrived:
             self.source = self._client.reconnect(self._server_info)
         self.source.emit(Event(Kind.LABEL, info={"name": request_id}))

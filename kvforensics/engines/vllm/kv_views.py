@@ -37,9 +37,7 @@ def view_by_slot(layers: list[tuple[Any, str]], slots: int) -> LayeredKV:
         parts += views
     page = min(part.shape[1] for part in parts)
     parts = [_split_blocks(page, part) for part in parts]
-    if len(dtypes) > 1:
-        return LayeredKV([], torch.uint8, [part.view(torch.uint8) for part in parts])
-    dtype = dtypes.pop()
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.uint8
     return LayeredKV([], dtype, [part.view(torch.uint8) for part in parts] if dtype == torch.uint8 else parts)
 
 

@@ -1,4 +1,4 @@
-"""vLLM's KV cache groups, in both releases' terms, and which of them are modelled."""
+"""vLLM's KV cache groups, which 0.29.0 and 0.35.0 describe differently, and which of them we can record."""
 
 from collections import Counter
 from typing import Any, NamedTuple

@@ -36,7 +36,10 @@ class _RenderedItem(NamedTuple):
 
 
 class _AnnotatedHashes(list[str]):
-    """A modality's `mm_hashes`. Beam search, truncation and chat copy the rest of a rendered prompt, but not this."""
+    """A modality's `mm_hashes`, with our digests attached.
+
+    They travel on this list because beam search, truncation and chat rebuild a rendered prompt, but keep this object.
+    """
 
     rendered: list[_RenderedItem | None]
 
@@ -109,7 +112,7 @@ def _recording_settings() -> Settings | None:
 
 
 def _call_after(owner: Any, method: str, callback: Callable[..., None]) -> None:
-    def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if _thread.call:
             _call_guarded(callback, _thread.call, result, *args)
@@ -121,7 +124,7 @@ def _call_after(owner: Any, method: str, callback: Callable[..., None]) -> None:
 # Rendering
 
 
-def _process_multimodal(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _process_multimodal(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if _recording_settings() is None:
         _clear_caches()
         return original(*args, **kwargs)
@@ -223,7 +226,7 @@ def _in_order_of(mm_hashes: list[str], rendered: list[_RenderedItem]) -> list[_R
 
 
 def _process_inputs(
-    original: Callable[..., Any], processor: Any, request_id: str, prompt: Any, *args: Any, **kwargs: Any
+    original: Callable[..., Any], processor: Any, /, request_id: str, prompt: Any, *args: Any, **kwargs: Any
 ) -> Any:
     prompts = [prompt]
     _thread.prompts = prompts

@@ -15,7 +15,7 @@ _labels: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDicti
 _items: "weakref.WeakKeyDictionary[Any, list[MMItem]]" = weakref.WeakKeyDictionary()
 
 
-def preprocess_add_request(original: Callable[..., Any], core: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+def preprocess_add_request(original: Callable[..., Any], core: Any, /, request: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs on the core's input thread, so hashing prompt embeddings here does not hold up the scheduler."""
     received: list[tuple[MMItem, Any]] = []
     with contextlib.suppress(Exception):

@@ -55,7 +55,7 @@ class RunnerView:
         return found[0] if found else None
 
     def kernel_block_size(self, group: layout.CacheGroup) -> int:
-        """The older release splits a block's entry for kernels with smaller pages; the newer leaves that to them."""
+        """0.29.0's block table is in the kernel's block size, which may be smaller. 0.35.0's is in the scheduler's."""
         sizes = getattr(self.model_runner.block_tables, "kernel_block_sizes", None)
         return int(sizes[group.id]) if sizes else group.block_size
 

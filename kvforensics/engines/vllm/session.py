@@ -72,13 +72,13 @@ class WorkerSession:
                     self._blocks.append_blocks(numbers, block_ids)
                 case "allocate", number, group_id, block_ids:
                     self._blocks.allocate(number, group_id, block_ids)
-                case "claim", number, kind, block_ids:
+                case "claim", number, kind, block_ids:  # a SHARE or a RELEASE
                     self._blocks.record(Kind(kind), number, block_ids)
                     if kind == Kind.RELEASE:
                         self._connector.cancel_load(number)
                 case "arrive", number, request_id, num_prompt_tokens, lora_id, labels:
                     self._add_request(number, request_id, num_prompt_tokens, lora_id, labels)
-                case "admit", number, cached_tokens, runs_now:
+                case "admit", number, cached_tokens, runs_now:  # it gets the KV of these without computing it
                     if number in self._lora_ids and runs_now:
                         self._awaiting_lora[number] = cached_tokens
                     elif cached_tokens:
@@ -87,7 +87,7 @@ class WorkerSession:
                     self._numbers.pop(request_id, None)
                     self._lora_ids.pop(number, None)
                     self.probe.end_request(number, status)
-                case "fork", number, src_block, dst_block:
+                case "fork", number, src_block, dst_block:  # copy-on-write
                     self._blocks.expect_cow(number, src_block, dst_block)
                 case "load", *fields:
                     self._connector.expect_load(KVLoad(*fields))
@@ -95,7 +95,7 @@ class WorkerSession:
                     self._connector.finish_load(number, succeeded)
                 case "offer", number, remote_id, block_tables, num_tokens:
                     self._connector.offer(number, remote_id, block_tables, num_tokens)
-                case "limit_tokens", number, tokens:  # its reads and writes past these are unverified
+                case "limit_tokens", number, tokens:  # only these tokens are known; later positions are unverified
                     if number in self._awaiting_lora:
                         self._awaiting_lora[number] = tokens
                     else:
@@ -104,7 +104,7 @@ class WorkerSession:
                     self._media.queue_write(number, position, item_id)
                 case "borrow_media", number, start, stop, item_id:
                     self._media.queue_read(number, start, stop, item_id)
-                case ("reset",):
+                case ("reset",):  # of the prefix cache
                     self._has_cached_kv = False
                     self._has_stale_kv = False
                 case ("lose",):
@@ -228,7 +228,7 @@ def _connector_recorder(probe: Probe, blocks: BlockTracker, vllm_config: Any, ra
     """Only vLLM's own classes count: a subclass, or a plug-in of the same name, may move other bytes."""
     name = getattr(vllm_config.kv_transfer_config, "kv_connector", None)
     connector: Any = get_kv_transfer_group() if name else None
-    common = probe, blocks, rank.share
+    common = probe, blocks, rank.shard
     if not type(connector).__module__.startswith("vllm."):
         return ConnectorRecorder(*common)
     if name == "NixlConnector":

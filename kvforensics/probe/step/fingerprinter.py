@@ -137,7 +137,7 @@ class Fingerprinter:
         self._source.d2h_queue.submit(tensors, on_host)
 
     def emit_again(self, pool: KVPool, step: int, slots: Array) -> None:
-        """Repeat the slots' last fingerprints, after a WRITE event that stands for no change to their bytes."""
+        """Repeat the slots' last fingerprints, after a WRITE that only relabels them, as for accepted drafts."""
         last_digest = self._pools[pool].last_digest
         slots = slots[last_digest[slots] != 0]
         if len(slots):

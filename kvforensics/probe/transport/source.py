@@ -107,7 +107,7 @@ class EventSource:
         self.flush()
 
     def lose(self, why: str) -> None:
-        """Record a gap here, ahead of all that is still in `d2h_queue`. Call from one of its callbacks."""
+        """Record a gap now, ahead of all that is still in `d2h_queue`. Call from one of its callbacks."""
         self._send()
         self._prepare_recovery(why)
 
