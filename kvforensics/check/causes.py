@@ -27,7 +27,8 @@ from kvforensics.check.witness import WitnessBuilder
 from kvforensics.events.model import FIRST_DIGEST
 from kvforensics.events.runs import Array
 
-# Among a finding's signs, which are otherwise the roles in its witness: the pool holds recurrent states.
+# A finding's signs choose among the texts for its cause. They are the roles in its witness, plus this one if the pool
+# holds recurrent states.
 RECURRENT = "recurrent"
 
 
@@ -42,7 +43,7 @@ class WrongReads:
         self.claims_lost = (claims == NO_CLAIM) & (not sequence.claims_known(pool))
         self.write_kind = kind
         self.marks = pool.marks[slots]
-        self.shifted = pool.position[slots] != positions
+        self.shifted = pool.position[slots] != positions  # the KV was computed for another position
         self.copy_failed = copy_route.is_faulty(route.fault)
 
         by_right = (kind == BY_OWNER) | (kind == RIGHT_COPY) | (kind == BY_CACHE)

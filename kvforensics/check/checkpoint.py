@@ -26,20 +26,24 @@ _POOL_FRACTION = 8
 
 class CheckerCheckpoint(NamedTuple):
     events: list[Event]
-    former: Array  # the number that each of its requests had before
+    old_numbers: Array  # the number that each of its requests had before
 
 
-def take(state: CheckerState, event_rows: Array, now: float, with_stamps: bool = True) -> CheckerCheckpoint:
-    """The state cannot be used afterwards. `event_rows` has a `past.EVENT_ROW` for each event that it was fed."""
+def take(state: CheckerState, event_rows: Array, now: float, with_slot_state: bool = True) -> CheckerCheckpoint:
+    """The state cannot be used afterwards. `event_rows` has a `past.EVENT_ROW` for each event that it was fed.
+
+    Without `with_slot_state`, the checkpoint is far smaller and ends in a gap: it leaves out what the slots hold, who
+    holds them, and the requests' tokens and block tables.
+    """
     state.flush_decodes()
     abandoned = dict(list(state.pending_transfers.abandoned.items())[-4 * _RECENT :])
     _forget_ended_requests(state, {start.request for start in (*abandoned.values(), *state.transfers.values())})
-    if not with_stamps:
+    if not with_slot_state:
         if state.senders:
             for sequence in state.sequences.values():
                 state.senders.add(sequence)
         state.sequences = {number: kept for number, kept in state.sequences.items() if kept.result.status == "open"}
-    body = [*_body(state, abandoned)] if with_stamps else []
+    body = [*_slot_state(state, abandoned)] if with_slot_state else []
     body += [replace(start) for start in state.transfers.values() if start.request in state.sequences]
     for event in body:
         event.time = now
@@ -56,32 +60,34 @@ def take(state: CheckerState, event_rows: Array, now: float, with_stamps: bool =
         if finding.kind == FOREIGN and finding.writer:
             state.results.requests[finding.writer].was_read = True
     outcomes = [
-        _outcome(state, number + 1, with_findings, with_stamps) for number in np.flatnonzero(wanted[1:]).tolist()
+        _outcome(state, number + 1, with_findings, with_slot_state) for number in np.flatnonzero(wanted[1:]).tolist()
     ]
     earlier = past.replace_references([*outcomes, *body], event_rows, set(state.pools))
     # Requests that are needed only because a witness may name one of their events.
     bystanders = {event.request for event in earlier if event.request and not wanted[event.request]}
-    outcomes += [replace(_outcome(state, number, with_findings, with_stamps), ref=0) for number in sorted(bystanders)]
+    outcomes += [
+        replace(_outcome(state, number, with_findings, with_slot_state), ref=0) for number in sorted(bystanders)
+    ]
 
-    former = np.array(sorted(event.request for event in outcomes), np.int64)
+    old_numbers = np.array(sorted(event.request for event in outcomes), np.int64)
     numbers = np.zeros(len(wanted), np.int64)
-    numbers[former] = np.arange(len(former)) + 1
-    arrivals = [_arrival(state, number) for number in former.tolist()]
+    numbers[old_numbers] = np.arange(len(old_numbers)) + 1
+    arrivals = [_arrival(state, number) for number in old_numbers.tolist()]
     events = [
         *_sources(state, now),
-        *_pool_declarations(state, now, with_stamps),
+        *_pool_declarations(state, now, with_slot_state),
         *arrivals,
         *earlier,
         *outcomes,
         *body,
     ]
     if state.senders:
-        events.append(state.senders.for_checkpoint(state.sequences.values(), former).to_event())
+        events.append(state.senders.for_checkpoint(state.sequences.values(), old_numbers).to_event())
     for event in events:
         carried.renumber(event, numbers)
-    if not with_stamps:
+    if not with_slot_state:
         events.append(Event(Kind.GAP, time=now, info=gap_info(GapReason.CHECKPOINT_TOO_SMALL.message())))
-    return CheckerCheckpoint(events, former)
+    return CheckerCheckpoint(events, old_numbers)
 
 
 def _slot_budget(state: CheckerState) -> int:
@@ -101,7 +107,7 @@ def _forget_ended_requests(state: CheckerState, needed: set[int]) -> None:
 
 
 def _sources(state: CheckerState, now: float) -> Iterator[Event]:
-    """Those still running, and those that closed to say that their engine goes unrecorded."""
+    """The sources that are still open, and those that closed after reporting that their engine cannot be recorded."""
     with_pools = {pool.source for pool in state.results.pools.values()}
     for source, info in state.results.sources.items():
         gaps = state.standing_gaps.get(source, {})
@@ -115,9 +121,9 @@ def _sources(state: CheckerState, now: float) -> Iterator[Event]:
                 yield Event(Kind.CLOSE, source=source)
 
 
-def _pool_declarations(state: CheckerState, now: float, with_stamps: bool) -> Iterator[Event]:
+def _pool_declarations(state: CheckerState, now: float, with_slot_state: bool) -> Iterator[Event]:
     for number, pool in state.pools.items():
-        info = pool.result.info | {"warm": not with_stamps}
+        info = pool.result.info | {"warm": not with_slot_state}
         yield Event(Kind.POOL, pool=number, time=now, source=pool.source, info=info)
 
 
@@ -127,13 +133,13 @@ def _arrival(state: CheckerState, number: int) -> Event:
     return Event(Kind.REQUEST, number, stop=result.prompt_length, time=result.arrived, source=source, info=result.info)
 
 
-def _outcome(state: CheckerState, number: int, with_findings: set[int], with_stamps: bool) -> Event:
+def _outcome(state: CheckerState, number: int, with_findings: set[int], with_slot_state: bool) -> Event:
     """A request that has had a wrong or unverified read must not be found clean after the checkpoint."""
     result = state.results.requests[number]
     sequence = state.sequences.get(number)
-    in_gap = result.in_gap or number in with_findings or len(result.unverified) > 0 or not with_stamps
+    in_gap = result.in_gap or number in with_findings or len(result.unverified) > 0 or not with_slot_state
     event = Event(Kind.CARRIED, number, stop=result.length, ref=result.rejected, time=result.ended)
-    event.at = sequence.known_since if sequence and with_stamps else 0
+    event.at = sequence.known_since if sequence and with_slot_state else 0
     event.numbers = np.array([result.sender, state.receivers[number]], np.int64)
     event.info = {"status": result.status, "in_gap": in_gap, "kept": sequence is not None}
     if result.was_read:
@@ -141,7 +147,8 @@ def _outcome(state: CheckerState, number: int, with_findings: set[int], with_sta
     return event
 
 
-def _body(state: CheckerState, abandoned: dict[str, Event]) -> Iterator[Event]:
+def _slot_state(state: CheckerState, abandoned: dict[str, Event]) -> Iterator[Event]:
+    """The pools' columns, each request's tokens, block table and claims, and the transfers under way."""
     for pool in state.pools.values():
         for event in _pool_state(pool):
             event.source = pool.source
@@ -168,7 +175,7 @@ def _body(state: CheckerState, abandoned: dict[str, Event]) -> Iterator[Event]:
 def _pool_state(pool: ShadowPool) -> Iterator[Event]:
     for name in carried.COLUMNS:
         values = pool.stored_column(name)[: pool.size]
-        if name == "shelved":
+        if name == "shelved":  # `context_before_gap`, which matters only where the context is unknown
             values = np.where(pool.context[: pool.size] == UNKNOWN, values, np.uint64(UNKNOWN))
         if values.any():
             yield carried.column_event(name, values, pool.number)
@@ -243,7 +250,7 @@ def transfer_events(transfer: str, pending: PendingTransfer) -> Iterator[Event]:
 
 
 def origin_events(origins: list[TaintOrigin], events: list[Event]) -> Iterator[Event]:
-    """For the taints that the events name."""
+    """An ORIGIN event for each taint origin that the events refer to."""
     named = [np.array([event.info["origin"] for event in events if "origin" in event.info], np.int64)]
     named += [
         carried.run_length_values(event.numbers)

@@ -15,7 +15,7 @@ class JsonFields:
     def to_dict(self) -> dict[str, Any]:
         fields = {}
         for name, value in vars(self).items():
-            if name == "when":  # its keys stand beside the others
+            if name == "when":  # its keys are merged into this object's
                 fields.update(value.to_dict())
             else:
                 fields[name] = _to_json(value)

@@ -114,9 +114,8 @@ def _apply_abandoned_transfers(state: CheckerState, pool: ShadowPool, slots: Arr
             continue
         targets = expand(start.runs)[: pending.size]
         sent = state.adopt(pending, start.request)
-        [arrived] = (
-            np.isin(targets, slots) & (pool.fingerprint[targets] == sent.fingerprint[: len(targets)])
-        ).nonzero()
+        has_sent_bytes = pool.fingerprint[targets] == sent.fingerprint[: len(targets)]
+        arrived = np.flatnonzero(np.isin(targets, slots) & has_sent_bytes)
         if len(arrived):
             sequence = state.sequence(start.request)
             runs = to_runs(targets[arrived])

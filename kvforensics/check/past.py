@@ -9,7 +9,7 @@ from kvforensics.events.runs import Array
 EVENT_ROW = np.dtype([("kind", "u1"), ("request", "u4"), ("at", "u4"), ("ref", "u4"), ("step", "i8"), ("time", "f8")])
 
 _REFERRING = (Kind.CARRIED, Kind.HOLDING, Kind.PARCEL)  # their `at` is an event number
-# Every decode step has these, in this order. Those of one sort are merged within a second, if nothing else intervenes.
+# Every decode step has these, in this order. Those of one group are merged within a second, if nothing else intervenes.
 _ROUTINE = {"allocated": (Kind.GROW, Kind.ALLOC), "computed": (Kind.DECODE,), "fingerprinted": (Kind.FINGERPRINT,)}
 
 
@@ -56,13 +56,13 @@ def replace_references(events: list[Event], event_rows: Array, pools: set[int]) 
 
 def _merge_routine_events(rows: Array, distinct: Array) -> tuple[Array, Array]:
     """Fewer rows, and the index of each old one among them."""
-    sorts = np.zeros(len(rows), np.int64)
-    for sort, kinds in enumerate(_ROUTINE.values(), 1):
-        sorts[np.isin(rows["kind"], kinds) & ~distinct] = sort
+    groups = np.zeros(len(rows), np.int64)
+    for group, kinds in enumerate(_ROUTINE.values(), 1):
+        groups[np.isin(rows["kind"], kinds) & ~distinct] = group
     seconds = rows["time"] // 1
     starts = np.ones(len(rows), np.bool_)
-    starts[1:] = (sorts[1:] == 0) | (sorts[:-1] == 0) | (seconds[1:] != seconds[:-1])
-    keys = starts.cumsum() * (len(_ROUTINE) + 1) + sorts
+    starts[1:] = (groups[1:] == 0) | (groups[:-1] == 0) | (seconds[1:] != seconds[:-1])
+    keys = starts.cumsum() * (len(_ROUTINE) + 1) + groups
     _, firsts, indices, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     rows = rows[firsts]
     rows["request"][counts > 1] = 0

@@ -35,7 +35,9 @@ def events_from_peer(
     receipt: Event | None,
     declare: Callable[[dict[str, Any], int], int],
 ) -> Iterator[Event]:
-    """Events to check before the receipt. If just what was requested was sent, the receipt is marked instead.
+    """Events that restate the sender's record, to be checked before the `receipt`, which is the RECEIVE event.
+
+    If exactly the requested KV was sent, there are none, and the receipt is marked as `vouched` instead.
 
     `declare` adds a request with those labels and that prompt length, and returns its number.
     """
@@ -66,8 +68,12 @@ def events_from_peer(
     yield from events
 
 
-def may_describe(state: CheckerState, summary: TransferSummary, receipt: Event, id_was_reused: bool) -> bool:
-    """A summary may be of an earlier transfer with the same id. Where it accuses, the bytes must not contradict it."""
+def may_match_receipt(state: CheckerState, summary: TransferSummary, receipt: Event, id_was_reused: bool) -> bool:
+    """False if the summary is probably that of an earlier transfer with the same id.
+
+    One that says that the wrong KV was sent is believed if the received bytes agree. With no bytes to compare, it is
+    believed unless the id was reused.
+    """
     contexts, fingerprints = _requested_part(summary, receipt, max(_skipped(summary, receipt), 0))
     expected = state.sequence(receipt.request).contexts(receipt.at, receipt.at + len(contexts))
     [wrong] = ((contexts != expected) & (contexts != UNKNOWN) & (expected >= FIRST_DIGEST)).nonzero()

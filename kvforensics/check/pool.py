@@ -83,12 +83,11 @@ class ShadowPool:
         def column(dtype: type) -> Array:
             return np.zeros(padded, dtype)
 
-        self.context, self.writer, self.position, self.computed, self.taint, self.fingerprint = SlotProvenance.zeros(
-            padded
-        )
+        provenance = SlotProvenance.zeros(padded)
+        self.context, self.writer, self.position, self.computed, self.taint, self.fingerprint = provenance
         self.write_kind = column(np.uint8)
-        self.replaced = column(np.int64)  # the last copy, scrub or unrecorded change
-        self.copied_for = column(np.int32)
+        self.replaced = column(np.int64)  # the event of the last copy, scrub or unrecorded change
+        self.copied_for = column(np.int32)  # the request of that copy; 0 after a scrub
         self.fingerprinted = column(np.int64)
         self.changed = column(np.int64)  # the fingerprint that showed an unrecorded change
         self.last_intact = column(np.int64)  # the fingerprint before that one
@@ -109,8 +108,8 @@ class ShadowPool:
         self.allocated = column(np.int64)
         self.released = column(np.int64)
         self.released_by = column(np.int32)
-        self.scratch = column(np.uint8)
-        self.watcher = column(np.int32)  # see `watch`
+        self.scratch = column(np.uint8)  # all zeros between uses
+        self.watcher = column(np.int32)  # a request to invalidate when the slot changes
 
         # Columns that are rarely used stay untouched until their flag is set.
         self.has_taint = False
@@ -182,7 +181,7 @@ class ShadowPool:
         self.checked_to[slice(None) if request is None else request] = 0
 
     def watch(self, indices: Array, requests: Array | int) -> None:
-        """Invalidate these requests when these slots change. For slots that they read without a claim on record."""
+        """Have these requests checked again when these slots change, as no claim on record would prompt that."""
         self.has_watchers = True
         watchers = self.watcher[indices]
         self.watcher[indices] = np.where((watchers == 0) | (watchers == requests), requests, _SEVERAL)

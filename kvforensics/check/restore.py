@@ -15,7 +15,7 @@ from kvforensics.events.model import FIRST_DIGEST, MAX_POSITION, NO_FINGERPRINT,
 from kvforensics.events.runs import NO_RUNS, Array, count, expand, single
 from kvforensics.events.senders import SenderTree
 
-_REMEMBERED_AT_ONCE = 1 << 14
+_SLOTS_PER_BATCH = 1 << 14
 
 
 def checkpoint(state: CheckerState, event: Event) -> None:
@@ -47,6 +47,7 @@ def _known_requests(state: CheckerState, numbers: Array) -> Array:
 
 
 def carry(state: CheckerState, event: Event) -> None:
+    """A CARRIED event has the scalar state of one pool or one request."""
     if event.pool:
         _carry_pool(state, state.pools[event.pool], event)
         return
@@ -90,8 +91,8 @@ def _carry_pool(state: CheckerState, pool: ShadowPool, event: Event) -> None:
     if written.any():
         pool.check_bounds(single(int(written.argmax()), len(written) - int(written[::-1].argmax())))
     known = np.flatnonzero(written & (pool.fingerprint != NO_FINGERPRINT))
-    for start in range(0, len(known), _REMEMBERED_AT_ONCE):
-        fingerprints.remember_writes(pool, known[start : start + _REMEMBERED_AT_ONCE])
+    for start in range(0, len(known), _SLOTS_PER_BATCH):
+        fingerprints.remember_writes(pool, known[start : start + _SLOTS_PER_BATCH])
 
 
 def senders(state: CheckerState, event: Event) -> None:
@@ -118,9 +119,10 @@ def pending_transfer(state: CheckerState, event: Event) -> None:
 
 def column(state: CheckerState, event: Event) -> None:
     name = carried.COLUMNS[event.ref]
-    target = (
-        state.pools[event.pool].stored_column(name) if event.pool else getattr(state.restoring_transfer, name, None)
-    )
+    if event.pool:
+        target: Array | None = state.pools[event.pool].stored_column(name)
+    else:
+        target = getattr(state.restoring_transfer, name, None)
     if target is None or event.stop > len(target):
         raise IndexError("a column that fits nowhere")
     values = carried.run_length_values(event.numbers)

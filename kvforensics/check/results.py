@@ -155,9 +155,8 @@ class CheckResults:
     findings: dict[tuple[str, str, int, int, int], RawFinding] = field(default_factory=dict)
     hazards: dict[tuple[str, int, int, int], RawHazard] = field(default_factory=dict)
     gaps: list[RawGap] = field(default_factory=list)
-    unreceived_transfers: dict[str, RawGap] = field(
-        default_factory=dict
-    )  # gaps, unless the transfer's receipt turns up
+    # Transfers that sent too little. Each is a gap, unless its RECEIVE turns up.
+    unreceived_transfers: dict[str, RawGap] = field(default_factory=dict)
     blind_spots: list[BlindSpot] = field(default_factory=list)
     unverified_reads: dict[int, UnverifiedReads] = field(default_factory=dict)  # by reader
     source_times: dict[int, float] = field(default_factory=dict)  # by source, when it was last heard from
@@ -190,5 +189,5 @@ def judge_request(result: RequestResult, findings: list[RawFinding], has_read: b
     wrong = union(*(finding.positions for finding in findings)) if findings else NO_RUNS
     unverified = without(result.unverified, wrong)
     observed = not (len(unverified) or result.in_gap)
-    word = verdict({finding.kind for finding in findings}, observed) if has_read or not observed else "no reads"
-    return RequestVerdict(word, without(without(result.read, wrong), unverified), wrong, unverified)
+    outcome = verdict({finding.kind for finding in findings}, observed) if has_read or not observed else "no reads"
+    return RequestVerdict(outcome, without(without(result.read, wrong), unverified), wrong, unverified)

@@ -28,10 +28,10 @@ class CheckerState:
         self.kernels: ModuleType | None = None  # loaded once the capture proves long
         self.origins: list[TaintOrigin] = []
         self._origin_numbers: dict[TaintOrigin, int] = {}
-        self.transfers: dict[tuple[int, str], Event] = {}  # by source and id, the start of each that is awaited
+        self.transfers: dict[tuple[int, str], Event] = {}  # open TRANSFER_START events, by source and transfer id
         self.pending_transfers = PendingTransfers()
         self.partly_observed: set[int] = set()  # sources with a gap that lasts
-        self.standing_gaps: dict[int, dict[str, bool]] = {}  # by source: why, and whether it lasts
+        self.standing_gaps: dict[int, dict[str, bool]] = {}  # by source and reason: whether the gap lasts
         self.closed_sources: set[int] = set()
         self.copy_links: set[tuple[int, int]] = set()  # pairs of pools between which KV was copied
         self.senders: SenderLog | None = None  # only a collector's checker has one, for its checkpoints
@@ -159,7 +159,7 @@ class CheckerState:
         hazard.slots = union(hazard.slots, NO_RUNS if slots is None else to_runs(slots))
 
     def hazards_by(self, kind: str, seq: int, pool: int, request: int, others: Array, slots: Array) -> None:
-        """A hazard for each of the `others`, which has the other request involved in each slot."""
+        """`others` has the other request involved for each slot. Each distinct one gets a hazard."""
         if len(others):
             for other in np.unique(others).tolist():
                 self.hazard(kind, seq, pool, request, other, slots[others == other])

@@ -90,7 +90,7 @@ class TransferSummary:
 
     @property
     def requests(self) -> set[int]:
-        """All that it names."""
+        """The sender, the writers and the requests of the taint origins."""
         if self.pending is None:
             return set()
         of_origins = (request for origin in self.origins.values() for request in (origin.reader, origin.writer))
@@ -126,7 +126,7 @@ def summarize_transfer(state: CheckerState, transfer: str, expected: ExpectedTra
 
 
 def summarize_slots(state: CheckerState, provenance: SlotProvenance) -> TransferSummary:
-    """Any slots, as if they were a transfer."""
+    """Summarize slots that were not sent, in the form of a transfer."""
     return _summarize(state, PendingTransfer(0, size=len(provenance.context)), provenance, ExpectedTransfer())
 
 

@@ -102,7 +102,7 @@ def _requested_contexts(sequence: Sequence, size: int, receipt: Event) -> Array:
 
 
 def _receive_vouched(state: CheckerState, sequence: Sequence, pool: ShadowPool, slots: Array, event: Event) -> None:
-    """The sender's collector had reported to ours that it sent just what was requested."""
+    """With --peer, the sender's collector has confirmed that exactly the requested KV was sent."""
     received = SlotProvenance.zeros(len(slots))
     received.context[:] = _requested_contexts(sequence, len(slots), event)
     received.writer[:] = sequence.number

@@ -93,7 +93,7 @@ class WitnessBuilder:
                 self.add(role, seq, 0, self.slots[seqs == seq])
 
     def add_late_writers(self) -> None:
-        """When those who wrote after their release had released the slots."""
+        """The releases by the requests that wrote to these slots afterwards."""
         pool = self.pool
         written_for = np.where(self.was_replaced, pool.copied_for[self.slots], pool.writer[self.slots])
         for request in np.unique(written_for[pool.write_kind[self.slots] == LATE]).tolist():
@@ -109,7 +109,7 @@ class WitnessBuilder:
                 self.finding.witness.append(RawWitness("filled", seq, self.holding.request, runs))
 
     def add_rejection(self) -> None:
-        """That the engine which sent the reader's KV had rejected the request."""
+        """The REJECT event, if the engine that sent the reader's KV had rejected the request."""
         requests = self.state.results.requests
         sender = requests[self.holding.request].sender
         if sender and requests[sender].rejected < self.holding.last_read.seq:

@@ -11,6 +11,7 @@ from typing import Any
 from kvforensics.collector import directories
 from kvforensics.errors import BadInput, Fault
 from kvforensics.events.settings import same_user
+from kvforensics.store.folder import private_opener
 
 POINTER_FILE = "CONTROL"  # holds the socket's path, and is in the capture's folder while its collector runs
 Message = dict[str, Any]
@@ -58,7 +59,7 @@ class ControlServer:
         """Retried at each poll, as the disk may be full for now."""
         with contextlib.suppress(OSError):
             self._pointer_file.unlink(missing_ok=True)
-            with open(os.open(self._pointer_file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            with open(self._pointer_file, "xb", opener=private_opener) as file:
                 file.write(os.fsencode(self._path))
             self._pointer_written = True
 

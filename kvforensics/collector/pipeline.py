@@ -153,12 +153,12 @@ class EventPipeline:
         self._report_findings()
         self._save_findings()
         segment = self._segment
-        is_full = (
+        has_reached_limit = (
             segment.bytes > self._rotate_at_bytes
             or segment.events > self._rotate_at_events
             or len(self.state.results.requests) > self._rotate_at_requests
         )
-        if is_full or (not segment.writing and time.monotonic() > self._retry_at):
+        if has_reached_limit or (not segment.writing and time.monotonic() > self._retry_at):
             self.rotate()
         elif segment.is_full or self._is_commit_due():
             self.commit()
@@ -170,6 +170,7 @@ class EventPipeline:
         return age > _COMMIT_SECONDS and not any(source.in_flight for source in self.ingest.open_sources)
 
     def commit(self) -> None:
+        """Write the buffered events, so that readers see them and they survive a kill."""
         self._segment.commit()
         self._retention.seal_next()
         self._committed_at = time.monotonic()
@@ -236,7 +237,7 @@ class EventPipeline:
         if self._keep and (needed := sum(map(raw_bytes, events)) * _CHECKPOINT_DIVISOR) > self._keep:
             advice = f"so reads of older KV go unverified; raise it to {needed * 1.5 / 1e6:.0f}MB or more"
             self._warn("keep-too-small", f"{GapReason.CHECKPOINT_TOO_SMALL.value}, {advice}")
-            events, old_numbers = checkpoint.take(self.state, ended.event_rows(), now, with_stamps=False)
+            events, old_numbers = checkpoint.take(self.state, ended.event_rows(), now, with_slot_state=False)
         new_numbers = {old: new for new, old in enumerate([0, *old_numbers.tolist()])}
         self._reported = {
             (kind, cause, pool, new_numbers[reader], new_numbers[writer])

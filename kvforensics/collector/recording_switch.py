@@ -17,7 +17,7 @@ class RecordingSwitch:
     def __init__(self, settings: Settings, server: ProbeServer, standby: bool) -> None:
         self._settings = settings
         self._server = server
-        self._on_first_standby = standby
+        self._on_first_standby = standby  # nothing has been recorded yet
         # For a snapshot on standby, engines connect to this server, which discards their events.
         self._snapshot_server: ProbeServer | None = None
         self._snapshot_client: int | None = None

@@ -62,6 +62,7 @@ class EventBuffer:
 
     @property
     def is_full(self) -> bool:
+        """Whether enough is buffered that it should be written out now."""
         return self.pending_bytes > _FULL_BYTES
 
     def take(self) -> dict[str, Array]:

@@ -70,9 +70,8 @@ def _refuse_altered(source: Path, chosen: list[Segment]) -> None:
         return
     altered = [segment.path for segment in chosen if listed.get(segment.path.name) != manifest.digest(segment.path)]
     if source.is_dir():
-        missing = manifest.missing_last_segments(home, listed) + manifest.missing_files(
-            home, listed, folder.rotates(home)
-        )
+        missing = manifest.missing_files(home, listed, folder.rotates(home))
+        missing += manifest.missing_last_segments(home, listed)
         altered += [home / name for name in missing]
     if altered:
         raise BadInput(

@@ -16,14 +16,14 @@ def private_opener(path: str, flags: int) -> int:
 
 
 def rotates(folder: Path) -> bool:
-    """Whether it is a flight recorder's, which removes its oldest segments."""
+    """Whether it was recorded with --keep (a flight recorder), which removes the oldest segments."""
     return (folder / PINNED).exists()
 
 
 def create(folder: Path, resume: bool = False) -> None:
     """Make a private folder for a new capture, or accept one that holds no capture.
 
-    With `resume` it is a flight recorder's, which may have been used before. Other captures are never added to.
+    With `resume` (for --keep), it may also hold earlier --keep recordings. Other captures are never added to.
     """
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -49,7 +49,10 @@ def is_recording(folder: Path) -> bool:
         return False
     import fcntl
 
-    descriptor = os.open(folder if folder.is_dir() else folder.parent, os.O_RDONLY)
+    try:
+        descriptor = os.open(folder if folder.is_dir() else folder.parent, os.O_RDONLY)
+    except OSError:
+        return False  # `find_segments` reports a folder that cannot be read
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:

@@ -32,7 +32,7 @@ class Hole:
     since: float
     until: float
     folder: Path
-    reported_by: Segment | None = None  # the segment before it, if that ends with a gap of its own
+    reported_by: Segment | None = None  # the segment before it, if checking that one reports this gap too
 
     @property
     def span(self) -> Span:

@@ -1,4 +1,4 @@
-"""What the paths that a user gives hold, as far as the file system tells. No segment is opened here."""
+"""Lists the files under the paths that a user gives, and reads their manifests. No segment is opened here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,10 +13,10 @@ from kvforensics.store.heartbeat import CommitProgress
 class Inventory:
     recorders: dict[Path, CommitProgress]  # of the folders that are being recorded
     files: list[Path] = field(default_factory=list)  # segments, and then findings files
-    refusals: list[BadInput] = field(default_factory=list)
+    refusals: list[BadInput] = field(default_factory=list)  # why some paths cannot be used
     sealed: dict[Path, str] = field(default_factory=dict)  # the digest that a manifest has for each file
     manifest_problems: list[BadInput] = field(default_factory=list)
-    false_ends: list[Path] = field(default_factory=list)  # last segments, after which the manifest lists more
+    false_ends: list[Path] = field(default_factory=list)  # a folder's newest segment, if its manifest has newer
 
 
 def take_inventory(paths: Sequence[Path], until: float) -> Inventory:
@@ -38,7 +38,7 @@ def take_inventory(paths: Sequence[Path], until: float) -> Inventory:
     # A recorder writes a findings file before it removes a segment, so reading them last misses nothing.
     inventory.files = sorted(files.values(), key=lambda file: file.suffix == listing.FINDINGS_SUFFIX)
 
-    last_segments = {file.parent: file for file in files.values() if file.suffix == listing.SEGMENT_SUFFIX}
+    last_segments = {file.parent: file for file in sorted(files.values()) if file.suffix == listing.SEGMENT_SUFFIX}
     for home in dict.fromkeys(file.parent for file in files.values()):
         try:
             digests = manifest.read(home)
@@ -46,7 +46,7 @@ def take_inventory(paths: Sequence[Path], until: float) -> Inventory:
             inventory.manifest_problems.append(error)
             continue
         inventory.sealed |= {home / name: digest for name, digest in digests.items()}
-        if home not in paths:  # the user chose some of its files
+        if home not in paths:  # the user named single files, so the others may be absent
             continue
         may_rotate = folder.rotates(home)
         if missing := manifest.missing_files(home, digests, may_rotate):

@@ -106,10 +106,10 @@ def _parse(events: Iterator[Event]) -> KeptContents:
         if event.kind in (Kind.SOURCE, Kind.POOL):
             contents.declarations.append(event)
         elif event.kind == Kind.REQUEST and event.request == len(contents.requests) + 1:
-            facts = next(events)
-            if facts.kind != Kind.CARRIED or named_requests([facts]) != {event.request}:
+            outcome = next(events)
+            if outcome.kind != Kind.CARRIED or named_requests([outcome]) != {event.request}:
                 raise ValueError("a request without its CARRIED event")
-            contents.requests[event.request] = event, facts
+            contents.requests[event.request] = event, outcome
         elif event.kind == Kind.PAST:
             past.append(event)
         elif event.kind == Kind.FINDING and _has_info(event, "segment", "number", "event", "severity", "until"):

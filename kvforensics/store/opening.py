@@ -20,7 +20,7 @@ from kvforensics.store.folder import rotates
 from kvforensics.store.layout import DATASETS, FORMAT, VERSION
 
 _FILTERS = [h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_FLETCHER32]  # in this order
-BEST_COMPRESSION = 1100  # deflate cannot pass 1032 to 1
+MAX_COMPRESSION_RATIO = 1100  # deflate cannot pass 1032 to 1
 _MAX_CHUNK_BYTES = 1 << 26
 _CHECKSUM_BYTES = 4
 # The layout of HDF5's superblock.
@@ -144,7 +144,7 @@ class SegmentFile:
     def __init__(self, path: Path, hold: bool = False) -> None:
         self.path = path  # as the user gave it, for messages
         self.location = path.absolute()  # a worker has another working directory
-        self.held: Path | None = None
+        self.held: Path | None = None  # leads to the file even after it is deleted
         if hold and rotates(path.parent) and not (path.parent / manifest.NAME).exists():
             with contextlib.suppress(OSError):
                 descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -173,11 +173,11 @@ class SegmentFile:
         except (OSError, OverflowError):
             if self.location.exists():
                 raise DamagedFile(self.path, "HDF5 cannot open it") from None
-            file = self._open_held()
+            file = self._open_deleted()
         # A running recorder's file may have grown, or been rotated away, while it was being opened.
         return _validated(self.path, file, max(size, self.size()))
 
-    def _open_held(self) -> h5py.File:
+    def _open_deleted(self) -> h5py.File:
         with contextlib.suppress(OSError):
             if self.held:
                 # Given the link, HDF5 would follow it to the name that is gone.
@@ -186,7 +186,7 @@ class SegmentFile:
 
 
 class InMemoryFile(SegmentFile):
-    """A small, closed file that is read whole, or some bytes that stand for it."""
+    """A small, closed file that is read whole. If `data` is given, `path` is only its name in messages."""
 
     def __init__(self, path: Path, data: bytes | None = None) -> None:
         super().__init__(path)
@@ -226,7 +226,7 @@ def _validated(path: Path, file: h5py.File, size: int) -> h5py.File:
 
 
 def _attribute(file: h5py.File, name: str, kinds: str) -> Any:
-    """A value of variable length lies in a heap that has no checksum, so it is not read."""
+    """None unless it is a small scalar: HDF5 keeps values of variable length where no checksum covers them."""
     if name not in file.attrs:
         return None
     attribute = file.attrs.get_id(name)
@@ -255,7 +255,7 @@ def _check_structure(path: Path, file: h5py.File, size: int) -> None:
         if dataset.dtype != dtype or dataset.ndim != 1 or (name == "committed" and (dataset.shape != (2,) or filters)):
             raise DamagedFile(path, f"{name} has the wrong type")
         # A file that was cut off passes here. Its lost chunks are noticed when they are read.
-        room = (max(size, file.id.get_filesize()) if filters else size) * BEST_COMPRESSION
+        room = (max(size, file.id.get_filesize()) if filters else size) * MAX_COMPRESSION_RATIO
         if dataset.nbytes > room or (dataset.chunks or (0,))[0] * dtype.itemsize > _MAX_CHUNK_BYTES:
             raise DamagedFile(path, f"{name} declares more data than the file can hold")
 

@@ -18,9 +18,9 @@ from kvforensics.events.runs import NO_RUNS, Array
 from kvforensics.store import repeats, validation
 from kvforensics.store.errors import LIMITS_VARIABLE, DamagedFile, LimitExceeded, SegmentError
 from kvforensics.store.layout import COMPACT_SINCE_VERSION, DATASETS, HEAPS, ROW, SCALARS, unpacked_runs
-from kvforensics.store.opening import BEST_COMPRESSION, SegmentFile, check_chunks
+from kvforensics.store.opening import MAX_COMPRESSION_RATIO, SegmentFile, check_chunks
 
-_LEAST_MAX_EXTENT = 1 << 22
+_ALWAYS_ALLOWED_EXTENT = 1 << 22
 _BLOCK_ROWS = 1 << 14
 _BLOCK_ITEMS = 1 << 21
 _WITHOUT_BLOBS = [heap for heap in HEAPS if heap != "blob"]
@@ -67,7 +67,7 @@ class Segment:
     def __init__(self, path: Path, file: SegmentFile | None = None) -> None:
         self.path = path
         self.file = file or SegmentFile(path, hold=True)
-        self.limited = os.environ.get(LIMITS_VARIABLE) != "off"
+        self.limited = os.environ.get(LIMITS_VARIABLE) != "off"  # whether the limits against crafted files apply
         self._checked_chunks: set[tuple[str, int]] = set()
         with self._open() as hdf5:
             committed, closed = hdf5["committed"][:].tolist()
@@ -76,12 +76,12 @@ class Segment:
             rows = len(hdf5["events"])
             self.size = self.file.size()
         claimed = rows if closed else max(committed, 0)
-        self.length: int = min(claimed, rows, self.size * BEST_COMPRESSION // ROW.itemsize)
-        # Why its events stop although its sources did not.
+        self.length: int = min(claimed, rows, self.size * MAX_COMPRESSION_RATIO // ROW.itemsize)
+        # Why the events end although the engines went on, if they do.
         self.unfinished: str | None = None if closed else GapReason.NOT_CLOSED.message()
         self.damage: SegmentError | None = None
         self.until = 0.0  # the end of the window, if that cuts it short
-        if committed != self.length or closed not in (0, 1):  # these two have no checksum
+        if committed != self.length or closed not in (0, 1):  # no checksum covers the `committed` dataset
             how_many = "fewer" if self.length < committed else "other"
             self.damage = DamagedFile(path, f"it has {how_many} events than were committed")
             self.unfinished = str(self.damage)
@@ -100,7 +100,7 @@ class Segment:
     @property
     def max_extent(self) -> int:
         """The most slots or positions that one event may have. Each real token adds 8 bytes to the file."""
-        return max(_LEAST_MAX_EXTENT, self.size) if self.limited else sys.maxsize
+        return max(_ALWAYS_ALLOWED_EXTENT, self.size) if self.limited else sys.maxsize
 
     @cached_property
     def info(self) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class Segment:
         return self, seq
 
     def node_stream(self, seq: int) -> "Segment":
-        """The events of the node that recorded this one."""
+        """The events of the node that recorded event `seq`. Only a `JoinedStream` has more than one node."""
         return self
 
     def salvage(self, error: SegmentError) -> None:

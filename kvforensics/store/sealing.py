@@ -1,5 +1,6 @@
-"""Sealing: copying a segment with checksums and compression. A live file has neither, as both would
-rewrite committed bytes.
+"""Sealing: copying a finished segment with checksums and compression.
+
+A file that is being written has neither, as both would rewrite committed bytes.
 
 `python -m kvforensics.store.sealing SEGMENT` makes such a copy and prints its digest, so a collector need not wait.
 """
@@ -20,10 +21,10 @@ from kvforensics.store import manifest
 from kvforensics.store.layout import COMPACT_SINCE_VERSION, DATASETS, FORMAT, HEAPS, VERSION, packed_runs
 from kvforensics.store.opening import SegmentFile
 
-_LEAST_CHUNK_BYTES = 1 << 12
+_MIN_CHUNK_BYTES = 1 << 12
 _CHUNK_BYTES = 1 << 20
 _CHUNKS_AT_ONCE = 16
-_LEAST_CHUNKS = 8  # damage costs a chunk and all after it, so a small file has small ones
+_MIN_CHUNKS = 8  # damage costs a chunk and all after it, so a small file has small ones
 _RANDOM_BYTES = ("digests", "blob")  # compression gains nothing on these
 # Level 2 takes two thirds of the default time, for 3% more bytes.
 _COMPRESSION = {"compression": "gzip", "compression_opts": 2, "shuffle": True}
@@ -65,7 +66,7 @@ def create_file(path: Path) -> Iterator[h5py.File]:
 def _create_dataset(file: h5py.File, name: str, length: int) -> h5py.Dataset:
     dtype = DATASETS[name]
     filters = {} if name in _RANDOM_BYTES else _COMPRESSION
-    pieces = max(min(_LEAST_CHUNKS, length * dtype.itemsize // _LEAST_CHUNK_BYTES), 1)
+    pieces = max(min(_MIN_CHUNKS, length * dtype.itemsize // _MIN_CHUNK_BYTES), 1)
     rows = max(1, min(math.ceil(length / pieces), _CHUNK_BYTES // dtype.itemsize))
     return file.create_dataset(name, (length,), dtype, maxshape=(None,), chunks=(rows,), fletcher32=True, **filters)
 
@@ -87,7 +88,7 @@ def in_memory(datasets: dict[str, Array]) -> bytes:
 
 def _count_passes(lengths: dict[str, int]) -> int:
     size = sum(length * DATASETS[name].itemsize for name, length in lengths.items())
-    return min(size // _LEAST_CHUNK_BYTES + 1, max(_LEAST_CHUNKS, size // (_CHUNKS_AT_ONCE * _CHUNK_BYTES)))
+    return min(size // _MIN_CHUNK_BYTES + 1, max(_MIN_CHUNKS, size // (_CHUNKS_AT_ONCE * _CHUNK_BYTES)))
 
 
 def copy(source: SegmentFile, target: Path, events: int | None = None, last: Array | None = None) -> None:

@@ -12,7 +12,7 @@ from kvforensics.store.reader import Segment
 from kvforensics.text import format_time
 
 _ROWS_AT_ONCE = 1 << 14
-_FEWEST_ROWS = 1 << 11
+_MIN_BLOCK_ROWS = 1 << 11
 
 
 class Span(NamedTuple):
@@ -52,6 +52,6 @@ def row_blocks(segment: Segment, skipped: int, last: int) -> Iterator[tuple[int,
     """Blocks of rows, each with the number of events before it. They start small, as a search often ends early."""
     start = skipped
     while start < last:
-        stop = min(start + max((start - skipped) // 4, _FEWEST_ROWS), last)
+        stop = min(start + max((start - skipped) // 4, _MIN_BLOCK_ROWS), last)
         yield start, segment.rows(np.arange(start, stop) + 1)
         start = stop

@@ -70,6 +70,7 @@ def test_a_reply_arrives_as_it_left():
         {"labels": labelled({"name": "a"}, status="<b>")},
         {"origins": {5: TaintOrigin("no such cause", 8, 3)}},
         {"origins": {5: TaintOrigin("cache-key", 8, 4)}},
+        {"origins": {5: TaintOrigin("cache-key", 0, 3)}},
     ],
     ids=lambda changes: next(iter(changes)),
 )

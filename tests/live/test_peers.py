@@ -8,7 +8,7 @@ import pytest
 
 import kvforensics
 from kvforensics.collector.live_options import HostPort
-from kvforensics.collector.peers import channel, resolver, transfer_server, wait_budget
+from kvforensics.collector.peers import channel, resolver, tls, transfer_server, wait_budget
 from kvforensics.events.model import ABANDONED, Kind
 from tests.check.test_transfers import (
     A_BYTES,
@@ -285,6 +285,17 @@ def test_idle_and_non_tls_clients_raise_no_alert_and_keep_no_collector_out(clust
     for connection in idle:
         connection.close()
     assert not sender.lines()
+
+
+def test_a_listener_that_cannot_set_up_tls_says_why(cluster, monkeypatch):
+    def without_proc(key, server_side):
+        raise FileNotFoundError(2, "No such file or directory")
+
+    monkeypatch.setattr(tls, "context", without_proc)
+    sender = cluster.node("prefill", listen=local())
+    with socket.create_connection(sender.options.listen):
+        [line] = cluster.until(sender.lines)
+    assert "cannot set up TLS for --listen (No such file or directory)" in line["message"]
 
 
 def test_a_port_that_accepts_and_says_nothing_holds_up_no_alert(cluster):

@@ -24,15 +24,16 @@ MAX_REPLY_BYTES = 1 << 26
 MAX_QUERIES_BYTES = 1 << 20
 MAX_TRANSFER_ID_LENGTH = 256
 
-# What a receiver says about a transfer.
-WANT = "want"  # it has reserved slots for it
-ABANDON = "abandon"  # it has given up on it, though the KV may still arrive
-TAKE = "take"  # it has received it
-FORGET = "forget"  # it needs no reply any more
+# What the receiving node tells the senders about a transfer.
+WANT = "want"  # slots are reserved, so send the summary
+ABANDON = "abandon"  # the engine has given up, though the KV may still arrive
+TAKE = "take"  # one rank has received the KV
+FORGET = "forget"  # no summary is needed any more
 
 _QUERIES_PER_MESSAGE = 256
 _MAX_HEADER_BYTES = 1 << 22
 _HEADER_LENGTH = struct.Struct("<I")
+_COLUMNS = 5
 _MAX_ID = (1 << 31) - 1  # of the sender's numbers for requests and taints
 _STATUSES = (*STATUSES, "open", "unknown", CUT_SHORT)
 _MALFORMED = "it sent a message that this version does not understand"
@@ -61,7 +62,7 @@ class TransferReply(NamedTuple):
 
 
 def reply_cache(size_of: Callable[[_Reply], int]) -> "TTLCache[str, _Reply]":
-    """Replies by transfer id, which may never be used. Each counts for a minimum size, which caps their number too."""
+    """Replies by transfer id, limited in bytes and age. Each counts as at least `min_size`, to limit their number."""
     min_size = _CACHE_BYTES // _CACHE_ENTRIES
     return TTLCache(_CACHE_BYTES, _CACHE_SECONDS, getsizeof=lambda reply: max(size_of(reply), min_size))
 
@@ -153,7 +154,8 @@ def _decode_summary(
     _require(len(fingerprints) in (0, len(contexts)))
     _require(pending.request and summary.requests == summary.labels.keys())
     _require(set(taints.values.tolist()) - {0} == summary.origins.keys())
-    _require(all(origin.cause in CAUSES for origin in summary.origins.values()))
+    _require(all(origin.cause in CAUSES and origin.reader for origin in summary.origins.values()))
+    # Every slot's position, which is its offset plus its index, must be from 0 to MAX_POSITION.
     stops = offsets.lengths.cumsum()
     _require(((offsets.values >= offsets.lengths - stops) & (offsets.values <= MAX_POSITION + 1 - stops)).all())
     return summary
@@ -165,6 +167,7 @@ def decode_reply(message: bytes) -> TransferReply:
         end = _HEADER_LENGTH.size + header_bytes
         _require(header_bytes <= _MAX_HEADER_BYTES and end <= len(message))
         transfer, complete, sender, position, requests, origins, sizes = json.loads(message[_HEADER_LENGTH.size : end])
+        _require(len(sizes) == _COLUMNS)
         bounds = list(itertools.accumulate((_number(size, len(message)) for size in sizes), initial=end))
         _require(bounds[-1] == len(message))
         columns = [memoryview(message)[start:stop] for start, stop in itertools.pairwise(bounds)]

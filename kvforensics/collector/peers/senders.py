@@ -75,6 +75,7 @@ class SenderConnections:
 
     @property
     def may_reply(self) -> bool:
+        """False if every sender is silent or has another key, so that waiting is pointless."""
         return any(sender.problem is None for sender in self.by_address.values())
 
     def broadcast(self, query: TransferQuery) -> None:
@@ -134,7 +135,7 @@ class SenderConnections:
         own_pause = now - self._polled_at
         self._polled_at = now
         for sender in self.by_address.values():
-            if own_pause > channel.SILENT_SECONDS / 4:  # not the peer's fault
+            if own_pause > channel.SILENT_SECONDS / 4:  # this process was stalled, which is not the peer's silence
                 sender.heard_at += own_pause
             try:
                 self._exchange(sender, new_queries)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from cachetools import FIFOCache, TTLCache
 
-from kvforensics.check.peer_transfers import events_from_peer, may_describe
+from kvforensics.check.peer_transfers import events_from_peer, may_match_receipt
 from kvforensics.collector.alerts.writer import AlertWriter
 from kvforensics.collector.live_options import HostPort
 from kvforensics.collector.peers import messages
@@ -36,7 +36,7 @@ class _AwaitedTransfer:
 
 class TransferClient(PipelineObserver):
     def __init__(self, pipeline: EventPipeline, alerts: AlertWriter, names: tuple[HostPort, ...], key: bytes) -> None:
-        self.receipt_counts = {"known": 0, "unknown": 0}  # by whether the sender's record was there
+        self.receipt_counts = {"known": 0, "unknown": 0}  # RECEIVE events, by whether the SEND was known
         self.senders = SenderConnections(names, key, alerts, self._open_queries, self._on_reply)
         self._pipeline = pipeline
         self._budget = WaitBudget()
@@ -139,7 +139,7 @@ class TransferClient(PipelineObserver):
         reply = self._replies.get(transfer)
         awaited = self._awaited.get(transfer)
         state = self._pipeline.state
-        if reply and reply.complete and awaited and may_describe(state, reply.summary, receipt, awaited.id_reused):
+        if reply and reply.complete and awaited and may_match_receipt(state, reply.summary, receipt, awaited.id_reused):
             self._store_reply(reply, receipt)
         is_recorded = transfer in state.pending_transfers.waiting
         self.receipt_counts["known" if is_recorded or "vouched" in receipt.info else "unknown"] += 1
@@ -147,9 +147,9 @@ class TransferClient(PipelineObserver):
             self._load_abandoned_transfers(receipt, expand(receipt.runs))
 
     def _load_abandoned_transfers(self, event: Event, slots: Array) -> None:
-        """These slots' bytes may not be as recorded, because an abandoned transfer may have written to them late.
+        """Fetch the summaries of abandoned transfers that may have written to these slots late.
 
-        Only the checker's state in the middle of a frame shows this, so this rare wait cannot defer the frame.
+        This rare wait blocks, within the budget: the frame is half checked by now, so it can no longer be deferred.
         """
         for transfer, start in list(self._pipeline.state.pending_transfers.abandoned.items()):
             if start.pool == event.pool and transfer in self._awaited and covers(union(start.runs), slots).any():

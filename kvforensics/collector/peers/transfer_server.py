@@ -27,7 +27,7 @@ _SEND = int(Kind.SEND)
 @dataclass
 class _EncodedReply:
     message: bytes
-    taken_by: int = 0  # ranks
+    taken_by: int = 0  # how many ranks have received the transfer
 
 
 @dataclass(eq=False)
@@ -102,14 +102,22 @@ class TransferServer(PipelineObserver):
         if not self._listener:
             return
         self._listener.setblocking(False)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # nobody is waiting, or no descriptor is free
             for _ in range(_MAX_ACCEPTS_PER_POLL):
                 connection, address = self._listener.accept()
-                channel = PeerChannel(connection, self._key, True, messages.MAX_QUERIES_BYTES)
-                self._receivers.append(_ReceiverConnection(channel, address[0].removeprefix("::ffff:")))
-                unauthenticated = [receiver for receiver in self._receivers if not receiver.channel.authenticated]
-                if len(unauthenticated) > MAX_UNAUTHENTICATED:
-                    self._disconnect(unauthenticated[0])
+                self._add_receiver(connection, address[0].removeprefix("::ffff:"))
+
+    def _add_receiver(self, connection: socket.socket, host: str) -> None:
+        try:
+            channel = PeerChannel(connection, self._key, server_side=True, max_message_bytes=messages.MAX_QUERIES_BYTES)
+        except OSError as error:
+            connection.close()
+            self._alerts.warn("peers", f"cannot set up TLS for --listen ({error.strerror}); peers are turned away")
+            return
+        self._receivers.append(_ReceiverConnection(channel, host))
+        unauthenticated = [receiver for receiver in self._receivers if not receiver.channel.authenticated]
+        if len(unauthenticated) > MAX_UNAUTHENTICATED:
+            self._disconnect(unauthenticated[0])
 
     def _disconnect(self, receiver: _ReceiverConnection) -> None:
         receiver.channel.close()

@@ -57,7 +57,7 @@ def _ranks_of(probe: ProbeConnection, probes: list[ProbeConnection]) -> list[Pro
 
 
 def _recorded_every_step(probe: ProbeConnection) -> bool:
-    """False too for a probe with no request in flight, about which there is nothing to decide."""
+    """Also false if no request is in flight, as there is then nothing to decide."""
     if not (probe.ingest and probe.ingest.in_flight and probe.ring):
         return False
     is_drained = probe.ring.caught_up and not probe.ring.lost and not probe.ring.backlog

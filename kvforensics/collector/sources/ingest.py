@@ -114,7 +114,7 @@ class SourceIngest:
     def __init__(self, shared: Ingest, info: dict[str, Any]) -> None:
         shared.source_count += 1
         self.number = shared.source_count
-        self.interruption: Event | None = None  # a gap that is stored only if the engine runs another step
+        self.interruption: Event | None = None  # an interrupted step's GAP, stored only if the engine goes on
         self.pools: dict[int, int] = {}
         self.in_flight: dict[int, IngestedRequest] = {}
         self._shared = shared

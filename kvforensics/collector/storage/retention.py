@@ -1,4 +1,4 @@
-"""A folder's finished segments: seals them, and evicts them to stay within --keep."""
+"""A folder's finished segments: seals (compresses and checksums) them, and evicts them to stay within --keep."""
 
 import contextlib
 import os
