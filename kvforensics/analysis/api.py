@@ -85,7 +85,7 @@ class Comparison:
     @cached_property
     def table(self) -> pd.DataFrame:
         """The figures side by side, as they are shown. `to_dict` has them as numbers."""
-        rows = [(measure.heading, measure.name, *measure.worded()) for measure in side_by_side(self.result)]
+        rows = [(measure.heading, measure.name, *measure.formatted()) for measure in side_by_side(self.result)]
         return pd.DataFrame(rows, columns=["topic", "measure", "before", "after"]).set_index(["topic", "measure"])
 
     def to_dict(self) -> Record:

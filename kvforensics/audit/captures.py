@@ -22,7 +22,7 @@ _Item = TypeVar("_Item", Finding, Hazard, Gap, Request)
 
 
 def _identity(item: Finding | Hazard | Gap | Request) -> tuple[object, ...]:
-    """Made of times and names, as numbers shift when segments are added and removed."""
+    """A key that stays the same between analyses. Numbers would shift as segments are added and removed."""
     if isinstance(item, Finding):
         return item.first_read.time, item.first_read.step, item.kind, item.reader, item.writer
     if isinstance(item, Hazard):
@@ -52,7 +52,7 @@ class AuditCaptures:
             self._old_items.update(map(_identity, items))
 
     def snapshot(self) -> Analysis:
-        """Of the captures as they are now. They are not closed, so the verdict means nothing, but findings do."""
+        """Analyse the captures as they are now. They are still open, so use the findings and not the verdict."""
         files = [file for path in self._folders for file in folder.find_segments(path) if file not in self._old_files]
         return self._without_old(analyze(files, LoadOptions(trace=False, jobs=1)))
 
@@ -70,7 +70,7 @@ class AuditCaptures:
                 return analysis
 
     def finalize(self, target: Path) -> Analysis:
-        """What the verdict rests on. Captures that are still being recorded are first copied to `target`."""
+        """The final analysis, for the verdict. Captures that are still being recorded are first copied to `target`."""
         if not self._since:
             return analyze(self._folders, LoadOptions())
         names = [path.resolve().name for path in self._folders]

@@ -28,7 +28,7 @@ class Deployment:
     addresses: ServerAddresses
     model: str
     adapters: list[str]
-    context: int  # max_model_len; 0 if the server does not say
+    context_length: int  # max_model_len; 0 if the server does not say
     dialect: dialects.Dialect = dialects.PLAIN
     _bootstrap_ports: dict[ServerAddress, int] = field(default_factory=dict)
 

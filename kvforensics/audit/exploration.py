@@ -31,7 +31,7 @@ class ScenarioChooser:
         self._scenarios = scenarios
         self._limits = limits
         self._random = random.Random(seed)
-        self.cycles = slot_reuse.possible(limits.has_transfers)
+        self.cycles = slot_reuse.possible_life_cycles(limits.has_transfers)
         self.seen: set[Scenario | LifeCycle] = set()
         self.tries: Counter[Scenario | LifeCycle] = Counter()
 

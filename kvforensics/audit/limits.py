@@ -8,13 +8,13 @@ from kvforensics.audit.observations import usable_slots
 from kvforensics.errors import BadInput
 
 LONGEST_PROMPT = 1 << 22
-_LEAST_MAX_LENGTH = 64
+_LEAST_MAX_LENGTH = 64  # the scenarios do not fit into fewer tokens
 
 
 class EngineLimits(NamedTuple):
     pool_sizes: list[int]  # in slots, ascending
     page_sizes: list[int]  # ascending
-    context: int  # 0 if unknown
+    context_length: int  # 0 if unknown
     has_transfers: bool
     takes_salt: bool
     takes_samples: bool
@@ -23,28 +23,28 @@ class EngineLimits(NamedTuple):
     @property
     def max_length(self) -> int:
         """A request whose prompt and answer have up to this many tokens fits every pool and the context."""
-        return min(self.pool_sizes[0] - self.page_sizes[-1], self.context or LONGEST_PROMPT) - 8
+        return min(self.pool_sizes[0] - self.page_sizes[-1], self.context_length or LONGEST_PROMPT) - 8
 
     @property
     def usual_length(self) -> int:
-        """Of an ordinary prompt: a few pages."""
+        """The length of an ordinary prompt: a few pages."""
         return min(self.max_length // 2, max(4 * self.page_sizes[-1], 80))
 
     @property
     def pools_below_context(self) -> list[int]:
         """The sizes of the pools that one prompt can outgrow."""
-        return [size for size in self.pool_sizes if size < (self.context or LONGEST_PROMPT)]
+        return [size for size in self.pool_sizes if size < (self.context_length or LONGEST_PROMPT)]
 
 
 def find_limits(analysis: Analysis, deployment: Deployment) -> EngineLimits:
     pools = [pool.info for stream in analysis.streams for pool in stream.results.pools.values()]
     # Recurrent states and rings hold only the end of a request, so their size is no limit on its length.
     paged = [pool for pool in pools if not pool.get("recurrent") and not pool.get("ring")] or pools
-    contexts = [pool.get("context_length", 0) for pool in paged] + [deployment.context]
+    contexts = [pool.get("context_length", 0) for pool in paged] + [deployment.context_length]
     limits = EngineLimits(
         pool_sizes=sorted(set(map(usable_slots, paged))),
         page_sizes=sorted({pool["page"] for pool in paged}),
-        context=min(filter(None, contexts), default=0),
+        context_length=min(filter(None, contexts), default=0),
         has_transfers=bool(deployment.addresses.prefill) or any(pool["name"].startswith("prefill") for pool in pools),
         takes_salt=deployment.dialect.takes_salt,
         takes_samples=deployment.dialect.takes_samples,

@@ -1,4 +1,4 @@
-"""What the capture shows of the audit's requests. That something was sent proves nothing until it is seen there."""
+"""What the capture shows of the audit's requests. A scenario counts only if it is seen there, not when it is sent."""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -71,7 +71,7 @@ class Observations:
         tenants = np.array([TENANTS.index(tenant_of(sent_id)) + 1 if sent_id else 0 for sent_id in ids])
         stats = slot_reuse.observe(stream, tenants)
         self.cycles += stats.cycles
-        for pool, counts in stats.tallies.items():
+        for pool, counts in stats.pool_counts.items():
             self.pools.append(
                 ObservedPool(stream.pool_names[pool], usable_slots(stream.results.pools[pool].info), counts)
             )

@@ -22,10 +22,10 @@ class PromptBuilder:
 
     seed: int
     as_ids: bool = False
-    added: int = 0  # tokens that the engine puts before a text, such as BOS
+    added_tokens: int = 0  # tokens that the engine puts before a text, such as BOS
 
     def _marker_indices(self, tenant: str) -> list[int]:
-        """Each tenant's has a different first word."""
+        """Indices into WORDS. No two tenants' markers have the same first word."""
         first = _MARKER_INDICES[TENANTS.index(tenant)]
         rest = random.Random(f"{self.seed} {tenant}").sample(_MARKER_INDICES[len(TENANTS) :], _MARKER_LENGTH - 1)
         return [first, *rest]
@@ -44,7 +44,7 @@ class PromptBuilder:
         indices = [index for piece in pieces for index in self._word_indices(piece)]
         if self.as_ids:
             return [_FIRST_TOKEN_ID + index for index in indices]
-        return as_text(indices[: max(1, len(indices) - self.added)])
+        return as_text(indices[: max(1, len(indices) - self.added_tokens)])
 
 
 def as_text(word_indices: list[int]) -> str:

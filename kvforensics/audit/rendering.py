@@ -23,7 +23,7 @@ _SHARINGS = {"private": "not shared", "shared": "shared while in use", "cached":
 
 
 def _headline(result: AuditResult) -> str:
-    if result.verdict == "inconclusive" and not wording.why_not_clean(result.analysis):
+    if result.verdict == "inconclusive" and result.analysis.coverage.is_complete:
         return "no wrong read was found, but the audit is not complete"
     return wording.headline(result.analysis)
 
@@ -40,7 +40,7 @@ def _traffic_sentence(result: AuditResult) -> str:
 def _finding_lines(result: AuditResult) -> list[str]:
     """Shrinking triggers one fault many times, so each fault is shown once."""
     findings = result.analysis.findings
-    examples = [most_severe(group.findings) for group in mechanisms.grouped(findings)]
+    examples = [most_severe(group.findings) for group in mechanisms.group_by_mechanism(findings)]
     lines = terminal.finding_lines(examples)
     if more := len(findings) - len(examples):
         lines += [f"And {counted(more, 'more finding')} of the same faults.", ""]
@@ -104,7 +104,7 @@ def as_text(result: AuditResult, output: Path) -> str:
         lines += [remark, ""]
     lines += _indented("Not observed", _unobserved(result))
     hazards = list(map(str, wording.hazard_lines(result.analysis)))
-    lines += _indented("Hazards, which do not change the verdict", hazards)
+    lines += _indented(wording.HAZARDS_HEADING, hazards)
     answers = [printable(f"{line.question} {line.answer.capitalize()}. {line.detail}") for line in result.sheet]
     lines += _indented("Isolation sheet", answers)
     if result.scenarios:
@@ -147,8 +147,8 @@ def as_markdown(result: AuditResult) -> str:
     add_table("Slot life cycles", ["Held", "Sharing", "Finished", "Aborted", "Preempted"], life_cycles, "ttnnn", intro)
     sections.append(doc.DocumentSection("Set-up", result.setup.blocks()))
     title = result.setup.releases or "no recorded engine"
-    colophon = f"Written by kvforensics {kvforensics.__version__}."
-    return to_markdown.render(doc.Document("Audit", title, front, sections, colophon), {})
+    footer = f"Written by kvforensics {kvforensics.__version__}."
+    return to_markdown.render(doc.Document("Audit", title, front, sections, footer), {})
 
 
 def as_checks(result: AuditResult) -> list[Check]:

@@ -193,7 +193,7 @@ def _without_outsiders(value: Any) -> Any:
     return value
 
 
-def _manner(request: AuditRequest) -> str:
+def _how_it_is_sent(request: AuditRequest) -> str:
     joins_after = counted(request.joins_after_chunks or 0, "chunk")
     remarks = {
         f"{request.delay:g} s into its round": request.delay,
@@ -214,7 +214,7 @@ def _readme(rounds: list[list[AuditReply]], finding: Finding, confirmed: str, se
             doc.Code(reply.request.id),
             f"{reply.prompt_tokens or reply.request.length:,}",
             f"{reply.request.max_tokens:,}",
-            _manner(reply.request),
+            _how_it_is_sent(reply.request),
             f"{reply.outcome} (HTTP {reply.status})" if reply.status else reply.outcome,
         ]
         for number, replies in enumerate(rounds, 1)

@@ -6,7 +6,6 @@ from typing import Any
 
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.results import JsonFields, Summary
-from kvforensics.analysis.views import wording
 from kvforensics.audit import scenarios, sheet, slot_reuse
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import Observations
@@ -137,9 +136,12 @@ def evaluate(session: AuditSession, analysis: Analysis, limits: EngineLimits | N
     cycles = []
     if limits:
         scenario_results = [_scenario_result(scenario, session, observed, limits) for scenario in scenarios.ALL]
-        cycles = [LifeCycleCount(*cycle, observed.cycles[cycle]) for cycle in slot_reuse.possible(limits.has_transfers)]
+        cycles = [
+            LifeCycleCount(*cycle, observed.cycles[cycle])
+            for cycle in slot_reuse.possible_life_cycles(limits.has_transfers)
+        ]
     doubts = _traffic_doubts(session, observed) + _unreached_doubts(scenario_results)
-    all_observed = not doubts and not wording.why_not_clean(summary)
+    all_observed = not doubts and summary.coverage.is_complete
     return AuditResult(
         verdict=verdict({finding.kind for finding in summary.findings}, all_observed),
         doubts=doubts,

@@ -47,7 +47,7 @@ def _send_scenarios(session: AuditSession, limits: EngineLimits) -> None:
         raise BadInput("no scenario is left that this engine can run; --skip fewer")
     pools = " and ".join(f"{size:,}" for size in limits.pool_sizes)
     pages = " and ".join(f"{size:,}" for size in limits.page_sizes)
-    context = f"a context of {limits.context:,}" if limits.context else "no stated context"
+    context = f"a context of {limits.context_length:,}" if limits.context_length else "no stated context"
     warn(f"pools of {pools} slots in pages of {pages}, and {context}; sending traffic with seed {options.seed}")
     began = time.monotonic()
     explore(session, ScenarioChooser(possible, limits, session.ids, options.seed))

@@ -82,9 +82,9 @@ def _served(*purposes: str) -> IsReached:
 
 
 def _context_obstacle(limits: EngineLimits) -> str | None:
-    if not limits.context:
+    if not limits.context_length:
         return "the engine states no context length"
-    return f"the context is over {LONGEST_PROMPT:,} tokens" if limits.context > LONGEST_PROMPT else None
+    return f"the context is over {LONGEST_PROMPT:,} tokens" if limits.context_length > LONGEST_PROMPT else None
 
 
 # In the order of their first tries: the pools are dirtied first, and what may take long or stop an engine comes last.
@@ -185,7 +185,7 @@ ALL = (
         "context-edges",
         "prompts were just shorter and longer than the context",
         TrafficGenerator.context_edges,
-        lambda observed, limits: _covers_edge(observed, limits, limits.context),
+        lambda observed, limits: _covers_edge(observed, limits, limits.context_length),
         _context_obstacle,
     ),
 )

@@ -85,7 +85,7 @@ class AuditSession:
         if len(added) > 1 and self.driver.deployment.dialect.takes_token_ids:
             self.driver.prompts = replace(self.driver.prompts, as_ids=True)
         else:
-            self.driver.prompts = replace(self.driver.prompts, added=max(0, min(added)))
+            self.driver.prompts = replace(self.driver.prompts, added_tokens=max(0, min(added)))
         return find_limits(analysis, self.driver.deployment)
 
     def replay(self, traffic: Traffic) -> None:

@@ -1,4 +1,4 @@
-"""The isolation sheet. Each line rests on what the capture showed, and says so where it showed too little."""
+"""The isolation sheet: questions on how an engine keeps tenants apart, each answered from the capture or left open."""
 
 import statistics
 from dataclasses import dataclass, replace
@@ -8,7 +8,6 @@ import pandas as pd
 
 from kvforensics.analysis.results import JsonFields
 from kvforensics.analysis.slots.health import health_table
-from kvforensics.analysis.views import wording
 from kvforensics.audit import traffic
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import Observations
@@ -155,13 +154,17 @@ def _salts(observed: Observations, limits: EngineLimits) -> _Measured:
 
 def _capacity(observed: Observations, limits: EngineLimits) -> _Measured:
     sizes = {pool.name: pool.usable_slots for pool in observed.pools if pool.usable_slots in limits.pool_sizes}
-    figures = {"context": limits.context or None, "pools": sizes}
+    figures = {"context": limits.context_length or None, "pools": sizes}
     smallest = min(sizes, key=sizes.__getitem__)
     subject = "The smallest pool" if len(sizes) > 1 else "The pool"
     holds = f"{subject}, {smallest}, holds {sizes[smallest]:,} tokens"
-    if not limits.context:
+    if not limits.context_length:
         return UNMEASURED, f"{holds}. The engine states no context length.", figures
-    return NO if limits.pools_below_context else YES, f"{holds}, and a request may have {limits.context:,}.", figures
+    return (
+        NO if limits.pools_below_context else YES,
+        f"{holds}, and a request may have {limits.context_length:,}.",
+        figures,
+    )
 
 
 def _published_leaks(setup: EngineSetup) -> _Measured:
@@ -187,7 +190,7 @@ def _published_leaks(setup: EngineSetup) -> _Measured:
     return YES if leaks else NO, detail or "None that doctor knows of, with these flags.", figures
 
 
-def _despite_gaps(line: SheetLine) -> SheetLine:
+def _allowing_for_gaps(line: SheetLine) -> SheetLine:
     if _NEED_FULL_COVERAGE.get(line.name) != line.answer:
         return line
     return replace(line, answer=UNMEASURED, detail=f"Not all was observed. In what was: {line.detail}")
@@ -205,4 +208,4 @@ def measure(observed: Observations, limits: EngineLimits, setup: EngineSetup) ->
         SheetLine("holds-context", "Does every pool hold the context length?", *_capacity(observed, limits)),
         SheetLine("published-leaks", "Does a published leak apply to this release?", *_published_leaks(setup)),
     ]
-    return list(map(_despite_gaps, lines)) if wording.why_not_clean(observed.analysis.summary) else lines
+    return lines if observed.analysis.summary.coverage.is_complete else list(map(_allowing_for_gaps, lines))

@@ -59,13 +59,13 @@ def most_severe(findings: list[Finding]) -> Finding:
         writer = finding.writer and audit_id_in(finding.writer.request)
         return bool(finding.kind == FOREIGN and reader and writer and tenant_of(reader) != tenant_of(writer))
 
-    return mechanisms.lead_of(list(filter(crosses_tenants, findings)) or findings)
+    return mechanisms.primary_finding(list(filter(crosses_tenants, findings)) or findings)
 
 
 def find_failure(analysis: Analysis, rounds: list[list[AuditReply]], mechanism: str | None = None) -> Failure | None:
     """The worst wrong read by one of these requests. A tainted read only follows from another, so it is ignored."""
     ids = match_requests(analysis, list(itertools.chain(*rounds)))
-    for group in mechanisms.grouped(analysis.summary.findings):
+    for group in mechanisms.group_by_mechanism(analysis.summary.findings):
         ours = [finding for finding in group.findings if finding.reader_number in ids and finding.kind != TAINTED]
         if ours and mechanism in (None, group.mechanism):
             worst = most_severe(ours)

@@ -19,7 +19,7 @@ UNWRITTEN, PROMPT, ANSWER, COPIED = CONTENTS
 PRIVATE, SHARED, CACHED = SHARINGS
 FINISHED, ABORTED, PREEMPTED = ENDINGS
 _SHARING_BITS = {SHARED: 1, CACHED: 2}
-_LATE_STEPS = 2  # a fingerprint that soon after a release may be the one of its last read
+_LATE_STEPS = 2  # a fingerprint this soon after a release may be that of the slot's last read
 
 
 class LifeCycle(NamedTuple):
@@ -35,15 +35,15 @@ class PoolCounts:
     """Counts are of slots."""
 
     released: int = 0
-    claimed_again: int = 0
+    claimed_again: int = 0  # by a cache hit, after their release
     scrubbed_free: int = 0
     scrubbed_on_allocation: int = 0
     seen_intact: int = 0  # by a fingerprint, after their release
     seen_zeroed: int = 0
     oldest_intact: float = 0.0  # seconds
-    across_tenants: int = 0
+    across_tenants: int = 0  # hits on another tenant's KV
     written_while_shared: int = 0
-    kept_past_end: int = 0
+    kept_past_end: int = 0  # still held by requests that had ended
     recycled_across_tenants: int = 0
     peak_held: int = 0
 
@@ -53,8 +53,8 @@ class SlotReuseStats:
     """Requests are numbered as in their stream."""
 
     cycles: Counter[LifeCycle] = field(default_factory=Counter)
-    tallies: dict[int, PoolCounts] = field(default_factory=dict)  # by pool
-    # Slots of others that it shared. Unlike a hit in check/health.py, one that follows a write or a load counts too.
+    pool_counts: dict[int, PoolCounts] = field(default_factory=dict)  # by pool
+    # By request, the slots of others that it shared. Unlike in check/health.py, also those after its first write.
     hits: Counter[int] = field(default_factory=Counter)
     computed: Counter[int] = field(default_factory=Counter)  # the position up to which it wrote KV
     preempted: set[int] = field(default_factory=set)
@@ -211,7 +211,7 @@ class _ReuseTracker:
         stats.ended_in_transfer = {request for request in self._open_transfers.values() if ended[request]}
         for number, pool in self._pools.items():
             pool.counts.kept_past_end = int(pool.slots_held[ended].sum())
-            stats.tallies[number] = pool.counts
+            stats.pool_counts[number] = pool.counts
             if not self._results.pools[number].info.get("recurrent"):
                 stats.hits |= pool.hits
                 stats.preempted |= set(np.flatnonzero(pool.admissions > 1).tolist())
@@ -237,12 +237,12 @@ def observe(stream: CheckedStream, tenants: Array) -> SlotReuseStats:
     return tracker.finish()
 
 
-def possible(copies: bool) -> list[LifeCycle]:
+def possible_life_cycles(has_transfers: bool) -> list[LifeCycle]:
     """Not every engine can reach them all: one with no prefix cache shares nothing."""
     return [
         LifeCycle(content, sharing, ending)
         for content in CONTENTS
-        if copies or content != COPIED
+        if has_transfers or content != COPIED
         for sharing in (SHARINGS if content in (PROMPT, ANSWER) else (PRIVATE,))
         for ending in ENDINGS
     ]

@@ -53,7 +53,7 @@ class TrafficGenerator:
         return self._request(tenant or self._tenant(), length, **fields)
 
     def _prefix(self, tenant: str) -> PromptPiece:
-        """It may end inside a page, which must then not be shared."""
+        """A prefix for requests to share. It may end inside a page, which the engine must then not share."""
         return self._piece(tenant, self._random.randint(self._usual_length // 2, self._usual_length - 4))
 
     def recycling(self) -> Traffic:
@@ -77,7 +77,7 @@ class TrafficGenerator:
         return [around, [full_hit, self._request(self._tenant(), 1)]]
 
     def _around(self, edge: int) -> Traffic:
-        """Each follows another tenant's request, so that there is KV to inherit. The quick refusals come first."""
+        """Prompts of about this length, longest first. Each follows another tenant's, so that old KV is in the pool."""
         traffic = []
         for offset in (self._page + self._random.randint(1, 40), 1, 0, -self._random.randint(1, 6), -self._page - 8):
             first, second, *_ = self._shuffled_tenants()
@@ -89,7 +89,7 @@ class TrafficGenerator:
         return [requests for size in self._limits.pools_below_context for requests in self._around(size)]
 
     def context_edges(self) -> Traffic:
-        return self._around(self._limits.context)
+        return self._around(self._limits.context_length)
 
     def _pool_overflow(self) -> Round:
         """Requests whose prompts fit into a pool together, and whose answers do not."""
@@ -186,7 +186,7 @@ class TrafficGenerator:
         empty = replace(self._ordinary(), pieces=(), prompt="")
         negative = self._ordinary(max_tokens=-1)
         # An engine may accept this one and cap its answer, so it is aborted early.
-        too_many = 2 * max(self._limits.context, self._limits.pool_sizes[-1])
+        too_many = 2 * max(self._limits.context_length, self._limits.pool_sizes[-1])
         overlong = self._ordinary(max_tokens=too_many, abort_after_chunks=4)
         return [[invalid, self._ordinary()] for invalid in (negative, empty, overlong)]
 

@@ -1,4 +1,4 @@
-"""Two captures' figures, bar beside bar."""
+"""A comparison as bar charts, with a pair of bars for each measure."""
 
 from typing import NamedTuple
 
@@ -53,8 +53,8 @@ def _charts(rows: list[Measure]) -> list[list[_BarChart]]:
     some_pools = f" ({_MAX_POOLS} of {len(pools):,} pools)" if len(pools) > _MAX_POOLS else ""
     some_hazards = f" ({_MAX_HAZARDS} of {len(hazards):,} kinds)" if len(hazards) > _MAX_HAZARDS else ""
 
-    def select(topic: str, unit: object = measures.count) -> list[Measure]:
-        return [row for row in rows if row.topic == topic and row.unit is unit and row.pool in shown_pools]
+    def select(topic: str, formatter: object = measures.count) -> list[Measure]:
+        return [row for row in rows if row.topic == topic and row.formatter is formatter and row.pool in shown_pools]
 
     return [
         [
@@ -83,7 +83,7 @@ def _draw(axes: Axes, chart: _BarChart) -> None:
         return
     for row, measure in enumerate(chart.rows):
         colour = RED if (measure.topic, measure.name) == (measures.REQUESTS, measures.AFFECTED) else _SLATE
-        for side, offset, value, words in zip(_SIDES, (-0.5, 0.5), measure.values, measure.worded(), strict=True):
+        for side, offset, value, words in zip(_SIDES, (-0.5, 0.5), measure.values, measure.formatted(), strict=True):
             y = row + offset * _BAR_HEIGHT
             if value:
                 axes.barh(y, value, _BAR_HEIGHT * 0.85, gid=f"{side} {measure.name}", **_bar_style(side, colour))

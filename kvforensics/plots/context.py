@@ -70,7 +70,7 @@ def _any_wrong(runs: list[ContextRun]) -> bool:
 
 
 def _lanes(runs: list[ContextRun]) -> list[Lane]:
-    """Its own KV first, then the writers of what was wrong. Those that find no room share the last lane."""
+    """The reader's own KV first, then the writers of wrong KV. If there are too many, the rest share the last lane."""
     by_writer = defaultdict(list)
     for run in sorted(runs, key=lambda run: (not run.own, run.status != WRONG)):
         by_writer[run.writer_number].append(run)

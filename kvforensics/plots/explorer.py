@@ -28,7 +28,7 @@ class Explorer:
         first = scene.findings[0] if scene.findings else None
         pools = framing.choose_pools(scene, first)
         self.figure = Timeline(scene, pools, with_overview=True, dpi=_DPI)
-        self.figure.look_at(framing.opening(scene, pools, first), first)
+        self.figure.set_view(framing.initial_view(scene, pools, first), first)
         self._canvas = self._make_canvas()
 
         # Not a Label, which would typeset mathematics.
@@ -64,22 +64,22 @@ class Explorer:
         return canvas
 
     def jump(self, finding: str) -> None:
-        """To a finding, such as `"F2"`."""
+        """Zoom to a finding, such as `"F2"`."""
         self._go_to(self._scene.findings.index(self._scene.finding(finding)))
 
     def show_all(self) -> None:
-        self._show(framing.whole(self._scene, self.figure.pools), self.figure.focus)
+        self._show(framing.whole_view(self._scene, self.figure.pools), self.figure.focus)
 
     def png(self) -> bytes:
         return self.figure.png()
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        """With a picture, for wherever no kernel runs."""
+        """The widget, and a PNG for viewers that have no running kernel."""
         picture = self._canvas._repr_mimebundle_(**options)["image/png"]
         return {**self.widget._repr_mimebundle_(**options), "image/png": picture, "text/plain": "<reuse timeline>"}
 
     def _fill_menu(self) -> None:
-        """With the findings near the current one, as a browser cannot list them all."""
+        """List only the findings near the current one, as a browser cannot list them all."""
         start = max(0, self._index - _MAX_LISTED // 2)
         findings = enumerate(self._scene.findings[start : start + _MAX_LISTED], start)
         self._filling_menu = True
@@ -99,11 +99,11 @@ class Explorer:
             self._canvas.toolbar.update()
         self._fill_menu()
         self._set_readout([finding_line(finding)])
-        self._show(framing.on_finding(self._scene, self.figure.pools, finding), finding)
+        self._show(framing.finding_view(self._scene, self.figure.pools, finding), finding)
 
     def _show(self, view: framing.View, focus: Finding | None) -> None:
         self._canvas.toolbar.push_current()
-        self.figure.look_at(view, focus)
+        self.figure.set_view(view, focus)
         self._canvas.toolbar.push_current()
         self._canvas.draw_idle()
 
@@ -137,7 +137,7 @@ class Explorer:
 
 
 def _zoomed(limits: Limits, centre: float, factor: float, min_width: float, end: float) -> Limits:
-    """About a point that stays where it is, and within 0 and `end`."""
+    """The limits, scaled by `factor` around `centre`, and kept between 0 and `end`."""
     width = min(max((limits[1] - limits[0]) * factor, min_width), end)
     start = min(max(centre - (centre - limits[0]) * width / (limits[1] - limits[0]), 0), end - width)
     return start, start + width

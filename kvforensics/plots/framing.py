@@ -27,7 +27,7 @@ def _senders(pool: ScenePool) -> list[ScenePool]:
 
 
 def choose_pools(scene: Scene, finding: Finding | None) -> list[ScenePool]:
-    """The finding's, those that send to it, those with other findings, and the rest. Senders are drawn on top."""
+    """By priority: the finding's pool, its senders, pools with other findings, the rest. Senders are drawn on top."""
     own = [scene.pools[finding.pool]] if finding else []
     senders = [sender for pool in own for sender in _senders(pool)]
     with_findings = [pool for pool in scene.used_pools if len(scene.boxes[pool.name])]
@@ -36,7 +36,7 @@ def choose_pools(scene: Scene, finding: Finding | None) -> list[ScenePool]:
     return sorted(list(by_priority)[:MAX_POOLS], key=lambda pool: (bool(_senders(pool)), order[pool]))
 
 
-def whole(scene: Scene, pools: list[ScenePool]) -> View:
+def whole_view(scene: Scene, pools: list[ScenePool]) -> View:
     return View((0, scene.clock.length), {pool: pool.used_slots for pool in pools})
 
 
@@ -51,7 +51,7 @@ def _moments_around(scene: Scene, finding: Finding) -> Limits:
 
 
 def _slots_around(runs: Array, pool: ScenePool) -> Limits:
-    """All of the runs if that leaves them thick enough to see, or else the longest."""
+    """Limits that show all of the runs if each stays thick enough to see, or else only the longest."""
     low, high = pool.used_slots
     sizes = runs[:, 1] - runs[:, 0]
     max_slots = sizes.max() / _MIN_THICKNESS
@@ -71,7 +71,7 @@ def _sent_slots(scene: Scene, pool: ScenePool, finding: Finding) -> Array:
     return np.column_stack([origins["low"], origins["high"]])
 
 
-def on_finding(scene: Scene, pools: list[ScenePool], finding: Finding) -> View:
+def finding_view(scene: Scene, pools: list[ScenePool], finding: Finding) -> View:
     slots = {}
     for pool in pools:
         runs = np.array(finding.slots) if pool.name in finding.pools else _sent_slots(scene, pool, finding)
@@ -79,11 +79,11 @@ def on_finding(scene: Scene, pools: list[ScenePool], finding: Finding) -> View:
     return View(_moments_around(scene, finding), slots)
 
 
-def opening(scene: Scene, pools: list[ScenePool], finding: Finding | None) -> View:
+def initial_view(scene: Scene, pools: list[ScenePool], finding: Finding | None) -> View:
     """The whole capture if the finding can be made out in it, or else the finding and its close neighbours."""
     if finding is None:
-        return whole(scene, pools)
-    view = on_finding(scene, pools, finding)
+        return whole_view(scene, pools)
+    view = finding_view(scene, pools, finding)
     moments = view.moments
     if len(scene.findings) <= _MAX_FRAMED:
         windows = [_moments_around(scene, other) for other in scene.findings]

@@ -22,7 +22,7 @@ _MEMORY_TOP = 0.5
 _SHARED_BAND = (0.54, 0.64)
 _ERROR_LINE = 0.81
 # In pixels.
-_MIN_WIDTH = 3  # of what must not fall between two pixels
+_MIN_WIDTH = 3  # of a short stretch, so that it stays visible
 _ERROR_SPACING = 14
 _AREAS: dict[str, Style] = {
     "free": {"facecolor": "#eceff2", "linewidth": 0},
@@ -38,7 +38,7 @@ _ERRORS: dict[str, Style] = {
 
 
 def candidates(scene: Scene) -> list[GpuHistory]:
-    """Those that hold a pool or, if no pool names its GPU, all. A clock that counts events cannot place a sample."""
+    """The GPUs that hold a pool or, if no pool names its GPU, all. There are none if events have no times."""
     sampled = [gpu for gpu in scene.analysis.gpus if gpu.uuid and gpu.samples and scene.clock.timed]
     return [gpu for gpu in sampled if gpu.pools] or sampled
 
@@ -68,26 +68,28 @@ class _GpuRow:
         self.shared = np.array([bool(sample.get("other_processes")) for sample in samples], bool)
         self.unsampled = np.array([(hole.since, hole.until) for hole in gpu.unsampled()]).reshape(-1, 2) - start
         # A MIG instance has no ECC counts of its own.
-        parent = next((other for other in scene.analysis.gpus if other.uuid and other.uuid == gpu.last("parent")), gpu)
-        self.errors = {key: np.array([when - start for when, _ in parent.rises(key)]) for key in _ERRORS}
+        parent = next(
+            (other for other in scene.analysis.gpus if other.uuid and other.uuid == gpu.latest("parent")), gpu
+        )
+        self.errors = {key: np.array([when - start for when, _ in parent.increases(key)]) for key in _ERRORS}
 
     def note(self, left: float, right: float) -> str:
         used = self.used[(self.starts <= right) & (self.stops >= left)]
-        total = self.gpu.last("memory_total")
+        total = self.gpu.latest("memory_total")
         memory = "memory not known" if len(used) else "no sample in view"
         if total and np.isfinite(used).any():
             memory = f"at most {gibibytes(np.nanmax(used))} of {gibibytes(total)} GiB"
-        if self.gpu.last("mig"):
+        if self.gpu.latest("mig"):
             memory = f"MIG; {memory}"
-        title = f"pool {first_few(self.gpu.pools, 1)}" if self.gpu.pools else self.gpu.last("name")
+        title = f"pool {first_few(self.gpu.pools, 1)}" if self.gpu.pools else self.gpu.latest("name")
         return f"{shorten(title or 'no recorded pool', _NOTE_WIDTH)}\n{memory}"
 
 
 class GpuStrip:
     def __init__(self, axes: Axes, scene: Scene, gpus: list[GpuHistory]) -> None:
         self.axes = axes
-        self.keys: list[Artist] = []  # the legend's entries for what is in view
-        # By the height at which each begins.
+        self.shown_entries: list[Artist] = []  # the legend's entries for what is in view
+        # Keyed by the y coordinate of the row's bottom edge.
         self.rows = {len(gpus) - 1 - index: _GpuRow(scene, gpu) for index, gpu in enumerate(gpus)}
         self._end = max(stream.results.last_time for stream in scene.analysis.streams) - scene.clock.start
         self._artists: list[Artist] = []
@@ -111,11 +113,11 @@ class GpuStrip:
             self._draw_errors(row, floor, edges)
             self._artists.append(self.axes.text(1.01, floor + 0.5, row.note(left, right), **note_style))
         drawn = {artist.get_gid() for artist in self._artists}
-        self.keys = [entry for entry in legend_entries() if entry.get_label() in drawn]
+        self.shown_entries = [entry for entry in legend_entries() if entry.get_label() in drawn]
 
     def _draw_areas(self, row: _GpuRow, floor: int, edges: Array) -> None:
         known = np.zeros(len(edges) - 1, bool)
-        total = row.gpu.last("memory_total")
+        total = row.gpu.latest("memory_total")
         if total and len(row.starts):
             used = row.used[(np.searchsorted(row.starts, edges[1:], side="right") - 1).clip(0)]
             known = _pixels_within(edges, row.starts, row.stops) & np.isfinite(used)
@@ -158,7 +160,7 @@ def _pixels_within(edges: Array, starts: Array, stops: Array, min_width: int = 1
 
 
 def _spaced(moments: Array, left: float, right: float, spacing: float) -> Array:
-    """Those in view. One mark stands for all that follow it too closely."""
+    """The moments in view, without any that follows the previous one by less than `spacing`."""
     kept: list[float] = []
     index = np.searchsorted(moments, left)
     while index < len(moments) and moments[index] <= right:

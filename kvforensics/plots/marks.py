@@ -32,7 +32,7 @@ def _in_time(boxes: Array, axes: Axes) -> Array:
 
 
 def visible(boxes: Array, axes: Axes) -> Array:
-    """The boxes in view, cut to it and no smaller than can be seen."""
+    """The boxes in view, clipped to it, and enlarged where they would be too small to see."""
     low, high = axes.get_ylim()
     boxes = _in_time(boxes, axes)
     boxes = boxes[(boxes["high"] > low) & (boxes["low"] < high)]
@@ -67,7 +67,7 @@ def covered_pixels(boxes: Array, axes: Axes, shape: tuple[int, ...]) -> Array:
 
 
 def draw_outlines(axes: Axes, boxes: Array, image: Array) -> list[Artist]:
-    """If there are too many to outline, they are painted into the image."""
+    """Outline each box or, if there are too many, fill them in red in `image`."""
     if len(boxes) > _MAX_OUTLINES:
         image[covered_pixels(boxes, axes, image.shape)] = np.multiply(to_rgba(RED), 255).round()
         return []
@@ -104,7 +104,7 @@ def _caption(finding: Finding) -> str:
 
 
 def draw_captions(axes: Axes, boxes: Array, findings: list[Finding], focus: Finding | None) -> list[Artist]:
-    """Beside the panel, as many as fit, starting with the finding in focus."""
+    """Caption as many findings as fit beside the panel, starting with the one in focus."""
     capacity = max(1, int(axes.bbox.height / axes.figure.dpi / _CAPTION_HEIGHT))
     indices = np.unique(boxes["finding"]).tolist()
     shown = sorted(indices, key=lambda index: findings[index] is not focus)

@@ -1,4 +1,4 @@
-"""One pool on a timeline. It is sampled again for each view, a cell to a pixel."""
+"""One pool's panel on a timeline. After each zoom it is sampled again, at the resolution of its pixels."""
 
 import math
 

@@ -80,7 +80,7 @@ class Scene:
         return grid
 
     def unobserved(self, pool: ScenePool) -> list[Limits]:
-        """On the time axis."""
+        """The stretches of the time axis in which the pool was not observed."""
         if not self.clock.timed:
             return []
         on_axis = [

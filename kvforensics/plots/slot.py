@@ -52,7 +52,7 @@ Lanes = dict[tuple[str | None, str | None], list[_Action]]  # by a request's id 
 def plot_slot(
     capture: Capture, slot: int, pool: str | None = None, *, times: tuple[float, float] | None = None
 ) -> Picture:
-    """Of many requests, those around the slot's first finding or else the last. `times` chooses others."""
+    """A lane for each request. If there are many: those around the first finding, or the last, or those in `times`."""
     scene = Scene(capture)
     if not isinstance(slot, Integral):
         raise BadInput(f"a slot is a whole number, not {slot!r}")
@@ -121,7 +121,7 @@ def _lanes(scene: Scene, pool: ScenePool, slot: int) -> Lanes:
 
 
 def _choose_lanes(lanes: Lanes, findings: list[Finding], window: Limits | None) -> Lanes:
-    """Those of the findings' readers and writers, and then those nearest to the first of them."""
+    """The lanes of the findings' readers and writers, and then the lanes nearest to the first of those."""
     if window:
         lanes = {key: lane for key, lane in lanes.items() if lane[0].start <= window[1] and lane[-1].stop >= window[0]}
     keys = list(lanes)

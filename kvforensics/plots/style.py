@@ -58,7 +58,7 @@ class Picture(Figure):
 
 
 def notice(text: str) -> Picture:
-    """In place of a picture that would have nothing in it."""
+    """A figure with only this text, for when there is nothing to draw."""
     lines = textwrap.wrap(_drawable(text), 100)
     figure = Picture(figsize=(8, 0.4 + 0.2 * len(lines)))
     figure.text(0.02, 0.5, "\n".join(lines), va="center", fontsize=NORMAL, color=INK)

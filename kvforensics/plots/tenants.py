@@ -63,7 +63,7 @@ def plot_tenants(capture: Capture) -> Picture:
 
 
 def _places(names: list[str | None], counts: Array, everyone: list[str | None]) -> Places:
-    """The worst first, unless there is room to list everyone, bystanders included."""
+    """Each name's row or column. If there is room, everyone gets one; otherwise those with the highest counts do."""
     totals: dict[str | None, Array] = {}
     for name, count in zip(names, counts, strict=True):
         totals[name] = totals.get(name, 0) + count

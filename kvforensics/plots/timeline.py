@@ -75,7 +75,7 @@ class Timeline(Picture):
         self.text(_LEFT / WIDTH, 1 - 0.22 / height, title, fontsize=HEADING, color=INK, va="center")
         self._legend_top = (legend_height + 0.1) / height
 
-    def look_at(self, view: framing.View, focus: Finding | None) -> None:
+    def set_view(self, view: framing.View, focus: Finding | None) -> None:
         self.focus = focus
         for panel in self.panels:
             panel.axes.set(xlim=view.moments, ylim=view.slots[panel.pool])
@@ -110,7 +110,7 @@ class Timeline(Picture):
         )
         if self.gpus:
             self.gpus.refresh()
-            entries += self.gpus.keys
+            entries += self.gpus.shown_entries
         if entries:
             legend(self, entries, loc="upper center", bbox_to_anchor=(0.5, self._legend_top), borderaxespad=0)
 
@@ -166,18 +166,18 @@ def timeline(
     pools = named_pools or framing.choose_pools(scene, focus)
     if not pools:
         return notice("No slot of any pool was used in this capture, so there is no timeline.")
-    everything = framing.whole(scene, pools)
+    everything = framing.whole_view(scene, pools)
     if whole or (finding is None and (slot_limits or time_limits)):
         view = everything
     elif finding and focus:
-        view = framing.on_finding(scene, pools, focus)
+        view = framing.finding_view(scene, pools, focus)
     else:
-        view = framing.opening(scene, pools, focus)
+        view = framing.initial_view(scene, pools, focus)
     zoomed = _zoomed_slots(pools, slot_limits) if slot_limits else {}
     view = framing.View(time_limits or view.moments, view.slots | zoomed)
     partial = len(pools) < len(scene.used_pools) or len(gpus.candidates(scene)) > gpus.MAX_ROWS
     figure = Timeline(scene, pools, with_overview=view != everything or partial)
-    figure.look_at(view, focus)
+    figure.set_view(view, focus)
     figure.refresh()
     return figure
 

@@ -23,6 +23,7 @@ class Check(NamedTuple):
 
 
 def _none_of(name: str, problems: list[str], if_any: str, if_none: str = PASSED) -> Check:
+    """A check that there are no such problems. `if_any` and `if_none` are its possible states."""
     return Check(name, if_any, problems[0], tuple(problems)) if problems else Check(name, if_none)
 
 

@@ -85,7 +85,7 @@ class ReportData:
 
     @cached_property
     def groups(self) -> list[mechanisms.FindingGroup]:
-        return mechanisms.grouped(self.findings)
+        return mechanisms.group_by_mechanism(self.findings)
 
     @cached_property
     def examples(self) -> dict[str, list[Finding]]:

@@ -14,7 +14,7 @@ _MARKDOWN_SUFFIXES = (".md", ".markdown")
 
 @dataclass
 class ReportOptions:
-    """They are validated, and the notes are read, at once: a mistake should not wait for the capture's analysis."""
+    """The options are validated and the notes are read here, so that a mistake shows before the slow analysis."""
 
     output: Path
     notes_file: Path | None = None

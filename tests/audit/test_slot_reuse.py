@@ -32,7 +32,7 @@ def test_life_cycles_and_counts_of_a_known_history(tmp_path):
             LifeCycle("prompt", "private", "preempted"): 4,
         }
     )
-    tally = seen.tallies[1]
+    tally = seen.pool_counts[1]
     assert (tally.across_tenants, tally.written_while_shared, tally.claimed_again) == (2, 1, 1)
     assert (tally.recycled_across_tenants, tally.kept_past_end, tally.peak_held) == (4, 4, 16)
     assert (seen.hits, seen.preempted) == ({2: 2, 3: 1}, {4})
@@ -43,5 +43,5 @@ def test_slots_that_the_prefix_cache_was_allocated_are_free_after_their_last_rel
     events = [pool(), for_the_cache, arrive("a", A), on("share", "a", 0, 4), on("release", "a", 0, 4), end("a")]
     Flight(tmp_path / "capture").feed(events).close()
     [stream] = kvforensics.open(tmp_path / "capture").analysis.streams
-    counts = slot_reuse.observe(stream, np.array([0, 1])).tallies[1]
+    counts = slot_reuse.observe(stream, np.array([0, 1])).pool_counts[1]
     assert (counts.claimed_again, counts.released) == (4, 4)

@@ -66,7 +66,7 @@ def test_a_skipped_scenario_does_not_come_back_as_a_life_cycle():
 
 
 def test_prompts_have_their_length_their_prefix_and_their_tenants_marker_only():
-    builder = PromptBuilder(3, added=1)
+    builder = PromptBuilder(3, added_tokens=1)
     long, short = (builder.build((PromptPiece("a", length, "beta"),)) for length in (500, 31))
     assert (len(long.split()), len(short.split())) == (499, 30) and long.startswith(short)
     assert [tenant for tenant in TENANTS if builder.marker(tenant) in long] == ["beta"]

@@ -25,7 +25,7 @@ def drawn(figure):
 
 
 def keys(figure):
-    return {each.get_label() for each in figure.gpus.keys}
+    return {each.get_label() for each in figure.gpus.shown_entries}
 
 
 def test_there_is_no_strip_without_samples(tmp_path):

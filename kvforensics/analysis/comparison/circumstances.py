@@ -34,7 +34,7 @@ WORDS = {
 }
 
 
-def described(names: list[str]) -> str:
+def describe(names: list[str]) -> str:
     """In words, a request that met all of these."""
     implied = {REUSED} if {AFTER_ABORT, AFTER_TRANSFER} & set(names) else set()
     phrases = [WORDS[name] for name in names if name not in implied]

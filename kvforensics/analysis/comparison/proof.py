@@ -42,7 +42,9 @@ def judge_faults(before: ComparedCapture, after: ComparedCapture, obstacle: str 
             result = _result(fault, [], UNPROVEN, "BEFORE shows only the KV that it tainted, not its condition")
         old_faults.append(result)
     new_faults = [
-        FaultResult(group.lead, [], _ids(group.findings), NEW, f"only AFTER shows it, in {_responses(group.findings)}")
+        FaultResult(
+            group.primary, [], _ids(group.findings), NEW, f"only AFTER shows it, in {_responses(group.findings)}"
+        )
         for group in after.faults
         if group.mechanism not in recurring
     ]
@@ -55,7 +57,7 @@ def _is_same_fault(old: FindingGroup, new: FindingGroup) -> bool:
 
 
 def _result(fault: FindingGroup, again: list[Finding], status: str, why: str) -> FaultResult:
-    return FaultResult(fault.lead, _ids(fault.findings), _ids(again), status, why)
+    return FaultResult(fault.primary, _ids(fault.findings), _ids(again), status, why)
 
 
 def _ids(findings: list[Finding]) -> list[str]:
@@ -63,7 +65,7 @@ def _ids(findings: list[Finding]) -> list[str]:
 
 
 def _responses(findings: list[Finding]) -> str:
-    return counted(mechanisms.responses(findings), "response")
+    return counted(mechanisms.count_responses(findings), "response")
 
 
 class _AbsentFault:
@@ -78,7 +80,7 @@ class _AbsentFault:
         self._before = before
         self._after = after
         self._mechanism = causes.MECHANISMS[fault.mechanism]
-        self._struck = np.zeros(len(before.requests), np.bool_)
+        self._struck = np.zeros(len(before.requests), np.bool_)  # the requests that read wrong KV
         self._struck[before.reader_rows(findings)] = True
         in_common = [name for name in self._mechanism.may_require if before.requests[name][self._struck].all()]
         self._circumstances = [*self._mechanism.requires, *in_common]
@@ -89,7 +91,7 @@ class _AbsentFault:
         occasions, why_unproven = self._count_occasions()
         result = _result(self._fault, [], UNPROVEN, obstacle or why_unproven)
         if not self._mechanism.depends_on_prompts:
-            condition = circumstances.described(self._circumstances)
+            condition = circumstances.describe(self._circumstances)
             trigger = self._trigger.words if self._trigger else None
             result = replace(result, condition=condition, trigger=trigger, occasions=occasions)
         if obstacle:
@@ -104,7 +106,7 @@ class _AbsentFault:
         return result
 
     def _count_occasions(self) -> tuple[Occasions, str]:
-        """Also returns what to tell the user if they are too few."""
+        """Count the requests that met the fault's condition. Also returns what to tell the user if they are too few."""
         in_before = self._eligible(self._before)
         in_after = self._eligible(self._after)
         if self._trigger:
@@ -163,7 +165,7 @@ def _matching(side: ComparedCapture, where: str) -> Array:
 
 
 def _is_significant(struck: int, before: int, after: int) -> bool:
-    """Whether a fault that is still there would be unlikely to spare all of AFTER's occasions."""
+    """Whether it is unlikely that a fault which affected `struck` of `before` requests would affect none of `after`."""
     p_value = math.exp(log_p_value(total=before + after, affected=struck, selected=before, overlap=struck))
     return round(p_value, 9) <= _SIGNIFICANCE
 

@@ -20,7 +20,7 @@ class ComparedCapture:
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
         self.findings = analysis.summary.findings
-        self.faults = mechanisms.grouped(self.findings)
+        self.faults = mechanisms.group_by_mechanism(self.findings)
         self.sizes = engine_sizes(analysis)
         self._groups = analysis.index.prompts
         self.rows = {request.number: row for row, group in enumerate(self._groups) for request in group}
@@ -76,7 +76,7 @@ class ComparedCapture:
         )
 
     def _pools(self) -> list[HealthFigures]:
-        """The first rank stands for all, as they allocate alike."""
+        """The figures of each pool's first rank, since all ranks allocate the same slots."""
         first_ranks: dict[Hashable, PoolHealthHistory] = {}
         for name, history in pool_health(self.analysis).items():
             first_ranks.setdefault(self.analysis.index.pool_key(name), history)

@@ -21,7 +21,7 @@ UNCOMPARED = "what was read in another run, or on a server with another key, cou
 
 @dataclass(frozen=True)
 class Clearance:
-    """With no doubt, every read that could have met these requests' KV in `spans` was checked."""
+    """If `doubts` is empty, every read in `spans` that could have returned these requests' KV was checked."""
 
     doubts: list[str]
     spans: list[Span]  # none, if events have no times
@@ -30,8 +30,8 @@ class Clearance:
     elsewhere: bool = False  # a server that had none of these requests was not observed all that time
 
 
-def _key(stream: CheckedStream) -> object:
-    """Context ids can be compared only under one key. A redacted copy has its own."""
+def _digest_key(stream: CheckedStream) -> object:
+    """Stands for the secret that the context ids were hashed with. A redacted copy has its own."""
     return stream.results.capture.get("key") or stream.stored.path.parent
 
 
@@ -71,8 +71,8 @@ class Clearing:
             for node, interval in self._places(request):
                 intervals[node].append(interval)
         limits = {}
-        for node, lives in intervals.items():
-            around = node.uninterrupted_around(Interval(min(lives).first, max(life.last for life in lives)))
+        for node, arrivals in intervals.items():
+            around = node.uninterrupted_around(Interval(min(arrivals).first, max(arrival.last for arrival in arrivals)))
             if around is None:
                 doubts = doubts or [
                     *self._coverage.doubts,
@@ -89,7 +89,7 @@ class Clearing:
             doubts.append("in no stretch of time were all the servers that it used observed")
         doubts = list(dict.fromkeys([*doubts, *self._coverage.no_reads_doubt]))
         elsewhere = not doubts and any(
-            self._lacks_some_of(node, spans) for node in self._coverage.nodes.all if node not in intervals
+            self._was_not_always_observed(node, spans) for node in self._coverage.nodes.all if node not in intervals
         )
         earlier = {request.response for request in requests if spans and 0 < (request.arrived or 0) < spans[0].start}
         return Clearance(doubts, [] if doubts else spans, len(earlier), self._uncompared(requests), elsewhere)
@@ -101,8 +101,11 @@ class Clearing:
         return is_whole and "clean" in verdicts and verdicts <= {"clean", "no reads"}
 
     def _uncompared(self, requests: list[Request]) -> bool:
+        """Whether some leaked text was hashed with another key than theirs, and so cannot be compared with it."""
         numbers = (number for request in requests for number in self._records[request.number])
-        return any(self._keys_of_leaks - {_key(self._coverage.nodes.places[number][0].stream)} for number in numbers)
+        return any(
+            self._keys_of_leaks - {_digest_key(self._coverage.nodes.places[number][0].stream)} for number in numbers
+        )
 
     @cached_property
     def _keys_of_leaks(self) -> set[object]:
@@ -111,9 +114,10 @@ class Clearing:
             for stream in self._coverage.streams
             if any(finding.kind == FOREIGN for finding in stream.results.findings.values())
         )
-        return set(map(_key, leaky))
+        return set(map(_digest_key, leaky))
 
     def _places(self, request: Request) -> Iterable[tuple[Node, Interval]]:
+        """Where and when the request arrived, for each of its records."""
         for number in self._records[request.number]:
             recording, interval = self._coverage.nodes.places[number]
             yield recording.node, interval
@@ -127,7 +131,7 @@ class Clearing:
         return numbers
 
     def _resumed_at(self, request: Request) -> float:
-        """If the capture has its earlier life only from a checkpoint, the time of that checkpoint. Else 0."""
+        """If the request began before a checkpoint at which the capture starts, the time of that. Otherwise 0."""
         places = (self._coverage.nodes.places[number] for number in self._records[request.number])
         return max((recording.start for recording, interval in places if interval.last > interval.first), default=0.0)
 
@@ -139,7 +143,7 @@ class Clearing:
         stop = min(min(limit.last.time, node.window.stop) for node, limit in limits.items())
         return clip(merge_overlapping([span for node in limits for span in node.recorded]), Span(start, stop))
 
-    def _lacks_some_of(self, node: Node, spans: list[Span]) -> bool:
+    def _was_not_always_observed(self, node: Node, spans: list[Span]) -> bool:
         if not spans:
             return bool(node.interruptions)
         whole = Interval(Instant(spans[0].start, math.inf), Instant(spans[-1].stop, 0))
@@ -147,7 +151,7 @@ class Clearing:
         return not inside or node.uninterrupted_around(whole) is None
 
     def _unattributed_in_doubt(self, node: Node, limits: Interval) -> Doubt:
-        """A request of no known tenant may be anyone's."""
+        """The doubt about the first request of unknown tenant within `limits`, since it could be any tenant's."""
         found = self._unattributed.get(node, [])
         index = bisect.bisect_left(found, limits.first, key=lambda entry: entry[0])
         return found[index][1] if index < len(found) and found[index][0] <= limits.last else ()

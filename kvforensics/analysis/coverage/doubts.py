@@ -30,6 +30,7 @@ class Doubts:
         self._index = coverage.index
 
     def about(self, request: Request) -> Doubt:
+        """Why this request cannot be cleared. Empty if nothing stands in the way."""
         coverage = self._coverage
         if doubt := self._may_have_been_read.get(request.number):
             return doubt
@@ -47,14 +48,14 @@ class Doubts:
         if request.verdict in ("clean", "no reads"):
             return False
         if request.verdict == "inconclusive":
-            # With no read and no gap here, it is only a checkpoint's memory of its verdict before the window.
+            # With no read and no gap in this capture, the verdict is only carried over from before the window.
             reasons = (reason_of(gap.why) for gap in self._coverage.gaps)
             return request.reads > 0 or any(reason is not GapReason.STILL_RECORDING for reason in reasons)
         return bool(request.unverified or request.number in self._read_in_a_gap or self._index.missing_ranks)
 
     @cached_property
     def _read_before_the_capture(self) -> set[int]:
-        """A checkpoint remembers the victims of earlier findings."""
+        """Requests whose KV a checkpoint marks as read by another, in a finding that is not in this capture."""
         remembered = {
             self._index.canonical_of(stream, local)
             for stream in self._coverage.recorded_streams
@@ -79,7 +80,7 @@ class Doubts:
 
     @cached_property
     def open_at_the_end(self) -> set[int]:
-        """In flight where the window ends, and verified until then."""
+        """The requests that are in flight where the window ends, and were verified until then."""
         if self._index.missing_ranks:
             return set()
         in_flight = {
@@ -120,10 +121,12 @@ class Doubts:
                 if spot.extent != Extent.EDGE or self._is_followed_by_a_gap(stream, spot):
                     when = f"from {format_time(spot.since)} UTC" if spot.since else "at times"
                     doubt = (*coverage.gap_doubt, f"its KV was in a pool that went unobserved {when}")
-                    yield _KvInDoubt(_records(stream, spot.requests), spot.contexts, doubt)
+                    yield _KvInDoubt(_record_numbers(stream, spot.requests), spot.contexts, doubt)
             for reads in stream.results.unverified_reads.values():
                 doubt = (*coverage.unverified_doubt, "such a read met its KV")
-                yield _KvInDoubt(_records(stream, reads.writers), [np.fromiter(reads.contexts, np.uint64)], doubt)
+                yield _KvInDoubt(
+                    _record_numbers(stream, reads.writers), [np.fromiter(reads.contexts, np.uint64)], doubt
+                )
 
     def _is_followed_by_a_gap(self, stream: CheckedStream, spot: BlindSpot) -> bool:
         recording = self._coverage.nodes.at(stream, spot.seq)
@@ -158,5 +161,5 @@ class Doubts:
         return {number: index for number, (_, index) in best.items()}
 
 
-def _records(stream: CheckedStream, requests: set[int]) -> set[int]:
+def _record_numbers(stream: CheckedStream, requests: set[int]) -> set[int]:
     return {local + stream.offset for local in requests if local}

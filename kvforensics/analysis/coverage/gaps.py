@@ -59,7 +59,7 @@ def of_stream(stream: CheckedStream, nodes: Nodes) -> Iterator[BoundedGap]:
 
 
 def _after_stops(stream: CheckedStream, nodes: Nodes) -> Iterator[BoundedGap]:
-    """An engine that reconnects after `stop` reports the time between. One that was replaced meanwhile cannot."""
+    """Gaps between a `stop` and later requests. An engine reports that itself, unless it was restarted meanwhile."""
     last_gap = max((gap.seq for gap in stream.results.gaps), default=0)
     for spot in stream.results.blind_spots:
         is_stop = spot.extent == Extent.EDGE and spot.seq not in stream.results.cuts

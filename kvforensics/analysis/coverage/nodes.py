@@ -15,7 +15,7 @@ from kvforensics.store.spans import Span
 
 
 class Instant(NamedTuple):
-    """Where times are equal or missing, the order of events decides."""
+    """A point in a recording. Instants sort by time, and where times are equal or missing, by the event's number."""
 
     time: float
     event: float
@@ -78,7 +78,7 @@ class Node:
     interruptions: list[Interval] = field(default_factory=list)  # `Coverage` sorts and merges them
 
     def uninterrupted_around(self, interval: Interval) -> Interval | None:
-        """From the interruption before it to the one after. None if one falls into it."""
+        """The longest interval without an interruption that contains this one. None if this one has an interruption."""
         index = bisect.bisect_left(self.interruptions, interval.first, key=lambda interruption: interruption.last)
         previous = self.interruptions[index - 1].last if index else EARLIEST
         following = self.interruptions[index].first if index < len(self.interruptions) else LATEST
@@ -86,7 +86,7 @@ class Node:
 
     @property
     def window(self) -> Span:
-        """Outside it the node was recorded too, but the capture does not have that."""
+        """The part of the node's recording that the capture was cut to. An end that was not cut is infinite."""
         first = self.recordings[0]
         last = self.recordings[-1]
         return Span(first.start if first.starts_at_checkpoint else -math.inf, last.stop if last.is_cut else math.inf)
@@ -105,11 +105,11 @@ class Node:
 
 
 class Nodes:
-    """Of recorded streams only: a findings file belongs to the node of its folder."""
+    """All nodes of a capture. A findings file makes no node of its own: it belongs to that of its folder."""
 
     def __init__(self, streams: Sequence[CheckedStream]) -> None:
         self.all: list[Node] = []
-        # By record: where it was recorded, and from its arrival to the last instant at which it could have been missed.
+        # By record: where it was recorded, and when it arrived. For one from a checkpoint, until that checkpoint.
         self.places: dict[int, tuple[NodeRecording, Interval]] = {}
         self._by_segment: dict[Segment, NodeRecording] = {}
         self._by_source: dict[tuple[CheckedStream, int], NodeRecording] = {}

@@ -42,7 +42,7 @@ class Coverage:
         self._observed = {node: node.observed for node in self.nodes.all}
 
     def _interrupt_before_reads_of_unknown_kv(self, stream: CheckedStream) -> None:
-        """That KV may be from any earlier request, recorded or not."""
+        """A read of KV of unknown origin may have exposed any earlier request, so all time before it is in doubt."""
         results = stream.results
         readers = [number for number, reads in results.unverified_reads.items() if reads.of_unknown_origin]
         readers += [finding.reader for finding in results.findings.values() if finding.kind == CORRUPT_READ]
@@ -58,7 +58,7 @@ class Coverage:
 
     @property
     def window(self) -> Span:
-        """Outside it, the capture lacks something that some node recorded."""
+        """The overlap of the nodes' windows. Outside it, the capture lacks something that was recorded."""
         windows = [ALL_TIME, *(node.window for node in self.nodes.all)]
         return Span(max(window.start for window in windows), min(window.stop for window in windows))
 

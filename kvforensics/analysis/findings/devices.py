@@ -18,29 +18,29 @@ COLUMNS = (
     "time until uuid name driver mig parent memory_used memory_total ecc_counter ecc_corrected ecc_uncorrected "
     "processes other_processes other_pids error"
 )
-_MAX_SAMPLE_AGE = REPEAT_SECONDS * 1.5
-_NOTICED_WITHIN = 5 * READING_SECONDS
+_MAX_SAMPLE_AGE = REPEAT_SECONDS * 1.5  # seconds for which a sample is taken to stay true
+_NOTICED_WITHIN = 5 * READING_SECONDS  # seconds from an ECC error to the sample that shows it
 
 
 @dataclass(eq=False)
 class GpuHistory:
     uuid: str | None  # None for the failures of an NVML that had named no GPU yet
-    described: Record = field(default_factory=dict)
+    description: Record = field(default_factory=dict)  # from the capture's header
     pools: list[str] = field(default_factory=list)
     samples: list[Record] = field(default_factory=list)  # each holds from `time` to `until`
 
-    def known(self, key: str) -> list[Any]:
+    def values_of(self, key: str) -> list[Any]:
         return [sample[key] for sample in self.samples if key in sample]
 
-    def last(self, key: str) -> Any:
-        return next((sample[key] for sample in reversed(self.samples) if key in sample), self.described.get(key))
+    def latest(self, key: str) -> Any:
+        return next((sample[key] for sample in reversed(self.samples) if key in sample), self.description.get(key))
 
-    def rises(self, key: str) -> list[tuple[float, int]]:
+    def increases(self, key: str) -> list[tuple[float, int]]:
         """When an ECC count was seen to be higher, and by how much. Reloading the driver resets it."""
-        counted = [sample for sample in self.samples if key in sample]
+        with_count = [sample for sample in self.samples if key in sample]
         return [
             (now["time"], now[key] - before[key])
-            for before, now in pairwise(counted)
+            for before, now in pairwise(with_count)
             if now[key] > before[key] and now.get("ecc_counter") == before.get("ecc_counter")
         ]
 
@@ -66,7 +66,7 @@ def gibibytes(size: float) -> str:
 
 
 def short_uuid(uuid: object) -> str:
-    """Its prefix and first group, which is enough to find it in `nvidia-smi -L`."""
+    """As in GPU-1a2b3c4d, which is enough to find it in `nvidia-smi -L`."""
     return "-".join(str(uuid).split("-")[:2])
 
 
@@ -78,8 +78,8 @@ def gpu_histories(streams: Sequence[CheckedStream]) -> list[GpuHistory]:
 
     by_sampler: dict[object, list[Record]] = defaultdict(list)
     for stream in streams:
-        for described in stream.results.capture.get("devices", ()):
-            history_of(described.get("uuid")).described = described
+        for description in stream.results.capture.get("devices", ()):
+            history_of(description.get("uuid")).description = description
         for _, time, sample in stream.results.devices:
             by_sampler[sample.get("sampler")].append({**sample, "time": time})
     series = [of_gpu for samples in by_sampler.values() for of_gpu in _by_gpu(samples)]
@@ -136,26 +136,26 @@ def summarize(gpus: list[GpuHistory]) -> DeviceSummary:
 def _gpu_summary(uuid: str, gpu: GpuHistory) -> GpuSummary:
     return GpuSummary(
         uuid=uuid,
-        name=gpu.last("name"),
-        driver=gpu.last("driver"),
-        mig=gpu.last("mig"),
-        parent=gpu.last("parent"),
-        memory_total=gpu.last("memory_total"),
+        name=gpu.latest("name"),
+        driver=gpu.latest("driver"),
+        mig=gpu.latest("mig"),
+        parent=gpu.latest("parent"),
+        memory_total=gpu.latest("memory_total"),
         pools=gpu.pools,
-        samples=len(gpu.samples) - len(gpu.known("error")),
-        peak_memory_used=max(gpu.known("memory_used"), default=None),
-        ecc_counter=gpu.last("ecc_counter"),
-        ecc_corrected=gpu.last("ecc_corrected"),
-        ecc_uncorrected=gpu.last("ecc_uncorrected"),
-        new_ecc_corrected=_total_rise(gpu, "ecc_corrected"),
-        new_ecc_uncorrected=_total_rise(gpu, "ecc_uncorrected"),
-        other_processes=max(gpu.known("other_processes"), default=None),
-        other_pids=sorted({pid for pids in gpu.known("other_pids") for pid in pids}),
+        samples=len(gpu.samples) - len(gpu.values_of("error")),
+        peak_memory_used=max(gpu.values_of("memory_used"), default=None),
+        ecc_counter=gpu.latest("ecc_counter"),
+        ecc_corrected=gpu.latest("ecc_corrected"),
+        ecc_uncorrected=gpu.latest("ecc_uncorrected"),
+        new_ecc_corrected=_total_increase(gpu, "ecc_corrected"),
+        new_ecc_uncorrected=_total_increase(gpu, "ecc_uncorrected"),
+        other_processes=max(gpu.values_of("other_processes"), default=None),
+        other_pids=sorted({pid for pids in gpu.values_of("other_pids") for pid in pids}),
     )
 
 
-def _total_rise(gpu: GpuHistory, key: str) -> int | None:
-    return sum(rise for _, rise in gpu.rises(key)) if gpu.known(key) else None
+def _total_increase(gpu: GpuHistory, key: str) -> int | None:
+    return sum(increase for _, increase in gpu.increases(key)) if gpu.values_of(key) else None
 
 
 def ecc_error(finding: Finding, errors: list[Hazard]) -> EccError | None:

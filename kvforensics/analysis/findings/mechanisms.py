@@ -14,24 +14,23 @@ class FindingGroup:
     findings: list[Finding]
 
     @property
-    def lead(self) -> Finding:
-        return lead_of(self.findings)
+    def primary(self) -> Finding:
+        return primary_finding(self.findings)
 
     def examples(self, wanted: int) -> list[Finding]:
-        """The lead, the first of each other kind, and then the earliest."""
+        """The findings to show: the primary one, the first of each other kind, and then the earliest."""
         first_of_kind = {finding.kind: finding for finding in reversed(self.findings)}
-        candidates = [self.lead, *reversed(first_of_kind.values()), *self.findings[:wanted]]
+        candidates = [self.primary, *reversed(first_of_kind.values()), *self.findings[:wanted]]
         distinct = {finding.id: finding for finding in candidates}
         return list(distinct.values())[: max(wanted, len(first_of_kind))]
 
 
-def lead_of(findings: list[Finding]) -> Finding:
+def primary_finding(findings: list[Finding]) -> Finding:
     """The earliest leak, or else the earliest finding."""
     return next((finding for finding in findings if finding.kind == FOREIGN), findings[0])
 
 
-def responses(findings: list[Finding]) -> int:
-    """How many responses they touch."""
+def count_responses(findings: list[Finding]) -> int:
     return len({finding.response for finding in findings})
 
 
@@ -40,8 +39,8 @@ def _mechanism(finding: Finding) -> str:
     return CAUSES[finding.cause].mechanism_for(roles, finding.recurrent).name
 
 
-def grouped(findings: list[Finding]) -> list[FindingGroup]:
-    """Leaks come first, then what touched most responses. A tainted read goes with the read that began the taint."""
+def group_by_mechanism(findings: list[Finding]) -> list[FindingGroup]:
+    """Leaks come first, then the groups with most responses. A tainted read joins the read that began the taint."""
     by_mechanism: dict[str, list[Finding]] = defaultdict(list)
     mechanism_of_read: dict[tuple[str, str], str] = {}  # by cause and reader
     for finding in findings:
@@ -52,4 +51,4 @@ def grouped(findings: list[Finding]) -> list[FindingGroup]:
             mechanism_of_read[finding.cause, finding.reader.request] = mechanism
         by_mechanism[mechanism].append(finding)
     groups = [FindingGroup(mechanism, members) for mechanism, members in by_mechanism.items()]
-    return sorted(groups, key=lambda group: (group.lead.kind != FOREIGN, -responses(group.findings)))
+    return sorted(groups, key=lambda group: (group.primary.kind != FOREIGN, -count_responses(group.findings)))

@@ -80,7 +80,7 @@ _BUILD = r"\+(cpu|cu\d{3}|rocm\d\.\d|g[0-9a-f]{7,12})"
 
 
 def _version(value: object, _: Pseudonyms) -> object:
-    """A private build's label often names its maker."""
+    """The release, without any local label that is not a well-known build: a private one often names its maker."""
     match = re.match(rf"{_RELEASE}({_BUILD}(?!\w)|(?=\+|$))", str(value), re.ASCII)
     return match[0] if match else None
 

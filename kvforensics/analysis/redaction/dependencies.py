@@ -15,14 +15,14 @@ from kvforensics.events.runs import covers
 
 
 class RequiredEvents(NamedTuple):
-    """In one stream's own numbers."""
+    """What must be kept of one stream, by that stream's own numbers."""
 
     requests: set[int]
     events: set[int]
 
 
 class FindingDependencies:
-    """A request is kept on all its ranks and on both sides of its transfer."""
+    """Collects what the chosen findings need. A request is kept on all ranks, and on both sides of its transfer."""
 
     def __init__(self, analysis: Analysis, chosen: list[Finding]) -> None:
         self._index = analysis.index

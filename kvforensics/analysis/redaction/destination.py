@@ -52,7 +52,7 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def _move_all(files: list[Path], folder: Path) -> None:
-    """Undone on failure, as a few segments with no manifest would pass for a capture."""
+    """Move all files or none, since a few segments without their manifest would pass for a whole capture."""
     try:
         for file in files:
             file.rename(folder / file.name)

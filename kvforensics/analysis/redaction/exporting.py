@@ -79,7 +79,7 @@ def _write_minimal(analysis: Analysis, draft: Path, chosen: list[Finding]) -> Re
 def _write_and_verify(
     analysis: Analysis, draft: Path, chosen: list[Finding], filters: list[RequestFilter] | None
 ) -> RedactedExport | None:
-    """Captures that are joined by transfers become one segment, so that the copy needs no key's id."""
+    """Write one segment for each stream, and analyse the copy. None if it does not give the original's findings."""
     for earlier_attempt in list(draft.iterdir()):
         earlier_attempt.unlink()
     pseudonyms = Pseudonyms(analysis)

@@ -40,7 +40,7 @@ class _FilteredPool:
         self._kept_requests = kept_requests
 
     def is_kept(self, slots: Array) -> Array:
-        """Whether each slot's last claim or release is in the copy. Only the cache's kept allocations are fed."""
+        """Whether each slot's last claim or release is in the copy. The prefix cache's are tracked only if they are."""
         holders = self.ownership.last_holder[slots]
         kept: Array = self._kept_requests[holders] | (holders == PREFIX_CACHE)
         return kept
@@ -250,7 +250,7 @@ class RequestFilter:
             yield replace(event, runs=to_runs(slots[wanted]), digests=event.digests[wanted])
 
     def _cache_copy(self, event: Event) -> Iterator[Event]:
-        """A copy for no request also matters where it moves a kept request's KV."""
+        """Keep the cache's own copy only where it moves a kept request's KV, or overwrites its slots."""
         if not event.ref:
             yield from self._housekeeping(event)
             return
@@ -262,6 +262,7 @@ class RequestFilter:
             yield from self._keep(replace(event, runs=to_runs(slots[wanted]), numbers=to_runs(origins[wanted]).ravel()))
 
     def _housekeeping(self, event: Event) -> Iterator[Event]:
+        """Cut an event for no request, such as a scrub, down to the slots where it matters."""
         slots = expand(event.runs)
         wanted = self._wanted(event, slots)
         if not np.count_nonzero(wanted):

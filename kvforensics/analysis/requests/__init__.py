@@ -1,0 +1,1 @@
+"""What happened to one request? Its outcome, block table, context and slots."""

@@ -120,7 +120,7 @@ def _uniform_ranges(positions: Array, columns: list[Array]) -> list[tuple[int, i
 
 
 def context_runs(analysis: Analysis, number: int) -> list[ContextRun]:
-    """On each rank, and on both sides of a transfer."""
+    """The request's context on each rank, and on both sides of a transfer."""
     runs: list[ContextRun] = []
     for stream, request in analysis.index.sides(number):
         reads_by_pool: dict[int, _LastReads] = defaultdict(_LastReads)

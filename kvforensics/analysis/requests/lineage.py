@@ -133,7 +133,7 @@ def _uses_in_window(stream: CheckedStream, request: int, first: int, last: int) 
 
 
 def _uses(stream: CheckedStream, request: int) -> dict[int, Array]:
-    """By pool. The window of events grows until each slot's previous and next holders are known."""
+    """The request's uses, by pool. More events are read until each slot's previous and next holders are known."""
     first, last = stream.span(request)
     margin = _FIRST_MARGIN
     window_first = 1 if stream.results.requests[request].carried else first - margin
@@ -189,7 +189,7 @@ def _table_rows(stream: CheckedStream, request: int, findings: list[Finding]) ->
 
 
 def lineage(analysis: Analysis, request: str | int) -> pd.DataFrame:
-    """On each rank, and on both sides of a transfer."""
+    """The request's slots on each rank, and on both sides of a transfer."""
     number = analysis.index.resolve(request)
     findings = [found for found in analysis.summary.findings if number in (found.reader_number, found.writer_number)]
     tables = [

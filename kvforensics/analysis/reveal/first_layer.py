@@ -24,7 +24,7 @@ class FirstLayer(NamedTuple):
 
 
 def unit(vectors: Array) -> Array:
-    """Along the last axis. What is zero or not finite becomes zero."""
+    """The vectors along the last axis, scaled to length 1. One that is zero or not finite becomes zero."""
     with np.errstate(all="ignore"):
         scaled: Array = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
     return np.where(np.isfinite(scaled), scaled, 0)

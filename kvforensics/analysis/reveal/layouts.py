@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvforensics.analysis.reveal.first_layer import FirstLayer
-from kvforensics.analysis.reveal.weights import numpy_dtype
+from kvforensics.analysis.slots.tensors import numpy_dtype
 from kvforensics.events.runs import Array
 
 _FP8_BLOCK = 128

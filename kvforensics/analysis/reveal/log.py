@@ -15,7 +15,7 @@ NAME = "reveals.jsonl"
 
 
 def case_folder(case: Path, captures: list[Path]) -> Path:
-    """Refuse a place in this capture's folder, or in any other's."""
+    """The case folder's real path. It may not lie inside this capture, or any other."""
     folder = Path(os.path.realpath(case.expanduser()))
     evidence = {path.resolve() for path in captures}
     for outer in (folder, *folder.parents):
@@ -63,7 +63,7 @@ def _append_line(path: Path, line: bytes) -> None:
 
 
 def _user() -> str:
-    """The account's own name where there is one: the environment can say anything."""
+    """The user's name from the password database, where there is one, since $USER can be forged."""
     try:
         import pwd
 

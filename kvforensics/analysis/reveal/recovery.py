@@ -10,7 +10,7 @@ from kvforensics.analysis.reveal.exposed_data import StoredKv
 from kvforensics.analysis.reveal.first_layer import FirstLayer, first_layer
 from kvforensics.analysis.reveal.layouts import LayerValues, possible_values
 from kvforensics.analysis.reveal.model import ModelFiles
-from kvforensics.analysis.reveal.weights import numpy_dtype
+from kvforensics.analysis.slots.tensors import numpy_dtype
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array, count
 from kvforensics.text import printable
@@ -71,7 +71,7 @@ def _match(stored: StoredKv, layer: FirstLayer) -> tuple[Array, matching.Matches
 
 
 def _head_ranges(layer: FirstLayer, heads: int) -> Iterator[Array]:
-    """A tensor-parallel rank holds one stretch of the heads. The values show which."""
+    """Each range of heads that a tensor-parallel rank could hold. The caller picks the one that fits."""
     for first in range(0, layer.directions.shape[1], heads):
         yield layer.directions[:, first : first + heads]
 

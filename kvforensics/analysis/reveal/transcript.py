@@ -37,7 +37,7 @@ class Transcript:
         self._updates.append(_TokenUpdate(event.seq, start, contexts.copy(), tokens, bool(event.step)))
 
     def tokens_by_context(self) -> dict[int, int]:
-        """Includes tokens that were later replaced."""
+        """The token for each context id, including tokens that were later replaced."""
         return {
             context: token
             for update in self._updates

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kvforensics.analysis.reveal.model import ModelFiles
+from kvforensics.analysis.slots.tensors import numpy_dtype
 from kvforensics.errors import BadInput
 from kvforensics.events.runs import Array
 
@@ -24,13 +25,6 @@ _TYPES = {
     "F8_E8M0": "float8_e8m0fnu",
     "I8": "int8",
 }
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    import ml_dtypes  # slow to import, and seldom needed
-
-    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
-    return dtype
 
 
 class ModelWeights:

@@ -79,7 +79,7 @@ class Condition(NamedTuple):
         return self.threshold._replace(limit=self.threshold.limit + new_sizes[0] - size).where()
 
     def widest(self) -> str:
-        """Only thresholds rule requests out. A tenant or a remainder may be a proxy for something else."""
+        """The loosest condition that the capture supports. Only thresholds count: the others may be coincidence."""
         if self.operands:
             first, second = self.operands
             pairs = [(first.threshold, second.holds), (second.threshold, first.holds)]
@@ -90,7 +90,7 @@ class Condition(NamedTuple):
 
 
 def engine_sizes(analysis: Analysis) -> EngineSizes:
-    """Where two sizes are equal, the later entry names the condition."""
+    """The page sizes, context lengths and pool sizes. Of two that are equal, the later names the condition."""
     pools = [
         (stream.pool_names[number], pool.info)
         for stream in analysis.streams
@@ -105,7 +105,7 @@ def engine_sizes(analysis: Analysis) -> EngineSizes:
 
 
 def candidate_conditions(requests: pd.DataFrame, affected: Array, sizes: EngineSizes) -> list[Condition]:
-    """In order of preference, for those that fit equally well."""
+    """All conditions to try. Of those that fit equally well, the first is preferred."""
     prompt = requests[_PROMPT].to_numpy(np.int64)
     output = requests[_OUTPUT].to_numpy(np.int64)
     measures = {_PROMPT: prompt, _TOTAL: prompt + output, _OUTPUT: output}

@@ -136,7 +136,7 @@ def _prepare(log: pd.DataFrame) -> None:
 
 
 def _pool_size(analysis: Analysis | None) -> int:
-    """The ranks of a server hold the same tokens, so they count once."""
+    """The slots of all pools together. The ranks of a server hold the same tokens, so they count once."""
     if analysis is None:
         return 0
     return sum({analysis.index.pool_key(pool.pool): pool.slots for pool in analysis.summary.coverage.pools}.values())
@@ -182,7 +182,7 @@ def _match_rows(analysis: Analysis, rows: pd.DataFrame) -> tuple[Array, Array]:
 
 
 def _victim_rows(analysis: Analysis, rows: pd.DataFrame) -> Array:
-    """A request that is proved to have been read is in reach, whether or not the log has its reader."""
+    """A mask of the rows whose KV the capture proves was read, whether or not the log has the reader's row."""
     index = analysis.index
     names: set[str] = set()
     for finding in analysis.summary.findings:
@@ -222,7 +222,7 @@ def _assumptions(rows: pd.DataFrame, log_length: int, restarts: list[float]) -> 
 
 
 def _records(table: pd.DataFrame) -> list[Record]:
-    """With Unix seconds and nulls, as in all our JSON."""
+    """The rows for JSON, with times as Unix seconds and missing values as null."""
     times = {name: values.seconds(table[name]) for name in table.select_dtypes("datetimetz").columns}
     plain = table.assign(**times).astype(object)
     return [dict(zip(plain.columns, row, strict=True)) for row in plain.where(plain.notna(), None).to_numpy().tolist()]

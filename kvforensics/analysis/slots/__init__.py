@@ -1,0 +1,1 @@
+"""What was in which slot, and when? Slot histories, occupancy, cache health and stored KV."""

@@ -40,7 +40,7 @@ class SlotGrid(NamedTuple):
 
 
 def sample(log: SlotChangeLog, has_claims: bool, slots: range, moments: Array, clock: Clock) -> SlotGrid:
-    """`moments` must ascend."""
+    """The state of each of these slots at each of these moments, which must ascend."""
     until = log.entries_until(clock.field, moments + clock.start)
     # For each cell, the last entry that set its content, that set its holder, that filled it and that allocated it.
     latest = np.full((4, len(moments), len(slots)), -1, np.int32 if len(log.ops) < 2**31 else np.int64)

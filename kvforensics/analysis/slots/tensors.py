@@ -1,6 +1,7 @@
 """Stored KV, in its own dtype."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,13 @@ from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.errors import BadInput
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.runs import Array, expand
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    import ml_dtypes  # slow to import, and seldom needed
+
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
+    return dtype
 
 
 def tensor_events(stream: CheckedStream) -> Iterator[Event]:
@@ -49,9 +57,7 @@ def kv(stream: CheckedStream, pool: int, slots: Array, step: int | None) -> Arra
             f"no KV is stored for {missing}{'' if step is None else f' by step {step}'}; `.tensors` lists what is, "
             "and `capture --tensors findings` or `--tensors all` stores it"
         )
-    import ml_dtypes  # slow to import, and seldom needed
-
-    dtype = np.dtype(getattr(ml_dtypes, info["dtype"], info["dtype"]))
+    dtype = numpy_dtype(info["dtype"])
     values = np.empty((len(slots), *info["shape"]), dtype)
     for seq in np.unique(stored_at).tolist():
         event = stream.stored.event(seq)

@@ -40,10 +40,9 @@ class _ExposedPrefix:
 
 def senders_of_exposed(analysis: Analysis) -> PossibleSenders:
     """The tenants that the findings could expose if the capture had all requests of its run."""
-    findings = {finding.id: finding for finding in analysis.summary.findings}
     prefixes = set()
     for exposure in exposures(analysis):
-        finding = findings[exposure.finding]
+        finding = analysis.finding(exposure.finding)
         # Text that the reader's own tenant wrote is common to it and to whoever else sent it.
         read_by_own_tenant = exposure.tenant is not None and exposure.tenant == exposure.reader_tenant
         if exposure.wrote and finding.writer_number and not read_by_own_tenant:
@@ -73,7 +72,7 @@ def _senders_of(analysis: Analysis, prefixes: Collection[_ExposedPrefix]) -> Pos
     if not prefixes:
         return PossibleSenders()
     senders: set[str | None] = set()
-    if _some_left_no_trace(analysis.streams, analysis.index.records_of_all(prefix.writer for prefix in prefixes)):
+    if _lacks_earlier_senders(analysis.streams, analysis.index.records_of_all(prefix.writer for prefix in prefixes)):
         senders.add(None)
     trees = [
         (stream, SenderTree.from_event(event))
@@ -101,7 +100,7 @@ def _tenant(analysis: Analysis, sender: Record) -> str | None:
     return tenant
 
 
-def _some_left_no_trace(streams: Sequence[CheckedStream], writers: Collection[int]) -> bool:
+def _lacks_earlier_senders(streams: Sequence[CheckedStream], writers: Collection[int]) -> bool:
     """Whether requests that may matter are neither in the capture nor in a checkpoint's tree of senders."""
     infos = [segment.info for stream in streams if not stream.has_only_findings for segment in stream.stored.segments]
     last_segment: dict[str | None, int] = defaultdict(int)  # by run

@@ -8,14 +8,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from kvforensics.analysis.core import Analysis
-from kvforensics.analysis.results import Finding, JsonFields, Request
+from kvforensics.analysis.results import Finding, Request
 from kvforensics.analysis.tenants.prefixes import SharedPrefixes
 from kvforensics.check.results import FOREIGN
 from kvforensics.events.runs import Array, expand
 
 
 @dataclass(frozen=True)
-class Exposure(JsonFields):
+class Exposure:
     """One foreign read, and one tenant that had sent some of the text that was read."""
 
     finding: str
@@ -44,7 +44,7 @@ def exposures(analysis: Analysis) -> list[Exposure]:
 
 
 def exposures_of(analysis: Analysis, numbers: Collection[int]) -> list[Exposure]:
-    """At least the exposures that disclose these requests' text. It reads few other requests' events if it can."""
+    """The exposures of these requests' text, and perhaps others. Quicker than `exposures`, as it reads fewer events."""
     if analysis in _cache:
         return _cache[analysis]
     own = analysis.index.records_of_all(numbers)
@@ -61,17 +61,16 @@ def exposures_of(analysis: Analysis, numbers: Collection[int]) -> list[Exposure]
 
 def distinct_reads(analysis: Analysis, exposed: Iterable[Exposure]) -> list[Exposure]:
     """Each sample of a response has its own finding for the same tokens. Keep the first."""
-    findings = {finding.id: finding for finding in analysis.summary.findings}
     distinct: dict[tuple[object, ...], Exposure] = {}
     for exposure in exposed:
-        finding = findings[exposure.finding]
+        finding = analysis.finding(exposure.finding)
         key = finding.response, finding.writer_number, repr(finding.writer_positions), exposure.tenant
         distinct.setdefault(key, exposure)
     return list(distinct.values())
 
 
 def positions_read(finding: Finding) -> Array:
-    """In the writer's sequence. A recurrent state depends on all tokens up to its position."""
+    """The writer's positions that were read. A recurrent state holds all tokens up to its position."""
     runs = finding.writer_positions
     return np.arange(runs[-1][1]) if finding.recurrent else expand(np.array(runs, np.int64))
 
@@ -136,7 +135,8 @@ def _by_tenant(finding: Finding, sharers: dict[int, Array], requests: dict[int, 
         numbers[requests[number].tenant].append(number)
     masks = {tenant: np.any([sharers[number] for number in own], axis=0) for tenant, own in numbers.items()}
     tenant_counts = sum(mask.astype(np.int64) for tenant, mask in masks.items() if tenant is not None)
-    # What the reader's tenant had sent too tells it nothing. But text that only it sent may be another of its users'.
+    # The reader's tenant learns nothing from text that it and others had sent. Text that only it sent still counts:
+    # it may be from another of that tenant's users.
     if reader_tenant is not None and reader_tenant in masks:
         common = (tenant_counts > 1) & masks[reader_tenant]
     else:

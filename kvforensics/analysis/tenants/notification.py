@@ -48,7 +48,7 @@ class TenantStatus(JsonFields):
     observed: list[Span]  # the times for which it is ruled out
 
     def cast_doubt(self, why: str) -> None:
-        """Withdraw a `ruled out`."""
+        """Turn `ruled out` into `possibly exposed`."""
         if self.status == RULED_OUT:
             self.status = POSSIBLY_EXPOSED
             self.why = why
@@ -70,7 +70,7 @@ def tenant_statuses(analysis: Analysis) -> list[TenantStatus]:
 
 
 def untraced_statuses(analysis: Analysis) -> list[TenantStatus]:
-    """A quick version for very many findings. It does not look for shared prefixes, so it rules nobody out."""
+    """A quick `tenant_statuses` for very many findings. It ignores shared prefixes, so it rules nobody out."""
     exposed = []
     for finding, number in foreign_reads(analysis):
         writer = analysis.index.requests[number]

@@ -13,7 +13,7 @@ from kvforensics.events.runs import Array, covers, grown, stretch_starts, to_run
 
 
 def _rows_by_request(requests: Array, mask: Array) -> Iterator[tuple[int, Array]]:
-    """FindingGroup the masked rows by request. One batch from a checkpoint can have thousands of requests."""
+    """Group the masked rows by request. One batch from a checkpoint can have thousands of requests."""
     [rows] = mask.nonzero()
     if len(rows):
         rows = rows[np.argsort(requests[rows], kind="stable")]

@@ -1,0 +1,1 @@
+"""Results as text, HTML and DataFrames. Nothing here decides anything."""

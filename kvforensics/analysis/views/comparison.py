@@ -83,7 +83,7 @@ def table_rows(result: ComparisonResult) -> tuple[list[TableRow], list[str]]:
     heading = ""
     for measure in measures:
         if measure.pool not in hidden:
-            rows.append(("" if measure.heading == heading else measure.heading, measure.name, *measure.worded()))
+            rows.append(("" if measure.heading == heading else measure.heading, measure.name, *measure.formatted()))
             heading = measure.heading
     return rows, [f"And {counted(len(hidden), 'more pool')}; --json lists them all."] if hidden else []
 

@@ -56,15 +56,15 @@ class Measure(NamedTuple):
     topic: str
     name: str
     values: tuple[Any, Any]  # BEFORE's and AFTER's; None where a capture does not show it
-    unit: Callable[[Any], str] = count  # formats a value
+    formatter: Callable[[Any], str] = count
     pool: str | None = None
 
     @property
     def heading(self) -> str:
         return self.topic if self.pool is None else f"{self.topic} {self.pool}"
 
-    def worded(self) -> tuple[str, str]:
-        before, after = (_ABSENT if value is None else self.unit(value) for value in self.values)
+    def formatted(self) -> tuple[str, str]:
+        before, after = (_ABSENT if value is None else self.formatter(value) for value in self.values)
         return before, after
 
 
@@ -100,8 +100,8 @@ def side_by_side(result: ComparisonResult) -> Iterator[Measure]:
         if before.reached[name] or after.reached[name]:
             yield Measure(REQUESTS, f"that {words}", (before.reached[name], after.reached[name]))
     for pool, old, new in _paired_pools(result):
-        for field, (words, unit) in _POOL_MEASURES.items():
-            yield Measure(POOL, words, (getattr(old, field, None), getattr(new, field, None)), unit, pool)
+        for field, (words, formatter) in _POOL_MEASURES.items():
+            yield Measure(POOL, words, (getattr(old, field, None), getattr(new, field, None)), formatter, pool)
     yield Measure(LATENCY, "requests timed", both("latency.requests"))
     if before.latency.requests or after.latency.requests:
         for field, words in _TIMINGS.items():

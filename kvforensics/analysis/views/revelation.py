@@ -31,17 +31,24 @@ class Revelation(RevealedText):
     def _ipython_display_(self) -> None:
         sensitive_output.show(self._repr_html_(), repr(self), f"{self.finding}  {self._headline()}")
 
-    def _headline(self) -> str:
+    @property
+    def sources(self) -> str:
+        """In words, where the tokens came from."""
         used = {row.source for row in self.rows}
-        sources = " and ".join(words for source, words in _SOURCES.items() if source in used)
-        unsure = sum(row.confidence < CONFIDENT for row in self.rows)
-        doubts = f"; {unsure:,} not known for sure, shown as {UNSURE}" if unsure else ""
-        return f"{counted(len(self.rows), 'exposed token')}, from {sources}{doubts}"
+        return " and ".join(words for source, words in _SOURCES.items() if source in used)
+
+    @property
+    def unsure_count(self) -> int:
+        return sum(row.confidence < CONFIDENT for row in self.rows)
+
+    def _headline(self) -> str:
+        doubts = f"; {self.unsure_count:,} not known for sure, shown as {UNSURE}" if self.unsure_count else ""
+        return f"{counted(len(self.rows), 'exposed token')}, from {self.sources}{doubts}"
 
     def _surfaced_line(self) -> str:
         return f"{sensitive_output.MARKER} {self.surfaced} ({self.reason})"
 
 
 def _quoted(text: str) -> list[str]:
-    """The margin keeps a line of the text from passing for one of ours."""
+    """Each line gets a bar in front, so that a customer's text cannot pass for our output."""
     return [f"    | {printable(line)}" for line in text.split("\n")]

@@ -32,7 +32,7 @@ class Trigger(dict[str, Any]):
 
 
 def trigger_sentences(trigger: TriggerResult) -> list[str]:
-    """Safe to print in a terminal."""
+    """The trigger in words, with control characters escaped."""
     affected = counted(trigger.affected, "affected request")
     if not trigger.affected:
         return ["No request was affected, so there is no trigger to find."]

@@ -23,12 +23,12 @@ def heading(finding: Finding) -> str:
 
 
 def blocks(data: ReportData) -> Iterator[Block]:
-    lead = data.groups[0].lead
+    primary = data.groups[0].primary
     for group in data.groups:
         mechanism = MECHANISMS[group.mechanism]
         examples = data.examples[group.mechanism]
         pools = list(dict.fromkeys(finding.pool for finding in group.findings))
-        responses = counted(mechanisms.responses(group.findings), "response")
+        responses = counted(mechanisms.count_responses(group.findings), "response")
         only_some = f"{len(examples)} of them follow. " if len(examples) < len(group.findings) else ""
         yield Heading(mechanism.title)
         yield Paragraph(with_code(mechanism.how))
@@ -39,7 +39,7 @@ def blocks(data: ReportData) -> Iterator[Block]:
         )
         for finding in examples:
             yield from _finding(data, finding)
-            if finding.id == lead.id:
+            if finding.id == primary.id:
                 yield from figures.context(data, finding)
 
 

@@ -129,7 +129,7 @@ def _commands(data: ReportData) -> Iterator[list[str]]:
         yield ["verify", _as_argument(folder.path), *digest]
     yield ["analyze", *captures]
     if data.findings:
-        reader = data.groups[0].lead.reader.request
+        reader = data.groups[0].primary.reader.request
         if reader.isprintable() and not reader.startswith("-"):
             yield ["explain", reader, *captures]
         yield ["tenants", *captures]
@@ -139,5 +139,5 @@ def _commands(data: ReportData) -> Iterator[list[str]]:
 
 
 def _as_argument(path: Path) -> str:
-    """So that it is not taken for a flag."""
+    """The path, written so that it is not taken for a flag."""
     return f"./{path}" if str(path).startswith("-") else str(path)

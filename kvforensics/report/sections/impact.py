@@ -48,7 +48,7 @@ def _totals_table(data: ReportData) -> Table:
     for kind_and_cause, findings in sorted(groups.items(), key=lambda item: -len(item[1])):
         writers = {finding.writer_number for finding in findings if finding.writer_number != finding.reader_number}
         tokens = sum(finding.token_count for finding in findings)
-        counts = len(findings), mechanisms.responses(findings), len(writers - {None}), tokens
+        counts = len(findings), mechanisms.count_responses(findings), len(writers - {None}), tokens
         rows.append([*kind_and_cause, *(f"{count:,}" for count in counts)])
     return Table(["Kind", "Cause", "Findings", "Responses", "Requests read", "Tokens"], rows, "wwnnnn")
 

@@ -57,7 +57,7 @@ def blocks(data: ReportData) -> Iterator[Block]:
     several_faults = len(data.groups) > 1
     for group in data.groups:
         if several_faults:
-            yield Heading(f"For {group.lead.id}: {_uncapitalized(MECHANISMS[group.mechanism].title)}")
+            yield Heading(f"For {group.primary.id}: {_uncapitalized(MECHANISMS[group.mechanism].title)}")
         yield DefinitionList(list(_steps(data, group)))
         yield from _leak_list(
             _matching_leaks(data, group),
@@ -79,7 +79,7 @@ def _uncapitalized(text: str) -> str:
 
 
 def _engine(data: ReportData, group: FindingGroup) -> str:
-    return next((pool.engine or "" for pool in data.summary.coverage.pools if pool.pool == group.lead.pool), "")
+    return next((pool.engine or "" for pool in data.summary.coverage.pools if pool.pool == group.primary.pool), "")
 
 
 def _steps(data: ReportData, group: FindingGroup) -> Iterator[tuple[Line, Line]]:
@@ -96,7 +96,7 @@ def _steps(data: ReportData, group: FindingGroup) -> Iterator[tuple[Line, Line]]
 
 
 def _published_leaks(data: ReportData) -> list[Leak]:
-    """Those of the recorded releases, except any that need a setting which the pools rule out."""
+    """The published leaks of the recorded releases, except those that need a setting which the pools rule out."""
     pools = data.summary.coverage.pools
     may_be_set = {
         "disaggregation_mode": any(role in pool.pool for pool in pools for role in ("prefill", "decode")),
@@ -116,8 +116,8 @@ def _matching_leaks(data: ReportData, group: FindingGroup) -> list[Leak]:
         leak
         for leak in _published_leaks(data)
         if leak.engine == _engine(data, group)
-        and leak.shows_as == group.lead.cause
-        and (leak.setting != "gated_delta_net" or group.lead.recurrent)
+        and leak.shows_as == group.primary.cause
+        and (leak.setting != "gated_delta_net" or group.primary.recurrent)
     ]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvforensics.analysis.results import Finding
-from kvforensics.analysis.reveal.revelation import CONFIDENT, UNSURE
+from kvforensics.analysis.reveal.revelation import UNSURE
 from kvforensics.analysis.views import wording
 from kvforensics.analysis.views.revelation import Revelation
 from kvforensics.report.data import MAX_REVEALS, ReportData
@@ -13,7 +13,6 @@ from kvforensics.text import counted
 
 TITLE = "What data"
 _MAX_CHARACTERS = 10_000
-_SOURCES = {"tokens": "stored tokens", "kv": "stored KV"}
 _SURFACED = {"yes": "It surfaced in the answer", "unknown": "It may have surfaced", "no": "It was not repeated"}
 _NO_TEXT = "No finding is a read of another request's context, so there is no exposed text to show."
 
@@ -66,13 +65,11 @@ def _how_to_reveal(data: ReportData) -> str:
 
 
 def _quoted(finding: Finding, revelation: Revelation) -> Iterator[Block]:
-    tokens = revelation.tokens
-    sources = " and ".join(words for source, words in _SOURCES.items() if (tokens["source"] == source).any())
-    unsure = int((tokens["confidence"] < CONFIDENT).sum())
+    tokens = counted(len(revelation.rows), "token")
     reader = wording.name_and_tenant(finding.reader)
     writer = wording.name_and_tenant(finding.writer)
-    text = f"{reader} could read these {counted(len(tokens), 'token')} of {writer}, taken from {sources}."
-    if unsure:
+    text = f"{reader} could read these {tokens} of {writer}, taken from {revelation.sources}."
+    if unsure := revelation.unsure_count:
         text += f" {UNSURE} stands for the {unsure:,} that are not known for sure."
     yield Heading(f"Text of {finding.id}", 4)
     yield Paragraph(text)

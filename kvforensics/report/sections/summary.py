@@ -84,11 +84,11 @@ def blocks(data: ReportData) -> Iterator[Block]:
 
 def _what_happened(data: ReportData) -> str:
     first, *other_faults = data.groups
-    lead = with_short_names(first.lead)
-    text = f"{wording.what_happened(lead)}. {MECHANISMS[first.mechanism].title}."
-    if lead.first_read.time and data.has_dates:
-        text = f"On {data.format_second(lead.first_read.time).replace(' ', ' at ')} UTC, {text}"
-    if more := mechanisms.responses(data.findings) - 1:
+    primary = with_short_names(first.primary)
+    text = f"{wording.what_happened(primary)}. {MECHANISMS[first.mechanism].title}."
+    if primary.first_read.time and data.has_dates:
+        text = f"On {data.format_second(primary.first_read.time).replace(' ', ' at ')} UTC, {text}"
+    if more := mechanisms.count_responses(data.findings) - 1:
         faults = f", and the capture shows {counted(len(other_faults), 'more fault')}" if other_faults else ""
         text += f" {counted(more, 'more response')} read wrong KV too{faults}."
     return text
@@ -122,7 +122,7 @@ def _answers(data: ReportData) -> Iterator[tuple[str, str, Line]]:
 
 
 def _causes(data: ReportData) -> str:
-    text = sentence(wording.finding_title(data.groups[0].lead))
+    text = sentence(wording.finding_title(data.groups[0].primary))
     _, *others = dict.fromkeys(finding.cause.replace("-", " ") for finding in data.all_examples)
     return f"{text} Also found: {listed(others)}." if others else text
 
