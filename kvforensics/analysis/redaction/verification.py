@@ -18,28 +18,24 @@ class CopyVerifier:
     def __init__(self, original: Analysis, copy: Analysis, stream_copies: list[StreamCopy]) -> None:
         self._original = original
         self._copy = copy
-        # From the copy's request numbers, request ids and pool names back to the original's.
+        # From the copy's request numbers and ids back to the original's.
         self._numbers: dict[int | None, int | None] = {None: None}
         self._names: dict[str | None, str | None] = {None: None}
-        self._pools: dict[str, str] = {}
         for stream_copy, new in zip(stream_copies, copy.streams, strict=True):
             old = stream_copy.stream
             for number, old_number in enumerate(stream_copy.kept, 1):
                 self._numbers[number + new.offset] = original.index.canonical_of(old, old_number)
                 self._names[new.name(number)] = old.name(old_number)
-            self._pools |= {name: old.pool_names[number] for number, name in new.pool_names.items()}
 
     def finding_ids(self, chosen: list[Finding]) -> dict[str, str] | None:
         """Each finding's id in the copy. None unless the chosen are all there, unchanged, and nothing is new."""
         originals = {
-            self._key(old, old.pool, old.reader_number, old.writer_number): old
+            _key(self._original, old, old.reader_number, old.writer_number): old
             for old in self._original.summary.findings
         }
         copied = {}
         for new in self._copy.summary.findings:
-            key = self._key(
-                new, self._pools[new.pool], self._numbers[new.reader_number], self._numbers[new.writer_number]
-            )
+            key = _key(self._copy, new, self._numbers[new.reader_number], self._numbers[new.writer_number])
             old = originals.get(key)
             if old is None or not _is_within(new.positions, old.positions):
                 return None
@@ -48,9 +44,6 @@ class CopyVerifier:
         if not unchanged or self._has_new_hazard():
             return None
         return {old_id: new.id for old_id, new in copied.items()}
-
-    def _key(self, finding: Finding, pool: str, reader: int | None, writer: int | None) -> Hashable:
-        return finding.kind, finding.cause, self._original.index.pool_key(pool), reader, writer
 
     def _is_same(self, old: Finding, new: Finding) -> bool:
         roles = [(role, self._names[name], slots) for role, name, slots in _roles(new)]
@@ -65,6 +58,11 @@ class CopyVerifier:
             # Hazards of a runtime's own kinds get pseudonyms, so they cannot be compared.
             if hazard.kind != "cross-tenant-hit" and hazard.kind in HAZARDS
         )
+
+
+def _key(analysis: Analysis, finding: Finding, reader: int | None, writer: int | None) -> Hashable:
+    """The reader says which server's pool it is. A name does not: a copy cannot tell the pools of two runs apart."""
+    return finding.kind, finding.cause, analysis.index.pool_share(finding.pool).pool_index, reader, writer
 
 
 def _name(request: Party | None) -> str | None:

@@ -11,7 +11,8 @@ from kvforensics.events.model import FIRST_DIGEST, Event, Kind
 from tests.analysis.redaction.rig import all_bytes, events_of, recorded, shape, shapes
 from tests.analysis.reveal.rig import captured, leak, look
 from tests.check.histories import History
-from tests.scenes import A, B, arrive, crowd, end, incident, pool, prefill, read
+from tests.collector.flight import Flight, roomy, traffic
+from tests.scenes import A_HAS_LEFT, A, B, arrive, crowd, end, incident, pool, prefill, read
 from tests.support import KEPT, ROOT, imported, kept
 
 
@@ -120,3 +121,18 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, monkeypatch, capsys, ar
     assert main(["export", "capture", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
     assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("minimal", [True, False])
+def test_findings_that_outlived_the_segments_of_several_runs_are_copied(tmp_path, minimal):
+    folder = tmp_path / "recorder"
+    for reader in ("b", "c"):
+        stale_read = [arrive(reader, B, "beta"), read(reader, 0, 4), end(reader)]
+        Flight(folder, 1_000_000).feed([roomy(), *A_HAS_LEFT[1:], *stale_read]).close()
+    Flight(folder, 1_000_000).feed([roomy(), *traffic(0, 2)]).close()
+    for file in [*sorted(folder.glob("*.h5"))[:-1], folder / "MANIFEST.sha256"]:
+        file.unlink()
+    original = kvforensics.open(folder)
+    assert original.findings.reader.tolist() == ["b", "c"]
+    copy = export_redacted(original, tmp_path / "copy", ["F1", "F2"] if minimal else None, minimal)
+    assert shapes(kvforensics.open(copy)) == shapes(original)
