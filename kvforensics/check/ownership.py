@@ -49,21 +49,30 @@ class SlotOwnership:
         kind = change_kind(event)
         if kind is None:
             return None
-        slots = expand(event.runs)
-        if event.kind == Kind.GROW:
-            requests = event.numbers.repeat(event.runs[:, 1] - event.runs[:, 0])
-        else:
-            requests = np.full(len(slots), event.request)
+        slots = self.set_last_holder(event)
+        requests = np.broadcast_to(_requests(event), len(slots))
         change = HolderChange(kind, slots, requests, self.owner[slots], self.ref_count[slots])
         if kind == Kind.ALLOC:
             self.owner[slots] = requests
-        if event.kind == Kind.ALLOC and not event.request:
-            # No release ever follows this, so it must not count as a reference.
-            self.last_holder[slots] = PREFIX_CACHE
-            return change
-        self.last_holder[slots] = requests
         if kind == Kind.RELEASE:
             self.ref_count[slots] = np.maximum(change.previous_ref_counts - 1, 0)
-        else:
+        elif not _is_for_prefix_cache(event):  # no release ever follows that, so it is no reference
             self.ref_count[slots] = change.previous_ref_counts + 1
         return change
+
+    def set_last_holder(self, event: Event) -> Array:
+        """The part of `feed` that is enough for `last_holder`, at half the cost. Returns the event's slots."""
+        slots = expand(event.runs)
+        self.last_holder[slots] = PREFIX_CACHE if _is_for_prefix_cache(event) else _requests(event)
+        return slots
+
+
+def _is_for_prefix_cache(event: Event) -> bool:
+    return event.kind == Kind.ALLOC and not event.request
+
+
+def _requests(event: Event) -> Array | int:
+    """The request of each slot, or the one of all."""
+    if event.kind == Kind.GROW:
+        return event.numbers.repeat(event.runs[:, 1] - event.runs[:, 0])
+    return event.request

@@ -1,12 +1,16 @@
 """An engine's settings, by the names that it logs them under, and the start-up log that they may come from."""
 
+import math
 from pathlib import Path
+
+import charset_normalizer
 
 from kvforensics.errors import BadInput
 
 EngineSettings = dict[str, str]
 
 _MAX_LOG_BYTES = 1 << 24  # the start-up lines come first
+_ENCODINGS = ["utf_8", "utf_16", "latin_1"]
 
 
 def read_log(path: Path) -> str:
@@ -15,7 +19,8 @@ def read_log(path: Path) -> str:
             data = log.read(_MAX_LOG_BYTES)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}; give the server's start-up log") from None
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", errors="replace")
+    # Any bytes are valid Latin-1, so a log with stray ones is still read.
+    text = str(charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf).best())
     return text.replace("\N{NO-BREAK SPACE}", " ")  # as in a log copied from a web page
 
 

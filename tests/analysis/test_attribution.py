@@ -41,7 +41,7 @@ def test_one_tenant_has_one_row_and_either_name_exports_it(tmp_path):
     logged = [("first", "Beta Corp"), ("victim", "Beta Corp"), ("elsewhere", "Gamma Ltd")]
     capture = opened(tmp_path, {"first": "beta", "victim": None}, logged)
     assert statuses(capture) == {"beta": "exposed", "Gamma Ltd": "unobserved"}
-    assert capture.analysis.attribution.capture_names("Beta Corp") == ["beta"]
+    assert capture.analysis.attribution.capture_name("Beta Corp") == "beta"
     assert "victim" in export(tmp_path, "beta")
     assert "victim" in export(tmp_path, "Beta Corp")
 
@@ -66,7 +66,6 @@ def test_a_log_name_for_several_tenants_gives_none_of_them_a_request(tmp_path, c
     logged = [(name, "Beta Corp") for name in ("first", "second", "victim")]
     capture = opened(tmp_path, {"first": "beta-eu", "second": "beta-us", "victim": None}, logged)
     assert statuses(capture) == {"beta-eu": "possibly exposed", "beta-us": "possibly exposed"}
-    assert capture.analysis.attribution.capture_names("Beta Corp") == ["beta-eu", "beta-us"]
     assert export(tmp_path, "Beta Corp") is None
     assert "is several tenants in the capture" in capsys.readouterr().err
 

@@ -197,6 +197,8 @@ def test_ranks_are_told_as_one_from_summaries_too(tmp_path):
     assert (len(capture.to_dict()["findings"][0]["pools"]), capture.findings.steps.item()) == (2, 1)
     assert not capture.gaps.why.str.contains("ranks").any()
     assert sorted(capture.requests.request) == ["a", "b", "q0", "q1"]
+    copy = kvforensics.open(kvforensics.export_redacted(capture, tmp_path / "copy", minimal=False))
+    assert copy.findings.steps.item() == 1
 
 
 def test_a_summary_has_the_labels_that_came_after_their_request(tmp_path):

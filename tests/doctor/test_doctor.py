@@ -61,6 +61,14 @@ def test_by_a_start_up_log(capsys, tmp_path, log, encoding):
 
 
 @pytest.mark.parametrize(
+    "noise", [b"\0" * 5000, b"\x81\xff\n", "\N{FULL BLOCK}".encode()[:2]], ids=["nul", "stray", "cut"]
+)
+def test_a_log_with_bytes_that_are_no_text(capsys, tmp_path, noise):
+    (tmp_path / "log").write_bytes(noise + b"\n" + LOG.encode() + noise)
+    assert "the pool holds 681,280 tokens" in doctor(capsys, "--log", tmp_path / "log")[1]
+
+
+@pytest.mark.parametrize(
     ("logged", "status"),
     [
         ("'speculative_algorithm': 'FROZEN_KV_MTP', 'attn_cp_size': 1", 3),

@@ -42,7 +42,6 @@ class Attribution:
         self._renamed: dict[str, str] = {}  # a credential's digest, and the log's name for it
         self._capture_names: dict[str, set[str]] = defaultdict(set)  # by the log's name
         self._log_names: dict[str, set[str]] = defaultdict(set)  # by the capture's name
-        self._contested: dict[str, set[str]] = defaultdict(set)  # likewise, by ids that several tenants have
         rows = zip(_column(log, "gateway_id"), _column(log, "request"), _column(log, "tenant"), strict=True)
         for gateway_id, engine_id, tenant in rows:
             request = engine_id or gateway_id
@@ -72,21 +71,13 @@ class Attribution:
             if tenant is not None:
                 info["tenant"] = tenant
                 self._captured.add(tenant)
-        for info, names in zip(infos, logged, strict=True):
-            self.tenants -= names
-            if len(names) > 1 and "tenant" in info:
-                for name in names:
-                    self._contested[name].add(info["tenant"])
-        self.tenants -= self._captured
-        self._note_unclear_names(set().union(*logged))
+        present = set[str]().union(*logged)
+        self.tenants -= present | self._captured
+        self._note_unclear_names(present)
 
     def tenant_of(self, info: Record) -> str | None:
         """After `label`: the tenant of the request with this `info`."""
         return self._tenant(info, self._logged(info))
-
-    def capture_names(self, name: str) -> list[str]:
-        """After `label`: the capture's tenants that a name stands for, be it the log's, the capture's or a digest."""
-        return sorted(self._captured_as(name) or self._contested.get(name, set()))
 
     def capture_name(self, name: str) -> str:
         """The tenant to export for this name. It is refused if the export would list another tenant's requests."""

@@ -1,8 +1,8 @@
 """Limits on the time and memory of a check, by the size of its files. A few hostile bytes could ask for any amount."""
 
+import os
 import time
-
-import psutil
+from pathlib import Path
 
 from kvforensics.check.state import CheckerState
 from kvforensics.events.model import Event, Kind
@@ -17,6 +17,14 @@ MEMORY_A_BYTE = 64
 _MAY_TOUCH_A_WHOLE_POOL = frozenset((Kind.GAP, Kind.COLUMN, Kind.CARRIED))
 
 
+def _resident_bytes() -> int:
+    """0 where the system does not tell. psutil goes by pid, which is wrong if /proc is another PID namespace's."""
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return 0
+
+
 def _touches_whole_pool(event: Event) -> bool:
     if event.kind == Kind.POOL:
         return bool(event.info.get("warm"))
@@ -27,14 +35,13 @@ class CheckLimits:
     def __init__(self, stream: Stream, state: CheckerState) -> None:
         self._stream = stream
         self._state = state
-        self._process = psutil.Process()
         self._is_enforced = all(segment.limited for segment in stream.segments)
         size = sum(segment.size for segment in stream.segments)
         self._max_seconds = SECONDS + SECONDS_A_MEGABYTE * size / 1e6
         self._max_memory = MEMORY + MEMORY_A_BYTE * size
         self._max_pool = POOL_EXTENT_FACTOR * max(segment.max_extent for segment in stream.segments)
         self._seconds_before = self._cpu_seconds()
-        self._memory_before = self._process.memory_info().rss
+        self._memory_before = _resident_bytes()
         self.watched = frozenset[int]([Kind.POOL])  # the kinds of event for which to call `check_event`
 
     def _cpu_seconds(self) -> float:
@@ -59,5 +66,5 @@ class CheckLimits:
             return
         if self._cpu_seconds() - self._seconds_before > self._max_seconds:
             raise self.exceeded(seq, f"takes more than {self._max_seconds:,.0f} s to check")
-        if self._process.memory_info().rss - self._memory_before > self._max_memory:
+        if _resident_bytes() - self._memory_before > self._max_memory:
             raise self.exceeded(seq, f"takes more than {self._max_memory >> 20:,} MiB to check")

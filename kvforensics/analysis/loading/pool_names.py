@@ -8,9 +8,11 @@ from kvforensics.store.joined import node_shares
 
 
 def _identities(stream: CheckedStream) -> dict[int, Hashable]:
-    """A pool keeps its number for all of its collector's run, in every file."""
+    """A pool keeps its number for all of its collector's run. A redacted copy has no run id, so the rank counts too."""
+    results = stream.results
+    ranks = {number: results.sources.get(pool.source, {}).get("rank") for number, pool in results.pools.items()}
     shares = node_shares(stream.stored, pools=stream.pool_names)
-    return {pool: (share.run, own_number) for share in shares for pool, own_number in share.pools.items()}
+    return {pool: (share.run, ranks[pool], own_number) for share in shares for pool, own_number in share.pools.items()}
 
 
 def name_pools(streams: Sequence[CheckedStream]) -> None:

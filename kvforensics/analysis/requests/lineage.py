@@ -56,8 +56,8 @@ class _SlotUses:
 
     def feed(self, event: Event) -> None:
         if event.request != self._request:
-            if event.request and event.kind != Kind.RELEASE and (change := self._others.feed(event)):
-                rows = self._latest_row[change.slots]
+            if event.request and change_kind(event) in (Kind.ALLOC, Kind.SHARE):
+                rows = self._latest_row[self._others.set_last_holder(event)]
                 self._rows["after"][rows[self._rows["after"][rows] == 0]] = event.request
         elif event.kind == Kind.TABLE:
             self._table.update(event)

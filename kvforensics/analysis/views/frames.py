@@ -14,8 +14,10 @@ from kvforensics.analysis.views import wording
 
 
 def _row(result: JsonFields, **tenant_columns: str) -> dict[str, Any]:
-    """Its JSON, with each named party split in two: the id stays, and the tenant goes to the given column."""
-    row = result.to_dict()
+    """Its fields, with each named party split in two: the id stays, and the tenant goes to the given column."""
+    row = dict(vars(result))
+    if "when" in row:
+        row |= vars(row["when"])
     for party_column, tenant_column in tenant_columns.items():
         party = getattr(result, party_column)
         row[party_column] = party.request if party else None
