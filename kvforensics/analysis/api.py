@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from kvforensics.analysis.capture import Capture, PathLike
+from kvforensics.analysis.capture import Capture, PathLike, analysis_of
 from kvforensics.analysis.capture import open as open_capture
 from kvforensics.analysis.comparison import comparing
 from kvforensics.analysis.dataframe import frame
@@ -25,7 +25,7 @@ from kvforensics.store.folder import find_captures
 
 def trigger(capture: Capture) -> Trigger:
     """`condition` is in words and `where` is for `scope`; both are None if nothing separates the requests."""
-    return Trigger(find_trigger(capture.analysis))
+    return Trigger(find_trigger(analysis_of(capture)))
 
 
 def scope(
@@ -41,7 +41,7 @@ def scope(
     date_order: str | None = None,
 ) -> Scope:
     """The responses in `log` that meet `where`, or else the capture's trigger, and the tenants that they could read."""
-    analysis = capture.analysis if capture else None
+    analysis = analysis_of(capture) if capture else None
     found = find_trigger(analysis) if analysis else None
     likely, possible = suspect_conditions(where, found)
     if pool_size is not None and pool_size < 1:
@@ -61,7 +61,7 @@ def export_redacted(
 
     A minimal copy has only the requests that `findings` need: by default, the first of each kind and cause.
     """
-    return export(capture.analysis, Path(folder), findings, minimal).folder
+    return export(analysis_of(capture), Path(folder), findings, minimal).folder
 
 
 class Comparison:

@@ -126,6 +126,13 @@ class Capture:
         return tensors.kv(*self.analysis.pool(pool), np.fromiter(slots, np.int64), step)
 
 
+def analysis_of(capture: Capture) -> Analysis:
+    """For public functions, which users may well give a path in place of a capture."""
+    if not isinstance(capture, Capture):
+        raise BadInput(f"give a capture from kvforensics.open(...), not a {type(capture).__name__}")
+    return capture.analysis
+
+
 def open(
     *paths: PathLike,
     tenants: PathLike | None = None,
@@ -144,6 +151,8 @@ def open(
     """
     if not paths:
         raise BadInput("give at least one capture folder or .h5 file")
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise BadInput("give each path as an argument of its own; for a list, write kvforensics.open(*paths)")
     options = LoadOptions(
         tenants=tenants,
         columns=dict(columns or {}),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.capture import Capture, analysis_of
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.loading.slot_change_log import SlotChangeLog
 from kvforensics.analysis.results import Finding, Moment
@@ -50,9 +50,7 @@ class ScenePool(NamedTuple):
 
 class Scene:
     def __init__(self, capture: Capture) -> None:
-        if not isinstance(capture, Capture):
-            raise BadInput(f"give a capture from kvforensics.open(...), not a {type(capture).__name__}")
-        self.analysis = capture.analysis
+        self.analysis = analysis_of(capture)
         self.clock = Clock.spanning(self.analysis.recorded_streams)
         self.palette = Palette(self.analysis)
         self.findings = [finding for finding in self.analysis.summary.findings if not finding.segment_gone]

@@ -9,7 +9,8 @@ from typing import TextIO
 
 from kvforensics.analysis.capture import Capture
 from kvforensics.errors import BadInput
-from kvforensics.store import atomic_files
+from kvforensics.store import atomic_files, listing, manifest
+from kvforensics.store.folder import PINNED
 from kvforensics.text import printable
 
 
@@ -32,9 +33,12 @@ def _csv_cell(value: object) -> str:
 
 
 def write_private(files: Mapping[Path, bytes], *captures: Capture) -> None:
-    """Writes all of the files or none, and refuses to replace a file of these captures."""
+    """Writes all of the files or none. Refuses the files of these captures, and any that a capture could have."""
     evidence = {os.path.realpath(file) for capture in captures for file in capture.analysis.files}
     for path in files:
-        if os.path.realpath(path) in evidence:
+        target = Path(os.path.realpath(path))
+        if str(target) in evidence:
             raise BadInput(f"{path} is a part of the capture; choose another name")
+        if target.suffix in (listing.SEGMENT_SUFFIX, listing.FINDINGS_SUFFIX) or target.name in (manifest.NAME, PINNED):
+            raise BadInput(f"{path} has the name of a capture's file; choose another name")
     atomic_files.write(files)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import kvforensics
 from kvforensics.analysis import api, custody
-from kvforensics.analysis.capture import Capture, PathLike
+from kvforensics.analysis.capture import Capture, PathLike, analysis_of
 from kvforensics.report import to_html, to_markdown
 from kvforensics.report.data import ReportData
 from kvforensics.report.document import Block, Document, DocumentSection
@@ -48,6 +48,7 @@ def postmortem(
     `notes` is a file of what only a person knows. With `model` the exposed text is quoted, which is logged in `case`.
     `after` is a later capture, by which the report says whether the fault is fixed.
     """
+    analysis_of(capture)  # refuses a path
     notes_file = None if notes is None else Path(notes).expanduser()
     options = ReportOptions(Path(path).expanduser(), notes_file, redact, model, Path(case or ReportOptions.case), after)
     return write_report(capture, options).files

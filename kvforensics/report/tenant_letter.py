@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kvforensics.analysis.capture import Capture
+from kvforensics.analysis.capture import Capture, analysis_of
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.tenants.exposure import distinct_reads, exposures
 from kvforensics.analysis.tenants.notification import TenantStatus, tenant_statuses
@@ -37,7 +37,7 @@ def export_tenant(capture: Capture, tenant: str, path: str | Path) -> None:
     render = {".csv": _csv, ".md": _markdown}.get(path.suffix.lower())
     if render is None:
         raise BadInput(f"cannot tell the format of {path}; end its name in .csv or .md")
-    analysis = capture.analysis
+    analysis = analysis_of(capture)
     if analysis.attribution:
         tenant = analysis.attribution.capture_name(tenant)
     statuses = {status.tenant: status for status in tenant_statuses(analysis) if status.tenant is not None}

@@ -79,3 +79,9 @@ def test_tenants_to_which_the_log_gives_one_id_are_not_unobserved(tmp_path):
 def test_a_log_may_have_the_id_without_the_engines_prefix(tmp_path):
     capture = opened(tmp_path, {"embd-first": None}, [("first", "Acme")])
     assert capture.requests.tenant.tolist() == ["Acme"]
+
+
+def test_a_tenant_to_whom_the_log_gives_an_exposed_request_is_not_ruled_out(tmp_path):
+    captured = {"victim": "acme", "own": "cedar", "other": "dune"}
+    capture = opened(tmp_path, captured, [("victim", "cedar"), ("own", "cedar"), ("other", "dune")])
+    assert statuses(capture) == {"acme": "exposed", "cedar": "possibly exposed", "dune": "ruled out"}

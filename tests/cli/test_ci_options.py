@@ -135,6 +135,8 @@ def test_names_stay_text_in_junit(tmp_path, capsys, command, name, shown):
         ("analyze after/capture --fail-on any,", "knows no hazard ''"),
         ("analyze after/capture --junit empty", "cannot write empty"),
         ("compare before after --junit before/capture/segment-000001.h5", "a part of the capture"),
+        ("analyze after/capture --junit before/capture/segment-000001.h5", "the name of a capture's file"),
+        ("analyze after/capture --junit before/capture/MANIFEST.sha256", "the name of a capture's file"),
     ],
 )
 def test_bad_input_is_named_and_the_evidence_is_untouched(tmp_path, capsys, arguments, message):

@@ -80,6 +80,9 @@ def test_a_short_transfer_alerts_and_the_decode_capture_is_conclusive_alone(clus
     joined = kvforensics.open(sender.close(), receiver.folder)
     assert found(alone) == found(joined) == UNFILLED
     assert alone.to_dict()["coverage"]["unverified"] == [] and alone.gaps.empty and joined.gaps.empty
+    # The summary in the decode capture and the prefill capture's own record are the same request.
+    assert joined.requests.response.nunique() == joined.requests.request.nunique() == 2
+    assert not joined.tenants.why.str.contains("not in this capture").any()
 
 
 @pytest.mark.parametrize("scene", [(sends("a", 1, A, A_BYTES), receives("a", 1, A, A_BYTES)), tail(1, 3)])

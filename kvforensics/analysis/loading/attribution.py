@@ -79,6 +79,10 @@ class Attribution:
         """After `label`: the tenant of the request with this `info`."""
         return self._tenant(info, self._logged(info))
 
+    def also_logged_as(self, tenant: str) -> set[str]:
+        """After `label`: the capture's other tenants with requests that the log gives to a tenant of this name."""
+        return self._capture_names.get(tenant, set()) - {tenant}
+
     def capture_name(self, name: str) -> str:
         """The tenant to export for this name. It is refused if the export would list another tenant's requests."""
         if name in self._captured or name in self.tenants:

@@ -13,7 +13,7 @@ from kvforensics.analysis.loading.attribution import Attribution
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.request_index.ranks import PoolShare, RankMatcher, locate
 from kvforensics.analysis.request_index.records import merge_over_ranks, merge_over_time, requests_in
-from kvforensics.analysis.request_index.responses import group_by_prompt, group_by_response
+from kvforensics.analysis.request_index.responses import group_by_prompt, group_by_response, join_remote_copies
 from kvforensics.analysis.results import Request
 from kvforensics.check.results import RequestResult
 from kvforensics.errors import BadInput
@@ -46,7 +46,7 @@ class RequestIndex:
                 if "response" in result.info:
                     response_labels[number] = result.info["response"]
 
-        self.prompts = group_by_prompt(self.requests.values(), self._receivers)
+        self.prompts = join_remote_copies(group_by_prompt(self.requests.values(), self._receivers), self._remote)
         self.responses = group_by_response(self.prompts, response_labels)
         for response, members in self.responses.items():
             for request in members:

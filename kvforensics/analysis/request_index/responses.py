@@ -37,6 +37,29 @@ def group_by_prompt(requests: Iterable[Request], receivers: dict[int, int]) -> l
     return [*groups.values(), *senders.values()]
 
 
+def join_remote_copies(prompts: list[list[Request]], remote: set[int]) -> list[list[Request]]:
+    """A live peer's summary repeats its requests, with no times. Join each to the original, if only one fits."""
+    if not remote:
+        return prompts
+    matches = defaultdict(list)
+    for group in prompts:
+        for key in {_engine_key(request) for request in group if request.number not in remote}:
+            matches[key].append(group)
+    joined = []
+    for group in prompts:
+        is_copy = remote.issuperset(request.number for request in group)
+        originals = matches[_engine_key(group[0])] if is_copy else []
+        if len(originals) == 1:
+            originals[0].extend(group)
+        else:
+            joined.append(group)
+    return joined
+
+
+def _engine_key(request: Request) -> Hashable:
+    return request.sequence, request.tenant, request.prompt_length
+
+
 def group_by_response(prompts: list[list[Request]], labels: dict[int, str]) -> dict[int, list[Request]]:
     """Join the prompts of one HTTP request, which its front end gave one label. Keys are first requests' numbers."""
     responses: dict[Hashable, list[Request]] = defaultdict(list)

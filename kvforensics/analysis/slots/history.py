@@ -139,7 +139,7 @@ class _SlotHistory:
 
 def slot_history(stream: CheckedStream, pool: int, slot: int) -> pd.DataFrame:
     size = stream.results.pools[pool].info["slots"]
-    if not 0 <= slot < size:
+    if not isinstance(slot, int | float | np.number) or not 0 <= slot < size:
         raise BadInput(f"pool {stream.pool_names[pool]!r} has slots 0 to {size - 1}, not {slot}")
     history = _SlotHistory(stream, pool, slot)
     for event in stream.events(pool):

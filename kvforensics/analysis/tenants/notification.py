@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.coverage.clearing import UNCOMPARED, Clearance
+from kvforensics.analysis.loading.attribution import Attribution
 from kvforensics.analysis.results import JsonFields
 from kvforensics.analysis.tenants.earlier_senders import PossibleSenders, senders_of_exposed, senders_of_unobserved
 from kvforensics.analysis.tenants.exposure import Exposure, distinct_reads, exposures, foreign_reads
@@ -100,6 +101,8 @@ def _statuses(analysis: Analysis, exposed: list[Exposure], earlier: PossibleSend
     evidence = _TenantEvidence(analysis, exposed, earlier)
     rows = [evidence.status(tenant) for tenant in _sorted_names(evidence.tenants())]
     _doubt_if_unnamed_at_risk(rows)
+    if analysis.attribution:
+        _doubt_if_log_disagrees(rows, analysis.attribution)
     return sorted(rows, key=lambda row: STATUSES.index(row.status))
 
 
@@ -215,3 +218,11 @@ def _doubt_if_unnamed_at_risk(rows: list[TenantStatus]) -> None:
     for row in rows:
         if has_placeholder or (has_credential and not key_id_in(row.tenant or "")):
             row.cast_doubt("a request that was or may have been read has no tenant's name, and could be one of its own")
+
+
+def _doubt_if_log_disagrees(rows: list[TenantStatus], attribution: Attribution) -> None:
+    """The capture's tenant counts. But if the log is right, a tenant has requests that are in another's row."""
+    at_risk = {row.tenant for row in rows if row.status in (EXPOSED, POSSIBLY_EXPOSED)}
+    for row in rows:
+        if row.tenant and at_risk & attribution.also_logged_as(row.tenant):
+            row.cast_doubt("the gateway's log gives it requests of another tenant, whose KV was or may have been read")
