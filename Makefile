@@ -32,7 +32,7 @@ test: lint $(PROMETHEUS)
 	$(BIN)/pytest -m "core and not sglang and not vllm or not engine" --numprocesses 2 --dist loadfile
 
 test-quick: .venv/dev-installed
-	$(BIN)/pytest -m "not engine and not slow"
+	$(BIN)/pytest -m "not engine and not slow" --numprocesses 2 --dist loadfile
 
 test-engines: .venv/dev-installed $(SGLANG) $(VLLM) $(PROMETHEUS)
 	$(BIN)/pytest -m engine --numprocesses 2

@@ -103,6 +103,7 @@ def test_commands_on_the_kept_captures_exit_and_print_as_the_page_shows(page, ca
         assert block.output is None or shows(block.output, printed), printed
 
 
+@pytest.mark.slow
 def test_every_command_shown_has_flags_that_exist():
     shown = [command.words for page in PAGES for block in blocks(page, "sh") for command in commands(block)]
     assert len(shown) > 50
@@ -132,6 +133,7 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     broken = []

@@ -18,6 +18,7 @@ KEPT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KEPT)
 def test_they_are_small_and_still_say_what_happened(name):
     files = sorted((ROOT / "captures" / name).rglob("*.h5"))

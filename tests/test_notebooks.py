@@ -51,7 +51,7 @@ def lab(case, *arguments):
 def test_every_notebook_runs_on_every_kept_capture(tmp_path, name):
     outputs = executed(lab(tmp_path / "case", *kept(name).paths), NOTEBOOKS)
     [row] = [line for line in (ROOT / "captures/README.md").read_text().splitlines() if line.startswith(f"| `{name}`")]
-    verdict = row.split("`")[-2].upper()
+    verdict = row.split("|")[3].strip(" `").upper()
     assert f">{verdict}</b>" in shown(outputs["triage"])
     assert all(shown(outputs[each], "image/png") for each in set(NOTEBOOKS) - {"postmortem"})
     assert (tmp_path / "case/postmortem.html").exists()

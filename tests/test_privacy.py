@@ -24,6 +24,7 @@ with kvforensics.Recorder() as recorder:
 """
 
 
+@pytest.mark.slow
 def test_a_flight_recorder_with_a_leak_and_a_restart_stores_only_what_is_listed(tmp_path):
     for _ in range(2):
         flight = Flight(tmp_path, keep=10**7, key=b"k" * 32).feed([roomy(), *A_HAS_LEFT[1:], *traffic(0, 20), ROTATE])

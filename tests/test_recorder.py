@@ -2,6 +2,8 @@ import os
 import signal
 import sys
 
+import pytest
+
 import kvforensics
 from tests.scenes import A, B, incident
 from tests.support import cli, found, imported, run, wait_for
@@ -17,6 +19,7 @@ def serve(recorder, request, tokens, start):
     recorder.end(request)
 
 
+@pytest.mark.slow
 def test_it_gives_what_import_gives(tmp_path):
     with kvforensics.Recorder(tmp_path / "recorded") as recorder:
         for event in incident():
@@ -25,6 +28,7 @@ def test_it_gives_what_import_gives(tmp_path):
     assert kvforensics.open(tmp_path / "recorded").findings.equals(imported(tmp_path, incident()).findings)
 
 
+@pytest.mark.slow
 def test_a_bad_event_is_a_gap_and_a_warning_and_never_an_exception(tmp_path, capsys):
     with kvforensics.Recorder(tmp_path / "capture") as recorder:
         recorder.pool("kv", 8)
@@ -38,6 +42,7 @@ def test_a_bad_event_is_a_gap_and_a_warning_and_never_an_exception(tmp_path, cap
     assert "a write event was refused" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_collector_that_stalls_blocks_nothing_and_what_is_dropped_is_a_gap(tmp_path, monkeypatch):
     monkeypatch.setattr("kvforensics.probe.transport.link._RING_BYTES", 1 << 14)
     with kvforensics.Recorder(tmp_path / "capture") as recorder:
@@ -72,11 +77,13 @@ os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
+@pytest.mark.slow
 def test_a_kill_while_idle_is_a_proper_end_and_a_forked_child_records_nothing(tmp_path):
     cli("capture", "-o", tmp_path / "capture", "--", sys.executable, "-c", SCRIPT, "idle")
     assert kvforensics.open(tmp_path / "capture").verdict == "clean"
 
 
+@pytest.mark.slow
 def test_a_kill_with_a_request_in_flight_cuts_it_short(tmp_path):
     run(sys.executable, "-c", SCRIPT, "busy", tmp_path / "capture")
     capture = kvforensics.open(tmp_path / "capture")
@@ -99,6 +106,7 @@ def test_with_no_path_and_no_capture_it_does_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_neither_the_collector_nor_the_runtime(tmp_path):
     script = """
 import resource, sys, time, kvforensics.probe.transport.link

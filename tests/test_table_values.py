@@ -13,6 +13,7 @@ def capture():
     return kept("incident-0.5.19")
 
 
+@pytest.mark.slow
 def test_an_index_names_the_findings_to_export(capture, tmp_path):
     copy = kvforensics.open(kvforensics.export_redacted(capture, tmp_path / "all", capture.findings.index))
     assert copy.findings.cause.tolist() == capture.findings.cause.tolist()

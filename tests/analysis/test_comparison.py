@@ -34,6 +34,7 @@ def fault_of(comparison):
     return fault
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "outcome", "statuses"),
     [
@@ -69,6 +70,7 @@ def test_one_occasion_is_enough_for_what_struck_every_time_but_is_called_thin(co
     assert "The evidence is thin" in str(comparison)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "after",
     [traffic([100] * 50), traffic([600, 100]), traffic([100, 400, 450], prefill_slots=1000)],
@@ -81,6 +83,7 @@ def test_a_clean_capture_without_the_trigger_proves_nothing(compared, after):
     assert "never occurred in AFTER" in str(comparison)
 
 
+@pytest.mark.slow
 def test_a_trigger_moves_with_the_size_that_it_names(compared):
     assert compared(by_length(), traffic([100, 1001], prefill_slots=1000)).outcome == "fixed"
     comparison = compared(by_length(), [pool(slots=4096, page=1), *traffic([100, 1001])[2:]])
@@ -88,6 +91,7 @@ def test_a_trigger_moves_with_the_size_that_it_names(compared):
     assert "a size that AFTER's engine does not have" in fault_of(comparison)["why"]
 
 
+@pytest.mark.slow
 def test_what_strikes_now_and_then_needs_enough_occasions_to_rule_out_luck(compared):
     before = traffic([8] * 41, faulty={5, 12, 23, 37})
     needed = next(more for more in range(1000) if math.comb(40, 4) / math.comb(40 + more, 4) <= 0.05)
@@ -114,6 +118,7 @@ def test_a_new_fault_comes_first_and_outweighs_one_that_persists(compared):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "outcome"),
     [
@@ -150,6 +155,7 @@ def test_a_witness_that_one_pool_has_lost_is_lost_coverage(compared):
     assert lost == ["pool kv had bytes as a witness in BEFORE, and has not in AFTER"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("after", "outcome"),
     [
@@ -171,6 +177,7 @@ def test_a_replay_needs_the_bystanders_too(compared):
     assert compared([*reproducer(True), *serve("c", 4)], reproducer(False)).outcome == "inconclusive"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("own", "outcome"), [([1, 4], "fixed"), ([1, 1, 1, 4], "fixed"), ([1], "inconclusive")])
 def test_an_engines_own_requests_are_replayed_under_other_ids(compared, own, outcome):
     def warmed_up(faulty, prefix, lengths):
@@ -187,6 +194,7 @@ def ending(faulty, place):
     return timed(events)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "outcome"), [(0, 1, "fixed"), (1, 0, "fixed"), (4, 5, "fixed"), (4, 0, "inconclusive")]
 )
@@ -194,6 +202,7 @@ def test_a_replay_may_differ_in_when_an_end_is_recorded_but_not_in_what_ran_toge
     assert compared(ending(True, before), ending(False, after)).outcome == outcome
 
 
+@pytest.mark.slow
 def test_a_wrong_hit_is_only_proved_fixed_by_a_replay(compared):
     writer = [*prefill("a", A, 0), end("a")]
     before = [pool(), *writer, arrive("b", B), on("share", "b", 0, 4), read("b", 0, 4), *prefill("bystander", A, 8)]
@@ -255,6 +264,7 @@ def test_pools_pair_by_name_and_only_the_first_eight_are_shown(compared):
     assert ("Pool prefill" in str(comparison), "Pool p7" in str(comparison)) == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HOSTILE)
 def test_names_stay_text_in_a_terminal_and_a_notebook(compared, name):
     def shown(name):
@@ -269,6 +279,7 @@ def test_names_stay_text_in_a_terminal_and_a_notebook(compared, name):
         assert "\x1b" not in text
 
 
+@pytest.mark.slow
 def test_a_capture_is_not_compared_with_itself_but_may_be_with_its_copy(tmp_path):
     incident = CAPTURES / "incident-0.5.19"
     with pytest.raises(BadInput, match="on both sides"):

@@ -60,6 +60,7 @@ def test_a_corrupt_read_names_an_ecc_error_that_can_explain_it(tmp_path, second,
     assert ("Faulty memory may explain it" in repr(capture)) == said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("minimal", [True, False])
 def test_a_redacted_copy_keeps_the_samples_and_names_no_gpu_or_process(tmp_path, minimal):
     original = eventful(tmp_path / "capture", gpus=2)

@@ -79,6 +79,7 @@ STORIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("story", STORIES)
 def test_the_second_sender_is_not_ruled_out_and_a_tenant_with_only_the_system_prompt_is(tmp_path, story):
     segments = record(tmp_path, *STORIES[story])
@@ -93,6 +94,7 @@ def test_a_tenant_whose_text_parted_before_the_leaked_positions_is_ruled_out(tmp
     assert statuses(opened(tmp_path, segments[-1:]))["second"] == "ruled out"
 
 
+@pytest.mark.slow
 def test_a_gap_in_the_window_casts_doubt_on_an_earlier_sender_of_the_kv_that_lay_in_the_pool(tmp_path):
     events = [pool(slots=512), *VICTIM, *SECOND, *served("b", [*SYSTEM, 77], "bystander"), *chatter(0), ROTATE]
     events += [*chatter(20), ROTATE]
@@ -104,6 +106,7 @@ def test_a_gap_in_the_window_casts_doubt_on_an_earlier_sender_of_the_kv_that_lay
         assert [statuses(capture)[each] for each in ("second", "bystander")] == ["possibly exposed", "ruled out"]
 
 
+@pytest.mark.slow
 def test_a_finding_that_outlived_its_segment_keeps_the_doubt_and_its_bounds(tmp_path):
     segments = record(tmp_path, [*VICTIM, *SECOND, *chatter(50), ROTATE, *leak()], [], keep=10**7)
     window = opened(tmp_path, [segments[-1], *(tmp_path / "flight").glob("*.findings")])
@@ -114,11 +117,13 @@ def senders(capture):
     return senders_of_exposed(capture.analysis)
 
 
+@pytest.mark.slow
 def test_a_sender_in_a_hole_between_segments_is_found(tmp_path):
     segments = record(tmp_path, [*VICTIM, ROTATE, *SECOND], leak())
     assert senders(opened(tmp_path, [segments[0], segments[-1]])).tenants == {"victim", "second"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("log", "regular"), [("s,second\n", "ruled out"), ("", "possibly exposed")])
 def test_a_gateways_log_names_a_sender_that_the_collector_could_not(tmp_path, log, regular):
     segments = record(tmp_path, [*VICTIM, *served("s", SYSTEM + DOCUMENT, None)], leak())
@@ -142,6 +147,7 @@ def test_a_sender_whose_engine_has_stopped_is_found(tmp_path):
     assert senders(opened(tmp_path, segments[-1:])) == PossibleSenders(frozenset({"second"}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "anyone"), [(b"k" * 32, True), (None, False)])
 def test_an_earlier_run_that_is_left_out_matters_if_it_had_the_same_key(tmp_path, key, anyone):
     Flight(tmp_path / "flight", key=key).feed([pool(slots=512), *SECOND]).close()
@@ -150,6 +156,7 @@ def test_an_earlier_run_that_is_left_out_matters_if_it_had_the_same_key(tmp_path
     assert senders(opened(tmp_path, segments[-1:])).anyone == anyone
 
 
+@pytest.mark.slow
 def test_a_redacted_copy_of_a_window_keeps_the_doubt_and_no_name(tmp_path):
     window = opened(tmp_path, record(tmp_path, [*VICTIM, *SECOND], leak())[-1:])
     copy = kvforensics.open(kvforensics.export_redacted(window, tmp_path / "copy", minimal=False))
@@ -188,6 +195,7 @@ class Traffic:
         return {self.tree.senders[each].get("tenant") for each in self.tree.may_have_sent(ids)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [10**4, 10**5, 10**6, 10**9])
 @pytest.mark.parametrize("seed", range(5))
 def test_no_sender_is_ever_lost_however_little_room_there_is(keep, seed):
@@ -208,6 +216,7 @@ def test_no_sender_is_ever_lost_however_little_room_there_is(keep, seed):
         assert truth <= possible or (None in possible and keep <= 10**5)
 
 
+@pytest.mark.slow
 def test_a_flood_from_one_tenant_costs_only_that_tenant_its_acquittal():
     chance = random.Random(0)
     traffic = Traffic(keep=10**6)

@@ -78,6 +78,7 @@ def test_a_reader_that_sends_back_what_it_read_does_not_clear_its_victim(tmp_pat
     assert imported(tmp_path / "again", [*leak(), *pasted]).explain("acme-1").outcomes == ["was-read"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cell", "status"), [("-", "possibly exposed"), ("NULL", "possibly exposed"), ("acme ", "exposed")]
 )
@@ -130,6 +131,7 @@ def test_nobody_is_ruled_out_while_a_read_is_unaccounted_for(tmp_path, events, w
     assert (unattributed.private_tokens + unattributed.unknown_tokens).tolist() == {"1": [], "n": [1], "o": [7]}[why[0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("request_id", "outcomes", "status"),
     [
@@ -195,6 +197,7 @@ def test_an_id_that_vllm_was_given_is_found_without_its_prefix(tmp_path):
     assert kvforensics.open(tmp_path / "capture", tenants=tmp_path / "log.jsonl").requests.tenant.item() == "acme"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["csv", "md"])
 @pytest.mark.parametrize(
     ("tenant", "fact"),

@@ -28,6 +28,7 @@ def capture(tmp_path):
     return kvforensics.open(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cmpl-7", "7", "msg_1", "first", "own-id", "second"])
 def test_each_id_leads_to_the_sample_that_leaked(capture, name):
     answer = capture.explain(name).to_dict()

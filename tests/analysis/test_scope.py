@@ -96,6 +96,7 @@ LOGGED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logged", LOGGED)
 @pytest.mark.parametrize("policy", ["lifo", "fifo", "cached"])
 @pytest.mark.parametrize("seed", [0, 1])
@@ -158,6 +159,7 @@ def test_a_capture_without_a_trigger_rules_nobody_out(log):
     assert result.estimated_responses.estimate.tolist() == ["possible"] * 8
 
 
+@pytest.mark.slow
 def test_without_a_capture(log):
     where = "prompt_tokens > 256"
     assert tenants(scope(log, where=where)) == {"early", "filler", "?", "elsewhere"}

@@ -33,6 +33,7 @@ def watched(seed):
     return [each | {"t": START + index} for index, each in enumerate(events)], states
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("compiled_from", [0, 10**9], ids=["compiled", "plain"])
 def test_writers_claims_and_counts_are_the_twins(tmp_path, monkeypatch, seed, compiled_from):
@@ -55,6 +56,7 @@ def test_writers_claims_and_counts_are_the_twins(tmp_path, monkeypatch, seed, co
             assert 0 <= sum(bool(writer) and not held for writer, held in state) - row.unscrubbed <= row.unobserved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KEPT)
 def test_tracing_changes_no_result_and_may_be_put_off(name):
     traced = kept(name)
@@ -63,6 +65,7 @@ def test_tracing_changes_no_result_and_may_be_put_off(name):
     assert later.health.equals(traced.health)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(1, 9))
 def test_a_context_is_wrong_exactly_where_the_twin_says(tmp_path, seed):
     events = list(spelled_out(History(seed, mischief=0.25, length=70).events))

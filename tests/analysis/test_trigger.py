@@ -47,6 +47,7 @@ def test_the_incident_is_a_prompt_too_long_for_the_prefill_pool():
     assert "evidence is thin" in repr(found).splitlines()[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "affected", "said"),
     [
@@ -62,6 +63,7 @@ def test_no_trigger_is_made_up_for_other_captures(name, affected, said):
     assert repr(found).splitlines()[0].startswith(said)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "words"),
     [
@@ -83,6 +85,7 @@ def test_a_planted_rule_is_found(tmp_path, rule, words):
     assert (found["evidence"], found["missed"], found["spared"]) == ("firm", [], [])
 
 
+@pytest.mark.slow
 def test_exceptions_are_named_and_rule_nobody_out(tmp_path):
     requests = [*traffic(lambda length, _: length > 300), (20, "a", True), (900, "b", False)]
     found = trigger(served(tmp_path, requests))
@@ -92,6 +95,7 @@ def test_exceptions_are_named_and_rule_nobody_out(tmp_path):
     assert repr(found).splitlines()[2:] == ["Affected without it: r120.", "Unaffected despite it: r121."]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [0.04, 0.1, 0.5])
 def test_requests_hit_at_random_have_no_trigger(tmp_path, share):
     rng = random.Random(2)

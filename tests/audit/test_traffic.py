@@ -35,6 +35,7 @@ def chooser(limits, seed=0, skipped=()):
     return ScenarioChooser(possible, limits, IdGenerator(seed), seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limits", LIMITS)
 def test_only_the_scenarios_of_edges_and_rejections_ask_for_more_than_fits(limits):
     for name, traffic in itertools.islice(chooser(limits), 400):

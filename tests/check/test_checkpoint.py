@@ -79,6 +79,7 @@ def nobody_is_forgotten(monkeypatch):
     monkeypatch.setattr(checkpoint, "_RECENT", 1000)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("nobody_is_forgotten")
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 192, 12))])
 def test_it_agrees_with_the_twin_wherever_it_restarts(first):

@@ -24,6 +24,7 @@ def test_every_report_has_an_answer():
     assert {path.name for path in REPORTS.glob("*.jsonl")} == set(EXPECTED)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("both_ways")
 @pytest.mark.parametrize("name", EXPECTED)
 def test_report(tmp_path, name):
@@ -60,6 +61,7 @@ def witnesses(events, restart_after=None):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, expected in EXPECTED.items() if "kind" in expected])
 def test_a_finding_and_its_witness_survive_a_checkpoint_at_any_line(name):
     events = events_of(name)

@@ -83,6 +83,7 @@ OTHER_ADAPTER = arrive("b", ACME, context="lora")
 WRONG_KEY = [("foreign-read", "cache-key", "b", "a", ALL)]
 
 
+@pytest.mark.slow
 @routes
 @styles
 def test_a_key_that_omits_the_adapter(tmp_path, route, how):

@@ -109,6 +109,7 @@ def both_ways(request, monkeypatch):
     monkeypatch.setattr("kvforensics.check.checker.COMPILED_FROM", int(request.param == "compiled"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(50, SEEDS, 50))])
 def test_they_agree(first, both_ways):
     for seed in range(first, first + 50):
@@ -116,6 +117,7 @@ def test_they_agree(first, both_ways):
         assert checked(events) == expected, f"seed {seed}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(30, 300, 30))])
 def test_they_agree_on_fingerprints_and_transfers(first, both_ways):
     for seed in range(first, first + 30):
@@ -183,6 +185,7 @@ def test_they_agree_on_rare_sequences(both_ways):
         assert checked(events) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(50, 300, 50))])
 def test_they_agree_on_copies_of_copies_and_on_recurrent_states(first, both_ways):
     for seed in range(first, first + 50):
@@ -190,6 +193,7 @@ def test_they_agree_on_copies_of_copies_and_on_recurrent_states(first, both_ways
         assert checked(events) == expected, f"seed {seed}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("runtime", "seeds"), [(History, 40), (HistoryWithBytes, 20)])
 def test_a_runtime_that_behaves_is_never_accused(both_ways, runtime, seeds):
     for seed in range(seeds):

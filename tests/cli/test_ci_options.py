@@ -33,6 +33,7 @@ def junit():
     return cases
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after", "outcome", "status", "not_passed"),
     [
@@ -62,6 +63,7 @@ def test_compare_exits_with_the_outcome(tmp_path, capsys, before, after, outcome
     assert junit() == dict.fromkeys(names, "passed") | not_passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("events", "status", "reads", "observed", "hazard"),
     [
@@ -80,6 +82,7 @@ def test_analyze_passes_only_what_was_observed(tmp_path, events, status, reads, 
     assert Path("results.xml").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "status"),
     [
@@ -98,6 +101,7 @@ def test_only_the_hazards_named_fail_and_the_verdict_stays(tmp_path, capsys, opt
     assert ("failed by --fail-on: 1 x cross-tenant-hit" in printed.err) == bool(status)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after", "status"), [(RISKY, CLEAN, 0), (RISKY, RISKY, 1)])
 def test_compare_fails_on_the_hazards_of_after(tmp_path, before, after, status):
     both(tmp_path, before, after)
@@ -106,6 +110,7 @@ def test_compare_fails_on_the_hazards_of_after(tmp_path, before, after, status):
     assert hazards == {f"no hazard {kind}": "passed" for kind in HAZARDS} | {NO_HIT: ["passed", "failure"][status]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [COMPARE, ["analyze", "after/capture"]], ids=["compare", "analyze"])
 @pytest.mark.parametrize(
     ("name", "shown"),
@@ -123,6 +128,7 @@ def test_names_stay_text_in_junit(tmp_path, capsys, command, name, shown):
     assert "\x1b" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -10,6 +10,7 @@ from tests.scenes import A_HAS_LEFT, B_ARRIVES, incident, pool, read
 from tests.support import CLI, cli, imported, started, stored_bytes, write_events
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("events", "verdict", "status"),
     [
@@ -27,6 +28,7 @@ def test_analyze_exits_with_the_verdict(tmp_path, capsys, events, verdict, statu
     assert json.loads(capsys.readouterr().out) == capture.to_dict()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -59,6 +61,7 @@ def test_a_fault_of_our_own_exits_with_4_and_quotes_no_data(tmp_path, monkeypatc
     assert "secret" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_import_from_standard_input_then_report(tmp_path):
     events = write_events(tmp_path / "events", incident()).read_text()
     assert cli("import", "-", "-o", "capture", input=events, cwd=tmp_path).returncode == 0
@@ -67,6 +70,7 @@ def test_import_from_standard_input_then_report(tmp_path):
     assert (tmp_path / "post mortem-timeline.png").exists()
 
 
+@pytest.mark.slow
 def test_a_command_with_no_engine_keeps_its_streams_and_status_and_is_never_clean(tmp_path):
     process = cli("capture", "-o", tmp_path / "capture", "--", "sh", "-c", "cat; echo err >&2; exit 7", input="in")
     assert (process.returncode, process.stdout) == (7, "in")
@@ -75,6 +79,7 @@ def test_a_command_with_no_engine_keeps_its_streams_and_status_and_is_never_clea
     assert kvforensics.open(tmp_path / "capture").verdict == "inconclusive"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_signals_are_passed_on(tmp_path, number):
     script = (
@@ -86,6 +91,7 @@ def test_signals_are_passed_on(tmp_path, number):
         assert process.wait(60) == 42
 
 
+@pytest.mark.slow
 def test_the_commands_own_sitecustomize_runs_and_nothing_of_ours_starts(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MINE = True")
     script = """
@@ -96,6 +102,7 @@ print(sitecustomize.MINE, threading.active_count(), [m for m in sys.modules if m
     assert cli(*command, env={"PYTHONPATH": str(tmp_path)}).stdout == "True 1 []\n"
 
 
+@pytest.mark.slow
 def test_a_key_file_is_made_once_kept_private_and_kept_out_of_the_capture(tmp_path):
     def key_id(name, *options):
         cli("capture", "-o", name, *options, "--", "true", cwd=tmp_path)

@@ -23,6 +23,7 @@ def tenants_of(*folders):
     return dict(zip(requests.request, requests.tenant, strict=True))
 
 
+@pytest.mark.slow
 def test_by_default_a_credential_keeps_its_name_over_a_restart_and_can_be_looked_up(tmp_path):
     folder = tmp_path / "flight"
     home = {"XDG_STATE_HOME": str(tmp_path / "state")}
@@ -53,6 +54,7 @@ def test_by_default_a_credential_keeps_its_name_over_a_restart_and_can_be_looked
         assert "secret-token" not in refused.stderr
 
 
+@pytest.mark.slow
 def test_nodes_agree_on_a_name_only_under_one_key(tmp_path):
     for node, key in (("a", "shared"), ("b", "shared"), ("c", "own")):
         record(tmp_path / node, [call(node, TOKEN)], *HEADER, "--key-file", tmp_path / key)

@@ -20,6 +20,7 @@ def limited(size):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1000, 100_000, 500_000], ids=["the header", "the first events", "later ones"])
 def test_import_says_why_and_can_be_tried_again(tmp_path, size):
     events = write_events(tmp_path / "events.jsonl", crowd(3000))
@@ -52,6 +53,7 @@ except BadInput as error:
 """
 
 
+@pytest.mark.slow
 def test_a_recorder_says_why_and_can_be_tried_again(tmp_path):
     folder = tmp_path / "capture"
     done = run(sys.executable, "-c", RECORDING, folder, **limited(1000))

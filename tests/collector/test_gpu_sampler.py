@@ -245,6 +245,7 @@ def test_a_lost_gpu_warns_once_and_leaves_the_other_sampled(nvml, tmp_path):
     assert gpus(capture)[uuid(1)]["peak_memory_used"] == 7 * GIB
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at_the_start", [False, True])
 @pytest.mark.parametrize(("trouble", "why"), [({"failure": 999}, "Unknown Error"), ({"hang": 1}, "no answer")])
 def test_trouble_is_a_stretch_without_samples(nvml, tmp_path, monkeypatch, trouble, why, at_the_start):

@@ -17,6 +17,7 @@ def from_bytes(folder, data):
     return kvforensics.open(folder / "capture")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data",
     [
@@ -42,6 +43,7 @@ def test_a_number_is_the_same_request_as_its_digits(tmp_path, spelling):
     assert capture.findings.reader.tolist() == ["17"]
 
 
+@pytest.mark.slow
 def test_a_prompt_of_a_million_tokens_in_pages_of_one(tmp_path):
     runs = [[slot, slot + 1] for slot in range(2**20, 0, -1)]
     events = [pool(slots=2**21, page=1), arrive("a", range(2**20)), write("a", 0, 0) | {"slots": runs}]

@@ -20,6 +20,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_random_keys_are_taken(spelling):
     chance = random.Random(0)

@@ -31,6 +31,7 @@ def test_two_servers_may_use_one_id():
     assert [labels.claim(7, port, "same", 2.0).get("tenant") for port in (8000, 8001, 8002)] == ["acme", "beta", None]
 
 
+@pytest.mark.slow
 def test_an_id_that_is_made_after_the_request_has_ended_is_the_clients(tmp_path):
     headers = {"X-Tenant": "acme", "X-Request-Id": "ticket"}
     calls = [{"name": "own", "headers": headers, "reply": '{"id":"msg_1"}'}, {"name": "other"}]
@@ -41,6 +42,7 @@ def test_an_id_that_is_made_after_the_request_has_ended_is_the_clients(tmp_path)
         assert [each["tenant"] for each in capture.explain(name).to_dict()["requests"]] == ["acme"]
 
 
+@pytest.mark.slow
 def test_a_request_that_runs_on_another_host_gets_its_tenant_when_both_captures_are_read(tmp_path):
     call = {"name": "far", "headers": {"X-Tenant": "acme"}}
     record(tmp_path / "front", [{"name": "near"}, call | {"served": False}], "--tenant-header", "X-Tenant")
@@ -49,6 +51,7 @@ def test_a_request_that_runs_on_another_host_gets_its_tenant_when_both_captures_
     assert requests.dropna(subset="tenant")[["request", "tenant"]].values.tolist() == [["far", "acme"]]
 
 
+@pytest.mark.slow
 def test_a_request_that_is_passed_on_just_before_recording_starts_gets_its_tenant(tmp_path):
     call = {"name": "early", "headers": {"X-Tenant": "acme"}, "start": str(tmp_path / "capture")}
     record(tmp_path / "capture", [call], "--tenant-header", "X-Tenant", "--standby")

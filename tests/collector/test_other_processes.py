@@ -116,6 +116,7 @@ def test_the_real_proc_is_read_rightly(monkeypatch):
         assert ProcessScan(engine).others([*engine, helper, stranger], engine) == (1, (stranger,))
 
 
+@pytest.mark.slow
 def test_a_recorded_process_is_known_by_its_ring(tmp_path, monkeypatch):
     monkeypatch.setattr(other_processes, "_HOST_NAMESPACE", "elsewhere")
     with kvforensics.Recorder(tmp_path / "capture"):

@@ -118,6 +118,7 @@ def full_disk(monkeypatch):
 # What a summary holds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, 5, 6, 7, 9))])
 def test_the_findings_of_a_random_history_are_the_same_without_its_segment(tmp_path, seed):
     events = history(seed)[0]
@@ -137,6 +138,7 @@ def test_the_findings_of_a_random_history_are_the_same_without_its_segment(tmp_p
     assert flight.warnings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3))])
 def test_each_finding_is_given_once_whichever_segments_are_left(tmp_path, seed, monkeypatch):
     monkeypatch.setattr("kvforensics.check.checkpoint._RECENT", 1000)
@@ -173,6 +175,7 @@ def test_a_real_engines_findings_are_the_same_without_their_segment(tmp_path, na
     assert (told(alone), exposed(alone)) == (told(whole), exposed(whole))
 
 
+@pytest.mark.slow
 def test_a_finding_that_goes_on_past_a_checkpoint_is_one_finding(tmp_path):
     reads = [arrive("b", B, "beta"), read("b", 0, 4), ROTATE, read("b", 0, 4), ROTATE, read("b", 0, 4), end("b")]
     files = Flight(tmp_path / "whole", KEEP).feed([*START, *reads]).close()
@@ -186,6 +189,7 @@ def test_a_finding_that_goes_on_past_a_checkpoint_is_one_finding(tmp_path):
         assert found(kvforensics.open(*with_a_hole)) == [LEAK]
 
 
+@pytest.mark.slow
 def test_ranks_are_told_as_one_from_summaries_too(tmp_path):
     for rank in range(2):
         flight = Flight(tmp_path / f"host{rank}", KEEP, source={"server": "s", "rank": rank, "ranks": 2})
@@ -221,6 +225,7 @@ def test_a_summary_is_not_read_while_its_segment_is_there(tmp_path):
     assert kvforensics.open(tmp_path).to_dict() == kvforensics.open(*files).to_dict()
 
 
+@pytest.mark.slow
 def test_it_says_whose_text_it_was(tmp_path):
     own_copy = [*prefill("c", A, 8, "cedar"), on("release", "c", 8, 12), end("c")]
     same_start = [*prefill("d", [*A[:2], 7, 8], 16, "delta"), on("release", "d", 16, 20), end("d")]
@@ -274,6 +279,7 @@ def test_every_command_gives_a_finding_whose_segment_has_gone(tmp_path, capsys):
     assert found(kvforensics.open(tmp_path / "later")) == found(kvforensics.open(flight.folder, since=after)) == []
 
 
+@pytest.mark.slow
 def test_a_window_has_only_the_kept_findings_of_its_time(tmp_path):
     flight = Flight(tmp_path / "whole", KEEP).feed(START)
     marks = [mark()]
@@ -298,6 +304,7 @@ def test_a_killed_collectors_finding_outlives_its_segment(tmp_path):
     assert (found(capture), statuses(capture)["acme"]) == ([LEAK], "exposed")
 
 
+@pytest.mark.slow
 def test_the_summary_stands_in_for_a_damaged_segment(tmp_path):
     first, _ = Flight(tmp_path, KEEP).feed([*START, *traffic(0, 20), *leak(), ROTATE, *traffic(20, 22)]).close()
     os.truncate(first, first.stat().st_size * 2 // 3)
@@ -306,6 +313,7 @@ def test_the_summary_stands_in_for_a_damaged_segment(tmp_path):
     assert capture.gaps.why.str.contains("damaged").any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["cut", "flipped", "removed"])
 def test_a_findings_file_that_was_tampered_with_is_a_gap(tmp_path, harm):
     first, _ = Flight(tmp_path, KEEP).feed([*START, *leak(), ROTATE, *traffic(0, 2)]).close()
@@ -401,6 +409,7 @@ def test_when_summaries_overflow_the_worst_stay_and_the_rest_are_counted(tmp_pat
 # A full disk
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [KEEP, None])
 def test_a_finding_is_on_disk_when_it_is_told_although_the_disk_is_full(tmp_path, full_disk, keep):
     flight = Flight(tmp_path, keep).feed(START)
@@ -432,6 +441,7 @@ def test_a_collector_says_so_if_it_ends_with_findings_unwritten(tmp_path, full_d
     assert "some findings that were alerted on are not in it" in flight.warnings[-1][1]
 
 
+@pytest.mark.slow
 def test_a_full_disk_takes_the_mildest_segments_first_and_never_the_worst(tmp_path, full_disk):
     flight = Flight(tmp_path, 100 * KEEP).feed(START)
     for fault in (leak("within", "acme"), blank_read("blank"), leak("across"), [], [], []):

@@ -44,6 +44,7 @@ def timeless(capture):
     return stripped([capture.to_dict(), [request.to_dict() for request in capture.analysis.requests]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))])
 def test_consecutive_segments_read_as_if_there_were_one(tmp_path, seed, monkeypatch):
     monkeypatch.setattr("kvforensics.check.checkpoint._RECENT", 1000)
@@ -63,6 +64,7 @@ def window(tmp_path):
     return kvforensics.open(tmp_path / "capture"), kvforensics.open(files[-1])
 
 
+@pytest.mark.slow
 def test_a_writer_from_before_the_window_is_named_with_the_same_witness(window):
     whole, late = window
     assert found(late) == found(whole) == [LEAK]
@@ -73,6 +75,7 @@ def test_a_writer_from_before_the_window_is_named_with_the_same_witness(window):
     assert "does not cover" not in repr(whole)
 
 
+@pytest.mark.slow
 def test_every_answer_knows_of_that_writer(window):
     _, late = window
     assert late.tenants.set_index("tenant").status.to_dict()["acme"] == "exposed"
@@ -125,12 +128,14 @@ def test_a_finding_that_goes_on_past_a_checkpoint_is_told_once(tmp_path):
     assert flight.alerts == [LEAK[:4], (*LEAK[:2], "c", "a")]
 
 
+@pytest.mark.slow
 def test_a_missing_segment_is_a_gap_unless_it_is_the_oldest(tmp_path):
     files = Flight(tmp_path).feed([roomy(), *traffic(0, 2), ROTATE, *traffic(2, 4), ROTATE, *traffic(4, 6)]).close()
     verdicts = [kvforensics.open(*files[:index], *files[index + 1 :]).verdict for index in range(3)]
     assert verdicts == ["clean", "inconclusive", "inconclusive"]
 
 
+@pytest.mark.slow
 def test_a_gap_that_lasts_is_carried_and_one_that_has_passed_is_not(tmp_path):
     for lasting, verdict in ((True, "inconclusive"), (False, "clean")):
         flight = Flight(tmp_path / verdict).feed([roomy()])
@@ -190,6 +195,7 @@ def test_a_change_between_two_runs_shows_in_the_second_ones_manifest(tmp_path):
     assert kvforensics.verify(tmp_path)["changed"] == [first.name]
 
 
+@pytest.mark.slow
 def test_what_the_collector_remembers_does_not_grow(tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "_MAX_REQUESTS", 50)
     flight = Flight(tmp_path).feed([roomy(8), *traffic(0, 400, 8)])
@@ -254,6 +260,7 @@ def test_a_segment_that_has_gone_is_named(tmp_path):
         capture.lineage("a")
 
 
+@pytest.mark.slow
 def test_export_copies_a_window_out_of_a_running_recorder(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(pipeline, "_COMMIT_SECONDS", 0)
     flight = Flight(tmp_path / "running", KEEP)

@@ -27,6 +27,7 @@ def test_live(tmp_path):
     check_run(cli("demo", cwd=tmp_path), tmp_path / "captures/demo-run")
 
 
+@pytest.mark.slow
 def test_recorded_and_a_second_run_leaves_the_first_alone(tmp_path):
     check_run(cli("demo", "--recorded", cwd=tmp_path), tmp_path / "captures/demo-run")
     (tmp_path / "captures/demo-run/triage.ipynb").write_text("my notes")

@@ -237,6 +237,7 @@ def script(python, head):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "head",
     [
@@ -265,6 +266,7 @@ def test_a_script_that_names_no_python_is_refused(capsys, python):
     assert not python.with_name("started").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("packages", "arguments", "answer"),
     [

@@ -51,6 +51,7 @@ SAVED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", SAVED)
 def test_every_way_of_saving_gives_the_same_table(read, form):
     log = read(SAVED[form])

@@ -11,6 +11,7 @@ def column(*cells):
     return pd.Series(cells, dtype="string[pyarrow]", name="c")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell",
     [
@@ -32,6 +33,7 @@ def test_times_that_name_their_zone(cell):
     assert (parse_times(column(cell), notes, "Asia/Tokyo").tolist(), notes) == ([MOMENT], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell",
     [

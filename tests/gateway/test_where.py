@@ -18,6 +18,7 @@ def log(tmp_path):
     return read_log(tmp_path / "log")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("condition", "expected"),
     [
@@ -43,6 +44,7 @@ def test_conditions_are_true_false_or_open(log, condition, expected):
     assert "".join("?" if each is pd.NA else "ny"[int(each)] for each in select(log, condition, [])) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("condition", "message"),
     [

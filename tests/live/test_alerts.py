@@ -46,6 +46,7 @@ def test_the_command_gets_the_line_on_its_standard_input_and_nowhere_else(cluste
     assert not (cluster.folder / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "failure"),
     [("exit 3", "status 3"), ("/no/such/program", "status 127"), ("sleep 600 & wait", "ended after 0.3 s")],
@@ -58,6 +59,7 @@ def test_a_command_that_fails_is_a_warning(cluster, monkeypatch, command, failur
     assert warning["kind"] == "on-finding" and failure in warning["message"]
 
 
+@pytest.mark.slow
 def test_a_slow_command_holds_up_nothing_and_its_queue_is_bounded(cluster, monkeypatch):
     monkeypatch.setattr(sinks, "_MAX_QUEUED", 30)
     gate = cluster.folder / "gate"
@@ -92,6 +94,7 @@ def test_a_full_standard_error_stalls_nothing_and_loses_nothing(cluster, monkeyp
         assert [next(readers) for _ in range(3)] == ["r0", "r1", "r2"]
 
 
+@pytest.mark.slow
 def test_a_storm_is_bounded_and_counted_and_hides_no_other_kind(cluster, monkeypatch):
     monkeypatch.setattr(writer, "_FINDING_RATE", (200, 0.0))
     node = cluster.node()

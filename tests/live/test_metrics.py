@@ -37,6 +37,7 @@ def positions(requests, field):
     return sum(count(np.array(each, np.int64).reshape(-1, 2)) for each in requests[field])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_live_and_offline_agree(cluster, seed):
     node = cluster.node()

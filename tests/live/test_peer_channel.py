@@ -162,6 +162,7 @@ def test_a_handshake_that_trickles_does_not_extend_its_deadline(socket_pair):
     assert "does not answer" in str(failure(link.server))
 
 
+@pytest.mark.slow
 def test_a_peer_that_does_not_read_blocks_nothing_and_loses_nothing(socket_pair):
     near, far = socket_pair()
     near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)

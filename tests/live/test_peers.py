@@ -108,6 +108,7 @@ def test_a_sender_that_sent_anothers_kv_is_caught_where_only_it_knows_whose(clus
     assert receiver.lines()[0]["writer"] == {"request": "a", "tenant": "acme"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rotate", [False, True])
 def test_a_late_write_names_both_requests(cluster, rotate):
     slow, quick, receiver = linked(cluster, senders=2)
@@ -123,6 +124,7 @@ def test_a_late_write_names_both_requests(cluster, rotate):
     assert found(kvforensics.open(slow.close(), quick.close(), receiver.folder)) == LATE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", [True, False])
 @pytest.mark.parametrize("before_the_receipt", [False, True])
 def test_a_late_write_whose_bytes_outrun_the_senders_word(cluster, last, before_the_receipt):
@@ -159,6 +161,7 @@ def test_an_abandoned_transfer_that_never_arrives_starts_no_wait(cluster, monkey
     assert kvforensics.open(receiver.close()).verdict == "clean"
 
 
+@pytest.mark.slow
 def test_waits_do_not_add_up_and_what_was_not_heard_is_unverified(cluster, impatient):
     _, receiver = linked(cluster)
     engine = started(receiver)
@@ -186,6 +189,7 @@ def test_an_id_that_is_used_again_is_not_answered_with_the_old_reply(cluster):
     assert kvforensics.open(receiver.close()).verdict == "clean"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_bytes", [True, False])
 def test_an_old_reply_that_comes_too_late_accuses_nobody(cluster, impatient, with_bytes):
     sender, receiver = linked(cluster)
@@ -250,6 +254,7 @@ def test_a_peer_that_stops_or_dies_is_silent_until_it_is_back(cluster, quick_to_
     assert "Connection refused" in receiver.lines()[2]["message"]
 
 
+@pytest.mark.slow
 def test_a_name_is_followed_as_its_addresses_change(cluster, monkeypatch, quick_to_worry):
     port = local().port
     hosts = []
@@ -271,6 +276,7 @@ def test_a_host_with_two_kinds_of_address_is_one_peer():
     assert resolver.resolve(HostPort("localhost", 1)) == [HostPort("127.0.0.1", 1)]
 
 
+@pytest.mark.slow
 def test_the_wrong_port_is_named_as_such(cluster, quick_to_worry):
     receiver = cluster.node("decode", peers=(cluster.node("prefill").options.metrics,))
     assert cluster.until(receiver.lines)[0]["kind"] == "silent-peer"

@@ -10,6 +10,7 @@ from tests.scenes import named, pool
 pytestmark = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 
 
+@pytest.mark.slow
 def test_each_side_has_its_bar_and_only_wrong_reads_are_red(tmp_path):
     after = timed([*reproducer(False), *hit_across_tenants()])
     figure = plot_comparison(compare(*both(tmp_path, reproducer(True), after)))
@@ -20,6 +21,7 @@ def test_each_side_has_its_bar_and_only_wrong_reads_are_red(tmp_path):
     assert [bar.get_gid() for bar in bars if to_hex(bar.get_edgecolor()) == RED] == ["BEFORE that read wrong KV"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("after", "shown"),
     [

@@ -33,6 +33,7 @@ def test_there_is_no_strip_without_samples(tmp_path):
         assert kvforensics.timeline(capture).gpus is None
 
 
+@pytest.mark.slow
 def test_the_strip_shows_memory_errors_and_strangers_and_follows_the_zoom(tmp_path):
     figure = kvforensics.timeline(eventful(tmp_path / "capture"), whole=True)
     has = drawn(figure)

@@ -29,6 +29,7 @@ def every_picture(capture):
     yield from (kvforensics.plot_context(capture, int(number)) for number in capture.requests.index[-1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "events",
     [
@@ -46,6 +47,7 @@ def test_odd_captures_draw(tmp_path, events):
     assert all(texts(figure) for figure in every_picture(imported(tmp_path, events)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "shown"), [("<script>", "<script>"), ("$x^$", "$x^$"), ("a|\x1b[2J", r"a|\x1b[2J")])
 def test_names_stay_text(tmp_path, name, shown):
     capture = imported(tmp_path, named(name, "b", name, name))
@@ -60,6 +62,7 @@ def test_a_context_has_a_lane_for_each_writer_with_the_wrong_positions_marked(tm
     assert [each.get_extents().intervalx.tolist() for each in bars.get_paths()] == [[1, 39]]
 
 
+@pytest.mark.slow
 def test_a_slots_life_shows_both_holders_and_only_the_first_ones_write(tmp_path):
     figure = kvforensics.plot_slot(imported(tmp_path, incident()), 30, "decode")
     assert {"a (acme)", "b (beta)", "F1  unfilled-page"} <= set(texts(figure))
@@ -78,12 +81,14 @@ def test_the_grid_of_tenants_counts_tokens_in_the_writers_row_and_the_readers_co
     }
 
 
+@pytest.mark.slow
 def test_health_gives_the_figures_of_its_table(tmp_path):
     figure = kvforensics.plot_health(imported(tmp_path, incident()), "decode")
     assert {"Pool decode: peak occupancy 60.9%", "Hit ratio: 0.0%", "Median to reuse: 375 ms"} <= set(texts(figure))
     assert drawn(figure, "unscrubbed")[0].get_paths()[0].get_extents().y1 == 39
 
 
+@pytest.mark.slow
 def test_the_heat_map_shows_the_findings_slots_and_loses_no_outlier(tmp_path):
     kv = np.ones((12, 2, 2, 8, 128), np.float32)
     kv[3, 1, 0, 5, 77], kv[9, 0, 1, 2, 3] = -500, np.nan
@@ -94,11 +99,13 @@ def test_the_heat_map_shows_the_findings_slots_and_loses_no_outlier(tmp_path):
     assert {"NaN or infinite", "tenant acme", "bad read"} <= set(texts(figure))
 
 
+@pytest.mark.slow
 def test_without_ipympl_exploring_gives_the_plain_timeline_and_says_why(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "kvforensics.plots.explorer", None)
     assert any("pip install ipympl" in each for each in texts(kvforensics.explore(imported(tmp_path, incident()))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("draw", "options", "message"),
     [

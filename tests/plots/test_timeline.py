@@ -37,6 +37,7 @@ def texts(figure):
     return [each.get_text() for each in figure.findobj(Text)]
 
 
+@pytest.mark.slow
 def test_kv_has_its_writers_colour_and_turns_pale_once_handed_on(tmp_path):
     figure = kvforensics.timeline(imported(tmp_path, incident()))
     sender, receiver = figure.panels
@@ -54,6 +55,7 @@ def test_the_bad_read_is_outlined_where_and_when_it_happened(tmp_path):
     assert not len(sender.boxes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arrows", "note"),
     [("incident-0.5.19", 2, "filled 1 of 253 slots"), ("late-write", 2, "landed after its abort")],
@@ -69,6 +71,7 @@ def test_transfers_lead_from_the_senders_panel_to_the_receivers(name, arrows, no
     assert note in texts(figure)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("readers", [1, 150, 3000])
 def test_every_finding_of_one_slot_and_one_moment_leaves_red_in_a_large_pool(tmp_path, readers):
     capture = imported(tmp_path, crowd(readers, writers=37, slots=2_000_000))
@@ -80,6 +83,7 @@ def test_every_finding_of_one_slot_and_one_moment_leaves_red_in_a_large_pool(tmp
         assert has(colours(panel, moment, finding.slots[0][0], 7), to_rgb(RED)), finding.Index
 
 
+@pytest.mark.slow
 def test_it_opens_on_the_incident_and_counts_the_findings_out_of_view(tmp_path):
     capture = imported(tmp_path, crowd(400, writers=37, slots=2_000_000))
     figure = kvforensics.timeline(capture)
@@ -97,6 +101,7 @@ def test_of_many_pools_the_one_with_the_finding_is_shown(tmp_path):
     assert "1 of 1 finding in view\n4 of 7 pools shown" in texts(figure)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("moment", "slot", "words"),
     [

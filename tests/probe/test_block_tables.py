@@ -124,6 +124,7 @@ class Garbage:
         )
 
 
+@pytest.mark.slow
 def test_any_tables_are_compared_as_torch_on_the_cpu_does(memory):
     sides = [(memory.ops, Garbage(memory.device, 0)), (TorchOps(), Garbage("cpu", 0))]
     shadows = [torch.zeros(64, dtype=torch.int32, device=garbage.device) for _, garbage in sides]

@@ -88,6 +88,7 @@ def test_an_upload_goes_through_the_reserved_pinned_memory(memory, monkeypatch):
     assert memory.device == CPU or sources[-1].is_pinned()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_neither_uses_nor_frees_what_its_parent_has_of_cuda(monkeypatch):
     gpu = torch.device("cuda", 0)

@@ -44,6 +44,7 @@ class Launches(TorchDispatchMode):
         return launch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_steady_step_is_four_launches_and_copies_the_same_at_any_context(monkeypatch, shape):
     memory = buffers.device_buffers(torch.device("cpu"))
@@ -79,6 +80,7 @@ def test_a_step_within_a_graphs_capture_touches_nothing_and_becomes_a_gap(monkey
     assert ["CUDA graph" in why for why in engine.gaps()] == [True]
 
 
+@pytest.mark.slow
 def test_torchs_version_needs_no_value_from_the_device():
     """Tensors on the meta device have no values, so whatever would wait for one raises."""
 
@@ -105,6 +107,7 @@ def test_torchs_version_needs_no_value_from_the_device():
         tables.request_slots(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_shortcut_for_steady_steps_changes_no_event(monkeypatch, shape):
     def events(is_steady):

@@ -61,6 +61,7 @@ def full_size_states(engine, layers=3):
     return pool
 
 
+@pytest.mark.slow
 @without_the_interpreter
 def test_every_write_of_a_long_prefill_is_fingerprinted_at_a_full_size_models_slot_size(memory):
     engine = Engine(memory.device, "pages", slot_bytes=128 << 10)
@@ -97,6 +98,7 @@ def test_a_copy_into_a_pool_that_has_woken_is_fingerprinted_before_any_step(memo
     assert fingerprinted(engine, engine.pool) == [4, 5, 6, 7]
 
 
+@pytest.mark.slow
 @without_the_interpreter
 def test_a_full_size_recurrent_state_is_fingerprinted(memory):
     engine = Engine(memory.device, "pages")

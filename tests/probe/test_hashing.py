@@ -53,6 +53,7 @@ def layout(rng, device, dtype):
     return LayeredKV([parts(24)] if kind & 1 else [], dtype, parts(6, 4) if kind & 2 else ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.uint8])
 def test_any_layout_gives_the_sum_that_is_defined(memory, dtype):
     rng = random.Random(str(dtype))
@@ -110,6 +111,7 @@ def test_weights_that_repeat_give_the_sum_that_is_defined(memory, monkeypatch, d
     assert (digests[1], nans[1]) == (0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["cpu", "cpu-torch", "cuda-torch", "cuda-triton"], indirect=True)
 def test_a_state_whose_periods_are_swapped_has_another_fingerprint(memory):
     first, second = torch.randn(2, 1 << 20, device=memory.device)

@@ -36,6 +36,7 @@ def cramped(monkeypatch):
         monkeypatch.setattr(shadow_table, name, value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_events_give_every_entry_of_every_step_and_only_what_changed(memory, late, cramped, shape):
     engine = Engine(memory.device, shape)

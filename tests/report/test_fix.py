@@ -12,6 +12,7 @@ from tests.scenes import HOSTILE, named
 from tests.support import ROOT, imported, kept
 
 
+@pytest.mark.slow
 @both_formats
 def test_the_incidents_report_says_that_the_upgrade_fixed_it(tmp_path, suffix):
     text = page(kept("incident-0.5.19"), tmp_path / f"report{suffix}", after=ROOT / "captures/incident-0.5.22").text
@@ -19,6 +20,7 @@ def test_the_incidents_report_says_that_the_upgrade_fixed_it(tmp_path, suffix):
         assert fact in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("after", "brief", "why"),
     [
@@ -35,6 +37,7 @@ def test_it_says_why_not(tmp_path, after, brief, why):
     assert "Fixed" not in text
 
 
+@pytest.mark.slow
 @both_formats
 @pytest.mark.parametrize("name", [HOSTILE[0] + HOSTILE[3], " ".join(MARKUP)], ids=["hostile", "markup"])
 def test_the_names_in_after_stay_text(tmp_path, suffix, name):
@@ -50,6 +53,7 @@ def test_the_names_in_after_stay_text(tmp_path, suffix, name):
     assert "\x1b" not in (tmp_path / f"odd/report{suffix}").read_text()
 
 
+@pytest.mark.slow
 def test_the_printed_command_writes_the_same_report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     both(tmp_path, reproducer(True), reproducer(False))
@@ -61,6 +65,7 @@ def test_the_printed_command_writes_the_same_report(tmp_path, monkeypatch):
     assert (tmp_path / "report.md").read_text() == text
 
 
+@pytest.mark.slow
 def test_an_altered_after_is_said_beside_the_outcome(tmp_path):
     after = shutil.copytree(ROOT / "captures/demo-leak", tmp_path / "after")
     shutil.copy(ROOT / "captures/demo-clean/segment-000001.h5", after)

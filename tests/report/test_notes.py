@@ -19,6 +19,7 @@ def report(tmp_path):
     return written
 
 
+@pytest.mark.slow
 def test_the_blank_leaves_all_open_and_each_answer_closes_its_own_question(report, capsys):
     with pytest.raises(SystemExit):
         main(["report", "--blank-notes"])
@@ -35,12 +36,14 @@ def test_the_blank_leaves_all_open_and_each_answer_closes_its_own_question(repor
     assert "Draft" not in text
 
 
+@pytest.mark.slow
 def test_times_join_the_timeline_in_utc_unless_their_zone_is_unclear(report):
     text = report("## Timeline\n- 2023-11-15 00:30+02:00 paged\n- 2023-11-14 21:00 deployed\n- 2023-11-15 9:00 PST met")
     order = ["21:00 | deployed", "first recorded request", "2023-11-14 22:30 | paged", "without a time", "PST met"]
     assert sorted(order, key=text.index) == order
 
 
+@pytest.mark.slow
 def test_nothing_written_is_dropped_or_becomes_markup(report):
     page = Page(report(f"first words\n\n# {HOSTILE[0]}\nown section\n\n## Contact\n- {HOSTILE[0]}\n", ".html"))
     assert "first words" in page.text
@@ -67,6 +70,7 @@ def test_other_files_are_refused(tmp_path, content, message):
         notes.read(tmp_path / "notes")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "blocks"),
     [

@@ -27,6 +27,7 @@ def page(capture, path, **options):
     return Page(text if path.suffix == ".html" else MarkdownIt().enable("table").render(text))
 
 
+@pytest.mark.slow
 @both_formats
 def test_the_incidents_report_answers_each_question(tmp_path, suffix):
     capture = kept("incident-0.5.19")
@@ -46,6 +47,7 @@ def test_the_incidents_report_answers_each_question(tmp_path, suffix):
     assert "ZEBRA" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "remedy", "unfit"),
     [
@@ -60,6 +62,7 @@ def test_remedies_fit_the_cause(tmp_path, name, remedy, unfit):
     assert unfit not in text
 
 
+@pytest.mark.slow
 def test_every_cause_is_explained(tmp_path):
     capture = imported(tmp_path, spelled_out(History(3, mischief=0.6, length=400).events))
     text = page(capture, tmp_path / "report.html").text
@@ -67,6 +70,7 @@ def test_every_cause_is_explained(tmp_path):
     assert all(CAUSES[cause].title in text for cause in set(capture.findings.cause) - {"unfilled-page", "late-write"})
 
 
+@pytest.mark.slow
 @both_formats
 @pytest.mark.parametrize("names", [HOSTILE, [*MARKUP, "1. ```"]], ids=["hostile", "markup"])
 def test_names_and_revealed_text_stay_text(tmp_path, suffix, names):
@@ -81,6 +85,7 @@ def test_names_and_revealed_text_stay_text(tmp_path, suffix, names):
     assert "\x1b" not in (tmp_path / f"odd/report{suffix}").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("events", "title"),
     [(A_HAS_LEFT, "No KV-cache leak in this capture"), ([pool()], "neither found nor ruled out")],
@@ -93,6 +98,7 @@ def test_captures_without_findings(tmp_path, events, title, redact):
     assert "Root cause" not in text
 
 
+@pytest.mark.slow
 def test_revealed_text_is_marked_and_logged(tmp_path):
     capture = imported(tmp_path, leak(answer=SECRET), tokens=True)
     text = page(capture, tmp_path / "report.md", model=save_tokenizer(tmp_path / "model"), case=tmp_path / "case").text
@@ -101,6 +107,7 @@ def test_revealed_text_is_marked_and_logged(tmp_path):
     assert json.loads((tmp_path / "case/reveals.jsonl").read_text())["finding"] == "F1"
 
 
+@pytest.mark.slow
 def test_estimates_stand_apart_and_the_printed_commands_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my log.csv").write_text(
@@ -118,6 +125,7 @@ def test_estimates_stand_apart_and_the_printed_commands_run(tmp_path, monkeypatc
     assert (tmp_path / "report.md").read_text() == text
 
 
+@pytest.mark.slow
 def test_altered_evidence_is_said_at_the_top(tmp_path):
     shutil.copytree(ROOT / "captures/demo-leak", tmp_path / "copy")
     shutil.copy(ROOT / "captures/demo-clean/segment-000001.h5", tmp_path / "copy")
@@ -126,6 +134,7 @@ def test_altered_evidence_is_said_at_the_top(tmp_path):
     assert "segment-000001.h5 was changed" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [each for each in KEPT if each != "demo-clean"])
 def test_a_redacted_report_names_nobody(tmp_path, name):
     capture = kept(name)
@@ -136,6 +145,7 @@ def test_a_redacted_report_names_nobody(tmp_path, name):
     assert all(f"{each.token_count} token" in text and each.cause in text for each in capture.findings.itertuples())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

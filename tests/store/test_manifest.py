@@ -63,6 +63,7 @@ def test_a_damaged_manifest_is_bad_input(folder, capsys, text, cause):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_capture_prints_the_digest_of_a_manifest_that_sha256sum_accepts(tmp_path, capsys):
     process = cli("capture", "-o", tmp_path / "run", "--", sys.executable, "-c", "")
     [noted] = re.findall("[0-9a-f]{64}", process.stderr)
@@ -71,6 +72,7 @@ def test_capture_prints_the_digest_of_a_manifest_that_sha256sum_accepts(tmp_path
     assert (tmp_path / "run" / manifest.NAME).stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.slow
 def test_analysis_leaves_the_evidence_as_it_was(folder, tmp_path):
     before = {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in folder.iterdir()}
     capture = kvforensics.open(folder)
@@ -82,6 +84,7 @@ def test_analysis_leaves_the_evidence_as_it_was(folder, tmp_path):
     assert {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in folder.iterdir()} == before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("unshare"), reason="needs a mount namespace")
 def test_a_copy_on_a_read_only_mount_is_analysed_and_verified(folder):
     """Permissions would not bind root."""

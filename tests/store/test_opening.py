@@ -44,6 +44,7 @@ def test_the_files_that_macos_adds_are_not_segments(files):
         kvforensics.open(folder / "._segment-000001.h5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"mode": "r", "locking": False}, {"mode": "r", "swmr": True}], ids=str)
 def test_a_segment_may_be_open_in_h5py(files, options):
     before = answer(files[0].parent)
@@ -74,6 +75,7 @@ def test_a_segment_that_is_open_for_writing_is_not_called_damaged(files):
         kvforensics.open(files[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packing", ["zip", "tar", "gztar", "bztar", "xztar", gzip, bz2, lzma], ids=str)
 def test_a_packed_capture_gets_the_advice_to_unpack_it(files, tmp_path, packing):
     if isinstance(packing, str):
@@ -85,6 +87,7 @@ def test_a_packed_capture_gets_the_advice_to_unpack_it(files, tmp_path, packing)
         kvforensics.open(packed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_a_findings_file_that_says_anything_is_refused_or_read(tmp_path, seed):
     chance = random.Random(seed)

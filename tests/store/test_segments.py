@@ -33,6 +33,7 @@ for number in itertools.count(1):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))])
 def test_a_kill_at_any_moment_leaves_all_that_was_committed(tmp_path, seed):
     with started(sys.executable, "-c", ENDLESS_WRITER, tmp_path / "segment.h5") as writer:
@@ -93,6 +94,7 @@ def test_a_capture_is_private_and_never_overwritten(tmp_path):
     assert (segment.stat().st_mode & 0o777, segment.parent.stat().st_mode & 0o777) == (0o600, 0o700)
 
 
+@pytest.mark.slow
 def test_a_cut_file_that_was_never_sealed_is_refused(tmp_path):
     with started(sys.executable, "-c", ENDLESS_WRITER, tmp_path / "segment.h5") as writer:
         while int(writer.stdout.readline()) < 700:
@@ -137,6 +139,7 @@ def test_format_4_opens_whole_as_a_run_and_from_its_checkpoint():
     assert kinds >= {kind for kind in Kind if Kind.REJECT < kind <= Kind.BOUNDARY}
 
 
+@pytest.mark.slow
 def test_format_5_opens_whole_and_with_a_findings_file_for_its_first_segment():
     first, second = sorted(FORMATS.glob("version-5-segment-*.h5"))
     findings = FORMATS / "version-5.findings"

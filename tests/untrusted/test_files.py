@@ -68,6 +68,7 @@ EDITS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("message", "edit"), EDITS)
 def test_a_file_that_is_not_what_it_says_is_refused(tmp_path, message, edit):
     imported(tmp_path, incident())
@@ -127,6 +128,7 @@ def long_and_clean(requests):
     return [pool("other", slots=128), *events]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "verdict"), [(incident(), "leak"), ([], "inconclusive")])
 @pytest.mark.parametrize("harm", ["cut", "flip"])
 def test_what_is_sound_in_a_damaged_capture_is_analysed(tmp_path, start, verdict, harm):
@@ -153,6 +155,7 @@ def test_an_edit_with_right_checksums_is_found_by_the_manifest(tmp_path):
     assert "is not as its manifest has it" in capture.gaps.why.item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("events", "message"),
     [
@@ -166,6 +169,7 @@ def test_a_few_bytes_that_ask_for_gigabytes_are_refused(tmp_path, events, messag
         imported(tmp_path, events)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "message"), [("SECONDS", "s to check"), ("MEMORY", "MiB to check")])
 def test_a_file_that_costs_too_much_for_its_size_is_given_up_unless_trusted(tmp_path, monkeypatch, limit, message):
     events = [pool(slots=2**22), arrive("a", [1]), *[write("a", 0, 2**22)] * 3, read("a", 0, 1)]

@@ -34,6 +34,7 @@ def timed(events):
     return [event | {"t": T0 + index} for index, event in enumerate(events)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dated", [timed, list])
 def test_a_gap_says_nothing_of_kv_that_was_overwritten_before_it_or_written_after(tmp_path, dated):
     before = [
@@ -108,6 +109,7 @@ def test_a_running_recorder_clears_what_has_ended(tmp_path):
     assert statuses(capture)["acme"] == "ruled out"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps_up", [True, False])
 def test_what_a_stuck_collector_has_not_written_is_a_gap(tmp_path, monkeypatch, keeps_up):
     monkeypatch.setattr(heartbeat, "_PATIENCE_SECONDS", 60 if keeps_up else 0)
@@ -121,6 +123,7 @@ def test_what_a_stuck_collector_has_not_written_is_a_gap(tmp_path, monkeypatch, 
     assert [(each.verdict, statuses(each)["acme"]) for each in captures] == [expected] * 2
 
 
+@pytest.mark.slow
 def test_the_time_after_a_recording_was_stopped_is_a_gap_if_it_is_asked_for(tmp_path, capsys):
     flight = Flight(tmp_path / "flight").feed([pool(), *served("acme", 0)])
     flight.source._store(Event(Kind.CLOSE, time=time.time(), info={"left_running": True}))
@@ -147,6 +150,7 @@ def restarted(tmp_path):
     return folder, mark
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("missing", [[2], [2, 3]])
 def test_a_hole_between_runs_is_a_gap_in_every_copy(tmp_path, restarted, missing):
     folder, mark = restarted
@@ -162,6 +166,7 @@ def test_a_hole_between_runs_is_a_gap_in_every_copy(tmp_path, restarted, missing
         assert len(export(folder, tmp_path / name, *options).gaps) >= 1, name
 
 
+@pytest.mark.slow
 def test_a_missing_last_run_is_a_gap(tmp_path, restarted):
     folder, _ = restarted
     (folder / "segment-000004.h5").unlink()
@@ -205,6 +210,7 @@ def test_a_window_clears_nobody_for_the_time_before_it(tmp_path, leaked):
     assert "1 of its requests began earlier" in table.why["cedar"]
 
 
+@pytest.mark.slow
 def test_a_copy_beside_its_original_counts_once(tmp_path, leaked):
     folder, mark = leaked
     whole = kvforensics.open(folder).to_dict()
@@ -216,6 +222,7 @@ def test_a_copy_beside_its_original_counts_once(tmp_path, leaked):
     assert len(kvforensics.open(kept, shutil.copytree(kept, tmp_path / "kept")).requests) == 5
 
 
+@pytest.mark.slow
 def test_a_capture_from_before_the_fault_does_not_prove_its_fix(tmp_path, capsys):
     def capture(name, start, stale):
         events = [pool(), *served("acme", 0)]
@@ -320,6 +327,7 @@ def test_and_one_that_a_lagging_collector_put_into_a_later_segment(tmp_path):
     assert (capture.verdict, len(capture.gaps), capture.requests.request.tolist()) == ("leak", 0, ["acme-1", "b"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["dropped", "dropped, then rotated", "stopped", "stopped, then replaced"])
 def test_a_window_that_ends_in_a_gap_has_it(tmp_path, how):
     flight = Flight(tmp_path / "flight").feed([pool(), *served("acme", 0)])

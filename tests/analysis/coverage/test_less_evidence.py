@@ -99,6 +99,7 @@ def check(history, capture, folder):
 SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_nobody_who_was_harmed_is_cleared_by_a_part_of_the_capture(tmp_path, seed):
     history, chance = History(tmp_path / "whole", seed), random.Random(seed)
@@ -115,6 +116,7 @@ def test_nobody_who_was_harmed_is_cleared_by_a_part_of_the_capture(tmp_path, see
     assert cleared, "a doubt has bounds"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_nor_by_one_that_lacks_some_tenants_names(tmp_path, seed):
     history, chance = History(tmp_path / "whole", seed, nameless=0.2), random.Random(seed)

@@ -24,6 +24,7 @@ def as_one(paths, monkeypatch):
         return kvforensics.open(*paths)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_apart_they_agree_with_one_checker_and_with_the_truth(tmp_path, monkeypatch, shape, seed):
@@ -38,6 +39,7 @@ def test_apart_they_agree_with_one_checker_and_with_the_truth(tmp_path, monkeypa
     assert apart.analysis.streams[0].transfers(pools).tolist() == together.analysis.streams[0].transfers(pools).tolist()
 
 
+@pytest.mark.slow
 def test_bytes_that_land_unannounced_are_traced_to_their_writer_on_another_node(tmp_path):
     fleet = Fleet(tmp_path, all_to_all(2, 3), 30, faults=["misdirected"], faulty=0.3)
     findings = kvforensics.open(*fleet.paths).findings
@@ -45,6 +47,7 @@ def test_bytes_that_land_unannounced_are_traced_to_their_writer_on_another_node(
     assert [int(each[1:]) for each in findings.writer] == [int(each[1:]) + 1 for each in findings.reader]
 
 
+@pytest.mark.slow
 def test_without_a_fault_each_node_is_read_once_and_no_digest_that_the_receiver_has_travels(tmp_path, monkeypatch):
     fleet, outcomes, run = Fleet(tmp_path, all_to_all(2, 2), 60, faulty=0), [], node_check.run
     monkeypatch.setattr(node_check, "run", lambda *given, **how: outcomes.append(run(*given, **how)) or outcomes[-1])

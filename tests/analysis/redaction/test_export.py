@@ -16,6 +16,7 @@ from tests.scenes import A_HAS_LEFT, A, B, arrive, crowd, end, incident, pool, p
 from tests.support import KEPT, ROOT, imported, kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KEPT)
 def test_a_kept_captures_copy_has_its_findings_and_none_of_its_names_or_digests(tmp_path, name):
     original = kept(name)
@@ -33,6 +34,7 @@ def test_a_kept_captures_copy_has_its_findings_and_none_of_its_names_or_digests(
         assert max(each.time for each in events_of(folder)) < 1e9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 16))])
 def test_each_finding_of_a_random_history_survives_alone_and_none_is_made_up(tmp_path, seed):
     original = recorded(tmp_path / "original", History(seed, mischief=0.1).events)
@@ -45,6 +47,7 @@ def test_each_finding_of_a_random_history_survives_alone_and_none_is_made_up(tmp
         assert set(zip(copy.findings.kind, copy.findings.cause, strict=True)) <= known
 
 
+@pytest.mark.slow
 def test_a_minimal_copy_has_two_requests_of_hundreds_and_clears_nobody(tmp_path):
     original = imported(tmp_path, crowd(300, writers=20))
     copy = kvforensics.open(export_redacted(original, tmp_path / "copy", ["F77"]))
@@ -123,6 +126,7 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, monkeypatch, capsys, ar
     assert set(tmp_path.rglob("*")) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("minimal", [True, False])
 def test_findings_that_outlived_the_segments_of_several_runs_are_copied(tmp_path, minimal):
     folder = tmp_path / "recorder"

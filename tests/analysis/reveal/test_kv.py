@@ -31,6 +31,7 @@ def leak_of(values, *layout, **more):
     return leak(look(0, rows(values, *layout, **more)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["standard", "vllm", "latent"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"])
 def test_each_layout_in_each_type(revealed, layout, dtype):
@@ -75,6 +76,7 @@ def test_ranks_hold_some_heads_and_some_slots_each(revealed):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fitting", [True, False])
 def test_one_ranks_tokens_and_anothers_kv(tmp_path, fitting):
     captured(tmp_path / "one", leak(secret=SECRET[:5]), None, tokens=True)
@@ -117,6 +119,7 @@ def test_kv_that_is_stored_only_where_it_was_copied_from(revealed):
     assert revealed(model, events).text == words(SECRET[4:9])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "apart"), [("float32", 0), ("bfloat16", 1e-3), ("float8_e5m2", 1e-2)])
 def test_tokens_that_cannot_be_told_apart_are_not_confident(revealed, dtype, apart):
     model = Tiny()
@@ -140,6 +143,7 @@ def test_values_of_no_token_are_not_confident(revealed):
     assert revealed(model, leak_of(values)).text == "�" * 4 + words(SECRET[4:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [0.1, 0.3, 0.5, 1, 3])
 def test_an_adapter_never_makes_a_wrong_token_confident(revealed, size):
     served = Tiny()
@@ -156,6 +160,7 @@ def test_an_adapter_never_makes_a_wrong_token_confident(revealed, size):
     assert len(sure) == 200 if size == 0.1 else len(sure) < 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("events", "why"),
     [
@@ -209,6 +214,7 @@ def test_a_hub_that_fails_is_bad_input(revealed, monkeypatch):
         revealed("acme/tiny", leak_of(Tiny().values(SECRET)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "spoil", "why"),
     [

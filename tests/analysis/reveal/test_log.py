@@ -73,6 +73,7 @@ def test_nothing_is_revealed_if_the_log_cannot_be_written(tmp_path, into, monkey
         into(tmp_path / "case")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["capture", "capture/case", "link/case", "other/case"])
 def test_no_capture_folder_is_written_to(tmp_path, into, case):
     captured(tmp_path / "other", leak())

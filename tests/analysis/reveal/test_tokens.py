@@ -48,6 +48,7 @@ def test_a_recurrent_state_exposes_all_tokens_up_to_it(revealed):
     assert revealed(events).text == words(SECRET[:8])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scene", "verdict", "stretch", "why"),
     [
@@ -71,6 +72,7 @@ def test_surfacing(revealed, scene, verdict, stretch, why):
     assert why in result.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_the_stretch_is_the_longest_by_brute_force(revealed, seed):
     chance = random.Random(seed)
@@ -126,6 +128,7 @@ def test_kept_captures_give_their_marker_and_say_that_it_surfaced(tmp_path, fold
     assert "7741-ZEBRA" in result.surfaced_text
 
 
+@pytest.mark.slow
 def test_a_writer_that_never_reached_the_receiver_is_read_from_the_senders_capture(tmp_path):
     sides = [each.parent for each in (ROOT / "captures/late-write").glob("*/*.h5")]
     result = kvforensics.open(*sides).reveal("F1", save_tokenizer(tmp_path / "model", size=2000), tmp_path / "case")
