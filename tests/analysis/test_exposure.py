@@ -6,8 +6,9 @@ import json
 import pytest
 
 import kvforensics
+from kvforensics.analysis.tenants import prefixes
 from kvforensics.cli.main import main
-from tests.scenes import arrive, end, fingerprint, on, pool, prefill, read, write
+from tests.scenes import arrive, crowd, end, fingerprint, on, pool, prefill, read, write
 from tests.support import ROOT, imported
 
 SYSTEM = [1, 2]
@@ -228,3 +229,12 @@ def test_names_stay_text(tmp_path, capsys):
     assert "\\$x^\\$" in (tmp_path / "out.md").read_text()
     assert (main(["tenants", str(tmp_path / "capture")]), main(["explain", name, str(tmp_path / "capture")])) == (0, 1)
     assert "\x1b" not in capsys.readouterr().out
+
+
+def test_a_finding_is_compared_only_with_requests_that_may_share_its_text(tmp_path, monkeypatch):
+    capture = imported(tmp_path, crowd(40, writers=40))
+    comparisons = []
+    covers = prefixes.covers
+    monkeypatch.setattr(prefixes, "covers", lambda *arguments: comparisons.append(1) or covers(*arguments))
+    assert capture.exposures.requests.tolist() == [[f"w{index}"] for index in range(40)]
+    assert len(comparisons) == 40

@@ -62,9 +62,20 @@ class SharedPrefixes:
             labels = self._labels_of(ids)
             for request, rows in _rows_by_request(requests, labels >= 0):
                 matches[analysis.index.canonical(request)].append(to_runs(labels[rows]))
-        self._requests_by_runs: dict[bytes, list[int]] = defaultdict(list)
+        requests_by_runs: dict[bytes, list[int]] = defaultdict(list)
         for request, runs in matches.items():
-            self._requests_by_runs[union(*runs).tobytes()].append(request)
+            requests_by_runs[union(*runs).tobytes()].append(request)
+        self._groups = [(np.frombuffer(runs, np.int64).reshape(-1, 2), own) for runs, own in requests_by_runs.items()]
+        # Each writer's ids take one stretch of labels. A finding need only look at the groups in its stretches.
+        self._stretch_stops = np.cumsum([len(ids) for ids in self._ids.values()])
+        self._groups_by_stretch: dict[int, set[int]] = defaultdict(set)
+        for group, (label_runs, _) in enumerate(self._groups):
+            for first, last in self._stretches_of(label_runs - [0, 1]).tolist():
+                for stretch in range(first, last + 1):
+                    self._groups_by_stretch[stretch].add(group)
+
+    def _stretches_of(self, labels: Array) -> Array:
+        return self._stretch_stops.searchsorted(labels, side="right")
 
     def _labels_of(self, ids: Array) -> Array:
         indices = indices_in(self._sorted_ids, ids)
@@ -74,8 +85,10 @@ class SharedPrefixes:
         """For each request that had the writer's text at any of these positions, a mask over them."""
         labels = self._labels_of(self._ids[writer][positions])
         masks: dict[int, Array] = {}
-        for runs, requests in self._requests_by_runs.items():
-            mask = covers(np.frombuffer(runs, np.int64).reshape(-1, 2), labels)
+        stretches = np.unique(self._stretches_of(labels[labels >= 0])).tolist()
+        for group in sorted({group for stretch in stretches for group in self._groups_by_stretch[stretch]}):
+            runs, requests = self._groups[group]
+            mask = covers(runs, labels)
             if mask.any():
                 masks |= dict.fromkeys(requests, mask)
         masks[writer] = np.ones(len(positions), np.bool_)
