@@ -114,7 +114,9 @@ def serving(*servers):
     wait_for(lambda: all(server.is_up() for server in servers), 600)
     yield
     for server in servers:
-        for _ in range(2):  # a whole further turn of its loop, for results that come late
+        # Each takes a turn of its loop. With overlap, the last batch needs two more turns, and the results that come
+        # late are handed over in the idle turn after those.
+        for _ in range(4):
             server.post("/server_info")
         server.process.send_signal(signal.SIGINT)
     for server in servers:
