@@ -118,7 +118,7 @@ def test_they_agree(first, both_ways):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(30, 300, 30))])
+@pytest.mark.parametrize("first", range(0, 300, 30))
 def test_they_agree_on_fingerprints_and_transfers(first, both_ways):
     for seed in range(first, first + 30):
         events, expected = history_with_bytes(seed)
@@ -186,7 +186,7 @@ def test_they_agree_on_rare_sequences(both_ways):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(50, 300, 50))])
+@pytest.mark.parametrize("first", range(0, 300, 50))
 def test_they_agree_on_copies_of_copies_and_on_recurrent_states(first, both_ways):
     for seed in range(first, first + 50):
         events, expected = scrambled(seed)
