@@ -1,17 +1,17 @@
-"""Handlers for the events of a checkpoint. A transfer that another collector reports comes as such events too."""
+"""Handlers for the events of a checkpoint. Another collector's transfers and regained KV come as such events too."""
 
 import numpy as np
 
 from kvforensics.check import fingerprints
 from kvforensics.check.causes import CAUSES_BY_CODE
 from kvforensics.check.pending_transfers import PendingTransfer
-from kvforensics.check.pool import PRESUMED, BlockTableRow, ShadowPool, SlotProvenance
+from kvforensics.check.pool import CLAIMS_LOST, PRESUMED, UNCLEAR, BlockTableRow, ShadowPool, SlotProvenance
 from kvforensics.check.results import RawGap, TaintOrigin
 from kvforensics.check.sequences import FirstBadRead, Holding, LastRead
 from kvforensics.check.state import CheckerState
 from kvforensics.events import carried
 from kvforensics.events.gap_reasons import GapReason
-from kvforensics.events.model import FIRST_DIGEST, MAX_POSITION, NO_FINGERPRINT, Event, Kind
+from kvforensics.events.model import FIRST_DIGEST, MAX_POSITION, NO_FINGERPRINT, UNKNOWN, Event, Kind
 from kvforensics.events.runs import NO_RUNS, Array, count, expand, single
 from kvforensics.events.senders import SenderTree
 
@@ -183,3 +183,26 @@ def row(state: CheckerState, event: Event) -> None:
     restored.slots = expand(event.runs)
     restored.left_by = carried.run_length_decode(event.numbers, left_by, size)
     state.pools[event.pool].rows[event.ref] = restored
+
+
+def regained(state: CheckerState, event: Event) -> None:
+    """The slots' latest fingerprints equal those of KV that the request computed in an earlier recording."""
+    pool = state.pools[event.pool]
+    slots = pool.slots(event.runs).indices
+    if len(event.digests) != len(slots) or event.digests.min(initial=FIRST_DIGEST) < FIRST_DIGEST:
+        raise ValueError("regained slots without their context ids")
+    if event.request not in state.results.requests or event.at + len(slots) > MAX_POSITION:
+        raise IndexError("an unknown request, or a position past the limit")
+    [unknown] = (pool.context[slots] == UNKNOWN).nonzero()
+    slots = slots[unknown]
+    provenance = SlotProvenance.zeros(len(slots))
+    provenance.context[:] = event.digests[unknown]
+    provenance.writer[:] = event.request
+    provenance.position[:] = event.at + unknown
+    provenance.computed[:] = event.seq
+    provenance.taint[:] = state.carried_origins[event.ref] if event.ref else 0
+    provenance.fingerprint[:] = pool.fingerprint[slots]
+    pool.set_provenance(slots, provenance)
+    # A slot that was allocated in this recording is still unfilled, and holds what its earlier owner left.
+    pool.write_kind[slots[pool.marks[slots] & CLAIMS_LOST != 0]] = UNCLEAR
+    fingerprints.remember_writes(pool, slots[provenance.fingerprint != NO_FINGERPRINT])
