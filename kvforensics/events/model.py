@@ -75,6 +75,7 @@ class Kind(IntEnum):
     FINDING = 43
     SENDERS = 44
     EXPOSED = 45
+    REGAINED = 46  # slots still hold KV that an earlier recording saw being written
 
 
 WITH_SOURCE_POOL = (Kind.COPY, Kind.OVERLAY)  # `ref` is a pool, or 0

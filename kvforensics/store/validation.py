@@ -11,7 +11,9 @@ from kvforensics.events.runs import Array
 POOL_EXTENT_FACTOR = 8  # a pool may be this many times larger than the extent that other events may have
 _LAST_TIME = 7.3e9  # the year 2200
 _KNOWN = np.isin(np.arange(256), list(Kind))
-_POSITIONED = np.isin(np.arange(256), [Kind.TOKENS, Kind.WRITE, Kind.TABLE, Kind.READ, Kind.SEND, Kind.RECEIVE])
+_POSITIONED = np.isin(
+    np.arange(256), [Kind.TOKENS, Kind.WRITE, Kind.TABLE, Kind.READ, Kind.SEND, Kind.RECEIVE, Kind.REGAINED]
+)
 _WITH_LENGTH = np.isin(np.arange(256), [Kind.CARRIED, Kind.PARCEL, Kind.DECODE])
 _DECODE_COLUMNS = 3  # request, position and first position come first
 
@@ -26,7 +28,7 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("shape", "other_pids", "devices"), list),
     **dict.fromkeys(("began", "since", "until"), _NUMBER),
     **dict.fromkeys(("number", "event", "severity", "dropped", "across_tenants"), int),
-    **dict.fromkeys(("previous_run", "same_key_as", "cause", "response", "reason"), str),
+    **dict.fromkeys(("previous_run", "same_key_as", "cause", "response", "reason", "process"), str),
     **dict.fromkeys(("roles", "moments", "worst", "senders", "aliases"), list),
 }
 _ITEM_TYPES = {

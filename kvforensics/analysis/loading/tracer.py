@@ -84,6 +84,7 @@ class TracingChecker(Checker):
             Kind.DECODE: self._decode,
             Kind.SCRUB: lambda event: self._logs[event.pool].add(event, CONTENT_SET, event.runs, NOBODY),
             Kind.OVERLAY: lambda event: self._log_content(event, CONTENT_SET, expand(event.runs)),
+            Kind.REGAINED: lambda event: self._log_content(event, CONTENT_SET, expand(event.runs)),
             Kind.COPY: self._copy,
             Kind.SEND: self._send,
             Kind.RECEIVE: self._receive,

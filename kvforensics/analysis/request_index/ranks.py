@@ -49,10 +49,13 @@ def _origins(stream: CheckedStream) -> _Origins:
 
 def _find_repeats(streams: Sequence[CheckedStream], origins: list[_Origins]) -> dict[int, int]:
     """For a request that an earlier stream has too, its number there. Ids are used again, but not at one instant."""
-    if len(streams) < 2:
-        return {}
     requests = (request for stream in streams for request in stream.results.requests.values())
-    carried_ids = {request.info["name"] for request in requests if request.carried}
+    several = len(streams) > 1
+    carried_ids = {
+        request.info["name"] for request in requests if (several and request.carried) or "run" in request.info
+    }
+    if not carried_ids:
+        return {}
     firsts: dict[Hashable, tuple[int, bool]] = {}
     repeats = {}
     for stream, origin in zip(streams, origins, strict=True):
@@ -66,8 +69,9 @@ def _find_repeats(streams: Sequence[CheckedStream], origins: list[_Origins]) -> 
                 continue
             rank = stream.results.sources.get(request.source, {}).get("rank")
             arrived = round(request.arrived - clock_offset, 4) if request.arrived else 0.0
-            key = (run, rank, request.info["name"], arrived)
-            seen[key] += 1
+            key = (request.info.get("run", run), rank, request.info["name"], arrived)
+            # The writer of regained KV names its first run, and is declared again in each segment that needs it.
+            seen[key] = max(seen[key], 1) if "run" in request.info else seen[key] + 1
             number = local + stream.offset
             first, first_is_carried = firsts.setdefault((key, seen[key]), (number, request.carried))
             if first != number and (first_is_carried or request.carried):

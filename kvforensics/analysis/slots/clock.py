@@ -22,7 +22,7 @@ class Clock(NamedTuple):
             max(request.arrived, stream.results.since)
             for stream in streams
             for request in stream.results.requests.values()
-            if not request.info.get("remote")
+            if not request.info.get("remote") and "run" not in request.info
         ]
         first = min(arrivals, default=0.0)
         last = max((stream.results.last_time for stream in streams), default=0.0)
