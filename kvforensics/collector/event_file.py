@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple
 from kvforensics.errors import BadInput
 
 MAX_LINE_CHARACTERS = 1 << 28
+_BATCH_CHARACTERS = 1 << 23
 _HEAD_BYTES = 4
 _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd; pipe it through `zstd -dc` to `kvforensics import -`",
@@ -30,6 +31,9 @@ codecs.register_error("kvforensics-mark", lambda error: (_UNDECODABLE, getattr(e
 class TruncatedLine(Exception):
     """The file ends in half a line, as after its writer was killed, or in zeros, as after a machine crashed."""
 
+    def __init__(self, number: int) -> None:
+        self.number = number
+
 
 class EventLine(NamedTuple):
     number: int
@@ -41,7 +45,7 @@ class EventLine(NamedTuple):
             fields = json.loads(self.text.lstrip("\ufeff"))
         except (ValueError, RecursionError) as error:
             if not self.text.endswith("\n") and re.match(r"[\s\ufeff]*([{\0]|$)", self.text):
-                raise TruncatedLine from None
+                raise TruncatedLine(self.number) from None
             self._refuse_undecodable()
             place = f" ({error.msg} at column {error.colno})" if isinstance(error, json.JSONDecodeError) else ""
             raise BadInput(f"not JSON{place}; put one whole JSON object on each line") from None
@@ -53,6 +57,20 @@ class EventLine(NamedTuple):
     def _refuse_undecodable(self) -> None:
         if _UNDECODABLE in self.text:
             raise BadInput(f"not UTF-8 at column {self.text.index(_UNDECODABLE) + 1}; save the file as UTF-8")
+
+
+class LineBatch(NamedTuple):
+    """Consecutive lines, and their numbers in the file."""
+
+    numbers: list[int]
+    texts: list[str]
+
+    def line(self, index: int) -> EventLine:
+        return EventLine(self.numbers[index], self.texts[index])
+
+    def split(self, size: int) -> Iterator["LineBatch"]:
+        for start in range(0, len(self.texts), size):
+            yield LineBatch(self.numbers[start : start + size], self.texts[start : start + size])
 
 
 class _PeekedStream(io.RawIOBase):
@@ -82,7 +100,7 @@ class _PeekedStream(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def open_event_file(path: Path) -> Iterator[Iterator[EventLine]]:
+def open_event_file(path: Path) -> Iterator[Iterator[LineBatch]]:
     """Gives the lines that are not blank. The path `-` is standard input."""
     with contextlib.ExitStack() as files:
         try:
@@ -99,18 +117,30 @@ def open_event_file(path: Path) -> Iterator[Iterator[EventLine]]:
         yield _read_lines(path, io.TextIOWrapper(io.BufferedReader(stream), encoding, "kvforensics-mark"), stream)
 
 
-def _read_lines(path: Path, text: IO[str], stream: _PeekedStream) -> Iterator[EventLine]:
+def _read_lines(path: Path, text: IO[str], stream: _PeekedStream) -> Iterator[LineBatch]:
+    """The lines before one that cannot be read come first, so that the earliest error is the one reported."""
+    batch = LineBatch([], [])
+    characters = 0
     number = 0
+    problem = None
     try:
         while line := text.readline(MAX_LINE_CHARACTERS):
             number += 1
             if len(line) == MAX_LINE_CHARACTERS:
-                raise BadInput(
-                    f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters; split the event"
-                )
-            if line.lstrip("\ufeff").strip():
-                yield EventLine(number, line)
+                problem = f"{path}, line {number}: longer than {MAX_LINE_CHARACTERS:,} characters; split the event"
+                break
+            if line[0] == "{" or line.lstrip("\ufeff").strip():
+                batch.numbers.append(number)
+                batch.texts.append(line)
+                characters += len(line)
+            if characters > _BATCH_CHARACTERS:
+                yield batch
+                batch = LineBatch([], [])
+                characters = 0
     except (OSError, zlib.error):
-        raise BadInput(f"{path} cannot be read to its end after line {number}; copy or unpack it again") from None
+        problem = f"{path} cannot be read to its end after line {number}; copy or unpack it again"
+    yield batch
+    if problem:
+        raise BadInput(problem)
     if stream.truncated:
-        yield EventLine(number + 1, "")
+        yield LineBatch([number + 1], [""])

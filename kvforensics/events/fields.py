@@ -13,7 +13,7 @@ from kvforensics.events.model import MAX_POSITION
 from kvforensics.events.runs import NO_RUNS, Array, count
 
 MAX_NAME_LENGTH = 4096
-_YEAR_2200 = 7.3e9
+YEAR_2200 = 7.3e9
 
 
 class Fields:
@@ -61,7 +61,7 @@ class Fields:
         if "t" not in self:
             return 0.0
         value = self._values["t"]
-        if not isinstance(value, Real) or isinstance(value, bool) or value < 0 or not value < _YEAR_2200:
+        if not isinstance(value, Real) or isinstance(value, bool) or value < 0 or not value < YEAR_2200:
             raise BadInput('"t" must be a number of seconds (not milliseconds) since 1970')
         # 0 stands for no time.
         return max(float(value), math.ulp(0))

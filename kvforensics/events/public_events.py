@@ -11,7 +11,8 @@ from kvforensics.events.model import DISCARDED, MAX_POSITION, MAX_SLOTS, Event, 
 from kvforensics.events.runs import count
 
 STATUSES = ("finished", "aborted", "rejected")
-_MAX_ROW = 1 << 24
+MAX_ROW = 1 << 24
+MAX_STEP = 1 << 62
 
 
 def _hint(word: str, known: Iterable[str]) -> str:
@@ -23,8 +24,8 @@ class PublicEventParser:
     """One source's events, in order. A refused event changes nothing."""
 
     def __init__(self) -> None:
-        self._pools: dict[str, tuple[int, int]] = {}  # by name: number and slots
-        self._requests: dict[str, int] = {}
+        self.pools: dict[str, tuple[int, int]] = {}  # by name: number and slots
+        self.requests: dict[str, int] = {}  # by name: number
         self._translators: dict[str, Callable[[Fields], list[Event]]] = {
             "pool": self._new_pool,
             "request": self._new_request,
@@ -51,7 +52,7 @@ class PublicEventParser:
             known = ", ".join(self._translators)
             raise BadInput(f"there is no event {name[:40]!r}{_hint(name, self._translators)}; the events are {known}")
         time = fields.time()
-        step = fields.number("step", 1, 2**62, default=0)
+        step = fields.number("step", 1, MAX_STEP, default=0)
         events = self._translators[name](fields)
         for event in events:
             event.time = time
@@ -60,15 +61,15 @@ class PublicEventParser:
 
     def _pool(self, fields: Fields, field: str = "pool") -> tuple[int, int]:
         name = fields.name(field)
-        if name not in self._pools:
-            raise BadInput(f'pool {name!r} is not declared{_hint(name, self._pools)}; put a "pool" event before this')
-        return self._pools[name]
+        if name not in self.pools:
+            raise BadInput(f'pool {name!r} is not declared{_hint(name, self.pools)}; put a "pool" event before this')
+        return self.pools[name]
 
     def _request(self, fields: Fields) -> int:
         name = fields.name("request")
-        if name not in self._requests:
+        if name not in self.requests:
             raise BadInput(f'request {name!r} is not declared; put a "request" event before this')
-        return self._requests[name]
+        return self.requests[name]
 
     def _on_slots(self, kind: Kind, fields: Fields) -> Event:
         pool, size = self._pool(fields)
@@ -87,7 +88,7 @@ class PublicEventParser:
     def _new_pool(self, fields: Fields) -> list[Event]:
         name = fields.name("pool")
         slots = fields.number("slots", 1, MAX_SLOTS)
-        if name in self._pools:
+        if name in self.pools:
             raise BadInput(f"pool {name!r} is declared twice; give each pool its own name")
         info = {
             "name": name,
@@ -100,18 +101,18 @@ class PublicEventParser:
             if info["page"] != 1:
                 raise BadInput('a recurrent pool has one state in each slot; give it a "page" of 1')
             info |= {"recurrent": True, "ring": True}  # as in a ring, a step reads before it writes
-        self._pools[name] = (len(self._pools) + 1, slots)
-        return [Event(Kind.POOL, pool=len(self._pools), info=info)]
+        self.pools[name] = (len(self.pools) + 1, slots)
+        return [Event(Kind.POOL, pool=len(self.pools), info=info)]
 
     def _new_request(self, fields: Fields) -> list[Event]:
         name = fields.name("request")
         tokens = fields.tokens(0)
-        if name in self._requests:
+        if name in self.requests:
             raise BadInput(f'request {name!r} is declared twice; name each sequence once, and repeat "client_id"')
         info = {key: fields.optional_name(key) for key in ("client_id", "tenant", "context", "salt")}
         info["context"] = info["context"] or ""
-        number = len(self._requests) + 1
-        self._requests[name] = number
+        number = len(self.requests) + 1
+        self.requests[name] = number
         return [
             Event(Kind.REQUEST, number, stop=len(tokens), info={"name": name, **info}),
             Event(Kind.TOKENS, number, numbers=tokens),
@@ -126,7 +127,7 @@ class PublicEventParser:
 
     def _read(self, fields: Fields) -> list[Event]:
         table = self._positioned(Kind.TABLE, fields)
-        table.ref = fields.number("row", 0, _MAX_ROW, default=-1) + 1
+        table.ref = fields.number("row", 0, MAX_ROW, default=-1) + 1
         discarded = DISCARDED if fields.flag("discarded") else 0
         read = Event(Kind.READ, table.request, table.pool, table.at, table.at + count(table.runs), ref=discarded)
         return [table, read]
