@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
+from kvforensics.collector import run_key
 from kvforensics.collector.config import MAX_SOCKET_FOLDER, CollectorConfig
 from kvforensics.errors import BadInput, Fault, cause_of, warn
 from kvforensics.events.settings import VARIABLE, Settings
@@ -118,6 +119,7 @@ class CollectorProcess:
             self._process.send_signal(signal.SIGCONT)
         status = self._process.wait()
         if self._own_socket_folder:
+            run_key.forget(Path(self._own_socket_folder))
             shutil.rmtree(self._own_socket_folder, ignore_errors=True)
         return status == 0
 

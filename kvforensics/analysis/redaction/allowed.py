@@ -26,6 +26,7 @@ FIELDS: dict[int, list[str]] = {
         (Kind.GROW,): "pool runs numbers",
         (Kind.WRITE,): "request pool at runs",
         (Kind.TABLE,): "request pool at ref runs",
+        (Kind.REGAINED,): "request pool at ref runs digests",
         (Kind.READ,): "request pool at stop ref",
         (Kind.DECODE,): "pool stop ref numbers digests",
         (Kind.COPY, Kind.OVERLAY): "request pool ref runs numbers",

@@ -22,7 +22,7 @@ _UNTOUCHED, _KEPT, _STALE, _OVERLAID = range(4)
 _NOBODY = 0
 
 _CLAIM_KINDS = frozenset((Kind.ALLOC, Kind.SHARE, Kind.RELEASE))
-_FILL_KINDS = frozenset((Kind.WRITE, Kind.SCRUB, Kind.COPY, Kind.OVERLAY, Kind.RECEIVE))
+_FILL_KINDS = frozenset((Kind.WRITE, Kind.SCRUB, Kind.COPY, Kind.OVERLAY, Kind.RECEIVE, Kind.REGAINED))
 _CHECKPOINT_KINDS = frozenset((Kind.PAST, Kind.CARRIED, Kind.COLUMN, Kind.HOLDING, Kind.ROW, Kind.PARCEL))
 # What a checkpoint's columns say of a slot whose writer is dropped.
 _MASKED_COLUMNS = {"context": UNKNOWN, "shelved": UNKNOWN, "fingerprint": NO_FINGERPRINT, "taint": 0}
