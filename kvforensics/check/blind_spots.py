@@ -21,7 +21,10 @@ def note_pools(
     for pool in pools:
         # What was already there at the pool's last blind spot is in doubt since then.
         before = pool.result.last_blind_spot
-        _add_contents(spot, pool, np.flatnonzero(np.maximum(pool.computed, pool.replaced) > before))
+        # A checkpoint restores slots outside the bounds of those that events have used.
+        low, high = (0, pool.size) if pool.restored else (pool.result.low, pool.result.high)
+        changed = (pool.computed[low:high] > before) | (pool.replaced[low:high] > before)
+        _add_contents(spot, pool, low + np.flatnonzero(changed))
         if extent != Extent.EDGE:
             pool.result.last_blind_spot = seq
     results.blind_spots.append(spot)

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Callable, Collection
 
 from kvforensics.check import (
-    blind_spots,
     claims,
     decode,
     fingerprints,
+    gaps,
     reads,
+    repeated_reads,
     restore,
     saved_findings,
     transfers,
@@ -51,10 +52,13 @@ class Checker:
             if event.kind not in _MAY_DATE_FROM_A_GAP:
                 results.source_times[event.source] = event.time
         if event.kind == _DECODE:
-            for single in decode.decode(state, event):
+            decode_step = repeated_reads.decode_step if state.bad_ranges else decode.decode
+            for single in decode_step(state, event):
                 _HANDLERS[single.kind](state, single)
                 results.requests[single.request].last_event = event.seq
         else:
+            if state.bad_ranges and event.kind in repeated_reads.CLAIM_KINDS:
+                repeated_reads.before_claim(state, event)
             _HANDLERS[event.kind](state, event)
             if event.request:
                 results.requests[event.request].last_event = event.seq
@@ -89,7 +93,7 @@ def _pool(state: CheckerState, event: Event) -> None:
     if event.info.get("warm"):
         pool.context[:] = UNKNOWN
         pool.context_before_gap[:] = UNKNOWN
-        claims.forget_all(state, pool, event.seq)
+        gaps.forget_claims(state, pool, event.seq)
     if event.info.get("context_length", 0) > event.info.get("usable_slots", pool.size):
         state.hazard("pool-smaller-than-context", event.seq, event.pool, 0)
 
@@ -112,84 +116,13 @@ def _end(state: CheckerState, event: Event) -> None:
     state.retire(event.request)
 
 
-def _declared_pool(state: CheckerState, event: Event) -> int:
-    if event.pool and event.pool not in state.results.pools:
-        raise ValueError("a pool that was never declared")
-    return event.pool
-
-
 def _hazard(state: CheckerState, event: Event) -> None:
-    state.hazard(event.info["kind"], event.seq, _declared_pool(state, event), event.request)
-
-
-def _gap(state: CheckerState, event: Event) -> None:
-    why = read_gap(event.info)
-    state.results.gaps.append(RawGap(why, event.seq, _declared_pool(state, event), event.runs.copy()))
-    if not event.info.get("lost"):
-        state.standing_gaps.setdefault(event.source, {})[why] = bool(event.info.get("lasting"))
-    if event.info.get("lasting"):
-        state.partly_observed.add(event.source)
-    if len(event.runs):
-        pool = state.pools[event.pool]
-        slots = pool.slots(event.runs).indices
-        blind_spots.note_slots(state.results, event.seq, pool, slots, _other_tiers(state, pool))
-        writes.make_unknown(pool, slots)
-        return
-    if event.pool:
-        extent = Extent.POOL
-        pools = [pool for pool in state.pools.values() if pool.number == event.pool]
-        tiers = [tier for pool in pools for tier in _other_tiers(state, pool)]
-    else:
-        extent = Extent.MODE if event.info.get("lasting") else Extent.EVENTS
-        pools = _pools_of(state, [event.source])
-        tiers = []
-    spot = blind_spots.note_pools(state.results, event.seq, extent, [event.source], [*pools, *tiers])
-    for pool in pools:
-        writes.make_unknown(pool, slice(None))
-        claims.forget_all(state, pool, event.seq)
-    state.flush_decodes()
-    for sequence in _in_flight(state, [event.source]):
-        spot.requests.add(sequence.number)
-        if not event.pool or event.pool in sequence.holdings:
-            sequence.result.in_gap = True
-
-
-def _pools_of(state: CheckerState, sources: Collection[int]) -> list[ShadowPool]:
-    return [pool for pool in state.pools.values() if pool.source in sources]
-
-
-def _other_tiers(state: CheckerState, pool: ShadowPool) -> list[ShadowPool]:
-    """The pools from which an unrecorded copy may have come. A checkpoint does not say which those are."""
-    others = [other for other in _pools_of(state, [pool.source]) if other is not pool]
-    if pool.restored:
-        return others
-    linked = {number for link in state.copy_links if pool.number in link for number in link}
-    linked |= {number for link in state.copy_links if linked.intersection(link) for number in link}
-    return [other for other in others if other.number in linked]
-
-
-def _in_flight(state: CheckerState, sources: Collection[int]) -> list[Sequence]:
-    running = (sequence for sequence in state.sequences.values() if sequence.result.status == "open")
-    return [sequence for sequence in running if sequence.result.source in sources]
-
-
-def _stop_observing(state: CheckerState, seq: int, extent: Extent, sources: Collection[int] | None) -> list[Sequence]:
-    """Returns the requests in flight, whose remaining reads are not on record."""
-    if sources is None:
-        sources = {0, *state.results.sources}
-    spot = blind_spots.note_pools(state.results, seq, extent, sources, _pools_of(state, sources))
-    in_flight = _in_flight(state, sources)
-    for sequence in in_flight:
-        spot.requests.add(sequence.number)
-        if not sequence.result.in_gap:
-            spot.verified_so_far.add(sequence.number)
-        sequence.result.in_gap = True
-    return in_flight
+    state.hazard(event.info["kind"], event.seq, state.declared_pool(event), event.request)
 
 
 def _cut_off(state: CheckerState, why: str, seq: int, sources: Collection[int] | None = None) -> None:
     state.results.gaps.append(RawGap(why, seq, 0, NO_RUNS))
-    for sequence in _stop_observing(state, seq, Extent.REST, sources):
+    for sequence in gaps.stop_observing(state, seq, Extent.REST, sources):
         sequence.result.status = CUT_SHORT
 
 
@@ -197,7 +130,7 @@ def _close(state: CheckerState, event: Event) -> None:
     if "why" in event.info:
         _cut_off(state, read_gap(event.info), event.seq, [event.source])
     elif event.info.get("left_running"):
-        _stop_observing(state, event.seq, Extent.EDGE, [event.source])
+        gaps.stop_observing(state, event.seq, Extent.EDGE, [event.source])
     state.flush_decodes()
     state.closed_sources.add(event.source)
     state.transfers = {key: start for key, start in state.transfers.items() if key[0] != event.source}
@@ -205,6 +138,7 @@ def _close(state: CheckerState, event: Event) -> None:
     for sequence in list(state.sequences.values()):
         if sequence.result.source == event.source:
             del state.sequences[sequence.number]
+            state.bad_ranges.pop(sequence.number, None)
             if state.senders:
                 state.senders.add(sequence)
 
@@ -219,7 +153,7 @@ def _boundary(state: CheckerState, event: Event) -> None:
 def _end_window(state: CheckerState, until: float, seq: int, sources: Collection[int] | None = None) -> None:
     state.results.until = max(state.results.until, until)
     state.results.cuts[seq] = until
-    _stop_observing(state, seq, Extent.EDGE, sources)
+    gaps.stop_observing(state, seq, Extent.EDGE, sources)
 
 
 def _skipped(state: CheckerState, event: Event) -> None:
@@ -264,7 +198,7 @@ _HANDLERS: dict[int, Callable[[CheckerState, Event], object]] = {
     Kind.GROW: claims.grow,
     Kind.HAZARD: _hazard,
     Kind.END: _end,
-    Kind.GAP: _gap,
+    Kind.GAP: gaps.gap,
     Kind.CLOSE: _close,
     Kind.BOUNDARY: _boundary,
     Kind.CHECKPOINT: restore.checkpoint,

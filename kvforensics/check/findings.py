@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from kvforensics.check.bad_ranges import BadRange, BadRanges
 from kvforensics.check.causes import CAUSES, CAUSES_BY_CODE, WrongReads, diagnose
 from kvforensics.check.results import (
     BLANK_READ,
@@ -15,48 +16,62 @@ from kvforensics.check.results import (
     RawFinding,
     TaintOrigin,
 )
-from kvforensics.check.sequences import Holding, Sequence
+from kvforensics.check.sequences import FirstBadRead, Holding, Sequence
 from kvforensics.check.state import CheckerState
 from kvforensics.check.witness import MAX_ENTRIES, WitnessBuilder
 from kvforensics.events.model import BLANK, CORRUPT
-from kvforensics.events.runs import Array, covers, to_runs, union
+from kvforensics.events.runs import Array, covers, expand, to_runs, union
 
 
 def record(
     state: CheckerState, sequence: Sequence, holding: Holding, positions: Array, right: Array, claims: Array
-) -> int:
-    """Record positions that are wrong, or `right` but tainted. Returns the number of the first one's taint origin."""
+) -> list[BadRange]:
+    """Record positions that are wrong, or `right` but tainted."""
     pool = holding.pool
     reader = holding.request
     read = holding.last_read
-    # The reader's own tainted KV grows with each step after a bad read, and is no new finding.
-    relevant = ~right | (pool.writer[holding.table[positions]] != reader)
-    relevant[0] = True
-    positions = positions[relevant]
-    right = right[relevant]
     slots = holding.table[positions]
-    kinds = _kinds(sequence, holding, slots, right)
-    codes = np.where(right, 0, diagnose(WrongReads(sequence, holding, positions, slots, claims[relevant])))
-    taints = np.where(right, pool.taint[slots], 0)
+    keys = np.zeros((4, len(positions)), np.int64)
+    kinds, codes, writers, taints = keys
+    kinds[:] = KINDS.index(TAINTED)
+    writers[:] = pool.writer[slots]
+    taints[right] = pool.taint[slots[right]]
+    if len(wrong := np.flatnonzero(~right)):
+        kinds[wrong] = _kinds(sequence, holding, slots[wrong])
+        codes[wrong] = diagnose(WrongReads(sequence, holding, positions[wrong], slots[wrong], claims[wrong]))
 
-    groups = _group(positions, np.array([kinds, codes, pool.writer[slots], taints]))
-    for (kind, code, writer, taint), members in groups.items():
+    ranges = []
+    for (kind, code, writer, taint), runs in _group(positions, keys).items():
         origin = state.origins[taint - 1] if taint else None
-        if origin and writer == reader:
-            continue
-        if read.discarded:
-            state.hazard("discarded-read", read.seq, pool.number, reader, writer, holding.table[members])
-            continue
         cause = origin.cause if origin else CAUSES_BY_CODE[code].name
-        key = KINDS[kind], cause, pool.number, reader, writer
-        finding = state.results.findings.setdefault(key, RawFinding(*key, first_seq=read.seq, origin=origin))
-        _extend(state, finding, holding, members)
-    if taints[0]:
-        return int(taints[0])
-    return state.origin_number(TaintOrigin(CAUSES_BY_CODE[codes.item(0)].name, reader, pool.writer.item(slots[0])))
+        key = None
+        if origin and writer == reader:
+            pass  # the reader's own tainted KV grows with each step after a bad read, and is no new finding
+        elif read.discarded:
+            state.hazard("discarded-read", read.seq, pool.number, reader, writer, holding.table[expand(np.array(runs))])
+        else:
+            key = KINDS[kind], cause, pool.number, reader, writer
+            finding = state.results.findings.setdefault(key, RawFinding(*key, first_seq=read.seq, origin=origin))
+            _extend(state, finding, holding, expand(np.array(runs)))
+        number = taint or state.origin_number(TaintOrigin(cause, reader, writer))
+        ranges += [BadRange(start, stop, key, number) for start, stop in runs]
+    return sorted(ranges, key=lambda bad: bad.start)
 
 
-def _kinds(sequence: Sequence, holding: Holding, slots: Array, right: Array) -> Array:
+def repeat(state: CheckerState, known: BadRanges, seq: int, step: int) -> FirstBadRead | None:
+    """The read at event `seq` has met all these ranges."""
+    for key in known.findings:
+        _count_read(state.results.findings[key], seq)
+    return FirstBadRead(known.ranges[0].start, known.ranges[0].origin, step) if known.ranges else None
+
+
+def _count_read(finding: RawFinding, seq: int) -> None:
+    if finding.last_seq != seq:
+        finding.last_seq = seq
+        finding.steps += 1
+
+
+def _kinds(sequence: Sequence, holding: Holding, slots: Array) -> Array:
     """Indices into KINDS. A later line overrides an earlier one."""
     pool = holding.pool
     contexts = pool.context[slots]
@@ -66,25 +81,23 @@ def _kinds(sequence: Sequence, holding: Holding, slots: Array, right: Array) -> 
     kinds[own_text | (pool.writer[slots] == holding.request)] = KINDS.index(MISPLACED)
     kinds[contexts == CORRUPT] = KINDS.index(CORRUPT_READ)
     kinds[contexts == BLANK] = KINDS.index(BLANK_READ)
-    kinds[right] = KINDS.index(TAINTED)
     return kinds
 
 
-def _group(positions: Array, keys: Array) -> dict[tuple[int, ...], Array]:
-    """The positions by their column of `keys`, in the order of first appearance."""
-    [changes] = (keys[:, 1:] != keys[:, :-1]).any(axis=0).nonzero()
-    groups: dict[tuple[int, ...], list[Array]] = {}
+def _group(positions: Array, keys: Array) -> dict[tuple[int, ...], list[tuple[int, int]]]:
+    """Runs of the positions by their column of `keys`, in the order of first appearance."""
+    [changes] = ((keys[:, 1:] != keys[:, :-1]).any(axis=0) | (positions[1:] != positions[:-1] + 1)).nonzero()
+    groups: dict[tuple[int, ...], list[tuple[int, int]]] = {}
     for start, stop in itertools.pairwise([0, *(changes + 1).tolist(), len(positions)]):
-        groups.setdefault(tuple(keys[:, start].tolist()), []).append(positions[start:stop])
-    return {key: np.concatenate(parts) for key, parts in groups.items()}
+        run = positions.item(start), positions.item(stop - 1) + 1
+        groups.setdefault(tuple(keys[:, start].tolist()), []).append(run)
+    return groups
 
 
 def _extend(state: CheckerState, finding: RawFinding, holding: Holding, positions: Array) -> None:
     pool = holding.pool
     slots = holding.table[positions]
-    if finding.last_seq != holding.last_read.seq:
-        finding.last_seq = holding.last_read.seq
-        finding.steps += 1
+    _count_read(finding, holding.last_read.seq)
     if finding.kind == FOREIGN:
         slot = slots[pool.position[slots].argmax()]
         finding.deepest = max(finding.deepest or (0, 0), (pool.position.item(slot), pool.context.item(slot)))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kvforensics.check import divergence, findings, taint
+from kvforensics.check.bad_ranges import HAS_BAD_RANGES, BadRange, BadRanges
 from kvforensics.check.pool import PRESUMED, UNFILLED, BlockTableRow, ShadowPool
 from kvforensics.check.sequences import ALLOCATED, NO_CLAIM, NO_SLOT, FirstBadRead, Holding, LastRead, Sequence
 from kvforensics.check.state import CheckerState
@@ -58,7 +59,8 @@ def check_again(state: CheckerState, sequence: Sequence, holding: Holding, posit
     slots = holding.table[positions]
     expected = sequence.contexts_at(positions)
     right = (holding.pool.context[slots] == expected) & (expected >= FIRST_DIGEST)
-    if bad_read := _check_suspects(state, sequence, holding, positions, expected, right, holding.claims(slots)):
+    if ranges := _check_suspects(state, sequence, holding, positions, expected, right, holding.claims(slots)):
+        bad_read = FirstBadRead(ranges[0].start, ranges[0].origin, holding.last_read.step)
         earliest = min(bad_read, holding.first_bad_read or bad_read)
         taint.on_bad_read(state, sequence, holding, earliest, holding.last_read.seq)
 
@@ -68,15 +70,57 @@ def _check_last_read(state: CheckerState, sequence: Sequence, holding: Holding, 
     pool = holding.pool
     request = holding.request
     read = holding.last_read
+    checked_from = int(pool.checked_from[request])
     checked_to = int(pool.checked_to[request])
-    start = min(checked_to, read.stop) if int(pool.checked_from[request]) <= read.first < checked_to else read.first
+    known = state.bad_ranges.get(request, {}).get(pool.number) if checked_from == HAS_BAD_RANGES else None
+    if known:
+        checked_from = known.checked_from
+    start = min(checked_to, read.stop) if checked_from <= read.first < checked_to else read.first
+    if known:
+        start = _keep_unchanged(known, sequence, holding, start)
     holding.first_bad_read = None
     pool.checked_from[request] = read.first
     pool.checked_to[request] = read.stop
+    known = _check_from(state, sequence, holding, start, known)
+    if known is None:
+        return
+    state.bad_ranges.setdefault(request, {})[pool.number] = known
+    if bad_read := findings.repeat(state, known, read.seq, read.step):
+        known.checked_from = read.first
+        known.last_read = read.seq
+        pool.checked_from[request] = HAS_BAD_RANGES
+        taint.on_bad_read(state, sequence, holding, bad_read, previous_read)
+
+
+def _keep_unchanged(known: BadRanges, sequence: Sequence, holding: Holding, start: int) -> int:
+    """Drop the ranges that must be checked again, and return where checking starts. `start` is the latest place."""
+    read = holding.last_read
+    known.keep_only(read.first, start)
+    if not known.ranges:
+        return start
+    new_contexts = sequence.contexts(start, max(sequence.result.length, read.stop))
+    # KV that is read past the known tokens is judged together with the wrong KV before it.
+    past_known_tokens = start < read.stop and new_contexts[: read.stop - start].min() < FIRST_DIGEST
+    if past_known_tokens:
+        slots = holding.table[start : read.stop]
+        past_known_tokens = _is_past_known_tokens(holding.pool, slots, new_contexts[: len(slots)]).any()
+    if read.discarded or past_known_tokens or known.depends_on_tokens(start, new_contexts):
+        start = known.ranges[0].start
+        known.keep_only(read.first, start)
+    return start
+
+
+def _check_from(
+    state: CheckerState, sequence: Sequence, holding: Holding, start: int, known: BadRanges | None
+) -> BadRanges | None:
+    """Check the last read from `start` on. Returns `known` with what it adds; None if nothing is amiss."""
+    pool = holding.pool
+    request = holding.request
+    read = holding.last_read
     slots = holding.table[start : read.stop]
     expected = sequence.contexts(start, read.stop)
     if not len(slots) or (state.kernels and _passes_compiled_check(state, holding, start, slots, expected)):
-        return
+        return known
 
     right = pool.context[slots] == expected
     if expected.min() < FIRST_DIGEST or slots.min() == NO_SLOT:
@@ -85,30 +129,34 @@ def _check_last_read(state: CheckerState, sequence: Sequence, holding: Holding, 
     _check_prefix_hits(state, holding, slots, right)
     if pool.has_presumed and not read.discarded:
         state.mark_unverified(request, start + np.flatnonzero(right & (pool.write_kind[slots] == PRESUMED)))
-    passed = right & (claims != NO_CLAIM) & (pool.write_kind[slots] != UNFILLED)
-    if pool.has_taint:
-        passed &= pool.taint[slots] == 0
+    held = right & (claims != NO_CLAIM) & (pool.write_kind[slots] != UNFILLED)
+    passed = held & (pool.taint[slots] == 0) if pool.has_taint else held
     if passed.all():
-        return
+        return known
 
+    # Suspects are noted once, and skipped until their slots change. A claim prompts that for KV that is rightly held.
+    if not held.all():
+        pool.watch(slots[~held & (slots != NO_SLOT)], request)
     suspects = np.flatnonzero(~passed)
+    positions = start + suspects
     slots = slots[suspects]
     expected = expected[suspects]
     right = right[suspects]
-    claims = claims[suspects]
-    # After a gap, whole tables are unverified or unclaimed. They are noted once, and skipped until their slots change.
-    skippable = _is_unverifiable(pool, slots, expected) & (not read.discarded)
-    if skippable.any() and sequence.contexts(0, 1)[0] >= FIRST_DIGEST:
-        # Known KV past the known tokens is judged by more than its own slot.
-        skippable &= ~_is_past_known_tokens(pool, slots, expected)
-    if sequence.known_since <= pool.last_gap:
-        skippable |= right & (claims == NO_CLAIM) & (pool.taint[slots] == 0)
-    if skippable.any():
-        pool.watch(slots[skippable & (slots != NO_SLOT)], request)
-    if not skippable.all():
-        pool.checked_to[request] = start + suspects[~skippable][0]
-    if bad_read := _check_suspects(state, sequence, holding, start + suspects, expected, right, claims):
-        taint.on_bad_read(state, sequence, holding, bad_read, previous_read)
+    if read.discarded or pool.recurrent:
+        pool.checked_to[request] = positions[0]
+    elif (past := _is_past_known_tokens(pool, slots, expected)).any() and sequence.contexts(0, 1)[0] >= FIRST_DIGEST:
+        pool.checked_to[request] = positions[past][0]  # it is judged by more than its own slot
+    ranges = _check_suspects(state, sequence, holding, positions, expected, right, claims[suspects])
+    if not (ranges or right.any()):
+        return known
+    known = known or BadRanges()
+    for bad in ranges:
+        known.add(bad)
+    if not right.all():
+        later = slots[(pool.position[slots] > positions) & (pool.context[slots] >= FIRST_DIGEST) & (slots != NO_SLOT)]
+        contexts = pool.context[later]
+        known.note_later_kv(pool.position[later], contexts, sequence.contexts_at(pool.position[later]) == contexts)
+    return known
 
 
 def _passes_compiled_check(state: CheckerState, holding: Holding, start: int, slots: Array, expected: Array) -> bool:
@@ -146,7 +194,7 @@ def _check_suspects(
     expected: Array,
     right: Array,
     claims: Array,
-) -> FirstBadRead | None:
+) -> list[BadRange]:
     """Sort positions into unverified ones, hazards and findings."""
     pool = holding.pool
     request = holding.request
@@ -170,9 +218,8 @@ def _check_suspects(
     if pool.recurrent and _starts_from_cleared_state(holding, int(positions[0]), int(slots[0])):
         bad[0] = False
     if not bad.any():
-        return None
-    origin = findings.record(state, sequence, holding, positions[bad], right[bad], claims[bad])
-    return FirstBadRead(int(positions[bad][0]), origin, read.step)
+        return []
+    return findings.record(state, sequence, holding, positions[bad], right[bad], claims[bad])
 
 
 def _check_prefix_hits(state: CheckerState, holding: Holding, slots: Array, right: Array) -> None:

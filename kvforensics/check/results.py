@@ -13,6 +13,8 @@ BLANK_READ = "blank-read"
 CORRUPT_READ = "corrupt-read"
 KINDS = (FOREIGN, TAINTED, MISPLACED, BLANK_READ, CORRUPT_READ)
 
+FindingKey = tuple[str, str, int, int, int]  # kind, cause, pool, reader, writer
+
 
 def _no_runs() -> Array:
     return NO_RUNS
@@ -152,7 +154,7 @@ class CheckResults:
     labels: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # by source, for requests recorded elsewhere
     pools: dict[int, PoolResult] = field(default_factory=dict)
     requests: dict[int, RequestResult] = field(default_factory=dict)
-    findings: dict[tuple[str, str, int, int, int], RawFinding] = field(default_factory=dict)
+    findings: dict[FindingKey, RawFinding] = field(default_factory=dict)
     hazards: dict[tuple[str, int, int, int], RawHazard] = field(default_factory=dict)
     gaps: list[RawGap] = field(default_factory=list)
     # Transfers that sent too little. Each is a gap, unless its RECEIVE turns up.

@@ -7,6 +7,7 @@ from types import ModuleType
 import numpy as np
 
 from kvforensics.check import blind_spots
+from kvforensics.check.bad_ranges import BadRanges
 from kvforensics.check.pending_transfers import PendingTransfer, PendingTransfers
 from kvforensics.check.pool import ShadowPool, SlotProvenance
 from kvforensics.check.results import CheckResults, RawHazard, RequestResult, TaintOrigin
@@ -25,9 +26,13 @@ class CheckerState:
         self.pools: dict[int, ShadowPool] = {}
         self.sequences: dict[int, Sequence] = {}
         self._ended = EndedRequests()
+        self._running: list[int] = []
+        self._arrivals_seen = 0
         self.kernels: ModuleType | None = None  # loaded once the capture proves long
         self.origins: list[TaintOrigin] = []
         self._origin_numbers: dict[TaintOrigin, int] = {}
+        # By request and pool, for each table that has had a finding or a hazard. Without one it is checked again.
+        self.bad_ranges: dict[int, dict[int, BadRanges]] = {}
         self.transfers: dict[tuple[int, str], Event] = {}  # open TRANSFER_START events, by source and transfer id
         self.pending_transfers = PendingTransfers()
         self.partly_observed: set[int] = set()  # sources with a gap that lasts
@@ -64,6 +69,20 @@ class CheckerState:
         for pool in self.pools.values():
             pool.make_room(number)
 
+    def declared_pool(self, event: Event) -> int:
+        """The event's pool, or 0 if it has none."""
+        if event.pool and event.pool not in self.results.pools:
+            raise ValueError("a pool that was never declared")
+        return event.pool
+
+    def running(self) -> list[Sequence]:
+        """The requests that have not ended. It looks only at those of its last answer, and at later arrivals."""
+        requests = self.results.requests
+        arrivals = itertools.islice(reversed(requests), len(requests) - self._arrivals_seen)
+        self._running = [number for number in (*self._running, *arrivals) if requests[number].status == "open"]
+        self._arrivals_seen = len(requests)
+        return [self.sequences[number] for number in self._running if number in self.sequences]
+
     def sequence(self, request: int) -> Sequence:
         """A request with its tokens and tables up to date."""
         if self.has_deferred[request]:
@@ -81,6 +100,7 @@ class CheckerState:
 
     def retire(self, request: int) -> None:
         """A request has ended. Forget those that ended long enough before it."""
+        self.bad_ranges.pop(request, None)
         for old in self._ended.retire(request, int(self.lengths[request])):
             if old in self.sequences:
                 self.forget(old)
@@ -94,6 +114,7 @@ class CheckerState:
         if self.senders:
             self.senders.add(self.sequences[request])
         del self.sequences[request]
+        self.bad_ranges.pop(request, None)
 
     def defer_decode(self, event: Event, columns: Array, contexts: Array) -> None:
         """Put off adding a decode step to each request's own arrays, which is only cheap for many steps at once.

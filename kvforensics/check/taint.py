@@ -22,7 +22,10 @@ def _taint(pool: ShadowPool, indices: Array, request: int, bad_read: FirstBadRea
         pool.taint[tainted] = bad_read.origin
         pool.has_taint = True
         pool.invalidate_watchers(tainted)
-        pool.invalidate(None if pool.other_claims[tainted].any() else request)
+        if pool.other_claims[tainted].any():
+            pool.invalidate()
+        else:  # a slot that is not watched is read at the position that it was computed for
+            pool.checked_to[request] = min(pool.checked_to[request], pool.position[tainted].min())
 
 
 def on_write(sequence: Sequence, pool: ShadowPool, slots: Slots, event: Event) -> None:
