@@ -212,4 +212,5 @@ _HANDLERS: dict[int, Callable[[CheckerState, Event], object]] = {
     Kind.FINDING: saved_findings.restore,
     Kind.EXPOSED: saved_findings.validate_exposed,
     Kind.SENDERS: restore.senders,
+    Kind.REGAINED: restore.regained,
 }

@@ -258,7 +258,7 @@ def assert_caught(function, change, share):
 @pytest.mark.parametrize(
     "function",
     [
-        *(reads._check_last_read, reads._is_unverifiable, divergence._writer_differs, taint._taint),
+        *(reads._check_from, reads._is_unverifiable, divergence._writer_differs, taint._taint),
         *(findings._kinds, causes.WrongReads.__init__, copy_route._is_sound_entry),
         *(writes._begin_write, writes.copy_in, writes.make_unknown),
         *(claims._set_owner, claims.share, claims._release_general, decode.decode, CheckerState.flush_decodes),
@@ -276,7 +276,7 @@ def test_small_changes_to_the_checker_are_caught(function):
 @pytest.mark.parametrize(
     ("function", "target"),
     [
-        (reads._check_last_read, ShadowPool.watch),
+        (reads._check_from, ShadowPool.watch),
         (writes._begin_write, ShadowPool.invalidate),
         (writes._copy_in_for_cache, ShadowPool.invalidate),
         (writes._blank, ShadowPool.invalidate),

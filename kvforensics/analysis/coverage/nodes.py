@@ -161,16 +161,18 @@ class Nodes:
         stream = recording.stream
         requests = {number: stream.results.requests[number] for number in numbers}
         requests = {number: request for number, request in requests.items() if not request.info.get("remote")}
-        arrivals = [request.arrived for request in requests.values() if request.arrived]
+        # The writer of regained KV names the run that recorded it, and arrived before this recording.
+        arrivals = [request.arrived for request in requests.values() if request.arrived and "run" not in request.info]
         if not recording.starts_at_checkpoint:
             recording.start = min(arrivals, default=0.0)
         if not recording.is_cut:
             recording.stop = max([recording.start, *arrivals, *recording.last_heard])
         time = 0.0
         for number, request in requests.items():
-            time = request.arrived or time
-            arrival = Instant(time, request.first_event)
-            recording.arrivals.append(arrival)
+            arrival = Instant(request.arrived or time, request.first_event)
+            if "run" not in request.info:
+                time = arrival.time
+                recording.arrivals.append(arrival)
             # A request that a checkpoint remembers had KV in a pool until that checkpoint.
             last = max(arrival, Instant(recording.start, request.first_event)) if request.carried else arrival
             self.places[number + stream.offset] = (recording, Interval(arrival, last))
