@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe import hooks
-from kvforensics.probe.hooks import Hook, HookGenerator, HookSession
+from kvforensics.probe.hooks import Hook, HookSession, Watch
 
 
-def hook_point(owner: str, names: str, watch: Callable[..., HookGenerator] | None, *parameters: str) -> list[Hook]:
+def hook_point(owner: str, names: str, watch: Watch | None, *parameters: str) -> list[Hook]:
     """A method, under each name that it has had in some release. `owner` is "module:Class", or "module:"."""
     return [Hook(owner, name, parameters, watch) for name in names.split()]
 

@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple, Protocol
+from types import FrameType
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from kvforensics.errors import describe_error
 from kvforensics.events.gap_reasons import GapReason
@@ -11,8 +13,11 @@ from kvforensics.probe.transport.client import report_unrecorded
 from kvforensics.probe.transport.link import open_links
 from kvforensics.probe.transport.source import EventSource
 
-# A hook runs up to its `yield` before the engine's method. The `yield` then gives it the method's result.
+# A hook is called before the engine's method, unless it is marked with `after`. One that must run on both sides is a
+# generator, or returns one: the method runs at its `yield`, which gives it the result.
 HookGenerator = Generator[None, Any, None]
+Watch = Callable[..., HookGenerator | None]
+_Function = TypeVar("_Function", bound=Callable[..., None])
 _INTERRUPTS = KeyboardInterrupt, SystemExit  # a signal handler can raise these anywhere, in the engine's code or ours
 
 
@@ -26,7 +31,13 @@ class Hook(NamedTuple):
     owner: str  # names the class or module
     method: str
     parameters: tuple[str, ...]  # the ones that the method must have, after `self`
-    watch: Callable[..., HookGenerator] | None  # None if the signature is only to be checked
+    watch: Watch | None  # None if the signature is only to be checked
+
+
+def after(watch: _Function) -> _Function:
+    """Mark a hook to be called once the method has returned, with the result as its last argument."""
+    vars(watch)["runs_after"] = True
+    return watch
 
 
 def changed_hooks(owners: dict[str, Any], hooks: list[Hook], more_allowed: bool = False) -> list[str]:
@@ -45,7 +56,7 @@ def caller_locals(function: str) -> dict[str, Any] | None:
 
     This saves hooking a function that runs for every request at every step, when we need its arguments only rarely.
     """
-    frame = inspect.currentframe()
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != function:
         frame = frame.f_back
     return None if frame is None else frame.f_locals
@@ -69,25 +80,28 @@ def attach_always(
     original = getattr(owner, method)
     failed = False
 
-    def call_guarded(args: Any, kwargs: Any) -> None:
+    def report(error: Exception) -> None:
         nonlocal failed
+        if not failed:
+            failed = True
+            on_failure(GapReason.HOOK_FAILED.message(method=method, error=describe_error(error)))
+
+    def call_first(*args: Any, **kwargs: Any) -> Any:
         try:
             call(*args, **kwargs)
         except Exception as error:
-            if not failed:
-                failed = True
-                on_failure(GapReason.HOOK_FAILED.message(method=method, error=describe_error(error)))
+            report(error)
+        return original(*args, **kwargs)
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if not after:
-            call_guarded(args, kwargs)
-            return original(*args, **kwargs)
+    def call_last(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        call_guarded((result,), {})
+        try:
+            call(result)
+        except Exception as error:
+            report(error)
         return result
 
-    setattr(owner, method, wrapper)
+    setattr(owner, method, functools.wraps(original)(call_last if after else call_first))
 
 
 def _hook_failed(source: EventSource, hook: Hook, error: Exception) -> None:
@@ -102,12 +116,28 @@ def _engine_raised(source: EventSource, hook: Hook, error: BaseException) -> Non
         source.fail(why)
 
 
+def _positional(parameters: list[inspect.Parameter], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """A call's value for each of the parameters."""
+    values = list(args[: len(parameters)])
+    for missing in parameters[len(args) :]:
+        values.append(kwargs.get(missing.name, missing.default))
+    return values
+
+
 def attach(owner: Any, hook: Hook, find_session: Callable[[Any], HookSession | None]) -> None:
-    """Run `hook.watch(session, self, *arguments)` around the method, whenever `find_session(self)` is recording."""
-    original = getattr(owner, hook.method)
+    """Run `hook.watch(session, self, *arguments)` with the method, whenever `find_session(self)` is recording."""
+    setattr(owner, hook.method, hooked(getattr(owner, hook.method), hook, find_session))
+
+
+def hooked(
+    original: Callable[..., Any], hook: Hook, find_session: Callable[[Any], HookSession | None]
+) -> Callable[..., Any]:
+    """The wrapper that `attach` puts in the method's place."""
     watch = hook.watch
     assert watch is not None
+    runs_after = hasattr(watch, "runs_after")
     parameters = list(inspect.signature(original).parameters.values())[: 1 + len(hook.parameters)]
+    num_parameters = len(parameters)
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -117,14 +147,12 @@ def attach(owner: Any, hook: Hook, find_session: Callable[[Any], HookSession | N
         if session is None or not session.source.link.open:
             return original(*args, **kwargs)
 
+        arguments = args if len(args) == num_parameters else _positional(parameters, args, kwargs)
         suspended = None  # the hook, once it has reached its `yield`
         try:
-            arguments = args[: len(parameters)]
-            if len(args) < len(parameters):
-                arguments += tuple(kwargs.get(missing.name, missing.default) for missing in parameters[len(args) :])
-            generator = watch(session, *arguments)
-            next(generator)
-            suspended = generator
+            if not runs_after and (generator := watch(session, *arguments)) is not None:
+                next(generator)
+                suspended = generator
         except StopIteration:
             pass
         except Exception as error:
@@ -142,7 +170,9 @@ def attach(owner: Any, hook: Hook, find_session: Callable[[Any], HookSession | N
             raise
 
         try:
-            if suspended is not None:
+            if runs_after:
+                watch(session, *arguments, result)
+            elif suspended is not None:
                 suspended.send(result)
         except StopIteration:
             pass
@@ -153,4 +183,4 @@ def attach(owner: Any, hook: Hook, find_session: Callable[[Any], HookSession | N
             raise
         return result
 
-    setattr(owner, hook.method, wrapper)
+    return wrapper

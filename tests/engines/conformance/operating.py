@@ -24,14 +24,17 @@ def break_hooks(path):
                 print(method, file=note)
             raise ZeroDivisionError("secret")
 
+    def fail_afterwards(cell, method):
+        yield
+        fail(cell, method, 4)
+
     def breaking(cell, watch, method):
         def broken(*arguments):
             calls[id(cell)] += 1
             fail(cell, method, 2)
             if calls[id(cell)] != 4:
-                return (yield from watch(*arguments))
-            yield
-            fail(cell, method, 4)
+                return watch(*arguments)
+            return fail(cell, method, 4) if hasattr(watch, "runs_after") else fail_afterwards(cell, method)
 
         return broken
 
