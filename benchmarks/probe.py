@@ -1,13 +1,16 @@
 """What the probe costs a step of each real engine with a stub model, against the engine's own host time."""
 
 import argparse
+import contextlib
+import itertools
 import json
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +23,12 @@ from tests.support import CLI, QUIET, ROOT
 
 _SGLANG = "1.0.1"
 _TITLES = {"transformers": "Transformers", "sglang": "SGLang", "vllm": "vLLM"}
+_WORKLOADS = {
+    "standby": "the batch, before recording starts",
+    "batch": "a full batch decodes, behind a shared prefix",
+    "single": "the same with a batch of 1",
+    "prefill": "each step is a full chunk of new prompt tokens",
+}
 _MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 1024, "dtype": "bfloat16"}
 _MODEL |= {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
 _MODEL |= {"max_position_embeddings": 1 << 20}
@@ -62,7 +71,30 @@ def measure(engine: str, plan: dict[str, Any]) -> list[dict[str, Any]]:
         return json.loads((folder / "results").read_text())
 
 
-def row(engine: str, result: dict[str, Any]) -> dict[str, str]:
+class Cost(NamedTuple):
+    """Of one workload, at one context. Times are microseconds of host time a step, and shares are fractions."""
+
+    engine: str
+    workload: str
+    context: int
+    share: float  # the probe's median over the engine's
+    mean_share: float
+    probe_p50: float
+    probe_p99: float
+    probe_mean: float
+    engine_p50: float
+    engine_p99: float
+    engine_p99_with_probe: float
+    p50_with_launches: float
+    launches: float  # in the median step
+    most_launches: int
+    syncs: int
+    tensor_work: float
+    table_bytes: float
+    slots_fingerprinted: float
+
+
+def summarize(engine: str, result: dict[str, Any]) -> Cost:
     def column(part: str, name: str) -> np.ndarray:
         return np.array([step.get(name, 0) for step in result[part]])
 
@@ -70,21 +102,47 @@ def row(engine: str, result: dict[str, Any]) -> dict[str, str]:
     own = column("times", "engine")
     launches = column("counts", "launches")
     calls = np.median(launches + column("counts", "events"))
-    touched = column("counts", "table bytes") + column("counts", "copied bytes")
+    return Cost(
+        engine,
+        result["workload"],
+        result["context"],
+        share=np.median(host) / np.median(own),
+        mean_share=host.mean() / own.mean(),
+        probe_p50=np.median(host),
+        probe_p99=np.percentile(host, 99),
+        probe_mean=host.mean(),
+        engine_p50=np.median(own),
+        engine_p99=np.percentile(own, 99),
+        engine_p99_with_probe=np.percentile(own + host, 99),
+        p50_with_launches=np.median(host) + calls * _LAUNCH_MICROSECONDS,
+        launches=np.median(launches),
+        most_launches=int(launches.max()),
+        syncs=int(column("counts", "syncs").max()),
+        tensor_work=np.median(column("times", "tensors")),
+        table_bytes=np.median(column("counts", "table bytes") + column("counts", "copied bytes")),
+        slots_fingerprinted=column("counts", "slots").mean(),
+    )
+
+
+def row(cost: Cost) -> dict[str, str]:
     return {
-        "Engine": _TITLES[engine],
-        "Context": "standby" if result["standby"] else f"{result['context']:,}",
-        "Host p50": f"{np.median(host):,.0f} µs",
-        "p99": f"{np.percentile(host, 99):,.0f} µs",
-        "Mean": f"{host.mean():,.0f} µs",
-        "Engine's p50": f"{np.median(own):,.0f} µs",
-        "Share": f"{np.median(host) / np.median(own):.1%}",
-        "p50 with launches": f"{np.median(host) + calls * _LAUNCH_MICROSECONDS:,.0f} µs",
-        "Launches (most)": f"{np.median(launches):.0f} ({launches.max()})",
-        "Syncs": f"{column('counts', 'syncs').max()}",
-        "Tensor work, on the CPU": f"{np.median(column('times', 'tensors')) / 1000:,.1f} ms",
-        "Tables touched": f"{np.median(touched) / 2**20:,.1f} MiB",
-        "Slots fingerprinted": f"{column('counts', 'slots').mean():,.0f}",
+        "Engine": _TITLES[cost.engine],
+        "Workload": cost.workload,
+        "Context": f"{cost.context:,}",
+        "Host p50": f"{cost.probe_p50:,.0f} µs",
+        "p99": f"{cost.probe_p99:,.0f} µs",
+        "Mean": f"{cost.probe_mean:,.0f} µs",
+        "Engine's p50": f"{cost.engine_p50:,.0f} µs",
+        "Share": f"{cost.share:.1%}",
+        "Share of the mean": f"{cost.mean_share:.1%}",
+        "Engine's p99": f"{cost.engine_p99:,.0f} µs",
+        "With the probe": f"{cost.engine_p99_with_probe:,.0f} µs ({cost.engine_p99_with_probe / cost.engine_p99:.2f}x)",
+        "p50 with launches": f"{cost.p50_with_launches:,.0f} µs",
+        "Launches (most)": f"{cost.launches:.0f} ({cost.most_launches})",
+        "Syncs": f"{cost.syncs}",
+        "Tensor work, on the CPU": f"{cost.tensor_work / 1000:,.1f} ms",
+        "Tables touched": f"{cost.table_bytes / 2**20:,.1f} MiB",
+        "Slots fingerprinted": f"{cost.slots_fingerprinted:,.0f}",
     }
 
 
@@ -92,9 +150,17 @@ def parts_row(engine: str, result: dict[str, Any]) -> dict[str, str]:
     titles = {"probe": "Hooks and adapter", "launching": "Preparing launches", "encoding": "Making and sending events"}
     titles |= {"cold": "Ten calls, after a step", "warm": "The same, repeated"}
     medians = {title: np.median([step[name] for step in result["parts"]]) for name, title in titles.items()}
-    return {"Engine": _TITLES[engine], "Context": f"{result['context']:,}"} | {
+    return {"Engine": _TITLES[engine], "Workload": result["workload"], "Context": f"{result['context']:,}"} | {
         title: f"{median:,.0f} µs" for title, median in medians.items()
     }
+
+
+def plans(options: dict[str, Any], rows: list[str]) -> Iterator[dict[str, Any]]:
+    """One for each start of an engine. A batch of 1 has its own, as tables and graphs are sized for the batch."""
+    if full_size := [workload for workload in rows if workload != "single"]:
+        yield options | {"rows": full_size}
+    if "single" in rows:
+        yield options | {"rows": ["single"], "batch": 1}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -105,13 +171,27 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=200, help="timed at each context")
     parser.add_argument("--turnover", type=int, default=16, help="one request is replaced every so many steps")
     parser.add_argument("--profile", action="store_true", help="also profile the probe's host time, in further steps")
-    plan = vars(parser.parse_args(argv))
-    engines = plan.pop("engine")
-    results = [(engine, result) for engine in engines for result in measure(engine, plan)]
-    reporting.print_table([row(engine, result) for engine, result in results])
-    if plan["profile"]:
-        reporting.print_table([parts_row(engine, result) for engine, result in results if result["parts"]])
-    print("Targets: a p50 of 200 µs and a share of 5% at every context, 10 launches, no sync.")
+    output = parser.add_mutually_exclusive_group()
+    described = "; ".join(f"{name}: {meaning}" for name, meaning in _WORKLOADS.items())
+    output.add_argument("--rows", nargs="+", choices=_WORKLOADS, default=list(_WORKLOADS), help=described)
+    output.add_argument("--json", action="store_true", help="print only the recorded batch's rows, as a JSON list")
+    options = vars(parser.parse_args(argv))
+    engines = options.pop("engine")
+    as_json = options.pop("json")
+    # The standby runs first even if it is not printed, so that the batch meets the same cache as in the table.
+    rows = ["standby", "batch"] if as_json else options["rows"]
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        runs = itertools.product(engines, plans(options, rows))
+        results = [(engine, result) for engine, plan in runs for result in measure(engine, plan)]
+    costs = [summarize(engine, result) for engine, result in results]
+    if as_json:
+        print(json.dumps([cost._asdict() for cost in costs if cost.workload == "batch"], indent=2))
+        return
+    reporting.print_table([row(cost) for cost in costs])
+    if parts := [parts_row(engine, result) for engine, result in results if result["parts"]]:
+        reporting.print_table(parts)
+    print("Targets for the batch: a share of 3%, 5% of the mean, and the engine's p99 at most doubled.")
+    print("For a batch of 1 and for prefill: a share of 5%. In a median step: 4 launches. No sync.")
 
 
 if __name__ == "__main__":

@@ -28,11 +28,12 @@ class Engine:
             transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=plan.max_new_tokens),
             transformers.ContinuousBatchingConfig(
                 num_blocks=plan.slots // page + plan.batch,
-                max_batch_tokens=8192,
+                max_batch_tokens=script.CHUNK,
                 max_requests_per_batch=plan.batch,
                 max_blocks_per_request=plan.max_model_len // page,
             ),
         )
+        self._requests: dict[str, Any] = {}
         self._script = script.Script(plan, self)
         self._loop_body = self.manager._generation_loop_body
         self.manager._generation_loop_body = self._first_turn
@@ -48,9 +49,10 @@ class Engine:
 
     def add(self, name: str, prompt: list[int]) -> None:
         self.manager.add_request(prompt, name)
+        self._requests[name] = self.manager.input_queue.queue[-1]
 
     def finish(self, name: str) -> None:
-        (self._scheduler.active_requests | self._scheduler.waiting_requests)[name]._new_tokens_limit = 1
+        self._requests.pop(name)._new_tokens_limit = 1
 
     def unfinished(self) -> int:
         return len(self._scheduler.active_requests) + len(self._scheduler.waiting_requests)

@@ -11,7 +11,7 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -24,6 +24,7 @@ from benchmarks.stubbed.operations import Operations
 from kvforensics.events.wire import Ring
 
 VOCABULARY = 1024
+CHUNK = 8192  # the most prompt tokens that an engine computes in a step
 _PAGE = 256  # a multiple of every engine's
 _WARM_UP_STEPS = 8
 _COUNTED_STEPS = 16
@@ -34,6 +35,7 @@ class Plan(NamedTuple):
     model: str
     results: str
     start: list[str]  # the command that ends the standby
+    rows: list[str]  # the workloads, as `benchmarks.probe` names them
     batch: int
     contexts: list[int]
     steps: int
@@ -50,7 +52,8 @@ class Plan(NamedTuple):
 
     @property
     def slots(self) -> int:
-        return (self.max_model_len + self.batch * self.max_new_tokens) // _PAGE * _PAGE
+        spare = max(self.batch * self.max_new_tokens, self.max_model_len)
+        return (self.max_model_len + spare) // _PAGE * _PAGE
 
 
 class Engine(Protocol):
@@ -110,17 +113,25 @@ class Script:
         meter.switch(ENGINE)
 
     def _run(self) -> Iterator[None]:
-        shortest = min(self._plan.contexts)
-        results = [{"context": shortest, "standby": True, **(yield from self._measure(shortest))}]
+        results = []
+        if "standby" in self._plan.rows:
+            results.append((yield from self._decode("standby", min(self._plan.contexts))))
+        else:
+            yield from [None] * 4  # the engine connects to the collector in its first steps
         if _rings:
             raise RuntimeError("the probe was not on standby")
         subprocess.run(self._plan.start, check=True, env={}, stdout=sys.stderr)
         yield from [None] * 4
-        for context in self._plan.contexts:
-            results.append({"context": context, "standby": False, **(yield from self._measure(context))})
+        for workload, serve in (("batch", self._decode), ("single", self._decode), ("prefill", self._prefill)):
+            if workload in self._plan.rows:
+                for context in self._plan.contexts:
+                    results.append((yield from serve(workload, context)))
         Path(self._plan.results).write_text(json.dumps(results))
         sys.stdout.flush()
         os._exit(0)
+
+    def _new_tokens(self, context: int) -> list[int]:
+        return self._rng.integers(VOCABULARY, size=_whole_pages(context)).tolist()
 
     def _add(self) -> None:
         number = next(self._numbers)
@@ -138,7 +149,7 @@ class Script:
 
     def _admit(self, context: int) -> Iterator[None]:
         """One request computes a prefix, and a batch then shares it."""
-        self._prefix = self._rng.integers(VOCABULARY, size=-(-context // _PAGE) * _PAGE).tolist()
+        self._prefix = self._new_tokens(context)
         self._add()
         yield
         yield from self._drain()
@@ -147,9 +158,9 @@ class Script:
                 self._add()
             yield
 
-    def _steps(self, count: int) -> Iterator[None]:
+    def _decode_steps(self, count: int) -> Iterator[None]:
         for step in range(count):
-            if step % self._plan.turnover == 0:
+            if step % self._plan.turnover == 0 and self._live:
                 self._engine.finish(self._live.popleft())
             elif len(self._live) < self._plan.batch and self._engine.unfinished() < self._plan.batch:
                 self._add()
@@ -157,18 +168,40 @@ class Script:
             if self._engine.unfinished() < self._plan.batch - 1:
                 raise RuntimeError("the batch is not full")
 
-    def _measure(self, context: int) -> Iterator[None]:
+    def _decode(self, workload: str, context: int) -> Iterator[None]:
         yield from self._admit(context)
-        yield from self._steps(_WARM_UP_STEPS)
+        return (yield from self._measure(workload, context, self._decode_steps))
+
+    def _prefill_steps(self, context: int, count: int) -> Iterator[None]:
+        """Prompts share nothing, and end with their first token. Enough of them wait to fill every step."""
+        length = _whole_pages(context)
+        backlog = 3 * CHUNK // length + 2
+        arrivals = 0
+        for _ in range(count):
+            for _ in range(backlog - self._engine.unfinished()):
+                name = f"r{next(self._numbers)}"
+                self._engine.add(name, self._new_tokens(context))
+                self._engine.finish(name)
+                arrivals += 1
+            yield
+        # The first of them may have been under way, and the last may still be.
+        if (arrivals + 2) * length < (count - 2) * CHUNK:
+            raise RuntimeError("the steps were not full chunks")
+
+    def _prefill(self, workload: str, context: int) -> Iterator[None]:
+        return (yield from self._measure(workload, context, functools.partial(self._prefill_steps, context)))
+
+    def _measure(self, workload: str, context: int, steps: Callable[[int], Iterator[None]]) -> Iterator[None]:
+        yield from steps(_WARM_UP_STEPS)
         times = []
         counts = []
         meter.take()
-        for _ in self._steps(self._plan.steps):
+        for _ in steps(self._plan.steps):
             yield
             times.append(meter.take())
         device.counts.clear()
         with (operations := Operations()).watched():
-            for _ in self._steps(_COUNTED_STEPS):
+            for _ in steps(_COUNTED_STEPS):
                 yield
                 counts.append(device.counts + operations.take([*device.pinned(), *self._engine.host_tensors()]))
                 device.counts.clear()
@@ -176,20 +209,24 @@ class Script:
         if self._plan.profile and _rings:
             with parts.metered_apart():
                 meter.take()
-                for _ in self._steps(self._plan.steps):
+                for _ in steps(self._plan.steps):
                     yield
                     split.append(parts.time_reference_calls() | meter.take())
-            yield from self._profile(context)
+            yield from self._profile(workload, context, steps)
         yield from self._drain()
-        return {"times": times, "counts": counts, "parts": split}
+        return {"workload": workload, "context": context, "times": times, "counts": counts, "parts": split}
 
-    def _profile(self, context: int) -> Iterator[None]:
+    def _profile(self, workload: str, context: int, steps: Callable[[int], Iterator[None]]) -> Iterator[None]:
         profile = cProfile.Profile()
         meter.on_switch = functools.partial(_follow, profile)
-        yield from self._steps(self._plan.steps)
+        yield from steps(self._plan.steps)
         meter.on_switch = None
-        print(f"The probe's host time in {self._plan.steps} steps at {context:,} tokens of context:")
+        print(f"The probe's host time in {self._plan.steps} steps at {context:,} tokens of context ({workload}):")
         pstats.Stats(profile).strip_dirs().sort_stats("tottime").print_stats(30)
+
+
+def _whole_pages(tokens: int) -> int:
+    return -(-tokens // _PAGE) * _PAGE
 
 
 def _follow(profile: cProfile.Profile, account: str) -> None:
