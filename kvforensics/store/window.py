@@ -134,10 +134,16 @@ def _cut(segment: Segment, until: float) -> None:
     segment.unfinished = None
 
 
+def _header_length(segment: Segment) -> int:
+    """Its CAPTURE and its checkpoint, which may repeat the last reads of the segment before."""
+    second = segment.event(min(2, segment.length))
+    return second.stop if second.kind == Kind.CHECKPOINT else 1
+
+
 def _last_read_until(segment: Segment, until: float) -> int:
     """The number of the last read up to that time, or 0. Times need not ascend: engines interleave, clocks step."""
     last = 0
-    for start, rows in row_blocks(segment, 0, segment.length):
+    for start, rows in row_blocks(segment, _header_length(segment), segment.length):
         is_read = np.isin(rows["kind"], (Kind.READ, Kind.DECODE))
         in_time = np.flatnonzero(is_read & (rows["time"] > 0) & (rows["time"] <= until))
         if len(in_time):
@@ -148,9 +154,7 @@ def _last_read_until(segment: Segment, until: float) -> int:
 
 
 def _count_events_until(segment: Segment, until: float) -> int:
-    second = segment.event(min(2, segment.length))
-    header = second.stop if second.kind == Kind.CHECKPOINT else 1
-    at_least = max(header, _last_read_until(segment, until))
+    at_least = max(_header_length(segment), _last_read_until(segment, until))
     for start, rows in row_blocks(segment, at_least, segment.length):
         later = np.flatnonzero((rows["time"] > until) | (rows["kind"] == Kind.BOUNDARY))
         if len(later):
