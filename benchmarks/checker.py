@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import traffic
+from benchmarks.fingerprints import FingerprintingSink
 from benchmarks.paging import PAGE, PAGES, SimulatedPool
 from benchmarks.recording import CaptureWriter
 from benchmarks.simulation import Simulation, evenly_spaced
+from kvforensics.events.runs import Array
 
 _LEAKS = 3
 _PAGES_A_REQUEST = 200
@@ -47,18 +49,19 @@ def baseline_seconds(tokens: int) -> float:
 
 def record(arrivals: list[traffic.Arrival], folder: Path, nodes: int = 1, pages: int = PAGES) -> Simulation:
     """One capture with a prefill and a decode pool, or a capture for each of several nodes, with clocks that differ."""
+    in_transit: dict[str, Array] = {}
     if nodes == 1:
-        recordings = [CaptureWriter(folder / "node")]
-        pools = [
-            SimulatedPool(recordings[0], name, number, pages) for number, name in enumerate(("prefill", "decode"), 1)
-        ]
+        recordings = [CaptureWriter(folder / "node", tensors="fingerprints")]
+        sink = FingerprintingSink(recordings[0], in_transit)
+        pools = [SimulatedPool(sink, name, number, pages) for number, name in enumerate(("prefill", "decode"), 1)]
     else:
         names = [f"{'prefill' if index < nodes // 2 else 'decode'}-{index + 1:03}" for index in range(nodes)]
         recordings = [
-            CaptureWriter(folder / name, clock_error=(index % 5 - 2) * 90) for index, name in enumerate(names)
+            CaptureWriter(folder / name, clock_error=(index % 5 - 2) * 90, tensors="fingerprints")
+            for index, name in enumerate(names)
         ]
         pools = [
-            SimulatedPool(recording, name.split("-")[0], pages=pages)
+            SimulatedPool(FingerprintingSink(recording, in_transit), name.split("-")[0], pages=pages)
             for recording, name in zip(recordings, names, strict=True)
         ]
     simulation = Simulation(pools[: len(pools) // 2], pools[len(pools) // 2 :], evenly_spaced(_LEAKS, len(arrivals)))

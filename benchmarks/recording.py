@@ -12,11 +12,11 @@ from kvforensics.store.writer import SegmentWriter
 
 
 class CaptureWriter:
-    def __init__(self, folder: Path, clock_error: float = 0.0) -> None:
+    def __init__(self, folder: Path, clock_error: float = 0.0, tensors: str = "none") -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._writer = SegmentWriter(folder / FIRST_SEGMENT)
         self._clock_error = clock_error
-        ingest = Ingest(Settings(tensors="none"), self._writer.append, Digests(b"one key for all nodes"))
+        ingest = Ingest(Settings(tensors=tensors), self._writer.append, Digests(b"one key for all nodes"))
         ingest.start({"origin": "benchmark"})
         self._source = SourceIngest(ingest, {"engine": "simulation"})
 
