@@ -16,8 +16,7 @@ def alloc(state: CheckerState, event: Event) -> None:
     pool.result.has_claims = True
     claimed = 0
     if event.request and state.kernels:
-        claims = pool.owner, pool.other_claims, pool.write_kind
-        claimed = state.kernels.alloc(event.runs, event.request, event.seq, claims, pool.marks, pool.allocated)
+        claimed = state.kernels.alloc(event.runs, event.request, event.seq, pool.columns)
     if not claimed:
         claimed = _alloc_general(state, pool, event)
     if event.request:
@@ -27,7 +26,11 @@ def alloc(state: CheckerState, event: Event) -> None:
 def grow(state: CheckerState, event: Event) -> None:
     """A decode step's allocations: one run for each of several requests."""
     pool = state.pools[event.pool]
-    slots = pool.slots(event.runs)
+    pool.check_bounds(event.runs)
+    if state.kernels and state.kernels.grow(event.runs, event.numbers, event.seq, pool.claim_counts, pool.columns):
+        pool.result.has_claims = True
+        return
+    slots = Slots(event.runs)
     if _any_held(pool, slots) or len(repeated(event.runs)):
         for allocation in split_grow(event):
             alloc(state, allocation)
@@ -105,7 +108,8 @@ def share(state: CheckerState, event: Event) -> None:
     pool.result.has_claims = True
     new = NO_NUMBERS
     if state.kernels and not len(holding.shared) and not len(holding.displaced):
-        new = state.kernels.share(runs, event.request, pool.owner, pool.other_claims, pool.scratch)
+        new = np.empty(state.kernels.share(runs, event.request, pool.scratch, pool.columns), np.int64)
+        state.kernels.expand(runs, new)
         holding.shared = new
     if not len(new):
         slots = pool.slots(union(runs) if len(repeated(runs)) else runs)
@@ -140,18 +144,16 @@ def release(state: CheckerState, event: Event) -> None:
 def _release_compiled(state: CheckerState, holding: Holding, event: Event) -> Array:
     """Returns the runs that are left for the general code."""
     assert state.kernels
-    pool = holding.pool
-    columns = pool.released, pool.released_by
-    count, remaining = state.kernels.release(event.runs, event.request, event.seq, pool.owner, *columns)
+    columns = holding.pool.columns
+    remaining = np.empty_like(event.runs)
+    count, left = state.kernels.release(event.runs, event.request, event.seq, remaining, columns)
+    remaining = remaining[:left]
     holding.claim_count -= count
-    if len(remaining) and state.kernels.unshare(
-        remaining, holding.shared, event.request, event.seq, pool.other_claims, *columns
-    ):
+    if left and state.kernels.unshare(remaining, holding.shared, event.request, event.seq, columns):
         holding.claim_count -= len(holding.shared)
         holding.shared = NO_NUMBERS
         return NO_RUNS
-    left: Array = remaining
-    return left
+    return remaining
 
 
 def _release_general(holding: Holding, runs: Array, seq: int, claims_known: bool) -> Array:

@@ -1,5 +1,7 @@
 """Fingerprints of the KV bytes. Where they contradict the recorded provenance, the bytes decide."""
 
+from types import ModuleType
+
 import numpy as np
 
 from kvforensics.check import copy_route, reads, writes
@@ -8,11 +10,11 @@ from kvforensics.check.state import CheckerState
 from kvforensics.events.model import ALL_ZERO, BLANK, CORRUPT, FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event
 from kvforensics.events.runs import Array, expand, to_runs
 
-_MIN_COST_OF_A_WRITE = 64  # slots, in the budget for recent writes
-
 
 def fingerprint(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
+    if state.kernels and _fingerprint_compiled(state.kernels, pool, event):
+        return
     slots = pool.slots(event.runs).indices
     seen = event.digests
     known = pool.fingerprint[slots]
@@ -44,22 +46,42 @@ def fingerprint(state: CheckerState, event: Event) -> None:
     remember_writes(pool, slots[(known == NO_FINGERPRINT) & (pool.context[slots] >= FIRST_DIGEST)])
 
 
+def _fingerprint_compiled(kernels: ModuleType, pool: ShadowPool, event: Event) -> bool:
+    result = pool.result
+    recent = pool.recent_writes
+    count = len(event.digests)
+    outcome = kernels.fingerprint(
+        event.runs,
+        event.digests,
+        event.seq,
+        result.low,
+        result.high,
+        recent.arrays,
+        recent.start_for(count),
+        pool.columns,
+        pool.has_taint,
+    )
+    if not outcome:
+        return False
+    if outcome == kernels.FIRST_SEEN:
+        recent.advance(count)
+    result.fingerprints += count
+    pool.has_fingerprints = True
+    return True
+
+
 def remember_writes(pool: ShadowPool, slots: Array) -> None:
     """Keep a pool's worth of recent writes, so that their bytes are known after their own slots are reused."""
     if len(slots):
-        pool.recent_writes.append(pool.provenance(slots))
-        pool.recent_write_slots += max(len(slots), _MIN_COST_OF_A_WRITE)
-        while pool.recent_write_slots > max(pool.size, 1 << 16):
-            pool.recent_write_slots -= max(len(pool.recent_writes.popleft().context), _MIN_COST_OF_A_WRITE)
+        pool.recent_writes.add(pool.provenance(slots))
 
 
 def writes_with_fingerprints(state: CheckerState, seen: Array) -> SlotProvenance:
     """The known writes that have any of these fingerprints."""
     candidates = [SlotProvenance.zeros(0)]
     for pool in state.pools.values():
-        if pool.recent_writes:
-            recent = SlotProvenance.concatenate(pool.recent_writes)
-            candidates.append(recent.select(np.isin(recent.fingerprint, seen)))
+        recent = pool.recent_writes.provenance()
+        candidates.append(recent.select(np.isin(recent.fingerprint, seen)))
         present = np.flatnonzero(np.isin(pool.fingerprint, seen))
         candidates.append(pool.provenance(present[pool.context[present] >= FIRST_DIGEST]))
     return SlotProvenance.concatenate(candidates)

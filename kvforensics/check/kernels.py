@@ -4,23 +4,45 @@ Importing this takes a moment, and compiling it the first time some seconds, so 
 Indices come from untrusted captures: runs must have passed `ShadowPool.check_bounds`, and the rest are checked here.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
 from numba.core import event
 
+from kvforensics.check.page_summaries import add, count_equal, gather, get, put, put_one, scatter, span
 from kvforensics.check.pool import BY_OWNER, PRESUMED, RIGHT_COPY, UNFILLED
+from kvforensics.check.slot_columns import (
+    ALLOCATED,
+    COMPUTED,
+    COPIED_FOR,
+    FINGERPRINTED,
+    MARKS,
+    OTHER_CLAIMS,
+    OWNER,
+    POSITION,
+    RELEASED,
+    RELEASED_BY,
+    REPLACED,
+    TAINT,
+    WRITE_KIND,
+    WRITER,
+    SlotColumns,
+)
+from kvforensics.compiling import compiled
 from kvforensics.events.model import FIRST_DIGEST
 from kvforensics.events.runs import Array
 
-Loop = TypeVar("Loop", bound=Callable[..., Any])
+# What `fingerprint` returns, unless it is 0.
+UNCHANGED = 1
+FIRST_SEEN = 2
 
 # Beside a signed number, an unsigned one would become a float.
-_ZERO = np.uint64(0)
-_ONE = np.uint64(1)
+_START = np.uint64(0)
+_NEXT = np.uint64(1)
 _FIRST_DIGEST = np.uint64(FIRST_DIGEST)
+# Numba would compile a function anew for each plain integer that it is called with.
+_ZERO, _ONE = np.arange(2)
+_UNFILLED, _BY_OWNER, _RIGHT_COPY, _PRESUMED = np.array([UNFILLED, BY_OWNER, RIGHT_COPY, PRESUMED])
 
 _compiling = event.TimingListener()
 event.register("numba:compiler_lock", _compiling)
@@ -31,274 +53,368 @@ def compiling_seconds() -> float:
     return float(_compiling.duration) if _compiling.done else 0.0
 
 
-def _compiled(**options: Any) -> Callable[[Loop], Loop]:
-    def compile_lazily(loop: Loop) -> Loop:
-        try:
-            return cast(Loop, numba.njit(cache=True, **options)(loop))
-        except RuntimeError:  # there is no folder to cache it in
-            return cast(Loop, numba.njit(**options)(loop))
-
-    return compile_lazily
-
-
-@_compiled(inline="always")
-def _span(runs: Array, index: int) -> range:
-    """A run's slots. They are unsigned, so the compiler need not allow for negative indices, and can vectorise."""
-    return range(np.uint64(runs[index, 0]), np.uint64(runs[index, 1]))
-
-
-@_compiled()
+@compiled()
 def _size(runs: Array) -> int:
     slots = 0
     for index in range(len(runs)):
-        slots += runs[index, 1] - runs[index, 0]
+        slots += max(runs[index, 1] - runs[index, 0], 0)
     return slots
 
 
-@_compiled()
-def _put(column: Array, runs: Array, value: int) -> None:
-    for index in range(len(runs) if len(column) else 0):
-        for slot in _span(runs, index):
-            column[slot] = value
-
-
-@_compiled()
-def _add(column: Array, runs: Array, value: int) -> None:
+@compiled()
+def _gather_digests(column: Array, runs: Array, values: Array) -> None:
+    done = _START
     for index in range(len(runs)):
-        for slot in _span(runs, index):
-            column[slot] += value
-
-
-@_compiled()
-def _all_are(column: Array, runs: Array, value: int) -> bool:
-    differences = column.dtype.type(0)
-    wanted = column.dtype.type(value)
-    for index in range(len(runs)):
-        for slot in _span(runs, index):
-            differences = column.dtype.type(differences | (column[slot] ^ wanted))
-    return not differences
-
-
-@_compiled()
-def _is_unfilled_own(runs: Array, request: int, claims: Any) -> bool:
-    owner, other_claims, write_kind = claims
-    return _all_are(owner, runs, request) and _all_are(other_claims, runs, 0) and _all_are(write_kind, runs, UNFILLED)
-
-
-@_compiled()
-def gather(column: Array, runs: Array) -> Array:
-    values = np.empty(_size(runs), column.dtype)
-    done = _ZERO
-    for index in range(len(runs)):
-        for slot in _span(runs, index):
+        for slot in span(runs[index, 0], runs[index, 1]):
             values[done] = column[slot]
-            done += _ONE
-    return values
+            done += _NEXT
 
 
-@_compiled()
-def scatter(column: Array, runs: Array, values: Array) -> None:
-    done = _ZERO
-    for index in range(len(runs) if len(column) and _size(runs) == len(values) else 0):
-        for slot in _span(runs, index):
+@compiled()
+def _scatter_digests(column: Array, runs: Array, values: Array) -> None:
+    done = _START
+    for index in range(len(runs)):
+        for slot in span(runs[index, 0], runs[index, 1]):
             column[slot] = values[done]
-            done += _ONE
+            done += _NEXT
 
 
-@_compiled()
+@compiled()
+def _clear(column: Array, runs: Array) -> None:
+    for index in range(len(runs)):
+        for slot in span(runs[index, 0], runs[index, 1]):
+            column[slot] = 0
+
+
+@compiled()
+def _has_contexts(pool: SlotColumns, runs: Array, expected: Array) -> bool:
+    """Whether the slots hold just these contexts, and all are known."""
+    wrong = False
+    done = _START
+    for index in range(len(runs)):
+        for slot in span(runs[index, 0], runs[index, 1]):
+            wrong |= (pool.context[slot] != expected[done]) | (pool.context[slot] < _FIRST_DIGEST)
+            done += _NEXT
+    return not wrong
+
+
+@compiled()
+def _is_unfilled_own(pool: SlotColumns, runs: Array, request: int) -> bool:
+    size = _size(runs)
+    return (
+        count_equal(pool, OWNER, runs, request) == size
+        and count_equal(pool, OTHER_CLAIMS, runs, _ZERO) == size
+        and count_equal(pool, WRITE_KIND, runs, _UNFILLED) == size
+    )
+
+
+@compiled()
 def expand(runs: Array, values: Array) -> None:
-    done = _ZERO
+    done = _START
     for index in range(len(runs) if _size(runs) == len(values) else 0):
         for slot in range(runs[index, 0], runs[index, 1]):
             values[done] = slot
-            done += _ONE
+            done += _NEXT
 
 
-@_compiled()
-def alloc(runs: Array, request: int, seq: int, claims: Any, marks: Array, allocated: Array) -> int:
+# Claims
+
+
+@compiled()
+def _claim(pool: SlotColumns, runs: Array, request: int, requests: Array, seq: int) -> int:
+    """The owner is `request`, unless `requests` has one for each run."""
+    size = _size(runs)
+    if count_equal(pool, OTHER_CLAIMS, runs, _ZERO) != size:
+        return 0
+    for index in range(len(runs)):
+        run = runs[index : index + 1]
+        owner = requests[index] if len(requests) else request
+        if not owner or count_equal(pool, OWNER, run, _ZERO) != runs[index, 1] - runs[index, 0]:
+            put(pool, OWNER, runs[:index], _ZERO)
+            return 0
+        put(pool, OWNER, run, owner)
+    put(pool, OTHER_CLAIMS, runs, _ZERO)  # so that it has summaries
+    put(pool, ALLOCATED, runs, seq)
+    put(pool, MARKS, runs, _ZERO)
+    put(pool, WRITE_KIND, runs, _UNFILLED)
+    return size
+
+
+@compiled()
+def alloc(runs: Array, request: int, seq: int, pool: SlotColumns) -> int:
     """Allocate slots that nobody holds, and return how many they are; or 0 if any is held or listed twice."""
-    owner, other_claims, write_kind = claims
-    claimed = 0
-    if not (_all_are(owner, runs, 0) and _all_are(other_claims, runs, 0)):
-        return 0
-    for index in range(len(runs)):
-        for slot in _span(runs, index):
-            claimed += owner[slot] == 0
-            owner[slot] = request
-    if claimed != _size(runs):
-        _put(owner, runs, 0)
-        return 0
-    _put(allocated, runs, seq)
-    _put(marks, runs, 0)
-    _put(write_kind, runs, UNFILLED)
-    return claimed
+    return _claim(pool, runs, request, pool.listed_counts[:0], seq)
 
 
-@_compiled()
-def release(
-    runs: Array, request: int, seq: int, owner: Array, released: Array, released_by: Array
-) -> tuple[int, Array]:
-    """Release the runs that are wholly the request's own. Returns how many slots that was, and the other runs."""
-    own = np.empty_like(runs)
-    other = np.empty_like(runs)
-    owned = 0
+@compiled()
+def grow(runs: Array, requests: Array, seq: int, claim_counts: Array, pool: SlotColumns) -> bool:
+    """As `alloc`, with a request for each run."""
+    for request in requests:
+        if not 0 < request < len(claim_counts):
+            return False
+    if len(requests) != len(runs) or not _claim(pool, runs, _ZERO, requests, seq):
+        return False
     for index in range(len(runs)):
-        foreign = 0
-        for slot in _span(runs, index):
-            foreign += owner[slot] != request
-        if foreign:
-            other[index - owned, 0] = runs[index, 0]
-            other[index - owned, 1] = runs[index, 1]
+        claim_counts[requests[index]] += runs[index, 1] - runs[index, 0]
+    return True
+
+
+@compiled()
+def release(runs: Array, request: int, seq: int, other_runs: Array, pool: SlotColumns) -> tuple[int, int]:
+    """Release the runs that are wholly the request's own, and put the others in `other_runs`.
+
+    Returns how many slots it released, and how many runs it left.
+    """
+    released = 0
+    left = 0
+    for index in range(len(runs)):
+        run = runs[index : index + 1]
+        size = runs[index, 1] - runs[index, 0]
+        if count_equal(pool, OWNER, run, request) == size:
+            put(pool, OWNER, run, _ZERO)
+            put(pool, RELEASED, run, seq)
+            put(pool, RELEASED_BY, run, request)
+            released += size
         else:
-            own[owned, 0] = runs[index, 0]
-            own[owned, 1] = runs[index, 1]
-            owned += 1
-            for slot in _span(runs, index):
-                owner[slot] = 0
-    _put(released, own[:owned], seq)
-    _put(released_by, own[:owned], request)
-    return _size(own[:owned]), other[: len(runs) - owned]
+            other_runs[left, 0] = runs[index, 0]
+            other_runs[left, 1] = runs[index, 1]
+            left += 1
+    return released, left
 
 
-@_compiled()
-def share(runs: Array, request: int, owner: Array, other_claims: Array, scratch: Array) -> Array:
-    """Claim slots for a request that has no claim on any, and return them; or nothing, if one is listed twice."""
-    slots = np.empty(_size(runs), np.int64)
+@compiled()
+def share(runs: Array, request: int, scratch: Array, pool: SlotColumns) -> int:
+    """Claim slots for a request that has no claim on any, and return how many; or 0 if one is listed twice."""
     distinct = 0
     for index in range(len(runs)):
-        for slot in _span(runs, index):
-            distinct += (scratch[slot] == 0) & (owner[slot] != request)
+        for slot in span(runs[index, 0], runs[index, 1]):
+            distinct += scratch[slot] == 0
             scratch[slot] = 1
-    _put(scratch, runs, 0)
-    if distinct != len(slots):
-        return slots[:0]
-    _add(other_claims, runs, 1)
-    expand(runs, slots)
-    return slots
+    _clear(scratch, runs)
+    if distinct != _size(runs) or count_equal(pool, OWNER, runs, request):
+        return 0
+    add(pool, OTHER_CLAIMS, runs, _ONE)
+    return distinct
 
 
-@_compiled()
-def unshare(
-    runs: Array, shared: Array, request: int, seq: int, other_claims: Array, released: Array, released_by: Array
-) -> bool:
+@compiled()
+def unshare(runs: Array, shared: Array, request: int, seq: int, pool: SlotColumns) -> bool:
     """Release just what the request shares, in the order of its hit."""
     if _size(runs) != len(shared):
         return False
     differing = 0
-    done = _ZERO
+    done = _START
     for index in range(len(runs)):
         for slot in range(runs[index, 0], runs[index, 1]):
             differing += shared[done] != slot
-            done += _ONE
+            done += _NEXT
     if not differing:
-        _add(other_claims, runs, -1)
-        _put(released, runs, seq)
-        _put(released_by, runs, request)
+        add(pool, OTHER_CLAIMS, runs, -_ONE)
+        put(pool, RELEASED, runs, seq)
+        put(pool, RELEASED_BY, runs, request)
     return not differing
 
 
-@_compiled()
-def write(runs: Array, request: int, at: int, seq: int, contexts: Array, claims: Any, provenance: Any) -> bool:
+# Writes and copies
+
+
+@compiled()
+def write(
+    runs: Array,
+    request: int,
+    at: int,
+    seq: int,
+    contexts: Array,
+    pool: SlotColumns,
+    has_taint: bool,
+    has_fingerprints: bool,
+) -> bool:
     """Record a write to unfilled slots that the request alone holds."""
-    write_kind = claims[2]
-    context, writer, position, computed, taint, fingerprint = provenance
-    if not _is_unfilled_own(runs, request, claims):
+    if _size(runs) != len(contexts) or not _is_unfilled_own(pool, runs, request):
         return False
-    scatter(context, runs, contexts)
-    for index in range(len(runs)):
-        for slot in _span(runs, index):
-            position[slot] = at
-            at += 1
-    _put(write_kind, runs, BY_OWNER)
-    _put(writer, runs, request)
-    _put(computed, runs, seq)
-    _put(taint, runs, 0)
-    _put(fingerprint, runs, 0)
+    _scatter_digests(pool.context, runs, contexts)
+    put(pool, POSITION, runs, at)
+    put(pool, WRITE_KIND, runs, _BY_OWNER)
+    put(pool, WRITER, runs, request)
+    put(pool, COMPUTED, runs, seq)
+    if has_taint:
+        put(pool, TAINT, runs, _ZERO)
+    if has_fingerprints:
+        _clear(pool.fingerprint, runs)
     return True
 
 
-@_compiled()
-def mark_right_copy(
-    runs: Array, request: int, seq: int, contexts: Array, incoming: Any, claims: Any, copies: Any
+@compiled()
+def gather_provenance(
+    runs: Array, provenance: Any, at: int, pool: SlotColumns, has_taint: bool, has_fingerprints: bool
+) -> None:
+    """Put the slots' provenance in the arrays of a `SlotProvenance`, from `at` on."""
+    context, writer, position, computed, taint, fingerprint = provenance
+    stop = at + _size(runs)
+    if stop > len(context):
+        raise IndexError("a run of slots ends before it starts")
+    _gather_digests(pool.context, runs, context[at:stop])
+    gather(pool, WRITER, runs, writer[at:stop])
+    gather(pool, POSITION, runs, position[at:stop])
+    gather(pool, COMPUTED, runs, computed[at:stop])
+    if has_taint:
+        gather(pool, TAINT, runs, taint[at:stop])
+    else:
+        taint[at:stop] = 0
+    if has_fingerprints:
+        _gather_digests(pool.fingerprint, runs, fingerprint[at:stop])
+    else:
+        fingerprint[at:stop] = 0
+
+
+@compiled()
+def was_any_copied(runs: Array, pool: SlotColumns) -> bool:
+    return count_equal(pool, COPIED_FOR, runs, _ZERO) != _size(runs)
+
+
+@compiled()
+def copy_in(
+    runs: Array,
+    request: int,
+    seq: int,
+    contexts: Array,
+    incoming: Any,
+    pool: SlotColumns,
+    has_taint: bool,
+    has_fingerprints: bool,
 ) -> bool:
-    """Mark a copy as right if it brings a stretch of the request's own KV to unfilled slots that it alone holds."""
-    write_kind = claims[2]
-    context, position = incoming
-    replaced, copied_for = copies
+    """Record a copy that brings a stretch of the request's own untainted KV to unfilled slots that it alone holds."""
+    context, writer, position, computed, taint, fingerprint = incoming
     size = len(context)
-    first = position[0]
+    first = np.int64(position[0])
     if _size(runs) != size or first < 0 or first + size > len(contexts):
         return False
     expected = contexts[first : first + size]
-    wrong = 0
+    wrong = False
     for offset in range(size):
-        wrong += (context[offset] != expected[offset]) | (context[offset] < _FIRST_DIGEST)
-        wrong += position[offset] != first + offset
-    if wrong or not _is_unfilled_own(runs, request, claims):
+        wrong |= (context[offset] != expected[offset]) | (context[offset] < _FIRST_DIGEST)
+        wrong |= (position[offset] != first + offset) | (taint[offset] != 0)
+    if wrong or not _is_unfilled_own(pool, runs, request):
         return False
-    _put(write_kind, runs, RIGHT_COPY)
-    _put(replaced, runs, seq)
-    _put(copied_for, runs, request)
+    _scatter_digests(pool.context, runs, context)
+    scatter(pool, WRITER, runs, writer)
+    scatter(pool, COMPUTED, runs, computed)
+    put(pool, POSITION, runs, first)
+    put(pool, WRITE_KIND, runs, _RIGHT_COPY)
+    put(pool, REPLACED, runs, seq)
+    put(pool, COPIED_FOR, runs, request)
+    if has_taint:
+        put(pool, TAINT, runs, _ZERO)
+    if has_fingerprints:
+        _scatter_digests(pool.fingerprint, runs, fingerprint)
     return True
 
 
-@_compiled()
+@compiled()
+def fingerprint(
+    runs: Array,
+    seen: Array,
+    seq: int,
+    low: int,
+    high: int,
+    recent: Any,
+    recent_at: int,
+    pool: SlotColumns,
+    has_taint: bool,
+) -> int:
+    """Record fingerprints of known KV that are all unchanged, or all the first since their write.
+
+    The latter writes are added to the arrays of `RecentWrites`. The runs may be unchecked: they must lie between
+    `low` and `high`.
+    """
+    for index in range(len(runs)):
+        if not low <= runs[index, 0] < runs[index, 1] <= high:
+            return 0
+    if _size(runs) != len(seen) or recent_at + len(seen) > len(recent[0]):
+        return 0
+    any_unknown = False
+    any_differ = False
+    any_known = False
+    done = _START
+    for index in range(len(runs)):
+        for slot in span(runs[index, 0], runs[index, 1]):
+            any_unknown |= pool.context[slot] < _FIRST_DIGEST
+            any_differ |= pool.fingerprint[slot] != seen[done]
+            any_known |= pool.fingerprint[slot] != 0
+            done += _NEXT
+    if any_unknown or (any_differ and any_known):
+        return 0
+    put(pool, FINGERPRINTED, runs, seq)
+    if not any_differ:
+        return UNCHANGED
+    _scatter_digests(pool.fingerprint, runs, seen)
+    gather_provenance(runs, recent, recent_at, pool, has_taint, np.bool_(True))  # type: ignore[arg-type]
+    return FIRST_SEEN
+
+
+# Reads
+
+
+@compiled(allocates=True)
 def _runs_in(slots: Array, size: int) -> Array:
     """Empty if a slot is outside the pool."""
     runs = np.empty((len(slots), 2), np.int64)
     found = 0
-    start = _ZERO
+    start = _START
     while start < np.uint64(len(slots)):
-        stop = start + _ONE
-        while stop < np.uint64(len(slots)) and slots[stop] == slots[stop - _ONE] + 1:
-            stop += _ONE
-        if slots[start] < 0 or slots[stop - _ONE] >= size:
+        stop = start + _NEXT
+        while stop < np.uint64(len(slots)) and slots[stop] == slots[stop - _NEXT] + 1:
+            stop += _NEXT
+        if slots[start] < 0 or slots[stop - _NEXT] >= size:
             return runs[:0]
         runs[found, 0] = slots[start]
-        runs[found, 1] = slots[stop - _ONE] + 1
+        runs[found, 1] = slots[stop - _NEXT] + 1
         found += 1
         start = stop
     return runs[:found]
 
 
-@_compiled()
-def check_read(slots: Array, expected: Array, shared: Array, request: int, claims: Any, provenance: Any) -> Any:
+@compiled(allocates=True)
+def check_read(
+    slots: Array,
+    expected: Array,
+    shared: Array,
+    request: int,
+    pool: SlotColumns,
+    has_taint: bool,
+    has_fingerprints: bool,
+) -> Any:
     """Whether the request holds all these slots and reads them rightly. If so, also the request and their writers.
 
     `shared` has the slots of its prefix hit from the same position on.
     """
-    owner, _, write_kind = claims
-    context, writer, _, _, taint, _ = provenance
     writers = [request]
-    hit = min(len(shared), len(slots))
-    wrong = 0
-    done = _ZERO
-    runs = _runs_in(slots, len(context))
-    if not len(runs) or len(expected) != len(slots) or (len(taint) and not _all_are(taint, runs, 0)):
+    size = len(slots)
+    hit = min(len(shared), size)
+    runs = _runs_in(slots, len(pool.context))
+    if not len(runs) or len(expected) != size or not _has_contexts(pool, runs, expected):
         return False, writers
+    if has_taint and count_equal(pool, TAINT, runs, _ZERO) != size:
+        return False, writers
+    if count_equal(pool, WRITE_KIND, runs, _UNFILLED) or count_equal(pool, WRITE_KIND, runs, _PRESUMED):
+        return False, writers
+    wrong = False
     for offset in range(hit):
-        wrong += shared[offset] != slots[offset]
-    for index in range(len(runs)):
-        for slot in _span(runs, index):
-            wrong += (context[slot] != expected[done]) | (context[slot] < _FIRST_DIGEST)
-            done += _ONE
-    for index in range(len(runs)):
-        for slot in _span(runs, index):
-            wrong += (write_kind[slot] == UNFILLED) | (write_kind[slot] == PRESUMED)
-    if wrong or not _all_are(owner, _runs_in(slots[hit:], len(context)) if hit else runs, request):
+        wrong |= shared[offset] != slots[offset]
+    own_runs = _runs_in(slots[hit:], len(pool.context)) if hit else runs
+    if wrong or count_equal(pool, OWNER, own_runs, request) != size - hit:
         return False, writers
     for index in range(len(runs)):
-        last = writers[-1]
-        changes = 0
-        for slot in _span(runs, index):
-            changes += writer[slot] != last
-        for slot in range(runs[index, 0], runs[index, 1] if changes else 0):
-            if writer[slot] != writers[-1]:
-                writers.append(writer[slot])
+        start = runs[index, 0]
+        stop = runs[index, 1]
+        if count_equal(pool, WRITER, runs[index : index + 1], writers[-1]) != stop - start:
+            for slot in range(start, stop):
+                if get(pool, WRITER, slot) != writers[-1]:
+                    writers.append(get(pool, WRITER, slot))
     return True, writers
 
 
-@_compiled(boundscheck=True)
+@compiled(boundscheck=True)
 def decode(
     columns: Array,
     contexts: Array,
@@ -306,23 +422,23 @@ def decode(
     step: int,
     seq: int,
     by_request: Any,
-    claims: Any,
-    provenance: Any,
+    pool: SlotColumns,
+    has_taint: bool,
+    has_fingerprints: bool,
 ) -> bool:
     """Apply a step in which each request adds a token to a table that is checked up to it."""
-    owner, other_claims, write_kind = claims
-    context, writer, position, computed, taint, fingerprint = provenance
     checked_from, checked_to, lengths, last_bad_step, has_deferred = by_request
     for row in range(columns.shape[1]):
         request = columns[0, row]
         at = columns[1, row]
         first = columns[2, row]
         slot = columns[3, row]
+        if not 0 <= slot < len(pool.context) or contexts[row] < _FIRST_DIGEST:
+            return False
         if (
-            owner[slot] != request
-            or other_claims[slot]
-            or write_kind[slot] != UNFILLED
-            or contexts[row] < _FIRST_DIGEST
+            get(pool, OWNER, slot) != request
+            or get(pool, OTHER_CLAIMS, slot)
+            or get(pool, WRITE_KIND, slot) != UNFILLED
         ):
             return False
         if checked_to[request] != at or checked_from[request] > first:
@@ -334,17 +450,17 @@ def decode(
         at = columns[1, row]
         first = columns[2, row]
         slot = columns[3, row]
-        context[slot] = contexts[row]
-        writer[slot] = request
-        position[slot] = at
-        computed[slot] = seq
-        write_kind[slot] = BY_OWNER
+        pool.context[slot] = contexts[row]
+        put_one(pool, WRITER, slot, request)
+        put_one(pool, POSITION, slot, at)
+        put_one(pool, COMPUTED, slot, seq)
+        put_one(pool, WRITE_KIND, slot, _BY_OWNER)
         has_deferred[request] = True
         checked_from[request] = first
         checked_to[request] = at + 1
         lengths[request] = at + 1
-        if len(taint):
-            taint[slot] = 0
-        if len(fingerprint):
-            fingerprint[slot] = 0
+        if has_taint:
+            put_one(pool, TAINT, slot, _ZERO)
+        if has_fingerprints:
+            pool.fingerprint[slot] = 0
     return True

@@ -3,15 +3,15 @@
 A context id is a digest of a request's tokens up to one position, and so says which KV belongs there.
 """
 
-from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from kvforensics.check import slot_columns
 from kvforensics.check.results import PoolResult
+from kvforensics.check.slot_columns import SlotColumns
 from kvforensics.check.slots import Slots
-from kvforensics.events.model import NO_DIGESTS
 from kvforensics.events.runs import Array, grown
 
 # Values of `write_kind`: how a slot was last written. Checkpoints store them.
@@ -35,7 +35,7 @@ GIVEN_TWICE = 8  # allocated twice to one request
 
 THE_CACHE = -1  # in `copied_for`
 _SEVERAL = -1  # in `watcher`
-_NO_TAINT = np.empty(0, np.int32)
+_MIN_RECENT_WRITES = 1 << 16  # slots
 _ATTRIBUTE_OF_STORED_COLUMN = {"how": "write_kind", "landed": "replaced", "shelved": "context_before_gap"}
 
 
@@ -64,11 +64,73 @@ class SlotProvenance(NamedTuple):
 PROVENANCE_DTYPES = (np.uint64, np.int32, np.int32, np.int64, np.int32, np.uint64)
 
 
+class RecentWrites:
+    """A ring with the provenance of the latest slots written. It identifies bytes after their slots were reused."""
+
+    def __init__(self, capacity: int) -> None:
+        self.arrays = tuple(SlotProvenance.zeros(capacity))
+        self._capacity = capacity
+        self._next = 0
+        self._filled = 0
+
+    def start_for(self, count: int) -> int:
+        """Where so many slots would go. One write is never split."""
+        return self._next if self._next + count <= self._capacity else 0
+
+    def advance(self, count: int) -> None:
+        """So many slots were put at `start_for(count)`."""
+        self._next = self.start_for(count) + count
+        self._filled = max(self._filled, self._next)
+
+    def add(self, provenance: SlotProvenance) -> None:
+        count = min(len(provenance.context), self._capacity)
+        start = self.start_for(count)
+        for array, values in zip(self.arrays, provenance, strict=True):
+            array[start : start + count] = values[:count]
+        self.advance(count)
+
+    def provenance(self) -> SlotProvenance:
+        return SlotProvenance(*self.arrays).select(slice(self._filled))
+
+
+class _SummarizedColumn:
+    """A column of which the compiled loops may keep one value for a whole page. Getting it brings it up to date.
+
+    So the array must not be kept across a call of those loops.
+    """
+
+    def __init__(self, column: np.int64) -> None:
+        self._column = int(column)
+
+    def __get__(self, pool: "ShadowPool", owner: type) -> Array:
+        if pool.columns.listed_counts.item(self._column):
+            from kvforensics.check import page_summaries  # imports Numba, which the compiled loops have done already
+
+            page_summaries.expand_summaries(pool.columns, np.int64(self._column))
+        return pool.entries[self._column]
+
+
 class ShadowPool:
     """Columns with a value per slot. They start as zeros, which take no memory until touched.
 
     Times are event numbers.
     """
+
+    writer = _SummarizedColumn(slot_columns.WRITER)
+    position = _SummarizedColumn(slot_columns.POSITION)
+    computed = _SummarizedColumn(slot_columns.COMPUTED)
+    taint = _SummarizedColumn(slot_columns.TAINT)
+    write_kind = _SummarizedColumn(slot_columns.WRITE_KIND)
+    replaced = _SummarizedColumn(slot_columns.REPLACED)  # the event of the last copy, scrub or unrecorded change
+    copied_for = _SummarizedColumn(slot_columns.COPIED_FOR)  # the request of that copy; 0 after a scrub
+    fingerprinted = _SummarizedColumn(slot_columns.FINGERPRINTED)
+
+    owner = _SummarizedColumn(slot_columns.OWNER)  # the request that it was last allocated to, until that releases it
+    other_claims = _SummarizedColumn(slot_columns.OTHER_CLAIMS)  # how many further requests hold it
+    marks = _SummarizedColumn(slot_columns.MARKS)
+    allocated = _SummarizedColumn(slot_columns.ALLOCATED)
+    released = _SummarizedColumn(slot_columns.RELEASED)
+    released_by = _SummarizedColumn(slot_columns.RELEASED_BY)
 
     def __init__(self, number: int, result: PoolResult) -> None:
         self.number = number
@@ -83,12 +145,10 @@ class ShadowPool:
         def column(dtype: type) -> Array:
             return np.zeros(padded, dtype)
 
-        provenance = SlotProvenance.zeros(padded)
-        self.context, self.writer, self.position, self.computed, self.taint, self.fingerprint = provenance
-        self.write_kind = column(np.uint8)
-        self.replaced = column(np.int64)  # the event of the last copy, scrub or unrecorded change
-        self.copied_for = column(np.int32)  # the request of that copy; 0 after a scrub
-        self.fingerprinted = column(np.int64)
+        self.columns = SlotColumns.zeros(padded, self.page)
+        self.entries = self.columns.by_column()
+        self.context = self.columns.context
+        self.fingerprint = self.columns.fingerprint
         self.changed = column(np.int64)  # the fingerprint that showed an unrecorded change
         self.last_intact = column(np.int64)  # the fingerprint before that one
         self.context_before_gap = column(np.uint64)  # an unchanged fingerprint restores it
@@ -102,12 +162,6 @@ class ShadowPool:
         self.hop_3 = column(np.int64)
         self.route_columns = self.fault, self.fault_event, self.hop_1, self.hop_2, self.hop_3
 
-        self.owner = column(np.int32)  # the request that it was last allocated to, until that releases it
-        self.other_claims = column(np.int32)  # how many further requests hold it
-        self.marks = column(np.uint8)
-        self.allocated = column(np.int64)
-        self.released = column(np.int64)
-        self.released_by = column(np.int32)
         self.scratch = column(np.uint8)  # all zeros between uses
         self.watcher = column(np.int32)  # a request to invalidate when the slot changes
 
@@ -123,14 +177,14 @@ class ShadowPool:
         self.checked_from: Array = np.zeros(0, np.int64)
         self.checked_to: Array = np.zeros(0, np.int64)
         self.claim_counts: Array = np.zeros(0, np.int64)  # by request: how many slots it holds
+        self._is_watching: Array = np.zeros(0, np.bool_)  # by request
 
         self.last_gap = 0
         self.restored = 0  # the event at which a checkpoint had restored the columns
         self.merged_steps: list[int] = []  # a checkpoint's events that may each stand for several decode steps
         self.step = 0
         self.step_writes: list[Slots | Array] = []
-        self.recent_writes: deque[SlotProvenance] = deque()  # identifies bytes after their slots were reused
-        self.recent_write_slots = 0
+        self.recent_writes = RecentWrites(max(self.size, _MIN_RECENT_WRITES))
         self.rows: dict[int, BlockTableRow] = {}
 
     def stored_column(self, name: str) -> Array:
@@ -164,17 +218,15 @@ class ShadowPool:
         held: Array = (slots.take(self.owner) | slots.take(self.other_claims)) != 0
         return held
 
-    def kernel_columns(self) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-        """The claims and the provenance, as the compiled loops take them. A column that is not in use is empty."""
-        taint = self.taint if self.has_taint else _NO_TAINT
-        fingerprint = self.fingerprint if self.has_fingerprints else NO_DIGESTS
-        provenance = self.context, self.writer, self.position, self.computed, taint, fingerprint
-        return (self.owner, self.other_claims, self.write_kind), provenance
+    def kernel_columns(self) -> tuple[SlotColumns, bool, bool]:
+        """The last arguments of the compiled loops that deal with provenance."""
+        return self.columns, self.has_taint, self.has_fingerprints
 
     def make_room(self, request: int) -> None:
         self.checked_from = grown(self.checked_from, request + 1)
         self.checked_to = grown(self.checked_to, request + 1)
         self.claim_counts = grown(self.claim_counts, request + 1)
+        self._is_watching = grown(self._is_watching, request + 1)
 
     def invalidate(self, request: int | None = None) -> None:
         """Have the next read of one request, or of all, checked in full."""
@@ -183,6 +235,7 @@ class ShadowPool:
     def watch(self, indices: Array, requests: Array | int) -> None:
         """Have these requests checked again when these slots change, as no claim on record would prompt that."""
         self.has_watchers = True
+        self._is_watching[requests] = True
         watchers = self.watcher[indices]
         self.watcher[indices] = np.where((watchers == 0) | (watchers == requests), requests, _SEVERAL)
 
@@ -196,7 +249,8 @@ class ShadowPool:
             self.checked_to[watchers[watchers > 0]] = 0
             self.watcher[indices] = 0
             if watchers.min() == _SEVERAL:
-                self.invalidate()
+                self.checked_to[self._is_watching] = 0
+                self._is_watching[:] = False
                 self.watcher[:] = 0
                 self.has_watchers = False
 

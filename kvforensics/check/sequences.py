@@ -73,7 +73,8 @@ class Holding:
 
         pool = self.pool
         claims: Array = (take(pool.owner) == self.request).view(np.uint8)
-        if len(self.shared) or len(self.displaced):
+        # Shared and displaced slots count in `other_claims`, which is cheaper to look at than a long prefix hit.
+        if (len(self.shared) or len(self.displaced)) and np.count_nonzero(take(pool.other_claims)):
             pool.scratch[self.shared] = SHARED
             pool.scratch[self.displaced] = ALLOCATED
             claims |= take(pool.scratch)

@@ -74,8 +74,11 @@ def _begin_write(sequence: Sequence, pool: ShadowPool, slots: Slots) -> Array | 
     holding = sequence.holding(pool)
     claims = holding.claims(slots)
     owns_all = not np.count_nonzero(claims != ALLOCATED)
-    if not owns_all or np.count_nonzero(slots.take(pool.other_claims)):
+    if np.count_nonzero(slots.take(pool.other_claims)):
         pool.invalidate()
+    elif not owns_all:
+        pool.checked_to[slots.take(pool.owner)] = 0
+        pool.invalidate(sequence.number)
     elif np.count_nonzero(filled := slots.take(pool.write_kind) != UNFILLED):
         # A checked slot is read at the position that it was computed for. Drafts are overwritten at every step.
         overwritten = slots.take(pool.position)[filled]
@@ -131,10 +134,8 @@ def copy(state: CheckerState, event: Event) -> None:
 def copy_out(state: CheckerState, pool: ShadowPool, slots: Slots) -> SlotProvenance:
     """The provenance that a copy of these slots takes along."""
     if state.kernels:
-        columns = [
-            state.kernels.gather(column, slots.runs) if len(column) else np.zeros(slots.count, dtype)
-            for column, dtype in zip(pool.kernel_columns()[1], PROVENANCE_DTYPES, strict=True)
-        ]
+        columns = tuple(np.empty(slots.count, dtype) for dtype in PROVENANCE_DTYPES)
+        state.kernels.gather_provenance(slots.runs, columns, 0, *pool.kernel_columns())
         provenance = SlotProvenance(*columns)
     else:
         provenance = pool.provenance(slots.indices)
@@ -156,7 +157,9 @@ def copy_in(
     """Copied KV arrives for a request. `source` is where it was read, if that is a pool of this engine."""
     holding = sequence.holding(pool)
     kernels = state.kernels
-    route = copy_route.of_right_copy(source) if kernels else None  # first, as source and target may overlap
+    route = None  # it is found first, as source and target may overlap
+    if kernels and source and kernels.was_any_copied(source.slots.runs, source.pool.columns):
+        route = copy_route.of_right_copy(source)
     if kernels and slots.count and _copy_in_compiled(kernels, sequence, pool, slots, provenance, seq):
         copy_route.store(pool, slots, route)
     else:
@@ -178,18 +181,12 @@ def copy_in(
 def _copy_in_compiled(
     kernels: ModuleType, sequence: Sequence, pool: ShadowPool, slots: Slots, provenance: SlotProvenance, seq: int
 ) -> bool:
-    incoming = provenance.context, provenance.position
-    claims, _ = pool.kernel_columns()
-    copies = pool.replaced, pool.copied_for
-    if not kernels.mark_right_copy(slots.runs, sequence.number, seq, sequence.all_contexts(), incoming, claims, copies):
+    pool.has_fingerprints = pool.has_fingerprints or bool(provenance.fingerprint.any())
+    contexts = sequence.all_contexts()
+    if not kernels.copy_in(slots.runs, sequence.number, seq, contexts, tuple(provenance), *pool.kernel_columns()):
         return False
     pool.invalidate_watchers(slots)
     pool.clear_routes(slots)
-    pool.has_taint |= bool(provenance.taint.max())
-    pool.has_fingerprints |= bool(provenance.fingerprint.max())
-    for column, values in zip(pool.kernel_columns()[1], provenance, strict=True):
-        if len(column):
-            kernels.scatter(column, slots.runs, values)
     return True
 
 

@@ -1,64 +1,56 @@
 """Reading a segment's committed events, in blocks of bounded size."""
 
 import contextlib
+import importlib
 import os
 import sys
+from collections import deque
 from collections.abc import Collection, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 
 from kvforensics.events.gap_reasons import GapReason
-from kvforensics.events.model import GOES_ON, NO_DIGESTS, NO_NUMBERS, Event, Kind
-from kvforensics.events.runs import NO_RUNS, Array
+from kvforensics.events.model import GOES_ON, Event, Kind
+from kvforensics.events.runs import Array
 from kvforensics.store import repeats, validation
 from kvforensics.store.errors import LIMITS_VARIABLE, DamagedFile, LimitExceeded, SegmentError
-from kvforensics.store.layout import COMPACT_SINCE_VERSION, DATASETS, HEAPS, ROW, SCALARS, unpacked_runs
+from kvforensics.store.event_block import MAX_ITEMS, EventBlock
+from kvforensics.store.layout import COMPACT_SINCE_VERSION, DATASETS, HEAPS, ROW, unpacked_runs
 from kvforensics.store.opening import MAX_COMPRESSION_RATIO, SegmentFile, check_chunks
 
 _ALWAYS_ALLOWED_EXTENT = 1 << 22
 _BLOCK_ROWS = 1 << 14
-_BLOCK_ITEMS = 1 << 21
+_BLOCKS_AHEAD = 3
+_COMPILED_FROM_BYTES = 32 << 20
+_COMPILED_FROM_EVENTS = 20_000
 _WITHOUT_BLOBS = [heap for heap in HEAPS if heap != "blob"]
 WITHOUT_DIGESTS = [heap for heap in _WITHOUT_BLOBS if heap != "digests"]
 
 
-class _EventBlock(NamedTuple):
-    """Consecutive events as arrays."""
+def _has_numba() -> bool:
+    """Numba refuses a numpy that is newer than it."""
+    try:
+        importlib.import_module("numba")
+    except ImportError:
+        return False
+    return True
 
-    rows: Array
-    bounds: Array  # one column for each heap: row i has the items from bounds[i] to bounds[i + 1]
-    heaps: list[Array]  # in the order of HEAPS, with each run as a start and a stop
-    before: int  # how many events come before this block
 
-    def events(self, mask: Array | None = None) -> Iterator[Event]:
-        indices = np.arange(len(self.rows)) if mask is None else np.flatnonzero(mask)
-        runs, numbers, digests, blob, info = self.heaps
-
-        def split(column: int, heap: Any, empty: Any, width: int = 1) -> list[Any]:
-            if not len(heap):
-                return [empty] * len(indices)
-            starts = (self.bounds[indices, column] // width).tolist()
-            stops = (self.bounds[indices + 1, column] // width).tolist()
-            return [heap[start:stop] if stop > start else empty for start, stop in zip(starts, stops, strict=True)]
-
-        *scalars, sources = (self.rows[name][indices].tolist() for name in SCALARS)
-        kinds_and_infos = zip(scalars[0], split(4, info.tobytes(), b""), strict=True)
-        return map(
-            Event,
-            *scalars,
-            split(0, runs.reshape(-1, 2), NO_RUNS, width=2),
-            split(1, numbers, NO_NUMBERS),
-            split(2, digests, NO_DIGESTS),
-            split(3, blob.tobytes(), b""),
-            [validation.parse_info(kind, text) if text else {} for kind, text in kinds_and_infos],
-            sources,
-            (indices + self.before + 1).tolist(),
-        )
+def _prefetched(blocks: Iterator[EventBlock]) -> Generator[EventBlock, None, None]:
+    """The next blocks are read and verified on another core while this one is used."""
+    prefetcher = ThreadPoolExecutor(1)
+    try:
+        coming = deque(prefetcher.submit(next, blocks, None) for _ in range(_BLOCKS_AHEAD))
+        while block := coming.popleft().result():
+            coming.append(prefetcher.submit(next, blocks, None))
+            yield block
+    finally:
+        prefetcher.shutdown(cancel_futures=True)
 
 
 class Segment:
@@ -155,23 +147,40 @@ class Segment:
                     step //= 2
         return valid
 
-    def _blocks(self, file: h5py.File, skipped: int, last: int, heaps: Collection[str]) -> Iterator[_EventBlock]:
+    def _blocks(self, file: h5py.File, skipped: int, last: int, heaps: Collection[str]) -> Iterator[EventBlock]:
         for start in range(skipped, last, _BLOCK_ROWS):
             yield from self._read(file, start, min(start + _BLOCK_ROWS, last), heaps)
 
     def events(self, skipped: int = 0, last: int | None = None) -> Generator[Event, None, None]:
         """Only a checkpoint may be skipped, as later events can refer to any other."""
-        codec = repeats.RepeatCodec()
-        # HDF5 reads and verifies the next block on another core while this one is used.
-        with self._open() as file, ThreadPoolExecutor(1) as prefetcher:
+        last = self.length if last is None else last
+        is_long = last - skipped >= _COMPILED_FROM_EVENTS or self.size >= _COMPILED_FROM_BYTES
+        with self._open() as file:
+            blocks = self._blocks(file, skipped, last, _WITHOUT_BLOBS)
+            restores_each = self._is_compact and not (is_long and _has_numba())
+            codec = repeats.RepeatCodec()
+            with contextlib.closing(_prefetched(blocks if restores_each else self._restored_blocks(blocks))) as blocks:
+                for block in blocks:
+                    yield from self._restored(block.events(), codec) if restores_each else block.events()
+
+    def blocks(self, skipped: int = 0, last: int | None = None) -> Generator[EventBlock, None, None]:
+        """What `events` gives, as arrays. It needs Numba."""
+        with self._open() as file:
             blocks = self._blocks(file, skipped, self.length if last is None else last, _WITHOUT_BLOBS)
-            next_block = prefetcher.submit(next, blocks, None)
-            while block := next_block.result():
-                next_block = prefetcher.submit(next, blocks, None)
-                if self._is_compact and np.isin(block.rows["kind"], list(repeats.KINDS)).any():
-                    yield from self._restored(block.events(), codec)
-                else:
-                    yield from block.events()
+            yield from _prefetched(self._restored_blocks(blocks))
+
+    def _restored_blocks(self, blocks: Iterator[EventBlock]) -> Iterator[EventBlock]:
+        if not self._is_compact:
+            yield from blocks
+            return
+        from kvforensics.store.block_repeats import BadRepeat, BlockRepeatCodec
+
+        codec = BlockRepeatCodec()
+        try:
+            for block in blocks:
+                yield from codec.restored(block)
+        except BadRepeat as error:
+            raise DamagedFile(self.path, str(error), error.valid_events) from None
 
     def _restored(self, events: Iterator[Event], codec: repeats.RepeatCodec) -> Iterator[Event]:
         for event in events:
@@ -239,8 +248,8 @@ class Segment:
         values: Array = dataset[start:stop]
         return values
 
-    def _read(self, file: h5py.File, start: int, stop: int, wanted: Collection[str]) -> Iterator[_EventBlock]:
-        """Validated rows from `start` to `stop`, in blocks of at most about _BLOCK_ITEMS heap items."""
+    def _read(self, file: h5py.File, start: int, stop: int, wanted: Collection[str]) -> Iterator[EventBlock]:
+        """Validated rows from `start` to `stop`, in blocks of at most about MAX_ITEMS heap items."""
         rows = self._slice(file, "events", max(start - 1, 0), stop)
         bounds = np.column_stack([rows[f"{heap}_end"] for heap in HEAPS])
         if start:
@@ -255,7 +264,7 @@ class Segment:
         items = bounds.sum(axis=1)
         first = 0
         while first < len(rows):
-            last = max(first + 1, int(np.searchsorted(items, items[first] + _BLOCK_ITEMS)) - 1)
+            last = max(first + 1, int(np.searchsorted(items, items[first] + MAX_ITEMS)) - 1)
             spans = zip(HEAPS, bounds[first].tolist(), bounds[last].tolist(), strict=True)
             runs, numbers, digests, blob, info = (self._slice(file, *span) for span in spans)
             block_bounds = bounds[first : last + 1] - bounds[first]
@@ -268,5 +277,5 @@ class Segment:
             # No digest is 0, and a lost part of a file that was never sealed reads back as zeros.
             if not digests.min(initial=1):
                 raise ValueError("part of it is blank")
-            yield _EventBlock(rows[first:last], block_bounds, [runs, numbers, digests, blob, info], start + first)
+            yield EventBlock(rows[first:last], block_bounds, [runs, numbers, digests, blob, info], start + first)
             first = last
