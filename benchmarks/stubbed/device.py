@@ -48,7 +48,7 @@ class _FakeEvent:
         counts["events"] += 1
         self._step = _FakeEvent.step
         for allocation in allocations:
-            allocation.events.append(self)
+            allocation.event = self
 
     def query(self) -> bool:
         return _FakeEvent.step > self._step
@@ -95,4 +95,4 @@ def install() -> None:
 
 def pinned() -> list[Tensor]:
     memory = buffers.device_buffers(CPU)
-    return [memory.step_ring.host, memory.pinned_ring.host]
+    return [memory.mirrored.host, memory.pinned.host]

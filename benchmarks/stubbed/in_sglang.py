@@ -90,7 +90,8 @@ class Engine:
         return len(self._requests)
 
     def host_tensors(self) -> list[torch.Tensor]:
-        return [self.scheduler.last_batch.seq_lens_cpu, self.scheduler.last_batch.req_pool_indices_cpu]
+        batch = self.scheduler.last_batch  # None after an idle step
+        return [] if batch is None else [batch.seq_lens_cpu, batch.req_pool_indices_cpu]
 
 
 Engine().scheduler.run_event_loop()

@@ -14,6 +14,7 @@ class GapReason(enum.Enum):
     HOOK_FAILED = "the hook on {method} failed ({error})"
     ENGINE_RAISED = "the engine raised {error} in {method}"
     LAST_STEP_FAILED = "the last step could not be recorded ({error})"
+    STEP_UNREADABLE = "a step could not be recorded ({error})"
     EVENT_REFUSED = "a {event} event was refused: {cause}"
     COLLECTOR_BEHIND = "the collector fell behind, and events were dropped"
     JOINED_LATE = "the engine served unrecorded before it joined a recording"
@@ -154,7 +155,7 @@ _REDACTIONS = (
     _Redaction(
         "a hook of the recorder failed",
         "hook .*failed|could not be (recorded|loaded)",
-        (GapReason.HOOK_FAILED, GapReason.LAST_STEP_FAILED, GapReason.ADAPTER_NOT_LOADED),
+        (GapReason.HOOK_FAILED, GapReason.LAST_STEP_FAILED, GapReason.STEP_UNREADABLE, GapReason.ADAPTER_NOT_LOADED),
     ),
     _Redaction(
         "the engine's release or mode is not supported",

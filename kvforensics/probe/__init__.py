@@ -2,7 +2,7 @@
 
 An engine's adapter attaches `hooks`, and calls a `Probe` from them. Each package below imports only later ones:
 
-    step/       turns one forward pass into events
+    step/       launches the kernels for one forward pass, and hands their results to the collector
     transport/  sends events to the collector process
     device/     preallocated buffers, tensor operations and kernels
     cache/      how an adapter describes the engine's KV pools and block tables

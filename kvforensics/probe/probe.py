@@ -13,6 +13,7 @@ from torch import Tensor
 from kvforensics.events.gap_reasons import GapReason, gap_info
 from kvforensics.events.model import ABANDONED, LAST_PIECE, Event, Kind
 from kvforensics.events.runs import Array, count, expand, single, to_runs
+from kvforensics.events.wire import Integers, arrays_record
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.snapshot import PendingSnapshot
 from kvforensics.probe.step.copies import CopyRecorder
@@ -22,6 +23,7 @@ from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder
 from kvforensics.probe.transport.source import EventSource
 
 _DRAIN_SECONDS = 5.0
+_GROW = int(Kind.GROW)  # looking up an enum's member is slow
 
 
 class Probe:
@@ -35,7 +37,7 @@ class Probe:
         self._pools: list[KVPool] = []
         self._last_request = 0
         self._lanes: dict[int, StepRecorder] = {}
-        self._lane_shared = LaneShared()
+        self._lane_shared = LaneShared(source)
         self._skipped_graph_capture = False
         self._snapshot: PendingSnapshot | None = None
 
@@ -62,6 +64,8 @@ class Probe:
         """The pool's memory is about to be unmapped. It is not read again until the engine has written to it."""
         all_slots = single(0, pool.slots)
         self._fingerprinter.sleep(pool)
+        for recorder in self._lanes.values():
+            recorder.stop_repeating()
         self._fingerprinter.forget(pool, all_slots)
         self._emit(Kind.OVERLAY, pool=pool, runs=all_slots)
 
@@ -82,11 +86,12 @@ class Probe:
         self.source.flush()  # so that if the engine is killed now, the request is known to have been in flight
         return self._last_request
 
-    def add_tokens(self, request: int, tokens: list[int]) -> None:
+    def add_tokens(self, request: int, tokens: Integers) -> None:
         """Record the request's tokens from position 0."""
-        self._emit(Kind.TOKENS, request, numbers=np.array(tokens, np.int64))
+        step = self._fingerprinter.step
+        self.source.emit_record(arrays_record(Kind.TOKENS, request, 0, 0, step, time.time(), 1, (), tokens))
 
-    def set_context(self, request: int, context: str | None, tokens: list[int]) -> None:
+    def set_context(self, request: int, context: str | None, tokens: Integers) -> None:
         """The request starts, or starts again, with this context and these tokens."""
         self._emit(Kind.TOKENS, request, numbers=np.array(tokens, np.int64), info={"context": context})
 
@@ -102,30 +107,30 @@ class Probe:
         self._emit(Kind.REJECT, request)
 
     def end_request(self, request: int, status: str) -> None:
-        self.source.d2h_queue.submit((), lambda: self._lane_shared.tokens_sent.pop(request, 0))
+        self.source.d2h_queue.enqueue(None, self._lane_shared.cached_tokens.forget, request)
         self.source.end(Event(Kind.END, request, step=self._fingerprinter.step, info={"status": status}))
         self.source.flush()
 
     # Pages
 
-    def record_pages(self, kind: Kind, pool: KVPool, request: int, pages: list[int] | Array) -> None:
+    def record_pages(self, kind: Kind, pool: KVPool, request: int, pages: Integers) -> None:
         """Record an ALLOC, SHARE, RELEASE, FREE, SCRUB (zeroing) or OVERLAY (use by another pool)."""
         if not len(pages):
             return
-        runs = pool.page_runs(pages)
         if kind == Kind.RELEASE:
-            self._fingerprinter.on_release(pool, runs)
+            pages = np.asarray(pages, np.int64)
+            self._fingerprinter.on_release(pool, pages)
         elif kind in (Kind.SCRUB, Kind.OVERLAY):
-            self._fingerprinter.forget(pool, runs)
-        self._emit(kind, request, pool, runs=runs)
+            self._fingerprinter.forget(pool, pool.page_runs(pages))
+        step = self._fingerprinter.step
+        self.source.emit_record(arrays_record(kind, request, pool.number, 0, step, time.time(), pool.page, pages, ()))
 
-    def append_pages(self, pool: KVPool, requests: Array, pages: Array) -> None:
+    def append_pages(self, pool: KVPool, requests: Integers, pages: Integers) -> None:
         """Record the allocation of one page to each of the requests, as before a decode step."""
         if len(pages):
-            runs = np.empty((len(pages), 2), np.int64)
-            runs[:, 0] = pages if pool.page == 1 else pages * pool.page
-            runs[:, 1] = runs[:, 0] + pool.page
-            self._emit(Kind.GROW, pool=pool, numbers=requests, runs=runs)
+            step = self._fingerprinter.step
+            record = arrays_record(_GROW, 0, pool.number, 0, step, time.time(), pool.page, pages, requests)
+            self.source.emit_record(record)
 
     def copy_pages(
         self, request: int, src_pool: KVPool, src_pages: list[int], dst_pool: KVPool, dst_pages: list[int], **info: Any
@@ -217,7 +222,7 @@ class Probe:
         if self._snapshot and self._snapshot.try_take(self.engine_step or self._fingerprinter.step + 1, inputs):
             self._snapshot = None
         if lane not in self._lanes:
-            self._lanes[lane] = StepRecorder(self.source, self._fingerprinter, self._lane_shared)
+            self._lanes[lane] = StepRecorder(lane, self.source, self._fingerprinter, self._lane_shared)
         for other_lane, recorder in self._lanes.items():
             if other_lane != lane:
                 recorder.forget(inputs.requests)

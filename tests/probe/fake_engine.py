@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from kvforensics.collector.steps.decoder import StepDecoder
 from kvforensics.events import wire
 from kvforensics.events.model import Kind, split_decode
 from kvforensics.events.runs import expand
@@ -16,7 +17,7 @@ from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import PagedBlockTable, RaggedBlockTable
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.step.inputs import StepInputs
 from kvforensics.probe.transport import source
 
 SLOTS = 4096
@@ -32,11 +33,17 @@ class Link:
         self.settings = settings
         self.open = True
         self.events = []
+        self.drops = False
+        self._steps = StepDecoder()
         self.ring = SimpleNamespace(lost=False, backlog=0, capacity=1 << 30, write=self._write)
 
     def _write(self, frame):
-        self.events += wire.decode(frame)
-        return True
+        if not self.drops:
+            self.events += self._steps.events(wire.decode(frame))
+        return not self.drops
+
+    def listen(self):
+        pass
 
 
 class Engine:
@@ -83,7 +90,7 @@ class Engine:
         ]
         bounds = self.tensor([0, *itertools.accumulate(counts.values())])
         given = self.tensor(positions), self.tensor(positions), bounds, [self._tables(counts, lengths, bounds)]
-        return StepInputs(list(counts), *given, lambda: np.array(lengths), lambda row: [])
+        return StepInputs(list(counts), *given, lambda: np.array(lengths), None)
 
     def _tables(self, counts, lengths, bounds):
         rows = [self.slots(request) for request in counts]
@@ -118,6 +125,34 @@ class Engine:
             batch.attn_metadata[0].block_table.entries,
         ):
             tensor.fill_(-7)  # an engine uses its buffers again
+
+    def graph(self, requests):
+        """Returns a function that runs one decode step in buffers that never move, as a CUDA graph does."""
+        size = len(requests)
+        table = torch.zeros(size, SLOTS // PAGE, dtype=torch.int32, device=self.device)
+        input_ids, seq_lens, writes = torch.zeros(3, size, dtype=torch.int64, device=self.device)
+        bounds = self.tensor(range(size + 1))
+        slot_mapping = None if self.shape == "appended" else writes
+        metadata = AttentionMetadata(self.pool, slot_mapping, PagedBlockTable(table, PAGE), seq_lens, bounds)
+        if self.shape == "pages":
+            metadata = metadata._replace(tokens_per_entry=PAGE)
+
+        def max_seq_lens():
+            return np.array([self.lengths[request] for request in requests])
+
+        inputs = StepInputs(requests, input_ids, input_ids, bounds, [metadata], max_seq_lens, None, reusable=True)
+
+        def replay(step=self.probe.step):
+            counts = dict.fromkeys(requests, 1)
+            positions = self.batch(counts).positions.long()
+            input_ids.copy_(positions)
+            seq_lens.copy_(positions + 1)
+            writes.copy_(self.tensor([self.slots(request)[-1] for request in requests]))
+            for row, request in enumerate(requests):
+                table[row, : len(self.pages[request])] = self.tensor(self.pages[request])
+            self.note(step(inputs._replace(positions=positions, allocated=writes.clone())), counts)
+
+        return replay
 
     def note(self, number, counts):
         for request, count in counts.items():

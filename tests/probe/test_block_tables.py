@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 
+from kvforensics.events.raw_step import UnknownLayout
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import NO_INDEX, PagedBlockTable, RaggedBlockTable
-from kvforensics.probe.cache.pool import KVPool, UnknownLayout
+from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.device import kernel_args
 from kvforensics.probe.device.torch_ops import TorchOps
 from tests.probe.conftest import INTERPRETED
@@ -29,7 +30,8 @@ def diffed(ops, tables, rows, shadow, fresh=1):
     words[: len(args)] = torch.tensor(args)
     ops.diff_tables(job)
     words = words.tolist()
-    return words[kernel_args.ARG_WORDS :], sorted(log[: words[kernel_args.LOG_COUNT]].tolist())
+    logged = sorted(log[: words[kernel_args.LOG_COUNT]].tolist())
+    return words[kernel_args.ARG_WORDS :], logged, words[kernel_args.OUTGROWN]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvforensics.probe.device import buffers, ring_allocator
+from kvforensics.probe.device import allocator, buffers
 from kvforensics.probe.device.d2h_queue import DeviceToHostQueue
 from kvforensics.probe.step.shadow_table import ShadowFull, ShadowMemory, ShadowTable
 from tests.probe.fake_engine import Engine
@@ -29,16 +29,16 @@ class Event:
 
 def test_no_word_is_allocated_again_while_the_host_or_the_device_has_it():
     rng = random.Random(0)
-    ring = ring_allocator.RingAllocator(1000, CPU, mirrored=True)
+    memory = allocator.PinnedAllocator(1000, CPU, mirrored=True)
     lent = deque()
     inside = 0
     for number in range(3000):
-        allocation = ring.allocate(rng.choice([0, 1, 16, 100, 300, 1200 if number % 50 == 0 else 5]))
+        allocation = memory.allocate(rng.choice([0, 1, 16, 100, 300, 1200 if number % 50 == 0 else 5]))
         allocation.array[:] = number
-        allocation.events.append(Event())
-        inside += np.shares_memory(allocation.array, ring._array)
+        allocation.event = Event()
+        inside += np.shares_memory(allocation.array, memory._array)
         lent.append(
-            SimpleNamespace(number=number, array=allocation.array, allocation=allocation, fence=allocation.events[0])
+            SimpleNamespace(number=number, array=allocation.array, allocation=allocation, fence=allocation.event)
         )
         del allocation
         for each in lent:
@@ -50,13 +50,13 @@ def test_no_word_is_allocated_again_while_the_host_or_the_device_has_it():
 
 
 def test_memory_for_a_device_that_never_catches_up_is_bounded(monkeypatch):
-    monkeypatch.setattr(ring_allocator, "_MAX_OVERFLOW_WORDS", 250)
-    ring = ring_allocator.RingAllocator(128, CPU, mirrored=False)
-    held = [ring.allocate(100) for _ in range(3)]
+    monkeypatch.setattr(allocator, "_MAX_OVERFLOW_WORDS", 250)
+    memory = allocator.PinnedAllocator(128, CPU, mirrored=False)
+    held = [memory.allocate(100) for _ in range(3)]
     with pytest.raises(BufferError):
-        ring.allocate(100)
+        memory.allocate(100)
     held.clear()
-    assert len(ring.allocate(100).array) == 100
+    assert len(memory.allocate(100).array) == 100
 
 
 def test_downloads_of_any_type_arrive_in_order_with_the_values_that_they_had(memory, monkeypatch):
@@ -84,7 +84,7 @@ def test_an_upload_goes_through_the_reserved_pinned_memory(memory, monkeypatch):
     monkeypatch.setattr(memory.ops, "copy", lambda target, source: sources.append(source) or copy(target, source))
     uploaded = [memory.upload(np.arange(count, dtype=np.int32)) for count in (3, 0, 5)]
     assert [each.tolist() for each in uploaded] == [[0, 1, 2], [], [0, 1, 2, 3, 4]]
-    assert np.shares_memory(sources[-1].numpy(), memory.pinned_ring._array)
+    assert np.shares_memory(sources[-1].numpy(), memory.pinned._array)
     assert memory.device == CPU or sources[-1].is_pinned()
 
 
@@ -94,7 +94,7 @@ def test_a_forked_child_neither_uses_nor_frees_what_its_parent_has_of_cuda(monke
     gpu = torch.device("cuda", 0)
     monkeypatch.setattr(buffers, "_buffers", {gpu: buffers.DeviceBuffers(CPU)})
     buffers._buffers[gpu].device = gpu
-    pinned = weakref.ref(buffers._buffers[gpu].pinned_ring)
+    pinned = weakref.ref(buffers._buffers[gpu].pinned)
     gc.collect()  # on a GPU, the child must not free what earlier tests have left
     if (child := os.fork()) == 0:
         gc.collect()
@@ -120,7 +120,7 @@ def test_regions_never_overlap_and_scattered_room_is_gathered():
         assert (plan.columns[1] >= lengths).all()
         assert (np.append(1, places + rooms) <= np.append(places, 60_000)).all()
     shadow.clear()
-    assert space.allocate(59_999) == 1
+    assert space.free_list.allocate(59_999) == 1
 
 
 def test_a_later_session_takes_over_the_shadow_and_one_beside_it_gets_its_own(memory):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from kvforensics.collector.steps import steady_decode
 from kvforensics.events import wire
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import PagedBlockTable, RaggedBlockTable
@@ -14,7 +15,6 @@ from kvforensics.probe.cache.layered import LayeredKV
 from kvforensics.probe.device import buffers, kernel_args
 from kvforensics.probe.device.hashing import SlotHasher
 from kvforensics.probe.device.torch_ops import TorchOps
-from kvforensics.probe.step import steady_decode
 from tests.probe.fake_engine import SHAPES, Engine
 
 
@@ -66,6 +66,24 @@ def test_a_steady_step_is_four_launches_and_copies_the_same_at_any_context(monke
     assert [names for names, _ in costs] == 2 * [*[step] * 6, step + sweep]
     assert costs[:6] == costs[7:13]
     assert costs[0][1] < 4096
+
+
+def test_a_repeated_step_uploads_nothing(monkeypatch):
+    memory = buffers.device_buffers(torch.device("cpu"))
+    monkeypatch.setattr(memory, "ops", launches := Launches(memory.ops))
+    engine = Engine("cpu", "pages")
+    request = engine.admit()
+    engine.step({request: 5})
+    replay = engine.graph([request])
+    replay()
+    launches.names = []
+
+    def step(inputs):
+        with launches:
+            return engine.probe.step(inputs)
+
+    replay(step)
+    assert launches.names == ["diff_tables", "fingerprint", "copy"]
 
 
 def test_a_step_within_a_graphs_capture_touches_nothing_and_becomes_a_gap(monkeypatch):

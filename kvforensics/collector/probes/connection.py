@@ -8,20 +8,23 @@ import time
 from typing import Any
 
 from kvforensics.collector.sources.ingest import SourceIngest
+from kvforensics.collector.steps.decoder import StepDecoder
 from kvforensics.events import wire
 from kvforensics.events.model import Event
+from kvforensics.events.ring import Ring
 
 
 class ProbeConnection:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.socket = connection
-        self.ring: wire.Ring | None = None
+        self.ring: Ring | None = None
         self.ingest: SourceIngest | None = None  # stays None for a front end, which only sends labels
         self.info: dict[str, Any] = {}
         self.consumed_bytes = 0
         self.connected_at = time.time()
         self.drained_at = 0.0  # the monotonic time at which it was found disconnected, with all its events read
+        self._steps = StepDecoder()
         self._peeked: tuple[bytes, list[Event]] | None = None
 
     def receive_handshake(self) -> bool:
@@ -33,7 +36,7 @@ class ProbeConnection:
         except OSError:
             return False
         for descriptor in descriptors:
-            self.ring = wire.Ring(descriptor)
+            self.ring = Ring(descriptor)
             self.info = json.loads(message)
             os.close(descriptor)
         return bool(descriptors)
@@ -57,7 +60,7 @@ class ProbeConnection:
     def peek(self) -> list[Event] | None:
         """The events of the next frame, which stays in the ring until `consume`."""
         if self._peeked is None and self.ring is not None and (frame := self.ring.peek()) is not None:
-            self._peeked = frame, wire.decode(frame)
+            self._peeked = frame, self._steps.events(wire.decode(frame))
         return self._peeked[1] if self._peeked else None
 
     def consume(self) -> None:

@@ -161,7 +161,7 @@ class ForwardRecorder:
             scheduled.query_start_loc,
             attn_metadata,
             max_seq_lens=lambda: scheduled.max_seq_lens,
-            token_ids_of=lambda row: token_ids(running.reqs[row]),
+            token_ids_of=lambda row, start, stop: token_ids(running.reqs[row])[start:stop],
             table_rows=running.req_pool_indices,
             discarded=running.ended,
             warm_ups=warm_ups,

@@ -1,6 +1,7 @@
 """One of an engine's KV pools, as its adapter describes it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvforensics.events.raw_step import PoolShape
+from kvforensics.events.raw_step import UnknownLayout as UnknownLayout
 from kvforensics.events.runs import Array, to_runs
 from kvforensics.probe.cache.layered import LayeredKV
 
 _FEW_PAGES = 32  # up to here, a Python loop is faster than numpy
 _MAX_RAW_SLOT_BYTES = 1 << 22
-
-
-class UnknownLayout(Exception):
-    """The attention kernel was given an index that is not a slot, or a tensor that we cannot interpret."""
 
 
 @dataclass(eq=False)
@@ -65,22 +64,20 @@ class KVPool:
                 info["gpu"] = f"GPU-{torch.cuda.get_device_properties(self.kv.device).uuid}"
         return info
 
+    @property
+    def shape(self) -> PoolShape:
+        return PoolShape(self.number, self.slots, self.page, self.stride, self.trash, self.window)
+
     def slots_at(self, indices: Array) -> Array:
-        slots = indices.astype(np.int64, copy=False)
-        if self.stride != self.page:
-            pages, offsets = np.divmod(slots, self.stride)
-            if np.count_nonzero(offsets >= self.page):
-                raise UnknownLayout
-            slots = pages * self.page + offsets
-        if np.count_nonzero(slots.view(np.uint64) >= self.slots):  # as unsigned, this catches negatives too
-            raise UnknownLayout
-        return slots
+        return self.shape.slots_at(indices)
 
     def indices_of(self, slots: Array) -> Array:
+        if self.stride == self.page:
+            return slots
         indices: Array = slots + slots // self.page * (self.stride - self.page)
         return indices
 
-    def page_runs(self, pages: list[int] | Array) -> Array:
+    def page_runs(self, pages: Sequence[int] | Array) -> Array:
         """The slots of these pages, as `[start, stop)` runs."""
         if len(pages) > _FEW_PAGES:
             return to_runs(np.asarray(pages, np.int64)) * self.page

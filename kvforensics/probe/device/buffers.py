@@ -13,14 +13,14 @@ from torch import Tensor
 
 from kvforensics.errors import describe_error, warn
 from kvforensics.events.runs import Array
+from kvforensics.probe.device.allocator import Allocation, PinnedAllocator
 from kvforensics.probe.device.numpy_ops import NumpyOps
-from kvforensics.probe.device.ring_allocator import Allocation, RingAllocator
 from kvforensics.probe.device.torch_ops import TorchOps
 
 KERNELS_VARIABLE = "KVFORENSICS_KERNELS"
 SHADOW_MIB_VARIABLE = "KVFORENSICS_SHADOW_MIB"
-_STEP_RING_WORDS = 1 << 20
-_PINNED_RING_WORDS = 1 << 23
+_MIRRORED_WORDS = 1 << 20
+_PINNED_WORDS = 1 << 23
 _GPU_SHADOW_MIB = 128
 _CPU_SHADOW_MIB = 512  # only the pages that are touched take memory
 _MAX_SHADOW_MIB = 4096
@@ -51,10 +51,11 @@ class PendingDownload:
 class DeviceBuffers:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.step_ring = RingAllocator(_STEP_RING_WORDS, device, mirrored=True)  # kernels' arguments and results
-        self.pinned_ring = RingAllocator(_PINNED_RING_WORDS, device, mirrored=False)  # logs, uploads and downloads
+        self.mirrored = PinnedAllocator(_MIRRORED_WORDS, device, mirrored=True)  # kernels' arguments and results
+        self.pinned = PinnedAllocator(_PINNED_WORDS, device, mirrored=False)  # logs, uploads and downloads
         self._table_entries = _shadow_mib(device) << 18
         self._table_buffers: dict[bool, list[_TableBuffer]] = {False: [], True: []}  # by whether they are for staging
+        self._last_events: dict[int, Any] = {}  # by stream
         self.ops = _choose_ops(device)
 
     def preallocate_table_buffer(self, staging: bool) -> None:
@@ -75,7 +76,7 @@ class DeviceBuffers:
             was_used = buffer.owner is not None
             buffer.owner = weakref.ref(owner)
         if was_used:
-            for event in self.step_ring.pending_events():
+            for event in list(self._last_events.values()):
                 event.wait()  # makes the stream wait, not the host
         return buffer.tensor
 
@@ -84,13 +85,15 @@ class DeviceBuffers:
         if self.device.type == "cpu":
             return None
         event = torch.Event(self.device)
-        event.record(torch.accelerator.current_stream(self.device.index))
+        stream = torch.accelerator.current_stream(self.device.index)
+        event.record(stream)
+        self._last_events[stream.stream_id] = event
         for allocation in allocations:
-            allocation.events.append(event)
+            allocation.event = event
         return event
 
     def upload(self, indices: Array) -> Tensor:
-        pinned = self.pinned_ring.allocate(len(indices))
+        pinned = self.pinned.allocate(len(indices))
         pinned.array[:] = indices
         on_device = torch.empty(len(indices), dtype=torch.int64, device=self.device)
         try:
@@ -101,7 +104,7 @@ class DeviceBuffers:
 
     def download(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], PendingDownload]:
         sizes = [-(-tensor.nbytes // 8) for tensor in tensors]
-        pinned = self.pinned_ring.allocate(sum(sizes))
+        pinned = self.pinned.allocate(sum(sizes))
         copies = []
         try:
             targets = torch.split(pinned.host, sizes) if sizes[1:] else [pinned.host]

@@ -2,14 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
-
-from kvforensics.events.runs import Array
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:  # `kvforensics.Recorder` uses this module without torch
     from torch import Tensor
-
-    from kvforensics.probe.device.ring_allocator import Allocation
 
 _MAX_WAITING = 100_000
 
@@ -34,41 +30,50 @@ class DeviceToHostQueue:
     """Callbacks run in the order submitted, each once its tensors are on the host. For CPU tensors that is at once."""
 
     def __init__(self) -> None:
-        self.waiting: deque[tuple[DeviceEvent | None, Sequence[Tensor], Callable[..., object]]] = deque()
+        self.waiting: deque[tuple[DeviceEvent | None, Callable[..., object], tuple[Any, ...]]] = deque()
         self.in_callback = False
 
     def submit(self, tensors: Sequence["Tensor"], callback: Callable[..., object]) -> None:
         """`callback` gets a numpy array for each tensor. With no tensors, it just runs after all earlier ones."""
-        self._enqueue(*start_copy(tensors), callback)
-
-    def submit_buffer(
-        self, buffer: "Allocation", done: DeviceEvent | None, callback: Callable[[Array], object]
-    ) -> None:
-        """For a buffer whose copy to the host the caller has started. On a CPU, `done` is None."""
-        self._enqueue((), done or start_copy([buffer.host])[1], lambda: callback(buffer.array.copy()))
-
-    def _enqueue(self, copies: Sequence["Tensor"], done: DeviceEvent | None, callback: Callable[..., object]) -> None:
-        if done is None and not self.waiting:
-            self._run(copies, callback)
+        if not tensors:
+            self.enqueue(None, callback)
             return
-        if len(self.waiting) >= _MAX_WAITING:
-            raise BufferError("the device is too far behind")
-        if done is None:  # these are the engine's own CPU tensors, which it will overwrite
+        copies, done = start_copy(tensors)
+        if done is None and self.waiting:  # these are the engine's own CPU tensors, which it will overwrite
             copies = [tensor.clone() for tensor in copies]
-        self.waiting.append((done, copies, callback))
+        self.enqueue(done, _call_with_arrays, callback, copies)
+
+    def submit_download(
+        self, target: "Tensor", done: DeviceEvent | None, callback: Callable[..., object], *arguments: Any
+    ) -> None:
+        """For a copy to `target`, on the host, that the caller has started. On a CPU, `done` is None."""
+        self.enqueue(done or start_copy([target])[1], callback, *arguments)
+
+    def enqueue(self, done: DeviceEvent | None, callback: Callable[..., object], *arguments: Any) -> None:
+        if done is None and not self.waiting:
+            self._run(callback, arguments)
+        elif len(self.waiting) < _MAX_WAITING:
+            self.waiting.append((done, callback, arguments))
+        else:
+            raise BufferError("the device is too far behind")
 
     def poll(self) -> None:
-        while self.waiting:
-            done, copies, callback = self.waiting[0]  # holding `done` keeps the copies' memory from being reused
+        waiting = self.waiting
+        while waiting:
+            done, callback, arguments = waiting[0]  # holding `done` keeps the copies' memory from being reused
             if done is not None and not done.query():
                 return
-            self.waiting.popleft()
-            self._run(copies, callback)
+            waiting.popleft()
+            self._run(callback, arguments)
 
-    def _run(self, copies: Sequence["Tensor"], callback: Callable[..., object]) -> None:
+    def _run(self, callback: Callable[..., object], arguments: tuple[Any, ...]) -> None:
         was_in_callback = self.in_callback
         self.in_callback = True
         try:
-            callback(*[tensor.numpy().copy() for tensor in copies])
+            callback(*arguments)
         finally:
             self.in_callback = was_in_callback
+
+
+def _call_with_arrays(callback: Callable[..., object], copies: Sequence["Tensor"]) -> None:
+    callback(*[tensor.numpy().copy() for tensor in copies])

@@ -27,6 +27,7 @@ class SlotHasher:
     def __init__(self, kv: Tensor | LayeredKV, seed: str) -> None:
         """Waits for its uploads, so that any stream may use them."""
         self.kv = kv
+        self.device = kv.device
         self.slot_bytes = math.prod(kv.shape[1:]) * kv.dtype.itemsize
         self.word_bytes = 1 if self.slot_bytes % 4 else 4
         self.slots_per_chunk = max(1, _CHUNK_BYTES // self.slot_bytes)

@@ -2,9 +2,12 @@
 
 One pool's section of a step's buffer holds, in this order:
 
-    the arguments   a header, five vector descriptors, and up to three table descriptors
-    the columns     NUM_COLUMNS arrays with one word for each request
-    the inputs      the kernel's copies of query_start_loc, slot_mapping, input_ids and positions
+    the arguments   a header, six vector descriptors, and up to three table descriptors
+    the columns     as `raw_step` lists them
+    the inputs      the kernel's copies of query_start_loc, slot_mapping, input_ids, positions and allocated
+    the digests     and their NaN flags, which `diff_tables` zeroes for the fingerprint kernel to add to
+
+The kernels write all but the arguments and the host's columns, so a step can be repeated without another upload.
 """
 
 from typing import NamedTuple
@@ -12,21 +15,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvforensics.events.raw_step import UnknownLayout
 from kvforensics.events.runs import Array
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import NO_INDEX, BlockTable, PagedBlockTable, storage_length
-from kvforensics.probe.cache.pool import UnknownLayout
 
 UNSEEN = NO_INDEX - 1  # a shadow-table entry that no step has set yet
 
-# The header. APPENDS is set if there is no slot_mapping. The kernel counts its log's records in LOG_COUNT.
+# The header. APPENDS is set if there is no slot_mapping. The kernel adds its log's records to LOG_COUNT, and sets
+# OUTGROWN if a request reads beyond its region.
 NUM_REQS, TOKENS_PER_ENTRY, WINDOW_LEFT, SEQ_LENS_CUMULATIVE, SKIPS_NEGATIVE_SLOTS, APPENDS = range(6)
-NUM_TABLES, LOG_CAPACITY, LOG_COUNT, HEADER_WORDS = range(6, 10)
+NUM_TABLES, NUM_ZEROED, LOG_CAPACITY, LOG_COUNT, OUTGROWN, HEADER_WORDS = range(6, 12)
 
 # A vector descriptor is all zeros for None.
 ADDRESS, ITEMSIZE, STRIDE, LENGTH, VECTOR_WORDS = range(5)
-SEQ_LENS, QUERY_START_LOC, SLOT_MAPPING, INPUT_IDS, POSITIONS, FIRST_TABLE = range(
-    HEADER_WORDS, HEADER_WORDS + 6 * VECTOR_WORDS, VECTOR_WORDS
+SEQ_LENS, QUERY_START_LOC, SLOT_MAPPING, INPUT_IDS, POSITIONS, ALLOCATED, FIRST_TABLE = range(
+    HEADER_WORDS, HEADER_WORDS + 7 * VECTOR_WORDS, VECTOR_WORDS
 )
 
 # A table descriptor is three vector descriptors and four words.
@@ -36,10 +40,6 @@ END_MODE, ROW_STRIDE, COLUMN_STRIDE, PAGE_SIZE, TABLE_WORDS = range(3 * VECTOR_W
 END_AT_SEQ_LEN, END_AT_PREFIX, END_AT_VALUE, END_AT_DIFFERENCE = range(4)
 ARG_WORDS = FIRST_TABLE + 3 * TABLE_WORDS
 
-# The columns. The host gives each request's region of the shadow table, and whether that region is new. The kernel
-# gives the positions [first, stop) that the request reads, and its last entry with that entry's offset in the shadow.
-OFFSETS, CAPACITIES, IS_NEW, FIRSTS, STOPS, LAST_ENTRIES, LAST_OFFSETS, NUM_COLUMNS = range(8)
-
 NO_VECTOR = (0, 0, 0, 0)
 _ITEMSIZES = {torch.int32: 4, torch.int64: 8}
 
@@ -48,7 +48,8 @@ class DiffTablesJob(NamedTuple):
     """Update the shadow table from this step's block tables, and log each changed entry as `offset << 32 | value`.
 
     A new region starts as UNSEEN and is logged whole. In any other, a last entry that was UNSEEN is not logged, since
-    LAST_ENTRIES has it. So a plain decode step logs nothing.
+    LAST_ENTRIES has it. So a plain decode step logs nothing. The addresses of `positions` and `allocated` are given
+    at each launch, so they may differ from those in the uploaded arguments.
     """
 
     metadata: AttentionMetadata
@@ -60,6 +61,8 @@ class DiffTablesJob(NamedTuple):
     start: int  # of this pool's section in the buffer
     shadow: Tensor
     log: Tensor  # in pinned memory; its last word is scratch
+    allocated: Tensor | None = None
+    num_zeroed: int = 0  # words after the inputs
 
 
 class PackRowsJob(NamedTuple):
@@ -122,10 +125,13 @@ def pack_args(job: DiffTablesJob, log_capacity: int) -> list[int]:
         metadata.skips_negative_slots,
         metadata.slot_mapping is None,
         1 + len(metadata.backend_tables),
+        job.num_zeroed,
         log_capacity,
         0,  # LOG_COUNT
+        0,  # OUTGROWN
     ]
-    for tensor in (metadata.seq_lens, metadata.query_start_loc, metadata.slot_mapping, job.input_ids, job.positions):
+    vectors = metadata.seq_lens, metadata.query_start_loc, metadata.slot_mapping
+    for tensor in (*vectors, job.input_ids, job.positions, job.allocated):
         words += vector_descriptor(tensor, device)
     for table in (metadata.block_table, *metadata.backend_tables):
         words += _table_descriptor(table, device)

@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from kvforensics.events import raw_step
 from kvforensics.events.runs import Array
 from kvforensics.probe.cache.block_table import (
     MAX_INDEX,
@@ -144,20 +145,22 @@ class NumpyOps(TorchOps):
         num_reqs = len(job.capacities)
         step = metadata.tokens_per_entry
         section = job.buffer.numpy()[job.start :]
-        columns = section[kernel_args.ARG_WORDS :][: kernel_args.NUM_COLUMNS * num_reqs]
-        columns = columns.reshape(kernel_args.NUM_COLUMNS, num_reqs)
+        columns = section[kernel_args.ARG_WORDS :][: raw_step.NUM_COLUMNS * num_reqs]
+        columns = columns.reshape(raw_step.NUM_COLUMNS, num_reqs)
         firsts, stops, table_extents = metadata.extents(num_reqs)
-        columns[kernel_args.FIRSTS] = firsts.numpy()
-        columns[kernel_args.STOPS] = stops.numpy()
+        columns[raw_step.FIRSTS] = firsts.numpy()
+        columns[raw_step.STOPS] = stops.numpy()
         tables = (metadata.block_table, *metadata.backend_tables)
         readers = [_TableReader(table, extents, step) for table, extents in zip(tables, table_extents, strict=True)]
 
         shadow = job.shadow.numpy()
         records = []
         last_entries = []  # with their offsets
-        for row, (offset, capacity, is_new, first, stop) in enumerate(columns[: kernel_args.LAST_ENTRIES].T.tolist()):
+        for row, (offset, capacity, is_new, first, stop) in enumerate(columns[: raw_step.LAST_ENTRIES].T.tolist()):
             if is_new:
                 shadow[offset : offset + capacity] = UNSEEN
+            if stop > capacity * step:
+                section[kernel_args.OUTGROWN] = 1
             begin = first // step
             end = min(-(-stop // step), capacity)
             if first >= stop or begin >= end:
@@ -173,10 +176,10 @@ class NumpyOps(TorchOps):
                 values = new[changed]
                 old[changed] = values
                 records.append((changed + (offset + begin)) << 32 | values.astype(np.uint32))
-        columns[kernel_args.LAST_ENTRIES :] = np.array(last_entries).T
+        columns[raw_step.LAST_ENTRIES :] = np.array(last_entries).T
         if records:
             logged = np.concatenate(records)
-            log = job.log.numpy()[:-1]
+            log = job.log.numpy()[:-1][section[kernel_args.LOG_COUNT] :]
             log[: len(logged)] = logged[: len(log)]
-            section[kernel_args.LOG_COUNT] = len(logged)
+            section[kernel_args.LOG_COUNT] += len(logged)
         self._copy_inputs(job)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvforensics.events import raw_step
 from kvforensics.events.runs import Array
 from kvforensics.probe.cache.block_table import NO_INDEX, first_n, load_entries
 from kvforensics.probe.device import kernel_args
@@ -84,14 +85,17 @@ class TorchOps:
         metadata = job.metadata
         num_reqs = len(job.capacities)
         section = job.buffer[job.start :]
-        request_columns = section[kernel_args.ARG_WORDS :][: kernel_args.NUM_COLUMNS * num_reqs]
-        offsets, capacities, new_flags, *results = request_columns.view(kernel_args.NUM_COLUMNS, num_reqs)
+        request_columns = section[kernel_args.ARG_WORDS :][: raw_step.NUM_COLUMNS * num_reqs]
+        offsets, capacities, new_flags, *results = request_columns.view(raw_step.NUM_COLUMNS, num_reqs)
         firsts, stops, table_extents = metadata.extents(num_reqs)
         ends = torch.minimum(-(-stops // metadata.tokens_per_entry), capacities)
         begins = torch.where(firsts < stops, firsts // metadata.tokens_per_entry, ends)
 
+        section[kernel_args.OUTGROWN] |= (stops > capacities * metadata.tokens_per_entry).any()
+
         # A scatter cannot be masked, so unchanged entries all go to the log's last word.
         log = job.shadow.new_empty(len(job.log), dtype=torch.int64)
+        log.copy_(job.log, non_blocking=True)  # the host may not have read an earlier step's records yet
         log_count = section[kernel_args.LOG_COUNT]
         for rows, columns in _ragged_indices(job.capacities, stops.device):
             offset = offsets.index_select(0, rows) + columns
@@ -118,12 +122,14 @@ class TorchOps:
         num_reqs = len(job.capacities)
         columns_at = job.start + kernel_args.ARG_WORDS
         if metadata.slot_mapping is None:
-            slot_mapping = job.buffer[columns_at + kernel_args.LAST_ENTRIES * num_reqs :][:num_reqs].clamp(min=0)
+            slot_mapping = job.buffer[columns_at + raw_step.LAST_ENTRIES * num_reqs :][:num_reqs].clamp(min=0)
         else:
             slot_mapping = metadata.written_indices(num_reqs)
-        start = columns_at + kernel_args.NUM_COLUMNS * num_reqs
-        for vector in (first_n(metadata.query_start_loc, num_reqs + 1), slot_mapping, job.input_ids, job.positions):
+        start = columns_at + raw_step.NUM_COLUMNS * num_reqs
+        query_start_loc = first_n(metadata.query_start_loc, num_reqs + 1)
+        for vector in (query_start_loc, slot_mapping, job.input_ids, job.positions, job.allocated):
             if vector is not None:
                 stop = start + len(vector)
                 job.buffer[start:stop] = vector
                 start = stop
+        job.buffer[start : start + job.num_zeroed] = 0

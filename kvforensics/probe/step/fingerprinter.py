@@ -14,13 +14,16 @@ import torch
 from torch import Tensor
 
 from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, SKIPPED_FINGERPRINTS, SKIPPED_TENSORS, Event, Kind
+from kvforensics.events.raw_step import Section, UnknownLayout
 from kvforensics.events.runs import Array, expand, to_runs
+from kvforensics.events.wire import RESULTS_HEADER_BYTES, arrays_record
 from kvforensics.probe.cache.pool import KVPool
+from kvforensics.probe.device.allocator import Allocation
 from kvforensics.probe.device.buffers import device_buffers, upload
 from kvforensics.probe.device.hashing import SlotHasher
 from kvforensics.probe.transport.source import EventSource
 
-_SWEEP_EVERY_STEPS = 8
+SWEEP_EVERY_STEPS = 8
 _SWEEP_MAX_SLOTS = 256
 _SWEEP_SEARCH_SLOTS = 1 << 14  # how far one sweep looks for slots that have a fingerprint
 _TENSOR_EVENT_BYTES = 1 << 24
@@ -28,15 +31,44 @@ _WIRE_BYTES_PER_SLOT = 16  # its number and its fingerprint
 
 
 class _PoolState:
-    def __init__(self, slots: int, hasher: SlotHasher | None) -> None:
+    def __init__(self, pool: KVPool, hasher: SlotHasher | None) -> None:
         self.hasher = hasher  # None if the pool is not fingerprinted
         self.asleep = False  # its memory is unmapped, and must not be read
         self.sweep_cursor = 0
         self.sweep_credit = 0.0  # unspent budget in bytes, which builds up until it covers a slot
+        self.ever_transferred = False
+        self.unread_steps: list[tuple[Section, bytes]] = []  # results records that `last_digest` has yet to take in
+        self._pool = pool
         # By slot:
-        self.last_digest = np.zeros(slots, np.int64)  # 0 if there is none
-        self.open_transfers = np.zeros(slots, np.int8)  # while not 0, its bytes may change at any moment
-        self.released_in_step = np.full(slots if hasher else 0, -1, np.int64)  # when a release last had it checked
+        self._last_digest = np.zeros(pool.slots, np.int64)
+        self.open_transfers = np.zeros(pool.slots, np.int8)  # while not 0, its bytes may change at any moment
+        self.scratch = np.empty(pool.slots if hasher else 0, np.int32)
+        # By page: when a release last had it checked.
+        self.released_in_step = np.full(-(-pool.slots // pool.page) if hasher else 0, -1, np.int64)
+
+    @property
+    def last_digest(self) -> Array:
+        """By slot; 0 if there is none. Steps' writes are entered here, several at once, to keep numpy out of a step."""
+        if not self.unread_steps:
+            return self._last_digest
+        index_bytes = []
+        digest_bytes = []
+        for section, record in self.unread_steps:
+            results = memoryview(record)[RESULTS_HEADER_BYTES:]
+            index_bytes.append(results[8 * section.slot_mapping_at : 8 * section.input_ids_at])
+            digest_bytes.append(results[8 * section.digests_at : 8 * section.nans_at])
+        self.unread_steps.clear()
+        indices = np.frombuffer(b"".join(index_bytes), np.int64)
+        digests = np.frombuffer(b"".join(digest_bytes), np.int64)
+        shape = self._pool.shape
+        try:
+            self._last_digest[shape.slots_at(indices)] = digests
+        except UnknownLayout:  # the collector records the gap
+            is_slot = shape.is_slot(indices)
+            self._last_digest[shape.slots_at(indices[is_slot])] = digests[is_slot]
+        if shape.trash >= 0:
+            self._last_digest[shape.trash] = 0
+        return self._last_digest
 
 
 class Fingerprinter:
@@ -57,7 +89,7 @@ class Fingerprinter:
                 device_buffers(pool.kv.device)  # compiles the kernels now, if the adapter has not, and not in a step
                 hasher = SlotHasher(pool.kv, self._source.settings.seed)
             self._hashed_pools += 1
-        self._pools[pool] = _PoolState(pool.slots, hasher)
+        self._pools[pool] = _PoolState(pool, hasher)
 
     def start_step(self) -> None:
         self.step += 1
@@ -65,7 +97,12 @@ class Fingerprinter:
 
     def _emit_fingerprints(self, pool: KVPool, step: int, slots: Array, digests: Array, nans: Array) -> None:
         self._pools[pool].last_digest[slots] = digests
-        self._source.emit(Event(Kind.FINGERPRINT, pool=pool.number, step=step, runs=slots, digests=digests))
+        self._emit_unchanged(pool, step, slots, digests, nans)
+
+    def _emit_unchanged(self, pool: KVPool, step: int, slots: Array, digests: Array, nans: Array) -> None:
+        self._source.emit_record(
+            arrays_record(Kind.FINGERPRINT, 0, pool.number, 0, step, time.time(), 1, slots, digests)
+        )
         if np.count_nonzero(nans):
             self._source.emit(Event(Kind.NAN, pool=pool.number, step=step, runs=to_runs(slots[nans != 0])))
 
@@ -88,28 +125,33 @@ class Fingerprinter:
             return []
         # Most requests' checkpoint slot is the trash, and a state is large. The kernel skips a negative index.
         wanted = indices.masked_fill(indices == pool.trash, -1) if pool.recurrent else indices
-        results = [*device_buffers(hasher.kv.device).ops.fingerprints(hasher, wanted)]
+        results = [*device_buffers(hasher.device).ops.fingerprints(hasher, wanted)]
         if self.keeps_raw_kv and pool.can_copy_raw:
             results.append(hasher.gather_bytes(indices))
         return results
 
-    def finish_writes(
-        self, pool: KVPool, step: int, slots: Array, results: list[Array], may_have_trash: bool = True
-    ) -> None:
+    def finish_writes(self, pool: KVPool, step: int, slots: Array, results: list[Array]) -> None:
         """`results` has the slots' digests, their NaN flags and perhaps their raw KV; or nothing, without a hasher."""
         if not results:
             return
-        if may_have_trash:
-            is_trash = slots == pool.trash
-            if np.count_nonzero(is_trash):
-                slots, *results = (column[~is_trash] for column in (slots, *results))
         digests, nans, *raw_kv = results
-        if len(slots):
-            self._emit_fingerprints(pool, step, slots, digests, nans)
+        kept = slots != pool.trash
+        if np.count_nonzero(kept):
+            self._emit_fingerprints(pool, step, slots[kept], digests[kept], nans[kept])
+        if self.keeps_raw_kv:
+            self.send_written_kv(pool, step, slots, digests, raw_kv)
+
+    def note_step_writes(self, pool: KVPool, section: Section, record: bytes) -> None:
+        """The collector makes a step's FINGERPRINT from its results record. Later checks here need the digests too."""
+        self._pools[pool].unread_steps.append((section, record))
+
+    def send_written_kv(self, pool: KVPool, step: int, slots: Array, digests: Array, raw_kv: list[Array]) -> None:
+        """`raw_kv` is empty if the slots are too large to copy."""
+        kept = slots != pool.trash
         if raw_kv:
-            self._send_raw_kv(pool, step, slots, digests, raw_kv[0])
-        elif self.keeps_raw_kv:
-            self._emit_skipped(pool, len(slots), SKIPPED_TENSORS)
+            self._send_raw_kv(pool, step, slots[kept], digests[kept], raw_kv[0][kept])
+        else:
+            self._emit_skipped(pool, int(np.count_nonzero(kept)), SKIPPED_TENSORS)
 
     def on_copy(self, source_pool: KVPool, source_runs: Array, pool: KVPool, runs: Array) -> None:
         slots = expand(runs)
@@ -132,7 +174,7 @@ class Fingerprinter:
 
         tensors = [indices]
         if hasher := self.before_writes(pool):
-            digests, _ = device_buffers(hasher.kv.device).ops.fingerprints(hasher, indices)
+            digests, _ = device_buffers(hasher.device).ops.fingerprints(hasher, indices)
             tensors.append(digests)
         self._source.d2h_queue.submit(tensors, on_host)
 
@@ -150,13 +192,13 @@ class Fingerprinter:
         state = self._pools[pool]
         if state.hasher is None or state.asleep or not len(slots):
             return
-        if first_digests is None:
+        if first_digests is None and state.ever_transferred:
             slots = slots[state.open_transfers[slots] == 0]  # the others are checked when their transfer ends
         count = len(slots)
         if not count:
             return
-        buffers = device_buffers(state.hasher.kv.device)
-        buffer = buffers.step_ring.allocate(3 * count)  # indices, digests, NaN flags
+        buffers = device_buffers(state.hasher.device)
+        buffer = buffers.mirrored.allocate(3 * count)  # indices, digests, NaN flags
         buffer.array[:count] = pool.indices_of(slots)
         buffer.array[count:] = 0
         with self._stream():
@@ -166,13 +208,20 @@ class Fingerprinter:
                 buffers.ops.copy(buffer.host, buffer.device)
             finally:
                 done = buffers.record_event(buffer)
-        on_checked = partial(self._on_checked, pool, self.step, slots, first_digests)
-        self._source.d2h_queue.submit_buffer(buffer, done, on_checked)
+        arguments = pool, self.step, slots, first_digests, buffer
+        self._source.d2h_queue.submit_download(buffer.host, done, self._on_checked, *arguments)
 
-    def _on_checked(self, pool: KVPool, step: int, slots: Array, first_digests: Array | None, results: Array) -> None:
+    def _on_checked(
+        self, pool: KVPool, step: int, slots: Array, first_digests: Array | None, buffer: Allocation
+    ) -> None:
         state = self._pools[pool]
-        _, digests, nans = results.reshape(3, -1)
+        count = len(slots)
+        digests = buffer.array[count : 2 * count]
+        nans = buffer.array[2 * count :]
         last_digests = state.last_digest[slots]
+        if not state.ever_transferred and not np.count_nonzero(digests != last_digests):
+            self._emit_unchanged(pool, step, slots, digests, nans)
+            return
         # A transfer may have begun while the kernel was queued.
         settled = state.open_transfers[slots] == 0
         # One check may catch a write half done, so a change is reported only once a second check has seen it too.
@@ -197,29 +246,42 @@ class Fingerprinter:
         self._rechecks_in_step += len(slots[:room])
         self.check(pool, slots[:room])
 
-    def on_release(self, pool: KVPool, runs: Array) -> None:
+    def on_first_reads(self, pool: KVPool, slots: Array, excluded: Array) -> None:
+        """Recheck each of the slots once, except for the `excluded` ones."""
+        last_row = self._pools[pool].scratch
+        rows = np.arange(len(slots), dtype=np.int32)
+        last_row[slots] = rows
+        last_row[excluded] = -1
+        self.recheck(pool, slots[last_row[slots] == rows])
+
+    def on_release(self, pool: KVPool, pages: Array) -> None:
         """Recheck the slots that have a fingerprint. A prefix that many requests release is read only once a step."""
         state = self._pools[pool]
         if state.hasher is None:
             return
-        slots = expand(runs)
-        slots = slots[(state.last_digest[slots] != 0) & (state.released_in_step[slots] != self.step)]
-        state.released_in_step[slots] = self.step
-        self.recheck(pool, slots)
+        pages = pages[state.released_in_step[pages] != self.step]
+        state.released_in_step[pages] = self.step
+        slots = pages if pool.page == 1 else (pages[:, None] * pool.page + np.arange(pool.page)).ravel()
+        self.recheck(pool, slots[state.last_digest[slots] != 0])
 
     def sweep(self, pool: KVPool) -> None:
-        """Every few steps, recheck the next slots that have a fingerprint, as far as `--fingerprint-mib` allows."""
+        """Recheck the next slots that have a fingerprint, as far as `--fingerprint-mib` allows."""
         state = self._pools[pool]
-        if self.step % _SWEEP_EVERY_STEPS or state.hasher is None:
+        if state.hasher is None:
             return
+        last_digest = state.last_digest  # this also keeps `unread_steps` short
         credit = state.sweep_credit + self._source.settings.fingerprint_mib * 2**20 / self._hashed_pools
         affordable, state.sweep_credit = divmod(credit, state.hasher.slot_bytes)
         count = int(min(_SWEEP_MAX_SLOTS, affordable))
         if not count:
             return
         start = state.sweep_cursor
-        stop = start + _SWEEP_SEARCH_SLOTS
-        slots = start + np.flatnonzero(state.last_digest[start:stop])[: count + 1]
+        stop = start + count + 1
+        if np.count_nonzero(last_digest[start:stop]) > count:  # as in a pool that has been filled once
+            slots = np.arange(start, stop)
+        else:
+            stop = start + _SWEEP_SEARCH_SLOTS
+            slots = start + np.flatnonzero(last_digest[start:stop])[: count + 1]
         cursor = int(slots[count]) if len(slots) > count else stop
         state.sweep_cursor = cursor if cursor < pool.slots else 0
         self.recheck(pool, slots[:count])
@@ -227,6 +289,7 @@ class Fingerprinter:
     # Slots that change for a known reason
 
     def open_transfer(self, pool: KVPool, slots: Array) -> None:
+        self._pools[pool].ever_transferred = True
         self._pools[pool].open_transfers[slots] += 1
 
     def close_transfer(self, pool: KVPool, slots: Array) -> None:
@@ -247,7 +310,7 @@ class Fingerprinter:
     # Raw KV
 
     def _gather(self, pool: KVPool, hasher: SlotHasher, slots: Array) -> tuple[Tensor, Tensor]:
-        rows = hasher.gather(upload(pool.indices_of(slots), hasher.kv.device))
+        rows = hasher.gather(upload(pool.indices_of(slots), hasher.device))
         digests, _ = hasher.digest(rows)
         return digests, rows.view(torch.uint8)
 

@@ -1,111 +1,107 @@
 """Recording one forward pass, without waiting for the device.
 
-1. The host writes the kernels' arguments into a step buffer, with one section for each pool, and uploads it.
-2. For each pool, one kernel compares the block tables with the shadow table, and one fingerprints the new KV.
-3. The buffer is copied back. When it arrives, usually a step later, it is turned into events.
+1. The kernels are launched, and their results are copied to the host.
+2. When those arrive, usually a step later, they are passed on as they are. The collector turns them into events.
+
+The forward pass leaves the CPU's caches cold, so each numpy or torch call here costs about 10 microseconds. A repeat
+of the previous step makes none but its launches.
 """
 
-import functools
+import struct
 import time
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
+from kvforensics.events import wire
 from kvforensics.events.gap_reasons import GapReason
+from kvforensics.events.raw_step import StepLayout, pack_log
 from kvforensics.events.runs import Array
-from kvforensics.probe.cache.attention_metadata import AttentionMetadata
+from kvforensics.probe.device.allocator import Allocation
 from kvforensics.probe.device.buffers import SHADOW_MIB_VARIABLE, DeviceBuffers, device_buffers
-from kvforensics.probe.device.ring_allocator import Allocation
-from kvforensics.probe.step import steady_decode
-from kvforensics.probe.step.encoder import StepEncoder
-from kvforensics.probe.step.fingerprinter import Fingerprinter
-from kvforensics.probe.step.host_step import HostStep
-from kvforensics.probe.step.section import PoolSection
+from kvforensics.probe.step.cached_tokens import CachedTokens, SentStep
+from kvforensics.probe.step.fingerprinter import SWEEP_EVERY_STEPS, Fingerprinter
+from kvforensics.probe.step.first_reads import recheck_first_reads
+from kvforensics.probe.step.inputs import StepInputs as StepInputs
+from kvforensics.probe.step.inputs import TokenIdsOf
+from kvforensics.probe.step.plan import StepPlan
 from kvforensics.probe.step.shadow_table import ShadowFull, ShadowMemory, ShadowTable
 from kvforensics.probe.transport.source import EventSource
 
-
-class StepInputs(NamedTuple):
-    """Request i computes `input_ids[query_start_loc[i] : query_start_loc[i + 1]]`. Any further tokens are padding."""
-
-    requests: list[int]  # numbers from `Probe.add_request`; the list must not be changed afterwards
-    input_ids: Tensor
-    positions: Tensor
-    query_start_loc: Tensor
-    attn_metadata: list[AttentionMetadata]  # one for each pool
-    max_seq_lens: Callable[[], Array]  # the host's upper bound on each seq_len; called only now and then
-    # The scheduler's token ids of the request in a batch row, since those of a prefix-cache hit never reach the model.
-    # It may give none if the adapter reports them with `Probe.add_tokens`.
-    token_ids_of: Callable[[int], Sequence[int]]
-    table_rows: Sequence[int] = ()  # each request's row in the engine's persistent block table, if there is one
-    discarded: Collection[int] = ()  # requests that have already ended, so that their output reaches no client
-    warm_ups: Collection[int] = ()  # the engine's own requests, whose reads are not recorded
+_PACKED_LOG_RECORDS = 1 << 18  # a longer log could crowd the ring, and so is worth the time that packing takes
 
 
 class LaneShared:
     """What the `StepRecorder`s of one probe have in common."""
 
-    def __init__(self) -> None:
+    def __init__(self, source: EventSource) -> None:
         self.shadow_memory: ShadowMemory | None = None  # claimed at the first step, on the engine's stream
-        self.tokens_sent: dict[int, int] = {}  # by request, how many of its tokens are recorded
+        self.cached_tokens = CachedTokens(source)
+
+
+@dataclass(slots=True)
+class _Batch:
+    """A step and its repeats."""
+
+    plan: StepPlan
+    layout: StepLayout
+    requests: list[int]
+    token_ids_of: TokenIdsOf | None
+    growth: int  # the most positions that a request gains in one step
+    headroom: int  # how many it may gain in all
+    is_sent: bool = False  # the collector has the layout
 
 
 class StepRecorder:
-    """Records the steps of one lane (see `Probe.step`), each as its difference from the one before."""
+    """Records the steps of one lane (see `Probe.step`)."""
 
-    def __init__(self, source: EventSource, fingerprinter: Fingerprinter, shared: LaneShared) -> None:
+    def __init__(self, lane: int, source: EventSource, fingerprinter: Fingerprinter, shared: LaneShared) -> None:
+        self._lane = lane
         self._source = source
         self._fingerprinter = fingerprinter
         self._shared = shared
         # As of the last step that was launched:
+        self._serial = 0
         self._shadows: list[ShadowTable] = []
         self._requests: list[int] = []
         self._request_array: Array = np.empty(0, np.int64)
-        self._losses_at_launch = source.losses
+        self._losses_at_launch = -1
         self._last_forgotten: list[int] | None = None
+        self._repeatable: _Batch | None = None
+        self._attn_metadata: object = None  # of `_repeatable`
+        self._grown = 0  # positions, since the shadow's regions were assigned
         # As of the last step whose results have arrived:
-        self._previous: HostStep | None = None
+        self._previous: SentStep | None = None
         self._losses_at_arrival = source.losses
-        self._shadows_in_sync = True  # the host's copy of the shadow table has had all of the device's logs
 
     def record(self, inputs: StepInputs) -> None:
         """Call on the engine's stream, once the forward pass is enqueued."""
-        self._fingerprinter.start_step()
+        source = self._source
+        fingerprinter = self._fingerprinter
+        fingerprinter.start_step()
         self._last_forgotten = None
-        if self._source.congested or not inputs.requests:
+        if source.congested or not inputs.requests:
             return
-        buffers = device_buffers(inputs.input_ids.device)
-        is_reset = self._losses_at_launch != self._source.losses or not self._shadows
-        if is_reset:
-            self._reset_shadows(buffers, inputs)
-
-        previous_rows = None
-        if inputs.requests is not self._requests and inputs.requests != self._requests:
-            row_of = dict(zip(self._requests, range(len(self._requests)), strict=True))
-            previous_rows = np.array([row_of.pop(request, -1) for request in inputs.requests])
-            self._requests = inputs.requests
-            self._request_array = np.array(inputs.requests, np.int64)
-        step = HostStep(
-            self._fingerprinter.step,
-            time.time(),
-            self._request_array,
-            previous_rows,
-            inputs.token_ids_of,
-            inputs.table_rows,
-            inputs.discarded,
-            inputs.warm_ups,
-        )
-        try:
-            sections = self._lay_out_sections(inputs, previous_rows)
-        except ShadowFull:
-            self._source.skip(GapReason.TABLE_COPY_FULL.message(variable=SHADOW_MIB_VARIABLE))
-            self._losses_at_launch = -1  # so that the next step resets the shadows
-            return
-        self._launch(buffers, sections, functools.partial(self._on_results, step, is_reset, sections))
-        for metadata in inputs.attn_metadata:
-            self._fingerprinter.sweep(metadata.pool)
+        batch = self._repeat_of(inputs)
+        is_repeat = batch is not None
+        if batch is None:
+            try:
+                batch = self._prepare(inputs)
+            except ShadowFull:
+                source.skip(GapReason.TABLE_COPY_FULL.message(variable=SHADOW_MIB_VARIABLE))
+                self._losses_at_launch = -1  # so that the next step resets the shadows
+                return
+        plan = batch.plan
+        self._serial += 1
+        launched = self._serial, fingerprinter.step, time.time()
+        results, done = plan.launch(is_repeat)
+        raw_kv = plan.copy_written_kv(source.d2h_queue) if fingerprinter.keeps_raw_kv else None
+        if batch is not self._repeatable:
+            plan.drop_engine_tensors()
+        source.d2h_queue.submit_download(results.host, done, self._on_results, batch, results, raw_kv, *launched)
+        if not fingerprinter.step % SWEEP_EVERY_STEPS:
+            for pool_plan in plan.pools:
+                fingerprinter.sweep(pool_plan.pool)
 
     def forget(self, requests: list[int]) -> None:
         """These requests have run in another lane, so their next step here must be recorded whole."""
@@ -116,8 +112,68 @@ class StepRecorder:
         if not elsewhere.isdisjoint(self._requests):
             self._requests = [0 if request in elsewhere else request for request in self._requests]
 
+    def stop_repeating(self) -> None:
+        self._repeatable = None
+        self._attn_metadata = None
+
+    # Before the launch
+
+    def _repeat_of(self, inputs: StepInputs) -> _Batch | None:
+        """The previous step's batch, if its launches can serve for this step too."""
+        batch = self._repeatable
+        if batch is None or inputs.attn_metadata is not self._attn_metadata or inputs.requests is not self._requests:
+            return None
+        if self._losses_at_launch != self._source.losses or self._grown + batch.growth > batch.headroom:
+            return None
+        if not batch.plan.rebind(inputs):
+            return None
+        self._grown += batch.growth
+        return batch
+
+    def _prepare(self, inputs: StepInputs) -> _Batch:
+        self.stop_repeating()
+        buffers = device_buffers(inputs.input_ids.device)
+        is_reset = self._losses_at_launch != self._source.losses
+        if is_reset:
+            self._reset_shadows(buffers, inputs)
+        shadow_memory = self._shadows[0].memory
+
+        previous_rows = None
+        if inputs.requests != self._requests:
+            row_of = dict(zip(self._requests, range(len(self._requests)), strict=True))
+            previous_rows = np.array([row_of.pop(request, -1) for request in inputs.requests], np.int64)
+            self._request_array = np.array(inputs.requests, np.int64)
+        self._requests = inputs.requests
+
+        growth = 1 + max(0, inputs.input_ids.numel() - len(inputs.requests))
+        grown = self._grown + growth
+        self._grown = 0
+        regions = [shadow.assign_regions(previous_rows, grown, inputs.max_seq_lens) for shadow in self._shadows]
+        hashers = [self._fingerprinter.before_writes(metadata.pool) for metadata in inputs.attn_metadata]
+        plan = StepPlan(buffers, inputs, shadow_memory, regions, hashers)
+        layout = StepLayout(
+            self._lane,
+            is_reset,
+            shadow_memory.size,
+            self._request_array,
+            previous_rows,
+            list(inputs.table_rows),
+            list(inputs.discarded),
+            list(inputs.warm_ups),
+            [pool_plan.pool.shape for pool_plan in plan.pools],
+            [pool_plan.section for pool_plan in plan.pools],
+            [list(pool_plan.moves) for pool_plan in plan.pools],
+        )
+        headroom = min(shadow.headroom for shadow in self._shadows)
+        batch = _Batch(plan, layout, inputs.requests, inputs.token_ids_of, growth, headroom)
+        # A repeat would clear the new regions again.
+        if inputs.reusable and not any(pool_regions.new_capacity for pool_regions in regions):
+            self._repeatable = batch
+            self._attn_metadata = inputs.attn_metadata
+        return batch
+
     def _reset_shadows(self, buffers: DeviceBuffers, inputs: StepInputs) -> None:
-        """After a loss, the results of earlier steps may never arrive. So this step logs every entry."""
+        """After a loss, the logs of earlier steps may never reach the collector. So this step logs every entry."""
         if self._shared.shadow_memory is None:
             self._shared.shadow_memory = ShadowMemory(buffers.claim_table_buffer(self._source.link))
         for shadow in self._shadows:
@@ -127,62 +183,87 @@ class StepRecorder:
         self._requests = []
         self._losses_at_launch = self._source.losses
 
-    def _lay_out_sections(self, inputs: StepInputs, previous_rows: Array | None) -> list[PoolSection]:
-        extra_tokens = inputs.input_ids.numel() - len(inputs.requests)
-        max_query_len = 1 + extra_tokens if extra_tokens > 0 else 1
-        sections: list[PoolSection] = []
-        for metadata, shadow in zip(inputs.attn_metadata, self._shadows, strict=True):
-            regions = shadow.assign_regions(previous_rows, max_query_len, inputs.max_seq_lens)
-            start = sections[-1].stop if sections else 0
-            input_ids = None if sections else inputs.input_ids
-            positions = None if sections else inputs.positions
-            sections.append(PoolSection(start, metadata, input_ids, positions, shadow, regions, self._fingerprinter))
-        return sections
-
-    def _launch(self, buffers: DeviceBuffers, sections: list[PoolSection], on_results: Callable[..., None]) -> None:
-        ops = buffers.ops
-        step_buffer = buffers.step_ring.allocate(sections[-1].stop)
-        logs: list[Allocation] = []
-        try:
-            step_buffer.array.fill(0)
-            jobs = []
-            for section in sections:
-                logs.append(buffers.pinned_ring.allocate(section.log_capacity + 1))
-                jobs.append(section.write_args(step_buffer, logs[-1]))
-            ops.copy(step_buffer.device, step_buffer.host)
-            for section, job in zip(sections, jobs, strict=True):
-                ops.diff_tables(job)
-                section.fingerprint_writes(ops, step_buffer, self._source.d2h_queue)
-            ops.copy(step_buffer.host, step_buffer.device)
-        finally:
-            done = buffers.record_event(step_buffer, *logs)
-        self._source.d2h_queue.submit_buffer(step_buffer, done, functools.partial(on_results, logs))
+    # When the results have arrived
 
     def _on_results(
-        self, step: HostStep, is_reset: bool, sections: list[PoolSection], logs: list[Allocation], results: Array
+        self,
+        batch: _Batch,
+        results: Allocation,
+        raw_kv: list[list[Array]] | None,
+        serial: int,
+        step: int,
+        launched_at: float,
     ) -> None:
-        # Both are cleared first, so that they are right if anything below raises.
-        previous = self._previous
-        in_sync = self._shadows_in_sync or is_reset
-        self._previous = None
-        self._shadows_in_sync = False
-
-        if in_sync:
-            pools = [section.read_results(results, log.array) for section, log in zip(sections, logs, strict=True)]
-            step.pools = [attention for attention in pools if attention]
-        if len(step.pools) < len(sections):
-            self._source.lose(GapReason.STEP_OVERRUN.message())
+        source = self._source
+        plan = batch.plan
+        words = results.words
+        is_plain = batch.is_sent and self._losses_at_arrival == source.losses
+        for pool_plan in plan.pools:
+            if words[pool_plan.log_count_at] != pool_plan.num_logged or words[pool_plan.outgrown_at]:
+                is_plain = False
+        logs = b"" if is_plain else self._send_changes(batch, results.array, step)
+        if logs is None:
             return
-        self._shadows_in_sync = True
-        if self._losses_at_arrival != self._source.losses:
-            self._losses_at_arrival = self._source.losses
-            self._shared.tokens_sent.clear()
-            previous = None
 
-        input_ids, positions, query_start_loc = sections[0].read_inputs(results)
-        if previous and steady_decode.is_steady(step, previous, positions, query_start_loc):
-            steady_decode.emit(self._source, self._fingerprinter, step, input_ids, positions)
-        else:
-            encoder = StepEncoder(self._source, step, previous, input_ids, positions, query_start_loc)
-            encoder.emit(self._fingerprinter, self._shared.tokens_sent)
-        self._previous = step
+        record = wire.results_record(self._lane, serial, step, launched_at, words, logs)
+        source.emit_record(record)
+        self._previous = SentStep(plan.pools[0].section, record)
+        for pool_plan in plan.pools:
+            if pool_plan.hasher:
+                self._fingerprinter.note_step_writes(pool_plan.pool, pool_plan.section, record)
+        if raw_kv:
+            self._send_raw_kv(plan, results.array, raw_kv, step)
+        plan.spare_results.append(results)
+
+    def _send_changes(self, batch: _Batch, results: Array, step: int) -> bytes | None:
+        """Send what the collector needs before a step that is no plain repeat. Returns its logs; None if it is lost."""
+        source = self._source
+        logs = []
+        for pool_plan in batch.plan.pools:
+            count = int(results[pool_plan.log_count_at])
+            if count > pool_plan.log_capacity or results[pool_plan.outgrown_at]:
+                source.lose(GapReason.STEP_OVERRUN.message())
+                return None
+            logs.append(pool_plan.log.array[pool_plan.num_logged : count])
+            pool_plan.num_logged = count
+
+        is_repeat = batch.is_sent
+        if not is_repeat:
+            source.emit_record(wire.layout_record(batch.layout))
+            batch.is_sent = True
+        # The collector forgets all tokens at a loss, and at each step after it that it cannot read.
+        if self._losses_at_arrival != source.losses or (source.losses and batch.layout.is_reset and not is_repeat):
+            self._losses_at_arrival = source.losses
+            self._shared.cached_tokens.forget_all()
+            self._previous = None
+        if batch.token_ids_of:
+            previous_lens = self._previous_lens(len(batch.requests), None if is_repeat else batch.layout.previous_rows)
+            section = batch.plan.pools[0].section
+            self._shared.cached_tokens.send(step, batch.requests, batch.token_ids_of, section, results, previous_lens)
+        if not any(map(len, logs)):
+            return b""
+
+        if batch is self._repeatable:
+            self.stop_repeating()
+        parts: list[bytes | memoryview] = []
+        for pool_plan, log in zip(batch.plan.pools, logs, strict=True):
+            # Before the step itself, so that the checker judges its reads by the bytes that the slots held.
+            if pool_plan.hasher and len(log):
+                recheck_first_reads(self._fingerprinter, pool_plan, results, log)
+            packed = pack_log(log) if len(log) > _PACKED_LOG_RECORDS else log
+            parts += struct.pack("q", len(packed)), packed.data
+        return b"".join(parts)
+
+    def _previous_lens(self, num_reqs: int, previous_rows: Array | None) -> Array:
+        """Each request's length after the lane's previous step, or 0 if it did not run in that."""
+        if self._previous is None:
+            return np.zeros(num_reqs, np.int64)
+        lengths = self._previous.seq_lens()
+        return lengths if previous_rows is None else np.where(previous_rows >= 0, lengths[previous_rows], 0)
+
+    def _send_raw_kv(self, plan: StepPlan, results: Array, raw_kv: list[list[Array]], step: int) -> None:
+        for pool_plan, arrived in zip(plan.pools, raw_kv, strict=True):
+            if pool_plan.hasher:
+                slots = pool_plan.pool.slots_at(pool_plan.section.slot_mapping(results))
+                digests = pool_plan.section.digests(results)
+                self._fingerprinter.send_written_kv(pool_plan.pool, step, slots, digests, arrived)

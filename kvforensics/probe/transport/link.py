@@ -3,17 +3,19 @@
 import ctypes
 import json
 import os
+import secrets
 import socket
 import weakref
 from typing import Any
 
 from kvforensics.errors import warn
+from kvforensics.events.ring import Ring
 from kvforensics.events.settings import Settings, same_user
-from kvforensics.events.wire import Ring
 
 _MFD_CLOEXEC = 1
 _RING_BYTES = 1 << 26
 _RING_BYTES_WITH_TENSORS = 1 << 28
+_PROCESS = secrets.token_hex(8)  # a restarted container has the same pids again
 
 open_links: set[int] = set()  # while this is empty, hooks return at once
 _links: "weakref.WeakSet[CollectorLink]" = weakref.WeakSet()
@@ -55,7 +57,8 @@ class CollectorLink:
             sends_raw_kv = self.settings.tensors in ("findings", "all")
             os.ftruncate(memory, _RING_BYTES_WITH_TENSORS if sends_raw_kv else _RING_BYTES)
             ring = Ring(memory)
-            socket.send_fds(self._socket, [json.dumps({**info, "pid": os.getpid()}).encode()], [memory])
+            handshake = {**info, "pid": os.getpid(), "process": _PROCESS}
+            socket.send_fds(self._socket, [json.dumps(handshake).encode()], [memory])
             return ring
         finally:
             os.close(memory)

@@ -24,7 +24,7 @@ class EventSource:
         self.d2h_queue = DeviceToHostQueue()
         self.warm = False  # the engine served requests before this source began, so its pools hold unknown KV
         self.losses = 0  # how often events were lost; after each time, state must be sent whole and not as a change
-        self._unsent: list[Event] = []
+        self._unsent: list[Event | bytes] = []
         self._pools: list[Event] = []
         self._live_requests: dict[int, Event] = {}
         self._recovery: list[Event] = []  # sent first after a loss: the pools, the live requests and the gap
@@ -33,10 +33,14 @@ class EventSource:
     def emit(self, event: Event) -> None:
         """Queue an event, after those of earlier steps whose results are still on the device."""
         event.time = event.time or time.time()
+        self.emit_record(event)
+
+    def emit_record(self, record: Event | bytes) -> None:
+        """The same, for a record that `wire` has made."""
         if self.d2h_queue.waiting and not self.d2h_queue.in_callback:
-            self.d2h_queue.submit((), lambda: self._unsent.append(event))
+            self.d2h_queue.enqueue(None, self._unsent.append, record)
         else:
-            self._unsent.append(event)
+            self._unsent.append(record)
 
     def declare(self, event: Event) -> None:
         """Emit a POOL or a REQUEST, and keep it to send again after a loss."""
@@ -67,8 +71,10 @@ class EventSource:
     def flush(self) -> None:
         """Write all that is ready to the ring, where it survives even if the engine is killed next."""
         try:
-            self.d2h_queue.poll()
-            self._send()
+            if self.d2h_queue.waiting:
+                self.d2h_queue.poll()
+            if self._unsent or self._recovery:
+                self._send()
         except (KeyboardInterrupt, SystemExit) as error:
             if not self.link.ring.caught_up:  # what was lost may be an earlier step, whose tokens clients have seen
                 self._prepare_recovery(GapReason.ENGINE_RAISED.message(error=describe_error(error), method="flush"))
@@ -79,9 +85,9 @@ class EventSource:
     def _send(self) -> None:
         if not (self._unsent or self._recovery) or not self.link.open:
             return
-        events = self._recovery + self._unsent
-        self._unsent = []
-        if not self.congested and self.link.ring.write(wire.encode(events)):
+        items = [*self._recovery, *self._unsent]
+        self._unsent.clear()
+        if not self.congested and self.link.ring.write(wire.encode(items)):
             self._recovery = []
             return
         self._prepare_recovery(GapReason.COLLECTOR_BEHIND.message())

@@ -10,7 +10,7 @@ from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import PagedBlockTable, RaggedBlockTable
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.device.hashing import SlotHasher
-from kvforensics.probe.device.kernel_args import ARG_WORDS, LOG_COUNT, DiffTablesJob, PackRowsJob, pack_args
+from kvforensics.probe.device.kernel_args import ARG_WORDS, LOG_COUNT, OUTGROWN, DiffTablesJob, PackRowsJob, pack_args
 from kvforensics.probe.device.kernels.triton_ops import TritonOps
 from kvforensics.probe.device.torch_ops import TorchOps
 
@@ -41,14 +41,14 @@ def run_all_kernels(ops: TorchOps, device: torch.device) -> list[Tensor]:
         backend_tables=[PagedBlockTable(table, 2, rows)],
     )
     log = torch.zeros(64, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
-    buffer = rows.new_zeros(ARG_WORDS + 32)
+    buffer = rows.new_ones(ARG_WORDS + 32)
     shadow = table.new_zeros(64)
-    job = DiffTablesJob(metadata, rows, rows, np.array([16, 16]), 16, buffer, 0, shadow, log)
+    job = DiffTablesJob(metadata, rows, rows, np.array([16, 16]), 16, buffer, 0, shadow, log, seq_lens, 4)
     args = pack_args(job, log_capacity=32)
     buffer[: len(args)] = buffer.new_tensor(args)
     buffer[ARG_WORDS:][:6] = buffer.new_tensor([1, 17, 16, 16, 1, 1])  # two new regions of 16 entries
     ops.diff_tables(job)
-    results = [buffer[LOG_COUNT], buffer[ARG_WORDS:], shadow[1:]]
+    results = [buffer[LOG_COUNT], buffer[OUTGROWN], buffer[ARG_WORDS:], shadow[1:]]
 
     with_nans = (table - 30).sqrt().to(torch.bfloat16)
     cache_bytes = (table * 5).to(torch.uint8).view(2, 4, 8)

@@ -7,6 +7,7 @@
 import triton
 import triton.language as tl
 
+from kvforensics.events import raw_step
 from kvforensics.probe.cache import block_table
 from kvforensics.probe.device import kernel_args
 
@@ -94,16 +95,20 @@ def _diff_row(args, shadow, log, row, num_reqs):
     # The same as entries [begin, end) of its region in the shadow table.
     request = args + kernel_args.ARG_WORDS + row
     tokens_per_entry = tl.load(args + kernel_args.TOKENS_PER_ENTRY)
-    offset = tl.load(request + kernel_args.OFFSETS * num_reqs)
-    capacity = tl.load(request + kernel_args.CAPACITIES * num_reqs)
-    is_new = tl.load(request + kernel_args.IS_NEW * num_reqs)
+    offset = tl.load(request + raw_step.OFFSETS * num_reqs)
+    capacity = tl.load(request + raw_step.CAPACITIES * num_reqs)
+    is_new = tl.load(request + raw_step.IS_NEW * num_reqs)
     end = tl.minimum((stop + tokens_per_entry - 1) // tokens_per_entry, capacity)
     begin = tl.minimum(tl.where(first < stop, first // tokens_per_entry, end), end)
+    appends = tl.load(args + kernel_args.APPENDS) != 0
+    appended_at = (raw_step.NUM_COLUMNS + 1) * num_reqs + 1  # the slot mapping, after query_start_loc
     if tl.program_id(1) == 0:
-        tl.store(request + kernel_args.FIRSTS * num_reqs, first)
-        tl.store(request + kernel_args.STOPS * num_reqs, stop)
-        tl.store(request + kernel_args.LAST_OFFSETS * num_reqs, tl.where(begin < end, offset + end - 1, 0))
-        tl.store(request + kernel_args.LAST_ENTRIES * num_reqs, _NO_INDEX, mask=begin == end)
+        tl.store(request + raw_step.FIRSTS * num_reqs, first)
+        tl.store(request + raw_step.STOPS * num_reqs, stop)
+        tl.store(request + raw_step.LAST_OFFSETS * num_reqs, tl.where(begin < end, offset + end - 1, 0))
+        tl.store(request + raw_step.LAST_ENTRIES * num_reqs, _NO_INDEX, mask=begin == end)
+        tl.store(request + appended_at, 0, mask=appends & (begin == end))
+        tl.store(args + kernel_args.OUTGROWN, 1, mask=stop > capacity * tokens_per_entry)
 
     # A new region is visited whole, to set what the request does not read to UNSEEN.
     start = tl.where(is_new != 0, 0, begin).to(tl.int32) + tl.program_id(1) * BLOCK
@@ -124,10 +129,8 @@ def _diff_row(args, shadow, log, row, num_reqs):
 
         is_last = covered & (columns == end - 1)
         request_block = request + columns * 0  # the same pointer in every lane, of which only one stores
-        tl.store(request_block + kernel_args.LAST_ENTRIES * num_reqs, new.to(tl.int64), mask=is_last)
-        if tl.load(args + kernel_args.APPENDS) != 0:
-            slot_mapping = request_block + (kernel_args.NUM_COLUMNS + 1) * num_reqs + 1  # after query_start_loc
-            tl.store(slot_mapping, tl.maximum(new, 0).to(tl.int64), mask=is_last)
+        tl.store(request_block + raw_step.LAST_ENTRIES * num_reqs, new.to(tl.int64), mask=is_last)
+        tl.store(request_block + appended_at, tl.maximum(new, 0).to(tl.int64), mask=is_last & appends)
         changed = (new != old) & (~is_last | (old != kernel_args.UNSEEN) | cleared)
         num_changed = tl.sum(changed.to(tl.int32))
         if num_changed > 0:
@@ -138,30 +141,61 @@ def _diff_row(args, shadow, log, row, num_reqs):
 
 
 @triton.jit
-def _copy(vector, target, count, zero_negatives):
+def _copy(vector, address, target, count, zero_negatives):
+    """What the vector lacks of `count` values becomes 0."""
+    itemsize = tl.load(vector + kernel_args.ITEMSIZE)
+    length = tl.load(vector + kernel_args.LENGTH)
+    stride = tl.load(vector + kernel_args.STRIDE)
     for block in range(tl.program_id(0) * BLOCK, count.to(tl.int32), tl.num_programs(0) * BLOCK):
         index = block + tl.arange(0, BLOCK)
-        values = _gather(vector, index, index < count, 0)
+        values = _load(address, itemsize, length, index, stride, index < count, 0)
         tl.store(target + index, tl.where(zero_negatives != 0, tl.maximum(values, 0), values), mask=index < count)
 
 
-@triton.jit(do_not_specialize=range(3))
-def diff_tables(args_address: tl.int64, shadow, log, LAYOUT_KEY: tl.constexpr):
+@triton.jit
+def _copy_inputs(args, positions_address, allocated_address, num_reqs):
+    target = args + kernel_args.ARG_WORDS + raw_step.NUM_COLUMNS * num_reqs
+    vector = args + kernel_args.QUERY_START_LOC
+    _copy(vector, tl.load(vector + kernel_args.ADDRESS), target, num_reqs + 1, 0)
+    target += num_reqs + 1
+
+    vector = args + kernel_args.SLOT_MAPPING
+    count = tl.load(vector + kernel_args.LENGTH)
+    _copy(
+        vector, tl.load(vector + kernel_args.ADDRESS), target, count, tl.load(args + kernel_args.SKIPS_NEGATIVE_SLOTS)
+    )
+    target += tl.where(tl.load(args + kernel_args.APPENDS) != 0, num_reqs, count)
+
+    vector = args + kernel_args.INPUT_IDS
+    count = tl.load(vector + kernel_args.LENGTH)
+    _copy(vector, tl.load(vector + kernel_args.ADDRESS), target, count, 0)
+    target += count
+
+    vector = args + kernel_args.POSITIONS
+    count = tl.load(vector + kernel_args.LENGTH)
+    _copy(vector, positions_address, target, count, 0)
+    target += count
+
+    vector = args + kernel_args.ALLOCATED
+    count = tl.load(vector + kernel_args.LENGTH) + tl.load(args + kernel_args.NUM_ZEROED)
+    _copy(vector, allocated_address, target, count, 0)
+
+
+@triton.jit(do_not_specialize=range(5))
+def diff_tables(
+    args_address: tl.int64,
+    positions_address: tl.int64,
+    allocated_address: tl.int64,
+    shadow,
+    log,
+    LAYOUT_KEY: tl.constexpr,
+):
     """The grid is (requests, programs that share one request)."""
     args = args_address.to(tl.int64).to(tl.pointer_type(tl.int64))
     num_reqs = tl.load(args + kernel_args.NUM_REQS)
     _diff_row(args, shadow, log, tl.program_id(0).to(tl.int64), num_reqs)
     if tl.program_id(1) == 0:
-        target = args + kernel_args.ARG_WORDS + kernel_args.NUM_COLUMNS * num_reqs
-        _copy(args + kernel_args.QUERY_START_LOC, target, num_reqs + 1, 0)
-        target += num_reqs + 1
-        num_writes = tl.load(args + kernel_args.SLOT_MAPPING + kernel_args.LENGTH)
-        num_tokens = tl.load(args + kernel_args.INPUT_IDS + kernel_args.LENGTH)
-        _copy(args + kernel_args.SLOT_MAPPING, target, num_writes, tl.load(args + kernel_args.SKIPS_NEGATIVE_SLOTS))
-        target += tl.where(tl.load(args + kernel_args.APPENDS) != 0, num_reqs, num_writes)
-        _copy(args + kernel_args.INPUT_IDS, target, num_tokens, 0)
-        num_positions = tl.load(args + kernel_args.POSITIONS + kernel_args.LENGTH)
-        _copy(args + kernel_args.POSITIONS, target + num_tokens, num_positions, 0)
+        _copy_inputs(args, positions_address.to(tl.int64), allocated_address.to(tl.int64), num_reqs)
 
 
 @triton.jit(do_not_specialize=range(21))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvforensics.events import raw_step
 from kvforensics.probe.cache import block_table
 from kvforensics.probe.device import kernel_args, pointer_table
 from kvforensics.probe.device.hashing import SlotHasher
@@ -29,7 +30,7 @@ def _layout_key() -> int:
     """
     constants = [
         (name, value)
-        for module in (block_table, kernel_args, pointer_table)
+        for module in (block_table, kernel_args, pointer_table, raw_step)
         for name, value in vars(module).items()
         if name.isupper() and isinstance(value, int)
     ]
@@ -91,6 +92,9 @@ class TritonOps(TorchOps):
 
     def diff_tables(self, job: DiffTablesJob) -> None:
         grid = len(job.capacities), _programs_per_row(job.max_capacity)
+        args = job.buffer.data_ptr() + 8 * job.start
+        positions = 0 if job.positions is None else job.positions.data_ptr()
+        allocated = 0 if job.allocated is None else job.allocated.data_ptr()
         # The log is passed as a tensor, so that Triton checks with the driver that the device can reach it.
-        if not self._launch(tables.diff_tables, grid, job.buffer.data_ptr() + 8 * job.start, job.shadow, job.log):
+        if not self._launch(tables.diff_tables, grid, args, positions, allocated, job.shadow, job.log):
             super().diff_tables(job)

@@ -1,19 +1,18 @@
-"""A step's results once they have reached the host."""
+"""A step's results, as arrays."""
 
-from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from kvforensics.events.raw_step import PoolShape
 from kvforensics.events.runs import Array
-from kvforensics.probe.cache.pool import KVPool
 
 
 @dataclass(slots=True)
-class HostAttention:
-    """One pool's `AttentionMetadata`, on the host. `shadow` is valid only until the next step's results arrive."""
+class PoolStep:
+    """What one pool's attention kernels were given. `shadow` is valid only until the next step is decoded."""
 
-    pool: KVPool
+    pool: PoolShape
     tokens_per_entry: int
     reads_cache: bool
     shadow: Array
@@ -26,7 +25,8 @@ class HostAttention:
     # By token:
     slot_mapping: Array  # the indices that the kernel got
     written_slots: Array
-    fingerprints: list[Array]  # as `Fingerprinter.finish_writes` takes them
+    digests: Array  # empty if the pool is not fingerprinted
+    nans: Array
 
     def slots(self, row: int, positions: Array) -> Array:
         entries, offsets_in_page = np.divmod(positions, self.tokens_per_entry)
@@ -40,16 +40,17 @@ class HostAttention:
 
 
 @dataclass(slots=True)
-class HostStep:
+class Step:
     number: int
     time: float
     requests: Array
     previous_rows: Array | None  # each request's batch row in the previous step, or -1; None if the batch is unchanged
-    # As in `StepInputs`:
-    token_ids_of: Callable[[int], Sequence[int]]
-    table_rows: Sequence[int]
-    discarded: Collection[int]
-    warm_ups: Collection[int]
-    # Set when the results arrive:
-    pools: Sequence[HostAttention] = ()
+    # As in the probe's `StepInputs`:
+    table_rows: list[int]
+    discarded: list[int]
+    warm_ups: list[int]
+    input_ids: Array
+    positions: Array
+    query_start_loc: Array
+    pools: list[PoolStep]
     has_tokens: Array | None = None  # by batch row, whether it computed a token; None if all did

@@ -1,18 +1,14 @@
 """The fast path for most steps: the same batch as before, in which each request only adds one token.
 
-The forward pass leaves the CPU's caches cold, so each numpy call here costs microseconds. That is why arrays are
-compared as bytes.
+Arrays are compared as bytes, which is quicker at these sizes.
 """
 
 import functools
 
 import numpy as np
 
+from kvforensics.collector.steps.step import Step
 from kvforensics.events.model import TOKENS_REPEATED, Event, Kind
-from kvforensics.events.runs import Array
-from kvforensics.probe.step.fingerprinter import Fingerprinter
-from kvforensics.probe.step.host_step import HostStep
-from kvforensics.probe.transport.source import EventSource
 
 
 @functools.lru_cache(maxsize=64)
@@ -20,16 +16,16 @@ def _decode_query_start_loc(num_reqs: int) -> bytes:
     return np.arange(num_reqs + 1, dtype=np.int64).tobytes()
 
 
-def is_steady(step: HostStep, previous: HostStep, positions: Array, query_start_loc: Array) -> bool:
-    """Whether `emit` gives the same events as `StepEncoder` would."""
+def is_steady(step: Step, previous: Step) -> bool:
+    """Whether `events` gives the same events as `StepEncoder` would."""
     num_reqs = len(step.requests)
     if step.previous_rows is not None or step.discarded or step.warm_ups:
         return False
-    if query_start_loc.tobytes() != _decode_query_start_loc(num_reqs):
+    if step.query_start_loc.tobytes() != _decode_query_start_loc(num_reqs):
         return False
     if previous.has_tokens is not None and np.count_nonzero(previous.has_tokens) < num_reqs:
         return False
-    positions = positions[:num_reqs]
+    positions = step.positions[:num_reqs]
     old_seq_lens = positions.tobytes()
     new_seq_lens = (positions + 1).tobytes()
     for now, before in zip(step.pools, previous.pools, strict=True):
@@ -53,11 +49,14 @@ def is_steady(step: HostStep, previous: HostStep, positions: Array, query_start_
     return True
 
 
-def emit(source: EventSource, fingerprinter: Fingerprinter, step: HostStep, input_ids: Array, positions: Array) -> None:
+def events(step: Step) -> list[Event]:
     num_reqs = len(step.requests)
+    positions = step.positions[:num_reqs]
+    input_ids = step.input_ids[:num_reqs]
+    decodes = []
     for index, attention in enumerate(step.pools):
         slots = attention.written_slots[:num_reqs]
-        columns = np.concatenate((step.requests, positions[:num_reqs], attention.firsts, slots, input_ids[:num_reqs]))
+        columns = np.concatenate((step.requests, positions, attention.firsts, slots, input_ids))
         event = Event(
             Kind.DECODE,
             pool=attention.pool.number,
@@ -67,8 +66,5 @@ def emit(source: EventSource, fingerprinter: Fingerprinter, step: HostStep, inpu
             time=step.time,
             numbers=columns,
         )
-        source.emit(event)
-    for attention in step.pools:
-        slots = attention.written_slots
-        has_padding = len(slots) != num_reqs
-        fingerprinter.finish_writes(attention.pool, step.number, slots, attention.fingerprints, has_padding)
+        decodes.append(event)
+    return decodes

@@ -4,44 +4,23 @@ from typing import Any
 
 import numpy as np
 
+from kvforensics.collector.steps.step import PoolStep, Step
 from kvforensics.events.model import DISCARDED, TOKENS_REPEATED, Event, Kind
+from kvforensics.events.raw_step import PoolShape, UnknownLayout
 from kvforensics.events.runs import Array, to_runs
-from kvforensics.probe.cache.pool import KVPool, UnknownLayout
-from kvforensics.probe.step.fingerprinter import Fingerprinter
-from kvforensics.probe.step.host_step import HostAttention, HostStep
-from kvforensics.probe.transport.source import EventSource
-
-
-def _setdiff(slots: Array, excluded: Array) -> Array:
-    """Like `np.setdiff1d`, which is far slower on input that is mostly sorted."""
-    slots = np.sort(slots, kind="stable")
-    keep = np.ones(len(slots) + 1, np.bool_)
-    keep[1:-1] = slots[1:] != slots[:-1]
-    indices = slots.searchsorted(excluded)
-    keep[indices[np.append(slots, -1)[indices] == excluded]] = False
-    distinct: Array = slots[keep[:-1]]
-    return distinct
 
 
 class StepEncoder:
     """One DECODE event covers all rows that only add a token. Each other row gets TOKENS, TABLE, WRITE and READ."""
 
-    def __init__(
-        self,
-        source: EventSource,
-        step: HostStep,
-        previous: HostStep | None,
-        input_ids: Array,
-        positions: Array,
-        query_start_loc: Array,
-    ) -> None:
-        self._source = source
+    def __init__(self, step: Step, previous: Step | None) -> None:
+        self._events: list[Event] = []
         self._step = step
         self._previous = previous
-        self._input_ids = input_ids
-        self._positions = positions
-        self._query_starts = query_start_loc[:-1]
-        self._query_stops = query_start_loc[1:]
+        self._input_ids = step.input_ids
+        self._positions = step.positions
+        self._query_starts = step.query_start_loc[:-1]
+        self._query_stops = step.query_start_loc[1:]
         self._query_lens = self._query_stops - self._query_starts
         step.has_tokens = self._query_lens > 0
 
@@ -53,8 +32,7 @@ class StepEncoder:
             rows = step.previous_rows
             self._continues = ran if rows is None else ran[rows] & (rows >= 0)
 
-    def emit(self, fingerprinter: Fingerprinter, tokens_sent: dict[int, int]) -> None:
-        """`tokens_sent` has, by request, how many of its tokens are already recorded."""
+    def events(self) -> list[Event]:
         is_decode = self._plain_decodes()
         num_decodes = np.count_nonzero(is_decode)
         decode_rows: Array | slice = slice(None)  # usually all, and a slice copies nothing
@@ -64,12 +42,10 @@ class StepEncoder:
             other_rows = np.flatnonzero(~is_decode & (self._query_lens > 0)).tolist()
 
         for row in other_rows:
-            self._emit_tokens(row, tokens_sent)
-        for index, attention in enumerate(self._step.pools):
-            first_reads = [self._emit_table(row, index) for row in other_rows]
-            if first_reads:
-                # Before the READs, so that the checker judges those by the bytes that the slots held.
-                fingerprinter.recheck(attention.pool, _setdiff(np.concatenate(first_reads), attention.written_slots))
+            self._emit_tokens(row)
+        for index in range(len(self._step.pools)):
+            for row in other_rows:
+                self._emit_table(row, index)
         for index, attention in enumerate(self._step.pools):
             # A step's writes precede its reads, except in a ring buffer, where they overwrite what it has just read.
             emit_first = self._emit_writes
@@ -80,10 +56,7 @@ class StepEncoder:
             if num_decodes:
                 self._emit_decode(attention, decode_rows, TOKENS_REPEATED if index else 0)
             emit_last(attention, other_rows)
-        for attention in self._step.pools:
-            fingerprinter.finish_writes(
-                attention.pool, self._step.number, attention.written_slots, attention.fingerprints
-            )
+        return self._events
 
     def _plain_decodes(self) -> Array:
         """By batch row: whether the request only appends one token to an otherwise unchanged block table."""
@@ -110,10 +83,10 @@ class StepEncoder:
             plain &= ~irregular if now.reads_cache else False
         return plain
 
-    def _emit_event(self, kind: Kind, row: int | None = None, pool: KVPool | None = None, **fields: Any) -> None:
+    def _emit_event(self, kind: Kind, row: int | None = None, pool: PoolShape | None = None, **fields: Any) -> None:
         request = 0 if row is None else int(self._step.requests[row])
         pool_number = pool.number if pool else 0
-        self._source.emit(Event(kind, request, pool_number, step=self._step.number, time=self._step.time, **fields))
+        self._events.append(Event(kind, request, pool_number, step=self._step.number, time=self._step.time, **fields))
 
     def _query(self, row: int) -> slice:
         """The row's part of the step's tokens."""
@@ -127,24 +100,15 @@ class StepEncoder:
         previous_row = row if self._step.previous_rows is None else self._step.previous_rows[row]
         return int(before.firsts[previous_row]), int(before.stops[previous_row])
 
-    def _emit_tokens(self, row: int, tokens_sent: dict[int, int]) -> None:
+    def _emit_tokens(self, row: int) -> None:
         query = self._query(row)
         positions = self._positions[query]
         if np.count_nonzero(np.diff(positions) != 1):
             raise UnknownLayout
-        start = int(positions[0])
-        request = int(self._step.requests[row])
-        previous_range = self._previous_range(row, 0)
-        num_sent = previous_range[1] if previous_range else tokens_sent.get(request, 0)
-        if num_sent < start:  # the tokens of a prefix-cache hit never reach the model
-            cached_tokens = self._step.token_ids_of(row)[num_sent:start]
-            if len(cached_tokens):
-                self._emit_event(Kind.TOKENS, row, at=num_sent, numbers=np.array(cached_tokens, np.int64))
-        self._emit_event(Kind.TOKENS, row, at=start, numbers=self._input_ids[query].astype(np.int64))
-        tokens_sent[request] = start + query.stop - query.start
+        self._emit_event(Kind.TOKENS, row, at=int(positions[0]), numbers=self._input_ids[query])
 
-    def _emit_table(self, row: int, pool_index: int) -> Array:
-        """Record the block-table entries that are new or have changed, and return their slots."""
+    def _emit_table(self, row: int, pool_index: int) -> None:
+        """Record the block-table entries that are new or have changed."""
         attention = self._step.pools[pool_index]
         first = int(attention.firsts[row])
         stop = int(attention.stops[row])
@@ -156,10 +120,10 @@ class StepEncoder:
         positions = np.arange(recorded_stop, stop)
         if recorded_stop > first and row in attention.edits:
             positions = np.append(attention.edited_positions(row, first, recorded_stop), positions)
-        return self._emit_slots(Kind.TABLE, row, attention.pool, positions, attention.slots(row, positions))
+        self._emit_slots(Kind.TABLE, row, attention.pool, positions, attention.slots(row, positions))
 
-    def _emit_slots(self, kind: Kind, row: int, pool: KVPool, positions: Array, slots: Array) -> Array:
-        """Emit a TABLE or WRITE for each run of consecutive positions, and return the slots that were recorded."""
+    def _emit_slots(self, kind: Kind, row: int, pool: PoolShape, positions: Array, slots: Array) -> None:
+        """Emit a TABLE or WRITE for each run of consecutive positions."""
         if kind == Kind.WRITE or pool.window:  # a chunk longer than the window sends its first tokens to the trash
             kept = slots != pool.trash
             positions = positions[kept]
@@ -169,9 +133,8 @@ class StepEncoder:
         for start, stop in to_runs(positions).tolist():
             self._emit_event(kind, row, pool, at=start, ref=table_row, runs=to_runs(slots[done : done + stop - start]))
             done += stop - start
-        return slots
 
-    def _emit_writes(self, attention: HostAttention, rows: list[int]) -> None:
+    def _emit_writes(self, attention: PoolStep, rows: list[int]) -> None:
         pool = attention.pool
         for row in rows:
             query = self._query(row)
@@ -182,7 +145,7 @@ class StepEncoder:
             if len(stray_writes):
                 self._emit_event(Kind.WRITE, pool=pool, runs=to_runs(stray_writes))
 
-    def _emit_reads(self, attention: HostAttention, rows: list[int]) -> None:
+    def _emit_reads(self, attention: PoolStep, rows: list[int]) -> None:
         if not attention.reads_cache:
             return
         for row in rows:
@@ -194,7 +157,7 @@ class StepEncoder:
                 discarded = DISCARDED if request in self._step.discarded else 0
                 self._emit_event(Kind.READ, row, attention.pool, at=first, stop=stop, ref=discarded)
 
-    def _emit_decode(self, attention: HostAttention, rows: Array | slice, tokens_repeated: int) -> None:
+    def _emit_decode(self, attention: PoolStep, rows: Array | slice, tokens_repeated: int) -> None:
         tokens = self._query_starts[rows]
         columns = [
             self._step.requests[rows],
