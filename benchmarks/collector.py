@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import frames, reporting, soak
 from benchmarks.feeding import Feeder, folder_bytes, leaks_found
+from benchmarks.simulation import evenly_spaced
 from kvforensics.cli.recording_options import parse_size
 from kvforensics.events import wire
 
@@ -63,16 +64,18 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--keep", metavar="SIZE", help="instead, one long decoding run as a flight recorder")
     arguments = parser.parse_args(argv)
     if arguments.keep:
-        built_as_needed = frames.decoding(arguments.steps, arguments.batch, _SLOT_BYTES, _SOAK_LEAKS)
-        soak.run(built_as_needed, arguments.steps, parse_size("--keep", arguments.keep))
+        faulty = evenly_spaced(_SOAK_LEAKS, arguments.steps)
+        built_as_needed = frames.decoding(arguments.steps, arguments.batch, _SLOT_BYTES, faulty)
+        soak.run(built_as_needed, faulty, arguments.steps, parse_size("--keep", arguments.keep))
         return
+    faulty = evenly_spaced(_LEAKS, arguments.steps)
     sources = {
-        "decoding": lambda: frames.decoding(arguments.steps, arguments.batch, _SLOT_BYTES, _LEAKS),
+        "decoding": lambda: frames.decoding(arguments.steps, arguments.batch, _SLOT_BYTES, faulty),
         "chat": lambda: frames.chat(arguments.tokens, _SLOT_BYTES, _LEAKS),
     }
     rows = [{"Traffic": traffic, **speed(list(sources[traffic]()))} for traffic in arguments.traffic]
     reporting.print_table(rows)
-    print(f"Targets: 200,000 tokens a second, 24 bytes a token. Each run named exactly its {_LEAKS} planted leaks.")
+    print(f"Targets: a ratio of 2.5, 24 bytes a token. Each run named exactly its {_LEAKS} planted leaks.")
 
 
 if __name__ == "__main__":

@@ -91,11 +91,21 @@ class Feeder:
         return sum(self._process.cpu_times()[:4])
 
     def resident_bytes(self) -> int:
-        size = 0
-        for process in (self._process, *self._process.children(recursive=True)):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                size += process.memory_info().rss
+        """With its children's. A fork counts only with the pages that it no longer shares with the collector."""
+        size: int = self._process.memory_info().rss
+        for child in self._process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                size += child.memory_full_info().uss if self._is_fork(child) else child.memory_info().rss
         return size
+
+    def is_taking_checkpoint(self) -> bool:
+        return any(map(self._is_fork, self._process.children()))
+
+    def _is_fork(self, child: psutil.Process) -> bool:
+        try:
+            return bool(child.cmdline() == self._process.cmdline())
+        except psutil.NoSuchProcess:
+            return False
 
     def finish(self) -> float:
         """The CPU seconds of the collector's whole life, with its children's."""

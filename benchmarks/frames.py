@@ -82,9 +82,10 @@ class FrameBuilder:
             reported = set(engine.planted)
 
 
-def decoding(steps: int, batch: int, slot_bytes: int, leaks: int) -> Iterator[Frame]:
+def decoding(steps: int, batch: int, slot_bytes: int, faulty: set[int]) -> Iterator[Frame]:
+    """`faulty` has the steps with a leak. More may be added while the frames are being taken."""
     builder = FrameBuilder(slot_bytes)
-    engine = DecodingEngine(builder.emit, evenly_spaced(leaks, steps), batch)
+    engine = DecodingEngine(builder.emit, faulty, batch)
     return builder.frames(engine, engine.run(steps))
 
 

@@ -1,11 +1,13 @@
 """A long run of a flight recorder: its memory, its folder, and how soon it alerts on a bad read."""
 
 import json
+import math
 import shlex
 import statistics
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,24 +18,49 @@ from kvforensics.collector.live_options import LiveOptions
 
 _PARTS = 10
 _SAMPLE_SECONDS = 0.05
+_LEAK_EVERY_SECONDS = 0.2  # during a rotation
+_WRITE_SECONDS = 0.5  # a rotation still writes its checkpoint after the next segment's file has appeared
 
 
 class Peaks(threading.Thread):
-    """On a thread, as the feeder waits while the collector rotates."""
+    """Also watches for rotations. It is a thread, as the feeder may be waiting for the collector."""
 
     def __init__(self, feeder: Feeder, folder: Path) -> None:
         super().__init__(daemon=True)
         self.memory = 0
         self.disk = 0
+        self.rotating_until = 0.0
         self.stopping = threading.Event()
         self._feeder = feeder
         self._folder = folder
         self.start()
 
     def run(self) -> None:
+        segment = 0
         while not self.stopping.wait(_SAMPLE_SECONDS):
+            newest = _newest_segment(self._folder)
+            if newest > segment > 0:
+                self.rotating_until = time.monotonic() + _WRITE_SECONDS
+            elif self._feeder.is_taking_checkpoint():
+                self.rotating_until = math.inf
+            segment = newest
             self.memory = max(self.memory, self._feeder.resident_bytes())
             self.disk = max(self.disk, folder_bytes(self._folder))
+
+
+def _newest_segment(folder: Path) -> int:
+    return max((int(path.stem.rpartition("-")[2]) for path in folder.glob("segment-*.h5")), default=0)
+
+
+def _delay_row(when: str, delays: list[float]) -> dict[str, str]:
+    if not delays:
+        sys.exit(f"no leak fell {when}; give more --steps, or another --keep")
+    return {
+        "Leaks": when,
+        "Count": f"{len(delays)}",
+        "Read to alert, median": f"{statistics.median(delays):.2f} s",
+        "Slowest": f"{max(delays):.2f} s",
+    }
 
 
 def _alerts(folder: Path) -> list[tuple[tuple[str, str], float]]:
@@ -41,7 +68,8 @@ def _alerts(folder: Path) -> list[tuple[tuple[str, str], float]]:
     return [(reader_and_writer(json.loads(path.read_text())), path.stat().st_mtime) for path in folder.iterdir()]
 
 
-def run(frames: Iterator[Frame], steps: int, keep: int) -> None:
+def run(frames: Iterator[Frame], faulty: set[int], steps: int, keep: int) -> None:
+    """Adds steps to `faulty`, from which the frames are made, while the collector rotates."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name, "capture")
         alert_folder = Path(name, "alerts")
@@ -49,9 +77,16 @@ def run(frames: Iterator[Frame], steps: int, keep: int) -> None:
         feeder = Feeder(folder, keep=keep, live=LiveOptions(on_finding=f"cat > {shlex.quote(str(alert_folder))}/$$"))
         peaks = Peaks(feeder, folder)
         rows = []
+        during_rotations: set[tuple[str, str]] = set()
+        next_leak_at = 0.0
         started = feeder.cpu_seconds()
         for step, frame in enumerate(frames, 1):
             feeder.feed(frame)
+            if (now := time.monotonic()) < peaks.rotating_until:
+                during_rotations |= frame.planted
+                if now > next_leak_at:
+                    faulty.add(step + 1)
+                    next_leak_at = now + _LEAK_EVERY_SECONDS
             if step % (steps // _PARTS) == 0:
                 rows.append(
                     {
@@ -75,16 +110,17 @@ def run(frames: Iterator[Frame], steps: int, keep: int) -> None:
             sys.exit(f"planted {list(feeder.planted)}, but the alerts named {alerts}")
         if next(iter(feeder.planted)) not in (kept := leaks_found(folder)) or kept - feeder.planted.keys():
             sys.exit(f"planted {list(feeder.planted)}, but what is left of the capture names {kept}")
-        segments = max(int(path.stem.rpartition("-")[2]) for path in folder.glob("segment-*.h5"))
-    delays = [when - feeder.planted[leak] for leak, when in alerts]
+        segments = _newest_segment(folder)
+    delays = {leak: when - feeder.planted[leak] for leak, when in alerts}
     summary = {
         "Tokens": f"{feeder.tokens:,}",
         "Tokens a CPU second": f"{feeder.tokens / seconds:,.0f}",
         "Segments written": f"{segments:,}",
         "Leaks alerted": f"{len(alerts)}",
         "Still in the folder": f"{len(kept)}",
-        "Read to alert, median": f"{statistics.median(delays):.2f} s",
-        "Slowest": f"{max(delays):.2f} s",
     }
     reporting.print_table([summary])
-    print("Targets: flat memory, and an alert within 1 s. A read during a rotation has the longest wait in the ring.")
+    between = [delay for leak, delay in delays.items() if leak not in during_rotations]
+    during = [delays[leak] for leak in during_rotations]
+    reporting.print_table([_delay_row("between rotations", between), _delay_row("during a rotation", during)])
+    print("Targets: flat memory, and an alert within 0.25 s, during a rotation too.")

@@ -26,8 +26,9 @@ from kvforensics.errors import BadInput, cause_of, warn
 from kvforensics.events.settings import Settings
 from kvforensics.store import folder as capture_folder
 
-# Frames cost far less when many are read in a row, with warm CPU caches. So the loop normally sleeps long.
-_POLL_SECONDS = 0.1
+# An engine makes no system call for a frame, so the rings are polled. This is the longest that a frame waits unseen.
+_POLL_SECONDS = 0.05
+_IDLE_PASS_SECONDS = 0.18  # between two passes of the loop while no frame comes
 _URGENT_POLL_SECONDS = 0.01
 _STALL_SECONDS = 5.0
 _FIRST_RETRY_SECONDS = 0.5
@@ -64,7 +65,7 @@ class CollectorLoop(PipelineObserver):
         if fetcher:
             pipeline.observers.append(fetcher)
         self._server = ProbeServer(
-            self.settings.socket, pipeline.ingest, pipeline.upkeep, self._monitor.should_defer, fetcher
+            self.settings.socket, pipeline.ingest, pipeline.after_frame, self._monitor.should_defer, fetcher
         )
         self._switch = RecordingSwitch(self.settings, self._server, self.standby)
         control_path = self.settings.beside_socket("control")
@@ -107,6 +108,15 @@ class CollectorLoop(PipelineObserver):
         stores_raw_kv = self.settings.tensors in ("findings", "all")
         return self._control.has_clients or (self._server.recording and (stores_raw_kv or has_peers))
 
+    def _wait_for_frames(self, stop_pipes: list[int]) -> bool:
+        """Only looks at the rings meanwhile, which costs far less than a pass. Returns whether to stop."""
+        server = self._switch.active_server
+        deadline = time.monotonic() + _IDLE_PASS_SECONDS
+        while not _readable(stop_pipes, _POLL_SECONDS):
+            if server.has_frames or self._pipeline.is_rotating or time.monotonic() > deadline:
+                return False
+        return True
+
     def serve(self, stop_pipe: int, grace_seconds: float, gap_reason: str) -> None:
         """Run until a byte arrives on `stop_pipe`, then give the engines `grace_seconds` to exit.
 
@@ -127,8 +137,14 @@ class CollectorLoop(PipelineObserver):
             self._sampler.poll()
             self._pipeline.upkeep()
             self._monitor.update(self._server.status())
-            pause = _URGENT_POLL_SECONDS if stopping or self._is_urgent() else _POLL_SECONDS
-            if select.select([] if pipe_closed else [stop_pipe], [], [], 0 if has_more else pause)[0]:
+            stop_pipes = [] if pipe_closed else [stop_pipe]
+            if has_more or self._pipeline.has_work:
+                is_told_to_stop = bool(_readable(stop_pipes, 0))
+            elif stopping or self._is_urgent():
+                is_told_to_stop = bool(_readable(stop_pipes, _URGENT_POLL_SECONDS))
+            else:
+                is_told_to_stop = self._wait_for_frames(stop_pipes)
+            if is_told_to_stop:
                 if os.read(stop_pipe, 1):
                     deadline = time.monotonic() + (0 if stopping else grace_seconds)
                 else:
@@ -143,6 +159,10 @@ class CollectorLoop(PipelineObserver):
         for name in ("socket", "settings"):
             with contextlib.suppress(OSError):
                 os.unlink(self.settings.beside_socket(name))
+
+
+def _readable(descriptors: list[int], timeout: float) -> list[int]:
+    return select.select(descriptors, [], [], timeout)[0]
 
 
 def _seconds_off_cpu() -> float:

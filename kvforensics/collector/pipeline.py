@@ -1,5 +1,6 @@
 """Checks each event as it arrives, writes it to the open segment, and rotates segments."""
 
+import contextlib
 import itertools
 import secrets
 import time
@@ -8,22 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvforensics.check import checkpoint, saved_findings
-from kvforensics.check.checker import Checker
+import numpy as np
+
+from kvforensics.check import saved_findings
 from kvforensics.check.results import RawFinding
-from kvforensics.check.senders import SenderLog
+from kvforensics.collector.checked_segment import CheckedSegment
+from kvforensics.collector.rotation import Rotation, RotationFailed
 from kvforensics.collector.sources.digests import Digests
 from kvforensics.collector.sources.ingest import Ingest
-from kvforensics.collector.sources.labels import LateLabeler
 from kvforensics.collector.storage.findings_writer import FindingKey, FindingsWriter
 from kvforensics.collector.storage.open_segment import OpenSegment
 from kvforensics.collector.storage.retention import SegmentRetention
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import GOES_ON, NO_NUMBERS, SKIPPED_TENSORS, Event, Kind
-from kvforensics.events.runs import count
+from kvforensics.events.runs import Array, count
 from kvforensics.events.settings import Settings
 from kvforensics.store import manifest
-from kvforensics.store.buffer import raw_bytes
 from kvforensics.store.heartbeat import Heartbeat
 
 Warn = Callable[[str, str], None]  # takes a warning's kind and its message
@@ -35,12 +36,14 @@ _DISK_RETRY_SECONDS = 10.0
 _MAX_BYTES = 1 << 30
 _MAX_EVENTS = 2_000_000
 _MAX_REQUESTS = 50_000
-# A segment may take 1/16 of --keep, and a checkpoint 1/8.
-_SEGMENT_DIVISOR = 16
-_CHECKPOINT_DIVISOR = 8
-# Looking up an enum's member is slow, and every event is tested against these.
-_CLOSE = int(Kind.CLOSE)
-_LABEL_KINDS = frozenset((Kind.REQUEST, Kind.LABEL))
+_SEGMENT_DIVISOR = 16  # a segment may take 1/16 of --keep
+# A checkpoint's cost is counted in slots. A small one takes less time than a fork and an overlap would.
+_SLOTS_PER_REQUEST = 32
+_MAX_SLOTS_WITHOUT_FORK = 1 << 16
+_ROTATION_SLICE_SECONDS = 0.02  # checking waits this long for a rotation's work
+_MAX_OVERLAP_BYTES = 1 << 28
+_CLOSE = int(Kind.CLOSE)  # looking up an enum's member is slow, and every event is tested against these
+_TENSOR = int(Kind.TENSOR)
 
 
 class PipelineObserver:
@@ -54,7 +57,7 @@ class PipelineObserver:
         pass
 
     def on_finding(self, finding: RawFinding) -> None:
-        """Called once for each finding, by the first `upkeep` after it."""
+        """Called once for each finding, by the first `after_frame` or `upkeep` after it."""
 
     def before_rotation(self) -> None:
         """The checker and its results are about to be replaced."""
@@ -102,41 +105,37 @@ class EventPipeline:
         self._committed_at = 0.0
         self._retry_at = 0.0
         self._caught_up_to = 0.0
-        self._begin_segment([], time.time())
+        self._rotation: Rotation | None = None  # under way
+        self._stop_overlap_at_bytes = 0  # from then on, checking waits for it
+        self._begin_segment(self._new_segment(), [], NO_NUMBERS)
+        self._segment.commit()
 
-    def _begin_segment(self, checkpoint_events: list[Event], now: float) -> None:
-        self.checker = Checker(compiled=False)
+    def _new_segment(self) -> CheckedSegment:
+        checked = CheckedSegment(
+            OpenSegment(self._retention, self._max_segment_bytes, self._on_write_error), self._keep
+        )
+        checked.feed(Event(Kind.CAPTURE))  # `_begin_segment` fills it in
+        return checked
+
+    def _begin_segment(self, checked: CheckedSegment, checkpoint_header: list[Event], old_numbers: Array) -> None:
+        self._checked = checked
+        self._segment = checked.segment
+        self.checker = checked.checker
         self.state = self.checker.state
-        self.state.senders = SenderLog(self._keep)
-        self._segment = OpenSegment(self._retention, self._max_segment_bytes, self._on_write_error)
-        self._late_labeler = LateLabeler()
-        info = self._info | {"segment": self._rotations + 1, "number": self._segment.number, "began": now}
+        number = self._retention.next_number
+        info = self._info | {"segment": self._rotations + 1, "number": number, "began": time.time()}
         if not self._rotations and self._previous_run:
             info["previous_run"] = self._previous_run
-        for event in (Event(Kind.CAPTURE, info=info), *checkpoint_events):
-            self._check_and_append(event)
-        old_numbers = checkpoint_events[0].numbers if checkpoint_events else NO_NUMBERS
+        self.state.results.capture.update(info)
+        self._segment.begin([Event(Kind.CAPTURE, info=info), *checkpoint_header])
         self._findings_writer.begin_segment(self.state, self._segment, self._rotations + 1, old_numbers)
         self._findings_seen = 0
         self._rotate_at_bytes = self._segment.bytes + self._max_segment_bytes
         self._rotate_at_events = self._segment.events + _MAX_EVENTS
         self._rotate_at_requests = len(self.state.results.requests) + _MAX_REQUESTS
-        self._segment.commit()
-
-    def _check_and_append(self, event: Event) -> None:
-        """In this order, because a stored event that the checker rejects would make the whole capture unreadable."""
-        event.seq = self._segment.events + 1
-        try:
-            self.checker.feed(event)
-        except Exception:
-            self._segment.commit()
-            raise
-        self._segment.append(event)
-        if event.kind in _LABEL_KINDS:
-            self._late_labeler.feed(event)
 
     def store(self, event: Event) -> None:
-        if self._keep and event.kind == Kind.TENSOR and len(event.blob) > self._max_segment_bytes:
+        if self._keep and event.kind == _TENSOR and len(event.blob) > self._max_segment_bytes:
             event = Event(Kind.SKIPPED, 0, event.pool, stop=count(event.runs), ref=SKIPPED_TENSORS, source=event.source)
         for observer in self.observers:
             if not observer.before_check(event):
@@ -144,24 +143,52 @@ class EventPipeline:
         if event.kind == _CLOSE:  # the checker is about to forget the source's pools and tokens
             self._report_findings()
             self._save_findings(final=True)
-        self._check_and_append(event)
+        try:
+            self._checked.feed(event)
+        except Exception:
+            self._segment.commit()
+            raise
+        if self._rotation:
+            self._rotation.overlap.append(event)
         for observer in self.observers:
             observer.after_check(event)
 
-    def upkeep(self) -> None:
-        """Report new findings, and commit or rotate if that is due. Call after each frame, and while idle."""
+    def after_frame(self) -> None:
+        """Report new findings, and keep the segment within its limits."""
         self._report_findings()
-        self._save_findings()
         segment = self._segment
-        has_reached_limit = (
+        if self._rotation:
+            if segment.bytes > self._stop_overlap_at_bytes:
+                self.rotate()
+        elif (
             segment.bytes > self._rotate_at_bytes
             or segment.events > self._rotate_at_events
             or len(self.state.results.requests) > self._rotate_at_requests
-        )
-        if has_reached_limit or (not segment.writing and time.monotonic() > self._retry_at):
-            self.rotate()
-        elif segment.is_full or self._is_commit_due():
+            or (not segment.writing and time.monotonic() > self._retry_at)
+        ):
+            self.start_rotation()
+        if self._segment.is_full:
             self.commit()
+
+    def upkeep(self) -> None:
+        """Also save findings, commit if that is due, and do a little of a rotation. Call on each pass of the loop."""
+        self.after_frame()
+        self._save_findings()
+        if self._segment.has_set_aside:
+            self._segment.write_some()
+        elif self._is_commit_due():
+            self.commit()
+        if self._rotation:
+            self._advance_rotation(self._rotation)
+
+    @property
+    def is_rotating(self) -> bool:
+        return self._rotation is not None or self._segment.has_set_aside
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `upkeep` should be called again at once."""
+        return self._segment.has_set_aside or (self._rotation is not None and not self._rotation.awaits_child)
 
     def _is_commit_due(self) -> bool:
         age = time.monotonic() - self._committed_at
@@ -176,13 +203,18 @@ class EventPipeline:
         self._committed_at = time.monotonic()
         self._update_heartbeat()
 
+    def event_times(self) -> Array:
+        """The time of each event that the checker has been fed, in order."""
+        self._segment.commit()
+        return self._segment.event_rows()["time"]
+
     def mark_caught_up(self, unix_time: float) -> None:
         """Every event that the engines handed over before this time has been passed to `store`."""
         self._caught_up_to = unix_time
         self._update_heartbeat()
 
     def _update_heartbeat(self) -> None:
-        if self._caught_up_to and self._segment.writing and not self._segment.pending_bytes:
+        if self._caught_up_to and self._segment.writing and self._segment.is_committed:
             self._heartbeat.beat(self._caught_up_to)
 
     def _report_findings(self) -> None:
@@ -221,36 +253,92 @@ class EventPipeline:
         except Exception as error:
             self._warn("fault", f"findings may not outlive their segments ({type(error).__name__}); please report this")
 
+    def start_rotation(self) -> None:
+        """Checking goes on while `upkeep` prepares the next segment. If that is quick anyway, rotate now."""
+        slots = sum(pool.size for pool in self.state.pools.values())
+        if slots + _SLOTS_PER_REQUEST * len(self.state.sequences) > _MAX_SLOTS_WITHOUT_FORK:
+            self._segment.commit()
+            self._stop_overlap_at_bytes = self._segment.bytes + min(self._max_segment_bytes, _MAX_OVERLAP_BYTES)
+            with contextlib.suppress(OSError):  # no memory or no process to spare
+                self._rotation = Rotation(self._checked, self._new_segment(), self._keep, fork=True)
+        if not self._rotation:
+            self.rotate()
+
+    def _advance_rotation(self, rotation: Rotation) -> None:
+        try:
+            rotation.advance(_ROTATION_SLICE_SECONDS)
+        except RotationFailed:
+            self._drop_rotation()
+            self.rotate()
+        else:
+            if rotation.has_caught_up:
+                self._switch_segments()
+
+    def _drop_rotation(self) -> None:
+        if self._rotation:
+            self._rotation.close()
+            self._rotation = None
+
     def rotate(self) -> None:
-        """Close the segment, and start a new segment and a new checker from a checkpoint."""
+        """Close the segment and commit the next one's checkpoint. Checking waits for that."""
+        self._switch_segments()
+        self._segment.commit()
+
+    def _finish_rotation(self) -> Rotation:
+        """The rotation that is under way, or else a new one. The present checker cannot be used afterwards."""
+        try:
+            with contextlib.suppress(RotationFailed):
+                if self._rotation:
+                    self._rotation.finish()
+                    return self._rotation
+        finally:
+            self._drop_rotation()
+        rotation = Rotation(self._checked, self._new_segment(), self._keep, fork=False)
+        rotation.finish()
+        return rotation
+
+    def _switch_segments(self) -> None:
+        self._report_findings()
         for observer in self.observers:
             observer.before_rotation()
         ended = self._segment
-        now = time.time()
-        ended.append(Event(Kind.BOUNDARY, stop=len(self.state.results.requests), ref=GOES_ON, time=now))
+        ended.append(Event(Kind.BOUNDARY, stop=len(self.state.results.requests), ref=GOES_ON, time=time.time()))
         ended.commit(closed=True)
         self._save_findings(final=True)
         if not ended.writing:
             self._retention.evict_for_full_disk()
         self._retention.sync_with_folder()
-        events, old_numbers = checkpoint.take(self.state, ended.event_rows(), now)
-        if self._keep and (needed := sum(map(raw_bytes, events)) * _CHECKPOINT_DIVISOR) > self._keep:
-            advice = f"so reads of older KV go unverified; raise it to {needed * 1.5 / 1e6:.0f}MB or more"
+        rotation = self._finish_rotation()
+        if rotation.keep_needed:
+            advice = f"so reads of older KV go unverified; raise it to {rotation.keep_needed * 1.5 / 1e6:.0f}MB or more"
             self._warn("keep-too-small", f"{GapReason.CHECKPOINT_TOO_SMALL.value}, {advice}")
-            events, old_numbers = checkpoint.take(self.state, ended.event_rows(), now, with_slot_state=False)
-        new_numbers = {old: new for new, old in enumerate([0, *old_numbers.tolist()])}
+        new_numbers = {old: new for new, old in enumerate([0, *rotation.old_numbers])}
         self._reported = {
             (kind, cause, pool, new_numbers[reader], new_numbers[writer])
             for kind, cause, pool, reader, writer in self._reported
             if reader in new_numbers and writer in new_numbers
         }
-        self.ingest.renumber(old_numbers.tolist())
+        self.ingest.renumber(rotation.old_numbers)
         self._rotations += 1
-        header = Event(Kind.CHECKPOINT, stop=len(events) + 2, time=now, numbers=old_numbers)
+        following = rotation.following
+        old_numbers = np.array(rotation.old_numbers, np.int64)
+        header = Event(Kind.CHECKPOINT, stop=following.segment.events, time=rotation.time, numbers=old_numbers)
         header.info = {} if ended.writing else {"lost": True}
-        self._begin_segment([header, *events], now)
+        self._begin_segment(following, [header], old_numbers)
+        self._discount_overlap()
         for observer in self.observers:
             observer.after_rotation()
+
+    def _discount_overlap(self) -> None:
+        """The last segment has the findings of the overlap. They count in this one only if they go on."""
+        findings = self.checker.results().findings
+        known = [key for key in findings if key in self._reported]
+        for key in known:
+            findings[key].steps = 0
+        if known and self._segment_may_be_lost:
+            self._call_findings_writer(lambda: self._findings_writer.mark_saved(known))
+        if len(known) == len(findings):
+            self._findings_seen = len(findings)
 
     def _on_write_error(self, why: str) -> None:
         self._retry_at = time.monotonic() + _DISK_RETRY_SECONDS
@@ -266,6 +354,7 @@ class EventPipeline:
         )
 
     def close(self) -> None:
+        self._drop_rotation()
         self._report_findings()
         self._segment.commit(closed=True)
         self._heartbeat.remove()

@@ -60,6 +60,25 @@ class EventBuffer:
         self._heap_ends[heap] += len(data)
         return len(data)
 
+    def replace_first(self, events: list[Event], taken: list[dict[str, Array]]) -> None:
+        """Replace the first events, which have no arrays, in all that `take` has returned. Nothing may be pending.
+
+        Later events will repeat nothing from before this call, so a reader can skip to here.
+        """
+        header = EventBuffer()
+        for event in events:
+            header.append(event)
+        additions = header.take()
+        taken[0]["events"] = taken[0]["events"][len(events) :]
+        for index, heap in enumerate(HEAPS):
+            length = len(additions.get(heap, ()))
+            self._heap_ends[index] += length
+            for later in taken:
+                later["events"][f"{heap}_end"] += length
+        taken.insert(0, additions)
+        self.bytes += header.bytes - len(events) * ROW.itemsize
+        self._codec = repeats.RepeatCodec()
+
     @property
     def is_full(self) -> bool:
         """Whether enough is buffered that it should be written out now."""

@@ -4,6 +4,9 @@ import contextlib
 import os
 from pathlib import Path
 
+import h5py
+import numpy as np
+
 from kvforensics.events.runs import Array
 from kvforensics.store import sealing
 from kvforensics.store.buffer import EventBuffer
@@ -14,12 +17,25 @@ CHUNK_BYTES = 1 << 16
 WRITE_ERRORS = (OSError, RuntimeError)
 
 
+def _write(dataset: h5py.Dataset, start: int, values: Array, item_type: h5py.h5t.TypeID, grow: bool) -> None:
+    """With h5py's low-level calls, since slicing a dataset costs more than the write itself when events are few."""
+    if not len(values):
+        return
+    if grow:
+        dataset.id.set_extent((start + len(values),))
+    target = dataset.id.get_space()
+    target.select_hyperslab((start,), values.shape)
+    dataset.id.write(h5py.h5s.create_simple(values.shape), target, values, item_type)
+
+
 class LiveFile:
     """A segment's file while it grows. HDF5's single-writer mode (SWMR) lets others read it meanwhile."""
 
     def __init__(self, path: Path, chunk_bytes: int = CHUNK_BYTES) -> None:
         self.path = path
-        self.events = 0
+        self.events = 0  # committed
+        self._lengths = dict.fromkeys(DATASETS, 0)
+        self._types = {name: h5py.h5t.py_create(dtype) for name, dtype in DATASETS.items()}
         if path.exists():
             raise FileExistsError(path)
         # A file killed before SWMR is on does not open, so it gets its name only afterwards.
@@ -36,16 +52,19 @@ class LiveFile:
             self._file.flush()
             draft.rename(path)
 
+    def append(self, additions: dict[str, Array]) -> None:
+        """Readers see none of it before the next commit."""
+        for name, values in additions.items():
+            start = self._lengths[name]
+            self._lengths[name] += len(values)
+            _write(self._datasets[name], start, values.astype(DATASETS[name], copy=False), self._types[name], grow=True)
+
     def commit(self, additions: dict[str, Array], closed: bool = False) -> None:
         """Append, flush, and only then advance the count that readers trust."""
-        for name, values in additions.items():
-            dataset = self._datasets[name]
-            start = len(dataset)
-            dataset.resize((start + len(values),))
-            dataset[start:] = values
-        self.events += len(additions["events"])
+        self.append(additions)
         self._file.flush()
-        self._committed[:] = self.events, closed
+        self.events = self._lengths["events"]
+        _write(self._committed, 0, np.array([self.events, closed], "<i8"), h5py.h5t.STD_I64LE, grow=False)
         self._file.flush()
         if closed:
             self._file.close()

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+from unittest import mock
 
 from kvforensics.collector import directories
 from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
@@ -17,6 +18,9 @@ from tests.check.test_twin import batched
 from tests.scenes import end, on, pool, prefill
 
 ROTATE = {"event": "rotate"}
+# A rotation during which checking goes on. It makes no progress between these two.
+START_ROTATION = {"event": "start rotation"}
+FINISH_ROTATION = {"event": "finish rotation"}
 
 
 class Flight(PipelineObserver):
@@ -30,6 +34,7 @@ class Flight(PipelineObserver):
         )
         self.pipeline.observers.append(self)
         self.source = SourceIngest(self.pipeline.ingest, {"engine": "test", **(source or {})})
+        self._holds_rotation = False
         self._vocabulary = PublicEventParser()
 
     def on_finding(self, finding):
@@ -42,10 +47,23 @@ class Flight(PipelineObserver):
             if event is ROTATE:
                 self.pipeline.rotate()
                 continue
+            if event is START_ROTATION:
+                self._holds_rotation = True
+                with mock.patch("kvforensics.collector.pipeline._MAX_SLOTS_WITHOUT_FORK", -1):
+                    self.pipeline.start_rotation()
+                continue
+            if event is FINISH_ROTATION:
+                self._holds_rotation = False
+                while self.pipeline.is_rotating:
+                    self.pipeline.upkeep()
+                continue
             for each in [event] if isinstance(event, Event) else self._translated(event):
                 each.time = time.time()
                 self.source.feed(each)
-            self.pipeline.upkeep()
+            if self._holds_rotation:
+                self.pipeline.after_frame()
+            else:
+                self.pipeline.upkeep()
         return self
 
     def _translated(self, event):

@@ -13,6 +13,8 @@ from kvforensics.events import wire
 from kvforensics.events.model import Event
 from kvforensics.events.ring import Ring
 
+_FRAME_HEADER_BYTES = 8  # the ring's backlog counts them
+
 
 class ProbeConnection:
     def __init__(self, connection: socket.socket) -> None:
@@ -66,7 +68,7 @@ class ProbeConnection:
     def consume(self) -> None:
         assert self.ring is not None and self._peeked is not None
         self.ring.consume(self._peeked[0])
-        self.consumed_bytes += len(self._peeked[0])
+        self.consumed_bytes += len(self._peeked[0]) + _FRAME_HEADER_BYTES
         self._peeked = None
 
     def next_frame_time(self) -> float:

@@ -55,6 +55,10 @@ class ProbeServer:
         """The processes, or ranks, that have a KV pool."""
         return [probe for probe in self.probes if probe.ingest and probe.ingest.pools]
 
+    @property
+    def has_frames(self) -> bool:
+        return any(probe.ring.backlog for probe in self.probes if probe.ring)
+
     def status(self) -> ProbeStatus:
         frame_times = [probe.next_frame_time() for probe in self.probes if probe.ingest]
         oldest = min(filter(None, frame_times), default=math.inf)
@@ -122,6 +126,8 @@ class ProbeServer:
     def _drain(self, probe: ProbeConnection, may_defer: bool = True) -> bool:
         """Read one poll's share of frames. Returns whether there may be more."""
         deadline = time.monotonic() + _MAX_SECONDS
+        # Frames that come meanwhile wait for the next poll, or a busy engine would leave no time for a rotation.
+        end = probe.consumed_bytes + (probe.ring.backlog if probe.ring else 0)
         for _ in range(_MAX_FRAMES):
             frame = probe.peek()
             if frame is None or (may_defer and probe.ingest and self._should_defer(frame)):
@@ -129,9 +135,9 @@ class ProbeServer:
             self._ingest_frame(probe, frame)
             probe.consume()
             self._after_frame()
-            if time.monotonic() > deadline:
+            if probe.consumed_bytes >= end or time.monotonic() > deadline:
                 break
-        return True
+        return bool(probe.ring and probe.ring.backlog)
 
     def _ingest_frame(self, probe: ProbeConnection, frame: list[Event]) -> None:
         if probe.ingest is None:

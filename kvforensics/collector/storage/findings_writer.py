@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -97,6 +97,14 @@ class FindingsWriter:
                         tracked.actors.append(saved_findings.allocated_for(self._state, finding, witness))
                     else:
                         tracked.actors.append(witness.request)
+
+    def mark_saved(self, keys: Collection[FindingKey]) -> None:
+        """These findings were saved with the last segment, and need no entry for this one unless they go on."""
+        self.track(keys)
+        for key in keys:
+            self._tracked[key].saved_last_seq = self._state.results.findings[key].last_seq
+        self._has_unsaved = False
+        self._has_new_worst = False
 
     @property
     def is_due(self) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvforensics.check.past import EVENT_ROW
 from kvforensics.collector.storage.retention import SegmentRetention
+from kvforensics.events.model import Event
 from kvforensics.events.runs import Array
 from kvforensics.store.buffer import EventBuffer
 from kvforensics.store.layout import DATASETS
@@ -14,13 +15,14 @@ from kvforensics.store.writer import CHUNK_BYTES, WRITE_ERRORS, LiveFile
 
 _METADATA_BYTES = 1 << 15
 _MIN_CHUNK_ROWS = 1 << 12  # smaller arrays of event rows are merged
+_EVENT_ROW_FIELDS = list(EVENT_ROW.names or ())
 
 
 class OpenSegment(EventBuffer):
     def __init__(self, retention: SegmentRetention, expected_bytes: int, on_error: Callable[[str], None]) -> None:
-        """The file is created by the first commit. `on_error` gets the reason why it cannot be written."""
+        """The file is created by the first write. `on_error` gets the reason why it cannot be written."""
         super().__init__()
-        self.number = retention.next_number
+        self.number = 0  # in the folder, from `begin` on
         self.writing = True
         self.file_bytes = 0  # while the file is open
         self._retention = retention
@@ -28,9 +30,24 @@ class OpenSegment(EventBuffer):
         self._chunk_bytes = min(CHUNK_BYTES, expected_bytes // 32)
         self._file: LiveFile | None = None
         self._row_chunks: list[Array] = []
+        self._set_aside: list[dict[str, Array]] = []
+
+    def begin(self, header: list[Event]) -> None:
+        """Become the folder's newest segment. `header` replaces the first events, which only kept its place."""
+        self.number = self._retention.next_number
+        self.set_aside()
+        self.replace_first(header, self._set_aside)
+
+    @property
+    def has_set_aside(self) -> bool:
+        return bool(self._set_aside)
+
+    @property
+    def is_committed(self) -> bool:
+        return not (self.pending_bytes or self._set_aside)
 
     def event_rows(self) -> Array:
-        """A row for each event committed so far, whether or not it could be written."""
+        """A row for each event committed or set aside so far, whether or not it could be written."""
         return np.concatenate(self._row_chunks)
 
     def event_rows_at(self, seqs: Array) -> Array:
@@ -40,21 +57,41 @@ class OpenSegment(EventBuffer):
         rows = [self._row_chunks[chunk][offset] for chunk, offset in zip(chunks, offsets, strict=True)]
         return np.array(rows, EVENT_ROW)
 
+    def set_aside(self) -> None:
+        """Empty the buffer without writing yet."""
+        additions = self.take()
+        self._set_aside.append(additions)
+        self._row_chunks.append(additions["events"][_EVENT_ROW_FIELDS].astype(EVENT_ROW))
+        if len(self._row_chunks) > 1 and len(self._row_chunks[-2]) < _MIN_CHUNK_ROWS:
+            self._row_chunks[-2:] = [np.concatenate(self._row_chunks[-2:])]
+
+    def write_some(self) -> None:
+        """Write one part of what was set aside. The last part is committed, so readers never see half a checkpoint."""
+        if len(self._set_aside) == 1:
+            self.commit()
+        elif self._set_aside:
+            self._write([self._set_aside.pop(0)], commit=False)
+
     def commit(self, closed: bool = False) -> None:
-        if not (self.pending_bytes or closed):
+        if self.pending_bytes or closed:
+            self.set_aside()
+        parts = self._set_aside
+        self._set_aside = []
+        if parts:
+            self._write(parts, commit=True, closed=closed)
+
+    def _write(self, parts: list[dict[str, Array]], commit: bool, closed: bool = False) -> None:
+        if not self.writing:
             return
         # HDF5 allocates whole chunks, and keeps an index of them.
         expected_bytes = self.bytes + self.bytes // 64 + len(DATASETS) * self._chunk_bytes + _METADATA_BYTES
-        additions = self.take()
-        self._row_chunks.append(additions["events"][list(EVENT_ROW.names or ())].astype(EVENT_ROW))
-        if len(self._row_chunks) > 1 and len(self._row_chunks[-2]) < _MIN_CHUNK_ROWS:
-            self._row_chunks[-2:] = [np.concatenate(self._row_chunks[-2:])]
-        if not self.writing:
-            return
         try:
             self._retention.make_room(expected_bytes)
             self._file = self._file or LiveFile(self._retention.path(self.number), self._chunk_bytes)
-            self._file.commit(additions, closed)
+            for additions in parts[:-1] if commit else parts:
+                self._file.append(additions)
+            if commit:
+                self._file.commit(parts[-1], closed)
             self.file_bytes = 0 if closed else self._file.path.stat().st_size
         except WRITE_ERRORS as error:
             self._stop_writing(error)
