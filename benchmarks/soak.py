@@ -1,7 +1,6 @@
 """A long run of a flight recorder: its memory, its folder, and how soon it alerts on a bad read."""
 
 import json
-import math
 import shlex
 import statistics
 import sys
@@ -19,7 +18,6 @@ from kvforensics.collector.live_options import LiveOptions
 _PARTS = 10
 _SAMPLE_SECONDS = 0.05
 _LEAK_EVERY_SECONDS = 0.2  # during a rotation
-_WRITE_SECONDS = 0.5  # a rotation still writes its checkpoint after the next segment's file has appeared
 
 
 class Peaks(threading.Thread):
@@ -29,7 +27,7 @@ class Peaks(threading.Thread):
         super().__init__(daemon=True)
         self.memory = 0
         self.disk = 0
-        self.rotating_until = 0.0
+        self.is_rotating = False  # from the fork until the next segment is there
         self.stopping = threading.Event()
         self._feeder = feeder
         self._folder = folder
@@ -40,9 +38,9 @@ class Peaks(threading.Thread):
         while not self.stopping.wait(_SAMPLE_SECONDS):
             newest = _newest_segment(self._folder)
             if newest > segment > 0:
-                self.rotating_until = time.monotonic() + _WRITE_SECONDS
+                self.is_rotating = False
             elif self._feeder.is_taking_checkpoint():
-                self.rotating_until = math.inf
+                self.is_rotating = True
             segment = newest
             self.memory = max(self.memory, self._feeder.resident_bytes())
             self.disk = max(self.disk, folder_bytes(self._folder))
@@ -82,9 +80,9 @@ def run(frames: Iterator[Frame], faulty: set[int], steps: int, keep: int) -> Non
         started = feeder.cpu_seconds()
         for step, frame in enumerate(frames, 1):
             feeder.feed(frame)
-            if (now := time.monotonic()) < peaks.rotating_until:
+            if peaks.is_rotating:
                 during_rotations |= frame.planted
-                if now > next_leak_at:
+                if (now := time.monotonic()) > next_leak_at:
                     faulty.add(step + 1)
                     next_leak_at = now + _LEAK_EVERY_SECONDS
             if step % (steps // _PARTS) == 0:

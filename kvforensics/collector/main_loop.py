@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from kvforensics.check.results import RawFinding
-from kvforensics.collector import directories, keys
+from kvforensics.collector import directories, keys, run_key
 from kvforensics.collector.config import CollectorConfig
 from kvforensics.collector.control import ControlServer, Message
 from kvforensics.collector.gpu.sampler import GpuSampler, describe_gpus
@@ -20,6 +20,7 @@ from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
 from kvforensics.collector.probes.server import ProbeServer
 from kvforensics.collector.probes.tensor_fetcher import TensorFetcher
 from kvforensics.collector.recording_switch import RecordingSwitch
+from kvforensics.collector.regain.regainer import KvRegainer
 from kvforensics.collector.sources.credential_names import CredentialNames
 from kvforensics.collector.sources.digests import Digests
 from kvforensics.errors import BadInput, cause_of, warn
@@ -39,8 +40,9 @@ class CollectorLoop(PipelineObserver):
     def __init__(self, config: CollectorConfig, locks: contextlib.ExitStack) -> None:
         folder = Path(config.folder)
         key = keys.load(Path(config.key_file)) if config.key_file else None
-        digests = Digests(key)
         _take_directories(config, locks)
+        self._socket_folder = Path(config.settings.socket).parent
+        digests = Digests(key or run_key.load(self._socket_folder, folder))
         self._config = config
         self.settings = replace(config.settings, seed=digests.seed)
         self._finding_count = 0
@@ -64,6 +66,8 @@ class CollectorLoop(PipelineObserver):
         fetcher = TensorFetcher(pipeline) if self.settings.tensors == "findings" else None
         if fetcher:
             pipeline.observers.append(fetcher)
+        self._regainer = KvRegainer(pipeline, folder, self._warn)
+        pipeline.observers.append(self._regainer)  # last, as it stores events that must follow the one checked
         self._server = ProbeServer(
             self.settings.socket, pipeline.ingest, pipeline.after_frame, self._monitor.should_defer, fetcher
         )
@@ -154,6 +158,8 @@ class CollectorLoop(PipelineObserver):
         self._control.close()
         self._switch.active_server.stop(gap_reason)
         self._sampler.close()
+        self._regainer.close()
+        run_key.forget(self._socket_folder)
         self._pipeline.close()
         self._monitor.close()
         for name in ("socket", "settings"):

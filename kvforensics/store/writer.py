@@ -31,7 +31,8 @@ def _write(dataset: h5py.Dataset, start: int, values: Array, item_type: h5py.h5t
 class LiveFile:
     """A segment's file while it grows. HDF5's single-writer mode (SWMR) lets others read it meanwhile."""
 
-    def __init__(self, path: Path, chunk_bytes: int = CHUNK_BYTES) -> None:
+    def __init__(self, path: Path, chunk_bytes: int = CHUNK_BYTES, hidden: bool = False) -> None:
+        """A `hidden` file gets its name at its first commit."""
         self.path = path
         self.events = 0  # committed
         self._lengths = dict.fromkeys(DATASETS, 0)
@@ -39,8 +40,8 @@ class LiveFile:
         if path.exists():
             raise FileExistsError(path)
         # A file killed before SWMR is on does not open, so it gets its name only afterwards.
-        draft = sealing.partial_path(path)
-        with sealing.create_file(draft) as self._file:
+        self.current_path = sealing.partial_path(path)
+        with sealing.create_file(self.current_path) as self._file:
             self._datasets = {
                 name: self._file.create_dataset(
                     name, (0,), dtype, maxshape=(None,), chunks=(chunk_bytes // dtype.itemsize,)
@@ -50,7 +51,12 @@ class LiveFile:
             self._committed = self._file["committed"]
             self._file.swmr_mode = True
             self._file.flush()
-            draft.rename(path)
+            if not hidden:
+                self._rename()
+
+    def _rename(self) -> None:
+        self.current_path.rename(self.path)
+        self.current_path = self.path
 
     def append(self, additions: dict[str, Array]) -> None:
         """Readers see none of it before the next commit."""
@@ -66,6 +72,8 @@ class LiveFile:
         self.events = self._lengths["events"]
         _write(self._committed, 0, np.array([self.events, closed], "<i8"), h5py.h5t.STD_I64LE, grow=False)
         self._file.flush()
+        if self.current_path is not self.path:
+            self._rename()
         if closed:
             self._file.close()
 

@@ -9,7 +9,6 @@ import pytest
 
 import kvforensics
 from kvforensics.collector import pipeline
-from kvforensics.store.reader import Segment
 from tests.check.test_twin import history
 from tests.collector.flight import FINISH_ROTATION, START_ROTATION, Flight, roomy, traffic
 from tests.collector.test_rotation import KEEP, LEAK, leak, timeless
@@ -107,6 +106,6 @@ def test_a_checkpoint_that_is_half_written_is_not_read(tmp_path):
     while flight.pipeline.storage().rotations == 0:
         flight.pipeline.upkeep()
     flight.pipeline.upkeep()
-    assert Segment(tmp_path / "segment-000002.h5").length == 0
+    assert [path.name for path in tmp_path.glob("segment-000002*")] == ["segment-000002.h5.partial"]
     assert found(kvforensics.open(tmp_path)) == [LEAK]
     flight.close()

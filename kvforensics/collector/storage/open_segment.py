@@ -87,12 +87,12 @@ class OpenSegment(EventBuffer):
         expected_bytes = self.bytes + self.bytes // 64 + len(DATASETS) * self._chunk_bytes + _METADATA_BYTES
         try:
             self._retention.make_room(expected_bytes)
-            self._file = self._file or LiveFile(self._retention.path(self.number), self._chunk_bytes)
+            self._file = self._file or LiveFile(self._retention.path(self.number), self._chunk_bytes, hidden=not commit)
             for additions in parts[:-1] if commit else parts:
                 self._file.append(additions)
             if commit:
                 self._file.commit(parts[-1], closed)
-            self.file_bytes = 0 if closed else self._file.path.stat().st_size
+            self.file_bytes = 0 if closed else self._file.current_path.stat().st_size
         except WRITE_ERRORS as error:
             self._stop_writing(error)
         else:
@@ -104,8 +104,8 @@ class OpenSegment(EventBuffer):
         self.file_bytes = 0
         if self._file:
             self._file.abandon()
-            if not self._file.events:
-                self._file.path.unlink(missing_ok=True)
+            if not self._file.events or self._file.current_path != self._file.path:
+                self._file.current_path.unlink(missing_ok=True)
             self._retention.add(self.number, complete=False)
         code = error.errno if isinstance(error, OSError) else None
         self._on_error(os.strerror(code) if code else "a write failed")
