@@ -149,7 +149,7 @@ def test_format_5_opens_whole_and_with_a_findings_file_for_its_first_segment():
         assert capture.witness("F1").role.tolist() == ["allocated", "wrote", "released", "read"]
         assert capture.tenants.query("status == 'exposed'").tenant.tolist() == ["acme", "cedar"]
     kinds = {event.kind for path in (second, findings) for event in Segment(path).events()}
-    assert kinds >= {kind for kind in Kind if kind > Kind.BOUNDARY}
+    assert kinds >= {kind for kind in Kind if Kind.BOUNDARY < kind < Kind.REGAINED}
 
 
 def test_format_6_opens_whole_with_the_code_of_its_gap():
@@ -157,6 +157,13 @@ def test_format_6_opens_whole_with_the_code_of_its_gap():
     assert found(capture) == [("foreign-read", "unfilled-page", "b", "a", [[1, 39]])]
     assert capture.gaps.why.item() == "the file ends in the middle of line 28"
     assert read_gap(Segment(FORMATS / "version-6.h5").last_event().info).reason is GapReason.IMPORT_CUT_OFF
+
+
+def test_format_7_opens_whole_with_its_regained_kv():
+    capture = kvforensics.open(FORMATS / "version-7.h5")
+    assert found(capture) == [("foreign-read", "stale-pointer", "b", "a", [[0, 4]])]
+    assert capture.requests.set_index("request").verdict["same-prompt"] == "clean"
+    assert Kind.REGAINED in {event.kind for event in Segment(FORMATS / "version-7.h5").events()}
 
 
 def test_format_2_opens_whole():
