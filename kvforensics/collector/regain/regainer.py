@@ -16,11 +16,13 @@ from kvforensics.check.pool import ShadowPool
 from kvforensics.collector.pipeline import EventPipeline, PipelineObserver, Warn
 from kvforensics.collector.regain.replay import Replay, last_segments
 from kvforensics.errors import cause_of
+from kvforensics.events.gap_reasons import GapReason, read_gap, reason_of
 from kvforensics.events.model import UNKNOWN, Event, Kind
 from kvforensics.events.runs import Array, expand
 
 _MAX_RECORDINGS = 8  # of one pool
 _MAX_ABSENT_SECONDS = 3600.0  # an engine that has not joined by then, while others did, is taken to be gone
+_COLLECTOR_EXITS = (GapReason.OUTLIVED_COMMAND, GapReason.OUTLIVED_COLLECTOR)
 # Looking up an enum's member is slow, and every event is tested against these.
 _FINGERPRINT = int(Kind.FINGERPRINT)
 _POOL = int(Kind.POOL)
@@ -74,10 +76,12 @@ class KvRegainer(PipelineObserver):
 
     def _on_close(self, event: Event) -> None:
         state = self._pipeline.state
+        is_exiting = "why" in event.info and reason_of(read_gap(event.info)) in _COLLECTOR_EXITS
+        may_come_back = event.info.get("left_running") and not is_exiting
         for number, pool in state.pools.items():
             if pool.source == event.source:
                 self._warm_pools.pop(number, None)
-                if event.info.get("left_running") and pool.has_fingerprints:
+                if may_come_back and pool.has_fingerprints:
                     self._keep(0, number, earlier_kv.take(state, pool, self._pipeline.event_times()))
 
     def _keep(self, age: int, pool: int, kv: EarlierKv | None) -> None:

@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from kvforensics.check import earlier_kv
-from kvforensics.check.checker import Checker
+from kvforensics.check.checker import COMPILED_FROM, Checker
 from kvforensics.check.earlier_kv import EarlierKv
 from kvforensics.collector.sources.labels import LateLabeler
 from kvforensics.collector.storage.pins import segment_numbers
@@ -64,7 +64,7 @@ def _replay(segment: Segment, age: int, in_background: bool) -> Iterator[Replaye
 
     A system prompt is mostly written early, so it is known long before a large segment has been read.
     """
-    checker = Checker(compiled=in_background)
+    checker = Checker(compiled=False)
     state = checker.state
     labeler = LateLabeler()
     times = array("d")
@@ -92,6 +92,8 @@ def _replay(segment: Segment, age: int, in_background: bool) -> Iterator[Replaye
                 labeler.feed(event)
             if in_background and event.seq >= checkpoint_end and time.monotonic() >= report_at:
                 yield from report()
+                if event.seq - checkpoint_end >= COMPILED_FROM:  # only after a report, as it may take seconds
+                    checker.load_kernels()
                 report_at = time.monotonic() + max(time.monotonic() - began, _FIRST_REPORT_SECONDS)
     yield from report()
 
