@@ -57,10 +57,12 @@ class EarlierKv:
     ) -> Iterator[Event]:
         """Regain those of the `slots` whose fingerprints are unchanged. `declare` gives a request's new number."""
         rows = self.slots.searchsorted(slots).clip(max=len(self.slots) - 1)
-        rows = np.unique(rows[(self.slots[rows] == slots) & (self.provenance.fingerprint[rows] == seen)])
+        rows = rows[(self.slots[rows] == slots) & (self.provenance.fingerprint[rows] == seen)]
         if not len(rows):
             return
-        rows = rows[np.lexsort((self.provenance.position[rows], self.provenance.writer[rows]))]
+        writer_and_position = self.provenance.writer[rows].astype(np.int64) << 32 | self.provenance.position[rows]
+        rows = rows[np.argsort(writer_and_position, kind="stable")]
+        rows = rows[np.diff(rows, prepend=-1) != 0]  # several requests may have read one slot
         kv = self.provenance.select(rows)
         breaks = (np.diff(kv.writer) != 0) | (np.diff(kv.position) != 1) | (np.diff(kv.taint) != 0)
         for start, stop in itertools.pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(rows)]):
