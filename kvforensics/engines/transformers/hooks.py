@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import transformers
@@ -19,7 +19,6 @@ from kvforensics.probe import hooks
 from kvforensics.probe.device.buffers import device_buffers
 from kvforensics.probe.hooks import Hook
 from kvforensics.probe.transport.client import CollectorClient, report_unrecorded
-from kvforensics.probe.transport.link import open_links
 from kvforensics.probe.transport.source import EventSource
 
 _TESTED_VERSION = "5.27.1"
@@ -45,20 +44,20 @@ _MODULES = {
 }
 _HOOKS = [
     Hook(_PROCESSOR, "prepare_next_batch", (), Session.prepare_next_batch),
-    # These three have no generator. `install` relies on them in other ways.
+    # These four have no hook here. We rely on them in other ways.
     Hook(_FULL_ALLOCATOR, "allocate_cache_to_request", ("request_id", "past_length", "query_length"), None),
     Hook("CachePool", "get_free_blocks", ("index", "num_blocks"), None),
     Hook(_MANAGER, "_get_batch_processor", (), None),
-    Hook(_PROCESSOR, "_generation_step", ("model",), Session.generation_step),
+    Hook("Scheduler", "clear_cancelled_requests", (), None),
     Hook(_PROCESSOR, "_handle_request_error", ("error", "state"), Session.handle_request_error),
     Hook(_PROCESSOR, "fail_all_requests", ("error",), Session.fail_all_requests),
     Hook(_PROCESSOR, "reset", (), Session.check_weights),
     Hook("BackgroundThreadStatus", "pause_and_wait", (), Session.check_weights),
+    Hook("ModelRunner", "run_one_warmup", ("model", "num_q_tokens", "max_kv_read"), Session.run_one_warmup),
     Hook("ModelRunner", "compute_batch", ("model", "batch_data"), Session.compute_batch),
     Hook("Scheduler", "add_waiting_request", ("state",), Session.add_waiting_request),
     Hook("Scheduler", "finish_request", ("request_id",), Session.finish_request),
-    Hook("Scheduler", "clear_cancelled_requests", (), Session.clear_cancelled_requests),
-    Hook(_ALLOCATOR, "acquire_prefix_blocks", ("request_id", "prefix_len", "block_ids"), Session.acquire_prefix_blocks),
+    Hook(_ALLOCATOR, "acquire_prefix_blocks", ("request_id", "prefix_len", "block_ids"), Session.acquire_prefix),
     Hook(_ALLOCATOR, "free_blocks", ("request_id", "no_cache"), Session.free_blocks),
     Hook(_ALLOCATOR, "mark_complete_blocks", ("request_id", "token_ids", "new_new_blocks"), Session.mark_complete),
     Hook(_ALLOCATOR, "fork_blocks", ("source_request_id", "dest_request_id", "past_length"), Session.fork_blocks),
@@ -68,9 +67,9 @@ _HOOKS = [
     Hook(_CACHE, "prepare_fork_request", ("src_state", "dst_req_ids", "copy_src_and_dst"), Session.prepare_fork),
     Hook(_OFFLOADER, "offload_requests", (), Session.offload_requests),
     Hook(_OFFLOADER, "_offload_to_cpu", ("victims", "victim_block_tables"), Session.offload_to_cpu),
-    Hook(_OFFLOADER, "restore_scheduled_requests", ("requests_in_batch",), Session.restore_scheduled_requests),
-    Hook(_OFFLOADER, "free_all_waiting_cpu_caches", (), Session.free_all_waiting_cpu_caches),
+    Hook(_OFFLOADER, "free_request_cpu_cache", ("state",), Session.free_request_cpu_cache),
 ]
+_RESTORE = Hook(_OFFLOADER, "restore_scheduled_requests", ("requests_in_batch",), Session.restore_scheduled_requests)
 
 _sessions: "weakref.WeakKeyDictionary[Any, Session]" = weakref.WeakKeyDictionary()  # by each hooked object
 _clients: "weakref.WeakKeyDictionary[Any, CollectorClient]" = weakref.WeakKeyDictionary()  # by scheduler
@@ -84,7 +83,7 @@ def _classes(package: ModuleType) -> dict[str, Any]:
 
 def refusal(package: ModuleType) -> str | None:
     """Why this release cannot be hooked, if it cannot."""
-    if changed := hooks.changed_hooks(_classes(package), _HOOKS):
+    if changed := hooks.changed_hooks(_classes(package), [*_HOOKS, _RESTORE]):
         return GapReason.RELEASE_UNSUPPORTED.message(
             engine="Transformers", version=transformers.__version__, method=changed[0], tested_versions=_TESTED_VERSION
         )
@@ -99,12 +98,15 @@ def install(package: ModuleType) -> None:
     classes = _classes(package)
     for hook in _HOOKS:
         if hook.watch:
-            hooks.attach(classes[hook.owner], hook, lambda hooked: None if hooked is None else _sessions.get(hooked))
-    _hook_get_free_blocks(classes["CachePool"])
+            hooks.attach(classes[hook.owner], hook, _find_session)
     hooks.attach_always(classes[_MANAGER], "_get_batch_processor", lambda manager: device_buffers(manager.model.device))
     hooks.attach_always(classes[_PROCESSOR], "prepare_next_batch", _poll_collector)
     hooks.attach_always(classes["Scheduler"], "add_waiting_request", _note_request)
     os.register_at_fork(after_in_child=_forget_parent)
+
+
+def _find_session(hooked: Any) -> Session | None:
+    return None if hooked is None else _sessions.get(hooked)
 
 
 def _report_and_init(why: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
@@ -142,7 +144,9 @@ def _start_session(processor_ref: "weakref.ref[Any]", current: list[Session], so
     allocators = list(cache.cache_allocators.values())
     source.warm |= processor.scheduler in _used_before_fork
     source.warm |= any(allocator.block_table or allocator.ledger.block_to_hash for allocator in allocators)
-    current.append(Session(source, processor))
+    if processor.offloading_manager._cpu_pool is not None:
+        _hook_restoring(type(processor.offloading_manager))
+    current.append(Session(source, processor, _hook_allocations))
     hooked = [cache, cache.pool, processor.scheduler, processor.model_runner, processor.offloading_manager, *allocators]
     _sessions.update(dict.fromkeys([processor, processor.background_thread_status, *hooked], current[0]))
 
@@ -154,21 +158,44 @@ def _end_session(current: list[Session]) -> None:
     current.clear()
 
 
-def _hook_get_free_blocks(pool_class: Any) -> None:
-    """The engine calls this for every request at every step, so it gets the thinnest possible wrapper."""
-    original = pool_class.get_free_blocks
+@functools.cache
+def _hook_restoring(offloader_class: Any) -> None:
+    """The engine calls this method at every step, so it is hooked only once an engine has a CPU pool."""
+    hooks.attach(offloader_class, _RESTORE, _find_session)
+
+
+def _hook_allocations(pool: Any) -> None:
+    """Hook `get_free_blocks` on this pool alone, until it has no free block left.
+
+    The engine calls it for every request at every step, nearly always for no block. If a sector is one block, as with
+    a single kind of layer, the pool has free blocks only briefly: it takes sectors just before it hands them out.
+    """
+    pool.get_free_blocks = MethodType(_hooked_get_free_blocks(type(pool).get_free_blocks), pool)
+
+
+@functools.cache
+def _hooked_get_free_blocks(original: Callable[..., Any]) -> Callable[..., Any]:
+    """With larger sectors this does run for every request, so it is the thinnest possible wrapper."""
 
     @functools.wraps(original)
     def get_free_blocks(self: Any, index: int, num_blocks: int) -> Any:
         blocks = original(self, index, num_blocks)
-        if blocks and open_links and (session := _sessions.get(self)) and session.source.link.open:
-            try:
-                if caller := hooks.caller_locals("allocate_cache_to_request"):  # a fork's blocks have their own hook
-                    session.record_blocks(Kind.ALLOC, caller["self"], caller["request_id"], blocks)
-            except Exception as error:
-                session.source.fail(
-                    GapReason.HOOK_FAILED.message(method="get_free_blocks", error=describe_error(error))
-                )
+        if blocks:
+            _record_allocation(self, blocks)
         return blocks
 
-    pool_class.get_free_blocks = get_free_blocks
+    return get_free_blocks
+
+
+def _record_allocation(pool: Any, blocks: list[int]) -> None:
+    session = _sessions.get(pool)
+    if session is None or not session.source.link.open:
+        vars(pool).pop("get_free_blocks", None)
+        return
+    try:
+        if caller := hooks.caller_locals("allocate_cache_to_request"):  # a fork's blocks have their own hook
+            session.record_blocks(Kind.ALLOC, caller["self"], caller["request_id"], blocks)
+        if max(pool.blocks_per_sector) == 1 and not any(pool._free_blocks):
+            vars(pool).pop("get_free_blocks", None)
+    except Exception as error:
+        session.source.fail(GapReason.HOOK_FAILED.message(method="get_free_blocks", error=describe_error(error)))

@@ -3,12 +3,9 @@
 Clients choose and reuse ids, so a request is identified by its `RequestState`. The allocators know only the id.
 """
 
-import operator
 from typing import Any
 
 from kvforensics.probe.probe import Probe
-
-_STATE = operator.attrgetter("state")
 
 
 class RequestTracker:
@@ -54,10 +51,10 @@ class RequestTracker:
         # If its arrival was lost, so were its first allocations.
         return self.add_state(state, after_gap=bool(self._probe.source.losses) or None)
 
-    def numbers_of_batch(self, requests_in_batch: list[Any]) -> list[int]:
-        states, numbers = self._last_batch
-        if len(states) != len(requests_in_batch) or not all(map(operator.is_, map(_STATE, requests_in_batch), states)):
-            states = list(map(_STATE, requests_in_batch))
+    def numbers_of_batch(self, states: list[Any]) -> list[int]:
+        """The same list as before, for as long as the batch is the same."""
+        last_states, numbers = self._last_batch
+        if states != last_states:  # lists compare by identity first, and no two states have the same creation time
             numbers = [self._by_state.get(id(state)) or self.number_of_state(state) for state in states]
             self._last_batch = states, numbers
         return numbers

@@ -1,31 +1,31 @@
-"""One batch processor's recording. Each generator is a hook (see `hooks`): the engine's method runs at its `yield`."""
+"""One batch processor's recording. Its public methods are hooks on the engine's methods (see `hooks`)."""
 
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from kvforensics.engines.common import host_pool
 from kvforensics.engines.transformers import layout
 from kvforensics.engines.transformers.requests import RequestTracker
+from kvforensics.engines.transformers.steps import StepReader
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import Kind
-from kvforensics.events.runs import Array
-from kvforensics.probe.hooks import HookGenerator
+from kvforensics.probe.hooks import HookGenerator, after
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.step.recorder import StepInputs
 from kvforensics.probe.transport.source import EventSource
 
 
 class Session:
-    """Keeps nothing of the engine's alive but views of its cache, and ends with the processor."""
+    """Keeps nothing of the engine's alive but views of its cache and inputs, and ends with the processor."""
 
-    def __init__(self, source: EventSource, processor: Any) -> None:
+    def __init__(self, source: EventSource, processor: Any, hook_allocations: Callable[[Any], None]) -> None:
+        """`hook_allocations` must be given the `CachePool` whenever that gains free blocks."""
         # Not at the top: other engines import other releases of Transformers, which lack this.
         from transformers.generation.continuous_batching.utils import stream_context
 
         self.source = source
+        self._hook_allocations = hook_allocations
         self._processor = weakref.proxy(processor)
         self._probe = Probe(source, partial(stream_context, processor.inputs_and_outputs.compute_stream))
         self._requests = RequestTracker(self._probe, context=str(processor.config.name_or_path))
@@ -34,11 +34,12 @@ class Session:
         self._fork_parents: dict[str, int] = {}  # by the child's request id
         self._model_ref: Any = lambda: None
         self._weights_version = 0
-        self._in_generation_step = False
+        self._warming_up = False
         self._preempting = False
         context_length = getattr(processor.config, "max_position_embeddings", None) or 0
         allocators = processor.cache.cache_allocators.values()
         self._pools = [self._probe.add_pool(layout.device_pool(allocator, context_length)) for allocator in allocators]
+        self._steps = StepReader(self._pools, self._requests, [allocator.layer_type for allocator in allocators])
         self._cpu_pools = [
             self._probe.add_pool(host_pool(pool, len(cpu_view) * pool.page))
             for pool, cpu_view in zip(self._pools, processor.offloading_manager._cpu_views.values(), strict=False)
@@ -48,6 +49,7 @@ class Session:
         scheduler = processor.scheduler
         for state in (*scheduler.active_requests.values(), *scheduler.waiting_requests.values()):
             self._requests.add_state(state, after_gap=True)
+        hook_allocations(processor.cache.pool)
 
     def _number(self, request_id: str) -> int:
         return self._requests.number_of_id(request_id, self._processor.scheduler)
@@ -59,16 +61,14 @@ class Session:
 
     # Requests
 
-    def prepare_next_batch(self, processor: Any) -> HookGenerator:
+    def prepare_next_batch(self, processor: Any) -> None:
         self._probe.poll()
-        yield
 
-    def add_waiting_request(self, scheduler: Any, state: Any) -> HookGenerator:
+    def add_waiting_request(self, scheduler: Any, state: Any) -> None:
         if self._preempting:
             self._requests.bind(self._number(state.request_id), state)
         else:
             self._requests.add_state(state, parent=self._fork_parents.pop(state.request_id, 0))
-        yield
 
     def finish_request(self, scheduler: Any, request_id: str) -> HookGenerator:
         state = scheduler.active_requests.get(request_id)
@@ -77,52 +77,54 @@ class Session:
         if number:
             self._requests.end(number, "finished" if state.status.name == "FINISHED" else "aborted")
 
-    def clear_cancelled_requests(self, scheduler: Any) -> HookGenerator:
-        cancelled = yield
-        for state in cancelled:
-            number = self._requests.number_of_state(state)
-            self._release_cpu_blocks(number, state)
+    def free_request_cpu_cache(self, manager: Any, state: Any) -> None:
+        """Called for each cancelled request, offloaded or not, and for each waiting one when the loop ends."""
+        number = self._requests.number_of_state(state)
+        for allocator, cpu_blocks in self._cpu_blocks(state.request_id):
+            self._probe.record_pages(Kind.RELEASE, self._cpu_pools[allocator.index], number, cpu_blocks)
+        if manager.scheduler.waiting_requests.get(state.request_id) is not state:
             self._requests.end(number, "aborted")
 
-    def handle_request_error(self, processor: Any, error: Exception, state: Any) -> HookGenerator:
+    def handle_request_error(self, processor: Any, error: Exception, state: Any) -> None:
         if not self._requests.knows(state) and state.request_id not in processor.scheduler.active_requests:
             self._requests.end(self._requests.add(state.request_id, len(state.initial_tokens)), "rejected")
-        yield
 
-    def fail_all_requests(self, processor: Any, error: Exception) -> HookGenerator:
+    @after
+    def fail_all_requests(self, processor: Any, error: Exception, result: None) -> None:
         """Every generation loop ends with this call, even one in which nothing failed."""
-        yield
         self._requests.abort_all()
         self._probe.drain()
 
     # Blocks
 
-    def acquire_prefix_blocks(self, allocator: Any, request_id: str, prefix_len: int, block_ids: Any) -> HookGenerator:
-        yield
+    @after
+    def acquire_prefix(self, allocator: Any, request_id: str, prefix_len: int, block_ids: Any, result: None) -> None:
         self.record_blocks(Kind.SHARE, allocator, request_id, allocator.block_table[request_id])
 
-    def free_blocks(self, allocator: Any, request_id: str, no_cache: bool) -> HookGenerator:
+    def free_blocks(self, allocator: Any, request_id: str, no_cache: bool) -> None:
         self.record_blocks(Kind.RELEASE, allocator, request_id, allocator.block_table.get(request_id, []))
-        yield
 
     def mark_complete(self, allocator: Any, request_id: str, token_ids: Any, new_new_blocks: int) -> HookGenerator:
         """A completed block is swapped for an identical one, if the cache has one."""
         before = list(allocator.block_table.get(request_id, ()))
         yield
-        after = allocator.block_table[request_id]
-        if after != before:
-            swaps = [(old, new) for old, new in zip(before, after, strict=True) if old != new]
+        block_table = allocator.block_table[request_id]
+        if block_table != before:
+            swaps = [(old, new) for old, new in zip(before, block_table, strict=True) if old != new]
             self.record_blocks(Kind.SHARE, allocator, request_id, [new for _, new in swaps])
             self.record_blocks(Kind.RELEASE, allocator, request_id, [old for old, _ in swaps])
 
-    def return_to_pool(self, cache_pool: Any, index: int, block_ids: list[int]) -> HookGenerator:
-        self._probe.record_pages(Kind.FREE, self._pools[index], 0, block_ids)
-        yield
+    def return_to_pool(self, cache_pool: Any, index: int, block_ids: list[int]) -> None:
+        if block_ids:
+            self._hook_allocations(cache_pool)
+            self._probe.record_pages(Kind.FREE, self._pools[index], 0, block_ids)
 
-    def allocate_sector(self, cache_pool: Any, index: int) -> HookGenerator:
+    def allocate_sector(self, cache_pool: Any, index: int) -> None:
         """When a sector goes from one allocator to another, its content becomes unknown in both their pools."""
+        self._hook_allocations(cache_pool)
+        if len(self._pools) == 1:
+            return
         sector = cache_pool.free_sectors[-1]
-        yield
         former_owners = []
         if sector in self._sector_owners:
             former_owners = [self._sector_owners[sector]]
@@ -137,12 +139,12 @@ class Session:
 
     # Forks
 
-    def prepare_fork(self, cache: Any, src_state: Any, dst_req_ids: list[str], copy_src_and_dst: Any) -> HookGenerator:
+    def prepare_fork(self, cache: Any, src_state: Any, dst_req_ids: list[str], copy_src_and_dst: Any) -> None:
         self._fork_parents = dict.fromkeys(dst_req_ids, self._number(src_state.request_id))
-        yield
 
-    def fork_blocks(self, allocator: Any, source_id: str, dest_id: str, past_length: int) -> HookGenerator:
-        _, new_blocks = yield
+    @after
+    def fork_blocks(self, allocator: Any, source_id: str, dest_id: str, past_length: int, result: Any) -> None:
+        _, new_blocks = result
         if parent := self._fork_parents.pop(dest_id, 0):
             prompt = self._requests.states[parent].initial_tokens
             self._probe.add_tokens(self._requests.add(dest_id, len(prompt), parent), prompt[:past_length])
@@ -151,8 +153,8 @@ class Session:
         self.record_blocks(Kind.ALLOC, allocator, dest_id, new_blocks)
         self._fork_copies |= {(allocator.index, block): self._number(dest_id) for block in new_blocks}
 
-    def copy_blocks(self, allocator: Any, source_block_ids: list[int], dest_block_ids: list[int]) -> HookGenerator:
-        yield
+    @after
+    def copy_blocks(self, allocator: Any, source_block_ids: list[int], dest_block_ids: list[int], result: None) -> None:
         pool = self._pools[allocator.index]
         for source, dest in zip(source_block_ids, dest_block_ids, strict=True):
             # A copy that no fork asked for is not recorded. The fingerprints will show what it wrote.
@@ -174,8 +176,8 @@ class Session:
         by_layer_type = self._processor.offloading_manager._request_id_to_cpu_blocks.get(request_id, {})
         return [(allocators[layer_type], list(blocks)) for layer_type, blocks in by_layer_type.items()]
 
-    def offload_to_cpu(self, manager: Any, victims: list[Any], victim_block_tables: Any) -> HookGenerator:
-        offloaded = yield
+    @after
+    def offload_to_cpu(self, manager: Any, victims: list[Any], victim_block_tables: Any, offloaded: Any) -> None:
         for request_id in (state.request_id for state in victims if state.request_id in offloaded):
             for allocator, cpu_blocks in self._cpu_blocks(request_id):
                 cpu_pool = self._cpu_pools[allocator.index]
@@ -198,69 +200,34 @@ class Session:
             self._probe.copy_pages(number, cpu_pool, cpu_blocks[: len(gpu_blocks)], gpu_pool, gpu_blocks)
             self._probe.record_pages(Kind.RELEASE, cpu_pool, number, cpu_blocks)
 
-    def _release_cpu_blocks(self, number: int, state: Any) -> None:
-        for allocator, cpu_blocks in self._cpu_blocks(state.request_id):
-            self._probe.record_pages(Kind.RELEASE, self._cpu_pools[allocator.index], number, cpu_blocks)
-
-    def free_all_waiting_cpu_caches(self, manager: Any) -> HookGenerator:
-        for state in manager.scheduler.waiting_requests.values():
-            self._release_cpu_blocks(self._requests.number_of_state(state), state)
-        yield
-
     # Steps
 
-    def generation_step(self, processor: Any, model: Any) -> HookGenerator:
-        if self._model_ref() is not model:
-            self._model_ref = weakref.ref(model)
-            self._weights_version = _weights_version(model)
-        self._in_generation_step = True
+    def run_one_warmup(self, runner: Any, model: Any, num_q_tokens: int, max_kv_read: int | None) -> HookGenerator:
+        self._warming_up = True
         try:
             yield
         finally:
-            self._in_generation_step = False
+            self._warming_up = False
 
-    def compute_batch(self, runner: Any, model: Any, batch_data: dict[str, Any]) -> HookGenerator:
-        # Recorded afterwards: with async batching, the pass itself fills in the tokens that the last step sampled.
-        yield
-        io = runner.inputs_and_outputs
-        host_io = io.io_pairs[io.current_pair].host_io if hasattr(io, "io_pairs") else io
-        requests = host_io.requests_in_batch
+    @after  # with async batching, the pass itself fills in the tokens that the last step sampled
+    def compute_batch(self, runner: Any, model: Any, batch_data: dict[str, Any], result: None) -> None:
+        if self._model_ref() is not model and not self._warming_up:
+            self._model_ref = weakref.ref(model)
+            self._weights_version = _weights_version(model)
         with self._probe.stream():
-            attn_metadata = [
-                layout.attention_metadata(pool, allocator, batch_data, len(requests))
-                for pool, allocator in zip(self._pools, runner.cache.cache_allocators.values(), strict=True)
-            ]
-            if not self._in_generation_step:  # a warm-up
-                for metadata in attn_metadata:
-                    self._probe.record_padding_writes(metadata.pool, metadata.written_indices(len(requests)))
-                return
-            step_inputs = StepInputs(
-                self._requests.numbers_of_batch(requests),
-                batch_data["input_ids"][0],
-                batch_data["position_ids"][0],
-                batch_data["cu_seq_lens_q"],
-                attn_metadata,
-                max_seq_lens=partial(_seq_lens, requests),
-                token_ids_of=partial(_token_ids, requests),
-            )
-            self._probe.step(step_inputs)
+            if self._warming_up:
+                for pool, written in self._steps.written_indices(runner, batch_data):
+                    self._probe.record_padding_writes(pool, written)
+            else:
+                self._probe.step(self._steps.inputs(runner, batch_data))
 
-    def check_weights(self, owner: Any) -> HookGenerator:
+    @after
+    def check_weights(self, owner: Any, result: None) -> None:
         """The caller may have changed the weights during a pause, or between two batches of generation."""
-        yield
         model = self._model_ref()
         if model is not None and (version := _weights_version(model)) != self._weights_version:
             self._weights_version = version
             self._probe.hazard("kv-kept-across-weight-update")
-
-
-def _seq_lens(requests: list[Any]) -> Array:
-    return np.array([future.state.position_offset for future in requests])
-
-
-def _token_ids(requests: list[Any], row: int) -> list[int]:
-    state = requests[row].state
-    return [*state.initial_tokens, *state.generated_tokens]
 
 
 def _weights_version(model: Any) -> int:

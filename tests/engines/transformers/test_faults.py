@@ -28,6 +28,12 @@ def test_stale_table_row_on_other_paths(tmp_path, variant):
     assert found(capture) == [("foreign-read", "stale-pointer", "reader", "writer", [[0, 2 * PAGE]])]
 
 
+def test_a_step_like_the_last_whose_kernel_gets_another_table(tmp_path):
+    plan = {"requests": TWO_LIVE, "stand_ins": ["flash_kernel"], "faults": {"other_table": {"reader": "reader"}}}
+    capture, _ = captured(tmp_path, plan)
+    assert found(capture) == [("foreign-read", "stale-pointer", "reader", "writer", [[0, PAGE]])]
+
+
 def test_unfilled_page(tmp_path):
     # The writer fills the whole pool, so whatever the reader is given holds the writer's KV.
     plan = {

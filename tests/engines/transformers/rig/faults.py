@@ -63,6 +63,25 @@ def stale_row(manager, writer, reader, pages, from_position=0):
     Allocator.fill_block_table = with_stale_pages(Allocator.fill_block_table)
 
 
+def other_table(manager, reader):
+    """For one step, the kernel gets another tensor, in which the second row starts with the first row's page."""
+
+    def arm():
+        inputs = manager.batch_processor.inputs_and_outputs
+
+        def once(**options):
+            del inputs.get_model_kwargs
+            batch_data = inputs.get_model_kwargs(**options)
+            table = batch_data["block_table"].clone()
+            table[0, 1, 0] = table[0, 0, 0]
+            batch_data["block_table"] = table
+            return batch_data
+
+        inputs.get_model_kwargs = once
+
+    _while_decoding(manager, reader, arm)
+
+
 def unfilled(manager, reader, start, stop):
     """Some of the reader's writes never land."""
     write_indices = Allocator.get_write_indices

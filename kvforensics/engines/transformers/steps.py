@@ -1,0 +1,88 @@
+"""A forward pass's `StepInputs`. A decode step that repeats the last one gets the same ones, with no tensor indexed."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from kvforensics.engines.transformers import layout
+from kvforensics.engines.transformers.requests import RequestTracker
+from kvforensics.events.runs import Array
+from kvforensics.probe.cache.attention_metadata import AttentionMetadata
+from kvforensics.probe.cache.pool import KVPool
+from kvforensics.probe.step.recorder import StepInputs
+
+
+class StepReader:
+    def __init__(self, pools: list[KVPool], requests: RequestTracker, layer_types: list[str]) -> None:
+        self._pools = pools
+        self._requests = requests
+        self._layer_types = layer_types
+        # The last decode step's inputs and their memory, for each set of buffers: async batching has two.
+        self._last: list[tuple[list[Any], StepInputs] | None] = [None, None]
+
+    def written_indices(self, runner: Any, batch_data: dict[str, Any]) -> list[tuple[KVPool, Tensor]]:
+        _, requests_in_batch = _scheduled(runner)
+        num_reqs = len(requests_in_batch)
+        attn_metadata = self._attn_metadata(runner, batch_data, num_reqs)
+        return [(metadata.pool, metadata.written_indices(num_reqs)) for metadata in attn_metadata]
+
+    def _attn_metadata(self, runner: Any, batch_data: dict[str, Any], num_reqs: int) -> list[AttentionMetadata]:
+        allocators = runner.cache.cache_allocators.values()
+        return [
+            layout.attention_metadata(pool, allocator, batch_data, num_reqs)
+            for pool, allocator in zip(self._pools, allocators, strict=True)
+        ]
+
+    def inputs(self, runner: Any, batch_data: dict[str, Any]) -> StepInputs:
+        """Call on the engine's stream."""
+        io_pair, requests_in_batch = _scheduled(runner)
+        states = [future.state for future in requests_in_batch]
+        numbers = self._requests.numbers_of_batch(states)
+        # Without a block table, the kernel's indices change their shape at every step.
+        memory = None if batch_data["block_table"] is None else self._memory_of(batch_data)
+        last = self._last[io_pair]
+        if last and last[0] == memory and last[1].requests is numbers:
+            return last[1]
+        inputs = StepInputs(
+            numbers,
+            batch_data["input_ids"][0],
+            batch_data["position_ids"][0],
+            batch_data["cu_seq_lens_q"],
+            self._attn_metadata(runner, batch_data, len(states)),
+            max_seq_lens=partial(_seq_lens, states),
+            token_ids_of=partial(_token_ids, states),
+        )
+        if memory is not None:
+            self._last[io_pair] = memory, inputs
+        return inputs
+
+    def _memory_of(self, batch_data: dict[str, Any]) -> list[Any]:
+        """Where a decode step's tensors lie. The engine makes new views of its buffers for every step."""
+        tensors = [
+            batch_data["input_ids"],
+            batch_data["position_ids"],
+            batch_data["cu_seq_lens_q"],
+            batch_data["block_table"],
+        ]
+        for layer_type in self._layer_types:
+            tensors.append(batch_data["cu_seq_lens_k"][layer_type])
+        return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+
+
+def _scheduled(runner: Any) -> tuple[int, list[Any]]:
+    """Which set of buffers the step uses, and its `FutureRequestState`s."""
+    io = runner.inputs_and_outputs
+    if hasattr(io, "io_pairs"):
+        return io.current_pair, io.io_pairs[io.current_pair].host_io.requests_in_batch
+    return 0, io.requests_in_batch
+
+
+def _seq_lens(states: list[Any]) -> Array:
+    return np.array([state.position_offset for state in states])
+
+
+def _token_ids(states: list[Any], row: int) -> list[int]:
+    state = states[row]
+    return [*state.initial_tokens, *state.generated_tokens]
