@@ -21,7 +21,7 @@ import torch
 from benchmarks.stubbed import device, parts
 from benchmarks.stubbed.meter import ENGINE, PROBE, UNCOUNTED, meter
 from benchmarks.stubbed.operations import Operations
-from kvforensics.events.wire import Ring
+from kvforensics.events.ring import Ring
 
 VOCABULARY = 1024
 CHUNK = 8192  # the most prompt tokens that an engine computes in a step

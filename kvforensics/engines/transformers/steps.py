@@ -11,7 +11,7 @@ from kvforensics.engines.transformers.requests import RequestTracker
 from kvforensics.events.runs import Array
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.pool import KVPool
-from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.step.inputs import StepInputs
 
 
 class StepReader:
@@ -53,6 +53,7 @@ class StepReader:
             self._attn_metadata(runner, batch_data, len(states)),
             max_seq_lens=partial(_seq_lens, states),
             token_ids_of=partial(_token_ids, states),
+            reusable=memory is not None,
         )
         if memory is not None:
             self._last[io_pair] = memory, inputs
@@ -83,6 +84,10 @@ def _seq_lens(states: list[Any]) -> Array:
     return np.array([state.position_offset for state in states])
 
 
-def _token_ids(states: list[Any], row: int) -> list[int]:
+def _token_ids(states: list[Any], row: int, start: int, stop: int) -> list[int]:
     state = states[row]
-    return [*state.initial_tokens, *state.generated_tokens]
+    prompt_length = len(state.initial_tokens)
+    token_ids: list[int] = state.initial_tokens[start:stop]
+    if stop > prompt_length:
+        token_ids += state.generated_tokens[max(start - prompt_length, 0) : stop - prompt_length]
+    return token_ids
