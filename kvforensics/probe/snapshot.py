@@ -17,7 +17,7 @@ from kvforensics.events.model import NO_NUMBERS, Event, Kind
 from kvforensics.events.runs import Array, to_runs
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.step.fingerprinter import Fingerprinter
-from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.step.inputs import StepInputs
 from kvforensics.probe.transport.link import CollectorLink
 from kvforensics.probe.transport.source import EventSource
 

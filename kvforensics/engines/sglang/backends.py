@@ -174,7 +174,7 @@ def capture_one_shape(original: Callable[..., Any], runner: Any, /, size: int, *
     return result
 
 
-def replayed_metadata(runner: Any) -> BackendMetadata:
-    if runner.bs not in _captured.get(runner, ()):
-        raise UnreadableTable(GapReason.DECODE_GRAPH_UNREAD.message())
-    return _captured[runner][runner.bs]
+def captured_metadata(runner: Any) -> BackendMetadata | None:
+    """That of the graph which the runner has just replayed."""
+    by_size = _captured.get(runner)
+    return by_size.get(runner.bs) if by_size else None

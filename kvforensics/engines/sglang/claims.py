@@ -3,6 +3,7 @@
 Slot indices lie on the device too, so each event is made by a callback, once they have been copied to the host.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,9 +25,14 @@ class ClaimRecorder:
         self._swa = pools.swa
         self._mamba = pools.mamba
         self._req_to_token = pools.req_to_token
-        self._submit = probe.source.d2h_queue.submit
+        self._d2h_queue = probe.source.d2h_queue
+        self._deferred: tuple[list[int], Tensor] | None = None  # the arguments of a `decode` that is not yet recorded
         self.holders: set[int] = set()
         self.mamba_holders: dict[int, int] = {}  # by slot, as far as the callbacks have run
+
+    def _submit(self, tensors: list[Tensor], callback: Callable[..., None]) -> None:
+        self.record_deferred()
+        self._d2h_queue.submit(tensors, callback)
 
     def page_starts(self, req: Any, seq_len: int | None = None) -> Tensor:
         """A copy of the first slot of each page in the request's row of `req_to_token`."""
@@ -87,21 +93,36 @@ class ClaimRecorder:
         if self._swa:
             self._swa.allocate(owners, page_indices, new_page_starts)
 
-    def decode(self, numbers: Array, out_cache_loc: Tensor) -> None:
+    def decode(self, numbers: list[int], out_cache_loc: Tensor) -> None:
         """A faster `grow`, for one slot a request and no sliding window."""
         if out_cache_loc.numel() != len(numbers):
             return  # a beam search, whose step is a gap
 
         def on_host(slots: Array) -> None:
-            slots = slots.astype(np.int64, copy=False)
             page_size = self._pool.page
-            if page_size == 1:
-                self._probe.append_pages(self._pool, numbers, slots)
-            else:
-                starts_page = slots % page_size == 0
-                self._probe.append_pages(self._pool, numbers[starts_page], slots[starts_page] // page_size)
+            starts_page = slots % page_size == 0
+            self._probe.append_pages(self._pool, np.array(numbers)[starts_page], slots[starts_page] // page_size)
 
         self._submit([out_cache_loc], on_host)
+
+    def defer_decode(self, numbers: list[int], out_cache_loc: Tensor) -> None:
+        """Like `decode`, but the slots may go to the host with the step's results, which saves a copy of their own."""
+        self.record_deferred()
+        self._deferred = numbers, out_cache_loc
+
+    def take_deferred(self, numbers: list[int]) -> Tensor | None:
+        """The slots that these requests have just been given, which the caller must now record."""
+        deferred = self._deferred
+        if deferred and deferred[0] is numbers:
+            self._deferred = None
+            return deferred[1]
+        self.record_deferred()
+        return None
+
+    def record_deferred(self) -> None:
+        if deferred := self._deferred:
+            self._deferred = None
+            self.decode(*deferred)
 
     def allocate_for_cache(self, slots: Tensor) -> None:
         """HiCache has allocated device slots to load into. They belong to no request yet."""
@@ -111,8 +132,9 @@ class ClaimRecorder:
         """Where the radix cache already had some of the request's KV, it has swapped its own pages in."""
 
         def on_host(old: Array, new: Array) -> None:
-            self._claim(Kind.SHARE, number, new[old != new])
-            self._claim(Kind.RELEASE, number, old[old != new])
+            [swapped] = (old != new).nonzero()
+            self._claim(Kind.SHARE, number, new[swapped])
+            self._claim(Kind.RELEASE, number, old[swapped])
 
         self._submit([old_page_starts, new_page_starts], on_host)
         if self._swa:

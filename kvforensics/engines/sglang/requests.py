@@ -1,17 +1,20 @@
 """Gives each `Req` a number, and records its arrival and its end."""
 
 import functools
+import operator
 import weakref
 from collections import deque
 from collections.abc import Container
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from kvforensics.engines.sglang.embeddings import embedding_digests
+from kvforensics.events.wire import Integers
 from kvforensics.probe.lora import LoraChecksums
 from kvforensics.probe.probe import Probe
+
+_REQ_POOL_IDX = operator.attrgetter("kv.req_pool_idx")
 
 
 class NumberedBatch:
@@ -20,12 +23,11 @@ class NumberedBatch:
     def __init__(self, reqs: list[Any], numbers: list[int], live: Container[int]) -> None:
         self.reqs = list(reqs)
         self.numbers = numbers
-        self.number_array = np.array(numbers, np.int64)
         self.ended = [number for number in numbers if number not in live]
 
     @functools.cached_property
     def req_pool_indices(self) -> list[int]:
-        return [req.kv.req_pool_idx or 0 for req in self.reqs]
+        return [index or 0 for index in map(_REQ_POOL_IDX, self.reqs)]
 
 
 class RequestTracker:
@@ -58,7 +60,9 @@ class RequestTracker:
 
     def batch(self, reqs: list[Any]) -> NumberedBatch:
         if self._last_batch is None or self._last_batch.reqs != reqs:
-            self._last_batch = NumberedBatch(reqs, [self.number(req) for req in reqs], self.live)
+            known = self._numbers.get
+            numbers = [known(id(req)) or self.number(req) for req in reqs]
+            self._last_batch = NumberedBatch(reqs, numbers, self.live)
         return self._last_batch
 
     def forget_batch(self) -> None:
@@ -121,5 +125,9 @@ def finished_normally(req: Any) -> bool:
     return type(req.finished_reason).__name__ != "FINISH_ABORT"
 
 
-def token_ids(req: Any) -> list[int]:
-    return [*req.origin_input_ids, *req.output_ids]
+def token_ids(reqs: list[Any], row: int, start: int, stop: int) -> Integers:
+    req = reqs[row]
+    prompt: Integers = req.origin_input_ids  # an array in newer releases, so that a slice is one copy of memory
+    if stop <= len(prompt):
+        return prompt[start:stop]
+    return [*prompt, *req.output_ids][start:stop]

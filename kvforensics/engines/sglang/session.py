@@ -1,4 +1,4 @@
-"""One scheduler's recording. Each generator is a hook (see `hooks`): the engine's function runs at its `yield`."""
+"""One scheduler's recording. Its public methods are hooks (see `hooks`)."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +12,11 @@ from kvforensics.engines.sglang.hicache import HiCacheRecorder
 from kvforensics.engines.sglang.layout import DevicePools
 from kvforensics.engines.sglang.requests import NumberedBatch, RequestTracker, finished_normally
 from kvforensics.engines.sglang.speculative import VerifiedTrees
-from kvforensics.engines.sglang.steps import ForwardRecorder, ForwardStream, ScheduledBatch
+from kvforensics.engines.sglang.steps import ForwardRecorder, ForwardStream
 from kvforensics.engines.sglang.transfers import TransferRecorder
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.device.buffers import device_buffers
-from kvforensics.probe.hooks import HookGenerator
+from kvforensics.probe.hooks import HookGenerator, after
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
 from kvforensics.probe.transport.source import EventSource
@@ -37,10 +37,10 @@ class Session:
             self._hicache = HiCacheRecorder(self._probe, scheduler.tree_cache.cache_controller, self._pools.by_cache_id)
         self._requests = RequestTracker(self._probe, self._runner)
         self._claims = ClaimRecorder(self._probe, self._pools)
-        self._forward = ForwardRecorder(self._probe, self._runner, self._pools)
+        table_buffer = device_buffers(device).claim_table_buffer(source.link, staging=True)
+        self._forward = ForwardRecorder(self._probe, self._runner, self._pools, table_buffer)
         self._graph_inputs = runners.DecodeGraphInputs()
         self._transfers = TransferRecorder(self._probe, self._pools, rank.shard)
-        self._table_buffer = device_buffers(device).claim_table_buffer(source.link, staging=True)
         self._running_batch: NumberedBatch | None = None
         self._trees: VerifiedTrees | None = None
         self._warming_up = rank.role == "decode" and not source.warm
@@ -51,17 +51,18 @@ class Session:
 
     # Requests
 
-    def process_input_requests(self, scheduler: Any) -> HookGenerator:
-        yield
+    @after
+    def process_input_requests(self, scheduler: Any, _: Any) -> None:
         self._poll(scheduler)
 
-    def on_idle(self, scheduler: Any) -> HookGenerator:
+    def on_idle(self, scheduler: Any) -> None:
         """Sends all that is pending first, as the engine may now sleep, and be killed before it wakes."""
         self._requests.forget_batch()
+        self._forward.forget_batch()
         self._poll(scheduler)
-        yield
 
     def _poll(self, scheduler: Any) -> None:
+        self._claims.record_deferred()
         self._requests.end_collected()
         if self._requests.live and not self._claims.holders and scheduler.is_fully_idle():
             for number in list(self._requests.live):
@@ -98,9 +99,14 @@ class Session:
     def alloc_for_decode(self, batch: Any) -> HookGenerator:
         if self._pools.swa:
             yield from self.alloc_for_spec_decode(None, None, batch.reqs)
+            return
+        out_cache_loc = yield
+        numbers = self._requests.batch(batch.reqs).numbers
+        # A graph works on a copy of the tensor. Without one, the pass might change it before we read it.
+        if self._forward.replays_graph:
+            self._claims.defer_decode(numbers, out_cache_loc)
         else:
-            out_cache_loc = yield
-            self._claims.decode(self._requests.batch(batch.reqs).number_array, out_cache_loc)
+            self._claims.decode(numbers, out_cache_loc)
 
     def alloc_for_spec_decode(self, tree_cache: Any, req_to_token_pool: Any, reqs: list[Any]) -> HookGenerator:
         old_lens = [req.kv.kv_allocated_len for req in reqs]
@@ -206,22 +212,23 @@ class Session:
         if self._hicache:
             self._hicache.poll()
         swa = self._pools.swa
-        scheduled = ScheduledBatch(runner, forward_batch, running.reqs, swa, self._table_buffer)
+        allocated = self._claims.take_deferred(running.numbers)
+        scheduled = self._forward.schedule(forward_batch, running)
         yield
         warm_ups = self._warm_ups and self._warm_ups.intersection(running.numbers)
-        step, inputs = self._forward.record(forward_batch, scheduled, running, warm_ups)
+        step, inputs = self._forward.record(forward_batch, scheduled, running, warm_ups, allocated)
         if scheduled.num_drafts and getattr(forward_batch.spec_info, "topk", None) != 1:
             self._trees = VerifiedTrees(self._probe, step, inputs)
         elif swa and not scheduled.is_decode:
             swa.advance(dict(zip(running.numbers, forward_batch.seq_lens_cpu.tolist(), strict=False)))
 
-    def execute_graph(self, runner: Any, forward_batch: Any) -> HookGenerator:
-        yield
+    @after
+    def execute_graph(self, runner: Any, forward_batch: Any, _: Any) -> None:
         if runner.model_runner is self._runner:
             self._forward.inputs = self._graph_inputs.after_replay(runner, forward_batch)
 
-    def load_batch(self, runner: Any) -> HookGenerator:
-        result = yield
+    @after
+    def load_batch(self, runner: Any, result: Any) -> None:
         if runner.model_runner is self._runner:
             self._forward.inputs = runners.from_load_batch(runner, result)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from kvforensics.events.runs import Array
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.step.inputs import StepInputs
 
 
 def flatten_trees(input_ids: Tensor, positions: Tensor, seq_lens: Tensor, num_drafts: int) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +15,17 @@ from kvforensics.engines.sglang.layout import DevicePools
 from kvforensics.engines.sglang.requests import NumberedBatch, token_ids
 from kvforensics.engines.sglang.swa import SWATracker
 from kvforensics.events.gap_reasons import GapReason
+from kvforensics.events.runs import Array
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import BlockTable, RaggedBlockTable
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.device.buffers import device_buffers
 from kvforensics.probe.device.kernel_args import PackRowsJob
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.step.inputs import StepInputs
 from kvforensics.probe.step.recurrent_state import StateIndices
+
+_MAX_REPEATS = 256  # of one `ScheduledBatch`, whose bound on the lengths allows for this many more tokens
 
 
 class ForwardStream:
@@ -55,17 +58,20 @@ class ScheduledBatch:
             self.query_start_loc = _uniform_start_loc(len(reqs), self.num_drafts or 1, table.device)
         else:
             self.query_start_loc = torch.nn.functional.pad(batch.extend_seq_lens.cumsum(0), (1, 0))
-        if batch.seq_lens_cpu is None or self.num_drafts:
+        self._seq_lens_cpu = None if self.num_drafts else batch.seq_lens_cpu
+        if self._seq_lens_cpu is None:
             slack = 2 * self.num_drafts + 1
-            self.max_seq_lens = np.array([max(req.kv.kv_allocated_len or 0, req.seqlen + slack) for req in reqs])
+            self._bounds = np.array([max(req.kv.kv_allocated_len or 0, req.seqlen + slack) for req in reqs])
         else:
-            self.max_seq_lens = batch.seq_lens_cpu.numpy()
-        ops = device_buffers(table.device).ops
+            self._bounds = self._seq_lens_cpu.numpy()
+        self.can_repeat = self.is_decode and self._seq_lens_cpu is not None and swa is None
+        self._num_repeats = 0
+        self._ops = device_buffers(table.device).ops
 
         def copy_rows(kv_indices: Tensor, mapping: Tensor | None) -> RaggedBlockTable:
             kv_indptr = torch.empty(len(reqs) + 1, dtype=torch.int64, device=table.device)
             rows = batch.req_pool_indices, batch.seq_lens, self.num_drafts
-            ops.pack_rows(PackRowsJob(table, *rows, mapping, self.max_seq_lens, kv_indptr, kv_indices))
+            self._ops.pack_rows(PackRowsJob(table, *rows, mapping, self._bounds, kv_indptr, kv_indices))
             return RaggedBlockTable(kv_indptr, kv_indices)
 
         if swa:
@@ -73,6 +79,27 @@ class ScheduledBatch:
             self.swa_rows = copy_rows(swa_buffer, swa.full_to_swa)
             self.swa_out_cache_loc = swa.translate(batch.out_cache_loc)
         self.rows = copy_rows(buffer, None)
+
+    def repeat(self, runner: Any, batch: Any) -> bool:
+        """Copy the rows again, for the same requests' next decode step. Returns False if that takes a new object."""
+        if batch.forward_mode is not self.forward_mode or batch.seq_lens_cpu is None:
+            return False
+        if self._num_repeats == _MAX_REPEATS:
+            return False
+        if not self._num_repeats:
+            self._bounds = batch.seq_lens_cpu.numpy() + _MAX_REPEATS
+        self._num_repeats += 1
+        self._seq_lens_cpu = batch.seq_lens_cpu
+        self.metadata_before = backends.current_metadata(runner.attn_backend, self.forward_mode)
+        table = runner.req_to_token_pool.req_to_token
+        kv_indptr, entries, _ = self.rows
+        job = PackRowsJob(table, batch.req_pool_indices, batch.seq_lens, 0, None, self._bounds, kv_indptr, entries)
+        self._ops.pack_rows(job)
+        return True
+
+    def max_seq_lens(self) -> Array:
+        lengths: Array = self._bounds if self._seq_lens_cpu is None else self._seq_lens_cpu.numpy()
+        return lengths
 
     def seq_lens_before_and_after(self) -> tuple[Tensor, Tensor]:
         after = self.rows.kv_indptr.diff()
@@ -100,13 +127,36 @@ def _uniform_start_loc(num_reqs: int, tokens_per_req: int, device: torch.device)
     return torch.arange(0, (num_reqs + 1) * tokens_per_req, tokens_per_req, device=device)
 
 
+class _GraphStep(NamedTuple):
+    """A step that a decode graph replayed. The next replay for the same requests gets the same memory."""
+
+    running: NumberedBatch
+    scheduled: ScheduledBatch
+    captured: backends.BackendMetadata | None
+    inputs: StepInputs
+
+
 class ForwardRecorder:
-    def __init__(self, probe: Probe, runner: Any, pools: DevicePools) -> None:
+    def __init__(self, probe: Probe, runner: Any, pools: DevicePools, table_buffer: Tensor) -> None:
+        self._table_buffer = table_buffer
+        self._last_replay: _GraphStep | None = None
+        self.replays_graph = False  # the last decode step did
         self._probe = probe
         self._runner = runner
         self._pools = pools
         self._reported_gaps: set[str] = set()
         self.inputs: runners.ModelInputs | None = None  # set during a pass, by the hook on the runner that runs it
+
+    def forget_batch(self) -> None:
+        self._last_replay = None
+
+    def schedule(self, batch: Any, running: NumberedBatch) -> ScheduledBatch:
+        """Call before the pass."""
+        last = self._last_replay
+        if last and last.running is running and last.scheduled.repeat(self._runner, batch):
+            return last.scheduled
+        self._last_replay = None
+        return ScheduledBatch(self._runner, batch, running.reqs, self._pools.swa, self._table_buffer)
 
     def _report_once(self, why: str) -> None:
         """`req_to_token` stands in for the kernel's table, so leaks are found but never ruled out."""
@@ -114,12 +164,16 @@ class ForwardRecorder:
             self._reported_gaps.add(why)
             self._probe.gap(why)
 
-    def _kernel_tables(self, scheduled: ScheduledBatch, inputs: runners.ModelInputs) -> KernelTables:
+    def _kernel_tables(
+        self, scheduled: ScheduledBatch, inputs: runners.ModelInputs, captured: backends.BackendMetadata | None
+    ) -> KernelTables:
         if inputs.gap:
             raise UnreadableTable(inputs.gap)
         backend = self._runner.attn_backend
         if inputs.graph_runner is not None and not backends.reads_req_to_token(backend, inputs.forward_mode):
-            return backends.replayed_metadata(inputs.graph_runner).tables()
+            if captured is None:
+                raise UnreadableTable(GapReason.DECODE_GRAPH_UNREAD.message())
+            return captured.tables()
         metadata = backends.BackendMetadata(backend, inputs.forward_mode)
         tables = metadata.tables()
         if metadata.is_stale(scheduled.metadata_before):
@@ -127,12 +181,25 @@ class ForwardRecorder:
         return tables
 
     def record(
-        self, batch: Any, scheduled: ScheduledBatch, running: NumberedBatch, warm_ups: Collection[int]
+        self,
+        batch: Any,
+        scheduled: ScheduledBatch,
+        running: NumberedBatch,
+        warm_ups: Collection[int],
+        allocated: Tensor | None,
     ) -> tuple[int, StepInputs]:
         """Call once the pass is enqueued. Returns the step's number and its inputs."""
         inputs = self.inputs or runners.from_forward_batch(batch)
+        captured = backends.captured_metadata(inputs.graph_runner) if inputs.graph_runner is not None else None
+        last = self._last_replay
+        if last and captured and captured is last.captured and inputs.input_ids is last.inputs.input_ids:
+            step_inputs = last.inputs._replace(positions=inputs.positions, allocated=allocated)
+            return self._probe.step(step_inputs), step_inputs
+        if scheduled.is_decode:
+            self.replays_graph = inputs.graph_runner is not None
+
         try:
-            tables = self._kernel_tables(scheduled, inputs)
+            tables = self._kernel_tables(scheduled, inputs, captured)
         except UnreadableTable as unreadable:
             self._report_once(unreadable.args[0])
             tables = KernelTables([], [])
@@ -160,12 +227,15 @@ class ForwardRecorder:
             positions,
             scheduled.query_start_loc,
             attn_metadata,
-            max_seq_lens=lambda: scheduled.max_seq_lens,
-            token_ids_of=lambda row, start, stop: token_ids(running.reqs[row])[start:stop],
+            max_seq_lens=scheduled.max_seq_lens,
+            token_ids_of=functools.partial(token_ids, running.reqs),
             table_rows=running.req_pool_indices,
             discarded=running.ended,
             warm_ups=warm_ups,
+            allocated=allocated,
+            reusable=captured is not None and scheduled.can_repeat and not self._pools.mamba and not warm_ups,
         )
+        self._last_replay = _GraphStep(running, scheduled, captured, step_inputs) if step_inputs.reusable else None
         step = self._probe.step(step_inputs, lane=0 if scheduled.is_decode else 1)
         if mamba := self._pools.mamba:
             mamba.record(step, step_inputs, self._state_indices(batch, scheduled, tables, len(running.reqs)))

@@ -87,7 +87,7 @@ class StepPlan:
             self._write_args(plan, inputs, metadata, shadow, pool_regions)
             for plan, metadata, pool_regions in zip(self.pools, inputs.attn_metadata, regions, strict=True)
         ]
-        self._vector_shapes = self._shapes_of(inputs)
+        self._vector_shapes = self._shapes_of(inputs) if inputs.reusable else ()
 
     def _write_args(
         self, plan: PoolPlan, inputs: StepInputs, metadata: AttentionMetadata, shadow: ShadowMemory, regions: Regions

@@ -15,7 +15,7 @@ from kvforensics.events.runs import Array, single, to_runs
 from kvforensics.probe.cache.layered import LayeredKV
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.step.fingerprinter import Fingerprinter
-from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.step.inputs import StepInputs
 from kvforensics.probe.transport.source import EventSource
 
 

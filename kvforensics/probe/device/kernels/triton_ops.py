@@ -1,9 +1,10 @@
 """Launches the Triton kernels. If one fails to compile or launch, torch does that job and all later ones."""
 
+import operator
 import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,11 +42,20 @@ def _programs_per_row(max_entries: int) -> int:
     return min(1 + max_entries // _ENTRIES_PER_PROGRAM, _MAX_PROGRAMS_PER_ROW)
 
 
+class _FixedPackArgs(NamedTuple):
+    key: tuple[object, ...]  # what they were made from
+    grid: tuple[int, int]
+    table: tuple[int, ...]
+    mapping: tuple[int, ...]
+    entries: tuple[int, ...]
+
+
 class TritonOps(TorchOps):
     def __init__(self, device: torch.device, on_failure: Callable[[Exception], None]) -> None:
         self._device = -1 if device.type == "cpu" else device.index  # as `Tensor.get_device` gives it
         self._on_failure = on_failure
         self._layout_key = _layout_key()
+        self._pack_args: _FixedPackArgs | None = None
         self.working = True
 
     def _launch(self, kernel: Any, grid: tuple[int, int], *arguments: Any) -> bool:
@@ -72,22 +82,31 @@ class TritonOps(TorchOps):
                 return
         super().fingerprint(hasher, buffer, indices_at, count, results_at)
 
+    def _fixed_pack_args(self, job: PackRowsJob) -> _FixedPackArgs:
+        """Consecutive decode steps differ only in `rows` and `seq_lens`."""
+        key = job.table, job.mapping, job.entries, job.max_seq_lens
+        fixed = self._pack_args
+        if fixed is None or not all(map(operator.is_, key, fixed.key)):
+            table, table_itemsize, _, table_length = storage_descriptor(job.table, self._device)
+            mapping, mapping_itemsize, _, mapping_length = (
+                kernel_args.NO_VECTOR if job.mapping is None else storage_descriptor(job.mapping, self._device)
+            )
+            fixed = _FixedPackArgs(
+                key,
+                grid=(len(job.max_seq_lens), _programs_per_row(int(job.max_seq_lens.max()))),
+                table=(table, table_itemsize, table_length, *job.table.stride(), job.table.shape[1]),
+                mapping=(mapping, mapping_itemsize, mapping_length),
+                entries=(job.entries.data_ptr(), job.entries.numel() - 1),
+            )
+            self._pack_args = fixed
+        return fixed
+
     def pack_rows(self, job: PackRowsJob) -> None:
-        table, table_itemsize, _, table_length = storage_descriptor(job.table, self._device)
-        mapping, mapping_itemsize, _, mapping_length = (
-            kernel_args.NO_VECTOR if job.mapping is None else storage_descriptor(job.mapping, self._device)
-        )
-        arguments = (
-            *(table, table_itemsize, table_length, *job.table.stride(), job.table.shape[1]),
-            *vector_descriptor(job.rows, self._device),
-            *vector_descriptor(job.seq_lens, self._device),
-            job.extra,
-            *(mapping, mapping_itemsize, mapping_length),
-            *(job.entries.data_ptr(), job.entries.numel() - 1),
-            job.kv_indptr,
-        )
-        grid = len(job.max_seq_lens), _programs_per_row(int(job.max_seq_lens.max()))
-        if not self._launch(tables.pack_rows, grid, *arguments):
+        fixed = self._fixed_pack_args(job)
+        rows = vector_descriptor(job.rows, self._device)
+        seq_lens = vector_descriptor(job.seq_lens, self._device)
+        arguments = *fixed.table, *rows, *seq_lens, job.extra, *fixed.mapping, *fixed.entries, job.kv_indptr
+        if not self._launch(tables.pack_rows, fixed.grid, *arguments):
             super().pack_rows(job)
 
     def diff_tables(self, job: DiffTablesJob) -> None:
