@@ -1,6 +1,6 @@
 """Maps vLLM's block ids to pools. Each KV cache group is one pool, though all groups share one BlockPool's memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,12 +24,14 @@ class GroupPool(NamedTuple):
     pool: KVPool
     state_recorder: RecurrentStateRecorder | None  # for a Mamba group
 
-    def pages(self, block_ids: Iterable[int]) -> list[int]:
+    def pages(self, block_ids: list[int]) -> list[int]:
         """The kernel's block size may be a fraction of the scheduler's."""
         pages_per_block = 1 if self.state_recorder else self.group.block_size // self.pool.page
+        if pages_per_block == 1:
+            return block_ids
         return [block * pages_per_block + page for block in block_ids for page in range(pages_per_block)]
 
-    def runs(self, block_ids: Iterable[int]) -> Array:
+    def runs(self, block_ids: list[int]) -> Array:
         return self.pool.page_runs(self.pages(block_ids))
 
 
@@ -56,9 +58,11 @@ class BlockTracker:
         for why in sorted(gaps):
             probe.gap(why)
 
-        initial_group = _UNUSED
-        if probe.source.warm:
-            initial_group = 0 if len(cache_config.kv_cache_groups) == 1 else _UNKNOWN
+        # Most models have one group, so that no block's group need be looked up.
+        self._only_pool = self.pools.get(0) if len(cache_config.kv_cache_groups) == 1 else None
+        initial_group = _UNKNOWN if probe.source.warm else _UNUSED
+        if self._only_pool:
+            initial_group = 0
         self._group_ids = [initial_group] * cache_config.num_blocks
         self.owners = [0] * cache_config.num_blocks
         self._pending_cow: dict[tuple[int, int], int] = {}  # the request, by source and destination block
@@ -71,6 +75,9 @@ class BlockTracker:
         return [pool for group_id, pool in self.pools.items() if self._group_ids[block] in (group_id, _UNKNOWN)]
 
     def _by_pool(self, block_ids: list[int]) -> Iterator[tuple[GroupPool, list[int]]]:
+        if self._only_pool and block_ids:
+            yield self._only_pool, block_ids
+            return
         for group_id, group_pool in self.pools.items():
             if in_group := [block for block in block_ids if self._group_ids[block] in (group_id, _UNKNOWN)]:
                 yield group_pool, in_group
@@ -87,6 +94,15 @@ class BlockTracker:
             self._probe.source.d2h_queue.submit((), lambda: recorder.mark_overwritten(np.array(block_ids)))
 
     def allocate(self, request: int, group_id: int, block_ids: list[int]) -> None:
+        if not self._only_pool:
+            self._move_to_group(group_id, block_ids)
+        owners = self.owners
+        for block in block_ids:
+            owners[block] = request
+        if group_id != _UNKNOWN:
+            self.record(Kind.ALLOC, request, block_ids)
+
+    def _move_to_group(self, group_id: int, block_ids: list[int]) -> None:
         if unknown := [block for block in block_ids if self._group_ids[block] == _UNKNOWN]:
             self.record(Kind.OVERLAY, 0, unknown)
         regrouped = [block for block in block_ids if self._group_ids[block] not in (group_id, _UNUSED, _UNKNOWN)]
@@ -99,22 +115,18 @@ class BlockTracker:
             self.record(Kind.OVERLAY, 0, regrouped)
         for block in block_ids:
             self._group_ids[block] = group_id
-            self.owners[block] = request
         self.record(Kind.OVERLAY, 0, from_unrecorded_group)
-        if group_id != _UNKNOWN:
-            self.record(Kind.ALLOC, request, block_ids)
 
     def append_blocks(self, requests: list[int], block_ids: list[int]) -> None:
         """The fast path of a decode step: one new block for each request, in the only group."""
-        only = self.pools.get(0)
+        only = self._only_pool
         if only is None or only.state_recorder or only.group.block_size != only.pool.page:
             for request, block in zip(requests, block_ids, strict=True):
                 self.allocate(request, 0, [block])
             return
-        for request, block in zip(requests, block_ids, strict=True):
-            self._group_ids[block] = 0
-            self.owners[block] = request
-        self._probe.append_pages(only.pool, np.array(requests), np.array(block_ids))
+        for index, block in enumerate(block_ids):
+            self.owners[block] = requests[index]
+        self._probe.append_pages(only.pool, requests, block_ids)
 
     def expect_cow(self, request: int, src: int, dst: int) -> None:
         """A prefix hit ended within block `src`. The request holds it until the worker has copied it."""

@@ -36,12 +36,14 @@ class EncoderCacheTracker:
     """The scheduler's side. It yields entries for the journal."""
 
     def __init__(self, hash_block_size: int) -> None:
+        self.has_seen_media = False  # until then, `step` has nothing to do
         self._prefix_cache = MMPrefixCache(hash_block_size)
         self._encoder_inputs: dict[str, ProcessedItem | None] = {}  # of each cached encoder output, by its mm hash
         self._prefills: dict[str, _Prefill] = {}  # by request id
 
     def admit(self, number: int, request: Any) -> None:
         if request.mm_features:
+            self.has_seen_media = True
             items = request_labels.items_of(request)
             sent = [item.sent for item in items]
             used = [item.processed.digest if item.processed else None for item in items]

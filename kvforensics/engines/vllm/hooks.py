@@ -1,7 +1,6 @@
 """The methods of vLLM that are hooked. Its scheduler and its workers may share a process, or run on several hosts."""
 
 import functools
-import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from vllm.version import __version__
 
 from kvforensics.engines.common import source_info, try_start, wrap
 from kvforensics.engines.vllm import allow_list, request_labels
+from kvforensics.engines.vllm.attributes import EngineAttribute
 from kvforensics.engines.vllm.follower import JournalFollower
 from kvforensics.engines.vllm.journal import JOURNAL_ATTRIBUTE, Journal
 from kvforensics.engines.vllm.runners import LegacyRunnerView, RunnerView
@@ -20,7 +20,7 @@ from kvforensics.engines.vllm.session import WorkerSession
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.device.buffers import device_buffers
 from kvforensics.probe.hook_points import HookedRelease, hook_point
-from kvforensics.probe.hooks import attach_always
+from kvforensics.probe.hooks import Hook, attach_always
 from kvforensics.probe.transport.client import CollectorClient
 from kvforensics.probe.transport.source import EventSource
 
@@ -38,8 +38,6 @@ _LEGACY_RUNNER = "worker.gpu_model_runner:GPUModelRunner"
 _SCHEDULER_POINTS = [
     hook_point(_SCHEDULER, "add_request", Journal.add_request, "request"),
     hook_point(_SCHEDULER, "schedule", Journal.schedule),
-    hook_point(_SCHEDULER, "update_from_output", Journal.deliver_if_idle),
-    hook_point(_SCHEDULER, "finish_requests", Journal.deliver_if_idle),
     hook_point(_SCHEDULER, "_free_request", Journal.free_request, "request"),
     hook_point(_SCHEDULER, "_update_from_kv_xfer_finished", Journal.kv_xfer_finished, "kv_connector_output"),
     hook_point(_MANAGER, "allocate_slots", None, "request"),  # the hooks on the BlockPool find it on the stack
@@ -58,7 +56,7 @@ _SCHEDULER_POINTS = [
         Journal.apply_cow,
         *("request_id", "block_idx", "source_block", "cow_block"),
     ),
-    hook_point(_BLOCK_POOL, "get_new_blocks", Journal.get_new_blocks),
+    hook_point(_BLOCK_POOL, "get_new_blocks", Journal.get_new_blocks, "num_blocks"),
     hook_point(_BLOCK_POOL, "touch", Journal.touch, "blocks"),
     hook_point(_BLOCK_POOL, "free_blocks", Journal.free_blocks, "ordered_blocks"),
     hook_point(_BLOCK_POOL, "reset_prefix_cache", Journal.reset_prefix_cache),
@@ -95,12 +93,9 @@ _RUNNER_POINTS = {
     ],
 }
 
-# The keys are the engine's objects, and no value keeps one alive. `_recorders` is empty on standby.
-_recorders: "weakref.WeakKeyDictionary[Any, Journal | WorkerSession]" = weakref.WeakKeyDictionary()
-_clients: "weakref.WeakKeyDictionary[Any, CollectorClient]" = weakref.WeakKeyDictionary()  # by scheduler
-_followers: "weakref.WeakKeyDictionary[Any, JournalFollower]" = weakref.WeakKeyDictionary()  # by wrapper and by runner
-for _inherited in (_recorders, _clients, _followers):
-    os.register_at_fork(after_in_child=_inherited.clear)
+_recorders = EngineAttribute[Journal | WorkerSession]("recorder")  # of each hooked object; None on standby
+_clients = EngineAttribute[CollectorClient]("client")  # of a scheduler
+_followers = EngineAttribute[JournalFollower]("follower")  # of a worker's wrapper, and of its runner
 
 
 def refusal(scheduler: ModuleType) -> str | None:
@@ -114,6 +109,7 @@ def install(module: ModuleType) -> None:
         _start_after(module.EngineCore, "__init__", _start_scheduler)
         wrap(module.EngineCore, "preprocess_add_request", request_labels.preprocess_add_request)
     else:
+        _followers.declare(module.WorkerWrapperBase)
         _start_after(module.WorkerWrapperBase, "init_device", _allocate_buffers)
         _start_after(module.WorkerWrapperBase, "initialize_from_config", _start_worker)
 
@@ -127,12 +123,9 @@ def _start_after(owner: Any, method: str, start: Callable[[Any], str | None]) ->
     wrap(owner, method, wrapper)
 
 
-def _route_hooks(instances: "weakref.WeakSet[Any]", recorder: Journal | WorkerSession | None) -> None:
-    for instance in instances:
-        if recorder:
-            _recorders[instance] = recorder
-        else:
-            _recorders.pop(instance, None)
+def _attach(points: list[list[Hook]]) -> None:
+    _recorders.declare(*(_VLLM.find(hook.owner) for [hook] in points))
+    _VLLM.attach(points, _recorders.get)
 
 
 # The scheduler
@@ -142,8 +135,9 @@ def _route_hooks(instances: "weakref.WeakSet[Any]", recorder: Journal | WorkerSe
 def _hook_scheduler() -> str | None:
     if why := _VLLM.refusal(_SCHEDULER_POINTS):
         return why
-    _VLLM.attach(_SCHEDULER_POINTS, _recorders.get)
+    _attach(_SCHEDULER_POINTS)
     scheduler_class = _VLLM.find(_SCHEDULER)
+    _clients.declare(scheduler_class)
     attach_always(scheduler_class, "add_request", _poll_collector)
     attach_always(scheduler_class, "schedule", _poll_collector)
     attach_always(scheduler_class, "schedule", _mark_output, after=True)
@@ -162,7 +156,7 @@ def _mark_output(scheduler_output: Any) -> None:
 
 def _start_scheduler(core: Any) -> str | None:
     worker = getattr(core.model_executor, "driver_worker", None)
-    local_follower = None if worker is None else _followers.get(worker)
+    local_follower = _followers.get(worker) if _is_instance(worker, _WRAPPER) else None
     if why := _hook_scheduler():
         if local_follower:
             local_follower.close()
@@ -173,11 +167,11 @@ def _start_scheduler(core: Any) -> str | None:
     hooked.update(manager.coordinator.single_type_managers)
 
     def start_journal(source: EventSource) -> None:
-        _route_hooks(hooked, Journal(client, scheduler_ref(), local_follower.deliver if local_follower else None))
+        _recorders.set(hooked, Journal(client, scheduler_ref(), local_follower.deliver if local_follower else None))
 
     # Unlike a worker's client, this one never sets `served`: only the workers report gaps for unrecorded steps.
-    client = CollectorClient(_INFO, start_journal, functools.partial(_route_hooks, hooked, None))
-    _clients[core.scheduler] = client
+    client = CollectorClient(_INFO, start_journal, functools.partial(_recorders.set, hooked, None))
+    _clients.set([core.scheduler], client)
     weakref.finalize(core.scheduler, client.close)
     client.poll()
     return None
@@ -190,8 +184,7 @@ def _start_scheduler(core: Any) -> str | None:
 def _hook_worker() -> str | None:
     if why := _VLLM.refusal(_WORKER_POINTS):
         return why
-    _VLLM.attach(_WORKER_POINTS + _OPTIONAL_WORKER_POINTS, _recorders.get)
-    attach_always(_VLLM.find(_WRAPPER), "execute_model", _require_journal)
+    _attach(_WORKER_POINTS + _OPTIONAL_WORKER_POINTS)
     return None
 
 
@@ -199,12 +192,15 @@ def _hook_worker() -> str | None:
 def _hook_runner(runner_path: str) -> str | None:
     if why := _VLLM.refusal(_RUNNER_POINTS[runner_path]):
         return why
-    _VLLM.attach(_RUNNER_POINTS[runner_path], _recorders.get)
+    _attach(_RUNNER_POINTS[runner_path])
+    _followers.declare(_VLLM.find(runner_path))
     attach_always(_VLLM.find(runner_path), "execute_model", _before_step)
     return None
 
 
 def _require_journal(wrapper: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
+    """Only in the first step: a scheduler that marks one output marks them all."""
+    vars(wrapper).pop("execute_model", None)
     if follower := _followers.get(wrapper):
         follower.require_journal(scheduler_output)
 
@@ -229,12 +225,13 @@ def _start_worker(wrapper: Any) -> str | None:
     view = RunnerView(runner) if runner_path == _RUNNER else LegacyRunnerView(runner)
     if mode := view.unmodelled_mode():
         return GapReason.MODE_UNMODELLED.message(engine="vLLM", mode=mode)
-    route_hooks = functools.partial(_route_hooks, weakref.WeakSet([wrapper.worker, runner]))
-    _followers.update(dict.fromkeys([wrapper, runner], JournalFollower(view, _INFO, route_hooks)))
+    route_hooks = functools.partial(_recorders.set, weakref.WeakSet([wrapper.worker, runner]))
+    _followers.set([wrapper, runner], JournalFollower(view, _INFO, route_hooks))
+    attach_always(wrapper, "execute_model", functools.partial(_require_journal, wrapper))
     return None
 
 
-def _is_instance(runner: Any, class_path: str) -> bool:
-    """Does not import the runner that is not in use."""
+def _is_instance(instance: Any, class_path: str) -> bool:
+    """Does not import a class that is not in use."""
     module, _, name = class_path.partition(":")
-    return isinstance(runner, getattr(sys.modules.get(f"{_VLLM.package}.{module}"), name, ()))
+    return isinstance(instance, getattr(sys.modules.get(f"{_VLLM.package}.{module}"), name, ()))

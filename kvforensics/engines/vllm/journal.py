@@ -1,23 +1,27 @@
 """The scheduler's side: a log of new requests, block allocations and frees, and finished requests.
 
 Entries travel to every worker on the SchedulerOutput, so each worker has them in step order, on any host and however
-far the scheduler runs ahead. Each generator is a hook (see `hooks`): the engine's method runs at its `yield`.
+far the scheduler runs ahead. The public methods are hooks (see `hooks`).
 """
 
 import copy
 import secrets
 import weakref
+from array import array
 from collections.abc import Callable, Iterable
 from typing import Any
+
+import numpy as np
 
 from kvforensics.engines.vllm import request_labels
 from kvforensics.engines.vllm.encoder_cache import EncoderCacheTracker
 from kvforensics.events.model import Event, Kind
-from kvforensics.probe.hooks import HookGenerator, caller_locals
+from kvforensics.events.runs import Array
+from kvforensics.probe.hooks import HookGenerator, after, caller_locals
 from kvforensics.probe.transport.client import CollectorClient
 
 JOURNAL_ATTRIBUTE = "_kvforensics_journal"  # None while the scheduler is not being recorded
-# A name and its arguments, as `WorkerSession.replay` lists them. Only built-in types: a worker that is not being
+# A name and its arguments, as `WorkerSession.replay` lists them. None of our own types: a worker that is not being
 # captured must be able to unpickle it.
 JournalEntry = tuple[Any, ...]
 
@@ -39,19 +43,18 @@ class Journal:
         num_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         self._server_info = {**client.info, "server": server_id, "ranks": num_ranks}
         self._entries: list[JournalEntry] = [("start", server_id)]
-        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by Request
+        self._num_groups = len(scheduler.kv_cache_manager.coordinator.single_type_managers)
         self._num_arrived = 0
         self._num_live = 0
         self._reported_losses = 0
         self._freeing: Any = None  # the request whose blocks are being freed
-        self._allocating: Any = None  # the request that `_new_blocks` are for
-        self._new_blocks: list[Any] = []  # not yet in the journal
+        self._new_blocks: dict[Any, list[Any]] = {}  # by request: those that are not yet in the journal
         self._loads: dict[str, tuple[int, int]] = {}  # by request id: the positions that a connector will fill
         self._encoder_cache = EncoderCacheTracker(scheduler.hash_block_size)
         for request in scheduler.requests.values():
             number = self._arrive(request, after_gap=True)
             self._encoder_cache.admit(number, request)
-            self._entries.append(("admit", number, list(request.all_token_ids[: request.num_computed_tokens]), True))
+            self._entries.append(("admit", number, _first_tokens(request, request.num_computed_tokens), True))
             if request.is_finished():  # it only keeps its blocks, for another instance to fetch
                 self._end(request)
 
@@ -64,7 +67,8 @@ class Journal:
         return entries
 
     def _number(self, request_id: str) -> int:
-        return self._numbers[self._scheduler.requests[request_id]]
+        number: int = self._scheduler.requests[request_id]._kvforensics_number
+        return number
 
     def _tell_collector(self, request_id: str) -> None:
         """Workers on other hosts report to other collectors. Tell ours how many ranks there are, and of the request."""
@@ -82,7 +86,7 @@ class Journal:
         self._num_arrived += 1
         self._num_live += 1
         number = self._num_arrived
-        self._numbers[request] = number
+        request._kvforensics_number = number
         lora_id = request.lora_request.lora_int_id if request.lora_request else 0
         labels = request_labels.labels_of(request) | more_labels
         self._entries.append(("arrive", number, request.request_id, request.num_prompt_tokens, lora_id, labels))
@@ -91,15 +95,14 @@ class Journal:
     def _end(self, request: Any) -> int:
         self._log_new_blocks()
         self._encoder_cache.end(request)
-        number = self._numbers[request]
+        number: int = request._kvforensics_number
         self._num_live -= 1
         self._entries.append(("end", number, request.request_id, _STATUSES.get(request.status.name, "finished")))
         return number
 
-    def add_request(self, scheduler: Any, request: Any) -> HookGenerator:
+    def add_request(self, scheduler: Any, request: Any) -> None:
         if request.request_id not in scheduler.requests:  # else it is more input for a streaming request
             self._arrive(request)
-        yield
 
     def free_request(self, scheduler: Any, request: Any) -> HookGenerator:
         number = self._end(request)
@@ -108,16 +111,24 @@ class Journal:
             block_tables = [list(table) for table in kv_transfer_params["remote_block_ids"]]
             remote_id = _remote_id(kv_transfer_params)
             self._entries.append(("offer", number, remote_id, block_tables, request.num_computed_tokens))
+        self._deliver_if_idle()
 
-    def schedule(self, scheduler: Any) -> HookGenerator:
-        output = yield
-        self._log_new_blocks()
-        starting = _starting_requests(output)
+    @after
+    def schedule(self, scheduler: Any, output: Any) -> None:
+        if self._new_blocks:
+            self._log_new_blocks()
+        if output.scheduled_new_reqs or self._loads or getattr(output.scheduled_cached_reqs, "resumed_req_ids", None):
+            self._log_admissions(scheduler, _starting_requests(output))
+        if self._encoder_cache.has_seen_media:
+            self._entries += self._encoder_cache.step(output)
+        setattr(output, JOURNAL_ATTRIBUTE, self._take_entries())
+
+    def _log_admissions(self, scheduler: Any, starting: dict[str, int]) -> None:
         loads = self._loads
         self._loads = {}
         num_cached_tokens = starting | {request_id: stop for request_id, (_, stop) in loads.items()}
         for request_id, num_tokens in num_cached_tokens.items():
-            cached_tokens = list(scheduler.requests[request_id].all_token_ids[:num_tokens])
+            cached_tokens = _first_tokens(scheduler.requests[request_id], num_tokens)
             self._entries.append(("admit", self._number(request_id), cached_tokens, request_id in starting))
         for request_id, (start, stop) in loads.items():
             block_tables = [list(table) for table in scheduler.kv_cache_manager.get_block_ids(request_id)]
@@ -126,12 +137,9 @@ class Journal:
             self._entries.append(("load", self._number(request_id), start, stop, block_tables, remote_id, is_async))
         for request_id in starting:
             self._encoder_cache.admit(self._number(request_id), scheduler.requests[request_id])
-        self._entries += self._encoder_cache.step(output)
-        setattr(output, JOURNAL_ATTRIBUTE, self._take_entries())
 
-    def deliver_if_idle(self, scheduler: Any) -> HookGenerator:
+    def _deliver_if_idle(self) -> None:
         """An offline engine takes no further step once its last request has ended."""
-        yield
         if self._deliver and self._entries and not self._num_live:
             self._deliver(self._take_entries())
 
@@ -140,43 +148,46 @@ class Journal:
             failed = request_id in scheduler.failed_recving_kv_req_ids or scheduler.requests[request_id].is_finished()
             self._entries.append(("loaded", self._number(request_id), not failed))
         yield
+        self._deliver_if_idle()
 
     # Blocks
 
     def _current_request(self) -> Any:
         """The request for which the BlockPool is called. None if blocks are pinned otherwise, as by a connector."""
-        request = self._freeing
-        if request is None:
-            request = (caller_locals("allocate_slots") or {}).get("request")
-        if request is not None and request is not self._allocating:
-            self._log_new_blocks()
-        return request
+        if self._freeing is not None:
+            return self._freeing
+        allocating = caller_locals("allocate_slots")
+        return allocating and allocating["request"]
 
-    def _log_new_blocks(self) -> None:
-        """Call once the new blocks are in the request's block tables, and before they can be shared or freed."""
-        request = self._allocating
-        new_blocks = self._new_blocks
-        self._allocating = None
-        if not new_blocks:
-            return
-        self._new_blocks = []
-        number = self._numbers[request]
-        managers = self._scheduler.kv_cache_manager.coordinator.single_type_managers
-        tables = [manager.req_to_blocks.get(request.request_id, []) for manager in managers]
-        if len(tables) == len(new_blocks) == 1 and tables[0] and tables[0][-1] is new_blocks[0]:  # as in a decode step
-            if not self._entries or self._entries[-1][0] != "grow":
-                self._entries.append(("grow", [], []))
-            _, numbers, block_ids = self._entries[-1]
-            numbers.append(number)
-            block_ids.append(new_blocks[0].block_id)
-            return
-        for group_id, block_ids in enumerate(_split_by_group(_block_ids(new_blocks), tables)):
+    def _log_new_blocks(self, unfinished: Any = None) -> None:
+        """Call before new blocks can be shared or freed. Those of the `unfinished` request may be in no table yet."""
+        by_request = self._new_blocks
+        self._new_blocks = {unfinished: by_request.pop(unfinished)} if unfinished in by_request else {}
+        grown_requests = []
+        grown_blocks = []
+        for request, blocks in by_request.items():
+            if len(blocks) == 1 and self._num_groups == 1:  # as in a decode step
+                grown_requests.append(request._kvforensics_number)
+                grown_blocks.append(blocks[0].block_id)
+            else:
+                self._log_allocation(request, _block_ids(blocks))
+        if grown_requests:
+            self._entries.append(("grow", grown_requests, grown_blocks))
+
+    def _log_allocation(self, request: Any, new_ids: list[int]) -> None:
+        ids_by_group = [new_ids]
+        if self._num_groups > 1:
+            managers = self._scheduler.kv_cache_manager.coordinator.single_type_managers
+            tables = [manager.req_to_blocks.get(request.request_id, []) for manager in managers]
+            ids_by_group = _split_by_group(new_ids, tables)
+        for group_id, block_ids in enumerate(ids_by_group):
             if block_ids:
-                self._entries.append(("allocate", number, group_id, block_ids))
+                self._entries.append(("allocate", request._kvforensics_number, group_id, block_ids))
 
-    def _log_claim(self, kind: Kind, number: int, blocks: Iterable[Any]) -> None:
+    def _log_claim(self, kind: Kind, request: Any, blocks: Iterable[Any]) -> None:
+        self._log_new_blocks(unfinished=request)
         if block_ids := _block_ids(blocks):
-            self._entries.append(("claim", number, int(kind), block_ids))
+            self._entries.append(("claim", request._kvforensics_number, int(kind), block_ids))
 
     def free(self, manager: Any, request: Any) -> HookGenerator:
         self._log_new_blocks()
@@ -187,48 +198,52 @@ class Journal:
             self._freeing = None
 
     def remove_skipped_blocks(self, manager: Any, request_id: str) -> HookGenerator:
-        yield from self.free(manager, self._scheduler.requests[request_id])
+        return self.free(manager, self._scheduler.requests[request_id])
 
     def pop_blocks_for_free(self, manager: Any, request: Any) -> HookGenerator:
         """The BlockPool gets them back once the steps in flight are done. A worker runs those steps first anyway."""
         self._log_new_blocks()
-        number = self._numbers[request]
         blocks = yield
-        self._log_claim(Kind.RELEASE, number, blocks)
+        self._log_claim(Kind.RELEASE, request, blocks)
 
     def allocate_new_computed_blocks(
         self, coordinator: Any, request_id: str, blocks: Any, num_local_tokens: int, num_external_tokens: int
-    ) -> HookGenerator:
+    ) -> None:
         if num_external_tokens:
             self._loads[request_id] = num_local_tokens, num_local_tokens + num_external_tokens
-        yield
 
-    def apply_cow(self, manager: Any, request_id: str, index: int, source_block: Any, cow_block: Any) -> HookGenerator:
-        number = self._numbers[self._current_request()]
-        self._entries.append(("fork", number, source_block.block_id, cow_block.block_id))
-        yield
+    def apply_cow(self, manager: Any, request_id: str, index: int, source_block: Any, cow_block: Any) -> None:
+        request = self._current_request()
+        self._log_new_blocks(unfinished=request)
+        self._entries.append(("fork", request._kvforensics_number, source_block.block_id, cow_block.block_id))
 
-    def get_new_blocks(self, pool: Any) -> HookGenerator:
-        blocks = yield
+    @after
+    def get_new_blocks(self, pool: Any, num_blocks: int, blocks: list[Any]) -> None:
         if (request := self._current_request()) is not None:
-            self._allocating = request
-            self._new_blocks += blocks
+            self._new_blocks.setdefault(request, []).extend(blocks)
 
-    def touch(self, pool: Any, blocks: Any) -> HookGenerator:
+    def touch(self, pool: Any, blocks: Any) -> None:
         if (request := self._current_request()) is not None:
-            self._log_claim(Kind.SHARE, self._numbers[request], blocks)
-        yield
+            self._log_claim(Kind.SHARE, request, blocks)
 
-    def free_blocks(self, pool: Any, ordered_blocks: Iterable[Any]) -> HookGenerator:
+    def free_blocks(self, pool: Any, ordered_blocks: Iterable[Any]) -> None:
         if (request := self._current_request()) is not None:
             # Copied, as the engine has yet to consume the iterator. It frees a table from the end.
-            self._log_claim(Kind.RELEASE, self._numbers[request], list(copy.copy(ordered_blocks))[::-1])
-        yield
+            self._log_claim(Kind.RELEASE, request, reversed(list(copy.copy(ordered_blocks))))
 
-    def reset_prefix_cache(self, pool: Any) -> HookGenerator:
-        succeeded = yield
+    @after
+    def reset_prefix_cache(self, pool: Any, succeeded: bool) -> None:
         if succeeded:
             self._entries.append(("reset",))
+
+
+def _first_tokens(request: Any, count: int) -> list[int] | Array:
+    """A copy. 0.35.0 keeps them in an array, whose own slicing would make a Python int of each."""
+    token_ids = request._all_token_ids
+    if isinstance(token_ids, array):
+        return np.asarray(array.__getitem__(token_ids, slice(count)))
+    first: list[int] = token_ids[:count]
+    return first
 
 
 def _block_ids(blocks: Iterable[Any]) -> list[int]:

@@ -1,7 +1,7 @@
 """What the two model runners give their attention backends. Read once the pass is enqueued; the buffers are reused."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,6 +10,7 @@ from kvforensics.engines.vllm import layout, modes
 from kvforensics.events.runs import Array
 
 _CONFIGS = ("parallel_config", "cache_config", "attention_config")
+BatchKey = tuple[list[str], list[object]]
 
 
 class RunnerInputs(NamedTuple):
@@ -18,7 +19,6 @@ class RunnerInputs(NamedTuple):
     positions: Tensor
     query_start_loc: Tensor  # this and `seq_lens` may be padded past the last request
     seq_lens: Tensor
-    max_seq_lens: Callable[[], Array]  # upper bounds, on the CPU
     block_tables: Sequence[Tensor]  # by group
     table_rows: list[int]
     state_columns: Tensor | None  # where in its block table each request's Mamba state was before the step
@@ -63,6 +63,18 @@ class RunnerView:
         """By layer."""
         return self.model_runner.execute_model_state.attn_metadata
 
+    def max_seq_lens(self) -> Array:
+        """Upper bounds, from the CPU."""
+        batch, _ = self.prepared
+        bounds: Array = batch.seq_lens_cpu_upper_bound.numpy()[: batch.num_reqs]
+        return bounds
+
+    def batch_key(self) -> BatchKey:
+        """Equal for two passes if they have the same requests, and their kernels get the same memory."""
+        batch, block_tables = self.prepared
+        vectors = batch.input_ids, batch.positions, batch.query_start_loc, batch.seq_lens
+        return batch.req_ids, _describe_memory(*vectors, self.slot_mappings, *block_tables)
+
     def inputs(self) -> RunnerInputs:
         batch, block_tables = self.prepared
         state_columns = getattr(self.model_runner.model_state, "_mamba_src_col_gpu", None)
@@ -72,7 +84,6 @@ class RunnerView:
             positions=batch.positions,
             query_start_loc=batch.query_start_loc,
             seq_lens=batch.seq_lens,
-            max_seq_lens=lambda: batch.seq_lens_cpu_upper_bound.numpy()[: batch.num_reqs],
             block_tables=block_tables,
             table_rows=batch.idx_mapping_np.tolist(),
             state_columns=None if state_columns is None else state_columns[batch.idx_mapping],
@@ -88,6 +99,19 @@ class LegacyRunnerView(RunnerView):
     def attn_metadata(self) -> Any:
         return self.prepared
 
+    def max_seq_lens(self) -> Array:
+        runner = self.model_runner
+        bounds: Array = runner.optimistic_seq_lens_cpu.numpy()[: runner.input_batch.num_reqs]
+        return bounds
+
+    def batch_key(self) -> BatchKey:
+        runner = self.model_runner
+        batch = runner.input_batch
+        vectors = runner.input_ids.gpu, runner.positions, runner.query_start_loc.gpu, runner.seq_lens
+        block_tables = [table.get_device_tensor(batch.num_reqs) for table in batch.block_table.block_tables]
+        req_ids = list(batch.req_ids)  # this runner changes its list in place
+        return req_ids, _describe_memory(*vectors, *self.slot_mappings.values(), *block_tables)
+
     def inputs(self) -> RunnerInputs:
         runner = self.model_runner
         batch = runner.input_batch
@@ -99,8 +123,12 @@ class LegacyRunnerView(RunnerView):
             positions=runner.positions[:num_tokens],
             query_start_loc=runner.query_start_loc.gpu,
             seq_lens=runner.seq_lens,
-            max_seq_lens=lambda: runner.optimistic_seq_lens_cpu.numpy()[:num_reqs],
             block_tables=[table.get_device_tensor(num_reqs) for table in batch.block_table.block_tables],
             table_rows=[],  # rows move when the batch is condensed, so they do not show who left a stale entry
             state_columns=None,
         )
+
+
+def _describe_memory(*tensors: Tensor) -> list[object]:
+    """The runner makes new views of its buffers in every step, so the objects themselves cannot be compared."""
+    return [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors]

@@ -1,6 +1,6 @@
 """One worker's stream of events: the scheduler's journal, interleaved with the worker's own steps.
 
-Each generator is a hook (see `hooks`): the engine's method runs at its `yield`.
+The methods that take a runner or a worker are hooks (see `hooks`).
 """
 
 from collections.abc import Callable
@@ -18,7 +18,8 @@ from kvforensics.engines.vllm.runners import RunnerView
 from kvforensics.engines.vllm.steps import ForwardRecorder
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import Event, Kind
-from kvforensics.probe.hooks import HookGenerator
+from kvforensics.events.runs import Array
+from kvforensics.probe.hooks import HookGenerator, after
 from kvforensics.probe.idle import IdleDrainer
 from kvforensics.probe.lora import LoraChecksums
 from kvforensics.probe.probe import Probe
@@ -44,15 +45,15 @@ class WorkerSession:
         self._on_missing_journal = on_missing_journal
         self._on_shutdown = on_shutdown
         self._blocks = BlockTracker(self.probe, runner, rank)
-        self._forward = ForwardRecorder(self.probe, runner, list(self._blocks.pools.values()))
+        self._numbers: dict[str, int] = {}  # of live requests, by request id
+        self._forward = ForwardRecorder(self.probe, runner, list(self._blocks.pools.values()), self._numbers)
+        self._has_connector = runner.config.kv_transfer_config is not None
         self._connector = _connector_recorder(self.probe, self._blocks, runner.config, rank)
         self._media = MediaPool(self.probe, rank.pool_name("media"))
         self.drainer = IdleDrainer(self.probe, runner.model_runner.device)
         self._loras = LoraChecksums(_lora_weights)
-        self._numbers: dict[str, int] = {}  # of live requests, by request id
-        self._last_batch: tuple[list[str], list[int]] = [], []  # its ids and numbers; cleared when an id may be reused
         self._lora_ids: dict[int, int] = {}  # by request
-        self._awaiting_lora: dict[int, list[int]] = {}  # this step's admitted LoRA requests, and their cached tokens
+        self._awaiting_lora: dict[int, list[int] | Array] = {}  # this step's new LoRA requests: their cached tokens
         self._num_steps = 0
         self._has_cached_kv = False
         self._has_stale_kv = False  # cached under weights that have since been replaced
@@ -79,9 +80,10 @@ class WorkerSession:
                 case "arrive", number, request_id, num_prompt_tokens, lora_id, labels:
                     self._add_request(number, request_id, num_prompt_tokens, lora_id, labels)
                 case "admit", number, cached_tokens, runs_now:  # it gets the KV of these without computing it
+                    self._forward.forget_batches()
                     if number in self._lora_ids and runs_now:
                         self._awaiting_lora[number] = cached_tokens
-                    elif cached_tokens:
+                    elif len(cached_tokens):
                         self.probe.add_tokens(number, cached_tokens)
                 case "end", number, request_id, status:
                     self._numbers.pop(request_id, None)
@@ -117,39 +119,41 @@ class WorkerSession:
     def _add_request(self, number: int, request_id: str, num_tokens: int, lora_id: int, labels: dict[str, Any]) -> None:
         context = None if lora_id else ""  # a LoRA's checksum is known only once a pass has loaded it
         self._numbers[request_id] = self.probe.add_request(request_id, num_tokens, context, number=number, **labels)
-        self._last_batch = [], []
         if lora_id:
             self._lora_ids[number] = lora_id
 
     # Steps
 
     def execute_model_or_dummy(self, runner: Any, scheduler_output: Any, _: Any, dummy_run: bool) -> HookGenerator:
-        yield from self.dummy_run(runner) if dummy_run else self.execute_model(runner, scheduler_output)
+        return self.dummy_run(runner) if dummy_run else self.execute_model(runner, scheduler_output)
 
     def execute_model(self, runner: Any, scheduler_output: Any) -> HookGenerator:
         if not hasattr(scheduler_output, JOURNAL_ATTRIBUTE):
             self._on_missing_journal(scheduler_output)
             return
         self.drainer.stop()
-        entries = getattr(scheduler_output, JOURNAL_ATTRIBUTE)
         self.probe.poll()
-        self._connector.before_step(scheduler_output.kv_connector_metadata)
-        self.replay(entries)
+        metadata = scheduler_output.kv_connector_metadata
+        if self._has_connector:
+            self._connector.before_step(metadata)
+        if entries := getattr(scheduler_output, JOURNAL_ATTRIBUTE):
+            self.replay(entries)
         self._runner.clear()
         yield
         self.drainer.stop()  # the older runner may have made a dummy run meanwhile
-        self._identify_loras()
-        self._connector.record_unknown_loads()
-        self._connector.record_loads(scheduler_output.kv_connector_metadata)
+        if self._awaiting_lora:
+            self._identify_loras()
+        if self._has_connector:
+            self._connector.record_unknown_loads()
+            self._connector.record_loads(metadata)
         if scheduler_output.total_num_scheduled_tokens:
             self._record_forward()
         self._num_steps += 1
-        self._connector.record_saves(scheduler_output.kv_connector_metadata)
+        if self._has_connector:
+            self._connector.record_saves(metadata)
         self.flush()
 
     def _identify_loras(self) -> None:
-        if not self._awaiting_lora:
-            return
         loaded = self._runner.model_runner.lora_manager._adapter_manager.list_adapters()
         while self._awaiting_lora:
             number, tokens = self._awaiting_lora.popitem()
@@ -158,13 +162,10 @@ class WorkerSession:
     def _record_forward(self) -> None:
         if self._has_stale_kv:
             self.probe.hazard("kv-kept-across-weight-update")
-        inputs = self._runner.inputs()
         self._has_cached_kv = True
         self._has_stale_kv = False
-        if inputs.req_ids != self._last_batch[0]:
-            self._last_batch = list(inputs.req_ids), [self._numbers[req_id] for req_id in inputs.req_ids]
         # With pipeline parallelism, the same batch comes back every `pp_size` steps.
-        step = self._forward.record(inputs, self._last_batch[1], lane=self._num_steps % self._pp_size)
+        step = self._forward.record(lane=self._num_steps % self._pp_size)
         self._media.record(step)
 
     def dummy_run(self, runner: Any) -> HookGenerator:
@@ -175,53 +176,55 @@ class WorkerSession:
             self._forward.record_dummy()
         self.flush()
 
-    def update_requests(self, runner: Any, scheduler_output: Any) -> HookGenerator:
-        yield
-        self._blocks.record(Kind.SCRUB, 0, scheduler_output.new_block_ids_to_zero or [])
+    @after
+    def update_requests(self, runner: Any, scheduler_output: Any, _: Any) -> None:
+        if zeroed := scheduler_output.new_block_ids_to_zero:
+            self._blocks.record(Kind.SCRUB, 0, zeroed)
         for src_block, dst_block in scheduler_output.kv_cache_block_copies or ():
             self._blocks.copy(src_block, dst_block)
         self._blocks.release_cancelled_cow()
 
-    def prepare_attn(self, runner: Any, input_batch: Any) -> HookGenerator:
-        block_tables, self._runner.slot_mappings = yield
+    @after
+    def prepare_attn(self, runner: Any, input_batch: Any, result: Any) -> None:
+        block_tables, self._runner.slot_mappings = result
         self._runner.prepared = input_batch, block_tables
 
-    def get_slot_mappings(self, runner: Any) -> HookGenerator:
-        self._runner.slot_mappings, _ = yield
+    @after
+    def get_slot_mappings(self, runner: Any, result: Any) -> None:
+        self._runner.slot_mappings, _ = result
 
-    def build_attention_metadata(self, runner: Any) -> HookGenerator:
-        self._runner.prepared, _ = yield
+    @after
+    def build_attention_metadata(self, runner: Any, result: Any) -> None:
+        self._runner.prepared, _ = result
 
     # The cache as a whole
 
-    def sleep(self, worker: Any) -> HookGenerator:
+    def sleep(self, worker: Any) -> None:
         self.drainer.stop()
         for group_pool in self._blocks.pools.values():
             self.probe.sleep(group_pool.pool)
         self.flush()
-        yield
 
-    def discard(self, worker: Any, tags: Any) -> HookGenerator:
+    def discard(self, worker: Any, tags: Any) -> None:
         if "kv_cache" in tags:
-            yield from self.sleep(worker)
+            self.sleep(worker)
 
-    def set_kv_cache_reclaimable(self, worker: Any, reclaimable: bool) -> HookGenerator:
+    def set_kv_cache_reclaimable(self, worker: Any, reclaimable: bool) -> None:
         """A weight update may now take the cache's memory."""
         if reclaimable:
-            yield from self.sleep(worker)
+            self.sleep(worker)
 
-    def update_weights(self, worker: Any) -> HookGenerator:
-        yield
+    @after
+    def update_weights(self, worker: Any, _: Any) -> None:
         may_be_reused = self._runner.config.cache_config.enable_prefix_caching or bool(self._numbers)
         self._has_stale_kv = self._has_cached_kv and may_be_reused
 
-    def shutdown(self, worker: Any) -> HookGenerator:
+    def shutdown(self, worker: Any) -> None:
         """IDLE says that every step is recorded, even if the last requests' "end" entries never came."""
         self.drainer.stop()
         self.source.emit(Event(Kind.IDLE))
         self.probe.drain()
         self._on_shutdown()
-        yield
 
 
 def _connector_recorder(probe: Probe, blocks: BlockTracker, vllm_config: Any, rank: Rank) -> ConnectorRecorder:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvforensics.engines.vllm import layout
 from kvforensics.engines.vllm.blocks import GroupPool
-from kvforensics.engines.vllm.runners import RunnerInputs, RunnerView
+from kvforensics.engines.vllm.runners import BatchKey, RunnerInputs, RunnerView
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import PagedBlockTable
 from kvforensics.probe.cache.pool import UnknownLayout
@@ -24,29 +24,48 @@ _STATE_INDEX_FIELDS = (
 
 
 class ForwardRecorder:
-    def __init__(self, probe: Probe, runner: RunnerView, pools: list[GroupPool]) -> None:
+    def __init__(self, probe: Probe, runner: RunnerView, pools: list[GroupPool], numbers: dict[str, int]) -> None:
+        """`numbers` has those of the live requests, by request id."""
         self._probe = probe
         self._runner = runner
+        self._numbers = numbers
+        self._last_steps: dict[int, tuple[BatchKey, StepInputs]] = {}  # by lane
         self._attention_pools = [pool for pool in pools if not pool.state_recorder]
         self._state_pools = [pool for pool in pools if pool.state_recorder]
 
-    def record(self, inputs: RunnerInputs, requests: list[int], lane: int) -> int:
+    def record(self, lane: int) -> int:
         """Returns the step's number."""
-        step_inputs = StepInputs(
-            requests,
+        key = self._runner.batch_key()
+        last_key, step_inputs = self._last_steps.get(lane, (None, None))
+        if step_inputs is None or key != last_key:
+            step_inputs = self._step_inputs(self._runner.inputs())
+            self._last_steps[lane] = key, step_inputs
+        step = self._probe.step(step_inputs, lane)
+        if self._state_pools:
+            self._record_states(step, step_inputs)
+        return step
+
+    def forget_batches(self) -> None:
+        """Call when a request is admitted. It may have an earlier one's id, or be back in another table row."""
+        self._last_steps.clear()
+
+    def _step_inputs(self, inputs: RunnerInputs) -> StepInputs:
+        return StepInputs(
+            list(map(self._numbers.__getitem__, inputs.req_ids)),
             inputs.input_ids,
             inputs.positions,
             inputs.query_start_loc,
             attn_metadata=[self._attention_metadata(pool, inputs) for pool in self._attention_pools],
-            max_seq_lens=inputs.max_seq_lens,
+            max_seq_lens=self._runner.max_seq_lens,
             token_ids_of=lambda row: (),  # the journal has the tokens of a prefix hit
             table_rows=inputs.table_rows,
         )
-        step = self._probe.step(step_inputs, lane)
+
+    def _record_states(self, step: int, step_inputs: StepInputs) -> None:
+        inputs = self._runner.inputs()
         for group_pool in self._state_pools:
             assert group_pool.state_recorder is not None
             group_pool.state_recorder.record(step, step_inputs, self._state_indices(group_pool, inputs))
-        return step
 
     def record_dummy(self) -> None:
         """A dummy run serves no request, and should write only to the null block."""
