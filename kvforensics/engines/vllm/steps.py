@@ -8,11 +8,11 @@ from torch import Tensor
 from kvforensics.engines.vllm import layout
 from kvforensics.engines.vllm.blocks import GroupPool
 from kvforensics.engines.vllm.runners import BatchKey, RunnerInputs, RunnerView
+from kvforensics.events.raw_step import UnknownLayout
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import PagedBlockTable
-from kvforensics.probe.cache.pool import UnknownLayout
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.step.inputs import StepInputs
 from kvforensics.probe.step.recurrent_state import StateIndices
 
 # Each Mamba backend's metadata has one of these sets of fields. Decode rows come first.
@@ -57,8 +57,9 @@ class ForwardRecorder:
             inputs.query_start_loc,
             attn_metadata=[self._attention_metadata(pool, inputs) for pool in self._attention_pools],
             max_seq_lens=self._runner.max_seq_lens,
-            token_ids_of=lambda row: (),  # the journal has the tokens of a prefix hit
+            token_ids_of=None,  # the journal has the tokens of a prefix hit
             table_rows=inputs.table_rows,
+            reusable=True,
         )
 
     def _record_states(self, step: int, step_inputs: StepInputs) -> None:
