@@ -9,7 +9,20 @@ from typing import Any
 import numpy as np
 from numba.core import event
 
-from kvforensics.check.page_summaries import add, count_equal, gather, get, put, put_one, scatter, span
+from kvforensics.check.page_summaries import (
+    add,
+    count_equal,
+    gather,
+    get,
+    next_other,
+    prefetch_run,
+    prefetch_summaries,
+    put,
+    put_one,
+    replace,
+    scatter,
+    span,
+)
 from kvforensics.check.pool import BY_OWNER, PRESUMED, RIGHT_COPY, UNFILLED
 from kvforensics.check.slot_columns import (
     ALLOCATED,
@@ -39,6 +52,8 @@ FIRST_SEEN = 2
 # Beside a signed number, an unsigned one would become a float.
 _START = np.uint64(0)
 _NEXT = np.uint64(1)
+_NO_BITS = np.uint64(0)
+_STRIDE = np.uint64(12)
 _FIRST_DIGEST = np.uint64(FIRST_DIGEST)
 # Numba would compile a function anew for each plain integer that it is called with.
 _ZERO, _ONE = np.arange(2)
@@ -65,6 +80,7 @@ def _size(runs: Array) -> int:
 def _gather_digests(column: Array, runs: Array, values: Array) -> None:
     done = _START
     for index in range(len(runs)):
+        prefetch_run(column, runs, index)
         for slot in span(runs[index, 0], runs[index, 1]):
             values[done] = column[slot]
             done += _NEXT
@@ -74,6 +90,7 @@ def _gather_digests(column: Array, runs: Array, values: Array) -> None:
 def _scatter_digests(column: Array, runs: Array, values: Array) -> None:
     done = _START
     for index in range(len(runs)):
+        prefetch_run(column, runs, index)
         for slot in span(runs[index, 0], runs[index, 1]):
             column[slot] = values[done]
             done += _NEXT
@@ -82,6 +99,7 @@ def _scatter_digests(column: Array, runs: Array, values: Array) -> None:
 @compiled()
 def _clear(column: Array, runs: Array) -> None:
     for index in range(len(runs)):
+        prefetch_run(column, runs, index)
         for slot in span(runs[index, 0], runs[index, 1]):
             column[slot] = 0
 
@@ -89,13 +107,16 @@ def _clear(column: Array, runs: Array) -> None:
 @compiled()
 def _has_contexts(pool: SlotColumns, runs: Array, expected: Array) -> bool:
     """Whether the slots hold just these contexts, and all are known."""
-    wrong = False
+    differences = _NO_BITS
+    unknown = 0
     done = _START
     for index in range(len(runs)):
+        prefetch_run(pool.context, runs, index)
         for slot in span(runs[index, 0], runs[index, 1]):
-            wrong |= (pool.context[slot] != expected[done]) | (pool.context[slot] < _FIRST_DIGEST)
+            differences |= pool.context[slot] ^ expected[done]
+            unknown += pool.context[slot] < _FIRST_DIGEST
             done += _NEXT
-    return not wrong
+    return not differences and not unknown
 
 
 @compiled()
@@ -121,18 +142,16 @@ def expand(runs: Array, values: Array) -> None:
 
 
 @compiled()
-def _claim(pool: SlotColumns, runs: Array, request: int, requests: Array, seq: int) -> int:
-    """The owner is `request`, unless `requests` has one for each run."""
+def alloc(runs: Array, request: int, seq: int, pool: SlotColumns) -> int:
+    """Allocate slots that nobody holds, and return how many they are; or 0 if any is held or listed twice."""
+    prefetch_summaries(pool, runs)
     size = _size(runs)
-    if count_equal(pool, OTHER_CLAIMS, runs, _ZERO) != size:
+    if not request or count_equal(pool, OTHER_CLAIMS, runs, _ZERO) != size:
         return 0
-    for index in range(len(runs)):
-        run = runs[index : index + 1]
-        owner = requests[index] if len(requests) else request
-        if not owner or count_equal(pool, OWNER, run, _ZERO) != runs[index, 1] - runs[index, 0]:
-            put(pool, OWNER, runs[:index], _ZERO)
-            return 0
-        put(pool, OWNER, run, owner)
+    claimed = replace(pool, OWNER, runs, _ZERO, request)
+    if claimed < len(runs):
+        put(pool, OWNER, runs[:claimed], _ZERO)
+        return 0
     put(pool, OTHER_CLAIMS, runs, _ZERO)  # so that it has summaries
     put(pool, ALLOCATED, runs, seq)
     put(pool, MARKS, runs, _ZERO)
@@ -141,21 +160,20 @@ def _claim(pool: SlotColumns, runs: Array, request: int, requests: Array, seq: i
 
 
 @compiled()
-def alloc(runs: Array, request: int, seq: int, pool: SlotColumns) -> int:
-    """Allocate slots that nobody holds, and return how many they are; or 0 if any is held or listed twice."""
-    return _claim(pool, runs, request, pool.listed_counts[:0], seq)
-
-
-@compiled()
 def grow(runs: Array, requests: Array, seq: int, claim_counts: Array, pool: SlotColumns) -> bool:
     """As `alloc`, with a request for each run."""
     for request in requests:
         if not 0 < request < len(claim_counts):
             return False
-    if len(requests) != len(runs) or not _claim(pool, runs, _ZERO, requests, seq):
+    if not 0 < len(requests) == len(runs) or not alloc(runs, requests[0], seq, pool):
         return False
     for index in range(len(runs)):
-        claim_counts[requests[index]] += runs[index, 1] - runs[index, 0]
+        size = runs[index, 1] - runs[index, 0]
+        if size == 1:
+            put_one(pool, OWNER, runs[index, 0], requests[index])
+        else:
+            put(pool, OWNER, runs[index : index + 1], requests[index])
+        claim_counts[requests[index]] += size
     return True
 
 
@@ -165,20 +183,22 @@ def release(runs: Array, request: int, seq: int, other_runs: Array, pool: SlotCo
 
     Returns how many slots it released, and how many runs it left.
     """
+    prefetch_summaries(pool, runs)
     released = 0
     left = 0
-    for index in range(len(runs)):
-        run = runs[index : index + 1]
-        size = runs[index, 1] - runs[index, 0]
-        if count_equal(pool, OWNER, run, request) == size:
-            put(pool, OWNER, run, _ZERO)
-            put(pool, RELEASED, run, seq)
-            put(pool, RELEASED_BY, run, request)
-            released += size
-        else:
+    index = 0
+    while index < len(runs):
+        own = runs[index : index + replace(pool, OWNER, runs[index:], request, _ZERO)]
+        if len(own):
+            put(pool, RELEASED, own, seq)
+            put(pool, RELEASED_BY, own, request)
+            released += _size(own)
+            index += len(own)
+        if index < len(runs):
             other_runs[left, 0] = runs[index, 0]
             other_runs[left, 1] = runs[index, 1]
             left += 1
+            index += 1
     return released, left
 
 
@@ -290,10 +310,11 @@ def copy_in(
     if _size(runs) != size or first < 0 or first + size > len(contexts):
         return False
     expected = contexts[first : first + size]
-    wrong = False
+    wrong = 0
     for offset in range(size):
-        wrong |= (context[offset] != expected[offset]) | (context[offset] < _FIRST_DIGEST)
-        wrong |= (position[offset] != first + offset) | (taint[offset] != 0)
+        wrong += (context[offset] != expected[offset]) | (context[offset] < _FIRST_DIGEST)
+    for offset in range(size):
+        wrong += (position[offset] != first + offset) | (taint[offset] != 0)
     if wrong or not _is_unfilled_own(pool, runs, request):
         return False
     _scatter_digests(pool.context, runs, context)
@@ -332,18 +353,21 @@ def fingerprint(
             return 0
     if _size(runs) != len(seen) or recent_at + len(seen) > len(recent[0]):
         return 0
-    any_unknown = False
-    any_differ = False
-    any_known = False
+    unknown = 0
+    any_differ = _NO_BITS
+    any_known = _NO_BITS
     done = _START
     for index in range(len(runs)):
+        prefetch_run(pool.context, runs, index)
+        prefetch_run(pool.fingerprint, runs, index)
         for slot in span(runs[index, 0], runs[index, 1]):
-            any_unknown |= pool.context[slot] < _FIRST_DIGEST
-            any_differ |= pool.fingerprint[slot] != seen[done]
-            any_known |= pool.fingerprint[slot] != 0
+            unknown += pool.context[slot] < _FIRST_DIGEST
+            any_differ |= pool.fingerprint[slot] ^ seen[done]
+            any_known |= pool.fingerprint[slot]
             done += _NEXT
-    if any_unknown or (any_differ and any_known):
+    if unknown or (any_differ and any_known):
         return 0
+    prefetch_summaries(pool, runs)
     put(pool, FINGERPRINTED, runs, seq)
     if not any_differ:
         return UNCHANGED
@@ -355,6 +379,17 @@ def fingerprint(
 # Reads
 
 
+@compiled(forceinline=True)
+def _continues(slots: Array, start: Any) -> bool:
+    """Whether the next _STRIDE slots all continue a run. Tested together, they take a few vector instructions."""
+    if start + _STRIDE > np.uint64(len(slots)):
+        return False
+    differences = 0
+    for offset in range(_STRIDE):
+        differences |= slots[start + offset] - slots[start + offset - _NEXT] - 1
+    return not differences
+
+
 @compiled(allocates=True)
 def _runs_in(slots: Array, size: int) -> Array:
     """Empty if a slot is outside the pool."""
@@ -363,6 +398,8 @@ def _runs_in(slots: Array, size: int) -> Array:
     start = _START
     while start < np.uint64(len(slots)):
         stop = start + _NEXT
+        while _continues(slots, stop):
+            stop += _STRIDE
         while stop < np.uint64(len(slots)) and slots[stop] == slots[stop - _NEXT] + 1:
             stop += _NEXT
         if slots[start] < 0 or slots[stop - _NEXT] >= size:
@@ -398,19 +435,18 @@ def check_read(
         return False, writers
     if count_equal(pool, WRITE_KIND, runs, _UNFILLED) or count_equal(pool, WRITE_KIND, runs, _PRESUMED):
         return False, writers
-    wrong = False
+    wrong = 0
     for offset in range(hit):
-        wrong |= shared[offset] != slots[offset]
+        wrong += shared[offset] != slots[offset]
     own_runs = _runs_in(slots[hit:], len(pool.context)) if hit else runs
     if wrong or count_equal(pool, OWNER, own_runs, request) != size - hit:
         return False, writers
-    for index in range(len(runs)):
-        start = runs[index, 0]
-        stop = runs[index, 1]
-        if count_equal(pool, WRITER, runs[index : index + 1], writers[-1]) != stop - start:
-            for slot in range(start, stop):
-                if get(pool, WRITER, slot) != writers[-1]:
-                    writers.append(get(pool, WRITER, slot))
+    index = next_other(pool, WRITER, runs, _ZERO, request)
+    while index < len(runs):
+        for slot in range(runs[index, 0], runs[index, 1]):
+            if get(pool, WRITER, slot) != writers[-1]:
+                writers.append(get(pool, WRITER, slot))
+        index = next_other(pool, WRITER, runs, index + 1, writers[-1])
     return True, writers
 
 

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from kvforensics.check.slot_columns import FIRST_INT32, FIRST_UINT8, POSITION, SlotColumns
-from kvforensics.compiling import compiled
+from kvforensics.compiling import compiled, prefetch
 from kvforensics.events.runs import Array
 
 Column = np.int64
 _LISTED = 1 << 16
+_RUNS_AHEAD = 4
+_DIGESTS_A_LINE = 8
+_MAX_PREFETCHED_SLOTS = 64  # the processor itself follows a longer run
 
 _helper = compiled(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
@@ -21,6 +24,24 @@ _helper = compiled(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=T
 def span(start: int, stop: int) -> Any:
     """Unsigned indices: the compiler need not allow for negative ones, and can vectorise."""
     return range(np.uint64(start), np.uint64(stop))
+
+
+@_helper
+def prefetch_run(digests: Array, runs: Array, index: int) -> None:
+    """Call it for each run in turn. Runs lie far apart, so each would else begin with a wait for memory."""
+    if index + _RUNS_AHEAD < len(runs):
+        start = runs[index + _RUNS_AHEAD, 0]
+        for slot in range(start, min(runs[index + _RUNS_AHEAD, 1], start + _MAX_PREFETCHED_SLOTS), _DIGESTS_A_LINE):
+            prefetch(digests, slot)
+
+
+@compiled()
+def prefetch_summaries(pool: SlotColumns, runs: Array) -> None:
+    width = pool.summaries.shape[1]
+    for index in range(len(runs)):
+        first = (runs[index, 0] >> pool.page_bits) * width
+        prefetch(pool.summaries, first)
+        prefetch(pool.summaries, first + width - 1)
 
 
 @_helper
@@ -108,6 +129,28 @@ def put_one(pool: SlotColumns, column: Column, slot: int, value: Any) -> None:
 
 
 @compiled()
+def replace(pool: SlotColumns, column: Column, runs: Array, old: Any, new: Any) -> int:
+    """Set the leading runs in which every slot has the old value, and return how many they are. Not for POSITION."""
+    page_size = 1 << pool.page_bits
+    for index in range(len(runs)):
+        start = runs[index, 0]
+        size = runs[index, 1] - start
+        if size == page_size and not start & (page_size - 1) and _has_summary(pool, column, start):
+            if _from_summary(pool, column, start) != old:
+                return index
+            pool.summaries[start >> pool.page_bits, column] = new
+        elif size == 1:
+            if get(pool, column, start) != old:
+                return index
+            put_one(pool, column, start, new)
+        elif count_equal(pool, column, runs[index : index + 1], old) == size:
+            put(pool, column, runs[index : index + 1], new)
+        else:
+            return index
+    return len(runs)
+
+
+@compiled()
 def put(pool: SlotColumns, column: Column, runs: Array, value: Any) -> None:
     """Positions count up from `value`."""
     for index in range(len(runs)):
@@ -155,6 +198,19 @@ def count_equal(pool: SlotColumns, column: Column, runs: Array, value: Any) -> i
                 equal += stop - start
             start = stop
     return equal
+
+
+@compiled()
+def next_other(pool: SlotColumns, column: Column, runs: Array, index: int, value: Any) -> int:
+    """The first run from `index` on in which a slot has another value, or the number of runs. Not for POSITION."""
+    while index < len(runs):
+        start = runs[index, 0]
+        while start < runs[index, 1]:
+            if get(pool, column, start) != value:
+                return index
+            start = _piece_stop(pool, start, runs[index, 1]) if _has_summary(pool, column, start) else start + 1
+        index += 1
+    return index
 
 
 @compiled()

@@ -7,7 +7,7 @@ import numpy as np
 from kvforensics.check.pool import BlockTableRow, ShadowPool
 from kvforensics.check.results import RequestResult
 from kvforensics.check.slots import Slots
-from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, UNKNOWN
+from kvforensics.events.model import BLANK, NO_DIGESTS, NO_NUMBERS, UNKNOWN
 from kvforensics.events.runs import Array, covers, grown, single, union
 
 # A request's claim on a slot.
@@ -86,8 +86,9 @@ class Holding:
         return covers(union(*(runs for role, _, runs in self.history if role == "released")), indices)
 
     def forget_claims(self) -> None:
-        self.pool.other_claims[self.shared] -= 1
-        self.pool.other_claims[self.displaced] -= 1
+        if len(self.shared) or len(self.displaced):  # getting the column has a cost
+            self.pool.other_claims[self.shared] -= 1
+            self.pool.other_claims[self.displaced] -= 1
         self.shared = NO_NUMBERS
         self.displaced = NO_NUMBERS
         self.pool.invalidate(self.request)
@@ -125,7 +126,10 @@ class Sequence:
         return pool.result.has_claims and self.known_since > pool.last_gap
 
     def set_contexts(self, at: int, contexts: Array) -> None:
-        self._contexts = grown(self._contexts, max(at + len(contexts), self.likely_length))
+        if not len(self._contexts):  # what lies past its length is never read, so it need not be filled
+            self._contexts = np.empty(max(at + len(contexts), self.likely_length), np.uint64)
+            self._contexts[: min(at, self.result.length)] = BLANK
+        self._contexts = grown(self._contexts, at + len(contexts))
         self._contexts[self.result.length : at] = UNKNOWN
         self._contexts[at : at + len(contexts)] = contexts
         self.result.length = at + len(contexts)

@@ -11,7 +11,7 @@ from kvforensics.store import validation
 from kvforensics.store.layout import HEAPS, SCALARS
 
 RUNS, NUMBERS, DIGESTS, BLOB, INFO = range(len(HEAPS))
-MAX_ITEMS = 1 << 21  # in the heaps of a block, unless one event has more
+MAX_ITEMS = 1 << 20  # in the heaps of a block, unless one event has more
 
 
 class EventBlock(NamedTuple):

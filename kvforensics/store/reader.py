@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from collections import deque
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -28,8 +28,10 @@ _BLOCK_ROWS = 1 << 14
 _BLOCKS_AHEAD = 3
 _COMPILED_FROM_BYTES = 32 << 20
 _COMPILED_FROM_EVENTS = 20_000
+_RAW_CHUNKS_FROM_BYTES = 1 << 29  # of a segment. Below that, loading Numba costs more than it saves
 _WITHOUT_BLOBS = [heap for heap in HEAPS if heap != "blob"]
 WITHOUT_DIGESTS = [heap for heap in _WITHOUT_BLOBS if heap != "digests"]
+_Datasets = Mapping[str, h5py.Dataset]
 
 
 def _has_numba() -> bool:
@@ -148,8 +150,10 @@ class Segment:
         return valid
 
     def _blocks(self, file: h5py.File, skipped: int, last: int, heaps: Collection[str]) -> Iterator[EventBlock]:
+        # While a dataset is open, HDF5 keeps the chunk that two blocks share.
+        datasets = {name: file[name] for name in DATASETS}
         for start in range(skipped, last, _BLOCK_ROWS):
-            yield from self._read(file, start, min(start + _BLOCK_ROWS, last), heaps)
+            yield from self._read(datasets, start, min(start + _BLOCK_ROWS, last), heaps)
 
     def events(self, skipped: int = 0, last: int | None = None) -> Generator[Event, None, None]:
         """Only a checkpoint may be skipped, as later events can refer to any other."""
@@ -238,17 +242,22 @@ class Segment:
                 rows[in_block] = self._slice(file, "events", indices.min(), indices.max() + 1)[indices - indices.min()]
         return rows
 
-    def _slice(self, file: h5py.File, name: str, start: int, stop: int) -> Array:
+    def _slice(self, file: _Datasets, name: str, start: int, stop: int) -> Array:
         if start == stop:
             return np.empty(0, DATASETS[name])
         dataset = file[name]
         if stop > len(dataset):
             raise ValueError("an event points outside its data")
         check_chunks(dataset, start, stop, self.file.size(), self._checked_chunks)
+        has_only_checksums = dataset.fletcher32 and not (dataset.compression or dataset.shuffle)
+        if name == "digests" and self.size >= _RAW_CHUNKS_FROM_BYTES and has_only_checksums and _has_numba():
+            from kvforensics.store import raw_chunks
+
+            return raw_chunks.read(dataset, start, stop)
         values: Array = dataset[start:stop]
         return values
 
-    def _read(self, file: h5py.File, start: int, stop: int, wanted: Collection[str]) -> Iterator[EventBlock]:
+    def _read(self, file: _Datasets, start: int, stop: int, wanted: Collection[str]) -> Iterator[EventBlock]:
         """Validated rows from `start` to `stop`, in blocks of at most about MAX_ITEMS heap items."""
         rows = self._slice(file, "events", max(start - 1, 0), stop)
         bounds = np.column_stack([rows[f"{heap}_end"] for heap in HEAPS])
