@@ -2,7 +2,17 @@
 
 from dataclasses import dataclass
 
-from kvforensics.check.described import EccError, Finding, Hazard, JsonFields, Moment, Party, Runs, WitnessEvent
+from kvforensics.check.described import (
+    EccError,
+    Finding,
+    Hazard,
+    JsonFields,
+    Moment,
+    Party,
+    Runs,
+    SharedPrefix,
+    WitnessEvent,
+)
 
 __all__ = [
     "CoverageSummary",
@@ -19,6 +29,7 @@ __all__ = [
     "PoolCoverage",
     "Request",
     "Runs",
+    "SharedPrefix",
     "Summary",
     "Unsampled",
     "UnverifiedRequest",

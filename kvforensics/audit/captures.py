@@ -11,7 +11,7 @@ from kvforensics.analysis.core import Analysis, analyze
 from kvforensics.analysis.findings.summary import restrict
 from kvforensics.analysis.loading.options import LoadOptions
 from kvforensics.analysis.redaction import destination
-from kvforensics.analysis.results import Finding, Gap, Hazard, Request
+from kvforensics.analysis.results import Finding, Gap, Hazard, Request, SharedPrefix
 from kvforensics.audit.requests import audit_id_in
 from kvforensics.errors import BadInput
 from kvforensics.store import exporting, folder
@@ -48,7 +48,8 @@ class AuditCaptures:
             span = span_of(Segment(files[-1]))
             self._since[path] = span.start if span else -math.inf
         before = self.snapshot()
-        for items in (before.summary.findings, before.summary.hazards, before.summary.coverage.gaps, before.requests):
+        hazards = [each for hazard in before.summary.hazards for each in hazard.occurrences()]
+        for items in (before.summary.findings, hazards, before.summary.coverage.gaps, before.requests):
             self._old_items.update(map(_identity, items))
 
     def snapshot(self) -> Analysis:
@@ -99,5 +100,10 @@ class AuditCaptures:
         # An old gap still counts if it affects a new request.
         if all(request.verdict != "inconclusive" for request in requests):
             gaps = new(gaps)
-        summary = restrict(summary, requests, new(summary.findings), new(summary.hazards), gaps)
+        hazards = [
+            SharedPrefix.of(occurrences) if isinstance(hazard, SharedPrefix) else hazard
+            for hazard in summary.hazards
+            if (occurrences := new(hazard.occurrences()))
+        ]
+        summary = restrict(summary, requests, new(summary.findings), hazards, gaps)
         return replace(analysis, requests=requests, summary=summary)

@@ -126,6 +126,31 @@ class Hazard(JsonFields):
     slots: Runs
     when: Moment
 
+    def occurrences(self) -> list["Hazard"]:
+        return [self]
+
+    def parties(self) -> list[Party]:
+        """The distinct requests that it occurred to."""
+        return list(dict.fromkeys(each.request for each in self.occurrences() if each.request))
+
+
+@dataclass(frozen=True)
+class SharedPrefix(Hazard):
+    """All hits of one kind on one prefix. The fields of a `Hazard` are those of the first."""
+
+    request_count: int
+    tenant_count: int  # of those requests
+    hits: list[Hazard]
+
+    @classmethod
+    def of(cls, hits: list[Hazard]) -> "SharedPrefix":
+        readers = {hit.request for hit in hits if hit.request}
+        tenants = {reader.tenant for reader in readers} - {None}
+        return cls(**vars(hits[0]), request_count=len(readers), tenant_count=len(tenants), hits=hits)
+
+    def occurrences(self) -> list[Hazard]:
+        return self.hits
+
 
 def party(results: CheckResults, request: int) -> Party:
     info = results.requests[request].info

@@ -89,7 +89,24 @@ def _check_last_read(state: CheckerState, sequence: Sequence, holding: Holding, 
         known.checked_from = read.first
         known.last_read = read.seq
         pool.checked_from[request] = HAS_BAD_RANGES
+        was_checked = pool.checked_to[request] == read.stop
         taint.on_bad_read(state, sequence, holding, bad_read, previous_read)
+        if was_checked:
+            _add_own_taint(known, sequence, holding, bad_read.origin)
+
+
+def _add_own_taint(known: BadRanges, sequence: Sequence, holding: Holding, origin: int) -> None:
+    """The read has tainted what its step wrote. If that is just the end of the table, it needs no second look."""
+    pool = holding.pool
+    start = int(pool.checked_to[holding.request])
+    stop = holding.last_read.stop
+    if known.ranges[-1].stop <= start < stop:
+        slots = holding.table[start:stop]
+        expected = sequence.contexts(start, stop)
+        right = (pool.context[slots] == expected) & (expected >= FIRST_DIGEST) & (slots != NO_SLOT)
+        if (right & (pool.taint[slots] == origin)).all():
+            known.add(BadRange(start, stop, None, origin))
+            pool.checked_to[holding.request] = stop
 
 
 def _keep_unchanged(known: BadRanges, sequence: Sequence, holding: Holding, start: int) -> int:
@@ -233,7 +250,8 @@ def _check_prefix_hits(state: CheckerState, holding: Holding, slots: Array, righ
     writers = writers[hits]
     for writer in {writers.item(0), *writers[1:][writers[1:] != writers[:-1]].tolist()}:
         for kind in _hit_hazards(state, reader, writer):
-            state.hazard(kind, holding.last_read.seq, pool.number, reader, writer, slots[hits[writers == writer]])
+            hit = slots[hits[writers == writer]]
+            state.hazard(kind, holding.last_read.seq, pool.number, reader, writer, hit, pool.context.item(hit[0]))
 
 
 def _hit_hazards(state: CheckerState, reader: int, writer: int) -> list[str]:

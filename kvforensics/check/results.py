@@ -69,6 +69,7 @@ class RawHazard:
     other: int
     first_seq: int
     slots: Array = field(default_factory=_no_runs)
+    prefix: int = 0  # of a prefix hit: the context id at which it starts, which is the same for all hits on that text
 
 
 class RawGap(NamedTuple):

@@ -174,9 +174,11 @@ class CheckerState:
             self._origin_numbers[origin] = len(self.origins)
         return self._origin_numbers[origin]
 
-    def hazard(self, kind: str, seq: int, pool: int, request: int, other: int = 0, slots: Array | None = None) -> None:
+    def hazard(
+        self, kind: str, seq: int, pool: int, request: int, other: int = 0, slots: Array | None = None, prefix: int = 0
+    ) -> None:
         key = kind, pool, request, other
-        hazard = self.results.hazards.setdefault(key, RawHazard(*key, first_seq=seq))
+        hazard = self.results.hazards.setdefault(key, RawHazard(*key, first_seq=seq, prefix=prefix))
         hazard.slots = union(hazard.slots, NO_RUNS if slots is None else to_runs(slots))
 
     def hazards_by(self, kind: str, seq: int, pool: int, request: int, others: Array, slots: Array) -> None:

@@ -64,7 +64,7 @@ def _read_by_others(analysis: Analysis, tenant: str) -> Iterator[_Fact]:
         if exposure.tenant == tenant:
             party = _other_party(exposure.reader_tenant, tenant)
             times = _utc(exposure.first_read), _utc(exposure.last_read)
-            for request, tokens in exposure.tokens_by_request.items():
+            for request, tokens in exposure.tokens_by_request().items():
                 yield _Fact("some of its prompt or answer was read", request, party, str(tokens), *times)
 
 

@@ -25,7 +25,7 @@ from kvforensics.check.pool import ShadowPool
 from kvforensics.check.results import KINDS
 from kvforensics.check.state import CheckerState
 from kvforensics.collector.sources.ingest import Ingest, SourceIngest
-from kvforensics.events.model import ABANDONED, LAST_PIECE, Event, Kind
+from kvforensics.events.model import ABANDONED, LAST_PIECE, TOKENS_REPEATED, Event, Kind
 from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.settings import Settings
 from tests.check.histories import POOLS, History, HistoryWithBytes, scramble, spelled_out
@@ -42,7 +42,9 @@ TRANSFER_KINDS = {"reserve": Kind.TRANSFER_START, "send": Kind.SEND, "receive": 
 def batched(event):
     rows = [(int(name[1:]) + 1, len(table) - 1, first, table[-1], token) for name, token, first, table in event["rows"]]
     pool = POOLS.index(event["pool"]) + 1
-    return [Event(Kind.DECODE, pool=pool, stop=len(rows), step=event["step"], numbers=np.array(rows).T.ravel())]
+    built = Event(Kind.DECODE, pool=pool, stop=len(rows), step=event["step"], numbers=np.array(rows).T.ravel())
+    built.ref = TOKENS_REPEATED if event.get("repeated") else 0
+    return [built]
 
 
 def translated(event, parser):
@@ -63,7 +65,7 @@ def translated(event, parser):
     return [built]
 
 
-def checked(events):
+def check(events):
     checker = Checker()
     parser = PublicEventParser()
     numbers = itertools.count(1)
@@ -76,7 +78,11 @@ def checked(events):
     for event in events:
         for each in translated(event, parser):
             source.feed(each)
-    results = checker.results()
+    return checker
+
+
+def checked(events):
+    results = check(events).results()
     names = {0: None} | {number: request.info["name"] for number, request in results.requests.items()}
     return (
         {

@@ -100,6 +100,17 @@ def test_counts_are_right_and_go_on_through_rotations(cluster):
     assert len(node.findings()) == 1
 
 
+def test_a_shared_prefix_is_one_hazard_through_rotations(cluster):
+    node = cluster.node()
+    engine = node.engine()
+    engine.run(scenes.A_HAS_LEFT)
+    for name in ("b", "c", "d"):
+        engine.run([arrive(name, A, name), on("share", name, 0, 4), read(name, 0, 4), on("release", name, 0, 4)])
+        node.pipeline.rotate()
+    live = node.scrape()
+    assert (live("hazards_total"), live("shared_prefix_hits_total", kind="cross-tenant-hit")) == (1, 3)
+
+
 def test_counters_start_at_zero_and_no_label_is_a_users(cluster):
     node = cluster.node()
     before = node.scrape()

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kvforensics.analysis.findings.shared_prefixes import Occurrence
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.request_index.index import RequestIndex
 from kvforensics.analysis.request_index.records import union_of
@@ -39,7 +40,7 @@ class Describer:
         )
         return [self._finding(raw) for raw in ordered]
 
-    def hazards(self) -> Iterator[tuple[Hashable, Hazard]]:
+    def hazards(self) -> Iterator[tuple[Hashable, Occurrence]]:
         """Each with a key that is the same on all ranks."""
         for raw in self._results.hazards.values():
             hazard = Hazard(
@@ -50,7 +51,7 @@ class Describer:
                 slots=raw.slots.tolist(),
                 when=self._moment(raw.first_seq),
             )
-            yield self._hazard_key(raw), hazard
+            yield self._hazard_key(raw), Occurrence(hazard, raw.prefix)
 
     def _hazard_key(self, raw: RawHazard) -> Hashable:
         pool_name = self._stream.pool_names.get(raw.pool)

@@ -10,6 +10,7 @@ from kvforensics.analysis.coverage.observation import Coverage
 from kvforensics.analysis.findings import devices
 from kvforensics.analysis.findings.describing import Describer
 from kvforensics.analysis.findings.merging import merge_findings
+from kvforensics.analysis.findings.shared_prefixes import Occurrence, group_hits
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.results import (
     CoverageSummary,
@@ -33,11 +34,12 @@ def summarize(coverage: Coverage, gpus: list[devices.GpuHistory]) -> Summary:
     describers = [Describer(stream, index) for stream in streams]
     nodes = _node_names(streams)
 
-    hazards: dict[Hashable, Hazard] = {}
+    occurrences: dict[Hashable, Occurrence] = {}
     for describer in describers:
-        for key, hazard in describer.hazards():
-            hazards.setdefault(key, hazard)
-    ecc_errors = [hazard for hazard in hazards.values() if hazard.kind == UNCORRECTED_ECC]
+        for key, occurrence in describer.hazards():
+            occurrences.setdefault(key, occurrence)
+    hazards = group_hits(occurrences.values())
+    ecc_errors = [hazard for hazard in hazards if hazard.kind == UNCORRECTED_ECC]
 
     findings = [finding for describer in describers for finding in describer.findings()]
     # Within a stream the order is causal. Between streams there are only clocks.
@@ -61,7 +63,7 @@ def summarize(coverage: Coverage, gpus: list[devices.GpuHistory]) -> Summary:
     return Summary(
         verdict=_verdict(findings, observed),
         findings=findings,
-        hazards=list(hazards.values()),
+        hazards=hazards,
         coverage=observed,
         devices=devices.summarize(gpus),
     )

@@ -50,10 +50,15 @@ class CopyVerifier:
         return _extent(old) == _extent(new) and roles == _roles(old)
 
     def _has_new_hazard(self) -> bool:
-        known = {(hazard.kind, _name(hazard.request)) for hazard in self._original.summary.hazards}
+        known = {
+            (each.kind, _name(each.request))
+            for hazard in self._original.summary.hazards
+            for each in hazard.occurrences()
+        }
         return any(
-            (hazard.kind, self._names[_name(hazard.request)]) not in known
+            (each.kind, self._names[_name(each.request)]) not in known
             for hazard in self._copy.summary.hazards
+            for each in hazard.occurrences()
             # Hits across tenants may show only in the copy, which stores the tenants of a gateway's log.
             # Hazards of a runtime's own kinds get pseudonyms, so they cannot be compared.
             if hazard.kind != "cross-tenant-hit" and hazard.kind in HAZARDS

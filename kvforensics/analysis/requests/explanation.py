@@ -40,9 +40,7 @@ def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
 
     findings = analysis.summary.findings
     kinds_read = {finding.kind for finding in findings if finding.reader_number in own}
-    exposing_ids = {
-        exposure.finding for exposure in exposures_of(analysis, own) if own.keys() & exposure.request_numbers
-    }
+    exposing_ids = {exposure.finding for exposure in exposures_of(analysis, own) if exposure.discloses(own)}
     clearance = analysis.clearing.of_requests(list(own.values()))
     doubts = clearance.doubts if own and not exposing_ids else []
     has_unverified_reads = any(member.unverified or member.verdict == "inconclusive" for member in own.values())

@@ -23,7 +23,8 @@ def crossings(summary: Summary, by: str = "tenant") -> pd.DataFrame:
             finding_ids[pair].append(finding.id)
     for hazard in summary.hazards:
         if hazard.kind == "cross-tenant-hit":
-            counts[getattr(hazard.request, by), getattr(hazard.other, by)]["hit_slots"] += run_total(hazard.slots)
+            for hit in hazard.occurrences():
+                counts[getattr(hit.request, by), getattr(hit.other, by)]["hit_slots"] += run_total(hit.slots)
     largest_first = sorted(counts, key=lambda pair: [-counts[pair][column] for column in COUNTS])
     rows = [(*pair, *(counts[pair][column] for column in COUNTS), finding_ids[pair]) for pair in largest_first]
     return pd.DataFrame(rows, columns=[f"reader_{by}", f"writer_{by}", *COUNTS, "findings"])

@@ -1,6 +1,6 @@
 """Whose text was read, and by whom."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -10,20 +10,23 @@ import numpy as np
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.results import Finding, Request
 from kvforensics.analysis.tenants.prefixes import SharedPrefixes
+from kvforensics.analysis.tenants.senders import Senders, SentText, all_senders
 from kvforensics.check.results import FOREIGN
 from kvforensics.events.runs import Array, expand
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Exposure:
-    """One foreign read, and one tenant that had sent some of the text that was read."""
+    """One foreign read, and one tenant that had sent some of the text that was read.
+
+    Its requests are listed only on demand, since all findings may have read a prefix that all requests sent.
+    """
 
     finding: str
     tenant: str | None
-    requests: list[str]
-    request_numbers: list[int]  # those with text disclosed; empty if the reader's tenant had sent it all too
-    tokens_by_request: dict[str, int]
-    wrote: bool  # one of its requests computed the KV
+    writer: Request | None  # if one of its requests computed the KV
+    writer_tokens: int  # those disclosed
+    texts: list[SentText]  # those disclosed, or else the common ones
     private_tokens: int  # no other tenant had sent them
     shared_tokens: int  # other tenants had sent them too, but not the reader's
     common_tokens: int  # the reader's tenant had sent them too
@@ -31,6 +34,52 @@ class Exposure:
     reader_tenant: str | None
     first_read: float | None
     last_read: float | None
+
+    @property
+    def wrote(self) -> bool:
+        return self.writer is not None
+
+    @property
+    def is_disclosure(self) -> bool:
+        """False if the reader's tenant had sent it all too."""
+        return bool(self.private_tokens or self.shared_tokens)
+
+    def discloses(self, numbers: Collection[int]) -> bool:
+        """Whether text of any of these requests was disclosed."""
+        if not self.is_disclosure:
+            return False
+        if self.writer and self.writer.number in numbers:
+            return True
+        return any(text.tokens_of(number) for text in self.texts for number in numbers)
+
+    def tokens_by_request(self) -> dict[str, int]:
+        """How many of each request's tokens were disclosed, the fewest first."""
+        return dict(sorted(self._tokens(), key=lambda entry: entry[1])) if self.is_disclosure else {}
+
+    def requests(self) -> list[str]:
+        """Those with text disclosed, or else those that had the common text."""
+        return list(dict.fromkeys(request for request, _ in self._tokens()))
+
+    def _tokens(self) -> list[tuple[str, int]]:
+        """The writer first, then by number."""
+        tokens: Counter[int] = Counter()
+        names = {}
+        for text in self.texts:
+            for number, count in dict(text.counts()).items():
+                tokens[number] += count
+                names[number] = text.senders.by_number[number].request
+        first = []
+        if self.writer:
+            del tokens[self.writer.number]
+            first = [(self.writer.request, self.writer_tokens)]
+        return [*first, *((names[number], tokens[number]) for number in sorted(tokens))]
+
+
+def disclosed_requests(exposed: Iterable[Exposure]) -> set[int]:
+    """The numbers of all requests whose text these disclosed."""
+    disclosures = [exposure for exposure in exposed if exposure.is_disclosure]
+    writers = {exposure.writer.number for exposure in disclosures if exposure.writer}
+    return writers | all_senders(text for exposure in disclosures for text in exposure.texts)
 
 
 _cache: WeakKeyDictionary[Analysis, list[Exposure]] = WeakKeyDictionary()
@@ -49,7 +98,7 @@ def exposures_of(analysis: Analysis, numbers: Collection[int]) -> list[Exposure]
         return _cache[analysis]
     own = analysis.index.records_of_all(numbers)
     # With fewer requests in view, less text is found to be common, so this first pass can only find too much.
-    found = [exposure for exposure in _find_exposures(analysis, own) if set(numbers) & set(exposure.request_numbers)]
+    found = [exposure for exposure in _find_exposures(analysis, own) if exposure.discloses(numbers)]
     reader_tenants = {exposure.reader_tenant for exposure in found} - {None}
     if not reader_tenants:
         return found
@@ -92,70 +141,51 @@ def _find_exposures(analysis: Analysis, among: Collection[int] | None) -> list[E
         lengths[writer] = max(lengths[writer], finding.writer_positions[-1][1])
     prefixes = SharedPrefixes(analysis, lengths, among)
     requests = analysis.index.requests
-    found: list[Exposure] = []
-    for finding, writer in reads:
-        sharers = prefixes.sharers(writer, positions_read(finding))
-        found += _by_tenant(finding, _known_before_read(finding, sharers, requests), requests)
-    return found
+    return [exposure for finding, writer in reads for exposure in _by_tenant(finding, requests[writer], prefixes)]
 
 
-def _arrived_after_read(request: Request, finding: Finding) -> bool:
-    """Where timestamps are missing or equal, the order of arrival decides."""
-    read_at = finding.first_read.time
-    if request.number == finding.reader_number:
-        return False
-    if read_at and request.arrived and request.arrived != read_at:
-        return request.arrived > read_at
-    return request.number > finding.reader_number
-
-
-def _known_before_read(finding: Finding, sharers: dict[int, Array], requests: dict[int, Request]) -> dict[int, Array]:
-    """Drop text that the reader's tenant sent or generated after the read: it may have learnt it from the read."""
-    reader = requests[finding.reader_number]
-    read_at = finding.first_read.time or 0
+def _by_tenant(finding: Finding, writer: Request, prefixes: SharedPrefixes) -> Iterator[Exposure]:
     positions = positions_read(finding)
-    kept = {}
-    for number, mask in sharers.items():
-        request = requests[number]
-        same_tenant = reader.tenant is not None and request.tenant == reader.tenant
-        if (number == reader.number or same_tenant) and number != finding.writer_number:
-            if _arrived_after_read(request, finding):
-                continue
-            if not request.ended or request.ended >= read_at:
-                mask = mask & (positions < request.prompt_length)
-        if mask.any():
-            kept[number] = mask
-    return kept
-
-
-def _by_tenant(finding: Finding, sharers: dict[int, Array], requests: dict[int, Request]) -> Iterator[Exposure]:
-    reader_tenant = finding.reader.tenant
-    numbers: dict[str | None, list[int]] = defaultdict(list)
-    for number in sorted(sharers, key=lambda number: (number != finding.writer_number, number)):
-        numbers[requests[number].tenant].append(number)
-    masks = {tenant: np.any([sharers[number] for number in own], axis=0) for tenant, own in numbers.items()}
-    tenant_counts = sum(mask.astype(np.int64) for tenant, mask in masks.items() if tenant is not None)
+    masks = {writer.tenant: np.ones(len(positions), np.bool_)}  # the positions that each tenant had before the read
+    parts: dict[str | None, list[tuple[slice, Senders]]] = defaultdict(list)
+    first_numbers = {writer.tenant: 0}
+    for part, by_tenant in prefixes.stretches(writer.number, positions):
+        for senders in by_tenant:
+            tenant = senders.tenant
+            parts[tenant].append((part, senders))
+            for number, tokens in SentText(finding, positions[part], senders).counts():
+                if tenant not in masks:
+                    masks[tenant] = np.zeros(len(positions), np.bool_)
+                masks[tenant][part][:tokens] = True
+                first_numbers[tenant] = min(number, first_numbers.get(tenant, number))
+                if tokens == part.stop - part.start:
+                    break
+    tenant_counts = np.zeros(len(positions), np.int64)
+    for tenant, mask in masks.items():
+        if tenant is not None:
+            tenant_counts += mask
+    private = tenant_counts <= 1
     # The reader's tenant learns nothing from text that it and others had sent. Text that only it sent still counts:
     # it may be from another of that tenant's users.
+    reader_tenant = finding.reader.tenant
+    disclosed = np.ones(len(positions), np.bool_)
     if reader_tenant is not None and reader_tenant in masks:
-        common = (tenant_counts > 1) & masks[reader_tenant]
-    else:
-        common = np.zeros_like(next(iter(masks.values())))
-    for tenant, mask in masks.items():
-        counts = {number: int(np.count_nonzero(sharers[number] & ~common)) for number in numbers[tenant]}
-        disclosed = [number for number, count in counts.items() if count]
+        disclosed = private | ~masks[reader_tenant]
+    for tenant in sorted(masks, key=first_numbers.__getitem__):
+        mask = masks[tenant]
+        private_tokens = int(np.count_nonzero(mask & private))
+        disclosed_tokens = int(np.count_nonzero(mask & disclosed))
+        listed = disclosed if disclosed_tokens else mask
+        texts = [SentText(finding, positions[part][listed[part]], senders) for part, senders in parts[tenant]]
         yield Exposure(
             finding=finding.id,
             tenant=tenant,
-            requests=list(dict.fromkeys(requests[number].request for number in disclosed or numbers[tenant])),
-            request_numbers=disclosed,
-            tokens_by_request={
-                requests[number].request: counts[number] for number in sorted(disclosed, key=counts.__getitem__)
-            },
-            wrote=finding.writer_number in numbers[tenant],
-            private_tokens=int(np.count_nonzero(mask & (tenant_counts <= 1))),
-            shared_tokens=int(np.count_nonzero(mask & (tenant_counts > 1) & ~common)),
-            common_tokens=int(np.count_nonzero(mask & common)),
+            writer=writer if tenant == writer.tenant else None,
+            writer_tokens=disclosed_tokens,
+            texts=[text for text in texts if len(text.positions)],
+            private_tokens=private_tokens,
+            shared_tokens=disclosed_tokens - private_tokens,
+            common_tokens=int(np.count_nonzero(mask)) - disclosed_tokens,
             reader=finding.reader.request,
             reader_tenant=reader_tenant,
             first_read=finding.first_read.time,

@@ -11,7 +11,7 @@ from kvforensics.analysis.coverage.clearing import UNCOMPARED, Clearance
 from kvforensics.analysis.loading.attribution import Attribution
 from kvforensics.analysis.results import JsonFields
 from kvforensics.analysis.tenants.earlier_senders import PossibleSenders, senders_of_exposed, senders_of_unobserved
-from kvforensics.analysis.tenants.exposure import Exposure, distinct_reads, exposures, foreign_reads
+from kvforensics.analysis.tenants.exposure import Exposure, disclosed_requests, distinct_reads, exposures, foreign_reads
 from kvforensics.check.results import CORRUPT_READ, FOREIGN, TAINTED
 from kvforensics.events.credentials import key_id_in
 from kvforensics.events.model import Record
@@ -78,10 +78,9 @@ def untraced_statuses(analysis: Analysis) -> list[TenantStatus]:
         exposure = Exposure(
             finding=finding.id,
             tenant=writer.tenant,
-            requests=[writer.request],
-            request_numbers=[number],
-            tokens_by_request={writer.request: finding.token_count},
-            wrote=True,
+            writer=writer,
+            writer_tokens=finding.token_count,
+            texts=[],
             private_tokens=finding.token_count,
             shared_tokens=0,
             common_tokens=0,
@@ -111,7 +110,7 @@ class _TenantEvidence:
 
     def __init__(self, analysis: Analysis, exposed: list[Exposure], earlier: PossibleSenders) -> None:
         findings = analysis.summary.findings
-        disclosures = [exposure for exposure in exposed if exposure.request_numbers]
+        disclosures = [exposure for exposure in exposed if exposure.is_disclosure]
         self._analysis = analysis
         self._earlier = earlier
         self._requests = _group(analysis.requests, lambda request: request.tenant)
@@ -120,7 +119,8 @@ class _TenantEvidence:
         self._findings = _group(findings, lambda finding: finding.reader.tenant)
         self._unknown_tokens = sum(finding.token_count for finding in findings if finding.kind == CORRUPT_READ)
         self._exposed_key_ids = {key_id_in(exposure.tenant) for exposure in disclosures if exposure.tenant}
-        self._read_without_tenant = {name for exposure in self._disclosures[None] for name in exposure.requests}
+        unnamed = disclosed_requests(self._disclosures[None])
+        self._read_without_tenant = {analysis.index.requests[number].request for number in unnamed}
 
     def tenants(self) -> set[str | None]:
         tenants = {*self._requests, *self._exposures, *self._earlier.tenants}
@@ -135,7 +135,7 @@ class _TenantEvidence:
         disclosures = self._disclosures[tenant]
         reads = self._exposures[tenant]
         requests = self._analysis.index.requests
-        exposed = {requests[number].response for exposure in disclosures for number in exposure.request_numbers}
+        exposed = {requests[number].response for number in disclosed_requests(disclosures)}
         return TenantStatus(
             tenant=tenant,
             status=status,

@@ -1,5 +1,6 @@
 """Which requests share a prefix with a request whose KV was read."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.loading.context_ids import context_ids, indices_in
+from kvforensics.analysis.results import Request
+from kvforensics.analysis.tenants.senders import Senders
 from kvforensics.check.results import FOREIGN
 from kvforensics.events.model import FIRST_DIGEST, UNKNOWN
-from kvforensics.events.runs import Array, covers, grown, stretch_starts, to_runs, union
+from kvforensics.events.runs import NO_RUNS, Array, expand, grown, stretch_starts, to_runs, union
 
 
 def _rows_by_request(requests: Array, mask: Array) -> Iterator[tuple[int, Array]]:
@@ -62,34 +65,29 @@ class SharedPrefixes:
             labels = self._labels_of(ids)
             for request, rows in _rows_by_request(requests, labels >= 0):
                 matches[analysis.index.canonical(request)].append(to_runs(labels[rows]))
-        requests_by_runs: dict[bytes, list[int]] = defaultdict(list)
-        for request, runs in matches.items():
-            requests_by_runs[union(*runs).tobytes()].append(request)
-        self._groups = [(np.frombuffer(runs, np.int64).reshape(-1, 2), own) for runs, own in requests_by_runs.items()]
-        # Each writer's ids take one stretch of labels. A finding need only look at the groups in its stretches.
-        self._stretch_stops = np.cumsum([len(ids) for ids in self._ids.values()])
-        self._groups_by_stretch: dict[int, set[int]] = defaultdict(set)
-        for group, (label_runs, _) in enumerate(self._groups):
-            for first, last in self._stretches_of(label_runs - [0, 1]).tolist():
-                for stretch in range(first, last + 1):
-                    self._groups_by_stretch[stretch].add(group)
-
-    def _stretches_of(self, labels: Array) -> Array:
-        return self._stretch_stops.searchsorted(labels, side="right")
+        # The ends of those runs cut the labels into stretches, each of which a request has whole or not at all.
+        runs_of = {request: union(*runs) for request, runs in matches.items()}
+        self._bounds = np.unique(np.concatenate([NO_RUNS, *runs_of.values()]))
+        self._requests_of: dict[int, list[Request]] = defaultdict(list)  # by stretch
+        for request, runs in runs_of.items():
+            for stretch in expand(self._bounds.searchsorted(runs, "right")).tolist():
+                self._requests_of[stretch].append(analysis.index.requests[request])
+        self._senders: dict[int, list[Senders]] = {}
 
     def _labels_of(self, ids: Array) -> Array:
         indices = indices_in(self._sorted_ids, ids)
         return np.where((indices >= 0) & (ids >= FIRST_DIGEST), self._labels[indices], -1)
 
-    def sharers(self, writer: int, positions: Array) -> dict[int, Array]:
-        """For each request that had the writer's text at any of these positions, a mask over them."""
-        labels = self._labels_of(self._ids[writer][positions])
-        masks: dict[int, Array] = {}
-        stretches = np.unique(self._stretches_of(labels[labels >= 0])).tolist()
-        for group in sorted({group for stretch in stretches for group in self._groups_by_stretch[stretch]}):
-            runs, requests = self._groups[group]
-            mask = covers(runs, labels)
-            if mask.any():
-                masks |= dict.fromkeys(requests, mask)
-        masks[writer] = np.ones(len(positions), np.bool_)
-        return masks
+    def stretches(self, writer: int, positions: Array) -> Iterator[tuple[slice, list[Senders]]]:
+        """Cut these positions of the writer's into parts that the same requests had. Those come by tenant."""
+        stretches = self._bounds.searchsorted(self._labels_of(self._ids[writer][positions]), "right")
+        for start, stop in itertools.pairwise([*stretch_starts(stretches).tolist(), len(positions)]):
+            yield slice(start, stop), self._senders_of(stretches.item(start))
+
+    def _senders_of(self, stretch: int) -> list[Senders]:
+        if stretch not in self._senders:
+            by_tenant = defaultdict(list)
+            for request in self._requests_of[stretch]:
+                by_tenant[request.tenant].append(request)
+            self._senders[stretch] = [Senders(tenant, requests) for tenant, requests in by_tenant.items()]
+        return self._senders[stretch]

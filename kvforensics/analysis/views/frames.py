@@ -53,10 +53,11 @@ def witness(finding: Finding) -> pd.DataFrame:
 
 def hazards(summary: Summary) -> pd.DataFrame:
     rows = (
-        _row(hazard, request="tenant", other="other_tenant") | {"meaning": HAZARDS.get(hazard.kind)}
+        _row(hazard, request="tenant", other="other_tenant")
+        | {"meaning": HAZARDS.get(hazard.kind), "requests": [party.request for party in hazard.parties()]}
         for hazard in summary.hazards
     )
-    return frame(rows, "kind pool request tenant other other_tenant slots time event meaning")
+    return frame(rows, "kind pool request tenant other other_tenant slots time event meaning requests")
 
 
 def coverage(summary: Summary) -> pd.DataFrame:
@@ -85,7 +86,8 @@ def exposures(results: list[Exposure]) -> pd.DataFrame:
         "finding tenant requests wrote private_tokens shared_tokens common_tokens "
         "reader reader_tenant first_read last_read"
     )
-    return frame(map(vars, results), columns)
+    rows = (vars(exposure) | {"requests": exposure.requests(), "wrote": exposure.wrote} for exposure in results)
+    return frame(rows, columns)
 
 
 def tenants(results: list[TenantStatus]) -> pd.DataFrame:

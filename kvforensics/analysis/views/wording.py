@@ -3,14 +3,14 @@
 They contain users' names with control characters escaped. Escaping for HTML or Markdown is up to the caller.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvforensics.analysis import results
 from kvforensics.analysis.findings.hazards import HAZARDS
-from kvforensics.analysis.results import Finding, Gap, Moment, Runs, Summary, WitnessEvent
+from kvforensics.analysis.results import Finding, Gap, Hazard, Moment, Runs, SharedPrefix, Summary, WitnessEvent
 from kvforensics.check.causes import CAUSES
 from kvforensics.check.results import FOREIGN, MISPLACED
 from kvforensics.events.gpus import NOT_RECORDED
@@ -235,6 +235,10 @@ class HazardLine(NamedTuple):
 def hazard_lines(summary: Summary) -> list[HazardLine]:
     """One for each kind that occurred."""
     first_of_kind = {hazard.kind: hazard for hazard in reversed(summary.hazards)}
+    hits_by_kind = defaultdict(list)
+    for hazard in summary.hazards:
+        if isinstance(hazard, SharedPrefix):
+            hits_by_kind[hazard.kind] += hazard.hits
     lines = []
     for kind, times in Counter(hazard.kind for hazard in summary.hazards).items():
         first = first_of_kind[kind]
@@ -242,10 +246,21 @@ def hazard_lines(summary: Summary) -> list[HazardLine]:
         if first.pool:
             example.append(f"pool {printable(first.pool)}")
         meaning = HAZARDS.get(kind, "reported by the engine's adapter")
-        if example:
+        if len(hits := hits_by_kind[kind]) > 1:
+            meaning += f" ({_hit_counts(hits, times)}; first: {', '.join(example)})"
+        elif example:
             meaning += f" ({'first: ' if times > 1 else ''}{', '.join(example)})"
         lines.append(HazardLine(printable(kind), times, meaning))
     return lines
+
+
+def _hit_counts(hits: list[Hazard], prefixes: int) -> str:
+    total = SharedPrefix.of(hits)
+    readers = counted(total.request_count, "request")
+    if total.tenant_count:
+        readers += f" of {counted(total.tenant_count, 'tenant')}"
+    longest = counted(max(run_total(hit.slots) for hit in hits), "slot")
+    return f"{readers} hit {prefixes:,} shared {'prefix' if prefixes == 1 else 'prefixes'} of up to {longest}"
 
 
 def _gap_period(gap: Gap) -> str:

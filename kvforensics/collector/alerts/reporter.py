@@ -6,16 +6,17 @@ import time
 from collections import Counter
 from collections.abc import Hashable
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
 from kvforensics.check.causes import CAUSES
 from kvforensics.check.described import describe_finding
 from kvforensics.check.rank_key import rank_key
-from kvforensics.check.results import KINDS, CheckResults, RawFinding
+from kvforensics.check.results import KINDS, CheckResults, RawFinding, RawHazard
 from kvforensics.collector.alerts.writer import AlertWriter
 from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
 
 _MAX_RANK_SKEW_SECONDS = 60.0
+_MAX_PREFIXES = 1 << 14
 _ALERT_FIELDS = ("kind", "cause", "pool", "reader", "writer", "positions", "token_count", "origin")
 # These counters start at 0, so that a Prometheus rule on `increase` sees the first. Others appear when they occur.
 HAZARDS = (
@@ -31,7 +32,9 @@ class AlertReporter(PipelineObserver):
         self.finding_counts = dict.fromkeys(itertools.product(KINDS, CAUSES), 0)
         self.last_found_at: dict[tuple[str, str], float] = {}
         self.hazard_counts = Counter(dict.fromkeys(HAZARDS, 0))
+        self.hit_counts = Counter({"cross-tenant-hit": 0, "cross-salt-hit": 0})
         self.gap_count = 0
+        self._prefixes: LRUCache[tuple[str, int], bool] = LRUCache(_MAX_PREFIXES)
         self._pipeline = pipeline
         self._alerts = alerts
         self._next_command = shlex.join(["kvforensics", "analyze", capture])
@@ -74,8 +77,17 @@ class AlertReporter(PipelineObserver):
             self._alerts.warn("gap", gap.why)
         for hazard in itertools.islice(reversed(results.hazards.values()), len(results.hazards) - self._hazards_seen):
             if self._is_new(hazard.kind, hazard.pool, hazard.request, hazard.other):
-                self.hazard_counts[hazard.kind] += 1
+                self._count(hazard)
         self._mark_all_seen()
+
+    def _count(self, hazard: RawHazard) -> None:
+        """A shared prefix is one hazard, however many requests hit it."""
+        if hazard.prefix:
+            self.hit_counts[hazard.kind] += 1
+            if self._prefixes.get((hazard.kind, hazard.prefix)):
+                return
+            self._prefixes[hazard.kind, hazard.prefix] = True
+        self.hazard_counts[hazard.kind] += 1
 
     def _mark_all_seen(self) -> None:
         self._gaps_seen = len(self._results.gaps)

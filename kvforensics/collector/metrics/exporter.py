@@ -94,6 +94,7 @@ class MetricsExporter:
         yield _counter("findings", "Findings, once for all ranks", reporter.finding_counts, "kind", "cause")
         yield _gauge("last_finding_age_seconds", "Time since the latest finding", ages, "kind", "cause")
         yield _counter("hazards", "Hazards, once for all ranks", reporter.hazard_counts, "kind")
+        yield _counter("shared_prefix_hits", "Hits on another tenant's or salt's prefix", reporter.hit_counts, "kind")
         yield _counter("gaps", "Times that something went unrecorded", reporter.gap_count)
         yield _counter("requests", "Requests that have ended", self.coverage.requests, "verdict")
         yield _counter("read_positions", "Positions that ended requests read", self.coverage.positions, "result")

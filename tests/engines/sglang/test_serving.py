@@ -105,4 +105,6 @@ def test_what_the_docs_say_of_sglangs_own_canary(tmp_path, token_assert, caught)
     ]
     assert capture.kv(range(*capture.findings.slots["F2"][0])).shape[1:] == (3, 2, 2, 32)
     assert capture.findings.left_by[:2].tolist() == ["a-entry", "a-row"]
-    assert {"dangling-pointer", "cross-salt-hit"} <= set(capture.hazards.query("request == 'b-salt'").kind)
+    assert {"dangling-pointer", "cross-salt-hit"} <= set(
+        capture.hazards.explode("requests").query("requests == 'b-salt'").kind
+    )
