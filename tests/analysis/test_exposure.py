@@ -6,7 +6,7 @@ import json
 import pytest
 
 import kvforensics
-from kvforensics.analysis.tenants import prefixes
+from kvforensics.analysis.tenants.senders import SentText
 from kvforensics.cli.main import main
 from tests.scenes import arrive, crowd, end, fingerprint, on, pool, prefill, read, write
 from tests.support import ROOT, imported
@@ -234,7 +234,7 @@ def test_names_stay_text(tmp_path, capsys):
 def test_a_finding_is_compared_only_with_requests_that_may_share_its_text(tmp_path, monkeypatch):
     capture = imported(tmp_path, crowd(40, writers=40))
     comparisons = []
-    covers = prefixes.covers
-    monkeypatch.setattr(prefixes, "covers", lambda *arguments: comparisons.append(1) or covers(*arguments))
+    counts = SentText.counts
+    monkeypatch.setattr(SentText, "counts", lambda text: comparisons.append(1) or counts(text))
     assert capture.exposures.requests.tolist() == [[f"w{index}"] for index in range(40)]
-    assert len(comparisons) == 40
+    assert len(comparisons) == 2 * 40  # for its tokens, and for its list of requests
