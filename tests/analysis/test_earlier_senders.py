@@ -133,7 +133,7 @@ def test_a_gateways_log_names_a_sender_that_the_collector_could_not(tmp_path, lo
 
 
 def test_a_checkpoint_with_no_table_of_senders_rules_nobody_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvforensics.collector.pipeline.SenderLog", lambda keep: None)  # as in format 4
+    monkeypatch.setattr("kvforensics.collector.checked_segment.SenderLog", lambda keep: None)  # as in format 4
     segments = record(tmp_path, [*VICTIM, *SECOND], leak())
     assert "ruled out" not in statuses(opened(tmp_path, segments[-1:])).values()
 
