@@ -17,6 +17,7 @@ from kvforensics.engines.vllm.follower import JournalFollower
 from kvforensics.engines.vllm.journal import JOURNAL_ATTRIBUTE, Journal
 from kvforensics.engines.vllm.runners import LegacyRunnerView, RunnerView
 from kvforensics.engines.vllm.session import WorkerSession
+from kvforensics.engines.vllm.table_growth import only_appends
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.device.buffers import device_buffers
 from kvforensics.probe.hook_points import HookedRelease, hook_point
@@ -56,11 +57,11 @@ _SCHEDULER_POINTS = [
         Journal.apply_cow,
         *("request_id", "block_idx", "source_block", "cow_block"),
     ),
-    hook_point(_BLOCK_POOL, "get_new_blocks", Journal.get_new_blocks, "num_blocks"),
     hook_point(_BLOCK_POOL, "touch", Journal.touch, "blocks"),
     hook_point(_BLOCK_POOL, "free_blocks", Journal.free_blocks, "ordered_blocks"),
     hook_point(_BLOCK_POOL, "reset_prefix_cache", Journal.reset_prefix_cache),
 ]
+_ALLOCATION_POINTS = [hook_point(_BLOCK_POOL, "get_new_blocks", Journal.get_new_blocks, "num_blocks")]
 _WORKER_POINTS = [
     hook_point(_WRAPPER, "execute_model", None, "scheduler_output"),
     hook_point(_WORKER, "sleep", WorkerSession.sleep),
@@ -100,7 +101,7 @@ _followers = EngineAttribute[JournalFollower]("follower")  # of a worker's wrapp
 
 def refusal(scheduler: ModuleType) -> str | None:
     """Why this release cannot be hooked, if it cannot."""
-    return _VLLM.refusal(_SCHEDULER_POINTS + _WORKER_POINTS + _RUNNER_POINTS[_RUNNER])
+    return _VLLM.refusal(_SCHEDULER_POINTS + _ALLOCATION_POINTS + _WORKER_POINTS + _RUNNER_POINTS[_RUNNER])
 
 
 def install(module: ModuleType) -> None:
@@ -133,7 +134,7 @@ def _attach(points: list[list[Hook]]) -> None:
 
 @functools.cache
 def _hook_scheduler() -> str | None:
-    if why := _VLLM.refusal(_SCHEDULER_POINTS):
+    if why := _VLLM.refusal(_SCHEDULER_POINTS + _ALLOCATION_POINTS):
         return why
     _attach(_SCHEDULER_POINTS)
     scheduler_class = _VLLM.find(_SCHEDULER)
@@ -142,6 +143,11 @@ def _hook_scheduler() -> str | None:
     attach_always(scheduler_class, "schedule", _poll_collector)
     attach_always(scheduler_class, "schedule", _mark_output, after=True)
     return None
+
+
+@functools.cache
+def _hook_allocations() -> None:
+    _attach(_ALLOCATION_POINTS)
 
 
 def _poll_collector(scheduler: Any, *_: Any, **__: Any) -> None:
@@ -165,6 +171,8 @@ def _start_scheduler(core: Any) -> str | None:
     manager = core.scheduler.kv_cache_manager
     hooked = weakref.WeakSet([core.scheduler, manager, manager.coordinator, manager.block_pool])
     hooked.update(manager.coordinator.single_type_managers)
+    if not only_appends(manager.coordinator.single_type_managers):
+        _hook_allocations()
 
     def start_journal(source: EventSource) -> None:
         _recorders.set(hooked, Journal(client, scheduler_ref(), local_follower.deliver if local_follower else None))

@@ -6,17 +6,18 @@ far the scheduler runs ahead. The public methods are hooks (see `hooks`).
 
 import copy
 import secrets
-import weakref
 from array import array
 from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from kvforensics.engines.vllm import request_labels
 from kvforensics.engines.vllm.encoder_cache import EncoderCacheTracker
+from kvforensics.engines.vllm.table_growth import TableGrowth, only_appends
 from kvforensics.events.model import Event, Kind
-from kvforensics.events.runs import Array
+from kvforensics.events.wire import Integers
 from kvforensics.probe.hooks import HookGenerator, after, caller_locals
 from kvforensics.probe.transport.client import CollectorClient
 
@@ -36,19 +37,22 @@ class Journal:
         assert client.source is not None
         self.source = client.source
         self._client = client
-        self._scheduler = weakref.proxy(scheduler)
+        self._requests = scheduler.requests
         self._deliver = deliver
         parallel = scheduler.parallel_config
         server_id = secrets.token_hex(8)
         num_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
         self._server_info = {**client.info, "server": server_id, "ranks": num_ranks}
         self._entries: list[JournalEntry] = [("start", server_id)]
-        self._num_groups = len(scheduler.kv_cache_manager.coordinator.single_type_managers)
         self._num_arrived = 0
         self._num_live = 0
         self._reported_losses = 0
         self._freeing: Any = None  # the request whose blocks are being freed
-        self._new_blocks: dict[Any, list[Any]] = {}  # by request: those that are not yet in the journal
+        self._new_blocks: dict[str, list[Any]] = {}  # by request id: those that are not yet in the journal
+        managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+        self._tables_by_group = [manager.req_to_blocks for manager in managers]
+        # Without it, `get_new_blocks` is hooked.
+        self._growth = TableGrowth(self._tables_by_group[0]) if only_appends(managers) else None
         self._loads: dict[str, tuple[int, int]] = {}  # by request id: the positions that a connector will fill
         self._encoder_cache = EncoderCacheTracker(scheduler.hash_block_size)
         for request in scheduler.requests.values():
@@ -67,7 +71,7 @@ class Journal:
         return entries
 
     def _number(self, request_id: str) -> int:
-        number: int = self._scheduler.requests[request_id]._kvforensics_number
+        number: int = self._requests[request_id]._kvforensics_number
         return number
 
     def _tell_collector(self, request_id: str) -> None:
@@ -115,9 +119,9 @@ class Journal:
 
     @after
     def schedule(self, scheduler: Any, output: Any) -> None:
-        if self._new_blocks:
-            self._log_new_blocks()
-        if output.scheduled_new_reqs or self._loads or getattr(output.scheduled_cached_reqs, "resumed_req_ids", None):
+        running = output.scheduled_cached_reqs
+        self._log_new_blocks(likely=compress(running.req_ids, running.new_block_ids))
+        if output.scheduled_new_reqs or self._loads or getattr(running, "resumed_req_ids", None):
             self._log_admissions(scheduler, _starting_requests(output))
         if self._encoder_cache.has_seen_media:
             self._entries += self._encoder_cache.step(output)
@@ -159,33 +163,37 @@ class Journal:
         allocating = caller_locals("allocate_slots")
         return allocating and allocating["request"]
 
-    def _log_new_blocks(self, unfinished: Any = None) -> None:
+    def _log_new_blocks(self, unfinished: str | None = None, likely: Iterable[str] = ()) -> None:
         """Call before new blocks can be shared or freed. Those of the `unfinished` request may be in no table yet."""
-        by_request = self._new_blocks
-        self._new_blocks = {unfinished: by_request.pop(unfinished)} if unfinished in by_request else {}
-        grown_requests = []
-        grown_blocks = []
-        for request, blocks in by_request.items():
-            if len(blocks) == 1 and self._num_groups == 1:  # as in a decode step
-                grown_requests.append(request._kvforensics_number)
-                grown_blocks.append(blocks[0].block_id)
+        by_request = self._growth.take(likely) if self._growth else {}
+        if self._reported_losses != self.source.losses:  # a hook has failed, so a prefix hit may look like new blocks
+            by_request = {}
+        if self._new_blocks:
+            for request_id, blocks in self._new_blocks.items():
+                by_request[request_id] = blocks + by_request.get(request_id, [])
+            self._new_blocks = {}
+        if unfinished in by_request:
+            self._new_blocks[unfinished] = by_request.pop(unfinished)
+        has_one_group = len(self._tables_by_group) == 1
+        numbers = []
+        block_ids = []
+        for request_id, blocks in by_request.items():
+            if has_one_group and len(blocks) == 1 and not blocks[0].is_null:  # as in a decode step
+                numbers.append(self._requests[request_id]._kvforensics_number)
+                block_ids.append(blocks[0].block_id)
             else:
-                self._log_allocation(request, _block_ids(blocks))
-        if grown_requests:
-            self._entries.append(("grow", grown_requests, grown_blocks))
+                self._log_allocation(request_id, _block_ids(blocks))
+        if numbers:
+            self._entries.append(("grow", numbers, block_ids))
 
-    def _log_allocation(self, request: Any, new_ids: list[int]) -> None:
-        ids_by_group = [new_ids]
-        if self._num_groups > 1:
-            managers = self._scheduler.kv_cache_manager.coordinator.single_type_managers
-            tables = [manager.req_to_blocks.get(request.request_id, []) for manager in managers]
-            ids_by_group = _split_by_group(new_ids, tables)
-        for group_id, block_ids in enumerate(ids_by_group):
+    def _log_allocation(self, request_id: str, new_ids: list[int]) -> None:
+        tables = [tables.get(request_id, []) for tables in self._tables_by_group]
+        for group_id, block_ids in enumerate([new_ids] if len(tables) == 1 else _split_by_group(new_ids, tables)):
             if block_ids:
-                self._entries.append(("allocate", request._kvforensics_number, group_id, block_ids))
+                self._entries.append(("allocate", self._number(request_id), group_id, block_ids))
 
     def _log_claim(self, kind: Kind, request: Any, blocks: Iterable[Any]) -> None:
-        self._log_new_blocks(unfinished=request)
+        self._log_new_blocks(unfinished=request.request_id)
         if block_ids := _block_ids(blocks):
             self._entries.append(("claim", request._kvforensics_number, int(kind), block_ids))
 
@@ -198,7 +206,7 @@ class Journal:
             self._freeing = None
 
     def remove_skipped_blocks(self, manager: Any, request_id: str) -> HookGenerator:
-        return self.free(manager, self._scheduler.requests[request_id])
+        return self.free(manager, self._requests[request_id])
 
     def pop_blocks_for_free(self, manager: Any, request: Any) -> HookGenerator:
         """The BlockPool gets them back once the steps in flight are done. A worker runs those steps first anyway."""
@@ -206,21 +214,25 @@ class Journal:
         blocks = yield
         self._log_claim(Kind.RELEASE, request, blocks)
 
+    @after
     def allocate_new_computed_blocks(
-        self, coordinator: Any, request_id: str, blocks: Any, num_local_tokens: int, num_external_tokens: int
+        self, coordinator: Any, request_id: str, blocks: Any, num_local_tokens: int, num_external_tokens: int, _: Any
     ) -> None:
+        if self._growth and blocks[0]:
+            self._growth.note_prefix_hit(request_id, len(blocks[0]))
         if num_external_tokens:
             self._loads[request_id] = num_local_tokens, num_local_tokens + num_external_tokens
 
     def apply_cow(self, manager: Any, request_id: str, index: int, source_block: Any, cow_block: Any) -> None:
-        request = self._current_request()
-        self._log_new_blocks(unfinished=request)
-        self._entries.append(("fork", request._kvforensics_number, source_block.block_id, cow_block.block_id))
+        self._log_new_blocks(unfinished=request_id)
+        self._entries.append(("fork", self._number(request_id), source_block.block_id, cow_block.block_id))
+        if self._growth:  # the copy takes its source's place, so the table does not grow by it
+            self._new_blocks.setdefault(request_id, []).append(cow_block)
 
     @after
     def get_new_blocks(self, pool: Any, num_blocks: int, blocks: list[Any]) -> None:
-        if (request := self._current_request()) is not None:
-            self._new_blocks.setdefault(request, []).extend(blocks)
+        if not self._growth and (request := self._current_request()) is not None:
+            self._new_blocks.setdefault(request.request_id, []).extend(blocks)
 
     def touch(self, pool: Any, blocks: Any) -> None:
         if (request := self._current_request()) is not None:
@@ -237,7 +249,7 @@ class Journal:
             self._entries.append(("reset",))
 
 
-def _first_tokens(request: Any, count: int) -> list[int] | Array:
+def _first_tokens(request: Any, count: int) -> Integers:
     """A copy. 0.35.0 keeps them in an array, whose own slicing would make a Python int of each."""
     token_ids = request._all_token_ids
     if isinstance(token_ids, array):

@@ -18,7 +18,7 @@ from kvforensics.engines.vllm.runners import RunnerView
 from kvforensics.engines.vllm.steps import ForwardRecorder
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import Event, Kind
-from kvforensics.events.runs import Array
+from kvforensics.events.wire import Integers
 from kvforensics.probe.hooks import HookGenerator, after
 from kvforensics.probe.idle import IdleDrainer
 from kvforensics.probe.lora import LoraChecksums
@@ -53,7 +53,7 @@ class WorkerSession:
         self.drainer = IdleDrainer(self.probe, runner.model_runner.device)
         self._loras = LoraChecksums(_lora_weights)
         self._lora_ids: dict[int, int] = {}  # by request
-        self._awaiting_lora: dict[int, list[int] | Array] = {}  # this step's new LoRA requests: their cached tokens
+        self._awaiting_lora: dict[int, Integers] = {}  # this step's admitted LoRA requests, and their cached tokens
         self._num_steps = 0
         self._has_cached_kv = False
         self._has_stale_kv = False  # cached under weights that have since been replaced

@@ -1,0 +1,46 @@
+"""Finds new blocks at the ends of the scheduler's block tables, which is far cheaper than a hook on each allocation."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from typing import Any
+
+
+def only_appends(managers: Sequence[Any]) -> bool:
+    """Whether there is one cache group, whose tables grow only at their ends and are freed only whole."""
+    return [type(manager).__name__ for manager in managers] == ["FullAttentionManager"]
+
+
+class TableGrowth:
+    def __init__(self, tables: dict[str, list[Any]]) -> None:
+        """`tables` is the manager's own `req_to_blocks`."""
+        self._tables = tables
+        self._lengths = {request_id: len(table) for request_id, table in tables.items()}  # as far as they are known
+
+    def note_prefix_hit(self, request_id: str, num_blocks: int) -> None:
+        """The request's table has just been started with cached blocks, which are not new."""
+        self._lengths[request_id] = num_blocks
+
+    def take(self, likely: Iterable[str] = ()) -> dict[str, list[Any]]:
+        """The blocks that each table has gained since the last call. Call also whenever a table has been dropped.
+
+        `likely` only saves time: the other tables are searched if these requests do not explain all the growth.
+        """
+        tables = self._tables
+        lengths = self._lengths
+        gained = self._take_from(likely)
+        if sum(map(len, tables.values())) != sum(lengths.values()):
+            differs = map(operator.ne, map(len, tables.values()), map(lengths.get, tables))
+            gained |= self._take_from(compress(tables, differs))
+            for request_id in lengths.keys() - tables.keys():
+                del lengths[request_id]
+        return gained
+
+    def _take_from(self, request_ids: Iterable[str]) -> dict[str, list[Any]]:
+        gained = {}
+        for request_id in request_ids:
+            if (table := self._tables.get(request_id)) is not None:
+                if blocks := table[self._lengths.get(request_id, 0) :]:
+                    gained[request_id] = blocks
+                self._lengths[request_id] = len(table)
+        return gained
