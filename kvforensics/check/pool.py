@@ -170,7 +170,7 @@ class ShadowPool:
         self.has_fingerprints = False
         self.has_nan = False
         self.has_presumed = False
-        self.has_watchers = False
+        self._watched_slots = 0  # how many have a watcher, at most
         self.has_routes = False
 
         # By request: the positions that need no further check when they are read again, until `invalidate`.
@@ -186,6 +186,10 @@ class ShadowPool:
         self.step_writes: list[Slots | Array] = []
         self.recent_writes = RecentWrites(max(self.size, _MIN_RECENT_WRITES))
         self.rows: dict[int, BlockTableRow] = {}
+
+    @property
+    def has_watchers(self) -> bool:
+        return self._watched_slots > 0
 
     def stored_column(self, name: str) -> Array:
         """By its name in `carried.COLUMNS`."""
@@ -234,25 +238,26 @@ class ShadowPool:
 
     def watch(self, indices: Array, requests: Array | int) -> None:
         """Have these requests checked again when these slots change, as no claim on record would prompt that."""
-        self.has_watchers = True
         self._is_watching[requests] = True
         watchers = self.watcher[indices]
+        self._watched_slots += len(watchers) - int(np.count_nonzero(watchers))
         self.watcher[indices] = np.where((watchers == 0) | (watchers == requests), requests, _SEVERAL)
 
     def invalidate_watchers(self, slots: Slots | Array) -> None:
         """Call it whenever the provenance of slots changes."""
-        if not self.has_watchers:
+        if not self._watched_slots:
             return
         indices = slots.indices if isinstance(slots, Slots) else slots
         watchers = self.watcher[indices]
         if np.count_nonzero(watchers):
             self.checked_to[watchers[watchers > 0]] = 0
             self.watcher[indices] = 0
+            self._watched_slots -= len(np.unique(indices[watchers != 0]))
             if watchers.min() == _SEVERAL:
                 self.checked_to[self._is_watching] = 0
                 self._is_watching[:] = False
                 self.watcher[:] = 0
-                self.has_watchers = False
+                self._watched_slots = 0
 
     def note_write(self, step: int, slots: Slots | Array) -> None:
         if step != self.step:
