@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvforensics.check.pool import CLAIMS_LOST, DOUBLED, FREED, GIVEN_TWICE, UNFILLED, ShadowPool
+from kvforensics.check.pool import DOUBLED, FREED, GIVEN_TWICE, UNFILLED, ShadowPool
 from kvforensics.check.sequences import NO_CLAIM, Holding
 from kvforensics.check.slots import Slots
 from kvforensics.check.state import CheckerState
@@ -222,14 +222,3 @@ def free(state: CheckerState, event: Event) -> None:
         for request in np.unique(releasers).tolist():
             state.hazard("double-release", event.seq, pool.number, request, slots=twice[releasers == request])
     pool.marks[indices] |= FREED
-
-
-def forget_all(state: CheckerState, pool: ShadowPool, seq: int) -> None:
-    """After a gap, it is unknown which slots the running requests hold."""
-    for sequence in state.sequences.values():
-        if holding := sequence.holdings.get(pool.number):
-            holding.forget_claims()
-    pool.last_gap = seq
-    pool.owner[:] = 0
-    pool.claim_counts[:] = 0
-    pool.marks[:] = CLAIMS_LOST

@@ -33,7 +33,8 @@ def fingerprint(state: CheckerState, event: Event) -> None:
     unknown = contexts == UNKNOWN
     if unknown.any():
         restored = slots[unknown & (known == seen)]
-        pool.invalidate_watchers(restored[pool.context_before_gap[restored] != UNKNOWN])
+        changes_a_read = (pool.context_before_gap[restored] != UNKNOWN) & ~pool.restore_is_harmless[restored]
+        pool.invalidate_watchers(restored[changes_a_read])
         pool.context[restored] = pool.context_before_gap[restored]
         pool.context_before_gap[slots[unknown & (known != seen)]] = UNKNOWN
     changed = (known != seen) & (known != NO_FINGERPRINT) & ~unknown

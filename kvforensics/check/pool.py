@@ -164,6 +164,7 @@ class ShadowPool:
 
         self.scratch = column(np.uint8)  # all zeros between uses
         self.watcher = column(np.int32)  # a request to invalidate when the slot changes
+        self.restore_is_harmless = column(np.bool_)  # its watcher's read stays right if a fingerprint restores it
 
         # Columns that are rarely used stay untouched until their flag is set.
         self.has_taint = False
