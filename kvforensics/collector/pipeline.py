@@ -173,13 +173,15 @@ class EventPipeline:
     def upkeep(self) -> None:
         """Also save findings, commit if that is due, and do a little of a rotation. Call on each pass of the loop."""
         self.after_frame()
-        self._save_findings()
+        # One job a call, so that frames wait for no more than one.
         if self._segment.has_set_aside:
             self._segment.write_some()
-        elif self._is_commit_due():
-            self.commit()
-        if self._rotation:
+        elif self._is_save_due():
+            self._save_findings()
+        elif self._rotation and not self._rotation.awaits_child:
             self._advance_rotation(self._rotation)
+        if self._is_commit_due() and not self._segment.has_set_aside:
+            self.commit()
 
     @property
     def is_rotating(self) -> bool:
@@ -241,8 +243,11 @@ class EventPipeline:
     def _segment_may_be_lost(self) -> bool:
         return self._keep is not None or not self._segment.writing
 
+    def _is_save_due(self) -> bool:
+        return bool(self.state.results.findings) and self._segment_may_be_lost and self._findings_writer.is_due
+
     def _save_findings(self, final: bool = False) -> None:
-        if self.state.results.findings and self._segment_may_be_lost and (final or self._findings_writer.is_due):
+        if self._is_save_due() or (final and self.state.results.findings and self._segment_may_be_lost):
             self._segment.commit()
             self._call_findings_writer(lambda: self._findings_writer.save(refresh=final))
 
@@ -266,12 +271,12 @@ class EventPipeline:
 
     def _advance_rotation(self, rotation: Rotation) -> None:
         try:
-            rotation.advance(_ROTATION_SLICE_SECONDS)
+            is_ready = rotation.advance(_ROTATION_SLICE_SECONDS)
         except RotationFailed:
             self._drop_rotation()
             self.rotate()
         else:
-            if rotation.has_caught_up:
+            if is_ready:
                 self._switch_segments()
 
     def _drop_rotation(self) -> None:

@@ -75,26 +75,36 @@ class Rotation:
         self._new_numbers: Array = np.zeros(len(present.checker.state.results.requests) + 1, np.int64)
         self._received: deque[Event] = deque()
         self._awaited: int | None = None  # how many of the checkpoint's events are yet to be received
+        self._is_settled = False
         self._parts = _checkpoint_parts(present, keep, self.time)
         self._child = ForkedGenerator(lambda: self._parts) if fork else None
         following.feed(Event(Kind.CHECKPOINT, time=self.time))
 
     @property
-    def has_caught_up(self) -> bool:
+    def _has_caught_up(self) -> bool:
         return self._awaited == 0 and not self._received and not self.overlap
 
     @property
     def awaits_child(self) -> bool:
         return self._awaited != 0 and not self._received and self._child is not None and not self._child.is_ready(0)
 
-    def advance(self, seconds: float) -> None:
-        """Work for about this long. Never waits for the forked process to take the checkpoint."""
+    def advance(self, seconds: float) -> bool:
+        """Work for about this long, and return whether only the switch is left. Never waits for the checkpoint."""
         deadline = time.monotonic() + seconds
-        while not (self.has_caught_up or self.awaits_child) and time.monotonic() < deadline:
-            self._step()
+        while not self.awaits_child and time.monotonic() < deadline:
+            if not self._has_caught_up:
+                self._step()
+            elif self._is_settled:
+                return True
+            else:  # the switch would have to do this, and it is the longest pause already
+                self.following.checker.results()
+                self.following.segment.set_aside()
+                self._is_settled = True
+                break
+        return False
 
     def finish(self) -> None:
-        while not self.has_caught_up:
+        while not self._has_caught_up:
             self._step()
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from kvforensics.events.runs import Array
 from kvforensics.store import repeats
 from kvforensics.store.layout import HEAPS, ROW, SCALARS, packed_runs
 
-_FULL_BYTES = 1 << 24
+_FULL_BYTES = 1 << 22
 _ITEM_BYTES = 8  # of a run, a number or a digest
 _BLOB = list(HEAPS).index("blob")
 _INFO = list(HEAPS).index("info")
