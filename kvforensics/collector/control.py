@@ -39,6 +39,10 @@ class ControlServer:
     def has_clients(self) -> bool:
         return bool(self._clients)
 
+    def fileno(self) -> int:
+        """Readable when a client connects."""
+        return self._listener.fileno()
+
     def poll(self) -> None:
         if not self._pointer_written:
             self._write_pointer()

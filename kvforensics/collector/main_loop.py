@@ -28,8 +28,8 @@ from kvforensics.events.settings import Settings
 from kvforensics.store import folder as capture_folder
 
 # An engine makes no system call for a frame, so the rings are polled. This is the longest that a frame waits unseen.
-_POLL_SECONDS = 0.05
-_IDLE_PASS_SECONDS = 0.18  # between two passes of the loop while no frame comes
+_POLL_SECONDS = 0.1
+_IDLE_PASS_SECONDS = 0.5  # between two passes of the loop while no frame comes
 _URGENT_POLL_SECONDS = 0.01
 _STALL_SECONDS = 5.0
 _FIRST_RETRY_SECONDS = 0.5
@@ -115,11 +115,16 @@ class CollectorLoop(PipelineObserver):
     def _wait_for_frames(self, stop_pipes: list[int]) -> bool:
         """Only looks at the rings meanwhile, which costs far less than a pass. Returns whether to stop."""
         server = self._switch.active_server
+        watched = [*stop_pipes, self._control.fileno(), *server.descriptors()]
         deadline = time.monotonic() + _IDLE_PASS_SECONDS
-        while not _readable(stop_pipes, _POLL_SECONDS):
-            if server.has_frames or self._pipeline.is_rotating or time.monotonic() > deadline:
+        # A frame that is there already may be one that the last pass could not read, so the first look comes soon.
+        pause = _URGENT_POLL_SECONDS if server.has_frames else _POLL_SECONDS
+        while True:
+            if _is_readable(watched, pause):
+                # The pause keeps the loop from spinning on a socket that stays readable.
+                return _is_readable(stop_pipes, _URGENT_POLL_SECONDS)
+            if server.has_frames or time.monotonic() > deadline:
                 return False
-        return True
 
     def serve(self, stop_pipe: int, grace_seconds: float, gap_reason: str) -> None:
         """Run until a byte arrives on `stop_pipe`, then give the engines `grace_seconds` to exit.
@@ -143,9 +148,9 @@ class CollectorLoop(PipelineObserver):
             self._monitor.update(self._server.status())
             stop_pipes = [] if pipe_closed else [stop_pipe]
             if has_more or self._pipeline.has_work:
-                is_told_to_stop = bool(_readable(stop_pipes, 0))
-            elif stopping or self._is_urgent():
-                is_told_to_stop = bool(_readable(stop_pipes, _URGENT_POLL_SECONDS))
+                is_told_to_stop = _is_readable(stop_pipes, 0)
+            elif stopping or self._pipeline.is_rotating or self._is_urgent():
+                is_told_to_stop = _is_readable(stop_pipes, _URGENT_POLL_SECONDS)
             else:
                 is_told_to_stop = self._wait_for_frames(stop_pipes)
             if is_told_to_stop:
@@ -167,8 +172,11 @@ class CollectorLoop(PipelineObserver):
                 os.unlink(self.settings.beside_socket(name))
 
 
-def _readable(descriptors: list[int], timeout: float) -> list[int]:
-    return select.select(descriptors, [], [], timeout)[0]
+def _is_readable(descriptors: list[int], timeout: float) -> bool:
+    poller = select.poll()  # `select` refuses descriptors from 1024 on
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(timeout * 1000))
 
 
 def _seconds_off_cpu() -> float:

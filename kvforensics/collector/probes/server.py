@@ -59,6 +59,11 @@ class ProbeServer:
     def has_frames(self) -> bool:
         return any(probe.ring.backlog for probe in self.probes if probe.ring)
 
+    def descriptors(self) -> list[int]:
+        """One of them is readable when a probe connects or disconnects."""
+        sockets = [self._listener, *(probe.socket for probe in self.probes)]
+        return [each.fileno() for each in sockets if each]
+
     def status(self) -> ProbeStatus:
         frame_times = [probe.next_frame_time() for probe in self.probes if probe.ingest]
         oldest = min(filter(None, frame_times), default=math.inf)
