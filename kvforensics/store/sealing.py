@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 from kvforensics.events.runs import Array
-from kvforensics.store import manifest
+from kvforensics.store import chunk_filters, manifest
 from kvforensics.store.layout import COMPACT_SINCE_VERSION, DATASETS, FORMAT, HEAPS, VERSION, packed_runs
 from kvforensics.store.opening import SegmentFile
 
@@ -123,7 +123,7 @@ def copy(source: SegmentFile, target: Path, events: int | None = None, last: Arr
                     start = copied[name]
                     chunks = min(math.ceil((needed - start) / chunk_rows), _CHUNKS_AT_ONCE)
                     copied[name] = min(start + chunks * chunk_rows, lengths[name])
-                    dataset[start : copied[name]] = read(name, start, copied[name])
+                    chunk_filters.write(dataset, start, read(name, start, copied[name]))
         if last is not None:
             for heap in HEAPS:
                 last[f"{heap}_end"] = lengths[heap]

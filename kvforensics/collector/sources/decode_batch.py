@@ -8,7 +8,7 @@ from kvforensics.collector.sources.digests import Digests, PrefixSums
 from kvforensics.events.model import UNKNOWN
 from kvforensics.events.runs import Array, grown
 
-_BUFFERED_STEPS = 512
+_BUFFERED_STEPS = 516  # with a power of two, all rows would compete for the same lines of the CPU's cache
 _SUM = np.dtype("V16")  # a sum as one item, since numpy is several times slower at indexing pairs
 _LOOKUP_SIZE = 1 << 14  # requests are numbered in order, so those of one batch seldom collide
 _EMPTY = -1
@@ -21,8 +21,14 @@ class RequestLookup:
         self._compute = compute
         self._requests = np.full(_LOOKUP_SIZE, _EMPTY)
         self._values = np.full(_LOOKUP_SIZE, _EMPTY)
+        self._last_key: bytes | None = None
+        self._last_values: Array = self._values[:0]
 
     def __call__(self, requests: Array) -> Array:
+        """The result must not be changed. Most steps have the last one's requests, and get the same array."""
+        key = requests.tobytes()
+        if key == self._last_key:
+            return self._last_values
         buckets = requests & (_LOOKUP_SIZE - 1)
         values: Array = self._values[buckets]
         for index in (self._requests[buckets] != requests).nonzero()[0].tolist():
@@ -31,12 +37,16 @@ class RequestLookup:
             values[index] = value
             self._values[request % _LOOKUP_SIZE] = value
             self._requests[request % _LOOKUP_SIZE] = request
+        self._last_key = key
+        self._last_values = values
         return values
 
     def forget(self, request: int) -> None:
+        self._last_key = None
         self._requests[request % _LOOKUP_SIZE] = _EMPTY
 
     def clear(self) -> None:
+        self._last_key = None
         self._requests[:] = _EMPTY
 
 
