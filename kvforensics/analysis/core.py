@@ -12,6 +12,7 @@ from kvforensics.analysis.findings.devices import GpuHistory, gpu_histories
 from kvforensics.analysis.findings.summary import summarize
 from kvforensics.analysis.loading.attribution import Attribution
 from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.loading.garbage import rare_collections
 from kvforensics.analysis.loading.loader import load
 from kvforensics.analysis.loading.options import LoadOptions
 from kvforensics.analysis.request_index.index import RequestIndex
@@ -78,9 +79,10 @@ def analyze(paths: Sequence[Path], options: LoadOptions) -> Analysis:
     """Check these captures, each a folder or one .h5 file."""
     attribution = Attribution(read_log(options.log, options.columns)) if options.log else None
     loaded = load(paths, options)
-    index = RequestIndex(loaded.streams, attribution)
-    coverage = Coverage(loaded, index)
-    doubts = Doubts(coverage)
+    with rare_collections():
+        index = RequestIndex(loaded.streams, attribution)
+        coverage = Coverage(loaded, index)
+        doubts = Doubts(coverage)
     gpus = gpu_histories(loaded.streams)
     return Analysis(
         paths=list(paths),

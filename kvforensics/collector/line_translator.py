@@ -10,9 +10,9 @@ from kvforensics.collector.sources.ingest import Ingest, SourceIngest
 from kvforensics.errors import BadInput
 from kvforensics.events.model import DISCARDED, Event, Kind
 from kvforensics.events.public_events import PublicEventParser
-from kvforensics.events.runs import Array
+from kvforensics.events.runs import Array, gather_items
 from kvforensics.events.settings import Settings
-from kvforensics.store.column_writer import ColumnWriter, gather_items
+from kvforensics.store.column_writer import ColumnWriter
 from kvforensics.store.layout import ROW, packed_runs
 
 _MIN_LINES_FOR_COLUMNS = 64

@@ -34,6 +34,13 @@ def expand(runs: Array) -> Array:
     return values
 
 
+def gather_items(items: Array, sizes: Array, order: Array) -> Array:
+    """`items` is cut into consecutive pieces of these sizes. Returns the pieces that `order` lists, joined."""
+    stops = sizes.cumsum()[order]
+    gathered: Array = items[expand(np.column_stack([stops - sizes[order], stops]))]
+    return gathered
+
+
 def to_runs(values: Array) -> Array:
     """The inverse of `expand`: order and repeats are kept."""
     if not len(values):

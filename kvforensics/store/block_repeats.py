@@ -8,7 +8,7 @@ from kvforensics.compiling import compiled
 from kvforensics.events.model import MAX_SLOTS, NO_NUMBERS, Kind
 from kvforensics.events.runs import Array, expand
 from kvforensics.store.event_block import DIGESTS, MAX_ITEMS, NUMBERS, RUNS, EventBlock
-from kvforensics.store.repeats import _SHORTENED, _SLOT_COLUMN, KINDS, RepeatCodec
+from kvforensics.store.repeats import KINDS, SHORTENED, SLOT_COLUMN, RepeatCodec
 
 
 class BadRepeat(ValueError):
@@ -28,7 +28,7 @@ class BlockRepeatCodec(RepeatCodec):
         outside = np.isin(kinds, list(KINDS)) & ((lowest < 0) | (highest > MAX_SLOTS))
         if outside.any():
             raise BadRepeat("slots outside any pool", block, int(outside.argmax()))
-        shortened = (kinds == Kind.FINGERPRINT) & (block.rows["at"] == _SHORTENED)
+        shortened = (kinds == Kind.FINGERPRINT) & (block.rows["at"] == SHORTENED)
         ends = np.append(0, np.where(shortened, counts, np.diff(block.bounds[:, DIGESTS])).cumsum())
         block = self._with_decode_slots(block)
         first = 0
@@ -59,7 +59,7 @@ class BlockRepeatCodec(RepeatCodec):
     def _with_decode_slots(self, block: EventBlock) -> EventBlock:
         rows = block.rows
         grows = rows["kind"] == Kind.GROW
-        shortened = (rows["kind"] == Kind.DECODE) & (rows["at"] == _SHORTENED)
+        shortened = (rows["kind"] == Kind.DECODE) & (rows["at"] == SHORTENED)
         sizes = np.where(shortened, rows["stop"], 0).astype(np.int64)
         places = [NO_NUMBERS]
         slots = [NO_NUMBERS]
@@ -76,7 +76,7 @@ class BlockRepeatCodec(RepeatCodec):
             mismatched = repeated[:, 1] - repeated[:, 0] != sizes[steps]
             if mismatched.any():
                 raise BadRepeat("a decode step repeats no allocation", block, steps[mismatched][0])
-            places.append((block.bounds[steps, NUMBERS] + _SLOT_COLUMN * sizes[steps]).repeat(sizes[steps]))
+            places.append((block.bounds[steps, NUMBERS] + SLOT_COLUMN * sizes[steps]).repeat(sizes[steps]))
             slots.append(starts[expand(repeated)])
         if not shortened.any():
             return block

@@ -4,16 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kvforensics.events.runs import Array, expand
+from kvforensics.events.runs import Array, gather_items
 from kvforensics.store.layout import DATASETS, HEAPS
 from kvforensics.store.writer import SegmentWriter
-
-
-def gather_items(items: Array, sizes: Array, order: Array) -> Array:
-    """`items` is cut into consecutive pieces of these sizes. Returns the pieces that `order` lists, joined."""
-    stops = sizes.cumsum()[order]
-    gathered: Array = items[expand(np.column_stack([stops - sizes[order], stops]))]
-    return gathered
 
 
 class ColumnWriter(SegmentWriter):

@@ -10,12 +10,12 @@ KINDS = frozenset((Kind.FINGERPRINT, Kind.RECEIVE, Kind.GROW, Kind.DECODE))
 _FINGERPRINT = Kind.FINGERPRINT
 _GROW = Kind.GROW
 _DECODE = Kind.DECODE
-_SHORTENED = 1  # is stored in `at`, which neither kind uses otherwise
-_SLOT_COLUMN = 3
+SHORTENED = 1  # is stored in `at`, which neither kind uses otherwise
+SLOT_COLUMN = 3
 
 
 def _shortened_copy(event: Event, numbers: Array, digests: Array) -> Event:
-    scalars = event.kind, event.request, event.pool, _SHORTENED, event.stop, event.step, event.ref, event.time
+    scalars = event.kind, event.request, event.pool, SHORTENED, event.stop, event.step, event.ref, event.time
     return Event(*scalars, event.runs, numbers, digests, event.blob, event.info, event.source)
 
 
@@ -59,7 +59,7 @@ class RepeatCodec:
             return _shortened_copy(event, event.numbers, NO_DIGESTS)
         if event.kind == _DECODE:
             numbers = event.numbers
-            start = _SLOT_COLUMN * event.stop
+            start = SLOT_COLUMN * event.stop
             stop = start + event.stop
             if numbers[start:stop].tobytes() == self._grown.get(event.pool, NO_NUMBERS).tobytes():
                 return _shortened_copy(event, np.concatenate([numbers[:start], numbers[stop:]]), event.digests)
@@ -69,7 +69,7 @@ class RepeatCodec:
         """Undo `shorten`, in place."""
         if len(event.runs) and (event.runs.min() < 0 or event.runs.max() > MAX_SLOTS):
             raise ValueError("slots outside any pool")
-        if event.at != _SHORTENED or event.kind not in (_FINGERPRINT, _DECODE):
+        if event.at != SHORTENED or event.kind not in (_FINGERPRINT, _DECODE):
             self._remember(event)
             return
         event.at = 0
@@ -77,7 +77,7 @@ class RepeatCodec:
             slots = self._grown.get(event.pool, NO_NUMBERS)
             if len(slots) != event.stop:
                 raise ValueError("a decode step repeats no allocation")
-            start = _SLOT_COLUMN * event.stop
+            start = SLOT_COLUMN * event.stop
             event.numbers = np.concatenate([event.numbers[:start], slots, event.numbers[start:]])
         else:
             slots = expand(event.runs)

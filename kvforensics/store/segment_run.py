@@ -9,10 +9,13 @@ import numpy as np
 
 from kvforensics.events.carried import renumber
 from kvforensics.events.model import Event, Kind
-from kvforensics.events.runs import Array
+from kvforensics.events.runs import Array, expand
 from kvforensics.store.errors import DamagedFile
+from kvforensics.store.event_block import NUMBERS, EventBlock
 from kvforensics.store.layout import ROW
 from kvforensics.store.reader import WITHOUT_DIGESTS, Segment
+
+_UNKNOWN_REQUEST = "an event names a request that it does not have"
 
 
 class _PlacedSegment(NamedTuple):
@@ -27,10 +30,38 @@ class _PlacedSegment(NamedTuple):
             try:
                 renumber(event, self.requests)
             except IndexError:
-                reason = "an event names a request that it does not have"
-                raise DamagedFile(self.segment.path, reason, event.seq - 1) from None
+                raise DamagedFile(self.segment.path, _UNKNOWN_REQUEST, event.seq - 1) from None
         event.seq += self.shift
         return event
+
+    def renumbered_blocks(self, block: EventBlock) -> Iterator[EventBlock]:
+        """The block, whose arrays are changed in place. If an event is bad, those before it come first."""
+        rows = block.rows
+        numbers = block.heaps[NUMBERS]
+        starts = block.bounds[:-1, NUMBERS]
+        is_arrival = rows["kind"] == Kind.REQUEST
+        counts = np.zeros(len(rows), np.int64)
+        counts[rows["kind"] == Kind.DECODE] = rows["stop"][rows["kind"] == Kind.DECODE]
+        counts[rows["kind"] == Kind.GROW] = np.diff(block.bounds[:, NUMBERS])[rows["kind"] == Kind.GROW]
+        places = expand(np.column_stack([starts, starts + counts]))
+        highest = max(rows["request"].max(), rows["ref"][is_arrival].max(initial=0), numbers[places].max(initial=0))
+        has_other_numbers = (np.diff(block.bounds[:, NUMBERS]) > 0) & (rows["kind"] > Kind.DEVICE)
+        if self.skipped and (highest >= len(self.requests) or numbers[places].min(initial=0) < 0):
+            if len(rows) == 1:
+                raise DamagedFile(self.segment.path, _UNKNOWN_REQUEST, block.before)
+            yield from self.renumbered_blocks(block.part(0, len(rows) // 2))
+            yield from self.renumbered_blocks(block.part(len(rows) // 2, len(rows)))
+            return
+        if self.skipped:
+            for index in np.flatnonzero(has_other_numbers).tolist():
+                stored = numbers[starts[index] : block.bounds[index + 1, NUMBERS]]
+                kind, ref, stop = rows[["kind", "ref", "stop"]][index].item()
+                event = Event(kind, ref=ref, stop=stop, numbers=stored, seq=block.before + index + 1)
+                stored[:] = self.renumbered(event).numbers
+            rows["request"] = self.requests[rows["request"]]
+            rows["ref"][is_arrival] = self.requests[rows["ref"][is_arrival]]
+            numbers[places] = self.requests[numbers[places]]
+        yield block._replace(before=block.before + self.shift)
 
 
 class SegmentRun:
@@ -72,6 +103,12 @@ class SegmentRun:
         for placed in self._placed:
             with closing(placed.segment.events(placed.skipped, placed.last)) as events:
                 yield from map(placed.renumbered, events)
+
+    def blocks(self) -> Generator[EventBlock, None, None]:
+        for placed in self._placed:
+            with closing(placed.segment.blocks(placed.skipped, placed.last)) as blocks:
+                for block in blocks:
+                    yield from placed.renumbered_blocks(block)
 
     def skim(
         self, kinds: Collection[int], first: int, last: int, heaps: Collection[str] = WITHOUT_DIGESTS

@@ -1,5 +1,6 @@
 """Checks on events read from a file that need no context. The checker rejects events that contradict earlier ones."""
 
+import functools
 import json
 from typing import Any
 
@@ -16,6 +17,10 @@ _POSITIONED = np.isin(
 )
 _WITH_LENGTH = np.isin(np.arange(256), [Kind.CARRIED, Kind.PARCEL, Kind.DECODE])
 _DECODE_COLUMNS = 3  # request, position and first position come first
+
+_END = int(Kind.END)
+_SOURCE = int(Kind.SOURCE)
+_MAX_CACHED_BYTES = 64
 
 _NUMBER = (int, float)
 _TYPES: dict[str, Any] = {
@@ -106,6 +111,13 @@ def check_numbers(rows: Array, numbers: Array, bounds: Array, max_extent: int) -
 
 
 def parse_info(kind: int, text: bytes) -> dict[str, Any]:
+    # Every request has an END, and they have few texts between them.
+    if kind == _END and len(text) <= _MAX_CACHED_BYTES:
+        return dict(_parse_cached(kind, text))
+    return _parse(kind, text)
+
+
+def _parse(kind: int, text: bytes) -> dict[str, Any]:
     try:
         values = json.loads(text)
         if b"\\ud" in text:  # a client can put half a surrogate pair in its id, which no table or file could hold
@@ -114,19 +126,24 @@ def parse_info(kind: int, text: bytes) -> dict[str, Any]:
         values = None
     if not isinstance(values, dict) or not _well_typed(values):
         raise ValueError("an event's description is not of the right form")
-    required = ("ranks", "server") if kind == Kind.SOURCE and "server" in values else _REQUIRED.get(kind, ())
-    if any(values.get(key) is None for key in required):
+    required = ("ranks", "server") if kind == _SOURCE and "server" in values else _REQUIRED.get(kind, ())
+    if None in map(values.get, required):
         raise ValueError("an event's description is incomplete")
     return values
+
+
+_parse_cached = functools.lru_cache(64)(_parse)
 
 
 def _well_typed(values: dict[str, Any]) -> bool:
     for key, value in values.items():
         wanted = _TYPES.get(key)
-        if value is None or wanted is None:
+        if value is None or wanted is None or wanted is type(value) is str:
             continue
         if not isinstance(value, wanted) or (isinstance(value, _NUMBER) and not abs(value) < 2**63):
             return False
         if wanted is list and not all(isinstance(item, _ITEM_TYPES[key]) for item in value):
             return False
-    return all(_well_typed(item) for key in ("devices", "senders") for item in values.get(key) or ())
+        if wanted is list and _ITEM_TYPES[key] is dict and not all(map(_well_typed, value)):
+            return False
+    return True

@@ -11,11 +11,12 @@ from kvforensics.events.runs import Array, expand
 
 _LIVE_KINDS = (Kind.TOKENS, Kind.DECODE)
 _CHECKPOINT_KINDS = (Kind.COLUMN, Kind.CARRIED, Kind.EXPOSED, Kind.REGAINED)
+_EVENTS_A_SEEK = 1000  # a pass over this many events takes about as long as seeking one request
 _MAX_REQUESTS_TO_SEEK = 256  # for more, one pass over all events is quicker
 
 
 def _events(stream: CheckedStream, among: Collection[int] | None) -> Iterator[Event]:
-    if among is None or len(among) > _MAX_REQUESTS_TO_SEEK:
+    if among is None or len(among) > min(_MAX_REQUESTS_TO_SEEK, 4 + stream.stored.length // _EVENTS_A_SEEK):
         yield from stream.events()
         return
     for number in sorted(among):

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from kvforensics import progress
 from kvforensics.analysis.loading.check_plan import SummaryRequest
+from kvforensics.analysis.loading.garbage import rare_collections
 from kvforensics.analysis.loading.limits import CheckLimits
 from kvforensics.analysis.loading.tracer import Trace, TracingChecker
 from kvforensics.check.checker import COMPILED_FROM, Checker
 from kvforensics.check.fingerprints import writes_with_fingerprints
+from kvforensics.check.packed_requests import PackedState
 from kvforensics.check.pool import SlotProvenance
 from kvforensics.check.results import CheckResults, RawGap, RequestResult
 from kvforensics.check.transfer_summary import TransferSummary, expand_summary, summarize_slots, summarize_transfer
@@ -27,6 +29,7 @@ from kvforensics.store.segment_run import SegmentRun
 
 _SECONDS_BETWEEN_LIMIT_CHECKS = 0.02
 _COMPILED_FROM_BYTES = 32 << 20
+_BLOCKS_FROM = 200_000  # events; fewer would not win back the time to compile the loop over blocks
 
 
 class IncomingSummary(NamedTuple):
@@ -68,10 +71,21 @@ def run(job: NodeJob, traced: bool = False, show_progress: bool = False) -> Node
     return _NodeCheck(job, traced).run(show_progress)
 
 
+def _is_long(stream: Stream) -> bool:
+    return stream.length >= COMPILED_FROM or sum(segment.size for segment in stream.segments) >= _COMPILED_FROM_BYTES
+
+
 class _NodeCheck:
     def __init__(self, job: NodeJob, traced: bool) -> None:
         self._job = job
         self._checker = TracingChecker() if traced else Checker()
+        if _is_long(job.stream):
+            self._checker.load_kernels()
+        # The compiled loop cannot stop for the summaries that nodes exchange.
+        is_alone = not (isinstance(job.stream, JoinedStream) or job.incoming or job.outgoing or job.queries)
+        if is_alone and job.stream.length >= _BLOCKS_FROM and (kernels := self._checker.state.kernels):
+            self._checker.state = PackedState()
+            self._checker.state.kernels = kernels
         self._state = self._checker.state
         self._state.uses_fleet_numbers = isinstance(job.stream, JoinedStream)
         self._state.find_remote_writes = self._find_remote_writes
@@ -95,9 +109,8 @@ class _NodeCheck:
 
     def run(self, show_progress: bool) -> NodeResult:
         stream = self._job.stream
-        if stream.length >= COMPILED_FROM or sum(segment.size for segment in stream.segments) >= _COMPILED_FROM_BYTES:
-            self._checker.load_kernels()
-        self._feed(show_progress)
+        with rare_collections(), progress.bar("Checking", stream.length, " events", show_progress) as bar:
+            self._feed(lambda done: bar.update(max(done - bar.n, 0)))
         if not isinstance(stream, JoinedStream):
             self._end(stream, stream.length)
         results = self._checker.results()
@@ -105,9 +118,20 @@ class _NodeCheck:
             del results.requests[number]
         if isinstance(self._checker, TracingChecker):
             self._result.trace = self._checker.trace()
+        vars(self._state).clear()  # it is part of cycles, and its arrays are too large to wait for a collection
         return self._result
 
-    def _feed(self, show_progress: bool) -> None:
+    def _events(self, on_pause: Callable[[int], None]) -> Generator[Event, None, None]:
+        """Those that need feeding."""
+        stream = self._job.stream
+        if isinstance(stream, JoinedStream) or not isinstance(self._state, PackedState):
+            return stream.events()
+        from kvforensics.analysis.loading.block_check import BlockCheck  # imports Numba
+
+        on_applied = self._checker.log_applied if isinstance(self._checker, TracingChecker) else None
+        return BlockCheck(self._state, on_pause, on_applied).events_left(stream)
+
+    def _feed(self, show_done: Callable[[int], object]) -> None:
         stream = self._job.stream
         limits = CheckLimits(stream, self._state)
         next_limit_check = 0.0
@@ -116,10 +140,15 @@ class _NodeCheck:
         before = self._before
         after = self._after
         now = time.monotonic
-        with (
-            closing(stream.events()) as events,
-            progress.bar("Checking", stream.length, " events", show_progress) as bar,
-        ):
+
+        def check_limits(seq: int, done: int) -> None:
+            nonlocal next_limit_check
+            if now() > next_limit_check:
+                limits.check_usage(seq)
+                show_done(done)
+                next_limit_check = now() + _SECONDS_BETWEEN_LIMIT_CHECKS
+
+        with closing(self._events(lambda seq: check_limits(seq, seq))) as events:
             for done, event in enumerate(events):
                 try:
                     if event.kind in limits.watched:
@@ -135,10 +164,7 @@ class _NodeCheck:
                     raise InvalidEvent(segment.path, type(error).__name__, seq - 1) from error
                 except MemoryError:
                     raise limits.exceeded(event.seq, "needs more memory than there is") from None
-                if now() > next_limit_check:
-                    limits.check_usage(event.seq)
-                    bar.update(done - bar.n)
-                    next_limit_check = now() + _SECONDS_BETWEEN_LIMIT_CHECKS
+                check_limits(event.seq, done)
 
     def _end(self, stream: Segment | SegmentRun, last_event: int, sources: set[int] | None = None) -> None:
         if stream.until:

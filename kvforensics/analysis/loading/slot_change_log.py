@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvforensics.events.model import Event
-from kvforensics.events.runs import NO_RUNS, Array, expand
+from kvforensics.events.runs import NO_RUNS, Array, expand, gather_items
 
 # An entry's op. The first three set the slot's content: by a kernel's write, by a copy, or in any other way, such as
 # a scrub or a gap. The last two set its holder: by an allocation, or by a cache hit, a release or a gap.
@@ -30,6 +30,16 @@ class SlotChangeLog(NamedTuple):
     stops: Array
     ops: Array
     values: Array
+
+    @staticmethod
+    def changes_for(rows: Array, seqs: Array, ends: Array) -> Array:
+        """From the stored rows of their events."""
+        changes = np.empty(len(rows), _CHANGE)
+        changes["seq"] = seqs
+        changes["time"] = rows["time"]
+        changes["request"] = rows["request"]
+        changes["end"] = ends
+        return changes
 
     def change_of(self, entries: Array | int) -> Array:
         change: Array = self.changes[np.searchsorted(self.changes["end"], entries, side="right")]
@@ -107,6 +117,22 @@ class SlotChangeLogWriter:
         self._pending.clear()
         self._runs.clear()
         self._values.clear()
+
+    def merge(self, log: SlotChangeLog) -> None:
+        """Add changes that may lie between those added so far. Each one's `end` is its count of entries."""
+        if not len(log.changes):
+            return
+        logs = [log]
+        self.pack()
+        while self._packed and self._packed[-1].changes["seq"].max(initial=0) >= log.changes["seq"][0]:
+            logs.insert(0, self._packed.pop())
+        if len(logs) == 1:
+            self._packed += logs
+            return
+        changes, *entries = map(np.concatenate, zip(*logs, strict=True))
+        order = np.argsort(changes["seq"], kind="stable")
+        entry_order = gather_items(np.arange(len(entries[0])), changes["end"], order)
+        self._packed.append(SlotChangeLog(changes.take(order), *(column[entry_order] for column in entries)))
 
     def finish(self) -> SlotChangeLog:
         self.pack()

@@ -41,8 +41,8 @@ class RequestIndex:
         response_labels: dict[int, str] = {}
         for stream in streams:
             for local, result in stream.results.requests.items():
-                number = self.canonical_of(stream, local)
-                self._add_details(stream, local, result)
+                number = self.canonical(local + stream.offset)
+                self._add_details(stream, local, number, result)
                 if "response" in result.info:
                     response_labels[number] = result.info["response"]
 
@@ -51,25 +51,26 @@ class RequestIndex:
         for response, members in self.responses.items():
             for request in members:
                 request.response = response
-            self._share_tenant(members)
+            if len(members) > 1:
+                self._share_tenant(members)
 
     def _merge_records(self) -> dict[int, Request]:
+        merged: dict[int, Request] = {}
         groups: dict[int, dict[int, list[Request]]] = defaultdict(lambda: defaultdict(list))  # by request and rank
         for stream in self._streams:
             for record in requests_in(stream):
-                first_on_its_rank = self._ranks.repeats.get(record.number, record.number)
-                groups[self.canonical(record.number)][first_on_its_rank].append(record)
-        merged = {}
+                number = self.canonical(record.number)
+                merged.setdefault(number, record)
+                if number in self._records:
+                    groups[number][self._ranks.repeats.get(record.number, record.number)].append(record)
         for number, by_rank in groups.items():
             records = [merge_over_time(records) for records in by_rank.values()]
             rank_missing = len(records) < self._ranks.rank_counts.get(number, 1)
-            merged[number] = merge_over_ranks(records, rank_missing) if number in self._records else records[0]
+            merged[number] = merge_over_ranks(records, rank_missing)
         return merged
 
-    def _add_details(self, stream: CheckedStream, local: int, result: RequestResult) -> None:
-        number = self.canonical_of(stream, local)
-        sender = self.canonical_of(stream, result.sender)
-        if sender and sender != number:
+    def _add_details(self, stream: CheckedStream, local: int, number: int, result: RequestResult) -> None:
+        if result.sender and (sender := self.canonical_of(stream, result.sender)) != number:
             self._receivers[sender] = number
             self._other_sides[sender].add(number)
             self._other_sides[number].add(sender)

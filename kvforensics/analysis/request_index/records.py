@@ -8,8 +8,7 @@ import numpy as np
 
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.results import Request, Runs
-from kvforensics.check.described import party
-from kvforensics.check.results import MISPLACED, judge_request
+from kvforensics.check.results import MISPLACED, RawFinding, judge_request
 from kvforensics.events.runs import Array, union, without
 
 _WORST_FIRST = ("leak", "corrupt", "inconclusive", "clean", "no reads")
@@ -21,7 +20,7 @@ def union_of(lists: Iterable[Runs]) -> Array:
 
 def requests_in(stream: CheckedStream) -> Iterator[Request]:
     results = stream.results
-    findings_by_reader = defaultdict(list)
+    findings_by_reader: dict[int, list[RawFinding]] = defaultdict(list)
     exposed = set()
     for finding in results.findings.values():
         findings_by_reader[finding.reader].append(finding)
@@ -31,13 +30,12 @@ def requests_in(stream: CheckedStream) -> Iterator[Request]:
     for number, pool in results.pools.items():
         pools_by_source[pool.source].append(stream.pool_names[number])
     for local, result in results.requests.items():
-        judged = judge_request(result, findings_by_reader[local], has_read=result.reads > 0)
-        named = party(results, local)
+        judged = judge_request(result, findings_by_reader.get(local, []), has_read=result.reads > 0)
         yield Request(
             number=local + stream.offset,
-            request=named.request,
+            request=result.info.get("client_id", result.info["name"]),
             sequence=result.info["name"],
-            tenant=named.tenant,
+            tenant=result.info.get("tenant"),
             verdict=judged.verdict,
             exposed=local in exposed,
             status=result.status,

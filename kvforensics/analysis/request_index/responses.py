@@ -22,14 +22,14 @@ def group_by_prompt(requests: Iterable[Request], receivers: dict[int, int]) -> l
         first, ended = latest.get(key, (0, 0.0))
         deadline = ended
         # One side of a transfer may reject a request before the other side has received it.
-        if any(other.status == "rejected" and other.pools != request.pools for other in groups.get(first, ())):
+        if first and any(other.status == "rejected" and other.pools != request.pools for other in groups[first]):
             deadline += _SECONDS_BETWEEN_SIDES
         if not request.arrived or request.arrived > deadline:
             first = request.number
             ended = 0.0
         latest[key] = (first, max(ended, request.ended or request.arrived or 0))
         groups.setdefault(first, []).append(request)
-    for group in groups.values():
+    for group in groups.values() if senders else ():
         # The list grows as it is walked, so senders of senders are reached too.
         for request in group:
             group += senders.pop(request.number, [])
@@ -64,6 +64,8 @@ def group_by_response(prompts: list[list[Request]], labels: dict[int, str]) -> d
     """Join the prompts of one HTTP request, which its front end gave one label. Keys are first requests' numbers."""
     responses: dict[Hashable, list[Request]] = defaultdict(list)
     for group in prompts:
-        label = next((labels[request.number] for request in group if request.number in labels), None)
+        label = (
+            next((labels[request.number] for request in group if request.number in labels), None) if labels else None
+        )
         responses[label or group[0].number] += group
     return {members[0].number: members for members in responses.values()}

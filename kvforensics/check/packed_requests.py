@@ -1,0 +1,175 @@
+"""Requests with which nothing is wrong so far, kept in flat arrays so that one compiled loop can check many events.
+
+Such a *packed* request has a record, and its contexts and block table lie in a ring. It becomes a `Sequence` for good
+when the general code first asks for it, or when the ring comes round to it.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from kvforensics.check.sequences import LastRead, Sequence
+from kvforensics.check.slots import Slots
+from kvforensics.check.state import CheckerState
+from kvforensics.events.runs import Array, grown
+
+RING_ENTRIES = 1 << 24  # enough for the ended requests that are remembered, with three entries a token
+
+RECORD = np.dtype(
+    [
+        *((flag, np.bool_) for flag in ("can_be_packed", "is_packed", "is_changed", "has_ended")),
+        ("last_read_discarded", np.bool_),
+        ("pool", np.int32),  # 0 until it has a holding
+        ("labels", np.int32),  # equal for requests of one tenant and salt
+        ("ring_start", np.int64),  # how much of the ring had been used at its arrival
+        # Places in the ring. Its contexts and its table each have `room` entries, and runs follow their count.
+        *((place, np.int32) for place in ("contexts", "table", "shared", "share_runs", "release_runs", "write_runs")),
+        *((count, np.int64) for count in ("prompt_length", "room", "length", "table_length", "shared_count")),
+        *((event, np.int64) for event in ("last_event", "share_event", "release_event", "write_event")),
+        *((field, np.int64) for field in ("reads", "read_start", "read_stop")),
+        *((f"last_read_{field}", np.int64) for field in ("event", "step", "first", "stop")),
+    ],
+    align=True,
+)
+
+# What the compiled loop takes and gives back, other than arrays.
+PROGRESS = np.dtype(
+    [
+        ("ring_used", np.int64),  # it only grows: an entry's place is the remainder by the ring's size
+        ("ring_limit", np.int64),
+        ("freed_runs", np.int64),  # in this block
+        # The rest are of one call.
+        ("low", np.int64),  # as in `PoolResult`
+        ("high", np.int64),
+        ("recent_writes", np.int64),  # where the next one goes
+        ("fingerprints", np.int64),
+        ("changed", np.int64),  # requests
+        ("last_ended", np.int64),
+        ("work", np.int64),  # slots
+        ("last_time", np.float64),
+        ("source_time", np.float64),
+    ],
+    align=True,
+)
+
+
+class _Sequences(dict[int, Sequence]):
+    """Has the packed requests too, and unpacks those that are asked for."""
+
+    def __init__(self, packed: set[int], unpack: Callable[[int], Sequence]) -> None:
+        self._packed = packed
+        self._unpack = unpack
+
+    def __missing__(self, number: int) -> Sequence:
+        if number not in self._packed:
+            raise KeyError(number)
+        return self._unpack(number)
+
+    def __contains__(self, number: object) -> bool:
+        return dict.__contains__(self, number) or number in self._packed
+
+    def __len__(self) -> int:
+        return super().__len__() + len(self._packed)
+
+    def __delitem__(self, number: int) -> None:
+        self.get(number)
+        super().__delitem__(number)
+
+    def get(self, number: int, default: Any = None) -> Any:
+        return self._unpack(number) if number in self._packed else super().get(number, default)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(sorted([*super().__iter__(), *self._packed]))
+
+    def keys(self) -> Any:
+        return list(self)
+
+    def values(self) -> Any:
+        return [self[number] for number in self]
+
+    def items(self) -> Any:
+        return [(number, self[number]) for number in self]
+
+
+class PackedState(CheckerState):
+    def __init__(self) -> None:
+        super().__init__()
+        self.packed: set[int] = set()
+        self.sequences = _Sequences(self.packed, self._unpack)
+        self.records: Array = np.zeros(1, RECORD)  # by request
+        self.ring: Array = np.empty(RING_ENTRIES, np.int64)  # takes no memory until it is used
+        self._oldest = 1  # no request before it is packed
+
+    def make_room_for(self, request: int) -> None:
+        """For requests up to this one, before they are declared."""
+        self.records = grown(self.records, request + 1)
+        self.lengths = grown(self.lengths, request + 1)
+        self.has_deferred = grown(self.has_deferred, request + 1)
+        self.last_bad_step = grown(self.last_bad_step, request + 1, -1)
+        self.receivers = grown(self.receivers, request + 1)
+        for pool in self.pools.values():
+            pool.make_room(request)
+
+    def unpack_before(self, ring_position: int) -> None:
+        """Unpack the requests that may have entries before this position, so that those can be used again."""
+        starts = self.records["ring_start"]
+        while self._oldest <= self.highest_request:
+            if self._oldest in self.packed:
+                if starts[self._oldest] >= ring_position:
+                    return
+                self._unpack(self._oldest)
+            self._oldest += 1
+
+    def update_results(self, numbers: Array) -> None:
+        """Copy these requests' changed records to their results, which all other code reads."""
+        records = self.records[numbers]
+        self.records["is_changed"][numbers] = False
+        spans = np.column_stack([records["read_start"], records["read_stop"]]).reshape(-1, 1, 2)
+        fields = (records[field].tolist() for field in ("length", "reads", "last_event"))
+        for number, span, length, reads, last_event in zip(numbers.tolist(), spans, *fields, strict=True):
+            result = self.results.requests[number]
+            result.length = length
+            result.reads = reads
+            result.last_event = last_event
+            if reads:
+                result.read = span
+
+    def forget(self, request: int) -> None:
+        record = self.records[request] if request in self.packed else None
+        if record is None or record["shared_count"] or self.has_deferred[request]:
+            super().forget(request)
+            return
+        self.packed.remove(request)
+        record["is_packed"] = False
+        if pool := self.pools.get(record["pool"]):
+            pool.checked_to[request] = 0
+            pool.claim_counts[request] = 0
+
+    def _unpack(self, number: int) -> Sequence:
+        self.packed.remove(number)
+        self.records["is_packed"][number] = False
+        record = dict(zip(RECORD.names or (), self.records[number].item(), strict=True))
+        ring = self.ring
+
+        def runs(place: str) -> Array:
+            start = record[place] + 1
+            return ring[start : start + 2 * ring[start - 1]].reshape(-1, 2).copy()
+
+        result = self.results.requests[number]
+        sequence = Sequence(number, result, known_since=result.first_event)
+        sequence.set_contexts(0, ring[record["contexts"] :][: record["length"]].view(np.uint64))
+        self.sequences[number] = sequence
+        if pool := self.pools.get(record["pool"]):
+            holding = sequence.holding(pool)
+            holding.set_table(0, ring[record["table"] :][: record["table_length"]])
+            holding.shared = ring[record["shared"] :][: record["shared_count"]].copy()
+            fields = ("event", "step", "first", "stop", "discarded")
+            holding.last_read = LastRead(*(record[f"last_read_{field}"] for field in fields))
+            if record["share_event"]:
+                holding.history.append(("shared", record["share_event"], runs("share_runs")))
+            if record["release_event"]:
+                holding.history.append(("released", record["release_event"], runs("release_runs")))
+            if record["write_event"]:
+                holding.last_write = record["write_event"], Slots(runs("write_runs"))
+        return sequence
