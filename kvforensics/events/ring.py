@@ -16,10 +16,6 @@ _FRAME = struct.Struct("<II")  # length, checksum
 _STORES_ARE_ORDERED = platform.machine() == "x86_64"
 
 
-def _checksum(frame: bytes) -> int:
-    return 0 if _STORES_ARE_ORDERED else zlib.crc32(frame)
-
-
 class Ring:
     """One writer, one reader."""
 
@@ -27,6 +23,7 @@ class Ring:
         # Mapped in full now, so that no step pays for a page fault.
         self._memory = mmap.mmap(descriptor, os.fstat(descriptor).st_size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self._counters = memoryview(self._memory)[:_HEADER_BYTES].cast("Q")
+        self._data = memoryview(self._memory)[_HEADER_BYTES:]
         self.capacity = len(self._memory) - _HEADER_BYTES
 
     @property
@@ -53,7 +50,8 @@ class Ring:
         stop = start + _FRAME.size + len(frame)
         fits = stop - counters[_READ] <= self.capacity
         if fits:
-            self._put(start, _FRAME.pack(len(frame), _checksum(frame)))
+            header = _FRAME.pack(len(frame), 0 if _STORES_ARE_ORDERED else zlib.crc32(frame))
+            self._put(start, header)
             self._put(start + _FRAME.size, frame)
             counters[_WRITTEN] = stop
         counters[_LOST] = not fits
@@ -68,18 +66,20 @@ class Ring:
         if not 0 < length <= self.backlog - _FRAME.size:
             return None
         frame = self._get(start + _FRAME.size, length)
-        return frame if _checksum(frame) == checksum else None
+        return frame if _STORES_ARE_ORDERED or zlib.crc32(frame) == checksum else None
 
     def consume(self, frame: bytes) -> None:
         self._counters[_READ] += _FRAME.size + len(frame)
 
     def _put(self, offset: int, data: bytes) -> None:
-        start = _HEADER_BYTES + offset % self.capacity
-        before_wrap = len(self._memory) - start
-        if len(data) > before_wrap:
-            self._memory[_HEADER_BYTES : _HEADER_BYTES + len(data) - before_wrap] = data[before_wrap:]
-            data = data[:before_wrap]
-        self._memory[start : start + len(data)] = data
+        start = offset % self.capacity
+        stop = start + len(data)
+        if stop <= self.capacity:
+            self._data[start:stop] = data
+        else:
+            before_wrap = self.capacity - start
+            self._data[start:] = data[:before_wrap]
+            self._data[: stop - self.capacity] = data[before_wrap:]
 
     def _get(self, offset: int, length: int) -> bytes:
         start = _HEADER_BYTES + offset % self.capacity

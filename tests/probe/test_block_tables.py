@@ -18,12 +18,21 @@ from tests.probe.conftest import INTERPRETED
 ROOM = 16
 
 
-def diffed(ops, tables, rows, shadow, fresh=1):
+def diffed(ops, tables, rows, shadow, fresh=1, is_repeat=False):
     """The buffer's columns and copied inputs, and the sorted log."""
     words = shadow.new_zeros(kernel_args.ARG_WORDS + 16 * rows, dtype=torch.int64)
     log = torch.zeros(rows * ROOM + 1, dtype=torch.int64, pin_memory=shadow.is_cuda)
     job = kernel_args.DiffTablesJob(
-        tables, tables.seq_lens, tables.query_start_loc, np.full(rows, ROOM), ROOM, words, 0, shadow, log
+        tables,
+        tables.seq_lens,
+        tables.query_start_loc,
+        np.full(rows, ROOM),
+        ROOM,
+        words,
+        0,
+        shadow,
+        log,
+        is_repeat=is_repeat,
     )
     args = kernel_args.pack_args(job, rows * ROOM)
     args += [0] * (kernel_args.ARG_WORDS - len(args)) + [*range(1, rows * ROOM, ROOM), *[ROOM] * rows, *[fresh] * rows]
@@ -132,7 +141,7 @@ def test_any_tables_are_compared_as_torch_on_the_cpu_does(memory):
     shadows = [torch.zeros(64, dtype=torch.int32, device=garbage.device) for _, garbage in sides]
     for turn in range(60 if INTERPRETED else 400):
         ours, theirs = (
-            diffed(ops, garbage.tables(), 3, shadow, turn % 4 == 0)
+            diffed(ops, garbage.tables(), 3, shadow, turn % 2 == 0, turn % 4 == 2)
             for (ops, garbage), shadow in zip(sides, shadows, strict=True)
         )
         assert ours == theirs, turn

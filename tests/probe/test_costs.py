@@ -1,5 +1,6 @@
 """What a step asks of the device, counted without one."""
 
+import functools
 from types import SimpleNamespace
 
 import numpy as np
@@ -33,6 +34,8 @@ class Launches(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
     def __getattr__(self, name):
+        if name.startswith("prepare_"):
+            return functools.partial(getattr(TorchOps, name), self)
         method = getattr(self._ops, name)
 
         def launch(*arguments):

@@ -1,6 +1,7 @@
 """Gives each `Req` a number, and records its arrival and its end."""
 
 import functools
+import itertools
 import operator
 import weakref
 from collections import deque
@@ -23,7 +24,7 @@ class NumberedBatch:
     def __init__(self, reqs: list[Any], numbers: list[int], live: Container[int]) -> None:
         self.reqs = list(reqs)
         self.numbers = numbers
-        self.ended = [number for number in numbers if number not in live]
+        self.ended = list(itertools.filterfalse(live.__contains__, numbers))
 
     @functools.cached_property
     def req_pool_indices(self) -> list[int]:
@@ -60,8 +61,10 @@ class RequestTracker:
 
     def batch(self, reqs: list[Any]) -> NumberedBatch:
         if self._last_batch is None or self._last_batch.reqs != reqs:
-            known = self._numbers.get
-            numbers = [known(id(req)) or self.number(req) for req in reqs]
+            try:
+                numbers = list(map(self._numbers.__getitem__, map(id, reqs)))
+            except KeyError:
+                numbers = [self.number(req) for req in reqs]
             self._last_batch = NumberedBatch(reqs, numbers, self.live)
         return self._last_batch
 

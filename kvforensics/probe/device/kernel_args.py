@@ -63,6 +63,7 @@ class DiffTablesJob(NamedTuple):
     log: Tensor  # in pinned memory; its last word is scratch
     allocated: Tensor | None = None
     num_zeroed: int = 0  # words after the inputs
+    is_repeat: bool = False  # then no region is new any more, whatever IS_NEW says
 
 
 class PackRowsJob(NamedTuple):

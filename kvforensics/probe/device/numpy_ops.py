@@ -157,6 +157,7 @@ class NumpyOps(TorchOps):
         records = []
         last_entries = []  # with their offsets
         for row, (offset, capacity, is_new, first, stop) in enumerate(columns[: raw_step.LAST_ENTRIES].T.tolist()):
+            is_new = is_new and not job.is_repeat
             if is_new:
                 shadow[offset : offset + capacity] = UNSEEN
             if stop > capacity * step:

@@ -3,7 +3,8 @@
 Shapes depend only on what the host knows, so nothing here synchronizes with the device.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from kvforensics.probe.cache.block_table import NO_INDEX, first_n, load_entries
 from kvforensics.probe.device import kernel_args
 from kvforensics.probe.device.hashing import SlotHasher
 from kvforensics.probe.device.kernel_args import UNSEEN, DiffTablesJob, PackRowsJob
+
+Launch = Callable[[], None]
 
 _CHUNK_ENTRIES = 1 << 18  # bounds the temporary memory taken from the engine's device
 
@@ -35,6 +38,15 @@ def _ragged_indices(row_lengths: Array, device: torch.device) -> Iterator[tuple[
 
 class TorchOps:
     """With Triton, each of `copy`, `fingerprint`, `pack_rows` and `diff_tables` is one launch."""
+
+    def prepare_fingerprint(
+        self, hasher: SlotHasher, buffer: Tensor, indices_at: int, count: int, results_at: int
+    ) -> Launch:
+        """A call of `fingerprint` that can be made many times, with its arguments worked out once."""
+        return partial(self.fingerprint, hasher, buffer, indices_at, count, results_at)
+
+    def prepare_diff_tables(self, job: DiffTablesJob) -> Launch:
+        return partial(self.diff_tables, job)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source, non_blocking=True)
@@ -100,7 +112,7 @@ class TorchOps:
         for rows, columns in _ragged_indices(job.capacities, stops.device):
             offset = offsets.index_select(0, rows) + columns
             end = ends.index_select(0, rows)
-            is_new = new_flags.index_select(0, rows) != 0
+            is_new = (new_flags.index_select(0, rows) != 0) & (not job.is_repeat)
             covered = (columns >= begins.index_select(0, rows)) & (columns < end)
             old = job.shadow.index_select(0, offset).masked_fill_(is_new, UNSEEN)
             new = torch.where(covered, metadata.indices(table_extents, rows, columns * metadata.tokens_per_entry), old)

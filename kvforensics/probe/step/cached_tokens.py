@@ -1,7 +1,6 @@
 """The tokens of a prefix-cache hit never reach the model, so they are taken from the scheduler."""
 
 import time
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,16 +13,12 @@ from kvforensics.probe.step.inputs import TokenIdsOf
 from kvforensics.probe.transport.source import EventSource
 
 
-class SentStep(NamedTuple):
-    section: Section  # the first pool's
-    record: bytes
-
-    def seq_lens(self) -> Array:
-        """By batch row; 0 for a request that computed no token."""
-        results = np.frombuffer(self.record, np.int64, offset=RESULTS_HEADER_BYTES)
-        query_start_loc = self.section.query_start_loc(results)
-        has_tokens = query_start_loc[1:] > query_start_loc[:-1]
-        return np.where(has_tokens, self.section.columns(results)[raw_step.STOPS], 0)
+def seq_lens(section: Section, record: bytes) -> Array:
+    """From a step's results record, by batch row; 0 for a request that computed no token."""
+    results = np.frombuffer(record, np.int64, offset=RESULTS_HEADER_BYTES)
+    query_start_loc = section.query_start_loc(results)
+    has_tokens = query_start_loc[1:] > query_start_loc[:-1]
+    return np.where(has_tokens, section.columns(results)[raw_step.STOPS], 0)
 
 
 class CachedTokens:

@@ -15,11 +15,12 @@ from kvforensics.probe.device.buffers import DeviceBuffers
 from kvforensics.probe.device.d2h_queue import DeviceEvent, DeviceToHostQueue
 from kvforensics.probe.device.hashing import SlotHasher
 from kvforensics.probe.device.kernel_args import DiffTablesJob, vector_descriptor
+from kvforensics.probe.device.torch_ops import Launch
 from kvforensics.probe.step.inputs import StepInputs
 from kvforensics.probe.step.shadow_table import Regions, ShadowMemory
 
 _MAX_EDITS = 1 << 20  # the log has room for this many changed entries, besides those of new requests and tokens
-# Repeats append to one log. They end at its first record, but this many may be in flight by then.
+# Repeats append to one log. They end once one of them adds to it, but this many may be in flight by then.
 _STEPS_IN_ONE_LOG = 8
 _ARGS = struct.Struct(f"{kernel_args.ARG_WORDS}q")
 
@@ -71,7 +72,7 @@ class StepPlan:
         start = 0
         for metadata, pool_regions, hasher in zip(inputs.attn_metadata, regions, hashers, strict=True):
             section = _section(start, inputs, metadata, hasher is not None)
-            steps = _STEPS_IN_ONE_LOG if inputs.reusable and not pool_regions.new_capacity else 1
+            steps = _STEPS_IN_ONE_LOG if inputs.reusable else 1
             num_writes = section.input_ids_at - section.slot_mapping_at
             capacity = pool_regions.new_capacity + steps * num_writes + _MAX_EDITS
             capacity = min(capacity, steps * pool_regions.total_capacity)
@@ -88,6 +89,19 @@ class StepPlan:
             for plan, metadata, pool_regions in zip(self.pools, inputs.attn_metadata, regions, strict=True)
         ]
         self._vector_shapes = self._shapes_of(inputs) if inputs.reusable else ()
+        self._launches: list[Launch] = []
+        self._prepare_launches()
+
+    def _prepare_launches(self) -> None:
+        ops = self._buffers.ops
+        self._launches = []
+        for plan, job in zip(self.pools, self._jobs, strict=True):
+            self._launches.append(ops.prepare_diff_tables(job))
+            section = plan.section
+            count = section.nans_at - section.digests_at
+            if plan.hasher and count:
+                where = section.slot_mapping_at, count, section.digests_at
+                self._launches.append(ops.prepare_fingerprint(plan.hasher, self._buffer.device, *where))
 
     def _write_args(
         self, plan: PoolPlan, inputs: StepInputs, metadata: AttentionMetadata, shadow: ShadowMemory, regions: Regions
@@ -118,14 +132,18 @@ class StepPlan:
         allocated = vector_descriptor(inputs.allocated, self._device)
         return positions[1:] + allocated[1:]
 
-    def rebind(self, inputs: StepInputs) -> bool:
+    def prepare_repeat(self, inputs: StepInputs) -> bool:
         """Take a repeat's `positions` and `allocated`. Returns whether they fit the uploaded arguments."""
+        if not self._jobs[0].is_repeat:
+            self._jobs = [job._replace(is_repeat=True) for job in self._jobs]
+            self._prepare_launches()
         job = self._jobs[0]
         if inputs.positions is job.positions and inputs.allocated is job.allocated:
             return True
         if self._shapes_of(inputs) != self._vector_shapes:
             return False
         self._jobs[0] = job._replace(positions=inputs.positions, allocated=inputs.allocated)
+        self._launches[0] = self._buffers.ops.prepare_diff_tables(self._jobs[0])
         return True
 
     def launch(self, is_repeat: bool) -> tuple[Allocation, DeviceEvent | None]:
@@ -139,12 +157,8 @@ class StepPlan:
         try:
             if not is_repeat:
                 ops.copy(on_device, self._buffer.host)
-            for plan, job in zip(self.pools, self._jobs, strict=True):
-                ops.diff_tables(job)
-                section = plan.section
-                count = section.nans_at - section.digests_at
-                if plan.hasher and count:
-                    ops.fingerprint(plan.hasher, on_device, section.slot_mapping_at, count, section.digests_at)
+            for launch in self._launches:
+                launch()
             ops.copy(results.host, on_device)
         finally:
             done = buffers.record_event(results, *self._in_use)
@@ -162,3 +176,4 @@ class StepPlan:
     def drop_engine_tensors(self) -> None:
         """The plan lives until its results arrive, and must not keep them from being freed."""
         self._jobs = []
+        self._launches = []

@@ -7,6 +7,7 @@ The forward pass leaves the CPU's caches cold, so each numpy or torch call here 
 of the previous step makes none but its launches.
 """
 
+import itertools
 import struct
 import time
 from dataclasses import dataclass
@@ -15,11 +16,11 @@ import numpy as np
 
 from kvforensics.events import wire
 from kvforensics.events.gap_reasons import GapReason
-from kvforensics.events.raw_step import StepLayout, pack_log
+from kvforensics.events.raw_step import Section, StepLayout, pack_log
 from kvforensics.events.runs import Array
 from kvforensics.probe.device.allocator import Allocation
 from kvforensics.probe.device.buffers import SHADOW_MIB_VARIABLE, DeviceBuffers, device_buffers
-from kvforensics.probe.step.cached_tokens import CachedTokens, SentStep
+from kvforensics.probe.step.cached_tokens import CachedTokens, seq_lens
 from kvforensics.probe.step.fingerprinter import SWEEP_EVERY_STEPS, Fingerprinter
 from kvforensics.probe.step.first_reads import recheck_first_reads
 from kvforensics.probe.step.inputs import StepInputs as StepInputs
@@ -71,7 +72,7 @@ class StepRecorder:
         self._attn_metadata: object = None  # of `_repeatable`
         self._grown = 0  # positions, since the shadow's regions were assigned
         # As of the last step whose results have arrived:
-        self._previous: SentStep | None = None
+        self._previous: tuple[Section, bytes] | None = None  # the first pool's section, and the results record
         self._losses_at_arrival = source.losses
 
     def record(self, inputs: StepInputs) -> None:
@@ -125,7 +126,7 @@ class StepRecorder:
             return None
         if self._losses_at_launch != self._source.losses or self._grown + batch.growth > batch.headroom:
             return None
-        if not batch.plan.rebind(inputs):
+        if not batch.plan.prepare_repeat(inputs):
             return None
         self._grown += batch.growth
         return batch
@@ -140,9 +141,9 @@ class StepRecorder:
 
         previous_rows = None
         if inputs.requests != self._requests:
-            row_of = dict(zip(self._requests, range(len(self._requests)), strict=True))
-            previous_rows = np.array([row_of.pop(request, -1) for request in inputs.requests], np.int64)
-            self._request_array = np.array(inputs.requests, np.int64)
+            row_of = dict(zip(self._requests, itertools.count()))
+            previous_rows = np.fromiter(map(row_of.pop, inputs.requests, itertools.repeat(-1)), np.int64)
+            self._request_array = np.fromiter(inputs.requests, np.int64)
         self._requests = inputs.requests
 
         growth = 1 + max(0, inputs.input_ids.numel() - len(inputs.requests))
@@ -166,8 +167,7 @@ class StepRecorder:
         )
         headroom = min(shadow.headroom for shadow in self._shadows)
         batch = _Batch(plan, layout, inputs.requests, inputs.token_ids_of, growth, headroom)
-        # A repeat would clear the new regions again.
-        if inputs.reusable and not any(pool_regions.new_capacity for pool_regions in regions):
+        if inputs.reusable:
             self._repeatable = batch
             self._attn_metadata = inputs.attn_metadata
         return batch
@@ -207,7 +207,7 @@ class StepRecorder:
 
         record = wire.results_record(self._lane, serial, step, launched_at, words, logs)
         source.emit_record(record)
-        self._previous = SentStep(plan.pools[0].section, record)
+        self._previous = plan.pools[0].section, record
         for pool_plan in plan.pools:
             if pool_plan.hasher:
                 self._fingerprinter.note_step_writes(pool_plan.pool, pool_plan.section, record)
@@ -243,7 +243,7 @@ class StepRecorder:
         if not any(map(len, logs)):
             return b""
 
-        if batch is self._repeatable:
+        if is_repeat and batch is self._repeatable:
             self.stop_repeating()
         parts: list[bytes | memoryview] = []
         for pool_plan, log in zip(batch.plan.pools, logs, strict=True):
@@ -258,7 +258,7 @@ class StepRecorder:
         """Each request's length after the lane's previous step, or 0 if it did not run in that."""
         if self._previous is None:
             return np.zeros(num_reqs, np.int64)
-        lengths = self._previous.seq_lens()
+        lengths = seq_lens(*self._previous)
         return lengths if previous_rows is None else np.where(previous_rows >= 0, lengths[previous_rows], 0)
 
     def _send_raw_kv(self, plan: StepPlan, results: Array, raw_kv: list[list[Array]], step: int) -> None:

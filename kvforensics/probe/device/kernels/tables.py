@@ -74,7 +74,7 @@ def _indices(table, row, prefix_len, seq_len, positions, mask, default):
 
 
 @triton.jit
-def _diff_row(args, shadow, log, row, num_reqs):
+def _diff_row(args, shadow, log, row, num_reqs, is_repeat):
     # The positions [first, stop) that the request reads.
     seq_len = _item(args + kernel_args.SEQ_LENS, row)
     cumulative = tl.load(args + kernel_args.SEQ_LENS_CUMULATIVE) != 0
@@ -97,7 +97,7 @@ def _diff_row(args, shadow, log, row, num_reqs):
     tokens_per_entry = tl.load(args + kernel_args.TOKENS_PER_ENTRY)
     offset = tl.load(request + raw_step.OFFSETS * num_reqs)
     capacity = tl.load(request + raw_step.CAPACITIES * num_reqs)
-    is_new = tl.load(request + raw_step.IS_NEW * num_reqs)
+    is_new = tl.where(is_repeat != 0, 0, tl.load(request + raw_step.IS_NEW * num_reqs))
     end = tl.minimum((stop + tokens_per_entry - 1) // tokens_per_entry, capacity)
     begin = tl.minimum(tl.where(first < stop, first // tokens_per_entry, end), end)
     appends = tl.load(args + kernel_args.APPENDS) != 0
@@ -107,7 +107,8 @@ def _diff_row(args, shadow, log, row, num_reqs):
         tl.store(request + raw_step.STOPS * num_reqs, stop)
         tl.store(request + raw_step.LAST_OFFSETS * num_reqs, tl.where(begin < end, offset + end - 1, 0))
         tl.store(request + raw_step.LAST_ENTRIES * num_reqs, _NO_INDEX, mask=begin == end)
-        tl.store(request + appended_at, 0, mask=appends & (begin == end))
+        if appends:
+            tl.store(request + appended_at, 0, mask=begin == end)
         tl.store(args + kernel_args.OUTGROWN, 1, mask=stop > capacity * tokens_per_entry)
 
     # A new region is visited whole, to set what the request does not read to UNSEEN.
@@ -130,7 +131,8 @@ def _diff_row(args, shadow, log, row, num_reqs):
         is_last = covered & (columns == end - 1)
         request_block = request + columns * 0  # the same pointer in every lane, of which only one stores
         tl.store(request_block + raw_step.LAST_ENTRIES * num_reqs, new.to(tl.int64), mask=is_last)
-        tl.store(request_block + appended_at, tl.maximum(new, 0).to(tl.int64), mask=is_last & appends)
+        if appends:
+            tl.store(request_block + appended_at, tl.maximum(new, 0).to(tl.int64), mask=is_last)
         changed = (new != old) & (~is_last | (old != kernel_args.UNSEEN) | cleared)
         num_changed = tl.sum(changed.to(tl.int32))
         if num_changed > 0:
@@ -181,11 +183,12 @@ def _copy_inputs(args, positions_address, allocated_address, num_reqs):
     _copy(vector, allocated_address, target, count, 0)
 
 
-@triton.jit(do_not_specialize=range(5))
+@triton.jit(do_not_specialize=range(6))
 def diff_tables(
     args_address: tl.int64,
     positions_address: tl.int64,
     allocated_address: tl.int64,
+    is_repeat: tl.int64,
     shadow,
     log,
     LAYOUT_KEY: tl.constexpr,
@@ -193,7 +196,7 @@ def diff_tables(
     """The grid is (requests, programs that share one request)."""
     args = args_address.to(tl.int64).to(tl.pointer_type(tl.int64))
     num_reqs = tl.load(args + kernel_args.NUM_REQS)
-    _diff_row(args, shadow, log, tl.program_id(0).to(tl.int64), num_reqs)
+    _diff_row(args, shadow, log, tl.program_id(0).to(tl.int64), num_reqs, is_repeat)
     if tl.program_id(1) == 0:
         _copy_inputs(args, positions_address.to(tl.int64), allocated_address.to(tl.int64), num_reqs)
 

@@ -4,6 +4,7 @@ import operator
 import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from kvforensics.probe.device import kernel_args, pointer_table
 from kvforensics.probe.device.hashing import SlotHasher
 from kvforensics.probe.device.kernel_args import DiffTablesJob, PackRowsJob, storage_descriptor, vector_descriptor
 from kvforensics.probe.device.kernels import fingerprints, tables
-from kvforensics.probe.device.torch_ops import TorchOps
+from kvforensics.probe.device.torch_ops import Launch, TorchOps
 
 _ENTRIES_PER_PROGRAM = 4 * tables.BLOCK.value
 _MAX_PROGRAMS_PER_ROW = 64
@@ -46,6 +47,7 @@ class _FixedPackArgs(NamedTuple):
     key: tuple[object, ...]  # what they were made from
     grid: tuple[int, int]
     table: tuple[int, ...]
+    rows: tuple[int, ...]
     mapping: tuple[int, ...]
     entries: tuple[int, ...]
 
@@ -69,22 +71,32 @@ class TritonOps(TorchOps):
                 self._on_failure(error)
         return self.working
 
+    def _launch_or(self, fallback: Launch, kernel: Any, grid: tuple[int, int], *arguments: Any) -> None:
+        if not self._launch(kernel, grid, *arguments):
+            fallback()
+
+    def prepare_fingerprint(
+        self, hasher: SlotHasher, buffer: Tensor, indices_at: int, count: int, results_at: int
+    ) -> Launch:
+        in_torch = partial(super().fingerprint, hasher, buffer, indices_at, count, results_at)
+        pointers = hasher.pointers
+        if pointers is None:
+            return in_torch
+        grid = -(-count // _SLOTS_PER_PROGRAM), min(-(-pointers.num_chunks // _CHUNKS_PER_PROGRAM), _MAX_GRID_Y)
+        base = buffer.data_ptr()
+        arguments = (
+            *(pointers.table, hasher.weights, hasher.factors),
+            *(base + 8 * indices_at, count, base + 8 * results_at),
+            *(pointers.load_bytes, hasher.word_bytes),
+        )
+        return partial(self._launch_or, in_torch, fingerprints.fingerprint, grid, *arguments)
+
     def fingerprint(self, hasher: SlotHasher, buffer: Tensor, indices_at: int, count: int, results_at: int) -> None:
-        if pointers := hasher.pointers:
-            grid = -(-count // _SLOTS_PER_PROGRAM), min(-(-pointers.num_chunks // _CHUNKS_PER_PROGRAM), _MAX_GRID_Y)
-            base = buffer.data_ptr()
-            arguments = (
-                *(pointers.table, hasher.weights, hasher.factors),
-                *(base + 8 * indices_at, count, base + 8 * results_at),
-                *(pointers.load_bytes, hasher.word_bytes),
-            )
-            if self._launch(fingerprints.fingerprint, grid, *arguments):
-                return
-        super().fingerprint(hasher, buffer, indices_at, count, results_at)
+        self.prepare_fingerprint(hasher, buffer, indices_at, count, results_at)()
 
     def _fixed_pack_args(self, job: PackRowsJob) -> _FixedPackArgs:
-        """Consecutive decode steps differ only in `rows` and `seq_lens`."""
-        key = job.table, job.mapping, job.entries, job.max_seq_lens
+        """Consecutive decode steps differ only in `seq_lens`."""
+        key = job.table, job.rows, job.mapping, job.entries, job.max_seq_lens
         fixed = self._pack_args
         if fixed is None or not all(map(operator.is_, key, fixed.key)):
             table, table_itemsize, _, table_length = storage_descriptor(job.table, self._device)
@@ -95,6 +107,7 @@ class TritonOps(TorchOps):
                 key,
                 grid=(len(job.max_seq_lens), _programs_per_row(int(job.max_seq_lens.max()))),
                 table=(table, table_itemsize, table_length, *job.table.stride(), job.table.shape[1]),
+                rows=vector_descriptor(job.rows, self._device),
                 mapping=(mapping, mapping_itemsize, mapping_length),
                 entries=(job.entries.data_ptr(), job.entries.numel() - 1),
             )
@@ -103,17 +116,19 @@ class TritonOps(TorchOps):
 
     def pack_rows(self, job: PackRowsJob) -> None:
         fixed = self._fixed_pack_args(job)
-        rows = vector_descriptor(job.rows, self._device)
         seq_lens = vector_descriptor(job.seq_lens, self._device)
-        arguments = *fixed.table, *rows, *seq_lens, job.extra, *fixed.mapping, *fixed.entries, job.kv_indptr
+        arguments = *fixed.table, *fixed.rows, *seq_lens, job.extra, *fixed.mapping, *fixed.entries, job.kv_indptr
         if not self._launch(tables.pack_rows, fixed.grid, *arguments):
             super().pack_rows(job)
 
-    def diff_tables(self, job: DiffTablesJob) -> None:
+    def prepare_diff_tables(self, job: DiffTablesJob) -> Launch:
         grid = len(job.capacities), _programs_per_row(job.max_capacity)
         args = job.buffer.data_ptr() + 8 * job.start
         positions = 0 if job.positions is None else job.positions.data_ptr()
         allocated = 0 if job.allocated is None else job.allocated.data_ptr()
         # The log is passed as a tensor, so that Triton checks with the driver that the device can reach it.
-        if not self._launch(tables.diff_tables, grid, args, positions, allocated, job.shadow, job.log):
-            super().diff_tables(job)
+        arguments = args, positions, allocated, int(job.is_repeat), job.shadow, job.log
+        return partial(self._launch_or, partial(super().diff_tables, job), tables.diff_tables, grid, *arguments)
+
+    def diff_tables(self, job: DiffTablesJob) -> None:
+        self.prepare_diff_tables(job)()
