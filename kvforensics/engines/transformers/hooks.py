@@ -52,7 +52,7 @@ _HOOKS = [
     Hook(_PROCESSOR, "_handle_request_error", ("error", "state"), Session.handle_request_error),
     Hook(_PROCESSOR, "fail_all_requests", ("error",), Session.fail_all_requests),
     Hook(_PROCESSOR, "reset", (), Session.check_weights),
-    Hook("BackgroundThreadStatus", "pause_and_wait", (), Session.check_weights),
+    Hook("BackgroundThreadStatus", "pause_and_wait", (), Session.pause_and_wait),
     Hook("ModelRunner", "run_one_warmup", ("model", "num_q_tokens", "max_kv_read"), Session.run_one_warmup),
     Hook("ModelRunner", "compute_batch", ("model", "batch_data"), Session.compute_batch),
     Hook("Scheduler", "add_waiting_request", ("state",), Session.add_waiting_request),

@@ -61,9 +61,6 @@ class Session:
 
     # Requests
 
-    def prepare_next_batch(self, processor: Any) -> None:
-        self._probe.poll()
-
     def add_waiting_request(self, scheduler: Any, state: Any) -> None:
         if self._preempting:
             self._requests.bind(self._number(state.request_id), state)
@@ -202,6 +199,14 @@ class Session:
 
     # Steps
 
+    @after
+    def prepare_next_batch(self, processor: Any, has_batch: bool) -> None:
+        if has_batch:
+            self._steps.read_batch(processor.model_runner)
+        # A step sends the results of those before it. So only the collector's commands need a poll before one.
+        if not has_batch or self.source.link.commands or self.source.settings.tensors == "findings":
+            self._probe.poll()
+
     def run_one_warmup(self, runner: Any, model: Any, num_q_tokens: int, max_kv_read: int | None) -> HookGenerator:
         self._warming_up = True
         try:
@@ -214,12 +219,22 @@ class Session:
         if self._model_ref() is not model and not self._warming_up:
             self._model_ref = weakref.ref(model)
             self._weights_version = _weights_version(model)
-        with self._probe.stream():
-            if self._warming_up:
-                for pool, written in self._steps.written_indices(runner, batch_data):
-                    self._probe.record_padding_writes(pool, written)
-            else:
-                self._probe.step(self._steps.inputs(runner, batch_data))
+        if runner.inputs_and_outputs.compute_stream is None:
+            self._record_pass(runner, batch_data)
+        else:
+            with self._probe.stream():
+                self._record_pass(runner, batch_data)
+
+    def _record_pass(self, runner: Any, batch_data: dict[str, Any]) -> None:
+        if self._warming_up:
+            for pool, written in self._steps.written_indices(runner, batch_data):
+                self._probe.record_padding_writes(pool, written)
+        else:
+            self._probe.step(self._steps.inputs(runner, batch_data))
+
+    def pause_and_wait(self, status: Any) -> HookGenerator:
+        self._probe.poll()
+        self.check_weights(status, (yield))
 
     @after
     def check_weights(self, owner: Any, result: None) -> None:

@@ -1,5 +1,6 @@
 """A forward pass's `StepInputs`. A decode step that repeats the last one gets the same ones, with no tensor indexed."""
 
+import array
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 from kvforensics.engines.transformers import layout
 from kvforensics.engines.transformers.requests import RequestTracker
 from kvforensics.events.runs import Array
+from kvforensics.events.wire import Integers
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.step.inputs import StepInputs
@@ -19,6 +21,9 @@ class StepReader:
         self._pools = pools
         self._requests = requests
         self._layer_types = layer_types
+        self._batch: list[Any] = []
+        self._states: list[Any] = []
+        self._numbers: list[int] = []
         # The last decode step's inputs and their memory, for each set of buffers: async batching has two.
         self._last: list[tuple[list[Any], StepInputs] | None] = [None, None]
 
@@ -35,11 +40,19 @@ class StepReader:
             for pool, allocator in zip(self._pools, allocators, strict=True)
         ]
 
+    def read_batch(self, runner: Any) -> None:
+        """Call once a batch is scheduled: the engine has just been through its requests, so they are cheap to read."""
+        _, self._batch = _scheduled(runner)
+        self._states = [future.state for future in self._batch]
+        self._numbers = self._requests.numbers_of_batch(self._states)
+
     def inputs(self, runner: Any, batch_data: dict[str, Any]) -> StepInputs:
         """Call on the engine's stream."""
         io_pair, requests_in_batch = _scheduled(runner)
-        states = [future.state for future in requests_in_batch]
-        numbers = self._requests.numbers_of_batch(states)
+        if requests_in_batch is not self._batch:  # the engine makes a new list for each batch
+            self.read_batch(runner)
+        states = self._states
+        numbers = self._numbers
         # Without a block table, the kernel's indices change their shape at every step.
         memory = None if batch_data["block_table"] is None else self._memory_of(batch_data)
         last = self._last[io_pair]
@@ -84,9 +97,13 @@ def _seq_lens(states: list[Any]) -> Array:
     return np.array([state.position_offset for state in states])
 
 
-def _token_ids(states: list[Any], row: int, start: int, stop: int) -> list[int]:
+def _token_ids(states: list[Any], row: int, start: int, stop: int) -> Integers:
     state = states[row]
     prompt_length = len(state.initial_tokens)
+    if stop <= prompt_length < 2 * (stop - start):  # for most of a prompt, slicing the list costs more than it saves
+        prompt = array.array("Q")  # converts three times as fast as "q"
+        prompt.fromlist(state.initial_tokens)
+        return np.frombuffer(prompt, np.int64)[start:stop]
     token_ids: list[int] = state.initial_tokens[start:stop]
     if stop > prompt_length:
         token_ids += state.generated_tokens[max(start - prompt_length, 0) : stop - prompt_length]
