@@ -46,8 +46,8 @@ def cost(steps: int, batch: int, leaks: int, gaps: int) -> Cost:
     builder = FrameBuilder(_SLOT_BYTES)
     engine = DecodingEngine(builder.emit, _fault_steps(leaks, steps), batch)
     first, *rest = builder.frames(engine, _with_gaps(engine, steps, _fault_steps(gaps, steps), builder.emit))
-    with tempfile.TemporaryDirectory() as name:
-        feeder = Feeder(Path(name))
+    with tempfile.TemporaryDirectory() as name, tempfile.TemporaryFile() as alerts:
+        feeder = Feeder(Path(name), log=alerts)
         feeder.feed(first)
         feeder.drain()
         collector_started = feeder.cpu_seconds()
@@ -71,9 +71,9 @@ def cost(steps: int, batch: int, leaks: int, gaps: int) -> Cost:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--batch", type=int, default=256)
-    parser.add_argument("--leaks", type=int, default=30, help="in the smaller run")
+    parser.add_argument("--leaks", type=int, default=20, help="in the smaller run")
     parser.add_argument("--gaps", type=int, default=5, help="in the smaller run")
     arguments = parser.parse_args(argv)
     leaks = arguments.leaks

@@ -153,7 +153,8 @@ def _check_from(
 
     # Suspects are noted once, and skipped until their slots change. A claim prompts that for KV that is rightly held.
     if not held.all():
-        pool.watch(slots[~held & (slots != NO_SLOT)], request)
+        watched = ~held & (slots != NO_SLOT)
+        _watch(sequence, pool, slots[watched], expected[watched], claims[watched])
     suspects = np.flatnonzero(~passed)
     positions = start + suspects
     slots = slots[suspects]
@@ -174,6 +175,18 @@ def _check_from(
         contexts = pool.context[later]
         known.note_later_kv(pool.position[later], contexts, sequence.contexts_at(pool.position[later]) == contexts)
     return known
+
+
+def _watch(sequence: Sequence, pool: ShadowPool, slots: Array, expected: Array, claims: Array) -> None:
+    request = sequence.number
+    is_first = pool.watcher[slots] == 0
+    pool.watch(slots, request)
+    # After a gap the sweep restores a few slots of every request at a time. Its own right KV needs no second look.
+    harmless = (pool.context_before_gap[slots] == expected) & (expected >= FIRST_DIGEST) & (pool.taint[slots] == 0)
+    harmless &= (pool.writer[slots] == request) & (is_first | pool.restore_is_harmless[slots])
+    harmless &= (claims == NO_CLAIM) & (not sequence.claims_known(pool))
+    pool.restore_is_harmless[slots] = True
+    pool.restore_is_harmless[slots[~harmless]] = False  # a table may have a slot twice
 
 
 def _passes_compiled_check(state: CheckerState, holding: Holding, start: int, slots: Array, expected: Array) -> bool:

@@ -43,7 +43,9 @@ def test_a_hit_on_other_text_is_not_hidden_among_them(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("has_times", [False, True])
 @pytest.mark.parametrize("reader_tenant", ["acme", "guest"])
-def test_findings_that_read_one_prefix_do_not_each_look_at_all_its_senders(tmp_path, monkeypatch, reader_tenant, has_times):
+def test_findings_that_read_one_prefix_do_not_each_look_at_all_its_senders(
+    tmp_path, monkeypatch, reader_tenant, has_times
+):
     requests = 100
     events = [pool()]
     for number in range(requests):

@@ -6,7 +6,7 @@ from kvforensics.check import reads
 from kvforensics.check.results import RequestResult
 from kvforensics.check.sequences import Holding
 from tests.check.test_twin import check, checked, judged
-from tests.scenes import arrive, end, on, pool, prefill, read, write
+from tests.scenes import arrive, end, fingerprint, on, pool, prefill, read, write
 
 PROMPT = 40
 STEPS = 20
@@ -88,6 +88,19 @@ def test_a_batch_of_leaking_requests_is_checked_at_once_and_each_read_counts(poo
     assert len(looked_at) <= 2 * BATCH * len(pools)
     for shadow in checker.state.pools.values():
         assert shadow.taint[SPAN:].all()
+
+
+@pytest.mark.parametrize("last", [3, 12])
+def test_a_sweep_after_a_gap_has_only_the_readers_of_wrong_kv_checked_again(last, looked_at):
+    table = [0, 1, 2, last]
+    events = [pool("a"), *prefill("r0", [1, 2, 3, 4], 0, pool="a"), *prefill("r1", [5], 12, pool="a")]
+    events += [fingerprint(0, [10, 11, 12, 13], pool="a"), fingerprint(12, [22], pool="a")]
+    events += [{"event": "gap", "why": "a hook failed"}, reading("r0", "a", table, 1)]
+    for step, slot in enumerate(table, 2):
+        events += [fingerprint(slot, [10 + slot], pool="a"), reading("r0", "a", table, step)]
+    events, expected = judged(events)
+    assert checked(events) == expected and bool(expected[0]) == (last == 12)
+    assert looked_at[-4:] == [0, 0, 0, 4 if last == 12 else 0]
 
 
 def test_later_kv_is_misplaced_once_the_reader_has_sent_its_text():

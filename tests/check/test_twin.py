@@ -282,7 +282,7 @@ def test_small_changes_to_the_checker_are_caught(function):
 @pytest.mark.parametrize(
     ("function", "target"),
     [
-        (reads._check_from, ShadowPool.watch),
+        (reads._watch, ShadowPool.watch),
         (writes._begin_write, ShadowPool.invalidate),
         (writes._copy_in_for_cache, ShadowPool.invalidate),
         (writes._blank, ShadowPool.invalidate),

@@ -14,7 +14,12 @@ SECONDS = 4.0
 SECONDS_A_MEGABYTE = 60.0
 MEMORY = 768 << 20
 MEMORY_A_BYTE = 64
-_MAY_TOUCH_A_WHOLE_POOL = frozenset((Kind.GAP, Kind.COLUMN, Kind.CARRIED))
+# A late start, a gap and a checkpoint each take a few bytes of a file, but a pass over whole pools. So each such event
+# adds to the limits, by the slots of its pools, up to a maximum.
+_SECONDS_A_SLOT = 50e-9
+_MAX_POOL_SECONDS = 60.0
+_MEMORY_A_SLOT = 40  # once for each pool
+_MAX_POOL_MEMORY = 4 << 30
 
 
 def _resident_bytes() -> int:
@@ -23,12 +28,6 @@ def _resident_bytes() -> int:
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     except OSError:
         return 0
-
-
-def _touches_whole_pool(event: Event) -> bool:
-    if event.kind == Kind.POOL:
-        return bool(event.info.get("warm"))
-    return event.kind != Kind.GAP or not len(event.runs)
 
 
 class CheckLimits:
@@ -42,7 +41,10 @@ class CheckLimits:
         self._max_pool = POOL_EXTENT_FACTOR * max(segment.max_extent for segment in stream.segments)
         self._seconds_before = self._cpu_seconds()
         self._memory_before = _resident_bytes()
-        self.watched = frozenset[int]([Kind.POOL])  # the kinds of event for which to call `check_event`
+        self._pool_seconds = 0.0
+        self._pool_memory: dict[int, int] = {}
+        # The kinds of event for which to call `check_event`.
+        self.watched = frozenset[int]((Kind.POOL, Kind.GAP, Kind.COLUMN, Kind.CARRIED))
 
     def _cpu_seconds(self) -> float:
         compiling = self._state.kernels.compiling_seconds() if self._state.kernels else 0
@@ -54,17 +56,29 @@ class CheckLimits:
 
     def check_event(self, event: Event) -> None:
         """A huge pool costs nothing until one event touches all of it."""
+        for pool, slots in self._whole_pools(event).items():
+            if slots > self._max_pool:
+                raise self.exceeded(event.seq, f"has an event on all of a pool of more than {self._max_pool:,} slots")
+            self._pool_seconds += _SECONDS_A_SLOT * slots
+            self._pool_memory[pool] = _MEMORY_A_SLOT * slots
+
+    def _whole_pools(self, event: Event) -> dict[int, int]:
+        """The sizes of the pools that the event touches all of."""
         if event.kind == Kind.POOL:
-            if event.info["slots"] <= self._max_pool:
-                return
-            self.watched |= _MAY_TOUCH_A_WHOLE_POOL
-        if _touches_whole_pool(event):
-            raise self.exceeded(event.seq, f"has an event on all of a pool of more than {self._max_pool:,} slots")
+            return {event.pool: event.info["slots"]} if event.info.get("warm") else {}
+        pools = self._state.pools
+        if event.kind == Kind.GAP and len(event.runs):
+            return {}
+        if event.pool or event.kind != Kind.GAP:
+            return {event.pool: pools[event.pool].size} if event.pool in pools else {}
+        return {number: pool.size for number, pool in pools.items() if pool.source == event.source}
 
     def check_usage(self, seq: int) -> None:
         if not self._is_enforced:
             return
-        if self._cpu_seconds() - self._seconds_before > self._max_seconds:
-            raise self.exceeded(seq, f"takes more than {self._max_seconds:,.0f} s to check")
-        if _resident_bytes() - self._memory_before > self._max_memory:
-            raise self.exceeded(seq, f"takes more than {self._max_memory >> 20:,} MiB to check")
+        max_seconds = self._max_seconds + min(self._pool_seconds, _MAX_POOL_SECONDS)
+        if self._cpu_seconds() - self._seconds_before > max_seconds:
+            raise self.exceeded(seq, f"takes more than {max_seconds:,.0f} s to check")
+        max_memory = self._max_memory + min(sum(self._pool_memory.values()), _MAX_POOL_MEMORY)
+        if _resident_bytes() - self._memory_before > max_memory:
+            raise self.exceeded(seq, f"takes more than {max_memory >> 20:,} MiB to check")
