@@ -1,4 +1,4 @@
-"""What faults cost: the collector, `analyze` and `tenants` at ten times the leaks and the gaps, against a clean twin."""
+"""What ten times the leaks and the gaps cost the collector, `analyze` and `tenants`, against a clean twin."""
 
 import argparse
 import sys
