@@ -52,7 +52,7 @@ class Journal:
         managers = scheduler.kv_cache_manager.coordinator.single_type_managers
         self._tables_by_group = [manager.req_to_blocks for manager in managers]
         # Without it, `get_new_blocks` is hooked.
-        self._growth = TableGrowth(self._tables_by_group[0]) if only_appends(managers) else None
+        self._growth = TableGrowth(managers[0]) if only_appends(managers) else None
         self._loads: dict[str, tuple[int, int]] = {}  # by request id: the positions that a connector will fill
         self._encoder_cache = EncoderCacheTracker(scheduler.hash_block_size)
         for request in scheduler.requests.values():
@@ -120,8 +120,11 @@ class Journal:
     @after
     def schedule(self, scheduler: Any, output: Any) -> None:
         running = output.scheduled_cached_reqs
+        admits = output.scheduled_new_reqs or self._loads or getattr(running, "resumed_req_ids", None)
+        if admits and self._growth:
+            self._growth.search_next_time()
         self._log_new_blocks(likely=compress(running.req_ids, running.new_block_ids))
-        if output.scheduled_new_reqs or self._loads or getattr(running, "resumed_req_ids", None):
+        if admits:
             self._log_admissions(scheduler, _starting_requests(output))
         if self._encoder_cache.has_seen_media:
             self._entries += self._encoder_cache.step(output)
@@ -165,9 +168,13 @@ class Journal:
 
     def _log_new_blocks(self, unfinished: str | None = None, likely: Iterable[str] = ()) -> None:
         """Call before new blocks can be shared or freed. Those of the `unfinished` request may be in no table yet."""
-        by_request = self._growth.take(likely) if self._growth else {}
-        if self._reported_losses != self.source.losses:  # a hook has failed, so a prefix hit may look like new blocks
-            by_request = {}
+        by_request = {}
+        if growth := self._growth:
+            if self._reported_losses == self.source.losses:
+                by_request = growth.take(likely)
+            else:  # a hook has failed, so a prefix hit may look like new blocks
+                growth.search_next_time()
+                growth.take()
         if self._new_blocks:
             for request_id, blocks in self._new_blocks.items():
                 by_request[request_id] = blocks + by_request.get(request_id, [])
@@ -194,6 +201,8 @@ class Journal:
 
     def _log_claim(self, kind: Kind, request: Any, blocks: Iterable[Any]) -> None:
         self._log_new_blocks(unfinished=request.request_id)
+        if self._growth and kind == Kind.RELEASE:
+            self._growth.note_release(request.request_id)
         if block_ids := _block_ids(blocks):
             self._entries.append(("claim", request._kvforensics_number, int(kind), block_ids))
 
@@ -242,6 +251,8 @@ class Journal:
         if (request := self._current_request()) is not None:
             # Copied, as the engine has yet to consume the iterator. It frees a table from the end.
             self._log_claim(Kind.RELEASE, request, reversed(list(copy.copy(ordered_blocks))))
+        if self._growth:
+            self._growth.search_next_time()
 
     @after
     def reset_prefix_cache(self, pool: Any, succeeded: bool) -> None:

@@ -47,6 +47,7 @@ class WorkerSession:
         self._blocks = BlockTracker(self.probe, runner, rank)
         self._numbers: dict[str, int] = {}  # of live requests, by request id
         self._forward = ForwardRecorder(self.probe, runner, list(self._blocks.pools.values()), self._numbers)
+        self._sends_kv_on_request = source.settings.tensors == "findings"
         self._has_connector = runner.config.kv_transfer_config is not None
         self._connector = _connector_recorder(self.probe, self._blocks, runner.config, rank)
         self._media = MediaPool(self.probe, rank.pool_name("media"))
@@ -132,7 +133,8 @@ class WorkerSession:
             self._on_missing_journal(scheduler_output)
             return
         self.drainer.stop()
-        self.probe.poll()
+        if self._sends_kv_on_request or self.source.link.commands:  # else the flush after the pass does as well
+            self.probe.poll()
         metadata = scheduler_output.kv_connector_metadata
         if self._has_connector:
             self._connector.before_step(metadata)
@@ -167,6 +169,7 @@ class WorkerSession:
         # With pipeline parallelism, the same batch comes back every `pp_size` steps.
         step = self._forward.record(lane=self._num_steps % self._pp_size)
         self._media.record(step)
+        self._runner.clear()  # so that the engine's tensors live no longer than they would without us
 
     def dummy_run(self, runner: Any) -> HookGenerator:
         self.drainer.stop()

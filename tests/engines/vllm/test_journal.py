@@ -12,6 +12,11 @@ from kvforensics.events.model import Kind
 class FullAttentionManager:
     def __init__(self):
         self.req_to_blocks = {}
+        self.block_pool = SimpleNamespace(free_block_queue=self)
+
+    @property
+    def num_free_blocks(self):
+        return 100 - len({block.block_id for table in self.req_to_blocks.values() for block in table})
 
 
 class Request:
@@ -91,6 +96,13 @@ def test_a_request_that_is_preempted_as_another_grows_by_as_much():
     assert scheduler.entries() == [("grow", [2], [3]), ("claim", 2, Kind.RELEASE, [2, 3]), ("allocate", 1, 0, [3, 2])]
     scheduler.tables["b"] = blocks(6)
     assert scheduler.entries() == [("grow", [2], [6])]
+
+
+def test_a_request_that_loses_its_blocks_between_steps_starts_a_new_table():
+    scheduler = Scheduler()
+    scheduler.free("b")
+    scheduler.tables["b"] = blocks(6)
+    assert scheduler.entries() == [("claim", 2, Kind.RELEASE, [2]), ("grow", [2], [6])]
 
 
 def test_a_copy_that_replaces_a_shared_block_is_new():
