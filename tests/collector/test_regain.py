@@ -90,7 +90,10 @@ class Collector(Flight):
 
     def stop_and_start(self):
         self.source.close(left_running=True)
-        self.source = SourceIngest(self.pipeline.ingest, {"engine": "test"})
+        return self.join()
+
+    def join(self, **source):
+        self.source = SourceIngest(self.pipeline.ingest, {"engine": "test", **source})
         self._vocabulary = PublicEventParser()
         return self
 
@@ -183,6 +186,21 @@ def test_kv_is_regained_through_several_restarts(tmp_path):
     assert found(capture) == [THEFT] and verdicts(capture)["third"] == "clean" and capture.requests.request.is_unique
 
 
+def test_each_rank_regains_its_own_share_and_they_make_one_finding(tmp_path):
+    def on_both_ranks(events):
+        collector = Collector(tmp_path, server="s", rank=0, ranks=2).feed(events)
+        first = collector.source
+        collector.join(server="s", rank=1, ranks=2).feed(events)
+        first.close()
+        return collector.close()[-1]
+
+    on_both_ranks([pool(), *BEFORE])
+    last = on_both_ranks([*JOINS, *hit("second"), *thief()])
+    for capture in map(kvforensics.open, (tmp_path, last)):
+        assert found(capture) == [THEFT] and verdicts(capture)["second"] == "clean"
+        assert capture.requests.request.is_unique
+
+
 def test_regaining_clears_nobody_whose_kv_lay_in_the_pool_meanwhile(tmp_path):
     collector = restarted(tmp_path)
     joined = time.time()
@@ -227,7 +245,8 @@ def test_a_damaged_segment_leaves_its_kv_unverified(tmp_path):
 
 
 def test_the_default_key_lasts_until_it_is_forgotten_and_needs_both_halves(tmp_path, monkeypatch):
-    sockets, memory = tmp_path / "sockets", tmp_path / "memory"
+    sockets = tmp_path / "sockets"
+    memory = tmp_path / "memory"
     sockets.mkdir()
     memory.mkdir()
     monkeypatch.setattr(run_key, "_MEMORY_FOLDER", memory)

@@ -30,7 +30,7 @@ CUES = [["committing", 1, "stop"], ["committing", 2, "start"], ["killing", 2, "k
 @pytest.mark.parametrize(
     "engine",
     [
-        pytest.param("transformers", marks=pytest.mark.core),
+        "transformers",
         pytest.param("sglang", marks=pytest.mark.sglang),
         pytest.param("vllm", marks=pytest.mark.vllm),
     ],
