@@ -7,7 +7,7 @@ import sys
 import time
 from collections import deque
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -46,6 +46,11 @@ def leaks_found(folder: Path) -> set[tuple[str, str]]:
     if gaps := [gap for gap in summary["coverage"]["gaps"] if gap["why"] != GOES_ON_ELSEWHERE]:
         sys.exit(f"events were dropped: {gaps[0]}")
     return set(map(reader_and_writer, summary["findings"]))
+
+
+class CollectorProcesses(NamedTuple):
+    resident_bytes: int
+    forks: set[int]  # their PIDs
 
 
 class Feeder:
@@ -90,22 +95,18 @@ class Feeder:
         """So far. A child's time joins it when the child ends."""
         return sum(self._process.cpu_times()[:4])
 
-    def resident_bytes(self) -> int:
-        """With its children's. A fork counts only with the pages that it no longer shares with the collector."""
-        size: int = self._process.memory_info().rss
+    def processes(self) -> CollectorProcesses:
+        """A fork counts only with the pages that it no longer shares with the collector."""
+        size = self._process.memory_info().rss
+        forks = set()
         for child in self._process.children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-                size += child.memory_full_info().uss if self._is_fork(child) else child.memory_info().rss
-        return size
-
-    def is_taking_checkpoint(self) -> bool:
-        return any(map(self._is_fork, self._process.children()))
-
-    def _is_fork(self, child: psutil.Process) -> bool:
-        try:
-            return bool(child.cmdline() == self._process.cmdline())
-        except psutil.NoSuchProcess:
-            return False
+                if child.cmdline() == self._process.cmdline():
+                    forks.add(child.pid)
+                    size += child.memory_full_info().uss
+                else:
+                    size += child.memory_info().rss
+        return CollectorProcesses(size, forks)
 
     def finish(self) -> float:
         """The CPU seconds of the collector's whole life, with its children's."""

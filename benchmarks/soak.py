@@ -6,7 +6,6 @@ import statistics
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from kvforensics.collector.live_options import LiveOptions
 
 _PARTS = 10
 _SAMPLE_SECONDS = 0.05
-_LEAK_EVERY_SECONDS = 0.2  # during a rotation
+_LEAK_EVERY_STEPS = 64  # during a rotation
 
 
 class Peaks(threading.Thread):
@@ -35,14 +34,17 @@ class Peaks(threading.Thread):
 
     def run(self) -> None:
         segment = 0
+        forks: set[int] = set()
         while not self.stopping.wait(_SAMPLE_SECONDS):
+            processes = self._feeder.processes()
             newest = _newest_segment(self._folder)
             if newest > segment > 0:
                 self.is_rotating = False
-            elif self._feeder.is_taking_checkpoint():
+            elif forks & processes.forks:  # any new command looks like a fork for a moment
                 self.is_rotating = True
             segment = newest
-            self.memory = max(self.memory, self._feeder.resident_bytes())
+            forks = processes.forks
+            self.memory = max(self.memory, processes.resident_bytes)
             self.disk = max(self.disk, folder_bytes(self._folder))
 
 
@@ -76,15 +78,13 @@ def run(frames: Iterator[Frame], faulty: set[int], steps: int, keep: int) -> Non
         peaks = Peaks(feeder, folder)
         rows = []
         during_rotations: set[tuple[str, str]] = set()
-        next_leak_at = 0.0
         started = feeder.cpu_seconds()
         for step, frame in enumerate(frames, 1):
             feeder.feed(frame)
             if peaks.is_rotating:
                 during_rotations |= frame.planted
-                if (now := time.monotonic()) > next_leak_at:
+                if step % _LEAK_EVERY_STEPS == 0:
                     faulty.add(step + 1)
-                    next_leak_at = now + _LEAK_EVERY_SECONDS
             if step % (steps // _PARTS) == 0:
                 rows.append(
                     {

@@ -40,7 +40,8 @@ _SEGMENT_DIVISOR = 16  # a segment may take 1/16 of --keep
 # A checkpoint's cost is counted in slots. A small one takes less time than a fork and an overlap would.
 _SLOTS_PER_REQUEST = 32
 _MAX_SLOTS_WITHOUT_FORK = 1 << 16
-_ROTATION_SLICE_SECONDS = 0.02  # checking waits this long for a rotation's work
+# Checking waits this long for a rotation's work. With less, a rotation would not catch up with a busy engine.
+_ROTATION_SLICE_SECONDS = 0.05
 _MAX_OVERLAP_BYTES = 1 << 28
 _CLOSE = int(Kind.CLOSE)  # looking up an enum's member is slow, and every event is tested against these
 _TENSOR = int(Kind.TENSOR)

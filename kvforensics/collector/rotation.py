@@ -89,9 +89,9 @@ class Rotation:
         return self._awaited != 0 and not self._received and self._child is not None and not self._child.is_ready(0)
 
     def advance(self, seconds: float) -> bool:
-        """Work for about this long, and return whether only the switch is left. Never waits for the checkpoint."""
-        deadline = time.monotonic() + seconds
-        while not self.awaits_child and time.monotonic() < deadline:
+        """Work for about this much CPU time, unless the checkpoint is not ready. Returns whether to switch now."""
+        deadline = time.thread_time() + seconds
+        while not self.awaits_child and time.thread_time() < deadline:
             if not self._has_caught_up:
                 self._step()
             elif self._is_settled:

@@ -131,7 +131,7 @@ def test_ctrl_c_while_an_earlier_step_is_handed_over_is_a_gap(node):
 
     source = node.engine(3)
     marker = SimpleNamespace(query=lambda: False)
-    source.d2h_queue.waiting.append((marker, (), interrupted))
+    source.d2h_queue.waiting.append((marker, interrupted, ()))
     source.flush()
     marker.query = lambda: True
     with pytest.raises(KeyboardInterrupt):
