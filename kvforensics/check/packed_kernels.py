@@ -25,13 +25,13 @@ PARTLY_APPLIED = 2  # the last event is a decode step, and the rows in `other_ro
 _signed: Callable[[Any], Any] = np.int64
 _ZERO = _signed(0)
 _SLOTS_BETWEEN_PAUSES = 1 << 24
-_ROOM_FOR_AN_ANSWER = 128  # tokens; a request that needs more is moved
+_ROOM_FOR_AN_ANSWER = 128  # tokens, beside an eighth of the rest; a request that needs more is moved
 _MAX_EXPECTED_PROMPT = 1 << 17
 _REQUEST, _TOKENS, _END = int(Kind.REQUEST), int(Kind.TOKENS), int(Kind.END)
 _ALLOC, _GROW, _SHARE, _RELEASE = int(Kind.ALLOC), int(Kind.GROW), int(Kind.SHARE), int(Kind.RELEASE)
 _WRITE, _TABLE, _READ, _DECODE = int(Kind.WRITE), int(Kind.TABLE), int(Kind.READ), int(Kind.DECODE)
-_FINGERPRINT = int(Kind.FINGERPRINT)
-KINDS = (_REQUEST, _TOKENS, _END, _ALLOC, _GROW, _SHARE, _RELEASE, _WRITE, _TABLE, _READ, _DECODE, _FINGERPRINT)
+_FINGERPRINT, _COPY = int(Kind.FINGERPRINT), int(Kind.COPY)
+KINDS = (_REQUEST, _TOKENS, _END, _ALLOC, _GROW, _SHARE, _RELEASE, _WRITE, _TABLE, _READ, _DECODE, _FINGERPRINT, _COPY)
 
 _helper = compiled(no_cpython_wrapper=True, no_cfunc_wrapper=True)
 _inlined = compiled(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)  # a call copies all its arrays
@@ -46,6 +46,7 @@ class BlockArrays(NamedTuple):
     numbers: Array
     digests: Array
     before: int  # how many events come before the block
+    lists_freed: bool  # whether to fill the next two
     freed_runs: Array  # what each RELEASE left with no holder
     freed_counts: Array  # by event, how many of those runs are its
     other_rows: Array  # beside `digests`: the rows that were left of a decode step that is partly applied
@@ -60,6 +61,9 @@ class PoolArrays(NamedTuple):
     has_fingerprints: bool
     has_watchers: bool
     has_open_transfers: bool
+    takes_copies: bool  # whether a right copy from the other pool would change nothing but its slots
+    holdings: Array  # of packed_requests.HOLDING, by request
+    progress: Array  # one of packed_requests.POOL_PROGRESS
     watcher: Array
     scratch: Array
     claim_counts: Array
@@ -102,22 +106,46 @@ def _copy(source: Array, target: Array) -> None:
         target[index] = source[index]
 
 
+@_inlined
+def _new_room(record: Any, room: int, positions: int) -> int:
+    needed: int = max(positions, min(record.prompt_length, _MAX_EXPECTED_PROMPT), room + room // 2)
+    return needed + needed // 8 + _ROOM_FOR_AN_ANSWER
+
+
 @_helper
 def _make_room(requests: RequestArrays, progress: Any, record: Any, positions: int) -> bool:
-    """Have its contexts and its table reach this far."""
+    """Have its contexts reach this far."""
     if positions <= record.room:
         return True
-    room = max(positions, min(record.prompt_length, _MAX_EXPECTED_PROMPT), 2 * record.room) + _ROOM_FOR_AN_ANSWER
-    start = _take(requests, progress, 2 * room)
+    room = _new_room(record, record.room, positions)
+    start = _take(requests, progress, room)
     if start < 0:
         return False
-    ring = requests.ring
-    _copy(ring[record.contexts : record.contexts + record.length], ring[start:])
-    _copy(ring[record.table : record.table + record.table_length], ring[start + room :])
+    _copy(requests.ring[record.contexts : record.contexts + record.length], requests.ring[start:])
     record.contexts = start
-    record.table = start + room
     record.room = room
     return True
+
+
+@_helper
+def _make_table_room(requests: RequestArrays, progress: Any, request: int, holding: Any, positions: int) -> bool:
+    if positions <= holding.room:
+        return True
+    room = _new_room(requests.records[request], holding.room, positions)
+    start = _take(requests, progress, room)
+    if start < 0:
+        return False
+    _copy(requests.ring[holding.table : holding.table + holding.table_length], requests.ring[start:])
+    holding.table = start
+    holding.room = room
+    return True
+
+
+@_inlined
+def _note_holding(record: Any, holding: Any, seq: int) -> None:
+    if not holding.first_event:
+        holding.first_event = seq
+        record.holding_count += 1
 
 
 @_helper
@@ -133,12 +161,12 @@ def _keep_runs(requests: RequestArrays, progress: Any, runs: Array) -> int:
 
 
 @_inlined
-def _is_packed(requests: RequestArrays, pool: PoolArrays, request: int) -> bool:
-    """Whether its record is all there is to know of it, and is of no other pool."""
+def _is_packed(requests: RequestArrays, request: int) -> bool:
+    """Whether its record is all there is to know of it."""
     if not 0 < request < min(len(requests.records), len(requests.has_deferred)):
         return False
     record = requests.records[request]
-    return record.is_packed and not requests.has_deferred[request] and (record.pool == 0 or record.pool == pool.number)
+    return bool(record.is_packed and not requests.has_deferred[request])
 
 
 @_inlined
@@ -154,6 +182,7 @@ def _note_change(requests: RequestArrays, progress: Any, request: int, seq: int)
 @_helper
 def _count_slots(pool: PoolArrays, progress: Any, runs: Array) -> int:
     """0 if any is outside the pool, or watched for a request that must be checked again when it changes."""
+    touched = pool.progress[0]
     size = 0
     watchers = 0
     for index in range(len(runs)):
@@ -161,8 +190,8 @@ def _count_slots(pool: PoolArrays, progress: Any, runs: Array) -> int:
         stop = runs[index, 1]
         if not 0 <= start < stop <= pool.size:
             return 0
-        progress.low = min(progress.low, start)
-        progress.high = max(progress.high, stop)
+        touched.low = min(touched.low, start)
+        touched.high = max(touched.high, stop)
         size += stop - start
         for slot in span(start, stop if pool.has_watchers else start):
             watchers |= pool.watcher[slot]
@@ -173,6 +202,9 @@ def _count_slots(pool: PoolArrays, progress: Any, runs: Array) -> int:
 @_helper
 def _tokens(requests: RequestArrays, pool: PoolArrays, progress: Any, request: int, at: int, contexts: Array) -> bool:
     record = requests.records[request]
+    # Replaced tokens undo the checks in all its pools, and this is only one of them.
+    if at < record.length and record.holding_count > (pool.holdings[request].first_event != 0):
+        return False
     if at > record.length or not _make_room(requests, progress, record, at + len(contexts)):
         return False
     _copy(contexts, requests.ring_digests[record.contexts + at :])
@@ -186,18 +218,18 @@ def _tokens(requests: RequestArrays, pool: PoolArrays, progress: Any, request: i
 def _share(
     requests: RequestArrays, pool: PoolArrays, progress: Any, request: int, seq: int, runs: Array, size: int
 ) -> bool:
-    record = requests.records[request]
-    if record.share_event or record.release_event:
+    holding = pool.holdings[request]
+    if holding.share_event or holding.release_event:
         return False
     kept_runs = _keep_runs(requests, progress, runs)
     start = _take(requests, progress, size)
     if min(kept_runs, start) < 0 or not kernels.share(runs, request, pool.scratch, pool.columns):
         return False
     kernels.expand(runs, requests.ring[start : start + size])
-    record.shared = start
-    record.shared_count = size
-    record.share_event = seq
-    record.share_runs = kept_runs
+    holding.shared = start
+    holding.shared_count = size
+    holding.share_event = seq
+    holding.share_runs = kept_runs
     pool.claim_counts[request] += size
     return True
 
@@ -225,23 +257,23 @@ def _release(
     requests: RequestArrays, pool: PoolArrays, progress: Any, request: int, seq: int, runs: Array, size: int
 ) -> bool:
     """Of its whole prefix hit, in order, and then of slots that it owns."""
-    record = requests.records[request]
+    holding = pool.holdings[request]
     most_parts = len(runs) + 1
-    if record.release_event or pool.has_open_transfers or 4 * most_parts > len(requests.scratch):
+    if holding.release_event or pool.has_open_transfers or 4 * most_parts > len(requests.scratch):
         return False
     scratch = requests.scratch[: 4 * most_parts].reshape(-1, 2)
-    hit, own = _split_runs(runs, record.shared_count, scratch[:most_parts])
+    hit, own = _split_runs(runs, holding.shared_count, scratch[:most_parts])
     kept_runs = _keep_runs(requests, progress, runs)
-    if kept_runs < 0 or count_equal(pool.columns, OWNER, own, request) != size - record.shared_count:
+    if kept_runs < 0 or count_equal(pool.columns, OWNER, own, request) != size - holding.shared_count:
         return False
     _, listed_twice = kernels.release(own, request, seq, scratch[most_parts:], pool.columns)
-    shared = requests.ring[record.shared : record.shared + record.shared_count]
+    shared = requests.ring[holding.shared : holding.shared + holding.shared_count]
     if listed_twice or not kernels.unshare(hit, shared, request, seq, pool.columns):
         put(pool.columns, OWNER, own, request)
         return False
-    record.shared_count = 0
-    record.release_event = seq
-    record.release_runs = kept_runs
+    holding.shared_count = 0
+    holding.release_event = seq
+    holding.release_runs = kept_runs
     pool.claim_counts[request] -= size
     pool.checked_to[request] = 0
     return True
@@ -275,14 +307,15 @@ def _write(
     requests: RequestArrays, pool: PoolArrays, progress: Any, request: int, seq: int, runs: Array, at: int, stop: int
 ) -> bool:
     record = requests.records[request]
+    holding = pool.holdings[request]
     kept_runs = _keep_runs(requests, progress, runs)
     if kept_runs < 0 or stop > record.length:
         return False
     contexts = requests.ring_digests[record.contexts + at : record.contexts + stop]
     if not kernels.write(runs, request, at, seq, contexts, pool.columns, pool.has_taint, pool.has_fingerprints):
         return False
-    record.write_event = seq
-    record.write_runs = kept_runs
+    holding.write_event = seq
+    holding.write_runs = kept_runs
     return True
 
 
@@ -290,10 +323,10 @@ def _write(
 def _table(
     requests: RequestArrays, pool: PoolArrays, progress: Any, request: int, runs: Array, at: int, stop: int
 ) -> bool:
-    record = requests.records[request]
-    if at > record.table_length or not _make_room(requests, progress, record, stop):
+    holding = pool.holdings[request]
+    if at > holding.table_length or not _make_table_room(requests, progress, request, holding, stop):
         return False
-    table = requests.ring[record.table : record.table + stop]
+    table = requests.ring[holding.table : holding.table + stop]
     checked_to = pool.checked_to[request]
     position = at
     for index in range(len(runs) if at < checked_to else 0):
@@ -303,7 +336,7 @@ def _table(
             position += 1
     pool.checked_to[request] = checked_to
     kernels.expand(runs, table[at:])
-    record.table_length = max(record.table_length, stop)
+    holding.table_length = max(holding.table_length, stop)
     return True
 
 
@@ -314,16 +347,16 @@ def _extends_reads(record: Any, first: int) -> bool:
 
 
 @_inlined
-def _note_read(record: Any, seq: int, step: int, first: int, stop: int) -> None:
+def _note_read(record: Any, holding: Any, seq: int, step: int, first: int, stop: int) -> None:
     if not record.reads:
         record.read_start = first
     record.read_stop = max(record.read_stop, stop)
     record.reads += 1
-    record.last_read_event = seq
-    record.last_read_step = step
-    record.last_read_first = first
-    record.last_read_stop = stop
-    record.last_read_discarded = False
+    holding.last_read_event = seq
+    holding.last_read_step = step
+    holding.last_read_first = first
+    holding.last_read_stop = stop
+    holding.last_read_discarded = False
 
 
 @compiled(allocates=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -338,25 +371,36 @@ def _reads_rightly(
 
 
 @_helper
-def _read(requests: RequestArrays, pool: PoolArrays, progress: Any, request: int, seq: int, row: Any) -> bool:
+def _check(requests: RequestArrays, pool: PoolArrays, progress: Any, request: int, first: int, stop: int) -> bool:
+    """Whether a read of these positions would be right. If so, they are noted as checked."""
     record = requests.records[request]
-    first = _signed(row.at)
-    stop = _signed(row.stop)
-    if not first < stop <= min(record.length, record.table_length, MAX_POSITION) or not _extends_reads(record, first):
+    holding = pool.holdings[request]
+    if not 0 <= first < stop <= min(record.length, holding.table_length, MAX_POSITION):
         return False
     checked_to = pool.checked_to[request]
     start = min(checked_to, stop) if pool.checked_from[request] <= first < checked_to else first
     progress.work += stop - start
-    slots = requests.ring[record.table + start : record.table + stop]
+    slots = requests.ring[holding.table + start : holding.table + stop]
     expected = requests.ring_digests[record.contexts + start : record.contexts + stop]
-    shared = requests.ring[record.shared + start : record.shared + record.shared_count]
+    shared = requests.ring[holding.shared + start : holding.shared + holding.shared_count]
     records = requests.records
     if start < stop and not _reads_rightly(slots, expected, shared, request, records, pool.columns, pool.has_taint):
         return False
     pool.checked_from[request] = first
     pool.checked_to[request] = stop
-    _note_read(record, seq, row.step, first, stop)
-    record.last_read_discarded = row.ref == DISCARDED
+    return True
+
+
+@_helper
+def _read(requests: RequestArrays, pool: PoolArrays, progress: Any, request: int, seq: int, row: Any) -> bool:
+    record = requests.records[request]
+    holding = pool.holdings[request]
+    first = _signed(row.at)
+    stop = _signed(row.stop)
+    if not _extends_reads(record, first) or not _check(requests, pool, progress, request, first, stop):
+        return False
+    _note_read(record, holding, seq, row.step, first, stop)
+    holding.last_read_discarded = row.ref == DISCARDED
     return True
 
 
@@ -367,21 +411,26 @@ def _sort_rows(requests: RequestArrays, pool: PoolArrays, progress: Any, columns
     for row in range(columns.shape[1]):
         request = columns[0, row]
         at = columns[1, row]
+        first = columns[2, row]
         slot = columns[3, row]
         if not 0 <= slot < pool.size:
             return 0
-        other_rows[row] = not _is_packed(requests, pool, request) or pool.checked_to[request] != at
+        # A request whose KV was copied here first reads it in a decode step.
+        other_rows[row] = not _is_packed(requests, request) or not (
+            pool.checked_to[request] == at or _check(requests, pool, progress, request, first, at)
+        )
         if other_rows[row]:
             # Its write would come before the others' reads, so it must not concern them.
             if get(pool.columns, OWNER, slot) != request or get(pool.columns, OTHER_CLAIMS, slot):
                 return 0
         else:
             record = requests.records[request]
-            if record.has_ended or not 0 <= columns[2, row] <= at <= record.table_length:
-                return 0
-            if not _extends_reads(record, columns[2, row]):
+            holding = pool.holdings[request]
+            if record.has_ended or not 0 <= first <= at <= holding.table_length or not _extends_reads(record, first):
                 return 0
             if at >= record.room and not _make_room(requests, progress, record, at + 1):
+                return 0
+            if at >= holding.room and not _make_table_room(requests, progress, request, holding, at + 1):
                 return 0
             packed += 1
         if pool.has_watchers and pool.watcher[slot]:
@@ -424,21 +473,23 @@ def _decode(requests: RequestArrays, pool: PoolArrays, progress: Any, block: Blo
         request = columns[0, row]
         at = columns[1, row]
         record = requests.records[request]
+        holding = pool.holdings[request]
         requests.has_deferred[request] = False
         requests.ring_digests[record.contexts + at] = contexts[row]
-        requests.ring[record.table + at] = columns[3, row]
-        record.pool = pool.number
+        requests.ring[holding.table + at] = columns[3, row]
+        _note_holding(record, holding, seq)
         record.length = at + 1
-        record.table_length = max(record.table_length, at + 1)
-        _note_read(record, seq, event.step, columns[2, row], at + 1)
+        holding.table_length = max(holding.table_length, at + 1)
+        _note_read(record, holding, seq, event.step, columns[2, row], at + 1)
         _note_change(requests, progress, request, seq)
     return packed
 
 
 @_helper
-def _fingerprint(pool: PoolArrays, progress: Any, seq: int, runs: Array, seen: Array) -> bool:
+def _fingerprint(pool: PoolArrays, seq: int, runs: Array, seen: Array) -> bool:
     if not pool.has_fingerprints:
         return False
+    progress = pool.progress[0]
     recent = pool.recent_writes
     outcome = kernels.fingerprint(
         runs, seen, seq, progress.low, progress.high, recent, progress.recent_writes, pool.columns, pool.has_taint
@@ -451,6 +502,55 @@ def _fingerprint(pool: PoolArrays, progress: Any, seq: int, runs: Array, seen: A
 
 
 @_helper
+def _copy_across(
+    requests: RequestArrays,
+    pool: PoolArrays,
+    source: PoolArrays,
+    progress: Any,
+    block: BlockArrays,
+    copied: Any,
+    index: int,
+) -> bool:
+    """A right copy for a request, of KV that was computed in the other pool."""
+    row = block.rows[index]
+    seq = block.before + index + 1
+    request = _signed(row.request)
+    runs = block.runs[block.bounds[index, 0] // 2 : block.bounds[index + 1, 0] // 2]
+    numbers = block.numbers[block.bounds[index, 1] : block.bounds[index + 1, 1]]
+    is_described = block.bounds[index + 1, -1] > block.bounds[index, -1]
+    if not pool.takes_copies or row.pool != pool.number or row.ref != source.number or row.ref == row.pool:
+        return False
+    if is_described or len(numbers) % 2 or not _is_packed(requests, request) or requests.records[request].has_ended:
+        return False
+    source_runs = numbers.reshape(-1, 2)
+    size = _count_slots(pool, progress, runs)
+    if not 0 < size <= len(copied[0]) or _count_slots(source, progress, source_runs) != size:
+        return False
+    kept_runs = _keep_runs(requests, progress, runs)
+    if kept_runs < 0 or kernels.was_any_copied(source_runs, source.columns):
+        return False
+    record = requests.records[request]
+    contexts = requests.ring_digests[record.contexts : record.contexts + record.length]
+    incoming = (
+        copied[0][:size],
+        copied[1][:size],
+        copied[2][:size],
+        copied[3][:size],
+        copied[4][:size],
+        copied[5][:size],
+    )
+    kernels.gather_provenance(source_runs, incoming, _ZERO, source.columns, source.has_taint, source.has_fingerprints)
+    if not kernels.copy_in(runs, request, seq, contexts, incoming, pool.columns, pool.has_taint, pool.has_fingerprints):
+        return False
+    holding = pool.holdings[request]
+    holding.copy_event = seq
+    holding.copy_runs = kept_runs
+    _note_holding(record, holding, seq)
+    _note_change(requests, progress, request, seq)
+    return True
+
+
+@_helper
 def _on_slots(requests: RequestArrays, pool: PoolArrays, progress: Any, block: BlockArrays, index: int) -> bool:
     row = block.rows[index]
     seq = block.before + index + 1
@@ -459,7 +559,7 @@ def _on_slots(requests: RequestArrays, pool: PoolArrays, progress: Any, block: B
     runs = block.runs[block.bounds[index, 0] // 2 : block.bounds[index + 1, 0] // 2]
     if row.kind == _FINGERPRINT:
         seen = block.digests[block.bounds[index, 2] : block.bounds[index + 1, 2]]
-        return len(runs) > 0 and _fingerprint(pool, progress, seq, runs, seen)
+        return len(runs) > 0 and _fingerprint(pool, seq, runs, seen)
     size = _count_slots(pool, progress, runs)
     if not size or (request == 0) != (row.kind == _GROW):
         return False
@@ -468,6 +568,8 @@ def _on_slots(requests: RequestArrays, pool: PoolArrays, progress: Any, block: B
     if row.kind == _TABLE:  # rows of the engine's block table are followed only by the general code
         return not row.ref and _table(requests, pool, progress, request, runs, at, at + size)
     if row.kind == _RELEASE:
+        if not block.lists_freed:
+            return _release(requests, pool, progress, request, seq, runs, size)
         freed = block.freed_runs[progress.freed_runs :]
         if size > len(freed) or not _release(requests, pool, progress, request, seq, runs, size):
             return False
@@ -486,7 +588,7 @@ def _on_slots(requests: RequestArrays, pool: PoolArrays, progress: Any, block: B
 
 @_helper
 def _apply(requests: RequestArrays, pool: PoolArrays, progress: Any, block: BlockArrays, index: int) -> bool:
-    """Any event but a decode step."""
+    """Any event but a decode step or a copy."""
     row = block.rows[index]
     seq = block.before + index + 1
     request = _signed(row.request)
@@ -498,7 +600,7 @@ def _apply(requests: RequestArrays, pool: PoolArrays, progress: Any, block: Bloc
         record.prompt_length = row.stop
         record.ring_start = progress.ring_used
         return True
-    if request and not _is_packed(requests, pool, request):
+    if request and not _is_packed(requests, request):
         return False
     record = requests.records[request]
     # An ended request may be forgotten at any later END.
@@ -518,21 +620,31 @@ def _apply(requests: RequestArrays, pool: PoolArrays, progress: Any, block: Bloc
         applied = request != 0 and _read(requests, pool, progress, request, seq, row)
     else:
         applied = _on_slots(requests, pool, progress, block, index)
-    if applied and row.kind != _FINGERPRINT:
-        record.pool = pool.number if request else 0
+    if applied and request and row.kind != _FINGERPRINT:
+        _note_holding(record, pool.holdings[request], seq)
     return applied
 
 
 @compiled(nogil=True)  # the next block is being read meanwhile
 def apply_events(
-    requests: RequestArrays, pool: PoolArrays, progress_array: Array, block: BlockArrays, start: int, pause_at: int
+    requests: RequestArrays,
+    pools: tuple[PoolArrays, PoolArrays],
+    progress_array: Array,
+    block: BlockArrays,
+    copied: Any,
+    start: int,
+    pause_at: int,
 ) -> tuple[int, int]:
-    """From event `start` on, until the ring is used up to `pause_at`. Returns the next event, and why it stopped."""
+    """From event `start` on, until the ring is used up to `pause_at`. Returns the next event, and why it stopped.
+
+    The two pools may be the same. `copied` has the arrays of a `SlotProvenance`, as room for what a copy carries.
+    """
     progress = progress_array[0]
     for index in range(start, len(block.rows)):
         if index > start and (progress.work > _SLOTS_BETWEEN_PAUSES or progress.ring_used > pause_at):
             return index, PAUSED
         row = block.rows[index]
+        pool = pools[1] if row.pool == pools[1].number else pools[0]
         if row.kind not in KINDS or row.source != pool.source:
             return index, REFUSED
         is_whole = True
@@ -541,6 +653,10 @@ def apply_events(
             if not applied:
                 return index, REFUSED
             is_whole = applied == row.stop
+        elif row.kind == _COPY:
+            source = pools[1] if row.ref == pools[1].number else pools[0]
+            if not _copy_across(requests, pool, source, progress, block, copied, index):
+                return index, REFUSED
         elif not _apply(requests, pool, progress, block, index):
             return index, REFUSED
         elif row.request:

@@ -1,7 +1,7 @@
 """Requests with which nothing is wrong so far, kept in flat arrays so that one compiled loop can check many events.
 
-Such a *packed* request has a record, and its contexts and block table lie in a ring. It becomes a `Sequence` for good
-when the general code first asks for it, or when the ring comes round to it.
+Such a *packed* request has a record, and another for its holding in each pool. Its contexts and block tables lie in a
+ring. It becomes a `Sequence` for good when the general code first asks for it, or when the ring comes round to it.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,28 +9,48 @@ from typing import Any
 
 import numpy as np
 
-from kvforensics.check.sequences import LastRead, Sequence
+from kvforensics.check.pool import ShadowPool
+from kvforensics.check.sequences import Holding, LastRead, Sequence
 from kvforensics.check.slots import Slots
 from kvforensics.check.state import CheckerState
 from kvforensics.events.runs import Array, grown
 
-RING_ENTRIES = 1 << 24  # enough for the ended requests that are remembered, with three entries a token
+RING_ENTRIES = 5 << 22  # enough for the ended requests that are remembered, with a table in each of two pools
 
 RECORD = np.dtype(
     [
         *((flag, np.bool_) for flag in ("can_be_packed", "is_packed", "is_changed", "has_ended")),
-        ("last_read_discarded", np.bool_),
-        ("pool", np.int32),  # 0 until it has a holding
+        ("holding_count", np.int32),
         ("labels", np.int32),  # equal for requests of one tenant and salt
+        ("contexts", np.int32),  # their place in the ring, where they have `room` entries
         ("ring_start", np.int64),  # how much of the ring had been used at its arrival
-        # Places in the ring. Its contexts and its table each have `room` entries, and runs follow their count.
-        *((place, np.int32) for place in ("contexts", "table", "shared", "share_runs", "release_runs", "write_runs")),
-        *((count, np.int64) for count in ("prompt_length", "room", "length", "table_length", "shared_count")),
-        *((event, np.int64) for event in ("last_event", "share_event", "release_event", "write_event")),
+        *((count, np.int64) for count in ("prompt_length", "room", "length", "last_event")),
         *((field, np.int64) for field in ("reads", "read_start", "read_stop")),
-        *((f"last_read_{field}", np.int64) for field in ("event", "step", "first", "stop")),
     ],
     align=True,
+)
+
+HOLDING = np.dtype(
+    [
+        ("first_event", np.int64),  # 0 if the request has no holding in the pool
+        # Places in the ring. The table has `room` entries, and runs follow their count.
+        *((place, np.int32) for place in ("table", "shared", "share_runs", "release_runs", "write_runs", "copy_runs")),
+        *((count, np.int64) for count in ("room", "table_length", "shared_count")),
+        *((event, np.int64) for event in ("share_event", "release_event", "write_event", "copy_event")),
+        *((f"last_read_{field}", np.int64) for field in ("event", "step", "first", "stop")),
+        ("last_read_discarded", np.bool_),
+    ],
+    align=True,
+)
+
+# What one call of the compiled loop takes and gives back of each pool.
+POOL_PROGRESS = np.dtype(
+    [
+        ("low", np.int64),  # as in `PoolResult`
+        ("high", np.int64),
+        ("recent_writes", np.int64),  # where the next one goes
+        ("fingerprints", np.int64),
+    ]
 )
 
 # What the compiled loop takes and gives back, other than arrays.
@@ -40,10 +60,6 @@ PROGRESS = np.dtype(
         ("ring_limit", np.int64),
         ("freed_runs", np.int64),  # in this block
         # The rest are of one call.
-        ("low", np.int64),  # as in `PoolResult`
-        ("high", np.int64),
-        ("recent_writes", np.int64),  # where the next one goes
-        ("fingerprints", np.int64),
         ("changed", np.int64),  # requests
         ("last_ended", np.int64),
         ("work", np.int64),  # slots
@@ -98,6 +114,7 @@ class PackedState(CheckerState):
         self.packed: set[int] = set()
         self.sequences = _Sequences(self.packed, self._unpack)
         self.records: Array = np.zeros(1, RECORD)  # by request
+        self._holdings: dict[int, Array] = {}  # by pool and request
         self.ring: Array = np.empty(RING_ENTRIES, np.int64)  # takes no memory until it is used
         self._oldest = 1  # no request before it is packed
 
@@ -110,6 +127,20 @@ class PackedState(CheckerState):
         self.receivers = grown(self.receivers, request + 1)
         for pool in self.pools.values():
             pool.make_room(request)
+
+    def holdings_in(self, pool: int) -> Array:
+        """The record of each request's holding in this pool."""
+        self._holdings[pool] = grown(self._holdings.get(pool, np.zeros(1, HOLDING)), len(self.records))
+        return self._holdings[pool]
+
+    def _holdings_of(self, request: int) -> list[tuple[ShadowPool, Any]]:
+        """In the order in which they began."""
+        held = [
+            (self.pools[pool], holdings[request])
+            for pool, holdings in self._holdings.items()
+            if pool in self.pools and request < len(holdings) and holdings[request]["first_event"]
+        ]
+        return sorted(held, key=lambda pair: pair[1]["first_event"])
 
     def unpack_before(self, ring_position: int) -> None:
         """Unpack the requests that may have entries before this position, so that those can be used again."""
@@ -136,40 +167,45 @@ class PackedState(CheckerState):
                 result.read = span
 
     def forget(self, request: int) -> None:
-        record = self.records[request] if request in self.packed else None
-        if record is None or record["shared_count"] or self.has_deferred[request]:
+        held = self._holdings_of(request)
+        has_hit = any(record["shared_count"] for _, record in held)
+        if request not in self.packed or has_hit or self.has_deferred[request]:
             super().forget(request)
             return
         self.packed.remove(request)
-        record["is_packed"] = False
-        if pool := self.pools.get(record["pool"]):
+        self.records["is_packed"][request] = False
+        for pool, _ in held:
             pool.checked_to[request] = 0
             pool.claim_counts[request] = 0
 
     def _unpack(self, number: int) -> Sequence:
         self.packed.remove(number)
         self.records["is_packed"][number] = False
-        record = dict(zip(RECORD.names or (), self.records[number].item(), strict=True))
+        record = self.records[number]
+        result = self.results.requests[number]
+        sequence = Sequence(number, result, known_since=result.first_event)
+        sequence.set_contexts(0, self.ring[record["contexts"] :][: record["length"]].view(np.uint64))
+        self.sequences[number] = sequence
+        for pool, packed in self._holdings_of(number):
+            self._unpack_holding(dict(zip(HOLDING.names or (), packed.item(), strict=True)), sequence.holding(pool))
+        return sequence
+
+    def _unpack_holding(self, record: dict[str, Any], holding: Holding) -> None:
         ring = self.ring
 
         def runs(place: str) -> Array:
             start = record[place] + 1
             return ring[start : start + 2 * ring[start - 1]].reshape(-1, 2).copy()
 
-        result = self.results.requests[number]
-        sequence = Sequence(number, result, known_since=result.first_event)
-        sequence.set_contexts(0, ring[record["contexts"] :][: record["length"]].view(np.uint64))
-        self.sequences[number] = sequence
-        if pool := self.pools.get(record["pool"]):
-            holding = sequence.holding(pool)
-            holding.set_table(0, ring[record["table"] :][: record["table_length"]])
-            holding.shared = ring[record["shared"] :][: record["shared_count"]].copy()
-            fields = ("event", "step", "first", "stop", "discarded")
-            holding.last_read = LastRead(*(record[f"last_read_{field}"] for field in fields))
-            if record["share_event"]:
-                holding.history.append(("shared", record["share_event"], runs("share_runs")))
-            if record["release_event"]:
-                holding.history.append(("released", record["release_event"], runs("release_runs")))
-            if record["write_event"]:
-                holding.last_write = record["write_event"], Slots(runs("write_runs"))
-        return sequence
+        holding.set_table(0, ring[record["table"] :][: record["table_length"]])
+        holding.shared = ring[record["shared"] :][: record["shared_count"]].copy()
+        fields = ("event", "step", "first", "stop", "discarded")
+        holding.last_read = LastRead(*(record[f"last_read_{field}"] for field in fields))
+        if record["share_event"]:
+            holding.history.append(("shared", record["share_event"], runs("share_runs")))
+        if record["release_event"]:
+            holding.history.append(("released", record["release_event"], runs("release_runs")))
+        if record["write_event"]:
+            holding.last_write = record["write_event"], Slots(runs("write_runs"))
+        if record["copy_event"]:
+            holding.last_copy = record["copy_event"], runs("copy_runs")

@@ -9,8 +9,8 @@ import numpy as np
 from kvforensics.analysis.loading.tracer import AppliedEvents
 from kvforensics.check import packed_kernels
 from kvforensics.check.packed_kernels import PARTLY_APPLIED, PAUSED, REFUSED, BlockArrays, PoolArrays, RequestArrays
-from kvforensics.check.packed_requests import PROGRESS, PackedState
-from kvforensics.check.pool import ShadowPool
+from kvforensics.check.packed_requests import POOL_PROGRESS, PROGRESS, PackedState
+from kvforensics.check.pool import ShadowPool, SlotProvenance
 from kvforensics.check.results import RequestResult
 from kvforensics.events.model import Event, Kind, Record, decode_columns
 from kvforensics.events.runs import Array, expand
@@ -42,6 +42,7 @@ class BlockCheck:
         self._progress: Array = np.zeros(1, PROGRESS)
         self._scratch = np.empty(_SCRATCH_ENTRIES, np.int64)
         self._scratch_digests = np.empty(_SCRATCH_ENTRIES, np.uint64)
+        self._copied = tuple(SlotProvenance.zeros(_SCRATCH_ENTRIES))
         self._freed_runs = np.empty((_MAX_FREED_RUNS, 2), np.int64)
         self._label_numbers: dict[Hashable, int] = {}
         self._labelled = 0  # the last request whose record has its labels
@@ -53,39 +54,41 @@ class BlockCheck:
         with closing(stream.blocks()) as blocks:
             for block in blocks:
                 try:
-                    if pool := self._pool_of(block):
-                        yield from self._check(block, pool)
+                    if pools := self._pools_of(block):
+                        yield from self._check(block, pools)
                     else:
                         yield from block.events()
                 except ValueError as error:  # from an event's description
                     raise DamagedFile(stream.locate(block.before + 1)[0].path, str(error)) from None
 
-    def _pool_of(self, block: EventBlock) -> int:
-        """The one pool that it concerns, or 0 if the block is not for the compiled loop."""
+    def _pools_of(self, block: EventBlock) -> list[int]:
+        """The one or two pools that it mostly concerns, or none if the block is not for the compiled loop."""
         if self._blocks_to_skip:
             self._blocks_to_skip -= 1
-            return 0
+            return []
         rows = block.rows
-        pool = int(rows["pool"].max())
-        is_other = ~_IS_COMPILED_KIND[rows["kind"]] | ((rows["pool"] != pool) & (rows["pool"] != 0))
+        numbers, counts = np.unique(rows["pool"][rows["pool"] != 0], return_counts=True)
+        # A trace follows the loop in one pool only.
+        pools: list[int] = numbers[np.argsort(-counts, kind="stable")][: 1 if self._on_applied else 2].tolist()
+        is_other = ~_IS_COMPILED_KIND[rows["kind"]] | ~np.isin(rows["pool"], [0, *pools])
         is_other |= (rows["kind"] == Kind.TABLE) & (rows["ref"] != 0)
         arrivals = rows["request"][rows["kind"] == Kind.REQUEST]
         in_order = np.array_equal(arrivals, len(self._state.results.requests) + 1 + np.arange(len(arrivals)))
-        return pool if in_order and is_other.mean() <= _MAX_SHARE_OF_OTHER_KINDS else 0
+        return pools if in_order and is_other.mean() <= _MAX_SHARE_OF_OTHER_KINDS else []
 
-    def _check(self, block: EventBlock, pool_number: int) -> Iterator[Event]:
-        run = _BlockRun(self._state, block, self._freed_runs)
+    def _check(self, block: EventBlock, pool_numbers: list[int]) -> Iterator[Event]:
+        run = _BlockRun(self._state, block, self._freed_runs, lists_freed=self._on_applied is not None)
         self._prepare_records(run.arrivals)
         self._progress["freed_runs"] = 0
         applied = np.zeros(len(block.rows), np.bool_)
         left = 0
         index = 0
         while index < len(block.rows):
-            pool = self._state.pools.get(pool_number)
+            pools = [pool for pool in map(self._state.pools.get, pool_numbers) if pool and _is_plain(pool)]
             outcome = REFUSED
-            if pool and pool.result.has_claims and not (pool.ring or pool.recurrent or pool.has_nan):
+            if pools:
                 start = index
-                index, outcome = self._apply(run, pool, start)
+                index, outcome = self._apply(run, [pool for pool in pools if pool.source == pools[0].source], start)
                 applied[start:index] = True
                 self._on_pause(block.before + max(index, 1))
             if outcome == PARTLY_APPLIED:
@@ -97,7 +100,9 @@ class BlockCheck:
         if self._on_applied and applied.any():
             arrays = run.arrays
             self._on_applied(
-                AppliedEvents(block, pool_number, applied, arrays.other_rows, arrays.freed_runs, arrays.freed_counts)
+                AppliedEvents(
+                    block, pool_numbers[0], applied, arrays.other_rows, arrays.freed_runs, arrays.freed_counts
+                )
             )
         is_worthwhile = left <= _MAX_SHARE_LEFT * len(block.rows)
         self._blocks_to_skip = 0 if is_worthwhile else self._next_skip - 1
@@ -120,7 +125,7 @@ class BlockCheck:
         ]
         self._labelled = last
 
-    def _apply(self, run: "_BlockRun", pool: ShadowPool, start: int) -> tuple[int, int]:
+    def _apply(self, run: "_BlockRun", pools: list[ShadowPool], start: int) -> tuple[int, int]:
         """Run the compiled loop from this event on, and bring all that it does not keep itself up to date."""
         state = self._state
         state.make_room_for(self._labelled)
@@ -128,9 +133,9 @@ class BlockCheck:
         part = len(state.ring) // _RING_PARTS
         ring_limit = ring_used + 2 * part
         state.unpack_before(ring_limit - len(state.ring))
-        result = pool.result
-        recent_before = pool.recent_writes.start_for(0)
-        self._progress[0] = (ring_used, ring_limit, freed_runs, result.low, result.high, recent_before, *[0] * 6)
+        self._progress[0] = (ring_used, ring_limit, freed_runs, *[0] * 5)
+        first, last = pools[0], pools[-1]
+        pool_arrays = _pool_arrays(state, first, last), _pool_arrays(state, last, first)
         changed = np.empty(self._labelled + 1, np.int64)
         requests = RequestArrays(
             records=state.records,
@@ -144,22 +149,23 @@ class BlockCheck:
             scratch_digests=self._scratch_digests,
         )
         stop, outcome = packed_kernels.apply_events(
-            requests, _pool_arrays(state, pool), self._progress, run.arrays, start, ring_used + part
+            requests, pool_arrays, self._progress, run.arrays, self._copied, start, ring_used + part
         )
         if stop > start:
             progress = dict(zip(PROGRESS.names or (), self._progress.item(), strict=True))
-            result.low = progress["low"]
-            result.high = progress["high"]
-            result.fingerprints += progress["fingerprints"]
-            pool.recent_writes.advance(progress["recent_writes"] - recent_before)
+            # With one pool, the loop uses the second entry for all that concerns slots.
+            for pool, arrays in zip(pools, pool_arrays[-len(pools) :], strict=True):
+                pool.result.low, pool.result.high, recent_writes, fingerprints = arrays.progress.item()
+                pool.result.fingerprints += fingerprints
+                pool.recent_writes.advance(recent_writes - pool.recent_writes.start_for(0))
+                run.note_writes(pool, start, stop)
             results = state.results
             results.last_time = max(results.last_time, progress["last_time"])
-            if progress["source_time"] > results.source_times.get(pool.source, 0.0):
-                results.source_times[pool.source] = progress["source_time"]
+            if progress["source_time"] > results.source_times.get(first.source, 0.0):
+                results.source_times[first.source] = progress["source_time"]
             run.declare_arrivals(start, stop)
             state.update_results(changed[: progress["changed"]])
             run.retire_ended(start, stop)
-            run.note_writes(pool, start, stop)
         return stop, outcome
 
 
@@ -182,7 +188,12 @@ def _event(block: EventBlock, index: int) -> Event:
     return Event(*fields)
 
 
-def _pool_arrays(state: PackedState, pool: ShadowPool) -> PoolArrays:
+def _is_plain(pool: ShadowPool) -> bool:
+    return pool.result.has_claims and not (pool.ring or pool.recurrent or pool.has_nan)
+
+
+def _pool_arrays(state: PackedState, pool: ShadowPool, other: ShadowPool) -> PoolArrays:
+    is_linked = (pool.number, other.number) in state.copy_links
     return PoolArrays(
         number=pool.number,
         source=pool.source,
@@ -192,6 +203,9 @@ def _pool_arrays(state: PackedState, pool: ShadowPool) -> PoolArrays:
         has_fingerprints=pool.has_fingerprints,
         has_watchers=pool.has_watchers,
         has_open_transfers=bool(state.transfers),
+        takes_copies=is_linked and not pool.has_routes and (pool.has_fingerprints or not other.has_fingerprints),
+        holdings=state.holdings_in(pool.number),
+        progress=np.array([(pool.result.low, pool.result.high, pool.recent_writes.start_for(0), 0)], POOL_PROGRESS),
         watcher=pool.watcher,
         scratch=pool.scratch,
         claim_counts=pool.claim_counts,
@@ -204,7 +218,7 @@ def _pool_arrays(state: PackedState, pool: ShadowPool) -> PoolArrays:
 class _BlockRun:
     """One block, and what is left to do in Python for a stretch of it that the loop has applied."""
 
-    def __init__(self, state: PackedState, block: EventBlock, freed_runs: Array) -> None:
+    def __init__(self, state: PackedState, block: EventBlock, freed_runs: Array, lists_freed: bool) -> None:
         self._state = state
         self._block = block
         runs, numbers, digests, _, _ = block.heaps
@@ -215,6 +229,7 @@ class _BlockRun:
             numbers=numbers,
             digests=digests,
             before=block.before,
+            lists_freed=lists_freed,
             freed_runs=freed_runs,
             freed_counts=np.zeros(len(block.rows), np.int64),
             other_rows=np.zeros(len(digests), np.bool_),
@@ -260,6 +275,7 @@ class _BlockRun:
     def note_writes(self, pool: ShadowPool, start: int, stop: int) -> None:
         """Only the latest step's can still be tainted."""
         writes = self._writes[self._writes_before[start] : self._writes_before[stop]]
+        writes = writes[self._block.rows["pool"][writes] == pool.number]
         if not len(writes):
             return
         steps = self._block.rows["step"][writes]
