@@ -77,8 +77,7 @@ def _begin_write(sequence: Sequence, pool: ShadowPool, slots: Slots) -> Array | 
     if np.count_nonzero(slots.take(pool.other_claims)):
         pool.invalidate()
     elif not owns_all:
-        pool.checked_to[slots.take(pool.owner)] = 0
-        pool.invalidate(sequence.number)
+        pool.checked_to[slots.take(pool.owner)] = 0  # any other reader watches them
     elif np.count_nonzero(filled := slots.take(pool.write_kind) != UNFILLED):
         # A checked slot is read at the position that it was computed for. Drafts are overwritten at every step.
         overwritten = slots.take(pool.position)[filled]

@@ -25,7 +25,7 @@ from kvforensics.store.opening import MAX_COMPRESSION_RATIO, SegmentFile, check_
 
 _ALWAYS_ALLOWED_EXTENT = 1 << 22
 _BLOCK_ROWS = 1 << 14
-_BLOCKS_AHEAD = 3
+_BLOCKS_AHEAD = 2
 _COMPILED_FROM_BYTES = 32 << 20
 _COMPILED_FROM_EVENTS = 20_000
 _RAW_CHUNKS_FROM_BYTES = 1 << 29  # of a segment. Below that, loading Numba costs more than it saves

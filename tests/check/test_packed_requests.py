@@ -5,9 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 
+from benchmarks import checker as benchmark
 from benchmarks import timeline
 from kvforensics.analysis.loading import node_check
 from kvforensics.analysis.loading.tracer import TracingChecker
+from kvforensics.check.checker import Checker
 from kvforensics.collector.sources.ingest import Ingest, SourceIngest
 from kvforensics.events.public_events import PublicEventParser
 from kvforensics.events.runs import expand
@@ -99,6 +101,40 @@ def test_chats_with_leaks(tmp_path, monkeypatch, share_fed, ring_entries, most_f
     monkeypatch.setattr("kvforensics.events.retention.MAX_REQUESTS", 50)
     timeline.record(timeline.arrivals(50_000)[:300], tmp_path, leaks=2)
     assert share_fed(Segment(tmp_path / "segment-000001.h5")) < most_fed
+
+
+@pytest.fixture
+def share_fed_untraced(monkeypatch, share_fed):
+    """As `share_fed`. Without a trace, the loop takes two pools."""
+    fed = []
+    feed = Checker.feed
+    monkeypatch.setattr(Checker, "feed", lambda *arguments: fed.append(feed(*arguments)))
+
+    def checked(stream, is_long):
+        monkeypatch.setattr(node_check, "_is_long", lambda stream: is_long)
+        fed.clear()
+        return plain(node_check.run(node_check.NodeJob(stream)).results)
+
+    def compare(stream):
+        assert checked(stream, False) == checked(stream, True)
+        return len(fed) / stream.length
+
+    return compare
+
+
+@pytest.mark.parametrize("runtime", [History, HistoryWithBytes])
+def test_random_histories_in_two_pools(tmp_path, share_fed_untraced, runtime):
+    shares = [
+        share_fed_untraced(stored(tmp_path / f"{seed}.h5", runtime(seed, mischief=(0.02, 0.1, 0.3)[seed % 3]).events))
+        for seed in range(8, 14)
+    ]
+    assert min(shares) < 0.7
+
+
+def test_copies_from_a_prefill_pool_to_a_decode_pool(tmp_path, share_fed_untraced):
+    simulation = benchmark.record(timeline.arrivals(50_000)[:200], tmp_path, pages=1000)
+    assert simulation.planted
+    assert share_fed_untraced(Segment(tmp_path / "node" / "segment-000001.h5")) < 0.15
 
 
 def test_a_real_engine(share_fed):
