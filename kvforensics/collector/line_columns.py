@@ -18,6 +18,7 @@ from kvforensics.events.public_events import MAX_ROW
 from kvforensics.events.runs import Array
 
 _EXACT_BELOW = 2**53  # numbers are parsed as floats, as a DataFrame may have written them so
+_BLOCK_BYTES = 1 << 20
 _KINDS = {
     "request": Kind.REQUEST,
     "end": Kind.END,
@@ -127,7 +128,9 @@ def _parse(lines: list[str]) -> pa.RecordBatch | None:
     # Arrow would also take an object that spans lines, and stops at a zero byte.
     if not data.startswith(b"{") or data.count(b"}\n{") != len(lines) - 1 or b"\0" in data:
         return None
-    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+    # Blocks are parsed side by side. Each must hold any line, at up to four bytes a character.
+    block_size = min(max(_BLOCK_BYTES, 4 * max(map(len, lines))), len(data)) + 1
+    reading = pyarrow.json.ReadOptions(use_threads=len(data) > block_size, block_size=block_size)
     for schema in _SCHEMAS:
         parsing = pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
         with contextlib.suppress(pa.ArrowException):

@@ -51,6 +51,7 @@ def both_ways(tmp_path_factory, monkeypatch):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_histories(both_ways, monkeypatch, seed):
     monkeypatch.setattr("kvforensics.collector.event_file._BATCH_CHARACTERS", 8000)
+    monkeypatch.setattr("kvforensics.collector.line_columns._BLOCK_BYTES", 1000)
     monkeypatch.setattr("kvforensics.store.buffer._FULL_BYTES", 10_000)
     monkeypatch.setattr("kvforensics.events.retention.MAX_REQUESTS", 1)
     events = list(spelled_out(History(seed, mischief=0.3).events))
