@@ -75,14 +75,14 @@ class Analysis:
         return pools[name]
 
 
+@rare_collections()
 def analyze(paths: Sequence[Path], options: LoadOptions) -> Analysis:
     """Check these captures, each a folder or one .h5 file."""
     attribution = Attribution(read_log(options.log, options.columns)) if options.log else None
     loaded = load(paths, options)
-    with rare_collections():
-        index = RequestIndex(loaded.streams, attribution)
-        coverage = Coverage(loaded, index)
-        doubts = Doubts(coverage)
+    index = RequestIndex(loaded.streams, attribution)
+    coverage = Coverage(loaded, index)
+    doubts = Doubts(coverage)
     gpus = gpu_histories(loaded.streams)
     return Analysis(
         paths=list(paths),

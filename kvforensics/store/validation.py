@@ -119,7 +119,7 @@ def parse_info(kind: int, text: bytes) -> dict[str, Any]:
 
 def _parse(kind: int, text: bytes) -> dict[str, Any]:
     try:
-        values = json.loads(text)
+        values = json.loads(text.decode(errors="surrogatepass"))
         if b"\\ud" in text:  # a client can put half a surrogate pair in its id, which no table or file could hold
             values = json.loads(json.dumps(values, ensure_ascii=False).encode(errors="replace"))
     except (ValueError, RecursionError):

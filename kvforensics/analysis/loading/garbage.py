@@ -10,7 +10,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 @contextlib.contextmanager
 def rare_collections() -> Iterator[None]:
     thresholds = gc.get_threshold()
-    if not 0 < thresholds[0] < _OBJECTS_BETWEEN_COLLECTIONS:  # as when another thread is here
+    if not 0 < thresholds[0] < _OBJECTS_BETWEEN_COLLECTIONS:  # as when a caller or another thread has done this
         yield
         return
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

@@ -27,16 +27,6 @@ from kvforensics.store.event_block import EventBlock
 
 _PACK_EVERY = 1 << 13  # events; until it is packed, a change keeps alive the buffer that its event was read from
 _ONE_SLOT = np.array([0, 1])
-_OPS = {
-    Kind.ALLOC: ALLOCATED,
-    Kind.GROW: ALLOCATED,
-    Kind.SHARE: HOLDER_SET,
-    Kind.RELEASE: HOLDER_SET,
-    Kind.WRITE: WRITTEN,
-    Kind.DECODE: WRITTEN,
-}
-_OP_BY_KIND = np.zeros(256, np.uint8)
-_OP_BY_KIND[list(_OPS)] = list(_OPS.values())
 _ENDPOINT = [("pool", np.int32), ("seq", np.int64), ("time", np.float64), ("low", np.int32), ("high", np.int32)]
 TRANSFER = np.dtype(
     [
@@ -77,10 +67,6 @@ class AppliedEvents(NamedTuple):
     other_rows: Array  # these three as in `packed_kernels.BlockArrays`
     freed_runs: Array
     freed_counts: Array
-
-
-def _ranges(starts: Array, counts: Array) -> Array:
-    return expand(np.column_stack([starts, starts + counts]))
 
 
 def _endpoint(pool: int, event: Event, runs: Array) -> TransferEndpoint:
@@ -132,46 +118,10 @@ class TracingChecker(Checker):
 
     def log_applied(self, applied: AppliedEvents) -> None:
         """Log what `feed` would have, for all of them at once."""
-        block = applied.block
-        [indices] = (applied.is_applied & np.isin(block.rows["kind"], list(_OPS))).nonzero()
-        if not len(indices):
-            return
-        rows = block.rows.take(indices)
-        kinds = rows["kind"]
-        runs_heap, numbers, *_ = block.heaps
-        first_runs, first_numbers, first_digests = block.bounds[indices, :3].T
-        is_release = kinds == Kind.RELEASE
-        is_step = kinds == Kind.DECODE
-        is_grow = kinds == Kind.GROW
-        has_own_runs = ~is_release & ~is_step
+        from kvforensics.analysis.loading.applied_changes import changes_of  # imports Numba
 
-        # A step's numbers are a column of requests, and then three more, of which the last has the slots.
-        sizes = rows["stop"][is_step].astype(np.int64)
-        is_its_row = ~applied.other_rows[_ranges(first_digests[is_step], sizes)]
-        requests = numbers[_ranges(first_numbers[is_step], sizes)][is_its_row]
-        slots = numbers[_ranges(first_numbers[is_step] + 3 * sizes, sizes)][is_its_row]
-
-        counts = np.where(is_release, applied.freed_counts[indices], (block.bounds[indices + 1, 0] - first_runs) // 2)
-        counts[is_step] = np.diff(is_its_row.cumsum()[sizes.cumsum() - 1], prepend=0)
-        entries = counts.cumsum() - counts
-
-        def entries_of(chosen: Array) -> Array:
-            return _ranges(entries[chosen], counts[chosen])
-
-        starts, stops = np.empty((2, counts.sum()), np.int32)
-        values = np.where(is_release, NOBODY, rows["request"]).astype(np.int32).repeat(counts)
-        own_runs = runs_heap.reshape(-1, 2)[_ranges(first_runs[has_own_runs] // 2, counts[has_own_runs])]
-        for chosen, runs in ((has_own_runs, own_runs), (is_release, applied.freed_runs[: counts[is_release].sum()])):
-            places = entries_of(chosen)
-            starts[places], stops[places] = runs.T
-        places = entries_of(is_step)
-        starts[places] = slots
-        stops[places] = slots + 1
-        values[places] = requests
-        values[entries_of(is_grow)] = numbers[_ranges(first_numbers[is_grow], counts[is_grow])]
-        changes = SlotChangeLog.changes_for(rows, block.before + indices + 1, counts)
-        ops = _OP_BY_KIND[kinds].repeat(counts)
-        self._logs[applied.pool].merge(SlotChangeLog(changes[counts > 0], starts, stops, ops, values))
+        block, pool, *arrays = applied
+        self._logs[pool].merge(changes_of(block, *arrays))
 
     def trace(self) -> Trace:
         logs = {pool: log.finish() for pool, log in self._logs.items()}
