@@ -1,6 +1,7 @@
 """Wires a collector's parts together, and polls them until it is told to stop."""
 
 import contextlib
+import gc
 import math
 import os
 import select
@@ -133,6 +134,7 @@ class CollectorLoop(PipelineObserver):
         `gap_reason` is recorded for each engine that is left running.
         """
         signal.signal(signal.SIGCONT, lambda *_: setattr(self, "_got_sigcont", True))
+        gc.freeze()  # a full collection would otherwise visit every imported object, and alerts wait for it
         deadline = math.inf
         pipe_closed = False
         off_cpu = _seconds_off_cpu()
