@@ -21,7 +21,10 @@ class FullAttentionManager:
 
 class Request:
     num_prompt_tokens = 3
-    lora_request = prompt_embeds = cache_salt = resumable = None
+    lora_request = None
+    prompt_embeds = None
+    cache_salt = None
+    resumable = False
     mm_features = ()
 
     def __init__(self, request_id):
