@@ -23,6 +23,7 @@ dependencies:
   - psutil>=6
   - prometheus_client>=0.20
   - pyarrow>=16
+  - python-isal>=1.7
   - pytorch-cpu
   - tabulate>=0.9
   - tqdm>=4.66

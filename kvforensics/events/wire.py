@@ -5,6 +5,7 @@ pickled, with built-in types only, as the two sides may have different versions 
 """
 
 import array
+import contextlib
 import io
 import pickle
 import struct
@@ -33,6 +34,11 @@ def _int64s(values: Integers) -> Any:
         return np.ascontiguousarray(values, np.int64)
     if isinstance(values, array.array) and values.typecode == "q":
         return values
+    if isinstance(values, list):
+        unsigned = array.array("Q")  # converts a list three times as fast as "q" does
+        with contextlib.suppress(OverflowError, TypeError):  # a negative placeholder, or numpy's integers
+            unsigned.fromlist(values)
+            return unsigned
     return array.array("q", values)
 
 

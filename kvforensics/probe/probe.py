@@ -18,7 +18,8 @@ from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.snapshot import PendingSnapshot
 from kvforensics.probe.step.copies import CopyRecorder
 from kvforensics.probe.step.fingerprinter import Fingerprinter
-from kvforensics.probe.step.recorder import LaneShared, StepInputs, StepRecorder
+from kvforensics.probe.step.inputs import StepInputs
+from kvforensics.probe.step.recorder import LaneShared, StepRecorder
 from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder
 from kvforensics.probe.transport.source import EventSource
 

@@ -20,7 +20,7 @@ from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import PagedBlockTable
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.probe import Probe
-from kvforensics.probe.step.recorder import StepInputs
+from kvforensics.probe.step.inputs import StepInputs
 from kvforensics.probe.transport.client import CollectorClient, report_unrecorded
 from tests.support import wait_for
 
@@ -71,7 +71,9 @@ def batch(pool, requests):
     bounds = torch.arange(count + 1)
     pages = torch.arange(count * LENGTH).view(count, LENGTH)
     tables = AttentionMetadata(pool, pages[:, -1].clone(), PagedBlockTable(pages, 1), stops, bounds)
-    return StepInputs(requests, rows, stops - 1, bounds, [tables], stops.numpy, lambda row: [row] * LENGTH)
+    return StepInputs(
+        requests, rows, stops - 1, bounds, [tables], stops.numpy, lambda row, start, stop: [row] * (stop - start)
+    )
 
 
 @pytest.fixture

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from kvforensics.engines.sglang.swa import SWATracker
+from kvforensics.events.raw_step import UnknownLayout
 from kvforensics.probe.cache.layered import LayeredKV
-from kvforensics.probe.cache.pool import KVPool, UnknownLayout
+from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
 from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder, state_pool

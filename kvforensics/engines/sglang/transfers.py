@@ -95,7 +95,7 @@ class TransferRecorder:
         self, number: int, req: Any, pool: KVPool, slots: Tensor, positions: range, info: dict[str, Any]
     ) -> None:
         if pool is self._pool:
-            self._probe.add_tokens(number, token_ids(req)[: positions.stop])
+            self._probe.add_tokens(number, token_ids([req], 0, 0, positions.stop))
         self._probe.receive(number, pool, slots, positions, **info)
         if self._mamba and pool is self._mamba.pool:
             self._submit([slots], self._mamba.mark_overwritten)

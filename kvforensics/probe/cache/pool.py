@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from kvforensics.events.raw_step import PoolShape
-from kvforensics.events.raw_step import UnknownLayout as UnknownLayout
 from kvforensics.events.runs import Array, to_runs
 from kvforensics.probe.cache.layered import LayeredKV
 

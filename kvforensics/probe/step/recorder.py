@@ -23,8 +23,7 @@ from kvforensics.probe.device.buffers import SHADOW_MIB_VARIABLE, DeviceBuffers,
 from kvforensics.probe.step.cached_tokens import CachedTokens, seq_lens
 from kvforensics.probe.step.fingerprinter import SWEEP_EVERY_STEPS, Fingerprinter
 from kvforensics.probe.step.first_reads import recheck_first_reads
-from kvforensics.probe.step.inputs import StepInputs as StepInputs
-from kvforensics.probe.step.inputs import TokenIdsOf
+from kvforensics.probe.step.inputs import StepInputs, TokenIdsOf
 from kvforensics.probe.step.plan import StepPlan
 from kvforensics.probe.step.shadow_table import ShadowFull, ShadowMemory, ShadowTable
 from kvforensics.probe.transport.source import EventSource
