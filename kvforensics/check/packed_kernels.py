@@ -27,10 +27,19 @@ _ZERO = _signed(0)
 _SLOTS_BETWEEN_PAUSES = 1 << 24
 _ROOM_FOR_AN_ANSWER = 128  # tokens, beside an eighth of the rest; a request that needs more is moved
 _MAX_EXPECTED_PROMPT = 1 << 17
-_REQUEST, _TOKENS, _END = int(Kind.REQUEST), int(Kind.TOKENS), int(Kind.END)
-_ALLOC, _GROW, _SHARE, _RELEASE = int(Kind.ALLOC), int(Kind.GROW), int(Kind.SHARE), int(Kind.RELEASE)
-_WRITE, _TABLE, _READ, _DECODE = int(Kind.WRITE), int(Kind.TABLE), int(Kind.READ), int(Kind.DECODE)
-_FINGERPRINT, _COPY = int(Kind.FINGERPRINT), int(Kind.COPY)
+_REQUEST = int(Kind.REQUEST)
+_TOKENS = int(Kind.TOKENS)
+_END = int(Kind.END)
+_ALLOC = int(Kind.ALLOC)
+_GROW = int(Kind.GROW)
+_SHARE = int(Kind.SHARE)
+_RELEASE = int(Kind.RELEASE)
+_WRITE = int(Kind.WRITE)
+_TABLE = int(Kind.TABLE)
+_READ = int(Kind.READ)
+_DECODE = int(Kind.DECODE)
+_FINGERPRINT = int(Kind.FINGERPRINT)
+_COPY = int(Kind.COPY)
 KINDS = (_REQUEST, _TOKENS, _END, _ALLOC, _GROW, _SHARE, _RELEASE, _WRITE, _TABLE, _READ, _DECODE, _FINGERPRINT, _COPY)
 
 _helper = compiled(no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -415,10 +424,10 @@ def _sort_rows(requests: RequestArrays, pool: PoolArrays, progress: Any, columns
         slot = columns[3, row]
         if not 0 <= slot < pool.size:
             return 0
-        # A request whose KV was copied here first reads it in a decode step.
-        other_rows[row] = not _is_packed(requests, request) or not (
-            pool.checked_to[request] == at or _check(requests, pool, progress, request, first, at)
-        )
+        is_watched = pool.has_watchers and pool.watcher[slot] != 0  # only a request that is not packed watches
+        other_rows[row] = is_watched or not _is_packed(requests, request)
+        if not other_rows[row] and pool.checked_to[request] != at:  # as when its KV has just been copied here
+            other_rows[row] = not _check(requests, pool, progress, request, first, at)
         if other_rows[row]:
             # Its write would come before the others' reads, so it must not concern them.
             if get(pool.columns, OWNER, slot) != request or get(pool.columns, OTHER_CLAIMS, slot):
@@ -433,8 +442,6 @@ def _sort_rows(requests: RequestArrays, pool: PoolArrays, progress: Any, columns
             if at >= holding.room and not _make_table_room(requests, progress, request, holding, at + 1):
                 return 0
             packed += 1
-        if pool.has_watchers and pool.watcher[slot]:
-            return 0
     return packed
 
 

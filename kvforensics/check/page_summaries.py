@@ -201,7 +201,7 @@ def count_equal(pool: SlotColumns, column: Column, runs: Array, value: Any) -> i
 
 
 @compiled()
-def next_other(pool: SlotColumns, column: Column, runs: Array, index: int, value: Any) -> int:
+def next_other(pool: SlotColumns, column: Column, runs: Array, index: Any, value: Any) -> Any:
     """The first run from `index` on in which a slot has another value, or the number of runs. Not for POSITION."""
     while index < len(runs):
         start = runs[index, 0]

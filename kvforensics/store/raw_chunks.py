@@ -24,7 +24,8 @@ def read(dataset: h5py.Dataset, start: int, stop: int) -> Array:
         if _fletcher32(chunk[:chunk_bytes].view("<u2")) != chunk[chunk_bytes:].view("<u4").item():
             values: Array = dataset[start:stop]  # HDF5 has the last word, and reports the damage
             return values
-    return memory[:-_CHECKSUM_BYTES].view(dataset.dtype)[start - firsts.start : stop - firsts.start]
+    values = memory[:-_CHECKSUM_BYTES].view(dataset.dtype)
+    return values[start - firsts.start : stop - firsts.start]
 
 
 @compiled(nogil=True)
