@@ -21,7 +21,7 @@ class StepReader:
         self._pools = pools
         self._requests = requests
         self._layer_types = layer_types
-        self._batch: list[Any] = []
+        self._batch: list[Any] | None = None  # from `read_batch` until its step
         self._states: list[Any] = []
         self._numbers: list[int] = []
         # The last decode step's inputs and their memory, for each set of buffers: async batching has two.
@@ -42,8 +42,9 @@ class StepReader:
 
     def read_batch(self, runner: Any) -> None:
         """Call once a batch is scheduled: the engine has just been through its requests, so they are cheap to read."""
-        _, self._batch = _scheduled(runner)
-        self._states = [future.state for future in self._batch]
+        _, requests_in_batch = _scheduled(runner)
+        self._batch = requests_in_batch
+        self._states = [future.state for future in requests_in_batch]
         self._numbers = self._requests.numbers_of_batch(self._states)
 
     def inputs(self, runner: Any, batch_data: dict[str, Any]) -> StepInputs:
@@ -51,6 +52,7 @@ class StepReader:
         io_pair, requests_in_batch = _scheduled(runner)
         if requests_in_batch is not self._batch:  # the engine makes a new list for each batch
             self.read_batch(runner)
+        self._batch = None  # or its objects would outlive the engine's use of them, and be freed cold
         states = self._states
         numbers = self._numbers
         # Without a block table, the kernel's indices change their shape at every step.
