@@ -145,7 +145,7 @@ def _start_session(processor_ref: "weakref.ref[Any]", current: list[Session], so
     source.warm |= processor.scheduler in _used_before_fork
     source.warm |= any(allocator.block_table or allocator.ledger.block_to_hash for allocator in allocators)
     if processor.offloading_manager._cpu_pool is not None:
-        _hook_restoring(type(processor.offloading_manager))
+        _hook_restoring(processor.offloading_manager.__class__)
     current.append(Session(source, processor, _hook_allocations))
     hooked = [cache, cache.pool, processor.scheduler, processor.model_runner, processor.offloading_manager, *allocators]
     _sessions.update(dict.fromkeys([processor, processor.background_thread_status, *hooked], current[0]))
