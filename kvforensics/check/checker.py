@@ -135,10 +135,11 @@ def _close(state: CheckerState, event: Event) -> None:
     state.closed_sources.add(event.source)
     state.transfers = {key: start for key, start in state.transfers.items() if key[0] != event.source}
     state.pools = {number: pool for number, pool in state.pools.items() if pool.source != event.source}
-    for sequence in list(state.sequences.values()):
-        if sequence.result.source == event.source:
-            del state.sequences[sequence.number]
-            state.bad_ranges.pop(sequence.number, None)
+    for number in list(state.sequences):  # one at a time, as a packed request takes memory when it is asked for
+        if state.results.requests[number].source == event.source:
+            sequence = state.sequences[number]
+            del state.sequences[number]
+            state.bad_ranges.pop(number, None)
             if state.senders:
                 state.senders.add(sequence)
 

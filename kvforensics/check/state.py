@@ -18,6 +18,7 @@ from kvforensics.events.retention import EndedRequests
 from kvforensics.events.runs import NO_RUNS, Array, grown, to_runs, union
 
 _MAX_DEFERRED_STEPS = 2048
+_MAX_DEFERRED_STEPS_LIVE = 512  # a flush delays a collector's alerts
 
 
 class CheckerState:
@@ -122,7 +123,7 @@ class CheckerState:
         The caller sets `has_deferred` for the requests.
         """
         self._deferred.append((event, columns, contexts))
-        if len(self._deferred) >= _MAX_DEFERRED_STEPS:
+        if len(self._deferred) >= (_MAX_DEFERRED_STEPS_LIVE if self.senders else _MAX_DEFERRED_STEPS):
             self.flush_decodes()
 
     def flush_decodes(self) -> None:
@@ -138,8 +139,12 @@ class CheckerState:
         any_unknown = contexts.min(initial=FIRST_DIGEST) < FIRST_DIGEST
         self.has_deferred[requests] = False
 
-        request_and_pool = requests << 32 | np.array([event.pool for event in events])[event_of_row]
-        order = np.argsort(request_and_pool, kind="stable")
+        pools, pool_of_event = np.unique([event.pool for event in events], return_inverse=True)
+        request_and_pool = (requests - requests.min(initial=self.highest_request)) * len(pools)
+        request_and_pool += pool_of_event[event_of_row]
+        # numpy has a radix sort for 16-bit keys, which is many times faster.
+        keys = request_and_pool.astype(np.min_scalar_type(request_and_pool.max(initial=0)))
+        order = np.argsort(keys, kind="stable")
         bounds = [0, *(np.flatnonzero(np.diff(request_and_pool[order])) + 1).tolist(), len(order)]
         for start, end in itertools.pairwise(bounds):
             rows = order[start:end]

@@ -235,7 +235,7 @@ class HazardLine(NamedTuple):
 def hazard_lines(summary: Summary) -> list[HazardLine]:
     """One for each kind that occurred."""
     first_of_kind = {hazard.kind: hazard for hazard in reversed(summary.hazards)}
-    hits_by_kind = defaultdict(list)
+    hits_by_kind: dict[str, list[Hazard]] = defaultdict(list)
     for hazard in summary.hazards:
         if isinstance(hazard, SharedPrefix):
             hits_by_kind[hazard.kind] += hazard.hits
