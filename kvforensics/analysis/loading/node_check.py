@@ -135,6 +135,7 @@ class _NodeCheck:
         stream = self._job.stream
         limits = CheckLimits(stream, self._state)
         next_limit_check = 0.0
+        reached = 0  # the event being checked
         # The loop runs once an event, so it looks up locals and not attributes.
         feed = self._checker.feed
         before = self._before
@@ -142,29 +143,37 @@ class _NodeCheck:
         now = time.monotonic
 
         def check_limits(seq: int, done: int) -> None:
-            nonlocal next_limit_check
+            nonlocal next_limit_check, reached
+            reached = seq
             if now() > next_limit_check:
                 limits.check_usage(seq)
                 show_done(done)
                 next_limit_check = now() + _SECONDS_BETWEEN_LIMIT_CHECKS
 
-        with closing(self._events(lambda seq: check_limits(seq, seq))) as events:
-            for done, event in enumerate(events):
-                try:
+        # Taking the next event can fail too, as whole blocks are checked on the way to it.
+        try:
+            with closing(self._events(lambda seq: check_limits(seq, seq))) as events:
+                for done, event in enumerate(events):
+                    reached = event.seq
                     if event.kind in limits.watched:
                         limits.check_event(event)
-                    if event.seq in before:
-                        self._add_pending_transfer(before[event.seq], event)
+                    if reached in before:
+                        self._add_pending_transfer(before[reached], event)
                     feed(event)
-                    if event.seq in after:
-                        for action in after[event.seq]:
+                    if reached in after:
+                        for action in after[reached]:
                             action()
-                except (LookupError, ValueError, TypeError, ArithmeticError) as error:
-                    segment, seq = stream.locate(event.seq)
-                    raise InvalidEvent(segment.path, type(error).__name__, seq - 1) from error
-                except MemoryError:
-                    raise limits.exceeded(event.seq, "needs more memory than there is") from None
-                check_limits(event.seq, done)
+                    if now() > next_limit_check:
+                        check_limits(reached, done)
+        except (LookupError, ValueError, TypeError, ArithmeticError) as error:
+            if not reached:
+                raise
+            segment, seq = stream.locate(reached)
+            raise InvalidEvent(segment.path, type(error).__name__, seq - 1) from error
+        except MemoryError:
+            if not reached:
+                raise
+            raise limits.exceeded(reached, "needs more memory than there is") from None
 
     def _end(self, stream: Segment | SegmentRun, last_event: int, sources: set[int] | None = None) -> None:
         if stream.until:
