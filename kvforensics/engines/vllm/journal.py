@@ -213,6 +213,8 @@ class Journal:
             yield
         finally:
             self._freeing = None
+            if self._growth:
+                self._growth.recount()
 
     def remove_skipped_blocks(self, manager: Any, request_id: str) -> HookGenerator:
         return self.free(manager, self._requests[request_id])

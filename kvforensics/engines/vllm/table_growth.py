@@ -31,6 +31,10 @@ class TableGrowth:
         """Call when blocks are freed or requests are admitted, so that neither can hide the other in the free count."""
         self._num_free = None
 
+    def recount(self) -> None:
+        """Call if no table has grown since the last `take`. It saves a search for each request that ends."""
+        self._num_free = self._free_queue.num_free_blocks
+
     def take(self, likely: Iterable[str] = ()) -> dict[str, list[Any]]:
         """The blocks that each table has gained since the last call.
 
