@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from kvforensics.check import saved_findings
-from kvforensics.check.results import RawFinding
+from kvforensics.check.results import FindingKey, RawFinding
 from kvforensics.collector.checked_segment import CheckedSegment
 from kvforensics.collector.rotation import Rotation, RotationFailed
 from kvforensics.collector.sources.digests import Digests
 from kvforensics.collector.sources.ingest import Ingest
-from kvforensics.collector.storage.findings_writer import FindingKey, FindingsWriter
+from kvforensics.collector.storage.findings_writer import FindingsWriter
 from kvforensics.collector.storage.open_segment import OpenSegment
 from kvforensics.collector.storage.retention import SegmentRetention
 from kvforensics.events.gap_reasons import GapReason

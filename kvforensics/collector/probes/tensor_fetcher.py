@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kvforensics.check.results import FindingKey
 from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
 from kvforensics.collector.probes.connection import ProbeConnection
-from kvforensics.collector.storage.findings_writer import FindingKey
 from kvforensics.events.model import NO_FINGERPRINT, SKIPPED_TENSORS, Event, Kind
 from kvforensics.events.runs import NO_RUNS, Array, covers, expand, to_runs
 

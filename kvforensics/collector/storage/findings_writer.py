@@ -10,7 +10,7 @@ import numpy as np
 
 from kvforensics.check import saved_findings
 from kvforensics.check.exposed_text import ExposedText, find_senders
-from kvforensics.check.results import FOREIGN, RawFinding, RequestResult
+from kvforensics.check.results import FOREIGN, FindingKey, RawFinding, RequestResult
 from kvforensics.check.state import CheckerState
 from kvforensics.collector.storage.findings_files import FindingsFiles
 from kvforensics.collector.storage.open_segment import OpenSegment
@@ -19,8 +19,6 @@ from kvforensics.events.model import Event, Kind, Record
 from kvforensics.events.runs import Array, grown
 from kvforensics.store.buffer import raw_bytes
 from kvforensics.store.kept_findings import KeptContents, KeptEntry, named_requests
-
-FindingKey = tuple[str, str, int, int, int]  # kind, cause, pool, reader, writer
 
 # A file is rewritten for every change, so it is kept small.
 _MAX_FILE_ENTRIES = 500
