@@ -81,6 +81,8 @@ $(PROMETHEUS): tests/live/install-prometheus.sh
 benchmarks: .venv/dev-installed $(SGLANG) $(VLLM)
 	$(BIN)/python -m benchmarks.checker
 	$(BIN)/python -m benchmarks.collector
+	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.opening
 	$(BIN)/python -m benchmarks.probe
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.timeline
