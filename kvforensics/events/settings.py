@@ -9,6 +9,11 @@ from dataclasses import asdict, dataclass, replace
 VARIABLE = "KVFORENSICS_CAPTURE"
 TENSOR_MODES = ("none", "fingerprints", "findings", "all")
 RECONNECT_SECONDS = 0.1  # how often a probe checks whether a collector has come or gone
+_WIRE_VERSION = 2  # raise it at any change of `wire`, `ring` or `raw_step`
+
+
+class OtherRelease(ValueError):
+    """The collector could not read what this probe sends, as when only a sidecar was upgraded."""
 
 
 @dataclass(frozen=True)
@@ -42,13 +47,16 @@ class Settings:
         """Write them beside the socket, for engines that started before the collector. Call before listening."""
         draft = self.beside_socket("settings.partial")
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            file.write(self.dumps())
+            json.dump({**asdict(self), "wire": _WIRE_VERSION}, file)
         os.replace(draft, self.beside_socket("settings"))
 
     def published(self) -> "Settings":
         """Read the settings of the collector at this socket. In a sidecar, it may know the socket by another path."""
         with open(self.beside_socket("settings")) as file:
-            return replace(Settings.loads(file.read()), socket=self.socket)
+            fields = json.load(file)
+        if fields.pop("wire", None) != _WIRE_VERSION:
+            raise OtherRelease
+        return replace(Settings(**fields), socket=self.socket)
 
 
 def same_user(connection: socket.socket) -> bool:

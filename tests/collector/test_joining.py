@@ -221,3 +221,12 @@ def test_a_collector_hangs_up_on_another_user(tmp_path_factory, monkeypatch):
     assert heard == []
     remote.close()
     desk.close()
+
+
+def test_a_probe_does_not_join_a_collector_of_another_release_and_says_so(folder, monkeypatch, capsys):
+    assert command("start", folder) == 0
+    monkeypatch.setattr("kvforensics.events.settings._WIRE_VERSION", 0)
+    engine = Engine(["a"])
+    engine.step()
+    assert engine.probe is None
+    assert "another release of kvforensics" in capsys.readouterr().err

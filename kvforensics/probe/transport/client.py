@@ -10,13 +10,17 @@ from typing import Any
 from kvforensics.errors import describe_error, warn
 from kvforensics.events.gap_reasons import GapReason, gap_info
 from kvforensics.events.model import Event, Kind
-from kvforensics.events.settings import RECONNECT_SECONDS, Settings
+from kvforensics.events.settings import RECONNECT_SECONDS, OtherRelease, Settings
 from kvforensics.probe.transport.source import EventSource
 
 # After a recording has failed, the same one is joined again only after a pause, which doubles each time.
 _FIRST_BACKOFF_SECONDS = 60.0
 _MAX_BACKOFF_SECONDS = 3600.0
 _REPORT_SECONDS = 0.5
+_CAUSES: dict[type[Exception], str] = {
+    PermissionError: "it is another user's",
+    OtherRelease: "it is of another release of kvforensics; give the engine the same one",
+}
 
 
 class CollectorClient:
@@ -104,7 +108,7 @@ class CollectorClient:
             return EventSource(self._address, self.info)
         except Exception as error:
             if not self._warned and not self.info.get("front_end") and not _on_standby(self._address):
-                cause = "it is another user's" if isinstance(error, PermissionError) else type(error).__name__
+                cause = _CAUSES.get(type(error), type(error).__name__)
                 warn(f"cannot reach the collector ({cause}); the engine serves unrecorded until it can")
             self._warned = True
             return None
