@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import secrets
+import select
 import socket
 import weakref
 from typing import Any
@@ -43,6 +44,8 @@ class CollectorLink:
         except BaseException:
             self._socket.close()
             raise
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
         self.info = info
         self.open = True
         self.recording_stopped = False  # the collector has said that it stops on purpose
@@ -65,7 +68,7 @@ class CollectorLink:
 
     def listen(self) -> None:
         """Read the collector's commands without blocking. Closes the link if the collector is gone."""
-        if not self.open:
+        if not self.open or not self._poller.poll(0):  # far cheaper than a `recv` that raises
             return
         try:
             while message := self._socket.recv(1 << 17):
