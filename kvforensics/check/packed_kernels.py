@@ -11,7 +11,8 @@ import numpy as np
 
 from kvforensics.check import kernels
 from kvforensics.check.page_summaries import count_equal, get, put, span
-from kvforensics.check.slot_columns import OTHER_CLAIMS, OWNER, SlotColumns
+from kvforensics.check.pool import FREED
+from kvforensics.check.slot_columns import MARKS, OTHER_CLAIMS, OWNER, SlotColumns
 from kvforensics.compiling import compiled
 from kvforensics.events.model import DISCARDED, MAX_POSITION, TOKENS_REPEATED, Kind
 from kvforensics.events.runs import Array
@@ -24,6 +25,7 @@ PARTLY_APPLIED = 2  # the last event is a decode step, and the rows in `other_ro
 # Numba would compile a function anew for each other type of integer, and for each plain constant.
 _signed: Callable[[Any], Any] = np.int64
 _ZERO = _signed(0)
+_FREED = _signed(FREED)
 _SLOTS_BETWEEN_PAUSES = 1 << 24
 _ROOM_FOR_AN_ANSWER = 128  # tokens, beside an eighth of the rest; a request that needs more is moved
 _MAX_EXPECTED_PROMPT = 1 << 17
@@ -34,13 +36,15 @@ _ALLOC = int(Kind.ALLOC)
 _GROW = int(Kind.GROW)
 _SHARE = int(Kind.SHARE)
 _RELEASE = int(Kind.RELEASE)
+_FREE = int(Kind.FREE)
 _WRITE = int(Kind.WRITE)
 _TABLE = int(Kind.TABLE)
 _READ = int(Kind.READ)
 _DECODE = int(Kind.DECODE)
 _FINGERPRINT = int(Kind.FINGERPRINT)
 _COPY = int(Kind.COPY)
-KINDS = (_REQUEST, _TOKENS, _END, _ALLOC, _GROW, _SHARE, _RELEASE, _WRITE, _TABLE, _READ, _DECODE, _FINGERPRINT, _COPY)
+_CLAIM_KINDS = (_ALLOC, _GROW, _SHARE, _RELEASE, _FREE)
+KINDS = (_REQUEST, _TOKENS, _END, *_CLAIM_KINDS, _WRITE, _TABLE, _READ, _DECODE, _FINGERPRINT, _COPY)
 
 _helper = compiled(no_cpython_wrapper=True, no_cfunc_wrapper=True)
 _inlined = compiled(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)  # a call copies all its arrays
@@ -58,6 +62,7 @@ class BlockArrays(NamedTuple):
     lists_freed: bool  # whether to fill the next two
     freed_runs: Array  # what each RELEASE left with no holder
     freed_counts: Array  # by event, how many of those runs are its
+    takes_row: Array  # by event: whether it is a TABLE that gives a row of the block table a new occupant
     other_rows: Array  # beside `digests`: the rows that were left of a decode step that is partly applied
 
 
@@ -73,6 +78,7 @@ class PoolArrays(NamedTuple):
     takes_copies: bool  # whether a right copy from the other pool would change nothing but its slots
     holdings: Array  # of packed_requests.HOLDING, by request
     progress: Array  # one of packed_requests.POOL_PROGRESS
+    occupants: Array  # by row of the engine's block table
     watcher: Array
     scratch: Array
     claim_counts: Array
@@ -280,6 +286,7 @@ def _release(
     if listed_twice or not kernels.unshare(hit, shared, request, seq, pool.columns):
         put(pool.columns, OWNER, own, request)
         return False
+    holding.table_is_own = pool.checked_from[request] == 0 and pool.checked_to[request] == holding.table_length
     holding.shared_count = 0
     holding.release_event = seq
     holding.release_runs = kept_runs
@@ -346,6 +353,28 @@ def _table(
     pool.checked_to[request] = checked_to
     kernels.expand(runs, table[at:])
     holding.table_length = max(holding.table_length, stop)
+    holding.table_is_own = False
+    return True
+
+
+@_inlined
+def _may_take_row(requests: RequestArrays, pool: PoolArrays, request: int, ref: int) -> bool:
+    """What the last occupant left in the row is noted only after the loop, so the loop must not change its table."""
+    if ref > len(pool.occupants) or (pool.holdings[request].row_ref and pool.holdings[request].row_ref != ref):
+        return False
+    occupant = pool.occupants[ref - 1]
+    return bool(occupant == request or not _is_packed(requests, occupant) or requests.records[occupant].has_ended)
+
+
+@_helper
+def _free(columns: SlotColumns, runs: Array) -> bool:
+    """Of slots with no mark, as any other may be freed twice."""
+    for index in range(len(runs)):
+        run = runs[index : index + 1]
+        if count_equal(columns, MARKS, run, _ZERO) != runs[index, 1] - runs[index, 0]:
+            put(columns, MARKS, runs[:index], _ZERO)
+            return False
+        put(columns, MARKS, run, _FREED)
     return True
 
 
@@ -568,12 +597,23 @@ def _on_slots(requests: RequestArrays, pool: PoolArrays, progress: Any, block: B
         seen = block.digests[block.bounds[index, 2] : block.bounds[index + 1, 2]]
         return len(runs) > 0 and _fingerprint(pool, seq, runs, seen)
     size = _count_slots(pool, progress, runs)
+    if size and row.kind == _FREE:
+        return _free(pool.columns, runs)
     if not size or (request == 0) != (row.kind == _GROW):
         return False
     if row.kind == _WRITE:
         return _write(requests, pool, progress, request, seq, runs, at, at + size)
-    if row.kind == _TABLE:  # rows of the engine's block table are followed only by the general code
-        return not row.ref and _table(requests, pool, progress, request, runs, at, at + size)
+    if row.kind == _TABLE:
+        ref = _signed(row.ref)  # its row of the engine's block table, from 1
+        if ref and not _may_take_row(requests, pool, request, ref):
+            return False
+        if not _table(requests, pool, progress, request, runs, at, at + size):
+            return False
+        if ref:
+            block.takes_row[index] = pool.occupants[ref - 1] != request
+            pool.occupants[ref - 1] = request
+            pool.holdings[request].row_ref = ref
+        return True
     if row.kind == _RELEASE:
         if not block.lists_freed:
             return _release(requests, pool, progress, request, seq, runs, size)
@@ -627,7 +667,7 @@ def _apply(requests: RequestArrays, pool: PoolArrays, progress: Any, block: Bloc
         applied = request != 0 and _read(requests, pool, progress, request, seq, row)
     else:
         applied = _on_slots(requests, pool, progress, block, index)
-    if applied and request and row.kind != _FINGERPRINT:
+    if applied and request and row.kind != _FINGERPRINT and row.kind != _FREE:
         _note_holding(record, pool.holdings[request], seq)
     return applied
 

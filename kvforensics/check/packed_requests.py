@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from kvforensics.check.pool import ShadowPool
-from kvforensics.check.sequences import Holding, LastRead, Sequence
+from kvforensics.check.pool import BlockTableRow, ShadowPool
+from kvforensics.check.sequences import NO_SLOT, Holding, LastRead, Sequence
 from kvforensics.check.slots import Slots
 from kvforensics.check.state import CheckerState
 from kvforensics.events.runs import Array, grown
 
 RING_ENTRIES = 5 << 22  # enough for the ended requests that are remembered, with a table in each of two pools
+_MAX_ROWS = 1 << 14  # of the engine's block table; a request in a later one is not packed
 
 RECORD = np.dtype(
     [
@@ -39,9 +40,13 @@ HOLDING = np.dtype(
         *((event, np.int64) for event in ("share_event", "release_event", "write_event", "copy_event")),
         *((f"last_read_{field}", np.int64) for field in ("event", "step", "first", "stop")),
         ("last_read_discarded", np.bool_),
+        ("table_is_own", np.bool_),  # at its release, it had read its whole table, and so held all those slots
+        ("row_ref", np.int32),  # its row of the engine's block table, from 1
     ],
     align=True,
 )
+
+_NO_HOLDINGS = np.zeros(0, HOLDING)
 
 # What one call of the compiled loop takes and gives back of each pool.
 POOL_PROGRESS = np.dtype(
@@ -115,6 +120,7 @@ class PackedState(CheckerState):
         self.sequences = _Sequences(self.packed, self._unpack)
         self.records: Array = np.zeros(1, RECORD)  # by request
         self._holdings: dict[int, Array] = {}  # by pool and request
+        self.row_occupants: dict[int, Array] = {}  # by pool; to be cleared when the general code changes a row
         self.ring: Array = np.empty(RING_ENTRIES, np.int64)  # takes no memory until it is used
         self._oldest = 1  # no request before it is packed
 
@@ -130,8 +136,39 @@ class PackedState(CheckerState):
 
     def holdings_in(self, pool: int) -> Array:
         """The record of each request's holding in this pool."""
-        self._holdings[pool] = grown(self._holdings.get(pool, np.zeros(1, HOLDING)), len(self.records))
+        self._holdings[pool] = grown(self._holdings.get(pool, _NO_HOLDINGS), len(self.records))
         return self._holdings[pool]
+
+    def occupants_in(self, pool: ShadowPool) -> Array:
+        """The occupant of each row of the engine's block table."""
+        if pool.number not in self.row_occupants:
+            occupants = np.zeros(_MAX_ROWS, np.int64)
+            numbers = [number for number in pool.rows if 0 <= number < _MAX_ROWS]
+            occupants[numbers] = [pool.rows[number].occupant for number in numbers]
+            self.row_occupants[pool.number] = occupants
+        return self.row_occupants[pool.number]
+
+    def occupy_row(self, pool: ShadowPool, number: int, request: int) -> None:
+        """As the general code does, but the last occupant stays packed where it can."""
+        row = pool.rows.get(number) or pool.rows.setdefault(number, BlockTableRow())
+        occupant = row.occupant
+        if occupant in self.sequences and not self._leave_row(pool, row):
+            self.sequence(occupant).holding(pool).leave_row(row)
+        row.occupant = request
+
+    def _leave_row(self, pool: ShadowPool, row: BlockTableRow) -> bool:
+        """`Holding.leave_row`, if the occupant is packed and put all its entries there itself."""
+        if row.occupant not in self.packed or self.has_deferred[row.occupant]:
+            return False
+        record = self.holdings_in(pool.number)[row.occupant]
+        if not record["table_is_own"]:
+            return False
+        length = int(record["table_length"])
+        row.slots = grown(row.slots, length, NO_SLOT)
+        row.left_by = grown(row.left_by, length)
+        row.slots[:length] = self.ring[record["table"] :][:length]
+        row.left_by[:length] = row.occupant
+        return True
 
     def _holdings_of(self, request: int) -> list[tuple[ShadowPool, Any]]:
         """In the order in which they began."""
@@ -140,7 +177,7 @@ class PackedState(CheckerState):
             for pool, holdings in self._holdings.items()
             if pool in self.pools and request < len(holdings) and holdings[request]["first_event"]
         ]
-        return sorted(held, key=lambda pair: pair[1]["first_event"])
+        return held if len(held) < 2 else sorted(held, key=lambda pair: pair[1]["first_event"])
 
     def unpack_before(self, ring_position: int) -> None:
         """Unpack the requests that may have entries before this position, so that those can be used again."""
@@ -167,11 +204,15 @@ class PackedState(CheckerState):
                 result.read = span
 
     def forget(self, request: int) -> None:
-        held = self._holdings_of(request)
-        has_hit = any(record["shared_count"] for _, record in held)
-        if request not in self.packed or has_hit or self.has_deferred[request]:
+        if request not in self.packed or self.has_deferred[request]:
             super().forget(request)
             return
+        held = self._holdings_of(request)
+        for pool, record in held:
+            row = pool.rows.get(record["row_ref"] - 1) if pool.rows else None
+            if record["shared_count"] or (row and row.occupant == request and not self._leave_row(pool, row)):
+                super().forget(request)
+                return
         self.packed.remove(request)
         self.records["is_packed"][request] = False
         for pool, _ in held:
@@ -201,6 +242,8 @@ class PackedState(CheckerState):
         holding.shared = ring[record["shared"] :][: record["shared_count"]].copy()
         fields = ("event", "step", "first", "stop", "discarded")
         holding.last_read = LastRead(*(record[f"last_read_{field}"] for field in fields))
+        if record["row_ref"]:
+            holding.row = record["row_ref"] - 1
         if record["share_event"]:
             holding.history.append(("shared", record["share_event"], runs("share_runs")))
         if record["release_event"]:

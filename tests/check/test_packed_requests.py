@@ -7,12 +7,16 @@ import pytest
 
 from benchmarks import checker as benchmark
 from benchmarks import timeline
+from benchmarks.paging import SimulatedPool
+from benchmarks.recording import CaptureWriter
+from benchmarks.simulation import Simulation
 from kvforensics.analysis.loading import node_check
 from kvforensics.analysis.loading.tracer import TracingChecker
 from kvforensics.check.checker import Checker
 from kvforensics.collector.sources.ingest import Ingest, SourceIngest
+from kvforensics.events.model import Event, Kind
 from kvforensics.events.public_events import PublicEventParser
-from kvforensics.events.runs import expand
+from kvforensics.events.runs import expand, to_runs
 from kvforensics.events.settings import Settings
 from kvforensics.store.reader import Segment
 from kvforensics.store.writer import SegmentWriter
@@ -72,12 +76,15 @@ def share_fed(monkeypatch):
 
 
 def stored(path, events):
+    """Every other file has its requests in three rows of a block table, which they take from each other."""
     writer = SegmentWriter(path)
     parser = PublicEventParser()
     source = SourceIngest(Ingest(Settings(), writer.append), {})
     for time, event in enumerate(events, 1):
         for each in translated(event, parser):
             each.time = time
+            if each.kind == Kind.TABLE and int(path.stem) % 2:
+                each.ref = 1 + each.request % 3
             source.feed(each)
     writer.close()
     return Segment(path)
@@ -135,6 +142,41 @@ def test_copies_from_a_prefill_pool_to_a_decode_pool(tmp_path, share_fed_untrace
     simulation = benchmark.record(timeline.arrivals(50_000)[:200], tmp_path, pages=1000)
     assert simulation.planted
     assert share_fed_untraced(Segment(tmp_path / "node" / "segment-000001.h5")) < 0.15
+
+
+@pytest.mark.parametrize("remembered", [2, 500])
+def test_rows_of_the_block_table_and_frees(tmp_path, monkeypatch, share_fed, remembered):
+    """Some requests read on into the entries that earlier occupants left in their row. One frees its slots twice."""
+    monkeypatch.setattr("kvforensics.events.retention.MAX_REQUESTS", remembered)
+    recording = CaptureWriter(tmp_path)
+    rows = {}
+    free_rows = list(range(100, 0, -1))
+    left_in_row = {}
+    tables = {}
+
+    def emit(event):
+        request = event.request
+        if event.kind == Kind.TABLE:
+            event.ref = rows[request] = rows.get(request) or free_rows.pop()
+            tables[request] = expand(event.runs)
+        elif event.kind == Kind.END:
+            free_rows.append(rows[request])
+            left_in_row[rows[request]] = tables[request]
+        recording(event)
+        if event.kind == Kind.READ and not request % 40 and rows[request] in left_in_row:
+            stale = to_runs(left_in_row[rows[request]][512:513])
+            recording(Event(Kind.TABLE, request, 1, at=512, ref=rows[request], runs=stale))
+        for _ in range((event.kind == Kind.RELEASE) + (event.kind == Kind.RELEASE and request == 150)):
+            recording(Event(Kind.FREE, pool=1, runs=to_runs(expand(event.runs)[-64:])))
+
+    for _ in Simulation([SimulatedPool(emit, "kv")], [], set()).run(timeline.arrivals(20_000)[:200]):
+        pass
+    recording.close()
+    segment = Segment(tmp_path / "segment-000001.h5")
+    assert share_fed(segment) < 0.2
+    results = node_check.run(node_check.NodeJob(segment)).results
+    assert any(finding.row is not None and finding.left_by for finding in results.findings.values())
+    assert [kind for kind, *_ in results.hazards] == ["double-release"]
 
 
 def test_a_real_engine(share_fed):

@@ -28,6 +28,7 @@ _MAX_BLOCKS_SKIPPED = 64
 _RING_PARTS = 16  # two are cleared at a time, and the loop pauses when it has used one
 _SCRATCH_ENTRIES = 1 << 18
 _MAX_FREED_RUNS = 1 << 22
+_MAY_CHANGE_ROWS = frozenset((Kind.TABLE, Kind.ROW, Kind.POOL))
 _IS_COMPILED_KIND = np.isin(np.arange(256), packed_kernels.KINDS)
 
 
@@ -57,6 +58,7 @@ class BlockCheck:
                     if pools := self._pools_of(block):
                         yield from self._check(block, pools)
                     else:
+                        self._state.row_occupants.clear()
                         yield from block.events()
                 except ValueError as error:  # from an event's description
                     raise DamagedFile(stream.locate(block.before + 1)[0].path, str(error)) from None
@@ -71,7 +73,6 @@ class BlockCheck:
         # A trace follows the loop in one pool only.
         pools: list[int] = numbers[np.argsort(-counts, kind="stable")][: 1 if self._on_applied else 2].tolist()
         is_other = ~_IS_COMPILED_KIND[rows["kind"]] | ~np.isin(rows["pool"], [0, *pools])
-        is_other |= (rows["kind"] == Kind.TABLE) & (rows["ref"] != 0)
         arrivals = rows["request"][rows["kind"] == Kind.REQUEST]
         in_order = np.array_equal(arrivals, len(self._state.results.requests) + 1 + np.arange(len(arrivals)))
         return pools if in_order and is_other.mean() <= _MAX_SHARE_OF_OTHER_KINDS else []
@@ -94,7 +95,10 @@ class BlockCheck:
             if outcome == PARTLY_APPLIED:
                 yield run.rest_of_step(index - 1)
             elif outcome == REFUSED:
-                yield _event(block, index)
+                event = _event(block, index)
+                if event.kind in _MAY_CHANGE_ROWS:
+                    self._state.row_occupants.clear()
+                yield event
                 index += 1
             left += outcome != PAUSED
         if self._on_applied and applied.any():
@@ -165,7 +169,7 @@ class BlockCheck:
                 results.source_times[first.source] = progress["source_time"]
             run.declare_arrivals(start, stop)
             state.update_results(changed[: progress["changed"]])
-            run.retire_ended(start, stop)
+            run.note_ends_and_rows(start, stop)
         return stop, outcome
 
 
@@ -206,6 +210,7 @@ def _pool_arrays(state: PackedState, pool: ShadowPool, other: ShadowPool) -> Poo
         takes_copies=is_linked and not pool.has_routes and (pool.has_fingerprints or not other.has_fingerprints),
         holdings=state.holdings_in(pool.number),
         progress=np.array([(pool.result.low, pool.result.high, pool.recent_writes.start_for(0), 0)], POOL_PROGRESS),
+        occupants=state.occupants_in(pool),
         watcher=pool.watcher,
         scratch=pool.scratch,
         claim_counts=pool.claim_counts,
@@ -232,6 +237,7 @@ class _BlockRun:
             lists_freed=lists_freed,
             freed_runs=freed_runs,
             freed_counts=np.zeros(len(block.rows), np.int64),
+            takes_row=np.zeros(len(block.rows), np.bool_),
             other_rows=np.zeros(len(digests), np.bool_),
         )
         kinds = block.rows["kind"]
@@ -264,7 +270,17 @@ class _BlockRun:
             state.receivers[numbers.start : numbers.stop] = numbers
             state.packed.update(numbers)
 
-    def retire_ended(self, start: int, stop: int) -> None:
+    def note_ends_and_rows(self, start: int, stop: int) -> None:
+        """In order, as an END can have a request forgotten, and it then leaves its row."""
+        rows = self._block.rows
+        for index in (start + np.flatnonzero(self.arrays.takes_row[start:stop])).tolist():
+            self._retire_ended(start, index)
+            _, request, pool, _, _, _, ref, *_ = rows[index].item()
+            self._state.occupy_row(self._state.pools[pool], ref - 1, request)
+            start = index
+        self._retire_ended(start, stop)
+
+    def _retire_ended(self, start: int, stop: int) -> None:
         state = self._state
         for event in self._ends[self._ends_before[start] : self._ends_before[stop]]:
             result = state.results.requests[event.request]
