@@ -263,7 +263,7 @@ def test_a_picture_shows_nothing_for_the_time_of_a_hole(tmp_path):
 
 
 def test_a_run_that_could_write_nothing_is_a_gap(tmp_path, monkeypatch):
-    def fail(*_):
+    def fail(*_, **options):
         raise OSError(errno.ENOSPC, "")
 
     folder = tmp_path / "flight"
