@@ -138,7 +138,8 @@ class BlockCheck:
         ring_limit = ring_used + 2 * part
         state.unpack_before(ring_limit - len(state.ring))
         self._progress[0] = (ring_used, ring_limit, freed_runs, *[0] * 5)
-        first, last = pools[0], pools[-1]
+        first = pools[0]
+        last = pools[-1]
         pool_arrays = _pool_arrays(state, first, last), _pool_arrays(state, last, first)
         changed = np.empty(self._labelled + 1, np.int64)
         requests = RequestArrays(
