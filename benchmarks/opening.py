@@ -25,10 +25,14 @@ from benchmarks.reporting import print_table
 from benchmarks.simulation import Simulation, evenly_spaced
 from kvforensics.events.model import Event, Kind, decode_columns
 from kvforensics.events.runs import expand, to_runs
+from kvforensics.store.layout import FIRST_SEGMENT
+from kvforensics.store.reader import Segment
 
 _EVENTS_A_REQUEST = 11
 _LINES_A_REQUEST = 215
 _LEAKS = 30
+_FIRST_POOL_EVENT = 3
+_WARM_UP_SECONDS = 900  # of the capture: enough events for all the compiled loops to be used
 _ROWS_AT_ONCE = 1 << 20
 
 
@@ -132,9 +136,8 @@ def time_open(inputs: Path, events: int) -> list[dict[str, str]]:
     folder = inputs / f"capture-{events}"
     if not folder.exists():
         timeline.record(timeline.arrivals(events // _EVENTS_A_REQUEST), folder, _LEAKS)
-    with tempfile.TemporaryDirectory() as small:  # so that the next does not pay for compiling
-        timeline.record(timeline.arrivals(events // _EVENTS_A_REQUEST)[:3000], Path(small), 1)
-        kvforensics.open(small)
+    began = Segment(folder / FIRST_SEGMENT).event(_FIRST_POOL_EVENT).time
+    kvforensics.open(folder, until=began + _WARM_UP_SECONDS)  # so that the next does not pay for compiling
     baseline = seconds(lambda: read_datasets(folder))
     opened = []
     opening = seconds(lambda: opened.append(kvforensics.open(folder)))
