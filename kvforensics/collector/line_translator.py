@@ -16,6 +16,7 @@ from kvforensics.store.column_writer import ColumnWriter
 from kvforensics.store.layout import ROW, packed_runs
 
 _MIN_LINES_FOR_COLUMNS = 64
+_MIN_CHARACTERS_FOR_COLUMNS = 1 << 20  # a shorter file takes less time line by line than Arrow takes to load
 _PARTS = 8  # of a batch with a line that Arrow cannot parse, such as a pool's, whose "slots" is no list
 
 
@@ -24,6 +25,7 @@ class LineTranslator:
 
     def __init__(self, path: Path, writer: ColumnWriter, tokens: bool) -> None:
         self.event_count = 0
+        self._is_long = False
         self._path = path
         self._writer = writer
         self._keeps_tokens = tokens
@@ -35,7 +37,8 @@ class LineTranslator:
         self._write_ingested()
 
     def feed(self, batch: LineBatch) -> None:
-        if len(batch.texts) < _MIN_LINES_FOR_COLUMNS:
+        self._is_long = self._is_long or sum(map(len, batch.texts)) >= _MIN_CHARACTERS_FOR_COLUMNS
+        if not self._is_long or len(batch.texts) < _MIN_LINES_FOR_COLUMNS:
             for line in map(EventLine, *batch):
                 self._feed_line(line)
         elif columns := parse_columns(batch.texts):

@@ -86,8 +86,9 @@ def check_runs(rows: Array, runs: Array, bounds: Array, max_extent: int) -> None
         raise ValueError("a run of slots ends before it starts")
     if lengths.sum() > max_extent:
         slots = np.diff(np.append(0, lengths.cumsum())[bounds // 2])
-        # A runtime may well clear or warm up a whole pool, and that is cheap to follow.
+        # A runtime may well clear, warm up or unmap a whole pool, and that is cheap to follow.
         blanking = (rows["kind"] == Kind.SCRUB) | ((rows["kind"] == Kind.WRITE) & (rows["request"] == 0))
+        blanking |= (rows["kind"] == Kind.OVERLAY) & (rows["ref"] == 0)
         if (slots // np.where(blanking, POOL_EXTENT_FACTOR, 1)).max() > max_extent:
             raise ExtentTooLarge(f"has an event on more than {max_extent:,} slots")
 

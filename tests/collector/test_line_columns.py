@@ -18,6 +18,7 @@ START = [pool(), *prefill("a", [1, 2], 0), *(read("a", 0, 2) for _ in range(6))]
 def both_ways(tmp_path_factory, monkeypatch):
     """Asserts that the two agree. Returns the datasets or the error, and how many lines were taken one at a time."""
     monkeypatch.setattr("secrets.token_bytes", bytes)
+    monkeypatch.setattr(line_translator, "_MIN_CHARACTERS_FOR_COLUMNS", 0)
     feed_line = line_translator.LineTranslator._feed_line
     singly = []
     monkeypatch.setattr(
