@@ -7,6 +7,8 @@ from kvforensics.compiling import compiled
 from kvforensics.events.runs import Array
 
 _CHECKSUM_BYTES = 4
+# glibc maps this much by itself, and only the part in use is resident. In its heap, buffers would leave large holes.
+_MAPPED_BYTES = 1 << 25
 _MODULUS = 65535
 _WORDS_AT_ONCE = 256  # their weighted sum fits 32 bits
 
@@ -16,7 +18,8 @@ def read(dataset: h5py.Dataset, start: int, stop: int) -> Array:
     [rows] = dataset.chunks
     chunk_bytes = rows * dataset.dtype.itemsize
     firsts = range(start - start % rows, stop, rows)
-    memory = np.empty(len(firsts) * chunk_bytes + _CHECKSUM_BYTES, np.uint8)
+    size = len(firsts) * chunk_bytes + _CHECKSUM_BYTES
+    memory = np.empty(max(size, _MAPPED_BYTES), np.uint8)[:size]
     for index, first in enumerate(firsts):
         # The next chunk overwrites this one's checksum.
         chunk = memory[index * chunk_bytes :][: chunk_bytes + _CHECKSUM_BYTES]

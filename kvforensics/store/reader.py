@@ -1,7 +1,9 @@
 """Reading a segment's committed events, in blocks of bounded size."""
 
 import contextlib
+import ctypes
 import importlib
+import itertools
 import os
 import sys
 from collections import deque
@@ -26,6 +28,7 @@ from kvforensics.store.opening import MAX_COMPRESSION_RATIO, SegmentFile, check_
 _ALWAYS_ALLOWED_EXTENT = 1 << 22
 _BLOCK_ROWS = 1 << 14
 _BLOCKS_AHEAD = 2
+_BLOCKS_BETWEEN_TRIMS = 16
 _COMPILED_FROM_BYTES = 32 << 20
 _COMPILED_FROM_EVENTS = 20_000
 _RAW_CHUNKS_FROM_BYTES = 1 << 29  # of a segment. Below that, loading Numba costs more than it saves
@@ -43,13 +46,23 @@ def _has_numba() -> bool:
     return True
 
 
+def _trim_heap() -> None:
+    """Blocks of varying size leave holes in glibc's heap, which would stay resident."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _prefetched(blocks: Iterator[EventBlock]) -> Generator[EventBlock, None, None]:
     """The next blocks are read and verified on another core while this one is used."""
     prefetcher = ThreadPoolExecutor(1)
     try:
         coming = deque(prefetcher.submit(next, blocks, None) for _ in range(_BLOCKS_AHEAD))
-        while block := coming.popleft().result():
+        for number in itertools.count(1):
+            if not (block := coming.popleft().result()):
+                return
             coming.append(prefetcher.submit(next, blocks, None))
+            if not number % _BLOCKS_BETWEEN_TRIMS:
+                prefetcher.submit(_trim_heap)
             yield block
     finally:
         prefetcher.shutdown(cancel_futures=True)
