@@ -1,20 +1,27 @@
 """Compiling loops with Numba. Importing this takes a moment, so only the work on long captures does."""
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from llvmlite import ir  # type: ignore[import-untyped]
+from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])
+
+# Numba's cache notices a change only to a loop's own file. Loops take code and constants from these as well.
+_SHARED_SOURCES = ("compiling.py", "check/kernels.py", "check/page_summaries.py", "check/slot_columns.py")
+_SOURCES_CRC = zlib.crc32(b"".join((Path(__file__).parent / name).read_bytes() for name in _SHARED_SOURCES))
 
 
 def compiled(allocates: bool = False, **options: Any) -> Callable[[Loop], Loop]:
     """Compile at the first call, and cache the result. Unless a loop `allocates`, it counts no references to arrays."""
 
     def compile_lazily(loop: Loop) -> Loop:
+        loop.__qualname__ += f"_{_SOURCES_CRC:08x}"  # names its file in the cache
         try:
             return cast(Loop, numba.njit(cache=True, _nrt=allocates, **options)(loop))
         except RuntimeError:  # there is no folder to cache it in

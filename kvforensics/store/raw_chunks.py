@@ -25,9 +25,8 @@ def read(dataset: h5py.Dataset, start: int, stop: int) -> Array:
         chunk = memory[index * chunk_bytes :][: chunk_bytes + _CHECKSUM_BYTES]
         dataset.id.read_direct_chunk((first,), out=chunk)
         if _fletcher32(chunk[:chunk_bytes].view("<u2")) != chunk[chunk_bytes:].view("<u4").item():
-            values: Array = dataset[start:stop]  # HDF5 has the last word, and reports the damage
-            return values
-    values = memory[:-_CHECKSUM_BYTES].view(dataset.dtype)
+            return np.asarray(dataset[start:stop])  # HDF5 has the last word, and reports the damage
+    values: Array = memory[:-_CHECKSUM_BYTES].view(dataset.dtype)
     return values[start - firsts.start : stop - firsts.start]
 
 
