@@ -93,9 +93,7 @@ def report(sizes: dict[str, Any], seconds: list[list[float]], plain: dict[str, A
             for name, (count, microseconds) in slowest
         ]
     )
-    print(
-        "Kernel times, launches and syncs are what recording adds. Targets: under 0.5%, 4 launches in a decode step, no sync."
-    )
+    print("Kernel times, launches and syncs are what recording adds. Targets: under 0.5%, 4 launches, no sync.")
     if "flash" not in plain["attention"]:
         print("Without FlashAttention the engine's steps are slow, and the extra time in percent is too low.")
 

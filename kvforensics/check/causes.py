@@ -323,10 +323,15 @@ _TABLE = (
         witness=(WitnessBuilder.add_earlier_copies,),
         phrase="something not on record",
         advice="writers that no hook sees: transfers, connectors and kernels that overrun.",
+        special_advice={
+            "shared": "the prefix cache's key first, as the reader got the slots in a cache hit; what happened to them "
+            "before that is not on record."
+        },
         title="The capture does not show the cause",
         how="The reads were wrong, but what led to them is not on record: claims were not recorded or were lost, or "
         "the slots were written by something that no hook sees.",
-        contain="Turn off, one at a time, whatever else writes to the pool: connectors, offloading and custom kernels.",
+        contain="Turn off, one at a time, the prefix cache and whatever else writes to the pool: connectors, "
+        "offloading and custom kernels.",
         fix="Find the cause first. Record again from the engine's start, with claims and fingerprints, and with "
         "`--tensors findings` if the capture may hold text.",
         is_race=True,

@@ -67,6 +67,8 @@ def repeat(state: CheckerState, known: BadRanges, seq: int, step: int) -> FirstB
 
 def _count_read(finding: RawFinding, seq: int) -> None:
     if finding.last_seq != seq:
+        if not finding.steps:  # the collector sets them to 0 once an earlier segment has counted its reads so far
+            finding.first_seq = seq
         finding.last_seq = seq
         finding.steps += 1
 

@@ -8,6 +8,7 @@ import time
 import pytest
 
 import kvforensics
+from kvforensics.cli.main import main
 from kvforensics.collector import pipeline
 from tests.check.test_twin import history
 from tests.collector.flight import FINISH_ROTATION, START_ROTATION, Flight, roomy, traffic
@@ -53,6 +54,25 @@ def test_either_segment_alone_has_that_leak_and_together_they_have_it_once(tmp_p
     first.unlink()
     second.unlink()
     assert [finding["steps"] for finding in kvforensics.open(tmp_path).to_dict()["findings"]] == [2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gone", [[0], [1], [2], [0, 1, 2]])
+def test_each_step_of_a_leak_counts_once_whichever_segments_are_gone(tmp_path, tmp_path_factory, capsys, gone):
+    events = [*BEFORE, B_ARRIVES]
+    markers = {3: [START_ROTATION], 5: [FINISH_ROTATION], 8: [START_ROTATION], 11: [FINISH_ROTATION]}
+    for step in range(1, 15):
+        events += [read("b", 0, 4) | {"step": step}, *markers.get(step, [])]
+    files = Flight(tmp_path, KEEP).feed(events).close()
+    for index in gone:
+        files[index].unlink()
+    [finding] = kvforensics.open(tmp_path).to_dict()["findings"]
+    assert (finding["steps"], finding["first_read"]["step"], finding["last_read"]["step"]) == (14, 1, 14)
+    redacted = tmp_path_factory.mktemp("export") / "redacted"
+    assert main(["export", str(tmp_path), "--redact", "--whole", "-o", str(redacted)]) == 0
+    assert kvforensics.open(redacted).findings.steps.tolist() == [14]
+    main(["analyze", str(tmp_path)])
+    assert "more rank" not in capsys.readouterr().out
 
 
 def test_a_fingerprint_after_the_overlap_does_not_depend_on_one_in_it(tmp_path):

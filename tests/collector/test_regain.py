@@ -126,6 +126,35 @@ def test_every_view_of_the_capture_agrees_with_the_alerts(tmp_path, interruption
     assert verdicts(kvforensics.open(folder))["second"] == "clean"
 
 
+def statuses(path):
+    tenants = kvforensics.open(path).tenants
+    return dict(zip(tenants.tenant, tenants.status, strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("interruption", ["kill", "stop"])
+def test_a_leak_of_regained_kv_rules_nobody_out_since_anyone_may_have_rewritten_it(tmp_path, interruption):
+    folder = tmp_path / "capture"
+    collector = (
+        restarted(folder) if interruption == "kill" else Collector(folder).feed([pool(), *BEFORE]).stop_and_start()
+    )
+    collector.feed([*JOINS, *cached("other", [31, 32, 33, 34], 16, "golf"), *thief()]).close()
+    assert main(["export", str(folder), "--redact", "--whole", "-o", str(tmp_path / "redacted")]) == 0
+    assert statuses(folder)["golf"] == "possibly exposed"
+    assert sorted(statuses(tmp_path / "redacted").values()) == sorted(statuses(folder).values())
+    assert len(kvforensics.open(tmp_path / "redacted").requests) == len(kvforensics.open(folder).requests) == 4
+
+
+@pytest.mark.slow
+def test_a_redacted_copy_of_a_later_run_does_not_rule_out_who_may_have_sent_the_text_in_an_earlier_one(tmp_path):
+    Flight(tmp_path / "capture", key=KEY).feed([pool(), *cached("early", SECRET, 0, "cedar")]).close()
+    later = [pool(), *cached("victim", SECRET, 8, "gamma"), *cached("late", SYSTEM, 0, "cedar"), *thief()]
+    last = Flight(tmp_path / "capture", key=KEY).feed(later).close()[-1]
+    assert main(["export", str(last), "--redact", "--whole", "-o", str(tmp_path / "redacted")]) == 0
+    assert statuses(last)["cedar"] == "possibly exposed"
+    assert sorted(statuses(tmp_path / "redacted").values()) == sorted(statuses(last).values())
+
+
 def test_a_slot_that_changed_or_has_no_new_fingerprint_stays_unverified(tmp_path):
     changed = [*hashes(SYSTEM)[:2], "other", "bytes"]
     collector = restarted(tmp_path)

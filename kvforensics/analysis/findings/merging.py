@@ -42,14 +42,22 @@ def _seconds(moment: Moment) -> float:
 
 
 def _count_steps(findings: list[Finding]) -> int:
-    """Of one rank. A findings file may repeat the reads of a segment that was cut short, so overlaps count once."""
-    total = 0
-    overlapping = 0
-    until = -1.0
-    for finding in findings:
-        if _seconds(finding.first_read) > until:
-            total += overlapping
-            overlapping = 0
-        overlapping = max(overlapping, finding.steps)
-        until = max(until, _seconds(finding.last_read))
-    return total + overlapping
+    """Of one rank. Reads that two of them have count once.
+
+    A findings file may repeat a segment that was cut short, and a checkpoint repeats the end of the segment before it.
+    """
+    total = findings[0].steps
+    last_read = findings[0].last_read
+    for finding in findings[1:]:
+        total += finding.steps - min(total, _steps_until(finding, last_read))
+        last_read = max(last_read, finding.last_read, key=_seconds)
+    return total
+
+
+def _steps_until(finding: Finding, moment: Moment) -> int:
+    """At most how many of the finding's steps came no later than `moment`."""
+    if _seconds(finding.first_read) > _seconds(moment):
+        return 0
+    if not (finding.first_read.step and moment.step):
+        return finding.steps
+    return min(finding.steps, max(0, moment.step - finding.first_read.step + 1))

@@ -143,6 +143,7 @@ _INFO: dict[int, dict[str, _Rule]] = {
         "tenant": _pseudonym("tenant"),
         "salt": _pseudonym("salt"),
         "response": _pseudonym("response"),
+        "run": _pseudonym("run"),
         **dict.fromkeys(("opaque", "after_gap", "remote"), _flag),
     },
     Kind.FINDING: {

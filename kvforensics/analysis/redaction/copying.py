@@ -1,6 +1,5 @@
 """Writing one stream of a capture anew, with each event rebuilt from its allowed fields."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,14 +25,16 @@ class StreamCopy:
         self._filter = request_filter
         self._new_numbers = np.zeros(len(stream.results.requests) + 1, np.int64)  # 0 for a request that is left out
         self._new_numbers[self.kept] = np.arange(len(self.kept)) + 1
-        self._new_steps: dict[int, dict[int, int]] = defaultdict(lambda: {0: 0})  # by source
 
-    def write(self, path: Path, incomplete: bool) -> None:
+    def write(self, path: Path, incomplete: bool, lacks_earlier_run: bool) -> None:
         """`incomplete`: some of the original's files could not be read."""
         writer = SegmentWriter(path)
         try:
             for event in self._events(incomplete):
-                writer.append(self._redact(event))
+                redacted = self._redact(event)
+                if event.kind == Kind.CAPTURE and lacks_earlier_run:  # or the copy would rule out that run's senders
+                    redacted.info["same_key_as"] = "withheld"
+                writer.append(redacted)
                 if writer.is_full:
                     writer.commit()
             writer.close()
@@ -66,9 +67,7 @@ class StreamCopy:
             yield Event(Kind.CLOSE, info=gap_info(GapReason.ORIGINAL_DAMAGED.message()))
 
     def _redact(self, real: Event) -> Event:
-        # Steps are renumbered, as a runtime may number them by anything, including a clock.
-        steps = self._new_steps[real.source]
-        step = steps.setdefault(real.step, len(steps))
+        step = self._pseudonyms.step(self.stream.results.capture.get("run") or self.stream, real.source, real.step)
         event = Event(real.kind, step=step, time=self._pseudonyms.time(real.time), source=real.source)
         for field in allowed.FIELDS[real.kind]:
             setattr(event, field, getattr(real, field))

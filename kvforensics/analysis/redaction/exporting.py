@@ -13,6 +13,7 @@ from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
 from kvforensics.analysis.redaction.request_filter import RequestFilter
 from kvforensics.analysis.redaction.verification import CopyVerifier
 from kvforensics.analysis.results import Finding
+from kvforensics.analysis.tenants.earlier_senders import lacks_an_earlier_run
 from kvforensics.errors import BadInput, Fault
 from kvforensics.store.layout import SEGMENT_NAME
 from kvforensics.text import counted, printable
@@ -88,7 +89,8 @@ def _write_and_verify(
     else:
         copies = [StreamCopy(request_filter.stream, pseudonyms, request_filter) for request_filter in filters]
     for number, stream_copy in enumerate(copies, 1):
-        stream_copy.write(draft / SEGMENT_NAME.format(number), incomplete=analysis.coverage.lacks_files)
+        path = draft / SEGMENT_NAME.format(number)
+        stream_copy.write(path, analysis.coverage.lacks_files, lacks_an_earlier_run(analysis.streams))
     copy = analyze([draft], LoadOptions(trace=False))
     ids = CopyVerifier(analysis, copy, copies).finding_ids(chosen)
     return None if ids is None else RedactedExport(draft, ids, len(copy.requests))

@@ -69,7 +69,8 @@ def _find_repeats(streams: Sequence[CheckedStream], origins: list[_Origins]) -> 
                 continue
             rank = stream.results.sources.get(request.source, {}).get("rank")
             arrived = round(request.arrived - clock_offset, 4) if request.arrived else 0.0
-            key = (request.info.get("run", run), rank, request.info["name"], arrived)
+            first_run = request.info.get("run", run) if run else None  # a redacted copy's segments name no run
+            key = (first_run, rank, request.info["name"], arrived)
             # The writer of regained KV names its first run, and is declared again in each segment that needs it.
             seen[key] = max(seen[key], 1) if "run" in request.info else seen[key] + 1
             number = local + stream.offset

@@ -49,7 +49,19 @@ def senders_of_exposed(analysis: Analysis) -> PossibleSenders:
             disclosed = positions_read(finding)[exposure.common_tokens :]
             if len(disclosed):
                 prefixes.add(_ExposedPrefix(finding.writer_number, disclosed.item(0), exposure.reader_tenant))
-    return _senders_of(analysis, prefixes)
+    # Any request that went unrecorded may have computed the same text into those slots, and left the same bytes.
+    regained = not _writers_of_regained_kv(analysis).isdisjoint(prefix.writer for prefix in prefixes)
+    return _senders_of(analysis, prefixes) | PossibleSenders(anyone=regained)
+
+
+def _writers_of_regained_kv(analysis: Analysis) -> set[int]:
+    """Those whose KV was wrongly read after a later recording had regained it."""
+    return {
+        analysis.index.canonical_of(stream, finding.writer)
+        for stream in analysis.streams
+        for finding in stream.results.findings.values()
+        if finding.writer and "run" in stream.results.requests[finding.writer].info
+    }
 
 
 def senders_of_unobserved(analysis: Analysis) -> PossibleSenders:
@@ -100,15 +112,29 @@ def _tenant(analysis: Analysis, sender: Record) -> str | None:
     return tenant
 
 
+def _segment_infos(streams: Sequence[CheckedStream]) -> list[Record]:
+    return [segment.info for stream in streams if not stream.has_only_findings for segment in stream.stored.segments]
+
+
+def _last_segments(streams: Sequence[CheckedStream]) -> dict[str | None, int]:
+    """By run, the highest ordinal among its segments."""
+    last_segment: dict[str | None, int] = {}
+    for info in _segment_infos(streams):
+        last_segment[info.get("run")] = max(last_segment.get(info.get("run"), 0), info.get("segment") or 0)
+    return last_segment
+
+
+def lacks_an_earlier_run(streams: Sequence[CheckedStream]) -> bool:
+    """Whether a run with the same digest key is missing, whose requests could match too."""
+    runs = _last_segments(streams)
+    return any(info.get("same_key_as") and info["same_key_as"] not in runs for info in _segment_infos(streams))
+
+
 def _lacks_earlier_senders(streams: Sequence[CheckedStream], writers: Collection[int]) -> bool:
     """Whether requests that may matter are neither in the capture nor in a checkpoint's tree of senders."""
-    infos = [segment.info for stream in streams if not stream.has_only_findings for segment in stream.stored.segments]
-    last_segment: dict[str | None, int] = defaultdict(int)  # by run
-    for info in infos:
-        last_segment[info.get("run")] = max(last_segment[info.get("run")], info.get("segment") or 0)
-    # An earlier run with the same digest key is missing, and its requests could match too.
-    if any(info.get("same_key_as") and info["same_key_as"] not in last_segment for info in infos):
+    if lacks_an_earlier_run(streams):
         return True
+    last_segment = _last_segments(streams)
     for stream in streams:
         if stream.has_only_findings:
             if any(writer - stream.offset in stream.results.requests for writer in writers):
