@@ -109,9 +109,11 @@ class Finding(JsonFields):
     ecc_error: EccError | None = None
     response: int = 0
     node: str | None = None
+    repeated_steps: int = 0  # as in `RawFinding`; only for merging
 
     def to_dict(self) -> dict[str, Any]:
         fields = super().to_dict()
+        del fields["repeated_steps"]
         if not self.segment_gone:
             del fields["segment_gone"]
         return fields
@@ -180,6 +182,7 @@ def describe_finding(results: CheckResults, raw: RawFinding) -> Finding:
         writer_positions=raw.writer_positions.tolist(),
         slots=raw.slots.tolist(),
         steps=raw.steps,
+        repeated_steps=raw.repeated_steps,
         first_read=Moment(raw.first_seq),
         last_read=Moment(raw.last_seq),
         left_by=optional_party(results, raw.left_by),

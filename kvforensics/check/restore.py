@@ -145,6 +145,9 @@ def holding(state: CheckerState, event: Event) -> None:
     if role == "owns":
         slots.put(pool.owner, event.request)
         return
+    if role == "repeated":
+        _mark_repeated(state, event)
+        return
     restored = state.sequence_for_claims(event.request).holding(pool)
     if role == "read":
         _last_read(state, restored, event)
@@ -159,6 +162,14 @@ def holding(state: CheckerState, event: Event) -> None:
         pool.other_claims[slots.indices] += 1
     else:
         restored.history.append((role, seq, event.runs.copy()))
+
+
+def _mark_repeated(state: CheckerState, event: Event) -> None:
+    """The request's wrong reads of the pool so far are in the previous segment too."""
+    state.flush_decodes()
+    for finding in state.results.findings.values():
+        if finding.reader == event.request and finding.pool == event.pool:
+            finding.repeated_steps = finding.steps
 
 
 def _last_read(state: CheckerState, restored: Holding, event: Event) -> None:

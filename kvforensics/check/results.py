@@ -49,6 +49,7 @@ class RawFinding:
     first_seq: int
     last_seq: int = 0
     steps: int = 0
+    repeated_steps: int = 0  # those of `steps` in the checkpoint, which the previous segment has too
     positions: Array = field(default_factory=_no_runs)
     writer_positions: Array = field(default_factory=_no_runs)
     slots: Array = field(default_factory=_no_runs)

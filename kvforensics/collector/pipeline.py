@@ -315,6 +315,7 @@ class EventPipeline:
             self._retention.evict_for_full_disk()
         self._retention.sync_with_folder()
         rotation = self._finish_rotation()
+        rotation.end_checkpoint()
         if rotation.keep_needed:
             advice = f"so reads of older KV go unverified; raise it to {rotation.keep_needed * 1.5 / 1e6:.0f}MB or more"
             self._warn("keep-too-small", f"{GapReason.CHECKPOINT_TOO_SMALL.value}, {advice}")

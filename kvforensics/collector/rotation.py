@@ -107,6 +107,13 @@ class Rotation:
         while not self._has_caught_up:
             self._step()
 
+    def end_checkpoint(self) -> None:
+        """Call once it has caught up. Marks the overlap's findings, so that no analysis counts their steps twice."""
+        findings = self.following.checker.results().findings.values()
+        for reader, pool in sorted({(finding.reader, finding.pool) for finding in findings}):
+            if pool in self.following.checker.state.pools:
+                self.following.feed(Event(Kind.HOLDING, reader, pool, ref=carried.ROLES.index("repeated")))
+
     def close(self) -> None:
         if self._child:
             self._child.close()

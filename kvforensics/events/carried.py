@@ -19,7 +19,7 @@ PAST_COLUMNS = (
     *("fault_event", "hop_1", "hop_2", "hop_3"),
 )
 CLAIM_ROLES = ("owns", "shares", "displaced")
-ROLES = ("read", "wrote", "copied", *CLAIM_ROLES, "allocated", "shared", "released", "sent", "state")
+ROLES = ("read", "wrote", "copied", *CLAIM_ROLES, "allocated", "shared", "released", "sent", "state", "repeated")
 
 
 def run_length_encode(values: Array) -> Array:

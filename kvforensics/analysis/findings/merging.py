@@ -46,18 +46,16 @@ def _count_steps(findings: list[Finding]) -> int:
 
     A findings file may repeat a segment that was cut short, and a checkpoint repeats the end of the segment before it.
     """
-    total = findings[0].steps
-    last_read = findings[0].last_read
-    for finding in findings[1:]:
-        total += finding.steps - min(total, _steps_until(finding, last_read))
-        last_read = max(last_read, finding.last_read, key=_seconds)
-    return total
-
-
-def _steps_until(finding: Finding, moment: Moment) -> int:
-    """At most how many of the finding's steps came no later than `moment`."""
-    if _seconds(finding.first_read) > _seconds(moment):
-        return 0
-    if not (finding.first_read.step and moment.step):
-        return finding.steps
-    return min(finding.steps, max(0, moment.step - finding.first_read.step + 1))
+    total = 0
+    overlapping = 0
+    until = -1.0
+    for finding in sorted(findings, key=lambda finding: (_seconds(finding.first_read), bool(finding.repeated_steps))):
+        begins_later = _seconds(finding.first_read) > until
+        if begins_later or finding.repeated_steps:
+            total += overlapping
+            overlapping = 0
+        if begins_later:
+            total += finding.repeated_steps
+        overlapping = max(overlapping, finding.steps - finding.repeated_steps)
+        until = max(until, _seconds(finding.last_read))
+    return total + overlapping

@@ -1,5 +1,6 @@
 """Writing one stream of a capture anew, with each event rebuilt from its allowed fields."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,6 +26,7 @@ class StreamCopy:
         self._filter = request_filter
         self._new_numbers = np.zeros(len(stream.results.requests) + 1, np.int64)  # 0 for a request that is left out
         self._new_numbers[self.kept] = np.arange(len(self.kept)) + 1
+        self._new_steps: dict[int, dict[int, int]] = defaultdict(lambda: {0: 0})  # by source
 
     def write(self, path: Path, incomplete: bool, lacks_earlier_run: bool) -> None:
         """`incomplete`: some of the original's files could not be read."""
@@ -67,7 +69,9 @@ class StreamCopy:
             yield Event(Kind.CLOSE, info=gap_info(GapReason.ORIGINAL_DAMAGED.message()))
 
     def _redact(self, real: Event) -> Event:
-        step = self._pseudonyms.step(self.stream.results.capture.get("run") or self.stream, real.source, real.step)
+        # Steps are renumbered, as a runtime may number them by anything, including a clock.
+        steps = self._new_steps[real.source]
+        step = steps.setdefault(real.step, len(steps))
         event = Event(real.kind, step=step, time=self._pseudonyms.time(real.time), source=real.source)
         for field in allowed.FIELDS[real.kind]:
             setattr(event, field, getattr(real, field))

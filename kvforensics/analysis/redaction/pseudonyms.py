@@ -3,7 +3,6 @@
 import math
 import secrets
 from collections import defaultdict
-from collections.abc import Hashable
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -22,7 +21,6 @@ class Pseudonyms:
 
     def __init__(self, analysis: Analysis) -> None:
         self._names: dict[str, dict[str, str]] = defaultdict(dict)
-        self._steps: dict[Hashable, dict[int, int]] = defaultdict(lambda: {0: 0})
         # The key is used for this copy and then forgotten.
         self._cipher = Cipher(algorithms.AES(secrets.token_bytes(32)), modes.ECB()).encryptor()
         self._start = _first_time(analysis)
@@ -38,11 +36,6 @@ class Pseudonyms:
     def name(self, noun: str, real: object) -> str:
         names = self._names[noun]
         return names.setdefault(str(real), f"{noun}-{len(names) + 1}")
-
-    def step(self, run: Hashable, source: int, real: int) -> int:
-        """A runtime may number its steps by anything, including a clock."""
-        steps = self._steps[run, source]
-        return steps.setdefault(real, len(steps))
 
     def digests(self, real: Array) -> Array:
         """The reserved values, for an unknown context and for all-zero bytes, are kept."""

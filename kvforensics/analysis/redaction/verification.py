@@ -11,7 +11,7 @@ from kvforensics.analysis.redaction.copying import StreamCopy
 from kvforensics.analysis.results import Finding, Party
 from kvforensics.events.runs import union, without
 
-_extent = attrgetter("positions", "writer_positions", "slots", "row")
+_extent = attrgetter("positions", "writer_positions", "slots", "steps", "row")
 
 
 class CopyVerifier:
@@ -47,9 +47,7 @@ class CopyVerifier:
 
     def _is_same(self, old: Finding, new: Finding) -> bool:
         roles = [(role, self._names[name], slots) for role, name, slots in _roles(new)]
-        # Where streams overlap, the count comes from the steps' numbers, which a copy does not keep.
-        same_steps = old.steps == new.steps or len(self._original.streams) > 1
-        return same_steps and _extent(old) == _extent(new) and roles == _roles(old)
+        return _extent(old) == _extent(new) and roles == _roles(old)
 
     def _has_new_hazard(self) -> bool:
         known = {
