@@ -1,11 +1,16 @@
 """What a front end says of a request reaches that request, and no other."""
 
+import tempfile
+
 import pytest
 
 import kvforensics
 from kvforensics.collector.sources.labels import PendingLabels
+from kvforensics.events.model import Event, Kind
 from kvforensics.events.request_ids import spellings
 from kvforensics.probe import response_ids
+from kvforensics.probe.transport.source import EventSource
+from tests.collector.test_shutdown import Node
 from tests.collector.web_runtime import record
 
 
@@ -15,6 +20,21 @@ def test_a_collector_that_is_behind_tells_the_uses_of_one_id_apart():
         labels.add(0, 0, "same", time, {"tenant": tenant})
     arrivals = [2.0, 4.0, 2.1, 4.1, 0.5]  # on one rank, on another, and from before either
     assert [labels.claim(7, 0, "same", at).get("tenant") for at in arrivals] == ["acme", "beta", "acme", "beta", None]
+
+
+def test_one_id_that_is_used_on_one_engine_and_then_on_another_keeps_both_tenants():
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+        node = Node(folder)
+        front_end = EventSource(node.settings, {"front_end": True})
+        engines = [EventSource(node.settings, {"engine": "sglang"}) for _ in range(2)]
+        for engine, tenant in zip(reversed(engines), ("first", "second"), strict=True):
+            label = {"name": "same", "pid": 0, "port": 0, "late": False, "tenant": tenant}
+            front_end.emit(Event(Kind.LABEL, info=label))
+            front_end.flush()
+            engine.declare(Event(Kind.REQUEST, 1, info={"name": "same", "context": ""}))
+            engine.flush()
+        node.kill(front_end, *engines)
+    assert [event.info.get("tenant") for event in node.events if event.kind == Kind.REQUEST] == ["first", "second"]
 
 
 def test_requests_that_are_sent_at_once_under_one_id_get_no_tenant():

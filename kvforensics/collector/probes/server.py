@@ -43,7 +43,7 @@ class ProbeServer:
         self._after_frame = after_frame
         self._should_defer = should_defer
         self._tensor_fetcher = tensor_fetcher
-        self._awaiting_senders: set[ProbeConnection] = set()
+        self._interrupted: set[ProbeConnection] = set()  # their next frame waits while other probes' are read
         self._listener: socket.socket | None = None
 
     @property
@@ -128,12 +128,12 @@ class ProbeServer:
             probe.ingest = SourceIngest(self.ingest, dict(probe.info))
         return received
 
-    def _drain(self, probe: ProbeConnection, may_defer: bool = True) -> bool:
+    def _drain(self, probe: ProbeConnection, may_defer: bool = True, max_frames: int = _MAX_FRAMES) -> bool:
         """Read one poll's share of frames. Returns whether there may be more."""
         deadline = time.monotonic() + _MAX_SECONDS
         # Frames that come meanwhile wait for the next poll, or a busy engine would leave no time for a rotation.
         end = probe.consumed_bytes + (probe.ring.backlog if probe.ring else 0)
-        for _ in range(_MAX_FRAMES):
+        for _ in range(max_frames):
             frame = probe.peek()
             if frame is None or (may_defer and probe.ingest and self._should_defer(frame)):
                 return False
@@ -153,6 +153,8 @@ class ProbeServer:
         kinds = {event.kind for event in frame}
         if Kind.REQUEST in kinds or Kind.LABEL in kinds:
             self._drain_front_ends()
+        if Kind.REQUEST in kinds:
+            self._drain_earlier_frames(probe)
         if Kind.RECEIVE in kinds:
             self._drain_senders(probe)
         for event in frame:
@@ -167,13 +169,23 @@ class ProbeServer:
             while probe.ingest is None and self._drain(probe):
                 pass
 
+    def _drain_earlier_frames(self, probe: ProbeConnection) -> None:
+        """An earlier request with the same id may be in another engine's ring, and must claim its own label first."""
+        until = probe.next_frame_time()
+        self._interrupted.add(probe)
+        for other in self.probes:
+            while other not in self._interrupted and 0 < other.next_frame_time() < until:
+                if not self._drain(other, max_frames=1):
+                    break
+        self._interrupted.remove(probe)
+
     def _drain_senders(self, receiver: ProbeConnection) -> None:
         """A sender records a transfer before it starts it, so that event is in its ring by now."""
-        self._awaiting_senders.add(receiver)
+        self._interrupted.add(receiver)
         for probe in self.probes:
-            while probe not in self._awaiting_senders and self._drain(probe):
+            while probe not in self._interrupted and self._drain(probe):
                 pass
-        self._awaiting_senders.remove(receiver)
+        self._interrupted.remove(receiver)
 
     def _close(
         self, probes: list[ProbeConnection], running: Collection[ProbeConnection] = (), gap_reason: str | None = None
