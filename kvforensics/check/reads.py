@@ -270,6 +270,8 @@ def _check_prefix_hits(state: CheckerState, holding: Holding, slots: Array, righ
 def _hit_hazards(state: CheckerState, reader: int, writer: int) -> list[str]:
     reader_labels = state.results.requests[reader].info
     writer_labels = state.results.requests[writer].info
+    if "run" in writer_labels:  # regained KV, which the reader itself may have computed again in the gap
+        return []
     kinds = []
     if reader_labels.get("salt") != writer_labels.get("salt"):
         kinds.append("cross-salt-hit")

@@ -126,6 +126,13 @@ def test_every_view_of_the_capture_agrees_with_the_alerts(tmp_path, interruption
     assert verdicts(kvforensics.open(folder))["second"] == "clean"
 
 
+def test_a_hit_on_regained_kv_is_no_hazard_since_the_readers_tenant_may_have_computed_it_again(tmp_path):
+    restarted(tmp_path, [pool(), *cached("first", SYSTEM, 0, "gamma")]).feed([*JOINS, *hit("second")]).close()
+    capture = kvforensics.open(tmp_path)
+    assert verdicts(capture)["second"] == "clean"
+    assert capture.hazards.empty
+
+
 def statuses(path):
     tenants = kvforensics.open(path).tenants
     return dict(zip(tenants.tenant, tenants.status, strict=True))

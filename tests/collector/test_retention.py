@@ -82,7 +82,7 @@ def told(capture):
 
 def exposed(capture):
     fields = ("reader", "tenant", "private_tokens", "shared_tokens", "common_tokens")
-    rows = [(*attrgetter(*fields)(row), sorted(row.requests)) for row in exposures(capture.analysis)]
+    rows = [(*attrgetter(*fields)(row), sorted(row.requests())) for row in exposures(capture.analysis)]
     return sorted(rows, key=repr)
 
 
