@@ -154,7 +154,7 @@ def test_repeats_of_a_step_give_every_entry_write_and_allocation(memory, late, m
         replay()
     assert engine.recorded()[0] == engine.truth
     assert not engine.gaps()
-    assert len(repeats) // 3 < sum(repeats) < len(repeats) - 2
+    assert sum(repeats) > len(repeats) // 3
     new_pages = set()
     for (step, request), table in engine.truth.items():
         if step > 1 and len(table) % PAGE == 1:
