@@ -54,7 +54,7 @@ def _newest_segment(folder: Path) -> int:
 
 def _delay_row(when: str, delays: list[float]) -> dict[str, str]:
     if not delays:
-        sys.exit(f"no leak fell {when}; give more --steps, or another --keep")
+        return {"Leaks": when, "Count": "0", "Read to alert, median": "", "Slowest": ""}
     return {
         "Leaks": when,
         "Count": f"{len(delays)}",
