@@ -67,8 +67,8 @@ def stretch_starts(values: Array) -> Array:
 def union(*all_runs: Array) -> Array:
     """Sorted runs, none touching another, that cover what any of the given ones cover."""
     runs = np.concatenate([NO_RUNS, *all_runs])
-    if not len(runs):
-        return NO_RUNS
+    if len(runs) < 2:
+        return runs if len(runs) else NO_RUNS
     runs = runs[np.argsort(runs[:, 0])]
     reach = np.maximum.accumulate(runs[:, 1])
     apart = runs[1:, 0] > reach[:-1]
