@@ -109,11 +109,13 @@ class Finding(JsonFields):
     ecc_error: EccError | None = None
     response: int = 0
     node: str | None = None
-    repeated_steps: int = 0  # as in `RawFinding`; only for merging
+    # Not in the JSON:
+    rank_count: int = 1  # fewer than `pools` if one rank's pool is on both sides of a hole in the recording
+    repeated_steps: int = 0  # as in `RawFinding`
 
     def to_dict(self) -> dict[str, Any]:
         fields = super().to_dict()
-        del fields["repeated_steps"]
+        del fields["rank_count"], fields["repeated_steps"]
         if not self.segment_gone:
             del fields["segment_gone"]
         return fields

@@ -34,6 +34,7 @@ def _merge(group: list[Finding], index: RequestIndex) -> Finding:
         steps=max(map(_count_steps, by_rank.values())),
         last_read=max((finding.last_read for finding in on_first_rank), key=_seconds),
         pools=list(dict.fromkeys(finding.pool for finding in group)),
+        rank_count=len(by_rank),
     )
 
 

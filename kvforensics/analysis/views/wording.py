@@ -3,7 +3,6 @@
 They contain users' names with control characters escaped. Escaping for HTML or Markdown is up to the caller.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -124,10 +123,8 @@ def _pool_label(finding: Finding) -> str:
     label = printable(finding.pool)
     if finding.node and finding.node not in finding.pool:
         label += f" on {printable(finding.node)}"
-    # Either side of a hole in the recording, one rank's pool is "1:kv" and "2:kv".
-    ranks = len({re.sub(r"^\d+:", "", pool) for pool in finding.pools})
-    if ranks > 1:
-        label += f" and {counted(ranks - 1, 'more rank')}"
+    if finding.rank_count > 1:
+        label += f" and {counted(finding.rank_count - 1, 'more rank')}"
     return label
 
 
