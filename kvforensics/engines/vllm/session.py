@@ -26,6 +26,8 @@ from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
 from kvforensics.probe.transport.source import EventSource
 
+_MAX_WAITING_RESULTS = 2  # what is still waiting when a worker is killed is lost
+
 
 class WorkerSession:
     """While the worker is idle, `drainer` uses the probe on another thread. Stop it before touching the probe."""
@@ -133,7 +135,9 @@ class WorkerSession:
             self._on_missing_journal(scheduler_output)
             return
         self.drainer.stop()
-        if self._sends_kv_on_request or self.source.link.commands:  # else the flush after the pass does as well
+        # Mostly the flush after the pass does as well, and saves a poll.
+        is_behind = len(self.source.d2h_queue.waiting) > _MAX_WAITING_RESULTS
+        if is_behind or self._sends_kv_on_request or self.source.link.commands:
             self.probe.poll()
         metadata = scheduler_output.kv_connector_metadata
         if self._has_connector:
