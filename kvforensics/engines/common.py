@@ -50,6 +50,11 @@ def host_pool(device_pool: KVPool, slots: int) -> KVPool:
     return KVPool(f"{device_pool.name}-host", slots, page, stride=page, recurrent=device_pool.recurrent)
 
 
+def describe_memory(*tensors: torch.Tensor) -> list[object]:
+    """Equal for views of the same memory. Engines make new views in every step, so the objects cannot be compared."""
+    return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+
+
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from kvforensics.engines.common import describe_memory
 from kvforensics.engines.transformers import layout
 from kvforensics.engines.transformers.requests import RequestTracker
 from kvforensics.events.runs import Array
@@ -75,7 +76,7 @@ class StepReader:
         return inputs
 
     def _memory_of(self, batch_data: dict[str, Any]) -> list[Any]:
-        """Where a decode step's tensors lie. The engine makes new views of its buffers for every step."""
+        """Where a decode step's tensors lie."""
         tensors = [
             batch_data["input_ids"],
             batch_data["position_ids"],
@@ -84,7 +85,7 @@ class StepReader:
         ]
         for layer_type in self._layer_types:
             tensors.append(batch_data["cu_seq_lens_k"][layer_type])
-        return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+        return describe_memory(*tensors)
 
 
 def _scheduled(runner: Any) -> tuple[int, list[Any]]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from kvforensics.engines.common import describe_memory
 from kvforensics.engines.vllm import layout, modes
 from kvforensics.events.runs import Array
 
@@ -73,7 +74,7 @@ class RunnerView:
         """Equal for two passes if they have the same requests, and their kernels get the same memory."""
         batch, block_tables = self.prepared
         vectors = batch.input_ids, batch.positions, batch.query_start_loc, batch.seq_lens
-        return batch.req_ids, _describe_memory(*vectors, self.slot_mappings, *block_tables)
+        return batch.req_ids, describe_memory(*vectors, self.slot_mappings, *block_tables)
 
     def inputs(self) -> RunnerInputs:
         batch, block_tables = self.prepared
@@ -110,7 +111,7 @@ class LegacyRunnerView(RunnerView):
         vectors = runner.input_ids.gpu, runner.positions, runner.query_start_loc.gpu, runner.seq_lens
         block_tables = [table.get_device_tensor(batch.num_reqs) for table in batch.block_table.block_tables]
         req_ids = list(batch.req_ids)  # this runner changes its list in place
-        return req_ids, _describe_memory(*vectors, *self.slot_mappings.values(), *block_tables)
+        return req_ids, describe_memory(*vectors, *self.slot_mappings.values(), *block_tables)
 
     def inputs(self) -> RunnerInputs:
         runner = self.model_runner
@@ -127,8 +128,3 @@ class LegacyRunnerView(RunnerView):
             table_rows=[],  # rows move when the batch is condensed, so they do not show who left a stale entry
             state_columns=None,
         )
-
-
-def _describe_memory(*tensors: Tensor) -> list[object]:
-    """The runner makes new views of its buffers in every step, so the objects themselves cannot be compared."""
-    return [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors]
