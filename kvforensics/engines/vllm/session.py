@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from kvforensics.engines.vllm.blocks import BlockTracker
+from kvforensics.engines.vllm.connectors import connector_recorder
 from kvforensics.engines.vllm.encoder_cache import MediaPool
 from kvforensics.engines.vllm.journal import JOURNAL_ATTRIBUTE, JournalEntry
-from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, ExampleConnectorRecorder, KVLoad, NixlRecorder
-from kvforensics.engines.vllm.offloading import OffloadingRecorder, SimpleCPUOffloadRecorder
+from kvforensics.engines.vllm.kv_transfer import KVLoad
 from kvforensics.engines.vllm.runners import RunnerView
 from kvforensics.engines.vllm.steps import ForwardRecorder
 from kvforensics.events.gap_reasons import GapReason
@@ -51,7 +50,7 @@ class WorkerSession:
         self._forward = ForwardRecorder(self.probe, runner, list(self._blocks.pools.values()), self._numbers)
         self._sends_kv_on_request = source.settings.tensors == "findings"
         self._has_connector = runner.config.kv_transfer_config is not None
-        self._connector = _connector_recorder(self.probe, self._blocks, runner.config, rank)
+        self._connector = connector_recorder(self.probe, self._blocks, runner.config, rank)
         self._media = MediaPool(self.probe, rank.pool_name("media"))
         self.drainer = IdleDrainer(self.probe, runner.model_runner.device)
         self._loras = LoraChecksums(_lora_weights)
@@ -232,25 +231,6 @@ class WorkerSession:
         self.source.emit(Event(Kind.IDLE))
         self.probe.drain()
         self._on_shutdown()
-
-
-def _connector_recorder(probe: Probe, blocks: BlockTracker, vllm_config: Any, rank: Rank) -> ConnectorRecorder:
-    """Only vLLM's own classes count: a subclass, or a plug-in of the same name, may move other bytes."""
-    name = getattr(vllm_config.kv_transfer_config, "kv_connector", None)
-    connector: Any = get_kv_transfer_group() if name else None
-    common = probe, blocks, rank.shard
-    if not type(connector).__module__.startswith("vllm."):
-        return ConnectorRecorder(*common)
-    if name == "NixlConnector":
-        return NixlRecorder(*common)
-    if name == "ExampleConnector" and len(blocks.pools) == 1:
-        return ExampleConnectorRecorder(*common)
-    if name == "SimpleCPUOffloadConnector" and connector.worker_handler is not None:
-        return SimpleCPUOffloadRecorder(*common, connector.worker_handler.num_cpu_blocks)
-    # Its other tiers fill host memory where no hook sees it.
-    if name == "OffloadingConnector" and type(connector.connector_worker.spec).__name__ == "CPUOffloadingSpec":
-        return OffloadingRecorder(*common, connector.connector_worker.spec)
-    return ConnectorRecorder(*common)
 
 
 def _lora_weights(lora_model: Any) -> tuple[object, list[Tensor]]:
