@@ -1,6 +1,14 @@
 """Recording a recurrent state, such as Mamba's: one slot that covers all of a request's tokens so far.
 
 A step is recorded as reading the state at the position before its first token, then writing it at its last position.
+
+A state cannot be cut back to the drafts that were accepted, so an engine keeps one after each draft:
+
+- vLLM keeps them in the pool (`draft_slots`), and its next step reads the one that the accepted drafts end at.
+- SGLang keeps them in scratch memory, and then commits one to the pool. Its step is recorded at the commit, as
+  ending at the draft that was committed (`is_commit`).
+
+Either way a state that includes a rejected draft has that draft's context, so the step that reads it is a finding.
 """
 
 from functools import partial
@@ -29,6 +37,10 @@ class StateIndices(NamedTuple):
     checkpoint_slots: Tensor  # where the step also saves a state for the prefix cache; the trash slot if it does not
     checkpoint_stops: Tensor  # how many tokens that state covers
     unchecked_rows: int  # in this many leading rows, the kernel starts a new request from whatever its slot holds
+    # Column j has the slot that gets the state after `start + j + 1` tokens. Only columns before the row's last token
+    # count, as that one's state goes to `write_slots`. A row without drafts, such as a prefill, has the trash slot.
+    draft_slots: Tensor | None = None
+    is_commit: bool = False  # the step had more tokens than `stop - start`
 
 
 def state_pool(name: str, slots: int, parts: list[Tensor]) -> KVPool:
@@ -72,17 +84,24 @@ class RecurrentStateRecorder:
 
     def record(self, step: int, inputs: StepInputs, states: StateIndices) -> None:
         """Call after `Probe.step`, which records the step's tokens."""
-        written = torch.cat([states.write_slots, states.checkpoint_slots])
+        slots = [states.write_slots, states.checkpoint_slots]
+        if states.draft_slots is not None:
+            columns = torch.arange(states.draft_slots.shape[1], device=states.stops.device)
+            is_unused = columns >= (states.stops - states.starts - 1)[:, None]
+            slots.append(states.draft_slots.long().masked_fill(is_unused, self.pool.trash).flatten())
+        written = torch.cat(slots)
         query_stops = inputs.query_start_loc[1 : len(inputs.requests) + 1].long()
         last_tokens = inputs.input_ids.take((query_stops - 1).clamp_(0, len(inputs.input_ids) - 1))
         tensors = [written, states.read_slots, states.starts, states.stops, states.checkpoint_stops, last_tokens]
         tensors += self._fingerprinter.start_writes(self.pool, written)
-        self._source.d2h_queue.submit(tensors, partial(self._on_host, step, inputs, states.unchecked_rows))
+        on_host = partial(self._on_host, step, inputs, states.unchecked_rows, states.is_commit)
+        self._source.d2h_queue.submit(tensors, on_host)
 
-    def _on_host(self, step: int, inputs: StepInputs, unchecked_rows: int, *columns: Array) -> None:
+    def _on_host(self, step: int, inputs: StepInputs, unchecked_rows: int, is_commit: bool, *columns: Array) -> None:
         written_indices, read_indices, starts, stops, checkpoint_stops, last_tokens, *fingerprints = columns
         written = self.pool.slots_at(written_indices)
-        write_slots, checkpoint_slots = np.split(written, 2)
+        write_slots, checkpoint_slots, draft_slots = np.split(written, [len(starts), 2 * len(starts)])
+        draft_slots = draft_slots.reshape(len(starts), -1)
         read_slots = self.pool.slots_at(read_indices)
         requests = np.array(inputs.requests)
         if self._losses != self._source.losses:
@@ -96,7 +115,7 @@ class RecurrentStateRecorder:
 
         # One DECODE covers the rows that advance, by one token, the state that their last step left in the same slot.
         is_decode = (self._last_request[write_slots] == requests) & (self._last_stop[write_slots] == starts)
-        is_decode &= (stops == starts + 1) & (read_slots == write_slots)
+        is_decode &= (stops == starts + 1) & (read_slots == write_slots) & (not is_commit)
         is_decode &= ~np.isin(requests, [*inputs.discarded, *inputs.warm_ups])
         for row in np.flatnonzero(~is_decode).tolist():
             request = inputs.requests[row]
@@ -107,8 +126,11 @@ class RecurrentStateRecorder:
                 discarded = DISCARDED if request in inputs.discarded else 0
                 emit(Kind.TABLE, request, int(read_slots[row]), at=position)
                 emit(Kind.READ, request, at=position, stop=position + 1, ref=discarded)
-            emit(Kind.WRITE, request, slot, at=int(stops[row]) - 1)
-            emit(Kind.TABLE, request, slot, at=int(stops[row]) - 1)
+            for column in np.flatnonzero(draft_slots[row] != self.pool.trash).tolist():
+                emit(Kind.WRITE, request, int(draft_slots[row, column]), at=int(starts[row]) + column)
+            if stops[row] > starts[row] or not is_commit:
+                emit(Kind.WRITE, request, slot, at=int(stops[row]) - 1)
+                emit(Kind.TABLE, request, slot, at=int(stops[row]) - 1)
         if is_decode.any():
             decodes = np.stack([requests, starts, starts - 1, write_slots, last_tokens], dtype=np.int64)[:, is_decode]
             emit(Kind.DECODE, 0, stop=decodes.shape[1], ref=TOKENS_REPEATED, numbers=decodes.ravel())
