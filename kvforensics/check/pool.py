@@ -12,6 +12,7 @@ from kvforensics.check import slot_columns
 from kvforensics.check.results import PoolResult
 from kvforensics.check.slot_columns import SlotColumns
 from kvforensics.check.slots import Slots
+from kvforensics.events.position_shard import PositionShard
 from kvforensics.events.runs import Array, grown
 
 # Values of `write_kind`: how a slot was last written. Checkpoints store them.
@@ -140,6 +141,7 @@ class ShadowPool:
         self.page: int = min(result.info["page"], self.size)
         self.ring = bool(result.info.get("ring"))
         self.recurrent = bool(result.info.get("recurrent"))
+        self.shard = PositionShard.from_info(result.info)
         padded = -(-self.size // self.page) * self.page
 
         def column(dtype: type) -> Array:

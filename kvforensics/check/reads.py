@@ -229,6 +229,9 @@ def _check_suspects(
     pool = holding.pool
     request = holding.request
     read = holding.last_read
+    if pool.shard:  # another rank's position is read through that rank's table; taint reaches all ranks' KV
+        judged = pool.shard.holds(positions) | (right & (pool.taint[holding.table[positions]] != 0))
+        positions, expected, right, claims = (column[judged] for column in (positions, expected, right, claims))
     slots = holding.table[positions]
     unverified = _is_unverifiable(pool, slots, expected)
     past = _is_past_known_tokens(pool, slots, expected)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvforensics.events.position_shard import PositionShard
 from kvforensics.events.runs import Array
 
 # A section's columns, with one word for each request. The host gives each request's region of the shadow table, and
@@ -27,8 +28,14 @@ class PoolShape(NamedTuple):
     stride: int
     trash: int
     window: int
+    shard: PositionShard | None = None
 
     def slots_at(self, indices: Array) -> Array:
+        """For indices into the KV tensors, as in a slot mapping."""
+        return self.slots_in_table(self.shard.widen(indices) if self.shard else indices)
+
+    def slots_in_table(self, indices: Array) -> Array:
+        """For indices from a block table, which also cover the tokens that other ranks store."""
         slots = indices.astype(np.int64, copy=False)
         if self.stride != self.page:
             pages = slots // self.stride
@@ -40,8 +47,12 @@ class PoolShape(NamedTuple):
             raise UnknownLayout
         return slots
 
+    def stored_here(self, slots: Array) -> Array:
+        """Those of the slots whose bytes this rank has."""
+        return slots[self.shard.holds(slots)] if self.shard else slots
+
     def is_slot(self, indices: Array) -> Array:
-        pages, offsets = np.divmod(indices, self.stride)
+        pages, offsets = np.divmod(self.shard.widen(indices) if self.shard else indices, self.stride)
         valid: Array = (pages >= 0) & (offsets < self.page) & (pages * self.page + offsets < self.slots)
         return valid
 

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kvforensics.events.model import Event, Kind
+from kvforensics.events.position_shard import PositionShard
 from kvforensics.events.raw_step import PoolShape, Section, StepLayout, StepResults
 from kvforensics.events.runs import Array, to_runs
 
@@ -60,7 +61,7 @@ def layout_record(layout: StepLayout) -> bytes:
     fields = layout._asdict()
     fields["requests"] = layout.requests.tobytes()
     fields["previous_rows"] = None if layout.previous_rows is None else layout.previous_rows.tobytes()
-    fields["pools"] = list(map(tuple, layout.pools))
+    fields["pools"] = [(*pool[:-1], pool.shard and tuple(pool.shard)) for pool in layout.pools]
     fields["sections"] = list(map(tuple, layout.sections))
     return _pickled_record(_STEP_LAYOUT, fields)
 
@@ -177,6 +178,6 @@ def _decode_layout(record: memoryview) -> StepLayout:
     fields["requests"] = np.frombuffer(fields["requests"], np.int64)
     if fields["previous_rows"] is not None:
         fields["previous_rows"] = np.frombuffer(fields["previous_rows"], np.int64)
-    fields["pools"] = list(map(PoolShape._make, fields["pools"]))
+    fields["pools"] = [PoolShape._make((*pool, shard and PositionShard(*shard))) for *pool, shard in fields["pools"]]
     fields["sections"] = list(map(Section._make, fields["sections"]))
     return StepLayout(**fields)

@@ -101,7 +101,7 @@ class PendingSnapshot:
                         yield replace(table, kind=Kind.READ, stop=first + len(slots))
                     all_slots.append(slots)
             if metadata.pool.can_copy_raw:
-                slots_by_pool[metadata.pool] = np.unique(np.concatenate(all_slots))
+                slots_by_pool[metadata.pool] = metadata.pool.shape.stored_here(np.unique(np.concatenate(all_slots)))
 
         size = sum(len(slots) * pool.slot_bytes for pool, slots in slots_by_pool.items())
         if size > self._command["most"]:

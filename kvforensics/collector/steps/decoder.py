@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvforensics.collector.steps import steady_decode
+from kvforensics.collector.steps import sharded_writes, steady_decode
 from kvforensics.collector.steps.encoder import StepEncoder
 from kvforensics.collector.steps.shadow_copy import apply_log
 from kvforensics.collector.steps.step import PoolStep, Step
@@ -76,6 +76,8 @@ class StepDecoder:
         lane.next_serial = results.serial + 1
         try:
             step = self._read(lane.layout, is_repeat, results)
+            fingerprints = [event for attention in step.pools for event in _fingerprints(step, attention)]
+            sharded_writes.add_other_ranks(step)
             events = _allocations(lane.layout, results)
             if lane.previous and steady_decode.is_steady(step, lane.previous):
                 events += steady_decode.events(step)
@@ -88,9 +90,7 @@ class StepDecoder:
             self._warned = True
             return self._gap(why, results)
         lane.previous = step
-        for attention in step.pools:
-            events += _fingerprints(step, attention)
-        return events
+        return events + fingerprints
 
     def _read(self, layout: StepLayout, is_repeat: bool, results: StepResults) -> Step:
         words = results.words

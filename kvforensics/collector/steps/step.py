@@ -28,9 +28,9 @@ class PoolStep:
     digests: Array  # empty if the pool is not fingerprinted
     nans: Array
 
-    def slots(self, row: int, positions: Array) -> Array:
+    def slots(self, row: int | Array, positions: Array) -> Array:
         entries, offsets_in_page = np.divmod(positions, self.tokens_per_entry)
-        return self.pool.slots_at(self.shadow[self.offsets[row] + entries] + offsets_in_page)
+        return self.pool.slots_in_table(self.shadow[self.offsets[row] + entries] + offsets_in_page)
 
     def edited_positions(self, row: int, first: int, stop: int) -> Array:
         """Which of the positions `[first, stop)`, all of which the previous step read, have another slot now."""

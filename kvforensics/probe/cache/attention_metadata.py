@@ -26,6 +26,7 @@ class AttentionMetadata(NamedTuple):
     tokens_per_entry: int = 1  # the page size, if all tables are paged alike: then one entry a page is compared
     reads_cache: bool = True
     skips_negative_slots: bool = False  # the kernel ignores a negative `slot_mapping` entry; we record it as index 0
+    chunk_size: int = 0  # unless 0, a token attends only within its own chunk of this many positions
 
     def extents(self, num_reqs: int) -> tuple[Tensor, Tensor, list[Extents]]:
         """The positions `[first, stop)` that each request reads, and the extents of each table."""
@@ -36,6 +37,8 @@ class AttentionMetadata(NamedTuple):
         prefix_lens = seq_lens - first_n(self.query_start_loc, num_reqs + 1).diff()
         table_extents = [table.extents(prefix_lens, seq_lens) for table in (self.block_table, *self.backend_tables)]
         firsts = torch.zeros_like(seq_lens) if self.window_left < 0 else (prefix_lens - self.window_left).clamp_(min=0)
+        if self.chunk_size:
+            firsts = torch.maximum(firsts, prefix_lens // self.chunk_size * self.chunk_size)
         stops = seq_lens.clamp(min=0)
         for extents in table_extents:
             firsts = torch.maximum(firsts, extents.firsts)
@@ -68,4 +71,4 @@ class AttentionMetadata(NamedTuple):
         firsts, stops, table_extents = self.extents(row + 1)
         positions = torch.arange(int(firsts[row]), int(stops[row]), device=stops.device)
         indices = self.indices(table_extents, torch.full_like(positions, row), positions)
-        return int(firsts[row]), self.pool.slots_at(indices.cpu().numpy())
+        return int(firsts[row]), self.pool.shape.slots_in_table(indices.cpu().numpy())

@@ -16,7 +16,7 @@ def recheck_first_reads(fingerprinter: Fingerprinter, plan: PoolPlan, results: A
         bounds = np.sort([bound for _, target, size in plan.moves for bound in (target, target + size)])
         log = log[bounds.searchsorted(log >> 32, "right") % 2 == 0]
     indices = log.astype(np.int32).astype(np.int64)
-    excluded = section.slot_mapping(results)
+    unread = indices[:0]
     if section.tokens_per_entry > 1:
         offsets = np.arange(section.tokens_per_entry)
         indices = (indices[:, None] + offsets).ravel()
@@ -24,10 +24,10 @@ def recheck_first_reads(fingerprinter: Fingerprinter, plan: PoolPlan, results: A
         columns = section.columns(results)
         is_unread = offsets > (columns[raw_step.STOPS, :, None] - 1) % section.tokens_per_entry
         is_unread &= columns[raw_step.LAST_OFFSETS, :, None] != 0
-        excluded = np.append(excluded, (columns[raw_step.LAST_ENTRIES, :, None] + offsets)[is_unread])
+        unread = (columns[raw_step.LAST_ENTRIES, :, None] + offsets)[is_unread]
     try:
-        slots = shape.slots_at(indices)
-        excluded = shape.slots_at(excluded)
+        slots = shape.stored_here(shape.slots_in_table(indices))
+        excluded = np.append(shape.slots_at(section.slot_mapping(results)), shape.slots_in_table(unread))
     except raw_step.UnknownLayout:  # the collector records the gap
         return
     if shape.window and shape.trash >= 0:
