@@ -11,6 +11,7 @@ from kvforensics.collector.sources.credential_names import CredentialNames
 from kvforensics.collector.sources.decode_batch import DecodeBatch, RequestLookup
 from kvforensics.collector.sources.digests import Digests, PrefixSums
 from kvforensics.collector.sources.labels import PendingLabels, label_fields
+from kvforensics.collector.sources.pooled_rows import drop_empty_slots
 from kvforensics.events.gap_reasons import gap_info
 from kvforensics.events.model import (
     NO_DIGESTS,
@@ -118,6 +119,7 @@ class SourceIngest:
         self.pools: dict[int, int] = {}
         self.in_flight: dict[int, IngestedRequest] = {}
         self._shared = shared
+        self._tokens_per_row: dict[int, int] = {}  # where it is above 1, by the capture's pool number
         self._pid = info.get("pid", 0)
         self._port = info.pop("port", 0)
         self._has_other_ranks = info.get("ranks", 1) > 1
@@ -201,6 +203,8 @@ class SourceIngest:
             event.numbers = self._numbers_of(event.numbers)
         elif event.kind in _WITH_FINGERPRINTS:
             event.digests = digests.of_fingerprints(event.digests)
+            if event.pool in self._tokens_per_row and not drop_empty_slots(event, self._tokens_per_row[event.pool]):
+                return
         elif event.kind == _END and request:
             self.in_flight.pop(local, None)
             self._batch.remove(local)
@@ -230,6 +234,8 @@ class SourceIngest:
         names.add(event.info["name"])
         self.pools[event.pool] = len(names)
         event.pool = len(names)
+        if tokens_per_row := event.info.pop("tokens_per_row", None):
+            self._tokens_per_row[event.pool] = tokens_per_row
         self._store(event)
 
     def _request(self, local: int) -> IngestedRequest:

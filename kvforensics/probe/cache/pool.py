@@ -56,6 +56,8 @@ class KVPool:
         }
         if self.recurrent:
             info["recurrent"] = True
+        if isinstance(self.kv, LayeredKV) and self.kv.tokens_per_row > 1:
+            info["tokens_per_row"] = self.kv.tokens_per_row
         if self.kv is not None:
             info["dtype"] = str(self.kv.dtype).removeprefix("torch.")
             info["shape"] = list(self.kv.shape[1:])
