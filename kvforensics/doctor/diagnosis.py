@@ -1,11 +1,13 @@
 """Doctor's result, and the checks that are the same for every engine."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from kvforensics.engines.modes import Mode, Setup, Support
 from kvforensics.errors import BadInput
 
 
@@ -53,11 +55,13 @@ class Diagnosis:
         leaks = [Leak(**leak) for leak in known if leak["engine"] == engine]
         return [leak for leak in leaks if Version(leak.introduced_in) <= release < Version(leak.fixed_in)]
 
-    def add_unmodelled(self, modes: list[str]) -> None:
-        self.unobserved += [f"{mode} is not modelled, so nothing would be recorded" for mode in modes]
-
-    def add_gap(self, cause: str, unseen: str) -> None:
-        self.unobserved.append(f"with {cause}, {unseen}: leaks are found, but never ruled out")
+    def check_modes(self, table: Iterable[Mode], setup: Setup) -> None:
+        for mode in table:
+            name = mode.name_in(setup)
+            if name and mode.support is Support.NOT_RECORDED:
+                self.unobserved.append(f"{name} is not modelled, so nothing would be recorded: {mode.why}")
+            elif name and mode.support is Support.NEVER_CLEAN:
+                self.unobserved.append(f"with {name}, leaks are found but never ruled out: {mode.why}")
 
     def add_unknown_backend(self) -> None:
         self.unknown.append("whether the attention backend that the engine picks is read: add --log FILE")

@@ -4,12 +4,12 @@ import re
 
 from kvforensics.doctor.diagnosis import Diagnosis
 from kvforensics.doctor.settings import EngineSettings, is_on, scale
+from kvforensics.engines.modes import Setup
 from kvforensics.engines.sglang import modes
 
 LOG_MARKS = ("server_args=", "max_total_num_tokens=")
 
 _OLDEST = "0.5.19"
-_BACKEND_SETTINGS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 _ALIASES = {
     "context_len": "context_length",
     "max_total_num_tokens": "max_total_tokens",
@@ -80,18 +80,11 @@ def diagnose(version: str | None, flags: list[str], log: str) -> Diagnosis:
         certain = is_on(settings, leak.setting)
         if certain or "model_path" not in settings:
             diagnosis.leaks.append(leak.describe(certain=certain))
-    diagnosis.add_unmodelled(modes.unmodelled_modes(lambda name: settings[name] if is_on(settings, name) else None))
-    backends = [settings[name] for name in _BACKEND_SETTINGS if is_on(settings, name)]
-    unread = [f"{name} attention" for name in dict.fromkeys(backends) if name not in modes.SUPPORTED_BACKENDS]
-    if is_on(settings, "enable_two_batch_overlap"):
-        unread.append("two-batch overlap")
     if _has_full_prefill_graphs(settings, flags, log):
-        unread.append("full prefill graphs")
-    if settings.get("device") == "cpu" and is_on(settings, "enable_torch_compile"):
-        unread.append("compiled graphs on a CPU")
-    for cause in unread:
-        diagnosis.add_gap(cause, "the kernel's own block table")
-    if not backends:
+        settings["cuda_graph_backend_prefill"] = "full"
+    setup = Setup(lambda name: settings[name] if is_on(settings, name) else None, release=version)
+    diagnosis.check_modes(modes.MODES, setup)
+    if not modes.backends(setup):
         diagnosis.add_unknown_backend()
     if is_on(settings, "radix_cache_backend"):
         diagnosis.unknown.append("whether --radix-cache-backend builds a prefix cache that is modelled")

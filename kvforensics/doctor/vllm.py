@@ -6,7 +6,8 @@ from kvforensics.doctor.diagnosis import Diagnosis, Leak
 from kvforensics.doctor.settings import EngineSettings, is_on
 from kvforensics.doctor.vllm_flags import from_flags
 from kvforensics.doctor.vllm_log import from_log
-from kvforensics.engines.vllm import allow_list, modes
+from kvforensics.engines.modes import Setup
+from kvforensics.engines.vllm import modes
 
 _SUPPORTED = ("0.29.0", "0.35.0")
 _BACKEND_SETTINGS = (
@@ -56,27 +57,16 @@ def _check_leak(diagnosis: Diagnosis, settings: EngineSettings, leak: Leak) -> N
 
 def _check_modes(diagnosis: Diagnosis, settings: EngineSettings) -> None:
     connector = _connector(settings)
-    enabled = {name: value for name, value in settings.items() if is_on(settings, name)}
+    enabled: dict[str, object] = {name: value for name, value in settings.items() if is_on(settings, name)}
     if connector == "HiSparseConnector" or "attention_config.hisparse_config" in enabled:
         enabled["hisparse_config"] = "True"
-    diagnosis.add_unmodelled(modes.unmodelled_modes(enabled.get))
-    if connector and connector not in modes.SUPPORTED_CONNECTORS:
-        diagnosis.add_gap(connector, "where loaded KV comes from")
-
-
-def _check_backends(diagnosis: Diagnosis, settings: EngineSettings) -> None:
     names = [name for name in settings if name in _BACKEND_SETTINGS or ".backend_per_kind." in name]
     listed = " ".join(settings[name] for name in names if is_on(settings, name))
-    backends = [backend for backend in listed.upper().split() if backend != "AUTO"]
-    for backend in dict.fromkeys(backends):
-        if backend not in (*allow_list.BACKENDS.values(), *_WITHOUT_KV):
-            diagnosis.add_gap(f"{backend} attention", "what the kernel reads")
-        elif backend == "FLASH_ATTN" and "rocm" in settings:
-            diagnosis.add_gap("ROCM_AITER_FA attention, which the log calls FLASH_ATTN", "what the kernel reads")
-    dtype = settings.get("kv_cache_dtype", "auto")
-    may_be_triton = set(backends) <= {"TRITON_ATTN", *allow_list.STATE_BACKENDS.values(), *_WITHOUT_KV}
-    if dtype not in allow_list.CACHE_DTYPES and not (may_be_triton and dtype in allow_list.TRITON_CACHE_DTYPES):
-        diagnosis.add_gap(f"a cache of {dtype}", "which bytes are a token's")
+    backends = [backend for backend in listed.upper().split() if backend not in ("AUTO", *_WITHOUT_KV)]
+    if "rocm" in settings:
+        backends = ["ROCM_AITER_FA" if backend == "FLASH_ATTN" else backend for backend in backends]
+    enabled |= {"backends": backends, "connectors": [connector] if connector else []}
+    diagnosis.check_modes(modes.MODES, Setup(enabled.get))
     if not backends:
         diagnosis.add_unknown_backend()
 
@@ -97,7 +87,6 @@ def diagnose(version: str | None, flags: list[str], log: str) -> Diagnosis:
     if _has_feature(settings, "enable_lora"):
         diagnosis.hazards.append(_RELOADED_ADAPTER)
     _check_modes(diagnosis, settings)
-    _check_backends(diagnosis, settings)
     diagnosis.check_pool(_size(settings, "pool"), _size(settings, "max_model_len"))
     diagnosis.unknown.append("the model's cache: docs/vllm.md lists the kinds that are modelled")
     return diagnosis

@@ -55,7 +55,7 @@ def test_by_a_start_up_log(capsys, tmp_path, log, encoding):
     exited, said = doctor(capsys, "--log", tmp_path / "log")
     assert exited == 3
     assert "the pool holds 681,280 tokens, and a request may have 1,048,576" in said
-    assert said.count("so nothing would be recorded") == said.count("speculative decoding") == 1
+    assert said.count("so nothing would be recorded") == said.count("speculative algorithm (DFLASH)") == 1
     assert "add --sglang VERSION" in said
     assert "secret" not in said
 

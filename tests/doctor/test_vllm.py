@@ -112,17 +112,17 @@ def test_a_release_that_is_not_tested(capsys):
         ("""-ac '{"hisparse_config": {}}'""", "from host memory"),
         ("--attention-config.hisparse_config.size 4k", "from host memory"),
         ("--kv-transfer-config.kv_connector HiSparseConnector", "from host memory"),
-        ("""--kv-transfer-config '{"kv_connector": "MooncakeConnector"}'""", "with MooncakeConnector"),
-        ("--kv_transfer_config.kv_connector=LMCacheConnectorV1", "with LMCacheConnectorV1"),
-        ("--kv-offloading-size 4 --kv-offloading-backend lmcache", "with LMCacheMPConnector"),
-        ("--attention-backend rocm_attn", "with ROCM_ATTN attention"),
-        ("-ac.backend=B12X", "with B12X attention"),
-        ("""-ac.backend_per_kind '{"sliding_window": "B12X"}'""", "with B12X attention"),
-        ("""-sc '{"method": "eagle", "attention_backend": "B12X"}'""", "with B12X attention"),
-        ("--kv-cache-dtype nvfp4", "a cache of nvfp4"),
-        ("--kv-cache-dtype nvfp4_ds_mla", "a cache of nvfp4_ds_mla"),
-        ("--kv-cache-dtype fp8_per_token_head --attention-backend flash_attn", "a cache of fp8_per_token_head"),
-        ("--attention-backend rocm_aiter_fa", "with ROCM_AITER_FA attention"),
+        ("""--kv-transfer-config '{"kv_connector": "MooncakeConnector"}'""", "(MooncakeConnector)"),
+        ("--kv_transfer_config.kv_connector=LMCacheConnectorV1", "(LMCacheConnectorV1)"),
+        ("--kv-offloading-size 4 --kv-offloading-backend lmcache", "(LMCacheMPConnector)"),
+        ("--attention-backend rocm_attn", "(ROCM_ATTN)"),
+        ("-ac.backend=B12X", "(B12X)"),
+        ("""-ac.backend_per_kind '{"sliding_window": "B12X"}'""", "(B12X)"),
+        ("""-sc '{"method": "eagle", "attention_backend": "B12X"}'""", "(B12X)"),
+        ("--kv-cache-dtype nvfp4", "(nvfp4)"),
+        ("--kv-cache-dtype nvfp4_ds_mla", "(nvfp4_ds_mla)"),
+        ("--kv-cache-dtype fp8_per_token_head --attention-backend flash_attn", "(fp8_per_token_head)"),
+        ("--attention-backend rocm_aiter_fa", "(ROCM_AITER_FA)"),
     ],
 )
 def test_what_would_go_unobserved(capsys, flags, unobserved):
@@ -158,7 +158,7 @@ def test_a_log_of_0_29(capsys, log, encoding, space):
     assert (exited, said.splitlines()[0], threads(said)) == (1, "vllm 0.29.0", [*LORA, "51562"])
     assert section(said, "Hazards").endswith("  - the pool holds 100,000 tokens, and a request may have 131,072")
     causes = [line.partition(",")[0] for line in section(said, "Would go unobserved").splitlines()]
-    assert causes == ["  - with MultiConnector", "  - with TURBOQUANT attention"]
+    assert causes == ["  - with another attention backend (TURBOQUANT)", "  - with another connector (MultiConnector)"]
     assert "secret" not in said
 
 
@@ -174,12 +174,12 @@ def test_a_log_of_0_35(capsys, log, earlier_run):
 @pytest.mark.parametrize(
     ("old", "new", "unobserved"),
     [
-        ("FLASH_ATTN", "ROCM_ATTN", "with ROCM_ATTN attention"),
-        ("(v0.35.0)", "(v0.35.0+rocm723)", "with ROCM_AITER_FA attention, which the log calls FLASH_ATTN"),
+        ("FLASH_ATTN", "ROCM_ATTN", "(ROCM_ATTN)"),
+        ("(v0.35.0)", "(v0.35.0+rocm723)", "(ROCM_AITER_FA)"),
         (
             "[model.py:788]",
             "[rocm.py:713] Using ROCM_AITER_FA backend out of potential backends: ['ROCM_ATTN'].\n",
-            "with ROCM_AITER_FA attention,",
+            "(ROCM_AITER_FA",
         ),
         ("parallel_size=1", "parallel_size=2", "context parallelism"),
         ("-1}", "-1, 'attention_config': AttentionConfig(hisparse_config=HiSparseConfig())}", "from host memory"),

@@ -1,45 +1,346 @@
-"""Settings under which the adapter cannot record. `doctor` imports this too, without an engine."""
+"""SGLang's rows in the table of modes. Settings have the names of its `ServerArgs`, as it has resolved them."""
 
-from collections.abc import Callable
-from typing import Any
+from kvforensics.engines.modes import Mode, Setup, Support, Trait
 
-SUPPORTED_BACKENDS = (
+_READ_BACKENDS = (
     *("fa3", "fa4", "flashinfer", "triton", "trtllm_mha"),
     *("flashmla", "trtllm_mla", "cutedsl_mla", "cutlass_mla", "dsa", "nsa"),
     *("torch_native", "intel_amx"),
 )
-_SPECULATIVE_ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM")
-_SWITCHES = {
-    "enable_lmcache": "an external cache",
-    "enable_flexkv": "an external cache",
-    "enable_unified_cache_external_linker": "an external cache",
-    "enable_hisparse": "sparse attention from host memory",
-    "enable_unified_memory": "unified memory",
-    "enable_kv_cache_sharding": "a sharded cache",
-    "enable_dsa_cache_layer_split": "a sharded cache",
-    "enable_pd_role_switch": "switching between prefill and decode",
-    "disaggregation_decode_enable_offload_kvcache": "offloading on a decode server",
-    "enable_multi_layer_eagle": "speculative decoding by multi-layer EAGLE",
-    "enable_nvidia_megakernel": "a megakernel",
-    "enable_amd_monokernel": "a megakernel",
-    "enable_pdmux": "prefill and decode on shared streams",
-    "enable_mis": "multi-item scoring",
-    "enable_int8_mamba_checkpoint": "quantised checkpoints of recurrent state",
-    "enable_linear_replayssm": "recurrent state that is written lazily",
-    "dllm_algorithm": "a diffusion model",
-}
-_SIZES = {"pp_size": "pipeline parallelism", "attn_cp_size": "context parallelism", "dcp_size": "context parallelism"}
+_ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM")
 
 
-def unmodelled_modes(setting: Callable[[str], Any]) -> list[str]:
-    """Modes whose use of the cache would be mistaken for faults. `setting` returns a falsy value for what is off."""
-    modes = [mode for name, mode in _SWITCHES.items() if setting(name)]
-    modes += [mode for name, mode in _SIZES.items() if str(setting(name) or 1) != "1"]
-    algorithm = setting("speculative_algorithm")
-    if algorithm and str(algorithm).upper() not in _SPECULATIVE_ALGORITHMS:
-        modes.append(f"speculative decoding by {algorithm}")
-    if setting("enable_hierarchical_cache") and setting("disaggregation_mode") == "decode":
-        modes.append("the host tier on a decode server")
-    if setting("enable_hierarchical_cache") and setting("hicache_host_memory_mode") == "buffer_only":
-        modes.append("a host tier that only buffers for storage")
-    return list(dict.fromkeys(modes))
+def backends(setup: Setup) -> list[str]:
+    """The one for prefill and the one for decode, where they are known."""
+    names = (
+        setup.value(f"{phase}_attention_backend") or setup.value("attention_backend") for phase in ("prefill", "decode")
+    )
+    return [name for name in names if name]
+
+
+def _algorithm(setup: Setup) -> str:
+    return setup.value("speculative_algorithm").upper()
+
+
+def _is_disaggregated(setup: Setup) -> bool:
+    return setup.value("disaggregation_mode") in ("prefill", "decode")
+
+
+def _switch(name: str, why: str, *settings: str) -> Mode:
+    """A mode that is not recorded, and that any of these settings turns on."""
+    return Mode(name, Support.NOT_RECORDED, lambda setup: setup.on(*settings), why)
+
+
+MODES = (
+    # Scheduling and inputs
+    Mode(
+        "the radix cache, salts, chunked and mixed prefill, retraction, aborts, overlap and streaming sessions",
+        Support.VERIFIED,
+        run="run, with pages of 1, 4 and 16; pages of 64 with stand-ins",
+        tests=("test_serving.py::test_two_hundred_mixed_requests_are_clean_and_unchanged",),
+    ),
+    Mode(
+        "weight updates and sleep",
+        Support.VERIFIED,
+        run="run, with updates from disk; the other sources share that hook. On a CPU, sleep unmaps no memory",
+        tests=("test_features.py::test_weight_updates_and_sleep",),
+    ),
+    Mode(
+        "LoRA",
+        Support.VERIFIED,
+        lambda setup: setup.on("enable_lora", "lora_paths"),
+        run="with stand-ins, also across a transfer",
+        tests=("test_features.py::test_a_hit_that_ignores_the_adapter",),
+    ),
+    Mode(
+        "`input_embeds` and embedding overrides",
+        Support.VERIFIED,
+        run="run. Overrides that reach the scheduler on a GPU are unverified",
+        tests=("test_features.py::test_a_score_from_the_kv_of_another_requests_embeddings",),
+    ),
+    Mode(
+        "images, audio and video",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.has(Trait.MEDIA),
+        why="a request that has them is unverified",
+    ),
+    Mode(
+        "beam search",
+        Support.NEVER_CLEAN,
+        why="a step has several sequences for one request",
+        run="run",
+        tests=("test_features.py::test_embeddings_are_a_context_and_beams_are_unverified",),
+    ),
+    _switch("multi-item scoring", "an item does not attend to the items before it", "enable_mis"),
+    _switch("prefill and decode on shared streams", "two steps run at once", "enable_pdmux"),
+    # Parallelism
+    Mode(
+        "tensor parallelism, or data parallelism by replicas",
+        Support.VERIFIED,
+        lambda setup: setup.parallel("tp_size", "dp_size"),
+        run="run, with 2 ranks on one host",
+        tests=("test_features.py::test_a_fault_on_two_ranks_is_one_finding",),
+    ),
+    Mode(
+        "data-parallel attention",
+        Support.VERIFIED,
+        lambda setup: setup.on("enable_dp_attention") or setup.parallel("attn_dp_size"),
+        run="with stand-ins, with decode steps that run as prefills and the padding of idle ranks",
+        tests=("test_modes.py::test_data_parallel_attention_with_converted_and_idle_steps",),
+    ),
+    Mode(
+        "pipeline parallelism",
+        Support.NOT_RECORDED,
+        lambda setup: setup.parallel("pp_size"),
+        why="a rank holds only some of the layers",
+    ),
+    Mode(
+        "prefill context parallelism",
+        Support.NOT_RECORDED,
+        lambda setup: setup.parallel("attn_cp_size"),
+        why="a rank computes only some of a request's positions",
+    ),
+    Mode(
+        "decode context parallelism",
+        Support.NOT_RECORDED,
+        lambda setup: setup.parallel("dcp_size"),
+        why="a rank holds only some of a request's positions",
+    ),
+    _switch(
+        "a sharded cache",
+        "a rank reads KV that another holds",
+        "enable_kv_cache_sharding",
+        "enable_dsa_cache_layer_split",
+    ),
+    # Caches
+    Mode(
+        "a sliding window",
+        Support.VERIFIED,
+        lambda setup: setup.has(Trait.WINDOW),
+        run="with stand-ins, also with drafts, the host tier and transfers",
+        tests=("test_features.py::test_a_stale_entry_in_the_sliding_window",),
+    ),
+    Mode(
+        "latent attention",
+        Support.VERIFIED,
+        lambda setup: setup.has(Trait.LATENT),
+        run="with stand-ins",
+        tests=("test_features.py::test_a_fault_in_a_gpu_backends_own_copy_of_the_table",),
+    ),
+    Mode(
+        "sparse attention with an indexer",
+        Support.VERIFIED,
+        lambda setup: setup.has(Trait.SPARSE),
+        run="with stand-ins, in fp8",
+        tests=("test_features.py::test_a_fault_in_a_gpu_backends_own_copy_of_the_table",),
+    ),
+    Mode(
+        "a standard cache in fp8",
+        Support.VERIFIED,
+        run="fingerprints tested on the real cache class only",
+        tests=("test_serving.py::test_fingerprints_cover_fp8_latent_and_indexer_caches_slot_by_slot",),
+    ),
+    Mode(
+        "a cache that pools tokens",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.POOLED),
+        why="a slot stands for no single position",
+    ),
+    Mode(
+        "an indexer that pools its keys",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.POOLED_INDEXER),
+        why="a key stands for no single position",
+    ),
+    _switch("an indexer that packs its keys", "which bytes are a token's is not known", "use_fp4_indexer"),
+    _switch("a cache laid out head by head", "a token's bytes are not in one row", "use_hnd"),
+    Mode(
+        "chunked local attention",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.has(Trait.CHUNKED_LOCAL),
+        why="the kernel's table for each chunk is not read",
+    ),
+    Mode(
+        "recurrent state",
+        Support.VERIFIED,
+        lambda setup: setup.has(Trait.RECURRENT),
+        run="with stand-ins, on gated delta nets, with checkpoints in the prefix cache and transfers; Mamba, KDA and "
+        "short convolutions share the hooks and have not run",
+        tests=("test_features.py::test_a_recurrent_state_that_is_not_cleared",),
+    ),
+    Mode(
+        "recurrent state beside a sliding window",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.RECURRENT, Trait.WINDOW),
+        why="their allocator is not followed",
+    ),
+    Mode(
+        "recurrent state and speculative decoding",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.RECURRENT) and setup.on("speculative_algorithm"),
+        why="each draft token has a state of its own",
+    ),
+    Mode(
+        "recurrent state and the host tier",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.RECURRENT) and setup.on("enable_hierarchical_cache"),
+        why="copies of states are not followed",
+    ),
+    _switch(
+        "quantised checkpoints of recurrent state", "a checkpoint is no exact copy", "enable_int8_mamba_checkpoint"
+    ),
+    _switch(
+        "recurrent state that is written lazily",
+        "a slot lags behind the tokens that it stands for",
+        "enable_linear_replayssm",
+    ),
+    _switch("unified memory", "pools share pages, which move", "enable_unified_memory"),
+    _switch(
+        "sparse attention from host memory",
+        "the kernel reads a buffer that is filled within the step",
+        "enable_hisparse",
+    ),
+    _switch("a diffusion model", "KV depends on later tokens", "dllm_algorithm"),
+    Mode(
+        "an encoder-decoder model",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.ENCODER_DECODER),
+        why="cross attention's KV stands for no position of the decoder",
+    ),
+    Mode(
+        "another class of worker, allocator or cache",
+        Support.NOT_RECORDED,
+        why="only the listed classes have been checked. The gap names the class",
+    ),
+    # Drafts
+    Mode(
+        "speculative decoding",
+        Support.VERIFIED,
+        lambda setup: _algorithm(setup) in _ALGORITHMS,
+        run="with stand-ins: `STANDALONE` in chains and trees, `NGRAM`, and `EAGLE` in chains on prefill and decode "
+        "servers. `EAGLE` in trees, `EAGLE3` and `NEXTN` share the hooks and have not run",
+        tests=("test_features.py::test_an_accepted_draft_that_is_not_moved_into_place",),
+    ),
+    Mode(
+        "drafts that read the target's KV",
+        Support.NOT_RECORDED,
+        lambda setup: _algorithm(setup) == "FROZEN_KV_MTP",
+        why="those reads are not checked",
+    ),
+    Mode(
+        "another speculative algorithm",
+        Support.NOT_RECORDED,
+        lambda setup: [name for name in [_algorithm(setup)] if name not in ("", "FROZEN_KV_MTP", *_ALGORITHMS)],
+        why="how it uses the cache has not been checked",
+    ),
+    _switch("multi-layer EAGLE", "how it uses the cache has not been checked", "enable_multi_layer_eagle"),
+    # Backends and graphs
+    Mode(
+        "the tables of `fa3`, `flashinfer`, `triton`, `trtllm_mha`, `trtllm_mla`, `flashmla` and `dsa`",
+        Support.VERIFIED,
+        run="with stand-ins; `fa3` also beside another backend for prefill. `fa4`, `cutedsl_mla`, `cutlass_mla` and "
+        "`intel_amx` are read in the same way, and have not run",
+        tests=("test_features.py::test_a_fault_in_a_gpu_backends_own_copy_of_the_table",),
+    ),
+    Mode(
+        "CUDA graphs for decode and verify steps, and breakable prefill graphs",
+        Support.VERIFIED,
+        run="the real graph runners, with a stand-in for capture and replay. Attention is not given a prefill graph's "
+        "padding, so a fused kernel's write from it shows only in fingerprints. 0.5.19's `tc_piecewise` has not run",
+        tests=("test_modes.py::test_a_stray_write_from_the_buffers_of_a_breakable_prefill_graph",),
+    ),
+    Mode(
+        "another attention backend",
+        Support.NEVER_CLEAN,
+        lambda setup: [name for name in backends(setup) if name not in _READ_BACKENDS],
+        why="the scheduler's table is checked in place of the kernel's",
+        run="run with an unknown backend",
+        tests=("test_features.py::test_with_a_table_that_is_not_read_a_stale_row_is_still_found",),
+    ),
+    Mode(
+        "a sliding window under `torch_native`",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.has(Trait.WINDOW) and "torch_native" in backends(setup),
+        why="the window's table is not read",
+    ),
+    Mode(
+        "a sliding window over a tree of drafts in FlashAttention",
+        Support.NEVER_CLEAN,
+        lambda setup: (
+            setup.has(Trait.WINDOW)
+            and setup.parallel("speculative_eagle_topk")
+            and not {"fa3", "fa4"}.isdisjoint(backends(setup))
+        ),
+        why="the window's table is not read",
+    ),
+    Mode(
+        "two-batch overlap",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.on("enable_two_batch_overlap"),
+        why="each half of a batch has a table that is not read",
+    ),
+    Mode(
+        "full prefill graphs",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.value("cuda_graph_backend_prefill") == "full",
+        why="the graph's table is not read",
+        run="with a stand-in for the graph",
+        tests=("test_features.py::test_with_a_table_that_is_not_read_a_stale_row_is_still_found",),
+    ),
+    Mode(
+        "compiled graphs on a CPU",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.value("device") == "cpu" and setup.on("enable_torch_compile"),
+        why="the graph's table is not read",
+    ),
+    _switch("a megakernel", "it takes no table from the backend", "enable_nvidia_megakernel", "enable_amd_monokernel"),
+    # Transfers and stores
+    Mode(
+        "a transfer from prefill to decode",
+        Support.VERIFIED,
+        _is_disaggregated,
+        run="run over Mooncake, with warm-up, health checks, retraction and deferred release. NIXL and Mori are hooked "
+        "at the layer that they share with it, and have not run",
+        tests=("test_incident.py::test_the_incident",),
+    ),
+    _switch("switching between prefill and decode", "a pool has one role", "enable_pd_role_switch"),
+    _switch(
+        "offloading on a decode server",
+        "its copies are not followed",
+        "disaggregation_decode_enable_offload_kvcache",
+    ),
+    Mode(
+        "the host tier",
+        Support.VERIFIED,
+        lambda setup: setup.on("enable_hierarchical_cache"),
+        run="with stand-ins",
+        tests=("test_features.py::test_a_load_from_the_wrong_slots_of_the_host_tier",),
+    ),
+    Mode(
+        "the host tier on a decode server",
+        Support.NOT_RECORDED,
+        lambda setup: setup.on("enable_hierarchical_cache") and setup.value("disaggregation_mode") == "decode",
+        why="a prefix arrives by two routes at once",
+    ),
+    Mode(
+        "a host tier that only buffers for storage",
+        Support.NOT_RECORDED,
+        lambda setup: (
+            setup.on("enable_hierarchical_cache") and setup.value("hicache_host_memory_mode") == "buffer_only"
+        ),
+        why="its copies are not followed",
+    ),
+    Mode(
+        "storage behind the host tier",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.on("hicache_storage_backend"),
+        why="KV that is loaded from it is unverified",
+    ),
+    _switch(
+        "an external cache",
+        "its loads are not followed",
+        "enable_lmcache",
+        "enable_flexkv",
+        "enable_unified_cache_external_linker",
+    ),
+)

@@ -4,9 +4,11 @@ SGLang rewrites its flags as it starts: a model turns `--enable-prefill-cp` into
 into another algorithm. So this asks the objects that it has built, and accepts only the classes listed here.
 """
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+from kvforensics.engines.modes import Setup, Trait, refused
 from kvforensics.engines.sglang import layout, modes
 
 # By exact class: FROZEN_KV_MTP's worker is a subclass of EAGLE's, and its drafts attend to the target's cache.
@@ -29,24 +31,30 @@ _CLASSES = {
 
 def unmodelled_mode(scheduler: Any) -> str | None:
     """The first thing in use that is not modelled."""
-    for check in (_parallelism, _settings, _classes, _layouts):
+    for check in (_settings, _classes, _layouts):
         for mode in check(scheduler):
             return mode
     return None
 
 
-def _parallelism(scheduler: Any) -> Iterator[str]:
-    """A rank must hold all layers and all positions of its requests. Only heads and requests may be sharded."""
+def _resolved(scheduler: Any) -> dict[str, Any]:
+    """`server_args` itself keeps the flags as they were given. The sizes are those of the process groups."""
     parallel = layout.parallel_state(scheduler)
-    if parallel.pp_size != 1:
-        yield "pipeline parallelism"
-    if parallel.attn_tp_size * parallel.attn_dp_size != parallel.tp_size or parallel.attn_dcp_size != 1:
-        yield "context parallelism"
+    return {
+        **scheduler.server_args.resolved_dict(),
+        "pp_size": parallel.pp_size,
+        "attn_cp_size": parallel.tp_size // (parallel.attn_tp_size * parallel.attn_dp_size),
+        "dcp_size": parallel.attn_dcp_size,
+    }
+
+
+def _refused(settings: dict[str, Any], traits: list[Trait]) -> list[str]:
+    return refused(modes.MODES, Setup(settings.get, traits, sys.modules["sglang"].__version__))
 
 
 def _settings(scheduler: Any) -> Iterator[str]:
-    """Some modes have no class of their own. `server_args` itself keeps the flags as they were given."""
-    yield from modes.unmodelled_modes(scheduler.server_args.resolved_dict().get)
+    """Before the classes, as a mode's name says more than that of its class."""
+    yield from _refused(_resolved(scheduler), [])
 
 
 def _classes(scheduler: Any) -> Iterator[str]:
@@ -70,20 +78,16 @@ def _components(scheduler: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _layouts(scheduler: Any) -> Iterator[str]:
+    """The modes that only the caches show, once their classes have been accepted."""
     full, swa, mamba = layout.engine_caches(scheduler)
-    if scheduler.enable_unified_memory:
-        yield "unified memory"
-    if scheduler.model_config.is_encoder_decoder:
-        yield "an encoder-decoder model"
-    for cache in (full, swa):
-        if getattr(cache, "use_hnd", False):
-            yield "a cache laid out head by head"
-        if getattr(cache, "index_kpool", 1) > 1 or getattr(cache, "use_fp4_indexer", False):
-            yield "an indexer that pools or packs its keys"
+    settings = _resolved(scheduler) | {"enable_unified_memory": scheduler.enable_unified_memory}
+    for name in ("use_hnd", "use_fp4_indexer"):
+        settings[name] = any(getattr(cache, name, False) for cache in (full, swa))
     allocator_state = getattr(scheduler.token_to_kv_pool_allocator, "state", None)
-    if swa is not None and (mamba is not None or allocator_state is not None):
-        yield "recurrent state beside a sliding window"
-    if mamba is not None and scheduler.draft_worker is not None:
-        yield "recurrent state and speculative decoding"
-    if mamba is not None and scheduler.enable_hierarchical_cache:
-        yield "recurrent state and the host tier"
+    traits = {
+        Trait.WINDOW: swa is not None,
+        Trait.RECURRENT: mamba is not None or (swa is not None and allocator_state is not None),
+        Trait.POOLED_INDEXER: getattr(full, "index_kpool", 1) > 1,
+        Trait.ENCODER_DECODER: scheduler.model_config.is_encoder_decoder,
+    }
+    yield from _refused(settings, [trait for trait, is_present in traits.items() if is_present])

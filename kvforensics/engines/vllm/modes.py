@@ -1,22 +1,254 @@
-"""Settings under which the adapter cannot record. `doctor` imports this too, without an engine."""
+"""vLLM's rows in the table of modes. Settings have the names of its config fields.
+
+`doctor` adds `backends`, `connectors` and `speculative_method`. The adapter knows those by their classes.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
-SUPPORTED_CONNECTORS = ("ExampleConnector", "NixlConnector", "OffloadingConnector", "SimpleCPUOffloadConnector")
-_SWITCHES = {
-    "hisparse_config": "sparse attention from host memory",
-    "use_replayssm": "recurrent state that is written lazily",
-    "enable_elastic_ep": "elastic expert parallelism",
-}
-_CONTEXT_PARALLEL_SIZES = ("decode_context_parallel_size", "prefill_context_parallel_size")
+from kvforensics.engines.modes import Mode, Setup, Support, Trait, refused
+from kvforensics.engines.vllm import allow_list
+
+_OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
+_READ_CONNECTORS = ("ExampleConnector", "NixlConnector", *_OFFLOADING_CONNECTORS)
+
+
+def _unread_backends(setup: Setup) -> list[str]:
+    return [name for name in setup.values("backends") if name not in allow_list.BACKENDS.values()]
+
+
+def _unread_cache_dtype(setup: Setup) -> list[str]:
+    dtype = setup.value("kv_cache_dtype") or "auto"
+    may_be_triton = set(setup.values("backends")) <= {"TRITON_ATTN", *allow_list.STATE_BACKENDS.values()}
+    is_read = dtype in allow_list.CACHE_DTYPES or (may_be_triton and dtype in allow_list.TRITON_CACHE_DTYPES)
+    return [] if is_read else [dtype]
+
+
+MODES = (
+    # Scheduling and inputs
+    Mode(
+        "prefix caching, salts, chunked prefill, preemption, aborts, several samples, beams and async scheduling",
+        Support.VERIFIED,
+        run="run in-process, with a separate engine core, and with worker processes",
+        tests=("test_features.py::test_mixed_traffic_is_clean",),
+    ),
+    Mode(
+        "padded batches, the worker's warm-up, blocks that the kernel splits, sleep and wake",
+        Support.VERIFIED,
+        run="with stand-ins. CUDA graphs have not run",
+        tests=("test_features.py::test_the_real_triton_kernels_sleep_and_a_weight_update",),
+    ),
+    Mode(
+        "LoRA",
+        Support.VERIFIED,
+        lambda setup: setup.on("enable_lora"),
+        run="run",
+        tests=("test_faults.py::test_an_adapter_is_its_weights_under_any_name_or_id",),
+    ),
+    Mode(
+        "images, audio, video and embeddings",
+        Support.VERIFIED,
+        lambda setup: setup.has(Trait.MEDIA) or setup.on("enable_prompt_embeds"),
+        run="run; video shares the hooks and has not run",
+        tests=("test_media.py::test_a_reused_uuid_is_found_with_the_default_caches_and_honest_use_is_clean",),
+    ),
+    # Parallelism
+    Mode(
+        "tensor, pipeline or data parallelism",
+        Support.VERIFIED,
+        lambda setup: setup.parallel("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+        run="run with 2 ranks each, an idle replica's dummy runs, and Ray on one host; `--nnodes` has not run",
+        tests=(
+            "test_faults.py::test_a_cache_entry_that_outlives_its_block_is_one_finding_on_two_ranks",
+            "test_serving.py::test_data_parallel_replicas_and_their_dummy_runs",
+        ),
+    ),
+    Mode(
+        "decode context parallelism",
+        Support.NOT_RECORDED,
+        lambda setup: setup.parallel("decode_context_parallel_size"),
+        why="a rank holds only some of a request's positions",
+    ),
+    Mode(
+        "prefill context parallelism",
+        Support.NOT_RECORDED,
+        lambda setup: setup.parallel("prefill_context_parallel_size"),
+        why="a rank computes only some of a request's positions",
+    ),
+    Mode(
+        "elastic expert parallelism",
+        Support.NOT_RECORDED,
+        lambda setup: setup.on("enable_elastic_ep"),
+        why="ranks come and go",
+    ),
+    # Caches
+    Mode(
+        "a sliding window",
+        Support.VERIFIED,
+        lambda setup: setup.has(Trait.WINDOW),
+        run="run",
+        tests=("test_faults.py::test_a_stale_entry_in_a_window_counts_only_while_it_is_in_reach",),
+    ),
+    Mode(
+        "latent attention",
+        Support.VERIFIED,
+        lambda setup: setup.has(Trait.LATENT),
+        run="with stand-ins for the kernels",
+        tests=("test_features.py::test_mixed_traffic_is_clean",),
+    ),
+    Mode(
+        "sparse attention with an indexer",
+        Support.VERIFIED,
+        lambda setup: setup.has(Trait.SPARSE),
+        run="fingerprints tested on the real views only, in `fp8_ds_mla`, with vLLM's kernel writing the indexer's "
+        "cache. A slot is its latents, index keys and scales, as bytes, so NaNs are not looked for",
+        tests=("test_features.py::test_fingerprints_follow_each_slot_in_every_layout_and_type",),
+    ),
+    Mode(
+        "a cache that pools several tokens in one slot",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.POOLED) or setup.has(Trait.POOLED_INDEXER),
+        why="a slot stands for no single position",
+    ),
+    Mode(
+        "chunked local attention",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.CHUNKED_LOCAL),
+        why="the kernel gets a table of its own for each chunk",
+    ),
+    Mode(
+        "recurrent state",
+        Support.VERIFIED,
+        lambda setup: setup.has(Trait.RECURRENT),
+        run="with stand-ins, on short convolutions and gated delta nets, with copies between blocks and checkpoints; "
+        "Mamba and KDA share the hooks and have not run",
+        tests=("test_faults.py::test_a_stale_entry_and_a_dummy_run_reach_a_recurrent_state",),
+    ),
+    Mode(
+        "recurrent state and speculative decoding",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.RECURRENT) and setup.on("speculative_method"),
+        why="each draft token has a state of its own",
+    ),
+    Mode(
+        "recurrent state kept for every block",
+        Support.NOT_RECORDED,
+        lambda setup: setup.value("mamba_cache_mode") == "all",
+        why="the kernel writes states that the metadata does not name",
+    ),
+    Mode(
+        "recurrent state that is written lazily",
+        Support.NOT_RECORDED,
+        lambda setup: setup.on("use_replayssm"),
+        why="a slot lags behind the tokens that it stands for",
+    ),
+    Mode(
+        "no attention layer that has a cache",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.NO_ATTENTION),
+        why="a step is recorded from an attention layer's table",
+    ),
+    Mode(
+        "sparse attention from host memory",
+        Support.NOT_RECORDED,
+        lambda setup: setup.on("hisparse_config"),
+        why="the kernel reads a buffer that is filled within the step",
+    ),
+    Mode(
+        "a diffusion model",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.DIFFUSION),
+        why="KV depends on later tokens",
+    ),
+    Mode(
+        "a prefix that attends in both directions",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.PREFIX_LM),
+        why="KV depends on later tokens",
+    ),
+    Mode(
+        "an encoder-decoder model",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.ENCODER_DECODER),
+        why="cross attention's KV stands for no position of the decoder",
+    ),
+    Mode(
+        "another model runner, cache spec or recurrent backend",
+        Support.NOT_RECORDED,
+        why="only the listed classes have been checked. The gap names the class",
+        run="run with stand-in classes",
+        tests=("test_allow_list.py::test_a_class_counts_by_its_module_and_name",),
+    ),
+    # Drafts
+    Mode(
+        "speculative decoding",
+        Support.VERIFIED,
+        lambda setup: setup.on("speculative_method"),
+        run="run with a draft model and with n-grams; EAGLE, MTP and others share the hooks and have not run",
+        tests=("test_features.py::test_mixed_traffic_is_clean",),
+    ),
+    # Backends and cache types
+    Mode(
+        "`TRITON_ATTN`, FlashAttention, FlashInfer, FlexAttention and the MLA backends",
+        Support.VERIFIED,
+        run="`TRITON_ATTN` has run, once with its own kernels in Triton's interpreter; the others have not",
+        tests=("test_features.py::test_the_real_triton_kernels_sleep_and_a_weight_update",),
+    ),
+    Mode(
+        "every cache layout, in 16 bits or fp8; `int8_per_token_head` and `fp8_per_token_head` on `TRITON_ATTN`",
+        Support.VERIFIED,
+        run="five layouts have run, and fp8 with stand-ins. Fingerprints are tested on the real views of all six, and "
+        "of `int8_per_token_head`",
+        tests=("test_features.py::test_fingerprints_follow_each_slot_in_every_layout_and_type",),
+    ),
+    Mode(
+        "another attention backend",
+        Support.NEVER_CLEAN,
+        _unread_backends,
+        why="what its kernel reads is not known, so there are no fingerprints",
+        run="run with a backend that shuffles its pages",
+        tests=("test_features.py::test_an_unknown_backend_is_a_gap_in_which_leaks_are_still_found",),
+    ),
+    Mode(
+        "another cache type",
+        Support.NEVER_CLEAN,
+        _unread_cache_dtype,
+        why="which bytes are a token's is not known, so there are no fingerprints",
+        run="tested on the real views of `nvfp4`",
+        tests=("test_features.py::test_fingerprints_follow_each_slot_in_every_layout_and_type",),
+    ),
+    # Transfers and stores
+    Mode(
+        "a transfer over NIXL",
+        Support.VERIFIED,
+        lambda setup: "NixlConnector" in setup.values("connectors"),
+        run="run",
+        tests=("test_connectors.py::test_prefill_and_decode_over_nixl",),
+    ),
+    Mode(
+        "a transfer of recurrent state",
+        Support.NEVER_CLEAN,
+        lambda setup: "NixlConnector" in setup.values("connectors") and setup.has(Trait.RECURRENT),
+        why="a received state is not joined to its sender",
+    ),
+    Mode(
+        "offloading to host memory",
+        Support.VERIFIED,
+        lambda setup: any(name in _OFFLOADING_CONNECTORS for name in setup.values("connectors")),
+        run="both connectors, with stand-ins for streams and the copy",
+        tests=("test_connectors.py::test_a_load_from_host_memory_with_two_blocks_swapped",),
+    ),
+    Mode(
+        "another connector",
+        Support.NEVER_CLEAN,
+        lambda setup: [name for name in setup.values("connectors") if name not in _READ_CONNECTORS],
+        why="where loaded KV comes from is not known",
+        run="run with `DecodeBenchConnector`",
+        tests=("test_connectors.py::test_what_an_unknown_connector_loads_is_unverified_and_never_accused",),
+    ),
+)
 
 
 def unmodelled_modes(setting: Callable[[str], Any]) -> list[str]:
-    """Modes whose use of the cache would be mistaken for faults. `setting` returns a falsy value for what is off."""
-    modes = [mode for name, mode in _SWITCHES.items() if setting(name)]
-    if any(str(setting(name) or 1) != "1" for name in _CONTEXT_PARALLEL_SIZES):
-        modes.append("context parallelism")
-    if setting("mamba_cache_mode") == "all":
-        modes.append("recurrent state kept for every block")
-    return modes
+    """Those that the resolved settings show. The cache groups' classes show the rest."""
+    return refused(MODES, Setup(setting))

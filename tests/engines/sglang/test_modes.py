@@ -21,7 +21,7 @@ def test_nextn_is_refused_where_the_draft_model_makes_it_frozen_kv_mtp(tmp_path,
     assert process.returncode == 0, process.stderr
     assert json.loads(process.stdout.splitlines()[-1]) == {
         "eagle": [None, None],
-        "assistant": ["speculative decoding by FROZEN_KV_MTP", "the speculative worker FrozenKVMTPWorkerV2"],
+        "assistant": ["drafts that read the target's KV", "the speculative worker FrozenKVMTPWorkerV2"],
     }
 
 
@@ -30,7 +30,7 @@ def test_context_parallelism_whose_size_the_model_chose_is_not_recorded(tmp_path
     isolated(features.started, tmp_path, "0.5.22", set_up)
     capture = kvforensics.open(tmp_path / "server")
     assert capture.verdict == "inconclusive"
-    assert set(capture.gaps.why) == {"SGLang runs with context parallelism, which is not modelled"}
+    assert set(capture.gaps.why) == {"SGLang runs with prefill context parallelism, which is not modelled"}
 
 
 @pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
