@@ -14,7 +14,8 @@ from kvforensics.probe.cache.layered import LayeredKV
 # The header. The NAN_ words are the constants of `_nan_test`.
 NUM_INDICES, PAGE_SIZE, NUM_CHUNKS, NAN_FLIP, NAN_MAGNITUDE, NAN_CARRY, NAN_SIGNS, NAN_ANY_SIGN, HEADER_WORDS = range(9)
 # A chunk's row. ADDRESS is that of slot 0, and BYTE_OFFSET is the chunk's place among the slot's bytes.
-ADDRESS, PAGE_STRIDE, TOKEN_STRIDE, BYTE_OFFSET, NUM_BYTES, CHUNK_WORDS = range(6)
+# With TOKENS_PER_ROW above 1, only the last of so many slots has the chunk, and TOKEN_STRIDE is between those.
+ADDRESS, PAGE_STRIDE, TOKEN_STRIDE, BYTE_OFFSET, NUM_BYTES, TOKENS_PER_ROW, CHUNK_WORDS = range(7)
 
 LOADS_PER_BLOCK = 64  # the kernel reads a chunk in blocks of this many loads
 PERIOD_BITS = 20  # the hash weights repeat every 2**PERIOD_BITS words
@@ -62,7 +63,8 @@ def _contiguous_ranges(part: Tensor, index_dims: int, page_size: int) -> Array:
     addresses = part.data_ptr() + starts * itemsize
     token_stride = part.stride(index_dims - 1) * itemsize
     page_stride = part.stride(0) * itemsize if index_dims == 2 else token_stride * page_size
-    return np.stack(np.broadcast_arrays(addresses, page_stride, token_stride, 0, length * itemsize), 1)
+    tokens_per_row = page_size // part.shape[1] if index_dims == 2 else 1
+    return np.stack(np.broadcast_arrays(addresses, page_stride, token_stride, 0, length * itemsize, tokens_per_row), 1)
 
 
 def _split_into_chunks(ranges: Array, load_bytes: int) -> Array:
@@ -85,14 +87,14 @@ def _upload(table: bytes, device: torch.device) -> Tensor:
 def build_pointer_table(kv: Tensor | LayeredKV) -> PointerTable | None:
     """None for a layout or dtype that the kernel cannot read, and torch must."""
     flat, paged = (kv.parts, kv.paged) if isinstance(kv, LayeredKV) else ([kv], [])
-    page_size = paged[0].shape[1] if paged else 1
-    if any(part.device != kv.device for part in (*flat, *paged)) or any(part.shape[1] != page_size for part in paged):
+    page_size = kv.page_size if isinstance(kv, LayeredKV) else 1
+    if any(part.device != kv.device for part in (*flat, *paged)):
         return None
     flat_ranges = [_contiguous_ranges(part, 1, page_size) for part in flat]
     paged_ranges = [_contiguous_ranges(part, 2, page_size) for part in paged]
     ranges = np.concatenate(flat_ranges + paged_ranges)
     ranges[:, BYTE_OFFSET] = ranges[:, NUM_BYTES].cumsum() - ranges[:, NUM_BYTES]
-    load_bytes = math.gcd(4, int(np.bitwise_or.reduce(ranges, None)))
+    load_bytes = math.gcd(4, int(np.bitwise_or.reduce(ranges[:, :TOKENS_PER_ROW], None)))
     nan_test = _nan_test(kv.dtype, load_bytes)
     if nan_test is None:
         return None

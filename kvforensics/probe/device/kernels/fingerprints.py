@@ -37,7 +37,7 @@ def fingerprint(
     valid = (index >= 0) & (index < tl.load(table + pointer_table.NUM_INDICES))
     page_size = tl.load(table + pointer_table.PAGE_SIZE)
     pages = index // page_size
-    offsets = index % page_size
+    offsets = (index % page_size).to(tl.int32)  # a 64-bit division is slow
     flip = tl.load(table + pointer_table.NAN_FLIP).to(tl.int32)
     magnitude = tl.load(table + pointer_table.NAN_MAGNITUDE).to(tl.int32)
     carry = tl.load(table + pointer_table.NAN_CARRY).to(tl.int32)
@@ -49,14 +49,16 @@ def fingerprint(
     for number in range(tl.program_id(1), tl.load(table + pointer_table.NUM_CHUNKS).to(tl.int32), tl.num_programs(1)):
         chunk = table + pointer_table.HEADER_WORDS + number * pointer_table.CHUNK_WORDS
         starts = tl.load(chunk + pointer_table.ADDRESS) + pages * tl.load(chunk + pointer_table.PAGE_STRIDE)
-        starts += offsets * tl.load(chunk + pointer_table.TOKEN_STRIDE)
+        tokens_per_row = tl.load(chunk + pointer_table.TOKENS_PER_ROW).to(tl.int32)
+        has_row = valid & ((offsets + 1) % tokens_per_row == 0)
+        starts += (offsets // tokens_per_row).to(tl.int64) * tl.load(chunk + pointer_table.TOKEN_STRIDE)
         chunk_bytes = tl.load(chunk + pointer_table.NUM_BYTES).to(tl.int32)
         for block in range(0, chunk_bytes, BLOCK_LOADS * LOAD_BYTES):
             columns = block + tl.arange(0, BLOCK_LOADS) * LOAD_BYTES
             in_chunk = columns < chunk_bytes
             slot_byte = tl.load(chunk + pointer_table.BYTE_OFFSET) + columns
             addresses = starts[:, None] + columns[None, :]
-            mask = valid[:, None] & in_chunk[None, :]
+            mask = has_row[:, None] & in_chunk[None, :]
             if LOAD_BYTES == 4:
                 bits = tl.load(addresses.to(tl.pointer_type(tl.int32)), mask=mask, other=0)
             elif LOAD_BYTES == 2:
