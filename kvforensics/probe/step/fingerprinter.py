@@ -192,6 +192,7 @@ class Fingerprinter:
         state = self._pools[pool]
         if state.hasher is None or state.asleep or not len(slots):
             return
+        slots = pool.shape.stored_here(slots)
         if first_digests is None and state.ever_transferred:
             slots = slots[state.open_transfers[slots] == 0]  # the others are checked when their transfer ends
         count = len(slots)
@@ -329,6 +330,7 @@ class Fingerprinter:
         state = self._pools[pool]
         if state.hasher is None or not pool.can_copy_raw or state.asleep:
             return
+        slots = pool.shape.stored_here(slots)
         slots_per_event = max(1, _TENSOR_EVENT_BYTES // state.hasher.slot_bytes)
         for start in range(0, len(slots), slots_per_event):
             chunk = slots[start : start + slots_per_event]
