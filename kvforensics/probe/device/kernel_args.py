@@ -25,7 +25,7 @@ UNSEEN = NO_INDEX - 1  # a shadow-table entry that no step has set yet
 # The header. APPENDS is set if there is no slot_mapping. The kernel adds its log's records to LOG_COUNT, and sets
 # OUTGROWN if a request reads beyond its region.
 NUM_REQS, TOKENS_PER_ENTRY, WINDOW_LEFT, SEQ_LENS_CUMULATIVE, SKIPS_NEGATIVE_SLOTS, APPENDS = range(6)
-NUM_TABLES, NUM_ZEROED, LOG_CAPACITY, LOG_COUNT, OUTGROWN, HEADER_WORDS = range(6, 12)
+CHUNK_SIZE, NUM_TABLES, NUM_ZEROED, LOG_CAPACITY, LOG_COUNT, OUTGROWN, HEADER_WORDS = range(6, 13)
 
 # A vector descriptor is all zeros for None.
 ADDRESS, ITEMSIZE, STRIDE, LENGTH, VECTOR_WORDS = range(5)
@@ -125,6 +125,7 @@ def pack_args(job: DiffTablesJob, log_capacity: int) -> list[int]:
         metadata.seq_lens_cumulative,
         metadata.skips_negative_slots,
         metadata.slot_mapping is None,
+        metadata.chunk_size,
         1 + len(metadata.backend_tables),
         job.num_zeroed,
         log_capacity,

@@ -84,6 +84,8 @@ def _diff_row(args, shadow, log, row, num_reqs, is_repeat):
     window_left = tl.load(args + kernel_args.WINDOW_LEFT)
     tables = args + kernel_args.FIRST_TABLE
     first = tl.where(window_left < 0, 0, tl.maximum(prefix_len - window_left, 0))
+    chunk_size = tl.load(args + kernel_args.CHUNK_SIZE)
+    first = tl.maximum(first, tl.maximum(prefix_len, 0) // tl.maximum(chunk_size, 1) * chunk_size)
     stop = tl.maximum(seq_len, 0)
     num_tables = tl.load(args + kernel_args.NUM_TABLES).to(tl.int32)
     for number in range(num_tables):
