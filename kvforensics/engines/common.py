@@ -9,6 +9,7 @@ import torch
 
 from kvforensics.errors import describe_error
 from kvforensics.events.gap_reasons import GapReason
+from kvforensics.events.settings import Settings
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.hook_points import HookedRelease
 from kvforensics.probe.transport.client import report_unrecorded
@@ -38,6 +39,16 @@ def try_start(release: HookedRelease, start: Callable[[Any], str | None], target
         why = GapReason.SETUP_UNKNOWN.message(engine=f"{release.title} {release.version}", error=describe_error(error))
     if why:
         report_unrecorded(release.title.lower(), why)
+
+
+def recording_settings() -> Settings | None:
+    """For a front end. None on standby, where nothing is hashed."""
+    try:
+        address = Settings.from_environment()
+        settings = address.published() if address else None
+    except (OSError, ValueError, TypeError):
+        return None
+    return settings if settings and settings.recording else None
 
 
 def source_info(engine: str, version: str) -> dict[str, Any]:

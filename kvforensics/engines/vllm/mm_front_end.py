@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from kvforensics.engines.common import lru_put, wrap
+from kvforensics.engines.common import lru_put, recording_settings, wrap
+from kvforensics.engines.content_digest import UnknownContent, digest
 from kvforensics.engines.vllm import mm_items
-from kvforensics.engines.vllm.content_digest import UnknownContent, digest
 from kvforensics.engines.vllm.mm_items import MMItem, ProcessedItem
 from kvforensics.errors import describe_error, warn
 from kvforensics.events.settings import Settings
@@ -101,16 +101,6 @@ def _clear_caches() -> None:
         _uuid_digests.clear()
 
 
-def _recording_settings() -> Settings | None:
-    """None on standby, where nothing is hashed."""
-    try:
-        address = Settings.from_environment()
-        settings = address.published() if address else None
-    except (OSError, ValueError, TypeError):
-        return None
-    return settings if settings and settings.recording else None
-
-
 def _call_after(owner: Any, method: str, callback: Callable[..., None]) -> None:
     def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -125,7 +115,7 @@ def _call_after(owner: Any, method: str, callback: Callable[..., None]) -> None:
 
 
 def _process_multimodal(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _recording_settings() is None:
+    if recording_settings() is None:
         _clear_caches()
         return original(*args, **kwargs)
     _thread.call = _ProcessorCall()
@@ -240,7 +230,7 @@ def _process_inputs(
 
 
 def _attach_items(request: Any, prompt: Any) -> None:
-    settings = _recording_settings()
+    settings = recording_settings()
     if settings is None or "mm_hashes" not in prompt:
         return
     by_placeholder: dict[tuple[str, int], _RenderedItem | None] = {}

@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from kvforensics.engines.content_digest import digest
 from kvforensics.engines.vllm import mm_items
-from kvforensics.engines.vllm.content_digest import digest
 from kvforensics.engines.vllm.mm_items import MMItem
 from kvforensics.probe.transport.link import open_links
 

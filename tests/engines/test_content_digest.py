@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from kvforensics.engines.vllm.content_digest import UnknownContent, digest
+from kvforensics.engines.content_digest import UnknownContent, digest
 
 FRAMES = np.arange(2 * 4 * 6 * 3, dtype=np.uint8).reshape(2, 4, 6, 3)
 
