@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvforensics.events.position_shard import PositionShard
 from kvforensics.events.raw_step import PoolShape
 from kvforensics.events.runs import Array, to_runs
 from kvforensics.probe.cache.layered import LayeredKV
@@ -34,6 +35,7 @@ class KVPool:
     usable_slots: int = 0
     context_length: int = 0
     recurrent: bool = False  # a slot is a Mamba-like state, which covers all tokens up to its position
+    shard: PositionShard | None = None  # if set, `kv` has rows only for this rank's slots
     number: int = 0  # set by `Probe.add_pool`
 
     @property
@@ -58,6 +60,8 @@ class KVPool:
             info["recurrent"] = True
         if isinstance(self.kv, LayeredKV) and self.kv.tokens_per_row > 1:
             info["tokens_per_row"] = self.kv.tokens_per_row
+        if self.shard:
+            info["position_shard"] = list(self.shard)
         if self.kv is not None:
             info["dtype"] = str(self.kv.dtype).removeprefix("torch.")
             info["shape"] = list(self.kv.shape[1:])
@@ -67,12 +71,14 @@ class KVPool:
 
     @property
     def shape(self) -> PoolShape:
-        return PoolShape(self.number, self.slots, self.page, self.stride, self.trash, self.window)
+        return PoolShape(self.number, self.slots, self.page, self.stride, self.trash, self.window, self.shard)
 
     def slots_at(self, indices: Array) -> Array:
         return self.shape.slots_at(indices)
 
     def indices_of(self, slots: Array) -> Array:
+        if self.shard:
+            return self.shard.local(slots)
         if self.stride == self.page:
             return slots
         indices: Array = slots + slots // self.page * (self.stride - self.page)
