@@ -130,9 +130,8 @@ class Garbage:
         )
         overlays = [self.block_table() for _ in range(rng.randrange(3))]
         window_left = rng.choice([-1, 0, 4])
-        return AttentionMetadata(
-            None, *given, overlays, window_left, rng.choice([1, 1, 2]), skips_negative_slots=rng.random() < 0.5
-        )
+        options = {"skips_negative_slots": rng.random() < 0.5, "chunk_size": rng.choice([0, 0, 4])}
+        return AttentionMetadata(None, *given, overlays, window_left, rng.choice([1, 1, 2]), **options)
 
 
 @pytest.mark.slow
