@@ -254,7 +254,9 @@ class SourceIngest:
             return
         info = {key: value for key, value in event.info.items() if value is not None}
         context = info.pop("context", None)
-        prefix = shared.digests.new_prefix(None if info.get("opaque") else context, dict(info.pop("contents", ())))
+        contents = {position: -1 for start, stop in info.pop("placeholders", ()) for position in range(start, stop)}
+        contents.update(info.pop("contents", ()))
+        prefix = shared.digests.new_prefix(None if info.get("opaque") else context, contents)
         if "salt" in info:
             info["salt"] = shared.digests.of_salt(info["salt"])
         if parent := self._requests.get(event.ref):  # this is a fork

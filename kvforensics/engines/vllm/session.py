@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from kvforensics.engines.media_pool import MediaPool
 from kvforensics.engines.vllm.blocks import BlockTracker
 from kvforensics.engines.vllm.connectors import connector_recorder
-from kvforensics.engines.vllm.encoder_cache import MediaPool
 from kvforensics.engines.vllm.journal import JOURNAL_ATTRIBUTE, JournalEntry
 from kvforensics.engines.vllm.kv_transfer import KVLoad
 from kvforensics.engines.vllm.runners import RunnerView
