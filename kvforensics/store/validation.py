@@ -30,7 +30,7 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("position", "receivers", "vouched", "receipts", "first", "stop", "row", "dirty_from"), int),
     **dict.fromkeys(("memory_used", "memory_total", "ecc_corrected", "ecc_uncorrected"), int),
     **dict.fromkeys(("processes", "other_processes"), int),
-    **dict.fromkeys(("shape", "other_pids", "devices"), list),
+    **dict.fromkeys(("shape", "position_shard", "other_pids", "devices"), list),
     **dict.fromkeys(("began", "since", "until"), _NUMBER),
     **dict.fromkeys(("number", "event", "severity", "dropped", "across_tenants"), int),
     **dict.fromkeys(("previous_run", "same_key_as", "cause", "response", "reason", "process"), str),
@@ -38,6 +38,7 @@ _TYPES: dict[str, Any] = {
 }
 _ITEM_TYPES = {
     "shape": int,
+    "position_shard": int,
     "other_pids": int,
     "devices": dict,
     "senders": dict,
