@@ -79,6 +79,7 @@ class Probe:
 
         `context` stands for all that its KV depends on besides its tokens, such as a LoRA adapter. While that is None,
         its KV is unverified. Of the `labels`, `contents` pairs positions with a digest of the image or embedding there,
+        `placeholders` lists the [start, stop) of positions whose token ids mean nothing, as within an image,
         `opaque` says that its KV depends on input that we cannot read, and `after_gap` that its start went unrecorded.
         """
         self._last_request = number or self._last_request + 1
