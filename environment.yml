@@ -17,7 +17,7 @@ dependencies:
   - ml_dtypes>=0.5
   - numba>=0.61
   - numpy>=2.0
-  - nvidia-ml-py>=12
+  - nvidia-ml-py>=12.535.133
   - packaging>=23
   - pandas>=2.2
   - psutil>=6
@@ -25,6 +25,7 @@ dependencies:
   - pyarrow>=16
   - python-isal>=1.7
   - pytorch-cpu
+  - pyyaml>=6
   - tabulate>=0.9
   - tqdm>=4.66
   - wcwidth

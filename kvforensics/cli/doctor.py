@@ -1,6 +1,7 @@
-"""Say whether an engine can be recorded, and which published leaks apply to it. Nothing is started."""
+"""Say whether a deployment can be verified, and which published leaks apply to it. Nothing is started."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,12 +14,26 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--sglang VERSION | --vllm VERSION] [--flags=FLAGS] [--log FILE] [-- COMMAND...]"
+    parser.usage = "%(prog)s [--sglang VERSION | --vllm VERSION] [--flags=FLAGS] [--log FILE] [options] [-- COMMAND...]"
     engine = parser.add_mutually_exclusive_group()
     engine.add_argument("--sglang", metavar="VERSION", help="SGLang's version, where its Python is not at hand")
     engine.add_argument("--vllm", metavar="VERSION", help="vLLM's version, where its Python is not at hand")
     parser.add_argument("--flags", default="", help="the server's flags, as one argument: --flags='--enable-lora'")
     parser.add_argument("--log", type=Path, metavar="FILE", help="the server's start-up log")
+    parser.add_argument(
+        "--model-config",
+        type=Path,
+        metavar="FILE",
+        help="the model's config.json, if it is not in the model's folder or in Hugging Face's cache",
+    )
+    parser.add_argument("--draft-config", type=Path, metavar="FILE", help="the same, for a draft model")
+    parser.add_argument("--download", action="store_true", help="fetch a config.json that is not here from the hub")
+    parser.add_argument(
+        "--hardware",
+        choices=("nvidia", "amd", "cpu"),
+        help="decides the default attention backend (default: as the engine's version suggests, or else nvidia)",
+    )
+    parser.add_argument("--strict", action="store_true", help="exit with 3 unless the verdict is `verified`")
     parser.add_argument(
         "command",
         nargs=argparse.REMAINDER,
@@ -26,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the engine's Python or console script; its arguments are read as flags",
     )
     parser.epilog = (
-        "Exit status: 0 all is well, 1 a published leak applies, 2 bad input, 3 something would go unobserved."
+        "Exit status: 0 all is well, 1 a published leak applies, 2 bad input, 3 something would or may go unobserved."
     )
 
 
@@ -61,30 +76,47 @@ def _named_engine(arguments: argparse.Namespace, command: list[str], flags: list
 
 
 def _print_diagnosis(diagnosis: "Diagnosis", *, version_known: bool) -> None:
+    from kvforensics.engines.modes import Support
+
     no_leaks = ["none that we know of"] if version_known else []
     sections = {
         "Published leaks that apply": diagnosis.leaks or no_leaks,
         "Hazards": diagnosis.hazards,
-        "Would go unobserved": [printable(line) for line in diagnosis.unobserved],
-        "Not examined": diagnosis.unknown,
+        "Would go unobserved": list(map(printable, diagnosis.not_recorded + diagnosis.never_clean)),
+        "May go unobserved": list(map(printable, diagnosis.unchecked)),
+        "Modes, and how each was tested": diagnosis.verified if diagnosis.support is Support.VERIFIED else [],
+        "Assumed": diagnosis.assumed,
+        "Not examined": [*map(printable, diagnosis.missing), *diagnosis.unknown],
     }
     for heading, lines in sections.items():
         if lines:
             print(f"\n{heading}", *(f"  - {line}" for line in lines), sep="\n")
+    meanings = {
+        Support.VERIFIED: "verified. Healthy traffic will be `clean`, and a leak will be named.",
+        Support.NEVER_CLEAN: "never clean. Leaks can be found, but not ruled out.",
+        Support.NOT_RECORDED: "not recorded. The engine would serve as usual, and the capture be `inconclusive`.",
+        None: "cannot tell. The lines above say why.",
+    }
+    print(f"\nVerdict: {meanings[diagnosis.support]}")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.doctor import environment, settings, sglang, vllm, vllm_log
+    from kvforensics.doctor.command_line import split_variables
     from kvforensics.doctor.diagnosis import Diagnosis
+    from kvforensics.doctor.host import Host
 
-    command = shared.command_of(arguments)
+    variables, command = split_variables(shared.command_of(arguments))
     version = arguments.sglang or arguments.vllm
     if not (command or version or arguments.log or arguments.flags):
         raise BadInput("say what to examine, as in: kvforensics doctor -- python, or: kvforensics doctor --vllm 0.35.0")
-    flags = shared.split_flags(arguments.flags)
+    flag_variables, flags = split_variables(shared.split_flags(arguments.flags))
+    variables |= flag_variables
     log = settings.read_log(arguments.log) if arguments.log else ""
     named = _named_engine(arguments, command, flags, log)
-    found = environment.find_engine(command[0], named) if command else environment.InstalledEngine(named or "sglang")
+    found = environment.InstalledEngine(named or "sglang")
+    if command:
+        found = environment.find_engine(command[0], named, variables)
     engine = found.engine
     if engine is None:
         print(f"{command[0]} has no supported engine. Supported: SGLang, vLLM and Transformers.")
@@ -94,13 +126,20 @@ def run(arguments: argparse.Namespace) -> int:
         return 3
     version = version or found.version or vllm_log.logged_version(log)
     diagnose = {"sglang": sglang.diagnose, "vllm": vllm.diagnose}.get(engine)
-    diagnosis = diagnose(version, [*flags, *command[1:]], log) if diagnose else Diagnosis()
+    host = Host(
+        os.environ | variables, arguments.hardware, arguments.model_config, arguments.draft_config, arguments.download
+    )
+    if diagnose:
+        diagnosis = diagnose(version, [*flags, *command[1:]], log, host)
+    else:
+        diagnosis = Diagnosis(missing=["its settings and model: only the hook points of Transformers are checked"])
     hooks = ": its hook points are as expected" if command else ""
     if found.refusal:
-        diagnosis.unobserved.insert(0, f"everything: {found.refusal}")
+        diagnosis.not_recorded.insert(0, f"everything: {found.refusal}")
         hooks = ": it cannot be recorded"
     print(f"{engine} {printable(version or 'of an unknown version')}{hooks}")
     _print_diagnosis(diagnosis, version_known=bool(version))
     if diagnosis.leaks:
         return 1
-    return 3 if diagnosis.unobserved else 0
+    doubts = diagnosis.not_recorded + diagnosis.never_clean + diagnosis.unchecked
+    return 3 if doubts or (arguments.strict and diagnosis.missing) else 0

@@ -1,12 +1,16 @@
 """Doctor's result, and the checks that are the same for every engine."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from kvforensics.doctor import known_names
+from kvforensics.doctor.command_line import CommandLine
+from kvforensics.doctor.model_config import ModelConfig
+from kvforensics.doctor.settings import EngineSettings, is_on
 from kvforensics.engines.modes import Mode, Setup, Support
 from kvforensics.errors import BadInput
 
@@ -33,38 +37,88 @@ class Leak:
         )
 
 
+def published_leaks(engine: str, release: Version) -> list[Leak]:
+    known = json.loads(Path(__file__).with_name("known_leaks.json").read_text(encoding="utf-8"))
+    leaks = [Leak(**leak) for leak in known if leak["engine"] == engine]
+    return [leak for leak in leaks if Version(leak.introduced_in) <= release < Version(leak.fixed_in)]
+
+
 @dataclass
 class Diagnosis:
     leaks: list[str] = field(default_factory=list)
-    unobserved: list[str] = field(default_factory=list)
     hazards: list[str] = field(default_factory=list)
-    unknown: list[str] = field(default_factory=list)
+    not_recorded: list[str] = field(default_factory=list)
+    never_clean: list[str] = field(default_factory=list)
+    verified: list[str] = field(default_factory=list)  # the modes in use, and how each was tested
+    unchecked: list[str] = field(default_factory=list)  # in use, but nobody has checked what it does to the cache
+    missing: list[str] = field(default_factory=list)  # what the input lacks for a verdict
+    unknown: list[str] = field(default_factory=list)  # what it lacks for a leak or a hazard
+    assumed: list[str] = field(default_factory=list)
 
-    def check_release(self, engine: str, version: str | None, oldest: str) -> list[Leak]:
+    @property
+    def support(self) -> Support | None:
+        """None if the input does not tell. What it leaves open can only make the answer worse."""
+        if self.not_recorded:
+            return Support.NOT_RECORDED
+        if self.never_clean:
+            return Support.NEVER_CLEAN
+        return None if self.unchecked or self.missing else Support.VERIFIED
+
+    def check_release(self, engine: str, version: str | None, tested: Sequence[str]) -> list[Leak]:
         """Returns the leaks that the release has, whatever its settings."""
         if version is None:
-            self.unknown.append(f"which published leaks apply: add --{engine} VERSION")
+            self.missing.append(f"which published leaks apply, and whether it is supported: add --{engine} VERSION")
             return []
         try:
             release = Version(version)
         except InvalidVersion:
-            raise BadInput(f"{version!r} is not a version; write it like {oldest}") from None
-        if release < Version(oldest):
-            self.unobserved.append(f"releases before {oldest} are not supported")
-        known = json.loads(Path(__file__).with_name("known_leaks.json").read_text(encoding="utf-8"))
-        leaks = [Leak(**leak) for leak in known if leak["engine"] == engine]
-        return [leak for leak in leaks if Version(leak.introduced_in) <= release < Version(leak.fixed_in)]
+            raise BadInput(f"{version!r} is not a version; write it like {tested[0]}") from None
+        if release < Version(tested[0]):
+            self.not_recorded.append(f"releases before {tested[0]} are not supported")
+        elif release.base_version not in tested:
+            self.missing.append(f"this release: only {', '.join(tested[:-1])} and {tested[-1]} are tested")
+        return published_leaks(engine, release)
 
     def check_modes(self, table: Iterable[Mode], setup: Setup) -> None:
         for mode in table:
             name = mode.name_in(setup)
             if name and mode.support is Support.NOT_RECORDED:
-                self.unobserved.append(f"{name} is not modelled, so nothing would be recorded: {mode.why}")
+                self.not_recorded.append(f"{name} is not modelled, so nothing would be recorded: {mode.why}")
             elif name and mode.support is Support.NEVER_CLEAN:
-                self.unobserved.append(f"with {name}, leaks are found but never ruled out: {mode.why}")
+                self.never_clean.append(f"with {name}, leaks are found but never ruled out: {mode.why}")
+            elif name:
+                self.verified.append(f"{name}: {mode.run}")
 
-    def add_unknown_backend(self) -> None:
-        self.unknown.append("whether the attention backend that the engine picks is read: add --log FILE")
+    def check_command(self, command: CommandLine, *, is_whole: bool, is_logged: bool) -> None:
+        """A log has the settings that the engine ended up with, wherever they came from."""
+        if is_logged:
+            return
+        self.missing += [f"{source}: add --log FILE" for source in command.unread]
+        if not is_whole:
+            self.missing.append("the rest of the command: give all of it, with the model")
+        elif not command.unread:
+            self.unchecked += [f"{flag}: no tested release has this flag" for flag in command.unknown_flags]
+
+    def check_settings(self, settings: EngineSettings, unchecked_flags: Mapping[str, str]) -> None:
+        for name, why in unchecked_flags.items():
+            if is_on(settings, name) and settings[name] not in ("0", "auto"):
+                self.unchecked.append(f"--{name.replace('_', '-')}: {why}")
+
+    def check_model(self, engine: str, model: ModelConfig | None) -> None:
+        if model is None:
+            self.missing.append("the model's cache: add --model-config FILE, or --download to fetch its config.json")
+            return
+        if model.architecture not in known_names.architectures(engine):
+            name = model.architecture or "a config without `architectures`"
+            self.unchecked.append(f"{name}: the engine does not have this model, or gives it a cache of its own")
+        self.unchecked += [f"the model's {field}: its use of the cache is not known" for field in model.unchecked]
+
+    def check_default_backend(self, hardware: str) -> None:
+        """For a set-up that names no attention backend."""
+        if hardware == "nvidia":
+            self.assumed.append("an NVIDIA GPU, on which the engine picks a backend that is read; see --hardware")
+        else:
+            self.missing.append("whether the attention backend that the engine picks is read: add --log FILE")
 
     def check_pool(self, pool_tokens: int, context_length: int) -> None:
         """A size that is not known is 0."""

@@ -31,7 +31,7 @@ def named_engine(words: list[str]) -> str | None:
     for word in words:
         if word.startswith("--"):
             break
-        if (name := Path(word).name.partition(".")[0]) in _ENGINES:
+        if (name := Path(word).name.removeprefix("dynamo.").partition(".")[0]) in _ENGINES:
             return name
     return None
 
@@ -52,13 +52,14 @@ def _interpreter(program: str) -> list[str]:
     return [program]
 
 
-def find_engine(program: str, preferred: str | None) -> InstalledEngine:
+def find_engine(program: str, preferred: str | None, variables: dict[str, str]) -> InstalledEngine:
     # Run as a script, its folder would be on sys.path, and our adapters would shadow the engines of the same names.
     arguments = ["-c", "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')", str(_EXAMINE)]
     try:
         process = subprocess.run(
             [*_interpreter(program), *arguments, preferred or ""],
             capture_output=True,
+            env=os.environ | variables,
             text=True,
             errors="replace",
             timeout=_TIMEOUT_SECONDS,

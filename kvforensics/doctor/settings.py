@@ -28,6 +28,10 @@ def is_on(settings: EngineSettings, name: str) -> bool:
     return settings.get(name, "None").lower() not in ("none", "null", "false")
 
 
+def value_of(settings: EngineSettings, name: str) -> str | None:
+    return settings[name] if is_on(settings, name) else None
+
+
 def scale(number: str, unit: str, base: int) -> int:
     """The value of a size such as 32k. `unit` is empty, or one of k, m, g and t in either case."""
     exponent = ("", "k", "m", "g", "t").index(unit.lower())

@@ -1,41 +1,20 @@
 """vLLM's settings, from the flags of `vllm serve`. `model` is among them only if the flags are the whole command."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from kvforensics.doctor.settings import EngineSettings, scale
+from kvforensics.doctor import known_names
+from kvforensics.doctor.command_line import CommandLine, is_flag, json_object, read_flags
+from kvforensics.doctor.model_config import merge
+from kvforensics.doctor.settings import scale
 from kvforensics.errors import BadInput
 
-_SHORT_FLAGS = {
-    "-dcp": "decode_context_parallel_size",
-    "-pcp": "prefill_context_parallel_size",
-    "-ac": "attention_config",
-    "-sc": "speculative_config",
-}
-_SWITCHES = ("enable_lora", "enable_prefix_caching", "enable_elastic_ep", "use_replayssm")
 _SIZES = ("decode_context_parallel_size", "prefill_context_parallel_size", "max_model_len")
-_JSON = ("kv_transfer_config", "attention_config", "speculative_config")
-_STRINGS = (
-    "model",
-    "config",
-    "attention_backend",
-    "mamba_cache_mode",
-    "kv_cache_dtype",
-    "kv_offloading_size",
-    "kv_offloading_backend",
-)
-_KNOWN = (*_SWITCHES, *_SIZES, *_JSON, *_STRINGS)
-_FLAG = re.compile(r"--?[A-Za-z]")
-
-
-def _setting_name(flag: str) -> str:
-    """vLLM accepts underscores for dashes, and any unambiguous prefix of a flag."""
-    if not flag.startswith("--"):
-        return _SHORT_FLAGS.get(flag, flag)
-    name = flag[2:].replace("-", "_")
-    completions = [known for known in _KNOWN if known.startswith(name)]
-    return completions[0] if len(completions) == 1 else name
+_JSON = ("kv_transfer_config", "attention_config", "speculative_config", "hf_overrides")
+_STRINGS = ("model", "config", "attention_backend", "mamba_cache_mode", "kv_cache_dtype", "kv_offloading_backend")
 
 
 def _size(flag: str, value: str) -> int:
@@ -49,53 +28,72 @@ def _size(flag: str, value: str) -> int:
     return scale(number, unit, base=1024 if unit.isupper() else 1000)
 
 
-def _json_object(flag: str, text: str) -> dict[str, object]:
-    try:
+def _flatten(name: str, value: object) -> Iterator[tuple[str, str]]:
+    """A JSON value as the settings that its dotted form (--a.b=c) would give. A list's keys are its indices."""
+    yield name, "True" if isinstance(value, dict | list) else str(value)
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    for key, inner in items:
+        yield from _flatten(f"{name}.{key}", inner)
+
+
+def _nested(keys: list[str], text: str) -> Any:
+    value: Any = text
+    with contextlib.suppress(ValueError, RecursionError):
         value = json.loads(text)
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, dict):
-        # Not quoted, as a connector's settings may hold a password.
-        raise BadInput(f"the value of {flag} is not a JSON object; quote it whole, as in {flag} '{{\"name\": 1}}'")
+    for key in reversed(keys):
+        value = {key.removesuffix("+"): value}
     return value
 
 
-def _flatten(name: str, value: object) -> Iterator[tuple[str, str]]:
-    """A JSON value as the settings that its dotted form (--a.b=c) would give."""
-    yield name, "True" if isinstance(value, dict) else str(value)
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _flatten(f"{name}.{key}", inner)
+def _value(flag: str, name: str, text: str | None) -> Any:
+    keys = flag.split(".")[1:]
+    if not text:
+        if keys or name in (*_SIZES, *_JSON, *_STRINGS):
+            raise BadInput(f"{flag} has no value; give the flags as the server gets them")
+        return True
+    if name in _SIZES:
+        return _size(flag, text)
+    if name in _JSON and not keys and text != "None":
+        return json_object(flag, text)
+    return _nested(keys, text) if keys or text.startswith("{") else text
 
 
-def _parse_flag(flag: str, value: str | None) -> Iterator[tuple[str, str]]:
-    head, *keys = flag.split(".")
-    name = _setting_name(re.sub(r"^--no[-_]", "--", head))
-    if name in _SWITCHES:
-        yield name, str(not head.startswith(("--no-", "--no_")))
-    elif name not in _KNOWN:
-        return
-    elif not value:
-        raise BadInput(f"{flag} has no value; give the flags as the server gets them")
-    elif name in _SIZES:
-        yield name, str(_size(flag, value))
-    elif keys:
-        yield from ((".".join([name, *keys[:depth]]), "True") for depth in range(len(keys)))
-        yield from _flatten(".".join([name, *keys]), _json_object(flag, value) if value[0] == "{" else value.strip('"'))
-    elif value != "None":
-        yield from _flatten(name, _json_object(flag, value) if name in _JSON else value)
+def _positional_model(words: list[str]) -> str | None:
+    """The first word, or one that follows another flag's value. A script, which may set anything, is no model."""
+    arguments = words[words.index("serve") + 1 :] if "serve" in words else words
+    for previous, word in zip(["", *arguments], arguments, strict=False):
+        if not is_flag(word) and ("=" in previous or not is_flag(previous)):
+            is_model = not word.endswith(".py") and ("serve" in words or not previous)
+            return word if is_model else None
+    return None
 
 
-def from_flags(words: list[str]) -> EngineSettings:
-    settings: EngineSettings = {}
-    # The model comes first, unless that is a script, which may set anything.
-    if words and ("serve" in words or not (_FLAG.match(words[0]) or words[0].endswith(".py"))):
-        settings["model"] = "True"
-    for word, following in zip(words, [*words[1:], None], strict=False):
-        if _FLAG.match(word):
-            flag, equals, value = word.partition("=")
-            next_value = None if _FLAG.match(following or "") else following
-            settings.update(_parse_flag(flag, value if equals else next_value))
-    if "config" in settings:  # the rest is in a file
-        settings.pop("model", None)
-    return settings
+def from_flags(words: list[str]) -> CommandLine:
+    command = CommandLine()
+    values: dict[str, Any] = {}
+    dotted: dict[str, Any] = {}
+    for flag, text in read_flags(words, command):
+        head = re.sub(r"^-O.*", "--optimization-level", flag.partition(".")[0])
+        positive = re.sub(r"^--no[-_]", "--", head)
+        name = known_names.setting_of("vllm", positive)
+        if name is None:
+            command.unknown_flags.append(head)
+        elif positive != head:
+            values[name] = False
+        elif "." in flag:
+            dotted = merge(dotted, {name: _value(flag, name, text)})
+        else:
+            values[name] = _value(flag, name, text)
+    values |= dotted  # vLLM joins a flag's dotted forms, and appends them as one more JSON value
+    if not any(word.partition("=")[0] == "--model" for word in words) and (model := _positional_model(words)):
+        values["model"] = model
+    elif "serve" in words:
+        values.setdefault("model", True)
+    if isinstance(values.get("hf_overrides"), dict):
+        command.config_overrides = values["hf_overrides"]
+    command.settings = dict(setting for name, value in values.items() for setting in _flatten(name, value))
+    if "model" in values:
+        command.settings["model_path"] = str(values["model"])
+    if "config" in values:  # the rest is in a file that could not be read
+        command.settings.pop("model", None)
+    return command

@@ -20,6 +20,8 @@ _NESTED = {
 }
 _CHOSEN = {
     "architecture": r"Resolved architecture: (\w+)",
+    "model_path": r"(?:'model(?:_tag)?': |with config: model=)'([^']+)'",
+    "speculative_config.method": r"speculative_config(?:=|': )[^\n]*?method(?:=|': )'(\w+)'",
     "kv_transfer_config.kv_connector": r"Creating v1 connector with name: (\w+)",
 }
 _SIZES = {
@@ -31,6 +33,7 @@ _BACKEND = re.compile(
     r"Using (\w+) attention backend|Using AttentionBackendEnum\.(\w+) backend|attention +\| +\d+ +\| +(\w+)"
     r"|\[rocm\.py:\d+\] (?:Using|Found incompatible .* Overriding with) ([A-Z_]+) (?:backend|out of)"
 )
+_CONNECTOR = re.compile(r"\bkv_connector(?:=|': )'(\w+)'")
 _ROCM = re.compile(r"\[rocm\w*\.py:\d+\]|\(v[\w.]+\+[\w.]*rocm")
 
 
@@ -61,6 +64,9 @@ def from_log(log: str) -> EngineSettings:
     for name, pattern in _SIZES.items():
         if sizes := re.findall(pattern, start):
             settings[name] = sizes[-1].replace(",", "")
+    # A connector may wrap others.
+    for index, name in enumerate(_CONNECTOR.findall(start)):
+        settings[f"kv_transfer_config.{index}.kv_connector"] = name
     if backends := ["".join(names) for names in _BACKEND.findall(start)]:
         settings["chosen_backends"] = " ".join(backends)
     if _ROCM.search(start):

@@ -29,11 +29,11 @@ class Trait(enum.Enum):
     RECURRENT = "recurrent state"
     NO_ATTENTION = "no attention layer"
     CHUNKED_LOCAL = "chunked local attention"
+    SHARED_KV = "layers that read another layer's KV"
     MEDIA = "images, audio or video"
     ENCODER_DECODER = "cross attention"
     DIFFUSION = "diffusion"
     PREFIX_LM = "a prefix that attends in both directions"
-    OWN_CACHE = "a cache or backend of its own"
 
 
 @dataclass(frozen=True)

@@ -80,10 +80,10 @@ def test_a_log_with_bytes_that_are_no_text(capsys, tmp_path, noise):
 def test_a_log_says_what_flags_resolved_to(capsys, tmp_path, logged, status):
     flags = f"--flags={CPU} --tp-size 2 --enable-prefill-cp --speculative-algorithm NEXTN"
     flags += " --speculative-draft-model-path d"
-    assert "FROZEN_KV_MTP and is not modelled: add --log" in doctor(capsys, "--sglang", "1.0.1", flags)[1]
+    assert "add --draft-config" in doctor(capsys, "--sglang", "1.0.1", flags)[1]
     (tmp_path / "log").write_text(f"server_args={{'decode': {{'backend': 'full'}}, {logged}}}")
     exited, said = doctor(capsys, "--sglang", "1.0.1", flags, "--log", tmp_path / "log")
-    assert (exited, "Gemma" in said) == (status, False)
+    assert (exited, "--draft-config" in said) == (status, False)
 
 
 def test_sizes_with_units(capsys):

@@ -167,7 +167,7 @@ def test_a_log_of_0_35(capsys, log, earlier_run):
     exited, said = doctor(capsys, "--log", log(earlier_run + NEW_LOG))
     assert (exited, said.splitlines()[0]) == (0, "vllm 0.35.0")
     assert section(said, "Not examined").splitlines() == [
-        "  - the model's cache: docs/vllm.md lists the kinds that are modelled"
+        "  - the model's cache: add --model-config FILE, or --download to fetch its config.json"
     ]
 
 

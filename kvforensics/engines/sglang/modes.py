@@ -2,6 +2,8 @@
 
 from kvforensics.engines.modes import Mode, Setup, Support, Trait
 
+RELEASES = ("0.5.19", "0.5.22", "1.0.1")  # the tested ones, oldest first
+
 _READ_BACKENDS = (
     *("fa3", "fa4", "flashinfer", "triton", "trtllm_mha"),
     *("flashmla", "trtllm_mla", "cutedsl_mla", "cutlass_mla", "dsa", "nsa"),
@@ -154,6 +156,14 @@ MODES = (
     ),
     _switch("an indexer that packs its keys", "which bytes are a token's is not known", "use_fp4_indexer"),
     _switch("a cache laid out head by head", "a token's bytes are not in one row", "use_hnd"),
+    _switch("a cache laid out page by page", "its layers are not tensors of their own", "enable_page_major_kv_layout"),
+    _switch("no KV cache", "nothing is kept to be read", "prefill_only_disable_kv_cache"),
+    Mode(
+        "a cache in `mxfp8`",
+        Support.NOT_RECORDED,
+        lambda setup: setup.value("kv_cache_dtype") == "mxfp8",
+        why="its scales are kept apart",
+    ),
     Mode(
         "chunked local attention",
         Support.NEVER_CLEAN,
@@ -200,7 +210,12 @@ MODES = (
         "the kernel reads a buffer that is filled within the step",
         "enable_hisparse",
     ),
-    _switch("a diffusion model", "KV depends on later tokens", "dllm_algorithm"),
+    Mode(
+        "a diffusion model",
+        Support.NOT_RECORDED,
+        lambda setup: setup.on("dllm_algorithm") or setup.has(Trait.DIFFUSION),
+        why="KV depends on later tokens",
+    ),
     Mode(
         "an encoder-decoder model",
         Support.NOT_RECORDED,

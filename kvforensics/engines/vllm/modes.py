@@ -1,6 +1,6 @@
 """vLLM's rows in the table of modes. Settings have the names of its config fields.
 
-`doctor` adds `backends`, `connectors` and `speculative_method`. The adapter knows those by their classes.
+`doctor` adds `backends`, `connectors`, `speculative_method` and `other_front_end`. The adapter knows those otherwise.
 """
 
 from collections.abc import Callable
@@ -8,6 +8,8 @@ from typing import Any
 
 from kvforensics.engines.modes import Mode, Setup, Support, Trait, refused
 from kvforensics.engines.vllm import allow_list
+
+RELEASES = ("0.29.0", "0.35.0")  # the tested ones, oldest first
 
 _OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 _READ_CONNECTORS = ("ExampleConnector", "NixlConnector", *_OFFLOADING_CONNECTORS)
@@ -51,6 +53,12 @@ MODES = (
         lambda setup: setup.has(Trait.MEDIA) or setup.on("enable_prompt_embeds"),
         run="run; video shares the hooks and has not run",
         tests=("test_media.py::test_a_reused_uuid_is_found_with_the_default_caches_and_honest_use_is_clean",),
+    ),
+    Mode(
+        "images, audio or video from another front end or an encoder connector",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.has(Trait.MEDIA) and setup.on("other_front_end", "ec_transfer_config"),
+        why="an item's digest is taken in vLLM's Python front end, so nothing is known of a request that has one",
     ),
     # Parallelism
     Mode(

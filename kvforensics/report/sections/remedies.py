@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 
+from packaging.version import InvalidVersion, Version
+
 from kvforensics.analysis.findings.hazards import HAZARD_REMEDIES
 from kvforensics.analysis.findings.mechanisms import FindingGroup
 from kvforensics.check.causes import MECHANISMS
-from kvforensics.doctor.diagnosis import Diagnosis, Leak
-from kvforensics.errors import BadInput
+from kvforensics.doctor.diagnosis import Leak, published_leaks
 from kvforensics.report.data import ReportData
 from kvforensics.report.document import (
     Block,
@@ -104,8 +105,8 @@ def _published_leaks(data: ReportData) -> list[Leak]:
     }
     leaks = []
     for engine, version in data.releases:
-        with contextlib.suppress(BadInput):  # a build whose version is no release's
-            leaks += Diagnosis().check_release(engine, version, oldest="0")
+        with contextlib.suppress(InvalidVersion):  # a build whose version is no release's
+            leaks += published_leaks(engine, Version(version))
     by_title = {leak.title: leak for leak in leaks if not pools or may_be_set.get(leak.setting, True)}
     return list(by_title.values())
 
