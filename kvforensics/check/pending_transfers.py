@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvforensics.check.gathered import Part
 from kvforensics.check.pool import SlotProvenance
 from kvforensics.events.model import Event
 
@@ -31,6 +32,8 @@ class PendingTransfers:
     def __init__(self) -> None:
         self.waiting: dict[str, PendingTransfer] = {}
         self.abandoned: dict[str, Event] = {}  # the starts of transfers that their receivers gave up on
+        # By request and pool: the parts of the heads that have arrived, until the RECEIVE of the whole follows.
+        self.parts: dict[tuple[int, int], list[Part]] = {}
         self._slots = 0
 
     def add_piece(self, send: Event, piece: SlotProvenance) -> None:

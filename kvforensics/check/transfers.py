@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from kvforensics.check import copy_route, fingerprints, writes
+from kvforensics.check.gathered import Part, worst_part
 from kvforensics.check.pending_transfers import PendingTransfer
 from kvforensics.check.pool import PRESUMED, ShadowPool, SlotProvenance
 from kvforensics.check.results import RawGap
 from kvforensics.check.sequences import Sequence
 from kvforensics.check.state import CheckerState
 from kvforensics.events.gap_reasons import GapReason
-from kvforensics.events.model import ABANDONED, ALL_ZERO, BLANK, FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event
+from kvforensics.events.model import ABANDONED, ALL_ZERO, BLANK, CORRUPT, FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event
 from kvforensics.events.runs import NO_RUNS, Array, count, to_runs
 
 
@@ -48,7 +49,12 @@ def send(state: CheckerState, event: Event) -> None:
     state.results.requests[event.request].transferred = True
     pool = state.pools[event.pool]
     slots = pool.slots(event.runs)
-    state.pending_transfers.add_piece(event, writes.copy_out(state, pool, slots))
+    piece = writes.copy_out(state, pool, slots)
+    if len(event.digests):  # of just those heads that this receiver takes
+        has_fingerprint = piece.fingerprint != NO_FINGERPRINT
+        piece.fingerprint[has_fingerprint] = event.digests[has_fingerprint]
+        pool.recent_writes.add(piece.select(has_fingerprint & (piece.context >= FIRST_DIGEST)))
+    state.pending_transfers.add_piece(event, piece)
     if event.ref and event.at + slots.count < event.stop:
         state.hazard("short-transfer", event.seq, event.pool, event.request, slots=slots.indices)
         gap = RawGap(GapReason.UNSEEN_RECEIVER.message(), event.seq, event.pool, NO_RUNS)
@@ -63,34 +69,108 @@ def receive(state: CheckerState, event: Event) -> None:
     pending = state.pending_transfers.receive(event)
     state.transfers.pop((event.source, event.info["transfer"]), None)
     state.results.unreceived_transfers.pop(event.info["transfer"], None)
-    if pending and pending.complete and 0 <= event.info.get("position", 0) - pending.position < pending.size:
-        _receive_recorded(state, sequence, pool, slots, pending, event)
-    elif vouched := event.info.get("vouched"):
-        _receive_vouched(state, sequence, pool, slots[:vouched], event)
-    else:
+    sent = _what_was_sent(state, sequence, len(slots), pending, event)
+    if event.info.get("part"):
+        parts = state.pending_transfers.parts.setdefault((event.request, event.pool), [])
+        parts += [Part(sent, _seen(event, len(sent.context)))] if sent is not None else []
+        return
+    if "parts" in event.info:
+        _receive_gathered(state, sequence, pool, slots, event)
+    elif sent is None:
         _receive_unrecorded(sequence, pool, slots, event)
+        _fingerprint(state, event, slots, event.digests)
+    elif pending and event.info.get("stored"):
+        writes.copy_in(state, sequence, pool, pool.slots(to_runs(slots[: len(sent.context)])), sent, event.seq)
+        # The transfer's id is the store's key. What the saver itself computed, it rightly saved under that key.
+        copy_route.blame_the_key(pool, slots[: len(sent.context)][sent.writer == pending.request])
+        _fingerprint(state, event, slots, event.digests)
+    else:
+        _receive_recorded(state, sequence, pool, slots, Part(sent, _seen(event, len(sent.context))), event)
     last_copy = sequence.holding(pool).last_copy
     if last_copy and count(last_copy[1]) < min(len(slots), event.stop - event.at):
         state.results.short_receipts[event.seq] = count(last_copy[1])
-    if len(event.digests):
-        fingerprints.fingerprint(state, replace(event, runs=to_runs(slots[: len(event.digests)]), step=0))
+
+
+def _what_was_sent(
+    state: CheckerState, sequence: Sequence, size: int, pending: PendingTransfer | None, event: Event
+) -> SlotProvenance | None:
+    """For as many of the `size` reserved slots as the sender filled. None if the sender is not on record."""
+    skipped = event.info.get("position", 0) - pending.position if pending else 0  # the receiver had these already
+    if pending and pending.complete and 0 <= skipped < pending.size:
+        # KV from a store remains its writer's.
+        sent = pending.provenance() if event.info.get("stored") else state.adopt(pending, sequence.number)
+        sent = sent.select(slice(skipped, skipped + size))
+        if event.info.get("sliced"):  # the sender has no fingerprints of just the part that was taken
+            sent.fingerprint[:] = NO_FINGERPRINT
+        return sent
+    if vouched := min(event.info.get("vouched", 0), size):
+        # With --peer, the sender's collector has confirmed that exactly the requested KV was sent.
+        sent = SlotProvenance.zeros(vouched)
+        sent.context[:] = _requested_contexts(sequence, vouched, event)
+        sent.writer[:] = sequence.number
+        sent.position[:] = event.at + np.arange(vouched)
+        sent.computed[:] = event.seq
+        return sent
+    return None
+
+
+def _seen(receipt: Event, size: int) -> Array:
+    """The fingerprints of the first `size` reserved slots."""
+    seen = np.full(size, NO_FINGERPRINT, np.uint64)
+    seen[: len(receipt.digests)] = receipt.digests[:size]
+    return seen
+
+
+def _fingerprint(state: CheckerState, receipt: Event, slots: Array, digests: Array) -> None:
+    if len(digests):
+        fingerprints.fingerprint(state, replace(receipt, runs=to_runs(slots[: len(digests)]), digests=digests, step=0))
+
+
+def _copy_in(
+    state: CheckerState, sequence: Sequence, pool: ShadowPool, slots: Array, sent: SlotProvenance, event: Event
+) -> None:
+    filled = slots[: len(sent.context)]
+    if "vouched" in event.info:
+        pool.context_before_gap[filled] = UNKNOWN
+    runs = event.runs if len(filled) == len(slots) else to_runs(filled)
+    writes.copy_in(state, sequence, pool, pool.slots(runs), sent, event.seq)
 
 
 def _receive_recorded(
-    state: CheckerState, sequence: Sequence, pool: ShadowPool, slots: Array, pending: PendingTransfer, event: Event
+    state: CheckerState, sequence: Sequence, pool: ShadowPool, slots: Array, arrived: Part, event: Event
 ) -> None:
-    skipped = event.info.get("position", 0) - pending.position  # the receiver had these already
-    slots = slots[: pending.size - skipped]
-    # KV from a store remains its writer's.
-    sent = pending.provenance() if event.info.get("stored") else state.adopt(pending, sequence.number)
-    received = sent.select(slice(skipped, skipped + len(slots)))
-    if event.info.get("sliced"):  # it took only some of the sender's heads
-        received.fingerprint[:] = NO_FINGERPRINT
-    runs = event.runs if len(slots) == count(event.runs) else to_runs(slots)
-    writes.copy_in(state, sequence, pool, pool.slots(runs), received, event.seq)
-    if event.info.get("stored"):
-        # The transfer's id is the store's key. What the saver itself computed, it rightly saved under that key.
-        copy_route.blame_the_key(pool, slots[received.writer == pending.request])
+    differs = arrived.differs
+    filled = slots[: len(differs)]
+    if event.info.get("unchanged") and differs.all() and (pool.context[filled] >= FIRST_DIGEST).all():
+        return  # they hold what they held before, and not what was sent
+    replaced = differs & (pool.fingerprint[filled] != arrived.seen) if differs.any() else differs
+    _copy_in(state, sequence, pool, slots, arrived.sent, event)
+    _fingerprint(state, event, slots, event.digests)
+    _reject_other_heads(pool, filled[replaced], arrived.sent.context[replaced])
+
+
+def _receive_gathered(state: CheckerState, sequence: Sequence, pool: ShadowPool, slots: Array, event: Event) -> None:
+    parts = state.pending_transfers.parts.pop((event.request, event.pool), [])
+    if len(parts) != event.info["parts"]:
+        _receive_unrecorded(sequence, pool, slots, event)
+    else:
+        worst = worst_part(parts, _requested_contexts(sequence, len(slots), event))
+        differs = worst.differs
+        wrong = slots[: len(differs)][differs]
+        worst.sent.fingerprint[~differs] = NO_FINGERPRINT
+        _copy_in(state, sequence, pool, slots, worst.sent, event)
+        _fingerprint(state, event, wrong, worst.seen[differs])
+        _reject_other_heads(pool, wrong, worst.sent.context[differs])
+        pool.fingerprint[wrong] = NO_FINGERPRINT  # it was of one part only
+    _fingerprint(state, event, slots, event.digests)
+
+
+def _reject_other_heads(pool: ShadowPool, slots: Array, sent_contexts: Array) -> None:
+    """These slots got other bytes than were sent. If those are KV of the same text, they are other heads or layers."""
+    mixed_up = slots[(pool.context[slots] == sent_contexts) & (sent_contexts >= FIRST_DIGEST)]
+    pool.context[mixed_up] = CORRUPT
+    pool.writer[mixed_up] = 0
+    pool.taint[mixed_up] = 0
 
 
 def _requested_contexts(sequence: Sequence, size: int, receipt: Event) -> Array:
@@ -101,17 +181,6 @@ def _requested_contexts(sequence: Sequence, size: int, receipt: Event) -> Array:
     return contexts
 
 
-def _receive_vouched(state: CheckerState, sequence: Sequence, pool: ShadowPool, slots: Array, event: Event) -> None:
-    """With --peer, the sender's collector has confirmed that exactly the requested KV was sent."""
-    received = SlotProvenance.zeros(len(slots))
-    received.context[:] = _requested_contexts(sequence, len(slots), event)
-    received.writer[:] = sequence.number
-    received.position[:] = event.at + np.arange(len(slots))
-    received.computed[:] = event.seq
-    pool.context_before_gap[slots] = UNKNOWN
-    writes.copy_in(state, sequence, pool, pool.slots(to_runs(slots)), received, event.seq)
-
-
 def _receive_unrecorded(sequence: Sequence, pool: ShadowPool, slots: Array, event: Event) -> None:
     """With no sender on record, presume that the requested KV came, unless the last owner's bytes are still there.
 
@@ -119,10 +188,11 @@ def _receive_unrecorded(sequence: Sequence, pool: ShadowPool, slots: Array, even
     """
     old = pool.provenance(slots)
     expected = _requested_contexts(sequence, len(slots), event)
-    seen = np.full(len(slots), NO_FINGERPRINT, np.uint64)
-    seen[: len(event.digests)] = event.digests
+    seen = _seen(event, len(slots))
     unchanged = np.where(old.context == BLANK, seen == ALL_ZERO, (seen == old.fingerprint) & (seen != NO_FINGERPRINT))
     unfilled = unchanged & (old.context != UNKNOWN) & (old.context != expected) & (expected >= FIRST_DIGEST)
+    if "unchanged" in event.info:  # a first token, which two prompts may well have in common
+        unfilled[:] = False
     filled = slots[~unfilled]
     pool.invalidate_watchers(filled)
     # If part of the transfer is missing, nothing is presumed of the rest.

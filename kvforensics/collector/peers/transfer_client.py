@@ -94,7 +94,7 @@ class TransferClient(PipelineObserver):
         return defer
 
     def before_check(self, event: Event) -> bool:
-        if event.kind == _RECEIVE:
+        if event.kind == _RECEIVE and "parts" not in event.info:  # each part has had a RECEIVE of its own
             self._before_receive(event)
         elif event.kind == _FINGERPRINT and self._pipeline.state.pending_transfers.abandoned:
             pool = self._pipeline.state.pools[event.pool]

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from kvforensics.engines.common import cdiv
-from kvforensics.engines.sglang.layout import DevicePools
+from kvforensics.engines.sglang.layout import DevicePools, rank_of
 from kvforensics.engines.sglang.requests import token_ids
 from kvforensics.events.runs import Array, count, expand, to_runs
 from kvforensics.probe.cache.pool import KVPool
@@ -30,13 +30,13 @@ class _Reservation:
 class TransferRecorder:
     """SWA pages and Mamba state, which SGLang sends with the last chunk, are recorded as transfers of their own."""
 
-    def __init__(self, probe: Probe, pools: DevicePools, shard: str) -> None:
+    def __init__(self, probe: Probe, pools: DevicePools, scheduler: Any) -> None:
         self._probe = probe
         self._pool = pools.full
         self._swa = pools.swa
         self._mamba = pools.mamba
         self._req_to_token = pools.req_to_token
-        self._shard = shard
+        self._shard = scheduler if isinstance(scheduler, str) else rank_of(scheduler).shard
         self._state_pools = {name: own.pool for name, own in (("swa", pools.swa), ("mamba", pools.mamba)) if own}
         self._submit = probe.source.d2h_queue.submit
         self._local_id = secrets.token_hex(8)  # names transfers that must match nothing in another process
@@ -50,7 +50,16 @@ class TransferRecorder:
                 pool = self._state_pools[state_type.value]
                 yield f" {state_type.value}", pool, pool.page_runs(np.ravel(pages).tolist())
 
-    def send(self, number: int, sender: Any, pages: Array, first_page: int, is_last: bool, state_indices: Any) -> None:
+    def send(
+        self,
+        number: int,
+        sender: Any,
+        pages: Array,
+        first_page: int,
+        is_last: bool,
+        state_indices: Any,
+        req: Any = None,
+    ) -> None:
         receivers = list(getattr(sender.kv_mgr, "transfer_infos", {}).get(sender.bootstrap_room, {}).values())
         reserved_pages = max((len(getattr(receiver, "dst_kv_indices", ())) for receiver in receivers), default=0)
         transfer = f"{sender.bootstrap_room} {self._shard}"
@@ -73,7 +82,7 @@ class TransferRecorder:
             info |= {"receivers": kv_mgr.attn_tp_size // prefill_tp_size, "sliced": not kv_mgr.is_mla_backend}
         return info
 
-    def reserve(self, number: int, req: Any, receiver: Any, pages: Array, state_indices: Any) -> None:
+    def reserve(self, number: int, req: Any, receiver: Any, pages: Array, state_indices: Any, row: int = 0) -> None:
         """The receiver is telling the sender where to write. Each list of pages ends with the request's last."""
         info = self._receive_info(receiver)
         seq_len = req.kv.kv_allocated_len

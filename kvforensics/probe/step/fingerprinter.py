@@ -4,7 +4,7 @@ Only the sweep has a budget. All the others read what the engine itself has just
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -17,10 +17,12 @@ from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, SKIPPED_FINGERPRINT
 from kvforensics.events.raw_step import Section, UnknownLayout
 from kvforensics.events.runs import Array, expand, to_runs
 from kvforensics.events.wire import RESULTS_HEADER_BYTES, arrays_record
+from kvforensics.probe.cache.layered import LayeredKV
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.device.allocator import Allocation
 from kvforensics.probe.device.buffers import device_buffers, upload
 from kvforensics.probe.device.hashing import SlotHasher
+from kvforensics.probe.device.heads import num_heads, split_heads
 from kvforensics.probe.transport.source import EventSource
 
 SWEEP_EVERY_STEPS = 8
@@ -33,6 +35,7 @@ _WIRE_BYTES_PER_SLOT = 16  # its number and its fingerprint
 class _PoolState:
     def __init__(self, pool: KVPool, hasher: SlotHasher | None) -> None:
         self.hasher = hasher  # None if the pool is not fingerprinted
+        self.head_hashers: dict[int, list[SlotHasher]] = {}  # by how many parts the heads are split into
         self.asleep = False  # its memory is unmapped, and must not be read
         self.sweep_cursor = 0
         self.sweep_credit = 0.0  # unspent budget in bytes, which builds up until it covers a slot
@@ -163,20 +166,62 @@ class Fingerprinter:
         self.before_writes(pool)
         self.check(pool, slots)
 
-    def emit_receive(self, pool: KVPool, indices: Tensor, event: Event) -> None:
-        """Emit a RECEIVE, once its slots and their fingerprints are on the host."""
+    def emit_receive(self, pool: KVPool, indices: Tensor, event: Event, parts: Sequence[Event] = ()) -> None:
+        """Emit a RECEIVE, once its slots and their fingerprints are on the host.
 
-        def on_host(slots: Array, digests: Array = NO_DIGESTS) -> None:
-            event.runs = to_runs(slots)
-            event.digests = digests
+        `parts` go before it. Each is the RECEIVE of an equal part of the heads, and gets those heads' fingerprints.
+        """
+
+        def on_host(slots: Array, digests: Array = NO_DIGESTS, *part_digests: Array) -> None:
             self._pools[pool].last_digest[slots] = digests if len(digests) else 0
-            self._source.emit(event)
+            for part, of_part in zip(parts, part_digests, strict=False):
+                part.digests = of_part
+            event.digests = digests
+            runs = to_runs(slots)
+            for receipt in (*parts, event):
+                receipt.runs = runs
+                self._source.emit(receipt)
 
-        tensors = [indices]
-        if hasher := self.before_writes(pool):
-            digests, _ = device_buffers(hasher.device).ops.fingerprints(hasher, indices)
-            tensors.append(digests)
-        self._source.d2h_queue.submit(tensors, on_host)
+        self.before_writes(pool)
+        self._source.d2h_queue.submit([indices, *self._whole_and_parts(pool, indices, len(parts))], on_host)
+
+    def emit_split_sends(self, pool: KVPool, slots: Array, sends: list[Event]) -> None:
+        """Emit each SEND with the fingerprints of its equal part of the heads."""
+        state = self._pools[pool]
+        step = self.step
+
+        def on_host(digests: Array = NO_DIGESTS, *part_digests: Array) -> None:
+            if len(digests):
+                # The parts are fingerprinted only now, so they would vouch for bytes that changed since their write.
+                last_digests = state.last_digest[slots]
+                changed = (last_digests != 0) & (last_digests != digests)
+                if changed.any():
+                    self._emit_fingerprints(pool, step, slots[changed], digests[changed], NO_NUMBERS)
+            for send, of_part in zip(sends, part_digests, strict=False):
+                send.digests = of_part
+            for send in sends:
+                self._source.emit(send)
+
+        if state.hasher is None or not len(slots):
+            self._source.d2h_queue.submit((), on_host)
+            return
+        with self._stream():
+            indices = upload(pool.indices_of(slots), state.hasher.device)
+            self._source.d2h_queue.submit(self._whole_and_parts(pool, indices, len(sends)), on_host)
+
+    def _whole_and_parts(self, pool: KVPool, indices: Tensor, num_parts: int) -> list[Tensor]:
+        """Launch the slots' fingerprints, and then those of each part of the heads, if they can be split so."""
+        state = self._pools[pool]
+        if state.hasher is None:
+            return []
+        can_split = num_parts and num_heads(pool) % num_parts == 0
+        if can_split and isinstance(pool.kv, LayeredKV) and num_parts not in state.head_hashers:
+            seed = self._source.settings.seed
+            state.head_hashers[num_parts] = [SlotHasher(part, seed) for part in split_heads(pool.kv, num_parts)]
+        ops = device_buffers(state.hasher.device).ops
+        return [
+            ops.fingerprints(hasher, indices)[0] for hasher in (state.hasher, *state.head_hashers.get(num_parts, ()))
+        ]
 
     def emit_again(self, pool: KVPool, step: int, slots: Array) -> None:
         """Repeat the slots' last fingerprints, after a WRITE that only relabels them, as for accepted drafts."""

@@ -10,7 +10,7 @@ pip=("$rig/bin/pip" install --quiet --no-compile --disable-pip-version-check)
 "${pip[@]}" --requirement "$here/requirements.txt"
 
 # Without --no-deps, SGLang would bring several GB of GPU kernels.
-"${pip[@]}" --no-deps triton==3.9.0
+"${pip[@]}" --no-deps triton==3.9.0 nixl==1.5.2 nixl-cu12==1.5.2
 release() { "${pip[@]}" --no-deps --target "$rig/releases/$1" "sglang==$1" "${@:2}"; }
 release 0.5.19 xgrammar==0.2.1
 release 0.5.22 xgrammar==0.2.7 transformers==5.19.0 tokenizers==0.23.2
