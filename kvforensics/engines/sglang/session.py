@@ -40,7 +40,7 @@ class Session:
         table_buffer = device_buffers(device).claim_table_buffer(source.link, staging=True)
         self._forward = ForwardRecorder(self._probe, self._runner, self._pools, table_buffer)
         self._graph_inputs = runners.DecodeGraphInputs()
-        self._transfers = TransferRecorder(self._probe, self._pools, rank.shard)
+        self._transfers = TransferRecorder(self._probe, self._pools, scheduler)
         self._running_batch: NumberedBatch | None = None
         self._trees: VerifiedTrees | None = None
         self._warming_up = rank.role == "decode" and not source.warm
@@ -143,12 +143,13 @@ class Session:
     def prepare_send_indices(self, sender: Any, kv_indices: Any, state_indices: Any) -> HookGenerator:
         pages, index_slice, is_last, skipped = yield
         if not skipped:
-            number = self._requests.number(self._reqs_by_room[sender.bootstrap_room])
-            self._transfers.send(number, sender, pages, int(index_slice.start), bool(is_last), state_indices)
+            req = self._reqs_by_room[sender.bootstrap_room]
+            number = self._requests.number(req)
+            self._transfers.send(number, sender, pages, int(index_slice.start), bool(is_last), state_indices, req)
 
     def send_metadata(self, receiver: Any, kv_indices: Any, aux_index: Any, state_indices: Any) -> HookGenerator:
         req = self._reqs_by_room[receiver.bootstrap_room]
-        self._transfers.reserve(self._requests.number(req), req, receiver, kv_indices, state_indices)
+        self._transfers.reserve(self._requests.number(req), req, receiver, kv_indices, state_indices, aux_index)
         yield
 
     def commit_transfer_to_req(self, queue: Any, decode_req: Any) -> HookGenerator:
