@@ -1,7 +1,10 @@
 """Asynchronous device-to-host copies, with callbacks that run in order. The host never waits for the device."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from threading import Event
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:  # `kvforensics.Recorder` uses this module without torch
@@ -56,6 +59,16 @@ class DeviceToHostQueue:
             self.waiting.append((done, callback, arguments))
         else:
             raise BufferError("the device is too far behind")
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Callbacks that are submitted meanwhile wait for the first `poll` afterwards."""
+        resumed = Event()
+        self.enqueue(SimpleNamespace(query=resumed.is_set), lambda: None)
+        try:
+            yield
+        finally:
+            resumed.set()
 
     def poll(self) -> None:
         waiting = self.waiting
