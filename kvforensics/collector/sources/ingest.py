@@ -32,7 +32,7 @@ _GROW = Kind.GROW
 _END = Kind.END
 _GAP = Kind.GAP
 _BOOKKEEPING = frozenset((Kind.POOL, Kind.REQUEST, Kind.LABEL, Kind.IDLE))
-_WITH_FINGERPRINTS = frozenset((Kind.FINGERPRINT, Kind.TENSOR, Kind.RECEIVE))
+_WITH_FINGERPRINTS = frozenset((Kind.FINGERPRINT, Kind.TENSOR, Kind.SEND, Kind.RECEIVE))
 # What an engine still does while it shuts down. None of these reads or writes KV.
 _SHUTDOWN_KINDS = _BOOKKEEPING | {Kind.END, Kind.RELEASE, Kind.FREE}
 
