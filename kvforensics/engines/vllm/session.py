@@ -196,6 +196,10 @@ class WorkerSession:
         self._runner.prepared = input_batch, block_tables
 
     @after
+    def prepare_microbatch(self, model_state: Any, batch: Any, _: Any, tables: Any, slots: Any, result: Any) -> None:
+        self._runner.microbatches.append((batch, tables, slots))
+
+    @after
     def get_slot_mappings(self, runner: Any, result: Any) -> None:
         self._runner.slot_mappings, _ = result
 
