@@ -41,6 +41,9 @@ class StateIndices(NamedTuple):
     # count, as that one's state goes to `write_slots`. A row without drafts, such as a prefill, has the trash slot.
     draft_slots: Tensor | None = None
     is_commit: bool = False  # the step had more tokens than `stop - start`
+    # The slot that the convolution's state is read from, and how many tokens that slot's SSM state covers. It counts
+    # where it is not the read slot, as vLLM keeps the convolution's state for all drafts in a request's first slot.
+    conv_reads: tuple[Tensor, Tensor] | None = None
 
 
 def state_pool(name: str, slots: int, parts: list[Tensor]) -> KVPool:
@@ -93,16 +96,43 @@ class RecurrentStateRecorder:
         query_stops = inputs.query_start_loc[1 : len(inputs.requests) + 1].long()
         last_tokens = inputs.input_ids.take((query_stops - 1).clamp_(0, len(inputs.input_ids) - 1))
         tensors = [written, states.read_slots, states.starts, states.stops, states.checkpoint_stops, last_tokens]
+        tensors += states.conv_reads or ()
         tensors += self._fingerprinter.start_writes(self.pool, written)
-        on_host = partial(self._on_host, step, inputs, states.unchecked_rows, states.is_commit)
+        on_host = partial(self._on_host, step, inputs, states.unchecked_rows, states.is_commit, bool(states.conv_reads))
         self._source.d2h_queue.submit(tensors, on_host)
 
-    def _on_host(self, step: int, inputs: StepInputs, unchecked_rows: int, is_commit: bool, *columns: Array) -> None:
+    def record_saves(self, step: int, requests: list[int], src: Tensor, dst: Tensor, stops: Tensor) -> None:
+        """After sampling, each request's state for `stop` tokens was saved in `dst`, unless that is the trash slot.
+
+        This is no COPY, as the convolution's state comes from another slot, so that the bytes are new.
+        """
+
+        def on_host(src_indices: Array, dst_indices: Array, host_stops: Array, *fingerprints: Array) -> None:
+            dst_slots = self.pool.slots_at(dst_indices)
+            rows = np.flatnonzero(dst_slots != self.pool.trash)
+            for row, src_slot in zip(rows.tolist(), self.pool.slots_at(src_indices[rows]).tolist(), strict=True):
+                stop = int(host_stops[row])
+                event = partial(Event, request=requests[row], pool=self.pool.number, at=stop - 1, step=step)
+                self._source.emit(event(Kind.TABLE, runs=single(src_slot, src_slot + 1)))
+                self._source.emit(event(Kind.READ, stop=stop))
+                self._source.emit(event(Kind.WRITE, runs=to_runs(dst_slots[row : row + 1])))
+            self.mark_overwritten(dst_slots)
+            self._fingerprinter.finish_writes(self.pool, step, dst_slots, list(fingerprints))
+
+        self._source.d2h_queue.submit([src, dst, stops, *self._fingerprinter.start_writes(self.pool, dst)], on_host)
+
+    def _on_host(
+        self, step: int, inputs: StepInputs, unchecked_rows: int, is_commit: bool, has_conv: bool, *columns: Array
+    ) -> None:
         written_indices, read_indices, starts, stops, checkpoint_stops, last_tokens, *fingerprints = columns
         written = self.pool.slots_at(written_indices)
         write_slots, checkpoint_slots, draft_slots = np.split(written, [len(starts), 2 * len(starts)])
         draft_slots = draft_slots.reshape(len(starts), -1)
         read_slots = self.pool.slots_at(read_indices)
+        conv_slots = read_slots
+        if has_conv:
+            conv_indices, conv_stops, *fingerprints = fingerprints
+            conv_slots = self.pool.slots_at(conv_indices)
         requests = np.array(inputs.requests)
         if self._losses != self._source.losses:
             self._losses = self._source.losses
@@ -124,6 +154,10 @@ class RecurrentStateRecorder:
             if reads_state and request not in inputs.warm_ups:
                 position = max(0, int(starts[row]) - 1)
                 discarded = DISCARDED if request in inputs.discarded else 0
+                if conv_slots[row] != read_slots[row] and conv_stops[row] > 0:
+                    conv_stop = int(conv_stops[row])
+                    emit(Kind.TABLE, request, int(conv_slots[row]), at=conv_stop - 1)
+                    emit(Kind.READ, request, at=conv_stop - 1, stop=conv_stop, ref=discarded)
                 emit(Kind.TABLE, request, int(read_slots[row]), at=position)
                 emit(Kind.READ, request, at=position, stop=position + 1, ref=discarded)
             for column in np.flatnonzero(draft_slots[row] != self.pool.trash).tolist():
