@@ -11,6 +11,8 @@ class Rank(NamedTuple):
     tensor_ranks: int
     stage: int = 0  # the pipeline-parallel rank
     stages: int = 1
+    context_rank: int = 0  # with prefill context parallelism, which takes ranks of its own
+    context_ranks: int = 1
 
     @property
     def shard(self) -> str:
@@ -24,11 +26,13 @@ class Rank(NamedTuple):
             words.append(f"dp{self.replica}")
         if self.stages > 1:
             words.append(f"pp{self.stage}")
+        if self.context_ranks > 1:
+            words.append(f"cp{self.context_rank}")
         if self.tensor_ranks > 1:
             words.append(f"tp{self.tensor_rank}")
         return "-".join(filter(None, words))
 
     def info(self) -> dict[str, Any]:
-        rank = self.stage * self.tensor_ranks + self.tensor_rank
-        world_size = self.stages * self.tensor_ranks
+        rank = (self.stage * self.context_ranks + self.context_rank) * self.tensor_ranks + self.tensor_rank
+        world_size = self.stages * self.context_ranks * self.tensor_ranks
         return {"server": self.server, "rank": rank, "ranks": world_size} if world_size > 1 else {}
