@@ -59,6 +59,7 @@ STATE_BACKENDS = _backends(
 BACKENDS = ATTENTION_BACKENDS | INDEXER_BACKENDS | STATE_BACKENDS
 # Where those backends' metadata builders are. A plug-in can give a known backend another.
 BUILDER_PACKAGES = ("vllm.v1.attention.backends.", "vllm.model_executor.layers.attention.", "vllm.models.kimi_k3.")
+CHUNKED_LOCAL_BUILDER = "create_chunked_local_attention_backend.<locals>.ChunkedLocalAttentionBuilder"
 
 SPECS = {
     f"vllm.v1.kv_cache_interface.{name}"
