@@ -32,7 +32,33 @@ tests:
           - exp_labels: {instance: a, kind: blank-read, cause: unfilled-page, severity: critical}
             exp_annotations:
               summary: A request on a read wrong KV (blank-read, unfilled-page)
-              description: Drain the node and keep its capture. The collector's log names the request.
+              description: Take the engine out of service and keep its capture. The collector's log names the request.
+
+  - name: a gap fires though its counter was never seen to rise, and goes on while the engine is not recorded
+    interval: 1m
+    input_series:
+      - {series: 'kvforensics_gaps_total{instance="early"}', values: 1+0x40}
+      - {series: 'kvforensics_engines{instance="early"}', values: 1+0x40}
+      - {series: 'kvforensics_recording{instance="early"}', values: 1+0x40}
+      - {series: 'kvforensics_gaps_total{instance="restarted"}', values: 1+0x40}
+      - {series: 'process_start_time_seconds{instance="restarted"}', values: 5+0x19 1200+0x20}
+      - {series: 'kvforensics_gaps_total{instance="unrecorded"}', values: 1+0x40}
+      - {series: 'kvforensics_engines{instance="unrecorded"}', values: 0+0x40}
+      - {series: 'kvforensics_recording{instance="unrecorded"}', values: 1+0x40}
+      - {series: 'kvforensics_gaps_total{instance="loading"}', values: 0+0x40}
+      - {series: 'kvforensics_engines{instance="loading"}', values: 0+0x40}
+      - {series: 'kvforensics_recording{instance="loading"}', values: 1+0x40}
+      - {series: 'process_start_time_seconds{instance="loading"}', values: 5+0x19 1200+0x20}
+    promql_expr_test:
+      - expr: &gaps count by (instance) (ALERTS{alertname="KVForensicsGaps", alertstate="firing"})
+        eval_time: 0m
+        exp_samples:
+          - {labels: '{instance="early"}', value: 1}
+          - &again {labels: '{instance="restarted"}', value: 1}
+          - &unrecorded {labels: '{instance="unrecorded"}', value: 1}
+      - {expr: *gaps, eval_time: 15m, exp_samples: [*unrecorded]}
+      - {expr: *gaps, eval_time: 21m, exp_samples: [*again, *unrecorded]}
+      - {expr: *gaps, eval_time: 40m, exp_samples: [*unrecorded]}
 
   - name: each trouble fires its own alert, and the healthy and the briefly troubled fire none
     interval: 1m

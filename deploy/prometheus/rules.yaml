@@ -9,13 +9,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A request on {{ $labels.instance }} read another request's KV ({{ $labels.cause }})"
-          description: Drain the node and keep its capture. The collector's log names both requests.
+          description: Take the engine out of service and keep its capture. The collector's log names both requests.
       - alert: KVCacheCorruptRead
         expr: min_over_time(kvforensics_last_finding_age_seconds{kind!="foreign-read"}[30m]) < 1800
         labels: {severity: critical}
         annotations:
           summary: "A request on {{ $labels.instance }} read wrong KV ({{ $labels.kind }}, {{ $labels.cause }})"
-          description: Drain the node and keep its capture. The collector's log names the request.
+          description: Take the engine out of service and keep its capture. The collector's log names the request.
 
       - alert: KVForensicsKeyMismatch
         expr: kvforensics_peer_key_mismatch == 1
@@ -61,8 +61,14 @@ groups:
         annotations:
           summary: "The collector on {{ $labels.instance }} cannot write its capture"
           description: It still checks and alerts, but keeps no evidence. Free some disk, or lower --keep.
+      # `increase` misses a gap from before the first scrape, or one that a restarted collector counts again. An engine
+      # that cannot be recorded reports one gap and nothing else, so the last clause holds for as long as it runs so.
       - alert: KVForensicsGaps
-        expr: increase(kvforensics_gaps_total[10m]) > 0
+        expr: >-
+          increase(kvforensics_gaps_total[10m]) > 0
+          or (kvforensics_gaps_total > 0 unless kvforensics_gaps_total offset 10m)
+          or (kvforensics_gaps_total > 0 and changes(process_start_time_seconds[10m]) > 0)
+          or (kvforensics_gaps_total > 0 and kvforensics_engines == 0 and kvforensics_recording == 1)
         labels: {severity: warning}
         annotations:
           summary: "Something went unrecorded on {{ $labels.instance }}"
