@@ -5,4 +5,8 @@ COPY kvforensics /source/kvforensics
 COPY captures /source/captures
 COPY notebooks /source/notebooks
 RUN pip install --no-cache-dir /source && rm -r /source
+COPY deploy/kubernetes/drain.sh /usr/local/bin/
+# Numba caches compiled loops under HOME, and the pod may choose a user that has none.
+ENV HOME=/tmp
+# The pod must run this as the engine's user.
 USER 1000

@@ -1,5 +1,5 @@
 # SGLang with prefill and decode apart, and a collector beside each engine. Kubernetes 1.29 or later.
-# Set the images and MODEL, and make the key first:
+# Put your router in front of the engines' port 30000. Set the images and MODEL, and make the key first:
 #   openssl rand -hex 32 | kubectl create secret generic kvforensics --from-file=key=/dev/stdin
 apiVersion: apps/v1
 kind: StatefulSet
@@ -15,8 +15,9 @@ spec:
     metadata:
       labels: {app: sglang, role: prefill}
     spec:
-      # The probe and the collector talk only to their own user.
-      securityContext: {runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
+      # The probe and the collector talk only to their own user. SGLang's image runs as root, and has kernels in /root.
+      securityContext: {runAsUser: 0, runAsGroup: 0}
+      enableServiceLinks: false
       initContainers:
         # The engine's image needs no install: the probe uses only its Python, numpy and torch.
         - name: copy-probe
@@ -39,7 +40,10 @@ spec:
             - kvforensics
             - collect
             - --output=/captures/prefill
-            - --socket-dir=/run/kvforensics
+            # The collector creates this, as it must own it. The volume itself belongs to root.
+            - --socket-dir=/run/kvforensics/sockets
+            # At a leak this creates the file, and the probes below take the engine out of service.
+            - --on-finding=drain.sh /run/kvforensics/drained
             - --keep=10G
             - --key-file=/etc/kvforensics/key
             - --metrics=0.0.0.0:9400
@@ -52,6 +56,16 @@ spec:
           ports:
             - {name: kv-metrics, containerPort: 9400}
             - {name: kv-peers, containerPort: 9401}
+          # NVML without a GPU of its own. This needs NVIDIA's container runtime, and shows it all the node's GPUs.
+          env:
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+          # A pod that is not ready leaves its Services, so it gets no new connections.
+          readinessProbe:
+            exec: {command: [test, "!", -e, /run/kvforensics/drained]}
+            periodSeconds: 1
+            timeoutSeconds: 10
+            failureThreshold: 1
           resources:
             requests: {cpu: "1", memory: 2Gi}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
@@ -60,19 +74,42 @@ spec:
             - {name: captures, mountPath: /captures}
             - {name: key, mountPath: /etc/kvforensics, readOnly: true}
       containers:
-        # Yours as it is, with the wrapper before its command and two more mounts. It gets neither key nor capture.
+        # Yours as it is, with a wrapper before its command, a liveness probe and two more mounts.
+        # It gets neither key nor capture.
         - name: engine
-          image: lmsysorg/sglang
-          command: [python3, /probe, capture, --socket-dir=/run/kvforensics, --]
+          image: lmsysorg/sglang:v1.0.1
+          # Once it is drained, it does not start again in this pod.
+          command:
+            - sh
+            - -c
+            - test ! -e /run/kvforensics/drained && exec python3 /probe capture --socket-dir=/run/kvforensics/sockets -- "$@"
+            - sh
           args: [python3, -m, sglang.launch_server, --model-path=MODEL, --host=0.0.0.0, --disaggregation-mode=prefill]
-          env:
-            - {name: HOME, value: /tmp}
+          ports:
+            - {name: http, containerPort: 30000}
+          # Half an hour to load the model. /health would generate a token each time.
+          startupProbe:
+            httpGet: {path: /ready, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 180
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            timeoutSeconds: 5
+          # Connections that are open outlive readiness, and a router may call the pod by its address. This ends both.
+          livenessProbe:
+            exec: {command: [test, "!", -e, /run/kvforensics/drained]}
+            periodSeconds: 2
+            timeoutSeconds: 10
+            terminationGracePeriodSeconds: 5
           resources:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: probe, mountPath: /probe, readOnly: true}
             - {name: socket, mountPath: /run/kvforensics}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
+        # NCCL and the engine's processes need more than a container's 64 MiB.
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
         - {name: probe, emptyDir: {}}
         - {name: socket, emptyDir: {medium: Memory}}
         - {name: key, secret: {secretName: kvforensics, defaultMode: 0440}}
@@ -98,7 +135,8 @@ spec:
     metadata:
       labels: {app: sglang, role: decode}
     spec:
-      securityContext: {runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
+      securityContext: {runAsUser: 0, runAsGroup: 0}
+      enableServiceLinks: false
       initContainers:
         - name: copy-probe
           image: kvforensics
@@ -119,7 +157,8 @@ spec:
             - kvforensics
             - collect
             - --output=/captures/decode
-            - --socket-dir=/run/kvforensics
+            - --socket-dir=/run/kvforensics/sockets
+            - --on-finding=drain.sh /run/kvforensics/drained
             - --keep=10G
             - --key-file=/etc/kvforensics/key
             - --metrics=0.0.0.0:9400
@@ -127,6 +166,14 @@ spec:
             - --tensors=fingerprints
           ports:
             - {name: kv-metrics, containerPort: 9400}
+          env:
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+          readinessProbe:
+            exec: {command: [test, "!", -e, /run/kvforensics/drained]}
+            periodSeconds: 1
+            timeoutSeconds: 10
+            failureThreshold: 1
           resources:
             requests: {cpu: "1", memory: 2Gi}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
@@ -136,17 +183,35 @@ spec:
             - {name: key, mountPath: /etc/kvforensics, readOnly: true}
       containers:
         - name: engine
-          image: lmsysorg/sglang
-          command: [python3, /probe, capture, --socket-dir=/run/kvforensics, --]
+          image: lmsysorg/sglang:v1.0.1
+          command:
+            - sh
+            - -c
+            - test ! -e /run/kvforensics/drained && exec python3 /probe capture --socket-dir=/run/kvforensics/sockets -- "$@"
+            - sh
           args: [python3, -m, sglang.launch_server, --model-path=MODEL, --host=0.0.0.0, --disaggregation-mode=decode]
-          env:
-            - {name: HOME, value: /tmp}
+          ports:
+            - {name: http, containerPort: 30000}
+          startupProbe:
+            httpGet: {path: /ready, port: http}
+            timeoutSeconds: 5
+            failureThreshold: 180
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            timeoutSeconds: 5
+          livenessProbe:
+            exec: {command: [test, "!", -e, /run/kvforensics/drained]}
+            periodSeconds: 2
+            timeoutSeconds: 10
+            terminationGracePeriodSeconds: 5
           resources:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: probe, mountPath: /probe, readOnly: true}
             - {name: socket, mountPath: /run/kvforensics}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}
         - {name: probe, emptyDir: {}}
         - {name: socket, emptyDir: {medium: Memory}}
         - {name: key, secret: {secretName: kvforensics, defaultMode: 0440}}
