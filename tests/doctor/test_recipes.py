@@ -1,0 +1,42 @@
+"""Each published deployment is verified, and an engine test runs each of its modes."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.doctor.covering_tests import COVERING_TESTS, NOT_RUN
+
+RECIPES = yaml.safe_load(Path(__file__).with_name("recipes.yaml").read_text())
+NOT_VERIFIED = {
+    "production-stack-lmcache": "never clean",
+    "vllm-pd-mooncake-store-minimax-m2.7": "never clean",
+    "sglang-qwen3-vl-235b": "never clean",
+    "sglang-gemma-4-31b-mtp": "not recorded",
+    "sglang-llama-4-maverick": "never clean",
+    "vllm-deepseek-v4-flash": "not recorded",
+    "sglang-deepseek-v4-flash": "not recorded",
+    "sglang-glm-5.3-flash": "not recorded",
+    "vllm-qwen3.5-397b-mtp": "not recorded",
+    "sglang-qwen3.6-35b-mtp": "not recorded",
+    "vllm-kimi-k2-thinking-dcp": "not recorded",
+    "sglang-glm-5.2-prefill-cp": "not recorded",
+    "sglang-deepseek-v3.1-pp": "not recorded",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_verdict_on_each_server_of_a_recipe(ask, name):
+    recipe = RECIPES[name]
+    for flags in recipe["servers"]:
+        answer = ask(recipe["engine"], f"--model {recipe['config']} {flags}")
+        assert answer[:2] == ((NOT_VERIFIED[name], 3) if name in NOT_VERIFIED else ("verified", 0)), answer.said
+        assert ask(recipe["engine"], f"--model not/here {flags}").verdict != "verified"
+
+
+@pytest.mark.parametrize("engine", COVERING_TESTS)
+def test_each_mode_of_a_verified_recipe_has_a_test_or_is_known_not_to_have_run(engine):
+    verified = [recipe for name, recipe in RECIPES.items() if recipe["engine"] == engine and name not in NOT_VERIFIED]
+    modes = {mode for recipe in verified for mode in recipe["modes"]}
+    assert modes - COVERING_TESTS[engine].keys() == NOT_RUN[engine]
