@@ -3,7 +3,7 @@
 A context id is a digest of a request's tokens up to one position, and so says which KV belongs there.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -73,14 +73,35 @@ class RecentWrites:
         self._capacity = capacity
         self._next = 0
         self._filled = 0
+        self._listener: Callable[[SlotProvenance], None] | None = None
+        self._passed_on = 0
+
+    def listen(self, listener: Callable[[SlotProvenance], None]) -> None:
+        """It gets each later write, at `pass_on` or else before that is overwritten. It must copy what it keeps."""
+        self._listener = listener
+        self._passed_on = self._next
+
+    def pass_on(self) -> None:
+        if self._listener and self._passed_on < self._next:
+            self._listener(SlotProvenance(*self.arrays).select(slice(self._passed_on, self._next)))
+            self._passed_on = self._next
+
+    @property
+    def has_listener(self) -> bool:
+        return self._listener is not None
 
     def start_for(self, count: int) -> int:
         """Where so many slots would go. One write is never split."""
-        return self._next if self._next + count <= self._capacity else 0
+        if self._next + count <= self._capacity:
+            return self._next
+        self.pass_on()
+        return 0
 
     def advance(self, count: int) -> None:
         """So many slots were put at `start_for(count)`."""
-        self._next = self.start_for(count) + count
+        start = self.start_for(count)
+        self._passed_on = min(self._passed_on, start)
+        self._next = start + count
         self._filled = max(self._filled, self._next)
 
     def add(self, provenance: SlotProvenance) -> None:
