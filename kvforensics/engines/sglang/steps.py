@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvforensics.engines.sglang import backends, runners, speculative
 from kvforensics.engines.sglang.backends import KernelTables, UnreadableTable
+from kvforensics.engines.sglang.frozen_kv import AssistantTables
 from kvforensics.engines.sglang.layout import DevicePools
 from kvforensics.engines.sglang.requests import NumberedBatch, token_ids
 from kvforensics.engines.sglang.swa import SWATracker
@@ -146,6 +147,8 @@ class ForwardRecorder:
         self._pools = pools
         self._reported_gaps: set[str] = set()
         self.inputs: runners.ModelInputs | None = None  # set during a pass, by the hook on the runner that runs it
+        self.assistant: AssistantTables | None = None
+        self.uncommitted: speculative.VerifiedStates | None = None  # from a verify step until its states are committed
 
     def forget_batch(self) -> None:
         self._last_replay = None
@@ -200,6 +203,8 @@ class ForwardRecorder:
 
         try:
             tables = self._kernel_tables(scheduled, inputs, captured)
+            if self.assistant and scheduled.num_drafts:
+                tables = self.assistant.add_to(tables)
         except UnreadableTable as unreadable:
             self._report_once(unreadable.args[0])
             tables = KernelTables([], [])
@@ -238,7 +243,11 @@ class ForwardRecorder:
         self._last_replay = _GraphStep(running, scheduled, captured, step_inputs) if step_inputs.reusable else None
         step = self._probe.step(step_inputs, lane=0 if scheduled.is_decode else 1)
         if mamba := self._pools.mamba:
-            mamba.record(step, step_inputs, self._state_indices(batch, scheduled, tables, len(running.reqs)))
+            states = self._state_indices(batch, scheduled, tables, len(running.reqs))
+            if scheduled.num_drafts:
+                self.uncommitted = speculative.VerifiedStates(mamba, step, step_inputs, states)
+            else:
+                mamba.record(step, step_inputs, states)
         return step, step_inputs
 
     def record_idle(self) -> None:
