@@ -28,7 +28,9 @@ class ClaimRecorder:
         self._d2h_queue = probe.source.d2h_queue
         self._deferred: tuple[list[int], Tensor] | None = None  # the arguments of a `decode` that is not yet recorded
         self.holders: set[int] = set()
-        self.mamba_holders: dict[int, int] = {}  # by slot, as far as the callbacks have run
+        self._mamba_holders: dict[int, int] = {}  # by slot, as far as the callbacks have run
+        if self._mamba:
+            probe.copies.owners[self._mamba.pool] = self.mamba_holder
 
     def _submit(self, tensors: list[Tensor], callback: Callable[..., None]) -> None:
         self.record_deferred()
@@ -45,9 +47,13 @@ class ClaimRecorder:
         pages = slots if page_size == 1 else slots[slots % page_size == 0] // page_size
         self._probe.record_pages(kind, self._pool, number, pages)
 
+    def mamba_holder(self, slot: int) -> int:
+        """The request whose state the slot is, or 0. Call from a callback of `d2h_queue`."""
+        return self._mamba_holders.get(slot, 0)
+
     def _claim_mamba(self, kind: Kind, number: int, slot: Array) -> None:
         assert self._mamba is not None
-        self.mamba_holders[slot.item()] = number if kind == Kind.ALLOC else 0
+        self._mamba_holders[slot.item()] = number if kind == Kind.ALLOC else 0
         self._probe.record_pages(kind, self._mamba.pool, number, [slot.item()])
 
     def extend(self, number: int, req: Any, prefix_len: int, new_slots: Tensor) -> None:

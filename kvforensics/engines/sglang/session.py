@@ -6,7 +6,7 @@ from typing import Any
 from sglang.srt.disaggregation.utils import _is_fake_transfer
 from torch import Tensor
 
-from kvforensics.engines.sglang import runners
+from kvforensics.engines.sglang import frozen_kv, runners
 from kvforensics.engines.sglang.claims import ClaimRecorder
 from kvforensics.engines.sglang.hicache import HiCacheRecorder
 from kvforensics.engines.sglang.layout import DevicePools
@@ -20,6 +20,8 @@ from kvforensics.probe.hooks import HookGenerator, after
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
 from kvforensics.probe.transport.source import EventSource
+
+_UNKNOWN_COMMIT = GapReason.MODE_UNMODELLED.message(engine="SGLang", mode="another way to commit drafts' states")
 
 
 class Session:
@@ -39,10 +41,12 @@ class Session:
         self._claims = ClaimRecorder(self._probe, self._pools)
         table_buffer = device_buffers(device).claim_table_buffer(source.link, staging=True)
         self._forward = ForwardRecorder(self._probe, self._runner, self._pools, table_buffer)
+        self._forward.assistant = frozen_kv.assistant_tables(scheduler)
         self._graph_inputs = runners.DecodeGraphInputs()
         self._transfers = TransferRecorder(self._probe, self._pools, scheduler)
         self._running_batch: NumberedBatch | None = None
         self._trees: VerifiedTrees | None = None
+        self._state_loads: list[tuple[list[Any], Any]] = []  # transfers and their finish event, not yet recorded
         self._warming_up = rank.role == "decode" and not source.warm
         self._warm_ups: set[int] = set()
         # Requests in other queues are added when a hook next sees them.
@@ -186,14 +190,24 @@ class Session:
     def run_batch(self, scheduler: Any, batch: Any) -> HookGenerator:
         self._probe.engine_step = scheduler.forward_ct + 1
         self._running_batch = self._requests.batch(batch.reqs)
+        if self._state_loads:
+            self._record_state_loads()
         try:
             yield
         finally:
             self._running_batch = None
             self._trees = None
+        if self._forward.uncommitted:
+            self._forward.uncommitted = None
+            self.source.fail(_UNKNOWN_COMMIT)
 
     def forward(self, runner: Any, forward_batch: Any) -> HookGenerator:
         running = self._running_batch
+        assistant = self._forward.assistant
+        if assistant and runner is assistant.runner:
+            yield
+            assistant.note_forward(forward_batch)
+            return
         if runner is not self._runner or running is None:
             return
         self._stream.note_current()
@@ -229,6 +243,11 @@ class Session:
             self._forward.inputs = self._graph_inputs.after_replay(runner, forward_batch)
 
     @after
+    def execute_assistant_graph(self, runner: Any, _: Any) -> None:
+        if self._forward.assistant:
+            self._forward.assistant.note_replay(runner)
+
+    @after
     def load_batch(self, runner: Any, result: Any) -> None:
         if runner.model_runner is self._runner:
             self._forward.inputs = runners.from_load_batch(runner, result)
@@ -257,9 +276,16 @@ class Session:
         yield
         mamba = self._pools.mamba
         if mamba and id(cache) in self._pools.by_cache_id:
-            holders = self._claims.mamba_holders
-            self._probe.copies.record_move(mamba.pool, src_indices, dst_indices, lambda slot: holders.get(slot, 0))
+            self._probe.copies.record_move(mamba.pool, src_indices, dst_indices, self._claims.mamba_holder)
             self.source.d2h_queue.submit([dst_indices], mamba.mark_overwritten)
+
+    def commit_mamba_states(
+        self, caches: Any, slots: Tensor, drafts: Tensor, track_slots: Tensor | None, track_drafts: Tensor | None
+    ) -> HookGenerator:
+        yield
+        if verified := self._forward.uncommitted:
+            self._forward.uncommitted = None
+            verified.commit(slots, drafts, track_slots, track_drafts, self._trees)
 
     # HiCache
 
@@ -280,8 +306,25 @@ class Session:
 
     def submit_host_to_device(self, engine: Any, transfers: list[Any]) -> HookGenerator:
         completion = yield
-        if self._hicache:
-            self._hicache.copy(transfers, completion.finish_event, to_host=False)
+        if not self._hicache:
+            return
+        # A state may be loaded straight into a request's slot, whose allocation is recorded only with its batch.
+        if states := [transfer for transfer in transfers if self._is_state_pool(transfer.device_pool)]:
+            self._state_loads.append((states, completion.finish_event))
+            transfers = [transfer for transfer in transfers if not self._is_state_pool(transfer.device_pool)]
+        self._hicache.copy(transfers, completion.finish_event, to_host=False)
+
+    def _is_state_pool(self, cache: Any) -> bool:
+        pool = self._pools.by_cache_id.get(id(cache))
+        return pool is not None and pool.recurrent
+
+    def _record_state_loads(self) -> None:
+        assert self._hicache is not None and self._pools.mamba is not None
+        while self._state_loads:
+            transfers, finish_event = self._state_loads.pop(0)
+            self._hicache.copy(transfers, finish_event, to_host=False)
+            for transfer in transfers:
+                self.source.d2h_queue.submit([transfer.device_indices], self._pools.mamba.mark_overwritten)
 
     # The cache as a whole
 
