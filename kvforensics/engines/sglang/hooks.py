@@ -29,6 +29,7 @@ _WEIGHT_UPDATER = "managers.scheduler_components.weight_updater:SchedulerWeightU
 _MODEL_RUNNER = "model_executor.model_runner:ModelRunner"
 _DECODE_GRAPH_RUNNER = "model_executor.runner.decode_cuda_graph_runner:DecodeCudaGraphRunner"
 _PREFILL_GRAPH_RUNNER = "model_executor.runner.prefill_cuda_graph_runner:PrefillCudaGraphRunner"
+_ASSISTANT_GRAPH_RUNNER = "speculative.frozen_kv_mtp_cuda_graph_runner:FrozenKVMTPCudaGraphRunner"
 _ALLOCATION = "mem_cache.allocation:"
 _COMMON = "mem_cache.common:"
 _MEMORY_POOL = "mem_cache.memory_pool"
@@ -49,6 +50,7 @@ _POINTS = [
     hook_point(_ALLOCATION, "alloc_for_decode", Session.alloc_for_decode),
     hook_point(_ALLOCATION, "alloc_for_spec_decode", Session.alloc_for_spec_decode, "req_to_token_pool", "reqs"),
     hook_point(_DECODE_GRAPH_RUNNER, "execute", Session.execute_graph, "forward_batch"),
+    hook_point(_ASSISTANT_GRAPH_RUNNER, "execute", Session.execute_assistant_graph),
     hook_point("model_executor.runner.eager_runner:EagerRunner", "load_batch", Session.load_batch),
     hook_point(_PREFILL_GRAPH_RUNNER, "load_batch", Session.load_batch),
     hook_point("speculative.eagle_utils:", "eagle_sample", Session.eagle_sample),
@@ -58,6 +60,12 @@ _POINTS = [
     ),
     hook_point(f"{_MEMORY_POOL}:MambaPool", "clear_slots", Session.clear_mamba_slots, "indices"),
     hook_point(f"{_MEMORY_POOL}:MambaPool", "copy_from", Session.copy_mamba_slots, "src_indices", "dst_indices"),
+    hook_point(
+        "layers.attention.hybrid_linear_attn_backend:",
+        "scatter_mamba_states_after_mtp_verify",
+        Session.commit_mamba_states,
+        *("state_indices_tensor", "last_correct_step_indices", "mamba_track_indices", "mamba_steps_to_track"),
+    ),
     hook_point("mem_cache.pool_host.base:HostKVCache", "alloc", Session.alloc_on_host),
     hook_point("managers.cache_controller:HiCacheController", "load", Session.load_from_host),
     hook_point("mem_cache.hybrid_cache.hybrid_cache_controller:HybridCacheController", "load", Session.load_from_host),
@@ -117,7 +125,8 @@ def _attach_hooks() -> str | None:
     try:
         if why := _SGLANG.refusal(_POINTS):
             return why
-        wrap(_SGLANG.find(_DECODE_GRAPH_RUNNER), "capture_one_shape", backends.capture_one_shape)
+        for graph_runner in (_DECODE_GRAPH_RUNNER, _ASSISTANT_GRAPH_RUNNER):
+            wrap(_SGLANG.find(graph_runner), "capture_one_shape", backends.capture_one_shape)
         _SGLANG.attach(_POINTS, lambda _: _session)
         hooks.attach_always(_SGLANG.find(_SCHEDULER), "process_input_requests", _poll_collector)
         hooks.attach_always(_SGLANG.find(_SCHEDULER), "_add_request_to_queue", _note_request)
