@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvforensics.engines.sglang import decode_cp
 from kvforensics.engines.sglang.swa import SWATracker
 from kvforensics.events.raw_step import UnknownLayout
 from kvforensics.probe.cache.layered import LayeredKV
@@ -41,8 +42,10 @@ class DevicePools:
 
     def __init__(self, probe: Probe, scheduler: Any, rank: Rank) -> None:
         self.req_to_token: torch.Tensor = scheduler.req_to_token_pool.req_to_token
+        self.rank = rank
         caches = engine_caches(scheduler)
-        self.full = probe.add_pool(device_pool(rank.pool_name(), caches.full, scheduler.model_config.context_len))
+        full = device_pool(rank.pool_name(), caches.full, scheduler.model_config.context_len)
+        self.full = probe.add_pool(decode_cp.sharded_pool(full, parallel_state(scheduler)))
         self.by_cache_id = {id(caches.full): self.full}
         self.swa: SWATracker | None = None
         self.mamba: RecurrentStateRecorder | None = None
@@ -98,4 +101,14 @@ def rank_of(scheduler: Any) -> Rank:
     address = scheduler.server_args.dist_init_addr or f"{socket.gethostname()}:{scheduler.server_args.port}"
     role = scheduler.disaggregation_mode.value
     server = hashlib.blake2b(f"{address} {role} {replica}".encode(), digest_size=8).hexdigest()
-    return Rank("kv" if role == "null" else role, server, replica, parallel.attn_tp_rank, parallel.attn_tp_size)
+    return Rank(
+        "kv" if role == "null" else role,
+        server,
+        replica,
+        tensor_rank=parallel.attn_tp_rank,
+        tensor_ranks=parallel.attn_tp_size,
+        stage=parallel.pp_rank,
+        stages=parallel.pp_size,
+        context_rank=parallel.attn_cp_rank,
+        context_ranks=parallel.attn_cp_size,
+    )
