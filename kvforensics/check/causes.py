@@ -167,6 +167,17 @@ LATE_COPY = Mechanism(
     may_require=("after-transfer", "after-abort", "reused"),
     is_race=True,
 )
+_STORE_ENTRY = Mechanism(
+    name="store-entry",
+    title="A store served KV that was computed for another context",
+    how="A store outside the engine filled the reader's pages with KV that had been computed for other tokens, another "
+    "adapter or other input. Either its key leaves out something that decides the KV, or an entry has the wrong bytes.",
+    contain="Serve without the store, and then empty it and the prefix caches of all servers that loaded from it.",
+    fix="Put all that decides the KV into the store's key: the tokens, the adapter's weights, the salt and any image. "
+    "Hold a request's pages until they have been saved.",
+    no_help="Turning prefix caching off, or restarting the engine: the store keeps its entries.",
+    depends_on_prompts=True,
+)
 
 _TABLE = (
     Cause(
@@ -304,8 +315,11 @@ _TABLE = (
         phrase="a wrong cache hit",
         advice="what the prefix cache's key leaves out, and entries that outlive their page.",
         special_advice={
-            "matched": "what the key of the store or lower tier leaves out, such as the adapter, the salt or an image."
+            "matched": "what the key of the store or lower tier leaves out, such as the adapter, the salt or an image.",
+            "received": "what the store's key leaves out, such as the adapter, the salt or an image; then whether a "
+            "save copied pages that had been reused.",
         },
+        variants={"received": _STORE_ENTRY},
         title="The prefix cache served KV that was computed for another context",
         how="A cache hit gave the reader KV that had been rightly computed, but for other tokens, another adapter or "
         "other input. Either the key leaves out something that decides the KV, or an entry outlived its page.",

@@ -8,6 +8,7 @@ from kvforensics.check import (
     decode,
     fingerprints,
     gaps,
+    loads,
     reads,
     repeated_reads,
     restore,
@@ -20,7 +21,7 @@ from kvforensics.check.results import CheckResults, Extent, PoolResult, RawGap, 
 from kvforensics.check.sequences import Sequence
 from kvforensics.check.state import CheckerState
 from kvforensics.events.gap_reasons import read_gap
-from kvforensics.events.model import GOES_ON, MAX_SLOTS, SKIPPED_TENSORS, UNKNOWN, Event, Kind
+from kvforensics.events.model import GOES_ON, MAX_SLOTS, SKIPPED_TENSORS, UNKNOWN, Event, Kind, is_store_load
 from kvforensics.events.runs import NO_RUNS, count
 
 CUT_SHORT = "cut short"
@@ -90,6 +91,8 @@ def _pool(state: CheckerState, event: Event) -> None:
     pool = ShadowPool(event.pool, state.results.pools[event.pool])
     state.pools[event.pool] = pool
     pool.make_room(state.highest_request)
+    if "store" in event.info:
+        state.on_store_pool(pool)
     if event.info.get("warm"):
         pool.context[:] = UNKNOWN
         pool.context_before_gap[:] = UNKNOWN
@@ -116,6 +119,13 @@ def _end(state: CheckerState, event: Event) -> None:
     state.retire(event.request)
 
 
+def _receive(state: CheckerState, event: Event) -> None:
+    if is_store_load(event):
+        loads.load(state, event)
+    else:
+        transfers.receive(state, event)
+
+
 def _hazard(state: CheckerState, event: Event) -> None:
     state.hazard(event.info["kind"], event.seq, state.declared_pool(event), event.request)
 
@@ -132,6 +142,8 @@ def _close(state: CheckerState, event: Event) -> None:
     elif event.info.get("left_running"):
         gaps.stop_observing(state, event.seq, Extent.EDGE, [event.source])
     state.flush_decodes()
+    for pool in state.pools.values():
+        pool.recent_writes.pass_on()
     state.closed_sources.add(event.source)
     state.transfers = {key: start for key, start in state.transfers.items() if key[0] != event.source}
     state.pools = {number: pool for number, pool in state.pools.items() if pool.source != event.source}
@@ -194,7 +206,8 @@ _HANDLERS: dict[int, Callable[[CheckerState, Event], object]] = {
     Kind.TRANSFER_START: transfers.start,
     Kind.TRANSFER_END: transfers.end,
     Kind.SEND: transfers.send,
-    Kind.RECEIVE: transfers.receive,
+    Kind.RECEIVE: _receive,
+    Kind.SAVED: loads.saved,
     Kind.REJECT: transfers.reject,
     Kind.GROW: claims.grow,
     Kind.HAZARD: _hazard,

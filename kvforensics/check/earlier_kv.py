@@ -117,7 +117,7 @@ def take(state: CheckerState, pool: ShadowPool, event_times: Array) -> EarlierKv
         slots=slots[usable],
         provenance=provenance,
         times=np.append(0.0, event_times)[provenance.computed],
-        requests=_earlier_requests(state.results, numbers - {0}),
+        requests=earlier_requests(state.results, numbers - {0}),
         origins=list(state.origins),
     )
 
@@ -141,7 +141,7 @@ def _awaits_its_read(state: CheckerState, pool: ShadowPool, provenance: SlotProv
     return awaits
 
 
-def _earlier_requests(results: CheckResults, numbers: set[int]) -> dict[int, EarlierRequest]:
+def earlier_requests(results: CheckResults, numbers: set[int]) -> dict[int, EarlierRequest]:
     exposed = {finding.writer for finding in results.findings.values() if finding.kind == FOREIGN}
     requests = {}
     for number in numbers:

@@ -5,7 +5,7 @@ from types import ModuleType
 import numpy as np
 
 from kvforensics.check import copy_route, reads, writes
-from kvforensics.check.pool import BY_CACHE, RIGHT_COPY, UNRECORDED, WRONG_COPY, ShadowPool, SlotProvenance
+from kvforensics.check.pool import BY_CACHE, PRESUMED, RIGHT_COPY, UNRECORDED, WRONG_COPY, ShadowPool, SlotProvenance
 from kvforensics.check.state import CheckerState
 from kvforensics.events.model import ALL_ZERO, BLANK, CORRUPT, FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event
 from kvforensics.events.runs import Array, expand, to_runs
@@ -50,6 +50,8 @@ def fingerprint(state: CheckerState, event: Event) -> None:
 def _fingerprint_compiled(kernels: ModuleType, pool: ShadowPool, event: Event) -> bool:
     result = pool.result
     recent = pool.recent_writes
+    if pool.has_presumed and recent.has_listener:  # see `remember_writes`
+        return False
     count = len(event.digests)
     outcome = kernels.fingerprint(
         event.runs,
@@ -73,6 +75,8 @@ def _fingerprint_compiled(kernels: ModuleType, pool: ShadowPool, event: Event) -
 
 def remember_writes(pool: ShadowPool, slots: Array) -> None:
     """Keep a pool's worth of recent writes, so that their bytes are known after their own slots are reused."""
+    if pool.has_presumed and pool.recent_writes.has_listener:  # a guess must not come back from a store as a fact
+        slots = slots[pool.write_kind[slots] != PRESUMED]
     if len(slots):
         pool.recent_writes.add(pool.provenance(slots))
 

@@ -168,6 +168,7 @@ class CheckResults:
     cuts: dict[int, float] = field(default_factory=dict)  # by event, the time at which an export was cut
     short_receipts: dict[int, int] = field(default_factory=dict)  # by event, how many of its slots were filled
     devices: list[tuple[int, float, dict[str, Any]]] = field(default_factory=list)  # event, time, sample
+    has_unmatched_loads: bool = False  # some KV from a store matched no known write
     last_time: float = 0.0
     since: float = 0.0  # the time of the checkpoint that it starts from, if any
     until: float = 0.0  # where an export was cut

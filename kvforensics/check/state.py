@@ -11,6 +11,7 @@ from kvforensics.check.bad_ranges import BadRanges
 from kvforensics.check.pending_transfers import PendingTransfer, PendingTransfers
 from kvforensics.check.pool import ShadowPool, SlotProvenance
 from kvforensics.check.results import CheckResults, RawHazard, RequestResult, TaintOrigin
+from kvforensics.check.saves import SaveIndex
 from kvforensics.check.senders import SenderLog
 from kvforensics.check.sequences import LastRead, Sequence
 from kvforensics.events.model import FIRST_DIGEST, TOKENS_REPEATED, UNKNOWN, Event
@@ -46,6 +47,11 @@ class CheckerState:
         # For a checker of one node among several.
         self.uses_fleet_numbers = False  # so request numbers may skip
         self.find_remote_writes: Callable[[int, Array], list[SlotProvenance]] = lambda seq, fingerprints: []
+
+        # For loads from a store outside the engine.
+        self.saved_stretches: dict[tuple[int, str], list[tuple[Event, SlotProvenance]]] = {}  # by source and load
+        self.save_index: SaveIndex | None = None  # only where the collector's SAVED events are not enough
+        self.on_store_pool: Callable[[ShadowPool], None] = lambda pool: None
 
         # For restoring a checkpoint, or what another collector says of a transfer.
         self.past = [0]  # the event number of each PAST event, by its index

@@ -10,7 +10,7 @@ from kvforensics.check.pool import ShadowPool
 from kvforensics.check.sequences import FirstBadRead, Holding, Sequence
 from kvforensics.check.slots import Slots
 from kvforensics.check.state import CheckerState
-from kvforensics.events.model import Event
+from kvforensics.events.model import NO_FINGERPRINT, Event
 from kvforensics.events.runs import Array
 
 
@@ -21,6 +21,8 @@ def _taint(pool: ShadowPool, indices: Array, request: int, bad_read: FirstBadRea
     if len(tainted):
         pool.taint[tainted] = bad_read.origin
         pool.has_taint = True
+        if pool.recent_writes.has_listener:  # a store may yet save them, and their fingerprints came before the read
+            pool.recent_writes.add(pool.provenance(tainted[pool.fingerprint[tainted] != NO_FINGERPRINT]))
         pool.invalidate_watchers(tainted)
         if pool.other_claims[tainted].any():
             pool.invalidate()

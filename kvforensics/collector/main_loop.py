@@ -24,6 +24,7 @@ from kvforensics.collector.recording_switch import RecordingSwitch
 from kvforensics.collector.regain.regainer import KvRegainer
 from kvforensics.collector.sources.credential_names import CredentialNames
 from kvforensics.collector.sources.digests import Digests
+from kvforensics.collector.store_loads import StoreLoadMatcher
 from kvforensics.errors import BadInput, cause_of, warn
 from kvforensics.events.settings import Settings
 from kvforensics.store import folder as capture_folder
@@ -63,7 +64,7 @@ class CollectorLoop(PipelineObserver):
         self._monitor = LiveMonitor(replace(config.live, capture=config.folder), pipeline, key, digests.key_id)
         self._warn = self._monitor.warn
         self._sampler = GpuSampler(pipeline, self._warn)
-        pipeline.observers += [self, self._monitor, self._sampler]
+        pipeline.observers += [self, self._monitor, self._sampler, StoreLoadMatcher(pipeline)]
         fetcher = TensorFetcher(pipeline) if self.settings.tensors == "findings" else None
         if fetcher:
             pipeline.observers.append(fetcher)

@@ -76,8 +76,10 @@ class Kind(IntEnum):
     SENDERS = 44
     EXPOSED = 45
     REGAINED = 46  # slots still hold KV that an earlier recording saw being written
+    SAVED = 47  # who computed a part of what the next RECEIVE loads from a store
 
 
+_RECEIVE = int(Kind.RECEIVE)  # an enum's member is slow to look up
 WITH_SOURCE_POOL = (Kind.COPY, Kind.OVERLAY)  # `ref` is a pool, or 0
 
 # What `ref` means, where it is a flag.
@@ -109,6 +111,11 @@ class Event:
     info: dict[str, Any] = field(default_factory=dict)
     source: int = 0
     seq: int = 0
+
+
+def is_store_load(event: Event) -> bool:
+    """Whether it is a RECEIVE from a store outside the engine, whose saves are not recorded as SENDs."""
+    return event.kind == _RECEIVE and bool(event.info.get("external"))
 
 
 def decode_columns(event: Event) -> Array:

@@ -1,5 +1,6 @@
 """The API that an engine's adapter calls. There is one `Probe` for each engine process and recording."""
 
+import itertools
 import threading
 import time
 from collections.abc import Callable
@@ -33,6 +34,10 @@ class Probe:
         self.source = source
         self.stream = stream
         self.engine_step = 0  # with several ranks, the adapter sets this to a step count that they all agree on
+        # Set it before the first pool if the engine has a store outside it. It names this rank's layers and heads, in
+        # digits: ranks with the same name may load each other's KV.
+        self.store_shard: str | None = None
+        self._load_ids = itertools.count(1)
         self._fingerprinter = Fingerprinter(source, stream)
         self.copies = CopyRecorder(source, self._fingerprinter)
         self._pools: list[KVPool] = []
@@ -52,7 +57,10 @@ class Probe:
         self._pools.append(pool)
         pool.number = len(self._pools)
         self._fingerprinter.add_pool(pool)
-        self.source.declare(Event(Kind.POOL, pool=pool.number, info={**pool.info(), "warm": warm or self.source.warm}))
+        info = {**pool.info(), "warm": warm or self.source.warm}
+        if self.store_shard is not None and pool.kv is not None:
+            info["store"] = f"{self.store_shard} {sum(each.kv is not None for each in self._pools)}"
+        self.source.declare(Event(Kind.POOL, pool=pool.number, info=info))
         return pool
 
     def recurrent_state_recorder(self, pool: KVPool, holds_checkpoints: bool = False) -> RecurrentStateRecorder:
@@ -171,10 +179,10 @@ class Probe:
         self._emit(Kind.SEND, request, pool, runs=runs, at=at, stop=reserved, ref=LAST_PIECE if last else 0, info=info)
         self.source.flush()
 
-    def reserve_receive_slots(self, request: int, transfer: str, pool: KVPool, runs: Array) -> None:
+    def reserve_receive_slots(self, request: int, transfer: str, pool: KVPool, runs: Array, **info: Any) -> None:
         """A transfer may write these slots from now on, so they are not fingerprinted until they are released."""
         self._fingerprinter.open_transfer(pool, expand(runs))
-        self._emit(Kind.TRANSFER_START, request, pool, runs=runs, info={"transfer": transfer})
+        self._emit(Kind.TRANSFER_START, request, pool, runs=runs, info={"transfer": transfer, **info})
 
     def release_receive_slots(self, pool: KVPool, runs: Array) -> None:
         """Call once the transfer has been received or abandoned."""
@@ -185,6 +193,23 @@ class Probe:
         step = self._fingerprinter.step
         event = Event(Kind.RECEIVE, request, pool.number, positions.start, positions.stop, step, info=info)
         self._fingerprinter.emit_receive(pool, slots, event)
+
+    def start_load(self, request: int, pool: KVPool, runs: Array) -> str:
+        """A store outside the engine may write these slots until they are released. Returns the load's name."""
+        name = f"load {next(self._load_ids)}"
+        self.reserve_receive_slots(request, name, pool, runs, external=True)
+        return name
+
+    def expect_load(self, pool: KVPool, slots: Array) -> None:
+        """Like `start_load`, where no request and no end is known. Call from a callback of `d2h_queue`."""
+        self._fingerprinter.forget_now(pool, slots)
+
+    def load(self, request: int, pool: KVPool, slots: Tensor, positions: range, name: str | None = None) -> None:
+        """A store outside the engine has filled these slots. Their fingerprints will say whose KV it was.
+
+        They may include a prefix hit. Record the request's tokens first.
+        """
+        self.receive(request, pool, slots, positions, transfer=name or f"load {next(self._load_ids)}", external=True)
 
     def complete_transfer(self, transfer: str, pool: KVPool, runs: Array, fingerprint: bool = True) -> None:
         """A copy that was recorded when it began has finished."""

@@ -1,6 +1,6 @@
-"""The streams of nodes that transfer KV to each other, merged into one.
+"""The streams of nodes that transfer KV to each other or share a store, merged into one.
 
-They are ordered so that each transfer is sent before it is received. Clocks play no part in the order.
+They are ordered so that each transfer is sent before it is received. Clocks only order the loads from a store.
 """
 
 import heapq
@@ -196,7 +196,7 @@ def node_shares(
 
 
 def join(streams: Mapping[Segment | SegmentRun, list[OutlineEvent]]) -> tuple[JoinedStream, JoinedOutline] | None:
-    """Join those of the streams that share a transfer. Their outlines come back merged and renumbered."""
+    """Join those of the streams that share a transfer or a store. Their outlines come back merged and renumbered."""
     outlines = {JoinedNode(stream): outline for stream, outline in streams.items()}
     sends = _by_transfer(outlines, Kind.SEND)
     senders = set()
@@ -206,13 +206,21 @@ def join(streams: Mapping[Segment | SegmentRun, list[OutlineEvent]]) -> tuple[Jo
             if sender is not receiver:
                 senders.add(sender)
                 receivers.add(receiver)
-    if not senders:
+    linked = senders | receivers | set(sharing_a_store(outlines))
+    if not linked:
         return None
-    outlines = {node: outline for node, outline in outlines.items() if node in senders or node in receivers}
+    outlines = {node: outline for node, outline in outlines.items() if node in linked}
     _align_clocks(outlines, sends, senders - receivers)
     # Receivers go first and advance their senders only as needed, so that few transfers are pending at once.
     _interleave(sorted(outlines, key=lambda node: node not in receivers), outlines)
     return JoinedStream(list(outlines)), _assign_numbers(outlines)
+
+
+def sharing_a_store(outlines: _Outlines) -> list[JoinedNode]:
+    """The nodes that have a store, if any of them loaded KV that another may have computed."""
+    nodes = [node for node, outline in outlines.items() if any(event.has_store for event in outline)]
+    is_needed = len(nodes) > 1 and any(event.is_unmatched_load for node in nodes for event in outlines[node])
+    return nodes if is_needed else []
 
 
 def _by_transfer(outlines: _Outlines, kind: Kind) -> dict[str, dict[JoinedNode, OutlineEvent]]:
@@ -274,6 +282,15 @@ def _interleave(nodes: list[JoinedNode], outlines: _Outlines) -> None:
         place(node, until)
         in_progress.remove(node)
 
+    # Each node goes as far as its next load from a store. So a write comes before a later load on any other node.
+    loads = {node: [event for event in outlines[node] if event.is_unmatched_load] for node in sharing_a_store(outlines)}
+    turns = []
+    for node, own_loads in loads.items():
+        times = itertools.accumulate([0.0, *(event.time for event in own_loads)], max)
+        ends = [*(event.seq - 1 for event in own_loads), node.stream.length]
+        turns += [(time, node, until) for time, until in zip(times, ends, strict=True)]
+    for _, node, until in sorted(turns, key=itemgetter(0)):
+        place_after_senders(node, until)
     for node in nodes:
         place_after_senders(node, node.stream.length)
     for node in nodes:

@@ -34,6 +34,15 @@ class OutlineEvent(NamedTuple):
         return str(self.info["transfer"])
 
     @property
+    def is_unmatched_load(self) -> bool:
+        """Whether it loaded KV from a store, and its own collector had not seen all of that being computed."""
+        return self.kind == Kind.RECEIVE and bool(self.info.get("unmatched"))
+
+    @property
+    def has_store(self) -> bool:
+        return self.kind == Kind.POOL and "store" in self.info
+
+    @property
     def awaits_its_sender(self) -> bool:
         if self.kind == Kind.TRANSFER_START:
             return bool(self.info.get("abandoned"))

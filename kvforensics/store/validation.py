@@ -13,7 +13,7 @@ POOL_EXTENT_FACTOR = 8  # a pool may be this many times larger than the extent t
 _LAST_TIME = 7.3e9  # the year 2200
 _KNOWN = np.isin(np.arange(256), list(Kind))
 _POSITIONED = np.isin(
-    np.arange(256), [Kind.TOKENS, Kind.WRITE, Kind.TABLE, Kind.READ, Kind.SEND, Kind.RECEIVE, Kind.REGAINED]
+    np.arange(256), [Kind.TOKENS, Kind.WRITE, Kind.TABLE, Kind.READ, Kind.SEND, Kind.RECEIVE, Kind.REGAINED, Kind.SAVED]
 )
 _WITH_LENGTH = np.isin(np.arange(256), [Kind.CARRIED, Kind.PARCEL, Kind.DECODE])
 _DECODE_COLUMNS = 3  # request, position and first position come first
@@ -33,7 +33,7 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("shape", "position_shard", "other_pids", "devices"), list),
     **dict.fromkeys(("began", "since", "until"), _NUMBER),
     **dict.fromkeys(("number", "event", "severity", "dropped", "across_tenants"), int),
-    **dict.fromkeys(("previous_run", "same_key_as", "cause", "response", "reason", "process"), str),
+    **dict.fromkeys(("previous_run", "same_key_as", "cause", "response", "reason", "process", "store"), str),
     **dict.fromkeys(("roles", "moments", "worst", "senders", "aliases"), list),
 }
 _ITEM_TYPES = {
@@ -51,6 +51,7 @@ _REQUIRED: dict[int, tuple[str, ...]] = {
     Kind.POOL: ("name", "slots", "page"),
     **dict.fromkeys((Kind.REQUEST, Kind.LABEL), ("name",)),
     **dict.fromkeys((Kind.SEND, Kind.RECEIVE, Kind.TRANSFER_START, Kind.TRANSFER_END, Kind.PARCEL), ("transfer",)),
+    Kind.SAVED: ("transfer",),
     Kind.END: ("status",),
     Kind.GAP: ("why",),
     Kind.HAZARD: ("kind",),

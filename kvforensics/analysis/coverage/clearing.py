@@ -17,6 +17,7 @@ from kvforensics.store.spans import Span
 from kvforensics.text import format_time
 
 UNCOMPARED = "what was read in another run, or on a server with another key, could not be compared with its text"
+STORED = "its KV may be in a store outside the engine, and this covers only the loads by the recorded servers"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Clearance:
     earlier: int = 0  # how many of the requests began before the spans
     uncompared: bool = False  # text was read under another key, so whether these requests had it too is not known
     elsewhere: bool = False  # a server that had none of these requests was not observed all that time
+    stored: bool = False  # their KV may be in a store, which servers outside this capture could have read
 
 
 def _digest_key(stream: CheckedStream) -> object:
@@ -61,6 +63,7 @@ class Clearing:
             list(dict.fromkeys([*doubts, *self._coverage.no_reads_doubt])),
             merge_overlapping(spans),
             uncompared=self._uncompared(requests),
+            stored=self._may_be_stored(requests),
         )
 
     def of_tenant(self, requests: list[Request]) -> Clearance:
@@ -92,13 +95,18 @@ class Clearing:
             self._was_not_always_observed(node, spans) for node in self._coverage.nodes.all if node not in intervals
         )
         earlier = {request.response for request in requests if spans and 0 < (request.arrived or 0) < spans[0].start}
-        return Clearance(doubts, [] if doubts else spans, len(earlier), self._uncompared(requests), elsewhere)
+        stored = self._may_be_stored(requests)
+        return Clearance(doubts, [] if doubts else spans, len(earlier), self._uncompared(requests), elsewhere, stored)
 
     def verified(self, response: list[Request]) -> bool:
         """Whether all of a response is here, and each of its own reads was right."""
         verdicts = {request.verdict for request in response}
         is_whole = not any(self._index.lacks_a_side(request) or self._resumed_at(request) for request in response)
         return is_whole and "clean" in verdicts and verdicts <= {"clean", "no reads"}
+
+    def _may_be_stored(self, requests: list[Request]) -> bool:
+        nodes = self._coverage.store_nodes
+        return bool(nodes) and any(node in nodes for request in requests for node, _ in self._places(request))
 
     def _uncompared(self, requests: list[Request]) -> bool:
         """Whether some leaked text was hashed with another key than theirs, and so cannot be compared with it."""

@@ -4,7 +4,7 @@ import math
 from functools import cached_property
 
 from kvforensics.analysis.coverage import gaps
-from kvforensics.analysis.coverage.nodes import EARLIEST, Instant, Interval, Nodes, merge_overlapping
+from kvforensics.analysis.coverage.nodes import EARLIEST, LATEST, Instant, Interval, Node, Nodes, merge_overlapping
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.loading.checking import LoadedCapture
 from kvforensics.analysis.request_index.index import RequestIndex
@@ -35,11 +35,39 @@ class Coverage:
         for gap in self.gaps:
             for node in gap.interrupts:
                 node.interruptions.append(gap.bounds)
+        self._interrupt_before_gaps_at_a_store()
         for stream in self.streams:
             self._interrupt_before_reads_of_unknown_kv(stream)
         for node in self.nodes.all:
             node.interruptions = merge_overlapping(node.interruptions)
         self._observed = {node: node.observed for node in self.nodes.all}
+
+    @cached_property
+    def store_nodes(self) -> list[Node]:
+        """Those with a store outside the engine. They may all share it."""
+        recordings = (
+            self.nodes.of_source(stream, pool.source)
+            for stream in self.recorded_streams
+            for pool in stream.results.pools.values()
+            if "store" in pool.info
+        )
+        return list(dict.fromkeys(recording.node for recording in recordings if recording))
+
+    def _interrupt_before_gaps_at_a_store(self) -> None:
+        """A store keeps KV that has left the pools. So in a gap, any earlier request's may have been loaded unseen."""
+        nodes = self.store_nodes
+        if not nodes:
+            return
+        ends = [interruption.last for node in nodes for interruption in node.interruptions]
+        if self.index.missing_ranks:
+            ends.append(LATEST)
+        for stream in self.recorded_streams:
+            sources = {pool.source for pool in stream.results.pools.values() if "store" in pool.info}
+            spots = (spot for spot in stream.results.blind_spots if spot.extent in (Extent.POOL, Extent.MODE))
+            seqs = {spot.seq for spot in spots if spot.sources & sources}
+            ends += [gap.bounds.last for gap in self._gaps_by_stream[stream] if gap.when.event in seqs]
+        for node in nodes if ends else ():
+            node.interruptions.append(Interval(EARLIEST, max(ends)))
 
     def _interrupt_before_reads_of_unknown_kv(self, stream: CheckedStream) -> None:
         """A read of KV of unknown origin may have exposed any earlier request, so all time before it is in doubt."""
@@ -48,7 +76,8 @@ class Coverage:
         readers += [finding.reader for finding in results.findings.values() if finding.kind == CORRUPT_READ]
         requests = [results.requests[number] for number in readers]
         if ends := [Instant(request.ended or results.last_time, request.last_event) for request in requests]:
-            for node in self.nodes.of_stream(stream):
+            nodes = self.nodes.of_stream(stream)
+            for node in {*nodes, *self.store_nodes} if set(nodes) & set(self.store_nodes) else nodes:
                 node.interruptions.append(Interval(EARLIEST, max(ends)))
 
     @property

@@ -83,7 +83,7 @@ class Describer:
     def _witness(self, entries: list[RawWitness]) -> list[WitnessEvent]:
         """Neighbouring events that say the same of one request, page after page, become one."""
         events: list[WitnessEvent] = []
-        for entry in sorted(entries, key=lambda entry: (not self._is_regained(entry), entry.seq, entry.role == "read")):
+        for entry in sorted(entries, key=lambda entry: (not self._is_recalled(entry), entry.seq, entry.role == "read")):
             event = self._witness_event(entry)
             if events and _continues(events[-1], event):
                 events[-1] = replace(events[-1], slots=union_of([events[-1].slots, event.slots]).tolist())
@@ -91,10 +91,10 @@ class Describer:
                 events.append(event)
         return _senders_in_clock_order(events)
 
-    def _is_regained(self, entry: RawWitness) -> bool:
-        """Such a write was made before this recording, although its event comes late."""
+    def _is_recalled(self, entry: RawWitness) -> bool:
+        """Such a write was made long before its event, which only recalls it."""
         row = self._rows[entry.seq]
-        return bool((row["at"] if row["kind"] == Kind.PAST else row["kind"]) == Kind.REGAINED)
+        return bool((row["at"] if row["kind"] == Kind.PAST else row["kind"]) in (Kind.REGAINED, Kind.SAVED))
 
     def _witness_event(self, entry: RawWitness) -> WitnessEvent:
         row = self._rows[entry.seq]

@@ -1,6 +1,7 @@
 """Which node must summarize which transfer for which, and so in what order the nodes can be checked."""
 
 import graphlib
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,10 +10,10 @@ from kvforensics.analysis.loading.tracer import UNKNOWN_ENDPOINT, TransferEndpoi
 from kvforensics.check.pool import SlotProvenance
 from kvforensics.check.transfer_summary import ExpectedTransfer
 from kvforensics.events.model import Kind
-from kvforensics.store.joined import JoinedNode, JoinedOutline
+from kvforensics.store.joined import JoinedNode, JoinedOutline, sharing_a_store
 from kvforensics.store.outline import OutlineEvent
 
-NodeGroup = tuple[JoinedNode, ...]  # checked together: one node, or several that send to each other
+NodeGroup = tuple[JoinedNode, ...]  # checked together: one node, or several that send to each other or share a store
 
 
 class SummaryRequest(NamedTuple):
@@ -44,6 +45,8 @@ class CheckPlan:
     takeovers: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # by sending request: event, receiver
     last_receipts: dict[str, int] = field(default_factory=dict)  # by transfer
     local_transfers: set[str] = field(default_factory=set)  # received within their sender's group
+
+    store_nodes: list[JoinedNode] = field(default_factory=list)  # their loads are matched with all their writes
 
     def receiver(self, request: int, seq: int) -> int:
         """The request that had taken over this one's KV before that event, or else this one."""
@@ -80,7 +83,14 @@ def make_plan(nodes: list[JoinedNode], outline: JoinedOutline) -> CheckPlan:
         if event.kind == Kind.RECEIVE:
             plan.last_receipts[event.transfer] = event.seq
 
-    plan.waves = _waves(nodes, {(sender, receiver) for sender, receiver, _ in summaries})
+    of_stores = defaultdict(list)
+    for node, event in outline:
+        if event.has_store or event.is_unmatched_load:
+            of_stores[node].append(event)
+    plan.store_nodes = sharing_a_store(of_stores)
+    links = {(sender, receiver) for sender, receiver, _ in summaries}
+    links.update(itertools.pairwise(plan.store_nodes + plan.store_nodes[:1]))  # a cycle becomes one group
+    plan.waves = _waves(nodes, links)
     group_of = {node: group for wave in plan.waves for group in wave for node in group}
     for sender, receiver, wanted in summaries:
         if group_of[sender] is group_of[receiver]:

@@ -11,8 +11,9 @@ from kvforensics import progress
 from kvforensics.analysis.loading import node_check
 from kvforensics.analysis.loading.node_check import NodeJob, NodeResult
 from kvforensics.analysis.loading.slot_change_log import SlotChangeLog
+from kvforensics.analysis.loading.store_loads import index_saves
 from kvforensics.analysis.loading.tracer import TRANSFER, Trace
-from kvforensics.check.checker import CUT_SHORT
+from kvforensics.check.checker import CUT_SHORT, Checker
 from kvforensics.check.results import CheckResults
 from kvforensics.events.model import Event, Kind, decode_columns, split_decode, split_grow
 from kvforensics.events.runs import Array
@@ -58,6 +59,13 @@ class CheckedStream:
     def has_only_findings(self) -> bool:
         """A file of findings that outlived their segments shows harm, and clears nobody."""
         return bool(self.results.capture.get("findings_only"))
+
+    def new_checker(self) -> Checker:
+        """One that gives the same results, if it is fed all the `events`."""
+        checker = Checker()
+        if any(job.indexes_saves for job in self._jobs):
+            index_saves(checker.state, self.stored)
+        return checker
 
     def name(self, request: int) -> str | None:
         """The id that the client saw, where there is one."""

@@ -65,6 +65,9 @@ def _rounds(stream: Stream, joined_outline: JoinedOutline) -> CheckRounds:
         return (yield from CrossNodeCheck(stream, joined_outline).rounds())
     job = NodeJob(stream)
     [result] = yield [job]
+    if result.results.has_unmatched_loads:  # a collector remembers only so many writes
+        job = NodeJob(stream, indexes_saves=True)
+        [result] = yield [job]
     return result.results, [(job, result)]
 
 
@@ -146,7 +149,7 @@ class _CaptureCheck:
         return [self._checked[identity] for identity in identities.values()]
 
     def _join_streams(self) -> dict[Stream, JoinedOutline] | None:
-        """Join the streams that share a transfer, and a key: digests under different keys cannot be compared."""
+        """Join the streams that share a transfer or a store. Digests under different keys cannot be compared."""
         by_key: dict[object, list[Segment | SegmentRun]] = defaultdict(list)
         for stream in stitch_runs(list(self._segments.values())):
             key = stream.info.get("key") if len(self._segments) > 1 else None

@@ -10,7 +10,8 @@ from kvforensics.events.model import Event, Kind, decode_columns
 from kvforensics.events.runs import Array, expand
 
 _LIVE_KINDS = (Kind.TOKENS, Kind.DECODE)
-_CHECKPOINT_KINDS = (Kind.COLUMN, Kind.CARRIED, Kind.EXPOSED, Kind.REGAINED)
+_CHECKPOINT_KINDS = (Kind.COLUMN, Kind.CARRIED, Kind.EXPOSED, Kind.REGAINED, Kind.SAVED)
+_OF_ONE_REQUEST = (Kind.TOKENS, Kind.REGAINED, Kind.SAVED)
 _EVENTS_A_SEEK = 1000  # a pass over this many events takes about as long as seeking one request
 _MAX_REQUESTS_TO_SEEK = 256  # for more, one pass over all events is quicker
 
@@ -38,7 +39,11 @@ def context_ids(
         for event in _events(stream, among):
             if carried := carried_kv.feed(event):
                 yield carried.writer + stream.offset, carried.position, carried.context
-            elif event.kind in (Kind.TOKENS, Kind.REGAINED) and (size := len(event.digests)):
+            elif (
+                event.kind in (Kind.TOKENS, Kind.REGAINED, Kind.SAVED)
+                and event.request
+                and (size := len(event.digests))
+            ):
                 yield np.full(size, event.request + stream.offset), event.at + np.arange(size), event.digests
             elif event.kind == Kind.DECODE:
                 requests, positions = decode_columns(event)[:2]

@@ -57,6 +57,7 @@ class CrossNodeCheck:
 
     def _job(self, group: NodeGroup) -> NodeJob:
         job = NodeJob(self._joined.only(list(group)), queries=list(self._queries[group].values()))
+        job.indexes_saves = any(node in self._plan.store_nodes for node in group)
         for wanted in self._outgoing[group]:
             job.outgoing.append(wanted._replace(expected=None) if wanted.due in self._needed_in_full else wanted)
         job.local_transfers = self._plan.local_transfers.intersection(wanted.transfer for wanted in job.outgoing)

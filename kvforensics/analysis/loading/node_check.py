@@ -12,6 +12,7 @@ from kvforensics import progress
 from kvforensics.analysis.loading.check_plan import SummaryRequest
 from kvforensics.analysis.loading.garbage import rare_collections
 from kvforensics.analysis.loading.limits import CheckLimits
+from kvforensics.analysis.loading.store_loads import index_saves
 from kvforensics.analysis.loading.tracer import Trace, TracingChecker
 from kvforensics.check.checker import COMPILED_FROM, Checker
 from kvforensics.check.fingerprints import writes_with_fingerprints
@@ -55,6 +56,7 @@ class NodeJob:
     outgoing: list[SummaryRequest] = field(default_factory=list)
     local_transfers: set[str] = field(default_factory=set)  # outgoing ones that it also receives itself
     queries: list[WriterQuery] = field(default_factory=list)  # from other nodes
+    indexes_saves: bool = False  # to match its loads from a store with all its writes
 
 
 @dataclass
@@ -83,12 +85,15 @@ class _NodeCheck:
             self._checker.load_kernels()
         # The compiled loop cannot stop for the summaries that nodes exchange.
         is_alone = not (isinstance(job.stream, JoinedStream) or job.incoming or job.outgoing or job.queries)
-        if is_alone and job.stream.length >= _BLOCKS_FROM and (kernels := self._checker.state.kernels):
+        in_blocks = is_alone and not job.indexes_saves and job.stream.length >= _BLOCKS_FROM
+        if in_blocks and (kernels := self._checker.state.kernels):
             self._checker.state = PackedState()
             self._checker.state.kernels = kernels
         self._state = self._checker.state
         self._state.uses_fleet_numbers = isinstance(job.stream, JoinedStream)
         self._state.find_remote_writes = self._find_remote_writes
+        if job.indexes_saves:
+            index_saves(self._state, job.stream)
         self._result = NodeResult(self._state.results)
         self._remote_requests: set[int] = set()
 

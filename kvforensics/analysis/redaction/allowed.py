@@ -27,13 +27,14 @@ FIELDS: dict[int, list[str]] = {
         (Kind.WRITE,): "request pool at runs",
         (Kind.TABLE,): "request pool at ref runs",
         (Kind.REGAINED,): "request pool at ref runs digests",
+        (Kind.SAVED,): "request pool at stop ref digests",
         (Kind.READ,): "request pool at stop ref",
         (Kind.DECODE,): "pool stop ref numbers digests",
         (Kind.COPY, Kind.OVERLAY): "request pool ref runs numbers",
         (Kind.FINGERPRINT,): "pool runs digests",
         (Kind.NAN, Kind.GAP): "pool runs",
         (Kind.SKIPPED,): "pool stop",
-        (Kind.SEND,): "request pool at stop ref runs",
+        (Kind.SEND,): "request pool at stop ref runs digests",
         (Kind.RECEIVE,): "request pool at stop runs digests",
         (Kind.TRANSFER_END, Kind.BOUNDARY): "ref",
         (Kind.CHECKPOINT,): "",
@@ -102,7 +103,7 @@ def _devices(value: object, pseudonyms: Pseudonyms) -> object:
     return [_apply(_DEVICE, device, pseudonyms) for device in listed if isinstance(device, dict)]
 
 
-_POOL_WORD = "(kv|prefill|decode|full|attention|sliding|window|latent|state|host|gpu|cpu)"
+_POOL_WORD = "(kv|prefill|decode|full|attention|sliding|window|latent|state|host|gpu|cpu|media|token)"
 _STATUS = _matching("finished|aborted|rejected|open|cut short", lambda value, pseudonyms: "unknown")
 _TRANSFER = {"transfer": _pseudonym("transfer")}
 _INFO: dict[int, dict[str, _Rule]] = {
@@ -134,6 +135,8 @@ _INFO: dict[int, dict[str, _Rule]] = {
         "name": _matching(rf"{_POOL_WORD}(-({_POOL_WORD}\d?|(dp|pp|tp)?\d{{1,3}})){{0,7}}", _pseudonym("pool")),
         "dtype": _matching(r"b?float(16|32|64)|float8_e(4m3fn|5m2)(uz|fnuz)?|u?int(8|16|32)"),
         "shape": _integers,
+        "position_shard": _integers,
+        "store": _matching(r"[0-9 /-]*", _pseudonym("pool")),
         "gpu": _gpu,
         **dict.fromkeys(("slots", "page", "usable_slots", "context_length"), _integer),
         **dict.fromkeys(("ring", "recurrent", "warm"), _flag),
@@ -154,14 +157,15 @@ _INFO: dict[int, dict[str, _Rule]] = {
         **dict.fromkeys(("row", "segment"), _integer),
     },
     Kind.COPY: {"replicated": _flag},
-    Kind.TRANSFER_START: {**_TRANSFER, "abandoned": _flag},
+    Kind.TRANSFER_START: {**_TRANSFER, "abandoned": _flag, "external": _flag},
     Kind.TRANSFER_END: _TRANSFER,
     Kind.SEND: {**_TRANSFER, "position": _integer},
     Kind.RECEIVE: {
         **_TRANSFER,
-        **dict.fromkeys(("position", "receivers", "vouched"), _integer),
-        **dict.fromkeys(("sliced", "stored"), _flag),
+        **dict.fromkeys(("position", "receivers", "vouched", "parts"), _integer),
+        **dict.fromkeys(("sliced", "stored", "external", "unmatched", "part", "unchanged"), _flag),
     },
+    Kind.SAVED: {**_TRANSFER, "repeated": _flag},
     Kind.PARCEL: {**_TRANSFER, "position": _integer, "receipts": _integer},
     Kind.CHECKPOINT: {"lost": _flag},
     Kind.CARRIED: {"status": _STATUS, "in_gap": _flag, "kept": _flag, "was_read": _flag},

@@ -25,6 +25,7 @@ class RequestOutcome(JsonFields):
     not_recorded: list[str]  # ids of attempts that the capture does not have
     doubts: list[str]  # why it cannot be ruled out that its KV was read
     uncompared: bool  # text was read under another key, so it is not known whether this request had sent it too
+    stored: bool  # its KV may be in a store, which servers outside this capture could have read
     observed: list[list[float]]  # the spans of time for which no doubt is left
     findings: list[Finding]  # in which it read, or its text was read
 
@@ -58,6 +59,7 @@ def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
         not_recorded=not_recorded,
         doubts=doubts,
         uncompared=clearance.uncompared,
+        stored=clearance.stored,
         observed=[] if clearance.doubts else [list(span) for span in clearance.spans],
         findings=[finding for finding in findings if finding.reader_number in own or finding.id in exposing_ids],
     )

@@ -16,7 +16,6 @@ from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.results import Finding
 from kvforensics.analysis.reveal.transcript import NO_TOKEN, Transcript
 from kvforensics.analysis.tenants.exposure import positions_read
-from kvforensics.check.checker import Checker
 from kvforensics.check.pool import ShadowPool
 from kvforensics.check.results import RawFinding, RequestResult
 from kvforensics.events.model import FIRST_DIGEST, NO_FINGERPRINT, UNKNOWN, Event, Kind, split_decode
@@ -100,7 +99,7 @@ class _FindingReplay:
         self._transcripts = {number: Transcript(number) for number in {*writers, reader}}
         self.reader = stream.results.requests[reader]
         self.reader_transcript = self._transcripts[reader]
-        self._checker = Checker()
+        self._checker = stream.new_checker()
         self._contents: dict[int, _SlotContent] = {}  # by the writer's position
         self._tensors: dict[int, list[_TensorEvent]] = defaultdict(list)  # by pool
         self._slots_seen: dict[int, Array] = {}  # by index in `findings`

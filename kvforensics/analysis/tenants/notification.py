@@ -7,7 +7,7 @@ from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from kvforensics.analysis.core import Analysis
-from kvforensics.analysis.coverage.clearing import UNCOMPARED, Clearance
+from kvforensics.analysis.coverage.clearing import STORED, UNCOMPARED, Clearance
 from kvforensics.analysis.loading.attribution import Attribution
 from kvforensics.analysis.results import JsonFields
 from kvforensics.analysis.tenants.earlier_senders import PossibleSenders, senders_of_exposed, senders_of_unobserved
@@ -207,6 +207,8 @@ def _why_ruled_out(clearance: Clearance) -> str:
         why += f"; {clearance.earlier:,} of its requests began earlier, and that time is not covered"
     if clearance.elsewhere:
         why += "; this is of the servers that recorded its requests, and another was not observed all that time"
+    if clearance.stored:
+        why += f"; {STORED}"
     return why
 
 

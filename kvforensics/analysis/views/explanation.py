@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kvforensics.analysis.coverage.clearing import UNCOMPARED
+from kvforensics.analysis.coverage.clearing import STORED, UNCOMPARED
 from kvforensics.analysis.requests import explanation
 from kvforensics.analysis.requests.explanation import CLEAN, NOT_RECORDED, UNVERIFIED, RequestOutcome
 from kvforensics.analysis.results import Request
@@ -86,6 +86,8 @@ def _details(result: RequestOutcome, separator: str) -> Iterator[str]:
         yield f"This holds {in_words([Span(*span) for span in result.observed])}."
     if result.outcomes == [CLEAN] and result.uncompared:
         yield f"Its own KV was not read, but {UNCOMPARED}."
+    if result.outcomes == [CLEAN] and result.stored:
+        yield f"No recorded request read its KV; {STORED}."
 
 
 def _description(request: Request) -> str:

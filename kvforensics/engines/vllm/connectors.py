@@ -1,31 +1,101 @@
-"""Chooses how a worker's KV connector is recorded."""
+"""Chooses how a worker's KV connector is recorded, and divides the work of a MultiConnector."""
 
 from typing import Any
 
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from kvforensics.engines.vllm.blocks import BlockTracker
-from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, ExampleConnectorRecorder
+from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, KVLoad
 from kvforensics.engines.vllm.nixl import NixlRecorder
 from kvforensics.engines.vllm.offloading import OffloadingRecorder, SimpleCPUOffloadRecorder
+from kvforensics.engines.vllm.stores import StoreRecorder
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
 
+_NIXL = ("NixlConnector", "NixlPullConnector", "NixlPushConnector")
+
+
+def _name(connector: Any) -> str | None:
+    """Only vLLM's own classes count: a subclass, or a plug-in of the same name, may move other bytes."""
+    return type(connector).__name__ if type(connector).__module__.startswith("vllm.") else None
+
+
+def _parts(connector: Any) -> list[Any]:
+    return list(connector._connectors) if _name(connector) == "MultiConnector" else [connector]
+
+
+def _is_store(connector: Any) -> bool:
+    """Whether only the bytes can tell what it loads. Of the others, we follow each copy."""
+    name = _name(connector)
+    if name == "SimpleCPUOffloadConnector":
+        return connector.worker_handler is None
+    if name == "OffloadingConnector":  # its other tiers fill host memory where no hook sees it
+        return type(connector.connector_worker.spec).__name__ != "CPUOffloadingSpec"
+    return name not in _NIXL
+
+
+def store_shard(vllm_config: Any, rank: Rank) -> str | None:
+    """For `Probe.store_shard`: the rank's pipeline stage and its first KV head."""
+    if vllm_config.kv_transfer_config is None or not any(map(_is_store, _parts(get_kv_transfer_group()))):
+        return None
+    model = vllm_config.model_config
+    heads = 1 if model.use_mla else model.get_total_num_kv_heads()
+    return f"{rank.stage} {rank.tensor_rank * heads // rank.tensor_ranks}"
+
 
 def connector_recorder(probe: Probe, blocks: BlockTracker, vllm_config: Any, rank: Rank) -> ConnectorRecorder:
-    """Only vLLM's own classes count: a subclass, or a plug-in of the same name, may move other bytes."""
-    name = getattr(vllm_config.kv_transfer_config, "kv_connector", None)
-    connector: Any = get_kv_transfer_group() if name else None
+    if vllm_config.kv_transfer_config is None:
+        return ConnectorRecorder(probe, blocks, rank.shard)
+    connector = get_kv_transfer_group()
+    recorders = [_recorder(part, probe, blocks, vllm_config, rank) for part in _parts(connector)]
+    return MultiRecorder(probe, blocks, rank.shard, recorders) if _name(connector) == "MultiConnector" else recorders[0]
+
+
+def _recorder(connector: Any, probe: Probe, blocks: BlockTracker, vllm_config: Any, rank: Rank) -> ConnectorRecorder:
     common = probe, blocks, rank.shard
-    if not type(connector).__module__.startswith("vllm."):
-        return ConnectorRecorder(*common)
-    if name == "NixlConnector":
+    if _is_store(connector):
+        return StoreRecorder(*common, connector)
+    if _name(connector) in _NIXL:
         return NixlRecorder(*common)
-    if name == "ExampleConnector" and len(blocks.pools) == 1:
-        return ExampleConnectorRecorder(*common)
-    if name == "SimpleCPUOffloadConnector" and connector.worker_handler is not None:
+    if _name(connector) == "SimpleCPUOffloadConnector":
         return SimpleCPUOffloadRecorder(*common, connector.worker_handler.num_cpu_blocks)
-    # Its other tiers fill host memory where no hook sees it.
-    if name == "OffloadingConnector" and type(connector.connector_worker.spec).__name__ == "CPUOffloadingSpec":
-        return OffloadingRecorder(*common, connector.connector_worker.spec)
-    return ConnectorRecorder(*common)
+    return OffloadingRecorder(*common, connector.connector_worker.spec)
+
+
+class MultiRecorder(ConnectorRecorder):
+    """All of a MultiConnector's connectors save. The first that has a request's KV loads it."""
+
+    def __init__(self, probe: Probe, blocks: BlockTracker, shard: str, recorders: list[ConnectorRecorder]) -> None:
+        super().__init__(probe, blocks, shard)
+        self._recorders = recorders
+
+    def before_step(self, metadata: Any) -> None:
+        for recorder, own in zip(self._recorders, metadata.metadata, strict=True):
+            recorder.before_step(own)
+
+    def record_loads(self, metadata: Any) -> None:
+        for recorder, own in zip(self._recorders, metadata.metadata, strict=True):
+            recorder.record_loads(own)
+
+    def record_saves(self, metadata: Any) -> None:
+        for recorder, own in zip(self._recorders, metadata.metadata, strict=True):
+            recorder.record_saves(own)
+
+    def offer(self, *arguments: Any) -> None:
+        for recorder in self._recorders:
+            recorder.offer(*arguments)
+
+    def expect_load(self, load: KVLoad) -> None:
+        self._recorders[load.connector].expect_load(load)
+
+    def record_unknown_loads(self) -> None:
+        for recorder in self._recorders:
+            recorder.record_unknown_loads()
+
+    def finish_load(self, request: int, succeeded: bool) -> None:
+        for recorder in self._recorders:
+            recorder.finish_load(request, succeeded)
+
+    def cancel_load(self, request: int) -> None:
+        for recorder in self._recorders:
+            recorder.cancel_load(request)

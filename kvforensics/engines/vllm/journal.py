@@ -141,7 +141,9 @@ class Journal:
             block_tables = [list(table) for table in scheduler.kv_cache_manager.get_block_ids(request_id)]
             remote_id = _remote_id(scheduler.requests[request_id].kv_transfer_params or {})
             is_async = request_id not in starting
-            self._entries.append(("load", self._number(request_id), start, stop, block_tables, remote_id, is_async))
+            connector = getattr(scheduler.connector, "_requests_to_connector", {}).get(request_id, 0)  # MultiConnector
+            load = self._number(request_id), start, stop, block_tables, remote_id, is_async, connector
+            self._entries.append(("load", *load))
         for request_id in starting:
             self._encoder_cache.admit(self._number(request_id), scheduler.requests[request_id])
 

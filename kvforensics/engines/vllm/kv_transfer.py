@@ -1,4 +1,4 @@
-"""Connectors that move KV between instances, and the fallback for connectors that we do not know."""
+"""What the recorders of all KV connectors share."""
 
 import hashlib
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import torch
 from kvforensics.engines.common import cdiv
 from kvforensics.engines.vllm.blocks import BlockTracker, GroupPool
 from kvforensics.events.model import Kind
-from kvforensics.events.runs import Array, to_runs
+from kvforensics.events.runs import Array
 from kvforensics.probe.device.buffers import upload
 from kvforensics.probe.probe import Probe
 
@@ -22,6 +22,7 @@ class KVLoad(NamedTuple):
     block_tables: list[list[int]]  # by group
     remote_id: str
     is_async: bool  # the request does not run until the connector says that it is done
+    connector: int = 0  # which of a MultiConnector's loads it
 
     def block_ids(self, group_pool: GroupPool, start: int) -> list[int]:
         """Without null blocks: those that a window has passed, and all of a Mamba group's but the last."""
@@ -41,7 +42,7 @@ class OpenTransfer(NamedTuple):
 
 
 class ConnectorRecorder:
-    """With an unknown connector, all of a loading request's blocks become unknown: it may reload a prefix hit too."""
+    """By itself, it knows nothing of what is loaded: all of a loading request's blocks become unknown."""
 
     def __init__(self, probe: Probe, blocks: BlockTracker, shard: str) -> None:
         self._probe = probe
@@ -114,38 +115,3 @@ class ConnectorRecorder:
         indices = torch.from_numpy(slots) if pool.kv is None else upload(slots, pool.kv.device)
         self._probe.receive(request, pool, indices, positions, transfer=transfer.name, **info)
         self._probe.release_receive_slots(pool, transfer.runs)
-
-
-class ExampleConnectorRecorder(ConnectorRecorder):
-    """One instance saves a prompt's KV to files, and any other loads them within a step."""
-
-    def __init__(self, probe: Probe, blocks: BlockTracker, shard: str) -> None:
-        super().__init__(probe, blocks, shard)
-        [self._group_pool] = blocks.pools.values()
-        self._block_size = self._group_pool.group.block_size
-        self._loading: list[int] = []
-
-    def _name(self, req_meta: Any) -> str:
-        prompt = req_meta.token_ids.numpy().tobytes() + repr(req_meta.mm_hashes).encode()
-        return self._transfer_name(prompt, self._group_pool)
-
-    def _start_load(self, load: KVLoad) -> None:
-        self._loading.append(load.request)
-
-    def record_loads(self, metadata: Any) -> None:
-        requests = self._loading
-        self._loading = []
-        loads = (req_meta for req_meta in metadata.requests if not req_meta.is_store)
-        for request, req_meta in zip(requests, loads, strict=True):
-            slots = req_meta.slot_mapping.numpy()
-            block_ids = (slots[:: self._block_size] // self._block_size).tolist()
-            transfer = OpenTransfer(self._name(req_meta), self._group_pool, block_ids)
-            self._probe.reserve_receive_slots(request, transfer.name, self._group_pool.pool, transfer.runs)
-            self._receive(request, transfer, slots, range(len(slots)), stored=True)
-
-    def record_saves(self, metadata: Any) -> None:
-        for req_meta in metadata.requests:
-            if req_meta.is_store and len(req_meta.slot_mapping):
-                slots = req_meta.slot_mapping.numpy()
-                request = self._blocks.owners[slots[-1] // self._block_size]
-                self._probe.send(request, self._name(req_meta), self._group_pool.pool, to_runs(slots))

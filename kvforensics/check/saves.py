@@ -1,0 +1,143 @@
+"""Finds who computed some KV, by its fingerprints. A store outside the engine may have saved any write."""
+
+import hashlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from kvforensics.check.pool import ShadowPool, SlotProvenance
+from kvforensics.events.model import CORRUPT, FIRST_DIGEST, UNKNOWN
+from kvforensics.events.runs import Array
+
+_MAX_RUN = 1 << 20  # slots; merging longer runs would delay an alert
+_MAX_UNSORTED = 1 << 16
+
+
+class _SortedRun(NamedTuple):
+    """Writes in the order of their fingerprints. Of equal ones, the latest comes last."""
+
+    writes: SlotProvenance
+    is_repeated: Array  # several requests computed these bytes for this context
+
+
+class Matches(NamedTuple):
+    """For each fingerprint, its write. The context is UNKNOWN where there is none."""
+
+    writes: SlotProvenance
+    is_repeated: Array
+
+    @classmethod
+    def none(cls, size: int) -> "Matches":
+        writes = SlotProvenance.zeros(size)
+        writes.context[:] = UNKNOWN
+        return cls(writes, np.zeros(size, np.bool_))
+
+    def put(self, where: Array | slice, writes: SlotProvenance) -> None:
+        for column, values in zip(self.writes, writes, strict=True):
+            column[where] = values
+
+
+def _shard_mask(pool: ShadowPool) -> np.uint64:
+    """XORed into a context id on saving and on loading, so that KV of other layers or heads fits no reader."""
+    digest = hashlib.blake2b(pool.result.info["store"].encode(errors="replace"), digest_size=8).digest()
+    return np.uint64(int.from_bytes(digest, "little"))
+
+
+def _sorted_run(writes: SlotProvenance, is_repeated: Array) -> _SortedRun:
+    """Of several writes with one fingerprint and context, it keeps the latest."""
+    order = np.argsort(writes.fingerprint, kind="stable")
+    writes = writes.select(order)
+    is_repeated = is_repeated[order]
+    same_as_next = (writes.fingerprint[1:] == writes.fingerprint[:-1]) & (writes.context[1:] == writes.context[:-1])
+    if not same_as_next.any():
+        return _SortedRun(writes, is_repeated)
+    is_repeated[1:] |= same_as_next & (writes.writer[1:] != writes.writer[:-1])
+    lasts = np.flatnonzero(np.append(~same_as_next, True))
+    firsts = np.append(0, lasts[:-1] + 1)
+    return _SortedRun(writes.select(lasts), np.logical_or.reduceat(is_repeated, firsts))
+
+
+class SaveIndex:
+    """A log-structured index: new writes form a sorted run, and runs of similar length are merged."""
+
+    def __init__(self, max_slots: int | None = None) -> None:
+        """Beyond `max_slots`, the oldest writes are forgotten."""
+        self._max_slots = max_slots
+        self._runs: list[_SortedRun] = []  # oldest first
+        self._unsorted: list[SlotProvenance] = []
+        self._unsorted_slots = 0
+
+    def add(self, pool: ShadowPool, writes: SlotProvenance) -> None:
+        writes = writes.select((writes.fingerprint >= FIRST_DIGEST) & (writes.context >= FIRST_DIGEST))
+        if len(writes.context):
+            self._unsorted.append(writes._replace(context=writes.context ^ _shard_mask(pool)))
+            self._unsorted_slots += len(writes.context)
+        if self._unsorted_slots > _MAX_UNSORTED:
+            self._sort()
+
+    def _sort(self) -> None:
+        if not self._unsorted:
+            return
+        run = _sorted_run(SlotProvenance.concatenate(self._unsorted), np.zeros(self._unsorted_slots, np.bool_))
+        self._unsorted = []
+        self._unsorted_slots = 0
+        runs = self._runs
+        while runs and self._should_merge(len(runs[-1].is_repeated), len(run.is_repeated)):
+            older = runs.pop()
+            writes = SlotProvenance.concatenate([older.writes, run.writes])
+            run = _sorted_run(writes, np.concatenate([older.is_repeated, run.is_repeated]))
+        runs.append(run)
+        while self._max_slots and len(runs) > 1 and sum(len(run.is_repeated) for run in runs) > self._max_slots:
+            del runs[0]
+
+    def _should_merge(self, older: int, newer: int) -> bool:
+        return older <= 2 * newer and (self._max_slots is None or older + newer <= min(_MAX_RUN, self._max_slots // 2))
+
+    def find(self, pool: ShadowPool, fingerprints: Array, contexts_at: Callable[[Array], Array]) -> Matches:
+        """The latest write with each fingerprint. `contexts_at` gives the reader's, which win over any other."""
+        self._sort()
+        found = Matches.none(len(fingerprints))
+        is_right = np.zeros(len(fingerprints), np.bool_)
+        is_ambiguous = np.zeros(len(fingerprints), np.bool_)
+        mask = _shard_mask(pool)
+        in_order = np.argsort(fingerprints)  # a search in order is several times faster
+        for run in reversed(self._runs):
+            indices = in_order
+            rows = run.writes.fingerprint.searchsorted(fingerprints[indices], "right") - 1
+            # Each pass takes one more of the contexts that have these bytes. Mostly there is only one.
+            while (hit := (rows >= 0) & (run.writes.fingerprint[rows] == fingerprints[indices])).any():
+                indices = indices[hit]
+                rows = rows[hit]
+                writes = run.writes.select(rows)
+                writes.context[:] ^= mask
+                expected = contexts_at(writes.position)
+                right = expected == writes.context
+                better = (found.writes.context[indices] == UNKNOWN) | (right & ~is_right[indices])
+                found.put(indices[better], writes.select(better))
+                found.is_repeated[indices[better]] = False
+                same = found.writes.context[indices] == writes.context
+                found.is_repeated[indices] |= same & run.is_repeated[rows]
+                found.is_repeated[indices] |= same & (found.writes.writer[indices] != writes.writer)
+                is_ambiguous[indices] |= ~same & (expected == UNKNOWN)
+                is_right[indices] |= right
+                indices = indices[~right]
+                rows = rows[~right] - 1
+        found.put(is_ambiguous & ~is_right, Matches.none(1).writes)
+        return found
+
+
+def mark_damaged(found: SlotProvenance, fingerprints: Array, pages: Array) -> None:
+    """Bytes that match no write are CORRUPT if they lie within a page, between the slots of one recorded write.
+
+    A store keeps whole pages, so it had those bytes from that write too. Others may come from an unrecorded saver.
+    """
+    matched = np.flatnonzero(found.context != UNKNOWN)
+    missing = np.flatnonzero((found.context == UNKNOWN) & (fingerprints >= FIRST_DIGEST))
+    following = matched.searchsorted(missing)
+    inside = (following > 0) & (following < len(matched))
+    before = matched[following[inside] - 1]
+    after = matched[following[inside]]
+    one_write = (pages[before] == pages[after]) & (found.position[after] - found.position[before] == after - before)
+    one_write &= (found.writer[before] == found.writer[after]) & (found.computed[before] == found.computed[after])
+    found.context[missing[inside][one_write]] = CORRUPT
