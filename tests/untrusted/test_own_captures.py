@@ -1,5 +1,8 @@
 """The limits leave room for what costs an honest recorder only a few bytes, and still end somewhere."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -17,21 +20,29 @@ LATE_START = [*(pool(name, SLOTS, warm=True) for name in ("kv", "indexer")), *pr
 GAPS = [pool(slots=SLOTS), pool("indexer", SLOTS), *[{"event": "gap", "why": "a hook failed"}] * 3, *prefill("a", A, 0)]
 
 
-@pytest.fixture(autouse=True)
-def little_memory(monkeypatch):
-    monkeypatch.setattr(limits, "MEMORY", 16 << 20)
-    monkeypatch.setattr(node_check, "_SECONDS_BETWEEN_LIMIT_CHECKS", 0)
+def _verdict(folder, events, room_for_pools):
+    limits.MEMORY = 48 << 20
+    limits._MAX_POOL_MEMORY = room_for_pools
+    node_check._SECONDS_BETWEEN_LIMIT_CHECKS = 0
+    try:
+        return imported(folder, events).verdict
+    except kvforensics.BadInput as error:
+        return str(error)
+
+
+def verdict_with_little_memory(folder, events, room_for_pools=limits._MAX_POOL_MEMORY):
+    """In a new process: how much memory an allocation touches depends on what earlier tests have freed."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_verdict, folder, events, room_for_pools).result()
 
 
 @pytest.mark.parametrize(("events", "verdict"), [(LATE_START, "clean"), (GAPS, "inconclusive")])
 def test_a_short_capture_of_large_pools_is_not_refused(tmp_path, events, verdict):
-    assert imported(tmp_path, events).verdict == verdict
+    assert verdict_with_little_memory(tmp_path, events) == verdict
 
 
-def test_the_room_for_pools_has_a_maximum(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "_MAX_POOL_MEMORY", 0)
-    with pytest.raises(kvforensics.BadInput, match="MiB to check"):
-        imported(tmp_path, LATE_START)
+def test_the_room_for_pools_has_a_maximum(tmp_path):
+    assert "MiB to check" in verdict_with_little_memory(tmp_path, LATE_START, room_for_pools=0)
 
 
 def test_an_engine_may_put_to_sleep_a_pool_that_is_larger_than_any_other_event():
