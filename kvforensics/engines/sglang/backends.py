@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from kvforensics.engines.sglang.local_attention import LocalTables
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.cache.block_table import BlockTable, PagedBlockTable, RaggedBlockTable
 
@@ -23,10 +24,16 @@ class KernelTables(NamedTuple):
     swa_out_cache_loc: Tensor | None = None
     mamba_cache_indices: Tensor | None = None
     needs_clearing: bool = False
+    local: LocalTables | None = None  # with chunked local attention, in place of `swa`
 
 
 class UnreadableTable(Exception):
     """Its argument is the gap to report."""
+
+
+def unread_under_context_parallelism(backend: Any) -> UnreadableTable:
+    name = f"{type(backend).__name__} under context parallelism"
+    return UnreadableTable(GapReason.BACKEND_TABLE_UNREAD.message(backend=name))
 
 
 def _torch_native(backend: Any, metadata: Any, mode: Any) -> KernelTables:
@@ -41,12 +48,26 @@ def _flash_attention(backend: Any, metadata: Any, mode: Any) -> KernelTables:
     def paged(page_table: Tensor) -> list[BlockTable]:
         return [PagedBlockTable(page_table, backend.page_size, metadata.cache_seqlens_int32)]
 
-    other_tables = ("local_attn_metadata", "swa_spec_metadata", "pa_swa_page_table")
-    if any(getattr(metadata, name, None) is not None for name in other_tables):
+    if any(getattr(metadata, name, None) is not None for name in ("swa_spec_metadata", "pa_swa_page_table")):
         raise UnreadableTable(GapReason.LOCAL_TABLE_UNREAD.message())
+    if getattr(metadata, "zigzag_page_table", None) is not None:
+        raise unread_under_context_parallelism(backend)
+    if getattr(backend, "has_local_attention", False):
+        local = _local_tables(backend, metadata)
+        return KernelTables(paged(metadata.page_table), [], metadata.swa_out_cache_loc, local=local)
     if metadata.swa_page_table is None:
         return KernelTables(paged(metadata.page_table))
     return KernelTables(paged(metadata.page_table), paged(metadata.swa_page_table), metadata.swa_out_cache_loc)
+
+
+def _local_tables(backend: Any, metadata: Any) -> LocalTables:
+    """Only where the local layers have a pool of their own. 0.5.19 has no builder, and varies the size of a chunk."""
+    local = metadata.local_attn_metadata
+    builder = getattr(backend, "local_attn_builder", None)
+    if local is None or builder is None or metadata.swa_page_table is None:
+        raise UnreadableTable(GapReason.LOCAL_TABLE_UNREAD.message())
+    tensors = local.local_block_table, local.local_seqused_k, local.local_query_start_loc
+    return LocalTables(*tensors, backend.page_size, builder.attention_chunk_size)
 
 
 def _triton(backend: Any, metadata: Any, mode: Any) -> KernelTables:
@@ -65,6 +86,8 @@ def _flashinfer(backend: Any, metadata: Any, mode: Any) -> KernelTables:
     wrappers = metadata.decode_wrappers if hasattr(metadata, "decode_wrappers") else metadata.prefill_wrappers
     if getattr(backend, "dq_page_table", None) is not None:
         raise UnreadableTable(GapReason.DEQUANTISED_CACHE_UNREAD.message())
+    if getattr(metadata, "cp_wrapper", None) is not None:
+        raise unread_under_context_parallelism(backend)
     *windows, full = (
         RaggedBlockTable(wrapper._paged_kv_indptr_buf, wrapper._paged_kv_indices_buf) for wrapper in wrappers
     )
@@ -108,14 +131,14 @@ _READERS: dict[str, Callable[[Any, Any, Any], KernelTables]] = {
 _WITHOUT_OWN_TABLE = (_torch_native, _intel_amx)
 
 
-def _full_attn_backend(backend: Any, mode: Any) -> Any:
+def full_attn_backend(backend: Any, mode: Any) -> Any:
     while type(backend).__name__ == "HybridAttnBackend" or "full_attn_backend" in vars(backend):
         backend = getattr(backend, "full_attn_backend", None) or backend._select_backend(mode)
     return backend
 
 
 def reads_req_to_token(backend: Any, mode: Any) -> bool:
-    return _READERS.get(type(_full_attn_backend(backend, mode)).__name__) in _WITHOUT_OWN_TABLE
+    return _READERS.get(type(full_attn_backend(backend, mode)).__name__) in _WITHOUT_OWN_TABLE
 
 
 def _forward_metadata(backend: Any, mode: Any) -> Any:
@@ -129,7 +152,7 @@ def _forward_metadata(backend: Any, mode: Any) -> Any:
 
 def current_metadata(backend: Any, mode: Any) -> list[Any]:
     """Every metadata object that the backend has. Before a pass, these are left from earlier ones."""
-    owners = _full_attn_backend(backend, mode), getattr(backend, "linear_attn_backend", None)
+    owners = full_attn_backend(backend, mode), getattr(backend, "linear_attn_backend", None)
     names = "forward_metadata", "forward_decode_metadata", "forward_prefill_metadata"
     return [getattr(owner, name, None) for owner in owners for name in names]
 
@@ -138,7 +161,7 @@ class BackendMetadata:
     """A backend's `forward_metadata` for one step or, when a CUDA graph is captured, for each of its replays."""
 
     def __init__(self, backend: Any, mode: Any, for_replays: bool = False) -> None:
-        self._backend = _full_attn_backend(backend, mode)
+        self._backend = full_attn_backend(backend, mode)
         self._mode = mode
         self._reader = _READERS.get(type(self._backend).__name__)
         metadata = _forward_metadata(self._backend, mode) if self._reader else None

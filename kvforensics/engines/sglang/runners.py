@@ -19,6 +19,7 @@ class ModelInputs(NamedTuple):
     out_cache_loc: Tensor
     graph_runner: Any = None  # the decode graph runner, if it replays the step
     gap: str | None = None  # why the kernel's block table cannot be read, if it cannot
+    batch: Any = None  # the runner's copy of the `ForwardBatch`, unless a decode graph replays the step
 
 
 def from_load_batch(runner: Any, result: Any) -> ModelInputs | None:
@@ -28,9 +29,13 @@ def from_load_batch(runner: Any, result: Any) -> ModelInputs | None:
     if runner_class not in ("EagerRunner", "PrefillCudaGraphRunner"):
         return None
     # Cloned, as Gemma's multimodal models add 1 to their positions in place.
-    inputs = ModelInputs(batch.forward_mode, batch.input_ids, batch.positions.clone(), batch.out_cache_loc)
+    inputs = ModelInputs(batch.forward_mode, batch.input_ids, batch.positions.clone(), batch.out_cache_loc, batch=batch)
     if runner_class == "EagerRunner":
         return inputs
+    if getattr(runner, "enable_cp_bcg_capture", False):
+        # The batch may now have only this rank's share of the positions. The runner's buffer still has them all.
+        positions = runner.buffer_registry.get_slot("positions").buffer
+        inputs = inputs._replace(positions=positions[: len(batch.input_ids)].clone())
     if (backend := type(runner.backend).__name__) not in _PIECEWISE:
         return inputs._replace(gap=GapReason.PREFILL_GRAPH_UNREAD.message(backend=backend))
     # Attention is given only the real tokens. Where a fused kernel stores the padding too, fingerprints show it.

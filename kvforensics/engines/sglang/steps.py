@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvforensics.engines.sglang import backends, runners, speculative
+from kvforensics.engines.sglang import backends, decode_cp, prefill_cp, runners, speculative
 from kvforensics.engines.sglang.backends import KernelTables, UnreadableTable
 from kvforensics.engines.sglang.frozen_kv import AssistantTables
 from kvforensics.engines.sglang.layout import DevicePools
@@ -27,6 +27,7 @@ from kvforensics.probe.step.inputs import StepInputs
 from kvforensics.probe.step.recurrent_state import StateIndices
 
 _MAX_REPEATS = 256  # of one `ScheduledBatch`, whose bound on the lengths allows for this many more tokens
+_PREFILL_LANE = 1  # decode steps have the even lanes
 
 
 class ForwardStream:
@@ -113,13 +114,14 @@ class ScheduledBatch:
         slot_mapping = out_cache_loc.clone() if self.num_drafts else out_cache_loc
         return AttentionMetadata(
             pool,
-            slot_mapping,
+            pool.shard.local(slot_mapping) if pool.shard else slot_mapping,
             rows,
             rows.kv_indptr,
             self.query_start_loc,
             seq_lens_cumulative=True,
             backend_tables=tables,
             window_left=window_left,
+            skips_negative_slots=pool.shard is not None,
         )
 
 
@@ -146,12 +148,19 @@ class ForwardRecorder:
         self._runner = runner
         self._pools = pools
         self._reported_gaps: set[str] = set()
+        self._decode_lane = 0
+        self._reads_in_place = not pools.mamba and not pools.full.shard  # no tensor of ours is made for each step
         self.inputs: runners.ModelInputs | None = None  # set during a pass, by the hook on the runner that runs it
         self.assistant: AssistantTables | None = None
         self.uncommitted: speculative.VerifiedStates | None = None  # from a verify step until its states are committed
 
     def forget_batch(self) -> None:
         self._last_replay = None
+
+    def note_microbatch(self, scheduler: Any, batch: Any) -> None:
+        """With pipeline parallelism, several batches take turns. A request decodes in the same one throughout."""
+        microbatch = next((index for index, other in enumerate(scheduler.mbs) if other is batch), 0)
+        self._decode_lane = 2 * microbatch
 
     def schedule(self, batch: Any, running: NumberedBatch) -> ScheduledBatch:
         """Call before the pass."""
@@ -183,6 +192,23 @@ class ForwardRecorder:
             raise UnreadableTable(GapReason.METADATA_STALE.message())
         return tables
 
+    def _by_request_and_position(
+        self, tables: KernelTables, batch: Any, scheduled: ScheduledBatch, inputs: runners.ModelInputs
+    ) -> KernelTables:
+        """Under context parallelism and local attention, a kernel's rows and columns stand for something else."""
+        rank = self._pools.rank
+        if rank.context_ranks > 1 and not scheduled.is_decode:
+            extend_lens = batch.extend_seq_lens_cpu[: len(scheduled.query_start_loc) - 1]
+            full = [prefill_cp.with_all_requests(table, extend_lens, rank) for table in tables.full]
+            tables = tables._replace(full=full)
+        if shard := self._pools.full.shard:
+            prefix_lens, _ = scheduled.seq_lens_before_and_after()
+            tables = decode_cp.widened_tables(tables, shard, self._runner.attn_backend, inputs, prefix_lens)
+        if tables.local:
+            prefix_lens, _ = scheduled.seq_lens_before_and_after()
+            tables = tables._replace(swa=[tables.local.by_request(scheduled.query_start_loc, prefix_lens)])
+        return tables
+
     def record(
         self,
         batch: Any,
@@ -197,12 +223,13 @@ class ForwardRecorder:
         last = self._last_replay
         if last and captured and captured is last.captured and inputs.input_ids is last.inputs.input_ids:
             step_inputs = last.inputs._replace(positions=inputs.positions, allocated=allocated)
-            return self._probe.step(step_inputs), step_inputs
+            return self._probe.step(step_inputs, self._decode_lane), step_inputs
         if scheduled.is_decode:
             self.replays_graph = inputs.graph_runner is not None
 
         try:
             tables = self._kernel_tables(scheduled, inputs, captured)
+            tables = self._by_request_and_position(tables, batch, scheduled, inputs)
             if self.assistant and scheduled.num_drafts:
                 tables = self.assistant.add_to(tables)
         except UnreadableTable as unreadable:
@@ -238,10 +265,10 @@ class ForwardRecorder:
             discarded=running.ended,
             warm_ups=warm_ups,
             allocated=allocated,
-            reusable=captured is not None and scheduled.can_repeat and not self._pools.mamba and not warm_ups,
+            reusable=captured is not None and scheduled.can_repeat and self._reads_in_place and not warm_ups,
         )
         self._last_replay = _GraphStep(running, scheduled, captured, step_inputs) if step_inputs.reusable else None
-        step = self._probe.step(step_inputs, lane=0 if scheduled.is_decode else 1)
+        step = self._probe.step(step_inputs, self._decode_lane if scheduled.is_decode else _PREFILL_LANE)
         if mamba := self._pools.mamba:
             states = self._state_indices(batch, scheduled, tables, len(running.reqs))
             if scheduled.num_drafts:
@@ -254,7 +281,10 @@ class ForwardRecorder:
         """With DP attention, a rank that has no request replays its graph on padding alone."""
         if self.inputs is None or self.inputs.graph_runner is None:
             return
-        self._probe.record_padding_writes(self._pools.full, self.inputs.out_cache_loc)
+        written = self.inputs.out_cache_loc
+        if shard := self._pools.full.shard:
+            written = shard.local(written).clamp_(min=0)
+        self._probe.record_padding_writes(self._pools.full, written)
         if swa := self._pools.swa:
             self._probe.record_padding_writes(swa.pool, swa.translate(self.inputs.out_cache_loc))
 

@@ -362,7 +362,8 @@ def prefill_graphs(sizes):
         config.bs = sizes
         runner = self.tp_worker.model_runner
         runner.graph_shared_output = LOGITS
-        runner.attention_layers = [layer.self_attn.attn for layer in runner.model.model.layers]
+        attentions = [layer.self_attn for layer in runner.model.model.layers]
+        runner.attention_layers = [getattr(each, "attn_mqa", None) or each.attn for each in attentions]
         for name in ("mha_companion_layers", "moe_layers", "moe_fusions"):
             setattr(runner, name, [None] * len(runner.attention_layers))
         runner.prefill_cuda_graph_runner = PrefillCudaGraphRunner(runner)
