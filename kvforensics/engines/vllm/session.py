@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvforensics.engines.media_pool import MediaPool
 from kvforensics.engines.vllm.blocks import BlockTracker
-from kvforensics.engines.vllm.connectors import connector_recorder
+from kvforensics.engines.vllm.connectors import connector_recorder, store_shard
 from kvforensics.engines.vllm.journal import JOURNAL_ATTRIBUTE, JournalEntry
 from kvforensics.engines.vllm.kv_transfer import KVLoad
 from kvforensics.engines.vllm.runners import RunnerView
@@ -41,6 +41,7 @@ class WorkerSession:
     ) -> None:
         self.source = source
         self.probe = Probe(source)
+        self.probe.store_shard = store_shard(runner.config, rank)
         self._runner = runner
         self._pp_size = rank.stages
         self._on_missing_journal = on_missing_journal
