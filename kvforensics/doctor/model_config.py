@@ -106,10 +106,16 @@ def _has_state(fields: dict[str, Any]) -> bool:
     return has_linear_groups or any(_STATE_FIELD.fullmatch(name) for name, value in fields.items() if value)
 
 
+def _is_bidirectional(fields: dict[str, Any]) -> bool:
+    return fields.get("is_causal") is False or fields.get("use_bidirectional_attention") in (True, "all")
+
+
 def _traits(fields: dict[str, Any]) -> frozenset[Trait]:
     kinds = _layer_kinds(fields)
     has_state = _has_state(fields)
-    is_encoder = fields.get("is_causal") is False or fields.get("use_bidirectional_attention") in (True, "all")
+    has_media = any(_MEDIA_FIELD.fullmatch(name) for name, value in fields.items() if value is not None)
+    # A multimodal model, such as PaliGemma, still generates from a cache.
+    is_encoder = _is_bidirectional(fields) and not has_media
     has_no_heads = not fields.get("num_attention_heads") and not kinds
     traits = {
         Trait.WINDOW: not kinds and fields.get("sliding_window") and fields.get("use_sliding_window", True),
@@ -121,7 +127,7 @@ def _traits(fields: dict[str, Any]) -> frozenset[Trait]:
         Trait.NO_ATTENTION: is_encoder or fields.get("type_vocab_size") or (has_state and has_no_heads),
         Trait.CHUNKED_LOCAL: fields.get("attention_chunk_size"),
         Trait.SHARED_KV: fields.get("num_kv_shared_layers"),
-        Trait.MEDIA: any(_MEDIA_FIELD.fullmatch(name) for name, value in fields.items() if value is not None),
+        Trait.MEDIA: has_media,
         Trait.ENCODER_DECODER: fields.get("is_encoder_decoder") or fields.get("cross_attention_layers"),
         Trait.DIFFUSION: fields.get("canvas_length"),
         Trait.PREFIX_LM: fields.get("prefix_lm"),
@@ -145,5 +151,8 @@ def read_config(path: Path, overrides: Mapping[str, Any]) -> ModelConfig:
     fields = {name: value for level in _levels(config) for name, value in level.items()}
     unchecked = [name for name in _UNCHECKED_FIELDS if fields.get(name)]
     unchecked += [f"layers of the kind {kind}" for kind in sorted(_layer_kinds(fields) - _LAYER_KINDS.keys())]
+    traits = _traits(fields)
+    if _is_bidirectional(fields) and Trait.NO_ATTENTION not in traits:
+        unchecked.append("attention in both directions")
     architecture = next(iter(_list(config, "architectures")), "")
-    return ModelConfig(str(architecture), _traits(fields), tuple(unchecked))
+    return ModelConfig(str(architecture), traits, tuple(unchecked))

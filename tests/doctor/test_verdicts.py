@@ -51,6 +51,7 @@ UNCHECKED = [
     ("vllm", "unknown", "NextYearsForCausalLM"),
     ("vllm", "minimax-m3", "sparse_attention_config"),
     ("vllm", """llama --hf-overrides '{"layer_types": ["new_attention"]}'""", "new_attention"),
+    ("vllm", "gemma-4 --hf-overrides.text_config.use_bidirectional_attention all", "both directions"),
     ("vllm", "llama --enable-next-years-cache", "--enable-next-years-cache"),
     ("vllm", "llama --worker_cls my.Worker", "--worker-cls"),
     ("vllm", "llama --monokernel", "--monokernel"),
