@@ -52,7 +52,8 @@ def _typed_flags(words: list[str]) -> Iterator[tuple[str, str | None]]:
     for word, following in zip(words, [*words[1:], None], strict=False):
         if is_flag(word) and word != "-m":
             flag, equals, value = word.partition("=")
-            yield flag, value if equals else None if is_flag(following or "") else following
+            next_value = None if is_flag(following or "") else following
+            yield flag, value if equals else next_value
 
 
 def _file_flags(path: str) -> Iterator[tuple[str, str | None]]:

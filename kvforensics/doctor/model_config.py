@@ -39,10 +39,10 @@ class ModelConfig:
     unchecked: tuple[str, ...]  # fields and kinds of layer whose use of the cache is not known
 
 
-def _hub_cache(environment: Mapping[str, str]) -> Path:
-    home = environment.get("HF_HOME") or Path(environment.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    cache = environment.get("HF_HUB_CACHE") or environment.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
-    return Path(os.path.expanduser(cache))
+def _hub_cache(environment: Mapping[str, str]) -> str:
+    home = environment.get("HF_HOME") or os.path.join(environment.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    cache = environment.get("HF_HUB_CACHE") or environment.get("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
+    return os.path.expanduser(cache)
 
 
 def find_config(model: str, revision: str, download_dir: str | None, environment: Mapping[str, str]) -> Path | None:

@@ -30,9 +30,10 @@ def _size(flag: str, value: str) -> int:
 
 def _flatten(name: str, value: object) -> Iterator[tuple[str, str]]:
     """A JSON value as the settings that its dotted form (--a.b=c) would give. A list's keys are its indices."""
-    yield name, "True" if isinstance(value, dict | list) else str(value)
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    for key, inner in items:
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    yield name, "True" if isinstance(value, dict) else str(value)
+    for key, inner in value.items() if isinstance(value, dict) else ():
         yield from _flatten(f"{name}.{key}", inner)
 
 
