@@ -14,6 +14,9 @@ for release in 0.29.0 0.35.0; do "${pip[@]}" --no-deps --target "$rig/releases/$
 sed -n 's/^Requires-Dist: //p' "$rig"/releases/0.35.0/vllm-*.dist-info/METADATA | sed '/^numba/q' > "$rig/requirements.txt"
 "${pip[@]}" --no-warn-conflicts --requirement "$rig/requirements.txt" torch==2.13.0 triton==3.9.0 transformers==5.25.1 ray
 "${pip[@]}" --no-deps nixl==1.5.2 nixl-cu12==1.5.2
+# Only Qwen3.5's tests put it on the path. They need none of its operators, which load only beside torch for CUDA.
+"${pip[@]}" --no-deps --target "$rig/torchvision" torchvision==0.28.0
+: > "$rig/torchvision/torchvision/_meta_registrations.py"
 
 "$rig/bin/python" "$here/../../real_model.py" "$rig/models/real"
 "$rig/bin/python" "$here/models.py" "$rig/models"
