@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from kvforensics.engines.sglang import decode_cp
+from kvforensics.engines.sglang.pooled import deepseek_v4
+from kvforensics.engines.sglang.pooled.recorder import PooledRecorder, is_deepseek_v4, pools_tokens
+from kvforensics.engines.sglang.pooled.tables import values_and_scales
 from kvforensics.engines.sglang.swa import SWATracker
 from kvforensics.events.raw_step import UnknownLayout
 from kvforensics.probe.cache.layered import LayeredKV
@@ -32,6 +35,8 @@ def engine_caches(scheduler: Any) -> EngineCaches:
     if type(cache).__name__ == "SWAKVPool":
         mamba = getattr(scheduler.req_to_token_pool, "mamba_pool", None)
         return EngineCaches(cache.full_kv_pool, cache.swa_kv_pool, mamba)
+    if is_deepseek_v4(cache):
+        return EngineCaches(cache, cache.swa_kv_pool, None)
     if type(cache).__name__ == "HybridLinearKVPool":
         return EngineCaches(cache.full_kv_pool, None, cache.mamba_pool)
     return EngineCaches(cache, None, None)
@@ -58,31 +63,43 @@ class DevicePools:
             pool = probe.add_pool(_mamba_pool(rank.pool_name("state"), caches.mamba))
             self.by_cache_id[id(caches.mamba)] = pool
             self.mamba = probe.recurrent_state_recorder(pool)
+        self.pooled: PooledRecorder | None = None
+        if pools_tokens(caches.full):
+            self.pooled = PooledRecorder(probe, caches.full, rank, self.swa)
 
 
 def device_pool(name: str, cache: Any, context_length: int) -> KVPool:
     """The first page is padding."""
     page = cache.page_size
-    if type(cache).__name__ == "DSATokenToKVPool":
+    size = cache.size
+    if is_deepseek_v4(cache):
+        size = cache.full_size  # its `size` is the window's
+        kv = deepseek_v4.compressed_bytes(cache, size // page + 1)
+    elif type(cache).__name__ == "DeepSeekV4SingleKVPool":
+        page = cache.global_page_size  # the allocator's, which some GPUs split
+        kv = deepseek_v4.window_bytes(cache)
+    elif type(cache).__name__ == "DSATokenToKVPool":
         kv = _dsa_bytes(cache, page)
     elif type(cache).__name__ == "MLATokenToKVPool":
         kv = LayeredKV([[layer] for layer in cache.kv_buffer], cache.dtype)
     else:
         kv = LayeredKV(list(zip(cache.k_buffer, cache.v_buffer, strict=True)), cache.dtype)
-    if kv.shape[0] != cache.size + page:
+    if kv.shape[0] != size + page:
         raise UnknownLayout
-    return KVPool(name, kv.shape[0], page, page, kv, trash=0, usable_slots=cache.size, context_length=context_length)
+    return KVPool(name, kv.shape[0], page, page, kv, trash=0, usable_slots=size, context_length=context_length)
 
 
 def _dsa_bytes(cache: Any, page: int) -> LayeredKV:
-    """As bytes, since fp8 latents have their scales inline. An indexer's page has its keys first, then their scales."""
-    key_bytes = page * cache.index_head_dim
+    """As bytes, since fp8 latents have their scales inline. An indexer may pool several tokens in one key."""
+    num_keys = page // getattr(cache, "index_kpool", 1)
     latents = [layer.view(torch.uint8) for layer in cache.kv_buffer if len(layer) == cache.size + page]
     indexers = [layer.view(torch.uint8) for layer in cache.index_k_with_scale_buffer if len(layer)]
-    if any(layer.shape[1] != key_bytes + page * _SCALE_BYTES for layer in indexers):
+    if any(layer.shape[1] != num_keys * (cache.index_head_dim + _SCALE_BYTES) for layer in indexers):
         raise UnknownLayout
-    keys_and_scales = [part for layer in indexers for part in (layer[:, :key_bytes], layer[:, key_bytes:])]
-    return LayeredKV([latents], torch.uint8, [part.unflatten(1, (page, -1)) for part in keys_and_scales])
+    parts = [
+        part for layer in indexers for part in values_and_scales(layer, num_keys, cache.index_head_dim, _SCALE_BYTES)
+    ]
+    return LayeredKV([latents], torch.uint8, parts, page)
 
 
 def _mamba_pool(name: str, cache: Any) -> KVPool:

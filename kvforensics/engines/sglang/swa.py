@@ -17,6 +17,7 @@ class SWATracker:
     def __init__(self, probe: Probe, pool: KVPool, full_to_swa: Tensor, window_size: int) -> None:
         self._probe = probe
         self.pool = pool
+        self.pools_by_page = [pool]  # those that go by its page numbers, and so are held together
         self.full_to_swa = full_to_swa
         self.window_size = window_size
         self._submit = probe.source.d2h_queue.submit
@@ -38,6 +39,10 @@ class SWATracker:
 
         self._submit((), on_host)
 
+    def _record(self, kind: Kind, number: int, pages: Array) -> None:
+        for pool in self.pools_by_page:
+            self._probe.record_pages(kind, pool, number, pages[pages > 0].tolist())
+
     def _page_table(self, number: int, min_pages: int) -> Array:
         self._page_tables[number] = grown(self._page_tables.get(number, NO_NUMBERS), min_pages)
         return self._page_tables[number]
@@ -51,7 +56,7 @@ class SWATracker:
         pages = page_table[page_indices][page_table[page_indices] > 0]
         page_table[page_indices] = 0
         np.subtract.at(self._ref_counts, pages, 1)
-        self._probe.record_pages(Kind.RELEASE, self.pool, number, pages.tolist())
+        self._record(Kind.RELEASE, number, pages)
 
     def allocate(self, owners: Array, page_indices: Array, page_starts: Tensor) -> None:
         """The arguments have one element for each new page."""
@@ -66,9 +71,10 @@ class SWATracker:
                 self._next_positions.setdefault(number, 0)
                 self._hold(number, page_indices[owners == number], pages[owners == number])
             if len(owners) and owners[0] == owners[-1]:
-                self._probe.record_pages(Kind.ALLOC, self.pool, int(owners[0]), pages[pages > 0].tolist())
+                self._record(Kind.ALLOC, int(owners[0]), pages)
             else:
-                self._probe.append_pages(self.pool, owners[pages > 0], pages[pages > 0])
+                for pool in self.pools_by_page:
+                    self._probe.append_pages(pool, owners[pages > 0], pages[pages > 0])
 
         self._submit([self.translate(page_starts)], on_host)
 
@@ -82,13 +88,13 @@ class SWATracker:
             changed = first + np.flatnonzero(page_table[first : len(pages)] != pages[first:])
             self._release(number, changed)
             self._hold(number, changed, pages[changed])
-            self._probe.record_pages(Kind.SHARE, self.pool, number, [page for page in pages[changed].tolist() if page])
+            self._record(Kind.SHARE, number, pages[changed])
 
         self._submit([self.translate(page_starts)], on_host)
 
     def mark_unknown(self, page_starts: Tensor) -> None:
         def on_host(slots: Array) -> None:
-            self._probe.record_pages(Kind.OVERLAY, self.pool, 0, (slots[slots > 0] // self.pool.page).tolist())
+            self._record(Kind.OVERLAY, 0, slots // self.pool.page)
 
         self._submit([self.translate(page_starts)], on_host)
 
