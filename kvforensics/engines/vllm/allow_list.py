@@ -40,8 +40,29 @@ ATTENTION_BACKENDS = _backends(
     }
 )
 # A sparse model's indexer goes through the same table. A page has all its keys first, and then all their scales.
-INDEXER_BACKENDS = _backends({"mla.indexer.DeepseekV32IndexerBackend": "DEEPSEEK_V32_INDEXER"})
+INDEXER_BACKENDS = _backends(
+    {
+        "mla.indexer.DeepseekV32IndexerBackend": "DEEPSEEK_V32_INDEXER",
+        "mla.indexer.DeepseekV4IndexerBackend": "DEEPSEEK_V4_INDEXER",
+    }
+)
 INDEXER_LAYER = "vllm.model_executor.models.deepseek_v2.DeepseekV32IndexerCache"
+INDEXER_LAYERS = (
+    "vllm.model_executor.models.deepseek_v2.DeepseekV32IndexerCache",
+    "vllm.models.deepseek_v4.attention.DeepseekV4IndexerCache",
+)
+# DeepSeek V4's compressed KV, sliding window and compressor state. In fp8_ds_mla, a page has its scales last too.
+DEEPSEEK_V4_BACKENDS = {
+    f"vllm.models.deepseek_v4.{path}": name
+    for path, name in {
+        "sparse_mla.DeepseekV4FlashMLABackend": "FLASHMLA_SPARSE_DSV4",
+        "nvidia.flashmla.DeepseekSparseSWAFlashMLABackend": "DEEPSEEK_SPARSE_SWA",
+        "nvidia.flashinfer_sparse.DeepseekV4FlashInferMLASparseBackend": "FLASHINFER_MLA_SPARSE_DSV4",
+        "nvidia.flashinfer_sparse.DeepseekSparseSWAFlashInferBackend": "DEEPSEEK_SPARSE_SWA",
+        "compressor.CompressorBackend": "CompressorBackend",
+    }.items()
+}
+PAGED_BACKENDS = ATTENTION_BACKENDS | INDEXER_BACKENDS | DEEPSEEK_V4_BACKENDS
 STATE_BACKENDS = _backends(
     {
         "gdn_attn.GDNAttentionBackend": "GDN_ATTN",
@@ -56,9 +77,16 @@ STATE_BACKENDS = _backends(
     "vllm.models.kimi_k3.nvidia.kda_metadata.KimiK3KDAAttentionBackend": "KIMI_K3_KDA",
     "vllm.models.kimi_k3.amd.kda_metadata.KimiK3ROCmKDABackend": "KIMI_K3_KDA_ROCM",
 }
-BACKENDS = ATTENTION_BACKENDS | INDEXER_BACKENDS | STATE_BACKENDS
+# These keep a block for each draft's state.
+DRAFT_STATE_BACKENDS = {path: name for path, name in STATE_BACKENDS.items() if name in ("GDN_ATTN", "MAMBA2_ATTN")}
+BACKENDS = PAGED_BACKENDS | STATE_BACKENDS
 # Where those backends' metadata builders are. A plug-in can give a known backend another.
-BUILDER_PACKAGES = ("vllm.v1.attention.backends.", "vllm.model_executor.layers.attention.", "vllm.models.kimi_k3.")
+BUILDER_PACKAGES = (
+    "vllm.v1.attention.backends.",
+    "vllm.model_executor.layers.attention.",
+    "vllm.models.kimi_k3.",
+    "vllm.models.deepseek_v4.",
+)
 CHUNKED_LOCAL_BUILDER = "create_chunked_local_attention_backend.<locals>.ChunkedLocalAttentionBuilder"
 
 SPECS = {
