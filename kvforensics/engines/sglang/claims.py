@@ -24,6 +24,7 @@ class ClaimRecorder:
         self._pool = pools.full
         self._swa = pools.swa
         self._mamba = pools.mamba
+        self._pooled = pools.pooled
         self._req_to_token = pools.req_to_token
         self._d2h_queue = probe.source.d2h_queue
         self._deferred: tuple[list[int], Tensor] | None = None  # the arguments of a `decode` that is not yet recorded
@@ -60,6 +61,8 @@ class ClaimRecorder:
         """The prefix came from the radix cache or an earlier chunk, and `new_slots` from the allocator."""
         if number not in self.holders:
             self.holders.add(number)
+            if self._pooled:
+                self._pooled.claim(Kind.ALLOC, number, req.kv.req_pool_idx)
             if prefix_len:
                 hit = self.page_starts(req, prefix_len)
                 self._submit([hit], partial(self._claim, Kind.SHARE, number))
@@ -148,6 +151,8 @@ class ClaimRecorder:
 
     def release(self, number: int, req: Any) -> None:
         self.holders.discard(number)
+        if self._pooled:
+            self._pooled.claim(Kind.RELEASE, number, req.kv.req_pool_idx)
         self._submit([self.page_starts(req)], partial(self._claim, Kind.RELEASE, number))
         if self._swa:
             self._swa.release(number)

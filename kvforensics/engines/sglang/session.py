@@ -265,6 +265,13 @@ class Session:
         if trees and (pool := self._pools.by_cache_id.get(id(cache))):
             trees.move(pool, src_loc, tgt_loc)
 
+    def clear_c128_drafts(
+        self, cache: Any, req_pool_indices: Tensor, seq_lens: Tensor, accept_lens: Tensor, num_draft_tokens: int
+    ) -> HookGenerator:
+        yield
+        if self._pools.pooled and id(cache) in self._pools.by_cache_id:
+            self._pools.pooled.clear_rejected_drafts(req_pool_indices, seq_lens, accept_lens, num_draft_tokens)
+
     # Mamba state
 
     def clear_mamba_slots(self, cache: Any, indices: Tensor) -> HookGenerator:
@@ -342,4 +349,6 @@ class Session:
         if not recv_req.tags or "kv_cache" in recv_req.tags:
             for pool in self._pools.by_cache_id.values():
                 self._probe.sleep(pool)
+            if self._pools.pooled:
+                self._pools.pooled.sleep()
         yield
