@@ -192,6 +192,8 @@ class Session:
         self._running_batch = self._requests.batch(batch.reqs)
         if self._state_loads:
             self._record_state_loads()
+        if self._pools.rank.stages > 1:
+            self._forward.note_microbatch(scheduler, batch)
         try:
             yield
         finally:
