@@ -38,7 +38,7 @@ ENTRIES, KV_INDPTR, ENDS = range(0, 3 * VECTOR_WORDS, VECTOR_WORDS)
 END_MODE, ROW_STRIDE, COLUMN_STRIDE, PAGE_SIZE, TABLE_WORDS = range(3 * VECTOR_WORDS, 3 * VECTOR_WORDS + 5)
 # END_MODE says where a row ends: at its seq_len, at its prefix's length, at ENDS[row], or at ENDS[row + 1] - ENDS[row].
 END_AT_SEQ_LEN, END_AT_PREFIX, END_AT_VALUE, END_AT_DIFFERENCE = range(4)
-ARG_WORDS = FIRST_TABLE + 3 * TABLE_WORDS
+ARG_WORDS = FIRST_TABLE + 4 * TABLE_WORDS
 
 NO_VECTOR = (0, 0, 0, 0)
 _ITEMSIZES = {torch.int32: 4, torch.int64: 8}
