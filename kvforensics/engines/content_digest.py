@@ -1,4 +1,4 @@
-"""A digest of an image, audio, a video or an embedding. vLLM's own hash may be a uuid that the client chose."""
+"""A digest of an image, audio, a video or an embedding. An engine's own hash may be one that the client chose."""
 
 import hashlib
 from collections.abc import Iterator, Mapping

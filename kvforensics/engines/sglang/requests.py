@@ -8,9 +8,11 @@ from collections import deque
 from collections.abc import Container
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from kvforensics.engines.sglang.embeddings import embedding_digests
+from kvforensics.engines.sglang.media import FIRST_PAD_VALUE, MediaTracker, PromptMedia
 from kvforensics.events.wire import Integers
 from kvforensics.probe.lora import LoraChecksums
 from kvforensics.probe.probe import Probe
@@ -34,8 +36,9 @@ class NumberedBatch:
 class RequestTracker:
     """A request keeps its number after its end: with overlap scheduling, one more step may run for it."""
 
-    def __init__(self, probe: Probe, model_runner: Any) -> None:
+    def __init__(self, probe: Probe, model_runner: Any, media: MediaTracker | None = None) -> None:
         self._probe = probe
+        self._media = media
         self._model_runner = model_runner
         self._loras = LoraChecksums(_lora_weights)
         self._numbers: dict[int, int] = {}  # by id(), until the Req is garbage-collected
@@ -81,18 +84,23 @@ class RequestTracker:
         return lora and base + lora
 
     def _add(self, req: Any, late: bool) -> int:
-        cache_salt = getattr(req, "cache_salt", None) or ""
+        cache_salt = (
+            getattr(req, "_user_cache_salt", getattr(req, "cache_salt", None)) or ""
+        )  # 1.0 adds its images' hash
         salt = f"{cache_salt}|{(req.extra_key or '').removesuffix(req.lora_id or '')}"
         context = self._weights_context(req)
         embeddings = embedding_digests(req)
+        media = self._media.describe(req) if self._media else None if req.multimodal_inputs else PromptMedia({}, [])
+        contents = (embeddings or {}) | (media.digests if media else {})
         number = self._probe.add_request(
             str(req.rid),
             len(req.origin_input_ids),
             context,
             salt=None if salt == "|" else salt,
-            opaque=(context is None or embeddings is None) or None,
+            opaque=(context is None or embeddings is None or media is None) or None,
             after_gap=late or None,
-            contents=embeddings or None,
+            contents=list(contents.items()) or None,
+            placeholders=(media and media.placeholders) or None,
         )
         self._numbers[id(req)] = number
         self.live[number] = "aborted"
@@ -131,6 +139,6 @@ def finished_normally(req: Any) -> bool:
 def token_ids(reqs: list[Any], row: int, start: int, stop: int) -> Integers:
     req = reqs[row]
     prompt: Integers = req.origin_input_ids  # an array in newer releases, so that a slice is one copy of memory
-    if stop <= len(prompt):
-        return prompt[start:stop]
-    return [*prompt, *req.output_ids][start:stop]
+    ids = np.array(prompt[start:stop] if stop <= len(prompt) else [*prompt, *req.output_ids][start:stop], np.int64)
+    ids[ids >= FIRST_PAD_VALUE] = 0  # these are unkeyed hashes of images, and no tokenizer has them
+    return ids

@@ -3,6 +3,7 @@
 from types import ModuleType
 from typing import Any
 
+from kvforensics.engines.sglang import mm_front_end
 from kvforensics.errors import warn
 from kvforensics.events import stopping
 from kvforensics.events.settings import Settings
@@ -30,6 +31,7 @@ def _hook_tokenizer_manager(module: ModuleType) -> None:
     labels.call_before(module.TokenizerManager, "_dispatch_to_scheduler", _label)
     for request_class in (module.GenerateReqInput, module.EmbeddingReqInput):
         labels.call_before(request_class, "normalize_batch_and_arguments", _add_client_ids)
+    mm_front_end.install(module.TokenizerManager)
 
 
 def _hook_http_server(module: ModuleType) -> None:
