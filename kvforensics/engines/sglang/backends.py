@@ -25,6 +25,7 @@ class KernelTables(NamedTuple):
     mamba_cache_indices: Tensor | None = None
     needs_clearing: bool = False
     local: LocalTables | None = None  # with chunked local attention, in place of `swa`
+    metadata: Any = None  # the backend's own object, which has more tables if the cache pools tokens
 
 
 class UnreadableTable(Exception):
@@ -117,6 +118,13 @@ def _dsa(backend: Any, metadata: Any, mode: Any) -> KernelTables:
     )
 
 
+def _deepseek_v4(backend: Any, metadata: Any, mode: Any) -> KernelTables:
+    """`pooled` reads its tables. A graph builds them as it runs; until then the metadata has only their inputs."""
+    if type(metadata).__name__ != "DSV4Metadata":
+        raise UnreadableTable(GapReason.DECODE_GRAPH_UNREAD.message())
+    return KernelTables([], [], metadata.core_attn_metadata.swa_out_cache_loc)
+
+
 # By exact class: a model's own subclass may build other tables.
 _READERS: dict[str, Callable[[Any, Any, Any], KernelTables]] = {
     "TorchNativeAttnBackend": _torch_native,
@@ -124,6 +132,7 @@ _READERS: dict[str, Callable[[Any, Any, Any], KernelTables]] = {
     "TritonAttnBackend": _triton,
     "FlashInferAttnBackend": _flashinfer,
     "DeepseekSparseAttnBackend": _dsa,
+    "DeepseekV4AttnBackend": _deepseek_v4,
     **dict.fromkeys(("FlashAttentionBackend", "TRTLLMHAAttnBackend"), _flash_attention),
     **dict.fromkeys(("FlashInferMLAAttnBackend", "FlashMLABackend", "CutlassMLABackend"), _mla),
     **dict.fromkeys(("TRTLLMMLABackend", "CuteDslMLABackend", "CuteDslMLAPrefillBackend"), _mla),
@@ -179,7 +188,7 @@ class BackendMetadata:
     def tables(self) -> KernelTables:
         if self._reader is None:
             raise UnreadableTable(GapReason.BACKEND_TABLE_UNREAD.message(backend=type(self._backend).__name__))
-        tables = self._reader(self._backend, self._metadata, self._mode)
+        tables = self._reader(self._backend, self._metadata, self._mode)._replace(metadata=self._metadata)
         needs_clearing = type(self._linear_backend).__name__ in _NEED_CLEARING
         return tables._replace(mamba_cache_indices=self._mamba_cache_indices, needs_clearing=needs_clearing)
 

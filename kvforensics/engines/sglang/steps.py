@@ -149,7 +149,7 @@ class ForwardRecorder:
         self._pools = pools
         self._reported_gaps: set[str] = set()
         self._decode_lane = 0
-        self._reads_in_place = not pools.mamba and not pools.full.shard  # no tensor of ours is made for each step
+        self._reads_in_place = not (pools.mamba or pools.pooled or pools.full.shard)  # no tensor is made for each step
         self.inputs: runners.ModelInputs | None = None  # set during a pass, by the hook on the runner that runs it
         self.assistant: AssistantTables | None = None
         self.uncommitted: speculative.VerifiedStates | None = None  # from a verify step until its states are committed
@@ -252,6 +252,8 @@ class ForwardRecorder:
             attn_metadata.append(
                 scheduled.attention_metadata(swa.pool, swa_loc, scheduled.swa_rows, tables.swa or [], swa.window_size)
             )
+        if pooled := self._pools.pooled:
+            attn_metadata = pooled.describe(attn_metadata, tables.metadata, inputs.forward_mode, batch.req_pool_indices)
 
         step_inputs = StepInputs(
             running.numbers,
