@@ -76,6 +76,7 @@ class StoreLoadMatcher(PipelineObserver):
             pool.recent_writes.pass_on()
 
     def _add(self, pool: ShadowPool, writes: SlotProvenance) -> None:
+        writes = writes.select(writes.writer > 0)
         segment = self._segments[-1]
         segment.numbers.update(np.unique(writes.writer).tolist())
         times = np.frombuffer(self._times).take(writes.computed - self._first_event, mode="clip")

@@ -219,6 +219,7 @@ def join(streams: Mapping[Segment | SegmentRun, list[OutlineEvent]]) -> tuple[Jo
 def sharing_a_store(outlines: _Outlines) -> list[JoinedNode]:
     """The nodes that have a store, if any of them loaded KV that another may have computed."""
     nodes = [node for node, outline in outlines.items() if any(event.has_store for event in outline)]
+    nodes = [node for node in nodes if not node.stream.info.get("findings_only")]
     is_needed = len(nodes) > 1 and any(event.is_unmatched_load for node in nodes for event in outlines[node])
     return nodes if is_needed else []
 

@@ -223,3 +223,14 @@ def test_the_commands_show_a_leak_through_a_store(tmp_path, elsewhere, capsys):
     assert main(["report", *folders, "-o", str(tmp_path / "report.html")]) in (0, 1)
     main(["export", *folders, "--redact", "-o", str(tmp_path / "copy")])
     assert [finding[:2] for finding in found(kvforensics.open(tmp_path / "copy"))] == [("foreign-read", "cache-key")]
+
+
+def test_findings_that_outlived_their_segments_are_not_taken_for_a_node(tmp_path):
+    node = Node(tmp_path / "a", keep=10**8).compute("acme-1", SECRET).load("beta-1", OTHER, kv(SECRET)).feed([ROTATE])
+    other = Node(tmp_path / "b").compute("cedar-1", OTHER)
+    first, _ = node.load("cedar-2", OTHER, kv(OTHER), 32).close()
+    other.close()
+    capture = kvforensics.open(*(file for file in node.folder.glob("*-0*") if file != first), other.folder)
+    assert found(capture) == [("foreign-read", "cache-key", "beta-1", "acme-1", [[0, 8]])]
+    assert [stream.has_only_findings for stream in capture.analysis.streams].count(False) == 1
+    assert capture.requests.set_index("request").verdict["cedar-2"] == "clean"

@@ -166,6 +166,13 @@ def test_format_7_opens_whole_with_its_regained_kv():
     assert Kind.REGAINED in {event.kind for event in Segment(FORMATS / "version-7.h5").events()}
 
 
+def test_format_8_opens_whole_with_its_loads_from_a_store():
+    capture = kvforensics.open(FORMATS / "version-8.h5")
+    assert found(capture) == [("foreign-read", "cache-key", "beta-1", "acme-1", [[0, 8]])]
+    assert capture.requests.set_index("request").verdict["acme-2"] == "clean"
+    assert Kind.SAVED in {event.kind for event in Segment(FORMATS / "version-8.h5").events()}
+
+
 def test_format_2_opens_whole():
     capture = kvforensics.open(FORMATS / "version-2.h5")
     assert found(capture) == [("foreign-read", "bad-transfer", "b-fault", "a-fault", [[0, 69]])]
