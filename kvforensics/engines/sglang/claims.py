@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvforensics.engines.common import cdiv
@@ -28,6 +29,7 @@ class ClaimRecorder:
         self._req_to_token = pools.req_to_token
         self._d2h_queue = probe.source.d2h_queue
         self._deferred: tuple[list[int], Tensor] | None = None  # the arguments of a `decode` that is not yet recorded
+        self._promised: dict[int, slice] = {}  # by request: pages of its row that the host tier has yet to fill in
         self.holders: set[int] = set()
         self._mamba_holders: dict[int, int] = {}  # by slot, as far as the callbacks have run
         if self._mamba:
@@ -137,6 +139,14 @@ class ClaimRecorder:
         """HiCache has allocated device slots to load into. They belong to no request yet."""
         self._submit([slots], partial(self._claim, Kind.ALLOC, 0))
 
+    def promise(self, number: int, positions: range) -> None:
+        """On a decode server, the row has no slots for these positions until they are loaded from the host tier."""
+        self._promised[number] = slice(positions.start // self._pool.page, positions.stop // self._pool.page)
+
+    def share_promised(self, number: int, req: Any) -> None:
+        if pages := self._promised.pop(number, None):
+            self._submit([self.page_starts(req)[pages]], partial(self._claim, Kind.SHARE, number))
+
     def deduplicate(self, number: int, old_page_starts: Tensor, new_page_starts: Tensor) -> None:
         """Where the radix cache already had some of the request's KV, it has swapped its own pages in."""
 
@@ -153,7 +163,10 @@ class ClaimRecorder:
         self.holders.discard(number)
         if self._pooled:
             self._pooled.claim(Kind.RELEASE, number, req.kv.req_pool_idx)
-        self._submit([self.page_starts(req)], partial(self._claim, Kind.RELEASE, number))
+        held = self.page_starts(req)
+        if missing := self._promised.pop(number, None):
+            held = torch.cat([held[: missing.start], held[missing.stop :]])
+        self._submit([held], partial(self._claim, Kind.RELEASE, number))
         if self._swa:
             self._swa.release(number)
         if self._mamba:

@@ -10,9 +10,11 @@ from kvforensics.engines.sglang import frozen_kv, runners
 from kvforensics.engines.sglang.claims import ClaimRecorder
 from kvforensics.engines.sglang.hicache import HiCacheRecorder
 from kvforensics.engines.sglang.layout import DevicePools
+from kvforensics.engines.sglang.media import MediaTracker
 from kvforensics.engines.sglang.requests import NumberedBatch, RequestTracker, finished_normally
 from kvforensics.engines.sglang.speculative import VerifiedTrees
 from kvforensics.engines.sglang.steps import ForwardRecorder, ForwardStream
+from kvforensics.engines.sglang.stores import StoreRecorder, store_shard
 from kvforensics.engines.sglang.transfers import TransferRecorder
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.device.buffers import device_buffers
@@ -33,11 +35,16 @@ class Session:
         device = scheduler.req_to_token_pool.req_to_token.device
         self._stream = ForwardStream(device)
         self._probe = Probe(source, self._stream.context)
+        self._probe.store_shard = store_shard(scheduler, rank)
         self._pools = DevicePools(self._probe, scheduler, rank)
         self._hicache = None
         if scheduler.enable_hierarchical_cache:
             self._hicache = HiCacheRecorder(self._probe, scheduler.tree_cache.cache_controller, self._pools.by_cache_id)
-        self._requests = RequestTracker(self._probe, self._runner)
+        self._stores = (
+            StoreRecorder(self._probe, self._pools, scheduler.tree_cache) if self._probe.store_shard else None
+        )
+        self._media = MediaTracker(self._probe, rank.pool_name("media"))
+        self._requests = RequestTracker(self._probe, self._runner, self._media)
         self._claims = ClaimRecorder(self._probe, self._pools)
         table_buffer = device_buffers(device).claim_table_buffer(source.link, staging=True)
         self._forward = ForwardRecorder(self._probe, self._runner, self._pools, table_buffer)
@@ -98,7 +105,10 @@ class Session:
         new_slots = result[0].split(list(batch.extend_lens))
         self._requests.forget_batch()
         for req, prefix_len, slots in zip(batch.reqs, batch.prefix_lens, new_slots, strict=True):
-            self._claims.extend(self._requests.number(req), req, prefix_len, slots)
+            number = self._requests.number(req)
+            if self._stores and number not in self._claims.holders:
+                self._stores.note_hit(number, prefix_len)
+            self._claims.extend(number, req, prefix_len, slots)
 
     def alloc_for_decode(self, batch: Any) -> HookGenerator:
         if self._pools.swa:
@@ -123,6 +133,27 @@ class Session:
         self._claims.extend(self._requests.number(req), req, prefix_len or 0, new_slots)
         self._assume_backup_if_late(req)
 
+    def promise_prefix(
+        self, queue: Any, req: Any, prefix_indices: Any, prefix_len: int | None, total_prefix_len: int | None
+    ) -> None:
+        if promised := range(prefix_len or 0, total_prefix_len or 0):
+            self._claims.promise(self._requests.number(req), promised)
+
+    @after
+    def commit_local_restore(self, queue: Any, decode_req: Any, _: Any) -> None:
+        """A decode server's host tier has loaded the rest of the prefix, which prefill does not send."""
+        req = decode_req.req
+        number = self._requests.number(req)
+        self._claims.share_promised(number, req)
+        if self._stores and decode_req.prefix_match and (prefix_len := decode_req.prefix_match.decode_prefix_len):
+            self._stores.identify(self._stores.hit(number, req, prefix_len))
+
+    @after
+    def alloc_slots(self, allocator: Any, slots: Tensor | None) -> None:
+        """Hooked only with an external cache."""
+        if self._stores:
+            self._stores.note_allocation(slots)
+
     def cache_unfinished_req(self, req: Any) -> HookGenerator:
         before = self._claims.page_starts(req)
         yield
@@ -134,6 +165,8 @@ class Session:
         if req.kv.holds_kv:
             self._claims.release(number, req)
         self._transfers.abandon(number)
+        if self._stores:
+            self._stores.forget(number)
         # A retracted request goes on. A prefill server is done with one that has its first token.
         if req.finished_reason is not None:
             self._requests.end(number, finished=finished_normally(req))
@@ -231,9 +264,16 @@ class Session:
         swa = self._pools.swa
         allocated = self._claims.take_deferred(running.numbers)
         scheduled = self._forward.schedule(forward_batch, running)
+        hits = self._stores.take_hits(running.numbers, running.reqs) if self._stores else ()
         yield
+        for hit in hits:
+            if self._stores and not self._stores.identify(hit):
+                self._requests.end(hit.number)
+                running = self._requests.batch(running.reqs)
         warm_ups = self._warm_ups and self._warm_ups.intersection(running.numbers)
         step, inputs = self._forward.record(forward_batch, scheduled, running, warm_ups, allocated)
+        if not scheduled.is_decode:
+            self._media.record(step, running.numbers, running.reqs, forward_batch)
         if scheduled.num_drafts and getattr(forward_batch.spec_info, "topk", None) != 1:
             self._trees = VerifiedTrees(self._probe, step, inputs)
         elif swa and not scheduled.is_decode:
@@ -273,6 +313,17 @@ class Session:
         yield
         if self._pools.pooled and id(cache) in self._pools.by_cache_id:
             self._pools.pooled.clear_rejected_drafts(req_pool_indices, seq_lens, accept_lens, num_draft_tokens)
+
+    # The cache of the multimodal encoder's outputs
+
+    def get_embedding(self, cache: Any, mm_hash: Any) -> None:
+        self._media.note_lookup(cache, mm_hash)
+
+    def get_embeddings(self, cache: Any, mm_hashes: list[Any]) -> None:
+        self._media.note_lookup(cache, cache.combine_hashes(mm_hashes))
+
+    def set_embedding(self, cache: Any, mm_hash: Any) -> None:
+        self._media.note_store(mm_hash)
 
     # Mamba state
 
