@@ -63,16 +63,17 @@ class CacheGroup(NamedTuple):
                 return f"a cache group of the kind {type(spec).__name__}"
         if self.kind == STATE:
             return self._unmodelled_state(speculative)
-        if any(spec.tokens_per_state != 1 for spec in self.specs):
-            return "a cache that pools several tokens in one slot"
+        if any(spec.tokens_per_state % 1 for spec in self.specs):
+            return "a cache that has several rows for each token"
         return "a window that is recomputed" if getattr(self.params, "bounded_replay", False) else None
 
     def _unmodelled_state(self, speculative: bool) -> str | None:
-        if speculative:
-            return "recurrent state and speculative decoding"
         # Its slots are read from the backend's own metadata, so without that nothing can be checked.
         if unknown := self.backends_not_in(allow_list.STATE_BACKENDS):
             return f"the recurrent backend {unknown[0]}"
+        # 0.29.0 moves states between blocks by other rules.
+        if speculative and (self.manager == "MambaSpec" or self.backends_not_in(allow_list.DRAFT_STATE_BACKENDS)):
+            return "recurrent state and speculative decoding, on this release or recurrent backend"
         # 0.29.0's metadata does not say where checkpoints go. A block that is in no table has no known group.
         checkpoints_unknown = self.manager == "MambaSpec" or self.detaches_checkpoints
         if checkpoints_unknown and self.params.num_prefill_checkpoint_blocks:
@@ -118,6 +119,24 @@ def cache_groups(runner: Any) -> list[CacheGroup]:
     return groups
 
 
+def unmodelled_combinations(groups: list[CacheGroup], vllm_config: Any) -> list[str]:
+    parallel = vllm_config.parallel_config
+    found = []
+    # An earlier stage learns what was accepted only after it has run other batches.
+    has_drafts = vllm_config.speculative_config is not None
+    if has_drafts and parallel.pipeline_parallel_size > 1 and any(group.kind == STATE for group in groups):
+        found.append("recurrent state, speculative decoding and pipeline parallelism")
+    pools_tokens = any(spec.tokens_per_state > 1 for group in groups for spec in group.specs)
+    if pools_tokens and parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
+        found.append("a cache that pools tokens and context parallelism")
+    return found
+
+
+def saves_draft_states(vllm_config: Any) -> bool:
+    """Whether recurrent states are copied between blocks after sampling, in a model that has any."""
+    return vllm_config.speculative_config is not None and bool(vllm_config.cache_config.enable_prefix_caching)
+
+
 def pool_suffixes(groups: list[CacheGroup]) -> list[str]:
     counts = Counter(group.kind for group in groups)
     return [f"{group.kind or 'full'}{group.id}" if counts[group.kind] > 1 else group.kind for group in groups]
@@ -132,13 +151,13 @@ def make_pool(name: str, group: CacheGroup, num_blocks: int, page: int, max_mode
         states = [state for layer in group.layers.values() for state in layer.kv_cache]
         return state_pool(name, num_blocks, states), []
     slots = num_blocks * group.block_size
-    unknown_backends = group.backends_not_in(allow_list.ATTENTION_BACKENDS | allow_list.INDEXER_BACKENDS)
+    unknown_backends = group.backends_not_in(allow_list.PAGED_BACKENDS)
     gaps: list[str] = [GapReason.BACKEND_UNKNOWN.message(backend=backend) for backend in unknown_backends]
     kv = None
     if not gaps:
         layers = [(layer, group.backends[layer_name].path) for layer_name, layer in group.layers.items()]
         try:
-            kv = kv_views.view_by_slot(layers, slots)
+            kv = kv_views.view_by_slot(layers, slots, {1, *(spec.tokens_per_state for spec in group.specs)})
         except kv_views.UnknownPageLayout as unknown:
             gaps.append(GapReason.PAGE_LAYOUT_UNKNOWN.message(owner=unknown))
     usable_slots = slots - group.block_size

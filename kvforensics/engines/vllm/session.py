@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from kvforensics.engines.media_pool import MediaPool
+from kvforensics.engines.vllm import layout
 from kvforensics.engines.vllm.blocks import BlockTracker
 from kvforensics.engines.vllm.connectors import connector_recorder, store_shard
 from kvforensics.engines.vllm.journal import JOURNAL_ATTRIBUTE, JournalEntry
@@ -199,6 +200,13 @@ class WorkerSession:
     @after
     def prepare_microbatch(self, model_state: Any, batch: Any, _: Any, tables: Any, slots: Any, result: Any) -> None:
         self._runner.microbatches.append((batch, tables, slots))
+
+    @after
+    def postprocess_sampled(self, runner: Any, idx_mapping: Tensor, _: Any) -> None:
+        if self._forward.mamba and layout.saves_draft_states(self._runner.config):
+            self.drainer.stop()
+            self._forward.mamba.record_sampled(idx_mapping)
+            self.flush()
 
     @after
     def get_slot_mappings(self, runner: Any, result: Any) -> None:

@@ -125,7 +125,8 @@ def test_a_mode_that_is_not_modelled_serves_unrecorded_and_says_so(tmp_path):
     assert len(served.replies["only"]["tokens"]) == 1
     assert served.capture.verdict == "inconclusive"
     assert list(served.capture.gaps.why) == [
-        "vLLM runs with recurrent state and speculative decoding, which is not modelled"
+        "vLLM runs with recurrent state and speculative decoding, on this release or recurrent backend, "
+        "which is not modelled"
     ]
 
 
@@ -154,7 +155,7 @@ def test_each_class_on_the_allow_list_is_in_a_supported_release():
         file = RIG / "releases" / release / f"{module.replace('.', '/')}.py"
         return file.exists() and re.search(rf"^(class {name}\(|{name} = )", file.read_text(), re.MULTILINE)
 
-    paths = [*allow_list.BACKENDS, *allow_list.SPECS, *allow_list.RUNNERS, allow_list.INDEXER_LAYER]
+    paths = [*allow_list.BACKENDS, *allow_list.SPECS, *allow_list.RUNNERS, *allow_list.INDEXER_LAYERS]
     assert [path for path in paths if not (is_defined(path, OLD) or is_defined(path, NEW))] == []
 
 
