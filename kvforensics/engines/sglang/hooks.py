@@ -1,5 +1,6 @@
 """The functions of SGLang that are hooked. A process has at most one scheduler."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import torch
 from sglang.version import __version__
 
 from kvforensics.engines.common import source_info, try_start, wrap
-from kvforensics.engines.sglang import backends, layout, support
+from kvforensics.engines.sglang import backends, layout, sent_inputs, stores, support
 from kvforensics.engines.sglang.session import Session
 from kvforensics.errors import describe_error
 from kvforensics.events.gap_reasons import GapReason
@@ -33,6 +34,7 @@ _ASSISTANT_GRAPH_RUNNER = "speculative.frozen_kv_mtp_cuda_graph_runner:FrozenKVM
 _ALLOCATION = "mem_cache.allocation:"
 _COMMON = "mem_cache.common:"
 _MEMORY_POOL = "mem_cache.memory_pool"
+_EMBEDDING_CACHE = "mem_cache.multimodal_cache:MultiModalStaticCache"
 _L2_TRANSFER = "mem_cache.l2_transfer:L2TransferEngine"
 _PREALLOC_QUEUE = "disaggregation.decode:DecodePreallocQueue"
 _TRANSFER_QUEUE = "disaggregation.decode:DecodeTransferQueue"
@@ -46,6 +48,9 @@ _POINTS = [
     hook_point(_SCHEDULER, "run_batch", Session.run_batch, "batch"),
     hook_point("managers.scheduler:Req", "set_finish_with_abort", Session.set_finish_with_abort),
     hook_point(_MODEL_RUNNER, "forward", Session.forward, "forward_batch"),
+    hook_point(_EMBEDDING_CACHE, "get_single", Session.get_embedding, "mm_hash"),
+    hook_point(_EMBEDDING_CACHE, "get", Session.get_embeddings, "mm_hashes"),
+    hook_point(_EMBEDDING_CACHE, "set", Session.set_embedding, "mm_hash"),
     hook_point(_ALLOCATION, "alloc_for_extend", Session.alloc_for_extend),
     hook_point(_ALLOCATION, "alloc_for_decode", Session.alloc_for_decode),
     hook_point(_ALLOCATION, "alloc_for_spec_decode", Session.alloc_for_spec_decode, "req_to_token_pool", "reqs"),
@@ -77,6 +82,10 @@ _POINTS = [
     hook_point(_COMMON, "restore_kv_cache retraction_restore", Session.restore_kv_cache),
     hook_point(_SENDER, "_prepare_send_indices", Session.prepare_send_indices, "kv_indices", "state_indices"),
     hook_point(_PREALLOC_QUEUE, "_pre_alloc", Session.pre_alloc, "req", "prefix_indices", "prefix_len"),
+    hook_point(
+        _PREALLOC_QUEUE, "_pre_alloc", Session.promise_prefix, "req", "prefix_indices", "prefix_len", "total_prefix_len"
+    ),
+    hook_point(_TRANSFER_QUEUE, "_commit_hicache_local_restore_to_req", Session.commit_local_restore, "decode_req"),
     hook_point(_TRANSFER_QUEUE, "_commit_transfer_to_req", Session.commit_transfer_to_req, "decode_req"),
     hook_point(_TRANSFER_QUEUE, "_defer_release", Session.defer_release, "decode_req"),
     hook_point(_TRANSFER_QUEUE, "_do_release", Session.do_release, "decode_req"),
@@ -89,6 +98,7 @@ _POINTS = [
     hook_point(_RECEIVER, "init", None),
     hook_point(_MODEL_RUNNER, "alloc_memory_pool", None),
 ]
+_ALLOC = Hook("", "alloc", (), Session.alloc_slots)
 _SEND_METADATA = Hook("", "send_metadata", ("kv_indices", "aux_index", "state_indices"), Session.send_metadata)
 
 _session: Session | None = None
@@ -104,6 +114,8 @@ def refusal(scheduler: ModuleType) -> str | None:
 
 def install(scheduler: ModuleType) -> None:
     """Many processes import this module. Nothing more happens until one of them builds a scheduler."""
+    with contextlib.suppress(ImportError, AttributeError):  # images are then unverified
+        sent_inputs.install()
     wrap(scheduler.Scheduler, "run_event_loop", _run_event_loop)
     wrap(scheduler.Scheduler, "__init__", _init_scheduler)
 
@@ -158,6 +170,8 @@ def _start_client(scheduler: Any) -> str | None:
         return why
     if mode := support.unmodelled_mode(scheduler):
         return GapReason.MODE_UNMODELLED.message(engine="SGLang", mode=mode)
+    if stores.has_external_cache(scheduler):
+        hooks.attach(type(scheduler.token_to_kv_pool_allocator), _ALLOC, lambda _: _session)
     rank = layout.rank_of(scheduler)
     info = source_info("sglang", __version__) | rank.info()
     info["port"] = scheduler.server_args.port  # by which the HTTP server's labels find this scheduler

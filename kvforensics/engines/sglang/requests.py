@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from kvforensics.engines.sglang.embeddings import embedding_digests
-from kvforensics.engines.sglang.media import FIRST_PAD_VALUE, MediaTracker, PromptMedia
+from kvforensics.engines.sglang.media import FIRST_PAD_VALUE, MediaTracker
 from kvforensics.events.wire import Integers
 from kvforensics.probe.lora import LoraChecksums
 from kvforensics.probe.probe import Probe
@@ -36,7 +36,7 @@ class NumberedBatch:
 class RequestTracker:
     """A request keeps its number after its end: with overlap scheduling, one more step may run for it."""
 
-    def __init__(self, probe: Probe, model_runner: Any, media: MediaTracker | None = None) -> None:
+    def __init__(self, probe: Probe, model_runner: Any, media: MediaTracker) -> None:
         self._probe = probe
         self._media = media
         self._model_runner = model_runner
@@ -90,7 +90,7 @@ class RequestTracker:
         salt = f"{cache_salt}|{(req.extra_key or '').removesuffix(req.lora_id or '')}"
         context = self._weights_context(req)
         embeddings = embedding_digests(req)
-        media = self._media.describe(req) if self._media else None if req.multimodal_inputs else PromptMedia({}, [])
+        media = self._media.describe(req)
         contents = (embeddings or {}) | (media.digests if media else {})
         number = self._probe.add_request(
             str(req.rid),
