@@ -11,7 +11,7 @@ import torch
 from vllm.version import __version__
 
 from kvforensics.engines.common import source_info, try_start, wrap
-from kvforensics.engines.vllm import allow_list, request_labels
+from kvforensics.engines.vllm import allow_list, layout, request_labels
 from kvforensics.engines.vllm.attributes import EngineAttribute
 from kvforensics.engines.vllm.follower import JournalFollower
 from kvforensics.engines.vllm.journal import JOURNAL_ATTRIBUTE, Journal
@@ -73,6 +73,7 @@ _OPTIONAL_WORKER_POINTS = [  # not in every release
     hook_point(_WORKER, "discard", WorkerSession.discard, "tags"),
     hook_point(_WORKER, "set_kv_cache_reclaimable", WorkerSession.set_kv_cache_reclaimable, "reclaimable"),
 ]
+_SAMPLING_POINTS = [hook_point(_RUNNER, "postprocess_sampled", WorkerSession.postprocess_sampled, "idx_mapping")]
 _RUNNER_POINTS = {
     _RUNNER: [
         hook_point(
@@ -206,6 +207,14 @@ def _hook_runner(runner_path: str) -> str | None:
     return None
 
 
+@functools.cache
+def _hook_sampling() -> str | None:
+    if why := _VLLM.refusal(_SAMPLING_POINTS):
+        return why
+    _attach(_SAMPLING_POINTS)
+    return None
+
+
 def _require_journal(wrapper: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
     """Only in the first step: a scheduler that marks one output marks them all."""
     vars(wrapper).pop("execute_model", None)
@@ -233,6 +242,9 @@ def _start_worker(wrapper: Any) -> str | None:
     view = RunnerView(runner) if runner_path == _RUNNER else LegacyRunnerView(runner)
     if mode := view.unmodelled_mode():
         return GapReason.MODE_UNMODELLED.message(engine="vLLM", mode=mode)
+    has_state = any(group.kind == layout.STATE for group in layout.cache_groups(runner))
+    if has_state and layout.saves_draft_states(view.config) and (why := _hook_sampling()):
+        return why
     route_hooks = functools.partial(_recorders.set, weakref.WeakSet([wrapper.worker, runner]))
     _followers.set([wrapper, runner], JournalFollower(view, _INFO, route_hooks))
     attach_always(wrapper, "execute_model", functools.partial(_require_journal, wrapper))

@@ -47,6 +47,7 @@ class RunnerView:
         speculative = self.config.speculative_config is not None
         found = modes.unmodelled_modes(self._setting)
         found += filter(None, (group.unmodelled_mode(speculative) for group in groups))
+        found = found or layout.unmodelled_combinations(groups, self.config)
         if self.config.model_config.is_diffusion:
             found.append("a diffusion model")
         if "PrefixLM" in str(self.config.scheduler_config.scheduler_cls):
