@@ -19,6 +19,7 @@ from tests.support import CLI, QUIET, ROOT, wait_for
 RIG = ROOT / ".rigs/vllm"
 SOURCES = Path(__file__).parent / "rig"
 MODELS = RIG / "models"
+NEWEST = "0.36.0"
 NEW = "0.35.0"
 OLD = "0.29.0"
 LEGACY = "0.29.0 legacy"
