@@ -19,6 +19,7 @@ from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.snapshot import PendingSnapshot
 from kvforensics.probe.step.copies import CopyRecorder
 from kvforensics.probe.step.fingerprinter import Fingerprinter
+from kvforensics.probe.step.head_transfers import HeadTransferRecorder
 from kvforensics.probe.step.inputs import StepInputs
 from kvforensics.probe.step.recorder import LaneShared, StepRecorder
 from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder
@@ -40,6 +41,7 @@ class Probe:
         self._load_ids = itertools.count(1)
         self._fingerprinter = Fingerprinter(source, stream)
         self.copies = CopyRecorder(source, self._fingerprinter)
+        self.head_transfers = HeadTransferRecorder(source, self._fingerprinter)
         self._pools: list[KVPool] = []
         self._last_request = 0
         self._lanes: dict[int, StepRecorder] = {}

@@ -27,7 +27,9 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("name", "client_id", "tenant", "salt", "transfer", "why", "kind", "status", "engine"), str),
     **dict.fromkeys(("key", "run", "server", "dtype", "gpu", "uuid", "parent", "sampler", "driver", "error"), str),
     **dict.fromkeys(("slots", "page", "usable_slots", "context_length", "segment", "rank", "ranks"), int),
-    **dict.fromkeys(("position", "receivers", "vouched", "receipts", "first", "stop", "row", "dirty_from"), int),
+    **dict.fromkeys(
+        ("position", "receivers", "vouched", "parts", "receipts", "first", "stop", "row", "dirty_from"), int
+    ),
     **dict.fromkeys(("memory_used", "memory_total", "ecc_corrected", "ecc_uncorrected"), int),
     **dict.fromkeys(("processes", "other_processes"), int),
     **dict.fromkeys(("shape", "position_shard", "other_pids", "devices"), list),
