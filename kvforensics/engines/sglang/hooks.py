@@ -63,6 +63,12 @@ _POINTS = [
         hook_point(f"{_MEMORY_POOL}:{kind}TokenToKVPool", "move_kv_cache", Session.move_kv_cache, "tgt_loc", "src_loc")
         for kind in ("MHA", "MLA", "DSA")
     ),
+    hook_point(
+        "mem_cache.deepseek_v4_memory_pool:DeepSeekV4TokenToKVPool",
+        "clear_unaccepted_c128_draft_states",
+        Session.clear_c128_drafts,
+        *("req_pool_indices", "seq_lens", "accept_lens", "num_draft_tokens"),
+    ),
     hook_point(f"{_MEMORY_POOL}:MambaPool", "clear_slots", Session.clear_mamba_slots, "indices"),
     hook_point(f"{_MEMORY_POOL}:MambaPool", "copy_from", Session.copy_mamba_slots, "src_indices", "dst_indices"),
     hook_point(
