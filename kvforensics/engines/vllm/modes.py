@@ -9,10 +9,17 @@ from typing import Any
 from kvforensics.engines.modes import Mode, Setup, Support, Trait, refused
 from kvforensics.engines.vllm import allow_list
 
-RELEASES = ("0.29.0", "0.35.0")  # the tested ones, oldest first
+RELEASES = ("0.29.0", "0.35.0", "0.36.0")  # the tested ones, oldest first
 
 _OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 _READ_CONNECTORS = ("ExampleConnector", "NixlConnector", *_OFFLOADING_CONNECTORS)
+_HYBRID_TRAITS = (Trait.WINDOW, Trait.CHUNKED_LOCAL, Trait.RECURRENT, Trait.POOLED, Trait.POOLED_INDEXER)
+CONTEXT_PARALLEL_HYBRID = "context parallelism and a window, recurrent state or pooled tokens"
+UNREAD_MICROBATCHES = "dual-batch overlap whose microbatches are not read"
+
+
+def is_context_parallel(setup: Setup) -> bool:
+    return setup.parallel("decode_context_parallel_size", "prefill_context_parallel_size")
 
 
 def _unread_backends(setup: Setup) -> list[str]:
@@ -73,15 +80,57 @@ MODES = (
     ),
     Mode(
         "decode context parallelism",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: setup.parallel("decode_context_parallel_size"),
-        why="a rank holds only some of a request's positions",
+        run="run on 2 ranks with latent attention, with stand-ins for the kernels",
+        tests=("test_context_parallel.py::test_each_rank_answers_for_the_positions_that_it_stores",),
     ),
     Mode(
         "prefill context parallelism",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: setup.parallel("prefill_context_parallel_size"),
-        why="a rank computes only some of a request's positions",
+        run="run on 2 ranks with latent attention, with stand-ins for the kernels",
+        tests=("test_context_parallel.py::test_each_rank_answers_for_the_pieces_of_a_batch_that_it_computes",),
+    ),
+    Mode(
+        "context parallelism before 0.35.0",
+        Support.NOT_RECORDED,
+        lambda setup: is_context_parallel(setup) and setup.older_than("0.35.0"),
+        why="those releases do not say which cache groups are sharded",
+    ),
+    Mode(
+        "context parallelism and a KV connector",
+        Support.NOT_RECORDED,
+        lambda setup: is_context_parallel(setup) and setup.on("connectors"),
+        why="which rank's KV a copy brings is not followed",
+    ),
+    Mode(
+        CONTEXT_PARALLEL_HYBRID,
+        Support.NOT_RECORDED,
+        lambda setup: is_context_parallel(setup) and any(map(setup.has, _HYBRID_TRAITS)),
+        why="only a cache with a slot for each token has been checked",
+    ),
+    Mode(
+        "prefill context parallelism with decode context parallelism or drafts",
+        Support.NOT_RECORDED,
+        lambda setup: (
+            setup.parallel("prefill_context_parallel_size")
+            and (setup.parallel("decode_context_parallel_size") or setup.on("speculative_method"))
+        ),
+        why="the ranks then gather their writes in another order",
+    ),
+    Mode(
+        "dual-batch overlap",
+        Support.VERIFIED,
+        lambda setup: setup.on("enable_dbo") or setup.parallel("ubatch_size"),
+        run="run on one replica; a stand-in runs the microbatches in turn, without threads and streams",
+        tests=("test_microbatches.py::test_a_microbatch_reads_only_what_it_or_an_earlier_one_wrote",),
+    ),
+    Mode(
+        UNREAD_MICROBATCHES,
+        Support.NEVER_CLEAN,
+        lambda setup: (setup.on("enable_dbo") or setup.parallel("ubatch_size")) and setup.older_than("0.35.0"),
+        why="before 0.35.0, or with a model state of its own, the order of a step's reads and writes is not known",
     ),
     Mode(
         "elastic expert parallelism",
@@ -120,9 +169,16 @@ MODES = (
     ),
     Mode(
         "chunked local attention",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: setup.has(Trait.CHUNKED_LOCAL),
-        why="the kernel gets a table of its own for each chunk",
+        run="run on Llama 4",
+        tests=("test_chunked_local.py::test_a_stale_entry_counts_only_within_the_chunk_that_is_read",),
+    ),
+    Mode(
+        "chunked local attention before 0.35.0",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.CHUNKED_LOCAL) and setup.older_than("0.35.0"),
+        why="its cache spec has not been checked",
     ),
     Mode(
         "recurrent state",
