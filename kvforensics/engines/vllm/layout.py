@@ -5,16 +5,19 @@ from typing import Any, NamedTuple
 
 from kvforensics.engines.vllm import allow_list, kv_views
 from kvforensics.events.gap_reasons import GapReason
+from kvforensics.events.position_shard import PositionShard
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.step.recurrent_state import state_pool
 
 # The kinds of group, as they appear in a pool's name.
 FULL = ""
 WINDOW = "window"
+CHUNKED = "chunked"
 STATE = "state"
 _KINDS = {
     **dict.fromkeys(("FullAttentionManager", "FullAttentionSpec", "MLAAttentionSpec"), FULL),
     **dict.fromkeys(("SlidingWindowManager", "SlidingWindowSpec"), WINDOW),
+    "ChunkedLocalAttentionManager": CHUNKED,
     **dict.fromkeys(("MambaManager", "MambaSpec"), STATE),
 }
 
@@ -25,6 +28,8 @@ class BackendId(NamedTuple):
 
     @classmethod
     def of(cls, backend: Any) -> "BackendId":
+        if backend.get_builder_cls().__qualname__ == allow_list.CHUNKED_LOCAL_BUILDER:
+            backend = backend.__base__  # vLLM derives a class for each chunk size, and only cuts up its block table
         path = allow_list.path_of(backend)
         name = backend.get_name()
         if path in allow_list.BACKENDS:
@@ -44,12 +49,12 @@ class CacheGroup(NamedTuple):
 
     id: int
     manager: str  # the name of its manager's class, or in 0.29.0 of its spec's
-    block_size: int
+    block_size: int  # in tokens, of all ranks together
     params: Any  # the manager's, or in 0.29.0 the spec
     layers: dict[str, Any]
     specs: list[Any]
     backends: dict[str, BackendId]  # by layer
-    detaches_checkpoints: bool = False  # from 0.36.0 on, a checkpoint's block is in no request's table
+    shard: PositionShard | None = None
 
     @property
     def kind(self) -> str:
@@ -74,9 +79,8 @@ class CacheGroup(NamedTuple):
         # 0.29.0 moves states between blocks by other rules.
         if speculative and (self.manager == "MambaSpec" or self.backends_not_in(allow_list.DRAFT_STATE_BACKENDS)):
             return "recurrent state and speculative decoding, on this release or recurrent backend"
-        # 0.29.0's metadata does not say where checkpoints go. A block that is in no table has no known group.
-        checkpoints_unknown = self.manager == "MambaSpec" or self.detaches_checkpoints
-        if checkpoints_unknown and self.params.num_prefill_checkpoint_blocks:
+        # 0.29.0's metadata does not say where checkpoints go.
+        if self.manager == "MambaSpec" and self.params.num_prefill_checkpoint_blocks:
             return "checkpoints of recurrent state within a prefill"
         return None
 
@@ -114,8 +118,11 @@ def cache_groups(runner: Any) -> list[CacheGroup]:
         backends = dict.fromkeys(layers, _NO_BACKEND)
         for attn_group in runner.attn_groups[group_id]:
             backends |= dict.fromkeys(layers.keys() & attn_group.layer_names, BackendId.of(attn_group.backend))
-        detaches = hasattr(getattr(group, "manager_cls", None), "prepare_prefill_checkpoint")
-        groups.append(CacheGroup(group_id, manager, block_size, params, layers, specs, backends, detaches))
+        shard = None
+        if getattr(group, "dcp_sharded", False) and (tables := runner.block_tables).cp_size > 1:
+            shard = PositionShard(tables.cp_rank, tables.cp_size, tables.cp_interleave)
+            block_size *= shard.ranks
+        groups.append(CacheGroup(group_id, manager, block_size, params, layers, specs, backends, shard))
     return groups
 
 
@@ -157,9 +164,14 @@ def make_pool(name: str, group: CacheGroup, num_blocks: int, page: int, max_mode
     if not gaps:
         layers = [(layer, group.backends[layer_name].path) for layer_name, layer in group.layers.items()]
         try:
-            kv = kv_views.view_by_slot(layers, slots, {1, *(spec.tokens_per_state for spec in group.specs)})
+            rows = slots // group.shard.ranks if group.shard else slots
+            kv = kv_views.view_by_slot(layers, rows, {1, *(spec.tokens_per_state for spec in group.specs)})
         except kv_views.UnknownPageLayout as unknown:
             gaps.append(GapReason.PAGE_LAYOUT_UNKNOWN.message(owner=unknown))
     usable_slots = slots - group.block_size
     context_length = max_model_len if group.kind == FULL else 0
-    return KVPool(name, slots, page, page, kv, trash=0, usable_slots=usable_slots, context_length=context_length), gaps
+    trash = group.shard.widen(0) if group.shard else 0
+    pool = KVPool(
+        name, slots, page, page, kv, trash, usable_slots=usable_slots, context_length=context_length, shard=group.shard
+    )
+    return pool, gaps
