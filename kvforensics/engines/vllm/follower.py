@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from vllm.distributed import get_pp_group, get_tp_group
+from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
 
 from kvforensics.engines.vllm.journal import JOURNAL_ATTRIBUTE, JournalEntry
 from kvforensics.engines.vllm.runners import RunnerView
@@ -41,7 +41,10 @@ class JournalFollower:
         role = _ROLES.get(getattr(self._runner.config.kv_transfer_config, "kv_role", ""), "kv")
         tp = get_tp_group()
         pp = get_pp_group()
-        return Rank(role, self._server_id, replica, tp.rank_in_group, tp.world_size, pp.rank_in_group, pp.world_size)
+        pcp = get_pcp_group()  # its ranks each have a copy of the same heads, and are numbered on
+        rank = pcp.rank_in_group * tp.world_size + tp.rank_in_group
+        ranks = pcp.world_size * tp.world_size
+        return Rank(role, self._server_id, replica, rank, ranks, pp.rank_in_group, pp.world_size)
 
     def _start_session(self, source: EventSource) -> None:
         self._session = WorkerSession(source, self._runner, self._rank(), self.require_journal, self.close)

@@ -42,6 +42,7 @@ class Journal:
         parallel = scheduler.parallel_config
         server_id = secrets.token_hex(8)
         num_ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
+        num_ranks *= parallel.prefill_context_parallel_size
         self._server_info = {**client.info, "server": server_id, "ranks": num_ranks}
         self._entries: list[JournalEntry] = [("start", server_id)]
         self._num_arrived = 0
@@ -49,6 +50,7 @@ class Journal:
         self._reported_losses = 0
         self._freeing: Any = None  # the request whose blocks are being freed
         self._new_blocks: dict[str, list[Any]] = {}  # by request id: those that are not yet in the journal
+        self._in_no_table: set[int] = set()  # blocks allocated in this step, for a checkpoint or the cache's copies
         managers = scheduler.kv_cache_manager.coordinator.single_type_managers
         self._tables_by_group = [manager.req_to_blocks for manager in managers]
         # Without it, `get_new_blocks` is hooked.
@@ -128,7 +130,19 @@ class Journal:
             self._log_admissions(scheduler, _starting_requests(output))
         if self._encoder_cache.has_seen_media:
             self._entries += self._encoder_cache.step(output)
+        releases = self._log_checkpoints(output) if self._in_no_table else ()
         setattr(output, JOURNAL_ATTRIBUTE, self._take_entries())
+        self._entries += releases
+
+    def _log_checkpoints(self, output: Any) -> list[JournalEntry]:
+        """From 0.36.0 on, a request holds a checkpoint's block for one step only. Returns the releases."""
+        self._in_no_table.clear()
+        releases: list[JournalEntry] = []
+        for group_id, by_request in (getattr(output, "mamba_prefill_checkpoints", None) or {}).items():
+            for request_id, (_, block_id) in by_request.items():
+                self._entries.append(("allocate", self._number(request_id), group_id, [block_id]))
+                releases.append(("claim", self._number(request_id), int(Kind.RELEASE), [block_id]))
+        return releases
 
     def _log_admissions(self, scheduler: Any, starting: dict[str, int]) -> None:
         loads = self._loads
@@ -197,7 +211,11 @@ class Journal:
 
     def _log_allocation(self, request_id: str, new_ids: list[int]) -> None:
         tables = [tables.get(request_id, []) for tables in self._tables_by_group]
-        for group_id, block_ids in enumerate([new_ids] if len(tables) == 1 else _split_by_group(new_ids, tables)):
+        by_group = [new_ids]
+        if len(tables) > 1:
+            by_group = _split_by_group(new_ids, tables)
+            self._in_no_table |= set(new_ids).difference(*by_group)
+        for group_id, block_ids in enumerate(by_group):
             if block_ids:
                 self._entries.append(("allocate", self._number(request_id), group_id, block_ids))
 
@@ -205,7 +223,10 @@ class Journal:
         self._log_new_blocks(unfinished=request.request_id)
         if self._growth and kind == Kind.RELEASE:
             self._growth.note_release(request.request_id)
-        if block_ids := _block_ids(blocks):
+        block_ids = _block_ids(blocks)
+        if self._in_no_table and kind == Kind.RELEASE:  # a preemption calls off a checkpoint that was never logged
+            block_ids = [block for block in block_ids if block not in self._in_no_table]
+        if block_ids:
             self._entries.append(("claim", request._kvforensics_number, int(kind), block_ids))
 
     def free(self, manager: Any, request: Any) -> HookGenerator:
