@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.check import copy_route, fingerprints, saves, writes
+from kvforensics.check import copy_route, saves, writes
 from kvforensics.check.pool import PRESUMED, RIGHT_COPY, UNCLEAR, UNFILLED, WRONG_COPY, ShadowPool, SlotProvenance
 from kvforensics.check.saves import Matches, SaveIndex
 from kvforensics.check.sequences import Sequence
@@ -118,8 +118,6 @@ def load(state: CheckerState, event: Event) -> None:
     arrived = found.writes
     expected = sequence.contexts_at(arrived.position)
     right = _is_right(expected, arrived)
-    # The bytes cannot say which of several requests' equal KV was saved, so the hit is blamed on none of them.
-    arrived.writer[right & found.is_repeated & (arrived.taint == 0)] = sequence.number
 
     in_place = (arrived.position == event.at + np.arange(len(slots))) & (arrived.context >= FIRST_DIGEST)
     changed = ~unchanged & ~is_hit
@@ -127,6 +125,9 @@ def load(state: CheckerState, event: Event) -> None:
     rewritten = in_place & np.isin(arrived.writer, arrived.writer[changed & in_place & ~right])
     rewritten |= in_place & (expected == UNKNOWN)  # as when a request's adapter has yet to be loaded
     filled = changed | (unchanged & (right | rewritten))
+    pool.recent_writes.add(arrived.select(filled & (arrived.context >= FIRST_DIGEST)))  # so they are not forgotten
+    # The bytes cannot say which of several requests' equal KV was saved, so the hit is blamed on none of them.
+    arrived.writer[right & found.is_repeated & (arrived.taint == 0)] = sequence.number
     _fill(state, sequence, pool, slots[filled], arrived.select(filled), right[filled], event.seq)
 
     unfilled = ~filled & ~is_hit
@@ -155,7 +156,5 @@ def _fill(
     # A prefix cache may load into slots of its own, which the request then shares.
     rightful = np.isin(pool.owner[slots], (0, sequence.number)) | right
     pool.write_kind[slots[rightful]] = np.where(right[rightful], RIGHT_COPY, WRONG_COPY)
-    known = arrived.context >= FIRST_DIGEST
-    copy_route.blame_the_key(pool, slots[known])
+    copy_route.blame_the_key(pool, slots[arrived.context >= FIRST_DIGEST])
     pool.write_kind[slots[arrived.context == UNKNOWN]] = PRESUMED
-    fingerprints.remember_writes(pool, slots[known & (arrived.fingerprint != NO_FINGERPRINT)])

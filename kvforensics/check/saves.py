@@ -15,7 +15,7 @@ _MAX_UNSORTED = 1 << 16
 
 
 class _SortedRun(NamedTuple):
-    """Writes in the order of their fingerprints. Of equal ones, the latest comes last."""
+    """Writes in the order of their fingerprints."""
 
     writes: SlotProvenance
     is_repeated: Array  # several requests computed these bytes for this context
@@ -44,8 +44,13 @@ def _shard_mask(pool: ShadowPool) -> np.uint64:
     return np.uint64(int.from_bytes(digest, "little"))
 
 
+def _precedence(writes: SlotProvenance) -> Array:
+    """Of writes with the same bytes and context, the lowest counts. A store keeps the first entry under a key."""
+    return np.where(writes.taint != 0, -1, writes.computed)  # a write is known to be tainted only after its read
+
+
 def _sorted_run(writes: SlotProvenance, is_repeated: Array) -> _SortedRun:
-    """Of several writes with one fingerprint and context, it keeps the latest."""
+    """It keeps one of several writes with the same bytes and context: by precedence, and then the last added."""
     order = np.argsort(writes.fingerprint, kind="stable")
     writes = writes.select(order)
     is_repeated = is_repeated[order]
@@ -53,9 +58,11 @@ def _sorted_run(writes: SlotProvenance, is_repeated: Array) -> _SortedRun:
     if not same_as_next.any():
         return _SortedRun(writes, is_repeated)
     is_repeated[1:] |= same_as_next & (writes.writer[1:] != writes.writer[:-1])
-    lasts = np.flatnonzero(np.append(~same_as_next, True))
-    firsts = np.append(0, lasts[:-1] + 1)
-    return _SortedRun(writes.select(lasts), np.logical_or.reduceat(is_repeated, firsts))
+    firsts = np.flatnonzero(np.append(True, ~same_as_next))
+    precedence = _precedence(writes)
+    lowest = np.minimum.reduceat(precedence, firsts).repeat(np.diff(firsts, append=len(order)))
+    kept = np.maximum.reduceat(np.where(precedence == lowest, np.arange(len(order)), 0), firsts)
+    return _SortedRun(writes.select(kept), np.logical_or.reduceat(is_repeated, firsts))
 
 
 class SaveIndex:
@@ -95,7 +102,7 @@ class SaveIndex:
         return older <= 2 * newer and (self._max_slots is None or older + newer <= min(_MAX_RUN, self._max_slots // 2))
 
     def find(self, pool: ShadowPool, fingerprints: Array, contexts_at: Callable[[Array], Array]) -> Matches:
-        """The latest write with each fingerprint. `contexts_at` gives the reader's, which win over any other."""
+        """A write for each fingerprint. `contexts_at` gives the reader's contexts, which win over any other."""
         self._sort()
         found = Matches.none(len(fingerprints))
         is_right = np.zeros(len(fingerprints), np.bool_)
@@ -119,6 +126,8 @@ class SaveIndex:
                 same = found.writes.context[indices] == writes.context
                 found.is_repeated[indices] |= same & run.is_repeated[rows]
                 found.is_repeated[indices] |= same & (found.writes.writer[indices] != writes.writer)
+                earlier = same & (_precedence(writes) < _precedence(found.writes.select(indices)))
+                found.put(indices[earlier], writes.select(earlier))
                 is_ambiguous[indices] |= ~same & (expected == UNKNOWN)
                 is_right[indices] |= right
                 indices = indices[~right]

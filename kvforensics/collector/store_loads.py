@@ -83,7 +83,7 @@ class StoreLoadMatcher(PipelineObserver):
         renumbered = writes._replace(
             writer=writes.writer + segment.request_offset,
             taint=np.where(writes.taint != 0, writes.taint + segment.origin_offset, 0).astype(np.int32),
-            computed=(times * _MICROSECONDS).astype(np.int64),
+            computed=np.rint(times * _MICROSECONDS).astype(np.int64),
         )
         self._index.add(pool, renumbered)
 

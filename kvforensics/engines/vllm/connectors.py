@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from kvforensics.engines.vllm.blocks import BlockTracker
@@ -40,7 +41,8 @@ def store_shard(vllm_config: Any, rank: Rank) -> str | None:
         return None
     model = vllm_config.model_config
     heads = 1 if model.use_mla else model.get_total_num_kv_heads()
-    return f"{rank.stage} {rank.tensor_rank * heads // rank.tensor_ranks}"
+    tp = get_tp_group()
+    return f"{rank.stage} {tp.rank_in_group * heads // tp.world_size}"
 
 
 def connector_recorder(probe: Probe, blocks: BlockTracker, vllm_config: Any, rank: Rank) -> ConnectorRecorder:

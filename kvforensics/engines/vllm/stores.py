@@ -93,6 +93,11 @@ class StoreRecorder(ConnectorRecorder):
                     self._record(load, group_pool)
         queue.enqueue(None, lambda: self._blocks.record(Kind.OVERLAY, 0, sorted(errors.block_ids)))
 
+    def record_saves(self, metadata: Any) -> None:
+        # On a CPU, a recheck that a held-back step starts would otherwise overtake that step's reads.
+        if self._probe.source.d2h_queue.waiting:
+            self._probe.source.d2h_queue.enqueue(None, lambda: None)
+
     def _record(self, load: KVLoad, group_pool: GroupPool, name: str | None = None) -> None:
         """A store works in chunks of its own, so it may load a part of the prefix hit again."""
         block_ids = load.block_ids(group_pool, load.start if group_pool.state_recorder else 0)
