@@ -25,7 +25,7 @@ from kvforensics.probe.hooks import Hook, attach_always
 from kvforensics.probe.transport.client import CollectorClient
 from kvforensics.probe.transport.source import EventSource
 
-_VLLM = HookedRelease("vLLM", __version__, "0.29.0 or 0.35.0", "vllm.v1")
+_VLLM = HookedRelease("vLLM", __version__, "0.29.0, 0.35.0 or 0.36.0", "vllm.v1")
 _INFO = source_info("vllm", __version__)
 
 _SCHEDULER = "core.sched.scheduler:Scheduler"
@@ -34,6 +34,7 @@ _BLOCK_POOL = "core.block_pool:BlockPool"
 _WRAPPER = "worker.worker_base:WorkerWrapperBase"
 _WORKER = "worker.gpu_worker:Worker"
 _RUNNER = "worker.gpu.model_runner:GPUModelRunner"
+_MODEL_STATE = "worker.gpu.model_states.default:DefaultModelState"
 _LEGACY_RUNNER = "worker.gpu_model_runner:GPUModelRunner"
 
 _SCHEDULER_POINTS = [
@@ -94,6 +95,14 @@ _RUNNER_POINTS = {
         hook_point(_LEGACY_RUNNER, "_build_attention_metadata", WorkerSession.build_attention_metadata),
     ],
 }
+_MICROBATCH_POINTS = [
+    hook_point(
+        _MODEL_STATE,
+        "prepare_attn",
+        WorkerSession.prepare_microbatch,
+        *("input_batch", "cudagraph_mode", "block_tables", "slot_mappings"),
+    )
+]
 
 _recorders = EngineAttribute[Journal | WorkerSession]("recorder")  # of each hooked object; None on standby
 _clients = EngineAttribute[CollectorClient]("client")  # of a scheduler
@@ -215,6 +224,14 @@ def _hook_sampling() -> str | None:
     return None
 
 
+@functools.cache
+def _hook_microbatches() -> str | None:
+    if why := _VLLM.refusal(_MICROBATCH_POINTS):
+        return why
+    _attach(_MICROBATCH_POINTS)
+    return None
+
+
 def _require_journal(wrapper: Any, scheduler_output: Any, *_: Any, **__: Any) -> None:
     """Only in the first step: a scheduler that marks one output marks them all."""
     vars(wrapper).pop("execute_model", None)
@@ -240,12 +257,17 @@ def _start_worker(wrapper: Any) -> str | None:
     if why := _hook_worker() or _hook_runner(runner_path):
         return why
     view = RunnerView(runner) if runner_path == _RUNNER else LegacyRunnerView(runner)
-    if mode := view.unmodelled_mode():
+    if mode := view.unmodelled_mode(__version__):
         return GapReason.MODE_UNMODELLED.message(engine="vLLM", mode=mode)
     has_state = any(group.kind == layout.STATE for group in layout.cache_groups(runner))
     if has_state and layout.saves_draft_states(view.config) and (why := _hook_sampling()):
         return why
-    route_hooks = functools.partial(_recorders.set, weakref.WeakSet([wrapper.worker, runner]))
+    hooked = weakref.WeakSet([wrapper.worker, runner])
+    if view.reads_microbatches:
+        if why := _hook_microbatches():
+            return why
+        hooked.add(runner.model_state)
+    route_hooks = functools.partial(_recorders.set, hooked)
     _followers.set([wrapper, runner], JournalFollower(view, _INFO, route_hooks))
     attach_always(wrapper, "execute_model", functools.partial(_require_journal, wrapper))
     return None

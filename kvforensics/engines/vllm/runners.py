@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from kvforensics.engines.common import describe_memory
-from kvforensics.engines.vllm import layout, modes
+from kvforensics.engines.modes import Setup, refused
+from kvforensics.engines.vllm import allow_list, layout, modes
 from kvforensics.events.runs import Array
 
 _CONFIGS = ("parallel_config", "cache_config", "attention_config")
+_PLAIN_MODEL_STATE = "vllm.v1.worker.gpu.model_states.default.DefaultModelState"
 BatchKey = tuple[list[str], list[object]]
+PreparedBatch = tuple[Any, Sequence[Tensor], Tensor]  # V2's input batch, with each group's block table and slot mapping
 
 
 class RunnerInputs(NamedTuple):
@@ -25,28 +28,47 @@ class RunnerInputs(NamedTuple):
     state_columns: Tensor | None  # where in its block table each request's Mamba state was before the step
 
 
+def _has_a_slot_for_each_token(group: layout.CacheGroup) -> bool:
+    return group.kind == layout.FULL and all(spec.tokens_per_state == 1 for spec in group.specs)
+
+
 class RunnerView:
     """Model runner V2, in `vllm.v1.worker.gpu.model_runner`."""
 
     def __init__(self, model_runner: Any) -> None:
         self.model_runner = weakref.proxy(model_runner)
         self.config = model_runner.vllm_config
+        splits = getattr(model_runner, "ubatch_runner", None) is not None
+        self.reads_microbatches = splits and allow_list.path_of(type(model_runner.model_state)) == _PLAIN_MODEL_STATE
         self.clear()
 
     def clear(self) -> None:
         """The hooks fill these in during a pass."""
         self.slot_mappings: Any = None  # by group
         self.prepared: Any = None  # V2's input batch and block tables, or the older runner's attention metadata
+        self.microbatches: list[PreparedBatch] = []  # with dual-batch overlap, in the order in which they run
+
+    def select(self, prepared: PreparedBatch) -> None:
+        """From now on, describe this in place of the pass's whole batch."""
+        batch, block_tables, self.slot_mappings = prepared
+        self.prepared = batch, block_tables
 
     def _setting(self, name: str) -> Any:
+        if name == "connectors":
+            return self.config.kv_transfer_config and [self.config.kv_transfer_config.kv_connector]
+        if name == "speculative_method":
+            return self.config.speculative_config and self.config.speculative_config.method
         values = (getattr(getattr(self.config, config), name, None) for config in _CONFIGS)
         return next(filter(None, values), None)
 
-    def unmodelled_mode(self) -> str | None:
+    def unmodelled_mode(self, release: str) -> str | None:
         groups = layout.cache_groups(self.model_runner)
         speculative = self.config.speculative_config is not None
-        found = modes.unmodelled_modes(self._setting)
+        setup = Setup(self._setting, release=release)
+        found = refused(modes.MODES, setup)
         found += filter(None, (group.unmodelled_mode(speculative) for group in groups))
+        if not found and modes.is_context_parallel(setup) and not all(map(_has_a_slot_for_each_token, groups)):
+            found.append(modes.CONTEXT_PARALLEL_HYBRID)
         found = found or layout.unmodelled_combinations(groups, self.config)
         if self.config.model_config.is_diffusion:
             found.append("a diffusion model")
@@ -55,6 +77,11 @@ class RunnerView:
         if not found and all(group.kind == layout.STATE for group in groups):
             found.append("no attention layer that has a cache")
         return found[0] if found else None
+
+    def unverified_mode(self) -> str | None:
+        """A mode in which leaks are found, but not ruled out."""
+        splits = self.config.parallel_config.use_ubatching and self.config.parallel_config.world_size_across_dp > 1
+        return modes.UNREAD_MICROBATCHES if splits and not self.reads_microbatches else None
 
     def kernel_block_size(self, group: layout.CacheGroup) -> int:
         """0.29.0's block table is in the kernel's block size, which may be smaller. 0.35.0's is in the scheduler's."""

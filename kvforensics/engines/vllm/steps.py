@@ -1,11 +1,10 @@
 """Records one forward pass of the target model as a step."""
 
-
-
-from kvforensics.engines.vllm import layout
+from kvforensics.engines.vllm import context_parallel, layout
 from kvforensics.engines.vllm.blocks import GroupPool
 from kvforensics.engines.vllm.recurrent import MambaRecorder
 from kvforensics.engines.vllm.runners import BatchKey, RunnerInputs, RunnerView
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import PagedBlockTable
 from kvforensics.probe.probe import Probe
@@ -22,9 +21,35 @@ class ForwardRecorder:
         self._attention_pools = [pool for pool in pools if not pool.state_recorder]
         state_pools = [pool for pool in pools if pool.state_recorder]
         self.mamba = MambaRecorder(probe, runner, state_pools) if state_pools else None
+        self._num_stages = runner.config.parallel_config.pipeline_parallel_size
+        self._pcp_manager = getattr(runner.model_runner, "pcp_manager", None)
+        shard = next((pool.group.shard for pool in pools if pool.group.shard), None)
+        self._sharded_lengths = context_parallel.ShardedLengths(shard, runner.model_runner) if shard else None
+        if mode := runner.unverified_mode():
+            probe.gap(GapReason.MODE_UNMODELLED.message(engine="vLLM", mode=mode))
 
     def record(self, lane: int) -> int:
         """Returns the step's number."""
+        runner = self._runner
+        if len(runner.microbatches) > 1:
+            return self._record_microbatches(lane)
+        if self._pcp_manager:
+            runner.select(context_parallel.whole_requests(self._pcp_manager, *runner.prepared, runner.slot_mappings))
+            self._last_steps.clear()  # its tensors are new in each step
+        return self._record_batch(lane)
+
+    def _record_microbatches(self, lane: int) -> int:
+        """Each is a step: in every layer, the first attends before the second has written its KV."""
+        # All have run by now, so a fingerprint must not be judged before the last one's writes are on record.
+        with self._probe.source.d2h_queue.paused():
+            for index, microbatch in enumerate(self._runner.microbatches):
+                self._runner.select(microbatch)
+                step = self._record_batch(lane + index * self._num_stages)
+        return step
+
+    def _record_batch(self, lane: int) -> int:
+        if self._sharded_lengths:
+            self._sharded_lengths.update(self._runner.prepared[0])
         key = self._runner.batch_key()
         last_key, step_inputs = self._last_steps.get(lane, (None, None))
         if step_inputs is None or key != last_key:
@@ -61,13 +86,15 @@ class ForwardRecorder:
 
     def _attention_metadata(self, group_pool: GroupPool, inputs: RunnerInputs) -> AttentionMetadata:
         group, pool, _ = group_pool
+        stops = self._sharded_lengths.stops if self._sharded_lengths and group.shard else None
         return AttentionMetadata(
             pool,
             self._runner.slot_mappings[group.id],
-            PagedBlockTable(inputs.block_tables[group.id], pool.page),
+            PagedBlockTable(inputs.block_tables[group.id], pool.page, stops),
             inputs.seq_lens,
             inputs.query_start_loc,
             window_left=group.params.sliding_window - 1 if group.kind == layout.WINDOW else -1,
             tokens_per_entry=pool.page,
             skips_negative_slots=True,
+            chunk_size=group.params.attention_chunk_size if group.kind == layout.CHUNKED else 0,
         )

@@ -7,11 +7,11 @@ CONTEXT = 128
 USUAL = {"local hit", "chunk", "preemption"}
 
 
-def healthy(crowd=2):
-    """Few steps, as each is slow. Two of the crowd outgrow a pool of `CONTEXT` tokens, so one is preempted."""
+def healthy():
+    """Few steps, as each is slow. The first two outgrow a pool of `CONTEXT` tokens, so one is preempted."""
     shared = prompt("shared", 66)
     return [
-        [request(f"crowd-{index}", prompt(f"crowd {index}", 60), 8) for index in range(crowd)],
+        [request(f"crowd-{index}", prompt(f"crowd {index}", 60), 8) for index in range(2)],
         [
             request("first", [*shared, 11], 5),
             request("hit", [*shared, 12, 13], 3, joins_after=1),

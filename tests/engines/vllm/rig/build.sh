@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs two unmodified vLLM releases for a CPU, with real NIXL and Ray, into the folder given.
+# Installs three unmodified vLLM releases for a CPU, with real NIXL and Ray, into the folder given.
 # One environment has what they share; each release is a folder for PYTHONPATH.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -9,7 +9,7 @@ pip=("$rig/bin/pip" install --quiet --no-compile --disable-pip-version-check)
 "${pip[@]}" torch==2.13.0
 
 # Without --no-deps, vLLM would bring several GB of GPU kernels.
-for release in 0.29.0 0.35.0; do "${pip[@]}" --no-deps --target "$rig/releases/$release" "vllm==$release"; done
+for release in 0.29.0 0.35.0 0.36.0; do "${pip[@]}" --no-deps --target "$rig/releases/$release" "vllm==$release"; done
 # It lists what every platform needs first, up to numba.
 sed -n 's/^Requires-Dist: //p' "$rig"/releases/0.35.0/vllm-*.dist-info/METADATA | sed '/^numba/q' > "$rig/requirements.txt"
 "${pip[@]}" --no-warn-conflicts --requirement "$rig/requirements.txt" torch==2.13.0 triton==3.9.0 transformers==5.25.1 ray
@@ -22,3 +22,4 @@ sed -n 's/^Requires-Dist: //p' "$rig"/releases/0.35.0/vllm-*.dist-info/METADATA 
 
 "$rig/bin/python" "$here/../../real_model.py" "$rig/models/real"
 "$rig/bin/python" "$here/models.py" "$rig/models"
+"$rig/bin/python" "$here/attention_models.py" "$rig/models"

@@ -49,11 +49,14 @@ def microbatches():
     A layer sees the same KV either way: the first microbatch reaches each layer before the second does.
     """
 
-    @around(RigPlatform, "check_and_update_config")
-    def configure(original, config):
+    original = RigPlatform.check_and_update_config
+
+    def configure(config):
         original(config)
         config.parallel_config.enable_dbo = True  # the CPU platform turns it off
         config.parallel_config.dbo_schedule = "all-reduce-overlap"
+
+    RigPlatform.check_and_update_config = staticmethod(configure)
 
     def change():
         from vllm.v1.worker.gpu import ubatch_utils
