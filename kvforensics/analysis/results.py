@@ -60,6 +60,7 @@ class Request(JsonFields):
     unverified: Runs
     pools: list[str]
     response: int = 0  # the number of its response's first request
+    sent_to: int | None = None  # the number of the request on another server that took over its KV
 
 
 @dataclass(frozen=True)

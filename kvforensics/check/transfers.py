@@ -43,6 +43,11 @@ def end(state: CheckerState, event: Event) -> None:
         pool = state.pools[started.pool]
         writes.make_unknown(pool, pool.slots(started.runs).indices)
         state.pending_transfers.abandon(event.info["transfer"], started)
+        # The two sides are one response, although nothing was received.
+        pending = state.pending_transfers.waiting.get(event.info["transfer"])
+        receiver = state.results.requests.get(started.request)
+        if pending and receiver and pending.request != started.request:
+            receiver.sender = receiver.sender or pending.request
 
 
 def send(state: CheckerState, event: Event) -> None:
@@ -53,7 +58,9 @@ def send(state: CheckerState, event: Event) -> None:
     if len(event.digests):  # of just those heads that this receiver takes
         has_fingerprint = piece.fingerprint != NO_FINGERPRINT
         piece.fingerprint[has_fingerprint] = event.digests[has_fingerprint]
-        pool.recent_writes.add(piece.select(has_fingerprint & (piece.context >= FIRST_DIGEST)))
+        # So that their writer is known if they go astray. A store's load must not be verified by a part of the heads.
+        if not pool.recent_writes.has_listener:
+            pool.recent_writes.add(piece.select(has_fingerprint & (piece.context >= FIRST_DIGEST)))
     state.pending_transfers.add_piece(event, piece)
     if event.ref and event.at + slots.count < event.stop:
         state.hazard("short-transfer", event.seq, event.pool, event.request, slots=slots.indices)
@@ -102,6 +109,9 @@ def _what_was_sent(
         sent = sent.select(slice(skipped, skipped + size))
         if event.info.get("sliced"):  # the sender has no fingerprints of just the part that was taken
             sent.fingerprint[:] = NO_FINGERPRINT
+        if _is_first_token(event):  # only which token arrived matters. A wrong prompt on prefill shows in the KV
+            sent.context[:] = _requested_contexts(sequence, len(sent.context), event)
+            sent.position[:] = event.at
         return sent
     if vouched := min(event.info.get("vouched", 0), size):
         # With --peer, the sender's collector has confirmed that exactly the requested KV was sent.
@@ -112,6 +122,11 @@ def _what_was_sent(
         sent.computed[:] = event.seq
         return sent
     return None
+
+
+def _is_first_token(receipt: Event) -> bool:
+    """Its receiver says whether it is the same token as the slot had before, which the fingerprints conceal."""
+    return "unchanged" in receipt.info
 
 
 def _seen(receipt: Event, size: int) -> Array:
@@ -191,7 +206,7 @@ def _receive_unrecorded(sequence: Sequence, pool: ShadowPool, slots: Array, even
     seen = _seen(event, len(slots))
     unchanged = np.where(old.context == BLANK, seen == ALL_ZERO, (seen == old.fingerprint) & (seen != NO_FINGERPRINT))
     unfilled = unchanged & (old.context != UNKNOWN) & (old.context != expected) & (expected >= FIRST_DIGEST)
-    if "unchanged" in event.info:  # a first token, which two prompts may well have in common
+    if _is_first_token(event):  # two prompts may well have the same one
         unfilled[:] = False
     filled = slots[~unfilled]
     pool.invalidate_watchers(filled)

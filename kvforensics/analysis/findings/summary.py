@@ -12,6 +12,7 @@ from kvforensics.analysis.findings.describing import Describer
 from kvforensics.analysis.findings.merging import merge_findings
 from kvforensics.analysis.findings.shared_prefixes import Occurrence, group_hits
 from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.request_index.records import merge_sides
 from kvforensics.analysis.results import (
     CoverageSummary,
     Finding,
@@ -85,13 +86,14 @@ def _verdict(findings: list[Finding], coverage: CoverageSummary) -> str:
 def _coverage_summary(
     requests: Collection[Request], gaps: list[Gap], pools: list[PoolCoverage], since: float | None, until: float | None
 ) -> CoverageSummary:
+    merged = merge_sides(requests)
     return CoverageSummary(
-        requests=len(requests),
+        requests=len(merged),
         gaps=gaps,
         reads=sum(request.reads for request in requests),
         unverified=[
             UnverifiedRequest(request.request, request.tenant, request.unverified)
-            for request in requests
+            for request in merged
             if request.unverified
         ],
         cut_short=[request.request for request in requests if request.status == "cut short"],

@@ -46,6 +46,8 @@ class RequestIndex:
                 if "response" in result.info:
                     response_labels[number] = result.info["response"]
 
+        for sender, receiver in self._receivers.items():
+            self.requests[sender].sent_to = receiver
         self.prompts = join_remote_copies(group_by_prompt(self.requests.values(), self._receivers), self._remote)
         self.responses = group_by_response(self.prompts, response_labels)
         for response, members in self.responses.items():

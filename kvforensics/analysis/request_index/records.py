@@ -1,7 +1,7 @@
 """One `Request` for each record of a stream, and one for several records of the same request."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -68,6 +68,23 @@ def merge_over_ranks(records: list[Request], rank_missing: bool = False) -> Requ
         wrong=wrong.tolist(),
         unverified=unverified.tolist(),
     )
+
+
+def merge_sides(requests: Collection[Request]) -> list[Request]:
+    """Each request once, however many servers it crossed: as its receiving side, with the worst of their verdicts."""
+    by_number = {request.number: request for request in requests}
+    sides: dict[int, list[Request]] = defaultdict(list)
+    for request in requests:
+        last = request
+        passed = {request.number}  # in a damaged capture, requests may send to each other
+        while last.sent_to in by_number and last.sent_to not in passed:
+            last = by_number[last.sent_to]
+            passed.add(last.number)
+        sides[last.number].append(request)
+    return [
+        group[0] if len(group) == 1 else merge_over_ranks(sorted(group, key=lambda side: side.number != number))
+        for number, group in sides.items()
+    ]
 
 
 def merge_over_time(records: list[Request]) -> Request:

@@ -63,16 +63,19 @@ class Exposure:
     def _tokens(self) -> list[tuple[str, int]]:
         """The writer first, then by number."""
         tokens: Counter[int] = Counter()
-        names = {}
+        requests = {}
         for text in self.texts:
             for number, count in dict(text.counts()).items():
                 tokens[number] += count
-                names[number] = text.senders.by_number[number].request
+                requests[number] = text.senders.by_number[number]
         first = []
         if self.writer:
             del tokens[self.writer.number]
             first = [(self.writer.request, self.writer_tokens)]
-        return [*first, *((names[number], tokens[number]) for number in sorted(tokens))]
+            requests[self.writer.number] = self.writer
+        # The two sides of a transfer may have different ids. The client saw the receiver's.
+        listed = (number for number in sorted(tokens) if requests[number].sent_to not in requests)
+        return [*first, *((requests[number].request, tokens[number]) for number in listed)]
 
 
 def disclosed_requests(exposed: Iterable[Exposure]) -> set[int]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from kvforensics.analysis.request_index.records import merge_sides
 from kvforensics.analysis.results import PoolCoverage
 from kvforensics.analysis.views import wording
 from kvforensics.report import figures, notes
@@ -71,15 +72,12 @@ def blocks(data: ReportData) -> Iterator[Block]:
 
 def _observed(data: ReportData) -> Iterator[Block]:
     coverage = data.summary.coverage
-    verdicts = Counter(request.verdict for request in data.analysis.requests)
+    verdicts = Counter(request.verdict for request in merge_sides(data.analysis.requests))
     if not verdicts:
         yield Paragraph("No request was recorded.")
     else:
         outcomes = listed(f"{verdicts[verdict]:,} {words}" for verdict, words in _OUTCOMES.items() if verdicts[verdict])
-        text = f"Of {counted(coverage.requests, 'request')}, {outcomes}."
-        if any(request.sender for stream in data.analysis.streams for request in stream.results.requests.values()):
-            text += " Here a request that crossed a transfer counts once on each server."
-        yield Paragraph(text)
+        yield Paragraph(f"Of {counted(coverage.requests, 'request')}, {outcomes}.")
     if pools := coverage.pools:
         heads = ["Pool", "Witnesses", "Fingerprints taken", "Skipped"]
         yield Table(heads, list(map(_pool_row, pools[:_MAX_ROWS])), "ttnn")
