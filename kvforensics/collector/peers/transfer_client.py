@@ -87,14 +87,15 @@ class TransferClient(PipelineObserver):
     def should_defer(self, frame: list[Event]) -> bool:
         defer = False
         for event in frame:
-            if event.kind == _START:
+            if event.kind == _START and not event.info.get("external"):
                 self._ask_for(event.info["transfer"])
             elif event.kind == _RECEIVE:
                 defer |= self._should_wait(event.info["transfer"], event, need_complete=True)
         return defer
 
     def before_check(self, event: Event) -> bool:
-        if event.kind == _RECEIVE and "parts" not in event.info:  # each part has had a RECEIVE of its own
+        # No peer has a store's load, and each part of gathered heads has had a RECEIVE of its own.
+        if event.kind == _RECEIVE and not event.info.get("external") and "parts" not in event.info:
             self._before_receive(event)
         elif event.kind == _FINGERPRINT and self._pipeline.state.pending_transfers.abandoned:
             pool = self._pipeline.state.pools[event.pool]
@@ -106,7 +107,7 @@ class TransferClient(PipelineObserver):
         return True
 
     def after_check(self, event: Event) -> None:
-        if event.kind not in (_START, _END, _RECEIVE):
+        if event.kind not in (_START, _END, _RECEIVE) or event.info.get("external"):
             return
         transfer = event.info["transfer"]
         if event.kind == _START:

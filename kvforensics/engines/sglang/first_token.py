@@ -1,7 +1,7 @@
 """The first output token, which prefill samples and hands to decode in a row of the metadata buffers.
 
 Rows are recycled, so a request can be given another's token while all of its KV is right. Each side's rows are
-recorded as a pool, in which a row stands for its request's whole prompt, as the KV of the prompt's last token does.
+recorded as a pool. A row is sent and read at the prompt's last position, whose output it holds.
 """
 
 import hashlib
@@ -23,24 +23,24 @@ class _Awaited(NamedTuple):
 class FirstTokenRecorder:
     def __init__(self, probe: Probe, pool_name: str, num_rows: int) -> None:
         self._probe = probe
-        self._pool = probe.add_pool(KVPool(pool_name, num_rows, page=1, stride=1))
+        self.pool = probe.add_pool(KVPool(pool_name, num_rows, page=1, stride=1))
         self._awaited: dict[int, _Awaited] = {}  # by request
         self._last_tokens: dict[int, int] = {}  # by row, what its last request took from it
 
     def _emit(self, kind: Kind, number: int, row: int, **fields: Any) -> None:
-        self._probe.source.emit(Event(kind, number, self._pool.number, runs=single(row, row + 1), **fields))
+        self._probe.source.emit(Event(kind, number, self.pool.number, runs=single(row, row + 1), **fields))
 
     def send(self, number: int, req: Any, transfer: str) -> None:
         row = req.metadata_buffer_index
-        self._probe.record_pages(Kind.ALLOC, self._pool, number, [row])
+        self._probe.record_pages(Kind.ALLOC, self.pool, number, [row])
         self._emit(Kind.WRITE, number, row, at=len(req.origin_input_ids) - 1)
         self._emit(Kind.FINGERPRINT, 0, row, digests=_fingerprint(req))
-        self._probe.send(number, transfer, self._pool, single(row, row + 1))
-        self._probe.record_pages(Kind.RELEASE, self._pool, number, [row])
+        self._probe.send(number, transfer, self.pool, single(row, row + 1))
+        self._probe.record_pages(Kind.RELEASE, self.pool, number, [row])
 
     def reserve(self, number: int, row: int, info: dict[str, Any]) -> None:
         self._awaited[number] = _Awaited(row, info)
-        self._probe.record_pages(Kind.ALLOC, self._pool, number, [row])
+        self._probe.record_pages(Kind.ALLOC, self.pool, number, [row])
         self._emit(Kind.TRANSFER_START, number, row, info={"transfer": info["transfer"]})
 
     def receive(self, number: int, req: Any) -> None:
@@ -54,14 +54,17 @@ class FirstTokenRecorder:
         self._last_tokens[row] = req.output_ids[0]
         self._emit(Kind.RECEIVE, number, row, at=stop - 1, stop=stop, digests=_fingerprint(req), info=info)
         self._emit(Kind.TABLE, number, row, at=stop - 1)
-        self._probe.source.emit(Event(Kind.READ, number, self._pool.number, stop - 1, stop))
-        self._probe.record_pages(Kind.RELEASE, self._pool, number, [row])
+        self._probe.source.emit(Event(Kind.READ, number, self.pool.number, stop - 1, stop))
+        # What stays in the row, for its next request to find, is a token of this one's answer.
+        self._probe.source.emit(Event(Kind.TOKENS, number, at=stop, numbers=np.array(req.output_ids[:1], np.int64)))
+        self._emit(Kind.WRITE, number, row, at=stop)
+        self._probe.record_pages(Kind.RELEASE, self.pool, number, [row])
 
     def abandon(self, number: int) -> None:
         if awaited := self._awaited.pop(number, None):
             self._last_tokens.pop(awaited.row, None)
             self._probe.abandon_transfer(awaited.info["transfer"])
-            self._probe.record_pages(Kind.RELEASE, self._pool, number, [awaited.row])
+            self._probe.record_pages(Kind.RELEASE, self.pool, number, [awaited.row])
 
 
 def _fingerprint(req: Any) -> Array:

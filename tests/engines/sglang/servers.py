@@ -46,9 +46,9 @@ def environment(release):
     }  # fmt: skip
 
 
-def server_command(port, role, pool, flags, model, planted, context=1024):
-    """`model` is one of the rig's, or a path."""
-    command = [RIG / "bin/python", *([SOURCES / "launch.py"] if planted else ["-m", "sglang.launch_server"])]
+def server_command(port, role, pool, flags, model, planted, context=1024, launcher="launch.py"):
+    """`model` is one of the rig's, or a path. The `launcher` is used if anything is planted."""
+    command = [RIG / "bin/python", *([SOURCES / launcher] if planted else ["-m", "sglang.launch_server"])]
     command += [
         "--model-path",
         RIG / "models" / model,
@@ -72,13 +72,13 @@ def server_command(port, role, pool, flags, model, planted, context=1024):
 class Server:
     """Its capture is `folder / name`, unless `capture` is None. A name that starts with a role gives it that role."""
 
-    def __init__(self, folder, name, release, pool, *flags, model="tiny", plants=None, capture=(), env=None):
+    def __init__(self, folder, name, release, pool, *flags, model="tiny", plants=None, capture=(), env=None, **options):
         self.port = next(_ports)
         self.log = Path(folder, f"{name}.log")
-        command = server_command(self.port, name.partition("-")[0], pool, flags, model, bool(plants))
+        command = server_command(self.port, name.partition("-")[0], pool, flags, model, bool(plants), **options)
         if capture is not None:
-            options = ["--key-file", Path(folder, "key"), "--tenant-pattern", "^([a-z]+)-", *capture]
-            command = [*CLI, "capture", "-o", Path(folder, name), *options, "--", *command]
+            recording = ["--key-file", Path(folder, "key"), "--tenant-pattern", "^([a-z]+)-", *capture]
+            command = [*CLI, "capture", "-o", Path(folder, name), *recording, "--", *command]
         # Asked for with more ranks than memory nodes, and used only with compiled ops.
         ranks = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if {"--tp-size", "--pp-size", "--dp-size"} & set(flags) else {}
         with self.log.open("w") as log:
