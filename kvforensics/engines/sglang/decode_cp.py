@@ -40,7 +40,9 @@ def widened_tables(
         stops = shard.stops(table.seq_lens).clamp_(min=0)
         return KernelTables([PagedBlockTable(table.entries, table.page_size * shard.ranks, stops)])
 
-    # A prefill gathers all ranks' rows of the prefixes into a buffer. Each prefix has whole rounds of turns.
+    # A prefill gathers all ranks' rows of the prefixes into a buffer. That takes whole pages, which a mixed step lacks.
+    if any(length % shard.ranks for length in inputs.batch.extend_prefix_lens_cpu):
+        raise backends.unread_under_context_parallelism(backend)
     rows = inputs.batch.attn_dcp_metadata.dcp_local_prefix_kv_indices
     slots = rows[:, None] * shard.ranks + torch.arange(shard.ranks, device=rows.device)
     kv_indptr = torch.nn.functional.pad(prefix_lens.cumsum(0), (1, 0))

@@ -207,6 +207,8 @@ class ForwardRecorder:
         if tables.local:
             prefix_lens, _ = scheduled.seq_lens_before_and_after()
             tables = tables._replace(swa=[tables.local.by_request(scheduled.query_start_loc, prefix_lens)])
+        elif self._pools.swa and self._runner.model_config.is_local_attention_model:
+            raise UnreadableTable(GapReason.LOCAL_TABLE_UNREAD.message())  # this backend keeps to no chunk or window
         return tables
 
     def record(
