@@ -17,6 +17,11 @@ release 0.5.22 xgrammar==0.2.7 transformers==5.19.0 tokenizers==0.23.2
 release 1.0.1 xgrammar==0.2.9 transformers==5.19.0 tokenizers==0.23.2 openai==2.8.0 meteorjson==3.13.0 blake3==1.0.12 \
     torchvision==0.28.0
 
+# LMCache, and what it imports, for the one test that has it on PYTHONPATH.
+"${pip[@]}" --no-deps --target "$rig/lmcache" lmcache==0.5.6 cachetools cryptography llvmlite==0.47.0 numba==0.65.0 nvtx \
+    opentelemetry-api==1.46.2 opentelemetry-sdk==1.46.2 opentelemetry-semantic-conventions==0.67b2 py-cpuinfo \
+    sortedcontainers
+
 # Mooncake links libibverbs even for TCP. It is unpacked here, not installed.
 mkdir -p "$rig/apt/lists/partial"
 apt=(apt-get -qq -o "Dir::State::Lists=$rig/apt/lists" -o Dir::Cache::pkgcache= -o APT::Sandbox::User=root)
