@@ -168,12 +168,19 @@ class _ReuseTracker:
     def __init__(self, stream: CheckedStream, tenants: Array) -> None:
         self._results = stream.results
         self._tenants = tenants
-        self._pools = {number: _PoolUsage(pool.info["slots"], tenants) for number, pool in self._results.pools.items()}
+        # That a first token's row was reused says nothing of whether KV was.
+        self._pools = {
+            number: _PoolUsage(pool.info["slots"], tenants)
+            for number, pool in self._results.pools.items()
+            if not pool.info.get("first_token")
+        }
         self._prompt_lengths = np.array([0, *(request.prompt_length for request in self._results.requests.values())])
         self._computed = np.zeros(len(tenants), np.int64)
         self._open_transfers: dict[str, int] = {}  # the receiving request
 
     def feed(self, event: Event) -> None:
+        if event.pool and event.pool not in self._pools:
+            return
         match event.kind:
             case Kind.ALLOC | Kind.SHARE | Kind.RELEASE:
                 self._pools[event.pool].change_holders(event)

@@ -55,6 +55,8 @@ class _CircumstanceTracker:
         self._met = {name: np.zeros(len(results.requests) + 1, np.bool_) for name in WORDS}
         self._prefilled: dict[int, float] = {}
         self._ownership = {number: SlotOwnership(pool.info["slots"]) for number, pool in results.pools.items()}
+        # That a first token's row was reused says nothing of whether KV was.
+        self._first_token_pools = {number for number, pool in results.pools.items() if pool.info.get("first_token")}
         self._aborted = np.array([False, *(request.status == "aborted" for request in results.requests.values())])
         self._live: dict[int, set[int]] = defaultdict(set)  # by source
         self._ended: dict[int, set[int]] = defaultdict(set)
@@ -66,7 +68,8 @@ class _CircumstanceTracker:
         self._successors: set[tuple[int, int]] = set()  # a request, and the one with such transfers whose slots it got
 
     def feed(self, event: Event) -> None:
-        if handler := self._HANDLERS.get(event.kind):
+        handler = self._HANDLERS.get(event.kind)
+        if handler and event.pool not in self._first_token_pools:
             handler(self, event)
 
     def finish(self) -> Circumstances:

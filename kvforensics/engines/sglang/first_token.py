@@ -20,10 +20,15 @@ class _Awaited(NamedTuple):
     info: dict[str, Any]
 
 
+class _RowPool(KVPool):
+    def info(self) -> dict[str, Any]:
+        return super().info() | {"first_token": True}
+
+
 class FirstTokenRecorder:
     def __init__(self, probe: Probe, pool_name: str, num_rows: int) -> None:
         self._probe = probe
-        self.pool = probe.add_pool(KVPool(pool_name, num_rows, page=1, stride=1))
+        self.pool = probe.add_pool(_RowPool(pool_name, num_rows, page=1, stride=1))
         self._awaited: dict[int, _Awaited] = {}  # by request
         self._last_tokens: dict[int, int] = {}  # by row, what its last request took from it
 

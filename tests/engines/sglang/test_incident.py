@@ -64,7 +64,7 @@ def test_the_incident(tmp_path, page):
     small = capture.hazards.query("kind == 'pool-smaller-than-context' and pool == 'prefill'")
     assert small.time.item() < capture.findings.first_read.min()
     assert capture.requests.arrived.max() - capture.requests.arrived.min() < timedelta(minutes=30)
-    assert capture.lineage(READER).pool.unique().tolist() == ["prefill", "decode"]
+    assert capture.lineage(READER).pool.unique().tolist() == ["prefill", "prefill-token", "decode", "decode-token"]
 
     prefill, decode = (kvforensics.open(tmp_path / side) for side in ("prefill", "decode"))
     assert prefill.verdict == "inconclusive"

@@ -72,7 +72,7 @@ def test_one_capture_around_a_script_that_starts_both_sides(tmp_path):
     assert process.returncode == 0, process.stderr
     capture = kvforensics.open(tmp_path / "both")
     assert capture.verdict == "clean", capture
-    assert sorted(capture.coverage.index) == ["decode", "prefill"]
+    assert sorted(capture.coverage.index) == ["decode", "decode-token", "prefill", "prefill-token"]
 
 
 def test_a_mode_that_is_not_modelled_serves_unrecorded_and_says_so(tmp_path):
