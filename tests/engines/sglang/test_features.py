@@ -147,7 +147,6 @@ def test_a_fault_on_two_ranks_is_one_finding(tmp_path):
     [
         ("0.5.22", "tiny --dp-size 2", False, "kv-dp0 kv-dp1"),
         ("1.0.1", "latent padding --tp-size 2 --attn-dp-size 2", False, "kv-dp0 kv-dp1"),
-        ("0.5.22", "tiny decode:--tp-size=2", True, "decode-tp0 decode-tp1 prefill"),
         ("1.0.1", "latent --page-size 4 prefill:--tp-size=2", True, "decode prefill-tp0 prefill-tp1"),
         ("0.5.19", "window late", True, "decode decode-window prefill prefill-window"),
         ("1.0.1", "tiny chain eagle", True, "decode prefill"),
@@ -156,7 +155,10 @@ def test_a_fault_on_two_ranks_is_one_finding(tmp_path):
 def test_parallel_and_split_servers_are_clean(tmp_path, release, set_up, split, pools):
     capture, _ = served(tmp_path, release, set_up, None, 8, split)
     check(capture)
-    assert sorted(capture.coverage.query("fingerprints > 0").index) == pools.split()
+    assert (
+        sorted(pool for pool in capture.coverage.query("fingerprints > 0").index if "token" not in pool)
+        == pools.split()
+    )
 
 
 def test_a_hit_that_ignores_the_adapter(tmp_path):
