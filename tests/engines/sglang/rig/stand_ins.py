@@ -8,6 +8,8 @@ import os
 
 import torch
 
+_DECAY = 0.98
+
 
 def _module(name):
     return importlib.import_module(f"sglang.{name}")
@@ -80,6 +82,26 @@ def host_tier():
         _module(f"srt.mem_cache.pool_host.{name}").transfer_kv_direct = transfer_kv_direct
 
 
+def host_tier_for_states():
+    """A state's host pool has all layers of a slot together, so the KV's has that layout too."""
+
+    def load(src_ptrs, dst_ptrs, src_indices, dst_indices, layer_id, page_size):
+        for source, target in zip(src_ptrs, dst_ptrs, strict=True):
+            target[dst_indices] = source[src_indices // page_size, layer_id, src_indices % page_size]
+
+    def save(src_ptrs, dst_ptrs, src_indices, dst_indices, page_size):
+        num_layers = len(src_ptrs) // len(dst_ptrs)
+        for index, source in enumerate(src_ptrs):
+            target = dst_ptrs[index // num_layers]
+            target[dst_indices // page_size, index % num_layers, dst_indices % page_size] = source[src_indices]
+
+    host_tier()
+    for name in ("mha", "mamba"):
+        module = _module(f"srt.mem_cache.pool_host.{name}")
+        module.transfer_kv_per_layer_direct_pf_lf = load
+        module.transfer_kv_all_layer_direct_lf_pf = save
+
+
 def latent_attention():
     """Always through the latents in the pool."""
     model = _module("srt.models.deepseek_v2")
@@ -120,8 +142,11 @@ def recurrence():
     for name in ("fused_sigmoid_gating_delta_rule_update_cpu", "fused_gdn_gating_cpu"):
         setattr(torch.ops.sgl_kernel, name, None)
     backend = _module("srt.layers.attention.linear.gdn_backend").GDNAttnBackend
+    forward_extend = backend.forward_extend
 
     def forward(self, layer, forward_batch, mixed_qkv, a, b, **options):
+        if forward_batch.forward_mode.is_target_verify():  # see `recurrence_with_drafts`
+            return forward_extend(self, layer, forward_batch, mixed_qkv, a, b, **options)
         cache = (
             self.state_layer_cache if hasattr(self, "state_layer_cache") else self.req_to_token_pool.mamba2_layer_cache
         )
@@ -136,7 +161,7 @@ def recurrence():
             for token in range(start, stop if slot > 0 else start):
                 if (token - start) % self.mamba_chunk_size == 0:
                     chunk_starts.append(states[slot].clone())
-                states[slot] = states[slot] * 0.98 + values[token, :, :, None] * keys[token, :, None, :]
+                states[slot] = states[slot] * _DECAY + values[token, :, :, None] * keys[token, :, None, :]
                 output[token] = states[slot].sum(-1)
         if forward_batch.forward_mode.is_decode():
             self._track_mamba_state_decode(forward_batch, cache.conv[0], states, slots)
@@ -156,3 +181,70 @@ def recurrence():
     backend._track_mamba_state_decode = track
     backend.forward_decode = forward
     backend.forward_extend = forward
+
+
+def recurrence_with_drafts():
+    """The kernels of `recurrence` for a verify step, and for its commit. The real backend gives them their slots."""
+    gdn = _module("srt.layers.attention.linear.gdn_backend")
+    scatter = _module("kernels.ops.mamba.mamba_state_scatter_triton")
+    configurator = _module("srt.mem_cache.kv_cache_configurator")
+
+    def verify(self, *, k, v, ssm_states, cache_indices, intermediate_state_indices, cache_steps, **scratch):
+        keys, values = (part[0].tanh().unflatten(0, (-1, cache_steps)) for part in (k, v))
+        output = torch.zeros_like(values)
+        for row, slot in enumerate(cache_indices[: len(keys)].clamp(min=0)):
+            states = []
+            for parent, key, value in zip(_parents(self, row, cache_steps), keys[row], values[row], strict=True):
+                before = ssm_states[slot] if parent < 0 else states[parent]
+                states.append(before * _DECAY + value[:, :, None] * key[:, None, :])
+            output[row] = torch.stack(states).sum(-1)
+            scratch_row = intermediate_state_indices[row]
+            if scratch.get("u_states_buffer") is None:
+                scratch["intermediate_states_buffer"][scratch_row] = torch.stack(states)
+            else:
+                scratch["u_states_buffer"][scratch_row] = values[row]
+                scratch["k_states_buffer"][scratch_row] = keys[row]
+        return output.flatten(0, 1)[None]
+
+    def convolve(self, inputs, *args, retrieve_next_token, retrieve_next_sibling, **options):
+        self.tree = retrieve_next_token, retrieve_next_sibling
+        return inputs
+
+    def replay(states, values, keys, decays, slots, rows, drafts, dest_indices=None):
+        targets = slots if dest_indices is None else dest_indices
+        for slot, row, draft, target in zip(slots, rows, drafts.tolist(), targets, strict=True):
+            state = states[:, slot]
+            for step in range(draft + 1):
+                state = state * _DECAY + values[:, row, step, :, :, None] * keys[:, row, step, :, None, :]
+            if draft >= 0:
+                states[:, target] = state
+
+    def copy_chosen(states, scratch, slots, drafts, rows=None):
+        [chosen] = ((drafts >= 0) & (slots >= 0)).nonzero(as_tuple=True)
+        states[:, slots[chosen].long()] = scratch[:, chosen if rows is None else rows[chosen], drafts[chosen].long()]
+
+    gdn.GDNKernelDispatcher.target_verify = verify
+    gdn.GDNKernelDispatcher.verify_conv_update = property(
+        lambda self: functools.partial(convolve, self), lambda *_: None
+    )
+    gdn.GDNAttnBackend._assert_lossless_verify_kernel = lambda self: None
+    _module("srt.layers.attention.hybrid_linear_attn_backend")._reconstruct_ssm_from_tuples = replay
+    scatter.fused_mamba_state_scatter_with_mask = copy_chosen
+    scatter.fused_conv_window_scatter_with_mask = copy_chosen
+    scatter._conv_multi_eligible = lambda pairs: False
+    # As on a GPU, a chain keeps each draft's inputs in place of its state, and the commit replays them.
+    configurator.KVCacheConfigurator._linear_lossless_verify_enabled = lambda self: (
+        self.hybrid_gdn_config is not None and configurator.get_spec().speculative_eagle_topk == 1
+    )
+
+
+def _parents(dispatcher, row, width):
+    """Each draft's parent, or -1."""
+    first_children, siblings = dispatcher.tree
+    parents = list(range(-1, width - 1))
+    for parent in range(width if first_children is not None else 0):
+        child = int(first_children[row, parent])
+        while child >= 0:
+            parents[child] = parent
+            child = int(siblings[row, child])
+    return parents
