@@ -25,7 +25,7 @@ _VLLM_CHECKED = ("deepseek_v2", "vllm.models.deepseek_v4", "vllm.models.glm5next
 # These change their attention elsewhere, run a layer more than once in a step, or keep no KV.
 _UNCHECKED = re.compile(
     r"SlotDecision|Voxtral|Diffusion|UnlimitedOCR|Loop|Dory|Ricursive|Nanbeige|Prefix|Flint|MuseSpark|Lfm3|Beam|MossVL"
-    r"|FireRed|FunASR|OmniASR|Bidirectional|NextN|Embedding|VisionModel"
+    r"|FireRed|Ergo|GteModel|FunASR|OmniASR|Bidirectional|NextN|Embedding|VisionModel"
 )
 # SGLang picks pools and backends by architecture in several places. These files' models get their own, or keep no KV.
 _SGLANG_UNCHECKED = re.compile(

@@ -96,7 +96,7 @@ def test_reloading_an_adapter_is_a_hazard_on_the_latest_release_too(capsys):
 
 
 def test_a_release_that_is_not_tested(capsys):
-    assert "only 0.29.0 and 0.35.0 are tested" in doctor(capsys, "--vllm", "0.33.0")[1]
+    assert "only 0.29.0, 0.35.0 and 0.36.0 are tested" in doctor(capsys, "--vllm", "0.33.0")[1]
     assert "are tested" not in doctor(capsys, "--vllm", "0.35.0+cu130")[1]
 
 
