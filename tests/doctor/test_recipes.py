@@ -13,15 +13,12 @@ NOT_VERIFIED = {
     "vllm-pd-mooncake-store-minimax-m2.7": "never clean",
     "sglang-qwen3-vl-235b": "never clean",
     "sglang-gemma-4-31b-mtp": "not recorded",
-    "sglang-llama-4-maverick": "never clean",
     "vllm-deepseek-v4-flash": "not recorded",
     "sglang-deepseek-v4-flash": "not recorded",
     "sglang-glm-5.3-flash": "not recorded",
     "vllm-qwen3.5-397b-mtp": "not recorded",
     "sglang-qwen3.6-35b-mtp": "not recorded",
     "vllm-kimi-k2-thinking-dcp": "not recorded",
-    "sglang-glm-5.2-prefill-cp": "not recorded",
-    "sglang-deepseek-v3.1-pp": "not recorded",
 }
 
 

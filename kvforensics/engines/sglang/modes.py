@@ -92,27 +92,96 @@ MODES = (
     ),
     Mode(
         "pipeline parallelism",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: setup.parallel("pp_size"),
-        why="a rank holds only some of the layers",
+        run="with stand-ins: two stages of two ranks with a capture for each node, and two stages with the radix cache",
+        tests=(
+            "test_parallel.py::test_a_fault_on_all_stages_of_two_nodes_is_one_finding",
+            "test_parallel.py::test_a_fault_on_one_stage_with_the_radix_cache",
+        ),
+    ),
+    Mode(
+        "pipeline parallelism with drafts",
+        Support.NOT_RECORDED,
+        lambda setup: setup.parallel("pp_size") and setup.on("speculative_algorithm"),
+        why="only the last stage sees which drafts are accepted",
+    ),
+    Mode(
+        "pipeline or context parallelism on a prefill or decode server",
+        Support.NOT_RECORDED,
+        lambda setup: setup.parallel("pp_size", "attn_cp_size", "dcp_size") and _is_disaggregated(setup),
+        why="a rank sends or receives only some of a request's layers or pages",
     ),
     Mode(
         "prefill context parallelism",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: setup.parallel("attn_cp_size"),
-        why="a rank computes only some of a request's positions",
+        run="with stand-ins: `interleave` on `dsa`, also in breakable graphs, and `zigzag` on `fa3`",
+        tests=(
+            "test_parallel.py::test_interleaved_prefill_where_a_rank_has_no_row_for_a_request",
+            "test_parallel.py::test_a_fault_in_one_ranks_table_of_a_zigzag_prefill",
+        ),
+    ),
+    Mode(
+        "prefill context parallelism on `flashinfer` or `trtllm_mha`",
+        Support.NEVER_CLEAN,
+        lambda setup: (
+            setup.parallel("attn_cp_size") and not {"flashinfer", "trtllm_mha"}.isdisjoint(backends(setup)[:1])
+        ),
+        why="each half of a rank's queries has a table that is not read",
+    ),
+    Mode(
+        "context parallelism with recurrent state or pooled tokens",
+        Support.NOT_RECORDED,
+        lambda setup: (
+            setup.parallel("attn_cp_size", "dcp_size")
+            and any(map(setup.has, (Trait.RECURRENT, Trait.POOLED, Trait.POOLED_INDEXER)))
+        ),
+        why="which rank holds what has not been checked",
+    ),
+    Mode(
+        "pipeline or context parallelism before 1.0.1",
+        Support.NOT_RECORDED,
+        lambda setup: setup.parallel("pp_size", "attn_cp_size", "dcp_size") and setup.older_than("1.0.1"),
+        why="how those releases split a step has not been checked",
     ),
     Mode(
         "decode context parallelism",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: setup.parallel("dcp_size"),
-        why="a rank holds only some of a request's positions",
+        run="with stand-ins, on a latent cache with `fa3`",
+        tests=("test_parallel.py::test_a_fault_in_one_ranks_share_of_the_positions",),
+    ),
+    Mode(
+        "decode context parallelism with mixed steps",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.parallel("dcp_size") and setup.on("enable_mixed_chunk"),
+        why="a mixed step's table of a rank's own positions is not read",
+    ),
+    Mode(
+        "decode context parallelism on another backend than `fa3`, or with a window, drafts or the host tier",
+        Support.NOT_RECORDED,
+        lambda setup: (
+            setup.parallel("dcp_size")
+            and (
+                any(name != "fa3" for name in backends(setup))
+                or setup.has(Trait.WINDOW)
+                or setup.on("speculative_algorithm", "enable_hierarchical_cache")
+            )
+        ),
+        why="which rank holds what has not been checked",
     ),
     _switch(
         "a sharded cache",
         "a rank reads KV that another holds",
         "enable_kv_cache_sharding",
         "enable_dsa_cache_layer_split",
+        "cp_kv_layout",
+    ),
+    _switch(
+        "context and tensor parallelism on the same ranks",
+        "the model lays out each step by itself",
+        "enable_cp_tp_group_sharing",
     ),
     # Caches
     Mode(
@@ -166,8 +235,22 @@ MODES = (
     ),
     Mode(
         "chunked local attention",
-        Support.NEVER_CLEAN,
+        Support.VERIFIED,
         lambda setup: setup.has(Trait.CHUNKED_LOCAL),
+        run="with stand-ins, on `fa3`",
+        tests=("test_parallel.py::test_a_fault_in_the_tables_of_chunked_local_attention",),
+    ),
+    Mode(
+        "chunked local attention outside FlashAttention, without a pool of its own, with drafts, or on 0.5.19",
+        Support.NEVER_CLEAN,
+        lambda setup: (
+            setup.has(Trait.CHUNKED_LOCAL)
+            and (
+                not {"fa3", "fa4"}.issuperset(backends(setup))
+                or setup.on("disable_hybrid_swa_memory", "speculative_algorithm")
+                or setup.older_than("0.5.22")
+            )
+        ),
         why="the kernel's table for each chunk is not read",
     ),
     Mode(

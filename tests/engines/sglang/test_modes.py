@@ -25,12 +25,14 @@ def test_nextn_is_refused_where_the_draft_model_makes_it_frozen_kv_mtp(tmp_path,
     }
 
 
-def test_context_parallelism_whose_size_the_model_chose_is_not_recorded(tmp_path):
+def test_context_parallelism_whose_size_the_model_chose_is_not_recorded_on_an_older_release(tmp_path):
     set_up = "sparse dsa --tp-size 2 --enable-prefill-cp --cp-strategy interleave"
     isolated(features.started, tmp_path, "0.5.22", set_up)
     capture = kvforensics.open(tmp_path / "server")
     assert capture.verdict == "inconclusive"
-    assert set(capture.gaps.why) == {"SGLang runs with prefill context parallelism, which is not modelled"}
+    assert set(capture.gaps.why) == {
+        "SGLang runs with pipeline or context parallelism before 1.0.1, which is not modelled"
+    }
 
 
 @pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
