@@ -263,21 +263,60 @@ MODES = (
     ),
     Mode(
         "recurrent state beside a sliding window",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: setup.has(Trait.RECURRENT, Trait.WINDOW),
-        why="their allocator is not followed",
+        run="with stand-ins, on ZAYA1's short convolutions",
+        tests=("test_drafters.py::test_stale_slots_of_a_recurrent_state_and_of_the_window_beside_it",),
+    ),
+    Mode(
+        "checkpoints of recurrent state beside a sliding window",
+        Support.NOT_RECORDED,
+        lambda setup: (
+            setup.has(Trait.RECURRENT, Trait.WINDOW) and setup.value("mamba_radix_cache_strategy") != "no_buffer"
+        ),
+        why="Inkling saves them at other lengths than the rest. `--mamba-radix-cache-strategy no_buffer` saves none",
+    ),
+    Mode(
+        "recurrent state and storage behind the host tier",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.RECURRENT) and setup.on("hicache_storage_backend"),
+        why="states that come from storage are not followed",
+    ),
+    Mode(
+        "recurrent state with drafts, a sliding window or the host tier, before 1.0.1",
+        Support.NOT_RECORDED,
+        lambda setup: (
+            setup.older_than("1.0.1")
+            and setup.has(Trait.RECURRENT)
+            and (setup.has(Trait.WINDOW) or setup.on("speculative_algorithm", "enable_hierarchical_cache"))
+        ),
+        why="it has not been run on those releases",
     ),
     Mode(
         "recurrent state and speculative decoding",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: setup.has(Trait.RECURRENT) and setup.on("speculative_algorithm"),
-        why="each draft token has a state of its own",
+        run="with stand-ins, on Qwen3.5 with its MTP head, in chains and trees, with checkpoints in the prefix cache",
+        tests=("test_drafters.py::test_the_state_after_a_rejected_draft_is_committed",),
+    ),
+    Mode(
+        "recurrent state that is committed in a CUDA graph",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.RECURRENT) and setup.on("post_verify_graphs"),
+        why="with `SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH`, the commit's slots are not seen",
+    ),
+    Mode(
+        "recurrent state that stays in the verify step's scratch memory",
+        Support.NOT_RECORDED,
+        lambda setup: setup.on("fused_accept_state"),
+        why="KDA with FlashInfer's verify kernel and no radix cache never commits it to its slot",
     ),
     Mode(
         "recurrent state and the host tier",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: setup.has(Trait.RECURRENT) and setup.on("enable_hierarchical_cache"),
-        why="copies of states are not followed",
+        run="with stand-ins",
+        tests=("test_drafters.py::test_states_from_a_wrong_branch_and_from_a_wrong_host_slot",),
     ),
     _switch(
         "quantised checkpoints of recurrent state", "a checkpoint is no exact copy", "enable_int8_mamba_checkpoint"
@@ -286,6 +325,7 @@ MODES = (
         "recurrent state that is written lazily",
         "a slot lags behind the tokens that it stands for",
         "enable_linear_replayssm",
+        "enable_linear_replayssm_spec",
     ),
     _switch("unified memory", "pools share pages, which move", "enable_unified_memory"),
     _switch(
@@ -321,9 +361,22 @@ MODES = (
     ),
     Mode(
         "drafts that read the target's KV",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: _algorithm(setup) == "FROZEN_KV_MTP",
-        why="those reads are not checked",
+        run="with stand-ins, on Gemma 4 with its assistant, whose tables are checked too",
+        tests=("test_drafters.py::test_a_stale_entry_in_the_table_of_an_assistant_that_reads_frozen_kv",),
+    ),
+    Mode(
+        "drafts that read the target's KV, before 1.0.1",
+        Support.NOT_RECORDED,
+        lambda setup: _algorithm(setup) == "FROZEN_KV_MTP" and setup.older_than("1.0.1"),
+        why="they have not been run on those releases",
+    ),
+    Mode(
+        "a tree of drafts that read the target's KV",
+        Support.NEVER_CLEAN,
+        lambda setup: _algorithm(setup) == "FROZEN_KV_MTP" and setup.parallel("speculative_eagle_topk"),
+        why="the assistant's table for each branch is not read",
     ),
     Mode(
         "another speculative algorithm",

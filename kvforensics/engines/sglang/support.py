@@ -11,11 +11,11 @@ from typing import Any
 from kvforensics.engines.modes import Setup, Trait, refused
 from kvforensics.engines.sglang import layout, modes
 
-# By exact class: FROZEN_KV_MTP's worker is a subclass of EAGLE's, and its drafts attend to the target's cache.
+# By exact class, as a subclass may use the cache in another way.
 _CLASSES = {
     "worker": ("TpModelWorker",),
     "model runner": ("ModelRunner",),
-    "speculative worker": ("EAGLEWorkerV2", "StandaloneWorkerV2", "NGRAMWorker"),
+    "speculative worker": ("EAGLEWorkerV2", "StandaloneWorkerV2", "NGRAMWorker", "FrozenKVMTPWorkerV2"),
     "prefix cache": ("UnifiedRadixCache", "RadixCache", "ChunkCache", "SWAChunkCache"),
     "request table": (
         "ReqToTokenPool",
@@ -83,10 +83,15 @@ def _layouts(scheduler: Any) -> Iterator[str]:
     settings = _resolved(scheduler) | {"enable_unified_memory": scheduler.enable_unified_memory}
     for name in ("use_hnd", "use_fp4_indexer"):
         settings[name] = any(getattr(cache, name, False) for cache in (full, swa))
+    settings["post_verify_graphs"] = getattr(scheduler.draft_worker, "_post_verify_graphs", None) is not None
+    linear_backend = getattr(scheduler.tp_worker.model_runner.attn_backend, "linear_attn_backend", None)
+    settings["fused_accept_state"] = getattr(linear_backend, "accept_count", None) is not None
     allocator_state = getattr(scheduler.token_to_kv_pool_allocator, "state", None)
+    if swa is not None and mamba is None and allocator_state is not None:
+        yield "recurrent state that the request table does not hold"
     traits = {
         Trait.WINDOW: swa is not None,
-        Trait.RECURRENT: mamba is not None or (swa is not None and allocator_state is not None),
+        Trait.RECURRENT: mamba is not None,
         Trait.POOLED_INDEXER: getattr(full, "index_kpool", 1) > 1,
         Trait.ENCODER_DECODER: scheduler.model_config.is_encoder_decoder,
     }
