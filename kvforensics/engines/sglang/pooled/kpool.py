@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvforensics.engines.sglang.pooled.tables import PooledTables, StateAccess, StateRing, StepTokens, rows_at
-from kvforensics.probe.cache.block_table import PagedBlockTable, first_n, load_entries
+from kvforensics.probe.cache.block_table import BlockTable, PagedBlockTable, first_n, load_entries
 
 
 def state_rings(cache: Any) -> list[StateRing]:
@@ -43,9 +43,13 @@ def _decode(metadata: Any, tokens: StepTokens, ring: StateRing, req_pool_indices
     table = metadata.real_page_table
     pages = load_entries(table, tokens.rows * table.stride(0) + tokens.positions // page_size * ratio) // ratio
     entries = (pages * page_size + tokens.positions % page_size) // ratio
-    keys = PagedBlockTable(metadata.pooled_real_page_table, page_size, metadata.pooled_cache_seqlens_int32 * ratio)
+    keys: list[BlockTable] = []  # without a table of its own, as on ROCm, the indexer reads through `real_page_table`
+    if metadata.pooled_real_page_table is not None:
+        keys = [
+            PagedBlockTable(metadata.pooled_real_page_table, page_size, metadata.pooled_cache_seqlens_int32 * ratio)
+        ]
     state = _keeping_every_token(tokens, ring, first_n(req_pool_indices, tokens.num_reqs), tokens.prefix_lens)
-    return PooledTables([keys], {ratio: entries}, {ratio: state})
+    return PooledTables(keys, {ratio: entries}, {ratio: state})
 
 
 def _verify(metadata: Any, tokens: StepTokens, ring: StateRing) -> PooledTables:
