@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from kvforensics.engines.sglang.graph_memory import borrowed
 from kvforensics.engines.sglang.local_attention import LocalTables
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.cache.block_table import BlockTable, PagedBlockTable, RaggedBlockTable
@@ -174,6 +175,8 @@ class BackendMetadata:
         self._mode = mode
         self._reader = _READERS.get(type(self._backend).__name__)
         metadata = _forward_metadata(self._backend, mode) if self._reader else None
+        if for_replays and self._reader is _deepseek_v4:
+            metadata = borrowed(metadata)
         # A graph keeps the tensors that it was captured with, whatever becomes of the object that held them.
         self._metadata = copy.copy(metadata) if for_replays else metadata
         self._linear_backend = getattr(backend, "linear_attn_backend", None)
