@@ -30,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--download", action="store_true", help="fetch a config.json that is not here from the hub")
     parser.add_argument(
         "--hardware",
-        choices=("nvidia", "amd", "cpu"),
-        help="decides the default attention backend (default: as the engine's version suggests, or else nvidia)",
+        choices=("hopper", "blackwell", "ampere", "amd", "cpu"),
+        help="decides the default attention backend (default: as the engine's version suggests, or else hopper)",
     )
     parser.add_argument("--strict", action="store_true", help="exit with 3 unless the verdict is `verified`")
     parser.add_argument(

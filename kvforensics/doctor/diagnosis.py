@@ -9,6 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from kvforensics.doctor import known_names
 from kvforensics.doctor.command_line import CommandLine
+from kvforensics.doctor.host import NVIDIA_GPUS
 from kvforensics.doctor.model_config import ModelConfig
 from kvforensics.doctor.settings import EngineSettings, is_on
 from kvforensics.engines.modes import Mode, Setup, Support
@@ -115,8 +116,10 @@ class Diagnosis:
 
     def check_default_backend(self, hardware: str) -> None:
         """For a set-up that names no attention backend."""
-        if hardware == "nvidia":
-            self.assumed.append("an NVIDIA GPU, on which the engine picks a backend that is read; see --hardware")
+        if hardware in NVIDIA_GPUS:
+            self.assumed.append(
+                f"the engine's default attention backend on an NVIDIA {hardware.title()} GPU; see --hardware"
+            )
         else:
             self.missing.append("whether the attention backend that the engine picks is read: add --log FILE")
 

@@ -8,11 +8,13 @@ from typing import Any
 from kvforensics.doctor import model_config
 from kvforensics.doctor.model_config import ModelConfig
 
+NVIDIA_GPUS = ("hopper", "blackwell", "ampere")  # the first is assumed
+
 
 @dataclass(frozen=True)
 class Host:
     environment: Mapping[str, str] = field(default_factory=dict)
-    hardware: str | None = None  # nvidia, amd or cpu
+    hardware: str | None = None  # one of NVIDIA_GPUS, amd or cpu
     model_config: Path | None = None
     draft_config: Path | None = None
     may_download: bool = False
@@ -27,7 +29,7 @@ class Host:
             return self.hardware
         if "rocm" in build or any(map(self.is_set, ("VLLM_ROCM_USE_AITER", "SGLANG_USE_AITER", "ROCM_PATH"))):
             return "amd"
-        return "cpu" if "cpu" in build or self.is_set("SGLANG_USE_CPU_ENGINE") else "nvidia"
+        return "cpu" if "cpu" in build or self.is_set("SGLANG_USE_CPU_ENGINE") else NVIDIA_GPUS[0]
 
     def config_of(
         self,

@@ -25,7 +25,6 @@ _UNCHECKED_FLAGS = {
     "elastic_ep_backend": "ranks come and go",
     "optimistic_prefill_attempts": "a prefill starts before its transfer is set up",
     "disaggregation_decode_enable_radix_cache": "a transfer brings only part of a prefix",
-    "enable_linear_replayssm_spec": "a state may lag behind the tokens that it stands for",
     "enable_encoder_swa_bounded_replay": "a window is recomputed from part of its context",
     "enable_decoder_swa_bounded_replay": "a window is recomputed from part of its context",
     "indexer_kv_cache_dtype": "which bytes of the indexer's cache are a token's is not known",
@@ -37,7 +36,6 @@ _CHECKED_VALUES = {
     "model_impl": ("auto", "sglang", "transformers"),
     "disaggregation_transfer_backend": ("mooncake", "mooncake_tcp", "nixl", "mori"),
     "disaggregation_decode_host_receive_threshold": ("1", "1.0"),
-    "cp_kv_layout": ("replicated",),
 }
 _OTHER_NAMES = {
     "context_len": "context_length",
@@ -50,6 +48,16 @@ _OTHER_NAMES = {
 _MEDIA_OFF_BY_DEFAULT = ("Gemma3For", "Llama4For", "Step3VLFor")
 _MULTI_LAYER_EAGLE = ("MiMoV2", "Step3p5", "Step3p7", "GigaChat35")
 _FROZEN_KV_DRAFTS = ("Gemma4AssistantForCausalLM", "Gemma4UnifiedAssistantForCausalLM")
+
+# For standard and for latent attention. A model may pick another, but then one that is read in the same modes.
+_DEFAULT_BACKENDS = {
+    "hopper": ("fa3", "fa3"),
+    "blackwell": ("trtllm_mha", "trtllm_mla"),
+    "ampere": ("flashinfer", "triton"),
+    "amd": ("aiter", None),
+    "cpu": (None, None),
+}
+_POST_VERIFY_GRAPHS = ("SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH", "SGLANG_ENABLE_NV_MEGA_RUNTIME_OPTIMIZATION")
 
 _LOGGED = re.compile(r"""\b(\w+)(?:=|['"]:\s*)['"]?([\w./~-]+)""")
 _LOGGED_OVERRIDES = re.compile(r"""json_model_override_args(?:=|': )'(\{.*?\})'""")
@@ -137,6 +145,21 @@ def _derive(settings: EngineSettings, logged: EngineSettings, host: Host, text: 
     settings["use_fp4_indexer"] = str(packs_keys)
     settings["use_hnd"] = str(host.is_set("SGLANG_USE_HND_KVCACHE"))
     settings["radix_cache"] = str(not is_on(settings, "disable_radix_cache"))
+    if is_on(settings, "speculative_algorithm"):
+        # The second variable is the default of the first.
+        variable = next((name for name in _POST_VERIFY_GRAPHS if name in host.environment), _POST_VERIFY_GRAPHS[0])
+        settings["post_verify_graphs"] = str(host.is_set(variable))
+        verifies_in_flashinfer = settings.get("linear_attn_verify_backend") == "flashinfer"
+        settings["fused_accept_state"] = str(verifies_in_flashinfer and is_on(settings, "disable_radix_cache"))
+
+
+def _default_backend(setup: Setup, hardware: str) -> str | None:
+    if setup.has(Trait.POOLED):
+        return "dsv4"
+    if setup.has(Trait.SPARSE):
+        return "dsa"
+    standard, latent = _DEFAULT_BACKENDS[hardware]
+    return latent if setup.has(Trait.LATENT) else standard
 
 
 def _check_unchecked(diagnosis: Diagnosis, settings: EngineSettings, setup: Setup, host: Host) -> None:
@@ -172,11 +195,10 @@ def diagnose(version: str | None, flags: list[str], log: str, host: Host | None 
     diagnosis.check_model("sglang", model)
     setup = Setup(functools.partial(value_of, settings), _traits(settings, model), version)
     hardware = "cpu" if settings.get("device") == "cpu" else host.hardware_of(version)
-    if hardware == "amd" and model and not setup.has(Trait.LATENT) and not setup.on("attention_backend"):
-        settings["attention_backend"] = "aiter"
-    diagnosis.check_modes(modes.MODES, setup)
-    _check_unchecked(diagnosis, settings, setup, host)
     if len(modes.backends(setup)) < 2:  # for prefill and for decode
         diagnosis.check_default_backend(hardware)
+        settings["attention_backend"] = str(model and _default_backend(setup, hardware))
+    diagnosis.check_modes(modes.MODES, setup)
+    _check_unchecked(diagnosis, settings, setup, host)
     diagnosis.check_pool(_size(settings, "max_total_tokens"), _size(settings, "context_length"))
     return diagnosis

@@ -3,6 +3,11 @@
 The mode's row in the table of modes says which stand-ins that test uses.
 """
 
+from pathlib import Path
+
+import yaml
+
+RECIPES = yaml.safe_load(Path(__file__).with_name("recipes.yaml").read_text())
 COVERING_TESTS = {
     "vllm": {
         "gqa": "test_serving.py::test_two_hundred_mixed_requests_are_clean_and_unchanged",
@@ -16,6 +21,8 @@ COVERING_TESTS = {
         "host-tier": "test_connectors.py::test_a_load_from_host_memory_with_two_blocks_swapped",
         "pd-nixl": "test_connectors.py::test_prefill_and_decode_over_nixl",
         "recurrent": "test_faults.py::test_a_stale_entry_and_a_dummy_run_reach_a_recurrent_state",
+        "dcp": "test_context_parallel.py::test_each_rank_answers_for_the_positions_that_it_stores",
+        "dbo": "test_microbatches.py::test_a_microbatch_reads_only_what_it_or_an_earlier_one_wrote",
     },
     "sglang": {
         "gqa": "test_serving.py::test_two_hundred_mixed_requests_are_clean_and_unchanged",
@@ -27,7 +34,13 @@ COVERING_TESTS = {
         "fp8-kv": "test_serving.py::test_fingerprints_cover_fp8_latent_and_indexer_caches_slot_by_slot",
         "host-tier": "test_features.py::test_a_load_from_the_wrong_slots_of_the_host_tier",
         "recurrent": "test_features.py::test_a_recurrent_state_that_is_not_cleared",
+        "pp": "test_parallel.py::test_a_fault_on_all_stages_of_two_nodes_is_one_finding",
+        "multi-node": "test_parallel.py::test_a_fault_on_all_stages_of_two_nodes_is_one_finding",
+        "prefill-cp": "test_parallel.py::test_interleaved_prefill_where_a_rank_has_no_row_for_a_request",
+        "chunked-local": "test_parallel.py::test_a_fault_in_the_tables_of_chunked_local_attention",
+        "mtp": "test_drafters.py::test_the_state_after_a_rejected_draft_is_committed",
+        "frozen-kv-mtp": "test_drafters.py::test_a_stale_entry_in_the_table_of_an_assistant_that_reads_frozen_kv",
     },
 }
 # These share their hooks with modes that have run.
-NOT_RUN = {"vllm": {"dsa", "mtp", "dbo", "unequal-tp"}, "sglang": {"mtp", "pd-nixl", "unequal-tp", "dynamo"}}
+NOT_RUN = {"vllm": {"dsa", "mtp", "unequal-tp"}, "sglang": {"pd-nixl", "unequal-tp", "dynamo"}}

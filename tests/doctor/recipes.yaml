@@ -1,5 +1,5 @@
 # Deployments that their engines' projects, llm-d, Dynamo and vLLM's production stack have published.
-# `config` is in configs.py, and each of the `modes` in covering_tests.py.
+# `config` is in configs.py, and each of the `modes` in covering_tests.py. A `test` runs that architecture with its flags.
 
 llm-d-baseline-qwen3-32b:
   source: llm-d/llm-d 9084370bab guides/optimized-baseline/modelserver/gpu/vllm/base/patch-vllm.yaml
@@ -71,6 +71,7 @@ sglang-glm-5.3-mtp:
   engine: sglang
   config: glm-5
   modes: [mla, dsa, mtp, dp-attention]
+  test: test_drafters.py::test_a_sparse_latent_cache_with_its_mtp_layer_and_data_parallel_attention
   servers:
     - >-
       --tp 8 --dp 8 --enable-dp-attention --chunked-prefill-size 32768 --speculative-algorithm EAGLE
@@ -158,6 +159,7 @@ sglang-gemma-4-31b-mtp:
   engine: sglang
   config: gemma-4
   modes: [gqa, window, images, frozen-kv-mtp, tp]
+  test: test_drafters.py::test_a_stale_entry_in_the_table_of_an_assistant_that_reads_frozen_kv
   servers:
     - >-
       --tp 2 --speculative-draft-model-path gemma-4-assistant --speculative-algorithm NEXTN --speculative-num-steps 5
@@ -168,6 +170,7 @@ sglang-llama-4-maverick:
   engine: sglang
   config: llama-4
   modes: [gqa, chunked-local, tp]
+  test: test_parallel.py::test_a_fault_in_the_tables_of_chunked_local_attention
   servers:
     - --tp 8
 
@@ -215,6 +218,7 @@ sglang-qwen3.6-35b-mtp:
   engine: sglang
   config: qwen3.5
   modes: [gqa, recurrent, mtp, images]
+  test: test_drafters.py::test_the_state_after_a_rejected_draft_is_committed
   servers:
     - >-
       --mamba-radix-cache-strategy extra_buffer --speculative-algorithm EAGLE --speculative-num-steps 3
@@ -225,6 +229,7 @@ vllm-kimi-k2-thinking-dcp:
   engine: vllm
   config: deepseek-v3
   modes: [mla, dcp, tp]
+  test: test_context_parallel.py::test_each_rank_answers_for_the_positions_that_it_stores
   servers:
     - --tensor-parallel-size 8 --decode-context-parallel-size 8
 
@@ -233,6 +238,7 @@ sglang-glm-5.2-prefill-cp:
   engine: sglang
   config: glm-5
   modes: [mla, dsa, prefill-cp]
+  test: test_parallel.py::test_interleaved_prefill_where_a_rank_has_no_row_for_a_request
   servers:
     - --tp 8 --dp 1 --attn-cp-size 8 --enable-prefill-cp --cp-strategy interleave --attention-backend dsa
 
@@ -241,5 +247,6 @@ sglang-deepseek-v3.1-pp:
   engine: sglang
   config: deepseek-v3
   modes: [mla, pp, tp, multi-node]
+  test: test_parallel.py::test_a_fault_on_all_stages_of_two_nodes_is_one_finding
   servers:
     - --nnodes 4 --tp 8 --pp-size 4 --disable-radix-cache --attention-backend fa3 --chunked-prefill-size 4096

@@ -73,7 +73,7 @@ def test_a_log_with_bytes_that_are_no_text(capsys, tmp_path, noise):
 @pytest.mark.parametrize(
     ("logged", "status"),
     [
-        ("'speculative_algorithm': 'FROZEN_KV_MTP', 'attn_cp_size': 1", 3),
+        ("'speculative_algorithm': 'FROZEN_KV_MTP', 'attn_cp_size': 1, 'speculative_eagle_topk': 2", 3),
         ("'speculative_algorithm': 'EAGLE', 'attn_cp_size': 2, 'cp_kv_layout': 'own'", 3),
         ("'speculative_algorithm': 'EAGLE', 'attn_cp_size': 1", 0),
         ("'speculative_algorithm': 'EAGLE', 'attn_cp_size': 1, 'prefill': {'backend': 'full'}", 3),

@@ -6,7 +6,7 @@ import pytest
 
 from kvforensics.engines.modes import Support
 from tests.doctor import engine_names, support_tables
-from tests.doctor.covering_tests import COVERING_TESTS
+from tests.doctor.covering_tests import COVERING_TESTS, RECIPES
 from tests.doctor.support_tables import TABLES
 from tests.support import ROOT
 
@@ -28,6 +28,7 @@ def test_each_row_says_why_or_names_its_tests(engine):
 @pytest.mark.parametrize("engine", TABLES)
 def test_the_tests_that_rows_and_recipes_name_exist(engine):
     named = [test for mode in TABLES[engine] for test in mode.tests] + [*COVERING_TESTS[engine].values()]
+    named += [recipe["test"] for recipe in RECIPES.values() if recipe["engine"] == engine and "test" in recipe]
     assert [test for test in named if not exists(engine, test)] == []
 
 

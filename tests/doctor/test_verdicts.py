@@ -33,6 +33,12 @@ NOT_RECORDED = [
     ("sglang", "--model glm-5 --enable-dsa-fp4-indexer", "packs its keys"),
     ("sglang", "--model llama --enable-page-major-kv-layout", "page by page"),
     ("sglang", "--model llama --enable-hicache --disaggregation-mode decode", "on a decode server"),
+    ("sglang", "--model glm-5 --tp 8 --dcp-size 8", "another backend than"),
+    ("sglang", "--model deepseek-v3 --pp-size 2 --speculative-algorithm EAGLE", "with drafts"),
+    ("sglang 0.5.22", "--model gemma-4 --speculative-algo NEXTN --speculative-draft-model gemma-4-assistant", "1.0.1"),
+    ("sglang", "SGLANG_ENABLE_NV_MEGA_RUNTIME_OPTIMIZATION=1 --model qwen3.5 --speculative-algo NEXTN", "CUDA graph"),
+    ("vllm", "gpt-oss -tp 8 -dcp 2", "context parallelism and a window"),
+    ("vllm 0.29.0", "llama-4", "before 0.35.0"),
     ("sglang", "SGLANG_USE_HND_KVCACHE=1 sglang serve llama", "head by head"),
 ]
 NEVER_CLEAN = [
@@ -164,6 +170,13 @@ def test_a_log_names_the_model_whose_config_is_read(ask, tmp_path):
     overrides = """'json_model_override_args': '{"is_encoder_decoder": true}'"""
     (tmp_path / "sglang.log").write_text(f"server_args={{'model_path': './llama', {overrides}}}")
     assert "encoder-decoder" in ask("sglang", "", "--log", "sglang.log").said
+
+
+def test_the_gpu_decides_the_default_backend(ask):
+    verdicts = [ask("sglang", "--model llama-4", "--hardware", name).verdict for name in ("hopper", "blackwell")]
+    assert verdicts == ["verified", "never clean"]
+    assert "NVIDIA Hopper" in ask("sglang", "--model llama-4").said
+    assert ask("vllm", "llama", "--hardware", "amd").verdict == "cannot tell"
 
 
 def test_the_config_decides_a_leak_that_needs_a_kind_of_model(ask):

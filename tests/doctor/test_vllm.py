@@ -103,9 +103,9 @@ def test_a_release_that_is_not_tested(capsys):
 @pytest.mark.parametrize(
     ("flags", "unobserved"),
     [
-        ("-dcp 2", "context parallelism"),
-        ("-pcp=2", "context parallelism"),
-        ("--decode_context_parallel 2", "context parallelism"),
+        ("-dcp 2 --kv-offloading-size 4", "context parallelism"),
+        ("-pcp=2 -dcp=2", "context parallelism"),
+        ("--decode_context_parallel 2 --kv-offloading-size 4", "context parallelism"),
         ("--use-replayssm", "written lazily"),
         ("--enable-elastic-ep", "elastic expert parallelism"),
         ("--mamba-cache-mode all", "for every block"),
@@ -181,7 +181,7 @@ def test_a_log_of_0_35(capsys, log, earlier_run):
             "[rocm.py:713] Using ROCM_AITER_FA backend out of potential backends: ['ROCM_ATTN'].\n",
             "(ROCM_AITER_FA",
         ),
-        ("parallel_size=1", "parallel_size=2", "context parallelism"),
+        ("parallel_size=1", "parallel_size=2, kv_offloading_size=4", "context parallelism"),
         ("-1}", "-1, 'attention_config': AttentionConfig(hisparse_config=HiSparseConfig())}", "from host memory"),
     ],
 )

@@ -355,9 +355,12 @@ MODES = (
         "speculative decoding",
         Support.VERIFIED,
         lambda setup: _algorithm(setup) in _ALGORITHMS,
-        run="with stand-ins: `STANDALONE` in chains and trees, `NGRAM`, and `EAGLE` in chains on prefill and decode "
-        "servers. `EAGLE` in trees, `EAGLE3` and `NEXTN` share the hooks and have not run",
-        tests=("test_features.py::test_an_accepted_draft_that_is_not_moved_into_place",),
+        run="with stand-ins: `STANDALONE` and `EAGLE` in chains and trees, with MTP layers and on prefill "
+        "and decode servers, and `NGRAM`. `EAGLE3` shares the hooks and has not run",
+        tests=(
+            "test_features.py::test_an_accepted_draft_that_is_not_moved_into_place",
+            "test_drafters.py::test_a_sparse_latent_cache_with_its_mtp_layer_and_data_parallel_attention",
+        ),
     ),
     Mode(
         "drafts that read the target's KV",

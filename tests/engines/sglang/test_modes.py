@@ -14,15 +14,13 @@ pytestmark = [pytest.mark.engine, pytest.mark.sglang]
 
 
 @pytest.mark.parametrize("release", ["0.5.19", "0.5.22", "1.0.1"])
-def test_nextn_is_refused_where_the_draft_model_makes_it_frozen_kv_mtp(tmp_path, release):
+def test_nextn_is_refused_on_older_releases_where_the_draft_model_makes_it_frozen_kv_mtp(tmp_path, release):
     settings = environment(release)
     settings["PYTHONPATH"] += f":{ROOT}"
     process = run(RIG / "bin/python", SOURCES / "resolved.py", RIG / "models", tmp_path, env=settings)
     assert process.returncode == 0, process.stderr
-    assert json.loads(process.stdout.splitlines()[-1]) == {
-        "eagle": [None, None],
-        "assistant": ["drafts that read the target's KV", "the speculative worker FrozenKVMTPWorkerV2"],
-    }
+    refusal = None if release == "1.0.1" else "drafts that read the target's KV, before 1.0.1"
+    assert json.loads(process.stdout.splitlines()[-1]) == {"eagle": None, "assistant": refusal}
 
 
 def test_context_parallelism_whose_size_the_model_chose_is_not_recorded_on_an_older_release(tmp_path):

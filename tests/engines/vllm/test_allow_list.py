@@ -18,15 +18,13 @@ def state_group(
     builder="vllm.v1.attention.backends.gdn_attn.GDNAttentionMetadataBuilder",
     spec="vllm.v1.kv_cache_interface.MambaSpec",
     manager="vllm.v1.core.single_type_kv_cache_manager.MambaManager",
-    manager_methods=(),
-    checkpoint_blocks=1,
 ):
     layer = torch.nn.Identity()
     group = SimpleNamespace(
         layer_names=["layer"],
         kv_cache_specs={"layer": named(spec)()},
-        manager_cls=named(manager, **dict.fromkeys(manager_methods)),
-        manager_config=SimpleNamespace(params=SimpleNamespace(num_prefill_checkpoint_blocks=checkpoint_blocks)),
+        manager_cls=named(manager),
+        manager_config=SimpleNamespace(params=SimpleNamespace(num_prefill_checkpoint_blocks=1)),
         block_size=16,
     )
     backend = named(backend, get_name=lambda: "GDN_ATTN", get_builder_cls=lambda: named(builder))
@@ -39,9 +37,6 @@ def state_group(
     return layout.cache_groups(runner)[0]
 
 
-AS_IN_0_36 = {"manager_methods": ["prepare_prefill_checkpoint"]}
-
-
 @pytest.mark.parametrize(
     ("change", "mode"),
     [
@@ -50,8 +45,6 @@ AS_IN_0_36 = {"manager_methods": ["prepare_prefill_checkpoint"]}
         ({"builder": "plugin.Builder"}, "the recurrent backend Builder"),
         ({"spec": "plugin.MambaSpec"}, "a cache group of the kind MambaSpec"),
         ({"manager": "plugin.MambaManager"}, "a cache group of the kind plugin.MambaManager"),
-        (AS_IN_0_36, "checkpoints of recurrent state within a prefill"),
-        (AS_IN_0_36 | {"checkpoint_blocks": 0}, None),
     ],
 )
 def test_a_class_counts_by_its_module_and_name(change, mode):

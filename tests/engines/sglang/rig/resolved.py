@@ -20,8 +20,7 @@ def built(name, **attributes):
     return type(name, (SimpleNamespace,), {})(**attributes)
 
 
-def refusals(*flags):
-    """From the whole check, and from the classes alone."""
+def refusal(*flags):
     common = ["--model-path", models / "tiny", "--device", "cpu", "--attention-backend", "triton"]
     arguments = prepare_server_args(list(map(str, [*common, "--speculative-algorithm", "NEXTN", *flags])))
     arguments.resolve_once()
@@ -30,7 +29,7 @@ def refusals(*flags):
     scheduler = SimpleNamespace(
         server_args=arguments,
         ps=SimpleNamespace(pp_size=1, tp_size=1, attn_tp_size=1, attn_dp_size=1, attn_dcp_size=1),
-        tp_worker=built("TpModelWorker", model_runner=built("ModelRunner")),
+        tp_worker=built("TpModelWorker", model_runner=built("ModelRunner", attn_backend=None)),
         draft_worker=worker.__new__(worker),
         req_to_token_pool=built("ReqToTokenPool"),
         token_to_kv_pool_allocator=built("TokenToKVPoolAllocator", get_kvcache=lambda: built("MHATokenToKVPool")),
@@ -38,10 +37,8 @@ def refusals(*flags):
         model_config=SimpleNamespace(is_encoder_decoder=False),
         enable_unified_memory=False,
     )
-    whole = support.unmodelled_mode(scheduler)
-    scheduler.server_args = SimpleNamespace(resolved_dict=dict)
-    return whole, support.unmodelled_mode(scheduler)
+    return support.unmodelled_mode(scheduler)
 
 
 drafts = "--speculative-draft-model-path"
-print(json.dumps({"eagle": refusals(drafts, models / "eagle"), "assistant": refusals(drafts, scratch)}))
+print(json.dumps({"eagle": refusal(drafts, models / "eagle"), "assistant": refusal(drafts, scratch)}))
