@@ -9,7 +9,7 @@ from kvforensics.analysis.findings.shared_prefixes import Occurrence
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.request_index.index import RequestIndex
 from kvforensics.analysis.request_index.records import union_of
-from kvforensics.analysis.results import Finding, Hazard, Moment, WitnessEvent
+from kvforensics.analysis.results import Finding, Hazard, Moment, Party, WitnessEvent
 from kvforensics.check.described import describe_finding, optional_party
 from kvforensics.check.results import FOREIGN, RawFinding, RawHazard, RawWitness
 from kvforensics.events.gpus import SHARED_GPU, UNCORRECTED_ECC
@@ -51,6 +51,10 @@ class Describer:
                 slots=raw.slots.tolist(),
                 when=self._moment(raw.first_seq),
             )
+            if raw.prefix and (receiver := self._index.requests[self._number(raw.request)].sent_to):
+                # Both sides of a transfer meet the KV of a hit, and it counts once.
+                named = self._index.requests[receiver]
+                hazard = replace(hazard, request=Party(named.request, named.tenant))
             yield self._hazard_key(raw), Occurrence(hazard, raw.prefix)
 
     def _hazard_key(self, raw: RawHazard) -> Hashable:

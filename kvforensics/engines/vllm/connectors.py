@@ -58,7 +58,7 @@ def _recorder(connector: Any, probe: Probe, blocks: BlockTracker, vllm_config: A
     if _is_store(connector):
         return StoreRecorder(*common, connector)
     if _name(connector) in _NIXL:
-        return NixlRecorder(*common)
+        return NixlRecorder(probe, blocks, rank, connector, vllm_config)
     if _name(connector) == "SimpleCPUOffloadConnector":
         return SimpleCPUOffloadRecorder(*common, connector.worker_handler.num_cpu_blocks)
     return OffloadingRecorder(*common, connector.connector_worker.spec)

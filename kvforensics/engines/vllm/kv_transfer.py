@@ -1,15 +1,11 @@
 """What the recorders of all KV connectors share."""
 
-import hashlib
 from typing import Any, NamedTuple
-
-import torch
 
 from kvforensics.engines.common import cdiv
 from kvforensics.engines.vllm.blocks import BlockTracker, GroupPool
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
-from kvforensics.probe.device.buffers import upload
 from kvforensics.probe.probe import Probe
 
 
@@ -103,15 +99,3 @@ class ConnectorRecorder:
     def _abandon(self, transfer: OpenTransfer) -> None:
         self._probe.abandon_transfer(transfer.name)
         self._probe.release_receive_slots(transfer.target.pool, transfer.runs)
-
-    def _transfer_name(self, remote_id: bytes, group_pool: GroupPool) -> str:
-        """The same on both sides if they share a key. The hash is keyed, as the id may be made of tokens."""
-        prefix = f"{self._shard} {group_pool.group.id} ".encode()
-        key = self._probe.source.settings.seed.encode()
-        return hashlib.blake2b(prefix + remote_id, key=key, digest_size=16).hexdigest()
-
-    def _receive(self, request: int, transfer: OpenTransfer, slots: Array, positions: range, **info: Any) -> None:
-        pool = transfer.target.pool
-        indices = torch.from_numpy(slots) if pool.kv is None else upload(slots, pool.kv.device)
-        self._probe.receive(request, pool, indices, positions, transfer=transfer.name, **info)
-        self._probe.release_receive_slots(pool, transfer.runs)
