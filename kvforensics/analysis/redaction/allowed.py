@@ -139,7 +139,7 @@ _INFO: dict[int, dict[str, _Rule]] = {
         "store": _matching(r"[0-9 /-]*", _pseudonym("pool")),
         "gpu": _gpu,
         **dict.fromkeys(("slots", "page", "usable_slots", "context_length"), _integer),
-        **dict.fromkeys(("ring", "recurrent", "warm"), _flag),
+        **dict.fromkeys(("ring", "recurrent", "first_token", "warm"), _flag),
     },
     Kind.REQUEST: {
         "client_id": _pseudonym("request"),
