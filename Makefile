@@ -84,6 +84,7 @@ benchmarks: .venv/dev-installed $(SGLANG) $(VLLM)
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.opening
 	$(BIN)/python -m benchmarks.probe
+	$(BIN)/python -m benchmarks.stores
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.timeline
 
