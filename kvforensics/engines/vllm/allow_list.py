@@ -44,13 +44,16 @@ INDEXER_BACKENDS = _backends(
     {
         "mla.indexer.DeepseekV32IndexerBackend": "DEEPSEEK_V32_INDEXER",
         "mla.indexer.DeepseekV4IndexerBackend": "DEEPSEEK_V4_INDEXER",
+        "mla.indexer.Glm5NextIndexerBackend": "DEEPSEEK_V32_INDEXER",
     }
 )
-INDEXER_LAYER = "vllm.model_executor.models.deepseek_v2.DeepseekV32IndexerCache"
 INDEXER_LAYERS = (
     "vllm.model_executor.models.deepseek_v2.DeepseekV32IndexerCache",
     "vllm.models.deepseek_v4.attention.DeepseekV4IndexerCache",
+    "vllm.models.glm5next.common.attention.Glm5NextIndexerCache",
 )
+# GLM-5.3-Flash's ring of the indexer keys that are not yet pooled.
+TAIL_BACKENDS = _backends({"mla.indexer.KpoolTailBackend": "KPOOL_TAIL"})
 # DeepSeek V4's compressed KV, sliding window and compressor state. In fp8_ds_mla, a page has its scales last too.
 DEEPSEEK_V4_BACKENDS = {
     f"vllm.models.deepseek_v4.{path}": name
@@ -62,7 +65,7 @@ DEEPSEEK_V4_BACKENDS = {
         "compressor.CompressorBackend": "CompressorBackend",
     }.items()
 }
-PAGED_BACKENDS = ATTENTION_BACKENDS | INDEXER_BACKENDS | DEEPSEEK_V4_BACKENDS
+PAGED_BACKENDS = ATTENTION_BACKENDS | INDEXER_BACKENDS | DEEPSEEK_V4_BACKENDS | TAIL_BACKENDS
 STATE_BACKENDS = _backends(
     {
         "gdn_attn.GDNAttentionBackend": "GDN_ATTN",
