@@ -200,5 +200,7 @@ def diagnose(version: str | None, flags: list[str], log: str, host: Host | None 
         settings["attention_backend"] = str(model and _default_backend(setup, hardware))
     diagnosis.check_modes(modes.MODES, setup)
     _check_unchecked(diagnosis, settings, setup, host)
+    if modes.is_disaggregated(setup):
+        diagnosis.assumed.append("the other side of the transfer is captured with the same key")
     diagnosis.check_pool(_size(settings, "max_total_tokens"), _size(settings, "context_length"))
     return diagnosis

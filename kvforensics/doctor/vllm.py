@@ -156,5 +156,7 @@ def diagnose(version: str | None, flags: list[str], log: str, host: Host | None 
     _check_unchecked(diagnosis, settings, setup)
     if not setup.values("backends"):
         diagnosis.check_default_backend(_hardware(settings, host, version))
+    if modes.uses_nixl(setup):
+        diagnosis.assumed.append("the other side of the transfer is captured with the same key, and has as many stages")
     diagnosis.check_pool(_size(settings, "pool"), _size(settings, "max_model_len"))
     return diagnosis

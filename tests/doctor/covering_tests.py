@@ -22,6 +22,7 @@ COVERING_TESTS = {
         "pd-nixl": "test_connectors.py::test_prefill_and_decode_over_nixl",
         "recurrent": "test_faults.py::test_a_stale_entry_and_a_dummy_run_reach_a_recurrent_state",
         "dcp": "test_context_parallel.py::test_each_rank_answers_for_the_positions_that_it_stores",
+        "unequal-tp": "test_nixl.py::test_heads_that_are_split_and_gathered_with_a_sliding_window",
         "dbo": "test_microbatches.py::test_a_microbatch_reads_only_what_it_or_an_earlier_one_wrote",
     },
     "sglang": {
@@ -34,6 +35,8 @@ COVERING_TESTS = {
         "fp8-kv": "test_serving.py::test_fingerprints_cover_fp8_latent_and_indexer_caches_slot_by_slot",
         "host-tier": "test_features.py::test_a_load_from_the_wrong_slots_of_the_host_tier",
         "recurrent": "test_features.py::test_a_recurrent_state_that_is_not_cleared",
+        "pd-nixl": "test_transfers.py::test_a_sliding_window_over_nixl",
+        "unequal-tp": "test_transfers.py::test_heads_between_unequal_tensor_parallel_sizes",
         "pp": "test_parallel.py::test_a_fault_on_all_stages_of_two_nodes_is_one_finding",
         "multi-node": "test_parallel.py::test_a_fault_on_all_stages_of_two_nodes_is_one_finding",
         "prefill-cp": "test_parallel.py::test_interleaved_prefill_where_a_rank_has_no_row_for_a_request",
@@ -42,5 +45,5 @@ COVERING_TESTS = {
         "frozen-kv-mtp": "test_drafters.py::test_a_stale_entry_in_the_table_of_an_assistant_that_reads_frozen_kv",
     },
 }
-# These share their hooks with modes that have run.
-NOT_RUN = {"vllm": {"dsa", "mtp", "unequal-tp"}, "sglang": {"pd-nixl", "unequal-tp", "dynamo"}}
+# These share their hooks with modes that have run. Engines have been embedded as Dynamo does it, but not by Dynamo.
+NOT_RUN = {"vllm": {"dsa", "mtp"}, "sglang": {"dynamo"}}

@@ -1,5 +1,5 @@
 # Deployments that their engines' projects, llm-d, Dynamo and vLLM's production stack have published.
-# `config` is in configs.py, and each of the `modes` in covering_tests.py. A `test` runs that architecture with its flags.
+# `config` is in configs.py, and each of the `modes` in covering_tests.py. A `test` runs several of them together.
 
 llm-d-baseline-qwen3-32b:
   source: llm-d/llm-d 9084370bab guides/optimized-baseline/modelserver/gpu/vllm/base/patch-vllm.yaml
@@ -58,6 +58,7 @@ llm-d-wide-ep-deepseek-r1:
   engine: vllm
   config: deepseek-v3
   modes: [mla, pd-nixl, dp, dbo]
+  test: test_nixl.py::test_latents_between_data_parallel_replicas
   servers:
     - >-
       --tensor-parallel-size 1 --data-parallel-size 16 --data-parallel-hybrid-lb --enable-expert-parallel --enable-dbo
@@ -82,6 +83,7 @@ llm-d-sglang-pd-gpt-oss:
   engine: sglang
   config: gpt-oss
   modes: [gqa, window, pd-nixl, tp]
+  test: test_transfers.py::test_a_sliding_window_over_nixl
   servers:
     - --disaggregation-mode prefill --disaggregation-transfer-backend nixl --tensor-parallel-size 2 --page-size 64
     - --disaggregation-mode decode --disaggregation-transfer-backend nixl --tensor-parallel-size 2 --page-size 64
@@ -101,6 +103,7 @@ dynamo-sglang-pd-deepseek-r1:
   engine: sglang
   config: deepseek-v3
   modes: [mla, pd-nixl, unequal-tp, dp-attention, dynamo]
+  test: test_transfers.py::test_latents_over_nixl_to_data_parallel_attention_in_embedded_engines
   servers:
     - --tp 8 --disaggregation-mode prefill --disaggregation-transfer-backend nixl
     - --tp 8 --dp 8 --enable-dp-attention --disaggregation-mode decode --disaggregation-transfer-backend nixl
@@ -110,6 +113,7 @@ llm-d-pd-gpt-oss:
   engine: vllm
   config: gpt-oss
   modes: [gqa, window, pd-nixl, unequal-tp]
+  test: test_nixl.py::test_heads_that_are_split_and_gathered_with_a_sliding_window
   servers:
     - >-
       --tensor-parallel-size 1 --block-size 128 --no-disable-hybrid-kv-cache-manager --kv-transfer-config

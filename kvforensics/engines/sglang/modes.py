@@ -24,7 +24,7 @@ def _algorithm(setup: Setup) -> str:
     return setup.value("speculative_algorithm").upper()
 
 
-def _is_disaggregated(setup: Setup) -> bool:
+def is_disaggregated(setup: Setup) -> bool:
     return setup.value("disaggregation_mode") in ("prefill", "decode")
 
 
@@ -109,7 +109,7 @@ MODES = (
     Mode(
         "pipeline or context parallelism on a prefill or decode server",
         Support.NOT_RECORDED,
-        lambda setup: setup.parallel("pp_size", "attn_cp_size", "dcp_size") and _is_disaggregated(setup),
+        lambda setup: setup.parallel("pp_size", "attn_cp_size", "dcp_size") and is_disaggregated(setup),
         why="a rank sends or receives only some of a request's layers or pages",
     ),
     Mode(
@@ -452,10 +452,15 @@ MODES = (
     Mode(
         "a transfer from prefill to decode",
         Support.VERIFIED,
-        _is_disaggregated,
-        run="run over Mooncake, with warm-up, health checks, retraction and deferred release. NIXL and Mori are hooked "
-        "at the layer that they share with it, and have not run",
-        tests=("test_incident.py::test_the_incident",),
+        is_disaggregated,
+        run="run over Mooncake and NIXL in host memory, with warm-up, health checks, retraction, unequal tensor "
+        "parallelism, the first token's buffer, and engines that are embedded as Dynamo's are. Mori has not run",
+        tests=(
+            "test_incident.py::test_the_incident",
+            "test_transfers.py::test_a_sliding_window_over_nixl",
+            "test_transfers.py::test_latents_over_nixl_to_data_parallel_attention_in_embedded_engines",
+            "test_transfers.py::test_heads_between_unequal_tensor_parallel_sizes",
+        ),
     ),
     _switch("switching between prefill and decode", "a pool has one role", "enable_pd_role_switch"),
     _switch(

@@ -3,16 +3,15 @@
 `doctor` adds `backends`, `connectors`, `speculative_method` and `other_front_end`. The adapter knows those otherwise.
 """
 
-from collections.abc import Callable
-from typing import Any
 
-from kvforensics.engines.modes import Mode, Setup, Support, Trait, refused
+from kvforensics.engines.modes import Mode, Setup, Support, Trait
 from kvforensics.engines.vllm import allow_list
 
 RELEASES = ("0.29.0", "0.35.0", "0.36.0")  # the tested ones, oldest first
 
 _OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
-_READ_CONNECTORS = ("ExampleConnector", "NixlConnector", *_OFFLOADING_CONNECTORS)
+_NIXL_CONNECTORS = ("NixlConnector", "NixlPushConnector")
+_READ_CONNECTORS = ("ExampleConnector", *_NIXL_CONNECTORS, *_OFFLOADING_CONNECTORS)
 _HYBRID_TRAITS = (Trait.WINDOW, Trait.CHUNKED_LOCAL, Trait.RECURRENT, Trait.POOLED, Trait.POOLED_INDEXER)
 CONTEXT_PARALLEL_HYBRID = "context parallelism and a window, recurrent state or pooled tokens"
 UNREAD_MICROBATCHES = "dual-batch overlap whose microbatches are not read"
@@ -20,6 +19,10 @@ UNREAD_MICROBATCHES = "dual-batch overlap whose microbatches are not read"
 
 def is_context_parallel(setup: Setup) -> bool:
     return setup.parallel("decode_context_parallel_size", "prefill_context_parallel_size")
+
+
+def uses_nixl(setup: Setup) -> bool:
+    return any(name in _NIXL_CONNECTORS for name in setup.values("connectors"))
 
 
 def _unread_backends(setup: Setup) -> list[str]:
@@ -285,14 +288,24 @@ MODES = (
     Mode(
         "a transfer over NIXL",
         Support.VERIFIED,
-        lambda setup: "NixlConnector" in setup.values("connectors"),
-        run="run",
-        tests=("test_connectors.py::test_prefill_and_decode_over_nixl",),
+        uses_nixl,
+        run="run on the real NIXL: pulled and pushed, from 1 to 2 ranks and back with a window, and latents between "
+        "replicas",
+        tests=(
+            "test_connectors.py::test_prefill_and_decode_over_nixl",
+            "test_nixl.py::test_heads_that_are_split_and_gathered_with_a_sliding_window",
+            "test_nixl.py::test_latents_between_data_parallel_replicas",
+        ),
+    ),
+    Mode(
+        "a transfer between different pipeline-parallel sizes",
+        Support.NEVER_CLEAN,
+        why="a received slot is not joined to the stages that sent it",
     ),
     Mode(
         "a transfer of recurrent state",
         Support.NEVER_CLEAN,
-        lambda setup: "NixlConnector" in setup.values("connectors") and setup.has(Trait.RECURRENT),
+        lambda setup: uses_nixl(setup) and setup.has(Trait.RECURRENT),
         why="a received state is not joined to its sender",
     ),
     Mode(
@@ -311,8 +324,3 @@ MODES = (
         tests=("test_connectors.py::test_what_an_unknown_connector_loads_is_unverified_and_never_accused",),
     ),
 )
-
-
-def unmodelled_modes(setting: Callable[[str], Any]) -> list[str]:
-    """Those that the resolved settings show. The cache groups' classes show the rest."""
-    return refused(MODES, Setup(setting))
