@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from kvforensics.check import (
     claims,
@@ -21,7 +22,16 @@ from kvforensics.check.results import CheckResults, Extent, PoolResult, RawGap, 
 from kvforensics.check.sequences import Sequence
 from kvforensics.check.state import CheckerState
 from kvforensics.events.gap_reasons import read_gap
-from kvforensics.events.model import GOES_ON, MAX_SLOTS, SKIPPED_TENSORS, UNKNOWN, Event, Kind, is_store_load
+from kvforensics.events.model import (
+    GOES_ON,
+    MAX_SLOTS,
+    SKIPPED_TENSORS,
+    UNKNOWN,
+    Event,
+    Kind,
+    is_store_load,
+    received_fingerprints,
+)
 from kvforensics.events.runs import NO_RUNS, count
 
 CUT_SHORT = "cut short"
@@ -123,7 +133,7 @@ def _receive(state: CheckerState, event: Event) -> None:
     if is_store_load(event):
         loads.load(state, event)
     else:
-        transfers.receive(state, event)
+        transfers.receive(state, replace(event, digests=received_fingerprints(event)))
 
 
 def _hazard(state: CheckerState, event: Event) -> None:

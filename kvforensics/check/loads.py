@@ -18,6 +18,7 @@ from kvforensics.events.model import (
     NO_FINGERPRINT,
     UNKNOWN,
     Event,
+    received_fingerprints,
 )
 from kvforensics.events.runs import Array, to_runs
 
@@ -30,7 +31,7 @@ class _Loaded(NamedTuple):
 def _loaded(pool: ShadowPool, receipt: Event) -> _Loaded:
     slots = pool.slots(receipt.runs).indices
     seen = np.full(len(slots), NO_FINGERPRINT, np.uint64)
-    seen[: len(receipt.digests)] = receipt.digests
+    seen[: len(receipt.digests)] = received_fingerprints(receipt)
     return _Loaded(slots, seen)
 
 
@@ -98,6 +99,21 @@ def _identify(state: CheckerState, receipt: Event, loaded: _Loaded) -> Matches:
     return found
 
 
+def _spread_over_rows(found: Matches, loaded: _Loaded, sequence: Sequence, page: int) -> None:
+    """In a cache that pools tokens, only a row's last slot has bytes. If that is right, so are the row's others."""
+    [with_bytes] = loaded.fingerprints.nonzero()
+    [empty] = (loaded.fingerprints[: with_bytes.max(initial=0)] == NO_FINGERPRINT).nonzero()
+    lasts = with_bytes[with_bytes.searchsorted(empty)]
+    rows = found.writes.select(lasts)
+    right = _is_right(sequence.contexts_at(rows.position), rows)
+    right &= loaded.slots[lasts] // page == loaded.slots[empty] // page
+    rows.position[:] -= lasts - empty
+    rows.context[:] = sequence.contexts_at(rows.position)
+    rows.fingerprint[:] = NO_FINGERPRINT
+    found.put(empty[right], rows.select(right))
+    found.is_repeated[empty] = found.is_repeated[lasts]
+
+
 def _is_right(expected: Array, provenance: SlotProvenance) -> Array:
     right: Array = (expected == provenance.context) & (expected >= FIRST_DIGEST)
     return right
@@ -115,6 +131,7 @@ def load(state: CheckerState, event: Event) -> None:
     unchanged = _unchanged(pool, loaded) & ~is_hit
     lacks_a_match = unchanged & (found.writes.context == UNKNOWN)
     found.put(lacks_a_match, pool.provenance(slots[lacks_a_match]))
+    _spread_over_rows(found, loaded, sequence, pool.page)
     arrived = found.writes
     expected = sequence.contexts_at(arrived.position)
     right = _is_right(expected, arrived)

@@ -19,6 +19,7 @@ CORRUPT = 2
 FIRST_DIGEST = 3
 NO_FINGERPRINT = 0
 ALL_ZERO = 1
+NO_BYTES = 2  # in a SEND or RECEIVE, for a slot of a pooled row but its last. A stored digest is never 0
 
 Record = dict[str, Any]  # plain data, as JSON has it
 
@@ -111,6 +112,10 @@ class Event:
     info: dict[str, Any] = field(default_factory=dict)
     source: int = 0
     seq: int = 0
+
+
+def received_fingerprints(receipt: Event) -> Array:
+    return np.where(receipt.digests == NO_BYTES, np.uint64(NO_FINGERPRINT), receipt.digests)
 
 
 def is_store_load(event: Event) -> bool:

@@ -34,11 +34,11 @@ def kv(tokens, adapter=""):
 class Node(Flight):
     """An engine with a store. Its requests have slots of their own from `start` on."""
 
-    def __init__(self, folder, key=KEY, shard="0", **options):
+    def __init__(self, folder, key=KEY, shard="0", layout=(), **options):
         super().__init__(folder, key=key, tokens=True, **options)
         self.pipeline.observers.append(StoreLoadMatcher(self.pipeline))
         [declaration] = self._translated(pool(slots=64, page=4))
-        declaration.info["store"] = shard
+        declaration.info.update(layout, store=shard)
         self.feed([declaration])
 
     def _bytes(self, kind, start, values, **fields):
@@ -234,3 +234,11 @@ def test_findings_that_outlived_their_segments_are_not_taken_for_a_node(tmp_path
     assert found(capture) == [("foreign-read", "cache-key", "beta-1", "acme-1", [[0, 8]])]
     assert [stream.has_only_findings for stream in capture.analysis.streams].count(False) == 1
     assert capture.requests.set_index("request").verdict["cedar-2"] == "clean"
+
+
+@pytest.mark.parametrize(("tokens", "wrong"), [(SECRET, []), (OTHER, [[1, 2], [3, 4], [5, 6], [7, 8]])])
+def test_a_cache_that_pools_tokens(tmp_path, tokens, wrong):
+    node = Node(tmp_path / "a", layout={"tokens_per_row": 2}).compute("acme-1", SECRET)
+    capture = opened(node.load("beta-1", tokens, kv(SECRET)))
+    assert [finding[4] for finding in found(capture)] == ([wrong] if wrong else [])
+    assert capture.verdict == ("leak" if wrong else "clean")

@@ -103,7 +103,9 @@ def _devices(value: object, pseudonyms: Pseudonyms) -> object:
     return [_apply(_DEVICE, device, pseudonyms) for device in listed if isinstance(device, dict)]
 
 
-_POOL_WORD = "(kv|prefill|decode|full|attention|sliding|window|latent|state|host|gpu|cpu|media|token)"
+_POOL_WORD = (
+    "(kv|prefill|decode|full|attention|sliding|window|latent|state|host|gpu|cpu|media|token|ring|chunked|compressor)"
+)
 _STATUS = _matching("finished|aborted|rejected|open|cut short", lambda value, pseudonyms: "unknown")
 _TRANSFER = {"transfer": _pseudonym("transfer")}
 _INFO: dict[int, dict[str, _Rule]] = {
@@ -132,7 +134,7 @@ _INFO: dict[int, dict[str, _Rule]] = {
         **dict.fromkeys(("rank", "ranks"), _integer),
     },
     Kind.POOL: {
-        "name": _matching(rf"{_POOL_WORD}(-({_POOL_WORD}\d?|(dp|pp|tp)?\d{{1,3}})){{0,7}}", _pseudonym("pool")),
+        "name": _matching(rf"{_POOL_WORD}(-({_POOL_WORD}\d{{0,3}}|(dp|pp|tp)?\d{{1,3}})){{0,7}}", _pseudonym("pool")),
         "dtype": _matching(r"b?float(16|32|64)|float8_e(4m3fn|5m2)(uz|fnuz)?|u?int(8|16|32)"),
         "shape": _integers,
         "position_shard": _integers,
