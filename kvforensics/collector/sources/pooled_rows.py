@@ -1,6 +1,6 @@
 """Fingerprints in a cache that pools several tokens in one row, where only the slot of a row's last token has bytes."""
 
-from kvforensics.events.model import NO_FINGERPRINT, Event, Kind
+from kvforensics.events.model import NO_BYTES, Event, Kind
 from kvforensics.events.runs import expand, to_runs
 
 
@@ -14,7 +14,7 @@ def drop_empty_slots(event: Event, tokens_per_row: int) -> bool:
     slots = expand(event.runs)[: len(event.digests)]
     has_bytes = (slots + 1) % tokens_per_row == 0
     if event.kind != Kind.FINGERPRINT:
-        event.digests[~has_bytes] = NO_FINGERPRINT
+        event.digests[~has_bytes] = NO_BYTES
         return True
     event.runs = to_runs(slots[has_bytes])
     event.digests = event.digests[has_bytes]
