@@ -7,9 +7,9 @@ CONTEXT = 128
 USUAL = {"local hit", "chunk", "preemption"}
 
 
-def healthy():
+def healthy(prefix=66):
     """Few steps, as each is slow. The first two outgrow a pool of `CONTEXT` tokens, so one is preempted."""
-    shared = prompt("shared", 66)
+    shared = prompt("shared", prefix)
     return [
         [request(f"crowd-{index}", prompt(f"crowd {index}", 60), 8) for index in range(2)],
         [

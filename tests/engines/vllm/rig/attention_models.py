@@ -43,7 +43,7 @@ def save_sparse():
         qk_nope_head_dim=32,
         v_head_dim=32,
         index_n_heads=2,
-        index_topk=128,
+        index_topk=256,
         num_nextn_predict_layers=1,
     )
     save("glm-sparse", transformers.GlmMoeDsaForCausalLM(config))
