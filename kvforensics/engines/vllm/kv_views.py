@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvforensics.engines.vllm import allow_list
+from kvforensics.engines.vllm import allow_list, rocm_views
 from kvforensics.probe.cache.layered import LayeredKV
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -38,7 +38,7 @@ def view_by_slot(layers: list[tuple[Any, str]], slots: int, tokens_per_row: Coll
             views = _deepseek_v4_views(layer)
             dtypes.add(layer.kv_cache.dtype)
         else:
-            views = [_attention_view(layer, backend)]
+            views = _attention_views(layer, backend)
             dtypes.add(_dtype(layer))
         if slots / (views[0].shape[0] * views[0].shape[1]) not in tokens_per_row:
             raise UnknownPageLayout(type(layer).__name__)
@@ -54,20 +54,26 @@ def _dtype(layer: Any) -> torch.dtype:
     """A row with inline scales is viewed as bytes, as a scale could look like a NaN."""
     if layer.kv_cache_dtype in allow_list.TRITON_CACHE_DTYPES:
         return torch.uint8
+    if torch.version.hip and layer.kv_cache_dtype in _FP8:  # which bits are a NaN depends on the GPU
+        return torch.uint8
     dtype: torch.dtype = _FP8.get(layer.kv_cache_dtype, layer.kv_cache.dtype)
     return dtype
 
 
-def _attention_view(layer: Any, backend: str) -> Tensor:
+def _attention_views(layer: Any, backend: str) -> list[Tensor]:
     """As [block, token, head, content]. An MLA layer's cache has no head dimension."""
-    is_triton = allow_list.ATTENTION_BACKENDS[backend] == "TRITON_ATTN"
-    known = allow_list.CACHE_DTYPES + (allow_list.TRITON_CACHE_DTYPES if is_triton else ())
+    name = allow_list.ATTENTION_BACKENDS[backend]
+    known = allow_list.CACHE_DTYPES + (allow_list.TRITON_CACHE_DTYPES if name == "TRITON_ATTN" else ())
     if layer.kv_cache_dtype not in known:
         raise UnknownPageLayout(layer.kv_cache_dtype)
     cache: Tensor = layer.kv_cache
     if cache.ndim not in (3, 4):
         raise UnknownPageLayout(type(layer).__name__)
-    return cache.transpose(1, 2) if cache.ndim == 4 else cache.unsqueeze(2)
+    if rocm_views.tiles_tokens(layer, name):
+        raise UnknownPageLayout(f"{name} with a shuffled cache")
+    if name == "ROCM_ATTN":
+        return rocm_views.transposed_views(layer)
+    return [cache.transpose(1, 2) if cache.ndim == 4 else cache.unsqueeze(2)]
 
 
 def _indexer_views(layer: Any) -> list[Tensor]:
