@@ -57,14 +57,23 @@ MODES = (
     Mode(
         "`input_embeds` and embedding overrides",
         Support.VERIFIED,
-        run="run. Overrides that reach the scheduler on a GPU are unverified",
+        run="run; overrides on a GPU have not",
         tests=("test_features.py::test_a_score_from_the_kv_of_another_requests_embeddings",),
     ),
     Mode(
         "images, audio and video",
-        Support.NEVER_CLEAN,
+        Support.VERIFIED,
         lambda setup: setup.has(Trait.MEDIA),
-        why="a request that has them is unverified",
+        run="run, with images on Qwen3-VL; audio and video share the hooks and have not run",
+        tests=("test_images.py::test_an_image_under_the_hash_of_another",),
+    ),
+    Mode(
+        "images that another server encodes, or that a client's hash stands for",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.has(Trait.MEDIA) and setup.on("language_only", "trust_mm_content_hashes"),
+        why="a request is unverified if the front end has not read its images",
+        run="run, with `--trust-mm-content-hashes`",
+        tests=("test_images.py::test_an_image_that_the_engine_never_read_is_unverified",),
     ),
     Mode(
         "beam search",
