@@ -37,6 +37,7 @@ COVERING_TESTS = {
         "recurrent": "test_features.py::test_a_recurrent_state_that_is_not_cleared",
         "pd-nixl": "test_transfers.py::test_a_sliding_window_over_nixl",
         "unequal-tp": "test_transfers.py::test_heads_between_unequal_tensor_parallel_sizes",
+        "images": "test_images.py::test_an_image_under_the_hash_of_another",
         "pp": "test_parallel.py::test_a_fault_on_all_stages_of_two_nodes_is_one_finding",
         "multi-node": "test_parallel.py::test_a_fault_on_all_stages_of_two_nodes_is_one_finding",
         "prefill-cp": "test_parallel.py::test_interleaved_prefill_where_a_rank_has_no_row_for_a_request",

@@ -155,6 +155,7 @@ sglang-qwen3-vl-235b:
   engine: sglang
   config: qwen3-vl
   modes: [gqa, images, tp]
+  test: test_images.py::test_an_image_under_the_hash_of_another
   servers:
     - --tp 8
 

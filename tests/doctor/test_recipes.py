@@ -7,13 +7,10 @@ from tests.doctor.covering_tests import COVERING_TESTS, NOT_RUN, RECIPES
 NOT_VERIFIED = {
     "production-stack-lmcache": "never clean",
     "vllm-pd-mooncake-store-minimax-m2.7": "never clean",
-    "sglang-qwen3-vl-235b": "never clean",
-    "sglang-gemma-4-31b-mtp": "never clean",
     "vllm-deepseek-v4-flash": "not recorded",
     "sglang-deepseek-v4-flash": "not recorded",
     "sglang-glm-5.3-flash": "not recorded",
     "vllm-qwen3.5-397b-mtp": "not recorded",
-    "sglang-qwen3.6-35b-mtp": "never clean",
 }
 
 

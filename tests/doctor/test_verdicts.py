@@ -48,6 +48,8 @@ NEVER_CLEAN = [
     ("vllm", "env VLLM_USE_RUST_FRONTEND=1 vllm serve qwen3-vl", "another front end"),
     ("vllm", "qwen3-vl --ec-transfer-config.ec_role ec_consumer", "encoder connector"),
     ("sglang", "--model llama --attention-backend flex_attention", "flex_attention"),
+    ("sglang", "--model qwen3-vl --trust-mm-content-hashes", "a client's hash"),
+    ("sglang", "--model llama-4 --enable-multimodal --language-only", "another server encodes"),
     ("sglang 1.0.1+rocm720", "--model llama", "aiter"),
     ("sglang", "--model deepseek-v3 --enable-two-batch-overlap", "two-batch overlap"),
     ("sglang", """--model llama --cuda-graph-config '{"prefill": {"backend": "full"}}'""", "full prefill graphs"),
