@@ -4,6 +4,8 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tests.engines.sglang.image_models import QWEN_IDS, save_qwen_processor
+from tests.engines.sglang.images import about, picture
 from tests.engines.sglang.scenarios import mixed_requests, prompt
 from tests.engines.sglang.servers import RIG, Server, environment, generation, serving
 
@@ -43,6 +45,7 @@ _CONFIGS = {
     "qwen": {
         "architectures": ["Qwen3_5MoeForConditionalGeneration"],
         "model_type": "qwen3_5_moe",
+        **QWEN_IDS,
         "text_config": _QWEN_TEXT,
         "vision_config": _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64, "deepstack_visual_indexes": []},
     },
@@ -80,6 +83,7 @@ _MTP_LAYER = {"num_nextn_predict_layers": 1, "topk_method": "noaux_tc", "scoring
 _MODULES = ("qwen3_5", "qwen3_5_mtp", "gemma4_mm", "gemma4_mtp", "zaya")
 _COMMON = "--load-format dummy --attention-backend triton --skip-server-warmup --chunked-prefill-size 128"
 _QWEN = "--mamba-radix-cache-strategy extra_buffer --max-mamba-cache-size 40 --mamba-track-interval 64"
+_QWEN += " --mm-attention-backend sdpa"
 _GRAPHS = {"gpu_attention.graphs": {"sizes": [1, 3]}}
 
 
@@ -94,6 +98,8 @@ def _model(folder, name):
     config = _CONFIGS.get(name) or json.loads((RIG / "models" / name / "config.json").read_text()) | _MTP_LAYER
     path = Path(folder, name)
     path.mkdir()
+    if name == "qwen":
+        save_qwen_processor(path)
     (path / "config.json").write_text(json.dumps(config))
     return path
 
@@ -106,7 +112,7 @@ def _server(folder, release, model, flags, plants, pool=512):
         "SGLANG_TEST_RETRACT_INTERVAL": "7",
         "SGLANG_SWA_EVICTION_INTERVAL": "4",
     }
-    plants = {"drafters.weights": {}, "drafters.no_processor": {}, "stand_ins.drafts": {}} | plants
+    plants = {"drafters.weights": {}, "stand_ins.drafts": {}} | plants
     flags = f"{_COMMON} {flags}".split()
     return Server(folder, "server", release, pool, *flags, model=_model(folder, model), plants=plants, env=env)
 
@@ -135,13 +141,15 @@ def _traffic(engine, last, **options):
 
 def _qwen_plants(folder):
     plants = {"drafters.qwen3_5": {}, "stand_ins.recurrence_with_drafts": {}, "gpu_attention.backend": {}}
+    plants |= {"media_stand_ins.processor": {"name": "qwen_vl"}}
     return plants | {"stand_ins.late_device": {}, "drafters.rejected_state": {"path": f"{folder}/note"}}
 
 
 def qwen(folder, release):
     """The flags of SGLang's recipe for Qwen3.6."""
     engine = _server(folder, release, "qwen", f"{_QWEN} {_drafts('EAGLE', 3, 1, 4)}", _qwen_plants(folder) | _GRAPHS)
-    return _traffic(engine, _short("b-draft", new=16))
+    images = [about(name, picture("a"), prompt("question", 60)) for name in ("a-image", "a-image-again")]
+    return _traffic(engine, images + _short("b-draft", new=16))
 
 
 def qwen_with_trees_and_the_host_tier(folder, release):
@@ -165,7 +173,8 @@ def zaya(folder, release):
 
 def gemma(folder, release):
     """The flags of SGLang's recipe for Gemma 4. Batches of up to three requests run in graphs, and larger ones not."""
-    plants = {"drafters.gemma4": {}, "gpu_attention.backend": {"stale": ["b-copy", "a-copy"]}, **_GRAPHS}
+    plants = {"drafters.gemma4": {}, "drafters.no_processor": {}}
+    plants |= {"gpu_attention.backend": {"stale": ["b-copy", "a-copy"]}, **_GRAPHS}
     plants |= {"drafters.assistant_graphs": _GRAPHS["gpu_attention.graphs"]}
     plants |= {"drafters.frozen_attention": {"reader": "b-fault", "writer": "a-fault", "start": 5, "stop": 9}}
     flags = f"--speculative-draft-model-path {_model(folder, 'assistant')} {_drafts('NEXTN', 5, 1, 6)}"

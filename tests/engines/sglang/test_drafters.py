@@ -30,7 +30,8 @@ def rejected_state(folder):
 
 
 def test_the_state_after_a_rejected_draft_is_committed(tmp_path):
-    capture, _ = served(drafters.qwen, tmp_path)
+    capture, replies = served(drafters.qwen, tmp_path)
+    assert replies["a-image-again"]["meta_info"]["cached_tokens"] == 64, "it was to resume from a state with the image"
     check(capture, rejected_state(tmp_path))
     assert capture.findings.pool.item() == "kv-state"
 

@@ -15,8 +15,8 @@ def _module(name):
     return importlib.import_module(f"sglang.{name}")
 
 
-def weights(answers=2):
-    """Random weights for `--load-format dummy`. The heads choose among a few tokens, so many drafts are accepted."""
+def weights():
+    """Random weights for `--load-format dummy`. The heads choose between two tokens, so many drafts are accepted."""
 
     def initialise(model):
         for name, parameter in model.named_parameters():
@@ -27,7 +27,7 @@ def weights(answers=2):
     def narrowed(self, *args, **kwargs):
         logits = get_logits(self, *args, **kwargs)
         logits[:, :10] = -1e4
-        logits[:, 10 + answers :] = -1e4
+        logits[:, 12:] = -1e4
         return logits
 
     processor = _module("srt.layers.logits_processor").LogitsProcessor
@@ -37,7 +37,7 @@ def weights(answers=2):
 
 
 def no_processor():
-    """The multimodal architectures are sent only token ids, and have no tokenizer to load."""
+    """For a multimodal model that is sent only token ids, and has no tokenizer to load."""
     manager = _module("srt.managers.tokenizer_manager")
     for name in ("import_processors", "get_processor_wrapper", "get_mm_processor"):
         setattr(manager, name, lambda *args, **kwargs: None)
