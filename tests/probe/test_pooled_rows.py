@@ -3,7 +3,7 @@
 import torch
 
 from kvforensics.collector.sources.ingest import Ingest, SourceIngest
-from kvforensics.events.model import FIRST_DIGEST, NO_FINGERPRINT, Event, Kind
+from kvforensics.events.model import FIRST_DIGEST, NO_BYTES, Event, Kind
 from kvforensics.events.runs import expand, single
 from kvforensics.events.settings import Settings
 from kvforensics.probe.cache.layered import LayeredKV
@@ -49,4 +49,4 @@ def test_slots_without_bytes_get_no_fingerprint():
     _, _, fingerprint, receive = stored
     assert expand(fingerprint.runs).tolist() == [3, 7]
     assert fingerprint.digests.min() >= FIRST_DIGEST
-    assert (receive.digests != NO_FINGERPRINT).nonzero()[0].tolist() == [3, 7]
+    assert (receive.digests != NO_BYTES).nonzero()[0].tolist() == [3, 7]

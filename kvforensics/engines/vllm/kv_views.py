@@ -37,6 +37,9 @@ def view_by_slot(layers: list[tuple[Any, str]], slots: int, tokens_per_row: Coll
         elif backend in allow_list.DEEPSEEK_V4_BACKENDS:
             views = _deepseek_v4_views(layer)
             dtypes.add(layer.kv_cache.dtype)
+        elif backend in allow_list.TAIL_BACKENDS:
+            views = [layer.kv_cache.transpose(1, 2)]  # its two heads are the key and the gate's score
+            dtypes.add(layer.kv_cache.dtype)
         else:
             views = _attention_views(layer, backend)
             dtypes.add(_dtype(layer))

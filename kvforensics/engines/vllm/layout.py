@@ -13,11 +13,13 @@ from kvforensics.probe.step.recurrent_state import state_pool
 FULL = ""
 WINDOW = "window"
 CHUNKED = "chunked"
+RING = "ring"
 STATE = "state"
 _KINDS = {
     **dict.fromkeys(("FullAttentionManager", "FullAttentionSpec", "MLAAttentionSpec"), FULL),
     **dict.fromkeys(("SlidingWindowManager", "SlidingWindowSpec"), WINDOW),
     "ChunkedLocalAttentionManager": CHUNKED,
+    "CircularBufferManager": RING,
     **dict.fromkeys(("MambaManager", "MambaSpec"), STATE),
 }
 
@@ -68,6 +70,9 @@ class CacheGroup(NamedTuple):
                 return f"a cache group of the kind {type(spec).__name__}"
         if self.kind == STATE:
             return self._unmodelled_state(speculative)
+        # Which tokens a ring gets, and which are read from it, is up to the model's own kernels.
+        if self.kind == RING and (unknown := self.backends_not_in(allow_list.TAIL_BACKENDS)):
+            return f"a ring buffer of the backend {unknown[0]}"
         if any(spec.tokens_per_state % 1 for spec in self.specs):
             return "a cache that has several rows for each token"
         return "a window that is recomputed" if getattr(self.params, "bounded_replay", False) else None
@@ -127,15 +132,14 @@ def cache_groups(runner: Any) -> list[CacheGroup]:
 
 
 def unmodelled_combinations(groups: list[CacheGroup], vllm_config: Any) -> list[str]:
-    parallel = vllm_config.parallel_config
     found = []
     # An earlier stage learns what was accepted only after it has run other batches.
-    has_drafts = vllm_config.speculative_config is not None
-    if has_drafts and parallel.pipeline_parallel_size > 1 and any(group.kind == STATE for group in groups):
+    has_stages = vllm_config.parallel_config.pipeline_parallel_size > 1
+    if has_stages and vllm_config.speculative_config is not None and any(group.kind == STATE for group in groups):
         found.append("recurrent state, speculative decoding and pipeline parallelism")
-    pools_tokens = any(spec.tokens_per_state > 1 for group in groups for spec in group.specs)
-    if pools_tokens and parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1:
-        found.append("a cache that pools tokens and context parallelism")
+    # Connectors are recorded as moving the blocks of a range of positions, and a ring's one block is no such thing.
+    if vllm_config.kv_transfer_config is not None and any(group.kind == RING for group in groups):
+        found.append("an indexer that pools tokens and a KV connector")
     return found
 
 
@@ -171,7 +175,5 @@ def make_pool(name: str, group: CacheGroup, num_blocks: int, page: int, max_mode
     usable_slots = slots - group.block_size
     context_length = max_model_len if group.kind == FULL else 0
     trash = group.shard.widen(0) if group.shard else 0
-    pool = KVPool(
-        name, slots, page, page, kv, trash, usable_slots=usable_slots, context_length=context_length, shard=group.shard
-    )
-    return pool, gaps
+    ring = group.block_size if group.kind == RING else 0
+    return KVPool(name, slots, page, page, kv, trash, ring, usable_slots, context_length, shard=group.shard), gaps

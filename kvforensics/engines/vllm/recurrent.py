@@ -102,7 +102,7 @@ class MambaRecorder:
                 stops=stops,
                 checkpoint_slots=checkpoint_slots[drafts.non_spec_rows] * ~drafts.is_spec,
                 checkpoint_stops=starts + offsets[drafts.non_spec_rows],
-                unchecked_rows=metadata.num_decodes,
+                unchecked_rows=metadata.num_decodes if metadata.num_prefills else num_reqs,
                 draft_slots=drafts.slots,
                 conv_reads=(first_slots, starts - drafts.accepted),
             )

@@ -21,6 +21,39 @@ DEEPSEEK_V4 = _SIZES | {
     "n_mtp_layers": 1,
 }
 
+_GLM_5_FLASH_TEXT = _SIZES | {
+    "num_nextn_predict_layers": 1,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "indexed_attention"],
+    "mlp_layer_types": ["dense", "dense"],
+    "intermediate_size": 64,
+    "num_key_value_heads": 2,
+    "q_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 32,
+    "index_n_heads": 2,
+    "index_kpool": 4,
+    "linear_head_dim": 16,
+    "linear_num_heads": 2,
+    "pad_token_id": 0,
+    "mhc": False,
+    "mla_use_nope": True,
+    "indexer_rope_interleave": False,
+}
+GLM_5_FLASH = {"architectures": ["Glm5NextForCausalLM"], "model_type": "glm5_next", "text_config": _GLM_5_FLASH_TEXT}
+
+NEMOTRON_H = _SIZES | {
+    "architectures": ["NemotronHForCausalLM"],
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "M*",
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 8,
+    "n_groups": 1,
+}
+
 VISION_START, IMAGE, VISION_END, VIDEO = 6, 9, 7, 8
 QWEN_3_5 = {
     "architectures": ["Qwen3_5MoeForConditionalGeneration"],
@@ -87,9 +120,9 @@ def dummy_model(folder, config, name="model"):
     return {"model": folder / name, "tokenizer": str(MODELS / "tiny"), "tokenizer_mode": "hf", "load_format": "dummy"}
 
 
-def qwen_with_images(folder, config=QWEN_3_5):
+def qwen_with_images(folder):
     """Options for `script`. An image is 16 tokens."""
-    options = dummy_model(folder, config)
+    options = dummy_model(folder, QWEN_3_5)
     model = options["model"]
     names = {"vision_start": VISION_START, "image_pad": IMAGE, "vision_end": VISION_END, "video_pad": VIDEO}
     tokenizer = json.loads((MODELS / "tiny/tokenizer.json").read_text())
@@ -111,7 +144,7 @@ def qwen_with_images(folder, config=QWEN_3_5):
 
 
 def with_torchvision(release):
-    """An `env` for `script`. Qwen3.5's processor needs it; the other tests start faster without."""
+    """An `env` for `script`. Qwen3.5 and GLM import it; the other tests start faster without."""
     return {"PYTHONPATH": f"{environment(release)['PYTHONPATH']}:{RIG / 'torchvision'}"}
 
 

@@ -155,6 +155,11 @@ def kernels():
         _replace_kernels()
 
 
+def group_of(worker, layer_name):
+    groups = worker.model_runner.kv_cache_config.kv_cache_groups
+    return next(index for index, group in enumerate(groups) if layer_name in group.layer_names)
+
+
 def corrupt_row(reader, position):
     """One byte changes in the scales of the compressed row that has this position, in a block that the reader hits."""
 
@@ -172,12 +177,7 @@ def stale_state(reader, writer):
     """The reader's row starts with the writer's block, in the group that has the state for rows of 128 tokens."""
 
     def change(worker, name, tables):
-        state = worker.get_model().model.layers[1].attn.compressor.state_cache.prefix
-        [group] = [
-            index
-            for index, each in enumerate(worker.model_runner.kv_cache_config.kv_cache_groups)
-            if state in each.layer_names
-        ]
+        group = group_of(worker, worker.get_model().model.layers[1].attn.compressor.state_cache.prefix)
         faults._start_row_with(worker, name, tables[writer][group][:1], group)
 
     faults._while_decoding(reader, change)

@@ -29,7 +29,7 @@ def _advance(layer, inputs, start, read, writes):
 
 def _run_rows(layer, inputs, rows, checkpoint):
     """A row is its slots, and how many tokens its last step accepted, or None if it has no drafts."""
-    batch = _batches[-1]
+    batch = last_batch()
     bounds = batch.query_start_loc.tolist()
     outputs = torch.zeros_like(inputs)
     checkpoints = {}
@@ -56,15 +56,24 @@ def _listed(tensor):
     return [] if tensor is None else tensor.tolist()
 
 
-def _delta_net(self, inputs):
+def delta_net(self, inputs):
     given = (get_forward_context().attn_metadata or {}).get(self.prefix)
     if given is None:  # a profile run
         return torch.zeros_like(inputs)
     spec = zip(_listed(given.spec_state_indices_tensor), _listed(given.num_accepted_tokens), strict=True)
     plain = (([slot], None) for slot in _listed(given.non_spec_state_indices_tensor))
-    masks = _listed(given.spec_sequence_masks)[: _batches[-1].num_reqs]
+    masks = _listed(given.spec_sequence_masks)[: last_batch().num_reqs]
     rows = [next(spec if is_spec else plain) for is_spec in masks] if masks else list(plain)
     return _run_rows(self, inputs, rows, given.checkpoint)
+
+
+def _mamba_2(self, inputs):
+    given = (get_forward_context().attn_metadata or {}).get(self.prefix)
+    if given is None:
+        return torch.zeros_like(inputs)
+    rows = list(zip(_listed(given.state_indices_tensor_d), _listed(given.num_accepted_tokens), strict=False))
+    rows += [([slot], None) for slot in _listed(given.state_indices_tensor_p)]
+    return _run_rows(self, inputs, rows, given.checkpoint_meta)
 
 
 class _NoExperts(torch.nn.Identity):
@@ -74,7 +83,11 @@ class _NoExperts(torch.nn.Identity):
 _batches = []  # only the last
 
 
-def _note_batches():
+def last_batch():
+    return _batches[-1]
+
+
+def note_batches():
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
     from vllm.v1.worker.mamba_utils import MambaSpecDecodeGPUContext
 
@@ -100,14 +113,35 @@ def qwen():
         from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
         from vllm.model_executor.models import qwen3_5, qwen3_5_mtp
 
-        _note_batches()
-        QwenGatedDeltaNetAttention.forward_cpu = _delta_net
+        note_batches()
+        QwenGatedDeltaNetAttention.forward_cpu = delta_net
         QwenGatedDeltaNetAttention.get_cache_checkpoint_alignment = lambda self: 8
         _custom_ops.causal_conv1d_weight_pack = lambda weights: weights[:, None]
         qwen3_5.Qwen3NextSparseMoeBlock = _NoExperts
         for model in (qwen3_5.Qwen3_5MoeForCausalLM, qwen3_5.Qwen3_5MoeForConditionalGeneration):
             model.set_moe_parameters = lambda self: None
         qwen3_5_mtp.Qwen3_5MoeMTP.set_moe_parameters = lambda self: None
+
+
+def mamba_2():
+    @around(RigWorker, "init_device")
+    def init_device(original, self):
+        original(self)
+        from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+
+        note_batches()
+        MambaMixer2.forward = _mamba_2
+        MambaMixer2.get_cache_checkpoint_alignment = lambda self: 1
+        _custom_ops.causal_conv1d_weight_pack = lambda weights: weights[:, None]
+
+
+def window(size):
+    """Qwen3.5's config cannot ask for one, so it is set for all attention layers."""
+
+    @around(RigWorker, "load_model")
+    def load_model(original, self, **options):
+        self.vllm_config.cache_config.sliding_window = size
+        return original(self, **options)
 
 
 def forgotten_acceptance(reader):
