@@ -123,6 +123,12 @@ class Diagnosis:
         else:
             self.missing.append("whether the attention backend that the engine picks is read: add --log FILE")
 
+    def assume_store_is_recorded(self) -> None:
+        self.assumed.append(
+            "the store returns KV unchanged, and each server that has saved to it has this tensor-parallel size and is "
+            "captured with one --key-file, across restarts too; see docs/stores.md"
+        )
+
     def check_pool(self, pool_tokens: int, context_length: int) -> None:
         """A size that is not known is 0."""
         if not (pool_tokens and context_length):

@@ -1,5 +1,6 @@
 """From vLLM's version, flags, start-up log and model to its support, and the published leaks that apply."""
 
+from kvforensics.doctor import lmcache
 from kvforensics.doctor.diagnosis import Diagnosis, Leak
 from kvforensics.doctor.host import Host
 from kvforensics.doctor.model_config import ModelConfig
@@ -33,6 +34,10 @@ _GATED_DELTA_NETS = ("Qwen3Next", "Qwen3_5", "Qwen4Exp", "OlmoHybrid", "InternS2
 _RELOADED_ADAPTER = (
     "new weights under an adapter's name and path are served the old weights' cached KV; give each version its own path"
     "\n    https://github.com/vllm-project/vllm/issues/42125"
+)
+_ADAPTER_IN_STORE = (
+    "LMCache 0.5.6 leaves the adapter out of its keys, so adapters are served each other's KV"
+    "\n    https://github.com/vllm-project/vllm/issues/44250"
 )
 
 
@@ -76,6 +81,10 @@ def _backends(settings: EngineSettings, hardware: str) -> list[str]:
     return backends or (["CPU_ATTN"] if hardware == "cpu" else [])
 
 
+def _uses_lmcache(settings: EngineSettings) -> bool:
+    return any(name.startswith("LMCache") for name in _connectors(settings))
+
+
 def _speculative_method(settings: EngineSettings) -> str | None:
     """`auto` where vLLM infers it from the draft model."""
     method = value_of(settings, "speculative_config.method") or value_of(settings, "spec_method")
@@ -98,6 +107,7 @@ def _predict(settings: EngineSettings, model: ModelConfig | None, host: Host, ve
         "connectors": connectors,
         "speculative_method": _speculative_method(settings),
         "hisparse_config": "HiSparseConnector" in connectors or is_on(settings, "attention_config.hisparse_config"),
+        "lossy_store": _uses_lmcache(settings) and lmcache.changes_kv(settings, host),
         "other_front_end": is_on(settings, "grpc") or host.is_set("VLLM_USE_RUST_FRONTEND"),
     }
     return Setup(predicted.get, _traits(settings, model), version)
@@ -118,6 +128,17 @@ def _check_unchecked(diagnosis: Diagnosis, settings: EngineSettings, setup: Setu
         diagnosis.unchecked.append("--kv-sharing-fast-prefill: some layers get attention metadata of their own")
     if setup.value("attention_config.indexer_kv_dtype") not in ("", "auto", "fp8"):
         diagnosis.unchecked.append("indexer_kv_dtype: which bytes of the indexer's cache are a token's is not known")
+
+
+def _check_connectors(diagnosis: Diagnosis, settings: EngineSettings, setup: Setup, host: Host) -> None:
+    if modes.uses_nixl(setup):
+        diagnosis.assumed.append("the other side of the transfer is captured with the same key, and has as many stages")
+    if modes.stores(setup):
+        diagnosis.assume_store_is_recorded()
+    if _uses_lmcache(settings) and lmcache.changes_kv(settings, host) is None:
+        diagnosis.missing.append("LMCache's settings: the file of LMCACHE_CONFIG_FILE cannot be read here")
+    if _uses_lmcache(settings) and setup.on("enable_lora"):
+        diagnosis.hazards.append(_ADAPTER_IN_STORE)
 
 
 def _size(settings: EngineSettings, name: str) -> int:
@@ -156,7 +177,6 @@ def diagnose(version: str | None, flags: list[str], log: str, host: Host | None 
     _check_unchecked(diagnosis, settings, setup)
     if not setup.values("backends"):
         diagnosis.check_default_backend(_hardware(settings, host, version))
-    if modes.uses_nixl(setup):
-        diagnosis.assumed.append("the other side of the transfer is captured with the same key, and has as many stages")
+    _check_connectors(diagnosis, settings, setup, host)
     diagnosis.check_pool(_size(settings, "pool"), _size(settings, "max_model_len"))
     return diagnosis

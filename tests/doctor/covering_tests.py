@@ -23,6 +23,9 @@ COVERING_TESTS = {
         "recurrent": "test_faults.py::test_a_stale_entry_and_a_dummy_run_reach_a_recurrent_state",
         "dcp": "test_context_parallel.py::test_each_rank_answers_for_the_positions_that_it_stores",
         "unequal-tp": "test_nixl.py::test_heads_that_are_split_and_gathered_with_a_sliding_window",
+        "lmcache": "test_stores.py::test_lmcache_s_disk_is_clean_and_its_key_omits_the_adapter",
+        "multi-connector": "test_stores.py::test_nixl_and_mooncake_s_store_under_a_multi_connector",
+        "mooncake-store": "test_stores.py::test_nixl_and_mooncake_s_store_under_a_multi_connector",
         "dbo": "test_microbatches.py::test_a_microbatch_reads_only_what_it_or_an_earlier_one_wrote",
     },
     "sglang": {

@@ -129,6 +129,7 @@ production-stack-lmcache:
   engine: vllm
   config: mistral
   modes: [gqa, lmcache]
+  test: test_stores.py::test_loads_from_lmcache_s_cpu_memory_that_are_right_short_late_failed_or_of_the_wrong_entry
   servers:
     - >-
       --max-model-len 32000 --kv-transfer-config '{"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}'
@@ -138,6 +139,7 @@ vllm-pd-mooncake-store-minimax-m2.7:
   engine: vllm
   config: minimax-m2
   modes: [gqa, pd-nixl, multi-connector, mooncake-store]
+  test: test_stores.py::test_nixl_and_mooncake_s_store_under_a_multi_connector
   servers:
     - >-
       --kv-transfer-config '{"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config":

@@ -10,6 +10,7 @@ from tests.doctor.configs import CONFIGS
 
 pytestmark = pytest.mark.slow
 
+LMCACHE = "--kv-transfer-config.kv_connector LMCacheConnectorV1"
 NOT_RECORDED = [
     ("vllm", "mamba2", "no attention layer"),
     ("vllm", "bert", "no attention layer"),
@@ -44,6 +45,14 @@ NOT_RECORDED = [
 NEVER_CLEAN = [
     ("vllm", "llama --kv-cache-dtype nvfp4", "nvfp4"),
     ("vllm", "llama --attention-config.backend TURBOQUANT", "TURBOQUANT"),
+    ("vllm", f"LMCACHE_REMOTE_SERDE=cachegen llama {LMCACHE}", "compresses"),
+    ("vllm", f"qwen3.5 {LMCACHE}", "within a step"),
+    (
+        "vllm",
+        """llama --kv-transfer-config '{"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": [
+        {"kv_connector": "LMCacheConnectorV1", "kv_connector_extra_config": {"lmcache.enable_blending": true}}]}}'""",
+        "blends",
+    ),
     ("vllm 0.35.0+cpu", "llama", "CPU_ATTN"),
     ("vllm", "env VLLM_USE_RUST_FRONTEND=1 vllm serve qwen3-vl", "another front end"),
     ("vllm", "qwen3-vl --ec-transfer-config.ec_role ec_consumer", "encoder connector"),
@@ -172,6 +181,15 @@ def test_a_log_names_the_model_whose_config_is_read(ask, tmp_path):
     overrides = """'json_model_override_args': '{"is_encoder_decoder": true}'"""
     (tmp_path / "sglang.log").write_text(f"server_args={{'model_path': './llama', {overrides}}}")
     assert "encoder-decoder" in ask("sglang", "", "--log", "sglang.log").said
+
+
+def test_lmcache_s_own_file_counts(ask, tmp_path):
+    flags = f"LMCACHE_CONFIG_FILE=lmcache.yaml llama --enable-lora {LMCACHE}"
+    assert ask("vllm", flags).verdict == "cannot tell"
+    for serde, verdict in {"cachegen": "never clean", "naive": "verified"}.items():
+        (tmp_path / "lmcache.yaml").write_text(f"remote_serde: {serde}")
+        assert ask("vllm", flags).verdict == verdict
+    assert "issues/44250" in ask("vllm", flags).said
 
 
 def test_the_gpu_decides_the_default_backend(ask):

@@ -112,9 +112,7 @@ def test_a_release_that_is_not_tested(capsys):
         ("""-ac '{"hisparse_config": {}}'""", "from host memory"),
         ("--attention-config.hisparse_config.size 4k", "from host memory"),
         ("--kv-transfer-config.kv_connector HiSparseConnector", "from host memory"),
-        ("""--kv-transfer-config '{"kv_connector": "MooncakeConnector"}'""", "(MooncakeConnector)"),
-        ("--kv_transfer_config.kv_connector=LMCacheConnectorV1", "(LMCacheConnectorV1)"),
-        ("--kv-offloading-size 4 --kv-offloading-backend lmcache", "(LMCacheMPConnector)"),
+        ("--kv_transfer_config.kv_connector=DecodeBenchConnector", "makes up KV"),
         ("--attention-backend rocm_attn", "(ROCM_ATTN)"),
         ("-ac.backend=B12X", "(B12X)"),
         ("""-ac.backend_per_kind '{"sliding_window": "B12X"}'""", "(B12X)"),
@@ -140,6 +138,7 @@ def test_what_would_go_unobserved(capsys, flags, unobserved):
         NIXL % "kv_both",
         "--kv-transfer-config.kv_connector NixlPullConnector",
         "--kv-offloading-size 4",
+        "--kv-offloading-size 4 --kv-offloading-backend lmcache",
     ],
 )
 def test_what_is_observed(capsys, flags):
@@ -158,7 +157,7 @@ def test_a_log_of_0_29(capsys, log, encoding, space):
     assert (exited, said.splitlines()[0], threads(said)) == (1, "vllm 0.29.0", [*LORA, "51562"])
     assert section(said, "Hazards").endswith("  - the pool holds 100,000 tokens, and a request may have 131,072")
     causes = [line.partition(",")[0] for line in section(said, "Would go unobserved").splitlines()]
-    assert causes == ["  - with another attention backend (TURBOQUANT)", "  - with another connector (MultiConnector)"]
+    assert causes == ["  - with another attention backend (TURBOQUANT)"]
     assert "secret" not in said
 
 

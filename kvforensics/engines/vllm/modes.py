@@ -1,8 +1,7 @@
 """vLLM's rows in the table of modes. Settings have the names of its config fields.
 
-`doctor` adds `backends`, `connectors`, `speculative_method` and `other_front_end`. The adapter knows those otherwise.
+`doctor` adds `backends`, `connectors`, `speculative_method`, `other_front_end` and `lossy_store`.
 """
-
 
 from kvforensics.engines.modes import Mode, Setup, Support, Trait
 from kvforensics.engines.vllm import allow_list
@@ -11,7 +10,14 @@ RELEASES = ("0.29.0", "0.35.0", "0.36.0")  # the tested ones, oldest first
 
 _OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 _NIXL_CONNECTORS = ("NixlConnector", "NixlPushConnector")
-_READ_CONNECTORS = ("ExampleConnector", *_NIXL_CONNECTORS, *_OFFLOADING_CONNECTORS)
+_NOT_STORES = (
+    "MultiConnector",
+    "DecodeBenchConnector",
+    "HiSparseConnector",
+    *_NIXL_CONNECTORS,
+    *_OFFLOADING_CONNECTORS,
+)
+_LOAD_WITHIN_A_STEP = ("ExampleConnector", "LMCacheConnectorV1")
 _HYBRID_TRAITS = (Trait.WINDOW, Trait.CHUNKED_LOCAL, Trait.RECURRENT, Trait.POOLED, Trait.POOLED_INDEXER)
 CONTEXT_PARALLEL_HYBRID = "context parallelism and a window, recurrent state or pooled tokens"
 UNREAD_MICROBATCHES = "dual-batch overlap whose microbatches are not read"
@@ -23,6 +29,11 @@ def is_context_parallel(setup: Setup) -> bool:
 
 def uses_nixl(setup: Setup) -> bool:
     return any(name in _NIXL_CONNECTORS for name in setup.values("connectors"))
+
+
+def stores(setup: Setup) -> list[str]:
+    """The connectors whose loads are known only by their fingerprints."""
+    return [name for name in setup.values("connectors") if name not in _NOT_STORES]
 
 
 def _unread_backends(setup: Setup) -> list[str]:
@@ -316,11 +327,29 @@ MODES = (
         tests=("test_connectors.py::test_a_load_from_host_memory_with_two_blocks_swapped",),
     ),
     Mode(
-        "another connector",
+        "a store outside the engine",
+        Support.VERIFIED,
+        stores,
+        run="any connector, also under `MultiConnector`, by fingerprints. Run with Mooncake's store over TCP, and with "
+        "LMCache 0.5.6 on 0.29.0: its server, CPU memory and disk. Stand-ins for a copy kernel, streams and events",
+        tests=(
+            "test_stores.py::test_lmcache_s_disk_is_clean_and_its_key_omits_the_adapter",
+            "test_stores.py::test_vllm_44250_two_adapters_share_the_kv_in_lmcache_s_server",
+            "test_stores.py::test_nixl_and_mooncake_s_store_under_a_multi_connector",
+        ),
+    ),
+    Mode(
+        "a store that compresses, blends or makes up KV",
         Support.NEVER_CLEAN,
-        lambda setup: [name for name in setup.values("connectors") if name not in _READ_CONNECTORS],
-        why="where loaded KV comes from is not known",
+        lambda setup: setup.on("lossy_store") or "DecodeBenchConnector" in setup.values("connectors"),
+        why="what it loads equals nothing that was saved",
         run="run with `DecodeBenchConnector`",
         tests=("test_connectors.py::test_what_an_unknown_connector_loads_is_unverified_and_never_accused",),
+    ),
+    Mode(
+        "recurrent state that a store loads within a step",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.has(Trait.RECURRENT) and [name for name in stores(setup) if name in _LOAD_WITHIN_A_STEP],
+        why="the step changes it before it can be fingerprinted",
     ),
 )
