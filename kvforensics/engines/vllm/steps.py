@@ -4,6 +4,7 @@ from kvforensics.engines.vllm import context_parallel, layout
 from kvforensics.engines.vllm.blocks import GroupPool
 from kvforensics.engines.vllm.recurrent import MambaRecorder
 from kvforensics.engines.vllm.runners import BatchKey, RunnerInputs, RunnerView
+from kvforensics.engines.vllm.tail_ring import TailRing
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.probe.cache.attention_metadata import AttentionMetadata
 from kvforensics.probe.cache.block_table import PagedBlockTable
@@ -21,6 +22,8 @@ class ForwardRecorder:
         self._attention_pools = [pool for pool in pools if not pool.state_recorder]
         state_pools = [pool for pool in pools if pool.state_recorder]
         self.mamba = MambaRecorder(probe, runner, state_pools) if state_pools else None
+        rings = [pool for pool in pools if pool.group.kind == layout.RING]
+        self._rings = {pool.group.id: TailRing(pool, runner.model_runner) for pool in rings}
         self._num_stages = runner.config.parallel_config.pipeline_parallel_size
         self._pcp_manager = getattr(runner.model_runner, "pcp_manager", None)
         shard = next((pool.group.shard for pool in pools if pool.group.shard), None)
@@ -50,6 +53,8 @@ class ForwardRecorder:
     def _record_batch(self, lane: int) -> int:
         if self._sharded_lengths:
             self._sharded_lengths.update(self._runner.prepared[0])
+        for ring in self._rings.values():
+            ring.update(self._runner.attn_metadata())
         key = self._runner.batch_key()
         last_key, step_inputs = self._last_steps.get(lane, (None, None))
         if step_inputs is None or key != last_key:
@@ -86,6 +91,8 @@ class ForwardRecorder:
 
     def _attention_metadata(self, group_pool: GroupPool, inputs: RunnerInputs) -> AttentionMetadata:
         group, pool, _ = group_pool
+        if group.id in self._rings:
+            return self._rings[group.id].attention_metadata(inputs)
         stops = self._sharded_lengths.stops if self._sharded_lengths and group.shard else None
         return AttentionMetadata(
             pool,
