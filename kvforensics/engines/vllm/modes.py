@@ -176,10 +176,36 @@ MODES = (
         tests=("test_features.py::test_fingerprints_follow_each_slot_in_every_layout_and_type",),
     ),
     Mode(
-        "a cache that pools several tokens in one slot",
+        "a cache that pools tokens, as DeepSeek V4's",
+        Support.VERIFIED,
+        lambda setup: setup.has(Trait.POOLED),
+        run="run on the FlashMLA backend in `fp8_ds_mla`, with DSpark drafts and vLLM's own compression kernels, and "
+        "stand-ins for attention, the experts and two store kernels. FlashInfer's backend has not run",
+        tests=("test_pooled_kv.py::test_deepseek_v4_with_dspark_drafts",),
+    ),
+    Mode(
+        "an indexer that pools tokens, as GLM-5.3-Flash's",
+        Support.VERIFIED,
+        lambda setup: setup.has(Trait.POOLED_INDEXER),
+        run="run with MTP drafts and vLLM's own pooling kernels, and stand-ins for attention and KDA",
+        tests=("test_pooled_kv.py::test_glm_5_flash_with_mtp_drafts",),
+    ),
+    Mode(
+        "pooled tokens before 0.35.0",
         Support.NOT_RECORDED,
-        lambda setup: setup.has(Trait.POOLED) or setup.has(Trait.POOLED_INDEXER),
-        why="a slot stands for no single position",
+        lambda setup: (setup.has(Trait.POOLED) or setup.has(Trait.POOLED_INDEXER)) and setup.older_than("0.35.0"),
+        why="their cache specs have not been checked",
+    ),
+    Mode(
+        "an indexer that pools tokens and a KV connector",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.POOLED_INDEXER) and setup.on("connectors"),
+        why="the ring of keys that are not yet pooled is not followed through a transfer",
+    ),
+    Mode(
+        "a window that is recomputed, or another ring buffer, as DeepSeek V4.1's",
+        Support.NOT_RECORDED,
+        why="which positions the kernels write and read is not known",
     ),
     Mode(
         "chunked local attention",
@@ -204,9 +230,29 @@ MODES = (
     ),
     Mode(
         "recurrent state and speculative decoding",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: setup.has(Trait.RECURRENT) and setup.on("speculative_method"),
-        why="each draft token has a state of its own",
+        run="with a stand-in for the recurrence: Qwen3.5 with MTP and images, also beside a window and "
+        "`OffloadingConnector`, and Nemotron-H with n-grams",
+        tests=(
+            "test_drafts.py::test_qwen_3_5_with_mtp_and_images",
+            "test_drafts.py::test_states_for_three_drafts_beside_a_window_and_host_memory",
+            "test_drafts.py::test_mamba_2_with_ngram_drafts",
+        ),
+    ),
+    Mode(
+        "recurrent state and speculative decoding, on this release or recurrent backend",
+        Support.NOT_RECORDED,
+        lambda setup: setup.has(Trait.RECURRENT) and setup.on("speculative_method") and setup.older_than("0.35.0"),
+        why="drafts' states are followed only from 0.35.0 on, and only on `GDN_ATTN` and `MAMBA2_ATTN`",
+    ),
+    Mode(
+        "recurrent state, speculative decoding and pipeline parallelism",
+        Support.NOT_RECORDED,
+        lambda setup: (
+            setup.has(Trait.RECURRENT) and setup.on("speculative_method") and setup.parallel("pipeline_parallel_size")
+        ),
+        why="an earlier stage saves the accepted states only after it has run other batches",
     ),
     Mode(
         "recurrent state kept for every block",
@@ -262,8 +308,12 @@ MODES = (
         "speculative decoding",
         Support.VERIFIED,
         lambda setup: setup.on("speculative_method"),
-        run="run with a draft model and with n-grams; EAGLE, MTP and others share the hooks and have not run",
-        tests=("test_features.py::test_mixed_traffic_is_clean",),
+        run="run with a draft model, n-grams, MTP, DSpark, and Gemma 4's assistant, which reads the target's KV; EAGLE "
+        "and others share the hooks and have not run",
+        tests=(
+            "test_features.py::test_mixed_traffic_is_clean",
+            "test_drafts.py::test_gemma_4_with_an_assistant_that_reads_its_kv",
+        ),
     ),
     # Backends and cache types
     Mode(
