@@ -27,9 +27,18 @@ _LAYER_KINDS = {
 _STATE_FIELD = re.compile(
     r"mamba_(d_state|d_conv|num_heads)|(ssm_)?state_size|conv_L_cache|linear_(attn_config|conv_kernel_dim)|cca_time0"
 )
+# GLM-5.3-Flash, which has `index_kpool`, runs its KDA layers as gated delta nets.
+_DELTA_NET_OR_MAMBA_2 = ("linear_key_head_dim", "index_kpool", "mamba_n_heads", "mamba_num_heads", "n_mamba_heads")
 _MEDIA_FIELD = re.compile(r"(vision|visual|audio|video|sound)(_\w*config)?|(image|audio|video)_token_(id|index)")
 # Each turns on a kind of attention that no row in the table of modes describes.
-_UNCHECKED_FIELDS = ("sparse_attention_config", "dual_chunk_attention_config", "rswa_window", "param_sink_number")
+_UNCHECKED_FIELDS = (
+    "sparse_attention_config",
+    "dual_chunk_attention_config",
+    "rswa_window",
+    "param_sink_number",
+    "kv_source_layer_ids",
+    "index_source_layer_ids",
+)
 
 
 @dataclass(frozen=True)
@@ -112,7 +121,7 @@ def _is_bidirectional(fields: dict[str, Any]) -> bool:
 
 def _traits(fields: dict[str, Any]) -> frozenset[Trait]:
     kinds = _layer_kinds(fields)
-    has_state = _has_state(fields)
+    has_state = _has_state(fields) or Trait.RECURRENT in map(_LAYER_KINDS.get, kinds)
     has_media = any(_MEDIA_FIELD.fullmatch(name) for name, value in fields.items() if value is not None)
     # A multimodal model, such as PaliGemma, still generates from a cache.
     is_encoder = _is_bidirectional(fields) and not has_media
@@ -124,6 +133,7 @@ def _traits(fields: dict[str, Any]) -> frozenset[Trait]:
         Trait.POOLED: any(ratio not in (0, 1) for ratio in _list(fields, "compress_ratios")),
         Trait.POOLED_INDEXER: fields.get("index_kpool") not in (None, 0, 1),
         Trait.RECURRENT: has_state,
+        Trait.OTHER_STATE: has_state and not any(map(fields.get, _DELTA_NET_OR_MAMBA_2)),
         Trait.NO_ATTENTION: is_encoder or fields.get("type_vocab_size") or (has_state and has_no_heads),
         Trait.CHUNKED_LOCAL: fields.get("attention_chunk_size"),
         Trait.SHARED_KV: fields.get("num_kv_shared_layers"),

@@ -2,7 +2,7 @@
 
 from kvforensics.doctor import lmcache
 from kvforensics.doctor.diagnosis import Diagnosis, Leak
-from kvforensics.doctor.host import Host
+from kvforensics.doctor.host import NVIDIA_GPUS, Host
 from kvforensics.doctor.model_config import ModelConfig
 from kvforensics.doctor.settings import EngineSettings, is_on, value_of
 from kvforensics.doctor.vllm_flags import from_flags
@@ -102,12 +102,14 @@ def _traits(settings: EngineSettings, model: ModelConfig | None) -> frozenset[Tr
 def _predict(settings: EngineSettings, model: ModelConfig | None, host: Host, version: str | None) -> Setup:
     predicted: dict[str, object] = {name: value_of(settings, name) for name in settings}
     connectors = _connectors(settings)
+    hardware = _hardware(settings, host, version)
     predicted |= {
-        "backends": _backends(settings, _hardware(settings, host, version)),
+        "backends": _backends(settings, hardware),
         "connectors": connectors,
         "speculative_method": _speculative_method(settings),
         "hisparse_config": "HiSparseConnector" in connectors or is_on(settings, "attention_config.hisparse_config"),
         "lossy_store": _uses_lmcache(settings) and lmcache.changes_kv(settings, host),
+        "other_hardware": hardware not in NVIDIA_GPUS,
         "other_front_end": is_on(settings, "grpc") or host.is_set("VLLM_USE_RUST_FRONTEND"),
     }
     return Setup(predicted.get, _traits(settings, model), version)

@@ -27,6 +27,7 @@ class Trait(enum.Enum):
     POOLED = "a cache that pools tokens"
     POOLED_INDEXER = "an indexer that pools tokens"
     RECURRENT = "recurrent state"
+    OTHER_STATE = "recurrent state that is not a gated delta net's or Mamba 2's"
     NO_ATTENTION = "no attention layer"
     CHUNKED_LOCAL = "chunked local attention"
     SHARED_KV = "layers that read another layer's KV"

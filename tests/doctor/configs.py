@@ -26,7 +26,9 @@ CONFIGS = {
     "deepseek-v4": config("DeepseekV4ForCausalLM", compress_ratios=[0, 4, 128, 4], sliding_window=128, **INDEXER),
     "glm-5-flash": with_images("Glm5NextForConditionalGeneration", **LATENT, **INDEXER, **STATES, index_kpool=4),
     "qwen3-vl": with_images("Qwen3VLMoeForConditionalGeneration"),
-    "qwen3.5": with_images("Qwen3_5MoeForConditionalGeneration", **STATES, full_attention_interval=4),
+    "qwen3.5": with_images(
+        "Qwen3_5MoeForConditionalGeneration", **STATES, linear_key_head_dim=128, full_attention_interval=4
+    ),
     "gemma-4": with_images("Gemma4ForConditionalGeneration", **WINDOWS, use_bidirectional_attention="vision"),
     "gemma-4-assistant": config("Gemma4AssistantForCausalLM"),
     "llama-4": with_images(
@@ -35,7 +37,8 @@ CONFIGS = {
         layer_types=["chunked_attention"] * 3 + ["full_attention"],
     ),
     "gemma-3n": with_images("Gemma3nForConditionalGeneration", **WINDOWS, num_kv_shared_layers=2),
-    "nemotron-h": config("NemotronHForCausalLM", hybrid_override_pattern="M-M*", ssm_state_size=128),
+    "nemotron-h": config("NemotronHForCausalLM", hybrid_override_pattern="M-M*", ssm_state_size=128, mamba_num_heads=8),
+    "lfm2": config("Lfm2ForCausalLM", conv_L_cache=3, layer_types=["conv", "full_attention"] * 2),
     "mimo-v2": config("MiMoV2FlashForCausalLM", sliding_window=128),
     "mamba2": {"architectures": ["Mamba2ForCausalLM"], "state_size": 128, "num_heads": 8},
     "bert": config("BertModel", type_vocab_size=2),

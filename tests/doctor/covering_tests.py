@@ -26,6 +26,9 @@ COVERING_TESTS = {
         "lmcache": "test_stores.py::test_lmcache_s_disk_is_clean_and_its_key_omits_the_adapter",
         "multi-connector": "test_stores.py::test_nixl_and_mooncake_s_store_under_a_multi_connector",
         "mooncake-store": "test_stores.py::test_nixl_and_mooncake_s_store_under_a_multi_connector",
+        "compressed-kv": "test_pooled_kv.py::test_deepseek_v4_with_dspark_drafts",
+        "dspark": "test_pooled_kv.py::test_deepseek_v4_with_dspark_drafts",
+        "mtp": "test_drafts.py::test_qwen_3_5_with_mtp_and_images",
         "dbo": "test_microbatches.py::test_a_microbatch_reads_only_what_it_or_an_earlier_one_wrote",
     },
     "sglang": {
@@ -50,4 +53,4 @@ COVERING_TESTS = {
     },
 }
 # These share their hooks with modes that have run. Engines have been embedded as Dynamo does it, but not by Dynamo.
-NOT_RUN = {"vllm": {"dsa", "mtp"}, "sglang": {"dynamo"}}
+NOT_RUN = {"vllm": {"dsa"}, "sglang": {"dynamo"}}

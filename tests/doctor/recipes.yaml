@@ -186,6 +186,7 @@ vllm-deepseek-v4-flash:
   engine: vllm
   config: deepseek-v4
   modes: [mla, compressed-kv, window, fp8-kv, dspark, tp]
+  test: test_pooled_kv.py::test_deepseek_v4_with_dspark_drafts
   servers:
     - >-
       --tensor-parallel-size 8 --kv-cache-dtype fp8 --block-size 256 --attention_config.use_fp4_indexer_cache False
@@ -216,6 +217,7 @@ vllm-qwen3.5-397b-mtp:
   engine: vllm
   config: qwen3.5
   modes: [gqa, recurrent, mtp, images, tp]
+  test: test_drafts.py::test_qwen_3_5_with_mtp_and_images
   servers:
     - >-
       --tensor-parallel-size 8 --speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'

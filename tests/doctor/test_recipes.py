@@ -5,10 +5,8 @@ import pytest
 from tests.doctor.covering_tests import COVERING_TESTS, NOT_RUN, RECIPES
 
 NOT_VERIFIED = {
-    "vllm-deepseek-v4-flash": "not recorded",
     "sglang-deepseek-v4-flash": "not recorded",
     "sglang-glm-5.3-flash": "not recorded",
-    "vllm-qwen3.5-397b-mtp": "not recorded",
 }
 
 

@@ -39,6 +39,8 @@ NOT_RECORDED = [
     ("sglang 0.5.22", "--model gemma-4 --speculative-algo NEXTN --speculative-draft-model gemma-4-assistant", "1.0.1"),
     ("sglang", "SGLANG_ENABLE_NV_MEGA_RUNTIME_OPTIMIZATION=1 --model qwen3.5 --speculative-algo NEXTN", "CUDA graph"),
     ("vllm", "gpt-oss -tp 8 -dcp 2", "context parallelism and a window"),
+    ("vllm", "lfm2 --spec-method ngram --spec-tokens 3", "recurrent backend"),
+    ("vllm", "glm-5-flash --kv-offloading-size 4", "and a KV connector"),
     ("vllm 0.29.0", "llama-4", "before 0.35.0"),
     ("sglang", "SGLANG_USE_HND_KVCACHE=1 sglang serve llama", "head by head"),
 ]
@@ -53,6 +55,8 @@ NEVER_CLEAN = [
         {"kv_connector": "LMCacheConnectorV1", "kv_connector_extra_config": {"lmcache.enable_blending": true}}]}}'""",
         "blends",
     ),
+    ("vllm", f"deepseek-v4 {LMCACHE}", "pooled tokens and a store"),
+    ("vllm 0.35.0+rocm723", "deepseek-v4", "other hardware"),
     ("vllm 0.35.0+cpu", "llama", "CPU_ATTN"),
     ("vllm", "env VLLM_USE_RUST_FRONTEND=1 vllm serve qwen3-vl", "another front end"),
     ("vllm", "qwen3-vl --ec-transfer-config.ec_role ec_consumer", "encoder connector"),
@@ -119,6 +123,8 @@ def test_input_that_is_missing_is_not_verified_and_fails_only_if_strict(ask, eng
     [
         ("vllm", "vllm serve -tp 2 llama --port=8000 -O3 -cc.mode=none --no-enable-log-requests --api-key a b"),
         ("vllm", "python -m vllm.entrypoints.openai.api_server --model llama --gpu-memory-util 0.9"),
+        ("vllm", "nemotron-h -sc.method ngram -sc.num_speculative_tokens 3"),
+        ("vllm", "glm-5-flash -sc.method mtp -sc.num_speculative_tokens 1"),
         ("vllm", "nowhere --hf-config-path llama"),
         ("vllm", "llama --kv-sharing-fast-prefill --use-replayssm --no-use-replayssm"),
         ("vllm", """llama -ac '{"backend": "B12X"}' -ac '{"flash_attn_version": 3}'"""),

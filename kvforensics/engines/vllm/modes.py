@@ -1,6 +1,7 @@
 """vLLM's rows in the table of modes. Settings have the names of its config fields.
 
-`doctor` adds `backends`, `connectors`, `speculative_method`, `other_front_end` and `lossy_store`.
+The adapter and `doctor` add `connectors` and `speculative_method`. Only `doctor` gives traits, `backends`,
+`other_front_end`, `other_hardware` and `lossy_store`: the adapter learns the same from classes and requests.
 """
 
 from kvforensics.engines.modes import Mode, Setup, Support, Trait
@@ -197,6 +198,18 @@ MODES = (
         why="their cache specs have not been checked",
     ),
     Mode(
+        "pooled tokens on other hardware than NVIDIA's",
+        Support.NEVER_CLEAN,
+        lambda setup: (setup.has(Trait.POOLED) or setup.has(Trait.POOLED_INDEXER)) and setup.on("other_hardware"),
+        why="those backends lay out a page in other ways, so there are no fingerprints",
+    ),
+    Mode(
+        "pooled tokens and a store outside the engine",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.has(Trait.POOLED) and stores(setup),
+        why="most positions have no bytes of their own by which to know a load",
+    ),
+    Mode(
         "an indexer that pools tokens and a KV connector",
         Support.NOT_RECORDED,
         lambda setup: setup.has(Trait.POOLED_INDEXER) and setup.on("connectors"),
@@ -243,7 +256,11 @@ MODES = (
     Mode(
         "recurrent state and speculative decoding, on this release or recurrent backend",
         Support.NOT_RECORDED,
-        lambda setup: setup.has(Trait.RECURRENT) and setup.on("speculative_method") and setup.older_than("0.35.0"),
+        lambda setup: (
+            setup.has(Trait.RECURRENT)
+            and setup.on("speculative_method")
+            and (setup.older_than("0.35.0") or setup.has(Trait.OTHER_STATE))
+        ),
         why="drafts' states are followed only from 0.35.0 on, and only on `GDN_ATTN` and `MAMBA2_ATTN`",
     ),
     Mode(
