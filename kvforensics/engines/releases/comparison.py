@@ -35,7 +35,9 @@ class Change(NamedTuple):
 
 def compare(adapter: Declarations, tested: Source, new: Source) -> list[Change]:
     checks = _hook_points, _named, _attributes, _unknown_classes
-    return [change for check in checks for change in sorted(set(check(adapter, tested, new)), key=lambda each: each[1:])]
+    return [
+        change for check in checks for change in sorted(set(check(adapter, tested, new)), key=lambda each: each[1:])
+    ]
 
 
 def _paths_of(adapter: Declarations, hook: Hook, tested: Source, new: Source) -> list[str]:

@@ -29,7 +29,9 @@ class Source:
             if files := dict(_python_files(path, engine)):
                 break
         else:
-            raise BadInput(f"{path} has no package {' or '.join(engines)}; give a wheel, or the folder above the package")
+            raise BadInput(
+                f"{path} has no package {' or '.join(engines)}; give a wheel, or the folder above the package"
+            )
         self.engine = engine
         self.texts = {_module_name(file): text for file, text in files.items() if not _NO_ENGINE.search(file)}
         self._packages = {_module_name(file) for file in files if file.endswith("/__init__.py")}

@@ -34,6 +34,6 @@ def whole_requests(manager: Any, local: Any, block_tables: Sequence[Tensor], slo
     whole = manager.global_batch
     last_pieces = {req_id: row for row, req_id in enumerate(local.req_ids) if local.num_scheduled_tokens[row]}
     rows = upload(np.array([last_pieces.get(req_id, -1) for req_id in whole.req_ids]), local.seq_lens.device)
-    batch = dataclasses.replace(whole, seq_lens=local.seq_lens[rows] * (rows >= 0))
+    batch = dataclasses.replace(whole, seq_lens=local.seq_lens[rows].masked_fill_(rows < 0, 0))
     # The slot mapping is in the order of the gathered tokens, as the hidden states are.
     return batch, [table[rows] for table in block_tables], slot_mappings[:, manager._hidden_restore_idx]
