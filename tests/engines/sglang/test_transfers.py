@@ -23,6 +23,7 @@ STALE_TOKEN = ("foreign-read", "unfilled-page", "b-token", "a-token", [[39, 40]]
 def traffic(folder, release, backend, set_up, faulty_ranks, embedded=False):
     """Mixed requests, and one that hits the prefix cache. Then the pairs that the faults act on."""
     plants = {"transfer_plants.nixl_in_host_memory": {}} if backend == "nixl" else {}
+    plants |= {"transfer_plants.all_to_all": {}} if "--attn-dp-size" in set_up else {}
     plants["transfer_plants.stale_pages"] = {"backend": backend, "room": FAULTY_ROOM, "ranks": faulty_ranks}
     plants["transfer_plants.late_first_token"] = {"reader": "b-token"}
     env = {"UCX_TLS": "tcp,self", "SGLANG_DISAGGREGATION_WAITING_TIMEOUT": "300"}

@@ -17,6 +17,13 @@ def nixl_in_host_memory():
     transport.NixlTransport.create = lambda **options: create(**options | {"num_threads": 0})
 
 
+def all_to_all():
+    """A decode server with data-parallel attention exchanges logits by an op that is registered only for GPUs."""
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+
+    GroupCoordinator.all_to_all_single = GroupCoordinator._all_to_all_single
+
+
 def stale_pages(backend, room, ranks):
     """For this room, these prefill ranks copy the pages that they sent for the request before."""
     module = importlib.import_module(f"sglang.srt.disaggregation.{backend}.conn")
