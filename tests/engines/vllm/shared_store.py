@@ -35,7 +35,7 @@ def _start_mooncake(folder):
 
 
 def serve(folder, prompts):
-    """A request whose name ends in "-alone" goes straight to decode. This function does the router's part."""
+    """This function does the router's part. A request whose name ends in "-alone" goes straight to decode."""
     env = _start_mooncake(Path(folder)) | {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "UCX_TLS": "tcp,self"}
 
     def server(name, role, port):

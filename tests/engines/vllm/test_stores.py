@@ -46,7 +46,7 @@ def test_loads_from_lmcache_s_cpu_memory_that_are_right_short_late_failed_or_of_
         env=lmcache_environment(),
         kv_transfer_config=LMCACHE,
     )
-    assert {each["request"]: each["positions"] for each in served.noted("last chunk")} == dict.fromkeys(texts, [32, 64])
+    assert [each["positions"] for each in served.noted("last chunk")] == [[32, 64]] * len(texts)
     capture = served.capture
     assert found(capture) == [
         ("foreign-read", "unfilled-page", "short", "before-short", [[32, 64]]),
