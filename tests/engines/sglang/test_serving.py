@@ -76,11 +76,11 @@ def test_one_capture_around_a_script_that_starts_both_sides(tmp_path):
 
 
 def test_a_mode_that_is_not_modelled_serves_unrecorded_and_says_so(tmp_path):
-    replies = isolated(features.traffic, tmp_path, "1.0.1", "tiny --pp-size 2", None, 1)
+    replies = isolated(features.traffic, tmp_path, "0.5.22", "tiny --pp-size 2", None, 1)
     capture = kvforensics.open(tmp_path / "server")
     assert {reply["status"] for reply in replies.values()} == {200}
     assert capture.verdict == "inconclusive"
-    assert "pipeline parallelism, which is not modelled" in capture.gaps.why[0]
+    assert "pipeline or context parallelism before 1.0.1, which is not modelled" in capture.gaps.why[0]
 
 
 @pytest.mark.parametrize("release", ["0.5.19", "1.0.1"])
