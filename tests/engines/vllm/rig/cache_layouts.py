@@ -7,6 +7,7 @@ import types
 import torch
 import triton
 import triton.language as tl
+from vllm._aiter_ops import rocm_aiter_ops
 from vllm.model_executor.models.deepseek_v2 import DeepseekV32IndexerCache
 from vllm.models.deepseek_v32.common.kernels import _fp8_quant_and_cache_write
 from vllm.v1 import kv_cache_interface as caches
@@ -132,6 +133,7 @@ for order in KVCacheLayout:
     changed[f"{order.name} index beside bfloat16"] = sparse_index(order, "auto", torch.bfloat16)
     changed[f"{order.name} index's scale"] = sparse_index(order, "fp8_ds_mla", torch.uint8, only_scale=True)
 plain = attention_views(KVCacheLayout.LHBNC, torch.uint8)
+rocm_aiter_ops.is_shuffle_kv_cache_enabled = lambda: True
 gaps = {
     "AITER": pool_of([layer(view, "auto") for view in plain], [AiterFlashAttentionBackend] * 2)[1],
     "nvfp4": pool_of([layer(view, "nvfp4") for view in plain], [TritonAttentionBackend] * 2)[1],
