@@ -99,6 +99,12 @@ def _traits(settings: EngineSettings, model: ModelConfig | None) -> frozenset[Tr
     return traits - {trait for trait, setting in turned_off.items() if is_on(settings, setting)}
 
 
+def _may_shuffle_cache(settings: EngineSettings, host: Host) -> bool:
+    """AITER's fused write does so too. It is compiled in only if the graph is not split at the write."""
+    unsplit = any(name.endswith(("use_inductor_graph_partition", "splitting_ops")) for name in settings)
+    return host.is_set("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT") or (unsplit and host.is_set("VLLM_ROCM_USE_AITER"))
+
+
 def _predict(settings: EngineSettings, model: ModelConfig | None, host: Host, version: str | None) -> Setup:
     predicted: dict[str, object] = {name: value_of(settings, name) for name in settings}
     connectors = _connectors(settings)
@@ -110,6 +116,7 @@ def _predict(settings: EngineSettings, model: ModelConfig | None, host: Host, ve
         "hisparse_config": "HiSparseConnector" in connectors or is_on(settings, "attention_config.hisparse_config"),
         "lossy_store": _uses_lmcache(settings) and lmcache.changes_kv(settings, host),
         "other_hardware": hardware not in NVIDIA_GPUS,
+        "shuffled_cache": hardware == "amd" and _may_shuffle_cache(settings, host),
         "other_front_end": is_on(settings, "grpc") or host.is_set("VLLM_USE_RUST_FRONTEND"),
     }
     return Setup(predicted.get, _traits(settings, model), version)

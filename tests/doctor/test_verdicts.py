@@ -57,6 +57,7 @@ NEVER_CLEAN = [
     ),
     ("vllm", f"deepseek-v4 {LMCACHE}", "pooled tokens and a store"),
     ("vllm 0.35.0+rocm723", "deepseek-v4", "other hardware"),
+    ("vllm 0.35.0+rocm723", "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT=1 llama", "shuffle"),
     ("vllm 0.35.0+cpu", "llama", "CPU_ATTN"),
     ("vllm", "env VLLM_USE_RUST_FRONTEND=1 vllm serve qwen3-vl", "another front end"),
     ("vllm", "qwen3-vl --ec-transfer-config.ec_role ec_consumer", "encoder connector"),

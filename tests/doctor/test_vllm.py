@@ -113,14 +113,13 @@ def test_a_release_that_is_not_tested(capsys):
         ("--attention-config.hisparse_config.size 4k", "from host memory"),
         ("--kv-transfer-config.kv_connector HiSparseConnector", "from host memory"),
         ("--kv_transfer_config.kv_connector=DecodeBenchConnector", "makes up KV"),
-        ("--attention-backend rocm_attn", "(ROCM_ATTN)"),
+        ("--attention-backend rocm_rdna_attn", "(ROCM_RDNA_ATTN)"),
         ("-ac.backend=B12X", "(B12X)"),
         ("""-ac.backend_per_kind '{"sliding_window": "B12X"}'""", "(B12X)"),
         ("""-sc '{"method": "eagle", "attention_backend": "B12X"}'""", "(B12X)"),
         ("--kv-cache-dtype nvfp4", "(nvfp4)"),
         ("--kv-cache-dtype nvfp4_ds_mla", "(nvfp4_ds_mla)"),
         ("--kv-cache-dtype fp8_per_token_head --attention-backend flash_attn", "(fp8_per_token_head)"),
-        ("--attention-backend rocm_aiter_fa", "(ROCM_AITER_FA)"),
     ],
 )
 def test_what_would_go_unobserved(capsys, flags, unobserved):
@@ -173,12 +172,11 @@ def test_a_log_of_0_35(capsys, log, earlier_run):
 @pytest.mark.parametrize(
     ("old", "new", "unobserved"),
     [
-        ("FLASH_ATTN", "ROCM_ATTN", "(ROCM_ATTN)"),
-        ("(v0.35.0)", "(v0.35.0+rocm723)", "(ROCM_AITER_FA)"),
+        ("FLASH_ATTN", "ROCM_RDNA_ATTN", "(ROCM_RDNA_ATTN)"),
         (
             "[model.py:788]",
-            "[rocm.py:713] Using ROCM_AITER_FA backend out of potential backends: ['ROCM_ATTN'].\n",
-            "(ROCM_AITER_FA",
+            "[rocm.py:713] Using ROCM_OCTAVE backend out of potential backends: ['ROCM_ATTN'].\n",
+            "(ROCM_OCTAVE",
         ),
         ("parallel_size=1", "parallel_size=2, kv_offloading_size=4", "context parallelism"),
         ("-1}", "-1, 'attention_config': AttentionConfig(hisparse_config=HiSparseConfig())}", "from host memory"),

@@ -13,7 +13,7 @@ def _backends(names: dict[str, str]) -> dict[str, str]:
     return {f"vllm.v1.attention.backends.{path}": name for path, name in names.items()}
 
 
-# Each class, with its name in flags and logs. These use the common block table, and keep a token's KV in one row.
+# Each class, with its name in flags and logs. These use the common block table, and `kv_views` knows their pages.
 ATTENTION_BACKENDS = _backends(
     {
         "flash_attn.FlashAttentionBackend": "FLASH_ATTN",
@@ -21,6 +21,9 @@ ATTENTION_BACKENDS = _backends(
         "flashinfer.FlashInferBackend": "FLASHINFER",
         "flashinfer_ts.FlashInferTSBackend": "FLASHINFER_TS",
         "flex_attention.FlexAttentionBackend": "FLEX_ATTENTION",
+        "rocm_aiter_fa.AiterFlashAttentionBackend": "ROCM_AITER_FA",
+        "rocm_aiter_unified_attn.RocmAiterUnifiedAttentionBackend": "ROCM_AITER_UNIFIED_ATTN",
+        "rocm_attn.RocmAttentionBackend": "ROCM_ATTN",
         "triton_attn.TritonAttentionBackend": "TRITON_ATTN",
         "triton_attn_diffkv.TritonAttentionDiffKVBackend": "TRITON_ATTN_DIFFKV",
         "triton_flash_attn.TritonFlashAttentionBackend": "TRITON_FLASH_ATTN",
@@ -35,6 +38,7 @@ ATTENTION_BACKENDS = _backends(
         "mla.flashinfer_mla_sparse_sm90.FlashInferMLASparseSM90Backend": "FLASHINFER_MLA_SPARSE_SM90",
         "mla.flashmla.FlashMLABackend": "FLASHMLA",
         "mla.flashmla_sparse.FlashMLASparseBackend": "FLASHMLA_SPARSE",
+        "mla.rocm_aiter_mla.AiterMLABackend": "ROCM_AITER_MLA",
         "mla.tokenspeed_mla.TokenspeedMLABackend": "TOKENSPEED_MLA",
         "mla.triton_mla.TritonMLABackend": "TRITON_MLA",
     }
@@ -77,6 +81,7 @@ STATE_BACKENDS = _backends(
         "short_conv_attn.PleShortConvAttentionBackend": "PLE_SHORT_CONV_ATTN",
     }
 ) | {
+    "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn.QwenGDNAttentionBackend": "GDN_ATTN",
     "vllm.models.kimi_k3.nvidia.kda_metadata.KimiK3KDAAttentionBackend": "KIMI_K3_KDA",
     "vllm.models.kimi_k3.amd.kda_metadata.KimiK3ROCmKDABackend": "KIMI_K3_KDA_ROCM",
 }

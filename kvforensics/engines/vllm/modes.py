@@ -1,7 +1,8 @@
 """vLLM's rows in the table of modes. Settings have the names of its config fields.
 
 The adapter and `doctor` add `connectors` and `speculative_method`. Only `doctor` gives traits, `backends`,
-`other_front_end`, `other_hardware` and `lossy_store`: the adapter learns the same from classes and requests.
+`other_front_end`, `other_hardware`, `shuffled_cache` and `lossy_store`: the adapter learns the same from classes and
+requests.
 """
 
 from kvforensics.engines.modes import Mode, Setup, Support, Trait
@@ -172,9 +173,12 @@ MODES = (
         "sparse attention with an indexer",
         Support.VERIFIED,
         lambda setup: setup.has(Trait.SPARSE),
-        run="fingerprints tested on the real views only, in `fp8_ds_mla`, with vLLM's kernel writing the indexer's "
-        "cache. A slot is its latents, index keys and scales, as bytes, so NaNs are not looked for",
-        tests=("test_features.py::test_fingerprints_follow_each_slot_in_every_layout_and_type",),
+        run="run on `FLASHMLA_SPARSE` in `fp8_ds_mla` with MTP, with vLLM's generic model class and stand-ins for the "
+        "kernels. A slot is its latents, index keys and scales, as bytes, so NaNs are not looked for",
+        tests=(
+            "test_sparse.py::test_sparse_attention_in_fp8_with_mtp",
+            "test_features.py::test_fingerprints_follow_each_slot_in_every_layout_and_type",
+        ),
     ),
     Mode(
         "a cache that pools tokens, as DeepSeek V4's",
@@ -344,6 +348,21 @@ MODES = (
         Support.VERIFIED,
         run="five layouts have run, and fp8 with stand-ins. Fingerprints are tested on the real views of all six, and "
         "of `int8_per_token_head`",
+        tests=("test_features.py::test_fingerprints_follow_each_slot_in_every_layout_and_type",),
+    ),
+    Mode(
+        "`ROCM_ATTN`, `ROCM_AITER_FA`, `ROCM_AITER_UNIFIED_ATTN` and `ROCM_AITER_MLA`",
+        Support.VERIFIED,
+        run="run with their own metadata builders and page layouts, and stand-ins for the kernels",
+        tests=("test_rocm.py::test_a_stale_row_is_found_and_the_rest_is_verified",),
+    ),
+    Mode(
+        "a cache that ROCm's kernels shuffle",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.on("shuffled_cache") or (setup.has(Trait.SPARSE) and setup.on("other_hardware")),
+        why="a page is in tiles of several tokens, so there are no fingerprints. That is so for a sparse model's "
+        "indexer, with `VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT`, and on `ROCM_ATTN` with fused QK norm, RoPE and writes",
+        run="tested on the real views of `ROCM_AITER_FA`",
         tests=("test_features.py::test_fingerprints_follow_each_slot_in_every_layout_and_type",),
     ),
     Mode(
