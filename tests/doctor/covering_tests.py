@@ -29,6 +29,7 @@ COVERING_TESTS = {
         "compressed-kv": "test_pooled_kv.py::test_deepseek_v4_with_dspark_drafts",
         "dspark": "test_pooled_kv.py::test_deepseek_v4_with_dspark_drafts",
         "mtp": "test_drafts.py::test_qwen_3_5_with_mtp_and_images",
+        "dsa": "test_sparse.py::test_sparse_attention_in_fp8_with_mtp",
         "dbo": "test_microbatches.py::test_a_microbatch_reads_only_what_it_or_an_earlier_one_wrote",
     },
     "sglang": {
@@ -52,5 +53,5 @@ COVERING_TESTS = {
         "frozen-kv-mtp": "test_drafters.py::test_a_stale_entry_in_the_table_of_an_assistant_that_reads_frozen_kv",
     },
 }
-# These share their hooks with modes that have run. Engines have been embedded as Dynamo does it, but not by Dynamo.
-NOT_RUN = {"vllm": {"dsa"}, "sglang": {"dynamo"}}
+# Engines have been embedded as Dynamo does it, but not by Dynamo.
+NOT_RUN = {"vllm": set(), "sglang": {"dynamo"}}

@@ -22,6 +22,7 @@ vllm-glm-5.2-mtp:
   engine: vllm
   config: glm-5
   modes: [mla, dsa, fp8-kv, mtp, tp]
+  test: test_sparse.py::test_sparse_attention_in_fp8_with_mtp
   servers:
     - >-
       --tensor-parallel-size 8 --kv-cache-dtype fp8 --speculative-config.method mtp
