@@ -87,4 +87,4 @@ def values_and_scales(layer: Tensor, rows: int, value_bytes: int, scale_bytes: i
     pages = layer.view(torch.uint8)
     scales_at = rows * value_bytes
     parts = pages[:, :scales_at], pages[:, scales_at : scales_at + rows * scale_bytes]
-    return [part.unflatten(1, (rows, -1)) for part in parts]
+    return [torch.unflatten(part, 1, (rows, -1)) for part in parts]
