@@ -51,6 +51,8 @@ COVERING_TESTS = {
         "chunked-local": "test_parallel.py::test_a_fault_in_the_tables_of_chunked_local_attention",
         "mtp": "test_drafters.py::test_the_state_after_a_rejected_draft_is_committed",
         "frozen-kv-mtp": "test_drafters.py::test_a_stale_entry_in_the_table_of_an_assistant_that_reads_frozen_kv",
+        "compressed-kv": "test_pooled.py::test_deepseek_v4_with_mtp_on_two_ranks",
+        "pooled-indexer": "test_pooled.py::test_glm_flash_with_images_and_prefill_graphs_on_two_ranks",
     },
 }
 # Engines have been embedded as Dynamo does it, but not by Dynamo.

@@ -5,8 +5,6 @@ import pytest
 from tests.doctor.covering_tests import COVERING_TESTS, NOT_RUN, RECIPES
 
 NOT_VERIFIED = {
-    "sglang-deepseek-v4-flash": "not recorded",
-    "sglang-glm-5.3-flash": "not recorded",
 }
 
 

@@ -6,7 +6,7 @@ RELEASES = ("0.5.19", "0.5.22", "1.0.1")  # the tested ones, oldest first
 
 _READ_BACKENDS = (
     *("fa3", "fa4", "flashinfer", "triton", "trtllm_mha"),
-    *("flashmla", "trtllm_mla", "cutedsl_mla", "cutlass_mla", "dsa", "nsa"),
+    *("flashmla", "trtllm_mla", "cutedsl_mla", "cutlass_mla", "dsa", "nsa", "dsv4"),
     *("torch_native", "intel_amx"),
 )
 _ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN", "STANDALONE", "NGRAM")
@@ -26,6 +26,10 @@ def _algorithm(setup: Setup) -> str:
 
 def is_disaggregated(setup: Setup) -> bool:
     return setup.value("disaggregation_mode") in ("prefill", "decode")
+
+
+def _pools_tokens(setup: Setup) -> bool:
+    return setup.has(Trait.POOLED) or setup.has(Trait.POOLED_INDEXER)
 
 
 def _switch(name: str, why: str, *settings: str) -> Mode:
@@ -222,17 +226,61 @@ MODES = (
     ),
     Mode(
         "a cache that pools tokens",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: setup.has(Trait.POOLED),
-        why="a slot stands for no single position",
+        run="with stand-ins, on DeepSeek V4 and the `dsv4` backend: both ratios, the indexer, the compressors' state "
+        "and the window, with MTP on 2 ranks. The compressor's CUDA planner is a stand-in too",
+        tests=("test_pooled.py::test_deepseek_v4_with_mtp_on_two_ranks",),
     ),
     Mode(
         "an indexer that pools its keys",
-        Support.NOT_RECORDED,
+        Support.VERIFIED,
         lambda setup: setup.has(Trait.POOLED_INDEXER),
-        why="a key stands for no single position",
+        run="with stand-ins, on GLM-5.3-Flash in fp8: with images and prefill graphs on 2 ranks, and with MTP",
+        tests=(
+            "test_pooled.py::test_glm_flash_with_images_and_prefill_graphs_on_two_ranks",
+            "test_pooled.py::test_glm_flash_with_mtp",
+        ),
     ),
-    _switch("an indexer that packs its keys", "which bytes are a token's is not known", "use_fp4_indexer"),
+    Mode(
+        "pooled tokens before 1.0.1",
+        Support.NOT_RECORDED,
+        lambda setup: _pools_tokens(setup) and setup.older_than("1.0.1"),
+        why="the kernels' plans have not been checked there",
+    ),
+    Mode(
+        "pooled tokens and a transfer or the host tier",
+        Support.NOT_RECORDED,
+        lambda setup: _pools_tokens(setup) and (_is_disaggregated(setup) or setup.on("enable_hierarchical_cache")),
+        why="copies of the compressors' state are not followed",
+    ),
+    Mode(
+        "pooled tokens and pipeline or context parallelism",
+        Support.NOT_RECORDED,
+        lambda setup: _pools_tokens(setup) and setup.parallel("pp_size", "attn_cp_size", "dcp_size"),
+        why="a rank has only a part of the kernels' plans",
+    ),
+    Mode(
+        "compressed KV in another layout",
+        Support.NOT_RECORDED,
+        lambda setup: (
+            setup.on("other_compressed_layout")
+            or (setup.has(Trait.POOLED) and setup.value("dsv4_attn_backend") in ("trtllm", "flashmla_mega"))
+        ),
+        why="DeepSeek V4.1's ratios, online compression, unified KV and TRT-LLM's pages are not modelled",
+    ),
+    Mode(
+        "compressed KV under prefill graphs",
+        Support.NEVER_CLEAN,
+        lambda setup: setup.has(Trait.POOLED) and setup.value("cuda_graph_backend_prefill") not in ("", "disabled"),
+        why="a replay reuses its metadata, which cannot be told from stale metadata",
+    ),
+    _switch(
+        "an indexer that packs its keys",
+        "which bytes are a token's is not known",
+        "use_fp4_indexer",
+        "enable_deepseek_v4_fp4_indexer",
+    ),
     _switch("a cache laid out head by head", "a token's bytes are not in one row", "use_hnd"),
     _switch("a cache laid out page by page", "its layers are not tensors of their own", "enable_page_major_kv_layout"),
     _switch("no KV cache", "nothing is kept to be read", "prefill_only_disable_kv_cache"),

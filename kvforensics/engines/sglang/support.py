@@ -10,6 +10,8 @@ from typing import Any
 
 from kvforensics.engines.modes import Setup, Trait, refused
 from kvforensics.engines.sglang import layout, modes
+from kvforensics.engines.sglang.pooled import deepseek_v4
+from kvforensics.engines.sglang.pooled.recorder import is_deepseek_v4
 
 # By exact class, as a subclass may use the cache in another way.
 _CLASSES = {
@@ -24,7 +26,13 @@ _CLASSES = {
         "HybridMambaDecodeReqToTokenPool",
     ),
     "allocator": ("TokenToKVPoolAllocator", "PagedTokenToKVPoolAllocator", "SWATokenToKVPoolAllocator"),
-    "cache": ("MHATokenToKVPool", "MLATokenToKVPool", "DSATokenToKVPool"),
+    "cache": (
+        "MHATokenToKVPool",
+        "MLATokenToKVPool",
+        "DSATokenToKVPool",
+        "DeepSeekV4TokenToKVPool",
+        "DeepSeekV4SingleKVPool",
+    ),
     "state cache": ("MambaPool",),
 }
 
@@ -87,11 +95,13 @@ def _layouts(scheduler: Any) -> Iterator[str]:
     linear_backend = getattr(scheduler.tp_worker.model_runner.attn_backend, "linear_attn_backend", None)
     settings["fused_accept_state"] = getattr(linear_backend, "accept_count", None) is not None
     allocator_state = getattr(scheduler.token_to_kv_pool_allocator, "state", None)
+    settings["other_compressed_layout"] = is_deepseek_v4(full) and not deepseek_v4.has_default_layout(full)
     if swa is not None and mamba is None and allocator_state is not None:
         yield "recurrent state that the request table does not hold"
     traits = {
         Trait.WINDOW: swa is not None,
         Trait.RECURRENT: mamba is not None,
+        Trait.POOLED: is_deepseek_v4(full),
         Trait.POOLED_INDEXER: getattr(full, "index_kpool", 1) > 1,
         Trait.ENCODER_DECODER: scheduler.model_config.is_encoder_decoder,
     }
