@@ -251,7 +251,7 @@ MODES = (
     Mode(
         "pooled tokens and a transfer or the host tier",
         Support.NOT_RECORDED,
-        lambda setup: _pools_tokens(setup) and (_is_disaggregated(setup) or setup.on("enable_hierarchical_cache")),
+        lambda setup: _pools_tokens(setup) and (is_disaggregated(setup) or setup.on("enable_hierarchical_cache")),
         why="copies of the compressors' state are not followed",
     ),
     Mode(
