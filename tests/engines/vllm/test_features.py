@@ -143,7 +143,7 @@ def test_fingerprints_follow_each_slot_in_every_layout_and_type(release):
     assert len(changed) == 6 * 8
     assert all(slots == [37] for slots in changed.values()), changed
     assert gaps == {
-        "AITER": ["how the attention backend AiterFlashAttentionBackend uses its block table is not known"],
+        "AITER": ["how ROCM_AITER_FA with a shuffled cache lays out a page is not known"],
         "nvfp4": ["how nvfp4 lays out a page is not known"],
         "another indexer": ["how TiledIndexerCache lays out a page is not known"],
     }
