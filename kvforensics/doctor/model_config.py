@@ -161,6 +161,8 @@ def read_config(path: Path, overrides: Mapping[str, Any]) -> ModelConfig:
     fields = {name: value for level in _levels(config) for name, value in level.items()}
     unchecked = [name for name in _UNCHECKED_FIELDS if fields.get(name)]
     unchecked += [f"layers of the kind {kind}" for kind in sorted(_layer_kinds(fields) - _LAYER_KINDS.keys())]
+    if any(ratio not in (0, 4, 128) for ratio in _list(fields, "compress_ratios")):
+        unchecked.append("compress_ratios other than 4 and 128")
     traits = _traits(fields)
     if _is_bidirectional(fields) and Trait.NO_ATTENTION not in traits:
         unchecked.append("attention in both directions")

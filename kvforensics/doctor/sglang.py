@@ -6,7 +6,7 @@ import re
 from kvforensics.doctor import known_names
 from kvforensics.doctor.command_line import CommandLine, is_flag, json_object, read_flags
 from kvforensics.doctor.diagnosis import Diagnosis
-from kvforensics.doctor.host import Host
+from kvforensics.doctor.host import NVIDIA_GPUS, Host
 from kvforensics.doctor.model_config import ModelConfig
 from kvforensics.doctor.settings import EngineSettings, is_on, scale, value_of
 from kvforensics.engines.modes import Setup, Trait
@@ -144,6 +144,7 @@ def _derive(settings: EngineSettings, logged: EngineSettings, host: Host, text: 
     packs_keys = any(is_on(settings, name) for name in settings if name.endswith("_fp4_indexer"))
     settings["use_fp4_indexer"] = str(packs_keys)
     settings["use_hnd"] = str(host.is_set("SGLANG_USE_HND_KVCACHE"))
+    settings["other_compressed_layout"] = str(host.is_set("SGLANG_OPT_USE_ONLINE_COMPRESS"))
     settings["radix_cache"] = str(not is_on(settings, "disable_radix_cache"))
     if is_on(settings, "speculative_algorithm"):
         # The second variable is the default of the first.
@@ -200,6 +201,8 @@ def diagnose(version: str | None, flags: list[str], log: str, host: Host | None 
         settings["attention_backend"] = str(model and _default_backend(setup, hardware))
     diagnosis.check_modes(modes.MODES, setup)
     _check_unchecked(diagnosis, settings, setup, host)
+    if hardware not in NVIDIA_GPUS and (setup.has(Trait.SPARSE) or setup.has(Trait.POOLED)):
+        diagnosis.unchecked.append("sparse attention on other hardware than NVIDIA's: its pages and backends differ")
     if modes.is_disaggregated(setup):
         diagnosis.assumed.append("the other side of the transfer is captured with the same key")
     diagnosis.check_pool(_size(settings, "max_total_tokens"), _size(settings, "context_length"))

@@ -198,6 +198,7 @@ sglang-deepseek-v4-flash:
   engine: sglang
   config: deepseek-v4
   modes: [mla, compressed-kv, window, mtp, tp]
+  test: test_pooled.py::test_deepseek_v4_with_mtp_on_two_ranks
   servers:
     - >-
       --tp 4 --swa-full-tokens-ratio 0.1 --speculative-algorithm EAGLE --speculative-num-steps 3
@@ -208,6 +209,7 @@ sglang-glm-5.3-flash:
   engine: sglang
   config: glm-5-flash
   modes: [mla, dsa, pooled-indexer, recurrent, images, fp8-kv, tp]
+  test: test_pooled.py::test_glm_flash_with_images_and_prefill_graphs_on_two_ranks
   servers:
     - >-
       --tp-size 4 --dsa-prefill-backend trtllm --dsa-decode-backend trtllm --kv-cache-dtype fp8_e4m3

@@ -41,6 +41,8 @@ NOT_RECORDED = [
     ("vllm", "gpt-oss -tp 8 -dcp 2", "context parallelism and a window"),
     ("vllm", "lfm2 --spec-method ngram --spec-tokens 3", "recurrent backend"),
     ("vllm", "glm-5-flash --kv-offloading-size 4", "and a KV connector"),
+    ("sglang", "SGLANG_OPT_USE_ONLINE_COMPRESS=1 --model deepseek-v4", "another layout"),
+    ("sglang", "--model glm-5-flash --disaggregation-mode prefill", "pooled tokens and a transfer"),
     ("vllm 0.29.0", "llama-4", "before 0.35.0"),
     ("sglang", "SGLANG_USE_HND_KVCACHE=1 sglang serve llama", "head by head"),
 ]
@@ -80,6 +82,8 @@ UNCHECKED = [
     ("vllm", "llama --spec-method extract_hidden_states", "extract_hidden_states"),
     ("vllm", "gemma-3n --kv-sharing-fast-prefill", "--kv-sharing-fast-prefill"),
     ("sglang", "--model unknown", "NextYearsForCausalLM"),
+    ("sglang", """--model deepseek-v4 --json-model-override-args '{"compress_ratios": [1, 2]}'""", "compress_ratios"),
+    ("sglang 1.0.1+rocm720", "--model glm-5 --attention-backend dsa", "other hardware"),
     ("sglang", "--model mamba2", "no attention layer"),
     ("sglang", "--model llama --enable-next-years-cache", "--enable-next-years-cache"),
     ("sglang", "--model llama --kv-cache-dtype nvfp4", "nvfp4"),
