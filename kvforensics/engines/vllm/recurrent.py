@@ -48,7 +48,7 @@ class MambaRecorder:
         for group, pool, recorder in self._pools:
             assert recorder is not None
             metadata = self._metadata(group)
-            if len(padding := _padding_slots(metadata, len(inputs.req_ids))):
+            if not metadata.num_prefills and len(padding := _padding_slots(metadata, len(inputs.req_ids))):
                 self._probe.record_padding_writes(pool, padding)
             recorder.record(step, step_inputs, self._state_indices(group, metadata, inputs))
         self._unsampled = step, step_inputs.requests
@@ -179,10 +179,8 @@ def _all_slots(metadata: Any) -> Tensor:
     return torch.cat([draft_slots.flatten(), *([_non_spec_slots(metadata)] if metadata.num_prefills else [])])
 
 
-def _padding_slots(metadata: Any, num_reqs: int) -> Tensor | tuple[()]:
+def _padding_slots(metadata: Any, num_reqs: int) -> Tensor:
     """Those of the rows that a CUDA graph adds to a decode batch."""
-    if metadata.num_prefills:
-        return ()
     draft_slots = _draft_slots(metadata)
     return (_non_spec_slots(metadata) if draft_slots is None else draft_slots)[num_reqs:].flatten()
 

@@ -54,7 +54,10 @@ NEMOTRON_H = _SIZES | {
     "n_groups": 1,
 }
 
-VISION_START, IMAGE, VISION_END, VIDEO = 6, 9, 7, 8
+VISION_START = 6
+VISION_END = 7
+VIDEO = 8
+IMAGE = 9
 QWEN_3_5 = {
     "architectures": ["Qwen3_5MoeForConditionalGeneration"],
     "model_type": "qwen3_5_moe",

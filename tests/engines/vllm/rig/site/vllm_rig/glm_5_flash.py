@@ -73,7 +73,8 @@ def _replace_kernels():
     )
     mtp.fused_eh_norm = lambda positions, embeddings, hidden, *weights: torch.cat([embeddings, hidden], 1)
     _custom_ops.causal_conv1d_weight_pack = lambda weights: weights[:, None]
-    indexer.num_compute_units = flashmla_sparse.num_compute_units = lambda device: 1
+    for module in (indexer, flashmla_sparse):
+        module.num_compute_units = lambda device: 1
     torch.accelerator.current_device_index = lambda: 0
     torch.cuda.is_current_stream_capturing = lambda: False
 
