@@ -54,9 +54,10 @@ def look_up(state: CheckerState, index: SaveIndex, receipt: Event) -> tuple[Matc
     for other in state.pools.values():
         other.recent_writes.pass_on()
     loaded = _loaded(pool, receipt)
-    found = index.find(pool, loaded.fingerprints, state.sequence(receipt.request).contexts_at)
-    saves.mark_damaged(found.writes, loaded.fingerprints, loaded.slots // pool.page)
-    return found, ~_is_prefix_hit(pool, loaded) & (loaded.fingerprints >= FIRST_DIGEST)
+    wanted = np.where(_is_prefix_hit(pool, loaded), np.uint64(NO_FINGERPRINT), loaded.fingerprints)
+    found = index.find(pool, wanted, state.sequence(receipt.request).contexts_at)
+    saves.mark_damaged(found.writes, wanted, loaded.slots // pool.page)
+    return found, wanted >= FIRST_DIGEST
 
 
 def saved(state: CheckerState, event: Event) -> None:

@@ -108,7 +108,8 @@ class SaveIndex:
         is_right = np.zeros(len(fingerprints), np.bool_)
         is_ambiguous = np.zeros(len(fingerprints), np.bool_)
         mask = _shard_mask(pool)
-        in_order = np.argsort(fingerprints)  # a search in order is several times faster
+        [wanted] = (fingerprints >= FIRST_DIGEST).nonzero()
+        in_order = wanted[np.argsort(fingerprints[wanted])]  # a search in order is several times faster
         for run in reversed(self._runs):
             indices = in_order
             rows = run.writes.fingerprint.searchsorted(fingerprints[indices], "right") - 1
