@@ -11,6 +11,9 @@ TEXT = {"vocab_size": 2000, "hidden_size": 64, "intermediate_size": 64, "num_hid
 TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 2048, "initializer_range": 0.3}
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]  # from id 3 on
 QWEN_IDS = {"vision_start_token_id": 3, "vision_end_token_id": 4, "image_token_id": 5, "video_token_id": 6}
+_GEMMA_TOKENS = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}  # from id 3 on
+_GEMMA_TOKENS |= {"video_token": "<|video|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+_GEMMA_TOKENS |= {"audio_token": "<|audio|>"}
 
 
 def save_tokenizer(folder, special, **named):
@@ -51,3 +54,26 @@ def save_qwen3_vl(folder):
     weights = {name: value.mT if ".experts." in name else value for name, value in model.state_dict().items()}
     save_file({name: value.contiguous() for name, value in weights.items()}, folder / "model.safetensors")
     save_qwen_processor(folder)
+
+
+def save_gemma4(folder):
+    """Only a config, for dummy weights. An image attends to itself in both directions, and has up to 70 tokens."""
+    folder.mkdir()
+    text = TEXT | {"model_type": "gemma4_text", "num_hidden_layers": 2, "use_bidirectional_attention": "vision"}
+    text |= {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 96, "global_head_dim": 64}
+    text |= {"num_global_key_value_heads": 2, "attention_k_eq_v": True}
+    text |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 64}
+    config = {"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4"}
+    config |= {"text_config": text, "vision_config": vision}
+    config |= {f"{name}_id": index for index, name in enumerate(_GEMMA_TOKENS, 3)}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_tokenizer(folder, list(_GEMMA_TOKENS.values()), extra_special_tokens=_GEMMA_TOKENS)
+    processor = {
+        "processor_class": "Gemma4Processor",
+        "image_processor": {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 70},
+        "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
+        "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+    }
+    (folder / "processor_config.json").write_text(json.dumps(processor))

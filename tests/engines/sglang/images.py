@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from PIL import Image
 
 from tests.engines.sglang.scenarios import prompt
-from tests.engines.sglang.servers import RIG, generation, serving
+from tests.engines.sglang.servers import RIG, Server, generation, serving
 from tests.engines.sglang.set_ups import set_up_server
 
 _QWEN_MARK = 3, 5, 4  # the tokens that stand for an image in a prompt
@@ -80,9 +80,33 @@ def colliding(folder, release, set_up):
         )
 
 
+def bidirectional(folder):
+    """Gemma 4. In the last request, the image gets the hash of a's."""
+    plants = {"drafters.weights": {}, "drafters.gemma4": {}, "gpu_attention.backend": {}}
+    plants |= {"media_stand_ins.processor": {"name": "gemma4"}}
+    plants |= {"media_plants.colliding_hashes": {"pairs": [["b-embedding", "a-first"]]}}
+    flags = "--load-format dummy --attention-backend triton --mm-attention-backend sdpa --skip-server-warmup"
+    options = {"model": f"{folder}/model", "plants": plants, "env": all_models_but("gemma4_mm")}
+    engine = Server(folder, "server", "1.0.1", 400, *flags.split(), "--chunked-prefill-size", 128, **options)
+    prompts = {
+        "a-first": ("intro", 10, "a"),
+        "a-again": ("intro", 10, "a"),
+        "a-other": ("intro", 10, "other"),
+        "a-chunked": ("long", 100, "a"),
+        "c-evicting": ("c", 200, "c"),
+        "b-embedding": ("own", 15, "b"),
+    }
+    bodies = [
+        about(name, prompt(text, length), picture(image), prompt("end", 5), mark=[5])
+        for name, (text, length, image) in prompts.items()
+    ]
+    with serving(engine):
+        return _ask_in_turn(engine, *bodies)
+
+
 def trusted_hashes(folder, release):
     """On the unmodified engine, b sends the SHA-256 of a's image with another image. c sends a's image, with none."""
-    flags = "--trust-mm-content-hashes --mm-preprocess-cache-size-mb 16 --dp-size 2"
+    flags = "--trust-mm-content-hashes --mm-preprocess-cache-size-mb 16"
     engine = _server(folder, release, flags, None)
     claim = {"mm_content_hashes": [f"sha256:{hashlib.sha256(picture('a')).hexdigest()}"]}
     with serving(engine):

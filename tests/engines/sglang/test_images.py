@@ -30,6 +30,14 @@ def test_an_image_under_the_hash_of_another(tmp_path):
     )
 
 
+def test_images_that_attend_in_both_directions(tmp_path):
+    """Gemma 4, with a sliding window. An image has 63 tokens."""
+    image_models.save_gemma4(tmp_path / "model")
+    replies = isolated(images.bidirectional, tmp_path)
+    assert [cached(replies[name]) for name in ("a-again", "a-other", "b-embedding")] == [77, 10, 0]
+    check(both_sides(tmp_path), ("foreign-read", "cache-key", "b-embedding", "a-first", [[15, 78]]))
+
+
 def test_an_image_that_the_engine_never_read_is_unverified(tmp_path):
     image_models.save_qwen3_vl(tmp_path / "model")
     replies = isolated(images.trusted_hashes, tmp_path, "1.0.1")
