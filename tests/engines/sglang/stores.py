@@ -1,0 +1,175 @@
+"""Traffic through stores outside the engine. Each scenario is run by `servers.isolated`, and returns the replies."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+from tests.engines.sglang.images import all_models_but
+from tests.engines.sglang.scenarios import prompt
+from tests.engines.sglang.servers import RIG, Server, ask_both, environment, generation, serving
+from tests.support import wait_for
+
+_HOST_TIER = {"external_caches.host_tier_kernels": {}}
+_DIRECT_COPIES = "--hicache-io-backend", "direct", "--hicache-mem-layout", "layer_first"
+_FILES = (
+    *("--hicache-storage-backend", "file", "--hicache-storage-prefetch-policy", "wait_complete"),
+    *("--hicache-storage-backend-extra-config", '{"prefetch_threshold": 16}'),
+)
+_ADAPTERS = f"--enable-lora --lora-backend torch_native --lora-paths red={RIG}/models/red blue={RIG}/models/blue"
+
+
+class _Client:
+    """Prompts have 70 tokens, and are told apart by a seed."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.replies = {}
+
+    def ask(self, name, seed, length=70, **more):
+        self.replies[name] = self.engine.post("/generate", generation(name, prompt(seed, length), 4, **more))
+
+    def flush(self):
+        wait_for(lambda: self.engine.post("/flush_cache")["status"] == 200)
+
+
+def _with_files(folder, name, release, *flags, plants=_HOST_TIER, pool=1024, **options):
+    env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": f"{folder}/storage"}
+    flags = "--skip-server-warmup", "--enable-hierarchical-cache", *_FILES, *flags
+    return Server(folder, name, release, pool, *flags, plants=plants, env=env, **options)
+
+
+def _pages(folder):
+    return set(Path(folder, "storage").rglob("*.bin"))
+
+
+def host_tier(folder):
+    """Qwen3 on two ranks. Three prompts are pushed off the device and asked for again, and b-fault is given a's."""
+    flags = "--tp-size 2 --page-size 64 --enable-hierarchical-cache --hicache-write-policy write_through"
+    flags += " --hicache-io-backend kernel --hicache-ratio 4 --skip-server-warmup"
+    plants = _HOST_TIER | {"wrong_load": {"in_kernel": False}, "stand_ins.late_device": {}}
+    env = all_models_but("qwen3")
+    client = _Client(
+        Server(folder, "server", "1.0.1", 512, *flags.split(), model=f"{folder}/model", plants=plants, env=env)
+    )
+    with serving(client.engine):
+        for name in ("a-fault", "b-first", "c-first"):
+            client.ask(name, name[0])
+        client.ask("c-hit", "c")
+        for name in ("d-1", "d-2", "d-3"):
+            client.ask(name, name, 250)
+        client.ask("c-loaded", "c")
+        client.ask("b-fault", "b")
+    return client.replies
+
+
+def restarted(folder):
+    """One server saves a page for each of four prompts. b's file is replaced by a's, and the next server loads them."""
+    first = _Client(_with_files(folder, "first", "1.0.1", "--page-size", 64))
+    files = {}
+    with serving(first.engine):
+        for seed in "abcd":
+            first.ask(f"{seed}-saved", seed)
+            wait_for(lambda: _pages(folder) - set(files.values()))
+            [files[seed]] = _pages(folder) - set(files.values())
+        first.flush()
+        first.ask("c-reloaded", "c")
+    shutil.copy(files["a"], files["b"])
+    flags = "--page-size", 64, "--hicache-host-memory-mode", "buffer_only"
+    second = _Client(_with_files(folder, "second", "1.0.1", *flags, plants=_HOST_TIER | {"stand_ins.late_device": {}}))
+    with serving(second.engine):
+        for name in ("c-loaded", "c-hit", "b-loaded", "d-loaded"):
+            second.ask(name, name[0])
+    return first.replies | second.replies
+
+
+def _one_prompt_under_two_adapters(client, until_saved):
+    with serving(client.engine):
+        client.ask("a-red", "same", lora_path="red")
+        until_saved()
+        for name, adapter in (("a-again", "red"), ("b-blue", "blue")):
+            client.flush()
+            client.ask(name, "same", lora_path=adapter)
+    return client.replies
+
+
+def adapters_in_files(folder, release):
+    flags = "--page-size", 64, *_DIRECT_COPIES, *_ADAPTERS.split()
+    engine = _with_files(folder, "server", release, *flags, plants={"stand_ins.host_tier": {}})
+    return _one_prompt_under_two_adapters(_Client(engine), lambda: wait_for(lambda: _pages(folder)))
+
+
+def adapters_in_flexkv(folder):
+    flags = "--skip-server-warmup", "--enable-flexkv", *_ADAPTERS.split()
+    engine = Server(folder, "server", "1.0.1", 1024, *flags, plants={"external_caches.flexkv": {}})
+    return _one_prompt_under_two_adapters(_Client(engine), lambda: None)
+
+
+def lmcache(folder):
+    """The real LMCache, whose server has a CPU mode. b's prompt is looked up under a's tokens."""
+    path = f"{environment('1.0.1')['PYTHONPATH']}:{RIG / 'lmcache'}"
+    env = {"PYTHONPATH": path, "LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}
+    config = Path(folder, "lmcache.yaml")
+    config.write_text("mp_host: 127.0.0.1\nmp_port: 5555\n")
+    options = "--host 127.0.0.1 --chunk-size 16 --l1-size-gb 0.05 --eviction-policy LRU --disable-observability"
+    options += " --supported-transfer-mode auto"
+    command = [RIG / "bin/python", "-m", "lmcache.v1.multiprocess.server", *options.split()]
+    flags = "--skip-server-warmup", "--page-size", 16, "--enable-lmcache", "--lmcache-config-file", config
+    plants = {"stand_ins.streams": {}, "external_caches.wrong_lookup": {"reader": "b-fault", "tokens": prompt("a", 70)}}
+    with Path(folder, "lmcache.log").open("w") as log:
+        store = subprocess.Popen(command, env=environment("1.0.1") | env, stdout=log, stderr=log)
+    client = _Client(Server(folder, "server", "1.0.1", 1024, *flags, plants=plants, env=env))
+    with serving(client.engine):
+        for name in ("a-first", "c-first", "d-filler", "c-loaded", "b-fault"):
+            client.flush()
+            client.ask(name, name[0])
+        client.ask("d-loaded", "d")
+        client.ask("d-hit", "d")
+    store.kill()
+    return client.replies
+
+
+def linked(folder):
+    """b's prompt is loaded again and again, each time into the slots that a new prompt of a's has just left."""
+    config = json.dumps({"linker": "Linker", "linker_module_path": "external_caches"})
+    flags = "--enable-unified-cache-external-linker --unified-cache-external-linker-backend dynamic --page-size 16"
+    flags = *flags.split(), "--unified-cache-external-linker-config", config, "--skip-server-warmup"
+    plants = {"stand_ins.streams": {}, "stand_ins.late_device": {}}
+    client = _Client(Server(folder, "server", "1.0.1", 1024, *flags, plants=plants))
+    with serving(client.engine):
+        client.ask("a-oldest", "oldest")
+        client.ask("b-first", "b")
+        for outcome in ("loaded", "short", "late", "wrong", "failed"):
+            client.flush()
+            client.ask(f"a-before-{outcome}", outcome)
+            client.flush()
+            client.ask(f"b-{outcome}", "b")
+            if outcome == "loaded":
+                client.ask("b-hit", "b")
+    return client.replies
+
+
+def decode_tier(folder):
+    """Decode keeps prefixes in its host tier, and saves its own tokens to files, from which prefill loads them."""
+    shared = "--page-size", 16, "--hicache-ratio", 4
+    prefill = _with_files(folder, "prefill", "1.0.1", *shared)
+    flags = "--disaggregation-decode-enable-radix-cache", "--disaggregation-decode-enable-offload-kvcache"
+    plants = _HOST_TIER | {"wrong_load": {"in_kernel": False}}
+    decode = _with_files(folder, "decode", "1.0.1", *shared, *flags, plants=plants, pool=400)
+    replies = {}
+
+    def ask(name, tokens, new=4):
+        replies[name] = ask_both(prefill, decode, generation(name, tokens, new))
+        return tokens + replies[name]["output_ids"]
+
+    with serving(prefill, decode):
+        ask("a-fault", prompt("a", 70))
+        ask("b-first", prompt("b", 70))
+        history = ask("c-turn-1", prompt("c", 70), 45)
+        wait_for(lambda: len(_pages(folder)) >= 2 * (70 // 16) + len(history) // 16)
+        ask("c-turn-2", history + prompt("next", 5))
+        for name in ("d-1", "d-2"):
+            ask(name, prompt(name, 300))
+        ask("c-loaded", prompt("c", 70))
+        ask("b-fault", prompt("b", 70))
+    return replies
