@@ -32,6 +32,20 @@ def _pools_tokens(setup: Setup) -> bool:
     return setup.has(Trait.POOLED) or setup.has(Trait.POOLED_INDEXER)
 
 
+def _has_decode_tier(setup: Setup) -> bool:
+    is_decode = setup.value("disaggregation_mode") == "decode"
+    return is_decode and setup.on("enable_hierarchical_cache", "disaggregation_decode_enable_offload_kvcache")
+
+
+def _has_external_cache(setup: Setup) -> bool:
+    is_named = setup.value("radix_cache_backend") == "flexkv"
+    return is_named or setup.on("enable_lmcache", "enable_flexkv", "enable_unified_cache_external_linker")
+
+
+def _has_several_pools(setup: Setup) -> bool:
+    return setup.has(Trait.WINDOW) or setup.has(Trait.RECURRENT) or _pools_tokens(setup)
+
+
 def _switch(name: str, why: str, *settings: str) -> Mode:
     """A mode that is not recorded, and that any of these settings turns on."""
     return Mode(name, Support.NOT_RECORDED, lambda setup: setup.on(*settings), why)
@@ -68,7 +82,7 @@ MODES = (
         "images, audio and video",
         Support.VERIFIED,
         lambda setup: setup.has(Trait.MEDIA),
-        run="run, with images on Qwen3-VL; audio and video share the hooks and have not run",
+        run="run, with images on Qwen3-VL, and on Gemma 4 with stand-ins; audio and video share the hooks and have not run",
         tests=("test_images.py::test_an_image_under_the_hash_of_another",),
     ),
     Mode(
@@ -520,43 +534,64 @@ MODES = (
         ),
     ),
     _switch("switching between prefill and decode", "a pool has one role", "enable_pd_role_switch"),
-    _switch(
-        "offloading on a decode server",
-        "its copies are not followed",
-        "disaggregation_decode_enable_offload_kvcache",
-    ),
     Mode(
         "the host tier",
         Support.VERIFIED,
         lambda setup: setup.on("enable_hierarchical_cache"),
         run="with stand-ins",
-        tests=("test_features.py::test_a_load_from_the_wrong_slots_of_the_host_tier",),
-    ),
-    Mode(
-        "the host tier on a decode server",
-        Support.NOT_RECORDED,
-        lambda setup: setup.on("enable_hierarchical_cache") and setup.value("disaggregation_mode") == "decode",
-        why="a prefix arrives by two routes at once",
-    ),
-    Mode(
-        "a host tier that only buffers for storage",
-        Support.NOT_RECORDED,
-        lambda setup: (
-            setup.on("enable_hierarchical_cache") and setup.value("hicache_host_memory_mode") == "buffer_only"
+        tests=(
+            "test_stores.py::test_the_host_tier_on_two_ranks",
+            "test_features.py::test_a_load_from_the_wrong_slots_of_the_host_tier",
         ),
-        why="its copies are not followed",
+    ),
+    Mode(
+        "the host tier or offloading on a decode server",
+        Support.VERIFIED,
+        _has_decode_tier,
+        run="with stand-ins",
+        tests=("test_stores.py::test_the_host_tier_and_offloading_on_a_decode_server",),
+    ),
+    Mode(
+        "the host tier or offloading on a decode server, with another kind of cache or an older release",
+        Support.NOT_RECORDED,
+        lambda setup: _has_decode_tier(setup) and (_has_several_pools(setup) or setup.older_than("1.0.1")),
+        why="only standard, latent and sparse KV are followed there, from 1.0.1 on",
     ),
     Mode(
         "storage behind the host tier",
-        Support.NEVER_CLEAN,
+        Support.VERIFIED,
         lambda setup: setup.on("hicache_storage_backend"),
-        why="KV that is loaded from it is unverified",
+        run="run with the `file` backend, across a restart, also with `buffer_only`; stand-ins for the copies",
+        tests=("test_stores.py::test_files_that_another_server_saved",),
     ),
-    _switch(
+    Mode(
         "an external cache",
-        "its loads are not followed",
-        "enable_lmcache",
-        "enable_flexkv",
-        "enable_unified_cache_external_linker",
+        Support.VERIFIED,
+        _has_external_cache,
+        run="run with LMCache 0.5.6 in its CPU mode; the linker and FlexKV with stand-ins for their stores",
+        tests=(
+            "test_stores.py::test_lmcache_loads_the_entry_of_other_tokens",
+            "test_stores.py::test_a_linker_whose_loads_are_short_late_wrong_or_fail",
+        ),
+    ),
+    Mode(
+        "an external cache with another kind of cache, on a decode server or in an older release",
+        Support.NOT_RECORDED,
+        lambda setup: (
+            _has_external_cache(setup)
+            and (
+                _has_several_pools(setup) or setup.value("disaggregation_mode") == "decode" or setup.older_than("1.0.1")
+            )
+        ),
+        why="only its loads of standard, latent and sparse KV before a prefill are followed, from 1.0.1 on",
+    ),
+    Mode(
+        "a store with decode context parallelism or a cache that pools tokens",
+        Support.NOT_RECORDED,
+        lambda setup: (
+            (_has_external_cache(setup) or setup.on("hicache_storage_backend"))
+            and (setup.parallel("dcp_size") or _pools_tokens(setup))
+        ),
+        why="a loaded slot is not one position's KV",
     ),
 )

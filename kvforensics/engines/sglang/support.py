@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvforensics.engines.modes import Setup, Trait, refused
-from kvforensics.engines.sglang import layout, modes
+from kvforensics.engines.sglang import layout, modes, stores
 from kvforensics.engines.sglang.pooled import deepseek_v4
 from kvforensics.engines.sglang.pooled.recorder import is_deepseek_v4
 
@@ -18,7 +18,7 @@ _CLASSES = {
     "worker": ("TpModelWorker",),
     "model runner": ("ModelRunner",),
     "speculative worker": ("EAGLEWorkerV2", "StandaloneWorkerV2", "NGRAMWorker", "FrozenKVMTPWorkerV2"),
-    "prefix cache": ("UnifiedRadixCache", "RadixCache", "ChunkCache", "SWAChunkCache"),
+    "prefix cache": ("UnifiedRadixCache", "RadixCache", "ChunkCache", "SWAChunkCache", *stores.EXTERNAL_CACHES),
     "request table": (
         "ReqToTokenPool",
         "DecodeReqToTokenPool",
