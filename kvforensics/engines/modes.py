@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 
 class Support(enum.Enum):
@@ -60,7 +60,10 @@ class Setup:
         return all(trait in self.traits for trait in traits)
 
     def older_than(self, release: str) -> bool:
-        return self.release is not None and Version(self.release).release < Version(release).release
+        try:
+            return self.release is not None and Version(self.release).release < Version(release).release
+        except InvalidVersion:  # a build from source, which may be of any age
+            return True
 
 
 @dataclass(frozen=True)
