@@ -37,7 +37,8 @@ class ForwardRecorder:
         if len(runner.microbatches) > 1:
             return self._record_microbatches(lane)
         if self._pcp_manager:
-            runner.select(context_parallel.whole_requests(self._pcp_manager, *runner.prepared, runner.slot_mappings))
+            local, block_tables = runner.prepared
+            runner.select(context_parallel.whole_requests(self._pcp_manager, local, block_tables, runner.slot_mappings))
             self._last_steps.clear()  # its tensors are new in each step
         return self._record_batch(lane)
 
@@ -47,7 +48,10 @@ class ForwardRecorder:
         with self._probe.source.d2h_queue.paused():
             for index, microbatch in enumerate(self._runner.microbatches):
                 self._runner.select(microbatch)
-                step = self._record_batch(lane + index * self._num_stages)
+                if microbatch[0].num_tokens:
+                    step = self._record_batch(lane + index * self._num_stages)
+                else:  # it lies in the padding up to another replica's batch
+                    self.record_dummy()
         return step
 
     def _record_batch(self, lane: int) -> int:
