@@ -1,47 +1,18 @@
 """Doctor's result, and the checks that are the same for every engine."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
 from kvforensics.doctor import known_names
 from kvforensics.doctor.command_line import CommandLine
 from kvforensics.doctor.host import NVIDIA_GPUS
+from kvforensics.doctor.leaks import Leak, published_leaks
 from kvforensics.doctor.model_config import ModelConfig
 from kvforensics.doctor.settings import EngineSettings, is_on
 from kvforensics.engines.modes import Mode, Setup, Support
 from kvforensics.errors import BadInput
-
-
-@dataclass(frozen=True)
-class Leak:
-    """A published leak, from known_leaks.json."""
-
-    title: str
-    engine: str
-    fixed_in: str
-    needs: str  # its precondition, in words
-    setting: str  # the same, as the name of a setting
-    shows_as: str
-    remedy: str
-    source: str
-    introduced_in: str = "0"
-
-    def describe(self, *, certain: bool) -> str:
-        condition = "" if certain else f"with {self.needs}, "
-        return (
-            f"{condition}{self.title}\n"
-            f"    Shows as {self.shows_as}. Fixed by {self.fixed_in}: {self.remedy}.\n    {self.source}"
-        )
-
-
-def published_leaks(engine: str, release: Version) -> list[Leak]:
-    known = json.loads(Path(__file__).with_name("known_leaks.json").read_text(encoding="utf-8"))
-    leaks = [Leak(**leak) for leak in known if leak["engine"] == engine]
-    return [leak for leak in leaks if Version(leak.introduced_in) <= release < Version(leak.fixed_in)]
 
 
 @dataclass

@@ -5,13 +5,13 @@ from pathlib import Path
 import yaml
 
 from kvforensics.doctor.host import Host
-from kvforensics.doctor.settings import EngineSettings, is_on
+from kvforensics.doctor.settings import EngineSettings, is_on, value_of
 
 
 def changes_kv(engine_settings: EngineSettings, host: Host) -> bool | None:
     """Whether it compresses with a loss, or blends KV from other contexts. None if its file cannot be read."""
     settings: EngineSettings = {}
-    if path := host.environment.get("LMCACHE_CONFIG_FILE"):
+    if path := value_of(engine_settings, "lmcache_config_file") or host.environment.get("LMCACHE_CONFIG_FILE"):
         try:
             settings = {name: str(value) for name, value in yaml.safe_load(Path(path).read_bytes()).items()}
         except (OSError, ValueError, AttributeError, yaml.YAMLError):

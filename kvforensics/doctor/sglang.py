@@ -3,7 +3,7 @@
 import functools
 import re
 
-from kvforensics.doctor import known_names
+from kvforensics.doctor import known_names, lmcache
 from kvforensics.doctor.command_line import CommandLine, is_flag, json_object, read_flags
 from kvforensics.doctor.diagnosis import Diagnosis
 from kvforensics.doctor.host import NVIDIA_GPUS, Host
@@ -16,7 +16,6 @@ LOG_MARKS = ("server_args=", "max_total_num_tokens=")
 
 _OWN_CODE = "it brings code that has not been checked"
 _UNCHECKED_FLAGS = {
-    "radix_cache_backend": _OWN_CODE,
     "forward_hooks": _OWN_CODE,
     "decoupled_spec_role": "drafts come from another process",
     "training_free_loop": "a layer runs more than once in a step",
@@ -33,6 +32,7 @@ _UNCHECKED_VARIABLES = ("SGLANG_EXTERNAL_MODEL_PACKAGE", "SGLANG_PLATFORM", "SGL
 _CHECKED_VALUES = {
     "device": ("cuda", "cpu"),
     "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "mxfp8"),
+    "radix_cache_backend": ("flexkv",),
     "model_impl": ("auto", "sglang", "transformers"),
     "disaggregation_transfer_backend": ("mooncake", "mooncake_tcp", "nixl", "mori"),
     "disaggregation_decode_host_receive_threshold": ("1", "1.0"),
@@ -203,6 +203,10 @@ def diagnose(version: str | None, flags: list[str], log: str, host: Host | None 
     _check_unchecked(diagnosis, settings, setup, host)
     if hardware not in NVIDIA_GPUS and (setup.has(Trait.SPARSE) or setup.has(Trait.POOLED)):
         diagnosis.unchecked.append("sparse attention on other hardware than NVIDIA's: its pages and backends differ")
+    if modes.has_store(setup):
+        diagnosis.assume_store_is_recorded()
+    if setup.on("enable_lmcache") and lmcache.changes_kv(settings, host) is not False:
+        diagnosis.unchecked.append("LMCache's settings: they compress or blend KV, or their file cannot be read here")
     if modes.is_disaggregated(setup):
         diagnosis.assumed.append("the other side of the transfer is captured with the same key")
     diagnosis.check_pool(_size(settings, "max_total_tokens"), _size(settings, "context_length"))

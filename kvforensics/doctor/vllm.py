@@ -1,8 +1,9 @@
 """From vLLM's version, flags, start-up log and model to its support, and the published leaks that apply."""
 
 from kvforensics.doctor import lmcache
-from kvforensics.doctor.diagnosis import Diagnosis, Leak
+from kvforensics.doctor.diagnosis import Diagnosis
 from kvforensics.doctor.host import NVIDIA_GPUS, Host
+from kvforensics.doctor.leaks import Leak
 from kvforensics.doctor.model_config import ModelConfig
 from kvforensics.doctor.settings import EngineSettings, is_on, value_of
 from kvforensics.doctor.vllm_flags import from_flags

@@ -94,6 +94,7 @@ llm-d-sglang-hicache-qwen3-32b:
   engine: sglang
   config: qwen3
   modes: [gqa, host-tier, tp]
+  test: test_stores.py::test_the_host_tier_on_two_ranks
   servers:
     - >-
       --tensor-parallel-size 2 --page-size 64 --enable-hierarchical-cache --hicache-write-policy write_through

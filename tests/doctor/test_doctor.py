@@ -31,7 +31,7 @@ def doctor(capsys, *arguments):
         ("1.0.1", "--model-path m --attention-backend dsa --speculative-algorithm eagle --enable-dp-attention", 0, 0),
         ("1.0.1", "--model-path m --decode-attention-backend aiter", 0, 3),
         ("1.0.1", f"{CPU} --enable-two-batch-overlap", 0, 3),
-        ("1.0.1", f"{CPU} --enable-hierarchical-cache --disaggregation-mode decode", 0, 3),
+        ("0.5.22", f"{CPU} --enable-hierarchical-cache --disaggregation-mode decode", 0, 3),
         ("1.0.1", f"{CPU} --pipeline-parallel-size 2", 0, 0),
         ("0.5.22", f"{CPU} --pipeline-parallel-size 2", 0, 3),
         ("1.0.1", f"{CPU} --tp-size 8 --enable-prefill-cp", 0, 0),

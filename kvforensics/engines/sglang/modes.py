@@ -42,6 +42,10 @@ def _has_external_cache(setup: Setup) -> bool:
     return is_named or setup.on("enable_lmcache", "enable_flexkv", "enable_unified_cache_external_linker")
 
 
+def has_store(setup: Setup) -> bool:
+    return _has_external_cache(setup) or setup.on("hicache_storage_backend")
+
+
 def _has_several_pools(setup: Setup) -> bool:
     return setup.has(Trait.WINDOW) or setup.has(Trait.RECURRENT) or _pools_tokens(setup)
 
@@ -82,7 +86,7 @@ MODES = (
         "images, audio and video",
         Support.VERIFIED,
         lambda setup: setup.has(Trait.MEDIA),
-        run="run, with images on Qwen3-VL, and on Gemma 4 with stand-ins; audio and video share the hooks and have not run",
+        run="run, with images on Qwen3-VL, and on Gemma 4 with stand-ins; audio and video have not run",
         tests=("test_images.py::test_an_image_under_the_hash_of_another",),
     ),
     Mode(
@@ -588,10 +592,7 @@ MODES = (
     Mode(
         "a store with decode context parallelism or a cache that pools tokens",
         Support.NOT_RECORDED,
-        lambda setup: (
-            (_has_external_cache(setup) or setup.on("hicache_storage_backend"))
-            and (setup.parallel("dcp_size") or _pools_tokens(setup))
-        ),
+        lambda setup: has_store(setup) and (setup.parallel("dcp_size") or _pools_tokens(setup)),
         why="a loaded slot is not one position's KV",
     ),
 )

@@ -8,7 +8,7 @@ from packaging.version import InvalidVersion, Version
 from kvforensics.analysis.findings.hazards import HAZARD_REMEDIES
 from kvforensics.analysis.findings.mechanisms import FindingGroup
 from kvforensics.check.causes import MECHANISMS
-from kvforensics.doctor.diagnosis import Leak, published_leaks
+from kvforensics.doctor.leaks import Leak, published_leaks
 from kvforensics.report.data import ReportData
 from kvforensics.report.document import (
     Block,
