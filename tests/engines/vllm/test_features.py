@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from kvforensics.engines.vllm import allow_list
+from kvforensics.engines.vllm import allow_list, modes
 from tests.engines.vllm import traffic
-from tests.engines.vllm.engine import LEGACY, MODELS, NEW, NEWEST, OLD, RIG, SOURCES, environment, script
+from tests.engines.vllm.engine import LEGACY, MODELS, NEW, OLD, RIG, SOURCES, environment, script
 from tests.engines.vllm.traffic import prompt, request
 from tests.support import ROOT, cli, found, run
 
@@ -156,7 +156,7 @@ def test_each_class_on_the_allow_list_is_in_a_supported_release():
         return file.exists() and re.search(rf"^(class {name}\(|{name} = )", file.read_text(), re.MULTILINE)
 
     paths = [*allow_list.BACKENDS, *allow_list.SPECS, *allow_list.RUNNERS, *allow_list.INDEXER_LAYERS]
-    assert [path for path in paths if not any(is_defined(path, release) for release in (OLD, NEW, NEWEST))] == []
+    assert [path for path in paths if not any(is_defined(path, release) for release in modes.RELEASES)] == []
 
 
 @pytest.mark.parametrize(("release", "status"), [(OLD, 1), (NEW, 0)])
