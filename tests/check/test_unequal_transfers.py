@@ -3,9 +3,14 @@
 import pytest
 
 import kvforensics
+from kvforensics.collector.sources.digests import Digests
+from kvforensics.collector.sources.ingest import Ingest, SourceIngest
 from kvforensics.events.model import ABANDONED, LAST_PIECE, Kind
+from kvforensics.events.public_events import PublicEventParser
+from kvforensics.events.settings import Settings
+from kvforensics.store.writer import SegmentWriter
 from tests.check.test_transfers import A_BYTES, B_BYTES, opened, receives, record, reserves, sends, transfer
-from tests.scenes import A, B, arrive, fingerprint, on, prefill, read
+from tests.scenes import A, B, arrive, fingerprint, on, pool, prefill, read
 from tests.support import cli, found
 
 
@@ -139,3 +144,26 @@ def test_the_sides_of_an_abandoned_transfer_are_one_response(tmp_path):
     capture = opened(tmp_path, renamed(sends("a", 1, A, A_BYTES)), gives_up)
     assert sorted(capture.requests.request) == ["a", "own-a"]
     assert capture.requests.response.nunique() == 1
+
+
+def test_a_writer_is_named_by_its_receiver_even_if_traced_to_a_rank_that_sent_nothing(tmp_path):
+    """Both prefill ranks have the same latents, and only the first sends them. The second computes them later."""
+    sent = renamed([*sends("a", 1, A, A_BYTES), *sends("b", 2, B, B_BYTES)])
+    writer = SegmentWriter(tmp_path / "p.h5")
+    ingest = Ingest(Settings(), writer.append, Digests(b"shared"))
+    ingest.start({})
+    ranks = [SourceIngest(ingest, {"server": "prefill", "rank": rank, "ranks": 2}) for rank in (0, 1)]
+    parsers = [PublicEventParser() for _ in ranks]
+    for event in [pool(), *sent]:
+        for source, parser in zip(ranks, parsers, strict=True):
+            own = parser.translate(event) if isinstance(event, dict) else [event] * (source is ranks[0])
+            for each in own:
+                source.feed(each)
+    for source in ranks:
+        source.close()
+    writer.close()
+    receiver = [*receives("a", 1, A, A_BYTES), on("release", "a", 0, 4), *receives("b", 2, B, A_BYTES)]
+    capture = kvforensics.open(tmp_path / "p.h5", record(tmp_path / "d.h5", receiver))
+    assert found(capture) == [("foreign-read", "bad-transfer", "b", "a", [[0, 4]])]
+    assert capture.requests.request[capture.findings.writer_number.item()] == "own-a"
+    assert capture.exposures.requests.tolist() == [["a"]]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kvforensics.analysis.request_index.index import RequestIndex
 from kvforensics.analysis.request_index.records import union_of
-from kvforensics.analysis.results import Finding, Moment
+from kvforensics.analysis.results import Finding, Moment, Party
 from kvforensics.events.runs import count
 
 
@@ -27,6 +27,7 @@ def _merge(group: list[Finding], index: RequestIndex) -> Finding:
     positions = union_of(finding.positions for finding in group)
     return replace(
         group[0],
+        writer=_writer(group[0], index),
         positions=positions.tolist(),
         writer_positions=union_of(finding.writer_positions for finding in group).tolist(),
         slots=union_of(finding.slots for finding in on_first_rank).tolist(),
@@ -36,6 +37,14 @@ def _merge(group: list[Finding], index: RequestIndex) -> Finding:
         pools=list(dict.fromkeys(finding.pool for finding in group)),
         rank_count=len(by_rank),
     )
+
+
+def _writer(finding: Finding, index: RequestIndex) -> Party | None:
+    """To a reader past a transfer, by its receiving side, even if the bytes were traced to a rank that sent nothing."""
+    receiver = index.requests[finding.writer_number].sent_to if finding.writer_number else None
+    if receiver is None or index.is_sender(finding.reader_number):
+        return finding.writer
+    return Party(index.requests[receiver].request, index.requests[receiver].tenant)
 
 
 def _seconds(moment: Moment) -> float:

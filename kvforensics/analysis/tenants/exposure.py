@@ -70,9 +70,10 @@ class Exposure:
                 requests[number] = text.senders.by_number[number]
         first = []
         if self.writer:
-            del tokens[self.writer.number]
-            first = [(self.writer.request, self.writer_tokens)]
-            requests[self.writer.number] = self.writer
+            writer = requests.get(self.writer.sent_to or 0, self.writer)
+            del tokens[self.writer.number], tokens[writer.number]
+            first = [(writer.request, self.writer_tokens)]
+            requests[writer.number] = writer
         # The two sides of a transfer may have different ids. The client saw the receiver's.
         listed = (number for number in sorted(tokens) if requests[number].sent_to not in requests)
         return [*first, *((requests[number].request, tokens[number]) for number in listed)]

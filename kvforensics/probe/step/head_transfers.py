@@ -47,8 +47,9 @@ class HeadTransferRecorder:
         """Like `Probe.receive`, with an equal part of the heads from each of the `transfers`."""
 
         def receipt(transfer: str, **more: Any) -> Event:
-            fields = {"step": self._fingerprinter.step, "info": {"transfer": transfer, **info, **more}}
-            return Event(Kind.RECEIVE, request, pool.number, positions.start, positions.stop, **fields)
+            event = Event(Kind.RECEIVE, request, pool.number, positions.start, positions.stop, self._fingerprinter.step)
+            event.info = {"transfer": transfer, **info, **more}
+            return event
 
         if len(transfers) == 1:
             self._fingerprinter.emit_receive(pool, slots, receipt(transfers[0]))
