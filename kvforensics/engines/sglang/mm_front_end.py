@@ -31,7 +31,7 @@ _was_substituted: ContextVar[bool] = ContextVar("kvforensics_was_substituted", d
 
 def install(manager_class: Any) -> None:
     sent_inputs.install()
-    _call_before(manager_class, "_tokenize_one_request", lambda manager, *_: _hook(type(manager.mm_processor)))
+    _call_before(manager_class, "_tokenize_one_request", lambda manager, *_: _hook(manager.mm_processor.__class__))
     _call_before(manager_class, "_send_one_request", lambda manager, request: _attach(manager, [request]))
     _call_before(manager_class, "_send_batch_request", _attach)
 
@@ -60,20 +60,22 @@ def _hook(processor_class: Any) -> None:
 # The processor cache
 
 
-def _snapshot_media_source(original: Callable[..., Any], processor: Any, /, source: Any, *args: Any) -> Any:
-    snapshot = original(processor, source, *args)
+def _snapshot_media_source(
+    original: Callable[..., Any], processor: Any, /, source: Any, *args: Any, **kwargs: Any
+) -> Any:
+    snapshot = original(processor, source, *args, **kwargs)
     if id(source) in _read_sources:
         _read_sources[id(source)] = getattr(snapshot, "content_digest", None)
     return snapshot
 
 
 async def _prepare_media_artifacts(
-    original: Callable[..., Any], processor: Any, /, media_data: Any, **kwargs: Any
+    original: Callable[..., Any], processor: Any, /, media_data: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """With `--trust-mm-content-hashes`, the cache answers a client's hash without reading its image."""
     _read_sources.update(dict.fromkeys(map(id, media_data)))
     try:
-        artifacts = await original(processor, media_data, **kwargs)
+        artifacts = await original(processor, media_data, *args, **kwargs)
         read = [_read_sources.get(id(source)) for source in media_data]
     finally:
         for source in media_data:
@@ -124,6 +126,10 @@ async def _process_mm_data(original: Callable[..., Any], /, *args: Any, **kwargs
         if not _was_substituted.get():
             digests = await asyncio.to_thread(list, map(_digest, inputs))  # hashing releases the GIL
             setattr(kwargs["request_obj"], _DIGESTS, digests)
+    except asyncio.CancelledError as cancelled:
+        # The output may hold slots of a GPU pool. So SGLang gets it, and is cancelled where it can release them.
+        if task := asyncio.current_task():
+            task.cancel(*cancelled.args[:1])
     except Exception as error:
         _warn_once(describe_error(error))
     return output
