@@ -151,6 +151,7 @@ def load(state: CheckerState, event: Event) -> None:
     unfilled = ~filled & ~is_hit
     if not filled.any() and in_place[unfilled].all():  # a wrong entry and a load that did nothing look the same
         pool.write_kind[slots[unfilled]] = UNCLEAR
+        pool.clear_routes(slots[unfilled])
     elif unfilled.any():
         state.results.short_receipts[event.seq] = int(np.count_nonzero(~unfilled))
     if (filled & (arrived.context == UNKNOWN) & (loaded.fingerprints != NO_FINGERPRINT)).any():
@@ -174,5 +175,6 @@ def _fill(
     # A prefix cache may load into slots of its own, which the request then shares.
     rightful = np.isin(pool.owner[slots], (0, sequence.number)) | right
     pool.write_kind[slots[rightful]] = np.where(right[rightful], RIGHT_COPY, WRONG_COPY)
+    pool.clear_routes(slots[right])
     copy_route.blame_the_key(pool, slots[arrived.context >= FIRST_DIGEST])
     pool.write_kind[slots[arrived.context == UNKNOWN]] = PRESUMED
