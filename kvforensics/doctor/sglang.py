@@ -23,7 +23,6 @@ _UNCHECKED_FLAGS = {
     "encoder_only": "no language model is run",
     "elastic_ep_backend": "ranks come and go",
     "optimistic_prefill_attempts": "a prefill starts before its transfer is set up",
-    "disaggregation_decode_enable_radix_cache": "a transfer brings only part of a prefix",
     "enable_encoder_swa_bounded_replay": "a window is recomputed from part of its context",
     "enable_decoder_swa_bounded_replay": "a window is recomputed from part of its context",
     "indexer_kv_cache_dtype": "which bytes of the indexer's cache are a token's is not known",
@@ -58,6 +57,11 @@ _DEFAULT_BACKENDS = {
     "cpu": (None, None),
 }
 _POST_VERIFY_GRAPHS = ("SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH", "SGLANG_ENABLE_NV_MEGA_RUNTIME_OPTIMIZATION")
+
+_ADAPTER_IN_STORE = (
+    "0.5.19's storage and FlexKV leave the adapter out of their keys, so adapters are served each other's KV"
+    "\n    https://github.com/sgl-project/sglang/issues/26747"
+)
 
 _LOGGED = re.compile(r"""\b(\w+)(?:=|['"]:\s*)['"]?([\w./~-]+)""")
 _LOGGED_OVERRIDES = re.compile(r"""json_model_override_args(?:=|': )'(\{.*?\})'""")
@@ -171,9 +175,20 @@ def _check_unchecked(diagnosis: Diagnosis, settings: EngineSettings, setup: Setu
                 f"--{name.replace('_', '-')} {settings[name]}: its use of the cache is not known"
             )
     diagnosis.unchecked += [f"{name}: {_OWN_CODE}" for name in _UNCHECKED_VARIABLES if host.is_set(name)]
+    if setup.on("disaggregation_decode_enable_radix_cache") and not setup.on("enable_hierarchical_cache"):
+        diagnosis.unchecked.append("a radix cache on a decode server: it has run only with the host tier")
     for trait in (Trait.NO_ATTENTION, Trait.PREFIX_LM):
         if setup.has(trait):
             diagnosis.unchecked.append(f"a model with {trait.value}: none has run")
+
+
+def _check_store(diagnosis: Diagnosis, settings: EngineSettings, setup: Setup, host: Host) -> None:
+    diagnosis.assume_store_is_recorded()
+    if setup.on("enable_lmcache") and lmcache.changes_kv(settings, host) is not False:
+        diagnosis.unchecked.append("LMCache's settings: they compress or blend KV, or their file cannot be read here")
+    is_flexkv = setup.on("enable_flexkv") or setup.value("radix_cache_backend") == "flexkv"
+    if setup.on("enable_lora", "lora_paths") and (is_flexkv or setup.older_than("0.5.22")):
+        diagnosis.hazards.append(_ADAPTER_IN_STORE)
 
 
 def diagnose(version: str | None, flags: list[str], log: str, host: Host | None = None) -> Diagnosis:
@@ -204,9 +219,7 @@ def diagnose(version: str | None, flags: list[str], log: str, host: Host | None 
     if hardware not in NVIDIA_GPUS and (setup.has(Trait.SPARSE) or setup.has(Trait.POOLED)):
         diagnosis.unchecked.append("sparse attention on other hardware than NVIDIA's: its pages and backends differ")
     if modes.has_store(setup):
-        diagnosis.assume_store_is_recorded()
-    if setup.on("enable_lmcache") and lmcache.changes_kv(settings, host) is not False:
-        diagnosis.unchecked.append("LMCache's settings: they compress or blend KV, or their file cannot be read here")
+        _check_store(diagnosis, settings, setup, host)
     if modes.is_disaggregated(setup):
         diagnosis.assumed.append("the other side of the transfer is captured with the same key")
     diagnosis.check_pool(_size(settings, "max_total_tokens"), _size(settings, "context_length"))

@@ -205,6 +205,11 @@ def test_lmcache_s_own_file_counts(ask, tmp_path):
     assert "issues/44250" in ask("vllm", flags).said
 
 
+def test_adapters_are_a_hazard_where_sglangs_storage_key_omits_them(ask):
+    flags = "--model llama --enable-lora --enable-hierarchical-cache --hicache-storage-backend file"
+    assert ["26747" in ask(f"sglang {release}", flags).said for release in ("0.5.19", "1.0.1")] == [True, False]
+
+
 def test_the_gpu_decides_the_default_backend(ask):
     verdicts = [ask("sglang", "--model llama-4", "--hardware", name).verdict for name in ("hopper", "blackwell")]
     assert verdicts == ["verified", "never clean"]
