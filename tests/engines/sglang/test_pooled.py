@@ -47,7 +47,7 @@ def traffic(folder, model, flags, pool, plants, alone):
     disabled = set(environment(RELEASE)["SGLANG_DISABLED_MODEL_ARCHS"].split(",")) - MODEL_FILES
     env = {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(disabled)}
     env |= {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "5"}
-    flags += " --load-format dummy --skip-server-warmup --chunked-prefill-size 256"
+    flags += " --load-format dummy --skip-server-warmup --chunked-prefill-size 256 --decode-log-interval 5"
     engine = Server(folder, "server", RELEASE, pool, *flags.split(), model=model, plants=plants, env=env)
     replies = {}
 
@@ -150,4 +150,5 @@ def test_glm_flash_with_images_and_prefill_graphs_on_two_ranks(tmp_path):
 
 
 def test_glm_flash_with_mtp(tmp_path):
-    check_glm(tmp_path, "pooled", MTP, {"kpool_kernels.drafts": {}})
+    """On a CPU, drafts run without overlap, which the model's default strategy for checkpoints needs."""
+    check_glm(tmp_path, "pooled", f"{MTP} --mamba-radix-cache-strategy extra_buffer", {"kpool_kernels.drafts": {}})
