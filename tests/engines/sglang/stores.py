@@ -89,6 +89,8 @@ def _one_prompt_under_two_adapters(client, until_saved):
         until_saved()
         for name, adapter in (("a-again", "red"), ("b-blue", "blue")):
             client.flush()
+            client.ask(f"c-before-{adapter}", adapter)  # so that the load changes what its slots hold
+            client.flush()
             client.ask(name, "same", lora_path=adapter)
     return client.replies
 
