@@ -401,9 +401,10 @@ MODES = (
     ),
     Mode(
         "a transfer of recurrent state",
-        Support.NEVER_CLEAN,
+        Support.VERIFIED,
         lambda setup: uses_nixl(setup) and setup.has(Trait.RECURRENT),
-        why="a received state is not joined to its sender",
+        run="pushed, with a stand-in for the delta rule",
+        tests=("test_nixl.py::test_a_push_of_recurrent_state",),
     ),
     Mode(
         "offloading to host memory",
