@@ -124,14 +124,11 @@ def test_a_window_with_the_host_tier_is_clean(tmp_path):
     check(capture)
 
 
-def test_what_comes_from_storage_is_unverified(tmp_path):
-    set_up = "tiny host late --hicache-storage-backend file --hicache-storage-prefetch-policy wait_complete"
-    hit = isolated(features.reloaded, tmp_path, "1.0.1", set_up)["b-fault"]["meta_info"]["cached_tokens"]
-    capture = both_sides(tmp_path)
-    assert (capture.verdict, found(capture)) == ("inconclusive", [])
-    assert capture.to_dict()["coverage"]["unverified"] == [
-        {"request": "b-fault", "tenant": "b", "positions": [[0, hit]]}
-    ]
+def test_a_window_from_storage_is_clean(tmp_path):
+    set_up = "window host late --hicache-storage-backend file --hicache-storage-prefetch-policy wait_complete"
+    reply = isolated(features.reloaded, tmp_path, "1.0.1", set_up)["b-fault"]
+    assert reply["meta_info"]["cached_tokens_details"]["storage"]
+    check(both_sides(tmp_path))
 
 
 def test_a_fault_on_two_ranks_is_one_finding(tmp_path):
