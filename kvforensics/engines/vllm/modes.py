@@ -403,7 +403,7 @@ MODES = (
         "a transfer of recurrent state",
         Support.VERIFIED,
         lambda setup: uses_nixl(setup) and setup.has(Trait.RECURRENT),
-        run="pushed, with a stand-in for the delta rule",
+        run="pushed, with a stand-in for the delta rule. What was sent and requested is checked, but not its bytes",
         tests=("test_nixl.py::test_a_push_of_recurrent_state",),
     ),
     Mode(
