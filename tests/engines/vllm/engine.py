@@ -46,7 +46,7 @@ def environment(release, account="/dev/null", plants=None):
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
         "RAY_USAGE_STATS_ENABLED": "0",
-        "VLLM_CACHE_ROOT": str(RIG / "cache"),
+        "VLLM_CACHE_ROOT": str(RIG / "cache" / version),  # releases would overwrite what each other has inspected
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         **({"VLLM_USE_V2_MODEL_RUNNER": "0" if release == LEGACY else "1"} if version == OLD else {}),
     }  # fmt: skip
