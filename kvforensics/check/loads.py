@@ -39,13 +39,15 @@ def _unchanged(pool: ShadowPool, loaded: _Loaded) -> Array:
     """Which slots still have the bytes that are on record for them."""
     contexts = pool.context[loaded.slots]
     same = (loaded.fingerprints == pool.fingerprint[loaded.slots]) & (loaded.fingerprints != NO_FINGERPRINT)
-    return np.where(contexts == BLANK, loaded.fingerprints == ALL_ZERO, same & (contexts != UNKNOWN))
+    unchanged: Array = np.where(contexts == BLANK, loaded.fingerprints == ALL_ZERO, same & (contexts != UNKNOWN))
+    return unchanged
 
 
 def _is_prefix_hit(pool: ShadowPool, loaded: _Loaded) -> Array:
     """A store may load a prefix hit again, so a load's slots include it. Mostly they are as they were."""
-    hit: Array = pool.write_kind[loaded.slots] != UNFILLED
-    return hit & (_unchanged(pool, loaded) | (loaded.fingerprints == NO_FINGERPRINT))
+    filled = pool.write_kind[loaded.slots] != UNFILLED
+    hit: Array = filled & (_unchanged(pool, loaded) | (loaded.fingerprints == NO_FINGERPRINT))
+    return hit
 
 
 def look_up(state: CheckerState, index: SaveIndex, receipt: Event) -> tuple[Matches, Array]:

@@ -167,6 +167,6 @@ def _stretches(found: Matches, chosen: Array) -> Iterator[tuple[int, int]]:
     writes = found.writes
     offsets = np.where(writes.context == CORRUPT, 0, writes.position - np.arange(len(chosen)))
     keys = np.stack([chosen, writes.writer, offsets, writes.taint, found.is_repeated])
-    [breaks] = np.diff(keys).any(axis=0).nonzero()
+    breaks = np.flatnonzero(np.diff(keys).any(axis=0))
     bounds = itertools.pairwise([0, *(breaks + 1).tolist(), len(chosen)])
     return ((start, stop) for start, stop in bounds if start < stop and chosen[start])
