@@ -57,8 +57,10 @@ def look_up(state: CheckerState, index: SaveIndex, receipt: Event) -> tuple[Matc
         other.recent_writes.pass_on()
     loaded = _loaded(pool, receipt)
     wanted = np.where(_is_prefix_hit(pool, loaded), np.uint64(NO_FINGERPRINT), loaded.fingerprints)
-    found = index.find(pool, wanted, state.sequence(receipt.request).contexts_at)
+    contexts_at = state.sequence(receipt.request).contexts_at
+    found = index.find(pool, wanted, contexts_at)
     saves.mark_damaged(found.writes, wanted, loaded.slots // pool.page)
+    saves.resolve_doubts(found, contexts_at)
     return found, wanted >= FIRST_DIGEST
 
 
@@ -132,8 +134,11 @@ def load(state: CheckerState, event: Event) -> None:
     found = _identify(state, event, loaded)
     is_hit = _is_prefix_hit(pool, loaded)
     unchanged = _unchanged(pool, loaded) & ~is_hit
+    # Unchanged bytes that match no save show that the load was short if they are wrong, and nothing if they are right.
+    old = pool.provenance(slots)
     lacks_a_match = unchanged & (found.writes.context == UNKNOWN)
-    found.put(lacks_a_match, pool.provenance(slots[lacks_a_match]))
+    unchanged &= ~(lacks_a_match & _is_right(sequence.contexts_at(old.position), old))
+    found.put(lacks_a_match & unchanged, old.select(lacks_a_match & unchanged))
     _spread_over_rows(found, loaded, sequence, pool.page)
     arrived = found.writes
     expected = sequence.contexts_at(arrived.position)
@@ -145,7 +150,7 @@ def load(state: CheckerState, event: Event) -> None:
     rewritten = in_place & np.isin(arrived.writer, arrived.writer[changed & in_place & ~right])
     rewritten |= in_place & (expected == UNKNOWN)  # as when a request's adapter has yet to be loaded
     filled = changed | (unchanged & (right | rewritten))
-    pool.recent_writes.add(arrived.select(filled & (arrived.context >= FIRST_DIGEST)))  # so they are not forgotten
+    pool.recent_writes.add(arrived.select(filled & right))  # so they are not forgotten
     # The bytes cannot say which of several requests' equal KV was saved, so the hit is blamed on none of them.
     arrived.writer[right & found.is_repeated & (arrived.taint == 0)] = sequence.number
     _fill(state, sequence, pool, slots[filled], arrived.select(filled), right[filled], event.seq)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from kvforensics.check.pool import ShadowPool, SlotProvenance
-from kvforensics.events.model import CORRUPT, FIRST_DIGEST, UNKNOWN
+from kvforensics.check.results import CheckResults, RequestResult
+from kvforensics.events.model import CORRUPT, FIRST_DIGEST, MAX_POSITION, UNKNOWN
 from kvforensics.events.runs import Array
 
 _MAX_RUN = 1 << 20  # slots; merging longer runs would delay an alert
 _MAX_UNSORTED = 1 << 16
+_DOUBTFUL = -1  # in place of a taint: it was computed from KV that is unverified
 
 
 class _SortedRun(NamedTuple):
@@ -46,7 +48,22 @@ def _shard_mask(pool: ShadowPool) -> np.uint64:
 
 def _precedence(writes: SlotProvenance) -> Array:
     """Of writes with the same bytes and context, the lowest counts. A store keeps the first entry under a key."""
-    return np.where(writes.taint != 0, -1, writes.computed)  # a write is known to be tainted only after its read
+    is_tainted = writes.taint > 0  # that is known only after its read, so it may be on record without the taint too
+    return np.select([is_tainted, writes.taint == _DOUBTFUL], [-1, np.iinfo(np.int64).max], writes.computed)
+
+
+def with_doubts(results: CheckResults, writes: SlotProvenance) -> SlotProvenance:
+    """A store can serve a page without the ones before it. So a doubt about those has to travel with the page."""
+    writers, indices = np.unique(writes.writer, return_inverse=True)
+    firsts = np.array([_first_doubtful_position(results.requests.get(writer)) for writer in writers.tolist()])
+    is_doubtful = (writes.position >= firsts[indices]) & (writes.taint == 0)
+    return writes._replace(taint=np.where(is_doubtful, np.int32(_DOUBTFUL), writes.taint))
+
+
+def _first_doubtful_position(request: RequestResult | None) -> int:
+    if request is None or request.in_gap:
+        return 0
+    return int(request.unverified[0, 0]) if len(request.unverified) else MAX_POSITION
 
 
 def _sorted_run(writes: SlotProvenance, is_repeated: Array) -> _SortedRun:
@@ -135,6 +152,15 @@ class SaveIndex:
                 rows = rows[~right] - 1
         found.put(is_ambiguous & ~is_right, Matches.none(1).writes)
         return found
+
+
+def resolve_doubts(found: Matches, contexts_at: Callable[[Array], Array]) -> None:
+    """Doubtful KV verifies nothing, but is still wrong for another context."""
+    writes = found.writes
+    is_doubtful = writes.taint == _DOUBTFUL
+    expected = contexts_at(writes.position)
+    writes.taint[is_doubtful] = 0
+    found.put(is_doubtful & ((expected == writes.context) | (expected == UNKNOWN)), Matches.none(1).writes)
 
 
 def mark_damaged(found: SlotProvenance, fingerprints: Array, pages: Array) -> None:

@@ -17,7 +17,7 @@ from kvforensics.check.causes import CAUSES
 from kvforensics.check.earlier_kv import EarlierRequest
 from kvforensics.check.pool import ShadowPool, SlotProvenance
 from kvforensics.check.results import TaintOrigin
-from kvforensics.check.saves import Matches, SaveIndex
+from kvforensics.check.saves import Matches, SaveIndex, with_doubts
 from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
 from kvforensics.events.model import CORRUPT, FIRST_DIGEST, UNKNOWN, Event, Kind, is_store_load
 from kvforensics.events.runs import Array
@@ -76,13 +76,13 @@ class StoreLoadMatcher(PipelineObserver):
             pool.recent_writes.pass_on()
 
     def _add(self, pool: ShadowPool, writes: SlotProvenance) -> None:
-        writes = writes.select(writes.writer > 0)
+        writes = with_doubts(self._pipeline.state.results, writes.select(writes.writer > 0))
         segment = self._segments[-1]
         segment.numbers.update(np.unique(writes.writer).tolist())
         times = np.frombuffer(self._times).take(writes.computed - self._first_event, mode="clip")
         renumbered = writes._replace(
             writer=writes.writer + segment.request_offset,
-            taint=np.where(writes.taint != 0, writes.taint + segment.origin_offset, 0).astype(np.int32),
+            taint=np.where(writes.taint > 0, writes.taint + segment.origin_offset, writes.taint),
             computed=np.rint(times * _MICROSECONDS).astype(np.int64),
         )
         self._index.add(pool, renumbered)

@@ -242,3 +242,21 @@ def test_a_cache_that_pools_tokens(tmp_path, tokens, wrong):
     capture = opened(node.load("beta-1", tokens, kv(SECRET)))
     assert [finding[4] for finding in found(capture)] == ([wrong] if wrong else [])
     assert capture.verdict == ("leak" if wrong else "clean")
+
+
+@pytest.mark.parametrize("rotation", [[], [ROTATE]])
+def test_kv_that_was_computed_from_an_unverified_load_verifies_nothing(tmp_path, rotation):
+    saver = Node(tmp_path / "a").compute("acme-1", SECRET[:4])
+    node = Node(tmp_path / "b").compute("cedar-0", OTHER[:4], 48)
+    node.feed([arrive("beta-1", OTHER, "beta"), on("alloc", "beta-1", 0, 8)])
+    info = {"transfer": "wrong page", "external": True}
+    node.feed([node._bytes(Kind.RECEIVE, 0, kv(SECRET)[:4], request=2, stop=4, info=info), write("beta-1", 4, 8, at=4)])
+    computed = kv(OTHER, "after the wrong page")[4:]
+    node.feed([read("beta-1", 0, 8), node._bytes(Kind.FINGERPRINT, 4, computed), *rotation])
+    node.load("cedar-1", OTHER, kv(OTHER)[:4] + computed).load("dune-1", SECRET, kv(OTHER)[:4] + computed, 32)
+    both = opened(saver, node)
+
+    assert ("tainted-read", "cache-key", "cedar-1", "beta-1", [[4, 8]]) in found(both)
+    alone = kvforensics.open(node.folder)
+    assert alone.requests.set_index("request").verdict["cedar-1"] == "inconclusive"
+    assert ("foreign-read", "cache-key", "dune-1", "beta-1", [[4, 8]]) in found(alone)

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from kvforensics.check.pool import ShadowPool, SlotProvenance
-from kvforensics.check.saves import SaveIndex
+from kvforensics.check.saves import SaveIndex, with_doubts
 from kvforensics.check.state import CheckerState
 from kvforensics.events.model import NO_DIGESTS, Kind, is_store_load
 from kvforensics.store.joined import Stream
@@ -21,7 +21,7 @@ def index_saves(state: CheckerState, stream: Stream) -> None:
 
     def add(pool: ShadowPool, writes: SlotProvenance) -> None:
         nearest = loaded.take(loaded.searchsorted(writes.fingerprint), mode="clip")
-        index.add(pool, writes.select(nearest == writes.fingerprint))
+        index.add(pool, with_doubts(state.results, writes.select(nearest == writes.fingerprint)))
 
     state.save_index = index
     state.on_store_pool = lambda pool: pool.recent_writes.listen(partial(add, pool))
