@@ -102,7 +102,7 @@ def _print_diagnosis(diagnosis: "Diagnosis", *, version_known: bool) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.doctor import environment, settings, sglang, vllm, vllm_log
-    from kvforensics.doctor.command_line import split_variables
+    from kvforensics.doctor.command_line import split_script, split_variables
     from kvforensics.doctor.diagnosis import Diagnosis
     from kvforensics.doctor.host import Host
 
@@ -110,7 +110,7 @@ def run(arguments: argparse.Namespace) -> int:
     version = arguments.sglang or arguments.vllm
     if not (command or version or arguments.log or arguments.flags):
         raise BadInput("say what to examine, as in: kvforensics doctor -- python, or: kvforensics doctor --vllm 0.35.0")
-    flag_variables, flags = split_variables(shared.split_flags(arguments.flags))
+    flag_variables, flags = split_script(shared.split_flags(arguments.flags))
     variables |= flag_variables
     log = settings.read_log(arguments.log) if arguments.log else ""
     named = _named_engine(arguments, command, flags, log)

@@ -1,6 +1,7 @@
 """Arguments and lines of output that several commands have in common."""
 
 import argparse
+import re
 import shlex
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from kvforensics.errors import BadInput
 BAD_INPUT = 2
 OWN_FAULT = 4
 EXIT_STATUSES = "Exit status: 0 clean, 1 leak or corrupt, 2 bad input, 3 inconclusive, 4 a fault in kvforensics."
+
+_QUOTED_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|\\.)|(?<!\S)#[^\n]*""", re.DOTALL)
 
 
 def add_json_argument(parser: argparse._ActionsContainer, what: str = "the results") -> None:
@@ -26,8 +29,9 @@ def command_of(arguments: argparse.Namespace) -> list[str]:
 
 
 def split_flags(flags: str) -> list[str]:
+    """A command copied from a script keeps its comments and line continuations."""
+    flags = _QUOTED_OR_COMMENT.sub(r"\1", flags)  # shlex would also take a # within a word for a comment
     try:
-        # A command copied from a script keeps its line continuations.
         return shlex.split(flags.replace("\\\r\n", "").replace("\\\n", ""))
     except ValueError:
         raise BadInput("--flags has a quote that is not closed") from None

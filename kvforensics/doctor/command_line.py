@@ -14,6 +14,7 @@ from kvforensics.doctor.settings import EngineSettings
 from kvforensics.errors import BadInput
 
 _FLAG = re.compile(r"--?[A-Za-z]")
+_ENGINE_PROGRAM = re.compile(r"([^=]*/)?(vllm|sglang|python[\d.]*)")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 
@@ -35,6 +36,18 @@ def split_variables(words: list[str]) -> tuple[dict[str, str], list[str]]:
         words = words[1:]
     assignments = list(itertools.takewhile(_ASSIGNMENT.match, words))
     return dict(word.split("=", 1) for word in assignments), words[len(assignments) :]
+
+
+def split_script(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    """The same for a piece of a script, which may export variables and run other commands before the engine."""
+    before_flags = itertools.takewhile(lambda word: not word.startswith("--"), words)
+    programs = (index for index, word in enumerate(before_flags) if _ENGINE_PROGRAM.fullmatch(word))
+    start = next(programs, None)
+    if start is None:
+        return split_variables(words)
+    assignments = (word.removesuffix(";") for word in words[:start] if _ASSIGNMENT.match(word))
+    variables = dict(word.split("=", 1) for word in assignments)
+    return variables, words[start:]
 
 
 def json_object(flag: str, text: str) -> dict[str, Any]:
@@ -78,7 +91,7 @@ def read_flags(words: list[str], into: CommandLine) -> list[tuple[str, str | Non
             into.unread.append(f"the settings that {following} adds")
     if any(word.endswith(".py") for word in itertools.takewhile(lambda word: not is_flag(word), words)):
         into.unread.append("the settings that the script adds")
-    if any(word.startswith("$") for word in words):
+    if any("$" in word or "`" in word for word in words):
         into.unread.append("the values of the shell's variables")
     path = dict(typed).get("--config")
     if path is None:

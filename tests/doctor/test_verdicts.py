@@ -47,6 +47,9 @@ NOT_RECORDED = [
     ("sglang", "SGLANG_USE_HND_KVCACHE=1 sglang serve llama", "head by head"),
 ]
 NEVER_CLEAN = [
+    ("vllm", "export VLLM_USE_RUST_FRONTEND=1 && vllm serve qwen3-vl", "another front end"),
+    ("vllm", "# it's live\ncd /srv; export VLLM_USE_RUST_FRONTEND=1; nohup vllm serve qwen3-vl", "another front end"),
+    ("vllm", """llama --kv-transfer-config '{"kv_connector": "PrefillBenchConnector"}'""", "makes up KV"),
     ("vllm", "llama --kv-cache-dtype nvfp4", "nvfp4"),
     ("vllm", "llama --attention-config.backend TURBOQUANT", "TURBOQUANT"),
     ("vllm", f"LMCACHE_REMOTE_SERDE=cachegen llama {LMCACHE}", "compresses"),
@@ -93,6 +96,7 @@ UNCHECKED = [
     ("sglang", "SGLANG_EXTERNAL_MODEL_PACKAGE=mine --model llama", "SGLANG_EXTERNAL_MODEL_PACKAGE"),
 ]
 MISSING = [
+    ("vllm", "vllm serve llama `cat flags.txt`", "shell"),
     ("vllm", "not/here", "--model-config"),
     ("vllm", "-tp 2", "the rest of the command"),
     ("vllm", "vllm serve llama --config gone.yaml", "the file of --config"),
@@ -131,6 +135,7 @@ def test_input_that_is_missing_is_not_verified_and_fails_only_if_strict(ask, eng
         ("vllm", "python -m vllm.entrypoints.openai.api_server --model llama --gpu-memory-util 0.9"),
         ("vllm", "nemotron-h -sc.method ngram -sc.num_speculative_tokens 3"),
         ("vllm", "glm-5-flash -sc.method mtp -sc.num_speculative_tokens 1"),
+        ("vllm", "llama --api-key a#b 'c #d' -tp 2  # was: --enable-elastic-ep"),
         ("vllm", "nowhere --hf-config-path llama"),
         ("vllm", "llama --kv-sharing-fast-prefill --use-replayssm --no-use-replayssm"),
         ("vllm", """llama -ac '{"backend": "B12X"}' -ac '{"flash_attn_version": 3}'"""),

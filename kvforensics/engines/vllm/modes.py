@@ -12,9 +12,10 @@ RELEASES = ("0.29.0", "0.35.0", "0.36.0")  # the tested ones, oldest first
 
 _OFFLOADING_CONNECTORS = ("OffloadingConnector", "SimpleCPUOffloadConnector")
 _NIXL_CONNECTORS = ("NixlConnector", "NixlPushConnector")
+_MADE_UP_KV = ("DecodeBenchConnector", "PrefillBenchConnector")
 _NOT_STORES = (
     "MultiConnector",
-    "DecodeBenchConnector",
+    *_MADE_UP_KV,
     "HiSparseConnector",
     *_NIXL_CONNECTORS,
     *_OFFLOADING_CONNECTORS,
@@ -428,7 +429,7 @@ MODES = (
     Mode(
         "a store that compresses, blends or makes up KV",
         Support.NEVER_CLEAN,
-        lambda setup: setup.on("lossy_store") or "DecodeBenchConnector" in setup.values("connectors"),
+        lambda setup: setup.on("lossy_store") or any(name in _MADE_UP_KV for name in setup.values("connectors")),
         why="what it loads equals nothing that was saved",
         run="run with `DecodeBenchConnector`",
         tests=("test_connectors.py::test_what_an_unknown_connector_loads_is_unverified_and_never_accused",),
