@@ -73,9 +73,12 @@ def merge_over_ranks(records: list[Request], rank_missing: bool = False) -> Requ
 def merge_sides(requests: Collection[Request]) -> list[Request]:
     """Each request once, however many servers it crossed: as its receiving side, with the worst of their verdicts."""
     by_number = {request.number: request for request in requests}
+    accepted = {(request.response, request.request): request for request in requests if request.status != "rejected"}
     sides: dict[int, list[Request]] = defaultdict(list)
     for request in requests:
         last = request
+        if request.status == "rejected" and not request.sent_to:  # it sent nothing, but its response has the other side
+            last = accepted.get((request.response, request.request), request)
         passed = {request.number}  # in a damaged capture, requests may send to each other
         while last.sent_to in by_number and last.sent_to not in passed:
             last = by_number[last.sent_to]

@@ -82,8 +82,8 @@ def tenants(data: ReportData) -> Iterator[Block]:
     yield Table(heads, [_tenant_row(status, len(served_wrong[status.tenant])) for status in shown], "twnnntn")
     yield from truncation_note(len(data.tenants), _MAX_TENANTS, "tenants, the exposed first", "kvforensics tenants")
     remarks = [sentence(short(reason, MAX_SENTENCE)) for reason in terminal.tenant_reasons(shown)]
-    if shared := sum(status.shared_tokens for status in data.tenants):
-        remarks.append(f"Of the tokens read, {shared:,} are in prefixes that several tenants had sent.")
+    if any(status.shared_tokens for status in data.tenants):
+        remarks.append("Tokens in a prefix that several tenants had sent count for each of those tenants.")
     if any(status.common_tokens for status in data.tenants):
         remarks.append("Text that the reader's tenant had sent too, such as a system prompt, is not counted.")
     if unknown := sum(status.unknown_tokens for status in data.tenants):

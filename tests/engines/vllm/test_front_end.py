@@ -12,7 +12,7 @@ from tests.engines import front_ends
 from tests.engines.audit.deployments import worded_model
 from tests.engines.front_ends import CHAT
 from tests.engines.isolation import isolated
-from tests.engines.vllm.engine import LEGACY, NEW, RIG, Server, environment, serving
+from tests.engines.vllm.engine import LEGACY, NEW, NEWEST, RIG, Server, environment, serving
 from tests.support import wait_for
 
 pytestmark = [pytest.mark.engine, pytest.mark.vllm]
@@ -71,7 +71,7 @@ def check_cut_stream(capture, tokens):
 
 
 # In 0.29.0, only the older runner can sample at random on a CPU.
-@pytest.mark.parametrize("release", [NEW, LEGACY])
+@pytest.mark.parametrize("release", [NEW, NEWEST, LEGACY])
 def test_each_id_leads_to_its_whole_response_and_sigterm_in_a_stream_leaves_no_gap(tmp_path, release):
     seen, tokens = isolated(serve_until_sigterm, tmp_path, release, worded_model(tmp_path), GENERATING, {})
     assert any(each.startswith("msg_") for each in seen["responses"])

@@ -10,6 +10,7 @@ pip=("$rig/bin/pip" install --quiet --no-compile --disable-pip-version-check)
 
 # Without --no-deps, vLLM would bring several GB of GPU kernels.
 for release in 0.29.0 0.35.0 0.36.0; do "${pip[@]}" --no-deps --target "$rig/releases/$release" "vllm==$release"; done
+"${pip[@]}" --no-deps --target "$rig/releases/0.36.0" meteorjson==3.13.0
 # It lists what every platform needs first, up to numba.
 sed -n 's/^Requires-Dist: //p' "$rig"/releases/0.35.0/vllm-*.dist-info/METADATA | sed '/^numba/q' > "$rig/requirements.txt"
 "${pip[@]}" --no-warn-conflicts --requirement "$rig/requirements.txt" torch==2.13.0 triton==3.9.0 transformers==5.25.1 ray
