@@ -70,7 +70,7 @@ $(SGLANG): $(addprefix tests/engines/sglang/rig/,build.sh requirements.txt model
 	PYTHON=$(PYTHON) $< $(@D)
 	@touch $@
 
-$(VLLM): $(addprefix tests/engines/vllm/rig/,build.sh models.py) tests/engines/real_model.py
+$(VLLM): $(addprefix tests/engines/vllm/rig/,build.sh models.py attention_models.py) tests/engines/real_model.py
 	PYTHON=$(PYTHON) $< $(@D)
 	@touch $@
 
