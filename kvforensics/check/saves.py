@@ -42,7 +42,7 @@ class Matches(NamedTuple):
 
 def _shard_mask(pool: ShadowPool) -> np.uint64:
     """XORed into a context id on saving and on loading, so that KV of other layers or heads fits no reader."""
-    digest = hashlib.blake2b(pool.result.info["store"].encode(errors="replace"), digest_size=8).digest()
+    digest = hashlib.blake2b(str(pool.result.info["store"]).encode(errors="replace"), digest_size=8).digest()
     return np.uint64(int.from_bytes(digest, "little"))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import kvforensics
+from kvforensics.analysis.loading import node_check
 from kvforensics.analysis.reveal.exposed_data import exposed_data
 from kvforensics.cli.main import main
 from kvforensics.collector import store_loads
@@ -260,3 +261,16 @@ def test_kv_that_was_computed_from_an_unverified_load_verifies_nothing(tmp_path,
     alone = kvforensics.open(node.folder)
     assert alone.requests.set_index("request").verdict["cedar-1"] == "inconclusive"
     assert ("foreign-read", "cache-key", "dune-1", "beta-1", [[4, 8]]) in found(alone)
+
+
+def test_the_compiled_loops_judge_loads_alike(tmp_path, monkeypatch):
+    node = Node(tmp_path / "a").compute("acme-1", SECRET)
+    for number, (tokens, adapter, values, _) in enumerate(LOADS.values()):
+        node.compute(f"cedar-{number}", list(range(30, 38)), 16).load(f"beta-{number}", tokens, values, adapter=adapter)
+        node.feed([ROTATE] if number == 3 else [])
+    plain = opened(node)
+    monkeypatch.setattr(node_check, "COMPILED_FROM", 1)
+    monkeypatch.setattr(node_check, "_BLOCKS_FROM", 1)
+    monkeypatch.setattr("kvforensics.analysis.loading.block_check._MAX_SHARE_OF_OTHER_KINDS", 1)
+    assert len(found(plain)) == len(LOADS) - 1
+    assert kvforensics.open(node.folder).to_dict() == plain.to_dict()
