@@ -294,7 +294,7 @@ def test_small_changes_to_the_checker_are_caught(function):
         (claims._release_general, claims._end_claims),
         (fingerprints._apply_abandoned_transfers, writes.copy_in),
         (transfers.end, writes.make_unknown),
-        (transfers._receive_recorded, copy_route.blame_the_key),
+        (transfers.receive, copy_route.blame_the_key),
     ],
     ids=name_of,
 )
