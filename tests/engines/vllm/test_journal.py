@@ -40,7 +40,7 @@ class Scheduler:
     """Requests a, b and c have the numbers 1, 2 and 3. a holds block 1, and b holds block 2."""
 
     hash_block_size = 16
-    parallel_config = SimpleNamespace(tensor_parallel_size=1, pipeline_parallel_size=1)
+    parallel_config = SimpleNamespace(tensor_parallel_size=1, pipeline_parallel_size=1, prefill_context_parallel_size=1)
 
     def __init__(self):
         manager = FullAttentionManager()
