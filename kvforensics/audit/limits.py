@@ -38,8 +38,8 @@ class EngineLimits(NamedTuple):
 
 def find_limits(analysis: Analysis, deployment: Deployment) -> EngineLimits:
     pools = [pool.info for stream in analysis.streams for pool in stream.results.pools.values()]
-    # Recurrent states and rings hold only the end of a request, so their size is no limit on its length.
-    paged = [pool for pool in pools if not pool.get("recurrent") and not pool.get("ring")] or pools
+    # These hold only the end of a request, so their size is no limit on its length.
+    paged = [pool for pool in pools if not any(map(pool.get, ("recurrent", "ring", "first_token")))] or pools
     contexts = [pool.get("context_length", 0) for pool in paged] + [deployment.context_length]
     limits = EngineLimits(
         pool_sizes=sorted(set(map(usable_slots, paged))),

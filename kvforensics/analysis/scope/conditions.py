@@ -95,7 +95,7 @@ def engine_sizes(analysis: Analysis) -> EngineSizes:
         (stream.pool_names[number], pool.info)
         for stream in analysis.streams
         for number, pool in stream.results.pools.items()
-        if not pool.info.get("recurrent")
+        if not pool.info.get("recurrent") and not pool.info.get("first_token")
     ]
     return {
         _PAGE: sorted({info["page"] for _, info in pools} - {1}),
