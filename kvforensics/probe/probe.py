@@ -194,7 +194,6 @@ class Probe:
         """`info` has the `transfer`, and whatever else docs/format.md lists for a RECEIVE."""
         step = self._fingerprinter.step
         event = Event(Kind.RECEIVE, request, pool.number, positions.start, positions.stop, step, info=info)
-        event.time = time.time()  # not when its fingerprints arrive, which may be after the reads
         self._fingerprinter.emit_receive(pool, slots, event)
 
     def start_load(self, request: int, pool: KVPool, runs: Array) -> str:

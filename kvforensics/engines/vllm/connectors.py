@@ -6,7 +6,7 @@ from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
 from kvforensics.engines.vllm.blocks import BlockTracker
-from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, KVLoad
+from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, KVLoad, num_kv_heads
 from kvforensics.engines.vllm.nixl import NixlRecorder
 from kvforensics.engines.vllm.offloading import OffloadingRecorder, SimpleCPUOffloadRecorder
 from kvforensics.engines.vllm.stores import StoreRecorder
@@ -39,8 +39,7 @@ def store_shard(vllm_config: Any, rank: Rank) -> str | None:
     """For `Probe.store_shard`: the rank's pipeline stage and its first KV head."""
     if vllm_config.kv_transfer_config is None or not any(map(_is_store, _parts(get_kv_transfer_group()))):
         return None
-    model = vllm_config.model_config
-    heads = 1 if model.use_mla else model.get_total_num_kv_heads()
+    heads = num_kv_heads(vllm_config.model_config)
     tp = get_tp_group()
     return f"{rank.stage} {tp.rank_in_group * heads // tp.world_size}"
 

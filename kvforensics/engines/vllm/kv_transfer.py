@@ -2,10 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from kvforensics.engines.common import cdiv
 from kvforensics.engines.vllm.blocks import BlockTracker, GroupPool
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import Array
+from kvforensics.probe.cache.pool import KVPool
+from kvforensics.probe.device.buffers import upload
 from kvforensics.probe.probe import Probe
 
 
@@ -35,6 +39,15 @@ class OpenTransfer(NamedTuple):
     @property
     def runs(self) -> Array:
         return self.target.runs(self.block_ids)
+
+
+def on_device(pool: KVPool, slots: Array) -> torch.Tensor:
+    return torch.from_numpy(slots) if pool.kv is None else upload(slots, pool.kv.device)
+
+
+def num_kv_heads(model_config: Any) -> int:
+    """Over all ranks. Latents count as one head."""
+    return 1 if model_config.use_mla else int(model_config.get_total_num_kv_heads())
 
 
 class ConnectorRecorder:

@@ -6,14 +6,11 @@ import re
 from collections import defaultdict, deque
 from typing import Any, NamedTuple
 
-import torch
-
 from kvforensics.engines.common import cdiv
 from kvforensics.engines.vllm.blocks import BlockTracker, GroupPool
-from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, KVLoad, OpenTransfer
+from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, KVLoad, OpenTransfer, num_kv_heads, on_device
 from kvforensics.events.runs import expand
 from kvforensics.probe import tp_mapping
-from kvforensics.probe.device.buffers import upload
 from kvforensics.probe.hooks import attach_always
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
@@ -76,8 +73,7 @@ class NixlRecorder(ConnectorRecorder):
         super().__init__(probe, blocks, rank.shard)
         self._rank = rank
         self._is_push = type(connector).__name__ == "NixlPushConnector"
-        model = vllm_config.model_config
-        self._model_heads = 1 if model.use_mla else model.get_total_num_kv_heads()
+        self._model_heads = num_kv_heads(vllm_config.model_config)
         self._dcp_size = vllm_config.parallel_config.decode_context_parallel_size
         self._worker = connector.connector_worker
         if agent := getattr(self._worker, "nixl_wrapper", None):  # a push is registered before its blocks are offered
@@ -175,7 +171,7 @@ class NixlRecorder(ConnectorRecorder):
         stop = self._async_loads[request].stop
         first = _first_position(receipt.target, receipt.block_ids, stop)
         slots = expand(receipt.target.runs(receipt.block_ids))
-        indices = torch.from_numpy(slots) if pool.kv is None else upload(slots, pool.kv.device)
+        indices = on_device(pool, slots)
         info = receipt.info | {"position": first}
         self._probe.head_transfers.receive(request, receipt.transfers, pool, indices, range(first, stop), **info)
         self._blocks.mark_overwritten(receipt.target, receipt.block_ids)

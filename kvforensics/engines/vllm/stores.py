@@ -2,14 +2,11 @@
 
 from typing import Any
 
-import torch
-
 from kvforensics.engines.common import cdiv
 from kvforensics.engines.vllm.blocks import BlockTracker, GroupPool
-from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, KVLoad, OpenTransfer
+from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, KVLoad, OpenTransfer, on_device
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import expand
-from kvforensics.probe.device.buffers import upload
 from kvforensics.probe.hooks import attach_always
 from kvforensics.probe.probe import Probe
 
@@ -111,5 +108,5 @@ class StoreRecorder(ConnectorRecorder):
             first = load.stop - 1
         elif len(slots) == len(block_ids) * block_size:  # else other ranks have some of the positions
             slots = slots[: load.stop - first]
-        indices = torch.from_numpy(slots) if pool.kv is None else upload(slots, pool.kv.device)
+        indices = on_device(pool, slots)
         self._probe.load(load.request, pool, indices, range(first, load.stop), name)

@@ -172,6 +172,8 @@ class Fingerprinter:
         `parts` go before it. Each is the RECEIVE of an equal part of the heads, and gets those heads' fingerprints.
         """
 
+        accepted = time.time()  # its fingerprints may arrive only after the reads
+
         def on_host(slots: Array, digests: Array = NO_DIGESTS, *part_digests: Array) -> None:
             self._pools[pool].last_digest[slots] = digests if len(digests) else 0
             for part, of_part in zip(parts, part_digests, strict=False):
@@ -180,6 +182,7 @@ class Fingerprinter:
             runs = to_runs(slots)
             for receipt in (*parts, event):
                 receipt.runs = runs
+                receipt.time = accepted
                 self._source.emit(receipt)
 
         self.before_writes(pool)
