@@ -18,7 +18,7 @@ from kvforensics.check import (
     writes,
 )
 from kvforensics.check.pool import ShadowPool
-from kvforensics.check.results import CheckResults, Extent, PoolResult, RawGap, RequestResult
+from kvforensics.check.results import CheckResults, Extent, PoolResult, RawGap, RawOutput, RequestResult
 from kvforensics.check.sequences import Sequence
 from kvforensics.check.state import CheckerState
 from kvforensics.events.gap_reasons import read_gap
@@ -38,7 +38,7 @@ CUT_SHORT = "cut short"
 GOES_ON_ELSEWHERE = "the recording went on in segments that are not here: they were rotated away, or left out"
 COMPILED_FROM = 20_000  # events
 _DECODE = int(Kind.DECODE)  # an enum's member is slow to look up
-_NOT_FROM_THE_ENGINE = frozenset((Kind.CLOSE, Kind.DEVICE, Kind.BOUNDARY))
+_NOT_FROM_THE_ENGINE = frozenset((Kind.CLOSE, Kind.DEVICE, Kind.BOUNDARY, Kind.OUTPUT))
 # After a loss, the probe repeats the arrivals that fell into it before it reports the gap.
 _MAY_DATE_FROM_A_GAP = frozenset((Kind.GAP, Kind.REQUEST))
 
@@ -140,6 +140,13 @@ def _hazard(state: CheckerState, event: Event) -> None:
     state.hazard(event.info["kind"], event.seq, state.declared_pool(event), event.request)
 
 
+def _output(state: CheckerState, event: Event) -> None:
+    info = event.info
+    what = info.get("name"), info["outcome"], info["reason"]
+    output = RawOutput(event.request, *what, event.at, event.stop, event.time, info.get("contained"))
+    state.results.outputs.append(output)
+
+
 def _cut_off(state: CheckerState, why: str, seq: int, sources: Collection[int] | None = None) -> None:
     state.results.gaps.append(RawGap(why, seq, 0, NO_RUNS))
     for sequence in gaps.stop_observing(state, seq, Extent.REST, sources):
@@ -221,6 +228,7 @@ _HANDLERS: dict[int, Callable[[CheckerState, Event], object]] = {
     Kind.REJECT: transfers.reject,
     Kind.GROW: claims.grow,
     Kind.HAZARD: _hazard,
+    Kind.OUTPUT: _output,
     Kind.END: _end,
     Kind.GAP: gaps.gap,
     Kind.CLOSE: _close,

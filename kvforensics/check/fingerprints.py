@@ -168,10 +168,15 @@ def _revisit_reads(state: CheckerState, pool: ShadowPool, event: Event, slots: A
         positions = read.first + np.flatnonzero((slots[nearest] == table) & (last_known[nearest] < read.seq))
         if not len(positions):
             continue
+        since = int(last_known[nearest[positions - read.first]].min())
+        contexts = pool.context[holding.table[positions]]
+        wrong = (contexts != sequence.contexts_at(positions)) | (pool.taint[holding.table[positions]] != 0)
+        if wrong.any():  # also if the last read was discarded, as earlier ones were not
+            state.read_listener.on_changed_kv(sequence.number, int(positions[wrong][0]), since)
         if event.step and event.step == read.step:
             reads.check_again(state, sequence, holding, positions)
         elif not read.discarded:
-            state.mark_unverified(sequence.number, positions)
+            state.mark_unverified(sequence.number, positions, since)
 
 
 def nan(state: CheckerState, event: Event) -> None:

@@ -145,7 +145,7 @@ def _check_from(
     claims = holding.claims(slots)
     _check_prefix_hits(state, holding, slots, right)
     if pool.has_presumed and not read.discarded:
-        state.mark_unverified(request, start + np.flatnonzero(right & (pool.write_kind[slots] == PRESUMED)))
+        state.mark_unverified(request, start + np.flatnonzero(right & (pool.write_kind[slots] == PRESUMED)), read.seq)
     held = right & (claims != NO_CLAIM) & (pool.write_kind[slots] != UNFILLED)
     passed = held & (pool.taint[slots] == 0) if pool.has_taint else held
     if passed.all():
@@ -238,7 +238,7 @@ def _check_suspects(
     if past.any() and len(known := divergence.known_prefix(sequence)):
         unverified[past] = ~divergence.cannot_be_right(state, known, pool, slots[slots != NO_SLOT], slots[past])
     if unverified.any() and not read.discarded:
-        state.mark_unverified(request, positions[unverified])
+        state.mark_unverified(request, positions[unverified], read.seq)
 
     if sequence.claims_known(pool):
         dangling = slots[right & (claims == NO_CLAIM)]

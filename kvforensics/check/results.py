@@ -113,6 +113,19 @@ class UnverifiedReads:
     of_unknown_origin: bool = False
 
 
+class RawOutput(NamedTuple):
+    """What the guard did with a request's output tokens from `start` to `stop`."""
+
+    request: int  # 0 if it is known only by `name`: the last request with that id to arrive before `time`
+    name: str | None
+    outcome: str
+    reason: str
+    start: int
+    stop: int
+    time: float
+    contained: bool | None  # nothing left the engine from this rank's first wrong or unverified read on
+
+
 @dataclass(slots=True)
 class RequestResult:
     info: dict[str, Any]
@@ -168,6 +181,7 @@ class CheckResults:
     cuts: dict[int, float] = field(default_factory=dict)  # by event, the time at which an export was cut
     short_receipts: dict[int, int] = field(default_factory=dict)  # by event, how many of its slots were filled
     devices: list[tuple[int, float, dict[str, Any]]] = field(default_factory=list)  # event, time, sample
+    outputs: list[RawOutput] = field(default_factory=list)
     has_unmatched_loads: bool = False  # some KV from a store matched no known write
     last_time: float = 0.0
     since: float = 0.0  # the time of the checkpoint that it starts from, if any

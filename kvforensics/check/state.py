@@ -10,6 +10,7 @@ from kvforensics.check import blind_spots
 from kvforensics.check.bad_ranges import BadRanges
 from kvforensics.check.pending_transfers import PendingTransfer, PendingTransfers
 from kvforensics.check.pool import ShadowPool, SlotProvenance
+from kvforensics.check.read_listener import ReadListener
 from kvforensics.check.results import CheckResults, RawHazard, RequestResult, TaintOrigin
 from kvforensics.check.saves import SaveIndex
 from kvforensics.check.senders import SenderLog
@@ -43,6 +44,7 @@ class CheckerState:
         self.copy_links: set[tuple[int, int]] = set()  # pairs of pools between which KV was copied
         self.senders: SenderLog | None = None  # only a collector's checker has one, for its checkpoints
         self.highest_request = 0
+        self.read_listener = ReadListener()
 
         # For a checker of one node among several.
         self.uses_fleet_numbers = False  # so request numbers may skip
@@ -169,7 +171,7 @@ class CheckerState:
             sequence.note_reads(int(firsts[first]), stop, len(rows))
             sequence.result.last_event = max(sequence.result.last_event, event.seq)
             if any_unknown and len(unknown := rows[contexts[rows] < FIRST_DIGEST]):
-                self.mark_unverified(sequence.number, positions[unknown])
+                self.mark_unverified(sequence.number, positions[unknown], events[event_of_row[unknown[0]]].seq)
 
     def adopt(self, transfer: PendingTransfer, receiver: int) -> SlotProvenance:
         """What the transfer carries, with the receiver as the writer of what its sender wrote: they are one request."""
@@ -198,8 +200,11 @@ class CheckerState:
             for other in np.unique(others).tolist():
                 self.hazard(kind, seq, pool, request, other, slots[others == other])
 
-    def mark_unverified(self, request: int, positions: Array) -> None:
+    def mark_unverified(self, request: int, positions: Array, seq: int) -> None:
+        """For the request's reads from event `seq` on."""
         result = self.results.requests[request]
         result.unverified = union(result.unverified, to_runs(positions))
+        if len(positions):
+            self.read_listener.on_unverified(request, int(positions.min()), seq)
         if len(positions) and request in self.sequences:
             blind_spots.note_unverified(self.results, self.sequences[request], positions)

@@ -51,6 +51,8 @@ def on_bad_read(
 ) -> None:
     holding.first_bad_read = bad_read
     state.last_bad_step[sequence.number] = bad_read.step
+    if not holding.last_read.discarded:
+        state.read_listener.on_bad_read(sequence.number, bad_read.position, holding.last_read.seq)
     if bad_read.step:
         for pool in (held.pool for held in sequence.holdings.values()):
             if pool.step == bad_read.step:

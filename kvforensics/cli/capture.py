@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import kvforensics
-from kvforensics.cli import recording_options, shared
+from kvforensics.cli import guard_options, recording_options, shared
 from kvforensics.errors import BadInput, Fault, warn
 from kvforensics.events import stopping
 from kvforensics.events.settings import Settings
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--socket-dir", type=Path, metavar="DIR", help="without -o: report to the `kvforensics collect` that meets here"
     )
+    guard_options.add_arguments(parser)
     recording_options.add_arguments(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="run unchanged")
 
@@ -94,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise BadInput("no command was given; write it after --, as in: kvforensics capture -o DIR -- python serve.py")
     if not shutil.which(command[0]):
         raise BadInput(f"{command[0]} is not a program that can be run; for a script, write: -- python SCRIPT")
-    settings = recording_options.settings(arguments)
+    settings = guard_options.apply(arguments, recording_options.settings(arguments))
     if arguments.output is None:
         if arguments.socket_dir is None:
             raise BadInput("give -o DIR for the capture, or --socket-dir DIR to report to `kvforensics collect`")

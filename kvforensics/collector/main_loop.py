@@ -16,6 +16,7 @@ from kvforensics.collector import directories, keys, run_key
 from kvforensics.collector.config import CollectorConfig
 from kvforensics.collector.control import ControlServer, Message
 from kvforensics.collector.gpu.sampler import GpuSampler, describe_gpus
+from kvforensics.collector.guard.server import GuardServer
 from kvforensics.collector.monitor import LiveMonitor
 from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
 from kvforensics.collector.probes.server import ProbeServer
@@ -26,6 +27,7 @@ from kvforensics.collector.sources.credential_names import CredentialNames
 from kvforensics.collector.sources.digests import Digests
 from kvforensics.collector.store_loads import StoreLoadMatcher
 from kvforensics.errors import BadInput, cause_of, warn
+from kvforensics.events import guard
 from kvforensics.events.settings import Settings
 from kvforensics.store import folder as capture_folder
 
@@ -64,7 +66,8 @@ class CollectorLoop(PipelineObserver):
         self._monitor = LiveMonitor(replace(config.live, capture=config.folder), pipeline, key, digests.key_id)
         self._warn = self._monitor.warn
         self._sampler = GpuSampler(pipeline, self._warn)
-        pipeline.observers += [self, self._monitor, self._sampler, StoreLoadMatcher(pipeline)]
+        self._guards = GuardServer(pipeline, self.settings.beside_socket(guard.SOCKET_NAME), self._monitor.on_report)
+        pipeline.observers += [self, self._monitor, self._guards, self._sampler, StoreLoadMatcher(pipeline)]
         fetcher = TensorFetcher(pipeline) if self.settings.tensors == "findings" else None
         if fetcher:
             pipeline.observers.append(fetcher)
@@ -74,6 +77,7 @@ class CollectorLoop(PipelineObserver):
             self.settings.socket, pipeline.ingest, pipeline.after_frame, self._monitor.should_defer, fetcher
         )
         self._switch = RecordingSwitch(self.settings, self._server, self.standby)
+        self._guards.listen(self._server.recording)
         control_path = self.settings.beside_socket("control")
         self._control = ControlServer(folder, control_path, self._handle_command, self._switch.on_disconnect)
         if predecessor:
@@ -85,6 +89,7 @@ class CollectorLoop(PipelineObserver):
     def _handle_command(self, client: int, message: Message) -> Message:
         if message["command"] != "status":
             reply = self._switch.handle_command(client, message)
+            self._guards.listen(self._server.recording)
             if message["command"] == "stop":  # so that everything is on disk when the command returns
                 self._pipeline.commit()
             return reply
@@ -117,7 +122,7 @@ class CollectorLoop(PipelineObserver):
     def _wait_for_frames(self, stop_pipes: list[int]) -> bool:
         """Only looks at the rings meanwhile, which costs far less than a pass. Returns whether to stop."""
         server = self._switch.active_server
-        watched = [*stop_pipes, self._control.fileno(), *server.descriptors()]
+        watched = [*stop_pipes, self._control.fileno(), *server.descriptors(), *self._guards.descriptors()]
         deadline = time.monotonic() + _IDLE_PASS_SECONDS
         # A frame that is there already may be one that the last pass could not read, so the first look comes soon.
         pause = _URGENT_POLL_SECONDS if server.has_frames else _POLL_SECONDS
@@ -127,6 +132,11 @@ class CollectorLoop(PipelineObserver):
                 return _is_readable(stop_pipes, _URGENT_POLL_SECONDS)
             if server.has_frames or time.monotonic() > deadline:
                 return False
+
+    def _wait_for_fence(self, stop_pipes: list[int], seconds: float) -> bool:
+        """Output waits for the checker, so a guarded engine wakes the loop. Returns whether to stop."""
+        watched = [*stop_pipes, self._control.fileno(), *self._server.descriptors(), *self._guards.descriptors()]
+        return _is_readable(watched, seconds) and _is_readable(stop_pipes, 0)
 
     def serve(self, stop_pipe: int, grace_seconds: float, gap_reason: str) -> None:
         """Run until a byte arrives on `stop_pipe`, then give the engines `grace_seconds` to exit.
@@ -143,6 +153,7 @@ class CollectorLoop(PipelineObserver):
             stopping = deadline < math.inf
             server = self._switch.active_server
             has_more = server.poll()
+            self._guards.poll()
             if (stopping or pipe_closed) and not server.probes:
                 break
             self._control.poll()
@@ -152,6 +163,9 @@ class CollectorLoop(PipelineObserver):
             stop_pipes = [] if pipe_closed else [stop_pipe]
             if has_more or self._pipeline.has_work:
                 is_told_to_stop = _is_readable(stop_pipes, 0)
+            elif self._guards.is_active:
+                is_urgent = stopping or self._pipeline.is_rotating or self._is_urgent()
+                is_told_to_stop = self._wait_for_fence(stop_pipes, _URGENT_POLL_SECONDS if is_urgent else _POLL_SECONDS)
             elif stopping or self._pipeline.is_rotating or self._is_urgent():
                 is_told_to_stop = _is_readable(stop_pipes, _URGENT_POLL_SECONDS)
             else:
@@ -165,12 +179,13 @@ class CollectorLoop(PipelineObserver):
             off_cpu = _seconds_off_cpu()
         self._control.close()
         self._switch.active_server.stop(gap_reason)
+        self._guards.close()
         self._sampler.close()
         self._regainer.close()
         run_key.forget(self._socket_folder)
         self._pipeline.close()
         self._monitor.close()
-        for name in ("socket", "settings"):
+        for name in ("socket", "settings", guard.SOCKET_NAME):
             with contextlib.suppress(OSError):
                 os.unlink(self.settings.beside_socket(name))
 

@@ -13,6 +13,7 @@ from kvforensics.collector.peers.transfer_server import TransferServer
 from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
 from kvforensics.collector.probes.server import ProbeStatus
 from kvforensics.collector.tcp_port import TcpPort
+from kvforensics.events.guard import UNCHECKED, Report
 from kvforensics.events.model import Event
 
 
@@ -67,6 +68,10 @@ class LiveMonitor(PipelineObserver):
 
     def on_finding(self, finding: RawFinding) -> None:
         self._guarded(self._reporter.on_finding, finding)
+
+    def on_report(self, report: Report, stored: Event) -> None:
+        if report.outcome == UNCHECKED:
+            self.warn("unchecked", f"the guard let output through unchecked ({report.reason})")
 
     def before_rotation(self) -> None:
         for part in self._parts:

@@ -123,6 +123,7 @@ class EventPipeline:
         self._segment = checked.segment
         self.checker = checked.checker
         self.state = self.checker.state
+        self.old_numbers = old_numbers  # of its first requests, in the previous segment
         number = self._retention.next_number
         info = self._info | {"segment": self._rotations + 1, "number": number, "began": time.time()}
         if not self._rotations and self._previous_run:
@@ -183,6 +184,10 @@ class EventPipeline:
             self._advance_rotation(self._rotation)
         if self._is_commit_due() and not self._segment.has_set_aside:
             self.commit()
+
+    @property
+    def last_seq(self) -> int:
+        return self._segment.events
 
     @property
     def is_rotating(self) -> bool:

@@ -78,6 +78,8 @@ class Kind(IntEnum):
     EXPOSED = 45
     REGAINED = 46  # slots still hold KV that an earlier recording saw being written
     SAVED = 47  # who computed a part of what the next RECEIVE loads from a store
+    OUTPUT = 48  # the guard stopped a request's output, or let it through unchecked
+    FENCE = 49  # never stored; see `guard`
 
 
 _RECEIVE = int(Kind.RECEIVE)  # an enum's member is slow to look up

@@ -9,7 +9,9 @@ from dataclasses import asdict, dataclass, replace
 VARIABLE = "KVFORENSICS_CAPTURE"
 TENSOR_MODES = ("none", "fingerprints", "findings", "all")
 RECONNECT_SECONDS = 0.1  # how often a probe checks whether a collector has come or gone
-_WIRE_VERSION = 2  # raise it at any change of `wire`, `ring` or `raw_step`
+STRICT = "strict"
+GUARD_POLICIES = ("on", STRICT)
+_WIRE_VERSION = 3  # raise it at any change of `wire`, `ring`, `raw_step` or `guard`
 
 
 class OtherRelease(ValueError):
@@ -28,6 +30,9 @@ class Settings:
     recording: str = ""  # an id that is new at each start, and empty on standby
     after_standby: bool = False  # it is the first recording, and was meant to begin late
     for_snapshot: bool = False  # nothing is recorded: probes join only to be asked for a snapshot
+    # These two change the engine, so only its own environment counts, and never what a collector publishes.
+    guard: str = ""  # one of GUARD_POLICIES, if there is a guard
+    guard_wait: float = 5.0  # seconds
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))
@@ -56,7 +61,7 @@ class Settings:
             fields = json.load(file)
         if fields.pop("wire", None) != _WIRE_VERSION:
             raise OtherRelease
-        return replace(Settings(**fields), socket=self.socket)
+        return replace(Settings(**fields), socket=self.socket, guard=self.guard, guard_wait=self.guard_wait)
 
 
 def same_user(connection: socket.socket) -> bool:

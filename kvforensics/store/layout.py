@@ -5,7 +5,7 @@ import numpy as np
 from kvforensics.events.runs import Array
 
 FORMAT = "kvforensics"
-VERSION = 8
+VERSION = 9
 COMPACT_SINCE_VERSION = 4  # since then, a run is one number and repeats are left out
 SEGMENT_NAME = "segment-{:06}.h5"
 FIRST_SEGMENT = SEGMENT_NAME.format(1)

@@ -55,6 +55,7 @@ _REQUIRED: dict[int, tuple[str, ...]] = {
     **dict.fromkeys((Kind.SEND, Kind.RECEIVE, Kind.TRANSFER_START, Kind.TRANSFER_END, Kind.PARCEL), ("transfer",)),
     Kind.SAVED: ("transfer",),
     Kind.END: ("status",),
+    Kind.OUTPUT: ("outcome", "reason"),
     Kind.GAP: ("why",),
     Kind.HAZARD: ("kind",),
     Kind.FINDING: ("kind", "cause", "roles", "moments"),

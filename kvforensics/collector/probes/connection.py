@@ -49,7 +49,10 @@ class ProbeConnection:
         return fields | {"requests": len(self.ingest.in_flight) if self.ingest else 0}
 
     def is_disconnected(self) -> bool:
+        """Also takes the bytes with which a guarded engine wakes the collector."""
         try:
+            while self.ring is not None and self.socket.recv(1):
+                pass
             return not self.socket.recv(1, socket.MSG_PEEK)
         except OSError as error:
             return not isinstance(error, BlockingIOError)

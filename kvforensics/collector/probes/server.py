@@ -60,8 +60,8 @@ class ProbeServer:
         return any(probe.ring.backlog for probe in self.probes if probe.ring)
 
     def descriptors(self) -> list[int]:
-        """One of them is readable when a probe connects or disconnects."""
-        sockets = [self._listener, *(probe.socket for probe in self.probes)]
+        """One of them is readable when a probe connects, disconnects or has recorded a fence."""
+        sockets = [self._listener, *(probe.socket for probe in self.probes if not probe.drained_at)]
         return [each.fileno() for each in sockets if each]
 
     def status(self) -> ProbeStatus:

@@ -31,6 +31,7 @@ _DECODE = Kind.DECODE
 _GROW = Kind.GROW
 _END = Kind.END
 _GAP = Kind.GAP
+_FENCE = Kind.FENCE
 _BOOKKEEPING = frozenset((Kind.POOL, Kind.REQUEST, Kind.LABEL, Kind.IDLE))
 _WITH_FINGERPRINTS = frozenset((Kind.FINGERPRINT, Kind.TENSOR, Kind.SEND, Kind.RECEIVE))
 # What an engine still does while it shuts down. None of these reads or writes KV.
@@ -57,6 +58,7 @@ class Ingest:
     labels: PendingLabels = field(default_factory=PendingLabels)
     credential_names: CredentialNames = field(default_factory=CredentialNames)
     open_sources: "list[SourceIngest]" = field(default_factory=list)
+    on_fence: "Callable[[SourceIngest, Event], None]" = lambda source, fence: None
 
     def capture_info(self, info: dict[str, Any]) -> dict[str, Any]:
         recorded = {"tensors": self.settings.tensors, "tokens": self.settings.tokens, "key": self.digests.key_id}
@@ -147,6 +149,10 @@ class SourceIngest:
         self._shared.store(event)
 
     def feed(self, event: Event) -> None:
+        if event.kind == _FENCE:
+            if not self.interruption:  # otherwise a step before it is missing
+                self._shared.on_fence(self, event)
+            return
         if event.kind == _GAP and event.info.pop("interrupted", False):
             self.interruption = self.interruption or event
             return

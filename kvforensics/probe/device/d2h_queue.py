@@ -35,6 +35,9 @@ class DeviceToHostQueue:
     def __init__(self) -> None:
         self.waiting: deque[tuple[DeviceEvent | None, Callable[..., object], tuple[Any, ...]]] = deque()
         self.in_callback = False
+        # A fence must wait for these, although they are queued behind it.
+        self.follow_ups = 0  # callbacks that other callbacks have queued
+        self.confirmations = 0  # second looks at KV that seems to have changed
 
     def submit(self, tensors: Sequence["Tensor"], callback: Callable[..., object]) -> None:
         """`callback` gets a numpy array for each tensor. With no tensors, it just runs after all earlier ones."""
@@ -57,6 +60,7 @@ class DeviceToHostQueue:
             self._run(callback, arguments)
         elif len(self.waiting) < _MAX_WAITING:
             self.waiting.append((done, callback, arguments))
+            self.follow_ups += self.in_callback
         else:
             raise BufferError("the device is too far behind")
 

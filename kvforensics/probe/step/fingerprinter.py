@@ -281,6 +281,7 @@ class Fingerprinter:
         if trusted.any():
             self._emit_fingerprints(pool, step, slots[trusted], digests[trusted], nans[trusted])
         if first_digests is None:
+            self._source.d2h_queue.confirmations += bool(doubtful.any())
             self.check(pool, slots[doubtful], first_digests=digests[doubtful])
         else:
             self._emit_skipped(pool, int(np.count_nonzero(doubtful)))

@@ -1,5 +1,6 @@
 """A connection to the collector: a shared-memory ring for events, and a Unix socket for commands and liveness."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -61,10 +62,17 @@ class CollectorLink:
             os.ftruncate(memory, _RING_BYTES_WITH_TENSORS if sends_raw_kv else _RING_BYTES)
             ring = Ring(memory)
             handshake = {**info, "pid": os.getpid(), "process": _PROCESS}
+            if self.settings.guard:
+                handshake["guard"] = self.settings.guard
             socket.send_fds(self._socket, [json.dumps(handshake).encode()], [memory])
             return ring
         finally:
             os.close(memory)
+
+    def wake(self) -> None:
+        """Have the collector read the ring now, and not at its next poll."""
+        with contextlib.suppress(OSError):
+            self._socket.send(b".", socket.MSG_NOSIGNAL)
 
     def listen(self) -> None:
         """Read the collector's commands without blocking. Closes the link if the collector is gone."""

@@ -24,6 +24,7 @@ class EventSource:
         self.d2h_queue = DeviceToHostQueue()
         self.warm = False  # the engine served requests before this source began, so its pools hold unknown KV
         self.losses = 0  # how often events were lost; after each time, state must be sent whole and not as a change
+        self.wakes_collector = False  # at the next flush, since output waits for what is in it
         self._unsent: list[Event | bytes] = []
         self._pools: list[Event] = []
         self._live_requests: dict[int, Event] = {}
@@ -75,6 +76,9 @@ class EventSource:
                 self.d2h_queue.poll()
             if self._unsent or self._recovery:
                 self._send()
+            if self.wakes_collector:
+                self.wakes_collector = False
+                self.link.wake()
         except (KeyboardInterrupt, SystemExit) as error:
             if not self.link.ring.caught_up:  # what was lost may be an earlier step, whose tokens clients have seen
                 self._prepare_recovery(GapReason.ENGINE_RAISED.message(error=describe_error(error), method="flush"))

@@ -1,0 +1,97 @@
+"""What an engine's guard and the collector say to each other, over a Unix socket of their own.
+
+A fence is a number that the adapter raises after each step, and records on every rank. Output waits for a fence, and
+the collector has passed a fence once it has checked all that each rank recorded before it.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+
+SOCKET_NAME = "guard"
+MAX_MESSAGE_BYTES = 1 << 17
+
+# Why output was stopped. The last three also say why it went unchecked. They are stored in captures.
+WRONG_READ = "wrong-read"
+CHANGED_KV = "changed-kv"  # its bytes were replaced while the request used it, perhaps after the last read
+UNVERIFIED = "unverified"
+GAP = "gap"
+COLLECTOR_LATE = "collector-late"
+COLLECTOR_GONE = "collector-gone"
+REASONS = (WRONG_READ, CHANGED_KV, UNVERIFIED, GAP, COLLECTOR_LATE, COLLECTOR_GONE)
+
+STOPPED = "stopped"
+UNCHECKED = "unchecked"
+
+
+def guard_number(guard_id: str) -> int:
+    """The id as a fence carries it."""
+    return int.from_bytes(hashlib.blake2b(guard_id.encode(), digest_size=7).digest(), "little")
+
+
+@dataclass(frozen=True)
+class Hello:
+    """From the guard, once."""
+
+    guard: int
+    ranks: int  # how many of them report to this collector
+    strict: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """From the guard: what became of a request's output tokens from `start` to `stop`."""
+
+    request_id: str
+    outcome: str  # STOPPED or UNCHECKED
+    reason: str
+    start: int
+    stop: int
+    time: float
+    order: int = 0  # the serial of the `StopOrder` that it answers
+    released_fence: int = 0  # the last for which any of the request's output has left, or ever will
+    is_repeat: bool = False  # the request was stopped before, or its last output had left
+
+
+@dataclass(frozen=True)
+class Passed:
+    """From the collector, after the orders that follow from these fences."""
+
+    fence: int
+    gap_fence: int  # steps before this fence may have gone unrecorded
+
+
+@dataclass(frozen=True)
+class StopOrder:
+    serial: int
+    request_id: str
+    fence: int  # one that the request arrived before, since a client may use its id again
+    reason: str
+    position: int  # the first at which its KV cannot be trusted
+
+
+@dataclass(frozen=True)
+class Eviction:
+    """From the collector: no later request may be given these slots' KV."""
+
+    pool: int  # its `KVPool.number`
+    pool_name: str
+    page: int
+    runs: list[list[int]]
+
+    @property
+    def pages(self) -> set[int]:
+        return {page for start, stop in self.runs for page in range(start // self.page, (stop - 1) // self.page + 1)}
+
+
+Message = Hello | Report | Passed | StopOrder | Eviction
+_TYPES: dict[str, type[Message]] = {each.__name__: each for each in (Hello, Report, Passed, StopOrder, Eviction)}
+
+
+def encode(message: Message) -> bytes:
+    return json.dumps([type(message).__name__, vars(message)]).encode()
+
+
+def decode(data: bytes) -> Message:
+    name, fields = json.loads(data)
+    return _TYPES[name](**fields)

@@ -1,0 +1,1 @@
+"""`--guard`, in the engine: output leaves only once the collector has checked the steps that made it."""

@@ -1,0 +1,234 @@
+"""Holds an engine's output until the collector has passed its fence. A thread releases it, so no step waits."""
+
+import atexit
+import bisect
+import os
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvforensics.errors import describe_error, warn
+from kvforensics.events import guard
+from kvforensics.events.guard import Eviction, Hello, Passed, Report, StopOrder
+from kvforensics.events.settings import RECONNECT_SECONDS, STRICT, Settings
+from kvforensics.probe.guard.link import GuardLink
+from kvforensics.probe.guard.requests import GuardedRequest, RequestRegistry
+
+# What the client is told. It is the same for every cause, and names nobody.
+ERROR_MESSAGE = "The request was aborted because its KV cache could not be verified. Please retry."
+MAX_HELD_TOKENS = 1 << 20
+_WARN_SECONDS = 60.0
+_LAST_REPORT_SECONDS = 0.5
+
+
+@dataclass(slots=True)
+class Output:
+    """What one step has for some requests. Of one request, a later output must not have a lower fence."""
+
+    fence: int
+    requests: Sequence[GuardedRequest]
+    token_counts: Sequence[int]  # new tokens for each; an embedding or a score counts as one
+    finished: Collection[GuardedRequest]  # those for which it is the last
+    # Passes it on, but for the given requests, which are stopped. It is called once, on any thread.
+    send: Callable[[Collection[GuardedRequest]], None]
+    deadline: float = 0.0
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Abort:
+    """For the engine's thread: end this request if it still runs, and cache none of its KV from `position` on."""
+
+    request: GuardedRequest
+    position: int | None  # None if nothing is known against its KV
+
+
+class OutputGuard:
+    """One for each engine, in the process that its output leaves. Any thread may call it.
+
+    `send_error` gives a stopped request's client the engine's error, once, in place of the rest of its output. It and
+    `Output.send` run under the guard's lock, so they keep their order.
+    """
+
+    def __init__(
+        self, settings: Settings, guard_id: str, ranks: int, send_error: Callable[[GuardedRequest], None]
+    ) -> None:
+        """`ranks` counts the probes that record this id's fences, and report to this host's collector."""
+        self.id = guard_id
+        self.is_strict = settings.guard == STRICT
+        # The engine's thread must carry these out after it takes in new requests, and before it schedules them. They
+        # are here before the client has its error, so a retry cannot meet the same KV.
+        self.orders: deque[Abort | Eviction] = deque()
+        self._wait_seconds = settings.guard_wait
+        self._send_error = send_error
+        self._lock = threading.RLock()
+        self._released = threading.Condition(self._lock)
+        self._requests = RequestRegistry()
+        self._link = GuardLink(settings, Hello(guard.guard_number(guard_id), ranks, self.is_strict))
+        self._held: list[Output] = []  # by fence
+        self._held_tokens = 0
+        self._passed = Passed(0, 0)
+        self._passed_at = 0.0
+        self._is_stalled = False  # an output has waited in vain, and the collector has passed no fence since it came
+        self._warn_at: dict[str, float] = {}
+        self._closed = False
+        self._pid = os.getpid()
+        self._link.connect()
+        threading.Thread(target=self._run, name="kvforensics-guard", daemon=True).start()
+        atexit.register(self.close)
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
+    def add_request(self, request_id: str, last_fence: int, address: Any = None) -> GuardedRequest:
+        """`last_fence` covers all steps that have been launched. Keep the result for as long as the request runs."""
+        with self._lock:
+            return self._requests.add(request_id, last_fence, address)
+
+    def hold(self, output: Output) -> None:
+        output.deadline = time.monotonic() + self._wait_seconds
+        output.size = 1 + len(output.requests) + sum(output.token_counts)
+        with self._lock:
+            bisect.insort(self._held, output, key=lambda held: held.fence)
+            self._held_tokens += output.size
+            self._release()
+
+    def stop(self, request: GuardedRequest, reason: str, position: int | None = None, order: int = 0) -> None:
+        """No more of its output leaves. Adapters call this for what the checker cannot know, such as a fork."""
+        with self._lock:
+            is_repeat = bool(request.stop_reason) or request.is_done
+            request.stop_reason = request.stop_reason or reason
+            self.orders.append(Abort(request, position))
+            start = request.released_tokens
+            stop = start + (0 if is_repeat else self._held_tokens_of(request))
+            fields = order, request.released_fence, is_repeat
+            self._link.report(Report(request.request_id, guard.STOPPED, reason, start, stop, time.time(), *fields))
+            self._link.flush()  # first, as the caller may end the engine as soon as it has the error
+            if not is_repeat:
+                self._call(self._send_error, request)
+                self._released.notify_all()
+
+    def wait(self, is_over: Callable[[], bool] = lambda: False) -> None:
+        """For a caller with nothing else to do: returns once nothing is held, or `is_over`, within --guard-wait."""
+        with self._lock:
+            self._released.wait_for(lambda: not self._held or is_over(), self._wait_seconds + 2 * RECONNECT_SECONDS)
+
+    def close(self) -> None:
+        """Waits for the output that is held."""
+        atexit.unregister(self.close)
+        if self._closed or os.getpid() != self._pid:
+            return
+        self.wait()
+        deadline = time.monotonic() + _LAST_REPORT_SECONDS
+        with self._lock:
+            while self._link.channel and self._link.has_reports and time.monotonic() < deadline:
+                self._link.flush(everything=True)
+                self._released.wait(0.005)
+            self._closed = True
+            self._link.close()
+            self._release()
+
+    def _held_tokens_of(self, request: GuardedRequest) -> int:
+        return sum(held.token_counts[held.requests.index(request)] for held in self._held if request in held.requests)
+
+    def _run(self) -> None:
+        while not self._closed:
+            try:
+                self._await_collector()
+                with self._lock:
+                    if not self._closed:
+                        self._obey_collector()
+            except Exception as error:  # it must live on, or held output would never leave
+                self._warn(f"the guard met an error ({describe_error(error)}); please report this")
+                time.sleep(RECONNECT_SECONDS)
+            with self._lock:
+                self._release()
+                self._link.flush()
+
+    def _await_collector(self) -> None:
+        poller = select.poll()
+        channel = self._link.channel
+        if channel and (descriptor := channel.fileno()) >= 0:
+            poller.register(descriptor, select.POLLIN | (select.POLLOUT if channel.unsent else 0))
+        poller.poll(1000 * RECONNECT_SECONDS)
+
+    def _obey_collector(self) -> None:
+        if self._link.channel is None:
+            self._link.connect()
+            self._passed = Passed(0, 0)
+            self._is_stalled &= self._link.channel is None
+        for message in self._link.receive():
+            if isinstance(message, Passed):
+                self._passed = message
+                self._passed_at = time.monotonic()
+                self._is_stalled = False
+            elif isinstance(message, Eviction):
+                self.orders.append(message)
+            elif isinstance(message, StopOrder) and (request := self._requests.find(message.request_id, message.fence)):
+                self.stop(request, message.reason, message.position, message.serial)
+
+    def _release(self) -> None:
+        while self._held:
+            output = self._held[0]
+            if output.fence <= self._passed.fence:
+                problem = guard.GAP if output.fence <= self._passed.gap_fence else ""
+            elif not (problem := self._why_give_up(output)):
+                return
+            if self.is_strict:
+                self._stop_unverified(output, problem)
+            del self._held[0]
+            self._held_tokens -= output.size
+            self._send(output, problem)
+            self._released.notify_all()
+
+    def _why_give_up(self, output: Output) -> str:
+        """Empty while the output should go on waiting."""
+        is_gone = self._link.channel is None
+        if self._closed or (is_gone and not self.is_strict):
+            return guard.COLLECTOR_GONE
+        if time.monotonic() > output.deadline:
+            # Waiting again for each later output would delay every token, and check none.
+            self._is_stalled = self._passed_at < output.deadline - self._wait_seconds
+        elif not self._is_stalled and self._held_tokens <= MAX_HELD_TOKENS:
+            return ""
+        return guard.COLLECTOR_GONE if is_gone else guard.COLLECTOR_LATE
+
+    def _stop_unverified(self, output: Output, problem: str) -> None:
+        gap_fence = self._passed.gap_fence
+        for request in output.requests:
+            if (problem or request.arrived_after < gap_fence) and not request.stop_reason:
+                self._warn(f"the guard aborts requests that it cannot verify ({problem or guard.GAP})")
+                self.stop(request, problem or guard.GAP)
+
+    def _send(self, output: Output, problem: str) -> None:
+        stopped = set()
+        fence = output.fence
+        for request, count in zip(output.requests, output.token_counts, strict=True):
+            if request.stop_reason:
+                stopped.add(request)
+                continue
+            if problem and count:
+                self._link.report_unchecked(request, count, problem)
+            request.released_tokens += count
+            request.released_fence = fence
+        if problem and len(stopped) < len(output.requests):
+            self._warn(f"the guard lets output through unchecked ({problem})")
+        for request in output.finished:
+            request.is_done = True
+        self._call(output.send, stopped)
+
+    def _call(self, callback: Callable[[Any], None], argument: object) -> None:
+        try:
+            callback(argument)
+        except Exception as error:
+            self._warn(f"the guard could not pass output on ({describe_error(error)})")
+
+    def _warn(self, message: str) -> None:
+        if time.monotonic() > self._warn_at.get(message, 0.0):
+            self._warn_at[message] = time.monotonic() + _WARN_SECONDS
+            warn(message)
