@@ -92,6 +92,7 @@ SKIPPED_FINGERPRINTS = 0  # SKIPPED
 SKIPPED_TENSORS = 1  # SKIPPED
 LAST_PIECE = 1  # SEND: the transfer has no more
 ABANDONED = 1  # TRANSFER_END: the receiver gave up on it
+INCOMPLETE = 1  # FENCE, in `at`: its steps end here, but it is sent again once their fingerprints have followed
 GOES_ON = 1  # BOUNDARY: the recording continues in the next segment; otherwise an export ends here
 
 

@@ -22,11 +22,18 @@ class Rank:
     def __init__(self, settings, info):
         self.source = EventSource(settings, {"engine": "made-up", **info})
         self.fences = FenceRecorder(self.source, "engine")
+        self._uses = Counter()
         self._parser = PublicEventParser()
         self.event("pool", pool="kv", slots=1 << 16, page=4)
 
     def event(self, event, **fields):
+        name = fields.get("request")
+        if name:  # the parser takes each name once
+            self._uses[name] += event == "request"
+            fields["request"] = f"{name} {self._uses[name]}"
         for parsed in self._parser.translate({"event": event, **fields}):
+            if parsed.kind == Kind.REQUEST:
+                parsed.info["name"] = name
             (self.source.declare if parsed.kind in (Kind.POOL, Kind.REQUEST) else self.source.emit)(parsed)
 
 
@@ -60,8 +67,11 @@ class Engine:
         self.event("release", pool="kv", request=name, slots=[[start, start + REGION]])
         self.event("end", request=name, status="finished")
 
-    def step(self, *names, borrows=None, on_rank=0, silent=()):
-        """`borrows` maps a request to the one whose first page it reads, on one rank. `silent` ranks have no fence."""
+    def step(self, *names, borrows=None, on_rank=0, slow=()):
+        """`borrows` maps a request to the one whose first page it reads, on one rank.
+
+        The fence of a `slow` rank reaches the collector only with its next step.
+        """
         self.fence += 1
         for name in names:
             start = self.starts[name]
@@ -74,7 +84,7 @@ class Engine:
                 table = [[first, first + 4], [start + 4, start + at + 1]]
                 rank.event("read", pool="kv", request=name, at=0, slots=table, step=self.fence)
         for index, rank in enumerate(self.ranks):
-            if index not in silent:
+            with rank.source.d2h_queue.paused() if index in slow else contextlib.nullcontext():
                 rank.fences.record(self.fence)
         requests = [self.requests[name] for name in names]
 
@@ -95,7 +105,7 @@ class Engine:
 
 
 @contextlib.contextmanager
-def guarded(folder, policy="on", wait=60.0, ranks=1, **options):
+def guarded(folder, policy="on", wait=30.0, ranks=1, **options):
     collector = CollectorProcess(folder, Settings(tensors="none"), {}, **options)
     engine = Engine(replace(collector.settings, guard=policy, guard_wait=wait), ranks)
     engine.collector = collector

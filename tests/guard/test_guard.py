@@ -38,7 +38,7 @@ def test_output_waits_for_every_rank(tmp_path):
     with guarded(tmp_path / "capture", ranks=2) as engine:
         engine.add("a")
         engine.add("b")
-        engine.step("a", "b", borrows={"b": "a"}, on_rank=1, silent=[1])
+        engine.step("a", "b", borrows={"b": "a"}, on_rank=1, slow=[1])
         time.sleep(0.5)
         assert not engine.tokens
         engine.step("a")
@@ -50,7 +50,7 @@ def test_a_retry_under_the_same_id_is_not_stopped_for_the_first_attempt(tmp_path
     with guarded(tmp_path / "capture", ranks=2) as engine:
         engine.add("a")
         engine.add("b")
-        engine.step("b", borrows={"b": "a"}, on_rank=1, silent=[1])
+        engine.step("b", borrows={"b": "a"}, on_rank=1, slow=[1])
         engine.end("b")
         engine.add("b", client="retry")
         engine.step("b")

@@ -43,17 +43,24 @@ class GuardedRank:
         self.suspects: dict[int, Suspect] = {}  # by request
         self.changed: dict[int, Suspect] = {}  # those with news since the last fence
         self.written: list[tuple[int, Array]] = []  # pools and slots since the last fence, once any KV is tainted
+        self._last_fence = 0  # passed or not
         self._fences: deque[tuple[int, int]] = deque([(0, 0)], _MAX_FENCES)  # the last read before each, and itself
+
+    def end_steps(self, fence: int) -> None:
+        """The fence's steps end here. It is passed now, or once their fingerprints have followed."""
+        if fence <= self._last_fence:
+            return
+        self._last_fence = fence
+        if self.last_read > self._fences[-1][0]:
+            self._fences.append((self.last_read, fence))
+        for suspect in self.changed.values():
+            suspect.first_fence = suspect.first_fence or fence
 
     def pass_fence(self, fence: int) -> None:
         self.fence = fence
         if self.has_new_gap:
             self.has_new_gap = False
-            self.gap_fence = fence
-        if self.last_read > self._fences[-1][0]:
-            self._fences.append((self.last_read, fence))
-        for suspect in self.changed.values():
-            suspect.first_fence = suspect.first_fence or fence
+            self.gap_fence = self._last_fence
 
     def fence_after(self, seq: int) -> int | None:
         """The fence that followed the first read from this event on. None if that fence is yet to come."""
@@ -80,11 +87,12 @@ class GuardedRank:
             suspect.position = min(suspect.position, position)
             self.changed[request] = suspect
 
-    def fence_of_last_read(self, state: CheckerState, request: int) -> int:
-        holdings = state.sequence(request).holdings.values()
+    def fence_after_arrival(self, state: CheckerState, request: int) -> int:
+        """One that the request arrived before, and no later request with its id did."""
+        holdings = state.sequence(request).holdings.values() if request else ()
         last_read = max((holding.last_read.seq for holding in holdings), default=0)
-        fence = self.fence_after(last_read)
-        return self.fence if fence in (None, ANY_FENCE) else fence
+        fence = self.fence_after(last_read) if last_read > self._fences[0][0] else None
+        return fence or self._last_fence + 1
 
     def evictions_for(self, state: CheckerState, suspect: Suspect) -> Iterator[Eviction]:
         """The KV that it should not have read, which may be a cache entry under a wrong key, and all that follows."""

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from kvforensics.check.read_listener import ReadListener
 from kvforensics.collector import directories
 from kvforensics.collector.guard.engine import GuardedEngine
-from kvforensics.collector.guard.rank import GuardedRank
+from kvforensics.collector.guard.rank import ANY_FENCE, GuardedRank
 from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
 from kvforensics.collector.sources.ingest import SourceIngest
 from kvforensics.events import guard
 from kvforensics.events.guard import Hello, Report
 from kvforensics.events.guard_channel import GuardChannel
-from kvforensics.events.model import FIRST_DIGEST, Event, Kind, decode_columns
+from kvforensics.events.model import FIRST_DIGEST, INCOMPLETE, Event, Kind, decode_columns
 from kvforensics.events.runs import expand
 from kvforensics.events.settings import STRICT
 
@@ -113,6 +113,9 @@ class GuardServer(PipelineObserver, ReadListener):
         if not rank.guard:
             rank.guard = int(event.numbers[0])
             self.engines[rank.guard].ranks.append(rank)
+        rank.end_steps(event.step)
+        if event.at == INCOMPLETE:
+            return
         rank.pass_fence(event.step)
         engine = self.engines[rank.guard]
         state = self._pipeline.state
@@ -125,7 +128,7 @@ class GuardServer(PipelineObserver, ReadListener):
             if suspect.is_proved or is_strict:
                 for eviction in rank.evictions_for(state, suspect) if suspect.number else ():
                     engine.order(eviction)
-                engine.stop(suspect, rank.fence_of_last_read(state, suspect.number) if suspect.number else rank.fence)
+                engine.stop(suspect, rank.fence_after_arrival(state, suspect.number))
         engine.publish()
 
     def after_rotation(self) -> None:
@@ -179,7 +182,7 @@ class GuardServer(PipelineObserver, ReadListener):
         event.info = {"outcome": report.outcome, "reason": report.reason}
         if suspect := engine.unanswered.pop(report.order, None):
             event.request = suspect.number
-            event.info["contained"] = report.released_fence < (suspect.first_fence or 0)
+            event.info["contained"] = report.released_fence < (suspect.first_fence or ANY_FENCE)
         if event.request:
             source = self._pipeline.state.results.requests[event.request].source
             event.source = source if source in self._ranks else 0

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from kvforensics.events.guard import guard_number
-from kvforensics.events.model import Kind
+from kvforensics.events.model import INCOMPLETE, Kind
 from kvforensics.events.wire import arrays_record
 from kvforensics.probe.transport.source import EventSource
 
@@ -50,6 +50,8 @@ class FenceRecorder:
             self._send(fence)
         else:
             queue.waiting.append((None, self._on_follow_ups, (fence, queue.follow_ups, queue.confirmations)))
+        if self._unsent and self._unsent[0].number <= fence.number:
+            self._emit(fence.number, INCOMPLETE)
 
     def _on_follow_ups(self, fence: _Fence, follow_ups: int, confirmations: int) -> None:
         """Later steps' follow-ups are not waited for, or a busy engine's fences would never be sent."""
@@ -66,5 +68,8 @@ class FenceRecorder:
         while self._unsent and self._unsent[0].is_ready:
             number = self._unsent.popleft().number
         if number:
-            self._source.emit_record(arrays_record(_FENCE, 0, 0, 0, number, time.time(), 1, (), self._guard))
+            self._emit(number)
             self._source.wakes_collector = True
+
+    def _emit(self, number: int, flag: int = 0) -> None:
+        self._source.emit_record(arrays_record(_FENCE, 0, 0, flag, number, time.time(), 1, (), self._guard))
