@@ -12,7 +12,9 @@ from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.settings import Settings
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.hook_points import HookedRelease
+from kvforensics.probe.transport.client import cannot_guard as cannot_guard
 from kvforensics.probe.transport.client import report_unrecorded
+from kvforensics.probe.transport.refusal import GuardRefused
 
 _LRU_ENTRIES = 1 << 16
 
@@ -32,9 +34,14 @@ def wrap(owner: Any, method: str, wrapper: Callable[..., Any]) -> None:
 
 
 def try_start(release: HookedRelease, start: Callable[[Any], str | None], target: Any) -> None:
-    """Call `start(target)`, which returns why the engine cannot be recorded, or None. The engine goes on either way."""
+    """Call `start(target)`, which returns why the engine cannot be recorded, or None.
+
+    The engine goes on either way, except under `--guard strict`.
+    """
     try:
         why = start(target)
+    except GuardRefused:
+        raise
     except Exception as error:
         why = GapReason.SETUP_UNKNOWN.message(engine=f"{release.title} {release.version}", error=describe_error(error))
     if why:

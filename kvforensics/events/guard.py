@@ -22,6 +22,7 @@ REASONS = (WRONG_READ, CHANGED_KV, UNVERIFIED, GAP, COLLECTOR_LATE, COLLECTOR_GO
 
 STOPPED = "stopped"
 UNCHECKED = "unchecked"
+UNGUARDED = "unguarded"  # why all of an engine's output goes unchecked. It names no request
 
 
 def guard_number(guard_id: str) -> int:

@@ -4,7 +4,7 @@ import json
 import os
 import socket
 import struct
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 VARIABLE = "KVFORENSICS_CAPTURE"
 TENSOR_MODES = ("none", "fingerprints", "findings", "all")
@@ -30,9 +30,10 @@ class Settings:
     recording: str = ""  # an id that is new at each start, and empty on standby
     after_standby: bool = False  # it is the first recording, and was meant to begin late
     for_snapshot: bool = False  # nothing is recorded: probes join only to be asked for a snapshot
-    # These two change the engine, so only its own environment counts, and never what a collector publishes.
+    # These change the engine, so only its own environment counts, and never what a collector publishes.
     guard: str = ""  # one of GUARD_POLICIES, if there is a guard
     guard_wait: float = 5.0  # seconds
+    guard_notes: str = ""  # a file that `capture` reads
 
     def dumps(self) -> str:
         return json.dumps(asdict(self))
@@ -61,7 +62,8 @@ class Settings:
             fields = json.load(file)
         if fields.pop("wire", None) != _WIRE_VERSION:
             raise OtherRelease
-        return replace(Settings(**fields), socket=self.socket, guard=self.guard, guard_wait=self.guard_wait)
+        own = {name: getattr(self, name) for name in ("socket", "guard", "guard_wait", "guard_notes")}
+        return Settings(**fields | own)
 
 
 def same_user(connection: socket.socket) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from kvforensics.errors import describe_error
 from kvforensics.events.gap_reasons import GapReason
-from kvforensics.probe.transport.client import report_unrecorded
+from kvforensics.probe.transport.client import report_gap
 from kvforensics.probe.transport.link import open_links
 from kvforensics.probe.transport.source import EventSource
 
@@ -63,7 +63,7 @@ def caller_locals(function: str) -> dict[str, Any] | None:
 
 
 def _report_gap(why: str) -> None:
-    report_unrecorded("", why, "the capture has a gap")
+    report_gap("", why)
 
 
 def attach_always(

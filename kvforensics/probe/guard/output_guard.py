@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvforensics.errors import describe_error, warn
-from kvforensics.events import guard
+from kvforensics.events import guard, guard_notes
 from kvforensics.events.guard import Eviction, Hello, Passed, Report, StopOrder
 from kvforensics.events.settings import RECONNECT_SECONDS, STRICT, Settings
 from kvforensics.probe.guard.link import GuardLink
 from kvforensics.probe.guard.requests import GuardedRequest, RequestRegistry
+from kvforensics.probe.transport.refusal import lasting_doubts
 
 # What the client is told. It is the same for every cause, and names nobody.
 ERROR_MESSAGE = "The request was aborted because its KV cache could not be verified. Please retry."
@@ -77,6 +78,7 @@ class OutputGuard:
         self._warn_at: dict[str, float] = {}
         self._closed = False
         self._pid = os.getpid()
+        guard_notes.write(settings, guard_notes.GuardNote(guard_notes.GUARDED))
         self._link.connect()
         threading.Thread(target=self._run, name="kvforensics-guard", daemon=True).start()
         atexit.register(self.close)
@@ -176,7 +178,7 @@ class OutputGuard:
         while self._held:
             output = self._held[0]
             if output.fence <= self._passed.fence:
-                problem = guard.GAP if output.fence <= self._passed.gap_fence else ""
+                problem = guard.GAP if output.fence <= self._passed.gap_fence or lasting_doubts else ""
             elif not (problem := self._why_give_up(output)):
                 return
             if self.is_strict:

@@ -5,12 +5,16 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from kvforensics.errors import describe_error, warn
+from kvforensics.events import guard, guard_notes
 from kvforensics.events.gap_reasons import GapReason, gap_info
+from kvforensics.events.guard_notes import GuardNote
 from kvforensics.events.model import Event, Kind
-from kvforensics.events.settings import RECONNECT_SECONDS, OtherRelease, Settings
+from kvforensics.events.settings import RECONNECT_SECONDS, STRICT, OtherRelease, Settings
+from kvforensics.probe.transport.refusal import lasting_doubts, refuse_if_strict
 from kvforensics.probe.transport.source import EventSource
 
 # After a recording has failed, the same one is joined again only after a pause, which doubles each time.
@@ -124,9 +128,13 @@ class CollectorClient:
             source.flush()
         except Exception as error:
             engine = " ".join(filter(None, (self.info.get("engine"), self.info.get("version"))))
-            source.fail(GapReason.SETUP_UNKNOWN.message(engine=engine, error=describe_error(error)))
+            why = GapReason.SETUP_UNKNOWN.message(engine=engine, error=describe_error(error))
+            source.fail(why)
             source.link.close()
             self.disconnect()
+            source.lasting_gap = why
+        if source.lasting_gap and not self.served:
+            refuse_if_strict(source.settings, source.lasting_gap)
 
 
 def _on_standby(address: Settings) -> bool:
@@ -135,19 +143,44 @@ def _on_standby(address: Settings) -> bool:
     return False
 
 
-def report_unrecorded(engine: str, why: str, outcome: str = "the engine goes on unrecorded") -> None:
+def report_unrecorded(engine: str, why: str) -> None:
+    """The whole engine goes unrecorded. Raises under `--guard strict`."""
+    cannot_guard(why)
+    report_gap(engine, why, "the engine goes on unrecorded")
+
+
+def report_gap(engine: str, why: str, outcome: str = "the capture has a gap") -> None:
     """Warn, and record `why` as a gap in this recording and in every later one while this process lives."""
     warn(f"{why}; {outcome}")
+    if address := Settings.from_environment():
+        if address.guard == STRICT:
+            lasting_doubts.append(why)
+        _emit_in_every_recording(address, engine, Event(Kind.GAP, info=gap_info(why)))
+
+
+def cannot_guard(why: str) -> None:
+    """Call as the engine starts. `--guard` warns and records why; `--guard strict` raises `GuardRefused`.
+
+    `why` gives the cause, and what to change if anything helps. Without a guard, this does nothing.
+    """
     address = Settings.from_environment()
-    if address is None:
+    if address is None or not address.guard:
         return
+    refuse_if_strict(address, why)
+    warn(f"NOT GUARDED: {why}; output that was computed from wrong KV can reach clients")
+    guard_notes.write(address, GuardNote(guard_notes.UNGUARDED, why))
+    info = {"outcome": guard.UNCHECKED, "reason": guard.UNGUARDED, "why": str(why)}
+    _emit_in_every_recording(address, "", Event(Kind.OUTPUT, info=info))
+
+
+def _emit_in_every_recording(address: Settings, engine: str, event: Event) -> None:
     reported: set[str] = set()
 
     def report() -> None:
         with contextlib.suppress(Exception):
             if address.published().recording not in reported:
                 source = EventSource(address, {"engine": engine} if engine else {})
-                source.emit(Event(Kind.GAP, info=gap_info(why)))
+                source.emit(replace(event))
                 source.flush()
                 source.link.close()
                 reported.add(source.settings.recording)

@@ -6,13 +6,15 @@ from typing import Any
 
 from kvforensics.errors import describe_error, warn
 from kvforensics.events import wire
-from kvforensics.events.gap_reasons import GapReason, gap_info
+from kvforensics.events.gap_reasons import GapReason, gap_info, read_gap
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.settings import Settings
 from kvforensics.probe.device.d2h_queue import DeviceToHostQueue
 from kvforensics.probe.transport.link import CollectorLink
+from kvforensics.probe.transport.refusal import lasting_doubts
 
 _MAX_FAILURES = 20
+_GAP = int(Kind.GAP)  # looking up an enum's member is slow
 
 
 class EventSource:
@@ -25,6 +27,7 @@ class EventSource:
         self.warm = False  # the engine served requests before this source began, so its pools hold unknown KV
         self.losses = 0  # how often events were lost; after each time, state must be sent whole and not as a change
         self.wakes_collector = False  # at the next flush, since output waits for what is in it
+        self.lasting_gap = ""  # the first reason why its reads can never be verified
         self._unsent: list[Event | bytes] = []
         self._pools: list[Event] = []
         self._live_requests: dict[int, Event] = {}
@@ -34,6 +37,8 @@ class EventSource:
     def emit(self, event: Event) -> None:
         """Queue an event, after those of earlier steps whose results are still on the device."""
         event.time = event.time or time.time()
+        if event.kind == _GAP and event.info.get("lasting"):
+            self.lasting_gap = self.lasting_gap or read_gap(event.info)
         self.emit_record(event)
 
     def emit_record(self, record: Event | bytes) -> None:
@@ -89,6 +94,9 @@ class EventSource:
     def _send(self) -> None:
         if not (self._unsent or self._recovery) or not self.link.open:
             return
+        if lasting_doubts and not self.lasting_gap and self._pools:  # so that it precedes this rank's next fence
+            self.lasting_gap = lasting_doubts[0]
+            self._unsent.insert(0, Event(Kind.GAP, time=time.time(), info=gap_info(self.lasting_gap, lasting=True)))
         items = [*self._recovery, *self._unsent]
         self._unsent.clear()
         if not self.congested and self.link.ring.write(wire.encode(items)):
@@ -108,6 +116,8 @@ class EventSource:
         self.losses += 1
         pools, requests = self.declarations()
         self._recovery = [*pools, *requests, Event(Kind.GAP, time=time.time(), info=gap_info(why, lost=True, **flags))]
+        if self.lasting_gap:  # it may be among what was lost
+            self._recovery.append(Event(Kind.GAP, time=time.time(), info=gap_info(self.lasting_gap, lasting=True)))
         if not requests:
             self._recovery.append(Event(Kind.IDLE))
 

@@ -1,0 +1,26 @@
+"""What `--guard` does about an engine that it cannot guard or verify."""
+
+from kvforensics.errors import warn
+from kvforensics.events import guard_notes
+from kvforensics.events.guard_notes import GuardNote
+from kvforensics.events.settings import STRICT, Settings
+
+# Under `--guard strict`, why this process can no longer be verified. Its guard and its ranks then pass nothing.
+lasting_doubts: list[str] = []
+
+
+class GuardRefused(RuntimeError):
+    """Ends the engine's start, as any error of its own would. If the engine catches it, `capture` ends the command."""
+
+
+def refuse_if_strict(settings: Settings, why: str) -> None:
+    if settings.guard != STRICT:
+        return
+    message = (
+        f"--guard strict refuses to start: {why}. "
+        "Change that (`kvforensics doctor -- COMMAND` says what is verified), or use --guard without `strict`"
+    )
+    lasting_doubts.append(why)
+    warn(message)
+    guard_notes.write(settings, GuardNote(guard_notes.REFUSED, message))
+    raise GuardRefused(message)
