@@ -21,8 +21,12 @@ def _name(connector: Any) -> str | None:
     return type(connector).__name__ if type(connector).__module__.startswith("vllm.") else None
 
 
-def _parts(connector: Any) -> list[Any]:
+def parts_of(connector: Any) -> list[Any]:
     return list(connector._connectors) if _name(connector) == "MultiConnector" else [connector]
+
+
+def is_nixl(connector: Any) -> bool:
+    return _name(connector) in _NIXL
 
 
 def _is_store(connector: Any) -> bool:
@@ -32,12 +36,12 @@ def _is_store(connector: Any) -> bool:
         return connector.worker_handler is None
     if name == "OffloadingConnector":  # its other tiers fill host memory where no hook sees it
         return type(connector.connector_worker.spec).__name__ != "CPUOffloadingSpec"
-    return name not in _NIXL
+    return not is_nixl(connector)
 
 
 def store_shard(vllm_config: Any, rank: Rank) -> str | None:
     """For `Probe.store_shard`: the rank's pipeline stage and its first KV head."""
-    if vllm_config.kv_transfer_config is None or not any(map(_is_store, _parts(get_kv_transfer_group()))):
+    if vllm_config.kv_transfer_config is None or not any(map(_is_store, parts_of(get_kv_transfer_group()))):
         return None
     heads = num_kv_heads(vllm_config.model_config)
     tp = get_tp_group()
@@ -48,7 +52,7 @@ def connector_recorder(probe: Probe, blocks: BlockTracker, vllm_config: Any, ran
     if vllm_config.kv_transfer_config is None:
         return ConnectorRecorder(probe, blocks, rank.shard)
     connector = get_kv_transfer_group()
-    recorders = [_recorder(part, probe, blocks, vllm_config, rank) for part in _parts(connector)]
+    recorders = [_recorder(part, probe, blocks, vllm_config, rank) for part in parts_of(connector)]
     return MultiRecorder(probe, blocks, rank.shard, recorders) if _name(connector) == "MultiConnector" else recorders[0]
 
 
@@ -56,7 +60,7 @@ def _recorder(connector: Any, probe: Probe, blocks: BlockTracker, vllm_config: A
     common = probe, blocks, rank.shard
     if _is_store(connector):
         return StoreRecorder(*common, connector)
-    if _name(connector) in _NIXL:
+    if is_nixl(connector):
         return NixlRecorder(probe, blocks, rank, connector, vllm_config)
     if _name(connector) == "SimpleCPUOffloadConnector":
         return SimpleCPUOffloadRecorder(*common, connector.worker_handler.num_cpu_blocks)

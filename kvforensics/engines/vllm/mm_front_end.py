@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvforensics.engines.common import lru_put, recording_settings, wrap
 from kvforensics.engines.content_digest import UnknownContent, digest
@@ -19,14 +19,19 @@ from kvforensics.errors import describe_error, warn
 from kvforensics.events.settings import Settings
 from kvforensics.probe import labels
 
+if TYPE_CHECKING:
+    from kvforensics.engines.vllm.guard.media import MediaKeys
+
 _MODALITY_KWARGS = {"image": "images_kwargs", "video": "videos_kwargs", "audio": "audio_kwargs"}
 
 
 class _SentItem(NamedTuple):
     mm_hash: str  # vLLM's key for it, in all its caches
+    given_hash: str  # the same, before the guard or a video's kwargs change it
     digest: int | None
     has_data: bool
     has_uuid: bool
+    key: int | None = None  # for `MMItem`, under the guard
 
 
 class _RenderedItem(NamedTuple):
@@ -76,8 +81,19 @@ def install(input_processor: ModuleType) -> None:
             _call_after(BaseMultiModalProcessor, "_hash_video_items", _after_hash_video_items)
         wrap(BaseRenderer, "_process_multimodal", _process_multimodal)
         wrap(input_processor.InputProcessor, "process_inputs", _process_inputs)
+        _guarded_keys()
     except (ImportError, AttributeError) as error:
         _warn_once(describe_error(error))
+
+
+@functools.cache
+def _guarded_keys() -> "MediaKeys | None":
+    settings = Settings.from_environment()
+    if not (settings and settings.guard):
+        return None
+    from kvforensics.engines.vllm.guard.media import MediaKeys
+
+    return MediaKeys()
 
 
 @functools.cache
@@ -136,18 +152,28 @@ def _after_get_mm_hashes(call: _ProcessorCall, mm_hashes: Mapping[str, list[str]
             _sent_item(mm_hash, modality, item, uuid, mm_kwargs)
             for mm_hash, item, uuid in zip(mm_hashes[modality], items.get_all_items_for_hash(), uuids, strict=True)
         ]
+        if keys := _guarded_keys():
+            call.sent[modality] = [_rekeyed(sent, keys) for sent in call.sent[modality]]
+            mm_hashes[modality][:] = [sent.mm_hash for sent in call.sent[modality]]
+
+
+def _rekeyed(sent: _SentItem, keys: "MediaKeys") -> _SentItem:
+    if sent.has_data and sent.digest is None:
+        return sent
+    key = digest([sent.mm_hash, sent.digest]) if sent.has_data else None
+    return sent._replace(mm_hash=keys.mm_hash_for(sent.mm_hash, key), key=key)
 
 
 def _sent_item(mm_hash: str, modality: str, item: Any, uuid: str | None, mm_kwargs: dict[str, Any]) -> _SentItem:
     if item is None or (isinstance(item, tuple) and item[0] is None):
-        return _SentItem(mm_hash, None, has_data=False, has_uuid=True)
+        return _SentItem(mm_hash, mm_hash, None, has_data=False, has_uuid=True)
     if isinstance(item, dict):  # a chunk of a video carries its own uuid
         item = {name: value for name, value in item.items() if name != "uuid"}
     try:
         item_digest = digest([modality, item, mm_kwargs])
     except (UnknownContent, OSError):
         item_digest = None
-    return _SentItem(mm_hash, item_digest, has_data=True, has_uuid=uuid is not None)
+    return _SentItem(mm_hash, mm_hash, item_digest, has_data=True, has_uuid=uuid is not None)
 
 
 def _kwargs_for(modality: str, mm_kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -243,7 +269,8 @@ def _attach_items(request: Any, prompt: Any) -> None:
     for feature in request.mm_features:
         if rendered := by_placeholder.get((feature.modality, feature.mm_position.offset)):
             fills_cache = rendered.is_cache_miss and rendered.sent.has_uuid
-            items.append(MMItem(_intended_digest(rendered.sent, sender), rendered.processed, fills_cache))
+            intended = _intended_digest(rendered.sent, sender)
+            items.append(MMItem(intended, rendered.processed, fills_cache, rendered.sent.key))
         elif feature.modality == "prompt_embeds" and feature.data is not None:  # these bypass the processor
             embeds_digest = digest(feature.data["embedding"].data)
             items.append(MMItem(embeds_digest, ProcessedItem(secrets.randbits(63), embeds_digest), fills_cache=False))
@@ -265,7 +292,7 @@ def _intended_digest(sent: _SentItem, sender: list[Any]) -> int | None:
     """A uuid with no data means what the same sender sent under it, if that was always the same."""
     if not sent.has_uuid:
         return sent.digest
-    key = digest([sender, sent.mm_hash])
+    key = digest([sender, sent.given_hash])
     with _lock:
         earlier = _uuid_digests.get(key, sent.digest)
         if sent.has_data:

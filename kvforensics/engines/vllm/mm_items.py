@@ -20,6 +20,7 @@ class MMItem(NamedTuple):
     sent: int | None  # the digest of what the client sent, or of its earlier item if it sent only a uuid
     processed: ProcessedItem | None  # what the front end passed on in its place; None where that is not known
     fills_cache: bool  # it was processed for this request, and is cached under a uuid that the client chose
+    key: int | None = None  # a digest of the item and its mm hash, if the client sent data
 
 
 UNKNOWN = MMItem(sent=None, processed=None, fills_cache=False)
@@ -30,11 +31,18 @@ def attach(request: Any, items: list[MMItem]) -> None:
     request.trace_headers = {**(request.trace_headers or {}), _HEADER: json.dumps(items)}
 
 
-def detach(request: Any) -> list[MMItem]:
+def read(request: Any) -> list[MMItem]:
     """Every item is unknown if the front end is not recorded."""
     if _HEADER not in (request.trace_headers or {}):
         return [UNKNOWN] * len(request.mm_features or ())
-    headers = dict(request.trace_headers)  # a request's samples share the original
-    items = json.loads(headers.pop(_HEADER))
-    request.trace_headers = headers or None
-    return [MMItem(sent, ProcessedItem(*processed) if processed else None, fills) for sent, processed, fills in items]
+    items = json.loads(request.trace_headers[_HEADER])
+    return [MMItem(sent, ProcessedItem(*processed) if processed else None, *rest) for sent, processed, *rest in items]
+
+
+def detach(request: Any) -> list[MMItem]:
+    items = read(request)
+    if _HEADER in (request.trace_headers or {}):
+        headers = dict(request.trace_headers)  # a request's samples share the original
+        del headers[_HEADER]
+        request.trace_headers = headers or None
+    return items

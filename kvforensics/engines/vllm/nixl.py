@@ -80,7 +80,7 @@ class NixlRecorder(ConnectorRecorder):
             _fan_outs(agent, rank.tensor_ranks)
         self._prefills: dict[str, deque[_Prefill]] = defaultdict(deque)  # of this step's loads, by `remote_id`
         self._receipts: dict[int, list[_Receipt]] = {}  # by request
-        # By `remote_id`. An idle scheduler reports an offer before the step whose metadata has its push.
+        # By `remote_id`. An offer comes before its push if the scheduler is idle, or the guard keeps the push back.
         self._push_ids: dict[str, str] = {}
         self._early_offers: dict[str, _Offer] = {}
 
@@ -99,10 +99,9 @@ class NixlRecorder(ConnectorRecorder):
                 f"{engine_id} {request_id}": f"{engine_id} {_push_id(request_id, pushed[-1])}"
                 for request_id, pushed in metadata.push_finished_blocks.items()
             }
-            for remote_id, offer in self._early_offers.items():
-                if remote_id in self._push_ids:
-                    self._send(self._push_ids[remote_id], offer)
-            self._early_offers.clear()
+            for remote_id, push_id in self._push_ids.items():
+                if offer := self._early_offers.pop(remote_id, None):
+                    self._send(push_id, offer)
 
     # Prefill
 
@@ -164,6 +163,8 @@ class NixlRecorder(ConnectorRecorder):
 
     def cancel_load(self, request: int) -> None:
         self._receipts.pop(request, None)
+        if self._early_offers:  # its blocks were never pushed
+            self._early_offers = {name: offer for name, offer in self._early_offers.items() if offer.request != request}
         super().cancel_load(request)
 
     def _record_receipt(self, request: int, receipt: _Receipt) -> None:

@@ -1,0 +1,83 @@
+"""Keeps a store's wrong or tainted entries from later requests.
+
+The connector interface cannot delay a save or remove an entry, but the scheduler may decline any hit.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache
+
+from kvforensics.engines.common import cdiv
+from kvforensics.probe.guard.requests import GuardedRequest
+
+_MAX_BLOCKS = 1 << 18
+_MAX_PROMPTS = 1 << 14
+_BLOCKS_PER_REQUEST = 16  # what a finished request's record counts as, beside its hashes
+
+
+class _Keys(NamedTuple):
+    block_hashes: list[bytes]
+    prompt: int | None  # None once its stop is counted
+
+
+class Quarantine:
+    """A block is known by vLLM's hash, which covers the tokens so far, the adapter, the salt and the media."""
+
+    def __init__(self, hash_block_size: int) -> None:
+        self._block_size = hash_block_size
+        # A request may be stopped after it has finished.
+        self._finished: LRUCache[GuardedRequest, _Keys] = LRUCache(_MAX_BLOCKS, _size)
+        self._blocks: LRUCache[bytes, bool] = LRUCache(_MAX_BLOCKS)
+        self._stops: LRUCache[int, int] = LRUCache(_MAX_PROMPTS)  # how often each prompt was stopped
+
+    def add_request(self, request: Any) -> None:
+        """An eviction does not help a retry if others keep filling the same wrong key."""
+        if self._stops and self._stops.get(self._prompt_key(request), 0) > 1:
+            if hasattr(request, "prefix_cache_hit_limit"):
+                request.prefix_cache_hit_limit = 0
+            else:  # before 0.35.0
+                request.skip_reading_prefix_cache = True
+
+    def free_request(self, request: Any, guarded: GuardedRequest) -> None:
+        block_hashes = request.block_hashes[: _MAX_BLOCKS - _BLOCKS_PER_REQUEST]
+        self._finished[guarded] = _Keys(block_hashes, self._prompt_key(request))
+
+    def add(self, guarded: GuardedRequest, position: int) -> None:
+        """The request's KV is wrong from this position on, and a store may have it."""
+        keys = self._finished.get(guarded)
+        if keys is None:
+            return
+        if keys.prompt is not None:  # it may be stopped again, at an earlier position
+            self._stops[keys.prompt] = self._stops.get(keys.prompt, 0) + 1
+            self._finished[guarded] = keys._replace(prompt=None)
+        for block_hash in reversed(keys.block_hashes[position // self._block_size :]):  # the first is kept longest
+            self._blocks[block_hash] = True
+
+    def get_num_new_matched_tokens(
+        self, original: Callable[..., tuple[int | None, bool]], request: Any, num_computed_tokens: int, /
+    ) -> tuple[int | None, bool]:
+        """In place of a connector's. A hit is declined whole, as stores do not allow a shorter one."""
+        count, is_async = original(request, num_computed_tokens)
+        if count and self._stops and self._covers(request, num_computed_tokens, num_computed_tokens + count):
+            return 0, False
+        return count, is_async
+
+    def _covers(self, request: Any, start: int, stop: int) -> bool:
+        hashes = request.block_hashes[start // self._block_size : cdiv(stop, self._block_size)]
+        # The prompt counts too, as a block that is not full has no hash.
+        return any(map(self._blocks.get, hashes)) or bool(self._stops.get(self._prompt_key(request)))
+
+    def _prompt_key(self, request: Any) -> int:
+        """It has the adapter's id and the salt by themselves, as the hash may be what confuses them."""
+        length = request.num_prompt_tokens
+        # With drafts, the last block's hash may wait for a token of the answer.
+        num_hashes = min(len(request.block_hashes), max(length // self._block_size - 1, 0))
+        last_hash = request.block_hashes[num_hashes - 1] if num_hashes else None
+        last_tokens = tuple(request.all_token_ids[max(length - 2 * self._block_size, 0) : length])
+        lora_id = request.lora_request.lora_int_id if request.lora_request else 0
+        return hash((length, last_hash, last_tokens, lora_id, request.cache_salt))
+
+
+def _size(keys: _Keys) -> int:
+    return _BLOCKS_PER_REQUEST + len(keys.block_hashes)
