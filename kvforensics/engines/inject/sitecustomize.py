@@ -60,8 +60,10 @@ def _report(module: str, error: Exception) -> None:
 
         why = GapReason.ADAPTER_NOT_LOADED.message(module=module, error=type(error).__name__)
         report_unrecorded(module.split(".")[0], why)
-    except Exception:  # not even the probe can be imported here
+    except Exception:  # not even the probe can be imported here, or `--guard strict` refuses to start
         print(f"kvforensics: the adapter for {module} could not be loaded ({type(error).__name__})", file=sys.stderr)
+        if importlib.import_module("json").loads(os.environ["KVFORENSICS_CAPTURE"]).get("guard") == "strict":
+            raise
 
 
 class _AdapterFinder:
