@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import kvforensics
-from kvforensics.cli import guard_options, recording_options, shared
+from kvforensics.cli import guard_options, guard_watch, recording_options, shared
 from kvforensics.errors import BadInput, Fault, warn
 from kvforensics.events import stopping
 from kvforensics.events.settings import Settings
@@ -37,6 +37,7 @@ def _run_command(command: list[str], settings: Settings, supervise: Callable[[],
     from kvforensics.collector import launch
 
     environment = launch.environment(settings)
+    guards = guard_watch.GuardWatch(settings)
     awaited = {*_FORWARDED_SIGNALS, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -50,6 +51,7 @@ def _run_command(command: list[str], settings: Settings, supervise: Callable[[],
             raise BadInput(f"cannot run {command[0]}: {error.strerror}; check that it starts by itself") from None
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             supervise()
+            guards.end_if_refused(child)
             received = signal.sigtimedwait(awaited, 1.0)
             if received and received.si_signo in _STOP_SIGNALS:
                 stopping.announce(settings)
@@ -60,6 +62,7 @@ def _run_command(command: list[str], settings: Settings, supervise: Callable[[],
             pass
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    guards.conclude()
     status = os.waitstatus_to_exitcode(ended[1])
     return status if status >= 0 else 128 - status
 
@@ -88,8 +91,6 @@ def _print_verdict(folder: Path) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.collector.launch import CollectorProcess
-
     command = shared.command_of(arguments)
     if not command:
         raise BadInput("no command was given; write it after --, as in: kvforensics capture -o DIR -- python serve.py")
@@ -101,7 +102,14 @@ def run(arguments: argparse.Namespace) -> int:
             raise BadInput("give -o DIR for the capture, or --socket-dir DIR to report to `kvforensics collect`")
         if flags := recording_options.given_flags(arguments):
             raise BadInput(f"without -o there is no collector here; give {flags[0]} to `kvforensics collect`")
-        return _run_command(command, settings)
+    guard_options.check_command(arguments, command)
+    with guard_watch.taking_notes(settings) as settings:
+        return _run_command(command, settings) if arguments.output is None else _record(arguments, command, settings)
+
+
+def _record(arguments: argparse.Namespace, command: list[str], settings: Settings) -> int:
+    from kvforensics.collector.launch import CollectorProcess
+
     # The arguments stay out of the capture: they can hold prompts and secrets.
     info = {"origin": "capture", "program": Path(command[0]).name}
     collector = CollectorProcess(arguments.output, settings, info, **recording_options.collector_options(arguments))

@@ -5,7 +5,7 @@ import os
 import signal
 from pathlib import Path
 
-from kvforensics.cli import recording_options, shared
+from kvforensics.cli import guard_options, recording_options, shared
 from kvforensics.collector.config import CollectorConfig
 from kvforensics.errors import BadInput, cause_of, warn
 from kvforensics.events.gap_reasons import GapReason
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--socket-dir", required=True, type=Path, metavar="DIR", help="a folder shared with the engine's container"
     )
     recording_options.add_arguments(parser)
+    guard_options.refuse_for_collector(parser)
 
 
 def _stop_pipe() -> int:

@@ -75,6 +75,21 @@ def _named_engine(arguments: argparse.Namespace, command: list[str], flags: list
     return next(iter(engines), None)
 
 
+def _guard_coverage(diagnosis: "Diagnosis") -> str:
+    refusal = "`--guard strict` would refuse to start."
+    if diagnosis.not_recorded:
+        return f"none. `--guard` would hold nothing, and {refusal}"
+    if diagnosis.unverifiable:
+        limits = "".join(f"; {why}" for why in diagnosis.unguarded)
+        return f"partial. `--guard` would stop only the wrong reads that are seen{limits}. {refusal}"
+    needs = {"--peer for each prefill server": diagnosis.receives_kv, "fingerprints": diagnosis.has_store}
+    given = " and ".join(need for need, applies in needs.items() if applies)
+    given = f", given {given}" if given else ""
+    if diagnosis.support is None:
+        return f"nothing here stands against it{given}. `--guard strict` checks the rest as the engine starts."
+    return f"covered{given}. `--guard` would abort a request that reads wrong KV, before its tokens leave."
+
+
 def _print_diagnosis(diagnosis: "Diagnosis", *, version_known: bool) -> None:
     from kvforensics.engines.modes import Support
 
@@ -97,6 +112,7 @@ def _print_diagnosis(diagnosis: "Diagnosis", *, version_known: bool) -> None:
         Support.NOT_RECORDED: "not recorded. The engine would serve as usual, and the capture be `inconclusive`.",
         None: "cannot tell. The lines above say why.",
     }
+    print(f"\nGuard: {_guard_coverage(diagnosis)}")
     print(f"\nVerdict: {meanings[diagnosis.support]}")
 
 

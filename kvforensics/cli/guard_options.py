@@ -4,7 +4,9 @@ import argparse
 from dataclasses import replace
 
 from kvforensics.errors import BadInput
-from kvforensics.events.settings import GUARD_POLICIES, Settings
+from kvforensics.events.settings import GUARD_POLICIES, STRICT, Settings
+from kvforensics.probe.transport.refusal import refusal_message
+from kvforensics.text import printable
 
 _MAX_WAIT_SECONDS = 600.0
 
@@ -24,6 +26,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"the longest that output waits for the checker (default: {Settings.guard_wait:g})",
     )
+
+
+def refuse_for_collector(parser: argparse.ArgumentParser) -> None:
+    """Without this, argparse would call the flags unknown, and not say where they go."""
+
+    def refuse(_: str) -> None:
+        parser.error("the guard runs in the engine; give it there: kvforensics capture --socket-dir DIR --guard -- ...")
+
+    parser.add_argument("--guard", "--guard-wait", nargs="?", const="", type=refuse, help=argparse.SUPPRESS)
+
+
+def check_command(arguments: argparse.Namespace, command: list[str]) -> None:
+    """Refuse before the engine loads its model. A sidecar's flags are not known here."""
+    if arguments.guard != STRICT:
+        return
+    from kvforensics.doctor.guard import why_unverifiable
+
+    has_peers = bool(arguments.peer) or arguments.output is None
+    if reasons := why_unverifiable(command, has_peers=has_peers, has_fingerprints=arguments.tensors != "none"):
+        raise BadInput(refusal_message(printable(". Also: ".join(reasons))))
 
 
 def apply(arguments: argparse.Namespace, settings: Settings) -> Settings:

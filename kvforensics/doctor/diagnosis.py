@@ -26,6 +26,14 @@ class Diagnosis:
     missing: list[str] = field(default_factory=list)  # what the input lacks for a verdict
     unknown: list[str] = field(default_factory=list)  # what it lacks for a leak or a hazard
     assumed: list[str] = field(default_factory=list)
+    unguarded: list[str] = field(default_factory=list)  # recorded, but not waited for by the guard
+    receives_kv: bool = False  # from prefill servers
+    has_store: bool = False
+
+    @property
+    def unverifiable(self) -> list[str]:
+        """Why `--guard strict` would refuse to start."""
+        return self.not_recorded + self.never_clean + self.unguarded
 
     @property
     def support(self) -> Support | None:
@@ -94,7 +102,16 @@ class Diagnosis:
         else:
             self.missing.append("whether the attention backend that the engine picks is read: add --log FILE")
 
+    def check_hosts(self, hosts: int, replicas: int) -> None:
+        """A count that is not given is 0. Data-parallel replicas may each have a host of their own."""
+        if hosts > max(replicas, 1):
+            self.unguarded.append(
+                "ranks on other hosts report to other collectors, and output does not wait for them; "
+                "keep each replica on one host"
+            )
+
     def assume_store_is_recorded(self) -> None:
+        self.has_store = True
         self.assumed.append(
             "the store returns KV unchanged, and each server that has saved to it has this tensor-parallel size and is "
             "captured with one --key-file, across restarts too; see docs/stores.md"

@@ -1,5 +1,6 @@
 """Asks the Python behind a command which engine it has, and whether that can be hooked. No server is started."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,6 +8,8 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
 
 import kvforensics
 from kvforensics.errors import BadInput
@@ -50,6 +53,23 @@ def _interpreter(program: str) -> list[str]:
     if path.name in _ENGINES:  # running it might start a server
         raise BadInput(f"{program} names no Python in its #! line; give the engine's Python instead")
     return [program]
+
+
+def installed_version(program: str, engine: str, variables: dict[str, str]) -> str | None:
+    """Unlike `find_engine`, this is quick, as it does not import the engine. It runs nothing but a Python."""
+    script = f"import importlib.metadata; print(importlib.metadata.version({engine!r}))"
+    with contextlib.suppress(OSError, BadInput, subprocess.SubprocessError, InvalidVersion):
+        python = _interpreter(program)
+        if Path(python[-1]).name.startswith("python"):
+            answer = subprocess.run(
+                [*python, "-c", script],
+                capture_output=True,
+                env=os.environ | variables,
+                timeout=_TIMEOUT_SECONDS,
+                stdin=subprocess.DEVNULL,
+            )
+            return str(Version(os.fsdecode(answer.stdout)))
+    return None
 
 
 def find_engine(program: str, preferred: str | None, variables: dict[str, str]) -> InstalledEngine:

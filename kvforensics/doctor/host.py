@@ -9,12 +9,13 @@ from kvforensics.doctor import model_config
 from kvforensics.doctor.model_config import ModelConfig
 
 NVIDIA_GPUS = ("hopper", "blackwell", "ampere")  # the first is assumed
+HARDWARE = (*NVIDIA_GPUS, "amd", "cpu")
 
 
 @dataclass(frozen=True)
 class Host:
     environment: Mapping[str, str] = field(default_factory=dict)
-    hardware: str | None = None  # one of NVIDIA_GPUS, amd or cpu
+    hardware: str | None = None  # one of HARDWARE
     model_config: Path | None = None
     draft_config: Path | None = None
     may_download: bool = False

@@ -222,5 +222,7 @@ def diagnose(version: str | None, flags: list[str], log: str, host: Host | None 
         _check_store(diagnosis, settings, setup, host)
     if modes.is_disaggregated(setup):
         diagnosis.assumed.append("the other side of the transfer is captured with the same key")
+    diagnosis.receives_kv = setup.value("disaggregation_mode") == "decode"
+    diagnosis.check_hosts(_size(settings, "nnodes"), max(_size(settings, "dp_size"), _size(settings, "attn_dp_size")))
     diagnosis.check_pool(_size(settings, "max_total_tokens"), _size(settings, "context_length"))
     return diagnosis

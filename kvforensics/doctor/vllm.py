@@ -143,6 +143,7 @@ def _check_unchecked(diagnosis: Diagnosis, settings: EngineSettings, setup: Setu
 def _check_connectors(diagnosis: Diagnosis, settings: EngineSettings, setup: Setup, host: Host) -> None:
     if modes.uses_nixl(setup):
         diagnosis.assumed.append("the other side of the transfer is captured with the same key, and has as many stages")
+        diagnosis.receives_kv = settings.get("kv_transfer_config.kv_role") == "kv_consumer"
     if modes.stores(setup):
         diagnosis.assume_store_is_recorded()
     if _uses_lmcache(settings) and lmcache.changes_kv(settings, host) is None:
@@ -188,5 +189,6 @@ def diagnose(version: str | None, flags: list[str], log: str, host: Host | None 
     if not setup.values("backends"):
         diagnosis.check_default_backend(_hardware(settings, host, version))
     _check_connectors(diagnosis, settings, setup, host)
+    diagnosis.check_hosts(_size(settings, "nnodes"), _size(settings, "data_parallel_size"))
     diagnosis.check_pool(_size(settings, "pool"), _size(settings, "max_model_len"))
     return diagnosis

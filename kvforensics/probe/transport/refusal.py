@@ -13,13 +13,17 @@ class GuardRefused(RuntimeError):
     """Ends the engine's start, as any error of its own would. If the engine catches it, `capture` ends the command."""
 
 
-def refuse_if_strict(settings: Settings, why: str) -> None:
-    if settings.guard != STRICT:
-        return
-    message = (
+def refusal_message(why: str) -> str:
+    return (
         f"--guard strict refuses to start: {why}. "
         "Change that (`kvforensics doctor -- COMMAND` says what is verified), or use --guard without `strict`"
     )
+
+
+def refuse_if_strict(settings: Settings, why: str) -> None:
+    if settings.guard != STRICT:
+        return
+    message = refusal_message(why)
     lasting_doubts.append(why)
     warn(message)
     guard_notes.write(settings, GuardNote(guard_notes.REFUSED, message))
