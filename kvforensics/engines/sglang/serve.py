@@ -17,6 +17,7 @@ _UNSUPPORTED = "this SGLang's front end is not supported: requests keep the engi
 def install(module: ModuleType) -> None:
     installers = {
         "tokenizer_manager": _hook_tokenizer_manager,
+        "detokenizer_manager": _hook_detokenizer,
         "http_server": _hook_http_server,
         "engine": _hook_engine,
         "grpc_server": _hook_grpc_server,
@@ -32,6 +33,22 @@ def _hook_tokenizer_manager(module: ModuleType) -> None:
     for request_class in (module.GenerateReqInput, module.EmbeddingReqInput):
         labels.call_before(request_class, "normalize_batch_and_arguments", _add_client_ids)
     mm_front_end.install(module.TokenizerManager)
+    if _is_guarded():
+        from kvforensics.engines.sglang.guard import front_end
+
+        front_end.hook_tokenizer_manager(module)
+
+
+def _hook_detokenizer(module: ModuleType) -> None:
+    if _is_guarded():
+        from kvforensics.engines.sglang.guard import front_end
+
+        front_end.hook_detokenizer(module)
+
+
+def _is_guarded() -> bool:
+    settings = Settings.from_environment()
+    return bool(settings and settings.guard)
 
 
 def _hook_http_server(module: ModuleType) -> None:

@@ -1,0 +1,1 @@
+"""`--guard` on SGLang. Nothing here is imported without the flag."""
