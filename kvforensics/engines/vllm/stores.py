@@ -10,6 +10,7 @@ from kvforensics.events.runs import expand
 from kvforensics.probe.hooks import attach_always
 from kvforensics.probe.probe import Probe
 
+REMOVALS_ATTRIBUTE = "_kvforensics_removals"  # the guard's, on LMCache's metadata
 _WATCHER_ATTRIBUTE = "_kvforensics_load_errors"
 
 
@@ -53,11 +54,16 @@ class StoreRecorder(ConnectorRecorder):
 
     def __init__(self, probe: Probe, blocks: BlockTracker, shard: str, connector: Any) -> None:
         super().__init__(probe, blocks, shard)
+        self._connector = connector
         self._watcher = _LoadErrorWatcher.of(connector)
         self._loads_in_step: list[KVLoad] = []
 
     def before_step(self, metadata: Any) -> None:
         self._watcher.start_step()
+        if removals := getattr(metadata, REMOVALS_ATTRIBUTE, None):
+            from kvforensics.engines.vllm.guard.lmcache import remove_chunks
+
+            remove_chunks(self._connector, removals)
 
     def _start_load(self, load: KVLoad) -> None:
         if not load.is_async:

@@ -8,11 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vllm.v1.engine import FinishReason
-
 from kvforensics.probe.guard.requests import GuardedRequest
-
-_SUCCESSES = FinishReason.STOP, FinishReason.LENGTH  # NIXL leases no blocks for any other end
 
 
 @dataclass
@@ -31,7 +27,8 @@ class NixlHandoff:
         self._prefills: dict[str, _Prefill] = {}  # finished ones whose last output is held, by request id
 
     def free_request(self, request: Any, guarded: GuardedRequest) -> None:
-        if request.kv_transfer_params and request.get_finished_reason() in _SUCCESSES:
+        """For one that ran to its end. NIXL leases no blocks for any other."""
+        if request.kv_transfer_params:
             self._prefills[request.request_id] = _Prefill(guarded, request.num_output_tokens)
 
     def build_connector_meta(self, original: Callable[[Any], Any], scheduler_output: Any, /) -> Any:
