@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ from kvforensics.probe.step.recorder import LaneShared, StepRecorder
 from kvforensics.probe.step.recurrent_state import RecurrentStateRecorder
 from kvforensics.probe.transport.source import EventSource
 
+if TYPE_CHECKING:
+    from kvforensics.probe.step.guard_fingerprinter import GuardFingerprinter
+
 _DRAIN_SECONDS = 5.0
 _GROW = int(Kind.GROW)  # looking up an enum's member is slow
 
@@ -39,7 +42,12 @@ class Probe:
         # digits: ranks with the same name may load each other's KV.
         self.store_shard: str | None = None
         self._load_ids = itertools.count(1)
-        self._fingerprinter = Fingerprinter(source, stream)
+        self._guard: GuardFingerprinter | None = None
+        if source.settings.guard:
+            from kvforensics.probe.step import guard_fingerprinter
+
+            self._guard = guard_fingerprinter.GuardFingerprinter(source, stream)
+        self._fingerprinter = self._guard or Fingerprinter(source, stream)
         self.copies = CopyRecorder(source, self._fingerprinter)
         self.head_transfers = HeadTransferRecorder(source, self._fingerprinter)
         self._pools: list[KVPool] = []
@@ -120,6 +128,8 @@ class Probe:
 
     def end_request(self, request: int, status: str) -> None:
         self.source.d2h_queue.enqueue(None, self._lane_shared.cached_tokens.forget, request)
+        if self._guard:
+            self.source.d2h_queue.enqueue(None, self._guard.forget_request, request)
         self.source.end(Event(Kind.END, request, step=self._fingerprinter.step, info={"status": status}))
         self.source.flush()
 
@@ -136,6 +146,8 @@ class Probe:
             self._fingerprinter.forget(pool, pool.page_runs(pages))
         step = self._fingerprinter.step
         self.source.emit_record(arrays_record(kind, request, pool.number, 0, step, time.time(), pool.page, pages, ()))
+        if self._guard:
+            self._guard.on_claim(kind, pool, request, np.array(pages, np.int64))
 
     def append_pages(self, pool: KVPool, requests: Integers, pages: Integers) -> None:
         """Record the allocation of one page to each of the requests, as before a decode step."""
@@ -152,6 +164,8 @@ class Probe:
             dst = dst_pool.page_runs(dst_pages)
             self._emit(Kind.COPY, request, dst_pool, ref=src_pool.number, runs=dst, numbers=src.ravel(), info=info)
             self._fingerprinter.on_copy(src_pool, src, dst_pool, dst)
+            if self._guard:
+                self._guard.expect_reads(request, dst_pool, expand(dst))
 
     def reassign_pages(self, old_pool: KVPool, old_pages: list[int], new_pool: KVPool, new_pages: list[int]) -> None:
         """Memory passes from one pool to another, with the KV that it holds. Slots are paired in proportion."""
@@ -184,10 +198,14 @@ class Probe:
     def reserve_receive_slots(self, request: int, transfer: str, pool: KVPool, runs: Array, **info: Any) -> None:
         """A transfer may write these slots from now on, so they are not fingerprinted until they are released."""
         self._fingerprinter.open_transfer(pool, expand(runs))
+        if self._guard:
+            self._guard.on_reserve(request, transfer, pool, runs)
         self._emit(Kind.TRANSFER_START, request, pool, runs=runs, info={"transfer": transfer, **info})
 
     def release_receive_slots(self, pool: KVPool, runs: Array) -> None:
-        """Call once the transfer has been received or abandoned."""
+        """Call once the transfer has been received, or after `abandon_transfer`."""
+        if self._guard:
+            self._guard.on_unreserve(pool, runs)
         self.source.d2h_queue.submit((), lambda: self._fingerprinter.close_transfer(pool, expand(runs)))
 
     def receive(self, request: int, pool: KVPool, slots: Tensor, positions: range, **info: Any) -> None:
@@ -221,6 +239,9 @@ class Probe:
             self.source.d2h_queue.submit((), lambda: self._fingerprinter.check(pool, expand(runs)))
 
     def abandon_transfer(self, transfer: str) -> None:
+        """Its sender may still write the slots."""
+        if self._guard:
+            self._guard.on_abandon(transfer)
         self._emit(Kind.TRANSFER_END, ref=ABANDONED, info={"transfer": transfer})
 
     # Hazards and gaps

@@ -84,6 +84,9 @@ class KVPool:
         indices: Array = slots + slots // self.page * (self.stride - self.page)
         return indices
 
+    def slots_of_pages(self, pages: Array) -> Array:
+        return pages if self.page == 1 else (pages[:, None] * self.page + np.arange(self.page)).ravel()
+
     def page_runs(self, pages: Sequence[int] | Array) -> Array:
         """The slots of these pages, as `[start, stop)` runs."""
         if len(pages) > _FEW_PAGES:

@@ -7,6 +7,8 @@ from threading import Event
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol
 
+from kvforensics.probe.device.follow_ups import FollowUps
+
 if TYPE_CHECKING:  # `kvforensics.Recorder` uses this module without torch
     from torch import Tensor
 
@@ -35,9 +37,8 @@ class DeviceToHostQueue:
     def __init__(self) -> None:
         self.waiting: deque[tuple[DeviceEvent | None, Callable[..., object], tuple[Any, ...]]] = deque()
         self.in_callback = False
-        # A fence must wait for these, although they are queued behind it.
-        self.follow_ups = 0  # callbacks that other callbacks have queued
-        self.confirmations = 0  # second looks at KV that seems to have changed
+        self.is_paused = False
+        self.follow_ups = FollowUps()
 
     def submit(self, tensors: Sequence["Tensor"], callback: Callable[..., object]) -> None:
         """`callback` gets a numpy array for each tensor. With no tensors, it just runs after all earlier ones."""
@@ -60,7 +61,6 @@ class DeviceToHostQueue:
             self._run(callback, arguments)
         elif len(self.waiting) < _MAX_WAITING:
             self.waiting.append((done, callback, arguments))
-            self.follow_ups += self.in_callback
         else:
             raise BufferError("the device is too far behind")
 
@@ -69,9 +69,11 @@ class DeviceToHostQueue:
         """Callbacks that are submitted meanwhile wait for the first `poll` afterwards."""
         resumed = Event()
         self.enqueue(SimpleNamespace(query=resumed.is_set), lambda: None)
+        self.is_paused = True
         try:
             yield
         finally:
+            self.is_paused = False
             resumed.set()
 
     def poll(self) -> None:

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 
 from kvforensics.events.guard import guard_number
 from kvforensics.events.model import INCOMPLETE, Kind
@@ -26,7 +27,6 @@ class FenceRecorder:
         self._guard = [guard_number(guard_id)]
         self._unsent: deque[_Fence] = deque()
         self._losses = source.losses
-        self._follow_ups_done = source.d2h_queue.follow_ups
 
     def record(self, number: int) -> None:
         """Numbers start at 1, never fall, and go on from one recording to the next.
@@ -38,29 +38,20 @@ class FenceRecorder:
         if self._losses != source.losses:  # their callbacks may be gone, and the gap covers their steps
             self._losses = source.losses
             self._unsent.clear()
+            source.d2h_queue.follow_ups.clear()
         fence = _Fence(number)
         self._unsent.append(fence)
         source.d2h_queue.enqueue(None, self._on_results, fence)
         source.flush()
 
     def _on_results(self, fence: _Fence) -> None:
-        queue = self._source.d2h_queue
-        if queue.follow_ups == self._follow_ups_done or not queue.waiting:
-            self._follow_ups_done = queue.follow_ups
-            self._send(fence)
+        follow_ups = self._source.d2h_queue.follow_ups
+        if follow_ups.any_open:
+            follow_ups.call_when_closed(partial(self._send, fence))
         else:
-            queue.waiting.append((None, self._on_follow_ups, (fence, queue.follow_ups, queue.confirmations)))
+            self._send(fence)
         if self._unsent and self._unsent[0].number <= fence.number:
             self._emit(fence.number, INCOMPLETE)
-
-    def _on_follow_ups(self, fence: _Fence, follow_ups: int, confirmations: int) -> None:
-        """Later steps' follow-ups are not waited for, or a busy engine's fences would never be sent."""
-        queue = self._source.d2h_queue
-        self._follow_ups_done = max(self._follow_ups_done, follow_ups)
-        if queue.confirmations == confirmations:
-            self._send(fence)
-        else:
-            queue.waiting.append((None, self._send, (fence,)))
 
     def _send(self, fence: _Fence) -> None:
         fence.is_ready = True

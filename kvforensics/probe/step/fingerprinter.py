@@ -23,6 +23,8 @@ from kvforensics.probe.device.allocator import Allocation
 from kvforensics.probe.device.buffers import device_buffers, upload
 from kvforensics.probe.device.hashing import SlotHasher
 from kvforensics.probe.device.heads import num_heads, split_heads
+from kvforensics.probe.step.first_reads import first_reads
+from kvforensics.probe.step.plan import PoolPlan
 from kvforensics.probe.transport.source import EventSource
 
 SWEEP_EVERY_STEPS = 8
@@ -48,12 +50,19 @@ class _PoolState:
         self.scratch = np.empty(pool.slots if hasher else 0, np.int32)
         # By page: when a release last had it checked.
         self.released_in_step = np.full(-(-pool.slots // pool.page) if hasher else 0, -1, np.int64)
+        self.holders: Array | None = None  # under the guard: how many requests hold it
 
     @property
     def last_digest(self) -> Array:
-        """By slot; 0 if there is none. Steps' writes are entered here, several at once, to keep numpy out of a step."""
+        """By slot; 0 if there is none."""
+        if self.unread_steps:
+            self.take_in_steps()
+        return self._last_digest
+
+    def take_in_steps(self) -> None:
+        """Steps' writes are entered here, several at once, to keep numpy out of a step."""
         if not self.unread_steps:
-            return self._last_digest
+            return
         index_bytes = []
         digest_bytes = []
         for section, record in self.unread_steps:
@@ -65,19 +74,24 @@ class _PoolState:
         digests = np.frombuffer(b"".join(digest_bytes), np.int64)
         shape = self._pool.shape
         try:
-            self._last_digest[shape.slots_at(indices)] = digests
+            slots = shape.slots_at(indices)
         except UnknownLayout:  # the collector records the gap
             is_slot = shape.is_slot(indices)
-            self._last_digest[shape.slots_at(indices[is_slot])] = digests[is_slot]
+            slots = shape.slots_at(indices[is_slot])
+            digests = digests[is_slot]
+        self._last_digest[slots] = digests
         if shape.trash >= 0:
             self._last_digest[shape.trash] = 0
-        return self._last_digest
+        if self.holders is not None:  # the pages that a decode step gets may be known only from its writes
+            pages = slots // shape.page
+            self.holders[pages] = np.maximum(self.holders[pages], 1)
 
 
 class Fingerprinter:
     def __init__(self, source: EventSource, stream: Callable[[], AbstractContextManager[Any]]) -> None:
         """`stream` enters the stream on which the engine runs its forward pass."""
         self.step = 0  # the number of the current step
+        self.arrived_step = 0  # the last whose results are on the host
         self.keeps_raw_kv = source.settings.tensors == "all"
         self._source = source
         self._stream = stream
@@ -97,6 +111,12 @@ class Fingerprinter:
     def start_step(self) -> None:
         self.step += 1
         self._rechecks_in_step = 0
+
+    def after_step(self, requests: list[int], pools: list[KVPool]) -> None:
+        """Call once the step's results are in `d2h_queue`."""
+        if not self.step % SWEEP_EVERY_STEPS:
+            for pool in pools:
+                self._sweep(pool)
 
     def _emit_fingerprints(self, pool: KVPool, step: int, slots: Array, digests: Array, nans: Array) -> None:
         self._pools[pool].last_digest[slots] = digests
@@ -184,6 +204,7 @@ class Fingerprinter:
                 receipt.runs = runs
                 receipt.time = accepted
                 self._source.emit(receipt)
+            self.expect_reads(event.request, pool, slots)
 
         self.before_writes(pool)
         self._source.d2h_queue.submit([indices, *self._whole_and_parts(pool, indices, len(parts))], on_host)
@@ -243,22 +264,26 @@ class Fingerprinter:
         slots = pool.shape.stored_here(slots)
         if first_digests is None and state.ever_transferred:
             slots = slots[state.open_transfers[slots] == 0]  # the others are checked when their transfer ends
+        if len(slots):
+            self._fingerprint(pool, slots, self._on_checked, pool, self.step, slots, first_digests)
+
+    def _fingerprint(self, pool: KVPool, slots: Array, callback: Callable[..., None], *arguments: Any) -> None:
+        """`callback` gets the arguments and then the buffer."""
+        hasher = self._pools[pool].hasher
+        assert hasher is not None
         count = len(slots)
-        if not count:
-            return
-        buffers = device_buffers(state.hasher.device)
+        buffers = device_buffers(hasher.device)
         buffer = buffers.mirrored.allocate(3 * count)  # indices, digests, NaN flags
         buffer.array[:count] = pool.indices_of(slots)
         buffer.array[count:] = 0
         with self._stream():
             try:
                 buffers.ops.copy(buffer.device, buffer.host)
-                buffers.ops.fingerprint(state.hasher, buffer.device, 0, count, count)
+                buffers.ops.fingerprint(hasher, buffer.device, 0, count, count)
                 buffers.ops.copy(buffer.host, buffer.device)
             finally:
                 done = buffers.record_event(buffer)
-        arguments = pool, self.step, slots, first_digests, buffer
-        self._source.d2h_queue.submit_download(buffer.host, done, self._on_checked, *arguments)
+        self._source.d2h_queue.submit_download(buffer.host, done, callback, *arguments, buffer)
 
     def _on_checked(
         self, pool: KVPool, step: int, slots: Array, first_digests: Array | None, buffer: Allocation
@@ -281,28 +306,38 @@ class Fingerprinter:
         if trusted.any():
             self._emit_fingerprints(pool, step, slots[trusted], digests[trusted], nans[trusted])
         if first_digests is None:
-            self._source.d2h_queue.confirmations += bool(doubtful.any())
             self.check(pool, slots[doubtful], first_digests=digests[doubtful])
         else:
             self._emit_skipped(pool, int(np.count_nonzero(doubtful)))
 
     def recheck(self, pool: KVPool, slots: Array) -> None:
-        """`check` as many of the slots as fit in half the ring, so that no other event is dropped for their sake."""
-        if self._pools[pool].hasher is None or not len(slots):
-            return
+        if self._pools[pool].hasher and len(slots):
+            self.check(pool, self._within_ring(pool, slots))
+
+    def _within_ring(self, pool: KVPool, slots: Array) -> Array:
+        """As many of the slots as fit in half the ring, so that no other event is dropped for their sake."""
         ring = self._source.link.ring
         room = max(0, (ring.capacity // 2 - ring.backlog) // _WIRE_BYTES_PER_SLOT - self._rechecks_in_step)
         self._emit_skipped(pool, len(slots[room:]))
         self._rechecks_in_step += len(slots[:room])
-        self.check(pool, slots[:room])
+        return slots[:room]
 
-    def on_first_reads(self, pool: KVPool, slots: Array, excluded: Array) -> None:
-        """Recheck each of the slots once, except for the `excluded` ones."""
+    def expect_reads(self, request: int, pool: KVPool, slots: Array) -> None:
+        """The request's next step will be its first to read these slots. Only the guard cannot wait for its log."""
+
+    def on_log(self, step: int, requests: list[int], plan: PoolPlan, results: Array, log: Array) -> None:
+        """Recheck the slots that a step read for the first time."""
+        if found := first_reads(plan, results, log):
+            self.recheck(plan.pool, self._distinct(plan.pool, *found))
+
+    def _distinct(self, pool: KVPool, slots: Array, excluded: Array) -> Array:
+        """Each of the slots once, except for the `excluded` ones."""
         last_row = self._pools[pool].scratch
         rows = np.arange(len(slots), dtype=np.int32)
         last_row[slots] = rows
         last_row[excluded] = -1
-        self.recheck(pool, slots[last_row[slots] == rows])
+        distinct: Array = slots[last_row[slots] == rows]
+        return distinct
 
     def on_release(self, pool: KVPool, pages: Array) -> None:
         """Recheck the slots that have a fingerprint. A prefix that many requests release is read only once a step."""
@@ -311,20 +346,24 @@ class Fingerprinter:
             return
         pages = pages[state.released_in_step[pages] != self.step]
         state.released_in_step[pages] = self.step
-        slots = pages if pool.page == 1 else (pages[:, None] * pool.page + np.arange(pool.page)).ravel()
+        slots = pool.slots_of_pages(pages)
         self.recheck(pool, slots[state.last_digest[slots] != 0])
 
-    def sweep(self, pool: KVPool) -> None:
+    def _sweep(self, pool: KVPool) -> None:
         """Recheck the next slots that have a fingerprint, as far as `--fingerprint-mib` allows."""
         state = self._pools[pool]
         if state.hasher is None:
             return
-        last_digest = state.last_digest  # this also keeps `unread_steps` short
+        state.take_in_steps()  # so that `unread_steps` stays short
         credit = state.sweep_credit + self._source.settings.fingerprint_mib * 2**20 / self._hashed_pools
         affordable, state.sweep_credit = divmod(credit, state.hasher.slot_bytes)
         count = int(min(_SWEEP_MAX_SLOTS, affordable))
-        if not count:
-            return
+        if count:
+            self.recheck(pool, self._next_to_sweep(pool, count))
+
+    def _next_to_sweep(self, pool: KVPool, count: int) -> Array:
+        state = self._pools[pool]
+        last_digest = state.last_digest
         start = state.sweep_cursor
         stop = start + count + 1
         if np.count_nonzero(last_digest[start:stop]) > count:  # as in a pool that has been filled once
@@ -334,7 +373,7 @@ class Fingerprinter:
             slots = start + np.flatnonzero(last_digest[start:stop])[: count + 1]
         cursor = int(slots[count]) if len(slots) > count else stop
         state.sweep_cursor = cursor if cursor < pool.slots else 0
-        self.recheck(pool, slots[:count])
+        return slots[:count]
 
     # Slots that change for a known reason
 

@@ -18,11 +18,11 @@ from kvforensics.events import wire
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.raw_step import Section, StepLayout, pack_log
 from kvforensics.events.runs import Array
+from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.device.allocator import Allocation
 from kvforensics.probe.device.buffers import SHADOW_MIB_VARIABLE, DeviceBuffers, device_buffers
 from kvforensics.probe.step.cached_tokens import CachedTokens, seq_lens
-from kvforensics.probe.step.fingerprinter import SWEEP_EVERY_STEPS, Fingerprinter
-from kvforensics.probe.step.first_reads import recheck_first_reads
+from kvforensics.probe.step.fingerprinter import Fingerprinter
 from kvforensics.probe.step.inputs import StepInputs, TokenIdsOf
 from kvforensics.probe.step.plan import StepPlan
 from kvforensics.probe.step.shadow_table import ShadowFull, ShadowMemory, ShadowTable
@@ -46,6 +46,7 @@ class _Batch:
     plan: StepPlan
     layout: StepLayout
     requests: list[int]
+    pools: list[KVPool]
     token_ids_of: TokenIdsOf | None
     growth: int  # the most positions that a request gains in one step
     headroom: int  # how many it may gain in all
@@ -99,9 +100,7 @@ class StepRecorder:
         if batch is not self._repeatable:
             plan.drop_engine_tensors()
         source.d2h_queue.submit_download(results.host, done, self._on_results, batch, results, raw_kv, *launched)
-        if not fingerprinter.step % SWEEP_EVERY_STEPS:
-            for pool_plan in plan.pools:
-                fingerprinter.sweep(pool_plan.pool)
+        fingerprinter.after_step(batch.requests, batch.pools)
 
     def forget(self, requests: list[int]) -> None:
         """These requests have run in another lane, so their next step here must be recorded whole."""
@@ -165,7 +164,8 @@ class StepRecorder:
             [list(pool_plan.moves) for pool_plan in plan.pools],
         )
         headroom = min(shadow.headroom for shadow in self._shadows)
-        batch = _Batch(plan, layout, inputs.requests, inputs.token_ids_of, growth, headroom)
+        pools = [pool_plan.pool for pool_plan in plan.pools]
+        batch = _Batch(plan, layout, inputs.requests, pools, inputs.token_ids_of, growth, headroom)
         if inputs.reusable:
             self._repeatable = batch
             self._attn_metadata = inputs.attn_metadata
@@ -196,6 +196,7 @@ class StepRecorder:
         source = self._source
         plan = batch.plan
         words = results.words
+        self._fingerprinter.arrived_step = step
         is_plain = batch.is_sent and self._losses_at_arrival == source.losses
         for pool_plan in plan.pools:
             if words[pool_plan.log_count_at] != pool_plan.num_logged or words[pool_plan.outgrown_at]:
@@ -248,7 +249,7 @@ class StepRecorder:
         for pool_plan, log in zip(batch.plan.pools, logs, strict=True):
             # Before the step itself, so that the checker judges its reads by the bytes that the slots held.
             if pool_plan.hasher and len(log):
-                recheck_first_reads(self._fingerprinter, pool_plan, results, log)
+                self._fingerprinter.on_log(step, batch.requests, pool_plan, results, log)
             packed = pack_log(log) if len(log) > _PACKED_LOG_RECORDS else log
             parts += struct.pack("q", len(packed)), packed.data
         return b"".join(parts)
