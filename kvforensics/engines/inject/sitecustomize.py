@@ -12,6 +12,7 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 _ADAPTERS = {
+    "sglang.srt.managers.detokenizer_manager": "kvforensics.engines.sglang.serve",
     "sglang.srt.managers.scheduler": "kvforensics.engines.sglang.hooks",
     "sglang.srt.managers.tokenizer_manager": "kvforensics.engines.sglang.serve",
     "sglang.srt.entrypoints.engine": "kvforensics.engines.sglang.serve",
