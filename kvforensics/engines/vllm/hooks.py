@@ -19,6 +19,7 @@ from kvforensics.engines.vllm.runners import LegacyRunnerView, RunnerView
 from kvforensics.engines.vllm.session import WorkerSession
 from kvforensics.engines.vllm.table_growth import only_appends
 from kvforensics.events.gap_reasons import GapReason
+from kvforensics.events.settings import Settings
 from kvforensics.probe.device.buffers import device_buffers
 from kvforensics.probe.hook_points import HookedRelease, hook_point
 from kvforensics.probe.hooks import Hook, attach_always
@@ -192,7 +193,17 @@ def _start_scheduler(core: Any) -> str | None:
     _clients.set([core.scheduler], client)
     weakref.finalize(core.scheduler, client.close)
     client.poll()
+    if settings := _guard_settings():
+        from kvforensics.engines.vllm.guard import start
+
+        start.guard_core(core, settings, _VLLM)
     return None
+
+
+def _guard_settings() -> Settings | None:
+    """Without `--guard`, none of its modules is imported."""
+    settings = Settings.from_environment()
+    return settings if settings and settings.guard else None
 
 
 # A worker
@@ -270,6 +281,10 @@ def _start_worker(wrapper: Any) -> str | None:
     route_hooks = functools.partial(_recorders.set, hooked)
     _followers.set([wrapper, runner], JournalFollower(view, _INFO, route_hooks))
     attach_always(wrapper, "execute_model", functools.partial(_require_journal, wrapper))
+    if settings := _guard_settings():
+        from kvforensics.engines.vllm.guard import start
+
+        start.announce_worker(wrapper, settings)
     return None
 
 

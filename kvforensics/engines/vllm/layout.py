@@ -93,6 +93,11 @@ class CacheGroup(NamedTuple):
         return sorted({backend.name for backend in self.backends.values() if backend.path not in known})
 
 
+def manager_kind(manager: Any) -> str:
+    """Of a group's manager in the scheduler."""
+    return _KINDS.get(type(manager).__name__, FULL)
+
+
 def _module_ids(model: Any) -> set[int]:
     """In 0.29.0 the Transformers backend keeps its attention layers in a plain dictionary."""
     modules = list(model.modules())

@@ -32,10 +32,24 @@ def _hook_app(module: ModuleType) -> None:
 
 def _hook_async_llm(module: ModuleType) -> None:
     labels.call_before(module.AsyncLLM, "__init__", _warn_unless_http)
+    _hook_guard(module.AsyncLLM)
 
 
 def _hook_llm(module: ModuleType) -> None:
     labels.warn_if_called(module.LLMEngine, "__init__", "vLLM's offline `LLM`")
+    _hook_guard(module.LLMEngine)
+
+
+def _hook_guard(engine_class: type) -> None:
+    settings = Settings.from_environment()
+    if settings and settings.guard:
+        labels.call_before(engine_class, "__init__", _start_guard)
+
+
+def _start_guard(*_: Any, **__: Any) -> None:
+    from kvforensics.engines.vllm.guard import errors
+
+    errors.hook_front_end()
 
 
 def _hook_processes(module: ModuleType) -> None:

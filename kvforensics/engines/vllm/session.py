@@ -4,7 +4,7 @@ The methods that take a runner or a worker are hooks (see `hooks`).
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -25,6 +25,9 @@ from kvforensics.probe.lora import LoraChecksums
 from kvforensics.probe.probe import Probe
 from kvforensics.probe.ranks import Rank
 from kvforensics.probe.transport.source import EventSource
+
+if TYPE_CHECKING:
+    from kvforensics.engines.vllm.guard.fences import WorkerFences
 
 _MAX_WAITING_RESULTS = 2  # what is still waiting when a worker is killed is lost
 
@@ -58,6 +61,7 @@ class WorkerSession:
         self._loras = LoraChecksums(_lora_weights)
         self._lora_ids: dict[int, int] = {}  # by request
         self._awaiting_lora: dict[int, Integers] = {}  # this step's admitted LoRA requests, and their cached tokens
+        self._fences: WorkerFences | None = None
         self._num_steps = 0
         self._has_cached_kv = False
         self._has_stale_kv = False  # cached under weights that have since been replaced
@@ -67,6 +71,8 @@ class WorkerSession:
         self.source.flush()
         if not self._numbers:
             self.drainer.start()
+        if self._fences:  # output waits for these results, and a paused engine takes no further step
+            self.drainer.poll_when_quiet()
 
     # The journal
 
@@ -136,8 +142,11 @@ class WorkerSession:
             self._on_missing_journal(scheduler_output)
             return
         self.drainer.stop()
+        if not self._num_steps and self.source.settings.guard:
+            self._start_fences(scheduler_output)
+        fences = self._fences
         # Mostly the flush after the pass does as well, and saves a poll.
-        is_behind = len(self.source.d2h_queue.waiting) > _MAX_WAITING_RESULTS
+        is_behind = len(self.source.d2h_queue.waiting) > (0 if fences else _MAX_WAITING_RESULTS)
         if is_behind or self._sends_kv_on_request or self.source.link.commands:
             self.probe.poll()
         metadata = scheduler_output.kv_connector_metadata
@@ -145,6 +154,8 @@ class WorkerSession:
             self._connector.before_step(metadata)
         if entries := getattr(scheduler_output, JOURNAL_ATTRIBUTE):
             self.replay(entries)
+        if fences:
+            fences.after_journal(scheduler_output)
         self._runner.clear()
         yield
         self.drainer.stop()  # the older runner may have made a dummy run meanwhile
@@ -158,7 +169,15 @@ class WorkerSession:
         self._num_steps += 1
         if self._has_connector:
             self._connector.record_saves(metadata)
+        if fences:
+            fences.after_pass(scheduler_output)
         self.flush()
+
+    def _start_fences(self, scheduler_output: Any) -> None:
+        from kvforensics.engines.vllm.guard.fences import FENCE_ATTRIBUTE, WorkerFences
+
+        if self._fences is None and hasattr(scheduler_output, FENCE_ATTRIBUTE):  # else the core is not guarded
+            self._fences = WorkerFences(self.source, scheduler_output)
 
     def _identify_loras(self) -> None:
         loaded = self._runner.model_runner.lora_manager._adapter_manager.list_adapters()

@@ -53,7 +53,9 @@ def serve_round(llm, requests, replies):
             if aborted or output.finished:
                 reply = {"prompt": request["prompt"], "tokens": list(answer.token_ids), "text": answer.text}
                 reply |= {"aborted": aborted, "cached": output.num_cached_tokens, "logprob": answer.cumulative_logprob}
-                replies[output.request_id] = reply
+                replies[output.request_id] = reply | {"finish": answer.finish_reason}
+            if output.finished and request is requests[0]:
+                progress = float("inf")
 
 
 def main(plan):
