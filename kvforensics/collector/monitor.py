@@ -2,18 +2,20 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kvforensics.check.results import RawFinding
+from kvforensics.collector.alerts.guard import GuardStatus
 from kvforensics.collector.alerts.reporter import AlertReporter
 from kvforensics.collector.alerts.writer import AlertWriter
+from kvforensics.collector.guard.server import GuardServer
 from kvforensics.collector.live_options import LiveOptions
 from kvforensics.collector.peers.transfer_client import TransferClient
 from kvforensics.collector.peers.transfer_server import TransferServer
 from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
 from kvforensics.collector.probes.server import ProbeStatus
 from kvforensics.collector.tcp_port import TcpPort
-from kvforensics.events.guard import UNCHECKED, Report
 from kvforensics.events.model import Event
 
 
@@ -25,12 +27,14 @@ class LiveMonitor(PipelineObserver):
         self._updated_at = 0.0
         self._alerts = AlertWriter(options, key_id)
         self.warn = self._alerts.warn
+        self.on_report = self.warn
         self._reporter = AlertReporter(pipeline, self._alerts, options.capture)
         self._client = TransferClient(pipeline, self._alerts, options.peers, key) if options.peers and key else None
         server = None
         if options.listen and key:
             server = TransferServer(pipeline, self._alerts, TcpPort("--listen", options.listen, self.warn), key)
-        self._parts: list[PipelineObserver] = [part for part in (self._reporter, self._client, server) if part]
+        parts = self._reporter, self._reporter.guard, self._client, server
+        self._parts: list[PipelineObserver] = [part for part in parts if part]
         self._exporter = None
         if options.metrics:
             # Imported here because prometheus_client is slow to load, and the engine waits for the collector's start.
@@ -69,9 +73,12 @@ class LiveMonitor(PipelineObserver):
     def on_finding(self, finding: RawFinding) -> None:
         self._guarded(self._reporter.on_finding, finding)
 
-    def on_report(self, report: Report, stored: Event) -> None:
-        if report.outcome == UNCHECKED:
-            self.warn("unchecked", f"the guard let output through unchecked ({report.reason})")
+    def watch(self, guards: GuardServer) -> None:
+        self._reporter.guard.server = guards
+        guards.on_report = partial(self._guarded, self._reporter.guard.on_report)
+
+    def guard_status(self) -> GuardStatus:
+        return self._reporter.guard.status()
 
     def before_rotation(self) -> None:
         for part in self._parts:
@@ -91,6 +98,10 @@ class LiveMonitor(PipelineObserver):
         if status.recording and not status.backlog_bytes and not status.dropped:
             self._pipeline.mark_caught_up(self._updated_at)
         self._updated_at = time.time()
+        if self._client:  # output is held anyway, and a peer's late answer would stop or leak a request
+            self._client.budget.guard_seconds = (
+                max((hello.wait_seconds for hello in self._reporter.guard.connected), default=0) / 2
+            )
         for part in self._parts:
             self._guarded(part.poll)
         self._alerts.poll()

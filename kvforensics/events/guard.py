@@ -7,9 +7,11 @@ the collector has passed a fence once it has checked all that each rank recorded
 import hashlib
 import json
 from dataclasses import dataclass
+from typing import get_args
 
 SOCKET_NAME = "guard"
 MAX_MESSAGE_BYTES = 1 << 17
+_MAX_ID_LENGTH = 4096  # JSON may take 12 bytes for a character
 
 # Why output was stopped. The last three also say why it went unchecked. They are stored in captures.
 WRONG_READ = "wrong-read"
@@ -30,6 +32,13 @@ def guard_number(guard_id: str) -> int:
     return int.from_bytes(hashlib.blake2b(guard_id.encode(), digest_size=7).digest(), "little")
 
 
+def short_id(request_id: str) -> str:
+    """The id as messages carry it. A client may choose one that fits in no message."""
+    if len(request_id) <= _MAX_ID_LENGTH:
+        return request_id
+    return hashlib.blake2b(request_id.encode(errors="surrogatepass")).hexdigest()
+
+
 @dataclass(frozen=True)
 class Hello:
     """From the guard, once."""
@@ -37,6 +46,7 @@ class Hello:
     guard: int
     ranks: int  # how many of them report to this collector
     strict: bool
+    wait_seconds: float
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,14 @@ class Report:
     order: int = 0  # the serial of the `StopOrder` that it answers
     released_fence: int = 0  # the last for which any of the request's output has left, or ever will
     is_repeat: bool = False  # the request was stopped before, or its last output had left
+    arrived_after: int = 0  # a fence, which tells requests with the same id apart
+
+
+@dataclass(frozen=True)
+class Stored:
+    """From the collector: the oldest reports need not be sent again if it dies."""
+
+    reports: int
 
 
 @dataclass(frozen=True)
@@ -85,8 +103,8 @@ class Eviction:
         return {page for start, stop in self.runs for page in range(start // self.page, (stop - 1) // self.page + 1)}
 
 
-Message = Hello | Report | Passed | StopOrder | Eviction
-_TYPES: dict[str, type[Message]] = {each.__name__: each for each in (Hello, Report, Passed, StopOrder, Eviction)}
+Message = Hello | Report | Stored | Passed | StopOrder | Eviction
+_TYPES: dict[str, type[Message]] = {each.__name__: each for each in get_args(Message)}
 
 
 def encode(message: Message) -> bytes:

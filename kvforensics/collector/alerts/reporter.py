@@ -12,6 +12,7 @@ from kvforensics.check.causes import CAUSES
 from kvforensics.check.described import describe_finding
 from kvforensics.check.rank_key import rank_key
 from kvforensics.check.results import KINDS, CheckResults, RawFinding, RawHazard
+from kvforensics.collector.alerts.guard import GuardReporter
 from kvforensics.collector.alerts.writer import AlertWriter
 from kvforensics.collector.pipeline import EventPipeline, PipelineObserver
 
@@ -34,6 +35,7 @@ class AlertReporter(PipelineObserver):
         self.hazard_counts = Counter(dict.fromkeys(HAZARDS, 0))
         self.hit_counts = Counter({"cross-tenant-hit": 0, "cross-salt-hit": 0})
         self.gap_count = 0
+        self.guard = GuardReporter(pipeline, alerts)
         self._prefixes: LRUCache[tuple[str, int], bool] = LRUCache(_MAX_PREFIXES)
         self._pipeline = pipeline
         self._alerts = alerts
@@ -68,7 +70,9 @@ class AlertReporter(PipelineObserver):
         self.finding_counts[what] += 1
         self.last_found_at[what] = time.monotonic()
         fields = describe_finding(self._results, finding).to_dict()
-        self._alerts.finding({name: fields[name] for name in _ALERT_FIELDS} | {"next": self._next_command})
+        self.guard.report_finding(
+            finding, {name: fields[name] for name in _ALERT_FIELDS} | {"next": self._next_command}
+        )
 
     def poll(self) -> None:
         results = self._results

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 from cachetools import FIFOCache
@@ -22,7 +23,7 @@ _REPEAT_SECONDS = 60.0  # between two identical warnings
 _STORM_SECONDS = 10.0  # between two reports of findings that got no line
 _COMMAND_CLOSE_SECONDS = 10.0
 _STDERR_CLOSE_SECONDS = 2.0
-_UNBOUNDED_FIELDS = ("pool", "reader", "writer", "origin", "positions", "message")
+_UNBOUNDED_FIELDS = ("pool", "reader", "writer", "origin", "positions", "message", "request")
 
 
 class _TokenBucket:
@@ -67,11 +68,12 @@ class AlertWriter:
         self._common_fields = {"host": socket.gethostname(), "capture": options.capture}
         self._stderr = sinks.stderr_sink()
         self._command = sinks.command_sink(options.on_finding, self.warn) if options.on_finding else None
-        self._finding_limits: dict[str, _TokenBucket] = defaultdict(lambda: _TokenBucket(*_FINDING_RATE))
+        self._finding_limits: dict[Hashable, _TokenBucket] = defaultdict(lambda: _TokenBucket(*_FINDING_RATE))
         self._warning_limits: dict[str, _TokenBucket] = defaultdict(lambda: _TokenBucket(*_WARNING_RATE))
         self._warning_counts: Counter[str] = Counter()
         self._warned_at: FIFOCache[tuple[str, str], float] = FIFOCache(1024)  # by kind, and peer or message
         self._suppressed_warnings: Counter[str] = Counter()  # since the last line of each kind
+        self._suppressed_guard_lines: Counter[str] = Counter()  # likewise
         self._suppressed_findings = 0
         self._suppressed_findings_reported = 0
         self._storm_reported_at = -math.inf
@@ -83,12 +85,20 @@ class AlertWriter:
         return line
 
     def finding(self, record: Record) -> None:
-        if not self._finding_limits[record["kind"]].take():
+        # Contained findings must not use up the lines of those that were delivered.
+        if not self._finding_limits[record["kind"], record.get("contained")].take():
             self._suppressed_findings += 1
             return
         line = self._write("finding", record)
         if self._command and not self._command.put(line):
             self.warn("on-finding", "the command of --on-finding is too far behind, and misses findings")
+
+    def guard(self, record: Record) -> None:
+        """The metrics count those that come too fast for a line each."""
+        if self._finding_limits[record["kind"]].take():
+            self._write("guard", record | {"left_out": self._suppressed_guard_lines.pop(record["kind"], 0)})
+        else:
+            self._suppressed_guard_lines[record["kind"]] += 1
 
     def warn(self, kind: str, message: str, peer: str | None = None) -> None:
         key = kind, peer or message

@@ -11,12 +11,13 @@ from kvforensics.check.sequences import NO_SLOT
 from kvforensics.check.state import CheckerState
 from kvforensics.collector.sources.ingest import SourceIngest
 from kvforensics.events import guard
-from kvforensics.events.guard import Eviction
+from kvforensics.events.guard import Eviction, Report
 from kvforensics.events.runs import Array, to_runs
 
 ANY_FENCE = 1  # all of a request's output is suspect
 _MAX_FENCES = 1 << 14  # how far back an event is placed between two fences
 _RUNS_PER_MESSAGE = 2048
+_MAX_WRITES = 1 << 12  # between two fences. Tainted KV that is left in the cache stops its next reader
 
 
 @dataclass
@@ -26,6 +27,9 @@ class Suspect:
     reason: str
     position: int
     first_fence: int | None  # the first whose output may be affected. None for the fence that comes next
+    answer: Report | None = None  # the guard's, to the latest order
+    is_contained: bool = False  # by that answer
+    order: int = 0  # the serial of the latest order; 0 while there is news that no order has
 
     @property
     def is_proved(self) -> bool:
@@ -42,25 +46,28 @@ class GuardedRank:
         self.last_read = 0  # an event
         self.suspects: dict[int, Suspect] = {}  # by request
         self.changed: dict[int, Suspect] = {}  # those with news since the last fence
-        self.written: list[tuple[int, Array]] = []  # pools and slots since the last fence, once any KV is tainted
-        self._last_fence = 0  # passed or not
+        # Pools and slots since the last fence, once any KV is tainted.
+        self.written: deque[tuple[int, Array]] = deque(maxlen=_MAX_WRITES)
+        self.last_fence = 0  # passed or not
         self._fences: deque[tuple[int, int]] = deque([(0, 0)], _MAX_FENCES)  # the last read before each, and itself
 
     def end_steps(self, fence: int) -> None:
         """The fence's steps end here. It is passed now, or once their fingerprints have followed."""
-        if fence <= self._last_fence:
+        if fence <= self.last_fence:
             return
-        self._last_fence = fence
+        self.last_fence = fence
+        if self.has_new_gap:
+            self.has_new_gap = False
+            self.gap_fence = fence
         if self.last_read > self._fences[-1][0]:
             self._fences.append((self.last_read, fence))
         for suspect in self.changed.values():
             suspect.first_fence = suspect.first_fence or fence
 
-    def pass_fence(self, fence: int) -> None:
-        self.fence = fence
-        if self.has_new_gap:
-            self.has_new_gap = False
-            self.gap_fence = self._last_fence
+    def begin_gap(self) -> None:
+        """It may cover the fingerprints of steps that are not yet passed, and any step up to the next fence."""
+        self.gap_fence = self.last_fence
+        self.has_new_gap = True
 
     def fence_after(self, seq: int) -> int | None:
         """The fence that followed the first read from this event on. None if that fence is yet to come."""
@@ -75,7 +82,7 @@ class GuardedRank:
         suspect = self.suspects.get(request)
         if suspect is None:
             first_fence = ANY_FENCE if result.in_gap else first_fence
-            suspect = Suspect(request, result.info["name"], reason, position, first_fence)
+            suspect = Suspect(request, guard.short_id(result.info["name"]), reason, position, first_fence)
             self.suspects[request] = suspect
             self.changed[request] = suspect
             return
@@ -85,14 +92,16 @@ class GuardedRank:
             suspect.first_fence = first_fence if is_earlier else suspect.first_fence
             suspect.reason = reason if is_graver else suspect.reason
             suspect.position = min(suspect.position, position)
+            suspect.answer = None
+            suspect.order = 0
             self.changed[request] = suspect
 
     def fence_after_arrival(self, state: CheckerState, request: int) -> int:
         """One that the request arrived before, and no later request with its id did."""
-        holdings = state.sequence(request).holdings.values() if request else ()
+        holdings = state.sequence(request).holdings.values()
         last_read = max((holding.last_read.seq for holding in holdings), default=0)
         fence = self.fence_after(last_read) if last_read > self._fences[0][0] else None
-        return fence or self._last_fence + 1
+        return fence or self.last_fence + 1
 
     def evictions_for(self, state: CheckerState, suspect: Suspect) -> Iterator[Eviction]:
         """The KV that it should not have read, which may be a cache entry under a wrong key, and all that follows."""
@@ -105,7 +114,7 @@ class GuardedRank:
         evictions: list[Eviction] = []
         for pool, slots in self.written:
             evictions += self._evictions(state, pool, slots[state.pools[pool].taint[slots] != 0])
-        self.written = []
+        self.written.clear()
         return evictions
 
     def _evictions(self, state: CheckerState, pool: int, slots: Array) -> Iterator[Eviction]:
@@ -118,11 +127,10 @@ class GuardedRank:
             yield Eviction(local, info["name"], info["page"], runs[start : start + _RUNS_PER_MESSAGE].tolist())
 
     def renumber(self, new_numbers: dict[int, int], seq: int) -> None:
-        """After a rotation, whose checkpoint ends at event `seq`."""
+        """After a rotation, whose checkpoint ends at event `seq`. The orders for `changed` have been given."""
         for suspect in self.suspects.values():
             suspect.number = new_numbers.get(suspect.number, 0)
         self.suspects = {suspect.number: suspect for suspect in self.suspects.values() if suspect.number}
-        # One that the checkpoint dropped is still to be stopped.
-        self.changed = {suspect.number or -old: suspect for old, suspect in self.changed.items()}
+        self.changed = {}
         self.last_read = seq
         self._fences = deque([(seq, 0)], _MAX_FENCES)

@@ -76,6 +76,7 @@ class MetricsExporter:
         if time.monotonic() - self._published[0] >= _PUBLISH_SECONDS:
             metrics = [
                 *self._checker_metrics(),
+                *self._guard_metrics(),
                 *self._cache_metrics(),
                 *self._own_metrics(status),
                 *self._peer_metrics(),
@@ -99,6 +100,18 @@ class MetricsExporter:
         yield _counter("requests", "Requests that have ended", self.coverage.requests, "verdict")
         yield _counter("read_positions", "Positions that ended requests read", self.coverage.positions, "result")
         yield _counter("fingerprints", "Slots fingerprinted, or skipped", self.coverage.fingerprints(), "result")
+
+    def _guard_metrics(self) -> Iterator[Metric]:
+        status = self._reporter.guard.status()
+        findings = status.findings
+        yield _gauge("guards", "Engines whose output waits for this collector", status.guards, "policy")
+        yield _gauge("guard_missing", "1 once an engine has said that it cannot be guarded", status.is_missing)
+        yield _counter("guard_stopped_requests", "Requests that a guard aborted", status.stopped_requests, "reason")
+        yield _counter("guard_findings", "Findings under a guard, by what became of the output", findings, "output")
+        yield _counter(
+            "guard_delivered_requests", "Requests whose wrong output may have left", status.delivered_requests
+        )
+        yield _counter("guard_unchecked_tokens", "Tokens that left unchecked", status.unchecked_tokens, "reason")
 
     def _cache_metrics(self) -> Iterator[Metric]:
         pools = self.caches.pools.values()

@@ -39,7 +39,7 @@ class TransferClient(PipelineObserver):
         self.receipt_counts = {"known": 0, "unknown": 0}  # RECEIVE events, by whether the SEND was known
         self.senders = SenderConnections(names, key, alerts, self._open_queries, self._on_reply)
         self._pipeline = pipeline
-        self._budget = WaitBudget()
+        self.budget = WaitBudget()
         self._awaited: FIFOCache[str, _AwaitedTransfer] = FIFOCache(_MAX_AWAITED)
         self._used_ids: FIFOCache[str, None] = FIFOCache(2 * _MAX_AWAITED)
         self._replies: TTLCache[str, TransferReply] = messages.reply_cache(lambda reply: reply.size)
@@ -72,14 +72,14 @@ class TransferClient(PipelineObserver):
         if not awaited:
             return False
         if awaited.waiting_since:
-            self._budget.charge(awaited.waiting_since)
+            self.budget.charge(awaited.waiting_since)
             awaited.waiting_since = None
         reply = self._replies.get(transfer)
         has_reply = reply and (reply.complete or not need_complete)
         if has_reply or transfer in self._pipeline.state.pending_transfers.waiting or not self.senders.may_reply:
             return False
-        awaited.wait_limit = awaited.wait_limit or self._budget.limit(event.time)
-        if self._budget.total_seconds >= awaited.wait_limit:
+        awaited.wait_limit = awaited.wait_limit or self.budget.limit(event.time)
+        if self.budget.total_seconds >= awaited.wait_limit:
             return False
         awaited.waiting_since = time.monotonic()
         return True

@@ -15,13 +15,14 @@ _MAX_HISTORY = 4096
 class WaitBudget:
     def __init__(self) -> None:
         self.total_seconds = 0.0  # waited so far, with waits that overlap counted once
+        self.guard_seconds = 0.0  # a longer limit, while a guard holds the output
         self._history: list[tuple[float, float]] = [(0.0, 0.0)]  # Unix times, and `total_seconds` at each
         self._charged_until = 0.0
 
     def limit(self, event_time: float) -> float:
         """The `total_seconds` at which an event that was written at this time has waited long enough."""
         index = bisect.bisect(self._history, (event_time, math.inf))
-        return self._history[max(index - 1, 0)][1] + WAIT_SECONDS
+        return self._history[max(index - 1, 0)][1] + max(WAIT_SECONDS, self.guard_seconds)
 
     def charge(self, waiting_since: float) -> None:
         now = time.monotonic()

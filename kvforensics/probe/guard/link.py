@@ -3,10 +3,11 @@
 import contextlib
 import socket
 import time
+from collections import deque
 from dataclasses import replace
 
 from kvforensics.events import guard
-from kvforensics.events.guard import Hello, Message, Report
+from kvforensics.events.guard import Hello, Message, Report, Stored
 from kvforensics.events.guard_channel import GuardChannel
 from kvforensics.events.settings import RECONNECT_SECONDS, Settings, same_user
 from kvforensics.probe.guard.requests import GuardedRequest
@@ -22,12 +23,20 @@ class GuardLink:
         self._hello = hello
         self._connect_at = 0.0
         self._reports: list[Report] = []
+        self._unconfirmed: deque[Report] = deque()  # sent, but lost if the collector is killed now
         self._unchecked: dict[GuardedRequest, Report] = {}  # each one's latest, which may still grow
         self._unchecked_due = 0.0
 
     @property
     def has_reports(self) -> bool:
         return bool(self._reports or self._unchecked or (self.channel and self.channel.unsent))
+
+    @property
+    def unsent_tokens(self) -> int:
+        """How many unchecked tokens no collector has been told of."""
+        unsent = [*(self.channel.unsent if self.channel else ()), *self._reports, *self._unchecked.values()]
+        reports = [each for each in unsent if isinstance(each, Report) and each.outcome == guard.UNCHECKED]
+        return sum(report.stop - report.start for report in reports)
 
     def connect(self) -> None:
         if self.channel or time.monotonic() < self._connect_at:
@@ -50,14 +59,17 @@ class GuardLink:
         if self.channel is None:
             return []
         messages = self.channel.receive()
+        for message in messages:
+            for _ in range(message.reports if isinstance(message, Stored) else 0):
+                self._unconfirmed.popleft()
         if not self.channel.open:
-            unsent = [message for message in self.channel.unsent if isinstance(message, Report)]
-            self._reports = [replace(report, order=0) for report in (*unsent, *self._reports)]
+            self._reports = [replace(report, order=0) for report in (*self._unconfirmed, *self._reports)]
+            self._unconfirmed.clear()
             self.channel = None
         return messages
 
     def report(self, report: Report) -> None:
-        if len(self._reports) < _MAX_REPORTS:
+        if len(self._reports) + len(self._unconfirmed) < _MAX_REPORTS:
             self._reports.append(report)
 
     def report_unchecked(self, request: GuardedRequest, count: int, reason: str) -> None:
@@ -70,7 +82,9 @@ class GuardLink:
         if last:
             self.report(last)
         if len(self._unchecked) < _MAX_REPORTS:
-            report = Report(request.request_id, guard.UNCHECKED, reason, start, start + count, time.time())
+            report = Report(
+                guard.short_id(request.request_id), guard.UNCHECKED, reason, start, start + count, time.time()
+            )
             self._unchecked[request] = report
 
     def flush(self, everything: bool = False) -> None:
@@ -84,6 +98,7 @@ class GuardLink:
             self._reports += self._unchecked.values()
             self._unchecked = {}
         self.channel.unsent += self._reports
+        self._unconfirmed += self._reports
         self._reports = []
         self.channel.flush()
 
