@@ -5,7 +5,7 @@ import functools
 import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from sglang.version import __version__
@@ -15,6 +15,7 @@ from kvforensics.engines.sglang import backends, layout, sent_inputs, stores, su
 from kvforensics.engines.sglang.session import Session
 from kvforensics.errors import describe_error
 from kvforensics.events.gap_reasons import GapReason
+from kvforensics.events.settings import Settings
 from kvforensics.probe import hooks
 from kvforensics.probe.device.buffers import device_buffers
 from kvforensics.probe.hook_points import HookedRelease, hook_point
@@ -22,6 +23,9 @@ from kvforensics.probe.hooks import Hook
 from kvforensics.probe.ranks import Rank
 from kvforensics.probe.transport.client import CollectorClient
 from kvforensics.probe.transport.source import EventSource
+
+if TYPE_CHECKING:
+    from kvforensics.engines.sglang.guard.scheduler import SchedulerGuard
 
 _SGLANG = HookedRelease("SGLang", __version__, "0.5.19, 0.5.22 or 1.0.1", "sglang.srt")
 
@@ -109,6 +113,7 @@ _SEND_METADATA = Hook("", "send_metadata", ("kv_indices", "aux_index", "state_in
 
 _session: Session | None = None
 _client: CollectorClient | None = None
+_guard: "SchedulerGuard | None" = None
 # Kept on standby too: a transfer names only its bootstrap room, and its request may be older than the session.
 _reqs_by_room: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
@@ -134,7 +139,10 @@ def _init_scheduler(original: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 def _run_event_loop(original: Callable[..., Any], scheduler: Any, /, *args: Any, **kwargs: Any) -> Any:
     try_start(_SGLANG, _start_client, scheduler)
-    return original(scheduler, *args, **kwargs)
+    result = original(scheduler, *args, **kwargs)
+    if _guard:
+        _guard.close()
+    return result
 
 
 @functools.cache
@@ -152,9 +160,18 @@ def _attach_hooks() -> str | None:
             _SGLANG.find(_RECEIVER), "init", lambda receiver, *_, **__: _hook_receiver(receiver.__class__)
         )
         hooks.attach_always(_SGLANG.find(_MODEL_RUNNER), "alloc_memory_pool", _allocate_buffers)
+        if _guard_settings():
+            from kvforensics.engines.sglang.guard import hooks as guard_hooks
+
+            guard_hooks.attach(_SGLANG)
     except Exception as error:
         return GapReason.HOOKS_NOT_ATTACHED.message(engine="SGLang", version=__version__, error=describe_error(error))
     return None
+
+
+def _guard_settings() -> Settings | None:
+    settings = Settings.from_environment()
+    return settings if settings and settings.guard else None
 
 
 @functools.cache
@@ -171,7 +188,7 @@ def _allocate_buffers(runner: Any, *_: Any, **__: Any) -> None:
 
 
 def _start_client(scheduler: Any) -> str | None:
-    global _client
+    global _client, _guard
     if why := _attach_hooks():
         return why
     if mode := support.unmodelled_mode(scheduler):
@@ -181,6 +198,10 @@ def _start_client(scheduler: Any) -> str | None:
     rank = layout.rank_of(scheduler)
     info = source_info("sglang", __version__) | rank.info()
     info["port"] = scheduler.server_args.port  # by which the HTTP server's labels find this scheduler
+    if settings := _guard_settings():
+        from kvforensics.engines.sglang.guard import hooks as guard_hooks
+
+        _guard = guard_hooks.start(scheduler, rank, settings)
     _client = CollectorClient(info, functools.partial(_start_session, scheduler, rank), _end_session)
     _client.poll()
     return None
@@ -189,11 +210,15 @@ def _start_client(scheduler: Any) -> str | None:
 def _start_session(scheduler: Any, rank: Rank, source: EventSource) -> None:
     global _session
     _session = Session(source, scheduler, rank, _reqs_by_room)
+    if _guard:
+        _guard.start_recording(source)
 
 
 def _end_session() -> None:
     global _session
     _session = None
+    if _guard:
+        _guard.end_recording()
 
 
 def _poll_collector(*_: Any, **__: Any) -> None:

@@ -1,0 +1,88 @@
+"""On the rank that talks to the front end: what the scheduler sends about a request is held by the guard."""
+
+import pickle
+import threading
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+from sglang.srt.managers import io_struct
+
+from kvforensics.engines.sglang.guard.rows import select_rows, token_counts
+from kvforensics.events.settings import Settings
+from kvforensics.probe.guard.output_guard import ERROR_MESSAGE, Output, OutputGuard
+from kvforensics.probe.guard.requests import GuardedRequest
+
+_ERROR = {"type": "abort", "message": ERROR_MESSAGE, "status_code": HTTPStatus.SERVICE_UNAVAILABLE, "err_type": None}
+
+
+@dataclass
+class Client:
+    """A `GuardedRequest.address`."""
+
+    http_worker_ipc: str | None  # which of several tokenizer workers waits for it
+    has_ended: bool = False  # the scheduler is done with the request, or has been told to abort it
+
+
+class HeldOutputs:
+    """Everything about a request leaves by the detokenizer's socket, so that it stays in order."""
+
+    def __init__(self, settings: Settings, guard_id: str, ranks: int, socket: Any) -> None:
+        self.socket_lock = threading.Lock()  # zmq's sockets are not thread-safe
+        self.requests: weakref.WeakKeyDictionary[Any, GuardedRequest] = weakref.WeakKeyDictionary()  # by `Req`
+        self._socket = socket
+        self.guard = OutputGuard(settings, guard_id, ranks, self._send_error)
+
+    def request_of(self, req: Any, last_fence: int) -> GuardedRequest:
+        request = self.requests.get(req)
+        if request is None:
+            request = self.guard.add_request(str(req.rid), last_fence, Client(req.http_worker_ipc))
+            self.requests[req] = request
+        return request
+
+    def hold_abort(self, abort: Any, request: GuardedRequest, fence: int) -> None:
+        request.address.has_ended = True
+        if request.stop_reason:
+            return
+        abort.http_worker_ipc = abort.http_worker_ipc or request.address.http_worker_ipc
+        self._hold(abort, [request], [0], fence, is_last=True)
+
+    def hold_batch(self, output: Any, requests: list[GuardedRequest], step_fence: int, last_fence: int) -> None:
+        """A request's last row waits for `last_fence`, which follows the fingerprints of the KV that it released."""
+        counts = token_counts(output)
+        last_rows = [row for row, reason in enumerate(output.finished_reasons) if reason is not None]
+        for row in last_rows:
+            requests[row].address.has_ended = True
+        if len(last_rows) in (0, len(requests)):
+            self._hold(output, requests, counts, last_fence if last_rows else step_fence, bool(last_rows))
+            return
+        other_rows = [row for row, reason in enumerate(output.finished_reasons) if reason is None]
+        for rows, fence in ((other_rows, step_fence), (last_rows, last_fence)):
+            part = select_rows(output, rows)
+            self._hold(part, [requests[row] for row in rows], [counts[row] for row in rows], fence, rows is last_rows)
+
+    def _hold(self, message: Any, requests: list[GuardedRequest], counts: list[int], fence: int, is_last: bool) -> None:
+        # Pickled now, as it refers to lists that the scheduler goes on changing.
+        send = partial(self._release, pickle.dumps(message, pickle.HIGHEST_PROTOCOL), requests)
+        self.guard.hold(Output(fence, requests, counts, requests if is_last else (), send))
+
+    def _release(self, pickled: bytes, requests: list[GuardedRequest], stopped: Collection[GuardedRequest]) -> None:
+        if stopped:
+            if rows := [row for row, request in enumerate(requests) if request not in stopped]:
+                self._send(select_rows(pickle.loads(pickled), rows))
+        elif io_struct._USE_PICKLE_IPC:
+            with self.socket_lock:
+                self._socket.send(pickled)
+        else:
+            self._send(pickle.loads(pickled))
+
+    def _send_error(self, request: GuardedRequest) -> None:
+        worker = request.address.http_worker_ipc
+        self._send(io_struct.AbortReq(rid=request.request_id, http_worker_ipc=worker, finished_reason=_ERROR))
+
+    def _send(self, message: Any) -> None:
+        with self.socket_lock:
+            io_struct.sock_send(self._socket, message)
