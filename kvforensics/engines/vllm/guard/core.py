@@ -70,6 +70,7 @@ class CoreGuard:
         for message, requests in self._awaiting_release:
             self._outputs.hold(fence - 1, message, requests, finished=requests)
         self._awaiting_release = []
+        self._other_caches.after_schedule(self.guard, fence, self._live)
         return scheduler_output
 
     def _update_from_output(
@@ -109,7 +110,8 @@ class CoreGuard:
                 now[index] = request
             elif (request := self._freed.get(output.request_id)) is None:
                 continue  # a notice of dropped input, for a streaming request that has since been aborted
-            elif output.request_id in self._in_first_step:  # that step has fingerprinted all its KV
+            # A single step has fingerprinted all its KV. But an offer of that KV is recorded only with the next step.
+            elif output.request_id in self._in_first_step and not output.kv_transfer_params:
                 now[index] = request
                 finished.append(request)
             else:
