@@ -66,7 +66,8 @@ class CollectorLoop(PipelineObserver):
         self._monitor = LiveMonitor(replace(config.live, capture=config.folder), pipeline, key, digests.key_id)
         self._warn = self._monitor.warn
         self._sampler = GpuSampler(pipeline, self._warn)
-        self._guards = GuardServer(pipeline, self.settings.beside_socket(guard.SOCKET_NAME), self._monitor.on_report)
+        self._guards = GuardServer(pipeline, self.settings.beside_socket(guard.SOCKET_NAME), self._warn)
+        self._monitor.watch(self._guards)
         pipeline.observers += [self, self._monitor, self._guards, self._sampler, StoreLoadMatcher(pipeline)]
         fetcher = TensorFetcher(pipeline) if self.settings.tensors == "findings" else None
         if fetcher:
@@ -99,6 +100,7 @@ class CollectorLoop(PipelineObserver):
             "pid": os.getpid(),
             "engines": [probe.describe() for probe in self._server.engines],
             "findings": self._finding_count,
+            "guard": asdict(self._monitor.guard_status()),
             "backlog_bytes": status.backlog_bytes,
             "lag_seconds": status.lag_seconds,
             "tensors": self.settings.tensors,
