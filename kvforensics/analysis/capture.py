@@ -56,6 +56,11 @@ class Capture:
         return frames.findings(self.analysis.summary)
 
     @cached_property
+    def outputs(self) -> pd.DataFrame:
+        """The requests that the guard stopped, and the output tokens that it let through unchecked."""
+        return frames.outputs(self.analysis.summary)
+
+    @cached_property
     def hazards(self) -> pd.DataFrame:
         return frames.hazards(self.analysis.summary)
 
@@ -85,7 +90,7 @@ class Capture:
 
     @cached_property
     def tenants(self) -> pd.DataFrame:
-        """Whom to notify: each tenant is exposed, possibly exposed, ruled out or unobserved."""
+        """Whom to notify: each tenant is exposed, possibly exposed, contained, ruled out or unobserved."""
         return frames.tenants(notification.tenant_statuses(self.analysis))
 
     @cached_property

@@ -95,5 +95,5 @@ def analyze(paths: Sequence[Path], options: LoadOptions) -> Analysis:
         doubts=doubts,
         clearing=Clearing(coverage, doubts),
         gpus=gpus,
-        summary=summarize(coverage, gpus),
+        summary=summarize(coverage, doubts, gpus),
     )

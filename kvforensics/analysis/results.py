@@ -22,6 +22,8 @@ __all__ = [
     "Finding",
     "Gap",
     "GpuSummary",
+    "GuardSummary",
+    "GuardedOutput",
     "Hazard",
     "JsonFields",
     "Moment",
@@ -154,6 +156,28 @@ class DeviceSummary(JsonFields):
     unsampled: list[Unsampled]
 
 
+@dataclass(frozen=True)
+class GuardedOutput(JsonFields):
+    """Output tokens of one request that the guard stopped, or let through unchecked."""
+
+    request: str
+    tenant: str | None
+    number: int | None  # None if the request is not in the capture
+    outcome: str
+    reason: str
+    tokens: list[int]  # [start, stop), counted from its first output token. Of a stop: those that were being held
+    time: float | None
+    too_late: bool  # of a stop: output from the step that caused it may have left already
+
+
+@dataclass(frozen=True)
+class GuardSummary(JsonFields):
+    policies: list[str]
+    stopped: list[GuardedOutput]
+    unchecked: list[GuardedOutput]
+    unguarded: list[str]  # why an engine had no guard, although one was asked for
+
+
 @dataclass(frozen=True, kw_only=True)
 class Summary(JsonFields):
     schema: int = SCHEMA
@@ -162,6 +186,7 @@ class Summary(JsonFields):
     hazards: list[Hazard]
     coverage: CoverageSummary
     devices: DeviceSummary
+    guard: GuardSummary | None = None
 
 
 @dataclass(frozen=True)

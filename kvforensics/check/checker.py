@@ -143,7 +143,9 @@ def _hazard(state: CheckerState, event: Event) -> None:
 def _output(state: CheckerState, event: Event) -> None:
     info = event.info
     what = info.get("name"), info["outcome"], info["reason"]
-    output = RawOutput(event.request, *what, event.at, event.stop, event.time, info.get("contained"))
+    if event.stop < event.at or (event.request and event.request not in state.results.requests):
+        raise ValueError("an impossible range of tokens, or an unknown request")
+    output = RawOutput(event.request, *what, event.at, event.stop, event.time, info.get("contained"), info.get("why"))
     state.results.outputs.append(output)
 
 

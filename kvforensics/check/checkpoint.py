@@ -144,6 +144,8 @@ def _outcome(state: CheckerState, number: int, with_findings: set[int], with_slo
     event.info = {"status": result.status, "in_gap": in_gap, "kept": sequence is not None}
     if result.was_read:
         event.info["was_read"] = True
+    if result.sent_taint:
+        event.info["sent_taint"] = True
     return event
 
 

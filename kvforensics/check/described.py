@@ -109,6 +109,8 @@ class Finding(JsonFields):
     ecc_error: EccError | None = None
     response: int = 0
     node: str | None = None
+    contained: bool = False  # the guard kept all that was computed from it from every client
+    why_delivered: str | None = None  # unless it is contained: a code from `delivery.containment`
     # Not in the JSON:
     rank_count: int = 1  # fewer than `pools` if one rank's pool is on both sides of a hole in the recording
     repeated_steps: int = 0  # as in `RawFinding`

@@ -64,6 +64,8 @@ def carry(state: CheckerState, event: Event) -> None:
     result.in_gap = bool(info.get("in_gap"))
     result.rejected = state.past[event.ref]
     result.was_read = bool(info.get("was_read"))
+    result.sent_taint = bool(info.get("sent_taint"))
+    result.unwatched = bool(info.get("unwatched"))
     state.receivers[event.request] = receiver or event.request
     state.lengths[event.request] = event.stop
     if not info.get("kept"):

@@ -124,6 +124,7 @@ class RawOutput(NamedTuple):
     stop: int
     time: float
     contained: bool | None  # nothing left the engine from this rank's first wrong or unverified read on
+    why: str | None = None  # of an engine that has no guard although one was asked for
 
 
 @dataclass(slots=True)
@@ -142,6 +143,8 @@ class RequestResult:
     rejected: int = 0  # the event at which the engine refused it
     sender: int = 0  # the same request, as the engine that sent its KV knew it
     transferred: bool = False  # it sent KV to another engine or a store, or received some
+    sent_taint: bool = False  # it sent KV after a wrong read
+    unwatched: bool = False  # says a findings file: its KV could be read unseen, or some of its own reads were
     was_read: bool = False  # by another request, before the checkpoint
     carried: bool = False  # it began before the checkpoint, or on another node
     read: Array = field(default_factory=_no_runs)

@@ -250,10 +250,10 @@ class EventPipeline:
         return self._keep is not None or not self._segment.writing
 
     def _is_save_due(self) -> bool:
-        return bool(self.state.results.findings) and self._segment_may_be_lost and self._findings_writer.is_due
+        return self._findings_writer.has_findings and self._segment_may_be_lost and self._findings_writer.is_due
 
     def _save_findings(self, final: bool = False) -> None:
-        if self._is_save_due() or (final and self.state.results.findings and self._segment_may_be_lost):
+        if self._is_save_due() or (final and self._findings_writer.has_findings and self._segment_may_be_lost):
             self._segment.commit()
             self._call_findings_writer(lambda: self._findings_writer.save(refresh=final))
 

@@ -100,6 +100,8 @@ def _caption(finding: Finding) -> str:
     reader = shorten(finding.reader.request, _CAPTION_WIDTH)
     space = " " if text_inches(f"{reader} read {whose}") <= _CAPTION_WIDTH else "\n"
     cause = "tainted" if finding.origin else finding.cause
+    if finding.contained:
+        cause += ", contained"
     return f"{finding.id}  {cause}\n{reader}{space}read {whose}"
 
 

@@ -16,13 +16,14 @@ from kvforensics.plots import arrows, framing, gpus, marks, texture
 from kvforensics.plots.overview import Overview
 from kvforensics.plots.panel import PoolPanel
 from kvforensics.plots.scene import Limits, Scene, ScenePool, parse_limits
-from kvforensics.plots.style import HEADING, INK, WIDTH, Picture, legend, legend_shape, notice, time_axis
+from kvforensics.plots.style import HEADING, INK, WIDTH, Picture, legend, legend_shape, notice, text_inches, time_axis
 from kvforensics.text import counted
 
 # In inches. A layout engine would take longer than the drawing, and shift the panels at each zoom.
 _LEFT = 1.15
 _RIGHT = 2.15
 _TOP = 0.45
+_MARGIN = 0.3
 _OVERVIEW = 0.55
 _GAP = 0.3
 _TIME_AXIS = 0.55
@@ -72,7 +73,8 @@ class Timeline(Picture):
         self.overview = Overview(place_axes(_TOP + 0.05, 0.18), self.scene) if self._with_overview else None
         summary = self.scene.analysis.summary
         title = f"{summary.verdict.upper()}  {wording.headline(summary)}"
-        self.text(_LEFT / WIDTH, 1 - 0.22 / height, title, fontsize=HEADING, color=INK, va="center")
+        size = HEADING * min(1, (WIDTH - _LEFT - _MARGIN) / text_inches(title, HEADING))
+        self.text(_LEFT / WIDTH, 1 - 0.22 / height, title, fontsize=size, color=INK, va="center")
         self._legend_top = (legend_height + 0.1) / height
 
     def set_view(self, view: framing.View, focus: Finding | None) -> None:

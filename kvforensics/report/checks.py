@@ -30,10 +30,15 @@ def _none_of(name: str, problems: list[str], if_any: str, if_none: str = PASSED)
 def of_capture(summary: Summary) -> list[Check]:
     state = {"clean": PASSED, "inconclusive": SKIPPED}.get(summary.verdict, FAILED)
     findings = tuple(terminal.finding_lines(summary.findings))
-    return [
+    checks = [
         Check("every read was right", state, wording.headline(summary), findings),
         _none_of("all was observed", wording.why_not_clean(summary), INCONCLUSIVE),
     ]
+    if summary.guard:
+        delivered = [f"{each.id}: {wording.what_happened(each)}" for each in summary.findings if not each.contained]
+        if_none = PASSED if summary.coverage.is_complete else SKIPPED
+        checks.append(_none_of("no wrong read was delivered", delivered[: wording.MAX_FINDINGS], FAILED, if_none))
+    return checks
 
 
 def of_hazards(summary: Summary, kinds: list[str]) -> list[Check]:

@@ -65,6 +65,7 @@ class ReportData:
         self.summary = self.analysis.summary
         self.findings = self.summary.findings
         self.foreign_reads = [finding for finding in self.findings if finding.kind == FOREIGN]
+        self.is_contained = bool(self.findings) and all(finding.contained for finding in self.findings)
         self.redacted = options.redact
         self.notes = Notes() if options.redact else options.answers
         # A redacted copy's clock was reset, so its dates would mislead. It can also be given to an ordinary report.

@@ -9,6 +9,7 @@ from kvforensics.analysis.capture import Capture, analysis_of
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.tenants.exposure import distinct_reads, exposures
 from kvforensics.analysis.tenants.notification import TenantStatus, tenant_statuses
+from kvforensics.analysis.views import guard
 from kvforensics.check.results import FOREIGN, TAINTED
 from kvforensics.errors import BadInput
 from kvforensics.report import to_markdown
@@ -45,7 +46,7 @@ def export_tenant(capture: Capture, tenant: str, path: str | Path) -> None:
         raise BadInput(f"there is no tenant {tenant!r}; `kvforensics tenants` lists them, and --tenants LOG adds more")
     # The times for which the tenant is ruled out, or else all that was recorded.
     spans = statuses[tenant].observed or analysis.coverage.recorded
-    facts = [*_read_by_others(analysis, tenant), *_own_wrong_reads(analysis, tenant)]
+    facts = [*_read_by_others(analysis, tenant), *_own_wrong_reads(analysis, tenant), *_own_stops(analysis, tenant)]
     write_private({path: render(statuses[tenant], spans, facts).encode()}, capture)
 
 
@@ -64,24 +65,36 @@ def _read_by_others(analysis: Analysis, tenant: str) -> Iterator[_Fact]:
         if exposure.tenant == tenant:
             party = _other_party(exposure.reader_tenant, tenant)
             times = _utc(exposure.first_read), _utc(exposure.last_read)
+            what = "some of its prompt or answer was read"
+            if exposure.contained:
+                what += "; the reader was stopped, and nothing computed from it was delivered"
             for request, tokens in exposure.tokens_by_request().items():
-                yield _Fact("some of its prompt or answer was read", request, party, str(tokens), *times)
+                yield _Fact(what, request, party, str(tokens), *times)
 
 
 def _own_wrong_reads(analysis: Analysis, tenant: str) -> Iterator[_Fact]:
     # Each sample of a response has its own finding for the same read.
     distinct = {
         (finding.response, finding.kind, finding.writer_number, repr(finding.positions)): finding
-        for finding in analysis.summary.findings
+        for finding in sorted(analysis.summary.findings, key=lambda finding: not finding.contained)
     }
     for finding in distinct.values():
         if finding.reader.tenant == tenant:
             what = _READS.get(finding.kind, "it read data that was wrong")
+            if finding.contained:
+                what += "; you got an error, and no answer computed from that data"
             party = "none"
             if finding.kind in _READS:
                 party = _other_party(finding.writer.tenant if finding.writer else None, tenant)
             times = _utc(finding.first_read.time), _utc(finding.last_read.time)
             yield _Fact(what, finding.reader.request, party, str(finding.token_count), *times)
+
+
+def _own_stops(analysis: Analysis, tenant: str) -> Iterator[_Fact]:
+    for stop in guard.stopped_without_finding(analysis.summary):
+        if stop.tenant == tenant:
+            what = f"it was {guard.what_it_did(stop)}, as {guard.reason(stop)}"
+            yield _Fact(what, stop.request, "none", "", _utc(stop.time), _utc(stop.time))
 
 
 def _csv(status: TenantStatus, spans: list[Span], facts: list[_Fact]) -> str:
@@ -108,6 +121,8 @@ def _markdown(status: TenantStatus, spans: list[Span], facts: list[_Fact]) -> st
         f"{other_times} Servers that were not recorded are not covered either.",
         "Data that was read was visible to the model; it need not have appeared in an answer.",
     ]
+    if status.requests_contained:
+        lines.append("Where the reader was stopped, its client got an error, and no answer that could hold your data.")
     if facts:
         heads = ("What happened", "Your request", "Other party", "Tokens", "First (UTC)", "Last (UTC)")
         lines += ["", to_markdown.table(Table(heads, facts, "t" * len(heads)))]

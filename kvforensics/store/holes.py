@@ -22,7 +22,7 @@ from kvforensics.store.writer import SegmentWriter
 
 _GAPS_ONLY = "gaps_only"
 # After losing events, the probe sends these again before it reports the gap. So they do not show that none follows.
-_SENT_BEFORE_A_GAP = (Kind.SOURCE, Kind.POOL, Kind.REQUEST, Kind.LABEL, Kind.DEVICE)
+_SENT_BEFORE_A_GAP = (Kind.SOURCE, Kind.POOL, Kind.REQUEST, Kind.LABEL, Kind.DEVICE, Kind.OUTPUT)
 _LATEST_TIME = 2**34  # a file may hold any number, and a date must be printable
 
 

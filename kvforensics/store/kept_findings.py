@@ -64,10 +64,13 @@ class KeptContents:
     requests: dict[int, tuple[Event, Event]] = field(default_factory=dict)  # each one's REQUEST and CARRIED
     entries: list[KeptEntry] = field(default_factory=list)
     gaps: list[Event] = field(default_factory=list)
+    outputs: list[Event] = field(default_factory=list)  # what the guard did with the readers' output
 
     def events(self) -> Iterator[Event]:
         """Copies, in the order and with the numbers that they have in a file."""
         body = [event for entry in self.entries for event in entry.events]
+        readers = {entry.finding.request for entry in self.entries}
+        body += [event for event in self.outputs if event.request in readers]
         used = sorted(named_requests(body))
         numbers = np.zeros(max(used, default=0) + 1, np.int64)
         numbers[used] = np.arange(len(used)) + 1
@@ -117,6 +120,8 @@ def _parse(events: Iterator[Event]) -> KeptContents:
             past = []
         elif event.kind in (Kind.EXPOSED, Kind.SENDERS):
             contents.entries[-1].text.append(event)
+        elif event.kind == Kind.OUTPUT and event.request in contents.requests:
+            contents.outputs.append(event)
         elif event.kind == Kind.GAP and _has_info(event, "since", "until"):
             contents.gaps.append(event)
         else:

@@ -37,6 +37,8 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("number", "event", "severity", "dropped", "across_tenants"), int),
     **dict.fromkeys(("previous_run", "same_key_as", "cause", "response", "reason", "process", "store"), str),
     **dict.fromkeys(("roles", "moments", "worst", "senders", "aliases"), list),
+    **dict.fromkeys(("outcome", "guard"), str),
+    "contained": bool,
 }
 _ITEM_TYPES = {
     "shape": int,

@@ -173,6 +173,17 @@ def test_format_8_opens_whole_with_its_loads_from_a_store():
     assert Kind.SAVED in {event.kind for event in Segment(FORMATS / "version-8.h5").events()}
 
 
+def test_format_9_opens_whole_with_what_the_guard_did():
+    capture = kvforensics.open(FORMATS / "version-9.h5")
+    assert found(capture) == [("foreign-read", "stale-pointer", "b", "a", [[0, 4]])]
+    assert capture.outputs[["request", "outcome", "reason", "tokens"]].values.tolist() == [
+        ["b", "stopped", "wrong-read", [0, 1]],
+        ["a", "unchecked", "collector-late", [0, 3]],
+    ]
+    for path in ("version-9.h5", "version-9.findings"):
+        assert kvforensics.open(FORMATS / path).findings.contained.tolist() == [True]
+
+
 def test_format_2_opens_whole():
     capture = kvforensics.open(FORMATS / "version-2.h5")
     assert found(capture) == [("foreign-read", "bad-transfer", "b-fault", "a-fault", [[0, 69]])]

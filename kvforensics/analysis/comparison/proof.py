@@ -65,7 +65,10 @@ def _ids(findings: list[Finding]) -> list[str]:
 
 
 def _responses(findings: list[Finding]) -> str:
-    return counted(mechanisms.count_responses(findings), "response")
+    responses = counted(mechanisms.count_responses(findings), "response")
+    if all(finding.contained for finding in findings):
+        return f"{responses}; the guard contained that, which does not fix it"
+    return responses
 
 
 class _AbsentFault:

@@ -66,6 +66,7 @@ class CaptureFigures:
     requests: int
     findings: int
     affected: int
+    contained: int  # of the affected requests
     hazards: dict[str, int]
     gaps: int
     unverified: int

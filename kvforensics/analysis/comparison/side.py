@@ -60,12 +60,15 @@ class ComparedCapture:
 
     def figures(self) -> CaptureFigures:
         summary = self.analysis.summary
+        affected = set(self.reader_rows(self.findings))
+        delivered = set(self.reader_rows([finding for finding in self.findings if not finding.contained]))
         return CaptureFigures(
             verdict=summary.verdict,
             engines=self.analysis.releases,
             requests=len(self.requests),
             findings=len(self.findings),
-            affected=len(set(self.reader_rows(self.findings))),
+            affected=len(affected),
+            contained=len(affected - delivered),
             hazards=dict(Counter(hazard.kind for hazard in summary.hazards)),
             gaps=len(summary.coverage.gaps),
             unverified=len(summary.coverage.unverified),

@@ -114,6 +114,10 @@ class Doubts:
         writers = {writer for kv in found for writer in kv.writers}
         return writers, np.concatenate([np.empty(0, np.uint64), *(ids for kv in found for ids in kv.contexts)])
 
+    def writers_in_doubt(self) -> set[int]:
+        """The requests whose own KV could have been read unseen."""
+        return {self._index.canonical(writer) for kv in self._kv_in_doubt() for writer in kv.writers}
+
     def _kv_in_doubt(self) -> Iterator[_KvInDoubt]:
         coverage = self._coverage
         for stream in coverage.recorded_streams:

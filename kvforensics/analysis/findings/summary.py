@@ -6,7 +6,10 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from kvforensics.analysis.coverage.doubts import Doubts
 from kvforensics.analysis.coverage.observation import Coverage
+from kvforensics.analysis.delivery.containment import why_delivered
+from kvforensics.analysis.delivery.outputs import summarize_guard
 from kvforensics.analysis.findings import devices
 from kvforensics.analysis.findings.describing import Describer
 from kvforensics.analysis.findings.merging import merge_findings
@@ -29,7 +32,7 @@ from kvforensics.events.gpus import UNCORRECTED_ECC
 _WITNESSES = ("tables", "claims", "bytes")
 
 
-def summarize(coverage: Coverage, gpus: list[devices.GpuHistory]) -> Summary:
+def summarize(coverage: Coverage, doubts: Doubts, gpus: list[devices.GpuHistory]) -> Summary:
     streams = coverage.streams
     index = coverage.index
     describers = [Describer(stream, index) for stream in streams]
@@ -47,11 +50,14 @@ def summarize(coverage: Coverage, gpus: list[devices.GpuHistory]) -> Summary:
     if len(streams) > 1:
         findings.sort(key=lambda finding: finding.first_read.time or 0.0)
     findings = merge_findings(findings, index)
+    delivered = why_delivered(coverage, doubts)
     for number, finding in enumerate(findings, 1):
         finding.id = f"F{number}"
         finding.ecc_error = devices.ecc_error(finding, ecc_errors)
         finding.response = index.requests[finding.reader_number].response
         finding.node = nodes.get(finding.pool)
+        finding.why_delivered = delivered.get(finding.reader_number)
+        finding.contained = finding.why_delivered is None
 
     window = coverage.window
     observed = _coverage_summary(
@@ -67,6 +73,7 @@ def summarize(coverage: Coverage, gpus: list[devices.GpuHistory]) -> Summary:
         hazards=hazards,
         coverage=observed,
         devices=devices.summarize(gpus),
+        guard=summarize_guard(streams, index),
     )
 
 

@@ -118,6 +118,7 @@ class CrossNodeCheck:
             merged.labels += node.labels
             merged.gaps += node.gaps
             merged.devices += node.devices
+            merged.outputs += node.outputs
             merged.blind_spots += node.blind_spots
             merged.findings |= node.findings
             merged.hazards |= node.hazards

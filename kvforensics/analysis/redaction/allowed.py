@@ -8,9 +8,11 @@ from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
 from kvforensics.check.causes import CAUSES
 from kvforensics.check.results import KINDS
 from kvforensics.check.saved_findings import WITNESS_ROLES
+from kvforensics.events import guard
 from kvforensics.events.gap_reasons import read_gap, redacted_sentence
 from kvforensics.events.gpus import NO_ANSWER, bare_uuid
 from kvforensics.events.model import Kind, Record
+from kvforensics.events.settings import GUARD_POLICIES
 
 # The fields that are copied besides source, step and time. None of these `numbers` are tokens, and no `blob` is copied.
 FIELDS: dict[int, list[str]] = {
@@ -22,6 +24,7 @@ FIELDS: dict[int, list[str]] = {
         (Kind.TOKENS,): "request at digests",
         (Kind.END, Kind.REJECT): "request",
         (Kind.HAZARD,): "request pool",
+        (Kind.OUTPUT,): "request at stop",
         (Kind.ALLOC, Kind.SHARE, Kind.RELEASE, Kind.FREE, Kind.SCRUB, Kind.TRANSFER_START): "request pool runs",
         (Kind.GROW,): "pool runs numbers",
         (Kind.WRITE,): "request pool at runs",
@@ -131,6 +134,7 @@ _INFO: dict[int, dict[str, _Rule]] = {
         "version": _version,
         "torch": _version,
         "server": _pseudonym("server"),
+        "guard": _matching("|".join(GUARD_POLICIES)),
         **dict.fromkeys(("rank", "ranks"), _integer),
     },
     Kind.POOL: {
@@ -170,7 +174,15 @@ _INFO: dict[int, dict[str, _Rule]] = {
     Kind.SAVED: {**_TRANSFER, "repeated": _flag},
     Kind.PARCEL: {**_TRANSFER, "position": _integer, "receipts": _integer},
     Kind.CHECKPOINT: {"lost": _flag},
-    Kind.CARRIED: {"status": _STATUS, "in_gap": _flag, "kept": _flag, "was_read": _flag},
+    Kind.CARRIED: {
+        "status": _STATUS,
+        **dict.fromkeys(("in_gap", "kept", "was_read", "sent_taint", "unwatched"), _flag),
+    },
+    Kind.OUTPUT: {
+        "outcome": _matching(f"{guard.STOPPED}|{guard.UNCHECKED}", lambda value, pseudonyms: "unknown"),
+        "reason": _matching("|".join((*guard.REASONS, guard.UNGUARDED)), lambda value, pseudonyms: "unknown"),
+        "contained": _flag,
+    },
     Kind.HOLDING: {**dict.fromkeys(("first", "stop", "row", "dirty_from", "origin"), _integer), "discarded": _flag},
     Kind.HAZARD: {"kind": _matching("|".join(HAZARDS), _pseudonym("hazard"))},
     Kind.END: {"status": _STATUS},

@@ -6,21 +6,30 @@ from pathlib import Path
 
 import numpy as np
 
+from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.delivery.names import RequestsByName
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.redaction import allowed
 from kvforensics.analysis.redaction.pseudonyms import Pseudonyms
 from kvforensics.analysis.redaction.request_filter import RequestFilter
 from kvforensics.events.carried import renumber
 from kvforensics.events.gap_reasons import GapReason, gap_info
-from kvforensics.events.model import SKIPPED_TENSORS, Event, Kind, decode_columns
+from kvforensics.events.model import SKIPPED_TENSORS, Event, Kind, Record, decode_columns
 from kvforensics.store.writer import SegmentWriter
 
 
 class StreamCopy:
     def __init__(
-        self, stream: CheckedStream, pseudonyms: Pseudonyms, request_filter: RequestFilter | None = None
+        self,
+        analysis: Analysis,
+        stream: CheckedStream,
+        pseudonyms: Pseudonyms,
+        request_filter: RequestFilter | None = None,
     ) -> None:
         self.stream = stream
+        self._index = analysis.index
+        self._delivered = {finding.reader_number for finding in analysis.summary.findings if not finding.contained}
+        self._names = RequestsByName([stream])
         self.kept = sorted(request_filter.required.requests if request_filter else stream.results.requests)
         self._pseudonyms = pseudonyms
         self._filter = request_filter
@@ -47,7 +56,10 @@ class StreamCopy:
     def _events(self, incomplete: bool) -> Iterator[Event]:
         running = set()
         for event in self._filter.events() if self._filter else self.stream.events():
-            if event.kind in allowed.FIELDS and (event.kind, event.ref) != (Kind.SKIPPED, SKIPPED_TENSORS):
+            if event.kind == Kind.OUTPUT and self._filter and not event.request:
+                if event.info.get("name") is None or self._named_request(event) in self._filter.required.requests:
+                    yield event
+            elif event.kind in allowed.FIELDS and (event.kind, event.ref) != (Kind.SKIPPED, SKIPPED_TENSORS):
                 yield event
             if event.kind == Kind.SOURCE:
                 running.add(event.source)
@@ -83,6 +95,23 @@ class StreamCopy:
         if real.kind == Kind.REQUEST:
             # The analysed request also has the labels from other ranks, and the tenant from a gateway's log.
             event.info = allowed.info(real.kind, self.stream.results.requests[real.request].info, self._pseudonyms)
+        elif real.kind == Kind.OUTPUT:
+            event.info = self._output_info(real)
         elif real.info:
             event.info = allowed.info(real.kind, real.info, self._pseudonyms)
         return event
+
+    def _named_request(self, output: Event) -> int:
+        records = self._names.arrived_before(output.info["name"], output.time)
+        return records[-1] - self.stream.offset if records else 0
+
+    def _output_info(self, real: Event) -> Record:
+        info = allowed.info(real.kind, real.info, self._pseudonyms)
+        # A copy may lack the evidence against the guard's word.
+        if info.get("contained") and self._index.canonical_of(self.stream, real.request) in self._delivered:
+            del info["contained"]
+        if real.info.get("name") is not None:
+            request = self._named_request(real)
+            labels = self.stream.results.requests[request].info if request else real.info
+            info["name"] = allowed.info(Kind.REQUEST, labels, self._pseudonyms)["name"]
+        return info

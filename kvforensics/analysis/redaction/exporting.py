@@ -85,9 +85,9 @@ def _write_and_verify(
         earlier_attempt.unlink()
     pseudonyms = Pseudonyms(analysis)
     if filters is None:
-        copies = [StreamCopy(stream, pseudonyms) for stream in analysis.streams]
+        copies = [StreamCopy(analysis, stream, pseudonyms) for stream in analysis.streams]
     else:
-        copies = [StreamCopy(request_filter.stream, pseudonyms, request_filter) for request_filter in filters]
+        copies = [StreamCopy(analysis, each.stream, pseudonyms, each) for each in filters]
     for number, stream_copy in enumerate(copies, 1):
         path = draft / SEGMENT_NAME.format(number)
         stream_copy.write(path, analysis.coverage.lacks_files, lacks_an_earlier_run(analysis.streams))

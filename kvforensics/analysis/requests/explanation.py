@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvforensics.analysis.core import Analysis
-from kvforensics.analysis.results import Finding, JsonFields, Request
+from kvforensics.analysis.results import Finding, GuardedOutput, JsonFields, Request
 from kvforensics.analysis.tenants.exposure import exposures_of
 from kvforensics.check.results import FOREIGN
 
@@ -28,6 +28,8 @@ class RequestOutcome(JsonFields):
     stored: bool  # its KV may be in a store, which servers outside this capture could have read
     observed: list[list[float]]  # the spans of time for which no doubt is left
     findings: list[Finding]  # in which it read, or its text was read
+    contained: list[str]  # those of `outcomes` whose findings the guard all contained
+    outputs: list[GuardedOutput]  # what the guard did with its output
 
 
 def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
@@ -40,15 +42,22 @@ def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
     not_recorded = [attempt_id for attempt_id, members in attempts.items() if not members]
 
     findings = analysis.summary.findings
-    kinds_read = {finding.kind for finding in findings if finding.reader_number in own}
+    own_reads = [finding for finding in findings if finding.reader_number in own]
     exposing_ids = {exposure.finding for exposure in exposures_of(analysis, own) if exposure.discloses(own)}
+    by_outcome = {
+        READ_ANOTHER: [finding for finding in own_reads if finding.kind == FOREIGN],
+        READ_WRONG: [finding for finding in own_reads if finding.kind != FOREIGN],
+        WAS_READ: [finding for finding in findings if finding.id in exposing_ids],
+    }
+    contained = [outcome for outcome, found in by_outcome.items() if found and all(each.contained for each in found)]
+    is_exposed = bool(exposing_ids) and WAS_READ not in contained
+    guard = analysis.summary.guard
+    outputs = [*guard.unchecked, *guard.stopped] if guard else []
     clearance = analysis.clearing.of_requests(list(own.values()))
-    doubts = clearance.doubts if own and not exposing_ids else []
+    doubts = clearance.doubts if own and not is_exposed else []
     has_unverified_reads = any(member.unverified or member.verdict == "inconclusive" for member in own.values())
     holds = {
-        READ_ANOTHER: FOREIGN in kinds_read,
-        READ_WRONG: bool(kinds_read - {FOREIGN}),
-        WAS_READ: bool(exposing_ids),
+        **{outcome: bool(found) for outcome, found in by_outcome.items()},
         UNVERIFIED: bool(doubts) or has_unverified_reads,
         NOT_RECORDED: bool(not_recorded),
     }
@@ -62,4 +71,6 @@ def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
         stored=clearance.stored,
         observed=[] if clearance.doubts else [list(span) for span in clearance.spans],
         findings=[finding for finding in findings if finding.reader_number in own or finding.id in exposing_ids],
+        contained=contained,
+        outputs=[each for each in outputs if (each.number in own if each.number else each.request in attempts)],
     )

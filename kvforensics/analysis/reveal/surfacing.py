@@ -27,6 +27,8 @@ def check_surfaced(finding: Finding, data: ExposedData, exposed: Array) -> Surfa
     """`exposed` has only the tokens that are known for sure."""
     if finding.kind != FOREIGN:
         return Surfaced("no", "these tokens are the reader's own")
+    if finding.contained:  # the capture also has the tokens that the guard held back
+        return Surfaced("no", "the guard stopped the answer before any token computed from them left the engine")
     reader = data.reader
     _, tokens = data.reader_transcript.as_of()
     prompt, answer = np.split(tokens, [reader.prompt_length])

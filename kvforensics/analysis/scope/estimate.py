@@ -146,8 +146,9 @@ def _proved_table(analysis: Analysis | None) -> pd.DataFrame:
     rows = []
     for finding in analysis.summary.findings if analysis else ():
         writer = (finding.writer.request, finding.writer.tenant) if finding.writer else (None, None)
-        rows.append((finding.id, finding.kind, finding.reader.request, finding.reader.tenant, *writer))
-    return pd.DataFrame(rows, columns=["id", "kind", "reader", "reader_tenant", "writer", "writer_tenant"])
+        reader = (finding.reader.request, finding.reader.tenant)
+        rows.append((finding.id, finding.kind, *reader, *writer, finding.contained))
+    return pd.DataFrame(rows, columns=["id", "kind", "reader", "reader_tenant", "writer", "writer_tenant", "contained"])
 
 
 def _match_rows(analysis: Analysis, rows: pd.DataFrame) -> tuple[Array, Array]:
@@ -198,6 +199,8 @@ def _disagreements(analysis: Analysis, suspect: Array, proved: Array, verified: 
         notes.append(f"rows that meet the condition, but whose every read the capture verified: {cleared:,}")
     if missed := int(np.count_nonzero(proved & ~suspect)):
         notes.append(f"the condition misses {counted(missed, 'response')} that the capture proves: widen it")
+    if analysis.summary.guard:
+        notes.append("the log does not say what the guard contained, so the estimate takes every response as delivered")
     unlisted = len({finding.response for finding in analysis.summary.findings}) - np.count_nonzero(proved)
     if unlisted > 0:
         notes.append(f"affected responses that the capture proves, and the log has no row for: {unlisted:,}")

@@ -34,6 +34,7 @@ class Exposure:
     reader_tenant: str | None
     first_read: float | None
     last_read: float | None
+    contained: bool  # the guard kept all that was computed from this read from every client
 
     @property
     def wrote(self) -> bool:
@@ -113,12 +114,13 @@ def exposures_of(analysis: Analysis, numbers: Collection[int]) -> list[Exposure]
 
 
 def distinct_reads(analysis: Analysis, exposed: Iterable[Exposure]) -> list[Exposure]:
-    """Each sample of a response has its own finding for the same tokens. Keep the first."""
+    """Each sample of a response has its own finding for the same tokens. Keep the first that was delivered, if any."""
     distinct: dict[tuple[object, ...], Exposure] = {}
     for exposure in exposed:
         finding = analysis.finding(exposure.finding)
         key = finding.response, finding.writer_number, repr(finding.writer_positions), exposure.tenant
-        distinct.setdefault(key, exposure)
+        if distinct.setdefault(key, exposure).contained and not exposure.contained:
+            distinct[key] = exposure
     return list(distinct.values())
 
 
@@ -194,4 +196,5 @@ def _by_tenant(finding: Finding, writer: Request, prefixes: SharedPrefixes) -> I
             reader_tenant=reader_tenant,
             first_read=finding.first_read.time,
             last_read=finding.last_read.time,
+            contained=finding.contained,
         )

@@ -20,12 +20,14 @@ from kvforensics.text import counted
 
 EXPOSED = "exposed"
 POSSIBLY_EXPOSED = "possibly exposed"
+CONTAINED = "contained"
 RULED_OUT = "ruled out"
 UNOBSERVED = "unobserved"
 UNATTRIBUTED = "unattributed"
-STATUSES = (EXPOSED, POSSIBLY_EXPOSED, RULED_OUT, UNOBSERVED, UNATTRIBUTED)
+STATUSES = (EXPOSED, POSSIBLY_EXPOSED, CONTAINED, RULED_OUT, UNOBSERVED, UNATTRIBUTED)
 
 _MAX_DOUBTS = 4
+_READ_AND_CONTAINED = "another request read some of its prompts or answers, and the guard stopped it in time"
 _PLACEHOLDER_NAMES = ("null", "none", "nil", "n/a", "nan", "undefined", "unknown")
 _T = TypeVar("_T")
 
@@ -46,13 +48,14 @@ class TenantStatus(JsonFields):
     requests_reading_others: int
     requests_served_tainted: int
     why: str
-    observed: list[Span]  # the times for which it is ruled out
+    observed: list[Span]  # the times for which it is ruled out, or contained
+    requests_contained: int  # read only by contained responses, and not among `requests_exposed`
 
     def cast_doubt(self, why: str) -> None:
-        """Turn `ruled out` into `possibly exposed`."""
-        if self.status == RULED_OUT:
+        """Turn `ruled out` or `contained` into `possibly exposed`."""
+        if self.status in (RULED_OUT, CONTAINED):
+            self.why = why if self.status == RULED_OUT else f"{_READ_AND_CONTAINED}, but {why}"
             self.status = POSSIBLY_EXPOSED
-            self.why = why
             self.observed = []
 
     def to_dict(self) -> Record:
@@ -88,6 +91,7 @@ def untraced_statuses(analysis: Analysis) -> list[TenantStatus]:
             reader_tenant=finding.reader.tenant,
             first_read=finding.first_read.time,
             last_read=finding.last_read.time,
+            contained=finding.contained,
         )
         exposed.append(exposure)
     rows = _statuses(analysis, exposed, PossibleSenders())
@@ -135,7 +139,9 @@ class _TenantEvidence:
         disclosures = self._disclosures[tenant]
         reads = self._exposures[tenant]
         requests = self._analysis.index.requests
-        exposed = {requests[number].response for number in disclosed_requests(disclosures)}
+        delivered = [exposure for exposure in disclosures if not exposure.contained]
+        contained = [exposure for exposure in disclosures if exposure.contained]
+        exposed = {requests[number].response for number in disclosed_requests(delivered)}
         return TenantStatus(
             tenant=tenant,
             status=status,
@@ -152,34 +158,45 @@ class _TenantEvidence:
             requests_served_tainted=self._responses_with(tenant, TAINTED),
             why=why,
             observed=observed,
+            requests_contained=len({requests[number].response for number in disclosed_requests(contained)} - exposed),
         )
 
     def _responses_with(self, tenant: str | None, kind: str) -> int:
         return len({finding.response for finding in self._findings[tenant] if finding.kind == kind})
 
     def _decide(self, tenant: str | None) -> tuple[str, str, list[Span]]:
-        """The status, its reason, and the times for which the tenant is ruled out."""
+        """The status, its reason, and the times for which the tenant is ruled out or contained."""
         if tenant is None:
             return UNATTRIBUTED, "requests whose tenant is not known, and bytes whose writer is not", []
         requests = self._requests[tenant]
         clearance = self._analysis.clearing.of_tenant(requests) if requests else Clearance([], [])
         doubts = "; ".join(self._doubts(tenant, clearance))
-        if self._disclosures[tenant]:
+        if self._is_exposed(tenant):
             more = f", and more may have been read: {doubts}" if doubts else ""
             return EXPOSED, f"another request read some of its prompts or answers{more}", []
+        if self._disclosures[tenant] and doubts:
+            return POSSIBLY_EXPOSED, f"{_READ_AND_CONTAINED}, but more may have been read: {doubts}", []
+        if self._disclosures[tenant]:
+            why = f"{_READ_AND_CONTAINED}: nothing computed from them reached a client"
+            return CONTAINED, why + _limits(clearance), list(clearance.spans)
         if not requests and tenant not in self._earlier.tenants:
             return UNOBSERVED, "none of its requests is in the capture", []
         if doubts:
             return POSSIBLY_EXPOSED, doubts, []
         return RULED_OUT, _why_ruled_out(clearance), list(clearance.spans)
 
+    def _is_exposed(self, tenant: str) -> bool:
+        return not all(exposure.contained for exposure in self._disclosures[tenant])
+
     def _doubts(self, tenant: str, clearance: Clearance) -> list[str]:
         doubts = list(clearance.doubts[:_MAX_DOUBTS])
         if self._read_without_tenant:
             doubts.append(f"the KV of {counted(len(self._read_without_tenant), 'request')} of no known tenant was read")
         may_be_sender = tenant in self._earlier.tenants or (self._earlier.anyone and self._requests[tenant])
-        if may_be_sender and not self._disclosures[tenant]:
+        if may_be_sender and not self._is_exposed(tenant):
             doubts.append("it may have sent text that was read, or could have been, in a request that is not here")
+        if clearance.uncompared and self._disclosures[tenant] and not self._is_exposed(tenant):
+            doubts.append(UNCOMPARED)
         key_id = key_id_in(tenant)
         if key_id and self._exposed_key_ids - {key_id, None}:
             doubts.append("it may be a credential that was exposed, and digested under another key there")
@@ -201,6 +218,11 @@ def _why_ruled_out(clearance: Clearance) -> str:
     why = "every read that could have met its KV is accounted for, and none disclosed its text"
     if clearance.uncompared:
         why = f"every read that could have met its KV is accounted for, and none did; {UNCOMPARED}"
+    return why + _limits(clearance)
+
+
+def _limits(clearance: Clearance) -> str:
+    why = ""
     if clearance.spans:
         why += f"; this holds {in_words(clearance.spans)}"
     if clearance.earlier:
@@ -212,19 +234,27 @@ def _why_ruled_out(clearance: Clearance) -> str:
     return why
 
 
+def _at_risk(rows: list[TenantStatus]) -> dict[str, set[str]]:
+    """For each status that clears a tenant, the tenants whose requests must not be its own."""
+    harmed = {row.tenant for row in rows if row.tenant and row.status in (EXPOSED, POSSIBLY_EXPOSED)}
+    contained = {row.tenant for row in rows if row.tenant and row.status == CONTAINED}
+    return {CONTAINED: harmed, RULED_OUT: harmed | contained}
+
+
 def _doubt_if_unnamed_at_risk(rows: list[TenantStatus]) -> None:
     """A credential's digest, or a placeholder such as "null", may really be any of the named tenants."""
-    at_risk = [row.tenant for row in rows if row.tenant and row.status in (EXPOSED, POSSIBLY_EXPOSED)]
-    has_placeholder = any(tenant.lower() in _PLACEHOLDER_NAMES for tenant in at_risk)
-    has_credential = any(map(key_id_in, at_risk))
-    for row in rows:
-        if has_placeholder or (has_credential and not key_id_in(row.tenant or "")):
-            row.cast_doubt("a request that was or may have been read has no tenant's name, and could be one of its own")
+    why = "a request that was or may have been read has no tenant's name, and could be one of its own"
+    for status, at_risk in _at_risk(rows).items():
+        has_placeholder = any(tenant.lower() in _PLACEHOLDER_NAMES for tenant in at_risk)
+        has_credential = any(map(key_id_in, at_risk))
+        for row in rows:
+            if row.status == status and (has_placeholder or (has_credential and not key_id_in(row.tenant or ""))):
+                row.cast_doubt(why)
 
 
 def _doubt_if_log_disagrees(rows: list[TenantStatus], attribution: Attribution) -> None:
     """The capture's tenant counts. But if the log is right, a tenant has requests that are in another's row."""
-    at_risk = {row.tenant for row in rows if row.status in (EXPOSED, POSSIBLY_EXPOSED)}
+    at_risk = _at_risk(rows)
     for row in rows:
-        if row.tenant and at_risk & attribution.also_logged_as(row.tenant):
+        if row.tenant and at_risk.get(row.status, set()) & attribution.also_logged_as(row.tenant):
             row.cast_doubt("the gateway's log gives it requests of another tenant, whose KV was or may have been read")

@@ -35,10 +35,12 @@ def headline(result: ComparisonResult) -> str:
     doubt = "not all of it was observed"
     if results.UNPROVEN in statuses:
         doubt = f"that leaves {faults(results.UNPROVEN)} not proved fixed"
+    after = result.after_summary
+    outcome = f"; {wording.delivery(after.findings)}" if after.guard else ""
     return {
         results.FIXED: f"AFTER met the condition of {fixed}, and every read was right",
-        results.NOT_FIXED: f"AFTER still shows {faults(results.PERSISTS)} that BEFORE did",
-        results.REGRESSED: f"AFTER shows {faults(results.NEW)} that BEFORE did not",
+        results.NOT_FIXED: f"AFTER still shows {faults(results.PERSISTS)} that BEFORE did{outcome}",
+        results.REGRESSED: f"AFTER shows {faults(results.NEW)} that BEFORE did not{outcome}",
         results.COVERAGE_LOST: "AFTER shows no wrong read, but less of it was observed",
         results.INCONCLUSIVE: f"AFTER shows no wrong read, but {doubt}",
         results.CLEAN: "every read in AFTER was right, and BEFORE shows no fault to fix",

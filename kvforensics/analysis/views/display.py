@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable
 
 from kvforensics.analysis.results import Finding, Summary
-from kvforensics.analysis.views import wording
+from kvforensics.analysis.views import guard, wording
 from kvforensics.text import counted, printable
 
 BAD = "#b3261e"
@@ -84,6 +84,7 @@ def summary_html(summary: Summary) -> str:
     return cell(
         banner(summary.verdict.upper(), _VERDICT_COLOURS[summary.verdict], wording.headline(summary)),
         findings_html(summary.findings),
+        bullet_list(guard.HEADING, guard.lines(summary)),
         bullet_list("Not observed", wording.unobserved(summary)),
         bullet_list(wording.HAZARDS_HEADING, list(map(str, wording.hazard_lines(summary)))),
         paragraphs([wording.closing_line(summary)]),

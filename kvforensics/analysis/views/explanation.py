@@ -8,7 +8,8 @@ from kvforensics.analysis.coverage.clearing import STORED, UNCOMPARED
 from kvforensics.analysis.requests import explanation
 from kvforensics.analysis.requests.explanation import CLEAN, NOT_RECORDED, UNVERIFIED, RequestOutcome
 from kvforensics.analysis.results import Request
-from kvforensics.analysis.views import display, terminal, wording
+from kvforensics.analysis.views import display, guard, terminal, wording
+from kvforensics.events.guard import STOPPED
 from kvforensics.store.spans import Span, in_words
 from kvforensics.text import counted, format_time, printable
 
@@ -68,7 +69,13 @@ def _headline(result: RequestOutcome) -> str:
     headlines = dict(_HEADLINES)
     if result.requests:
         headlines[NOT_RECORDED] = "not every attempt is in this capture"
-    return f"{printable(result.id)}: {'; '.join(headlines[outcome] for outcome in result.outcomes)}"
+    for outcome in result.contained:
+        headlines[outcome] += ", and the guard contained that"
+    parts = [headlines[outcome] for outcome in result.outcomes]
+    has_read = {explanation.READ_ANOTHER, explanation.READ_WRONG}.intersection(result.outcomes)
+    if not has_read and any(output.outcome == STOPPED for output in result.outputs):
+        parts.append("the guard stopped it")
+    return f"{printable(result.id)}: {'; '.join(parts)}"
 
 
 def _details(result: RequestOutcome, separator: str) -> Iterator[str]:
@@ -77,6 +84,9 @@ def _details(result: RequestOutcome, separator: str) -> Iterator[str]:
         yield _description(request) + separator + _positions(request)
     if more := len(result.requests[_MAX_REQUESTS:]):
         yield f"and {more:,} more"
+    yield from (f"Guard: {guard.sentence(output)}." for output in result.outputs[:_MAX_REQUESTS])
+    if more := len(result.outputs[_MAX_REQUESTS:]):
+        yield f"and {more:,} more from the guard"
     for attempt_id in result.not_recorded:
         yield f"{printable(attempt_id)} is not recorded"
     if result.doubts:

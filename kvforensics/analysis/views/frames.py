@@ -41,9 +41,15 @@ def findings(summary: Summary) -> pd.DataFrame:
     )
     columns = (
         "id kind cause reader reader_tenant writer writer_tenant token_count positions writer_positions pool slots "
-        "steps first_read last_read left_by reader_number writer_number pools node"
+        "steps first_read last_read left_by reader_number writer_number pools node contained"
     )
     return frame(rows, columns).set_index("id")
+
+
+def outputs(summary: Summary) -> pd.DataFrame:
+    rows = [*summary.guard.stopped, *summary.guard.unchecked] if summary.guard else []
+    columns = "request tenant outcome reason tokens too_late time number"
+    return frame(map(vars, rows), columns).astype({"number": "Int64"})
 
 
 def witness(finding: Finding) -> pd.DataFrame:
@@ -84,7 +90,7 @@ def gpu_samples(gpus: list[devices.GpuHistory]) -> pd.DataFrame:
 def exposures(results: list[Exposure]) -> pd.DataFrame:
     columns = (
         "finding tenant requests wrote private_tokens shared_tokens common_tokens "
-        "reader reader_tenant first_read last_read"
+        "reader reader_tenant first_read last_read contained"
     )
     rows = (vars(exposure) | {"requests": exposure.requests(), "wrote": exposure.wrote} for exposure in results)
     return frame(rows, columns)
@@ -93,6 +99,6 @@ def exposures(results: list[Exposure]) -> pd.DataFrame:
 def tenants(results: list[TenantStatus]) -> pd.DataFrame:
     columns = (
         "tenant status requests requests_exposed private_tokens shared_tokens common_tokens unknown_tokens "
-        "read_by first_read last_read requests_reading_others requests_served_tainted why observed"
+        "read_by first_read last_read requests_reading_others requests_served_tainted why observed requests_contained"
     )
     return frame((status.to_dict() for status in results), columns)

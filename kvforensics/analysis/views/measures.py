@@ -96,6 +96,8 @@ def side_by_side(result: ComparisonResult) -> Iterator[Measure]:
     yield Measure(COVERAGE, "witnesses", both("witnesses"), _names)
     yield Measure(REQUESTS, "in all", both("requests"))
     yield Measure(REQUESTS, AFFECTED, both("affected"))
+    if before.contained or after.contained:
+        yield Measure(REQUESTS, "of those, contained by the guard", both("contained"))
     for name, words in circumstances.WORDS.items():
         if before.reached[name] or after.reached[name]:
             yield Measure(REQUESTS, f"that {words}", (before.reached[name], after.reached[name]))

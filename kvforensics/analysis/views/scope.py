@@ -87,8 +87,10 @@ class Scope(ScopeEstimate):
 
 def _blocks(scope: ScopeEstimate) -> Iterator[_Block]:
     if scope.trigger is not None:
-        yield "PROVED", f"by the capture: {counted(len(scope.proved), 'finding')}"
-        yield scope.proved
+        contained = int(scope.proved["contained"].sum())
+        outcome = f", {contained:,} contained by the guard" if contained else ""
+        yield "PROVED", f"by the capture: {counted(len(scope.proved), 'finding')}{outcome}"
+        yield scope.proved if contained else scope.proved.drop(columns="contained")
         yield from ("", *trigger_sentences(scope.trigger), "")
     yield "ESTIMATED", f"from {counted(scope.rows, 'row')} of the log; none of this is proved"
     yield ""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kvforensics.analysis.results import Finding, Summary
 from kvforensics.analysis.tenants.notification import TenantStatus
-from kvforensics.analysis.views import wording
+from kvforensics.analysis.views import guard, wording
 from kvforensics.text import aligned, counted, first_few, printable
 
 _MAX_REASONS = 8
@@ -14,6 +14,7 @@ _WIDTH = 96
 _TENANT_COUNTS = {
     "requests": "requests",
     "exposed": "requests_exposed",
+    "contained": "requests_contained",
     "private": "private_tokens",
     "shared": "shared_tokens",
     "common": "common_tokens",
@@ -25,6 +26,8 @@ _TENANT_COUNTS = {
 def summary_text(summary: Summary) -> str:
     """What `analyze` prints."""
     lines = [verdict_line(summary), "", *finding_lines(summary.findings)]
+    if guarded := guard.lines(summary):
+        lines += [guard.HEADING, *(f"    {line}" for line in guarded), ""]
     if unobserved := wording.unobserved(summary):
         lines += ["Not observed", *(f"    {line}" for line in unobserved), ""]
     if hazards := wording.hazard_lines(summary):
@@ -62,11 +65,14 @@ def _finding(finding: Finding) -> Iterator[str]:
 
 def tenant_table(tenants: list[TenantStatus]) -> str:
     """What `tenants` prints."""
-    rows = [["tenant", "status", *_TENANT_COUNTS]]
+    counts = dict(_TENANT_COUNTS)
+    if not any(tenant.requests_contained for tenant in tenants):
+        del counts["contained"]
+    rows = [["tenant", "status", *counts]]
     for tenant in tenants:
         name = "(not known)" if tenant.tenant is None else tenant.tenant
-        rows.append([name, tenant.status, *(f"{getattr(tenant, field):,}" for field in _TENANT_COUNTS.values())])
-    lines = aligned(rows, "<<" + ">" * len(_TENANT_COUNTS))
+        rows.append([name, tenant.status, *(f"{getattr(tenant, field):,}" for field in counts.values())])
+    lines = aligned(rows, "<<" + ">" * len(counts))
     lines += ["", "Private, shared and common count the tokens that were read; the other columns count requests."]
     lines += tenant_reasons(tenants)
     if all(tenant.tenant is None for tenant in tenants):

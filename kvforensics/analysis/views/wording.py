@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvforensics.analysis import results
+from kvforensics.analysis.delivery import containment
 from kvforensics.analysis.findings.hazards import HAZARDS
 from kvforensics.analysis.results import Finding, Gap, Hazard, Moment, Runs, SharedPrefix, Summary, WitnessEvent
 from kvforensics.check.causes import CAUSES
@@ -46,6 +47,16 @@ WITNESS_SENTENCES = {
     "reallocated": "{by} was allocated {slots} a second time",
     "released": "{by} released {slots}",
     "read": "{by} read {slots}",
+}
+_CONTAINED = "Contained: the guard gave the client an error in place of every token computed from this read."
+# By a finding's `why_delivered`.
+_DELIVERED = {
+    containment.TOO_LATE: "Counts as delivered: output from a wrong or unverified read may have left before the stop.",
+    containment.NO_ANSWER: "Counts as delivered: the guard's word that it stopped this in time is not on record.",
+    containment.CUT_OFF: "Counts as delivered: this capture lacks a rank of the request, or ends too soon after it.",
+    containment.UNOBSERVED: "Counts as delivered: a gap or an unverified read hides where its KV may have gone.",
+    containment.SENT_ON: "Counts as delivered: its KV was sent on, and no stop on the other side is on record.",
+    containment.SPREAD: "Counts as delivered: a request that was not contained read KV that this one had computed.",
 }
 
 _Named = results.Party | results.Request | results.UnverifiedRequest
@@ -189,6 +200,10 @@ def _remarks(finding: Finding) -> list[str]:
             f"The GPU of pool {printable(error.pool)} had an uncorrected ECC error{noticed}. "
             "Faulty memory may explain it; NVML does not say where the error lay."
         )
+    if finding.contained:
+        remarks.append(_CONTAINED)
+    elif finding.why_delivered in _DELIVERED:
+        remarks.append(_DELIVERED[finding.why_delivered])
     return remarks
 
 
@@ -197,13 +212,25 @@ def _remarks(finding: Finding) -> list[str]:
 
 def headline(summary: Summary) -> str:
     affected = {finding.response for finding in summary.findings}
+    outcome = f"; {delivery(summary.findings)}" if summary.guard else ""
     if summary.verdict == "leak":
-        return _leak_headline([finding for finding in summary.findings if finding.kind == FOREIGN], affected)
+        return _leak_headline([finding for finding in summary.findings if finding.kind == FOREIGN], affected) + outcome
     if summary.verdict == "corrupt":
-        return f"{counted(len(affected), 'response')} read KV that was wrong"
+        return f"{counted(len(affected), 'response')} read KV that was wrong{outcome}"
     if summary.verdict == "clean":
         return "every read found the KV of the reader's own context"
     return "no wrong read was seen, but not all was observed" if summary.coverage.reads else _NO_READS
+
+
+def delivery(findings: list[Finding]) -> str:
+    """What became of their responses, in a capture with a guard."""
+    delivered = {finding.response for finding in findings if not finding.contained}
+    contained = {finding.response for finding in findings} - delivered
+    if not delivered:
+        return "contained by the guard, none delivered"
+    if not contained:
+        return "not contained by the guard"
+    return f"{len(contained):,} contained by the guard, {len(delivered):,} delivered"
 
 
 def _leak_headline(leaks: list[Finding], affected: set[int]) -> str:
@@ -315,6 +342,8 @@ def closing_line(summary: Summary) -> str:
         skipped = sum(pool.fingerprints_skipped for pool in coverage.pools)
         text += f" Witnesses: {', '.join(coverage.witnesses)}"
         text += f" ({counted(skipped, 'fingerprint')} skipped)." if skipped else "."
+    if summary.guard and summary.guard.policies:
+        text += f" Guard: {printable(', '.join(summary.guard.policies))}."
     if failures := nvml_failures(summary):
         text += f" NVML failed ({', '.join(failures)}), so GPU samples are missing."
     if any(finding.first_read.time for finding in summary.findings):

@@ -13,6 +13,7 @@ from kvforensics.check.exposed_text import ExposedText, find_senders
 from kvforensics.check.results import FOREIGN, FindingKey, RawFinding, RequestResult
 from kvforensics.check.state import CheckerState
 from kvforensics.collector.storage.findings_files import FindingsFiles
+from kvforensics.collector.storage.guarded_readers import GuardedReaders
 from kvforensics.collector.storage.open_segment import OpenSegment
 from kvforensics.events import carried
 from kvforensics.events.model import Event, Kind, Record
@@ -59,6 +60,7 @@ class FindingsWriter:
         # The file has its own request numbers, which stay the same when the checker's change.
         self._requests: list[RequestResult] = []
         self._file_numbers: Array = np.zeros(1, np.int64)  # by the checker's number; 0 if not in the file
+        self._guarded = GuardedReaders()
 
     def begin_segment(self, state: CheckerState, segment: OpenSegment, ordinal: int, old_numbers: Array) -> None:
         """`ordinal` counts the run's segments from 1. `old_numbers` are its requests' numbers in the last segment."""
@@ -74,6 +76,12 @@ class FindingsWriter:
         self._file_numbers = grown(self._file_numbers, int(old_numbers.max(initial=0)) + 1)[np.append(0, old_numbers)]
         for request in np.flatnonzero(self._file_numbers).tolist():
             self._requests[self._file_numbers[request] - 1] = state.results.requests[request]
+        self._guarded.begin_segment(old_numbers)
+
+    @property
+    def has_findings(self) -> bool:
+        """In the open segment, or with a guarded reader of which that segment may tell more."""
+        return bool(self._state.results.findings or self._guarded.is_following)
 
     def track(self, keys: Iterable[FindingKey]) -> None:
         """Copy the details of these findings that later events could overwrite. Their events must be committed."""
@@ -122,7 +130,8 @@ class FindingsWriter:
             or self._tracked[key].saved_last_seq < finding.last_seq
             or (refresh and key in self._entries)
         ]
-        if self._file_name and (changed or refresh):
+        has_news = self._guarded.update(self._state.results)
+        if self._file_name and (changed or refresh or has_news):
             self._files.forget_deleted()
             if self._file_name not in self._files:
                 self._begin_file()
@@ -131,6 +140,8 @@ class FindingsWriter:
         remaining = iter(changed)
         while batch := list(itertools.islice(remaining, max(_MAX_FILE_ENTRIES - len(self._earlier_entries), 1))):
             self._save_batch(batch)
+        if has_news and self._file_name and not changed:
+            self._save_batch([])
         self._files.flush()
         self._has_unsaved = False
         self._has_new_worst = False
@@ -143,6 +154,8 @@ class FindingsWriter:
             self._entries[key] = self._entry(finding, self._tracked[key])
             self._tracked[key].saved_last_seq = finding.last_seq
             self._worst_saved = min(self._worst_saved, self._entries[key].severity)
+            self._guarded.add(self._state.results, finding.reader, self._entries[key].finding.request)
+        self._guarded.update(self._state.results)
         self._declare_sources_and_pools()
         self._file_name = self._file_name or self._files.new_name()
         dropped_before = self._files.dropped.count
@@ -201,6 +214,7 @@ class FindingsWriter:
             outcome.numbers = np.zeros(2, np.int64)
             status = "unknown" if request.status == "open" else request.status
             outcome.info = {"status": status, "in_gap": number in readers, "kept": False}
+            outcome.info |= self._guarded.flags(number)
             requests[number] = arrival, outcome
         declarations = [self._declarations[key] for key in sorted(self._declarations)]
-        return KeptContents(self._info, declarations, requests, entries)
+        return KeptContents(self._info, declarations, requests, entries, outputs=self._guarded.events())

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kvforensics.analysis.request_index.records import merge_sides
 from kvforensics.analysis.results import PoolCoverage
-from kvforensics.analysis.views import wording
+from kvforensics.analysis.views import guard, wording
 from kvforensics.report import figures, notes
 from kvforensics.report.data import ReportData
 from kvforensics.report.document import Block, Bullets, Heading, Paragraph, Table
@@ -40,7 +40,8 @@ def detection(data: ReportData) -> Iterator[Block]:
 
 def _reported_as_finished(data: ReportData) -> str:
     readers = {finding.reader_number for finding in data.findings}
-    finished = sum(data.analysis.index.requests[number].status == "finished" for number in readers)
+    stopped = {stop.number for stop in data.summary.guard.stopped} if data.summary.guard else set()
+    finished = sum(data.analysis.index.requests[number].status == "finished" for number in readers - stopped)
     which = "the affected response" if len(readers) == 1 else f"{finished:,} of the {len(readers):,} affected responses"
     return f" The engine reported {which} as finished, with no error." if finished else ""
 
@@ -61,6 +62,9 @@ def blocks(data: ReportData) -> Iterator[Block]:
     yield from _observed(data)
     yield Heading("Not observed")
     yield Bullets(list(_not_observed(data)))
+    if lines := guard.lines(data.summary):
+        yield Heading(guard.HEADING)
+        yield Bullets([sentence(short(line, MAX_SENTENCE)) for line in lines[:_MAX_ROWS]])
     if hazards := wording.hazard_lines(data.summary):
         yield Heading("Hazards")
         yield Paragraph("Hazards are conditions that can lead to a wrong read. They do not change the verdict.")

@@ -59,6 +59,11 @@ def _exposure_counts(data: ReportData) -> Iterator[Block]:
             if possibly := data.tenants_with(POSSIBLY_EXPOSED):
                 text += f", with {len(possibly):,} more possibly exposed"
         yield Paragraph(f"{text}. It counts requests and tenants, not people.")
+    if requests := sum(status.requests_contained for status in data.tenants):
+        yield Paragraph(
+            f"Text of {counted(requests, 'request')} was read only by responses that the guard contained, so those "
+            "reads disclosed it to no client."
+        )
 
 
 def further_notes(data: ReportData) -> Iterator[Block]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kvforensics.analysis.findings import mechanisms
 from kvforensics.analysis.results import Party
-from kvforensics.analysis.tenants.notification import EXPOSED, RULED_OUT, TenantStatus
+from kvforensics.analysis.tenants.notification import CONTAINED, EXPOSED, RULED_OUT, TenantStatus
 from kvforensics.analysis.views import terminal, wording
 from kvforensics.report import figures
 from kvforensics.report.data import ReportData
@@ -25,7 +25,7 @@ TITLE = "Impact"
 WHOSE_DATA = "Whose data"
 _MAX_FINDINGS = 50
 _MAX_TENANTS = 100
-_TONES = {EXPOSED: "bad", RULED_OUT: "good"}
+_TONES = {EXPOSED: "bad", CONTAINED: "plain", RULED_OUT: "good"}
 
 
 def responses(data: ReportData) -> Iterator[Block]:
@@ -34,6 +34,11 @@ def responses(data: ReportData) -> Iterator[Block]:
         "These reads are proved by the capture. A read means that the KV was visible to the reader's attention; it "
         "need not have surfaced in the answer."
     )
+    if data.summary.guard:
+        yield Paragraph(
+            "A read is contained if the capture shows that the guard kept all that was computed from it from every "
+            "client. Any other counts as delivered."
+        )
     if len(data.findings) > _MAX_FINDINGS:
         yield _totals_table(data)
     yield _findings_table(data)
@@ -64,7 +69,12 @@ def _findings_table(data: ReportData) -> Table:
         label = link(cause.heading(finding), finding.id) if finding.id in with_witness else finding.id
         writer = "itself" if finding.writer_number == finding.reader_number else _party(finding.writer)
         rows.append([label, _party(finding.reader), writer, f"{finding.token_count:,}", finding.kind, finding.cause])
-    return Table(["Finding", "Reader", "Read the KV of", "Tokens", "Kind", "Cause"], rows, "wttnww")
+    heads = ["Finding", "Reader", "Read the KV of", "Tokens", "Kind", "Cause"]
+    if not data.summary.guard:
+        return Table(heads, rows, "wttnww")
+    for row, finding in zip(rows, data.findings, strict=False):
+        row.append("contained" if finding.contained else Strong("delivered", "bad"))
+    return Table([*heads, "Output"], rows, "wttnwww")
 
 
 def whose_data(data: ReportData) -> Iterator[Block]:
@@ -78,10 +88,13 @@ def tenants(data: ReportData) -> Iterator[Block]:
     heads = ["Tenant", "Status", "Requests", "Of those, read", "Tokens read", "By", "Requests served wrong KV"]
     served_wrong = defaultdict(set)
     for finding in data.findings:
-        served_wrong[finding.reader.tenant].add(finding.reader.request)
+        if not finding.contained:
+            served_wrong[finding.reader.tenant].add(finding.reader.request)
     yield Table(heads, [_tenant_row(status, len(served_wrong[status.tenant])) for status in shown], "twnnntn")
     yield from truncation_note(len(data.tenants), _MAX_TENANTS, "tenants, the exposed first", "kvforensics tenants")
     remarks = [sentence(short(reason, MAX_SENTENCE)) for reason in terminal.tenant_reasons(shown)]
+    if any(finding.contained for finding in data.findings):
+        remarks.append("A contained reader got an error, and does not count as served wrong KV.")
     if any(status.shared_tokens for status in data.tenants):
         remarks.append("Tokens in a prefix that several tenants had sent count for each of those tenants.")
     if any(status.common_tokens for status in data.tenants):
@@ -101,7 +114,7 @@ def _tenant_row(status: TenantStatus, served_wrong: int) -> list[Line]:
         tenant_name(status.tenant),
         Strong(status.status, _TONES.get(status.status, "doubt")),
         f"{status.requests:,}",
-        f"{status.requests_exposed:,}",
+        f"{status.requests_exposed + status.requests_contained:,}",
         f"{status.private_tokens + status.shared_tokens:,}",
         listed(map(tenant_name, status.read_by), 2),
         f"{served_wrong:,}",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from packaging.version import InvalidVersion, Version
 
+from kvforensics.analysis.delivery.containment import NO_GUARD
 from kvforensics.analysis.findings.hazards import HAZARD_REMEDIES
 from kvforensics.analysis.findings.mechanisms import FindingGroup
 from kvforensics.check.causes import MECHANISMS
@@ -33,6 +34,11 @@ _CONFIRM = (
     "Replay the same traffic under `kvforensics capture`, and run `kvforensics compare` on both captures. A clean "
     "capture confirms a fix only if the fault had its chance in it."
 )
+_ADD_THE_GUARD = (
+    "Record with `kvforensics capture --guard`. A response that reads wrong KV then ends in an error, before any token "
+    "computed from that read is sent. It does not fix the fault."
+)
+_KEEP_THE_GUARD = "Leave `--guard` on. It stopped these responses, but the fault remains, and costs each one an error."
 _RECORD_AGAIN = (
     "Record again: every server and rank, from its start to a normal stop, under traffic that reads the cache. "
     "`kvforensics doctor` says beforehand what would go unobserved."
@@ -68,11 +74,19 @@ def blocks(data: ReportData) -> Iterator[Block]:
     if data.findings and not data.redacted:
         if several_faults:
             yield Heading("In any case")
-        yield DefinitionList([("Empty the pools", _EMPTY_THE_POOLS), ("Confirm", with_code(_CONFIRM))])
+        steps = [("Empty the pools", _EMPTY_THE_POOLS), *_guard_step(data), ("Confirm", _CONFIRM)]
+        yield DefinitionList([(label, with_code(text)) for label, text in steps])
     if data.summary.verdict == "inconclusive":
         yield Paragraph(with_code(_RECORD_AGAIN))
     if not data.redacted:
         yield from _other_risks(data)
+
+
+def _guard_step(data: ReportData) -> Iterator[tuple[str, str]]:
+    if any(finding.why_delivered == NO_GUARD for finding in data.findings):
+        yield "Turn on the guard", _ADD_THE_GUARD
+    elif data.is_contained:
+        yield "Keep the guard on", _KEEP_THE_GUARD
 
 
 def _uncapitalized(text: str) -> str:

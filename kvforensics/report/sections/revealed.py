@@ -25,6 +25,8 @@ def in_brief(data: ReportData) -> str:
     amount = f"{counted(sum(finding.token_count for finding in foreign), 'token')} of prompts or answers"
     if any(finding.recurrent for finding in foreign):
         amount = "Recurrent state"
+    if not texts and all(finding.contained for finding in foreign):
+        return f"{amount}. The text is not in this report, and the guard kept it out of every answer."
     if not texts:
         return f"{amount}. The text is not in this report, and whether it surfaced in an answer was not examined."
     sentences = [f"{amount}, quoted below for {len(texts):,} of {counted(len(foreign), 'foreign read')}."]

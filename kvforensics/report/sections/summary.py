@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvforensics.analysis import custody
 from kvforensics.analysis.findings import mechanisms
-from kvforensics.analysis.tenants.notification import EXPOSED, POSSIBLY_EXPOSED, UNATTRIBUTED
+from kvforensics.analysis.tenants.notification import CONTAINED, EXPOSED, POSSIBLY_EXPOSED, UNATTRIBUTED
 from kvforensics.analysis.views import wording
 from kvforensics.check.causes import MECHANISMS
 from kvforensics.report import notes, prose
@@ -33,6 +33,8 @@ def _title_from_notes(data: ReportData) -> tuple[str, str]:
 
 def title(data: ReportData) -> str:
     default = _TITLES[data.summary.verdict]
+    if data.is_contained:
+        default = f"Contained {default}"
     versions = [version for _, version in data.releases]
     if data.findings and len(versions) == 1 and versions[0]:
         default += f" in {_engines(data)}"
@@ -56,6 +58,8 @@ def front(data: ReportData) -> Iterator[Block]:
         ("Engine", _engines(data) or "none was recorded"),
         ("Evidence", evidence.state(data)),
     ]
+    if data.summary.guard and data.summary.guard.policies:
+        facts.insert(2, ("Guard", listed(data.summary.guard.policies)))
     if unanswered := follow_up.open_topics(data):
         topics = listed((topic.heading.lower() for topic in unanswered), len(unanswered))
         facts.append(("Status", (Strong("Draft", "doubt"), f". Still open: {topics}")))
@@ -107,6 +111,8 @@ def _answers(data: ReportData) -> Iterator[tuple[str, str, Line]]:
     """Each question, the heading that answers it at length, and its short answer."""
     if data.findings:
         yield "Which responses", impact.TITLE, _which_responses(data)
+        if data.summary.guard:
+            yield "Delivered", impact.TITLE, _what_was_delivered(data)
         if not data.redacted:
             yield "Whose data", impact.WHOSE_DATA, _whose_data(data)
             yield "What data", revealed.TITLE, revealed.in_brief(data)
@@ -133,12 +139,24 @@ def _which_responses(data: ReportData) -> str:
     return f"{readers}, among {counted(served, 'recorded request')}."
 
 
+def _what_was_delivered(data: ReportData) -> str:
+    if data.is_contained:
+        return "Nothing. The guard gave each reader an error in place of every token computed from wrong KV."
+    readers = listed(wording.name_and_tenant(finding.reader) for finding in data.findings if not finding.contained)
+    others = " It contained the others." if any(finding.contained for finding in data.findings) else ""
+    return f"The guard is not shown to have contained {readers}.{others}"
+
+
 def _whose_data(data: ReportData) -> str:
     sentences = []
     if exposed := data.tenants_with(EXPOSED):
         sentences.append(f"Exposed: {listed(map(short, exposed))}.")
     if unattributed := sum(status.requests_exposed for status in data.tenants if status.status == UNATTRIBUTED):
         sentences.append(f"Text of {counted(unattributed, 'request')} with no known tenant was read.")
+    if contained := data.tenants_with(CONTAINED):
+        sentences.append(f"Read, but contained: {listed(contained)}.")
+    if not sentences and any(status.requests_contained for status in data.tenants):
+        sentences.append("Text was seen to be read only by responses that the guard contained.")
     if not sentences:
         sentences.append("No tenant's own text was seen to be read.")
     if possibly := data.tenants_with(POSSIBLY_EXPOSED):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvforensics.analysis.findings.hazards import HAZARDS
 from kvforensics.analysis.results import Request
-from kvforensics.analysis.views import wording
+from kvforensics.analysis.views import guard, wording
 from kvforensics.report import figures, notes, prose
 from kvforensics.report.data import ReportData
 from kvforensics.report.document import Block, Heading, Line, Paragraph, Strong, Table
@@ -18,6 +18,7 @@ from kvforensics.text import counted
 TITLE = "Timeline"
 _MAX_GAPS = 5
 _MAX_HAZARDS = 10
+_MAX_OTHER_OUTPUTS = 10
 _DATED = re.compile(
     r"(?P<date>\d{4}-\d\d-\d\d)[T, ]+(?P<time>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?)"
     r" ?(?:Z|UTC|GMT)?(?P<offset>[+-]\d\d:\d\d|\+\d{4})?(?::|,| [-\u2013\u2014|])? +(?P<what>\S.*)"
@@ -67,6 +68,7 @@ def _from_capture(data: ReportData) -> Iterator[tuple[float | None, Line]]:
     if data.findings:
         last = max(data.findings, key=lambda finding: finding.last_read.time or 0)
         yield last.last_read.time, f"The last wrong read in the capture, by {short(last.reader.request)}."
+    yield from _from_guard(data)
     first_of_kind = {hazard.kind: hazard for hazard in reversed(data.summary.hazards) if hazard.request}
     for hazard in with_short_names(list(first_of_kind.values())[:_MAX_HAZARDS]):
         meaning = HAZARDS.get(hazard.kind, hazard.kind)
@@ -75,6 +77,18 @@ def _from_capture(data: ReportData) -> Iterator[tuple[float | None, Line]]:
         yield gap.since or gap.when.time, (Strong("Gap", "doubt"), f": {short(gap.why, 300)}.")
     if data.period:
         yield data.period.stop, "This capture ends." if coverage.until else "The recording ended."
+
+
+def _from_guard(data: ReportData) -> Iterator[tuple[float | None, Line]]:
+    """The stops of the readers that are shown, and the first of each other thing that it did."""
+    if not data.summary.guard:
+        return
+    readers = {finding.reader_number for finding in data.all_examples}
+    stops = [stop for stop in data.summary.guard.stopped if stop.number in readers]
+    others = [*guard.stopped_without_finding(data.summary), *data.summary.guard.unchecked]
+    firsts = {(output.outcome, output.reason): output for output in reversed(others)}
+    for output in with_short_names([*stops, *list(firsts.values())[:_MAX_OTHER_OUTPUTS]]):
+        yield output.time, (Strong("Guard", "plain"), f", for {guard.sentence(output)}.")
 
 
 def _arrival_and_end(request: Request) -> Iterator[tuple[float | None, Line]]:

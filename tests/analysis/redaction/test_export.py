@@ -92,7 +92,7 @@ def test_tokens_and_raw_kv_are_left_out(tmp_path):
 
 
 def test_a_new_kind_of_event_needs_a_decision():
-    assert set(Kind) - set(FIELDS) == {Kind.TENSOR, Kind.IDLE, Kind.LABEL}
+    assert set(Kind) - set(FIELDS) == {Kind.TENSOR, Kind.IDLE, Kind.LABEL, Kind.FENCE}
 
 
 def test_the_copy_of_an_unclosed_capture_is_no_cleaner(tmp_path):

@@ -1,0 +1,1 @@
+"""What the guard kept from clients, and what reached them."""
