@@ -25,6 +25,7 @@ class HeldOutputs:
 
     def __init__(self, settings: Settings, guard_id: str, ranks: int, send: Callable[[Message], None]) -> None:
         self._send = send
+        self._by_id = weakref.WeakValueDictionary[str, GuardedRequest]()
         self._replaced = weakref.WeakSet[GuardedRequest]()  # the front end would take their output for another's
         self._unsent: dict[int, int] = {}  # the fence of each held message, by its `id`
         self.guard = OutputGuard(settings, guard_id, ranks, self._send_error)
@@ -32,8 +33,9 @@ class HeldOutputs:
     def add_request(self, request: Any, last_fence: int) -> GuardedRequest:
         address = _Address(request.client_index, request.pooling_params is not None)
         guarded = self.guard.add_request(request.request_id, last_fence, address)
-        if guarded.earlier and (earlier := guarded.earlier()) and not earlier.is_done:
+        if (earlier := self._by_id.get(request.request_id)) and not earlier.is_done:
             self._replaced.add(earlier)
+        self._by_id[request.request_id] = guarded
         return guarded
 
     def last_fence(self) -> int:
