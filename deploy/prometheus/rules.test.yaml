@@ -101,3 +101,32 @@ tests:
           - {labels: '{alertname="KVForensicsNotWriting", instance="bad"}', value: 1}
           - {labels: '{alertname="KVForensicsGaps", instance="bad"}', value: 1}
           - {labels: '{alertname="KVForensicsLowCoverage", instance="bad"}', value: 1}
+
+  - name: the guard's rules tell delivered from contained, also for counts from before the first scrape
+    interval: 1m
+    input_series:
+      - {series: 'kvforensics_guard_findings_total{instance="good", output="contained"}', values: 0+1x40}
+      - {series: 'kvforensics_guard_findings_total{instance="good", output="delivered"}', values: 0+0x40}
+      - {series: 'kvforensics_guard_stopped_requests_total{instance="good", reason="wrong-read"}', values: 0+1x40}
+      - {series: 'kvforensics_guard_unchecked_tokens_total{instance="good", reason="gap"}', values: 7+0x40}
+      - {series: 'kvforensics_guard_missing{instance="good"}', values: 0+0x40}
+      - {series: 'kvforensics_guard_findings_total{instance="bad", output="delivered"}', values: 0+0x32 1+0x7}
+      - {series: 'kvforensics_guard_delivered_requests_total{instance="bad"}', values: 0+0x32 1+0x7}
+      - {series: 'kvforensics_guard_stopped_requests_total{instance="bad", reason="gap"}', values: 0+1x40}
+      - {series: 'kvforensics_guard_unchecked_tokens_total{instance="bad", reason="gap"}', values: 0+1x40}
+      - {series: 'kvforensics_guard_missing{instance="bad"}', values: 1+0x40}
+      - {series: 'kvforensics_guard_findings_total{instance="early", output="delivered"}', values: _x32 1+0x7}
+      - {series: 'kvforensics_guard_delivered_requests_total{instance="unread"}', values: _x32 1+0x7}
+      - {series: 'kvforensics_guard_unchecked_tokens_total{instance="restarted", reason="gap"}', values: 7+0x40}
+      - {series: 'process_start_time_seconds{instance="restarted"}', values: 5+0x32 1200+0x7}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{alertname="KVGuardDelivered", instance="bad"}', value: 1}
+          - {labels: '{alertname="KVGuardDelivered", instance="early"}', value: 1}
+          - {labels: '{alertname="KVGuardDelivered", instance="unread"}', value: 1}
+          - {labels: '{alertname="KVGuardUnchecked", instance="bad"}', value: 1}
+          - {labels: '{alertname="KVGuardUnchecked", instance="restarted"}', value: 1}
+          - {labels: '{alertname="KVGuardStopsUnverified", instance="bad"}', value: 1}
+          - {labels: '{alertname="KVGuardMissing", instance="bad"}', value: 1}

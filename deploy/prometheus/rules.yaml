@@ -17,6 +17,42 @@ groups:
           summary: "A request on {{ $labels.instance }} read wrong KV ({{ $labels.kind }}, {{ $labels.cause }})"
           description: Take the engine out of service and keep its capture. The collector's log names the request.
 
+      # Under --guard. A counter is also compared with nothing, as `increase` misses what came before the first scrape:
+      # a restarted collector is told at once what went unchecked while it was gone.
+      - alert: KVGuardDelivered
+        expr: >-
+          sum without (output) (
+            increase(kvforensics_guard_findings_total{output="delivered"}[30m]) > 0
+            or (kvforensics_guard_findings_total{output="delivered"} > 0 unless kvforensics_guard_findings_total offset 30m)
+          )
+          or increase(kvforensics_guard_delivered_requests_total[30m]) > 0
+          or (kvforensics_guard_delivered_requests_total > 0 unless kvforensics_guard_delivered_requests_total offset 30m)
+        labels: {severity: critical}
+        annotations:
+          summary: "Output from wrong KV on {{ $labels.instance }} may have reached a client in spite of the guard"
+          description: Run `kvforensics tenants` on the capture to see who must be notified.
+      - alert: KVGuardUnchecked
+        expr: >-
+          increase(kvforensics_guard_unchecked_tokens_total[10m]) > 0
+          or (kvforensics_guard_unchecked_tokens_total > 0 unless kvforensics_guard_unchecked_tokens_total offset 10m)
+          or (kvforensics_guard_unchecked_tokens_total > 0 and ignoring (reason) changes(process_start_time_seconds[10m]) > 0)
+        labels: {severity: warning}
+        annotations:
+          summary: "The guard on {{ $labels.instance }} let tokens through unchecked ({{ $labels.reason }})"
+          description: The capture says which. Give the collector a whole core, or raise --guard-wait.
+      - alert: KVGuardStopsUnverified
+        expr: increase(kvforensics_guard_stopped_requests_total{reason!~"wrong-read|changed-kv"}[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "--guard strict on {{ $labels.instance }} aborts requests that it cannot verify ({{ $labels.reason }})"
+          description: Nothing is known against them. The collector's log says why they could not be verified.
+      - alert: KVGuardMissing
+        expr: kvforensics_guard_missing == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "An engine on {{ $labels.instance }} was started with --guard and is not guarded"
+          description: The collector's log says why, in a warning of kind "unguarded".
+
       - alert: KVForensicsKeyMismatch
         expr: kvforensics_peer_key_mismatch == 1
         labels: {severity: warning}

@@ -32,6 +32,18 @@ def describe_engines(engines: list[dict[str, Any]]) -> str:
     return f"{len(engines):,} engines{or_ranks} have joined"
 
 
+def _guard_lines(guard: dict[str, Any]) -> Iterator[str]:
+    active = [f"{policy} in {counted(count, 'engine')}" for policy, count in guard["guards"].items() if count]
+    stopped = sum(guard["stopped_requests"].values())
+    unchecked = sum(guard["unchecked_tokens"].values())
+    if guard["is_missing"]:
+        active.append("an engine could NOT be guarded")
+    if active or stopped or unchecked or any(guard["findings"].values()):
+        counts = f"{counted(stopped, 'request')} stopped, {counted(unchecked, 'token')} unchecked"
+        yield f"Guard     {', '.join(active) or 'none is connected'}; {counts}"
+        yield "          findings: {contained} contained, {delivered} delivered".format(**guard["findings"])
+
+
 def _lines(status: dict[str, Any]) -> Iterator[str]:
     yield f"Recording: {describe_engines(status['engines'])}." if status["state"] == "recording" else "On standby."
     for engine in status["engines"]:
@@ -39,6 +51,7 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
         rank = "" if engine["rank"] is None else f", rank {engine['rank']}"
         yield f"  {name}{rank}, process {engine['pid']}: {counted(engine['requests'], 'live request')}"
     yield f"Findings  {status['findings']} since the collector started"
+    yield from _guard_lines(status["guard"])
     yield f"Lag       {status['lag_seconds']:.1f} s, {status['backlog_bytes'] / 1e6:,.1f} MB unread"
     limit = f" of {status['keep'] / 1e6:,.0f} MB" if status["keep"] else ""
     pinned = f", {status['pinned']} pinned" if status["pinned"] else ""

@@ -27,7 +27,6 @@ class LiveMonitor(PipelineObserver):
         self._updated_at = 0.0
         self._alerts = AlertWriter(options, key_id)
         self.warn = self._alerts.warn
-        self.on_report = self.warn
         self._reporter = AlertReporter(pipeline, self._alerts, options.capture)
         self._client = TransferClient(pipeline, self._alerts, options.peers, key) if options.peers and key else None
         server = None

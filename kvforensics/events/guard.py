@@ -13,7 +13,7 @@ SOCKET_NAME = "guard"
 MAX_MESSAGE_BYTES = 1 << 17
 _MAX_ID_LENGTH = 4096  # JSON may take 12 bytes for a character
 
-# Why output was stopped. The last three also say why it went unchecked. They are stored in captures.
+# Why output was stopped. The last four also say why it went unchecked. They are stored in captures.
 WRONG_READ = "wrong-read"
 CHANGED_KV = "changed-kv"  # its bytes were replaced while the request used it, perhaps after the last read
 UNVERIFIED = "unverified"
@@ -90,6 +90,16 @@ class StopOrder:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """From the collector, where `--guard strict` would get a `StopOrder`: the request's output leaves unchecked."""
+
+    request_id: str
+    fence: int  # as in a `StopOrder`
+    reason: str
+    first_fence: int  # the first whose output it concerns
+
+
+@dataclass(frozen=True)
 class Eviction:
     """From the collector: no later request may be given these slots' KV."""
 
@@ -103,7 +113,7 @@ class Eviction:
         return {page for start, stop in self.runs for page in range(start // self.page, (stop - 1) // self.page + 1)}
 
 
-Message = Hello | Report | Stored | Passed | StopOrder | Eviction
+Message = Hello | Report | Stored | Passed | StopOrder | Doubt | Eviction
 _TYPES: dict[str, type[Message]] = {each.__name__: each for each in get_args(Message)}
 
 

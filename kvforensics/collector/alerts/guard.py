@@ -55,7 +55,9 @@ class GuardReporter(PipelineObserver):
         self._alerts = alerts
         # They start at 0, so that a Prometheus rule on `increase` sees the first.
         self._stopped = Counter(dict.fromkeys(guard.REASONS, 0))
-        self._unchecked = Counter(dict.fromkeys((guard.GAP, guard.COLLECTOR_LATE, guard.COLLECTOR_GONE), 0))
+        self._unchecked = Counter(
+            dict.fromkeys((guard.UNVERIFIED, guard.GAP, guard.COLLECTOR_LATE, guard.COLLECTOR_GONE), 0)
+        )
         self._findings = {"contained": 0, "delivered": 0}
         self._delivered_count = 0
         self._is_missing = False

@@ -5,7 +5,7 @@ from collections import deque
 from cachetools import FIFOCache
 
 from kvforensics.collector.guard.rank import ANY_FENCE, GuardedRank, Suspect
-from kvforensics.events.guard import Eviction, Hello, Passed, Report, StopOrder
+from kvforensics.events.guard import Doubt, Eviction, Hello, Passed, Report, StopOrder
 from kvforensics.events.guard_channel import GuardChannel
 
 _MAX_ORDERS = 1 << 16  # that a guard has not taken, or not answered
@@ -20,7 +20,7 @@ class GuardedEngine:
         self.channel: GuardChannel | None = None
         self.unanswered: FIFOCache[int, Suspect] = FIFOCache(_MAX_ORDERS)  # by the order's serial
         self.unconfirmed = 0  # reports that were stored since the guard was last told
-        self._orders: deque[StopOrder | Eviction] = deque()
+        self._orders: deque[StopOrder | Doubt | Eviction] = deque()
         self._serial = 0
         self._passed = Passed(0, 0)
 
@@ -36,7 +36,7 @@ class GuardedEngine:
         self.unanswered[self._serial] = suspect
         self.order(StopOrder(self._serial, suspect.request_id, fence, suspect.reason, suspect.position))
 
-    def order(self, order: StopOrder | Eviction) -> None:
+    def order(self, order: StopOrder | Doubt | Eviction) -> None:
         if len(self._orders) < _MAX_ORDERS:
             self._orders.append(order)
         else:

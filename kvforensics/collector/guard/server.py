@@ -10,12 +10,12 @@ from typing import Concatenate, ParamSpec
 from kvforensics.check.read_listener import ReadListener
 from kvforensics.collector import directories
 from kvforensics.collector.guard.engine import GuardedEngine
-from kvforensics.collector.guard.rank import GuardedRank, Suspect
+from kvforensics.collector.guard.rank import ANY_FENCE, GuardedRank, Suspect
 from kvforensics.collector.pipeline import EventPipeline, PipelineObserver, Warn
 from kvforensics.collector.sources.ingest import SourceIngest
 from kvforensics.errors import describe_error
 from kvforensics.events import guard
-from kvforensics.events.guard import Hello, Report, Stored
+from kvforensics.events.guard import Doubt, Hello, Report, Stored
 from kvforensics.events.guard_channel import GuardChannel
 from kvforensics.events.model import FIRST_DIGEST, INCOMPLETE, Event, Kind, decode_columns
 from kvforensics.events.runs import expand
@@ -172,10 +172,13 @@ class GuardServer(PipelineObserver, ReadListener):
             engine.order(eviction)
         is_strict = state.results.sources[rank.source.number]["guard"] == STRICT
         for suspect in suspects:
+            fence = rank.fence_after_arrival(state, suspect.number)
             if suspect.is_proved or is_strict:
                 for eviction in rank.evictions_for(state, suspect):
                     engine.order(eviction)
-                engine.stop(suspect, rank.fence_after_arrival(state, suspect.number))
+                engine.stop(suspect, fence)
+            else:
+                engine.order(Doubt(suspect.request_id, fence, suspect.reason, suspect.first_fence or ANY_FENCE))
 
     @_survives_faults
     def _give_last_orders(self, rank: GuardedRank) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from kvforensics.errors import describe_error, warn
 from kvforensics.events import guard, guard_notes
-from kvforensics.events.guard import Eviction, Hello, Message, Passed, Report, StopOrder
+from kvforensics.events.guard import Doubt, Eviction, Hello, Message, Passed, Report, StopOrder
 from kvforensics.events.settings import RECONNECT_SECONDS, STRICT, Settings
 from kvforensics.probe.guard.link import GuardLink
 from kvforensics.probe.guard.requests import GuardedRequest, RequestRegistry
@@ -82,6 +82,7 @@ class OutputGuard:
         self._passed_at = 0.0
         self._is_stalled = False  # an output has waited in vain, and the collector has passed no fence since it came
         self._warn_at: dict[str, float] = {}
+        self._has_doubts = False
         self._has_failed = False
         self._closed = False
         _guards.add(self)
@@ -205,6 +206,10 @@ class OutputGuard:
             self._is_stalled = False
         elif isinstance(message, Eviction):
             self.orders.append(message)
+        elif isinstance(message, Doubt) and (request := self._requests.find(message.request_id, message.fence)):
+            self._has_doubts = True
+            for each in (request, *self._requests.rivals(request)):
+                each.doubt = min(each.doubt or message, message, key=lambda doubt: doubt.first_fence)
         elif isinstance(message, StopOrder) and (request := self._requests.find(message.request_id, message.fence)):
             rivals = self._requests.rivals(request)
             # If the id is in use twice, the answer must not depend on which of the two made the read.
@@ -250,9 +255,13 @@ class OutputGuard:
         if problem:
             return dict.fromkeys(output.requests, problem)
         gap_fence = self._passed.gap_fence
-        if not gap_fence:
-            return {}
-        return {request: guard.GAP for request in output.requests if request.arrived_after < gap_fence}
+        problems = {}
+        for request in output.requests if gap_fence or self._has_doubts else ():
+            if request.arrived_after < gap_fence:
+                problems[request] = guard.GAP
+            elif request.doubt and output.fence >= request.doubt.first_fence:
+                problems[request] = request.doubt.reason
+        return problems
 
     def _is_overdue(self, output: Output) -> bool:
         is_hopeless = self._is_stalled or (self._link.channel is None and not self.is_strict)

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kvforensics.events.guard import short_id
+from kvforensics.events.guard import Doubt, short_id
 from kvforensics.events.retention import MAX_REQUESTS
 
 _MAX_RIVALS = 16  # a runtime may use one id for ever, and never say that a request is done
 
 
-class _Attempts(deque["weakref.ref[GuardedRequest]"]):
+class _Attempts(list["weakref.ref[GuardedRequest]"]):
     """The requests that have one id, in order of arrival."""
 
 
@@ -27,6 +27,7 @@ class GuardedRequest:
     released_fence: int = 0
     is_done: bool = False  # its last output has left
     stop_reason: str = ""
+    doubt: Doubt | None = None
 
 
 class RequestRegistry:
@@ -40,7 +41,7 @@ class RequestRegistry:
         attempts = self._by_id.setdefault(short_id(request_id), _Attempts())
         request = GuardedRequest(request_id, arrived_after, address, attempts)
         while attempts and attempts[0]() is None:
-            attempts.popleft()
+            del attempts[0]
         attempts.append(weakref.ref(request))
         self._latest.append(request)
         return request
