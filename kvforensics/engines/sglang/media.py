@@ -80,6 +80,10 @@ class MediaTracker:
         """SGLang offers every output of the encoder to its cache, even to one that has no room."""
         self._stored[key] += 1
 
+    def note_clear(self) -> None:
+        """SGLang's flush and the guard's eviction also take the KV of misplaced items out of the prefix cache."""
+        self._lent.clear()
+
     def record(self, step: int, numbers: list[int], reqs: list[Any], batch: Any) -> None:
         """Call once a pass has been recorded as `step`."""
         if self._cache is None:
