@@ -4,7 +4,7 @@ import pickle
 import threading
 import weakref
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -20,10 +20,21 @@ _ERROR = {"type": "abort", "message": ERROR_MESSAGE, "status_code": HTTPStatus.S
 
 
 @dataclass
+class Conversation:
+    """One of SGLang's sessions. A turn's prompt has the last turn's tokens, even those that were withheld."""
+
+    session_id: str
+    turns: list[GuardedRequest] = field(default_factory=list)  # those whose output may not have left yet
+    stop_reason: str = ""
+    is_closed: bool = False
+
+
+@dataclass
 class Client:
     """A `GuardedRequest.address`."""
 
     http_worker_ipc: str | None  # which of several tokenizer workers waits for it
+    conversation: Conversation | None = None
     has_ended: bool = False  # the scheduler is done with the request, or has been told to abort it
 
 
@@ -33,6 +44,7 @@ class HeldOutputs:
     def __init__(self, settings: Settings, guard_id: str, ranks: int, socket: Any) -> None:
         self.socket_lock = threading.Lock()  # zmq's sockets are not thread-safe
         self.requests: weakref.WeakKeyDictionary[Any, GuardedRequest] = weakref.WeakKeyDictionary()  # by `Req`
+        self._conversations: weakref.WeakKeyDictionary[Any, Conversation] = weakref.WeakKeyDictionary()
         self._socket = socket
         self.guard = OutputGuard(settings, guard_id, ranks, self._send_error)
 
@@ -41,7 +53,16 @@ class HeldOutputs:
         if request is None:
             request = self.guard.add_request(str(req.rid), last_fence, Client(req.http_worker_ipc))
             self.requests[req] = request
+            if req.session is not None:
+                self._add_turn(req.session, request)
         return request
+
+    def _add_turn(self, session: Any, request: GuardedRequest) -> None:
+        conversation = self._conversations.setdefault(session, Conversation(session.session_id))
+        request.address.conversation = conversation
+        conversation.turns = [*(turn for turn in conversation.turns if not (turn.is_done or turn.stop_reason)), request]
+        if conversation.stop_reason:
+            self.guard.stop(request, conversation.stop_reason)
 
     def hold_abort(self, abort: Any, request: GuardedRequest, fence: int) -> None:
         request.address.has_ended = True
@@ -82,6 +103,11 @@ class HeldOutputs:
     def _send_error(self, request: GuardedRequest) -> None:
         worker = request.address.http_worker_ipc
         self._send(io_struct.AbortReq(rid=request.request_id, http_worker_ipc=worker, finished_reason=_ERROR))
+        if conversation := request.address.conversation:
+            conversation.stop_reason = request.stop_reason
+            for turn in conversation.turns:
+                if not (turn.is_done or turn.stop_reason):
+                    self.guard.stop(turn, request.stop_reason)
 
     def _send(self, message: Any) -> None:
         with self.socket_lock:

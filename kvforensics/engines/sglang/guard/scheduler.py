@@ -4,14 +4,22 @@ import secrets
 import time
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from sglang.srt.managers.io_struct import CloseSessionReqInput
 
 from kvforensics.engines.common import lru_put
-from kvforensics.engines.sglang.guard.orders import AbortOrder, FenceOrder, Orders, abort_exactly, pool_part
+from kvforensics.engines.sglang.guard.orders import (
+    AbortOrder,
+    CloseSessionOrder,
+    FenceOrder,
+    Orders,
+    abort_exactly,
+    pool_part,
+)
 from kvforensics.engines.sglang.guard.outputs import HeldOutputs
 from kvforensics.engines.sglang.guard.prefix_cache import TaintedPages
 from kvforensics.engines.sglang.guard.radix_trees import radix_tree
@@ -42,6 +50,7 @@ class SchedulerGuard:
         self.handlers: defaultdict[type, list[Callable[[Any], None]]] = defaultdict(list)
         self.handlers[AbortOrder].append(self._abort)
         self.handlers[Eviction].append(self._evict)
+        self.handlers[CloseSessionOrder].append(self._close_session)
         self.handlers[FenceOrder].append(lambda _: self.raise_fence())
         self._id = guard_id
         self._is_pipelined = rank.stages > 1
@@ -150,19 +159,23 @@ class SchedulerGuard:
         orders: list[object] = []
         while pending:
             order = pending.popleft()
-            if not isinstance(order, Abort):
-                orders.append(order)
-                continue
-            request = order.request
-            req = self.reqs.get(request.request_id)
-            if req is not None and self.outputs.requests.get(req) is request and not request.address.has_ended:
-                request.address.has_ended = True
-                orders.append(AbortOrder(request.request_id, order.position))
+            orders += self._orders_for(order, self.outputs) if isinstance(order, Abort) else [order]
         orders += broadcasts
         if self._awaited_fence > self.fence:
             self._awaited_fence = 0
             orders.append(FenceOrder())
         return Orders(orders, self._cache_key) if orders else None
+
+    def _orders_for(self, abort: Abort, outputs: HeldOutputs) -> Iterator[object]:
+        request = abort.request
+        client = request.address
+        req = self.reqs.get(request.request_id)
+        if req is not None and outputs.requests.get(req) is request and not client.has_ended:
+            client.has_ended = True
+            yield AbortOrder(request.request_id, abort.position)
+        if client.conversation and client.conversation.stop_reason and not client.conversation.is_closed:
+            client.conversation.is_closed = True
+            yield CloseSessionOrder(client.conversation.session_id)
 
     def obey(self, received: list[Orders]) -> None:
         """Call at each turn of the loop, before new requests are queued."""
@@ -179,6 +192,9 @@ class SchedulerGuard:
     def _abort(self, order: AbortOrder) -> None:
         if (req := self.reqs.get(order.rid)) is not None:
             abort_exactly(self.scheduler, req)
+
+    def _close_session(self, order: CloseSessionOrder) -> None:
+        self.scheduler.close_session(CloseSessionReqInput(session_id=order.session_id))
 
     def _evict(self, eviction: Eviction) -> None:
         """Ranks number their slots alike, so one rank's finding evicts on all."""
