@@ -7,17 +7,17 @@ from kvforensics.doctor.command_line import split_variables
 from kvforensics.doctor.diagnosis import Diagnosis
 from kvforensics.doctor.host import HARDWARE, Host
 from kvforensics.errors import BadInput
+from kvforensics.probe.transport.refusal import NO_FINGERPRINTS
 
 _DIAGNOSE = {"sglang": sglang.diagnose, "vllm": vllm.diagnose}
 _NO_PEER = (
     "a decode server's KV is verified by what its prefill servers sent; add --peer HOST:PORT for each one's --listen, "
     "or start both from one script under one `capture`"
 )
-_NO_FINGERPRINTS = "what a store loads is verified by its fingerprints; leave out --tensors none"
 
 
 def _diagnoses(command: list[str]) -> list[Diagnosis]:
-    """One for each kind of hardware, which is not known here. None for a command that names no engine."""
+    """One for each kind of hardware, which is not known here. Empty for a command that names no engine."""
     variables, words = split_variables(command)
     engine = environment.named_engine(words)
     if engine not in _DIAGNOSE:
@@ -38,5 +38,5 @@ def why_unverifiable(command: list[str], *, has_peers: bool, has_fingerprints: b
     if first.receives_kv and not has_peers:
         reasons.append(_NO_PEER)
     if first.has_store and not has_fingerprints:
-        reasons.append(_NO_FINGERPRINTS)
+        reasons.append(NO_FINGERPRINTS)
     return reasons

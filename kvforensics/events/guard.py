@@ -70,6 +70,7 @@ class Stored:
     """From the collector: the oldest reports need not be sent again if it dies."""
 
     reports: int
+    has_all_ranks: bool  # so it is worth waiting for the next fence
 
 
 @dataclass(frozen=True)

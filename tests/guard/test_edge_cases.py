@@ -1,5 +1,6 @@
 """The guard against a collector whose every turn the test decides."""
 
+import math
 import os
 import random
 import threading
@@ -110,6 +111,19 @@ def test_an_answer_that_lies_unread_is_obeyed_before_output_is_given_up(tmp_path
             engine.step("a")
     assert engine.tokens == {"a": 3, "b": 1}
     assert not unchecked_tokens(tmp_path)
+
+
+def test_a_fence_that_comes_late_does_not_let_the_next_step_through(tmp_path):
+    """A last output waits for the fence behind the next step, which may take long. The collector is not at fault."""
+    with stepped(tmp_path) as engine:
+        start(engine, "a", "b")
+        engine.guard.hold(Output(engine.fence + 1, [engine.requests["a"]], [1], (), lambda stopped: None))
+        engine.guard._passed_at = -math.inf
+        engine.time_out()
+        assert engine.guard._is_stalled
+        engine.settle()
+        engine.step("b", borrows={"b": "a"})
+    assert (engine.tokens["b"], unchecked_tokens(tmp_path)) == (1, {"a": {1}})
 
 
 @both_policies
@@ -319,7 +333,7 @@ def play_at_random(engine, seed):
 
 
 @both_policies
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GUARD_SEEDS", "8"))))
+@pytest.mark.parametrize("seed", range(8))
 def test_no_wrong_token_leaves_unless_it_is_on_record(tmp_path, policy, seed):
     with stepped(tmp_path, policy, ranks=1 + seed % 3) as engine:
         first_wrong, is_troubled = play_at_random(engine, seed)

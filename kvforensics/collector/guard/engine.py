@@ -24,6 +24,10 @@ class GuardedEngine:
         self._serial = 0
         self._passed = Passed(0, 0)
 
+    @property
+    def has_all_ranks(self) -> bool:
+        return self.hello is not None and len(self.ranks) >= self.hello.ranks
+
     def connect(self, hello: Hello, channel: GuardChannel) -> None:
         self.hello = hello
         self.channel = channel
@@ -58,7 +62,7 @@ class GuardedEngine:
 
     def _progress(self) -> Passed:
         gap_fence = max([self._passed.gap_fence, *(rank.gap_fence for rank in self.ranks)])
-        if self.hello is None or len(self.ranks) < self.hello.ranks:
+        if not self.has_all_ranks:
             return Passed(self._passed.fence, gap_fence)
         return Passed(min((rank.fence for rank in self.ranks), default=0), gap_fence)
 

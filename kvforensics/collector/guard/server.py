@@ -231,7 +231,7 @@ class GuardServer(PipelineObserver, ReadListener):
                 self._give_orders(rank, late)
         for number, engine in list(self.engines.items()):
             if engine.unconfirmed and engine.channel:
-                engine.channel.unsent.append(Stored(engine.unconfirmed))
+                engine.channel.unsent.append(Stored(engine.unconfirmed, engine.has_all_ranks))
                 engine.unconfirmed = 0
             engine.publish()
             if not engine.ranks and not engine.channel:

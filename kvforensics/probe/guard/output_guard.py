@@ -14,7 +14,7 @@ from typing import Any
 
 from kvforensics.errors import describe_error, warn
 from kvforensics.events import guard, guard_notes
-from kvforensics.events.guard import Doubt, Eviction, Hello, Message, Passed, Report, StopOrder
+from kvforensics.events.guard import Doubt, Eviction, Hello, Message, Passed, Report, StopOrder, Stored
 from kvforensics.events.settings import RECONNECT_SECONDS, STRICT, Settings
 from kvforensics.probe.guard.link import GuardLink
 from kvforensics.probe.guard.requests import GuardedRequest, RequestRegistry
@@ -71,9 +71,9 @@ class OutputGuard:
         self._lock = threading.RLock()
         self._released = threading.Condition(self._lock)
         self._requests = RequestRegistry()
-        self._link = GuardLink(
-            settings, Hello(guard.guard_number(guard_id), ranks, self.is_strict, settings.guard_wait)
-        )
+        hello = Hello(guard.guard_number(guard_id), ranks, self.is_strict, settings.guard_wait)
+        self._link = GuardLink(settings, hello)
+        self._inbox: deque[Message] = deque()
         self._held: list[Output] = []  # by fence
         self._held_tokens = 0
         self._held_by_request: Counter[GuardedRequest] | None = None  # counted only when a request is stopped
@@ -193,8 +193,9 @@ class OutputGuard:
                 self._link.connect()
                 self._passed = Passed(0, 0)
                 self._is_stalled &= self._link.channel is None
-            for message in self._link.receive():
-                self._obey(message)
+            self._inbox += self._link.receive()
+            while self._inbox:  # a callback may come here again, and must not overtake these
+                self._obey(self._inbox.popleft())
         except Exception as error:  # an order may be lost, so nothing counts as checked any more
             self._has_failed = True
             self._warn_of_fault(error)
@@ -204,6 +205,8 @@ class OutputGuard:
             self._passed = message
             self._passed_at = time.monotonic()
             self._is_stalled = False
+        elif isinstance(message, Stored):  # it answers, so the fence may only have been behind a very long step
+            self._is_stalled &= not message.has_all_ranks
         elif isinstance(message, Eviction):
             self.orders.append(message)
         elif isinstance(message, Doubt) and (request := self._requests.find(message.request_id, message.fence)):
@@ -271,7 +274,7 @@ class OutputGuard:
         """Empty while the output should go on waiting."""
         if not (self._closed or self._is_overdue(output)):
             return ""
-        if time.monotonic() > output.deadline:
+        if time.monotonic() > output.deadline and any(output.token_counts):  # only then is there a report to answer
             # Waiting again for each later output would delay every token, and check none.
             self._is_stalled = self._passed_at < output.deadline - self._wait_seconds
         return guard.COLLECTOR_LATE if self._link.channel else guard.COLLECTOR_GONE

@@ -14,7 +14,7 @@ from kvforensics.events.gap_reasons import GapReason, gap_info
 from kvforensics.events.guard_notes import GuardNote
 from kvforensics.events.model import Event, Kind
 from kvforensics.events.settings import RECONNECT_SECONDS, STRICT, OtherRelease, Settings
-from kvforensics.probe.transport.refusal import lasting_doubts, refuse_if_strict
+from kvforensics.probe.transport.refusal import NO_FINGERPRINTS, lasting_doubts, refuse_if_strict
 from kvforensics.probe.transport.source import EventSource
 
 # After a recording has failed, the same one is joined again only after a pause, which doubles each time.
@@ -133,8 +133,15 @@ class CollectorClient:
             source.link.close()
             self.disconnect()
             source.lasting_gap = why
-        if source.lasting_gap and not self.served:
-            refuse_if_strict(source.settings, source.lasting_gap)
+        if source.settings.guard and not self.served and (doubt := _why_unverifiable(source)):
+            refuse_if_strict(source.settings, doubt)
+
+
+def _why_unverifiable(source: EventSource) -> str:
+    pools, _ = source.declarations()
+    if source.settings.tensors == "none" and any("store" in pool.info for pool in pools):
+        return NO_FINGERPRINTS
+    return source.lasting_gap
 
 
 def _on_standby(address: Settings) -> bool:

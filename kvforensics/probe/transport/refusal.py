@@ -5,6 +5,8 @@ from kvforensics.events import guard_notes
 from kvforensics.events.guard_notes import GuardNote
 from kvforensics.events.settings import STRICT, Settings
 
+NO_FINGERPRINTS = "what a store loads is verified by its fingerprints; leave out --tensors none"
+
 # Under `--guard strict`, why this process can no longer be verified. Its guard and its ranks then pass nothing.
 lasting_doubts: list[str] = []
 
