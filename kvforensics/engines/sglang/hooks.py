@@ -55,6 +55,7 @@ _POINTS = [
     hook_point(_EMBEDDING_CACHE, "get_single", Session.get_embedding, "mm_hash"),
     hook_point(_EMBEDDING_CACHE, "get", Session.get_embeddings, "mm_hashes"),
     hook_point(_EMBEDDING_CACHE, "set", Session.set_embedding, "mm_hash"),
+    hook_point(_EMBEDDING_CACHE, "clear", Session.clear_embeddings),
     hook_point(_ALLOCATION, "alloc_for_extend", Session.alloc_for_extend),
     hook_point(_ALLOCATION, "alloc_for_decode", Session.alloc_for_decode),
     hook_point(_ALLOCATION, "alloc_for_spec_decode", Session.alloc_for_spec_decode, "req_to_token_pool", "reqs"),

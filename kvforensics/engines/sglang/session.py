@@ -325,6 +325,9 @@ class Session:
     def set_embedding(self, cache: Any, mm_hash: Any) -> None:
         self._media.note_store(mm_hash)
 
+    def clear_embeddings(self, cache: Any) -> None:
+        self._media.note_clear()
+
     # Mamba state
 
     def clear_mamba_slots(self, cache: Any, indices: Tensor) -> HookGenerator:

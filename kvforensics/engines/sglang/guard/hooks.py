@@ -6,6 +6,7 @@ from typing import Any
 
 from kvforensics.engines.common import cannot_guard, wrap
 from kvforensics.engines.sglang import layout
+from kvforensics.engines.sglang.guard import beyond_device
 from kvforensics.engines.sglang.guard.orders import Orders
 from kvforensics.engines.sglang.guard.outputs import HeldOutputs
 from kvforensics.engines.sglang.guard.scheduler import SchedulerGuard
@@ -67,6 +68,7 @@ def start(scheduler: Any, rank: Rank, settings: Settings) -> SchedulerGuard | No
     _guard = SchedulerGuard(scheduler, rank, guard_id, outputs)
     if _guard.tainted:
         wrap(type(scheduler.tree_cache), "match_prefix", _match_prefix)
+    beyond_device.attach(_guard, rank, settings)
     return _guard
 
 

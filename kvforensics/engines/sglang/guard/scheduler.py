@@ -52,11 +52,13 @@ class SchedulerGuard:
         self.handlers[Eviction].append(self._evict)
         self.handlers[CloseSessionOrder].append(self._close_session)
         self.handlers[FenceOrder].append(lambda _: self.raise_fence())
+        # On the rank that holds the output, each may add an order for an abort, also of a request that has ended.
+        self.abort_translators: list[Callable[[Abort], object | None]] = []
         self._id = guard_id
         self._is_pipelined = rank.stages > 1
         self._recording: tuple[EventSource, FenceRecorder] | None = None
         self._step_fences: OrderedDict[int, int] = OrderedDict()  # by `forward_iter`, until the result is processed
-        self._result_fence = 0  # that of the step whose result is being processed
+        self.result_fence = 0  # that of the step whose result is being processed
         self._least_fence = 0  # a request's later output must not wait for an earlier fence
         self._awaited_fence = 0
         self._fence_at_last_turn = 0
@@ -96,10 +98,10 @@ class SchedulerGuard:
 
     def before_result(self, batch: Any) -> None:
         """With overlap, the next step has been launched by now. This one's tokens need not wait for it."""
-        self._result_fence = self._step_fences.pop(batch.forward_iter, self.fence)
+        self.result_fence = self._step_fences.pop(batch.forward_iter, self.fence)
 
     def after_result(self) -> None:
-        self._result_fence = 0
+        self.result_fence = 0
         self.raise_fence()
 
     def next_fence(self) -> int:
@@ -134,7 +136,7 @@ class SchedulerGuard:
         assert self.outputs is not None
         requests = [self.outputs.request_of(req, self.fence) for req in reqs]
         next_fence = self.next_fence()
-        self._least_fence = max(self._least_fence, self._result_fence or next_fence)
+        self._least_fence = max(self._least_fence, self.result_fence or next_fence)
         self.outputs.hold_batch(output, requests, self._least_fence, next_fence)
 
     def hold_abort(self, abort: Any, req: Any) -> None:
@@ -144,6 +146,10 @@ class SchedulerGuard:
     def miss_prefix_cache(self, req: Any) -> None:
         """Call before it is matched. It then shares KV only with others that had its key and were moved too."""
         req.extra_key = f"{self._cache_key} {req.extra_key!r}"
+
+    def was_moved(self, extra_key: str | None) -> bool:
+        """Whether `miss_prefix_cache` gave this key."""
+        return (extra_key or "").startswith(self._cache_key)
 
     # Orders
 
@@ -167,6 +173,7 @@ class SchedulerGuard:
         return Orders(orders, self._cache_key) if orders else None
 
     def _orders_for(self, abort: Abort, outputs: HeldOutputs) -> Iterator[object]:
+        yield from filter(None, (translate(abort) for translate in self.abort_translators))
         request = abort.request
         client = request.address
         req = self.reqs.get(request.request_id)
