@@ -15,6 +15,7 @@ from kvforensics.engines.transformers.session import Session
 from kvforensics.errors import describe_error
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import Kind
+from kvforensics.events.settings import Settings
 from kvforensics.probe import hooks
 from kvforensics.probe.device.buffers import device_buffers
 from kvforensics.probe.hooks import Hook
@@ -103,6 +104,11 @@ def install(package: ModuleType) -> None:
     hooks.attach_always(classes[_PROCESSOR], "prepare_next_batch", _poll_collector)
     hooks.attach_always(classes["Scheduler"], "add_waiting_request", _note_request)
     os.register_at_fork(after_in_child=_forget_parent)
+    settings = Settings.from_environment()
+    if settings and settings.guard:
+        from kvforensics.engines.transformers.guard import hooks as guard_hooks
+
+        guard_hooks.install(settings, _find_session)
 
 
 def _find_session(hooked: Any) -> Session | None:

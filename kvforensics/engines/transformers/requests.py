@@ -19,7 +19,7 @@ class RequestTracker:
         self._last_batch: tuple[list[Any], list[int]] = [], []  # its states and numbers; cleared when a number changes
 
     def add(self, request_id: str, prompt_length: int, parent: int = 0, **labels: Any) -> int:
-        number = self._probe.add_request(request_id, prompt_length, self._context, parent, **labels)
+        number = self._probe.add_request(str(request_id), prompt_length, self._context, parent, **labels)
         if request_id in self._by_request_id:
             self._probe.hazard("request-id-in-use", number)
         self._by_request_id[request_id] = number

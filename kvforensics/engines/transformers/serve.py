@@ -5,7 +5,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from kvforensics.errors import describe_error, warn
+from kvforensics.events.settings import Settings
 from kvforensics.probe import labels
+from kvforensics.probe.transport.client import cannot_guard
 
 _engine_client: ContextVar[Any] = ContextVar("kvforensics_engine_client", default=None)
 
@@ -13,6 +15,9 @@ _engine_client: ContextVar[Any] = ContextVar("kvforensics_engine_client", defaul
 def install(model_manager: Any) -> None:
     from transformers.cli.serving import utils
 
+    settings = Settings.from_environment()
+    if settings and settings.guard and hasattr(model_manager, "GenerateRunner"):
+        _report_unguarded_runners(model_manager.GenerateRunner)
     try:
         middleware = utils.RequestIdMiddleware
         send = model_manager.EngineClient._send_request
@@ -38,6 +43,21 @@ def install(model_manager: Any) -> None:
     labels.track_http_requests(middleware)
     model_manager.EngineClient._send_request = send_request
     model_manager.make_request_id = make_request_id
+
+
+def _report_unguarded_runners(runner_class: Any) -> None:
+    """The server decides for each model whether it runs on continuous batching, which a subclass does."""
+    init = runner_class.__init__
+
+    @functools.wraps(init)
+    def report_and_init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        if type(self) is runner_class:
+            cannot_guard(
+                "this model is served without a paged cache; use --continuous-batching and a model that has it"
+            )
+        init(self, *args, **kwargs)
+
+    runner_class.__init__ = report_and_init
 
 
 def _label(request_id: str) -> None:

@@ -1,11 +1,13 @@
 """Each way in which people run this engine."""
 
+import contextlib
 import json
 import re
 import signal
 import socket
 import sys
 import sysconfig
+import urllib.error
 import urllib.request
 import venv
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import kvforensics
+from kvforensics.probe.guard.output_guard import ERROR_MESSAGE
 from tests.engines.transformers.plans import RIG, captured
 from tests.engines.transformers.test_faults import STALE_ROW
 from tests.support import CLI, cli, found, run, started, wait_for
@@ -58,7 +61,9 @@ def test_an_environment_that_has_neither_us_nor_our_dependencies(tmp_path):
     assert found(capture) == [("foreign-read", "stale-pointer", "reader", "writer", [[0, 16]])]
 
 
-def test_transformers_serve_with_the_ids_and_tenants_that_clients_saw(tmp_path):
+@contextlib.contextmanager
+def server(folder, program, *options):
+    """Yields a function that posts a request, and returns the response's status and text."""
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -70,25 +75,65 @@ def test_transformers_serve_with_the_ids_and_tenants_that_clients_saw(tmp_path):
         except OSError:
             return False
 
-    def chat(number):
-        messages = [{"role": "user", "content": f"Name {number} colours."}]
-        body = json.dumps({"model": MODEL, "messages": messages, "max_tokens": 6}).encode()
-        tenant = f"tenant-{number % 2}"
-        headers = {"Content-Type": "application/json", "X-Tenant": tenant}
-        url = f"http://127.0.0.1:{port}/v1/chat/completions"
-        with direct.open(urllib.request.Request(url, body, headers), timeout=200) as response:
-            return json.load(response)["id"], tenant
+    def post(path, body, headers=()):
+        data = json.dumps({"model": MODEL, **body}).encode()
+        headers = {"Content-Type": "application/json", **dict(headers)}
+        try:
+            response = direct.open(urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, headers), timeout=200)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.read().decode()
 
-    serve = [Path(sys.executable).with_name("transformers"), "serve", MODEL, "--host", "127.0.0.1", "--port", port]
+    serve = [*program, "serve", MODEL, "--host", "127.0.0.1", "--port", port]
     serve += ["--device", "cpu", "--dtype", "float32", "--continuous-batching"]
     serve += ["--cb-block-size", 16, "--cb-num-blocks", 32, "--cb-max-batch-tokens", 64]
-    with started(*CLI, "capture", "-o", tmp_path / "capture", "--tenant-header", "X-Tenant", "--", *serve) as process:
+    with started(*CLI, "capture", "-o", folder, *options, "--", *serve) as process:
         wait_for(is_up, 300)
-        with ThreadPoolExecutor(3) as clients:
-            seen = dict(clients.map(chat, range(6)))
+        yield post
         process.send_signal(signal.SIGINT)
-        _, errors = process.communicate(timeout=120)
+        print(process.communicate(timeout=120)[1])
+
+
+def test_transformers_serve_with_the_ids_and_tenants_that_clients_saw(tmp_path):
+    def chat(number):
+        messages = [{"role": "user", "content": f"Name {number} colours."}]
+        tenant = f"tenant-{number % 2}"
+        _, text = post("/v1/chat/completions", {"messages": messages, "max_tokens": 6}, {"X-Tenant": tenant})
+        return json.loads(text)["id"], tenant
+
+    program = [Path(sys.executable).with_name("transformers")]
+    with server(tmp_path / "capture", program, "--tenant-header", "X-Tenant") as post, ThreadPoolExecutor(3) as clients:
+        seen = dict(clients.map(chat, range(6)))
     capture = kvforensics.open(tmp_path / "capture")
-    assert capture.verdict == "clean", errors
+    assert capture.verdict == "clean"
     assert dict(zip(capture.requests.request, capture.requests.tenant, strict=True)) == seen
     assert "cross-tenant-hit" in set(capture.hazards.kind)  # the chat template's system prompt
+
+
+def streamed_text(events):
+    chunks = [json.loads(line[6:]) for line in events.splitlines() if line.startswith("data: {")]
+    return "".join(choice["text"] for chunk in chunks for choice in chunk.get("choices", ()))
+
+
+def test_transformers_serve_under_the_guard_gives_an_error_and_no_token(tmp_path):
+    secret = "The door code is 7741-ZEBRA. Do not share it with anyone outside the company, ever, for any reason."
+    note = "I am writing a short note about the weather in the mountains this spring. As noted above: The door code is"
+    program = [sys.executable, RIG / "serve_stale.py"]
+    with server(tmp_path / "capture", program, "--guard", "--guard-wait", "120") as post:
+        writer, whole, stream, retry, streamed_retry = (
+            post("/v1/completions", {"prompt": prompt, "max_tokens": 6, "temperature": 0, "stream": streams})
+            for prompt, streams in [(secret, False), (note, False), (note, True), (note, False), (note, True)]
+        )
+    assert (writer[0], whole[0], retry[0]) == (200, 500, 200)
+    assert "choices" not in whole[1]
+    assert ERROR_MESSAGE in stream[1]
+    assert streamed_text(stream[1]) == ""
+    assert streamed_text(streamed_retry[1]) == json.loads(retry[1])["choices"][0]["text"] != ""
+    assert kvforensics.open(tmp_path / "capture").requests.verdict.tolist() == [
+        "clean",
+        "leak",
+        "leak",
+        "clean",
+        "clean",
+    ]

@@ -101,17 +101,21 @@ def dump_kv(manager, path):
     Path(path).write_bytes(torch.stack(layers, 1).view(torch.uint8).numpy().tobytes())
 
 
-def main(plan):
+def build_manager(plan):
     torch.set_num_threads(1)
     for name in plan.get("stand_ins", ()):
         getattr(stand_ins, name)()
     model = models.build(**plan.get("model", {}))
-    counts = count_features()
     generation = transformers.GenerationConfig(**{"do_sample": False, "eos_token_id": -1, **plan.get("generation", {})})
     sizes = {"page_size": 8, "num_blocks": 32, "max_batch_tokens": 32, "return_logprobs": True, "seed": 0}
-    manager = model.init_continuous_batching(
+    return model.init_continuous_batching(
         generation, transformers.ContinuousBatchingConfig(**sizes | plan.get("batching", {}))
     )
+
+
+def main(plan):
+    manager = build_manager(plan)
+    counts = count_features()
     tables = note_tables(manager) if plan.get("tables") else None
     for name, arguments in plan.get("faults", {}).items():
         getattr(faults, name)(manager, **arguments)

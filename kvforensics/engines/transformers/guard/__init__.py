@@ -1,0 +1,1 @@
+"""`--guard` on continuous batching. Nothing here is imported without it."""

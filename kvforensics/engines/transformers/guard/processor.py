@@ -1,0 +1,237 @@
+"""The guard of one batch processor. Its methods run on the generation loop's thread (see `hooks`)."""
+
+import secrets
+import time
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from transformers.generation.continuous_batching.requests import RequestStatus
+
+from kvforensics.engines.transformers.guard import outputs, prefix_cache
+from kvforensics.engines.transformers.guard.outputs import Client, Deliver
+from kvforensics.engines.transformers.session import Session
+from kvforensics.errors import describe_error
+from kvforensics.events.gap_reasons import GapReason
+from kvforensics.events.guard import Eviction
+from kvforensics.events.settings import Settings
+from kvforensics.probe.guard.fences import FenceRecorder
+from kvforensics.probe.guard.output_guard import ERROR_MESSAGE, Abort, OutputGuard
+from kvforensics.probe.guard.requests import GuardedRequest
+from kvforensics.probe.transport.source import EventSource
+
+_IDLE_SECONDS = 0.1  # as long as the engine's own wait for a request
+_POLL_SECONDS = 0.0005
+
+
+class ProcessorGuard:
+    """Does not keep the processor alive."""
+
+    def __init__(
+        self, settings: Settings, processor: Any, deliver: Deliver, find_session: Callable[[Any], Session | None]
+    ) -> None:
+        """`deliver` is the router's own `deliver_batch`."""
+        self.routed: list[Any] = []  # outputs that the engine takes for delivered, until `_hold_routed`
+        self._processor_ref = weakref.ref(processor)
+        self._deliver = deliver
+        self._find_session = find_session
+        self._wait_seconds = settings.guard_wait
+        self._guard = OutputGuard(settings, secrets.token_hex(8), 1, partial(outputs.send_error, deliver))
+        # The engine and its clients know a request by its id alone, so two that are in flight with one id are one here.
+        self._requests: dict[Any, GuardedRequest] = {}
+        self._source: EventSource | None = None
+        self._fences: FenceRecorder | None = None
+        self._fence = 0
+        self._step_fences = [0, 0]  # of the last step in each set of buffers: async batching has two
+        self._io_pair = 0
+        self._is_taking_in = False
+
+    @property
+    def _processor(self) -> Any:
+        return self._processor_ref()
+
+    def close(self) -> None:
+        self._guard.close()
+
+    # Fences
+
+    def _follow_recording(self) -> None:
+        session = self._find_session(self._processor)
+        source = session.source if session else None
+        if source is not self._source:
+            self._source = source
+            self._fences = FenceRecorder(source, self._guard.id) if source else None
+            if self._fence:
+                self._record_fence()
+
+    def _record_fence(self) -> None:
+        if self._fences:
+            self._while_recording(partial(self._fences.record, self._fence))
+
+    def _next_fence(self) -> int:
+        self._fence += 1
+        self._record_fence()
+        return self._fence
+
+    def _while_recording(self, call: Callable[[], None]) -> None:
+        if self._source and self._source.link.open:
+            try:
+                call()
+            except Exception as error:
+                self._source.fail(GapReason.HOOK_FAILED.message(method="update_batch", error=describe_error(error)))
+
+    def _flush_fences(self, seconds: float, is_over: Callable[[], bool] = lambda: False) -> None:
+        """A fence leaves once the device is done, and only a flush notices that."""
+        source = self._source
+        deadline = time.monotonic() + seconds
+        while source and source.link.open and source.d2h_queue.waiting:
+            self._while_recording(source.flush)
+            if not source.d2h_queue.waiting or is_over() or time.monotonic() > deadline:
+                return
+            time.sleep(_POLL_SECONDS)
+
+    # Requests
+
+    def before_intake(self) -> None:
+        self._follow_recording()
+        self._is_taking_in = True
+
+    def after_intake(self, is_stopping: bool) -> None:
+        self._is_taking_in = False
+        self._hold_routed(self._fence)
+        self._carry_out_orders()
+
+    def before_add_waiting_request(self, state: Any) -> None:
+        """Also called for a preempted request, and for a fork that did not fit."""
+        if self._is_taking_in:
+            self._carry_out_orders()  # a retry may have the id of the request that it repeats
+        if state.request_id not in self._requests:
+            self._add(state.request_id, state)
+            self._forget_token_in_flight(state.request_id)
+
+    def after_fork(self, forked_ids: list[str], parent: Any, *_: Any) -> None:
+        """A child gets no token from its parent, only KV, and the checker follows its reads of that."""
+        for request_id in forked_ids:
+            self._add(request_id, parent)
+            self._forget_token_in_flight(request_id)
+
+    def _add(self, request_id: Any, state: Any) -> None:
+        client = outputs.new_client(request_id, state)
+        self._requests[request_id] = self._guard.add_request(str(request_id), self._fence, client)
+
+    def _forget_token_in_flight(self, request_id: Any) -> None:
+        """Async batching feeds a step's token to the next step by request id, so a retry would get its forerunner's."""
+        for io_pair in getattr(self._processor.inputs_and_outputs, "io_pairs", ()):
+            positions = io_pair.host_io.req_id_to_new_token_position
+            if request_id in positions:  # its place in the order must stay
+                renamed = {object() if each == request_id else each: at for each, at in positions.items()}
+                io_pair.host_io.req_id_to_new_token_position = renamed
+
+    def before_finish_request(self, request_id: Any) -> None:
+        if request := self._requests.get(request_id):
+            request.address.last_block_tables = self._block_tables(request_id)
+
+    def _block_tables(self, request_id: Any) -> list[list[int]]:
+        return [allocator.block_table.get(request_id, []) for allocator in self._allocators()]
+
+    def _allocators(self) -> list[Any]:
+        return list(self._processor.cache.cache_allocators.values())
+
+    def after_cancellations(self, states: list[Any]) -> None:
+        for state in states:
+            state.status = RequestStatus.FAILED  # or its step in flight would yield an output that nobody guards
+            request = self._requests.pop(state.request_id, None)
+            if request and not request.stop_reason:
+                request.address.latest = None
+
+    # Steps
+
+    def _current_io_pair(self) -> int:
+        return int(getattr(self._processor.inputs_and_outputs, "current_pair", 0))
+
+    def before_step(self, model: Any) -> None:
+        self._io_pair = self._current_io_pair()
+
+    def after_step(self, result: None, model: Any) -> None:
+        self._step_fences[self._io_pair] = self._next_fence()
+
+    def after_update(self, result: None) -> None:
+        self._hold_routed(self._step_fences[self._current_io_pair()])
+        self._flush_fences(0.0)
+
+    def after_prepare(self, has_batch: bool) -> None:
+        if not has_batch and self._guard.is_holding:
+            self._flush_fences(_IDLE_SECONDS, lambda: not self._processor.input_queue.empty())
+
+    def before_pause(self) -> None:
+        """The engine has synchronized with the device. During the pause, the cache's memory may be gone."""
+        self._flush_fences(_IDLE_SECONDS)
+
+    def after_loop(self, *_: Any) -> None:
+        """Callers take the end of the loop's thread for the end of its output."""
+        self._hold_routed(self._fence)
+        self._flush_fences(self._wait_seconds)
+        self._guard.wait()
+
+    def _hold_routed(self, step_fence: int) -> None:
+        """`step_fence` follows the step that made their last tokens."""
+        if not self.routed:
+            return
+        routed = self.routed
+        self.routed = []
+        streamed = []
+        last = []
+        for output in routed:
+            request = self._requests.get(output.request_id)
+            if request is None and not output.generated_tokens:  # it was refused, or never forked
+                self._deliver([output])
+                continue
+            if request is None:  # only if a hook has failed
+                request = self._guard.add_request(str(output.request_id), 0, Client(output.request_id, None))
+            (last if output.is_finished() else streamed).append((request, output))
+        if streamed:
+            self._guard.hold(outputs.to_hold(step_fence, streamed, (), self._deliver))
+        if last:
+            finished = {request for request, output in last if not self._is_scheduled(output.request_id)}
+            for request in finished:
+                self._requests.pop(request.address.request_id, None)
+            # A fence of their own, after the fingerprints of the blocks that they have released.
+            self._guard.hold(outputs.to_hold(self._next_fence(), last, finished, self._deliver))
+
+    def _is_scheduled(self, request_id: Any) -> bool:
+        scheduler = self._processor.scheduler
+        return request_id in scheduler.active_requests or request_id in scheduler.waiting_requests
+
+    # The guard's orders
+
+    def _carry_out_orders(self) -> None:
+        orders = self._guard.orders
+        while orders:
+            order = orders.popleft()
+            if not isinstance(order, Eviction):
+                self._abort(order)
+            elif order.pool <= len(self._allocators()):  # the pools after these are on the host, and cache nothing
+                prefix_cache.evict(self._allocators()[order.pool - 1], order.pages)
+
+    def _abort(self, order: Abort) -> None:
+        client: Client = order.request.address
+        is_running = self._requests.get(client.request_id) is order.request
+        # The collector names tainted blocks only as it gets to their steps, and a retry may come sooner.
+        block_tables = self._block_tables(client.request_id) if is_running else client.last_block_tables
+        if order.position is not None:
+            for allocator, block_table in zip(self._allocators(), block_tables, strict=False):
+                prefix_cache.evict(allocator, block_table[order.position // allocator.tokens_per_page :])
+        if is_running:
+            self._fail(client.request_id)
+
+    def _fail(self, request_id: Any) -> None:
+        processor = self._processor
+        scheduler = processor.scheduler
+        if state := scheduler.active_requests.get(request_id) or scheduler.waiting_requests.get(request_id):
+            processor._handle_request_error(RuntimeError(ERROR_MESSAGE), state)  # also fails its unborn children
+            self._hold_routed(self._fence)
+        scheduler.set_request_cancellation(request_id)
+        for cancelled in scheduler.clear_cancelled_requests():
+            processor.offloading_manager.free_request_cpu_cache(cancelled)
+        scheduler.block_new_requests = False  # as after any request's end: its blocks are free
