@@ -42,6 +42,7 @@ class CoreGuard:
         # Last outputs. The guard gets them once the step that releases their blocks is scheduled, as an offline caller
         # may take its time before it asks for that step.
         self._awaiting_release: list[tuple[Message, list[GuardedRequest]]] = []
+        self._is_release_awaited = False
         self._has_warned = False
         wrap(scheduler, "add_request", self._add_request)
         wrap(scheduler, "schedule", self._schedule)
@@ -64,12 +65,11 @@ class CoreGuard:
 
     def _schedule(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         scheduler_output = original(*args, **kwargs)
+        self._hold_last_outputs()
         self._scheduled_fence += FENCES_PER_STEP
         fence = self._scheduled_fence
-        setattr(scheduler_output, FENCE_ATTRIBUTE, (self.guard.id, fence, bool(self._awaiting_release)))
-        for message, requests in self._awaiting_release:
-            self._outputs.hold(fence - 1, message, requests, finished=requests)
-        self._awaiting_release = []
+        setattr(scheduler_output, FENCE_ATTRIBUTE, (self.guard.id, fence, self._is_release_awaited))
+        self._is_release_awaited = False
         self._other_caches.after_schedule(self.guard, fence, self._live)
         return scheduler_output
 
@@ -128,6 +128,13 @@ class CoreGuard:
         else:
             self._outputs.send_in_order(self._output_fence, message)
 
+    def _hold_last_outputs(self) -> None:
+        """Until the first fence of the next step, whose journal has their releases."""
+        for message, requests in self._awaiting_release:
+            self._outputs.hold(self._scheduled_fence + 1, message, requests, finished=requests)
+            self._is_release_awaited = True
+        self._awaiting_release = []
+
     def _put_output(self, original: Callable[..., None], message: Message | bytes) -> None:
         """For all that the core sends outside a step. Its input thread comes here too, to refuse a request."""
         if isinstance(message, bytes) or message[0] < 0:  # the core's death, or news for the DP coordinator
@@ -136,6 +143,7 @@ class CoreGuard:
         outputs = message[1]
         if any(output.request_id in self._freed for output in outputs.outputs):  # aborted by a pause or a shutdown
             self._hold(message)
+            self._hold_last_outputs()  # at once, so that their wait has a bound even if a fault has stopped the engine
         elif outputs.scheduler_stats is not None:
             self._outputs.send_in_order(self._output_fence, message)
         elif outputs.utility_output is not None and self._core.is_scheduler_paused():  # no output may follow a pause
@@ -149,7 +157,10 @@ class CoreGuard:
             step()
         if not (self._released or self._scheduler.has_requests() or self._core.batch_queue):
             self.guard.wait(lambda: bool(self._released))
-        return self._released.popleft()[1] if self._released else EngineCoreOutputs()
+        outputs = self._released.popleft()[1] if self._released else EngineCoreOutputs()
+        if self.guard.orders:  # a caller that has its error may never ask for another step
+            self._carry_out_orders()
+        return outputs
 
     def _shutdown(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.guard.close()  # first, as the workers may still have fences to send

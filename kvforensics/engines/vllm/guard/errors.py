@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import vllm.exceptions
 import vllm.outputs
+from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 
 from kvforensics.engines.common import wrap
@@ -45,6 +46,8 @@ def _process_outputs(original: Callable[..., Any], processor: Any, outputs: Any,
         # 0.29.0 leaves an error finish out of a stream that has had no token, and returns it as an embedding.
         if state.queue is not None and not _ERROR:
             state.queue.put(vllm.exceptions.GracefulHTTPError(ERROR_MESSAGE, HTTPStatus.SERVICE_UNAVAILABLE))
+        if state.output_kind == RequestOutputKind.FINAL_ONLY:
+            state._new_completion_output = functools.partial(_without_tokens, state.request_index)
     result = original(processor, outputs, *args, **kwargs)
     result.reqs_to_abort.extend(sessions)  # input that was on its way has started them anew
     for state in states:
@@ -55,3 +58,8 @@ def _process_outputs(original: Callable[..., Any], processor: Any, outputs: Any,
         if _ERROR and output.request_id in pooled:  # offline, vLLM sets it only for a miss in the multimodal cache
             output.error = _ERROR
     return result
+
+
+def _without_tokens(index: int, *_: Any, **__: Any) -> Any:
+    """A whole answer would have the tokens so far, some of which may follow a write that was found only later."""
+    return vllm.outputs.CompletionOutput(index, "", [], None, None, finish_reason="error", stop_reason=ERROR_MESSAGE)
