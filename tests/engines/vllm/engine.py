@@ -78,8 +78,8 @@ class Run(NamedTuple):
         return [line for line in lines if line["what"] == what] if what else {line["what"] for line in lines}
 
 
-def run_script(folder, name, release, plants, env, capture):
-    command = [*captured(folder, name, capture), RIG / "bin/python", SOURCES / "serve_plan.py", f"{folder}/{name}.plan"]
+def run_script(folder, name, release, plants, env, capture, program):
+    command = [*captured(folder, name, capture), RIG / "bin/python", SOURCES / program, f"{folder}/{name}.plan"]
     with open(f"{folder}/{name}.log", "w") as log:
         settings = environment(release, f"{folder}/{name}.account", plants) | env
         return subprocess.run(list(map(str, command)), env=settings, stdout=log, stderr=log).returncode
@@ -96,15 +96,16 @@ def script(
     env=None,
     capture=(),
     in_process=True,
+    program="serve_plan.py",
     **options,
 ):
-    """Serve the rounds with `LLM(**options)`. A round is requests, a call on the engine, or a link to change."""
+    """Serve the rounds with `LLM(**options)`. A round is requests, a batch, another call, or a link to change."""
     options = OPTIONS | {"model": str(MODELS / model), "num_gpu_blocks_override": blocks} | options
     plan = {"options": options, "rounds": rounds, "replies": f"{folder}/{name}.replies"}
     (folder / f"{name}.plan").write_text(json.dumps(plan))
     env = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(not in_process))} | (env or {})
     run = Run(folder, name)
-    assert isolated(run_script, folder, name, release, plants, env, capture) == 0, run.log[-8000:]
+    assert isolated(run_script, folder, name, release, plants, env, capture, program) == 0, run.log[-8000:]
     return run
 
 
@@ -142,13 +143,25 @@ class Server:
         metrics = _DIRECT.open(f"http://127.0.0.1:{self.port}/metrics", timeout=60).read().decode()
         return not re.search(r"^vllm:num_requests_(running|waiting)\{.*\} [1-9]", metrics, re.MULTILINE)
 
-    def open(self, path, body, **headers):
+    def _send(self, path, body, headers):
         headers = {"Content-Type": "application/json"} | {
             f"X-{name.replace('_', '-')}": value for name, value in headers.items()
         }
         request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", json.dumps(body).encode(), headers)
+        return _DIRECT.open(request, timeout=300)
+
+    def exchange(self, path, body, **headers):
+        """The status and the body, of an error too."""
         try:
-            return _DIRECT.open(request, timeout=300)
+            response = self._send(path, body, headers)
+        except urllib.error.HTTPError as refusal:
+            response = refusal
+        with response:
+            return response.status, response.read().decode()
+
+    def open(self, path, body, **headers):
+        try:
+            return self._send(path, body, headers)
         except urllib.error.HTTPError as refusal:
             raise AssertionError(f"{refusal.read()}\n{self.run.log[-6000:]}") from None
 

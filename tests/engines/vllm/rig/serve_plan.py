@@ -58,6 +58,19 @@ def serve_round(llm, requests, replies):
                 progress = float("inf")
 
 
+def serve_batch(llm, method, arguments):
+    """Each prompt's tokens, embedding or score, and its error."""
+    if method == "generate":
+        outputs = llm.generate(*arguments, vllm.SamplingParams(temperature=0, ignore_eos=True), use_tqdm=False)
+        return [{"answer": list(each.outputs[0].token_ids), "error": each.outputs[0].stop_reason} for each in outputs]
+    replies = []
+    for each in getattr(llm, method)(*arguments, use_tqdm=False):
+        error = getattr(each, "error", None)
+        answer = each.outputs.embedding if method == "embed" else each.outputs.score
+        replies.append({"answer": answer, "error": error and error.message})
+    return replies
+
+
 def main(plan):
     llm = vllm.LLM(**plan["options"])
     replies = {}
@@ -65,6 +78,8 @@ def main(plan):
         if "link" in each:
             Path(each["link"]).unlink()
             Path(each["link"]).symlink_to(each["to"])
+        elif "batch" in each:
+            replies[each["batch"]] = serve_batch(llm, each["method"], each["arguments"])
         elif "call" in each:
             getattr(llm, each["call"])(*each.get("arguments", ()))
         else:
