@@ -61,6 +61,7 @@ class _Containment:
     def __init__(self, coverage: Coverage, doubts: Doubts) -> None:
         self._streams = coverage.streams
         self._index = coverage.index
+        self._has_unread_files = bool(coverage.unread)  # or files that differ from their manifest
         self._writers_in_doubt = doubts.writers_in_doubt()
         self._first_wrong_reads: dict[int, int] = {}  # by record, an event
         self._answers: dict[int, list[RawOutput]] = defaultdict(list)  # by record
@@ -149,6 +150,8 @@ class _Containment:
                 return reason
             if not any(self._answers[record.number] for record in records):
                 return NO_ANSWER
+        if self._has_unread_files:
+            return UNOBSERVED
         if all(record.stream.results.capture.get("redacted") for record in records):
             return None  # its answers are the original's conclusions
         if not self._has_all_ranks(records) or self._is_cut_off(records):
