@@ -55,7 +55,8 @@ def send(state: CheckerState, event: Event) -> None:
     pool = state.pools[event.pool]
     slots = pool.slots(event.runs)
     piece = writes.copy_out(state, pool, slots)
-    if state.last_bad_step[event.request] >= 0 or piece.taint.any():
+    # What is only offered stays here unless the request's last output, which says where it lies, leaves too.
+    if not event.info.get("offered") and (state.last_bad_step[event.request] >= 0 or piece.taint.any()):
         state.results.requests[event.request].sent_taint = True
     if len(event.digests):  # of just those heads that this receiver takes
         has_fingerprint = piece.fingerprint != NO_FINGERPRINT

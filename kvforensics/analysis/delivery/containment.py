@@ -105,7 +105,7 @@ class _Containment:
             number = waiting.pop()
             if reason := self._own_reason(number):
                 reasons[number] = reason
-            elif receiver := self._receiver_of_taint(number):
+            elif receiver := self._index.requests[number].sent_to:
                 tainted_by[receiver][number] = SENT_ON
                 waiting += {receiver} - seen
                 seen.add(receiver)
@@ -135,10 +135,6 @@ class _Containment:
 
     def _records(self, number: int) -> list[_Record]:
         return [_Record(*place) for place in self._index.on_each_rank(number)]
-
-    def _receiver_of_taint(self, number: int) -> int | None:
-        has_sent = any(record.result.sent_taint for record in self._records(number))
-        return self._index.requests[number].sent_to if has_sent else None
 
     def _own_reason(self, number: int) -> str | None:
         """Of a reader or of the request that took over its KV, apart from whoever else read that KV."""

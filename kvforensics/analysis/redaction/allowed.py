@@ -165,7 +165,7 @@ _INFO: dict[int, dict[str, _Rule]] = {
     Kind.COPY: {"replicated": _flag},
     Kind.TRANSFER_START: {**_TRANSFER, "abandoned": _flag, "external": _flag},
     Kind.TRANSFER_END: _TRANSFER,
-    Kind.SEND: {**_TRANSFER, "position": _integer},
+    Kind.SEND: {**_TRANSFER, "position": _integer, "offered": _flag},
     Kind.RECEIVE: {
         **_TRANSFER,
         **dict.fromkeys(("position", "receivers", "vouched", "parts"), _integer),

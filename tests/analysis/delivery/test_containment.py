@@ -181,6 +181,12 @@ def test_tainted_kv_that_was_sent_on_needs_the_other_sides_stop(tmp_path, on_dec
     assert delivery(kvforensics.open(*prefill_node.glob("*.findings"))) == {"b": "sent-on"}
 
 
+def test_kv_that_was_only_offered_stays_with_its_stopped_request(tmp_path):
+    offer = transfer(Kind.SEND, 2, "b", 8, 13, ref=1)
+    offer.info["offered"] = True
+    assert delivery(kvforensics.open(recorded(tmp_path, [*B_READS_A, offer, STOP_B, *B_LEAVES]))) == {"b": None}
+
+
 def test_cached_results_keep_the_answers(tmp_path, monkeypatch):
     folder = recorded(tmp_path / "capture", [*B_READS_A, STOP_B, *B_LEAVES])
     monkeypatch.setattr(results_cache, "LEAST_BYTES", 0)
