@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import itertools
-import json
 import os
 import signal
 import tempfile
@@ -24,6 +23,7 @@ from kvforensics.probe.guard.fences import FenceRecorder
 from kvforensics.probe.guard.output_guard import Output, OutputGuard
 from kvforensics.probe.transport.source import EventSource
 from kvforensics.store.reader import Segment
+from tests.live import scraping
 
 REGION = 64  # slots for each request
 
@@ -247,8 +247,7 @@ def unchecked_tokens(folder):
 
 
 def alerts_in(log, alert):
-    records = [json.loads(line) for line in log.splitlines() if line.startswith('{"alert"')]
-    return [record for record in records if record["alert"] == alert]
+    return [record for record in scraping.alerts_in(log) if record["alert"] == alert]
 
 
 def eventually(condition, seconds=60):
