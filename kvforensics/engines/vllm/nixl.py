@@ -125,13 +125,15 @@ class NixlRecorder(ConnectorRecorder):
                 continue
             pool = group_pool.pool
             runs = group_pool.runs(block_ids[-1:] if group_pool.state_recorder else block_ids)
-            position = _first_position(group_pool, block_ids, offer.num_tokens)
+            info: dict[str, Any] = {"position": _first_position(group_pool, block_ids, offer.num_tokens)}
+            if not self._is_push:
+                info["offered"] = True  # decode learns of these blocks only from the request's last output
             name = self._name(transfer_id, group_pool, self._shard)
-            self._probe.send(offer.request, name, pool, runs, position=position)
+            self._probe.send(offer.request, name, pool, runs, **info)
             splits = {tuple(tp_mapping.split_shards(self._rank, pool, fan_out)) for fan_out in fan_outs}
             for shards in sorted(filter(None, splits)):
                 names = [self._name(transfer_id, group_pool, shard) for shard in shards]
-                self._probe.head_transfers.send(offer.request, names, pool, runs, position=position)
+                self._probe.head_transfers.send(offer.request, names, pool, runs, **info)
 
     # Decode
 
