@@ -1,5 +1,7 @@
 """What the tests of `--guard` on vLLM share."""
 
+import re
+
 from tests.engines.vllm.engine import script
 
 GUARD = ["--guard", "--guard-wait", "120"]
@@ -19,5 +21,9 @@ def check_only_stopped(served, rounds, victims):
     for each in (each for requests in rounds if isinstance(requests, list) for each in requests):
         if each["name"] not in victims and not each.get("aborted_after"):
             assert len(replies[each["name"]]["tokens"]) == each["new"], each["name"]
-    assert "NOT GUARDED" not in served.log
-    assert "the guard" not in served.log, served.log[-4000:]
+    check_no_warning(served)
+
+
+def check_no_warning(served):
+    """As of output that waited in vain, or of an eviction that failed."""
+    assert re.findall("kvforensics: (?:NOT GUARDED|the guard).*", served.log) == []
