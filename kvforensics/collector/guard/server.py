@@ -259,7 +259,8 @@ class GuardServer(PipelineObserver, ReadListener):
         event.info = {"outcome": report.outcome, "reason": report.reason}
         if suspect := engine.unanswered.pop(report.order, None):
             event.request = suspect.number
-            event.info["contained"] = suspect.is_contained = engine.is_contained(suspect, report)
+            suspect.is_contained = engine.is_contained(suspect, report)
+            event.info["contained"] = suspect.is_contained
             suspect.answer = report if report.order == suspect.order else suspect.answer
         if event.request:
             source = self._pipeline.state.results.requests[event.request].source
