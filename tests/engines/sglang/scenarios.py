@@ -1,5 +1,6 @@
 """What is asked of the servers. Each function is run by `servers.isolated`, and returns what clients got."""
 
+import json
 import random
 import threading
 import time
@@ -25,7 +26,7 @@ INCIDENT = {
 }
 
 
-def incident(folder, release, page):
+def incident(folder, release, page, *capture):
     """With pages of 64, the model has GLM-5.3's architecture and cache. With pages of 1, the clocks differ."""
 
     def server(name, pool):
@@ -33,8 +34,9 @@ def incident(folder, release, page):
         if (page, name) == (1, "prefill"):
             log["skewed_clock"] = {"seconds": 3600}
         if page == 64:
-            return set_up_server(folder, name, release, "sparse dsa --chunked-prefill-size=512", log, pool)
-        return Server(folder, name, release, pool, "--page-size", page, plants=log)
+            set_up = "sparse dsa --chunked-prefill-size=512"
+            return set_up_server(folder, name, release, set_up, log, pool, capture=capture)
+        return Server(folder, name, release, pool, "--page-size", page, plants=log, capture=capture)
 
     prefill = server("prefill", 256)
     decode = server("decode", 512)
@@ -47,10 +49,17 @@ def incident(folder, release, page):
         return replies
 
 
-def late_write(folder, deferred, *capture):
-    """acme's transfer is held back and its request aborted. beta gets its slots, and then the transfer lands."""
+LATE_WRITE = {"acme-1": prompt("a", 60), "beta-1": prompt("b", 50)}
+
+
+def late_write(folder, deferred, *capture, model="tiny", prompts=LATE_WRITE):
+    """acme's transfer is held back and its request aborted. beta gets its slots, and then the transfer lands.
+
+    Returns the events of beta's stream.
+    """
     flag = Path(folder, "held")
-    common = {"capture": capture, "env": {"SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE": str(int(deferred))}}
+    env = {"SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE": str(int(deferred))}
+    common = {"capture": capture, "env": env, "model": model}
 
     def server(name, pool, **plants):
         plants["log_bytes"] = {"path": f"{folder}/{name.partition('-')[0]}.kv"}
@@ -62,22 +71,22 @@ def late_write(folder, deferred, *capture):
     answering = threading.Event()
 
     def follow(body):
-        """Returns how many tokens came."""
-        tokens = 0
+        events = []
         for line in decode.open("/generate", body):
-            tokens += b"output_ids" in line
-            if tokens == 4:
+            if line.startswith(b"data: {"):
+                events.append(json.loads(line.removeprefix(b"data: ")))
+            if len(events) == 4:
                 answering.set()
-        return tokens
+        return events
 
     with serving(slow, quick, decode), ThreadPoolExecutor(4) as clients:
-        first = routed(slow, generation("acme-1", prompt("a", 60), 4))
+        first = routed(slow, generation("acme-1", prompts["acme-1"], 4))
         clients.submit(slow.post, "/generate", first)
         aborted = clients.submit(decode.post, "/generate", first)
         wait_for(flag.exists)
         decode.post("/abort_request", {"rid": "acme-1"})
         aborted.result()
-        second = routed(quick, generation("beta-1", prompt("b", 50), 30, stream=True))
+        second = routed(quick, generation("beta-1", prompts["beta-1"], 30, stream=True))
         clients.submit(quick.post, "/generate", second)
         reply = clients.submit(follow, second)
         # With deferred release, beta cannot start until the transfer has landed.

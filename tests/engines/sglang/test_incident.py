@@ -88,7 +88,7 @@ def test_the_same_traffic_is_clean_once_fixed(tmp_path, release, page):
 
 
 def test_a_transfer_that_lands_after_its_request_was_aborted(tmp_path):
-    assert isolated(scenarios.late_write, tmp_path, False)
+    assert len(isolated(scenarios.late_write, tmp_path, False)[-1]["output_ids"]) == 30
     capture = both_sides(tmp_path)
     [acmes] = [set(step["table"]) for step in steps(tmp_path, "prefill") if step["request"] == "acme-1"]
     tables = [step["table"] for step in steps(tmp_path, "decode") if step["request"] == READER]
@@ -101,7 +101,7 @@ def test_a_transfer_that_lands_after_its_request_was_aborted(tmp_path):
 
 
 def test_deferred_release_prevents_it(tmp_path):
-    assert isolated(scenarios.late_write, tmp_path, True)
+    assert len(isolated(scenarios.late_write, tmp_path, True)[-1]["output_ids"]) == 30
     capture = both_sides(tmp_path)
     assert capture.verdict == "clean", capture
     assert set(capture.hazards.kind) == {"pool-smaller-than-context"}

@@ -5,6 +5,7 @@ import importlib
 
 from sglang.srt.disaggregation.decode import DecodeTransferQueue
 from sglang.srt.disaggregation.utils import ReqToMetadataIdxAllocator
+from sglang.srt.managers.scheduler import Scheduler
 
 
 def nixl_in_host_memory():
@@ -57,3 +58,24 @@ def late_first_token(reader):
         return commit(self, decode_req)
 
     DecodeTransferQueue._commit_transfer_to_req = commit_early
+
+
+def stale_prefix(reader, writer, length):
+    """While the reader's second chunk is prefilled, its row starts with the writer's slots."""
+    rows = {}
+    run_batch = Scheduler.run_batch
+
+    def stale(self, batch, *rest):
+        repairs = []
+        for request in batch.reqs:
+            row = self.req_to_token_pool.req_to_token[request.kv.req_pool_idx, :length]
+            if request.rid == reader and reader in rows:
+                repairs.append((row, row.clone()))
+                row.copy_(rows[writer])
+            rows.setdefault(request.rid, row.clone())
+        result = run_batch(self, batch, *rest)
+        for row, own in repairs:
+            row.copy_(own)
+        return result
+
+    Scheduler.run_batch = stale
