@@ -1,4 +1,4 @@
-"""Plant a stale block table in a real engine, and catch the leak."""
+"""Plant a stale block table in a real engine, catch the leak, and stop it with the guard."""
 
 import argparse
 from pathlib import Path

@@ -1,6 +1,6 @@
 """Three tenants on Transformers' continuous batching. With --fault, one inherits another's block pointers.
 
-This script knows nothing of kvforensics. It prints the prompts and answers as JSON.
+This script knows nothing of kvforensics. It retries a request that fails, and prints the prompts and answers as JSON.
 """
 
 import json
@@ -13,6 +13,7 @@ import transformers
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WRITER = "acme-1"
 READER = "beta-1"
+RETRY = "beta-2"
 WAVES = [
     {
         WRITER: "Account notes for the support team, confidential. The door code is 7741-ZEBRA. Do not share it with "
@@ -48,6 +49,22 @@ def plant_stale_row() -> None:
     FullAttentionCacheAllocator.get_read_indices = stale_read_indices
 
 
+def serve(engine: Any, tokenizer: Any, prompts: dict[str, str]) -> dict[str, dict[str, str | None]]:
+    """The answers are streamed, so that a token that leaves before an error is seen."""
+    for request_id, prompt in prompts.items():
+        engine.add_request(tokenizer.encode(prompt), request_id=request_id, streaming=True)
+    tokens: dict[str, list[int]] = {request_id: [] for request_id in prompts}
+    exchanges = {}
+    while len(exchanges) < len(prompts):
+        result = engine.get_result(timeout=600)
+        request_id = result.request_id
+        tokens[request_id] = max(tokens[request_id], result.generated_tokens, key=len)
+        if result.is_finished():
+            answer = tokenizer.decode(tokens[request_id])
+            exchanges[request_id] = {"prompt": prompts[request_id], "answer": answer, "error": result.error}
+    return exchanges
+
+
 def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -62,16 +79,14 @@ def main() -> None:
         sys.exit(f"Cannot load {MODEL}: the first run downloads it (270 MB) from huggingface.co.")
     generation = transformers.GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=tokenizer.eos_token_id)
     batching = transformers.ContinuousBatchingConfig(page_size=16, num_blocks=12, max_batch_tokens=32)
-    exchanges = {}
+    exchanges: dict[str, dict[str, str | None]] = {}
     with model.continuous_batching_context_manager(generation, continuous_batching_config=batching) as engine:
         for wave in WAVES:
-            for request_id, prompt in wave.items():
-                engine.add_request(tokenizer.encode(prompt), request_id=request_id)
-            for _ in wave:
-                result = engine.get_result(timeout=600)
-                answer = tokenizer.decode(result.generated_tokens)
-                exchanges[result.request_id] = {"prompt": wave[result.request_id], "answer": answer}
-    print(json.dumps({"writer": WRITER, "reader": READER, "model": MODEL, "exchanges": exchanges}, indent=1))
+            exchanges |= serve(engine, tokenizer, wave)
+            if READER in wave and exchanges[READER]["error"]:
+                exchanges |= serve(engine, tokenizer, {RETRY: wave[READER]})
+    roles = {"writer": WRITER, "reader": READER, "retry": RETRY}
+    print(json.dumps({**roles, "model": MODEL, "exchanges": exchanges}, indent=1))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,13 @@
 import importlib.util
 import itertools
 import json
+import os
 import shlex
 import shutil
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kvforensics
@@ -21,6 +23,8 @@ from kvforensics.store import folder as capture_folder
 
 _ANSWERS = "answers.json"
 _CLEAN = "without-fault"
+_GUARDED = "with-guard"
+_GUARD_WAIT_SECONDS = "60"  # three engines share the machine with their collectors
 
 
 def _unused_folder(folder: Path) -> Path:
@@ -29,14 +33,27 @@ def _unused_folder(folder: Path) -> Path:
     return free if free == folder or not folder.name else folder.with_name(free.name)
 
 
-def _record(folder: Path, fault: bool) -> None:
-    print(f"Serving five requests {'with' if fault else 'without'} the fault ...", file=sys.stderr)
+def _record_all(folder: Path) -> None:
+    """The runs go side by side, as most of their time is Python's start."""
+    print("Serving five requests without the fault, with it, and with it under the guard ...", file=sys.stderr)
+    capture_folder.create(folder)
+    runs = [(folder, True, False), (folder / _CLEAN, False, False), (folder / _GUARDED, True, True)]
+    threads = max(1, (os.cpu_count() or 1) // len(runs))
+    with ThreadPoolExecutor(len(runs)) as pool:
+        for done in [pool.submit(_record, *run, threads) for run in runs]:
+            done.result()
+
+
+def _record(folder: Path, fault: bool, guard: bool, threads: int) -> None:
     options = ["-o", str(folder), "--tokens", "--tenant-pattern", "^([a-z]+)-"]
+    if guard:
+        options += ["--guard", "--guard-wait", _GUARD_WAIT_SECONDS]
     capture = [sys.executable, "-m", "kvforensics", "capture", *options]
     scenario = [sys.executable, "-P", str(Path(__file__).with_name("scenario.py"))]
     if fault:
         scenario.append("--fault")
-    run = subprocess.run([*capture, "--", *scenario], capture_output=True, text=True)
+    environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
+    run = subprocess.run([*capture, "--", *scenario], capture_output=True, text=True, env=environment)
     if run.returncode or kvforensics.open(folder).verdict == "inconclusive":
         raise Fault(
             "the demo's engine failed or went unrecorded; `kvforensics demo --recorded` needs none. "
@@ -68,6 +85,18 @@ def _print_answers(folder: Path) -> None:
     print(f"{reader}'s answer with the fault     {json.dumps(faulty['exchanges'][reader]['answer'])}\n")
 
 
+def _print_guarded_answers(folder: Path) -> None:
+    guarded = json.loads((folder / _ANSWERS).read_bytes())
+    reader = guarded["reader"]
+    first = guarded["exchanges"][reader]
+    print("With the fault, under `kvforensics capture --guard`:\n")
+    print(f"{reader} received  {json.dumps(first['answer']) if first['answer'] else 'no token'}")
+    if first["error"]:
+        print(f"and the error    {json.dumps(first['error'])}")
+        print(f"Its retry got    {json.dumps(guarded['exchanges'][guarded['retry']]['answer'])}")
+    print(f"\n{terminal.verdict_line(kvforensics.open(folder).analysis.summary)}\n")
+
+
 def _command_for(program: str) -> str:
     """The program's name, or its full path if PATH would not find the one in this environment."""
     ours = shutil.which(program, path=str(Path(sys.executable).parent))
@@ -85,15 +114,16 @@ def show(wanted: Path, recorded: bool) -> None:
     if recorded:
         _unpack("demo-leak", folder)
         _unpack("demo-clean", folder / _CLEAN)
+        _unpack("demo-guarded", folder / _GUARDED)
         print("A recorded run of `kvforensics demo`, checked again now.\n")
     else:
-        _record(folder, fault=True)
-        _record(folder / _CLEAN, fault=False)
+        _record_all(folder)
     _print_answers(folder)
 
     capture = kvforensics.open(folder)
     print(f"Without the fault:\n\n{terminal.verdict_line(kvforensics.open(folder / _CLEAN).analysis.summary)}\n")
     print(f"With the fault:\n\n{capture}\n")
+    _print_guarded_answers(folder / _GUARDED)
     notebook = bundled("notebooks/triage.ipynb").read_bytes()
     atomic_files.write({folder / "timeline.png": timeline(capture).png(), folder / "triage.ipynb": notebook})
     postmortem(capture, folder / "report.html")
