@@ -166,7 +166,7 @@ class ProcessorGuard:
 
     def before_pause(self) -> None:
         """The engine has synchronized with the device. During the pause, the cache's memory may be gone."""
-        self._flush_fences(_IDLE_SECONDS)
+        self._flush_fences(self._wait_seconds)
 
     def after_loop(self, *_: Any) -> None:
         """Callers take the end of the loop's thread for the end of its output."""
