@@ -101,6 +101,8 @@ class Probe:
         `opaque` says that its KV depends on input that we cannot read, and `after_gap` that its start went unrecorded.
         """
         self._last_request = number or self._last_request + 1
+        if self._guard:
+            self._guard.add_request(self._last_request)
         info = {"name": name, "context": context, **labels}
         self.source.declare(Event(Kind.REQUEST, self._last_request, stop=prompt_length, ref=parent, info=info))
         self.source.flush()  # so that if the engine is killed now, the request is known to have been in flight

@@ -67,7 +67,7 @@ class GuardFingerprinter(Fingerprinter):
         self._transfers: dict[str, _Transfer] = {}  # the open ones
         self._unread: dict[int, list[tuple[KVPool, Array]]] = {}  # by request: slots that its next step will read
         self._steps_in_flight: deque[tuple[int, list[int]]] = deque()  # each with its requests
-        self._first_steps: dict[int, int] = {}  # by request
+        self._first_steps: dict[int, int] = {}  # of the requests that have run once, and 0 of those yet to run
 
     def add_pool(self, pool: KVPool) -> None:
         super().add_pool(pool)
@@ -134,21 +134,35 @@ class GuardFingerprinter(Fingerprinter):
         if guarded is None:
             super().on_log(step, requests, plan, results, log)
             return
-        rows = [row for row, request in enumerate(requests) if self._first_steps.setdefault(request, step) == step]
-        in_first_step = is_in_rows(plan, results, log, rows)
-        self.recheck(pool, self._unchecked(step, plan, results, log[in_first_step]))
-        others = self._unchecked(step, plan, results, log[~in_first_step])
+        if rows := self._rows_in_first_step(step, requests):
+            in_first_step = is_in_rows(plan, results, log, rows)
+            self.recheck(pool, self._unchecked(step, plan, results, log[in_first_step]))
+            log = log[~in_first_step]
+        others = self._unchecked(step, plan, results, log)
         if len(others):
             self._pools[pool].take_in_steps()
             is_held = guarded.holders[others // pool.page] != 0
             self.recheck(pool, others[~is_held])
             self._launch(_Look(pool, self._within_ring(pool, others[is_held])))
 
+    def _rows_in_first_step(self, step: int, requests: list[int]) -> list[int]:
+        rows = []
+        for request in self._first_steps.keys() & requests if self._first_steps else ():
+            if self._first_steps[request] in (0, step):
+                self._first_steps[request] = step  # the step may have more pools
+                rows.append(requests.index(request))
+            else:
+                del self._first_steps[request]
+        return rows
+
     def _unchecked(self, step: int, plan: PoolPlan, results: Array, log: Array) -> Array:
         if not len(log) or not (found := first_reads(plan, results, log)):
             return NO_NUMBERS
         slots, excluded = found
         return self._distinct(plan.pool, slots[self._guarded[plan.pool].checked_in_step[slots] < step], excluded)
+
+    def add_request(self, request: int) -> None:
+        self._first_steps[request] = 0
 
     def forget_request(self, request: int) -> None:
         self._unread.pop(request, None)
