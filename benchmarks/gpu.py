@@ -1,7 +1,7 @@
 """What recording with the defaults costs on a GPU: throughput, kernel times, launches and syncs.
 
 Two Transformers servers with the same random model share the device, one of them under `kvforensics capture`, and
-serve the same batches in turn. Nothing is downloaded.
+serve the same batches in turn. With `--guard`, both are recorded and one is also guarded. Nothing is downloaded.
 """
 
 import argparse
@@ -39,13 +39,23 @@ def _ask(server: subprocess.Popen, action: str, seed: int) -> dict[str, Any]:
     return json.loads(line)
 
 
-def run_rounds(folder: str, rounds: int, sizes: dict[str, Any]) -> tuple[list[list[float]], list[dict[str, Any]]]:
-    """Each side's seconds a round, and its profile of a further round. The unrecorded side is first."""
+def _prefixes(folder: str, is_guarded: bool) -> list[list[str]]:
+    """Of each side's command. The baseline is first."""
+    capture = [sys.executable, "-m", "kvforensics", "capture", "-o"]
+    if is_guarded:
+        return [[*capture, f"{folder}/baseline", "--"], [*capture, f"{folder}/capture", "--guard", "--"]]
+    return [[], [*capture, f"{folder}/capture", "--"]]
+
+
+def run_rounds(
+    prefixes: list[list[str]], rounds: int, sizes: dict[str, Any]
+) -> tuple[list[list[float]], list[dict[str, Any]]]:
+    """Each side's seconds a round, and its profile of a further round."""
     command = [sys.executable, "-m", "benchmarks.gpu_server", json.dumps(sizes)]
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": os.environ | _OFFLINE}
     with ExitStack() as running:
         servers = []
-        for prefix in ([], [sys.executable, "-m", "kvforensics", "capture", "-o", folder, "--"]):
+        for prefix in prefixes:
             server = subprocess.Popen([*prefix, *command], cwd=Path(__file__).parent.parent, **options)
             servers.append(running.enter_context(server))
             for seed in (0, 1):  # compiles kernels and captures graphs
@@ -67,7 +77,9 @@ def added(plain: dict[str, Any], recorded: dict[str, Any], part: str) -> dict[st
     return extra
 
 
-def report(sizes: dict[str, Any], seconds: list[list[float]], plain: dict[str, Any], recorded: dict[str, Any]) -> None:
+def report(
+    sizes: dict[str, Any], seconds: list[list[float]], plain: dict[str, Any], recorded: dict[str, Any], is_guarded: bool
+) -> None:
     on_gpu = sizes["device"] != "cpu"
     kernels = added(plain, recorded, "kernels")
     calls = added(plain, recorded, "calls")
@@ -78,7 +90,7 @@ def report(sizes: dict[str, Any], seconds: list[list[float]], plain: dict[str, A
         "Model": f"{sizes['model']}, {plain['attention']}, batch {sizes['batch']}",
         "Step": f"{sum(seconds[0]) / len(seconds[0]) / plain['steps'] * 1000:.1f} ms",
         "Output tokens a second": f"{tokens / sum(seconds[0]):,.0f}",
-        "Recorded": f"{tokens / sum(seconds[1]):,.0f}",
+        "Guarded" if is_guarded else "Recorded": f"{tokens / sum(seconds[1]):,.0f}",
         "Extra time (95% interval)": reporting.overhead(seconds[1], seconds[0]),
         "Kernel time a step": f"{kernel_time:,.0f} µs",
     }
@@ -87,13 +99,17 @@ def report(sizes: dict[str, Any], seconds: list[list[float]], plain: dict[str, A
         row[f"{title} a step"] = f"{count:.2f}" if on_gpu else "no GPU"
     reporting.print_table([row])
     slowest = sorted(kernels.items(), key=lambda item: -item[1][1])[:_SHOWN_KERNELS]
-    reporting.print_table(
-        [
-            {"Kernel": f"`{name[:60]}`", "Calls a step": f"{count:.2f}", "Time a step": f"{microseconds:,.1f} µs"}
-            for name, (count, microseconds) in slowest
-        ]
-    )
-    print("Kernel times, launches and syncs are what recording adds. Targets: under 0.5%, 4 launches, no sync.")
+    if slowest:
+        reporting.print_table(
+            [
+                {"Kernel": f"`{name[:60]}`", "Calls a step": f"{count:.2f}", "Time a step": f"{microseconds:,.1f} µs"}
+                for name, (count, microseconds) in slowest
+            ]
+        )
+    if is_guarded:
+        print("All is against recording alone. Targets: under 1%, no sync.")
+    else:
+        print("Kernel times, launches and syncs are what recording adds. Targets: under 0.5%, 4 launches, no sync.")
     if "flash" not in plain["attention"]:
         print("Without FlashAttention the engine's steps are slow, and the extra time in percent is too low.")
 
@@ -102,17 +118,19 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=_DEFAULTS, default="cuda", help="cpu only exercises this program")
     parser.add_argument("--model", choices=("7b", "1b", "tiny"), help="the default, 7b, needs about 50 GiB")
+    parser.add_argument("--guard", action="store_true", help="compare the guard with recording alone")
     for name in ("batch", "prompt", "answer", "rounds"):
         parser.add_argument(f"--{name}", type=int, help=f"default on a GPU: {_DEFAULTS['cuda'][name]}")
     given = {name: value for name, value in vars(parser.parse_args(argv)).items() if value}
     if given["device"] == "cuda" and not torch.cuda.is_available():
         parser.exit(2, "torch finds no GPU. To exercise this benchmark without one, add --device cpu\n")
+    is_guarded = given.pop("guard", False)
     sizes = _DEFAULTS[given["device"]] | given
     with tempfile.TemporaryDirectory() as folder:
-        seconds, (plain, recorded) = run_rounds(folder, sizes.pop("rounds"), sizes)
-        if (capture := kvforensics.open(folder, trace=False)).verdict != "clean":
+        seconds, (plain, recorded) = run_rounds(_prefixes(folder, is_guarded), sizes.pop("rounds"), sizes)
+        if (capture := kvforensics.open(f"{folder}/capture", trace=False)).verdict != "clean":
             sys.exit(f"the requests were not all recorded and found clean:\n{capture}")
-    report(sizes, seconds, plain, recorded)
+    report(sizes, seconds, plain, recorded, is_guarded)
     if plain["steps"] != recorded["steps"]:
         sys.exit(
             f"the two sides ran {plain['steps']} and {recorded['steps']} steps, so their kernels cannot be compared"

@@ -22,23 +22,26 @@ from tests.engines.vllm import engine as vllm
 from tests.support import CLI, QUIET, ROOT
 
 _SGLANG = "1.0.1"
-_TITLES = {"transformers": "Transformers", "sglang": "SGLang", "vllm": "vLLM"}
+TITLES = {"transformers": "Transformers", "sglang": "SGLang", "vllm": "vLLM"}
 _WORKLOADS = {
     "standby": "the batch, before recording starts",
     "batch": "a full batch decodes, behind a shared prefix",
     "single": "the same with a batch of 1",
     "prefill": "each step is a full chunk of new prompt tokens",
 }
-_MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 1024, "dtype": "bfloat16"}
-_MODEL |= {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
-_MODEL |= {"max_position_embeddings": 1 << 20}
+MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 1024, "dtype": "bfloat16"}
+MODEL |= {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
+MODEL |= {"max_position_embeddings": 1 << 20}
 # The sweep's default budget covers as many of the stub's slots as it would of a real model's.
 _STUB_SLOT_BYTES = 256
 _REAL_SLOT_BYTES = 56 << 10
 _LAUNCH_MICROSECONDS = 10  # assumed, for each launch, copy and event
 
 
-def serve(engine: str, folder: str, plan: dict[str, Any]) -> int:
+def capture_command(
+    engine: str, folder: str, flags: list[str], module: str, plan: dict[str, Any]
+) -> tuple[list[str], dict[str, str]]:
+    """What runs a stubbed engine's `module` under `capture`, and its environment."""
     if engine == "sglang":
         python = sglang.RIG / "bin/python"
         environment = sglang.environment(_SGLANG)
@@ -50,8 +53,12 @@ def serve(engine: str, folder: str, plan: dict[str, Any]) -> int:
         python = Path(sys.executable)
         environment = os.environ | QUIET
     budget = Settings.fingerprint_mib * _STUB_SLOT_BYTES / _REAL_SLOT_BYTES
-    command = [*CLI, "capture", "-o", f"{folder}/capture", "--standby", "--fingerprint-mib", str(budget), "--"]
-    command += [str(python), "-m", f"benchmarks.stubbed.in_{engine}", json.dumps(plan)]
+    command = [*CLI, "capture", "-o", f"{folder}/capture", *flags, "--fingerprint-mib", str(budget), "--"]
+    return [*command, str(python), "-m", module, json.dumps(plan)], environment
+
+
+def serve(engine: str, folder: str, plan: dict[str, Any]) -> int:
+    command, environment = capture_command(engine, folder, ["--standby"], f"benchmarks.stubbed.in_{engine}", plan)
     with open(f"{folder}/log", "w") as log, open(f"{folder}/output", "w") as output:
         return subprocess.run(command, env=environment, cwd=ROOT, stdout=output, stderr=log).returncode
 
@@ -59,13 +66,13 @@ def serve(engine: str, folder: str, plan: dict[str, Any]) -> int:
 def measure(engine: str, plan: dict[str, Any]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "config.json").write_text(json.dumps(_MODEL))
+        (folder / "config.json").write_text(json.dumps(MODEL))
         plan = plan | {"model": name, "results": f"{name}/results", "start": [*CLI, "start", f"{name}/capture"]}
         # Transformers opens no socket.
         status = serve(engine, name, plan) if engine == "transformers" else isolated(serve, engine, name, plan)
         log = (folder / "log").read_text()
         if status or "kvforensics: CLEAN" not in log:
-            sys.exit(f"{log[-6000:]}\n{_TITLES[engine]} failed, or its steps were not all recorded and found clean")
+            sys.exit(f"{log[-6000:]}\n{TITLES[engine]} failed, or its steps were not all recorded and found clean")
         if plan["profile"]:
             print((folder / "output").read_text())
         return json.loads((folder / "results").read_text())
@@ -126,7 +133,7 @@ def summarize(engine: str, result: dict[str, Any]) -> Cost:
 
 def row(cost: Cost) -> dict[str, str]:
     return {
-        "Engine": _TITLES[cost.engine],
+        "Engine": TITLES[cost.engine],
         "Workload": cost.workload,
         "Context": f"{cost.context:,}",
         "Host p50": f"{cost.probe_p50:,.0f} µs",
@@ -150,7 +157,7 @@ def parts_row(engine: str, result: dict[str, Any]) -> dict[str, str]:
     titles = {"probe": "Hooks and adapter", "launching": "Preparing launches", "encoding": "Making and sending events"}
     titles |= {"cold": "Ten calls, after a step", "warm": "The same, repeated"}
     medians = {title: np.median([step[name] for step in result["parts"]]) for name, title in titles.items()}
-    return {"Engine": _TITLES[engine], "Workload": result["workload"], "Context": f"{result['context']:,}"} | {
+    return {"Engine": TITLES[engine], "Workload": result["workload"], "Context": f"{result['context']:,}"} | {
         title: f"{median:,.0f} µs" for title, median in medians.items()
     }
 
@@ -165,7 +172,7 @@ def plans(options: dict[str, Any], rows: list[str]) -> Iterator[dict[str, Any]]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--engine", nargs="+", choices=_TITLES, default=list(_TITLES))
+    parser.add_argument("--engine", nargs="+", choices=TITLES, default=list(TITLES))
     parser.add_argument("--contexts", nargs="+", type=int, default=[1000, 10_000, 100_000], metavar="TOKENS")
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--steps", type=int, default=200, help="timed at each context")

@@ -42,6 +42,8 @@ def fill_tables(
 
 class Engine:
     admits = 8
+    script_type = script.Script
+    streams = False
 
     def __init__(self) -> None:
         gpu_attention.backend("fa3")
@@ -61,7 +63,7 @@ class Engine:
         cache = scheduler.token_to_kv_pool_allocator.get_kvcache()
         script.fill(cache.k_buffer[0])
         self._requests: dict[str, Any] = {}
-        turn = script.Script(plan, self).turn
+        turn = self.script_type(plan, self).turn
         count = scheduler.increment_scheduler_iterations
         scheduler.increment_scheduler_iterations = lambda: (turn(), count())
 
@@ -76,7 +78,7 @@ class Engine:
             return_logprob=False,
             logprob_start_len=-1,
             top_logprobs_num=0,
-            stream=False,
+            stream=self.streams,
             **dict.fromkeys(unused),
         )
         self.scheduler.process_input_requests([request])
@@ -94,4 +96,5 @@ class Engine:
         return [] if batch is None else [batch.seq_lens_cpu, batch.req_pool_indices_cpu]
 
 
-Engine().scheduler.run_event_loop()
+if __name__ == "__main__":
+    Engine().scheduler.run_event_loop()

@@ -16,6 +16,8 @@ from transformers.generation import continuous_batching as batching  # noqa: E40
 
 class Engine:
     admits = 1
+    script_type = script.Script
+    streams = False
 
     def __init__(self) -> None:
         batching.initialization.ensure_block_table_is_available = lambda *args: None
@@ -34,7 +36,7 @@ class Engine:
             ),
         )
         self._requests: dict[str, Any] = {}
-        self._script = script.Script(plan, self)
+        self._script = self.script_type(plan, self)
         self._loop_body = self.manager._generation_loop_body
         self.manager._generation_loop_body = self._first_turn
 
@@ -48,7 +50,7 @@ class Engine:
             self._loop_body(processor, bootstrapping)
 
     def add(self, name: str, prompt: list[int]) -> None:
-        self.manager.add_request(prompt, name)
+        self.manager.add_request(prompt, name, streaming=self.streams)
         self._requests[name] = self.manager.input_queue.queue[-1]
 
     def finish(self, name: str) -> None:
@@ -61,6 +63,7 @@ class Engine:
         return []
 
 
-manager = Engine().manager
-manager.start()
-manager._generation_thread.join()
+if __name__ == "__main__":
+    manager = Engine().manager
+    manager.start()
+    manager._generation_thread.join()

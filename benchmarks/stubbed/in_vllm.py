@@ -69,8 +69,9 @@ class Engine:
         return [self._batch.seq_lens_cpu_upper_bound]
 
 
-engine = Engine()
-turn = script.Script(plan, engine).turn
-while True:
-    turn()
-    engine.step()
+if __name__ == "__main__":
+    engine = Engine()
+    turn = script.Script(plan, engine).turn
+    while True:
+        turn()
+        engine.step()

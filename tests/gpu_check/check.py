@@ -40,11 +40,13 @@ ON_GPU = [
     Part("GPU tests", "pytest", ["tests/probe", "-k", "cuda or test_gpu"], 0.4),
     Part("A planted leak under CUDA graphs", "pytest", [_GRAPH_TESTS, "-k", "cuda"], 0.25),
     Part("Benchmark", "benchmarks.gpu", ["--rounds", "6"], 1),
+    Part("The guard's benchmark", "benchmarks.gpu", ["--guard", "--model", "1b", "--rounds", "6"], 1),
 ]
 REHEARSAL = [
     Part("The probe's tests, with kernels interpreted and compiled", "pytest", ["tests/probe"], 1),
     Part("A planted leak, with stand-ins for graphs", "pytest", [_GRAPH_TESTS, "-k", "cpu"], 1),
     Part("Benchmark, on a tiny model", "benchmarks.gpu", ["--device", "cpu"], 1),
+    Part("The guard's benchmark, on a tiny model", "benchmarks.gpu", ["--guard", "--device", "cpu"], 1),
 ]
 
 
