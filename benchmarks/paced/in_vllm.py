@@ -17,8 +17,8 @@ class Engine(in_vllm.Engine):
         self.sent: list[tuple[float, Any]] = []
         EngineCore.output_queue = SimpleNamespace(put_nowait=lambda item: self.sent.append((time.monotonic(), item)))
         super().__init__()
-        self._core = core = self._front_end.engine_core.engine_core
-        executor = core.model_executor
+        self._core = self._front_end.engine_core.engine_core
+        executor = self._core.model_executor
         model = executor.driver_worker.worker.model_runner.model
         forward = model.forward
         execute_model = executor.execute_model

@@ -40,9 +40,11 @@ class Stream:
         return self._busy_until
 
     def _record_event(self, *allocations: Any) -> _Event:
-        launches, slots = device.counts["launches"], device.counts["slots"]
+        launches = device.counts["launches"]
+        slots = device.counts["slots"]
         seconds = (launches - self._launches) * _LAUNCH_SECONDS + (slots - self._slots) * _SLOT_SECONDS
-        self._launches, self._slots = launches, slots
+        self._launches = launches
+        self._slots = slots
         event = _Event(self._enqueue(seconds))
         for allocation in allocations:
             allocation.event = event

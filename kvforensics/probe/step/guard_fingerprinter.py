@@ -225,9 +225,11 @@ class GuardFingerprinter(Fingerprinter):
         if not len(guarded.sweep_pages) and not len(guarded.sweep_slots):
             guarded.sweep_pages = np.flatnonzero(guarded.holders != 0)
         num_pages = -(-max(0, count - len(guarded.sweep_slots)) // pool.page)
-        pages, guarded.sweep_pages = guarded.sweep_pages[:num_pages], guarded.sweep_pages[num_pages:]
+        pages = guarded.sweep_pages[:num_pages]
+        guarded.sweep_pages = guarded.sweep_pages[num_pages:]
         slots = np.append(guarded.sweep_slots, pool.slots_of_pages(pages[guarded.holders[pages] != 0]))
-        slots, guarded.sweep_slots = slots[:count], slots[count:]
+        guarded.sweep_slots = slots[count:]
+        slots = slots[:count]
         due: Array = slots[(last_digest[slots] != 0) & (guarded.checked_in_step[slots] < self.step)]
         return due
 
