@@ -51,7 +51,7 @@ def plot_tenants(capture: Capture) -> Picture:
     _label_sides(axes, _labels(rows, scene.palette), _labels(columns, scene.palette))
     axes.set_ylabel(f"{noun} that wrote the KV", fontsize=NORMAL)
     axes.set_xlabel(f"{noun} that read it", fontsize=NORMAL)
-    outcome = f"\n{wording.delivery(summary.findings)}" if summary.guard and summary.findings else ""
+    outcome = f"\nResponses: {wording.delivery(summary.findings)}" if summary.guard and summary.findings else ""
     heading(figure, f"Who read whose KV, in tokens{outcome}")
     entries: list[Artist] = [
         Patch(facecolor=RED, label="read: another's context"),

@@ -20,6 +20,7 @@ from tests.support import KEPT, ROOT
 EXPECTED = Path(__file__).parent / "expected"
 COMPARED_WITH = {
     "demo-clean": "demo-leak",
+    "demo-guarded": "demo-leak",
     "demo-leak": "demo-clean",
     "incident-0.5.19": "incident-0.5.22",
     "incident-0.5.22": "incident-0.5.19",

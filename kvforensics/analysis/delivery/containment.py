@@ -84,7 +84,8 @@ class _Containment:
             if spot.extent == Extent.REST or spot.seq in results.cuts:
                 self._edges[stream].append((spot.sources, results.cuts.get(spot.seq, spot.since)))
             if spot.extent == Extent.EDGE:
-                running = (local for local in spot.requests if local and results.requests[local].status == "open")
+                known = spot.requests & results.requests.keys()
+                running = (local for local in known if results.requests[local].status == "open")
                 self._in_flight_at_an_edge.update(local + stream.offset for local in running)
         names = RequestsByName([stream])
         for output in results.outputs:
@@ -188,7 +189,7 @@ class _Containment:
             if record.stream.has_only_findings:  # it has every finding of all the ranks that it declares
                 sources = record.stream.results.sources.values()
                 ranks.update(each.get("rank") for each in sources if each.get("server") == record.source.get("server"))
-        needed = max(record.source.get("ranks", 1) for record in records)
+        needed: int = max(record.source.get("ranks") or 1 for record in records)
         return needed <= 1 or len(ranks - {None}) >= needed
 
     def _is_cut_off(self, records: list[_Record]) -> bool:
