@@ -9,11 +9,11 @@ from tests.engines.vllm.scenarios import COMPLETIONS, completion
 from tests.support import ROOT
 
 _SGLANG_RIG = ROOT / ".rigs/sglang"  # it has Mooncake
-_STORE = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
-_STORE["kv_connector_extra_config"] = {"load_async": True, "lookup_async": True}
+STORE = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
+STORE["kv_connector_extra_config"] = {"load_async": True, "lookup_async": True}
 
 
-def _start_mooncake(folder):
+def start_mooncake(folder):
     """Returns the variables with which an engine finds it."""
     [package] = _SGLANG_RIG.glob("lib/*/site-packages/mooncake")
     (folder / "site").mkdir()
@@ -36,12 +36,12 @@ def _start_mooncake(folder):
 
 def serve(folder, prompts):
     """This function does the router's part. A request whose name ends in "-alone" goes straight to decode."""
-    env = _start_mooncake(Path(folder)) | {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "UCX_TLS": "tcp,self"}
+    env = start_mooncake(Path(folder)) | {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "UCX_TLS": "tcp,self"}
 
     def server(name, role, port):
         nixl = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
         connector = {"kv_connector": "MultiConnector", "kv_role": "kv_both"}
-        connector["kv_connector_extra_config"] = {"connectors": [nixl, _STORE]}
+        connector["kv_connector_extra_config"] = {"connectors": [nixl, STORE]}
         plants = {"stores.mooncake": {}, "stores.swapped_pages": {"reader": "cmpl-cedar-alone-0"}}
         own_env = env | {"VLLM_NIXL_SIDE_CHANNEL_PORT": port}
         return Server(folder, name, NEW, "tiny", 14, plants, own_env, kv_transfer_config=connector)

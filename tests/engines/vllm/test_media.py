@@ -141,7 +141,7 @@ def test_a_sound_or_its_embedding_under_a_reused_uuid(tmp_path):
     check_reused_uuids(run, pitch=25, audio_embeddings=16)
 
 
-def _chat(colour, uuid, text, encoding="png", **more):
+def chat(colour, uuid, text, encoding="png", **more):
     url = None
     if colour:
         file = io.BytesIO()
@@ -156,14 +156,14 @@ def _chat(colour, uuid, text, encoding="png", **more):
 
 def _serve(folder):
     asked = {
-        "red": ("acme", _chat("red", "x", 1)),
-        "red as a bitmap": ("acme", _chat("red", "x", 1, "bmp")),
-        "samples": ("acme", _chat("green", "y", 5, n=2, temperature=1)),
-        "beams": ("acme", _chat("green", "y", 6, n=2, use_beam_search=True)),
-        "misnamed": ("beta", _chat("blue", "x", 1)),
-        "own by uuid": ("acme", _chat(None, "x", 3)),
-        "another's by uuid": ("cedar", _chat(None, "x", 7)),
-        "misnamed by uuid": ("beta", _chat(None, "x", 4)),
+        "red": ("acme", chat("red", "x", 1)),
+        "red as a bitmap": ("acme", chat("red", "x", 1, "bmp")),
+        "samples": ("acme", chat("green", "y", 5, n=2, temperature=1)),
+        "beams": ("acme", chat("green", "y", 6, n=2, use_beam_search=True)),
+        "misnamed": ("beta", chat("blue", "x", 1)),
+        "own by uuid": ("acme", chat(None, "x", 3)),
+        "another's by uuid": ("cedar", chat(None, "x", 7)),
+        "misnamed by uuid": ("beta", chat(None, "x", 4)),
     }
     server = Server(folder, "server", NEW, "images", 60, model_impl="transformers")
     with serving(server):
