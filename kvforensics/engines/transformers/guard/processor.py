@@ -180,8 +180,8 @@ class ProcessorGuard:
             return
         routed = self.routed
         self.routed = []
-        streamed = []
-        last = []
+        streamed: list[tuple[GuardedRequest, Any]] = []
+        last: list[tuple[GuardedRequest, Any]] = []
         for output in routed:
             request = self._requests.get(output.request_id)
             if request is None and not output.generated_tokens:  # it was refused, or never forked
