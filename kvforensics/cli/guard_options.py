@@ -4,11 +4,9 @@ import argparse
 from dataclasses import replace
 
 from kvforensics.errors import BadInput
-from kvforensics.events.settings import GUARD_POLICIES, STRICT, Settings
+from kvforensics.events.settings import GUARD_POLICIES, MAX_GUARD_WAIT_SECONDS, STRICT, Settings
 from kvforensics.probe.transport.refusal import refusal_message
 from kvforensics.text import printable
-
-_MAX_WAIT_SECONDS = 600.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,8 +52,8 @@ def apply(arguments: argparse.Namespace, settings: Settings) -> Settings:
         if arguments.guard_wait is not None:
             raise BadInput("--guard-wait does nothing by itself; add --guard")
         return settings
-    if not 0 < wait <= _MAX_WAIT_SECONDS:
-        raise BadInput(f"--guard-wait must be above 0 and at most {_MAX_WAIT_SECONDS:g} seconds")
+    if not 0 < wait <= MAX_GUARD_WAIT_SECONDS:
+        raise BadInput(f"--guard-wait must be above 0 and at most {MAX_GUARD_WAIT_SECONDS:g} seconds")
     if arguments.standby:
         raise BadInput("on standby nothing is checked, so --guard would stop nothing; leave out one of the two")
     return replace(settings, guard=arguments.guard, guard_wait=wait)
