@@ -11,7 +11,7 @@ from tests.engines.sglang.set_ups import FEATURES
 _MODEL_MODULES = ("deepseek_v2", "glm4_moe", "llama", "llama4", "mllama4")
 
 
-def _nodes(folder, set_up, plants, count, pool):
+def start_nodes(folder, set_up, plants, count, pool):
     """`set_up` is a model, words from FEATURES, and then flags. Each node has a capture of its own."""
     words, _, flags = set_up.partition(" --")
     model = words.split()[0]
@@ -35,7 +35,7 @@ def _nodes(folder, set_up, plants, count, pool):
 
 def traffic(folder, set_up, plants, last_batches, nodes, pool):
     """Mixed requests, some of them twice. Then each of `last_batches`, which has the prompts of one batch by id."""
-    head, *followers = _nodes(folder, set_up, plants, nodes, pool)
+    head, *followers = start_nodes(folder, set_up, plants, nodes, pool)
     requests = mixed_requests(10)
     for body in requests:
         body["sampling_params"]["max_new_tokens"] = 1 + body["sampling_params"]["max_new_tokens"] // 2

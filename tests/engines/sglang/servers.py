@@ -78,6 +78,7 @@ class Server:
         command = server_command(self.port, name.partition("-")[0], pool, flags, model, bool(plants), **options)
         if capture is not None:
             recording = ["--key-file", Path(folder, "key"), "--tenant-pattern", "^([a-z]+)-", *capture]
+            recording += os.environ.get("RIG_CAPTURE_OPTIONS", "").split()  # to run any scenario under the guard
             command = [*CLI, "capture", "-o", Path(folder, name), *recording, "--", *command]
         # Asked for with more ranks than memory nodes, and used only with compiled ops.
         ranks = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"} if {"--tp-size", "--pp-size", "--dp-size"} & set(flags) else {}

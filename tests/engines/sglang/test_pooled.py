@@ -53,7 +53,7 @@ def traffic(folder, model, flags, pool, plants, alone):
 
     def ask(name, tokens, new):
         replies[name] = engine.post("/generate", generation(name, tokens, new))
-        return tokens + replies[name]["output_ids"]
+        return tokens + replies[name].get("output_ids", [])  # the guard may have stopped it
 
     with serving(engine), ThreadPoolExecutor(4) as clients:
         # Decode steps fill the page, and end a group of each size. The rest of the conversation finds it cached.
