@@ -39,7 +39,7 @@ class TaintedPages:
         return bool(torch.isin(slots.cpu() // self._page_size, self._pages).any())
 
     def add(self, slots: Tensor) -> None:
-        self._pages = torch.cat([self._pages, slots.cpu() // self._page_size]).unique()
+        self._pages = torch.unique(torch.cat([self._pages, slots.cpu() // self._page_size]))
         self._has_news = True
         self._retry_after = _FIRST_RETRY
 
@@ -49,7 +49,7 @@ class TaintedPages:
         self.add(torch.isin(mapping, slots[slots > 0]).nonzero().flatten())
 
     def add_states(self, slots: Tensor) -> None:
-        self._states = torch.cat([self._states, slots]).unique()
+        self._states = torch.unique(torch.cat([self._states, slots]))
         self._has_news = True
 
     def would_meet(self, key: Any) -> bool:
