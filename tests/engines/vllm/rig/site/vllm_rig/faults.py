@@ -99,7 +99,8 @@ def wrong_hit(reader, writer):
 
     @around(KVCacheManager, "free")
     def free(original, self, request):
-        firsts[client(request.request_id)] = self.get_blocks(request.request_id).blocks[0][0]
+        if client(request.request_id) == writer:  # another may have no block
+            firsts[writer] = self.get_blocks(request.request_id).blocks[0][0]
         return original(self, request)
 
     @around(KVCacheManager, "get_computed_blocks")
