@@ -44,6 +44,7 @@ class HeldOutputs:
     def __init__(self, settings: Settings, guard_id: str, ranks: int, socket: Any) -> None:
         self.socket_lock = threading.Lock()  # zmq's sockets are not thread-safe
         self.requests: weakref.WeakKeyDictionary[Any, GuardedRequest] = weakref.WeakKeyDictionary()  # by `Req`
+        self._last_batch: tuple[list[Any], list[GuardedRequest]] = [], []
         self._conversations: weakref.WeakKeyDictionary[Any, Conversation] = weakref.WeakKeyDictionary()
         self._socket = socket
         self.guard = OutputGuard(settings, guard_id, ranks, self._send_error)
@@ -56,6 +57,12 @@ class HeldOutputs:
             if req.session is not None:
                 self._add_turn(req.session, request)
         return request
+
+    def requests_of(self, reqs: list[Any], last_fence: int) -> list[GuardedRequest]:
+        """Most steps have the last one's batch."""
+        if reqs != self._last_batch[0]:
+            self._last_batch = reqs, [self.request_of(req, last_fence) for req in reqs]
+        return self._last_batch[1]
 
     def _add_turn(self, session: Any, request: GuardedRequest) -> None:
         conversation = self._conversations.setdefault(session, Conversation(session.session_id))
@@ -75,6 +82,8 @@ class HeldOutputs:
         """A request's last row waits for `last_fence`, which follows the fingerprints of the KV that it released."""
         counts = token_counts(output)
         last_rows = [row for row, reason in enumerate(output.finished_reasons) if reason is not None]
+        if last_rows:  # a finished `Req` may hold much memory
+            self._last_batch = [], []
         for row in last_rows:
             requests[row].address.has_ended = True
         if len(last_rows) in (0, len(requests)):

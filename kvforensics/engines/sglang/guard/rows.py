@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ def token_counts(output: Any) -> list[int]:
 
 
 def select_rows(output: Any, rows: Sequence[int]) -> Any:
-    """A shallow copy that has nothing of the other rows."""
+    """A shallow copy that has nothing of the other rows. `rows` must be in order."""
     selected = copy.copy(output)
     for name in output.__struct_fields__:
         value = getattr(output, name)
@@ -50,4 +51,6 @@ def _select(value: Any, rows: Sequence[int]) -> Any:
         return wrap_as_pickle(_select(unwrap_from_pickle(value), rows))
     if isinstance(value, dict):
         return {key: _select(each, rows) for key, each in value.items()}
+    if len(rows) > 1 and len(value) > rows[-1]:
+        return list(operator.itemgetter(*rows)(value))
     return [value[row] for row in rows if row < len(value)]  # a field that is not in use may be empty

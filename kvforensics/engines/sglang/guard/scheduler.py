@@ -134,7 +134,7 @@ class SchedulerGuard:
 
     def hold_batch(self, output: Any, reqs: list[Any]) -> None:
         assert self.outputs is not None
-        requests = [self.outputs.request_of(req, self.fence) for req in reqs]
+        requests = self.outputs.requests_of(reqs, self.fence)
         next_fence = self.next_fence()
         self._least_fence = max(self._least_fence, self.result_fence or next_fence)
         self.outputs.hold_batch(output, requests, self._least_fence, next_fence)
