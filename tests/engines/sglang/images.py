@@ -57,10 +57,10 @@ def all_models_but(module):
     return {"SGLANG_DISABLED_MODEL_ARCHS": ",".join(each.stem for each in models if each.stem != module)}
 
 
-def _server(folder, release, set_up, faults):
+def _server(folder, release, set_up, faults, capture=()):
     set_up = f"tiny {set_up} --model-path {folder}/model --mm-attention-backend sdpa --model-impl sglang"
     faults = {"media_stand_ins.processor": {"name": "qwen_vl"}} | (faults or {})
-    return set_up_server(folder, "server", release, set_up, faults, env=all_models_but("qwen3_vl_moe"))
+    return set_up_server(folder, "server", release, set_up, faults, env=all_models_but("qwen3_vl_moe"), capture=capture)
 
 
 def _ask_in_turn(engine, *bodies):
@@ -77,6 +77,27 @@ def colliding(folder, release, set_up):
             about("a-private", prompt("same", 10), picture("private"), prompt("end", 5)),
             about("b-hit", prompt("same", 10), picture("b"), prompt("end", 5)),
             about("b-embedding", prompt("own", 15), picture("b"), prompt("end", 5)),
+        )
+
+
+def colliding_for_good(folder, *capture):
+    """b's image has the hash of a's, in each retry too. Each `-healthy` request has a salt, and its own hash."""
+    same, own, end = prompt("same", 10), prompt("own", 15), prompt("end", 5)
+    readers = "b-embedding", "b-embedding-retry", "b-hit", "b-hit-retry"
+    fault = {"media_plants.colliding_hashes": {"pairs": [[reader, "a-private"] for reader in readers]}}
+    engine = _server(folder, "1.0.1", "", fault, capture)
+    with serving(engine):
+        return _ask_in_turn(
+            engine,
+            about("b-embedding-healthy", own, picture("b"), end, cache_salt="healthy"),
+            about("b-hit-healthy", same, picture("b"), end, cache_salt="healthy"),
+            about("a-private", same, picture("private"), end),
+            about("b-embedding", own, picture("b"), end),
+            about("b-embedding-retry", own, picture("b"), end),
+            about("b-hit", same, picture("b"), end),
+            about("b-hit-retry", same, picture("b"), end),
+            about("a-again", same, picture("private"), end),
+            about("a-again-retry", same, picture("private"), end),
         )
 
 

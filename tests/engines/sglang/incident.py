@@ -20,10 +20,12 @@ GUARD = "--guard", "--guard-wait", "120"  # the servers and the checker share a 
 
 
 def serve(folder, release, *capture):
-    prefill, decode = (
-        Server(folder, side, release, pool, "--skip-server-warmup", model="real", capture=["--tokens", *capture])
-        for side, pool in (("prefill", 256), ("decode", 512))
-    )
+    def server(side, pool, link):
+        options = ["--tokens", *capture, *([link, "127.0.0.1:32001"] if capture else ())]
+        return Server(folder, side, release, pool, "--skip-server-warmup", model="real", capture=options)
+
+    prefill = server("prefill", 256, "--listen")
+    decode = server("decode", 512, "--peer")
     with serving(prefill, decode):
         return {name: ask_both(prefill, decode, generation(name, text, 32)) for name, text in PROMPTS.items()}
 

@@ -55,15 +55,18 @@ LATE_WRITE = {"acme-1": prompt("a", 60), "beta-1": prompt("b", 50)}
 def late_write(folder, deferred, *capture, model="tiny", prompts=LATE_WRITE):
     """acme's transfer is held back and its request aborted. beta gets its slots, and then the transfer lands.
 
-    Returns the events of beta's stream.
+    Returns the events of beta's stream. Under the guard, decode's collector has the others as peers.
     """
     flag = Path(folder, "held")
     env = {"SGLANG_DISAGGREGATION_DEFERRED_DECODE_KV_RELEASE": str(int(deferred))}
-    common = {"capture": capture, "env": env, "model": model}
+    listeners = {"prefill-1": "127.0.0.1:32001", "prefill-2": "127.0.0.1:32011"}
+    links = {name: [f"--listen={address}"] for name, address in listeners.items()}
+    links["decode"] = [f"--peer={address}" for address in listeners.values()]
 
     def server(name, pool, **plants):
         plants["log_bytes"] = {"path": f"{folder}/{name.partition('-')[0]}.kv"}
-        return Server(folder, name, "0.5.19", pool, "--skip-server-warmup", plants=plants, **common)
+        options = {"capture": [*capture, *(links[name] if "--guard" in capture else ())], "env": env, "model": model}
+        return Server(folder, name, "0.5.19", pool, "--skip-server-warmup", plants=plants, **options)
 
     slow = server("prefill-1", 1024, held_transfers={"flag": str(flag)})
     quick = server("prefill-2", 1024)

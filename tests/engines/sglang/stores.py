@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from kvforensics.probe.guard.output_guard import ERROR_MESSAGE
 from tests.engines.sglang.images import all_models_but
 from tests.engines.sglang.scenarios import prompt
 from tests.engines.sglang.servers import RIG, Server, ask_both, environment, generation, serving
@@ -28,6 +29,9 @@ class _Client:
 
     def ask(self, name, seed, length=70, **more):
         self.replies[name] = self.engine.post("/generate", generation(name, prompt(seed, length), 4, **more))
+        if ERROR_MESSAGE in str(self.replies[name]) and not name.endswith("-retry"):
+            self.flush()  # so that only the store can still have the wrong KV
+            self.ask(f"{name}-retry", seed, length, **more)
 
     def flush(self):
         wait_for(lambda: self.engine.post("/flush_cache")["status"] == 200)
@@ -83,6 +87,48 @@ def restarted(folder):
     return first.replies | second.replies
 
 
+def wrong_tiers(folder, *capture):
+    """b-fault is loaded from a's host slots. Then the files of e's and f's first pages become a's.
+
+    Returns the replies, and how many pages the request that read e's added to the storage.
+    """
+    flags = "--page-size", 64, "--hicache-ratio", 4
+    plants = _HOST_TIER | {"wrong_load": {"in_kernel": False}}
+    client = _Client(_with_files(folder, "server", "1.0.1", *flags, plants=plants, pool=512, capture=capture))
+    files = {}
+
+    def push_off_the_device(seed):
+        for index in range(3):
+            client.ask(f"d-{seed}-{index}", f"{seed} {index}", 200)
+
+    def ask_once(name, tokens):
+        client.replies[name] = client.engine.post("/generate", generation(name, tokens, 4))
+
+    with serving(client.engine):
+        for seed in "acef":
+            before = _pages(folder)
+            client.ask(f"{seed}-saved", seed)
+            client.flush()  # which waits for the writes
+            [files[seed]] = _pages(folder) - before
+        client.ask("a-fault", "other")
+        client.ask("b-first", "b")
+        push_off_the_device("b")
+        client.ask("b-fault", "b")
+        for seed in "ef":
+            shutil.copy(files["a"], files[seed])
+        client.flush()
+        before = _pages(folder)
+        ask_once("e-longer", prompt("e", 200))
+        client.flush()
+        saved = len(_pages(folder) - before)
+        ask_once("e-longer-retry", prompt("e", 200))
+        ask_once("f-loaded", prompt("f", 70))
+        push_off_the_device("f")  # which leaves the wrong page in the host tier
+        ask_once("f-loaded-retry", prompt("f", 70))
+        client.ask("c-loaded", "c")
+    return client.replies, saved
+
+
 def _one_prompt_under_two_adapters(client, until_saved):
     with serving(client.engine):
         client.ask("a-red", "same", lora_path="red")
@@ -95,19 +141,19 @@ def _one_prompt_under_two_adapters(client, until_saved):
     return client.replies
 
 
-def adapters_in_files(folder, release):
+def adapters_in_files(folder, release, *capture):
     flags = "--page-size", 64, *_DIRECT_COPIES, *_ADAPTERS.split()
-    engine = _with_files(folder, "server", release, *flags, plants={"stand_ins.host_tier": {}})
+    engine = _with_files(folder, "server", release, *flags, plants={"stand_ins.host_tier": {}}, capture=capture)
     return _one_prompt_under_two_adapters(_Client(engine), lambda: wait_for(lambda: _pages(folder)))
 
 
-def adapters_in_flexkv(folder):
+def adapters_in_flexkv(folder, *capture):
     flags = "--skip-server-warmup", "--enable-flexkv", *_ADAPTERS.split()
-    engine = Server(folder, "server", "1.0.1", 1024, *flags, plants={"external_caches.flexkv": {}})
+    engine = Server(folder, "server", "1.0.1", 1024, *flags, plants={"external_caches.flexkv": {}}, capture=capture)
     return _one_prompt_under_two_adapters(_Client(engine), lambda: None)
 
 
-def lmcache(folder):
+def lmcache(folder, *capture):
     """The real LMCache, whose server has a CPU mode. b's prompt is looked up under a's tokens."""
     path = f"{environment('1.0.1')['PYTHONPATH']}:{RIG / 'lmcache'}"
     env = {"PYTHONPATH": path, "LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}
@@ -120,7 +166,7 @@ def lmcache(folder):
     plants = {"stand_ins.streams": {}, "external_caches.wrong_lookup": {"reader": "b-fault", "tokens": prompt("a", 70)}}
     with Path(folder, "lmcache.log").open("w") as log:
         store = subprocess.Popen(command, env=environment("1.0.1") | env, stdout=log, stderr=log)
-    client = _Client(Server(folder, "server", "1.0.1", 1024, *flags, plants=plants, env=env))
+    client = _Client(Server(folder, "server", "1.0.1", 1024, *flags, plants=plants, env=env, capture=capture))
     with serving(client.engine):
         for name in ("a-first", "c-first", "d-filler", "c-loaded", "b-fault"):
             client.flush()
@@ -131,13 +177,13 @@ def lmcache(folder):
     return client.replies
 
 
-def linked(folder):
+def linked(folder, *capture):
     """b's prompt is loaded again and again, each time into the slots that a new prompt of a's has just left."""
     config = json.dumps({"linker": "Linker", "linker_module_path": "external_caches"})
     flags = "--enable-unified-cache-external-linker --unified-cache-external-linker-backend dynamic --page-size 16"
     flags = *flags.split(), "--unified-cache-external-linker-config", config, "--skip-server-warmup"
     plants = {"stand_ins.streams": {}, "stand_ins.late_device": {}}
-    client = _Client(Server(folder, "server", "1.0.1", 1024, *flags, plants=plants))
+    client = _Client(Server(folder, "server", "1.0.1", 1024, *flags, plants=plants, capture=capture))
     with serving(client.engine):
         client.ask("a-oldest", "oldest")
         client.ask("b-first", "b")

@@ -55,6 +55,7 @@ def test_no_token_leaves_once_a_late_write_has_landed(tmp_path):
     assert 4 <= len(tokens) <= 1 + is_spoiled.index(True)  # the first token is prefill's
     assert tokens == healthy_tokens(scenarios.LATE_WRITE[READER], len(tokens))
     assert ERROR_MESSAGE in str(events[-1])
+    assert both_sides(tmp_path).findings.contained.tolist() == [True]
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,10 @@ def attach(guard: SchedulerGuard, rank: Rank, settings: Settings) -> None:
     if rank.role == "prefill":
         HeldSends(guard)
     owners = scheduler.tree_cache, getattr(scheduler, "decode_offload_manager", None)
-    controllers = [owner.cache_controller for owner in owners if getattr(owner, "cache_controller", None)]
+    controllers = [controller for owner in owners if (controller := getattr(owner, "cache_controller", None))]
     if controllers or has_external_cache(scheduler):
         StoreBypass(guard)
-    if controllers := [controller for controller in controllers if hasattr(controller, "_page_backup")]:
+    if controllers := [each for each in controllers if hasattr(each, "_page_backup")]:
         HeldStorageWrites(guard, controllers, settings.guard_wait)
     guard.handlers[Eviction].append(_clear_embedding_cache)
 
