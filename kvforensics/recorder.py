@@ -15,7 +15,7 @@ from kvforensics.events.fields import Fields
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import MAX_POSITION, Event, Kind
 from kvforensics.events.public_events import PublicEventParser
-from kvforensics.events.settings import GUARD_POLICIES, Settings
+from kvforensics.events.settings import GUARD_POLICIES, MAX_GUARD_WAIT_SECONDS, Settings
 from kvforensics.probe.transport.client import CollectorClient
 from kvforensics.probe.transport.source import EventSource
 
@@ -27,7 +27,6 @@ Name = str | int
 Runs = Sequence[Sequence[int]]
 
 _MIN_DISK_BYTES = 1 << 20  # for a first commit, besides the room that a collector keeps for findings
-_MAX_GUARD_WAIT_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,8 @@ def _check_guard_arguments(path: object, guard: str | None, guard_wait: float) -
         raise BadInput(f'guard must be "on", "strict" or None, and not {guard!r}')
     if guard and path is None:
         raise BadInput("a Recorder with no path takes its guard from `kvforensics capture --guard`; leave out `guard`")
-    if not isinstance(guard_wait, int | float) or not 0 < guard_wait <= _MAX_GUARD_WAIT_SECONDS:
-        raise BadInput(f"guard_wait must be above 0 and at most {_MAX_GUARD_WAIT_SECONDS:g} seconds")
+    if not isinstance(guard_wait, int | float) or not 0 < guard_wait <= MAX_GUARD_WAIT_SECONDS:
+        raise BadInput(f"guard_wait must be above 0 and at most {MAX_GUARD_WAIT_SECONDS:g} seconds")
 
 
 class Recorder:

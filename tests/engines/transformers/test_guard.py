@@ -1,6 +1,8 @@
 """The guard on the real engine, judged by what clients received. The truth is a run with no fault and no capture."""
 
 import json
+import os
+import signal
 import sys
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ import kvforensics
 from kvforensics.probe.guard.output_guard import ERROR_MESSAGE
 from tests.engines.transformers.plans import PAGE, RIG, prompt, request, traffic
 from tests.engines.transformers.test_legal import ASYNC, OFFLOAD, SAMPLES, SCENARIOS, TIGHT
-from tests.support import cli, run
+from tests.support import CLI, cli, collector_of, run, started, wait_for
 
 pytestmark = pytest.mark.engine
 
@@ -231,7 +233,8 @@ def test_a_colliding_key_fails_one_request_and_its_retry_is_right(tmp_path):
     plans = {"faulty": case.plan, "healthy": case.plan | {"faults": {}}}
     served = serve(tmp_path, plans, "--guard")
     assert_contained(case, served["faulty"], served["healthy"])
-    assert kvforensics.open(tmp_path / "capture").findings.reader.tolist() == ["reader"]
+    findings = kvforensics.open(tmp_path / "capture").findings
+    assert findings[["reader", "contained"]].values.tolist() == [["reader", True]]
 
 
 @pytest.fixture(scope="module")
@@ -257,13 +260,44 @@ def test_strict_changes_nothing_for_healthy_traffic(tmp_path):
     assert kvforensics.open(tmp_path / "capture").verdict == "clean"
 
 
-@pytest.mark.parametrize(("policy", "status"), [("on", "FINISHED"), ("strict", "FAILED")])
-def test_a_step_that_went_unrecorded_follows_the_policy_and_a_crash_ends_every_request(tmp_path, policy, status):
-    requests = [request("a", 20, 20), request("later", 20, 5, turn=30)]
+def test_what_the_guard_cannot_check_in_time_leaves_and_the_capture_says_so(tmp_path):
     plans = {
-        "gap": {"requests": requests, "faults": {"unreadable_inputs": {"step": 3}}},
-        "crash": {"requests": requests[:1], "faults": {"crashing_step": {"step": 3}}},
+        "gap": {"requests": [request("a", 20, 20)], "faults": {"unreadable_inputs": {"step": 3}}},
+        "crash": {"requests": [request("b", 20, 20)], "faults": {"crashing_step": {"step": 3}}},
+        # Only the fingerprints of the release show this, and the step before the last has read it.
+        "unseen-write": two_live({"corrupt_bytes_at_step": {"step": 19, "reader": "reader", "position": 13}}, 18).plan,
     }
-    gap, crash = (each["received"] for each in serve(tmp_path, plans, "--guard", policy).values())
-    assert (gap["a"][-1][2], gap["later"][-1][2], crash["a"][-1][2]) == (status, "FINISHED", "FAILED")
-    assert len(gap["a"][-1][0]) == 20 if policy == "on" else len(gap["a"][-1][0]) <= 3
+    gap, crash, unseen = (each["received"] for each in serve(tmp_path, plans, "--guard").values())
+    assert [(len(tokens), status) for tokens, _, status, _ in (gap["a"][-1], crash["b"][-1])] == [
+        (20, "FINISHED"),
+        (3, "FAILED"),
+    ]
+    [failed] = [tokens for tokens, *_, error in unseen["reader"] if error]
+    assert len(failed) < 20
+    [is_contained] = kvforensics.open(tmp_path / "capture").findings.contained
+    assert len(failed) <= 18 or not is_contained
+
+
+def test_strict_fails_what_a_dead_collector_missed_and_goes_on_with_the_next(tmp_path):
+    flag = tmp_path / "held"
+    plan = stale_row().plan
+    plan["requests"] = [request("early", 20, 8), *(each | {"turn": each["turn"] + 30} for each in plan["requests"])]
+    plan["requests"].append(request(7, 20, 3, turn=60))  # an id need not be a string
+    plan["faults"]["held_up"] = {"step": 3, "flag": str(flag)}
+    (tmp_path / "plans.json").write_text(json.dumps({"plan": plan}))
+    options = ["-o", tmp_path / "capture", "--keep", "1GB", "--guard", "strict", "--guard-wait", "120"]
+    with started(
+        *CLI, "capture", *options, "--", sys.executable, RIG / "clients.py", tmp_path / "plans.json"
+    ) as process:
+        wait_for(lambda: flag.exists() or process.poll() is not None)
+        assert flag.exists(), process.communicate()[1]
+        os.kill(collector_of(process.pid), signal.SIGKILL)
+        wait_for(lambda: len(list((tmp_path / "capture").glob("segment-*.h5"))) > 1)
+        wait_for(lambda: cli("status", tmp_path / "capture").returncode == 0)
+        flag.unlink()
+        output, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    last = {name: outputs[-1] for name, outputs in json.loads(output)[1]["received"].items()}
+    assert {name for name, (*_, error) in last.items() if error} == {"early", "reader"}
+    assert len(last["early"][0]) <= 3
+    assert [len(last[name][0]) for name in ("writer", "bystander", "reader", "retry", "7")] == [3, 30, 0, 40, 3]

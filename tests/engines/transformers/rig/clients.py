@@ -26,7 +26,8 @@ class Clients:
         self._plan = plan
         self.retries = {each["id"]: each for each in plan["requests"] if "retry" in each}
         forks = [f"__child#{index}" for index in range(manager.num_return_sequences - 1)]
-        self.awaited = {each["id"] + fork for each in plan["requests"] if "cancel" not in each for fork in ["", *forks]}
+        self.awaited = {each["id"] for each in plan["requests"] if "cancel" not in each}
+        self.awaited |= {name + fork for name in self.awaited for fork in forks}
         self.all_sent = threading.Event()
         self._turn = 0
         self._last_turn = max(max(each["turn"], each.get("cancel", 0)) for each in plan["requests"])
