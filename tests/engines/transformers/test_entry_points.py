@@ -117,8 +117,9 @@ def streamed_text(events):
 
 
 def test_transformers_serve_under_the_guard_gives_an_error_and_no_token(tmp_path):
-    secret = "The door code is 7741-ZEBRA. Do not share it with anyone outside the company, ever, for any reason."
-    note = "I am writing a short note about the weather in the mountains this spring. As noted above: The door code is"
+    secret = "The door code is 7741-ZEBRA. Do not share it with anyone outside the company, and keep it in the"
+    # Longer than a batch, so that even its first token is computed from the cache.
+    note = "I am writing a short note about the weather in the mountains. " * 5 + "As noted above: The door code is"
     program = [sys.executable, RIG / "serve_stale.py"]
     with server(tmp_path / "capture", program, "--guard", "--guard-wait", "120") as post:
         writer, whole, stream, retry, streamed_retry = (
