@@ -105,7 +105,7 @@ def wrong_hit(reader, writer):
 
     @around(KVCacheManager, "get_computed_blocks")
     def look_up(original, self, request, *args, **kwargs):
-        if client(request.request_id) == reader:
+        if client(request.request_id) == reader and firsts:  # another replica has not served the writer
             key = make_block_hash_with_group_id(request.block_hashes[0], 0)
             self.block_pool.cached_block_hash_to_block.insert(key, firsts[writer])
         return original(self, request, *args, **kwargs)
