@@ -27,7 +27,8 @@ class CoreGuard:
     def __init__(self, core: Any, settings: Settings, ranks: int) -> None:
         """`ranks` counts the workers that report to this process's collector."""
         self._core = core
-        self._scheduler = scheduler = core.scheduler
+        scheduler = core.scheduler
+        self._scheduler = scheduler
         self._released: deque[Message] = deque()  # for a client in this process
         output_queue = getattr(core, "output_queue", None)
         send = self._released.append if output_queue is None else output_queue.put_nowait
