@@ -54,7 +54,7 @@ def serve(engine: Any, tokenizer: Any, prompts: dict[str, str]) -> dict[str, dic
     for request_id, prompt in prompts.items():
         engine.add_request(tokenizer.encode(prompt), request_id=request_id, streaming=True)
     tokens: dict[str, list[int]] = {request_id: [] for request_id in prompts}
-    exchanges = {}
+    exchanges: dict[str, dict[str, str | None]] = {}
     while len(exchanges) < len(prompts):
         result = engine.get_result(timeout=600)
         request_id = result.request_id
