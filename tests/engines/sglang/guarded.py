@@ -112,6 +112,14 @@ def one_by_one(folder, set_up, plants, names, pool):
         return {name: server.post("/generate", generation(name, prompt(name, 70), 5, **rank)) for name in names}
 
 
+def tokenizer_workers(folder, release, plants, names):
+    flags = ["--skip-server-warmup", "--tokenizer-worker-num", 2]
+    plants = {"parallelism.forked": {}} | plants
+    server = Server(folder, "server", release, 1024, *flags, model=worded_model(folder), plants=plants)
+    with serving(server):
+        return {name: server.post("/generate", _body(name, 5)) for name in names}
+
+
 def healthy(folder, release, count):
     """Large batches of short prompts, each beside a few long requests that are aborted."""
     plants = {"parallelism.forked": {}, "guard_plants.count_requests": {"path": f"{folder}/counts"}}

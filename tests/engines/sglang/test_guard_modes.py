@@ -40,6 +40,11 @@ def test_a_fault_in_each_kind_of_cache(tmp_path, release, set_up, faults, victim
     check(isolated(features.traffic, tmp_path, release, set_up, faults, 4), *victims.split())
 
 
+def test_the_error_finds_its_client_among_several_tokenizer_workers(tmp_path):
+    names = ["a-fault", "b-fault", "c-after"]
+    check(isolated(guarded.tokenizer_workers, tmp_path, "1.0.1", STALE_ENTRY, names), "b-fault")
+
+
 def test_a_hit_that_ignores_the_adapter(tmp_path):
     check(isolated(features.adapters, tmp_path, "0.5.22", False), "b-fault")
 
