@@ -73,6 +73,7 @@ class HeldOutputs:
 
     def hold_abort(self, abort: Any, request: GuardedRequest, fence: int) -> None:
         request.address.has_ended = True
+        self._last_batch = [], []  # the recorder learns of a dropped `Req` when it is collected
         if request.stop_reason:
             return
         abort.http_worker_ipc = abort.http_worker_ipc or request.address.http_worker_ipc
