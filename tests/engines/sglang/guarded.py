@@ -64,6 +64,8 @@ def faults(folder, release, flags, stand_ins, policy):
         for body in (_body("b-stream", 30, stream=True, **LOGPROBS), _body("b-whole", 2), turn, next_turn):
             ask("a-left", _body("a-left", 6, **LOGPROBS))
             ask(body["rid"], body)
+        ask("new turn", turn | {"rid": "new turn"})
+        ask("a-left", _body("a-left", 6, **LOGPROBS))
         batch = generation(BATCH, [prompt(name, 30) for name in BATCH], 40, **LOGPROBS)
         with server.open("/generate", batch) as response:
             replies.update(zip(BATCH, json.load(response), strict=True))

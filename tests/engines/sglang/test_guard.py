@@ -59,15 +59,12 @@ def unguarded(tmp_path_factory):
 def test_no_token_from_a_wrong_read_reaches_its_client(tmp_path, unguarded, release, flags, stand_ins, policy):
     replies = isolated(guarded.faults, tmp_path, release, flags.split(), stand_ins, policy)
 
+    assert was_stopped(replies.pop("next turn")), "its prompt's logprobs would show the tokens that were withheld"
     assert stopped(replies) == set(VICTIMS)
     for name, sound_tokens in VICTIMS.items():
         tokens = replies[name].get("output_ids", [])
         assert tokens == unguarded[name]["output_ids"][: len(tokens)]
         assert max(len(tokens), len(logprobs(replies[name], "output"))) <= sound_tokens
-
-    next_turn = replies.pop("next turn")
-    assert not logprobs(next_turn, "input"), "its prompt would show the tokens that were withheld"
-    assert "does not exist" in json.dumps(next_turn)
 
     long = replies.pop("a-long")
     assert long["meta_info"]["finish_reason"]["type"] == "abort", "it was to run until its client aborted it"

@@ -27,13 +27,6 @@ class AbortOrder:
 
 
 @dataclass(frozen=True)
-class CloseSessionOrder:
-    """A turn was stopped, so the session has tokens that its client must never get."""
-
-    session_id: str
-
-
-@dataclass(frozen=True)
 class FenceOrder:
     """Output waits for the next fence, and no step may come to record it."""
 

@@ -15,18 +15,9 @@ from kvforensics.engines.sglang.guard.rows import select_rows, token_counts
 from kvforensics.events.settings import Settings
 from kvforensics.probe.guard.output_guard import ERROR_MESSAGE, Output, OutputGuard
 from kvforensics.probe.guard.requests import GuardedRequest
+from kvforensics.probe.hooks import caller_locals
 
 _ERROR = {"type": "abort", "message": ERROR_MESSAGE, "status_code": HTTPStatus.SERVICE_UNAVAILABLE, "err_type": None}
-
-
-@dataclass
-class Conversation:
-    """One of SGLang's sessions. A turn's prompt has the last turn's tokens, even those that were withheld."""
-
-    session_id: str
-    turns: list[GuardedRequest] = field(default_factory=list)  # those whose output may not have left yet
-    stop_reason: str = ""
-    is_closed: bool = False
 
 
 @dataclass
@@ -34,7 +25,7 @@ class Client:
     """A `GuardedRequest.address`."""
 
     http_worker_ipc: str | None  # which of several tokenizer workers waits for it
-    conversation: Conversation | None = None
+    next_turns: list[GuardedRequest] = field(default_factory=list)  # of its session; their prompts have its tokens
     has_ended: bool = False  # the scheduler is done with the request, or has been told to abort it
 
 
@@ -45,7 +36,7 @@ class HeldOutputs:
         self.socket_lock = threading.Lock()  # zmq's sockets are not thread-safe
         self.requests: weakref.WeakKeyDictionary[Any, GuardedRequest] = weakref.WeakKeyDictionary()  # by `Req`
         self._last_batch: tuple[list[Any], list[GuardedRequest]] = [], []
-        self._conversations: weakref.WeakKeyDictionary[Any, Conversation] = weakref.WeakKeyDictionary()
+        self._turns: weakref.WeakKeyDictionary[Any, dict[str, GuardedRequest]] = weakref.WeakKeyDictionary()
         self._socket = socket
         self.guard = OutputGuard(settings, guard_id, ranks, self._send_error)
 
@@ -65,11 +56,19 @@ class HeldOutputs:
         return self._last_batch[1]
 
     def _add_turn(self, session: Any, request: GuardedRequest) -> None:
-        conversation = self._conversations.setdefault(session, Conversation(session.session_id))
-        request.address.conversation = conversation
-        conversation.turns = [*(turn for turn in conversation.turns if not (turn.is_done or turn.stop_reason)), request]
-        if conversation.stop_reason:
-            self.guard.stop(request, conversation.stop_reason)
+        """A turn's prompt has the tokens of the turn that it continues, even those that were withheld."""
+        turns = self._turns.setdefault(session, {})
+        earlier = list(turns.values())
+        if not session.streaming and (arrival := caller_locals("handle_generate_request")):
+            continued = turns.get(arrival["recv_req"].session_params.rid)
+            earlier = [continued] if continued else []
+        turns[request.request_id] = request
+        for turn in earlier:
+            if not turn.is_done:
+                turn.address.next_turns.append(request)
+            if turn.stop_reason:
+                self.guard.stop(request, turn.stop_reason)
+                return
 
     def hold_abort(self, abort: Any, request: GuardedRequest, fence: int) -> None:
         request.address.has_ended = True
@@ -113,11 +112,8 @@ class HeldOutputs:
     def _send_error(self, request: GuardedRequest) -> None:
         worker = request.address.http_worker_ipc
         self._send(io_struct.AbortReq(rid=request.request_id, http_worker_ipc=worker, finished_reason=_ERROR))
-        if conversation := request.address.conversation:
-            conversation.stop_reason = request.stop_reason
-            for turn in conversation.turns:
-                if not (turn.is_done or turn.stop_reason):
-                    self.guard.stop(turn, request.stop_reason)
+        for turn in request.address.next_turns:
+            self.guard.stop(turn, request.stop_reason)
 
     def _send(self, message: Any) -> None:
         with self.socket_lock:

@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from sglang.srt.managers.io_struct import CloseSessionReqInput
 
 from kvforensics.engines.common import lru_put
 from kvforensics.engines.sglang.guard.orders import (
     AbortOrder,
-    CloseSessionOrder,
     FenceOrder,
     Orders,
     abort_exactly,
@@ -50,7 +48,6 @@ class SchedulerGuard:
         self.handlers: defaultdict[type, list[Callable[[Any], None]]] = defaultdict(list)
         self.handlers[AbortOrder].append(self._abort)
         self.handlers[Eviction].append(self._evict)
-        self.handlers[CloseSessionOrder].append(self._close_session)
         self.handlers[FenceOrder].append(lambda _: self.raise_fence())
         # On the rank that holds the output, each may add an order for an abort, also of a request that has ended.
         self.abort_translators: list[Callable[[Abort], object | None]] = []
@@ -180,9 +177,6 @@ class SchedulerGuard:
         if req is not None and outputs.requests.get(req) is request and not client.has_ended:
             client.has_ended = True
             yield AbortOrder(request.request_id, abort.position)
-        if client.conversation and client.conversation.stop_reason and not client.conversation.is_closed:
-            client.conversation.is_closed = True
-            yield CloseSessionOrder(client.conversation.session_id)
 
     def obey(self, received: list[Orders]) -> None:
         """Call at each turn of the loop, before new requests are queued."""
@@ -199,9 +193,6 @@ class SchedulerGuard:
     def _abort(self, order: AbortOrder) -> None:
         if (req := self.reqs.get(order.rid)) is not None:
             abort_exactly(self.scheduler, req)
-
-    def _close_session(self, order: CloseSessionOrder) -> None:
-        self.scheduler.close_session(CloseSessionReqInput(session_id=order.session_id))
 
     def _evict(self, eviction: Eviction) -> None:
         """Ranks number their slots alike, so one rank's finding evicts on all."""
