@@ -7,7 +7,7 @@ import pytest
 
 from kvforensics.probe.guard.output_guard import ERROR_MESSAGE
 from tests.engines.isolation import isolated
-from tests.engines.vllm.engine import NEW, NEWEST, OLD, Run, Server, serving
+from tests.engines.vllm.engine import LEGACY, NEW, NEWEST, OLD, Run, Server, serving
 from tests.engines.vllm.guarded import GUARD, check_no_warning
 from tests.engines.vllm.scenarios import COMPLETIONS, completion, words
 from tests.engines.vllm.traffic import prompt
@@ -103,10 +103,11 @@ REPLICAS |= {"data_parallel_size": 2, "api_server_count": 2}
 
 @pytest.mark.parametrize(
     ("release", "options", "headers"),
-    [(OLD, {}, {}), (NEWEST, {}, {}), (NEW, REPLICAS, {"data_parallel_rank": "1"})],
-    ids=[OLD, NEWEST, "two replicas and two API servers"],
+    [(LEGACY, {}, {}), (NEWEST, {}, {}), (NEW, REPLICAS, {"data_parallel_rank": "1"})],
+    ids=[LEGACY, NEWEST, "two replicas and two API servers"],
 )
 def test_a_victim_gets_an_error_and_its_retry_the_right_answer(tmp_path, release, options, headers):
+    """On 0.29.0, the newer runner's sampling kernel cannot run in Triton's interpreter."""
     replies, pauses = isolated(generate, tmp_path, release, options, headers)
     for index, (name, (_, more)) in enumerate(VICTIMS.items()):
         victim = replies.pop(name)
