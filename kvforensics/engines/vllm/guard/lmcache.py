@@ -3,11 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kvforensics.engines.vllm.stores import REMOVALS_ATTRIBUTE
-from kvforensics.errors import describe_error, warn
+from kvforensics.engines.vllm.stores import REMOVALS_ATTRIBUTE, Removal
 from kvforensics.probe.guard.requests import GuardedRequest
-
-Removal = tuple[list[int], int, Any]  # a `_Saved`, of no type of ours, as it travels to the workers
 
 
 class _Saved(NamedTuple):
@@ -17,7 +14,7 @@ class _Saved(NamedTuple):
 
 
 class SavedChunks:
-    """The scheduler's side."""
+    """In the scheduler. Each worker's `StoreRecorder` carries out the removals."""
 
     def __init__(self) -> None:
         self._saved: dict[str, _Saved] = {}  # by request id, until its last output has left
@@ -60,17 +57,3 @@ class SavedChunks:
     def _forget(self, guarded: GuardedRequest) -> None:
         self._saved.pop(guarded.request_id, None)
         self._finished.pop(guarded.request_id, None)
-
-
-def remove_chunks(connector: Any, removals: list[Removal]) -> None:
-    """A worker's side."""
-    try:
-        engine = connector._lmcache_engine.lmcache_engine
-        if engine is None or engine.storage_manager is None:  # another rank saves for all
-            return
-        for token_ids, position, configs in removals:
-            for _, stop, key in engine.token_database.process_tokens(tokens=token_ids, request_configs=configs):
-                if stop > position:
-                    engine.storage_manager.remove(key)
-    except Exception as error:
-        warn(f"the guard could not remove a stopped request's KV from LMCache ({describe_error(error)})")

@@ -3,16 +3,14 @@
 The connector interface cannot delay a save or remove an entry, but the scheduler may decline any hit.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cachetools import LRUCache
-
-from kvforensics.engines.common import cdiv
+from kvforensics.engines.common import cdiv, lru_put
 from kvforensics.probe.guard.requests import GuardedRequest
 
-_MAX_BLOCKS = 1 << 18
-_MAX_PROMPTS = 1 << 14
+_MAX_FINISHED_BLOCKS = 1 << 18
 _BLOCKS_PER_REQUEST = 16  # what a finished request's record counts as, beside its hashes
 
 
@@ -27,9 +25,10 @@ class Quarantine:
     def __init__(self, hash_block_size: int) -> None:
         self._block_size = hash_block_size
         # A request may be stopped after it has finished.
-        self._finished: LRUCache[GuardedRequest, _Keys] = LRUCache(_MAX_BLOCKS, _size)
-        self._blocks: LRUCache[bytes, bool] = LRUCache(_MAX_BLOCKS)
-        self._stops: LRUCache[int, int] = LRUCache(_MAX_PROMPTS)  # how often each prompt was stopped
+        self._finished: OrderedDict[GuardedRequest, _Keys] = OrderedDict()
+        self._finished_blocks = 0
+        self._blocks: OrderedDict[bytes, None] = OrderedDict()
+        self._stops: OrderedDict[int, int] = OrderedDict()  # how often each prompt was stopped
 
     def add_request(self, request: Any) -> None:
         """An eviction does not help a retry if others keep filling the same wrong key."""
@@ -40,8 +39,12 @@ class Quarantine:
                 request.skip_reading_prefix_cache = True
 
     def free_request(self, request: Any, guarded: GuardedRequest) -> None:
-        block_hashes = request.block_hashes[: _MAX_BLOCKS - _BLOCKS_PER_REQUEST]
-        self._finished[guarded] = _Keys(block_hashes, self._prompt_key(request))
+        while self._finished_blocks > _MAX_FINISHED_BLOCKS:
+            _, oldest = self._finished.popitem(last=False)
+            self._finished_blocks -= _size(oldest)
+        keys = _Keys(list(request.block_hashes), self._prompt_key(request))
+        self._finished[guarded] = keys
+        self._finished_blocks += _size(keys)
 
     def add(self, guarded: GuardedRequest, position: int) -> None:
         """The request's KV is wrong from this position on, and a store may have it."""
@@ -49,10 +52,10 @@ class Quarantine:
         if keys is None:
             return
         if keys.prompt is not None:  # it may be stopped again, at an earlier position
-            self._stops[keys.prompt] = self._stops.get(keys.prompt, 0) + 1
+            lru_put(self._stops, keys.prompt, self._stops.get(keys.prompt, 0) + 1)
             self._finished[guarded] = keys._replace(prompt=None)
         for block_hash in reversed(keys.block_hashes[position // self._block_size :]):  # the first is kept longest
-            self._blocks[block_hash] = True
+            lru_put(self._blocks, block_hash, None)
 
     def get_num_new_matched_tokens(
         self, original: Callable[..., tuple[int | None, bool]], request: Any, num_computed_tokens: int, /
@@ -66,7 +69,7 @@ class Quarantine:
     def _covers(self, request: Any, start: int, stop: int) -> bool:
         hashes = request.block_hashes[start // self._block_size : cdiv(stop, self._block_size)]
         # The prompt counts too, as a block that is not full has no hash.
-        return any(map(self._blocks.get, hashes)) or bool(self._stops.get(self._prompt_key(request)))
+        return not self._blocks.keys().isdisjoint(hashes) or self._prompt_key(request) in self._stops
 
     def _prompt_key(self, request: Any) -> int:
         """It has the adapter's id and the salt by themselves, as the hash may be what confuses them."""
