@@ -40,6 +40,7 @@ def _spans(item: Any) -> list[tuple[int, int]]:
 class MediaTracker:
     def __init__(self, probe: Probe, pool_name: str) -> None:
         self._pool = MediaPool(probe, pool_name)
+        self._probe = probe
         self._num_encoded = 0
         self._cached: OrderedDict[Hashable, _Encoded] = OrderedDict()
         self._lent: OrderedDict[tuple[Hashable, int | None], None] = OrderedDict()  # by cache key and digest
@@ -81,8 +82,9 @@ class MediaTracker:
         self._stored[key] += 1
 
     def note_clear(self) -> None:
-        """SGLang's flush and the guard's eviction also take the KV of misplaced items out of the prefix cache."""
-        self._lent.clear()
+        """The guard also keeps later requests from a misplaced item's KV. After a mere flush, a store may have it."""
+        if self._probe.source.settings.guard:
+            self._lent.clear()
 
     def record(self, step: int, numbers: list[int], reqs: list[Any], batch: Any) -> None:
         """Call once a pass has been recorded as `step`."""
