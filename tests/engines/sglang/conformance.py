@@ -83,5 +83,5 @@ def serve(folder, script):
         aborted=[name for name in replies if endings[name] == "abort"],
         hits={each["request"]: each["start"] for each in reversed(prefills)},
         chunked=[each["request"] for each in prefills if each["stop"] < each["length"]],
-        preempted=[name for name, reply in replies.items() if reply["meta_info"]["num_retractions"]],
+        preempted=[name for name, reply in replies.items() if reply["meta_info"].get("num_retractions")],
     )

@@ -17,8 +17,9 @@ _ABORTED = 10
 _KINDS = 100  # of short request
 LOGPROBS = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
 BATCH = ["c-batch-1", "b-batch", "b-batch-10"]  # SGLang aborts by the start of an id
+_STALE_READS = ("stream", "whole", "turn", "batch")
 FAULTS = {
-    "stale_entries": {"pairs": [[name, "a-left", 4, 8] for name in ("b-stream", "b-whole", "b-turn", "b-batch")]},
+    "stale_entries": {"pairs": [[f"b-{kind}", f"a-{kind}", 4, 8] for kind in _STALE_READS]},
     "corrupt_bytes": {"reader": "b-corrupt", "position": 9},
     "guard_plants.colliding_prefixes": {"readers": ["b-hit", "b-chunked", "b-score"], "tokens": prompt("a-long", 16)},
     "guard_plants.long_running": {"request": "a-long", "after": 20},
@@ -57,15 +58,14 @@ def faults(folder, release, flags, stand_ins, policy):
         replies[label] = _last_chunk(server.open("/generate", body)) if is_stream else server.post("/generate", body)
 
     with serving(server):
-        # Each stale read of a-left's slots evicts them, so it is asked for again.
+        for kind in _STALE_READS:  # a writer for each, as a stale read evicts the slots that it reads
+            ask(f"a-{kind}", _body(f"a-{kind}", 6, **LOGPROBS))
         server.post("/open_session", {"capacity_of_str_len": 1000, "session_id": "chat"})
         turn = _body("b-turn", 2, session_params={"id": "chat"})
         next_turn = _body("next turn", 2, session_params={"id": "chat", "rid": "b-turn"}, **LOGPROBS)
         for body in (_body("b-stream", 30, stream=True, **LOGPROBS), _body("b-whole", 2), turn, next_turn):
-            ask("a-left", _body("a-left", 6, **LOGPROBS))
             ask(body["rid"], body)
         ask("new turn", turn | {"rid": "new turn"})
-        ask("a-left", _body("a-left", 6, **LOGPROBS))
         batch = generation(BATCH, [prompt(name, 30) for name in BATCH], 40, **LOGPROBS)
         with server.open("/generate", batch) as response:
             replies.update(zip(BATCH, json.load(response), strict=True))
@@ -79,8 +79,9 @@ def faults(folder, release, flags, stand_ins, policy):
         running.readline()
         ask("b-hit", _body("b-hit", 8, stream=True))
         ask("a-again", _body("a-again", 8, seed="a-long"))
-        server.post("/pause_generation", {"mode": "in_place"})
-        server.post("/continue_generation", {})
+        if release != "1.0.1":  # which refuses these without an admin key
+            for path, body in (("/pause_generation", {"mode": "in_place"}), ("/continue_generation", {})):
+                assert server.post(path, body)["status"] == 200
         server.post("/abort_request", {"rid": "a-long"})
         replies["a-long"] = _last_chunk(running)
         for label in ("a-later", "a-last"):

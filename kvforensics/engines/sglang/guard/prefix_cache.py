@@ -71,7 +71,10 @@ class TaintedPages:
         self._retry_after = min(2 * self._retry_after, _LAST_RETRY)
         cached = self._tree.all_slots().cpu()
         if self.holds_any(cached):
-            self._tree.evict(self.holds_any)
+            # A wrong hit may have put a slot into two nodes. Freeing it twice would give it to two later requests.
+            slots, counts = torch.unique(cached, return_counts=True)
+            doubled = slots[counts > 1]
+            self._tree.evict(lambda path: self.holds_any(path) and not torch.isin(path.cpu(), doubled).any())
             cached = self._tree.all_slots().cpu()
         # Any other page is free, and is written again before it is read.
         caching = [req.kv for req in reqs if req.kv.holds_kv and not req.skip_radix_cache_insert]
