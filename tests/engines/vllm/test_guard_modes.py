@@ -93,4 +93,4 @@ def test_only_the_victims_are_stopped(tmp_path, monkeypatch, name):
     if "forgetful" in victims:  # the plant waits for a draft to be accepted, and notes where that was
         position = served.noted("forgotten")[0]["position"]
         victims = {"forgetful": position + 2 - len(served.replies["forgetful"]["prompt"])}
-    check_only_stopped(served, rounds, victims)
+    check_only_stopped(served, rounds, victims, has_gap=name == "unknown backend")
