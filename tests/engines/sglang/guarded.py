@@ -79,9 +79,10 @@ def faults(folder, release, flags, stand_ins, policy):
         running.readline()
         ask("b-hit", _body("b-hit", 8, stream=True))
         ask("a-again", _body("a-again", 8, seed="a-long"))
-        if release != "1.0.1":  # which refuses these without an admin key
+        if release != "1.0.1":  # which answers 403 by default
             for path, body in (("/pause_generation", {"mode": "in_place"}), ("/continue_generation", {})):
-                assert server.post(path, body)["status"] == 200
+                with server.open(path, body) as response:
+                    assert response.status == 200
         server.post("/abort_request", {"rid": "a-long"})
         replies["a-long"] = _last_chunk(running)
         for label in ("a-later", "a-last"):
@@ -118,7 +119,8 @@ def one_by_one(folder, set_up, plants, names, pool):
 def tokenizer_workers(folder, release, plants, names):
     flags = ["--skip-server-warmup", "--tokenizer-worker-num", 2]
     plants = {"parallelism.forked": {}} | plants
-    server = Server(folder, "server", release, 1024, *flags, model=worded_model(folder), plants=plants)
+    env = {"SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "300"}  # a worker answers only once it has imported the engine
+    server = Server(folder, "server", release, 1024, *flags, model=worded_model(folder), plants=plants, env=env)
     with serving(server):
         return {name: server.post("/generate", _body(name, 5)) for name in names}
 
