@@ -290,7 +290,7 @@ def test_a_rank_without_fences_keeps_nothing(tmp_path):
         [rank] = engine.collector.guards.ranks.values()
         assert rank.changed
         engine.collector.pipeline.rotate()
-        assert not rank.written
+        assert not rank.writes
         assert not rank.changed
 
 

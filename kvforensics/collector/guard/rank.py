@@ -12,7 +12,8 @@ from kvforensics.check.state import CheckerState
 from kvforensics.collector.sources.ingest import SourceIngest
 from kvforensics.events import guard
 from kvforensics.events.guard import Eviction, Report
-from kvforensics.events.runs import Array, to_runs
+from kvforensics.events.model import Event, Kind, decode_columns
+from kvforensics.events.runs import Array, expand, to_runs
 
 ANY_FENCE = 1  # all of a request's output is suspect
 _MAX_FENCES = 1 << 14  # how far back an event is placed between two fences
@@ -46,8 +47,7 @@ class GuardedRank:
         self.last_read = 0  # an event
         self.suspects: dict[int, Suspect] = {}  # by request
         self.changed: dict[int, Suspect] = {}  # those with news since the last fence
-        # Pools and slots since the last fence, once any KV is tainted.
-        self.written: deque[tuple[int, Array]] = deque(maxlen=_MAX_WRITES)
+        self.writes: deque[Event] = deque(maxlen=_MAX_WRITES)  # since the last fence; a later read may taint them
         self.last_fence = 0  # passed or not
         self._fences: deque[tuple[int, int]] = deque([(0, 0)], _MAX_FENCES)  # the last read before each, and itself
 
@@ -112,9 +112,10 @@ class GuardedRank:
     def take_tainted(self, state: CheckerState) -> list[Eviction]:
         """Steps in flight, discarded steps and copies go on making tainted KV after a request is stopped."""
         evictions: list[Eviction] = []
-        for pool, slots in self.written:
-            evictions += self._evictions(state, pool, slots[state.pools[pool].taint[slots] != 0])
-        self.written.clear()
+        for write in self.writes if state.origins else ():
+            slots = decode_columns(write)[3] if write.kind == Kind.DECODE else expand(write.runs)
+            evictions += self._evictions(state, write.pool, slots[state.pools[write.pool].taint[slots] != 0])
+        self.writes.clear()
         return evictions
 
     def _evictions(self, state: CheckerState, pool: int, slots: Array) -> Iterator[Eviction]:
@@ -132,5 +133,6 @@ class GuardedRank:
             suspect.number = new_numbers.get(suspect.number, 0)
         self.suspects = {suspect.number: suspect for suspect in self.suspects.values() if suspect.number}
         self.changed = {}
+        self.writes.clear()
         self.last_read = seq
         self._fences = deque([(seq, 0)], _MAX_FENCES)

@@ -18,7 +18,6 @@ from kvforensics.events import guard
 from kvforensics.events.guard import Doubt, Hello, Report, Stored
 from kvforensics.events.guard_channel import GuardChannel
 from kvforensics.events.model import FIRST_DIGEST, INCOMPLETE, Event, Kind, decode_columns
-from kvforensics.events.runs import expand
 from kvforensics.events.settings import STRICT
 
 # Looking up an enum's member is slow, and every event is tested against these.
@@ -100,15 +99,14 @@ class GuardServer(PipelineObserver, ReadListener):
             self._after_decode(rank, event)
         elif kind == _READ:
             rank.last_read = event.seq
-        elif kind in _WRITES and self._pipeline.state.origins and rank.guard:
-            rank.written.append((event.pool, expand(event.runs)))
+        elif kind in _WRITES:
+            rank.writes.append(event)
         elif kind in _LIFE_CYCLE:
             self._after_life_cycle(rank, event)
 
     def _after_decode(self, rank: GuardedRank, event: Event) -> None:
         rank.last_read = event.seq
-        if self._pipeline.state.origins and rank.guard:
-            rank.written.append((event.pool, decode_columns(event)[3]))
+        rank.writes.append(event)
         contexts = event.digests
         if contexts[contexts.argmin()] < FIRST_DIGEST:  # the checker notes these only many steps later
             for request, position in decode_columns(event)[:2, contexts < FIRST_DIGEST].T.tolist():
