@@ -1,5 +1,6 @@
 """The guard on the real engine, judged by what clients received. The truth is a run with no fault and no capture."""
 
+import itertools
 import json
 import os
 import signal
@@ -235,6 +236,20 @@ def test_a_colliding_key_fails_one_request_and_its_retry_is_right(tmp_path):
     assert_contained(case, served["faulty"], served["healthy"])
     findings = kvforensics.open(tmp_path / "capture").findings
     assert findings[["reader", "contained"]].values.tolist() == [["reader", True]]
+
+
+def test_a_retry_gets_through_while_another_prompt_keeps_filling_the_key(tmp_path):
+    requests = []
+    for attempt in range(3):
+        requests.append(request(f"writer-{attempt}", 20, 2) | {"tokens": prompt("writer", 20)})
+        requests.append(request(f"reader-{attempt}", 20, 20) | {"tokens": COLLIDING})
+    for earlier, later in itertools.pairwise(requests):
+        later |= {"turn": -1, "after": earlier["id"]}
+    plan = {"requests": requests, "streaming": False}
+    served = serve(tmp_path, {"faulty": plan | {"faults": {"short_key": {"tokens": 3}}}, "healthy": plan}, "--guard")
+    faulty, healthy = (served[name]["received"] for name in ("faulty", "healthy"))
+    assert {name for name, outputs in faulty.items() if outputs[-1][3]} == {"reader-0", "reader-1"}
+    assert faulty["reader-2"][-1][0] == healthy["reader-2"][-1][0]
 
 
 @pytest.fixture(scope="module")

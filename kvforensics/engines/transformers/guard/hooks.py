@@ -46,6 +46,8 @@ _POINTS = [
         after=ProcessorGuard.after_fork,
     ),
     # These are replaced or called, and not watched.
+    _Point("PagedAttentionCache", "search_prefix_match", ("request_id", "prompt_ids")),
+    _Point("PagedAttentionCache", "mark_complete_blocks", ("state", "complete_blocks")),
     _Point("OutputRouter", "deliver", ("output",)),
     _Point("OutputRouter", "deliver_batch", ("outputs",)),
     _Point("Scheduler", "set_request_cancellation", ("request_id",)),
@@ -70,6 +72,8 @@ def install(settings: Settings, find_session: Callable[[Any], Session | None]) -
     wrap(classes[_MANAGER], "_get_batch_processor", start)
     wrap(router, "deliver", _deliver)
     wrap(router, "deliver_batch", _deliver_batch)
+    wrap(classes["PagedAttentionCache"], "search_prefix_match", _search_prefix_match)
+    wrap(classes["PagedAttentionCache"], "mark_complete_blocks", _mark_complete_blocks)
     os.register_at_fork(after_in_child=_guards.clear)
 
 
@@ -123,6 +127,18 @@ def _deliver_batch(original: Callable[..., None], router: Any, /, outputs: list[
         guard.routed += outputs
     else:
         original(router, outputs)
+
+
+def _search_prefix_match(original: Callable[..., int], cache: Any, /, request_id: Any, prompt_ids: list[int]) -> int:
+    guard = _guards.get(cache)
+    return 0 if guard and guard.skips_cache(request_id) else original(cache, request_id, prompt_ids)
+
+
+def _mark_complete_blocks(original: Callable[..., None], cache: Any, /, state: Any, complete_blocks: Any) -> None:
+    """De-duplication would swap a request's own blocks for those under the same key."""
+    guard = _guards.get(cache) if complete_blocks else None
+    if not (guard and guard.skips_cache(state.request_id)):
+        original(cache, state, complete_blocks)
 
 
 def _call_watched(point: _Point, original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:

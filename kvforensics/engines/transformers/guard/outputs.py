@@ -20,12 +20,15 @@ class Client:
 
     request_id: Any  # as the caller gave it
     latest: Any  # the last `GenerationOutput` that it was sent, or one with no tokens; None once it expects no more
+    prompt_hash: int = 0  # 0 once a stop has been counted against it
+    skips_cache: bool = False
     held_tokens: int = 0  # how many of its tokens have gone to the guard, released or not
     last_block_tables: list[list[int]] = field(default_factory=list)  # by allocator, once it has given them up
 
 
 def new_client(request_id: Any, state: Any) -> Client:
-    return Client(request_id, GenerationOutput(request_id, state.initial_tokens, created_time=state.created_time))
+    no_tokens = GenerationOutput(request_id, state.initial_tokens, created_time=state.created_time)
+    return Client(request_id, no_tokens, hash(tuple(state.initial_tokens)))
 
 
 def to_hold(

@@ -3,12 +3,14 @@
 import secrets
 import time
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from transformers.generation.continuous_batching.requests import RequestStatus
 
+from kvforensics.engines.common import lru_put
 from kvforensics.engines.transformers.guard import outputs, prefix_cache
 from kvforensics.engines.transformers.guard.outputs import Client, Deliver
 from kvforensics.engines.transformers.session import Session
@@ -23,6 +25,7 @@ from kvforensics.probe.transport.source import EventSource
 
 _IDLE_SECONDS = 0.1  # as long as the engine's own wait for a request
 _POLL_SECONDS = 0.0005
+_STOPS_BEFORE_SKIPPING_CACHE = 2  # eviction does not help while another prompt keeps filling the same key
 
 
 class ProcessorGuard:
@@ -40,6 +43,7 @@ class ProcessorGuard:
         self._guard = OutputGuard(settings, secrets.token_hex(8), 1, partial(outputs.send_error, deliver))
         # The engine and its clients know a request by its id alone, so two that are in flight with one id are one here.
         self._requests: dict[Any, GuardedRequest] = {}
+        self._stops: OrderedDict[int, int] = OrderedDict()  # by the prompt's hash
         self._source: EventSource | None = None
         self._fences: FenceRecorder | None = None
         self._fence = 0
@@ -118,7 +122,12 @@ class ProcessorGuard:
 
     def _add(self, request_id: Any, state: Any) -> None:
         client = outputs.new_client(request_id, state)
+        client.skips_cache = self._stops.get(client.prompt_hash, 0) >= _STOPS_BEFORE_SKIPPING_CACHE
         self._requests[request_id] = self._guard.add_request(str(request_id), self._fence, client)
+
+    def skips_cache(self, request_id: Any) -> bool:
+        request = self._requests.get(request_id)
+        return request is not None and request.address.skips_cache
 
     def _forget_token_in_flight(self, request_id: Any) -> None:
         """Async batching feeds a step's token to the next step by request id, so a retry would get its forerunner's."""
@@ -219,6 +228,9 @@ class ProcessorGuard:
         is_running = self._requests.get(client.request_id) is order.request
         # The collector names tainted blocks only as it gets to their steps, and a retry may come sooner.
         block_tables = self._block_tables(client.request_id) if is_running else client.last_block_tables
+        if order.position is not None and client.prompt_hash:
+            lru_put(self._stops, client.prompt_hash, self._stops.get(client.prompt_hash, 0) + 1)
+            client.prompt_hash = 0
         if order.position is not None:
             for allocator, block_table in zip(self._allocators(), block_tables, strict=False):
                 prefix_cache.evict(allocator, block_table[order.position // allocator.tokens_per_page :])

@@ -1,6 +1,7 @@
 """Serve each plan in a JSON file, in a process of its own, and print all that its clients received.
 
 Requests arrive at given turns of the engine's loop. One with a "retry" is sent again under that id when it fails.
+One with an "after" arrives when that request has ended.
 """
 
 import asyncio
@@ -57,6 +58,9 @@ class Clients:
         self.received[name].append([output.generated_tokens, output.logprobs, output.status.name, output.error])
         if output.is_finished():
             self.awaited.discard(name)
+            for request in self._plan["requests"]:
+                if request.get("after") == name:
+                    self._send(request, request["id"])
         if output.error and (request := self.retries.pop(name, None)):
             self.awaited.add(request["retry"])
             self._send(request, request["retry"])
