@@ -5,12 +5,13 @@ import os
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvforensics.collector import disk_space
 from kvforensics.collector.launch import CollectorProcess
-from kvforensics.errors import BadInput, describe_error
+from kvforensics.errors import BadInput, describe_error, warn
 from kvforensics.events.fields import Fields
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.model import MAX_POSITION, Event, Kind
@@ -85,6 +86,9 @@ class Recorder:
                 self._client.poll()
         else:
             folder = Path(path)
+            if guard is None and (enclosing := Settings.from_environment()) and enclosing.guard:
+                guard = enclosing.guard
+                guard_wait = enclosing.guard_wait
             with disk_space.removed_on_failure(folder):
                 disk_space.require(folder, _MIN_DISK_BYTES)
                 settings = Settings(tensors="none", tokens=tokens, guard=guard or "", guard_wait=guard_wait)
@@ -131,6 +135,8 @@ class Recorder:
                 if source:
                     source.flush()
             except Exception as error:
+                if self._guard and event == "request":  # or it would be answered for an earlier one with its id
+                    self._guard.begin(0, str(fields.get("request")))
                 self._refuse(event, error)
 
     def _refuse(self, event: str, error: Exception) -> None:
@@ -203,9 +209,13 @@ class Recorder:
         guard = self._guard
         if guard is None:
             return OutputCheck(tokens, stopped=False)
-        guarded = self._ask(guard, request, tokens) if os.getpid() == self._pid else None
+        if os.getpid() != self._pid:  # the capture would not know what a child released, and might say "contained"
+            warn("a forked child cannot ask the guard, so its request is stopped; ask in the Recorder's own process")
+            return OutputCheck(0, stopped=True)
+        guarded = self._ask(guard, request, tokens)
         if guarded is None:
-            return OutputCheck(0, stopped=True) if guard.is_strict else OutputCheck(tokens, stopped=False)
+            may_leave = not guard.is_strict and isinstance(tokens, Integral)
+            return OutputCheck(tokens, stopped=False) if may_leave else OutputCheck(0, stopped=True)
         if wait:
             guard.wait(lambda: guarded.released_tokens >= tokens or bool(guarded.stop_reason))
         stopped = bool(guarded.stop_reason)  # first, as the count is final once this is set

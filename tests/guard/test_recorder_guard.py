@@ -74,6 +74,35 @@ def test_what_cannot_be_checked_follows_the_policy_and_never_raises(tmp_path, gu
     assert [*answers, recorder.check_output("b", 1)] == [answer] * 4
 
 
+def test_a_forked_child_releases_nothing(tmp_path):
+    with start(tmp_path / "capture") as recorder:
+        recorder.read("kv", "b", 0, OWN["a"])
+        child = os.fork()
+        if not child:
+            os._exit(recorder.check_output("b", 1) != OutputCheck(0, stopped=True))
+        assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(("guard", "answer"), [("on", OutputCheck(1, False)), ("strict", OutputCheck(0, True))])
+def test_a_request_that_could_not_be_declared_is_not_taken_for_its_namesake(tmp_path, guard, answer):
+    with start(tmp_path / "capture", guard) as recorder:
+        assert recorder.check_output("b", 1).released == 1
+        recorder.end("b")
+        recorder.request("b", [9, 9, 9, 9])
+        recorder.read("kv", "b", 0, OWN["a"])
+        assert recorder.check_output("b", 1) == answer
+        assert recorder.check_output("b", [9]) == OutputCheck(0, stopped=True)
+    assert not kvforensics.open(tmp_path / "capture").outputs.empty
+
+
+def test_what_the_first_wrong_read_tainted_is_evicted_though_its_table_lacks_it(tmp_path):
+    with start(tmp_path / "capture") as recorder:
+        recorder.write("kv", "b", 0, OWN["b"], step=2)
+        recorder.read("kv", "b", 0, OWN["a"], step=2)
+        assert recorder.check_output("b", 1).stopped
+        assert {tuple(run) for each in recorder.take_evictions() for run in each.slots} == {(0, 4), (4, 8)}
+
+
 SCRIPT = """
 import kvforensics
 with kvforensics.Recorder() as recorder:
@@ -90,6 +119,12 @@ with kvforensics.Recorder() as recorder:
 def test_with_no_path_the_guard_is_that_of_the_capture(tmp_path):
     cli("capture", "-o", tmp_path / "capture", "--guard", "--guard-wait", "120", "--", sys.executable, "-c", SCRIPT)
     assert stops(tmp_path / "capture") == [(0, True)]
+
+
+def test_a_recorder_with_a_path_takes_the_policy_of_the_capture_too(tmp_path):
+    script = SCRIPT.replace("Recorder()", f"Recorder({str(tmp_path / 'own')!r})")
+    cli("capture", "-o", tmp_path / "capture", "--guard", "--guard-wait", "120", "--", sys.executable, "-c", script)
+    assert stops(tmp_path / "own") == [(0, True)]
 
 
 def test_with_no_guard_everything_is_released():
