@@ -63,7 +63,8 @@ SET_UPS = {
     "DeepSeek V4": (
         "pooled_kv.test_deepseek_v4_with_dspark_drafts",
         (),
-        {"state-reader": 1, "page-reader": 1, "row-reader": 0},
+        # "row-reader" is no victim: the block that it would hit was evicted when "page-reader" was stopped.
+        {"state-reader": 1, "page-reader": 1},
     ),
     "GLM-5 Flash": ("pooled_kv.test_glm_5_flash_with_mtp_drafts", (), {"row-reader": 0, "tail-reader": 1}),
 }
