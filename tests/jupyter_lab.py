@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
 
@@ -63,7 +64,9 @@ def jupyter_lab(folder, *paths, height=1000, program=CLI, plain=False):
         def address():
             assert lab.poll() is None, (home / "log").read_text()
             with contextlib.suppress(OSError, ValueError):
-                return json.loads((home / f"JUPYTER_RUNTIME_DIR/jpserver-{lab.pid}.json").read_text())["url"]
+                server = json.loads((home / f"JUPYTER_RUNTIME_DIR/jpserver-{lab.pid}.json").read_text())
+                socket.create_connection(("127.0.0.1", server["port"])).close()  # it may not be listening yet
+                return server["url"]
 
         try:
             with chromium_page(height=height) as page:
