@@ -2,15 +2,19 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from kvforensics.errors import describe_error
+from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.guard import guard_number
 from kvforensics.events.model import INCOMPLETE, Kind
 from kvforensics.events.wire import arrays_record
 from kvforensics.probe.transport.source import EventSource
 
 _FENCE = int(Kind.FENCE)  # looking up an enum's member is slow
+_POLL_SECONDS = 0.0005
 
 
 @dataclass(slots=True)
@@ -20,7 +24,10 @@ class _Fence:
 
 
 class FenceRecorder:
-    """A fence follows the device's results, and the fingerprints that were launched when those arrived."""
+    """A fence follows the device's results, and the fingerprints that were launched when those arrived.
+
+    An error in its methods is recorded as a gap, and does not reach the caller.
+    """
 
     def __init__(self, source: EventSource, guard_id: str) -> None:
         self._source = source
@@ -34,6 +41,26 @@ class FenceRecorder:
         At the start of a recording, record the last fence that was given out before it, if there was one. Otherwise
         the first step cannot be told from the unrecorded ones before it.
         """
+        self._while_recording(self._record, number)
+
+    def flush(self, seconds: float = 0.0, is_over: Callable[[], bool] = lambda: False) -> None:
+        """A fence leaves once the device is done, and only a flush notices that. Waits up to `seconds` for it."""
+        source = self._source
+        deadline = time.monotonic() + seconds
+        while source.link.open and source.d2h_queue.waiting:
+            self._while_recording(source.flush)
+            if not source.d2h_queue.waiting or is_over() or time.monotonic() >= deadline:
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def _while_recording(self, call: Callable[..., None], *arguments: int) -> None:
+        try:
+            if self._source.link.open:
+                call(*arguments)
+        except Exception as error:
+            self._source.fail(GapReason.HOOK_FAILED.message(method="a step's fence", error=describe_error(error)))
+
+    def _record(self, number: int) -> None:
         source = self._source
         if self._losses != source.losses:  # their callbacks may be gone, and the gap covers their steps
             self._losses = source.losses

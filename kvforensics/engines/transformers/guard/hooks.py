@@ -11,10 +11,10 @@ from transformers.generation.continuous_batching import continuous_api
 from kvforensics.engines.common import cannot_guard, wrap
 from kvforensics.engines.transformers.guard.processor import ProcessorGuard
 from kvforensics.engines.transformers.session import Session
-from kvforensics.errors import describe_error
 from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.settings import Settings
 from kvforensics.probe import hooks
+from kvforensics.probe.guard.errors import ErrorCatcher
 from kvforensics.probe.hooks import Hook
 from kvforensics.probe.transport.client import report_gap
 
@@ -54,7 +54,6 @@ _POINTS = [
 ]
 
 _guards: "weakref.WeakKeyDictionary[Any, ProcessorGuard]" = weakref.WeakKeyDictionary()  # by each wrapped object
-_failed_methods: set[str] = set()
 
 
 def install(settings: Settings, find_session: Callable[[Any], Session | None]) -> None:
@@ -66,7 +65,8 @@ def install(settings: Settings, find_session: Callable[[Any], Session | None]) -
         return
     for point in _POINTS:
         if point.before or point.after:
-            wrap(classes[point.owner], point.method, functools.partial(_call_watched, point))
+            catcher = ErrorCatcher(functools.partial(_report_failure, point.method))
+            wrap(classes[point.owner], point.method, functools.partial(_call_watched, point, catcher))
     router = classes["OutputRouter"]
     start = functools.partial(_get_guarded_processor, settings, find_session, router.deliver_batch)
     wrap(classes[_MANAGER], "_get_batch_processor", start)
@@ -141,23 +141,22 @@ def _mark_complete_blocks(original: Callable[..., None], cache: Any, /, state: A
         original(cache, state, complete_blocks)
 
 
-def _call_watched(point: _Point, original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_watched(
+    point: _Point, catcher: ErrorCatcher, original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     guard = _guards.get(owner)
     if guard is None:
         return original(owner, *args, **kwargs)
     arguments = (*args, *(kwargs[name] for name in point.parameters if name in kwargs))
     if point.before:
-        _call_safely(point.method, point.before, guard, *arguments)
+        with catcher:
+            point.before(guard, *arguments)
     result = original(owner, *args, **kwargs)
     if point.after:
-        _call_safely(point.method, point.after, guard, result, *arguments)
+        with catcher:
+            point.after(guard, result, *arguments)
     return result
 
 
-def _call_safely(method: str, call: Callable[..., None], *arguments: Any) -> None:
-    try:
-        call(*arguments)
-    except Exception as error:
-        if method not in _failed_methods:
-            _failed_methods.add(method)
-            report_gap("transformers", GapReason.HOOK_FAILED.message(method=method, error=describe_error(error)))
+def _report_failure(method: str, error: str) -> None:
+    report_gap("transformers", GapReason.HOOK_FAILED.message(method=method, error=error))

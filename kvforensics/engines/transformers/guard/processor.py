@@ -1,21 +1,17 @@
 """The guard of one batch processor. Its methods run on the generation loop's thread (see `hooks`)."""
 
 import secrets
-import time
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from transformers.generation.continuous_batching.requests import RequestStatus
 
-from kvforensics.engines.common import lru_put
+from kvforensics.engines.stopped_prompts import StoppedPrompts
 from kvforensics.engines.transformers.guard import outputs, prefix_cache
 from kvforensics.engines.transformers.guard.outputs import Client, Deliver
 from kvforensics.engines.transformers.session import Session
-from kvforensics.errors import describe_error
-from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.guard import Eviction
 from kvforensics.events.settings import Settings
 from kvforensics.probe.guard.fences import FenceRecorder
@@ -24,8 +20,6 @@ from kvforensics.probe.guard.requests import GuardedRequest
 from kvforensics.probe.transport.source import EventSource
 
 _IDLE_SECONDS = 0.1  # as long as the engine's own wait for a request
-_POLL_SECONDS = 0.0005
-_STOPS_BEFORE_SKIPPING_CACHE = 2  # eviction does not help while another prompt keeps filling the same key
 
 
 class ProcessorGuard:
@@ -43,7 +37,7 @@ class ProcessorGuard:
         self._guard = OutputGuard(settings, secrets.token_hex(8), 1, partial(outputs.send_error, deliver))
         # The engine and its clients know a request by its id alone, so two that are in flight with one id are one here.
         self._requests: dict[Any, GuardedRequest] = {}
-        self._stops: OrderedDict[int, int] = OrderedDict()  # by the prompt's hash
+        self._stops = StoppedPrompts()
         self._source: EventSource | None = None
         self._fences: FenceRecorder | None = None
         self._fence = 0
@@ -71,29 +65,16 @@ class ProcessorGuard:
 
     def _record_fence(self) -> None:
         if self._fences:
-            self._while_recording(partial(self._fences.record, self._fence))
+            self._fences.record(self._fence)
 
     def _next_fence(self) -> int:
         self._fence += 1
         self._record_fence()
         return self._fence
 
-    def _while_recording(self, call: Callable[[], None]) -> None:
-        if self._source and self._source.link.open:
-            try:
-                call()
-            except Exception as error:
-                self._source.fail(GapReason.HOOK_FAILED.message(method="update_batch", error=describe_error(error)))
-
     def _flush_fences(self, seconds: float, is_over: Callable[[], bool] = lambda: False) -> None:
-        """A fence leaves once the device is done, and only a flush notices that."""
-        source = self._source
-        deadline = time.monotonic() + seconds
-        while source and source.link.open and source.d2h_queue.waiting:
-            self._while_recording(source.flush)
-            if not source.d2h_queue.waiting or is_over() or time.monotonic() > deadline:
-                return
-            time.sleep(_POLL_SECONDS)
+        if self._fences:
+            self._fences.flush(seconds, is_over)
 
     # Requests
 
@@ -122,7 +103,7 @@ class ProcessorGuard:
 
     def _add(self, request_id: Any, state: Any) -> None:
         client = outputs.new_client(request_id, state)
-        client.skips_cache = self._stops.get(client.prompt_hash, 0) >= _STOPS_BEFORE_SKIPPING_CACHE
+        client.skips_cache = self._stops.skips_prefix_cache(client.prompt_hash)
         self._requests[request_id] = self._guard.add_request(str(request_id), self._fence, client)
 
     def skips_cache(self, request_id: Any) -> bool:
@@ -229,7 +210,7 @@ class ProcessorGuard:
         # The collector names tainted blocks only as it gets to their steps, and a retry may come sooner.
         block_tables = self._block_tables(client.request_id) if is_running else client.last_block_tables
         if order.position is not None and client.prompt_hash:
-            lru_put(self._stops, client.prompt_hash, self._stops.get(client.prompt_hash, 0) + 1)
+            self._stops.count_stop(client.prompt_hash)
             client.prompt_hash = 0
         if order.position is not None:
             for allocator, block_table in zip(self._allocators(), block_tables, strict=False):

@@ -2,8 +2,7 @@
 
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.engine import EngineCoreOutputs
@@ -14,9 +13,9 @@ from kvforensics.engines.vllm.guard import prefix_cache
 from kvforensics.engines.vllm.guard.fences import FENCE_ATTRIBUTE, FENCES_PER_STEP
 from kvforensics.engines.vllm.guard.other_caches import OtherCaches
 from kvforensics.engines.vllm.guard.outputs import HeldOutputs, Message, select
-from kvforensics.errors import describe_error, warn
 from kvforensics.events.guard import Eviction
 from kvforensics.events.settings import Settings
+from kvforensics.probe.guard.errors import surviving_errors
 from kvforensics.probe.guard.output_guard import Abort
 from kvforensics.probe.guard.requests import GuardedRequest
 
@@ -44,7 +43,6 @@ class CoreGuard:
         # may take its time before it asks for that step.
         self._awaiting_release: list[tuple[Message, list[GuardedRequest]]] = []
         self._is_release_awaited = False
-        self._has_warned = False
         wrap(scheduler, "add_request", self._add_request)
         wrap(scheduler, "schedule", self._schedule)
         wrap(scheduler, "update_from_output", self._update_from_output)
@@ -173,10 +171,10 @@ class CoreGuard:
         orders = [self.guard.orders.popleft() for _ in range(len(self.guard.orders))]
         aborts = [order for order in orders if isinstance(order, Abort)]
         running = [order for order in aborts if self._live.get(order.request.request_id) is order.request]
-        with self._surviving_errors():
+        with surviving_errors("evict KV"):
             self._evict([order for order in orders if isinstance(order, Eviction)], running)
         self._scheduler.finish_requests([order.request.request_id for order in running], RequestStatus.FINISHED_ERROR)
-        with self._surviving_errors():
+        with surviving_errors("evict KV"):
             for order in aborts:
                 self._other_caches.abort(order)
 
@@ -189,13 +187,3 @@ class CoreGuard:
             if order.position is not None:
                 blocks |= prefix_cache.blocks_of_request(manager, order.request.request_id, order.position)
         prefix_cache.evict(manager.block_pool, blocks)
-
-    @contextmanager
-    def _surviving_errors(self) -> Iterator[None]:
-        """Whoever reads the KV that stays cached is stopped in turn."""
-        try:
-            yield
-        except Exception as error:
-            if not self._has_warned:
-                self._has_warned = True
-                warn(f"the guard could not evict KV ({describe_error(error)}); please report this")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kvforensics.engines.common import cdiv, lru_put
+from kvforensics.engines.stopped_prompts import StoppedPrompts
 from kvforensics.probe.guard.requests import GuardedRequest
 
 _MAX_FINISHED_BLOCKS = 1 << 18
@@ -28,11 +29,10 @@ class Quarantine:
         self._finished: OrderedDict[GuardedRequest, _Keys] = OrderedDict()
         self._finished_blocks = 0
         self._blocks: OrderedDict[bytes, None] = OrderedDict()
-        self._stops: OrderedDict[int, int] = OrderedDict()  # how often each prompt was stopped
+        self._stops = StoppedPrompts()
 
     def add_request(self, request: Any) -> None:
-        """An eviction does not help a retry if others keep filling the same wrong key."""
-        if self._stops and self._stops.get(self._prompt_key(request), 0) > 1:
+        if self._stops and self._stops.skips_prefix_cache(self._prompt_key(request)):
             if hasattr(request, "prefix_cache_hit_limit"):
                 request.prefix_cache_hit_limit = 0
             else:  # before 0.35.0
@@ -52,7 +52,7 @@ class Quarantine:
         if keys is None:
             return
         if keys.prompt is not None:  # it may be stopped again, at an earlier position
-            lru_put(self._stops, keys.prompt, self._stops.get(keys.prompt, 0) + 1)
+            self._stops.count_stop(keys.prompt)
             self._finished[guarded] = keys._replace(prompt=None)
         for block_hash in reversed(keys.block_hashes[position // self._block_size :]):  # the first is kept longest
             lru_put(self._blocks, block_hash, None)
