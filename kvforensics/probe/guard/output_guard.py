@@ -95,6 +95,10 @@ class OutputGuard:
     def is_holding(self) -> bool:
         return bool(self._held)
 
+    def may_save(self, fence: int) -> bool:
+        """For the `send` of an output that is KV for a store, and no request's. Strict saves nothing unchecked."""
+        return not self.is_strict or (fence <= self._passed.fence and not (lasting_doubts or self._has_failed))
+
     def add_request(self, request_id: str, last_fence: int, address: Any = None) -> GuardedRequest:
         """`last_fence` covers all steps that have been launched. Keep the result for as long as the request runs."""
         with self._lock:
