@@ -10,8 +10,8 @@ from kvforensics.engines.sglang.guard import beyond_device
 from kvforensics.engines.sglang.guard.orders import Orders
 from kvforensics.engines.sglang.guard.outputs import HeldOutputs
 from kvforensics.engines.sglang.guard.scheduler import SchedulerGuard
-from kvforensics.errors import describe_error, warn
 from kvforensics.events.settings import Settings
+from kvforensics.probe.guard.errors import surviving_errors
 from kvforensics.probe.hook_points import HookedRelease, hook_point
 from kvforensics.probe.ranks import Rank
 
@@ -117,12 +117,10 @@ def _match_prefix(original: Callable[..., Any], cache: Any, /, params: Any) -> A
     req = params.req
     # A request that holds KV is caching it, and one in a streaming session has its last turn's row.
     if _guard and _guard.tainted and not _guard.tainted.is_empty and req is not None and not req.kv.holds_kv:
-        try:
+        with surviving_errors("look into the prefix cache"):
             while not (req.session and req.session.streaming) and _guard.tainted.would_meet(params.key):
                 _guard.miss_prefix_cache(req)
                 params.key.extra_key = req.extra_key
-        except Exception as error:
-            warn(f"the guard could not look into the prefix cache ({describe_error(error)}); please report this")
     return original(cache, params)
 
 

@@ -21,10 +21,9 @@ from kvforensics.engines.sglang.guard.orders import (
 from kvforensics.engines.sglang.guard.outputs import HeldOutputs
 from kvforensics.engines.sglang.guard.prefix_cache import TaintedPages
 from kvforensics.engines.sglang.guard.radix_trees import radix_tree
-from kvforensics.errors import describe_error, warn
-from kvforensics.events.gap_reasons import GapReason
 from kvforensics.events.guard import Eviction
 from kvforensics.events.runs import expand
+from kvforensics.probe.guard.errors import surviving_errors
 from kvforensics.probe.guard.fences import FenceRecorder
 from kvforensics.probe.guard.output_guard import Abort
 from kvforensics.probe.ranks import Rank
@@ -53,7 +52,7 @@ class SchedulerGuard:
         self.abort_translators: list[Callable[[Abort], object | None]] = []
         self._id = guard_id
         self._is_pipelined = rank.stages > 1
-        self._recording: tuple[EventSource, FenceRecorder] | None = None
+        self._fences: FenceRecorder | None = None
         self._step_fences: OrderedDict[int, int] = OrderedDict()  # by `forward_iter`, until the result is processed
         self.result_fence = 0  # that of the step whose result is being processed
         self._least_fence = 0  # a request's later output must not wait for an earlier fence
@@ -66,11 +65,11 @@ class SchedulerGuard:
     # Fences
 
     def start_recording(self, source: EventSource) -> None:
-        self._recording = source, FenceRecorder(source, self._id)
+        self._fences = FenceRecorder(source, self._id)
         self._record_fence()
 
     def end_recording(self) -> None:
-        self._recording = None
+        self._fences = None
 
     def raise_fence(self) -> None:
         """All ranks must call this at the same points."""
@@ -79,14 +78,8 @@ class SchedulerGuard:
         self._record_fence()
 
     def _record_fence(self) -> None:
-        if self._recording is None:
-            return
-        source, fences = self._recording
-        try:
-            if source.link.open:
-                fences.record(self.fence)
-        except Exception as error:
-            source.fail(GapReason.HOOK_FAILED.message(method="run_batch", error=describe_error(error)))
+        if self._fences:
+            self._fences.record(self.fence)
 
     def after_step(self) -> None:
         self.raise_fence()
@@ -115,10 +108,8 @@ class SchedulerGuard:
     def close(self) -> None:
         """The loop has ended. A spawned process runs no `atexit` handler, so the held output would be lost."""
         self.raise_fence()
-        deadline = time.monotonic() + _LAST_RESULTS_SECONDS
-        while self._recording and self._recording[0].d2h_queue.waiting and time.monotonic() < deadline:
-            self._recording[0].flush()
-            time.sleep(0.005)
+        if self._fences:
+            self._fences.flush(_LAST_RESULTS_SECONDS)
         if self.outputs:
             self.outputs.guard.close()
 
@@ -185,9 +176,11 @@ class SchedulerGuard:
             self._cache_key = message.cache_key
             for order in message.orders:
                 for handler in reversed(self.handlers[type(order)]):
-                    _try(handler, order)
+                    with surviving_errors("abort a request or evict its KV"):
+                        handler(order)
         if self.tainted and not self.tainted.is_empty:
-            _try(self.tainted.evict_if_due, self.fence, is_idle, self.reqs.values())
+            with surviving_errors("evict KV"):
+                self.tainted.evict_if_due(self.fence, is_idle, self.reqs.values())
         self._fence_at_last_turn = self.fence
 
     def _abort(self, order: AbortOrder) -> None:
@@ -201,10 +194,3 @@ class SchedulerGuard:
         adders = {"": self.tainted.add, "window": self.tainted.add_window_slots, "state": self.tainted.add_states}
         if add := adders.get(pool_part(eviction)):
             add(torch.from_numpy(expand(np.array(eviction.runs, np.int64))).long())
-
-
-def _try(action: Callable[..., None], *arguments: Any) -> None:
-    try:
-        action(*arguments)
-    except Exception as error:
-        warn(f"the guard could not abort a request or evict its KV ({describe_error(error)}); please report this")
