@@ -304,7 +304,7 @@ class Probe:
                 self._snapshot = PendingSnapshot(command, self.source, self._fingerprinter)
             else:
                 slots = expand(np.array(command["runs"], np.int64))
-                self._fingerprinter.fetch_raw_kv(self._pools[command["pool"] - 1], slots)
+                self._fingerprinter.raw_kv.fetch(self._pools[command["pool"] - 1], self._fingerprinter.step, slots)
         self.source.flush()
 
     def drain(self, cancelled: threading.Event | None = None) -> None:

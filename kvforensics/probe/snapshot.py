@@ -111,7 +111,7 @@ class PendingSnapshot:
             for start in range(0, len(slots), slots_per_event):
                 chunk = slots[start : start + slots_per_event]
                 event = Event(Kind.TENSOR, pool=pool.number, step=step, time=now, runs=to_runs(chunk))
-                event.digests, raw_kv = self._fingerprinter.read_raw_kv(pool, chunk)
+                event.digests, raw_kv = self._fingerprinter.raw_kv.read(pool, chunk)
                 event.blob = raw_kv.tobytes()
                 yield event
         yield Event(Kind.IDLE, time=now)

@@ -149,7 +149,7 @@ def test_a_snapshot_that_cannot_be_taken_says_why_and_leaves_nothing(folder, tmp
     engine = Engine(["a"], ["queued"])
     assert "no live request had the id 'nobody'" in refusal("--request", "a", "nobody", engines=[engine])
     assert "no engine ran a step with all those requests" in refusal("--request", "a", "queued", engines=[engine])
-    monkeypatch.setattr("kvforensics.probe.step.fingerprinter.Fingerprinter.read_raw_kv", lambda *_: 1 / 0)
+    monkeypatch.setattr("kvforensics.probe.step.raw_kv.RawKVCopier.read", lambda *_: 1 / 0)
     assert "past its share of --max-size" in refusal("--max-size", 511, engines=[engine], seconds=30)
     assert "could not be read (ZeroDivisionError" in refusal("--max-size", 512, engines=[engine], status=4, seconds=30)
     engine.line.close()

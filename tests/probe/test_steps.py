@@ -216,6 +216,6 @@ def test_a_snapshot_gets_a_table_and_bytes_whatever_is_recorded(memory):
     at, slots = engine.batch({first: 1, second: 1}).attn_metadata[0].request_slots(1)
     assert (at, slots.tolist()) == (11, engine.slots(second)[11:])
     engine.kv[slots[0]] = 2
-    digests, raw = engine.probe._fingerprinter.read_raw_kv(engine.pool, slots[:3])
+    digests, raw = engine.probe._fingerprinter.raw_kv.read(engine.pool, slots[:3])
     assert raw.view(np.float32).tolist() == [[2] * 8, [1] * 8, [1] * 8]
     assert digests[0] != digests[1] == digests[2]

@@ -6,17 +6,15 @@ Only the sweep has a budget. All the others read what the engine itself has just
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, SKIPPED_FINGERPRINTS, SKIPPED_TENSORS, Event, Kind
-from kvforensics.events.raw_step import Section, UnknownLayout
+from kvforensics.events.model import NO_DIGESTS, NO_NUMBERS, SKIPPED_FINGERPRINTS, Event, Kind
+from kvforensics.events.raw_step import Section
 from kvforensics.events.runs import Array, expand, to_runs
-from kvforensics.events.wire import RESULTS_HEADER_BYTES, arrays_record
+from kvforensics.events.wire import arrays_record
 from kvforensics.probe.cache.layered import LayeredKV
 from kvforensics.probe.cache.pool import KVPool
 from kvforensics.probe.device.allocator import Allocation
@@ -25,66 +23,14 @@ from kvforensics.probe.device.hashing import SlotHasher
 from kvforensics.probe.device.heads import num_heads, split_heads
 from kvforensics.probe.step.first_reads import first_reads
 from kvforensics.probe.step.plan import PoolPlan
+from kvforensics.probe.step.pool_state import PoolState
+from kvforensics.probe.step.raw_kv import RawKVCopier
 from kvforensics.probe.transport.source import EventSource
 
 SWEEP_EVERY_STEPS = 8
 _SWEEP_MAX_SLOTS = 256
 _SWEEP_SEARCH_SLOTS = 1 << 14  # how far one sweep looks for slots that have a fingerprint
-_TENSOR_EVENT_BYTES = 1 << 24
 _WIRE_BYTES_PER_SLOT = 16  # its number and its fingerprint
-
-
-class _PoolState:
-    def __init__(self, pool: KVPool, hasher: SlotHasher | None) -> None:
-        self.hasher = hasher  # None if the pool is not fingerprinted
-        self.head_hashers: dict[int, list[SlotHasher]] = {}  # by how many parts the heads are split into
-        self.asleep = False  # its memory is unmapped, and must not be read
-        self.sweep_cursor = 0
-        self.sweep_credit = 0.0  # unspent budget in bytes, which builds up until it covers a slot
-        self.ever_transferred = False
-        self.unread_steps: list[tuple[Section, bytes]] = []  # results records that `last_digest` has yet to take in
-        self._pool = pool
-        # By slot:
-        self._last_digest = np.zeros(pool.slots, np.int64)
-        self.open_transfers = np.zeros(pool.slots, np.int8)  # while not 0, its bytes may change at any moment
-        self.scratch = np.empty(pool.slots if hasher else 0, np.int32)
-        # By page: when a release last had it checked.
-        self.released_in_step = np.full(-(-pool.slots // pool.page) if hasher else 0, -1, np.int64)
-        self.holders: Array | None = None  # under the guard: how many requests hold it
-
-    @property
-    def last_digest(self) -> Array:
-        """By slot; 0 if there is none."""
-        if self.unread_steps:
-            self.take_in_steps()
-        return self._last_digest
-
-    def take_in_steps(self) -> None:
-        """Steps' writes are entered here, several at once, to keep numpy out of a step."""
-        if not self.unread_steps:
-            return
-        index_bytes = []
-        digest_bytes = []
-        for section, record in self.unread_steps:
-            results = memoryview(record)[RESULTS_HEADER_BYTES:]
-            index_bytes.append(results[8 * section.slot_mapping_at : 8 * section.input_ids_at])
-            digest_bytes.append(results[8 * section.digests_at : 8 * section.nans_at])
-        self.unread_steps.clear()
-        indices = np.frombuffer(b"".join(index_bytes), np.int64)
-        digests = np.frombuffer(b"".join(digest_bytes), np.int64)
-        shape = self._pool.shape
-        try:
-            slots = shape.slots_at(indices)
-        except UnknownLayout:  # the collector records the gap
-            is_slot = shape.is_slot(indices)
-            slots = shape.slots_at(indices[is_slot])
-            digests = digests[is_slot]
-        self._last_digest[slots] = digests
-        if shape.trash >= 0:
-            self._last_digest[shape.trash] = 0
-        if self.holders is not None:  # the pages that a decode step gets may be known only from its writes
-            pages = slots // shape.page
-            self.holders[pages] = np.maximum(self.holders[pages], 1)
 
 
 class Fingerprinter:
@@ -92,10 +38,10 @@ class Fingerprinter:
         """`stream` enters the stream on which the engine runs its forward pass."""
         self.step = 0  # the number of the current step
         self.arrived_step = 0  # the last whose results are on the host
-        self.keeps_raw_kv = source.settings.tensors == "all"
         self._source = source
         self._stream = stream
-        self._pools: dict[KVPool, _PoolState] = {}
+        self._pools: dict[KVPool, PoolState] = {}
+        self.raw_kv = RawKVCopier(source, stream, self._pools)
         self._hashed_pools = 0
         self._rechecks_in_step = 0
 
@@ -106,7 +52,7 @@ class Fingerprinter:
                 device_buffers(pool.kv.device)  # compiles the kernels now, if the adapter has not, and not in a step
                 hasher = SlotHasher(pool.kv, self._source.settings.seed)
             self._hashed_pools += 1
-        self._pools[pool] = _PoolState(pool, hasher)
+        self._pools[pool] = PoolState(pool, hasher)
 
     def start_step(self) -> None:
         self.step += 1
@@ -129,9 +75,9 @@ class Fingerprinter:
         if np.count_nonzero(nans):
             self._source.emit(Event(Kind.NAN, pool=pool.number, step=step, runs=to_runs(slots[nans != 0])))
 
-    def _emit_skipped(self, pool: KVPool, count: int, what: int = SKIPPED_FINGERPRINTS) -> None:
+    def _emit_skipped(self, pool: KVPool, count: int) -> None:
         if count:
-            self._source.emit(Event(Kind.SKIPPED, pool=pool.number, stop=count, ref=what))
+            self._source.emit(Event(Kind.SKIPPED, pool=pool.number, stop=count, ref=SKIPPED_FINGERPRINTS))
 
     # Slots that have just been written
 
@@ -149,7 +95,7 @@ class Fingerprinter:
         # Most requests' checkpoint slot is the trash, and a state is large. The kernel skips a negative index.
         wanted = indices.masked_fill(indices == pool.trash, -1) if pool.recurrent else indices
         results = [*device_buffers(hasher.device).ops.fingerprints(hasher, wanted)]
-        if self.keeps_raw_kv and pool.can_copy_raw:
+        if self.raw_kv.keeps_all and pool.can_copy_raw:
             results.append(hasher.gather_bytes(indices))
         return results
 
@@ -161,20 +107,12 @@ class Fingerprinter:
         kept = slots != pool.trash
         if np.count_nonzero(kept):
             self._emit_fingerprints(pool, step, slots[kept], digests[kept], nans[kept])
-        if self.keeps_raw_kv:
-            self.send_written_kv(pool, step, slots, digests, raw_kv)
+        if self.raw_kv.keeps_all:
+            self.raw_kv.send_written(pool, step, slots, digests, raw_kv)
 
     def note_step_writes(self, pool: KVPool, section: Section, record: bytes) -> None:
         """The collector makes a step's FINGERPRINT from its results record. Later checks here need the digests too."""
         self._pools[pool].unread_steps.append((section, record))
-
-    def send_written_kv(self, pool: KVPool, step: int, slots: Array, digests: Array, raw_kv: list[Array]) -> None:
-        """`raw_kv` is empty if the slots are too large to copy."""
-        kept = slots != pool.trash
-        if raw_kv:
-            self._send_raw_kv(pool, step, slots[kept], digests[kept], raw_kv[0][kept])
-        else:
-            self._emit_skipped(pool, int(np.count_nonzero(kept)), SKIPPED_TENSORS)
 
     def on_copy(self, source_pool: KVPool, source_runs: Array, pool: KVPool, runs: Array) -> None:
         slots = expand(runs)
@@ -395,43 +333,3 @@ class Fingerprinter:
     def sleep(self, pool: KVPool) -> None:
         """Takes effect at once: an earlier step's callback could otherwise launch a check of unmapped memory."""
         self._pools[pool].asleep = True
-
-    # Raw KV
-
-    def _gather(self, pool: KVPool, hasher: SlotHasher, slots: Array) -> tuple[Tensor, Tensor]:
-        rows = hasher.gather(upload(pool.indices_of(slots), hasher.device))
-        digests, _ = hasher.digest(rows)
-        return digests, rows.view(torch.uint8)
-
-    def read_raw_kv(self, pool: KVPool, slots: Array) -> tuple[Array, Array]:
-        """The slots' digests and bytes. This synchronizes with the device, so it is only for snapshots."""
-        state = self._pools[pool]
-        if pool.kv is None or not pool.can_copy_raw or state.asleep:
-            raise LookupError("the pool's bytes cannot be read")
-        with self._stream():
-            hasher = state.hasher or SlotHasher(pool.kv, self._source.settings.seed)
-            digests, raw_kv = self._gather(pool, hasher, slots)
-            return digests.cpu().numpy(), raw_kv.cpu().numpy()
-
-    def fetch_raw_kv(self, pool: KVPool, slots: Array) -> None:
-        """Send the raw KV that the collector has asked for. The collector counts what does not arrive as skipped."""
-        state = self._pools[pool]
-        if state.hasher is None or not pool.can_copy_raw or state.asleep:
-            return
-        slots = pool.shape.stored_here(slots)
-        slots_per_event = max(1, _TENSOR_EVENT_BYTES // state.hasher.slot_bytes)
-        for start in range(0, len(slots), slots_per_event):
-            chunk = slots[start : start + slots_per_event]
-            with self._stream():
-                tensors = self._gather(pool, state.hasher, chunk)
-                self._source.d2h_queue.submit(tensors, partial(self._send_raw_kv, pool, self.step, chunk))
-
-    def _send_raw_kv(self, pool: KVPool, step: int, slots: Array, digests: Array, raw_kv: Array) -> None:
-        slots_per_event = max(1, _TENSOR_EVENT_BYTES // raw_kv.shape[1])
-        for start in range(0, len(slots), slots_per_event):
-            chunk = slice(start, start + slots_per_event)
-            event = Event(Kind.TENSOR, pool=pool.number, step=step, time=time.time(), runs=to_runs(slots[chunk]))
-            event.digests = digests[chunk]
-            event.blob = raw_kv[chunk].tobytes()
-            if not self._source.try_send(event) and self.keeps_raw_kv:
-                self._emit_skipped(pool, len(slots[chunk]), SKIPPED_TENSORS)

@@ -96,7 +96,7 @@ class StepRecorder:
         self._serial += 1
         launched = self._serial, fingerprinter.step, time.time()
         results, done = plan.launch(is_repeat)
-        raw_kv = plan.copy_written_kv(source.d2h_queue) if fingerprinter.keeps_raw_kv else None
+        raw_kv = plan.copy_written_kv(source.d2h_queue) if fingerprinter.raw_kv.keeps_all else None
         if batch is not self._repeatable:
             plan.drop_engine_tensors()
         source.d2h_queue.submit_download(results.host, done, self._on_results, batch, results, raw_kv, *launched)
@@ -266,4 +266,4 @@ class StepRecorder:
             if pool_plan.hasher:
                 slots = pool_plan.pool.slots_at(pool_plan.section.slot_mapping(results))
                 digests = pool_plan.section.digests(results)
-                self._fingerprinter.send_written_kv(pool_plan.pool, step, slots, digests, arrived)
+                self._fingerprinter.raw_kv.send_written(pool_plan.pool, step, slots, digests, arrived)
