@@ -9,7 +9,7 @@ from kvforensics.probe.guard.output_guard import ERROR_MESSAGE
 from tests.engines.conformance import cases
 from tests.engines.conformance.driver import CONTEXT, STEP_TOKENS
 from tests.engines.vllm.engine import LEGACY, NEW, NEWEST, OLD, script
-from tests.engines.vllm.guarded import GUARD, STRICT, check_only_stopped, guarded_script
+from tests.engines.vllm.guarded import GUARD, STRICT, check_no_warning, check_only_stopped, guarded_script
 from tests.engines.vllm.scenarios import words
 from tests.engines.vllm.traffic import prompt, request
 from tests.support import found
@@ -81,6 +81,24 @@ def test_a_batch_returns_its_other_answers(tmp_path):
     assert victims == [{"answer": [], "error": ERROR_MESSAGE}] * 2
     assert [before, after] == replies["retry"][::3]
     assert [(len(each["answer"]), each["error"]) for each in replies["retry"]] == [(BATCH_TOKENS, None)] * 4
+
+
+@pytest.mark.parametrize(("release", "in_process"), [(OLD, True), (NEWEST, False)])
+def test_a_whole_answer_that_a_stop_string_ends_waits_for_its_release(tmp_path, release, in_process):
+    """Every word has a "w". The second request's KV is changed behind every hook while it decodes."""
+    prompts = [words(prompt(seed, 20)) for seed in range(3)]
+    sampling = {"stop": ["w"], "min_tokens": 5, "max_tokens": 100}
+    rounds = [batch(name, "generate", prompts) | {"sampling": sampling} for name in ("first", "retry")]
+    rounds += [batch("at its limit", "generate", prompts) | {"sampling": sampling | {"max_tokens": 7}}]
+    rounds += [[request("streamed", prompt(1, 20), 100, sampling=sampling)]]
+    plants = {"faults.corrupt_bytes": {"reader": "1", "position": 5}}
+    served = guarded_script(tmp_path, release, rounds, blocks=60, plants=plants, in_process=in_process)
+    before, victim, after = served.replies["first"]
+    assert victim == {"answer": [], "error": ERROR_MESSAGE}
+    assert [before, after] == served.replies["retry"][::2]
+    assert served.replies["retry"][1] == {"answer": served.replies["streamed"]["tokens"], "error": "w"}
+    assert served.replies["at its limit"] == served.replies["retry"]
+    check_no_warning(served)
 
 
 @pytest.mark.parametrize("release", [OLD, NEWEST])

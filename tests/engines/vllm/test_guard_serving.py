@@ -30,6 +30,7 @@ VICTIMS = {
     "stale-echo": (COMPLETIONS, {"prompt_logprobs": 1}),
     "stale-samples": (COMPLETIONS, {"n": 2, "temperature": 1, "seed": 1, "max_tokens": 150}),
 }
+STOPPED_BY_A_STRING = {"string-whole": {}, "string-stream": STREAM, "string-samples": {"n": 2, "temperature": 1}}
 
 
 def ask(server, name, path, body, **headers):
@@ -88,6 +89,8 @@ def generate(folder, release, options, headers):
                 note(f"control-{index}", path, body | {"cache_salt": "apart"})
             if asked:
                 asked.result()
+        for name, more in STOPPED_BY_A_STRING.items():
+            note(name, COMPLETIONS, bystander | {"stop": ["w"], "min_tokens": 3, "max_tokens": 100} | more)
         pauses = {mode: pause_in_a_stream(server, mode, headers) for mode in ("keep", "abort")}
     return replies, pauses
 
@@ -123,6 +126,10 @@ def test_a_victim_gets_an_error_and_its_retry_the_right_answer(tmp_path, release
             assert beside["tokens"] == replies["alone"]["tokens"]
             assert beside["logprobs"] == pytest.approx(replies["alone"]["logprobs"], abs=1e-3)
     assert {(reply["status"], reply["error"]) for reply in replies.values()} == {(200, None)}
+    whole, stream, samples = (replies[name] for name in STOPPED_BY_A_STRING)
+    assert whole["tokens"] == stream["tokens"] == replies["alone"]["tokens"][: len(stream["tokens"])]
+    assert whole["logprobs"] == pytest.approx(stream["logprobs"], abs=1e-3)
+    assert len(samples["tokens"]) == 2 * len(whole["tokens"]) > 0
     assert pauses["keep"] == ["length", 12]
     assert pauses["abort"][0] == "abort"
 

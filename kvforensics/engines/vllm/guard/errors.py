@@ -12,6 +12,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 
 from kvforensics.engines.common import wrap
+from kvforensics.engines.vllm.guard import stop_strings
 from kvforensics.probe.guard.output_guard import ERROR_MESSAGE
 
 _ERROR = None  # 0.29.0 has no such type
@@ -32,6 +33,7 @@ def error_output(request_id: str, is_pooling: bool) -> Any:
 def hook_front_end() -> None:
     from vllm.v1.engine.output_processor import OutputProcessor
 
+    wrap(OutputProcessor, "process_outputs", stop_strings.process_outputs)
     wrap(OutputProcessor, "process_outputs", _process_outputs)
 
 

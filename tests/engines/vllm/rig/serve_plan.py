@@ -58,10 +58,11 @@ def serve_round(llm, requests, replies):
                 progress = float("inf")
 
 
-def serve_batch(llm, method, arguments):
+def serve_batch(llm, method, arguments, sampling):
     """Each prompt's tokens, embedding or score, and its error."""
     if method == "generate":
-        outputs = llm.generate(*arguments, vllm.SamplingParams(temperature=0, ignore_eos=True), use_tqdm=False)
+        params = vllm.SamplingParams(temperature=0, ignore_eos=True, **sampling)
+        outputs = llm.generate(*arguments, params, use_tqdm=False)
         return [{"answer": list(each.outputs[0].token_ids), "error": each.outputs[0].stop_reason} for each in outputs]
     replies = []
     for each in getattr(llm, method)(*arguments, use_tqdm=False):
@@ -79,7 +80,7 @@ def main(plan):
             Path(each["link"]).unlink()
             Path(each["link"]).symlink_to(each["to"])
         elif "batch" in each:
-            replies[each["batch"]] = serve_batch(llm, each["method"], each["arguments"])
+            replies[each["batch"]] = serve_batch(llm, each["method"], each["arguments"], each.get("sampling", {}))
         elif "call" in each:
             getattr(llm, each["call"])(*each.get("arguments", ()))
         else:
