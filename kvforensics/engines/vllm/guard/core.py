@@ -13,6 +13,7 @@ from kvforensics.engines.vllm.guard import prefix_cache
 from kvforensics.engines.vllm.guard.fences import FENCE_ATTRIBUTE, FENCES_PER_STEP
 from kvforensics.engines.vllm.guard.other_caches import OtherCaches
 from kvforensics.engines.vllm.guard.outputs import HeldOutputs, Message, select
+from kvforensics.engines.vllm.guard.stop_strings import AbortConfirmations
 from kvforensics.events.guard import Eviction
 from kvforensics.events.settings import Settings
 from kvforensics.probe.guard.errors import surviving_errors
@@ -34,6 +35,7 @@ class CoreGuard:
         self._outputs = HeldOutputs(settings, secrets.token_hex(8), ranks, send)
         self.guard = self._outputs.guard
         self._other_caches = OtherCaches(scheduler)
+        self._confirmations = AbortConfirmations()
         self._scheduled_fence = 0  # the last step's; later ones may be scheduled before a step has its output
         self._output_fence = 0  # of the last step that has its output
         self._live: dict[str, GuardedRequest] = {}
@@ -60,6 +62,7 @@ class CoreGuard:
             self._live[request.request_id] = guarded
             self._freed.pop(request.request_id, None)
             self._other_caches.add_request(request)
+            self._confirmations.add_request(request)
         return original(request, *args, **kwargs)
 
     def _schedule(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -83,6 +86,8 @@ class CoreGuard:
         if guarded := self._live.pop(request.request_id, None):
             self._freed[request.request_id] = guarded
             self._other_caches.free_request(request, guarded)
+            if confirmation := self._confirmations.free_request(request):
+                self._awaiting_release.append(((request.client_index, confirmation), [guarded]))
         if request.streaming_queue is not None:  # each piece of input makes it new again
             self._in_first_step.discard(request.request_id)
         return original(request, *args, **kwargs)
@@ -94,6 +99,7 @@ class CoreGuard:
             self._carry_out_orders()
         by_client, model_executed = original()
         for message in (by_client or {}).items():
+            self._confirmations.announce(message[1])
             self._hold(message)
         self._freed.clear()
         self._in_first_step.clear()
