@@ -26,7 +26,7 @@ class Diagnosis:
     missing: list[str] = field(default_factory=list)  # what the input lacks for a verdict
     unknown: list[str] = field(default_factory=list)  # what it lacks for a leak or a hazard
     assumed: list[str] = field(default_factory=list)
-    unguarded: list[str] = field(default_factory=list)  # recorded, but not waited for by the guard
+    unguarded: list[str] = field(default_factory=list)  # recorded, but not waited for or not held by the guard
     receives_kv: bool = False  # from prefill servers
     has_store: bool = False
 

@@ -10,6 +10,7 @@ from kvforensics.doctor.vllm_flags import from_flags
 from kvforensics.doctor.vllm_log import from_log
 from kvforensics.engines.modes import Setup, Trait
 from kvforensics.engines.vllm import modes
+from kvforensics.engines.vllm.unheld import why_unheld
 
 _OWN_CODE = "it brings code that has not been checked"
 _UNCHECKED_FLAGS = {
@@ -49,6 +50,24 @@ def _connectors(settings: EngineSettings) -> list[str]:
     keys = [key for key in settings if key.startswith("kv_transfer_config.") and key.endswith(".kv_connector")]
     names = [settings[key] for key in sorted(keys, key=len) if is_on(settings, key)]
     return ["NixlConnector" if name == "NixlPullConnector" else name for name in names]  # two names of one class
+
+
+def _connector_setups(settings: EngineSettings, host: Host, version: str | None) -> list[Setup]:
+    """One for each connector, as `why_unheld` takes them."""
+    if is_on(settings, "kv_offloading_size"):
+        return [Setup({"kv_connector": _connectors(settings)[0], "kv_role": "kv_both"}.get, release=version)]
+    setups = []
+    for key, name in settings.items():
+        if key.startswith("kv_transfer_config.") and key.endswith(".kv_connector") and name != "MultiConnector":
+            prefix = key.removesuffix("kv_connector")
+            own: dict[str, object] = {
+                each.removeprefix(prefix).removeprefix("kv_connector_extra_config."): value_of(settings, each)
+                for each in settings
+                if each.startswith(prefix)
+            }
+            own["enable_pd"] = name == "LMCacheConnectorV1" and lmcache.is_disaggregated(settings, host)
+            setups.append(Setup(own.get, release=version))
+    return setups
 
 
 def _has_feature(settings: EngineSettings, setting: str) -> bool | None:
@@ -144,6 +163,7 @@ def _check_connectors(diagnosis: Diagnosis, settings: EngineSettings, setup: Set
     if modes.uses_nixl(setup):
         diagnosis.assumed.append("the other side of the transfer is captured with the same key, and has as many stages")
         diagnosis.receives_kv = settings.get("kv_transfer_config.kv_role") == "kv_consumer"
+    diagnosis.unguarded += filter(None, map(why_unheld, _connector_setups(settings, host, setup.release)))
     if modes.stores(setup):
         diagnosis.assume_store_is_recorded()
     if _uses_lmcache(settings) and lmcache.changes_kv(settings, host) is None:

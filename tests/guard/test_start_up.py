@@ -1,5 +1,6 @@
 """`capture --guard` as a command: what it refuses, what it says, and beside a sidecar."""
 
+import json
 import os
 import shutil
 import signal
@@ -53,6 +54,26 @@ def test_what_a_command_line_shows(command, cause):
     assert [cause in reason for reason in reasons] == ([True] if cause else [])
     if cause in ("--peer", "--tensors none"):
         assert not why_unverifiable(command, has_peers=True, has_fingerprints=True)
+
+
+def connector(name, role="kv_producer", **extra):
+    return {"kv_connector": name, "kv_role": role, "kv_connector_extra_config": extra}
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (connector("MooncakeConnector"), None),
+        (connector("MooncakeConnector", transfer_mode="layerwise"), "leave out transfer_mode"),
+        (connector("MoRIIOConnector"), "MoRIIOConnector can send"),
+        (connector("MultiConnector", connectors=[connector("NixlConnector"), connector("MoRIIOConnector")]), "MoRIIO"),
+        (connector("LMCacheConnectorV1", **{"lmcache.enable_pd": True}), "enable_pd"),
+    ],
+)
+def test_a_connector_whose_sends_cannot_be_held(config, cause):
+    command = [*VLLM, "--kv-transfer-config", json.dumps(config)]
+    reasons = why_unverifiable(command, has_peers=True, has_fingerprints=True)
+    assert [cause in reason for reason in reasons] == ([True] if cause else [])
 
 
 def test_strict_refuses_an_old_release_before_it_starts_anything(tmp_path, monkeypatch, capfd):

@@ -7,7 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from kvforensics.engines.common import cannot_guard, wrap
+from kvforensics.engines.modes import Setup
+from kvforensics.engines.vllm.connectors import parts_of
+from kvforensics.engines.vllm.guard import failed_transfers
 from kvforensics.engines.vllm.guard.core import CoreGuard
+from kvforensics.engines.vllm.unheld import why_unheld
 from kvforensics.events.settings import Settings
 from kvforensics.probe.hook_points import HookedRelease, hook_point
 
@@ -31,6 +35,7 @@ def _collector(settings: Settings) -> str:
 def announce_worker(wrapper: Any, settings: Settings) -> None:
     """For a worker that can be recorded."""
     wrapper._kvforensics_collector = _collector(settings)
+    failed_transfers.attach()
 
 
 def guard_core(core: Any, settings: Settings, release: HookedRelease) -> None:
@@ -42,10 +47,28 @@ def guard_core(core: Any, settings: Settings, release: HookedRelease) -> None:
     elif is_launched or (is_in_process and parallel.data_parallel_size > 1):
         cannot_guard(_IN_LOCKSTEP)
     elif ranks := _count_local_ranks(core, settings):
+        _check_connectors(core.scheduler.connector, release)
         core._kvforensics_guard = CoreGuard(core, settings, ranks)
         weakref.finalize(core, core._kvforensics_guard.guard.close)
         if is_in_process:
             _hook_client(release.find("engine.core_client:InprocClient"))
+
+
+def _check_connectors(connector: Any, release: HookedRelease) -> None:
+    for part in parts_of(connector) if connector else ():
+        if why := why_unheld(_describe(part, release)):
+            cannot_guard(why)
+
+
+def _describe(connector: Any, release: HookedRelease) -> Setup:
+    config = connector._kv_transfer_config
+    lmcache_config = getattr(getattr(connector, "_lmcache_engine", None), "config", None)
+    own = {
+        "kv_connector": config.kv_connector,
+        "kv_role": config.kv_role,
+        "enable_pd": getattr(lmcache_config, "enable_pd", False),
+    }
+    return Setup((config.kv_connector_extra_config | own).get, release=release.version)
 
 
 def _count_local_ranks(core: Any, settings: Settings) -> int:
