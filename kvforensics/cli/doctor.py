@@ -82,7 +82,11 @@ def _guard_coverage(diagnosis: "Diagnosis") -> str:
     if diagnosis.unverifiable:
         limits = "".join(f"; {why}" for why in diagnosis.unguarded)
         return f"partial. `--guard` would stop only the wrong reads that are seen{limits}. {refusal}"
-    needs = {"--peer for each prefill server": diagnosis.receives_kv, "fingerprints": diagnosis.has_store}
+    needs = {
+        "--peer for each prefill server": diagnosis.receives_kv,
+        "one collector for prefill and decode": diagnosis.needs_one_collector,
+        "fingerprints": diagnosis.has_store,
+    }
     given = " and ".join(need for need, applies in needs.items() if applies)
     given = f", given {given}" if given else ""
     if diagnosis.support is None:

@@ -83,7 +83,8 @@ def settings(arguments: argparse.Namespace) -> Settings:
         raise BadInput("--tenant-header takes only the header's name, such as X-Tenant or Authorization")
     names = ("tensors", "tokens", "fingerprint_mib", "tenant_pattern", "tenant_header")
     socket = socket_path_in(arguments.socket_dir) if arguments.socket_dir else ""
-    return Settings(socket, **{name: getattr(arguments, name) for name in names})
+    options = {name: getattr(arguments, name) for name in names}
+    return Settings(socket, has_peers=bool(arguments.peer), has_shared_socket=bool(socket), **options)
 
 
 def collector_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class Diagnosis:
     assumed: list[str] = field(default_factory=list)
     unguarded: list[str] = field(default_factory=list)  # recorded, but not waited for or not held by the guard
     receives_kv: bool = False  # from prefill servers
+    needs_one_collector: bool = False  # it receives KV by a connector that peers know nothing of
     has_store: bool = False
 
     @property

@@ -7,13 +7,9 @@ from kvforensics.doctor.command_line import split_variables
 from kvforensics.doctor.diagnosis import Diagnosis
 from kvforensics.doctor.host import HARDWARE, Host
 from kvforensics.errors import BadInput
-from kvforensics.probe.transport.refusal import NO_FINGERPRINTS
+from kvforensics.probe.transport.refusal import NO_FINGERPRINTS, NO_PEER
 
 _DIAGNOSE = {"sglang": sglang.diagnose, "vllm": vllm.diagnose}
-_NO_PEER = (
-    "a decode server's KV is verified by what its prefill servers sent; add --peer HOST:PORT for each one's --listen, "
-    "or start both from one script under one `capture`"
-)
 
 
 def _diagnoses(command: list[str]) -> list[Diagnosis]:
@@ -36,7 +32,7 @@ def why_unverifiable(command: list[str], *, has_peers: bool, has_fingerprints: b
     first, *others = diagnoses
     reasons = [why for why in first.unverifiable if all(why in other.unverifiable for other in others)]
     if first.receives_kv and not has_peers:
-        reasons.append(_NO_PEER)
+        reasons.append(NO_PEER)
     if first.has_store and not has_fingerprints:
         reasons.append(NO_FINGERPRINTS)
     return reasons

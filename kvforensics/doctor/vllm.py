@@ -10,7 +10,7 @@ from kvforensics.doctor.vllm_flags import from_flags
 from kvforensics.doctor.vllm_log import from_log
 from kvforensics.engines.modes import Setup, Trait
 from kvforensics.engines.vllm import modes
-from kvforensics.engines.vllm.unheld import why_unheld
+from kvforensics.engines.vllm.unheld import is_decode, why_unheld
 
 _OWN_CODE = "it brings code that has not been checked"
 _UNCHECKED_FLAGS = {
@@ -162,8 +162,13 @@ def _check_unchecked(diagnosis: Diagnosis, settings: EngineSettings, setup: Setu
 def _check_connectors(diagnosis: Diagnosis, settings: EngineSettings, setup: Setup, host: Host) -> None:
     if modes.uses_nixl(setup):
         diagnosis.assumed.append("the other side of the transfer is captured with the same key, and has as many stages")
-        diagnosis.receives_kv = settings.get("kv_transfer_config.kv_role") == "kv_consumer"
-    diagnosis.unguarded += filter(None, map(why_unheld, _connector_setups(settings, host, setup.release)))
+    connectors = _connector_setups(settings, host, setup.release)
+    diagnosis.unguarded += filter(None, map(why_unheld, connectors))
+    for connector in filter(is_decode, connectors):
+        if connector.value("kv_connector").startswith("Nixl"):
+            diagnosis.receives_kv = True
+        else:
+            diagnosis.needs_one_collector = True
     if modes.stores(setup):
         diagnosis.assume_store_is_recorded()
     if _uses_lmcache(settings) and lmcache.changes_kv(settings, host) is None:

@@ -31,6 +31,8 @@ class Settings:
     recording: str = ""  # an id that is new at each start, and empty on standby
     after_standby: bool = False  # it is the first recording, and was meant to begin late
     for_snapshot: bool = False  # nothing is recorded: probes join only to be asked for a snapshot
+    has_peers: bool = False  # the collector asks others about the KV that its engines receive
+    has_shared_socket: bool = False  # by --socket-dir, so the engines of any command may join
     # These change the engine, so only its own environment counts, and never what a collector publishes.
     guard: str = ""  # one of GUARD_POLICIES, if there is a guard
     guard_wait: float = 5.0  # seconds

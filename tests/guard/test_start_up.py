@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -106,6 +107,40 @@ def test_strict_refuses_a_store_without_fingerprints_in_a_script(tmp_path, capfd
     assert "leave out --tensors none" in capfd.readouterr().err
 
 
+DECODE = """
+from kvforensics.engines.decode_check import check_decode
+from kvforensics.events.settings import Settings
+check_decode(Settings.from_environment())
+print("served")
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "outcome"),
+    [
+        ("SERVER; true", [], "refuses"),
+        ("exec SERVER", [], "refuses"),
+        ("SERVER & wait", [], "refuses"),
+        ("SERVER", ["--peer", "127.0.0.1:1", "--key-file", "key"], ""),
+        ("SERVER", ["--socket-dir", "."], "will stop"),
+        # Each of these may yet start a prefill server.
+        ("sleep 120 & SERVER; kill $!", [], "will stop"),
+        ("(sleep 120 & echo $! > pid); SERVER; kill $(cat pid)", [], "will stop"),
+        ("mkfifo pipe; cat pipe & exec SERVER > pipe", [], "will stop"),
+        ("mkfifo pipe; SERVER > pipe & read line < pipe; echo $line; wait", [], "will stop"),
+        ("PYTHON vllm", [], "will stop"),
+    ],
+)
+def test_a_decode_server_is_refused_only_if_no_prefill_can_join(tmp_path, monkeypatch, capfd, script, options, outcome):
+    (tmp_path / "vllm").write_text(DECODE)
+    script = script.replace("SERVER", "PYTHON vllm serve").replace("PYTHON", sys.executable)
+    monkeypatch.chdir(tmp_path)
+    status = main(["capture", "-o", "capture", *options, "--guard", "strict", "--", "sh", "-c", script])
+    output, log = capfd.readouterr()
+    assert (status, output) == ((2, "") if outcome == "refuses" else (0, "served\n")), log
+    assert set(re.findall("--guard strict (refuses|will stop).*add --peer", log)) == {outcome} - {""}
+
+
 def test_an_engine_that_catches_the_refusal_is_ended(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(guard_watch, "_EXIT_SECONDS", 0.0)
     script = f"import time\ntry: {UNRECORDED}\nexcept Exception: time.sleep(120); print('served')"
@@ -139,6 +174,7 @@ def test_collect_says_where_the_flag_goes(tmp_path, capfd):
         ("", "nothing here stands against it."),
         ("--nnodes 2", "partial."),
         ("--kv-transfer-config '%s'", "given --peer"),
+        (f"--kv-transfer-config '{CONSUMER.replace('Nixl', 'Mooncake')}'", "given one collector"),
     ],
 )
 def test_doctor_says_what_the_guard_covers(capsys, flags, coverage):

@@ -6,7 +6,13 @@ Each `Setup` describes one connector: `kv_connector`, `kv_role`, its extra confi
 from kvforensics.engines.modes import Setup
 
 MOONCAKE_TRANSFERS = ("MooncakeConnector", "MooncakePullConnector")
+_TRANSFERS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector", "MoRIIOConnector", *MOONCAKE_TRANSFERS)
 _USE_ANOTHER = "use NixlConnector or MooncakeConnector"
+
+
+def is_decode(connector: Setup) -> bool:
+    is_transfer = connector.value("kv_connector") in _TRANSFERS or connector.on("enable_pd")
+    return is_transfer and connector.value("kv_role") == "kv_consumer"
 
 
 def why_unheld(connector: Setup) -> str | None:

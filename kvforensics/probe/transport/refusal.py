@@ -6,6 +6,10 @@ from kvforensics.events.guard_notes import GuardNote
 from kvforensics.events.settings import STRICT, Settings
 
 NO_FINGERPRINTS = "what a store loads is verified by its fingerprints; leave out --tensors none"
+NO_PEER = (
+    "a decode server's KV is verified by what its prefill servers sent; add --peer HOST:PORT for each one's --listen, "
+    "or start both from one script under one `capture`"
+)
 
 # Under `--guard strict`, why this process can no longer be verified. Its guard and its ranks then pass nothing.
 lasting_doubts: list[str] = []
