@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvforensics.engines.common import cannot_guard, wrap
+from kvforensics.engines.decode_check import check_decode
 from kvforensics.engines.sglang import layout
 from kvforensics.engines.sglang.guard import beyond_device
 from kvforensics.engines.sglang.guard.orders import Orders
@@ -56,6 +57,8 @@ def start(scheduler: Any, rank: Rank, settings: Settings) -> SchedulerGuard | No
     if getattr(scheduler, "rust_server", None) is not None:
         cannot_guard("SGLang's Rust server takes output by a path that cannot be held; unset SGLANG_RUST_SERVER")
         return None
+    if scheduler.disaggregation_mode.value == "decode":
+        check_decode(settings)
     ranks = rank.stages * rank.context_ranks * rank.tensor_ranks
     local_ranks = _ranks_on_this_host(scheduler, rank)
     if local_ranks < ranks:
