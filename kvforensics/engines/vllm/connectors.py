@@ -5,6 +5,7 @@ from typing import Any
 from vllm.distributed import get_tp_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group
 
+from kvforensics.engines.modes import Setup
 from kvforensics.engines.vllm.blocks import BlockTracker
 from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, KVLoad, num_kv_heads
 from kvforensics.engines.vllm.nixl import NixlRecorder
@@ -23,6 +24,19 @@ def _name(connector: Any) -> str | None:
 
 def parts_of(connector: Any) -> list[Any]:
     return list(connector._connectors) if _name(connector) == "MultiConnector" else [connector]
+
+
+def setup_of(connector: Any) -> Setup:
+    """Of one connector, by the class that runs: vLLM may choose among several for a name."""
+    config = connector._kv_transfer_config
+    lmcache_config = getattr(getattr(connector, "_lmcache_engine", None), "config", None)
+    own = {
+        "kv_connector": type(connector).__name__,
+        "kv_connector_module_path": type(connector).__module__,
+        "kv_role": config.kv_role,
+        "enable_pd": getattr(lmcache_config, "enable_pd", False),
+    }
+    return Setup((config.kv_connector_extra_config | own).get)
 
 
 def is_nixl(connector: Any) -> bool:
