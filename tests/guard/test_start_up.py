@@ -69,6 +69,12 @@ def connector(name, role="kv_producer", **extra):
         (connector("MoRIIOConnector"), "MoRIIOConnector can send"),
         (connector("MultiConnector", connectors=[connector("NixlConnector"), connector("MoRIIOConnector")]), "MoRIIO"),
         (connector("LMCacheConnectorV1", **{"lmcache.enable_pd": True}), "enable_pd"),
+        (connector("LMCacheMPConnector"), None),
+        (connector("LMCacheMPConnector", **{"lmcache.mp.lazy_offload": True}), "with lmcache.mp.lazy_offload"),
+        (connector("OffloadingConnector", spec_name="TieringOffloadingSpec"), None),
+        (connector("OffloadingConnector", spec_name="FSOffloadingSpec"), "use TieringOffloadingSpec"),
+        (connector("FlexKVConnectorV1", "kv_consumer"), "FlexKVConnectorV1 can save"),
+        (connector("ExampleConnector") | {"kv_connector_module_path": "plugin"}, "ExampleConnector can save"),
     ],
 )
 def test_a_connector_whose_sends_cannot_be_held(config, cause):

@@ -4,6 +4,7 @@ Each `Setup` describes one connector: `kv_connector`, `kv_role`, its extra confi
 """
 
 from kvforensics.engines.modes import Setup
+from kvforensics.engines.vllm.held_stores import why_saves_unheld
 
 MOONCAKE_TRANSFERS = ("MooncakeConnector", "MooncakePullConnector")
 _TRANSFERS = ("NixlConnector", "NixlPullConnector", "NixlPushConnector", "MoRIIOConnector", *MOONCAKE_TRANSFERS)
@@ -17,6 +18,10 @@ def is_decode(connector: Setup) -> bool:
 
 def why_unheld(connector: Setup) -> str | None:
     """The cause and the next step, or None if nothing leaves unchecked."""
+    return why_saves_unheld(connector) or _why_sends_unheld(connector)
+
+
+def _why_sends_unheld(connector: Setup) -> str | None:
     name = connector.value("kv_connector")
     if connector.value("kv_role") == "kv_consumer":
         return None

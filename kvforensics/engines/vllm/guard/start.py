@@ -8,8 +8,7 @@ from typing import Any
 
 from kvforensics.engines.common import cannot_guard, wrap
 from kvforensics.engines.decode_check import check_decode
-from kvforensics.engines.modes import Setup
-from kvforensics.engines.vllm.connectors import is_nixl, parts_of
+from kvforensics.engines.vllm.connectors import is_nixl, parts_of, setup_of
 from kvforensics.engines.vllm.guard import failed_transfers
 from kvforensics.engines.vllm.guard.core import CoreGuard
 from kvforensics.engines.vllm.unheld import is_decode, why_unheld
@@ -48,31 +47,20 @@ def guard_core(core: Any, settings: Settings, release: HookedRelease) -> None:
     elif is_launched or (is_in_process and parallel.data_parallel_size > 1):
         cannot_guard(_IN_LOCKSTEP)
     elif ranks := _count_local_ranks(core, settings):
-        _check_connectors(core.scheduler.connector, settings, release)
+        _check_connectors(core.scheduler.connector, settings)
         core._kvforensics_guard = CoreGuard(core, settings, ranks)
         weakref.finalize(core, core._kvforensics_guard.guard.close)
         if is_in_process:
             _hook_client(release.find("engine.core_client:InprocClient"))
 
 
-def _check_connectors(connector: Any, settings: Settings, release: HookedRelease) -> None:
+def _check_connectors(connector: Any, settings: Settings) -> None:
     for part in parts_of(connector) if connector else ():
-        setup = _describe(part, release)
+        setup = setup_of(part)
         if why := why_unheld(setup):
             cannot_guard(why)
         if is_decode(setup):
             check_decode(settings, can_ask_peers=is_nixl(part))
-
-
-def _describe(connector: Any, release: HookedRelease) -> Setup:
-    config = connector._kv_transfer_config
-    lmcache_config = getattr(getattr(connector, "_lmcache_engine", None), "config", None)
-    own = {
-        "kv_connector": config.kv_connector,
-        "kv_role": config.kv_role,
-        "enable_pd": getattr(lmcache_config, "enable_pd", False),
-    }
-    return Setup((config.kv_connector_extra_config | own).get, release=release.version)
 
 
 def _count_local_ranks(core: Any, settings: Settings) -> int:
