@@ -14,6 +14,7 @@ from kvforensics.engines.vllm.guard.fences import FENCE_ATTRIBUTE, FENCES_PER_ST
 from kvforensics.engines.vllm.guard.other_caches import OtherCaches
 from kvforensics.engines.vllm.guard.outputs import HeldOutputs, Message, select
 from kvforensics.engines.vllm.guard.stop_strings import AbortConfirmations
+from kvforensics.engines.vllm.guard.store_saves import StoreSaves
 from kvforensics.events.guard import Eviction
 from kvforensics.events.settings import Settings
 from kvforensics.probe.guard.errors import surviving_errors
@@ -36,6 +37,7 @@ class CoreGuard:
         self.guard = self._outputs.guard
         self._other_caches = OtherCaches(scheduler)
         self._confirmations = AbortConfirmations()
+        self._store_saves = StoreSaves(core)
         self._scheduled_fence = 0  # the last step's; later ones may be scheduled before a step has its output
         self._output_fence = 0  # of the last step that has its output
         self._live: dict[str, GuardedRequest] = {}
@@ -72,7 +74,7 @@ class CoreGuard:
         fence = self._scheduled_fence
         setattr(scheduler_output, FENCE_ATTRIBUTE, (self.guard.id, fence, self._is_release_awaited))
         self._is_release_awaited = False
-        self._other_caches.after_schedule(self.guard, fence, self._live)
+        self._store_saves.after_schedule(scheduler_output, self.guard, fence, self._live)
         return scheduler_output
 
     def _update_from_output(
@@ -88,6 +90,7 @@ class CoreGuard:
             self._other_caches.free_request(request, guarded)
             if confirmation := self._confirmations.free_request(request):
                 self._awaiting_release.append(((request.client_index, confirmation), [guarded]))
+            self._store_saves.free_request(guarded)
         if request.streaming_queue is not None:  # each piece of input makes it new again
             self._in_first_step.discard(request.request_id)
         return original(request, *args, **kwargs)
@@ -165,6 +168,8 @@ class CoreGuard:
         outputs = self._released.popleft()[1] if self._released else EngineCoreOutputs()
         if self.guard.orders:  # a caller that has its error may never ask for another step
             self._carry_out_orders()
+        if not self._scheduler.has_unfinished_requests():
+            self._store_saves.save_now()
         return outputs
 
     def _shutdown(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
