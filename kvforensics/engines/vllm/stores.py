@@ -5,14 +5,11 @@ from typing import Any
 from kvforensics.engines.common import cdiv
 from kvforensics.engines.vllm.blocks import BlockTracker, GroupPool
 from kvforensics.engines.vllm.kv_transfer import ConnectorRecorder, KVLoad, OpenTransfer, on_device
-from kvforensics.errors import describe_error, warn
 from kvforensics.events.model import Kind
 from kvforensics.events.runs import expand
 from kvforensics.probe.hooks import attach_always
 from kvforensics.probe.probe import Probe
 
-REMOVALS_ATTRIBUTE = "_kvforensics_removals"  # the guard's, on LMCache's metadata
-Removal = tuple[list[int], int, Any]  # tokens, a position and the request's configs; no type of ours, as in the journal
 _WATCHER_ATTRIBUTE = "_kvforensics_load_errors"
 
 
@@ -62,8 +59,6 @@ class StoreRecorder(ConnectorRecorder):
 
     def before_step(self, metadata: Any) -> None:
         self._watcher.start_step()
-        if removals := getattr(metadata, REMOVALS_ATTRIBUTE, None):
-            _remove_chunks(self._connector, removals)
 
     def _start_load(self, load: KVLoad) -> None:
         if not load.is_async:
@@ -116,17 +111,3 @@ class StoreRecorder(ConnectorRecorder):
             slots = slots[: load.stop - first]
         indices = on_device(pool, slots)
         self._probe.load(load.request, pool, indices, range(first, load.stop), name)
-
-
-def _remove_chunks(connector: Any, removals: list[Removal]) -> None:
-    """From LMCache, for the guard."""
-    try:
-        engine = connector._lmcache_engine.lmcache_engine
-        if engine is None or engine.storage_manager is None:  # another rank saves for all
-            return
-        for token_ids, position, configs in removals:
-            for _, stop, key in engine.token_database.process_tokens(tokens=token_ids, request_configs=configs):
-                if stop > position:
-                    engine.storage_manager.remove(key)
-    except Exception as error:
-        warn(f"the guard could not remove a stopped request's KV from LMCache ({describe_error(error)})")

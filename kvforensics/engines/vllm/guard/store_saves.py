@@ -12,6 +12,7 @@ from kvforensics.engines.vllm.guard import worker_saves
 from kvforensics.engines.vllm.guard.saves import HeldSaves
 from kvforensics.engines.vllm.guard.stores import SAVES
 from kvforensics.engines.vllm.held_stores import held_store
+from kvforensics.probe.guard.errors import surviving_errors
 from kvforensics.probe.guard.output_guard import OutputGuard
 from kvforensics.probe.guard.requests import GuardedRequest
 
@@ -43,7 +44,8 @@ class StoreSaves:
         self, scheduler_output: Any, guard: OutputGuard, fence: int, live: dict[str, GuardedRequest]
     ) -> None:
         for saves in self._saves.values():
-            saves.after_schedule(scheduler_output, guard, fence, ChainMap(live, self._finished))
+            with surviving_errors("hold a store's saves"):  # a save that has been taken from its step is then lost
+                saves.after_schedule(scheduler_output, guard, fence, ChainMap(live, self._finished))
 
     def free_request(self, guarded: GuardedRequest) -> None:
         if self._saves:
@@ -52,8 +54,9 @@ class StoreSaves:
     def save_now(self) -> None:
         """The saves that are checked, for when no step may follow."""
         for index, saves in self._saves.items():
-            if (metadata := saves.start_released()) is not None:
-                self._core.collective_rpc(worker_saves.save_now, args=(index, metadata))
+            with surviving_errors("save checked KV to a store"):
+                if (metadata := saves.start_released()) is not None:
+                    self._core.collective_rpc(worker_saves.save_now, args=(index, metadata))
 
     def _reset_prefix_cache(self, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:
         """It fails while a block is pinned, and the cache's memory may be given up next."""
