@@ -1,12 +1,12 @@
-"""`--guard` between prefill and decode, over real NIXL. A lease lasts ten minutes, and a client waits for less."""
+"""`--guard` between prefill and decode, over real NIXL and Mooncake. A lease lasts longer than a client waits."""
 
-import select
+import itertools
 from pathlib import Path
 
 import pytest
 
 from tests.engines.isolation import isolated
-from tests.engines.vllm.engine import NEW, Run, Server, serving
+from tests.engines.vllm.engine import NEW, NEWEST, Run, Server, environment, serving
 from tests.engines.vllm.guarded import GUARD, STRICT
 from tests.engines.vllm.guarded_router import Answer, ask, receive, send
 from tests.engines.vllm.scenarios import completion
@@ -109,17 +109,64 @@ def pushes(folder):
         for name in ("healthy", "stale", "stale-retry"):
             answers[name] = receive(start(name))
         on_prefill(completion(text("writer"), 1), Request_Id="writer")
-        waiting = start("tainted")
+        answers["tainted-decode"] = receive(start("tainted"))
         answers["whole pool"] = on_prefill(WHOLE_POOL)
         answers["tainted-retry"] = receive(start("tainted-retry"))
         for name in ("healthy", "stale", "tainted"):
             answers[f"{name}-control"] = on_prefill(control(name))
-        decode_has_answered, _, _ = select.select([waiting.sock], [], [], 0)
-        waiting.close()
-    return answers, bool(decode_has_answered)
+        answers["decode's whole pool"] = ask(replicas, WHOLE_POOL, data_parallel_rank="1")
+    return answers
 
 
 def test_pushes_under_one_collector_and_the_strict_guard(tmp_path):
-    answers, tainted_kv_arrived = isolated(pushes, tmp_path)
-    check_answers(answers, ["stale", "tainted"], ["healthy", "stale-retry", "tainted-retry"])
-    assert not tainted_kv_arrived
+    answers = isolated(pushes, tmp_path)
+    check_answers(answers, ["stale", "tainted", "tainted-decode"], ["healthy", "stale-retry", "tainted-retry"])
+
+
+def mooncake_transfers(folder, release, connector):
+    """Decode's collector knows nothing of prefill, so its guard would let tainted KV through as unverified."""
+    env = start_mooncake(Path(folder)) | {"VLLM_MOONCAKE_BOOTSTRAP_PORT": "8998"}
+    env["PYTHONPATH"] = f"{environment(release)['PYTHONPATH']}:{folder}/site"
+
+    def start(name, role, plants, **options):
+        config = {"kv_connector": connector, "kv_role": role, "engine_id": name}
+        config["kv_connector_extra_config"] = {"mooncake_protocol": "tcp"}
+        plants = plants | {"transfers.mooncake": {}}
+        return Server(folder, name, release, "tiny", 14, plants, env, GUARD, kv_transfer_config=config, **options)
+
+    # A short prompt has finished when its stop comes. A long one is stopped between two of its steps.
+    prefill = start("prefill", "kv_producer", WRONG_HIT, max_num_batched_tokens=16)
+    decode = start("decode", "kv_consumer", {})
+    source = {"remote_engine_id": "prefill", "remote_bootstrap_addr": "http://127.0.0.1:8998"}
+    transfer_ids = map(str, itertools.count())
+    answers = {}
+
+    def transfer(name, tokens, request_id=None):
+        """The router asks both sides at once."""
+        ticket = {"transfer_id": next(transfer_ids)}
+        body = completion(tokens, 4, kv_transfer_params={"do_remote_prefill": True} | source | ticket)
+        connection = send(decode, body, Request_Id=name)
+        body = completion(tokens, 1, kv_transfer_params={"do_remote_decode": True} | ticket)
+        answers[f"{name}-prefill"] = ask(prefill, body, Request_Id=request_id or name)
+        answers[name] = receive(connection)
+
+    prompts = {"healthy": text("healthy"), "short": prompt("short", 30), "long": prompt("long", 170)}
+    with serving(prefill, decode):
+        transfer("healthy", prompts["healthy"])
+        for name in ("short", "long"):
+            ask(prefill, completion(text("writer"), 1), Request_Id="writer")
+            transfer(name, prompts[name], request_id="tainted")
+            transfer(f"{name}-retry", prompts[name])
+        for name, side in {"prefill": prefill, "decode": decode}.items():
+            answers[f"{name}'s whole pool"] = ask(side, WHOLE_POOL)
+        for name, tokens in prompts.items():
+            answers[f"{name}-control"] = ask(decode, completion(tokens, 4, cache_salt="control"))
+    return answers
+
+
+@pytest.mark.parametrize(("release", "connector"), [(NEWEST, "MooncakeConnector"), (NEWEST, "MooncakePullConnector")])
+def test_mooncake_sends_nothing_of_a_stopped_prefill(tmp_path, release, connector):
+    answers = isolated(mooncake_transfers, tmp_path, release, connector)
+    check_answers(answers, ["short-prefill", "short", "long-prefill", "long"], ["healthy", "short-retry", "long-retry"])
+    offered = [each["request"] for each in Run(tmp_path, "prefill").noted("offered")]
+    assert offered == ["cmpl-healthy-0", "cmpl-short-retry-0", "cmpl-long-retry-0"]
