@@ -13,24 +13,32 @@ STORE = {"kv_connector": "MooncakeStoreConnector", "kv_role": "kv_both"}
 STORE["kv_connector_extra_config"] = {"load_async": True, "lookup_async": True}
 
 
-def start_mooncake(folder):
-    """Returns the variables with which an engine finds it."""
-    [package] = _SGLANG_RIG.glob("lib/*/site-packages/mooncake")
+def mooncake_master():
+    [program] = _SGLANG_RIG.glob("lib/*/site-packages/mooncake/mooncake_master")
+    return program
+
+
+def mooncake_environment(folder, release):
+    """The variables with which an engine finds the store."""
     (folder / "site").mkdir()
-    (folder / "site/mooncake").symlink_to(package)
+    (folder / "site/mooncake").symlink_to(mooncake_master().parent)
     config = {"metadata_server": "P2PHANDSHAKE", "master_server_address": "127.0.0.1:50051", "protocol": "tcp"}
     (folder / "mooncake.json").write_text(
         json.dumps(config | {"global_segment_size": "64MB", "local_buffer_size": "32MB"})
     )
-    env = {
-        "PYTHONPATH": f"{environment(NEW)['PYTHONPATH']}:{folder / 'site'}",
+    return {
+        "PYTHONPATH": f"{environment(release)['PYTHONPATH']}:{folder / 'site'}",
         "LD_LIBRARY_PATH": ":".join(str(each.parent) for each in (_SGLANG_RIG / "system").rglob("lib*.so.*")),
         "MOONCAKE_CONFIG_PATH": str(folder / "mooncake.json"),
         "MC_FORCE_TCP": "1",
         "PYTHONHASHSEED": "0",
     }
+
+
+def start_mooncake(folder):
+    env = mooncake_environment(folder, NEW)
     with open(folder / "master.log", "w") as log:
-        subprocess.Popen([package / "mooncake_master"], env=environment(NEW) | env, stdout=log, stderr=log)
+        subprocess.Popen([mooncake_master()], env=environment(NEW) | env, stdout=log, stderr=log)
     return env
 
 

@@ -11,7 +11,8 @@ import torch
 from vllm_rig.account import around, client, note
 
 
-def lmcache():
+def lmcache(heads_first=False):
+    """`heads_first` is for the cache layout that some other connectors ask for."""
     from lmcache import device_ops
     from lmcache.lmcache_native import TransferDirection
     from lmcache.v1 import gpu_connector
@@ -20,6 +21,7 @@ def lmcache():
 
     class CpuConnector(gpu_connectors.VLLMPagedMemGPUConnectorV2):
         def _initialize_pointers(self, layers):
+            layers = [layer.transpose(1, 2) if heads_first else layer for layer in layers]
             self.device = layers[0].device
             self.engine_kv_format = self.page_buffer_size = self.head_size = self.block_stride_elems = None
             self.block_size = layers[0].shape[1]
