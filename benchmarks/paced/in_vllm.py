@@ -13,10 +13,13 @@ class Engine(in_vllm.Engine):
     def __init__(self) -> None:
         from vllm.v1.engine.core import EngineCore
 
+        from benchmarks.paced import vllm_writes
+
         self._names: dict[str, str] = {}  # by the core's id
         self.sent: list[tuple[float, Any]] = []
         EngineCore.output_queue = SimpleNamespace(put_nowait=lambda item: self.sent.append((time.monotonic(), item)))
         super().__init__()
+        vllm_writes.install()
         self._core = self._front_end.engine_core.engine_core
         executor = self._core.model_executor
         model = executor.driver_worker.worker.model_runner.model
