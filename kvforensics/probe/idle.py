@@ -64,7 +64,9 @@ class IdleDrainer:
         source = self._probe.source
         last_wanted = time.monotonic()
         while True:
-            time.sleep(_QUIET_SECONDS / 2)
+            # Each wake-up takes the GIL from the engine, so there is none before a poll can be due.
+            until_due = self._poll_from - time.monotonic()
+            time.sleep(min(until_due, _QUIET_SECONDS) if until_due > 0 else _QUIET_SECONDS / 2)
             with self._lock:
                 now = time.monotonic()
                 if self._poll_from < math.inf and source.d2h_queue.waiting and source.link.open:
