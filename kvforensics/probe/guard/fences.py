@@ -41,13 +41,22 @@ class FenceRecorder:
         At the start of a recording, record the last fence that was given out before it, if there was one. Otherwise
         the first step cannot be told from the unrecorded ones before it.
         """
-        self._while_recording(self._record, number)
+        self.enqueue(number)
+        self._while_recording(self._source.flush)
+
+    def enqueue(self, number: int) -> None:
+        """Like `record`, but it leaves only with the next flush."""
+        self._while_recording(self._enqueue, number)
+
+    def take_results(self) -> None:
+        """Launch the fingerprints that the device's results call for. The results leave with the next flush."""
+        self._while_recording(self._source.d2h_queue.poll)
 
     def flush(self, seconds: float = 0.0, is_over: Callable[[], bool] = lambda: False) -> None:
         """A fence leaves once the device is done, and only a flush notices that. Waits up to `seconds` for it."""
         source = self._source
         deadline = time.monotonic() + seconds
-        while source.link.open and source.d2h_queue.waiting:
+        while source.link.open:
             self._while_recording(source.flush)
             if not source.d2h_queue.waiting or is_over() or time.monotonic() >= deadline:
                 return
@@ -60,7 +69,7 @@ class FenceRecorder:
         except Exception as error:
             self._source.fail(GapReason.HOOK_FAILED.message(method="a step's fence", error=describe_error(error)))
 
-    def _record(self, number: int) -> None:
+    def _enqueue(self, number: int) -> None:
         source = self._source
         if self._losses != source.losses:  # their callbacks may be gone, and the gap covers their steps
             self._losses = source.losses
@@ -69,7 +78,6 @@ class FenceRecorder:
         fence = _Fence(number)
         self._unsent.append(fence)
         source.d2h_queue.enqueue(None, self._on_results, fence)
-        source.flush()
 
     def _on_results(self, fence: _Fence) -> None:
         follow_ups = self._source.d2h_queue.follow_ups

@@ -159,6 +159,12 @@ FAULTS = {
         for name, batching in {"preemption": {}, "offload": OFFLOAD}.items()
     },
 }
+# The guard then gets a step's output only after the next launch.
+LONG_STEPS = {"stand_ins": ["pinned_memory", "slow_device", "long_steps"]}
+FAULTS |= {
+    f"{name}-long-steps": Case(FAULTS[name].plan | LONG_STEPS, FAULTS[name].victims)
+    for name in ("stale-row-last-token", "short-key", "corrupt-bytes")
+}
 
 LEGAL = {
     name: plan
@@ -178,6 +184,7 @@ LEGAL = {
         "faults": {"weight_update": {"step": 5}},
     },
 }
+LEGAL |= {f"{name}-long-steps": LEGAL[name] | LONG_STEPS for name in ("sharing", "hard-stop", "pause")}
 
 
 def serve(folder, plans, *guard):

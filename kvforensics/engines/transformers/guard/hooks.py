@@ -33,7 +33,8 @@ _POINTS = [
     _Point(_PROCESSOR, "_update_tp_group_state", (), ProcessorGuard.before_intake, ProcessorGuard.after_intake),
     _Point(_PROCESSOR, "prepare_next_batch", (), after=ProcessorGuard.after_prepare),
     _Point(_PROCESSOR, "_generation_step", ("model",), ProcessorGuard.before_step, ProcessorGuard.after_step),
-    _Point(_PROCESSOR, "update_batch", (), after=ProcessorGuard.after_update),
+    _Point("ContinuousBatchingIOs", "retrieve_device_outputs", (), ProcessorGuard.after_launch),
+    _Point(_PROCESSOR, "update_batch", (), ProcessorGuard.before_update, ProcessorGuard.after_update),
     _Point(_MANAGER, "_fail_all_remaining_requests", ("error", "batch_processor"), after=ProcessorGuard.after_loop),
     _Point("BackgroundThreadStatus", "pause_and_wait", (), ProcessorGuard.before_pause),
     _Point("Scheduler", "add_waiting_request", ("state",), ProcessorGuard.before_add_waiting_request),
@@ -72,9 +73,14 @@ def install(settings: Settings, find_session: Callable[[Any], Session | None]) -
     wrap(classes[_MANAGER], "_get_batch_processor", start)
     wrap(router, "deliver", _deliver)
     wrap(router, "deliver_batch", _deliver_batch)
-    wrap(classes["PagedAttentionCache"], "search_prefix_match", _search_prefix_match)
-    wrap(classes["PagedAttentionCache"], "mark_complete_blocks", _mark_complete_blocks)
     os.register_at_fork(after_in_child=_guards.clear)
+
+
+@functools.cache
+def _hook_prefix_cache() -> None:
+    """Not until a request must skip the cache, as the engine marks blocks for every request at every step."""
+    wrap(continuous_api.PagedAttentionCache, "search_prefix_match", _search_prefix_match)
+    wrap(continuous_api.PagedAttentionCache, "mark_complete_blocks", _mark_complete_blocks)
 
 
 def _is_tensor_parallel(manager: Any) -> bool:
@@ -101,9 +107,10 @@ def _get_guarded_processor(
     processor = original(manager)
     if processor not in _guards and not _is_tensor_parallel(manager):
         router = manager.output_router
-        guard = ProcessorGuard(settings, processor, functools.partial(deliver_batch, router), find_session)
+        deliver = functools.partial(deliver_batch, router)
+        guard = ProcessorGuard(settings, processor, deliver, find_session, _hook_prefix_cache)
         parts = [manager, router, manager.background_thread_status, processor, processor.scheduler, processor.cache]
-        _guards.update(dict.fromkeys(parts, guard))
+        _guards.update(dict.fromkeys([*parts, processor.inputs_and_outputs], guard))
         weakref.finalize(processor, _end_guard, guard)
     return processor
 

@@ -1,10 +1,10 @@
 """What the guard holds and sends in place of the engine: `GenerationOutput`s, on their way to its `OutputRouter`."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
@@ -14,7 +14,7 @@ from kvforensics.probe.guard.requests import GuardedRequest
 Deliver = Callable[[list[Any]], None]
 
 
-@dataclass
+@dataclass(slots=True)
 class Client:
     """A request's `address`."""
 
@@ -31,25 +31,28 @@ def new_client(request_id: Any, state: Any) -> Client:
     return Client(request_id, no_tokens, hash(tuple(state.initial_tokens)))
 
 
-def to_hold(
-    fence: int,
-    outputs: Sequence[tuple[GuardedRequest, Any]],
-    finished: Collection[GuardedRequest],
-    deliver: Deliver,
-) -> Output:
+class Routed(NamedTuple):
+    """Outputs that the engine takes for delivered, and that wait for the same fence."""
+
+    fence: int
+    requests: list[GuardedRequest]
+    outputs: list[Any]  # one for each request
+    finished: Collection[GuardedRequest]
+
+
+def to_hold(routed: Routed, deliver: Deliver) -> Output:
     """A `GenerationOutput` has all of its request's tokens so far, in lists of its own."""
     token_counts = []
-    for request, output in outputs:
+    for request, output in zip(routed.requests, routed.outputs, strict=True):
         client: Client = request.address
         token_counts.append(max(0, len(output.generated_tokens) - client.held_tokens))
         client.held_tokens += token_counts[-1]
-    requests = [request for request, _ in outputs]
-    return Output(fence, requests, token_counts, finished, partial(_send, deliver, outputs))
+    return Output(routed.fence, routed.requests, token_counts, routed.finished, partial(_send, deliver, routed))
 
 
-def _send(deliver: Deliver, outputs: Sequence[tuple[GuardedRequest, Any]], stopped: Collection[GuardedRequest]) -> None:
+def _send(deliver: Deliver, routed: Routed, stopped: Collection[GuardedRequest]) -> None:
     released = []
-    for request, output in outputs:
+    for request, output in zip(routed.requests, routed.outputs, strict=True):
         if request in stopped:
             continue
         released.append(output)

@@ -1,7 +1,9 @@
 """The guard of one batch processor. Its methods run on the generation loop's thread (see `hooks`)."""
 
 import secrets
+import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +12,8 @@ from transformers.generation.continuous_batching.requests import RequestStatus
 
 from kvforensics.engines.stopped_prompts import StoppedPrompts
 from kvforensics.engines.transformers.guard import outputs, prefix_cache
-from kvforensics.engines.transformers.guard.outputs import Client, Deliver
+from kvforensics.engines.transformers.guard.garbage import GcThreshold
+from kvforensics.engines.transformers.guard.outputs import Client, Deliver, Routed
 from kvforensics.engines.transformers.session import Session
 from kvforensics.events.guard import Eviction
 from kvforensics.events.settings import Settings
@@ -23,16 +26,27 @@ _IDLE_SECONDS = 0.1  # as long as the engine's own wait for a request
 
 
 class ProcessorGuard:
-    """Does not keep the processor alive."""
+    """Does not keep the processor alive.
+
+    In the synchronous loop, the device is idle from the end of a step until the next is launched. So if the host has
+    time to spare during a step, the collector gets a step's events, and the guard its output, after the next launch.
+    """
 
     def __init__(
-        self, settings: Settings, processor: Any, deliver: Deliver, find_session: Callable[[Any], Session | None]
+        self,
+        settings: Settings,
+        processor: Any,
+        deliver: Deliver,
+        find_session: Callable[[Any], Session | None],
+        hook_prefix_cache: Callable[[], None],
     ) -> None:
-        """`deliver` is the router's own `deliver_batch`."""
-        self.routed: list[Any] = []  # outputs that the engine takes for delivered, until `_hold_routed`
+        """`deliver` is the router's own `deliver_batch`. `hook_prefix_cache` makes the cache ask `skips_cache`."""
+        self.routed: list[Any] = []  # outputs that the engine takes for delivered, until `_take_routed`
+        self._unheld: deque[Routed] = deque()  # and from then until `_hold_routed`
         self._processor_ref = weakref.ref(processor)
         self._deliver = deliver
         self._find_session = find_session
+        self._hook_prefix_cache = hook_prefix_cache
         self._wait_seconds = settings.guard_wait
         self._guard = OutputGuard(settings, secrets.token_hex(8), 1, partial(outputs.send_error, deliver))
         # The engine and its clients know a request by its id alone, so two that are in flight with one id are one here.
@@ -43,7 +57,11 @@ class ProcessorGuard:
         self._fence = 0
         self._step_fences = [0, 0]  # of the last step in each set of buffers: async batching has two
         self._io_pair = 0
+        self._step_began = 0.0
+        self._launched_at: float | None = None
+        self._defers_to_launch = False
         self._is_taking_in = False
+        self._gc_threshold = GcThreshold(processor.scheduler.max_requests_per_batch)
 
     @property
     def _processor(self) -> Any:
@@ -60,19 +78,17 @@ class ProcessorGuard:
         if source is not self._source:
             self._source = source
             self._fences = FenceRecorder(source, self._guard.id) if source else None
-            if self._fence:
-                self._record_fence()
-
-    def _record_fence(self) -> None:
-        if self._fences:
-            self._fences.record(self._fence)
+            if self._fences and self._fence:
+                self._fences.record(self._fence)
 
     def _next_fence(self) -> int:
+        """It leaves with the next flush."""
         self._fence += 1
-        self._record_fence()
+        if self._fences:
+            self._fences.enqueue(self._fence)
         return self._fence
 
-    def _flush_fences(self, seconds: float, is_over: Callable[[], bool] = lambda: False) -> None:
+    def _flush_fences(self, seconds: float = 0.0, is_over: Callable[[], bool] = lambda: False) -> None:
         if self._fences:
             self._fences.flush(seconds, is_over)
 
@@ -84,7 +100,8 @@ class ProcessorGuard:
 
     def after_intake(self, is_stopping: bool) -> None:
         self._is_taking_in = False
-        self._hold_routed(self._fence)
+        if self.routed:
+            self._hold_routed()
         self._carry_out_orders()
 
     def before_add_waiting_request(self, state: Any) -> None:
@@ -104,6 +121,8 @@ class ProcessorGuard:
     def _add(self, request_id: Any, state: Any) -> None:
         client = outputs.new_client(request_id, state)
         client.skips_cache = self._stops.skips_prefix_cache(client.prompt_hash)
+        if client.skips_cache:
+            self._hook_prefix_cache()
         self._requests[request_id] = self._guard.add_request(str(request_id), self._fence, client)
 
     def skips_cache(self, request_id: Any) -> bool:
@@ -142,36 +161,61 @@ class ProcessorGuard:
 
     def before_step(self, model: Any) -> None:
         self._io_pair = self._current_io_pair()
+        self._step_began = time.monotonic()
+        self._launched_at = None
+
+    def after_launch(self) -> None:
+        """The synchronous loop is about to wait for the device."""
+        self._launched_at = time.monotonic()
+        self._step_fences[self._io_pair] = self._next_fence()
+        self._hold_routed()
 
     def after_step(self, result: None, model: Any) -> None:
-        self._step_fences[self._io_pair] = self._next_fence()
+        if self._launched_at is None:  # async batching does not wait within a step
+            self.after_launch()
+
+    def before_update(self) -> None:
+        """Where the launch is most of a step, as on a CPU, deferring would delay output and save nothing."""
+        launched_at = self._launched_at or self._step_began
+        mostly_waited = time.monotonic() - launched_at > launched_at - self._step_began
+        self._defers_to_launch = mostly_waited and not self._processor.use_async_batching
+        if self._defers_to_launch:
+            self._gc_threshold.postpone_collection()
 
     def after_update(self, result: None) -> None:
-        self._hold_routed(self._step_fences[self._current_io_pair()])
-        self._flush_fences(0.0)
+        self._take_routed(self._step_fences[self._current_io_pair()])
+        if not self._defers_to_launch:
+            self._hold_routed()
+        elif self._fences:  # before the next step can reuse a slot that needs another look
+            self._fences.take_results()
 
     def after_prepare(self, has_batch: bool) -> None:
-        if not has_batch and self._guard.is_holding:
+        if has_batch:
+            return
+        self._hold_routed()
+        if self._guard.is_holding:
             self._flush_fences(_IDLE_SECONDS, lambda: not self._processor.input_queue.empty())
 
     def before_pause(self) -> None:
         """The engine has synchronized with the device. During the pause, the cache's memory may be gone."""
+        self._hold_routed()
         self._flush_fences(self._wait_seconds)
 
     def after_loop(self, *_: Any) -> None:
         """Callers take the end of the loop's thread for the end of its output."""
-        self._hold_routed(self._fence)
+        self._hold_routed()
         self._flush_fences(self._wait_seconds)
         self._guard.wait()
 
-    def _hold_routed(self, step_fence: int) -> None:
-        """`step_fence` follows the step that made their last tokens."""
-        if not self.routed:
-            return
+    def _take_routed(self, step_fence: int) -> None:
+        """Finds their requests now, as a retry may reuse an id. `step_fence` follows the step of their last tokens."""
         routed = self.routed
+        if not routed:
+            return
         self.routed = []
-        streamed: list[tuple[GuardedRequest, Any]] = []
-        last: list[tuple[GuardedRequest, Any]] = []
+        streamed = Routed(step_fence, [], [], ())
+        last = Routed(0, [], [], ())
+        finished_status = RequestStatus.FINISHED  # looking up an enum's member is slow
         for output in routed:
             request = self._requests.get(output.request_id)
             if request is None and not output.generated_tokens:  # it was refused, or never forked
@@ -179,15 +223,25 @@ class ProcessorGuard:
                 continue
             if request is None:  # only if a hook has failed
                 request = self._guard.add_request(str(output.request_id), 0, Client(output.request_id, None))
-            (last if output.is_finished() else streamed).append((request, output))
-        if streamed:
-            self._guard.hold(outputs.to_hold(step_fence, streamed, (), self._deliver))
-        if last:
-            finished = {request for request, output in last if not self._is_scheduled(output.request_id)}
+            group = last if output.status >= finished_status else streamed
+            group.requests.append(request)
+            group.outputs.append(output)
+        if streamed.requests:
+            self._unheld.append(streamed)
+        if last.requests:
+            finished = {request for request in last.requests if not self._is_scheduled(request.address.request_id)}
             for request in finished:
                 self._requests.pop(request.address.request_id, None)
             # A fence of their own, after the fingerprints of the blocks that they have released.
-            self._guard.hold(outputs.to_hold(self._next_fence(), last, finished, self._deliver))
+            self._unheld.append(last._replace(fence=self._next_fence(), finished=finished))
+
+    def _hold_routed(self) -> None:
+        """Gives the collector all that is ready, and the guard all output."""
+        self._gc_threshold.allow_collection()
+        self._take_routed(self._fence)
+        self._flush_fences()
+        while self._unheld:
+            self._guard.hold(outputs.to_hold(self._unheld.popleft(), self._deliver))
 
     def _is_scheduled(self, request_id: Any) -> bool:
         scheduler = self._processor.scheduler
@@ -223,7 +277,7 @@ class ProcessorGuard:
         scheduler = processor.scheduler
         if state := scheduler.active_requests.get(request_id) or scheduler.waiting_requests.get(request_id):
             processor._handle_request_error(RuntimeError(ERROR_MESSAGE), state)  # also fails its unborn children
-            self._hold_routed(self._fence)
+            self._hold_routed()
         scheduler.set_request_cancellation(request_id)
         for cancelled in scheduler.clear_cancelled_requests():
             processor.offloading_manager.free_request_cpu_cache(cancelled)

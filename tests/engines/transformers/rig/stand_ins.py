@@ -1,6 +1,7 @@
 """Stand-ins for what only a GPU has, so that the engine's own code for it runs on a CPU."""
 
 import contextlib
+import time
 
 import torch
 from transformers.generation import continuous_batching as engine
@@ -87,3 +88,15 @@ def slow_device():
             return self.polls > 2
 
     d2h_queue.start_copy = lambda tensors: ([each.clone() for each in tensors], Marker() if tensors else None)
+
+
+def long_steps():
+    """The synchronous loop waits for the device for longer than it took to launch the step."""
+    step = engine.ContinuousBatchingManager._generation_step
+
+    def step_and_wait(manager):
+        began = time.monotonic()
+        step(manager)
+        time.sleep(2 * (time.monotonic() - began))
+
+    engine.ContinuousBatchingManager._generation_step = step_and_wait
