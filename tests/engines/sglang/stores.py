@@ -149,12 +149,16 @@ def adapters_in_files(folder, release, *capture):
 
 def adapters_in_flexkv(folder, *capture):
     flags = "--skip-server-warmup", "--enable-flexkv", *_ADAPTERS.split()
-    engine = Server(folder, "server", "1.0.1", 1024, *flags, plants={"external_caches.flexkv": {}}, capture=capture)
+    options = {"plants": {"external_caches.flexkv": {}}, "capture": capture, "env": {"RIG_SAVES": f"{folder}/saves"}}
+    engine = Server(folder, "server", "1.0.1", 1024, *flags, **options)
     return _one_prompt_under_two_adapters(_Client(engine), lambda: None)
 
 
 def lmcache(folder, *capture):
-    """The real LMCache, whose server has a CPU mode. b's prompt is looked up under a's tokens."""
+    """The real LMCache, whose server has a CPU mode. b's prompt is looked up under a's tokens.
+
+    Under the guard, e then reads d's slots in the step that fills its fifth chunk. An unguarded server goes on from it.
+    """
     path = f"{environment('1.0.1')['PYTHONPATH']}:{RIG / 'lmcache'}"
     env = {"PYTHONPATH": path, "LMCACHE_TRACK_USAGE": "false", "DO_NOT_TRACK": "1"}
     config = Path(folder, "lmcache.yaml")
@@ -164,6 +168,7 @@ def lmcache(folder, *capture):
     command = [RIG / "bin/python", "-m", "lmcache.v1.multiprocess.server", *options.split()]
     flags = "--skip-server-warmup", "--page-size", 16, "--enable-lmcache", "--lmcache-config-file", config
     plants = {"stand_ins.streams": {}, "external_caches.wrong_lookup": {"reader": "b-fault", "tokens": prompt("a", 70)}}
+    plants["stale_entries"] = {"pairs": [["e-stale", "d-hit", 4, 8]]}
     with Path(folder, "lmcache.log").open("w") as log:
         store = subprocess.Popen(command, env=environment("1.0.1") | env, stdout=log, stderr=log)
     client = _Client(Server(folder, "server", "1.0.1", 1024, *flags, plants=plants, env=env, capture=capture))
@@ -173,6 +178,17 @@ def lmcache(folder, *capture):
             client.ask(name, name[0])
         client.ask("d-loaded", "d")
         client.ask("d-hit", "d")
+        if capture:
+            client.ask("f-healthy", "f", 79)
+            client.ask("e-stale", "e", 79)
+            client.flush()  # which waits for the saves
+    if capture:
+        other = Server(folder, "other", "1.0.1", 1024, *flags, plants={"stand_ins.streams": {}}, env=env, capture=None)
+        prompts = {"b-elsewhere": prompt("b", 70)}
+        for name in ("e-stale-retry", "f-healthy"):
+            prompts[f"{name[0]}-elsewhere"] = prompt(name[0], 79) + client.replies[name]["output_ids"]
+        with serving(other):
+            client.replies |= {name: other.post("/generate", generation(name, prompts[name], 4)) for name in prompts}
     store.kill()
     return client.replies
 
@@ -183,7 +199,8 @@ def linked(folder, *capture):
     flags = "--enable-unified-cache-external-linker --unified-cache-external-linker-backend dynamic --page-size 16"
     flags = *flags.split(), "--unified-cache-external-linker-config", config, "--skip-server-warmup"
     plants = {"stand_ins.streams": {}, "stand_ins.late_device": {}}
-    client = _Client(Server(folder, "server", "1.0.1", 1024, *flags, plants=plants, capture=capture))
+    env = {"RIG_SAVES": f"{folder}/saves"}
+    client = _Client(Server(folder, "server", "1.0.1", 1024, *flags, plants=plants, capture=capture, env=env))
     with serving(client.engine):
         client.ask("a-oldest", "oldest")
         client.ask("b-first", "b")
@@ -191,7 +208,8 @@ def linked(folder, *capture):
             client.flush()
             client.ask(f"a-before-{outcome}", outcome)
             client.flush()
-            client.ask(f"b-{outcome}", "b")
+            # Under the guard, it goes on for two pages that the store does not have.
+            client.ask(f"b-{outcome}", "b", 100 if capture and outcome == "wrong" else 70)
             if outcome == "loaded":
                 client.ask("b-hit", "b")
     return client.replies
@@ -221,3 +239,23 @@ def decode_tier(folder):
         ask("c-loaded", prompt("c", 70))
         ask("b-fault", prompt("b", 70))
     return replies
+
+
+def decode_offloads(folder, *capture):
+    """Decode has no radix cache. Each request's first step fills a page, which it saves; in that step b reads a's KV.
+
+    Returns decode's replies, and the number of pages in the storage.
+    """
+    shared = "--page-size", 16, "--hicache-ratio", 4
+    prefill = _with_files(folder, "prefill", "1.0.1", *shared, capture=capture)
+    flags = "--skip-server-warmup", "--disaggregation-decode-enable-offload-kvcache", *_FILES, *shared
+    plants = _HOST_TIER | {"stale_entries": {"pairs": [["b-fault", "a-fault", 4, 8]]}}
+    env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": f"{folder}/storage"}
+    decode = Server(folder, "decode", "1.0.1", 1024, *flags, plants=plants, env=env, capture=capture)
+    with serving(prefill, decode):
+        names = "a-fault", "b-fault", "c-turn-1"
+        replies = {name: ask_both(prefill, decode, generation(name, prompt(name[0], 79), 4)) for name in names}
+        wait_for(lambda: len(_pages(folder)) >= 5 + 4 + 5)
+        history = prompt("c", 79) + replies["c-turn-1"]["output_ids"]
+        replies["c-turn-2"] = ask_both(prefill, decode, generation("c-turn-2", history, 4))
+    return replies, len(_pages(folder))

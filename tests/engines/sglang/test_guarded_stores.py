@@ -2,6 +2,7 @@
 
 import pytest
 
+import kvforensics
 from tests.engines.sglang import image_models, images, stores
 from tests.engines.sglang.incident import GUARD
 from tests.engines.sglang.scenarios import prompt
@@ -16,6 +17,11 @@ def assert_only_stopped(replies, *names):
     assert {name for name, reply in replies.items() if reply["status"] != 200} == set(names)
     for name in names:
         assert_stopped(replies[name])
+
+
+def savers(folder):
+    """The requests whose KV a stand-in store was given."""
+    return set((folder / "saves").read_text().split())
 
 
 def test_wrong_pages_in_the_host_tier_and_in_storage(tmp_path):
@@ -36,14 +42,17 @@ def test_a_retry_bypasses_a_store_whose_keys_omit_the_adapter(tmp_path, scenario
     assert hits(replies, "a-again")[0] >= 64
     assert tokens(replies, "a-again") == tokens(replies, "a-red")
     assert hits(replies, "b-blue-retry") == [0]
+    if scenario[0] is stores.adapters_in_flexkv:
+        assert savers(tmp_path) == replies.keys() - {"b-blue"}
 
 
 def test_lmcache_loads_the_entry_of_other_tokens(tmp_path):
-    """b-fault's KV beyond the load is saved under its own tokens, where its retry would look."""
     replies = isolated(stores.lmcache, tmp_path, *GUARD)
-    assert_only_stopped(replies, "b-fault")
+    assert_only_stopped(replies, "b-fault", "e-stale")
     assert hits(replies, "c-loaded", "b-fault-retry", "d-loaded") == [64, 0, 64]
-    for name in ("c-loaded", "b-fault-retry", "d-loaded"):
+    assert hits(replies, "b-elsewhere", "f-elsewhere") == [0, 80]
+    assert hits(replies, "e-elsewhere")[0] <= 64, "only the chunks from before its wrong read were to be saved"
+    for name in ("c-loaded", "b-fault-retry", "d-loaded", "b-elsewhere"):
         assert tokens(replies, name) == healthy_tokens(prompt(name[0], 70), 4), name
 
 
@@ -51,8 +60,25 @@ def test_a_linker_whose_loads_are_short_late_or_wrong(tmp_path):
     replies = isolated(stores.linked, tmp_path, *GUARD)
     assert replies.pop("b-failed")["status"] == 503  # by SGLang itself
     assert_only_stopped(replies, "b-short", "b-late", "b-wrong")
-    for name in ("b-loaded", "b-hit", "b-short-retry", "b-late-retry", "b-wrong-retry"):
+    for name in ("b-loaded", "b-hit", "b-short-retry", "b-late-retry"):
         assert tokens(replies, name) == healthy_tokens(prompt("b", 70), 4), name
+    assert tokens(replies, "b-wrong-retry") == healthy_tokens(prompt("b", 100), 4)
+    assert savers(tmp_path) & {"b-first", "b-short", "b-late", "b-wrong", "b-wrong-retry"} == {
+        "b-first",
+        "b-wrong-retry",
+    }
+
+
+def test_decode_offloads_no_tainted_page(tmp_path):
+    replies, pages = isolated(stores.decode_offloads, tmp_path, *GUARD)
+    assert_only_stopped(replies, "b-fault")
+    assert pages == 5 + 4 + 5, "of b, only the pages from prefill were to be saved"
+    assert hits(replies, "c-turn-2") == [80]
+    assert tokens(replies, "c-turn-2") == healthy_tokens(prompt("c", 79), 8)[4:]
+
+    # Prefill's collector does not know the page that decode saved. Its token goes to decode, and into its own reply.
+    unchecked = kvforensics.open(tmp_path / "prefill").outputs
+    assert unchecked[["request", "outcome", "tokens"]].to_numpy().tolist() == [["c-turn-2", "unchecked", [0, 1]]]
 
 
 def test_two_images_with_one_hash(tmp_path):

@@ -60,7 +60,9 @@ class HeldSends:
         if guard.outputs:
             request = guard.outputs.request_of(req, guard.fence)
             release = partial(self._release, req.rid, guard.fence)
-            guard.outputs.guard.hold(Output(fence, [request], [len(req.output_ids[:1])], (), release))
+            has_new_token = bool(req.output_ids) and not request.address.has_sent_first_token
+            request.address.has_sent_first_token |= has_new_token
+            guard.outputs.guard.hold(Output(fence, [request], [int(has_new_token)], (), release))
 
     def _release(self, rid: str, held_at: int, stopped: Collection[GuardedRequest]) -> None:
         self._guard.broadcast(SendOrder(rid, held_at, bool(stopped)))
@@ -94,6 +96,8 @@ def _fail_transfer(req: Any) -> None:
     room = sender.bootstrap_room
     if hasattr(manager, "conclude_failure"):
         manager.conclude_failure(bootstrap_room=room, failure_reason=ERROR_MESSAGE)
+    elif hasattr(manager, "_notify_decode_for_room"):  # 0.5.19's Mori
+        manager._notify_decode_for_room(room, KVPoll.Failed, ERROR_MESSAGE)
     elif hasattr(manager, "sync_status_to_decode_endpoint"):  # 0.5.19's Mooncake. Its NIXL has no such message
         for peer in list(manager.transfer_infos.get(room, {}).values()):
             if not peer.is_dummy:

@@ -27,6 +27,7 @@ class Client:
     http_worker_ipc: str | None  # which of several tokenizer workers waits for it
     next_turns: list[GuardedRequest] = field(default_factory=list)  # of its session; their prompts have its tokens
     has_ended: bool = False  # the scheduler is done with the request, or has been told to abort it
+    has_sent_first_token: bool = False  # to a decode server, and it was counted then
 
 
 class HeldOutputs:
@@ -85,7 +86,10 @@ class HeldOutputs:
         if last_rows:  # a finished `Req` may hold much memory
             self._last_batch = [], []
         for row in last_rows:
-            requests[row].address.has_ended = True
+            client = requests[row].address
+            client.has_ended = True
+            if client.has_sent_first_token:  # a prefill server's own reply repeats it
+                counts[row] = 0
         if len(last_rows) in (0, len(requests)):
             self._hold(output, requests, counts, last_fence if last_rows else step_fence, bool(last_rows))
             return

@@ -50,6 +50,7 @@ class SchedulerGuard:
         self.handlers[FenceOrder].append(lambda _: self.raise_fence())
         # On the rank that holds the output, each may add an order for an abort, also of a request that has ended.
         self.abort_translators: list[Callable[[Abort], object | None]] = []
+        self.on_arrival: list[Callable[[Any], None]] = []  # called with each `Req` that is queued
         self._id = guard_id
         self._is_pipelined = rank.stages > 1
         self._fences: FenceRecorder | None = None
@@ -119,6 +120,8 @@ class SchedulerGuard:
         self.reqs[req.rid] = req
         if self.outputs:
             self.outputs.request_of(req, self.fence)
+        for listener in self.on_arrival:
+            listener(req)
 
     def hold_batch(self, output: Any, reqs: list[Any]) -> None:
         assert self.outputs is not None

@@ -45,6 +45,7 @@ class StoreBypass:
         self._sweep_at = _FIRST_SWEEP
         guard.abort_translators.append(self._taint_order)
         guard.handlers[TaintOrder].append(self._taint)
+        guard.on_arrival.append(self._keep_tokens)  # a decode server without a radix cache matches no prefix
         wrap(cache, "match_prefix", self._match_prefix)
         # These stores' keys leave `extra_key` out.
         if hasattr(cache, "flexkv_connector"):

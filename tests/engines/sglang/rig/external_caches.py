@@ -1,6 +1,7 @@
 """Stores behind SGLang's own external caches, kept in memory, and the host tier's kernels."""
 
 import functools
+import os
 import sys
 import types
 
@@ -44,6 +45,11 @@ def _write(cache, slots, kv):
         layer[slots] = values
 
 
+def _note_save(rid):
+    with open(os.environ["RIG_SAVES"], "a") as note:
+        print(rid, file=note)
+
+
 class Linker(UnifiedCacheLinker):
     """A plug-in for `--unified-cache-external-linker-backend dynamic`. A request's id says how its load goes wrong."""
 
@@ -54,10 +60,12 @@ class Linker(UnifiedCacheLinker):
         self._queued = []
         self._late = []
         self._offloads = 0
+        self._rid = None  # the tests send one request at a time
         self.pools = {PoolName.KV: self._cache}
         self.layer_done_counter = LayerWiseLoadCounter(self._cache.layer_num)
 
     def lookup(self, rid, transfers):
+        self._rid = rid
         keys = transfers[0].keys
         return [count for count in range(1, len(keys) + 1) if self._pages.keys() >= set(keys[:count])]
 
@@ -99,6 +107,7 @@ class Linker(UnifiedCacheLinker):
         for transfer in transfers:
             for slots, key in zip(transfer.device_indices.split(self._page_size), transfer.keys, strict=True):
                 self._pages.setdefault(key, _read(self._cache, slots))
+        _note_save(self._rid)
         self._offloads += 1
         return True
 
@@ -138,6 +147,7 @@ class _FlexKVConnector:
     def store_kv(self, handle, token_ids, kv_indices):
         for position, kv in enumerate(_read(self._cache, kv_indices.long()).unbind(1)):
             self._slots.setdefault(tuple(token_ids[: position + 1]), kv)
+        _note_save(handle.rid)
         return -1  # nothing is left in flight
 
     def check_completed_stores(self):
