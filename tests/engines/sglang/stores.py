@@ -208,8 +208,7 @@ def linked(folder, *capture):
             client.flush()
             client.ask(f"a-before-{outcome}", outcome)
             client.flush()
-            # Under the guard, it goes on for two pages that the store does not have.
-            client.ask(f"b-{outcome}", "b", 100 if capture and outcome == "wrong" else 70)
+            client.ask(f"b-{outcome}", "b")
             if outcome == "loaded":
                 client.ask("b-hit", "b")
     return client.replies

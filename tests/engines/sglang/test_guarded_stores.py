@@ -60,13 +60,10 @@ def test_a_linker_whose_loads_are_short_late_or_wrong(tmp_path):
     replies = isolated(stores.linked, tmp_path, *GUARD)
     assert replies.pop("b-failed")["status"] == 503  # by SGLang itself
     assert_only_stopped(replies, "b-short", "b-late", "b-wrong")
-    for name in ("b-loaded", "b-hit", "b-short-retry", "b-late-retry"):
+    for name in ("b-loaded", "b-hit", "b-short-retry", "b-late-retry", "b-wrong-retry"):
         assert tokens(replies, name) == healthy_tokens(prompt("b", 70), 4), name
-    assert tokens(replies, "b-wrong-retry") == healthy_tokens(prompt("b", 100), 4)
-    assert savers(tmp_path) & {"b-first", "b-short", "b-late", "b-wrong", "b-wrong-retry"} == {
-        "b-first",
-        "b-wrong-retry",
-    }
+    # SGLang saves what it has loaded again. b-hit brings nothing new.
+    assert savers(tmp_path) == replies.keys() - {"b-hit", "b-short", "b-late", "b-wrong"}
 
 
 def test_decode_offloads_no_tainted_page(tmp_path):

@@ -20,7 +20,7 @@ def attach(guard: SchedulerGuard, rank: Rank, settings: Settings) -> None:
         HeldSends(guard)
     saves = HeldSaves(guard)
     if has_external_cache(scheduler):
-        external_saves.attach(saves, scheduler.tree_cache)
+        external_saves.attach(saves, scheduler.tree_cache, guard.tainted)
     if offload_manager := getattr(scheduler, "decode_offload_manager", None):
         end_offloads_at_abort(guard, offload_manager)
     owners = scheduler.tree_cache, offload_manager

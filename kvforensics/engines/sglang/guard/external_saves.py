@@ -14,10 +14,17 @@ from torch import Tensor
 
 from kvforensics.engines.common import wrap
 from kvforensics.engines.sglang.guard.held_saves import HeldSaves
+from kvforensics.engines.sglang.guard.prefix_cache import TaintedPages
 from kvforensics.errors import describe_error, warn
 
 
-def attach(saves: HeldSaves, cache: Any) -> None:
+def attach(saves: HeldSaves, cache: Any, tainted: TaintedPages | None) -> None:
+    def unlock(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if tainted:  # a tainted node is still locked for its save when its eviction is ordered
+            tainted.note_unlock()
+        return original(*args, **kwargs)
+
+    wrap(cache, "dec_lock_ref", unlock)
     if hasattr(cache, "lmcache_connector"):
         LMCacheSaves(saves, cache)
     elif hasattr(cache, "flexkv_connector"):

@@ -52,6 +52,10 @@ class TaintedPages:
         self._states = torch.unique(torch.cat([self._states, slots]))
         self._has_news = True
 
+    def note_unlock(self) -> None:
+        """A node that could not be evicted may be now. If a flush came first, its slots would stay on record."""
+        self._has_news = not self.is_empty
+
     def would_meet(self, key: Any) -> bool:
         """Whether a request with this `RadixKey` would be given tainted KV."""
         if self._states.numel():
