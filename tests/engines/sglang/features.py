@@ -129,8 +129,8 @@ def freed_twice(folder, release):
     fault = {"reader": "b-stale", "writer": "a-left", "position": 31, "path": f"{folder}/twice"}
     engine = Server(folder, "server", release, 128, "--skip-server-warmup", plants={"stale_entry_for_good": fault})
     with serving(engine):
-        for name, length, new in (("a-left", 30, 5), ("b-stale", 30, 5), ("c-later", 120, 4)):
-            assert engine.post("/generate", generation(name, prompt(name, length), new))["status"] == 200
+        requests = ("a-left", 30, 5), ("b-stale", 30, 5), ("c-later", 120, 4)
+        return dict(_ask([engine], generation(name, prompt(name, length), new)) for name, length, new in requests)
 
 
 def prefill_graphs(folder, release, set_up):

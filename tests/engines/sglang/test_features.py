@@ -204,7 +204,7 @@ def test_a_score_from_the_kv_of_another_requests_embeddings(tmp_path, release, l
 
 
 def test_a_slot_that_is_freed_twice_is_then_allocated_twice(tmp_path):
-    isolated(features.freed_twice, tmp_path, "1.0.1")
+    assert {reply["status"] for reply in isolated(features.freed_twice, tmp_path, "1.0.1").values()} == {200}
     first, _ = json.loads((tmp_path / "twice").read_text())["c-later"]
     assert found(kvforensics.open(tmp_path / "server")) == [
         ("foreign-read", "stale-pointer", "b-stale", "a-left", [[31, 32]]),

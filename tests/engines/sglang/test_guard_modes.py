@@ -5,9 +5,11 @@ import json
 import pytest
 
 from tests.engines.sglang import drafters, features, guarded, test_pooled
+from tests.engines.sglang.scenarios import prompt
 from tests.engines.sglang.servers import isolated
 from tests.engines.sglang.test_features import STALE_ENTRY
-from tests.engines.sglang.test_guard import stopped, was_stopped
+from tests.engines.sglang.test_guard import logprobs, stopped, was_stopped
+from tests.engines.sglang.test_guarded_transfers import healthy_tokens
 from tests.engines.sglang.test_parallel import FLASH_ATTENTION, LLAMA_4, stale_table
 
 pytestmark = [pytest.mark.engine, pytest.mark.sglang]
@@ -103,11 +105,45 @@ def test_a_fault_in_a_model_with_its_own_drafter_or_state(tmp_path, scenario, vi
     check(isolated(scenario, tmp_path, "1.0.1"), *victims.split())
 
 
-def test_faults_in_a_cache_that_pools_tokens(tmp_path):
-    plants = {"deepseek_v4_kernels.install": {}, "stand_ins.late_device": {}}
-    plants |= test_pooled.GRAPHS | {"pooled_plants.compressed": {"path": f"{tmp_path}/note"}}
-    alone = {"b-keys": 5}
-    check(
-        isolated(test_pooled.traffic, tmp_path, "compressed", "--swa-full-tokens-ratio 0.1", 25600, plants, alone),
-        *alone,
+def test_a_copy_that_loads_the_wrong_slots_of_the_host_tier(tmp_path):
+    check(isolated(features.reloaded, tmp_path, "1.0.1", "tiny host", {"wrong_load": {"in_kernel": True}}), "b-fault")
+
+
+def test_a_stale_entry_that_is_freed_twice(tmp_path):
+    replies = isolated(features.freed_twice, tmp_path, "1.0.1")
+    twice = tmp_path / "twice"
+    has_a_slot_twice = twice.exists() and "c-later" in json.loads(twice.read_text())
+    check(replies, "b-stale", *["c-later"] * has_a_slot_twice)
+    assert has_a_slot_twice or replies["c-later"]["output_ids"] == healthy_tokens(prompt("c-later", 120), 4)
+
+
+def test_an_idle_ranks_padding_that_writes_to_a_cached_prompt(tmp_path):
+    set_up = "latent padding graphs even --tp-size 2 --attn-dp-size 2"
+    replies = isolated(features.data_parallel, tmp_path, "1.0.1", set_up)
+    again = replies.pop("a-again")
+    check(replies)
+    # The overwritten slot may have been evicted in time. The fault is too small to change a token.
+    assert was_stopped(again) or logprobs(again, "output") == pytest.approx(
+        logprobs(replies["a-first"], "output"), abs=1e-4
     )
+
+
+def check_pooled(folder, model, flags, pool, plants, alone):
+    plants = plants | test_pooled.GRAPHS | {"stand_ins.late_device": {}}
+    replies = isolated(test_pooled.traffic, folder, model, flags, pool, plants, alone | {"b-stray": 5})
+    victim = replies.pop("a-victim")
+    check(replies, *alone, "b-stray")
+    # b-stray's write to its prompt may have been evicted in time.
+    assert was_stopped(victim) or victim["meta_info"]["cached_tokens"] == 0
+
+
+def test_faults_in_a_cache_that_compresses_tokens(tmp_path):
+    plants = {"deepseek_v4_kernels.install": {}, "pooled_plants.compressed": {"path": f"{tmp_path}/note"}}
+    alone = {"b-keys": 5, "b-entry": 5, "b-window": 5, "b-overlap": 5, "b-tail": 126}
+    check_pooled(tmp_path, "compressed", "--swa-full-tokens-ratio 0.1", 25600, plants, alone)
+
+
+def test_faults_in_an_indexer_that_pools_tokens(tmp_path):
+    plants = {"kpool_kernels.install": {}, "gpu_attention.backend": {"name": "dsa"}}
+    plants["pooled_plants.pooled"] = {"path": f"{tmp_path}/note"}
+    check_pooled(tmp_path, "pooled", test_pooled.GLM, 4096, plants, {"b-keys": 5, "b-entry": 5, "b-tail": 6})

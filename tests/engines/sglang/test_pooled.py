@@ -20,6 +20,8 @@ RELEASE = "1.0.1"
 MODEL_FILES = {"deepseek_v4", "deepseek_v4_nextn", "glm5_next", "glm5_next_nextn"}
 MTP = "--speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1"
 MTP += " --speculative-num-draft-tokens 4"
+GLM = "--dsa-prefill-backend trtllm --dsa-decode-backend trtllm --kv-cache-dtype fp8_e4m3"
+GLM += " --attention-backend triton --max-mamba-cache-size 40"
 GRAPHS = {"gpu_attention.graphs": {"sizes": [2, 3]}}
 PICTURES = {"a-image": "a", "a-again": "a", "c-image": "c", "b-image": "b"}
 OTHER = prompt("other", 258)
@@ -67,6 +69,9 @@ def traffic(folder, model, flags, pool, plants, alone):
         ask("a-other", OTHER, 5)
         for name, length in alone.items():
             ask(name, system + prompt(name, length - 1), 5)
+            if replies[name]["status"] != 200 and name != "b-stray":  # the guard has evicted what the next one needs
+                ask(f"a-first-after-{name}", system, 1)
+                ask("a-other", OTHER, 2)
         ask("a-victim", OTHER, 2)
     return replies
 
@@ -124,8 +129,7 @@ def test_deepseek_v4_with_mtp_on_two_ranks(tmp_path):
 def check_glm(folder, model, flags, plants, *findings):
     plants = {"kpool_kernels.install": {}, "gpu_attention.backend": {"name": "dsa"}} | plants | GRAPHS
     plants |= {"stand_ins.late_device": {}, "pooled_plants.pooled": {"path": f"{folder}/note"}}
-    flags += " --dsa-prefill-backend trtllm --dsa-decode-backend trtllm --kv-cache-dtype fp8_e4m3"
-    flags += " --attention-backend triton --max-mamba-cache-size 40"
+    flags += f" {GLM}"
     capture = served(folder, model, flags, 4096, plants, {"b-keys": 5, "b-entry": 5, "b-tail": 6, "b-stray": 5})
     check(
         capture,
