@@ -17,7 +17,7 @@ _ABORTED = 10
 _KINDS = 100  # of short request
 LOGPROBS = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
 BATCH = ["c-batch-1", "b-batch", "b-batch-10"]  # SGLang aborts by the start of an id
-_STALE_READS = ("stream", "whole", "turn", "batch")
+_STALE_READS = ("stream", "whole", "turn", "batch", "session")
 FAULTS = {
     "stale_entries": {"pairs": [[f"b-{kind}", f"a-{kind}", 4, 8] for kind in _STALE_READS]},
     "corrupt_bytes": {"reader": "b-corrupt", "position": 9},
@@ -50,6 +50,7 @@ def faults(folder, release, flags, stand_ins, policy):
     plants = {"parallelism.forked": {}} | stand_ins | (FAULTS if policy else {})
     options = ["--guard", policy, *PATIENT] if policy else None
     flags = ["--page-size", PAGE, "--skip-server-warmup", "--chunked-prefill-size", 64, *flags]
+    flags.append("--enable-streaming-session")
     server = Server(folder, "server", release, 2048, *flags, model=worded_model(folder), plants=plants, capture=options)
     replies = {}
 
@@ -66,6 +67,12 @@ def faults(folder, release, flags, stand_ins, policy):
         for body in (_body("b-stream", 30, stream=True, **LOGPROBS), _body("b-whole", 2), turn, next_turn):
             ask(body["rid"], body)
         ask("new turn", turn | {"rid": "new turn"})
+        # A streaming session keeps its row between turns. Its client retries in a new one.
+        for session, turns in {"live": ("c-opens", "b-session", "next live turn"), "anew": ("c-anew", "c-on")}.items():
+            server.post("/open_session", {"capacity_of_str_len": 1000, "session_id": session, "streaming": True})
+            for number, name in enumerate(turns):
+                ask(name, _body(name, 3, seed=f"live turn {number}", session_params={"id": session}))
+            server.post("/close_session", {"session_id": session})
         batch = generation(BATCH, [prompt(name, 30) for name in BATCH], 40, **LOGPROBS)
         with server.open("/generate", batch) as response:
             replies.update(zip(BATCH, json.load(response), strict=True))

@@ -20,6 +20,7 @@ VICTIMS = {
     "b-stream": 1,
     "b-whole": 1,
     "b-turn": 1,
+    "b-session": 1,
     "b-batch": 1,
     "b-corrupt": 2,
     "b-hit": 0,
@@ -60,6 +61,7 @@ def test_no_token_from_a_wrong_read_reaches_its_client(tmp_path, unguarded, rele
     replies = isolated(guarded.faults, tmp_path, release, flags.split(), stand_ins, policy)
 
     assert was_stopped(replies.pop("next turn")), "its prompt's logprobs would show the tokens that were withheld"
+    assert was_stopped(replies.pop("next live turn"))
     assert stopped(replies) == set(VICTIMS)
     for name, sound_tokens in VICTIMS.items():
         tokens = replies[name].get("output_ids", [])
@@ -79,7 +81,8 @@ def test_no_token_from_a_wrong_read_reaches_its_client(tmp_path, unguarded, rele
     assert hits["retry"] <= 8, "its page with position 9 was to be evicted"
     assert (hits["a-again"], hits["a-last"]) == (0, 28), "locked nodes were to be passed over, and later cached anew"
     findings = kvforensics.open(tmp_path / "server").findings
-    assert set(findings.reader) == set(VICTIMS)
+    # That turn may take one step, on the row that its session kept, before it is aborted.
+    assert set(findings.reader) - {"next live turn"} == set(VICTIMS)
     assert findings.contained.all()
     assert "please report this" not in (tmp_path / "server.log").read_text()
 
