@@ -86,8 +86,14 @@ def test_a_prefill_graph_that_writes_to_a_cached_prompt(tmp_path):
             FLASH_ATTENTION | stale_table("local_attn_metadata.local_block_table", (0, 1), "decode"),
             "table",
         ),
+        (
+            "latent --attention-backend fa3 --tp-size 2 --dcp-size 2 --page-size 2",
+            FLASH_ATTENTION
+            | {"parallelism.sharded_positions": {}, "parallelism.stale_prefix_row": {"index": 10, "rank": 0}},
+            "prefix",
+        ),
     ],
-    ids=["pipeline", "data-parallel-attention", "context", "local-attention"],
+    ids=["pipeline", "data-parallel-attention", "context", "local-attention", "decode-context"],
 )
 def test_a_fault_on_one_of_several_ranks_or_tables(tmp_path, set_up, plants, pair):
     (tmp_path / "model").mkdir()
