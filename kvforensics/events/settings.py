@@ -12,7 +12,7 @@ RECONNECT_SECONDS = 0.1  # how often a probe checks whether a collector has come
 STRICT = "strict"
 GUARD_POLICIES = ("on", STRICT)
 MAX_GUARD_WAIT_SECONDS = 600.0
-_WIRE_VERSION = 3  # raise it at any change of `wire`, `ring`, `raw_step` or `guard`
+_WIRE_VERSION = 4  # raise it at any change of `wire`, `ring`, `raw_step` or `guard`
 
 
 class OtherRelease(ValueError):
