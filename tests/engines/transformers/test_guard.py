@@ -250,6 +250,8 @@ def test_a_retry_gets_through_while_another_prompt_keeps_filling_the_key(tmp_pat
     for attempt in range(3):
         requests.append(request(f"writer-{attempt}", 20, 2) | {"tokens": prompt("writer", 20)})
         requests.append(request(f"reader-{attempt}", 20, 20) | {"tokens": COLLIDING})
+        # Its answer follows the reader's last evictions, which could otherwise hit the next writer's blocks.
+        requests.append(request(f"between-{attempt}", 3, 2))
     for earlier, later in itertools.pairwise(requests):
         later |= {"turn": -1, "after": earlier["id"]}
     plan = {"requests": requests, "streaming": False}
