@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.engines.vllm.engine import NEW, OLD, RIG, script
-from tests.engines.vllm.guarded import check_only_stopped, guarded_script
+from tests.engines.vllm.engine import NEW, NEWEST, OLD, RIG, script
+from tests.engines.vllm.guarded import STRICT, check_only_stopped, guarded_script
 from tests.engines.vllm.shared_store import STORE, mooncake_environment, mooncake_master
 from tests.engines.vllm.test_connectors import connector
 from tests.engines.vllm.test_guard_caches import check_same_answers, scored
@@ -98,3 +98,15 @@ def test_an_offline_engine_saves_before_it_returns_and_across_preemption(tmp_pat
     assert len(list((tmp_path / "example").iterdir())) == 6  # every prompt but the tainted one
     blocks = 4 * (70 // 16) + 180 // 16  # and the last request's one, if its copy to host memory was reported in time
     assert len(list((tmp_path / "tier").rglob("*.bin"))) in (blocks, blocks + 1)
+
+
+def test_a_save_that_waited_for_a_slow_collector_is_dropped_if_its_kv_has_changed(tmp_path):
+    """The prompt's step was right. Its KV is changed behind every hook while its save is held."""
+    rounds = [[asks("before")], [asks("spoiled", 12)], [asks("after")]]
+    plants = {"faults.corrupt_bytes": {"reader": "spoiled", "position": 3}}
+    plants["several_stores.slow_collector"] = {"reader": "spoiled"}
+    example = connector("ExampleConnector", shared_storage_path=str(tmp_path / "example"))
+    options = {"kv_transfer_config": example, "max_num_batched_tokens": 192, "capture": STRICT}
+    served = script(tmp_path, NEWEST, rounds, blocks=30, plants=plants, **options)
+    check_only_stopped(served, rounds, {"spoiled": 11})
+    assert len(list((tmp_path / "example").iterdir())) == 2

@@ -13,9 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvforensics.engines.common import wrap
+from kvforensics.engines.vllm.guard.fences import FENCES_PER_STEP
 from kvforensics.engines.vllm.guard.worker_saves import SAVES_ATTRIBUTE
 from kvforensics.probe.guard.output_guard import Output, OutputGuard
 from kvforensics.probe.guard.requests import GuardedRequest
+
+_USUAL_STEPS_HELD = 3
 
 
 @dataclass(eq=False)
@@ -24,6 +27,7 @@ class Save:
     request_ids: list[str]  # whose KV it has
     block_ids: Collection[int] = ()  # to pin, unless the connector does
     requests: list[GuardedRequest] = field(default_factory=list)
+    late_from: int | None = None  # the fence from which its release counts as late. None once it has been
 
 
 class HeldSaves(ABC):
@@ -78,21 +82,44 @@ class HeldSaves(ABC):
             self._block_pool.touch(self._blocks(save.block_ids))
             self._held.add(save)
             save.requests = [request for name in save.request_ids if (request := requests.get(name))]
-            if unchecked := [request for request in save.requests if not (request.is_done or request.stop_reason)]:
-                release = functools.partial(_release, self._released, save)
-                guard.hold(Output(fence, unchecked, [0] * len(unchecked), (), release))
+            save.late_from = fence + _USUAL_STEPS_HELD * FENCES_PER_STEP
+            self._hold(save, guard, fence)
+        checked = []
+        for save in self._take_released():
+            # A store copies the blocks as they are now. A collector that is catching up may yet find them changed.
+            if save.late_from is not None and fence > save.late_from:
+                save.late_from = None
+                self._hold(save, guard, fence - FENCES_PER_STEP)
             else:
-                self._released.append(save)
-        if (saves := self.start_released()) is not None:
+                checked.append(save)
+        if (saves := self._start_or_drop(checked)) is not None:
             setattr(self._metadata, SAVES_ATTRIBUTE, saves)
 
+    def _hold(self, save: Save, guard: OutputGuard, fence: int) -> None:
+        if unchecked := _unchecked(save):
+            release = functools.partial(_release, self._released, save)
+            guard.hold(Output(fence, unchecked, [0] * len(unchecked), (), release))
+        else:
+            self._released.append(save)
+
+    def _take_released(self) -> list[Save]:
+        released = [self._released.popleft() for _ in range(len(self._released))]
+        return [save for save in released if save in self._held]  # the others have been dropped
+
     def start_released(self) -> Any:
+        """Between steps. Only of the requests whose last output has left, as their release has been checked too."""
+        ready = []
+        for save in self._take_released():
+            if _unchecked(save):
+                self._released.append(save)
+            else:
+                ready.append(save)
+        return self._start_or_drop(ready)
+
+    def _start_or_drop(self, released: list[Save]) -> Any:
         """Returns metadata that the workers must get before any later step, or None."""
         checked = []
-        while self._released:
-            save = self._released.popleft()
-            if save not in self._held:  # it has been dropped
-                continue
+        for save in released:
             self._held.remove(save)
             if save.requests and not any(request.stop_reason for request in save.requests):
                 checked.append(save)
@@ -103,6 +130,10 @@ class HeldSaves(ABC):
     def drop_held(self) -> None:
         while self._held:
             self._drop(self._held.pop())
+
+
+def _unchecked(save: Save) -> list[GuardedRequest]:
+    return [request for request in save.requests if not (request.is_done or request.stop_reason)]
 
 
 def _release(released: deque[Save], save: Save, stopped: Collection[GuardedRequest]) -> None:

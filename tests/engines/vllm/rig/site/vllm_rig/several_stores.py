@@ -3,9 +3,13 @@
 import atexit
 import os
 import subprocess
+import threading
+import time
 from unittest import mock
 
+import psutil
 import torch
+from vllm.v1.core.sched.scheduler import Scheduler
 
 from vllm_rig import faults, stand_ins
 from vllm_rig.account import around, client, note
@@ -60,3 +64,30 @@ def tiers():
 def mooncake_master(program):
     if os.environ.setdefault("RIG_MOONCAKE_PARENT", str(os.getpid())) == str(os.getpid()):
         atexit.register(subprocess.Popen([program]).kill)
+
+
+def slow_collector(reader):
+    """It is suspended from the reader's arrival until a second after its end, and then runs in short turns."""
+    children = psutil.Process().parent().children()
+    [collector] = [child for child in children if "kvforensics.collector" in child.cmdline()]
+
+    def catch_up():
+        time.sleep(1)
+        for _ in range(40):
+            collector.resume()
+            time.sleep(0.001)
+            collector.suspend()
+            time.sleep(0.05)
+        collector.resume()
+
+    @around(Scheduler, "add_request")
+    def add_request(original, self, request):
+        if client(request.request_id) == reader:
+            collector.suspend()
+        return original(self, request)
+
+    @around(Scheduler, "_free_request")
+    def free_request(original, self, request, *args, **kwargs):
+        if client(request.request_id) == reader:
+            threading.Thread(target=catch_up).start()
+        return original(self, request, *args, **kwargs)
