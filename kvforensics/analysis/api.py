@@ -49,7 +49,8 @@ def scope(
     if isinstance(restarts, str):
         restarts = [restarts]
     restart_times = [parse_restart(str(restart), time_zone) for restart in restarts]
-    query = ScopeQuery(found, likely, possible, "true" if only is None else only, restart_times, pool_size, time_zone)
+    only = "true" if only is None else only
+    query = ScopeQuery(found, likely, possible, only, restart_times, pool_size, time_zone, where is None)
     rows = read_log(log, columns, time_zone=time_zone, date_order=date_order)
     return Scope(**vars(estimate_scope(rows, analysis, query)))
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("log", type=Path, metavar="LOG", help="a gateway's request log: CSV, JSON Lines or Parquet")
+    add("log", type=Path, metavar="LOG", help="a gateway's request log, or a folder of its pages")
     add("paths", nargs="*", type=Path, metavar="PATH", help="a capture folder or one .h5 file, to find the trigger in")
     add("--where", metavar="CONDITION", help='the requests to suspect, such as "prompt_tokens > 681280"')
     add("--only", metavar="CONDITION", help="the rows that reached this deployment, such as \"model == 'glm'\"")

@@ -1,14 +1,14 @@
-"""A CSV, JSON Lines or Parquet file as a table of text, under the file's own headers."""
+"""A log in CSV, JSON, Parquet or nginx's format as a table of text, under its own headers."""
 
 import csv
 import gzip
 import io
-import json
 import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from kvforensics.errors import BadInput
+from kvforensics.gateway import access_log
 from kvforensics.gateway.columns import count_known_headers
+from kvforensics.gateway.json_rows import JsonRows, may_hold_fields
 from kvforensics.text import decode
 
 MAX_BYTES = 2**29
 MAX_ROWS = 5_000_000
 MAX_COLUMNS = 500
 _MAX_TITLE_LINES = 50
-_MAX_JSON_DEPTH = 100
 _CHUNK_ROWS = 50_000
 _SEPARATORS = ",;\t|"
 _TOO_LARGE = (
@@ -34,9 +35,47 @@ _TOO_LARGE = (
 )
 
 
-def read_table(path: Path, chosen: Mapping[str, str], notes: list[str]) -> pd.DataFrame:
-    """The content decides the format, not the file's name. What was assumed or skipped is added to `notes`."""
-    data = _read_bytes(path)
+@dataclass(frozen=True)
+class LogTable:
+    table: pd.DataFrame
+    pages: int  # files or envelopes, which may overlap
+    total: int  # how many rows the envelopes say that there are; 0 if they do not
+
+
+def read_table(path: Path, chosen: Mapping[str, str], notes: list[str]) -> LogTable:
+    """Of a file, or of all files in a folder. What was assumed or skipped is added to `notes`."""
+    json_rows = JsonRows(chosen, MAX_COLUMNS // 2)
+    if path.is_dir():
+        tables = _read_folder(path, json_rows, chosen, notes)
+    else:
+        tables = [_read_file(_read_bytes(path, MAX_BYTES), json_rows, chosen, notes)]
+    table = pd.concat(tables, ignore_index=True).astype("string[pyarrow]").replace("", pd.NA)
+    table = _with_fields_in_strings(table, json_rows)
+    if json_rows.dropped_fields:
+        notes.append(f"of the log's nested fields, the first {MAX_COLUMNS // 2} and the known ones were kept")
+    return LogTable(table, max(len(tables), json_rows.pages), json_rows.total)
+
+
+def _read_folder(folder: Path, json_rows: JsonRows, chosen: Mapping[str, str], notes: list[str]) -> list[pd.DataFrame]:
+    files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith((".", "_")))
+    tables = []
+    room = MAX_BYTES
+    for path in files:
+        try:
+            if data := _read_bytes(path, room):  # a log that was just rotated is empty
+                room -= len(data)
+                tables.append(_read_file(data, json_rows, chosen, notes))
+        except BadInput as error:
+            raise BadInput(f"in {path.name!r}, {error}") from error
+    if not tables:
+        raise BadInput("it is a folder with no log in it; give the gateway's request log, or a folder of its pages")
+    if sum(map(len, tables)) > MAX_ROWS or len(set().union(*tables)) > MAX_COLUMNS:
+        raise BadInput(_TOO_LARGE)
+    return tables
+
+
+def _read_file(data: bytes, json_rows: JsonRows, chosen: Mapping[str, str], notes: list[str]) -> pd.DataFrame:
+    """The content decides the format, not the file's name."""
     if data.startswith(b"PAR1") and data.endswith(b"PAR1"):
         return _read_parquet(data)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x89HDF", b"PAR1")):
@@ -45,26 +84,42 @@ def read_table(path: Path, chosen: Mapping[str, str], notes: list[str]) -> pd.Da
     del data
     if not text or text.isspace():
         raise BadInput("it is empty; give the gateway's request log")
+    if access_log.is_access_log(text):
+        oddities: Counter[str] = Counter()
+        table = _to_frame(access_log.rows(text, oddities))
+        notes += [f"{what}: {count:,}" for what, count in oddities.items()]
+        return table
+    # JSON below a few other lines counts as JSON too, so that the error names the first of those lines.
+    if re.match(r'\s*(\{|\[\s*[{\]])|([^"\n]*\n){1,5}\{"', text):
+        return _to_frame(json_rows.in_text(text))
     if text.count("\n") > MAX_ROWS + _MAX_TITLE_LINES:
         raise BadInput(_TOO_LARGE)
-    # JSON below a few other lines counts as JSON too, so that the error names the first of those lines.
-    if re.match(r'\s*(\{|\[\s*\{)|([^"\n]*\n){1,5}\{"', text):
-        return _to_frame(map(_flatten, _json_objects(text)))
     return _read_csv(text, chosen, notes)
 
 
-def _read_bytes(path: Path) -> bytes:
+def _with_fields_in_strings(table: pd.DataFrame, json_rows: JsonRows) -> pd.DataFrame:
+    """Adds `metadata.tenant` for a `metadata` column that holds JSON."""
+    parts = [table]
+    for header in filter(may_hold_fields, table):
+        cells = table[header]
+        if cells.str.startswith("{").any():
+            fields = _to_frame(json_rows.in_cell(header, cell) for cell in cells).replace("", pd.NA)
+            parts.append(_with_fields_in_strings(fields.drop(columns=table.columns, errors="ignore"), json_rows))
+    return pd.concat(parts, axis=1)
+
+
+def _read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
-        if path.stat().st_size > MAX_BYTES:
+        if path.stat().st_size > max_bytes:
             raise BadInput(_TOO_LARGE)
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(max_bytes + 1)
         if data.startswith(b"\x1f\x8b"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(max_bytes + 1)
     except (OSError, EOFError, zlib.error) as error:
         why = getattr(error, "strerror", None) or "its gzip data is damaged"
         raise BadInput(f"{why}; give the gateway's request log, as CSV, JSON Lines or Parquet") from error
-    if len(data) > MAX_BYTES:
+    if len(data) > max_bytes:
         raise BadInput(_TOO_LARGE)
     return data
 
@@ -90,42 +145,6 @@ def _to_frame(rows: Iterator[Any], headers: list[str] | None = None) -> pd.DataF
             raise BadInput(_TOO_LARGE)
         chunks.append(pd.DataFrame(chunk, columns=headers, dtype="string[pyarrow]"))
     return pd.concat(chunks, ignore_index=True) if chunks else pd.DataFrame(columns=headers)
-
-
-def _json_objects(text: str) -> Iterator[dict[str, Any]]:
-    # Numbers stay text, so that a numeric id keeps every digit.
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
-    non_blank = re.compile(r"[^\s\ufeff]")
-    offset = 0
-    while start := non_blank.search(text, offset):
-        try:
-            value, offset = decoder.raw_decode(text, start.start())
-        except (ValueError, RecursionError):
-            value = None
-        for record in value if isinstance(value, list) else [value]:
-            if not isinstance(record, dict):
-                line = text.count("\n", 0, start.start()) + 1
-                raise BadInput(f"line {line:,} is not a JSON object; mend or remove it")
-            yield record
-
-
-def _flatten(record: dict[str, Any], prefix: str = "") -> dict[str, str | None]:
-    flat: dict[str, str | None] = {}
-    for key, value in record.items():
-        if isinstance(value, dict):
-            if prefix.count(".") > _MAX_JSON_DEPTH:
-                raise BadInput(f"its fields are nested over {_MAX_JSON_DEPTH} deep; export only those of a request")
-            flat |= _flatten(value, f"{prefix}{key}.")
-        elif isinstance(value, str):
-            flat[_escape_surrogates(prefix + key)] = _escape_surrogates(value)
-        else:
-            flat[_escape_surrogates(prefix + key)] = None if value is None else json.dumps(value)
-    return flat
-
-
-def _escape_surrogates(text: str) -> str:
-    """JSON can spell half a surrogate pair, which UTF-8 cannot hold."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def _find_header(text: str, chosen: Mapping[str, str]) -> tuple[str, int, list[str]]:

@@ -7,9 +7,10 @@ from pathlib import Path
 import pandas as pd
 
 from kvforensics.errors import BadInput
-from kvforensics.gateway import values
-from kvforensics.gateway.columns import NAMES, candidate_headers, quote_all
+from kvforensics.gateway import durations, values
+from kvforensics.gateway.columns import NAMES, candidate_headers, chosen_headers, is_start, quote_all, team_alias_header
 from kvforensics.gateway.formats import read_table
+from kvforensics.gateway.repeats import model_calls, without_repeats
 
 
 def read_log(
@@ -22,29 +23,39 @@ def read_log(
     """One row for each of the log's, in order. Its other columns are text, under their own names; empty is NA.
 
     A column that is ambiguous or cannot be read is left out, and `require` says why. `attrs["notes"]` lists what was
-    assumed or skipped: show it to the user.
+    assumed or skipped: show it to the user, with `attrs["time_notes"]` if the times are used.
     """
     if date_order not in (None, *values.DATE_ORDERS):
         raise BadInput(f"the date order is dmy or mdy, not {date_order!r}")
     values.zone(time_zone or "UTC")
     notes: list[str] = []
+    time_notes: list[str] = []
     try:
-        table = read_table(Path(path).expanduser(), columns or {}, notes).astype("string[pyarrow]").replace("", pd.NA)
+        read = read_table(Path(path).expanduser(), columns or {}, notes)
     except BadInput as error:
         raise BadInput(f"cannot read the log {os.fspath(path)!r}: {error}") from error
-    headers = list(table.columns)
+    headers = list(read.table.columns)
+    chosen = chosen_headers(headers, columns or {})
+    candidates = candidate_headers(read.table, chosen, notes)
+    table = without_repeats(read, [*candidates["request"], *candidates["gateway_id"]], notes)
+    table = model_calls(table, candidates["tenant"], notes)
     ours = {}
     sources = {}  # our column name -> the log's header
     problems = {}  # our column name -> why it cannot be used
-    for name, found in candidate_headers(headers, columns or {}).items():
+    for name, found in candidates.items():
         if len(found) > 1:
             problems[name] = f"the log's {name} could be any of {quote_all(found)}; choose with --column {name}=HEADER"
         elif found:
             try:
-                ours[name] = _parse_column(name, table, found[0], notes, time_zone, date_order)
+                ours[name] = _parse_column(name, table, found[0], time_notes, time_zone, date_order)
                 sources[name] = found[0]
             except BadInput as error:
                 problems[name] = f"the log's {name} cannot be read: {error}"
+    if "tenant" in ours and "tenant" not in chosen and (alias := team_alias_header(table, sources["tenant"])):
+        ours["tenant"] = _team_names(ours["tenant"], table[alias])
+    time_may_be_end = False
+    if ("time" in ours) != ("ended" in ours) and not {"time", "ended"} & problems.keys():
+        time_may_be_end = _add_other_end(ours, sources, durations.find_durations(table, chosen, time_notes))
     if "tenant" in ours and "time" in ours:
         bare = ours["tenant"].isna() & ours["time"].isna()
         if bare.any():
@@ -54,9 +65,31 @@ def read_log(
             )
     others = table.drop(columns=list(set(sources.values())))
     others = others.rename(columns=lambda header: f"log.{header}" if header in NAMES else header)
-    log = pd.concat([pd.DataFrame(ours, index=table.index), others], axis=1)
+    log = pd.concat([pd.DataFrame(ours, index=table.index).filter(NAMES), others], axis=1)
     log.attrs = {"notes": notes, "headers": headers, "sources": sources, "problems": problems}
+    log.attrs |= {"time_notes": time_notes, "time_may_be_end": time_may_be_end}
     return log
+
+
+def _team_names(team_ids: pd.Series, aliases: pd.Series) -> pd.Series:
+    """A team may have no alias, change it, or share it with another team. Each still gets one name of its own."""
+    alias_of = aliases.groupby(team_ids).first().dropna()
+    is_shared = alias_of.duplicated(keep=False)
+    name_of = alias_of.mask(is_shared, alias_of + " (" + alias_of.index + ")")
+    return team_ids.map(name_of).astype(team_ids.dtype).fillna(team_ids)
+
+
+def _add_other_end(ours: dict[str, pd.Series], sources: dict[str, str], lasted: pd.Series | None) -> bool:
+    """Returns whether the time that was taken for the start may really be the end."""
+    if lasted is None:
+        return False
+    if "time" in ours and not durations.is_end(sources["time"]):
+        ours["ended"] = ours["time"] + lasted
+        return not is_start(sources["time"])
+    if "time" in ours:
+        ours["ended"] = ours["time"]
+    ours["time"] = ours["ended"] - lasted
+    return False
 
 
 def _parse_column(

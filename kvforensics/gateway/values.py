@@ -60,6 +60,10 @@ def zone(name: str) -> ZoneInfo:
         raise BadInput(f"{name!r} is no time zone; give a name such as UTC or Europe/Berlin") from error
 
 
+def zone_note(header: object) -> str:
+    return f"times in column {header!r} name no zone, and were taken as UTC; if not, give --time-zone"
+
+
 def parse_times(
     cells: pd.Series, notes: list[str], time_zone: str | None = None, date_order: str | None = None
 ) -> pd.Series:
@@ -83,7 +87,7 @@ def parse_times(
     days = pd.to_datetime(serial, unit="D", origin="1899-12-30", utc=True).dt.round("ms")
     local = pd.concat([_to_datetime(written[~zoned]), days.astype(_UTC)]).dropna().dt.tz_localize(None)
     if len(local) and time_zone is None and "utc" not in str(cells.name).lower():
-        notes.append(f"times in column {cells.name!r} name no zone, and were taken as UTC; if not, give --time-zone")
+        notes.append(zone_note(cells.name))
     localized = local.dt.tz_localize(zone(time_zone or "UTC"), ambiguous="NaT", nonexistent="NaT").dt.tz_convert("UTC")
     _refuse_any(
         text[localized.index[localized.isna()]], "which a change of clocks repeats or skips; export the times in UTC"

@@ -4,7 +4,7 @@ The two may call one tenant by different names. Names are joined by the requests
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
@@ -27,6 +27,29 @@ def _column(log: pd.DataFrame, name: str) -> list[str | None]:
 
 def _listed(names: Iterable[str]) -> str:
     return first_few([repr(name) for name in sorted(names)], _MAX_NAMED)
+
+
+def _infos(streams: Iterable[CheckedStream]) -> list[Record]:
+    return [request.info for stream in streams for request in stream.results.requests.values()]
+
+
+def _name_pairs(infos: list[Record], logged: list[set[str]]) -> set[tuple[str, str]]:
+    """The capture's and the log's names for the tenants of the same requests."""
+    # Clients choose ids, so two tenants may have used one. The log's row for it could be of either.
+    users: dict[str, set[str]] = defaultdict(set)
+    for info in infos:
+        if "tenant" in info:
+            users[info.get("client_id") or info["name"]].add(info["tenant"])
+    return {
+        (info["tenant"], next(iter(names)))
+        for info, names in zip(infos, logged, strict=True)
+        if "tenant" in info and len(names) == 1 and len(users[info.get("client_id") or info["name"]]) == 1
+    }
+
+
+def other_names_note(capture_names: Mapping[str, str]) -> str:
+    pairs = [f"{logged!r} is {name!r}" for logged, name in sorted(capture_names.items())]
+    return f"by their request ids, the log's {first_few(pairs, _MAX_NAMED)} in the capture, whose names are shown"
 
 
 class Attribution:
@@ -58,12 +81,20 @@ class Attribution:
         """The engine's ids for it, retries included."""
         return list(dict.fromkeys(self._attempts.get(gateway_id, ())))
 
+    def join(self, streams: Iterable[CheckedStream]) -> dict[str, set[str]]:
+        """The capture's tenants for each of the log's names, by the requests that both have. It changes no stream."""
+        infos = _infos(streams)
+        names = defaultdict(set)
+        for tenant, name in _name_pairs(infos, self._logged_by_response(infos)):
+            names[name].add(tenant)
+        return names
+
     def label(self, streams: Iterable[CheckedStream]) -> None:
         """A tenant that the capture has is kept, though a credential's digest gives way to the log's name for it.
 
         A request gets no tenant if the log gives its id to several, or if the log's name stands for several here.
         """
-        infos = [request.info for stream in streams for request in stream.results.requests.values()]
+        infos = _infos(streams)
         logged = self._logged_by_response(infos)
         self._join_names(infos, logged)
         # Decide all before changing any, so that the order of the requests does not matter.
@@ -120,16 +151,7 @@ class Attribution:
 
     def _join_names(self, infos: list[Record], logged: list[set[str]]) -> None:
         captured = {info["tenant"] for info in infos if "tenant" in info}
-        # Clients choose ids, so two tenants may have used one. The log's row for it could be of either.
-        users: dict[str, set[str]] = defaultdict(set)
-        for info in infos:
-            if "tenant" in info:
-                users[info.get("client_id") or info["name"]].add(info["tenant"])
-        pairs: set[tuple[str, str]] = {
-            (info["tenant"], next(iter(names)))
-            for info, names in zip(infos, logged, strict=True)
-            if "tenant" in info and len(names) == 1 and len(users[info.get("client_id") or info["name"]]) == 1
-        }
+        pairs = _name_pairs(infos, logged)
         names_of: dict[str, list[str]] = defaultdict(list)
         for tenant, name in pairs:
             names_of[tenant].append(name)
@@ -154,6 +176,11 @@ class Attribution:
         return next(iter(names)) if len(names) == 1 else None
 
     def _note_unclear_names(self, present: set[str]) -> None:
+        only_names = {name: tenant for tenant, (name, *others) in self._log_names.items() if not others}
+        if same := {
+            name: tenant for name, tenant in only_names.items() if {name} != self._captured_as(name) == {tenant}
+        }:
+            self.notes.append(other_names_note(same))
         if split := [name for name in present if len(self._captured_as(name)) > 1]:
             self.notes.append(f"the log's {_listed(split)}: each is several tenants in the capture; see all their rows")
         if merged := [tenant for tenant, names in self._log_names.items() if len(names) > 1]:

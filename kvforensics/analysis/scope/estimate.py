@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.loading.attribution import other_names_note
 from kvforensics.analysis.scope import reach
+from kvforensics.analysis.scope.alignment import Alignment, as_in_capture, response_names, same_tenants, shared_ids
 from kvforensics.analysis.scope.trigger import TriggerResult
 from kvforensics.check.results import FOREIGN
 from kvforensics.errors import BadInput
@@ -37,6 +39,7 @@ class ScopeQuery:
     restarts: list[float]
     pool_size: int | None
     time_zone: str | None
+    is_from_trigger: bool  # the conditions name the capture's tenants, and not the log's
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -85,9 +88,11 @@ def parse_restart(typed: str, time_zone: str | None) -> float:
 
 def estimate_scope(log: pd.DataFrame, analysis: Analysis | None, query: ScopeQuery) -> ScopeEstimate:
     _prepare(log)
-    notes = [*log.attrs["notes"], *log.attrs["problems"].values()]
-    likely = select(log, query.where, notes, query.time_zone)
-    possible = select(log, query.widest, notes, query.time_zone)
+    notes = [*log.attrs["notes"], *log.attrs["time_notes"], *log.attrs["problems"].values()]
+    capture_names = _align(log, analysis, query, notes) if analysis else {}
+    named = log.assign(tenant=as_in_capture(log["tenant"], capture_names)) if query.is_from_trigger else log
+    likely = select(named, query.where, notes, query.time_zone)
+    possible = select(named, query.widest, notes, query.time_zone)
     in_deployment = select(log, query.only, notes, query.time_zone)
     # A row that an empty cell leaves undecided is kept, and is possible but not likely.
     kept = in_deployment.fillna(True).to_numpy(bool)
@@ -97,6 +102,10 @@ def estimate_scope(log: pd.DataFrame, analysis: Analysis | None, query: ScopeQue
     suspect = (likely | possible).fillna(True).to_numpy(bool)[kept]
     absent = {name: dtype for name, dtype in _RESPONSE_COLUMNS.items() if name not in log}
     rows = log.assign(**{name: pd.Series(index=log.index, dtype=dtype) for name, dtype in absent.items()})[kept]
+
+    if same := same_tenants(log["tenant"], capture_names):
+        rows = rows.assign(tenant=rows["tenant"].replace(same))
+        notes.append(other_names_note(same))
 
     proved = np.zeros(len(rows), bool)
     victims = np.zeros(len(rows), bool)
@@ -109,7 +118,7 @@ def estimate_scope(log: pd.DataFrame, analysis: Analysis | None, query: ScopeQue
     responses = rows[list(_RESPONSE_COLUMNS)].assign(
         estimate=np.where(is_likely, "likely", "possible"), row=rows.index + 1
     )
-    responses = responses[suspect & ~proved].sort_values("estimate", kind="stable", ignore_index=True)
+    responses = responses[suspect & ~proved].sort_values(["estimate", "time"], kind="stable", ignore_index=True)
     reached = reach.in_reach(rows, suspect, query.restarts) | victims
     recent = reach.recent(rows, suspect, query.pool_size or _pool_size(analysis))
     return ScopeEstimate(
@@ -135,6 +144,29 @@ def _prepare(log: pd.DataFrame) -> None:
         log.attrs["notes"].append(f"rows with 0 prompt tokens, taken to be of unknown length: {zero.sum():,}")
 
 
+def _align(log: pd.DataFrame, analysis: Analysis, query: ScopeQuery, notes: list[str]) -> dict[str, set[str]]:
+    """Corrects the log's times if it names no zone. Returns the capture's tenants for the log's other names."""
+    alignment = Alignment(log, analysis)
+    offset = alignment.zone_offset()
+    ahead = f"the log's times are {offset / 3600:+g} h from the capture's, by the request ids that both have"
+    zone_notes = {values.zone_note(header) for header in log.attrs["sources"].values()}.intersection(notes)
+    if offset and zone_notes:
+        if query.restarts:  # a change of clocks could put a request on the wrong side of one
+            raise BadInput(f"{ahead}; with --restart, give the log's zone too, such as --time-zone Europe/Berlin")
+        for name in log.columns.intersection(["time", "ended"]):
+            log[name] -= pd.Timedelta(seconds=offset)
+        notes[:] = [note for note in notes if note not in zone_notes]
+        notes.append(f"{ahead}, and were moved to UTC by that; if its clocks changed meanwhile, give --time-zone")
+    elif offset:
+        notes.append(f"{ahead}, so its rows may not match; check --time-zone, and both clocks")
+    elif count := len(alignment.rows_at_other_times()):
+        notes.append(
+            f"rows with an id of the capture but another time, taken for other requests: {count:,}; "
+            "if ids are not reused, check --time-zone, and both clocks"
+        )
+    return alignment.capture_names()
+
+
 def _pool_size(analysis: Analysis | None) -> int:
     """The slots of all pools together. The ranks of a server hold the same tokens, so they count once."""
     if analysis is None:
@@ -158,12 +190,8 @@ def _match_rows(analysis: Analysis, rows: pd.DataFrame) -> tuple[Array, Array]:
     """
     index = analysis.index
     affected = {finding.response for finding in analysis.summary.findings}
-    names = {
-        response: spellings(*(name for request in members for name in index.ids(request)))
-        for response, members in index.responses.items()
-    }
-    ids = rows["request"].fillna(rows["gateway_id"]).reset_index(drop=True)
-    ids = ids[ids.isin(set().union(*names.values()))]
+    names = response_names(analysis)
+    ids = shared_ids(rows.reset_index(drop=True), set().union(*names.values()))
     rows_by_id = ids.groupby(ids).groups
     first, last = reach.lifetimes(rows)
     proved, verified, in_doubt = np.zeros((3, len(rows)), bool)
@@ -189,7 +217,7 @@ def _victim_rows(analysis: Analysis, rows: pd.DataFrame) -> Array:
     for finding in analysis.summary.findings:
         if finding.kind == FOREIGN and finding.writer_number:
             names.update(index.ids(index.requests[finding.writer_number]))
-    return rows["request"].fillna(rows["gateway_id"]).isin(spellings(*names)).to_numpy(bool)
+    return rows.index.isin(shared_ids(rows, set(spellings(*names))).index)
 
 
 def _disagreements(analysis: Analysis, suspect: Array, proved: Array, verified: Array) -> list[str]:

@@ -29,6 +29,8 @@ def lifetimes(log: pd.DataFrame) -> tuple[Array, Array]:
     # A lone time may be the start or the end of a request, which is taken to last a day at most.
     slack = np.where(np.isnan(time) | np.isnan(ended), _DAY, 0) + _CLOCK_SKEW + max(_rounding(time), _rounding(ended))
     first = np.fmin(time, ended) - slack
+    if log.attrs["time_may_be_end"]:
+        first -= np.nan_to_num(ended - time)
     last = np.fmax(time, ended) + slack
     return np.where(np.isnan(first), -np.inf, first), np.where(np.isnan(last), np.inf, last)
 
