@@ -15,13 +15,14 @@ if TYPE_CHECKING:
     from kvforensics.plots.explore import explore
     from kvforensics.plots.health import plot_health
     from kvforensics.plots.kv import plot_kv
+    from kvforensics.plots.lineage import plot_lineage
     from kvforensics.plots.slot import plot_slot
     from kvforensics.plots.tenants import plot_tenants
     from kvforensics.plots.timeline import timeline
     from kvforensics.recorder import Recorder
     from kvforensics.report.case_folder import open_case
     from kvforensics.report.postmortem import postmortem
-    from kvforensics.report.tenant_letter import export_tenant
+    from kvforensics.report.tenant_letter import export_letters, export_tenant
     from kvforensics.store.manifest import verify
 
 __version__ = "0.1.0"
@@ -31,6 +32,7 @@ __all__ = [
     "Recorder",
     "compare",
     "explore",
+    "export_letters",
     "export_redacted",
     "export_tenant",
     "open",
@@ -39,6 +41,7 @@ __all__ = [
     "plot_context",
     "plot_health",
     "plot_kv",
+    "plot_lineage",
     "plot_slot",
     "plot_tenants",
     "postmortem",
@@ -54,6 +57,7 @@ _HOMES = {
     "Recorder": "recorder",
     "compare": "analysis.api",
     "explore": "plots.explore",
+    "export_letters": "report.tenant_letter",
     "export_redacted": "analysis.api",
     "export_tenant": "report.tenant_letter",
     "open": "analysis.capture",
@@ -62,6 +66,7 @@ _HOMES = {
     "plot_context": "plots.context",
     "plot_health": "plots.health",
     "plot_kv": "plots.kv",
+    "plot_lineage": "plots.lineage",
     "plot_slot": "plots.slot",
     "plot_tenants": "plots.tenants",
     "postmortem": "report.postmortem",

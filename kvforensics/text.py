@@ -1,6 +1,6 @@
 """Text helpers for every layer: decoding users' files, escaping, counting and aligning.
 
-The libraries are imported where they are used, so that a command which needs neither starts quickly.
+The libraries are imported where they are used, so that a command which needs none of them starts quickly.
 """
 
 import math
@@ -85,3 +85,11 @@ def aligned(rows: Iterable[Sequence[str]], alignment: str = "") -> list[str]:
     return tabulate(cells, tablefmt="plain", colalign=columns, disable_numparse=True, preserve_whitespace=True).split(
         "\n"
     )
+
+
+def similar(typed: str, names: Iterable[str]) -> list[str]:
+    """The few names that a user may have meant, the likeliest first."""
+    from rapidfuzz import process, utils
+
+    found = process.extract(typed, list(dict.fromkeys(names)), processor=utils.default_process, score_cutoff=75)
+    return [name for name, _, _ in found]

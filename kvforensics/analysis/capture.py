@@ -148,7 +148,7 @@ def open(
     jobs: int | None = None,
     scheduler: str | None = None,
 ) -> Capture:
-    """Check one or more captures, each a folder or one .h5 file. `tenants` is a gateway's request log.
+    """Check captures, each a folder, a folder of those, or one .h5 file. `tenants` is a gateway's request log.
 
     Without `trace` it takes less time and memory, and the first picture reads the capture again. With `since` or
     `until`, only the segments of that time are read. Many nodes are checked in `jobs` processes (by default, one for

@@ -19,11 +19,12 @@ from kvforensics.analysis.request_index.index import RequestIndex
 from kvforensics.analysis.results import EngineRelease, Finding, Request, Summary
 from kvforensics.errors import BadInput
 from kvforensics.gateway.log import read_log
+from kvforensics.store.folder import each_capture
 
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
-    paths: list[Path]  # as they were given
+    paths: list[Path]  # as they were given, but for a folder of captures, which gives those
     options: LoadOptions
     streams: list[CheckedStream]
     attribution: Attribution | None  # from a gateway's log
@@ -77,8 +78,9 @@ class Analysis:
 
 @rare_collections()
 def analyze(paths: Sequence[Path], options: LoadOptions) -> Analysis:
-    """Check these captures, each a folder or one .h5 file."""
+    """Check these captures, each a folder, a folder of such folders, or one .h5 file."""
     attribution = Attribution(read_log(options.log, options.columns)) if options.log else None
+    paths = each_capture(paths)
     loaded = load(paths, options)
     index = RequestIndex(loaded.streams, attribution)
     coverage = Coverage(loaded, index)

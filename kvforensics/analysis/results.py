@@ -39,6 +39,8 @@ __all__ = [
 ]
 
 SCHEMA = 1
+# Roles of witness events whose time is that of a fingerprint. The write itself came earlier.
+NOTICED_ROLES = ("landed", "changed")
 
 
 @dataclass

@@ -33,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis.loading import options
     from kvforensics.analysis.redaction import destination
+    from kvforensics.store.folder import each_capture
 
+    arguments.paths = each_capture(arguments.paths)
     window = options.window(arguments.since, arguments.until)
     has_window = arguments.since is not None or arguments.until is not None
     if not (arguments.redact or has_window):

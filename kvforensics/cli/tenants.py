@@ -1,4 +1,4 @@
-"""Say whose data was read and whom to notify, or write out one tenant's facts."""
+"""Say whose data was read and whom to notify, or write their letters."""
 
 import argparse
 import json
@@ -7,12 +7,14 @@ from pathlib import Path
 import kvforensics
 from kvforensics.cli import credential, open_options, shared
 from kvforensics.errors import BadInput
+from kvforensics.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     open_options.add_arguments(parser)
     open_options.add_reading_arguments(parser)
     shared.add_json_argument(parser, "the table")
+    parser.add_argument("--letters", type=Path, metavar="DIR", help="write a letter to each tenant who must be told")
     parser.add_argument("--export", metavar="TENANT", help="write this tenant's facts, naming no other, to -o")
     parser.add_argument(
         "--credential",
@@ -27,9 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis.tenants.notification import tenant_statuses
     from kvforensics.analysis.views import terminal
+    from kvforensics.report.tenant_letter import letters_written
 
     if arguments.credential and arguments.export is not None:
         raise BadInput("--credential names the tenant already; leave out --export, and give -o FILE")
+    if arguments.letters and (arguments.credential or arguments.export is not None or arguments.json):
+        raise BadInput("--letters writes to all who must be told; leave out --export, --credential and --json")
     if arguments.key_file and not arguments.credential:
         raise BadInput("--key-file is only for --credential; analysis needs no key")
     if not arguments.credential and (arguments.export is None) != (arguments.output is None):
@@ -46,4 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps({"tenants": [status.to_dict() for status in statuses]}))
     else:
         print(terminal.tenant_table(statuses))
+    if arguments.letters:
+        letters = kvforensics.export_letters(capture, arguments.letters)
+        print("", *map(printable, letters_written(letters, arguments.letters, statuses)), sep="\n")
+    elif not arguments.json and digest is None and any(status.must_be_told for status in statuses):
+        print(shared.next_step("tenants", *arguments.paths, *capture.analysis.options.flags, "--letters", "letters"))
     return 0

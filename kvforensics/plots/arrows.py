@@ -65,6 +65,17 @@ def _locate(ends: Array, panels: list[PoolPanel], scene: Scene) -> tuple[Array, 
     return points, in_view
 
 
+def _into_spans(targets: Array, is_late: Array, panels: list[PoolPanel], scene: Scene) -> Array:
+    """A late copy landed at some time before the fingerprint that showed it. Its arrow ends amid that span."""
+    moved = targets.copy()
+    for panel in panels:
+        spans = scene.spans(panel.pool)
+        for index in np.flatnonzero(is_late & (targets["pool"] == panel.pool.number)):
+            if len(own := spans[(spans["seq"] == targets["seq"][index]) & (spans["low"] <= targets["low"][index])]):
+                moved[scene.clock.field][index] = scene.clock.start + (own["left"].min() + own["right"].max()) / 2
+    return moved
+
+
 def _fault(transfer: Array) -> str:
     if transfer["late"]:
         return "landed after its abort"
@@ -84,7 +95,9 @@ def choose(panels: list[PoolPanel], scene: Scene) -> tuple[list[Arrow], int]:
         own_panels = [panel for panel in panels if panel.pool.stream is stream]
         transfers = stream.transfers(panel.pool.number for panel in own_panels)
         tails, tail_in_view = _locate(transfers["origin"], own_panels, scene)
-        heads, head_in_view = _locate(transfers["target"], own_panels, scene)
+        heads, head_in_view = _locate(
+            _into_spans(transfers["target"], transfers["late"], own_panels, scene), own_panels, scene
+        )
         faulty = transfers["late"] | (transfers["filled"] < transfers["wanted"])
         priorities = np.where(np.isin(transfers["request"] + stream.offset, involved), 2, 0) + np.where(faulty, 1, 0)
         in_view = np.flatnonzero(head_in_view | (tail_in_view & np.isnan(heads[:, 0])))

@@ -16,7 +16,9 @@ from kvforensics.plots.scene import Limits, Scene
 from kvforensics.plots.timeline import Timeline
 
 _HINT = "Point at a slot to name it. The wheel zooms; over an axis, along that axis alone. Click the strip to go there."
-_DPI = 86  # fits a notebook on a laptop
+# 828 pixels, which a cell has in a window of 1280 with JupyterLab's file browser open.
+_DPI = 92
+_WIDTH = 9.0
 _MAX_LISTED = 200
 _WHEEL_ZOOM = 1.5
 
@@ -27,14 +29,14 @@ class Explorer:
         self._index = 0  # of the current finding
         first = scene.findings[0] if scene.findings else None
         pools = framing.choose_pools(scene, first)
-        self.figure = Timeline(scene, pools, with_overview=True, dpi=_DPI)
+        self.figure = Timeline(scene, pools, with_overview=True, width=_WIDTH, dpi=_DPI)
         self.figure.set_view(framing.initial_view(scene, pools, first), first)
         self._canvas = self._make_canvas()
 
         # Not a Label, which would typeset mathematics.
-        self._readout = ipywidgets.HTML(layout={"min_height": "4.5em"}).add_class("kvforensics-readout")
+        self._readout = ipywidgets.HTML(layout={"height": "4.5em", "overflow": "auto"}).add_class("kvforensics-readout")
         self._set_readout([])
-        self._menu = ipywidgets.Dropdown(layout={"width": "38em"})
+        self._menu = ipywidgets.Dropdown(layout={"width": "26em"})
         self._fill_menu()
         self._menu.observe(self._on_menu, "value")
         controls = []
@@ -46,7 +48,9 @@ class Explorer:
                 _button("Zoom to finding", lambda: self._go_to(self._index)),
             ]
         controls.append(_button("Whole capture", self.show_all))
-        self.widget = ipywidgets.VBox([ipywidgets.HBox(controls), self._canvas, self._readout])
+        self.widget = ipywidgets.VBox(
+            [ipywidgets.HBox(controls, layout={"flex_flow": "row wrap"}), self._readout, self._canvas]
+        )
 
     def _make_canvas(self) -> Any:
         canvas = Canvas(self.figure)
@@ -55,7 +59,7 @@ class Explorer:
         canvas.footer_visible = False
         canvas.resizable = False
         canvas.toolbar_visible = "visible"
-        canvas.toolbar_position = "left"
+        canvas.toolbar_position = "bottom"
         canvas.capture_scroll = True
         canvas.pan_zoom_throttle = 150
         canvas.mpl_connect("motion_notify_event", self._on_motion)

@@ -11,9 +11,10 @@ from matplotlib.patheffects import withStroke
 from kvforensics.analysis.results import Finding
 from kvforensics.check.results import MISPLACED
 from kvforensics.events.runs import Array
-from kvforensics.plots.style import RED, SMALL, Style, shorten, text_inches
+from kvforensics.plots.style import FAINT, RED, SMALL, Style, shorten, text_inches
 
 OUTLINE: Style = {"facecolor": "none", "edgecolor": RED, "hatch": "xx", "linewidth": 1.8, "zorder": 3}
+_SPAN_STYLE: Style = {"facecolor": (1, 1, 1, 0.55), "edgecolor": FAINT, "hatch": "----", "linewidth": 0, "zorder": 2}
 _MAX_OUTLINES = 200
 # In inches.
 _MIN_BOX = 0.055
@@ -76,6 +77,15 @@ def draw_outlines(axes: Axes, boxes: Array, image: Array) -> list[Artist]:
     style: Style = OUTLINE | {"hatch": "x", "zorder": 5}
     outlines = PolyCollection(corners, gid="findings", **style)
     return [axes.add_collection(halo, autolim=False), axes.add_collection(outlines, autolim=False)]
+
+
+def span_entry() -> Artist:
+    return Patch(label="changed at some time in this span", **_SPAN_STYLE)
+
+
+def draw_spans(axes: Axes, spans: Array) -> list[Artist]:
+    corners = [[(left, low), (right, low), (right, high), (left, high)] for _, left, right, low, high in spans.tolist()]
+    return [axes.add_collection(PolyCollection(corners, gid="spans", **_SPAN_STYLE), autolim=False)] if corners else []
 
 
 def draw_edge_markers(axes: Axes, boxes: Array) -> list[Artist]:

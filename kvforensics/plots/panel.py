@@ -15,6 +15,7 @@ from kvforensics.plots.style import INK, NORMAL, SMALL, TEXT_BACKGROUND, Style, 
 
 _MAX_PIXELS = 1600  # along either side
 _MAX_NAMES = 40
+_MAX_SPANS = 2000
 _CELL = 3  # pixels; room for names is sought on a grid of these
 _NAME_HEIGHT = 0.15  # inches
 _NAME_STYLE: Style = {"size": SMALL, "color": INK, "ha": "center", "va": "center", "bbox": TEXT_BACKGROUND, "zorder": 7}
@@ -28,6 +29,7 @@ class PoolPanel:
         self.states: set[int] = set()
         self.colours: set[int] = set()
         self.boxes = scene.boxes[pool.name][:0]
+        self.spans = scene.spans(pool)[:0]
         self._scene = scene
         self._artists: list[Artist] = []
         self._image = axes.imshow(np.zeros((1, 1, 4), np.uint8), origin="lower", aspect="auto", interpolation="nearest")
@@ -59,7 +61,9 @@ class PoolPanel:
         self.boxes = marks.visible(all_boxes, self.axes)
         marked = marks.covered_pixels(self.boxes, self.axes, image.shape)
         self._unmarked_writers = np.where(marked, 0, grid.writers[rows])[::_CELL, ::_CELL]
+        self.spans = marks.visible(self._scene.spans(self.pool), self.axes)[:_MAX_SPANS]
         self._artists = [
+            *marks.draw_spans(self.axes, self.spans),
             *marks.draw_outlines(self.axes, self.boxes, image),
             *marks.draw_edge_markers(self.axes, all_boxes),
             *marks.draw_captions(self.axes, self.boxes, self._scene.findings, focus),

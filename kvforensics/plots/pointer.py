@@ -4,7 +4,16 @@ import numpy as np
 
 from kvforensics.analysis.loading.slot_change_log import COPIED, NOBODY
 from kvforensics.analysis.results import Finding
-from kvforensics.analysis.slots.occupancy import EMPTY, GARBAGE, HANDED_ON, IN_USE, LEFT_OVER, NOT_KNOWN, RESERVED
+from kvforensics.analysis.slots.occupancy import (
+    EMPTY,
+    GARBAGE,
+    HANDED_ON,
+    IN_USE,
+    LEFT_OVER,
+    NOT_KNOWN,
+    OVERWRITTEN,
+    RESERVED,
+)
 from kvforensics.analysis.views import wording
 from kvforensics.check.described import party
 from kvforensics.plots.panel import PoolPanel
@@ -17,6 +26,7 @@ _STATES = {
     IN_USE: "KV of {writer}, {how} at {written}",
     LEFT_OVER: "KV of {writer}, {how} at {written}; left over",
     HANDED_ON: "KV of {writer}, {how} at {written}; handed on to {holder} at {claimed}, and not written since",
+    OVERWRITTEN: "held by {holder} since {claimed}, but with the KV of {writer}, {how} by {written}",
     NOT_KNOWN: "not observed",
     GARBAGE: "bytes that match no known write",
 }
@@ -54,7 +64,7 @@ def describe(scene: Scene, panel: PoolPanel, moment: float, height: float) -> li
     )
     if state == LEFT_OVER and holder_entry > content_entry and pool.log.values[holder_entry] == NOBODY:
         content += f" since {entry_text(holder_entry)}"
-    elif state == IN_USE and holder not in (NOBODY, writer):
+    elif state in (IN_USE, NOT_KNOWN, GARBAGE) and holder not in (NOBODY, writer):
         content += f"; last claimed by {name(holder)}"
     boxes = panel.boxes
     here = (boxes["left"] <= moment) & (moment <= boxes["right"]) & (boxes["low"] <= height) & (height <= boxes["high"])

@@ -21,6 +21,7 @@ from kvforensics.plots.palette import Palette
 Limits = tuple[float, float]  # on an axis
 
 _BOX = np.dtype([("finding", np.int64), ("left", "f8"), ("right", "f8"), ("low", "f8"), ("high", "f8")])
+_SPAN = np.dtype([("seq", np.int64), *_BOX.descr[1:]])
 
 
 class ScenePool(NamedTuple):
@@ -57,6 +58,7 @@ class Scene:
         pools = [ScenePool(stream, number) for stream in self.analysis.recorded_streams for number in stream.pool_names]
         self.pools = {pool.name: pool for pool in pools}
         self.used_pools = [pool for pool in self.pools.values() if pool.result.high]
+        self._spans: dict[ScenePool, Array] = {}
 
     def pool(self, name: str | None) -> ScenePool:
         return ScenePool(*self.analysis.pool(name))
@@ -96,6 +98,18 @@ class Scene:
         changes = pool.log.changes
         before = changes[: np.searchsorted(changes["seq"], when.event, side="right")]
         return float(self.clock.moments(before[-1:]).max(initial=0))
+
+    def spans(self, pool: ScenePool) -> Array:
+        """A box for each run of slots that changed at an unknown time between two fingerprints."""
+        if pool not in self._spans:
+            noticed = pool.stream.noticed_changes(pool.number)
+            seqs, inverse = np.unique(noticed["since"], return_inverse=True)
+            earlier = noticed.copy()
+            earlier["seq"] = noticed["since"]
+            earlier["time"] = pool.stream.stored.rows(seqs)["time"][inverse] if len(seqs) else 0.0
+            columns = noticed["seq"], self.clock.moments(earlier), self.clock.moments(noticed)
+            self._spans[pool] = np.rec.fromarrays([*columns, noticed["low"], noticed["high"]], _SPAN)
+        return self._spans[pool]
 
     def read_span(self, finding: Finding) -> Limits:
         pool = self.pools[finding.pool]

@@ -3,16 +3,17 @@
 import io
 import math
 import textwrap
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import matplotlib
+import noto_cjk_sans_otc
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.text import Text
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
@@ -46,6 +47,8 @@ class Picture(Figure):
     def draw(self, renderer: Any) -> None:
         for text in self.findobj(Text):
             text.set(parse_math=False, usetex=False)
+            if not text.get_text().isascii():
+                text.set_fontfamily(_families(text.get_text()))
         super().draw(renderer)
 
     def png(self) -> bytes:
@@ -65,20 +68,37 @@ def notice(text: str) -> Picture:
     return figure
 
 
+@cache
+def _cjk_family() -> str:
+    """matplotlib brings no font for Chinese, Japanese or Korean, and a server seldom has one."""
+    path = str(noto_cjk_sans_otc.FONT_PATH)
+    fontManager.addfont(path)
+    return get_font(path).family_name
+
+
+def _lacking(text: str, families: list[str]) -> set[str]:
+    fonts = [get_font(findfont(FontProperties(family=[family]))) for family in families]
+    return {char for char in text if char > "~" and not any(font.get_char_index(ord(char)) for font in fonts)}
+
+
+def _families(text: str) -> list[str]:
+    families = list(matplotlib.rcParams["font.family"])
+    return [*families, _cjk_family()] if not text.isascii() and _lacking(text, families) else families
+
+
 def _drawable(text: object) -> str:
     """Characters that the fonts lack are escaped, as two names must not turn into the same row of boxes."""
     shown = printable(text)
-    if shown.isascii():
-        return shown
-    fonts = [get_font(findfont(FontProperties(family=[family]))) for family in matplotlib.rcParams["font.family"]]
-    return "".join(
-        char if any(font.get_char_index(ord(char)) for font in fonts) else ascii(char)[1:-1] for char in shown
-    )
+    lacking = set() if shown.isascii() else _lacking(shown, _families(shown))
+    return "".join(ascii(char)[1:-1] if char in lacking else char for char in shown)
 
 
 @lru_cache(4096)
 def text_inches(text: str, size: float = SMALL) -> float:
-    return text_to_path.get_text_width_height_descent(text, FontProperties(size=size), ismath=False)[0] / 72
+    return (
+        text_to_path.get_text_width_height_descent(text, FontProperties(_families(text), size=size), ismath=False)[0]
+        / 72
+    )
 
 
 def shorten(name: object, inches: float, size: float = SMALL) -> str:
@@ -106,16 +126,18 @@ def heading(figure: Figure, text: str) -> None:
 
 def legend(figure: Figure, entries: list[Artist], **options: Any) -> None:
     options = {"loc": "outside lower center"} | options
-    figure.legend(handles=entries, ncols=legend_shape(entries)[1], frameon=False, fontsize=SMALL, **options)
+    figure.legend(
+        handles=entries, ncols=legend_shape(entries, figure.get_figwidth())[1], frameon=False, fontsize=SMALL, **options
+    )
 
 
-def legend_shape(entries: list[Artist]) -> tuple[int, int]:
+def legend_shape(entries: list[Artist], width: float) -> tuple[int, int]:
     """Rows and columns that fit the figure's width."""
     widths = [text_inches(str(entry.get_label())) + 0.56 for entry in entries]
     for rows in range(1, len(widths)):
         columns = math.ceil(len(widths) / rows)
         # matplotlib divides the entries among the columns in this way.
-        if sum(column.max() for column in np.array_split(widths, columns)) < WIDTH - 0.3:
+        if sum(column.max() for column in np.array_split(widths, columns)) < width - 0.3:
             return rows, columns
     return len(widths), 1
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.results import Finding
-from kvforensics.analysis.slots.occupancy import GARBAGE, HANDED_ON, LEFT_OVER, NOT_KNOWN, RESERVED
+from kvforensics.analysis.slots.occupancy import GARBAGE, HANDED_ON, LEFT_OVER, NOT_KNOWN, OVERWRITTEN, RESERVED
 from kvforensics.analysis.views import wording
 from kvforensics.errors import BadInput
 from kvforensics.plots import arrows, framing, gpus, marks, texture
@@ -34,29 +34,33 @@ _PANEL_HEIGHTS = (3.6, 2.4, 1.8, 1.55)  # for one to four pools
 class Timeline(Picture):
     """Whenever its limits have changed, it draws itself again at the detail that they allow."""
 
-    def __init__(self, scene: Scene, pools: list[ScenePool], with_overview: bool, **options: Any) -> None:
+    def __init__(
+        self, scene: Scene, pools: list[ScenePool], with_overview: bool, width: float = WIDTH, **options: Any
+    ) -> None:
         super().__init__(**options)
         self.scene = scene
+        self._width = width
         self.focus: Finding | None = None
         self._with_overview = with_overview
         self.arrange(pools)
 
     def arrange(self, pools: list[ScenePool]) -> None:
         self.clear()
+        width = self._width
         self.pools = pools
         self._drawn_view: object = None
         self._arrows: list[Artist] = []
         self._shown_gpus = gpus.choose(self.scene, pools)
         panel_height = _PANEL_HEIGHTS[len(pools) - 1]
-        legend_height = legend_shape(self._possible_legend())[0] * _LEGEND_ROW
+        legend_height = legend_shape(self._possible_legend(), width)[0] * _LEGEND_ROW
         panels_top = _TOP + _OVERVIEW if self._with_overview else _TOP
         strip_top = panels_top + len(pools) * (panel_height + _GAP)
         strip_height = gpus.strip_height(len(self._shown_gpus))
         height = strip_top + (strip_height or -_GAP) + _TIME_AXIS + legend_height + 0.05
-        self.set_size_inches(WIDTH, height)
+        self.set_size_inches(width, height)
 
         def place_axes(top: float, tall: float, **options: Any) -> Axes:
-            box = (_LEFT / WIDTH, 1 - (top + tall) / height, 1 - (_LEFT + _RIGHT) / WIDTH, tall / height)
+            box = (_LEFT / width, 1 - (top + tall) / height, 1 - (_LEFT + _RIGHT) / width, tall / height)
             return self.add_axes(box, **options)
 
         self.panels: list[PoolPanel] = []
@@ -73,8 +77,8 @@ class Timeline(Picture):
         self.overview = Overview(place_axes(_TOP + 0.05, 0.18), self.scene) if self._with_overview else None
         summary = self.scene.analysis.summary
         title = f"{summary.verdict.upper()}  {wording.headline(summary)}"
-        size = HEADING * min(1, (WIDTH - _LEFT - _MARGIN) / text_inches(title, HEADING))
-        self.text(_LEFT / WIDTH, 1 - 0.22 / height, title, fontsize=size, color=INK, va="center")
+        size = HEADING * min(1, (width - _LEFT - _MARGIN) / text_inches(title, HEADING))
+        self.text(_LEFT / width, 1 - 0.22 / height, title, fontsize=size, color=INK, va="center")
         self._legend_top = (legend_height + 0.1) / height
 
     def set_view(self, view: framing.View, focus: Finding | None) -> None:
@@ -110,6 +114,8 @@ class Timeline(Picture):
             {state for panel in self.panels for state in panel.states},
             arrows.legend_entries(not all(faults), any(faults), left_out),
         )
+        if any(len(panel.spans) for panel in self.panels):
+            entries.append(marks.span_entry())
         if self.gpus:
             self.gpus.refresh()
             entries += self.gpus.shown_entries
@@ -123,6 +129,8 @@ class Timeline(Picture):
     def _possible_legend(self) -> list[Artist]:
         """The legend gets room for all that any view may need."""
         states = {LEFT_OVER, HANDED_ON, RESERVED}
+        if self.scene.findings:
+            states.add(OVERWRITTEN)
         if any(pool.log.values.min(initial=0) < 0 or self.scene.unobserved(pool) for pool in self.pools):
             states |= {NOT_KNOWN, GARBAGE}
         transfers = max(
@@ -132,6 +140,8 @@ class Timeline(Picture):
         left_out = transfers if transfers > arrows.MAX_ARROWS else 0
         arrow_entries = arrows.legend_entries(transfers > 0, transfers > 0, left_out)
         entries = self._legend_entries(self.scene.palette.used_indices, states, arrow_entries)
+        if any(len(self.scene.spans(pool)) for pool in self.pools):
+            entries.append(marks.span_entry())
         return entries + gpus.legend_entries() if self._shown_gpus else entries
 
     def _how_much_is_shown(self) -> str:

@@ -12,6 +12,11 @@ class Strong:
 
 
 @dataclass(frozen=True)
+class Emphasis:
+    text: str
+
+
+@dataclass(frozen=True)
 class Code:
     text: str
 
@@ -22,7 +27,7 @@ class Hyperlink:
     target: str  # a heading's anchor after "#", or an address
 
 
-Inline = str | Strong | Code | Hyperlink
+Inline = str | Strong | Emphasis | Code | Hyperlink
 Line = Inline | tuple[Inline, ...]
 
 
@@ -80,7 +85,7 @@ class Figure:
 class PlainLines:
     """A paragraph from the notes, whose line breaks are kept."""
 
-    lines: Sequence[str]
+    lines: Sequence[Line]
 
 
 Block = Heading | Paragraph | Callout | Bullets | DefinitionList | Table | CodeBlock | Figure | PlainLines

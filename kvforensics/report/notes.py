@@ -90,6 +90,7 @@ class Notes:
 class _NotesHeading(NamedTuple):
     level: int
     text: str
+    is_label: bool = False  # such as "Owners:", which is a heading only in a file that has no real ones
 
 
 def _normalized(heading: str) -> str:
@@ -115,7 +116,7 @@ def _informal_heading(line: str) -> _NotesHeading | None:
         heading = _NotesHeading(len(hashes[1]), hashes[2].rstrip("#").strip())
         return heading if heading.level > 1 or _topic(heading.text) else None
     if re.fullmatch(r"(\*\*.*\*\*:?|\w.*:)\s*", line) and _topic(line):
-        return _NotesHeading(2, line)
+        return _NotesHeading(2, line, is_label=True)
     return None
 
 
@@ -134,14 +135,20 @@ def _headings(lines: list[str]) -> dict[int, _NotesHeading | None]:
     return headings
 
 
+def _is_part_of(section: _NotesHeading, heading: _NotesHeading) -> bool:
+    """Whether the heading is the writer's own, within the answer."""
+    if heading.is_label:
+        return not section.is_label and (section.level > 1 or _topic(section.text) is not None)
+    return _topic(section.text) is not None and heading.level > section.level and not _topic(heading.text)
+
+
 def _sections(text: str) -> Iterator[tuple[str, str]]:
     """Each heading, with the text below it."""
     lines = re.split(r"\r\n?|\n", text)
     current = _NotesHeading(0, "")
     body: list[str] = []
     for line, heading in zip(lines, _headings(lines).values(), strict=True):
-        # The writer's own subheadings are part of a topic's answer.
-        if heading is None or (_topic(current.text) and not _topic(heading.text) and heading.level > current.level):
+        if heading is None or _is_part_of(current, heading):
             body.append(line)
             continue
         yield current.text, "\n".join(body)

@@ -1,7 +1,11 @@
 """One tenant's facts, fit to send to it. It has no other tenant's name, nor their request ids, which may hold one."""
 
+import hashlib
 import io
+import re
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +19,11 @@ from kvforensics.errors import BadInput
 from kvforensics.report import to_markdown
 from kvforensics.report.document import Table
 from kvforensics.report.output import markdown_text, write_csv, write_private
+from kvforensics.store import atomic_files
 from kvforensics.store.spans import Span, in_words
-from kvforensics.text import counted, format_time
+from kvforensics.text import counted, first_few, format_time
 
+_MAX_NAME_LENGTH = 50
 _READS = {FOREIGN: "it read another request's data", TAINTED: "it was served data computed from wrong data"}
 
 
@@ -35,8 +41,7 @@ class _Fact(NamedTuple):
 def export_tenant(capture: Capture, tenant: str, path: str | Path) -> None:
     """Write one tenant's facts to a `.csv` or `.md` file."""
     path = Path(path)
-    render = {".csv": _csv, ".md": _markdown}.get(path.suffix.lower())
-    if render is None:
+    if path.suffix.lower() not in _RENDERERS:
         raise BadInput(f"cannot tell the format of {path}; end its name in .csv or .md")
     analysis = analysis_of(capture)
     if analysis.attribution:
@@ -44,13 +49,56 @@ def export_tenant(capture: Capture, tenant: str, path: str | Path) -> None:
     statuses = {status.tenant: status for status in tenant_statuses(analysis) if status.tenant is not None}
     if tenant not in statuses:
         raise BadInput(f"there is no tenant {tenant!r}; `kvforensics tenants` lists them, and --tenants LOG adds more")
-    # The times for which the tenant is ruled out, or else all that was recorded.
-    spans = statuses[tenant].observed or analysis.coverage.recorded
-    facts = [*_read_by_others(analysis, tenant), *_own_wrong_reads(analysis, tenant), *_own_stops(analysis, tenant)]
-    write_private({path: render(statuses[tenant], spans, facts).encode()}, capture)
+    _write(capture, {path: statuses[tenant]})
 
 
-def _other_party(other: str | None, tenant: str) -> str:
+def export_letters(capture: Capture, folder: str | Path) -> dict[str, Path]:
+    """Write a letter to each tenant that is or may be exposed, or was served wrong KV. Returns each one's file."""
+    folder = Path(folder).expanduser()
+    told = [status for status in tenant_statuses(analysis_of(capture)) if status.must_be_told]
+    files = {str(status.tenant): folder / _file_name(str(status.tenant)) for status in told}
+    if files:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise atomic_files.cannot_write(f"to {folder}", error, "choose another folder") from None
+        _write(capture, dict(zip(files.values(), told, strict=True)))
+    return files
+
+
+def letters_written(letters: dict[str, Path], folder: Path, statuses: list[TenantStatus]) -> Iterator[str]:
+    """What to tell the user who asked for them."""
+    yield from (f"Wrote {path}, for {tenant}" for tenant, path in letters.items())
+    if any(status.tenant is None and (status.requests_exposed or status.requests_served_wrong) for status in statuses):
+        yield "Some affected requests have no known tenant, and so no letter. The gateway's log can name them."
+    elif not letters:
+        yield "No letter was written: no tenant is exposed, possibly exposed or was served wrong KV."
+    if others := sorted(set(folder.expanduser().glob("*.md")) - set(letters.values())):
+        yield f"Not of this analysis, and left as they were: {first_few([path.name for path in others], 5)}"
+
+
+def _file_name(tenant: str) -> str:
+    """Clients choose these names. Two that differ only in case or punctuation must not share a file."""
+    stem = re.sub(r"[\W_]+", "-", tenant.casefold()).strip("-")[:_MAX_NAME_LENGTH]
+    if stem == tenant and stem.isascii():
+        return f"{stem}.md"
+    return f"{stem or 'tenant'}_{hashlib.sha256(tenant.encode(errors='surrogatepass')).hexdigest()[:12]}.md"
+
+
+def _write(capture: Capture, statuses: dict[Path, TenantStatus]) -> None:
+    analysis = capture.analysis
+    facts: dict[str | None, list[_Fact]] = defaultdict(list)
+    for tenant, fact in chain(_read_by_others(analysis), _own_wrong_reads(analysis), _own_stops(analysis)):
+        facts[tenant].append(fact)
+    letters = {}
+    for path, status in statuses.items():
+        # The times for which the tenant is ruled out, or else all that was recorded.
+        spans = status.observed or analysis.coverage.recorded
+        letters[path] = _RENDERERS[path.suffix.lower()](status, spans, facts[status.tenant]).encode()
+    write_private(letters, capture)
+
+
+def _other_party(other: str | None, tenant: str | None) -> str:
     if other is None:
         return "not known"
     return "another request of yours" if other == tenant else "another tenant"
@@ -60,46 +108,50 @@ def _utc(time: float | None) -> str:
     return format_time(time) if time else ""
 
 
-def _read_by_others(analysis: Analysis, tenant: str) -> Iterator[_Fact]:
+def _read_by_others(analysis: Analysis) -> Iterator[tuple[str | None, _Fact]]:
     for exposure in distinct_reads(analysis, exposures(analysis)):
-        if exposure.tenant == tenant:
-            party = _other_party(exposure.reader_tenant, tenant)
-            times = _utc(exposure.first_read), _utc(exposure.last_read)
-            what = "some of its prompt or answer was read"
-            if exposure.contained:
-                what += "; the reader was stopped, and nothing computed from it was delivered"
-            for request, tokens in exposure.tokens_by_request().items():
-                yield _Fact(what, request, party, str(tokens), *times)
+        party = _other_party(exposure.reader_tenant, exposure.tenant)
+        times = _utc(exposure.first_read), _utc(exposure.last_read)
+        what = "some of its prompt or answer was read"
+        if exposure.contained:
+            what += "; the reader was stopped, and nothing computed from it was delivered"
+        for request, tokens in exposure.tokens_by_request().items():
+            yield exposure.tenant, _Fact(what, request, party, str(tokens), *times)
 
 
-def _own_wrong_reads(analysis: Analysis, tenant: str) -> Iterator[_Fact]:
+def _own_wrong_reads(analysis: Analysis) -> Iterator[tuple[str | None, _Fact]]:
     # Each sample of a response has its own finding for the same read.
     distinct = {
         (finding.response, finding.kind, finding.writer_number, repr(finding.positions)): finding
         for finding in sorted(analysis.summary.findings, key=lambda finding: not finding.contained)
     }
     for finding in distinct.values():
-        if finding.reader.tenant == tenant:
-            what = _READS.get(finding.kind, "it read data that was wrong")
-            if finding.contained:
-                what += "; you got an error, and no answer computed from that data"
-            party = "none"
-            if finding.kind in _READS:
-                party = _other_party(finding.writer.tenant if finding.writer else None, tenant)
-            times = _utc(finding.first_read.time), _utc(finding.last_read.time)
-            yield _Fact(what, finding.reader.request, party, str(finding.token_count), *times)
+        tenant = finding.reader.tenant
+        what = _READS.get(finding.kind, "it read data that was wrong")
+        if finding.contained:
+            what += "; you got an error, and no answer computed from that data"
+        party = "none"
+        if finding.kind in _READS:
+            party = _other_party(finding.writer.tenant if finding.writer else None, tenant)
+        times = _utc(finding.first_read.time), _utc(finding.last_read.time)
+        yield tenant, _Fact(what, finding.reader.request, party, str(finding.token_count), *times)
 
 
-def _own_stops(analysis: Analysis, tenant: str) -> Iterator[_Fact]:
+def _own_stops(analysis: Analysis) -> Iterator[tuple[str | None, _Fact]]:
     for stop in guard.stopped_without_finding(analysis.summary):
-        if stop.tenant == tenant:
-            what = f"it was {guard.what_it_did(stop)}, as {guard.reason(stop)}"
-            yield _Fact(what, stop.request, "none", "", _utc(stop.time), _utc(stop.time))
+        what = f"it was {guard.what_it_did(stop)}, as {guard.reason(stop)}"
+        yield stop.tenant, _Fact(what, stop.request, "none", "", _utc(stop.time), _utc(stop.time))
+
+
+def _served_wrong(status: TenantStatus) -> str:
+    answers = counted(status.requests_served_wrong, "answer")
+    return f"{answers} that you got came from wrong data, and may be wrong or hold another's text"
 
 
 def _csv(status: TenantStatus, spans: list[Span], facts: list[_Fact]) -> str:
     period = (_utc(spans[0].start), _utc(spans[-1].stop)) if spans else ("", "")
-    status_row = _Fact(f"status: {status.status}; {status.why}", "", "", "", *period)
+    answers = f"; {_served_wrong(status)}" if status.requests_served_wrong else ""
+    status_row = _Fact(f"status: {status.status}; {status.why}{answers}", "", "", "", *period)
     text = io.StringIO()
     write_csv(text, [_Fact._fields, status_row, *facts])
     return "\ufeff" + text.getvalue()  # without the byte order mark, Excel does not read it as UTF-8
@@ -112,10 +164,13 @@ def _markdown(status: TenantStatus, spans: list[Span], facts: list[_Fact]) -> st
     else:
         other_times = "Of other times it has only the events below."
     covered = f"the time {in_words(spans)}" if spans else "a time that the recording does not give"
+    findings = [f"**{status.status.capitalize()}**: {status.why}."]
+    if status.requests_served_wrong:
+        findings = [f"**Your answers were affected**: {_served_wrong(status)}.", "", f"Your own data: {findings[0]}"]
     lines = [
         f"# KV-cache exposure: {markdown_text(status.tenant)}",
         "",
-        f"**{status.status.capitalize()}**: {status.why}.",
+        *findings,
         "",
         f"The recording has {counted(status.requests, 'request')} of yours. This letter covers {covered}.",
         f"{other_times} Servers that were not recorded are not covered either.",
@@ -127,3 +182,6 @@ def _markdown(status: TenantStatus, spans: list[Span], facts: list[_Fact]) -> st
         heads = ("What happened", "Your request", "Other party", "Tokens", "First (UTC)", "Last (UTC)")
         lines += ["", to_markdown.table(Table(heads, facts, "t" * len(heads)))]
     return "\n".join(lines) + "\n"
+
+
+_RENDERERS = {".csv": _csv, ".md": _markdown}

@@ -8,6 +8,8 @@ from kvforensics.report import document as doc
 from kvforensics.report.output import markdown_text
 from kvforensics.text import printable
 
+_SAFE_IN_ADDRESS = "%/:?#@&=+,;!"
+
 
 def render(document: doc.Document, figure_files: Mapping[str, str]) -> str:
     contents = doc.joined((doc.link(section.title) for section in document.sections), " · ")
@@ -61,8 +63,10 @@ def _inline(part: doc.Inline, in_table: bool) -> str:
     match part:
         case doc.Strong():
             return f"**{markdown_text(part.text.strip())}**"
+        case doc.Emphasis():
+            return f"*{markdown_text(part.text.strip())}*"
         case doc.Hyperlink():
-            return f"[{markdown_text(part.text)}]({part.target})"
+            return f"[{markdown_text(part.text)}]({quote(part.target, safe=_SAFE_IN_ADDRESS)})"
         case doc.Code():
             text = printable(part.text).replace("|", "\\|" if in_table else "|")
             pad = " " if "`" in text else ""

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from kvforensics.errors import BadInput
@@ -62,13 +63,21 @@ def is_recording(folder: Path) -> bool:
     return False
 
 
+def each_capture(paths: Iterable[Path]) -> list[Path]:
+    """With each folder of captures replaced by those. The servers of a deployment are only conclusive together."""
+    found = []
+    for path in paths:
+        inner = listing.captures_in(path) if os.path.isdir(path) and not listing.evidence_files(path) else []
+        found += inner or [path]
+    return found
+
+
 def find_captures(path: Path) -> list[Path]:
-    """The capture at this path or, if it is a folder of captures, all of those."""
-    inner = listing.captures_in(path) if path.is_dir() else []
-    if inner and not listing.evidence_files(path):
-        return inner
-    find_segments(path)
-    return [path]
+    """As `each_capture`, but raises if there is none."""
+    found = each_capture([path])
+    if found == [path]:
+        find_segments(path)
+    return found
 
 
 def find_segments(path: Path) -> list[Path]:

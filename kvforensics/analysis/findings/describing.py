@@ -9,7 +9,7 @@ from kvforensics.analysis.findings.shared_prefixes import Occurrence
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.request_index.index import RequestIndex
 from kvforensics.analysis.request_index.records import union_of
-from kvforensics.analysis.results import Finding, Hazard, Moment, Party, WitnessEvent
+from kvforensics.analysis.results import NOTICED_ROLES, Finding, Hazard, Moment, Party, WitnessEvent
 from kvforensics.check.described import describe_finding, optional_party
 from kvforensics.check.results import FOREIGN, RawFinding, RawHazard, RawWitness
 from kvforensics.events.gpus import SHARED_GPU, UNCORRECTED_ECC
@@ -93,7 +93,7 @@ class Describer:
                 events[-1] = replace(events[-1], slots=union_of([events[-1].slots, event.slots]).tolist())
             else:
                 events.append(event)
-        return _senders_in_clock_order(events)
+        return _senders_in_clock_order(_changes_before_read(events))
 
     def _is_recalled(self, entry: RawWitness) -> bool:
         """Such a write was made long before its event, which only recalls it."""
@@ -134,6 +134,12 @@ class Describer:
 def _continues(previous: WitnessEvent, event: WitnessEvent) -> bool:
     same_source = not event.is_copy or event.from_pool == previous.from_pool
     return event.role == previous.role and event.by == previous.by and same_source
+
+
+def _changes_before_read(events: list[WitnessEvent]) -> list[WitnessEvent]:
+    """A fingerprint follows its step, so it shows a change only after the read that met that change."""
+    first_read = next((index for index, event in enumerate(events) if event.role == "read"), len(events))
+    return events[:first_read] + sorted(events[first_read:], key=lambda event: event.role not in NOTICED_ROLES)
 
 
 def _senders_in_clock_order(events: list[WitnessEvent]) -> list[WitnessEvent]:

@@ -77,6 +77,10 @@ class Attribution:
             if gateway_id and request:
                 self._attempts[gateway_id].append(request)
 
+    @property
+    def gateway_ids(self) -> Iterable[str]:
+        return self._attempts.keys()
+
     def attempts(self, gateway_id: str) -> list[str]:
         """The engine's ids for it, retries included."""
         return list(dict.fromkeys(self._attempts.get(gateway_id, ())))

@@ -91,6 +91,11 @@ class CheckedStream:
     def change_log(self, pool: int) -> SlotChangeLog:
         return self._trace(self._job_of_pool[pool]).change_logs[pool]
 
+    def noticed_changes(self, pool: int) -> Array:
+        noticed = self._trace(self._job_of_pool[pool]).noticed
+        in_pool: Array = noticed[noticed["pool"] == pool]
+        return in_pool
+
     def transfers(self, pools: Iterable[int]) -> Array:
         """All of them or, in a fleet, those that came to the nodes of these pools."""
         nodes = range(len(self._jobs)) if len(self._jobs) <= _FEW_NODES else {self._job_of_pool[pool] for pool in pools}

@@ -40,6 +40,10 @@ TRANSFER = np.dtype(
 )
 
 
+# Slots whose content changed at some time after event `since`, as the fingerprint at `seq` and `time` showed.
+NOTICED = np.dtype([*_ENDPOINT, ("since", np.int64)])
+
+
 class TransferEndpoint(NamedTuple):
     """Where and when a transfer left or arrived. `low` and `high` are its first run of slots."""
 
@@ -56,6 +60,7 @@ UNKNOWN_ENDPOINT = TransferEndpoint(0, 0, 0.0, 0, 0)  # the sender is not on rec
 class Trace(NamedTuple):
     change_logs: dict[int, SlotChangeLog]  # by pool
     transfers: Array
+    noticed: Array
 
 
 class AppliedEvents(NamedTuple):
@@ -81,6 +86,7 @@ class TracingChecker(Checker):
         self.sent: dict[str, TransferEndpoint] = {}  # by transfer
         self._logs: dict[int, SlotChangeLogWriter] = {}
         self._transfers: list[tuple[TransferEndpoint, TransferEndpoint, int, int, int, bool]] = []
+        self._noticed: list[tuple[int, int, float, int, int, int]] = []
         # These need the state from before their event, so they call the checker themselves.
         self._around_check: dict[int, Callable[[Event], None]] = {
             Kind.FINGERPRINT: self._fingerprint,
@@ -125,7 +131,7 @@ class TracingChecker(Checker):
 
     def trace(self) -> Trace:
         logs = {pool: log.finish() for pool, log in self._logs.items()}
-        return Trace(logs, np.array(self._transfers, TRANSFER))
+        return Trace(logs, np.array(self._transfers, TRANSFER), np.array(self._noticed, NOTICED))
 
     def _log_content(self, event: Event, op: int, slots: Array) -> None:
         """Log whose KV the checker now has in these slots."""
@@ -224,10 +230,18 @@ class TracingChecker(Checker):
         pool = self.state.pools[event.pool]
         slots = pool.slots(event.runs).indices
         before = pool.context[slots]
+        last_seen = pool.fingerprinted[slots]
+        last_replaced = pool.replaced[slots]
         Checker.feed(self, event)
-        changed = slots[pool.context[slots] != before]
+        has_changed = pool.context[slots] != before
+        changed = slots[has_changed]
         if not len(changed):
             return
+        # A copy's first fingerprint only shows what it brought, and one after a gap what was there all along.
+        was_seen = has_changed & (last_seen >= last_replaced) & (before != UNKNOWN)
+        for since in np.unique(last_seen[was_seen]).tolist():
+            for low, high in to_runs(slots[was_seen & (last_seen == since)]).tolist():
+                self._noticed.append((event.pool, event.seq, event.time, low, high, since))
         arrived = pool.replaced[changed] == event.seq  # the fingerprint showed a transfer's bytes
         self._log_content(event, COPIED, changed[arrived])
         self._log_content(event, CONTENT_SET, changed[~arrived])

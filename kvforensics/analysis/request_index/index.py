@@ -18,6 +18,7 @@ from kvforensics.analysis.results import Request
 from kvforensics.check.results import RequestResult
 from kvforensics.errors import BadInput
 from kvforensics.events.request_ids import spellings
+from kvforensics.text import similar
 
 
 class RequestIndex:
@@ -187,7 +188,13 @@ class RequestIndex:
             raise BadInput(
                 f"{len(numbers)} requests have the id {request!r}; give one of their numbers: {numbers[:10]}"
             )
-        raise BadInput(f"there is no request {request!r}; `.requests` lists their ids, and their numbers as its index")
+        nearest = (
+            similar(request, (each.request for each in self.requests.values())) if isinstance(request, str) else []
+        )
+        hint = f" (the nearest: {', '.join(map(repr, nearest))})" if nearest else ""
+        raise BadInput(
+            f"there is no request {request!r}{hint}; `.requests` lists their ids, and their numbers as its index"
+        )
 
     def _candidates(self, request: str | int) -> list[list[int]]:
         """Those with this id from their client, and those with it from the engine; failing both, its response."""

@@ -6,6 +6,7 @@ from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.results import Finding, GuardedOutput, JsonFields, Request
 from kvforensics.analysis.tenants.exposure import exposures_of
 from kvforensics.check.results import FOREIGN
+from kvforensics.text import similar
 
 READ_ANOTHER = "read-another"
 READ_WRONG = "read-wrong"
@@ -30,6 +31,7 @@ class RequestOutcome(JsonFields):
     findings: list[Finding]  # in which it read, or its text was read
     contained: list[str]  # those of `outcomes` whose findings the guard all contained
     outputs: list[GuardedOutput]  # what the guard did with its output
+    similar_ids: list[str]  # those that may have been meant, if the capture has no request with this one
 
 
 def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
@@ -73,4 +75,10 @@ def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
         findings=[finding for finding in findings if finding.reader_number in own or finding.id in exposing_ids],
         contained=contained,
         outputs=[each for each in outputs if (each.number in own if each.number else each.request in attempts)],
+        similar_ids=[] if own or attempt_ids else _similar_ids(analysis, request_id),
     )
+
+
+def _similar_ids(analysis: Analysis, typed: str) -> list[str]:
+    of_gateway = analysis.attribution.gateway_ids if analysis.attribution else ()
+    return similar(typed, [*(request.request for request in analysis.requests), *of_gateway])

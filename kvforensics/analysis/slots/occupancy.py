@@ -11,6 +11,7 @@ from kvforensics.analysis.loading.slot_change_log import (
     GARBLED,
     NOBODY,
     NOT_OBSERVED,
+    WRITTEN,
     SlotChangeLog,
 )
 from kvforensics.analysis.slots.clock import Clock
@@ -18,7 +19,8 @@ from kvforensics.events.runs import Array
 
 # RESERVED: held, with nothing in it. LEFT_OVER: released, with its KV still in it.
 # HANDED_ON: allocated again and not yet written, so that it still has the KV of an earlier request.
-EMPTY, RESERVED, IN_USE, LEFT_OVER, HANDED_ON, NOT_KNOWN, GARBAGE = range(7)
+# OVERWRITTEN: allocated to one request, and since filled for another.
+EMPTY, RESERVED, IN_USE, LEFT_OVER, HANDED_ON, OVERWRITTEN, NOT_KNOWN, GARBAGE = range(8)
 
 
 class SlotGrid(NamedTuple):
@@ -60,8 +62,19 @@ def sample(log: SlotChangeLog, has_claims: bool, slots: range, moments: Array, c
         GARBAGE: writers == GARBLED,
         RESERVED: (writers == NOBODY) & held,
         EMPTY: writers == NOBODY,
+        OVERWRITTEN: _is_overwritten(
+            log, held & (holder_entries == allocated) & (writers != holders), filled, allocated
+        ),
         IN_USE: (held & (filled > allocated)) | (holders == NOT_OBSERVED) | (not has_claims),
         HANDED_ON: held,
     }
     states = np.select(list(rules.values()), list(map(np.uint8, rules)), np.uint8(LEFT_OVER))
     return SlotGrid(states, writers.clip(0), holders.clip(0), content_entries, holder_entries)
+
+
+def _is_overwritten(log: SlotChangeLog, has_other_writer: Array, filled: Array, allocated: Array) -> Array:
+    """A transfer or a copy that was made for the holder rightly brings another writer's KV."""
+    overwritten: Array = has_other_writer & (filled > allocated)
+    entries = filled[overwritten]
+    overwritten[overwritten] = (log.ops[entries] == WRITTEN) | (log.change_of(entries)["request"] == NOBODY)
+    return overwritten

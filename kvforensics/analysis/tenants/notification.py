@@ -50,6 +50,20 @@ class TenantStatus(JsonFields):
     why: str
     observed: list[Span]  # the times for which it is ruled out, or contained
     requests_contained: int  # read only by contained responses, and not among `requests_exposed`
+    requests_served_wrong: int  # answers that were computed from wrong KV, and that the guard did not contain
+
+    @property
+    def both_facts(self) -> str:
+        """The status is of the tenant's own data. By itself, "ruled out" would be read as unharmed."""
+        if not self.requests_served_wrong or self.tenant is None:
+            return self.status
+        return f"{self.status}, {'but' if self.status in (RULED_OUT, CONTAINED) else 'and'} served wrong KV"
+
+    @property
+    def must_be_told(self) -> bool:
+        return self.tenant is not None and (
+            self.status in (EXPOSED, POSSIBLY_EXPOSED) or self.requests_served_wrong > 0
+        )
 
     def cast_doubt(self, why: str) -> None:
         """Turn `ruled out` or `contained` into `possibly exposed`."""
@@ -159,6 +173,7 @@ class _TenantEvidence:
             why=why,
             observed=observed,
             requests_contained=len({requests[number].response for number in disclosed_requests(contained)} - exposed),
+            requests_served_wrong=len({each.response for each in self._findings[tenant] if not each.contained}),
         )
 
     def _responses_with(self, tenant: str | None, kind: str) -> int:

@@ -89,6 +89,8 @@ def _details(result: RequestOutcome, separator: str) -> Iterator[str]:
         yield f"and {more:,} more from the guard"
     for attempt_id in result.not_recorded:
         yield f"{printable(attempt_id)} is not recorded"
+    if result.similar_ids:
+        yield f"The nearest ids: {', '.join(map(printable, result.similar_ids))}"
     if result.doubts:
         yield f"Whether others read its KV is open: {result.doubts[0]}."
         yield from (f"{doubt[0].upper()}{doubt[1:]}." for doubt in result.doubts[1:])

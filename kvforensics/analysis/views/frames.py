@@ -99,6 +99,7 @@ def exposures(results: list[Exposure]) -> pd.DataFrame:
 def tenants(results: list[TenantStatus]) -> pd.DataFrame:
     columns = (
         "tenant status requests requests_exposed private_tokens shared_tokens common_tokens unknown_tokens "
-        "read_by first_read last_read requests_reading_others requests_served_tainted why observed requests_contained"
+        "read_by first_read last_read requests_reading_others requests_served_tainted why observed requests_contained "
+        "requests_served_wrong"
     )
     return frame((status.to_dict() for status in results), columns)

@@ -71,7 +71,7 @@ def tenant_table(tenants: list[TenantStatus]) -> str:
     rows = [["tenant", "status", *counts]]
     for tenant in tenants:
         name = "(not known)" if tenant.tenant is None else tenant.tenant
-        rows.append([name, tenant.status, *(f"{getattr(tenant, field):,}" for field in counts.values())])
+        rows.append([name, tenant.both_facts, *(f"{getattr(tenant, field):,}" for field in counts.values())])
     lines = aligned(rows, "<<" + ">" * len(counts))
     lines += ["", "Private, shared and common count the tokens that were read; the other columns count requests."]
     lines += tenant_reasons(tenants)
@@ -90,3 +90,5 @@ def tenant_reasons(tenants: list[TenantStatus]) -> Iterator[str]:
             yield f"{status} ({first_few(names, 3)}): {why}" if len(by_reason) > 1 else f"{status}: {why}"
         if len(by_reason) > _MAX_REASONS:
             yield f"{status}: {len(by_reason) - _MAX_REASONS:,} more reasons, which `tenants --json` gives"
+    if any(tenant.both_facts != tenant.status for tenant in tenants):
+        yield "served wrong KV: it got answers that may be wrong, or hold another's data; the status is of its own data"

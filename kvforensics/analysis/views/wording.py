@@ -11,7 +11,17 @@ from typing import NamedTuple
 from kvforensics.analysis import results
 from kvforensics.analysis.delivery import containment
 from kvforensics.analysis.findings.hazards import HAZARDS
-from kvforensics.analysis.results import Finding, Gap, Hazard, Moment, Runs, SharedPrefix, Summary, WitnessEvent
+from kvforensics.analysis.results import (
+    NOTICED_ROLES,
+    Finding,
+    Gap,
+    Hazard,
+    Moment,
+    Runs,
+    SharedPrefix,
+    Summary,
+    WitnessEvent,
+)
 from kvforensics.check.causes import CAUSES
 from kvforensics.check.results import FOREIGN, MISPLACED
 from kvforensics.events.gpus import NOT_RECORDED
@@ -38,10 +48,10 @@ WITNESS_SENTENCES = {
     "received": "the transfer for {by} brought {slots}",
     "short": "the transfer for {by} filled only {slots}, and reported success",
     "sent": "the sender set off the transfer for {by} to {slots}",
-    "landed": "a fingerprint showed that a transfer which was given up on had landed in {slots}",
+    "landed": "a transfer which was given up on had landed in {slots}, as a fingerprint showed",
     "scrubbed": "{slots} {were} scrubbed",
     "intact": "{slots} {were} last seen intact",
-    "changed": "a fingerprint showed that {slots} had changed, with no write on record",
+    "changed": "{slots} had changed with no write on record, as a fingerprint showed",
     "shared": "{by} was given {slots} by a cache hit or a fork",
     "allocated": "{by} was allocated {slots}",
     "reallocated": "{by} was allocated {slots} a second time",
@@ -119,11 +129,15 @@ def finding_text(
         title=finding_title(finding),
         pools=_pool_label(finding),
         what_happened=what_happened(finding),
-        witness=[WitnessRow(format_when(event.when), witness_line(finding, event), event.role) for event in shown],
+        witness=[WitnessRow(_when(event, format_when), witness_line(finding, event), event.role) for event in shown],
         events_left_out=len(finding.witness) - len(shown),
         remarks=_remarks(finding),
         advice=f"Look at: {CAUSES[finding.cause].advice_for(roles, finding.recurrent)}",
     )
+
+
+def _when(event: WitnessEvent, format_when: Callable[[Moment], str]) -> str:
+    return f"by {format_when(event.when)}" if event.role in NOTICED_ROLES else format_when(event.when)
 
 
 def finding_title(finding: Finding) -> str:

@@ -86,11 +86,7 @@ def whose_data(data: ReportData) -> Iterator[Block]:
 def tenants(data: ReportData) -> Iterator[Block]:
     shown = data.tenants[:_MAX_TENANTS]
     heads = ["Tenant", "Status", "Requests", "Of those, read", "Tokens read", "By", "Requests served wrong KV"]
-    served_wrong = defaultdict(set)
-    for finding in data.findings:
-        if not finding.contained:
-            served_wrong[finding.reader.tenant].add(finding.reader.request)
-    yield Table(heads, [_tenant_row(status, len(served_wrong[status.tenant])) for status in shown], "twnnntn")
+    yield Table(heads, list(map(_tenant_row, shown)), "ttnnntn")
     yield from truncation_note(len(data.tenants), _MAX_TENANTS, "tenants, the exposed first", "kvforensics tenants")
     remarks = [sentence(short(reason, MAX_SENTENCE)) for reason in terminal.tenant_reasons(shown)]
     if any(finding.contained for finding in data.findings):
@@ -109,13 +105,14 @@ def tenants(data: ReportData) -> Iterator[Block]:
         yield Paragraph(with_code("No request has a tenant. Add `--tenants` with the gateway's log to name them."))
 
 
-def _tenant_row(status: TenantStatus, served_wrong: int) -> list[Line]:
+def _tenant_row(status: TenantStatus) -> list[Line]:
+    is_harmed = status.requests_served_wrong and status.status != EXPOSED
     return [
         tenant_name(status.tenant),
-        Strong(status.status, _TONES.get(status.status, "doubt")),
+        Strong(status.both_facts, "doubt" if is_harmed else _TONES.get(status.status, "doubt")),
         f"{status.requests:,}",
         f"{status.requests_exposed + status.requests_contained:,}",
         f"{status.private_tokens + status.shared_tokens:,}",
         listed(map(tenant_name, status.read_by), 2),
-        f"{served_wrong:,}",
+        f"{status.requests_served_wrong:,}",
     ]

@@ -11,7 +11,18 @@ from kvforensics.report import notes, prose
 from kvforensics.report.data import ReportData
 from kvforensics.report.document import Block, Callout, DefinitionList, Line, Paragraph, Strong, link
 from kvforensics.report.phrases import engine_name, listed, sentence, short, with_short_names
-from kvforensics.report.sections import cause, coverage, evidence, fix, follow_up, impact, reach, remedies, revealed
+from kvforensics.report.sections import (
+    cause,
+    coverage,
+    evidence,
+    fix,
+    follow_up,
+    impact,
+    overview,
+    reach,
+    remedies,
+    revealed,
+)
 from kvforensics.text import counted
 
 TITLE = "Summary"
@@ -53,6 +64,19 @@ def front(data: ReportData) -> Iterator[Block]:
     if not data.has_dates:
         text = "Requests and tenants have pseudonyms, and the clock starts at 2000-01-01 00:00:00. No text is quoted."
         yield Callout("Redacted", text, "plain")
+    facts = overview.answers(data) if _has_overview(data) else _recording(data)
+    if unanswered := follow_up.open_topics(data):
+        topics = listed((topic.heading.lower() for topic in unanswered), len(unanswered))
+        facts.append(("Status", (Strong("Draft", "doubt"), f". Still open: {topics}")))
+    yield DefinitionList(facts)
+
+
+def _has_overview(data: ReportData) -> bool:
+    """A redacted report is for an engine's maintainers."""
+    return bool(data.findings) and not data.redacted
+
+
+def _recording(data: ReportData) -> list[tuple[Line, Line]]:
     facts: list[tuple[Line, Line]] = [
         ("Recorded", _period(data)),
         ("Engine", _engines(data) or "none was recorded"),
@@ -60,10 +84,7 @@ def front(data: ReportData) -> Iterator[Block]:
     ]
     if data.summary.guard and data.summary.guard.policies:
         facts.insert(2, ("Guard", listed(data.summary.guard.policies)))
-    if unanswered := follow_up.open_topics(data):
-        topics = listed((topic.heading.lower() for topic in unanswered), len(unanswered))
-        facts.append(("Status", (Strong("Draft", "doubt"), f". Still open: {topics}")))
-    yield DefinitionList(facts)
+    return facts
 
 
 def _engines(data: ReportData) -> str:
@@ -83,7 +104,8 @@ def blocks(data: ReportData) -> Iterator[Block]:
     yield from prose.blocks(_title_from_notes(data)[1])
     yield from follow_up.answer(data, notes.SUMMARY)
     yield Paragraph(_what_happened(data) if data.findings else _nothing_found(data), "lead")
-    yield DefinitionList([(link(target, label), text) for label, target, text in _answers(data)])
+    answers = [(link(target, label), text) for label, target, text in _answers(data)]
+    yield DefinitionList([*answers, *(_recording(data) if _has_overview(data) else [])])
 
 
 def _what_happened(data: ReportData) -> str:

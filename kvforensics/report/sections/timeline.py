@@ -129,4 +129,4 @@ def _parse_row(line: str) -> _TimelineRow | None:
     except (ValueError, OverflowError):
         return None
     clock_text = f"{utc:%H:%M:%S.%f}"[: min(len(clock), 12)]  # as precise as it was written, up to milliseconds
-    return _TimelineRow(utc.timestamp(), f"{utc:%Y-%m-%d} {clock_text}", match["what"], "notes")
+    return _TimelineRow(utc.timestamp(), f"{utc:%Y-%m-%d} {clock_text}", prose.inline(match["what"]), "notes")
