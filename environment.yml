@@ -9,6 +9,7 @@ dependencies:
   - cryptography>=42
   - h5py>=3.12
   - ipympl>=0.9.7
+  - itables>=2.9
   - jinja2>=3.1
   - jupyterlab>=4.2
   - loky>=3.4
@@ -26,10 +27,12 @@ dependencies:
   - python-isal>=1.7
   - pytorch-cpu
   - pyyaml>=6
+  - rapidfuzz>=3.9
   - tabulate>=0.9
   - tqdm>=4.66
   - wcwidth
   - pip
   - pip:
+      - noto-cjk-sans-otc==0.0.1
       - transformers==5.27.1
       - --editable .

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kvforensics.analysis.api import compare, export_redacted, scope, trigger
     from kvforensics.analysis.capture import Capture, open
     from kvforensics.errors import BadInput
+    from kvforensics.no_capture.view import first_hour
     from kvforensics.plots.comparison import plot_comparison
     from kvforensics.plots.context import plot_context
     from kvforensics.plots.explore import explore
@@ -35,6 +36,7 @@ __all__ = [
     "export_letters",
     "export_redacted",
     "export_tenant",
+    "first_hour",
     "open",
     "open_case",
     "plot_comparison",
@@ -60,6 +62,7 @@ _HOMES = {
     "export_letters": "report.tenant_letter",
     "export_redacted": "analysis.api",
     "export_tenant": "report.tenant_letter",
+    "first_hour": "no_capture.view",
     "open": "analysis.capture",
     "open_case": "report.case_folder",
     "plot_comparison": "plots.comparison",

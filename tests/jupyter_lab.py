@@ -69,7 +69,7 @@ def jupyter_lab(folder, *paths, height=1000, program=CLI, plain=False):
                 return server["url"]
 
         try:
-            with chromium_page(height=height) as page:
+            with chromium_page(width=1280, height=height) as page:
                 page.set_default_timeout(120_000)
                 yield Lab(page, wait_for(address), token)
         finally:

@@ -169,4 +169,4 @@ def test_every_public_name_kind_cause_and_hazard_is_described():
 def test_every_command_is_in_the_reference():
     [subcommands] = build_parser()._subparsers._group_actions
     table = (ROOT / "docs/reference.md").read_text().split("## Commands")[1].split("\n## ")[0]
-    assert set(subcommands.choices) <= set(re.findall(r"`(\w+)[ `]", table))
+    assert set(subcommands.choices) <= set(re.findall(r"`([\w-]+)[ `]", table))

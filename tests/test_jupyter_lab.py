@@ -4,17 +4,18 @@ import re
 
 import nbformat
 import pytest
+from playwright.sync_api import expect
 
 from tests.analysis.reveal.rig import save_tokenizer
 from tests.jupyter_lab import jupyter_lab
-from tests.scenes import HOSTILE, A, crowd, named
+from tests.scenes import HOSTILE, A, arrive, crowd, end, named, on, pool, prefill, read
 from tests.support import cli, imported, wait_for
 
 pytestmark = pytest.mark.slow
 
 # In fractions of the canvas.
 PANEL_X = 0.45
-PANEL_Y = 0.5
+PANEL_Y = 0.47
 
 
 def test_the_timeline_names_what_is_under_the_pointer_jumps_to_a_finding_and_zooms(tmp_path):
@@ -44,6 +45,10 @@ def test_the_timeline_names_what_is_under_the_pointer_jumps_to_a_finding_and_zoo
             wait_for(lambda: picture() != before, 30)
 
         wait_for(lambda: len(picture()) > 20_000)
+        page.evaluate("window.jupyterapp.shell.expandLeft()")
+        cell = page.locator(".jp-OutputArea-output", has=canvas).first
+        assert cell.evaluate("cell => cell.clientWidth") >= canvas.bounding_box()["width"]
+        page.evaluate("window.jupyterapp.shell.collapseLeft()")
         assert slot_at(PANEL_X, PANEL_Y)[0] < 30
 
         redrawn_after(lambda: page.locator(".widget-dropdown select").select_option(index=17))
@@ -71,12 +76,41 @@ def test_names_stay_text_in_every_cell_and_the_page_asks_no_other_host(tmp_path)
         lab.page.on("request", lambda request: asked.append(request.url))
         for notebook in ("triage.ipynb", "request.ipynb", "exposure.ipynb"):
             outputs = lab.run(notebook)
-            wait_for(outputs.locator("table.dataframe td", has_text=script).count)
-            assert outputs.locator("table.dataframe td", has_text=maths).count()
+            wait_for(outputs.locator("td", has_text=script).count)
+            assert outputs.locator("td", has_text=maths).count()
             assert not outputs.locator("mjx-container, script").count()
             assert "Traceback" not in "".join(outputs.all_inner_texts())
         assert "alert" not in dialogs
         assert [url for url in asked if not url.startswith((lab.url, "data:", "blob:"))] == []
+
+
+def test_every_tenant_of_many_can_be_found_and_a_request_can_be_picked(tmp_path):
+    script = HOSTILE[0]
+    events = [pool(slots=512, page=1)]
+    for number, tenant in enumerate([*(f"tenant-{number:02}" for number in range(70)), script]):
+        events += prefill(f"r{number}", [10 + number, 11, 12], 4 * number, tenant)
+        events += [arrive(f"thief-{number}", [1, 2, 3], "thief"), read(f"thief-{number}", 4 * number, 4 * number + 3)]
+        events += [end(f"thief-{number}"), on("release", f"r{number}", 4 * number, 4 * number + 3), end(f"r{number}")]
+    imported(tmp_path, events)
+    with jupyter_lab(tmp_path, "capture") as lab:
+        asked = []
+        lab.page.on("request", lambda request: asked.append(request.url))
+        lab.page.on("dialog", lambda dialog: (asked.append(dialog.type), dialog.accept()))
+        table = lab.run("exposure.ipynb").locator(".dt-container").first
+        expect(table).to_contain_text("of 72 entries", timeout=120_000)
+        for typed, tenant in (("tenant-41", "tenant-41"), ("alert", script)):
+            table.get_by_role("searchbox").fill(typed)
+            expect(table.locator("tbody tr")).to_have_text([re.compile(rf"{re.escape(tenant)}\s*exposed")])
+        assert table.evaluate("table => table.scrollWidth <= table.clientWidth")
+        assert len(list((tmp_path / "case/letters").iterdir())) == 72
+        assert [url for url in asked if not url.startswith((lab.url, "data:", "blob:", "beforeunload"))] == []
+
+        outputs = lab.run("request.ipynb")
+        box = lab.page.get_by_placeholder("Type or choose an id")
+        for typed, answer in (("thief41", "The nearest ids: thief-41"), ("r41", "r41: its own text was read")):
+            box.fill(typed)
+            box.press("Enter")
+            wait_for(outputs.filter(has_text=answer).count)
 
 
 def copies_of(text, *folders):

@@ -180,7 +180,7 @@ def _published_leaks(setup: EngineSetup) -> _Measured:
         return UNMEASURED, f"Doctor could not examine it: {error}.", {}
     if not diagnoses:
         return UNMEASURED, "Doctor lists published leaks of SGLang and vLLM only.", {}
-    descriptions = [leak for diagnosis in diagnoses for leak in diagnosis.leaks]
+    descriptions = [leak.describe() for diagnosis in diagnoses for leak in diagnosis.leaks]
     leaks = list(dict.fromkeys(" ".join(description.split()) for description in descriptions))
     titles = dict.fromkeys(description.partition("\n")[0] for description in descriptions)
     hazards = list(dict.fromkeys(hazard for diagnosis in diagnoses for hazard in diagnosis.hazards))

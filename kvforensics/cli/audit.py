@@ -78,6 +78,7 @@ def _scenarios(flag: str, given: list[str]) -> set[str]:
 
 def _options(arguments: argparse.Namespace) -> "AuditOptions":
     from kvforensics.audit.options import AuditOptions
+    from kvforensics.doctor.command_line import split_flags
     from kvforensics.store import folder
 
     command = shared.command_of(arguments)
@@ -105,7 +106,7 @@ def _options(arguments: argparse.Namespace) -> "AuditOptions":
         seed = 0 if command else secrets.randbelow(10**6)
     return AuditOptions(
         output=arguments.output or Path(time.strftime("audit-%Y%m%d-%H%M%S")),
-        flags=list(map(shared.split_flags, arguments.flags)),
+        flags=list(map(split_flags, arguments.flags)),
         addresses=_addresses(arguments, command),
         command=command,
         captures=list(dict.fromkeys(found for path in arguments.captures for found in folder.find_captures(path))),

@@ -15,11 +15,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--sglang VERSION | --vllm VERSION] [--flags=FLAGS] [--log FILE] [options] [-- COMMAND...]"
-    engine = parser.add_mutually_exclusive_group()
-    engine.add_argument("--sglang", metavar="VERSION", help="SGLang's version, where its Python is not at hand")
-    engine.add_argument("--vllm", metavar="VERSION", help="vLLM's version, where its Python is not at hand")
-    parser.add_argument("--flags", default="", help="the server's flags, as one argument: --flags='--enable-lora'")
-    parser.add_argument("--log", type=Path, metavar="FILE", help="the server's start-up log")
+    shared.add_engine_arguments(parser)
     parser.add_argument(
         "--model-config",
         type=Path,
@@ -45,36 +41,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _engine_of_log(path: Path, log: str) -> str:
-    from kvforensics.doctor import sglang, vllm_log
-
-    for engine, marks in {"sglang": sglang.LOG_MARKS, "vllm": vllm_log.LOG_MARKS}.items():
-        if any(mark in log for mark in marks):
-            return engine
-    raise BadInput(
-        f"{path} has no line with server_args= or max_total_num_tokens= (SGLang), nor with 'non-default args' or "
-        "'KV cache size' (vLLM); give the log from its start, at level INFO"
-    )
-
-
-def _named_engine(arguments: argparse.Namespace, command: list[str], flags: list[str], log: str) -> str | None:
-    """The engine that the arguments name. They must not contradict each other."""
-    from kvforensics.doctor.environment import named_engine
-
-    by_source = {
-        "--sglang": arguments.sglang and "sglang",
-        "--vllm": arguments.vllm and "vllm",
-        "the log": arguments.log and _engine_of_log(arguments.log, log),
-        "the command": named_engine(command),
-        "--flags": named_engine(flags),
-    }
-    engines: dict[str, str] = {engine: source for source, engine in by_source.items() if engine}
-    if len(engines) > 1 and "vllm" in engines:
-        sources = " and ".join(f"{source} is for {engine}" for engine, source in engines.items())
-        raise BadInput(f"{sources}; examine one server at a time")
-    return next(iter(engines), None)
-
-
 def _guard_coverage(diagnosis: "Diagnosis") -> str:
     refusal = "`--guard strict` would refuse to start."
     if diagnosis.not_recorded:
@@ -98,14 +64,17 @@ def _print_diagnosis(diagnosis: "Diagnosis", *, version_known: bool) -> None:
     from kvforensics.engines.modes import Support
 
     no_leaks = ["none that we know of"] if version_known else []
+    open_leaks = [
+        f"whether this leak applies (add --model-config FILE): {leak.describe()}" for leak in diagnosis.open_leaks
+    ]
     sections = {
-        "Published leaks that apply": diagnosis.leaks or no_leaks,
+        "Published leaks that apply": [leak.describe() for leak in diagnosis.leaks] or no_leaks,
         "Hazards": diagnosis.hazards,
         "Would go unobserved": list(map(printable, diagnosis.not_recorded + diagnosis.never_clean)),
         "May go unobserved": list(map(printable, diagnosis.unchecked)),
         "Modes, and how each was tested": diagnosis.verified if diagnosis.support is Support.VERIFIED else [],
         "Assumed": diagnosis.assumed,
-        "Not examined": [*map(printable, diagnosis.missing), *diagnosis.unknown],
+        "Not examined": [*map(printable, diagnosis.missing), *open_leaks, *diagnosis.unknown],
     }
     for heading, lines in sections.items():
         if lines:
@@ -121,8 +90,8 @@ def _print_diagnosis(diagnosis: "Diagnosis", *, version_known: bool) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvforensics.doctor import environment, settings, sglang, vllm, vllm_log
-    from kvforensics.doctor.command_line import split_script, split_variables
+    from kvforensics.doctor import engine_choice, environment, settings, sglang, vllm, vllm_log
+    from kvforensics.doctor.command_line import split_flags, split_script, split_variables
     from kvforensics.doctor.diagnosis import Diagnosis
     from kvforensics.doctor.host import Host
 
@@ -130,10 +99,10 @@ def run(arguments: argparse.Namespace) -> int:
     version = arguments.sglang or arguments.vllm
     if not (command or version or arguments.log or arguments.flags):
         raise BadInput("say what to examine, as in: kvforensics doctor -- python, or: kvforensics doctor --vllm 0.35.0")
-    flag_variables, flags = split_script(shared.split_flags(arguments.flags))
+    flag_variables, flags = split_script(split_flags(arguments.flags))
     variables |= flag_variables
     log = settings.read_log(arguments.log) if arguments.log else ""
-    named = _named_engine(arguments, command, flags, log)
+    named = engine_choice.choose(arguments.sglang, arguments.vllm, arguments.log, log, command, flags)
     found = environment.InstalledEngine(named or "sglang")
     if command:
         found = environment.find_engine(command[0], named, variables)

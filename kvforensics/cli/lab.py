@@ -1,4 +1,4 @@
-"""Copy the notebooks into a case folder, pointed at a capture, and open JupyterLab."""
+"""Copy the notebooks into a case folder, and open JupyterLab. With no capture, it is the first hour's."""
 
 import argparse
 import importlib.util
@@ -25,7 +25,11 @@ _PRIVACY_FLAGS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    open_options.add_arguments(parser)
+    open_options.add_arguments(parser, paths="*")
+    parser.add_argument("--model", metavar="MODEL", help="the model that was served, to reveal text with if asked")
+    parser.add_argument(
+        "--after", type=Path, metavar="PATH", help="a later capture, by which to say whether it is fixed"
+    )
     parser.add_argument("--case", type=Path, default=Path("case"), metavar="DIR", help="default: %(default)s")
     parser.add_argument("--port", type=int, metavar="N", help="for JupyterLab, on 127.0.0.1 (default: from 8888 on)")
     parser.add_argument("--no-browser", action="store_true", help="only print JupyterLab's address, as over SSH")
@@ -34,13 +38,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis.views.sensitive_output import clear_checkpoints
-    from kvforensics.report.case_folder import FIRST_NOTEBOOK, CaseInputs, set_up
+    from kvforensics.report import case_folder
 
     if arguments.port is not None and not 0 <= arguments.port < 65536:
         raise BadInput("--port must be from 0 to 65535")
-    kept = set_up(arguments.case, CaseInputs(arguments.paths, arguments.tenants, open_options.columns(arguments)))
+    columns = open_options.columns(arguments)
+    if arguments.paths:
+        first = case_folder.FIRST_NOTEBOOK
+        inputs = case_folder.CaseInputs(arguments.paths, arguments.tenants, columns, arguments.model, arguments.after)
+        kept = case_folder.set_up(arguments.case, inputs)
+    elif arguments.tenants or columns or arguments.model or arguments.after:
+        raise BadInput("give a capture too; with none, run `kvforensics lab` alone, and name the log in its notebook")
+    else:
+        first = case_folder.NO_CAPTURE_NOTEBOOK
+        kept = case_folder.set_up_without_capture(arguments.case)
     left = f" Left as they were: {', '.join(kept)}." if kept else ""
-    print(f"The case is in {arguments.case}; start with {FIRST_NOTEBOOK}.{left}", flush=True)
+    print(f"The case is in {arguments.case}; start with {first}.{left}", flush=True)
     for path in clear_checkpoints(arguments.case.expanduser()):
         warn(f"removed revealed text from Jupyter's hidden copy {path}")
     if arguments.no_start:
@@ -49,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise BadInput(
             f"JupyterLab is not installed; in the checkout, run {shlex.quote(sys.executable)} -m pip install '.[lab]'"
         )
-    command = [sys.executable, "-P", "-m", "jupyterlab", FIRST_NOTEBOOK, *_PRIVACY_FLAGS]
+    command = [sys.executable, "-P", "-m", "jupyterlab", first, *_PRIVACY_FLAGS]
     if arguments.no_browser:
         command.append("--no-browser")
     if arguments.port is not None:

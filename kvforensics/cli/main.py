@@ -27,6 +27,7 @@ COMMANDS = (
     "explain",
     "tenants",
     "scope",
+    "first_hour",
     "audit",
     "compare",
     "lab",
@@ -48,7 +49,9 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = import_module(f"kvforensics.cli.{name}")
-        command = commands.add_parser(name.removesuffix("_"), help=module.__doc__, description=module.__doc__)
+        command = commands.add_parser(
+            name.removesuffix("_").replace("_", "-"), help=module.__doc__, description=module.__doc__
+        )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser

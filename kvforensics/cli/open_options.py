@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from kvforensics.analysis.capture import Capture
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a capture folder or one .h5 file")
+def add_arguments(parser: argparse.ArgumentParser, paths: Literal["+", "*"] = "+") -> None:
+    what = "a capture folder, a folder of those, or one .h5 file"
+    parser.add_argument("paths", nargs=paths, type=Path, metavar="PATH", help=what)
     parser.add_argument("--tenants", type=Path, metavar="LOG", help="a gateway's request log, for tenants and its ids")
     add_column_argument(parser)
 
@@ -34,6 +35,12 @@ def add_column_argument(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=HEADER",
         help="what the log calls a column; may be repeated",
     )
+
+
+def add_time_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--time-zone", metavar="ZONE", help="of times that name none, such as Europe/Berlin (default: UTC)")
+    add("--date-order", choices=("dmy", "mdy"), help="of dates such as 01/09/2026")
 
 
 def columns(arguments: argparse.Namespace) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from kvforensics.errors import BadInput
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _ENGINE_PROGRAM = re.compile(r"([^=]*/)?(vllm|sglang|python[\d.]*)")
+_QUOTED_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|\\.)|(?<!\S)#[^\n]*""", re.DOTALL)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 
@@ -28,6 +30,19 @@ class CommandLine:
 
 def is_flag(word: str) -> bool:
     return _FLAG.match(word) is not None
+
+
+def split_flags(flags: str) -> list[str]:
+    """A command copied from a script keeps its comments and line continuations."""
+    flags = _QUOTED_OR_COMMENT.sub(r"\1", flags)  # shlex would also take a # within a word for a comment
+    try:
+        return shlex.split(flags.replace("\\\r\n", "").replace("\\\n", ""))
+    except ValueError:
+        raise BadInput("--flags has a quote that is not closed") from None
+
+
+def names_program(words: list[str]) -> bool:
+    return bool(words) and _ENGINE_PROGRAM.fullmatch(words[0]) is not None
 
 
 def split_variables(words: list[str]) -> tuple[dict[str, str], list[str]]:

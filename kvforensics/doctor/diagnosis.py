@@ -8,7 +8,7 @@ from packaging.version import InvalidVersion, Version
 from kvforensics.doctor import known_names
 from kvforensics.doctor.command_line import CommandLine
 from kvforensics.doctor.host import NVIDIA_GPUS
-from kvforensics.doctor.leaks import Leak, published_leaks
+from kvforensics.doctor.leaks import ApplyingLeak, Leak, published_leaks
 from kvforensics.doctor.model_config import ModelConfig
 from kvforensics.doctor.settings import EngineSettings, is_on
 from kvforensics.engines.modes import Mode, Setup, Support
@@ -17,19 +17,22 @@ from kvforensics.errors import BadInput
 
 @dataclass
 class Diagnosis:
-    leaks: list[str] = field(default_factory=list)
+    leaks: list[ApplyingLeak] = field(default_factory=list)
+    open_leaks: list[ApplyingLeak] = field(default_factory=list)  # they depend on the model, which is not known
     hazards: list[str] = field(default_factory=list)
     not_recorded: list[str] = field(default_factory=list)
     never_clean: list[str] = field(default_factory=list)
     verified: list[str] = field(default_factory=list)  # the modes in use, and how each was tested
     unchecked: list[str] = field(default_factory=list)  # in use, but nobody has checked what it does to the cache
     missing: list[str] = field(default_factory=list)  # what the input lacks for a verdict
-    unknown: list[str] = field(default_factory=list)  # what it lacks for a leak or a hazard
+    unknown: list[str] = field(default_factory=list)  # what it lacks for a hazard
     assumed: list[str] = field(default_factory=list)
     unguarded: list[str] = field(default_factory=list)  # recorded, but not waited for or not held by the guard
     receives_kv: bool = False  # from prefill servers
     needs_one_collector: bool = False  # it receives KV by a connector that peers know nothing of
+    is_disaggregated: bool = False
     has_store: bool = False
+    pool_tokens: int = 0  # 0 if it is not known
 
     @property
     def unverifiable(self) -> list[str]:
@@ -120,6 +123,7 @@ class Diagnosis:
 
     def check_pool(self, pool_tokens: int, context_length: int) -> None:
         """A size that is not known is 0."""
+        self.pool_tokens = pool_tokens
         if not (pool_tokens and context_length):
             self.unknown.append("whether the pool holds the context length: add --log FILE")
         elif pool_tokens < context_length:

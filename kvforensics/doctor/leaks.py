@@ -20,12 +20,20 @@ class Leak:
     remedy: str
     source: str
     introduced_in: str = "0"
+    trigger: str = ""  # how a gateway's log shows it, if one can
 
-    def describe(self, *, certain: bool) -> str:
-        condition = "" if certain else f"with {self.needs}, "
+
+@dataclass(frozen=True)
+class ApplyingLeak:
+    leak: Leak
+    is_certain: bool  # that its precondition holds
+
+    def describe(self) -> str:
+        leak = self.leak
+        condition = "" if self.is_certain else f"with {leak.needs}, "
         return (
-            f"{condition}{self.title}\n"
-            f"    Shows as {self.shows_as}. Fixed by {self.fixed_in}: {self.remedy}.\n    {self.source}"
+            f"{condition}{leak.title}\n"
+            f"    Shows as {leak.shows_as}. Fixed by {leak.fixed_in}: {leak.remedy}.\n    {leak.source}"
         )
 
 

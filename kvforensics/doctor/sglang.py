@@ -7,6 +7,7 @@ from kvforensics.doctor import known_names, lmcache
 from kvforensics.doctor.command_line import CommandLine, is_flag, json_object, read_flags
 from kvforensics.doctor.diagnosis import Diagnosis
 from kvforensics.doctor.host import NVIDIA_GPUS, Host
+from kvforensics.doctor.leaks import ApplyingLeak
 from kvforensics.doctor.model_config import ModelConfig
 from kvforensics.doctor.settings import EngineSettings, is_on, scale, value_of
 from kvforensics.engines.modes import Setup, Trait
@@ -206,7 +207,7 @@ def diagnose(version: str | None, flags: list[str], log: str, host: Host | None 
     for leak in diagnosis.check_release("sglang", version, modes.RELEASES):
         certain = is_on(settings, leak.setting)
         if certain or not is_whole:
-            diagnosis.leaks.append(leak.describe(certain=certain))
+            diagnosis.leaks.append(ApplyingLeak(leak, certain))
     diagnosis.check_command(command, is_whole=is_whole, is_logged="model_path" in logged)
     diagnosis.check_model("sglang", model)
     setup = Setup(functools.partial(value_of, settings), _traits(settings, model), version)
@@ -221,6 +222,7 @@ def diagnose(version: str | None, flags: list[str], log: str, host: Host | None 
     if modes.has_store(setup):
         _check_store(diagnosis, settings, setup, host)
     if modes.is_disaggregated(setup):
+        diagnosis.is_disaggregated = True
         diagnosis.assumed.append("the other side of the transfer is captured with the same key")
     diagnosis.receives_kv = setup.value("disaggregation_mode") == "decode"
     diagnosis.check_hosts(_size(settings, "nnodes"), max(_size(settings, "dp_size"), _size(settings, "attn_dp_size")))

@@ -3,7 +3,7 @@
 from kvforensics.doctor import lmcache
 from kvforensics.doctor.diagnosis import Diagnosis
 from kvforensics.doctor.host import NVIDIA_GPUS, Host
-from kvforensics.doctor.leaks import Leak
+from kvforensics.doctor.leaks import ApplyingLeak, Leak
 from kvforensics.doctor.model_config import ModelConfig
 from kvforensics.doctor.settings import EngineSettings, is_on, value_of
 from kvforensics.doctor.vllm_flags import from_flags
@@ -87,9 +87,9 @@ def _check_leak(diagnosis: Diagnosis, settings: EngineSettings, leak: Leak) -> N
     applies = _has_feature(settings, leak.setting)
     if applies is None and "model" in settings:
         # It depends on the model, not on a flag, and few models are affected: do not fail the command for it.
-        diagnosis.unknown.append(f"whether this leak applies (add --model-config FILE): {leak.describe(certain=False)}")
+        diagnosis.open_leaks.append(ApplyingLeak(leak, False))
     elif applies is not False:
-        diagnosis.leaks.append(leak.describe(certain=bool(applies)))
+        diagnosis.leaks.append(ApplyingLeak(leak, bool(applies)))
 
 
 def _backends(settings: EngineSettings, hardware: str) -> list[str]:
@@ -160,7 +160,8 @@ def _check_unchecked(diagnosis: Diagnosis, settings: EngineSettings, setup: Setu
 
 
 def _check_connectors(diagnosis: Diagnosis, settings: EngineSettings, setup: Setup, host: Host) -> None:
-    if modes.uses_nixl(setup):
+    diagnosis.is_disaggregated = modes.uses_nixl(setup)
+    if diagnosis.is_disaggregated:
         diagnosis.assumed.append("the other side of the transfer is captured with the same key, and has as many stages")
     connectors = _connector_setups(settings, host, setup.release)
     diagnosis.unguarded += filter(None, map(why_unheld, connectors))

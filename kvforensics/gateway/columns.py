@@ -44,6 +44,8 @@ _SPELLINGS = {
 }
 NAMES = tuple(_SPELLINGS)
 DURATION_NAMES = ("duration_s", "duration_ms", "duration_us", "duration_ns")  # for --column; they give `ended`
+_TEXT_NAMES = ("prompt", "answer")
+_CHOOSABLE = NAMES + DURATION_NAMES + _TEXT_NAMES
 _BARE_ID = "bare id"
 _TEAM_ALIAS = "team alias"
 _OTHERS = {_BARE_ID: ("requestid reqid", "id"), _TEAM_ALIAS: ("teamalias userapikeyteamalias",)}
@@ -119,8 +121,8 @@ def find_header(header: str, headers: Sequence[str]) -> str | None:
 def chosen_headers(headers: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
     found = {}
     for name, header in chosen.items():
-        if name not in NAMES + DURATION_NAMES:
-            raise BadInput(f"--column takes one of {', '.join(NAMES + DURATION_NAMES)} as its NAME, not {name!r}")
+        if name not in _CHOOSABLE:
+            raise BadInput(f"--column takes one of {', '.join(_CHOOSABLE)} as its NAME, not {name!r}")
         if (match := find_header(header, headers)) is None:
             raise BadInput(
                 f"the log has no column {header!r}; give --column {name}=HEADER, one of {quote_all(headers)}"
@@ -131,7 +133,7 @@ def chosen_headers(headers: Sequence[str], chosen: Mapping[str, str]) -> dict[st
 
 def candidate_headers(table: pd.DataFrame, chosen: Mapping[str, str], notes: list[str]) -> dict[str, list[str]]:
     """For each of our columns, the headers that could be it. `chosen` is from `chosen_headers`."""
-    free = table[[header for header in table if _match(header) and header not in chosen.values()]]
+    free = table[[header for header in table.columns if _match(header) and header not in chosen.values()]]
     found = {name: [chosen[name]] if name in chosen else _best(free, name) for name in NAMES}
     # A bare `request_id` is whichever id the log does not name outright.
     bare = "gateway_id" if found["request"] else "request"
@@ -146,7 +148,7 @@ def candidate_headers(table: pd.DataFrame, chosen: Mapping[str, str], notes: lis
 
 def _best(table: pd.DataFrame, name: str) -> list[str]:
     order = {}
-    for header in table:
+    for header in table.columns:
         if (match := _match(header)) and match.name == name:
             cells = table[header].dropna()
             if name == "request" and cells.head(100).str.match(_REQUEST_LINE).any():  # nginx's $request
@@ -172,7 +174,7 @@ def _prefer_team(table: pd.DataFrame, found: dict[str, list[str]]) -> None:
 
 def _note_nested_tenant(table: pd.DataFrame, taken: list[str], notes: list[str]) -> None:
     """A nested field may be the client's own word, so it is never preferred in silence."""
-    matches = {header: match for header in table if (match := _match(header)) and match.name == "tenant"}
+    matches = {header: match for header in table.columns if (match := _match(header)) and match.name == "tenant"}
     if len(taken) == 1:
         better = [header for header, match in matches.items() if match.rank < matches[taken[0]].rank]
         if better := [header for header in better if table[header].notna().any()]:

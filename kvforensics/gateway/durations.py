@@ -35,7 +35,7 @@ def find_durations(table: pd.DataFrame, chosen: Mapping[str, str], notes: list[s
     for name in DURATION_NAMES:
         if name in chosen:
             return _parse(table[chosen[name]], name.removeprefix("duration_"))
-    units = {header: unit for header in table if (unit := _unit(table, header)) is not None}
+    units = {header: unit for header in table.columns if (unit := _unit(table, header)) is not None}
     parsed = [_parse(table[header], unit) for header, unit in units.items()]
     if usable := [durations for durations in parsed if durations.notna().any()]:
         longest: pd.Series = pd.concat(usable, axis=1).max(axis=1)  # the others are parts of it
@@ -56,7 +56,7 @@ def _unit(table: pd.DataFrame, header: str) -> str | None:
         return None
     if match[1]:
         return _UNITS.get(match[1], match[1])
-    beside = {normalize(other.removeprefix(outer)) for other in table}
+    beside = {normalize(other.removeprefix(outer)) for other in table.columns}
     return next((unit for name, unit in _UNIT_BESIDE.items() if name in beside), "")
 
 

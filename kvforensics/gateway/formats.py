@@ -100,7 +100,7 @@ def _read_file(data: bytes, json_rows: JsonRows, chosen: Mapping[str, str], note
 def _with_fields_in_strings(table: pd.DataFrame, json_rows: JsonRows) -> pd.DataFrame:
     """Adds `metadata.tenant` for a `metadata` column that holds JSON."""
     parts = [table]
-    for header in filter(may_hold_fields, table):
+    for header in filter(may_hold_fields, table.columns):
         cells = table[header]
         if cells.str.startswith("{").any():
             fields = _to_frame(json_rows.in_cell(header, cell) for cell in cells).replace("", pd.NA)

@@ -66,7 +66,7 @@ def read_log(
     others = table.drop(columns=list(set(sources.values())))
     others = others.rename(columns=lambda header: f"log.{header}" if header in NAMES else header)
     log = pd.concat([pd.DataFrame(ours, index=table.index).filter(NAMES), others], axis=1)
-    log.attrs = {"notes": notes, "headers": headers, "sources": sources, "problems": problems}
+    log.attrs = {"notes": notes, "headers": headers, "sources": sources, "problems": problems, "chosen": chosen}
     log.attrs |= {"time_notes": time_notes, "time_may_be_end": time_may_be_end}
     return log
 
@@ -106,6 +106,13 @@ def _parse_column(
         names = cells.str.strip()
         return names.mask(names.isin(["", "-"]))
     return values.parse_counts(cells) if name.endswith("_tokens") else cells
+
+
+def shared_ids(log: pd.DataFrame, known: set[str]) -> pd.Series:
+    """The engine's id of each row that has one of the `known`. A gateway's id counts if the row has no other."""
+    both = log.reindex(columns=["request", "gateway_id"]).astype("string[pyarrow]")
+    ids = both["request"].fillna(both["gateway_id"])
+    return ids[ids.isin(known)]
 
 
 def require(log: pd.DataFrame, *names: str) -> None:

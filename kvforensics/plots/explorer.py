@@ -59,7 +59,7 @@ class Explorer:
         canvas.footer_visible = False
         canvas.resizable = False
         canvas.toolbar_visible = "visible"
-        canvas.toolbar_position = "bottom"
+        canvas.toolbar_position = "top"
         canvas.capture_scroll = True
         canvas.pan_zoom_throttle = 150
         canvas.mpl_connect("motion_notify_event", self._on_motion)
@@ -113,7 +113,9 @@ class Explorer:
 
     def _set_readout(self, lines: list[str]) -> None:
         text = html.escape("\n".join(lines or [_HINT]))
-        self._readout.value = f'<pre style="white-space: pre-wrap; line-height: 1.4; margin: 0">{text}</pre>'
+        self._readout.value = (
+            f'<pre style="white-space: pre-wrap; word-break: normal; line-height: 1.4; margin: 0">{text}</pre>'
+        )
 
     def _on_motion(self, event: MouseEvent) -> None:
         for panel in self.figure.panels:

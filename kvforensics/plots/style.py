@@ -96,7 +96,9 @@ def _drawable(text: object) -> str:
 @lru_cache(4096)
 def text_inches(text: str, size: float = SMALL) -> float:
     return (
-        text_to_path.get_text_width_height_descent(text, FontProperties(_families(text), size=size), ismath=False)[0]
+        text_to_path.get_text_width_height_descent(
+            text, FontProperties(family=_families(text), size=size), ismath=False
+        )[0]
         / 72
     )
 

@@ -72,7 +72,8 @@ def paint(grid: SlotGrid, rows: Array, stream: CheckedStream, palette: Palette) 
 
 
 def _has_other_holder(grid: SlotGrid) -> Array:
-    return (grid.holders > 0) & (grid.states != IN_USE)
+    has_other: Array = (grid.holders > 0) & (grid.states != IN_USE)
+    return has_other
 
 
 def _seams(writers: Array, states: Array) -> Array:

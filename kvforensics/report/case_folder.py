@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
@@ -18,26 +19,49 @@ from kvforensics.errors import BadInput
 from kvforensics.gateway.log import read_log
 from kvforensics.report import notes
 from kvforensics.store import atomic_files, listing
+from kvforensics.store.folder import each_capture, find_captures
 from kvforensics.store.inventory import take_inventory
 from kvforensics.store.window import ALL_TIME
 
 CASE_FILE = "case.json"
 FIRST_NOTEBOOK = "triage.ipynb"
+NO_CAPTURE_NOTEBOOK = "first-hour.ipynb"
 _ELSEWHERE = "choose another folder with --case"
 
 
 @dataclass(frozen=True)
 class CaseInputs:
-    """What case.json holds: the captures, and the gateway's log with the names of its columns."""
+    """What case.json holds."""
 
     captures: list[Path]
-    log: Path | None
-    columns: dict[str, str]
+    log: Path | None = None  # the gateway's
+    columns: dict[str, str] = field(default_factory=dict)
+    model: str | None = None  # a folder or a hub name
+    after: Path | None = None  # a capture from after the fix
 
     def to_json(self) -> str:
-        log = str(self.log) if self.log else None
-        fields = {"captures": list(map(str, self.captures)), "tenants": log, "columns": self.columns}
-        return json.dumps(fields, indent=2) + "\n"
+        fields = {"captures": self.captures, "tenants": self.log, "columns": self.columns}
+        return json.dumps(fields | {"model": self.model, "after": self.after}, indent=2, default=str) + "\n"
+
+    def resolved(self, home: Path) -> "CaseInputs":
+        """With absolute paths. Relative ones start at `home`."""
+
+        def absolute(path: PathLike) -> Path:
+            return (home / Path(path).expanduser()).resolve()
+
+        model = str(absolute(self.model)) if self.model and absolute(self.model).is_dir() else self.model
+        captures = list(dict.fromkeys(map(absolute, self.captures)))
+        return CaseInputs(
+            captures, self.log and absolute(self.log), self.columns, model, self.after and absolute(self.after)
+        )
+
+    def updated(self, given: "CaseInputs") -> "CaseInputs":
+        """What is not given is kept. The names of columns go with their log."""
+        columns = given.columns or (self.columns if given.log in (None, self.log) else {})
+        captures = given.captures or self.captures
+        return CaseInputs(
+            captures, given.log or self.log, columns, given.model or self.model, given.after or self.after
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,24 +70,44 @@ class Case:
     capture: Capture
     log: Path | None
     columns: dict[str, str]
+    model: str | None
+    after: Path | None
 
     def __repr__(self) -> str:
         log = f", with the gateway's log {str(self.log)!r}" if self.log else ""
         return f"The case of {', '.join(repr(str(path)) for path in self.capture.paths)}{log}"
 
 
-def open_case(folder: PathLike = ".") -> Case:
-    """Open what `kvforensics lab` pointed a folder at, or else the capture that lies in it."""
+def open_case(
+    folder: PathLike = ".",
+    *,
+    log: PathLike | None = None,
+    columns: Mapping[str, str] | None = None,
+    model: PathLike | None = None,
+    after: PathLike | None = None,
+) -> Case:
+    """Open what `kvforensics lab` pointed a folder at, or else the capture that lies in it.
+
+    A gateway's `log`, the served `model` and a capture from `after` the fix are kept for all the case's notebooks.
+    """
     home = Path(folder).expanduser().resolve()
-    inputs = _read_inputs(home)
-    if inputs is None:
-        if not listing.evidence_files(home):
-            raise BadInput(f"{home} has no {CASE_FILE} and no capture; make a case with `kvforensics lab PATH`")
-        inputs = CaseInputs([home], None, {})
+    saved = _read_inputs(home)
+    if saved is None and not listing.evidence_files(home):
+        raise BadInput(f"{home} has no {CASE_FILE} and no capture; make a case with `kvforensics lab PATH`")
+    given = CaseInputs([], _path(log), dict(columns or {}), str(model) if model else None, _path(after)).resolved(home)
+    inputs = (saved or CaseInputs([home])).updated(given)
+    if given.after:
+        find_captures(given.after)  # raises if there is none
     # With MathJax on, Jupyter would typeset a tenant named $x^$ in a table.
     pd.set_option("display.html.use_mathjax", False, "display.max_colwidth", 120, "display.max_columns", 30)
     opened = capture.open(*inputs.captures, tenants=inputs.log, columns=inputs.columns)
-    return Case(home, opened, inputs.log, inputs.columns)
+    if saved and inputs != saved:
+        atomic_files.write({home / CASE_FILE: inputs.to_json().encode()}, _ELSEWHERE)
+    return Case(home, opened, inputs.log, inputs.columns, inputs.model, inputs.after)
+
+
+def _path(given: PathLike | None) -> Path | None:
+    return Path(given) if given else None
 
 
 def _read_inputs(folder: Path) -> CaseInputs | None:
@@ -78,16 +122,14 @@ def _read_inputs(folder: Path) -> CaseInputs | None:
     except ValueError:
         fields = None
 
-    def resolved(name: str) -> Path:
-        return (folder / Path(name).expanduser()).resolve()
-
     match fields:
         case {"captures": [*captures]} if captures and all(isinstance(name, str) for name in captures):
-            log = fields.get("tenants") or ""
+            log, model, after = (fields.get(name) or "" for name in ("tenants", "model", "after"))
             columns = fields.get("columns") or {}
-            if isinstance(log, str) and isinstance(columns, dict):
+            if all(isinstance(each, str) for each in (log, model, after)) and isinstance(columns, dict):
                 headers = {name: str(header) for name, header in columns.items()}
-                return CaseInputs(list(map(resolved, captures)), resolved(log) if log else None, headers)
+                inputs = CaseInputs(list(map(Path, captures)), _path(log), headers, model or None, _path(after))
+                return inputs.resolved(folder)
     raise BadInput(f'{path} should be JSON such as {{"captures": ["PATH"]}}; remove it, and run `kvforensics lab`')
 
 
@@ -95,34 +137,42 @@ def set_up(case: Path, given: CaseInputs) -> list[str]:
     """Adds the notebooks and blank notes that the folder lacks. Returns the names of those that it already had."""
     _validate(given)
     folder = case_folder(case, given.captures)
-    captures = list(dict.fromkeys(path.resolve() for path in given.captures))
-    inputs = CaseInputs(captures, given.log.resolve() if given.log else None, given.columns)
+    inputs = given.resolved(Path.cwd())
     if earlier := _read_inputs(folder):
         # More servers' captures may join a case. Replacing one would leave notes that are about other evidence.
-        if not set(earlier.captures) <= set(captures):
+        if not set(each_capture(earlier.captures)) <= set(each_capture(inputs.captures)):
             raise BadInput(
                 f"{case} is the case of {', '.join(map(str, earlier.captures))}; {_ELSEWHERE} "
                 f"or, if the captures were moved, remove {case / CASE_FILE}"
             )
-        if not inputs.log:
-            inputs = CaseInputs(captures, earlier.log, earlier.columns)
+        inputs = earlier.updated(inputs)
     files = {path.name: path.read_bytes() for path in sorted(bundled("notebooks").glob("*.ipynb"))}
-    files["notes.md"] = notes.BLANK.encode()
+    return _add_files(case, folder, files | {"notes.md": notes.BLANK.encode()}, {CASE_FILE: inputs.to_json().encode()})
+
+
+def set_up_without_capture(case: Path) -> list[str]:
+    notebook = bundled("notebooks") / "no-capture" / NO_CAPTURE_NOTEBOOK
+    return _add_files(case, case_folder(case, []), {notebook.name: notebook.read_bytes()}, {})
+
+
+def _add_files(case: Path, folder: Path, files: dict[str, bytes], replaced: dict[str, bytes]) -> list[str]:
     kept = [name for name in files if os.path.lexists(folder / name)]
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise atomic_files.cannot_write(f"to {case}", error, _ELSEWHERE) from None
-    added = {folder / name: content for name, content in files.items() if name not in kept}
-    atomic_files.write(added | {folder / CASE_FILE: inputs.to_json().encode()}, _ELSEWHERE)
+    added = {name: content for name, content in files.items() if name not in kept}
+    atomic_files.write({folder / name: content for name, content in (added | replaced).items()}, _ELSEWHERE)
     return kept
 
 
 def _validate(inputs: CaseInputs) -> None:
     """The checks that need no analysis, so that a wrong path is reported here and not in a notebook."""
-    files = CaptureFiles(take_inventory(inputs.captures, until=0.0), ALL_TIME)
+    files = CaptureFiles(take_inventory(each_capture(inputs.captures), until=0.0), ALL_TIME)
     if not all(map(os.path.exists, inputs.captures)):
         raise files.refusals[0]
+    if inputs.after:
+        find_captures(inputs.after.expanduser())
     options = LoadOptions(tenants=inputs.log, columns=inputs.columns)
     if options.log:
         Attribution(read_log(options.log, options.columns))

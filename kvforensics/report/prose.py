@@ -54,6 +54,8 @@ def inline(text: str) -> Line:
     links = [each for node in nodes for each in node.walk() if each.type == "link"]
     if "![" in text or not all(map(_is_plain_link, links)):
         return text
+    if all(node.type == "text" for node in nodes):
+        return text
     return tuple(part for node in nodes for part in _inlines(node, str))
 
 

@@ -68,6 +68,9 @@ def each_capture(paths: Iterable[Path]) -> list[Path]:
     found = []
     for path in paths:
         inner = listing.captures_in(path) if os.path.isdir(path) and not listing.evidence_files(path) else []
+        # Someone else's archive may have a link to a capture of the user's own.
+        if link := next(filter(Path.is_symlink, inner), None):
+            raise BadInput(f"{link} is a link; if you made it, give each capture as a path of its own")
         found += inner or [path]
     return found
 
@@ -93,8 +96,4 @@ def find_segments(path: Path) -> list[Path]:
     found = listing.segment_files(path)
     if found or listing.findings_files(path):
         return found
-    inner = listing.captures_in(path)
-    # The servers of one deployment are only conclusive together.
-    suggestion = inner[0] if len(inner) == 1 else path / "*"
-    advice = f"try {suggestion}" if inner else "give the folder of a capture"
-    raise BadInput(f"{path} holds no .h5 file; {advice}")
+    raise BadInput(f"{path} holds no .h5 file; give the folder of a capture")

@@ -7,7 +7,7 @@ import pytest
 import kvforensics
 from kvforensics.cli.main import main
 from tests.scenes import A_HAS_LEFT, B_ARRIVES, incident, pool, read
-from tests.support import CLI, cli, imported, started, stored_bytes, write_events
+from tests.support import CLI, ROOT, cli, imported, started, stored_bytes, write_events
 
 
 @pytest.mark.slow
@@ -34,7 +34,6 @@ def test_analyze_exits_with_the_verdict(tmp_path, capsys, events, verdict, statu
     [
         ("analyze nowhere", "does not exist"),
         ("analyze events.jsonl", "run `kvforensics import`"),
-        ("analyze .", "try capture"),
         ("report capture -o report.pdf", ".html or .md"),
         ("import nowhere -o new", "cannot read nowhere"),
         ("import events.jsonl -o capture", "ever overwritten"),
@@ -112,3 +111,17 @@ def test_a_key_file_is_made_once_kept_private_and_kept_out_of_the_capture(tmp_pa
     assert (tmp_path / "key").stat().st_mode & 0o777 == 0o600
     assert (tmp_path / "key").read_bytes().strip() not in stored_bytes(tmp_path / "one")
     assert cli("capture", "-o", "four", "--key-file", "four/key", "--", "true", cwd=tmp_path).returncode == 2
+
+
+def test_a_folder_of_captures_stands_for_all_of_them(tmp_path, capsys):
+    folder = ROOT / "captures/late-write"
+    assert kvforensics.open(folder).to_dict() == kvforensics.open(*sorted(folder.iterdir())).to_dict()
+    assert main(["verify", str(folder)]) == 0
+    assert capsys.readouterr().out.count("INTACT") == 3
+    assert main(["export", str(folder), "--redact", "-o", str(tmp_path / "copy")]) == 0
+    assert main(["lab", str(folder), "--no-start", "--case", str(tmp_path / "case")]) == 0
+    assert kvforensics.open_case(tmp_path / "case").capture.verdict == "leak"
+    (tmp_path / "archive").mkdir()
+    (tmp_path / "archive/decode").symlink_to(folder / "decode")
+    assert main(["analyze", str(tmp_path / "archive")]) == 2
+    assert "is a link" in capsys.readouterr().err

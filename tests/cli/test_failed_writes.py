@@ -38,7 +38,7 @@ def files(folder):
         ("export capture -o copy --redact", 1000),
         ("export capture -o copy --redact", 3000),
         ("export capture -o copy --redact --since 2020-01-01", 1000),
-        ("lab capture --no-start", 3000),
+        ("lab capture --no-start", 2000),
         ("demo --recorded", 1000),
     ],
 )

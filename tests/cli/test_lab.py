@@ -57,7 +57,8 @@ def test_another_servers_capture_may_join_a_case_but_other_evidence_may_not(caps
     ("arguments", "message"),
     [
         (["missing"], "does not exist"),
-        ([INCIDENT], "incident-0.5.19/*"),
+        (["--tenants", "log.csv"], "give a capture too"),
+        ([LEAK, "--after", "missing"], "does not exist"),
         ([ROOT / "README.md"], "README.md"),
         ([LEAK, "--tenants", "missing.csv"], "missing.csv"),
         ([LEAK, "--column", "tenant=who"], "--tenants"),

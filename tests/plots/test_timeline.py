@@ -1,4 +1,5 @@
 import io
+import re
 
 import numpy as np
 import pytest
@@ -12,8 +13,8 @@ from kvforensics.plots.palette import PALETTE
 from kvforensics.plots.pointer import describe
 from kvforensics.plots.style import RED
 from kvforensics.plots.texture import PALE
-from tests.scenes import crowd, incident, pool, prefill
-from tests.support import imported, kept
+from tests.scenes import crowd, incident, named, pool, prefill
+from tests.support import ROOT, imported, kept
 
 ACME, BETA = (np.array(to_rgb(colour)) for colour in PALETTE[:2])
 
@@ -117,3 +118,27 @@ def test_of_many_pools_the_one_with_the_finding_is_shown(tmp_path):
 def test_what_is_under_the_pointer_is_named(tmp_path, moment, slot, words):
     figure = kvforensics.timeline(imported(tmp_path, incident()), "decode")
     assert words in "\n".join(describe(figure.scene, figure.panels[0], moment, slot + 0.5))
+
+
+@pytest.mark.slow
+def test_a_late_write_has_a_holder_apart_from_its_content_and_a_span_for_its_time():
+    capture = kvforensics.open(ROOT / "captures/late-write")
+    figure = kvforensics.timeline(capture)
+    [decode] = [panel for panel in figure.panels if panel.pool.name == "decode"]
+    colours = around(figure)
+    assert has(colours(decode, 0.04, 30, 3), ACME)
+    assert has(colours(decode, 2, 30, 8), ACME) and has(colours(decode, 2, 30, 8), BETA)
+    assert re.search(r"held by beta-1 .* but with the KV of acme-1", describe(figure.scene, decode, 2, 30)[0])
+    span = decode.spans[decode.spans["low"].argmin()]
+    assert (span["left"], span["right"]) == pytest.approx((0.24, 1.03), abs=0.02)
+    roles = capture.witness("F1").role.tolist()
+    assert roles.index("landed") < roles.index("read")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+def test_chinese_japanese_and_korean_names_are_drawn_as_they_are_written(tmp_path):
+    figure = kvforensics.timeline(imported(tmp_path, named("请求", "요청", "株式会社")))
+    figure.png()
+    assert "tenant 株式会社" in texts(figure)
+    assert any("요청 read 请求" in text for text in texts(figure))

@@ -3,7 +3,7 @@ import pytest
 from kvforensics import BadInput, postmortem
 from kvforensics.cli.main import main
 from kvforensics.report import notes, prose
-from kvforensics.report.document import Bullets, CodeBlock, Heading, PlainLines, Table
+from kvforensics.report.document import Bullets, CodeBlock, Emphasis, Heading, PlainLines, Table
 from tests.scenes import HOSTILE, incident
 from tests.support import Page, imported
 
@@ -74,7 +74,7 @@ def test_other_files_are_refused(tmp_path, content, message):
 @pytest.mark.parametrize(
     ("text", "blocks"),
     [
-        ("one\n*two* <b>", [PlainLines(["one", "*two* <b>"])]),
+        ("one\n*two* <b>", [PlainLines(["one", (Emphasis("two"), " ", "<b>")])]),
         ("1. one\n2. two", [PlainLines(["1. one", "2. two"])]),
         ("- one\n  more\n  - inner\n\n• two", [Bullets(["one more", "inner"]), Bullets(["two"])]),
         ("- one\nafter", [Bullets(["one"]), PlainLines(["after"])]),
@@ -91,3 +91,24 @@ def test_prose_keeps_its_shape_and_all_its_text(text, blocks):
 def test_a_heading_in_a_code_block_opens_no_topic():
     text = "```\n## Contact\nContact:\n```"
     assert notes.parse(f"## Measures\n{text}").texts == {notes.MEASURES: text}
+
+
+@pytest.mark.parametrize("label", ["Owners:", "**Owners**", "Contact:"])
+def test_a_label_within_an_answer_stays_there(label):
+    parsed = notes.parse(f"{notes.BLANK}\n## Measures\n{label}\nAna restarts it\n\n## Vendors\n{label}\nBo calls them")
+    assert parsed.texts[notes.MEASURES] == f"{label}\nAna restarts it"
+    assert parsed.others == [("Vendors", f"{label}\nBo calls them")]
+    assert not parsed.answers(notes.OWNERS)
+
+
+@pytest.mark.slow
+def test_links_and_emphasis_are_markdown_and_all_else_is_text(report):
+    unsafe = ["[x](javascript:alert(1))", "[x](file:///etc/passwd)", "![x](https://a.example/i.png)", "<i>x</i>"]
+    text = "## Measures\n- **Done**, *late*, see [the `fix`](https://a.example/(1)?a=b&c) in a_b_c\n" + "\n".join(
+        unsafe
+    )
+    written = report(text, ".html")
+    link = '<a href="https://a.example/(1)?a=b&amp;c">the fix</a>'
+    assert f'<li><b class="plain">Done</b>, <em>late</em>, see {link} in a_b_c</li>' in written
+    assert all(each in Page(written).text for each in unsafe)
+    assert "- **Done**, *late*, see [the fix](https://a.example/%281%29?a=b&c) in " in report(text)

@@ -1,4 +1,4 @@
-"""From token ids to text."""
+"""From token ids to text, and back."""
 
 import itertools
 
@@ -35,6 +35,11 @@ class Detokenizer:
         size = self._model.config.get("vocab_size") if self._model.find("config.json") else None
         if not isinstance(size, int) or largest >= size:
             raise BadInput(f"the capture has token ids that {self._model.name} lacks; give the model that was served")
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def piece(self, token: int) -> str:
         if token not in self._pieces:

@@ -1,4 +1,4 @@
-"""The text behind a finding, from stored tokens or else from stored KV."""
+"""The text behind a finding, from stored tokens, from stored KV, or else from the gateway's log."""
 
 import os
 from pathlib import Path
@@ -10,6 +10,7 @@ from kvforensics.analysis.results import Finding
 from kvforensics.analysis.reveal import log, recovery
 from kvforensics.analysis.reveal.detokenizer import Detokenizer
 from kvforensics.analysis.reveal.exposed_data import exposed_data
+from kvforensics.analysis.reveal.logged_prompt import logged_prompts, prompt_tokens
 from kvforensics.analysis.reveal.model import ModelFiles
 from kvforensics.analysis.reveal.revelation import CONFIDENT, RevealedText, RevealedToken
 from kvforensics.analysis.reveal.surfacing import check_surfaced
@@ -30,14 +31,22 @@ def reveal(
     exposed = exposed_data(analysis, finding)
     tokens = exposed.tokens.copy()
     stored = tokens != NO_TOKEN
+    writer = analysis.index.requests[finding.writer_number or 0]
+    in_prompt = exposed.positions < writer.prompt_length
+    prompts: set[str] = set()
     if not stored.any() and not exposed.tensors:
-        raise _nothing_stored(finding)
+        prompts = logged_prompts(analysis, writer) if in_prompt.any() else prompts
+        if not prompts:
+            raise _nothing_stored(finding)
 
     files = ModelFiles(model)
     detokenizer = Detokenizer(files)
     detokenizer.check(tokens[stored])
     confidence = stored.astype(float)
-    if not stored.all() and exposed.tensors:
+    if prompts:
+        tokens[in_prompt] = prompt_tokens(prompts, writer, files, detokenizer)[exposed.positions[in_prompt]]
+        confidence[in_prompt] = 1.0
+    elif not stored.all() and exposed.tensors:
         try:
             recovery.recover(exposed.tensors, files, tokens, confidence)
         except BadInput:
@@ -50,7 +59,7 @@ def reveal(
         if token == NO_TOKEN:
             rows.append(RevealedToken(position))
         else:
-            source = "tokens" if stored[index] else "kv"
+            source = "tokens" if stored[index] else "log" if prompts else "kv"
             rows.append(RevealedToken(position, token, detokenizer.piece(token), confidence.item(index), source))
     sure = np.where(confidence >= CONFIDENT, tokens, NO_TOKEN)
     surfaced = check_surfaced(finding, exposed, sure)
@@ -67,5 +76,6 @@ def _nothing_stored(finding: Finding) -> BadInput:
         )
     return BadInput(
         f"the capture has neither the tokens nor the KV that {finding.id} exposed; capture again with `--tokens`, "
-        "or with `--tensors findings` (`--tensors all` if the slots are soon reused, or it takes two captures to show)"
+        "or with `--tensors findings` (`--tensors all` if the slots are soon reused, or it takes two captures to show),"
+        " or give --tenants a gateway's log that has the prompts"
     )

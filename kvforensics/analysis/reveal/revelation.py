@@ -16,7 +16,7 @@ class RevealedToken(NamedTuple):
     token: int | None = None
     text: str | None = None
     confidence: float = 0.0
-    source: str | None = None  # "tokens" or "kv"
+    source: str | None = None  # "tokens", "kv" or "log"
 
 
 @dataclass(frozen=True, repr=False)

@@ -7,6 +7,7 @@ from kvforensics.analysis.loading.attribution import Attribution
 from kvforensics.analysis.scope import reach
 from kvforensics.events.credentials import key_id_in
 from kvforensics.events.request_ids import spellings
+from kvforensics.gateway.log import shared_ids
 from kvforensics.gateway.values import seconds
 
 _ZONE_STEP = 15 * 60  # every zone's offset is a multiple of this
@@ -15,20 +16,13 @@ _TOLERANCE = 120  # a spreadsheet drops the seconds, and a gateway may queue a r
 _MIN_IDS = 2  # one may have been used again, hours later
 
 
-def response_names(analysis: Analysis) -> dict[str, list[str]]:
+def response_names(analysis: Analysis) -> dict[int, list[str]]:
     """The ids under which a log may have each response."""
     index = analysis.index
     return {
         response: spellings(*(name for request in members for name in index.ids(request)))
         for response, members in index.responses.items()
     }
-
-
-def shared_ids(log: pd.DataFrame, known: set[str]) -> pd.Series:
-    """The engine's id of each row that has one of the `known`. A gateway's id counts if the row has no other."""
-    both = log.reindex(columns=["request", "gateway_id"]).astype("string[pyarrow]")
-    ids = both["request"].fillna(both["gateway_id"])
-    return ids[ids.isin(known)]
 
 
 class Alignment:

@@ -9,7 +9,7 @@ import pandas as pd
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.loading.attribution import other_names_note
 from kvforensics.analysis.scope import reach
-from kvforensics.analysis.scope.alignment import Alignment, as_in_capture, response_names, same_tenants, shared_ids
+from kvforensics.analysis.scope.alignment import Alignment, as_in_capture, response_names, same_tenants
 from kvforensics.analysis.scope.trigger import TriggerResult
 from kvforensics.check.results import FOREIGN
 from kvforensics.errors import BadInput
@@ -17,7 +17,7 @@ from kvforensics.events.model import Record
 from kvforensics.events.request_ids import spellings
 from kvforensics.events.runs import Array
 from kvforensics.gateway import values
-from kvforensics.gateway.log import refuse_unreadable, require
+from kvforensics.gateway.log import refuse_unreadable, require, shared_ids
 from kvforensics.gateway.where import select
 from kvforensics.text import counted
 
@@ -87,8 +87,7 @@ def parse_restart(typed: str, time_zone: str | None) -> float:
 
 
 def estimate_scope(log: pd.DataFrame, analysis: Analysis | None, query: ScopeQuery) -> ScopeEstimate:
-    _prepare(log)
-    notes = [*log.attrs["notes"], *log.attrs["time_notes"], *log.attrs["problems"].values()]
+    notes = prepare_log(log)
     capture_names = _align(log, analysis, query, notes) if analysis else {}
     named = log.assign(tenant=as_in_capture(log["tenant"], capture_names)) if query.is_from_trigger else log
     likely = select(named, query.where, notes, query.time_zone)
@@ -133,7 +132,8 @@ def estimate_scope(log: pd.DataFrame, analysis: Analysis | None, query: ScopeQue
     )
 
 
-def _prepare(log: pd.DataFrame) -> None:
+def prepare_log(log: pd.DataFrame) -> list[str]:
+    """Refuses one that no estimate can be made from. Returns what was assumed of it."""
     if not len(log):
         raise BadInput("the log has a header and no rows; give one that covers the incident")
     require(log, "tenant")
@@ -142,6 +142,7 @@ def _prepare(log: pd.DataFrame) -> None:
     if "prompt_tokens" in log and (zero := log["prompt_tokens"].eq(0).fillna(False)).any():
         log.loc[zero, log.columns.intersection(["prompt_tokens", "output_tokens"])] = pd.NA
         log.attrs["notes"].append(f"rows with 0 prompt tokens, taken to be of unknown length: {zero.sum():,}")
+    return [*log.attrs["notes"], *log.attrs["time_notes"], *log.attrs["problems"].values()]
 
 
 def _align(log: pd.DataFrame, analysis: Analysis, query: ScopeQuery, notes: list[str]) -> dict[str, set[str]]:

@@ -11,7 +11,7 @@ BAD = "#b3261e"
 DOUBT = "#8a5a00"
 GOOD = "#1b6b3a"
 PLAIN = "#555f6b"
-_VERDICT_COLOURS = {"leak": BAD, "corrupt": BAD, "inconclusive": DOUBT, "clean": GOOD}
+VERDICT_COLOURS = {"leak": BAD, "corrupt": BAD, "inconclusive": DOUBT, "clean": GOOD}
 _EXPANDED_FINDINGS = 3
 _CELL = 'style="text-align:left;vertical-align:top"'
 
@@ -82,7 +82,7 @@ def findings_html(findings: list[Finding]) -> str:
 
 def summary_html(summary: Summary) -> str:
     return cell(
-        banner(summary.verdict.upper(), _VERDICT_COLOURS[summary.verdict], wording.headline(summary)),
+        banner(summary.verdict.upper(), VERDICT_COLOURS[summary.verdict], wording.headline(summary)),
         findings_html(summary.findings),
         bullet_list(guard.HEADING, guard.lines(summary)),
         bullet_list("Not observed", wording.unobserved(summary)),

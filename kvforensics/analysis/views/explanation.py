@@ -57,12 +57,14 @@ class Explanation:
         return "\n".join([*lines, "", *terminal.finding_lines(self.result.findings)]).rstrip()
 
     def _repr_html_(self) -> str:
-        worst = self.outcomes[0]
-        return display.cell(
-            display.banner(worst.upper(), _COLOURS.get(worst, display.BAD), _headline(self.result)),
-            display.paragraphs(_details(self.result, separator="; ")),
-            display.findings_html(self.result.findings),
-        )
+        return display.cell(brief_html(self.result), display.findings_html(self.result.findings))
+
+
+def brief_html(result: RequestOutcome) -> str:
+    """Without the proof of its findings."""
+    worst = result.outcomes[0]
+    banner = display.banner(worst.upper(), _COLOURS.get(worst, display.BAD), _headline(result))
+    return banner + display.paragraphs(_details(result, separator="; "))
 
 
 def _headline(result: RequestOutcome) -> str:

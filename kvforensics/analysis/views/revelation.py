@@ -4,7 +4,7 @@ from kvforensics.analysis.reveal.revelation import CONFIDENT, UNSURE, RevealedTe
 from kvforensics.analysis.views import display, sensitive_output
 from kvforensics.text import counted, printable
 
-_SOURCES = {"tokens": "stored tokens", "kv": "stored KV"}
+_SOURCES = {"tokens": "stored tokens", "kv": "stored KV", "log": "the gateway's log, matched by id and length"}
 
 
 class Revelation(RevealedText):

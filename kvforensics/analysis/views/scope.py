@@ -67,7 +67,7 @@ class Scope(ScopeEstimate):
         lines: list[str] = []
         for block in _blocks(self):
             if isinstance(block, pd.DataFrame):
-                lines += [f"    {line}" for line in aligned(_cells(block)) + _rows_left_out(block)]
+                lines += table_lines(block)
             else:
                 lines.append(block if isinstance(block, str) else "  ".join(block))
         return "\n".join(map(printable, lines))
@@ -83,6 +83,10 @@ class Scope(ScopeEstimate):
             elif cells := _cells(block):
                 parts += [display.table(cells[1:], cells[0]), display.paragraphs(_rows_left_out(block))]
         return display.cell(*parts)
+
+
+def table_lines(table: pd.DataFrame) -> list[str]:
+    return [f"    {line}" for line in aligned(_cells(table)) + _rows_left_out(table)]
 
 
 def _blocks(scope: ScopeEstimate) -> Iterator[_Block]:

@@ -247,7 +247,7 @@ def test_scope_leaves_out_what_the_capture_verified(tmp_path):
     rows = [f"{name},t,{time},{time + 20}" for name, time in [*times.items(), ("acme-1", T0 - 86400)]]
     (tmp_path / "log.csv").write_text("\n".join(["request,tenant,time,ended", *rows]))
     result = kvforensics.scope(tmp_path / "log.csv", capture, where="true")
-    assert result.estimated_responses[["row", "request"]].values.tolist() == [[3, "live"], [4, "unseen"], [5, "acme-1"]]
+    assert result.estimated_responses[["row", "request"]].values.tolist() == [[5, "acme-1"], [3, "live"], [4, "unseen"]]
 
 
 def test_a_picture_shows_nothing_for_the_time_of_a_hole(tmp_path):
