@@ -17,7 +17,7 @@ def letters(folder):
     headings = {}
     for tenant in capture.tenants.tenant.dropna():
         kvforensics.export_tenant(capture, tenant, letter := folder.with_name(f"{folder.name}-{tenant}.md"))
-        headings[tenant] = re.search(r"\*\*(.+?)\*\*", letter.read_text())[1]
+        headings[tenant] = re.findall(r"\*\*(.+?)\*\*", letter.read_text())[-1]  # of its own data
     return headings
 
 
