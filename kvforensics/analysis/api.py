@@ -12,14 +12,13 @@ from kvforensics.analysis.capture import open as open_capture
 from kvforensics.analysis.comparison import comparing
 from kvforensics.analysis.dataframe import frame
 from kvforensics.analysis.redaction.exporting import export
-from kvforensics.analysis.scope.estimate import ScopeQuery, estimate_scope, parse_restart, suspect_conditions
+from kvforensics.analysis.scope.estimate import ScopeQuery, estimate_scope, parse_restart
 from kvforensics.analysis.scope.trigger import find_trigger
 from kvforensics.analysis.views import comparison as comparison_view
 from kvforensics.analysis.views.measures import side_by_side
 from kvforensics.analysis.views.scope import Scope, Trigger
-from kvforensics.errors import BadInput
 from kvforensics.events.model import Record
-from kvforensics.gateway.log import read_log
+from kvforensics.gateway.reading import read_log
 from kvforensics.store.folder import find_captures
 
 
@@ -43,14 +42,10 @@ def scope(
     """The responses in `log` that meet `where`, or else the capture's trigger, and the tenants that they could read."""
     analysis = analysis_of(capture) if capture else None
     found = find_trigger(analysis) if analysis else None
-    likely, possible = suspect_conditions(where, found)
-    if pool_size is not None and pool_size < 1:
-        raise BadInput(f"the pool size is a number of slots, not {pool_size}")
     if isinstance(restarts, str):
         restarts = [restarts]
     restart_times = [parse_restart(str(restart), time_zone) for restart in restarts]
-    only = "true" if only is None else only
-    query = ScopeQuery(found, likely, possible, only, restart_times, pool_size, time_zone, where is None)
+    query = ScopeQuery(found, where, "true" if only is None else only, restart_times, pool_size, time_zone)
     rows = read_log(log, columns, time_zone=time_zone, date_order=date_order)
     return Scope(**vars(estimate_scope(rows, analysis, query)))
 

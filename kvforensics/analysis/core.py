@@ -10,7 +10,7 @@ from kvforensics.analysis.coverage.doubts import Doubts
 from kvforensics.analysis.coverage.observation import Coverage
 from kvforensics.analysis.findings.devices import GpuHistory, gpu_histories
 from kvforensics.analysis.findings.summary import summarize
-from kvforensics.analysis.loading.attribution import Attribution
+from kvforensics.analysis.loading.attribution import Attribution, attribution_from
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.loading.garbage import rare_collections
 from kvforensics.analysis.loading.loader import load
@@ -18,7 +18,8 @@ from kvforensics.analysis.loading.options import LoadOptions
 from kvforensics.analysis.request_index.index import RequestIndex
 from kvforensics.analysis.results import EngineRelease, Finding, Request, Summary
 from kvforensics.errors import BadInput
-from kvforensics.gateway.log import read_log
+from kvforensics.gateway.log import ID_COLUMNS, GatewayLog
+from kvforensics.gateway.reading import read_log
 from kvforensics.store.folder import each_capture
 
 
@@ -27,7 +28,8 @@ class Analysis:
     paths: list[Path]  # as they were given, but for a folder of captures, which gives those
     options: LoadOptions
     streams: list[CheckedStream]
-    attribution: Attribution | None  # from a gateway's log
+    log: GatewayLog | None
+    attribution: Attribution | None  # from the log, if it has ids
     index: RequestIndex
     requests: list[Request]
     coverage: Coverage
@@ -50,6 +52,15 @@ class Analysis:
         sources = (source for stream in self.streams for source in stream.results.sources.values())
         found = (EngineRelease(source["engine"], source.get("version")) for source in sources if source.get("engine"))
         return list(dict.fromkeys(found))
+
+    @property
+    def log_notes(self) -> list[str]:
+        """What was assumed in taking tenants from the gateway's log, or why none were taken."""
+        if self.attribution:
+            return self.attribution.notes
+        if self.log:
+            return [f"the log gives only an estimate, and no tenant of the capture: {self.log.lack_of(*ID_COLUMNS)}"]
+        return []
 
     @cached_property
     def _findings_by_id(self) -> dict[str, Finding]:
@@ -79,7 +90,8 @@ class Analysis:
 @rare_collections()
 def analyze(paths: Sequence[Path], options: LoadOptions) -> Analysis:
     """Check these captures, each a folder, a folder of such folders, or one .h5 file."""
-    attribution = Attribution(read_log(options.log, options.columns)) if options.log else None
+    log = read_log(options.log, options.columns) if options.log else None
+    attribution = attribution_from(log, options.log_needs_ids) if log else None
     paths = each_capture(paths)
     loaded = load(paths, options)
     index = RequestIndex(loaded.streams, attribution)
@@ -90,6 +102,7 @@ def analyze(paths: Sequence[Path], options: LoadOptions) -> Analysis:
         paths=list(paths),
         options=options,
         streams=loaded.streams,
+        log=log,
         attribution=attribution,
         index=index,
         requests=list(index.requests.values()),

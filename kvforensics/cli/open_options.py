@@ -51,7 +51,10 @@ def columns(arguments: argparse.Namespace) -> dict[str, str]:
 
 
 def open_capture(
-    arguments: argparse.Namespace, trace: bool = False, cache: Literal["keep", "recall"] | None = None
+    arguments: argparse.Namespace,
+    trace: bool = False,
+    cache: Literal["keep", "recall"] | None = None,
+    log_needs_ids: bool = True,
 ) -> "Capture":
     """With `cache`, the results of a slow check are saved for a later command, or taken from an earlier one."""
     from kvforensics.analysis.capture import Capture
@@ -59,11 +62,11 @@ def open_capture(
     from kvforensics.analysis.loading.options import LoadOptions
 
     reading = {name: getattr(arguments, name) for name in ("tenants", "since", "until", "jobs", "scheduler")}
-    options = LoadOptions(columns=columns(arguments), trace=trace, cache=cache, **reading)
+    options = LoadOptions(columns=columns(arguments), trace=trace, cache=cache, log_needs_ids=log_needs_ids, **reading)
     analysis = analyze([path.expanduser() for path in arguments.paths], options)
+    for note in analysis.log_notes:
+        warn(printable(note))
     if analysis.attribution:
-        for note in analysis.attribution.notes:
-            warn(printable(note))
         with_tenant = sum(request.tenant is not None for request in analysis.requests)
         warn(f"with the log, {with_tenant:,} of {len(analysis.requests):,} requests have a tenant")
     return Capture(analysis)

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     model, case = reveal_options.model_and_case(arguments)
     options = ReportOptions(arguments.output, arguments.notes, arguments.redact, model, case, arguments.after)
-    capture = open_options.open_capture(arguments, trace=not arguments.redact)
+    capture = open_options.open_capture(arguments, trace=not arguments.redact, log_needs_ids=False)
     files, remarks = write_report(capture, options)
     lines = [f"Verdict: {capture.verdict}. Wrote {', '.join(map(str, files))}", *remarks]
     print(*map(printable, lines), sep="\n")

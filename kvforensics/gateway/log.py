@@ -1,133 +1,77 @@
-"""A gateway's request log as a DataFrame with our column names."""
+"""A gateway's request log, as it was read."""
 
-import os
-from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import pandas as pd
 
 from kvforensics.errors import BadInput
-from kvforensics.gateway import durations, values
-from kvforensics.gateway.columns import NAMES, candidate_headers, chosen_headers, is_start, quote_all, team_alias_header
-from kvforensics.gateway.formats import read_table
-from kvforensics.gateway.repeats import model_calls, without_repeats
+from kvforensics.gateway.columns import quote_all
+from kvforensics.gateway.lifetimes import Lifetimes, lifetimes
+
+ID_COLUMNS = ("request", "gateway_id")
 
 
-def read_log(
-    path: str | os.PathLike[str],
-    columns: Mapping[str, str] | None = None,
-    *,
-    time_zone: str | None = None,
-    date_order: str | None = None,
-) -> pd.DataFrame:
-    """One row for each of the log's, in order. Its other columns are text, under their own names; empty is NA.
+@dataclass(frozen=True, repr=False, eq=False)
+class GatewayLog:
+    rows: pd.DataFrame  # our columns, then the log's others as text under their own headers; empty is NA
+    headers: list[str] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)  # the header of each of our columns
+    chosen: dict[str, str] = field(default_factory=dict)  # the headers that the user named
+    problems: dict[str, str] = field(default_factory=dict)  # why one of our columns was left out
+    notes: list[str] = field(default_factory=list)  # what was assumed or skipped
+    time_notes: list[str] = field(default_factory=list)  # the same, for those who use the times
+    zoneless: dict[str, pd.Index] = field(default_factory=dict)  # by column, the rows that were taken as UTC
+    time_may_be_end: bool = False  # `ended` was made from a duration and a time that may itself be the end
 
-    A column that is ambiguous or cannot be read is left out, and `require` says why. `attrs["notes"]` lists what was
-    assumed or skipped: show it to the user, with `attrs["time_notes"]` if the times are used.
-    """
-    if date_order not in (None, *values.DATE_ORDERS):
-        raise BadInput(f"the date order is dmy or mdy, not {date_order!r}")
-    values.zone(time_zone or "UTC")
-    notes: list[str] = []
-    time_notes: list[str] = []
-    try:
-        read = read_table(Path(path).expanduser(), columns or {}, notes)
-    except BadInput as error:
-        raise BadInput(f"cannot read the log {os.fspath(path)!r}: {error}") from error
-    headers = list(read.table.columns)
-    chosen = chosen_headers(headers, columns or {})
-    candidates = candidate_headers(read.table, chosen, notes)
-    table = without_repeats(read, [*candidates["request"], *candidates["gateway_id"]], notes)
-    table = model_calls(table, candidates["tenant"], notes)
-    ours = {}
-    sources = {}  # our column name -> the log's header
-    problems = {}  # our column name -> why it cannot be used
-    for name, found in candidates.items():
-        if len(found) > 1:
-            problems[name] = f"the log's {name} could be any of {quote_all(found)}; choose with --column {name}=HEADER"
-        elif found:
-            try:
-                ours[name] = _parse_column(name, table, found[0], time_notes, time_zone, date_order)
-                sources[name] = found[0]
-            except BadInput as error:
-                problems[name] = f"the log's {name} cannot be read: {error}"
-    if "tenant" in ours and "tenant" not in chosen and (alias := team_alias_header(table, sources["tenant"])):
-        ours["tenant"] = _team_names(ours["tenant"], table[alias])
-    time_may_be_end = False
-    if ("time" in ours) != ("ended" in ours) and not {"time", "ended"} & problems.keys():
-        time_may_be_end = _add_other_end(ours, sources, durations.find_durations(table, chosen, time_notes))
-    if "tenant" in ours and "time" in ours:
-        bare = ours["tenant"].isna() & ours["time"].isna()
-        if bare.any():
-            notes.append(
-                f"rows with neither tenant nor time: {bare.sum():,}, from row {int(bare.argmax()) + 1:,} on; "
-                "they count as requests, so remove any that are totals or remarks"
-            )
-    others = table.drop(columns=list(set(sources.values())))
-    others = others.rename(columns=lambda header: f"log.{header}" if header in NAMES else header)
-    log = pd.concat([pd.DataFrame(ours, index=table.index).filter(NAMES), others], axis=1)
-    log.attrs = {"notes": notes, "headers": headers, "sources": sources, "problems": problems, "chosen": chosen}
-    log.attrs |= {"time_notes": time_notes, "time_may_be_end": time_may_be_end}
-    return log
+    @property
+    def all_notes(self) -> list[str]:
+        zone_notes = [
+            f"times in column {header!r} name no zone, and were taken as UTC; if not, give --time-zone"
+            for name, header in self.sources.items()
+            if name in self.zoneless
+        ]
+        return [*self.notes, *self.time_notes, *zone_notes, *self.problems.values()]
 
+    @property
+    def has_ids(self) -> bool:
+        return any(name in self.rows for name in ID_COLUMNS)
 
-def _team_names(team_ids: pd.Series, aliases: pd.Series) -> pd.Series:
-    """A team may have no alias, change it, or share it with another team. Each still gets one name of its own."""
-    alias_of = aliases.groupby(team_ids).first().dropna()
-    is_shared = alias_of.duplicated(keep=False)
-    name_of = alias_of.mask(is_shared, alias_of + " (" + alias_of.index + ")")
-    return team_ids.map(name_of).astype(team_ids.dtype).fillna(team_ids)
+    @cached_property
+    def lifetimes(self) -> Lifetimes:
+        return lifetimes(self.rows, self.time_may_be_end)
 
+    def with_rows(self, rows: pd.DataFrame) -> "GatewayLog":
+        return replace(self, rows=rows)
 
-def _add_other_end(ours: dict[str, pd.Series], sources: dict[str, str], lasted: pd.Series | None) -> bool:
-    """Returns whether the time that was taken for the start may really be the end."""
-    if lasted is None:
-        return False
-    if "time" in ours and not durations.is_end(sources["time"]):
-        ours["ended"] = ours["time"] + lasted
-        return not is_start(sources["time"])
-    if "time" in ours:
-        ours["ended"] = ours["time"]
-    ours["time"] = ours["ended"] - lasted
-    return False
+    def in_zone(self, offset: int) -> "GatewayLog":
+        """With the times that name no zone taken to be so many seconds ahead of UTC."""
+        moved = {
+            name: self.rows[name].mask(self.rows.index.isin(rows), self.rows[name] - pd.Timedelta(seconds=offset))
+            for name, rows in self.zoneless.items()
+        }
+        return replace(self, rows=self.rows.assign(**moved), zoneless={})
 
+    def shared_ids(self, known: set[str]) -> pd.Series:
+        """The engine's id of each row that has one of the `known`. A gateway's id counts if the row has no other."""
+        both = self.rows.reindex(columns=ID_COLUMNS).astype("string[pyarrow]")
+        ids = both["request"].fillna(both["gateway_id"])
+        return ids[ids.isin(known)]
 
-def _parse_column(
-    name: str, table: pd.DataFrame, header: str, notes: list[str], time_zone: str | None, date_order: str | None
-) -> pd.Series:
-    cells = table[header]
-    if name in ("time", "ended"):
-        dates = [other for other in table.columns if other.casefold() == "date" and other != header]
-        if dates and values.non_empty(cells).str.match(r"\d\d?:\d\d").all():
-            cells = (table[dates[0]] + " " + cells).rename(header)
-        return values.parse_times(cells, notes, time_zone, date_order)
-    if name in ("tenant", "request", "gateway_id"):
-        # nginx and Envoy write a dash for a header that was not sent.
-        names = cells.str.strip()
-        return names.mask(names.isin(["", "-"]))
-    return values.parse_counts(cells) if name.endswith("_tokens") else cells
+    def require(self, *names: str) -> None:
+        """Refuse a log that has none of these columns, saying why and what to do."""
+        if not any(name in self.rows for name in names):
+            self.refuse_unreadable(*names)
+            raise BadInput(self.lack_of(*names))
 
+    def lack_of(self, *names: str) -> str:
+        return (
+            f"the log has no column for {' or '.join(names)}; its headers are {quote_all(self.headers)}. "
+            f"Name one with --column {names[0]}=HEADER"
+        )
 
-def shared_ids(log: pd.DataFrame, known: set[str]) -> pd.Series:
-    """The engine's id of each row that has one of the `known`. A gateway's id counts if the row has no other."""
-    both = log.reindex(columns=["request", "gateway_id"]).astype("string[pyarrow]")
-    ids = both["request"].fillna(both["gateway_id"])
-    return ids[ids.isin(known)]
-
-
-def require(log: pd.DataFrame, *names: str) -> None:
-    """Refuse a log that has none of these columns, saying why and what to do."""
-    if any(name in log for name in names):
-        return
-    refuse_unreadable(log, *names)
-    raise BadInput(
-        f"the log has no column for {' or '.join(names)}; its headers are {quote_all(log.attrs['headers'])}. "
-        f"Name one with --column {names[0]}=HEADER"
-    )
-
-
-def refuse_unreadable(log: pd.DataFrame, *names: str) -> None:
-    """Raise if the log has one of these optional columns, but it is ambiguous or cannot be parsed."""
-    for name in names:
-        if name in log.attrs["problems"]:
-            raise BadInput(log.attrs["problems"][name])
+    def refuse_unreadable(self, *names: str) -> None:
+        """Raise if the log has one of these optional columns, but it is ambiguous or cannot be parsed."""
+        for name in names:
+            if name in self.problems:
+                raise BadInput(self.problems[name])

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from kvforensics.gateway.columns import normalize
+from kvforensics.gateway.log import GatewayLog
 
 # By a header's last field, the likeliest first.
 _SPELLINGS = {
@@ -17,27 +18,27 @@ _TEXT_KEYS = ("messages", "choices", "message", "parts", "content", "text", "pro
 _NO_TEXT = ("{}", "[]", "-")  # LiteLLM writes the first where it does not store prompts
 
 
-def text_column(log: pd.DataFrame, name: str) -> pd.Series:
+def text_column(log: GatewayLog, name: str) -> pd.Series:
     """Each row's "prompt" or "answer" as the log has it, or NA. Chat and completion calls may use different columns."""
-    chosen = log.attrs["chosen"].get(name)
-    found = pd.Series(index=log.index, dtype="string[pyarrow]")
-    for header in [chosen] if chosen else _headers(log, name):
-        found = found.fillna(log[header].mask(log[header].isin(_NO_TEXT)))
+    chosen = log.chosen.get(name)
+    found = pd.Series(index=log.rows.index, dtype="string[pyarrow]")
+    for header in [chosen] if chosen else _headers(log.rows, name):
+        found = found.fillna(log.rows[header].mask(log.rows[header].isin(_NO_TEXT)))
     return found
 
 
-def text_headers(log: pd.DataFrame) -> list[str]:
-    return [header for header in log.columns if isinstance(log[header].dtype, pd.StringDtype)]
+def text_headers(rows: pd.DataFrame) -> list[str]:
+    return [header for header in rows.columns if isinstance(rows[header].dtype, pd.StringDtype)]
 
 
-def _headers(log: pd.DataFrame, name: str) -> list[str]:
+def _headers(rows: pd.DataFrame, name: str) -> list[str]:
     spellings = _SPELLINGS[name]
     ranks: dict[str, int] = {}
-    for header in text_headers(log):
+    for header in text_headers(rows):
         *outer, field = header.split(".")
         # OpenTelemetry has both `gen_ai.input.messages` and `gen_ai.output.messages`.
         word = normalize(outer[-1] + field if outer[-1:] in (["input"], ["output"]) else field)
-        if word in spellings and not log[header].dropna().str.isdecimal().all():  # such as `usage.input`
+        if word in spellings and not rows[header].dropna().str.isdecimal().all():  # such as `usage.input`
             ranks[header] = spellings.index(word)
     return sorted(ranks, key=ranks.__getitem__)
 

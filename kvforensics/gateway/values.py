@@ -4,7 +4,7 @@ import re
 import time
 import warnings
 from datetime import datetime
-from typing import Final
+from typing import Final, NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import pandas as pd
@@ -60,14 +60,15 @@ def zone(name: str) -> ZoneInfo:
         raise BadInput(f"{name!r} is no time zone; give a name such as UTC or Europe/Berlin") from error
 
 
-def zone_note(header: object) -> str:
-    return f"times in column {header!r} name no zone, and were taken as UTC; if not, give --time-zone"
+class Times(NamedTuple):
+    utc: pd.Series
+    zoneless: pd.Index  # the rows for which no zone is known, and that were taken as UTC
 
 
 def parse_times(
     cells: pd.Series, notes: list[str], time_zone: str | None = None, date_order: str | None = None
-) -> pd.Series:
-    """In UTC. What was assumed is added to `notes`."""
+) -> Times:
+    """What else was assumed is added to `notes`."""
     text = non_empty(cells)
     # What Go, Unix and SQL write for a time that was never set.
     text = text[~text.str.match(r"0(?:\.0+)?$|000[01]-0[01]-0[01]|1970-01-01|9999-12-31")]
@@ -86,8 +87,6 @@ def parse_times(
     parts.append(_to_datetime(written[zoned]))
     days = pd.to_datetime(serial, unit="D", origin="1899-12-30", utc=True).dt.round("ms")
     local = pd.concat([_to_datetime(written[~zoned]), days.astype(_UTC)]).dropna().dt.tz_localize(None)
-    if len(local) and time_zone is None and "utc" not in str(cells.name).lower():
-        notes.append(zone_note(cells.name))
     localized = local.dt.tz_localize(zone(time_zone or "UTC"), ambiguous="NaT", nonexistent="NaT").dt.tz_convert("UTC")
     _refuse_any(
         text[localized.index[localized.isna()]], "which a change of clocks repeats or skips; export the times in UTC"
@@ -95,7 +94,8 @@ def parse_times(
     times: pd.Series = pd.concat([part.astype(_UTC) for part in (*parts, localized)]).reindex(text.index)
     implausible = ~times.dt.year.between(2000, 2100)
     _refuse_any(text[implausible], "which is no date and time with a known zone; use ISO 8601 or Unix time")
-    return times.reindex(cells.index)
+    knows_zone = time_zone is not None or "utc" in str(cells.name).lower()
+    return Times(times.reindex(cells.index), local.index[:0] if knows_zone else local.index)
 
 
 def seconds(times: pd.Series) -> pd.Series:
@@ -106,7 +106,8 @@ def seconds(times: pd.Series) -> pd.Series:
 def moment(typed: str, time_zone: str | None) -> float:
     """A time that a user gave, as Unix time."""
     try:
-        return float(seconds(parse_times(pd.Series([typed], dtype="string[pyarrow]"), [], time_zone)).dropna().iloc[0])
+        times = parse_times(pd.Series([typed], dtype="string[pyarrow]"), [], time_zone)
+        return float(seconds(times.utc).dropna().iloc[0])
     except (BadInput, IndexError):
         raise BadInput(f"cannot tell what time {typed!r} is; write it like 2026-08-27T14:02:07Z") from None
 

@@ -14,7 +14,7 @@ import pandas as pd
 from kvforensics.errors import BadInput
 from kvforensics.gateway import values
 from kvforensics.gateway.columns import NAMES, find_header, quote_all
-from kvforensics.gateway.log import require
+from kvforensics.gateway.log import GatewayLog
 
 MAX_LENGTH = 20_000
 _EXAMPLE = "write it like: prompt_tokens > 681280 and model in ('a', 'b') and time >= '2026-08-27'"
@@ -45,7 +45,7 @@ class _Value(NamedTuple):
     cells: Any
 
 
-def select(log: pd.DataFrame, condition: str, notes: list[str], time_zone: str | None = None) -> pd.Series:
+def select(log: GatewayLog, condition: str, notes: list[str], time_zone: str | None = None) -> pd.Series:
     """For each row true, false, or NA if a cell that the condition needs is empty or not a number."""
     if len(condition) > MAX_LENGTH:
         raise BadInput(f"the condition is longer than the limit of {MAX_LENGTH:,} characters; shorten it")
@@ -62,8 +62,9 @@ def select(log: pd.DataFrame, condition: str, notes: list[str], time_zone: str |
 
 
 class _Evaluator:
-    def __init__(self, log: pd.DataFrame, notes: list[str], time_zone: str | None) -> None:
+    def __init__(self, log: GatewayLog, notes: list[str], time_zone: str | None) -> None:
         self._log = log
+        self._rows = log.rows
         self._notes = notes
         self._time_zone = time_zone
         self._names: dict[str, str] = {}  # placeholder -> column name
@@ -84,7 +85,7 @@ class _Evaluator:
     def evaluate(self, node: ast.expr) -> pd.Series:
         match node:
             case ast.Constant(bool(constant)):
-                return pd.Series(constant, self._log.index, "boolean")
+                return pd.Series(constant, self._rows.index, "boolean")
             case ast.UnaryOp(ast.Not(), operand):
                 return ~self.evaluate(operand)
             case ast.BoolOp(op, parts):
@@ -108,7 +109,7 @@ class _Evaluator:
             cells = self._text_operands(*sides)
         else:
             cells = [self._number(side, "time" in kinds) for side in sides]
-        return pd.Series(_OPERATORS[type(op)](*cells), self._log.index, "boolean")
+        return pd.Series(_OPERATORS[type(op)](*cells), self._rows.index, "boolean")
 
     def _text_operands(self, *sides: _Value) -> list[Any]:
         quoted, column = sorted(sides, key=lambda side: side.kind)
@@ -134,7 +135,7 @@ class _Evaluator:
             self._notes.append(
                 f"cells of column {text.name!r} that are no plain number, and decide nothing: {not_numbers:,}"
             )
-        return numbers.astype("Float64").reindex(self._log.index)
+        return numbers.astype("Float64").reindex(self._rows.index)
 
     def _value(self, node: ast.expr) -> _Value:
         match node:
@@ -154,16 +155,16 @@ class _Evaluator:
         raise SyntaxError
 
     def _column(self, word: str) -> _Value:
-        ours = {header: name for name, header in self._log.attrs["sources"].items()}
-        known = list(dict.fromkeys([*self._log.columns, *ours]))
+        ours = {header: name for name, header in self._log.sources.items()}
+        known = list(dict.fromkeys([*self._rows.columns, *ours]))
         if word in NAMES:
-            require(self._log, word)
-        header = find_header(word, list(self._log.columns)) or find_header(word, list(ours))
+            self._log.require(word)
+        header = find_header(word, list(self._rows.columns)) or find_header(word, list(ours))
         if header is None:
             raise BadInput(f"the log has no column {word!r}; put text in quotes, or name one of {quote_all(known)}")
-        name = header if header in self._log else ours[header]
+        name = header if header in self._rows else ours[header]
         if name in ("time", "ended"):
-            return _Value("time", values.seconds(self._log[name]).astype("Float64"))
+            return _Value("time", values.seconds(self._rows[name]).astype("Float64"))
         if name in ("prompt_tokens", "output_tokens"):
-            return _Value("number", self._log[name].astype("Float64"))
-        return _Value("text", self._log[name])
+            return _Value("number", self._rows[name].astype("Float64"))
+        return _Value("text", self._rows[name])

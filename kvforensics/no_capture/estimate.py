@@ -15,7 +15,8 @@ from kvforensics.doctor.diagnosis import Diagnosis
 from kvforensics.doctor.host import Host
 from kvforensics.doctor.leaks import Leak
 from kvforensics.errors import BadInput
-from kvforensics.gateway.log import read_log
+from kvforensics.gateway.log import GatewayLog
+from kvforensics.gateway.reading import read_log
 from kvforensics.gateway.texts import text_column
 from kvforensics.no_capture.echoes import find_echoes
 from kvforensics.no_capture.triggers import trigger_of
@@ -78,25 +79,26 @@ def estimate(
     answers = 0
     echoes = pd.DataFrame(columns=ECHO_COLUMNS)
     if log is not None:
-        notes += prepare_log(log)
+        log = prepare_log(log)
+        notes += log.all_notes
         answers, echoes = _echoes(log)
     # A decode server's own pool does not limit prompts.
     pool = engine.pool_size or (0 if diagnosis.receives_kv else diagnosis.pool_tokens)
     leaks = [_suspect(each.leak, each.is_certain, log, pool) for each in diagnosis.leaks + diagnosis.open_leaks]
-    rows = None if log is None else len(log)
+    rows = None if log is None else len(log.rows)
     command = _capture_command(name, variables, flags, diagnosis)
     return FirstHourEstimate(name, version, leaks, rows, answers, echoes, notes, command)
 
 
-def _named_rows(log: pd.DataFrame) -> pd.DataFrame:
+def _named_rows(log: GatewayLog) -> pd.DataFrame:
     """`row` counts from 1, as in `scope`."""
-    rows = log.reindex(columns=[*_ROW_COLUMNS, "gateway_id"])
+    rows = log.rows.reindex(columns=[*_ROW_COLUMNS, "gateway_id"])
     rows["request"] = rows.pop("gateway_id").astype("string").fillna(rows["request"].astype("string"))
     rows.insert(0, "row", rows.index + 1)
     return rows
 
 
-def _suspect(leak: Leak, is_certain: bool, log: pd.DataFrame | None, pool: int) -> SuspectLeak:
+def _suspect(leak: Leak, is_certain: bool, log: GatewayLog | None, pool: int) -> SuspectLeak:
     if log is None:
         return SuspectLeak(leak, is_certain, "no gateway's log was given", None, 0)
     words, met = trigger_of(leak, log, pool)
@@ -106,16 +108,16 @@ def _suspect(leak: Leak, is_certain: bool, log: pd.DataFrame | None, pool: int) 
     return SuspectLeak(leak, is_certain, words, responses, int(met.isna().sum()))
 
 
-def _echoes(log: pd.DataFrame) -> tuple[int, pd.DataFrame]:
+def _echoes(log: GatewayLog) -> tuple[int, pd.DataFrame]:
     prompts = text_column(log, "prompt")
     answers = text_column(log, "answer")
-    found = find_echoes(log, prompts, answers)
+    found = find_echoes(log.rows, prompts, answers)
     rows = _named_rows(log)
     readers = rows.loc[[echo.row for echo in found]].reset_index(drop=True)
     sources = rows.loc[[echo.source_row for echo in found]].reset_index(drop=True).add_prefix("source_")
     table = pd.concat([readers, sources], axis=1)
     table = table.assign(start=[echo.start for echo in found], stop=[echo.stop for echo in found])
-    return int((prompts.notna() & answers.notna() & log["tenant"].notna()).sum()), table[ECHO_COLUMNS]
+    return int((prompts.notna() & answers.notna() & log.rows["tenant"].notna()).sum()), table[ECHO_COLUMNS]
 
 
 def _capture_command(engine: str | None, variables: dict[str, str], flags: list[str], diagnosis: Diagnosis) -> str:

@@ -3,9 +3,10 @@
 from collections import Counter
 
 from kvforensics.analysis import api
-from kvforensics.analysis.scope.reach import OUT_OF_REACH
+from kvforensics.analysis.scope.reach import RECENT
 from kvforensics.analysis.tenants.notification import EXPOSED, RULED_OUT, TenantStatus, tenant_statuses
 from kvforensics.analysis.views import display, terminal, wording
+from kvforensics.analysis.views.scope import RECENT_MEANS, response_counts, tenant_counts
 from kvforensics.errors import BadInput
 from kvforensics.notebook.output import Output, Table, banner, sentences
 from kvforensics.plots.tenants import plot_tenants
@@ -30,14 +31,15 @@ def tenants(case: Case, picture: bool = True) -> Output:
         is_sure = all(status.status == RULED_OUT for status in statuses)
         head = banner("nobody", display.GOOD if is_sure else display.DOUBT, f"is known to need telling: {counts}.")
     else:
-        no_names = "No request has a tenant, so the gateway's log is needed. " + _SET_IN_CASE.format('log="..."')
+        needed = "a log with the engine's ids is needed" if case.log else "the gateway's log is needed"
+        no_names = f"No request has a tenant, so {needed}. " + _SET_IN_CASE.format('log="..."')
         head = banner("open", display.DOUBT, no_names)
-    notes = analysis.attribution.notes if analysis.attribution else []
+    notes = [*terminal.tenant_reasons(statuses), *analysis.log_notes]
     return Output(
         head,
         plot_tenants(case.capture) if picture and analysis.summary.findings else None,
         Table(map(_tenant_row, statuses), "`case.capture.tenants`"),
-        sentences(*map(sentence, [*terminal.tenant_reasons(statuses), *notes]), wording.closing_line(analysis.summary)),
+        sentences(*map(sentence, notes), wording.closing_line(analysis.summary)),
     )
 
 
@@ -105,17 +107,13 @@ def scope(case: Case, where: str | None = None, restarts: tuple[str, ...] = (), 
         )
     except BadInput as error:
         return Output(sentences(f"The gateway's log gives no estimate: {error}."))
-    responses = found.estimated_responses
-    likely = int((responses["estimate"] == "likely").sum())
-    reached = found.estimated_tenants.query("estimate != @OUT_OF_REACH", local_dict={"OUT_OF_REACH": OUT_OF_REACH})
-    words = (
-        f"Beside those proved, the log's {counted(found.rows, 'row')} have {counted(likely, 'likely response')} and "
-        f"{len(responses) - likely:,} more possible. None of this is proved."
-    )
+    likely, possible = response_counts(found)
+    words = f"Beside those proved, the log's {counted(found.rows, 'row')} have {likely}; and {possible}."
+    reached = found.tenants_in_reach
     return Output(
-        banner("estimate", display.PLAIN, words),
-        Table(responses, "`kvforensics scope --csv responses`"),
-        sentences(f"The KV of {counted(int(reached['tenant'].count()), 'tenant')} could still have been in a pool."),
+        banner("estimate", display.PLAIN, f"{words} None of this is proved."),
+        Table(found.estimated_responses, "`kvforensics scope --csv responses`"),
+        sentences(f"{tenant_counts(found)}.", RECENT_MEANS if (reached["estimate"] == RECENT).any() else ""),
         Table(reached, "`kvforensics scope --csv tenants`"),
         sentences(*map(sentence, found.notes)),
     )

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pandas as pd
 
-from kvforensics.analysis import capture
 from kvforensics.analysis.capture import Capture, PathLike
-from kvforensics.analysis.loading.attribution import Attribution
+from kvforensics.analysis.core import analyze
+from kvforensics.analysis.loading.attribution import attribution_from
 from kvforensics.analysis.loading.files import CaptureFiles
 from kvforensics.analysis.loading.options import LoadOptions
 from kvforensics.analysis.reveal.log import case_folder
 from kvforensics.bundle import bundled
 from kvforensics.errors import BadInput
-from kvforensics.gateway.log import read_log
+from kvforensics.gateway.reading import read_log
 from kvforensics.report import notes
 from kvforensics.store import atomic_files, listing
 from kvforensics.store.folder import each_capture, find_captures
@@ -100,7 +100,7 @@ def open_case(
         find_captures(given.after)  # raises if there is none
     # With MathJax on, Jupyter would typeset a tenant named $x^$ in a table.
     pd.set_option("display.html.use_mathjax", False, "display.max_colwidth", 120, "display.max_columns", 30)
-    opened = capture.open(*inputs.captures, tenants=inputs.log, columns=inputs.columns)
+    opened = Capture(analyze(inputs.captures, LoadOptions(inputs.log, inputs.columns, log_needs_ids=False)))
     if saved and inputs != saved:
         atomic_files.write({home / CASE_FILE: inputs.to_json().encode()}, _ELSEWHERE)
     return Case(home, opened, inputs.log, inputs.columns, inputs.model, inputs.after)
@@ -175,4 +175,4 @@ def _validate(inputs: CaseInputs) -> None:
         find_captures(inputs.after.expanduser())
     options = LoadOptions(tenants=inputs.log, columns=inputs.columns)
     if options.log:
-        Attribution(read_log(options.log, options.columns))
+        attribution_from(read_log(options.log, options.columns), needs_ids=False)

@@ -1,17 +1,14 @@
 """Everything that the sections of one report are written from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
-
-import pandas as pd
 
 from kvforensics.analysis import api, custody
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.findings import mechanisms
 from kvforensics.analysis.redaction.pseudonyms import REDACTED_START_TIME
 from kvforensics.analysis.results import Finding, Moment
-from kvforensics.analysis.scope.estimate import ScopeEstimate
+from kvforensics.analysis.scope.estimate import ScopeEstimate, ScopeQuery, estimate_scope
 from kvforensics.analysis.scope.trigger import TriggerResult, find_trigger
 from kvforensics.analysis.tenants.notification import TenantStatus, tenant_statuses, untraced_statuses
 from kvforensics.analysis.views import wording
@@ -30,29 +27,6 @@ _EXAMPLES = 3
 # Tracing who shared an exposed prefix takes time for each foreign read, and for each pair of such a read and a writer.
 _MAX_TRACED_READS = 20_000
 _MAX_TRACED_PAIRS = 1_000_000
-
-
-@dataclass(frozen=True)
-class LogEstimate:
-    """What the gateway's log suggests about responses outside the capture."""
-
-    scope: ScopeEstimate
-
-    @cached_property
-    def likely(self) -> pd.DataFrame:
-        """The responses that were likely affected, earliest first."""
-        responses = self.scope.estimated_responses
-        return responses[responses["estimate"] == "likely"].sort_values("time", kind="stable")
-
-    @property
-    def possible_count(self) -> int:
-        return len(self.scope.estimated_responses) - len(self.likely)
-
-    @property
-    def span(self) -> Span | None:
-        """From the first likely response to the last."""
-        times = self.likely["time"].dropna().tolist()
-        return Span(times[0].timestamp(), times[-1].timestamp()) if times else None
 
 
 class ReportData:
@@ -75,12 +49,11 @@ class ReportData:
         if options.model is not None:
             self.reveals = reveal_all(capture, self.foreign_reads[:MAX_REVEALS], options.model, options.case)
 
-        self.estimate: LogEstimate | None = None
+        self.estimate: ScopeEstimate | None = None
         self.estimate_error: str | None = None
-        opened_with = self.analysis.options
-        if self.findings and opened_with.log:
+        if self.findings and self.analysis.log:
             try:
-                self.estimate = LogEstimate(api.scope(opened_with.log, capture, columns=opened_with.columns))
+                self.estimate = estimate_scope(self.analysis.log, self.analysis, ScopeQuery(self.trigger))
             except BadInput as error:
                 self.estimate_error = str(error)
 

@@ -1,11 +1,12 @@
 import json
+import re
 import shutil
 import stat
 
 import pytest
 
 import kvforensics
-from kvforensics import BadInput
+from kvforensics import BadInput, notebook
 from kvforensics.cli.main import main
 from tests.scenes import named
 from tests.support import ROOT, imported
@@ -107,3 +108,21 @@ def test_text_that_an_earlier_jupyter_kept_in_a_checkpoint_is_taken_out(tmp_path
     assert lab(LEAK) == 0
     assert json.loads((hidden / "exposure-checkpoint.ipynb").read_text()) == {"cells": [{"outputs": []}, *others]}
     assert "removed revealed text" in capsys.readouterr().err
+
+
+def test_a_log_without_ids_gives_a_case_and_a_report_their_estimate_and_no_tenant(tmp_path, capsys):
+    (tmp_path / "log.csv").write_text(
+        "tenant,time,prompt_tokens\nacme,2026-12-01 10:00,40\ndune,2026-12-02 10:00,900\n"
+    )
+    assert lab(INCIDENT, "--tenants", "log.csv") == 0
+    case = kvforensics.open_case("case")
+    assert "1 likely response" in repr(notebook.scope(case).parts[0])
+    assert "gives only an estimate" in repr(notebook.tenants(case, picture=False).parts[-1])
+    assert case.capture.tenants.tenant.tolist() == ["acme", "beta"]
+
+    assert main(["report", str(INCIDENT), "--tenants", "log.csv", "-o", "report.md"]) == 0
+    assert "--column request=HEADER" in capsys.readouterr().err
+    report = (tmp_path / "report.md").read_text()
+    assert "suggests 1 more answer" in report
+    assert re.findall(r"kvforensics (\w+) .*log\.csv", report) == ["scope", "report"]
+    assert main(["tenants", str(INCIDENT), "--tenants", "log.csv"]) == 2

@@ -9,7 +9,7 @@ import pytest
 import kvforensics
 from kvforensics.errors import BadInput
 from kvforensics.gateway import formats
-from kvforensics.gateway.log import read_log
+from kvforensics.gateway.reading import read_log
 from tests.gateway import exports
 from tests.gateway.exports import lines, litellm, plain
 from tests.support import ROOT
@@ -49,7 +49,7 @@ def notes(result):
 @pytest.mark.parametrize("form", FORMS)
 def test_an_export_gives_the_same_requests_estimate_and_tenants(save, capture, calls, form):
     path = save(exports.exports(calls)[form])
-    log = read_log(path).sort_values("time")
+    log = read_log(path).rows.sort_values("time")
     assert log.get("request", log.get("gateway_id")).tolist() == [call.id for call in calls]
     expected = [[call.tenant, call.start, call.end, call.prompt, call.output] for call in calls]
     assert log[["tenant", "time", "ended", "prompt_tokens", "output_tokens"]].to_numpy().tolist() == expected
@@ -66,8 +66,8 @@ def test_a_folder_of_pages_is_one_log_and_a_missing_page_is_told(tmp_path, calls
     for number, page in enumerate((calls[:4], calls[4:])):
         (tmp_path / f"page-{number}.json").write_text(lines([{"data": list(map(litellm, page)), "total": 7}]))
     whole = read_log(tmp_path)
-    assert (len(whole), whole.attrs["notes"]) == (7, [])
-    assert "has 4 of its 7 rows" in read_log(tmp_path / "page-0.json").attrs["notes"][0]
+    assert (len(whole.rows), whole.notes) == (7, [])
+    assert "has 4 of its 7 rows" in read_log(tmp_path / "page-0.json").notes[0]
     (tmp_path / "page-2.json").write_text('{"data": [')
     with pytest.raises(BadInput, match=r"in 'page-2\.json', line 1 is not a JSON object"):
         read_log(tmp_path)
@@ -76,38 +76,38 @@ def test_a_folder_of_pages_is_one_log_and_a_missing_page_is_told(tmp_path, calls
 def test_each_team_has_one_name_of_its_own(save):
     teams = [("1", "Acme"), ("1", None), ("1", "Acme Inc"), ("2", None), ("3", "dev"), ("4", "dev"), (None, None)]
     path = save({"team_id": team, "metadata": {"user_api_key_team_alias": alias}} for team, alias in teams)
-    assert read_log(path).tenant.fillna("none").tolist() == ["Acme"] * 3 + ["2", "dev (3)", "dev (4)", "none"]
-    assert read_log(path, {"tenant": "team_id"}).tenant[0] == "1"
+    assert read_log(path).rows.tenant.fillna("none").tolist() == ["Acme"] * 3 + ["2", "dev (3)", "dev (4)", "none"]
+    assert read_log(path, {"tenant": "team_id"}).rows.tenant[0] == "1"
 
 
 def test_a_clients_text_names_no_tenant(save):
     forged = json.dumps({"tenant": "forged"})
-    assert "tenant" not in read_log(save([{"id": "1", "prompt": forged, "request_body": forged}]))
+    assert "tenant" not in read_log(save([{"id": "1", "prompt": forged, "request_body": forged}])).rows
     log = read_log(save([{"id": "1", "user": "real", "metadata": forged}]))
-    assert log.tenant[0] == "real"
-    assert "for 'metadata.tenant', give --column tenant=HEADER" in log.attrs["notes"][0]
+    assert log.rows.tenant[0] == "real"
+    assert "for 'metadata.tenant', give --column tenant=HEADER" in log.notes[0]
 
 
 def test_nested_fields_that_fit_equally_are_named(save):
     path = save([{"id": "1", "metadata": {"tenant": "a"}, "labels": {"tenant": "b"}}])
     with pytest.raises(BadInput, match=r"any of 'metadata\.tenant', 'labels\.tenant'; choose with --column tenant="):
         kvforensics.scope(path, where="true")
-    assert read_log(path, {"tenant": "labels.tenant"}).tenant[0] == "b"
+    assert read_log(path, {"tenant": "labels.tenant"}).rows.tenant[0] == "b"
 
 
 def test_metadata_with_many_keys_is_read(save):
     metadata = {f"key{number}": "x" for number in range(2 * formats.MAX_COLUMNS)} | {"tenant": "a"}
     for stored in (metadata, json.dumps(metadata)):
         log = read_log(save([{"id": "1", "metadata": stored}]))
-        assert log.tenant[0] == "a"
-        assert len(log.columns) < formats.MAX_COLUMNS
+        assert log.rows.tenant[0] == "a"
+        assert len(log.rows.columns) < formats.MAX_COLUMNS
 
 
 def test_a_duration_of_no_known_unit_is_not_guessed(save):
     path = save("tenant,start_time,duration\na,2026-12-01T10:00:00Z,90\n")
-    assert "ended" not in read_log(path)
+    assert "ended" not in read_log(path).rows
     assert "give --column duration_ms=HEADER" in notes(kvforensics.scope(path, where="true"))
-    assert read_log(path, {"duration_s": "duration"}).ended[0] == pd.Timestamp("2026-12-01T10:01:30Z")
+    assert read_log(path, {"duration_s": "duration"}).rows.ended[0] == pd.Timestamp("2026-12-01T10:01:30Z")
 
 
 @pytest.mark.parametrize(("header", "estimate"), [("start_time", "out of reach"), ("timestamp", "possible")])
@@ -123,15 +123,15 @@ COMBINED = '192.0.2.7 - {} [25/Dec/2026:10:18:49 +0100] "POST /v1/completions HT
 
 def test_nginxs_own_formats(save):
     log = read_log(save(COMBINED.format("M\\xC3\\xBCller") + "\n2026/12/25 10:18:50 [warn] 7#7: POST / HTTP/1.1\n"))
-    assert log.iloc[0][["tenant", "time", "http_user_agent"]].tolist() == [
+    assert log.rows.iloc[0][["tenant", "time", "http_user_agent"]].tolist() == [
         "Müller",
         pd.Timestamp("2026-12-25T09:18:49Z"),
         'a "b"',
     ]
     ingress = COMBINED.format("-") + " 312 4.000 [default-llm-80] [] 192.0.2.8:8000 51 4.001 200 5f3a"
     log = read_log(save(ingress))
-    assert log.iloc[0][["request", "time"]].tolist() == ["5f3a", pd.Timestamp("2026-12-25T09:18:45Z")]
-    assert read_log(save(COMBINED.format("-") + ' "-" "acme"'), {"tenant": "field_2"}).tenant[0] == "acme"
+    assert log.rows.iloc[0][["request", "time"]].tolist() == ["5f3a", pd.Timestamp("2026-12-25T09:18:45Z")]
+    assert read_log(save(COMBINED.format("-") + ' "-" "acme"'), {"tenant": "field_2"}).rows.tenant[0] == "acme"
     with pytest.raises(BadInput, match="line 2 is not in nginx's combined format"):
         read_log(save(ingress + "\nllm.example POST /v1/completions HTTP/1.1\n"))
 
@@ -166,6 +166,16 @@ def test_other_times_are_kept_and_told(save, capture, calls, hours, time_format,
     assert "check --time-zone, and both clocks" in notes(result)
 
 
+def test_only_the_times_that_name_no_zone_are_moved(tmp_path, capture, calls):
+    (tmp_path / "saved.csv").write_text(in_zone(calls[1:], 1, "%F %T"))
+    (tmp_path / "exported.csv").write_text(in_zone(calls[:1], 0, "%FT%TZ"))
+    assert kvforensics.scope(tmp_path, capture).estimated_responses.time[:2].tolist() == [
+        calls[0].start,
+        calls[1].start,
+    ]
+    assert "name no zone, and were taken as UTC" in notes(kvforensics.scope(tmp_path, where="true"))
+
+
 def renamed(calls, **names):
     return [plain(call) | {"tenant": names.get(call.tenant, call.tenant)} for call in calls]
 
@@ -181,3 +191,14 @@ def test_another_name_for_a_tenant_is_joined(save, capture, calls):
 def test_a_name_that_the_capture_also_has_is_not_joined(save, capture, calls):
     result = kvforensics.scope(save(renamed(calls, beta="cedar")), capture)
     assert set(result.estimated_tenants.tenant) == {"acme", "cedar", "dune"}
+
+
+def test_scope_and_tenants_agree_that_two_of_the_logs_names_are_not_one_tenant(save, capture, calls):
+    rows = renamed(calls, beta="Beta Corp")
+    rows[-2]["tenant"] = "beta"
+    path = save(rows)
+    result = kvforensics.scope(path, capture)
+    assert set(result.estimated_tenants.tenant) == {"acme", "beta", "Beta Corp", "dune"}
+    assert "'Beta Corp' is" not in notes(result)
+    [note] = kvforensics.open(CAPTURE, tenants=path).analysis.log_notes
+    assert note.startswith("the capture's 'beta': each is several tenants in the log")

@@ -6,7 +6,7 @@ import pytest
 
 from kvforensics.errors import BadInput
 from kvforensics.gateway import formats
-from kvforensics.gateway.log import read_log, require
+from kvforensics.gateway.reading import read_log
 
 CSV = """gateway_id,request,tenant,time,prompt_tokens,model
 007,NA,null,2026-08-27T14:02:07Z,1234,x
@@ -30,7 +30,7 @@ def read(tmp_path):
 
 
 def cells(log):
-    return log.astype(object).where(log.notna(), None).to_numpy().tolist()
+    return log.rows.astype(object).where(log.rows.notna(), None).to_numpy().tolist()
 
 
 SAVED = {
@@ -55,34 +55,34 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_every_way_of_saving_gives_the_same_table(read, form):
     log = read(SAVED[form])
-    assert (list(log), cells(log)) == (HEADERS, ROWS)
-    assert bool(log.attrs["notes"]) == (form in ("cp1252", "titles", "two files joined"))
+    assert (list(log.rows), cells(log)) == (HEADERS, ROWS)
+    assert bool(log.notes) == (form in ("cp1252", "titles", "two files joined"))
 
 
 def test_nested_fields_are_flattened_and_numeric_ids_keep_every_digit(read):
     record = {"id": 2**62 + 1, "user": {"id": 7}, "usage": {"prompt_tokens": 5}, "stream": True}
     for content in (json.dumps(record), pd.DataFrame([record]).to_parquet()):
         log = read(content)
-        assert list(log) == ["request", "tenant", "prompt_tokens", "stream"]
+        assert list(log.rows) == ["request", "tenant", "prompt_tokens", "stream"]
         assert cells(log) == [[str(2**62 + 1), "7", 5, "true"]]
 
 
 def test_a_bare_id_is_the_one_that_the_log_does_not_name(read):
-    assert read("request_id,upstream_request_id\ng,e").iloc[0].to_dict() == {"gateway_id": "g", "request": "e"}
-    assert read("request_id,ray_id\ne,g").iloc[0].to_dict() == {"gateway_id": "g", "request": "e"}
+    assert read("request_id,upstream_request_id\ng,e").rows.iloc[0].to_dict() == {"gateway_id": "g", "request": "e"}
+    assert read("request_id,ray_id\ne,g").rows.iloc[0].to_dict() == {"gateway_id": "g", "request": "e"}
 
 
 def test_an_ambiguous_or_missing_column_stops_only_those_who_need_it(read):
     content = "id,account,org\n1,a,b\n"
-    require(read(content), "gateway_id", "request")
+    read(content).require("gateway_id", "request")
     with pytest.raises(BadInput, match="any of 'account', 'org'; choose with --column tenant=HEADER"):
-        require(read(content), "tenant")
+        read(content).require("tenant")
     with pytest.raises(BadInput, match=r"its headers are 'id', 'account', 'org'\. Name one with --column time=HEADER"):
-        require(read(content), "time")
+        read(content).require("time")
     with pytest.raises(BadInput, match="could be any of"):
-        require(read("tenant,tenant\na,b"), "tenant")
-    assert read(content, {"tenant": "ORG"}).iloc[0].to_dict() == {"request": "1", "tenant": "b", "account": "a"}
-    assert read("tenant,org\na,b", {"tenant": "org"}).iloc[0].to_dict() == {"tenant": "b", "log.tenant": "a"}
+        read("tenant,tenant\na,b").require("tenant")
+    assert read(content, {"tenant": "ORG"}).rows.iloc[0].to_dict() == {"request": "1", "tenant": "b", "account": "a"}
+    assert read("tenant,org\na,b", {"tenant": "org"}).rows.iloc[0].to_dict() == {"tenant": "b", "log.tenant": "a"}
 
 
 @pytest.mark.parametrize(
@@ -109,13 +109,13 @@ def test_what_cannot_be_read_is_refused_with_its_place(read, content, columns, m
 
 def test_a_row_of_totals_is_kept_and_told(read):
     log = read(CSV + "Total,,,,1234,\n")
-    assert len(log) == 3
-    assert "neither tenant nor time: 1, from row 3" in log.attrs["notes"][0]
+    assert len(log.rows) == 3
+    assert "neither tenant nor time: 1, from row 3" in log.notes[0]
 
 
 def test_a_stray_nul_does_not_make_a_log_utf_16(read):
     log = read("id,tenant,agent\n" + "1,a,curl\n" * 20 + "2,b,x\0y\n")
-    assert (len(log), log.attrs["notes"]) == (21, [])
+    assert (len(log.rows), log.notes) == (21, [])
 
 
 def test_parquet_types(read):
@@ -128,7 +128,7 @@ def test_parquet_types(read):
 def test_a_short_row_is_kept_and_told(read):
     log = read("id,tenant\n1,a\n2")
     assert cells(log) == [["1", "a"], ["2", None]]
-    assert "too few cells" in log.attrs["notes"][0]
+    assert "too few cells" in log.notes[0]
 
 
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_ROWS", "MAX_COLUMNS"])
@@ -146,4 +146,4 @@ def test_a_small_file_that_unpacks_past_the_limit_is_refused(read, monkeypatch):
 
 
 def test_a_date_and_a_time_in_two_columns(read):
-    assert read("Date,Time\n27/08/2026,14:02:07").time.tolist() == [ROWS[0][3]]
+    assert read("Date,Time\n27/08/2026,14:02:07").rows.time.tolist() == [ROWS[0][3]]

@@ -30,7 +30,8 @@ def column(*cells):
 )
 def test_times_that_name_their_zone(cell):
     notes = []
-    assert (parse_times(column(cell), notes, "Asia/Tokyo").tolist(), notes) == ([MOMENT], [])
+    assert (parse_times(column(cell), notes, "Asia/Tokyo").utc.tolist(), notes) == ([MOMENT], [])
+    assert parse_times(column(cell), notes).zoneless.empty
 
 
 @pytest.mark.slow
@@ -47,16 +48,14 @@ def test_times_that_name_their_zone(cell):
     ],
 )
 def test_times_without_a_zone_say_what_was_assumed(cell):
-    notes = []
-    assert parse_times(column(cell), notes).tolist() == [MOMENT]
-    assert "taken as UTC" in notes[-1]
-    assert parse_times(column(cell), [], "Europe/Berlin").tolist() == [MOMENT - pd.Timedelta(hours=2)]
+    assert list(map(list, parse_times(column(cell), []))) == [[MOMENT], [0]]
+    assert list(map(list, parse_times(column(cell), [], "Europe/Berlin"))) == [[MOMENT - pd.Timedelta(hours=2)], []]
 
 
 def test_day_and_month_are_settled_by_the_column_or_by_the_user():
-    assert parse_times(column("01/09/2026", "27/08/2026"), []).dt.month.tolist() == [9, 8]
-    assert parse_times(column("01/09/2026", "08/27/2026"), []).dt.month.tolist() == [1, 8]
-    assert parse_times(column("01/09/2026"), [], date_order="dmy").dt.month.tolist() == [9]
+    assert parse_times(column("01/09/2026", "27/08/2026"), []).utc.dt.month.tolist() == [9, 8]
+    assert parse_times(column("01/09/2026", "08/27/2026"), []).utc.dt.month.tolist() == [1, 8]
+    assert parse_times(column("01/09/2026"), [], date_order="dmy").utc.dt.month.tolist() == [9]
     with pytest.raises(BadInput, match=r"row 2 .*'01/09/2026'.*--date-order"):
         parse_times(column("", "01/09/2026"), [])
     with pytest.raises(BadInput, match="no date and time"):
@@ -72,7 +71,7 @@ def test_a_time_that_would_need_guessing_is_refused(cell):
 
 
 def test_a_time_that_was_never_set_is_empty():
-    assert parse_times(column("0", "0001-01-01T00:00:00Z", "1970-01-01 00:00:00", "-", None), []).isna().all()
+    assert parse_times(column("0", "0001-01-01T00:00:00Z", "1970-01-01 00:00:00", "-", None), []).utc.isna().all()
 
 
 def test_an_hour_that_the_clocks_repeat_is_refused():

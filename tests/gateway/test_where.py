@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from kvforensics.errors import BadInput
-from kvforensics.gateway.log import read_log
+from kvforensics.gateway.reading import read_log
 from kvforensics.gateway.where import select
 
 LOG = """account,timestamp,end_time,input_tokens,output_tokens,status,Model name,class,stream

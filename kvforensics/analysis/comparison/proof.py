@@ -18,6 +18,7 @@ from kvforensics.analysis.scope.trigger import trigger_of
 from kvforensics.check import causes
 from kvforensics.check.results import TAINTED
 from kvforensics.events.runs import Array
+from kvforensics.gateway.log import GatewayLog
 from kvforensics.gateway.where import select
 from kvforensics.text import counted
 
@@ -164,7 +165,7 @@ class _AbsentFault:
 
 
 def _matching(side: ComparedCapture, where: str) -> Array:
-    return select(side.requests, where, notes=[]).fillna(False).to_numpy(np.bool_)
+    return select(GatewayLog(side.requests), where, notes=[]).fillna(False).to_numpy(np.bool_)
 
 
 def _is_significant(struck: int, before: int, after: int) -> bool:

@@ -28,7 +28,6 @@ class ComparedCapture:
         self.requests = client_requests(analysis, self.findings).astype(
             {"tenant": "string", "prompt_tokens": np.int64, "output_tokens": np.int64}
         )
-        self.requests.attrs["sources"] = {}
         self.prefilled_at = np.full(len(self._groups), np.nan)
         self._add_circumstances()
 

@@ -4,29 +4,28 @@ The two may call one tenant by different names. Names are joined by the requests
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import pandas as pd
 
 from kvforensics.analysis.loading.checked_stream import CheckedStream
+from kvforensics.analysis.loading.tenant_names import MAX_NAMED, TenantNames
 from kvforensics.errors import BadInput
 from kvforensics.events.credentials import key_id_in
 from kvforensics.events.model import Record
 from kvforensics.events.request_ids import spellings
-from kvforensics.gateway.log import refuse_unreadable, require
+from kvforensics.gateway.log import ID_COLUMNS, GatewayLog
 from kvforensics.text import first_few
 
-_MAX_NAMED = 5
 
-
-def _column(log: pd.DataFrame, name: str) -> list[str | None]:
-    if name not in log:
-        return [None] * len(log)
-    return [value if isinstance(value, str) and value else None for value in log[name]]
+def _column(rows: pd.DataFrame, name: str) -> list[str | None]:
+    if name not in rows:
+        return [None] * len(rows)
+    return [value if isinstance(value, str) and value else None for value in rows[name].tolist()]
 
 
 def _listed(names: Iterable[str]) -> str:
-    return first_few([repr(name) for name in sorted(names)], _MAX_NAMED)
+    return first_few([repr(name) for name in sorted(names)], MAX_NAMED)
 
 
 def _infos(streams: Iterable[CheckedStream]) -> list[Record]:
@@ -47,25 +46,27 @@ def _name_pairs(infos: list[Record], logged: list[set[str]]) -> set[tuple[str, s
     }
 
 
-def other_names_note(capture_names: Mapping[str, str]) -> str:
-    pairs = [f"{logged!r} is {name!r}" for logged, name in sorted(capture_names.items())]
-    return f"by their request ids, the log's {first_few(pairs, _MAX_NAMED)} in the capture, whose names are shown"
+def attribution_from(log: GatewayLog, needs_ids: bool) -> "Attribution | None":
+    """None for a log without ids, which can still give an estimate."""
+    if log.has_ids or needs_ids:
+        return Attribution(log)
+    log.refuse_unreadable(*ID_COLUMNS)
+    log.require("tenant")
+    return None
 
 
 class Attribution:
-    def __init__(self, log: pd.DataFrame) -> None:
-        refuse_unreadable(log, "request", "gateway_id", "tenant")
-        require(log, "request", "gateway_id")
-        self.notes: list[str] = list(log.attrs["notes"])
+    def __init__(self, log: GatewayLog) -> None:
+        log.refuse_unreadable(*ID_COLUMNS, "tenant")
+        log.require(*ID_COLUMNS)
+        self.notes = list(log.notes)
         self.tenants: set[str] = set()  # once labelled, only those of which no request is in the capture
         self._by_request: dict[str, set[str]] = defaultdict(set)
         self._by_gateway_id: dict[str, set[str]] = defaultdict(set)
         self._attempts: dict[str, list[str]] = defaultdict(list)
-        self._captured: set[str] = set()  # the capture's tenants, as the analysis shows them
         self._renamed: dict[str, str] = {}  # a credential's digest, and the log's name for it
-        self._capture_names: dict[str, set[str]] = defaultdict(set)  # by the log's name
-        self._log_names: dict[str, set[str]] = defaultdict(set)  # by the capture's name
-        rows = zip(_column(log, "gateway_id"), _column(log, "request"), _column(log, "tenant"), strict=True)
+        self._names = TenantNames((), set(), set())  # with the capture's tenants as the analysis shows them
+        rows = zip(*(_column(log.rows, name) for name in ("gateway_id", "request", "tenant")), strict=True)
         for gateway_id, engine_id, tenant in rows:
             request = engine_id or gateway_id
             if tenant:
@@ -85,13 +86,10 @@ class Attribution:
         """The engine's ids for it, retries included."""
         return list(dict.fromkeys(self._attempts.get(gateway_id, ())))
 
-    def join(self, streams: Iterable[CheckedStream]) -> dict[str, set[str]]:
-        """The capture's tenants for each of the log's names, by the requests that both have. It changes no stream."""
+    def name_pairs(self, streams: Iterable[CheckedStream]) -> set[tuple[str, str]]:
+        """The capture's and the log's names for the tenants of the same requests. It changes no stream."""
         infos = _infos(streams)
-        names = defaultdict(set)
-        for tenant, name in _name_pairs(infos, self._logged_by_response(infos)):
-            names[name].add(tenant)
-        return names
+        return _name_pairs(infos, self._logged_by_response(infos))
 
     def label(self, streams: Iterable[CheckedStream]) -> None:
         """A tenant that the capture has is kept, though a credential's digest gives way to the log's name for it.
@@ -105,9 +103,9 @@ class Attribution:
         for info, tenant in zip(infos, list(map(self._tenant, infos, logged)), strict=True):
             if tenant is not None:
                 info["tenant"] = tenant
-                self._captured.add(tenant)
+                self._names.captured.add(tenant)
         present = set[str]().union(*logged)
-        self.tenants -= present | self._captured
+        self.tenants -= present | self._names.captured
         self._note_unclear_names(present)
 
     def tenant_of(self, info: Record) -> str | None:
@@ -116,19 +114,19 @@ class Attribution:
 
     def also_logged_as(self, tenant: str) -> set[str]:
         """After `label`: the capture's other tenants with requests that the log gives to a tenant of this name."""
-        return self._capture_names.get(tenant, set()) - {tenant}
+        return self._names.by_log_name.get(tenant, set()) - {tenant}
 
     def capture_name(self, name: str) -> str:
         """The tenant to export for this name. It is refused if the export would list another tenant's requests."""
-        if name in self._captured or name in self.tenants:
+        if name in self._names.captured or name in self.tenants:
             return name
         if name in self._renamed:
             return self._renamed[name]
-        names = self._capture_names.get(name, set())
+        names = self._names.by_log_name.get(name, set())
         if len(names) > 1:
             raise BadInput(f"the log's {name!r} is several tenants in the capture: {_listed(names)}; export each")
         for tenant in names:
-            if others := self._log_names[tenant] - {name}:
+            if others := self._names.by_capture_name[tenant] - {name}:
                 raise BadInput(
                     f"the capture's {tenant!r} has requests of the log's {name!r} and of {_listed(others)}; "
                     f"export {tenant!r}, and give each only its own rows"
@@ -162,14 +160,12 @@ class Attribution:
         self._renamed = {
             tenant: names[0] for tenant, names in names_of.items() if key_id_in(tenant) and len(names) == 1
         }
-        self._captured = {self._renamed.get(tenant, tenant) for tenant in captured}
-        for tenant, name in pairs:
-            shown = self._renamed.get(tenant, tenant)
-            self._capture_names[name].add(shown)
-            self._log_names[shown].add(name)
+        shown = {tenant: self._renamed.get(tenant, tenant) for tenant in captured}
+        shown_pairs = [(shown[tenant], name) for tenant, name in pairs]
+        self._names = TenantNames(shown_pairs, set(shown.values()), set(self.tenants))
 
     def _captured_as(self, name: str) -> set[str]:
-        return self._capture_names.get(name, set()) | ({self._renamed.get(name, name)} & self._captured)
+        return self._names.in_capture(name) | ({self._renamed.get(name, name)} & self._names.captured)
 
     def _tenant(self, info: Record, logged: set[str]) -> str | None:
         if (tenant := info.get("tenant")) is not None:
@@ -180,14 +176,10 @@ class Attribution:
         return next(iter(names)) if len(names) == 1 else None
 
     def _note_unclear_names(self, present: set[str]) -> None:
-        only_names = {name: tenant for tenant, (name, *others) in self._log_names.items() if not others}
-        if same := {
-            name: tenant for name, tenant in only_names.items() if {name} != self._captured_as(name) == {tenant}
-        }:
-            self.notes.append(other_names_note(same))
+        self.notes += self._names.notes()
         if split := [name for name in present if len(self._captured_as(name)) > 1]:
             self.notes.append(f"the log's {_listed(split)}: each is several tenants in the capture; see all their rows")
-        if merged := [tenant for tenant, names in self._log_names.items() if len(names) > 1]:
+        if merged := [tenant for tenant in self._names.by_capture_name if len(self._names.in_log(tenant)) > 1]:
             self.notes.append(f"the capture's {_listed(merged)}: each is several tenants in the log, with one row")
         if rowless := [name for name in present if not self._captured_as(name)]:
             self.notes.append(f"the log's {_listed(rowless)}: no row, as the log gives their ids to other tenants too")

@@ -36,6 +36,7 @@ class LoadOptions:
     scheduler: str | None = None
     # "keep" saves the results of a large capture. "recall" also uses saved results in place of a check.
     cache: Literal["keep", "recall"] | None = None
+    log_needs_ids: bool = True  # False where the log also gives an estimate, as in a case or a report
 
     def __post_init__(self) -> None:
         if self.columns and self.tenants is None:

@@ -1,77 +1,127 @@
 """A writer's prompt from the gateway's log, for a capture that has neither its tokens nor its KV.
 
-A capture's digests are keyed, and the key is not in it. So a row is accepted if it has the writer's id, and its text
-has exactly as many tokens as the engine counted.
+Context ids are keyed, and the key is not in the capture, so no word can be checked. What the capture does show of a
+prompt is its id, tenant, arrival and length, and the exact position at which it parts from each other prompt.
 """
 
-from collections.abc import Iterator
-from datetime import UTC, datetime
+from itertools import islice
+from typing import NamedTuple
 
-import jinja2
 import numpy as np
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from kvforensics.analysis.alignment import Alignment
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.results import Request
-from kvforensics.analysis.reveal.detokenizer import Detokenizer
-from kvforensics.analysis.reveal.model import ModelFiles
+from kvforensics.analysis.reveal.prompt_encoding import PromptEncoder
+from kvforensics.analysis.tenants.prefixes import SharedPrefixes, context_ids_of
 from kvforensics.errors import BadInput
-from kvforensics.events.request_ids import spellings
+from kvforensics.events.model import FIRST_DIGEST
 from kvforensics.events.runs import Array
-from kvforensics.gateway import texts
-from kvforensics.gateway.log import read_log, shared_ids
+from kvforensics.gateway.lifetimes import logged_times
+from kvforensics.gateway.log import GatewayLog
+from kvforensics.gateway.texts import text_column
+from kvforensics.text import counted
+
+_MAX_COMPARED = 16
 
 
-def logged_prompts(analysis: Analysis, writer: Request) -> set[str]:
-    """The prompts of the log's rows with the writer's id."""
-    if analysis.options.log is None:
-        return set()
-    log = read_log(analysis.options.log, analysis.options.columns)
-    rows = shared_ids(log, set(spellings(*analysis.index.ids(writer)))).index
-    return set(texts.text_column(log, "prompt")[rows].dropna())
+class LoggedPrompt(NamedTuple):
+    tokens: Array
+    checked: str  # what the capture confirms of it, in words
 
 
-def prompt_tokens(prompts: set[str], writer: Request, model: ModelFiles, tokenizer: Detokenizer) -> Array:
-    encodings = {tuple(tokens) for prompt in prompts for tokens in _encodings(prompt, writer, model, tokenizer)}
-    fitting = [tokens for tokens in encodings if len(tokens) == writer.prompt_length]
-    if len(fitting) > 1:
-        raise BadInput(f"the log has several prompts with the id {writer.request!r}; keep only the right one's row")
-    if not fitting:
-        counts = " or ".join(f"{count:,}" for count in sorted(set(map(len, encodings))))
-        raise BadInput(
-            f"the log's prompt for {writer.request!r} has {counts} tokens, and the engine's had "
-            f"{writer.prompt_length:,}; the model or its chat template differs, or the gateway changed the text"
+class LoggedPrompts:
+    def __init__(self, analysis: Analysis, log: GatewayLog) -> None:
+        self._analysis = analysis
+        self._alignment = Alignment(log, analysis)
+        self._log = self._alignment.log
+        self._prompts = text_column(self._log.with_rows(self._log.rows.loc[self._alignment.shared_rows]), "prompt")
+        self._tenants = {request.tenant for request in analysis.requests}
+
+    def has(self, request: Request) -> bool:
+        """Whether any row with its id has a prompt."""
+        return bool(self._prompts[self._alignment.rows_with_id(request.response)].notna().any())
+
+    def of(self, writer: Request, encoder: PromptEncoder) -> LoggedPrompt:
+        """Refuses a text that the capture contradicts."""
+        tokens = self._tokens(writer, encoder)
+        namesakes = self._namesakes(writer)
+        others = namesakes | self._with_longest_shared_prefix(writer)
+        requests = self._analysis.index.requests
+        ids = context_ids_of(self._analysis, {each: requests[each].prompt_length for each in (writer.number, *others)})
+        confirmed = [0]
+        for other in map(requests.__getitem__, sorted(others)):
+            try:
+                other_tokens = self._tokens(other, encoder)
+            except BadInput:  # the log does not have its text either
+                continue
+            size = min(len(tokens), len(other_tokens))
+            same_text = np.logical_and.accumulate(tokens[:size] == other_tokens[:size])
+            own_ids, other_ids = ids[writer.number][:size], ids[other.number][:size]
+            is_known = np.minimum(own_ids, other_ids) >= FIRST_DIGEST
+            same_ids = is_known & (own_ids == other_ids)
+            # With no id in common, the two may have had different keys or adapters.
+            if not same_ids.any() and other.number not in namesakes:
+                continue
+            if (same_ids != (same_text & is_known)).any():
+                raise _contradiction(writer, other, int(same_text.sum()))
+            if other.number not in namesakes:
+                confirmed.append(int(np.flatnonzero(same_ids)[-1]) + 1)
+        return LoggedPrompt(tokens, self._in_words(writer, max(confirmed)))
+
+    def _rows(self, request: Request) -> tuple[Array, bool]:
+        """Those that may be its own, and whether they have a start and an end that were compared with its arrival."""
+        rows = self._alignment.rows_of(request.response)
+        is_timed = bool(request.arrived) and bool(np.isfinite(logged_times(self._log.rows.loc[rows])).all())
+        if not len(rows) and self._alignment.is_zone_open:
+            rows, is_timed = self._alignment.rows_with_id(request.response), False
+        if request.tenant is not None and "tenant" in self._log.rows:
+            rows = rows[~self._log.rows["tenant"][rows].isin(self._tenants - {request.tenant, None}).to_numpy()]
+        return rows, is_timed
+
+    def _tokens(self, request: Request, encoder: PromptEncoder) -> Array:
+        prompts = set(self._prompts[self._rows(request)[0]].dropna())
+        if not prompts:
+            raise BadInput(
+                f"the log's prompt with the id {request.request!r} is of another time or tenant than the capture's; "
+                "give a log that has that request, with its times in UTC"
+            )
+        return encoder.tokens(prompts, request)
+
+    def _namesakes(self, writer: Request) -> set[int]:
+        """The requests in its pools that a row with its id could be taken for."""
+        named = self._analysis.index.named(writer.request)
+        alike = (each for each in named if (each.pools, each.prompt_length) == (writer.pools, writer.prompt_length))
+        return set(islice((each.number for each in alike if each is not writer), _MAX_COMPARED))
+
+    def _with_longest_shared_prefix(self, writer: Request) -> set[int]:
+        prefixes = SharedPrefixes(self._analysis, {writer.number: writer.prompt_length}, among=None)
+        deepest_first = reversed(list(prefixes.stretches(writer.number, np.arange(writer.prompt_length))))
+        sharers = {
+            request.response: request
+            for _, by_tenant in deepest_first
+            for senders in by_tenant
+            for request in senders.requests
+            if request.request != writer.request and request.response != writer.response
+        }
+        return {request.number for request in islice(filter(self.has, sharers.values()), _MAX_COMPARED)}
+
+    def _in_words(self, writer: Request, shared: int) -> str:
+        time = ", its time of arrival" if self._rows(writer)[1] else ""
+        words = f"The capture confirms its id{time} and its length of {counted(writer.prompt_length, 'token')}"
+        if shared:
+            words += f", and that another request in the log began with the same {counted(shared, 'token')}"
+        return f"{words}. It cannot confirm the words: a change that keeps all this would not be seen."
+
+
+def _contradiction(writer: Request, other: Request, equal_tokens: int) -> BadInput:
+    if other.request == writer.request:
+        return BadInput(
+            f"the capture has different prompts of one length with the id {writer.request!r}, and the log does not "
+            "tell them apart; capture again with `--tokens`"
         )
-    return np.array(fitting[0], np.int64)
-
-
-def _encodings(prompt: str, writer: Request, model: ModelFiles, tokenizer: Detokenizer) -> Iterator[list[int]]:
-    if messages := texts.messages(prompt):
-        yield tokenizer.encode(_chat_text(messages, writer, model), add_special_tokens=False)
-        return
-    for text in {prompt, texts.plain_text(prompt)}:
-        for add_special_tokens in (True, False):
-            yield tokenizer.encode(text, add_special_tokens)
-
-
-def _chat_text(messages: list[dict[str, str]], writer: Request, model: ModelFiles) -> str:
-    """As Transformers renders a chat template, which both engines rely on."""
-    config = model.json("tokenizer_config.json")
-    file = model.find("chat_template.jinja")
-    template = file.read_text(encoding="utf-8") if file else config.get("chat_template")
-    if not isinstance(template, str):
-        raise BadInput(f"the log has a chat, and {model.name} has no chat template; add it as chat_template.jinja")
-    special = {name: value for name, value in config.items() if name.endswith("_token")}
-    special = {name: value.get("content") if isinstance(value, dict) else value for name, value in special.items()}
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    return BadInput(
+        f"the log's prompts for {writer.request!r} and {other.request!r} begin with "
+        f"{counted(equal_tokens, 'equal token')}, which the capture contradicts; one of the two is not what the engine "
+        "got, so remove its row"
     )
-    now = datetime.fromtimestamp(writer.arrived or 0, UTC)
-    try:
-        rendered = environment.from_string(template, special | {"strftime_now": now.strftime})
-        return rendered.render(messages=messages, add_generation_prompt=True)
-    except (jinja2.TemplateError, TypeError) as error:  # its message could quote the text
-        raise BadInput(
-            f"the chat template of {model.name} does not take the log's messages ({type(error).__name__}); "
-            "give the model that was served"
-        ) from None

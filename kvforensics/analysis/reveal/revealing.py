@@ -10,8 +10,9 @@ from kvforensics.analysis.results import Finding
 from kvforensics.analysis.reveal import log, recovery
 from kvforensics.analysis.reveal.detokenizer import Detokenizer
 from kvforensics.analysis.reveal.exposed_data import exposed_data
-from kvforensics.analysis.reveal.logged_prompt import logged_prompts, prompt_tokens
+from kvforensics.analysis.reveal.logged_prompt import LoggedPrompts
 from kvforensics.analysis.reveal.model import ModelFiles
+from kvforensics.analysis.reveal.prompt_encoding import PromptEncoder
 from kvforensics.analysis.reveal.revelation import CONFIDENT, RevealedText, RevealedToken
 from kvforensics.analysis.reveal.surfacing import check_surfaced
 from kvforensics.analysis.reveal.transcript import NO_TOKEN
@@ -33,19 +34,21 @@ def reveal(
     stored = tokens != NO_TOKEN
     writer = analysis.index.requests[finding.writer_number or 0]
     in_prompt = exposed.positions < writer.prompt_length
-    prompts: set[str] = set()
+    logged = None
     if not stored.any() and not exposed.tensors:
-        prompts = logged_prompts(analysis, writer) if in_prompt.any() else prompts
-        if not prompts:
+        logged = LoggedPrompts(analysis, analysis.log) if analysis.log and in_prompt.any() else None
+        if not (logged and logged.has(writer)):
             raise _nothing_stored(finding)
 
     files = ModelFiles(model)
     detokenizer = Detokenizer(files)
     detokenizer.check(tokens[stored])
     confidence = stored.astype(float)
-    if prompts:
-        tokens[in_prompt] = prompt_tokens(prompts, writer, files, detokenizer)[exposed.positions[in_prompt]]
-        confidence[in_prompt] = 1.0
+    checked = None
+    if logged:
+        prompt, checked = logged.of(writer, PromptEncoder(files, detokenizer))
+        tokens[in_prompt] = prompt[exposed.positions[in_prompt]]
+        confidence[in_prompt] = CONFIDENT  # shown, but never certain
     elif not stored.all() and exposed.tensors:
         try:
             recovery.recover(exposed.tensors, files, tokens, confidence)
@@ -59,14 +62,14 @@ def reveal(
         if token == NO_TOKEN:
             rows.append(RevealedToken(position))
         else:
-            source = "tokens" if stored[index] else "log" if prompts else "kv"
+            source = "tokens" if stored[index] else "log" if logged else "kv"
             rows.append(RevealedToken(position, token, detokenizer.piece(token), confidence.item(index), source))
     sure = np.where(confidence >= CONFIDENT, tokens, NO_TOKEN)
     surfaced = check_surfaced(finding, exposed, sure)
     text = detokenizer.text(sure, exposed.positions)
     surfaced_text = detokenizer.text(surfaced.tokens) if len(surfaced.tokens) else None
     log.append(folder, analysis.paths, finding, str(model), int(np.count_nonzero(tokens != NO_TOKEN)))
-    return RevealedText(finding.id, text, surfaced.verdict, surfaced_text, surfaced.reason, tuple(rows))
+    return RevealedText(finding.id, text, surfaced.verdict, surfaced_text, surfaced.reason, tuple(rows), checked)
 
 
 def _nothing_stored(finding: Finding) -> BadInput:

@@ -29,6 +29,7 @@ class RevealedText:
     surfaced_text: str | None
     reason: str
     rows: tuple[RevealedToken, ...]
+    checked: str | None  # of a text from the gateway's log: what the capture confirms of it, and what it cannot
 
     @property
     def tokens(self) -> pd.DataFrame:
@@ -42,5 +43,6 @@ class RevealedText:
             "surfaced": self.surfaced,
             "surfaced_text": self.surfaced_text,
             "reason": self.reason,
+            "checked": self.checked,
             "tokens": [row._asdict() for row in self.rows],
         }

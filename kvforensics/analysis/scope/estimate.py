@@ -1,15 +1,16 @@
 """How far an incident went: a trigger, applied to the weeks of a gateway's log."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 
+from kvforensics.analysis.alignment import Alignment
 from kvforensics.analysis.core import Analysis
-from kvforensics.analysis.loading.attribution import other_names_note
+from kvforensics.analysis.loading.tenant_names import TenantNames
 from kvforensics.analysis.scope import reach
-from kvforensics.analysis.scope.alignment import Alignment, as_in_capture, response_names, same_tenants
 from kvforensics.analysis.scope.trigger import TriggerResult
 from kvforensics.check.results import FOREIGN
 from kvforensics.errors import BadInput
@@ -17,8 +18,9 @@ from kvforensics.events.model import Record
 from kvforensics.events.request_ids import spellings
 from kvforensics.events.runs import Array
 from kvforensics.gateway import values
-from kvforensics.gateway.log import refuse_unreadable, require, shared_ids
+from kvforensics.gateway.log import GatewayLog
 from kvforensics.gateway.where import select
+from kvforensics.store.spans import Span
 from kvforensics.text import counted
 
 _RESPONSE_COLUMNS = {
@@ -33,13 +35,27 @@ _RESPONSE_COLUMNS = {
 @dataclass(frozen=True)
 class ScopeQuery:
     trigger: TriggerResult | None  # None without a capture
-    where: str  # the condition for likely responses
-    widest: str  # the condition for possible ones
-    only: str  # the condition for rows that reached this deployment
-    restarts: list[float]
-    pool_size: int | None
-    time_zone: str | None
-    is_from_trigger: bool  # the conditions name the capture's tenants, and not the log's
+    where: str | None = None  # the user's own condition, which comes before the trigger
+    only: str = "true"  # the condition for rows that reached this deployment
+    restarts: list[float] = field(default_factory=list)
+    pool_size: int | None = None
+    time_zone: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.where is None and not (self.trigger and self.trigger.affected):
+            lack = "as the capture has no affected request," if self.trigger else "without a capture"
+            example = '--where "prompt_tokens > 100000"'
+            raise BadInput(f"{lack} there is no trigger; say which requests to suspect: {example}")
+        if self.pool_size is not None and self.pool_size < 1:
+            raise BadInput(f"the pool size is a number of slots, not {self.pool_size}")
+
+    @property
+    def conditions(self) -> tuple[str, str]:
+        """For likely responses, and for possible ones."""
+        if self.where is not None:
+            return self.where, self.where
+        assert self.trigger
+        return self.trigger.where or "false", self.trigger.widest
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -55,6 +71,24 @@ class ScopeEstimate:
     estimated_responses: pd.DataFrame
     estimated_tenants: pd.DataFrame
 
+    @property
+    def likely(self) -> pd.DataFrame:
+        """The responses that were likely affected, earliest first."""
+        return self.estimated_responses[self.estimated_responses["estimate"] == "likely"]
+
+    @property
+    def likely_span(self) -> Span | None:
+        times = self.likely["time"].dropna()
+        return Span(times.min().timestamp(), times.max().timestamp()) if len(times) else None
+
+    @property
+    def possible_count(self) -> int:
+        return len(self.estimated_responses) - len(self.likely)
+
+    @property
+    def tenants_in_reach(self) -> pd.DataFrame:
+        return self.estimated_tenants[self.estimated_tenants["estimate"] != reach.OUT_OF_REACH]
+
     def to_dict(self) -> Record:
         """What `scope --json` prints."""
         return {
@@ -69,16 +103,6 @@ class ScopeEstimate:
         }
 
 
-def suspect_conditions(where: str | None, trigger: TriggerResult | None) -> tuple[str, str]:
-    """The conditions for likely and for possible responses. The user's own comes before the trigger."""
-    if where is not None:
-        return where, where
-    if trigger is None or not trigger.affected:
-        lack = "without a capture" if trigger is None else "as the capture has no affected request,"
-        raise BadInput(f'{lack} there is no trigger; say which requests to suspect: --where "prompt_tokens > 100000"')
-    return trigger.where or "false", trigger.widest
-
-
 def parse_restart(typed: str, time_zone: str | None) -> float:
     moment = values.moment(typed, time_zone)
     if ":" not in typed and not re.fullmatch(r"\d{10,}(\.\d*)?", typed):
@@ -86,12 +110,16 @@ def parse_restart(typed: str, time_zone: str | None) -> float:
     return moment
 
 
-def estimate_scope(log: pd.DataFrame, analysis: Analysis | None, query: ScopeQuery) -> ScopeEstimate:
-    notes = prepare_log(log)
-    capture_names = _align(log, analysis, query, notes) if analysis else {}
-    named = log.assign(tenant=as_in_capture(log["tenant"], capture_names)) if query.is_from_trigger else log
-    likely = select(named, query.where, notes, query.time_zone)
-    possible = select(named, query.widest, notes, query.time_zone)
+def estimate_scope(log: GatewayLog, analysis: Analysis | None, query: ScopeQuery) -> ScopeEstimate:
+    log = prepare_log(log)
+    alignment = Alignment(log, analysis) if analysis else None
+    log = alignment.log if alignment else log
+    names = alignment.tenant_names() if alignment else TenantNames((), set(), set())
+    notes = log.all_notes + (_clock_notes(alignment, query) if alignment else [])
+    where, widest = query.conditions
+    named = _with_capture_names(log, names) if query.where is None else log
+    likely = select(named, where, notes, query.time_zone)
+    possible = select(named, widest, notes, query.time_zone)
     in_deployment = select(log, query.only, notes, query.time_zone)
     # A row that an empty cell leaves undecided is kept, and is possible but not likely.
     kept = in_deployment.fillna(True).to_numpy(bool)
@@ -99,18 +127,17 @@ def estimate_scope(log: pd.DataFrame, analysis: Analysis | None, query: ScopeQue
         raise BadInput(f"no row of the log meets --only {query.only!r}; check its spelling")
     is_likely = (likely & in_deployment).fillna(False).to_numpy(bool)[kept]
     suspect = (likely | possible).fillna(True).to_numpy(bool)[kept]
-    absent = {name: dtype for name, dtype in _RESPONSE_COLUMNS.items() if name not in log}
-    rows = log.assign(**{name: pd.Series(index=log.index, dtype=dtype) for name, dtype in absent.items()})[kept]
-
-    if same := same_tenants(log["tenant"], capture_names):
-        rows = rows.assign(tenant=rows["tenant"].replace(same))
-        notes.append(other_names_note(same))
+    absent = {name: dtype for name, dtype in _RESPONSE_COLUMNS.items() if name not in log.rows}
+    rows = log.rows.filter([*_RESPONSE_COLUMNS, "ended", "output_tokens"])[kept]
+    rows = rows.assign(**{name: pd.Series(index=rows.index, dtype=dtype) for name, dtype in absent.items()})
+    rows = rows.assign(tenant=_renamed(rows["tenant"], names.synonyms()))
+    notes += names.notes()
 
     proved = np.zeros(len(rows), bool)
     victims = np.zeros(len(rows), bool)
-    if analysis:
-        proved, verified = _match_rows(analysis, rows)
-        victims = _victim_rows(analysis, rows)
+    if analysis and alignment:
+        proved, verified = _match_rows(analysis, alignment, kept)
+        victims = _victim_rows(analysis, log)[kept]
         notes += _disagreements(analysis, suspect, proved, verified)
         suspect = (suspect & ~verified) | proved
 
@@ -118,54 +145,61 @@ def estimate_scope(log: pd.DataFrame, analysis: Analysis | None, query: ScopeQue
         estimate=np.where(is_likely, "likely", "possible"), row=rows.index + 1
     )
     responses = responses[suspect & ~proved].sort_values(["estimate", "time"], kind="stable", ignore_index=True)
-    reached = reach.in_reach(rows, suspect, query.restarts) | victims
+    reached = reach.in_reach(log.lifetimes.of(kept), suspect, query.restarts) | victims
     recent = reach.recent(rows, suspect, query.pool_size or _pool_size(analysis))
     return ScopeEstimate(
         trigger=query.trigger,
-        where=query.where,
-        widest=query.widest,
+        where=where,
+        widest=widest,
         rows=len(rows),
-        notes=list(dict.fromkeys(notes + _assumptions(rows, len(log), query.restarts))),
+        notes=list(dict.fromkeys(notes + _assumptions(rows, len(kept), query.restarts))),
         proved=_proved_table(analysis),
         estimated_responses=responses[["estimate", "row", *_RESPONSE_COLUMNS]],
         estimated_tenants=reach.tenant_table(rows, reached, recent),
     )
 
 
-def prepare_log(log: pd.DataFrame) -> list[str]:
-    """Refuses one that no estimate can be made from. Returns what was assumed of it."""
-    if not len(log):
+def prepare_log(log: GatewayLog) -> GatewayLog:
+    """Refuses one that no estimate can be made from."""
+    rows = log.rows
+    if not len(rows):
         raise BadInput("the log has a header and no rows; give one that covers the incident")
-    require(log, "tenant")
-    refuse_unreadable(log, "time", "ended", "gateway_id", "request")
+    log.require("tenant")
+    log.refuse_unreadable("time", "ended", "gateway_id", "request")
     # Gateways write 0 for a stream that broke off before its usage was sent.
-    if "prompt_tokens" in log and (zero := log["prompt_tokens"].eq(0).fillna(False)).any():
-        log.loc[zero, log.columns.intersection(["prompt_tokens", "output_tokens"])] = pd.NA
-        log.attrs["notes"].append(f"rows with 0 prompt tokens, taken to be of unknown length: {zero.sum():,}")
-    return [*log.attrs["notes"], *log.attrs["time_notes"], *log.attrs["problems"].values()]
+    if "prompt_tokens" in rows and (zero := rows["prompt_tokens"].eq(0).fillna(False)).any():
+        counts = {name: rows[name].mask(zero) for name in ("prompt_tokens", "output_tokens") if name in rows}
+        note = f"rows with 0 prompt tokens, taken to be of unknown length: {zero.sum():,}"
+        return replace(log, rows=rows.assign(**counts), notes=[*log.notes, note])
+    return log
 
 
-def _align(log: pd.DataFrame, analysis: Analysis, query: ScopeQuery, notes: list[str]) -> dict[str, set[str]]:
-    """Corrects the log's times if it names no zone. Returns the capture's tenants for the log's other names."""
-    alignment = Alignment(log, analysis)
-    offset = alignment.zone_offset()
-    ahead = f"the log's times are {offset / 3600:+g} h from the capture's, by the request ids that both have"
-    zone_notes = {values.zone_note(header) for header in log.attrs["sources"].values()}.intersection(notes)
-    if offset and zone_notes:
-        if query.restarts:  # a change of clocks could put a request on the wrong side of one
-            raise BadInput(f"{ahead}; with --restart, give the log's zone too, such as --time-zone Europe/Berlin")
-        for name in log.columns.intersection(["time", "ended"]):
-            log[name] -= pd.Timedelta(seconds=offset)
-        notes[:] = [note for note in notes if note not in zone_notes]
-        notes.append(f"{ahead}, and were moved to UTC by that; if its clocks changed meanwhile, give --time-zone")
-    elif offset:
-        notes.append(f"{ahead}, so its rows may not match; check --time-zone, and both clocks")
-    elif count := len(alignment.rows_at_other_times()):
-        notes.append(
+def _clock_notes(alignment: Alignment, query: ScopeQuery) -> list[str]:
+    hours = alignment.zone_offset / 3600
+    ahead = f"the log's times are {hours:+g} h from the capture's, by the request ids that both have"
+    if alignment.is_moved and query.restarts:  # a change of clocks could put a request on the wrong side of one
+        raise BadInput(f"{ahead}; with --restart, give the log's zone too, such as --time-zone Europe/Berlin")
+    if alignment.is_moved:
+        return [f"{ahead}, and were moved to UTC by that; if its clocks changed meanwhile, give --time-zone"]
+    if hours:
+        return [f"{ahead}, so its rows may not match; check --time-zone, and both clocks"]
+    if count := len(alignment.rows_at_other_times()):
+        return [
             f"rows with an id of the capture but another time, taken for other requests: {count:,}; "
             "if ids are not reused, check --time-zone, and both clocks"
-        )
-    return alignment.capture_names()
+        ]
+    return []
+
+
+def _renamed(tenants: pd.Series, new_names: Mapping[str, str | None]) -> pd.Series:
+    return tenants.mask(tenants.isin(list(new_names)), tenants.map(new_names).astype(tenants.dtype))
+
+
+def _with_capture_names(log: GatewayLog, names: TenantNames) -> GatewayLog:
+    """For a trigger, which names the capture's tenants. A name that stands for several of them becomes empty."""
+    tenants = {name: names.in_capture(name) for name in names.by_log_name}
+    only = {name: None if others else tenant for name, (tenant, *others) in tenants.items()}
+    return log.with_rows(log.rows.assign(tenant=_renamed(log.rows["tenant"], only)))
 
 
 def _pool_size(analysis: Analysis | None) -> int:
@@ -184,22 +218,16 @@ def _proved_table(analysis: Analysis | None) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["id", "kind", "reader", "reader_tenant", "writer", "writer_tenant", "contained"])
 
 
-def _match_rows(analysis: Analysis, rows: pd.DataFrame) -> tuple[Array, Array]:
-    """Masks of the rows whose response read wrong KV, and of those whose every read was verified.
+def _match_rows(analysis: Analysis, alignment: Alignment, kept: Array) -> tuple[Array, Array]:
+    """Masks of the kept rows whose response read wrong KV, and of those whose every read was verified.
 
     Ids get reused, so a row matches only if no other row with its id can have run at that time.
     """
-    index = analysis.index
     affected = {finding.response for finding in analysis.summary.findings}
-    names = response_names(analysis)
-    ids = shared_ids(rows.reset_index(drop=True), set().union(*names.values()))
-    rows_by_id = ids.groupby(ids).groups
-    first, last = reach.lifetimes(rows)
-    proved, verified, in_doubt = np.zeros((3, len(rows)), bool)
-    for response, members in index.responses.items():
-        matches = np.array([row for name in names[response] for row in rows_by_id.get(name, ())], np.int64)
-        if arrived := members[0].arrived:
-            matches = matches[(first[matches] <= arrived) & (arrived <= last[matches])]
+    proved, verified, in_doubt = np.zeros((3, len(kept)), bool)
+    for response, members in analysis.index.responses.items():
+        matches = alignment.rows_of(response)
+        matches = matches[kept[matches]]
         if len(matches) != 1:
             continue
         if response in affected:
@@ -208,17 +236,17 @@ def _match_rows(analysis: Analysis, rows: pd.DataFrame) -> tuple[Array, Array]:
             verified[matches] = True
         else:
             in_doubt[matches] = True
-    return proved, verified & ~proved & ~in_doubt
+    return proved[kept], (verified & ~proved & ~in_doubt)[kept]
 
 
-def _victim_rows(analysis: Analysis, rows: pd.DataFrame) -> Array:
+def _victim_rows(analysis: Analysis, log: GatewayLog) -> Array:
     """A mask of the rows whose KV the capture proves was read, whether or not the log has the reader's row."""
     index = analysis.index
     names: set[str] = set()
     for finding in analysis.summary.findings:
         if finding.kind == FOREIGN and finding.writer_number:
             names.update(index.ids(index.requests[finding.writer_number]))
-    return rows.index.isin(shared_ids(rows, set(spellings(*names))).index)
+    return log.rows.index.isin(log.shared_ids(set(spellings(*names))).index)
 
 
 def _disagreements(analysis: Analysis, suspect: Array, proved: Array, verified: Array) -> list[str]:

@@ -8,45 +8,16 @@ import numpy as np
 import pandas as pd
 
 from kvforensics.events.runs import Array
-from kvforensics.gateway.values import seconds
+from kvforensics.gateway.lifetimes import Lifetimes, logged_times
 
 RECENT = "recent"
 POSSIBLE = "possible"
 OUT_OF_REACH = "out of reach"
 
-_DAY = 24 * 3600
-_CLOCK_SKEW = 60
 
-
-def _times(log: pd.DataFrame, column: str) -> Array:
-    return seconds(log[column]).to_numpy() if column in log else np.full(len(log), np.nan)
-
-
-def lifetimes(log: pd.DataFrame) -> tuple[Array, Array]:
-    """The earliest that each request can have begun, and the latest that it can have ended."""
-    time = _times(log, "time")
-    ended = _times(log, "ended")
-    # A lone time may be the start or the end of a request, which is taken to last a day at most.
-    slack = np.where(np.isnan(time) | np.isnan(ended), _DAY, 0) + _CLOCK_SKEW + max(_rounding(time), _rounding(ended))
-    first = np.fmin(time, ended) - slack
-    if log.attrs["time_may_be_end"]:
-        first -= np.nan_to_num(ended - time)
-    last = np.fmax(time, ended) + slack
-    return np.where(np.isnan(first), -np.inf, first), np.where(np.isnan(last), np.inf, last)
-
-
-def _rounding(times: Array) -> int:
-    """By how many seconds a spreadsheet may have rounded these times."""
-    known = times[~np.isnan(times)]
-    if not len(known) or (known % 60).any():
-        return 1
-    # Measured from the first time, as midnight in the log's zone need not be midnight in UTC.
-    return 15 * 60 if ((known - known[0]) % 3600).any() else _DAY
-
-
-def in_reach(log: pd.DataFrame, suspect: Array, restarts: list[float]) -> Array:
+def in_reach(lifetimes: Lifetimes, suspect: Array, restarts: list[float]) -> Array:
     """For each row, whether another row that is suspect ran between its start and the next restart."""
-    first, last = lifetimes(log)
+    first, last = lifetimes
     restart_times = np.array([*sorted(restarts), np.inf])
     next_restart = restart_times[np.searchsorted(restart_times, last)]
     begun_by_restart = np.searchsorted(np.sort(first[suspect]), next_restart, side="right")
@@ -56,8 +27,7 @@ def in_reach(log: pd.DataFrame, suspect: Array, restarts: list[float]) -> Array:
 
 def recent(log: pd.DataFrame, suspect: Array, pool_size: int) -> Array:
     """For each row, whether fewer tokens than the pools hold were served between it and the next suspect row."""
-    time = _times(log, "time")
-    ended = _times(log, "ended")
+    time, ended = logged_times(log)
     start = np.fmin(time, ended)
     end = np.fmax(time, ended)
     suspects = np.flatnonzero(suspect & ~np.isnan(start))

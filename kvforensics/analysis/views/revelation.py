@@ -4,7 +4,7 @@ from kvforensics.analysis.reveal.revelation import CONFIDENT, UNSURE, RevealedTe
 from kvforensics.analysis.views import display, sensitive_output
 from kvforensics.text import counted, printable
 
-_SOURCES = {"tokens": "stored tokens", "kv": "stored KV", "log": "the gateway's log, matched by id and length"}
+_SOURCES = {"tokens": "stored tokens", "kv": "stored KV", "log": "the gateway's log"}
 
 
 class Revelation(RevealedText):
@@ -15,7 +15,11 @@ class Revelation(RevealedText):
         return cls(**vars(revealed))
 
     def __repr__(self) -> str:
-        lines = [f"{self.finding}  {self._headline()}", *_quoted(self.text), f"    {self._surfaced_line()}"]
+        lines = [
+            f"{self.finding}  {self._headline()}",
+            *_quoted(self.text),
+            *(f"    {line}" for line in self._remarks()),
+        ]
         if self.surfaced_text:
             lines += _quoted(self.surfaced_text)
         return "\n".join(lines)
@@ -24,7 +28,7 @@ class Revelation(RevealedText):
         return display.cell(
             display.banner(self.finding, display.BAD, self._headline()),
             display.quoted(self.text),
-            display.paragraphs([self._surfaced_line()]),
+            display.paragraphs(self._remarks()),
             display.quoted(self.surfaced_text) if self.surfaced_text else "",
         )
 
@@ -45,8 +49,9 @@ class Revelation(RevealedText):
         doubts = f"; {self.unsure_count:,} not known for sure, shown as {UNSURE}" if self.unsure_count else ""
         return f"{counted(len(self.rows), 'exposed token')}, from {self.sources}{doubts}"
 
-    def _surfaced_line(self) -> str:
-        return f"{sensitive_output.MARKER} {self.surfaced} ({self.reason})"
+    def _remarks(self) -> list[str]:
+        surfaced = f"{sensitive_output.MARKER} {self.surfaced} ({self.reason})"
+        return [self.checked, surfaced] if self.checked else [surfaced]
 
 
 def _quoted(text: str) -> list[str]:

@@ -6,11 +6,12 @@ from typing import Any
 import pandas as pd
 
 from kvforensics.analysis.scope.estimate import ScopeEstimate
-from kvforensics.analysis.scope.reach import OUT_OF_REACH, RECENT
+from kvforensics.analysis.scope.reach import RECENT
 from kvforensics.analysis.scope.trigger import TriggerResult
 from kvforensics.analysis.views import display
 from kvforensics.text import aligned, counted, first_few, printable
 
+RECENT_MEANS = "Recent: less than the pools hold was served in between. This ranks; it clears nobody."
 _MAX_ROWS = 20
 _MAX_NAMES = 5
 _MAX_CELL_WIDTH = 64
@@ -99,27 +100,34 @@ def _blocks(scope: ScopeEstimate) -> Iterator[_Block]:
     yield "ESTIMATED", f"from {counted(scope.rows, 'row')} of the log; none of this is proved"
     yield ""
 
-    responses = scope.estimated_responses
-    likely = int((responses["estimate"] == "likely").sum())
-    yield counted(likely, "likely response") + (f", where {scope.where}" if scope.where != "false" else "")
-    yield f"{len(responses) - likely:,} more possible, {_why_possible(scope)}"
-    yield responses
+    yield from response_counts(scope)
+    yield scope.estimated_responses
     yield ""
-
-    tenants = scope.estimated_tenants
-    reached = tenants[tenants["estimate"] != OUT_OF_REACH]
-    named = int(reached["tenant"].count())
-    unnamed_requests = int(reached["requests"][reached["tenant"].isna()].sum())
-    yield (
-        f"{counted(named, 'tenant')} whose KV could still have been in a pool"
-        + (f", and {counted(unnamed_requests, 'request')} with no tenant" if unnamed_requests else "")
-        + f"; {tenants['tenant'].count() - named:,} out of reach"
-    )
-    yield reached
-    if (reached["estimate"] == RECENT).any():
-        yield "    Recent: less than the pools hold was served in between. This ranks; it clears nobody."
+    yield tenant_counts(scope)
+    yield scope.tenants_in_reach
+    if (scope.tenants_in_reach["estimate"] == RECENT).any():
+        yield f"    {RECENT_MEANS}"
     yield ""
     yield from (f"Note: {note}." for note in scope.notes)
+
+
+def response_counts(scope: ScopeEstimate) -> tuple[str, str]:
+    """In words: the likely ones, and the possible ones."""
+    likely = counted(len(scope.likely), "likely response") + (
+        f", where {scope.where}" if scope.where != "false" else ""
+    )
+    return likely, f"{scope.possible_count:,} more possible, {_why_possible(scope)}"
+
+
+def tenant_counts(scope: ScopeEstimate) -> str:
+    reached = scope.tenants_in_reach
+    named = int(reached["tenant"].count())
+    unnamed_requests = int(reached["requests"][reached["tenant"].isna()].sum())
+    return (
+        f"{counted(named, 'tenant')} whose KV could still have been in a pool"
+        + (f", and {counted(unnamed_requests, 'request')} with no tenant" if unnamed_requests else "")
+        + f"; {scope.estimated_tenants['tenant'].count() - named:,} out of reach"
+    )
 
 
 def _why_possible(scope: ScopeEstimate) -> str:

@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from kvforensics.analysis import custody
@@ -123,7 +124,9 @@ def _files(data: ReportData) -> Iterator[Block]:
 def _commands(data: ReportData) -> Iterator[list[str]]:
     options = data.analysis.options
     paths = list(map(_as_argument, data.analysis.paths))
-    captures = [*paths, *options.flags]
+    # Only `scope` and `report` have a use for a log without ids.
+    reading = options if data.analysis.attribution else replace(options, tenants=None, columns={})
+    captures = [*paths, *reading.flags]
     for folder in data.evidence[:_MAX_ROWS]:
         digest = [f"--digest={folder.manifest}"] if folder.manifest else []
         yield ["verify", _as_argument(folder.path), *digest]
@@ -135,7 +138,7 @@ def _commands(data: ReportData) -> Iterator[list[str]]:
         yield ["tenants", *captures]
     if data.estimate:
         yield ["scope", str(options.log), *paths, *(flag for flag in options.flags if flag.startswith("--column="))]
-    yield ["report", *captures, *data.options.flags]
+    yield ["report", *paths, *options.flags, *data.options.flags]
 
 
 def _as_argument(path: Path) -> str:

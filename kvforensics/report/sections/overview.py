@@ -71,9 +71,9 @@ def _since_when(data: ReportData) -> str:
     times = [finding.first_read.time for finding in data.findings if finding.first_read.time]
     seen = f"First recorded on {data.format_second(min(times))} UTC. " if times and data.has_dates else ""
     estimate = data.estimate
-    if estimate and estimate.span:
+    if estimate and estimate.likely_span:
         likely = counted(len(estimate.likely), "more answer")
-        first = data.format_time(estimate.span.start)[:10]
+        first = data.format_time(estimate.likely_span.start)[:10]
         return f"{seen}The gateway's log suggests {likely}, the first on {first}. That is an estimate."
     return f"{seen}When it began is not known, as the recording covers only its own period."
 

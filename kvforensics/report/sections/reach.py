@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from kvforensics.analysis.scope.reach import OUT_OF_REACH, RECENT
-from kvforensics.report.data import LogEstimate, ReportData
+from kvforensics.analysis.scope.estimate import ScopeEstimate
+from kvforensics.analysis.scope.reach import RECENT
+from kvforensics.report.data import ReportData
 from kvforensics.report.document import Block, Callout, Code, Heading, Paragraph, Table, with_code
 from kvforensics.report.phrases import MAX_SENTENCE, sentence, short, tenant_name, truncation_note
 from kvforensics.text import counted
@@ -22,7 +23,7 @@ def in_brief(data: ReportData) -> str:
     if estimate.likely.empty:
         possible = f"{estimate.possible_count:,} that cannot be ruled out"
         return f"{_NOT_KNOWN} The gateway's log has no other likely response, and {possible}."
-    since = f", the first on {data.format_time(estimate.span.start)[:10]}" if estimate.span else ""
+    since = f", the first on {data.format_time(estimate.likely_span.start)[:10]}" if estimate.likely_span else ""
     return (
         f"Estimated, not proved: {counted(len(estimate.likely), 'more likely response')} in the gateway's log{since}."
     )
@@ -30,11 +31,11 @@ def in_brief(data: ReportData) -> str:
 
 def blocks(data: ReportData) -> Iterator[Block]:
     if data.estimate:
-        scope = data.estimate.scope
+        scope = data.estimate
         rows = counted(scope.rows, "row")
         yield Callout("Estimate", f"This section rests on {rows} of the gateway's log. None of it is proved.", "doubt")
         yield from _responses(data, data.estimate)
-        yield from _tenants(scope.estimated_tenants)
+        yield from _tenants(scope)
         assumed = " ".join(sentence(short(note, 400)) for note in scope.notes[:_MAX_ROWS])
         yield Paragraph((f"{assumed} ", Code("kvforensics scope"), " takes restarts and your own condition."), "aside")
     elif data.estimate_error:
@@ -48,22 +49,22 @@ def blocks(data: ReportData) -> Iterator[Block]:
         yield Paragraph(with_code(text))
 
 
-def _responses(data: ReportData, estimate: LogEstimate) -> Iterator[Block]:
+def _responses(data: ReportData, estimate: ScopeEstimate) -> Iterator[Block]:
     yield Heading("Other responses")
     likely = len(estimate.likely)
     possible = estimate.possible_count
-    if estimate.scope.where == "false":
+    if estimate.where == "false":
         yield Paragraph(
             f"With no trigger to go by, the log's {counted(possible, 'other request')} cannot be ruled out."
         )
         return
     period = ""
-    if estimate.span:
-        first, last = map(data.format_second, estimate.span)
+    if estimate.likely_span:
+        first, last = map(data.format_second, estimate.likely_span)
         period = f", on {first} UTC" if first == last else f", from {first} to {last} UTC"
     opening = f"Beside those proved, the log has {counted(likely, 'likely response')}{period}: requests with "
     closing = f". {possible:,} more cannot be ruled out." if possible else "."
-    yield Paragraph((opening, Code(short(estimate.scope.where, MAX_SENTENCE)), closing))
+    yield Paragraph((opening, Code(short(estimate.where, MAX_SENTENCE)), closing))
     if likely:
         columns = ["time", "gateway_id", "request", "tenant", "prompt_tokens"]
         rows = [
@@ -74,8 +75,9 @@ def _responses(data: ReportData, estimate: LogEstimate) -> Iterator[Block]:
         yield from truncation_note(likely, _MAX_ROWS, "likely responses", "kvforensics scope --csv responses")
 
 
-def _tenants(tenants: pd.DataFrame) -> Iterator[Block]:
-    reached = tenants[tenants["estimate"] != OUT_OF_REACH]
+def _tenants(estimate: ScopeEstimate) -> Iterator[Block]:
+    tenants = estimate.estimated_tenants
+    reached = estimate.tenants_in_reach
     text = (
         f"The KV of {reached['tenant'].count():,} of the log's {counted(int(tenants['tenant'].count()), 'tenant')} "
         "could still have been in a pool while an affected, likely or possible response ran."

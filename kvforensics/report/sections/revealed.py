@@ -63,7 +63,10 @@ def _how_to_reveal(data: ReportData) -> str:
     headers = [file.recorded for folder in data.evidence for file in folder.files]
     if any(header.get("tokens") or header.get("tensors") in ("findings", "all") for header in headers):
         return "The text is left out of this report. The capture can give it back: add `--reveal --model MODEL`."
-    return "The capture holds neither tokens nor raw KV, so it cannot say. Look up the requests above in your own logs."
+    return (
+        "The capture holds neither tokens nor raw KV. If the gateway's log has the prompts, `--reveal --model MODEL` "
+        "takes the text from there. Otherwise, look up the requests above in your own logs."
+    )
 
 
 def _quoted(finding: Finding, revelation: Revelation) -> Iterator[Block]:
@@ -71,6 +74,8 @@ def _quoted(finding: Finding, revelation: Revelation) -> Iterator[Block]:
     reader = wording.name_and_tenant(finding.reader)
     writer = wording.name_and_tenant(finding.writer)
     text = f"{reader} could read these {tokens} of {writer}, taken from {revelation.sources}."
+    if revelation.checked:
+        text += f" {revelation.checked}"
     if unsure := revelation.unsure_count:
         text += f" {UNSURE} stands for the {unsure:,} that are not known for sure."
     yield Heading(f"Text of {finding.id}", 4)

@@ -99,7 +99,7 @@ def _arrival_and_end(request: Request) -> Iterator[tuple[float | None, Line]]:
 
 
 def _from_log(data: ReportData) -> Iterator[_TimelineRow]:
-    if data.estimate and (span := data.estimate.span):
+    if data.estimate and (span := data.estimate.likely_span):
         ends = {span.stop: "last", span.start: "first"}  # only "first", if they are equal
         for time, which in ends.items():
             yield _TimelineRow(time, data.format_second(time), f"The {which} likely response in the log.", "estimate")
