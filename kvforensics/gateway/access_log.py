@@ -29,16 +29,16 @@ def is_access_log(text: str) -> bool:
 
 
 def rows(text: str, oddities: Counter[str]) -> Iterator[dict[str, str]]:
-    for number, line in enumerate(re.finditer(r"^.*$", text, re.MULTILINE), 1):
-        if match := _LINE.match(line[0]):
+    for number, line in enumerate(re.finditer(r"([^\r\n]*)(?:\r\n?|\n|$)", text), 1):
+        if match := _LINE.match(line[1]):
             if match["request_line"].startswith(_WITHOUT_A_PROMPT) and match["status"] != _WEBSOCKET:
                 oddities["GET, HEAD and OPTIONS requests that were skipped"] += 1
                 continue
-            fields = match.groupdict() | _added_fields(line[0][match.end() :].rstrip())
+            fields = match.groupdict() | _added_fields(line[1][match.end() :].rstrip())
             yield {name: _unescape(cell) for name, cell in fields.items() if cell is not None}
-        elif " HTTP/" in line[0] and not re.match(r"\d{4}/\d\d/\d\d \S+ \[", line[0]):
+        elif " HTTP/" in line[1] and not re.match(r"\d{4}/\d\d/\d\d \S+ \[", line[1]):
             raise BadInput(f"line {number:,} is not in nginx's combined format, as the others are; mend or remove it")
-        elif line[0].strip():  # a container's log has nginx's errors too
+        elif line[1].strip():  # a container's log has nginx's errors too
             oddities["lines that are no request, and were skipped"] += 1
 
 

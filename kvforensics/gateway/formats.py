@@ -53,6 +53,8 @@ def read_table(path: Path, chosen: Mapping[str, str], notes: list[str]) -> LogTa
     table = _with_fields_in_strings(table, json_rows)
     if json_rows.dropped_fields:
         notes.append(f"of the log's nested fields, the first {MAX_COLUMNS // 2} and the known ones were kept")
+    for header, count in (+json_rows.damaged_cells).items():
+        notes.append(f"cells of column {header!r} whose JSON is damaged or cut short, and gives no fields: {count:,}")
     return LogTable(table, max(len(tables), json_rows.pages), json_rows.total)
 
 
@@ -90,7 +92,7 @@ def _read_file(data: bytes, json_rows: JsonRows, chosen: Mapping[str, str], note
         notes += [f"{what}: {count:,}" for what, count in oddities.items()]
         return table
     # JSON below a few other lines counts as JSON too, so that the error names the first of those lines.
-    if re.match(r'\s*(\{|\[\s*[{\]])|([^"\n]*\n){1,5}\{"', text):
+    if re.match(r'\s*(\{|\[\s*[{\]])|([^"\n]*\n){1,5}\s*(\[\s*)?\{\s*"', text):
         return _to_frame(json_rows.in_text(text))
     if text.count("\n") > MAX_ROWS + _MAX_TITLE_LINES:
         raise BadInput(_TOO_LARGE)

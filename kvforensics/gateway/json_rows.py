@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -32,6 +33,7 @@ class JsonRows:
         self.pages = 0
         self.total = 0  # how many rows the envelopes say that there are, on all pages
         self.dropped_fields = False
+        self.damaged_cells: Counter[str] = Counter()  # by header; log services cut long ones short
         self._chosen = chosen
         self._max_fields = max_fields
         self._fields: set[str] = set()
@@ -52,6 +54,7 @@ class JsonRows:
         try:
             value = _DECODER.decode(cell) if isinstance(cell, str) else None
         except (ValueError, RecursionError):
+            self.damaged_cells[header] += str(cell).startswith('{"')
             return {}
         return self._within_limit(_flatten(value, f"{header}.")[0]) if isinstance(value, dict) else {}
 
@@ -96,7 +99,11 @@ def _documents(text: str) -> Iterator[dict[str, Any]]:
     while start := non_blank.search(text, offset):
         try:
             value, offset = _DECODER.raw_decode(text, start.start())
-        except (ValueError, RecursionError):
+        except json.JSONDecodeError as error:
+            line = text.count("\n", 0, start.start()) + 1
+            where = f" on line {error.lineno:,}" if error.lineno != line else ""
+            raise BadInput(f"line {line:,} is not a JSON object ({error.msg!r}{where}); mend or remove it") from None
+        except RecursionError:
             value = None
         for document in value if isinstance(value, list) else [value]:
             if not isinstance(document, dict):

@@ -1,21 +1,16 @@
-"""Answers that repeat rare text which only another tenant had sent. Texts are compared by hashes of their passages."""
+"""Answers that repeat rare text which only another tenant had sent."""
 
-import re
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
 from kvforensics.events.runs import Array
-from kvforensics.gateway import texts
-from kvforensics.gateway.values import seconds
+from kvforensics.gateway.lifetimes import logged_times
+from kvforensics.gateway.texts import plain_text
+from kvforensics.no_capture.passages import WORD, passages
 
-# Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_CJK = "\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"[{_CJK}]|[^\W{_CJK}]+(?:[-.@][^\W{_CJK}]+)*")
-_CODE = re.compile(r"(?=.*\d)(?=.*[a-z]).{8}|.+@.+\.|(?:\d-?){9}")  # a key, an address or a long number
-_PASSAGE_BYTES = 40  # about nine English words
 _MAX_READERS = 2  # what more tenants were answered is a stock phrase
 
 
@@ -27,67 +22,57 @@ class Echo:
     stop: int
 
 
-def _passages(words: list[str]) -> tuple[Array, Array, Array]:
-    """Each one's hash, its first word and its last. A code is a passage by itself."""
-    hashes = np.fromiter(map(hash, words), np.int64, len(words))
-    pairs = np.fromiter(map(hash, pairwise(words)), np.int64)
-    sums = np.append(0, pairs.cumsum())
-    ends = np.cumsum([len(word.encode()) for word in words], dtype=np.int64)
-    lasts = np.searchsorted(ends, np.append(0, ends[:-1])[: len(words)] + _PASSAGE_BYTES)
-    firsts = np.flatnonzero((lasts < len(words)) & (lasts > np.arange(len(words))))
-    codes = np.array([index for index, word in enumerate(words) if len(word) > 5 and _CODE.match(word)], np.int64)
-    lasts = lasts[firsts]
-    return np.append(sums[lasts] - sums[firsts], hashes[codes]), np.append(firsts, codes), np.append(lasts, codes)
-
-
-def _hashes(cell: str) -> Array:
-    return _passages([word.casefold() for word in _WORD.findall(texts.plain_text(cell))])[0]
-
-
-def _occurrences(cells: pd.Series, among: Array | None = None) -> pd.DataFrame:
-    """A row for each passage of each cell. `among` is sorted, and keeps long prompts from filling the memory."""
-    found = []
-    for cell in cells:
-        hashes = np.unique(_hashes(cell))
-        if among is not None:
-            hashes = hashes[among.take(np.searchsorted(among, hashes), mode="clip") == hashes]
-        found.append(hashes)
-    rows = cells.index.to_numpy().repeat([len(hashes) for hashes in found])
-    return pd.DataFrame({"passage": np.concatenate([np.zeros(0, np.int64), *found]), "row": rows})
-
-
 def find_echoes(log: pd.DataFrame, prompts: pd.Series, answers: pd.Series) -> list[Echo]:
     """A row without a time may have come first or last, whichever makes the accusation weaker."""
-    has_tenant = log["tenant"].notna()
-    answered = _occurrences(answers[has_tenant & prompts.notna()].dropna())
-    if answered.empty:
+    answered = [
+        batch[["passage", "row"]] for batch in passages(answers[log["tenant"].notna() & prompts.notna()].dropna())
+    ]
+    if not any(map(len, answered)):
         return []
-    sent = _occurrences(prompts.dropna(), np.unique(answered["passage"]))
     tenants = pd.factorize(log["tenant"])[0]  # -1 for none
-    known = pd.DataFrame({name: seconds(log[name]) for name in ("time", "ended") if name in log}, index=log.index)
-    starts = known.min(axis=1).fillna(-np.inf).to_numpy(float)
-    ends = known.max(axis=1).fillna(np.inf).to_numpy(float)
+    starts = np.nan_to_num(np.fmin(*logged_times(log)), nan=-np.inf)
+    ends = np.nan_to_num(np.fmax(*logged_times(log)), nan=np.inf)
 
     # A reader's next turn has the leaked answer in its history, so only what was sent by then counts.
-    sent = sent.assign(tenant=tenants[sent["row"]], start=starts[sent["row"]]).sort_values("start", kind="stable")
-    senders = sent.drop_duplicates(["passage", "tenant"])
+    in_answers = np.concatenate([batch["passage"] for batch in answered])
+    in_answers.sort()
+    sent = (_among(batch, in_answers) for batch in passages(prompts.dropna()))
+    sent = (batch.assign(tenant=tenants[batch["row"]], start=starts[batch["row"]]) for batch in sent)
+    senders = _first_two_senders(pd.concat(map(_first_two_senders, sent)))
     is_first = ~senders.duplicated("passage")
-    second_start = senders[~is_first].groupby("passage")["start"].min()
-    hits = answered.merge(senders[is_first & (senders["tenant"] >= 0)], on="passage", suffixes=("", "_sent"))
+    second_start = senders[~is_first].set_index("passage")["start"]
+    first_senders = senders[is_first & (senders["tenant"] >= 0)]
+    if first_senders.empty:
+        return []
+    in_prompts = np.sort(first_senders["passage"])
+    hits = pd.concat(_among(batch, in_prompts).drop_duplicates() for batch in answered)
+    hits = hits.merge(first_senders, on="passage", suffixes=("", "_sent"))
     hits = hits.assign(reader=tenants[hits["row"]], end=ends[hits["row"]])
     known_before = hits.loc[hits["end"] < hits["start"], "passage"]  # the model says it by itself
     hits = hits[(hits["reader"] != hits["tenant"]) & ~hits["passage"].isin(known_before)]
     hits = hits[hits.groupby("passage")["reader"].transform("nunique") <= _MAX_READERS]
     hits = hits[~(hits["passage"].map(second_start) <= hits["end"])]
-    by_pair = hits.groupby(["row", "row_sent"], as_index=False).agg({"passage": list})
-    return [
-        Echo(row, source_row, *_span(answers[row], np.array(passages)))
-        for row, source_row, passages in by_pair.to_numpy().tolist()
-    ]
+    return list(_located(hits[["passage", "row", "row_sent"]], answers)) if len(hits) else []
 
 
-def _span(cell: str, passages: Array) -> tuple[int, int]:
-    words = list(_WORD.finditer(texts.plain_text(cell)))
-    hashes, firsts, lasts = _passages([word[0].casefold() for word in words])
-    repeated = np.isin(hashes, passages)
-    return words[firsts[repeated].min()].start(), words[lasts[repeated].max()].end()
+def _among(batch: pd.DataFrame, sorted_hashes: Array) -> pd.DataFrame:
+    """The `passage` and `row` of those that have one of these hashes."""
+    hashes = batch["passage"].to_numpy()
+    order = hashes.argsort()  # a search in order stays in the CPU's cache
+    found = sorted_hashes.take(sorted_hashes.searchsorted(hashes[order]), mode="clip") == hashes[order]
+    return batch[["passage", "row"]].iloc[np.sort(order[found])]
+
+
+def _first_two_senders(sent: pd.DataFrame) -> pd.DataFrame:
+    """Of each passage. So a system prompt that is in every row does not fill the memory."""
+    senders = sent.sort_values(["start", "row"]).drop_duplicates(["passage", "tenant"])
+    return senders.groupby("passage").head(2)
+
+
+def _located(hits: pd.DataFrame, answers: pd.Series) -> Iterator[Echo]:
+    placed = pd.concat(passages(answers[np.unique(hits["row"])])).merge(hits, on=["passage", "row"])
+    spans = placed.groupby(["row", "row_sent"], as_index=False).agg({"first": "min", "last": "max"})
+    for _, of_answer in spans.groupby("row"):
+        words = list(WORD.finditer(plain_text(answers[of_answer["row"].iloc[0]])))
+        for row, source_row, first, last in of_answer.to_numpy().tolist():
+            yield Echo(row, source_row, words[first].start(), words[last].end())

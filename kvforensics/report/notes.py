@@ -114,7 +114,8 @@ def _informal_heading(line: str) -> _NotesHeading | None:
     """What people write for a heading and Markdown does not accept: "##Contact", "**Contact**" or "Contact:"."""
     if hashes := re.fullmatch(r"\s*(#{1,6})\s*(\S.*)", line):
         heading = _NotesHeading(len(hashes[1]), hashes[2].rstrip("#").strip())
-        return heading if heading.level > 1 or _topic(heading.text) else None
+        is_pasted = line.startswith("#\N{NO-BREAK SPACE}")
+        return heading if heading.level > 1 or is_pasted or _topic(heading.text) else None
     if re.fullmatch(r"(\*\*.*\*\*:?|\w.*:)\s*", line) and _topic(line):
         return _NotesHeading(2, line, is_label=True)
     return None
