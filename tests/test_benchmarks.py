@@ -14,6 +14,7 @@ from tests.support import ROOT, run
         ("checker --tokens 3000000 --repeats 1", "found exactly the 3 planted leaks"),
         ("collector --steps 1000 --batch 16 --traffic decoding", "| decoding | 1"),
         ("collector --steps 3000 --batch 16 --keep 100M", "| 20 | 20 |"),
+        ("logs --rows 2000", "| `first-hour`, chats | 2,000 |"),
         ("guard --engine transformers --batch 8 --rounds 2 --steps 8 --step-ms 1", " steps |"),
     ],
 )

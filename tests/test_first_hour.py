@@ -7,6 +7,7 @@ import pytest
 
 import kvforensics
 from kvforensics.cli.main import main
+from kvforensics.no_capture import passages
 
 SECRET = "the merger with Dunmore Holdings closes on the ninth of March at noon"
 STOCK = "I am sorry, but I cannot help with that request at this particular time"
@@ -69,6 +70,20 @@ def test_other_repeats_accuse_nobody_and_clear_nobody(log, capsys, case):
     assert echoes(path) == []
     assert main(["first-hour", str(path)]) == 3
     assert "clears nobody" in capsys.readouterr().out
+
+
+def test_text_that_many_tenants_got_is_listed_apart(log):
+    result = kvforensics.first_hour(log(chat("acme", SECRET), *(chat(tenant, "Hello", SECRET) for tenant in "xyz")))
+    assert result.widespread[["tenant", "source_tenant"]].to_numpy().tolist() == [[name, "acme"] for name in "xyz"]
+    assert "a stock phrase, or a wide leak" in repr(result)
+    assert "No answer repeats" not in repr(result)
+
+
+def test_a_passage_is_found_across_batches_and_never_spans_two_texts(log, monkeypatch):
+    monkeypatch.setattr(passages, "_BATCH_CHARACTERS", 400)
+    halves = [chat("cedar", STOCK[:36]), chat("cedar", STOCK[36:]), chat("dune", "\ud800", STOCK)]
+    path = log(*halves, chat("acme", SECRET), *(chat("acme", "") for _ in range(20)), chat("beta", "Hello", SECRET))
+    assert echoes(path) == [["r24", "r3"]]
 
 
 def test_the_responses_that_met_each_leaks_trigger(log):

@@ -147,6 +147,8 @@ def open(
     until: Time | None = None,
     jobs: int | None = None,
     scheduler: str | None = None,
+    time_zone: str | None = None,
+    date_order: str | None = None,
 ) -> Capture:
     """Check captures, each a folder, a folder of those, or one .h5 file. `tenants` is a gateway's request log.
 
@@ -166,5 +168,7 @@ def open(
         until=until,
         jobs=jobs,
         scheduler=scheduler,
+        time_zone=time_zone,
+        date_order=date_order,
     )
     return Capture(analyze([Path(path).expanduser() for path in paths], options))

@@ -10,7 +10,7 @@ from kvforensics.analysis.coverage.doubts import Doubts
 from kvforensics.analysis.coverage.observation import Coverage
 from kvforensics.analysis.findings.devices import GpuHistory, gpu_histories
 from kvforensics.analysis.findings.summary import summarize
-from kvforensics.analysis.loading.attribution import Attribution, attribution_from
+from kvforensics.analysis.loading.attribution import Attribution, check_log
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.loading.garbage import rare_collections
 from kvforensics.analysis.loading.loader import load
@@ -87,13 +87,21 @@ class Analysis:
         return pools[name]
 
 
+def gateway_log(options: LoadOptions) -> GatewayLog | None:
+    if options.log is None:
+        return None
+    log = read_log(options.log, options.columns, time_zone=options.time_zone, date_order=options.date_order)
+    check_log(log, options.log_needs_ids)
+    return log
+
+
 @rare_collections()
 def analyze(paths: Sequence[Path], options: LoadOptions) -> Analysis:
     """Check these captures, each a folder, a folder of such folders, or one .h5 file."""
-    log = read_log(options.log, options.columns) if options.log else None
-    attribution = attribution_from(log, options.log_needs_ids) if log else None
+    log = gateway_log(options)
     paths = each_capture(paths)
     loaded = load(paths, options)
+    attribution = Attribution(log, loaded.streams) if log and log.has_ids else None
     index = RequestIndex(loaded.streams, attribution)
     coverage = Coverage(loaded, index)
     doubts = Doubts(coverage)

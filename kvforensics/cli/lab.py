@@ -10,6 +10,7 @@ from pathlib import Path
 from kvforensics.cli import open_options
 from kvforensics.errors import BadInput, warn
 
+_CASE_OPTIONS = ("model", "after", "time_zone", "date_order")
 # The server shows customers' data, so it listens only on loopback and fetches no news, updates or extensions.
 _PRIVACY_FLAGS = (
     "--ip=127.0.0.1",
@@ -45,9 +46,10 @@ def run(arguments: argparse.Namespace) -> int:
     columns = open_options.columns(arguments)
     if arguments.paths:
         first = case_folder.FIRST_NOTEBOOK
-        inputs = case_folder.CaseInputs(arguments.paths, arguments.tenants, columns, arguments.model, arguments.after)
+        options = {name: getattr(arguments, name) for name in _CASE_OPTIONS}
+        inputs = case_folder.CaseInputs(arguments.paths, arguments.tenants, columns, **options)
         kept = case_folder.set_up(arguments.case, inputs)
-    elif arguments.tenants or columns or arguments.model or arguments.after:
+    elif arguments.tenants or columns or any(getattr(arguments, name) for name in _CASE_OPTIONS):
         raise BadInput("give a capture too; with none, run `kvforensics lab` alone, and name the log in its notebook")
     else:
         first = case_folder.NO_CAPTURE_NOTEBOOK

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser, paths: Literal["+", "*"] = "+
     parser.add_argument("paths", nargs=paths, type=Path, metavar="PATH", help=what)
     parser.add_argument("--tenants", type=Path, metavar="LOG", help="a gateway's request log, for tenants and its ids")
     add_column_argument(parser)
+    add_time_arguments(parser)
 
 
 def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +40,8 @@ def add_column_argument(parser: argparse.ArgumentParser) -> None:
 
 def add_time_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--time-zone", metavar="ZONE", help="of times that name none, such as Europe/Berlin (default: UTC)")
-    add("--date-order", choices=("dmy", "mdy"), help="of dates such as 01/09/2026")
+    add("--time-zone", metavar="ZONE", help="of the log's times that name none, such as Europe/Berlin (default: UTC)")
+    add("--date-order", choices=("dmy", "mdy"), help="of the log's dates, such as 01/09/2026")
 
 
 def columns(arguments: argparse.Namespace) -> dict[str, str]:
@@ -61,12 +62,17 @@ def open_capture(
     from kvforensics.analysis.core import analyze
     from kvforensics.analysis.loading.options import LoadOptions
 
-    reading = {name: getattr(arguments, name) for name in ("tenants", "since", "until", "jobs", "scheduler")}
+    names = ("tenants", "time_zone", "date_order", "since", "until", "jobs", "scheduler")
+    reading = {name: getattr(arguments, name) for name in names}
     options = LoadOptions(columns=columns(arguments), trace=trace, cache=cache, log_needs_ids=log_needs_ids, **reading)
     analysis = analyze([path.expanduser() for path in arguments.paths], options)
     for note in analysis.log_notes:
         warn(printable(note))
-    if analysis.attribution:
+    if analysis.log and analysis.attribution:
         with_tenant = sum(request.tenant is not None for request in analysis.requests)
-        warn(f"with the log, {with_tenant:,} of {len(analysis.requests):,} requests have a tenant")
+        header = analysis.log.sources.get("tenant")
+        source = (
+            f"; the log's are from column {header!r}" if header else "; the log has none: see --column tenant=HEADER"
+        )
+        warn(printable(f"with the log, {with_tenant:,} of {len(analysis.requests):,} requests have a tenant{source}"))
     return Capture(analysis)

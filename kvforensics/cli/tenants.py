@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(terminal.tenant_table(statuses))
     if arguments.letters:
         letters = kvforensics.export_letters(capture, arguments.letters)
-        print("", *map(printable, letters_written(letters, arguments.letters, statuses)), sep="\n")
+        print("", *map(printable, letters_written(letters, arguments.letters, capture.analysis)), sep="\n")
     elif not arguments.json and digest is None and any(status.must_be_told for status in statuses):
         print(shared.next_step("tenants", *arguments.paths, *capture.analysis.options.flags, "--letters", "letters"))
     return 0

@@ -20,7 +20,7 @@ _SPELLINGS = {
         "enginerequestid enginerequest upstreamrequestid backendrequestid attemptid rid",
         "request",
         "engineid",
-        "responseid completionid",
+        "responseid completionid generationid",
     ),
     "tenant": (
         "tenant",
@@ -28,8 +28,9 @@ _SPELLINGS = {
         "tenantname",
         "customer customerid account accountid org orgid organization organizationid organisation organisationid "
         "team teamid workspace workspaceid",
-        "consumer consumerusername consumername",
-        "user userid",
+        "customername accountname orgname organizationname organisationname teamname",
+        "consumer consumerusername consumername apimsubscriptionid",
+        "user userid usrid",
         "remoteuser enduser enduserid",
     ),
     "time": (
@@ -38,8 +39,14 @@ _SPELLINGS = {
         "date",
     ),
     "ended": ("ended", "endtime endedat end finishedat completedat finishtime requestend endtimestamp endtimeunixnano"),
-    "prompt_tokens": ("prompttokens", "inputtokens promptlength promptlen inputlength inputlen tokensin contexttokens"),
-    "output_tokens": ("outputtokens", "completiontokens generatedtokens outputlength outputlen tokensout"),
+    "prompt_tokens": (
+        "prompttokens",
+        "inputtokens promptlength promptlen inputlength inputlen tokensin tokensprompt contexttokens",
+    ),
+    "output_tokens": (
+        "outputtokens",
+        "completiontokens generatedtokens outputlength outputlen tokensout tokenscompletion",
+    ),
     "status": ("status", "statuscode httpstatus httpstatuscode responsestatus responsecode"),
 }
 NAMES = tuple(_SPELLINGS)
@@ -59,6 +66,9 @@ _TOP_LEVEL_ONLY = ("id", "request", "start", "end", "date")  # `user.id` is no r
 # A log service wraps a record in its own `id` and `timestamp`, so for these the better name wins at any depth.
 _AT_ANY_DEPTH = ("time", _BARE_ID)
 _HTTP_HEADER = re.compile(r"^(?:(?:upstream_|sent_)?http_|request_(?=x-))?(x[-_])?")
+_REQUEST_ID = re.compile(
+    r"^(?:log)?id$|(?:call|request|req|trace|correlation|response|responsebody|completion|generation|transaction)id$"
+)
 _REQUEST_LINE = r"[A-Z]+ \S+ HTTP/"
 
 
@@ -95,6 +105,10 @@ def is_start(header: str) -> bool:
     """A plain `timestamp` may be a request's start or its end."""
     match = _match(header)
     return match is not None and (match.name, match.rank) == ("time", 0)
+
+
+def is_request_id(header: str) -> bool:
+    return _REQUEST_ID.search(normalize(header)) is not None
 
 
 def is_known(header: str, chosen: Mapping[str, str]) -> bool:
@@ -142,7 +156,8 @@ def candidate_headers(table: pd.DataFrame, chosen: Mapping[str, str], notes: lis
         found["gateway_id"] = ["id"]
     if "tenant" not in chosen:
         _prefer_team(free, found)
-        _note_nested_tenant(free, found["tenant"], notes)
+        varied = _without_operator(free, found, notes)
+        _note_other_tenants(varied, found["tenant"], notes)
     return found
 
 
@@ -172,10 +187,37 @@ def _prefer_team(table: pd.DataFrame, found: dict[str, list[str]]) -> None:
     found["tenant"] = [header for header in found["tenant"] if team_alias_header(table, header)] or found["tenant"]
 
 
-def _note_nested_tenant(table: pd.DataFrame, taken: list[str], notes: list[str]) -> None:
-    """A nested field may be the client's own word, so it is never preferred in silence."""
-    matches = {header: match for header in table.columns if (match := _match(header)) and match.name == "tenant"}
-    if len(taken) == 1:
-        better = [header for header, match in matches.items() if match.rank < matches[taken[0]].rank]
-        if better := [header for header in better if table[header].notna().any()]:
-            notes.append(f"the tenant is taken from {taken[0]!r}; for {quote_all(better)}, give --column tenant=HEADER")
+def _tenant_matches(table: pd.DataFrame) -> dict[str, _Match]:
+    return {header: match for header in table.columns if (match := _match(header)) and match.name == "tenant"}
+
+
+def _without_operator(table: pd.DataFrame, found: dict[str, list[str]], notes: list[str]) -> pd.DataFrame:
+    """A workspace or an organization that is the same in every row is the operator's own, and hides the tenants."""
+    distinct = {header: table[header].nunique() for header in _tenant_matches(table)}
+    constant = [header for header, count in distinct.items() if count == 1 and table[header].notna().all()]
+    if len(table) < 2 or not found["tenant"] or "tenant" in map(normalize, found["tenant"]):
+        return table
+    if passed_over := [header for header in found["tenant"] if header in constant]:
+        same = f"every row has the same {quote_all(passed_over)}"
+        if max(distinct.values()) < 2:
+            notes.append(f"{same}, so the log has one tenant; if that is yourself, give --column tenant=HEADER")
+            return table
+        table = table.drop(columns=constant)
+        found["tenant"] = _best(table, "tenant")
+        _prefer_team(table, found)
+        taken = quote_all(found["tenant"])
+        notes.append(f"{same}, so the tenant is taken from {taken}; or give --column tenant=HEADER")
+    return table
+
+
+def _note_other_tenants(table: pd.DataFrame, taken: list[str], notes: list[str]) -> None:
+    """Another column may be the client's own word, or name people and not customers. So it never stands in."""
+    if len(taken) != 1:
+        return
+    matches = _tenant_matches(table)
+    better = [header for header, match in matches.items() if match.rank < matches[taken[0]].rank]
+    if better := [header for header in better if table[header].notna().any()]:
+        notes.append(f"the tenant is taken from {taken[0]!r}; for {quote_all(better)}, give --column tenant=HEADER")
+    lacking = table.loc[table[taken[0]].isna(), list(matches)]
+    if filled := [header for header in matches if lacking[header].notna().any()]:
+        notes.append(f"rows with no {taken[0]!r}, and so no tenant: {len(lacking):,}; see their {quote_all(filled)}")

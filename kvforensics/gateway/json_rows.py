@@ -14,6 +14,7 @@ Row = dict[str, str | None]
 _MAX_DEPTH = 100
 _ENVELOPE_KEYS = ("data", "result", "results", "items", "logs", "records", "rows", "events", "entries", "hits")
 _SPAN_KEYS = ("resourceSpans", "scopeSpans", "spans", "resourceLogs", "scopeLogs", "logRecords")
+_SHARED_BY_ROWS = ("resource.", "stream.")  # OpenTelemetry's attributes, and Loki's labels
 _TOTALS = ("total", "total_count", "result_info.total_count", "hits.total.value", "meta.totalItems")
 # A client's text may be JSON too, and must never be read as the log's own fields.
 _TEXT_FIELDS = ("prompt", "messages", "content", "input", "output", "completion", "text", "query", "body", "request")
@@ -63,7 +64,7 @@ class JsonRows:
         if (key := self._rows_key(flat, lists)) is None:
             yield flat
             return
-        of_resource = {name: cell for name, cell in flat.items() if name.startswith("resource.")}  # OpenTelemetry's
+        of_resource = {name: cell for name, cell in flat.items() if name.startswith(_SHARED_BY_ROWS)}
         for inner in lists[key]:
             yield from (of_resource | row for row in self._unwrap(inner))
 
@@ -73,6 +74,8 @@ class JsonRows:
             return None
         if spans := [key for key in lists if key in _SPAN_KEYS]:
             return spans[0]
+        if "values" in lists and any(name.startswith("stream.") for name in flat):
+            return "values"
         own = count_known_headers((name for name in flat if name != "status"), self._chosen)
         if own >= 2:
             return None
@@ -129,9 +132,20 @@ def _flatten(record: dict[str, Any], prefix: str = "") -> tuple[Row, dict[str, l
             lists |= inner_lists
         else:
             flat[name] = None if value is None else json.dumps(value)
-            if isinstance(value, list) and all(isinstance(each, dict) for each in value):
-                lists[name] = value
+            if isinstance(value, list) and None not in (records := list(map(_as_record, value))):
+                lists[name] = records
     return flat, lists
+
+
+def _as_record(item: Any) -> dict[str, Any] | None:
+    match item:
+        case dict():
+            return item
+        case [str(nanoseconds), str(line), *_] if len(nanoseconds) == 19 and nanoseconds.isdecimal():  # Loki
+            return {"timestamp": nanoseconds, "line": line}
+        case [_, *_] if all(isinstance(pair, dict) and pair.keys() == {"field", "value"} for pair in item):
+            return {str(pair["field"]): pair["value"] for pair in item}  # CloudWatch Logs Insights
+    return None
 
 
 def _is_attributes(value: Any) -> bool:

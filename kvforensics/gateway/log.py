@@ -6,10 +6,11 @@ from functools import cached_property
 import pandas as pd
 
 from kvforensics.errors import BadInput
-from kvforensics.gateway.columns import quote_all
+from kvforensics.gateway.columns import is_request_id, quote_all
 from kvforensics.gateway.lifetimes import Lifetimes, lifetimes
 
 ID_COLUMNS = ("request", "gateway_id")
+_MIN_ID_LENGTH = 8  # a shorter one could be in an unrelated column by chance
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -57,6 +58,29 @@ class GatewayLog:
         both = self.rows.reindex(columns=ID_COLUMNS).astype("string[pyarrow]")
         ids = both["request"].fillna(both["gateway_id"])
         return ids[ids.isin(known)]
+
+    @property
+    def other_id_headers(self) -> list[str]:
+        """The further columns that name a request, such as `litellm_call_id`."""
+        return [header for header in self.rows.columns if header not in ID_COLUMNS and is_request_id(header)]
+
+    def with_engine_ids(self, known: set[str]) -> "GatewayLog":
+        """If `request` has none of the `known` ids and another column has, it was really the gateway's own id."""
+        rows = self.rows
+        if "request" in self.chosen or len(self.shared_ids(known)):
+            return self
+        distinctive = {name for name in known if len(name) >= _MIN_ID_LENGTH}
+        counts = {header: rows[header].isin(distinctive).sum() for header in self.other_id_headers}
+        if "gateway_id" in rows:
+            counts["gateway_id"] = rows["gateway_id"].isin(known).sum()
+        if not any(counts.values()):
+            return self
+        best = max(counts, key=counts.__getitem__)
+        moved = {"request": rows[best]}
+        if "request" in rows:
+            moved["gateway_id" if best == "gateway_id" or "gateway_id" not in rows else "log.id"] = rows["request"]
+        note = f"the engine's ids are taken from column {self.sources.get(best, best)!r}, which has the capture's"
+        return replace(self, rows=rows.assign(**moved), notes=[*self.notes, note])
 
     def require(self, *names: str) -> None:
         """Refuse a log that has none of these columns, saying why and what to do."""

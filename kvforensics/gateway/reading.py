@@ -11,7 +11,7 @@ from kvforensics.gateway import durations, values
 from kvforensics.gateway.columns import NAMES, candidate_headers, chosen_headers, is_start, quote_all, team_alias_header
 from kvforensics.gateway.formats import read_table
 from kvforensics.gateway.log import GatewayLog
-from kvforensics.gateway.repeats import model_calls, without_repeats
+from kvforensics.gateway.repeats import model_calls, one_per_attempt, without_repeats
 
 _TIMES = ("time", "ended")
 
@@ -38,6 +38,7 @@ def read_log(
     candidates = candidate_headers(read.table, chosen, notes)
     table = without_repeats(read, [*candidates["request"], *candidates["gateway_id"]], notes)
     table = model_calls(table, candidates["tenant"], notes)
+    table = one_per_attempt(table, candidates["request"], notes)
     ours = {}
     sources = {}
     problems = {}

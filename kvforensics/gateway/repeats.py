@@ -1,9 +1,11 @@
-"""Leaves out the rows that are no request of their own: those on two pages, and a trace's other spans."""
+"""One row for each attempt: not two for one on two pages, none for a trace's other spans, not one for two retries."""
 
 import pandas as pd
 
-from kvforensics.gateway.columns import find_header
+from kvforensics.gateway.columns import find_header, normalize
 from kvforensics.gateway.formats import LogTable
+
+_NEXT_UPSTREAM = ", | : "
 
 
 def without_repeats(read: LogTable, id_headers: list[str], notes: list[str]) -> pd.DataFrame:
@@ -20,6 +22,17 @@ def without_repeats(read: LogTable, id_headers: list[str], notes: list[str]) -> 
             "put all its pages in a folder, and give that"
         )
     return table
+
+
+def one_per_attempt(table: pd.DataFrame, id_headers: list[str], notes: list[str]) -> pd.DataFrame:
+    """nginx puts the values of all the upstream servers that it tried in one cell."""
+    if len(id_headers) != 1 or "upstream" not in normalize(header := id_headers[0]):
+        return table
+    if not (count := table[header].str.contains(_NEXT_UPSTREAM).sum()):
+        return table
+    notes.append(f"rows with several ids in {header!r}, which count as one row for each: {count:,}")
+    attempts = table[header].str.split(_NEXT_UPSTREAM, regex=True).explode().astype(table[header].dtype)
+    return table.loc[attempts.index].assign(**{header: attempts.array}).reset_index(drop=True)
 
 
 def model_calls(table: pd.DataFrame, tenant_headers: list[str], notes: list[str]) -> pd.DataFrame:

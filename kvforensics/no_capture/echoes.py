@@ -11,7 +11,7 @@ from kvforensics.gateway.lifetimes import logged_times
 from kvforensics.gateway.texts import plain_text
 from kvforensics.no_capture.passages import WORD, passages
 
-_MAX_READERS = 2  # what more tenants were answered is a stock phrase
+_MAX_READERS = 2  # what more tenants were answered may be a stock phrase
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Echo:
     source_row: int  # of the first prompt with that text
     start: int  # characters of the answer
     stop: int
+    is_rare: bool  # few tenants were answered this text
 
 
 def find_echoes(log: pd.DataFrame, prompts: pd.Series, answers: pd.Series) -> list[Echo]:
@@ -50,9 +51,10 @@ def find_echoes(log: pd.DataFrame, prompts: pd.Series, answers: pd.Series) -> li
     hits = hits.assign(reader=tenants[hits["row"]], end=ends[hits["row"]])
     known_before = hits.loc[hits["end"] < hits["start"], "passage"]  # the model says it by itself
     hits = hits[(hits["reader"] != hits["tenant"]) & ~hits["passage"].isin(known_before)]
-    hits = hits[hits.groupby("passage")["reader"].transform("nunique") <= _MAX_READERS]
+    hits = hits.assign(is_rare=hits.groupby("passage")["reader"].transform("nunique") <= _MAX_READERS)
     hits = hits[~(hits["passage"].map(second_start) <= hits["end"])]
-    return list(_located(hits[["passage", "row", "row_sent"]], answers)) if len(hits) else []
+    hits = hits[hits["is_rare"] == hits.groupby(["row", "row_sent"])["is_rare"].transform("any")]
+    return list(_located(hits[["passage", "row", "row_sent", "is_rare"]], answers)) if len(hits) else []
 
 
 def _among(batch: pd.DataFrame, sorted_hashes: Array) -> pd.DataFrame:
@@ -71,8 +73,8 @@ def _first_two_senders(sent: pd.DataFrame) -> pd.DataFrame:
 
 def _located(hits: pd.DataFrame, answers: pd.Series) -> Iterator[Echo]:
     placed = pd.concat(passages(answers[np.unique(hits["row"])])).merge(hits, on=["passage", "row"])
-    spans = placed.groupby(["row", "row_sent"], as_index=False).agg({"first": "min", "last": "max"})
+    spans = placed.groupby(["row", "row_sent", "is_rare"], as_index=False).agg({"first": "min", "last": "max"})
     for _, of_answer in spans.groupby("row"):
         words = list(WORD.finditer(plain_text(answers[of_answer["row"].iloc[0]])))
-        for row, source_row, first, last in of_answer.to_numpy().tolist():
-            yield Echo(row, source_row, words[first].start(), words[last].end())
+        for row, source_row, is_rare, first, last in of_answer.to_numpy().tolist():
+            yield Echo(row, source_row, words[first].start(), words[last].end(), is_rare)

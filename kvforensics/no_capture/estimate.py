@@ -18,7 +18,7 @@ from kvforensics.errors import BadInput
 from kvforensics.gateway.log import GatewayLog
 from kvforensics.gateway.reading import read_log
 from kvforensics.gateway.texts import text_column
-from kvforensics.no_capture.echoes import find_echoes
+from kvforensics.no_capture.echoes import Echo, find_echoes
 from kvforensics.no_capture.triggers import trigger_of
 
 _PROGRAMS = {"sglang": ["python", "-m", "sglang.launch_server"], "vllm": ["vllm", "serve"]}
@@ -54,6 +54,7 @@ class FirstHourEstimate:
     rows: int | None  # of the gateway's log; None without one
     answers: int  # rows with a tenant, a prompt and an answer
     echoes: pd.DataFrame
+    widespread: pd.DataFrame  # like `echoes`, of text that many tenants were answered
     notes: list[str]
     command: str  # starts a capture
 
@@ -77,17 +78,21 @@ def estimate(
     notes = [f"a capture would record nothing: {why}" for why in diagnosis.not_recorded]
     log = read_log(gateway_log, columns, time_zone=time_zone, date_order=date_order) if gateway_log else None
     answers = 0
-    echoes = pd.DataFrame(columns=ECHO_COLUMNS)
+    echoes = widespread = pd.DataFrame(columns=ECHO_COLUMNS)
     if log is not None:
         log = prepare_log(log)
         notes += log.all_notes
-        answers, echoes = _echoes(log)
+        prompts, replies = text_column(log, "prompt"), text_column(log, "answer")
+        answers = int((prompts.notna() & replies.notna() & log.rows["tenant"].notna()).sum())
+        found = find_echoes(log.rows, prompts, replies)
+        echoes = _echo_table(log, [echo for echo in found if echo.is_rare])
+        widespread = _echo_table(log, [echo for echo in found if not echo.is_rare])
     # A decode server's own pool does not limit prompts.
     pool = engine.pool_size or (0 if diagnosis.receives_kv else diagnosis.pool_tokens)
     leaks = [_suspect(each.leak, each.is_certain, log, pool) for each in diagnosis.leaks + diagnosis.open_leaks]
     rows = None if log is None else len(log.rows)
     command = _capture_command(name, variables, flags, diagnosis)
-    return FirstHourEstimate(name, version, leaks, rows, answers, echoes, notes, command)
+    return FirstHourEstimate(name, version, leaks, rows, answers, echoes, widespread, notes, command)
 
 
 def _named_rows(log: GatewayLog) -> pd.DataFrame:
@@ -108,16 +113,13 @@ def _suspect(leak: Leak, is_certain: bool, log: GatewayLog | None, pool: int) ->
     return SuspectLeak(leak, is_certain, words, responses, int(met.isna().sum()))
 
 
-def _echoes(log: GatewayLog) -> tuple[int, pd.DataFrame]:
-    prompts = text_column(log, "prompt")
-    answers = text_column(log, "answer")
-    found = find_echoes(log.rows, prompts, answers)
+def _echo_table(log: GatewayLog, found: list[Echo]) -> pd.DataFrame:
     rows = _named_rows(log)
     readers = rows.loc[[echo.row for echo in found]].reset_index(drop=True)
     sources = rows.loc[[echo.source_row for echo in found]].reset_index(drop=True).add_prefix("source_")
     table = pd.concat([readers, sources], axis=1)
     table = table.assign(start=[echo.start for echo in found], stop=[echo.stop for echo in found])
-    return int((prompts.notna() & answers.notna() & log.rows["tenant"].notna()).sum()), table[ECHO_COLUMNS]
+    return table[ECHO_COLUMNS]
 
 
 def _capture_command(engine: str | None, variables: dict[str, str], flags: list[str], diagnosis: Diagnosis) -> str:

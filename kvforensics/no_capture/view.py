@@ -26,6 +26,8 @@ class FirstHour(FirstHourEstimate):
         if self.answers:
             repeating = counted(self.echoes["row"].nunique(), "answer")
             parts.append(f"{repeating} of {self.answers:,} repeated rare text that only another tenant had sent")
+        if len(self.widespread):
+            parts.append(f"{self.widespread['row'].nunique():,} repeated such text that many tenants got")
         return f"{'; '.join(parts) or 'nothing could be examined'}. None of this is proved, and it clears nobody."
 
     def blocks(self) -> Iterator[str | pd.DataFrame]:
@@ -37,10 +39,14 @@ class FirstHour(FirstHourEstimate):
         if len(self.echoes):
             yield "These answers repeat another tenant's prompt. Read each from character `start` to `stop`."
             yield self.echoes
-        elif self.answers:
-            yield "No answer repeats a passage word for word. A paraphrase or a short secret would not be seen."
-        else:
+        if len(self.widespread):
+            yield "These repeat text that one tenant had sent and three or more got: a stock phrase, or a wide leak."
+            yield self.widespread
+        if not self.answers:
             yield "No answers were compared: that needs a log with texts. Name them with --column prompt= and answer=."
+        elif self.echoes.empty and self.widespread.empty:
+            yield "No answer repeats, word for word, text that only one other tenant had sent."
+            yield "A paraphrase, a short secret or text that was first in another answer would not be seen."
         yield from (f"Note: {note}." for note in self.notes)
         yield "To prove it or rule it out, restart the engine under the recorder. Add --guard to stop leaks too:"
 
@@ -51,7 +57,8 @@ class FirstHour(FirstHourEstimate):
             | {"leak": vars(each.leak), "responses": None if each.responses is None else _records(each.responses)}
             for each in self.leaks
         ]
-        return {"schema": 1, **vars(self), "leaks": leaks, "echoes": _records(self.echoes)}
+        tables = {"echoes": _records(self.echoes), "widespread": _records(self.widespread)}
+        return {"schema": 1, **vars(self), "leaks": leaks, **tables}
 
     def __repr__(self) -> str:
         lines = [f"{LABEL}  {self.headline}", ""]

@@ -77,7 +77,7 @@ def letters(case: Case) -> Output:
     """Writes one to each tenant who must be told, in the case's `letters` folder."""
     folder = case.folder / "letters"
     written = export_letters(case.capture, folder)
-    remarks = list(letters_written(written, folder, tenant_statuses(case.capture.analysis)))[len(written) :]
+    remarks = list(letters_written(written, folder, case.capture.analysis))[len(written) :]
     rows = ({"Tenant": tenant, "Letter": path.relative_to(case.folder)} for tenant, path in written.items())
     wrote = f"Wrote {counted(len(written), 'letter')}. Each names its own tenant alone." if written else ""
     return Output(sentences(wrote, *remarks), Table(rows, "the folder"))
@@ -102,8 +102,15 @@ def scope(case: Case, where: str | None = None, restarts: tuple[str, ...] = (), 
     if case.log is None:
         return Output(sentences("Not known without the gateway's log. " + _SET_IN_CASE.format('log="..."')))
     try:
+        options = case.capture.analysis.options
         found = api.scope(
-            case.log, case.capture, where=where, restarts=restarts, columns=case.columns, time_zone=time_zone
+            case.log,
+            case.capture,
+            where=where,
+            restarts=restarts,
+            columns=case.columns,
+            time_zone=time_zone or options.time_zone,
+            date_order=options.date_order,
         )
     except BadInput as error:
         return Output(sentences(f"The gateway's log gives no estimate: {error}."))

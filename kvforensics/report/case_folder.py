@@ -3,20 +3,18 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
 from kvforensics.analysis.capture import Capture, PathLike
-from kvforensics.analysis.core import analyze
-from kvforensics.analysis.loading.attribution import attribution_from
+from kvforensics.analysis.core import analyze, gateway_log
 from kvforensics.analysis.loading.files import CaptureFiles
 from kvforensics.analysis.loading.options import LoadOptions
 from kvforensics.analysis.reveal.log import case_folder
 from kvforensics.bundle import bundled
 from kvforensics.errors import BadInput
-from kvforensics.gateway.reading import read_log
 from kvforensics.report import notes
 from kvforensics.store import atomic_files, listing
 from kvforensics.store.folder import each_capture, find_captures
@@ -38,10 +36,18 @@ class CaseInputs:
     columns: dict[str, str] = field(default_factory=dict)
     model: str | None = None  # a folder or a hub name
     after: Path | None = None  # a capture from after the fix
+    time_zone: str | None = None  # of the log's times
+    date_order: str | None = None
+
+    @property
+    def load_options(self) -> LoadOptions:
+        return LoadOptions(
+            self.log, self.columns, time_zone=self.time_zone, date_order=self.date_order, log_needs_ids=False
+        )
 
     def to_json(self) -> str:
-        fields = {"captures": self.captures, "tenants": self.log, "columns": self.columns}
-        return json.dumps(fields | {"model": self.model, "after": self.after}, indent=2, default=str) + "\n"
+        fields = {"tenants" if name == "log" else name: value for name, value in asdict(self).items()}
+        return json.dumps(fields, indent=2, default=str) + "\n"
 
     def resolved(self, home: Path) -> "CaseInputs":
         """With absolute paths. Relative ones start at `home`."""
@@ -51,17 +57,13 @@ class CaseInputs:
 
         model = str(absolute(self.model)) if self.model and absolute(self.model).is_dir() else self.model
         captures = list(dict.fromkeys(map(absolute, self.captures)))
-        return CaseInputs(
-            captures, self.log and absolute(self.log), self.columns, model, self.after and absolute(self.after)
-        )
+        log, after = (path and absolute(path) for path in (self.log, self.after))
+        return replace(self, captures=captures, log=log, model=model, after=after)
 
     def updated(self, given: "CaseInputs") -> "CaseInputs":
-        """What is not given is kept. The names of columns go with their log."""
-        columns = given.columns or (self.columns if given.log in (None, self.log) else {})
-        captures = given.captures or self.captures
-        return CaseInputs(
-            captures, given.log or self.log, columns, given.model or self.model, given.after or self.after
-        )
+        """What is not given is kept. How a log is read goes with that log."""
+        kept = self if given.log in (None, self.log) else replace(self, columns={}, time_zone=None, date_order=None)
+        return replace(kept, **{name: value for name, value in vars(given).items() if value})
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,6 +87,8 @@ def open_case(
     columns: Mapping[str, str] | None = None,
     model: PathLike | None = None,
     after: PathLike | None = None,
+    time_zone: str | None = None,
+    date_order: str | None = None,
 ) -> Case:
     """Open what `kvforensics lab` pointed a folder at, or else the capture that lies in it.
 
@@ -94,13 +98,14 @@ def open_case(
     saved = _read_inputs(home)
     if saved is None and not listing.evidence_files(home):
         raise BadInput(f"{home} has no {CASE_FILE} and no capture; make a case with `kvforensics lab PATH`")
-    given = CaseInputs([], _path(log), dict(columns or {}), str(model) if model else None, _path(after)).resolved(home)
+    model = str(model) if model else None
+    given = CaseInputs([], _path(log), dict(columns or {}), model, _path(after), time_zone, date_order).resolved(home)
     inputs = (saved or CaseInputs([home])).updated(given)
     if given.after:
         find_captures(given.after)  # raises if there is none
     # With MathJax on, Jupyter would typeset a tenant named $x^$ in a table.
     pd.set_option("display.html.use_mathjax", False, "display.max_colwidth", 120, "display.max_columns", 30)
-    opened = Capture(analyze(inputs.captures, LoadOptions(inputs.log, inputs.columns, log_needs_ids=False)))
+    opened = Capture(analyze(inputs.captures, inputs.load_options))
     if saved and inputs != saved:
         atomic_files.write({home / CASE_FILE: inputs.to_json().encode()}, _ELSEWHERE)
     return Case(home, opened, inputs.log, inputs.columns, inputs.model, inputs.after)
@@ -124,11 +129,12 @@ def _read_inputs(folder: Path) -> CaseInputs | None:
 
     match fields:
         case {"captures": [*captures]} if captures and all(isinstance(name, str) for name in captures):
-            log, model, after = (fields.get(name) or "" for name in ("tenants", "model", "after"))
+            texts = [fields.get(name) or None for name in ("tenants", "model", "after", "time_zone", "date_order")]
             columns = fields.get("columns") or {}
-            if all(isinstance(each, str) for each in (log, model, after)) and isinstance(columns, dict):
+            if all(isinstance(each, str | None) for each in texts) and isinstance(columns, dict):
+                log, model, after, zone, order = texts
                 headers = {name: str(header) for name, header in columns.items()}
-                inputs = CaseInputs(list(map(Path, captures)), _path(log), headers, model or None, _path(after))
+                inputs = CaseInputs(list(map(Path, captures)), _path(log), headers, model, _path(after), zone, order)
                 return inputs.resolved(folder)
     raise BadInput(f'{path} should be JSON such as {{"captures": ["PATH"]}}; remove it, and run `kvforensics lab`')
 
@@ -173,6 +179,4 @@ def _validate(inputs: CaseInputs) -> None:
         raise files.refusals[0]
     if inputs.after:
         find_captures(inputs.after.expanduser())
-    options = LoadOptions(tenants=inputs.log, columns=inputs.columns)
-    if options.log:
-        attribution_from(read_log(options.log, options.columns), needs_ids=False)
+    gateway_log(inputs.load_options)

@@ -91,6 +91,7 @@ class _NotesHeading(NamedTuple):
     level: int
     text: str
     is_label: bool = False  # such as "Owners:", which is a heading only in a file that has no real ones
+    answer: str = ""  # what follows a label on its line
 
 
 def _normalized(heading: str) -> str:
@@ -118,6 +119,9 @@ def _informal_heading(line: str) -> _NotesHeading | None:
         return heading if heading.level > 1 or is_pasted or _topic(heading.text) else None
     if re.fullmatch(r"(\*\*.*\*\*:?|\w.*:)\s*", line) and _topic(line):
         return _NotesHeading(2, line, is_label=True)
+    label, _, answer = line.partition(": ")
+    if (topic := _topic(label)) and label.casefold() == topic.heading.casefold():  # "Name: Ana" is no title
+        return _NotesHeading(2, label, is_label=True, answer=answer)
     return None
 
 
@@ -154,7 +158,7 @@ def _sections(text: str) -> Iterator[tuple[str, str]]:
             continue
         yield current.text, "\n".join(body)
         current = heading
-        body = []
+        body = [heading.answer]
     yield current.text, "\n".join(body)
 
 

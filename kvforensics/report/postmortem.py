@@ -124,6 +124,8 @@ def _remarks(data: ReportData) -> Iterator[str]:
         return
     for why in dict.fromkeys(data.reveals.refused.values()):
         yield f"Not revealed: {why}."
+    if data.estimate_error:
+        yield f"The gateway's log gives no estimate: {data.estimate_error}."
     if custody.state(data.evidence) == custody.ALTERED:
         yield "The evidence does not match its manifest, and the report says so."
     if data.notes.others:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kvforensics.analysis.capture import Capture, analysis_of
 from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.loading.attribution import Attribution
 from kvforensics.analysis.tenants.exposure import distinct_reads, exposures
 from kvforensics.analysis.tenants.notification import TenantStatus, tenant_statuses
 from kvforensics.analysis.views import guard
@@ -66,11 +67,15 @@ def export_letters(capture: Capture, folder: str | Path) -> dict[str, Path]:
     return files
 
 
-def letters_written(letters: dict[str, Path], folder: Path, statuses: list[TenantStatus]) -> Iterator[str]:
+def letters_written(letters: dict[str, Path], folder: Path, analysis: Analysis) -> Iterator[str]:
     """What to tell the user who asked for them."""
+    statuses = tenant_statuses(analysis)
     yield from (f"Wrote {path}, for {tenant}" for tenant, path in letters.items())
     if any(status.tenant is None and (status.requests_exposed or status.requests_served_wrong) for status in statuses):
-        yield "Some affected requests have no known tenant, and so no letter. The gateway's log can name them."
+        advice = (
+            "This log does not name them: look up their ids." if analysis.log else "The gateway's log can name them."
+        )
+        yield f"Some affected requests have no known tenant, and so no letter. {advice}"
     elif not letters:
         yield "No letter was written: no tenant is exposed, possibly exposed or was served wrong KV."
     if others := sorted(set(folder.expanduser().glob("*.md")) - set(letters.values())):
@@ -94,8 +99,17 @@ def _write(capture: Capture, statuses: dict[Path, TenantStatus]) -> None:
     for path, status in statuses.items():
         # The times for which the tenant is ruled out, or else all that was recorded.
         spans = status.observed or analysis.coverage.recorded
-        letters[path] = _RENDERERS[path.suffix.lower()](status, spans, facts[status.tenant]).encode()
+        own = facts[status.tenant]
+        if analysis.attribution and path.suffix.lower() == ".md":
+            own = [_with_gateway_id(fact, str(status.tenant), analysis.attribution) for fact in own]
+        letters[path] = _RENDERERS[path.suffix.lower()](status, spans, own).encode()
     write_private(letters, capture)
+
+
+def _with_gateway_id(fact: _Fact, tenant: str, attribution: Attribution) -> _Fact:
+    """That is the id that the tenant saw."""
+    seen = attribution.gateway_id_of(fact.your_request, tenant)
+    return fact if seen in (None, fact.your_request) else fact._replace(your_request=f"{seen} ({fact.your_request})")
 
 
 def _other_party(other: str | None, tenant: str | None) -> str:
@@ -174,6 +188,7 @@ def _markdown(status: TenantStatus, spans: list[Span], facts: list[_Fact]) -> st
         "",
         f"The recording has {counted(status.requests, 'request')} of yours. This letter covers {covered}.",
         f"{other_times} Servers that were not recorded are not covered either.",
+        "KV is the server's working memory of a request's prompt and answer.",
         "Data that was read was visible to the model; it need not have appeared in an answer.",
     ]
     if status.requests_contained:

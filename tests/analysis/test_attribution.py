@@ -1,5 +1,6 @@
 """A gateway's log and a capture may call one tenant by different names."""
 
+import pandas as pd
 import pytest
 
 import kvforensics
@@ -7,11 +8,13 @@ from kvforensics.cli.main import main
 from tests.scenes import arrive, end, on, pool, prefill, read
 from tests.support import imported
 
+NOON = 1_800_014_407
+TIMED = "request_id,tenant,start_time,end_time"
 KEY_1, KEY_2 = "credential-abcd-1111111111111111", "credential-abcd-2222222222222222"
 
 
-def opened(folder, captured, logged):
-    """Both give tenants by request. A thief reads the request called `victim`."""
+def opened(folder, captured, logged, columns="request_id,tenant"):
+    """Both give tenants by request. A thief reads the request called `victim`. All of it happens at `NOON`."""
     events = [pool(slots=128, page=1)]
     for index, (name, tenant) in enumerate(captured.items()):
         start = 4 * index
@@ -19,8 +22,8 @@ def opened(folder, captured, logged):
         if name == "victim":
             events += [arrive("thief", [1, 2, 3], "thief"), read("thief", start, start + 3), end("thief")]
         events += [on("release", name, start, start + 3), end(name)]
-    imported(folder, events)
-    (folder / "log.csv").write_text("request_id,tenant\n" + "".join(f"{name},{tenant}\n" for name, tenant in logged))
+    imported(folder, [event | {"t": NOON} for event in events])
+    (folder / "log.csv").write_text("\n".join([columns, *(",".join(map(str, row)) for row in logged)]))
     return kvforensics.open(folder / "capture", tenants=folder / "log.csv")
 
 
@@ -85,3 +88,59 @@ def test_a_tenant_to_whom_the_log_gives_an_exposed_request_is_not_ruled_out(tmp_
     captured = {"victim": "acme", "own": "cedar", "other": "dune"}
     capture = opened(tmp_path, captured, [("victim", "cedar"), ("own", "cedar"), ("other", "dune")])
     assert statuses(capture) == {"acme": "exposed", "cedar": "possibly exposed", "dune": "ruled out"}
+
+
+def ran(name, tenant, hours=0.0, zone="Z"):
+    start = pd.Timestamp(NOON + 3600 * hours, unit="s")
+    return name, tenant, f"{start}{zone}", f"{start + pd.Timedelta(seconds=2)}{zone}"
+
+
+def test_an_id_that_the_log_has_at_another_time_accuses_and_clears_nobody(tmp_path):
+    logged = [(*ran("victim", "dune", -168), "g1"), (*ran("other", "acme", -168), "g2")]
+    capture = opened(tmp_path, {"victim": None, "other": None}, logged, f"{TIMED},gateway_id")
+    assert statuses(capture) == {"acme": "unobserved", "dune": "unobserved"}
+    assert "none of its requests" not in "".join(capture.tenants.why)
+    assert "only at another time, and that get no tenant from it: 2" in capture.analysis.log_notes[0]
+    assert capture.explain("g1").outcomes == ["not-recorded"]
+
+
+def test_of_two_rows_with_one_id_that_of_the_requests_time_counts(tmp_path):
+    capture = opened(tmp_path, {"victim": None}, [ran("victim", "dune", -2), ran("victim", "acme")], TIMED)
+    assert statuses(capture) == {"acme": "exposed", "dune": "unobserved"}
+    proved = kvforensics.scope(tmp_path / "log.csv", kvforensics.open(tmp_path / "capture"), where="true").proved
+    assert proved.writer_tenant.tolist() == ["acme"]
+
+
+@pytest.mark.parametrize(
+    "logged",
+    [[ran("victim", "acme", 9, zone="")], [ran("victim", "acme", 0.2), ran("other", "acme", 0.2)]],
+    ids=["an unknown zone", "a clock that is ahead"],
+)
+def test_a_wrong_clock_does_not_cost_a_request_its_tenant(tmp_path, logged):
+    assert statuses(opened(tmp_path, {"victim": None, "other": None}, logged, TIMED)) == {"acme": "exposed"}
+
+
+def test_a_tenant_whose_row_has_no_id_may_be_the_victim_of_that_time(tmp_path):
+    logged = [ran("", "acme"), ran("", "elm", -2), ran("other", "cedar"), ran("elsewhere", "dune")]
+    capture = opened(tmp_path, {"victim": None, "other": None}, logged, TIMED)
+    possibly = dict.fromkeys(["acme", "cedar"], "possibly exposed")
+    assert statuses(capture) == possibly | {"elm": "unobserved", "dune": "unobserved"}
+
+
+@pytest.mark.parametrize("name", ["#N/A", "anonymous", "<nil>", "(not set)", "ACME", "\uff41cme"])
+def test_a_placeholder_or_another_spelling_on_the_victims_row_does_not_clear_it(tmp_path, name):
+    capture = opened(tmp_path, {"victim": None, "other": "acme"}, [("victim", name)])
+    assert statuses(capture) == {name: "exposed", "acme": "possibly exposed"}
+
+
+def test_a_log_with_none_of_the_captures_ids_says_so(tmp_path):
+    capture = opened(tmp_path, {"victim": None}, [("g1", "acme")])
+    assert statuses(capture) == {"acme": "possibly exposed"}
+    assert "none of the capture's ids, such as 'victim'" in capture.analysis.log_notes[0]
+
+
+def test_a_letter_has_the_id_that_its_tenant_saw_and_no_others(tmp_path):
+    capture = opened(tmp_path, {"victim": "acme"}, [("victim", "acme", "seen-1")], "request,tenant,gateway_id")
+    assert "| seen-1 (victim) |" in kvforensics.export_letters(capture, tmp_path)["acme"].read_text()
+    capture = opened(tmp_path / "wrong", {"victim": "acme"}, [("thief", "acme", "seen-2")], "request,tenant,gateway_id")
+    assert "seen-2" not in kvforensics.export_letters(capture, tmp_path)["thief"].read_text()

@@ -126,3 +126,17 @@ def test_a_log_without_ids_gives_a_case_and_a_report_their_estimate_and_no_tenan
     assert "suggests 1 more answer" in report
     assert re.findall(r"kvforensics (\w+) .*log\.csv", report) == ["scope", "report"]
     assert main(["tenants", str(INCIDENT), "--tenants", "log.csv"]) == 2
+
+
+def test_a_case_and_a_report_take_the_logs_zone_and_order_of_dates(tmp_path, capsys):
+    (tmp_path / "log.csv").write_text("id,tenant,time,prompt_tokens\nr1,dune,02/12/2026 00:30,900\n")
+    report = ["report", str(INCIDENT), "--tenants", "log.csv", "-o", "report.md"]
+    assert main(report) == 0
+    assert "give --date-order" in capsys.readouterr().out
+    assert main([*report, "--date-order", "dmy", "--time-zone", "Asia/Tokyo"]) == 0
+    assert "on 2026-12-01 15:30:00 UTC" in (tmp_path / "report.md").read_text()
+
+    assert lab(INCIDENT, "--tenants", "log.csv", "--date-order", "dmy") == 0
+    kvforensics.open_case("case", time_zone="Asia/Tokyo")
+    notebook.postmortem(kvforensics.open_case("case"))
+    assert "on 2026-12-01 15:30:00 UTC" in (tmp_path / "case/postmortem.html").read_text()

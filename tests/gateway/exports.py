@@ -131,6 +131,7 @@ def exports(calls):
     newest_first = [litellm(call) for call in reversed(calls)]
     pages = [{"data": rows, "total": len(calls)} for rows in (newest_first[:4], newest_first[3:], [])]
     hits = [{"_id": "x", "_source": plain(call)} for call in calls]
+    stream = {"stream": {"app": "gateway"}, "values": [[str(call.end.value), as_text(call)] for call in calls]}
     return {
         "baseline": pd.DataFrame(map(plain, calls)).to_csv(index=False),
         "LiteLLM": lines([newest_first]),
@@ -141,6 +142,11 @@ def exports(calls):
         "Kong": lines(map(kong, calls)),
         "OpenTelemetry": lines(map(spans, calls)),
         "nginx": "".join(map(nginx, calls)),
+        "nginx, with CR for its line ends": "".join(map(nginx, calls)).replace("\n", "\r"),
+        "Loki": lines([{"status": "success", "data": {"result": [stream]}}]),
+        "CloudWatch Logs Insights": lines(
+            [{"results": [[{"field": "@message", "value": as_text(each)}] for each in calls]}]
+        ),
         "nginx's JSON": lines(map(nginx_json, calls)),
         "CloudWatch": lines([{"events": [{"timestamp": each.end, "message": as_text(each)} for each in calls]}]),
         "Cloud Logging": lines([list(map(cloud_logging, calls))]),

@@ -88,6 +88,59 @@ def test_a_clients_text_names_no_tenant(save):
     assert "for 'metadata.tenant', give --column tenant=HEADER" in log.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("own", "customers"),
+    [("workspace", "consumer.username"), ("TenantId", "UserId"), ("team", "customer.name"), ("user", "end_user")],
+)
+def test_a_column_that_is_the_same_in_every_row_is_the_operators(save, own, customers):
+    log = read_log(save({own: "ours", customers: name} for name in "ab"))
+    assert log.rows.tenant.tolist() == ["a", "b"]
+    assert f"every row has the same {own!r}, so the tenant is taken from {customers!r}" in log.notes[0]
+    assert "so the log has one tenant" in read_log(save({own: "ours", "id": name} for name in "ab")).notes[0]
+
+
+def test_a_column_that_is_called_tenant_is_taken_at_its_word(save):
+    assert read_log(save({"tenant": "acme", "user": name} for name in "ab")).rows.tenant.tolist() == ["acme", "acme"]
+
+
+def test_rows_whose_tenant_may_be_in_another_column_are_told(save):
+    log = read_log(save([{"team_id": "1", "user": "ana"}, {"team_id": "", "user": "acme"}]))
+    assert log.notes == ["rows with no 'team_id', and so no tenant: 1; see their 'user'"]
+
+
+def test_json_in_a_string_that_was_cut_short_is_told(save):
+    log = read_log(save([{"id": "1", "metadata": '{"tenant": "a"}'}, {"id": "2", "metadata": '{"tenant": "b'}]))
+    assert log.notes == ["cells of column 'metadata' whose JSON is damaged or cut short, and gives no fields: 1"]
+
+
+@pytest.mark.parametrize("header", ["x-request-id", "response_body.id"])
+def test_the_column_that_has_the_captures_ids_is_the_engines(save, capture, calls, header):
+    path = save(plain(call) | {"request_id": f"own-{call.id}", header: f"chatcmpl-{call.id}"} for call in calls)
+    ids = {f"chatcmpl-{name}" for name in ("acme-1", "beta-1")}
+    log = read_log(path).with_engine_ids(ids)
+    assert set(log.shared_ids(ids)) == ids
+    assert log.rows.gateway_id[0] == "own-dune-1"
+    assert f"the engine's ids are taken from column {header!r}" in log.notes[0]
+
+
+def test_scope_joins_by_the_gateways_id_where_the_other_is_not_the_engines(save, capture, calls):
+    path = save(plain(call) | {"request_id": f"own-{call.id}", "x-request-id": call.id} for call in calls)
+    assert estimated(kvforensics.scope(path, capture)) == ["dune-1", "acme-0", "beta-2", "dune-2"]
+
+
+def test_a_request_is_explained_by_any_id_that_its_row_has(save, calls):
+    path = save(litellm(call) | {"litellm_call_id": f"call-{call.id}"} for call in calls)
+    capture = kvforensics.open(CAPTURE, tenants=path)
+    assert capture.explain("call-beta-1").outcomes == ["read-another"]
+    assert capture.explain("uuid-ateb").outcomes == ["not-recorded"]  # beta's team
+
+
+def test_each_upstream_that_nginx_tried_is_an_attempt(save):
+    path = save('x_request_id,upstream_request_id,tenant\ng1,"beta-1, elsewhere",beta\ng2,acme-1,acme\n')
+    assert read_log(path).rows.request.tolist() == ["beta-1", "elsewhere", "acme-1"]
+    assert kvforensics.open(CAPTURE, tenants=path).explain("g1").outcomes == ["read-another", "not-recorded"]
+
+
 def test_nested_fields_that_fit_equally_are_named(save):
     path = save([{"id": "1", "metadata": {"tenant": "a"}, "labels": {"tenant": "b"}}])
     with pytest.raises(BadInput, match=r"any of 'metadata\.tenant', 'labels\.tenant'; choose with --column tenant="):
@@ -201,4 +254,4 @@ def test_scope_and_tenants_agree_that_two_of_the_logs_names_are_not_one_tenant(s
     assert set(result.estimated_tenants.tenant) == {"acme", "beta", "Beta Corp", "dune"}
     assert "'Beta Corp' is" not in notes(result)
     [note] = kvforensics.open(CAPTURE, tenants=path).analysis.log_notes
-    assert note.startswith("the capture's 'beta': each is several tenants in the log")
+    assert note.startswith("the log has several tenants where the capture has only 'beta'")

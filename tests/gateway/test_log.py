@@ -93,6 +93,8 @@ def test_an_ambiguous_or_missing_column_stops_only_those_who_need_it(read):
         ('id,tenant\n1,"a\n2,b\n', {}, "line 3 is not CSV"),
         ('{"id": 1}\n\n{"id": ', {}, "line 3 is not a JSON object"),
         ('# export\n{"id": 1}', {}, "line 1 is not a JSON object"),
+        ('# export\n[\n {\n  "id": 1\n }\n]', {}, "line 1 is not a JSON object"),
+        ('[\n {"id": 1},\n {"id" 2}\n]', {}, "line 1 is not a JSON object .* on line 3"),
         ('{"id": 1}\n7', {}, "line 2 is not a JSON object"),
         pytest.param('{"a":' * 200 + "1" + "}" * 200, {}, "nested over", id="deep"),
         (b"PK\x03\x04", {}, "a workbook"),

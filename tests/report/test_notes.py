@@ -44,6 +44,28 @@ def test_times_join_the_timeline_in_utc_unless_their_zone_is_unclear(report):
 
 
 @pytest.mark.slow
+def test_a_range_of_times_or_a_named_place_is_not_taken_for_utc_or_an_offset(report):
+    unclear = ["12:00-12:30 war room", "09:00-10:00 call", "23:30-01:00 restart", "11:10 (Berlin) call"]
+    lines = [*unclear, "14:05-07:00 paged", "09:00 UTC-10:00 woke"]
+    placed, _, aside = report("## Timeline\n" + "".join(f"- 2023-11-14 {line}\n" for line in lines)).partition(
+        "without a time"
+    )
+    assert all(line in aside for line in unclear)
+    assert "21:05 | paged" in placed
+    assert "19:00 | woke" in placed
+
+
+def test_notes_without_headings_may_have_an_answer_on_its_labels_line():
+    parsed = notes.parse("Timeline:\n10:55 told legal\nOwners: Ana\nContact: the DPO\nName: Bo")
+    assert parsed.texts == {notes.TIMELINE: "10:55 told legal", notes.OWNERS: "Ana", notes.CONTACT: "the DPO\nName: Bo"}
+
+
+def test_the_blank_is_still_blank_when_pasted_with_no_break_spaces():
+    parsed = notes.parse(notes.BLANK.replace(" ", "\xa0"))
+    assert (parsed.others, set(parsed.texts.values())) == ([], {""})
+
+
+@pytest.mark.slow
 def test_nothing_written_is_dropped_or_becomes_markup(report):
     page = Page(report(f"first words\n\n# {HOSTILE[0]}\nown section\n\n## Contact\n- {HOSTILE[0]}\n", ".html"))
     assert "first words" in page.text
@@ -93,7 +115,7 @@ def test_a_heading_in_a_code_block_opens_no_topic():
     assert notes.parse(f"## Measures\n{text}").texts == {notes.MEASURES: text}
 
 
-@pytest.mark.parametrize("label", ["Owners:", "**Owners**", "Contact:"])
+@pytest.mark.parametrize("label", ["Owners:", "**Owners**", "Contact:", "Owners: Bo"])
 def test_a_label_within_an_answer_stays_there(label):
     parsed = notes.parse(f"{notes.BLANK}\n## Measures\n{label}\nAna restarts it\n\n## Vendors\n{label}\nBo calls them")
     assert parsed.texts[notes.MEASURES] == f"{label}\nAna restarts it"

@@ -36,11 +36,13 @@ class LoadOptions:
     scheduler: str | None = None
     # "keep" saves the results of a large capture. "recall" also uses saved results in place of a check.
     cache: Literal["keep", "recall"] | None = None
+    time_zone: str | None = None  # of the log's times
+    date_order: str | None = None
     log_needs_ids: bool = True  # False where the log also gives an estimate, as in a case or a report
 
     def __post_init__(self) -> None:
-        if self.columns and self.tenants is None:
-            raise BadInput("columns are those of a gateway's log; give that too, with --tenants")
+        if (self.columns or self.time_zone or self.date_order) and self.tenants is None:
+            raise BadInput("columns, a time zone and a date order are a gateway's log's; give that too, with --tenants")
         if self.jobs is not None and (self.jobs < 1 or self.scheduler):
             raise BadInput("--jobs is a number of processes on this machine, from 1; give it or --scheduler, not both")
 
@@ -51,10 +53,18 @@ class LoadOptions:
     @property
     def flags(self) -> list[str]:
         """The command-line flags that give the same results."""
-        flags = [f"--tenants={self.tenants}"] if self.tenants else []
-        flags += [f"--column={name}={header}" for name, header in self.columns.items()]
-        if self.since is not None:
-            flags.append(f"--since={self.since}")
-        if self.until is not None:
-            flags.append(f"--until={self.until}")
-        return flags
+        return [*_flags(tenants=self.tenants), *self.log_flags, *self.window_flags]
+
+    @property
+    def log_flags(self) -> list[str]:
+        """Those that say how the log is read."""
+        columns = [f"--column={name}={header}" for name, header in self.columns.items()]
+        return columns + _flags(time_zone=self.time_zone, date_order=self.date_order)
+
+    @property
+    def window_flags(self) -> list[str]:
+        return _flags(since=self.since, until=self.until)
+
+
+def _flags(**values: object) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]

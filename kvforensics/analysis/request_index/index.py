@@ -30,7 +30,7 @@ class RequestIndex:
         for record, canonical in sorted(self._ranks.canonical.items()):
             self._records[canonical].append(record)
         if attribution:
-            attribution.label(streams)
+            attribution.label()
         self.requests = self._merge_records()  # by canonical number
 
         self._receivers: dict[int, int] = {}  # by sender
@@ -157,6 +157,9 @@ class RequestIndex:
     def ids(self, request: Request) -> list[str]:
         """All ids under which the engine or a client knew it."""
         return [request.request, request.sequence, *self._aliases.get(request.number, ())]
+
+    def response_ids(self, response: int) -> list[str]:
+        return [name for request in self.responses[response] for name in self.ids(request)]
 
     @cached_property
     def _numbers_by_id(self) -> dict[str, list[int]]:

@@ -38,7 +38,7 @@ def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
     """`request` is a number, the engine's id, or the gateway's id, which can stand for several attempts."""
     index = analysis.index
     request_id = request if isinstance(request, str) else index.requests[index.resolve(request)].request
-    attempt_ids = analysis.attribution.attempts(request_id) if analysis.attribution else []
+    attempt_ids = _attempts(analysis, request_id)
     attempts = {attempt_id: index.named(attempt_id) for attempt_id in attempt_ids or [request_id]}
     own = {member.number: member for members in attempts.values() for member in members}
     not_recorded = [attempt_id for attempt_id, members in attempts.items() if not members]
@@ -76,6 +76,16 @@ def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
         contained=contained,
         outputs=[each for each in outputs if (each.number in own if each.number else each.request in attempts)],
         similar_ids=[] if own or attempt_ids else _similar_ids(analysis, request_id),
+    )
+
+
+def _attempts(analysis: Analysis, request_id: str) -> list[str]:
+    """The engine's ids, if this is one of the gateway's."""
+    if analysis.attribution is None:
+        return []
+    attempts = analysis.attribution.attempts(request_id)
+    return attempts or (
+        [] if analysis.index.named(request_id) else analysis.attribution.attempts_by_other_id(request_id)
     )
 
 

@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvforensics.analysis.alignment import Alignment
 from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.loading.alignment import Alignment
 from kvforensics.analysis.results import Request
+from kvforensics.analysis.reveal.detokenizer import Detokenizer
 from kvforensics.analysis.reveal.prompt_encoding import PromptEncoder
 from kvforensics.analysis.tenants.prefixes import SharedPrefixes, context_ids_of
 from kvforensics.errors import BadInput
 from kvforensics.events.model import FIRST_DIGEST
 from kvforensics.events.runs import Array
 from kvforensics.gateway.lifetimes import logged_times
-from kvforensics.gateway.log import GatewayLog
-from kvforensics.gateway.texts import text_column
+from kvforensics.gateway.texts import plain_text, text_column
 from kvforensics.text import counted
 
 _MAX_COMPARED = 16
@@ -31,16 +31,25 @@ class LoggedPrompt(NamedTuple):
 
 
 class LoggedPrompts:
-    def __init__(self, analysis: Analysis, log: GatewayLog) -> None:
+    def __init__(self, analysis: Analysis, alignment: Alignment) -> None:
         self._analysis = analysis
-        self._alignment = Alignment(log, analysis)
-        self._log = self._alignment.log
-        self._prompts = text_column(self._log.with_rows(self._log.rows.loc[self._alignment.shared_rows]), "prompt")
+        self._alignment = alignment
+        self._log = alignment.log.with_rows(alignment.log.rows.loc[alignment.shared_rows])
+        self._prompts = text_column(self._log, "prompt")
         self._tenants = {request.tenant for request in analysis.requests}
 
     def has(self, request: Request) -> bool:
         """Whether any row with its id has a prompt."""
-        return bool(self._prompts[self._alignment.rows_with_id(request.response)].notna().any())
+        return bool(self._prompts[self._rows_with_id(request)].notna().any())
+
+    def exchange(self, request: Request, tokenizer: Detokenizer) -> tuple[Array, Array] | None:
+        """The tokens of its prompt and of its answer, if the log has exactly one row for it, with both."""
+        rows = self._rows(request)
+        cells = [*self._prompts[rows].dropna(), *text_column(self._log, "answer")[rows].dropna()]
+        if (len(rows), len(cells)) != (1, 2):
+            return None
+        prompt, answer = (np.array(tokenizer.encode(plain_text(cell), False), np.int64) for cell in cells)
+        return prompt, answer
 
     def of(self, writer: Request, encoder: PromptEncoder) -> LoggedPrompt:
         """Refuses a text that the capture contradicts."""
@@ -69,22 +78,29 @@ class LoggedPrompts:
                 confirmed.append(int(np.flatnonzero(same_ids)[-1]) + 1)
         return LoggedPrompt(tokens, self._in_words(writer, max(confirmed)))
 
-    def _rows(self, request: Request) -> tuple[Array, bool]:
-        """Those that may be its own, and whether they have a start and an end that were compared with its arrival."""
-        rows = self._alignment.rows_of(request.response)
-        is_timed = bool(request.arrived) and bool(np.isfinite(logged_times(self._log.rows.loc[rows])).all())
-        if not len(rows) and self._alignment.is_zone_open:
-            rows, is_timed = self._alignment.rows_with_id(request.response), False
-        if request.tenant is not None and "tenant" in self._log.rows:
-            rows = rows[~self._log.rows["tenant"][rows].isin(self._tenants - {request.tenant, None}).to_numpy()]
-        return rows, is_timed
+    def _rows_with_id(self, request: Request) -> list[int]:
+        return self._alignment.rows_with_id(self._analysis.index.response_ids(request.response))
+
+    def _rows(self, request: Request) -> list[int]:
+        """Those that may be its own."""
+        rows = self._alignment.plausible(self._rows_with_id(request), request.arrived)
+        if request.tenant is None or "tenant" not in self._log.rows:
+            return rows
+        is_anothers = self._log.rows["tenant"][rows].isin(self._tenants - {request.tenant, None})
+        return list(is_anothers.index[~is_anothers])
+
+    def _is_timed(self, request: Request) -> bool:
+        """Whether its rows have a start and an end, and it arrived between them."""
+        rows = self._rows(request)
+        has_times = bool(request.arrived) and bool(np.isfinite(logged_times(self._log.rows.loc[rows])).all())
+        return has_times and self._alignment.on_time(rows, request.arrived) == rows
 
     def _tokens(self, request: Request, encoder: PromptEncoder) -> Array:
-        prompts = set(self._prompts[self._rows(request)[0]].dropna())
+        prompts = set(self._prompts[self._rows(request)].dropna())
         if not prompts:
             raise BadInput(
                 f"the log's prompt with the id {request.request!r} is of another time or tenant than the capture's; "
-                "give a log that has that request, with its times in UTC"
+                "give a log that has that request, or check --time-zone"
             )
         return encoder.tokens(prompts, request)
 
@@ -107,7 +123,7 @@ class LoggedPrompts:
         return {request.number for request in islice(filter(self.has, sharers.values()), _MAX_COMPARED)}
 
     def _in_words(self, writer: Request, shared: int) -> str:
-        time = ", its time of arrival" if self._rows(writer)[1] else ""
+        time = ", its time of arrival" if self._is_timed(writer) else ""
         words = f"The capture confirms its id{time} and its length of {counted(writer.prompt_length, 'token')}"
         if shared:
             words += f", and that another request in the log began with the same {counted(shared, 'token')}"

@@ -14,7 +14,7 @@ from kvforensics.analysis.reveal.logged_prompt import LoggedPrompts
 from kvforensics.analysis.reveal.model import ModelFiles
 from kvforensics.analysis.reveal.prompt_encoding import PromptEncoder
 from kvforensics.analysis.reveal.revelation import CONFIDENT, RevealedText, RevealedToken
-from kvforensics.analysis.reveal.surfacing import check_surfaced
+from kvforensics.analysis.reveal.surfacing import check_logged_answer, check_surfaced
 from kvforensics.analysis.reveal.transcript import NO_TOKEN
 from kvforensics.errors import BadInput
 
@@ -36,8 +36,8 @@ def reveal(
     in_prompt = exposed.positions < writer.prompt_length
     logged = None
     if not stored.any() and not exposed.tensors:
-        logged = LoggedPrompts(analysis, analysis.log) if analysis.log and in_prompt.any() else None
-        if not (logged and logged.has(writer)):
+        logged = LoggedPrompts(analysis, analysis.attribution.alignment) if analysis.attribution else None
+        if not (logged and in_prompt.any() and logged.has(writer)):
             raise _nothing_stored(finding)
 
     files = ModelFiles(model)
@@ -66,6 +66,9 @@ def reveal(
             rows.append(RevealedToken(position, token, detokenizer.piece(token), confidence.item(index), source))
     sure = np.where(confidence >= CONFIDENT, tokens, NO_TOKEN)
     surfaced = check_surfaced(finding, exposed, sure)
+    reader = analysis.index.requests[finding.reader_number]
+    if logged and surfaced.verdict == "unknown" and (exchange := logged.exchange(reader, detokenizer)):
+        surfaced = check_logged_answer(exposed, sure, *exchange)
     text = detokenizer.text(sure, exposed.positions)
     surfaced_text = detokenizer.text(surfaced.tokens) if len(surfaced.tokens) else None
     log.append(folder, analysis.paths, finding, str(model), int(np.count_nonzero(tokens != NO_TOKEN)))

@@ -37,9 +37,8 @@ def check_surfaced(finding: Finding, data: ExposedData, exposed: Array) -> Surfa
     if not reader.prompt_length or np.any(prompt == NO_TOKEN):
         return Surfaced("unknown", "the reader's prompt is not all on record, so what it repeats cannot be told apart")
 
-    # No match may span a jump in the exposed positions.
-    separated = np.insert(exposed, np.flatnonzero(np.diff(data.positions) != 1) + 1, NO_TOKEN)
     accepted = answer[: len(answer) - data.reader_transcript.pending_drafts(reader.prompt_length)]
+    separated = _separated(data, exposed)
     match = _longest_match(accepted, separated, prompt)
     if len(match) >= _CONCLUSIVE:
         return Surfaced("yes", f"it generated {len(match):,} of them in a row that its own prompt lacks", match)
@@ -56,6 +55,23 @@ def check_surfaced(finding: Finding, data: ExposedData, exposed: Array) -> Surfa
     if len(exposed) < _SUGGESTIVE:
         return Surfaced("unknown", "one exposed token is too little to look for")
     return Surfaced("no", f"it generated no two of them in a row that its own prompt lacks; {_LAST_TOKEN}")
+
+
+def check_logged_answer(data: ExposedData, exposed: Array, prompt: Array, answer: Array) -> Surfaced:
+    """It never says no: a gateway may cut or change an answer, and its tokens need not be those that were generated."""
+    match = _longest_match(answer, _separated(data, exposed), prompt)
+    if len(match) >= _CONCLUSIVE:
+        return Surfaced(
+            "yes", f"its answer in the log has {len(match):,} of them in a row that its prompt lacks", match
+        )
+    return Surfaced(
+        "unknown", f"its answer in the log has no {_CONCLUSIVE} of them in a row; read it for less than that"
+    )
+
+
+def _separated(data: ExposedData, exposed: Array) -> Array:
+    """No match may span a jump in the exposed positions."""
+    return np.insert(exposed, np.flatnonzero(np.diff(data.positions) != 1) + 1, NO_TOKEN)
 
 
 def _longest_match(answer: Array, exposed: Array, prompt: Array) -> Array:

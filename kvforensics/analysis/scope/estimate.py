@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from kvforensics.analysis.alignment import Alignment
 from kvforensics.analysis.core import Analysis
+from kvforensics.analysis.loading.alignment import Alignment
+from kvforensics.analysis.loading.attribution import Attribution
 from kvforensics.analysis.loading.tenant_names import TenantNames
+from kvforensics.analysis.results import Party
 from kvforensics.analysis.scope import reach
 from kvforensics.analysis.scope.trigger import TriggerResult
 from kvforensics.check.results import FOREIGN
@@ -112,9 +114,10 @@ def parse_restart(typed: str, time_zone: str | None) -> float:
 
 def estimate_scope(log: GatewayLog, analysis: Analysis | None, query: ScopeQuery) -> ScopeEstimate:
     log = prepare_log(log)
-    alignment = Alignment(log, analysis) if analysis else None
+    attribution = Attribution(log, analysis.streams) if analysis else None
+    alignment = attribution.alignment if attribution else None
     log = alignment.log if alignment else log
-    names = alignment.tenant_names() if alignment else TenantNames((), set(), set())
+    names = attribution.tenant_names() if attribution else TenantNames((), set(), set())
     notes = log.all_notes + (_clock_notes(alignment, query) if alignment else [])
     where, widest = query.conditions
     named = _with_capture_names(log, names) if query.where is None else log
@@ -153,7 +156,7 @@ def estimate_scope(log: GatewayLog, analysis: Analysis | None, query: ScopeQuery
         widest=widest,
         rows=len(rows),
         notes=list(dict.fromkeys(notes + _assumptions(rows, len(kept), query.restarts))),
-        proved=_proved_table(analysis),
+        proved=_proved_table(analysis, attribution),
         estimated_responses=responses[["estimate", "row", *_RESPONSE_COLUMNS]],
         estimated_tenants=reach.tenant_table(rows, reached, recent),
     )
@@ -183,7 +186,7 @@ def _clock_notes(alignment: Alignment, query: ScopeQuery) -> list[str]:
         return [f"{ahead}, and were moved to UTC by that; if its clocks changed meanwhile, give --time-zone"]
     if hours:
         return [f"{ahead}, so its rows may not match; check --time-zone, and both clocks"]
-    if count := len(alignment.rows_at_other_times()):
+    if count := alignment.rows_at_other_times:
         return [
             f"rows with an id of the capture but another time, taken for other requests: {count:,}; "
             "if ids are not reused, check --time-zone, and both clocks"
@@ -209,11 +212,21 @@ def _pool_size(analysis: Analysis | None) -> int:
     return sum({analysis.index.pool_key(pool.pool): pool.slots for pool in analysis.summary.coverage.pools}.values())
 
 
-def _proved_table(analysis: Analysis | None) -> pd.DataFrame:
+def _proved_table(analysis: Analysis | None, attribution: Attribution | None) -> pd.DataFrame:
+    def named(party: Party | None, number: int | None) -> tuple[str | None, str | None]:
+        """With the log's tenant, where the capture has none."""
+        if party is None:
+            return None, None
+        if party.tenant is None and number and analysis and attribution:
+            request = analysis.index.requests[number]
+            logged = attribution.logged_tenants(analysis.index.ids(request), request.arrived)
+            return party.request, logged.pop() if len(logged) == 1 else None
+        return party.request, party.tenant
+
     rows = []
     for finding in analysis.summary.findings if analysis else ():
-        writer = (finding.writer.request, finding.writer.tenant) if finding.writer else (None, None)
-        reader = (finding.reader.request, finding.reader.tenant)
+        reader = named(finding.reader, finding.reader_number)
+        writer = named(finding.writer, finding.writer_number)
         rows.append((finding.id, finding.kind, *reader, *writer, finding.contained))
     return pd.DataFrame(rows, columns=["id", "kind", "reader", "reader_tenant", "writer", "writer_tenant", "contained"])
 
@@ -226,8 +239,8 @@ def _match_rows(analysis: Analysis, alignment: Alignment, kept: Array) -> tuple[
     affected = {finding.response for finding in analysis.summary.findings}
     proved, verified, in_doubt = np.zeros((3, len(kept)), bool)
     for response, members in analysis.index.responses.items():
-        matches = alignment.rows_of(response)
-        matches = matches[kept[matches]]
+        rows = alignment.rows_with_id(analysis.index.response_ids(response))
+        matches = [row for row in alignment.on_time(rows, members[0].arrived) if kept[row]]
         if len(matches) != 1:
             continue
         if response in affected:

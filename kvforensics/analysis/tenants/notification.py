@@ -1,5 +1,7 @@
 """Whom to notify: one status for each tenant."""
 
+import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from kvforensics.analysis.tenants.exposure import Exposure, disclosed_requests, 
 from kvforensics.check.results import CORRUPT_READ, FOREIGN, TAINTED
 from kvforensics.events.credentials import key_id_in
 from kvforensics.events.model import Record
+from kvforensics.gateway.columns import normalize
 from kvforensics.store.spans import Span, in_words
 from kvforensics.text import counted
 
@@ -28,7 +31,11 @@ STATUSES = (EXPOSED, POSSIBLY_EXPOSED, CONTAINED, RULED_OUT, UNOBSERVED, UNATTRI
 
 _MAX_DOUBTS = 4
 _READ_AND_CONTAINED = "another request read some of its prompts or answers, and the guard stopped it in time"
-_PLACEHOLDER_NAMES = ("null", "none", "nil", "n/a", "nan", "undefined", "unknown")
+# What gateways, templates and spreadsheets write for a tenant that they do not know, without case and punctuation.
+_PLACEHOLDER = re.compile(
+    r"|null|none|nil|na|nan|undefined|unknown|anon|anonymous|unauthenticated|notset|unset|novalue|empty|blank|missing"
+    r"|default|defaultuserid|ref|value|objectobject"
+)
 _T = TypeVar("_T")
 
 
@@ -118,6 +125,7 @@ def _statuses(analysis: Analysis, exposed: list[Exposure], earlier: PossibleSend
     evidence = _TenantEvidence(analysis, exposed, earlier)
     rows = [evidence.status(tenant) for tenant in _sorted_names(evidence.tenants())]
     _doubt_if_unnamed_at_risk(rows)
+    _doubt_if_namesake_at_risk(rows)
     if analysis.attribution:
         _doubt_if_log_disagrees(rows, analysis.attribution)
     return sorted(rows, key=lambda row: STATUSES.index(row.status))
@@ -138,6 +146,10 @@ class _TenantEvidence:
         self._unknown_tokens = sum(finding.token_count for finding in findings if finding.kind == CORRUPT_READ)
         self._exposed_key_ids = {key_id_in(exposure.tenant) for exposure in disclosures if exposure.tenant}
         unnamed = disclosed_requests(self._disclosures[None])
+        self._unjoined_senders: set[str] = set()
+        if attribution := analysis.attribution:
+            arrivals = {analysis.index.requests[number].arrived for number in unnamed}
+            self._unjoined_senders = attribution.possible_senders(arrivals)
         self._read_without_tenant = {analysis.index.requests[number].request for number in unnamed}
 
     def tenants(self) -> set[str | None]:
@@ -194,8 +206,9 @@ class _TenantEvidence:
         if self._disclosures[tenant]:
             why = f"{_READ_AND_CONTAINED}: nothing computed from them reached a client"
             return CONTAINED, why + _limits(clearance), list(clearance.spans)
-        if not requests and tenant not in self._earlier.tenants:
-            return UNOBSERVED, "none of its requests is in the capture", []
+        if not requests and tenant not in self._earlier.tenants and tenant not in self._unjoined_senders:
+            unknown = "no request in the capture is known to be its own, but some have no tenant"
+            return UNOBSERVED, unknown if self._requests[None] else "none of its requests is in the capture", []
         if doubts:
             return POSSIBLY_EXPOSED, doubts, []
         return RULED_OUT, _why_ruled_out(clearance), list(clearance.spans)
@@ -260,11 +273,23 @@ def _doubt_if_unnamed_at_risk(rows: list[TenantStatus]) -> None:
     """A credential's digest, or a placeholder such as "null", may really be any of the named tenants."""
     why = "a request that was or may have been read has no tenant's name, and could be one of its own"
     for status, at_risk in _at_risk(rows).items():
-        has_placeholder = any(tenant.lower() in _PLACEHOLDER_NAMES for tenant in at_risk)
+        has_placeholder = any(_PLACEHOLDER.fullmatch(normalize(tenant)) for tenant in at_risk)
         has_credential = any(map(key_id_in, at_risk))
         for row in rows:
             if row.status == status and (has_placeholder or (has_credential and not key_id_in(row.tenant or ""))):
                 row.cast_doubt(why)
+
+
+def _doubt_if_namesake_at_risk(rows: list[TenantStatus]) -> None:
+    """`ACME` and `acme` may be two tenants, or one."""
+
+    def folded(tenant: str) -> str:
+        return unicodedata.normalize("NFKC", tenant).casefold()
+
+    at_risk = {status: set(map(folded, tenants)) for status, tenants in _at_risk(rows).items()}
+    for row in rows:
+        if row.tenant and folded(row.tenant) in at_risk.get(row.status, ()):
+            row.cast_doubt("a request that was or may have been read has its name, spelled in another way")
 
 
 def _doubt_if_log_disagrees(rows: list[TenantStatus], attribution: Attribution) -> None:

@@ -3,7 +3,6 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from kvforensics.analysis import custody
@@ -125,8 +124,7 @@ def _commands(data: ReportData) -> Iterator[list[str]]:
     options = data.analysis.options
     paths = list(map(_as_argument, data.analysis.paths))
     # Only `scope` and `report` have a use for a log without ids.
-    reading = options if data.analysis.attribution else replace(options, tenants=None, columns={})
-    captures = [*paths, *reading.flags]
+    captures = [*paths, *(options.flags if data.analysis.attribution else options.window_flags)]
     for folder in data.evidence[:_MAX_ROWS]:
         digest = [f"--digest={folder.manifest}"] if folder.manifest else []
         yield ["verify", _as_argument(folder.path), *digest]
@@ -137,7 +135,7 @@ def _commands(data: ReportData) -> Iterator[list[str]]:
             yield ["explain", reader, *captures]
         yield ["tenants", *captures]
     if data.estimate:
-        yield ["scope", str(options.log), *paths, *(flag for flag in options.flags if flag.startswith("--column="))]
+        yield ["scope", str(options.log), *paths, *options.log_flags]
     yield ["report", *paths, *options.flags, *data.options.flags]
 
 

@@ -40,7 +40,6 @@ def blocks(data: ReportData) -> Iterator[Block]:
         yield Paragraph((f"{assumed} ", Code("kvforensics scope"), " takes restarts and your own condition."), "aside")
     elif data.estimate_error:
         yield Paragraph(f"The gateway's log gives no estimate: {short(data.estimate_error, MAX_SENTENCE)}.")
-        yield Paragraph(with_code("`kvforensics scope` has options for a log's columns, dates and time zone."), "aside")
     else:
         text = (
             "The fault may have been at work before the recording began, and after it. "

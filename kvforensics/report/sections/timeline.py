@@ -21,10 +21,14 @@ _MAX_HAZARDS = 10
 _MAX_OTHER_OUTPUTS = 10
 _DATED = re.compile(
     r"(?P<date>\d{4}-\d\d-\d\d)[T, ]+(?P<time>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?)"
-    r" ?(?:Z|UTC|GMT)?(?P<offset>[+-]\d\d:\d\d|\+\d{4})?(?::|,| [-\u2013\u2014|])? +(?P<what>\S.*)"
+    r"(?P<zone> ?(?:Z|UTC|GMT)?)(?P<offset>[+-]\d\d:\d\d|\+\d{4})?(?::|,| [-\u2013\u2014|])? +(?P<what>\S.*)"
 )
 # What follows the time may change its meaning: another zone, the half of the day, or the end of a range.
-_UNCLEAR = re.compile(r"\W*(?:[A-Z]{1,4}T\b|MSK\b|UTC\b|Z\b|\d|\w+/\w|(?i:[ap]\.?m\b|local\b|[ecmp][sd]?t\b|ces?t\b))")
+_UNCLEAR = re.compile(
+    r"\W*(?:[A-Z]{1,4}T\b|MSK\b|UTC\b|Z\b|\d|\w+/\w|(?i:[ap]\.?m\b|local\b|[ecmp][sd]?t\b|ces?t\b))"
+    r"|\([A-Z]|(?:[A-Z]\w+ ){1,2}time\b"  # (Berlin), and New York time
+)
+_MAX_RANGE_HOURS = 8
 
 
 class _TimelineRow(NamedTuple):
@@ -119,9 +123,19 @@ def _from_notes(data: ReportData) -> tuple[list[_TimelineRow], str]:
     return rows, "\n".join(others)
 
 
+def _may_be_range(match: re.Match[str]) -> bool:
+    """09:00-10:00 is no time in the zone ten hours behind UTC."""
+    if not (match["offset"] or "").startswith("-"):
+        return False
+    if match["offset"] > "-12:00":  # no zone is that far behind
+        return True
+    hours = (int(match["offset"][1:3]) - int(match["time"].partition(":")[0])) % 24
+    return not match["zone"].strip() and match[0][len(match["date"])] != "T" and hours <= _MAX_RANGE_HOURS
+
+
 def _parse_row(line: str) -> _TimelineRow | None:
     match = _DATED.fullmatch(line)
-    if not match or _UNCLEAR.match(match["what"]):
+    if not match or _UNCLEAR.match(match["what"]) or _may_be_range(match):
         return None
     clock = re.sub(r"^\d:", r"0\g<0>", match["time"])
     try:

@@ -7,7 +7,7 @@ import tokenizers
 
 import kvforensics
 from kvforensics import BadInput
-from tests.analysis.reveal.rig import SECRET, captured, leak, save_tokenizer, words
+from tests.analysis.reveal.rig import OWN, SECRET, captured, leak, save_tokenizer, words
 from tests.scenes import end, prefill
 
 NOON = 1_800_014_407
@@ -104,3 +104,16 @@ def test_a_row_that_may_be_of_another_request_with_that_id_is_refused(revealed):
     arrival, *rest = prefill("again", list(range(12)), 100, "acme")
     with pytest.raises(BadInput, match="different prompts of one length with the id 'a'"):
         revealed({"prompt": words(range(12))}, events=[arrival | {"client_id": "a"}, *rest, end("again")])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "surfaced"),
+    [(OWN, SECRET[2:7], "yes"), (OWN, [1, 2, 3, 4, 5], "unknown"), (SECRET, SECRET[2:7], "unknown")],
+    ids=["repeated", "not repeated", "in its own prompt"],
+)
+def test_the_readers_answer_in_the_log_can_show_that_it_surfaced_but_not_that_it_did_not(
+    revealed, prompt, answer, surfaced
+):
+    reader = {"request_id": "b", "tenant": "beta", "prompt": words(prompt), "response": words(answer)}
+    result = revealed({"prompt": words(SECRET)}, reader)
+    assert (result.surfaced, result.surfaced_text) == (surfaced, words(answer) if surfaced == "yes" else None)
