@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from kvforensics.plots.timeline import timeline
     from kvforensics.recorder import Recorder
     from kvforensics.report.case_folder import open_case
+    from kvforensics.report.letter_folder import export_letters
     from kvforensics.report.postmortem import postmortem
-    from kvforensics.report.tenant_letter import export_letters, export_tenant
+    from kvforensics.report.tenant_letter import export_tenant
     from kvforensics.store.manifest import verify
 
 __version__ = "0.1.0"
@@ -59,7 +60,7 @@ _HOMES = {
     "Recorder": "recorder",
     "compare": "analysis.api",
     "explore": "plots.explore",
-    "export_letters": "report.tenant_letter",
+    "export_letters": "report.letter_folder",
     "export_redacted": "analysis.api",
     "export_tenant": "report.tenant_letter",
     "first_hour": "no_capture.view",

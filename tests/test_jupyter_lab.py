@@ -102,7 +102,7 @@ def test_every_tenant_of_many_can_be_found_and_a_request_can_be_picked(tmp_path)
             table.get_by_role("searchbox").fill(typed)
             expect(table.locator("tbody tr")).to_have_text([re.compile(rf"{re.escape(tenant)}\s*exposed")])
         assert table.evaluate("table => table.scrollWidth <= table.clientWidth")
-        assert len(list((tmp_path / "case/letters").iterdir())) == 72
+        assert len(list((tmp_path / "case/letters").glob("*.md"))) == 72
         assert [url for url in asked if not url.startswith((lab.url, "data:", "blob:", "beforeunload"))] == []
 
         outputs = lab.run("request.ipynb")

@@ -117,15 +117,15 @@ def test_the_incidents_reader_writer_cause_and_trigger_are_named_and_its_marker_
     written = json.dumps(outputs) + "".join(file.read_text() for file in case.rglob("*.*"))
     assert "ZEBRA" not in written
     stretches = [
-        "none prefill 0 236 allocated nobody on record nobody on record",
         "WRONG (F2) decode 0 1 allocated acme-1 (acme) nobody on record",
         "WRONG (F1) decode 1 to 252 2 to 253 allocated, never filled acme-1 (acme) nobody on record",
+        "none prefill 0 236 allocated nobody on record nobody on record",
         "none decode 253 to 284 254 to 285 allocated acme-1 (acme) nobody on record",
     ]
     assert f"Held next by {' '.join(stretches)} F1" in words(outputs["request"])
     assert "has 2 requests: 1 clean, 1 leak" in words(outputs["request"])
     assert "Up to 285 tokens of earlier requests' KV lay unscrubbed in pool decode" in words(outputs["cache-health"])
-    assert sorted(path.name for path in (case / "letters").iterdir()) == ["acme.md", "beta.md"]
+    assert sorted(path.name for path in (case / "letters").glob("*.md")) == ["acme.md", "beta.md"]
 
     (tmp_path / "log.csv").write_text(
         "id,tenant,time,prompt_tokens\nr1,cedar,2026-12-01 10:00,40\nr2,dune,2026-12-02 10:00,900\n"

@@ -64,7 +64,15 @@ def run(arguments: argparse.Namespace) -> int:
         raise BadInput(
             f"JupyterLab is not installed; in the checkout, run {shlex.quote(sys.executable)} -m pip install '.[lab]'"
         )
-    command = [sys.executable, "-P", "-m", "jupyterlab", first, *_PRIVACY_FLAGS]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "jupyterlab",
+        first,
+        f"--LabApp.default_url=/lab/tree/{first}",
+        *_PRIVACY_FLAGS,
+    ]
     if arguments.no_browser:
         command.append("--no-browser")
     if arguments.port is not None:

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis.tenants.notification import tenant_statuses
     from kvforensics.analysis.views import terminal
-    from kvforensics.report.tenant_letter import letters_written
+    from kvforensics.report.letter_folder import write_letters
 
     if arguments.credential and arguments.export is not None:
         raise BadInput("--credential names the tenant already; leave out --export, and give -o FILE")
@@ -52,8 +52,9 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print(terminal.tenant_table(statuses))
     if arguments.letters:
-        letters = kvforensics.export_letters(capture, arguments.letters)
-        print("", *map(printable, letters_written(letters, arguments.letters, capture.analysis)), sep="\n")
+        letters = write_letters(capture, arguments.letters)
+        wrote = [f"Wrote {letters.files[tenant]}, for {tenant}" for tenant in letters.written]
+        print("", *map(printable, [*wrote, *letters.remarks]), sep="\n")
     elif not arguments.json and digest is None and any(status.must_be_told for status in statuses):
         print(shared.next_step("tenants", *arguments.paths, *capture.analysis.options.flags, "--letters", "letters"))
     return 0

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -13,6 +14,14 @@ from kvforensics.no_capture.estimate import Engine, FirstHourEstimate, SuspectLe
 from kvforensics.text import counted, printable
 
 LABEL = "ESTIMATE"
+
+
+class Item(NamedTuple):
+    title: str
+    lines: list[str]
+
+
+Block = str | Item | pd.DataFrame
 
 
 class FirstHour(FirstHourEstimate):
@@ -30,7 +39,7 @@ class FirstHour(FirstHourEstimate):
             parts.append(f"{self.widespread['row'].nunique():,} repeated such text that many tenants got")
         return f"{'; '.join(parts) or 'nothing could be examined'}. None of this is proved, and it clears nobody."
 
-    def blocks(self) -> Iterator[str | pd.DataFrame]:
+    def blocks(self) -> Iterator[Block]:
         """Lines of text and tables, below the headline."""
         if not self.version:
             yield "Which published leaks apply is not known: give the engine's version, with --vllm or --sglang."
@@ -63,7 +72,10 @@ class FirstHour(FirstHourEstimate):
     def __repr__(self) -> str:
         lines = [f"{LABEL}  {self.headline}", ""]
         for block in self.blocks():
-            lines += [*table_lines(block), ""] if isinstance(block, pd.DataFrame) else [block]
+            if isinstance(block, Item):
+                lines += [block.title, *(f"    {line}" for line in block.lines)]
+            else:
+                lines += [block] if isinstance(block, str) else [*table_lines(block), ""]
         return "\n".join(map(printable, [*lines, f"    {self.command}"]))
 
 
@@ -72,19 +84,23 @@ def _records(table: pd.DataFrame) -> list[Record]:
     return records
 
 
-def _leak_blocks(suspect: SuspectLeak) -> Iterator[str | pd.DataFrame]:
+def _leak_blocks(suspect: SuspectLeak) -> Iterator[Block]:
     leak = suspect.leak
     condition = "" if suspect.is_certain else f"with {leak.needs}, "
-    yield f"Published leak: {condition}{leak.title} ({leak.source})."
-    yield f"    Fixed by {leak.fixed_in}: {leak.remedy}."
+    lines = [f"Fixed by {leak.fixed_in}: {leak.remedy}.", *_who_met_it(suspect)]
+    yield Item(f"Published leak: {condition}{leak.title} ({leak.source}).", lines)
+    if suspect.responses is not None and len(suspect.responses):
+        yield suspect.responses
+
+
+def _who_met_it(suspect: SuspectLeak) -> Iterator[str]:
     if suspect.responses is None:
-        yield f"    Any response may have met it, as {suspect.trigger}."
+        yield f"Any response may have met it, as {suspect.trigger}."
         return
     undecided = f"; for {suspect.undecided:,} more, the log does not say" if suspect.undecided else ""
-    yield f"    {counted(len(suspect.responses), 'response')} met its trigger ({suspect.trigger}){undecided}."
+    yield f"{counted(len(suspect.responses), 'response')} met its trigger ({suspect.trigger}){undecided}."
     if len(suspect.responses):
-        yield "    They may have read the data of any tenant that was served since the engine started."
-        yield suspect.responses
+        yield "They may have read the data of any tenant that was served since the engine started."
 
 
 def first_hour(

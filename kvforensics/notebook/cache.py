@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from kvforensics.analysis.results import Finding
 from kvforensics.analysis.slots.health import HealthFigures, pool_health
 from kvforensics.analysis.views import display, wording
 from kvforensics.notebook.findings import verdict
@@ -32,6 +33,7 @@ def slot(case: Case, number: int | None = None, pool: str | None = None) -> Outp
         number = wrong[0] if wrong else min(used.low, used.high)
     history = case.capture.slot_history(number, pool)
     history = history[["event", "time", "what", "request", "tenant", "position", "times", "detail"]]
+    history.insert(0, "finding", _wrong_reads(history, drawn, pool, number))
     words = f"{counted(len(history), 'event')} touched slot {number:,} of pool {pool}."
     return Output(
         sentences(words),
@@ -40,10 +42,21 @@ def slot(case: Case, number: int | None = None, pool: str | None = None) -> Outp
     )
 
 
+def _wrong_reads(history: pd.DataFrame, findings: list[Finding], pool: str, slot: int) -> pd.Series:
+    """A mark on each row of a slot's history that is a finding's read."""
+    marks = pd.Series("", history.index, object)
+    for finding in findings:
+        if finding.pool == pool and any(start <= slot < stop for start, stop in finding.slots):
+            is_read = history["what"].eq("read") & history["request"].eq(finding.reader.request)
+            in_time = history["event"].between(finding.first_read.event, finding.last_read.event)
+            marks[is_read & in_time] = f"WRONG ({finding.id})"
+    return marks
+
+
 def raw_kv(case: Case, show: bool) -> Output:
     stored = case.capture.tensors
     if stored.empty:
-        return Output(sentences("The capture has no raw KV. Only `--tensors findings` and `--tensors all` store it."))
+        return Output(sentences("The capture has no raw KV. Only --tensors findings or all stores it."))
     words = f"The capture has the raw KV of {counted(sum(map(run_total, stored['slots'])), 'slot')}."
     if not show:
         return Output(sentences(words, "It is as sensitive as the prompt, so it is drawn only once you ask for it."))
@@ -64,7 +77,7 @@ def health(case: Case) -> Output:
         f"{worst.pool}. That is what a wrong read of its free slots could have exposed."
     )
     return Output(
-        banner("exposure", display.PLAIN, words),
+        banner("residue", display.PLAIN, words),
         sentences(*_meaning(worst)),
         plot_health(case.capture),
         Table(map(_health_row, pools), "`case.capture.health`"),
@@ -84,7 +97,9 @@ def _meaning(pool: HealthFigures) -> list[str]:
     if pool.hit_ratio:
         lines.append(f"{pool.hit_ratio:.0%} of prompt tokens were cache hits, which a wrong cache key would expose.")
     if pool.peak_unobserved:
-        lines.append(f"Up to {counted(pool.peak_unobserved, 'slot')} were not observed, and may hold more.")
+        lines.append(
+            f"For a time it is not known what {counted(pool.peak_unobserved, 'slot')} held, so it may be more."
+        )
     return lines
 
 

@@ -4,17 +4,25 @@ from collections import Counter
 
 from kvforensics.analysis import api
 from kvforensics.analysis.scope.reach import RECENT
-from kvforensics.analysis.tenants.notification import EXPOSED, RULED_OUT, TenantStatus, tenant_statuses
+from kvforensics.analysis.tenants.notification import (
+    EXPOSED,
+    POSSIBLY_EXPOSED,
+    RULED_OUT,
+    UNOBSERVED,
+    TenantStatus,
+    tenant_statuses,
+)
 from kvforensics.analysis.views import display, terminal, wording
 from kvforensics.analysis.views.scope import RECENT_MEANS, response_counts, tenant_counts
 from kvforensics.errors import BadInput
-from kvforensics.notebook.output import Output, Table, banner, sentences
+from kvforensics.notebook.output import Output, Table, banner, kept_inputs, sentences
 from kvforensics.plots.tenants import plot_tenants
 from kvforensics.report.case_folder import Case
+from kvforensics.report.letter_folder import write_letters
 from kvforensics.report.phrases import listed, sentence
-from kvforensics.report.tenant_letter import export_letters, letters_written
 from kvforensics.text import counted
 
+_NOT_IN_POSTMORTEM = "The postmortem's estimate uses the capture's trigger and no restart. Put this one in notes.md."
 _SET_IN_CASE = "Give it once, in the first cell, as in open_case({})."
 
 
@@ -29,29 +37,34 @@ def tenants(case: Case, picture: bool = True) -> Output:
         head = banner(label, colour, f"{listed(told)}. Of {counted(len(named), 'tenant')}: {counts}.")
     elif named:
         is_sure = all(status.status == RULED_OUT for status in statuses)
-        head = banner("nobody", display.GOOD if is_sure else display.DOUBT, f"is known to need telling: {counts}.")
+        words = (
+            f"{'needs' if is_sure else 'is known to need'} to be told. Of {counted(len(named), 'tenant')}: {counts}."
+        )
+        head = banner("nobody", display.GOOD if is_sure else display.DOUBT, words)
     else:
         needed = "a log with the engine's ids is needed" if case.log else "the gateway's log is needed"
         no_names = f"No request has a tenant, so {needed}. " + _SET_IN_CASE.format('log="..."')
         head = banner("open", display.DOUBT, no_names)
-    notes = [*terminal.tenant_reasons(statuses), *analysis.log_notes]
     return Output(
         head,
+        sentences(*map(sentence, analysis.log_notes)) if analysis.log_notes else None,
         plot_tenants(case.capture) if picture and analysis.summary.findings else None,
         Table(map(_tenant_row, statuses), "`case.capture.tenants`"),
-        sentences(*map(sentence, notes), wording.closing_line(analysis.summary)),
+        sentences(*map(sentence, terminal.tenant_reasons(statuses)), wording.closing_line(analysis.summary)),
+        kept_inputs(case) if picture else None,
     )
 
 
 def _tenant_row(status: TenantStatus) -> dict[str, object]:
+    zero = "not known" if status.status in (POSSIBLY_EXPOSED, UNOBSERVED) else 0
     return {
         "Tenant": "(not known)" if status.tenant is None else status.tenant,
         "Status": status.both_facts,
         "Requests": status.requests,
-        "Read by others": status.requests_exposed + status.requests_contained,
-        "Tokens read": status.private_tokens + status.shared_tokens,
+        "Read by others": status.requests_exposed + status.requests_contained or zero,
+        "Tokens read": status.private_tokens + status.shared_tokens or zero,
         "Read by": [name or "(not known)" for name in status.read_by],
-        "Wrong answers": status.requests_served_wrong,
+        "Wrong answers": status.requests_served_wrong or zero,
     }
 
 
@@ -75,10 +88,8 @@ def exposures(case: Case) -> Output:
 
 def letters(case: Case) -> Output:
     """Writes one to each tenant who must be told, in the case's `letters` folder."""
-    folder = case.folder / "letters"
-    written = export_letters(case.capture, folder)
-    remarks = list(letters_written(written, folder, case.capture.analysis))[len(written) :]
-    rows = ({"Tenant": tenant, "Letter": path.relative_to(case.folder)} for tenant, path in written.items())
+    files, written, remarks = write_letters(case.capture, case.folder / "letters")
+    rows = ({"Tenant": tenant, "Letter": path.relative_to(case.folder)} for tenant, path in files.items())
     wrote = f"Wrote {counted(len(written), 'letter')}. Each names its own tenant alone." if written else ""
     return Output(sentences(wrote, *remarks), Table(rows, "the folder"))
 
@@ -122,5 +133,5 @@ def scope(case: Case, where: str | None = None, restarts: tuple[str, ...] = (), 
         Table(found.estimated_responses, "`kvforensics scope --csv responses`"),
         sentences(f"{tenant_counts(found)}.", RECENT_MEANS if (reached["estimate"] == RECENT).any() else ""),
         Table(reached, "`kvforensics scope --csv tenants`"),
-        sentences(*map(sentence, found.notes)),
+        sentences(*map(sentence, found.notes), _NOT_IN_POSTMORTEM if where or restarts else ""),
     )

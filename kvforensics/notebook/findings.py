@@ -5,7 +5,7 @@ import pandas as pd
 from kvforensics.analysis import api
 from kvforensics.analysis.results import Finding
 from kvforensics.analysis.views import display, guard, wording
-from kvforensics.notebook.output import Output, Table, Text, banner, sentences
+from kvforensics.notebook.output import Output, Table, Text, banner, kept_inputs, sentences
 from kvforensics.plots.timeline import timeline
 from kvforensics.report.case_folder import Case
 from kvforensics.text import counted
@@ -24,6 +24,7 @@ def findings(case: Case) -> Output:
         sentences(first, wording.closing_line(summary), *guard.lines(summary)),
         timeline(case.capture),
         Table((_finding_row(each, bool(summary.guard)) for each in summary.findings), "`case.capture.findings`"),
+        kept_inputs(case),
     )
 
 

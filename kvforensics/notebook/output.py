@@ -9,6 +9,7 @@ import itables
 import pandas as pd
 
 from kvforensics.analysis.views import display
+from kvforensics.report.case_folder import Case
 from kvforensics.text import printable
 
 _PAGE_ROWS = 10
@@ -34,6 +35,15 @@ def banner(label: str, colour: str, words: str) -> Text:
 def sentences(*lines: str) -> Text:
     shown = list(filter(None, lines))
     return Text(display.paragraphs(shown), "\n".join(map(printable, shown)))
+
+
+def kept_inputs(case: Case) -> Text | None:
+    """Names what the case has kept, since the cell above may not."""
+    values = {"log": case.log, "after": case.after}
+    if not (kept := [name for name, value in values.items() if value]):
+        return None
+    shown = " and ".join(f"{name}={str(values[name])!r}" for name in kept)
+    return sentences(f'The case has {shown}. To drop one, give it as in open_case({kept[-1]}="").')
 
 
 class Table:
@@ -83,7 +93,7 @@ def _cell(value: object) -> int | str:
     if pd.isna(value):
         return ""
     if isinstance(value, pd.Timestamp):
-        return f"{value:%Y-%m-%d %H:%M:%S}"
+        return f"{value:%Y-%m-%d %H:%M:%S.%f}"[:-3].removesuffix(".000")
     if pd.api.types.is_bool(value):
         return "yes" if value else "no"
     return int(value) if pd.api.types.is_integer(value) else printable(value)

@@ -1,11 +1,16 @@
 """One request: what it read, and who else held its slots."""
 
+from collections import Counter
 from typing import Any
 
+import pandas as pd
+
+from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.request_index.records import merge_sides
 from kvforensics.analysis.requests.stretches import Stretch, stretches
-from kvforensics.analysis.results import Party
-from kvforensics.analysis.views import display, frames, wording
+from kvforensics.analysis.results import Party, Request
+from kvforensics.analysis.tenants.exposure import disclosed_requests, exposures
+from kvforensics.analysis.views import display, wording
 from kvforensics.analysis.views.explanation import Explanation, brief_html
 from kvforensics.notebook.output import Output, Table, Text, sentences
 from kvforensics.plots.context import plot_context
@@ -15,7 +20,9 @@ from kvforensics.text import counted, first_few
 
 _MAX_OFFERED = 2000
 _MAX_HOLDERS = 3
+_MAX_FINDINGS = 2
 _CLAIMS = {"allocated": "allocated", "shared": "a cache hit", "none": "not its own"}
+_HARMLESS = ("clean", "no reads")
 _NO_REQUEST = "The capture has no request."
 
 
@@ -36,9 +43,11 @@ def request(case: Case, request_id: str | int | None = None) -> Output:
     answer = _explain(case, request_id)
     if answer is None or answer.number is None:
         return Output(answer or sentences(_NO_REQUEST))
-    rows = map(_stretch_row, stretches(case.capture.analysis, answer.number))
+    found = stretches(case.capture.analysis, answer.number)
+    rows = map(_stretch_row, sorted(found, key=lambda each: not (each.use.wrong_in or each.use.exposed_in)))
+    what = [f"{each.id}: {wording.what_happened(each)}." for each in answer.result.findings[:_MAX_FINDINGS]]
     return Output(
-        Text(brief_html(answer.result), repr(answer)),
+        Text(brief_html(answer.result) + display.paragraphs(what), repr(answer)),
         plot_lineage(case.capture, answer.number),
         Table(rows, "`case.capture.lineage(...)`"),
     )
@@ -79,17 +88,34 @@ def context(case: Case, request_id: str | int | None = None) -> Output:
 
 
 def requests(case: Case) -> Output:
-    table = frames.requests(merge_sides(case.capture.analysis.requests))
-    if table.empty:
+    analysis = case.capture.analysis
+    disclosed = {analysis.index.requests[number].response for number in disclosed_requests(exposures(analysis))}
+    rows = [_request_row(analysis, each, each.response in disclosed) for each in merge_sides(analysis.requests)]
+    if not rows:
         return Output(sentences(_NO_REQUEST))
-    counts = ", ".join(f"{count:,} {verdict}" for verdict, count in table["verdict"].value_counts().items())
-    names = {"request": "Request", "tenant": "Tenant", "verdict": "Its reads", "exposed": "Read by others"}
-    names |= {"arrived": "Arrived (UTC)", "prompt_length": "Prompt tokens"}
-    worst_first = table.sort_values("verdict", key=lambda verdicts: verdicts.isin(["clean", "no reads"]), kind="stable")
+    counts = ", ".join(f"{count:,} {reads}" for reads, count in Counter(row["Its reads"] for row in rows).items())
+    rows.sort(key=lambda row: (row["Its reads"] in _HARMLESS, row["Read by others"] == "no"))
     return Output(
-        sentences(f"The capture has {counted(len(table), 'request')}: {counts}."),
-        Table(worst_first[list(names)].rename(columns=names), "`case.capture.requests`"),
+        sentences(f"The capture has {counted(len(rows), 'request')}: {counts}."),
+        Table(rows, "`case.capture.requests`"),
     )
+
+
+def _request_row(analysis: Analysis, request: Request, is_disclosed: bool) -> dict[str, object]:
+    """It clears a request only where `explain` does: the other side of its transfer may be missing."""
+    members = analysis.index.members(request.number)
+    is_partial = request.verdict == "clean" and not analysis.clearing.verified(members)
+    read_by_others = "yes"
+    if not (is_disclosed or request.exposed):
+        read_by_others = "not known" if analysis.clearing.of_requests(members).doubts else "no"
+    return {
+        "Request": request.request,
+        "Tenant": request.tenant,
+        "Its reads": "partly verified" if is_partial else request.verdict,
+        "Read by others": read_by_others,
+        "Arrived (UTC)": request.arrived and pd.Timestamp(request.arrived, unit="s"),
+        "Prompt tokens": request.prompt_length,
+    }
 
 
 def pick_request(case: Case) -> Any:

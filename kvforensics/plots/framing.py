@@ -27,13 +27,16 @@ def _senders(pool: ScenePool) -> list[ScenePool]:
 
 
 def choose_pools(scene: Scene, finding: Finding | None) -> list[ScenePool]:
-    """By priority: the finding's pool, its senders, pools with other findings, the rest. Senders are drawn on top."""
+    """By priority: the finding's pool, its senders, pools with other findings, the rest.
+
+    The finding's pool is drawn on top, where a small screen shows it. Of the others, senders come first.
+    """
     own = [scene.pools[finding.pool]] if finding else []
     senders = [sender for pool in own for sender in _senders(pool)]
     with_findings = [pool for pool in scene.used_pools if len(scene.boxes[pool.name])]
     by_priority = dict.fromkeys([*own, *senders[: MAX_POOLS // 2], *with_findings, *senders, *scene.used_pools])
     order = {pool: index for index, pool in enumerate(scene.pools.values())}
-    return sorted(list(by_priority)[:MAX_POOLS], key=lambda pool: (bool(_senders(pool)), order[pool]))
+    return sorted(list(by_priority)[:MAX_POOLS], key=lambda pool: (pool not in own, bool(_senders(pool)), order[pool]))
 
 
 def whole_view(scene: Scene, pools: list[ScenePool]) -> View:

@@ -1,16 +1,20 @@
 """A request's slots, position by position, with who held them before it and after."""
 
 from collections import defaultdict
+from itertools import pairwise
 
+import numpy as np
 from matplotlib.axes import Axes
 
 from kvforensics.analysis.capture import Capture
 from kvforensics.analysis.requests.stretches import Stretch, stretches
 from kvforensics.analysis.results import Party
+from kvforensics.events.runs import stretch_starts
 from kvforensics.plots import marks, style
 from kvforensics.plots.palette import COLOURS, Palette
 from kvforensics.plots.scene import Scene
-from kvforensics.plots.style import FAINT, HEADING, INK, NORMAL, SMALL, TEXT_BACKGROUND, WIDTH, Picture
+from kvforensics.plots.style import HEADING, INK, NORMAL, SMALL, TEXT_BACKGROUND, WIDTH, Picture
+from kvforensics.text import first_few
 
 _Bar = tuple[int, int]  # its first position, and how many
 _LANES = ("held before by", "this request", "held next by")
@@ -31,18 +35,18 @@ def plot_lineage(capture: Capture, request: str | int) -> Picture:
             by_pool[stretch.use.pool].append(stretch)
     if not by_pool:
         return style.notice(f"No write or read by {label} is on record, so there is no lineage to draw.")
-    worst = sorted(by_pool, key=lambda pool: not any(each.use.wrong_in for each in by_pool[pool]))[:_MAX_POOLS]
+    worst = sorted(by_pool, key=lambda pool: not any(map(_is_in_finding, by_pool[pool])))[:_MAX_POOLS]
     shown = {pool: in_pool for pool, in_pool in by_pool.items() if pool in worst}
     length = max(stretch.stop or 0 for in_pool in shown.values() for stretch in in_pool)
     figure = Picture(figsize=(WIDTH, 1.2 + 1.35 * len(shown)), layout="constrained")
     panels = figure.subplots(len(shown), sharex=True, squeeze=False)[:, 0]
     colours: set[int] = set()
     for axes, (pool, in_pool) in zip(panels, shown.items(), strict=True):
-        axes.set_title(f"pool {style.shorten(pool, 4, NORMAL)}", loc="left", fontsize=NORMAL, color=FAINT)
-        for lane, bars in enumerate(_lanes(in_pool, Party(own.request, own.tenant))):
+        axes.set_title(_caption(scene, pool, in_pool), loc="left", fontsize=NORMAL, color=INK)
+        for lane, bars in enumerate(_lanes(in_pool, Party(own.request, own.tenant), length)):
             colours |= _draw_lane(axes, lane, bars, scene.palette, length)
-        for stretch in in_pool:
-            _mark_if_wrong(axes, stretch, length)
+        for stretch in filter(_is_in_finding, in_pool):
+            _mark(axes, stretch, length)
         axes.set_yticks(range(len(_LANES)), _LANES)
         axes.set_ylim(len(_LANES) - 0.45, -0.55)
         style.open_frame(axes)
@@ -51,23 +55,31 @@ def plot_lineage(capture: Capture, request: str | int) -> Picture:
     style.integer_ticks(panels[-1].xaxis)
     some_pools = f" ({len(shown)} of {len(by_pool)} pools)" if len(shown) < len(by_pool) else ""
     style.heading(figure, f"Who else held the slots of {label}{some_pools}")
-    has_wrong = any(stretch.use.wrong_in for in_pool in shown.values() for stretch in in_pool)
+    has_wrong = any(_is_in_finding(stretch) for in_pool in shown.values() for stretch in in_pool)
     style.legend(figure, [*scene.palette.legend_entries(colours), *([marks.legend_entry()] if has_wrong else [])])
     return figure
 
 
-def _lanes(in_pool: list[Stretch], own: Party) -> list[dict[Party, list[_Bar]]]:
+def _lanes(in_pool: list[Stretch], own: Party, length: int) -> list[dict[Party, list[_Bar]]]:
+    """A position can have had several slots. That of a finding is drawn, or else the last."""
+    numbers: dict[Party | None, int] = {None: 0}
+    holders = np.zeros((len(_LANES), length), np.int32)
+    for stretch in sorted(in_pool, key=_is_in_finding):
+        for piece in stretch.pieces:
+            start = piece.position or 0
+            column = [[numbers.setdefault(each, len(numbers))] for each in (piece.before, own, piece.after)]
+            holders[:, start : start + piece.slots[1] - piece.slots[0]] = column
+    parties = list(numbers)
     lanes: list[dict[Party, list[_Bar]]] = [defaultdict(list) for _ in _LANES]
-    pieces = sorted((piece for stretch in in_pool for piece in stretch.pieces), key=lambda piece: piece.position or 0)
-    for piece in pieces:
-        start = piece.position or 0
-        width = piece.slots[1] - piece.slots[0]
-        for lane, holder in zip(lanes, (piece.before, own, piece.after), strict=True):
-            if holder and lane[holder] and sum(lane[holder][-1]) == start:
-                lane[holder][-1] = (lane[holder][-1][0], lane[holder][-1][1] + width)
-            elif holder:
-                lane[holder].append((start, width))
+    for lane, row in zip(lanes, holders, strict=True):
+        for start, stop in pairwise([*stretch_starts(row).tolist(), length]):
+            if holder := parties[row[start]]:
+                lane[holder].append((start, stop - start))
     return lanes
+
+
+def _is_in_finding(stretch: Stretch) -> bool:
+    return bool(stretch.use.wrong_in or stretch.use.exposed_in)
 
 
 def _draw_lane(axes: Axes, lane: int, bars: dict[Party, list[_Bar]], palette: Palette, length: int) -> set[int]:
@@ -94,8 +106,17 @@ def _draw_lane(axes: Axes, lane: int, bars: dict[Party, list[_Bar]], palette: Pa
     return set(by_colour)
 
 
-def _mark_if_wrong(axes: Axes, stretch: Stretch, length: int) -> None:
-    if stretch.use.wrong_in and stretch.start is not None and stretch.stop is not None:
+def _mark(axes: Axes, stretch: Stretch, length: int) -> None:
+    if stretch.start is not None and stretch.stop is not None:
         width = max(stretch.stop - stretch.start, length * _MIN_WRONG_WIDTH)
         bar = (min(stretch.start, length - width), width)
         axes.broken_barh([bar], (1 - _BAR_HEIGHT / 2, _BAR_HEIGHT), gid="wrong", clip_on=False, **marks.OUTLINE)
+
+
+def _caption(scene: Scene, pool: str, in_pool: list[Stretch]) -> str:
+    """Names those who read its KV here, as they need not have held the slots."""
+    exposed_in = (scene.analysis.finding(each) for stretch in in_pool for each in stretch.use.exposed_in)
+    readers = list(dict.fromkeys(finding.reader for finding in exposed_in))
+    names = [style.request_label(each.request, each.tenant, 2, NORMAL) for each in readers]
+    read_by = f": read by {first_few(names, 2)}" if names else ""
+    return f"pool {style.shorten(pool, 3, NORMAL)}{read_by}"

@@ -60,9 +60,14 @@ class CaseInputs:
         log, after = (path and absolute(path) for path in (self.log, self.after))
         return replace(self, captures=captures, log=log, model=model, after=after)
 
+    def without(self, *names: str) -> "CaseInputs":
+        """How a log is read goes with that log."""
+        dropped = {*names, *(("columns", "time_zone", "date_order") if "log" in names else ())}
+        return CaseInputs(**{name: value for name, value in vars(self).items() if name not in dropped})
+
     def updated(self, given: "CaseInputs") -> "CaseInputs":
-        """What is not given is kept. How a log is read goes with that log."""
-        kept = self if given.log in (None, self.log) else replace(self, columns={}, time_zone=None, date_order=None)
+        """What is not given is kept."""
+        kept = self if given.log in (None, self.log) else self.without("log")
         return replace(kept, **{name: value for name, value in vars(given).items() if value})
 
 
@@ -93,14 +98,16 @@ def open_case(
     """Open what `kvforensics lab` pointed a folder at, or else the capture that lies in it.
 
     A gateway's `log`, the served `model` and a capture from `after` the fix are kept for all the case's notebooks.
+    An empty string drops one.
     """
     home = Path(folder).expanduser().resolve()
     saved = _read_inputs(home)
     if saved is None and not listing.evidence_files(home):
         raise BadInput(f"{home} has no {CASE_FILE} and no capture; make a case with `kvforensics lab PATH`")
+    dropped = [name for name, value in {"log": log, "model": model, "after": after}.items() if value == ""]
     model = str(model) if model else None
     given = CaseInputs([], _path(log), dict(columns or {}), model, _path(after), time_zone, date_order).resolved(home)
-    inputs = (saved or CaseInputs([home])).updated(given)
+    inputs = (saved or CaseInputs([home])).without(*dropped).updated(given)
     if given.after:
         find_captures(given.after)  # raises if there is none
     # With MathJax on, Jupyter would typeset a tenant named $x^$ in a table.

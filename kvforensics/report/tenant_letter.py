@@ -1,8 +1,6 @@
 """One tenant's facts, fit to send to it. It has no other tenant's name, nor their request ids, which may hold one."""
 
-import hashlib
 import io
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
@@ -20,11 +18,9 @@ from kvforensics.errors import BadInput
 from kvforensics.report import to_markdown
 from kvforensics.report.document import Table
 from kvforensics.report.output import markdown_text, write_csv, write_private
-from kvforensics.store import atomic_files
 from kvforensics.store.spans import Span, in_words
-from kvforensics.text import counted, first_few, format_time
+from kvforensics.text import counted, format_time
 
-_MAX_NAME_LENGTH = 50
 _READS = {FOREIGN: "it read another request's data", TAINTED: "it was served data computed from wrong data"}
 
 
@@ -50,48 +46,11 @@ def export_tenant(capture: Capture, tenant: str, path: str | Path) -> None:
     statuses = {status.tenant: status for status in tenant_statuses(analysis) if status.tenant is not None}
     if tenant not in statuses:
         raise BadInput(f"there is no tenant {tenant!r}; `kvforensics tenants` lists them, and --tenants LOG adds more")
-    _write(capture, {path: statuses[tenant]})
+    write_private(render(analysis, {path: statuses[tenant]}), capture)
 
 
-def export_letters(capture: Capture, folder: str | Path) -> dict[str, Path]:
-    """Write a letter to each tenant that is or may be exposed, or was served wrong KV. Returns each one's file."""
-    folder = Path(folder).expanduser()
-    told = [status for status in tenant_statuses(analysis_of(capture)) if status.must_be_told]
-    files = {str(status.tenant): folder / _file_name(str(status.tenant)) for status in told}
-    if files:
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise atomic_files.cannot_write(f"to {folder}", error, "choose another folder") from None
-        _write(capture, dict(zip(files.values(), told, strict=True)))
-    return files
-
-
-def letters_written(letters: dict[str, Path], folder: Path, analysis: Analysis) -> Iterator[str]:
-    """What to tell the user who asked for them."""
-    statuses = tenant_statuses(analysis)
-    yield from (f"Wrote {path}, for {tenant}" for tenant, path in letters.items())
-    if any(status.tenant is None and (status.requests_exposed or status.requests_served_wrong) for status in statuses):
-        advice = (
-            "This log does not name them: look up their ids." if analysis.log else "The gateway's log can name them."
-        )
-        yield f"Some affected requests have no known tenant, and so no letter. {advice}"
-    elif not letters:
-        yield "No letter was written: no tenant is exposed, possibly exposed or was served wrong KV."
-    if others := sorted(set(folder.expanduser().glob("*.md")) - set(letters.values())):
-        yield f"Not of this analysis, and left as they were: {first_few([path.name for path in others], 5)}"
-
-
-def _file_name(tenant: str) -> str:
-    """Clients choose these names. Two that differ only in case or punctuation must not share a file."""
-    stem = re.sub(r"[\W_]+", "-", tenant.casefold()).strip("-")[:_MAX_NAME_LENGTH]
-    if stem == tenant and stem.isascii():
-        return f"{stem}.md"
-    return f"{stem or 'tenant'}_{hashlib.sha256(tenant.encode(errors='surrogatepass')).hexdigest()[:12]}.md"
-
-
-def _write(capture: Capture, statuses: dict[Path, TenantStatus]) -> None:
-    analysis = capture.analysis
+def render(analysis: Analysis, statuses: dict[Path, TenantStatus]) -> dict[Path, bytes]:
+    """Each letter, in the format that its file's name says."""
     facts: dict[str | None, list[_Fact]] = defaultdict(list)
     for tenant, fact in chain(_read_by_others(analysis), _own_wrong_reads(analysis), _own_stops(analysis)):
         facts[tenant].append(fact)
@@ -103,7 +62,7 @@ def _write(capture: Capture, statuses: dict[Path, TenantStatus]) -> None:
         if analysis.attribution and path.suffix.lower() == ".md":
             own = [_with_gateway_id(fact, str(status.tenant), analysis.attribution) for fact in own]
         letters[path] = _RENDERERS[path.suffix.lower()](status, spans, own).encode()
-    write_private(letters, capture)
+    return letters
 
 
 def _with_gateway_id(fact: _Fact, tenant: str, attribution: Attribution) -> _Fact:

@@ -117,7 +117,7 @@ def test_a_log_without_ids_gives_a_case_and_a_report_their_estimate_and_no_tenan
     assert lab(INCIDENT, "--tenants", "log.csv") == 0
     case = kvforensics.open_case("case")
     assert "1 likely response" in repr(notebook.scope(case).parts[0])
-    assert "gives only an estimate" in repr(notebook.tenants(case, picture=False).parts[-1])
+    assert "gives only an estimate" in repr(notebook.tenants(case, picture=False).parts[1])
     assert case.capture.tenants.tenant.tolist() == ["acme", "beta"]
 
     assert main(["report", str(INCIDENT), "--tenants", "log.csv", "-o", "report.md"]) == 0

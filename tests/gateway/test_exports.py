@@ -254,4 +254,4 @@ def test_scope_and_tenants_agree_that_two_of_the_logs_names_are_not_one_tenant(s
     assert set(result.estimated_tenants.tenant) == {"acme", "beta", "Beta Corp", "dune"}
     assert "'Beta Corp' is" not in notes(result)
     [note] = kvforensics.open(CAPTURE, tenants=path).analysis.log_notes
-    assert note.startswith("the log has several tenants where the capture has only 'beta'")
+    assert note.startswith("the capture's 'beta' is 'Beta Corp', 'beta' in the log; they share")

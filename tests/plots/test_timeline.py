@@ -41,7 +41,7 @@ def texts(figure):
 @pytest.mark.slow
 def test_kv_has_its_writers_colour_and_turns_pale_once_handed_on(tmp_path):
     figure = kvforensics.timeline(imported(tmp_path, incident()))
-    sender, receiver = figure.panels
+    receiver, sender = figure.panels
     colours = around(figure)
     assert (sender.pool.name, receiver.pool.name) == ("prefill", "decode")
     assert np.allclose(colours(receiver, 0.4, 20, 2), ACME, atol=0.01)
@@ -51,7 +51,7 @@ def test_kv_has_its_writers_colour_and_turns_pale_once_handed_on(tmp_path):
 
 
 def test_the_bad_read_is_outlined_where_and_when_it_happened(tmp_path):
-    sender, receiver = kvforensics.timeline(imported(tmp_path, incident())).panels
+    receiver, sender = kvforensics.timeline(imported(tmp_path, incident())).panels
     assert receiver.boxes.tolist() == [(0, 1.375, 2.75, 17, 55)]
     assert not len(sender.boxes)
 
@@ -67,8 +67,8 @@ def test_transfers_lead_from_the_senders_panel_to_the_receivers(name, arrows, no
     boxes = [panel.axes.get_position().padded(0.001) for panel in figure.panels]
     assert len(drawn) == arrows
     for tail, head in (each._posA_posB for each in drawn):
-        assert any(box.contains(*tail) for box in boxes[:-1])
-        assert boxes[-1].contains(*head)
+        assert any(box.contains(*tail) for box in boxes[1:])
+        assert boxes[0].contains(*head)
     assert note in texts(figure)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import kvforensics
 from kvforensics.cli.main import main
+from kvforensics.report.letter_folder import write_letters
 from tests.scenes import arrive, end, on, pool, prefill, read
 from tests.support import ROOT, Page, imported, kept
 
@@ -21,7 +22,7 @@ def test_each_tenant_gets_a_file_of_its_own_within_the_folder(tmp_path):
         events += [end(f"victim-{number}")]
     letters = kvforensics.export_letters(imported(tmp_path, [*events, end("bystander")]), tmp_path / "letters")
     assert set(letters) == {*VICTIMS, "beta"}
-    assert len({path.name.casefold() for path in (tmp_path / "letters").iterdir()}) == len(letters)
+    assert len({path.name.casefold() for path in (tmp_path / "letters").glob("*.md")}) == len(letters)
     for number, tenant in enumerate(VICTIMS):
         assert re.findall("victim-.", letters[tenant].read_text()) == [f"victim-{number}"]
 
@@ -33,6 +34,20 @@ def test_a_reader_is_told_both_facts(tmp_path, capsys):
     assert re.search(r"beta +ruled out, but served wrong KV.*\ncedar +ruled out  ", printed)
     assert "left as they were: cedar.md" in printed
     assert re.search("(?s)Your answers were affected.*Your own data: ..Ruled out", (tmp_path / "beta.md").read_text())
+
+
+def test_an_edited_letter_is_kept_and_new_facts_go_beside_it(tmp_path):
+    acme, beta = kvforensics.export_letters(kept("demo-leak"), tmp_path).values()
+    acme.write_text(edited := f"Dear Acme,\n\n{acme.read_text()}")
+    again = write_letters(kept("demo-leak"), tmp_path)
+    assert (again.written, again.remarks) == (["beta"], ["Kept acme.md as you edited it: its facts are the same."])
+    assert kvforensics.export_letters(kept("incident-0.5.19"), tmp_path) == {
+        "acme": tmp_path / "acme.new.md",
+        "beta": beta,
+    }
+    assert acme.read_text() == edited
+    assert "| 252 |" in (tmp_path / "acme.new.md").read_text()
+    assert "| 252 |" in beta.read_text()
 
 
 @pytest.mark.parametrize("name", ["demo-clean", "demo-guarded"])

@@ -14,31 +14,36 @@ def compare(before: Analysis, after: Analysis) -> ComparisonResult:
     old = ComparedCapture(before)
     new = ComparedCapture(after)
     coverage_lost = _coverage_lost(before, after)
-    obstacle = _out_of_order(before, after)
+    obstacle, is_reversed = _out_of_order(before, after)
     if not obstacle and (coverage_lost or not after.summary.coverage.is_complete):
         obstacle = "too little of AFTER was observed, so it may have struck unseen"
     faults = proof.judge_faults(old, new, obstacle)
     outcome = _outcome(faults, coverage_lost, after)
-    return ComparisonResult(outcome, faults, coverage_lost, old.figures(), new.figures(), after.summary)
+    return ComparisonResult(outcome, faults, coverage_lost, old.figures(), new.figures(), after.summary, is_reversed)
 
 
-def _out_of_order(before: Analysis, after: Analysis) -> str | None:
-    """What was recorded before a fault showed is no evidence of its fix. A redacted copy has no true dates."""
+def _out_of_order(before: Analysis, after: Analysis) -> tuple[str | None, bool]:
+    """What was recorded before a fault showed is no evidence of its fix. A redacted copy has no true dates.
+
+    Gives that in words, and whether all of AFTER is the earlier.
+    """
     if any(stream.results.capture.get("redacted") for stream in (*before.streams, *after.streams)):
-        return None
+        return None, False
     earlier = before.coverage.recorded
     later = after.coverage.recorded
     if not earlier or not later:
-        return None
+        return None, False
     if later[-1].stop < earlier[0].start:
         return (
             f"AFTER was recorded before BEFORE: it ends at {format_time(later[-1].stop)} UTC, and BEFORE begins at "
             f"{format_time(earlier[0].start)} UTC; swap the two, or record AFTER again"
-        )
+        ), True
     last_wrong_read = max((finding.last_read.time or 0 for finding in before.summary.findings), default=0)
     if _runs(before) & _runs(after) and later[0].start < last_wrong_read:
-        return "AFTER is of the same recording, and begins before its last wrong read; record AFTER once the fix is in"
-    return None
+        return (
+            "AFTER is of the same recording, and begins before its last wrong read; record AFTER once the fix is in"
+        ), False
+    return None, False
 
 
 def _runs(analysis: Analysis) -> set[str]:

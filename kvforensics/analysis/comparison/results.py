@@ -84,3 +84,4 @@ class ComparisonResult:
     before: CaptureFigures
     after: CaptureFigures
     after_summary: Summary  # to say what was not observed
+    is_reversed: bool  # AFTER was recorded before BEFORE

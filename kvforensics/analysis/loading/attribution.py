@@ -83,6 +83,9 @@ class Attribution:
     def gateway_ids(self) -> Iterable[str]:
         return self._by_gateway_id.keys()
 
+    def has_id(self, request_id: str) -> bool:
+        return request_id in self._by_request or request_id in self._by_gateway_id
+
     def attempts(self, gateway_id: str) -> list[str]:
         """The engine's ids for it, retries included."""
         return self._engine_ids(self._by_gateway_id.get(gateway_id, ()))
@@ -137,6 +140,13 @@ class Attribution:
     def tenant_of(self, info: Record) -> str | None:
         """After `label`: the tenant of the request with this `info`."""
         return self._tenant(info, self.logged_tenants(_ids(info), None))
+
+    def shared_letters(self) -> list[str]:
+        """After `label`: in words, the capture's tenants that are several in the log."""
+        merged = sorted(tenant for tenant in self._names.by_capture_name if len(self._names.in_log(tenant)) > 1)
+        which = first_few([f"{tenant!r} is {_listed(self._names.in_log(tenant))}" for tenant in merged], MAX_NAMED)
+        advice = "they share its row and its letter, so give each only its own requests"
+        return [f"the capture's {which} in the log; {advice}"] if merged else []
 
     def also_logged_as(self, tenant: str) -> set[str]:
         """After `label`: the capture's other tenants with requests that the log gives to a tenant of this name."""
@@ -224,9 +234,6 @@ class Attribution:
             self.notes.append(
                 f"the capture has several tenants where the log has only {_listed(split)}; each has a row"
             )
-        if merged := [tenant for tenant in self._names.by_capture_name if len(self._names.in_log(tenant)) > 1]:
-            self.notes.append(
-                f"the log has several tenants where the capture has only {_listed(merged)}; they share a row"
-            )
+        self.notes += self.shared_letters()
         if rowless := [name for name in present if not self._captured_as(name)]:
             self.notes.append(f"the log's {_listed(rowless)}: no row, as the log gives their ids to other tenants too")

@@ -32,6 +32,7 @@ class RequestOutcome(JsonFields):
     contained: list[str]  # those of `outcomes` whose findings the guard all contained
     outputs: list[GuardedOutput]  # what the guard did with its output
     similar_ids: list[str]  # those that may have been meant, if the capture has no request with this one
+    only_in_log: bool  # the gateway's log has it, and the capture does not
 
 
 def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
@@ -63,6 +64,7 @@ def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
         UNVERIFIED: bool(doubts) or has_unverified_reads,
         NOT_RECORDED: bool(not_recorded),
     }
+    in_log = bool(attempt_ids) or bool(analysis.attribution and analysis.attribution.has_id(request_id))
     return RequestOutcome(
         id=request_id,
         outcomes=[outcome for outcome in holds if holds[outcome]] or [CLEAN],
@@ -75,7 +77,8 @@ def explain(analysis: Analysis, request: str | int) -> RequestOutcome:
         findings=[finding for finding in findings if finding.reader_number in own or finding.id in exposing_ids],
         contained=contained,
         outputs=[each for each in outputs if (each.number in own if each.number else each.request in attempts)],
-        similar_ids=[] if own or attempt_ids else _similar_ids(analysis, request_id),
+        similar_ids=[] if own or in_log else _similar_ids(analysis, request_id),
+        only_in_log=in_log and not own,
     )
 
 

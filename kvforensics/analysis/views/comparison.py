@@ -7,7 +7,7 @@ from kvforensics.analysis.comparison.results import CaptureFigures, ComparisonRe
 from kvforensics.analysis.views import display, wording
 from kvforensics.analysis.views.measures import side_by_side
 from kvforensics.events.model import Record
-from kvforensics.text import aligned, counted, printable
+from kvforensics.text import aligned, counted, first_few, printable
 
 TableRow = tuple[str, str, str, str]  # topic, measure, before, after
 
@@ -37,18 +37,22 @@ def headline(result: ComparisonResult) -> str:
         doubt = f"that leaves {faults(results.UNPROVEN)} not proved fixed"
     after = result.after_summary
     outcome = f"; {wording.delivery(after.findings)}" if after.guard else ""
-    return {
-        results.FIXED: f"AFTER met the condition of {fixed}, and every read was right",
-        results.NOT_FIXED: f"AFTER still shows {faults(results.PERSISTS)} that BEFORE did{outcome}",
-        results.REGRESSED: f"AFTER shows {faults(results.NEW)} that BEFORE did not{outcome}",
-        results.COVERAGE_LOST: "AFTER shows no wrong read, but less of it was observed",
-        results.INCONCLUSIVE: f"AFTER shows no wrong read, but {doubt}",
-        results.CLEAN: "every read in AFTER was right, and BEFORE shows no fault to fix",
-    }[result.outcome]
+    order = "AFTER was recorded first, so the two may be swapped; " if result.is_reversed else ""
+    return (
+        order
+        + {
+            results.FIXED: f"AFTER met the condition of {fixed}, and every read was right",
+            results.NOT_FIXED: f"AFTER still shows {faults(results.PERSISTS)} that BEFORE did{outcome}",
+            results.REGRESSED: f"AFTER shows {faults(results.NEW)} that BEFORE did not{outcome}",
+            results.COVERAGE_LOST: "AFTER shows no wrong read, but less of it was observed",
+            results.INCONCLUSIVE: f"AFTER shows no wrong read, but {doubt}",
+            results.CLEAN: "every read in AFTER was right, and BEFORE shows no fault to fix",
+        }[result.outcome]
+    )
 
 
 def fault_title(fault: FaultResult) -> str:
-    ids = fault.before[:1]
+    ids = [first_few(fault.before, 3)] if fault.before else []
     if fault.after:
         ids.append(f"{fault.after[0]} in AFTER")
     return f"{wording.finding_title(fault.example)} ({'; '.join(ids)})"
@@ -105,12 +109,13 @@ def to_text(result: ComparisonResult) -> str:
 
 def to_html(result: ComparisonResult) -> str:
     rows, remarks = table_rows(result)
-    return display.cell(
-        display.banner(result.outcome.upper(), _COLOURS.get(result.outcome, display.BAD), headline(result)),
-        *(display.bullet_list(title, items) for title, items in _sections(result)),
-        display.table(rows, _HEADING),
-        display.paragraphs(remarks),
-    )
+    return display.cell(answer_html(result), display.table(rows, _HEADING), display.paragraphs(remarks))
+
+
+def answer_html(result: ComparisonResult) -> str:
+    """Without the figures."""
+    banner = display.banner(result.outcome.upper(), _COLOURS.get(result.outcome, display.BAD), headline(result))
+    return banner + "".join(display.bullet_list(title, items) for title, items in _sections(result))
 
 
 def _sections(result: ComparisonResult) -> list[tuple[str, list[str]]]:

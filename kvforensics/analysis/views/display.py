@@ -13,7 +13,8 @@ GOOD = "#1b6b3a"
 PLAIN = "#555f6b"
 VERDICT_COLOURS = {"leak": BAD, "corrupt": BAD, "inconclusive": DOUBT, "clean": GOOD}
 _EXPANDED_FINDINGS = 3
-_CELL = 'style="text-align:left;vertical-align:top"'
+_CELL = "text-align:left;vertical-align:top"
+_STYLES = {"td": _CELL, "th": f"{_CELL};overflow-wrap:normal"}  # a name may break anywhere, and a heading may not
 
 
 def _escape(value: object) -> str:
@@ -54,7 +55,7 @@ def table(rows: Iterable[Iterable[str]], heads: Iterable[str] = ()) -> str:
 
 
 def _cells(tag: str, texts: Iterable[str]) -> str:
-    return "".join(f"<{tag} {_CELL}>{_escape(text)}</{tag}>" for text in texts)
+    return "".join(f'<{tag} style="{_STYLES[tag]}">{_escape(text)}</{tag}>' for text in texts)
 
 
 def _finding(finding: Finding, expanded: bool) -> str:

@@ -91,6 +91,8 @@ def _details(result: RequestOutcome, separator: str) -> Iterator[str]:
         yield f"and {more:,} more from the guard"
     for attempt_id in result.not_recorded:
         yield f"{printable(attempt_id)} is not recorded"
+    if result.only_in_log:
+        yield "Only the gateway's log has this id. It is not ruled out: `scope` gives an estimate."
     if result.similar_ids:
         yield f"The nearest ids: {', '.join(map(printable, result.similar_ids))}"
     if result.doubts:
