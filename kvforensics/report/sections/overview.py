@@ -64,7 +64,7 @@ def _to_whom(data: ReportData) -> str:
         status.tenant or "a customer who is not known" for status in data.tenants if status.requests_served_wrong
     ]:
         sentences.append(f"The affected answers went to {listed(served)}.")
-    in_reach = data.estimate.tenants_in_reach["tenant"].dropna() if data.estimate else []
+    in_reach: list[str] = data.estimate.tenants_in_reach["tenant"].dropna().tolist() if data.estimate else []
     named = {*exposed, *possibly}
     if others := [tenant for tenant in in_reach if tenant not in named]:
         sentences.append(f"Outside the recording, the gateway's log does not rule out {listed(others)}.")
