@@ -16,7 +16,7 @@ def test_names_and_text_stay_text(tmp_path, kind):
         "capture": lambda: capture,
         "explanation": lambda: capture.explain(HOSTILE),
         "scope": lambda: kvforensics.scope(tmp_path / "log.csv", capture),
-        "revelation": lambda: Revelation("F1", HOSTILE, "yes", HOSTILE, "why", ()),
+        "revelation": lambda: Revelation("F1", HOSTILE, "yes", HOSTILE, "why", (), "checked"),
     }[kind]()
     page = Page(shown._repr_html_())
     assert "script" not in page.tags
