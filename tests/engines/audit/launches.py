@@ -38,7 +38,10 @@ def script(folder, *commands):
 
 
 def _sides(prefills):
-    return [*(f"--prefill=127.0.0.1:{port(index)}" for index in range(prefills)), f"--decode=127.0.0.1:{port(prefills)}"]
+    return [
+        *(f"--prefill=127.0.0.1:{port(index)}" for index in range(prefills)),
+        f"--decode=127.0.0.1:{port(prefills)}",
+    ]
 
 
 def _vllm_command(index, release, model, pool, options):

@@ -18,8 +18,12 @@ sed -n 's/^Requires-Dist: //p' "$rig"/releases/0.35.0/vllm-*.dist-info/METADATA 
 # Only Qwen3.5's tests put it on the path. They need none of its operators, which load only beside torch for CUDA.
 "${pip[@]}" --no-deps --target "$rig/torchvision" torchvision==0.28.0
 : > "$rig/torchvision/torchvision/_meta_registrations.py"
-"${pip[@]}" --no-deps --target "$rig/lmcache" lmcache==0.5.6 aiofile caio aiofiles nvtx redis sortedcontainers \
-    opentelemetry-exporter-prometheus
+lmcache() {
+    "${pip[@]}" --no-deps --target "$rig/$1" "lmcache==$2" aiofile caio aiofiles nvtx redis sortedcontainers \
+        opentelemetry-exporter-prometheus
+}
+lmcache lmcache 0.5.6  # for vLLM 0.29.0
+lmcache lmcache-0.5.7 0.5.7.post1
 
 "$rig/bin/python" "$here/../../real_model.py" "$rig/models/real"
 "$rig/bin/python" "$here/models.py" "$rig/models"

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import importlib.util
 import os
 import subprocess
 import sys
@@ -15,9 +16,11 @@ def lmcache(heads_first=False):
     """`heads_first` is for the cache layout that some other connectors ask for."""
     from lmcache import device_ops
     from lmcache.lmcache_native import TransferDirection
-    from lmcache.v1 import gpu_connector
-    from lmcache.v1.gpu_connector import gpu_connectors
     from lmcache.v1.platform.devices.cpu.stub_cpu_device import StubStream
+
+    home = "lmcache.inprocess" if importlib.util.find_spec("lmcache.inprocess") else "lmcache"  # 0.5.7 moved them
+    gpu_connector = importlib.import_module(f"{home}.v1.gpu_connector")
+    gpu_connectors = importlib.import_module(f"{home}.v1.gpu_connector.gpu_connectors")
 
     class CpuConnector(gpu_connectors.VLLMPagedMemGPUConnectorV2):
         def _initialize_pointers(self, layers):
