@@ -37,6 +37,12 @@ def script(folder, *commands):
     return ["sh", path]
 
 
+def beside(folder, server, *commands):
+    """One server's launch, with the other processes that it needs."""
+    _, *command = server.arguments
+    return Launch([f"--url=127.0.0.1:{PORT}", "--", *script(folder, *commands, command)], server.environment)
+
+
 def _sides(prefills):
     return [
         *(f"--prefill=127.0.0.1:{port(index)}" for index in range(prefills)),
@@ -77,12 +83,14 @@ def sglang_server(release, model, *flags, plants=None, env=None, pool=POOL, cont
     return Launch(["--", *command], _sglang_environment(release, plants, env))
 
 
-def sglang_sides(folder, release, model, *flags, prefill_pools=(POOL,), decode_pool=POOL, plants=None, env=None):
+def sglang_sides(
+    folder, release, model, *flags, prefill_pools=(POOL,), decode_pool=POOL, plants=None, env=None, decode_flags=()
+):
     """Prefill servers and a decode server, with Mooncake between them."""
-    roles = [*(("prefill", pool) for pool in prefill_pools), ("decode", decode_pool)]
+    roles = [*(("prefill", pool, flags) for pool in prefill_pools), ("decode", decode_pool, flags + decode_flags)]
     servers = [
-        sglang.server_command(port(index), role, pool, flags, model, bool(plants), CONTEXT)
-        for index, (role, pool) in enumerate(roles)
+        sglang.server_command(port(index), role, pool, own_flags, model, bool(plants), CONTEXT)
+        for index, (role, pool, own_flags) in enumerate(roles)
     ]
     arguments = [*_sides(len(prefill_pools)), "--", *script(folder, *servers)]
     return Launch(arguments, _sglang_environment(release, plants, env))

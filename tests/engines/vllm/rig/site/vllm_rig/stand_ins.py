@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import itertools
+import sys
 import types
 
 import torch
@@ -174,34 +175,64 @@ class _Later:
         return lambda *args, **kwargs: 1
 
 
+def _copy(origins, targets, sizes, **order):
+    for each in zip(targets.tolist(), origins.tolist(), sizes.tolist(), strict=True):
+        ctypes.memmove(*each)
+
+
+_STREAMS = {"Stream": _Later, "current_stream": _Later, "stream": lambda stream: contextlib.nullcontext()}
+
+
+def _offloading_runtime():
+    """From 0.36.0 on, a platform registers how it copies."""
+    from vllm.platforms import current_platform
+    from vllm.v1.kv_offload.cpu.engines import torch as engines
+    from vllm.v1.kv_offload.cpu.platforms import base, factory
+
+    device = types.SimpleNamespace(**_STREAMS)
+
+    class Runtime(base.DeviceRuntime):
+        capabilities = base.RuntimeCapabilities(cpu_offload=True)
+
+        def create_copy_engine(self, *, device_to_cpu, **_):
+            return engines.TorchCopyEngine(engines.TorchEngineConfig(device, _copy), device_to_cpu=device_to_cpu)
+
+    factory.DeviceRuntimeFactory._registry[current_platform._enum] = lambda: Runtime
+    engines.torch = types.SimpleNamespace(**vars(torch) | {"Event": _Later, "accelerator": device})
+
+
+def _offloading_worker():
+    """Its class, once it can copy on a CPU."""
+    from vllm.v1.kv_offload.cpu import spec
+
+    worker = sys.modules[spec.CPUOffloadingWorker.__module__]
+    if hasattr(spec, "get_device_runtime"):
+        _offloading_runtime()
+    else:
+        worker.current_platform = types.SimpleNamespace(**_STREAMS, is_xpu=lambda: False)
+        worker._select_swap_blocks_fn = lambda *args: _copy
+        spec.CPUOffloadingSpec.get_worker = spec.CPUOffloadingSpec.create_worker
+        worker.torch = types.SimpleNamespace(**vars(torch) | {"Event": _Later})
+    return worker.CPUOffloadingWorker
+
+
 def offloading(swapped_loads=False, failed_loads=False):
     """The real handlers work out each address; memmove copies. Loads may have their first two blocks swapped."""
 
     def change():
-        from vllm.v1.kv_offload.cpu import gpu_worker, spec
-
+        worker = _offloading_worker()
         failed = set()
 
-        def copy(origins, targets, sizes, **order):
-            for each in zip(targets.tolist(), origins.tolist(), sizes.tolist(), strict=True):
-                ctypes.memmove(*each)
-
-        @around(gpu_worker.CPUOffloadingWorker, "submit_load")
+        @around(worker, "submit_load")
         def submit_load(original, self, job, host, *args, **kwargs):
             failed.update([job] * failed_loads)
             if swapped_loads:
                 host = type(host)(host.block_ids[[1, 0, *range(2, len(host.block_ids))]].tolist())
             return original(self, job, host, *args, **kwargs)
 
-        @around(gpu_worker.CPUOffloadingWorker, "get_finished")
+        @around(worker, "get_finished")
         def get_finished(original, self):
             return [dataclasses.replace(each, success=each.job_id not in failed) for each in original(self)]
-
-        streams = {"Stream": _Later, "current_stream": _Later, "stream": lambda stream: contextlib.nullcontext()}
-        gpu_worker.current_platform = types.SimpleNamespace(**streams, is_xpu=lambda: False)
-        gpu_worker._select_swap_blocks_fn = lambda *args: copy
-        spec.CPUOffloadingSpec.get_worker = spec.CPUOffloadingSpec.create_worker
-        gpu_worker.torch = types.SimpleNamespace(**vars(torch) | {"Event": _Later})
 
     _in_workers(change)
 

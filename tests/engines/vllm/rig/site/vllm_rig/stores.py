@@ -46,6 +46,20 @@ def lmcache(heads_first=False):
     gpu_connector.CreateGPUConnector = lambda config, metadata, *_, **__: CpuConnector.from_metadata(metadata)
 
 
+def names_for_lmcache():
+    """LMCache 0.5.7.post1 uses three names that vLLM dropped after 0.29.0, and does not serve without them."""
+    from vllm.v1 import kv_cache_interface
+    from vllm.v1.core.sched.output import CachedRequestData
+
+    def kind(spec):
+        assert type(spec) is kv_cache_interface.AttentionSpec, spec  # only for models with one kind of layer
+        return kv_cache_interface.KVCacheSpecKind.FULL_ATTENTION
+
+    kv_cache_interface.get_kv_cache_spec_kind = kind
+    kv_cache_interface.KVCacheGroup.kv_cache_spec = property(lambda self: next(iter(self.kv_cache_specs.values())))
+    CachedRequestData.resumed_req_ids = frozenset()  # as on 0.29.0's newer runner, which resumes a request as a new one
+
+
 def lmcache_server(chunk):
     """LMCache as a process of its own, as it is: it has a CPU mode."""
     if os.environ.setdefault("RIG_LMCACHE_PARENT", str(os.getpid())) != str(os.getpid()):
