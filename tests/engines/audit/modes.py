@@ -1,4 +1,4 @@
-"""Deployments of the newest engines in their supported modes, with no fault. Stand-ins replace only GPU code.
+"""Deployments of the newest engines in their supported modes, with no fault. Stand-ins replace GPU code.
 
 Each of `MODES` takes an empty scratch folder. Start what it returns within `isolated`.
 """
@@ -45,17 +45,21 @@ def _vllm(model="tiny", plants=None, env=None, **options):
     return vllm_server(VLLM, models.vllm_text(model), plants, env, **VLLM_ADAPTERS | options)
 
 
+def _vllm_with(release, packages):
+    return {"PYTHONPATH": f"{vllm.environment(release)['PYTHONPATH']}:{vllm.RIG / packages}"}
+
+
 def vllm_images(release):
     return vllm_server(release, models.vllm_images(), model_impl="transformers")
 
 
 def vllm_lmcache(release, in_process=False):
-    """0.29.0 has LMCache 0.5.6, and a later release has 0.5.7.post1."""
+    """0.29.0 has LMCache 0.5.6. 0.36.0 has 0.5.7.post1, which runs only with some names that the rig gives back."""
     env = lmcache_environment()
     config = LMCACHE
     plants = {}
     if release != vllm.OLD:
-        env["PYTHONPATH"] = f"{vllm.environment(release)['PYTHONPATH']}:{vllm.RIG / 'lmcache-0.5.7'}"
+        env |= _vllm_with(release, "lmcache-0.5.7")
         plants["stores.names_for_lmcache"] = {}
         # vLLM's own LMCacheConnectorV1 imports a module that this LMCache has moved.
         config = _from_lmcache("LMCacheConnectorV1Dynamic", "lmcache_connector_v1")
@@ -77,6 +81,11 @@ def _vllm_host_memory(stand_in, name):
 
 def _vllm_drafts(_):
     return _vllm(speculative_config=DRAFT_MODEL | {"model": str(models.vllm_text("similar"))})
+
+
+def _vllm_audio(_):
+    """It takes WAV at 16 kHz. The rig has nothing to resample with."""
+    return vllm_server(VLLM, models.vllm_audio(), env=_vllm_with(VLLM, "soundfile"))
 
 
 def _vllm_mooncake_store(folder):
@@ -157,7 +166,7 @@ MODES: dict[str, Callable[[Path], Launch]] = {
     "vllm-recurrent": lambda _: _vllm("recurrent", stand_ins("convolutions"), pool=_SHARED_POOL),
     "vllm-drafts": _vllm_drafts,
     "vllm-embedding": lambda _: _vllm(runner="pooling", convert="embed"),
-    "vllm-audio": lambda _: vllm_server(VLLM, models.vllm_audio()),
+    "vllm-audio": _vllm_audio,
     "vllm-mooncake-store": _vllm_mooncake_store,
     "sglang-host-tier": lambda _: _sglang(*_PAGED, *_HOST_TIER, plants=stores._HOST_TIER),
     "sglang-files": _sglang_files,

@@ -18,6 +18,7 @@ sed -n 's/^Requires-Dist: //p' "$rig"/releases/0.35.0/vllm-*.dist-info/METADATA 
 # Only Qwen3.5's tests put it on the path. They need none of its operators, which load only beside torch for CUDA.
 "${pip[@]}" --no-deps --target "$rig/torchvision" torchvision==0.28.0
 : > "$rig/torchvision/torchvision/_meta_registrations.py"
+"${pip[@]}" --no-deps --target "$rig/soundfile" soundfile==0.14.0  # a server decodes the sounds that it is sent
 lmcache() {
     "${pip[@]}" --no-deps --target "$rig/$1" "lmcache==$2" aiofile caio aiofiles nvtx redis sortedcontainers \
         opentelemetry-exporter-prometheus
