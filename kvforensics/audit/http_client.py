@@ -6,7 +6,7 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,10 +21,10 @@ _CONNECT_SECONDS = 10.0
 JsonResponse = tuple[int, dict[str, Any]]  # the status, or 0 if there was no response, and the body
 
 
-def api_key() -> str:
-    key = os.environ.get(KEY_VARIABLE, "").strip()
+def api_key(variable: str = KEY_VARIABLE) -> str:
+    key = os.environ.get(variable, "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise BadInput(f"{KEY_VARIABLE} has a character that no HTTP header may hold; set it to the key alone")
+        raise BadInput(f"{variable} has a character that no HTTP header may hold; set it to the key alone")
     return key
 
 
@@ -70,11 +70,15 @@ class ServerAddress:
 class HttpCall:
     """One HTTP request, which another thread may disconnect."""
 
-    def __init__(self, address: ServerAddress, timeout: float | None = None) -> None:
+    def __init__(
+        self, address: ServerAddress, timeout: float | None = None, headers: Mapping[str, str] | None = None
+    ) -> None:
+        """`headers` are added to ours, and replace those of the same name."""
         kind = http.client.HTTPSConnection if address.secure else http.client.HTTPConnection
         self._connection = kind(address.host, address.port, timeout=_CONNECT_SECONDS)
         self._address = address
         self._timeout = timeout
+        self._headers = headers or {}
         self._socket: socket.socket | None = None
         self._disconnected = threading.Event()
 
@@ -85,6 +89,7 @@ class HttpCall:
             headers["X-Request-Id"] = request_id
         if key := api_key():
             headers["Authorization"] = f"Bearer {key}"
+        headers.update(self._headers)
         with contextlib.closing(self._connection) as connection:
             connection.connect()
             self._socket = connection.sock

@@ -29,6 +29,7 @@ COMMANDS = (
     "scope",
     "first_hour",
     "audit",
+    "audit_api",
     "compare",
     "lab",
     "report",
