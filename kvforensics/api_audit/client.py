@@ -121,6 +121,8 @@ class Client:
         if response.timed_out:
             # The server may still be at work on it, so another request would be a second one in flight.
             raise Stop("a request timed out; check the URL, and raise --timeout if the server is only slow")
+        if not status and not any(each.response.status for each in self.attempts):
+            raise Stop(f"it gave no HTTP response ({response.failure}); check the URL")
         if status in (401, 403):
             raise Stop(
                 f"{tenant.name} was refused with status {status}; put a key for this model in {tenant.key_variable}"

@@ -84,7 +84,7 @@ def _cache_test(rounds: list[Round], first: Role, probe: Role, control: Role, is
     )
 
 
-def _cold_against_warm(rounds: list[Round]) -> AnswerTest:
+def _cold_against_warm(rounds: list[Round], has_cache: bool) -> AnswerTest:
     cold_differs = []
     repeat_differs = []
     for each in rounds:
@@ -95,7 +95,8 @@ def _cold_against_warm(rounds: list[Round]) -> AnswerTest:
             repeat_differs.append(repeat != warm)
     p = signed_rank_p([cold - repeat for cold, repeat in zip(cold_differs, repeat_differs, strict=True)])
     # Where repeats differ anyway, a difference that the cache makes cannot show.
-    answer = _answer(p, repeat_differs.count(False), is_suspect=any(cold_differs) and not any(repeat_differs))
+    is_suspect = any(cold_differs) and not any(repeat_differs)
+    answer = _answer(p, repeat_differs.count(False), is_suspect, has_cache)
     return AnswerTest(answer, len(cold_differs), sum(cold_differs), sum(repeat_differs), p)
 
 
@@ -107,6 +108,7 @@ def measure(attempts: list[Attempt]) -> Measurements:
             by_number[each.request.round][each.request.role] = each
     rounds = list(by_number.values())
     own_cache = _cache_test(rounds, Role.COLD, Role.WARM, Role.WARM_CONTROL)
+    has_cache = own_cache.answer == Answer.YES
     same_salt = _cache_test(rounds, Role.SALTED_COLD, Role.SAME_SALT, Role.SALT_CONTROL)
     marked = [each for each in served if each.request.prompt.marker]
     return Measurements(
@@ -115,12 +117,12 @@ def measure(attempts: list[Attempt]) -> Measurements:
             any(match.marker == each.request.prompt.marker for match in each.response.matches) for each in marked
         ),
         own_cache=own_cache,
-        cross_tenant=_cache_test(rounds, Role.COLD, Role.GUESS, Role.GUESS_CONTROL, own_cache.answer == Answer.YES),
+        cross_tenant=_cache_test(rounds, Role.COLD, Role.GUESS, Role.GUESS_CONTROL, has_cache),
         same_salt=same_salt,
         cross_salt=_cache_test(
             rounds, Role.SALTED_COLD, Role.OTHER_SALT, Role.SALT_CONTROL, same_salt.answer == Answer.YES
         ),
-        cold_against_warm=_cold_against_warm(rounds),
+        cold_against_warm=_cold_against_warm(rounds, has_cache),
         unexplained_hits=[each.id for each in _with_roles(rounds, *_NEW_PROMPTS, Role.DIVERGING) if _is_hit(each)],
     )
 

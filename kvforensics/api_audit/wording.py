@@ -113,7 +113,7 @@ def _answers_detail(test: AnswerTest) -> str:
     detail = f"Cold and warm differed for {test.cold_differs} of {test.prompts}; two warm answers for "
     detail += f"{test.repeat_differs} ({_p(test.p)})."
     if test.answer == Answer.NOT_MEASURED:
-        return f"{detail} It takes {MIN_PAIRS} prompts whose warm answers agree."
+        return f"{detail} It takes a cache that shows, and {MIN_PAIRS} prompts whose warm answers agree."
     return detail
 
 

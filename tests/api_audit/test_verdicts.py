@@ -118,4 +118,4 @@ def test_less_evidence_clears_nothing(audit):
     assert few.measured("cross_tenant")["answer"] == "not measured"
     assert audit(Provider(cache="shared"), "--rounds", 1).measured("cross_tenant")["answer"] == "unclear"
     invisible = audit(Provider(cache="shared", counts="totals", seconds_per_token=0))
-    assert invisible.measured("cross_tenant")["answer"] == "not measured"
+    assert {invisible.measured(name)["answer"] for name in ("cross_tenant", "cold_against_warm")} == {"not measured"}
