@@ -20,6 +20,7 @@ _BACKOFF_SECONDS = 10.0  # doubled with each failure in a row
 _MAX_RETRY_AFTER = 300.0
 _TEMPLATE_TOKENS = 512  # allowed for what the server adds to a prompt, until it reports more
 _LIMIT_SLACK = 8  # some servers count a few control tokens on top of the limit
+_TIMED_OUT = "a request timed out; check the URL, and raise --timeout if the server is only slow"
 
 
 def _connection_failure(error: Exception) -> str:
@@ -59,6 +60,8 @@ class Client:
         """As the list of models gives it. Many servers have no such list, or keep it from some keys."""
         self.budget.reserve(0)
         response = self._exchange(self._options.tenants[0], "/models", None)
+        if response.timed_out:
+            raise Stop(_TIMED_OUT)
         self._honour_retry_after(response)
         return response.context_length
 
@@ -120,7 +123,7 @@ class Client:
         status = response.status
         if response.timed_out:
             # The server may still be at work on it, so another request would be a second one in flight.
-            raise Stop("a request timed out; check the URL, and raise --timeout if the server is only slow")
+            raise Stop(_TIMED_OUT)
         if not status and not any(each.response.status for each in self.attempts):
             raise Stop(f"it gave no HTTP response ({response.failure}); check the URL")
         if status in (401, 403):

@@ -44,7 +44,7 @@ def plan(options: ApiAuditOptions) -> list[str]:
         f"Rate: one request at a time, at most {limits.requests_per_minute:g} a minute.",
         f"Traffic: {counted(options.rounds, 'round')}, or about {wanted:,} requests, with prompts of up to "
         f"{options.prompt_words:,} made-up words and answers of up to {counted(options.answer_tokens, 'token')}. "
-        f"At this rate, that takes about {counted(minutes, 'minute')}.",
+        f"That takes about {counted(minutes, 'minute')}, or longer if the server is slow.",
         "Tenants: alice and bob, with a key each." if options.has_two_keys else f"Tenants: alice and bob. {_ONE_KEY}",
     ]
     if options.exposes_key:

@@ -4,7 +4,6 @@ import email.utils
 import json
 import os
 import signal
-import threading
 import time
 from itertools import pairwise
 
@@ -89,10 +88,17 @@ def test_scattered_errors_end_it_too(audit):
     assert audit(provider).says("10 requests failed") and len(provider.posts) == 19
 
 
-def test_no_request_follows_one_that_timed_out(audit):
-    provider = Provider(fail=lambda number: number == 4 and threading.Event().wait(1.5))
-    run = audit(provider, "--timeout", 1)
-    assert len(provider.posts) <= 4 and run.says("raise --timeout")
+@pytest.mark.parametrize("number", [1, 5])
+def test_no_request_follows_one_that_timed_out(audit, number):
+    provider = Provider()
+    respond = provider.respond
+
+    def slowly(request):
+        provider.clock.sleep(200 * (len(provider.received) + 1 == number))
+        return respond(request)
+
+    provider.respond = slowly
+    assert audit(provider).says("raise --timeout") and len(provider.received) == number
 
 
 def test_an_interrupt_lets_the_request_finish_and_keeps_the_result(audit):
