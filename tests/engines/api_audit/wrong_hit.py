@@ -13,7 +13,7 @@ search = PagedAttentionCache.search_prefix_match
 def searching(self, request_id, prompt_ids):
     tokens = list(prompt_ids)
     for other in earlier if os.path.exists(os.environ["RIG_ARMED"]) else ():
-        common = len(os.path.commonprefix([other, tokens]))
+        common = len(os.path.commonprefix([other, tokens]))  # noqa: RUF071 (lists of tokens, not paths)
         end = common - common % PAGE + PAGE
         if common > PAGE and common % PAGE and end < min(len(other), len(tokens)):
             tokens[:end] = other[:end]
