@@ -12,7 +12,7 @@ from kvforensics.analysis.findings.summary import restrict
 from kvforensics.analysis.loading.options import LoadOptions
 from kvforensics.analysis.redaction import destination
 from kvforensics.analysis.results import Finding, Gap, Hazard, Request, SharedPrefix
-from kvforensics.audit.requests import audit_id_in
+from kvforensics.audit.observations import audit_ids
 from kvforensics.errors import BadInput
 from kvforensics.store import exporting, folder
 from kvforensics.store.reader import Segment
@@ -58,16 +58,16 @@ class AuditCaptures:
         return self._without_old(analyze(files, LoadOptions(trace=False, jobs=1)))
 
     def wait_until_recorded(self, ids: Iterable[str], seconds: float) -> Analysis:
-        """A snapshot once these requests are recorded and all of ours have ended, or else after so many seconds."""
+        """A snapshot once these requests are recorded and have ended, or else after so many seconds."""
         deadline = time.monotonic() + seconds
         wanted = set(ids)
         while True:
             time.sleep(0.4)
             is_overdue = time.monotonic() > deadline
             analysis = self.snapshot()
-            ours = [request for request in analysis.requests if audit_id_in(request.request)]
-            recorded = {audit_id_in(request.request) for request in ours}
-            if is_overdue or (wanted <= recorded and all(request.ended for request in ours)):
+            recorded = audit_ids(analysis)
+            ours = [request for request in analysis.requests if recorded.get(request.number) in wanted]
+            if is_overdue or (wanted <= set(recorded.values()) and all(request.ended for request in ours)):
                 return analysis
 
     def finalize(self, target: Path) -> Analysis:

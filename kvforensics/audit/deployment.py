@@ -1,15 +1,22 @@
 """The servers that are audited, and the routing of requests to them."""
 
+import os
 import secrets
 import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvforensics.audit import dialects, http_client
+from kvforensics.audit import http_client
+from kvforensics.audit.api import dialects, endpoints
+from kvforensics.audit.api.endpoints import Endpoint
+from kvforensics.audit.api.schema import ApiSchema
 from kvforensics.audit.http_client import ServerAddress
 from kvforensics.audit.requests import AuditRequest, serial_of
+from kvforensics.doctor import model_config
 from kvforensics.errors import BadInput
 from kvforensics.text import printable
 
@@ -27,16 +34,32 @@ class ServerAddresses(NamedTuple):
 class Deployment:
     addresses: ServerAddresses
     model: str
-    adapters: list[str]
+    model_path: str
+    adapters: dict[str, str]  # by name, the path that the server gives
     context_length: int  # max_model_len; 0 if the server does not say
+    schema: ApiSchema
+    scratch: Path | None = None  # a folder that the engine reads; only if the audit started it
     dialect: dialects.Dialect = dialects.PLAIN
+    default_endpoint: Endpoint = endpoints.COMPLETIONS
     _bootstrap_ports: dict[ServerAddress, int] = field(default_factory=dict)
+
+    @cached_property
+    def hidden_size(self) -> int:
+        """0 if the model's config is not on this host."""
+        config = model_config.find_config(self.model_path, "main", None, os.environ)
+        return model_config.hidden_size(config) if config else 0
+
+    def endpoint_of(self, request: AuditRequest) -> Endpoint:
+        return endpoints.BY_NAME[request.endpoint] if request.endpoint else self.default_endpoint
 
     def set_engine(self, engine: str | None) -> None:
         self.dialect = dialects.BY_ENGINE.get(engine, dialects.PLAIN)
         if self.addresses.prefill and self.dialect not in (dialects.SGLANG, dialects.VLLM):
             raise BadInput("--prefill and --decode need SGLang or vLLM, and the capture shows neither; give --url")
         if self.dialect is dialects.SGLANG:
+            # Its list of models has only the name under which it serves them.
+            _, info = http_client.fetch(self.addresses.answering[0], "/server_info")
+            self.model_path = str(info.get("model_path") or self.model_path)
             for address in self.addresses.prefill:
                 _, info = http_client.fetch(address, "/server_info")
                 port = info.get("disaggregation_bootstrap_port")
@@ -48,7 +71,8 @@ class Deployment:
         """Its prefill and its decode server. As with a cache-aware router, one prefix goes to one prefill server."""
         answering, prefill = self.addresses
         prefix_hash = zlib.crc32(repr((request.prompt or "")[:8]).encode())
-        chosen_prefill = prefill[prefix_hash % len(prefill)] if prefill else None
+        index = prefix_hash if request.server is None else request.server
+        chosen_prefill = prefill[index % len(prefill)] if prefill else None
         return chosen_prefill, answering[serial_of(request.id) % len(answering)]
 
     def bootstrap_fields(self, prefill: ServerAddress) -> dict[str, Any]:
@@ -57,8 +81,8 @@ class Deployment:
         return {"bootstrap_host": prefill.host, "bootstrap_port": port, "bootstrap_room": secrets.randbits(62)}
 
 
-def connect(addresses: ServerAddresses, model: str | None, seconds: float, poll: Callable[[], None]) -> Deployment:
-    """Wait for the servers, and ask what they serve. `poll` raises if the engine has exited."""
+def wait_until_up(addresses: ServerAddresses, seconds: float, poll: Callable[[], None]) -> None:
+    """`poll` raises if the engine has exited."""
     deadline = time.monotonic() + seconds
     for address in addresses.all:
         while not 0 < http_client.fetch(address, "/health")[0] < 500:
@@ -71,6 +95,10 @@ def connect(addresses: ServerAddresses, model: str | None, seconds: float, poll:
                 )
             else:
                 raise BadInput(f"{address} did not answer; check the address, and that the server is up")
+
+
+def connect(addresses: ServerAddresses, model: str | None) -> Deployment:
+    """Ask the servers what they serve."""
     address = addresses.answering[0]
     status, listing = http_client.fetch(address, "/v1/models")
     http_client.require_authorized(address, status)
@@ -83,5 +111,7 @@ def connect(addresses: ServerAddresses, model: str | None, seconds: float, poll:
         raise BadInput(f"{address}/v1/models lists {names}; name the one to audit with --model")
     model = model or next(iter(base_models))
     context = base_models.get(model, {}).get("max_model_len")
-    adapters = [str(entry["id"]) for entry in entries if entry.get("parent")]
-    return Deployment(addresses, model, adapters, context if isinstance(context, int) else 0)
+    path = str(base_models.get(model, {}).get("root") or model)
+    adapters = {str(entry["id"]): str(entry.get("root") or "") for entry in entries if entry.get("parent")}
+    schema = ApiSchema(http_client.fetch(address, "/openapi.json")[1])
+    return Deployment(addresses, model, path, adapters, context if isinstance(context, int) else 0, schema)

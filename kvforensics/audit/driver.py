@@ -6,10 +6,24 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
+from kvforensics.audit import http_client
 from kvforensics.audit.deployment import Deployment
+from kvforensics.audit.http_client import ServerAddress
 from kvforensics.audit.in_flight import InFlightRequest
 from kvforensics.audit.prompts import PromptBuilder
-from kvforensics.audit.requests import CUT_OFF, REFUSED, SERVED, TIMED_OUT, UNREACHABLE, AuditReply, AuditRequest, Round
+from kvforensics.audit.requests import (
+    CUT_OFF,
+    DISCOVERY,
+    REFUSED,
+    SCREENED,
+    SERVED,
+    TIMED_OUT,
+    UNREACHABLE,
+    AuditReply,
+    AuditRequest,
+    Round,
+)
+from kvforensics.events import delays
 
 _MIN_TIMEOUT = 20.0
 _TIMEOUT_FACTOR = 5  # times a round's expected duration
@@ -29,6 +43,8 @@ class TrafficDriver:
         self.rounds: list[list[AuditReply]] = []
         self._poll = poll
         self._served: dict[str, AuditReply] = {}
+        self._last_turns: dict[str | None, str | None] = {}  # by conversation: the server's id for it
+        self._rounds_before_start = 0
         self._cost_served = 0
         self._seconds_served = 0.0
 
@@ -37,9 +53,11 @@ class TrafficDriver:
         return [reply for replies in self.rounds for reply in replies]
 
     def _with_prompt(self, request: AuditRequest) -> AuditRequest:
-        if request.prompt is not None:
+        if request.prompt is not None or request.action:
             return request
-        prompt = self.prompts.build(request.pieces)
+        endpoint = self.deployment.endpoint_of(request)
+        wants_ids = self.prompts.prefers_ids or not endpoint.takes_text
+        prompt = self.prompts.build(request.pieces, as_ids=wants_ids and endpoint.takes_ids)
         earlier = self._served.get(request.follows or "")
         if earlier and isinstance(earlier.prompt, str):
             prompt = f"{earlier.prompt}{earlier.text}{prompt}"
@@ -49,20 +67,31 @@ class TrafficDriver:
         """Requests are aborted after `seconds_left`, or when they take far longer than the engine's pace so far."""
         expected = _cost(requests) * self._seconds_served / max(1, self._cost_served)
         timeout = max(min_timeout, _MIN_TIMEOUT + _TIMEOUT_FACTOR * expected)
-        first, *others = map(self._with_prompt, requests)
-        leader = InFlightRequest(self.deployment, first, stream=any(request.joins_after_chunks for request in others))
-        in_flight = [leader, *(InFlightRequest(self.deployment, request, leader) for request in others)]
+        timeout += delays.MAX_SECONDS * any(request.late or request.action for request in requests)
+        is_followed = any(request.joins_after_chunks for request in requests[1:])
+        in_flight = [
+            InFlightRequest(self.deployment, request, is_followed and not n, self._last_turns.get(request.conversation))
+            for n, request in enumerate(map(self._with_prompt, requests))
+        ]
         began = time.monotonic()
         deadline = began + min(seconds_left, timeout)
         with ThreadPoolExecutor(len(requests)) as threads:
-            futures = [threads.submit(request.run) for request in in_flight]
+            futures = [threads.submit(request.run, in_flight) for request in in_flight]
             try:
                 while (remaining := deadline - time.monotonic()) > 0 and wait(futures, min(1, remaining)).not_done:
                     self._poll()
             finally:
                 for request in in_flight:
                     request.cancel(CUT_OFF if seconds_left < timeout else TIMED_OUT)
-        replies = [future.result()._replace(request=sent) for future, sent in zip(futures, requests, strict=True)]
+                    if request.late:
+                        request.late.end()
+        replies = [
+            future.result()._replace(request=sent, was_late=bool(request.late and request.late.was_held))
+            for future, sent, request in zip(futures, requests, in_flight, strict=True)
+        ]
+        for reply in replies:
+            if reply.request.conversation and reply.outcome == SERVED:
+                self._last_turns[reply.request.conversation] = reply.response_id
         self.rounds.append(replies)
         self._served |= {reply.request.id: reply for reply in replies if reply.outcome == SERVED}
         if len(self.rounds) > 1 and all(reply.outcome == SERVED for reply in replies):  # the first is a warm-up
@@ -72,19 +101,34 @@ class TrafficDriver:
             self._require_alive()
         return replies
 
+    def forget_failures(self) -> None:
+        """Call when the servers were restarted."""
+        self._rounds_before_start = len(self.rounds)
+
     def _require_alive(self) -> None:
+        is_suspect = any(map(_has_failed, self.rounds[-1]))
         for address in self.deployment.addresses.all:
-            if not address.is_listening():
+            if not address.is_listening() or (is_suspect and not _is_healthy(address)):
                 raise ServerStopped(f"{address} stopped answering")
         # A server's HTTP process may outlive its engine.
-        recent = [reply for replies in self.rounds[-_MAX_FAILED_ROUNDS:] for reply in replies]
+        recent = self.rounds[max(self._rounds_before_start, len(self.rounds) - _MAX_FAILED_ROUNDS) :]
         failed = [
-            reply.outcome in (TIMED_OUT, UNREACHABLE) or reply.status >= 500
-            for reply in recent
-            if not reply.request.aborts
+            _has_failed(reply)
+            for replies in recent
+            for reply in replies
+            if not reply.request.aborts and reply.request.purpose not in (DISCOVERY, SCREENED)
         ]
         if len(failed) >= _MAX_FAILED_ROUNDS and all(failed):
             raise ServerStopped(f"every request of {_MAX_FAILED_ROUNDS} rounds failed or hung")
+
+
+def _has_failed(reply: AuditReply) -> bool:
+    return reply.outcome in (TIMED_OUT, UNREACHABLE) or reply.status >= 500
+
+
+def _is_healthy(address: ServerAddress) -> bool:
+    """An engine that has crashed takes seconds to close its port. A busy one may fail one check."""
+    return any(0 < http_client.fetch(address, "/health")[0] < 500 for _ in range(3))
 
 
 def _cost(requests: Round) -> int:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import tempfile
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -13,6 +14,7 @@ import psutil
 from kvforensics.audit.requests import ID_PATTERN
 from kvforensics.collector.launch import CollectorProcess, environment
 from kvforensics.errors import BadInput
+from kvforensics.events import delays
 from kvforensics.events.settings import Settings
 from kvforensics.store.folder import private_opener
 from kvforensics.text import printable
@@ -23,22 +25,36 @@ _LOG_LINES = 12
 
 class EngineProcess:
     def __init__(self, command: list[str], capture: Path, log: Path) -> None:
+        self._command = command
         self._log = log
         self._output = open(log, "ab", opener=private_opener)  # noqa: SIM115
         info = {"origin": "capture", "program": Path(command[0]).name}
         self._collector = CollectorProcess(capture, Settings("", tenant_pattern=ID_PATTERN), info, self._output)
+        self._scratch = tempfile.TemporaryDirectory(prefix="kvforensics-audit-")
+        self.scratch = Path(self._scratch.name)  # for what the engine reads: our adapters, and when to be late
         try:
-            self._process = subprocess.Popen(
-                command,
+            self._process = self._start()
+        except BadInput:
+            self._collector.finish()
+            raise
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        try:
+            return subprocess.Popen(
+                self._command,
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                env=environment(self._collector.settings),
+                env=environment(self._collector.settings) | {delays.VARIABLE: str(self.scratch)},
                 start_new_session=True,
             )
         except OSError as error:
-            self._collector.finish()
-            raise BadInput(f"cannot run {command[0]}: {error.strerror}; check that it starts by itself") from None
+            raise BadInput(f"cannot run {self._command[0]}: {error.strerror}; check that it starts by itself") from None
+
+    def restart(self) -> None:
+        """The capture goes on."""
+        self._stop_servers()
+        self._process = self._start()
 
     def _session_pids(self) -> list[int]:
         """A script may exit and leave its servers running, so they need not be its children any more."""
@@ -77,14 +93,20 @@ class EngineProcess:
         return [list(words) for words in dict.fromkeys(self._servers().values())]
 
     def stop(self) -> None:
+        try:
+            self._stop_servers()
+        finally:
+            self._collector.finish()
+            self._output.close()
+            self._scratch.cleanup()
+
+    def _stop_servers(self) -> None:
         """The servers go first, so that they can shut down their own workers."""
         try:
             self._signal_and_wait(signal.SIGTERM, self._servers())
             self._signal_and_wait(signal.SIGTERM, self._session_pids())
         finally:
             self._signal_and_wait(signal.SIGKILL, self._session_pids())
-            self._collector.finish()
-            self._output.close()
 
     def _signal_and_wait(self, number: signal.Signals, pids: Collection[int]) -> None:
         for pid in pids:

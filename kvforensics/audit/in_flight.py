@@ -4,65 +4,91 @@ import threading
 import time
 from typing import Any
 
-from kvforensics.audit import dialects, http_client
+from kvforensics.audit import http_client
+from kvforensics.audit.api import actions, answers, bodies, dialects
 from kvforensics.audit.deployment import Deployment
 from kvforensics.audit.http_client import JsonResponse, ServerAddress
+from kvforensics.audit.late_operation import LateOperation
 from kvforensics.audit.requests import ABORTED, REFUSED, SERVED, UNREACHABLE, AuditReply, AuditRequest
 
-_PATH = "/v1/completions"
 _DECODE_GRACE_SECONDS = 3.0  # after prefill has refused; decode would otherwise wait for minutes
+_POLL_SECONDS = 0.002
 
 
 class InFlightRequest:
-    def __init__(
-        self,
-        deployment: Deployment,
-        request: AuditRequest,
-        leader: "InFlightRequest | None" = None,
-        stream: bool = False,
-    ) -> None:
-        """`leader` is the round's first request, whose streamed chunks `joins_after_chunks` counts."""
+    def __init__(self, deployment: Deployment, request: AuditRequest, stream: bool, previous_id: str | None) -> None:
+        """`previous_id` is the server's id for the last turn of its conversation."""
         self._deployment = deployment
         self._request = request
-        self._leader = leader
-        self._stream = stream or request.aborts
+        self._stream = stream or request.stream or request.aborts
+        self._previous_id = previous_id
         self._prefill, self._answering = deployment.route(request)
         self._calls = {server: http_client.HttpCall(server) for server in (self._prefill, self._answering) if server}
         self._chunks = 0
         self._cancelled_as: str | None = None
         self._done = threading.Event()
+        self._replied = False
+        self.late = LateOperation(deployment.scratch, request.late) if request.late and deployment.scratch else None
 
-    def run(self) -> AuditReply:
+    def run(self, its_round: list["InFlightRequest"]) -> AuditReply:
+        request = self._request
+        try:
+            self._wait_for_turn(its_round)
+            if request.action:
+                return actions.perform(self._deployment, request)
+            if self.late:
+                self.late.arm(self._on_late, lambda: [other._chunks for other in its_round if other is not self])
+            return self._exchange()
+        finally:
+            self._done.set()
+            self._replied = True
+
+    def _wait_for_turn(self, its_round: list["InFlightRequest"]) -> None:
+        request = self._request
+        earlier = its_round[: its_round.index(self)]
+        awaited = [other for other in earlier if other._request.id == request.after]
+
+        def must_wait() -> bool:
+            leader_is_behind = bool(earlier) and not earlier[0]._has_streamed(request.joins_after_chunks or 0)
+            return leader_is_behind or not all(other._replied for other in awaited)
+
+        while must_wait() and not self._done.wait(_POLL_SECONDS):
+            pass
+        self._done.wait(request.delay)
+
+    def _on_late(self) -> None:
+        if self._request.abort_when_late:
+            self.cancel(ABORTED)
+
+    def _exchange(self) -> AuditReply:
         request = self._request
         dialect = self._deployment.dialect
         assert request.prompt is not None
-        while self._leader and not self._leader.has_streamed(request.joins_after_chunks or 0):
-            if self._done.wait(0.002):
-                break
-        self._done.wait(request.delay)
+        body = bodies.build(self._deployment, request, self._stream, self._previous_id)
         began = time.monotonic()
         if request.abort_after_seconds is not None:
             threading.Thread(
                 target=self._cancel_after, args=(request.abort_after_seconds, ABORTED), daemon=True
             ).start()
-        try:
-            status, answer = self._send(dialect.body(request, self._deployment.model, self._stream))
-        finally:
-            self._done.set()
+        status, answer = self._send(body)
+        self._done.set()
         if self._cancelled_as and dialect.abort_path:
             for address in self._calls:
                 http_client.fetch(address, dialect.abort_path, {"rid": request.id})
-        if status == 200 and isinstance(answer.get("choices"), list):
-            outcome = SERVED
-            text = _answer_text(answer)
-        else:
-            outcome = REFUSED if status else UNREACHABLE
-            text = _error_text(answer)
-        seconds = time.monotonic() - began
-        outcome = self._cancelled_as or outcome
-        return AuditReply(request, request.prompt, outcome, status, text, _prompt_tokens(answer), seconds)
+        is_served = status == 200 and answers.is_answer(answer)
+        return AuditReply(
+            request,
+            request.prompt,
+            self._cancelled_as or (SERVED if is_served else REFUSED if status else UNREACHABLE),
+            status,
+            answers.text(answer) if is_served else answers.error_text(answer),
+            answers.prompt_tokens(answer),
+            time.monotonic() - began,
+            answers.numbers(answer),
+            answers.response_id(answer),
+        )
 
-    def has_streamed(self, chunks: int) -> bool:
+    def _has_streamed(self, chunks: int) -> bool:
         """Also true once it has ended with fewer."""
         return self._chunks >= chunks or self._done.is_set()
 
@@ -107,15 +133,18 @@ class InFlightRequest:
                 self.cancel(REFUSED)
 
     def _post(self, address: ServerAddress, body: dict[str, Any]) -> JsonResponse:
+        path = self._deployment.endpoint_of(self._request).path
         try:
-            with self._calls[address].open(_PATH, body, self._request.id) as response:
+            with self._calls[address].open(path, body, self._request.id) as response:
                 if not (body.get("stream") and response.status == 200):
                     return response.status, http_client.read_json(response)
                 texts = []
                 for chunk in http_client.read_events(response):
-                    if "choices" not in chunk:
+                    if answers.is_error(chunk):
                         return response.status, chunk
-                    texts.append(_answer_text(chunk))
+                    if "choices" not in chunk and not answers.text(chunk):  # such as the start of a message
+                        continue
+                    texts.append(answers.text(chunk))
                     self._chunks = len(texts)
                     if self._chunks == self._request.abort_after_chunks:
                         self.cancel(ABORTED)
@@ -123,22 +152,3 @@ class InFlightRequest:
                 return response.status, {"choices": [{"text": "".join(texts)}]}
         except http_client.FAILURES:
             return 0, {}
-
-
-def _answer_text(answer: dict[str, Any]) -> str:
-    choices = answer["choices"] if isinstance(answer["choices"], list) else []
-    return "\n".join(str(choice.get("text") or "") for choice in choices if isinstance(choice, dict))
-
-
-def _error_text(answer: dict[str, Any]) -> str:
-    error = answer.get("error") or answer
-    if isinstance(error, dict):
-        error = error.get("message") or error.get("detail") or ""
-    return str(error)[:300]
-
-
-def _prompt_tokens(answer: dict[str, Any]) -> int | None:
-    match answer:
-        case {"usage": {"prompt_tokens": int(tokens)}}:
-            return tokens
-    return None

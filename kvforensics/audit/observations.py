@@ -1,6 +1,6 @@
 """What the capture shows of the audit's requests. A scenario counts only if it is seen there, not when it is sent."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,8 @@ from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.results import Request
 from kvforensics.audit import slot_reuse
-from kvforensics.audit.requests import SERVED, TENANTS, AuditReply, audit_id_in, serial_of, tenant_of
+from kvforensics.audit.cache_keys.prompt_kv import PromptKV, PromptKVTracker
+from kvforensics.audit.requests import SCREENED, SERVED, TENANTS, AuditReply, audit_id_in, tenant_of
 from kvforensics.events.model import Record
 
 
@@ -24,25 +25,18 @@ def usable_slots(pool_info: Record) -> int:
 
 
 def match_requests(analysis: Analysis, replies: list[AuditReply]) -> dict[int, str]:
-    """For each recorded request that is one of these, by its number: the id that we sent.
-
-    SGLang gives parallel samples ids of its own. They are matched by their length, and by what was sent just before.
-    """
+    """For each recorded request that is one of these, by its number: the id that we sent."""
     sent = {reply.request.id for reply in replies}
-    sampled_by_length = defaultdict(list)
-    for reply in replies:
-        if reply.request.samples > 1:
-            sampled_by_length[reply.prompt_tokens or reply.request.length].append(reply.request.id)
-    ids = {}
-    latest_serial = 0
-    for request in sorted(analysis.requests, key=lambda request: request.arrived or 0):
-        if sent_id := audit_id_in(request.request):
-            latest_serial = serial_of(sent_id)
-        elif candidates := sampled_by_length.get(request.prompt_length):
-            _, sent_id = min((abs(serial_of(candidate) - latest_serial), candidate) for candidate in candidates)
-        if sent_id and sent_id in sent:
-            ids[request.number] = sent_id
-    return ids
+    return {number: sent_id for number, sent_id in audit_ids(analysis).items() if sent_id in sent}
+
+
+def audit_ids(analysis: Analysis) -> dict[int, str]:
+    """An engine that gives a request an id of its own keeps ours as an alias."""
+    found = {
+        request.number: next(filter(None, map(audit_id_in, analysis.index.ids(request))), None)
+        for request in analysis.requests
+    }
+    return {number: sent_id for number, sent_id in found.items() if sent_id}
 
 
 class Observations:
@@ -59,6 +53,8 @@ class Observations:
         self.preempted: set[str] = set()
         self.ended_in_transfer: set[str] = set()
         ids = match_requests(analysis, replies)
+        tested = {reply.request.id for reply in replies if reply.request.trial or reply.request.purpose == SCREENED}
+        self.prompt_kv = {sent_id: PromptKV() for sent_id in tested.intersection(ids.values())}
         for request in analysis.requests:
             if request.number in ids:
                 self.requests.setdefault(ids[request.number], []).append(request)
@@ -69,7 +65,10 @@ class Observations:
     def _add_stream(self, stream: CheckedStream, ids: list[str]) -> None:
         """`ids` is indexed by the stream's request numbers, and has "" for those that are not ours."""
         tenants = np.array([TENANTS.index(tenant_of(sent_id)) + 1 if sent_id else 0 for sent_id in ids])
-        stats = slot_reuse.observe(stream, tenants)
+        followed = {number: self.prompt_kv[sent_id] for number, sent_id in enumerate(ids) if sent_id in self.prompt_kv}
+        tracker = PromptKVTracker(stream, followed)
+        stats = slot_reuse.observe(stream, tenants, tracker.feed)
+        tracker.finish()
         self.cycles += stats.cycles
         for pool, counts in stats.pool_counts.items():
             self.pools.append(

@@ -19,5 +19,6 @@ class AuditOptions:
     max_requests: int
     start_seconds: float
     shrink_seconds: float
+    restarts: int  # of an engine that stops during the traffic
     required: set[str]  # scenarios, in addition to those that are always required
     skipped: set[str]

@@ -14,6 +14,8 @@ _MARKER_INDICES = range(len(_COMMON.split()), len(WORDS))  # these words occur o
 _MARKER_LENGTH = 4
 _MARKER_PERIOD = 24
 _FIRST_TOKEN_ID = 300  # past the special tokens and the bytes that most vocabularies start with
+MARKED_TOKEN_ID = _FIRST_TOKEN_ID - 1  # occurs once in a prompt of ids, for the fields that name a token
+_MARKED_POSITION = 3
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class PromptBuilder:
     """Each tenant's prompts repeat a marker, a few words by which its text can be recognised in another's answer."""
 
     seed: int
-    as_ids: bool = False
+    prefers_ids: bool = False  # some of our words are several tokens
     added_tokens: int = 0  # tokens that the engine puts before a text, such as BOS
 
     def _marker_indices(self, tenant: str) -> list[int]:
@@ -40,10 +42,10 @@ class PromptBuilder:
             indices[offset::_MARKER_PERIOD] = [index] * len(range(offset, piece.length, _MARKER_PERIOD))
         return indices
 
-    def build(self, pieces: tuple[PromptPiece, ...]) -> Prompt:
+    def build(self, pieces: tuple[PromptPiece, ...], as_ids: bool) -> Prompt:
         indices = [index for piece in pieces for index in self._word_indices(piece)]
-        if self.as_ids:
-            return [_FIRST_TOKEN_ID + index for index in indices]
+        if as_ids:
+            return [MARKED_TOKEN_ID if at == _MARKED_POSITION else _FIRST_TOKEN_ID + n for at, n in enumerate(indices)]
         return as_text(indices[: max(1, len(indices) - self.added_tokens)])
 
 

@@ -2,6 +2,7 @@
 
 import shlex
 import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import kvforensics
 from kvforensics.analysis.findings import mechanisms
 from kvforensics.analysis.views import terminal, wording
+from kvforensics.audit import key_rendering
 from kvforensics.audit.reproducer import CONFIRMATIONS
 from kvforensics.audit.results import NOT_APPLICABLE, NOT_REACHED, REACHED, AuditResult, LifeCycleCount, ScenarioResult
 from kvforensics.audit.shrinking import most_severe
@@ -55,9 +57,15 @@ def _remarks(result: AuditResult) -> list[str]:
     if result.timed_out:
         requests = counted(len(result.timed_out), "request")
         remarks.append(f"The engine left {requests} unanswered (first: {result.timed_out[0]}), and we hung up.")
-    if result.reproducer:
-        requests = counted(result.reproducer.requests, "request")
-        remarks.append(f"The reproducer has {requests}. {CONFIRMATIONS[result.reproducer.confirmed]}")
+    if any(not finding.witness for finding in result.analysis.findings):
+        remarks.append(
+            "A finding whose id starts with K comes from comparing fingerprints with those of the same request on a "
+            "cold cache. The recorder does not know that field, so `analyze` does not show it."
+        )
+    for each in result.reproducers:
+        subject = printable(f"The reproducer for {each.field}") if each.field else "The reproducer"
+        place = f", in {Path(each.path).name}," if len(result.reproducers) > 1 else ""
+        remarks.append(f"{subject}{place} has {counted(each.requests, 'request')}. {CONFIRMATIONS[each.confirmed]}")
     return remarks
 
 
@@ -79,7 +87,8 @@ def _status(scenario: ScenarioResult) -> str:
         return scenario.status
     if not scenario.tries:
         return "not tried"
-    return f"{NOT_REACHED} in {scenario.tries:,} {'try' if scenario.tries == 1 else 'tries'}"
+    advice = f"; {scenario.obstacle}" if scenario.obstacle else ""
+    return f"{NOT_REACHED} in {scenario.tries:,} {'try' if scenario.tries == 1 else 'tries'}{advice}"
 
 
 def _indented(heading: str, lines: list[str]) -> list[str]:
@@ -88,7 +97,11 @@ def _indented(heading: str, lines: list[str]) -> list[str]:
 
 
 def _unreached_lines(result: AuditResult) -> list[str]:
-    lines = [f"{scenario.name}: {_status(scenario)}" for scenario in result.scenarios if scenario.status != REACHED]
+    names_by_status = defaultdict(list)
+    for scenario in result.scenarios:
+        if scenario.status != REACHED:
+            names_by_status[_status(scenario)].append(scenario.name)
+    lines = [f"{', '.join(names)}: {status}" for status, names in names_by_status.items()]
     unseen = [cycle for cycle in result.life_cycles if not cycle.slots]
     for content, sharing, cycles in _by_content_and_sharing(unseen):
         lines.append(f"never seen: {content}, {sharing}, owner {'/'.join(cycle.ending for cycle in cycles)}")
@@ -96,6 +109,14 @@ def _unreached_lines(result: AuditResult) -> list[str]:
     scenarios = f"{statuses.count(REACHED)} of {len(statuses)} scenarios"
     life_cycles = f"{len(result.life_cycles) - len(unseen)} of {len(result.life_cycles)} slot life cycles"
     return _indented(f"Reached {scenarios}, and {life_cycles}", lines or ["none is left"])
+
+
+def _endpoint_lines(result: AuditResult) -> list[str]:
+    statuses = dict.fromkeys(endpoint.status for endpoint in result.endpoints)
+    return [
+        f"{status}: {', '.join(endpoint.path for endpoint in result.endpoints if endpoint.status == status)}"
+        for status in statuses
+    ]
 
 
 def as_text(result: AuditResult, output: Path) -> str:
@@ -107,11 +128,15 @@ def as_text(result: AuditResult, output: Path) -> str:
     lines += _indented(wording.HAZARDS_HEADING, hazards)
     answers = [printable(f"{line.question} {line.answer.capitalize()}. {line.detail}") for line in result.sheet]
     lines += _indented("Isolation sheet", answers)
+    lines += _indented("Cache keys", list(map(printable, key_rendering.summary_lines(result))))
+    lines += _indented("Endpoints", list(map(printable, _endpoint_lines(result))))
     if result.scenarios:
         lines += _unreached_lines(result)
     lines += [_traffic_sentence(result), f"All of this is in {output / 'audit.md'}."]
-    if result.reproducer:
-        lines.append(f"Next: read {Path(result.reproducer.path, 'README.md')}, and attach its folder to a bug report")
+    if result.reproducers:
+        lines.append(
+            f"Next: read {Path(result.reproducers[0].path, 'README.md')}, and attach its folder to a bug report"
+        )
     elif result.analysis.findings:
         lines.append("Next: " + shlex.join(["kvforensics", "report", str(output / "capture"), "-o", "postmortem.html"]))
     return "\n".join(lines)
@@ -132,6 +157,9 @@ def as_markdown(result: AuditResult) -> str:
         sections.append(doc.DocumentSection("Not observed", [doc.Bullets(unobserved)]))
     answers = [(line.question, doc.Strong(line.answer), line.detail) for line in result.sheet]
     add_table("Isolation sheet", ["Question", "Answer", "Measured"], answers, "ttt")
+    sections += key_rendering.sections(result)
+    if result.endpoints:
+        sections.append(doc.DocumentSection("Endpoints", [doc.Bullets(_endpoint_lines(result))]))
     hazards = [(doc.Code(kind), f"{n:,}", meaning) for kind, n, meaning in wording.hazard_lines(result.analysis)]
     add_table("Hazards", ["Hazard", "Times", "Meaning"], hazards, "wnt")
     scenarios = [

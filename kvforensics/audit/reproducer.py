@@ -3,7 +3,8 @@
 import json
 import re
 import shlex
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +12,12 @@ from typing import Any, NamedTuple
 import kvforensics
 from kvforensics.analysis.results import EngineRelease, Finding, JsonFields, Party
 from kvforensics.analysis.views import terminal, wording
+from kvforensics.audit.api import actions, endpoints, field_values
 from kvforensics.audit.limits import LONGEST_PROMPT
 from kvforensics.audit.requests import (
     ID_PATTERN,
     MAX_CONCURRENT,
+    MEDIA,
     TENANTS,
     AuditReply,
     AuditRequest,
@@ -23,12 +26,13 @@ from kvforensics.audit.requests import (
     tenant_of,
 )
 from kvforensics.errors import BadInput
+from kvforensics.events import delays
 from kvforensics.report import document as doc
 from kvforensics.report import to_markdown
 from kvforensics.store import atomic_files
 from kvforensics.text import counted
 
-SCHEMA = 1
+SCHEMA = 2  # 1 had only completions, and none of the keys from "endpoint" on
 NAME = "reproducer.json"
 RESTARTED = "restarted"
 WARM = "warm"
@@ -40,6 +44,7 @@ CONFIRMATIONS = {
 }
 _MAX_BYTES = 1 << 28
 _MAX_SECONDS = 3600
+_MAX_SHOWN = 120
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,7 @@ class ReproducerSummary(JsonFields):
     confirmed: str
     kind: str
     cause: str
+    field: str | None  # that the cache key leaves out
 
 
 class Reproducer(NamedTuple):
@@ -94,6 +100,18 @@ def _is_id(value: Any) -> bool:
     return _is_text(value) and bool(re.fullmatch(ID_PATTERN, value, re.ASCII)) and tenant_of(value) in TENANTS
 
 
+def _is_flag(value: Any) -> bool:
+    return isinstance(value, bool)
+
+
+def _is_name(value: Any) -> bool:
+    return _is_text(value) and bool(re.fullmatch(r"[\w-]{1,128}", value, re.ASCII))
+
+
+def _one_of(names: Collection[str]) -> tuple[Callable[[Any], bool], str]:
+    return lambda value: _is_text(value) and value in names, f"one of: {', '.join(names)}"
+
+
 def _is_prompt(value: Any) -> bool:
     if isinstance(value, list):
         return len(value) <= LONGEST_PROMPT and all(map(_is_int_between(0, 2**31), value))
@@ -111,6 +129,20 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "joins_after_chunks": (_is_int_between(1, 2**40), "a whole number above 0"),
     "abort_after_seconds": (_is_seconds, f"from 0 to {_MAX_SECONDS} seconds"),
     "abort_after_chunks": (_is_int_between(1, 2**40), "a whole number above 0"),
+    "endpoint": _one_of(endpoints.BY_NAME),
+    "fields": (
+        lambda value: isinstance(value, dict) and field_values.is_harmless(value),
+        "an object of numbers and plain words, with no field for a host, a file, a tool or a template",
+    ),
+    **dict.fromkeys(("stream", "logprobs", "beams", "abort_when_late"), (_is_flag, "true or false")),
+    "prompts": (_is_int_between(1, MAX_CONCURRENT), f"from 1 to {MAX_CONCURRENT}"),
+    "media": _one_of(MEDIA),
+    **dict.fromkeys(("media_seed", "media_id", "trial", "tested_field", "purpose"), (_is_text, "text")),
+    "conversation": (_is_name, "a name of letters, digits and hyphens"),
+    "action": _one_of(actions.NAMES),
+    **dict.fromkeys(("adapter_version", "server", "variant"), (_is_int_between(0, 1000), "from 0 to 1000")),
+    "after": (_is_id, "the id of an earlier request of its round"),
+    "late": _one_of(delays.KINDS),
     "prompt": (_is_prompt, "text or a list of token ids"),
 }
 _REQUIRED_KEYS = ("id", "new", "prompt")
@@ -123,6 +155,8 @@ def _parse_request(saved: Any, where: str) -> AuditRequest:
     for key, (is_valid, expected) in _KEYS.items():
         if (key in fields or key in _REQUIRED_KEYS) and not is_valid(fields.get(key)):
             raise BadInput(f'{where}: "{key}" must be {expected}')
+    if fields.get("action") in actions.ADAPTER_LOADS and not _is_name(fields.get("adapter")):  # it names a folder
+        raise BadInput(f'{where}: "adapter" must be a name of letters, digits and hyphens')
     fields["max_tokens"] = fields.pop("new")
     return AuditRequest(**fields)
 
@@ -151,8 +185,8 @@ def load(path: Path) -> Reproducer:
     rounds = saved.get("rounds") if isinstance(saved, dict) else None
     if not isinstance(rounds, list) or not rounds:
         raise BadInput(f'{path} has no "rounds" of requests; {advice}')
-    if saved.get("schema") != SCHEMA:
-        raise BadInput(f'{path} does not have "schema": {SCHEMA}; if a later kvforensics wrote it, upgrade')
+    if saved.get("schema") not in (1, SCHEMA):
+        raise BadInput(f'{path} does not have "schema": {SCHEMA} or below; if a later kvforensics wrote it, upgrade')
     traffic = []
     for number, requests in enumerate(rounds, 1):
         where = f"{path}, round {number}"
@@ -166,7 +200,12 @@ def load(path: Path) -> Reproducer:
 
 
 def save(
-    folder: Path, rounds: list[list[AuditReply]], finding: Finding, confirmed: str, setup: EngineSetup
+    folder: Path,
+    rounds: list[list[AuditReply]],
+    finding: Finding,
+    confirmed: str,
+    setup: EngineSetup,
+    field: str | None = None,
 ) -> ReproducerSummary:
     saved = {
         "schema": SCHEMA,
@@ -179,7 +218,7 @@ def save(
     text = json.dumps(saved, indent=1) + "\n"
     readme = to_markdown.render(_readme(rounds, _without_outsiders(finding), confirmed, setup), {})
     atomic_files.write({folder / NAME: text.encode(), folder / "README.md": readme.encode()})
-    return ReproducerSummary(str(folder), sum(map(len, rounds)), confirmed, finding.kind, finding.cause)
+    return ReproducerSummary(str(folder), sum(map(len, rounds)), confirmed, finding.kind, finding.cause, field)
 
 
 def _without_outsiders(value: Any) -> Any:
@@ -196,11 +235,23 @@ def _without_outsiders(value: Any) -> Any:
 def _how_it_is_sent(request: AuditRequest) -> str:
     joins_after = counted(request.joins_after_chunks or 0, "chunk")
     remarks = {
+        f"{request.action} {request.adapter or ''}".rstrip(): request.action,
+        f"version {request.adapter_version}": request.action in actions.ADAPTER_LOADS,
+        f"to {endpoints.BY_NAME[request.endpoint].path if request.endpoint else ''}": request.endpoint,
+        f"with {textwrap.shorten(json.dumps(request.fields), _MAX_SHOWN)}": request.fields,
+        f"{request.media} made from {request.media_seed}": request.media,
+        f"uuid {request.media_id}": request.media_id,
+        f"in conversation {request.conversation}": request.conversation,
+        f"{request.prompts} prompts": request.prompts > 1,
+        "beam search": request.beams,
+        f"once {request.after} has ended": request.after,
+        f"its {request.late} is held back": request.late,
+        "hang up meanwhile": request.abort_when_late,
         f"{request.delay:g} s into its round": request.delay,
         f"once the round's first has streamed {joins_after}": request.joins_after_chunks,
         f"salt {request.salt}": request.salt,
         f"{request.samples} samples": request.samples > 1,
-        f"adapter {request.adapter}": request.adapter,
+        f"adapter {request.adapter}": request.adapter and not request.action,
         f"hang up after {request.abort_after_seconds} s": request.abort_after_seconds is not None,
         f"stream, and hang up after {counted(request.abort_after_chunks or 0, 'chunk')}": request.abort_after_chunks,
     }
@@ -222,12 +273,12 @@ def _readme(rounds: list[list[AuditReply]], finding: Finding, confirmed: str, se
     ]
     addresses = " --prefill URL --decode URL" if setup.prefill else ""
     commands = f"kvforensics audit --replay {NAME}{addresses} -o replay -- COMMAND..."
-    if confirmed == RESTARTED:
+    if confirmed == RESTARTED and finding.witness:  # else only an audit can find it
         commands += "\nkvforensics compare capture replay/capture"
     requests: list[doc.Block] = [
         doc.Paragraph(
-            f"A round is sent at once to /v1/completions, after the one before it has ended. The prompts are made up, "
-            f"and stand in {NAME}. {CONFIRMATIONS[confirmed]}"
+            f"A round is sent at once, after the one before it has ended, by default to /v1/completions. The prompts "
+            f"are made up, and stand in {NAME}. {CONFIRMATIONS[confirmed]}"
         ),
         doc.Table(["Round", "Request", "Prompt tokens", "max_tokens", "Manner", "Result"], rows, "nwnntt"),
     ]

@@ -2,12 +2,14 @@
 
 import itertools
 import re
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 TENANTS = ("acme", "beta", "cedar", "delta")
 ID_PATTERN = r"audit-([a-z]+)-\d{7}"  # fixed width, as SGLang aborts every id that starts with the one given
-MAX_CONCURRENT = 64
+MAX_CONCURRENT = 512
+_NAME_PREFIX = "audit-name-"
 
 SERVED = "served"
 REFUSED = "refused"
@@ -15,6 +17,16 @@ ABORTED = "aborted"
 TIMED_OUT = "timed out"
 UNREACHABLE = "unreachable"
 CUT_OFF = "cut off"  # the audit's time ran out
+DONE = "done"  # of an action
+
+IMAGE = "image"
+AUDIO = "audio"
+EMBEDDINGS = "embeddings"  # in place of the prompt
+MEDIA = IMAGE, AUDIO, EMBEDDINGS
+
+# Purposes of requests that may be served without the model, and so without a record.
+DISCOVERY = "discovery"
+SCREENED = "screened"
 
 Prompt = str | list[int]
 
@@ -43,6 +55,29 @@ class AuditRequest:
     abort_after_chunks: int | None = None
     purpose: str = ""
 
+    endpoint: str | None = None  # by default, the deployment's first
+    fields: dict[str, Any] = field(default_factory=dict)  # more of the body
+    stream: bool = False
+    logprobs: bool = False
+    prompts: int = 1  # the others are the prompt again, or its first half
+    beams: bool = False  # its samples are the beams of a search
+    media: str | None = None  # one of MEDIA
+    media_seed: str | None = None
+    media_id: str | None = None
+    conversation: str | None = None  # that the server keeps
+
+    action: str | None = None  # a call that changes the server's state, in place of a prompt
+    adapter_version: int = 0  # of the weights that the action loads
+
+    after: str | None = None  # an earlier request of its round, whose end it waits for
+    server: int | None = None  # which prefill server gets it
+    late: str | None = None  # the kind of operation that is held back once it is sent
+    abort_when_late: bool = False
+
+    trial: str | None = None  # the cache-key trial that it is a part of
+    tested_field: str = ""
+    variant: int = 0
+
     @property
     def length(self) -> int:
         """Of its own text, in tokens, estimated without a tokenizer."""
@@ -51,7 +86,7 @@ class AuditRequest:
 
     @property
     def aborts(self) -> bool:
-        return self.abort_after_seconds is not None or self.abort_after_chunks is not None
+        return self.abort_after_seconds is not None or self.abort_after_chunks is not None or self.abort_when_late
 
 
 Round = list[AuditRequest]  # sent concurrently; the next round waits until all have ended
@@ -66,6 +101,9 @@ class AuditReply(NamedTuple):
     text: str = ""  # the answer, or why it was refused
     prompt_tokens: int | None = None
     seconds: float = 0.0
+    numbers: tuple[float, ...] = ()  # its log-probabilities, scores or embedding
+    response_id: str | None = None
+    was_late: bool = False  # an operation was held back
 
 
 def audit_id_in(name: str | None) -> str | None:
@@ -104,14 +142,25 @@ class IdGenerator:
     def prompt_seed(self) -> str:
         return f"{self._seed}.{next(self._seeds)}"
 
+    def name(self) -> str:
+        """For a salt, an adapter, an item or a conversation."""
+        return f"{_NAME_PREFIX}{self._seed}-{next(self._seeds)}"
+
     def fresh_copy(self, traffic: Traffic) -> Traffic:
         """The same traffic with new ids and new text, so that it cannot hit what an earlier try left in the cache."""
         requests = all_requests(traffic)
         ids = {old: self.request_id(tenant_of(old)) for old in dict.fromkeys(request.id for request in requests)}
         seeds = {piece.seed: self.prompt_seed() for request in requests for piece in request.pieces}
+        names: dict[str, str] = defaultdict(self.name)
 
         def renew(request: AuditRequest) -> AuditRequest:
+            renamed: dict[str, Any] = {
+                key: names[value]
+                for key, value in vars(request).items()
+                if key != "prompt" and isinstance(value, str) and value.startswith(_NAME_PREFIX)
+            }
+            renamed |= {key: ids.get(getattr(request, key) or "") for key in ("id", "follows", "after")}
             pieces = tuple(piece._replace(seed=seeds[piece.seed]) for piece in request.pieces)
-            return replace(request, id=ids[request.id], pieces=pieces, follows=ids.get(request.follows or ""))
+            return replace(request, pieces=pieces, **renamed)
 
         return [list(map(renew, concurrent)) for concurrent in traffic]

@@ -1,16 +1,21 @@
 """An audit's results. `AuditResult.to_dict()` is `audit --json`; the terminal, Markdown and JUnit render the same."""
 
+import itertools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.results import JsonFields, Summary
 from kvforensics.audit import scenarios, sheet, slot_reuse
+from kvforensics.audit.cache_keys import judging, prompt_kv, screening
+from kvforensics.audit.cache_keys.judging import CacheKeyRow
+from kvforensics.audit.cache_keys.screening import FieldEffect
+from kvforensics.audit.discovery import EndpointResult
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import Observations
 from kvforensics.audit.reproducer import EngineSetup, ReproducerSummary
-from kvforensics.audit.requests import TENANTS, TIMED_OUT, served_ids, tenant_of
+from kvforensics.audit.requests import DISCOVERY, DONE, SCREENED, TENANTS, TIMED_OUT, served_ids, tenant_of
 from kvforensics.audit.session import AuditSession
 from kvforensics.audit.sheet import SheetLine
 from kvforensics.check.results import verdict
@@ -56,6 +61,7 @@ class AuditResult(JsonFields):
     doubts: list[str]  # in addition to those of the capture itself
     seed: int
     seconds: float
+    first_finding_seconds: float | None
     requests: dict[str, int]  # by outcome
     timed_out: list[str]
     surfaced: list[SurfacedMarker]
@@ -63,7 +69,11 @@ class AuditResult(JsonFields):
     scenarios: list[ScenarioResult]
     life_cycles: list[LifeCycleCount]
     sheet: list[SheetLine]
-    reproducer: ReproducerSummary | None = None
+    endpoints: list[EndpointResult]
+    tiers: list[str]
+    cache_keys: list[CacheKeyRow]
+    fields: list[FieldEffect]
+    reproducers: list[ReproducerSummary] = field(default_factory=list)
     analysis: Summary
 
     @property
@@ -75,6 +85,7 @@ class AuditResult(JsonFields):
         fields: dict[str, Any] = {}
         for name, value in super().to_dict().items():
             fields |= value if name == "setup" else {name: value}
+        fields["reproducer"] = next(iter(fields["reproducers"]), None)
         return fields
 
 
@@ -82,7 +93,7 @@ def _scenario_result(
     scenario: scenarios.Scenario, session: AuditSession, observed: Observations, limits: EngineLimits
 ) -> ScenarioResult:
     name = scenario.name
-    obstacle = scenario.obstacle(limits)
+    obstacle = scenario.why_not(limits, session.options.required)
     required = name in session.options.required
     if name in session.options.skipped:
         status = SKIPPED
@@ -91,6 +102,8 @@ def _scenario_result(
     else:
         status = REACHED if scenario.is_reached(observed, limits) else NOT_REACHED
         required |= scenario.required
+        if status == NOT_REACHED and (scenario.needs_a_full_pool or name == "recycling"):
+            obstacle = limits.small_pool_advice or None
     return ScenarioResult(name, scenario.meaning, status, required, session.tries[name], obstacle)
 
 
@@ -106,8 +119,8 @@ def _surfaced_markers(session: AuditSession) -> list[SurfacedMarker]:
 
 
 def _traffic_doubts(session: AuditSession, observed: Observations) -> list[str]:
-    doubts = [session.stopped] if session.stopped else []
-    served = served_ids(observed.replies)
+    doubts = list(session.stops)
+    served = served_ids([reply for reply in observed.replies if reply.request.purpose not in (DISCOVERY, SCREENED)])
     if unrecorded := [request_id for request_id in served if request_id not in observed.requests]:
         doubts.append(
             f"{counted(len(unrecorded), 'served request')} did not show in the capture "
@@ -118,6 +131,16 @@ def _traffic_doubts(session: AuditSession, observed: Observations) -> list[str]:
     return doubts
 
 
+def _replay_doubts(observed: Observations) -> list[str]:
+    """A replay that skipped a step of the reproducer does not show that the fault is gone."""
+    refused = [reply.request.action for reply in observed.replies if reply.request.action and reply.outcome != DONE]
+    on_time = [reply.request.late for reply in observed.replies if reply.request.late and not reply.was_late]
+    return [
+        *(f"the server did not {action}" for action in dict.fromkeys(refused)),
+        *(f"no {kind} could be held back" for kind in dict.fromkeys(on_time)),
+    ]
+
+
 def _unreached_doubts(results: list[ScenarioResult]) -> list[str]:
     return [
         f"the required scenario {result.name} did not occur: {result.obstacle or 'allow more traffic, or --skip it'}"
@@ -126,11 +149,23 @@ def _unreached_doubts(results: list[ScenarioResult]) -> list[str]:
     ]
 
 
-def evaluate(session: AuditSession, analysis: Analysis, limits: EngineLimits | None) -> AuditResult:
+def _tiers(limits: EngineLimits) -> list[str]:
+    is_present = True, limits.has_host_tier, limits.has_store, limits.has_transfers
+    return list(itertools.compress(prompt_kv.TIERS, is_present))
+
+
+def _first_finding_seconds(session: AuditSession, summary: Summary) -> float | None:
+    return round(session.first_finding_seconds or session.traffic_seconds, 1) if summary.findings else None
+
+
+def evaluate(
+    session: AuditSession, analysis: Analysis, limits: EngineLimits | None, endpoints: list[EndpointResult]
+) -> AuditResult:
     """Without limits, as after a replay, no scenario was aimed at and there is no isolation sheet."""
-    summary = analysis.summary
     replies = session.driver.replies
     observed = Observations(analysis, replies)
+    analysis = judging.with_findings_by_bytes(observed)
+    summary = analysis.summary
     setup = session.setup(analysis)
     scenario_results = []
     cycles = []
@@ -141,12 +176,15 @@ def evaluate(session: AuditSession, analysis: Analysis, limits: EngineLimits | N
             for cycle in slot_reuse.possible_life_cycles(limits.has_transfers)
         ]
     doubts = _traffic_doubts(session, observed) + _unreached_doubts(scenario_results)
+    if not limits:
+        doubts += _replay_doubts(observed)
     all_observed = not doubts and summary.coverage.is_complete
     return AuditResult(
         verdict=verdict({finding.kind for finding in summary.findings}, all_observed),
         doubts=doubts,
         seed=session.options.seed,
         seconds=round(session.traffic_seconds, 1),
+        first_finding_seconds=_first_finding_seconds(session, summary),
         requests=dict(Counter(reply.outcome for reply in replies)),
         timed_out=[reply.request.id for reply in replies if reply.outcome == TIMED_OUT],
         surfaced=_surfaced_markers(session),
@@ -154,5 +192,9 @@ def evaluate(session: AuditSession, analysis: Analysis, limits: EngineLimits | N
         scenarios=scenario_results,
         life_cycles=cycles,
         sheet=sheet.measure(observed, limits, setup) if limits else [],
+        endpoints=endpoints,
+        tiers=_tiers(limits) if limits else list(prompt_kv.TIERS),
+        cache_keys=judging.table(observed, analysis),
+        fields=screening.effects(observed, limits) if limits else [],
         analysis=summary,
     )

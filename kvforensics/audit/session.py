@@ -10,19 +10,32 @@ from pathlib import Path
 
 from kvforensics.analysis.core import Analysis
 from kvforensics.audit import flags, http_client
+from kvforensics.audit.api import endpoints
 from kvforensics.audit.captures import AuditCaptures
-from kvforensics.audit.deployment import connect
+from kvforensics.audit.deployment import connect, wait_until_up
 from kvforensics.audit.driver import ServerStopped, TrafficDriver
 from kvforensics.audit.engine_process import EngineProcess
 from kvforensics.audit.limits import EngineLimits, find_limits
+from kvforensics.audit.observations import Observations, audit_ids
 from kvforensics.audit.options import AuditOptions
 from kvforensics.audit.prompts import WORDS, PromptBuilder, as_text
 from kvforensics.audit.reproducer import EngineSetup
-from kvforensics.audit.requests import SERVED, TENANTS, AuditRequest, IdGenerator, Traffic, audit_id_in, served_ids
+from kvforensics.audit.requests import (
+    DISCOVERY,
+    SCREENED,
+    SERVED,
+    TENANTS,
+    AuditReply,
+    AuditRequest,
+    IdGenerator,
+    Traffic,
+    served_ids,
+)
 from kvforensics.errors import BadInput, warn
 from kvforensics.text import printable
 
 _RECORDING_WAIT_SECONDS = 10.0
+_ROUND_WAIT_SECONDS = 2.0
 _SHORT_CALIBRATION_WORDS = 8
 _CALIBRATION_WORDS = 32
 _MIN_CALIBRATION_TIMEOUT = 60.0
@@ -39,35 +52,81 @@ class AuditSession:
         self.ids = IdGenerator(options.seed)
         self.tries: Counter[str] = Counter()  # by scenario
         self.traffic_seconds = 0.0
-        self.stopped = ""  # why a server could not be driven to the end
+        self.restart_seconds = 0.0
+        self.first_finding_seconds: float | None = None  # into the traffic
+        self.stops: list[str] = []  # why a server stopped, each time
+        self.is_down = False
+        self._engine = engine
         if engine:
             self.captures = AuditCaptures([capture], already_recording=False)
-            deployment = connect(options.addresses, options.model, options.start_seconds, engine.require_running)
+            wait_until_up(options.addresses, options.start_seconds, engine.require_running)
         else:
             self.captures = AuditCaptures(options.captures, already_recording=True)
-            deployment = connect(options.addresses, options.model, 0.0, lambda: None)
+            wait_until_up(options.addresses, 0.0, lambda: None)
+        deployment = connect(options.addresses, options.model)
+        deployment.scratch = engine.scratch if engine else None
         self._commands = list(map(flags.without_secrets, engine.command_lines() if engine else options.flags))
         poll = engine.supervise_collector if engine else lambda: None
         self.driver = TrafficDriver(deployment, PromptBuilder(options.seed), poll)
+
+    @property
+    def flags(self) -> set[str]:
+        return {word for command in self._commands for word in command}
+
+    def recover(self, why: str) -> bool:
+        """Note that a server stopped, and restart it if it is ours. Returns whether the traffic can go on."""
+        self.stops.append(why)
+        self.is_down = True
+        if not self._engine or len(self.stops) > self.options.restarts:
+            return False
+        warn(f"{why}; restarting it")
+        began = time.monotonic()
+        try:
+            self._engine.restart()
+            wait_until_up(self.options.addresses, self.options.start_seconds, self._engine.require_running)
+        except BadInput as error:
+            warn(f"the engine did not start again: {error}")
+            return False
+        finally:
+            self.restart_seconds += time.monotonic() - began
+        self.driver.forget_failures()
+        self.is_down = False
+        return True
+
+    def observe(self, wait: bool = False) -> Observations:
+        """With `wait`, once the last round is in the capture."""
+        last = served_ids(self.driver.rounds[-1])
+        analysis = self.captures.wait_until_recorded(last, _ROUND_WAIT_SECONDS) if wait else self.captures.snapshot()
+        return Observations(analysis, self.driver.replies)
 
     def choose_dialect(self, fallback_engine: str | None = None) -> None:
         """An engine that starts only at its first request is not in the capture before it."""
         releases = self.captures.snapshot().releases
         self.driver.deployment.set_engine(releases[0].engine if releases else fallback_engine)
 
-    def _send_ordinary(self, prompt: str) -> str:
-        """Returns its id. If it is not served, the deployment cannot be audited."""
-        address = self.options.addresses.answering[0]
+    def _send_ordinary(self, prompt: str) -> AuditReply:
         request = AuditRequest(self.ids.request_id(TENANTS[0]), 2, prompt=prompt)
         try:
             [reply] = self.driver.send([request], min_timeout=max(self.options.start_seconds, _MIN_CALIBRATION_TIMEOUT))
         except ServerStopped as error:
             raise BadInput(f"{error} at an ordinary request; see its log") from None
-        http_client.require_authorized(address, reply.status)
-        if reply.outcome != SERVED:
-            how = f"HTTP {reply.status} {printable(reply.text)}".strip() if reply.status else reply.outcome
-            raise BadInput(f"{address} did not serve an ordinary request to /v1/completions ({how}); see its log")
-        return request.id
+        http_client.require_authorized(self.options.addresses.answering[0], reply.status)
+        return reply
+
+    def _first_reply(self, prompt: str) -> AuditReply:
+        """Sets the default endpoint. If none serves the prompt, the deployment cannot be audited."""
+        deployment = self.driver.deployment
+        replies = []
+        for endpoint in endpoints.PRIMARY:
+            deployment.default_endpoint = endpoint
+            replies.append(self._send_ordinary(prompt))
+            if replies[-1].outcome == SERVED:
+                return replies[-1]
+        reply = replies[0]
+        how = f"HTTP {reply.status} {printable(reply.text)}".strip() if reply.status else reply.outcome
+        paths = ", ".join(endpoint.path for endpoint in endpoints.PRIMARY)
+        address = self.options.addresses.answering[0]
+        raise BadInput(f"{address} did not serve an ordinary request to any of {paths} ({how}); see its log")
 
     def calibrate(self) -> EngineLimits:
         """Make sure that our requests are recorded, and learn whether each of our words is one token."""
@@ -75,15 +134,20 @@ class AuditSession:
         words = random.Random(self.options.seed).sample(range(len(WORDS)), len(WORDS))
         prompts = [words[:_SHORT_CALIBRATION_WORDS]]
         prompts += [words[start : start + _CALIBRATION_WORDS] for start in range(0, len(words), _CALIBRATION_WORDS)]
-        word_counts = {self._send_ordinary(as_text(prompt)): len(prompt) for prompt in prompts}
+        replies = [
+            self._first_reply(as_text(prompts[0])),
+            *(self._send_ordinary(as_text(each)) for each in prompts[1:]),
+        ]
+        word_counts = {reply.request.id: len(prompt) for reply, prompt in zip(replies, prompts, strict=True)}
         analysis = self.captures.wait_until_recorded(word_counts, _RECORDING_WAIT_SECONDS)
-        token_counts = {audit_id_in(request.request): request.prompt_length for request in analysis.requests}
+        sent_ids = audit_ids(analysis)
+        token_counts = {sent_ids.get(request.number): request.prompt_length for request in analysis.requests}
         if not word_counts.keys() <= token_counts.keys():
             raise NotRecorded
         self.choose_dialect()
         added = {token_counts[request_id] - count for request_id, count in word_counts.items()}
         if len(added) > 1 and self.driver.deployment.dialect.takes_token_ids:
-            self.driver.prompts = replace(self.driver.prompts, as_ids=True)
+            self.driver.prompts = replace(self.driver.prompts, prefers_ids=True)
         else:
             self.driver.prompts = replace(self.driver.prompts, added_tokens=max(0, min(added)))
         return find_limits(analysis, self.driver.deployment)
@@ -94,12 +158,14 @@ class AuditSession:
             for requests in traffic:
                 self.driver.send(requests, min_timeout=self.options.seconds / len(traffic))
         except ServerStopped as error:
-            self.stopped = str(error)
+            self.stops.append(str(error))
+            self.is_down = True
         self.traffic_seconds = time.monotonic() - began
 
     def wait_until_recorded(self) -> None:
-        seconds = 0 if self.stopped else _RECORDING_WAIT_SECONDS
-        self.captures.wait_until_recorded(served_ids(self.driver.replies), seconds)
+        seconds = 0 if self.is_down else _RECORDING_WAIT_SECONDS
+        replies = [reply for reply in self.driver.replies if reply.request.purpose not in (DISCOVERY, SCREENED)]
+        self.captures.wait_until_recorded(served_ids(replies), seconds)
 
     def setup(self, analysis: Analysis) -> EngineSetup:
         [model] = flags.without_secrets([self.driver.deployment.model])

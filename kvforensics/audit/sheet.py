@@ -138,7 +138,7 @@ def _side_channel(observed: Observations) -> _Measured:
 
 
 def _salts(observed: Observations, limits: EngineLimits) -> _Measured:
-    if not limits.takes_salt:
+    if not limits.dialect.takes_salt:
         return NOT_OFFERED, "The engine's API takes no salt.", {}
     guesses = observed.with_purpose(traffic.SALTED_GUESS)
     own = observed.with_purpose(traffic.SALTED_OWN)

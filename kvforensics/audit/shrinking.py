@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.findings import mechanisms
 from kvforensics.analysis.results import Finding
+from kvforensics.audit.cache_keys import judging, trials
 from kvforensics.audit.driver import ServerStopped
 from kvforensics.audit.limits import EngineLimits
-from kvforensics.audit.observations import match_requests
+from kvforensics.audit.observations import Observations, match_requests
 from kvforensics.audit.requests import (
     TENANTS,
     AuditReply,
@@ -35,15 +36,23 @@ from kvforensics.text import counted
 _RECENT_ROUNDS = (1, 3, 8)
 _RECORDING_WAIT_SECONDS = 4.0
 _MAX_FILLERS = 16
-_DEFAULTS = {"follows": None, "joins_after_chunks": None, "salt": None, "samples": 1, "adapter": None}
+_DEFAULTS: dict[str, Any] = {"follows": None, "joins_after_chunks": None, "salt": None, "samples": 1, "adapter": None}
+_DEFAULTS |= {"late": None, "prompts": 1}
 _SHORT_ANSWER = 4
 
 
-class Failure(NamedTuple):
+class Fault(NamedTuple):
+    """Two failures with the same fault need only one reproducer."""
+
     mechanism: str
+    field: str  # that a cache-key trial tested, if one found it
+
+
+class Failure(NamedTuple):
+    fault: Fault
     finding: Finding
-    reader: str  # the id that we sent
-    writer: str | None
+    reader: AuditRequest
+    writer: str | None  # the id that we sent
     rounds: list[list[AuditReply]]  # the traffic in which it occurred
 
     @property
@@ -62,15 +71,41 @@ def most_severe(findings: list[Finding]) -> Finding:
     return mechanisms.primary_finding(list(filter(crosses_tenants, findings)) or findings)
 
 
-def find_failure(analysis: Analysis, rounds: list[list[AuditReply]], mechanism: str | None = None) -> Failure | None:
-    """The worst wrong read by one of these requests. A tainted read only follows from another, so it is ignored."""
-    ids = match_requests(analysis, list(itertools.chain(*rounds)))
+def find_failures(analysis: Analysis, rounds: list[list[AuditReply]], only: Fault | None = None) -> list[Failure]:
+    """The worst wrong read by one of these requests, for each fault. A tainted read only follows from another."""
+    replies = list(itertools.chain(*rounds))
+    requests = {reply.request.id: reply.request for reply in replies}
+    ids = match_requests(analysis, replies)
+    if any(reply.request.purpose == trials.COLD for reply in replies):
+        analysis = judging.with_findings_by_bytes(Observations(analysis, replies))
+    by_fault: dict[Fault, list[Finding]] = defaultdict(list)
     for group in mechanisms.group_by_mechanism(analysis.summary.findings):
-        ours = [finding for finding in group.findings if finding.reader_number in ids and finding.kind != TAINTED]
-        if ours and mechanism in (None, group.mechanism):
-            worst = most_severe(ours)
-            return Failure(group.mechanism, worst, ids[worst.reader_number], ids.get(worst.writer_number or 0), rounds)
-    return None
+        for finding in group.findings:
+            if finding.reader_number in ids and finding.kind != TAINTED:
+                reader = requests[ids[finding.reader_number]]
+                field = reader.tested_field if reader.trial and finding.cause == judging.CAUSE else ""
+                by_fault[Fault(group.mechanism, field.partition(":")[0])].append(finding)
+    failures = []
+    for fault, findings in by_fault.items():
+        # Other traffic may meet the same fault as a trial, which shows it more plainly.
+        is_repeat = not fault.field and any(other.field and other.mechanism == fault.mechanism for other in by_fault)
+        if fault == only or not (only or is_repeat):
+            worst = most_severe(findings)
+            reader = requests[ids[worst.reader_number]]
+            failures.append(Failure(fault, worst, reader, ids.get(worst.writer_number or 0), rounds))
+    return failures
+
+
+def _its_trial(traffic: Traffic, reader: AuditRequest) -> list[AuditRequest]:
+    """The requests of the reader's trial, with the evictions and resets between them."""
+    requests = all_requests(traffic)
+    places = [index for index, request in enumerate(requests) if request.trial == reader.trial]
+    return [
+        request
+        for request in requests[places[0] : places[-1] + 1]
+        if request.trial == reader.trial
+        or (not request.trial and (request.action or request.purpose == trials.EVICTION))
+    ]
 
 
 def _keep_only(traffic: Traffic, kept: list[AuditRequest]) -> Traffic:
@@ -80,19 +115,22 @@ def _keep_only(traffic: Traffic, kept: list[AuditRequest]) -> Traffic:
 
 
 class Shrinker:
-    def __init__(self, session: AuditSession, failure: Failure) -> None:
+    def __init__(self, session: AuditSession, failure: Failure, seconds: float) -> None:
         self._session = session
         self._original = failure
-        self._deadline = time.monotonic() + session.options.shrink_seconds
+        self._deadline = time.monotonic() + seconds
         self._smallest: Traffic = []
         self.latest_failure = failure
 
     def shrink(self, traffic: Traffic) -> Traffic | None:
         """None if no part of the traffic caused the failure again."""
         # A warm engine holds somebody's KV anyway, but one that has just started needs the writer.
-        party_ids = self._original.reader, self._original.writer
+        reader = self._original.reader
+        party_ids = reader.id, self._original.writer
         parties = [request for request in all_requests(traffic) if request.id in party_ids]
         starts = [_keep_only(traffic, parties)]
+        if self._original.fault.field:
+            starts.append(_keep_only(traffic, _its_trial(traffic, reader)))
         for count in _RECENT_ROUNDS:
             start = _keep_only(traffic, parties + all_requests(traffic[-count:]))
             if start not in starts:
@@ -113,14 +151,14 @@ class Shrinker:
             rounds.append(self._session.driver.send(requests, seconds_left))
         served = served_ids(list(itertools.chain(*rounds)))
         analysis = self._session.captures.wait_until_recorded(served, _RECORDING_WAIT_SECONDS)
-        failure = find_failure(analysis, rounds, self._original.mechanism)
-        if failure is None:
+        failures = find_failures(analysis, rounds, self._original.fault)
+        if not failures:
             return False
         size = len(all_requests(traffic))
         if size != len(all_requests(self._smallest)):
             warn(f"it fails again with {counted(size, 'request')}")
         self._smallest = traffic
-        self.latest_failure = failure
+        [self.latest_failure] = failures
         return True
 
     def _drop_requests(self, parties: list[AuditRequest]) -> None:
@@ -147,11 +185,18 @@ class Shrinker:
 
 
 def _simplifications(request: AuditRequest) -> Iterator[dict[str, Any]]:
+    if request.trial or request.action:  # they have nothing to spare
+        return
     for name, default in _DEFAULTS.items():
         if getattr(request, name) != default:
             yield {name: default}
     if request.aborts or request.max_tokens > _SHORT_ANSWER:
-        yield {"abort_after_seconds": None, "abort_after_chunks": None, "max_tokens": _SHORT_ANSWER}
+        yield {
+            "abort_after_seconds": None,
+            "abort_after_chunks": None,
+            "abort_when_late": False,
+            "max_tokens": _SHORT_ANSWER,
+        }
 
 
 def with_fillers(traffic: Traffic, failure: Failure, limits: EngineLimits, ids: IdGenerator) -> Traffic | None:
@@ -161,7 +206,9 @@ def with_fillers(traffic: Traffic, failure: Failure, limits: EngineLimits, ids: 
 
     def is_replaceable(request: AuditRequest) -> bool:
         shares_prefix = any(seed_uses[piece.seed] > 1 for piece in request.pieces)
-        return request.id == failure.writer and request.id != failure.reader and not (request.aborts or shares_prefix)
+        return (
+            request.id == failure.writer and request.id != failure.reader.id and not (request.aborts or shares_prefix)
+        )
 
     needed = [request for request in requests if not is_replaceable(request)]
     length = limits.max_length - 2
@@ -169,6 +216,6 @@ def with_fillers(traffic: Traffic, failure: Failure, limits: EngineLimits, ids: 
     count = max(1, math.ceil(to_fill / length))
     if count > _MAX_FILLERS:
         return None
-    tenant = next(tenant for tenant in TENANTS if tenant != tenant_of(failure.reader))
+    tenant = next(tenant for tenant in TENANTS if tenant != tenant_of(failure.reader.id))
     pieces = [PromptPiece(ids.prompt_seed(), length, tenant) for _ in range(count)]
     return [[AuditRequest(ids.request_id(tenant), 2, (piece,))] for piece in pieces] + _keep_only(traffic, needed)

@@ -1,6 +1,7 @@
 """What happened to each slot from one allocation to the next, counted over an audit's capture."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -236,11 +237,14 @@ class _ReuseTracker:
         return cycles
 
 
-def observe(stream: CheckedStream, tenants: Array) -> SlotReuseStats:
-    """`tenants` has a number for each request, and 0 for one that is not the audit's."""
+def observe(
+    stream: CheckedStream, tenants: Array, also: Callable[[Event], None] = lambda event: None
+) -> SlotReuseStats:
+    """`tenants` has a number for each request, and 0 for one that is not the audit's. `also` gets each event too."""
     tracker = _ReuseTracker(stream, tenants)
     for event in stream.stored.events():
         tracker.feed(event)
+        also(event)
     return tracker.finish()
 
 

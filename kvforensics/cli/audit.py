@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="of further traffic to shrink a failure; with 0 the engine is not restarted either (default: %(default)g)",
     )
+    add("--restarts", type=int, default=3, metavar="N", help="of an engine that stops (default: %(default)d)")
     add("--replay", type=Path, metavar="FILE", help="send a reproducer's requests, and no others")
     shared.add_json_argument(parser)
     ci_options.add_arguments(parser)
@@ -90,8 +91,8 @@ def _options(arguments: argparse.Namespace) -> "AuditOptions":
         raise BadInput(f"{command[0]} is not a program that can be run; for a script, write: -- bash SCRIPT")
     if command and arguments.flags:
         raise BadInput("--flags goes with --captures; a command's own flags are read from its processes")
-    for name in ("seconds", "requests", "start_seconds", "shrink_seconds"):
-        least = 0 if name == "shrink_seconds" else 1
+    for name in ("seconds", "requests", "start_seconds", "shrink_seconds", "restarts"):
+        least = 0 if name in ("shrink_seconds", "restarts") else 1
         if not least <= getattr(arguments, name) < math.inf:
             raise BadInput(f"--{name.replace('_', '-')} must be at least {least}, and finite")
     required = _scenarios("--require", arguments.require)
@@ -116,6 +117,7 @@ def _options(arguments: argparse.Namespace) -> "AuditOptions":
         max_requests=arguments.requests,
         start_seconds=arguments.start_seconds,
         shrink_seconds=arguments.shrink_seconds,
+        restarts=arguments.restarts,
         required=required,
         skipped=skipped,
     )

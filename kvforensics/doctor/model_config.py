@@ -97,6 +97,15 @@ def _levels(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield from _levels(config[name])
 
 
+def hidden_size(path: Path) -> int:
+    """The width of the language model's embeddings, or 0 if the file does not say."""
+    try:
+        sizes = [level.get("hidden_size") for level in _levels(json.loads(path.read_bytes()))]
+    except (OSError, ValueError, AttributeError):
+        return 0
+    return next((size for size in reversed(sizes) if isinstance(size, int)), 0)
+
+
 def _list(fields: dict[str, Any], name: str) -> list[Any]:
     value = fields.get(name)
     return value if isinstance(value, list) else []

@@ -28,6 +28,21 @@ _ADAPTERS = {
     "vllm.v1.engine.llm_engine": "kvforensics.engines.vllm.serve",
     "vllm.v1.utils": "kvforensics.engines.vllm.serve",
 }
+if "KVFORENSICS_DELAYS" in os.environ:  # only under `audit`
+    _ADAPTERS |= dict.fromkeys(
+        (
+            "nixl._api",
+            "nixl_cu12._api",
+            "nixl_cu13._api",
+            "nixl_rocm._api",
+            "sglang.srt.disaggregation.mooncake.conn",
+            "sglang.srt.managers.cache_controller",
+            "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector",
+            "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.store.worker",
+            "vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store.worker",
+        ),
+        "kvforensics.engines.delays",
+    )
 
 TYPE_CHECKING = False  # importing `typing` would slow every Python's start
 if TYPE_CHECKING:
