@@ -1,5 +1,6 @@
 """The servers that are audited, and the routing of requests to them."""
 
+import contextlib
 import os
 import secrets
 import time
@@ -19,6 +20,8 @@ from kvforensics.audit.requests import AuditRequest, serial_of
 from kvforensics.doctor import model_config
 from kvforensics.errors import BadInput
 from kvforensics.text import printable
+
+_SCHEMA_SECONDS = 120.0  # a server builds it when it is first asked
 
 
 class ServerAddresses(NamedTuple):
@@ -113,5 +116,11 @@ def connect(addresses: ServerAddresses, model: str | None) -> Deployment:
     context = base_models.get(model, {}).get("max_model_len")
     path = str(base_models.get(model, {}).get("root") or model)
     adapters = {str(entry["id"]): str(entry.get("root") or "") for entry in entries if entry.get("parent")}
-    schema = ApiSchema(http_client.fetch(address, "/openapi.json")[1])
-    return Deployment(addresses, model, path, adapters, context if isinstance(context, int) else 0, schema)
+    return Deployment(addresses, model, path, adapters, context if isinstance(context, int) else 0, _schema(address))
+
+
+def _schema(address: ServerAddress) -> ApiSchema:
+    call = http_client.HttpCall(address, _SCHEMA_SECONDS)
+    with contextlib.suppress(*http_client.FAILURES), call.open("/openapi.json") as response:
+        return ApiSchema(http_client.read_json(response))
+    return ApiSchema({})

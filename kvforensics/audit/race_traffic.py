@@ -20,7 +20,7 @@ def _takers(generator: TrafficGenerator, late: AuditRequest, tenant: str, **more
     total = limits.pool_sizes[-1] * 3 // 4
     count = min(MAX_CONCURRENT - 2, max(2, math.ceil(total / (limits.max_length - generator.long_answer))))
     length = min(total // count, limits.max_length - generator.long_answer)
-    timing = {"after": late.id, "delay": ABORT_SECONDS, "stream": True}
+    timing: dict[str, Any] = {"after": late.id, "delay": ABORT_SECONDS, "stream": True}
     return [generator.request(tenant, length, generator.long_answer, **timing | more) for _ in range(count)]
 
 
@@ -28,7 +28,7 @@ def late_transfer(generator: TrafficGenerator) -> Traffic:
     """Its request is aborted. Another prefill server can overtake it, as can a request that is answering."""
     first, second, third, _ = generator.shuffled_tenants()
     limits = generator.limits
-    settings = {"late": delays.TRANSFER, "abort_when_late": True, "server": 0}
+    settings: dict[str, Any] = {"late": delays.TRANSFER, "abort_when_late": True, "server": 0}
     if limits.prefill_servers > 1 and generator.tries("late transfer") % 2 == 0:
         late = generator.request(first, _late_length(generator), 8, **settings)
         return [[late, *_takers(generator, late, second, server=1)]]

@@ -8,7 +8,7 @@ from typing import Any
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.results import JsonFields, Summary
 from kvforensics.audit import scenarios, sheet, slot_reuse
-from kvforensics.audit.cache_keys import judging, prompt_kv, screening
+from kvforensics.audit.cache_keys import judging, prompt_kv, screening, trials
 from kvforensics.audit.cache_keys.judging import CacheKeyRow
 from kvforensics.audit.cache_keys.screening import FieldEffect
 from kvforensics.audit.discovery import EndpointResult
@@ -131,11 +131,13 @@ def _traffic_doubts(session: AuditSession, observed: Observations) -> list[str]:
     return doubts
 
 
-def _replay_doubts(observed: Observations) -> list[str]:
+def _replay_doubts(observed: Observations, rows: list[CacheKeyRow]) -> list[str]:
     """A replay that skipped a step of the reproducer does not show that the fault is gone."""
     refused = [reply.request.action for reply in observed.replies if reply.request.action and reply.outcome != DONE]
     on_time = [reply.request.late for reply in observed.replies if reply.request.late and not reply.was_late]
+    by_bytes = {reply.request.tested_field for reply in observed.replies if reply.request.purpose == trials.COLD}
     return [
+        *(f"the KV for {row.field} could not be compared" for row in rows if row.field in by_bytes and not row.tiers),
         *(f"the server did not {action}" for action in dict.fromkeys(refused)),
         *(f"no {kind} could be held back" for kind in dict.fromkeys(on_time)),
     ]
@@ -167,6 +169,7 @@ def evaluate(
     analysis = judging.with_findings_by_bytes(observed)
     summary = analysis.summary
     setup = session.setup(analysis)
+    cache_keys = judging.table(observed, analysis)
     scenario_results = []
     cycles = []
     if limits:
@@ -177,7 +180,7 @@ def evaluate(
         ]
     doubts = _traffic_doubts(session, observed) + _unreached_doubts(scenario_results)
     if not limits:
-        doubts += _replay_doubts(observed)
+        doubts += _replay_doubts(observed, cache_keys)
     all_observed = not doubts and summary.coverage.is_complete
     return AuditResult(
         verdict=verdict({finding.kind for finding in summary.findings}, all_observed),
@@ -194,7 +197,7 @@ def evaluate(
         sheet=sheet.measure(observed, limits, setup) if limits else [],
         endpoints=endpoints,
         tiers=_tiers(limits) if limits else list(prompt_kv.TIERS),
-        cache_keys=judging.table(observed, analysis),
+        cache_keys=cache_keys,
         fields=screening.effects(observed, limits) if limits else [],
         analysis=summary,
     )

@@ -128,8 +128,10 @@ class Shrinker:
         reader = self._original.reader
         party_ids = reader.id, self._original.writer
         parties = [request for request in all_requests(traffic) if request.id in party_ids]
+        if not self._original.finding.witness:  # found by comparison, which needs its controls
+            parties = _its_trial(traffic, reader)
         starts = [_keep_only(traffic, parties)]
-        if self._original.fault.field:
+        if self._original.fault.field and self._original.finding.witness:
             starts.append(_keep_only(traffic, _its_trial(traffic, reader)))
         for count in _RECENT_ROUNDS:
             start = _keep_only(traffic, parties + all_requests(traffic[-count:]))

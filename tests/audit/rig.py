@@ -33,6 +33,14 @@ class Audited(NamedTuple):
         return {each["name"]: each["status"] for each in self.results["scenarios"]}
 
     @property
+    def cache_keys(self):
+        return {row["field"]: row["tiers"] for row in self.results["cache_keys"]}
+
+    @property
+    def fields(self):
+        return {each["field"]: each["effect"] for each in self.results["fields"]}
+
+    @property
     def reproducer(self):
         return json.loads((self.folder / "reproducer/reproducer.json").read_text())
 

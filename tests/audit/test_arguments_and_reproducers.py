@@ -109,14 +109,28 @@ def test_a_reproducer_keeps_its_requests_and_nothing_else(tmp_path, encoding):
         ("", "not JSON at line 1"),
         ("[" * 100_000, "not JSON"),
         ({"rounds": []}, 'no "rounds"'),
-        ({"schema": 2, "rounds": [[REQUEST]]}, "upgrade"),
-        ({"rounds": [[REQUEST], [REQUEST] * 65]}, "round 2, is not a list of 1 to 64"),
+        ({"schema": 3, "rounds": [[REQUEST]]}, "upgrade"),
+        ({"rounds": [[REQUEST], [REQUEST] * 513]}, "round 2, is not a list of 1 to 512"),
         ({"rounds": [[REQUEST, 3]]}, "round 1, request 2 is not an object"),
         ({"rounds": [[REQUEST | {"id": "audit-acme-0000001\r\nHost: x"}]]}, '"id" must be'),
         ({"rounds": [[REQUEST | {"id": ""}]]}, '"id" must be'),  # SGLang would abort every request
         ({"rounds": [[REQUEST | {"prompt": None}]]}, '"prompt" must be'),
         ({"rounds": [[REQUEST | {"delay": float("inf")}]]}, '"delay" must be'),
         ({"rounds": [[REQUEST | {"samples": True}]]}, '"samples" must be'),
+        ({"rounds": [[REQUEST | {"endpoint": "/collective_rpc"}]]}, '"endpoint" must be one of'),
+        ({"rounds": [[REQUEST | {"action": "/update_weights"}]]}, '"action" must be one of'),
+        ({"rounds": [[REQUEST | {"action": "load an adapter", "adapter": "../x"}]]}, '"adapter" must be'),
+        *(
+            ({"rounds": [[REQUEST | {"fields": fields}]]}, '"fields" must be')
+            for fields in (
+                {"bootstrap_host": "localhost"},
+                {"kv_transfer_params": {}},
+                {"custom_logit_processor": "80"},
+                {"chat_template": "x"},
+                {"new_field": "http://localhost/"},
+                {"messages": [{"content": [{"image_url": {}}]}]},
+            )
+        ),
     ],
 )
 def test_a_damaged_reproducer(tmp_path, content, message):

@@ -41,7 +41,7 @@ def build(deployment: Deployment, request: AuditRequest, stream: bool, previous_
         body[dialect.id_field] = request.id
     if request.adapter and dialect is dialects.SGLANG:
         body |= {"model": f"{deployment.model}:{request.adapter}", "lora_path": request.adapter}
-    if request.salt and dialect.takes_salt:
+    if request.salt:
         body["cache_salt"] = request.salt
     if request.samples > 1:
         body |= {"n": request.samples, "temperature": 1}

@@ -20,7 +20,7 @@ _WORDS = "north", "stone"
 # The schema does not say what these dictionaries may hold.
 _OPTIONS: dict[str, tuple[Any, Any]] = {
     "mm_processor_kwargs": ({"do_normalize": False}, {"do_rescale": False}),
-    "media_io_kwargs": tuple({"image": {"rgba_background_color": [red, 0, 0]}} for red in (0, 255)),  # type: ignore[dict-item]
+    "media_io_kwargs": tuple({"image": {"rgba_background_color": [red, 0, 0]}} for red in (0, 255)),
     "chat_template_kwargs": ({"enable_thinking": True}, {"enable_thinking": False}),
 }
 
@@ -69,7 +69,7 @@ class FieldValues:
             case "number":
                 return _within_bounds(_FRACTIONS[variant], form)
             case "string":
-                return _WORDS[variant]
+                return None if name.endswith("_id") else _WORDS[variant]  # a made-up id names nothing
             case "array":
                 return self._array(name, form.get("items", {}), variant, depth)
             case "object":

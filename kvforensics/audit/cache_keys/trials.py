@@ -7,7 +7,7 @@ earlier one, and its hit shows that the tier would have served the others.
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvforensics.audit.api import actions, endpoints
@@ -40,7 +40,7 @@ class Trial:
     field: str
     endpoint: str
     variants: list[Settings]
-    preparations: list[list[Settings]] = field(default_factory=list)  # the actions before each variant
+    preparations: tuple[list[Settings], ...] = ()  # the actions before each variant
     compares_bytes: bool = False  # the recorder does not know the field, so only fingerprints can tell
 
 
@@ -88,8 +88,7 @@ def _steps(generator: TrafficGenerator, trial: Trial, length: int) -> list[Traff
         )
 
     steps = []
-    for index, preparation in itertools.zip_longest(range(len(trial.variants)), trial.preparations, fillvalue=[]):
-        assert isinstance(index, int)
+    for index, preparation in enumerate(trial.preparations or [[]] * len(trial.variants)):
         steps.append([*([generator.action(**each, **labels)] for each in preparation), [request(index, VARIANT)]])
     # After a preparation, the earlier variants cannot be sent again.
     last = [[request(len(trial.variants) - 1 if trial.preparations else 0, REPEAT)]]
@@ -145,7 +144,7 @@ def replaced_adapters(generator: TrafficGenerator) -> list[Trial]:
         name = generator.ids.name()
         before: list[Settings] = [{"action": first, "adapter": name, "adapter_version": 1}]
         after: list[Settings] = [{"action": action, "adapter": name, "adapter_version": 2} for action in second]
-        return Trial(f"adapter's weights: {how}", api.endpoints[0], [{"adapter": name}] * 2, [before, after])
+        return Trial(f"adapter's weights: {how}", api.endpoints[0], [{"adapter": name}] * 2, (before, after))
 
     api = generator.limits.api
     same_path = actions.LOAD_ADAPTER_AT_SAME_PATH
