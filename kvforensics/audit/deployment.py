@@ -44,6 +44,7 @@ class Deployment:
     scratch: Path | None = None  # a folder that the engine reads; only if the audit started it
     dialect: dialects.Dialect = dialects.PLAIN
     default_endpoint: Endpoint = endpoints.COMPLETIONS
+    adapter_ids: dict[str, str] = field(default_factory=dict)  # by name
     _bootstrap_ports: dict[ServerAddress, int] = field(default_factory=dict)
 
     @cached_property
@@ -63,6 +64,10 @@ class Deployment:
             # Its list of models has only the name under which it serves them.
             _, info = http_client.fetch(self.addresses.answering[0], "/server_info")
             self.model_path = str(info.get("model_path") or self.model_path)
+            for adapter in info.get("lora_paths") or ():
+                match adapter:
+                    case {"lora_name": str(name), "lora_id": str(adapter_id)}:
+                        self.adapter_ids[name] = adapter_id
             for address in self.addresses.prefill:
                 _, info = http_client.fetch(address, "/server_info")
                 port = info.get("disaggregation_bootstrap_port")

@@ -36,6 +36,7 @@ class EngineLimits(NamedTuple):
     dialect: dialects.Dialect = dialects.PLAIN
     adapters: tuple[str, ...] = ()
     api: ApiFeatures = ApiFeatures()
+    adapter_id: str = ""  # the engine's own for the first adapter, if it tells
     generates: bool = True  # a server for embeddings does not
     has_host_tier: bool = False
     has_store: bool = False
@@ -83,6 +84,7 @@ def find_limits(analysis: Analysis, deployment: Deployment) -> EngineLimits:
         has_transfers=bool(deployment.addresses.prefill) or any(pool["name"].startswith("prefill") for pool in pools),
         dialect=deployment.dialect,
         adapters=tuple(deployment.adapters),
+        adapter_id=deployment.adapter_ids.get(next(iter(deployment.adapters), ""), ""),
         generates=deployment.default_endpoint.generates,
         has_host_tier=any("-host" in pool["name"] for pool in pools),
         has_store=any(pool.get("store") for pool in pools),

@@ -11,6 +11,7 @@ import kvforensics
 from kvforensics.analysis.findings import mechanisms
 from kvforensics.analysis.views import terminal, wording
 from kvforensics.audit import key_rendering
+from kvforensics.audit.http_client import KEY_VARIABLE
 from kvforensics.audit.reproducer import CONFIRMATIONS
 from kvforensics.audit.results import NOT_APPLICABLE, NOT_REACHED, REACHED, AuditResult, LifeCycleCount, ScenarioResult
 from kvforensics.audit.shrinking import most_severe
@@ -57,6 +58,11 @@ def _remarks(result: AuditResult) -> list[str]:
     if result.timed_out:
         requests = counted(len(result.timed_out), "request")
         remarks.append(f"The engine left {requests} unanswered (first: {result.timed_out[0]}), and we hung up.")
+    if result.forbidden:
+        remarks.append(
+            f"The server did not let us {', or '.join(result.forbidden)}. "
+            f"Start it with --admin-api-key, and put that key in {KEY_VARIABLE}."
+        )
     if any(not finding.witness for finding in result.analysis.findings):
         remarks.append(
             "A finding whose id starts with K comes from comparing fingerprints with those of the same request on a "

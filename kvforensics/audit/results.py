@@ -64,6 +64,7 @@ class AuditResult(JsonFields):
     first_finding_seconds: float | None
     requests: dict[str, int]  # by outcome
     timed_out: list[str]
+    forbidden: list[str]  # the calls that the server refused for want of a key
     surfaced: list[SurfacedMarker]
     setup: EngineSetup
     scenarios: list[ScenarioResult]
@@ -190,6 +191,9 @@ def evaluate(
         first_finding_seconds=_first_finding_seconds(session, summary),
         requests=dict(Counter(reply.outcome for reply in replies)),
         timed_out=[reply.request.id for reply in replies if reply.outcome == TIMED_OUT],
+        forbidden=sorted(
+            {each.request.action for each in replies if each.request.action and each.status in (401, 403)}
+        ),
         surfaced=_surfaced_markers(session),
         setup=setup,
         scenarios=scenario_results,

@@ -140,7 +140,7 @@ def _needs_action(action: str) -> Callable[[EngineLimits], str | None]:
             return None
         if not limits.is_ours:
             return "the audit changes only an engine that it started"
-        return f"the server has no call to {action}"
+        return actions.why_not_offered(action, limits.dialect.engine)
 
     return obstacle
 
@@ -378,7 +378,7 @@ ALL = (
     Scenario(
         "preemption",
         "a running request gave up its slots, and was resumed",
-        TrafficGenerator.full_pool,
+        TrafficGenerator.preemption,
         lambda observed, limits: bool(observed.preempted),
         needs_answers=True,
         needs_a_full_pool=True,

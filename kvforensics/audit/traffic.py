@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvforensics.audit import slot_reuse
+from kvforensics.audit.api import dialects
 from kvforensics.audit.limits import LONGEST_PROMPT, SMALL_POOL, EngineLimits
 from kvforensics.audit.requests import MAX_CONCURRENT, TENANTS, AuditRequest, IdGenerator, PromptPiece, Round, Traffic
 
@@ -127,6 +128,18 @@ class TrafficGenerator:
     def full_pool(self) -> Traffic:
         overflow = self._pool_overflow()[: MAX_CONCURRENT - 1]
         return [[*overflow, self.ordinary(joins_after_chunks=4)], [self.ordinary()]]
+
+    def preemption(self) -> Traffic:
+        """SGLang admits a request if 70% of its answer fits, or all of it under `ignore_eos`."""
+        if self.limits.dialect is not dialects.SGLANG:
+            return self.full_pool()
+        pool = self.limits.pool_sizes[-1]
+        count = min(MAX_CONCURRENT, max(3, math.ceil(pool / (0.9 * self._max_length))))
+        share = min(pool // count, self._max_length * 9 // 10)
+        answer = min(share * 2 // 3, max(16 * self._page, 64, pool // _PREFILL_TOKENS_PER_STEP))
+        length = share - int(answer * self.random.uniform(0.85, 0.95))
+        fields = {"ignore_eos": False, "min_tokens": answer}
+        return [[self.request(self._tenant(), length, answer, fields=fields) for _ in range(count)], [self.ordinary()]]
 
     def abort_queued(self) -> Traffic:
         waits = [round(0.3 * self.random.random() ** 2 + 0.02, 3) for _ in range(4)]

@@ -98,6 +98,17 @@ def offered(deployment: Deployment, flags: set[str]) -> frozenset[str]:
     return frozenset(actions)
 
 
+def why_not_offered(action: str, engine: str | None) -> str:
+    needs = {
+        ("vllm", LOAD_ADAPTER): "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and an adapter in a folder",
+        ("vllm", SLEEP): "VLLM_SERVER_DEV_MODE=1 and --enable-sleep-mode",
+        **{("vllm", each): "VLLM_SERVER_DEV_MODE=1" for each in (RESET_ALL_CACHES, PAUSE, UPDATE_WEIGHTS)},
+        ("sglang", LOAD_ADAPTER): "an adapter in a folder",
+        ("sglang", SLEEP): "--enable-memory-saver",
+    }.get((engine or "", action))
+    return f"it needs a server with {needs}" if needs else "the server does not offer it"
+
+
 def _write_adapter(deployment: Deployment, request: AuditRequest) -> str:
     """One of the server's own adapters, scaled by the version, so that each version computes other KV."""
     template = _template_adapter(deployment)

@@ -48,7 +48,7 @@ class _TrialReplies(NamedTuple):
     """Only requests that were served and recorded."""
 
     variants: list[_Sent]
-    repeat: _Sent | None
+    repeats: list[_Sent]
     cold: dict[int, _Sent]  # by variant
     is_complete: bool
     compares_bytes: bool
@@ -69,8 +69,8 @@ def _trials(observed: Observations) -> Iterator[_TrialReplies]:
         is_complete = len(variants) + sum(reply.outcome == DONE for reply in needed) == len(needed)
         cold = {each.reply.request.variant: each for each in by_purpose[trials.COLD] if not each.kv.cached_tokens}
         if variants:
-            repeat = next(iter(by_purpose[trials.REPEAT]), None)
-            yield _TrialReplies(variants, repeat, cold, is_complete, variants[0].reply.request.logprobs)
+            repeats = by_purpose[trials.REPEAT]
+            yield _TrialReplies(variants, repeats, cold, is_complete, variants[0].reply.request.logprobs)
 
 
 def _distance(one: _Sent, other: _Sent) -> float | None:
@@ -81,7 +81,7 @@ def _distance(one: _Sent, other: _Sent) -> float | None:
 def _is_only_rounding(trial: _TrialReplies, reader: _Sent, cold: _Sent) -> bool:
     """A field may just select another kernel. Then the hit moves the answer's numbers no more than a right hit does."""
     difference = _distance(reader, cold)
-    noise = _distance(trial.repeat, trial.variants[0]) if trial.repeat else None
+    noise = _distance(trial.repeats[0], trial.variants[0]) if trial.repeats else None
     return difference is not None and difference <= _NOISE_FACTOR * (noise or 0) + _LEAST_DIFFERENCE
 
 
@@ -170,8 +170,7 @@ def _cells(trial: _TrialReplies, leaked_to: set[int]) -> Iterator[tuple[str, str
         is_verified &= all(reader.kv.cached_tokens <= later[0].kv.cached_tokens for reader in later[1:])
     if readers or not (later and is_verified and trial.is_complete):
         return
-    if trial.repeat and trial.repeat.was_hit:
-        yield trial.repeat.kv.cache_tier, OK
+    yield from ((repeat.kv.cache_tier, OK) for repeat in trial.repeats if repeat.was_hit)
     if all(reader.kv.used(TRANSFER) for reader in later):
         yield TRANSFER, OK
 

@@ -119,8 +119,12 @@ class FieldScreen:
             sent = {name: [name] for name in names[start : start + _FIELDS_PER_CHECK]}
             # One at a time, as a field may stop the server.
             for name in sent:
-                yield cold([name])
-                if companions := self._named_in_refusal(name, names):
+                if not (traffic := cold([name])):
+                    continue
+                yield traffic
+                if self._driver.rounds[-1][0].outcome not in (SERVED, REFUSED):
+                    yield cold([]) + cold([])  # a restarted server has new pools
+                elif companions := self._named_in_refusal(name, names):
                     sent[name] += companions
                     yield cold(sent[name])
             for each in effects(self._observe(), limits):
@@ -131,7 +135,7 @@ class FieldScreen:
     def _named_in_refusal(self, name: str, names: list[str]) -> list[str]:
         """An error mostly names the other fields that this one needs."""
         reply = self._driver.rounds[-1][0]
-        if reply.outcome != REFUSED or reply.request.tested_field != name:
+        if reply.outcome != REFUSED:
             return []
         words = re.findall(r"\w+", reply.text)
         return [word for word in dict.fromkeys(words) if word != name and "_" in word and word in names][:1]
@@ -140,4 +144,6 @@ class FieldScreen:
         first, second = (self._settings(effect.endpoint, names, variant) for variant in (0, 1))
         values = [first, {}, *([second] if second not in (first, None) else [])]
         variants = [common | {"fields": fields} for fields in values]
-        return Trial(effect.field, effect.endpoint, variants, compares_bytes=effect.effect == CHANGES_BYTES)
+        return Trial(
+            effect.field, effect.endpoint, variants, plain_variant=1, compares_bytes=effect.effect == CHANGES_BYTES
+        )

@@ -41,6 +41,7 @@ class Trial:
     endpoint: str
     variants: list[Settings]
     preparations: tuple[list[Settings], ...] = ()  # the actions before each variant
+    plain_variant: int = 0  # is repeated too, as an engine may cache nothing for a request that has the field
     compares_bytes: bool = False  # the recorder does not know the field, so only fingerprints can tell
 
 
@@ -91,7 +92,10 @@ def _steps(generator: TrafficGenerator, trial: Trial, length: int) -> list[Traff
     for index, preparation in enumerate(trial.preparations or [[]] * len(trial.variants)):
         steps.append([*([generator.action(**each, **labels)] for each in preparation), [request(index, VARIANT)]])
     # After a preparation, the earlier variants cannot be sent again.
-    last = [[request(len(trial.variants) - 1 if trial.preparations else 0, REPEAT)]]
+    repeated = [len(trial.variants) - 1 if trial.preparations else 0]
+    if trial.plain_variant:
+        repeated.append(trial.plain_variant)
+    last = [[request(index, REPEAT)] for index in repeated]
     return [*steps, last, _cold_variants(generator, trial, request)]
 
 
@@ -117,14 +121,14 @@ def through_every_tier(generator: TrafficGenerator, make_trials: Callable[[], li
     return traffic
 
 
-def salts(generator: TrafficGenerator) -> list[Trial]:
-    def with_salt(name: str) -> Settings:
-        salt = generator.ids.name()
-        return {"salt": salt} if name == "cache_salt" else {"fields": {name: salt}}
+def _salted(field: str, salt: str) -> Settings:
+    return {"salt": salt} if field == "cache_salt" else {"fields": {field: salt}}
 
+
+def salts(generator: TrafficGenerator) -> list[Trial]:
     api = generator.limits.api
     return [
-        Trial(name, endpoint, [with_salt(name), {}, with_salt(name)])
+        Trial(name, endpoint, [_salted(name, generator.ids.name()), {}, _salted(name, generator.ids.name())])
         for endpoint in api.endpoints
         for name in SALT_FIELDS
         if api.has_field(endpoint, name)
@@ -179,11 +183,11 @@ def moved_values(generator: TrafficGenerator) -> list[Trial]:
     api = generator.limits.api
     name = generator.limits.adapters[0]
     endpoint = api.endpoints[0]
-    elsewhere: dict[str, Settings] = {"cache_salt": {"salt": name}, "extra_key": {"fields": {"extra_key": name}}}
     trials = [
-        Trial(f"adapter's name: as {other}", endpoint, [{"adapter": name}, settings])
-        for other, settings in elsewhere.items()
-        if api.has_field(endpoint, other)
+        Trial(f"adapter's {what}: as {other}", endpoint, [{"adapter": name}, _salted(other, value)])
+        for what, value in {"name": name, "id": generator.limits.adapter_id}.items()
+        for other in SALT_FIELDS
+        if value and api.has_field(endpoint, other)
     ]
     for kind in api.media.keys() & {IMAGE, AUDIO}:
         item = {"media": kind, "media_seed": generator.ids.name()}
