@@ -79,6 +79,7 @@ $(PROMETHEUS): tests/live/install-prometheus.sh
 	@touch $@
 
 benchmarks: .venv/dev-installed $(SGLANG) $(VLLM)
+	$(BIN)/python -m benchmarks.audit
 	$(BIN)/python -m benchmarks.checker
 	$(BIN)/python -m benchmarks.collector
 	$(BIN)/python -m benchmarks.faults

@@ -60,6 +60,7 @@ class AuditResult(JsonFields):
     verdict: str
     doubts: list[str]  # in addition to those of the capture itself
     seed: int
+    start_seconds: float
     seconds: float
     first_finding_seconds: float | None
     requests: dict[str, int]  # by outcome
@@ -187,6 +188,7 @@ def evaluate(
         verdict=verdict({finding.kind for finding in summary.findings}, all_observed),
         doubts=doubts,
         seed=session.options.seed,
+        start_seconds=round(session.start_seconds, 1),
         seconds=round(session.traffic_seconds, 1),
         first_finding_seconds=_first_finding_seconds(session, summary),
         requests=dict(Counter(reply.outcome for reply in replies)),

@@ -57,12 +57,14 @@ class AuditSession:
         self.stops: list[str] = []  # why a server stopped, each time
         self.is_down = False
         self._engine = engine
+        began = time.monotonic()
         if engine:
             self.captures = AuditCaptures([capture], already_recording=False)
             wait_until_up(options.addresses, options.start_seconds, engine.require_running)
         else:
             self.captures = AuditCaptures(options.captures, already_recording=True)
             wait_until_up(options.addresses, 0.0, lambda: None)
+        self.start_seconds = time.monotonic() - began
         deployment = connect(options.addresses, options.model)
         deployment.scratch = engine.scratch if engine else None
         self._commands = list(map(flags.without_secrets, engine.command_lines() if engine else options.flags))

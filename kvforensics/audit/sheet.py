@@ -183,7 +183,7 @@ def _published_leaks(setup: EngineSetup) -> _Measured:
     descriptions = [leak.describe() for diagnosis in diagnoses for leak in diagnosis.leaks]
     leaks = list(dict.fromkeys(" ".join(description.split()) for description in descriptions))
     titles = dict.fromkeys(description.partition("\n")[0] for description in descriptions)
-    hazards = list(dict.fromkeys(hazard for diagnosis in diagnoses for hazard in diagnosis.hazards))
+    hazards = list(dict.fromkeys(" ".join(hazard.split()) for diagnosis in diagnoses for hazard in diagnosis.hazards))
     sentences = [f"Leak: {title}" for title in titles] + [f"Hazard: {hazard}" for hazard in hazards]
     detail = " ".join(sentence.rstrip(".") + "." for sentence in sentences)
     figures = {"leaks": leaks, "hazards": hazards}

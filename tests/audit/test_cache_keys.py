@@ -21,7 +21,7 @@ def test_a_complete_key_is_clean_although_a_field_changes_the_rounding(tmp_path)
         **dict.fromkeys(("scale", "kernel", "shift"), screening.CHANGES_BYTES),
         "callback_url": screening.NOT_SENT,
     }
-    assert run.cache_keys == {"kernel": {}, **dict.fromkeys(("cache_salt", "scale", "shift"), {"device": "ok"})}
+    assert run.cache_keys == {"kernel": {}} | {name: {"device": "ok"} for name in ("cache_salt", "scale", "shift")}
     assert {"name": None, "path": "/v9/new", "status": "not known to the audit"} in run.results["endpoints"]
 
 
@@ -52,7 +52,7 @@ def test_bytes_that_differ_anyway_accuse_and_clear_nothing(tmp_path):
 
 def test_without_a_cache_no_key_is_called_ok(tmp_path):
     run = audit_toy(tmp_path / "audit", "--schema", *ONLY_KEY_TESTS)
-    assert run.cache_keys == dict.fromkeys(("cache_salt", "scale", "kernel", "shift"), {})
+    assert run.cache_keys == {name: {} for name in ("cache_salt", "scale", "kernel", "shift")}
 
 
 def test_a_salt_that_is_dropped(tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -10,16 +9,14 @@ import time
 from pathlib import Path
 
 from kvforensics.audit.http_client import ServerAddress, fetch
+from tests.engines.audit import known_bugs, modes
+from tests.engines.audit.launches import CONTEXT, POOL, PORT
 from tests.engines.real_model import MODEL, TOKENIZER
 from tests.engines.sglang import servers as sglang
 from tests.engines.transformers.plans import RIG as TRANSFORMERS_RIG
 from tests.engines.vllm import engine as vllm
 from tests.support import CLI, QUIET, wait_for
 
-PORT = 31000
-DECODE_PORT = 31010
-POOL = 768
-CONTEXT = 512
 _ADDRESS = ServerAddress("127.0.0.1", PORT)
 _SABOTEUR = Path(__file__).with_name("saboteur.py")
 
@@ -120,24 +117,19 @@ def _is_healthy():
     return fetch(_ADDRESS, "/health")[0] == 200
 
 
-def _script(output, *commands):
-    Path(f"{output}.sh").write_text("".join(f"{shlex.join(map(str, each))} &\n" for each in commands) + "wait\n")
-    return ["--prefill", f"127.0.0.1:{PORT}", "--decode", f"127.0.0.1:{DECODE_PORT}", "--", "sh", f"{output}.sh"]
+def launched(folder, launch, options):
+    return audit(Path(folder, "audit"), [*options, *launch.arguments], launch.environment)
 
 
-def sglang_pair(output, release, model, options):
-    """The incident's deployment: prefill's pool is smaller than the context."""
-    prefill = sglang.server_command(PORT, "prefill", 256, [], model, False, CONTEXT)
-    decode = sglang.server_command(DECODE_PORT, "decode", 512, [], model, False, CONTEXT)
-    return audit(output, [*options, *_script(output, prefill, decode)], sglang.environment(release))
+def known_bug(folder, name):
+    return launched(folder, known_bugs.RELEASES[name].launch(Path(folder)), [])
 
 
-def vllm_pair(output, model, options):
-    def server(port, role):
-        connector = {"kv_connector": "NixlConnector", "kv_role": role, "kv_buffer_device": "cpu"}
-        command = vllm.server_command(port, vllm.NEW, model, 49, max_model_len=CONTEXT, kv_transfer_config=connector)
-        return ["env", f"VLLM_NIXL_SIDE_CHANNEL_PORT={port + 5}", *command]
+def on_release(folder, deployment, release, options):
+    """`deployment` is a function of `known_bugs`."""
+    Path(folder).mkdir()
+    return launched(folder, getattr(known_bugs, deployment)(Path(folder), release), options)
 
-    environment = vllm.environment(vllm.NEW) | {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "UCX_TLS": "tcp,self"}
-    script = _script(output, server(PORT, "kv_producer"), server(DECODE_PORT, "kv_consumer"))
-    return audit(output, [*options, *script], environment)
+
+def in_mode(folder, mode, options):
+    return launched(folder, modes.MODES[mode](Path(folder)), options)

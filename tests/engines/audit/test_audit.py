@@ -1,11 +1,11 @@
-"""`kvforensics audit` on the real engines. With `-rP`, the tests print the times that docs/audit.md gives."""
+"""`kvforensics audit` on the real engines. With `-rP`, they print the planted faults' times for docs/audit.md."""
 
 import json
 
 import pytest
 
 import kvforensics
-from tests.engines.audit import deployments
+from tests.engines.audit import deployments, known_bugs
 from tests.engines.audit.saboteur import POSITION
 from tests.engines.conformance import cases
 from tests.engines.isolation import isolated
@@ -31,23 +31,56 @@ def reached(results):
     return {each["name"] for each in results["scenarios"] if each["status"] == "reached"}
 
 
-@pytest.mark.sglang
-def test_the_incident_is_found_shrunk_and_shown_fixed(tmp_path, model):
-    status, results = isolated(deployments.sglang_pair, tmp_path / "audit", "0.5.19", model, [])
-    print(f"found after {results['seconds']} s and {sum(results['requests'].values())} requests, shrinking included")
-    assert (status, results["verdict"]) == (1, "leak")
+def replay_and_compare(tmp_path, deployment, release):
+    """Returns the replay's results, once `compare` has said that it is fixed."""
     folder = tmp_path / "audit/reproducer"
-    saved = json.loads((folder / "reproducer.json").read_text())
+    status, results = isolated(deployments.on_release, tmp_path / "replay", deployment, release, ["--replay", folder])
+    assert status == 0, (tmp_path / "replay/audit.log").read_text()
+    compared = cli("compare", folder / "capture", tmp_path / "replay/audit/capture")
+    assert compared.returncode == 0 and compared.stdout.startswith("FIXED"), compared.stdout
+    return results
+
+
+@pytest.mark.sglang
+def test_the_incident_is_found_shrunk_and_shown_fixed(tmp_path):
+    status, results = isolated(deployments.known_bug, tmp_path, "incident")
+    assert (status, results["verdict"]) == (1, "leak")
+    saved = json.loads((tmp_path / "audit/reproducer/reproducer.json").read_text())
     asks = [ask for each in saved["rounds"] for ask in each]
     assert (saved["fault"], saved["confirmed"]) == ({"kind": "foreign-read", "cause": "unfilled-page"}, "restarted")
     assert len(asks) <= 3 and len(asks[-1]["prompt"].split()) >= 250  # what SGLang's prefill rejects, at 256 slots
     assert saved["engines"] == [{"engine": "sglang", "version": "0.5.19"}]
     assert sorted(each[each.index("--max-total-tokens") + 1] for each in saved["commands"]) == ["256", "512"]
+    assert replay_and_compare(tmp_path, "incident", "0.5.22")["requests"] == {"served": len(asks) - 1, "refused": 1}
 
-    status, replayed = isolated(deployments.sglang_pair, tmp_path / "replay", "0.5.22", model, ["--replay", folder])
-    assert (status, replayed["requests"]) == (0, {"served": len(asks) - 1, "refused": 1})
-    compared = cli("compare", folder / "capture", tmp_path / "replay/capture")
-    assert compared.returncode == 0 and compared.stdout.startswith("FIXED"), compared.stdout
+
+@pytest.mark.sglang
+def test_the_late_write_is_brought_about_and_shown_fixed(tmp_path):
+    status, results = isolated(deployments.known_bug, tmp_path, "late-write")
+    assert (status, results["reproducer"]["cause"], results["reproducer"]["confirmed"]) == (
+        1,
+        "late-write",
+        "restarted",
+    )
+    replay_and_compare(tmp_path, "two_prefills", "0.5.22")
+
+
+@pytest.mark.parametrize(
+    ("name", "tier"),
+    [
+        pytest.param("scores", "device", marks=pytest.mark.sglang),
+        pytest.param("adapters", "device", marks=pytest.mark.vllm),
+        pytest.param("images", "device", marks=pytest.mark.vllm),
+        pytest.param("lmcache", "store", marks=pytest.mark.vllm),
+    ],
+)
+def test_a_published_gap_in_a_cache_key_is_found_and_shrunk(tmp_path, name, tier):
+    status, results = isolated(deployments.known_bug, tmp_path, name)
+    assert (status, results["verdict"]) == (1, "leak")
+    leaking = {row["field"].partition(":")[0] for row in results["cache_keys"] if row["tiers"].get(tier) == "leak"}
+    for cause, field in known_bugs.RELEASES[name].expected.values():
+        reproducer = known_bugs.reproducer_of(results, cause, field)
+        assert field in leaking and reproducer["confirmed"] == "restarted" and reproducer["requests"] <= 6
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -70,7 +103,13 @@ def test_each_planted_fault_is_found(tmp_path, model, engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_an_unfaulted_engine_is_clean(tmp_path, model, engine):
-    status, results = isolated(deployments.unfaulted, tmp_path / "audit", engine, model, ["--requests", 110])
+    status, results = isolated(
+        deployments.unfaulted,
+        tmp_path / "audit",
+        engine,
+        model,
+        ["--requests", 130, "--skip", "request-fields,key-salts,key-adapters"],
+    )
     assert (status, results["verdict"]) == (0, "clean"), (tmp_path / "audit.log").read_text()
     offered = set() if engine == "transformers" else {"salts", "adapters", "samples"}
     assert reached(results) >= {"full-pool", "reused-ids", "rejected", "context-edges", *offered}
@@ -87,7 +126,11 @@ def test_an_unfaulted_engine_is_clean(tmp_path, model, engine):
 
 
 @pytest.mark.vllm
-def test_the_routers_part_for_vllm(tmp_path, model):
-    status, results = isolated(deployments.vllm_pair, tmp_path / "audit", model, ["--requests", 45])
+def test_the_routers_part_for_vllm(tmp_path):
+    status, results = isolated(deployments.in_mode, tmp_path, "vllm-nixl", ["--requests", 100])
     assert (status, results["verdict"]) == (0, "clean"), (tmp_path / "audit.log").read_text()
     assert any(each["slots"] for each in results["life_cycles"] if each["content"] == "copied")
+    assert "late-transfer" in reached(results)
+    assert {"endpoint": "completions", "field": "adapter", "tiers": {"device": "ok", "transfer": "ok"}} in results[
+        "cache_keys"
+    ]
