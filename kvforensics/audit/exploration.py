@@ -164,7 +164,7 @@ class Explorer:
         causes = {finding.cause for finding in judging.with_findings_by_bytes(observed).summary.findings}
         if causes and self._session.first_finding_seconds is None:
             self._session.first_finding_seconds = self.seconds
-        if causes:
+        if causes and not self._session.options.keep_going:
             self._chooser.finish_cache_keys()
         self._chooser.update(observed)
         checking = self.seconds - began

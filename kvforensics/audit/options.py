@@ -20,5 +20,6 @@ class AuditOptions:
     start_seconds: float
     shrink_seconds: float
     restarts: int  # of an engine that stops during the traffic
+    keep_going: bool  # after a wrong cache hit
     required: set[str]  # scenarios, in addition to those that are always required
     skipped: set[str]

@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of further traffic to shrink a failure; with 0 the engine is not restarted either (default: %(default)g)",
     )
     add("--restarts", type=int, default=3, metavar="N", help="of an engine that stops (default: %(default)d)")
+    add("--keep-going", action="store_true", help="after a wrong cache hit, which does not damage the engine")
     add("--replay", type=Path, metavar="FILE", help="send a reproducer's requests, and no others")
     shared.add_json_argument(parser)
     ci_options.add_arguments(parser)
@@ -118,6 +119,7 @@ def _options(arguments: argparse.Namespace) -> "AuditOptions":
         start_seconds=arguments.start_seconds,
         shrink_seconds=arguments.shrink_seconds,
         restarts=arguments.restarts,
+        keep_going=arguments.keep_going,
         required=required,
         skipped=skipped,
     )
