@@ -161,12 +161,12 @@ class Explorer:
         """Whether there is one that ends the traffic at once."""
         began = self.seconds
         observed = self._session.observe()
-        causes = {finding.cause for finding in judging.with_findings_by_bytes(observed).summary.findings}
-        if causes and self._session.first_finding_seconds is None:
+        findings = judging.with_findings_by_bytes(observed).summary.findings
+        if findings and self._session.first_finding_seconds is None:
             self._session.first_finding_seconds = self.seconds
-        if causes and not self._session.options.keep_going:
+        if findings and not self._session.options.keep_going:
             self._chooser.finish_cache_keys()
         self._chooser.update(observed)
         checking = self.seconds - began
         self._next_check = self.seconds + max(_MIN_SECONDS_BETWEEN_CHECKS, _TRAFFIC_TO_CHECK_RATIO * checking)
-        return bool(causes - {judging.CAUSE})
+        return not all(judging.is_by_cache_key(finding, observed.sent) for finding in findings)

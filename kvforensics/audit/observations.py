@@ -53,6 +53,8 @@ class Observations:
         self.preempted: set[str] = set()
         self.ended_in_transfer: set[str] = set()
         ids = match_requests(analysis, replies)
+        by_id = {reply.request.id: reply.request for reply in replies}
+        self.sent = {number: by_id[sent_id] for number, sent_id in ids.items()}  # by the capture's numbers
         tested = {reply.request.id for reply in replies if reply.request.trial or reply.request.purpose == SCREENED}
         self.prompt_kv = {sent_id: PromptKV() for sent_id in tested.intersection(ids.values())}
         for request in analysis.requests:

@@ -40,7 +40,7 @@ ONCE = "once"
 CONFIRMATIONS = {
     RESTARTED: "They brought the fault about on an engine that had just started.",
     WARM: "They brought the fault about again on the engine that was audited, which had served others before.",
-    ONCE: "The fault was seen once, and did not come again. It may be a race.",
+    ONCE: "The fault was seen once, and was not brought about again. It may be a race.",
 }
 _MAX_BYTES = 1 << 28
 _MAX_SECONDS = 3600

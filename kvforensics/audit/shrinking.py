@@ -76,22 +76,25 @@ def find_failures(analysis: Analysis, rounds: list[list[AuditReply]], only: Faul
     replies = list(itertools.chain(*rounds))
     requests = {reply.request.id: reply.request for reply in replies}
     ids = match_requests(analysis, replies)
+    sent = {number: requests[sent_id] for number, sent_id in ids.items()}
     if any(reply.request.purpose == trials.COLD for reply in replies):
         analysis = judging.with_findings_by_bytes(Observations(analysis, replies))
     by_fault: dict[Fault, list[Finding]] = defaultdict(list)
     for group in mechanisms.group_by_mechanism(analysis.summary.findings):
         for finding in group.findings:
             if finding.reader_number in ids and finding.kind != TAINTED:
-                reader = requests[ids[finding.reader_number]]
-                field = reader.tested_field if reader.trial and finding.cause == judging.CAUSE else ""
-                by_fault[Fault(group.mechanism, field.partition(":")[0])].append(finding)
+                reader = sent[finding.reader_number]
+                if reader.trial and judging.is_by_cache_key(finding, sent):
+                    by_fault[Fault(judging.CAUSE, reader.tested_field.partition(":")[0])].append(finding)
+                else:
+                    by_fault[Fault(group.mechanism, "")].append(finding)
     failures = []
     for fault, findings in by_fault.items():
         # Other traffic may meet the same fault as a trial, which shows it more plainly.
-        is_repeat = not fault.field and any(other.field and other.mechanism == fault.mechanism for other in by_fault)
+        is_repeat = not fault.field and findings[0].cause == judging.CAUSE and any(other.field for other in by_fault)
         if fault == only or not (only or is_repeat):
             worst = most_severe(findings)
-            reader = requests[ids[worst.reader_number]]
+            reader = sent[worst.reader_number]
             failures.append(Failure(fault, worst, reader, ids.get(worst.writer_number or 0), rounds))
     return failures
 

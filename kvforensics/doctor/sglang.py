@@ -63,6 +63,10 @@ _ADAPTER_IN_STORE = (
     "0.5.19's storage and FlexKV leave the adapter out of their keys, so adapters are served each other's KV"
     "\n    https://github.com/sgl-project/sglang/issues/26747"
 )
+_ADAPTER_ID_AS_KEY = (
+    "a request whose extra_key is an adapter's id shares that adapter's cached KV; keep clients from setting extra_key"
+    "\n    https://github.com/sgl-project/sglang/issues/24638"
+)
 
 _LOGGED = re.compile(r"""\b(\w+)(?:=|['"]:\s*)['"]?([\w./~-]+)""")
 _LOGGED_OVERRIDES = re.compile(r"""json_model_override_args(?:=|': )'(\{.*?\})'""")
@@ -219,6 +223,8 @@ def diagnose(version: str | None, flags: list[str], log: str, host: Host | None 
     _check_unchecked(diagnosis, settings, setup, host)
     if hardware not in NVIDIA_GPUS and (setup.has(Trait.SPARSE) or setup.has(Trait.POOLED)):
         diagnosis.unchecked.append("sparse attention on other hardware than NVIDIA's: its pages and backends differ")
+    if setup.on("enable_lora", "lora_paths") and is_on(settings, "radix_cache"):
+        diagnosis.hazards.append(_ADAPTER_ID_AS_KEY)
     if modes.has_store(setup):
         _check_store(diagnosis, settings, setup, host)
     if modes.is_disaggregated(setup):

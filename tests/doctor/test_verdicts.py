@@ -210,6 +210,11 @@ def test_lmcache_s_own_file_counts(ask, tmp_path):
     assert "issues/44250" in ask("vllm", flags).said
 
 
+def test_an_adapters_id_as_extra_key_is_a_hazard_with_sglangs_radix_cache(ask):
+    flags = "--enable-lora", "--enable-lora --disable-radix-cache", ""
+    assert ["24638" in ask("sglang", f"--model llama {each}").said for each in flags] == [True, False, False]
+
+
 def test_adapters_are_a_hazard_where_sglangs_storage_key_omits_them(ask):
     flags = "--model llama --enable-lora --enable-hierarchical-cache --hicache-storage-backend file"
     assert ["26747" in ask(f"sglang {release}", flags).said for release in ("0.5.19", "1.0.1")] == [True, False]

@@ -1,7 +1,7 @@
 """What each trial showed, as a table of fields against tiers."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from kvforensics.analysis.results import Finding, JsonFields, Moment, Party, Req
 from kvforensics.audit.cache_keys import trials
 from kvforensics.audit.cache_keys.prompt_kv import TRANSFER, PromptKV
 from kvforensics.audit.observations import Observations
-from kvforensics.audit.requests import DONE, SERVED, AuditReply, tenant_of
+from kvforensics.audit.requests import DONE, SERVED, AuditReply, AuditRequest, tenant_of
 from kvforensics.check.results import FOREIGN
 from kvforensics.events.runs import to_runs
 
@@ -175,8 +175,16 @@ def _cells(trial: _TrialReplies, leaked_to: set[int]) -> Iterator[tuple[str, str
         yield TRANSFER, OK
 
 
+def is_by_cache_key(finding: Finding, sent: Mapping[int, AuditRequest]) -> bool:
+    """`sent` is by the capture's numbers. By its events alone, a wrong hit in a lower tier looks like a wrong copy."""
+    reader, writer = sent.get(finding.reader_number), sent.get(finding.writer_number or 0)
+    is_within_trial = reader and writer and reader.trial and reader.trial == writer.trial
+    return finding.cause == CAUSE or bool(is_within_trial and finding.positions == finding.writer_positions)
+
+
 def table(observed: Observations, analysis: Analysis) -> list[CacheKeyRow]:
-    leaked_to = {finding.reader_number for finding in analysis.summary.findings if finding.cause == CAUSE}
+    findings = analysis.summary.findings
+    leaked_to = {finding.reader_number for finding in findings if is_by_cache_key(finding, observed.sent)}
     rows: dict[tuple[str, str], dict[str, str]] = {}
     for trial in _trials(observed):
         request = trial.variants[0].reply.request

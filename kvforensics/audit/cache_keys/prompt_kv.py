@@ -33,7 +33,9 @@ class PromptKV:
     fingerprints: dict[Place, int] = field(default_factory=dict)  # by position, of what it computed
     writes: list[Write] = field(default_factory=list)
     slots: set[Place] = field(default_factory=set)  # that it held
-    loaded: dict[str, set[Place]] = field(default_factory=dict)  # by tier: slots filled from there during its life
+    allocated: set[Place] = field(default_factory=set)  # during its life, to it or to a cache
+    from_store: set[Place] = field(default_factory=set)  # host slots that no recorded copy filled, during its life
+    loaded: dict[Place, str] = field(default_factory=dict)  # by slot: the tier that filled it during its life
 
     @property
     def cached_tokens(self) -> int:
@@ -45,7 +47,7 @@ class PromptKV:
         return next((tier for tier in (STORE, HOST) if self.used(tier)), DEVICE)
 
     def used(self, tier: str) -> bool:
-        return not self.slots.isdisjoint(self.loaded.get(tier, ()))
+        return any(source == tier and slot in self.slots for slot, source in self.loaded.items())
 
     def is_comparable(self, other: "PromptKV") -> bool:
         """Kernels round differently for another shape of batch, so only equal shapes must give equal bytes."""
@@ -88,8 +90,8 @@ class PromptKVTracker:
                 self._in_flight.discard(event.request)
             case Kind.TOKENS if kv:
                 kv.contexts.update(zip(range(event.at, kv.length), event.digests.tolist(), strict=False))
-            case Kind.ALLOC | Kind.SHARE if kv:
-                kv.slots.update(self._places(event))
+            case Kind.ALLOC | Kind.SHARE:
+                self._claim(event, kv)
             case Kind.WRITE:
                 self._write(event, kv)
             case Kind.DECODE:
@@ -99,9 +101,15 @@ class PromptKVTracker:
                     if writer := self._unfingerprinted.pop(place, None):
                         writer[0].fingerprints[place[0], writer[1]] = fingerprint
             case Kind.COPY if "-host" in self._names.get(event.ref, ""):
-                self._load(event, HOST)
+                self._copy_from_host(event)
+            case Kind.OVERLAY:
+                for each in self._concerned(event):
+                    each.from_store.update(self._places(event))
+            case Kind.COPY:
+                for each in self._concerned(event):
+                    each.from_store.difference_update(self._places(event))
             case Kind.RECEIVE:
-                self._load(event, STORE if is_store_load(event) else TRANSFER)
+                self._receive(event)
 
     def _write(self, event: Event, kv: PromptKV | None) -> None:
         self._step_tokens[event.pool, event.step] += count(event.runs)
@@ -113,11 +121,27 @@ class PromptKVTracker:
             for position, place in zip(range(event.at, kv.length), places, strict=False):
                 self._unfingerprinted[place] = kv, position
 
-    def _load(self, event: Event, tier: str) -> None:
+    def _concerned(self, event: Event) -> list[PromptKV]:
         """A cache loads its own slots for no request, and then shares them."""
-        for number in self._in_flight:
-            if event.request in (0, number):
-                self._by_number[number].loaded.setdefault(tier, set()).update(self._places(event))
+        return [self._by_number[number] for number in self._in_flight if event.request in (0, number)]
+
+    def _claim(self, event: Event, kv: PromptKV | None) -> None:
+        if kv:
+            kv.slots.update(self._places(event))
+        for each in self._concerned(event) if event.kind == Kind.ALLOC else ():
+            each.allocated.update(self._places(event))
+
+    def _copy_from_host(self, event: Event) -> None:
+        sources = [(self._names[event.ref], slot) for slot in expand(event.numbers.reshape(-1, 2)).tolist()]
+        for kv in self._concerned(event):
+            tier = HOST if kv.from_store.isdisjoint(sources) else STORE
+            kv.loaded.update(dict.fromkeys(self._places(event), tier))
+
+    def _receive(self, event: Event) -> None:
+        """Where SGLang has a store, every hit is recorded as a load. Only new slots were really loaded."""
+        for kv in self._concerned(event):
+            for slot in kv.allocated.intersection(self._places(event)):
+                kv.loaded.setdefault(slot, STORE if is_store_load(event) else TRANSFER)
 
     def finish(self) -> None:
         for kv, event in self._writes:

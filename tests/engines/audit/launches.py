@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from typing import NamedTuple
 
+from kvforensics.audit.http_client import KEY_VARIABLE
 from tests.engines.sglang import servers as sglang
 from tests.engines.vllm import engine as vllm
 
@@ -18,6 +19,7 @@ SGLANG_ADAPTERS = "--enable-lora", "--lora-backend", "torch_native", "--lora-pat
 _VLLM_ENDPOINTS = dict.fromkeys(
     ("VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ENABLE_RESPONSES_API_STORE"), "1"
 )
+_ADMIN_KEY = "--admin-api-key", "admin"  # without one, SGLang 1.0.1 refuses to load adapters or weights
 
 
 class Launch(NamedTuple):
@@ -75,11 +77,11 @@ def vllm_sides(folder, release, model, plants=None, **options):
 
 
 def _sglang_environment(release, plants, env):
-    return sglang.environment(release) | {"RIG_PLANTS": json.dumps(plants)} | (env or {})
+    return sglang.environment(release) | {"RIG_PLANTS": json.dumps(plants), KEY_VARIABLE: _ADMIN_KEY[1]} | (env or {})
 
 
 def sglang_server(release, model, *flags, plants=None, env=None, pool=POOL, context=CONTEXT):
-    command = sglang.server_command(PORT, "", pool, flags, model, bool(plants), context)
+    command = sglang.server_command(PORT, "", pool, flags + _ADMIN_KEY, model, bool(plants), context)
     return Launch(["--", *command], _sglang_environment(release, plants, env))
 
 
@@ -89,7 +91,7 @@ def sglang_sides(
     """Prefill servers and a decode server, with Mooncake between them."""
     roles = [*(("prefill", pool, flags) for pool in prefill_pools), ("decode", decode_pool, flags + decode_flags)]
     servers = [
-        sglang.server_command(port(index), role, pool, own_flags, model, bool(plants), CONTEXT)
+        sglang.server_command(port(index), role, pool, own_flags + _ADMIN_KEY, model, bool(plants), CONTEXT)
         for index, (role, pool, own_flags) in enumerate(roles)
     ]
     arguments = [*_sides(len(prefill_pools)), "--", *script(folder, *servers)]
