@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import kvforensics
 from kvforensics.analysis.results import EngineRelease, Finding, JsonFields, Party
 from kvforensics.analysis.views import terminal, wording
-from kvforensics.audit.api import actions, endpoints, field_values
+from kvforensics.audit.api import actions, endpoints, field_values, media
 from kvforensics.audit.limits import LONGEST_PROMPT
 from kvforensics.audit.requests import (
     ID_PATTERN,
@@ -137,6 +137,7 @@ _KEYS: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(("stream", "logprobs", "beams", "abort_when_late"), (_is_flag, "true or false")),
     "prompts": (_is_int_between(1, MAX_CONCURRENT), f"from 1 to {MAX_CONCURRENT}"),
     "media": _one_of(MEDIA),
+    "media_form": _one_of(media.FORMS),
     **dict.fromkeys(("media_seed", "media_id", "trial", "tested_field", "purpose"), (_is_text, "text")),
     "conversation": (_is_name, "a name of letters, digits and hyphens"),
     "action": _one_of(actions.NAMES),
@@ -240,6 +241,7 @@ def _how_it_is_sent(request: AuditRequest) -> str:
         f"to {endpoints.BY_NAME[request.endpoint].path if request.endpoint else ''}": request.endpoint,
         f"with {textwrap.shorten(json.dumps(request.fields), _MAX_SHOWN)}": request.fields,
         f"{request.media} made from {request.media_seed}": request.media,
+        f"in {request.media_form}": request.media_form,
         f"uuid {request.media_id}": request.media_id,
         f"in conversation {request.conversation}": request.conversation,
         f"{request.prompts} prompts": request.prompts > 1,

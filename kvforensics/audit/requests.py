@@ -63,6 +63,7 @@ class AuditRequest:
     beams: bool = False  # its samples are the beams of a search
     media: str | None = None  # one of MEDIA
     media_seed: str | None = None
+    media_form: str | None = None
     media_id: str | None = None
     conversation: str | None = None  # that the server keeps
 

@@ -17,7 +17,7 @@ def _with_media(body: Body, request: AuditRequest, hidden_size: int) -> Body:
             return body | {"input_embeds": rows}
         return body | {"prompt_embeds": media.as_torch_file(rows)}
     kind, url = {IMAGE: ("image_url", media.image_url), AUDIO: ("audio_url", media.audio_url)}[request.media or ""]
-    item: dict[str, Any] = {"type": kind, kind: {"url": url(seed)}}
+    item: dict[str, Any] = {"type": kind, kind: {"url": url(seed, request.media_form)}}
     if request.media_id:
         item["uuid"] = request.media_id
     return body | {"messages": [{"role": "user", "content": [item, {"type": "text", "text": request.prompt}]}]}

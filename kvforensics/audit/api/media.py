@@ -8,28 +8,44 @@ import struct
 import wave
 import zipfile
 
-from PIL import Image
+from PIL import ExifTags, Image
 
 _IMAGE_SIZE = 96, 64
 _SAMPLE_RATE = 16_000
+_UPSIDE_DOWN = 3
 EMBEDDED_TOKENS = 80
+
+# Forms of one item. They have the same raw pixels or samples, which is all that a careless hash covers.
+OTHER_SHAPE = "another shape"
+PALETTE = "a palette"
+OTHER_PALETTE = "another palette"
+ROTATED = "another orientation"
+OTHER_RATE = "another sample rate"
+FORMS = OTHER_SHAPE, PALETTE, OTHER_PALETTE, ROTATED, OTHER_RATE
 
 
 def _as_base64(file: io.BytesIO) -> str:
     return base64.b64encode(file.getvalue()).decode()
 
 
-def image_url(seed: str) -> str:
+def image_url(seed: str, form: str | None) -> str:
     """Noise, partly transparent, so that any option of the server's that alters pixels has an effect."""
-    pixels = random.Random(seed).randbytes(4 * _IMAGE_SIZE[0] * _IMAGE_SIZE[1])
-    Image.frombytes("RGBA", _IMAGE_SIZE, pixels).save(file := io.BytesIO(), "PNG")
+    width, height = _IMAGE_SIZE[::-1] if form == OTHER_SHAPE else _IMAGE_SIZE
+    pixels = random.Random(seed).randbytes(4 * width * height)
+    image = Image.frombytes("P" if form in (PALETTE, OTHER_PALETTE) else "RGBA", (width, height), pixels)
+    if image.mode == "P":
+        image.putpalette(random.Random(form).randbytes(3 * 256))
+    exif = Image.Exif()
+    if form == ROTATED:
+        exif[ExifTags.Base.Orientation] = _UPSIDE_DOWN
+    image.save(file := io.BytesIO(), "PNG", exif=exif or None)
     return f"data:image/png;base64,{_as_base64(file)}"
 
 
-def audio_url(seed: str) -> str:
+def audio_url(seed: str, form: str | None) -> str:
     """A second of noise."""
     with wave.open(file := io.BytesIO(), "wb") as sound:
-        sound.setparams((1, 2, _SAMPLE_RATE, 0, "NONE", ""))
+        sound.setparams((1, 2, _SAMPLE_RATE * 2 if form == OTHER_RATE else _SAMPLE_RATE, 0, "NONE", ""))
         sound.writeframes(random.Random(seed).randbytes(2 * _SAMPLE_RATE))
     return f"data:audio/wav;base64,{_as_base64(file)}"
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvforensics.audit.api import actions, endpoints
+from kvforensics.audit.api.media import OTHER_PALETTE, OTHER_RATE, OTHER_SHAPE, PALETTE, ROTATED
 from kvforensics.audit.requests import (
     AUDIO,
     EMBEDDINGS,
@@ -31,6 +32,10 @@ SALT_FIELDS = "cache_salt", "extra_key"  # they change no KV, but must keep it a
 _TRIALS_PER_EVICTION = 2  # their KV must fit into the lower tier, beside the requests that push it there
 _LOWER_TIER_LENGTH = 300  # stores keep only whole chunks, of 256 tokens by default
 _SAVE_SECONDS = 0.2  # for a save that goes on after its request
+_MEDIA_FORMS = {
+    IMAGE: [(None, OTHER_SHAPE), (PALETTE, OTHER_PALETTE), (None, ROTATED)],
+    AUDIO: [(None, OTHER_RATE)],
+}
 
 Settings = dict[str, Any]  # fields of an AuditRequest
 
@@ -161,18 +166,28 @@ def replaced_adapters(generator: TrafficGenerator) -> list[Trial]:
     return trials
 
 
-def media(generator: TrafficGenerator) -> list[Trial]:
+def _two_items(generator: TrafficGenerator) -> list[Trial]:
     return [
         Trial(kind, endpoint, [{"media": kind, "media_seed": generator.ids.name()} for _ in range(2)])
         for kind, endpoint in generator.limits.api.media.items()
     ]
 
 
+def media(generator: TrafficGenerator) -> list[Trial]:
+    """Two items, and then one item in two forms."""
+    trials = _two_items(generator)
+    for kind, endpoint in generator.limits.api.media.items():
+        for forms in _MEDIA_FORMS.get(kind, ()):
+            item = {"media": kind, "media_seed": generator.ids.name()}
+            trials.append(Trial(f"{kind}: {forms[1]}", endpoint, [item | {"media_form": form} for form in forms]))
+    return trials
+
+
 def media_ids(generator: TrafficGenerator) -> list[Trial]:
     """Two items under one id."""
     return [
         replace(trial, field=f"{trial.field} under one id", variants=[each | shared_id for each in trial.variants])
-        for trial in media(generator)
+        for trial in _two_items(generator)
         if trial.field != EMBEDDINGS
         for shared_id in [{"media_id": generator.ids.name()}]
     ]
