@@ -84,6 +84,7 @@ benchmarks: .venv/dev-installed $(SGLANG) $(VLLM)
 	$(BIN)/python -m benchmarks.collector
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.guard
+	$(BIN)/python -m benchmarks.logs
 	$(BIN)/python -m benchmarks.opening
 	$(BIN)/python -m benchmarks.probe
 	$(BIN)/python -m benchmarks.stores

@@ -69,7 +69,7 @@ def _with_token_budget(session: AuditSession, limits: EngineLimits) -> EngineLim
     if pace and limits.token_budget < largest:
         seconds = largest / pace / _SHARE_FOR_ONE_SCENARIO
         warn(
-            f"at {pace:,.0f} tokens a second, a pool of {largest:,} slots will not fill in time; "
+            f"at {pace:,.0f} tokens a second, a pool of {largest:,} slots may not be recycled in time; "
             f"give --seconds {seconds * 1.2:.0f}, or {limits.small_pool_advice}"
         )
     return limits

@@ -53,7 +53,7 @@ class Scenario(NamedTuple):
             return "it cannot be verified on this engine, and runs only with --require"
         largest = limits.pool_sizes[-1]
         if self.needs_a_full_pool and largest > min(limits.token_budget, MAX_CONCURRENT * limits.max_length):
-            return f"a pool of {largest:,} slots cannot be filled in time; {limits.small_pool_advice}"
+            return f"a pool of {largest:,} slots is too large for this audit to fill; {limits.small_pool_advice}"
         return self.obstacle(limits)
 
     def will_run(self, limits: EngineLimits, required: set[str], skipped: set[str]) -> bool:

@@ -19,6 +19,7 @@ from kvforensics.events.delays import LOAD, SAVE, TRANSFER
 _ON_THREADS = {
     "MooncakeKVManager": {"send_kvcache": TRANSFER, "send_kvcache_slice": TRANSFER},
     "HiCacheController": {"_page_backup": SAVE, "_page_transfer": LOAD},
+    "HybridCacheController": {"_page_backup": SAVE, "_page_transfer": LOAD},
     "MooncakeConnectorWorker": {"_send_blocks": TRANSFER},
     "KVCacheStoreSendingThread": {"_handle_request": SAVE},
     "KVCacheStoreRecvingThread": {"_handle_request": LOAD},

@@ -27,7 +27,7 @@ def test_an_engine_with_a_prefix_cache(tmp_path):
 
     # The toy gives one answer whatever it is asked, and has no way to notice an abort before its first token.
     unreached = {name for name, status in run.scenarios.items() if status == "not reached"}
-    assert {"samples", "abort-queued"} <= unreached <= {"samples", "abort-queued", "abort-prefill"}
+    assert unreached - {"abort-prefill"} == {"samples", "abort-queued", "preemption"}
     assert "samples" in (tmp_path / "audit/audit.md").read_text()
     cycles = {(each["content"], each["sharing"], each["ending"]) for each in results["life_cycles"] if each["slots"]}
     assert {

@@ -27,7 +27,8 @@ ADAPTER_LOADS = LOAD_ADAPTER, LOAD_ADAPTER_AT_SAME_PATH, REPLACE_ADAPTER
 FOR_ANY_CLIENT = OPEN_SESSION, CLOSE_SESSION
 
 _ADAPTER_CONFIG = "adapter_config.json"
-_BUSY_SECONDS = 3.0  # a reset is refused while a transfer or a save still holds slots
+_VLLM_RESETS = "/reset_prefix_cache?reset_running_requests=true", "/reset_mm_cache", "/reset_encoder_cache"
+_BUSY_SECONDS = 10.0  # a reset is refused while a request, a transfer or a save holds slots
 _TIMEOUT = 600.0
 
 
@@ -44,7 +45,7 @@ def _calls(deployment: Deployment, name: str = "", adapter_path: str = "") -> di
         reset = _Call("/reset_prefix_cache", {})
         return {
             RESET_CACHE: [reset],
-            RESET_ALL_CACHES: [reset, _Call("/reset_mm_cache", {}), _Call("/reset_encoder_cache", {})],
+            RESET_ALL_CACHES: [_Call(path, {}) for path in _VLLM_RESETS],
             PAUSE: [_Call("/pause?mode=keep", {}), _Call("/resume", {})],
             SLEEP: [_Call("/sleep?level=1", {}), _Call("/wake_up", {})],
             UPDATE_WEIGHTS: [_Call("/collective_rpc", {"method": "reload_weights"}), reset],

@@ -37,6 +37,7 @@ if "KVFORENSICS_DELAYS" in os.environ:  # only under `audit`
             "nixl_rocm._api",
             "sglang.srt.disaggregation.mooncake.conn",
             "sglang.srt.managers.cache_controller",
+            "sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller",
             "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.mooncake_connector",
             "vllm.distributed.kv_transfer.kv_connector.v1.mooncake.store.worker",
             "vllm.distributed.kv_transfer.kv_connector.v1.mooncake_store.worker",
