@@ -37,7 +37,8 @@ class InFlightRequest:
             if request.action:
                 return actions.perform(self._deployment, request)
             if self.late:
-                self.late.arm(self._on_late, lambda: [other._chunks for other in its_round if other is not self])
+                others = [other for other in its_round if other is not self]
+                self.late.arm(self._on_late, lambda: [None if other._replied else other._chunks for other in others])
             return self._exchange()
         finally:
             self._done.set()
@@ -50,11 +51,14 @@ class InFlightRequest:
 
         def must_wait() -> bool:
             leader_is_behind = bool(earlier) and not earlier[0]._has_streamed(request.joins_after_chunks or 0)
-            return leader_is_behind or not all(other._replied for other in awaited)
+            return leader_is_behind or not all(other._has_made_way() for other in awaited)
 
         while must_wait() and not self._done.wait(_POLL_SECONDS):
             pass
         self._done.wait(request.delay)
+
+    def _has_made_way(self) -> bool:
+        return self._replied or bool(self.late and self.late.was_held and not self._request.abort_when_late)
 
     def _on_late(self) -> None:
         if self._request.abort_when_late:

@@ -8,8 +8,10 @@ from pathlib import Path
 from kvforensics.events import delays
 
 _POLL_SECONDS = 0.005
-_HOLD_SECONDS = 6.0  # an engine that is safe may run nothing else until the operation has ended
+_HOLD_SECONDS = 10.0  # an engine that is safe may run nothing else until the operation has ended
 _TOKENS_BEFORE_RELEASE = 12  # so that it lands while another request is in the middle of its answer
+
+_Chunks = Callable[[], list[int | None]]  # how many each other request of the round has had; None once it has ended
 
 
 class LateOperation:
@@ -20,13 +22,13 @@ class LateOperation:
         self._thread: threading.Thread | None = None
         self.was_held = False
 
-    def arm(self, on_held: Callable[[], None], chunks_of_others: Callable[[], list[int]]) -> None:
+    def arm(self, on_held: Callable[[], None], chunks_of_others: _Chunks) -> None:
         """The engine's next operation of this kind will be held."""
         self._armed.touch()
         self._thread = threading.Thread(target=self._hold, args=(on_held, chunks_of_others), daemon=True)
         self._thread.start()
 
-    def _hold(self, on_held: Callable[[], None], chunks_of_others: Callable[[], list[int]]) -> None:
+    def _hold(self, on_held: Callable[[], None], chunks_of_others: _Chunks) -> None:
         while not self._held.exists():
             if self._round_ended.wait(_POLL_SECONDS):
                 return
@@ -35,8 +37,9 @@ class LateOperation:
         before = chunks_of_others()
         deadline = time.monotonic() + _HOLD_SECONDS
         while time.monotonic() < deadline and not self._round_ended.wait(_POLL_SECONDS):
-            progress = (now - then for now, then in zip(chunks_of_others(), before, strict=True))
-            if max(progress, default=0) >= _TOKENS_BEFORE_RELEASE:
+            pairs = zip(chunks_of_others(), before, strict=True)
+            progress = [now - (then or 0) for now, then in pairs if now is not None]
+            if not progress or max(progress) >= _TOKENS_BEFORE_RELEASE:
                 break
         self._held.unlink(missing_ok=True)
 

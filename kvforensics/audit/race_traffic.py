@@ -25,17 +25,41 @@ def _takers(generator: TrafficGenerator, late: AuditRequest, tenant: str, **more
 
 
 def late_transfer(generator: TrafficGenerator) -> Traffic:
-    """Its request is aborted. Another prefill server can overtake it, as can a request that is answering."""
+    """The ways to overtake a transfer take turns."""
+    ways = [_past_a_running_request, _past_a_waiting_request]
+    if generator.limits.prefill_servers > 1:
+        ways.insert(0, _past_another_prefill_server)
+    return ways[generator.tries("late transfer") % len(ways)](generator)
+
+
+def _aborted_in_transfer(generator: TrafficGenerator, tenant: str, **more: Any) -> AuditRequest:
+    length = _late_length(generator)
+    return generator.request(tenant, length, 8, late=delays.TRANSFER, abort_when_late=True, server=0, **more)
+
+
+def _past_another_prefill_server(generator: TrafficGenerator) -> Traffic:
+    first, second, *_ = generator.shuffled_tenants()
+    late = _aborted_in_transfer(generator, first)
+    return [[late, *_takers(generator, late, second, server=1)]]
+
+
+def _past_a_running_request(generator: TrafficGenerator) -> Traffic:
+    """It needs no transfer for the slots of its next tokens."""
     first, second, third, _ = generator.shuffled_tenants()
     limits = generator.limits
-    settings: dict[str, Any] = {"late": delays.TRANSFER, "abort_when_late": True, "server": 0}
-    if limits.prefill_servers > 1 and generator.tries("late transfer") % 2 == 0:
-        late = generator.request(first, _late_length(generator), 8, **settings)
-        return [[late, *_takers(generator, late, second, server=1)]]
     answer = min(4 * generator.long_answer, limits.max_length - 16, limits.pool_sizes[0] // 5)
-    running = generator.request(third, 8, answer)
-    late = generator.request(first, _late_length(generator), 8, joins_after_chunks=1, **settings)
-    return [[running, late, *_takers(generator, late, second)]]
+    late = _aborted_in_transfer(generator, first, joins_after_chunks=1)
+    return [[generator.request(third, 8, answer), late, *_takers(generator, late, second)]]
+
+
+def _past_a_waiting_request(generator: TrafficGenerator) -> Traffic:
+    """It is not aborted, and the sender's pool is recycled meanwhile."""
+    first, second, *_ = generator.shuffled_tenants()
+    samples = 2 - generator.tries("waiting request") % 2
+    late = generator.ordinary(first, samples=samples, late=delays.TRANSFER, server=0)
+    count = min(MAX_CONCURRENT - 1, math.ceil(generator.limits.pool_sizes[-1] / _late_length(generator)) + 1)
+    timing: dict[str, Any] = {"after": late.id, "delay": ABORT_SECONDS, "server": 0}
+    return [[late, *(generator.request(second, _late_length(generator), 1, **timing) for _ in range(count))]]
 
 
 def late_save(generator: TrafficGenerator) -> Traffic:

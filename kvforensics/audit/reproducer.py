@@ -246,7 +246,7 @@ def _how_it_is_sent(request: AuditRequest) -> str:
         f"in conversation {request.conversation}": request.conversation,
         f"{request.prompts} prompts": request.prompts > 1,
         "beam search": request.beams,
-        f"once {request.after} has ended": request.after,
+        f"once {request.after} has ended or is late": request.after,
         f"its {request.late} is held back": request.late,
         "hang up meanwhile": request.abort_when_late,
         f"{request.delay:g} s into its round": request.delay,

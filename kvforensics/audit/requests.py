@@ -70,7 +70,7 @@ class AuditRequest:
     action: str | None = None  # a call that changes the server's state, in place of a prompt
     adapter_version: int = 0  # of the weights that the action loads
 
-    after: str | None = None  # an earlier request of its round, whose end it waits for
+    after: str | None = None  # an earlier request of its round, whose end, or late operation, it waits for
     server: int | None = None  # which prefill server gets it
     late: str | None = None  # the kind of operation that is held back once it is sent
     abort_when_late: bool = False

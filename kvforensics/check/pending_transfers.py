@@ -1,5 +1,6 @@
 """KV that has been sent to another engine or a store, and that its receivers have not all taken yet."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from kvforensics.check.gathered import Part
@@ -34,6 +35,7 @@ class PendingTransfers:
         self.abandoned: dict[str, Event] = {}  # the starts of transfers that their receivers gave up on
         # By request and pool: the parts of the heads that have arrived, until the RECEIVE of the whole follows.
         self.parts: dict[tuple[int, int], list[Part]] = {}
+        self._further_requests: Counter[str] = Counter()  # that wait for the same transfer, as a prompt's samples do
         self._slots = 0
 
     def add_piece(self, send: Event, piece: SlotProvenance) -> None:
@@ -62,11 +64,19 @@ class PendingTransfers:
             self._slots -= pending.size
         return pending
 
+    def expect_another_receiver(self, transfer: str) -> None:
+        self._further_requests[transfer] += 1
+        if len(self._further_requests) > _MAX_ENTRIES:
+            del self._further_requests[next(iter(self._further_requests))]
+
     def receive(self, receipt: Event) -> PendingTransfer | None:
         """One rank may send to several, and what is in a store can be loaded any number of times."""
         transfer = receipt.info["transfer"]
         pending = self.waiting.get(transfer)
-        if pending and not receipt.info.get("stored"):
+        if further := self._further_requests.pop(transfer, 0):
+            if further > 1:
+                self._further_requests[transfer] = further - 1
+        elif pending and not receipt.info.get("stored"):
             pending.receipts += 1
             if pending.receipts >= receipt.info.get("receivers", 1):
                 self.take(transfer)

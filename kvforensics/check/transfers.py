@@ -28,6 +28,8 @@ def start(state: CheckerState, event: Event) -> None:
     if event.info.get("abandoned"):  # before the checkpoint that this is part of
         pending_transfers.abandon(transfer, event)
         return
+    if (other := state.transfers.get((event.source, transfer))) and other.request != event.request:
+        pending_transfers.expect_another_receiver(transfer)
     state.transfers[event.source, transfer] = event
     if pending_transfers.abandoned.pop(transfer, None):
         # The id is used again, so what another collector said of it was about the abandoned transfer.

@@ -76,16 +76,6 @@ def _options(arguments: argparse.Namespace) -> "ApiAuditOptions":
     )
 
 
-def _forbidden_hazards(arguments: argparse.Namespace) -> list[str]:
-    """A hazard that only a capture can show would never fail, so it is refused."""
-    from kvforensics.api_audit.results import HAZARDS
-
-    names = [name.strip() for value in arguments.fail_on for name in value.split(",")]
-    if unknown := [name for name in names if name not in (*HAZARDS, "any")]:
-        raise BadInput(f"an API shows no hazard {unknown[0]!r}; give --fail-on 'any', or some of: {', '.join(HAZARDS)}")
-    return list(HAZARDS if "any" in names else dict.fromkeys(names))
-
-
 @contextlib.contextmanager
 def _stopping_between_requests(clock: "Clock") -> Iterator[None]:
     """The first signal lets the request in flight finish, so that it is not aborted. A second one hangs up."""
@@ -106,13 +96,13 @@ def _stopping_between_requests(clock: "Clock") -> Iterator[None]:
 
 def run(arguments: argparse.Namespace) -> int:
     from kvforensics.analysis.redaction import destination
-    from kvforensics.api_audit import budget, rendering, runner
+    from kvforensics.api_audit import budget, rendering, results, runner
     from kvforensics.report import checks, junit
     from kvforensics.report.output import write_private
     from kvforensics.store import atomic_files, folder
 
     options = _options(arguments)
-    forbidden = _forbidden_hazards(arguments)
+    forbidden = ci_options.forbidden_among(arguments, results.HAZARDS)
     output = arguments.output or Path(time.strftime("audit-api-%Y%m%d-%H%M%S"))
     destination.require_empty_folder(output, [])
     print(rendering.plan_as_text(options), file=sys.stderr, flush=True)

@@ -1,6 +1,7 @@
 """--fail-on and --junit, and the exit status of the commands that a CI job runs."""
 
 import argparse
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -25,13 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def forbidden_hazards(arguments: argparse.Namespace) -> list[str]:
-    """A misspelt hazard would never fail, so it is refused."""
     from kvforensics.analysis.findings.hazards import HAZARDS
 
+    return forbidden_among(arguments, HAZARDS)
+
+
+def forbidden_among(arguments: argparse.Namespace, hazards: Collection[str]) -> list[str]:
+    """A hazard that the command cannot show would never fail, so it is refused."""
     names = [name.strip() for value in arguments.fail_on for name in value.split(",")]
-    if unknown := [name for name in names if name not in (*HAZARDS, _ANY)]:
-        raise BadInput(f"--fail-on knows no hazard {unknown[0]!r}; give '{_ANY}', or some of: {', '.join(HAZARDS)}")
-    return list(HAZARDS if _ANY in names else dict.fromkeys(names))
+    if unknown := [name for name in names if name not in (*hazards, _ANY)]:
+        raise BadInput(f"--fail-on knows no hazard {unknown[0]!r}; give '{_ANY}', or some of: {', '.join(hazards)}")
+    return list(hazards if _ANY in names else dict.fromkeys(names))
 
 
 def conclude(

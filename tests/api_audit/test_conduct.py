@@ -191,7 +191,7 @@ def test_a_server_that_is_no_api_gets_a_clear_error(audit, reply):
     [
         (["--rate", "nan"], {}, "--rate must be between"),
         (["--prompt-words", 10**6], {}, "--prompt-words must be between"),
-        (["--fail-on", "double-release"], {}, "an API shows no hazard"),
+        (["--fail-on", "double-release"], {}, "knows no hazard"),
         (["--api", "chat"], {"url": "{}/completions"}, "give the base URL"),
         ([], {"url": "{}?key=" + KEYS[0]}, "put an API key in"),
         ([], {"url": "{}/a\x01"}, "control character"),

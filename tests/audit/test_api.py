@@ -35,7 +35,7 @@ def test_one_operation_of_the_kind_is_held_and_the_next_overtakes_it(tmp_path, m
     )
     late = LateOperation(tmp_path, SAVE)
     is_held = threading.Event()
-    late.arm(is_held.set, list)
+    late.arm(is_held.set, lambda: [0])
     controller._page_transfer(LOAD)
     first = threading.Thread(target=controller._page_backup, args=["first"])
     first.start()
@@ -56,7 +56,7 @@ def test_a_held_nixl_transfer_is_in_progress_until_it_is_released(tmp_path, monk
         release_xfer_handle=lambda _, handle: None,
     )
     late = LateOperation(tmp_path, TRANSFER)
-    late.arm(lambda: None, list)
+    late.arm(lambda: None, lambda: [0])
     assert (agent.transfer("first"), agent.transfer("second"), agent.check_xfer_state("first")) == (
         "PROC",
         "DONE",

@@ -84,6 +84,22 @@ def test_sides_are_joined_by_transfer_whatever_their_clocks_and_order(tmp_path, 
     assert capture.slot_history(2, "kv").query("what == 'received'").request.tolist() == ["a"]
 
 
+@pytest.mark.parametrize("values", [A_BYTES, B_BYTES])
+def test_each_of_two_requests_that_wait_for_one_transfer_is_checked_against_it(tmp_path, values):
+    def step(kind, number, start, **fields):
+        event = transfer(kind, number, "a", start, start + 4, **fields)
+        event.stop = 4 * (kind == Kind.RECEIVE)
+        return event
+
+    receiver = [arrive("first", A), on("alloc", "first", 0, 4), step(Kind.TRANSFER_START, 1, 0)]
+    receiver += [arrive("second", A), on("alloc", "second", 4, 8), step(Kind.TRANSFER_START, 2, 4)]
+    receiver += [step(Kind.RECEIVE, 1, 0, values=A_BYTES), read("first", 0, 4)]
+    receiver += [step(Kind.RECEIVE, 2, 4, values=values), read("second", 4, 8)]
+    capture = opened(tmp_path, [*sends("b", 1, B, B_BYTES), *sends("a", 2, A, A_BYTES)], receiver)
+    assert found(capture) == ([] if values == A_BYTES else [("foreign-read", "bad-transfer", "second", "b", [[0, 4]])])
+    assert capture.verdict == ("clean" if values == A_BYTES else "leak")
+
+
 def test_joining_leaves_no_reading_thread_to_the_garbage_collector(tmp_path):
     gc.collect()
     gc.disable()
