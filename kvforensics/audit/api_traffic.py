@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from kvforensics.audit.api import actions, endpoints
+from kvforensics.audit import actions
+from kvforensics.audit.api import endpoints
 from kvforensics.audit.requests import EMBEDDINGS, AuditRequest, Round, Traffic
 from kvforensics.audit.traffic import TrafficGenerator
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvforensics.analysis.results import JsonFields
-from kvforensics.audit.api import actions, endpoints
+from kvforensics.audit import actions
+from kvforensics.audit.api import endpoints
 from kvforensics.audit.api.endpoints import Endpoint
 from kvforensics.audit.driver import ServerStopped
 from kvforensics.audit.limits import ApiFeatures

@@ -4,8 +4,8 @@ import threading
 import time
 from typing import Any
 
-from kvforensics.audit import http_client
-from kvforensics.audit.api import actions, answers, bodies, dialects
+from kvforensics.audit import actions, bodies, http_client
+from kvforensics.audit.api import answers, dialects
 from kvforensics.audit.deployment import Deployment
 from kvforensics.audit.http_client import JsonResponse, ServerAddress
 from kvforensics.audit.late_operation import LateOperation

@@ -9,7 +9,7 @@ from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.loading.checked_stream import CheckedStream
 from kvforensics.analysis.results import Request
 from kvforensics.audit import slot_reuse
-from kvforensics.audit.cache_keys.prompt_kv import PromptKV, PromptKVTracker
+from kvforensics.audit.prompt_kv import PromptKV, PromptKVTracker
 from kvforensics.audit.requests import SCREENED, SERVED, TENANTS, AuditReply, audit_id_in, tenant_of
 from kvforensics.events.model import Record
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from kvforensics.audit.api import actions, endpoints
+from kvforensics.audit import actions
+from kvforensics.audit.api import endpoints
 from kvforensics.audit.limits import LONGEST_PROMPT, EngineLimits
 
 

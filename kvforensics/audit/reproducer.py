@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import kvforensics
 from kvforensics.analysis.results import EngineRelease, Finding, JsonFields, Party
 from kvforensics.analysis.views import terminal, wording
-from kvforensics.audit.api import actions, endpoints, field_values, media
+from kvforensics.audit import actions
+from kvforensics.audit.api import endpoints, field_values, media
 from kvforensics.audit.limits import LONGEST_PROMPT
 from kvforensics.audit.requests import (
     ID_PATTERN,

@@ -7,8 +7,8 @@ from typing import Any
 
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.results import JsonFields, Summary
-from kvforensics.audit import scenarios, sheet, slot_reuse
-from kvforensics.audit.cache_keys import judging, prompt_kv, screening, trials
+from kvforensics.audit import prompt_kv, scenarios, sheet, slot_reuse
+from kvforensics.audit.cache_keys import judging, screening, trials
 from kvforensics.audit.cache_keys.judging import CacheKeyRow
 from kvforensics.audit.cache_keys.screening import FieldEffect
 from kvforensics.audit.discovery import EndpointResult

@@ -4,8 +4,7 @@ import contextlib
 import time
 
 from kvforensics.analysis.core import Analysis
-from kvforensics.audit import discovery, reproduction, scenarios, shrinking
-from kvforensics.audit.api import actions
+from kvforensics.audit import actions, discovery, reproduction, scenarios, shrinking
 from kvforensics.audit.cache_keys.screening import FieldScreen
 from kvforensics.audit.discovery import EndpointResult
 from kvforensics.audit.driver import ServerStopped

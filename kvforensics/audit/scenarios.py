@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kvforensics.audit import api_traffic, obstacles, race_traffic, reached, traffic
-from kvforensics.audit.api import actions
+from kvforensics.audit import actions, api_traffic, obstacles, race_traffic, reached, traffic
 from kvforensics.audit.cache_keys import trials
 from kvforensics.audit.cache_keys.trials import Trial
 from kvforensics.audit.limits import EngineLimits

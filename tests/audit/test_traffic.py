@@ -4,8 +4,7 @@ import itertools
 
 import pytest
 
-from kvforensics.audit import api_traffic, scenarios
-from kvforensics.audit.api import actions
+from kvforensics.audit import actions, api_traffic, scenarios
 from kvforensics.audit.api.dialects import SGLANG, TRANSFORMERS, VLLM
 from kvforensics.audit.exploration import ScenarioChooser
 from kvforensics.audit.limits import ApiFeatures, EngineLimits

@@ -1,1 +1,1 @@
-"""What a server offers over HTTP, and how a request of the audit is put to it."""
+"""The engines' HTTP APIs: their endpoints and schema, and content to send them."""

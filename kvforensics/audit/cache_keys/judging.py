@@ -10,8 +10,8 @@ import numpy as np
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.results import Finding, JsonFields, Moment, Party, Request
 from kvforensics.audit.cache_keys import trials
-from kvforensics.audit.cache_keys.prompt_kv import TRANSFER, PromptKV
 from kvforensics.audit.observations import Observations
+from kvforensics.audit.prompt_kv import TRANSFER, PromptKV
 from kvforensics.audit.requests import DONE, SERVED, AuditReply, AuditRequest, tenant_of
 from kvforensics.check.results import FOREIGN
 from kvforensics.events.runs import to_runs

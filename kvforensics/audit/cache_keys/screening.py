@@ -12,11 +12,11 @@ from kvforensics.analysis.results import JsonFields
 from kvforensics.audit.api import endpoints, field_values
 from kvforensics.audit.api.field_values import FieldValues
 from kvforensics.audit.cache_keys import trials
-from kvforensics.audit.cache_keys.prompt_kv import PromptKV
 from kvforensics.audit.cache_keys.trials import Trial
 from kvforensics.audit.driver import TrafficDriver
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import Observations
+from kvforensics.audit.prompt_kv import PromptKV
 from kvforensics.audit.requests import IMAGE, REFUSED, SCREENED, SERVED, TENANTS, AuditReply, Traffic
 from kvforensics.audit.traffic import TrafficGenerator
 

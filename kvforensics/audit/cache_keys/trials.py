@@ -10,7 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kvforensics.audit.api import actions, endpoints
+from kvforensics.audit import actions
+from kvforensics.audit.api import endpoints
 from kvforensics.audit.api.media import OTHER_PALETTE, OTHER_RATE, OTHER_SHAPE, PALETTE, ROTATED
 from kvforensics.audit.requests import (
     AUDIO,
@@ -32,7 +33,7 @@ SALT_FIELDS = "cache_salt", "extra_key"  # they change no KV, but must keep it a
 _TRIALS_PER_EVICTION = 2  # their KV must fit into the lower tier, beside the requests that push it there
 _LOWER_TIER_LENGTH = 300  # stores keep only whole chunks, of 256 tokens by default
 _SAVE_SECONDS = 0.2  # for a save that goes on after its request
-_MEDIA_FORMS = {
+_MEDIA_FORMS: dict[str, list[tuple[str | None, str]]] = {
     IMAGE: [(None, OTHER_SHAPE), (PALETTE, OTHER_PALETTE), (None, ROTATED)],
     AUDIO: [(None, OTHER_RATE)],
 }
