@@ -140,7 +140,7 @@ def _post(address: ServerAddress, call: _Call) -> JsonResponse:
 
 def _post_when_idle(address: ServerAddress, call: _Call) -> JsonResponse:
     deadline = time.monotonic() + _BUSY_SECONDS
-    while (response := _post(address, call))[0] in (400, 409) and time.monotonic() < deadline:
+    while (response := _post(address, call))[0] in (400, 409, 500) and time.monotonic() < deadline:
         time.sleep(0.05)
     return response
 
