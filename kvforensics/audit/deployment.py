@@ -44,6 +44,7 @@ class Deployment:
     scratch: Path | None = None  # a folder that the engine reads; only if the audit started it
     dialect: dialects.Dialect = dialects.PLAIN
     default_endpoint: Endpoint = endpoints.COMPLETIONS
+    only_embeds: bool = False  # so it is not asked to generate
     adapter_ids: dict[str, str] = field(default_factory=dict)  # by name
     _bootstrap_ports: dict[ServerAddress, int] = field(default_factory=dict)
 
@@ -56,6 +57,14 @@ class Deployment:
     def endpoint_of(self, request: AuditRequest) -> Endpoint:
         return endpoints.BY_NAME[request.endpoint] if request.endpoint else self.default_endpoint
 
+    def may_serve(self, endpoint: Endpoint) -> bool:
+        is_listed = self.schema.has(endpoint.path) or not self.schema.is_known
+        return (
+            is_listed
+            and endpoint.engine in (None, self.dialect.engine)
+            and not (self.only_embeds and endpoint.generates)
+        )
+
     def set_engine(self, engine: str | None) -> None:
         self.dialect = dialects.BY_ENGINE.get(engine, dialects.PLAIN)
         if self.addresses.prefill and self.dialect not in (dialects.SGLANG, dialects.VLLM):
@@ -64,6 +73,9 @@ class Deployment:
             # Its list of models has only the name under which it serves them.
             _, info = http_client.fetch(self.addresses.answering[0], "/server_info")
             self.model_path = str(info.get("model_path") or self.model_path)
+            self.only_embeds = (
+                http_client.fetch(self.addresses.answering[0], "/model_info")[1].get("is_generation") is False
+            )
             for adapter in info.get("lora_paths") or ():
                 match adapter:
                     case {"lora_name": str(name), "lora_id": str(adapter_id)}:

@@ -48,16 +48,6 @@ class Discovery:
     endpoints: list[EndpointResult]
 
 
-def _candidates(session: AuditSession) -> list[Endpoint]:
-    deployment = session.driver.deployment
-    schema = deployment.schema
-    return [
-        endpoint
-        for endpoint in endpoints.ALL
-        if endpoint.engine in (None, deployment.dialect.engine) and (schema.has(endpoint.path) or not schema.is_known)
-    ]
-
-
 def _can_route(session: AuditSession, endpoint: Endpoint) -> bool:
     """Between prefill and decode servers, the audit routes only what the engines' own routers do."""
     routable = endpoints.COMPLETIONS, endpoints.CHAT, endpoints.GENERATE
@@ -95,9 +85,11 @@ def _keeps_responses(session: AuditSession) -> bool:
     return all(_try(session, endpoints.RESPONSES.name, conversation=conversation).outcome == SERVED for _ in range(2))
 
 
-def _unknown_endpoints(session: AuditSession, known: list[Endpoint]) -> list[EndpointResult]:
+def _unknown_endpoints(session: AuditSession) -> list[EndpointResult]:
     """Those that take a prompt, by their fields."""
-    schema = session.driver.deployment.schema
+    deployment = session.driver.deployment
+    schema = deployment.schema
+    known = [endpoint for endpoint in endpoints.ALL if endpoint.engine in (None, deployment.dialect.engine)]
     return [
         EndpointResult(None, path, UNKNOWN)
         for path in schema.paths
@@ -109,7 +101,7 @@ def _unknown_endpoints(session: AuditSession, known: list[Endpoint]) -> list[End
 
 def discover(session: AuditSession) -> Discovery:
     deployment = session.driver.deployment
-    candidates = _candidates(session)
+    candidates = list(filter(deployment.may_serve, endpoints.ALL))
     replies = {endpoint.name: _try(session, endpoint.name) for endpoint in candidates if _can_route(session, endpoint)}
     served = [name for name, reply in replies.items() if reply.outcome == SERVED]
     with_media = {kind: reply for kind, reply in _try_media(session, served).items() if reply.outcome == SERVED}
@@ -144,4 +136,4 @@ def discover(session: AuditSession) -> Discovery:
         actions=offered_actions,
     )
     results = [EndpointResult(endpoint.name, endpoint.path, status(endpoint.name)) for endpoint in candidates]
-    return Discovery(api, results + _unknown_endpoints(session, candidates))
+    return Discovery(api, results + _unknown_endpoints(session))

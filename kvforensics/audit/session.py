@@ -119,7 +119,7 @@ class AuditSession:
         """Sets the default endpoint. If none serves the prompt, the deployment cannot be audited."""
         deployment = self.driver.deployment
         replies = []
-        for endpoint in endpoints.PRIMARY:
+        for endpoint in list(filter(deployment.may_serve, endpoints.PRIMARY)) or [endpoints.COMPLETIONS]:
             deployment.default_endpoint = endpoint
             replies.append(self._send_ordinary(prompt))
             if replies[-1].outcome == SERVED:
