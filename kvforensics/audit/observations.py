@@ -67,7 +67,13 @@ class Observations:
     def _add_stream(self, stream: CheckedStream, ids: list[str]) -> None:
         """`ids` is indexed by the stream's request numbers, and has "" for those that are not ours."""
         tenants = np.array([TENANTS.index(tenant_of(sent_id)) + 1 if sent_id else 0 for sent_id in ids])
-        followed = {number: self.prompt_kv[sent_id] for number, sent_id in enumerate(ids) if sent_id in self.prompt_kv}
+        # A score is an engine request for each of its texts, of which our prompt is the longest.
+        followed = {
+            number: self.prompt_kv[ids[number]]
+            for number, request in stream.results.requests.items()
+            if ids[number] in self.prompt_kv
+            and request.prompt_length == max(each.prompt_length for each in self.requests[ids[number]])
+        }
         tracker = PromptKVTracker(stream, followed)
         stats = slot_reuse.observe(stream, tenants, tracker.feed)
         tracker.finish()
