@@ -122,7 +122,8 @@ def discover(session: AuditSession) -> Discovery:
         return lengths.get(reply.request.id, 0) > lengths.get(plain.request.id, 0) + 2
 
     offered_actions = actions.offered(deployment, session.flags)
-    conversations = [endpoints.GENERATE.name] if actions.OPEN_SESSION in offered_actions else []
+    has_sessions = endpoints.GENERATE.name in audited and actions.OPEN_SESSION in offered_actions
+    conversations = [endpoints.GENERATE.name] if has_sessions else []
     if endpoints.RESPONSES.name in audited and deployment.dialect.takes_token_ids and _keeps_responses(session):
         conversations.append(endpoints.RESPONSES.name)
     fields = {name: tuple(deployment.schema.fields(endpoints.BY_NAME[name].path)) for name in audited}

@@ -31,7 +31,8 @@ NOT_SENT = "not sent"
 
 # Other scenarios cover these, or the audit needs them to be as it sets them.
 _COVERED = re.compile(
-    r"model|prompt|messages|input|text|query|items|documents|(input|token|label_token)_ids|(prompt|input)_embeds"
+    r"model|prompt|messages|input|(text|data)(_\d)?|query|queries|items|documents"
+    r"|(input|token|label_token)_ids|(prompt|input)_embeds"
     r"|stream|background|rid|request_id|n|best_of|.*beam.*|(max|min)_(\w+_)?tokens|sampling_params|cache_salt|extra_key"
 )
 _FIELDS_PER_CHECK = 40
