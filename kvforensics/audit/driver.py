@@ -28,6 +28,7 @@ from kvforensics.events import delays
 _MIN_TIMEOUT = 20.0
 _TIMEOUT_FACTOR = 5  # times a round's expected duration
 _DECODE_STEP_COST = 100  # in prompt tokens
+_DECODED_TOKEN_COST = 10  # on top of that; it decides in a batch of hundreds
 _MAX_FAILED_ROUNDS = 5  # in a row; the scenarios with overlong prompts alone give three
 
 
@@ -134,4 +135,5 @@ def _is_healthy(address: ServerAddress) -> bool:
 def _cost(requests: Round) -> int:
     """In prompt tokens. The requests decode in one batch, so only the longest answer counts."""
     steps = max(min(request.max_tokens, request.abort_after_chunks or request.max_tokens) for request in requests)
-    return sum(request.length for request in requests) + _DECODE_STEP_COST * max(0, steps)
+    step_cost = _DECODE_STEP_COST + _DECODED_TOKEN_COST * len(requests)
+    return sum(request.length for request in requests) + step_cost * max(0, steps)
