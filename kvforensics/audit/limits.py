@@ -76,7 +76,9 @@ def find_limits(analysis: Analysis, deployment: Deployment) -> EngineLimits:
     on_device = [pool for pool in pools if "-host" not in pool["name"] and "-media" not in pool["name"]]
     # These hold only the end of a request, so their size is no limit on its length.
     paged = [pool for pool in on_device if not any(map(pool.get, ("recurrent", "ring", "first_token")))] or pools
-    contexts = [pool.get("context_length", 0) for pool in paged] + [deployment.context_length]
+    # What a pool for sliding-window layers must hold is the window, not the context.
+    contexts = [pool.get("context_length", 0) for pool in paged if "-window" not in pool["name"]]
+    contexts.append(deployment.context_length)
     limits = EngineLimits(
         pool_sizes=sorted(set(map(usable_slots, paged))),
         page_sizes=sorted({pool["page"] for pool in paged}),

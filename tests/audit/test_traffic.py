@@ -6,8 +6,10 @@ import pytest
 
 from kvforensics.audit import actions, api_traffic, scenarios
 from kvforensics.audit.api.dialects import SGLANG, TRANSFORMERS, VLLM
+from kvforensics.audit.api.schema import ApiSchema
+from kvforensics.audit.deployment import Deployment, ServerAddresses
 from kvforensics.audit.exploration import ScenarioChooser
-from kvforensics.audit.limits import ApiFeatures, EngineLimits
+from kvforensics.audit.limits import ApiFeatures, EngineLimits, find_limits
 from kvforensics.audit.prompts import PromptBuilder
 from kvforensics.audit.requests import (
     MAX_CONCURRENT,
@@ -18,6 +20,7 @@ from kvforensics.audit.requests import (
 )
 from kvforensics.audit.slot_reuse import LifeCycle
 from kvforensics.audit.traffic import TrafficGenerator
+from tests.support import imported
 
 EVERYTHING = ApiFeatures(
     ("completions", "chat", "responses", "generate"),
@@ -101,6 +104,18 @@ def test_a_large_pool_is_recycled_and_filled_if_there_is_time():
 def test_a_pool_that_cannot_be_filled_gets_the_flags_that_shrink_it(limits, flags):
     [full_pool] = [each for each in scenarios.ALL if each.name == "full-pool"]
     assert flags in full_pool.why_not(limits, set())
+
+
+def test_neither_a_window_nor_a_lower_tier_limits_a_requests_length(tmp_path):
+    sizes = {"kv": (768, 512), "kv-window": (460, 15), "kv-host": (64, 0), "kv-media": (8, 0)}
+    pools = [{"event": "pool", "pool": name, "slots": slots, "page": 4} for name, (slots, _) in sizes.items()]
+    events = [
+        pool | ({"context_length": context} if context else {})
+        for pool, (_, context) in zip(pools, sizes.values(), strict=True)
+    ]
+    deployment = Deployment(ServerAddresses([], []), "model", "", {}, 0, ApiSchema({}))
+    limits = find_limits(imported(tmp_path, events).analysis, deployment)
+    assert (limits.pool_sizes, limits.context_length, limits.has_host_tier) == ([460, 768], 512, True)
 
 
 def test_a_server_that_is_not_ours_is_not_changed():
