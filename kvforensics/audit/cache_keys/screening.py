@@ -6,6 +6,7 @@ One prompt is computed twice as it is, and then once with each field set, always
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kvforensics.analysis.results import JsonFields
@@ -130,8 +131,7 @@ class FieldScreen:
                     yield cold(sent[name])
             for each in effects(self._observe(), limits):
                 if each.endpoint == endpoint and each.field in sent and each.effect in (CHANGES_INPUT, CHANGES_BYTES):
-                    trial = self._trial(each, sent[each.field], common)
-                    yield trials.through_every_tier(generator, lambda trial=trial: [trial])  # type: ignore[misc]
+                    yield trials.through_every_tier(generator, partial(self._trials, each, sent[each.field], common))
 
     def _named_in_refusal(self, name: str, names: list[str]) -> list[str]:
         """An error mostly names the other fields that this one needs."""
@@ -141,10 +141,9 @@ class FieldScreen:
         words = re.findall(r"\w+", reply.text)
         return [word for word in dict.fromkeys(words) if word != name and "_" in word and word in names][:1]
 
-    def _trial(self, effect: FieldEffect, names: list[str], common: dict[str, Any]) -> Trial:
+    def _trials(self, effect: FieldEffect, names: list[str], common: dict[str, Any]) -> list[Trial]:
         first, second = (self._settings(effect.endpoint, names, variant) for variant in (0, 1))
         values = [first, {}, *([second] if second not in (first, None) else [])]
         variants = [common | {"fields": fields} for fields in values]
-        return Trial(
-            effect.field, effect.endpoint, variants, plain_variant=1, compares_bytes=effect.effect == CHANGES_BYTES
-        )
+        by_bytes = effect.effect == CHANGES_BYTES
+        return [Trial(effect.field, effect.endpoint, variants, plain_variant=1, compares_bytes=by_bytes)]
