@@ -134,7 +134,7 @@ class IdGenerator:
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
-        self._ids = itertools.count(1)
+        self._ids = itertools.count(1 + seed % 900 * 10_000)  # a staging server has seen earlier audits' ids
         self._seeds = itertools.count(1)
 
     def request_id(self, tenant: str) -> str:
