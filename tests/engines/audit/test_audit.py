@@ -110,7 +110,7 @@ def test_an_unfaulted_engine_is_clean(tmp_path, model, engine):
         tmp_path / "audit",
         engine,
         model,
-        ["--requests", 130, "--skip", SKIPPED],
+        ["--requests", 180, "--skip", SKIPPED],
     )
     assert (status, results["verdict"]) == (0, "clean"), (tmp_path / "audit.log").read_text()
     offered = set() if engine == "transformers" else {"salts", "adapters", "samples"}
