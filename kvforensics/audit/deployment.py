@@ -101,11 +101,15 @@ class Deployment:
         return {"bootstrap_host": prefill.host, "bootstrap_port": port, "bootstrap_room": secrets.randbits(62)}
 
 
+def is_healthy(address: ServerAddress) -> bool:
+    return 0 < http_client.fetch(address, "/health")[0] < 500
+
+
 def wait_until_up(addresses: ServerAddresses, seconds: float, poll: Callable[[], None]) -> None:
     """`poll` raises if the engine has exited."""
     deadline = time.monotonic() + seconds
     for address in addresses.all:
-        while not 0 < http_client.fetch(address, "/health")[0] < 500:
+        while not is_healthy(address):
             poll()
             if time.monotonic() <= deadline:
                 time.sleep(0.3)

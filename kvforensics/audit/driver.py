@@ -6,16 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
-from kvforensics.audit import http_client
-from kvforensics.audit.deployment import Deployment
+from kvforensics.audit.deployment import Deployment, is_healthy
 from kvforensics.audit.http_client import ServerAddress
 from kvforensics.audit.in_flight import InFlightRequest
 from kvforensics.audit.prompts import PromptBuilder
 from kvforensics.audit.requests import (
     CUT_OFF,
-    DISCOVERY,
     REFUSED,
-    SCREENED,
     SERVED,
     TIMED_OUT,
     UNREACHABLE,
@@ -109,7 +106,7 @@ class TrafficDriver:
     def _require_alive(self) -> None:
         is_suspect = any(map(_has_failed, self.rounds[-1]))
         for address in self.deployment.addresses.all:
-            if not address.is_listening() or (is_suspect and not _is_healthy(address)):
+            if not address.is_listening() or (is_suspect and _has_stopped(address)):
                 raise ServerStopped(f"{address} stopped answering")
         # A server's HTTP process may outlive its engine.
         recent = self.rounds[max(self._rounds_before_start, len(self.rounds) - _MAX_FAILED_ROUNDS) :]
@@ -117,7 +114,7 @@ class TrafficDriver:
             _has_failed(reply)
             for replies in recent
             for reply in replies
-            if not reply.request.aborts and reply.request.purpose not in (DISCOVERY, SCREENED)
+            if not reply.request.aborts and not reply.request.is_exploratory
         ]
         if len(failed) >= _MAX_FAILED_ROUNDS and all(failed):
             raise ServerStopped(f"every request of {_MAX_FAILED_ROUNDS} rounds failed or hung")
@@ -127,9 +124,9 @@ def _has_failed(reply: AuditReply) -> bool:
     return reply.outcome in (TIMED_OUT, UNREACHABLE) or reply.status >= 500
 
 
-def _is_healthy(address: ServerAddress) -> bool:
+def _has_stopped(address: ServerAddress) -> bool:
     """An engine that has crashed takes seconds to close its port. A busy one may fail one check."""
-    return any(0 < http_client.fetch(address, "/health")[0] < 500 for _ in range(3))
+    return not any(is_healthy(address) for _ in range(3))
 
 
 def _cost(requests: Round) -> int:

@@ -13,13 +13,15 @@ def needs_context(limits: EngineLimits) -> str | None:
     return f"the context is over {LONGEST_PROMPT:,} tokens" if limits.context_length > LONGEST_PROMPT else None
 
 
+def needs_own_engine(limits: EngineLimits) -> str | None:
+    return None if limits.is_ours else "the audit changes only an engine that it started"
+
+
 def needs_action(action: str) -> Callable[[EngineLimits], str | None]:
     def obstacle(limits: EngineLimits) -> str | None:
         if action in limits.api.actions:
             return None
-        if not limits.is_ours:
-            return "the audit changes only an engine that it started"
-        return actions.why_not_offered(action, limits.dialect.engine)
+        return needs_own_engine(limits) or actions.why_not_offered(action, limits.dialect.engine)
 
     return obstacle
 

@@ -24,7 +24,7 @@ AUDIO = "audio"
 EMBEDDINGS = "embeddings"  # in place of the prompt
 MEDIA = IMAGE, AUDIO, EMBEDDINGS
 
-# Purposes of requests that may be served without the model, and so without a record.
+# Purposes of the requests that try out an endpoint or a field.
 DISCOVERY = "discovery"
 SCREENED = "screened"
 
@@ -84,6 +84,11 @@ class AuditRequest:
         """Of its own text, in tokens, estimated without a tokenizer."""
         tokens = self.prompt.split() if isinstance(self.prompt, str) else self.prompt or ()
         return sum(piece.length for piece in self.pieces) or len(tokens)
+
+    @property
+    def is_exploratory(self) -> bool:
+        """It may fail on a healthy server, or be served without the model and so without a record."""
+        return self.purpose in (DISCOVERY, SCREENED)
 
     @property
     def aborts(self) -> bool:

@@ -15,7 +15,7 @@ from kvforensics.audit.discovery import EndpointResult
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import Observations
 from kvforensics.audit.reproducer import EngineSetup, ReproducerSummary
-from kvforensics.audit.requests import DISCOVERY, DONE, SCREENED, TENANTS, TIMED_OUT, served_ids, tenant_of
+from kvforensics.audit.requests import DONE, TENANTS, TIMED_OUT, served_ids, tenant_of
 from kvforensics.audit.session import AuditSession
 from kvforensics.audit.sheet import SheetLine
 from kvforensics.check.results import verdict
@@ -122,7 +122,7 @@ def _surfaced_markers(session: AuditSession) -> list[SurfacedMarker]:
 
 def _traffic_doubts(session: AuditSession, observed: Observations) -> list[str]:
     doubts = list(session.stops)
-    served = served_ids([reply for reply in observed.replies if reply.request.purpose not in (DISCOVERY, SCREENED)])
+    served = served_ids([reply for reply in observed.replies if not reply.request.is_exploratory])
     if unrecorded := [request_id for request_id in served if request_id not in observed.requests]:
         doubts.append(
             f"{counted(len(unrecorded), 'served request')} did not show in the capture "

@@ -89,7 +89,7 @@ def _race_scenario(kind: str, meaning: str, generate: Callable[[TrafficGenerator
             limits.has_store and trials.evictions(TrafficGenerator(limits, IdGenerator(0), 0))
         ):
             return "there is no store"
-        return None if limits.is_ours else "the audit changes only an engine that it started"
+        return obstacles.needs_own_engine(limits)
 
     def is_reached(observed: Observations, limits: EngineLimits) -> bool:
         return any(reply.was_late and reply.request.late == kind for reply in observed.replies)

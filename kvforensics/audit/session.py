@@ -21,8 +21,6 @@ from kvforensics.audit.options import AuditOptions
 from kvforensics.audit.prompts import WORDS, PromptBuilder, as_text
 from kvforensics.audit.reproducer import EngineSetup
 from kvforensics.audit.requests import (
-    DISCOVERY,
-    SCREENED,
     SERVED,
     TENANTS,
     AuditReply,
@@ -166,7 +164,7 @@ class AuditSession:
 
     def wait_until_recorded(self) -> None:
         seconds = 0 if self.is_down else _RECORDING_WAIT_SECONDS
-        replies = [reply for reply in self.driver.replies if reply.request.purpose not in (DISCOVERY, SCREENED)]
+        replies = [reply for reply in self.driver.replies if not reply.request.is_exploratory]
         self.captures.wait_until_recorded(served_ids(replies), seconds)
 
     def setup(self, analysis: Analysis) -> EngineSetup:

@@ -12,7 +12,6 @@ class Dialect(NamedTuple):
     takes_samples: bool = False
     takes_token_ids: bool = False
     abort_path: str | None = None  # for an engine that is slow to notice a closed connection
-    router_field: str | None = None  # by which a router joins prefill and decode
     reset_keeps_host_tier: bool = False
     small_pool_flags: str = ""  # with {slots}, {blocks} and {context}
 
@@ -23,7 +22,6 @@ VLLM = Dialect(
     takes_salt=True,
     takes_samples=True,
     takes_token_ids=True,
-    router_field="kv_transfer_params",
     reset_keeps_host_tier=True,
     small_pool_flags="--num-gpu-blocks-override {blocks} --max-model-len {context}",
 )
@@ -31,7 +29,6 @@ SGLANG = VLLM._replace(
     engine="sglang",
     id_field="rid",
     abort_path="/abort_request",
-    router_field="bootstrap_room",
     reset_keeps_host_tier=False,
     small_pool_flags="--max-total-tokens {slots} --context-length {context}",
 )
