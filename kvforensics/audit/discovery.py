@@ -29,7 +29,7 @@ NOT_RECORDED = "not recorded"
 UNKNOWN = "not known to the audit"
 NEEDS_ROUTER = "needs a router"
 _LENGTH = 16
-_RECORDING_WAIT_SECONDS = 3.0
+_RECORDING_WAIT_SECONDS = 10.0
 _FIRST_REQUEST_SECONDS = 60.0  # an endpoint may load its own code at first
 _PROMPT_FIELDS = {"prompt", "messages", "input", "text", "query", "input_ids", "token_ids", "texts"}
 _RUNS_NO_MODEL = ("tokenize", "render", "count_tokens", "parse_function_call", "separate_reasoning")
@@ -105,11 +105,12 @@ def discover(session: AuditSession) -> Discovery:
     replies = {endpoint.name: _try(session, endpoint.name) for endpoint in candidates if _can_route(session, endpoint)}
     served = [name for name, reply in replies.items() if reply.outcome == SERVED]
     with_media = {kind: reply for kind, reply in _try_media(session, served).items() if reply.outcome == SERVED}
-    ids = [reply.request.id for reply in (*map(replies.__getitem__, served), *with_media.values())]
-    analysis = session.captures.wait_until_recorded(ids, _RECORDING_WAIT_SECONDS)
+    requests = [reply.request for reply in (*map(replies.__getitem__, served), *with_media.values())]
+    analysis = session.captures.wait_until_recorded((request.id for request in requests), _RECORDING_WAIT_SECONDS)
     sent_ids = match_requests(analysis, session.driver.replies)
     lengths = {sent_ids[each.number]: each.prompt_length for each in analysis.requests if each.number in sent_ids}
-    audited = [name for name in served if replies[name].request.id in lengths]
+    unrecorded = {request.endpoint for request in requests if request.id not in lengths}
+    audited = [name for name in served if name not in unrecorded]
 
     def status(name: str) -> str:
         if name not in replies:
@@ -119,7 +120,7 @@ def discover(session: AuditSession) -> Discovery:
     def takes_item(reply: AuditReply) -> bool:
         """A server for text may drop the item and answer all the same."""
         plain = replies[reply.request.endpoint or ""]
-        return lengths.get(reply.request.id, 0) > lengths.get(plain.request.id, 0) + 2
+        return plain.request.endpoint in audited and lengths[reply.request.id] > lengths[plain.request.id] + 2
 
     offered_actions = actions.offered(deployment, session.flags)
     has_sessions = endpoints.GENERATE.name in audited and actions.OPEN_SESSION in offered_actions

@@ -1,7 +1,8 @@
 """The engine's sizes and features, as its capture and its API give them. The traffic aims at these edges."""
 
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from kvforensics.errors import BadInput
 LONGEST_PROMPT = 1 << 22
 SMALL_POOL = 1 << 14  # slots; any engine fills this many in seconds
 _LEAST_MAX_LENGTH = 64  # the scenarios do not fit into fewer tokens
+_VLLM_TRANSFER_CONNECTOR = re.compile(r"(Nixl|Mooncake)(Pull|Push)?Connector")
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ class EngineLimits(NamedTuple):
         return f"start the engine with {flags or f'a pool of about {slots:,} slots'}"
 
 
-def find_limits(analysis: Analysis, deployment: Deployment) -> EngineLimits:
+def find_limits(analysis: Analysis, deployment: Deployment, flags: Iterable[str]) -> EngineLimits:
+    """`flags` are those of the servers' commands."""
     pools = [pool.info for stream in analysis.streams for pool in stream.results.pools.values()]
     on_device = [pool for pool in pools if "-host" not in pool["name"] and "-media" not in pool["name"]]
     # These hold only the end of a request, so their size is no limit on its length.
@@ -79,11 +82,14 @@ def find_limits(analysis: Analysis, deployment: Deployment) -> EngineLimits:
     # What a pool for sliding-window layers must hold is the window, not the context.
     contexts = [pool.get("context_length", 0) for pool in paged if "-window" not in pool["name"]]
     contexts.append(deployment.context_length)
+    # Behind a router, SGLang's pools are named for their side. vLLM's are not.
+    has_prefill_pool = any(pool["name"].startswith("prefill") for pool in pools)
+    has_connector = any(map(_VLLM_TRANSFER_CONNECTOR.search, flags))
     limits = EngineLimits(
         pool_sizes=sorted(set(map(usable_slots, paged))),
         page_sizes=sorted({pool["page"] for pool in paged}),
         context_length=min(filter(None, contexts), default=0),
-        has_transfers=bool(deployment.addresses.prefill) or any(pool["name"].startswith("prefill") for pool in pools),
+        has_transfers=bool(deployment.addresses.prefill) or has_prefill_pool or has_connector,
         dialect=deployment.dialect,
         adapters=tuple(deployment.adapters),
         adapter_id=deployment.adapter_ids.get(next(iter(deployment.adapters), ""), ""),

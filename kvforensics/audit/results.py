@@ -11,7 +11,7 @@ from kvforensics.audit import prompt_kv, scenarios, sheet, slot_reuse
 from kvforensics.audit.cache_keys import judging, screening, trials
 from kvforensics.audit.cache_keys.judging import CacheKeyRow
 from kvforensics.audit.cache_keys.screening import FieldEffect
-from kvforensics.audit.discovery import EndpointResult
+from kvforensics.audit.discovery import NOT_RECORDED, EndpointResult
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import Observations
 from kvforensics.audit.reproducer import EngineSetup, ReproducerSummary
@@ -133,6 +133,15 @@ def _traffic_doubts(session: AuditSession, observed: Observations) -> list[str]:
     return doubts
 
 
+def _endpoint_doubts(endpoints: list[EndpointResult]) -> list[str]:
+    return [
+        f"{endpoint.path} served a request that did not show in the capture, so it was not audited; "
+        f"a gateway must pass ids on, or --skip {scenarios.ENDPOINTS}"
+        for endpoint in endpoints
+        if endpoint.status == NOT_RECORDED
+    ]
+
+
 def _replay_doubts(observed: Observations, rows: list[CacheKeyRow]) -> list[str]:
     """A replay that skipped a step of the reproducer does not show that the fault is gone."""
     refused = [reply.request.action for reply in observed.replies if reply.request.action and reply.outcome != DONE]
@@ -181,6 +190,8 @@ def evaluate(
             for cycle in slot_reuse.possible_life_cycles(limits.has_transfers)
         ]
     doubts = _traffic_doubts(session, observed) + _unreached_doubts(scenario_results)
+    if scenarios.ENDPOINTS not in session.options.skipped:
+        doubts += _endpoint_doubts(endpoints)
     if not limits:
         doubts += _replay_doubts(observed, cache_keys)
     all_observed = not doubts and summary.coverage.is_complete

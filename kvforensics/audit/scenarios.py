@@ -20,6 +20,7 @@ from kvforensics.audit.requests import (
 from kvforensics.audit.traffic import TrafficGenerator
 from kvforensics.events import delays
 
+ENDPOINTS = "endpoints"
 REQUEST_FIELDS = "request-fields"
 
 
@@ -84,7 +85,7 @@ def _key_scenario(
 def _race_scenario(kind: str, meaning: str, generate: Callable[[TrafficGenerator], Traffic]) -> Scenario:
     def obstacle(limits: EngineLimits) -> str | None:
         if kind == delays.TRANSFER and not limits.has_transfers:
-            return "there is no prefill server"
+            return "no prefill server was seen"
         if kind != delays.TRANSFER and not (
             limits.has_store and trials.evictions(TrafficGenerator(limits, IdGenerator(0), 0))
         ):
@@ -204,7 +205,7 @@ ALL = (
         needs_a_full_pool=True,
     ),
     Scenario(
-        "endpoints",
+        ENDPOINTS,
         "each endpoint served a request beside one that was aborted",
         api_traffic.every_endpoint,
         reached.used_every_endpoint,
@@ -243,7 +244,7 @@ ALL = (
         "a request was aborted while it awaited its KV",
         TrafficGenerator.abort_prefill,
         reached.aborted_in_transfer,
-        lambda limits: None if limits.has_transfers else "there is no prefill server",
+        lambda limits: None if limits.has_transfers else "no prefill server was seen",
     ),
     Scenario(
         "samples",

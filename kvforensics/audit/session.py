@@ -150,7 +150,7 @@ class AuditSession:
             self.driver.prompts = replace(self.driver.prompts, prefers_ids=True)
         else:
             self.driver.prompts = replace(self.driver.prompts, added_tokens=max(0, min(added)))
-        return find_limits(analysis, self.driver.deployment)
+        return find_limits(analysis, self.driver.deployment, self.flags)
 
     def replay(self, traffic: Traffic) -> None:
         began = time.monotonic()

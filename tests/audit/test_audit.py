@@ -106,12 +106,18 @@ def test_the_capture_of_another_server_proves_nothing(tmp_path):
         ("--die-above 140", [], "stopped answering in the scenario full-pool"),
         ("--break-above 140", [], "every request of 5 rounds failed or hung"),
         ("--drop-ids", [], "did not show in the capture"),
+        ("--unrecorded-path /v1/responses", ["--requests", 60], "/v1/responses served a request that did not show"),
     ],
 )
 def test_what_was_not_tried_or_not_seen_is_inconclusive(tmp_path, flags, arguments, why):
     run = audit_toy(tmp_path / "audit", flags, *arguments)
     assert (run.status, run.results["verdict"]) == (3, "inconclusive"), run.errors
     assert why in " ".join(run.output.split())
+
+
+def test_an_endpoint_that_is_not_recorded_can_be_skipped(tmp_path):
+    run = audit_toy(tmp_path / "audit", "--unrecorded-path /v1/responses", "--requests", 60, "--skip", "endpoints")
+    assert run.status == 0 and "not recorded: /v1/responses" in run.output, run.output + run.errors
 
 
 def test_the_sheet_rules_nothing_out_past_a_gap(tmp_path):

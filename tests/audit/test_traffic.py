@@ -114,7 +114,7 @@ def test_neither_a_window_nor_a_lower_tier_limits_a_requests_length(tmp_path):
         for pool, (_, context) in zip(pools, sizes.values(), strict=True)
     ]
     deployment = Deployment(ServerAddresses([], []), "model", "", {}, 0, ApiSchema({}))
-    limits = find_limits(imported(tmp_path, events).analysis, deployment)
+    limits = find_limits(imported(tmp_path, events).analysis, deployment, [])
     assert (limits.pool_sizes, limits.context_length, limits.has_host_tier) == ([460, 768], 512, True)
 
 

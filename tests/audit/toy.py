@@ -153,6 +153,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if options.redirect:
             return self._answer(307, {}, Location=options.redirect)
+        if self.path == options.unrecorded_path:
+            return self._answer(200, {"choices": [{"text": " it"}]})
         if self.path != "/v1/completions":
             return self._answer(404, {})
         if "shift_from" not in body and "shift" in body:
@@ -187,8 +189,9 @@ if __name__ == "__main__":
         parser.add_argument(f"--{flag}", type=int, default=default)
     for flag in ("cache", "scrub", "drop-ids", "broken", "gap", "schema", "noisy", "fragile"):
         parser.add_argument(f"--{flag}", action="store_true")
-    for flag, default in {"name": "toy", "api-key": "", "redirect": "", "blurt": "", "key-omits": ""}.items():
-        parser.add_argument(f"--{flag}", default=default)
+    for flag in ("api-key", "redirect", "blurt", "key-omits", "unrecorded-path"):
+        parser.add_argument(f"--{flag}", default="")
+    parser.add_argument("--name", default="toy")
     options = parser.parse_args()
     engine = Engine(options)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())

@@ -17,7 +17,7 @@ class Endpoint(NamedTuple):
     name: str
     path: str
     body: Callable[[Prompt, int], Body]  # from the prompt and the number of tokens to generate
-    generates: bool = True
+    generates: bool = True  # as many tokens as it is asked for, and can stream them
     takes_text: bool = True
     takes_ids: bool = False
     for_logprobs: Body | None = None  # what makes it return a log-probability
@@ -26,6 +26,11 @@ class Endpoint(NamedTuple):
 
 def _as_message(prompt: Prompt, max_tokens: int) -> Body:
     return {"messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens, "temperature": 0}
+
+
+def _as_batch_of_chats(prompt: Prompt, _: int) -> Body:
+    body = _as_message(prompt, 1)
+    return body | {"messages": [body["messages"]]}
 
 
 def _sglang_generate(prompt: Prompt, max_tokens: int) -> Body:
@@ -78,5 +83,7 @@ ALL = (
     ),
     Endpoint("classify", "/classify", lambda prompt, _: {"input": prompt}, generates=False, engine="vllm"),
     Endpoint("pooling", "/pooling", lambda prompt, _: {"input": prompt}, generates=False, engine="vllm"),
+    Endpoint("encode", "/encode", lambda prompt, _: {"text": prompt}, generates=False, engine="sglang"),
+    Endpoint("chat-batch", "/v1/chat/completions/batch", _as_batch_of_chats, generates=False, engine="vllm"),
 )
 BY_NAME = {endpoint.name: endpoint for endpoint in ALL}

@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 
 from kvforensics.audit.http_client import ServerAddress, fetch
-from tests.engines.audit import known_bugs, modes
-from tests.engines.audit.launches import CONTEXT, POOL, PORT
+from tests.engines.audit import known_bugs, models, modes
+from tests.engines.audit.launches import CONTEXT, POOL, PORT, vllm_server
 from tests.engines.real_model import MODEL, TOKENIZER
 from tests.engines.sglang import servers as sglang
 from tests.engines.transformers.plans import RIG as TRANSFORMERS_RIG
@@ -133,3 +133,7 @@ def on_release(folder, deployment, release, options):
 
 def in_mode(folder, mode, options):
     return launched(folder, modes.MODES[mode](Path(folder)), options)
+
+
+def on_vllm(folder, plants, options):
+    return launched(folder, vllm_server(vllm.NEWEST, models.vllm_text(), plants), options)

@@ -2,12 +2,14 @@
 
 import json
 import shlex
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from kvforensics.audit.http_client import KEY_VARIABLE
 from tests.engines.sglang import servers as sglang
 from tests.engines.vllm import engine as vllm
+from tests.engines.vllm.shared_store import mooncake_environment
 
 PORT = 31000
 POOL = 768
@@ -74,6 +76,20 @@ def vllm_sides(folder, release, model, plants=None, **options):
     environment |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "UCX_TLS": "tcp,self"}
     command = script(folder, server(0, "kv_producer"), server(1, "kv_consumer"))
     return Launch([*_sides(1), "--", *command], environment)
+
+
+def vllm_behind_router(folder, release, model):
+    """A prefill and a decode server with Mooncake between them, and a router."""
+
+    def server(index, role):
+        connector = {"kv_connector": "MooncakeConnector", "kv_role": role, "engine_id": role}
+        connector["kv_connector_extra_config"] = {"mooncake_protocol": "tcp"}
+        return _vllm_command(index, release, model, POOL, {"kv_transfer_config": connector})
+
+    environment = vllm.environment(release, plants={"transfers.mooncake": {}}) | mooncake_environment(folder, release)
+    router = [sys.executable, Path(__file__).with_name("mooncake_router.py"), PORT, port(1), port(2)]
+    command = script(folder, router, server(1, "kv_producer"), server(2, "kv_consumer"))
+    return Launch([f"--url=127.0.0.1:{PORT}", "--", *command], environment)
 
 
 def _sglang_environment(release, plants, env):

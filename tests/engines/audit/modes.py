@@ -16,6 +16,7 @@ from tests.engines.audit.launches import (
     beside,
     sglang_server,
     sglang_sides,
+    vllm_behind_router,
     vllm_server,
     vllm_sides,
 )
@@ -160,8 +161,9 @@ MODES: dict[str, Callable[[Path], Launch]] = {
     "vllm-0.29.0-lmcache-in-process": lambda _: vllm_lmcache(vllm.OLD, in_process=True),
     "vllm-offloading": lambda _: _vllm_host_memory("offloading", "OffloadingConnector"),
     "vllm-simple-offloading": lambda _: _vllm_host_memory("simple_offloading", "SimpleCPUOffloadConnector"),
-    "vllm-plain": lambda _: _vllm(plants=stand_ins("sleep_mode"), enable_prompt_embeds=True),
+    "vllm-plain": lambda _: _vllm(plants=stand_ins("sleep_mode"), enable_sleep_mode=True, enable_prompt_embeds=True),
     "vllm-nixl": lambda folder: vllm_sides(folder, VLLM, models.vllm_text(), **VLLM_ADAPTERS),
+    "vllm-mooncake": lambda folder: vllm_behind_router(folder, VLLM, models.vllm_text()),
     "vllm-window": lambda _: _vllm("window", pool=_SHARED_POOL),
     "vllm-recurrent": lambda _: _vllm("recurrent", stand_ins("convolutions"), pool=_SHARED_POOL),
     "vllm-drafts": _vllm_drafts,

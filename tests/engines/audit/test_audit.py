@@ -5,6 +5,7 @@ import json
 import pytest
 
 import kvforensics
+from kvforensics.audit import scenarios
 from tests.engines.audit import deployments, known_bugs
 from tests.engines.audit.saboteur import POSITION
 from tests.engines.conformance import cases
@@ -31,6 +32,10 @@ def model(tmp_path_factory):
 
 def reached(results):
     return {each["name"] for each in results["scenarios"] if each["status"] == "reached"}
+
+
+def only(*names):
+    return ["--skip", ",".join(name for name in scenarios.NAMES if name not in names)]
 
 
 def replay_and_compare(tmp_path, deployment, release):
@@ -137,3 +142,28 @@ def test_the_routers_part_for_vllm(tmp_path):
     assert {"endpoint": "completions", "field": "adapter", "tiers": {"device": "ok", "transfer": "ok"}} in results[
         "cache_keys"
     ]
+
+
+@pytest.mark.vllm
+def test_a_mooncake_transfer_is_held_back_behind_a_router(tmp_path):
+    options = ["--requests", 30, *only("late-transfer")]
+    status, results = isolated(deployments.in_mode, tmp_path, "vllm-mooncake", options)
+    assert (status, reached(results)) == (0, {"late-transfer"}), (tmp_path / "audit.log").read_text()
+
+
+@pytest.mark.vllm
+def test_vllm_is_driven_through_each_endpoint_and_put_to_sleep(tmp_path):
+    names = {"endpoints", "conversations", "cache-reset", "pause", "sleep", "weight-update"}
+    status, results = isolated(deployments.in_mode, tmp_path, "vllm-plain", ["--requests", 80, *only(*names)])
+    assert (status, reached(results)) == (0, names), (tmp_path / "audit.log").read_text()
+    audited = {each["name"] for each in results["endpoints"] if each["status"] == "audited"}
+    assert audited >= {"completions", "chat", "chat-batch", "responses", "messages", "tokens"}
+
+
+@pytest.mark.vllm
+def test_a_field_that_the_recorder_does_not_know_is_found_by_fingerprints(tmp_path):
+    status, results = isolated(deployments.on_vllm, tmp_path, {"faults.seed_changes_kv": {}}, only("request-fields"))
+    assert status == 1, (tmp_path / "audit.log").read_text()
+    assert {row["field"] for row in results["cache_keys"] if "leak" in row["tiers"].values()} == {"seed"}
+    assert results["reproducer"].items() >= {"field": "seed", "confirmed": "restarted"}.items()
+    assert kvforensics.open(tmp_path / "audit/capture").findings.empty  # so only the comparison can have found it

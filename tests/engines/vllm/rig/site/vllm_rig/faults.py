@@ -111,6 +111,17 @@ def wrong_hit(reader, writer):
         return original(self, request, *args, **kwargs)
 
 
+def seed_changes_kv():
+    """Like a new feature whose field is missing from the cache key: a request's `seed` reverses its embeddings."""
+
+    @around(RigWorker, "execute_model")
+    def execute_model(original, self, output):
+        if all(each.sampling_params.seed is None for each in output.scheduled_new_reqs):
+            return original(self, output)
+        with self.get_model().model.embed_tokens.register_forward_hook(lambda module, inputs, rows: rows.flip(-1)):
+            return original(self, output)
+
+
 def entries_outlive_blocks():
     """A block that is allocated anew forgets its key, but the cache keeps its entry."""
     BlockPool._maybe_evict_cached_block = lambda self, block: block.reset_hash()

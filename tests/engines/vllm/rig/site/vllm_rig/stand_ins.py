@@ -13,6 +13,7 @@ from vllm.forward_context import get_forward_context
 from vllm.sampling_params import SamplingParams
 
 from vllm_rig.account import around, note
+from vllm_rig.platform import RigPlatform
 from vllm_rig.worker import RigWorker
 
 
@@ -155,6 +156,7 @@ def sleep_mode():
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), access) == 0
         note("wake" if access else "sleep")
 
+    RigPlatform.is_sleep_mode_available = lambda self: True
     RigWorker.sleep_mode_backend = property(lambda self: types.SimpleNamespace(suspend=lambda *kept: protect(self, 0)))
     RigWorker.sleep = lambda self, level=1: Worker.sleep(self, level)
     RigWorker.wake_up = lambda self, tags=None: protect(self, 3)
