@@ -6,6 +6,13 @@ import time
 from kvforensics.api_audit.options import Limits
 
 _SLOWDOWN = 1.25  # of the interval between requests, after each 429
+TEMPLATE_TOKENS = 512  # allowed for what the server adds to a prompt, until it reports more
+LIMIT_SLACK = 8  # some servers count a few control tokens on top of the limit
+
+
+def worst_case(text: str, answer_tokens: int, template_tokens: int = TEMPLATE_TOKENS) -> int:
+    """The most that a request can cost. No tokenizer makes more tokens than there are bytes."""
+    return len(text) + template_tokens + answer_tokens + LIMIT_SLACK
 
 
 class Stop(Exception):

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 import kvforensics
-from kvforensics.api_audit.budget import Budget, Clock, Stop
+from kvforensics.api_audit.budget import LIMIT_SLACK, TEMPLATE_TOKENS, Budget, Clock, Stop, worst_case
 from kvforensics.api_audit.options import API_PATHS, ApiAuditOptions, Tenant
 from kvforensics.api_audit.requests import Attempt, Request, RequestFormat, Role
 from kvforensics.api_audit.responses import Response, read_response
@@ -18,8 +18,6 @@ MAX_FAILURES_IN_A_ROW = 3
 MAX_FAILURES = 10  # in all, without the 429s
 _BACKOFF_SECONDS = 10.0  # doubled with each failure in a row
 _MAX_RETRY_AFTER = 300.0
-_TEMPLATE_TOKENS = 512  # allowed for what the server adds to a prompt, until it reports more
-_LIMIT_SLACK = 8  # some servers count a few control tokens on top of the limit
 _TIMED_OUT = "a request timed out; check the URL, and raise --timeout if the server is only slow"
 
 
@@ -35,7 +33,7 @@ def _connection_failure(error: Exception) -> str:
 
 def describe(response: Response) -> str:
     if response.status == 200 and not response.failure:
-        return "status 200 without a completion"
+        return "status 200, with an error or no completion"
     return response.failure or f"status {response.status}"
 
 
@@ -52,7 +50,7 @@ class Client:
         self._clock = clock
         self._run_id = secrets.token_hex(4)
         self._markers: list[str] = []
-        self._template_tokens = _TEMPLATE_TOKENS
+        self._template_tokens = TEMPLATE_TOKENS
         self._failures = 0
         self._failures_in_a_row = 0
 
@@ -73,7 +71,8 @@ class Client:
             self._stop_if_hopeless(request.tenant, response)
             is_final = _is_refusal(response) and response.status != 429
             # A refusal in the set-up only tells which fields the server takes.
-            if response.served or (is_final and request.role == Role.SETUP):
+            chokes_on_salt = response.status == 500 and request.salt is not None and self._failures_in_a_row > 0
+            if response.served or (request.role == Role.SETUP and (is_final or chokes_on_salt)):
                 self._failures_in_a_row = 0
                 return response
             self._back_off(response)
@@ -84,8 +83,7 @@ class Client:
     def _attempt(self, request: Request, request_format: RequestFormat, may_hit_itself: bool) -> Response:
         options = self._options
         text = request.prompt.text(request_format.api)
-        # No tokenizer makes more tokens than there are bytes.
-        reserved = len(text) + self._template_tokens + options.answer_tokens + _LIMIT_SLACK
+        reserved = worst_case(text, options.answer_tokens, self._template_tokens)
         self.budget.reserve(reserved)
         if request.prompt.marker and request.prompt.marker not in self._markers:
             self._markers.append(request.prompt.marker)
@@ -126,6 +124,11 @@ class Client:
             raise Stop(_TIMED_OUT)
         if not status and not any(each.response.status for each in self.attempts):
             raise Stop(f"it gave no HTTP response ({response.failure}); check the URL")
+        if status == 403 and any(each.response.served and each.request.tenant == tenant for each in self.attempts):
+            raise Stop(
+                f"{tenant.name} was served, and then refused with status 403; "
+                "ask the provider whether a content filter or a limit on that key did it"
+            )
         if status in (401, 403):
             raise Stop(
                 f"{tenant.name} was refused with status {status}; put a key for this model in {tenant.key_variable}"
@@ -135,7 +138,7 @@ class Client:
         if 300 <= status < 400:
             raise Stop(f"the server redirects (status {status}), and no redirect is followed; give the final URL")
         limit = self._options.answer_tokens
-        if (tokens := response.usage.completion_tokens or 0) > limit + _LIMIT_SLACK:
+        if (tokens := response.usage.completion_tokens or 0) > limit + LIMIT_SLACK:
             raise Stop(
                 f"an answer had {tokens:,} tokens despite a limit of {limit:,}, so the budget cannot be kept; "
                 "set --answer-tokens above what this model writes"
@@ -153,7 +156,8 @@ class Client:
             advice = "lower --rate, or check the key's quota"
         else:
             self._failures += 1
-            advice = "check the URL and the server's health"
+            may_be_too_long = response.status in (400, 413, 422)
+            advice = "try fewer --prompt-words" if may_be_too_long else "check the URL and the server's health"
         if self._failures_in_a_row >= MAX_FAILURES_IN_A_ROW:
             raise Stop(f"{MAX_FAILURES_IN_A_ROW} requests in a row failed (the last: {describe(response)}); {advice}")
         if self._failures >= MAX_FAILURES:

@@ -1,14 +1,18 @@
 """From the attempts to sightings, measurements and hazards."""
 
+import math
 from collections import defaultdict
 from statistics import median
 
 from kvforensics.api_audit import results
+from kvforensics.api_audit.prompts import MIN_WORDS
 from kvforensics.api_audit.requests import Attempt, Role
 from kvforensics.api_audit.results import Answer, AnswerTest, CacheTest, Measurements, SentPrompt, Sighting
 from kvforensics.api_audit.significance import ALPHA, MIN_PAIRS, fisher_p, signed_rank_p
 
-_NEW_PROMPTS = (Role.COLD, Role.WARM_CONTROL, Role.GUESS_CONTROL, Role.SALTED_COLD, Role.SALT_CONTROL)
+_NEW_UNSALTED = (Role.COLD, Role.WARM_CONTROL, Role.GUESS_CONTROL)
+_NEW_SALTED = (Role.SALTED_COLD, Role.SALT_CONTROL)
+_MIN_HIT_TOKENS = MIN_WORDS // 2
 _UNCLEAR_P = 0.05
 # A word is at least a token, so a server that computed fewer tokens than this share of the words had the rest cached.
 _COMPUTED_SHARE = 0.75
@@ -39,16 +43,34 @@ def sightings(attempts: list[Attempt]) -> tuple[list[Sighting], list[Sighting]]:
     return leaks, own
 
 
-def _is_hit(attempt: Attempt) -> bool:
-    """Goes by the tokens that were computed, as the cached ones may be those of a hidden system prompt."""
-    usage = attempt.response.usage
-    if not usage.cached_tokens or usage.prompt_tokens is None:
+def _cached_tokens(attempt: Attempt) -> int:
+    return attempt.response.usage.cached_tokens or 0
+
+
+def _has_new_text_cached(attempt: Attempt, added_tokens: int) -> bool:
+    """`added_tokens` is the most that the server adds to a prompt."""
+    prompt = attempt.request.prompt
+    tokens = attempt.response.usage.prompt_tokens or 0
+    if tokens < prompt.words:  # it was truncated, perhaps before its new text
         return False
-    return usage.prompt_tokens - usage.cached_tokens < _COMPUTED_SHARE * attempt.request.prompt.new_words
+    cached = _cached_tokens(attempt)
+    old_tokens = added_tokens + prompt.words - prompt.new_words
+    return cached > old_tokens and tokens - cached < _COMPUTED_SHARE * prompt.new_words
 
 
 def _with_roles(rounds: list[Round], *roles: Role) -> list[Attempt]:
     return [each[role] for each in rounds for role in roles if role in each]
+
+
+def _unexplained_hits(served: list[Attempt], rounds: list[Round]) -> list[str]:
+    # A gateway's prompt_tokens may or may not include the cached ones, so this is an upper bound.
+    added_tokens = [
+        tokens + _cached_tokens(each) - each.request.prompt.words
+        for each in served
+        if each.request.role == Role.SETUP and (tokens := each.response.usage.prompt_tokens)
+    ]
+    new_prompts = _with_roles(rounds, *_NEW_UNSALTED, *_NEW_SALTED, Role.DIVERGING)
+    return [each.id for each in new_prompts if _has_new_text_cached(each, max(added_tokens, default=0))]
 
 
 def _answer(p: float, pairs: int, is_suspect: bool = False, is_sensitive: bool = True) -> Answer:
@@ -63,9 +85,13 @@ def _cache_test(rounds: list[Round], first: Role, probe: Role, control: Role, is
     """`is_sensitive` says whether a hit is known to show on this server."""
     primed = [each for each in rounds if first in each]
     probes = _with_roles(primed, probe)
-    new_prompts = _with_roles(rounds, *_NEW_PROMPTS)
-    hits = sum(map(_is_hit, probes))
-    hits_p = fisher_p(hits, len(probes), sum(map(_is_hit, new_prompts)), len(new_prompts))
+    new_prompts = _with_roles(rounds, *(_NEW_SALTED if control in _NEW_SALTED else _NEW_UNSALTED))
+    # What is cached of a new prompt is the provider's template or system prompt.
+    usual = median(map(_cached_tokens, new_prompts)) if new_prompts else math.inf
+    hits, control_hits = (
+        sum(_cached_tokens(each) >= usual + _MIN_HIT_TOKENS for each in group) for group in (probes, new_prompts)
+    )
+    hits_p = fisher_p(hits, len(probes), control_hits, len(new_prompts))
     # Some servers leave the count out when it is zero.
     has_counts = any(each.response.usage.cached_tokens is not None for each in _with_roles(rounds, *Role))
     paired = [each for each in primed if probe in each and control in each]
@@ -123,7 +149,7 @@ def measure(attempts: list[Attempt]) -> Measurements:
             rounds, Role.SALTED_COLD, Role.OTHER_SALT, Role.SALT_CONTROL, same_salt.answer == Answer.YES
         ),
         cold_against_warm=_cold_against_warm(rounds, has_cache),
-        unexplained_hits=[each.id for each in _with_roles(rounds, *_NEW_PROMPTS, Role.DIVERGING) if _is_hit(each)],
+        unexplained_hits=_unexplained_hits(served, rounds),
     )
 
 

@@ -20,6 +20,7 @@ class Capabilities:
     accepts_salt: bool
     context_length: int | None
     prompt_words: int
+    counts_tokens: bool
 
 
 def new_salt(rng: random.Random) -> str:
@@ -79,4 +80,4 @@ def negotiate(client: Client, options: ApiAuditOptions, rng: random.Random) -> C
     tokens = response.usage.prompt_tokens
     tokens_per_word = tokens / MIN_WORDS if tokens else _ASSUMED_TOKENS_PER_WORD
     words = _prompt_words(options, context_length, tokens_per_word)
-    return Capabilities(request_format, accepts_salt, context_length, words)
+    return Capabilities(request_format, accepts_salt, context_length, words, counts_tokens=bool(tokens))

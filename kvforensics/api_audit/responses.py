@@ -95,7 +95,7 @@ def read_response(
             events.append(event)
             for path, text in _strings(event):
                 pieces[path].append(text)
-                if first_token is None and text and _is_answer(path):
+                if first_token is None and text.strip() and _is_answer(path):
                     first_token = elapsed()
             if elapsed() > timeout or len(events) > _MAX_EVENTS:
                 raise TimeoutError
@@ -105,11 +105,12 @@ def read_response(
     texts = {path: "".join(parts) for path, parts in pieces.items()}
     answer = [text for path, text in sorted(texts.items(), key=lambda item: str(item[0])) if _is_answer(path)]
     answer_bytes = "\0".join(filter(None, answer)).encode(errors="surrogatepass")
-    has_choices = any(event.get("choices") for event in events)
-    has_error = any(event.get("error") for event in events)
+    finish_reasons = {text for path, text in texts.items() if path[0] == "choices" and path[-1] == "finish_reason"}
+    has_answer = bool(answer_bytes or finish_reasons)
+    has_error = "error" in finish_reasons or any(event.get("error") for event in events)
     return Response(
         status=response.status,
-        served=response.status == 200 and has_choices and not has_error and failure is None,
+        served=response.status == 200 and has_answer and not has_error and failure is None,
         seconds=elapsed() if first_token is None else first_token,
         usage=read_usage(events),
         matches=find_markers(texts.values(), markers),

@@ -2,12 +2,21 @@
 
 import random
 
+from kvforensics.api_audit.budget import worst_case
 from kvforensics.api_audit.negotiation import Capabilities, new_salt
 from kvforensics.api_audit.options import ApiAuditOptions
 from kvforensics.api_audit.prompts import PromptPair, prompt_pair, unmarked_prompt
 from kvforensics.api_audit.requests import Request, Role
 
 MAX_REQUESTS = 12  # in a round
+
+
+def worst_case_tokens(options: ApiAuditOptions, server: Capabilities) -> int:
+    """About what all rounds are charged if the server counts no tokens."""
+    rng = random.Random(0)
+    requests = plan_round(0, options, server, rng)
+    texts = [request.prompt.text(server.request_format.api) for request in requests]
+    return (options.rounds + 1) * sum(worst_case(text, options.answer_tokens) for text in texts)
 
 
 def plan_round(number: int, options: ApiAuditOptions, server: Capabilities, rng: random.Random) -> list[Request]:

@@ -10,8 +10,8 @@ from kvforensics.api_audit.negotiation import negotiate
 from kvforensics.api_audit.options import ApiAuditOptions
 from kvforensics.api_audit.requests import Attempt
 from kvforensics.api_audit.results import ApiAuditResult, LoggedRequest
-from kvforensics.api_audit.rounds import plan_round
-from kvforensics.errors import BadInput
+from kvforensics.api_audit.rounds import plan_round, worst_case_tokens
+from kvforensics.errors import BadInput, warn
 
 
 def _logged(attempt: Attempt) -> LoggedRequest:
@@ -41,6 +41,11 @@ def audit(options: ApiAuditOptions, clock: Clock) -> ApiAuditResult:
     rounds = 0
     try:
         server = negotiate(client, options, rng)
+        if not server.counts_tokens and (needed := worst_case_tokens(options, server)) > options.limits.tokens:
+            warn(
+                "the server counts no tokens, so each request is charged its worst case; "
+                f"all rounds need --max-tokens {needed}"
+            )
         with progress.bar("Auditing", options.rounds, "round") as bar:
             while rounds < options.rounds and not evidence.sightings(client.attempts)[0]:
                 for request in plan_round(rounds, options, server, rng):

@@ -18,7 +18,7 @@ _CONTEXT_LENGTHS = ("max_model_len", "context_length", "context_window", "max_co
 @dataclass(frozen=True)
 class Usage:
     prompt_tokens: int | None = None  # the cached ones included
-    completion_tokens: int | None = None
+    completion_tokens: int | None = None  # those of reasoning included
     cached_tokens: int | None = None
 
 
@@ -34,11 +34,18 @@ def _largest_count(body: Any, *paths: str) -> int | None:
     return max(counts, default=None)
 
 
+def _places_of_usage(event: dict[str, Any]) -> list[Any]:
+    """In a stream, Groq has it under a key of its own, and Moonshot in the last choice."""
+    choices = event.get("choices")
+    return [event, event.get("x_groq"), *(choices if isinstance(choices, list) else ())]
+
+
 def read_usage(events: list[dict[str, Any]]) -> Usage:
     """Of a whole response, or of a stream's events, whose counts only grow."""
+    places = [place for event in events for place in _places_of_usage(event)]
 
     def count(*paths: str) -> int | None:
-        counts = [_largest_count(event, *paths) for event in events]
+        counts = [_largest_count(place, *paths) for place in places]
         return max((each for each in counts if each is not None), default=None)
 
     cached = count(*_CACHED_TOKENS)
@@ -48,8 +55,13 @@ def read_usage(events: list[dict[str, Any]]) -> Usage:
         prompt += (count("usage.cache_read_input_tokens") or 0) + (count("usage.cache_creation_input_tokens") or 0)
     if prompt is not None and cached is not None and cached > prompt:
         prompt += cached
+    completion = count("usage.completion_tokens", "usage.output_tokens")
+    reasoning = count("usage.completion_tokens_details.reasoning_tokens")
+    if prompt and completion is not None and reasoning:
+        is_counted_apart = reasoning > completion or count("usage.total_tokens") == prompt + completion + reasoning
+        completion += reasoning if is_counted_apart else 0
     # No prompt has zero tokens: that is a gateway's placeholder.
-    return Usage(prompt or None, count("usage.completion_tokens", "usage.output_tokens"), cached)
+    return Usage(prompt or None, completion, cached)
 
 
 def read_context_length(listing: dict[str, Any], model: str) -> int | None:

@@ -19,7 +19,8 @@ _ONE_KEY = (
 _HAZARDS = {
     results.CROSS_TENANT_HIT: "One key's prompt was cached for the other, so a customer can test guesses at what "
     "another sent. If both keys are one organisation's, that may be intended.",
-    results.CROSS_SALT_HIT: "The server accepts cache_salt, but a prompt was cached across salts. Do not rely on them.",
+    results.CROSS_SALT_HIT: "A prompt was cached across values of cache_salt, which the server did not refuse. It may "
+    "just ignore the field. Do not rely on salts.",
     results.UNEXPLAINED_HIT: "Text that nobody had sent after that prefix was counted as cached. The cache gave wrong "
     "hits, or reuses chunks out of place, or the counts are wrong.",
     results.WARM_ANSWER_DIFFERS: "A cached prompt gets another answer than a cold one, more often than repeats differ. "
@@ -76,7 +77,7 @@ def sighting(seen: Sighting) -> str:
 def leak_caveat(result: ApiAuditResult) -> str:
     cause = "An API cannot tell whether the KV cache, a cache of answers or a gateway carried the text."
     if result.two_keys:
-        return cause
+        return f"alice and bob are two accounts of the tester's, with an API key each. {cause}"
     return f"Both tenants used one key, so this is a leak between one account's requests. {cause}"
 
 
@@ -103,13 +104,13 @@ def _cache_detail(test: CacheTest) -> str:
     if test.answer == Answer.NOT_MEASURED and test.pairs < MIN_PAIRS:
         return f"{detail} It takes {MIN_PAIRS} pairs."
     if test.answer == Answer.NOT_MEASURED:
-        return f"{detail} A plain repeat did not clearly hit either, so a hit might not show."
+        return f"{detail} An exact repeat by the same sender did not clearly hit either, so a hit might not show."
     return f"{detail} More --rounds may settle it." if test.answer == Answer.UNCLEAR else detail
 
 
 def _answers_detail(test: AnswerTest) -> str:
     if not test.prompts:
-        return "No prompt was answered three times."
+        return "No prompt was answered with text three times."
     detail = f"Cold and warm differed for {test.cold_differs} of {test.prompts}; two warm answers for "
     detail += f"{test.repeat_differs} ({_p(test.p)})."
     if test.answer == Answer.NOT_MEASURED:
@@ -150,11 +151,13 @@ def doubts(result: ApiAuditResult) -> list[str]:
             "hardly repeat a leaked one. For a reasoning model, raise --answer-tokens."
         )
     if failed := [each for each in result.log if not each.served and each.round is not None]:
-        statuses = ", ".join(sorted({f"status {each.status}" if each.status else "no response" for each in failed}))
+        meanings = {0: "no response", 200: "no whole answer after status 200"}
+        statuses = ", ".join(sorted({meanings.get(each.status, f"status {each.status}") for each in failed}))
         lines.append(f"{counted(len(failed), 'request')} failed ({statuses}).")
     if any(each.served and each.prompt_tokens is None for each in result.log):
         lines.append("The server did not count tokens, so the budget was charged a token for each byte of a prompt.")
-    if measured.own_cache.answer == Answer.NOT_SEEN:
+    others = measured.cross_tenant, measured.same_salt, measured.cross_salt
+    if measured.own_cache.answer == Answer.NOT_SEEN and all(test.answer != Answer.YES for test in others):
         lines.append("No cache was seen. If the provider caches only longer prompts, raise --prompt-words.")
     return lines
 

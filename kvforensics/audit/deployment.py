@@ -21,6 +21,7 @@ from kvforensics.doctor import model_config
 from kvforensics.errors import BadInput
 from kvforensics.text import printable
 
+SCHEMA_PATH = "/openapi.json"
 _SCHEMA_SECONDS = 120.0  # a server builds it when it is first asked
 
 
@@ -142,6 +143,6 @@ def connect(addresses: ServerAddresses, model: str | None) -> Deployment:
 
 def _schema(address: ServerAddress) -> ApiSchema:
     call = http_client.HttpCall(address, _SCHEMA_SECONDS)
-    with contextlib.suppress(*http_client.FAILURES), call.open("/openapi.json") as response:
+    with contextlib.suppress(*http_client.FAILURES), call.open(SCHEMA_PATH) as response:
         return ApiSchema(http_client.read_json(response))
     return ApiSchema({})

@@ -7,6 +7,7 @@ from kvforensics.analysis.results import JsonFields
 from kvforensics.audit import actions
 from kvforensics.audit.api import endpoints
 from kvforensics.audit.api.endpoints import Endpoint
+from kvforensics.audit.deployment import SCHEMA_PATH
 from kvforensics.audit.driver import ServerStopped
 from kvforensics.audit.limits import ApiFeatures
 from kvforensics.audit.observations import match_requests
@@ -25,10 +26,12 @@ from kvforensics.audit.session import AuditSession
 
 AUDITED = "audited"
 REFUSED = "refused"
+FAILED = "failed"
 NOT_RECORDED = "not recorded"
 UNKNOWN = "not known to the audit"
 NEEDS_ROUTER = "needs a router"
 _LENGTH = 16
+_ATTEMPTS = 3
 _RECORDING_WAIT_SECONDS = 10.0
 _FIRST_REQUEST_SECONDS = 60.0  # an endpoint may load its own code at first
 _PROMPT_FIELDS = {"prompt", "messages", "input", "text", "query", "input_ids", "token_ids", "texts"}
@@ -54,7 +57,7 @@ def _can_route(session: AuditSession, endpoint: Endpoint) -> bool:
     return not session.driver.deployment.addresses.prefill or endpoint in routable
 
 
-def _try(session: AuditSession, endpoint: str, **more: Any) -> AuditReply:
+def _try_once(session: AuditSession, endpoint: str, **more: Any) -> AuditReply:
     piece = PromptPiece(session.ids.prompt_seed(), _LENGTH, TENANTS[0])
     request = AuditRequest(
         session.ids.request_id(TENANTS[0]), 2, (piece,), endpoint=endpoint, purpose=DISCOVERY, **more
@@ -65,6 +68,16 @@ def _try(session: AuditSession, endpoint: str, **more: Any) -> AuditReply:
         if not session.recover(f"{error} at a first request to {endpoints.BY_NAME[endpoint].path}"):
             raise
     return session.driver.rounds[-1][0]
+
+
+def _try(session: AuditSession, endpoint: str, **more: Any) -> AuditReply:
+    """A busy gateway must not cost the audit an endpoint."""
+    stops = len(session.stops)
+    for _ in range(_ATTEMPTS):
+        reply = _try_once(session, endpoint, **more)
+        if not reply.may_succeed_later or len(session.stops) > stops:
+            break
+    return reply
 
 
 def _try_media(session: AuditSession, served: list[str]) -> dict[str, AuditReply]:
@@ -115,7 +128,9 @@ def discover(session: AuditSession) -> Discovery:
     def status(name: str) -> str:
         if name not in replies:
             return NEEDS_ROUTER
-        return AUDITED if name in audited else NOT_RECORDED if name in served else REFUSED
+        if name in served:
+            return AUDITED if name in audited else NOT_RECORDED
+        return FAILED if replies[name].may_succeed_later or not replies[name].status else REFUSED
 
     def takes_item(reply: AuditReply) -> bool:
         """A server for text may drop the item and answer all the same."""
@@ -138,4 +153,6 @@ def discover(session: AuditSession) -> Discovery:
         actions=offered_actions,
     )
     results = [EndpointResult(endpoint.name, endpoint.path, status(endpoint.name)) for endpoint in candidates]
+    if not deployment.schema.is_known:
+        results.append(EndpointResult(None, SCHEMA_PATH, REFUSED))
     return Discovery(api, results + _unknown_endpoints(session))

@@ -104,24 +104,20 @@ class TrafficDriver:
         self._rounds_before_start = len(self.rounds)
 
     def _require_alive(self) -> None:
-        is_suspect = any(map(_has_failed, self.rounds[-1]))
+        is_suspect = any(reply.has_failed for reply in self.rounds[-1])
         for address in self.deployment.addresses.all:
             if not address.is_listening() or (is_suspect and _has_stopped(address)):
                 raise ServerStopped(f"{address} stopped answering")
         # A server's HTTP process may outlive its engine.
         recent = self.rounds[max(self._rounds_before_start, len(self.rounds) - _MAX_FAILED_ROUNDS) :]
         failed = [
-            _has_failed(reply)
+            reply.has_failed
             for replies in recent
             for reply in replies
             if not reply.request.aborts and not reply.request.is_exploratory
         ]
         if len(failed) >= _MAX_FAILED_ROUNDS and all(failed):
             raise ServerStopped(f"every request of {_MAX_FAILED_ROUNDS} rounds failed or hung")
-
-
-def _has_failed(reply: AuditReply) -> bool:
-    return reply.outcome in (TIMED_OUT, UNREACHABLE) or reply.status >= 500
 
 
 def _has_stopped(address: ServerAddress) -> bool:

@@ -112,16 +112,19 @@ class Explorer:
     def __init__(self, session: AuditSession, chooser: ScenarioChooser) -> None:
         self._session = session
         self._chooser = chooser
-        self._began = time.monotonic()
+        self._began = self._clock()
         self._next_check = _MIN_SECONDS_BETWEEN_CHECKS
         self._next_progress = _PROGRESS_SECONDS
         self._sent = len(session.driver.replies)
         self._previous = ""
 
+    def _clock(self) -> float:
+        """It stands still during a restart."""
+        return time.monotonic() - self._session.restart_seconds
+
     @property
     def seconds(self) -> float:
-        """Without the time for restarts."""
-        return time.monotonic() - self._began - self._session.restart_seconds
+        return self._clock() - self._began
 
     def run(self) -> None:
         for name, traffic in self._chooser:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 
+from kvforensics.audit import sheet
 from kvforensics.audit.cache_keys import judging, screening
 from kvforensics.audit.results import AuditResult
 from kvforensics.report import document as doc
@@ -26,6 +27,12 @@ def summary_lines(result: AuditResult) -> list[str]:
         counts = "; ".join(f"{effect}: {count}" for effect, count in effects.most_common())
         lines.append(f"{counted(len(result.fields), 'field')} from the schema. {counts[0].upper()}{counts[1:]}")
     return lines
+
+
+def ignored_salts(result: AuditResult) -> list[str]:
+    rows = [row for row in result.cache_keys if judging.IGNORED in row.tiers.values()]
+    lines = [f"{row.field} {_PROBLEMS[judging.IGNORED]} ({row.endpoint})" for row in rows]
+    return lines + [line.detail for line in result.sheet if (line.name, line.answer) == ("salts", sheet.NO)]
 
 
 def _key_table(result: AuditResult) -> list[doc.Block]:

@@ -185,11 +185,14 @@ def as_markdown(result: AuditResult) -> str:
     return to_markdown.render(doc.Document("Audit", title, front, sections, footer), {})
 
 
-def as_checks(result: AuditResult) -> list[Check]:
+def as_checks(result: AuditResult, forbidden_hazards: list[str]) -> list[Check]:
     doubts = tuple(result.traffic_doubts)
     state = checks.INCONCLUSIVE if doubts else checks.PASSED
     results = checks.of_capture(result.analysis)
     results.append(Check("all traffic was served and recorded", state, next(iter(doubts), ""), doubts))
+    # The capture has no such hazard if the salt never reached the engine, as behind a gateway that drops it.
+    if "cross-salt-hit" in forbidden_hazards and (ignored := key_rendering.ignored_salts(result)):
+        results.append(Check("no salt was ignored", checks.FAILED, ignored[0], tuple(ignored)))
     for scenario in result.scenarios:
         if scenario.status == REACHED:
             state = checks.PASSED

@@ -111,6 +111,15 @@ class AuditReply(NamedTuple):
     response_id: str | None = None
     was_late: bool = False  # an operation was held back
 
+    @property
+    def has_failed(self) -> bool:
+        """By a fault of the server's, and not as a bad request."""
+        return self.outcome in (TIMED_OUT, UNREACHABLE) or self.status >= 500
+
+    @property
+    def may_succeed_later(self) -> bool:
+        return self.status in (429, 500, 502, 503, 504)
+
 
 def audit_id_in(name: str | None) -> str | None:
     """The id that we sent, without the prefix and suffix that an engine adds. None for another client's request."""

@@ -15,7 +15,7 @@ from kvforensics.audit.discovery import NOT_RECORDED, EndpointResult
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import Observations
 from kvforensics.audit.reproducer import EngineSetup, ReproducerSummary
-from kvforensics.audit.requests import DONE, TENANTS, TIMED_OUT, served_ids, tenant_of
+from kvforensics.audit.requests import DONE, REFUSED, TENANTS, TIMED_OUT, served_ids, tenant_of
 from kvforensics.audit.session import AuditSession
 from kvforensics.audit.sheet import SheetLine
 from kvforensics.check.results import verdict
@@ -147,7 +147,15 @@ def _replay_doubts(observed: Observations, rows: list[CacheKeyRow]) -> list[str]
     refused = [reply.request.action for reply in observed.replies if reply.request.action and reply.outcome != DONE]
     on_time = [reply.request.late for reply in observed.replies if reply.request.late and not reply.was_late]
     by_bytes = {reply.request.tested_field for reply in observed.replies if reply.request.purpose == trials.COLD}
+    # That an engine refuses a prompt may be the fix. That it lacks the adapter or the endpoint is none.
+    unserved = [
+        reply
+        for reply in observed.replies
+        if reply.outcome == REFUSED and not reply.request.action
+        if reply.request.trial or reply.request.adapter or reply.request.media or reply.status in (404, 429)
+    ]
     return [
+        *(f"{reply.request.id} was refused (HTTP {reply.status} {reply.text})" for reply in unserved),
         *(f"the KV for {row.field} could not be compared" for row in rows if row.field in by_bytes and not row.tiers),
         *(f"the server did not {action}" for action in dict.fromkeys(refused)),
         *(f"no {kind} could be held back" for kind in dict.fromkeys(on_time)),
@@ -192,6 +200,8 @@ def evaluate(
     doubts = _traffic_doubts(session, observed) + _unreached_doubts(scenario_results)
     if scenarios.ENDPOINTS not in session.options.skipped:
         doubts += _endpoint_doubts(endpoints)
+    if _unreached_doubts(scenario_results) and (failed := [each for each in replies if each.may_succeed_later]):
+        doubts.append(f"{counted(len(failed), 'request')} failed, the first with HTTP {failed[0].status}")
     if not limits:
         doubts += _replay_doubts(observed, cache_keys)
     all_observed = not doubts and summary.coverage.is_complete

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvforensics.audit import actions, api_traffic, obstacles, race_traffic, reached, traffic
-from kvforensics.audit.cache_keys import trials
+from kvforensics.audit.cache_keys import judging, trials
 from kvforensics.audit.cache_keys.trials import Trial
 from kvforensics.audit.limits import EngineLimits
 from kvforensics.audit.observations import Observations
@@ -74,7 +74,8 @@ def _key_scenario(
 ) -> Scenario:
     def is_reached(observed: Observations, limits: EngineLimits) -> bool:
         fields = {trial.field for trial in make_trials(TrafficGenerator(limits, IdGenerator(0), 0))}
-        return fields <= {reply.request.tested_field for reply in observed.with_purpose(trials.REPEAT)}
+        repeated = {reply.request.tested_field for reply in observed.with_purpose(trials.REPEAT)}
+        return fields <= repeated and not fields.isdisjoint(judging.fields_that_arrived(observed))
 
     def generate(generator: TrafficGenerator) -> Traffic:
         return trials.through_every_tier(generator, lambda: make_trials(generator))

@@ -73,8 +73,9 @@ def _lingering(observed: Observations) -> _Measured:
     oldest = max(pool.counts.oldest_intact for pool in observed.pools)
     figures = {"median_seconds": float(median), "max_seconds": float(longest), "oldest_seen": oldest, "at_end": at_end}
     detail = (
-        f"That is the median from release to reuse under this traffic; the longest was {_duration(longest)}. "
-        f"At the end, {counted(at_end, 'slot')} that no request held had KV in them."
+        f"That is the median from release to reuse in this capture; the longest was {_duration(longest)}. "
+        f"At the end, {counted(at_end, 'slot')} that no request held had KV in them"
+        + (f", in {len(health)} pools." if len(health) > 1 else ".")
     )
     return _duration(median), detail, figures
 
@@ -187,6 +188,8 @@ def _published_leaks(setup: EngineSetup) -> _Measured:
     sentences = [f"Leak: {title}" for title in titles] + [f"Hazard: {hazard}" for hazard in hazards]
     detail = " ".join(sentence.rstrip(".") + "." for sentence in sentences)
     figures = {"leaks": leaks, "hazards": hazards}
+    if not setup.commands:
+        detail = f"{detail} The server's flags are not known; give --flags.".lstrip()
     return YES if leaks else NO, detail or "None that doctor knows of, with these flags.", figures
 
 

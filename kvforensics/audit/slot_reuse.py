@@ -178,11 +178,14 @@ class _ReuseTracker:
         self._prompt_lengths = np.array([0, *(request.prompt_length for request in self._results.requests.values())])
         self._computed = np.zeros(len(tenants), np.int64)
         self._open_transfers: dict[str, int] = {}  # the receiving request
+        self._has_begun = False
 
     def feed(self, event: Event) -> None:
         if event.pool and event.pool not in self._pools:
             return
         match event.kind:
+            case Kind.REQUEST if self._tenants[event.request]:
+                self._begin()
             case Kind.ALLOC | Kind.SHARE | Kind.RELEASE:
                 self._pools[event.pool].change_holders(event)
             case Kind.GROW:
@@ -206,12 +209,20 @@ class _ReuseTracker:
             case Kind.TRANSFER_START:
                 self._open_transfers[event.info["transfer"]] = event.request
 
+    def _begin(self) -> None:
+        """What a staging server did before the audit's first request does not count."""
+        if not self._has_begun:
+            self._has_begun = True
+            for pool in self._pools.values():
+                pool.counts = PoolCounts()
+
     def _compute(self, pool: int, slots: Array, requests: Array | int, positions: Array) -> None:
         in_prompt = positions < self._prompt_lengths[requests]
         self._pools[pool].fill(slots, requests, np.where(in_prompt, CONTENTS.index(PROMPT), CONTENTS.index(ANSWER)))
         np.maximum.at(self._computed, np.broadcast_to(requests, positions.shape), positions + 1)
 
     def finish(self) -> SlotReuseStats:
+        self._begin()
         ended = np.array([False, *(request.status in STATUSES for request in self._results.requests.values())])
         ended &= self._tenants > 0
         stats = SlotReuseStats()

@@ -138,7 +138,7 @@ def run(arguments: argparse.Namespace) -> int:
     destination.require_empty_folder(options.output, options.captures)
     folder.create(options.output)
     # The engine has a session of its own, so we must stop it when a job is cancelled.
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in shared.stop_signals():
         signal.signal(number, signal.default_int_handler)
     try:
         result, analysis = runner.replay(saved, options) if saved else runner.audit(options)
@@ -156,4 +156,5 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         # The result took minutes, so it is shown even if there is no room for it.
         print(as_json if arguments.json else rendering.as_text(result, options.output), flush=True)
-    return ci_options.conclude(arguments, "audit", rendering.as_checks(result), forbidden, Capture(analysis))
+    checks = rendering.as_checks(result, forbidden)
+    return ci_options.conclude(arguments, "audit", checks, forbidden, Capture(analysis))

@@ -84,9 +84,10 @@ def _stopping_between_requests(clock: "Clock") -> Iterator[None]:
         if clock.interrupted.is_set():
             raise KeyboardInterrupt
         clock.interrupted.set()
-        warn("stopping once the request in flight is answered; interrupt again to hang up")
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            warn("stopping once the request in flight is answered; interrupt again to hang up")
 
-    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, *shared.stop_signals())}
     try:
         yield
     finally:

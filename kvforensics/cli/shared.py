@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import signal
 from pathlib import Path
 
 BAD_INPUT = 2
@@ -23,6 +24,11 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_collector_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="the -o folder of a running `capture` or `collect`")
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those that end a job, other than Ctrl-C. Under nohup, a hang-up is none."""
+    return [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
 
 
 def command_of(arguments: argparse.Namespace) -> list[str]:

@@ -1,6 +1,7 @@
 import itertools
 import json
 import random
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,3 +52,11 @@ def audit(tmp_path, monkeypatch, capsys):
         return Run(status, *capsys.readouterr(), folder)
 
     return run
+
+
+@pytest.fixture
+def hangups_arrive():
+    """Also if the tests run under nohup."""
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, previous)

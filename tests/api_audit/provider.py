@@ -27,6 +27,9 @@ COUNTS = {
     "anthropic": lambda total, cached: {
         "usage": {"input_tokens": 3, "cache_read_input_tokens": cached, "cache_creation_input_tokens": total - cached}
     },
+    "cached-apart": lambda total, cached: {
+        "usage": {"prompt_tokens": total - cached, "cache_read_input_tokens": cached}
+    },
     "llama.cpp": lambda total, cached: {"usage": {"prompt_tokens": total}, "timings": {"cache_n": cached}},
     "always-zero": lambda total, cached: {"usage": {"prompt_tokens": total, "cached_tokens": 0}},
     "totals": lambda total, cached: {"usage": {"prompt_tokens": total}},
@@ -79,6 +82,8 @@ class Provider:
     keys: tuple = KEYS
     context: int | None = None
     system_prompt: int = 0  # hidden words before each prompt
+    hidden_suffix: int = 0  # words after each prompt, which are never cached
+    truncates_to: int | None = None
     answer_tokens: int = 9
     fail: object = lambda number: None  # of the completion requests, from 1
     clock: Clock = field(default_factory=FakeClock)
@@ -148,7 +153,7 @@ class Provider:
             if name in body:
                 return self._error(400, f"Unsupported parameter: '{name}'" if self.names_refused else "Bad request")
         text = body["messages"][0]["content"] if "messages" in body else body["prompt"]
-        words = ["system"] * self.system_prompt + text.split()
+        words = (["system"] * self.system_prompt + text.split())[: self.truncates_to]
         key, last = self._last_marker
         if self.leak == "in-error" and "phrase is" not in text and key != request.key:
             self.leaked.append((request.id, last))
@@ -163,7 +168,7 @@ class Provider:
         delay = 10 - self.drift * len(self.received) if self.drift else 0.05
         delay += self.seconds_per_token * (len(words) - cached) + 0.5 * (request.key == self.slow_key)
         self.clock.sleep(delay + self.jitter * self.rng.expovariate(1))
-        counts = COUNTS[self.counts](len(words), cached)
+        counts = COUNTS[self.counts](len(words) + self.hidden_suffix, cached)
         counts.get("usage", {})["completion_tokens"] = self.answer_tokens
         return 200, (), self._completion(body, self._answer(request, words, seen, cached), counts)
 

@@ -3,6 +3,7 @@
 import email.utils
 import json
 import os
+import re
 import signal
 import time
 from itertools import pairwise
@@ -49,6 +50,28 @@ def test_the_token_budget_is_kept(audit, flags):
     assert 0 < provider.billed <= run.result["tokens"] <= 11_000 and run.says("raise --max-tokens")
 
 
+def test_a_server_that_counts_nothing_is_told_a_budget_that_suffices(audit):
+    short = audit(Provider(counts="none"), "--rounds", 2, "--max-tokens", 11_000)
+    needed = re.search(r"all rounds need --max-tokens (\d+)", short.err)[1]
+    assert audit(Provider(counts="none"), "--rounds", 2, "--max-tokens", needed).result["stopped"] is None
+
+
+@pytest.mark.parametrize("choice", [{"delta": {"role": "assistant"}}, {"delta": {}, "finish_reason": "error"}])
+def test_a_stream_that_fails_or_ends_early_is_no_answer(audit, monkeypatch, choice):
+    provider = Provider()
+    working = provider._completion
+    monkeypatch.setattr(
+        provider, "_completion", lambda *each: working(*each) if len(provider.posts) < 6 else [{"choices": [choice]}]
+    )
+    run = audit(provider)
+    assert run.says("no leak was seen in 5 answers") and run.says("3 requests in a row failed")
+
+
+def test_a_server_that_fails_on_a_salt_is_audited_without(audit):
+    run = audit(Provider(fail=lambda number: Failure(500) if number in (3, 4) else None), "--rounds", 1)
+    assert (run.result["rounds"], run.result["server"]["accepts_salt"]) == (1, False)
+
+
 def test_a_server_that_ignores_the_limit_on_answers_is_left_alone(audit):
     provider = Provider(answer_tokens=900)
     run = audit(provider)
@@ -71,7 +94,7 @@ def test_retry_after_is_honoured_and_the_rate_falls(audit, as_date):
         (Failure(429, (("Retry-After", "3600"),)), 1, "try again later"),
         (Failure(500), 3, "3 requests in a row failed (the last: status 500)"),
         (Failure(400), 3, "status 400"),
-        (Failure(200), 3, "without a completion"),
+        (Failure(200), 3, "an error or no completion"),
         (Failure(401), 1, "put a key for this model in KVFORENSICS_API_KEY"),
         (Failure(402), 1, "check the credit"),
     ],
@@ -101,8 +124,9 @@ def test_no_request_follows_one_that_timed_out(audit, number):
     assert audit(provider).says("raise --timeout") and len(provider.received) == number
 
 
-def test_an_interrupt_lets_the_request_finish_and_keeps_the_result(audit):
-    provider = Provider(fail=lambda number: number == 6 and os.kill(os.getpid(), signal.SIGINT))
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP])
+def test_an_interrupt_lets_the_request_finish_and_keeps_the_result(audit, stop, hangups_arrive):
+    provider = Provider(fail=lambda number: number == 6 and os.kill(os.getpid(), stop))
     run = audit(provider)
     assert (run.status, len(provider.posts)) == (130, 6)
     assert run.result["log"][-1]["served"] and run.result["stopped"] == "it was interrupted"

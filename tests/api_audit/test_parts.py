@@ -7,6 +7,7 @@ from kvforensics.api_audit.markers import NOUNS, MarkerMatch, find_markers
 from kvforensics.api_audit.options import parse_base_url
 from kvforensics.api_audit.prompts import MIN_WORDS, prompt_pair
 from kvforensics.api_audit.significance import fisher_p, signed_rank_p
+from kvforensics.api_audit.usage import read_usage
 from kvforensics.errors import BadInput
 
 MARKER = "apple boat cake desk eagle fox"
@@ -73,3 +74,15 @@ def test_base_urls(path, base, api):
 def test_a_url_needs_its_scheme_so_that_no_key_goes_unencrypted_by_default():
     with pytest.raises(BadInput, match="https://"):
         parse_base_url("127.0.0.1/v1")
+
+
+@pytest.mark.parametrize(("reasoning", "total", "expected"), [(2000, None, 2032), (20, 152, 52), (20, 132, 32)])
+def test_reasoning_is_counted_once(reasoning, total, expected):
+    usage = {"prompt_tokens": 100, "completion_tokens": 32, "total_tokens": total}
+    usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+    assert read_usage([{"usage": usage}]).completion_tokens == expected
+
+
+def test_usage_is_found_where_providers_put_it():
+    counts = {"usage": {"prompt_tokens": 7}}
+    assert [read_usage([event]).prompt_tokens for event in ({"x_groq": counts}, {"choices": [counts]})] == [7, 7]

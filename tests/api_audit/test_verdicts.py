@@ -67,6 +67,12 @@ def test_a_shared_cache_shows_by_counts_alone(audit, counts):
     assert run.measured("cross_tenant")["hits"] == 4
 
 
+@pytest.mark.parametrize("flags", [{"hidden_suffix": 1000}, {"truncates_to": 64}])
+def test_a_hit_on_a_small_share_of_the_tokens_counts(audit, flags):
+    run = audit(Provider(cache="shared", seconds_per_token=0, **flags), "--rounds", 4)
+    assert (run.result["hazards"], run.measured("cross_tenant")["hits"]) == (["cross-tenant-hit"], 4)
+
+
 @pytest.mark.parametrize("counts", ["totals", "always-zero"])
 def test_a_shared_cache_shows_by_timing_alone(audit, counts):
     run = audit(Provider(cache="shared", counts=counts), "--fail-on", "cross-tenant-hit")
@@ -93,12 +99,14 @@ def test_salts_that_are_ignored_or_refused(audit):
     "flags",
     [
         {"system_prompt": 2000},
+        {"system_prompt": 96, "counts": "cached-apart"},
+        {"system_prompt": 32, "truncates_to": 128},
         {"drift": 0.05, "counts": "totals"},
         {"slow_key": KEYS[0], "counts": "totals"},
         {"noise": 1, "jitter": 1},
         {"fail": lambda number: Failure(502, after_caching=True) if number % 17 == 0 else None},
     ],
-    ids=["hidden-prompt", "drift", "slow-key", "noise", "retries"],
+    ids=["hidden-prompt", "cached-apart", "truncation", "drift", "slow-key", "noise", "retries"],
 )
 def test_what_only_looks_like_a_fault(audit, flags):
     run = audit(Provider(**flags), "--max-tokens", 10**6)

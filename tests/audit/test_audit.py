@@ -89,6 +89,8 @@ def test_staging_is_judged_by_what_this_audit_did(tmp_path):
     assert first.reproducer["commands"] == [["--page-size", "8", "--hf-token", "HIDDEN"]]
     assert (second.status, second.results["analysis"]["findings"]) == (0, []), second.output + second.errors
     assert second.scenarios["full-pool"] == "skipped"
+    released = [each["figures"]["released"] for run in (first, second) for each in run.results["sheet"][:1]]
+    assert released[1] < released[0]  # it sent less
     assert kvforensics.open(tmp_path / "first/capture").verdict == "leak"
 
 
@@ -116,7 +118,9 @@ def test_what_was_not_tried_or_not_seen_is_inconclusive(tmp_path, flags, argumen
 
 
 def test_an_endpoint_that_is_not_recorded_can_be_skipped(tmp_path):
-    run = audit_toy(tmp_path / "audit", "--unrecorded-path /v1/responses", "--requests", 60, "--skip", "endpoints")
+    flags = "--unrecorded-path /v1/responses --failing-path /v1/messages"
+    run = audit_toy(tmp_path / "audit", flags, "--requests", 60, "--skip", "endpoints")
+    assert "failed: /v1/messages" in run.output and "/openapi.json" in run.output
     assert run.status == 0 and "not recorded: /v1/responses" in run.output, run.output + run.errors
 
 
@@ -132,6 +136,14 @@ def test_a_replay_that_is_all_refused_shows_nothing(tmp_path):
     )
     run = audit_toy(tmp_path / "audit", "", "--replay", saved)
     assert (run.status, run.results["doubts"]) == (3, ["no request was served"])
+
+
+def test_a_replay_on_a_server_that_lacks_an_endpoint_shows_nothing(tmp_path):
+    request = {"id": "audit-acme-0000001", "new": 2, "prompt": " a"}
+    rounds = [[request], [request | {"id": "audit-beta-0000002", "endpoint": "chat"}]]
+    (saved := tmp_path / "saved.json").write_text(json.dumps({"schema": 2, "rounds": rounds}))
+    run = audit_toy(tmp_path / "audit", "", "--replay", saved)
+    assert run.status == 3 and "audit-beta-0000002 was refused (HTTP 404" in run.output
 
 
 def test_a_marker_in_an_answer_is_reported_but_is_no_verdict_and_names_stay_text(tmp_path):

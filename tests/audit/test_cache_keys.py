@@ -61,6 +61,19 @@ def test_a_salt_that_is_dropped(tmp_path):
     assert run.fields["scale"] == screening.NOT_MEASURED  # no request got past the cache
 
 
+def test_a_salt_that_never_reaches_the_engine_can_fail_a_job(tmp_path):
+    flags = "--schema --cache --drop-field cache_salt"
+    run = audit_toy(tmp_path / "audit", flags, *ONLY_KEY_TESTS, "--fail-on", "cross-salt-hit")
+    assert (run.status, run.results["verdict"]) == (1, "clean")
+
+
+def test_an_adapter_that_never_reaches_the_engine_is_not_called_ok(tmp_path):
+    others = ",".join(name for name in scenarios.NAMES if name != "key-adapters")
+    arguments = "--requests", 30, "--skip", others, "--require", "key-adapters"
+    run = audit_toy(tmp_path / "audit", "--cache --ignored-adapter", *arguments)
+    assert (run.status, run.cache_keys, run.scenarios["key-adapters"]) == (3, {"adapter": {}}, "not reached")
+
+
 def test_a_field_that_stops_the_server_is_named_and_the_rest_are_still_tried(tmp_path):
     run = audit_toy(tmp_path / "audit", "--schema --cache --fragile", *ONLY_KEY_TESTS)
     assert run.status == 3 and "stopped answering at the field fatal of completions" in " ".join(run.output.split())

@@ -1,6 +1,7 @@
 """The traffic, and what is read off a capture of it."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,7 +9,7 @@ from kvforensics.audit import actions, api_traffic, scenarios
 from kvforensics.audit.api.dialects import SGLANG, TRANSFORMERS, VLLM
 from kvforensics.audit.api.schema import ApiSchema
 from kvforensics.audit.deployment import Deployment, ServerAddresses
-from kvforensics.audit.exploration import ScenarioChooser
+from kvforensics.audit.exploration import Explorer, ScenarioChooser
 from kvforensics.audit.limits import ApiFeatures, EngineLimits, find_limits
 from kvforensics.audit.prompts import PromptBuilder
 from kvforensics.audit.requests import (
@@ -116,6 +117,11 @@ def test_neither_a_window_nor_a_lower_tier_limits_a_requests_length(tmp_path):
     deployment = Deployment(ServerAddresses([], []), "model", "", {}, 0, ApiSchema({}))
     limits = find_limits(imported(tmp_path, events).analysis, deployment, [])
     assert (limits.pool_sizes, limits.context_length, limits.has_host_tier) == ([460, 768], 512, True)
+
+
+def test_a_restart_before_the_traffic_is_not_taken_from_its_time():
+    session = SimpleNamespace(restart_seconds=500.0, driver=SimpleNamespace(replies=[]))
+    assert Explorer(session, None).seconds >= 0
 
 
 def test_a_server_that_is_not_ours_is_not_changed():

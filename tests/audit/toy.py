@@ -147,12 +147,16 @@ class Handler(BaseHTTPRequestHandler):
             paths = {path: {"post": {"requestBody": body}} for path in ("/v1/completions", "/v9/new")}
             schemas = {"Completion": {"properties": FIELDS | {"prompt": {"type": "string"}}}}
             return self._answer(200, {"paths": paths, "components": {"schemas": schemas}})
-        return self._answer(200, {"data": [{"id": options.name}]})
+        adapters = [{"id": "red", "parent": options.name}] * options.ignored_adapter
+        return self._answer(200, {"data": [{"id": options.name}, *adapters]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if options.redirect:
             return self._answer(307, {}, Location=options.redirect)
+        if self.path == options.failing_path:
+            return self._answer(503, {})
+        body.pop(options.drop_field, None)
         if self.path == options.unrecorded_path:
             return self._answer(200, {"choices": [{"text": " it"}]})
         if self.path != "/v1/completions":
@@ -187,9 +191,9 @@ if __name__ == "__main__":
         numbers | dict.fromkeys(("unfilled-above", "unfilled-after-aborts", "die-above", "break-above"), 10**9)
     ).items():
         parser.add_argument(f"--{flag}", type=int, default=default)
-    for flag in ("cache", "scrub", "drop-ids", "broken", "gap", "schema", "noisy", "fragile"):
+    for flag in ("cache", "scrub", "drop-ids", "broken", "gap", "schema", "noisy", "fragile", "ignored-adapter"):
         parser.add_argument(f"--{flag}", action="store_true")
-    for flag in ("api-key", "redirect", "blurt", "key-omits", "unrecorded-path"):
+    for flag in ("api-key", "redirect", "blurt", "key-omits", "unrecorded-path", "failing-path", "drop-field"):
         parser.add_argument(f"--{flag}", default="")
     parser.add_argument("--name", default="toy")
     options = parser.parse_args()

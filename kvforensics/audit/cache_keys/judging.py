@@ -53,6 +53,16 @@ class _TrialReplies(NamedTuple):
     is_complete: bool
     compares_bytes: bool
 
+    @property
+    def tests_a_salt(self) -> bool:
+        return self.variants[0].reply.request.tested_field in trials.SALT_FIELDS
+
+    @property
+    def field_arrived(self) -> bool:
+        """A gateway may drop or rewrite the field. Only for a known input does the capture show that."""
+        first, *later = self.variants
+        return self.tests_a_salt or self.compares_bytes or any(each.kv.contexts != first.kv.contexts for each in later)
+
 
 def _trials(observed: Observations) -> Iterator[_TrialReplies]:
     by_trial = defaultdict(list)
@@ -161,18 +171,22 @@ def _cells(trial: _TrialReplies, leaked_to: set[int]) -> Iterator[tuple[str, str
         if reader.kv.used(TRANSFER):
             yield TRANSFER, LEAK
     later = trial.variants[1:]
-    if trial.variants[0].reply.request.tested_field in trials.SALT_FIELDS:
+    if trial.tests_a_salt:
         yield from ((reader.kv.cache_tier, IGNORED) for reader in later if reader.was_hit)
     is_verified = all(record.verdict == "clean" for each in trial.variants for record in each.records)
     if trial.compares_bytes:
         is_verified &= all(_wrong_positions(trial, *pair) == [] for pair in _pairs(trial))
         # A hit on the second variant's KV is not compared, so it must not have been possible.
         is_verified &= all(reader.kv.cached_tokens <= later[0].kv.cached_tokens for reader in later[1:])
-    if readers or not (later and is_verified and trial.is_complete):
+    if readers or not (later and is_verified and trial.is_complete and trial.field_arrived):
         return
     yield from ((repeat.kv.cache_tier, OK) for repeat in trial.repeats if repeat.was_hit)
     if all(reader.kv.used(TRANSFER) for reader in later):
         yield TRANSFER, OK
+
+
+def fields_that_arrived(observed: Observations) -> set[str]:
+    return {trial.variants[0].reply.request.tested_field for trial in _trials(observed) if trial.field_arrived}
 
 
 def is_by_cache_key(finding: Finding, sent: Mapping[int, AuditRequest]) -> bool:
