@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 
-from kvforensics.audit import sheet
 from kvforensics.audit.cache_keys import judging, screening
 from kvforensics.audit.results import AuditResult
 from kvforensics.report import document as doc
@@ -31,8 +30,7 @@ def summary_lines(result: AuditResult) -> list[str]:
 
 def ignored_salts(result: AuditResult) -> list[str]:
     rows = [row for row in result.cache_keys if judging.IGNORED in row.tiers.values()]
-    lines = [f"{row.field} {_PROBLEMS[judging.IGNORED]} ({row.endpoint})" for row in rows]
-    return lines + [line.detail for line in result.sheet if (line.name, line.answer) == ("salts", sheet.NO)]
+    return [f"{row.field} {_PROBLEMS[judging.IGNORED]} ({row.endpoint})" for row in rows]
 
 
 def _key_table(result: AuditResult) -> list[doc.Block]:

@@ -44,6 +44,7 @@ class EngineLimits(NamedTuple):
     has_store: bool = False
     prefill_servers: int = 0  # among which the audit routes
     is_ours: bool = False  # the audit started it
+    added_tokens: int = 0  # that the server puts before a text
     token_budget: int = sys.maxsize  # the prompt tokens for which one scenario has time
 
     @property
@@ -53,8 +54,8 @@ class EngineLimits(NamedTuple):
 
     @property
     def usual_length(self) -> int:
-        """The length of an ordinary prompt: a few pages."""
-        return min(self.max_length // 2, max(4 * self.page_sizes[-1], 80))
+        """The length of an ordinary prompt: a few pages of our own."""
+        return min(self.max_length // 2, self.added_tokens + max(4 * self.page_sizes[-1], 80))
 
     @property
     def pools_below_context(self) -> list[int]:

@@ -42,4 +42,4 @@ def needs_media(limits: EngineLimits) -> str | None:
 def needs_completions(limits: EngineLimits, field: str) -> str | None:
     """With a field of the engines' own. One request for several prompts or beams needs a real router."""
     is_offered = limits.api.has_field(endpoints.COMPLETIONS.name, field) and limits.dialect.takes_token_ids
-    return None if is_offered and not limits.prefill_servers else "the server does not offer it"
+    return None if is_offered and not limits.prefill_servers else "the server's schema does not offer it"

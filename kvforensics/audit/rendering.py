@@ -14,6 +14,7 @@ from kvforensics.audit import key_rendering
 from kvforensics.audit.http_client import KEY_VARIABLE
 from kvforensics.audit.reproducer import CONFIRMATIONS
 from kvforensics.audit.results import NOT_APPLICABLE, NOT_REACHED, REACHED, AuditResult, LifeCycleCount, ScenarioResult
+from kvforensics.audit.sheet import NO, YES
 from kvforensics.audit.shrinking import most_severe
 from kvforensics.report import checks, to_markdown
 from kvforensics.report import document as doc
@@ -185,14 +186,26 @@ def as_markdown(result: AuditResult) -> str:
     return to_markdown.render(doc.Document("Audit", title, front, sections, footer), {})
 
 
-def as_checks(result: AuditResult, forbidden_hazards: list[str]) -> list[Check]:
+def hazard_failures(result: AuditResult, forbidden: list[str]) -> list[Check]:
+    """For hazards that the audit saw and the capture cannot: a gateway may drop salts, and a recorder lack tenants."""
+    sheet = {(line.name, line.answer): [line.detail] for line in result.sheet}
+    evidence = {
+        "cross-tenant-hit": sheet.get(("shared", YES), []),
+        "cross-salt-hit": key_rendering.ignored_salts(result) + sheet.get(("salts", NO), []),
+    }
+    recorded = {hazard.kind for hazard in result.analysis.hazards}
+    return [
+        Check(f"the audit saw no {kind}", checks.FAILED, f"{kind}: {lines[0]}", tuple(lines))
+        for kind, lines in evidence.items()
+        if lines and kind in forbidden and kind not in recorded
+    ]
+
+
+def as_checks(result: AuditResult) -> list[Check]:
     doubts = tuple(result.traffic_doubts)
     state = checks.INCONCLUSIVE if doubts else checks.PASSED
     results = checks.of_capture(result.analysis)
     results.append(Check("all traffic was served and recorded", state, next(iter(doubts), ""), doubts))
-    # The capture has no such hazard if the salt never reached the engine, as behind a gateway that drops it.
-    if "cross-salt-hit" in forbidden_hazards and (ignored := key_rendering.ignored_salts(result)):
-        results.append(Check("no salt was ignored", checks.FAILED, ignored[0], tuple(ignored)))
     for scenario in result.scenarios:
         if scenario.status == REACHED:
             state = checks.PASSED

@@ -26,12 +26,12 @@ from kvforensics.audit.requests import (
     audit_id_in,
     tenant_of,
 )
-from kvforensics.errors import BadInput
+from kvforensics.errors import BadInput, warn
 from kvforensics.events import delays
 from kvforensics.report import document as doc
 from kvforensics.report import to_markdown
 from kvforensics.store import atomic_files
-from kvforensics.text import counted
+from kvforensics.text import counted, printable
 
 SCHEMA = 2  # 1 had only completions, and none of the keys from "endpoint" on
 NAME = "reproducer.json"
@@ -153,6 +153,8 @@ _REQUIRED_KEYS = ("id", "new", "prompt")
 def _parse_request(saved: Any, where: str) -> AuditRequest:
     if not isinstance(saved, dict):
         raise BadInput(f"{where} is not an object")
+    if unknown := sorted(saved.keys() - _KEYS.keys()):
+        warn(printable(f"{where}: ignoring {', '.join(unknown)}; a request's keys are {', '.join(_KEYS)}"))
     fields = {key: saved[key] for key in _KEYS if saved.get(key) is not None}
     for key, (is_valid, expected) in _KEYS.items():
         if (key in fields or key in _REQUIRED_KEYS) and not is_valid(fields.get(key)):

@@ -95,10 +95,12 @@ def _save_if_confirmed(
     attempt = folder.with_name("attempt")
     saved = None
     for traffic in filter(None, [*small, candidates.whole]):
-        if saved and traffic is candidates.whole:
+        if audited.interrupted or (saved and traffic is candidates.whole):
             break
+        again = None
         try:
-            again = _try_on_new_engine(audited, traffic, original.fault, setup, attempt)
+            with audited.until_interrupted():
+                again = _try_on_new_engine(audited, traffic, original.fault, setup, attempt)
             if again and (again.leaks or not saved):
                 shutil.rmtree(folder, ignore_errors=True)
                 attempt.rename(folder)

@@ -10,6 +10,7 @@ TENANTS = ("acme", "beta", "cedar", "delta")
 ID_PATTERN = r"audit-([a-z]+)-\d{7}"  # fixed width, as SGLang aborts every id that starts with the one given
 MAX_CONCURRENT = 512
 _NAME_PREFIX = "audit-name-"
+_CHANCE_TOKENS = 8
 
 SERVED = "served"
 REFUSED = "refused"
@@ -110,6 +111,13 @@ class AuditReply(NamedTuple):
     numbers: tuple[float, ...] = ()  # its log-probabilities, scores or embedding
     response_id: str | None = None
     was_late: bool = False  # an operation was held back
+
+    def hit_own_text(self, cached_tokens: int, recorded_length: int) -> bool:
+        """A hit on a template or a system prompt does not count, nor do a few tokens that match by chance."""
+        sent_length = len(self.prompt.split() if isinstance(self.prompt, str) else self.prompt)
+        own_length = min(sent_length, recorded_length)
+        own_cached = cached_tokens - (recorded_length - own_length)
+        return own_cached >= max(own_length / 4, _CHANCE_TOKENS)
 
     @property
     def has_failed(self) -> bool:

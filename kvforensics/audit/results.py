@@ -59,6 +59,7 @@ class AuditResult(JsonFields):
     schema: int = SCHEMA
     verdict: str
     doubts: list[str]  # in addition to those of the capture itself
+    interrupted: bool
     seed: int
     start_seconds: float
     seconds: float
@@ -122,6 +123,8 @@ def _surfaced_markers(session: AuditSession) -> list[SurfacedMarker]:
 
 def _traffic_doubts(session: AuditSession, observed: Observations) -> list[str]:
     doubts = list(session.stops)
+    if session.interrupted:
+        doubts.append("the audit was interrupted")
     served = served_ids([reply for reply in observed.replies if not reply.request.is_exploratory])
     if unrecorded := [request_id for request_id in served if request_id not in observed.requests]:
         doubts.append(
@@ -175,6 +178,10 @@ def _tiers(limits: EngineLimits) -> list[str]:
     return list(itertools.compress(prompt_kv.TIERS, is_present))
 
 
+def _measured_tiers(rows: list[CacheKeyRow]) -> list[str]:
+    return [tier for tier in prompt_kv.TIERS if tier == prompt_kv.DEVICE or any(tier in row.tiers for row in rows)]
+
+
 def _first_finding_seconds(session: AuditSession, summary: Summary) -> float | None:
     return round(session.first_finding_seconds or session.traffic_seconds, 1) if summary.findings else None
 
@@ -208,6 +215,7 @@ def evaluate(
     return AuditResult(
         verdict=verdict({finding.kind for finding in summary.findings}, all_observed),
         doubts=doubts,
+        interrupted=session.interrupted,
         seed=session.options.seed,
         start_seconds=round(session.start_seconds, 1),
         seconds=round(session.traffic_seconds, 1),
@@ -223,7 +231,7 @@ def evaluate(
         life_cycles=cycles,
         sheet=sheet.measure(observed, limits, setup) if limits else [],
         endpoints=endpoints,
-        tiers=_tiers(limits) if limits else list(prompt_kv.TIERS),
+        tiers=_tiers(limits) if limits else _measured_tiers(cache_keys),
         cache_keys=cache_keys,
         fields=screening.effects(observed, limits) if limits else [],
         analysis=summary,

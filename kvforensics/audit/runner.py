@@ -26,7 +26,11 @@ def audit(options: AuditOptions) -> tuple[AuditResult, Analysis]:
     limits = None
     endpoints = []
     candidates = []
-    with open_session(options, options.output) as session, contextlib.suppress(NotRecorded, ServerStopped):
+    with (
+        open_session(options, options.output) as session,
+        session.until_interrupted(),
+        contextlib.suppress(NotRecorded, ServerStopped),
+    ):
         limits = session.calibrate()
         found = discovery.discover(session)
         endpoints = found.endpoints
@@ -40,6 +44,7 @@ def audit(options: AuditOptions) -> tuple[AuditResult, Analysis]:
         if shrinking.find_failures(analysis, session.driver.rounds, each.original.fault):
             number = len(result.reproducers) + 1
             result.reproducers.append(reproduction.save_reproducer(session, each, result.setup, number))
+    result.interrupted = session.interrupted
     return result, analysis
 
 
@@ -86,8 +91,10 @@ def _send_scenarios(session: AuditSession, limits: EngineLimits) -> None:
     generator = TrafficGenerator(limits, session.ids, options.seed)
     screen = FieldScreen(generator, session.driver, lambda: session.observe(wait=True))
     explorer = Explorer(session, ScenarioChooser(possible, generator, screen))
-    explorer.run()
-    session.traffic_seconds = explorer.seconds
+    try:
+        explorer.run()
+    finally:
+        session.traffic_seconds = explorer.seconds
 
 
 def _conclude(

@@ -54,6 +54,7 @@ class AuditSession:
         self.first_finding_seconds: float | None = None  # into the traffic
         self.stops: list[str] = []  # why a server stopped, each time
         self.is_down = False
+        self.interrupted = False
         self._engine = engine
         began = time.monotonic()
         if engine:
@@ -79,7 +80,7 @@ class AuditSession:
         self.is_down = True
         if not self._engine or len(self.stops) > self.options.restarts:
             return False
-        warn(f"{why}; restarting it")
+        warn(f"{why}; restarting it. See {self.options.output / 'engine.log'}")
         began = time.monotonic()
         try:
             self._engine.restart()
@@ -92,6 +93,15 @@ class AuditSession:
         self.driver.forget_failures()
         self.is_down = False
         return True
+
+    @contextlib.contextmanager
+    def until_interrupted(self) -> Iterator[None]:
+        """Ctrl-C ends this part of the audit, and what was found is still reported."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.interrupted = True
+            warn("reporting what was found so far; interrupt again to stop at once")
 
     def observe(self, wait: bool = False) -> Observations:
         """With `wait`, once the last round is in the capture."""
@@ -150,7 +160,8 @@ class AuditSession:
             self.driver.prompts = replace(self.driver.prompts, prefers_ids=True)
         else:
             self.driver.prompts = replace(self.driver.prompts, added_tokens=max(0, min(added)))
-        return find_limits(analysis, self.driver.deployment, self.flags)
+        limits = find_limits(analysis, self.driver.deployment, self.flags)
+        return limits._replace(added_tokens=self.driver.prompts.added_tokens)
 
     def replay(self, traffic: Traffic) -> None:
         began = time.monotonic()
@@ -163,7 +174,7 @@ class AuditSession:
         self.traffic_seconds = time.monotonic() - began
 
     def wait_until_recorded(self) -> None:
-        seconds = 0 if self.is_down else _RECORDING_WAIT_SECONDS
+        seconds = 0 if self.is_down or self.interrupted else _RECORDING_WAIT_SECONDS
         replies = [reply for reply in self.driver.replies if not reply.request.is_exploratory]
         self.captures.wait_until_recorded(served_ids(replies), seconds)
 

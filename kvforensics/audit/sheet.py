@@ -117,9 +117,14 @@ def _shared_writes(observed: Observations) -> _Measured:
     return UNMEASURED, "No two tenants sent the same prefix.", figures
 
 
+def _recorded_length(observed: Observations, reply: AuditReply) -> int:
+    return max(request.prompt_length for request in observed.recorded(reply))
+
+
 def _count_hits(observed: Observations, replies: list[AuditReply]) -> int:
-    """A few tokens can match by chance, so a hit must cover a quarter of the prompt."""
-    return sum(observed.hits[reply.request.id] >= reply.request.length / 4 for reply in replies)
+    return sum(
+        reply.hit_own_text(observed.hits[reply.request.id], _recorded_length(observed, reply)) for reply in replies
+    )
 
 
 def _side_channel(observed: Observations) -> _Measured:
@@ -130,9 +135,10 @@ def _side_channel(observed: Observations) -> _Measured:
     right = statistics.median(reply.seconds for reply in guesses)
     wrong = statistics.median(reply.seconds for reply in misses)
     hits = _count_hits(observed, guesses)
+    length = _recorded_length(observed, guesses[0])
     figures = {"guesses": len(guesses), "hits": hits, "right_seconds": right, "wrong_seconds": wrong}
     detail = (
-        f"{hits:,} of {len(guesses):,} right guesses at {guesses[0].request.length:,} tokens hit the cache. "
+        f"{hits:,} of {len(guesses):,} right guesses at {length:,} tokens hit the cache. "
         f"The median answer took {_duration(right)} for a right guess, and {_duration(wrong)} for a wrong one."
     )
     return YES if hits else NO, detail, figures

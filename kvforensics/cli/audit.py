@@ -156,5 +156,12 @@ def run(arguments: argparse.Namespace) -> int:
     finally:
         # The result took minutes, so it is shown even if there is no room for it.
         print(as_json if arguments.json else rendering.as_text(result, options.output), flush=True)
-    checks = rendering.as_checks(result, forbidden)
-    return ci_options.conclude(arguments, "audit", checks, forbidden, Capture(analysis))
+    failures = rendering.hazard_failures(result, forbidden)
+    for failure in failures:
+        warn(f"failed by --fail-on: {failure.message}")
+    status = ci_options.conclude(
+        arguments, "audit", rendering.as_checks(result) + failures, forbidden, Capture(analysis)
+    )
+    if result.interrupted and status != 1:
+        raise KeyboardInterrupt
+    return status

@@ -46,7 +46,9 @@ def conclude(
     from kvforensics.report import checks, junit
     from kvforensics.report.output import write_private
 
-    hazard_checks = checks.of_hazards(captures[-1].analysis.summary, hazards)
+    analysis = captures[-1].analysis
+    has_tenants = any(request.tenant is not None for request in analysis.requests)
+    hazard_checks = checks.of_hazards(analysis.summary, hazards, has_tenants)
     for check in hazard_checks:
         if check.state == checks.FAILED:
             warn(f"failed by --fail-on: {check.message}")

@@ -41,10 +41,12 @@ def of_capture(summary: Summary) -> list[Check]:
     return checks
 
 
-def of_hazards(summary: Summary, kinds: list[str]) -> list[Check]:
+def of_hazards(summary: Summary, kinds: list[str], has_tenants: bool) -> list[Check]:
     """A hazard that was not seen passes only if everything was observed."""
     seen = {line.kind: (FAILED, str(line)) for line in wording.hazard_lines(summary)}
     unseen = (PASSED, "") if summary.coverage.is_complete else (SKIPPED, "none was seen, but not all was observed")
+    if not has_tenants:
+        seen.setdefault("cross-tenant-hit", (SKIPPED, "the capture names no tenant; record it with --tenant-header"))
     return [Check(f"no hazard {kind}", *seen.get(kind, unseen)) for kind in kinds]
 
 

@@ -188,3 +188,22 @@ def test_a_cancelled_job_leaves_no_server_of_a_script_running(tmp_path):
         assert process.wait(60) == 130
     assert not address.is_listening()
     assert len(kvforensics.open(tmp_path / "audit/capture").requests) >= 3
+    assert "the audit was interrupted" in json.loads((tmp_path / "audit/audit.json").read_text())["doubts"]
+
+
+def test_ctrl_c_while_a_reproducer_is_confirmed_loses_nothing(tmp_path):
+    command = [*TOY, "--port", free_port(), "--unfilled-above", 100]
+    with started(*CLI, "audit", "-o", tmp_path / "audit", "--shrink-seconds", 10, "--", *command) as process:
+        wait_for(lambda: "on a new engine" in process.stderr.readline() or process.poll() is not None, 300)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 1
+    results = json.loads((tmp_path / "audit/audit.json").read_text())
+    assert results["verdict"] == "leak" and results["reproducer"]["confirmed"] in ("warm", "once")
+
+
+def test_hits_across_tenants_fail_a_job_although_staging_records_no_tenant(tmp_path):
+    xml = tmp_path / "junit.xml"
+    with staging(tmp_path / "live", "--cache", "--keep", "8MB") as where:
+        run = audit(tmp_path / "audit", *where, "--requests", 45, "--fail-on", "cross-tenant-hit", "--junit", xml)
+    assert run.status == 1 and "failed by --fail-on: cross-tenant-hit" in run.errors
+    assert junit(xml)["no hazard cross-tenant-hit"] == "skipped"

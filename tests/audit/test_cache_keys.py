@@ -55,6 +55,12 @@ def test_without_a_cache_no_key_is_called_ok(tmp_path):
     assert run.cache_keys == {name: {} for name in ("cache_salt", "scale", "kernel", "shift")}
 
 
+def test_a_hit_on_a_system_prompt_is_no_ignored_salt(tmp_path):
+    others = ",".join(name for name in scenarios.NAMES if name != "key-salts")
+    run = audit_toy(tmp_path / "audit", "--schema --cache --added 64", "--requests", 20, "--skip", others)
+    assert run.cache_keys["cache_salt"] == {"device": "ok"}
+
+
 def test_a_salt_that_is_dropped(tmp_path):
     run = audit_toy(tmp_path / "audit", "--schema --cache --key-omits cache_salt", *ONLY_KEY_TESTS)
     assert run.cache_keys["cache_salt"] == {"device": "ignored"}

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvforensics.analysis.core import Analysis
 from kvforensics.analysis.results import Finding, JsonFields, Moment, Party, Request
+from kvforensics.audit.api import endpoints
 from kvforensics.audit.cache_keys import trials
 from kvforensics.audit.observations import Observations
 from kvforensics.audit.prompt_kv import TRANSFER, PromptKV
@@ -40,8 +41,7 @@ class _Sent(NamedTuple):
 
     @property
     def was_hit(self) -> bool:
-        """A chat template alone can give a short hit."""
-        return self.kv.cached_tokens >= self.kv.length / 2
+        return self.reply.hit_own_text(self.kv.cached_tokens, self.kv.length)
 
 
 class _TrialReplies(NamedTuple):
@@ -202,7 +202,7 @@ def table(observed: Observations, analysis: Analysis) -> list[CacheKeyRow]:
     rows: dict[tuple[str, str], dict[str, str]] = {}
     for trial in _trials(observed):
         request = trial.variants[0].reply.request
-        tiers = rows.setdefault((request.endpoint or "", request.tested_field), {})
+        tiers = rows.setdefault((request.endpoint or endpoints.COMPLETIONS.name, request.tested_field), {})
         for tier, result in _cells(trial, leaked_to):
             tiers[tier] = min(tiers.get(tier, OK), result, key=_RANKS.index)
     return [CacheKeyRow(endpoint, field, tiers) for (endpoint, field), tiers in rows.items()]
