@@ -237,6 +237,17 @@ def test_a_replay_settles_a_late_transfer_if_its_slots_are_now_held_and_not_if_i
     assert (comparison.after.verdict, comparison.outcome) == ("clean", outcome)
 
 
+@pytest.mark.parametrize(("aborts_in_time", "outcome"), [(True, "fixed"), (False, "inconclusive")])
+def test_a_reader_that_now_gets_other_slots_proves_a_fix_if_the_abort_met_the_transfer(
+    compared, aborts_in_time, outcome
+):
+    landing = [copy("a", 8, 0, 4), {"event": "transfer_end", "transfer": "t"}]
+    meanwhile = [end("a", "aborted"), *prefill("b", B, 12)]
+    events = [pool(), *prefill("a", A, 8), on("alloc", "a", 0, 4), on("transfer_start", "a", 0, 4, transfer="t")]
+    events += [*meanwhile, *landing] if aborts_in_time else [*landing, *meanwhile]
+    assert compared(aborted_transfer("after reuse"), [*events, on("release", "a", 0, 4)]).outcome == outcome
+
+
 def test_the_figures_stand_side_by_side(compared):
     comparison = compared(timed(reproducer(False)), timed([*reproducer(False), *hit_across_tenants()], 0.25))
     table = comparison.table

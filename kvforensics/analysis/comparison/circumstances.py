@@ -46,6 +46,7 @@ class Circumstances(NamedTuple):
 
     met: dict[str, Array]  # a mask for each circumstance. REFUSED spans several streams, so the caller fills it in
     prefilled: dict[int, float]  # when it first read its whole prompt
+    gave_up_a_transfer: bool  # some request did, while the transfer could still arrive
 
 
 class _CircumstanceTracker:
@@ -73,11 +74,12 @@ class _CircumstanceTracker:
             handler(self, event)
 
     def finish(self) -> Circumstances:
+        # Where senders are recorded, a transfer that none of them began could never have arrived.
+        gave_up = {request for request, names in self._abandoned.items() if not self._sent or names & self._sent}
         for successor, previous in self._successors:
-            # Where senders are recorded, a transfer that none of them began could never have arrived.
-            if not self._sent or not self._sent.isdisjoint(self._abandoned[previous]):
+            if previous in gave_up:
                 self._met[AFTER_TRANSFER][successor] = True
-        return Circumstances(self._met, self._prefilled)
+        return Circumstances(self._met, self._prefilled, bool(gave_up))
 
     def _claim(self, event: Event) -> None:
         if not event.request and event.kind != Kind.GROW:

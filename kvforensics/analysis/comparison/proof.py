@@ -106,6 +106,8 @@ class _AbsentFault:
             return replace(result, status=FIXED, why=why, evidence="firm" if is_firm else "thin")
         if self._is_replayed():
             why = "AFTER replays the requests that it struck, with no wrong read"
+            if self._mechanism is causes.LATE_COPY and not occasions.after:
+                why += "; a request gave up a transfer again, and its slots were held back"
             return replace(result, status=FIXED, why=why, evidence="thin")
         return result
 
@@ -161,7 +163,11 @@ class _AbsentFault:
         # The same requests need not meet a trigger that refers to an engine size, if that size has changed.
         if self._trigger and self._trigger.where != self._where_in_after:
             return False
-        return replay.replays_findings(self._before, self._after, self._findings, self._eligible(self._after))
+        eligible = self._eligible(self._after)
+        if self._mechanism is causes.LATE_COPY and self._after.gave_up_a_transfer:
+            # An engine that now holds those slots back gives the reader others.
+            eligible = (self._after.requests["outcome"] == UNAFFECTED).to_numpy(np.bool_)
+        return replay.replays_findings(self._before, self._after, self._findings, eligible)
 
 
 def _matching(side: ComparedCapture, where: str) -> Array:

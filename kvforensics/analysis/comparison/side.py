@@ -29,6 +29,7 @@ class ComparedCapture:
             {"tenant": "string", "prompt_tokens": np.int64, "output_tokens": np.int64}
         )
         self.prefilled_at = np.full(len(self._groups), np.nan)
+        self.gave_up_a_transfer = False
         self._add_circumstances()
 
     def _add_circumstances(self) -> None:
@@ -37,6 +38,7 @@ class ComparedCapture:
         index = self.analysis.index
         for stream in self.analysis.streams:
             seen = circumstances.observe(stream)
+            self.gave_up_a_transfer |= seen.gave_up_a_transfer
             rows = np.array([0, *(self.rows[index.canonical_of(stream, local)] for local in stream.results.requests)])
             for name, mask in seen.met.items():
                 columns[name][rows[1:][mask[1:]]] = True
