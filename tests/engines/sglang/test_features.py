@@ -52,7 +52,7 @@ def check(capture, *findings):
         ("0.5.22", "latent flashinfer_mla graphs"),
         ("1.0.1", "latent flashmla graphs --page-size 64"),
         ("0.5.19", "latent trtllm_mla graphs --page-size 64"),
-        pytest.param("1.0.1", "sparse dsa graphs late", marks=pytest.mark.core),
+        ("1.0.1", "sparse dsa graphs late"),
         ("0.5.19", "sparse chain dsa graphs"),
     ],
 )
