@@ -180,7 +180,7 @@ class TrafficGenerator:
         owner, guesser, *_ = self.shuffled_tenants()
         secret = self.piece(owner, min(self._max_length // 2, max(self._usual_length, 1024)))
         return (
-            self.request(owner, 2, 1, secret, salt=owner_salt),
+            self.request(owner, 2, 4, secret, salt=owner_salt),  # so that a long prompt is decoded early in an audit
             self.request(guesser, 2, 1, secret, salt=guesser_salt, purpose=SALTED_GUESS if guesser_salt else GUESS),
             self.request(owner, 2, 1, secret, salt=owner_salt, purpose=SALTED_OWN),
         )
