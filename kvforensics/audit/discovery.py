@@ -22,7 +22,7 @@ from kvforensics.audit.requests import (
     AuditRequest,
     PromptPiece,
 )
-from kvforensics.audit.session import AuditSession
+from kvforensics.audit.session import RECORDING_WAIT_SECONDS, AuditSession
 
 AUDITED = "audited"
 REFUSED = "refused"
@@ -32,7 +32,6 @@ UNKNOWN = "not known to the audit"
 NEEDS_ROUTER = "needs a router"
 _LENGTH = 16
 _ATTEMPTS = 3
-_RECORDING_WAIT_SECONDS = 10.0
 _FIRST_REQUEST_SECONDS = 60.0  # an endpoint may load its own code at first
 _PROMPT_FIELDS = {"prompt", "messages", "input", "text", "query", "input_ids", "token_ids", "texts"}
 _RUNS_NO_MODEL = ("tokenize", "render", "count_tokens", "parse_function_call", "separate_reasoning")
@@ -119,7 +118,7 @@ def discover(session: AuditSession) -> Discovery:
     served = [name for name, reply in replies.items() if reply.outcome == SERVED]
     with_media = {kind: reply for kind, reply in _try_media(session, served).items() if reply.outcome == SERVED}
     requests = [reply.request for reply in (*map(replies.__getitem__, served), *with_media.values())]
-    analysis = session.captures.wait_until_recorded((request.id for request in requests), _RECORDING_WAIT_SECONDS)
+    analysis = session.captures.wait_until_recorded((request.id for request in requests), RECORDING_WAIT_SECONDS)
     sent_ids = match_requests(analysis, session.driver.replies)
     lengths = {sent_ids[each.number]: each.prompt_length for each in analysis.requests if each.number in sent_ids}
     unrecorded = {request.endpoint for request in requests if request.id not in lengths}

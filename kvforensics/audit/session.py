@@ -32,7 +32,7 @@ from kvforensics.audit.requests import (
 from kvforensics.errors import BadInput, warn
 from kvforensics.text import printable
 
-_RECORDING_WAIT_SECONDS = 10.0
+RECORDING_WAIT_SECONDS = 10.0
 _ROUND_WAIT_SECONDS = 2.0
 _SHORT_CALIBRATION_WORDS = 8
 _CALIBRATION_WORDS = 32
@@ -149,7 +149,7 @@ class AuditSession:
             *(self._send_ordinary(as_text(each)) for each in prompts[1:]),
         ]
         word_counts = {reply.request.id: len(prompt) for reply, prompt in zip(replies, prompts, strict=True)}
-        analysis = self.captures.wait_until_recorded(word_counts, _RECORDING_WAIT_SECONDS)
+        analysis = self.captures.wait_until_recorded(word_counts, RECORDING_WAIT_SECONDS)
         sent_ids = audit_ids(analysis)
         token_counts = {sent_ids.get(request.number): request.prompt_length for request in analysis.requests}
         if not word_counts.keys() <= token_counts.keys():
@@ -174,7 +174,7 @@ class AuditSession:
         self.traffic_seconds = time.monotonic() - began
 
     def wait_until_recorded(self) -> None:
-        seconds = 0 if self.is_down or self.interrupted else _RECORDING_WAIT_SECONDS
+        seconds = 0 if self.is_down or self.interrupted else RECORDING_WAIT_SECONDS
         replies = [reply for reply in self.driver.replies if not reply.request.is_exploratory]
         self.captures.wait_until_recorded(served_ids(replies), seconds)
 

@@ -145,7 +145,7 @@ class _AbsentFault:
 
     def _eligible(self, side: ComparedCapture) -> Array:
         """A mask of the verified requests in the fault's circumstances. A rejected one has no reads to verify."""
-        unaffected = (side.requests["outcome"] == UNAFFECTED).to_numpy(np.bool_)
+        unaffected = _unaffected(side)
         if circumstances.REFUSED in self._circumstances:
             unaffected = np.ones(len(side.requests), np.bool_)
             unaffected[side.reader_rows(side.findings)] = False
@@ -166,8 +166,12 @@ class _AbsentFault:
         eligible = self._eligible(self._after)
         if self._mechanism is causes.LATE_COPY and self._after.gave_up_a_transfer:
             # An engine that now holds those slots back gives the reader others.
-            eligible = (self._after.requests["outcome"] == UNAFFECTED).to_numpy(np.bool_)
+            eligible = _unaffected(self._after)
         return replay.replays_findings(self._before, self._after, self._findings, eligible)
+
+
+def _unaffected(side: ComparedCapture) -> Array:
+    return (side.requests["outcome"] == UNAFFECTED).to_numpy(np.bool_)
 
 
 def _matching(side: ComparedCapture, where: str) -> Array:
